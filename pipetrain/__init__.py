@@ -1,0 +1,87 @@
+"""Train a PyTorch model from a TOML file, with every batch on record.
+
+The names in `__all__` and `pipetrain.testing` are the public API; other modules are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pipetrain.api.columns import add_loss, publish, timed
+from pipetrain.api.data import Batch, Data, DataInfo, Preprocess
+from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.monitor import Monitor
+from pipetrain.api.names import LossName, ModelName, OptimizerName
+from pipetrain.api.protocols import (
+    Loss,
+    Metric,
+    Outcome,
+    Reporter,
+    Rows,
+    Saver,
+    Schedule,
+    Snapshot,
+    Step,
+    Summary,
+    Transform,
+    Update,
+)
+from pipetrain.api.span import Span
+from pipetrain.api.view import RunView
+from pipetrain.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from pipetrain.stats.run import Run, open_run
+    from pipetrain.training.launch import resume, train
+    from pipetrain.training.trained import load_model
+
+__all__ = [
+    "Batch",
+    "Data",
+    "DataInfo",
+    "InputError",
+    "Loss",
+    "LossName",
+    "Metric",
+    "ModelName",
+    "Monitor",
+    "OptimizerName",
+    "Outcome",
+    "Preprocess",
+    "Reporter",
+    "Rows",
+    "Run",
+    "RunFailed",
+    "RunView",
+    "Saver",
+    "Schedule",
+    "Snapshot",
+    "Span",
+    "Step",
+    "Summary",
+    "Transform",
+    "Update",
+    "add_loss",
+    "hookimpl",
+    "load_model",
+    "open_run",
+    "publish",
+    "resume",
+    "timed",
+    "train",
+]
+
+# Imported on first use, so that `import pipetrain` loads neither torch nor h5py.
+_LAZY = {
+    "Run": "pipetrain.stats.run",
+    "open_run": "pipetrain.stats.run",
+    "train": "pipetrain.training.launch",
+    "resume": "pipetrain.training.launch",
+    "load_model": "pipetrain.training.trained",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'pipetrain' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)

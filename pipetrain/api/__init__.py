@@ -1,0 +1,1 @@
+"""The small types that plugins import. Nothing here imports torch."""

@@ -1,0 +1,75 @@
+"""The read-only view of a run that a factory gets by annotating a parameter with it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from pipetrain.api.data import Batch, DataInfo
+    from pipetrain.api.span import Span
+
+
+class RunView(Protocol):
+    """Always current: keep it, and read it when you are called."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def data(self) -> DataInfo: ...
+
+    @property
+    def length(self) -> Span: ...
+
+    @property
+    def step(self) -> int:
+        """Training steps done."""
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the latest step, from 1."""
+
+    @property
+    def samples(self) -> int: ...
+
+    @property
+    def time(self) -> float: ...
+
+    @property
+    def models(self) -> Mapping[str, torch.nn.Module]: ...
+
+    @property
+    def losses(self) -> Mapping[str, Any]: ...
+
+    @property
+    def optimizers(self) -> Mapping[str, torch.optim.Optimizer]: ...
+
+    @property
+    def batch(self) -> Batch | None:
+        """The latest batch of the split in hand, as the model got it."""
+
+    @property
+    def output(self) -> Any:
+        """What the step gave for that batch, detached."""
+
+    def passed(self, span: Span) -> float:
+        """How many times `span` has gone by: 0.5 half-way through it, 2.0 after two of them."""
+
+    def steps_in(self, span: Span) -> int | None:
+        """The steps that `span` takes from the start; None if that cannot be known, as for time."""
+
+    def log(self, message: str, **fields: Any) -> None:
+        """Tell the user, and write a line of `log.jsonl`."""

@@ -1,0 +1,1 @@
+"""TOML in, a typed plan out. Nothing here imports torch."""

@@ -1,0 +1,65 @@
+"""A checked pipeline: what to build, with every option typed and every default filled in."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pipetrain.pipeline.settings import LoaderSettings, RunSettings, SplitSettings
+
+SECTIONS = ("models", "losses", "optimizers", "schedules", "metrics", "reporters", "savers")
+
+
+class Ref(NamedTuple):
+    """`{ ref = "models.gen" }`."""
+
+    section: str
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    key: str
+    """Where it stands, in plural form: `models.main`, `data`, `loader.augment.0`."""
+    use: str
+    factory: Callable[..., Any]
+    """Takes `bound` by position, and `options` and `injected` by name."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Typed values, with `Component` and `Ref` inside them at any depth."""
+    injected: Mapping[str, type] = field(default_factory=dict)
+    """The parameters annotated `DataInfo` or `RunView`."""
+    bound: bool = False
+    """The host fills the first parameter: an optimizer's parameters, or a schedule's optimizer."""
+    direct: bool = False
+    """`factory` is itself the component, a plain function that gets its options at each call."""
+    live: bool = False
+    """`factory` returns an object that the caller of `train` supplied."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of the table that are for the host: `params`, `groups`, `optimizer`, `every`."""
+    implicit: bool = False
+    """It comes from the defaults, and the pipeline says nothing about it."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    """The file's stem, or "pipeline" for a dict."""
+    folder: Path
+    """The file's folder, or the working directory for a dict."""
+    run: RunSettings
+    split: SplitSettings
+    loader: LoaderSettings
+    data: Component
+    step: Component
+    sections: Mapping[str, Mapping[str, Component]]
+    """Each of SECTIONS, in the order written."""
+    resolved: Mapping[str, Any]
+    """The same as TOML values: plural, defaults filled in, paths absolute, local code in `code/`."""
+    code: Mapping[str, Path]
+    """The local source files, by the relative path that `resolved` expects a copy at."""
+    plugins: Mapping[str, str]
+    """The distribution and version of each namespace used."""
+    live: Mapping[str, Any]
+    """Live objects by key, in the form that `overrides` takes."""
+    locate: Callable[[str], str]
+    """`file:line: key as written` for a dotted plural key, or for its nearest written parent."""
