@@ -1,0 +1,108 @@
+"""Reading a record: stats.h5, and whatever the journal has beyond it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.protocols import Rows
+from pipetrain.stats import hdf5, journal
+from pipetrain.stats.record import FORMAT_VERSION, JOURNAL_FILE, STATS_FILE, TABLES, Record, joined
+
+# What h5py raises, depending on where a file is damaged.
+_DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
+
+
+def has_record(folder: Path) -> bool:
+    return (folder / STATS_FILE).is_file() or (folder / JOURNAL_FILE).is_file()
+
+
+def record_files(path: Path) -> list[Path]:
+    """The HDF5 file that `path` stands for, and then its journal, if it may have one."""
+    stats = path / STATS_FILE if path.is_dir() else path
+    return [stats, stats.with_name(JOURNAL_FILE)] if stats.name == STATS_FILE else [stats]
+
+
+def read_record(path: str | Path) -> Record:
+    """Everything written so far, from a run's folder or a bare HDF5 file."""
+    stats, *journals = record_files(Path(path))
+    with ExitStack() as stack:
+        # Opened first: a run that ends meanwhile removes it, but only after publishing it all.
+        log = _open_journal(journals[0], stack) if journals else None
+        try:
+            record = _read_published(stats)
+        except _Unreadable as error:
+            if log is None:
+                raise InputError(str(error)) from None
+            record = Record()
+        reached = record.attributes.pop("revision", 0)
+        if log is not None:
+            if reached < journal.revisions(log).start:  # It was published by an earlier attempt.
+                record = Record()
+            _extend(record, journal.frames(log, after=reached))
+    _check_version(stats, record.attributes.get("format_version"))
+    return record
+
+
+def latest_revision(folder: Path) -> int:
+    """The highest revision in either file, whatever state they are in."""
+    published = journalled = 0
+    with suppress(*_DAMAGE), (folder / STATS_FILE).open("rb") as file:
+        published = int(hdf5.read_attributes(file)["revision"])
+    with suppress(FileNotFoundError), (folder / JOURNAL_FILE).open("rb") as file:
+        journalled = journal.revisions(file).stop
+    return max(published, journalled)
+
+
+class _Unreadable(Exception):
+    """stats.h5 is missing or damaged, which a journal can make up for."""
+
+
+def _open_journal(path: Path, stack: ExitStack) -> BinaryIO | None:
+    try:
+        file = stack.enter_context(path.open("rb"))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    return file if journal.revisions(file) else None
+
+
+def _read_published(path: Path) -> Record:
+    if not path.is_file():
+        raise _Unreadable(f"{path}: no such file; give a run's folder or its {STATS_FILE}")
+    try:
+        with path.open("rb") as file:
+            _check_version(path, hdf5.read_attributes(file).get("format_version"))
+            return hdf5.read(file)
+    except InputError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except _DAMAGE as error:
+        raise _Unreadable(f"{path}: not a pipetrain record, or a damaged one ({error})") from None
+
+
+def _check_version(path: Path, version: object) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{path}: not a pipetrain record: it has no format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: the record has format {version}, and this pipetrain reads up to "
+            f"{FORMAT_VERSION}; upgrade pipetrain"
+        )
+
+
+def _extend(record: Record, frames: Iterable[journal.Frame]) -> None:
+    blocks: dict[str, list[Rows]] = defaultdict(list)
+    for frame in frames:
+        if frame.kind == "rows":
+            blocks[frame.key].append(frame.value)
+        frame.apply(record)
+    for name, columns in TABLES.items():
+        if name not in record.tables:
+            record.tables[name] = joined(blocks[name], columns)
+        elif blocks[name]:
+            record.tables[name] = joined([record.tables[name], *blocks[name]])

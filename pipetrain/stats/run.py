@@ -1,0 +1,121 @@
+"""A run's record as DataFrames."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tomli
+
+from pipetrain.stats.process import is_alive
+from pipetrain.stats.reader import read_record, record_files
+from pipetrain.stats.record import SPLITS, STATS_FILE, Record
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from numpy.typing import NDArray
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """Read a run's folder, or a bare stats.h5. The run may be live, killed or finished."""
+    path = Path(path)
+    record = read_record(path)
+    files = record_files(path.absolute())
+    if record.attributes.get("status") == "running" and not _is_being_written(record, files):
+        record = read_record(path)  # It may have ended in good order since the first reading.
+        if record.attributes["status"] == "running" and not _is_being_written(record, files):
+            record.attributes["status"] = "killed"
+    return Run(files[0], record)
+
+
+def record_of(run: Run) -> Record:
+    """The run's plain arrays, for code that should not wait for pandas to load."""
+    return run._record
+
+
+def has_own_folder(run: Run) -> bool:
+    """Whether the files beside the record are the run's, as they are not beside a renamed copy."""
+    return run._file.name == STATS_FILE
+
+
+class Run:
+    """A record as it stood when `open_run` read it. It keeps no file open."""
+
+    def __init__(self, file: Path, record: Record) -> None:
+        self._file = file
+        self._record = record
+
+    @property
+    def folder(self) -> Path:
+        return self._file.parent
+
+    @property
+    def name(self) -> str:
+        return str(self.attributes.get("name") or self.folder.name)
+
+    @property
+    def status(self) -> str:
+        """One of "running", "finished", "interrupted", "failed" and "killed"."""
+        return str(self.attributes["status"])
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self._record.attributes
+
+    @cached_property
+    def pipeline(self) -> dict[str, Any]:
+        """The resolved pipeline."""
+        return tomli.loads(self.attributes.get("pipeline", ""))
+
+    @cached_property
+    def train(self) -> pd.DataFrame:
+        return self._table("train")
+
+    @cached_property
+    def valid(self) -> pd.DataFrame:
+        return self._table("valid")
+
+    @cached_property
+    def test(self) -> pd.DataFrame:
+        return self._table("test")
+
+    @cached_property
+    def summary(self) -> dict[str, pd.DataFrame]:
+        """For each split, one row an epoch or evaluation."""
+        return {split: self._table(f"summary/{split}") for split in SPLITS}
+
+    @cached_property
+    def system(self) -> pd.DataFrame:
+        return self._table("system")
+
+    @cached_property
+    def events(self) -> pd.DataFrame:
+        """`step`, `time`, `kind`, and `detail`, which is a dict."""
+        import pandas as pd
+
+        return pd.DataFrame(self._record.events, columns=["step", "time", "kind", "detail"])
+
+    @property
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """The latest value of each metric that is not one number, such as "valid/confusion"."""
+        return {key: array for key, (_, array) in self._record.arrays.items()}
+
+    def __repr__(self) -> str:
+        steps = len(self._record.tables["train"])
+        return f"<Run {self.name}: {self.status}, {steps} steps, in {self.folder}>"
+
+    def _table(self, name: str) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self._record.tables[name])
+
+
+def _is_being_written(record: Record, files: list[Path]) -> bool:
+    last_write = 0.0
+    for file in files:
+        with suppress(FileNotFoundError):
+            last_write = max(last_write, file.stat().st_mtime)
+    return is_alive(record.attributes.get("process", {}), last_write)
