@@ -1,0 +1,99 @@
+"""The built-ins with bare names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pipetrain
+from pipetrain.builtin.core import data, losses, metrics, models, monitoring, optimizers, rates
+from pipetrain.builtin.core.checkpoint import Checkpoint
+from pipetrain.builtin.core.ema import Ema
+from pipetrain.builtin.core.freeze import Freeze
+from pipetrain.builtin.core.reporters import progress
+from pipetrain.builtin.core.supervised import Supervised
+
+Factories = dict[str, Callable[..., Any]]
+
+
+@pipetrain.hookimpl
+def pipetrain_data() -> Factories:
+    return {"random_images": data.random_images, "random_table": data.random_table}
+
+
+@pipetrain.hookimpl
+def pipetrain_models() -> Factories:
+    return {"mlp": models.mlp, "cnn": models.cnn}
+
+
+@pipetrain.hookimpl
+def pipetrain_losses() -> Factories:
+    return {
+        "cross_entropy": losses.cross_entropy,
+        "nll": losses.nll,
+        "bce": losses.bce,
+        "mse": losses.mse,
+        "l1": losses.l1,
+        "huber": losses.huber,
+    }
+
+
+@pipetrain.hookimpl
+def pipetrain_optimizers() -> Factories:
+    return {
+        "sgd": optimizers.sgd,
+        "adam": optimizers.adam,
+        "adamw": optimizers.adamw,
+        "adagrad": optimizers.adagrad,
+        "rmsprop": optimizers.rmsprop,
+        "nadam": optimizers.nadam,
+        "radam": optimizers.radam,
+        "adadelta": optimizers.adadelta,
+        "adamax": optimizers.adamax,
+        "adafactor": optimizers.adafactor,
+    }
+
+
+@pipetrain.hookimpl
+def pipetrain_schedules() -> Factories:
+    return {
+        "one_cycle": rates.OneCycle,
+        "warmup": rates.Warmup,
+        "cosine": rates.Cosine,
+        "linear": rates.Linear,
+        "decay": rates.Decay,
+        "set_rate": rates.SetRate,
+        "plateau": monitoring.Plateau,
+        "early_stop": monitoring.EarlyStop,
+        "converged": monitoring.Converged,
+        "freeze": Freeze,
+        "ema": Ema,
+    }
+
+
+@pipetrain.hookimpl
+def pipetrain_steps() -> Factories:
+    return {"supervised": Supervised}
+
+
+@pipetrain.hookimpl
+def pipetrain_metrics() -> Factories:
+    return {
+        "accuracy": metrics.accuracy,
+        "top_k": metrics.top_k,
+        "mae": metrics.mae,
+        "mse": metrics.mse,
+        "f1": metrics.f1,
+        "precision": metrics.precision,
+        "recall": metrics.recall,
+        "auroc": metrics.auroc,
+        "confusion_matrix": metrics.confusion_matrix,
+    }
+
+
+@pipetrain.hookimpl
+def pipetrain_reporters() -> Factories:
+    return {"progress": progress}
+
+
+@pipetrain.hookimpl
+def pipetrain_savers() -> Factories:
+    return {"checkpoint": Checkpoint}

@@ -1,0 +1,101 @@
+"""Keeps parts of the models as they are for a stretch of the run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from pipetrain import InputError, RunView, Span
+from pipetrain.builtin.core.rates import reached
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# For each model, how many schedules hold each part (by id), so that none thaws another's.
+_holds: WeakKeyDictionary[nn.Module, Counter[int]] = WeakKeyDictionary()
+
+
+class Freeze:
+    """Freezes the layers that match `patterns`, BatchNorm statistics too, `after` `until` a point.
+
+    A pattern matches a parameter or a module, with or without its model's name in front.
+    """
+
+    def __init__(
+        self,
+        run: RunView,
+        *,
+        patterns: str | Sequence[str],
+        after: Span | None = None,
+        until: Span | None = None,
+    ) -> None:
+        self._run, self._after, self._until = run, after, until
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        for pattern in patterns:
+            _require_match(run, pattern)
+        self._parameters: list[tuple[Counter[int], nn.Parameter]] = []
+        self._norms: list[tuple[Counter[int], nn.Module]] = []
+        for name, model in run.models.items():
+            holds = _holds.setdefault(model, Counter())
+            # What the model itself keeps frozen is not this schedule's to thaw.
+            parameters, norms = _parameters(name, model, patterns), _norms(name, model, patterns)
+            self._parameters += [(holds, each) for each in parameters if each.requires_grad]
+            self._norms += [(holds, norm) for norm in norms]
+        self._frozen = False
+
+    def before_step(self) -> None:
+        begun = self._after is None or reached(self._run, self._after)
+        frozen = begun and not (self._until is not None and reached(self._run, self._until))
+        if frozen == self._frozen:
+            return
+        self._frozen = frozen
+        change = 1 if frozen else -1
+        for holds, parameter in self._parameters:
+            holds[id(parameter)] += change
+            parameter.requires_grad_(not holds[id(parameter)])
+            # An optimizer goes on moving any parameter that has a gradient, even a zero one.
+            parameter.grad = None
+        for holds, norm in self._norms:
+            holds[id(norm)] += change
+            norm.train(not holds[id(norm)])
+        self._run.log("layers frozen" if frozen else "layers thawed", tensors=len(self._parameters))
+
+
+def _parameters(name: str, model: nn.Module, patterns: Sequence[str]) -> Iterator[nn.Parameter]:
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        if _covered(name, path, patterns):
+            yield parameter
+
+
+def _norms(name: str, model: nn.Module, patterns: Sequence[str]) -> Iterator[nn.Module]:
+    """The layers with running statistics that match, or whose parameters all do."""
+    for path, module in model.named_modules():
+        if getattr(module, "track_running_stats", False):
+            own = [_covered(name, each, patterns) for each, _ in module.named_parameters(path)]
+            if _covered(name, path, patterns) or (own and all(own)):
+                yield module
+
+
+def _covered(model: str, path: str, patterns: Sequence[str]) -> bool:
+    parents = list(accumulate(path.split("."), "{}.{}".format))
+    names = [model, *parents, *(f"{model}.{parent}" for parent in parents)]
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def _require_match(run: RunView, pattern: str) -> None:
+    for name, model in run.models.items():
+        if [*_parameters(name, model, [pattern]), *_norms(name, model, [pattern])]:
+            return
+    layers = dict.fromkeys(
+        f"{name}.{path.partition('.')[0]}"
+        for name, model in run.models.items()
+        for path, _ in model.named_parameters()
+    )
+    raise InputError(
+        f'"{pattern}" matches no parameter; the top layers are {", ".join(list(layers)[:30])}',
+        option="patterns",
+    )

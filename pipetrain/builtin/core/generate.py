@@ -1,0 +1,63 @@
+"""Draws the samples of the generated data sets, leaving torch's global generator alone."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
+
+_PATTERN_CELLS = 5
+_HIDDEN_UNITS = 8
+
+
+def images(
+    sizes: Mapping[str, int], shape: tuple[int, int, int], classes: int, noise: float, seed: int
+) -> dict[str, TensorDataset]:
+    channels, height, width = shape
+    source = torch.Generator().manual_seed(seed)
+    slack = min(height, width) // 4
+    cells = torch.randn(classes, channels, _PATTERN_CELLS, _PATTERN_CELLS, generator=source)
+    patterns = functional.interpolate(cells, (height + slack, width + slack), mode="bicubic")
+    windows = patterns.unfold(2, height, 1).unfold(3, width, 1)
+
+    def draw(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        labels = torch.randperm(count, generator=generator) % classes
+        top, left = torch.randint(slack + 1, (2, count), generator=generator)
+        pixels = torch.randn(count, *shape, generator=generator).mul_(noise)
+        pixels += windows[labels, :, top, left]
+        levels_per_unit = 48 / (1 + noise**2) ** 0.5
+        return pixels.mul_(levels_per_unit).add_(128).clamp_(0, 255).to(torch.uint8), labels
+
+    return _splits(sizes, draw, source)
+
+
+def table(
+    sizes: Mapping[str, int], features: int, outputs: int, noise: float, seed: int
+) -> dict[str, TensorDataset]:
+    """A small random network gives the targets: its one output, or the highest of several."""
+    source = torch.Generator().manual_seed(seed)
+    first = torch.randn(features, _HIDDEN_UNITS, generator=source) * 1.5 / features**0.5
+    second = functional.normalize(torch.randn(_HIDDEN_UNITS, outputs, generator=source), dim=0)
+
+    def draw(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        rows = torch.randn(count, features, generator=generator)
+        scores = (rows @ first).tanh() @ second
+        scores += noise * torch.randn(count, outputs, generator=generator)
+        return rows, scores[:, 0] if outputs == 1 else scores.argmax(1)
+
+    return _splits(sizes, draw, source)
+
+
+def _splits(
+    sizes: Mapping[str, int], draw: Draw, source: torch.Generator
+) -> dict[str, TensorDataset]:
+    # With a generator for each split, the size of one does not change the samples of another.
+    seeds = torch.randint(2**62, (len(sizes),), generator=source).tolist()
+    return {
+        split: TensorDataset(*draw(count, torch.Generator().manual_seed(seed)))
+        for (split, count), seed in zip(sizes.items(), seeds, strict=True)
+        if count
+    }

@@ -1,0 +1,97 @@
+"""The modules behind `mlp` and `cnn`. Each has a `body` and a `head`, for patterns to name."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+_ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "elu": nn.ELU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+}
+# Larger feature maps are averaged down, which keeps the hidden layer small for large images.
+_LARGEST_MAP = 8
+
+
+class MLP(nn.Module):
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        output_shape: tuple[int, ...],
+        hidden: Sequence[int],
+        activation: str,
+        dropout: float,
+        batch_norm: bool,
+    ) -> None:
+        super().__init__()
+        widths = [math.prod(input_shape), *hidden]
+        self.body = nn.Sequential()
+        for inputs, outputs in pairwise(widths):
+            self.body.append(nn.Linear(inputs, outputs, bias=not batch_norm))
+            if batch_norm:
+                self.body.append(nn.BatchNorm1d(outputs))
+            self.body.append(_ACTIVATIONS[activation]())
+            if dropout:
+                self.body.append(nn.Dropout(dropout))
+        self.head = nn.Linear(widths[-1], math.prod(output_shape))
+        self.output_shape = output_shape
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = _as_float(inputs).reshape(inputs.shape[0], -1)
+        return _shaped(self.head(self.body(rows)), self.output_shape)
+
+
+class CNN(nn.Module):
+    def __init__(
+        self,
+        input_shape: tuple[int, int, int],
+        output_shape: tuple[int, ...],
+        channels: Sequence[int],
+        hidden: int,
+        activation: str,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        depth, *sides = input_shape
+        self.body = nn.Sequential()
+        for inputs, outputs in pairwise([depth, *channels]):
+            # Pooling comes first, so that normalising and activating have a quarter of the work.
+            block = nn.Sequential(
+                nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+                nn.MaxPool2d(2, ceil_mode=True),
+                nn.BatchNorm2d(outputs),
+                _ACTIVATIONS[activation](),
+            )
+            self.body.append(block)
+            sides = [math.ceil(side / 2) for side in sides]
+        if (window := math.ceil(max(sides) / _LARGEST_MAP)) > 1:
+            self.body.append(nn.AvgPool2d(window, ceil_mode=True))
+            sides = [math.ceil(side / window) for side in sides]
+        self.head = nn.Sequential(
+            nn.Flatten(),
+            nn.Dropout(dropout),
+            nn.Linear(channels[-1] * math.prod(sides), hidden),
+            _ACTIVATIONS[activation](),
+            nn.Linear(hidden, math.prod(output_shape)),
+        )
+        self.output_shape = output_shape
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = _as_float(images).contiguous(memory_format=torch.channels_last)
+        return _shaped(self.head(self.body(images)), self.output_shape)
+
+
+def _as_float(inputs: Tensor) -> Tensor:
+    return inputs / 255 if inputs.dtype == torch.uint8 else inputs.float()
+
+
+def _shaped(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return rows if len(shape) == 1 else rows.reshape(-1, *shape)

@@ -1,0 +1,76 @@
+"""The work of the augmentations. Draws are made on the CPU, so every device gets the same ones."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+from pipetrain import Batch, InputError
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    padding: int
+    mode: str
+
+    def transform_batch(self, batch: Batch, generator: Generator) -> Batch:
+        images = _images(batch)
+        count, _, height, width = images.shape
+        if self.mode == "reflect" and self.padding >= min(height, width):
+            raise InputError(f"a {height}x{width} image is too small to reflect {self.padding}")
+        corners = torch.randint(2 * self.padding + 1, (2, count), generator=generator)
+        top, left = _beside(images, corners)
+        padded = functional.pad(images, [self.padding] * 4, mode=self.mode)
+        windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+        each = torch.arange(count, device=images.device)
+        return batch._replace(input=windows[each, :, top, left])
+
+
+@dataclass(frozen=True)
+class Flip:
+    p: float
+    dimension: int
+
+    def transform_batch(self, batch: Batch, generator: Generator) -> Batch:
+        images = _images(batch)
+        chosen = _beside(images, (torch.rand(len(images), generator=generator) < self.p).nonzero())
+        flipped = images.index_select(0, chosen[:, 0]).flip(self.dimension)
+        return batch._replace(input=images.index_copy(0, chosen[:, 0], flipped))
+
+
+@dataclass(frozen=True)
+class Cutout:
+    height: int
+    width: int
+    p: float
+
+    def transform_batch(self, batch: Batch, generator: Generator) -> Batch:
+        images = _images(batch)
+        count, _, height, width = images.shape
+        chosen = torch.rand(count, 1, generator=generator) < self.p
+        rows = _beside(images, _band(count, height, self.height, generator) & chosen)
+        columns = _beside(images, _band(count, width, self.width, generator))
+        patches = rows[:, None, :, None] & columns[:, None, None, :]
+        return batch._replace(input=images * ~patches)
+
+
+def _band(count: int, length: int, thickness: int, generator: Generator) -> Tensor:
+    """For each image, a mask of `thickness` positions about a random centre."""
+    start = torch.randint(length, (count, 1), generator=generator) - thickness // 2
+    offsets = torch.arange(length) - start
+    return (offsets >= 0) & (offsets < thickness)
+
+
+def _beside(images: Tensor, draws: Tensor) -> Tensor:
+    return draws.to(images.device, non_blocking=images.is_cuda)
+
+
+def _images(batch: Batch) -> Tensor:
+    images = batch.input
+    if not isinstance(images, Tensor) or images.ndim != 4:
+        found = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
+        raise InputError(
+            f"image augmentations take batches of shape (N, channels, height, width), not {found}"
+        )
+    return images

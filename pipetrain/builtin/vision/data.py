@@ -1,0 +1,56 @@
+"""torchvision's classification sets as a data factory."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from pipetrain import Data, InputError
+from pipetrain.builtin.options import Finite, ImageSize, Positive, height_and_width
+from pipetrain.builtin.vision.catalogue import Name
+
+
+def dataset(
+    *,
+    name: Name,
+    root: Path = Path("data"),
+    download: bool = False,
+    variant: Literal["balanced", "byclass", "bymerge", "digits", "letters", "mnist"] | None = None,
+    size: ImageSize | None = None,
+    normalize: bool = True,
+    mean: Finite | list[Finite] | None = None,
+    std: Positive | list[Positive] | None = None,
+) -> Data:
+    """One of torchvision's classification sets, normalised by its training split's statistics.
+
+    `size` is by default the set's own, or 224 for sets of image files. `variant` is for EMNIST.
+    `mean` and `std` are on the scale 0..1, which is what `normalize = false` leaves.
+    """
+    if variant is not None and name != "EMNIST":
+        raise InputError(f"{name} has no variants; EMNIST alone does", option="variant")
+    if not normalize:
+        if mean is not None or std is not None:
+            raise InputError("`mean` and `std` need normalize = true", option="normalize")
+        mean, std = 0.0, 1.0
+
+    from pipetrain.builtin.images import ImagePreprocess
+    from pipetrain.builtin.vision.sets import load
+
+    arguments = {"split": variant or "balanced"} if name == "EMNIST" else {}
+    sides = None if size is None else height_and_width(size)
+    splits, classes, shape = load(name, root, download, sides, arguments)
+    preprocess = ImagePreprocess(
+        shape, _for_each_channel(mean, shape[0], "mean"), _for_each_channel(std, shape[0], "std")
+    )
+    return Data(**splits, task="classification", classes=classes, preprocess=preprocess)
+
+
+def _for_each_channel(
+    value: float | list[float] | None, channels: int, option: str
+) -> Sequence[float]:
+    if value is None:
+        return ()
+    if not isinstance(value, list):
+        return [value] * channels
+    if len(value) != channels:
+        raise InputError(f"{len(value)} values for images of {channels} channel(s)", option=option)
+    return value

@@ -1,0 +1,120 @@
+"""Opens torchvision's sets as uint8 images of shape (channels, height, width)."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+from torchvision.transforms.v2 import functional
+
+from pipetrain import InputError
+from pipetrain.builtin.images import fit_image
+from pipetrain.builtin.vision.catalogue import CATALOGUE, Name
+
+_USUAL_PHOTO_SIZE = (224, 224)
+_UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, AssertionError, pickle.PickleError)
+
+
+class ImageFiles(Dataset[tuple[Tensor, int]]):
+    """A set that decodes a file for each sample."""
+
+    def __init__(self, source: Any, targets: Tensor, size: tuple[int, int]) -> None:
+        self.source, self.targets, self.shape = source, targets, (3, *size)
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, label = self.source[index]
+        return fit_image(image, self.shape), label
+
+
+def load(
+    name: Name,
+    root: Path,
+    download: bool,
+    size: tuple[int, int] | None,
+    arguments: Mapping[str, Any],
+) -> tuple[dict[str, Any], list[str], tuple[int, ...]]:
+    """The splits, the names of the classes and the shape of an image."""
+    entry = CATALOGUE[name]
+    splits: dict[str, Any] = {}
+    for split, selection in entry.splits.items():
+        source = _open(name, root, download, {**selection, **arguments})
+        labels = _labels(getattr(source, entry.labels))
+        if entry.in_memory:
+            splits[split] = TensorDataset(_images(source.data, size), labels)
+        else:
+            splits[split] = ImageFiles(source, labels, size or _USUAL_PHOTO_SIZE)
+        if split == "train":
+            classes = _class_names(source, labels)
+    return splits, classes, tuple(splits["train"][0][0].shape)
+
+
+def _open(name: str, root: Path, download: bool, arguments: dict[str, Any]) -> Any:
+    by_hand = name in ("ImageNet", "StanfordCars")
+    if not by_hand:
+        arguments["download"] = download
+    try:
+        return getattr(torchvision.datasets, name)(str(root), **arguments)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"torchvision reads {name} with {error.name}; install that package", option="name"
+        ) from error
+    except _UNREADABLE as error:
+        cause = str(error).partition(" You can use download=True")[0].strip().rstrip(".")
+        if by_hand:
+            advice = "torchvision cannot download this set, so put it there yourself"
+        elif download:
+            advice = "check the network, and remove any damaged files"
+        else:
+            advice = "point `root` at it, or set `download = true`"
+        raise InputError(
+            f"{name} cannot be read from {root}: {_missing_files(name, root) or cause}; {advice}",
+            option="root",
+        ) from error
+
+
+def _missing_files(name: str, root: Path) -> str:
+    kind = getattr(torchvision.datasets, name)
+    if name in ("MNIST", "FashionMNIST", "KMNIST"):
+        expected = [Path(name, "raw", Path(archive).stem) for archive, _ in kind.resources]
+    elif hasattr(kind, "train_list"):
+        expected = [Path(kind.base_folder, file) for file, _ in kind.train_list + kind.test_list]
+    else:
+        expected = []
+    missing = [file.as_posix() for file in expected if not (root / file).exists()]
+    return f"there is no {', '.join(missing)}" if missing else ""
+
+
+def _images(array: Any, size: tuple[int, int] | None) -> Tensor:
+    images = torch.as_tensor(array)
+    if images.ndim == 3:
+        images = images.unsqueeze(1)
+    elif images.shape[3] == 3:
+        images = images.permute(0, 3, 1, 2)
+    if size is not None:
+        images = functional.resize(images, list(size))
+    return images.contiguous()
+
+
+def _labels(listed: Any) -> Tensor:
+    if isinstance(listed[0], tuple):
+        listed = [label for _, label in listed]
+    labels = torch.from_numpy(np.asarray(listed).astype(np.int64))
+    # QMNIST lists the writer and more after each label.
+    return labels if labels.ndim == 1 else labels[:, 0].contiguous()
+
+
+def _class_names(source: Any, labels: Tensor) -> list[str]:
+    names = getattr(source, "classes", None) or getattr(source, "categories", None)
+    # ImageNet's classes are tuples of synonyms.
+    return [
+        name[0] if isinstance(name, tuple) else str(name)
+        for name in names or range(int(labels.max()) + 1)
+    ]
