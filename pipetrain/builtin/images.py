@@ -22,6 +22,8 @@ class ImagePreprocess:
     A `mean` or `std` that is not stated is fitted on the training split.
     """
 
+    _moments: torch.Tensor
+
     def __init__(
         self,
         shape: Sequence[int] = (),

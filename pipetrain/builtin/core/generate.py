@@ -1,6 +1,7 @@
 """Draws the samples of the generated data sets, leaving torch's global generator alone."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ _HIDDEN_UNITS = 8
 
 def images(
     sizes: Mapping[str, int], shape: tuple[int, int, int], classes: int, noise: float, seed: int
-) -> dict[str, TensorDataset]:
+) -> dict[str, Any]:
     channels, height, width = shape
     source = torch.Generator().manual_seed(seed)
     slack = min(height, width) // 4
@@ -36,7 +37,7 @@ def images(
 
 def table(
     sizes: Mapping[str, int], features: int, outputs: int, noise: float, seed: int
-) -> dict[str, TensorDataset]:
+) -> dict[str, Any]:
     """A small random network gives the targets: its one output, or the highest of several."""
     source = torch.Generator().manual_seed(seed)
     first = torch.randn(features, _HIDDEN_UNITS, generator=source) * 1.5 / features**0.5
@@ -51,9 +52,7 @@ def table(
     return _splits(sizes, draw, source)
 
 
-def _splits(
-    sizes: Mapping[str, int], draw: Draw, source: torch.Generator
-) -> dict[str, TensorDataset]:
+def _splits(sizes: Mapping[str, int], draw: Draw, source: torch.Generator) -> dict[str, Any]:
     # With a generator for each split, the size of one does not change the samples of another.
     seeds = torch.randint(2**62, (len(sizes),), generator=source).tolist()
     return {

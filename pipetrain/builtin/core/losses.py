@@ -100,4 +100,4 @@ def _class_weights(data: DataInfo, weight: ClassWeights) -> Sequence[float] | No
         return [average / count if count else 1.0 for count in counts]
     if weight is not None and data.classes and len(weight) != data.num_classes:
         raise InputError(f"{len(weight)} weights for {data.num_classes} classes", option="weight")
-    return weight  # type: ignore[return-value]
+    return weight

@@ -82,7 +82,7 @@ class CNN(nn.Module):
             nn.Linear(hidden, math.prod(output_shape)),
         )
         self.output_shape = output_shape
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         images = _as_float(images).contiguous(memory_format=torch.channels_last)

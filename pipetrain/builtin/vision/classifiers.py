@@ -63,7 +63,8 @@ def _fit_stem(model: nn.Module, channels: int, small_images: bool) -> None:
     if channels == old.in_channels and not small_images:
         return
     geometry: Any = (3, 1, 1) if small_images else (old.kernel_size, old.stride, old.padding)
-    stem = nn.Conv2d(channels, old.out_channels, *geometry, bias=old.bias is not None)
+    kernel, stride, padding = geometry
+    stem = nn.Conv2d(channels, old.out_channels, kernel, stride, padding, bias=old.bias is not None)
     model.set_submodule(path, stem)
     # A stem that strides is followed by pooling, which shrinks the image again.
     if small_images and old.stride != (1, 1):
