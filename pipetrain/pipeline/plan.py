@@ -54,7 +54,7 @@ class Plan:
     sections: Mapping[str, Mapping[str, Component]]
     """Each of SECTIONS, in the order written."""
     resolved: Mapping[str, Any]
-    """The same as TOML values: plural, defaults filled in, paths absolute, local code in `code/`."""
+    """The same in TOML values: plural, defaults filled in, paths absolute, code in `code/`."""
     code: Mapping[str, Path]
     """The local source files, by the relative path that `resolved` expects a copy at."""
     plugins: Mapping[str, str]

@@ -1,0 +1,43 @@
+"""`pipetrain check`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipetrain.api.errors import InputError
+from pipetrain.cli.output import JsonFlag, SetOption, emit
+
+
+def check(
+    pipelines: Annotated[list[Path], typer.Argument(metavar="PIPELINE...", help="TOML files.")],
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Report every mistake in pipelines, without training.
+
+    It needs no data on disk. It does import the code that a pipeline names.
+    """
+    found = [(path, _mistakes_in(path, overrides or [])) for path in pipelines]
+    emit(
+        [{"pipeline": str(path), "ok": not lines, "mistakes": lines} for path, lines in found],
+        as_json,
+        "\n".join(f"{path}: ok" for path, lines in found if not lines),
+    )
+    # Pipelines that share a parent share its mistakes.
+    if mistakes := dict.fromkeys(line for _, lines in found for line in lines):
+        raise InputError("\n".join(mistakes))
+
+
+def _mistakes_in(path: Path, overrides: list[str]) -> list[str]:
+    from pipetrain.pipeline.load import PipelineError, load_plan
+
+    try:
+        # What the user's code prints on import must not spoil the JSON.
+        with redirect_stdout(sys.stderr):
+            load_plan(path, overrides)
+    except PipelineError as error:
+        return list(error.mistakes)
+    return []

@@ -1,0 +1,63 @@
+"""`pipetrain plugins`."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from itertools import groupby
+from textwrap import fill, indent
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pipetrain.cli.output import JsonFlag, emit
+
+if TYPE_CHECKING:
+    from pipetrain.pipeline.catalogue import Catalogue, ComponentEntry, OptionEntry
+
+
+def plugins(
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="Only this namespace, stage or component."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the installed components, with their options."""
+    from pipetrain.pipeline.catalogue import catalogue
+
+    # What a plugin prints on import must not spoil the JSON.
+    with redirect_stdout(sys.stderr):
+        found = catalogue(name)
+    emit(asdict(found), as_json, _as_text(found, in_detail=name is not None))
+
+
+def _as_text(found: Catalogue, in_detail: bool) -> str:
+    lines = ["plugins"]
+    for plugin in found.plugins:
+        state = f"  BROKEN: {plugin.problem}" if plugin.problem else ""
+        lines.append(f"  {plugin.namespace}  ({plugin.distribution} {plugin.version}){state}")
+    for stage, components in groupby(found.components, lambda component: component.stage):
+        lines += ["", stage]
+        lines += [indent(_component(each, in_detail), "  ") for each in components]
+    return "\n".join(lines)
+
+
+def _component(component: ComponentEntry, in_detail: bool) -> str:
+    lines = [f"{component.name}  ({component.origin})  {component.summary}".rstrip()]
+    if in_detail:
+        lines += [f"    {each.name}: {each.type}{_default(each)}" for each in component.options]
+    elif component.options:
+        # No-break spaces keep each option on one line.
+        brief = [(each.name + _default(each)).replace(" ", "\xa0") for each in component.options]
+        lines.append(indent(fill(", ".join(brief), 92, break_on_hyphens=False), "    "))
+    return "\n".join(lines).replace("\xa0", " ")
+
+
+def _default(option: OptionEntry) -> str:
+    from pipetrain.pipeline.catalogue import as_toml
+
+    if option.required:
+        return " (required)"
+    return "" if option.default is None else f" = {as_toml(option.default)}"

@@ -1,0 +1,160 @@
+"""Describes the installed components and their options, from their signatures."""
+
+import collections.abc
+import enum
+import inspect
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.monitor import Monitor
+from pipetrain.api.span import Span
+from pipetrain.hookspecs import STAGES
+from pipetrain.host import CORE, Factory, Host, Plugin
+from pipetrain.pipeline.components import host_keys
+from pipetrain.pipeline.merge import PLURALS
+from pipetrain.pipeline.signature import (
+    REQUIRED,
+    Option,
+    alternatives,
+    read_signature,
+    stage_of_class,
+)
+from pipetrain.pipeline.tree import as_toml_value
+
+_TYPE_NAMES = {
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    str: "string",
+    Path: "path",
+    Span: "span",
+    Monitor: "monitor",
+    Any: "any",
+    collections.abc.Callable: "component",
+}
+_HOST_KEY_TYPES = {
+    "params": "pattern | ref | [pattern | ref, ...]",
+    "groups": "[table, ...]",
+    "optimizer": "string | ref",
+    "every": "span",
+}
+
+
+@dataclass(frozen=True)
+class OptionEntry:
+    name: str
+    type: str
+    required: bool = False
+    default: Any = None
+
+
+@dataclass(frozen=True)
+class ComponentEntry:
+    name: str
+    stage: str
+    namespace: str
+    origin: str
+    summary: str
+    options: list[OptionEntry]
+
+
+@dataclass(frozen=True)
+class PluginEntry:
+    namespace: str
+    distribution: str
+    version: str
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    plugins: list[PluginEntry]
+    components: list[ComponentEntry]
+
+
+def catalogue(name: str | None = None) -> Catalogue:
+    """Everything installed, or what one namespace, stage or component's name picks."""
+    host = Host()
+    stage_named = PLURALS.get(name or "", name)
+    if name is None or stage_named in STAGES:
+        namespaces = host.namespaces
+    else:
+        namespace = name.partition(".")[0]
+        namespaces = [namespace] if namespace in host.namespaces else host.builtin_namespaces
+    plugins = [plugin for namespace in namespaces for plugin in host.claimants(namespace)]
+    offered = [
+        _component(use, stage, factory, plugin)
+        for stage in STAGES
+        for plugin in plugins
+        for use, factory in plugin.factories.get(stage, {}).items()
+    ]
+    picked = [
+        each
+        for each in offered
+        if name in (None, each.namespace, each.name, f"{CORE}.{each.name}")
+        or stage_named == each.stage
+    ]
+    is_known = name in (None, *host.namespaces) or stage_named in STAGES
+    if not (picked or is_known or any(plugin.problem for plugin in plugins)):
+        hint = suggest(str(name), [*host.namespaces, *STAGES, *(each.name for each in offered)])
+        raise InputError(f'"{name}" is not an installed namespace, stage or component; {hint}')
+    in_use = {each.namespace for each in picked} | {name}
+    return Catalogue(
+        [
+            PluginEntry(plugin.namespace, plugin.distribution, plugin.version, plugin.problem)
+            for plugin in plugins
+            if name is None or plugin.problem or plugin.namespace in in_use
+        ],
+        picked,
+    )
+
+
+def as_toml(value: Any) -> str:
+    """A TOML value on one line."""
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {as_toml(item)}' for key, item in value.items())} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool) else str(value)
+
+
+def _component(use: str, stage: str, factory: Factory, plugin: Plugin) -> ComponentEntry:
+    signature = read_signature(factory, stage)
+    options = [_option(name, option) for name, option in signature.options.items()]
+    options += [OptionEntry(key, _HOST_KEY_TYPES[key]) for key in host_keys(stage, signature)]
+    documented = getattr(factory, "func", factory)
+    summary = inspect.cleandoc(documented.__doc__ or "").partition("\n")[0]
+    return ComponentEntry(use, stage, plugin.namespace, plugin.origin, summary, options)
+
+
+def _option(name: str, option: Option) -> OptionEntry:
+    required = option.default is REQUIRED
+    return OptionEntry(name, _type_name(option.annotation), required, as_toml_value(option.default))
+
+
+def _type_name(annotation: Any) -> str:
+    return " | ".join(dict.fromkeys(map(_member_name, alternatives(annotation))))
+
+
+def _member_name(member: Any) -> str:
+    kind, parts = get_origin(member) or member, get_args(member)
+    if kind is Literal:
+        return " | ".join(as_toml(as_toml_value(part)) for part in parts)
+    if not isinstance(kind, type):
+        return "any"
+    if kind in _TYPE_NAMES:
+        return _TYPE_NAMES[kind]
+    if stage := stage_of_class(kind):
+        return f"component ({stage})"
+    if issubclass(kind, enum.Enum):
+        return " | ".join(as_toml(as_toml_value(choice)) for choice in kind)
+    if issubclass(kind, collections.abc.Mapping):
+        return f"table of {_type_name(parts[1])}" if len(parts) == 2 else "table"
+    if kind is tuple and parts and ... not in parts:
+        return f"[{', '.join(map(_type_name, parts))}]"
+    if issubclass(kind, collections.abc.Iterable):
+        return f"[{_type_name(parts[0]) if parts else 'any'}, ...]"
+    return kind.__name__

@@ -1,0 +1,163 @@
+"""Finds the factory that a `use` names."""
+
+import functools
+import importlib
+import inspect
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from textwrap import indent
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from pipetrain.api.errors import InputError, suggest
+from pipetrain.hookspecs import STAGES
+from pipetrain.host import CORE, Host
+from pipetrain.pipeline import local_code
+from pipetrain.pipeline.tree import LIVE, Live, Node
+
+_FORMS = '"mlp", "vision.flip", "./net.py:Net" or "torch.optim:Adafactor"'
+
+
+class Found(NamedTuple):
+    factory: Callable[..., Any]
+    use: str
+    """As the resolved pipeline writes it."""
+    stage: str | None
+    registered: bool = False
+    """A plugin offers it, so it is a factory for certain and not the component itself."""
+
+
+class Factories:
+    def __init__(self, folder: Path) -> None:
+        self.code = local_code.LocalCode(folder)
+        self.plugins: dict[str, str] = {}
+        self._host = Host()
+
+    def find(self, use: Node, stages: Collection[str]) -> Found:
+        """`stages` are those that would fit; none means any. Raises InputError."""
+        stage = next(iter(stages), None)
+        name = use.value
+        if isinstance(name, Live) and _is_factory(name.object):
+            return Found(name.object, str(name), stage)
+        if not isinstance(name, str) or not name:
+            raise InputError(f"must name a component, as in {_FORMS}")
+        if not name.isprintable():
+            raise InputError("holds a control character; put backslashes in single quotes")
+        if name.startswith(LIVE):
+            raise InputError(
+                f"this was a Python object ({name.removeprefix(LIVE).strip()}), which no file can "
+                "hold; pass the object again in `overrides` from Python"
+            )
+        if name.endswith(".py"):
+            raise InputError(f'add the class or function to use, as in "{name}:Net"')
+        if ":" not in name:
+            return self._registered(name, stages or STAGES)
+        source, _, attribute = name.rpartition(":")
+        if source.endswith(".py"):
+            module, copy = self._local(source, use.origin.folder)
+            return Found(_attribute(module, attribute, source), f"./{copy}:{attribute}", stage)
+        return Found(_attribute(self._installed(source), attribute, source), name, stage)
+
+    def _registered(self, name: str, stages: Collection[str]) -> Found:
+        name = name.removeprefix(f"{CORE}.")
+        namespace = name.partition(".")[0] if "." in name else CORE
+        if namespace not in self._host.namespaces:
+            raise InputError(self._no_plugin(name, namespace))
+        plugin = self._host.plugin(namespace)
+        if plugin.problem:
+            raise InputError(
+                f'the plugin "{namespace}" ({plugin.origin}) is broken: {plugin.problem}'
+            )
+        offering = [stage for stage in STAGES if name in plugin.factories[stage]]
+        fitting = [stage for stage in offering if stage in stages]
+        if len(fitting) > 1:
+            raise InputError(
+                f'"{name}" is among both the {" and the ".join(fitting)}; '
+                "the option's annotation must say which it takes"
+            )
+        if not fitting:
+            kind = "components" if len(stages) == len(STAGES) else " or ".join(stages)
+            if offering:
+                raise InputError(f'"{name}" is one of the {offering[0]}, not of the {kind}')
+            hint = suggest(name, self._names(namespace, stages))
+            raise InputError(f'"{name}" is not among the {kind}; {hint}')
+        self.plugins[namespace] = plugin.origin
+        return Found(plugin.factories[fitting[0]][name], name, fitting[0], registered=True)
+
+    def _names(self, namespace: str, stages: Collection[str]) -> list[str]:
+        namespaces = self._host.builtin_namespaces if namespace == CORE else [namespace]
+        plugins = [self._host.plugin(each) for each in namespaces]
+        return [
+            name for one in plugins for stage in stages for name in one.factories.get(stage, ())
+        ]
+
+    def _no_plugin(self, name: str, namespace: str) -> str:
+        problem = f'no installed plugin has the namespace "{namespace}"'
+        module, _, attribute = name.rpartition(".")
+        if namespace in _distributions():
+            return f'{problem}; to import it from Python, write "{module}:{attribute}"'
+        hint = suggest(namespace, self._host.namespaces)
+        return f"{problem}; install the distribution that provides it, or {hint}"
+
+    def _local(self, source: str, folder: Path) -> tuple[ModuleType, str]:
+        file = folder / Path(source.replace("\\", "/")).expanduser()
+        if not file.is_file():
+            near = [sibling.name for sibling in file.parent.glob("*.py")]
+            hint = f"; {suggest(file.name, near)}" if near else ""
+            raise InputError(f"there is no file {file}{hint}")
+        with _importing(source):
+            return self.code.load(file)
+
+    def _installed(self, source: str) -> ModuleType:
+        if not all(part.isidentifier() for part in source.split(".")):
+            raise InputError(f'"{source}" is neither a module nor a .py file; write like {_FORMS}')
+        with _importing(source):
+            module = importlib.import_module(source)
+        package = source.partition(".")[0]
+        for distribution in _distributions().get(package, [])[:1]:
+            self.plugins[package] = f"{distribution} {metadata.version(distribution)}"
+        return module
+
+
+_distributions = functools.cache(metadata.packages_distributions)
+
+
+def _is_factory(value: object) -> bool:
+    return inspect.isroutine(value) or isinstance(value, type | functools.partial)
+
+
+def _attribute(module: ModuleType, dotted: str, source: str) -> Callable[..., Any]:
+    found: Any = module
+    for name in dotted.split("."):
+        if not hasattr(found, name):
+            known = [key for key, it in vars(found).items() if callable(it) and key[0] != "_"]
+            raise InputError(f'{source} has no "{name}"; {suggest(name, known)}')
+        found = getattr(found, name)
+    if not callable(found):
+        raise InputError(f'"{dotted}" in {source} is not a class or a function')
+    return found  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _importing(source: str) -> Iterator[None]:
+    """Make a failed import a mistake, with the part of the traceback that is the user's."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise InputError(
+                f'there is no module "{error.name}"; install it, or name a file as in '
+                f'"./{source.rpartition(".")[2]}.py:NAME"'
+            ) from None
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [frame for frame in report.stack if not _is_machinery(frame.filename)]
+        details = indent("".join(report.format()).rstrip(), "    ")
+        raise InputError(f"importing {source} failed:\n{details}") from None
+
+
+def _is_machinery(filename: str) -> bool:
+    ours = (__file__, local_code.__file__, importlib.__file__)
+    return filename in ours or filename.startswith("<frozen ")

@@ -1,0 +1,177 @@
+"""From a pipeline file or dict to a plan, or to all of its mistakes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from pipetrain.api.errors import suggest
+from pipetrain.pipeline.components import ComponentChecker
+from pipetrain.pipeline.factories import Factories
+from pipetrain.pipeline.merge import (
+    DEFAULT_STEP,
+    DEFAULT_TABLES,
+    PLURALS,
+    default_tree,
+    merged_tree,
+)
+from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
+from pipetrain.pipeline.options import FAULTY, Checked, as_table
+from pipetrain.pipeline.plan import SECTIONS, Plan
+from pipetrain.pipeline.settings import LoaderSettings, RunSettings, SplitSettings
+from pipetrain.pipeline.signature import read_signature
+from pipetrain.pipeline.tree import Node
+from pipetrain.pipeline.validation import shown
+
+__all__ = ["PipelineError", "dump", "load_plan"]
+
+SETTINGS: dict[str, type] = {"run": RunSettings, "split": SplitSettings, "loader": LoaderSettings}
+
+_TABLES = ("run", "data", "split", "loader", "step", *SECTIONS)
+_FIXED_COLUMN = re.compile(
+    r"step|epoch|batch|size|loss|lr|samples|time|grad_norm|(t|loss|lr)_.*", re.DOTALL
+)
+_HOME_OF_SETTING = {
+    setting.name: f"{setting.name} in [{table}]"
+    for table in ("split", "loader", "run")
+    for setting in fields(SETTINGS[table])
+} | {
+    **dict.fromkeys(("epochs", "max_epochs", "steps"), 'length = "10 epochs" in [run]'),
+    **dict.fromkeys(("lr", "learning_rate"), "lr in [optimizer]"),
+}
+
+
+def load_plan(
+    source: Path | str | Mapping[str, Any], overrides: Mapping[str, Any] | Sequence[str] = ()
+) -> Plan:
+    """Read, merge and check a pipeline. Raises PipelineError with every mistake that it has.
+
+    `overrides` are `--set` strings, or Python values under dotted keys.
+    """
+    if isinstance(source, Mapping):
+        name, origin = "pipeline", Origin("pipeline", Path.cwd())
+    else:
+        source = Path(source).expanduser()
+        name, origin = source.stem, Origin(str(source), source.absolute().parent)
+    mistakes = Mistakes()
+    defaults = default_tree(origin)
+    tree = merged_tree(source, overrides, defaults, mistakes)
+    _check_outline(tree, mistakes)
+    tables = {section: _named_tables(tree, section, mistakes) for section in SECTIONS}
+
+    factories = Factories(origin.folder)
+    names = {section: list(nodes) for section, nodes in tables.items()}
+    checker = ComponentChecker(names, factories, mistakes)
+
+    def component(node: Node | None, key: str, stage: str) -> Checked:
+        if node is None:
+            return FAULTY
+        checked = checker.component(node, key, [stage])
+        if checked is not FAULTY and node is defaults.nearest(key):
+            # Written out, accuracy would be demanded of data that has no classes.
+            written = None if stage == "metrics" else checked.written
+            return Checked(replace(checked.value, implicit=True), written)
+        return checked
+
+    parts = {table: _settings(tree, table, checker, mistakes) for table in SETTINGS}
+    parts["data"] = component(tree.table.get("data"), "data", "data")
+    parts["step"] = component(tree.table["step"], "step", "steps")
+    for section, nodes in tables.items():
+        parts[section] = as_table(
+            {name: component(node, f"{section}.{name}", section) for name, node in nodes.items()}
+        )
+    checker.refuse_cycles()
+    mistakes.raise_any()
+
+    return Plan(
+        name=name,
+        folder=origin.folder,
+        run=RunSettings(**parts["run"].value),
+        split=SplitSettings(**parts["split"].value),
+        loader=LoaderSettings(**parts["loader"].value),
+        data=parts["data"].value,
+        step=parts["step"].value,
+        sections={section: parts[section].value for section in SECTIONS},
+        resolved=_resolved(parts),
+        code=factories.code.files,
+        plugins=factories.plugins,
+        live=checker.live,
+        locate=lambda key: str(tree.nearest(key).origin),
+    )
+
+
+def dump(resolved: Mapping[str, Any]) -> str:
+    """A plan's `resolved` as the text of a pipeline file."""
+    return tomli_w.dumps(resolved)
+
+
+def _check_outline(tree: Node, mistakes: Mistakes) -> None:
+    """Refuse unknown top-level keys, and ask for the tables that every pipeline needs."""
+    hints = []
+    for name, node in tree.table.items():
+        if name == "extends":
+            mistakes.add(node.origin, "cannot be overridden; write it in the pipeline")
+        elif name in _HOME_OF_SETTING and not node.table:
+            mistakes.add(node.origin, f"does not belong here; write {_HOME_OF_SETTING[name]}")
+        elif name not in _TABLES:
+            hints.append(suggest(name, [*_TABLES, *PLURALS, "extends", "drop"]))
+            mistakes.add(node.origin, f"a pipeline has no such table; {hints[-1]}")
+
+    step = tree.nearest("step.use").value
+    for name in ["data", "model", "optimizer", *(["loss"] if step == DEFAULT_STEP else [])]:
+        plural = PLURALS.get(name, name)
+        is_misspelt = any(hint.endswith((f'"{name}"?', f'"{plural}"?')) for hint in hints)
+        node = tree.table.get(plural, Node({}, tree.origin))
+        if node.value == {} and not is_misspelt and not (name == "data" and name in tree.table):
+            mistakes.add(tree.origin.child(name), f'is missing; add [{name}] with use = "NAME"')
+
+
+def _named_tables(tree: Node, section: str, mistakes: Mistakes) -> dict[str, Node]:
+    node = tree.table.get(section, Node({}, tree.origin))
+    use = node.table.get("use")
+    if not isinstance(node.value, dict) or (use and not use.table):
+        mistakes.add((use or node).origin, f"each table needs a name; write [{section}.NAME]")
+        return {}
+    for name, table in node.table.items():
+        if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+            mistakes.add(table.origin, "a table's name may hold only A-Z, a-z, 0-9, _ and -")
+        elif section == "metrics" and _FIXED_COLUMN.fullmatch(name):
+            mistakes.add(table.origin, "the records keep this column's name; choose another")
+        elif section == "losses" and name == "total":
+            mistakes.add(table.origin, "loss_total is the sum of the losses; choose another name")
+    return node.table
+
+
+def _settings(tree: Node, table: str, checker: ComponentChecker, mistakes: Mistakes) -> Checked:
+    node = tree.table.get(table, Node({}, tree.origin.child(table)))
+    if not isinstance(node.value, dict):
+        mistakes.add(node.origin, f"must be a table, not {shown(node)}")
+    signature = read_signature(SETTINGS[table])
+    stages = ["transforms"] if table == "loader" else []
+    given = {}
+    for name, entry in node.table.items():
+        if name in signature.options:
+            option = signature.options[name]
+            given[name] = checker.options.option(entry, option, f"{table}.{name}", stages)
+        elif name in _HOME_OF_SETTING:
+            mistakes.add(entry.origin, f"does not belong here; write {_HOME_OF_SETTING[name]}")
+        elif name in ("extends", "drop"):
+            mistakes.add(entry.origin, "belongs at the top of the file, before any table")
+        else:
+            hint = suggest(name, signature.options)
+            mistakes.add(entry.origin, f"[{table}] has no such key; {hint}")
+    return checker.options.completed(given, signature, table, node.origin, f"[{table}]")
+
+
+def _resolved(parts: Mapping[str, Checked]) -> dict[str, Any]:
+    # A default that is no longer first was dropped, even if a table has taken its name since.
+    drop = [
+        f"{section}.{name}"
+        for section, name in DEFAULT_TABLES.items()
+        if next(iter(parts[section].value), None) != name
+    ]
+    written = {"drop": drop} | {table: parts[table].written for table in _TABLES}
+    return {key: value for key, value in written.items() if value}

@@ -1,0 +1,174 @@
+"""Lays the defaults, a file's ancestors, the file and the overrides over one another."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pipetrain.api.errors import suggest
+from pipetrain.pipeline.mistakes import Mistakes, Origin
+from pipetrain.pipeline.overrides import Overrides, comma_separated, entries
+from pipetrain.pipeline.read import read_file
+from pipetrain.pipeline.tree import LIVE, Node, grow
+
+MOST_PARENTS = 32
+PLURALS = {"model": "models", "loss": "losses", "optimizer": "optimizers", "schedule": "schedules"}
+DEFAULT_STEP = "supervised"
+DEFAULT_TABLES = {"metrics": "accuracy", "reporters": "progress", "savers": "checkpoint"}
+"""The one table that each of these sections starts with. Its name is also its `use`."""
+
+
+def default_tree(origin: Origin) -> Node:
+    tables = {section: {name: {"use": name}} for section, name in DEFAULT_TABLES.items()}
+    return grow({"step": {"use": DEFAULT_STEP}, **tables}, origin)
+
+
+def merged_tree(
+    source: Path | Mapping[str, Any], overrides: Overrides, defaults: Node, mistakes: Mistakes
+) -> Node:
+    layers = _lineage(source, defaults.origin, mistakes)
+    changes = [_plural(entry, mistakes) for entry in entries(overrides, "overrides", mistakes)]
+    drops = [change.table.pop("drop") for change in changes if "drop" in change.table]
+
+    tree = defaults
+    for layer in layers:
+        if "drop" in layer.table:
+            tree = _drop(tree, layer.table.pop("drop"), mistakes)
+        tree = _merge(tree, _plural(layer, mistakes), mistakes)
+    for drop in drops:
+        tree = _drop(tree, drop, mistakes)
+    tree = _merge(tree, _combine(changes, tree.origin, mistakes), mistakes)
+    return Node({"step": defaults.table["step"], **tree.table}, defaults.origin)
+
+
+def plural_key(key: str) -> list[str]:
+    first, *rest = key.split(".")
+    return [PLURALS[first], "main", *rest] if first in PLURALS else [first, *rest]
+
+
+def _lineage(source: Path | Mapping[str, Any], origin: Origin, mistakes: Mistakes) -> list[Node]:
+    """The pipeline and its ancestors, outermost first."""
+    if isinstance(source, Path):
+        layers, seen = [read_file(source, None, mistakes)], [source.resolve()]
+    else:
+        layers, seen = [_combine(entries(source, origin.source, mistakes), origin, mistakes)], []
+    while extends := layers[-1].table.pop("extends", None):
+        if not isinstance(extends.value, str) or not extends.value.isprintable():
+            mistakes.stop(extends.origin, "must name one file, as in extends = 'base.toml'")
+        # Spelt from the child's own name, so that messages show short paths.
+        child = Path(extends.origin.source)
+        parent = child.parent / Path(extends.value.replace("\\", "/")).expanduser()
+        if parent.exists() and parent.resolve() in seen:
+            circle = " -> ".join(path.name for path in [*seen, parent])
+            mistakes.stop(extends.origin, f"the files extend each other in a cycle: {circle}")
+        if len(layers) > MOST_PARENTS:
+            mistakes.stop(extends.origin, f"a pipeline may have at most {MOST_PARENTS} ancestors")
+        layers.append(read_file(parent, extends.origin, mistakes))
+        seen.append(parent.resolve())
+    return layers[::-1]
+
+
+def _plural(layer: Node, mistakes: Mistakes) -> Node:
+    table: dict[str, Node] = {}
+    for name, node in layer.table.items():
+        if name not in PLURALS:
+            table[name] = node
+        elif (plural := PLURALS[name]) in layer.table:
+            mistakes.add(
+                node.origin,
+                f"one file may not use both [{name}] and [{plural}]; write [{plural}.main]",
+            )
+        else:
+            table[plural] = Node({"main": node}, node.origin)
+    return Node(table, layer.origin)
+
+
+def _combine(trees: Iterable[Node], origin: Origin, mistakes: Mistakes) -> Node:
+    """One layer from its entries. None inherits from another, so their order cannot lose one."""
+    layer = Node({}, origin)
+    for tree in trees:
+        layer = _merge(layer, tree, mistakes, inheriting=False)
+    return layer
+
+
+def _merge(parent: Node, child: Node, mistakes: Mistakes, *, inheriting: bool = True) -> Node:
+    if not isinstance(child.value, dict):
+        return child
+    if isinstance(parent.value, list) and child.table and all(map(str.isdecimal, child.table)):
+        return _merge_positions(parent, child, mistakes, inheriting)
+    if not isinstance(parent.value, dict) or (inheriting and _replaces(child, parent)):
+        return child
+    table = dict(parent.table)
+    for name, node in child.table.items():
+        inherited = table.get(name)
+        table[name] = (
+            _merge(inherited, node, mistakes, inheriting=inheriting) if inherited else node
+        )
+    keeps_place = "use" not in child.table and parent.origin.line
+    return Node(table, parent.origin if keeps_place else child.origin)
+
+
+def _merge_positions(array: Node, changes: Node, mistakes: Mistakes, inheriting: bool) -> Node:
+    items = dict(array.children)
+    for position, node in changes.table.items():
+        if position in items:
+            items[position] = _merge(items[position], node, mistakes, inheriting=inheriting)
+        else:
+            mistakes.add(node.origin, f"the array has {len(items)} items, counted from 0")
+    return Node(list(items.values()), array.origin)
+
+
+def _replaces(child: Node, parent: Node) -> bool:
+    """Whether the child names another component, to which the inherited options do not belong."""
+    if "use" not in child.table:
+        return child.is_ref and parent.is_component
+    if "use" not in parent.table:
+        return parent.is_ref
+    old, new = parent.table["use"], child.table["use"]
+    if isinstance(old.value, str) and old.value.startswith(LIVE):
+        return str(new.value) != old.value
+    return _identity(old) != _identity(new)
+
+
+def _identity(use: Node) -> object:
+    """Two files may spell one local file differently, or two different ones alike."""
+    if not isinstance(use.value, str):
+        return getattr(use.value, "object", None)
+    file, _, name = use.value.rpartition(":")
+    if file.endswith(".py") and file.isprintable():
+        return (use.origin.folder / file).resolve(), name
+    return use.value.removeprefix("core.")
+
+
+def _drop(tree: Node, drop: Node, mistakes: Mistakes) -> Node:
+    if isinstance(drop.value, str):
+        drop = grow(comma_separated(drop.value), drop.origin)
+    keys = drop.value if isinstance(drop.value, list) else [drop]
+    doomed: set[Node] = set()
+    for key in keys:
+        origin = replace(key.origin, key="drop")
+        if not isinstance(key.value, str):
+            mistakes.add(origin, 'must list keys, as in drop = ["reporters.progress"]')
+            continue
+        node = tree
+        for name in plural_key(key.value):
+            if name not in node.children:
+                hint = suggest(name, node.children)
+                mistakes.add(origin, f'"{key.value}" is not inherited; for "{name}", {hint}')
+                break
+            node = node.children[name]
+        else:
+            doomed.add(node)
+    return _without(tree, doomed)
+
+
+def _without(node: Node, doomed: set[Node]) -> Node:
+    """Untouched branches stay the same objects, which is how a default is known to be one."""
+    kept = {
+        name: _without(child, doomed)
+        for name, child in node.children.items()
+        if child not in doomed
+    }
+    if kept == node.children:
+        return node
+    return Node(list(kept.values()) if isinstance(node.value, list) else kept, node.origin)

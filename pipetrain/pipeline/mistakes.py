@@ -1,0 +1,61 @@
+"""Collects what is wrong with a pipeline, so that all of it is reported at once."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+from pipetrain.api.errors import InputError
+
+MOST_MISTAKES = 100
+
+
+class PipelineError(InputError):
+    """Every mistake found, each as `file:line: key: what is wrong, and the fix`."""
+
+    def __init__(self, *mistakes: str) -> None:
+        super().__init__("\n".join(mistakes))
+        self.mistakes = mistakes
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who wrote a value."""
+
+    source: str
+    """A file's name, `--set`, `overrides`, or `pipeline` for a dict."""
+    folder: Path
+    """What a relative path in the value starts from."""
+    line: int = 0
+    key: str = ""
+    """As it was written there, which may be in the singular."""
+
+    def child(self, name: str | int) -> "Origin":
+        return replace(self, key=f"{self.key}.{name}" if self.key else str(name))
+
+    def __str__(self) -> str:
+        place = f"{self.source}:{self.line}" if self.line else self.source
+        key = self.key if self.key.isprintable() else ascii(self.key)
+        return f"{place}: {key}" if key else place
+
+
+class Mistakes:
+    def __init__(self) -> None:
+        self._found: list[tuple[Origin, str]] = []
+
+    def add(self, origin: Origin, problem: str) -> None:
+        self._found.append((origin, problem))
+        if len(self._found) >= MOST_MISTAKES:
+            raise PipelineError(*self._lines(), f"stopped after {MOST_MISTAKES} mistakes")
+
+    def stop(self, origin: Origin, problem: str) -> NoReturn:
+        """For a mistake that leaves the rest unreadable."""
+        self._found.append((origin, problem))
+        raise PipelineError(*self._lines()) from None
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise PipelineError(*self._lines())
+
+    def _lines(self) -> list[str]:
+        in_order = sorted(self._found, key=lambda found: (found[0].source, found[0].line))
+        return list(dict.fromkeys(f"{origin}: {problem}" for origin, problem in in_order))

@@ -1,0 +1,82 @@
+"""Turns `--set` strings and Python mappings into trees."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
+from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, grow
+
+Overrides = Mapping[str, Any] | Sequence[str]
+
+_WHOLE = re.compile(r"[+-]?\d{1,100}")
+_DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+
+
+def entries(overrides: Overrides, source: str, mistakes: Mistakes) -> Iterator[Node]:
+    """A tree for each entry, from the root down to the value that it sets."""
+    if isinstance(overrides, Mapping):
+        for key, value in overrides.items():
+            yield _rooted(grow(value, Origin(source, Path.cwd(), key=str(key))))
+        return
+    for setting in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        origin = Origin("--set", Path.cwd(), key=key)
+        if equals and key:
+            yield _rooted(replace(grow(guess(text), origin), text=text))
+        else:
+            mistakes.add(origin, "write KEY=VALUE, as in optimizer.lr=3e-4")
+
+
+def guess(text: str) -> Any:
+    """What the text means where the option's type does not say."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text):
+        return float(text)
+    with suppress(ValueError, RecursionError):
+        document = tomli.loads(f"value = {text}")
+        if len(document) == 1:
+            return document["value"]
+    return text
+
+
+def comma_separated(text: str) -> list[str]:
+    """The items of `a,b`, or of `[a, b]` whose quotes the shell has taken."""
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def readings(node: Node, default: Any) -> list[Node]:
+    """What the node might mean, likeliest first. Only a `--set` has more than one meaning."""
+    if node.text is None or node.table:
+        return [node]
+    as_text = Node(node.text, node.origin)
+    items = comma_separated(node.text)
+    as_arrays = [grow([guess(item) for item in items], node.origin), grow(items, node.origin)]
+    if isinstance(node.value, list):
+        return [node, as_text, as_arrays[1]]
+    if isinstance(default, list | tuple) and "," in node.text:
+        return [*as_arrays, node, as_text]
+    if isinstance(default, str) and not isinstance(node.value, str | int):
+        return [as_text, node, *as_arrays]
+    return [node, as_text, *as_arrays]
+
+
+def _rooted(leaf: Node) -> Node:
+    names = leaf.origin.key.split(".")
+    if len(names) > DEEPEST:
+        raise PipelineError(f"{leaf.origin}: {TOO_DEEP}")
+    node = leaf
+    while names:
+        name = names.pop()
+        node = Node({name: node}, replace(leaf.origin, key=".".join(names)))
+    return node

@@ -1,0 +1,192 @@
+"""Reads a factory's signature, which is its schema, without calling it or importing more."""
+
+import collections.abc
+import enum
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import pipetrain
+from pipetrain.api.data import DataInfo
+from pipetrain.api.monitor import Monitor
+from pipetrain.api.span import Span
+from pipetrain.api.view import RunView
+
+REQUIRED: Any = inspect.Parameter.empty
+
+_STAGE_OF_CLASS = {
+    **dict.fromkeys(("Data", "Dataset", "IterableDataset", "TensorDataset"), "data"),
+    **dict.fromkeys(("Schedule", "LRScheduler"), "schedules"),
+    "Transform": "transforms",
+    "Module": "models",
+    "Loss": "losses",
+    "Optimizer": "optimizers",
+    "Step": "steps",
+    "Metric": "metrics",
+    "Reporter": "reporters",
+    "Saver": "savers",
+}
+# How many arguments the host passes when a plain function is itself the component.
+_ARGUMENTS = {"transforms": 1, "losses": 2, "metrics": 2, "reporters": 2, "steps": 2, "savers": 3}
+# Names that mean the same everywhere, even if they were imported under TYPE_CHECKING.
+_WELL_KNOWN = {
+    **{name: getattr(typing, name) for name in ("Annotated", "Any", "Literal", "Optional")},
+    **{name: getattr(collections.abc, name) for name in ("Callable", "Mapping", "Sequence")},
+    **{name: value for name, value in vars(pipetrain).items() if name in pipetrain.__all__},
+    "Path": Path,
+    "pipetrain": pipetrain,
+}
+
+
+class Placeholder(type):
+    """Stands for a name that exists only for type checkers, such as `torch.nn.Module`."""
+
+    def __getattr__(cls, name: str) -> "Placeholder":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return Placeholder(name, (), {})
+
+    def __getitem__(cls, arguments: object) -> "Placeholder":
+        return cls
+
+
+@dataclass(frozen=True)
+class Option:
+    annotation: Any
+    default: Any = REQUIRED
+
+
+@dataclass(frozen=True)
+class Signature:
+    options: Mapping[str, Option]
+    injected: Mapping[str, type]
+    open_ended: bool
+    """It takes `**kwargs`."""
+    bound: bool
+    direct: bool
+
+
+def read_signature(
+    factory: Callable[..., Any],
+    stage: str | None = None,
+    *,
+    may_be_direct: bool = False,
+    given: Collection[str] = (),
+) -> Signature:
+    """`given` are the options that the pipeline writes, which cannot be the host's arguments."""
+    may_be_direct = may_be_direct and stage in _ARGUMENTS and not _is_class(factory)
+    try:
+        parameters = list(inspect.signature(factory).parameters.values())
+    except (TypeError, ValueError):
+        # Compiled code may keep its signature to itself.
+        return Signature({}, {}, True, stage == "optimizers", may_be_direct)
+    open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    scope = _scope(factory)
+    named = [
+        each.replace(annotation=_annotation(each, scope))
+        for each in parameters
+        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    ]
+
+    count = _ARGUMENTS.get(stage or "", 0)
+    arguments = [each for each in named[:count] if _is_argument(each, given)]
+    direct = may_be_direct and len(arguments) == count
+    first = named[0].name if named else None
+    bound = stage == "optimizers" or (stage == "schedules" and first == "optimizer")
+
+    options: dict[str, Option] = {}
+    injected: dict[str, type] = {}
+    for each in named[count if direct else int(bound) :]:
+        if host_type := _host_type(each.annotation):
+            injected[each.name] = host_type
+        elif each.kind is not each.POSITIONAL_ONLY:
+            options[each.name] = Option(each.annotation, each.default)
+    return Signature(options, injected, open_ended, bound, direct)
+
+
+def stages_in(annotation: Any) -> list[str]:
+    """The stages whose components an option takes, by the names of the classes it mentions."""
+    origin = get_origin(annotation)
+    if origin in (Literal, collections.abc.Callable):
+        return []
+    if stage := stage_of_class(origin or annotation):
+        return [stage]
+    return list(dict.fromkeys(stage for part in get_args(annotation) for stage in stages_in(part)))
+
+
+def stage_of_class(annotation: Any) -> str | None:
+    return _STAGE_OF_CLASS.get(annotation.__name__) if isinstance(annotation, type) else None
+
+
+def alternatives(annotation: Any) -> Iterator[Any]:
+    """The members of a union, without None or metadata."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        yield from alternatives(get_args(annotation)[0])
+    elif origin in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from alternatives(member)
+    elif annotation is not NoneType:
+        yield annotation
+
+
+def _host_type(annotation: Any) -> type | None:
+    return next((it for it in alternatives(annotation) if it is DataInfo or it is RunView), None)
+
+
+def _is_argument(parameter: inspect.Parameter, given: Collection[str]) -> bool:
+    option_types = (int, float, bool, Path, Span, Monitor, DataInfo, RunView)
+    if parameter.name != "split":
+        option_types += (str,)  # type: ignore[assignment]
+    return (
+        parameter.kind is not parameter.KEYWORD_ONLY
+        and parameter.default is REQUIRED
+        and parameter.name not in given
+        and not all(member in option_types for member in alternatives(parameter.annotation))
+    )
+
+
+def _unwrapped(factory: Any) -> Any:
+    return _unwrapped(factory.func) if isinstance(factory, functools.partial) else factory
+
+
+def _is_class(factory: Any) -> bool:
+    return isinstance(_unwrapped(factory), type)
+
+
+def _scope(factory: Any) -> dict[str, Any]:
+    """The globals of the module that wrote the signature."""
+    factory = _unwrapped(factory)
+    function = inspect.unwrap(vars(_maker(factory))["__init__"] if _is_class(factory) else factory)
+    module = sys.modules.get(getattr(factory, "__module__", ""))
+    return {**(vars(module) if module else {}), **getattr(function, "__globals__", {})}
+
+
+def _maker(cls: type) -> type:
+    return next(base for base in cls.__mro__ if "__init__" in vars(base))
+
+
+def _annotation(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
+    if parameter.annotation is REQUIRED:
+        # TOML holds these as plain values, so only their type can bring them back.
+        if isinstance(parameter.default, Span | Monitor | enum.Enum):
+            return type(parameter.default)
+        return Path if isinstance(parameter.default, Path) else Any
+    holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    missing: dict[str, Any] = {}
+    while True:
+        try:
+            return typing.get_type_hints(holder, scope, missing, include_extras=True)["it"]
+        except NameError as error:
+            if not error.name or error.name in missing:
+                return Any
+            missing[error.name] = _WELL_KNOWN.get(error.name, Placeholder(error.name, (), {}))
+        except Exception:
+            # An annotation may be any expression. One that Python cannot evaluate checks nothing.
+            return Any
