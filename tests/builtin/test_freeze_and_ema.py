@@ -96,3 +96,10 @@ def test_warmup_lets_the_average_follow_early_steps(run, model):
         nn.init.constant_(model.head.bias, run.step)
         ema.after_step()
     assert ema.evaluation_weights()["main"]["head.bias"].tolist() == [1.75] * 4
+
+
+def test_a_models_name_does_not_mean_a_layer_of_another(run, model):
+    run.models["head"] = nn.Linear(1, 1)
+    Freeze(run, patterns="head").before_step()
+    assert model.head.weight.requires_grad
+    assert not run.models["head"].weight.requires_grad

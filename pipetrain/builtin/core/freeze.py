@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from itertools import accumulate
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -15,13 +14,16 @@ from pipetrain.builtin.core.rates import reached
 if TYPE_CHECKING:
     from torch import nn
 
+Covers = Callable[[str], bool]
+
 # For each model, how many schedules hold each part (by id), so that none thaws another's.
 _holds: WeakKeyDictionary[nn.Module, Counter[int]] = WeakKeyDictionary()
 
 
 class Freeze:
-    """Freezes the layers that match `patterns`, BatchNorm statistics too, `after` `until` a point.
+    """Freezes the layers that match `patterns`, with their BatchNorm statistics.
 
+    They are frozen from `after` (by default the start) to `until` (by default the end).
     A pattern matches a parameter or a module, with or without its model's name in front.
     """
 
@@ -41,8 +43,9 @@ class Freeze:
         self._norms: list[tuple[Counter[int], nn.Module]] = []
         for name, model in run.models.items():
             holds = _holds.setdefault(model, Counter())
+            covers = _matcher(run, name, patterns)
+            parameters, norms = _parameters(model, covers), _norms(model, covers)
             # What the model itself keeps frozen is not this schedule's to thaw.
-            parameters, norms = _parameters(name, model, patterns), _norms(name, model, patterns)
             self._parameters += [(holds, each) for each in parameters if each.requires_grad]
             self._norms += [(holds, norm) for norm in norms]
         self._frozen = False
@@ -65,30 +68,34 @@ class Freeze:
         self._run.log("layers frozen" if frozen else "layers thawed", tensors=len(self._parameters))
 
 
-def _parameters(name: str, model: nn.Module, patterns: Sequence[str]) -> Iterator[nn.Parameter]:
-    for path, parameter in model.named_parameters(remove_duplicate=False):
-        if _covered(name, path, patterns):
-            yield parameter
+def _parameters(model: nn.Module, covers: Covers) -> list[nn.Parameter]:
+    return [each for path, each in model.named_parameters(remove_duplicate=False) if covers(path)]
 
 
-def _norms(name: str, model: nn.Module, patterns: Sequence[str]) -> Iterator[nn.Module]:
+def _norms(model: nn.Module, covers: Covers) -> Iterator[nn.Module]:
     """The layers with running statistics that match, or whose parameters all do."""
     for path, module in model.named_modules():
         if getattr(module, "track_running_stats", False):
-            own = [_covered(name, each, patterns) for each, _ in module.named_parameters(path)]
-            if _covered(name, path, patterns) or (own and all(own)):
+            own = [covers(name) for name, _ in module.named_parameters(path)]
+            if covers(path) or (own and all(own)):
                 yield module
 
 
-def _covered(model: str, path: str, patterns: Sequence[str]) -> bool:
-    parents = list(accumulate(path.split("."), "{}.{}".format))
-    names = [model, *parents, *(f"{model}.{parent}" for parent in parents)]
-    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+def _matcher(run: RunView, model: str, patterns: Sequence[str]) -> Covers:
+    """A module's name covers all beneath it. A model's name never means a layer of another."""
+
+    def matches(path: str, pattern: str) -> bool:
+        full = f"{model}.{path}"
+        names = [full] if pattern.partition(".")[0] in run.models else [full, path]
+        return any(fnmatchcase(name, each) for name in names for each in (pattern, f"{pattern}.*"))
+
+    return lambda path: any(matches(path, pattern) for pattern in patterns)
 
 
 def _require_match(run: RunView, pattern: str) -> None:
     for name, model in run.models.items():
-        if [*_parameters(name, model, [pattern]), *_norms(name, model, [pattern])]:
+        covers = _matcher(run, name, [pattern])
+        if [*_parameters(model, covers), *_norms(model, covers)]:
             return
     layers = dict.fromkeys(
         f"{name}.{path.partition('.')[0]}"

@@ -77,7 +77,7 @@ class Warmup:
 
 
 class Cosine:
-    """Lowers the rate along a half cosine, from `after` (the start) `until` (the run's end)."""
+    """Lowers the rate along a half cosine, between `after` (the start) and `until` (the end)."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Cosine:
 
 
 class Linear:
-    """Takes the rate in a straight line to `end_factor` of itself, from `after` `until` a point."""
+    """Takes the rate straight to `end_factor` of itself, between `after` and `until`."""
 
     def __init__(
         self,

@@ -1,0 +1,29 @@
+"""The losses of the original GAN. They take the discriminator's logits, and no target."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from pipetrain import Loss
+
+
+def discriminator_loss(*, label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0) -> Loss:
+    """Binary cross-entropy on real images plus that on generated ones."""
+
+    def loss(logits: tuple[Tensor, Tensor], target: None) -> Tensor:
+        real, fake = logits
+        return _against(real, 1 - label_smoothing) + _against(fake, 0)
+
+    return loss
+
+
+def generator_loss() -> Loss:
+    """Low when generated images pass for real: the non-saturating loss."""
+    return lambda fake, target: _against(fake, 1)
+
+
+def _against(logits: Tensor, label: float) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, label))
