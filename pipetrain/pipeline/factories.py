@@ -16,6 +16,7 @@ from pipetrain.api.errors import InputError, suggest
 from pipetrain.hookspecs import STAGES
 from pipetrain.host import CORE, Host
 from pipetrain.pipeline import local_code
+from pipetrain.pipeline.read import named_file
 from pipetrain.pipeline.tree import LIVE, Live, Node
 
 _FORMS = '"mlp", "vision.flip", "./net.py:Net" or "torch.optim:Adafactor"'
@@ -63,7 +64,7 @@ class Factories:
 
     def _registered(self, name: str, stages: Collection[str]) -> Found:
         name = name.removeprefix(f"{CORE}.")
-        namespace = name.partition(".")[0] if "." in name else CORE
+        namespace = name.partition(".")[0] if "." in name.strip(".") else CORE
         if namespace not in self._host.namespaces:
             raise InputError(self._no_plugin(name, namespace))
         plugin = self._host.plugin(namespace)
@@ -103,11 +104,13 @@ class Factories:
         return f"{problem}; install the distribution that provides it, or {hint}"
 
     def _local(self, source: str, folder: Path) -> tuple[ModuleType, str]:
-        file = folder / Path(source.replace("\\", "/")).expanduser()
-        if not file.is_file():
-            near = [sibling.name for sibling in file.parent.glob("*.py")]
+        file = named_file(folder, source)
+        try:
+            file.open("rb").close()
+        except OSError as error:
+            near = [sibling.name for sibling in folder.glob("*.py")]
             hint = f"; {suggest(file.name, near)}" if near else ""
-            raise InputError(f"there is no file {file}{hint}")
+            raise InputError(f"cannot read {file}: {error.strerror}{hint}") from None
         with _importing(source):
             return self.code.load(file)
 

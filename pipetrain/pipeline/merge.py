@@ -1,5 +1,6 @@
 """Lays the defaults, a file's ancestors, the file and the overrides over one another."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from pipetrain.api.errors import suggest
 from pipetrain.pipeline.mistakes import Mistakes, Origin
 from pipetrain.pipeline.overrides import Overrides, comma_separated, entries
-from pipetrain.pipeline.read import read_file
+from pipetrain.pipeline.read import named_file, read_file
 from pipetrain.pipeline.tree import LIVE, Node, grow
 
 MOST_PARENTS = 32
@@ -57,13 +58,13 @@ def _lineage(source: Path | Mapping[str, Any], origin: Origin, mistakes: Mistake
             mistakes.stop(extends.origin, "must name one file, as in extends = 'base.toml'")
         # Spelt from the child's own name, so that messages show short paths.
         child = Path(extends.origin.source)
-        parent = child.parent / Path(extends.value.replace("\\", "/")).expanduser()
-        if parent.exists() and parent.resolve() in seen:
+        parent = named_file(child.parent, extends.value)
+        layers.append(read_file(parent, extends.origin, mistakes))
+        if parent.resolve() in seen:
             circle = " -> ".join(path.name for path in [*seen, parent])
             mistakes.stop(extends.origin, f"the files extend each other in a cycle: {circle}")
-        if len(layers) > MOST_PARENTS:
+        if len(layers) - 1 > MOST_PARENTS:
             mistakes.stop(extends.origin, f"a pipeline may have at most {MOST_PARENTS} ancestors")
-        layers.append(read_file(parent, extends.origin, mistakes))
         seen.append(parent.resolve())
     return layers[::-1]
 
@@ -136,7 +137,7 @@ def _identity(use: Node) -> object:
         return getattr(use.value, "object", None)
     file, _, name = use.value.rpartition(":")
     if file.endswith(".py") and file.isprintable():
-        return (use.origin.folder / file).resolve(), name
+        return os.path.realpath(named_file(use.origin.folder, file)), name
     return use.value.removeprefix("core.")
 
 

@@ -1,12 +1,13 @@
 """Collects what is wrong with a pipeline, so that all of it is reported at once."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from pipetrain.api.errors import InputError
 
 MOST_MISTAKES = 100
+_LONGEST_KEY = 200
 
 
 class PipelineError(InputError):
@@ -30,7 +31,9 @@ class Origin:
     """As it was written there, which may be in the singular."""
 
     def child(self, name: str | int) -> "Origin":
-        return replace(self, key=f"{self.key}.{name}" if self.key else str(name))
+        key = f"{self.key}.{name}" if self.key else str(name)
+        # Every descendant holds a copy, so an absurdly long key is cut.
+        return Origin(self.source, self.folder, self.line, key[:_LONGEST_KEY])
 
     def __str__(self) -> str:
         place = f"{self.source}:{self.line}" if self.line else self.source

@@ -87,7 +87,7 @@ class OptionChecker:
             return Checked(None, None)
         stages = stages or stages_in(option.annotation)
         failures = []
-        for reading in readings(node, option.default):
+        for reading in readings(node, option):
             try:
                 value = self._validator.validate(reading, option.annotation)
             except ValidationError as error:
@@ -127,6 +127,9 @@ class OptionChecker:
             return self._nested(node, key, stages)
         if not isinstance(node.value, dict | list):
             return self._scalar(node, value)
+        if isinstance(value, set | frozenset) and any(isinstance(item, Path) for item in value):
+            paths = as_array([self._path(child) for child in node.value])
+            return paths._replace(value=type(value)(paths.value))
 
         children = node.children
         places = _places(value, children)

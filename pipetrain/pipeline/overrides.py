@@ -1,5 +1,6 @@
 """Turns `--set` strings and Python mappings into trees."""
 
+import datetime
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 import tomli
 
 from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
+from pipetrain.pipeline.signature import Option
 from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, grow
 
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -43,7 +45,7 @@ def guess(text: str) -> Any:
         return float(text)
     with suppress(ValueError, RecursionError):
         document = tomli.loads(f"value = {text}")
-        if len(document) == 1:
+        if len(document) == 1 and not isinstance(document["value"], datetime.date | datetime.time):
             return document["value"]
     return text
 
@@ -55,7 +57,7 @@ def comma_separated(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def readings(node: Node, default: Any) -> list[Node]:
+def readings(node: Node, option: Option) -> list[Node]:
     """What the node might mean, likeliest first. Only a `--set` has more than one meaning."""
     if node.text is None or node.table:
         return [node]
@@ -64,10 +66,10 @@ def readings(node: Node, default: Any) -> list[Node]:
     as_arrays = [grow([guess(item) for item in items], node.origin), grow(items, node.origin)]
     if isinstance(node.value, list):
         return [node, as_text, as_arrays[1]]
-    if isinstance(default, list | tuple) and "," in node.text:
+    if isinstance(option.default, list | tuple) and "," in node.text:
         return [*as_arrays, node, as_text]
-    if isinstance(default, str) and not isinstance(node.value, str | int):
-        return [as_text, node, *as_arrays]
+    if option.annotation is Any and isinstance(option.default, str):
+        return [node if isinstance(node.value, str) else as_text]
     return [node, as_text, *as_arrays]
 
 

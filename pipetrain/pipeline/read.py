@@ -1,6 +1,7 @@
 """Reads one TOML file into a tree, and names the cause when it cannot."""
 
 import codecs
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -25,9 +26,16 @@ _CAUSES = [
     (r"=\s*(None|null|nil)?\s*(#|$)", "TOML has no empty value; leave the key out"),
     (r"=\s*\(", "write an array in square brackets"),
     (r"^\s*[\w.-]+\s*:", 'write "key = value", with an equals sign'),
+    (r"^\s*```", "remove the Markdown code fence"),
     (r"^\s*(;|//)", "start a comment with #"),
     (r"=\s*\[?\s*(?!true\b|false\b)([^\W\d]|[./~]|[\d.]+ +[A-Za-z])", "put text in quotes"),
 ]
+
+
+def named_file(folder: Path, text: str) -> Path:
+    """The file that `extends` or `use` names, which may have been written on Windows."""
+    # Path.expanduser raises for "~nobody", which is then just a name.
+    return folder / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111
 
 
 def read_file(path: Path, named_by: Origin | None, mistakes: Mistakes) -> Node:

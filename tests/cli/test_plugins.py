@@ -1,0 +1,46 @@
+import json
+
+import pytest
+from pipeline_kit import SOUND_PLUGIN, command, install  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def test_a_component_is_listed_with_its_options_types_defaults_and_origin(capsys, install):
+    install("acme-nets", "acme", SOUND_PLUGIN)
+    status, out, _ = command(capsys, "plugins", "acme.wide")
+    assert status == 0
+    assert out.splitlines()[-4:] == [
+        "models",
+        "  acme.wide  (acme-nets 1.2)  A wide net.",
+        "      depth: integer (required)",
+        "      width: integer = 512",
+    ]
+
+
+def test_a_broken_plugin_is_shown_as_broken_beside_the_rest(capsys, install):
+    install("bad-nets", "bad", "1 / 0")
+    status, out, _ = command(capsys, "plugins")
+    assert status == 0
+    assert "bad  (bad-nets 1.2)  BROKEN: ZeroDivisionError" in out
+    assert "cross_entropy" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "values"),
+    [
+        ("vision", "namespace", {"vision"}),
+        ("losses", "stage", {"losses"}),
+        ("loss", "stage", {"losses"}),
+        ("mse", "stage", {"losses", "metrics"}),
+    ],
+)
+def test_a_name_picks_a_namespace_stage_or_component(capsys, name, field, values):
+    _, out, _ = command(capsys, "plugins", name, "--json")
+    assert {component[field] for component in json.loads(out)["components"]} == values
+
+
+def test_an_unknown_name_gets_a_suggestion(capsys):
+    status, _, err = command(capsys, "plugins", "cros_entropy")
+    assert status == 2
+    assert 'did you mean "cross_entropy"?' in err

@@ -1,0 +1,1 @@
+from pipeline_kit import in_empty_folder, install  # noqa: F401
