@@ -34,6 +34,11 @@ def collecting(sink: Sink | None) -> Iterator[None]:
         _sink = outer
 
 
+def forward(name: str, value: Tensor | float, kind: Kind) -> None:
+    if _sink is not None:
+        _sink(name, value, kind)
+
+
 def publish(name: str, value: Tensor | float, *, reduce: Literal["mean", "sum"] = "mean") -> None:
     """Record one number in the column `name`. A tensor stays on its device until the next flush.
 
@@ -41,14 +46,12 @@ def publish(name: str, value: Tensor | float, *, reduce: Literal["mean", "sum"] 
     """
     if reduce not in ("mean", "sum"):
         raise ValueError(f'reduce must be "mean" or "sum", not {reduce!r}')
-    if _sink is not None:
-        _sink(name, value, reduce)
+    forward(name, value, reduce)
 
 
 def add_loss(name: str, value: Tensor) -> None:
     """Add a term, a mean over samples, to the loss being minimised. Its column is `loss_NAME`."""
-    if _sink is not None:
-        _sink(name, value, "loss")
+    forward(name, value, "loss")
 
 
 @contextmanager
@@ -56,5 +59,4 @@ def timed(name: str) -> Iterator[None]:
     """Record the seconds that the host spends inside this block in the column `t_NAME`."""
     start = perf_counter()
     yield
-    if _sink is not None:
-        _sink(f"t_{name}", perf_counter() - start, "time")
+    forward(f"t_{name}", perf_counter() - start, "time")

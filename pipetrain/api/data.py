@@ -59,7 +59,7 @@ class Data:
 
 @dataclass(frozen=True, kw_only=True)
 class DataInfo:
-    """The data as the model will get it. Shapes are of one sample, and None unless it is a tensor."""
+    """The data as the model will get it. A shape is of one sample, or None if not a tensor."""
 
     input_shape: tuple[int, ...] | None = None
     input_dtype: str | None = "float32"

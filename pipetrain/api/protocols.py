@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pipetrain.api.data import Batch
 
@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
-Rows: TypeAlias = "np.ndarray[Any, np.dtype[np.void]]"
-"""A read-only structured array, one row a batch."""
+    Rows: TypeAlias = np.ndarray[Any, np.dtype[np.void]]
+    """A read-only structured array, one row a batch."""
+else:
+    Rows = Annotated[Any, "numpy.ndarray"]  # `import pipetrain` does not wait for NumPy.
 
 Summary: TypeAlias = Mapping[str, float]
 """The exact values over one epoch or evaluation, with its `step`, `epoch` and `size`."""

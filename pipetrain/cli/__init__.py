@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.cli import check, init, plugins
+from pipetrain.cli import analysis, check, init, plugins, training, using
 
 app = typer.Typer(
     add_completion=False,
@@ -19,7 +19,18 @@ app = typer.Typer(
 )
 app.command()(init.init)
 app.command()(check.check)
+app.command()(training.run)
+app.command()(training.resume)
+app.command()(training.verify)
+app.command()(using.evaluate)
+app.command()(using.predict)
+app.command()(using.export)
 app.command()(plugins.plugins)
+app.command()(analysis.show)
+app.command()(analysis.compare)
+app.command()(analysis.plot)
+app.command()(analysis.report)
+app.command()(analysis.records)
 
 
 def _print_version(wanted: bool) -> None:
@@ -51,4 +62,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+    except SystemExit as end:
+        # typer takes any EOFError, such as a cut-off file's, for Ctrl-D and says only "Aborted!".
+        if isinstance(end.__context__, typer.Abort) and end.__context__.__cause__:
+            raise end.__context__.__cause__ from None
+        raise
     sys.exit(0)

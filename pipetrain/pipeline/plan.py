@@ -63,3 +63,5 @@ class Plan:
     """Live objects by key, in the form that `overrides` takes."""
     locate: Callable[[str], str]
     """`file:line: key as written` for a dotted plural key, or for its nearest written parent."""
+    trial_samples: int | None = None
+    """In a dry run or a verification, the most samples to use of each split."""

@@ -1,0 +1,216 @@
+"""Builds a plan's components, in an order that makes the run a function of its seed."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipetrain.api.errors import InputError, choices
+from pipetrain.api.span import Span
+from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.training import randomness
+from pipetrain.training.build import Builder
+from pipetrain.training.data import Prepared, as_data, prepare
+from pipetrain.training.devices import choose_device
+from pipetrain.training.feed import Feed, is_whole_batch
+from pipetrain.training.log import Log
+from pipetrain.training.metrics import Metrics
+from pipetrain.training.optimizers import parameter_groups
+from pipetrain.training.recorder import Recorder
+from pipetrain.training.samples import Picker
+from pipetrain.training.schedules import METHODS, Schedules, TorchSchedule
+from pipetrain.training.update import Updater
+from pipetrain.training.view import Facts, View
+
+
+class Assembly:
+    """Each `build_*` needs those above it. Using a trained model takes only some of them."""
+
+    data: Prepared
+    feeds: dict[str, Feed]
+    recorders: dict[str, Recorder]
+    schedules: Schedules
+    updater: Updater
+
+    def __init__(self, plan: Plan, folder: Path, log: Log) -> None:
+        self.plan = plan
+        self.facts = Facts(plan, folder, choose_device(plan), log)
+        self.view = View(self.facts)
+        self.builder = Builder(self.facts, self.named)
+        self.metrics: list[str] = []
+        """The names of those in use."""
+        self._drives: dict[str, list[str]] = {}
+        self._named: dict[tuple[str, str], Any] = {}
+
+    def build_for_training(self) -> None:
+        self.build_data()
+        self.build_recorders()
+        self.build_models()
+        self.build_updater()
+        self.build_schedules()
+
+    def build_data(self) -> None:
+        plan, loader, build = self.plan, self.plan.loader, self.builder.build
+        randomness.seed_globals(plan.run.seed, self.facts.device)
+        built = build(plan.data)
+        collate, adapter = (
+            build(part) if isinstance(part, Component) else part
+            for part in (loader.collate, loader.adapter)
+        )
+        with self.builder.blaming(plan.data):
+            data = as_data(built)
+            picker = Picker(loader.input, loader.target, collate or data.collate, adapter)
+            self.data = prepare(data, picker, plan.split, self.facts.device)
+        if plan.trial_samples is not None:
+            self.data = self.data.sampled(plan.trial_samples)
+        self.facts.data = self.data.info
+        augment = [self._transform(each) for each in loader.augment]
+        with self.builder.blaming(plan.data):
+            self.feeds = self.data.feeds(loader, augment, plan.run.seed)
+        self.facts.epoch_samples = self.feeds["train"].epoch_samples
+
+    def _transform(self, component: Any) -> Any:
+        built = self.builder.build(component)
+        fits = is_whole_batch(built) or callable(built)
+        self.builder.require(component, fits, "a callable or an object with transform_batch")
+        return built
+
+    def build_recorders(self) -> None:
+        section = self.plan.sections["metrics"]
+        has_classes = self.view.data.task == "classification"
+        self.metrics = [name for name, each in section.items() if has_classes or not each.implicit]
+        optional = [name for name in self.metrics if section[name].implicit]
+        self.recorders = {}
+        for split in self.feeds:
+            # Each split has metrics of its own, since a validation may fall inside an epoch.
+            metrics = {name: self._metric(section[name]) for name in self.metrics}
+            log = self.facts.log.say if split == "train" else self.facts.log.note
+            self.recorders[split] = Recorder(
+                split,
+                list(self.plan.sections["losses"]),
+                list(self.plan.sections["optimizers"]),
+                Metrics(metrics, optional, log),
+            )
+        self.builder.directions = {
+            name: getattr(metric, "higher_is_better", None) for name, metric in metrics.items()
+        }
+
+    def _metric(self, component: Component) -> Any:
+        built = self.builder.build(component)
+        fits = callable(built) or hasattr(built, "tally") or hasattr(built, "compute")
+        self.builder.require(component, fits, "a metric")
+        if hasattr(built, "compute") and component.live and hasattr(built, "clone"):
+            return built.clone()
+        return built
+
+    def build_models(self) -> None:
+        # From here the generators run as after `torch.manual_seed(seed)` in a plain script.
+        randomness.seed_globals(self.plan.run.seed, self.facts.device)
+        self.facts.models.update(self.section("models"))
+
+    def build_updater(self) -> None:
+        plan, facts = self.plan, self.facts
+        facts.losses.update(self.section("losses"))
+        facts.optimizers.update(self.section("optimizers"))
+        step = self.builder.build(plan.step)
+        self.builder.require(plan.step, callable(step), "a callable (batch, update)")
+        for model in facts.models.values() if plan.run.compile else ():
+            model.compile()  # In place, which keeps the state dict's keys.
+        self.updater = Updater(
+            step,
+            facts.losses,
+            facts.optimizers,
+            plan.run,
+            plan.loader.micro_batch_size,
+            facts.device,
+        )
+
+    def build_schedules(self) -> None:
+        self.schedules = Schedules(self.section("schedules"), self._drives, self.facts.optimizers)
+
+    def section(self, section: str) -> dict[str, Any]:
+        return {name: self.named(section, name) for name in self.plan.sections[section]}
+
+    def named(self, section: str, name: str) -> Any:
+        if (section, name) not in self._named:
+            makers: dict[str, Callable[[Component], Any]] = {
+                "models": self._model,
+                "losses": self._loss,
+                "optimizers": self._optimizer,
+                "schedules": self._schedule,
+                "metrics": self._metric,
+                "reporters": lambda component: self._observer(component, "report"),
+                "savers": lambda component: self._observer(component, "save"),
+            }
+            self._named[section, name] = makers[section](self.plan.sections[section][name])
+        return self._named[section, name]
+
+    def _model(self, component: Component) -> Any:
+        built = self.builder.build(component)
+        self.builder.require(component, isinstance(built, nn.Module), "a torch.nn.Module")
+        return built.train() if component.live else built
+
+    def _loss(self, component: Component) -> Any:
+        built = self.builder.build(component)
+        self.builder.require(component, callable(built), "a callable (output, target)")
+        return built
+
+    def _optimizer(self, component: Component) -> Any:
+        # A loss may have parameters of its own, such as a learnt temperature.
+        losses = {f"losses.{name}": loss for name, loss in self.section("losses").items()}
+        modules = self.section("models") | {
+            name: loss for name, loss in losses.items() if isinstance(loss, nn.Module)
+        }
+        first = []
+        if component.bound:
+            with self.builder.blaming(component):
+                first.append(parameter_groups(modules, component.settings))
+        built = self.builder.build(component, *first)
+        self.builder.require(component, isinstance(built, torch.optim.Optimizer), "an optimizer")
+        return built
+
+    def _schedule(self, component: Component) -> Any:
+        name, every = component.key.partition(".")[2], list(self.plan.sections["optimizers"])
+        stated = component.settings.get(
+            "optimizer", name if name in every and name != "main" else None
+        )
+        self._drives[name] = drives = [stated] if stated else every
+        if component.bound and len(drives) > 1:
+            place = self.plan.locate(component.key)
+            raise InputError(
+                f'{place}: say which it drives, with optimizer = "..."; {choices(every)}'
+            )
+        first = [self.named("optimizers", drives[0])] if component.bound else []
+        built = self.builder.build(component, *first)
+        if any(hasattr(built, method) for method in METHODS):
+            return built
+        wanted = f"a torch scheduler or an object with one of {', '.join(METHODS)}"
+        self.builder.require(component, hasattr(built, "step"), wanted)
+        interval = component.settings.get("every", Span("1 step"))
+        self.builder.built[component] = wrapped = TorchSchedule(built, interval, self.view)
+        return wrapped
+
+    def _observer(self, component: Component, method: str) -> Any:
+        with randomness.fenced(self.facts.device):
+            built = self.builder.build(component)
+        fits = hasattr(built, method) or callable(built)
+        self.builder.require(component, fits, f"an object with a {method} method")
+        return built
+
+    def stateful(self) -> dict[str, Any]:
+        """What has state to save besides the models, optimizers and metrics, by key."""
+        found = {
+            component.key: built
+            for component, built in self.builder.built.items()
+            if not component.key.startswith(("models.", "optimizers.", "metrics."))
+        }
+        found |= {f"data:{name}": each.dataset for name, each in self.data.splits.items()}
+        found |= {f"records:{name}": recorder for name, recorder in self.recorders.items()}
+        found |= {"data:preprocess": self.view.data.preprocess, "run:scaler": self.updater.scaler}
+        return {
+            key: each
+            for key, each in found.items()
+            if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+        }

@@ -1,0 +1,133 @@
+"""One go at a run, from an assembly to a closed record, however it ends."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.pipeline.load import dump
+from pipetrain.pipeline.plan import Plan
+from pipetrain.stats.record import Record
+from pipetrain.stats.system import SystemSampler
+from pipetrain.stats.writer import Writer
+from pipetrain.training import folder as files
+from pipetrain.training import starting, state
+from pipetrain.training.assembly import Assembly
+from pipetrain.training.blame import name_culprit
+from pipetrain.training.log import Log
+from pipetrain.training.loop import Loop
+from pipetrain.training.records import Records
+from pipetrain.training.reporters import Reporters
+from pipetrain.training.savers import Savers
+from pipetrain.training.stops import Interrupted, Stops
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Attempt:
+    """Creating one builds everything and writes nothing; `train` writes."""
+
+    loop: Loop
+
+    def __init__(self, plan: Plan, folder: Path, log: Log, record: Record | None = None) -> None:
+        self.run = run = Assembly(plan, folder, log)
+        self.stops = Stops()
+        self._pipeline = dump(plan.resolved)
+        with self.explaining():
+            run.build_for_training()
+            run.section("reporters")
+            run.section("savers")
+            run.updater.always_total = "loss_total" in run.builder.monitored
+            # State that cannot be saved is refused now, and not at the first checkpoint.
+            state.capture(run, state.ambient(run))
+            self._start = (
+                starting.from_the_beginning(run)
+                if record is None
+                else starting.from_record(run, record, self._pipeline)
+            )
+
+    def train(self) -> None:
+        """Raises Interrupted after a stop, or whatever made the run fail."""
+        with self.explaining(), self.stops.listening():
+            self._open()
+            try:
+                self._begin()
+                self.loop.train()
+            except Interrupted as stop:
+                self._close("interrupted", "stop", signal=stop.number)
+                raise
+            except KeyboardInterrupt:
+                self._close("interrupted", "stop", reason="a second Ctrl-C; nothing was saved")
+                raise
+            except BaseException as error:
+                name_culprit(self.run, error)
+                self.run.facts.log.note("error", "error", exc_info=error)
+                with suppress(OSError):
+                    self._close("failed", "failed", error=f"{type(error).__name__}: {error}")
+                raise
+            self._close("finished")
+
+    def _open(self) -> None:
+        run, start = self.run, self._start
+        folder, attributes, device = run.facts.folder, start.record.attributes, run.facts.device
+        code = files.copy_code(run.plan, folder)
+        for name, old in attributes.get("code", {}).items():
+            if code.get(name, old) != old:
+                run.facts.log.say(f"{name} has been edited since the last attempt.")
+                start.events.append(("change", {"key": name, "old": old, "new": code[name]}))
+        attributes |= {"pipeline": self._pipeline, "code": code}
+        records = Records(Writer(folder, start.record), run.facts)
+        reporters = Reporters(run, records)
+        system = SystemSampler(device.index if device.type == "cuda" else None)
+        savers = Savers(run, records, reporters, start)
+        self.loop = Loop(run, records, reporters, savers, self.stops, system)
+
+    def _begin(self) -> None:
+        run, loop, start = self.run, self.loop, self._start
+        files.write(run.facts.folder / files.PIPELINE_FILE, self._pipeline.encode())
+        run.facts.log.write_to(run.facts.folder / files.LOG_FILE)
+        for kind, detail in start.events:
+            loop.records.event(kind, **detail)
+        loop.records.writer.flush()
+        for path in start.damaged:
+            path.replace(path.with_name(f"{path.name}.damaged"))
+        if run.facts.progress.step == 0 and starting.has_live_weights(run):
+            loop.savers.write_last()
+        loop.system.start()
+        loop.reporters.tell("start", run.facts.progress.step)
+
+    def _close(self, status: str, event: str | None = None, **detail: object) -> None:
+        loop, progress = self.loop, self.run.facts.progress
+        try:
+            loop.system.stop()
+            for recorder in self.run.recorders.values():
+                # Whatever stopped the run is the error to report, so keep what rows there are.
+                with suppress(Exception):
+                    loop.flush(recorder)
+            loop.sample_system()
+            if event is not None:
+                loop.records.event(event, **detail)
+            loop.reporters.tell("end", status)
+        finally:
+            self.run.facts.log.note("end", status=status, step=progress.step)
+            loop.records.writer.close(status)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                name_culprit(self.run, error)
+                raise
+            folder = self.run.facts.folder
+            raise RunFailed(
+                f"There is no room left for {folder} ({error.strerror}). What was written is "
+                f"intact; make room, then go on with: pipetrain resume {folder}"
+            ) from error
+        except (InputError, RunFailed):
+            raise
+        except Exception as error:
+            name_culprit(self.run, error)
+            raise

@@ -1,0 +1,50 @@
+"""`log.jsonl`, and the few lines that are also said to the user."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+
+class Log:
+    """Lines wait in memory until `write_to`, so a run that never starts leaves no folder."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._path: Path | None = None
+        self._waiting: list[str] = []
+        # Its own processors leave the structlog configuration of the user's program alone.
+        self._logger = structlog.BoundLogger(
+            structlog.ReturnLogger(),
+            [
+                structlog.processors.add_log_level,
+                structlog.processors.TimeStamper(fmt="iso"),
+                structlog.processors.format_exc_info,
+                structlog.processors.JSONRenderer(),
+            ],
+            {},
+        )
+
+    def write_to(self, path: Path) -> None:
+        self._path = path
+        self._write()
+
+    def note(self, event: str, level: str = "info", /, **fields: Any) -> None:
+        self._waiting.append(getattr(self._logger, level)(event, **fields) + "\n")
+        self._write()
+
+    def say(self, message: str, level: str = "info", /, **fields: Any) -> None:
+        self.note(message, level, **fields)
+        if not self._quiet:
+            # A terminal that has gone away is no reason to lose the run.
+            with suppress(OSError):
+                print(message, file=sys.stderr, flush=True)
+
+    def _write(self) -> None:
+        if self._path is not None:
+            # On a full disk the records raise the error; the log must not hide it with its own.
+            with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+                file.writelines(self._waiting)
+            self._waiting.clear()

@@ -1,0 +1,90 @@
+"""A trained model's answers for new samples, prepared as the training samples were."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipetrain.api.data import Batch, DataInfo
+from pipetrain.api.errors import InputError
+from pipetrain.training.blame import shapes
+from pipetrain.training.feed import Finisher
+from pipetrain.training.trained import Trained
+
+_MOST_CLASS_COLUMNS = 100
+_MOST_OUTPUT_COLUMNS = 10_000
+
+
+def predict(trained: Trained, source: Path, model: str | None) -> Iterator[dict[str, Any]]:
+    """A row for each sample: its `name`, the `prediction` and, for classes, their probabilities."""
+    if not source.exists():
+        raise InputError(f"{source} does not exist")
+    module = trained.module(model)
+    run, info = trained.run, trained.run.view.data
+    finish = Finisher(run.facts.device, info.preprocess)
+    for names, stored in _read(source, info, run.plan.loader.batch_size):
+        with torch.no_grad():
+            inputs = finish(Batch(stored, None, len(names))).input
+            if (
+                isinstance(inputs, Tensor)
+                and info.input_shape
+                and inputs.ndim != len(info.input_shape) + 1
+            ):
+                raise InputError(
+                    f"{source} holds samples of shape {list(inputs.shape[1:])}, but the model "
+                    f"was trained on {list(info.input_shape)}"
+                )
+            output = module(**inputs) if isinstance(inputs, Mapping) else module(inputs)
+        if not isinstance(output, Tensor) or output[0].numel() > _MOST_OUTPUT_COLUMNS:
+            raise InputError(
+                f"the model's output ({shapes(output)}) does not fit a table; call "
+                "pipetrain.load_model from Python instead"
+            )
+        if info.task == "classification" and info.target_shape == ():
+            answers = _classes(output, info.classes)
+        else:
+            answers = _numbers(getattr(info.preprocess, "restore", lambda same: same)(output))
+        for name, answer in zip(names, answers, strict=True):
+            yield {"name": name, **answer}
+
+
+def _read(source: Path, info: DataInfo, size: int) -> Iterator[tuple[Sequence[str], Any]]:
+    if source.suffix.lower() != ".npy":
+        if info.preprocess is None or not hasattr(info.preprocess, "read"):
+            raise InputError(
+                f"{source}: this run's data does not say how to read new files; give a .npy array "
+                "with one sample a row"
+            )
+        yield from info.preprocess.read(source)
+        return
+    try:
+        array = np.load(source, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{source} cannot be read as an array of numbers: {error}") from None
+    for start in range(0, len(array), size):
+        part = torch.from_numpy(np.array(array[start : start + size]))
+        yield [str(row) for row in range(start, start + len(part))], part
+
+
+def _classes(scores: Tensor, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    scores = scores.reshape(len(scores), -1).float()
+    if scores.shape[1] == 1:  # One logit, that of the second class.
+        scores = torch.cat([torch.zeros_like(scores), scores], dim=1)
+    names = [*names, *map(str, range(len(names), scores.shape[1]))]
+    for probabilities in scores.softmax(1).cpu().numpy():
+        best = int(probabilities.argmax())
+        row = {"prediction": names[best], "confidence": probabilities[best]}
+        if len(names) <= _MOST_CLASS_COLUMNS:
+            row |= {f"p_{name}": p for name, p in zip(names, probabilities, strict=False)}
+        yield row
+
+
+def _numbers(output: Tensor) -> Iterator[dict[str, Any]]:
+    for values in output.reshape(len(output), -1).cpu().numpy():
+        if len(values) == 1:
+            yield {"prediction": values[0]}
+        else:
+            yield {f"prediction_{number}": value for number, value in enumerate(values)}

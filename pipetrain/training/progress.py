@@ -1,0 +1,96 @@
+"""How far a run has come, and what falls due next."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from pipetrain.api.span import Span, Unit
+
+# Three tenths of an epoch must count as three spans of "0.1 epochs".
+_ROUNDING = 1e-9
+
+
+@dataclass(slots=True)
+class Progress:
+    step: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    whole_epochs: int = 0
+    batch: int = 0
+    """Batches done of the epoch under way."""
+    epochs: float = 0.0
+    validation: Literal["due", "final"] | None = None
+    """A validation that is owed. Schedules do not hear of the extra one that ends a run."""
+    validated_step: int = 0
+    stop_reason: str | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the latest step, from 1."""
+        return max(1, self.whole_epochs + (self.batch > 0))
+
+    def advance(self, size: int, ends_epoch: bool, epoch_batches: int | None) -> None:
+        self.step += 1
+        self.samples += size
+        self.batch = 0 if ends_epoch else self.batch + 1
+        self.whole_epochs += ends_epoch
+        self.epochs = self.whole_epochs + (self.batch / epoch_batches if epoch_batches else 0)
+
+    def passed(self, span: Span) -> float:
+        amount: float = self.step if span.unit == "steps" else getattr(self, span.unit)
+        ratio = amount / span.count
+        whole = round(ratio)
+        return float(whole) if span.unit == "epochs" and abs(ratio - whole) < _ROUNDING else ratio
+
+
+def steps_in(span: Span, epoch_samples: int | None, batch_size: int) -> int | None:
+    """The first step at which `span` has gone by, where that can be known beforehand."""
+    if span.never or span.unit == "seconds":
+        return None
+    if span.unit == "steps":
+        return int(span.count)
+    if epoch_samples is None:
+        return None
+    epoch_batches = math.ceil(epoch_samples / batch_size)
+    if span.unit == "epochs":
+        return max(1, math.ceil(span.count * (1 - _ROUNDING) * epoch_batches))
+    epochs, rest = divmod(int(span.count), epoch_samples)
+    return epochs * epoch_batches + math.ceil(rest / batch_size)
+
+
+class Timetable:
+    """Each entry falls due when the run crosses a multiple of its span.
+
+    That depends on the progress alone, so a timetable has no state to save.
+    """
+
+    def __init__(self, progress: Progress, spans: Mapping[Hashable, Span]) -> None:
+        self._progress = progress
+        self._spans = {key: span for key, span in spans.items() if not span.never}
+        self._counts = {key: int(progress.passed(span)) for key, span in self._spans.items()}
+        self._look_ahead()
+
+    def any_due(self) -> bool:
+        """Cheap enough for every step. It may say yes a moment early, but never late."""
+        progress, soonest = self._progress, self._soonest
+        return (
+            progress.seconds >= soonest["seconds"]
+            or progress.step >= soonest["steps"]
+            or progress.epochs >= soonest["epochs"]
+            or progress.samples >= soonest["samples"]
+        )
+
+    def take_due(self) -> set[Hashable]:
+        counts = {key: int(self._progress.passed(span)) for key, span in self._spans.items()}
+        due = {key for key, count in counts.items() if count > self._counts[key]}
+        self._counts = counts
+        self._look_ahead()
+        return due
+
+    def _look_ahead(self) -> None:
+        units: tuple[Unit, ...] = ("seconds", "steps", "epochs", "samples")
+        self._soonest = dict.fromkeys(units, math.inf)
+        for key, span in self._spans.items():
+            at = (self._counts[key] + 1 - _ROUNDING) * span.count
+            self._soonest[span.unit] = min(self._soonest[span.unit], at)

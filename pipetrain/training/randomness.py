@@ -1,0 +1,62 @@
+"""The global generators of torch, NumPy and Python: seeded by purpose, saved, and fenced off."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+def derive(*purpose: int | str) -> int:
+    """A seed that depends on nothing but its arguments."""
+    digest = hashlib.blake2b(repr(purpose).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def generator(*purpose: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(*purpose))
+
+
+def seed_globals(seed: int, device: torch.device = CPU) -> None:
+    # torch.manual_seed also visits every backend, which takes 200 times as long.
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def get_state(device: torch.device = CPU) -> dict[str, Any]:
+    state = {
+        "cpu": torch.get_rng_state(),
+        "numpy": np.random.get_state(),
+        "python": random.getstate(),
+    }
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+    torch.set_rng_state(state["cpu"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def fenced(device: torch.device = CPU, seed: int | None = None) -> Iterator[None]:
+    """Draws inside this block leave the generators as they were."""
+    state = get_state(device)
+    try:
+        if seed is not None:
+            seed_globals(seed, device)
+        yield
+    finally:
+        set_state(state, device)

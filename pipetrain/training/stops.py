@@ -1,0 +1,90 @@
+"""Signals, which are noted when they come and obeyed when the step in hand has ended."""
+
+import pdb
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from pipetrain.api.view import RunView
+
+STOP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+    if hasattr(signal, name)
+]
+_MENU = "[s]ave, [d]ebug, [q]uit (saves first) or [c]ontinue? "
+
+
+class Interrupted(BaseException):
+    """The run has saved and is leaving the loop."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Stops:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        in_main = threading.current_thread() is threading.main_thread()
+        # nohup asks for a hang-up to be ignored.
+        numbers = [
+            number
+            for number in STOP_SIGNALS
+            if in_main
+            and not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN)
+        ]
+        before = {number: signal.signal(number, self._hear) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _hear(self, number: int, _frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self.signal is not None:
+            raise KeyboardInterrupt
+        self.signal = number
+        if self._asking:
+            raise EOFError
+
+    _asking = False
+
+    @property
+    def can_ask(self) -> bool:
+        return self.signal == signal.SIGINT and sys.stdin is not None and sys.stdin.isatty()
+
+    def ask(self, run: RunView, save: Callable[[], object]) -> None:
+        """The Ctrl-C menu. Continuing clears the signal; quitting leaves it to be obeyed."""
+        print(f"\nPaused after step {run.step}. Another Ctrl-C exits at once.", file=sys.stderr)
+        while self.signal == signal.SIGINT:
+            match self._answer():
+                case "s" | "save":
+                    print(f"Saved {save()}", file=sys.stderr)
+                case "d" | "debug":
+                    _debug(run)
+                case "q" | "quit":
+                    return
+                case "c" | "continue":
+                    self.signal = None
+
+    def _answer(self) -> str:
+        print(_MENU, end="", file=sys.stderr, flush=True)
+        try:
+            self._asking = True
+            return input().strip().lower()
+        except EOFError:
+            return "quit"
+        finally:
+            self._asking = False
+
+
+def _debug(run: RunView) -> None:
+    names = {"run": run, "model": next(iter(run.models.values()))}
+    print("At hand: run (models, optimizers, batch, output) and model. c returns.", file=sys.stderr)
+    pdb.Pdb(nosigint=True).run("pass", names)

@@ -1,0 +1,231 @@
+"""Minimises a step's objectives: micro-batches, precision, clipping and the optimizers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pipetrain.api import columns
+from pipetrain.api.columns import Kind
+from pipetrain.api.data import Batch
+from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.protocols import Outcome, Step
+from pipetrain.pipeline.settings import RunSettings
+from pipetrain.training import nested
+from pipetrain.training.recorder import Recorder
+
+Objective = Callable[[Batch], Outcome]
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class _Stepped:
+    """The optimizers that one update steps."""
+
+    optimizers: list[Optimizer]
+    parameters: list[Tensor]
+    partial: bool
+    """Other optimizers have parameters too, and those must get no gradient from this update."""
+    norm_column: str
+
+
+class Updater:
+    """Takes a batch through the step, and is the `Update` that the step calls."""
+
+    def __init__(
+        self,
+        step: Step,
+        losses: Mapping[str, Any],
+        optimizers: Mapping[str, Optimizer],
+        settings: RunSettings,
+        micro_batch_size: int | None,
+        device: torch.device,
+    ) -> None:
+        self.always_total = False
+        """Record `loss_total` even if there is one term, because something monitors it."""
+        self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "fp16" else None
+        self._step = step
+        self._optimizers = optimizers
+        self._denominators = {
+            name: loss.denominator for name, loss in losses.items() if hasattr(loss, "denominator")
+        }
+        self._compiled = settings.compile
+        self._clip_norm = settings.clip_norm
+        self._micro_batch_size = micro_batch_size
+        dtype = _DTYPES.get(settings.precision)
+        self._precision = torch.autocast(device.type, dtype) if dtype else nullcontext()
+        self._stepped: dict[tuple[str, ...] | None, _Stepped] = {}
+        self._added: list[tuple[str, Tensor]] | None = None
+        self._part_size = 1
+
+    def process(self, batch: Batch, recorder: Recorder) -> Any:
+        """Train on the batch or evaluate it, as the recorder says."""
+        self._batch, self._recorder, self._part_size = batch, recorder, batch.size
+        self._totals: list[Tensor] = []
+        self._terms = 0
+        output = nested.map_tensors(Tensor.detach, self._step(batch, self))
+        if self._totals and (self._terms > 1 or self.always_total):
+            total = torch.stack(self._totals).detach().sum()
+            recorder.note("loss_total", total, batch.size, "loss")
+        recorder.measure(output, batch.target, batch.size)
+        return output
+
+    def collecting(self, recorder: Recorder) -> AbstractContextManager[None]:
+        """Inside this block, `pipetrain.publish`, `add_loss` and `timed` reach the recorder."""
+        sink = partial(self._publish, recorder)
+        # Traced, its growing lists would have the model compiled again at every step.
+        return columns.collecting(torch.compiler.disable(sink) if self._compiled else sink)
+
+    def _publish(self, recorder: Recorder, name: str, value: Tensor | float, kind: Kind) -> None:
+        if kind != "loss":
+            recorder.publish(name, value, self._part_size, kind)
+        elif self._added is not None:
+            if name == "total" or not isinstance(value, Tensor):
+                raise ValueError('add_loss takes a tensor, under any name but "total"')
+            self._added.append((name, value))
+
+    def __call__(
+        self,
+        objective: Objective,
+        /,
+        *,
+        optimizers: Sequence[str] | None = None,
+        weights: Mapping[str, float] | None = None,
+    ) -> Any:
+        stepped = self._choose(optimizers)
+        training = self._recorder.training and bool(stepped.optimizers)
+        if training:
+            for parameter in stepped.parameters:
+                parameter.grad = None
+        parts = self._micro_batches()
+        outputs = []
+        for part in parts:
+            total, output, terms = self._measure(objective, part, weights)
+            if training:
+                self._backward(total, stepped)
+            outputs.append(output if len(parts) == 1 else nested.map_tensors(Tensor.detach, output))
+        self._terms += terms
+        if training:
+            self._apply(stepped)
+        return (
+            outputs[0] if len(parts) == 1 else nested.join(outputs, [part.size for part in parts])
+        )
+
+    def _micro_batches(self) -> list[Batch]:
+        batch, most = self._batch, self._micro_batch_size
+        if most is None or batch.size <= most:
+            return [batch]
+        return [
+            cut_batch(batch, start, min(start + most, batch.size))
+            for start in range(0, batch.size, most)
+        ]
+
+    def _measure(
+        self, objective: Objective, part: Batch, weights: Mapping[str, float] | None
+    ) -> tuple[Tensor, Any, int]:
+        """This part's share of the whole batch's weighted loss."""
+        batch = self._batch
+        added: list[tuple[str, Tensor]] = []
+        self._added, self._part_size = added, part.size
+        with self._precision:
+            losses, output = objective(part)
+        self._added, self._part_size = None, batch.size
+        total = None
+        for name, loss in (*losses.items(), *_summed(added)):
+            if loss.ndim:
+                loss = _one_number(name, loss)
+            denominator = None if part.target is None else self._denominators.get(name)
+            weight = part.size if denominator is None else denominator(part.target)
+            if denominator is not None:
+                # A mean over no targets is NaN, yet it only means that there is nothing to learn.
+                loss = torch.where(torch.as_tensor(weight) > 0, loss, 0.0)
+            self._recorder.note(f"loss_{name}", loss.detach(), weight, "loss")
+            if part is not batch:
+                whole = batch.size if denominator is None else denominator(batch.target)
+                loss = loss * (weight / (whole + (whole == 0)))
+            if weights is not None and name in weights:
+                loss = loss * weights[name]
+            total = loss if total is None else total + loss
+        if total is None:
+            raise InputError("step: its objective gave no loss")
+        self._totals.append(total)
+        return total, output, len(losses) + len(added)
+
+    def _backward(self, total: Tensor, stepped: _Stepped) -> None:
+        if self.scaler is not None:
+            total = self.scaler.scale(total)
+        if stepped.partial or not total.requires_grad:
+            trainable = [parameter for parameter in stepped.parameters if parameter.requires_grad]
+            if trainable:
+                total.backward(inputs=trainable)
+        else:
+            total.backward()
+
+    def _apply(self, stepped: _Stepped) -> None:
+        scaler = self.scaler
+        optimizers = stepped.optimizers
+        if scaler is not None:
+            optimizers = [each for each in optimizers if _has_gradient(each)]
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+        if self._clip_norm is not None:
+            norm = torch.nn.utils.clip_grad_norm_(stepped.parameters, self._clip_norm)
+            self._recorder.note(stepped.norm_column, norm, self._batch.size, "mean")
+        for optimizer in optimizers:
+            optimizer.step() if scaler is None else scaler.step(optimizer)
+        if scaler is not None and optimizers:
+            scaler.update()
+
+    def _choose(self, names: Sequence[str] | None) -> _Stepped:
+        key = None if names is None else tuple(names)
+        if key not in self._stepped:
+            chosen = list(self._optimizers) if key is None else list(key)
+            for name in chosen:
+                if name not in self._optimizers:
+                    hint = suggest(name, self._optimizers)
+                    raise InputError(f"step: there is no [optimizers.{name}]; {hint}")
+            optimizers = [self._optimizers[name] for name in chosen]
+            parameters = dict.fromkeys(each for one in optimizers for each in parameters_of(one))
+            some = len(chosen) < len(self._optimizers)
+            column = "_".join(["grad_norm", *chosen]) if some else "grad_norm"
+            self._stepped[key] = _Stepped(optimizers, list(parameters), some, column)
+        return self._stepped[key]
+
+
+def cut_batch(batch: Batch, start: int, end: int) -> Batch:
+    rows = slice(start, end)
+    inputs, targets = (nested.cut(side, rows, batch.size) for side in (batch.input, batch.target))
+    return Batch(inputs, targets, end - start)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _has_gradient(optimizer: Optimizer) -> bool:
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+
+
+def _summed(terms: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Many layers may add to one term."""
+    if len(terms) < 2:
+        return terms
+    sums: dict[str, Tensor] = {}
+    for name, value in terms:
+        sums[name] = sums[name] + value if name in sums else value
+    return list(sums.items())
+
+
+def _one_number(name: str, loss: Tensor) -> Tensor:
+    if loss.numel() != 1:
+        raise InputError(
+            f"losses.{name}: it must give one number, the mean over the samples, but gave a "
+            f"tensor of shape {list(loss.shape)}"
+        )
+    return loss.reshape(())
