@@ -30,6 +30,7 @@ from pipetrain.api.view import RunView
 from pipetrain.hookspecs import hookimpl
 
 if TYPE_CHECKING:
+    from pipetrain.analysis.tables import read_runs
     from pipetrain.stats.run import Run, open_run
     from pipetrain.training.launch import resume, train
     from pipetrain.training.trained import load_model
@@ -65,6 +66,7 @@ __all__ = [
     "load_model",
     "open_run",
     "publish",
+    "read_runs",
     "resume",
     "timed",
     "train",
@@ -74,6 +76,7 @@ __all__ = [
 _LAZY = {
     "Run": "pipetrain.stats.run",
     "open_run": "pipetrain.stats.run",
+    "read_runs": "pipetrain.analysis.tables",
     "train": "pipetrain.training.launch",
     "resume": "pipetrain.training.launch",
     "load_model": "pipetrain.training.trained",

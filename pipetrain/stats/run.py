@@ -23,7 +23,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     """Read a run's folder, or a bare stats.h5. The run may be live, killed or finished."""
     path = Path(path)
     record = read_record(path)
-    files = record_files(path.absolute())
+    files = record_files(path.resolve() if path.is_dir() else path.absolute())
     if record.attributes.get("status") == "running" and not _is_being_written(record, files):
         record = read_record(path)  # It may have ended in good order since the first reading.
         if record.attributes["status"] == "running" and not _is_being_written(record, files):
@@ -36,9 +36,9 @@ def record_of(run: Run) -> Record:
     return run._record
 
 
-def has_own_folder(run: Run) -> bool:
-    """Whether the files beside the record are the run's, as they are not beside a renamed copy."""
-    return run._file.name == STATS_FILE
+def path_of(run: Run) -> Path:
+    """The run's folder, or its file if that is a renamed copy with no folder of its own."""
+    return run.folder if run._file.name == STATS_FILE else run._file
 
 
 class Run:
@@ -54,7 +54,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        return str(self.attributes.get("name") or self.folder.name)
+        return str(self.attributes.get("name") or path_of(self).name)
 
     @property
     def status(self) -> str:

@@ -14,8 +14,8 @@ import psutil
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import joined, make_rows
 
-_FIRST_SAMPLE_SECONDS = 0.5
-_SAMPLE_SECONDS = 2.0
+# Samples start close together, for the sake of short runs, and draw apart.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _PAUSE_GROWTH = 0.5, 5.0, 1.05
 _MIB = 2**20
 
 
@@ -51,11 +51,11 @@ class SystemSampler:
         # CPU use is measured from one call to the next.
         self._process.cpu_percent()
         psutil.cpu_percent()
-        pause, stopped = _FIRST_SAMPLE_SECONDS, False
+        pause, stopped = _FIRST_PAUSE_SECONDS, False
         while not stopped:
             stopped = self._stopping.wait(pause)
             self._samples.append((monotonic(), self._sample() | (gpu.sample() if gpu else {})))
-            pause = _SAMPLE_SECONDS
+            pause = min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE_SECONDS)
 
     def _sample(self) -> dict[str, float]:
         machine = psutil.virtual_memory()

@@ -1,0 +1,1 @@
+"""Answers from records: summaries, findings, comparisons and pictures. No torch."""

@@ -1,0 +1,92 @@
+"""How runs differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipetrain.analysis.options import differing, flattened, labels, options
+from pipetrain.analysis.overview import Score, metric_names, overviews
+from pipetrain.analysis.wording import counted
+from pipetrain.api.protocols import Rows
+from pipetrain.stats.record import columns_of
+from pipetrain.stats.run import Run, record_of
+
+_VERSIONS = (
+    *("python_version", "torch_version", "pipetrain_version"),
+    *("plugins", "device", "git_commit", "code"),
+)
+_DATA = ("data_fingerprint", "data")
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where a run's training rows first differ from the first run's. `step` is None if nowhere."""
+
+    run: str
+    shared_steps: int
+    step: int | None
+    values: dict[str, list[float]]
+
+    def sentence(self, first: str) -> str:
+        if self.step is None:
+            shared = counted(self.shared_steps, "step")
+            return f"{first} and {self.run} are identical, timings aside, for {shared}."
+        # Nine digits tell any two float32 values apart.
+        values = [f"{name} {a:.9g} against {b:.9g}" for name, (a, b) in self.values.items()]
+        return f"{first} and {self.run} part at step {self.step}: {'; '.join(values)}."
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare --json` prints. Each list of values has one for each run."""
+
+    runs: list[str]
+    options: dict[str, list[Any]]
+    versions: dict[str, list[Any]]
+    data: dict[str, list[Any]]
+    metrics: dict[str, list[Score | None]]
+    partings: list[Parting]
+
+
+def compare(runs: Sequence[Run]) -> Comparison:
+    names, summaries = labels(runs), overviews(runs)
+    first, *others = (record_of(run).tables["train"] for run in runs)
+    return Comparison(
+        runs=names,
+        options=differing([options(run) for run in runs]),
+        versions=_differing_attributes(runs, _VERSIONS),
+        data=_differing_attributes(runs, _DATA),
+        metrics={
+            name: [summary.metrics.get(name) for summary in summaries]
+            for name in metric_names(summaries)
+        },
+        partings=[
+            _parting(name, first, other) for name, other in zip(names[1:], others, strict=True)
+        ],
+    )
+
+
+def _differing_attributes(runs: Sequence[Run], names: Sequence[str]) -> dict[str, list[Any]]:
+    return differing([flattened({key: run.attributes.get(key) for key in names}) for run in runs])
+
+
+def _parting(name: str, first: Rows, other: Rows) -> Parting:
+    shared = min(len(first), len(other))
+    first_differences = {}
+    for column in columns_of(first):
+        if column in columns_of(other) and column != "time" and not column.startswith("t_"):
+            ours, theirs = first[column][:shared], other[column][:shared]
+            differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+            if differs.any():
+                first_differences[column] = int(differs.argmax())
+    if not first_differences:
+        return Parting(name, shared, None, {})
+    row = min(first_differences.values())
+    values = {
+        column: [first[column][row].item(), other[column][row].item()]
+        for column, index in first_differences.items()
+        if index == row
+    }
+    return Parting(name, shared, int(first["step"][row]), values)

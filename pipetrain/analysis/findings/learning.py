@@ -1,0 +1,160 @@
+"""Findings about the loss."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipetrain.analysis.findings.finding import Finding
+from pipetrain.analysis.losses import broken_row, rows_with_loss
+from pipetrain.analysis.wording import counted, number, steps_listed
+from pipetrain.api.protocols import Rows
+from pipetrain.stats.record import Record, columns_of
+
+# A mean over fewer samples than this says little about the level of the loss.
+_STEADY_SAMPLES = 64
+
+
+def divergence(record: Record) -> Finding | None:
+    if (first := broken_row(record)) is not None:
+        return Finding(
+            "divergence",
+            "The loss stopped being a finite number",
+            f"It was {first['loss']} at step {first['step']}.",
+            f"Look for a bad sample with `pipetrain replay RUN --step {first['step']}`. If the "
+            "loss was already rising, lower the learning rate or set run.clip_norm.",
+            int(first["step"]),
+        )
+    train = rows_with_loss(record)
+    width = max(len(train) // 20, _steady_steps(train), 3)
+    if len(train) < 2 * width or _is_adversarial(train):
+        return None
+    start = _starting_loss(train)
+    levels = np.append(start, np.median(_blocks(train["loss"], width), axis=1))
+    lowest, last = levels.min(), np.median(train["loss"][-width:])
+    margin = max(abs(start) / 2, abs(lowest))
+    if last - lowest <= margin:
+        return None
+    last_low = np.flatnonzero(levels <= lowest + margin)[-1]
+    step = int(train["step"][max(last_low * width - 1, 0)])
+    return Finding(
+        "divergence",
+        "The loss rose and did not come back",
+        f"It had been down at {number(lowest)}, rose from about step {step}, and was "
+        f"{number(last)} over the last {width:,} steps.",
+        "Lower the learning rate, warm it up, or set run.clip_norm.",
+        step,
+    )
+
+
+def spikes(record: Record) -> Finding | None:
+    train = rows_with_loss(record)
+    if len(train) < 10 or _is_adversarial(train):
+        return None
+    # Each step is judged by the block of steps before its own.
+    width = min(max(len(train) // 20, 5), 50)
+    before = np.sort(_blocks(train["loss"], width), axis=1)
+    usual, high = before[:, width // 2], before[:, width * 9 // 10]
+    later = train[width:]
+    excess = later["loss"] - usual.repeat(width)[: len(later)]
+    noise = np.maximum(8 * (high - usual), np.abs(usual)).repeat(width)[: len(later)]
+    found = np.flatnonzero(np.isfinite(excess) & (excess > noise))
+    # Late in training the usual loss is tiny, and one hard sample in a small batch towers over it.
+    notable = abs(_starting_loss(train)) * np.maximum(0.5, 8 / later["size"][found])
+    found = found[excess[found] > notable]
+    # A rise that lasts to the end is divergence.
+    recovered = np.median(train["loss"][-width:]) - usual[found // width] < excess[found] / 2
+    found = found[recovered]
+    if not len(found):
+        return None
+    onsets = found[np.diff(found, prepend=-2) > 1]
+    worst = onsets[excess[onsets].argmax()]
+    step = int(later["step"][worst])
+    evidence = (
+        f"It jumped to {number(later['loss'][worst])} at step {step}, from about "
+        f"{number(usual[worst // width])}."
+    )
+    if len(onsets) > 1:
+        evidence += f" The spikes are at {steps_listed(later['step'][onsets].tolist())}."
+    return Finding(
+        "spike",
+        f"The loss had {counted(len(onsets), 'spike')}",
+        evidence,
+        f"List that batch's samples with `pipetrain replay RUN --step {step}`. If they are "
+        "sound, set run.clip_norm or lower the learning rate.",
+        step,
+    )
+
+
+def overfitting(record: Record) -> Finding | None:
+    train, passes = rows_with_loss(record), record.tables["summary/valid"]
+    passes = passes[np.isfinite(passes["loss"])]
+    if len(passes) < 4 or not len(train):
+        return None
+    best = passes[passes["loss"].argmin()]
+    rise = passes["loss"][-3:].min() - best["loss"]
+    if not rise > max(0.15 * abs(best["loss"]), 0.02 * abs(_starting_loss(train))):
+        return None
+    width = max(len(train) // 20, _steady_steps(train))
+    then = train["loss"][: max(best["step"], 1)][-width:].mean()
+    now = train["loss"][-width:].mean()
+    if not now < then - 0.1 * abs(then):
+        return None
+    return Finding(
+        "overfitting",
+        "The model is overfitting",
+        f"The validation loss rose from {number(best['loss'])} at step {best['step']} to "
+        f"{number(passes['loss'][-1])}, while the training loss fell from {number(then)} to "
+        f"{number(now)}.",
+        "Use checkpoints/best.pt, or train for less time. Augmentation, weight decay, dropout "
+        "and more data all put it off.",
+        int(best["step"]),
+    )
+
+
+def plateau(record: Record) -> Finding | None:
+    train = rows_with_loss(record)
+    quarter = len(train) // 4
+    if quarter < max(15, 4 * _steady_steps(train)) or _is_adversarial(train):
+        return None
+    start, recent = _starting_loss(train), train["loss"][-quarter:]
+    then, now = train["loss"][quarter : 2 * quarter].mean(), recent.mean()
+    uncertainty = recent.std() / math.sqrt(quarter)
+    is_flat = abs(then - now) < max(0.01 * now, min(2 * uncertainty, 0.02 * now))
+    # A loss that lies flat far below its start has converged, which is no fault.
+    if not (is_flat and 0 < start / 3 < now < 1.5 * start):
+        return None
+    step = int(train["step"][quarter])
+    passes = record.tables["summary/valid"]
+    valid = passes["loss"][passes["step"] > step]
+    if len(valid) > 1 and valid[-1] < 0.98 * valid[0]:
+        return None
+    return Finding(
+        "plateau",
+        "The loss is on a plateau" if now < 0.95 * start else "The model is not learning",
+        f"The loss began at {number(start)}. It averaged {number(then)} over the {quarter:,} "
+        f"steps from step {step}, and {number(now)} over the last {quarter:,}.",
+        "Try a learning rate ten times higher or lower, or a larger model, and check that the "
+        "inputs say something about the targets. If this loss is good enough, train for less time.",
+        step,
+    )
+
+
+def _blocks(values: NDArray[Any], width: int) -> NDArray[Any]:
+    return values[: len(values) // width * width].reshape(-1, width)
+
+
+def _steady_steps(train: Rows) -> int:
+    return math.ceil(_STEADY_SAMPLES / max(train["size"][:1].sum(), 1))
+
+
+def _starting_loss(train: Rows) -> float:
+    """The untrained model's loss, which gives the scale for what counts as a large change."""
+    return float(train["loss"][: _steady_steps(train)].mean())
+
+
+def _is_adversarial(train: Rows) -> bool:
+    """With several optimizers and losses, as in a GAN, the first loss is not expected to fall."""
+    names = columns_of(train)
+    return all(sum(name.startswith(kind) for name in names) > 1 for kind in ("lr_", "loss_"))

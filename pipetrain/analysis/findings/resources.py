@@ -1,0 +1,144 @@
+"""Findings about time and memory."""
+
+import numpy as np
+
+from pipetrain.analysis.findings.finding import Finding
+from pipetrain.analysis.timing import time_spent
+from pipetrain.analysis.wording import counted, duration, memory, steps_listed
+from pipetrain.api.protocols import Rows
+from pipetrain.stats.record import Record, columns_of
+
+# Less than this is not worth anyone's attention, whatever share of the run it is.
+_NOTABLE_SECONDS = 2.0
+_STALL_SECONDS, _STALL_FACTOR = 0.5, 20
+_WARM_UP_STEPS = 3
+_NOTABLE_MIB = 50
+
+
+def slow_data(record: Record) -> Finding | None:
+    train = record.tables["train"]
+    waits, batches = train["t_data"], train["t_batch"]
+    # The longest wait is left out: alone, it is a start-up or a stall.
+    waiting, total = waits.sum() - waits.max(), batches.sum() - waits.max()
+    if not waiting > max(_NOTABLE_SECONDS, total / 2):
+        return None
+    return Finding(
+        "slow_data",
+        "Training mostly waits for data",
+        f"Waiting took {duration(waits.sum())} of the {duration(batches.sum())} spent on training "
+        f"batches ({waits.sum() / batches.sum():.0%}), or {duration(waits.mean())} a batch.",
+        "Raise loader.workers, keep the data in memory, or do costly preprocessing once, "
+        "beforehand.",
+    )
+
+
+def slow_validation(record: Record) -> Finding | None:
+    count = len(record.tables["summary/valid"])
+    share = _large_share(record, "valid", 0.4)
+    if share is None or count < 2:
+        return None
+    return Finding(
+        "slow_validation",
+        "Validation takes much of the time",
+        f"{counted(count, 'evaluation')} took {share}.",
+        "Lengthen run.validate_every, or validate on fewer samples.",
+    )
+
+
+def slow_saving(record: Record) -> Finding | None:
+    count = sum(event["kind"] == "checkpoint" for event in record.events)
+    share = _large_share(record, "save", 0.25)
+    if share is None or count < 3:
+        return None
+    return Finding(
+        "slow_saving",
+        "Saving takes much of the time",
+        f"{counted(count, 'checkpoint')} took {share}.",
+        "Lengthen savers.checkpoint.every, or put the run's folder on a faster disk.",
+    )
+
+
+def stalls(record: Record) -> Finding | None:
+    train = record.tables["train"]
+    slow = train[train["t_batch"] > _STALL_SECONDS]
+    if not len(slow):
+        return None
+    usual = float(np.median(train["t_batch"]))
+    slow = slow[slow["t_batch"] > _STALL_FACTOR * usual]
+    slow = slow[~np.isin(slow["step"], _warm_up_steps(record))]
+    # Each epoch may have to start its workers, so its first batch is compared with the others'.
+    openings = train["t_batch"][train["batch"] == 1]
+    if len(openings):
+        slow = slow[(slow["batch"] != 1) | (slow["t_batch"] > 3 * np.median(openings))]
+    if not len(slow):
+        return None
+    worst = slow[slow["t_batch"].argmax()]
+    was_waiting = worst["t_data"] > worst["t_batch"] / 2
+    evidence = (
+        f"Step {worst['step']} took {duration(worst['t_batch'])}, mostly "
+        f"{'waiting for data' if was_waiting else 'computing'}; {duration(usual)} is usual."
+    )
+    if len(slow) > 1:
+        total = duration(slow["t_batch"].sum())
+        evidence += f" The stalls, {total} in all, are at {steps_listed(slow['step'].tolist())}."
+    return Finding(
+        "stall",
+        f"Training had {counted(len(slow), 'stall')}",
+        evidence,
+        "Look for a slow disk or network, or a huge sample. More loader.workers hide short waits."
+        if was_waiting
+        else "Look for other jobs on the machine, swapping, or a model being compiled again.",
+        int(worst["step"]),
+    )
+
+
+def growing_memory(record: Record) -> Finding | None:
+    samples = _latest_attempt(record)
+    samples = samples[len(samples) // 4 :]  # Caches and allocators fill up first.
+    if len(samples) < 6:
+        return None
+    for column, name in (("process_memory_mib", "Memory"), ("gpu_memory_mib", "GPU memory")):
+        if column not in columns_of(samples):
+            continue
+        # A leak lifts the floor all the way along; a single rise, or a passing peak, does not.
+        floors = np.array([part.min() for part in np.array_split(samples[column], 4)])
+        growth = floors[-1] - floors[0]
+        if growth > max(_NOTABLE_MIB, floors[0] / 10) and np.diff(floors).min() > growth / 10:
+            first, last = samples[0], samples[-1]
+            return Finding(
+                "growing_memory",
+                f"{name} keeps growing",
+                f"It went steadily from {memory(first[column])} at step {first['step']} to "
+                f"{memory(last[column])} at step {last['step']}.",
+                "Look for a list or cache that grows with each batch, above all one that keeps "
+                "tensors without detach().",
+                int(first["step"]),
+            )
+    return None
+
+
+def _large_share(record: Record, activity: str, least: float) -> str | None:
+    spent = time_spent(record)
+    seconds, total = spent[activity], sum(spent.values())
+    if seconds <= max(_NOTABLE_SECONDS, least * total):
+        return None
+    return f"{duration(seconds)} of the run's {duration(total)} ({seconds / total:.0%})"
+
+
+def _warm_up_steps(record: Record) -> list[int]:
+    """Where kernels get compiled or tuned: an attempt's first steps, and its first short batch."""
+    train = record.tables["train"]
+    short = train["step"][train["size"] != train["size"][0]]
+    steps = []
+    for start in [0, *(event["step"] for event in record.events if event["kind"] == "resume")]:
+        steps += [*range(start + 1, start + 1 + _WARM_UP_STEPS), *short[short > start][:1]]
+    return steps
+
+
+def _latest_attempt(record: Record) -> Rows:
+    """The system samples since the last resume, which began a new process."""
+    samples = record.tables["system"]
+    went_back = np.flatnonzero(np.diff(samples["step"]) < 0)
+    samples = samples[went_back[-1] + 1 :] if len(went_back) else samples
+    resumes = [event["time"] for event in record.events if event["kind"] == "resume"]
+    return samples[samples["time"] > resumes[-1]] if resumes else samples
