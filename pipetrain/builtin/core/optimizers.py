@@ -99,7 +99,7 @@ def adagrad(
     eps: NonNegative = 1e-10,
     fused: bool = False,
 ) -> Optimizer:
-    """Adagrad. Older versions of torch fuse it on the CPU alone, so that must be asked for."""
+    """Adagrad. It is not fused by default, so that it takes sparse gradients."""
     from torch.optim import Adagrad
 
     return Adagrad(

@@ -62,7 +62,7 @@ class Pace:
 def summary_line(split: str, summary: Summary) -> str:
     values = [
         f"{name} {_number(value)}"
-        for name, value in summary.items()
+        for name, value in sorted(summary.items(), key=lambda item: not item[0].startswith("loss"))
         if name not in _NOT_METRICS and not name.startswith(("t_", "lr_")) and np.ndim(value) == 0
     ]
     return "  ".join([f"{split:<5}", position(summary["epoch"], summary["step"]), *values])
