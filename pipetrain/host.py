@@ -30,6 +30,10 @@ class Plugin:
     def origin(self) -> str:
         return f"{self.distribution} {self.version}"
 
+    @property
+    def complaint(self) -> str:
+        return f'the plugin "{self.namespace}" ({self.origin}) is broken: {self.problem}'
+
 
 class Host:
     def __init__(self) -> None:

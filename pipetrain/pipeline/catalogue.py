@@ -2,7 +2,6 @@
 
 import collections.abc
 import enum
-import inspect
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from pipetrain.pipeline.signature import (
     alternatives,
     read_signature,
     stage_of_class,
+    summary_of,
 )
 from pipetrain.pipeline.tree import as_toml_value
 
@@ -125,9 +125,7 @@ def _component(use: str, stage: str, factory: Factory, plugin: Plugin) -> Compon
     signature = read_signature(factory, stage)
     options = [_option(name, option) for name, option in signature.options.items()]
     options += [OptionEntry(key, _HOST_KEY_TYPES[key]) for key in host_keys(stage, signature)]
-    documented = getattr(factory, "func", factory)
-    summary = inspect.cleandoc(documented.__doc__ or "").partition("\n")[0]
-    return ComponentEntry(use, stage, plugin.namespace, plugin.origin, summary, options)
+    return ComponentEntry(use, stage, plugin.namespace, plugin.origin, summary_of(factory), options)
 
 
 def _option(name: str, option: Option) -> OptionEntry:

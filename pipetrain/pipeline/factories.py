@@ -69,9 +69,7 @@ class Factories:
             raise InputError(self._no_plugin(name, namespace))
         plugin = self._host.plugin(namespace)
         if plugin.problem:
-            raise InputError(
-                f'the plugin "{namespace}" ({plugin.origin}) is broken: {plugin.problem}'
-            )
+            raise InputError(plugin.complaint)
         offering = [stage for stage in STAGES if name in plugin.factories[stage]]
         fitting = [stage for stage in offering if stage in stages]
         if len(fitting) > 1:

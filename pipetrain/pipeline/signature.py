@@ -110,6 +110,11 @@ def read_signature(
     return Signature(options, injected, open_ended, bound, direct)
 
 
+def summary_of(factory: Callable[..., Any]) -> str:
+    """The first line of its docstring."""
+    return inspect.cleandoc(_unwrapped(factory).__doc__ or "").partition("\n")[0]
+
+
 def stages_in(annotation: Any) -> list[str]:
     """The stages whose components an option takes, by the names of the classes it mentions."""
     origin = get_origin(annotation)

@@ -1,0 +1,40 @@
+"""Checks for a plugin's own tests. Each raises AssertionError, saying what is wrong and where.
+
+A `pipeline` is a file or a dict, and `overrides` are as for `pipetrain.train`. Whatever its
+length, it is trained for a dozen steps on a few batches, in a temporary folder.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pipetrain.testing.hooks import check_hooks, offered_by
+from pipetrain.testing.observers import check_reporters
+from pipetrain.testing.resuming import check_resume, check_state
+from pipetrain.testing.trials import Overrides, Pipeline, fresh_plan
+
+__all__ = ["check_hooks", "check_plugin", "check_reporters", "check_resume", "check_state"]
+
+
+def check_plugin(namespace: str, *pipelines: Pipeline, overrides: Overrides = ()) -> None:
+    """Every check, on pipelines that between them use all of the plugin's components."""
+    __tracebackhide__ = True
+    check_hooks(namespace)
+    used = {use for each in pipelines for use in _uses(fresh_plan(each, overrides).resolved)}
+    if unused := sorted({use for _, use, _ in offered_by(namespace)} - used):
+        raise AssertionError(
+            f"No pipeline uses {', '.join(unused)}; give check_plugin one that does."
+        )
+    for pipeline in pipelines:
+        check_state(pipeline, overrides=overrides)
+        check_resume(pipeline, overrides=overrides)
+        check_reporters(pipeline, overrides=overrides)
+
+
+def _uses(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        if "use" in value:
+            yield value["use"]
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _uses(item)

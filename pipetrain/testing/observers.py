@@ -1,0 +1,118 @@
+"""Checks that reporters and savers leave training alone.
+
+The host gives them their own random numbers and evaluation mode. It cannot afford to guard the
+tensors that they reach through the run's view, so that is done here.
+"""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipetrain.api.view import RunView
+from pipetrain.pipeline.plan import Component
+from pipetrain.stats.reader import read_record
+from pipetrain.testing.digests import Digests, differences, digests
+from pipetrain.testing.trials import (
+    Overrides,
+    Pipeline,
+    attempt,
+    raise_reporters_errors,
+    refuse,
+    title,
+    trial_plan,
+    with_sections,
+)
+from pipetrain.training.attempt import Attempt
+
+_MAIN_METHODS = {"reporters": "report", "savers": "save"}
+_METHODS = ("report", "save", "start", "summary", "end")
+_HEADING = "Observing changes training"
+
+
+def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
+    """No reporter or saver fails, or changes the weights, gradients, optimizers or batch."""
+    __tracebackhide__ = True
+    plan = trial_plan(pipeline, overrides)
+    observers = [each for section in _MAIN_METHODS for each in plan.sections[section].values()]
+    if not observers:
+        return
+    faults: dict[Component, str] = {}
+
+    def guarded(component: Component, method: Callable[..., Any], *arguments: Any) -> None:
+        before = _training_state(observed.run.view)
+        method(*arguments)
+        for path in differences(before, _training_state(observed.run.view))[:1]:
+            step = observed.run.view.step
+            faults.setdefault(component, f"{title(component)} changed {path} after step {step}")
+
+    sections = {
+        section: {
+            name: _watched(component, method, partial(guarded, component))
+            for name, component in plan.sections[section].items()
+        }
+        for section, method in _MAIN_METHODS.items()
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        observed = attempt(with_sections(plan, **sections), Path(scratch, "observed"))
+        try:
+            observed.train()
+        finally:
+            # If the run failed too, what was changed is the likely cause.
+            refuse(_HEADING, list(faults.values()))
+        raise_reporters_errors(observed)
+
+        # A factory, or a hook that it puts on a model, acts outside the calls watched above.
+        plan = with_sections(trial_plan(pipeline, overrides), reporters={}, savers={})
+        alone = attempt(plan, Path(scratch, "alone"))
+        alone.train()
+        names = ", ".join(map(title, observers))
+        changed = differences(_result(alone), _result(observed))[:1]
+    refuse(_HEADING, [f"{path} differs with and without {names}" for path in changed])
+
+
+def _watched(component: Component, main: str, guard: Callable[..., None]) -> Component:
+    def factory(**options: Any) -> _Watched:
+        built = partial(component.factory, **options)
+        return _Watched(built if component.direct else built(), main, guard)
+
+    return replace(component, factory=factory, direct=False)
+
+
+class _Watched:
+    """Stands in for an observer, and sends the host's calls through `guard`."""
+
+    def __init__(self, observer: Any, main: str, guard: Callable[..., None]) -> None:
+        self._observer, self._main, self._guard = observer, main, guard
+
+    def __getattr__(self, name: str) -> Any:
+        is_plain_function = name == self._main and not hasattr(self._observer, name)
+        found = self._observer if is_plain_function else getattr(self._observer, name)
+        return partial(self._guard, found) if name in _METHODS else found
+
+
+def _training_state(run: RunView) -> Digests:
+    parts: dict[str, Any] = {}
+    for name, model in run.models.items():
+        parameters = dict(model.named_parameters())
+        parts[f"the weights of models.{name}"] = parameters | dict(model.named_buffers())
+        parts[f"the gradient of models.{name}"] = {k: p.grad for k, p in parameters.items()}
+        parts[f"requires_grad of models.{name}"] = {
+            key: parameter.requires_grad for key, parameter in parameters.items()
+        }
+    for name, optimizer in run.optimizers.items():
+        parts[f"optimizers.{name}"] = optimizer.state_dict()
+    if run.batch is not None:
+        parts |= {"the batch's input": run.batch.input, "the batch's target": run.batch.target}
+    return digests(parts)
+
+
+def _result(done: Attempt) -> Digests:
+    run = done.run.view
+    rows = read_record(run.folder).tables["train"]
+    return digests(
+        {f"the loss at step {row['step']}": float(row["loss"]) for row in rows}
+        | {f"the final models.{name}": model.state_dict() for name, model in run.models.items()}
+    )
