@@ -12,13 +12,16 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.names import LossName, ModelName, OptimizerName
 from pipetrain.api.protocols import (
+    Factories,
     Loss,
     Metric,
     Outcome,
     Reporter,
+    ReporterMethods,
     Rows,
     Saver,
     Schedule,
+    ScheduleMethods,
     Snapshot,
     Step,
     Summary,
@@ -32,6 +35,7 @@ from pipetrain.hookspecs import hookimpl
 if TYPE_CHECKING:
     from pipetrain.analysis.tables import read_runs
     from pipetrain.stats.run import Run, open_run
+    from pipetrain.tables.read import read_table
     from pipetrain.training.launch import resume, train
     from pipetrain.training.trained import load_model
 
@@ -39,6 +43,7 @@ __all__ = [
     "Batch",
     "Data",
     "DataInfo",
+    "Factories",
     "InputError",
     "Loss",
     "LossName",
@@ -49,12 +54,14 @@ __all__ = [
     "Outcome",
     "Preprocess",
     "Reporter",
+    "ReporterMethods",
     "Rows",
     "Run",
     "RunFailed",
     "RunView",
     "Saver",
     "Schedule",
+    "ScheduleMethods",
     "Snapshot",
     "Span",
     "Step",
@@ -67,6 +74,7 @@ __all__ = [
     "open_run",
     "publish",
     "read_runs",
+    "read_table",
     "resume",
     "timed",
     "train",
@@ -77,6 +85,7 @@ _LAZY = {
     "Run": "pipetrain.stats.run",
     "open_run": "pipetrain.stats.run",
     "read_runs": "pipetrain.analysis.tables",
+    "read_table": "pipetrain.tables.read",
     "train": "pipetrain.training.launch",
     "resume": "pipetrain.training.launch",
     "load_model": "pipetrain.training.trained",

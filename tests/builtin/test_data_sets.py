@@ -48,10 +48,10 @@ def test_new_rows_are_read_by_their_headings(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("x1\n1\n", "no column x2"),
-        ("x1,x2\n1,2\n1,two\n", "csv:3: column x2: 'two'"),
-        ("x1,x2\n1,nan\n", "csv:2: column x2"),
-        ("x1,x2\n1,5,2\n", "csv:2: 3 cells under 2 headings"),
+        ("x1\n1\n", 'no column "x2"'),
+        ("x1,x2\n1,2\n1,two\n", "csv: row 3, column \"x2\": 'two'"),
+        ("x1,x2\n1,nan\n", 'csv: row 2, column "x2"'),
+        ("x1,x2\n1,5,2\n", "csv: row 2: 3 cells under 2 headings"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, text, cause):

@@ -4,19 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 import pipetrain
+from pipetrain.builtin.arrays import arrays
 from pipetrain.builtin.core import data, losses, metrics, models, monitoring, optimizers, rates
 from pipetrain.builtin.core.checkpoint import Checkpoint
 from pipetrain.builtin.core.ema import Ema
 from pipetrain.builtin.core.freeze import Freeze
-from pipetrain.builtin.core.reporters import progress
+from pipetrain.builtin.core.reporters import csv, jsonl, progress
 from pipetrain.builtin.core.supervised import Supervised
+from pipetrain.builtin.core.table import table
 
 Factories = dict[str, Callable[..., Any]]
 
 
 @pipetrain.hookimpl
 def pipetrain_data() -> Factories:
-    return {"random_images": data.random_images, "random_table": data.random_table}
+    return {
+        "arrays": arrays,
+        "random_images": data.random_images,
+        "random_table": data.random_table,
+        "table": table,
+    }
 
 
 @pipetrain.hookimpl
@@ -91,7 +98,7 @@ def pipetrain_metrics() -> Factories:
 
 @pipetrain.hookimpl
 def pipetrain_reporters() -> Factories:
-    return {"progress": progress}
+    return {"progress": progress, "csv": csv, "jsonl": jsonl}
 
 
 @pipetrain.hookimpl

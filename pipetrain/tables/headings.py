@@ -1,0 +1,65 @@
+"""Finds the header among a file's first rows, by the names of the columns that are wanted."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from pipetrain.api.errors import suggest
+
+ROWS_SEARCHED = 100
+
+
+class Headings:
+    """A name matches its exact heading, or else those that differ in case, spaces, _ and -."""
+
+    def __init__(self, cells: Sequence[object]) -> None:
+        self.names = ["" if cell is None else str(cell).strip().strip("\ufeff") for cell in cells]
+        self._alike = defaultdict(list)
+        for position, name in enumerate(self.names):
+            if name:
+                self._alike[_key(name)].append(position)
+
+    def find(self, name: str) -> list[int]:
+        alike = self._alike.get(_key(name), [])
+        return [position for position in alike if self.names[position] == name] or alike
+
+    @property
+    def filled(self) -> list[int]:
+        return [position for position, name in enumerate(self.names) if name]
+
+
+@dataclass(frozen=True)
+class Header:
+    row: int
+    """From 1."""
+    headings: Headings
+    absent: Sequence[str]
+
+    @classmethod
+    def among(cls, rows: Sequence[Sequence[object]], wanted: Collection[str]) -> "Header":
+        """The row with most of the wanted names. A title may have one too, but is narrower."""
+        candidates = (
+            cls(row, headings, [name for name in wanted if not headings.find(name)])
+            for row, headings in enumerate(map(Headings, rows or [[]]), 1)
+        )
+        return max(candidates, key=lambda each: each.fit)
+
+    @property
+    def fit(self) -> tuple[int, int]:
+        # Counting cells with letters keeps "1,5;2,5" from passing for three headings.
+        return -len(self.absent), sum(any(map(str.isalpha, name)) for name in self.headings.names)
+
+    @property
+    def complaint(self) -> str:
+        if not self.headings.filled:
+            return "it holds no table"
+        first, *others = self.absent
+        more = f" (nor {len(others)} more of those needed)" if others else ""
+        hint = suggest(first, [name[:60] for name in self.headings.names if name])
+        return f'the header has no column "{first}"{more}; {hint}'
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
