@@ -9,6 +9,7 @@ from pipetrain.cli import main
 from pipetrain.stats.record import Record, make_rows
 from pipetrain.stats.writer import Writer
 
+MEMORY_COLUMNS = "process_memory_mib", "process_heap_mib"
 STEPS, EPOCH = 1000, 100
 STEP = np.arange(1, STEPS + 1)
 
@@ -41,7 +42,11 @@ def made_up(name="trial", lr=0.001, valid_loss=None, memory=500, **columns):
         "summary/train": make_rows({**each_pass, "loss": train["loss"].reshape(10, -1).mean(1)}),
         "summary/valid": make_rows(valid),
         "system": make_rows(
-            {"step": samples["step"], "time": samples["time"], "process_memory_mib": memory}
+            {
+                "step": samples["step"],
+                "time": samples["time"],
+                **dict.fromkeys(MEMORY_COLUMNS, memory),
+            }
         ),
     }
     attributes = {
@@ -62,6 +67,7 @@ def save(folder, record, status="finished"):
 
 def command(capsys, *arguments, status=0):
     """What a command prints: its output, or its complaint if it is expected to fail."""
+    capsys.readouterr()
     with pytest.raises(SystemExit) as ended:
         main(list(map(str, arguments)))
     printed = capsys.readouterr()

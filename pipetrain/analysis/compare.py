@@ -33,8 +33,7 @@ class Parting:
         if self.step is None:
             shared = counted(self.shared_steps, "step")
             return f"{first} and {self.run} are identical, timings aside, for {shared}."
-        # Nine digits tell any two float32 values apart.
-        values = [f"{name} {a:.9g} against {b:.9g}" for name, (a, b) in self.values.items()]
+        values = [f"{name} {a} against {b}" for name, (a, b) in self.values.items()]
         return f"{first} and {self.run} part at step {self.step}: {'; '.join(values)}."
 
 
@@ -85,8 +84,13 @@ def _parting(name: str, first: Rows, other: Rows) -> Parting:
         return Parting(name, shared, None, {})
     row = min(first_differences.values())
     values = {
-        column: [first[column][row].item(), other[column][row].item()]
+        column: [_shortest(first[column][row]), _shortest(other[column][row])]
         for column, index in first_differences.items()
         if index == row
     }
     return Parting(name, shared, int(first["step"][row]), values)
+
+
+def _shortest(value: np.number[Any]) -> float:
+    """With no more digits than tell it from the next float32."""
+    return int(value) if isinstance(value, np.integer) else float(str(value))

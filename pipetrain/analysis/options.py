@@ -55,6 +55,21 @@ def differing(tables: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {key: row for key, row in values.items() if any(value != row[0] for value in row[1:])}
 
 
+def telling(runs_options: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """The differing options, less those that merely come with a different component."""
+    different = differing(runs_options)
+
+    def is_implied(key: str) -> bool:
+        use = f"{key.rpartition('.')[0]}.use"
+        if key == use or use not in different or None not in different[key]:
+            return False
+        first_of_each: dict[str, Any] = {}
+        pairs = zip(different[use], different[key], strict=True)
+        return all(first_of_each.setdefault(name, value) == value for name, value in pairs)
+
+    return {key: values for key, values in different.items() if not is_implied(key)}
+
+
 def option_text(value: Any) -> str:
     if value is None:
         return "-"

@@ -28,14 +28,14 @@ def show(
 ) -> None:
     """Summarise a run and say what went wrong in it, or rank many runs."""
     from pipetrain.analysis import text
-    from pipetrain.analysis.options import differing, options
+    from pipetrain.analysis.options import options, telling
     from pipetrain.analysis.overview import overviews, ranked
 
     opened = _open(runs)
     summaries = overviews(opened)
     settings = {summary.name: options(run) for summary, run in zip(summaries, opened, strict=True)}
     metric, ordered = ranked(summaries, sort)
-    different = differing([settings[summary.name] for summary in ordered])
+    different = telling([settings[summary.name] for summary in ordered])
     result = [asdict(summary) | {"options": settings[summary.name]} for summary in ordered]
     if len(ordered) == 1:
         emit({"runs": result}, as_json, text.one_run(ordered[0]))

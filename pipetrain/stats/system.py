@@ -58,18 +58,24 @@ class SystemSampler:
             pause = min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE_SECONDS)
 
     def _sample(self) -> dict[str, float]:
-        machine = psutil.virtual_memory()
+        machine, own = psutil.virtual_memory(), self._process.memory_info()
         workers = 0
         for child in self._process.children():
             with suppress(psutil.Error):  # Workers come and go.
-                workers += child.memory_info().rss
+                workers += _heap(child.memory_info())
         return {
-            "process_memory_mib": self._process.memory_info().rss / _MIB,
-            "workers_memory_mib": workers / _MIB,
+            "process_memory_mib": own.rss / _MIB,
+            "process_heap_mib": _heap(own) / _MIB,
+            "workers_heap_mib": workers / _MIB,
             "machine_memory_mib": (machine.total - machine.available) / _MIB,
             "process_cpu_percent": self._process.cpu_percent(),
             "machine_cpu_percent": psutil.cpu_percent(),
         }
+
+
+def _heap(memory: Any) -> int:
+    """Without mapped files, which grow like a leak as they are read. Only Linux counts them."""
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 class _Gpu:

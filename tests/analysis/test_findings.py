@@ -103,6 +103,19 @@ def test_a_planted_fault_is_the_one_finding(findings, kind, step, evidence, chan
     assert evidence in finding.evidence
 
 
+def test_a_model_wrecked_by_a_high_rate_is_not_learning(findings):
+    record = made_up(loss=at(STEP[200::70], 1e9, RNG.normal(2.3, 0.01, STEPS)), valid_loss=2.3)
+    titles = [finding.title for finding in findings(record)]
+    assert titles == ["The loss had 12 spikes", "The model is not learning"]
+
+
+def test_a_leak_in_workers_is_found_though_they_have_ended(findings):
+    record = made_up()
+    heap = np.append(500 + 20 * STEP[:19], 0)
+    record.tables["system"] = make_rows({"step": STEP[::50], "workers_heap_mib": heap})
+    assert [each.title for each in findings(record)] == ["The loader workers' memory keeps growing"]
+
+
 def test_slow_validation_and_saving_are_found(findings):
     record = made_up()
     record.tables["valid"] = make_rows({"step": STEP[99::100], "t_batch": 2.0})

@@ -50,6 +50,16 @@ def test_many_runs_are_ranked_with_the_options_that_differ(sweep, capsys):
     assert [row[-2] for row in rows] == ["0.01", "0.1", "1.0"]
 
 
+def test_options_that_come_with_another_component_are_left_out_of_the_table(tmp_path, capsys):
+    folders = []
+    for index, schedule in enumerate(["", "use='a'\nsame=1\nswept=1", "use='a'\nsame=1\nswept=2"]):
+        record = made_up()
+        record.attributes["pipeline"] += f"[schedules.main]\n{schedule}"
+        folders.append(save(tmp_path / str(index), record))
+    header = command(capsys, "show", *folders).splitlines()[0].split()
+    assert header[-3:] == ["schedule.use", "schedule.swept", "findings"]
+
+
 def test_ranking_follows_the_metrics_direction(tmp_path, capsys):
     poor = made_up("poor")
     poor.tables["summary/valid"]["accuracy"] /= 2

@@ -1,3 +1,5 @@
+import mmap
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -24,6 +26,17 @@ def test_a_sample_has_the_step_the_time_and_this_process_memory():
     memory = psutil.Process().memory_info().rss / 2**20
     assert row["process_memory_mib"] == pytest.approx(memory, rel=0.1)
     assert "gpu_percent" not in row.dtype.names
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mapped files")
+def test_reading_a_mapped_file_does_not_look_like_a_leak(tmp_path):
+    (path := tmp_path / "data").write_bytes(bytes(40 * 2**20))
+    before = sampled(None)
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        assert mapped.find(b"x") == -1
+        after = sampled(None)
+    assert after["process_memory_mib"] - before["process_memory_mib"] > 30
+    assert after["process_heap_mib"] - before["process_heap_mib"] < 10
 
 
 @pytest.mark.parametrize(("visible", "expected"), [("2,5", 5), ("GPU-a, GPU-b", 11), ("", 1)])

@@ -118,22 +118,26 @@ def plateau(record: Record) -> Finding | None:
     quarter = len(train) // 4
     if quarter < max(15, 4 * _steady_steps(train)) or _is_adversarial(train):
         return None
-    start, recent = _starting_loss(train), train["loss"][-quarter:]
-    then, now = train["loss"][quarter : 2 * quarter].mean(), recent.mean()
-    uncertainty = recent.std() / math.sqrt(quarter)
-    is_flat = abs(then - now) < max(0.01 * now, min(2 * uncertainty, 0.02 * now))
+    # Medians, since a model that a high rate has wrecked lies flat between huge spikes.
+    earlier, recent = (
+        _blocks(part, _steady_steps(train)).mean(axis=1)
+        for part in (train["loss"][quarter : 2 * quarter], train["loss"][-quarter:])
+    )
+    start, then, now = _starting_loss(train), np.median(earlier), np.median(recent)
+    uncertainty = recent.std() / math.sqrt(len(recent))
+    is_flat = abs(then - now) < max(0.01 * now, min(3 * uncertainty, 0.02 * now))
     # A loss that lies flat far below its start has converged, which is no fault.
     if not (is_flat and 0 < start / 3 < now < 1.5 * start):
         return None
     step = int(train["step"][quarter])
     passes = record.tables["summary/valid"]
     valid = passes["loss"][passes["step"] > step]
-    if len(valid) > 1 and valid[-1] < 0.98 * valid[0]:
+    if len(valid) > 1 and valid[-1] < 0.98 * min(valid[0], start):
         return None
     return Finding(
         "plateau",
         "The loss is on a plateau" if now < 0.95 * start else "The model is not learning",
-        f"The loss began at {number(start)}. It averaged {number(then)} over the {quarter:,} "
+        f"The loss began at {number(start)}. It was about {number(then)} over the {quarter:,} "
         f"steps from step {step}, and {number(now)} over the last {quarter:,}.",
         "Try a learning rate ten times higher or lower, or a larger model, and check that the "
         "inputs say something about the targets. If this loss is good enough, train for less time.",

@@ -9,10 +9,15 @@ from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import Record, columns_of
 
 # Less than this is not worth anyone's attention, whatever share of the run it is.
-_NOTABLE_SECONDS = 2.0
+_NOTABLE_WAIT_SECONDS, _NOTABLE_CHORE_SECONDS = 1.0, 5.0
 _STALL_SECONDS, _STALL_FACTOR = 0.5, 20
 _WARM_UP_STEPS = 3
 _NOTABLE_MIB = 50
+_MEMORIES = {
+    "process_heap_mib": "The process's memory",
+    "workers_heap_mib": "The loader workers' memory",
+    "gpu_memory_mib": "GPU memory",
+}
 
 
 def slow_data(record: Record) -> Finding | None:
@@ -20,7 +25,7 @@ def slow_data(record: Record) -> Finding | None:
     waits, batches = train["t_data"], train["t_batch"]
     # The longest wait is left out: alone, it is a start-up or a stall.
     waiting, total = waits.sum() - waits.max(), batches.sum() - waits.max()
-    if not waiting > max(_NOTABLE_SECONDS, total / 2):
+    if not waiting > max(_NOTABLE_WAIT_SECONDS, total / 2):
         return None
     return Finding(
         "slow_data",
@@ -47,7 +52,7 @@ def slow_validation(record: Record) -> Finding | None:
 
 def slow_saving(record: Record) -> Finding | None:
     count = sum(event["kind"] == "checkpoint" for event in record.events)
-    share = _large_share(record, "save", 0.25)
+    share = _large_share(record, "save", 0.3)
     if share is None or count < 3:
         return None
     return Finding(
@@ -93,17 +98,18 @@ def stalls(record: Record) -> Finding | None:
 
 
 def growing_memory(record: Record) -> Finding | None:
-    samples = _latest_attempt(record)
-    samples = samples[len(samples) // 4 :]  # Caches and allocators fill up first.
-    if len(samples) < 6:
-        return None
-    for column, name in (("process_memory_mib", "Memory"), ("gpu_memory_mib", "GPU memory")):
-        if column not in columns_of(samples):
+    attempt = _latest_attempt(record)
+    for column, name in _MEMORIES.items():
+        if column not in columns_of(attempt):
+            continue
+        samples = attempt[attempt[column] > 0]  # Workers end before the last sample.
+        samples = samples[len(samples) // 4 :]  # Caches and allocators fill up first.
+        if len(samples) < 6:
             continue
         # A leak lifts the floor all the way along; a single rise, or a passing peak, does not.
         floors = np.array([part.min() for part in np.array_split(samples[column], 4)])
         growth = floors[-1] - floors[0]
-        if growth > max(_NOTABLE_MIB, floors[0] / 10) and np.diff(floors).min() > growth / 10:
+        if growth > max(_NOTABLE_MIB, floors[0] / 20) and np.diff(floors).min() > growth / 10:
             first, last = samples[0], samples[-1]
             return Finding(
                 "growing_memory",
@@ -120,7 +126,7 @@ def growing_memory(record: Record) -> Finding | None:
 def _large_share(record: Record, activity: str, least: float) -> str | None:
     spent = time_spent(record)
     seconds, total = spent[activity], sum(spent.values())
-    if seconds <= max(_NOTABLE_SECONDS, least * total):
+    if seconds <= max(_NOTABLE_CHORE_SECONDS, least * total):
         return None
     return f"{duration(seconds)} of the run's {duration(total)} ({seconds / total:.0%})"
 

@@ -7,7 +7,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from pipetrain.analysis import wording
-from pipetrain.analysis.options import differing, option_text, options
+from pipetrain.analysis.options import option_text, options, telling
 from pipetrain.analysis.overview import metric_names, overviews
 from pipetrain.analysis.report import charts
 from pipetrain.analysis.report.images import saved_images
@@ -45,7 +45,7 @@ def render(runs: Sequence[Run]) -> str:
     return template.render(
         runs=details,
         metrics=metric_names(summaries),
-        options=differing([options(run) for run in runs]),
+        options=telling([options(run) for run in runs]),
         sections=sections,
         columns_left_out=left_out,
         most_events=_MOST_EVENTS,

@@ -94,7 +94,10 @@ def _curve_chart(records: Mapping[str, Record], name: str, axis: curves.Axis, po
     layout = {
         "height": 420 if name == "loss" else 300,
         "xaxis": {"title": {"text": curves.AXIS_TITLES[axis]}},
-        "yaxis": {"type": "log" if curves.suits_log_scale(name, drawn) else "linear"},
+        "yaxis": {
+            "type": "log" if curves.suits_log_scale(name, drawn) else "linear",
+            "rangemode": "tozero" if axis == "time" else "normal",
+        },
         "shapes": marks,
     }
     return {"title": name, "wide": name == "loss", "data": traces, "layout": layout}
