@@ -15,7 +15,16 @@ if TYPE_CHECKING:
     import torch
 
     from pipetrain.api.data import Data
-    from pipetrain.api.protocols import Loss, Metric, Reporter, Saver, Schedule, Step, Transform
+    from pipetrain.api.protocols import (
+        Factories,
+        Loss,
+        Metric,
+        Reporter,
+        Saver,
+        Schedule,
+        Step,
+        Transform,
+    )
 
 hookspec = pluggy.HookspecMarker("pipetrain")
 hookimpl = pluggy.HookimplMarker("pipetrain")
@@ -35,60 +44,80 @@ STAGES = (
 
 
 @hookspec
-def pipetrain_data() -> Mapping[str, Callable[..., Data | Mapping[str, Any]]]:
-    """Factories of `{"train": dataset, "valid": ..., "test": ...}`, or of a `Data`."""
+def pipetrain_data() -> Factories[Data | Mapping[str, Any]]:
+    """Factories of `{"train": dataset, "valid": ..., "test": ...}`, or of a `Data`.
+
+    A dataset's items are `(input, target)`, and the host batches them. These factories come first,
+    so they cannot take `DataInfo`.
+    """
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_transforms() -> Mapping[str, Callable[..., Transform | Callable[[Any], Any]]]:
-    """Factories of what `[loader]` takes for `augment`, `collate` and `adapter`."""
+def pipetrain_transforms() -> Factories[Transform | Callable[[Any], Any]]:
+    """Factories of what `[loader]` takes for `augment`, `collate` and `adapter`.
+
+    An augmentation has `transform_batch(batch, generator)`, which gives a `Batch`, or else is a
+    callable for one sample's input.
+    """
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_models() -> Mapping[str, Callable[..., torch.nn.Module]]:
+def pipetrain_models() -> Factories[torch.nn.Module]:
     """Factories of modules, built on the CPU. `DataInfo` gives the shapes and classes."""
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_losses() -> Mapping[str, Callable[..., Loss]]:
+def pipetrain_losses() -> Factories[Loss]:
     """Factories of callables `(output, target)` that give a mean over samples."""
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_optimizers() -> Mapping[str, Callable[..., torch.optim.Optimizer]]:
+def pipetrain_optimizers() -> Factories[torch.optim.Optimizer]:
     """Factories of optimizers. The first parameter gets the parameters, or their groups."""
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_schedules() -> Mapping[str, Callable[..., Schedule]]:
-    """Factories of schedules or torch schedulers. A first parameter `optimizer` gets one."""
+def pipetrain_schedules() -> Factories[Schedule]:
+    """Factories of schedules or torch schedulers. A first parameter `optimizer` gets one.
+
+    A schedule alters rates, weights or the run's end through any of `ScheduleMethods`.
+    """
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_steps() -> Mapping[str, Callable[..., Step]]:
-    """Factories of callables `(batch, update)` that say what one batch does."""
+def pipetrain_steps() -> Factories[Step]:
+    """Factories of callables `(batch, update)` that say what one batch does.
+
+    A step hands `update` an objective, once or more, and returns the output for the metrics.
+    """
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_metrics() -> Mapping[str, Callable[..., Metric]]:
+def pipetrain_metrics() -> Factories[Metric]:
     """Factories of callables `(output, target)`, or of torchmetrics' metrics."""
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_reporters() -> Mapping[str, Callable[..., Reporter]]:
-    """Factories of objects with `report(split, rows)`, which get every row once."""
+def pipetrain_reporters() -> Factories[Reporter]:
+    """Factories of objects with `report(split, rows)`, which get every row once.
+
+    A reporter only observes, through `RunView`. If it fails, it is switched off.
+    """
     raise NotImplementedError
 
 
 @hookspec
-def pipetrain_savers() -> Mapping[str, Callable[..., Saver]]:
-    """Factories of objects with `save(snapshot, rows, summaries)`."""
+def pipetrain_savers() -> Factories[Saver]:
+    """Factories of objects with `save(snapshot, rows, summaries)`.
+
+    A saver is called at its interval, after each pass and at the end, and may write the snapshot.
+    """
     raise NotImplementedError

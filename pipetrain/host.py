@@ -1,7 +1,8 @@
 """Finds plugins through entry points, and imports each only when its namespace is asked for."""
 
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
@@ -81,9 +82,20 @@ def _load(entry: metadata.EntryPoint) -> Plugin:
     try:
         factories = factories_of(entry.load(), entry.name)
     except (Exception, SystemExit) as error:
-        problem = f"{type(error).__name__}: {error}"
+        problem = f"{type(error).__name__}: {error}{_place(error, entry.module)}"
         return Plugin(entry.name, *_distribution(entry), problem=problem)
     return Plugin(entry.name, *_distribution(entry), factories)
+
+
+def _place(error: BaseException, module: str) -> str:
+    """The last line of the plugin's own code that the error passed through."""
+    package = module.partition(".")[0]
+    places = [
+        f" (at {frame.f_code.co_filename}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] == package
+    ]
+    return places[-1] if places else ""
 
 
 def factories_of(module: object, namespace: str) -> dict[str, dict[str, Factory]]:
@@ -102,10 +114,25 @@ def factories_of(module: object, namespace: str) -> dict[str, dict[str, Factory]
     prefix = "" if namespace == CORE else f"{namespace}."
     found: dict[str, dict[str, Factory]] = {stage: {} for stage in hookspecs.STAGES}
     for stage, hook in zip(hookspecs.STAGES, _HOOKS, strict=True):
-        for offered in getattr(manager.hook, hook)():
+        # Called one by one, since pluggy would pass over a hook that forgot its `return`.
+        for implementation in getattr(manager.hook, hook).get_hookimpls():
+            offered = implementation.function()
             if not isinstance(offered, Mapping) or not all(
                 isinstance(name, str) and callable(factory) for name, factory in offered.items()
             ):
                 raise TypeError(f"{hook} must return {{name: factory}}, not {offered!r:.80}")
             found[stage] |= {prefix + name: factory for name, factory in offered.items()}
     return found
+
+
+def unmet(origins: Iterable[str]) -> Iterator[str]:
+    """How what is installed differs from the `Plugin.origin`s that a run recorded."""
+    for origin in dict.fromkeys(origins):
+        distribution, _, version = origin.rpartition(" ")
+        try:
+            installed = metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            yield f"The run was made with {origin}, which is not installed."
+        else:
+            if installed != version:
+                yield f"The run was made with {origin}, and {installed} is installed."

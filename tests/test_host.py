@@ -42,8 +42,10 @@ def test_an_installed_plugin_is_inert_until_named(install, tmp_path):
         (SOUND_PLUGIN.replace("_models", "_model"), 'did you mean "pipetrain_models"?'),
         (SOUND_PLUGIN.replace("@pipetrain.hookimpl", ""), "lacks the decorator"),
         (SOUND_PLUGIN.replace('{"wide": wide}', "[wide]"), "must return {name: factory}"),
+        (SOUND_PLUGIN.replace("return {", "{"), "must return {name: factory}, not None"),
+        ("\nimport json\n\njson.loads('')", "acme_nets.py:3)"),
     ],
-    ids=["import", "misspelt hook", "undecorated hook", "return type"],
+    ids=["import", "misspelt hook", "undecorated hook", "return type", "no return", "place"],
 )
 def test_a_broken_plugin_is_named_with_its_distribution(install, source, cause):
     install("acme-nets", "acme", source)

@@ -1,4 +1,4 @@
-"""What each stage's component looks like. None is a base class: any object of this shape will do.
+"""What each stage's component looks like. No base class is needed: the shape is enough.
 
 A component with `state_dict` and `load_state_dict` is saved and restored.
 """
@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from pipetrain.api.data import Batch
+from pipetrain.api.span import Span
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,6 +24,10 @@ else:
 Summary: TypeAlias = Mapping[str, float]
 """The exact values over one epoch or evaluation, with its `step`, `epoch` and `size`."""
 
+_Built = TypeVar("_Built")
+Factories: TypeAlias = Mapping[str, Callable[..., _Built]]
+"""What a hook returns. With `Factories[Reporter]`, a type checker tests what each one builds."""
+
 
 class Loss(Protocol):
     """Gives a mean over samples.
@@ -34,15 +39,31 @@ class Loss(Protocol):
     def __call__(self, output: Any, target: Any, /) -> torch.Tensor: ...
 
 
-class Metric(Protocol):
-    """Gives a mean over the batch's samples; `higher_is_better` gives its direction.
-
-    Two other shapes are accepted. `tally(output, target)` gives a sum and a count for each sample,
-    and is called on many batches at once. torchmetrics' `update`, `compute` and `reset` give one
-    value, or an array, for each pass.
-    """
-
+class _BatchMetric(Protocol):
     def __call__(self, output: Any, target: Any, /) -> torch.Tensor | float: ...
+
+
+class _Tally(Protocol):
+    def tally(self, output: Any, target: Any, /) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+class _PassMetric(Protocol):
+    def update(self, output: Any, target: Any, /) -> object: ...
+    def compute(self) -> Any: ...
+    def reset(self) -> object: ...
+
+
+if TYPE_CHECKING:
+    Metric: TypeAlias = _BatchMetric | _Tally | _PassMetric
+else:
+
+    class Metric(Protocol):
+        """A callable that gives a mean over the batch; `higher_is_better` gives its direction.
+
+        Two other shapes are accepted. `tally(output, target)` gives a sum and a count for each
+        sample, and is called on many batches at once. torchmetrics' `update`, `compute` and
+        `reset` give one value, or an array, for each pass.
+        """
 
 
 class Transform(Protocol):
@@ -85,29 +106,90 @@ class Step(Protocol):
     def __call__(self, batch: Batch, update: Update, /) -> Any: ...
 
 
-class Schedule(Protocol):
-    """Alters training. It has one or more of these methods, or is a torch scheduler.
+class _BeforeStep(Protocol):
+    def before_step(self) -> None: ...
 
-    - `before_step()` and `after_step()`
-    - `summary(split, summary)`, after each epoch and each validation
-    - `rate(lr)`: the rate for the coming step, given what it would otherwise be
-    - `evaluation_weights()`: `{model name: state dict}` to evaluate and export in place of the
-      trained weights
 
-    `after_step` and `summary` end the run by returning the reason as a string.
-    """
+class _AfterStep(Protocol):
+    def after_step(self) -> str | None:
+        """A string ends the run, and is the reason."""
+
+
+class _AfterPass(Protocol):
+    def summary(self, split: str, summary: Summary, /) -> str | None:
+        """After each epoch and each validation. A string ends the run, and is the reason."""
+
+
+class _Rate(Protocol):
+    def rate(self, lr: float, /) -> float:
+        """The rate for the coming step, given what it would otherwise be."""
+
+
+class _EvaluationWeights(Protocol):
+    def evaluation_weights(self) -> Mapping[str, Mapping[str, torch.Tensor]]:
+        """`{model name: state dict}` to evaluate and export in place of the trained weights."""
+
+
+if TYPE_CHECKING:
+    Schedule: TypeAlias = (
+        _BeforeStep
+        | _AfterStep
+        | _AfterPass
+        | _Rate
+        | _EvaluationWeights
+        | torch.optim.lr_scheduler.LRScheduler
+    )
+else:
+
+    class Schedule(Protocol):
+        """Alters training. It has one or more of `ScheduleMethods`, or is a torch scheduler."""
 
 
 class Reporter(Protocol):
-    """Observes. `every`, a Span, is its interval (by default one second).
+    """Observes. Rows that wait are also handed over before a summary or a checkpoint.
 
-    Rows that wait are also handed over before a summary or a checkpoint. Optional methods:
-    `start(step)`, where anything written for later steps should be discarded;
-    `summary(split, summary)`; `pause()`, before the terminal is used for a question; and
-    `end(status)`.
+    `ReporterMethods` lists what else it may have.
     """
 
     def report(self, split: str, rows: Rows, /) -> None: ...
+
+
+# A protocol cannot say "if there is such a method, it must look like this". A base class can, so
+# these two are there for those who want that checked. At run time they are empty.
+
+
+class ScheduleMethods:
+    """An optional base class, with which a type checker tests every method of a schedule."""
+
+    if TYPE_CHECKING:
+
+        def before_step(self) -> None: ...
+        def after_step(self) -> str | None: ...
+        def summary(self, split: str, summary: Summary, /) -> str | None: ...
+        def rate(self, lr: float, /) -> float: ...
+        def evaluation_weights(self) -> Mapping[str, Mapping[str, torch.Tensor]]: ...
+        def state_dict(self) -> Mapping[str, Any]: ...
+        def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class ReporterMethods:
+    """An optional base class, with which a type checker tests a reporter's optional methods."""
+
+    if TYPE_CHECKING:
+        every: Span
+        """Its interval, by default one second."""
+
+        def start(self, step: int, /) -> None:
+            """Anything written for later steps should be discarded."""
+
+        def summary(self, split: str, summary: Summary, /) -> None: ...
+
+        def pause(self) -> None:
+            """The terminal is about to be used for a question."""
+
+        def end(self, status: str, /) -> None: ...
+        def state_dict(self) -> Mapping[str, Any]: ...
+        def load_state_dict(self, state: Any, /) -> None: ...
 
 
 class Snapshot(Protocol):

@@ -7,8 +7,11 @@ from typing import Annotated
 import typer
 
 from pipetrain.api.errors import InputError
+from pipetrain.cli.plugins import SCHEMA_FILE, schema_text
 
 STARTER = """\
+#:schema ./pipeline.schema.json
+
 # Train it:              pipetrain run pipeline.toml
 # Change a value once:   pipetrain run pipeline.toml --set optimizer.lr=1e-3
 # See what `use` takes:  pipetrain plugins
@@ -41,12 +44,14 @@ use = "one_cycle"       # peaks at the optimizer's lr
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
 ) -> None:
-    """Write a pipeline.toml that trains offline as it is."""
+    """Write a pipeline.toml that trains offline as it is, and its schema for editors."""
     path = folder / "pipeline.toml"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
             file.write(STARTER)
+        if not (folder / SCHEMA_FILE).exists():
+            (folder / SCHEMA_FILE).write_text(schema_text(), encoding="utf-8")
     except FileExistsError as error:
         raise InputError(f"{error.filename}: already exists; name another folder") from None
     except OSError as error:

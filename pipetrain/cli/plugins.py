@@ -1,7 +1,8 @@
-"""`pipetrain plugins`."""
+"""`pipetrain plugins` and `pipetrain schema`."""
 
 from __future__ import annotations
 
+import json
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -14,7 +15,11 @@ import typer
 from pipetrain.cli.output import JsonFlag, emit
 
 if TYPE_CHECKING:
+    from pipetrain.host import Plugin
     from pipetrain.pipeline.catalogue import Catalogue, ComponentEntry, OptionEntry
+
+
+SCHEMA_FILE = "pipeline.schema.json"
 
 
 def plugins(
@@ -31,6 +36,24 @@ def plugins(
     with redirect_stdout(sys.stderr):
         found = catalogue(name)
     emit(asdict(found), as_json, _as_text(found, in_detail=name is not None))
+
+
+def schema() -> None:
+    """Print a JSON Schema of the installed components, for editors."""
+    typer.echo(schema_text(), nl=False)
+
+
+def schema_text(*not_yet_installed: Plugin) -> str:
+    from pipetrain.host import Host
+    from pipetrain.pipeline.schema import pipeline_schema
+
+    host = Host()
+    with redirect_stdout(sys.stderr):
+        installed = [host.plugin(namespace) for namespace in host.namespaces]
+    for plugin in installed:
+        if plugin.problem:
+            typer.echo(f"Left out of the schema: {plugin.complaint}", err=True)
+    return json.dumps(pipeline_schema([*installed, *not_yet_installed]), indent=1) + "\n"
 
 
 def _as_text(found: Catalogue, in_detail: bool) -> str:

@@ -56,7 +56,7 @@ def _component(value: Any) -> Any:
     raise PydanticCustomError("component", "a component")
 
 
-_Slot = Annotated[Any, PlainValidator(_component)]
+Slot = Annotated[Any, PlainValidator(_component)]
 
 
 class Validator:
@@ -68,7 +68,7 @@ class Validator:
     def validate(self, node: Node, annotation: Any) -> Any:
         """The typed value, with nested components still to be put in. Raises ValidationError."""
         if id(annotation) not in self._adapters:
-            self._adapters[id(annotation)] = annotation, TypeAdapter(_checkable(annotation))
+            self._adapters[id(annotation)] = annotation, TypeAdapter(checkable(annotation))
         _, adapter = self._adapters[id(annotation)]
         # Over JSON, strict mode takes an array for a tuple and text for a path, but not true for 1.
         text = json.dumps(_as_json(node), default=lambda moment: moment.isoformat())
@@ -85,26 +85,38 @@ def _as_json(node: Node) -> Any:
     return node.value
 
 
-def _checkable(annotation: Any) -> Any:
-    """The annotation, with a slot for a component wherever it wants what TOML cannot hold."""
+def checkable(annotation: Any, stand_ins: Mapping[Any, Any] | None = None) -> Any:
+    """The annotation, with `Slot` wherever it wants what TOML cannot hold but a component can.
+
+    `stand_ins` take the place of `Slot` or of other classes.
+    """
+    stand_ins = stand_ins or {}
+    inner = functools.partial(checkable, stand_ins=stand_ins)
     origin, parts = get_origin(annotation), get_args(annotation)
     if isinstance(annotation, Placeholder):
         return Any
     if annotation is ... or origin is Literal:
         return annotation
     if origin is Annotated:
-        return Annotated[_checkable(parts[0]), *parts[1:]]
+        return Annotated[inner(parts[0]), *parts[1:]]
     if origin in (Union, UnionType):
-        return functools.reduce(operator.or_, map(_checkable, parts))
+        return functools.reduce(operator.or_, map(inner, parts))
     if container := _CONTAINERS.get(origin or annotation):
-        return container[*map(_checkable, parts)] if parts else container
-    if (origin or annotation) in (collections.abc.Callable, type) or stage_of_class(annotation):
-        return _Slot
+        return container[*map(inner, parts)] if parts else container
+    if _takes_a_component(annotation):
+        return stand_ins.get(Slot, Slot)
+    return stand_ins.get(annotation, annotation) if isinstance(annotation, type) else annotation
+
+
+def _takes_a_component(annotation: Any) -> bool:
+    kind = get_origin(annotation) or annotation
+    if kind in (collections.abc.Callable, type) or stage_of_class(annotation):
+        return True
     try:
         TypeAdapter(annotation).rebuild()
     except (PydanticUserError, SchemaError, NameError):
-        return _Slot
-    return annotation
+        return True
+    return False
 
 
 def explain(error: ValidationError, node: Node) -> Iterator[tuple[Node, str]]:

@@ -30,6 +30,6 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
         yield path, repr(sorted(map(repr, value)))
     elif isinstance(value, Tensor) and not is_lazy(value):
         flat = value.detach().to_dense().cpu().reshape(-1).contiguous()
-        yield path, f"{value.shape} {value.dtype} {zlib.crc32(flat.view(torch.uint8).numpy())}"
+        yield path, f"{value.shape} {value.dtype} {zlib.crc32(flat.view(torch.uint8).numpy().data)}"
     else:
         yield path, repr(value)

@@ -1,0 +1,19 @@
+import math
+
+from pydantic import PositiveInt
+from torch import nn
+
+import pipetrain
+
+
+# pipetrain fills in `data`, because of its annotation. `width` is an option of the TOML table.
+def wide(data: pipetrain.DataInfo, *, width: PositiveInt = 512) -> nn.Module:
+    """One wide hidden layer over the flattened input."""
+    if data.input_shape is None:
+        raise pipetrain.InputError("it needs data whose input is one tensor")
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(math.prod(data.input_shape), width),
+        nn.ReLU(),
+        nn.Linear(width, data.output_size),
+    )
