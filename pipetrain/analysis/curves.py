@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipetrain.analysis.losses import broken_row
-from pipetrain.analysis.overview import is_loss
+from pipetrain.analysis.overview import is_loss, is_rate
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import Record, columns_of
 
@@ -67,7 +67,7 @@ def curves(
         x, y = _positions(record, rows, axis), rows[column]
         if not (finite := np.isfinite(y)).all():
             x, y = x[finite], y[finite]
-        is_noisy = tables[0] == "train" and column.partition("_")[0] != "lr"
+        is_noisy = tables[0] == "train" and not is_rate(column)
         width = len(y) // 50 if window is None else min(window, len(y))
         if len(y):
             smooth = smoothed(x, y, width) if is_noisy and width > 1 else None

@@ -107,6 +107,10 @@ def is_metric(column: str) -> bool:
     return not column.startswith(("t_", "lr_"))
 
 
+def is_rate(column: str) -> bool:
+    return column == "lr" or column.startswith("lr_")
+
+
 def is_loss(column: str) -> bool:
     return column == "loss" or column.startswith("loss_")
 

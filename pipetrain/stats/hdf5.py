@@ -93,6 +93,11 @@ class _DeferredErrors:
         if self._error is not None:
             raise self._error
 
+    def readinto(self, buffer: memoryview) -> Any:
+        # HDF5 expects zeros for what cannot be read, and would follow leftover bytes as addresses.
+        buffer[:] = bytes(len(buffer))
+        return self._call(self._file.readinto, buffer)  # type: ignore[attr-defined]
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(self._call, getattr(self._file, name))
 

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tomli
 
@@ -41,12 +41,20 @@ def path_of(run: Run) -> Path:
     return run.folder if run._file.name == STATS_FILE else run._file
 
 
+class LastBatch(NamedTuple):
+    input: Any
+    target: Any
+    output: Any
+
+
 class Run:
     """A record as it stood when `open_run` read it. It keeps no file open."""
 
     def __init__(self, file: Path, record: Record) -> None:
         self._file = file
         self._record = record
+        self.last_batch: LastBatch | None = None
+        """Of training, on the CPU, if this came from a call that trained."""
 
     @property
     def folder(self) -> Path:

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 import pytest
 
+from pipetrain.stats import hdf5
 from pipetrain.stats import writer as writer_module
 from pipetrain.stats.files import atomic
 from pipetrain.stats.reader import has_record, read_record
@@ -143,6 +144,12 @@ def test_a_full_disk_at_any_point_is_an_error_and_loses_nothing(tmp_path_factory
             checked.add(state)
             check_and_resume(script.folder, script.safe_steps)
     assert point > 50
+
+
+def test_hdf5_reads_zeros_where_a_write_was_lost():
+    buffer = bytearray(b"leftovers")
+    hdf5._DeferredErrors(io.BytesIO(b"ab")).readinto(memoryview(buffer))
+    assert buffer == b"ab" + bytes(7)
 
 
 def test_a_run_that_cannot_be_published_is_seen_to_have_failed(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipetrain.analysis import curves
 from pipetrain.analysis.curves import Curve, Values
-from pipetrain.analysis.overview import Overview, is_metric
+from pipetrain.analysis.overview import Overview, is_metric, is_rate
 from pipetrain.analysis.timing import ACTIVITIES
 from pipetrain.stats.record import Record, columns_of
 
@@ -25,7 +25,7 @@ _MOST_MARKERS = 60
 def curve_charts(records: Mapping[str, Record]) -> tuple[dict[str, list[Chart]], list[str]]:
     """Charts by section, and the names of the columns for which there was no room."""
     trained = _columns(records, "train", "summary/train", "summary/valid", "summary/test")
-    learning = [name for name in trained if is_metric(name) or name.partition("_")[0] == "lr"]
+    learning = [name for name in trained if is_metric(name) or is_rate(name)]
     timings = [name for name in trained if name.startswith("t_")]
     sections = {
         "Learning": learning[:_MOST_COLUMNS],
@@ -96,7 +96,7 @@ def _curve_chart(records: Mapping[str, Record], name: str, axis: curves.Axis, po
         "xaxis": {"title": {"text": curves.AXIS_TITLES[axis]}},
         "yaxis": {
             "type": "log" if curves.suits_log_scale(name, drawn) else "linear",
-            "rangemode": "tozero" if axis == "time" else "normal",
+            "rangemode": "normal" if axis == "step" and not is_rate(name) else "tozero",
         },
         "shapes": marks,
     }
