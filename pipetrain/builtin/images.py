@@ -1,16 +1,15 @@
-"""Reads images into uint8 tensors, and normalises batches of them."""
+"""Normalises batches of images, and reads new ones for `predict`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 
 from pipetrain import Batch, InputError
+from pipetrain.builtin import memory
+from pipetrain.builtin.image_files import SUFFIXES, images_under, printable, read_image
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _READ_AT_ONCE = 64
 # More than CIFAR holds, and plenty to estimate two numbers for each channel of a larger set.
 _MOST_VALUES_FITTED = 2**28
@@ -19,7 +18,8 @@ _MOST_VALUES_FITTED = 2**28
 class ImagePreprocess:
     """Scales images of `shape` to 0..1, then normalises each channel.
 
-    A `mean` or `std` that is not stated is fitted on the training split.
+    A `mean` or `std` that is not stated is a pretrained model's, or else fitted on the training
+    split.
     """
 
     _moments: torch.Tensor
@@ -30,25 +30,44 @@ class ImagePreprocess:
         mean: Sequence[float] = (),
         std: Sequence[float] = (),
     ) -> None:
-        self.load_state_dict({"shape": shape, "mean": mean, "std": std})
+        self.shape = tuple(shape)
+        self.restored = False
+        """Whether it comes from a checkpoint, as the models' weights then do too."""
+        self._stated = list(mean), list(std)
+        self._adopted: tuple[list[float], list[float]] | None = None
+        self._use(mean, std)
 
     def fit(self, batches: Iterable[Batch]) -> None:
+        self.restored = False
         if self.mean and self.std:
             return
         mean, std = _channel_statistics(batches, channels=self.shape[0])
-        self.load_state_dict(
-            {"shape": self.shape, "mean": self.mean or mean, "std": self.std or std}
-        )
+        self._use(self.mean or mean, self.std or std)
+
+    def adopt(self, mean: list[float], std: list[float]) -> None:
+        """Normalise as a pretrained model expects, unless the pipeline states otherwise."""
+        if self.restored or all(self._stated):
+            return
+        if self._adopted not in (None, (mean, std)):
+            raise InputError(
+                "the pretrained models expect different normalisations; "
+                "choose one with `mean` and `std` under [data]"
+            )
+        self._adopted = mean, std
+        self._use(self._stated[0] or mean, self._stated[1] or std)
 
     def __call__(self, batch: Batch) -> Batch:
         images = batch.input
         if self._moments.device != images.device:
             self._moments = self._moments.to(images.device)
         mean, std = self._moments
-        scaled = images.to(torch.float32, copy=True)
-        if images.dtype == torch.uint8:
-            scaled.div_(255)
-        return Batch(scaled.sub_(mean).div_(std), batch.target, batch.size)
+        result = memory.empty(images.shape, torch.float32, images.device)
+        for scaled, stored in memory.pieces(result, images):
+            scaled.copy_(stored.contiguous())
+            if images.dtype == torch.uint8:
+                scaled.div_(255)
+            scaled.sub_(mean).div_(std)
+        return Batch(result, batch.target, batch.size)
 
     def read(self, path: Path) -> Iterator[tuple[list[str], torch.Tensor]]:
         """One image, or all those under a folder, named by their paths from it."""
@@ -56,15 +75,18 @@ class ImagePreprocess:
         folder = path if path.is_dir() else path.parent
         for start in range(0, len(files), _READ_AT_ONCE):
             some = files[start : start + _READ_AT_ONCE]
-            names = [file.relative_to(folder).as_posix() for file in some]
+            names = [printable(file.relative_to(folder).as_posix()) for file in some]
             yield names, torch.stack([read_image(file, self.shape) for file in some])
 
     def state_dict(self) -> dict[str, Any]:
         return {"shape": list(self.shape), "mean": self.mean, "std": self.std}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.shape = tuple(state["shape"])
-        self.mean, self.std = list(state["mean"]), list(state["std"])
+        self.shape, self.restored = tuple(state["shape"]), True
+        self._use(state["mean"], state["std"])
+
+    def _use(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.mean, self.std = list(mean), list(std)
         moments = [self.mean, self.std] if self.mean and self.std else [[0.0], [1.0]]
         self._moments = torch.tensor(moments, dtype=torch.float32)[:, :, None, None]
 
@@ -89,38 +111,7 @@ def _image_files(path: Path) -> list[Path]:
         raise InputError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in _SUFFIXES
-        and file.is_file()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
+    files = list(images_under(path, skipped=[]))
     if not files:
-        raise InputError(f"{path} holds no images ({', '.join(sorted(_SUFFIXES))})")
+        raise InputError(f"{path} holds no images ({', '.join(SUFFIXES)})")
     return files
-
-
-def read_image(path: Path, shape: Sequence[int]) -> torch.Tensor:
-    try:
-        with Image.open(path) as image:
-            return fit_image(image, shape)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} cannot be read as an image: {error}") from error
-
-
-def fit_image(image: Image.Image, shape: Sequence[int]) -> torch.Tensor:
-    """Upright, scaled to cover `shape` (channels, height, width) and cropped about its centre."""
-    channels, height, width = shape
-    image = _opaque_8_bit(ImageOps.exif_transpose(image)).convert("L" if channels == 1 else "RGB")
-    image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(image)).view(height, width, channels).permute(2, 0, 1)
-
-
-def _opaque_8_bit(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit levels at 255 instead of scaling them.
-        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image

@@ -5,15 +5,16 @@ from typing import Any
 
 import pipetrain
 from pipetrain.builtin.vision import transforms
-from pipetrain.builtin.vision.data import dataset
-from pipetrain.builtin.vision.models import model
+from pipetrain.builtin.vision.data import dataset, folder
+from pipetrain.builtin.vision.models import model, timm
+from pipetrain.builtin.vision.reporters import grid
 
 Factories = dict[str, Callable[..., Any]]
 
 
 @pipetrain.hookimpl
 def pipetrain_data() -> Factories:
-    return {"dataset": dataset}
+    return {"dataset": dataset, "folder": folder}
 
 
 @pipetrain.hookimpl
@@ -22,9 +23,18 @@ def pipetrain_transforms() -> Factories:
         "random_crop": transforms.random_crop,
         "flip": transforms.flip,
         "cutout": transforms.cutout,
+        "resized_crop": transforms.resized_crop,
+        "color_jitter": transforms.color_jitter,
+        "mixup": transforms.mixup,
+        "cutmix": transforms.cutmix,
     }
 
 
 @pipetrain.hookimpl
 def pipetrain_models() -> Factories:
-    return {"model": model}
+    return {"model": model, "timm": timm}
+
+
+@pipetrain.hookimpl
+def pipetrain_reporters() -> Factories:
+    return {"grid": grid}

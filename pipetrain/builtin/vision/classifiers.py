@@ -2,40 +2,102 @@
 
 import difflib
 import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torchvision
 from torch import Tensor, nn
+from torchvision.models.vision_transformer import interpolate_embeddings
 
-from pipetrain import InputError
+from pipetrain import DataInfo, InputError
+from pipetrain.builtin.shapes import image_shape
+from pipetrain.builtin.vision import pretrained
 
 Layer = TypeVar("Layer", bound=nn.Module)
+_WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 
 
 def build(
-    name: str, image_shape: tuple[int, int, int], output_shape: tuple[int, ...], small_images: bool
+    name: str, input_shape: tuple[int, int, int], output_shape: tuple[int, ...], small_images: bool
 ) -> nn.Module:
     name = _known(name)
-    channels, height, width = image_shape
+    channels, height, width = input_shape
     if small_images and name.startswith(("vit", "maxvit")):
         raise InputError(f"{name} has no stem for small images", option="small_images")
-    try:
+    with blaming_size(name, input_shape):
         model: nn.Module = torchvision.models.get_model(
             name, num_classes=math.prod(output_shape), **_arguments(name, height, width)
         )
         _fit_stem(model, channels, small_images)
-        with torch.no_grad():
-            model.eval()(torch.zeros(1, *image_shape))
+    return fitted(model, name, input_shape, output_shape)
+
+
+@contextmanager
+def blaming_size(name: str, input_shape: tuple[int, int, int]) -> Iterator[None]:
+    _, height, width = input_shape
+    try:
+        yield
     except (AssertionError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{name} cannot take the data's {height}x{width} images: {error}", option="name"
         ) from error
+
+
+def fitted(
+    model: nn.Module, name: str, input_shape: tuple[int, int, int], output_shape: tuple[int, ...]
+) -> nn.Module:
+    """Tried on one image, and made to take bytes and to give the target's shape."""
+    with blaming_size(name, input_shape), torch.no_grad():
+        model.eval()(torch.zeros(1, *input_shape))
     model.register_forward_pre_hook(_scale_bytes)
     if len(output_shape) != 1:
         model.register_forward_hook(partial(_reshape, output_shape))
     return model.train()
+
+
+def pretrain(
+    model: nn.Module, name: str, data: DataInfo, version: bool | str, file: Path | None
+) -> None:
+    name = name.lower()
+    published = _published(name, version)
+    if name in _WITH_AUXILIARY_HEADS:
+        # torchvision's pretrained forms convert their input to this scale themselves.
+        pretrained.normalise(model, data, [0.5] * 3, [0.5] * 3)
+    else:
+        pretrained.normalise(model, data, published.transforms().mean, published.transforms().std)
+    if pretrained.comes_from_checkpoint(data):
+        return
+    if file is None:
+        with pretrained.downloading(published.url):
+            state = published.get_state_dict(check_hash=True, weights_only=True)
+    else:
+        state = pretrained.read(file)
+    state = {
+        # DenseNet's published files write "norm.1" for "norm1".
+        re.sub(r"(denselayer\d+\.\w+)\.([12])\.", r"\1\2.", key): value
+        for key, value in state.items()
+        if not key.startswith(("aux1.", "aux2.", "AuxLogits."))
+    }
+    if name.startswith("vit") and "encoder.pos_embedding" in state:
+        state = interpolate_embeddings(image_shape(data)[1], model.patch_size, state)
+    head = _layers(model, nn.Conv2d if name.startswith("squeezenet") else nn.Linear)[-1][0]
+    pretrained.load(model, state, [head], file or published.url)
+
+
+def _published(name: str, version: bool | str) -> Any:
+    versions = torchvision.models.get_model_weights(name).__members__
+    wanted = version.upper() if isinstance(version, str) else "DEFAULT"
+    if wanted not in versions:
+        raise InputError(
+            f'{name} has no weights "{version}"; choose from true, {", ".join(versions)}',
+            option="pretrained",
+        )
+    return versions[wanted]
 
 
 def _known(name: str) -> str:
@@ -49,7 +111,7 @@ def _known(name: str) -> str:
 
 
 def _arguments(name: str, height: int, width: int) -> dict[str, Any]:
-    if name in ("googlenet", "inception_v3"):
+    if name in _WITH_AUXILIARY_HEADS:
         return {"aux_logits": False, "init_weights": True}
     if name.startswith("vit"):
         return {"image_size": height}

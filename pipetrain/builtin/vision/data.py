@@ -1,12 +1,15 @@
-"""torchvision's classification sets as a data factory."""
+"""The data factories: torchvision's classification sets, and folders of images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from pipetrain import Data, InputError
 from pipetrain.builtin.options import Finite, ImageSize, Positive, height_and_width
 from pipetrain.builtin.vision.catalogue import Name
+
+_Moment = float | list[float] | None
 
 
 def dataset(
@@ -27,10 +30,7 @@ def dataset(
     """
     if variant is not None and name != "EMNIST":
         raise InputError(f"{name} has no variants; EMNIST alone does", option="variant")
-    if not normalize:
-        if mean is not None or std is not None:
-            raise InputError("`mean` and `std` need normalize = true", option="normalize")
-        mean, std = 0.0, 1.0
+    mean, std = _stated(normalize, mean, std)
 
     from pipetrain.builtin.images import ImagePreprocess
     from pipetrain.builtin.vision.sets import load
@@ -44,9 +44,43 @@ def dataset(
     return Data(**splits, task="classification", classes=classes, preprocess=preprocess)
 
 
-def _for_each_channel(
-    value: float | list[float] | None, channels: int, option: str
-) -> Sequence[float]:
+def folder(
+    *,
+    root: Path,
+    size: ImageSize = 224,
+    grayscale: bool = False,
+    skip_damaged: bool = False,
+    cache: Path | None = None,
+    normalize: bool = True,
+    mean: Finite | list[Finite] | None = None,
+    std: Positive | list[Positive] | None = None,
+) -> Data:
+    """A folder of images for each class, with or without train, valid and test folders above them.
+
+    Each image is decoded once, at `size`, into `cache` (by default the user's cache folder).
+    `mean` and `std` are by default a pretrained model's own, or else the training split's.
+    """
+    mean, std = _stated(normalize, mean, std)
+
+    from pipetrain.builtin.images import ImagePreprocess
+    from pipetrain.builtin.vision.folders import load
+
+    shape = (1 if grayscale else 3, *height_and_width(size))
+    preprocess = ImagePreprocess(
+        shape, _for_each_channel(mean, shape[0], "mean"), _for_each_channel(std, shape[0], "std")
+    )
+    return replace(load(root, shape, cache, skip_damaged), preprocess=preprocess)
+
+
+def _stated(normalize: bool, mean: _Moment, std: _Moment) -> tuple[_Moment, _Moment]:
+    if normalize:
+        return mean, std
+    if mean is not None or std is not None:
+        raise InputError("`mean` and `std` need normalize = true", option="normalize")
+    return 0.0, 1.0
+
+
+def _for_each_channel(value: _Moment, channels: int, option: str) -> Sequence[float]:
     if value is None:
         return ()
     if not isinstance(value, list):

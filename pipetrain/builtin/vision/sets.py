@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, TensorDataset
 from torchvision.transforms.v2 import functional
 
 from pipetrain import InputError
-from pipetrain.builtin.images import fit_image
+from pipetrain.builtin.image_files import fit_image
 from pipetrain.builtin.vision.catalogue import CATALOGUE, Name
 
 _USUAL_PHOTO_SIZE = (224, 224)
