@@ -69,6 +69,8 @@ class DataInfo:
     classes: Sequence[str] = ()
     class_counts: Sequence[int] = ()
     """Training samples of each class."""
+    may_ignore_targets: bool = False
+    """False if it is known that no class target is negative, the usual mark of one to leave out."""
     sizes: Mapping[str, int | None] = field(default_factory=dict)
     """Samples in each split; None for a stream."""
     preprocess: Preprocess | None = None

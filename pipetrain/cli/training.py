@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pipetrain.cli.output import JsonFlag, SetOption, emit
+from pipetrain.cli.processes import NprocOption, launch
 
 if TYPE_CHECKING:
     from pipetrain.stats.run import Run
@@ -29,6 +30,7 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Try every stage on a few samples, and keep nothing.")
     ] = False,
+    nproc: NprocOption = 1,
     as_json: JsonFlag = False,
 ) -> None:
     """Check a pipeline, then train it."""
@@ -46,6 +48,10 @@ def run(
             raise rehearsal.error
         return
 
+    if nproc > 1:
+        arguments = [pipeline, *(["--out", out] if out else []), *(["--resume"] if resume else [])]
+        launch(nproc, ["run", *arguments, *_flags(overrides, as_json)])
+
     from pipetrain.training.launch import train_plan
 
     with only_result_on_stdout(as_json):
@@ -53,12 +59,20 @@ def run(
     _emit_run(result, as_json)
 
 
-def resume(folder: RunArgument, overrides: SetOption = None, as_json: JsonFlag = False) -> None:
+def resume(
+    folder: RunArgument,
+    overrides: SetOption = None,
+    nproc: NprocOption = 1,
+    as_json: JsonFlag = False,
+) -> None:
     """Go on with a run, from its latest sound checkpoint."""
-    from pipetrain.training import launch
+    if nproc > 1:
+        launch(nproc, ["resume", folder, *_flags(overrides, as_json)])
+
+    from pipetrain.training.launch import resume_folder
 
     with only_result_on_stdout(as_json):
-        result = launch.resume(folder, overrides=overrides)
+        result = resume_folder(folder, overrides)
     _emit_run(result, as_json)
 
 
@@ -95,7 +109,17 @@ def last_summary(run: "Run", split: str) -> dict[str, Any]:
     return {name: rows[name][-1] for name in columns_of(rows) if len(rows)}
 
 
-def _emit_run(run: "Run", as_json: bool) -> None:
+def _flags(overrides: list[str] | None, as_json: bool) -> list[str]:
+    return [f"--set={each}" for each in overrides or ()] + (["--json"] if as_json else [])
+
+
+def _emit_run(folder: Path, as_json: bool) -> None:
+    from pipetrain.stats.run import open_run
+    from pipetrain.training.world import World
+
+    if not World.join().leads:
+        return
+    run = open_run(folder)
     summaries = {split: last_summary(run, split) for split in ("train", "valid", "test")}
     result = {"folder": run.folder, "status": run.status, "steps": summaries["train"].get("step")}
     here = Path.cwd()

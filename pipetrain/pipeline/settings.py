@@ -25,6 +25,7 @@ class RunSettings:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool = False
     clip_norm: Annotated[float, Field(gt=0)] | None = None
+    sync_batch_norm: bool = False
     weights: Path | None = None
     """A run's folder or a checkpoint to take the first weights from."""
 
@@ -48,6 +49,7 @@ class LoaderSettings:
     batch_size: Count = 128
     micro_batch_size: Count | None = None
     shuffle: bool = True
+    balance: bool = False
     drop_last: bool = False
     workers: Annotated[int, Field(ge=0, le=256)] | Literal["auto"] = "auto"
     input: Position | list[Position] | None = None

@@ -1,6 +1,6 @@
 """Builds a plan's components, in an order that makes the run a function of its seed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +21,25 @@ from pipetrain.training.optimizers import parameter_groups
 from pipetrain.training.recorder import Recorder
 from pipetrain.training.samples import Picker
 from pipetrain.training.schedules import METHODS, Schedules, TorchSchedule
+from pipetrain.training.shared_update import SharedUpdater
+from pipetrain.training.streams import StreamFeed
 from pipetrain.training.update import Updater
 from pipetrain.training.view import Facts, View
+from pipetrain.training.world import ALONE, World
 
 
 class Assembly:
     """Each `build_*` needs those above it. Using a trained model takes only some of them."""
 
     data: Prepared
-    feeds: dict[str, Feed]
+    feeds: dict[str, Feed | StreamFeed]
     recorders: dict[str, Recorder]
     schedules: Schedules
     updater: Updater
 
-    def __init__(self, plan: Plan, folder: Path, log: Log) -> None:
+    def __init__(self, plan: Plan, folder: Path, log: Log, world: World = ALONE) -> None:
         self.plan = plan
-        self.facts = Facts(plan, folder, choose_device(plan), log)
+        self.facts = Facts(plan, folder, choose_device(plan, world), log, world)
         self.view = View(self.facts)
         self.builder = Builder(self.facts, self.named)
         self.metrics: list[str] = []
@@ -45,13 +48,14 @@ class Assembly:
         self._named: dict[tuple[str, str], Any] = {}
 
     def build_for_training(self) -> None:
-        self.build_data()
+        if self.facts.data is None:
+            self.build_data()
         self.build_recorders()
         self.build_models()
         self.build_updater()
         self.build_schedules()
 
-    def build_data(self) -> None:
+    def build_data(self, known_classes: Sequence[str] | None = None) -> None:
         plan, loader, build = self.plan, self.plan.loader, self.builder.build
         randomness.seed_globals(plan.run.seed, self.facts.device)
         built = build(plan.data)
@@ -62,13 +66,18 @@ class Assembly:
         with self.builder.blaming(plan.data):
             data = as_data(built)
             picker = Picker(loader.input, loader.target, collate or data.collate, adapter)
-            self.data = prepare(data, picker, plan.split, self.facts.device)
+            self.data = prepare(data, picker, plan.split, self.facts.device, known_classes)
         if plan.trial_samples is not None:
             self.data = self.data.sampled(plan.trial_samples)
         self.facts.data = self.data.info
         augment = [self._transform(each) for each in loader.augment]
         with self.builder.blaming(plan.data):
-            self.feeds = self.data.feeds(loader, augment, plan.run.seed)
+            self.feeds = {
+                split: self.data.feed(
+                    split, plan, self.facts.world, augment if split == "train" else None
+                )
+                for split in self.data.splits
+            }
         self.facts.epoch_samples = self.feeds["train"].epoch_samples
 
     def _transform(self, component: Any) -> Any:
@@ -91,7 +100,8 @@ class Assembly:
                 split,
                 list(self.plan.sections["losses"]),
                 list(self.plan.sections["optimizers"]),
-                Metrics(metrics, optional, log),
+                Metrics(metrics, optional, log, self.facts.world),
+                self.facts.world,
             )
         self.builder.directions = {
             name: getattr(metric, "higher_is_better", None) for name, metric in metrics.items()
@@ -118,14 +128,7 @@ class Assembly:
         self.builder.require(plan.step, callable(step), "a callable (batch, update)")
         for model in facts.models.values() if plan.run.compile else ():
             model.compile()  # In place, which keeps the state dict's keys.
-        self.updater = Updater(
-            step,
-            facts.losses,
-            facts.optimizers,
-            plan.run,
-            plan.loader.micro_batch_size,
-            facts.device,
-        )
+        self.updater = (Updater if facts.world.size == 1 else SharedUpdater)(step, facts)
 
     def build_schedules(self) -> None:
         self.schedules = Schedules(self.section("schedules"), self._drives, self.facts.optimizers)
@@ -185,6 +188,11 @@ class Assembly:
         first = [self.named("optimizers", drives[0])] if component.bound else []
         built = self.builder.build(component, *first)
         if any(hasattr(built, method) for method in METHODS):
+            heeded = {"every": False, "optimizer": component.bound or hasattr(built, "rate")}
+            for key in component.settings:
+                if not heeded[key]:
+                    place = self.plan.locate(f"{component.key}.{key}")
+                    raise InputError(f'{place}: "{component.use}" makes no use of it; remove it')
             return built
         wanted = f"a torch scheduler or an object with one of {', '.join(METHODS)}"
         self.builder.require(component, hasattr(built, "step"), wanted)
@@ -206,7 +214,10 @@ class Assembly:
             for component, built in self.builder.built.items()
             if not component.key.startswith(("models.", "optimizers.", "metrics."))
         }
-        found |= {f"data:{name}": each.dataset for name, each in self.data.splits.items()}
+        for name, feed in self.feeds.items():
+            if found.get("data") is feed.samples.dataset:
+                del found["data"]
+            found[f"data:{name}"] = feed if isinstance(feed, StreamFeed) else feed.samples.dataset
         found |= {f"records:{name}": recorder for name, recorder in self.recorders.items()}
         found |= {"data:preprocess": self.view.data.preprocess, "run:scaler": self.updater.scaler}
         return {

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.api.errors import InputError, RunFailed
@@ -16,11 +17,12 @@ from pipetrain.training import starting, state
 from pipetrain.training.assembly import Assembly
 from pipetrain.training.blame import name_culprit
 from pipetrain.training.log import Log
-from pipetrain.training.loop import Loop
-from pipetrain.training.records import Records
+from pipetrain.training.loop import Loop, NonFinite
+from pipetrain.training.records import NoWriter, Records
 from pipetrain.training.reporters import Reporters
 from pipetrain.training.savers import Savers
 from pipetrain.training.stops import Interrupted, Stops
+from pipetrain.training.world import ALONE, Bystander, World
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -30,15 +32,24 @@ class Attempt:
 
     loop: Loop
 
-    def __init__(self, plan: Plan, folder: Path, log: Log, record: Record | None = None) -> None:
-        self.run = run = Assembly(plan, folder, log)
-        self.stops = Stops()
+    def __init__(
+        self, plan: Plan, folder: Path, log: Log, record: Record | None = None, world: World = ALONE
+    ) -> None:
+        if not world.leads:
+            plan = replace(plan, sections={**plan.sections, "reporters": {}, "savers": {}})
+        self.stops = Stops(interactive=world.size == 1)
         self._pipeline = dump(plan.resolved)
-        with self.explaining():
+        with world.together():
+            self.run = run = Assembly(plan, folder, log, world)
+        # One process on each machine goes first, and the others find its downloads and caches.
+        for goes_first in (True, False):
+            with world.together(), self.explaining():
+                if goes_first == (world.local_rank == 0):
+                    run.build_data(record.attributes["data"].get("classes") if record else None)
+        with world.together(), self.explaining():
             run.build_for_training()
             run.section("reporters")
             run.section("savers")
-            run.updater.always_total = "loss_total" in run.builder.monitored
             # State that cannot be saved is refused now, and not at the first checkpoint.
             state.capture(run, state.ambient(run))
             self._start = (
@@ -46,16 +57,19 @@ class Attempt:
                 if record is None
                 else starting.from_record(run, record, self._pipeline)
             )
+        run.updater.always_total = world.gather("loss_total" in run.builder.monitored)[0]
 
     def train(self) -> None:
         """Raises Interrupted after a stop, or whatever made the run fail."""
         with self.explaining(), self.stops.listening():
             self._open()
             try:
-                self._begin()
+                if self.run.facts.world.leads:
+                    self._begin()
                 self.loop.train()
             except Interrupted as stop:
                 self._close("interrupted", "stop", signal=stop.number)
+                self._wait_for_leader()
                 raise
             except KeyboardInterrupt:
                 self._close("interrupted", "stop", reason="a second Ctrl-C; nothing was saved")
@@ -65,23 +79,37 @@ class Attempt:
                 self.run.facts.log.note("error", "error", exc_info=error)
                 with suppress(OSError):
                     self._close("failed", "failed", error=f"{type(error).__name__}: {error}")
+                if isinstance(error, NonFinite):  # Every process has seen it.
+                    self._wait_for_leader()
+                    if not self.run.facts.world.leads:
+                        raise Bystander(1) from None
                 raise
             self._close("finished")
+            self._wait_for_leader()
+
+    def _wait_for_leader(self) -> None:
+        """The launcher ends the job once a process exits, so none may before the record is shut."""
+        self.run.facts.world.gather(None)
 
     def _open(self) -> None:
+        run, start, device = self.run, self._start, self.run.facts.device
+        start.record.attributes["pipeline"] = self._pipeline
+        records = Records(self._start_writing() if run.facts.world.leads else NoWriter(), run.facts)
+        reporters = Reporters(run, records)
+        system = SystemSampler(device.index if device.type == "cuda" else None)
+        savers = Savers(run, records, reporters, start)
+        self.loop = Loop(run, records, reporters, savers, self.stops, system)
+
+    def _start_writing(self) -> Writer:
         run, start = self.run, self._start
-        folder, attributes, device = run.facts.folder, start.record.attributes, run.facts.device
+        folder, attributes = run.facts.folder, start.record.attributes
         code = files.copy_code(run.plan, folder)
         for name, old in attributes.get("code", {}).items():
             if code.get(name, old) != old:
                 run.facts.log.say(f"{name} has been edited since the last attempt.")
                 start.events.append(("change", {"key": name, "old": old, "new": code[name]}))
-        attributes |= {"pipeline": self._pipeline, "code": code}
-        records = Records(Writer(folder, start.record), run.facts)
-        reporters = Reporters(run, records)
-        system = SystemSampler(device.index if device.type == "cuda" else None)
-        savers = Savers(run, records, reporters, start)
-        self.loop = Loop(run, records, reporters, savers, self.stops, system)
+        attributes["code"] = code
+        return Writer(folder, start.record)
 
     def _begin(self) -> None:
         run, loop, start = self.run, self.loop, self._start
@@ -101,7 +129,8 @@ class Attempt:
         loop, progress = self.loop, self.run.facts.progress
         try:
             loop.system.stop()
-            for recorder in self.run.recorders.values():
+            # A flush would wait for the other processes, which may be gone.
+            for recorder in self.run.recorders.values() if self.run.facts.world.size == 1 else ():
                 # Whatever stopped the run is the error to report, so keep what rows there are.
                 with suppress(Exception):
                     loop.flush(recorder)
@@ -129,5 +158,10 @@ class Attempt:
         except (InputError, RunFailed):
             raise
         except Exception as error:
+            if self.run.facts.world.has_lost_touch(error):
+                raise RunFailed(
+                    f"Process {self.run.facts.world.rank} has lost touch with another, which has "
+                    "failed or was killed. The run can be resumed."
+                ) from error
             name_culprit(self.run, error)
             raise

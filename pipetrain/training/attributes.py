@@ -41,7 +41,7 @@ def _leaves(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple
         yield path, repr(value)
     elif isinstance(value, Tensor):
         head = value.detach().flatten()[:_MOST_VALUES].cpu().contiguous().view(torch.uint8)
-        yield path, hashlib.sha256(head.numpy()).hexdigest()
+        yield path, hashlib.sha256(head.numpy().data).hexdigest()
     elif isinstance(value, np.ndarray):
         yield path, hashlib.sha256(value.flat[:_MOST_VALUES].tobytes()).hexdigest()
     elif isinstance(value, torch.Generator):

@@ -15,7 +15,13 @@ from pipetrain.training.schedules import TorchSchedule
 
 _FREE = (
     *("run.length", "run.validate_every", "run.device", "run.compile", "run.precision"),
-    *("run.clip_norm", "loader.workers", "loader.micro_batch_size", "loader.augment*"),
+    *(
+        "run.clip_norm",
+        "run.sync_batch_norm",
+        "loader.workers",
+        "loader.micro_batch_size",
+        "loader.augment*",
+    ),
     *("reporters.*", "savers.*", "schedules.*", "step.weights*"),
 )
 _FIXED_IN_OPTIMIZER = ("use", "params", "match", "fused", "foreach", "capturable", "amsgrad")

@@ -1,5 +1,6 @@
 """From what a data factory returned to feeds, and to the DataInfo that other components see."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,15 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from pipetrain.api.data import Data, DataInfo, Task
 from pipetrain.api.errors import InputError, suggest
+from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings, SplitSettings
 from pipetrain.training import workers
 from pipetrain.training.feed import Feed, Finisher, is_whole_batch
 from pipetrain.training.fingerprint import fingerprint
-from pipetrain.training.samples import Picker, Samples, spread
+from pipetrain.training.samples import Picker, Samples
 from pipetrain.training.split import carve
+from pipetrain.training.streams import Stream, StreamFeed, is_stream
+from pipetrain.training.world import World
+
+Split = Samples | Stream
 
 SPLITS = ("train", "valid", "test")
 _MOST_CLASSES = 10_000_000
@@ -50,7 +57,7 @@ class OnDemand(Sequence[Any]):
 
 @dataclass(frozen=True)
 class Prepared:
-    splits: Mapping[str, Samples]
+    splits: Mapping[str, Split]
     finish: Finisher
     info: DataInfo
     fingerprint: str
@@ -58,31 +65,45 @@ class Prepared:
 
     def sampled(self, most: int) -> "Prepared":
         """For a trial: a few samples from all over each split."""
-        few = {name: each.select(spread(len(each), most)) for name, each in self.splits.items()}
-        return replace(self, splits=few)
-
-    def feeds(self, loader: LoaderSettings, augment: Sequence[Any], seed: int) -> dict[str, Feed]:
-        feeds = {
-            name: Feed(name, samples, self.finish, loader.batch_size, seed)
-            for name, samples in self.splits.items()
-        }
-        feeds["train"] = replace(
-            feeds["train"],
-            repeat=True,
-            shuffle=loader.shuffle,
-            drop_last=loader.drop_last,
-            augment=augment,
+        return replace(
+            self, splits={name: each.sampled(most) for name, each in self.splits.items()}
         )
-        if not feeds["train"].epoch_batches:
+
+    def feed(
+        self, split: str, plan: Plan, world: World, augment: Sequence[Any] | None = None
+    ) -> Feed | StreamFeed:
+        """For training if `augment` is given, even empty, and otherwise one plain pass."""
+        samples, loader = self.splits[split], plan.loader
+        training = augment is not None
+        if training and loader.balance and (isinstance(samples, Stream) or not self._has_labels):
             raise InputError(
-                f"it leaves no batch: there are {len(self.splits['train'])} training samples, "
-                f"and batch_size is {loader.batch_size}",
+                "it needs a dataset of known length with one class for each sample",
+                option="loader.balance",
+            )
+        if training and loader.drop_last and (samples.size or math.inf) < loader.batch_size:
+            raise InputError(
+                f"it leaves no batch: there are {samples.size} training samples, and batch_size is "
+                f"{loader.batch_size}",
                 option="loader.drop_last",
             )
-        return {
-            name: replace(feed, workers=_worker_count(feed, loader.workers))
-            for name, feed in feeds.items()
+        shared: dict[str, Any] = {
+            "finish": self.finish,
+            "batch_size": loader.batch_size,
+            "seed": plan.run.seed,
+            "repeat": training,
+            "drop_last": training and loader.drop_last,
+            "augment": augment or (),
+            "workers": _worker_count(samples, loader, augment or ()),
+            "world": world,
         }
+        if isinstance(samples, Stream):
+            return StreamFeed(split, samples, **shared)
+        shuffle, balance = training and loader.shuffle, training and loader.balance
+        return Feed(split, samples, shuffle=shuffle, balance=balance, **shared)
+
+    @property
+    def _has_labels(self) -> bool:
+        return self.finish.class_targets and self.info.target_shape in ((), (1,))
 
 
 def as_data(built: Any) -> Data:
@@ -99,21 +120,29 @@ def as_data(built: Any) -> Data:
     return Data(**built)
 
 
-def prepare(data: Data, picker: Picker, settings: SplitSettings, device: torch.device) -> Prepared:
+def prepare(
+    data: Data,
+    picker: Picker,
+    settings: SplitSettings,
+    device: torch.device,
+    known_classes: Sequence[str] | None = None,
+) -> Prepared:
+    """`known_classes`, from an earlier attempt, saves reading the data through to count them."""
     given = {
-        name: _samples(name, getattr(data, name), picker, data.sample_names.get(name))
+        name: _split(name, getattr(data, name), picker, data.sample_names.get(name))
         for name in SPLITS
         if getattr(data, name) is not None
     }
-    stored = given["train"].peek(given["train"].rows[:1])
+    stored = given["train"].first()
     task = "regression" if picker.target_is_input else _task(stored.target, data.task)
     labelled = task == "classification" and _is_integer(stored.target)
     notes = list(data.notes)
-    splits = carve(given, settings, labelled and stored.target.numel() == 1, notes.append)
+    splits = _carved(given, settings, labelled and stored.target.numel() == 1, notes)
     train = splits["train"]
 
     if data.preprocess is not None and hasattr(data.preprocess, "fit"):
-        data.preprocess.fit(train.scan())
+        # Shuffled, so that a fit that stops early has not seen only the first classes.
+        data.preprocess.fit((train.shuffled() if isinstance(train, Samples) else train).scan())
     finish = Finisher(device, data.preprocess, picker.target_is_input, labelled)
     example = finish(stored)
 
@@ -125,6 +154,7 @@ def prepare(data: Data, picker: Picker, settings: SplitSettings, device: torch.d
             if data.classes is None
             else data.classes
         )
+        stated = known_classes if stated is None else stated
         if stated is not None:
             classes = [str(name) for name in stated]
         elif labelled:
@@ -140,7 +170,8 @@ def prepare(data: Data, picker: Picker, settings: SplitSettings, device: torch.d
         task=task,
         classes=classes,
         class_counts=counts,
-        sizes={name: len(samples) for name, samples in splits.items()},
+        may_ignore_targets=labelled and not all(map(_known_non_negative, splits.values())),
+        sizes={name: samples.size for name, samples in splits.items()},
         preprocess=data.preprocess,
     )
     return Prepared(splits, finish, info, fingerprint(splits), notes)
@@ -155,22 +186,40 @@ def describe(info: DataInfo) -> dict[str, Any]:
     }
 
 
-def _samples(name: str, dataset: Any, picker: Picker, names: Sequence[str] | None) -> Samples:
-    indexable = hasattr(dataset, "__getitem__") or hasattr(dataset, "get_batch")
-    if not (indexable and hasattr(dataset, "__len__")):
+def _split(name: str, dataset: Any, picker: Picker, names: Sequence[str] | None) -> Split:
+    usable = is_stream(dataset) or hasattr(dataset, "__len__")
+    if not usable or isinstance(dataset, DataLoader | str | set):
         raise InputError(
-            f"its {name} split is a {type(dataset).__name__}; it must be a dataset, with "
-            "__len__ and __getitem__, and the host does the batching"
+            f"its {name} split is a {type(dataset).__name__}; give a dataset or an iterable of "
+            "samples, for the host does the batching"
         )
-    if not len(dataset):
+    split = Stream(dataset, picker) if is_stream(dataset) else Samples.of(dataset, picker, names)
+    if not (split.head(1) if isinstance(split, Stream) else split.size):
         raise InputError(f"its {name} split has no samples")
-    return Samples.of(dataset, picker, names)
+    if isinstance(split, Stream) and split.is_one_shot and name == "valid":
+        raise InputError("its valid split is a generator, which can be read only once")
+    return split
+
+
+def _carved(
+    given: dict[str, Split], settings: SplitSettings, labelled: bool, notes: list[str]
+) -> dict[str, Split]:
+    indexed = {name: each for name, each in given.items() if isinstance(each, Samples)}
+    if len(indexed) == len(given):
+        return dict(carve(indexed, settings, labelled, notes.append))
+    if any((settings.train, settings.valid, settings.test, settings.subset)):
+        raise InputError("a stream cannot be divided; let the data give each split", option="split")
+    return given
 
 
 def _task(target: Any, stated: Task | None) -> Task | None:
     if target is None:
         return None
     return stated or ("classification" if _is_integer(target) else "regression")
+
+
+def _known_non_negative(split: Split) -> bool:
+    return split.stated_targets is not None and not (split.stated_targets < 0).any()
 
 
 def _is_integer(target: Any) -> bool:
@@ -185,7 +234,7 @@ def _dtype(value: Any) -> str | None:
     return str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
 
 
-def _numbered_classes(splits: Mapping[str, Samples]) -> list[str]:
+def _numbered_classes(splits: Mapping[str, Split]) -> list[str]:
     largest = max(int(samples.labels.max()) for samples in splits.values())
     if largest >= _MOST_CLASSES:
         raise InputError(
@@ -199,13 +248,23 @@ def _class_counts(labels: Tensor, classes: int) -> list[int]:
     return torch.bincount(labels[(labels >= 0) & (labels < classes)], minlength=classes).tolist()
 
 
-def _worker_count(feed: Feed, asked: int | str) -> int:
-    dataset = feed.samples.dataset
+def _worker_count(samples: Split, loader: LoaderSettings, augment: Sequence[Any]) -> int:
+    dataset = samples.dataset
     if hasattr(dataset, "state_dict"):
         # A worker would change its own copy of the state, out of a checkpoint's reach.
         return 0
-    if isinstance(asked, int):
+    asked = workers.default_count() if loader.workers == "auto" else loader.workers
+    if isinstance(samples, Stream):
+        if getattr(dataset, "shards_by_worker", False):
+            return asked
+        return 0 if samples.is_one_shot or loader.workers == "auto" else min(asked, 1)
+    if loader.workers != "auto":
         return asked
-    ready = feed.samples.tensors is not None or isinstance(dataset, list | tuple | Tensor)
-    quick = (ready or hasattr(dataset, "get_batch")) and all(map(is_whole_batch, feed.augment))
-    return 0 if quick else min(workers.default_count(), feed.epoch_batches - 1)
+    in_memory = samples.is_whole_batch or isinstance(dataset, list | tuple | Tensor)
+    if (
+        in_memory
+        and all(map(is_whole_batch, augment))
+        and not getattr(dataset, "prefers_workers", False)
+    ):
+        return 0
+    return min(asked, (len(samples) - 1) // loader.batch_size)

@@ -99,9 +99,9 @@ def _train(attempt: Attempt, result: Rehearsal) -> None:
         result.stages[stage] = "unused" if not used else "pass" if worked else "not reached"
     if failure is not None:
         result.fail(_stage_of(failure), failure)
-    for key, error in attempt.loop.reporters.failures.items():
-        error.add_note(f"Raised in {key}")
-        result.fail("report", error)
+    for key, raised in attempt.loop.reporters.failures.items():
+        raised.add_note(f"Raised in {key}")
+        result.fail("report", raised)
     if run.view.output is not None:
         result.batch["output"] = shapes(run.view.output)
     if mismatch := class_mismatch(run, run.view.output):

@@ -1,7 +1,6 @@
 """Scores a checkpoint on one split, into a record of its own."""
 
 import itertools
-from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.api.errors import InputError, choices
@@ -44,8 +43,7 @@ def evaluate(trained: Trained, split: str | None, out: Path | None) -> tuple[str
             trained.restore(key, component)
     for name in ("step", "whole_epochs", "batch", "epochs", "samples"):
         setattr(progress, name, trained.saved["progress"][name])
-    plain = {"repeat": False, "shuffle": False, "drop_last": False, "augment": ()}
-    run.feeds[split] = replace(run.feeds[split], **plain)  # type: ignore[arg-type]
+    run.feeds[split] = run.data.feed(split, run.plan, run.facts.world)
     run.recorders[split].training = False
 
     folder = out or _unused(run.facts.folder / "evaluations", f"{split}-{trained.path.stem}")

@@ -129,7 +129,7 @@ def _traced(module: nn.Module, example: Any) -> torch.export.ExportedProgram:
         {0: free} if each.is_floating_point() else dict.fromkeys(range(each.ndim), free)
         for each in tensors
     )
-    plain = copy.deepcopy(module).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    plain = copy.deepcopy(module).to(memory_format=torch.contiguous_format)
     return torch.export.export(
         _Positional(plain, example).eval(), tensors, dynamic_shapes=(dynamic,)
     )

@@ -7,7 +7,7 @@ feed has no state: it can start anywhere, and workers change nothing.
 import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,6 +20,9 @@ from pipetrain.api import columns
 from pipetrain.api.data import Batch, Preprocess
 from pipetrain.training import nested, randomness, workers
 from pipetrain.training.samples import Samples
+from pipetrain.training.world import ALONE, World, cut_batch
+
+Published = list[tuple[str, float, columns.Kind]]
 
 # Small batches are gathered and preprocessed together, in blocks that still fit the CPU's cache.
 _BLOCK_VALUES = 2**17
@@ -70,6 +73,8 @@ class Feed:
     drop_last: bool = False
     augment: Sequence[Any] = ()
     workers: int = 0
+    world: World = ALONE
+    balance: bool = False
 
     @cached_property
     def epoch_samples(self) -> int:
@@ -83,8 +88,10 @@ class Feed:
     def rows(self, epoch: int) -> Tensor:
         """The dataset's indices in the order of one epoch, counted from 0."""
         rows = self.samples.rows
-        if self.shuffle:
-            generator = randomness.generator(self.seed, "order", epoch)
+        generator = randomness.generator(self.seed, "order", epoch)
+        if self.balance:
+            rows = rows[_balanced(self.samples.labels, generator)]
+        elif self.shuffle:
             rows = rows[torch.randperm(len(rows), generator=generator)]
         return rows[: self.epoch_samples]
 
@@ -98,7 +105,7 @@ class Feed:
                 yield each, number % self.epoch_batches == 0
 
     def first_batch(self) -> Batch:
-        with closing(replace(self, workers=0).batches()) as batches:
+        with closing(replace(self, workers=0, world=ALONE).batches()) as batches:
             return next(batches)[0]
 
     @cached_property
@@ -123,15 +130,15 @@ class Feed:
                 rows = order[number * size : (number + span) * size]
                 block = picker.pick([tensor.index_select(0, rows) for tensor in tensors], len(rows))
                 block = self.finish(self._augmented(block, epoch, number))
-                if span == 1:
-                    yield block
-                else:
-                    yield from _in_batches(block, size)[max(first - number, 0) :]
+                batches = (
+                    [block] if span == 1 else _in_batches(block, size)[max(first - number, 0) :]
+                )
+                yield from batches if self.world.size == 1 else map(self.world.share, batches)
 
     def _block_batches(self) -> int:
         if self.augment or self.samples.picker.adapter is not None:
             return 1
-        probe = self.finish(self.samples.peek(self.samples.rows[:1]))
+        probe = self.finish(self.samples.first())
         if not isinstance(probe.input, Tensor) or not isinstance(probe.target, Tensor):
             return 1
         values = (probe.input.numel() + probe.target.numel()) * self.batch_size
@@ -149,30 +156,70 @@ class Feed:
         else:
             results = (self._read(job) for job in jobs)
         with closing(results):
-            for batch, published in results:
-                for name, value, kind in published:
-                    columns.forward(name, value, kind)
-                yield self.finish(batch)
+            for batch, published, whole in results:
+                forward(published)
+                ready = self.finish(batch)
+                yield ready if self.world.size == 1 else self.world.as_share(ready, whole)
 
-    def _read(self, job: _Job) -> tuple[Batch, list[tuple[str, float, columns.Kind]]]:
+    def _read(self, job: _Job) -> tuple[Batch, Published, int]:
         """Runs in a worker, if there are any, so what it publishes travels with the batch."""
-        published: list[tuple[str, float, columns.Kind]] = []
+        rows, whole = torch.tensor(job.rows), len(job.rows)
         first = randomness.derive(self.seed, "read", self.split, job.epoch, job.batch)
-        with (
-            randomness.fenced(),
-            columns.collecting(
-                lambda name, value, kind: published.append((name, float(value), kind))
-            ),
-        ):
-            batch = self.samples.read(torch.tensor(job.rows), range(first, first + len(job.rows)))
-            return self._augmented(batch, job.epoch, job.batch), published
+        seeds = range(first, first + whole)
+        own = self.world.part(whole) or range(whole)
+        mine = slice(own.start, own.stop)
+        with randomness.fenced(), publishing() as published:
+            if self.augment and self.samples.is_whole_batch:
+                batch = self.samples.read(rows, seeds)
+            else:
+                batch = self.samples.read(rows[mine], seeds[mine])
+            if self.augment:
+                # A draw belongs to a place in the whole batch, however many processes share it.
+                batch = self._augmented(_filled_out(batch, own, whole), job.epoch, job.batch)
+                batch = batch if len(own) == whole else cut_batch(batch, own.start, own.stop)
+            return batch, published, whole
 
     def _augmented(self, batch: Batch, epoch: int, number: int) -> Batch:
         if not self.augment:
             return batch
-        return augmented(
-            batch, self.augment, randomness.derive(self.seed, "augment", epoch, number)
-        )
+        seed = randomness.derive(self.seed, "augment", epoch, number)
+        return augmented(batch, self.augment, seed)
+
+
+def _filled_out(batch: Batch, own: range, whole: int) -> Batch:
+    """A process's own samples in their places, and copies of them in the others."""
+    if batch.size == whole:
+        return batch
+    places = (torch.arange(whole) - own.start) % batch.size
+    inputs, targets, _ = nested.map_tensors(lambda tensor: tensor[places], batch)
+    return Batch(inputs, targets, whole)
+
+
+def _balanced(labels: Tensor, generator: torch.Generator) -> Tensor:
+    """As many samples as there are, the same number of each class, repeating few where it must."""
+    _, sizes = labels.unique(return_counts=True)
+    members = labels.argsort(stable=True).split(sizes.tolist())
+    each = math.ceil(len(labels) / len(members))
+    drawn = torch.stack(
+        [
+            ones[torch.randperm(len(ones), generator=generator)][torch.arange(each) % len(ones)]
+            for ones in members
+        ]
+    )
+    kept = drawn[torch.randperm(len(members), generator=generator)].T.flatten()[: len(labels)]
+    return kept[torch.randperm(len(kept), generator=generator)]
+
+
+@contextmanager
+def publishing() -> Iterator[Published]:
+    published: Published = []
+    with columns.collecting(lambda name, value, kind: published.append((name, float(value), kind))):
+        yield published
+
+
+def forward(published: Published) -> None:
+    for name, value, kind in published:
+        columns.forward(name, value, kind)
 
 
 def is_whole_batch(transform: Any) -> bool:

@@ -7,17 +7,21 @@ import torch
 
 from pipetrain.training import nested
 from pipetrain.training.samples import Samples, spread
+from pipetrain.training.streams import Stream
 
 _PROBED_SAMPLES = 32
 
 
-def fingerprint(splits: Mapping[str, Samples]) -> str:
+def fingerprint(splits: Mapping[str, Samples | Stream]) -> str:
     """Covers all of tensors in memory. Of other data: its size, labels, names and a few samples."""
     digest = hashlib.sha256()
     hashed: set[int] = set()
     for name, samples in splits.items():
-        tensors = [samples.rows]
         stated = getattr(samples.dataset, "fingerprint", None)
+        if isinstance(samples, Stream):
+            digest.update(f"{name} {stated}".encode())
+            continue
+        tensors = [samples.rows]
         if stated is not None:
             digest.update(str(stated).encode())
         elif samples.tensors is None:

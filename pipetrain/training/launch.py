@@ -3,28 +3,33 @@
 import os
 import signal
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span
-from pipetrain.pipeline.load import dump, load_plan
+from pipetrain.host import unmet
+from pipetrain.pipeline.load import PipelineError, dump, load_plan
 from pipetrain.pipeline.plan import Plan
 from pipetrain.stats.reader import has_record, read_record
 from pipetrain.stats.record import Record
-from pipetrain.stats.run import Run, open_run
+from pipetrain.stats.run import LastBatch, Run, open_run
 from pipetrain.training import folder as files
+from pipetrain.training import nested
 from pipetrain.training.attempt import Attempt
 from pipetrain.training.changes import Change, changes_between, refuse_fixed
 from pipetrain.training.log import Log
 from pipetrain.training.stops import Interrupted
+from pipetrain.training.world import World
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
 
 # The latest run's live objects, so that a notebook can go on without passing them again.
 _live: dict[Path, Mapping[str, Any]] = {}
+_last_batch: dict[Path, LastBatch] = {}
 
 
 def train(
@@ -40,32 +45,59 @@ def train(
     it has finished. After a signal the run saves, and KeyboardInterrupt or SystemExit is raised.
     """
     source = pipeline if isinstance(pipeline, Mapping) else Path(pipeline)
-    return train_plan(load_plan(source, overrides or ()), out, resume)
-
-
-def train_plan(plan: Plan, out: Location | None, resume: bool = False) -> Run:
-    if resume and out is None:
-        raise InputError("--resume needs --out, to know which run to go on with")
-    folder = files.new_folder(plan.name) if out is None else Path(out).expanduser().absolute()
-    log = Log()
-    with files.claimed(folder):
-        if resume and has_record(folder):
-            _go_on(_with_copied_code(plan, folder, log), folder, log, insist=False)
-        else:
-            files.refuse_to_overwrite(folder)
-            _train(Attempt(plan, folder, log))
-    return open_run(folder)
+    return _result(train_plan(load_plan(source, overrides or ()), out, resume))
 
 
 def resume(folder: Location, *, overrides: Overrides | None = None) -> Run:
     """Go on with a run. Each override is applied and recorded, or refused by name."""
-    folder = existing_run(folder)
-    with files.claimed(folder):
-        if not (folder / files.PIPELINE_FILE).exists():
-            text = read_record(folder).attributes["pipeline"]
-            files.write(folder / files.PIPELINE_FILE, text.encode())
-        _go_on(stored_plan(folder, overrides), folder, Log(), insist=True)
-    return open_run(folder)
+    return _result(resume_folder(folder, overrides))
+
+
+def _result(folder: Path) -> Run:
+    run = open_run(folder)
+    run.last_batch = _last_batch.pop(folder, None)
+    return run
+
+
+def train_plan(plan: Plan, out: Location | None, resume: bool = False) -> Path:
+    world = World.join()
+    log = Log(quiet=not world.leads)
+    with ExitStack() as stack:
+
+        def claim() -> tuple[Path, bool]:
+            if resume and out is None:
+                raise InputError("--resume needs --out, to know which run to go on with")
+            folder = (
+                files.new_folder(plan.name) if out is None else Path(out).expanduser().absolute()
+            )
+            stack.enter_context(files.claimed(folder))
+            if not (going_on := resume and has_record(folder)):
+                files.refuse_to_overwrite(folder)
+            return folder, going_on
+
+        folder, going_on = world.by_leader(claim)
+        if going_on:
+            _go_on(lambda: _with_copied_code(plan, folder, log), folder, log, world, insist=False)
+        else:
+            _train(Attempt(plan, folder, log, None, world))
+    return folder
+
+
+def resume_folder(location: Location, overrides: Overrides | None) -> Path:
+    world = World.join()
+    with ExitStack() as stack:
+
+        def claim() -> Path:
+            folder = existing_run(location)
+            stack.enter_context(files.claimed(folder))
+            if not (folder / files.PIPELINE_FILE).exists():
+                text = read_record(folder).attributes["pipeline"]
+                files.write(folder / files.PIPELINE_FILE, text.encode())
+            return folder
+
+        folder, log = world.by_leader(claim), Log(quiet=not world.leads)
+        _go_on(lambda: stored_plan(folder, overrides), folder, log, world, insist=True)
+    return folder
 
 
 def existing_run(location: Location) -> Path:
@@ -78,8 +110,15 @@ def existing_run(location: Location) -> Path:
 def stored_plan(folder: Path, overrides: Overrides | None) -> Plan:
     overrides = overrides or {}
     if isinstance(overrides, Mapping):
-        overrides = {**_live.get(folder, {}), **overrides}
-    return load_plan(folder / files.PIPELINE_FILE, overrides)
+        dropped = tuple(f"{key}." for key in overrides.get("drop", ()))
+        live = _live.get(folder, {})
+        kept = {key: each for key, each in live.items() if not f"{key}.".startswith(dropped)}
+        overrides = {**kept, **overrides}
+    try:
+        return load_plan(folder / files.PIPELINE_FILE, overrides)
+    except PipelineError as error:
+        used = read_record(folder).attributes.get("plugins", {})
+        raise PipelineError(*error.mistakes, *unmet(used.values())) from None
 
 
 def _with_copied_code(plan: Plan, folder: Path, log: Log) -> Plan:
@@ -95,20 +134,23 @@ def _with_copied_code(plan: Plan, folder: Path, log: Log) -> Plan:
         return load_plan(file.name, plan.live)
 
 
-def _go_on(plan: Plan, folder: Path, log: Log, insist: bool) -> None:
-    record = read_record(folder)
-    changes = changes_between(record.attributes["pipeline"], dump(plan.resolved))
-    finished = record.attributes["status"] == "finished"
-    if finished and not _has_more_to_do(plan, record, changes):
+def _go_on(load: Callable[[], Plan], folder: Path, log: Log, world: World, insist: bool) -> None:
+    with world.together():
+        plan, record = load(), read_record(folder)
+        changes = changes_between(record.attributes["pipeline"], dump(plan.resolved))
         keys = ", ".join(change.key for change in changes)
-        if changes and insist:
+        finished = record.attributes["status"] == "finished"
+        finished = finished and not _has_more_to_do(plan, record, changes)
+        if not finished:
+            refuse_fixed(plan, changes)
+        elif changes and insist:
             raise InputError(
                 f"{folder} has finished, so {keys} would have no effect; set a longer run.length"
             )
+    if finished:
         log.say(f"{folder} has finished already." + (f" Not applied: {keys}." if changes else ""))
-        return
-    refuse_fixed(plan, changes)
-    _train(Attempt(plan, folder, log, record))
+    else:
+        _train(Attempt(plan, folder, log, record, world))
 
 
 def _has_more_to_do(plan: Plan, record: Record, changes: Sequence[Change]) -> bool:
@@ -129,6 +171,7 @@ def _done(record: Record, length: Span) -> float:
 def _train(attempt: Attempt) -> None:
     run = attempt.run
     _live.clear()
+    _last_batch.clear()
     _live[run.facts.folder] = run.plan.live
     try:
         attempt.train()
@@ -140,3 +183,6 @@ def _train(attempt: Attempt) -> None:
         if stop.number == signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(128 + stop.number) from None
+    if (batch := run.view.batch) is not None:
+        parts = LastBatch(batch.input, batch.target, run.view.output)
+        _last_batch[run.facts.folder] = nested.map_tensors(lambda each: each.cpu(), parts)

@@ -7,6 +7,8 @@ from typing import Any
 
 import structlog
 
+_MOST_WAITING = 1000
+
 
 class Log:
     """Lines wait in memory until `write_to`, so a run that never starts leaves no folder."""
@@ -32,7 +34,8 @@ class Log:
         self._write()
 
     def note(self, event: str, level: str = "info", /, **fields: Any) -> None:
-        self._waiting.append(getattr(self._logger, level)(event, **fields) + "\n")
+        if len(self._waiting) < _MOST_WAITING:
+            self._waiting.append(getattr(self._logger, level)(event, **fields) + "\n")
         self._write()
 
     def say(self, message: str, level: str = "info", /, **fields: Any) -> None:

@@ -13,15 +13,20 @@ from pipetrain.stats.system import SystemSampler
 from pipetrain.training import randomness, state
 from pipetrain.training.assembly import Assembly
 from pipetrain.training.progress import Timetable
+from pipetrain.training.pulse import Pulse, SharedPulse
 from pipetrain.training.recorder import Recorder
 from pipetrain.training.records import Records
 from pipetrain.training.reporters import Reporters, observing
 from pipetrain.training.savers import Savers
 from pipetrain.training.schedules import evaluating
 from pipetrain.training.stops import Interrupted, Stops
+from pipetrain.training.world import whole_size
 
-_FLUSH_SECONDS = 1.0
 _ONE_STEP = Span("1 step")
+
+
+class NonFinite(RunFailed):
+    pass
 
 
 class Loop:
@@ -37,37 +42,35 @@ class Loop:
         self.run, self.records, self.reporters, self.savers = run, records, reporters, savers
         self.stops, self.system = stops, system
         self.progress, self.latest = run.facts.progress, run.facts.latest
-        self.origin = perf_counter() - self.progress.seconds
-        self.flush_at = self.progress.seconds + _FLUSH_SECONDS
+        world = run.facts.world
+        shared = world.size > 1
+        self.pulse = (
+            SharedPulse(self.progress, stops, world) if shared else Pulse(self.progress, stops)
+        )
+        # Only the leader has observers, but every process must pause at their intervals.
+        own = {each.key: each.every for each in (*reporters.active, *savers.active)}
+        self.intervals = world.gather(own)[0]
 
     def train(self) -> None:
-        run, progress, stops = self.run, self.progress, self.stops
+        run, progress = self.run, self.progress
         recorder = run.recorders["train"]
-        timetable = Timetable(
-            progress,
-            {"end": run.plan.run.length, "validate": run.plan.run.validate_every}
-            | {each: each.every for each in (*self.reporters.active, *self.savers.active)},
-        )
+        own = {"end": run.plan.run.length, "validate": run.plan.run.validate_every}
+        timetable = Timetable(progress, own | self.intervals)
         batches = run.feeds["train"].batches(progress.whole_epochs, progress.batch)
+        run.updater.align()
+        self.pulse.restart_clock()
         with closing(batches), run.updater.collecting(recorder):
             if progress.validation == "due":  # The last attempt stopped part-way through it.
-                self.attend(set(), ends_epoch=False)
+                self.attend(timetable)
             complete = self.is_complete()
             while not complete:
-                ends_epoch = self.step(batches, recorder)
-                if (
-                    ends_epoch
-                    or timetable.any_due()
-                    or progress.seconds >= self.flush_at
-                    or progress.stop_reason
-                    or stops.signal
-                ):
-                    self.attend(timetable.take_due(), ends_epoch)
+                if self.step(batches, recorder) or timetable.any_due():
+                    self.attend(timetable)
                     complete = self.is_complete()
         self.finish()
 
     def step(self, batches: Iterator[tuple[Batch, bool]], recorder: Recorder) -> bool:
-        """One batch, one row. Nothing in here waits for the device or touches a file."""
+        """One batch, one row, with no wait for the device. Says whether to attend to anything."""
         run, progress = self.run, self.progress
         epoch, number = progress.whole_epochs + 1, progress.batch + 1
         start = perf_counter()
@@ -75,22 +78,23 @@ class Loop:
         fetched = perf_counter()
         rates = run.schedules.before_step()
         self.latest.batch, self.latest.output = batch, run.updater.process(batch, recorder)
-        progress.advance(batch.size, ends_epoch, run.feeds["train"].epoch_batches)
-        progress.stop_reason = run.schedules.after_step()
+        size = whole_size(batch)
+        progress.advance(size, ends_epoch, run.feeds["train"].epoch_batches)
+        stop_reason = run.schedules.after_step()
         end = perf_counter()
-        progress.seconds = end - self.origin
-        counters = (progress.step, epoch, number, batch.size, progress.samples)
-        recorder.end_row((*counters, fetched - start, end - start, progress.seconds), rates)
-        return ends_epoch
+        times = (fetched - start, end - start, end - self.pulse.origin)
+        recorder.end_row((progress.step, epoch, number, size, progress.samples, *times), rates)
+        return self.pulse.beat(end, stop_reason) or ends_epoch
 
-    def attend(self, due: set[object], ends_epoch: bool) -> None:
+    def attend(self, timetable: Timetable) -> None:
         """Everything between two steps. Savers come last, so a checkpoint leaves nothing undone."""
-        progress = self.progress
-        self.flush(self.run.recorders["train"])
+        progress, recorder = self.progress, self.run.recorders["train"]
+        self.flush(recorder)
+        due = timetable.take_due()
         self.reporters.deliver(due)
-        if ends_epoch:
+        if recorder.batches and not progress.batch:
             self.summarise("train")
-            self.run.recorders["train"].new_pass()
+            recorder.new_pass()
         if "validate" in due and "valid" in self.run.feeds:
             progress.validation = "due"
         if progress.validation:
@@ -144,31 +148,39 @@ class Loop:
             recorder.split,
             self.run.facts.device,
         )
-        each_batch = [each for each in self.reporters.active if each.every == _ONE_STEP]
-        each_flush = [each for each in self.reporters.active if each.every.unit == "seconds"]
+        timed = [key for key, every in self.intervals.items() if every.unit == "seconds"]
+        each_batch = [
+            key
+            for key, every in self.intervals.items()
+            if every == _ONE_STEP and key.startswith("reporters.")
+        ]
         with (
             randomness.fenced(device),
             evaluating(run.facts.models, run.schedules.evaluation_weights()),
             run.updater.collecting(recorder),
             closing(run.feeds[split].batches(0, recorder.batches)) as batches,
         ):
+            run.updater.align()
+            self.pulse.new_pass()
             start = perf_counter()
             for number, (batch, ends_pass) in enumerate(batches, recorder.batches + 1):
                 fetched = perf_counter()
                 randomness.seed_globals(randomness.derive(run.plan.run.seed, split, number), device)
                 self.latest.batch, self.latest.output = batch, run.updater.process(batch, recorder)
                 end = perf_counter()
-                progress.seconds = end - self.origin
-                counters = (progress.step, progress.epoch, number, batch.size, 0)
-                recorder.end_row((*counters, fetched - start, end - start, progress.seconds))
-                on_the_second = progress.seconds >= self.flush_at
-                if on_the_second or each_batch or ends_pass or self.stops.signal:
+                times = (fetched - start, end - start, end - self.pulse.origin)
+                recorder.end_row(
+                    (progress.step, progress.epoch, number, whole_size(batch), 0, *times)
+                )
+                beat = self.pulse.beat(end)
+                if beat or each_batch or ends_pass:
                     self.flush(recorder)
-                    self.reporters.deliver(each_batch + each_flush if on_the_second else each_batch)
-                    if self.stops.signal and not ends_pass:
+                    self.reporters.deliver(each_batch + timed if beat else each_batch)
+                    if self.pulse.signal and not ends_pass:
                         return False
                 start = perf_counter()
             self.reporters.deliver()
+        self.pulse.new_pass()
         return True
 
     def summarise(self, split: str, closing: bool = False) -> None:
@@ -181,7 +193,8 @@ class Loop:
 
     def flush(self, recorder: Recorder) -> None:
         """Turn what is buffered into rows. This is where the host waits for the device."""
-        writer, progress, split = self.records.writer, self.progress, recorder.split
+        writer, split = self.records.writer, recorder.split
+        self.pulse.meet()
         rows = recorder.take()
         if rows is not None:
             writer.append(split, rows)
@@ -189,12 +202,11 @@ class Loop:
             if recorder.training:
                 self.savers.queue(rows)
         if recorder.training and (bad := recorder.bad_loss):
-            raise RunFailed(
+            raise NonFinite(
                 f"{bad.column} became {bad.value} at step {bad.step}. Earlier checkpoints are "
                 "untouched; try a lower rate or run.clip_norm, or look at that step's samples."
             )
-        if progress.seconds >= self.flush_at:
-            self.flush_at = progress.seconds + _FLUSH_SECONDS
+        if self.pulse.take_second():
             self.sample_system()
             writer.flush()
 
@@ -209,7 +221,7 @@ class Loop:
             ambient = state.ambient(self.run)
             with observing(self.run), torch.enable_grad():
                 self.stops.ask(self.run.view, lambda: self.savers.insist(ambient))
-            self.origin = perf_counter() - self.progress.seconds
-        if self.stops.signal:
+            self.pulse.restart_clock()
+        if self.pulse.signal:
             self.savers.insist()
-            raise Interrupted(self.stops.signal)
+            raise Interrupted(self.pulse.signal)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipetrain.training import nested
+from pipetrain.training.world import World
 
 Tally = tuple[NDArray[Any], NDArray[np.float64], NDArray[np.float64]]
 """For each sample: its row, its sum and its count."""
@@ -19,12 +20,18 @@ _MOST_HELD_VALUES = 2**18
 
 class Metrics:
     def __init__(
-        self, metrics: Mapping[str, Any], optional: Collection[str], log: Callable[[str], None]
+        self,
+        metrics: Mapping[str, Any],
+        optional: Collection[str],
+        log: Callable[[str], None],
+        world: World,
     ) -> None:
         """Those in `optional` were not asked for, and are left out if they do not fit."""
         self.names = set(metrics)
         self._untried = list(optional)
         self._log = log
+        self._world = world
+        self._unshared: list[tuple[int, Any, Any]] = []
         self._tallied = {name: each for name, each in metrics.items() if hasattr(each, "tally")}
         rest = {name: each for name, each in metrics.items() if name not in self._tallied}
         self._whole_pass = {name: each for name, each in rest.items() if hasattr(each, "compute")}
@@ -37,6 +44,10 @@ class Metrics:
         for metric in self._whole_pass.values():
             if hasattr(metric, "persistent"):
                 metric.persistent(True)  # Otherwise torchmetrics leaves its sums out of its state.
+            # Every process is shown every sample, so there is nothing for torchmetrics to gather.
+            for part in metric.modules() if hasattr(metric, "modules") else ():
+                if hasattr(part, "distributed_available_fn"):
+                    part.distributed_available_fn = bool
 
     def observe(
         self, output: Any, target: Any, size: int, row: int
@@ -51,9 +62,10 @@ class Metrics:
         if not (self._whole_pass or self._plain):
             return ()
         output = nested.map_tensors(_full_precision, output)
-        for metric in self._whole_pass.values():
-            metric.update(output, target)
-        self._updated = True
+        if self._world.size == 1:
+            self._update_whole_pass(output, target)
+        elif self._whole_pass:
+            self._unshared.append((row, output, target))
         return [
             (
                 name,
@@ -62,6 +74,18 @@ class Metrics:
             )
             for name, metric in self._plain.items()
         ]
+
+    def _update_whole_pass(self, output: Any, target: Any) -> None:
+        for metric in self._whole_pass.values():
+            metric.update(output, target)
+        self._updated = True
+
+    def _share_outputs(self) -> None:
+        own, self._unshared = nested.map_tensors(Tensor.cpu, self._unshared), []
+        everyone = [batch for batches in self._world.gather(own) for batch in batches]
+        device = next((getattr(each, "device", None) for each in self._whole_pass.values()), None)
+        for _, *pair in sorted(everyone, key=lambda batch: batch[0]):
+            self._update_whole_pass(*nested.map_tensors(lambda tensor: tensor.to(device), pair))
 
     def _try_optional(self, output: Any, target: Any) -> None:
         for name in self._untried:
@@ -98,6 +122,8 @@ class Metrics:
 
     def take_tallies(self) -> dict[str, Tally]:
         self._tally_held()
+        if self._whole_pass and self._world.size > 1:
+            self._share_outputs()
         tallies, self._tallies = self._tallies, defaultdict(list)
         taken = {}
         for name, blocks in tallies.items():

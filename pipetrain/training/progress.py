@@ -1,7 +1,7 @@
 """How far a run has come, and what falls due next."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,7 +65,7 @@ class Timetable:
     That depends on the progress alone, so a timetable has no state to save.
     """
 
-    def __init__(self, progress: Progress, spans: Mapping[Hashable, Span]) -> None:
+    def __init__(self, progress: Progress, spans: Mapping[str, Span]) -> None:
         self._progress = progress
         self._spans = {key: span for key, span in spans.items() if not span.never}
         self._counts = {key: int(progress.passed(span)) for key, span in self._spans.items()}
@@ -81,7 +81,7 @@ class Timetable:
             or progress.samples >= soonest["samples"]
         )
 
-    def take_due(self) -> set[Hashable]:
+    def take_due(self) -> set[str]:
         counts = {key: int(self._progress.passed(span)) for key, span in self._spans.items()}
         due = {key for key, count in counts.items() if count > self._counts[key]}
         self._counts = counts

@@ -42,6 +42,7 @@ def environment(run: Assembly) -> dict[str, Any]:
         "pipetrain_version": metadata.version("pipetrain"),
         "plugins": dict(run.plan.plugins),
         "device": str(run.facts.device),
+        "processes": run.facts.world.size,
         "threads": torch.get_num_threads(),
     }
 

@@ -18,6 +18,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import FIXED_COLUMNS, make_rows
 from pipetrain.training.metrics import Metrics
+from pipetrain.training.world import World
 
 Floats = NDArray[np.float64]
 
@@ -44,13 +45,21 @@ class BadLoss(NamedTuple):
 
 class Recorder:
     def __init__(
-        self, split: str, losses: Sequence[str], optimizers: Sequence[str], metrics: Metrics
+        self,
+        split: str,
+        losses: Sequence[str],
+        optimizers: Sequence[str],
+        metrics: Metrics,
+        world: World,
     ) -> None:
         self.split = split
         self.training = split == "train"
         self.metrics = metrics
         self.batches = 0
         """Batches of the pass under way."""
+        self.muted = False
+        """This process only stands in, so what it measures is left out."""
+        self._world = world
         self.bad_loss: BadLoss | None = None
         self._losses = [f"loss_{name}" for name in losses]
         self._rate_names = ["lr"] + [f"lr_{name}" for name in optimizers if len(optimizers) > 1]
@@ -62,12 +71,18 @@ class Recorder:
         self._published: set[str] = set()
 
     def note(self, name: str, value: Tensor | float, weight: Tensor | float, kind: Kind) -> None:
+        if self.muted and kind != "time":
+            return
         column = self._columns.get(name)
         if column is None:
             column = self._columns[name] = _Column(kind)
         column.rows.append(len(self._rows))
         column.values.append(value)
         column.weights.append(weight)
+
+    def note_own_time(self, seconds: float) -> None:
+        """What this process spends by itself, as opposed to waiting for the others."""
+        self.note(f"t_rank{self._world.rank}", seconds, 1, "time")
 
     def publish(self, name: str, value: Tensor | float, weight: int, kind: Kind) -> None:
         """Note a value from a component, which has to be checked."""
@@ -91,11 +106,15 @@ class Recorder:
             raise InputError(f'"{name}" is past the limit of {_MOST_COLUMNS} published columns')
 
     def measure(self, output: Any, target: Any, size: int) -> None:
+        if self.muted:
+            return
         for name, value, weight in self.metrics.observe(output, target, size, len(self._rows)):
             self.note(name, value, weight, "mean")
 
     def end_row(self, row: tuple[float, ...], rates: Sequence[float] = ()) -> None:
         """`row` holds step, epoch, batch, size, samples, t_data, t_batch and time."""
+        if self._world.size > 1:
+            self.note_own_time(row[_ROW.index("t_data")])
         self._rows.append(row)
         self._rates.append(rates)
         self.batches += 1
@@ -115,18 +134,8 @@ class Recorder:
         for name in ("t_data", "t_batch"):
             self._accumulate(name, table[name], table[name], "time")
 
-        entries = {
-            name: (np.array(column.rows), _weighted(column), _floats(column.weights), column.kind)
-            for name, column in self._columns.items()
-        }
-        entries |= {name: (*tally, "mean") for name, tally in self.metrics.take_tallies().items()}
-        self._rows, self._rates, self._columns = [], [], {}
         bad: list[tuple[int, str, float]] = []
-        for name, (rows, amounts, weights, kind) in entries.items():
-            # A step that raised leaves entries for a row that never ended.
-            sums, divisors = (
-                np.bincount(rows, each, count)[:count].astype(float) for each in (amounts, weights)
-            )
+        for name, (sums, divisors, kind) in self._take_columns(count).items():
             self._accumulate(name, sums, divisors, kind)
             table[name] = _values(sums, divisors, kind)
             if kind == "loss":
@@ -141,6 +150,28 @@ class Recorder:
             if self.training:
                 count = row + 1
         return make_rows(table)[:count]
+
+    def _take_columns(self, count: int) -> dict[str, tuple[Floats, Floats, Kind]]:
+        """For each row the sum and its divisor, over all micro-batches and processes."""
+        entries = {
+            name: (np.array(column.rows), _weighted(column), _floats(column.weights), column.kind)
+            for name, column in self._columns.items()
+        }
+        entries |= {name: (*tally, "mean") for name, tally in self.metrics.take_tallies().items()}
+        self._rows, self._rates, self._columns = [], [], {}
+        merged: dict[str, tuple[Floats, Floats, Kind]] = {}
+        for rank, theirs in enumerate(self._world.gather(entries)):
+            for name, (rows, amounts, weights, kind) in theirs.items():
+                if kind == "time" and rank and name in merged:
+                    continue  # Processes spend their seconds side by side.
+                sums, divisors, _ = merged.setdefault(
+                    name, (np.zeros(count), np.zeros(count), kind)
+                )
+                # A step that raised leaves entries for a row that never ended.
+                with np.errstate(invalid="ignore"):
+                    sums += np.bincount(rows, amounts, count)[:count]
+                divisors += np.bincount(rows, weights, count)[:count]
+        return merged
 
     def _accumulate(self, name: str, sums: Floats, divisors: Floats, kind: Kind) -> None:
         total, weight, _ = self._totals.get(name, (0.0, 0.0, kind))

@@ -9,8 +9,21 @@ from pipetrain.training.recorder import Recorder
 from pipetrain.training.view import Facts
 
 
+class NoWriter:
+    """Stands where the writer would, in the processes that do not lead."""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {}
+
+    def _ignore(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    append = event = set = put_array = flush = sync = close = _ignore
+
+
 class Records:
-    def __init__(self, writer: Writer, facts: Facts) -> None:
+    def __init__(self, writer: Writer | NoWriter, facts: Facts) -> None:
         self.writer = writer
         self._progress, self._log = facts.progress, facts.log
 

@@ -75,9 +75,9 @@ class Reporters:
         for reporter in self.active:
             reporter.waiting.append(rows)
 
-    def deliver(self, due: Collection[object] | None = None) -> None:
+    def deliver(self, due: Collection[str] | None = None) -> None:
         for reporter in list(self.active):
-            if reporter.waiting and (due is None or reporter in due):
+            if reporter.waiting and (due is None or reporter.key in due):
                 method = getattr(reporter.component, "report", reporter.component)
                 self._call(reporter, method, self._split, reporter.take())
 

@@ -110,6 +110,23 @@ class Samples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    @property
+    def is_whole_batch(self) -> bool:
+        return self.tensors is not None or hasattr(self.dataset, "get_batch")
+
+    def name(self, row: int) -> str:
+        return f"sample {row}" if self.names is None else self.names[row]
+
+    def first(self) -> Batch:
+        return self.peek(self.rows[:1])
+
+    def sampled(self, most: int) -> "Samples":
+        return self.select(spread(len(self), most))
+
     def select(self, positions: Tensor) -> "Samples":
         return replace(self, rows=self.rows[positions])
 
@@ -136,11 +153,16 @@ class Samples:
 
     def peek(self, rows: Tensor) -> Batch:
         """The same items every time, with no effect on any generator."""
+        if self.tensors is not None:
+            return self.read(rows, ())
         with randomness.fenced():
             return self.read(rows, rows.tolist())
 
     def scan(self) -> Iterator[Batch]:
         return map(self.peek, self.rows.split(_SCAN_BATCH))
+
+    def shuffled(self) -> "Samples":
+        return self.select(torch.randperm(len(self), generator=randomness.generator("scan")))
 
     @cached_property
     def stated_targets(self) -> Tensor | None:

@@ -41,13 +41,13 @@ class Savers:
     def summary(self, split: str, summary: Summary) -> None:
         self._summaries.append((split, MappingProxyType(summary)))
 
-    def offer(self, due: Collection[object]) -> None:
+    def offer(self, due: Collection[str]) -> None:
         """Call those whose interval has come round, and all of them if a pass has ended."""
         self._call(
             {
-                saver: "interval" if saver in due else "summary"
+                saver: "interval" if saver.key in due else "summary"
                 for saver in self.active
-                if saver in due or self._summaries
+                if saver.key in due or self._summaries
             }
         )
 
@@ -62,7 +62,8 @@ class Savers:
 
     def write_last(self, ambient: Mapping[str, Any] | None = None) -> Path:
         path = self._run.facts.folder / checkpoints.LAST
-        self.write(path, "request", ambient or state.ambient(self._run), resume_point=True)
+        if self._run.facts.world.leads:
+            self.write(path, "request", ambient or state.ambient(self._run), resume_point=True)
         return path
 
     def _call(

@@ -10,6 +10,7 @@ from pipetrain.api.errors import InputError, choices
 from pipetrain.stats.record import Record
 from pipetrain.training import checkpoints, provenance, state
 from pipetrain.training.assembly import Assembly
+from pipetrain.training.audit import audit, in_words
 from pipetrain.training.changes import changes_between, restore_with
 
 
@@ -24,10 +25,13 @@ class Start:
 def from_the_beginning(run: Assembly) -> Start:
     _take_first_weights(run)
     attributes = provenance.origin(run) | provenance.environment(run)
-    notes = [("note", {"message": note}) for note in run.data.notes]
-    for note in run.data.notes:
-        run.facts.log.say(note)
-    return Start(Record(attributes), [("start", {}), *notes])
+    events = [("start", {}), *(("note", {"message": note}) for note in run.data.notes)]
+    if run.facts.world.leads:
+        found = audit(run.data)
+        events.append(("audit", found))
+        for line in (*run.data.notes, *in_words(found)):
+            run.facts.log.say(line)
+    return Start(Record(attributes), events)
 
 
 def from_record(run: Assembly, record: Record, pipeline: str) -> Start:

@@ -129,8 +129,8 @@ def encode(value: Any, where: str, tag_devices: bool = True) -> Any:
     if kind in (list, tuple, set):
         return kind(inner(item, position) for position, item in enumerate(value))
     raise InputError(
-        f"{where}: a checkpoint cannot hold a {kind.__name__}, since loading one must never run "
-        "code; let state_dict() give tensors, arrays, numbers, strings, lists and dicts"
+        f"{where}: a checkpoint cannot hold a value of type {kind.__name__}, since loading one "
+        "must never run code; let state_dict() give tensors, arrays and plain Python values"
     )
 
 

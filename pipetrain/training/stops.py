@@ -26,8 +26,10 @@ class Interrupted(BaseException):
 
 
 class Stops:
-    def __init__(self) -> None:
+    def __init__(self, interactive: bool = True) -> None:
         self.signal: int | None = None
+        self._interactive = interactive
+        self._asking = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -53,11 +55,10 @@ class Stops:
         if self._asking:
             raise EOFError
 
-    _asking = False
-
     @property
     def can_ask(self) -> bool:
-        return self.signal == signal.SIGINT and sys.stdin is not None and sys.stdin.isatty()
+        at_terminal = self._interactive and sys.stdin is not None and sys.stdin.isatty()
+        return at_terminal and self.signal == signal.SIGINT
 
     def ask(self, run: RunView, save: Callable[[], object]) -> None:
         """The Ctrl-C menu. Continuing clears the signal; quitting leaves it to be obeyed."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,10 @@ from pipetrain.api.columns import Kind
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Outcome, Step
-from pipetrain.pipeline.settings import RunSettings
 from pipetrain.training import nested
 from pipetrain.training.recorder import Recorder
+from pipetrain.training.view import Facts
+from pipetrain.training.world import cut_batch
 
 Objective = Callable[[Batch], Outcome]
 
@@ -25,7 +26,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class _Stepped:
+class Stepped:
     """The optimizers that one update steps."""
 
     optimizers: list[Optimizer]
@@ -35,32 +36,32 @@ class _Stepped:
     norm_column: str
 
 
+class Measured(NamedTuple):
+    total: Tensor
+    """A micro-batch's share of the whole batch's weighted loss."""
+    output: Any
+    terms: int
+
+
 class Updater:
     """Takes a batch through the step, and is the `Update` that the step calls."""
 
-    def __init__(
-        self,
-        step: Step,
-        losses: Mapping[str, Any],
-        optimizers: Mapping[str, Optimizer],
-        settings: RunSettings,
-        micro_batch_size: int | None,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, step: Step, facts: Facts) -> None:
+        settings, device, losses = facts.plan.run, facts.device, facts.losses
         self.always_total = False
         """Record `loss_total` even if there is one term, because something monitors it."""
         self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "fp16" else None
         self._step = step
-        self._optimizers = optimizers
+        self._optimizers = facts.optimizers
         self._denominators = {
             name: loss.denominator for name, loss in losses.items() if hasattr(loss, "denominator")
         }
         self._compiled = settings.compile
         self._clip_norm = settings.clip_norm
-        self._micro_batch_size = micro_batch_size
+        self._micro_batch_size = facts.plan.loader.micro_batch_size
         dtype = _DTYPES.get(settings.precision)
         self._precision = torch.autocast(device.type, dtype) if dtype else nullcontext()
-        self._stepped: dict[tuple[str, ...] | None, _Stepped] = {}
+        self._stepped: dict[tuple[str, ...] | None, Stepped] = {}
         self._added: list[tuple[str, Tensor]] | None = None
         self._part_size = 1
 
@@ -71,10 +72,12 @@ class Updater:
         self._terms = 0
         output = nested.map_tensors(Tensor.detach, self._step(batch, self))
         if self._totals and (self._terms > 1 or self.always_total):
-            total = torch.stack(self._totals).detach().sum()
-            recorder.note("loss_total", total, batch.size, "loss")
+            recorder.note("loss_total", self._whole_total(), batch.size, "loss")
         recorder.measure(output, batch.target, batch.size)
         return output
+
+    def align(self) -> None:
+        """Make every process's copy of the models the same. One process has nothing to do."""
 
     def collecting(self, recorder: Recorder) -> AbstractContextManager[None]:
         """Inside this block, `pipetrain.publish`, `add_loss` and `timed` reach the recorder."""
@@ -106,16 +109,16 @@ class Updater:
         parts = self._micro_batches()
         outputs = []
         for part in parts:
-            total, output, terms = self._measure(objective, part, weights)
-            if training:
-                self._backward(total, stepped)
-            outputs.append(output if len(parts) == 1 else nested.map_tensors(Tensor.detach, output))
+            _, output, terms = self._pass(objective, part, weights, stepped if training else None)
+            outputs.append(output)
         self._terms += terms
         if training:
             self._apply(stepped)
-        return (
-            outputs[0] if len(parts) == 1 else nested.join(outputs, [part.size for part in parts])
-        )
+        return output if len(parts) == 1 else self._joined(outputs, parts)
+
+    def _joined(self, outputs: list[Any], parts: list[Batch]) -> Any:
+        outputs = nested.map_tensors(Tensor.detach, outputs)
+        return nested.join(outputs, [part.size for part in parts])
 
     def _micro_batches(self) -> list[Batch]:
         batch, most = self._batch, self._micro_batch_size
@@ -126,10 +129,21 @@ class Updater:
             for start in range(0, batch.size, most)
         ]
 
+    def _pass(
+        self,
+        objective: Objective,
+        part: Batch,
+        weights: Mapping[str, float] | None,
+        stepped: Stepped | None,
+    ) -> Measured:
+        measured = self._measure(objective, part, weights)
+        if stepped is not None:
+            self._backward(measured.total, stepped)
+        return measured
+
     def _measure(
         self, objective: Objective, part: Batch, weights: Mapping[str, float] | None
-    ) -> tuple[Tensor, Any, int]:
-        """This part's share of the whole batch's weighted loss."""
+    ) -> Measured:
         batch = self._batch
         added: list[tuple[str, Tensor]] = []
         self._added, self._part_size = added, part.size
@@ -147,17 +161,26 @@ class Updater:
                 loss = torch.where(torch.as_tensor(weight) > 0, loss, 0.0)
             self._recorder.note(f"loss_{name}", loss.detach(), weight, "loss")
             if part is not batch:
-                whole = batch.size if denominator is None else denominator(batch.target)
-                loss = loss * (weight / (whole + (whole == 0)))
+                loss = loss * self._share(name, weight, part)
             if weights is not None and name in weights:
                 loss = loss * weights[name]
             total = loss if total is None else total + loss
         if total is None:
             raise InputError("step: its objective gave no loss")
         self._totals.append(total)
-        return total, output, len(losses) + len(added)
+        return Measured(total, output, len(losses) + len(added))
 
-    def _backward(self, total: Tensor, stepped: _Stepped) -> None:
+    def _share(self, loss: str, weight: Tensor | int, part: Batch) -> Tensor | float:
+        """How much of the whole batch's mean this part's mean is."""
+        batch = self._batch
+        denominator = None if batch.target is None else self._denominators.get(loss)
+        whole = batch.size if denominator is None else denominator(batch.target)
+        return weight / (whole + (whole == 0))
+
+    def _whole_total(self) -> Tensor:
+        return torch.stack(self._totals).detach().sum()
+
+    def _backward(self, total: Tensor, stepped: Stepped) -> None:
         if self.scaler is not None:
             total = self.scaler.scale(total)
         if stepped.partial or not total.requires_grad:
@@ -167,7 +190,7 @@ class Updater:
         else:
             total.backward()
 
-    def _apply(self, stepped: _Stepped) -> None:
+    def _apply(self, stepped: Stepped) -> None:
         scaler = self.scaler
         optimizers = stepped.optimizers
         if scaler is not None:
@@ -182,7 +205,7 @@ class Updater:
         if scaler is not None and optimizers:
             scaler.update()
 
-    def _choose(self, names: Sequence[str] | None) -> _Stepped:
+    def _choose(self, names: Sequence[str] | None) -> Stepped:
         key = None if names is None else tuple(names)
         if key not in self._stepped:
             chosen = list(self._optimizers) if key is None else list(key)
@@ -194,14 +217,8 @@ class Updater:
             parameters = dict.fromkeys(each for one in optimizers for each in parameters_of(one))
             some = len(chosen) < len(self._optimizers)
             column = "_".join(["grad_norm", *chosen]) if some else "grad_norm"
-            self._stepped[key] = _Stepped(optimizers, list(parameters), some, column)
+            self._stepped[key] = Stepped(optimizers, list(parameters), some, column)
         return self._stepped[key]
-
-
-def cut_batch(batch: Batch, start: int, end: int) -> Batch:
-    rows = slice(start, end)
-    inputs, targets = (nested.cut(side, rows, batch.size) for side in (batch.input, batch.target))
-    return Batch(inputs, targets, end - start)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -13,6 +13,7 @@ from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Plan
 from pipetrain.training.log import Log
 from pipetrain.training.progress import Progress, steps_in
+from pipetrain.training.world import World
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class Facts:
     folder: Path
     device: torch.device
     log: Log
+    world: World
     progress: Progress = field(default_factory=Progress)
     latest: Latest = field(default_factory=Latest)
     data: DataInfo | None = None

@@ -6,12 +6,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import psutil
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from pipetrain.training.stops import STOP_SIGNALS
 
@@ -56,6 +56,20 @@ def map_in_workers(
     function: Callable[[Any], Any], jobs: Iterable[Any], count: int, pin: bool
 ) -> Generator[Any]:
     return load(_Calls(function), count, pin, sampler=jobs)
+
+
+def iterate_in_workers(
+    function: Callable[[], Iterator[Any]], count: int, pin: bool
+) -> Generator[Any]:
+    return load(_Iterates(function), count, pin)
+
+
+class _Iterates(IterableDataset[Any]):
+    def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
+        self._function = function
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._function()
 
 
 class _Calls(Dataset[Any]):

@@ -81,7 +81,7 @@ def _class_loss(function: Loss, data: DataInfo, weight: ClassWeights, ignore_ind
         weights is None
         and ignore_index == _USUAL_IGNORE_INDEX
         and data.target_shape == ()
-        and sum(data.class_counts) == data.sizes.get("train")
+        and not data.may_ignore_targets
     )
     if every_sample_counts_once:
         return ClassLoss(function)
