@@ -1,0 +1,120 @@
+"""`replay`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pipetrain.api.errors import InputError
+from pipetrain.cli.output import JsonFlag, SetOption, emit
+from pipetrain.cli.training import RunArgument, only_result_on_stdout
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from pipetrain.api.data import Batch, DataInfo
+    from pipetrain.training.replay import Replay
+    from pipetrain.training.replay_samples import Sample
+
+_MOST_LISTED = 20
+_MOST_DRAWN = 64
+_HOW_SCORED = {
+    "in_batch": "Samples by their loss in this batch",
+    "alone": "Samples by their loss when taken alone, in evaluation mode",
+    None: "Samples",
+}
+
+
+def replay(
+    folder: RunArgument,
+    step: Annotated[int, typer.Option(metavar="N", help="The training step, from 1.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A PNG of the samples [default: under RUN/images/]."),
+    ] = None,
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rebuild one step, confirm its loss, and list its samples, worst first."""
+    if out is not None and out.suffix.lower() != ".png":
+        raise InputError(f"--out {out}: the picture's name must end in .png")
+    from pipetrain.training import replay
+
+    with only_result_on_stdout(as_json):
+        result, batch, data = replay.replay(folder, step, overrides or ())
+    path = None
+    if (picture := _picture(result, batch, data)) is not None:
+        path = out or folder.expanduser() / "images" / f"replay-{step:08d}.png"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            picture.save(path)
+        except OSError as error:
+            # The list took as long as training to make, so it is printed all the same.
+            result.notes.append(f"{path} cannot be written ({error.strerror}); choose an --out.")
+            path = None
+    elif out is not None:
+        result.notes.append(f"The inputs are not images, so {out} was not written.")
+    lines = [*_verdict(result), "", *_listing(result), *result.notes]
+    text = "\n".join([*lines, *([f"The picture is {path}"] if path else [])])
+    emit({"confirmed": result.confirmed, **asdict(result), "picture": path}, as_json, text)
+
+
+def _picture(result: Replay, batch: Batch, data: DataInfo) -> Image | None:
+    from pipetrain.builtin.vision.sheets import as_pixels, first_images, sheet
+
+    images = first_images(batch.input)
+    if images is None or len(images) != batch.size:
+        return None
+    worst = result.samples[:_MOST_DRAWN]
+    pixels = as_pixels(images[[each.position for each in worst]], data, like=images)
+    return sheet(pixels, [_caption(each) for each in worst])
+
+
+def _caption(sample: Sample) -> list[str]:
+    parts = {"loss": sample.loss, "is": sample.target, "got": sample.prediction}
+    stated = [f"{word} {_cell(value)}" for word, value in parts.items() if value is not None]
+    return [_cell(sample.name or f"#{sample.index}"), *stated]
+
+
+def _verdict(result: Replay) -> list[str]:
+    source = f"{result.checkpoint} (step {result.from_step})" if result.checkpoint else "the start"
+    lines = [
+        f"Step {result.step} (epoch {result.epoch}, batch {result.batch}), rebuilt from {source}.",
+        *(
+            f"{name}: recorded {value:.8g}, replayed {result.replayed[name]:.8g}"
+            for name, value in result.recorded.items()
+        ),
+    ]
+    if result.confirmed:
+        return [*lines, "Confirmed: every step on the way matches the record, bit for bit."]
+    return [
+        *lines,
+        f"Not confirmed: the replay parts from the record at step {result.first_difference}.",
+        *(f"- {reason}" for reason in result.reasons),
+    ]
+
+
+def _listing(result: Replay) -> list[str]:
+    shown = [asdict(each) for each in result.samples[:_MOST_LISTED]]
+    columns = [
+        [key.replace("_", " "), *(_cell(sample[key]) for sample in shown)]
+        for key in shown[0]
+        if key != "position" and any(sample[key] is not None for sample in shown)
+    ]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    rest = len(result.samples) - len(shown)
+    return [
+        f"{_HOW_SCORED[result.scored]}:",
+        *("  ".join(row).rstrip() for row in zip(*padded, strict=True)),
+        *([f"... and {rest} more, which --json lists."] if rest else []),
+    ]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    text = "" if value is None else str(value)
+    return "".join(each if each.isprintable() else "?" for each in text)
