@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.cli import analysis, check, init, plugins, training, using
+from pipetrain.cli import analysis, check, init, new_plugin, plugins, replay, training, using
 
 app = typer.Typer(
     add_completion=False,
@@ -26,11 +26,14 @@ app.command()(using.evaluate)
 app.command()(using.predict)
 app.command()(using.export)
 app.command()(plugins.plugins)
+app.command()(plugins.schema)
+app.command()(new_plugin.new_plugin)
 app.command()(analysis.show)
 app.command()(analysis.compare)
 app.command()(analysis.plot)
 app.command()(analysis.report)
 app.command()(analysis.records)
+app.command()(replay.replay)
 
 
 def _print_version(wanted: bool) -> None:
