@@ -14,7 +14,7 @@ Mark = Literal[".", ","]
 _PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _CURRENCY = "[$€£¥₹]"
 _GAP = "[ '\u2019]"
-_AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+_AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}(?:[eE].*)?"
 _WITH_UNIT = r"^[+-]?[0-9][0-9., ]*?(?P<unit> ?[^0-9., ][^0-9 ]{0,11}[23]?)$"
 
 
@@ -55,11 +55,13 @@ class Numbers:
 
     @property
     def likely(self) -> bool:
-        """Whether at least half the cells are numbers, be it with a unit after them."""
+        """Whether half the cells, or most of the different values, are numbers, units aside."""
         if self._all_plain:
             return True
         numeric = self._fits["."] | self._fits[","]
         others = self._bare[~numeric]
+        if self._bare[numeric].nunique() > max(2, others.nunique()):
+            return True
         with_unit = others[others.str.match(r"[+-]?[0-9]")].str.extract(_WITH_UNIT)["unit"].dropna()
         same_unit = others[with_unit.index[with_unit.isin(with_unit.mode().head(1))]]
         # One or two values, as in "3rd" or "36 months", are labels.

@@ -63,7 +63,7 @@ def load(
     classes = _classes(train[target], roles, path)
     notes.insert(0, _task_note(target, classes, roles))
     inputs = _inputs(train, roles, path, notes)
-    notes += _category_notes(train, inputs, max_categories)
+    notes += _category_notes(train, inputs, roles, max_categories)
 
     tables = {"train": train}
     kinds: dict[str, Any] = inputs | {target: table_store.kind_of(train[target])}
@@ -192,16 +192,20 @@ def _whole(values: "pd.Series[float]") -> bool:
     return bool((values == values.round()).all())
 
 
-def _category_notes(table: pd.DataFrame, inputs: Mapping[str, str], most: int) -> Iterator[str]:
-    for name in table.select_dtypes("category"):
-        labels = pd.Series(table[str(name)].dropna().unique()).astype("str")
+def _category_notes(
+    table: pd.DataFrame, inputs: Mapping[str, str], roles: Roles, most: int
+) -> Iterator[str]:
+    for name in [roles.target, *inputs]:
+        if table_store.kind_of(table[name]) != "category":
+            continue
+        labels = pd.Series(table[name].dropna().unique()).astype("str")
         if name in inputs and len(labels) > most:
             yield f'"{name}" has {len(labels):,} categories; the {most:,} commonest are encoded.'
-        alike = labels[labels.str.casefold().str.rstrip(".").duplicated(keep=False)]
-        if len(alike):
-            spellings = _listed(sorted(alike, key=str.casefold))
-            yield f'"{name}" has values that are spelt alike but kept apart: {spellings}.'
-        if numbers := [label for label in labels if re.fullmatch(r"-?[0-9]*[.,][0-9]+", label)]:
+        loose = labels.str.normalize("NFKC").str.casefold().str.rstrip(".")
+        if alike := sorted(labels[loose.duplicated(keep=False)], key=str.casefold):
+            yield f'"{name}" has values that are spelt alike but kept apart: {_listed(alike)}.'
+        numbers = list(labels[labels.str.fullmatch(r"[+-]?[0-9][0-9.,]*")])
+        if numbers and name in inputs and name not in roles.categories:
             yield f'"{name}" is read as categories, though some are numbers: {_listed(numbers)}.'
 
 

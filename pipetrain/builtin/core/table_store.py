@@ -18,7 +18,7 @@ from torch import Tensor
 from pipetrain import InputError
 
 _LARGEST = 1e37
-_DATE_PARTS = {"month": "month", "weekday": "dayofweek", "hour": "hour"}
+_DATE_PARTS = {"month": "month", "weekday": "day_of_week", "hour": "hour"}
 
 
 def kind_of(values: "pd.Series[Any]") -> str:
