@@ -1,0 +1,90 @@
+"""Fine-tunes a transformer on a table's text: the data, the model and a saver.
+
+The factories import transformers only when they are called, which keeps `pipetrain check` quick.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+import pipetrain
+from pipetrain import Data, DataInfo, InputError, ModelName, Monitor, RunView, Saver, Span
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Factories = dict[str, Callable[..., Any]]
+
+
+def text(
+    *,
+    path: Path,
+    text: str | tuple[str, str],
+    target: str,
+    pretrained: str | None = None,
+    pretrained_folder: Path | None = None,
+    task: Literal["classification", "regression"] = "classification",
+    valid: Path | None = None,
+    test: Path | None = None,
+    max_length: Annotated[int, Field(ge=8)] = 256,
+    name_column: str | None = None,
+    sheet: str | None = None,
+    encoding: str = "utf-8",
+    decimal: Literal[".", ","] | None = None,
+) -> Data:
+    """A table's `text` column, or a pair of them, tokenised for a pretrained transformer."""
+    if (pretrained is None) == (pretrained_folder is None):
+        raise InputError("set either `pretrained`, a name on the hub, or `pretrained_folder`")
+    if pretrained_folder is not None and not pretrained_folder.is_dir():
+        raise InputError(f"{pretrained_folder} is not a folder", option="pretrained_folder")
+    columns = [text] if isinstance(text, str) else list(text)
+    if target in (*columns, name_column):
+        raise InputError(f'"{target}" cannot be both the target and an input', option="target")
+
+    from pipetrain_huggingface.data import load
+    from pipetrain_huggingface.texts import Texts
+
+    texts = Texts(str(pretrained or pretrained_folder), columns, max_length, name_column, encoding)
+    files = {"train": path, "valid": valid, "test": test}
+    given = {split: file for split, file in files.items() if file is not None}
+    return load(given, texts, target, task, sheet, decimal)
+
+
+def transformer(data: DataInfo) -> nn.Module:
+    """The data's pretrained transformer, with a new head for its classes or its number."""
+    from pipetrain_huggingface.model import Transformer
+
+    return Transformer(data)
+
+
+def pretrained(
+    run: RunView,
+    *,
+    folder: str = "pretrained",
+    every: Span = Span("never"),
+    monitor: Monitor | None = None,
+    model: ModelName = "main",
+) -> Saver:
+    """Writes a folder for `from_pretrained`: the latest weights, or the best by `monitor`."""
+    from pipetrain_huggingface.saver import PretrainedSaver
+
+    return PretrainedSaver(run, folder, every, monitor, model)
+
+
+@pipetrain.hookimpl
+def pipetrain_data() -> Factories:
+    return {"text": text}
+
+
+@pipetrain.hookimpl
+def pipetrain_models() -> Factories:
+    return {"transformer": transformer}
+
+
+@pipetrain.hookimpl
+def pipetrain_savers() -> Factories:
+    return {"pretrained": pretrained}

@@ -1,0 +1,96 @@
+"""From the user's files to data sets that deliver padded batches."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+import pipetrain
+from pipetrain import Batch, Data, InputError
+from pipetrain_huggingface.texts import Texts
+
+
+class TextRows:
+    """Tokenises a batch when it is asked for, which costs little beside the model."""
+
+    def __init__(self, texts: Texts, table: pd.DataFrame, targets: Tensor) -> None:
+        self._texts, self._cells = texts, texts.cells(table)
+        self.targets = targets
+        self.fingerprint = hashlib.sha256(
+            repr([self._cells, targets.tolist()]).encode()
+        ).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def get_batch(self, indices: Tensor) -> Batch:
+        rows = indices.tolist()
+        inputs = self._texts.encode([[cells[row] for row in rows] for cells in self._cells])
+        return Batch(inputs, self.targets[indices], len(rows))
+
+
+def load(
+    files: Mapping[str, Path],
+    texts: Texts,
+    target: str,
+    task: Literal["classification", "regression"],
+    sheet: str | None,
+    decimal: Literal[".", ","] | None,
+) -> Data:
+    kinds = texts.kinds
+    kinds[target] = "category" if task == "classification" else "number"
+    tables, notes = {}, []
+    for split, path in files.items():
+        table = pipetrain.read_table(
+            path,
+            kinds,
+            sheet=sheet if split == "train" else None,
+            encoding=texts.encoding,
+            decimal=decimal,
+        )
+        notes += table.attrs.pop("notes")
+        unusable = table[target].isna() | table[texts.columns].isna().all(axis=1)
+        if unusable.all():
+            raise InputError(f'{path}: no row has both a text and a "{target}"')
+        if unusable.any():
+            notes.append(
+                f'{path.name}: rows with no text or no "{target}" are left out: '
+                f"{unusable.sum():,} of {len(table):,}, from row {table.index[unusable][0]}."
+            )
+        tables[split] = table[~unusable]
+
+    classes = None
+    if task == "classification":
+        classes = sorted(tables["train"][target].unique())
+        if len(classes) < 2:
+            raise InputError(f'{files["train"]}: "{target}" has one class only', option="target")
+    notes.append(f"Texts are cut at {texts.tokenizer.model_max_length:,} tokens.")
+    splits: dict[str, Any] = {
+        split: TextRows(texts, table, _targets(table[target], classes, files[split]))
+        for split, table in tables.items()
+    }
+    names = {
+        split: table[texts.name_column].fillna("").tolist()
+        if texts.name_column
+        else [f"{files[split].name}:{row}" for row in table.index]
+        for split, table in tables.items()
+    }
+    return Data(
+        **splits, task=task, classes=classes, sample_names=names, preprocess=texts, notes=notes
+    )
+
+
+def _targets(values: "pd.Series[Any]", classes: Sequence[str] | None, path: Path) -> Tensor:
+    if classes is None:
+        return torch.tensor(values.to_numpy())
+    numbers = pd.Index(classes).get_indexer(pd.Index(values, dtype="str"))
+    for row, label in values[numbers < 0].head(1).items():
+        raise InputError(
+            f'{path}: row {row}, column "{values.name}": {label!r:.60} is not a class of the '
+            "training file"
+        )
+    return torch.tensor(numbers, dtype=torch.long)

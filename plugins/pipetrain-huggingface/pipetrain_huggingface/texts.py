@@ -1,0 +1,87 @@
+"""What is kept with the run so that `predict` treats new rows as training did."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+import pipetrain
+from pipetrain import Batch
+from pipetrain_huggingface import hub
+
+_PREDICTED_AT_ONCE = 32
+
+
+@dataclass
+class Texts:
+    """Reads and tokenises text columns, and standardises a regression's target."""
+
+    source: str = ""
+    columns: list[str] = field(default_factory=list)
+    max_length: int = 0
+    name_column: str | None = None
+    encoding: str = "utf-8"
+    target_mean: float = 0.0
+    target_std: float = 1.0
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        config = hub.load(AutoConfig, self.source)
+        tokenizer = hub.load(AutoTokenizer, self.source)
+        if tokenizer.pad_token is None:  # As in language models.
+            tokenizer.pad_token = tokenizer.eos_token
+        positions = getattr(config, "max_position_embeddings", 0)
+        limits = [self.max_length, tokenizer.model_max_length, positions]
+        tokenizer.model_max_length = min(limit for limit in limits if limit > 0)
+        return tokenizer
+
+    @property
+    def kinds(self) -> dict[str, Any]:
+        return dict.fromkeys(filter(None, [*self.columns, self.name_column]), "text")
+
+    def cells(self, table: pd.DataFrame) -> list[list[str]]:
+        return [table[name].fillna("").tolist() for name in self.columns]
+
+    def encode(self, cells: Sequence[list[str]]) -> dict[str, Tensor]:
+        """Padded to the longest text of this batch."""
+        return dict(self.tokenizer(*cells, padding=True, truncation=True, return_tensors="pt"))
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        targets = []
+        for batch in batches:
+            if not batch.target.is_floating_point():
+                return
+            targets.append(batch.target)
+        std, mean = torch.std_mean(torch.cat(targets), correction=0)
+        self.target_mean, self.target_std = float(mean), float(std) or 1.0
+
+    def __call__(self, batch: Batch) -> Batch:
+        if batch.target is None or not batch.target.is_floating_point():
+            return batch
+        return batch._replace(target=(batch.target - self.target_mean) / self.target_std)
+
+    def restore(self, output: Tensor) -> Tensor:
+        return output * self.target_std + self.target_mean
+
+    def read(self, path: Path) -> Iterator[tuple[list[str], dict[str, Tensor]]]:
+        table = pipetrain.read_table(path, self.kinds, encoding=self.encoding)
+        if self.name_column is None:
+            names = [str(number + 1) for number in range(len(table))]
+        else:
+            names = table[self.name_column].fillna("").tolist()
+        for start in range(0, len(table), _PREDICTED_AT_ONCE):
+            rows = slice(start, start + _PREDICTED_AT_ONCE)
+            yield names[rows], self.encode(self.cells(table.iloc[rows]))
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # One that the data factory made knows where the model is now, which may be a new place.
+        vars(self).update({**state, "source": self.source or state["source"]})
