@@ -25,7 +25,8 @@ Summary: TypeAlias = Mapping[str, float]
 """The exact values over one epoch or evaluation, with its `step`, `epoch` and `size`."""
 
 _Built = TypeVar("_Built")
-Factories: TypeAlias = Mapping[str, Callable[..., _Built]]
+# Not a Mapping: mypy would then take a mix of classes for plain `type`, which builds anything.
+Factories: TypeAlias = dict[str, Callable[..., _Built]]
 """What a hook returns. With `Factories[Reporter]`, a type checker tests what each one builds."""
 
 

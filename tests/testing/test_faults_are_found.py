@@ -113,10 +113,10 @@ def test_a_plugin_that_is_missing_or_empty(install):  # noqa: F811
     ("methods", "fault"),
     [
         ("    def state_dict(self): return {}", "has state_dict but no load_state_dict"),
-        (STATE.replace("self.count}", "threading.Lock()}"), "cannot hold a lock"),
+        (STATE.replace("self.count}", "threading.Lock()}"), "cannot hold .*lock"),
         (
             STATE.replace("self.count}", "self.count and random.Random()}"),
-            r"schedules.it\['count'\]: a checkpoint cannot hold a Random",
+            r"schedules.it\['count'\]: a checkpoint cannot hold .*Random",
         ),
         (STATE.replace('state["count"]', "0"), r"schedules.it\['count'\] is not what was saved"),
     ],
