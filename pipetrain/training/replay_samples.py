@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.api import columns
-from pipetrain.api.data import Batch
+from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.protocols import Outcome
 from pipetrain.training import nested, randomness
 from pipetrain.training.assembly import Assembly
@@ -103,15 +103,15 @@ def _evaluate(run: Assembly, sample: Batch) -> Scored:
 def describe(run: Assembly, batch: Batch, row: np.void, scores: Sequence[Scored]) -> list[Sample]:
     """Worst first: values that are not finite, then the highest losses."""
     indices, names = _identities(run, row)
-    classes = run.view.data.classes
+    data = run.view.data
     samples = [
         Sample(
             position=position,
             index=index,
             name=None if names is None else str(names[index]),
             loss=score.loss,
-            target=_target(sample.target, classes),
-            prediction=_prediction(score.output, sample.target, classes),
+            target=_target(sample.target, data),
+            prediction=_prediction(score.output, sample.target, data),
             largest_input=_largest(sample.input),
             problem=_problem(sample, score.loss),
         )
@@ -145,19 +145,25 @@ def _precision(run: Assembly) -> torch.autocast:
     return torch.autocast(run.view.device.type, dtype, enabled=dtype is not None)
 
 
-def _target(target: Any, classes: Sequence[str]) -> str | float | None:
+def _target(target: Any, data: DataInfo) -> str | float | None:
     if not isinstance(target, Tensor) or target.numel() != 1:
         return None
     value = float(target)
-    return classes[int(value)] if value.is_integer() and 0 <= value < len(classes) else value
+    is_class = value.is_integer() and 0 <= value < data.num_classes
+    return data.classes[int(value)] if is_class else _in_own_units(target, data)
 
 
-def _prediction(output: Any, target: Any, classes: Sequence[str]) -> str | float | None:
-    if not isinstance(output, Tensor) or _target(target, classes) is None or not _is_finite(output):
+def _prediction(output: Any, target: Any, data: DataInfo) -> str | float | None:
+    if not isinstance(output, Tensor) or _target(target, data) is None or not _is_finite(output):
         return None
+    classes = data.classes
     if output.numel() == 1:
-        return classes[int(output > 0)] if len(classes) == 2 else float(output)
+        return classes[int(output > 0)] if len(classes) == 2 else _in_own_units(output, data)
     return classes[int(output.argmax())] if output.numel() == len(classes) else None
+
+
+def _in_own_units(value: Tensor, data: DataInfo) -> float:
+    return float(getattr(data.preprocess, "restore", lambda same: same)(value))
 
 
 def _largest(value: Any) -> float | None:

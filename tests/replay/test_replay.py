@@ -136,6 +136,19 @@ def test_a_wrong_label_is_found_from_its_spike(train, replay):
     assert worst["prediction"] == "light"
 
 
+def test_a_tables_outlier_is_given_by_its_line_and_in_its_own_units(train, replay, tmp_path):
+    lines = [f"{x},{4000.5 if x == 5 else x + 0.5}\n" for x in range(16)]
+    (tmp_path / "prices.csv").write_text("".join(["area,price\n", *lines]))
+    run = train(
+        data={"use": "table", "path": "prices.csv", "target": "price"},
+        loader={"batch_size": 8},
+        model={"use": "mlp", "hidden": [4]},
+        loss={"use": "mse"},
+    )
+    worst = replay(run.train["loss"].head(2).idxmax() + 1)["samples"][0]
+    assert (worst["name"], worst["target"]) == ("prices.csv:7", pytest.approx(4000.5))
+
+
 def test_a_nan_is_traced_to_its_sample_although_batch_norm_spreads_it(train, replay, command):
     step = len(train(data=faulty("nan")).train)
     result = replay(step)

@@ -84,6 +84,19 @@ def test_samples_keep_one_input_even_across_a_resume(tmp_path):
     assert files(cut.folder) == files(whole.folder)
 
 
+def test_a_segmentation_is_drawn_in_levels_of_grey(tmp_path):
+    maps = TensorDataset(STORED / 255, STORED[:, 0].long() % 4)
+    tables = pipeline(1, show="outputs") | {
+        "data": {"train": maps},
+        "loader": {"batch_size": 4},
+        "model": torch.nn.Conv2d(3, 4, 3, padding=1),
+        "loss": {"use": "cross_entropy"},
+    }
+    run = pipetrain.train(tables, out=tmp_path)
+    drawn = tiles(tmp_path / "images/outputs-00000001.png")
+    assert torch.equal(drawn[:, 0].long(), run.last_batch.output.argmax(1) * 85)
+
+
 class Noisy(torch.nn.Conv2d):
     def __init__(self):
         super().__init__(3, 3, 1)
