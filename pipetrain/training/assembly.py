@@ -10,7 +10,7 @@ from torch import nn
 from pipetrain.api.errors import InputError, choices
 from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.training import randomness
+from pipetrain.training import cuda, randomness
 from pipetrain.training.build import Builder
 from pipetrain.training.data import Prepared, as_data, prepare
 from pipetrain.training.devices import choose_device
@@ -102,6 +102,7 @@ class Assembly:
                 list(self.plan.sections["optimizers"]),
                 Metrics(metrics, optional, log, self.facts.world),
                 self.facts.world,
+                cuda.DeviceClock() if self.facts.device.type == "cuda" else None,
             )
         self.builder.directions = {
             name: getattr(metric, "higher_is_better", None) for name, metric in metrics.items()
@@ -127,7 +128,8 @@ class Assembly:
         step = self.builder.build(plan.step)
         self.builder.require(plan.step, callable(step), "a callable (batch, update)")
         for model in facts.models.values() if plan.run.compile else ():
-            model.compile()  # In place, which keeps the state dict's keys.
+            # In place, which keeps the state dict's keys.
+            model.compile(mode="reduce-overhead" if cuda.suits_graphs(facts) else None)
         self.updater = (Updater if facts.world.size == 1 else SharedUpdater)(step, facts)
 
     def build_schedules(self) -> None:

@@ -28,7 +28,7 @@ def attributes(run: Assembly) -> dict[str, str]:
         for component, built in run.builder.built.items()
         if not component.key.startswith(("reporters.", "metrics.", "optimizers."))
     }
-    seen = {id(built) for built in run.builder.built.values()}
+    seen = {id(built) for built in run.builder.built.values()} | {id(run.view.data.preprocess)}
     return {
         f'{component.key} ("{component.use}"): {path.lstrip(".")}': digest
         for component, built in parts.items()

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch, Preprocess
-from pipetrain.training import nested, randomness, workers
+from pipetrain.training import cuda, nested, randomness, workers
 from pipetrain.training.samples import Samples
 from pipetrain.training.world import ALONE, World, cut_batch
 
@@ -155,8 +155,13 @@ class Feed:
             results = workers.map_in_workers(self._read, jobs, self.workers, pin)
         else:
             results = (self._read(job) for job in jobs)
+        # Reading ahead would put a dataset's own state ahead of the checkpoint.
+        ahead = self.finish.device.type == "cuda" and not hasattr(
+            self.samples.dataset, "state_dict"
+        )
         with closing(results):
-            for batch, published, whole in results:
+            placed = cuda.prefetched(results, self.finish.device) if ahead else results
+            for batch, published, whole in placed:
                 forward(published)
                 ready = self.finish(batch)
                 yield ready if self.world.size == 1 else self.world.as_share(ready, whole)

@@ -107,11 +107,14 @@ def existing_run(location: Location) -> Path:
     return folder
 
 
-def stored_plan(folder: Path, overrides: Overrides | None) -> Plan:
+def stored_plan(
+    folder: Path, overrides: Overrides | None, stand_ins: Mapping[str, Any] | None = None
+) -> Plan:
+    """`stand_ins` take the place of live objects that are no longer at hand."""
     overrides = overrides or {}
     if isinstance(overrides, Mapping):
         dropped = tuple(f"{key}." for key in overrides.get("drop", ()))
-        live = _live.get(folder, {})
+        live = _live.get(folder, stand_ins or {})
         kept = {key: each for key, each in live.items() if not f"{key}.".startswith(dropped)}
         overrides = {**kept, **overrides}
     try:

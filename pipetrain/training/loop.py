@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from time import perf_counter
 
 import torch
 
@@ -73,15 +72,15 @@ class Loop:
         """One batch, one row, with no wait for the device. Says whether to attend to anything."""
         run, progress = self.run, self.progress
         epoch, number = progress.whole_epochs + 1, progress.batch + 1
-        start = perf_counter()
+        start = recorder.now()
         batch, ends_epoch = next(batches)
-        fetched = perf_counter()
+        fetched = recorder.now()
         rates = run.schedules.before_step()
         self.latest.batch, self.latest.output = batch, run.updater.process(batch, recorder)
         size = whole_size(batch)
         progress.advance(size, ends_epoch, run.feeds["train"].epoch_batches)
         stop_reason = run.schedules.after_step()
-        end = perf_counter()
+        end = recorder.now()
         times = (fetched - start, end - start, end - self.pulse.origin)
         recorder.end_row((progress.step, epoch, number, size, progress.samples, *times), rates)
         return self.pulse.beat(end, stop_reason) or ends_epoch
@@ -162,12 +161,14 @@ class Loop:
         ):
             run.updater.align()
             self.pulse.new_pass()
-            start = perf_counter()
-            for number, (batch, ends_pass) in enumerate(batches, recorder.batches + 1):
-                fetched = perf_counter()
+            ends_pass = False
+            while not ends_pass:
+                number, start = recorder.batches + 1, recorder.now()
+                batch, ends_pass = next(batches)
+                fetched = recorder.now()
                 randomness.seed_globals(randomness.derive(run.plan.run.seed, split, number), device)
                 self.latest.batch, self.latest.output = batch, run.updater.process(batch, recorder)
-                end = perf_counter()
+                end = recorder.now()
                 times = (fetched - start, end - start, end - self.pulse.origin)
                 recorder.end_row(
                     (progress.step, progress.epoch, number, whole_size(batch), 0, *times)
@@ -178,7 +179,6 @@ class Loop:
                     self.reporters.deliver(each_batch + timed if beat else each_batch)
                     if self.pulse.signal and not ends_pass:
                         return False
-                start = perf_counter()
             self.reporters.deliver()
         self.pulse.new_pass()
         return True

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.errors import InputError
@@ -28,16 +28,7 @@ def predict(trained: Trained, source: Path, model: str | None) -> Iterator[dict[
     for names, stored in _read(source, info, run.plan.loader.batch_size):
         with torch.no_grad():
             inputs = finish(Batch(stored, None, len(names))).input
-            if (
-                isinstance(inputs, Tensor)
-                and info.input_shape
-                and inputs.ndim != len(info.input_shape) + 1
-            ):
-                raise InputError(
-                    f"{source} holds samples of shape {list(inputs.shape[1:])}, but the model "
-                    f"was trained on {list(info.input_shape)}"
-                )
-            output = module(**inputs) if isinstance(inputs, Mapping) else module(inputs)
+            output = _call(module, inputs, info, source)
         if not isinstance(output, Tensor) or output[0].numel() > _MOST_OUTPUT_COLUMNS:
             raise InputError(
                 f"the model's output ({shapes(output)}) does not fit a table; call "
@@ -49,6 +40,19 @@ def predict(trained: Trained, source: Path, model: str | None) -> Iterator[dict[
             answers = _numbers(getattr(info.preprocess, "restore", lambda same: same)(output))
         for name, answer in zip(names, answers, strict=True):
             yield {"name": name, **answer}
+
+
+def _call(module: nn.Module, inputs: Any, info: DataInfo, source: Path) -> Any:
+    try:
+        return module(**inputs) if isinstance(inputs, Mapping) else module(inputs)
+    except (RuntimeError, ValueError) as error:
+        # Another shape is no mistake in itself: many models take any length or image size.
+        if isinstance(inputs, Tensor) and inputs.shape[1:] != info.input_shape:
+            raise InputError(
+                f"{source} holds samples of shape {list(inputs.shape[1:])}, but the model was "
+                f"trained on {list(info.input_shape or ())}"
+            ) from error
+        raise
 
 
 def _read(source: Path, info: DataInfo, size: int) -> Iterator[tuple[Sequence[str], Any]]:

@@ -6,6 +6,7 @@ Noting a value only appends to a list. Tensors leave their device in `take`.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from pipetrain.api.columns import Kind
 from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import FIXED_COLUMNS, make_rows
+from pipetrain.training.cuda import DeviceClock
 from pipetrain.training.metrics import Metrics
 from pipetrain.training.world import World
 
@@ -24,7 +26,7 @@ Floats = NDArray[np.float64]
 
 _ROW = ("step", "epoch", "batch", "size", "samples", "t_data", "t_batch", "time")
 _NAME = re.compile(r"[\w./-]{1,100}")
-_MOST_COLUMNS = 1000
+_MOST_COLUMNS = 500
 
 
 @dataclass(slots=True)
@@ -51,6 +53,7 @@ class Recorder:
         optimizers: Sequence[str],
         metrics: Metrics,
         world: World,
+        device_clock: DeviceClock | None,
     ) -> None:
         self.split = split
         self.training = split == "train"
@@ -60,6 +63,9 @@ class Recorder:
         self.muted = False
         """This process only stands in, so what it measures is left out."""
         self._world = world
+        self._device_clock = device_clock
+        self.now = perf_counter if device_clock is None else device_clock.mark
+        """Read three times a batch: at its start, when it has been fetched, and at its end."""
         self.bad_loss: BadLoss | None = None
         self._losses = [f"loss_{name}" for name in losses]
         self._rate_names = ["lr"] + [f"lr_{name}" for name in optimizers if len(optimizers) > 1]
@@ -125,6 +131,8 @@ class Recorder:
         if not count:
             return None
         table: dict[str, Any] = dict(zip(_ROW, np.array(self._rows).T, strict=True))
+        if self._device_clock is not None:
+            table["t_data"], table["t_batch"] = self._device_clock.take(count)
         if self.training:
             rates = np.array(self._rates).T
             table |= zip(self._rate_names, [rates[0], *rates], strict=False)

@@ -2,16 +2,20 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import tomli
 from torch import nn
 
 from pipetrain.api.data import DataInfo, Preprocess
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.pipeline.merge import DEFAULT_STEP
+from pipetrain.pipeline.plan import SECTIONS
+from pipetrain.pipeline.tree import LIVE
 from pipetrain.stats.reader import read_record
 from pipetrain.training import checkpoints, randomness, state
 from pipetrain.training.assembly import Assembly
@@ -49,7 +53,8 @@ class Trained:
     ) -> "Trained":
         folder = existing_run(location)
         path = checkpoints.find(folder, checkpoint)
-        plan = stored_plan(folder, overrides)
+        attributes = read_record(folder).attributes
+        plan = stored_plan(folder, overrides, _stand_ins(attributes["pipeline"]))
         # The device that trained it need not be here; --set run.device still chooses one.
         device = plan.run.device if "run.device" in str(overrides) else "auto"
         models = {
@@ -63,7 +68,7 @@ class Trained:
             sections={**plan.sections, **quiet},
         )
         run = Assembly(plan, folder, Log())
-        return cls(run, path, checkpoints.read(path), read_record(folder).attributes)
+        return cls(run, path, checkpoints.read(path), attributes)
 
     def load_models(self) -> None:
         if self.run.facts.data is None:
@@ -109,6 +114,25 @@ class Trained:
             preprocess = self.run.view.data.preprocess
         self.restore(PREPROCESS_KEY, preprocess)
         return preprocess
+
+
+def _stand_ins(pipeline: str) -> dict[str, Any]:
+    """Using a model needs few of its run's live objects, so only those that are used complain."""
+
+    def absent(key: str) -> Callable[..., NoReturn]:
+        def factory(*_: Any, **__: Any) -> NoReturn:
+            raise InputError(f'it was a live object; from Python, pass overrides={{"{key}": ...}}')
+
+        return factory
+
+    tables = tomli.loads(pipeline)
+    components = {"data": tables["data"], "step": tables["step"]} | {
+        f"{section}.{name}": table
+        for section in SECTIONS
+        for name, table in tables.get(section, {}).items()
+    }
+    live = [key for key, table in components.items() if table["use"].startswith(LIVE)]
+    return {f"{key}.use": absent(key) for key in live}
 
 
 def _copying(factory: Any) -> Any:

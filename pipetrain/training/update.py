@@ -15,7 +15,7 @@ from pipetrain.api.columns import Kind
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Outcome, Step
-from pipetrain.training import nested
+from pipetrain.training import cuda, nested
 from pipetrain.training.recorder import Recorder
 from pipetrain.training.view import Facts
 from pipetrain.training.world import cut_batch
@@ -57,6 +57,7 @@ class Updater:
             name: loss.denominator for name, loss in losses.items() if hasattr(loss, "denominator")
         }
         self._compiled = settings.compile
+        self._graphs = settings.compile and cuda.suits_graphs(facts)
         self._clip_norm = settings.clip_norm
         self._micro_batch_size = facts.plan.loader.micro_batch_size
         dtype = _DTYPES.get(settings.precision)
@@ -70,7 +71,11 @@ class Updater:
         self._batch, self._recorder, self._part_size = batch, recorder, batch.size
         self._totals: list[Tensor] = []
         self._terms = 0
+        if self._graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         output = nested.map_tensors(Tensor.detach, self._step(batch, self))
+        if self._graphs:
+            output = nested.map_tensors(Tensor.clone, output)
         if self._totals and (self._terms > 1 or self.always_total):
             recorder.note("loss_total", self._whole_total(), batch.size, "loss")
         recorder.measure(output, batch.target, batch.size)

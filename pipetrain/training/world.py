@@ -1,6 +1,8 @@
 """The processes of a job that torchrun started, and how a batch is divided among them."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
@@ -39,12 +42,11 @@ class World:
         if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "MASTER_ADDR" not in os.environ:
             return ALONE
         if not dist.is_initialized():
-            store, rank, size = next(dist.rendezvous("env://"))
-            # torchrun keeps its store over restarts, with the addresses of dead processes in it.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store, rank, size = next(rendezvous("env://"))
+            attempt = _name_of_this_attempt(store, rank, size)
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
-                store=dist.PrefixStore(f"pipetrain/{attempt}", store),
+                store=dist.PrefixStore(f"pipetrain/{attempt}", store),  # type: ignore[attr-defined]
                 rank=rank,
                 world_size=size,
             )
@@ -110,6 +112,25 @@ class World:
 
 
 ALONE = World()
+
+
+def _name_of_this_attempt(store: Any, rank: int, size: int) -> str:
+    """torchrun keeps its store over restarts, with the addresses of dead processes in it.
+
+    Its restart count differs from machine to machine, so the leader hands out a fresh name. Each
+    process asks under a fresh name of its own, which no answer from before can match.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"pipetrain/asks/{rank}", own)
+        name: str = store.get(f"pipetrain/answer/{own}").decode()
+        store.set(f"pipetrain/heard/{name}/{rank}", "yes")
+        return name
+    for other in range(1, size):
+        while not store.check([f"pipetrain/heard/{own}/{other}"]):
+            store.set(f"pipetrain/answer/{store.get(f'pipetrain/asks/{other}').decode()}", own)
+            time.sleep(0.005)
+    return own
 
 
 class Bystander(SystemExit):

@@ -52,7 +52,7 @@ def test_a_stop_inside_an_evaluation_is_obeyed_at_once_and_changes_nothing(step,
     f1 = {"metrics.f1": {"use": "f1"}, "metrics.auroc": {"use": "auroc"}, "loader.batch_size": 4}
     unbroken = pipetrain.train(hard_pipeline(), overrides=f1)
     stopped = train_until_stopped("hard.toml", "run", f1 | stop_at(step, split, batch=1))
-    assert getattr(stopped, split)["batch"].iloc[-1] == 2
+    assert getattr(stopped, split)["batch"].iloc[-1] == 1
     assert_same_run(pipetrain.resume("run", overrides=NO_STOPPER), unbroken)
 
 

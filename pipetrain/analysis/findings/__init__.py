@@ -17,6 +17,7 @@ _CHECKS = (
     learning.overfitting,
     learning.plateau,
     resources.slow_data,
+    resources.straggler,
     resources.slow_validation,
     resources.slow_saving,
     resources.stalls,

@@ -12,6 +12,7 @@ from pipetrain.stats.record import Record, columns_of
 _NOTABLE_WAIT_SECONDS, _NOTABLE_CHORE_SECONDS = 1.0, 5.0
 _STALL_SECONDS, _STALL_FACTOR = 0.5, 20
 _WARM_UP_STEPS = 3
+_STRAGGLER_SHARE = 0.15
 _NOTABLE_MIB = 50
 _MEMORIES = {
     "process_heap_mib": "The process's memory",
@@ -34,6 +35,31 @@ def slow_data(record: Record) -> Finding | None:
         f"batches ({waits.sum() / batches.sum():.0%}), or {duration(waits.mean())} a batch.",
         "Raise loader.workers, keep the data in memory, or do costly preprocessing once, "
         "beforehand.",
+    )
+
+
+def straggler(record: Record) -> Finding | None:
+    train = record.tables["train"]
+    # A run may have been resumed with another number of processes, so take the latest.
+    ranks = range(record.attributes.get("processes", 1))
+    if len(ranks) < 2 or f"t_rank{ranks[-1]}" not in columns_of(train):
+        return None
+    own = np.stack([train[f"t_rank{rank}"] for rank in ranks])
+    shared = ~np.isnan(own).any(axis=0)
+    if not shared.any():
+        return None
+    typical = np.median(own[:, shared], axis=1)
+    slowest = int(typical.argmax())
+    others = np.median(np.delete(typical, slowest))
+    lost = (typical[slowest] - others) * shared.sum()
+    if not lost > max(_NOTABLE_WAIT_SECONDS, _STRAGGLER_SHARE * train["t_batch"][shared].sum()):
+        return None
+    return Finding(
+        "straggler",
+        f"Process {slowest} holds the others up",
+        f"Its loading and forward pass take {duration(typical[slowest])} a step, and the others' "
+        f"{duration(others)}. That has cost about {duration(lost)}.",
+        "Look for other work on its machine or GPU, or for a slower disk.",
     )
 
 

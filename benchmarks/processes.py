@@ -1,0 +1,96 @@
+"""The CNN in one and two single-threaded processes, beside a hand-written DDP loop.
+
+python benchmarks/processes.py DATA_ROOT [--repeats 5]
+"""
+
+import argparse
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torchvision.datasets import FashionMNIST
+from works import MEAN, STD, cnn, plain_cnn
+
+import pipetrain
+
+STEPS, WARM_UP, BATCH = 45, 5, 128
+
+
+def by_hand(root: Path) -> float:
+    """Tuned as pipetrain is: ready tensors, channels-last and a fused optimizer."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    data = FashionMNIST(root)
+    images = (data.data[: STEPS * BATCH, None] / 255 - MEAN) / STD
+    model = plain_cnn().to(memory_format=torch.channels_last)
+    model = DistributedDataParallel(model) if size > 1 else model
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    rows = []
+    for step, indices in enumerate(torch.randperm(len(images)).split(BATCH)):
+        if step == WARM_UP:
+            start = perf_counter()
+        own = indices.chunk(size)[rank]
+        optimizer.zero_grad()
+        output = model(images[own].contiguous(memory_format=torch.channels_last))
+        loss = cross_entropy(output, data.targets[own])
+        loss.backward()
+        optimizer.step()
+        rows.append((loss.item(), (output.argmax(1) == data.targets[own]).float().mean().item()))
+    return perf_counter() - start
+
+
+def with_pipetrain(root: Path, out: Path) -> float:
+    tables = {
+        "run": {"length": f"{STEPS} steps", "device": "cpu"},
+        "loss": {"use": "cross_entropy"},
+    }
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        times = pipetrain.train(tables | cnn(root).pipeline, out=out).train["time"]
+    return times.iloc[-1] - times.iloc[WARM_UP - 1]
+
+
+def inside_job(root: Path, scratch: Path, repeats: int) -> None:
+    results: dict[str, list[float]] = {"pipetrain": [], "by hand": []}
+    for repeat in range(repeats):
+        results["pipetrain"].append(with_pipetrain(root, scratch / str(repeat)))
+        results["by hand"].append(by_hand(root))
+    if os.environ["RANK"] == "0":
+        (scratch / "results.json").write_text(json.dumps(results))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path, help="holds FashionMNIST/raw")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.scratch:
+        inside_job(arguments.root, arguments.scratch, arguments.repeats)
+        return
+    print(f"{'':24}{'ms a step':>10}{'range':>18}{'speed-up':>10}")
+    alone: dict[str, float] = {}
+    for count in (1, 2):
+        with tempfile.TemporaryDirectory() as scratch:
+            launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+            command = [*launcher, __file__, *sys.argv[1:], "--scratch", scratch]
+            subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+            results = json.loads(Path(scratch, "results.json").read_text())
+        for name, seconds in results.items():
+            times = [each / (STEPS - WARM_UP) * 1000 for each in seconds]
+            speed_up = alone.setdefault(name, median(times)) / median(times)
+            spread = f"{min(times):.1f} to {max(times):.1f}"
+            print(f"{f'{name}, {count}':24}{median(times):10.1f}{spread:>18}{speed_up:10.2f}")
+
+
+if __name__ == "__main__":
+    main()
