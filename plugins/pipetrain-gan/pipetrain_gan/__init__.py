@@ -1,11 +1,10 @@
-"""A DCGAN for pipetrain: two models, their losses, the step and a reporter of samples."""
+"""A DCGAN for pipetrain: two models, their losses and the step."""
 
 from collections.abc import Callable
 from typing import Any
 
 import pipetrain
 from pipetrain_gan import losses, networks
-from pipetrain_gan.samples import Samples
 from pipetrain_gan.step import Adversarial
 
 Factories = dict[str, Callable[..., Any]]
@@ -27,8 +26,3 @@ def pipetrain_losses() -> Factories:
 @pipetrain.hookimpl
 def pipetrain_steps() -> Factories:
     return {"adversarial": Adversarial}
-
-
-@pipetrain.hookimpl
-def pipetrain_reporters() -> Factories:
-    return {"samples": Samples}

@@ -34,6 +34,10 @@ class Generator(nn.Module):
     def forward(self, noise: Tensor) -> Tensor:
         return torch.tanh(self.layers(noise))
 
+    def example_input(self, size: int) -> Tensor:
+        """Noise, for the step, for `vision.grid` and for `pipetrain export`."""
+        return torch.randn(size, self.latent_size, device=next(self.parameters()).device)
+
 
 class Discriminator(nn.Module):
     """Gives each image one logit, high for those that it takes to be real."""

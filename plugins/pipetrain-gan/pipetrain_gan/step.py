@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import pipetrain
 from pipetrain import Batch, InputError, Outcome, RunView, Update
@@ -21,7 +21,9 @@ class Adversarial:
                 if name not in present:
                     raise InputError(f"this step needs a table [{section}.{name}]")
         self._run = run
-        self._generator, self._latent_size = generator_of(run)
+        self._generator: Any = run.models[GENERATOR]
+        if not hasattr(self._generator, "example_input"):
+            raise InputError(f"[models.{GENERATOR}] needs an example_input(size) that draws noise")
         self._discriminator = run.models[DISCRIMINATOR]
 
     def __call__(self, batch: Batch, update: Update) -> Any:
@@ -43,14 +45,6 @@ class Adversarial:
 
     def _draw(self, count: int) -> Tensor:
         # The host seeds, saves and restores torch's global generators.
-        noise = torch.randn(count, self._latent_size, device=self._run.device)
+        noise = self._generator.example_input(count).to(self._run.device)
         images: Tensor = self._generator(noise)
         return images
-
-
-def generator_of(run: RunView) -> tuple[nn.Module, int]:
-    """The generator, and how many random numbers it takes for an image."""
-    latent_size = getattr(run.models.get(GENERATOR), "latent_size", None)
-    if not isinstance(latent_size, int):
-        raise InputError(f"[models.{GENERATOR}] must be a model with an integer `latent_size`")
-    return run.models[GENERATOR], latent_size

@@ -26,7 +26,7 @@ def pipeline(steps):
         "run": {"length": f"{steps} steps", "device": "cpu"},
         "data": {"use": images},
         "loader": {"batch_size": 8, "target": False, "shuffle": False},
-        "reporters": {"samples": {"use": "gan.samples", "every": "2 steps", "count": 4}},
+        "reporters": {"samples": tables["reporters"]["samples"] | {"every": "2 steps", "count": 4}},
     }
 
 
@@ -86,10 +86,10 @@ def test_grids_come_at_their_interval_and_a_resume_draws_the_same(tmp_path):
         {file.name: file.read_bytes() for file in (tmp_path / name / "images").iterdir()}
         for name in ("whole", "cut")
     )
-    assert sorted(whole) == [f"samples-{step:08d}.png" for step in (2, 4, 5)]
+    assert sorted(whole) == [*(f"samples-{step:08d}.png" for step in (2, 4, 5)), "samples.gif"]
     assert cut == whole
     with Image.open(tmp_path / "whole/images/samples-00000005.png") as grid:
-        assert grid.size == (22, 22)
+        assert grid.size == (118, 118)
 
 
 def test_a_missing_table_is_named(tmp_path):
