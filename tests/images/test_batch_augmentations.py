@@ -184,7 +184,7 @@ def test_a_torchvision_transform_from_toml_draws_for_each_sample(tmp_path):
 
 def test_an_augmented_run_is_the_same_resumed_and_with_workers(tmp_path):
     uses = [f"vision.{name}" for name in ALL] + ["torchvision.transforms.v2:TrivialAugmentWide"]
-    tables = pipeline(pets(tmp_path / "photos"), size=48, augment=[{"use": use} for use in uses])
+    tables = pipeline(pets(tmp_path / "photos"), size=160, augment=[{"use": use} for use in uses])
     whole = pipetrain.train(tables, out=tmp_path / "whole", overrides={"loader.workers": 0})
     pipetrain.train(
         tables, out=tmp_path / "cut", overrides={"run.length": "3 steps", "loader.workers": 2}
