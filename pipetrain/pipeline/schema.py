@@ -5,10 +5,9 @@ It sees one file, which may inherit any key from another, so it asks for none: `
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import PydanticUserError, TypeAdapter, WithJsonSchema
+from pydantic import TypeAdapter, WithJsonSchema
 
 from pipetrain.api.span import Span
 from pipetrain.hookspecs import STAGES
@@ -93,7 +92,7 @@ class _Writer:
         named = [*(_defined(f"{stage}.{use}") for use in factories), _CODE]
         self.definitions[stage] = {"anyOf": [*named, _WITHOUT_USE]}
         if default := DEFAULT_TABLES.get(stage):
-            implied = self.definitions[f"{stage}.{default}"] | {"required": []}
+            implied: Schema = self.definitions[f"{stage}.{default}"] | {"required": []}
             self.definitions[f"default-{stage}"] = {"anyOf": [*named, implied]}
 
     def settings(self, table: str) -> Schema:
@@ -127,8 +126,9 @@ class _Writer:
             schema: Schema = TypeAdapter(checkable(annotation, _STAND_INS)).json_schema(
                 ref_template=f"#/definitions/{key}.{{model}}"
             )
-        except PydanticUserError:
-            return _ANYTHING  # A type that pydantic can check but not describe.
+        except Exception:
+            # pydantic cannot describe every type, and one plugin's must not stop `init`.
+            return _ANYTHING
         fitting = stages or stages_in(annotation)
         component = [*map(_defined, fitting)] or [_table({"use": _STRING}, others=True)]
         slot = component[0] if len(component) == 1 else {"anyOf": component}
@@ -149,18 +149,22 @@ def _tidied(schema: Any, slot: Schema) -> Any:
     tidy = {
         "items" if key == "prefixItems" else key: _tidied(value, slot)
         for key, value in schema.items()
-        if (key, value) != ("default", None)
+        if key != "default" or _can_be_shown(value)
     }
     return tidy.pop("anyOf")[0] | tidy if len(tidy.get("anyOf", ())) == 1 else tidy
 
 
 def _default(option: Option) -> Schema:
     value = as_toml_value(option.default)
-    # JSON has no dates and no infinity.
-    with suppress(TypeError, ValueError):
-        json.dumps(value, allow_nan=False)
-        return {} if value is None else {"default": value}
-    return {}
+    return {"default": value} if _can_be_shown(value) else {}
+
+
+def _can_be_shown(default: Any) -> bool:
+    """JSON has no dates and no infinity, and TOML has no null."""
+    try:
+        return json.dumps(default, allow_nan=False) != "null"
+    except (TypeError, ValueError):
+        return False
 
 
 def _table(properties: Mapping[str, Schema], others: Schema | bool = False) -> Schema:

@@ -18,7 +18,7 @@ HEAD = '#:schema ./pipeline.schema.json\n\nextends = "base.toml"\n'
 PLUGIN = '''
 import dataclasses, enum, math
 from typing import Literal
-import pipetrain
+import pipetrain, torch
 from torch import nn
 
 print("chatter on import")
@@ -30,6 +30,7 @@ class Colour(enum.Enum):
 class Shape:
     sides: int
     colour: Colour | None = None
+    reach: float = math.inf
 
 def net(
     data: pipetrain.DataInfo,
@@ -40,6 +41,7 @@ def net(
     most: float = math.inf,
     mode: Literal["a", "b"] = "a",
     anything=None,
+    beyond_json: Literal[torch.float32] = torch.float32,
 ):
     """A net."""
 
