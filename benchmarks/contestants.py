@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,8 @@ import pipetrain
 Batches = Iterable[Sequence[Tensor]]
 Result = tuple[float, Sequence[float]]
 
+# Importing Lightning sets this, and without a driver it slows every optimizer's step by 0.3 ms.
+os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
 

@@ -28,6 +28,7 @@ class Preprocess(Protocol):
     - `fit(batches)` sees the training split once, after `[split]` has carved it.
     - `state_dict()` and `load_state_dict(state)` keep what was fitted with the run.
     - `read(path)` yields `(names, input)` pairs of new samples, in stored form, for `predict`.
+      Its other parameters get the `[data]` options of those names that `--set` has changed.
     - `restore(output)` puts a regression's output back into the target's own units.
     """
 

@@ -1,12 +1,13 @@
 """Builds a plan's components, in an order that makes the run a function of its seed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from pipetrain.api.data import Data
 from pipetrain.api.errors import InputError, choices
 from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Component, Plan
@@ -59,6 +60,8 @@ class Assembly:
         plan, loader, build = self.plan, self.plan.loader, self.builder.build
         randomness.seed_globals(plan.run.seed, self.facts.device)
         built = build(plan.data)
+        fits = isinstance(built, Data | Iterable) or hasattr(built, "__len__")
+        self.builder.require(plan.data, fits, 'a dataset, or splits as {"train": dataset, ...}')
         collate, adapter = (
             build(part) if isinstance(part, Component) else part
             for part in (loader.collate, loader.adapter)

@@ -1,13 +1,39 @@
-"""Which parameters an optimizer gets, and in which groups."""
+"""Which parameters an optimizer gets, in which groups, and how it is stepped."""
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from pipetrain.api.errors import InputError, choices
 from pipetrain.pipeline.plan import Ref
+
+
+def step_optimizer(optimizer: Optimizer) -> None:
+    """torch wraps `step` for hooks and the profiler, which costs a small model a sixth of its time.
+
+    So the wrapper is left out while nothing listens.
+    """
+    wrapped: Any = type(optimizer).step
+    if (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or "step" in vars(optimizer)  # A torch scheduler is watching.
+        or not wrapped.__module__.startswith("torch.optim.")
+        or torch._C._autograd._profiler_enabled()
+    ):
+        optimizer.step()
+    else:
+        wrapped.__wrapped__(optimizer)
 
 
 def parameter_groups(models: Mapping[str, nn.Module], settings: Mapping[str, Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """A trained model's answers for new samples, prepared as the training samples were."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 
 from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.errors import InputError
+from pipetrain.pipeline.load import dump
 from pipetrain.training.blame import shapes
+from pipetrain.training.changes import changes_between
 from pipetrain.training.feed import Finisher
 from pipetrain.training.trained import Trained
 
@@ -25,7 +28,7 @@ def predict(trained: Trained, source: Path, model: str | None) -> Iterator[dict[
     module = trained.module(model)
     run, info = trained.run, trained.run.view.data
     finish = Finisher(run.facts.device, info.preprocess)
-    for names, stored in _read(source, info, run.plan.loader.batch_size):
+    for names, stored in _read(source, trained):
         with torch.no_grad():
             inputs = finish(Batch(stored, None, len(names))).input
             output = _call(module, inputs, info, source)
@@ -55,14 +58,15 @@ def _call(module: nn.Module, inputs: Any, info: DataInfo, source: Path) -> Any:
         raise
 
 
-def _read(source: Path, info: DataInfo, size: int) -> Iterator[tuple[Sequence[str], Any]]:
+def _read(source: Path, trained: Trained) -> Iterator[tuple[Sequence[str], Any]]:
+    info, size = trained.run.view.data, trained.run.plan.loader.batch_size
     if source.suffix.lower() != ".npy":
         if info.preprocess is None or not hasattr(info.preprocess, "read"):
             raise InputError(
                 f"{source}: this run's data does not say how to read new files; give a .npy array "
                 "with one sample a row"
             )
-        yield from info.preprocess.read(source)
+        yield from info.preprocess.read(source, **_reading_options(trained, info.preprocess.read))
         return
     try:
         array = np.load(source, mmap_mode="r")
@@ -71,6 +75,18 @@ def _read(source: Path, info: DataInfo, size: int) -> Iterator[tuple[Sequence[st
     for start in range(0, len(array), size):
         part = torch.from_numpy(np.array(array[start : start + size]))
         yield [str(row) for row in range(start, start + len(part))], part
+
+
+def _reading_options(trained: Trained, read: Callable[..., Any]) -> dict[str, Any]:
+    """What `--set` has changed in `[data]`. Paths only say where the training data is."""
+    plan, options = trained.run.plan, {}
+    for change in changes_between(trained.attributes["pipeline"], dump(plan.resolved)):
+        value = plan.data.options.get(change.option)
+        if change.key.startswith("data.") and not isinstance(value, Path):
+            if change.option not in inspect.signature(read).parameters:
+                raise InputError(f"{plan.locate(change.key)}: predict cannot make use of it")
+            options[change.option] = value
+    return options
 
 
 def _classes(scores: Tensor, names: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -79,7 +79,7 @@ def _without(
     for change in attempt.changes:
         if change["key"] not in attributes and change["key"] not in attributes.get("code", {}):
             _put(earlier, change["key"].split("."), change["old"])
-    return _pruned(earlier)
+    return dict(_pruned(earlier))
 
 
 def _put(table: Any, path: list[str], value: Any) -> None:

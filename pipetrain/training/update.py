@@ -16,6 +16,7 @@ from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Outcome, Step
 from pipetrain.training import cuda, nested
+from pipetrain.training.optimizers import step_optimizer
 from pipetrain.training.recorder import Recorder
 from pipetrain.training.view import Facts
 from pipetrain.training.world import cut_batch
@@ -156,7 +157,7 @@ class Updater:
             losses, output = objective(part)
         self._added, self._part_size = None, batch.size
         total = None
-        for name, loss in (*losses.items(), *_summed(added)):
+        for name, loss in (*losses.items(), *_summed(added)) if added else losses.items():
             if loss.ndim:
                 loss = _one_number(name, loss)
             denominator = None if part.target is None else self._denominators.get(name)
@@ -206,7 +207,7 @@ class Updater:
             norm = torch.nn.utils.clip_grad_norm_(stepped.parameters, self._clip_norm)
             self._recorder.note(stepped.norm_column, norm, self._batch.size, "mean")
         for optimizer in optimizers:
-            optimizer.step() if scaler is None else scaler.step(optimizer)
+            step_optimizer(optimizer) if scaler is None else scaler.step(optimizer)
         if scaler is not None and optimizers:
             scaler.update()
 
@@ -236,8 +237,6 @@ def _has_gradient(optimizer: Optimizer) -> bool:
 
 def _summed(terms: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
     """Many layers may add to one term."""
-    if len(terms) < 2:
-        return terms
     sums: dict[str, Tensor] = {}
     for name, value in terms:
         sums[name] = sums[name] + value if name in sums else value

@@ -35,7 +35,7 @@ def using(stage):
     return TINY | tables.get(stage, {stage: {"main": it}})
 
 
-@pytest.mark.parametrize("stage", [stage for stage in STAGES if stage != "data"])
+@pytest.mark.parametrize("stage", STAGES)
 def test_a_factory_that_gives_the_wrong_type(install, stage):
     install("acme-nets", "acme", plugin(stage, "None"))
     with pytest.raises(pipetrain.InputError, match=r'"acme.it" \(acme-nets 1.2\) gave a'):

@@ -62,6 +62,30 @@ def test_the_worker_count_changes_nothing_even_across_a_resume(unbroken, workers
     assert_same_run(pipetrain.resume("run", overrides=NO_STOPPER | {"loader.workers": 2}), unbroken)
 
 
+def test_every_kind_of_schedule_resumes_exactly_from_every_step():
+    hard_pipeline()
+    schedules = {
+        "schedules.freeze": {
+            "use": "freeze",
+            "patterns": ["1", "2"],
+            "after": "2 steps",
+            "until": "1 epoch",
+        },
+        "schedules.warmup": {"use": "warmup", "over": "3 steps"},
+        "schedules.plateau": {"use": "plateau", "patience": 0, "min_delta": 9},
+        "schedules.ema": {"use": "ema"},
+        "schedules.stop": {"use": "early_stop", "patience": 4, "min_delta": 9},
+        "run.validate_every": "2 steps",
+    }
+    unbroken = pipetrain.train("hard.toml", overrides=schedules)
+    assert len(unbroken.train) == 10
+    for step in range(1, 10):
+        train_until_stopped("hard.toml", "run", schedules | stop_at(step))
+    assert_same_run(
+        pipetrain.train("hard.toml", out="run", overrides=schedules, resume=True), unbroken
+    )
+
+
 def test_data_in_memory_resumes_exactly_from_inside_a_block():
     pipeline = small(
         run={"length": "3 epochs"}, loader={"shuffle": True}, model={"use": "mlp", "dropout": 0.2}

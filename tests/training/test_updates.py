@@ -235,6 +235,24 @@ def test_a_column_first_seen_mid_run_is_nan_before_and_a_worker_can_time_a_block
     assert (run.train["t_decode"] >= 0.008).all()
 
 
+def test_an_optimizers_hooks_and_the_profiler_see_its_steps():
+    calls = []
+
+    def hooked(params):
+        optimizer = torch.optim.SGD(params, 0.1)
+        optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        return optimizer
+
+    pipetrain.train(small(optimizer={"use": hooked}))
+    with torch.autograd.profiler.profile() as profile:
+        pipetrain.train(small())
+    assert (
+        len(calls)
+        == [each.name for each in profile.function_events].count("Optimizer.step#SGD.step")
+        == 7
+    )
+
+
 def test_a_reserved_column_cannot_be_published():
     def loss(output, target):
         pipetrain.publish("lr", 1.0)

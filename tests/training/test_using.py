@@ -105,6 +105,18 @@ def test_predict_takes_an_array_and_refuses_one_of_another_shape(capsys):
     assert (status, "shape [7]" in errors) == (2, True)
 
 
+def test_a_new_table_may_be_saved_differently_from_the_training_one(capsys):
+    rows = [f"{('Köln', 'Graz')[number % 2]},{number},{'ab'[number % 2]}" for number in range(40)]
+    text = "\n".join(["town,size,kind", *rows])
+    Path("old.csv").write_text(text, encoding="utf-8")
+    Path("new.csv").write_text(text, encoding="cp1252")
+    pipetrain.train(small(data={"use": "table", "path": "old.csv", "target": "kind"}), out="run")
+    same = result_of(capsys, "predict", "run", "new.csv", "--set", "data.encoding=cp1252")
+    assert same == result_of(capsys, "predict", "run", "old.csv")
+    status, _, errors = command(capsys, "predict", "run", "old.csv", "--set", "data.target=size")
+    assert (status, "predict cannot make use of it" in errors) == (2, True)
+
+
 def test_each_exported_format_gives_the_models_outputs_at_any_batch_size(run, capsys):
     model, inputs = pipetrain.load_model("run"), torch.randn(5, 1, 16, 16)
     about = result_of(capsys, "export", "run")

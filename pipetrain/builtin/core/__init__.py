@@ -1,7 +1,8 @@
 """The built-ins with bare names."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import pipetrain
 from pipetrain.builtin.arrays import arrays
@@ -13,11 +14,13 @@ from pipetrain.builtin.core.reporters import csv, jsonl, progress
 from pipetrain.builtin.core.supervised import Supervised
 from pipetrain.builtin.core.table import table
 
-Factories = dict[str, Callable[..., Any]]
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
 
 
 @pipetrain.hookimpl
-def pipetrain_data() -> Factories:
+def pipetrain_data() -> pipetrain.Factories[pipetrain.Data]:
     return {
         "arrays": arrays,
         "random_images": data.random_images,
@@ -27,12 +30,12 @@ def pipetrain_data() -> Factories:
 
 
 @pipetrain.hookimpl
-def pipetrain_models() -> Factories:
+def pipetrain_models() -> pipetrain.Factories[nn.Module]:
     return {"mlp": models.mlp, "cnn": models.cnn}
 
 
 @pipetrain.hookimpl
-def pipetrain_losses() -> Factories:
+def pipetrain_losses() -> pipetrain.Factories[pipetrain.Loss]:
     return {
         "cross_entropy": losses.cross_entropy,
         "nll": losses.nll,
@@ -44,7 +47,7 @@ def pipetrain_losses() -> Factories:
 
 
 @pipetrain.hookimpl
-def pipetrain_optimizers() -> Factories:
+def pipetrain_optimizers() -> pipetrain.Factories[Optimizer]:
     return {
         "sgd": optimizers.sgd,
         "adam": optimizers.adam,
@@ -60,7 +63,7 @@ def pipetrain_optimizers() -> Factories:
 
 
 @pipetrain.hookimpl
-def pipetrain_schedules() -> Factories:
+def pipetrain_schedules() -> pipetrain.Factories[pipetrain.Schedule]:
     return {
         "one_cycle": rates.OneCycle,
         "warmup": rates.Warmup,
@@ -77,12 +80,12 @@ def pipetrain_schedules() -> Factories:
 
 
 @pipetrain.hookimpl
-def pipetrain_steps() -> Factories:
+def pipetrain_steps() -> pipetrain.Factories[pipetrain.Step]:
     return {"supervised": Supervised}
 
 
 @pipetrain.hookimpl
-def pipetrain_metrics() -> Factories:
+def pipetrain_metrics() -> pipetrain.Factories[pipetrain.Metric]:
     return {
         "accuracy": metrics.accuracy,
         "top_k": metrics.top_k,
@@ -97,10 +100,10 @@ def pipetrain_metrics() -> Factories:
 
 
 @pipetrain.hookimpl
-def pipetrain_reporters() -> Factories:
+def pipetrain_reporters() -> pipetrain.Factories[pipetrain.Reporter]:
     return {"progress": progress, "csv": csv, "jsonl": jsonl}
 
 
 @pipetrain.hookimpl
-def pipetrain_savers() -> Factories:
+def pipetrain_savers() -> pipetrain.Factories[pipetrain.Saver]:
     return {"checkpoint": Checkpoint}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -53,8 +53,21 @@ class Freeze:
     def before_step(self) -> None:
         begun = self._after is None or reached(self._run, self._after)
         frozen = begun and not (self._until is not None and reached(self._run, self._until))
-        if frozen == self._frozen:
-            return
+        if frozen != self._frozen:
+            self._switch(frozen)
+            event = "Froze" if frozen else "Thawed"
+            self._run.log(
+                f"{event} {len(self._parameters)} tensors before step {self._run.step + 1}."
+            )
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"frozen": self._frozen}
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        if state["frozen"] != self._frozen:
+            self._switch(state["frozen"])
+
+    def _switch(self, frozen: bool) -> None:
         self._frozen = frozen
         change = 1 if frozen else -1
         for holds, parameter in self._parameters:
@@ -65,7 +78,6 @@ class Freeze:
         for holds, norm in self._norms:
             holds[id(norm)] += change
             norm.train(not holds[id(norm)])
-        self._run.log("layers frozen" if frozen else "layers thawed", tensors=len(self._parameters))
 
 
 def _parameters(model: nn.Module, covers: Covers) -> list[nn.Parameter]:

@@ -129,11 +129,26 @@ class TablePreprocess:
         precise = output.float() if output.is_mps else output.double()
         return precise * float(self._target["std"]) + float(self._target["mean"])
 
-    def read(self, path: Path) -> Iterator[tuple[list[str], Tensor]]:
+    def read(
+        self,
+        path: Path,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
+        sheet: str | None = None,
+    ) -> Iterator[tuple[list[str], Tensor]]:
         """New rows, named by the name column or else by their numbers from 1."""
         named = {} if self._name_column is None else {self._name_column: "text"}
         kinds: dict[str, Any] = self._columns | named
-        table = pipetrain.read_table(path, kinds, **self._reading)
+        stated = {
+            "encoding": encoding,
+            "decimal": decimal,
+            "date_format": date_format,
+            "sheet": sheet,
+        }
+        reading: dict[str, Any] = self._reading.copy()
+        reading.update((name, value) for name, value in stated.items() if value)
+        table = pipetrain.read_table(path, kinds, **reading)
         for line in [*table.attrs.pop("notes"), *self._surprises(table, path)]:
             logging.getLogger(__name__).warning(line)
         if self._name_column is None:

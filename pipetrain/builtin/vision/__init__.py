@@ -1,7 +1,8 @@
 """The built-ins for images, under the namespace `vision`."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import pipetrain
 from pipetrain.builtin.vision import transforms
@@ -9,16 +10,17 @@ from pipetrain.builtin.vision.data import dataset, folder
 from pipetrain.builtin.vision.models import model, timm
 from pipetrain.builtin.vision.reporters import grid
 
-Factories = dict[str, Callable[..., Any]]
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @pipetrain.hookimpl
-def pipetrain_data() -> Factories:
+def pipetrain_data() -> pipetrain.Factories[pipetrain.Data]:
     return {"dataset": dataset, "folder": folder}
 
 
 @pipetrain.hookimpl
-def pipetrain_transforms() -> Factories:
+def pipetrain_transforms() -> pipetrain.Factories[pipetrain.Transform]:
     return {
         "random_crop": transforms.random_crop,
         "flip": transforms.flip,
@@ -31,10 +33,10 @@ def pipetrain_transforms() -> Factories:
 
 
 @pipetrain.hookimpl
-def pipetrain_models() -> Factories:
+def pipetrain_models() -> pipetrain.Factories[nn.Module]:
     return {"model": model, "timm": timm}
 
 
 @pipetrain.hookimpl
-def pipetrain_reporters() -> Factories:
+def pipetrain_reporters() -> pipetrain.Factories[pipetrain.Reporter]:
     return {"grid": grid}

@@ -1,22 +1,24 @@
 """A DCGAN for pipetrain: two models, their losses and the step."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import pipetrain
 from pipetrain_gan import losses, networks
 from pipetrain_gan.step import Adversarial
 
-Factories = dict[str, Callable[..., Any]]
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @pipetrain.hookimpl
-def pipetrain_models() -> Factories:
+def pipetrain_models() -> pipetrain.Factories[nn.Module]:
     return {"generator": networks.Generator, "discriminator": networks.Discriminator}
 
 
 @pipetrain.hookimpl
-def pipetrain_losses() -> Factories:
+def pipetrain_losses() -> pipetrain.Factories[pipetrain.Loss]:
     return {
         "generator_loss": losses.generator_loss,
         "discriminator_loss": losses.discriminator_loss,
@@ -24,5 +26,5 @@ def pipetrain_losses() -> Factories:
 
 
 @pipetrain.hookimpl
-def pipetrain_steps() -> Factories:
+def pipetrain_steps() -> pipetrain.Factories[pipetrain.Step]:
     return {"adversarial": Adversarial}

@@ -5,9 +5,8 @@ The factories import transformers only when they are called, which keeps `pipetr
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
@@ -16,8 +15,6 @@ from pipetrain import Data, DataInfo, InputError, ModelName, Monitor, RunView, S
 
 if TYPE_CHECKING:
     from torch import nn
-
-Factories = dict[str, Callable[..., Any]]
 
 
 def text(
@@ -76,15 +73,15 @@ def pretrained(
 
 
 @pipetrain.hookimpl
-def pipetrain_data() -> Factories:
+def pipetrain_data() -> pipetrain.Factories[pipetrain.Data]:
     return {"text": text}
 
 
 @pipetrain.hookimpl
-def pipetrain_models() -> Factories:
+def pipetrain_models() -> pipetrain.Factories[nn.Module]:
     return {"transformer": transformer}
 
 
 @pipetrain.hookimpl
-def pipetrain_savers() -> Factories:
+def pipetrain_savers() -> pipetrain.Factories[pipetrain.Saver]:
     return {"pretrained": pretrained}
