@@ -93,9 +93,8 @@ def main() -> None:
         for name in entries:
             times = [each[name] for each in rounds]
             spread = f"({min(times):.3f} to {max(times):.3f})"
-            print(
-                f"{build.__name__:8}{name:12}{median(times):8.3f} s {spread} {median(times) / own:.2f} x pipetrain"
-            )
+            ratio = f"{median(times) / own:.2f} x pipetrain"
+            print(f"{build.__name__:8}{name:12}{median(times):8.3f} s {spread} {ratio}")
 
 
 if __name__ == "__main__":

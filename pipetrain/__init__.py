@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from pipetrain.analysis.tables import read_runs
     from pipetrain.stats.run import Run, open_run
     from pipetrain.tables.read import read_table
+    from pipetrain.trained.models import load_model
     from pipetrain.training.launch import resume, train
-    from pipetrain.training.trained import load_model
 
 __all__ = [
     "Batch",
@@ -88,7 +88,7 @@ _LAZY = {
     "read_table": "pipetrain.tables.read",
     "train": "pipetrain.training.launch",
     "resume": "pipetrain.training.launch",
-    "load_model": "pipetrain.training.trained",
+    "load_model": "pipetrain.trained.models",
 }
 
 if not TYPE_CHECKING:

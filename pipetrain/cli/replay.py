@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from pipetrain.api.data import Batch, DataInfo
-    from pipetrain.training.replay import Replay
-    from pipetrain.training.replay_samples import Sample
+    from pipetrain.trials.replay.samples import Sample
+    from pipetrain.trials.replay.step import Replay
 
 _MOST_LISTED = 20
 _MOST_DRAWN = 64
@@ -41,7 +41,7 @@ def replay(
     """Rebuild one step, confirm its loss, and list its samples, worst first."""
     if out is not None and out.suffix.lower() != ".png":
         raise InputError(f"--out {out}: the picture's name must end in .png")
-    from pipetrain.training import replay
+    from pipetrain.trials.replay import step as replay
 
     with only_result_on_stdout(as_json):
         result, batch, data = replay.replay(folder, step, overrides or ())

@@ -39,7 +39,7 @@ def run(
     # Before torch is imported, so that a mistake is reported at once.
     plan = load_plan(pipeline, overrides or ())
     if dry_run:
-        from pipetrain.training.dry_run import rehearse
+        from pipetrain.trials.dry_run import rehearse
 
         with only_result_on_stdout(as_json):
             rehearsal = rehearse(plan)
@@ -86,7 +86,7 @@ def verify(
     from pipetrain.pipeline.load import load_plan
 
     load_plan(pipeline, overrides or ())
-    from pipetrain.training.verify import verify_resume
+    from pipetrain.trials.verify import verify_resume
 
     with only_result_on_stdout(as_json):
         verdict = verify_resume(lambda: load_plan(pipeline, overrides or ()), steps)
@@ -115,7 +115,7 @@ def _flags(overrides: list[str] | None, as_json: bool) -> list[str]:
 
 def _emit_run(folder: Path, as_json: bool) -> None:
     from pipetrain.stats.run import open_run
-    from pipetrain.training.world import World
+    from pipetrain.training.processes.world import World
 
     if not World.join().leads:
         return

@@ -33,8 +33,8 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a checkpoint on a split, batch by batch."""
-    from pipetrain.training import evaluate
-    from pipetrain.training.trained import Trained
+    from pipetrain.trained import evaluate
+    from pipetrain.trained.models import Trained
 
     with only_result_on_stdout(as_json):
         split, run = evaluate.evaluate(Trained.open(folder, checkpoint, overrides), split, out)
@@ -64,8 +64,8 @@ def predict(
 ) -> None:
     """Give a trained model's answers for new samples, as CSV."""
     from pipetrain.stats.files import atomic
-    from pipetrain.training import predict
-    from pipetrain.training.trained import Trained
+    from pipetrain.trained import predict
+    from pipetrain.trained.models import Trained
 
     if out is not None and out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"--out {out} would overwrite the input")
@@ -100,8 +100,8 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a trained model for use elsewhere, and check the file against it."""
-    from pipetrain.training import export
-    from pipetrain.training.trained import Trained
+    from pipetrain.trained import export
+    from pipetrain.trained.models import Trained
 
     out = out or folder / "model.safetensors"
     with only_result_on_stdout(as_json):

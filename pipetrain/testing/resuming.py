@@ -26,11 +26,11 @@ from pipetrain.testing.trials import (
     trial_plan,
     with_sections,
 )
-from pipetrain.training import state
-from pipetrain.training.assembly import Assembly
-from pipetrain.training.attributes import attributes
+from pipetrain.training.building.assembly import Assembly
+from pipetrain.training.resuming import state
 from pipetrain.training.stops import Interrupted
-from pipetrain.training.verify import verify_resume
+from pipetrain.trials.attributes import attributes
+from pipetrain.trials.verify import verify_resume
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
 _HEADING = "State does not survive a checkpoint"

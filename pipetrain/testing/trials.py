@@ -13,7 +13,7 @@ from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.stats.record import Record
 from pipetrain.training.attempt import Attempt
 from pipetrain.training.log import Log
-from pipetrain.training.trial import briefly
+from pipetrain.trials.brief import briefly
 
 Pipeline = str | PathLike[str] | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Sequence[str]

@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from pipetrain.api.errors import InputError, RunFailed
@@ -13,16 +13,17 @@ from pipetrain.stats.record import Record
 from pipetrain.stats.system import SystemSampler
 from pipetrain.stats.writer import Writer
 from pipetrain.training import folder as files
-from pipetrain.training import starting, state
-from pipetrain.training.assembly import Assembly
-from pipetrain.training.blame import name_culprit
+from pipetrain.training.building.assembly import Assembly
+from pipetrain.training.building.blame import name_culprit
 from pipetrain.training.log import Log
 from pipetrain.training.loop import Loop, NonFinite
+from pipetrain.training.modes import set_flags
+from pipetrain.training.processes.world import ALONE, Bystander, World
 from pipetrain.training.records import NoWriter, Records
 from pipetrain.training.reporters import Reporters
+from pipetrain.training.resuming import live, starting, state
 from pipetrain.training.savers import Savers
 from pipetrain.training.stops import Interrupted, Stops
-from pipetrain.training.world import ALONE, Bystander, World
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -57,7 +58,9 @@ class Attempt:
                 if record is None
                 else starting.from_record(run, record, self._pipeline)
             )
-        run.updater.always_total = world.gather("loss_total" in run.builder.monitored)[0]
+        run.updater.always_total = world.gather(
+            any(name == "loss_total" for _, name in run.builder.monitored)
+        )[0]
 
     def train(self) -> None:
         """Raises Interrupted after a stop, or whatever made the run fail."""
@@ -109,6 +112,15 @@ class Attempt:
                 run.facts.log.say(f"{name} has been edited since the last attempt.")
                 start.events.append(("change", {"key": name, "old": old, "new": code[name]}))
         attributes["code"] = code
+        options = live.optimizer_options(run)
+        first = attributes.get("live_optimizers", {}).get("first", options)
+        attributes["live_optimizers"] = {"first": first, "latest": options}
+        for source in run.plan.code.values() if "resume_points" not in attributes else ():
+            if b"__file__" in source.read_bytes():
+                run.facts.log.say(
+                    f"{source.name} uses __file__, but a resume runs the copy in the run's folder. "
+                    "To find a file that lies beside it, take an option annotated Path."
+                )
         return Writer(folder, start.record)
 
     def _begin(self) -> None:
@@ -120,7 +132,7 @@ class Attempt:
         loop.records.writer.flush()
         for path in start.damaged:
             path.replace(path.with_name(f"{path.name}.damaged"))
-        if run.facts.progress.step == 0 and starting.has_live_weights(run):
+        if run.facts.progress.step == 0 and live.have_state(run):
             loop.savers.write_last()
         loop.system.start()
         loop.reporters.tell("start", run.facts.progress.step)
@@ -128,6 +140,14 @@ class Attempt:
     def _close(self, status: str, event: str | None = None, **detail: object) -> None:
         loop, progress = self.loop, self.run.facts.progress
         try:
+            # The caller's own model goes back as it came, and a resume freezes it again.
+            for name, model in self.run.facts.models.items():
+                set_flags(model, self.run.flags_as_built[name])
+            options = self._start.record.attributes.get("live_optimizers", {})
+            loop.records.writer.set(
+                progress=asdict(progress),
+                live_optimizers=options | {"latest": live.optimizer_options(self.run)},
+            )
             loop.system.stop()
             # A flush would wait for the other processes, which may be gone.
             for recorder in self.run.recorders.values() if self.run.facts.world.size == 1 else ():

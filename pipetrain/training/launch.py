@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.span import Span
 from pipetrain.host import unmet
 from pipetrain.pipeline.load import PipelineError, dump, load_plan
 from pipetrain.pipeline.plan import Plan
@@ -19,16 +18,16 @@ from pipetrain.stats.run import LastBatch, Run, open_run
 from pipetrain.training import folder as files
 from pipetrain.training import nested
 from pipetrain.training.attempt import Attempt
-from pipetrain.training.changes import Change, changes_between, refuse_fixed
 from pipetrain.training.log import Log
+from pipetrain.training.processes.world import World
+from pipetrain.training.progress import Progress
+from pipetrain.training.resuming import live
+from pipetrain.training.resuming.changes import Change, changes_between, moves_the_end, refuse_fixed
 from pipetrain.training.stops import Interrupted
-from pipetrain.training.world import World
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
 
-# The latest run's live objects, so that a notebook can go on without passing them again.
-_live: dict[Path, Mapping[str, Any]] = {}
 _last_batch: dict[Path, LastBatch] = {}
 
 
@@ -114,8 +113,8 @@ def stored_plan(
     overrides = overrides or {}
     if isinstance(overrides, Mapping):
         dropped = tuple(f"{key}." for key in overrides.get("drop", ()))
-        live = _live.get(folder, stand_ins or {})
-        kept = {key: each for key, each in live.items() if not f"{key}.".startswith(dropped)}
+        objects = live.latest.get(folder, stand_ins or {})
+        kept = {key: each for key, each in objects.items() if not f"{key}.".startswith(dropped)}
         overrides = {**kept, **overrides}
     try:
         return load_plan(folder / files.PIPELINE_FILE, overrides)
@@ -157,25 +156,15 @@ def _go_on(load: Callable[[], Plan], folder: Path, log: Log, world: World, insis
 
 
 def _has_more_to_do(plan: Plan, record: Record, changes: Sequence[Change]) -> bool:
-    if not any(change.key.startswith(("run.length", "schedules.")) for change in changes):
-        return False
-    rows, length = record.tables["train"], plan.run.length
-    return not len(rows) or _done(record, length) < length.count
-
-
-def _done(record: Record, length: Span) -> float:
-    rows = record.tables["train"]
-    if length.unit != "epochs":
-        return float(rows[{"steps": "step", "seconds": "time"}.get(length.unit, "samples")][-1])
-    size = record.attributes["data"]["sizes"]["train"]
-    return float(rows["samples"][-1] / size if size else rows["epoch"][-1] - 1)
+    progress = Progress(**record.attributes["progress"])
+    return moves_the_end(changes) and progress.passed(plan.run.length) < 1
 
 
 def _train(attempt: Attempt) -> None:
     run = attempt.run
-    _live.clear()
+    live.latest.clear()
     _last_batch.clear()
-    _live[run.facts.folder] = run.plan.live
+    live.latest[run.facts.folder] = run.plan.live
     try:
         attempt.train()
     except Interrupted as stop:

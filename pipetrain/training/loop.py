@@ -9,17 +9,18 @@ from pipetrain.api.data import Batch
 from pipetrain.api.errors import RunFailed
 from pipetrain.api.span import Span
 from pipetrain.stats.system import SystemSampler
-from pipetrain.training import randomness, state
-from pipetrain.training.assembly import Assembly
+from pipetrain.training import randomness
+from pipetrain.training.building.assembly import Assembly
+from pipetrain.training.modes import evaluating
+from pipetrain.training.processes.world import whole_size
 from pipetrain.training.progress import Timetable
 from pipetrain.training.pulse import Pulse, SharedPulse
 from pipetrain.training.recorder import Recorder
 from pipetrain.training.records import Records
 from pipetrain.training.reporters import Reporters, observing
+from pipetrain.training.resuming import state
 from pipetrain.training.savers import Savers
-from pipetrain.training.schedules import evaluating
 from pipetrain.training.stops import Interrupted, Stops
-from pipetrain.training.world import whole_size
 
 _ONE_STEP = Span("1 step")
 
@@ -155,7 +156,7 @@ class Loop:
         ]
         with (
             randomness.fenced(device),
-            evaluating(run.facts.models, run.schedules.evaluation_weights()),
+            evaluating(run.modules(), run.schedules.evaluation_weights()),
             run.updater.collecting(recorder),
             closing(run.feeds[split].batches(0, recorder.batches)) as batches,
         ):
@@ -185,6 +186,7 @@ class Loop:
 
     def summarise(self, split: str, closing: bool = False) -> None:
         summary = self.records.summarise(self.run.recorders[split])
+        self.run.builder.require_monitored(split, summary)
         self.reporters.summary(split, summary)
         self.savers.summary(split, summary)
         if not closing:

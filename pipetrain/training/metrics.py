@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipetrain.api.errors import InputError
 from pipetrain.training import nested
-from pipetrain.training.world import World
+from pipetrain.training.processes.world import World
 
 Tally = tuple[NDArray[Any], NDArray[np.float64], NDArray[np.float64]]
 """For each sample: its row, its sum and its count."""
@@ -69,7 +70,7 @@ class Metrics:
         return [
             (
                 name,
-                torch.as_tensor(metric(output, target)).detach().reshape(()),
+                _one_number(name, metric(output, target)),
                 metric.denominator(target) if hasattr(metric, "denominator") else size,
             )
             for name, metric in self._plain.items()
@@ -163,6 +164,16 @@ class Metrics:
         every = self._tallied | self._whole_pass | self._plain
         for name, saved in state["states"].items():
             every[name].load_state_dict(saved)
+
+
+def _one_number(name: str, value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).detach()
+    if tensor.numel() != 1:
+        raise InputError(
+            f"metrics.{name}: it must give one number, the mean over the samples, but gave shape "
+            f"{list(tensor.shape)}"
+        )
+    return tensor.reshape(())
 
 
 def _full_precision(tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Inputs, targets and outputs: tensors inside any tuples, lists and dicts."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -63,6 +65,10 @@ def _items(container: Any) -> Any:
 
 
 def _like(container: Any, items: list[Any]) -> Any:
+    if isinstance(container, UserDict):  # Such as a tokenizer's, whose attributes a model may use.
+        changed = copy.copy(container)
+        changed.update(zip(container, items, strict=True))
+        return changed
     if isinstance(container, Mapping):
         return dict(zip(container, items, strict=True))
     if hasattr(container, "_make"):

@@ -36,6 +36,10 @@ def step_optimizer(optimizer: Optimizer) -> None:
         wrapped.__wrapped__(optimizer)
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def parameter_groups(models: Mapping[str, nn.Module], settings: Mapping[str, Any]) -> list[Any]:
     """What `params` selects (everything by default), each in the first of `groups` to match it.
 

@@ -2,9 +2,9 @@
 
 from time import perf_counter
 
+from pipetrain.training.processes.world import World
 from pipetrain.training.progress import Progress
 from pipetrain.training.stops import Stops
-from pipetrain.training.world import World
 
 _FLUSH_SECONDS = 1.0
 _MEETING_SECONDS = 0.5

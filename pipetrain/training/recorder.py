@@ -20,7 +20,7 @@ from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import FIXED_COLUMNS, make_rows
 from pipetrain.training.cuda import DeviceClock
 from pipetrain.training.metrics import Metrics
-from pipetrain.training.world import World
+from pipetrain.training.processes.world import World
 
 Floats = NDArray[np.float64]
 
@@ -216,12 +216,20 @@ class Recorder:
             "batches": self.batches,
             "first_loss": self._first_loss,
             "totals": self._totals,
+            # What a schedule published between two steps belongs to the next row.
+            "waiting": [
+                (name, float(value), float(weight), column.kind)
+                for name, column in self._columns.items()
+                for value, weight in zip(column.values, column.weights, strict=True)
+            ],
             "metrics": self.metrics.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.batches, self._first_loss = state["batches"], state["first_loss"]
         self._totals = dict(state["totals"])
+        for entry in state["waiting"]:
+            self.note(*entry)
         self.metrics.load_state_dict(state["metrics"])
 
 

@@ -12,9 +12,9 @@ from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Component
 from pipetrain.stats.record import TABLES, joined
 from pipetrain.training import randomness
-from pipetrain.training.assembly import Assembly
+from pipetrain.training.building.assembly import Assembly
+from pipetrain.training.modes import not_training
 from pipetrain.training.records import Records
-from pipetrain.training.schedules import evaluating
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ def observing(run: Assembly) -> Iterator[None]:
     with (
         randomness.fenced(run.facts.device),
         columns.collecting(timings_only),
-        evaluating(run.facts.models),
+        not_training(run.modules()),
     ):
         yield
 

@@ -13,11 +13,11 @@ from torch.nn.parameter import is_lazy
 from pipetrain.api.errors import RunFailed
 from pipetrain.api.protocols import Rows, Summary
 from pipetrain.api.span import Span
-from pipetrain.training import checkpoints, state
-from pipetrain.training.assembly import Assembly
+from pipetrain.training.building.assembly import Assembly
 from pipetrain.training.records import Records
 from pipetrain.training.reporters import Observer, Reporters, observing
-from pipetrain.training.starting import Start
+from pipetrain.training.resuming import checkpoints, state
+from pipetrain.training.resuming.starting import Start
 
 Reason = Literal["interval", "summary", "request", "end"]
 
@@ -29,7 +29,7 @@ class Savers:
         self.rows_before_end = start.rows_before_end
         """Row counts before the closing rows, which a longer run would not have had."""
         self._run, self._records, self._reporters = run, records, reporters
-        self._pipeline = start.record.attributes["pipeline"]
+        self._attributes = start.record.attributes
         self._points: dict[str, int] = start.record.attributes.get("resume_points", {})
         self._summaries: list[tuple[str, Summary]] = []
         self._resume_point: Path | None = None
@@ -52,7 +52,11 @@ class Savers:
         )
 
     def finish(self) -> None:
+        self._resume_point = None
         self._call(dict.fromkeys(self.active, "end"))
+        # One that a stop left behind would be taken for the trained model.
+        if self._resume_point is None and (self._run.facts.folder / checkpoints.LAST).exists():
+            self.write_last()
 
     def insist(self, ambient: Mapping[str, Any] | None = None) -> Path:
         """Leave a resume point, even if no saver does."""
@@ -95,7 +99,8 @@ class Savers:
         extras = {
             "rows": self._records.row_counts(),
             "rows_before_end": self.rows_before_end,
-            "pipeline": self._pipeline,
+            "pipeline": self._attributes["pipeline"],
+            "run_id": self._attributes["run_id"],
         }
         checkpoints.write(path, state.capture(run, ambient) | extras)
         if resume_point:

@@ -1,14 +1,14 @@
 """Calls the schedules, which are the only components that alter training as it goes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Summary
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
@@ -66,6 +66,7 @@ class Schedules:
             ]
             for optimizer in optimizers
         }
+        self._group_counts = {name: len(each.param_groups) for name, each in optimizers.items()}
         self._base_rates: list[tuple[dict[str, Any], float]] = []
 
     def rate(self, optimizer: str, base: float) -> float:
@@ -79,6 +80,11 @@ class Schedules:
             method()
         rates = []
         for name, optimizer in self._optimizers.items():
+            if len(optimizer.param_groups) != self._group_counts[name]:
+                raise InputError(
+                    f"optimizers.{name}: its groups cannot change during a run; give it every "
+                    'parameter from the start, and hold some back with the "freeze" schedule'
+                )
             for group in optimizer.param_groups if self._chains[name] else ():
                 self._base_rates.append((group, group["lr"]))
                 group["lr"] = self.rate(name, group["lr"])
@@ -108,27 +114,3 @@ class Schedules:
 
 def _reason(returned: object) -> str | None:
     return returned if isinstance(returned, str) else None
-
-
-@contextmanager
-def evaluating(
-    models: Mapping[str, nn.Module], weights: Mapping[str, Mapping[str, Tensor]] | None = None
-) -> Iterator[None]:
-    """Evaluation mode, with other weights if given. Afterwards each module is as it was."""
-    modes = [(module, module.training) for model in models.values() for module in model.modules()]
-    trained = {
-        name: {key: value.clone() for key, value in models[name].state_dict().items()}
-        for name in weights or ()
-    }
-    try:
-        for name, state in (weights or {}).items():
-            models[name].load_state_dict(state)
-        for model in models.values():
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for name, state in trained.items():
-            models[name].load_state_dict(state)
-        for module, training in modes:
-            module.training = training

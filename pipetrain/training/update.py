@@ -16,10 +16,11 @@ from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Outcome, Step
 from pipetrain.training import cuda, nested
-from pipetrain.training.optimizers import step_optimizer
+from pipetrain.training.losses import denominator_of, one_number, summed
+from pipetrain.training.optimizers import parameters_of, step_optimizer
+from pipetrain.training.processes.world import cut_batch
 from pipetrain.training.recorder import Recorder
 from pipetrain.training.view import Facts
-from pipetrain.training.world import cut_batch
 
 Objective = Callable[[Batch], Outcome]
 
@@ -54,9 +55,8 @@ class Updater:
         self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "fp16" else None
         self._step = step
         self._optimizers = facts.optimizers
-        self._denominators = {
-            name: loss.denominator for name, loss in losses.items() if hasattr(loss, "denominator")
-        }
+        stated = {name: denominator_of(loss) for name, loss in losses.items()}
+        self._denominators = {name: each for name, each in stated.items() if each is not None}
         self._compiled = settings.compile
         self._graphs = settings.compile and cuda.suits_graphs(facts)
         self._clip_norm = settings.clip_norm
@@ -157,9 +157,9 @@ class Updater:
             losses, output = objective(part)
         self._added, self._part_size = None, batch.size
         total = None
-        for name, loss in (*losses.items(), *_summed(added)) if added else losses.items():
-            if loss.ndim:
-                loss = _one_number(name, loss)
+        for name, loss in (*losses.items(), *summed(added)) if added else losses.items():
+            if not isinstance(loss, Tensor) or loss.ndim:
+                loss = one_number(name, loss)
             denominator = None if part.target is None else self._denominators.get(name)
             weight = part.size if denominator is None else denominator(part.target)
             if denominator is not None:
@@ -227,26 +227,5 @@ class Updater:
         return self._stepped[key]
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _has_gradient(optimizer: Optimizer) -> bool:
     return any(parameter.grad is not None for parameter in parameters_of(optimizer))
-
-
-def _summed(terms: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
-    """Many layers may add to one term."""
-    sums: dict[str, Tensor] = {}
-    for name, value in terms:
-        sums[name] = sums[name] + value if name in sums else value
-    return list(sums.items())
-
-
-def _one_number(name: str, loss: Tensor) -> Tensor:
-    if loss.numel() != 1:
-        raise InputError(
-            f"losses.{name}: it must give one number, the mean over the samples, but gave a "
-            f"tensor of shape {list(loss.shape)}"
-        )
-    return loss.reshape(())

@@ -12,8 +12,8 @@ from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Plan
 from pipetrain.training.log import Log
+from pipetrain.training.processes.world import World
 from pipetrain.training.progress import Progress, steps_in
-from pipetrain.training.world import World
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Facts:
 
 
 class View:
-    __slots__ = ("_facts",)
+    __slots__ = ("__weakref__", "_facts")
 
     def __init__(self, facts: Facts) -> None:
         self._facts = facts

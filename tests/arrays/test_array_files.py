@@ -8,8 +8,8 @@ import torch
 import pipetrain
 from pipetrain import Batch, InputError
 from pipetrain.builtin.arrays import arrays, checking, loading
-from pipetrain.training.predict import predict
-from pipetrain.training.trained import Trained
+from pipetrain.trained.models import Trained
+from pipetrain.trained.predict import predict
 
 X = np.random.default_rng(0).normal(size=(24, 5))
 Y = np.arange(24) % 3

@@ -9,7 +9,9 @@ import torch
 
 import pipetrain
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "pipelines").glob("*.toml"))
+# The fine-tuning example needs photos, and is trained in tests/images.
+PIPELINES = Path(__file__).parents[2] / "pipelines"
+EXAMPLES = sorted(set(PIPELINES.glob("*.toml")) - {PIPELINES / "finetune.toml"})
 EVERYTHING = """
 run = { length = "12 steps", validate_every = "2 steps", device = "cpu" }
 data = { use = "random_images", train = 64, valid = 16, test = 16, classes = 3, size = [8, 10] }

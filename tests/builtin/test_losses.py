@@ -40,7 +40,9 @@ def test_parts_weighted_by_their_denominators_give_torchs_whole(labels, weight, 
     torch.testing.assert_close(total / loss.denominator(target), expected)
 
 
-@pytest.mark.parametrize("data", [class_data(target_shape=(2,)), class_data(may_ignore_targets=True)])
+@pytest.mark.parametrize(
+    "data", [class_data(target_shape=(2,)), class_data(may_ignore_targets=True)]
+)
 def test_data_that_may_hold_ignored_targets_gets_a_denominator(data):
     assert losses.nll(data).denominator(torch.tensor([[0, -100], [1, 2]])) == 3
 

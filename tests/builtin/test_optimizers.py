@@ -24,7 +24,7 @@ def test_defaults_and_steps_are_torchs(name, factory):
     torch.testing.assert_close(weights, expected)
 
 
-@pytest.mark.parametrize("factory", [optimizers.sgd, optimizers.adam, optimizers.adamw])
+@pytest.mark.parametrize("factory", [optimizers.adam, optimizers.adamw])
 def test_fusing_is_the_default_and_can_be_turned_off(factory):
     parameters = [torch.zeros(1, requires_grad=True)]
     assert factory(parameters).defaults["fused"]

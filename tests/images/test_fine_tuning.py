@@ -17,9 +17,9 @@ from pipetrain import Batch, DataInfo, InputError
 from pipetrain.builtin.images import ImagePreprocess
 from pipetrain.builtin.vision import models
 from pipetrain.builtin.vision.data import folder
-from pipetrain.training.export import export
-from pipetrain.training.predict import predict
-from pipetrain.training.trained import Trained
+from pipetrain.trained.export import export
+from pipetrain.trained.models import Trained
+from pipetrain.trained.predict import predict
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 SMALL = "test_resnet.r160_in1k"  # Its normalisation is 0.5 and 0.5.

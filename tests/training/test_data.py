@@ -22,8 +22,8 @@ from training_kit import (
 import pipetrain
 from pipetrain import InputError
 from pipetrain.pipeline.settings import SplitSettings
-from pipetrain.training.samples import Picker, Samples
-from pipetrain.training.split import carve
+from pipetrain.training.data.samples import Picker, Samples
+from pipetrain.training.data.split import carve
 
 
 def numbered(labels):

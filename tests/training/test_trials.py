@@ -9,7 +9,7 @@ from pipeline_kit import command, overlay, write
 from training_kit import hard_pipeline
 
 from pipetrain.pipeline.load import load_plan
-from pipetrain.training.dry_run import rehearse
+from pipetrain.trials.dry_run import rehearse
 
 LEAKY = """
 import numpy as np, torch

@@ -17,8 +17,8 @@ from training_kit import checkpoint, points, small
 
 import pipetrain
 from pipetrain.builtin.core.data import random_images
-from pipetrain.training.export import export
-from pipetrain.training.trained import Trained
+from pipetrain.trained.export import export
+from pipetrain.trained.models import Trained
 
 IMAGES = """
 [run]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from pipetrain import InputError, RunView, Span
 from pipetrain.builtin.core.rates import reached
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Covers = Callable[[str], bool]
 
 # For each model, how many schedules hold each part (by id), so that none thaws another's.
-_holds: WeakKeyDictionary[nn.Module, Counter[int]] = WeakKeyDictionary()
+_holds: WeakKeyDictionary[nn.Module, tuple[ref[RunView], Counter[int]]] = WeakKeyDictionary()
 
 
 class Freeze:
@@ -42,7 +42,9 @@ class Freeze:
         self._parameters: list[tuple[Counter[int], nn.Parameter]] = []
         self._norms: list[tuple[Counter[int], nn.Module]] = []
         for name, model in run.models.items():
-            holds = _holds.setdefault(model, Counter())
+            if model not in _holds or _holds[model][0]() is not run:
+                _holds[model] = ref(run), Counter()  # A live model may have been in another run.
+            holds = _holds[model][1]
             covers = _matcher(run, name, patterns)
             parameters, norms = _parameters(model, covers), _norms(model, covers)
             # What the model itself keeps frozen is not this schedule's to thaw.

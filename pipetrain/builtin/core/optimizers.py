@@ -23,9 +23,12 @@ def sgd(
     dampening: Probability = 0.0,
     weight_decay: NonNegative = 0.0,
     nesterov: bool = False,
-    fused: bool = True,
+    fused: bool = False,
 ) -> Optimizer:
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum.
+
+    It is not fused by default: fused, it fails on sparse gradients, and when layers thaw.
+    """
     from torch.optim import SGD
 
     if nesterov and (not momentum or dampening):

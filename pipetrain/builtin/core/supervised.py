@@ -52,7 +52,7 @@ class Supervised:
     ) -> None:
         if not run.losses:
             raise InputError("there is nothing to minimise; add a [loss] table")
-        chain = [_caller(run.models[name]) for name in models or run.models]
+        chain = [caller(run.models[name]) for name in models or run.models]
         self._updates = []
         for table in updates or [UpdateTable()]:
             losses = {name: run.losses[name] for name in table.get("losses", run.losses)}
@@ -83,7 +83,7 @@ def _objective(
     return objective
 
 
-def _caller(model: nn.Module) -> Callable[[Any], Any]:
+def caller(model: nn.Module) -> Callable[[Any], Any]:
     """Calls the model, unpacking a tuple, list or dict unless `forward` takes it whole."""
     parameters = inspect.signature(model.forward).parameters
     required = [

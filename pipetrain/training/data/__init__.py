@@ -1,0 +1,1 @@
+"""From the datasets that a factory returns to batches on the device."""

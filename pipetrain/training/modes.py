@@ -1,0 +1,74 @@
+"""Which modules are in training mode, and which parameters take gradients."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+Flags = dict[str, dict[str, bool]]
+"""Under "training" by module name, and under "trainable" by parameter name."""
+
+
+def flags_of(model: nn.Module) -> Flags:
+    return {
+        "training": {name: module.training for name, module in model.named_modules()},
+        "trainable": {name: each.requires_grad for name, each in model.named_parameters()},
+    }
+
+
+def flags_changed(model: nn.Module, since: Flags) -> Flags:
+    return {
+        kind: {name: flag for name, flag in flags.items() if since[kind].get(name) != flag}
+        for kind, flags in flags_of(model).items()
+    }
+
+
+def set_flags(model: nn.Module, flags: Flags) -> None:
+    for name, module in model.named_modules():
+        module.training = flags["training"].get(name, module.training)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(flags["trainable"].get(name, parameter.requires_grad))
+
+
+@contextmanager
+def not_training(modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Only the flags change. A module's own `train` method, which may do more, is not called."""
+    modes = [(each, each.training) for module in modules.values() for each in module.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def evaluating(
+    modules: Mapping[str, nn.Module], weights: Mapping[str, Mapping[str, Tensor]] | None = None
+) -> Iterator[None]:
+    """Evaluation mode, with other weights if given. Afterwards every bit is as it was."""
+    weights = weights or {}
+    # Such a method may fold adapters into the weights, and unfolding them would round.
+    own_train = [
+        name
+        for name, module in modules.items()
+        if any(type(each).train is not nn.Module.train for each in module.modules())
+    ]
+    modes = {name: modules[name].training for name in own_train}
+    trained = {name: copy.deepcopy(modules[name].state_dict()) for name in {*weights, *own_train}}
+    with not_training(modules):
+        try:
+            for name, state in weights.items():
+                modules[name].load_state_dict(state)
+            for name in own_train:
+                modules[name].eval()
+            yield
+        finally:
+            for name, training in modes.items():
+                modules[name].train(training)
+            for name, state in trained.items():
+                modules[name].load_state_dict(state)

@@ -1,0 +1,1 @@
+"""Short runs in a temporary folder that answer a question."""

@@ -1,0 +1,1 @@
+"""Rebuilds one step of a run."""
