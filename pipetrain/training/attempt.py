@@ -82,7 +82,7 @@ class Attempt:
                 self.run.facts.log.note("error", "error", exc_info=error)
                 with suppress(OSError):
                     self._close("failed", "failed", error=f"{type(error).__name__}: {error}")
-                if isinstance(error, NonFinite):  # Every process has seen it.
+                if isinstance(error, NonFinite):
                     self._wait_for_leader()
                     if not self.run.facts.world.leads:
                         raise Bystander(1) from None

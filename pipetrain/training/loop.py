@@ -26,7 +26,7 @@ _ONE_STEP = Span("1 step")
 
 
 class NonFinite(RunFailed):
-    pass
+    """Every process sees this at the same flush."""
 
 
 class Loop:
@@ -142,18 +142,12 @@ class Loop:
 
     def evaluate_batches(self, recorder: Recorder) -> bool:
         """The rest of a pass. Gives False if a signal cut it short."""
-        run, progress, split, device = (
-            self.run,
-            self.progress,
-            recorder.split,
-            self.run.facts.device,
-        )
-        timed = [key for key, every in self.intervals.items() if every.unit == "seconds"]
-        each_batch = [
-            key
-            for key, every in self.intervals.items()
-            if every == _ONE_STEP and key.startswith("reporters.")
-        ]
+        run, progress, split = self.run, self.progress, recorder.split
+        device = run.facts.device
+        # Steps stand still here, so only reporters that go by the clock or by the batch are due.
+        reporting = {key: every for key, every in self.intervals.items() if "reporters." in key}
+        timed = [key for key, every in reporting.items() if every.unit == "seconds"]
+        each_batch = [key for key, every in reporting.items() if every == _ONE_STEP]
         with (
             randomness.fenced(device),
             evaluating(run.modules(), run.schedules.evaluation_weights()),
@@ -171,9 +165,8 @@ class Loop:
                 self.latest.batch, self.latest.output = batch, run.updater.process(batch, recorder)
                 end = recorder.now()
                 times = (fetched - start, end - start, end - self.pulse.origin)
-                recorder.end_row(
-                    (progress.step, progress.epoch, number, whole_size(batch), 0, *times)
-                )
+                counters = (progress.step, progress.epoch, number, whole_size(batch), 0)
+                recorder.end_row((*counters, *times))
                 beat = self.pulse.beat(end)
                 if beat or each_batch or ends_pass:
                     self.flush(recorder)

@@ -96,6 +96,14 @@ def test_an_exception_keeps_its_traceback_names_the_component_and_every_row(tabl
         assert (file.attrs["status"], list(file["train"]["step"])) == ("failed", [1, 2, 3])
 
 
+def test_an_exception_while_the_classes_are_counted_names_the_data():
+    data = BrittleData(points(50))
+    data.classes = None
+    with pytest.raises(ZeroDivisionError) as caught:
+        pipetrain.train(small(data={"train": data}))
+    assert caught.value.__notes__[0].endswith(": data")
+
+
 def test_a_failing_reporter_is_switched_off_and_training_goes_on():
     calls = []
 

@@ -11,6 +11,8 @@ from pipetrain.pipeline.plan import Component
 from pipetrain.training import nested
 from pipetrain.training.building.assembly import Assembly
 from pipetrain.training.data.feed import Feed
+from pipetrain.training.data.samples import Samples
+from pipetrain.training.data.streams import Stream, StreamFeed
 
 _CLASS_LOSSES = {"cross_entropy", "nll", "torch.nn:CrossEntropyLoss", "torch.nn:NLLLoss"}
 
@@ -18,7 +20,9 @@ _CLASS_LOSSES = {"cross_entropy", "nll", "torch.nn:CrossEntropyLoss", "torch.nn:
 def name_culprit(run: Assembly, error: BaseException) -> None:
     if any(note.startswith("Raised in ") for note in getattr(error, "__notes__", ())):
         return
-    owners: dict[int, Component] = {id(Feed.batches.__code__): run.plan.data}
+    owners: dict[int, Component] = {}
+    for reader in (Feed.batches, StreamFeed.batches, Samples.read, Stream.head):
+        owners[id(reader.__code__)] = run.plan.data
     for component, built in run.builder.built.items():
         function = getattr(component.factory if component.direct else built, "__code__", None)
         for each in (built, function, getattr(built, "scheduler", None)):

@@ -1,5 +1,6 @@
 """Calls factories: fills in the host's types, nested components and references."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ from pipetrain.api.data import DataInfo
 from pipetrain.api.errors import InputError, choices
 from pipetrain.api.monitor import Monitor
 from pipetrain.pipeline.plan import Component, Ref
+from pipetrain.training.data.samples import Samples
 from pipetrain.training.view import Facts, View
 
 
@@ -70,7 +72,12 @@ class Builder:
                 key = option
             raise InputError(f"{self._facts.plan.locate(key)}: {error}") from error
         except Exception as error:
-            error.add_note(self.note(component))
+            # A model's factory may be the first to have the data read through.
+            reading = any(
+                frame.f_code is Samples.read.__code__
+                for frame, _ in traceback.walk_tb(error.__traceback__)
+            )
+            error.add_note(self.note(self._facts.plan.data if reading else component))
             raise
 
     def note(self, component: Component) -> str:

@@ -63,8 +63,7 @@ def _balance(counts: Mapping[str, int] | None) -> str:
 
 def _labels_at_hand(splits: Mapping[str, Split]) -> bool:
     return all(
-        each.stated_targets is not None or isinstance(each.dataset, list)
-        for each in splits.values()
+        each.stated_targets is not None or type(each.dataset) is list for each in splits.values()
     )
 
 
@@ -88,7 +87,7 @@ def _leak(train: Samples, known: Mapping[int, int] | None, samples: Samples) -> 
 
 
 def _is_quick(samples: Samples) -> bool:
-    if not (samples.is_whole_batch or isinstance(samples.dataset, list | tuple)):
+    if not (samples.is_whole_batch or type(samples.dataset) is list):
         return False
     tensors = nested.tensors_in(samples.first().input)
     sample_bytes = sum(tensor.nbytes for tensor in tensors)
