@@ -1,5 +1,6 @@
 """Opens delimited text, workbooks and Parquet files."""
 
+import codecs
 import csv
 import re
 import warnings
@@ -72,7 +73,10 @@ def _delimited(path: Path, wanted: Collection[str], encoding: str) -> Sheet:
 
 def _decoded(path: Path, encoding: str) -> str:
     try:
-        return path.read_bytes().decode(encoding).removeprefix("\ufeff")
+        content = path.read_bytes()
+        if content.startswith(codecs.BOM_UTF8):
+            encoding = "utf-8"
+        return content.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(

@@ -130,6 +130,11 @@ def test_a_file_of_another_format_is_refused(read, name, options, message):
         read(CLEAN, name=name, **options)
 
 
+def test_a_file_marked_as_utf8_is_read_so_whatever_the_stated_encoding(read):
+    table = read("x\né\n".encode("utf-8-sig"), {"x": "text"}, encoding="cp1252")
+    assert table["x"].tolist() == ["é"]
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_a_stated_encoding_is_used(read, encoding):
     assert read("x\né\n".encode(encoding), {"x": "text"}, encoding=encoding)["x"].tolist() == ["é"]
