@@ -22,7 +22,10 @@ ModelOption = Annotated[str | None, typer.Option(metavar="NAME", help="One of se
 def evaluate(
     folder: RunArgument,
     split: Annotated[
-        str | None, typer.Option(metavar="NAME", help="train, valid or test [default: the last].")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="test, valid or train [default: the first that the data has]."
+        ),
     ] = None,
     checkpoint: CheckpointOption = "last",
     out: Annotated[
@@ -69,6 +72,8 @@ def predict(
 
     if out is not None and out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"--out {out} would overwrite the input")
+    if out is not None and out.suffix.lower() != ".csv":
+        raise InputError(f"--out {out}: the name must end in .csv")
     rows = predict.predict(Trained.open(folder, checkpoint, overrides), source, model)
     if out is not None:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -106,7 +111,8 @@ def export(
     out = out or folder / "model.safetensors"
     with only_result_on_stdout(as_json):
         result = export.export(Trained.open(folder, checkpoint, overrides), out, model)
-    emit(result, as_json, f"Wrote {out}, which matches the model to {result['difference']:.1g}.")
+    closeness = f"to within {result['difference']:.1g}" if result["difference"] else "exactly"
+    emit(result, as_json, f"Wrote {out}, which matches the model {closeness}.")
 
 
 def _write_csv(rows: Iterable[Mapping[str, Any]], file: TextIO) -> int:

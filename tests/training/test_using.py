@@ -132,6 +132,10 @@ def test_each_exported_format_gives_the_models_outputs_at_any_batch_size(run, ca
     torch.testing.assert_close(torch.from_numpy(output), model(inputs))
 
 
+def test_an_export_with_no_difference_is_called_exact(run, capsys):
+    assert "matches the model exactly" in command(capsys, "export", "run")[1]
+
+
 class TwoFaced(nn.Linear):
     def forward(self, inputs):
         return super().forward(inputs) + torch.compiler.is_exporting()
@@ -151,6 +155,7 @@ def test_an_export_that_differs_from_the_model_is_not_kept():
         (["evaluate", "run", "--checkpoint", "bets"], "choose from best, last"),
         (["evaluate", "run", "--split", "val"], "choose from test, train, valid"),
         (["predict", "run", "absent.png"], "does not exist"),
+        (["predict", "run", "absent.png", "--out", "answers.xlsx"], "must end in .csv"),
         (["export", "run", "--out", "model.bin"], ".onnx"),
         (["export", "run", "--model", "mian"], 'did you mean "main"'),
     ],
