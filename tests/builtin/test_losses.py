@@ -79,6 +79,7 @@ def test_a_column_of_outputs_is_never_broadcast(loss, theirs):
     ("output", "target", "cause"),
     [
         (torch.zeros(4, 1), torch.zeros(4).long(), "bce"),
+        (torch.zeros(4), torch.zeros(4), '"mse" suits a regression'),
         (torch.zeros(4, 3), torch.zeros(4), "integers"),
         (torch.zeros(4, 7, 3), torch.zeros(4, 7).long(), "dimension 1"),
         (torch.zeros(4, 3), None, "NoneType"),
@@ -87,3 +88,8 @@ def test_a_column_of_outputs_is_never_broadcast(loss, theirs):
 def test_cross_entropy_explains_what_does_not_fit(output, target, cause):
     with pytest.raises(InputError, match=cause):
         losses.cross_entropy(class_data())(output, target)
+
+
+def test_a_regression_loss_on_classes_names_the_loss_to_use():
+    with pytest.raises(InputError, match="cross_entropy"):
+        losses.mse()(torch.zeros(4, 3), torch.zeros(4).long())

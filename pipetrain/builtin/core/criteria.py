@@ -72,7 +72,10 @@ def shaped_like(output: Tensor, target: Tensor) -> Tensor:
     if output.shape == target.shape:
         return target
     if output.squeeze().shape != target.squeeze().shape:
-        raise _mismatch(output, target, "one output is needed for each target value")
+        advice = "one output is needed for each target value"
+        if not target.is_floating_point():
+            advice += '; for classes, the loss is "cross_entropy"'
+        raise _mismatch(output, target, advice)
     return target.reshape(output.shape)
 
 
@@ -80,7 +83,10 @@ def class_target(output: Tensor, target: Tensor) -> Tensor:
     """Class probabilities in the output's shape, or else int64 classes without its dimension 1."""
     require_tensors(output, target)
     if output.ndim < 2 or output.shape[1] == 1:
-        raise _mismatch(output, target, 'a score is needed for each class; "bce" takes one logit')
+        advice = 'a score is needed for each class; "bce" takes one logit'
+        if target.is_floating_point():
+            advice += ', and "mse" suits a regression'
+        raise _mismatch(output, target, advice)
     if target.is_floating_point():
         if target.shape != output.shape:
             raise _mismatch(output, target, "class numbers must be integers, and these are floats")
