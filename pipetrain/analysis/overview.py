@@ -119,6 +119,8 @@ def _overview(run: Run, label: str) -> Overview:
     record = record_of(run)
     train, spent = record.tables["train"], time_spent(record)
     samples, busy = int(train["size"].sum()), spent["data"] + spent["compute"]
+    with_loss = rows_with_loss(record)
+    recent = min(_RECENT_STEPS, max(1, len(with_loss) // 10))
     return Overview(
         name=label,
         path=str(path_of(run)),
@@ -130,7 +132,7 @@ def _overview(run: Run, label: str) -> Overview:
         samples=samples,
         seconds=sum(spent.values()),
         samples_per_second=samples / busy if busy else None,
-        recent_loss=_mean_loss(rows_with_loss(record)[-_RECENT_STEPS:]),
+        recent_loss=_mean_loss(with_loss[-recent:]),
         peak_memory_mib=_peak(record.tables["system"], "process_memory_mib"),
         peak_gpu_memory_mib=_peak(record.tables["system"], "gpu_memory_mib"),
         time_spent=spent,

@@ -124,3 +124,10 @@ def test_show_loads_no_heavy_library(sweep):
     imports = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr.split()
     assert "h5py" in imports
     assert not {"torch", "pandas", "matplotlib", "plotly", "pyarrow"} & set(imports)
+
+
+def test_the_recent_loss_of_a_short_run_leaves_out_its_start(tmp_path, capsys):
+    record = made_up()
+    record.tables["train"] = record.tables["train"][:50]
+    (run,) = as_json(capsys, "show", save(tmp_path / "run", record))["runs"]
+    assert run["recent_loss"] == pytest.approx(healthy_loss()[45:50].mean())
