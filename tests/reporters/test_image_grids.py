@@ -6,6 +6,7 @@ from torch.utils.data import TensorDataset
 
 import pipetrain
 from pipetrain.builtin.images import ImagePreprocess
+from pipetrain.builtin.vision.sheets import sheet
 from pipetrain.testing import check_reporters, check_resume
 
 STORED = torch.randint(256, (8, 3, 7, 7), generator=torch.Generator().manual_seed(0)).byte()
@@ -122,3 +123,8 @@ def test_data_without_images_is_refused_before_training(tmp_path):
     tables = pipeline(1) | {"data": {"use": "random_table"}}
     with pytest.raises(pipetrain.InputError, match=r"reporters\.grid.*images have"):
         pipetrain.train(tables, out=tmp_path)
+
+
+def test_captions_tell_accented_letters_apart():
+    pixels = torch.zeros(1, 8, 8, 3, dtype=torch.uint8)
+    assert len({sheet(pixels, [[letter]]).tobytes() for letter in "öéж"}) == 3

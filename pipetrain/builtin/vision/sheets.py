@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
@@ -14,6 +15,8 @@ from pipetrain.builtin.images import ImagePreprocess
 
 _GAP = 2
 _LINE = 13
+# Pillow's own font has no accented letters, and names of files and classes do.
+_FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 _LEAST_SIDE, _LEAST_CAPTIONED_SIDE, _LONGEST_SIDE = 56, 112, 256
 _NOT_FINITE = (255, 0, 255)
 _MOST_FRAMES = 100
@@ -73,7 +76,7 @@ def sheet(pixels: Tensor, captions: Sequence[Sequence[str]] = ()) -> Image.Image
     columns = math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
     page = Image.new("RGB", (columns * cell_width + _GAP, rows * cell_height + _GAP), "white")
-    pen, font = ImageDraw.Draw(page), ImageFont.load_default(_LINE - 2)
+    pen, font = ImageDraw.Draw(page), ImageFont.truetype(_FONT, _LINE - 3)
     for position, image in enumerate(pixels):
         row, column = divmod(position, columns)
         left, top = column * cell_width + _GAP, row * cell_height + _GAP
