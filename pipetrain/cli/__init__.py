@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         command.main(argv, prog_name="pipetrain")
     except InputError as error:
-        typer.echo(str(error), err=True)
+        typer.echo("\n".join([str(error), *getattr(error, "__notes__", ())]), err=True)
         sys.exit(2)
     except RunFailed as error:
         typer.echo(str(error), err=True)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Plan
 from pipetrain.stats.files import atomic
-from pipetrain.stats.reader import has_record
+from pipetrain.stats.reader import has_record, read_record, record_files
 
 PIPELINE_FILE = "pipeline.toml"
 LOG_FILE = "log.jsonl"
@@ -70,9 +70,35 @@ def claimed(folder: Path) -> Iterator[None]:
 def refuse_to_overwrite(folder: Path) -> None:
     if has_record(folder):
         raise InputError(f"{folder} already holds a run; add --resume, or choose another folder")
-    for name in (PIPELINE_FILE, LOG_FILE, "checkpoints"):
+    for name in (PIPELINE_FILE, "checkpoints"):
         if (folder / name).exists():
             raise InputError(f"a run would overwrite {folder / name}; choose another folder")
+
+
+def refuse_to_mix(plan: Plan, folder: Path) -> None:
+    for source in edited_since_copied(plan, folder):
+        raise InputError(f"{folder} holds another copy of {source.name}; choose another folder")
+    if any(isinstance(each, Path) and each == folder for each in plan.data.options.values()):
+        raise InputError(f"{folder} holds the data; choose another folder for the run")
+
+
+def clear_false_start(plan: Plan, folder: Path) -> bool:
+    """A run that failed before its first row has only its log to keep, and may start afresh."""
+    record = read_record(folder)
+    if record.attributes["status"] != "failed" or len(record.tables["train"]):
+        return False
+    if plan.folder == folder or (folder / "checkpoints").exists():
+        return False
+    for name, digest in record.attributes["code"].items():
+        if (folder / name).exists() and _digest(folder / name) == digest:
+            (folder / name).unlink()
+    for file in (folder / PIPELINE_FILE, *record_files(folder)):
+        file.unlink(missing_ok=True)
+    return True
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
 
 
 def copy_code(plan: Plan, folder: Path) -> dict[str, str]:
@@ -82,7 +108,7 @@ def copy_code(plan: Plan, folder: Path) -> dict[str, str]:
         copy = folder / name
         if not copy.exists():
             write(copy, source.read_bytes())
-        digests[name] = hashlib.sha256(copy.read_bytes()).hexdigest()[:16]
+        digests[name] = _digest(copy)
     return digests
 
 

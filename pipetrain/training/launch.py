@@ -5,6 +5,7 @@ import signal
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +71,10 @@ def train_plan(plan: Plan, out: Location | None, resume: bool = False) -> Path:
                 files.new_folder(plan.name) if out is None else Path(out).expanduser().absolute()
             )
             stack.enter_context(files.claimed(folder))
-            if not (going_on := resume and has_record(folder)):
+            going_on = resume and has_record(folder) and not files.clear_false_start(plan, folder)
+            if not going_on:
                 files.refuse_to_overwrite(folder)
+                files.refuse_to_mix(plan, folder)
             return folder, going_on
 
         folder, going_on = world.by_leader(claim)
@@ -133,7 +136,7 @@ def _with_copied_code(plan: Plan, folder: Path, log: Log) -> Plan:
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".toml") as file:
         file.write(dump(plan.resolved).encode())
         file.flush()
-        return load_plan(file.name, plan.live)
+        return replace(load_plan(file.name, plan.live), locate=plan.locate)
 
 
 def _go_on(load: Callable[[], Plan], folder: Path, log: Log, world: World, insist: bool) -> None:
@@ -143,9 +146,9 @@ def _go_on(load: Callable[[], Plan], folder: Path, log: Log, world: World, insis
         keys = ", ".join(change.key for change in changes)
         finished = record.attributes["status"] == "finished"
         finished = finished and not _has_more_to_do(plan, record, changes)
-        if not finished:
+        if insist or not finished:
             refuse_fixed(plan, changes)
-        elif changes and insist:
+        if finished and changes and insist:
             raise InputError(
                 f"{folder} has finished, so {keys} would have no effect; set a longer run.length"
             )

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 from types import FrameType
 
 from pipetrain.api.view import RunView
@@ -15,6 +16,7 @@ STOP_SIGNALS = [
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
     if hasattr(signal, name)
 ]
+_ECHO_SECONDS = 0.1
 _MENU = "[s]ave, [d]ebug, [q]uit (saves first) or [c]ontinue? "
 
 
@@ -30,6 +32,7 @@ class Stops:
         self.signal: int | None = None
         self._interactive = interactive
         self._asking = False
+        self._heard_at = 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -50,8 +53,11 @@ class Stops:
 
     def _hear(self, number: int, _frame: FrameType | None) -> None:
         if number == signal.SIGINT and self.signal is not None:
+            # A wrapper such as `timeout` passes on the Ctrl-C that the terminal has also sent.
+            if monotonic() - self._heard_at < _ECHO_SECONDS:
+                return
             raise KeyboardInterrupt
-        self.signal = number
+        self.signal, self._heard_at = number, monotonic()
         if self._asking:
             raise EOFError
 

@@ -36,8 +36,12 @@ class Rehearsal:
         self.stages[stage] = "fail"
         self.error = self.error or error
 
+    @property
+    def _notes(self) -> list[str]:
+        return getattr(self.error, "__notes__", [])
+
     def as_dict(self) -> dict[str, Any]:
-        error = None if self.error is None else str(self.error)
+        error = None if self.error is None else "\n".join([str(self.error), *self._notes])
         return {**vars(self), "error": error, "passed": error is None}
 
     def __str__(self) -> str:
@@ -47,7 +51,8 @@ class Rehearsal:
         }
         lines = [*self.batch.items(), *counts.items(), ("", ""), *self.stages.items()]
         width = max(len(name) for name, _ in lines)
-        return "\n".join(f"{name:<{width}}  {text}".rstrip() for name, text in lines).lstrip()
+        table = [f"{name:<{width}}  {text}".rstrip() for name, text in lines]
+        return "\n".join([*table, "", *self._notes]).strip()
 
 
 def rehearse(plan: Plan) -> Rehearsal:

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -102,6 +103,34 @@ def test_an_exception_while_the_classes_are_counted_names_the_data():
     with pytest.raises(ZeroDivisionError) as caught:
         pipetrain.train(small(data={"train": data}))
     assert caught.value.__notes__[0].endswith(": data")
+
+
+def test_a_run_that_failed_before_its_first_row_starts_afresh_with_the_mended_code():
+    pipeline = hard_pipeline()
+    write("hard.py", HARD_CODE.replace("time.sleep", "tim.sleep"))
+    with pytest.raises(NameError):
+        pipetrain.train(pipeline, out="run")
+    write("hard.py", HARD_CODE)
+    run = pipetrain.train(pipeline, out="run", resume=True, overrides={"run.seed": 1})
+    assert run.status == "finished"
+    assert "tim.sleep" not in Path("run/code/hard.py").read_text()
+
+
+def test_other_code_lying_in_the_folder_is_neither_adopted_nor_overwritten():
+    other = write("run/code/hard.py", "mine")
+    with pytest.raises(InputError, match="holds another copy of hard"):
+        pipetrain.train(hard_pipeline(), out="run")
+    assert other.read_text() == "mine"
+
+
+def test_one_ctrl_c_that_arrives_twice_still_saves():
+    def echo(run, split, rows):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        pipetrain.train(small(reporters={"echo": each_batch(echo)}), out="run")
+    assert checkpoint(pipetrain.open_run("run"))["step"] == 1
 
 
 def test_a_failing_reporter_is_switched_off_and_training_goes_on():

@@ -121,7 +121,7 @@ def test_a_second_ctrl_c_exits_at_once_and_takes_the_workers_along(terminal):
     workers = psutil.Process(terminal.pid).children()
     terminal.sendintr()
     terminal.expect(r"ontinue\? ")
-    time.sleep(0.1)
+    time.sleep(0.3)
     terminal.sendintr()
     terminal.expect(pexpect.EOF)
     assert terminal.wait() == 130

@@ -1,7 +1,6 @@
 """`verify` and `run --dry-run`."""
 
 import json
-import traceback
 from pathlib import Path
 
 import pytest
@@ -110,5 +109,4 @@ def test_a_dry_run_fails_the_stage_that_is_broken(capsys, options, more, stage):
     ],
 )
 def test_a_mismatch_names_both_components(options, expected):
-    error = rehearse(load_plan(pipeline(options))).error
-    assert expected in "".join(traceback.format_exception_only(error))
+    assert expected in rehearse(load_plan(pipeline(options))).as_dict()["error"]
