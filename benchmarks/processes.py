@@ -1,6 +1,6 @@
 """The CNN in one and two single-threaded processes, beside a hand-written DDP loop.
 
-python benchmarks/processes.py DATA_ROOT [--repeats 5]
+python benchmarks/processes.py DATA_ROOT [--repeats 11]
 """
 
 import argparse
@@ -24,7 +24,7 @@ from works import MEAN, STD, cnn, plain_cnn
 
 import pipetrain
 
-STEPS, WARM_UP, BATCH = 45, 5, 128
+STEPS, WARM_UP, BATCH = 23, 3, 128
 
 
 def by_hand(root: Path) -> float:
@@ -71,7 +71,7 @@ def inside_job(root: Path, scratch: Path, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, help="holds FashionMNIST/raw")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=11)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.scratch:

@@ -256,4 +256,5 @@ def test_nproc_passes_a_signal_on_and_explains_a_dead_rank(victim):
     assert (status, pipetrain.open_run("run").status) == expected, output
     assert ("Stopped and saved" if victim == "launcher" else "Process 1 was killed") in output
     assert "Traceback" not in output
+    assert "find_unused_parameters" not in output
     assert not Path("runs").exists()

@@ -23,9 +23,11 @@ from pipetrain.training.view import Facts
 class _Everything(nn.Module):
     """To DistributedDataParallel a whole objective is one forward pass, whatever it calls."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
+    def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
         super().__init__()
         self.parts = nn.ModuleList(modules)
+        # Unless some parameter goes unused, torch warns that looking for such is a waste.
+        self.unused = nn.Parameter(torch.zeros(1, device=device))
 
     def forward(self, measure: Callable[[], Tensor]) -> Tensor:
         return measure()
@@ -40,7 +42,9 @@ class SharedUpdater(Updater):
         super().__init__(step, facts)
         self._facts, self._world = facts, facts.world
         modules = [*facts.models.values(), *facts.losses.values()]
-        self._everything = _Everything([each for each in modules if isinstance(each, nn.Module)])
+        self._everything = _Everything(
+            [each for each in modules if isinstance(each, nn.Module)], facts.device
+        )
         self._norms = synchronise(self._everything) if facts.plan.run.sync_batch_norm else []
         self._replicated: dict[int, tuple[list[bool], DistributedDataParallel]] = {}
         self._wholes: dict[str, Tensor] = {}
@@ -132,7 +136,7 @@ class SharedUpdater(Updater):
             return None
         if self._replicated.get(id(stepped), (None,))[0] != trainable:
             self._replicated.pop(id(stepped), None)
-            own = set(stepped.parameters)
+            own = {*stepped.parameters, self._everything.unused}
             others = [p for p in self._everything.parameters() if p.requires_grad and p not in own]
             for parameter in others:
                 parameter.requires_grad_(False)
