@@ -90,6 +90,9 @@ def main() -> None:
             speed_up = alone.setdefault(name, median(times)) / median(times)
             spread = f"{min(times):.1f} to {max(times):.1f}"
             print(f"{f'{name}, {count}':24}{median(times):10.1f}{spread:>18}{speed_up:10.2f}")
+        # Neighbours in time share the machine's mood, so this is steadier than the medians.
+        ratios = [ours / theirs for ours, theirs in zip(*results.values(), strict=True)]
+        print(f"  pipetrain takes {median(ratios):.3f} times as long, as the median of the pairs")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def fitted(
     if len(output_shape) != 1:
         model.register_forward_hook(partial(_reshape, output_shape))
     # Convolutions are quicker this way round, and pass the layout on to what follows them.
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     return model.train()
 
 

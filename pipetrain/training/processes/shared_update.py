@@ -1,7 +1,7 @@
 """Updates over several processes, through DistributedDataParallel."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
@@ -19,6 +19,8 @@ from pipetrain.training.recorder import Recorder
 from pipetrain.training.update import Measured, Objective, Stepped, Updater
 from pipetrain.training.view import Facts
 
+_BUCKETS, _USUAL_BUCKET_MB = 32, 25
+
 
 class _Everything(nn.Module):
     """To DistributedDataParallel a whole objective is one forward pass, whatever it calls."""
@@ -31,6 +33,11 @@ class _Everything(nn.Module):
 
     def forward(self, measure: Callable[[], Tensor]) -> Tensor:
         return measure()
+
+
+def _bucket_mb(parameters: Iterable[Tensor]) -> float:
+    """A small model in one bucket would send nothing until its backward pass had ended."""
+    return min(sum(each.nbytes for each in parameters) / 2**20 / _BUCKETS, _USUAL_BUCKET_MB)
 
 
 class SharedUpdater(Updater):
@@ -142,7 +149,9 @@ class SharedUpdater(Updater):
                 parameter.requires_grad_(False)
             # Looking for unused parameters also fixes the order in which gradients are added up,
             # which would otherwise change after the first step, and so differ after a resume.
-            replicated = DistributedDataParallel(self._everything, find_unused_parameters=True)
+            replicated = DistributedDataParallel(
+                self._everything, find_unused_parameters=True, bucket_cap_mb=_bucket_mb(own)
+            )
             for parameter in others:
                 parameter.requires_grad_(True)
             self._replicated[id(stepped)] = trainable, replicated
