@@ -1,6 +1,7 @@
 """The schema, as tombi reads it: it must agree with `check` on good and bad files."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -98,7 +99,8 @@ def lint(*files):
     """The lines that tombi complains of, by file."""
     tombi = Path(sys.executable).with_name("tombi")
     arguments = [tombi, "lint", "--offline", "--no-cache", "--error-on-warnings", *files]
-    done = subprocess.run(arguments, capture_output=True, text=True)
+    plain = os.environ | {"NO_COLOR": "1"}
+    done = subprocess.run(arguments, capture_output=True, text=True, env=plain)
     found = {}
     for file, line in re.findall(r"([\w-]+\.toml):(\d+):\d+", done.stderr):
         found.setdefault(file, set()).add(int(line))
