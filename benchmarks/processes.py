@@ -1,18 +1,19 @@
 """The CNN in one and two single-threaded processes, beside a hand-written DDP loop.
 
-python benchmarks/processes.py DATA_ROOT [--repeats 11]
+python benchmarks/processes.py DATA_ROOT [--repeats 60] [--processes 1 2]
 """
 
 import argparse
 import io
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from time import perf_counter
 
 import torch
@@ -52,18 +53,20 @@ def by_hand(root: Path) -> float:
 def with_pipetrain(root: Path, out: Path) -> float:
     tables = {
         "run": {"length": f"{STEPS} steps", "device": "cpu"},
+        "split": {"subset": STEPS * BATCH},
         "loss": {"use": "cross_entropy"},
     }
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        times = pipetrain.train(tables | cnn(root).pipeline, out=out).train["time"]
+        times = pipetrain.train(cnn(root).pipeline | tables, out=out).train["time"]
     return times.iloc[-1] - times.iloc[WARM_UP - 1]
 
 
 def inside_job(root: Path, scratch: Path, repeats: int) -> None:
     results: dict[str, list[float]] = {"pipetrain": [], "by hand": []}
     for repeat in range(repeats):
-        results["pipetrain"].append(with_pipetrain(root, scratch / str(repeat)))
-        results["by hand"].append(by_hand(root))
+        for name in sorted(results, reverse=repeat % 2 == 1):  # Each goes first half the time.
+            out = scratch / str(repeat)
+            results[name].append(by_hand(root) if name == "by hand" else with_pipetrain(root, out))
     if os.environ["RANK"] == "0":
         (scratch / "results.json").write_text(json.dumps(results))
 
@@ -71,7 +74,8 @@ def inside_job(root: Path, scratch: Path, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, help="holds FashionMNIST/raw")
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--repeats", type=int, default=60)
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.scratch:
@@ -79,7 +83,7 @@ def main() -> None:
         return
     print(f"{'':24}{'ms a step':>10}{'range':>18}{'speed-up':>10}")
     alone: dict[str, float] = {}
-    for count in (1, 2):
+    for count in arguments.processes:
         with tempfile.TemporaryDirectory() as scratch:
             launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
             command = [*launcher, __file__, *sys.argv[1:], "--scratch", scratch]
@@ -92,7 +96,14 @@ def main() -> None:
             print(f"{f'{name}, {count}':24}{median(times):10.1f}{spread:>18}{speed_up:10.2f}")
         # Neighbours in time share the machine's mood, so this is steadier than the medians.
         ratios = [ours / theirs for ours, theirs in zip(*results.values(), strict=True)]
-        print(f"  pipetrain takes {median(ratios):.3f} times as long, as the median of the pairs")
+        draws = random.Random(0)
+        resampled = [median(draws.choices(ratios, k=len(ratios))) for _ in range(2000)]
+        low, *_, high = quantiles(resampled, n=40)
+        print(
+            f"  pipetrain takes {median(ratios):.3f} times as long, as the median of the pairs "
+            f"(95% interval {low:.3f} to {high:.3f}), and "
+            f"{sum(results['pipetrain']) / sum(results['by hand']):.3f} in total"
+        )
 
 
 if __name__ == "__main__":

@@ -23,10 +23,13 @@ from pipetrain.training.metrics import Metrics
 from pipetrain.training.processes.world import World
 
 Floats = NDArray[np.float64]
+Sums = dict[str, tuple[Floats, Floats, Kind]]
 
 _ROW = ("step", "epoch", "batch", "size", "samples", "t_data", "t_batch", "time")
 _NAME = re.compile(r"[\w./-]{1,100}")
 _MOST_COLUMNS = 500
+# No published name has a space, and these columns never reach the record.
+_TERM = "term of the total "
 
 
 @dataclass(slots=True)
@@ -86,6 +89,10 @@ class Recorder:
         column.values.append(value)
         column.weights.append(weight)
 
+    def note_term(self, value: Tensor, weight: Tensor | float, mean: str | None) -> None:
+        """A part of `loss_total`: of the mean over the samples, or of a loss's own `mean`."""
+        self.note(_TERM + (mean or ""), value, weight, "loss")
+
     def note_own_time(self, seconds: float) -> None:
         """What this process spends by itself, as opposed to waiting for the others."""
         self.note(f"t_rank{self._world.rank}", seconds, 1, "time")
@@ -143,7 +150,8 @@ class Recorder:
             self._accumulate(name, table[name], table[name], "time")
 
         bad: list[tuple[int, str, float]] = []
-        for name, (sums, divisors, kind) in self._take_columns(count).items():
+        columns = _with_total(self._take_columns(count), table["size"])
+        for name, (sums, divisors, kind) in columns.items():
             self._accumulate(name, sums, divisors, kind)
             table[name] = _values(sums, divisors, kind)
             if kind == "loss":
@@ -159,7 +167,7 @@ class Recorder:
                 count = row + 1
         return make_rows(table)[:count]
 
-    def _take_columns(self, count: int) -> dict[str, tuple[Floats, Floats, Kind]]:
+    def _take_columns(self, count: int) -> Sums:
         """For each row the sum and its divisor, over all micro-batches and processes."""
         entries = {
             name: (np.array(column.rows), _weighted(column), _floats(column.weights), column.kind)
@@ -167,7 +175,7 @@ class Recorder:
         }
         entries |= {name: (*tally, "mean") for name, tally in self.metrics.take_tallies().items()}
         self._rows, self._rates, self._columns = [], [], {}
-        merged: dict[str, tuple[Floats, Floats, Kind]] = {}
+        merged: Sums = {}
         for rank, theirs in enumerate(self._world.gather(entries)):
             for name, (rows, amounts, weights, kind) in theirs.items():
                 if kind == "time" and rank and name in merged:
@@ -231,6 +239,20 @@ class Recorder:
         for entry in state["waiting"]:
             self.note(*entry)
         self.metrics.load_state_dict(state["metrics"])
+
+
+def _with_total(columns: Sums, sizes: Floats) -> Sums:
+    """Adds up the terms only now, since no process knew the whole batch's denominators before."""
+    result: Sums = {}
+    for name, (sums, divisors, kind) in columns.items():
+        if not name.startswith(_TERM):
+            result[name] = sums, divisors, kind
+            continue
+        total, weight, _ = result.get("loss_total", (0 * sizes, 0 * sizes, kind))
+        scale = 1 if name == _TERM else sizes / np.where(divisors > 0, divisors, 1)
+        with np.errstate(invalid="ignore"):
+            result["loss_total"] = total + sums * scale, np.where(divisors > 0, sizes, weight), kind
+    return result
 
 
 def _floats(values: Sequence[Any]) -> Floats:

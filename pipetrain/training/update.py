@@ -40,9 +40,19 @@ class Stepped:
 
 class Measured(NamedTuple):
     total: Tensor
-    """A micro-batch's share of the whole batch's weighted loss."""
+    """In training, a micro-batch's share of the whole batch's weighted loss."""
     output: Any
     terms: int
+
+
+class _Term(NamedTuple):
+    """One loss of one micro-batch, kept in case `loss_total` is recorded."""
+
+    loss: Tensor
+    factor: float
+    weight: Tensor | int
+    mean: str | None
+    """Which mean it is part of, if that is not one over the batch's samples."""
 
 
 class Updater:
@@ -70,15 +80,16 @@ class Updater:
     def process(self, batch: Batch, recorder: Recorder) -> Any:
         """Train on the batch or evaluate it, as the recorder says."""
         self._batch, self._recorder, self._part_size = batch, recorder, batch.size
-        self._totals: list[Tensor] = []
-        self._terms = 0
+        self._terms: list[_Term] = []
+        self._term_count = self._updates = 0
         if self._graphs:
             torch.compiler.cudagraph_mark_step_begin()
         output = nested.map_tensors(Tensor.detach, self._step(batch, self))
         if self._graphs:
             output = nested.map_tensors(Tensor.clone, output)
-        if self._totals and (self._terms > 1 or self.always_total):
-            recorder.note("loss_total", self._whole_total(), batch.size, "loss")
+        if self._term_count > 1 or self.always_total:
+            for loss, factor, weight, mean in self._terms:
+                recorder.note_term((loss * factor).detach(), weight, mean)
         recorder.measure(output, batch.target, batch.size)
         return output
 
@@ -117,7 +128,8 @@ class Updater:
         for part in parts:
             _, output, terms = self._pass(objective, part, weights, stepped if training else None)
             outputs.append(output)
-        self._terms += terms
+        self._term_count += terms
+        self._updates += 1
         if training:
             self._apply(stepped)
         return output if len(parts) == 1 else self._joined(outputs, parts)
@@ -150,7 +162,7 @@ class Updater:
     def _measure(
         self, objective: Objective, part: Batch, weights: Mapping[str, float] | None
     ) -> Measured:
-        batch = self._batch
+        batch, recorder = self._batch, self._recorder
         added: list[tuple[str, Tensor]] = []
         self._added, self._part_size = added, part.size
         with self._precision:
@@ -165,15 +177,18 @@ class Updater:
             if denominator is not None:
                 # A mean over no targets is NaN, yet it only means that there is nothing to learn.
                 loss = torch.where(torch.as_tensor(weight) > 0, loss, 0.0)
-            self._recorder.note(f"loss_{name}", loss.detach(), weight, "loss")
-            if part is not batch:
+            value, factor = loss.detach(), 1 if weights is None else weights.get(name, 1)
+            if not recorder.muted:
+                recorder.note(f"loss_{name}", value, weight, "loss")
+                mean = None if denominator is None else f"{name} {self._updates}"
+                self._terms.append(_Term(value, factor, weight, mean))
+            if part is not batch and recorder.training:
                 loss = loss * self._share(name, weight, part)
             if weights is not None and name in weights:
-                loss = loss * weights[name]
+                loss = loss * factor
             total = loss if total is None else total + loss
         if total is None:
             raise InputError("step: its objective gave no loss")
-        self._totals.append(total)
         return Measured(total, output, len(losses) + len(added))
 
     def _share(self, loss: str, weight: Tensor | int, part: Batch) -> Tensor | float:
@@ -182,9 +197,6 @@ class Updater:
         denominator = None if batch.target is None else self._denominators.get(loss)
         whole = batch.size if denominator is None else denominator(batch.target)
         return weight / (whole + (whole == 0))
-
-    def _whole_total(self) -> Tensor:
-        return torch.stack(self._totals).detach().sum()
 
     def _backward(self, total: Tensor, stepped: Stepped) -> None:
         if self.scaler is not None:

@@ -1,4 +1,4 @@
-"""Real jobs of two processes on loopback, against one process."""
+"""Real jobs of several processes on loopback, against one process."""
 
 import os
 import signal
@@ -24,6 +24,7 @@ CODE = """
 import os, signal, time
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 import pipetrain
 
 def data(as_items: bool = False, ignored: bool = False):
@@ -45,6 +46,42 @@ class Net(nn.Sequential):
         self.spare = nn.Parameter(torch.ones(1))
     def forward(self, x):
         pipetrain.publish("seen", len(x), reduce="sum")
+        return super().forward(x)
+
+class Experts(nn.Module):
+    "The rare expert serves a few samples, so a step has it in one process, in both or in none."
+    def __init__(self, checkpointed: bool = False, sparse: bool = False):
+        super().__init__()
+        self.first, self.rare, self.last = nn.Linear(16, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+        self.table, self.never = nn.Embedding(2, 8, sparse=sparse), nn.Linear(1, 1)
+        self.checkpointed = checkpointed
+    def forward(self, x):
+        hidden, chosen = self.first(x.flatten(1)), x.flatten(1).sum(1, keepdim=True) > 5
+        if chosen.any():
+            rare = (
+                checkpoint(self.rare, hidden, use_reentrant=True)
+                if self.checkpointed and self.training
+                else self.rare(hidden)
+            )
+            hidden = hidden + chosen * (rare + self.table(chosen[:, 0].long()))
+        return self.last(hidden.tanh())
+
+class Lazy(nn.Sequential):
+    def __init__(self):
+        layers = [nn.LazyConv2d(4, 3, bias=False), nn.LazyBatchNorm2d(), nn.Flatten()]
+        super().__init__(*layers, nn.LazyLinear(3))
+
+def exchanges():
+    return torch.distributed.group.WORLD._get_sequence_number_for_group()
+
+class Counting(nn.Sequential):
+    "Publishes how many collective calls have been made, in all and before its own last gradient."
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(16, 600), nn.Linear(600, 600), nn.Linear(600, 3))
+        self.append(nn.Identity())[-1].never = nn.Parameter(torch.ones(1))
+        self[1].weight.register_hook(lambda _: pipetrain.publish("midway", exchanges()))
+    def forward(self, x):
+        pipetrain.publish("exchanges", exchanges())
         return super().forward(x)
 
 def dawdle(output, target):
@@ -73,9 +110,9 @@ class Replicas:
         if torch.distributed.is_initialized():
             models = nn.ModuleDict(self.run.models)
             own = nn.utils.parameters_to_vector(models.parameters()).detach()
-            both = [own.clone(), own.clone()]
-            torch.distributed.all_gather(both, own)
-            assert torch.equal(*both)
+            every = [own.clone() for _ in range(torch.distributed.get_world_size())]
+            torch.distributed.all_gather(every, own)
+            assert all(torch.equal(own, each) for each in every)
 
 class Mishap:
     def __init__(self, run: pipetrain.RunView, step: int, what: str):
@@ -105,6 +142,14 @@ LIKE_ONE_PROCESS = {
     "items": "data.as_items = true\nloader = { batch_size = 7, workers = 1 }",
     "micro": "data.ignored = true\nloader = { batch_size = 7, micro_batch_size = 3 }\n"
     'losses.extra = { use = "cross_entropy", label_smoothing = 0.5 }\nrun.clip_norm = 0.5',
+    "ignored_items": "data = { ignored = true, as_items = true }\nloader.batch_size = 7\n"
+    'losses.extra = { use = "cross_entropy", label_smoothing = 0.5 }',
+    "experts": 'model.use = "./parts.py:Experts"',
+    "micro_experts": 'model.use = "./parts.py:Experts"\nloader.micro_batch_size = 2',
+    "checkpointed": 'model = { use = "./parts.py:Experts", checkpointed = true }',
+    "sparse": 'model = { use = "./parts.py:Experts", sparse = true }\n'
+    "optimizer = { momentum = 0, weight_decay = 0 }",
+    "lazy": 'model.use = "./parts.py:Lazy"\nrun.sync_batch_norm = true',
     "frozen": 'schedules.freeze = { use = "freeze", patterns = ["0"], after = "2 steps", '
     'until = "6 steps" }\n'
     'schedules.ema = { use = "ema" }',
@@ -121,7 +166,17 @@ model = { norm = true, dropout = 0.3 }
 run = { length = "60 epochs", validate_every = "20 epochs" }
 savers.checkpoint.every = "40 steps"
 """
+COUNTED = """
+model.use = "./parts.py:Counting"
+data.ignored = true
+losses.extra = { use = "cross_entropy" }
+run.validate_every = "1 epoch"
+savers.checkpoint.every = "1 epoch"
+drop = ["schedules.replicas"]
+"""
 OTHERS = {
+    "counted": COUNTED,
+    "counted_items": COUNTED + "data.as_items = true",
     "noisy": NOISY,
     "signalled": NOISY + 'schedule = { use = "./parts.py:Mishap", step = 7, what = "SIGUSR1" }',
     "killed": NOISY + 'schedule = { use = "./parts.py:Mishap", step = 95, what = "SIGKILL" }',
@@ -139,7 +194,7 @@ for name in sys.argv[1:]:
     except SystemExit as stop:
         assert stop.code == 138
         if os.environ["RANK"] == "0":
-            shutil.copytree(name, "stopped")
+            shutil.copytree(name, f"{name}-stopped")
         pipetrain.resume(name)
 """
 
@@ -152,12 +207,13 @@ def finish(process):
     return process.returncode, output
 
 
-def torchrun(agents, *arguments, **options):
+def torchrun(agents, *arguments, processes=2, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"]
-    shape = [f"--nnodes={agents}", f"--nproc-per-node={2 // agents}", "--local-addr=127.0.0.1"]
+    meeting.append("--local-addr=127.0.0.1")
+    shape = [f"--nnodes={agents}", f"--nproc-per-node={processes // agents}"]
     started = [
         start(*meeting, *shape, *arguments, module="torch.distributed.run", **options)
         for _ in range(agents)
@@ -174,7 +230,7 @@ def folder(tmp_path_factory):
     write(folder / "job.py", SCRIPT)
     for name, text in (LIKE_ONE_PROCESS | OTHERS).items():
         write(folder / f"{name}.toml", f'extends = "base.toml"\n{text}\n')
-    names = [*LIKE_ONE_PROCESS, "noisy", "signalled", "slow", "timed", "tired"]
+    names = [*LIKE_ONE_PROCESS, *(name for name in OTHERS if name != "killed")]
     torchrun(1, "job.py", *names, cwd=folder)
     return folder
 
@@ -192,8 +248,34 @@ def test_evaluation_counts_each_sample_once(folder):
     assert set(summary["size"]) == set(summary["seen"]) == {101}
 
 
+def test_a_step_exchanges_only_gradients_and_an_evaluation_batch_nothing(folder):
+    whole, items = (pipetrain.open_run(folder / name) for name in ("counted", "counted_items"))
+    buckets = 2
+    assert whole.train["exchanges"].diff().min() == buckets
+    # A process that reads only its own samples must ask how many targets the others ignore.
+    assert items.train["exchanges"].diff().min() == buckets + 1
+    assert whole.valid["exchanges"].diff().min() == items.valid["exchanges"].diff().min() == 0
+
+
+def test_an_unused_parameter_does_not_hold_the_other_gradients_back(folder):
+    train = pipetrain.open_run(folder / "counted").train
+    assert set((train["midway"] - train["exchanges"])[1:]) == {1}
+
+
+def test_three_processes_resume_exactly_although_the_order_of_their_sums_matters(folder):
+    wide = 'model = { use = "mlp", hidden = [600, 600] }\nrun.length = "12 steps"\n'
+    write(folder / "three.toml", f'extends = "base.toml"\n{wide}')
+    mishap = 'schedule = { use = "./parts.py:Mishap", step = 2, what = "SIGUSR1" }'
+    write(folder / "broken.toml", f'extends = "three.toml"\n{mishap}')
+    torchrun(1, "job.py", "three", "broken", processes=3, cwd=folder)
+    unbroken, broken = (pipetrain.open_run(folder / name) for name in ("three", "broken"))
+    assert 2 <= len(pipetrain.open_run(folder / "broken-stopped").train) < 12
+    assert_same_run(broken, unbroken)
+    assert_same_run(unbroken, pipetrain.train(folder / "three.toml"), tolerance=1e-4)
+
+
 def test_a_signal_to_one_rank_saves_once_and_the_resume_is_exact(folder):
-    stopped = pipetrain.open_run(folder / "stopped")
+    stopped = pipetrain.open_run(folder / "signalled-stopped")
     assert stopped.status == "interrupted"
     assert [each["reason"] for each in events(stopped, "checkpoint")].count("request") == 1
     assert checkpoint(stopped)["step"] == len(stopped.train) >= 7
@@ -206,7 +288,7 @@ def test_show_names_a_straggler_and_only_a_straggler(folder, capsys):
 
 
 def test_a_run_goes_on_at_another_process_count(folder):
-    run = pipetrain.resume(folder / "stopped")
+    run = pipetrain.resume(folder / "signalled-stopped")
     assert list(run.train["step"]) == list(range(1, 301))
     assert {"key": "processes", "old": 2, "new": 1} in events(run, "change")
 
@@ -256,5 +338,5 @@ def test_nproc_passes_a_signal_on_and_explains_a_dead_rank(victim):
     assert (status, pipetrain.open_run("run").status) == expected, output
     assert ("Stopped and saved" if victim == "launcher" else "Process 1 was killed") in output
     assert "Traceback" not in output
-    assert "find_unused_parameters" not in output
+    assert "Warning" not in output
     assert not Path("runs").exists()

@@ -1,43 +1,26 @@
 """Updates over several processes, through DistributedDataParallel."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from pipetrain.api.data import Batch
+from pipetrain.api.errors import InputError
 from pipetrain.training import randomness
-from pipetrain.training.processes.sync_batch_norm import synchronise
+from pipetrain.training.modes import not_training
+from pipetrain.training.processes.replica import Replica
+from pipetrain.training.processes.sync_batch_norm import SyncedNorm, synchronise
 from pipetrain.training.processes.world import Share, cut_batch
 from pipetrain.training.recorder import Recorder
 from pipetrain.training.update import Measured, Objective, Stepped, Updater
 from pipetrain.training.view import Facts
-
-_BUCKETS, _USUAL_BUCKET_MB = 32, 25
-
-
-class _Everything(nn.Module):
-    """To DistributedDataParallel a whole objective is one forward pass, whatever it calls."""
-
-    def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
-        super().__init__()
-        self.parts = nn.ModuleList(modules)
-        # Unless some parameter goes unused, torch warns that looking for such is a waste.
-        self.unused = nn.Parameter(torch.zeros(1, device=device))
-
-    def forward(self, measure: Callable[[], Tensor]) -> Tensor:
-        return measure()
-
-
-def _bucket_mb(parameters: Iterable[Tensor]) -> float:
-    """A small model in one bucket would send nothing until its backward pass had ended."""
-    return min(sum(each.nbytes for each in parameters) / 2**20 / _BUCKETS, _USUAL_BUCKET_MB)
 
 
 class SharedUpdater(Updater):
@@ -48,36 +31,62 @@ class SharedUpdater(Updater):
     def __init__(self, step: Any, facts: Facts) -> None:
         super().__init__(step, facts)
         self._facts, self._world = facts, facts.world
-        modules = [*facts.models.values(), *facts.losses.values()]
-        self._everything = _Everything(
-            [each for each in modules if isinstance(each, nn.Module)], facts.device
-        )
-        self._norms = synchronise(self._everything) if facts.plan.run.sync_batch_norm else []
-        self._replicated: dict[int, tuple[list[bool], DistributedDataParallel]] = {}
-        self._wholes: dict[str, Tensor] = {}
+        sections = {"models": facts.models, "losses": facts.losses}
+        self._named = {
+            f"{section}.{name}": each
+            for section, built in sections.items()
+            for name, each in built.items()
+            if isinstance(each, nn.Module)
+        }
+        self._modules = nn.ModuleList(self._named.values())
+        self._norms: list[SyncedNorm] = []
+        self._shapeless = False
+        self._replicas: dict[int, tuple[list[bool], Replica]] = {}
+        self._wholes: dict[str, Tensor | int] = {}
         self._stand_ins: list[Batch] = []
 
     def align(self) -> None:
-        for tensor in (*self._everything.parameters(), *self._everything.buffers()):
+        tensors = [*self._modules.parameters(), *self._modules.buffers()]
+        self._shapeless = any(map(is_lazy, tensors))
+        if self._shapeless:
+            return
+        for tensor in tensors:
             dist.broadcast(tensor.data, 0)
+        if self._facts.plan.run.sync_batch_norm and not self._norms:
+            self._norms = synchronise(self._modules)
 
     def process(self, batch: Batch, recorder: Recorder) -> Any:
         assert isinstance(batch, Share)
-        facts = self._facts
-        # Draws differ by process, and no process has generators that a checkpoint must fetch.
-        place = (facts.progress.step if recorder.training else recorder.split, recorder.batches)
-        randomness.seed_globals(
-            randomness.derive(facts.plan.run.seed, *place, self._world.rank), facts.device
-        )
-        self._wholes = {}
-        for name, denominator in self._denominators.items() if batch.target is not None else ():
-            own = torch.as_tensor(denominator(batch.target), device=facts.device).float()
-            self._wholes[name] = own * (not batch.stand_in)
-            dist.all_reduce(self._wholes[name])
+        if not self._shapeless:
+            self._seed(recorder)
+        self._wholes = self._whole_denominators(batch) if recorder.training else {}
         recorder.muted = batch.stand_in
         output = super().process(batch, recorder)
         recorder.muted = False
         return output
+
+    def _seed(self, recorder: Recorder) -> None:
+        """Draws differ by process, and no process has generators that a checkpoint must fetch."""
+        facts = self._facts
+        place = (facts.progress.step if recorder.training else recorder.split, recorder.batches)
+        randomness.seed_globals(
+            randomness.derive(facts.plan.run.seed, *place, self._world.rank), facts.device
+        )
+
+    def _whole_denominators(self, batch: Share) -> dict[str, Tensor | int]:
+        if batch.target is None or not self._denominators:
+            return {}
+        if batch.whole_target is not None:
+            return {name: each(batch.whole_target) for name, each in self._denominators.items()}
+        counts = torch.stack(
+            [
+                torch.as_tensor(each(batch.target), device=self._facts.device).float()
+                for each in self._denominators.values()
+            ]
+        )
+        counts *= not batch.stand_in
+        dist.all_reduce(counts)
+        return dict(zip(self._denominators, counts, strict=True))
 
     def _micro_batches(self) -> list[Batch]:
         """Every process makes the same number of passes, for each may hold a collective call."""
@@ -105,9 +114,6 @@ class SharedUpdater(Updater):
         # DistributedDataParallel averages the processes' gradients, where their sum is wanted.
         return weight / (whole + (whole == 0)) * self._world.size * self._counts(part)
 
-    def _whole_total(self) -> Tensor:
-        return super()._whole_total() * (self._batch.whole / self._world.size / self._batch.size)
-
     def _pass(
         self,
         objective: Objective,
@@ -115,6 +121,8 @@ class SharedUpdater(Updater):
         weights: Mapping[str, float] | None,
         stepped: Stepped | None,
     ) -> Measured:
+        if self._shapeless:
+            self._take_shape(objective, part)
         results: list[Measured] = []
 
         def measure() -> Tensor:
@@ -127,32 +135,36 @@ class SharedUpdater(Updater):
         for norm in self._norms:
             norm.counts = counts
         self._recorder.muted = not counts
-        replicated = None if stepped is None else self._replicate(stepped)
-        if stepped is None or replicated is None:
+        replica = None if stepped is None else self._replica(stepped)
+        if stepped is None or replica is None:
             measure()
         else:
-            with nullcontext() if part is self._last_part else replicated.no_sync():
-                self._backward(replicated(measure), stepped)
+            take = replica.exchange if part is self._last_part else replica.accumulate
+            take(measure, partial(self._backward, stepped=stepped))
         self._recorder.muted = self._batch.stand_in
         return results[0]
 
-    def _replicate(self, stepped: Stepped) -> DistributedDataParallel | None:
+    def _take_shape(self, objective: Objective, part: Batch) -> None:
+        """Lazy modules make their parameters in a pass that leaves no other trace."""
+        self._recorder.muted = True
+        with not_training(self._named), self._precision:
+            objective(part)
+        self.align()
+        for name, module in self._named.items():
+            for key, tensor in (*module.named_parameters(), *module.named_buffers()):
+                if is_lazy(tensor):
+                    raise InputError(
+                        f"{name}: {key} is lazy and the first pass did not reach it. Several "
+                        "processes need its shape from the start, so give that layer its sizes."
+                    )
+        self._seed(self._recorder)
+
+    def _replica(self, stepped: Stepped) -> Replica | None:
         """One for each set of optimizers, made anew whenever layers freeze or thaw."""
         trainable = [parameter.requires_grad for parameter in stepped.parameters]
         if not any(trainable):
             return None
-        if self._replicated.get(id(stepped), (None,))[0] != trainable:
-            self._replicated.pop(id(stepped), None)
-            own = {*stepped.parameters, self._everything.unused}
-            others = [p for p in self._everything.parameters() if p.requires_grad and p not in own]
-            for parameter in others:
-                parameter.requires_grad_(False)
-            # Looking for unused parameters also fixes the order in which gradients are added up,
-            # which would otherwise change after the first step, and so differ after a resume.
-            replicated = DistributedDataParallel(
-                self._everything, find_unused_parameters=True, bucket_cap_mb=_bucket_mb(own)
-            )
-            for parameter in others:
-                parameter.requires_grad_(True)
-            self._replicated[id(stepped)] = trainable, replicated
-        return self._replicated[id(stepped)][1]
+        if self._replicas.get(id(stepped), (None,))[0] != trainable:
+            self._replicas.pop(id(stepped), None)
+            self._replicas[id(stepped)] = trainable, Replica(self._modules, set(stepped.parameters))
+        return self._replicas[id(stepped)][1]

@@ -23,6 +23,8 @@ class Share(Batch):
     """One process's part of a batch of `whole` samples."""
 
     whole: int
+    whole_target: Any
+    """All of the batch's targets, or None if this process has read only its own."""
     stand_in: bool
     """There was nothing left for this process. It computes on these samples, and they count nil."""
 
@@ -103,11 +105,12 @@ class World:
         if self.size == 1:
             return batch
         own = self.part(batch.size)
-        return self.as_share(cut_batch(batch, own.start, own.stop) if own else batch, batch.size)
+        part = cut_batch(batch, own.start, own.stop) if own else batch
+        return self.as_share(part, batch.size, batch.target)
 
-    def as_share(self, part: Batch, whole: int) -> Share:
+    def as_share(self, part: Batch, whole: int, whole_target: Any = None) -> Share:
         share = Share(*part)
-        share.whole, share.stand_in = whole, not self.part(whole)
+        share.whole, share.whole_target, share.stand_in = whole, whole_target, not self.part(whole)
         return share
 
 
