@@ -6,15 +6,16 @@ from pipetrain.training.processes.world import World
 from pipetrain.training.progress import Progress
 from pipetrain.training.stops import Stops
 
-_FLUSH_SECONDS = 1.0
-_MEETING_SECONDS = 0.5
+_MEETING_SECONDS = 1.0
 _MOST_BATCHES_APART = 200
 
 
 class Pulse:
+    _flush_seconds = 1.0
+
     def __init__(self, progress: Progress, stops: Stops) -> None:
         self._progress, self._stops = progress, stops
-        self._flush_at = progress.seconds + _FLUSH_SECONDS
+        self._flush_at = progress.seconds + self._flush_seconds
         self.restart_clock()
 
     @property
@@ -44,7 +45,7 @@ class Pulse:
         """True about once a second."""
         due = self._progress.seconds >= self._flush_at
         if due:
-            self._flush_at = self._progress.seconds + _FLUSH_SECONDS
+            self._flush_at = self._progress.seconds + self._flush_seconds
         return due
 
 
@@ -53,6 +54,9 @@ class SharedPulse(Pulse):
 
     Each meeting sets the number of batches until the next, and nothing is exchanged in between.
     """
+
+    # A meeting that comes a little early must not leave the flush to the next one.
+    _flush_seconds = _MEETING_SECONDS / 2
 
     def __init__(self, progress: Progress, stops: Stops, world: World) -> None:
         super().__init__(progress, stops)

@@ -27,7 +27,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 import pipetrain
 
-def data(as_items: bool = False, ignored: bool = False):
+def data(as_items: bool = False, ignored: bool = False, masked: bool = False):
     def split(size, seed):
         x = torch.randn(size, 1, 4, 4, generator=torch.Generator().manual_seed(seed))
         y = x.flatten(1)[:, :3].argmax(1)
@@ -35,7 +35,12 @@ def data(as_items: bool = False, ignored: bool = False):
             y[torch.arange(size) % 3 == 1] = -100
         tensors = torch.utils.data.TensorDataset(x, y)
         return list(tensors) if as_items else tensors
-    return {"train": split(41, 0), "valid": split(101, 1), "test": split(9, 2)}
+    splits = {"train": split(41, 0), "valid": split(101, 1), "test": split(9, 2)}
+    return pipetrain.Data(**splits, classes=["0", "1", "2"], preprocess=mask) if masked else splits
+
+def mask(batch):
+    batch.target[batch.input[:, 0, 3, 3] > 1] = -100
+    return batch._replace(input=batch.input * 2)
 
 class Net(nn.Sequential):
     def __init__(self, norm: bool = False, dropout: float = 0.0):
@@ -144,6 +149,7 @@ LIKE_ONE_PROCESS = {
     'losses.extra = { use = "cross_entropy", label_smoothing = 0.5 }\nrun.clip_norm = 0.5',
     "ignored_items": "data = { ignored = true, as_items = true }\nloader.batch_size = 7\n"
     'losses.extra = { use = "cross_entropy", label_smoothing = 0.5 }',
+    "masked": "data = { ignored = true, masked = true }",
     "experts": 'model.use = "./parts.py:Experts"',
     "micro_experts": 'model.use = "./parts.py:Experts"\nloader.micro_batch_size = 2',
     "checkpointed": 'model = { use = "./parts.py:Experts", checkpointed = true }',

@@ -56,6 +56,12 @@ class Finisher:
             return batch._replace(target=target.long())
         return batch
 
+    def share_of(self, batch: Batch, world: World) -> Batch:
+        """This process's part of a whole batch. The others' samples are not preprocessed."""
+        if world.size == 1 or self.preprocess is None:
+            return world.share(self(batch))
+        return world.as_share(self(world.share(batch)), batch.size)
+
     def _place(self, tensor: Tensor) -> Tensor:
         # NumPy's defaults are not what a model takes.
         dtype = torch.get_default_dtype() if tensor.dtype == torch.float64 else tensor.dtype
@@ -130,10 +136,11 @@ class Feed:
             for number in range(first - first % span, self.epoch_batches, span):
                 rows = order[number * size : (number + span) * size]
                 block = picker.pick([tensor.index_select(0, rows) for tensor in tensors], len(rows))
-                block = self.finish(self._augmented(block, epoch, number))
-                batches = (
-                    [block] if span == 1 else _in_batches(block, size)[max(first - number, 0) :]
-                )
+                block = self._augmented(block, epoch, number)
+                if span == 1:
+                    yield self.finish.share_of(block, self.world)
+                    continue
+                batches = _in_batches(self.finish(block), size)[max(first - number, 0) :]
                 yield from batches if self.world.size == 1 else map(self.world.share, batches)
 
     def _block_batches(self) -> int:

@@ -170,7 +170,7 @@ class StreamFeed:
                 if self.repeat:
                     self._state = self.samples.state() if following is None else state
                 forward(published)
-                yield self.world.share(self.finish(batch)), following is None
+                yield self.finish.share_of(batch, self.world), following is None
 
     def _read(self, epoch: int, first: int) -> Generator[tuple[Batch, Published, Any]]:
         worker = info.id if (info := get_worker_info()) else 0

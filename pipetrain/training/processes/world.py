@@ -24,7 +24,7 @@ class Share(Batch):
 
     whole: int
     whole_target: Any
-    """All of the batch's targets, or None if this process has read only its own."""
+    """All of the batch's targets, or None if this process has only its own ready."""
     stand_in: bool
     """There was nothing left for this process. It computes on these samples, and they count nil."""
 
