@@ -1,7 +1,7 @@
 """From a pipeline file or dict to a plan, or to all of its mistakes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from pipetrain.pipeline.merge import (
 )
 from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
 from pipetrain.pipeline.options import FAULTY, Checked, as_table
+from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.plan import SECTIONS, Plan
 from pipetrain.pipeline.settings import LoaderSettings, RunSettings, SplitSettings
 from pipetrain.pipeline.signature import read_signature
@@ -44,9 +45,7 @@ _HOME_OF_SETTING = {
 }
 
 
-def load_plan(
-    source: Path | str | Mapping[str, Any], overrides: Mapping[str, Any] | Sequence[str] = ()
-) -> Plan:
+def load_plan(source: Path | str | Mapping[str, Any], overrides: Overrides = ()) -> Plan:
     """Read, merge and check a pipeline. Raises PipelineError with every mistake that it has.
 
     `overrides` are `--set` strings, or Python values under dotted keys.

@@ -14,7 +14,7 @@ from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
 from pipetrain.pipeline.signature import Option
 from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, grow
 
-Overrides = Mapping[str, Any] | Sequence[str]
+Overrides = Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
 _WHOLE = re.compile(r"[+-]?\d{1,100}")
 _DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -27,12 +27,26 @@ def entries(overrides: Overrides, source: str, mistakes: Mistakes) -> Iterator[N
             yield _rooted(grow(value, Origin(source, Path.cwd(), key=str(key))))
         return
     for setting in [overrides] if isinstance(overrides, str) else overrides:
+        if isinstance(setting, Mapping):
+            yield from entries(setting, source, mistakes)
+            continue
         key, equals, text = (part.strip() for part in setting.partition("="))
         origin = Origin("--set", Path.cwd(), key=key)
         if equals and key:
             yield _rooted(replace(grow(guess(text), origin), text=text))
         else:
             mistakes.add(origin, "write KEY=VALUE, as in optimizer.lr=3e-4")
+
+
+def dropped_by(overrides: Overrides) -> list[str]:
+    """The keys that they remove. Mistakes in them are left for the merge to report."""
+    keys: list[str] = []
+    for entry in entries(overrides, "overrides", Mistakes()):
+        if drop := entry.table.get("drop"):
+            if isinstance(drop.value, str):
+                keys += comma_separated(drop.value)
+            keys += [each.value for each in drop.children.values() if isinstance(each.value, str)]
+    return keys
 
 
 def guess(text: str) -> Any:

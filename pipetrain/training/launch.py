@@ -12,6 +12,8 @@ from typing import Any
 from pipetrain.api.errors import InputError
 from pipetrain.host import unmet
 from pipetrain.pipeline.load import PipelineError, dump, load_plan
+from pipetrain.pipeline.merge import plural_key
+from pipetrain.pipeline.overrides import dropped_by
 from pipetrain.pipeline.plan import Plan
 from pipetrain.stats.reader import has_record, read_record
 from pipetrain.stats.record import Record
@@ -114,13 +116,12 @@ def stored_plan(
 ) -> Plan:
     """`stand_ins` take the place of live objects that are no longer at hand."""
     overrides = overrides or {}
-    if isinstance(overrides, Mapping):
-        dropped = tuple(f"{key}." for key in overrides.get("drop", ()))
-        objects = live.latest.get(folder, stand_ins or {})
-        kept = {key: each for key, each in objects.items() if not f"{key}.".startswith(dropped)}
-        overrides = {**kept, **overrides}
+    dropped = tuple(f"{'.'.join(plural_key(key))}." for key in dropped_by(overrides))
+    objects = live.latest.get(folder, stand_ins or {})
+    kept = {key: each for key, each in objects.items() if not f"{key}.".startswith(dropped)}
+    settings = [overrides] if isinstance(overrides, str | Mapping) else overrides
     try:
-        return load_plan(folder / files.PIPELINE_FILE, overrides)
+        return load_plan(folder / files.PIPELINE_FILE, [kept, *settings])
     except PipelineError as error:
         used = read_record(folder).attributes.get("plugins", {})
         raise PipelineError(*error.mistakes, *unmet(used.values())) from None

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from training_kit import (
     assert_same_run,
     checkpoint,
+    each_batch,
     events,
     points,
     small,
@@ -108,6 +109,23 @@ def test_what_a_callback_froze_once_stays_frozen_when_another_schedule_is_added(
     before = checkpoint(stopped)["models"]["main"]["0.weight"]
     run = pipetrain.resume("run", overrides=NO_STOPPER | {"schedules.more": {"use": "cosine"}})
     assert torch.equal(checkpoint(run)["models"]["main"]["0.weight"], before)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["run.length=2 epochs", "drop=reporters.seen"],
+        ["run.length=2 epochs", 'drop=["reporters.seen"]'],
+        {"run.length": "2 epochs", "drop": "reporters.seen"},
+    ],
+)
+def test_a_resume_remembers_live_objects_however_its_overrides_are_written(overrides):
+    model, seen = net(), []
+    reporters = {"seen": each_batch(lambda run, split, rows: seen.append(run.step))}
+    pipetrain.train(small(model=model, reporters=reporters), out="run")
+    run = pipetrain.resume("run", overrides=overrides)
+    assert (len(run.train), max(seen)) == (14, 7)
+    torch.testing.assert_close(model.state_dict(), checkpoint(run)["models"]["main"])
 
 
 def test_edits_to_live_objects_between_attempts_are_applied_and_recorded():
