@@ -1,6 +1,7 @@
 """Finds image files among the strays that real folders hold, and decodes them."""
 
 import io
+import mimetypes
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -59,6 +60,20 @@ def images_under(folder: Path, skipped: list[Path]) -> Iterator[Path]:
     yield from images
     for each in folders:
         yield from images_under(each, skipped)
+
+
+def about_other_formats(skipped: Sequence[Path]) -> list[str]:
+    """A phone's photos look like any others to their owner, so say why they were left out."""
+    images = [
+        path
+        for path in skipped
+        if (mimetypes.guess_type(f"x{path.suffix}")[0] or "").startswith("image/")
+        and not path.name.startswith(".")
+        and path.suffix.lower() not in SUFFIXES
+    ]
+    formats = printable(", ".join(sorted({path.suffix.lower() for path in images})))
+    note = f"Left out {len(images)} image(s) in a format that is not read ({formats})"
+    return [f"{note}; convert them to JPEG or PNG."] if images else []
 
 
 def printable(name: str) -> str:

@@ -1,5 +1,6 @@
 """Normalises batches of images, and reads new ones for `predict`."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,13 @@ import torch
 
 from pipetrain import Batch, InputError
 from pipetrain.builtin import memory
-from pipetrain.builtin.image_files import SUFFIXES, images_under, printable, read_image
+from pipetrain.builtin.image_files import (
+    SUFFIXES,
+    about_other_formats,
+    images_under,
+    printable,
+    read_image,
+)
 
 _READ_AT_ONCE = 64
 # More than CIFAR holds, and plenty to estimate two numbers for each channel of a larger set.
@@ -111,7 +118,10 @@ def _image_files(path: Path) -> list[Path]:
         raise InputError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    files = list(images_under(path, skipped=[]))
+    skipped: list[Path] = []
+    files = list(images_under(path, skipped))
+    for note in about_other_formats(skipped):
+        print(note, file=sys.stderr)
     if not files:
         raise InputError(f"{path} holds no images ({', '.join(SUFFIXES)})")
     return files

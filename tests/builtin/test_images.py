@@ -61,6 +61,15 @@ def test_images_of_any_mode_and_size_are_fitted_and_strays_skipped(tmp_path, cha
     assert batch.equal(torch.full((5, channels, 4, 6), 100, dtype=torch.uint8))
 
 
+def test_images_in_another_format_are_not_left_out_in_silence(tmp_path, capsys):
+    Image.new("L", (2, 2)).save(tmp_path / "a.png")
+    for name in ("b.HEIC", "._b.HEIC", "notes.txt"):
+        (tmp_path / name).touch()
+    ((names, _),) = ImagePreprocess((1, 2, 2)).read(tmp_path)
+    assert names == ["a.png"]
+    assert "Left out 1 image(s) in a format that is not read (.heic)" in capsys.readouterr().err
+
+
 def test_exif_rotation_is_applied(tmp_path):
     upright, exif = np.arange(6, dtype=np.uint8).reshape(2, 3), Image.Exif()
     exif[0x0112] = 6

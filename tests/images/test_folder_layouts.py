@@ -31,7 +31,8 @@ def test_a_hidden_folder_is_no_class_and_strays_are_reported(root):
     assert data.classes == ["cat", "dog"]
     assert data.sample_names == {"train": ["cat/a.PNG", "cat/more/b.JpEg", "dog/c.bmp"]}
     assert data.train.targets.tolist() == [0, 0, 1]
-    (note,) = data.notes
+    note, formats = data.notes
+    assert "2 image(s) in a format that is not read (.heic)" in formats
     for part in (
         "Skipped 8",
         ".ipynb_checkpoints/",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipetrain import Data, InputError
-from pipetrain.builtin.image_files import printable
+from pipetrain.builtin.image_files import about_other_formats, printable
 from pipetrain.builtin.vision.image_cache import Array, cached
 from pipetrain.builtin.vision.layout import survey
 
@@ -68,6 +68,7 @@ def load(root: Path, shape: tuple[int, ...], cache: Path | None, skip_damaged: b
         )
         names[split] = [files[at] if files[at].isascii() else printable(files[at]) for at in kept]
     notes = [*layout.notes, *_about_strays(root, layout.skipped)]
+    notes += about_other_formats(layout.skipped)
     if damaged:
         notes.append(f"Skipped {len(damaged)} damaged image(s): {_some(list(damaged))}.")
     return Data(
