@@ -45,13 +45,14 @@ def many_runs(
     usual = (metric, "valid.loss", "valid.accuracy", "test.accuracy", "test.loss")
     metrics = [name for name in dict.fromkeys(usual) if name in known][:_MOST_METRIC_COLUMNS]
     rows = [["run", "status", "steps", "time", *metrics, *options, "findings"]]
+    option_texts = list(map(_brief, options.values()))
     for index, run in enumerate(runs):
         scores = [run.metrics.get(name) for name in metrics]
         rows.append(
             [
                 *(run.name, run.status, f"{run.steps:,}", duration(run.seconds)),
                 *(number(score.headline if score else None) for score in scores),
-                *(option_text(values[index]) for values in options.values()),
+                *(texts[index] for texts in option_texts),
                 ", ".join(finding.kind for finding in run.findings) or "-",
             ]
         )
@@ -78,6 +79,19 @@ def comparison(result: Comparison) -> str:
     return "\n".join([_table(rows).rstrip(), "", *map(printable, sentences)])
 
 
+def _brief(values: Sequence[Any]) -> list[str]:
+    """Components in an array go by their names, if those tell the runs apart."""
+    whole = list(map(option_text, values))
+    names = [_names(value) or text for value, text in zip(values, whole, strict=True)]
+    return names if len(set(names)) == len(set(whole)) else whole
+
+
+def _names(value: Any) -> str | None:
+    if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
+        return "+".join(str(each.get("use", each)) for each in value)
+    return None
+
+
 def _best(name: str, score: Score) -> list[str]:
     if score.best is None or name.startswith("test."):
         return []
@@ -87,7 +101,7 @@ def _best(name: str, score: Score) -> list[str]:
 def _final_and_best(score: Score | None) -> str:
     if score is None:
         return "-"
-    if score.best is None or score.best_step == score.final_step:
+    if score.best is None or number(score.best) == number(score.final):
         return number(score.final)
     return f"{number(score.final)} (best {number(score.best)})"
 

@@ -72,7 +72,9 @@ def _open_journal(path: Path, stack: ExitStack) -> BinaryIO | None:
 
 def _read_published(path: Path) -> Record:
     if not path.is_file():
-        raise _Unreadable(f"{path}: no such file; give a run's folder or its {STATS_FILE}")
+        holds_runs = path.name == STATS_FILE and any(path.parent.glob(f"*/{STATS_FILE}"))
+        hint = f". For all the runs in it, write {path.parent / '*'}" if holds_runs else ""
+        raise _Unreadable(f"{path}: no such file; give a run's folder or its {STATS_FILE}{hint}")
     try:
         with path.open("rb") as file:
             _check_version(path, hdf5.read_attributes(file).get("format_version"))

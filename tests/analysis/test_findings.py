@@ -109,6 +109,13 @@ def test_a_model_wrecked_by_a_high_rate_is_not_learning(findings):
     assert titles == ["The loss had 12 spikes", "The model is not learning"]
 
 
+def test_a_loss_that_only_falls_back_to_a_blind_guess_is_not_learning(findings):
+    hump = np.interp(STEP, [1, 300, 900], [2.31, 2.6, 2.303])
+    record = made_up(loss=hump + RNG.normal(0, 0.005, STEPS), valid_loss=2.303)
+    record.attributes["data"] = {"classes": list("0123456789")}
+    assert [finding.title for finding in findings(record)] == ["The model is not learning"]
+
+
 def test_a_leak_in_workers_is_found_though_they_have_ended(findings):
     record = made_up()
     heap = np.append(500 + 20 * STEP[:19], 0)

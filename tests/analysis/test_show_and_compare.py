@@ -60,6 +60,22 @@ def test_options_that_come_with_another_component_are_left_out_of_the_table(tmp_
     assert header[-3:] == ["schedule.use", "schedule.swept", "findings"]
 
 
+@pytest.mark.parametrize(
+    ("other", "shown"), [("[]", "crop+flip"), ("[{use='crop', pad=4}, {use='flip'}]", '"pad": 2')]
+)
+def test_augmentations_go_by_name_unless_only_their_options_differ(tmp_path, capsys, other, shown):
+    folders = []
+    for index, augment in enumerate(["[{use='crop', pad=2}, {use='flip'}]", other]):
+        record = made_up()
+        record.attributes["pipeline"] += f"[loader]\naugment = {augment}"
+        folders.append(save(tmp_path / str(index), record))
+    assert shown in command(capsys, "show", *folders)
+
+
+def test_a_folder_of_runs_is_answered_with_the_pattern_for_them(sweep, tmp_path, capsys):
+    assert f"write {tmp_path / '*'}" in command(capsys, "show", tmp_path, status=2)
+
+
 def test_ranking_follows_the_metrics_direction(tmp_path, capsys):
     poor = made_up("poor")
     poor.tables["summary/valid"]["accuracy"] /= 2

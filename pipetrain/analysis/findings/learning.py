@@ -126,8 +126,11 @@ def plateau(record: Record) -> Finding | None:
     start, then, now = _starting_loss(train), np.median(earlier), np.median(recent)
     uncertainty = recent.std() / math.sqrt(len(recent))
     is_flat = abs(then - now) < max(0.01 * now, min(3 * uncertainty, 0.02 * now))
+    # A wrecked classifier's loss may still be falling, but only back to that of a blind guess.
+    classes = len(record.attributes.get("data", {}).get("classes") or ())
+    is_guessing = classes > 1 and now > max(0.95 * start, 0.98 * math.log(classes))
     # A loss that lies flat far below its start has converged, which is no fault.
-    if not (is_flat and 0 < start / 3 < now < 1.5 * start):
+    if not ((is_flat or is_guessing) and 0 < start / 3 < now < 1.5 * start):
         return None
     step = int(train["step"][quarter])
     passes = record.tables["summary/valid"]
