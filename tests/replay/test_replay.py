@@ -2,6 +2,8 @@ import json
 import shutil
 import tomllib
 
+import h5py
+import numpy as np
 import pytest
 import tomli_w
 import torch
@@ -67,7 +69,8 @@ class Counting(IterableDataset):
 def train(tmp_path):
     def train(**tables):
         (tmp_path / "parts.py").write_text(PARTS)
-        (tmp_path / "pipeline.toml").write_text(tomli_w.dumps(tomllib.loads(PIPELINE) | tables))
+        merged = {name: each for name, each in (tomllib.loads(PIPELINE) | tables).items() if each}
+        (tmp_path / "pipeline.toml").write_text(tomli_w.dumps(merged))
         try:
             return pipetrain.train(tmp_path / "pipeline.toml", out=tmp_path / "run")
         except pipetrain.RunFailed:
@@ -106,6 +109,17 @@ def assert_every_step_confirmed(run, replay):
             assert result["replayed"]["loss"] == loss
             assert with_checkpoints or result["checkpoint"] is None
         shutil.rmtree(run.folder / "checkpoints", ignore_errors=True)
+
+
+@pytest.mark.parametrize(("column", "confirmed"), [("loss_total", True), ("loss_extra", False)])
+def test_only_the_sum_of_the_losses_may_be_rounded_otherwise(train, replay, column, confirmed):
+    loss = {"use": "cross_entropy"}
+    run = train(loss=None, losses={"main": loss, "extra": loss})
+    with h5py.File(run.folder / "stats.h5", "r+") as file:
+        rows = file["train"][:]
+        rows[column] = np.nextafter(rows[column], np.float32(9))
+        file["train"][:] = rows
+    assert replay(3)["confirmed"] == confirmed
 
 
 def test_it_starts_from_the_latest_sound_checkpoint_before_the_step(train, replay):

@@ -190,6 +190,34 @@ def test_a_compiled_model_is_compiled_once_for_each_shape_and_keeps_its_keys(mon
 
 
 @pytest.mark.parametrize("micro", [None, 3])
+def test_the_total_is_the_weighted_sum_though_each_loss_has_its_own_denominator(micro):
+    data, model = points(21), nn.Linear(4, 3)
+    data.tensors[1][[0, 1, 2, 9, 20]] = -100
+    losses = {
+        "weighted": nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.2])),
+        "plain": nn.CrossEntropyLoss(),
+        "size": lambda output, target: output.square().mean(),
+    }
+    weights = {"weighted": 2, "plain": 1, "size": 0.25}
+    pipeline = small(
+        data={"train": data, "valid": data},
+        loader={"micro_batch_size": micro},
+        model=model,
+        loss=None,
+        losses=losses,
+        optimizer={"use": "sgd", "lr": 1e-30},
+        step={"weights": weights},
+    )
+    run = pipetrain.train(pipeline)
+    expected = [
+        sum(weights[name] * loss(model(inputs), targets) for name, loss in losses.items()).item()
+        for inputs, targets in batches(data)
+    ]
+    for rows in (run.train, run.valid):
+        assert list(rows["loss_total"]) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("micro", [None, 3])
 def test_a_deep_module_publishes_columns_and_a_loss_term(micro):
     model, data = nn.Sequential(Talkative(4, 3)), points(20)
     plain = copy.deepcopy(model)
