@@ -38,7 +38,8 @@ def evaluate(trained: Trained, split: str | None, out: Path | None) -> tuple[str
     run.build_recorders()
     trained.load_models()
     run.build_updater()
-    run.schedules = Schedules({}, {}, {})  # The checkpoint's weights are the averaged ones already.
+    # The checkpoint's weights are the averaged ones already.
+    run.schedules = Schedules({}, {}, {}, run.facts.world)
     for key, component in run.stateful().items():
         if key.startswith(("losses.", "step", "schedules.")):
             trained.restore(key, component)

@@ -79,9 +79,8 @@ class Attempt:
                 raise
             except BaseException as error:
                 name_culprit(self.run, error)
-                self.run.facts.log.note("error", "error", exc_info=error)
                 with suppress(OSError):
-                    self._close("failed", "failed", error=f"{type(error).__name__}: {error}")
+                    self._close("failed", "failed", error=self._log_failure(error))
                 if isinstance(error, NonFinite):
                     self._wait_for_leader()
                     if not self.run.facts.world.leads:
@@ -89,6 +88,18 @@ class Attempt:
                 raise
             self._close("finished")
             self._wait_for_leader()
+
+    def _log_failure(self, error: BaseException) -> str:
+        """Gives the line for the record."""
+        facts = self.run.facts
+        facts.log.note("error", "error", exc_info=error)
+        if facts.world.has_lost_touch(error):
+            return f"another process was killed, or failed as {files.LOG_FILE} says"
+        if not facts.world.leads and not isinstance(error, NonFinite):
+            log = Log()
+            log.write_to(facts.folder / files.LOG_FILE)
+            log.note("error", "error", exc_info=error, process=facts.world.rank)
+        return f"{type(error).__name__}: {error}"
 
     def _wait_for_leader(self) -> None:
         """The launcher ends the job once a process exits, so none may before the record is shut."""
@@ -140,6 +151,7 @@ class Attempt:
     def _close(self, status: str, event: str | None = None, **detail: object) -> None:
         loop, progress = self.loop, self.run.facts.progress
         try:
+            self.run.updater.release()
             # The caller's own model goes back as it came, and a resume freezes it again.
             for name, model in self.run.facts.models.items():
                 set_flags(model, self.run.flags_as_built[name])

@@ -172,9 +172,13 @@ def _train(attempt: Attempt) -> None:
     try:
         attempt.train()
     except Interrupted as stop:
+        size = run.facts.world.size
+        same_count = f" --nproc {size}" if size > 1 else ""
+        if size > int(os.environ.get("LOCAL_WORLD_SIZE", size)):
+            same_count = ", under torchrun as before"
         run.facts.log.say(
             f"Stopped and saved after step {run.view.step}. "
-            f"Go on with: pipetrain resume {run.facts.folder}"
+            f"Go on with: pipetrain resume {run.facts.folder}{same_count}"
         )
         if stop.number == signal.SIGINT:
             raise KeyboardInterrupt from None

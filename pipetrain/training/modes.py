@@ -29,7 +29,8 @@ def set_flags(model: nn.Module, flags: Flags) -> None:
     for name, module in model.named_modules():
         module.training = flags["training"].get(name, module.training)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(flags["trainable"].get(name, parameter.requires_grad))
+        # By assignment, which a lazy parameter allows too.
+        parameter.requires_grad = flags["trainable"].get(name, parameter.requires_grad)
 
 
 @contextmanager

@@ -22,11 +22,11 @@ def generator(*purpose: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive(*purpose))
 
 
-def seed_globals(seed: int, device: torch.device = CPU) -> None:
+def seed_globals(seed: int, device: torch.device = CPU, python_seed: int | None = None) -> None:
     # torch.manual_seed also visits every backend, which takes 200 times as long.
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
-    random.seed(seed)
+    random.seed(seed if python_seed is None else python_seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 

@@ -29,7 +29,7 @@ _ROW = ("step", "epoch", "batch", "size", "samples", "t_data", "t_batch", "time"
 _NAME = re.compile(r"[\w./-]{1,100}")
 _MOST_COLUMNS = 500
 # No published name has a space, and these columns never reach the record.
-_TERM = "term of the total "
+_TERM, _HAS_TOTAL = "term of the total ", "has a total"
 
 
 @dataclass(slots=True)
@@ -92,6 +92,10 @@ class Recorder:
     def note_term(self, value: Tensor, weight: Tensor | float, mean: str | None) -> None:
         """A part of `loss_total`: of the mean over the samples, or of a loss's own `mean`."""
         self.note(_TERM + (mean or ""), value, weight, "loss")
+
+    def ask_for_total(self) -> None:
+        """This row's terms are added up if any process asks."""
+        self.note(_HAS_TOTAL, 1, 1, "sum")
 
     def note_own_time(self, seconds: float) -> None:
         """What this process spends by itself, as opposed to waiting for the others."""
@@ -236,22 +240,23 @@ class Recorder:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.batches, self._first_loss = state["batches"], state["first_loss"]
         self._totals = dict(state["totals"])
-        for entry in state["waiting"]:
+        for entry in state["waiting"] if self._world.leads else ():
             self.note(*entry)
         self.metrics.load_state_dict(state["metrics"])
 
 
 def _with_total(columns: Sums, sizes: Floats) -> Sums:
     """Adds up the terms only now, since no process knew the whole batch's denominators before."""
+    asked = columns.pop(_HAS_TOTAL)[0] > 0 if _HAS_TOTAL in columns else None
     result: Sums = {}
     for name, (sums, divisors, kind) in columns.items():
         if not name.startswith(_TERM):
             result[name] = sums, divisors, kind
-            continue
-        total, weight, _ = result.get("loss_total", (0 * sizes, 0 * sizes, kind))
-        scale = 1 if name == _TERM else sizes / np.where(divisors > 0, divisors, 1)
-        with np.errstate(invalid="ignore"):
-            result["loss_total"] = total + sums * scale, np.where(divisors > 0, sizes, weight), kind
+        elif asked is not None:
+            total = result["loss_total"][0] if "loss_total" in result else 0
+            scale = 1 if name == _TERM else sizes / np.where(divisors > 0, divisors, 1)
+            with np.errstate(invalid="ignore"):
+                result["loss_total"] = total + np.where(asked, sums * scale, 0), sizes * asked, kind
     return result
 
 

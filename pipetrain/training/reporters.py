@@ -57,6 +57,7 @@ def observing(run: Assembly) -> Iterator[None]:
         randomness.fenced(run.facts.device),
         columns.collecting(timings_only),
         not_training(run.modules()),
+        run.facts.world.out_of_sight(),
     ):
         yield
 

@@ -12,6 +12,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Summary
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
+from pipetrain.training.processes.world import World
 
 METHODS = ("before_step", "after_step", "summary", "rate", "evaluation_weights")
 
@@ -51,16 +52,21 @@ class Schedules:
         schedules: Mapping[str, Any],
         drives: Mapping[str, Sequence[str]],
         optimizers: Mapping[str, Optimizer],
+        world: World,
     ) -> None:
         """`drives` names the optimizers that each schedule applies to."""
         self._methods = {
-            method: [getattr(each, method) for each in schedules.values() if hasattr(each, method)]
+            method: [
+                world.counted_once(getattr(each, method))
+                for each in schedules.values()
+                if hasattr(each, method)
+            ]
             for method in METHODS
         }
         self._optimizers = optimizers
         self._chains = {
             optimizer: [
-                schedule.rate
+                world.counted_once(schedule.rate)
                 for name, schedule in schedules.items()
                 if hasattr(schedule, "rate") and optimizer in drives[name]
             ]

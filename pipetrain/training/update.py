@@ -18,7 +18,7 @@ from pipetrain.api.protocols import Outcome, Step
 from pipetrain.training import cuda, nested
 from pipetrain.training.losses import denominator_of, one_number, summed
 from pipetrain.training.optimizers import parameters_of, step_optimizer
-from pipetrain.training.processes.world import cut_batch
+from pipetrain.training.processes.world import Share, cut_batch
 from pipetrain.training.recorder import Recorder
 from pipetrain.training.view import Facts
 
@@ -87,7 +87,10 @@ class Updater:
         output = nested.map_tensors(Tensor.detach, self._step(batch, self))
         if self._graphs:
             output = nested.map_tensors(Tensor.clone, output)
-        if self._term_count > 1 or self.always_total:
+        if has_total := self._term_count > 1 or self.always_total:
+            recorder.ask_for_total()
+        # Another process may have a term that this one has not.
+        if has_total or isinstance(batch, Share):
             for loss, factor, weight, mean in self._terms:
                 recorder.note_term((loss * factor).detach(), weight, mean)
         recorder.measure(output, batch.target, batch.size)
@@ -95,6 +98,9 @@ class Updater:
 
     def align(self) -> None:
         """Make every process's copy of the models the same. One process has nothing to do."""
+
+    def release(self) -> None:
+        """Leave the models fit for use outside the run."""
 
     def collecting(self, recorder: Recorder) -> AbstractContextManager[None]:
         """Inside this block, `pipetrain.publish`, `add_loss` and `timed` reach the recorder."""
@@ -124,11 +130,12 @@ class Updater:
             for parameter in stepped.parameters:
                 parameter.grad = None
         parts = self._micro_batches()
-        outputs = []
+        outputs, most_terms = [], 0
         for part in parts:
             _, output, terms = self._pass(objective, part, weights, stepped if training else None)
             outputs.append(output)
-        self._term_count += terms
+            most_terms = max(most_terms, terms)
+        self._term_count += most_terms
         self._updates += 1
         if training:
             self._apply(stepped)

@@ -1,6 +1,7 @@
 """Real jobs of several processes on loopback, against one process."""
 
 import os
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -20,116 +21,6 @@ from training_kit import (
 
 import pipetrain
 
-CODE = """
-import os, signal, time
-import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-import pipetrain
-
-def data(as_items: bool = False, ignored: bool = False, masked: bool = False):
-    def split(size, seed):
-        x = torch.randn(size, 1, 4, 4, generator=torch.Generator().manual_seed(seed))
-        y = x.flatten(1)[:, :3].argmax(1)
-        if ignored:
-            y[torch.arange(size) % 3 == 1] = -100
-        tensors = torch.utils.data.TensorDataset(x, y)
-        return list(tensors) if as_items else tensors
-    splits = {"train": split(41, 0), "valid": split(101, 1), "test": split(9, 2)}
-    return pipetrain.Data(**splits, classes=["0", "1", "2"], preprocess=mask) if masked else splits
-
-def mask(batch):
-    batch.target[batch.input[:, 0, 3, 3] > 1] = -100
-    return batch._replace(input=batch.input * 2)
-
-class Net(nn.Sequential):
-    def __init__(self, norm: bool = False, dropout: float = 0.0):
-        super().__init__(
-            nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4) if norm else nn.Identity(), nn.Tanh(),
-            nn.Flatten(), nn.Dropout(dropout), nn.Linear(16, 3),
-        )
-        self.spare = nn.Parameter(torch.ones(1))
-    def forward(self, x):
-        pipetrain.publish("seen", len(x), reduce="sum")
-        return super().forward(x)
-
-class Experts(nn.Module):
-    "The rare expert serves a few samples, so a step has it in one process, in both or in none."
-    def __init__(self, checkpointed: bool = False, sparse: bool = False):
-        super().__init__()
-        self.first, self.rare, self.last = nn.Linear(16, 8), nn.Linear(8, 8), nn.Linear(8, 3)
-        self.table, self.never = nn.Embedding(2, 8, sparse=sparse), nn.Linear(1, 1)
-        self.checkpointed = checkpointed
-    def forward(self, x):
-        hidden, chosen = self.first(x.flatten(1)), x.flatten(1).sum(1, keepdim=True) > 5
-        if chosen.any():
-            rare = (
-                checkpoint(self.rare, hidden, use_reentrant=True)
-                if self.checkpointed and self.training
-                else self.rare(hidden)
-            )
-            hidden = hidden + chosen * (rare + self.table(chosen[:, 0].long()))
-        return self.last(hidden.tanh())
-
-class Lazy(nn.Sequential):
-    def __init__(self):
-        layers = [nn.LazyConv2d(4, 3, bias=False), nn.LazyBatchNorm2d(), nn.Flatten()]
-        super().__init__(*layers, nn.LazyLinear(3))
-
-def exchanges():
-    return torch.distributed.group.WORLD._get_sequence_number_for_group()
-
-class Counting(nn.Sequential):
-    "Publishes how many collective calls have been made, in all and before its own last gradient."
-    def __init__(self):
-        super().__init__(nn.Flatten(), nn.Linear(16, 600), nn.Linear(600, 600), nn.Linear(600, 3))
-        self.append(nn.Identity())[-1].never = nn.Parameter(torch.ones(1))
-        self[1].weight.register_hook(lambda _: pipetrain.publish("midway", exchanges()))
-    def forward(self, x):
-        pipetrain.publish("exchanges", exchanges())
-        return super().forward(x)
-
-def dawdle(output, target):
-    time.sleep(0.2 * (os.environ["RANK"] == "1"))
-    return nn.functional.cross_entropy(output, target)
-
-class Rivals:
-    def __init__(self, run: pipetrain.RunView):
-        self.run = run
-    def __call__(self, batch, update):
-        main, critic = self.run.models["main"], self.run.models["critic"]
-        def objective(name, sign):
-            def measure(part):
-                output = main(part.input)
-                loss = nn.functional.softplus(sign * critic(output)).mean()
-                return pipetrain.Outcome({name: loss}, output)
-            return measure
-        update(objective("critic", 1), optimizers=["critic"])
-        return update(objective("main", -1), optimizers=["main"])
-
-class Replicas:
-    "Fails the job unless every process has the same weights after every step."
-    def __init__(self, run: pipetrain.RunView):
-        self.run = run
-    def after_step(self):
-        if torch.distributed.is_initialized():
-            models = nn.ModuleDict(self.run.models)
-            own = nn.utils.parameters_to_vector(models.parameters()).detach()
-            every = [own.clone() for _ in range(torch.distributed.get_world_size())]
-            torch.distributed.all_gather(every, own)
-            assert all(torch.equal(own, each) for each in every)
-
-class Mishap:
-    def __init__(self, run: pipetrain.RunView, step: int, what: str):
-        self.run, self.step, self.what = run, step, what
-    def after_step(self):
-        happened = self.run.folder / "happened"
-        if os.environ.get("RANK") == "1" and self.run.step == self.step and not happened.exists():
-            happened.touch()
-            if self.what == "stop":
-                return "one rank has had enough"
-            os.kill(os.getpid(), getattr(signal, self.what))
-"""
 # 41 samples in batches of 10 leave a last batch of one, which is fewer than the processes.
 BASE = """
 drop = ["reporters.progress"]
@@ -156,6 +47,12 @@ LIKE_ONE_PROCESS = {
     "sparse": 'model = { use = "./parts.py:Experts", sparse = true }\n'
     "optimizer = { momentum = 0, weight_decay = 0 }",
     "lazy": 'model.use = "./parts.py:Lazy"\nrun.sync_batch_norm = true',
+    "odd": 'model.use = "./parts.py:Odd"',
+    "penalised": 'model.norm = true\nrun.sync_batch_norm = true\nstep.use = "./parts.py:Penalised"',
+    "freezing_itself": 'model = { use = "./parts.py:Switching", to = false }',
+    "announced": 'data.use = "./parts.py:announced"\nschedule.use = "./parts.py:Ticking"\n'
+    'reporters.watcher = { use = "./parts.py:Watcher", every = "2 steps" }',
+    "streamed": 'data = { use = "./parts.py:announced", stream = true }',
     "frozen": 'schedules.freeze = { use = "freeze", patterns = ["0"], after = "2 steps", '
     'until = "6 steps" }\n'
     'schedules.ema = { use = "ema" }',
@@ -181,6 +78,11 @@ savers.checkpoint.every = "1 epoch"
 drop = ["schedules.replicas"]
 """
 OTHERS = {
+    "random": 'step.use = "./parts.py:Fickle"\noptimizer.use = "./parts.py:langevin"\n'
+    'schedule.use = "./parts.py:Forgetting"',
+    "short": 'data.train = 43\nmodel = { use = "mlp", hidden = [4], batch_norm = true }',
+    "thawing_itself": 'model = { use = "./parts.py:Switching", to = true }',
+    "half_lazy": 'model.use = "./parts.py:HalfLazy"',
     "counted": COUNTED,
     "counted_items": COUNTED + "data.as_items = true",
     "noisy": NOISY,
@@ -202,6 +104,13 @@ for name in sys.argv[1:]:
         if os.environ["RANK"] == "0":
             shutil.copytree(name, f"{name}-stopped")
         pipetrain.resume(name)
+    except pipetrain.InputError:
+        assert name in ("thawing_itself", "half_lazy")
+
+model = torch.nn.Sequential(torch.nn.BatchNorm2d(1), torch.nn.Flatten(), torch.nn.Linear(16, 3))
+pipetrain.train("synced.toml", overrides={"model": model})
+if os.environ["RANK"] == "0":
+    torch.jit.script(model)(torch.ones(2, 1, 4, 4))  # It is an ordinary model again.
 """
 
 
@@ -231,7 +140,7 @@ def torchrun(agents, *arguments, processes=2, **options):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    write(folder / "parts.py", CODE)
+    shutil.copy(Path(__file__).with_name("process_parts.py"), folder / "parts.py")
     write(folder / "base.toml", BASE)
     write(folder / "job.py", SCRIPT)
     for name, text in (LIKE_ONE_PROCESS | OTHERS).items():
@@ -266,6 +175,38 @@ def test_a_step_exchanges_only_gradients_and_an_evaluation_batch_nothing(folder)
 def test_an_unused_parameter_does_not_hold_the_other_gradients_back(folder):
     train = pipetrain.open_run(folder / "counted").train
     assert set((train["midway"] - train["exchanges"])[1:]) == {1}
+
+
+def test_noise_differs_by_process_but_what_steers_or_changes_the_weights_does_not(folder):
+    # The job would have hung over the coin, and `Replicas` would have failed it over the weights.
+    run = pipetrain.open_run(folder / "random")
+    noise = run.train.filter(like="noise")
+    drawn = noise.stack().dropna()
+    assert (run.status, noise.shape[1]) == ("finished", 4)
+    assert drawn.is_unique
+    assert 0 < noise["noise0_1"].count() < len(noise)
+
+
+def test_a_short_last_batch_gives_batch_norm_no_part_of_one_sample(folder):
+    assert list(pipetrain.open_run(folder / "short").train["size"]) == [10, 10, 10, 10, 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("thawing_itself", "turned requires_grad on"), ("half_lazy", "1.never.weight is lazy")],
+)
+def test_what_several_processes_cannot_train_is_refused(folder, name, cause):
+    (failure,) = events(pipetrain.open_run(folder / name), "failed")
+    assert cause in failure["error"]
+
+
+def test_another_ranks_error_is_kept_in_the_runs_folder(folder):
+    mishap = 'schedule = { use = "./parts.py:Mishap", step = 3, what = "raise" }'
+    write(folder / "faulty.toml", f'extends = "base.toml"\n{mishap}')
+    status, output = finish(start("run", folder / "faulty.toml", "--nproc", 2, "--out", "run"))
+    assert (status, pipetrain.open_run("run").status) == (1, "failed"), output
+    assert "ValueError: one rank has a fault" in Path("run/log.jsonl").read_text()
+    assert "log.jsonl" in events(pipetrain.open_run("run"), "failed")[0]["error"]
 
 
 def test_three_processes_resume_exactly_although_the_order_of_their_sums_matters(folder):
@@ -342,7 +283,7 @@ def test_nproc_passes_a_signal_on_and_explains_a_dead_rank(victim):
         status, output = finish(process)
     expected = (143, "interrupted") if victim == "launcher" else (1, "failed")
     assert (status, pipetrain.open_run("run").status) == expected, output
-    assert ("Stopped and saved" if victim == "launcher" else "Process 1 was killed") in output
+    assert ("run --nproc 2" if victim == "launcher" else "Process 1 was killed") in output
     assert "Traceback" not in output
     assert "Warning" not in output
     assert not Path("runs").exists()

@@ -128,6 +128,21 @@ def test_a_resume_remembers_live_objects_however_its_overrides_are_written(overr
     torch.testing.assert_close(model.state_dict(), checkpoint(run)["models"]["main"])
 
 
+def test_a_lazy_layer_that_is_never_reached_does_not_spoil_the_end_of_the_run():
+    model = nn.Linear(4, 3)
+    model.never = nn.LazyLinear(1)
+    assert pipetrain.train(small(model=model)).status == "finished"
+
+
+def test_a_lazy_layer_can_be_frozen_before_it_has_a_shape():
+    model = nn.Sequential(nn.LazyLinear(5), nn.Linear(5, 3))
+    pipeline = small(model=model, schedule={"use": "freeze", "patterns": ["0"]})
+    first = model[0].weight
+    pipetrain.train(pipeline)
+    assert (first.shape, first.grad) == ((5, 4), None)
+    assert model[1].weight.grad is not None
+
+
 def test_edits_to_live_objects_between_attempts_are_applied_and_recorded():
     model = net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -74,7 +74,7 @@ class Freeze:
         change = 1 if frozen else -1
         for holds, parameter in self._parameters:
             holds[id(parameter)] += change
-            parameter.requires_grad_(not holds[id(parameter)])
+            parameter.requires_grad = not holds[id(parameter)]
             # An optimizer goes on moving any parameter that has a gradient, even a zero one.
             parameter.grad = None
         for holds, norm in self._norms:

@@ -138,7 +138,8 @@ class Assembly:
         self.updater = (Updater if facts.world.size == 1 else SharedUpdater)(step, facts)
 
     def build_schedules(self) -> None:
-        self.schedules = Schedules(self.section("schedules"), self._drives, self.facts.optimizers)
+        schedules, facts = self.section("schedules"), self.facts
+        self.schedules = Schedules(schedules, self._drives, facts.optimizers, facts.world)
 
     def section(self, section: str) -> dict[str, Any]:
         return {name: self.named(section, name) for name in self.plan.sections[section]}
@@ -219,7 +220,7 @@ class Assembly:
         return wrapped
 
     def _observer(self, component: Component, method: str) -> Any:
-        with randomness.fenced(self.facts.device):
+        with randomness.fenced(self.facts.device), self.facts.world.out_of_sight():
             built = self.builder.build(component)
         fits = hasattr(built, method) or callable(built)
         self.builder.require(component, fits, f"an object with a {method} method")

@@ -37,6 +37,11 @@ def name_culprit(run: Assembly, error: BaseException) -> None:
         error.add_note(run.builder.note(culprit))
         if mismatch := _what_it_was_given(run, culprit, _tensors_passed(entered)):
             error.add_note(mismatch)
+    if run.facts.world.size > 1 and "more than 1 value per channel" in str(error):
+        error.add_note(
+            "A process's part of the batch was one sample. Set run.sync_batch_norm = true, or "
+            "choose batch sizes that give each process more."
+        )
 
 
 def _tensors_passed(frame: FrameType) -> list[Tensor]:

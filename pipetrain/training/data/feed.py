@@ -60,7 +60,13 @@ class Finisher:
         """This process's part of a whole batch. The others' samples are not preprocessed."""
         if world.size == 1 or self.preprocess is None:
             return world.share(self(batch))
-        return world.as_share(self(world.share(batch)), batch.size)
+        return self.as_share(world.share(batch), batch.size, world)
+
+    def as_share(self, part: Batch, whole: int, world: World) -> Batch:
+        if world.size == 1:
+            return self(part)
+        finish = world.counted_once(self) if world.stands_in(whole) else self
+        return world.as_share(finish(part), whole)
 
     def _place(self, tensor: Tensor) -> Tensor:
         # NumPy's defaults are not what a model takes.
@@ -129,7 +135,7 @@ class Feed:
     def _from_memory(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
         assert self._resident is not None
         tensors, size, picker = self._resident, self.batch_size, self.samples.picker
-        span = self._block_batches()
+        span, finish = self._block_batches(), self.world.counted_once(self.finish)
         for epoch, first in starts:
             order = self.rows(epoch).to(tensors[0].device)
             # Blocks always start at the same places, so a resume gets the very same memory layout.
@@ -140,7 +146,7 @@ class Feed:
                 if span == 1:
                     yield self.finish.share_of(block, self.world)
                     continue
-                batches = _in_batches(self.finish(block), size)[max(first - number, 0) :]
+                batches = _in_batches(finish(block), size)[max(first - number, 0) :]
                 yield from batches if self.world.size == 1 else map(self.world.share, batches)
 
     def _block_batches(self) -> int:
@@ -170,20 +176,20 @@ class Feed:
         with closing(results):
             placed = cuda.prefetched(results, self.finish.device) if ahead else results
             for batch, published, whole in placed:
-                forward(published)
-                ready = self.finish(batch)
-                yield ready if self.world.size == 1 else self.world.as_share(ready, whole)
+                if not self.world.stands_in(whole):
+                    forward(published)
+                yield self.finish.as_share(batch, whole, self.world)
 
     def _read(self, job: _Job) -> tuple[Batch, Published, int]:
         """Runs in a worker, if there are any, so what it publishes travels with the batch."""
         rows, whole = torch.tensor(job.rows), len(job.rows)
         first = randomness.derive(self.seed, "read", self.split, job.epoch, job.batch)
         seeds = range(first, first + whole)
-        own = self.world.part(whole) or range(whole)
+        own = self.world.part(whole)
         mine = slice(own.start, own.stop)
         with randomness.fenced(), publishing() as published:
             if self.augment and self.samples.is_whole_batch:
-                batch = self.samples.read(rows, seeds)
+                batch = self.world.counted_once(self.samples.read)(rows, seeds)
             else:
                 batch = self.samples.read(rows[mine], seeds[mine])
             if self.augment:
@@ -196,7 +202,7 @@ class Feed:
         if not self.augment:
             return batch
         seed = randomness.derive(self.seed, "augment", epoch, number)
-        return augmented(batch, self.augment, seed)
+        return self.world.counted_once(augmented)(batch, self.augment, seed)
 
 
 def _filled_out(batch: Batch, own: range, whole: int) -> Batch:

@@ -94,7 +94,7 @@ class Prepared:
             "drop_last": training and loader.drop_last,
             "augment": augment or (),
             "workers": _worker_count(samples, loader, augment or ()),
-            "world": world,
+            "world": world.for_training(loader.batch_size) if training else world,
         }
         if isinstance(samples, Stream):
             return StreamFeed(split, samples, **shared)

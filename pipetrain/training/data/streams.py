@@ -169,7 +169,8 @@ class StreamFeed:
                 (batch, published, state), following = following, next(read, None)
                 if self.repeat:
                     self._state = self.samples.state() if following is None else state
-                forward(published)
+                if self.world.leads:
+                    forward(published)
                 yield self.finish.share_of(batch, self.world), following is None
 
     def _read(self, epoch: int, first: int) -> Generator[tuple[Batch, Published, Any]]:

@@ -25,6 +25,14 @@ class _Everything(nn.Module):
     def __init__(self, modules: nn.Module, used: nn.Parameter) -> None:
         super().__init__()
         self.parts, self.used = modules, used
+        # Buffers that checkpoints leave out are caches, whose sizes may differ by process.
+        self._ddp_params_and_buffers_to_ignore = [
+            f"{prefix}.{name}"
+            for prefix, module in self.named_modules()
+            for name, buffer in module._buffers.items()
+            if name in module._non_persistent_buffers_set
+            or (buffer is not None and buffer.layout != torch.strided)
+        ]
 
     def forward(self, measure: Measure) -> Tensor:
         return measure()
@@ -44,8 +52,8 @@ class Replica:
         """Its gradient has a 1 for each parameter that this process used."""
         self._awaited: set[int] = set()
         self._missed_last_time: set[int] = set()
-        self._nodes = [get_gradient_edge(parameter).node for parameter in self._parameters]
-        for index, node in enumerate(self._nodes):
+        self._edges = [get_gradient_edge(parameter) for parameter in self._parameters]
+        for index, node in enumerate(edge.node for edge in self._edges):
             node.register_hook(partial(_strike_off, self._awaited, index))
             if self._parameters[index] in self._sparse:
                 node.register_prehook(_copied)
@@ -97,7 +105,7 @@ class Replica:
             if node is not None and node not in reached:
                 reached.add(node)
                 waiting += [following for following, _ in node.next_functions]
-        return {index for index in self._missed_last_time if self._nodes[index] not in reached}
+        return {each for each in self._missed_last_time if self._edges[each].node not in reached}
 
     def _give_zeros(self, indices: Iterable[int]) -> list[int]:
         """Returns those that no earlier micro-batch had used either."""
@@ -107,7 +115,8 @@ class Replica:
             if parameter.grad is None:
                 unused.append(index)
             zeros = _sparse_zeros if parameter in self._sparse else torch.zeros_like
-            torch.autograd.backward(parameter, zeros(parameter))
+            # Through its edge, for the pass itself may have frozen it.
+            torch.autograd.backward([self._edges[index]], [zeros(parameter)])
         return unused
 
     def _unused_everywhere(self, unused_here: list[int]) -> list[int]:

@@ -1,6 +1,5 @@
 """Updates over several processes, through DistributedDataParallel."""
 
-import math
 from collections.abc import Mapping
 from functools import partial
 from time import perf_counter
@@ -27,6 +26,7 @@ class SharedUpdater(Updater):
     """Each process's part of a batch is weighted like a micro-batch, so uneven parts are exact."""
 
     _batch: Share
+    _place: tuple[int | str, ...]
 
     def __init__(self, step: Any, facts: Facts) -> None:
         super().__init__(step, facts)
@@ -46,32 +46,55 @@ class SharedUpdater(Updater):
         self._stand_ins: list[Batch] = []
 
     def align(self) -> None:
-        tensors = [*self._modules.parameters(), *self._modules.buffers()]
-        self._shapeless = any(map(is_lazy, tensors))
+        tensors = dict([*self._modules.named_parameters(), *self._modules.named_buffers()])
+        self._shapeless = any(map(is_lazy, tensors.values()))
         if self._shapeless:
             return
-        for tensor in tensors:
-            dist.broadcast(tensor.data, 0)
+        # A cache may have grown to another size in each process, and is then its own affair.
+        own = {name: each.shape for name, each in tensors.items() if each.layout == torch.strided}
+        everyone = self._world.gather(own)
+        for name, shape in everyone[0].items():
+            if all(shapes.get(name) == shape for shapes in everyone):
+                dist.broadcast(tensors[name].data, 0)
         if self._facts.plan.run.sync_batch_norm and not self._norms:
             self._norms = synchronise(self._modules)
 
+    def release(self) -> None:
+        self._replicas.clear()
+        while self._norms:
+            self._norms.pop().remove()
+
     def process(self, batch: Batch, recorder: Recorder) -> Any:
         assert isinstance(batch, Share)
+        facts = self._facts
+        step = facts.progress.step if recorder.training else recorder.split
+        self._place = (facts.plan.run.seed, step, recorder.batches)
         if not self._shapeless:
-            self._seed(recorder)
+            self._seed_apart()
         self._wholes = self._whole_denominators(batch) if recorder.training else {}
         recorder.muted = batch.stand_in
         output = super().process(batch, recorder)
         recorder.muted = False
+        self._seed_alike("schedules")
         return output
 
-    def _seed(self, recorder: Recorder) -> None:
-        """Draws differ by process, and no process has generators that a checkpoint must fetch."""
-        facts = self._facts
-        place = (facts.progress.step if recorder.training else recorder.split, recorder.batches)
-        randomness.seed_globals(
-            randomness.derive(facts.plan.run.seed, *place, self._world.rank), facts.device
-        )
+    def _seed_apart(self, *purpose: int) -> None:
+        """Noise differs by process. Python's `random` does not, so a step can decide by it.
+
+        Seeds follow from the place in the run, so a checkpoint need fetch no process's generators.
+        """
+        own = randomness.derive(*self._place, self._world.rank, *purpose)
+        common = randomness.derive(*self._place, "python", *purpose)
+        randomness.seed_globals(own, self._facts.device, python_seed=common)
+
+    def _seed_alike(self, *purpose: int | str) -> None:
+        """For whatever changes the weights, which must stay the same everywhere."""
+        randomness.seed_globals(randomness.derive(*self._place, *purpose), self._facts.device)
+
+    def _apply(self, stepped: Stepped) -> None:
+        self._seed_alike("optimizers", self._updates)
+        self._world.counted_once(super()._apply)(stepped)
+        self._seed_apart(self._updates)
 
     def _whole_denominators(self, batch: Share) -> dict[str, Tensor | int]:
         if batch.target is None or not self._denominators:
@@ -91,13 +114,12 @@ class SharedUpdater(Updater):
     def _micro_batches(self) -> list[Batch]:
         """Every process makes the same number of passes, for each may hold a collective call."""
         batch = self._batch
-        largest = math.ceil(batch.whole / self._world.size)
-        most = self._micro_batch_size or largest
-        starts = range(0, largest, most)
+        most = self._micro_batch_size or batch.largest
+        starts = range(0, batch.largest, most)
         own = [] if batch.stand_in else [start for start in starts if start < batch.size]
         parts = [cut_batch(batch, start, min(start + most, batch.size)) for start in own]
         # Two samples if there are two, since BatchNorm refuses to train on one.
-        spare = batch.size if batch.stand_in else min(2, batch.size)
+        spare = min(2, batch.size)
         self._stand_ins = [cut_batch(batch, 0, spare) for _ in starts[len(own) :]]
         self._last_part = [*parts, *self._stand_ins][-1]
         return [*parts, *self._stand_ins]
@@ -124,11 +146,17 @@ class SharedUpdater(Updater):
         if self._shapeless:
             self._take_shape(objective, part)
         results: list[Measured] = []
+        frozen = [each for each in stepped.parameters if not each.requires_grad] if stepped else []
 
         def measure() -> Tensor:
             start = perf_counter()
             results.append(self._measure(objective, part, weights))
             self._recorder.note_own_time(perf_counter() - start)
+            if any(parameter.requires_grad for parameter in frozen):
+                raise InputError(
+                    "step: its objective or a model turned requires_grad on. With several "
+                    "processes, do that before calling update, or in a schedule."
+                )
             return results[0].total
 
         counts = self._counts(part)
@@ -157,7 +185,7 @@ class SharedUpdater(Updater):
                         f"{name}: {key} is lazy and the first pass did not reach it. Several "
                         "processes need its shape from the start, so give that layer its sizes."
                     )
-        self._seed(self._recorder)
+        self._seed_apart()
 
     def _replica(self, stepped: Stepped) -> Replica | None:
         """One for each set of optimizers, made anew whenever layers freeze or thaw."""

@@ -20,7 +20,8 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return _Sum.forward(context, gradient)
+        total: Tensor = _Sum.apply(gradient)  # Which a gradient penalty differentiates again.
+        return total
 
 
 class SyncedNorm:
@@ -30,6 +31,9 @@ class SyncedNorm:
         self.counts = True
         """False while this process only stands in."""
         self._layer = layer
+
+    def remove(self) -> None:
+        del self._layer.forward
 
     def __call__(self, inputs: Tensor) -> Tensor:
         layer = self._layer
@@ -41,7 +45,9 @@ class SyncedNorm:
         wide = inputs.double()
         size = wide.new_full((channels,), inputs.numel() // channels)
         own = torch.stack([size, wide.sum(others), wide.square().sum(others)])
-        count, total, squares = _Sum.apply(own * self.counts)
+        sums = _Sum.apply(own * self.counts)
+        # A stand-in joins the backward exchange, but must send no gradient to the others' samples.
+        count, total, squares = sums if self.counts else sums.detach() + 0 * sums
         mean = total / count
         variance = squares / count - mean.square()
         if layer.track_running_stats:

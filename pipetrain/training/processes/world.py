@@ -1,21 +1,24 @@
 """The processes of a job that torchrun started, and how a batch is divided among them."""
 
+import math
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
 from pipetrain.training import nested
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -23,6 +26,8 @@ class Share(Batch):
     """One process's part of a batch of `whole` samples."""
 
     whole: int
+    largest: int
+    """The size of the largest of the parts."""
     whole_target: Any
     """All of the batch's targets, or None if this process has only its own ready."""
     stand_in: bool
@@ -38,6 +43,8 @@ class World:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    fewest: int = 1
+    """The fewest samples worth giving to a process. A short batch leaves some processes out."""
 
     @classmethod
     def join(cls) -> "World":
@@ -90,27 +97,54 @@ class World:
         shared: T = self.gather(result)[0]
         return shared
 
-    def has_lost_touch(self, error: Exception) -> bool:
+    def counted_once(self, function: Callable[P, T]) -> Callable[P, T]:
+        """For work that every process repeats: only the leader's call publishes anything."""
+        return function if self.leads else columns.collecting(None)(function)
+
+    @contextmanager
+    def out_of_sight(self) -> Iterator[None]:
+        """For what the leader does alone. Else torchmetrics, say, would wait for the rest."""
+        is_initialized = dist.is_initialized
+        if self.size > 1:
+            dist.is_initialized = bool
+        try:
+            yield
+        finally:
+            dist.is_initialized = is_initialized
+
+    def has_lost_touch(self, error: BaseException) -> bool:
         return self.size > 1 and (
             isinstance(error, dist.DistError) or "gloo/transport" in str(error)
         )
 
+    def for_training(self, batch_size: int) -> "World":
+        """BatchNorm cannot train on one sample. Parts are then of two or three, if those fit."""
+        return replace(self, fewest=2) if batch_size >= 3 * self.size else self
+
     def part(self, size: int) -> range:
-        """The positions in a batch of `size` that are this process's."""
-        each, extra = divmod(size, self.size)
+        """The positions in a batch of `size` that this process computes on."""
+        if self.stands_in(size):
+            return range(min(size, self.fewest))
+        each, extra = divmod(size, self._sharers(size))
         start = self.rank * each + min(self.rank, extra)
         return range(start, start + each + (self.rank < extra))
+
+    def stands_in(self, size: int) -> bool:
+        return self.rank >= self._sharers(size)
+
+    def _sharers(self, size: int) -> int:
+        return max(1, min(self.size, size // self.fewest))
 
     def share(self, batch: Batch) -> Batch:
         if self.size == 1:
             return batch
         own = self.part(batch.size)
-        part = cut_batch(batch, own.start, own.stop) if own else batch
-        return self.as_share(part, batch.size, batch.target)
+        return self.as_share(cut_batch(batch, own.start, own.stop), batch.size, batch.target)
 
     def as_share(self, part: Batch, whole: int, whole_target: Any = None) -> Share:
         share = Share(*part)
-        share.whole, share.whole_target, share.stand_in = whole, whole_target, not self.part(whole)
+        share.whole, share.largest = whole, math.ceil(whole / self._sharers(whole))
+        share.whole_target, share.stand_in = whole_target, self.stands_in(whole)
         return share
 
 
