@@ -119,9 +119,12 @@ def stored_plan(
     dropped = tuple(f"{'.'.join(plural_key(key))}." for key in dropped_by(overrides))
     objects = live.latest.get(folder, stand_ins or {})
     kept = {key: each for key, each in objects.items() if not f"{key}.".startswith(dropped)}
-    settings = [overrides] if isinstance(overrides, str | Mapping) else overrides
+    settings = [overrides] if isinstance(overrides, str) else overrides
     try:
-        return load_plan(folder / files.PIPELINE_FILE, [kept, *settings])
+        return load_plan(
+            folder / files.PIPELINE_FILE,
+            {**kept, **settings} if isinstance(settings, Mapping) else [kept, *settings],
+        )
     except PipelineError as error:
         used = read_record(folder).attributes.get("plugins", {})
         raise PipelineError(*error.mistakes, *unmet(used.values())) from None
