@@ -189,8 +189,7 @@ class Loop:
     def flush(self, recorder: Recorder) -> None:
         """Turn what is buffered into rows. This is where the host waits for the device."""
         writer, split = self.records.writer, recorder.split
-        self.pulse.meet()
-        rows = recorder.take()
+        rows = recorder.take(self.pulse.meet(recorder.own_sums()))
         if rows is not None:
             writer.append(split, rows)
             self.reporters.queue(split, rows)

@@ -1,10 +1,13 @@
 """Keeps the run's clock, and says when it is time to flush or to look at a signal."""
 
 from time import perf_counter
+from typing import TypeVar
 
 from pipetrain.training.processes.world import World
 from pipetrain.training.progress import Progress
 from pipetrain.training.stops import Stops
+
+T = TypeVar("T")
 
 _MEETING_SECONDS = 1.0
 _MOST_BATCHES_APART = 200
@@ -35,8 +38,9 @@ class Pulse:
             progress.stop_reason = stop_reason
         return progress.seconds >= self._flush_at or bool(stop_reason or self._stops.signal)
 
-    def meet(self) -> None:
-        """Called before each flush."""
+    def meet(self, news: T) -> list[T]:
+        """Called at each flush. Gives every process's news, by rank."""
+        return [news]
 
     def new_pass(self) -> None:
         """Batches of another split, which may take another time, are coming."""
@@ -74,16 +78,17 @@ class SharedPulse(Pulse):
         self._batches += 1
         return self._batches >= self._apart
 
-    def meet(self) -> None:
+    def meet(self, news: T) -> list[T]:
         progress = self._progress
-        own = (perf_counter() - self.origin, self._stops.signal, self._stop_reason)
-        clocks, signals, reasons = zip(*self._world.gather(own), strict=True)
+        own = (perf_counter() - self.origin, self._stops.signal, self._stop_reason, news)
+        clocks, signals, reasons, all_news = zip(*self._world.gather(own), strict=True)
         if self._batches:
             batch_seconds = (clocks[0] - progress.seconds) / self._batches
             self._apart = max(1, min(int(_MEETING_SECONDS / batch_seconds), _MOST_BATCHES_APART))
         self._batches, progress.seconds = 0, clocks[0]
         self._signal = next(filter(None, signals), None)
         progress.stop_reason = progress.stop_reason or next(filter(None, reasons), None)
+        return list(all_news)
 
     def new_pass(self) -> None:
         self._apart = 1

@@ -1,6 +1,6 @@
 """Gathers one split's values batch by batch, and turns them into rows and exact summaries.
 
-Noting a value only appends to a list. Tensors leave their device in `take`.
+Noting a value only appends to a list. Tensors leave their device in `own_sums`.
 """
 
 import re
@@ -136,8 +136,29 @@ class Recorder:
         self._rates.append(rates)
         self.batches += 1
 
-    def take(self) -> Rows | None:
-        """The finished rows since the last call. In train, none after a non-finite loss."""
+    def own_sums(self) -> Sums:
+        """For each column and finished row, the sum and its divisor over the micro-batches."""
+        count = len(self._rows)
+        if not count:
+            return {}
+        entries = {
+            name: (np.array(column.rows), _weighted(column), _floats(column.weights), column.kind)
+            for name, column in self._columns.items()
+        }
+        entries |= {name: (*tally, "mean") for name, tally in self.metrics.take_tallies().items()}
+        self._columns = {}
+
+        def by_row(rows: NDArray[Any], values: Floats) -> Floats:
+            # A step that raised leaves entries for a row that never ended.
+            return np.bincount(rows, values, count)[:count].astype(np.float64, copy=False)
+
+        return {
+            name: (by_row(rows, amounts), by_row(rows, weights), kind)
+            for name, (rows, amounts, weights, kind) in entries.items()
+        }
+
+    def take(self, everyones: Sequence[Sums]) -> Rows | None:
+        """The finished rows, from each process's sums. In train, none after a non-finite loss."""
         count = len(self._rows)
         if not count:
             return None
@@ -149,12 +170,13 @@ class Recorder:
             table |= zip(self._rate_names, [rates[0], *rates], strict=False)
         else:
             del table["samples"]
+        self._rows, self._rates = [], []
         self._accumulate("size", table["size"], table["size"], "sum")
         for name in ("t_data", "t_batch"):
             self._accumulate(name, table[name], table[name], "time")
 
         bad: list[tuple[int, str, float]] = []
-        columns = _with_total(self._take_columns(count), table["size"])
+        columns = _with_total(_merged(everyones), table["size"])
         for name, (sums, divisors, kind) in columns.items():
             self._accumulate(name, sums, divisors, kind)
             table[name] = _values(sums, divisors, kind)
@@ -170,28 +192,6 @@ class Recorder:
             if self.training:
                 count = row + 1
         return make_rows(table)[:count]
-
-    def _take_columns(self, count: int) -> Sums:
-        """For each row the sum and its divisor, over all micro-batches and processes."""
-        entries = {
-            name: (np.array(column.rows), _weighted(column), _floats(column.weights), column.kind)
-            for name, column in self._columns.items()
-        }
-        entries |= {name: (*tally, "mean") for name, tally in self.metrics.take_tallies().items()}
-        self._rows, self._rates, self._columns = [], [], {}
-        merged: Sums = {}
-        for rank, theirs in enumerate(self._world.gather(entries)):
-            for name, (rows, amounts, weights, kind) in theirs.items():
-                if kind == "time" and rank and name in merged:
-                    continue  # Processes spend their seconds side by side.
-                sums, divisors, _ = merged.setdefault(
-                    name, (np.zeros(count), np.zeros(count), kind)
-                )
-                # A step that raised leaves entries for a row that never ended.
-                with np.errstate(invalid="ignore"):
-                    sums += np.bincount(rows, amounts, count)[:count]
-                divisors += np.bincount(rows, weights, count)[:count]
-        return merged
 
     def _accumulate(self, name: str, sums: Floats, divisors: Floats, kind: Kind) -> None:
         total, weight, _ = self._totals.get(name, (0.0, 0.0, kind))
@@ -243,6 +243,18 @@ class Recorder:
         for entry in state["waiting"] if self._world.leads else ():
             self.note(*entry)
         self.metrics.load_state_dict(state["metrics"])
+
+
+def _merged(everyones: Sequence[Sums]) -> Sums:
+    merged: Sums = {}
+    for theirs in everyones:
+        for name, (sums, divisors, kind) in theirs.items():
+            if name not in merged:
+                merged[name] = sums, divisors, kind
+            elif kind != "time":  # Processes spend their seconds side by side.
+                with np.errstate(invalid="ignore"):
+                    merged[name] = merged[name][0] + sums, merged[name][1] + divisors, kind
+    return merged
 
 
 def _with_total(columns: Sums, sizes: Floats) -> Sums:

@@ -96,6 +96,7 @@ OTHERS = {
 # Starting a job takes far longer than these runs do, so one job trains them all.
 SCRIPT = """
 import shutil, sys, os, torch, pipetrain
+from pipetrain.training.processes.world import World
 for name in sys.argv[1:]:
     try:
         pipetrain.train(f"{name}.toml", out=name)
@@ -106,6 +107,11 @@ for name in sys.argv[1:]:
         pipetrain.resume(name)
     except pipetrain.InputError:
         assert name in ("thawing_itself", "half_lazy")
+
+world, ranks = World.join(), range(torch.distributed.get_world_size())
+for large in (None, 0, 1):  # Values take a quicker way if all are small.
+    values = [bytes([rank]) * (99999 if rank == large else 9) for rank in ranks]
+    assert world.gather(values[world.rank]) == values
 
 model = torch.nn.Sequential(torch.nn.BatchNorm2d(1), torch.nn.Flatten(), torch.nn.Linear(16, 3))
 pipetrain.train("synced.toml", overrides={"model": model})

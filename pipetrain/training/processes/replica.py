@@ -31,6 +31,7 @@ class _Everything(nn.Module):
             for prefix, module in self.named_modules()
             for name, buffer in module._buffers.items()
             if name in module._non_persistent_buffers_set
+            or name == "num_batches_tracked"  # A count, whose dtype would cost a further exchange.
             or (buffer is not None and buffer.layout != torch.strided)
         ]
 

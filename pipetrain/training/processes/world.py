@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ from pipetrain.training import nested
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_SMALL_BYTES = 8192
 
 
 class Share(Batch):
@@ -70,9 +73,23 @@ class World:
         """Every process's value, by rank. All of them must call it."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
-        return values
+        own = pickle.dumps(value)
+        pickles = self._gather_small(own)
+        if pickles is None:
+            pickles = [b""] * self.size
+            dist.all_gather_object(pickles, own)
+        return [pickle.loads(each) for each in pickles]
+
+    def _gather_small(self, own: bytes) -> list[bytes] | None:
+        """In one exchange where torch takes two, padded with zeros. None if some do not fit."""
+        if "cpu:" not in dist.get_backend_config():  # The caller's own group, for GPUs alone.
+            return None
+        padded = (own if len(own) <= _SMALL_BYTES else b"").ljust(_SMALL_BYTES, b"\0")
+        slot = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
+        slots = [torch.empty_like(slot) for _ in range(self.size)]
+        dist.all_gather(slots, slot)
+        pickles = [each.numpy().tobytes() for each in slots]
+        return pickles if all(each[0] for each in pickles) else None
 
     @contextmanager
     def together(self) -> Iterator[None]:
