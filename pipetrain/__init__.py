@@ -1,6 +1,7 @@
 """Train a PyTorch model from a TOML file, with every batch on record.
 
-The names in `__all__` and `pipetrain.testing` are the public API; other modules are internal.
+The public API is `__all__`, `pipetrain.toolkit`, `pipetrain.vision` and `pipetrain.testing`.
+All else is internal.
 """
 
 from importlib import import_module
@@ -29,14 +30,16 @@ from pipetrain.api.protocols import (
     Update,
 )
 from pipetrain.api.span import Span
+from pipetrain.api.task import Move, Task
 from pipetrain.api.view import RunView
 from pipetrain.hookspecs import hookimpl
 
 if TYPE_CHECKING:
     from pipetrain.analysis.tables import read_runs
+    from pipetrain.diagnostics.fork.launch import fork
+    from pipetrain.inference.models import load_model
     from pipetrain.stats.run import Run, open_run
     from pipetrain.tables.read import read_table
-    from pipetrain.trained.models import load_model
     from pipetrain.training.launch import resume, train
 
 __all__ = [
@@ -50,6 +53,7 @@ __all__ = [
     "Metric",
     "ModelName",
     "Monitor",
+    "Move",
     "OptimizerName",
     "Outcome",
     "Preprocess",
@@ -66,9 +70,11 @@ __all__ = [
     "Span",
     "Step",
     "Summary",
+    "Task",
     "Transform",
     "Update",
     "add_loss",
+    "fork",
     "hookimpl",
     "load_model",
     "open_run",
@@ -88,7 +94,8 @@ _LAZY = {
     "read_table": "pipetrain.tables.read",
     "train": "pipetrain.training.launch",
     "resume": "pipetrain.training.launch",
-    "load_model": "pipetrain.trained.models",
+    "fork": "pipetrain.diagnostics.fork.launch",
+    "load_model": "pipetrain.inference.models",
 }
 
 if not TYPE_CHECKING:

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import torch
 
     from pipetrain.api.data import Data
@@ -25,12 +27,14 @@ if TYPE_CHECKING:
         Step,
         Transform,
     )
+    from pipetrain.api.task import Task
 
 hookspec = pluggy.HookspecMarker("pipetrain")
 hookimpl = pluggy.HookimplMarker("pipetrain")
 
 STAGES = (
     "data",
+    "tasks",
     "transforms",
     "models",
     "losses",
@@ -41,6 +45,7 @@ STAGES = (
     "reporters",
     "savers",
 )
+PLURALS = {"model": "models", "loss": "losses", "optimizer": "optimizers", "schedule": "schedules"}
 
 
 @hookspec
@@ -50,6 +55,21 @@ def pipetrain_data() -> Factories[Data | Mapping[str, Any]]:
     A dataset's items are `(input, target)`, and the host batches them. These factories come first,
     so they cannot take `DataInfo`.
     """
+    raise NotImplementedError
+
+
+@hookspec
+def pipetrain_preprocessors() -> dict[str, str]:
+    """`{name: "module:Class"}` for the classes that data factories give as `preprocess`.
+
+    Runs then store the name, so they still predict after the class has moved.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def pipetrain_tasks() -> Factories[Task]:
+    """Factories of `Task`s, which say what targets and outputs mean. They come after the data."""
     raise NotImplementedError
 
 
@@ -119,5 +139,20 @@ def pipetrain_savers() -> Factories[Saver]:
     """Factories of objects with `save(snapshot, rows, summaries)`.
 
     A saver is called at its interval, after each pass and at the end, and may write the snapshot.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def pipetrain_commands() -> Mapping[str, Callable[..., Any]]:
+    """`{name: function}` for `pipetrain NAME`. typer reads the function's signature."""
+    raise NotImplementedError
+
+
+@hookspec
+def pipetrain_starters() -> Mapping[str, Callable[[Path | None, str | None], Any]]:
+    """`{kind: function(path, target)}` for `pipetrain init`. The function gives a pipeline.
+
+    It gives None if `path` holds another kind of data. With no `path`, it makes one up.
     """
     raise NotImplementedError

@@ -1,30 +1,39 @@
 """Finds plugins through entry points, and imports each only when its namespace is asked for."""
 
+import ast
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
+from importlib import machinery, metadata, util
+from pathlib import Path
 from typing import Any
 
 import pluggy
 
 from pipetrain import hookspecs
-from pipetrain.api.errors import suggest
+from pipetrain.api.errors import InputError, suggest
 
 CORE = "core"
-_HOOKS = [f"pipetrain_{stage}" for stage in hookspecs.STAGES]
+_HOOKS = [name for name in vars(hookspecs) if name.startswith("pipetrain_")]
 
 Factory = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Plugin:
+    """What one plugin offers, or the `problem` that kept it from loading."""
+
     namespace: str
     distribution: str
     version: str
     factories: Mapping[str, Mapping[str, Factory]] = field(default_factory=dict)
     """By stage, then by the name that a pipeline's `use` takes."""
+    preprocessors: Mapping[str, str] = field(default_factory=dict)
+    """The `module:Class` of each, by the name that runs store."""
+    commands: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    starters: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """By the name that `init --kind` takes."""
     problem: str | None = None
 
     @property
@@ -35,8 +44,21 @@ class Plugin:
     def complaint(self) -> str:
         return f'the plugin "{self.namespace}" ({self.origin}) is broken: {self.problem}'
 
+    def command(self, name: str) -> Any:
+        """One of `commands`, as typer runs it."""
+        import typer
+
+        app = typer.Typer(add_completion=False, rich_markup_mode=None)
+        try:
+            app.command(name)(self.commands[name])
+            return typer.main.get_command(app)
+        except Exception as error:
+            raise InputError(f'typer cannot read "{name}" of {self.origin}: {error}') from None
+
 
 class Host:
+    """The installed plugins, by namespace. Each is imported on first use."""
+
     def __init__(self) -> None:
         self._claims: dict[str, list[metadata.EntryPoint]] = defaultdict(list)
         for entry in metadata.entry_points(group="pipetrain"):
@@ -59,19 +81,60 @@ class Host:
         if namespace not in self._loaded:
             entries = sorted(self._claims[namespace], key=lambda entry: not _is_ours(entry))
             rivals = " and ".join(sorted(_distribution(entry)[0] for entry in entries))
-            clash = f'{rivals} both claim the namespace "{namespace}"; uninstall one'
+            problem = f'{rivals} both claim the namespace "{namespace}"; uninstall one'
             self._loaded[namespace] = [
                 _load(entry)
                 if len(entries) == 1 or _is_ours(entry)
-                else Plugin(namespace, *_distribution(entry), problem=clash)
+                else Plugin(namespace, *_distribution(entry), problem=problem)
                 for entry in entries
             ]
         return self._loaded[namespace]
 
+    def written_commands(self, namespace: str) -> list[str | None]:
+        """The commands' names as the plugin's source writes them, found without importing it.
+
+        None stands for names that only an import can tell.
+        """
+        source = _source(self._claims[namespace][0].module)
+        if b"pipetrain_commands" not in source:
+            return []
+        try:
+            tree = ast.parse(source)
+        except (SyntaxError, ValueError):
+            return [None]
+        return [
+            str(key.value) if isinstance(key, ast.Constant) else None
+            for hook in ast.walk(tree)
+            if isinstance(hook, ast.FunctionDef) and hook.name == "pipetrain_commands"
+            for table in ast.walk(hook)
+            if isinstance(table, ast.Dict)
+            for key in table.keys
+        ] or [None]
+
+
+def clash(command: str, plugins: Sequence[Plugin]) -> str | None:
+    """What is wrong if more than one of the plugins offers the command."""
+    rivals = [plugin.distribution for plugin in plugins if command in plugin.commands]
+    problem = f'{" and ".join(rivals)} both offer the command "{command}"; uninstall one'
+    return problem if len(rivals) > 1 else None
+
+
+def _source(module: str) -> bytes:
+    """A module's source, or nothing if it has none to read. Not even its package is imported."""
+    package, *parts = module.split(".")
+    try:
+        spec = util.find_spec(package)
+        for part in parts:
+            spec = spec and machinery.PathFinder.find_spec(part, spec.submodule_search_locations)
+        return Path(spec.origin).read_bytes() if spec and spec.origin else b""
+    except (ImportError, OSError, ValueError):
+        return b""
+
 
 def _distribution(entry: metadata.EntryPoint) -> tuple[str, str]:
     assert entry.dist is not None
-    return entry.dist.name, entry.dist.version
+    fields = entry.dist.metadata  # Each use parses the file, README and all.
+    return fields["Name"], fields["Version"]
 
 
 def _is_ours(entry: metadata.EntryPoint) -> bool:
@@ -80,11 +143,10 @@ def _is_ours(entry: metadata.EntryPoint) -> bool:
 
 def _load(entry: metadata.EntryPoint) -> Plugin:
     try:
-        factories = factories_of(entry.load(), entry.name)
+        return read_plugin(entry.load(), entry.name, *_distribution(entry))
     except (Exception, SystemExit) as error:
         problem = f"{type(error).__name__}: {error}{_place(error, entry.module)}"
         return Plugin(entry.name, *_distribution(entry), problem=problem)
-    return Plugin(entry.name, *_distribution(entry), factories)
 
 
 def _place(error: BaseException, module: str) -> str:
@@ -98,7 +160,7 @@ def _place(error: BaseException, module: str) -> str:
     return places[-1] if places else ""
 
 
-def factories_of(module: object, namespace: str) -> dict[str, dict[str, Factory]]:
+def read_plugin(module: object, namespace: str, distribution: str, version: str) -> Plugin:
     """Call a plugin's hooks. It has a manager to itself, so its faults stay its own."""
     manager = pluggy.PluginManager("pipetrain")
     manager.add_hookspecs(hookspecs)
@@ -112,17 +174,25 @@ def factories_of(module: object, namespace: str) -> dict[str, dict[str, Factory]
             raise TypeError(f"{name} lacks the decorator @pipetrain.hookimpl")
 
     prefix = "" if namespace == CORE else f"{namespace}."
-    found: dict[str, dict[str, Factory]] = {stage: {} for stage in hookspecs.STAGES}
-    for stage, hook in zip(hookspecs.STAGES, _HOOKS, strict=True):
+
+    def offered(kind: str, wanted: str, fits: Callable[[Any], bool]) -> dict[str, Any]:
+        hook = f"pipetrain_{kind}"
+        found: dict[str, Any] = {}
         # Called one by one, since pluggy would pass over a hook that forgot its `return`.
         for implementation in getattr(manager.hook, hook).get_hookimpls():
-            offered = implementation.function()
-            if not isinstance(offered, Mapping) or not all(
-                isinstance(name, str) and callable(factory) for name, factory in offered.items()
+            given = implementation.function()
+            if not isinstance(given, Mapping) or not all(
+                isinstance(name, str) and fits(value) for name, value in given.items()
             ):
-                raise TypeError(f"{hook} must return {{name: factory}}, not {offered!r:.80}")
-            found[stage] |= {prefix + name: factory for name, factory in offered.items()}
-    return found
+                raise TypeError(f"{hook} must return {{name: {wanted}}}, not {given!r:.80}")
+            found |= given
+        return found if kind == "commands" else {prefix + name: found[name] for name in found}
+
+    factories = {stage: offered(stage, "factory", callable) for stage in hookspecs.STAGES}
+    paths = offered("preprocessors", '"module:Class"', lambda it: isinstance(it, str) and ":" in it)
+    commands = offered("commands", "function", callable)
+    starters = offered("starters", "function", callable)
+    return Plugin(namespace, distribution, version, factories, paths, commands, starters)
 
 
 def unmet(origins: Iterable[str]) -> Iterator[str]:

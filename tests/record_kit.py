@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipetrain.cli import main
-from pipetrain.stats.record import Record, make_rows
+from pipetrain.stats.record import TABLES, Record, joined, make_rows
 from pipetrain.stats.writer import Writer
 
 MEMORY_COLUMNS = "process_memory_mib", "process_heap_mib"
@@ -38,6 +38,7 @@ def made_up(name="trial", lr=0.001, valid_loss=None, memory=500, **columns):
     }
     samples = train[24::25]
     tables = {
+        **{name: joined([], columns) for name, columns in TABLES.items()},
         "train": train,
         "summary/train": make_rows({**each_pass, "loss": train["loss"].reshape(10, -1).mean(1)}),
         "summary/valid": make_rows(valid),
@@ -51,12 +52,19 @@ def made_up(name="trial", lr=0.001, valid_loss=None, memory=500, **columns):
     }
     attributes = {
         "name": name,
+        "status": "finished",
         "pipeline": f'[optimizers.main]\nuse = "adam"\nlr = {lr}\n[models.main]\nhidden = [8, 4]\n',
         "directions": {"loss": False, "accuracy": True},
         "torch_version": "2.11.0",
         "data": {"classes": ["cat", "dog"]},
     }
     return Record(attributes, tables, [], {"valid/confusion": (STEPS, np.array([[7, 1], [2, 6]]))})
+
+
+def with_tables(record, text):
+    """The same record, with more TOML at the end of its pipeline."""
+    record.attributes["pipeline"] += f"{text}\n"
+    return record
 
 
 def save(folder, record, status="finished"):

@@ -6,6 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from pandas import DataFrame
+from pandas.testing import assert_frame_equal
+from pipeline_kit import command
 
 import pipetrain
 
@@ -42,3 +45,30 @@ def test_a_killed_run_is_read_from_its_journal_and_resumed(stored):
     # Another machine may round differently.
     losses = list(pipetrain.resume(run.folder).train["loss"])
     assert losses == pytest.approx(expected["train_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["images", "table", "arrays", "array_images", "numeric_columns", "local"]
+)
+def test_a_run_predicts_without_its_training_data(name, capsys):
+    folder = FORMATS[0] / "preprocessors"
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    source = folder / "inputs" / expected["input"]
+    status, printed, errors = command(capsys, "predict", folder / name, source, "--json")
+    assert status == 0, errors
+    assert_frame_equal(DataFrame(json.loads(printed)), DataFrame(expected["rows"]), rtol=1e-4)
+
+
+def test_samples_and_marks_open_and_the_means_go_on(tmp_path, capsys):
+    sweep = shutil.copytree(FORMATS[0] / "sweep/out", tmp_path / "out")
+    runs = list(map(pipetrain.open_run, sorted((sweep / "trials").iterdir())))
+    for run in runs:
+        losses = run.summary["valid"]["loss"]
+        assert run.samples["valid"]["loss"].mean() == pytest.approx(losses.iloc[-1])
+        assert run.samples["best/valid"]["loss"].mean() == pytest.approx(losses.min())
+        assert command(capsys, "errors", run.folder)[0] == 0
+    assert (runs[0].tags, runs[0].note) == (["first"], "A note.")
+    resumed = pipetrain.resume(next(run for run in runs if run.status == "paused").folder)
+    means = resumed.samples["train"]
+    assert set(means["visits"]) == {4}
+    assert means["loss"].mean() == pytest.approx(resumed.summary["train"]["loss"].mean())

@@ -14,6 +14,7 @@ from pipeline_kit import write
 from torch.utils.data import TensorDataset
 
 import pipetrain
+from pipetrain.stats.record import is_timing
 
 # Everything that makes a resume hard: dropout, BatchNorm, and three generators in the dataset.
 HARD_CODE = """
@@ -141,8 +142,16 @@ def weights(run, name="last"):
     return checkpoint(run, name)["models"]
 
 
+def tensors_of(run):
+    """The weights, without what is no tensor, such as the place of a lazy layer's."""
+    return {
+        name: {key: each for key, each in state.items() if torch.is_tensor(each)}
+        for name, state in weights(run).items()
+    }
+
+
 def untimed(table):
-    return table[[name for name in table if name != "time" and not name.startswith("t_")]]
+    return table[[name for name in table if name != "time" and not is_timing(name)]]
 
 
 def assert_same_run(run, other, tolerance=0, splits=("train", "valid", "test")):
@@ -157,7 +166,42 @@ def assert_same_run(run, other, tolerance=0, splits=("train", "valid", "test")):
             (run.summary[split], other.summary[split]),
         ):
             pd.testing.assert_frame_equal(untimed(one), untimed(two), check_like=True, **close)
-    torch.testing.assert_close(weights(run), weights(other), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(*map(tensors_of, (run, other)), rtol=tolerance, atol=tolerance)
+    for key in run.samples.keys() & other.samples.keys() & set(splits):
+        # Within a tolerance, a near tie may be predicted either way.
+        kept = "^(index|visits|loss)$" if tolerance else "."
+        tables = (each.samples[key].filter(regex=kept) for each in (run, other))
+        pd.testing.assert_frame_equal(*tables, **close)
+
+
+def assert_resumes_exactly(pipeline, length="8 steps", pause="4 steps"):
+    """Gives the run that was paused, which lies in the folder `paused`."""
+    overrides = {"run.length": length}
+    whole = pipetrain.train(pipeline, out="whole", overrides=overrides)
+    pipetrain.train(pipeline, out="paused", overrides=overrides, until=pause)
+    resumed = pipetrain.resume("paused")
+    assert_same_run(resumed, whole)
+    return resumed
+
+
+def plain_loop(model, optimizer, data=None, size=8, loss=torch.nn.functional.cross_entropy):
+    """One epoch as `small` trains it, with torch alone. Gives each batch's loss."""
+    parts, losses = [each.split(size) for each in (data or points(50)).tensors], []
+    for inputs, targets in zip(*parts, strict=True):
+
+        def closure(inputs=inputs, targets=targets):
+            model.zero_grad()
+            value = loss(model(inputs), targets)
+            value.backward()
+            return value
+
+        losses.append(optimizer.step(closure).item())
+    return losses
+
+
+def assert_same_weights(model, other, tolerance=0):
+    states = model.state_dict(), other.state_dict()
+    torch.testing.assert_close(*states, rtol=tolerance, atol=tolerance)
 
 
 def events(run, kind):
@@ -180,3 +224,17 @@ def wait_until(condition, seconds=120):
 def steps_recorded(folder):
     started = Path(folder, "stats.h5").exists()
     return len(pipetrain.open_run(folder).train) if started else 0
+
+
+def torchrun(script, processes, cwd):
+    """Runs a job on loopback to its end. Gives the launcher's status and its output."""
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = start(
+        *meeting, f"--nproc-per-node={processes}", script, module="torch.distributed.run", cwd=cwd
+    )
+    try:
+        # The ranks hold the pipe too, so this returns only when all of them have ended.
+        output, _ = launcher.communicate(timeout=400)
+    finally:
+        launcher.terminate()
+    return launcher.returncode, output

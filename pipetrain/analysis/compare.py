@@ -6,18 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from pipetrain.analysis.forks import Fork, forks
 from pipetrain.analysis.options import differing, flattened, labels, options
-from pipetrain.analysis.overview import Score, metric_names, overviews
+from pipetrain.analysis.overview import metric_names, overviews
+from pipetrain.analysis.ranking import breakages
+from pipetrain.analysis.rivals import caveats
+from pipetrain.analysis.scores import Score
 from pipetrain.analysis.wording import counted
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import columns_of
+from pipetrain.stats.record import columns_of, is_timing
 from pipetrain.stats.run import Run, record_of
 
 _VERSIONS = (
     *("python_version", "torch_version", "pipetrain_version"),
-    *("plugins", "device", "git_commit", "code"),
+    *("plugins", "device", "processes", "threads", "git_commit", "code"),
 )
-_DATA = ("data_fingerprint", "data")
+_DATA = ("data_fingerprint", "data", "task")
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,15 @@ class Comparison:
     versions: dict[str, list[Any]]
     data: dict[str, list[Any]]
     metrics: dict[str, list[Score | None]]
+    forks: list[Fork]
     partings: list[Parting]
+    notes: list[str]
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
     names, summaries = labels(runs), overviews(runs)
-    first, *others = (record_of(run).tables["train"] for run in runs)
+    records = {name: record_of(run) for name, run in zip(names, runs, strict=True)}
+    first, *others = (record.tables["train"] for record in records.values())
     return Comparison(
         runs=names,
         options=differing([options(run) for run in runs]),
@@ -61,9 +68,11 @@ def compare(runs: Sequence[Run]) -> Comparison:
             name: [summary.metrics.get(name) for summary in summaries]
             for name in metric_names(summaries)
         },
+        forks=forks(records),
         partings=[
             _parting(name, first, other) for name, other in zip(names[1:], others, strict=True)
         ],
+        notes=[*caveats(records, metric_names(summaries)), *breakages(summaries)],
     )
 
 
@@ -75,7 +84,7 @@ def _parting(name: str, first: Rows, other: Rows) -> Parting:
     shared = min(len(first), len(other))
     first_differences = {}
     for column in columns_of(first):
-        if column in columns_of(other) and column != "time" and not column.startswith("t_"):
+        if column in columns_of(other) and column != "time" and not is_timing(column):
             ours, theirs = first[column][:shared], other[column][:shared]
             differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
             if differs.any():

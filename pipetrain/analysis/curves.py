@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipetrain.analysis.losses import broken_row
-from pipetrain.analysis.overview import is_loss, is_rate
+from pipetrain.analysis.scores import is_loss, is_rate
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record, columns_of
+from pipetrain.stats.record import Record, columns_of, is_timing
 
 Axis = Literal["step", "samples", "time"]
 AXIS_TITLES = {"step": "step", "samples": "samples", "time": "time (s)"}
+MOST_MARKERS = 60
 # Okabe and Ito's colours, which stay distinct to colour-blind eyes.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 
@@ -37,6 +38,10 @@ class Curve:
     x: Values
     y: Values
     smooth: tuple[Values, Values] | None
+    band: tuple[Values, Values] | None = None
+    """For the mean of several runs, their lowest and highest values."""
+    is_tail: bool = False
+    """It is the rest of one such run, after another has ended."""
 
 
 def column_names(record: Record) -> list[str]:
@@ -60,7 +65,7 @@ def curves(
     for source in sources:
         tables = [table for table in _TABLES[source] if column in columns_of(record.tables[table])]
         # A pass's times and sizes are totals, which do not belong on a batch's scale.
-        is_total = source in ("valid", "test") and (column == "size" or column.startswith("t_"))
+        is_total = source in ("valid", "test") and (column == "size" or is_timing(column))
         if not tables or (is_total and len(sources) > 1):
             continue
         rows = record.tables[tables[0]]
@@ -82,9 +87,11 @@ def colour(run: int, run_count: int, source: str) -> str:
 
 
 def first_bad_loss(record: Record, axis: Axis) -> float | None:
-    """Where the training loss first was not finite, which no curve can show."""
-    row = broken_row(record)
-    return None if row is None else float(row[axis])
+    """Where the training or validation loss first was not finite, which no curve can show."""
+    passes, row = record.tables["summary/valid"], broken_row(record)
+    places = [*_positions(record, passes[~np.isfinite(passes["loss"])], axis)]
+    places += [] if row is None else [row[axis]]
+    return float(min(places)) if places else None
 
 
 def suits_log_scale(name: str, drawn: Sequence[Curve]) -> bool:
@@ -111,7 +118,7 @@ def smoothed(x: Values, y: Values, window: int) -> tuple[Values, Values]:
     starts = np.arange(0, len(y), width)
     counts = np.diff(starts, append=len(y))
     x_sums, y_sums = (np.add.reduceat(values, starts, dtype=np.float64) for values in (x, y))
-    # Summed afresh for each point: a running sum would carry one huge spike's rounding for ever.
+    # Not a running sum, in which one huge spike's rounding error would spoil all later points.
     reaches = np.minimum(np.arange(len(starts)), window // width // 2)
     spans = [slice(middle - reach, middle + reach + 1) for middle, reach in enumerate(reaches)]
     return x_sums / counts, np.array([y_sums[span].sum() / counts[span].sum() for span in spans])

@@ -1,9 +1,16 @@
-"""Telling a loss that broke from one that a batch simply lacks. Both are stored as NaN."""
+"""Reading the training loss. One that broke and one that a batch lacks are both stored as NaN."""
+
+import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record
+from pipetrain.stats.record import Record, columns_of
+
+# A mean over fewer samples than this says little about the level of the loss.
+_STEADY_SAMPLES = 64
 
 
 def rows_with_loss(record: Record) -> Rows:
@@ -15,8 +22,8 @@ def rows_with_loss(record: Record) -> Rows:
 def broken_row(record: Record) -> np.void | None:
     """The training row from which the loss was never finite again.
 
-    Training stops at a broken loss. So a NaN that it went past is a batch without one, such as a
-    batch whose targets are all ignored, and in such a run a last NaN counts only if the run failed.
+    Training stops at a broken loss, so an earlier NaN means a batch with no loss, as when all its
+    targets are ignored. If a run has such batches, a NaN at its end counts only if the run failed.
     """
     train = record.tables["train"]
     finite = np.flatnonzero(np.isfinite(train["loss"]))
@@ -26,3 +33,22 @@ def broken_row(record: Record) -> np.void | None:
         return None
     row: np.void = train[end]
     return row
+
+
+def blocks(values: NDArray[Any], width: int) -> NDArray[Any]:
+    return values[: len(values) // width * width].reshape(-1, width)
+
+
+def steady_steps(train: Rows) -> int:
+    return math.ceil(_STEADY_SAMPLES / max(train["size"][:1].sum(), 1))
+
+
+def starting_loss(train: Rows) -> float:
+    """The untrained model's loss, which gives the scale for what counts as a large change."""
+    return float(train["loss"][: steady_steps(train)].mean())
+
+
+def is_adversarial(train: Rows) -> bool:
+    """With several optimizers and losses, as in a GAN, the first loss is not expected to fall."""
+    names = columns_of(train)
+    return all(sum(name.startswith(kind) for name in names) > 1 for kind in ("lr_", "loss_"))

@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from pipetrain.stats.run import Run, path_of
+import tomli
 
-_SINGULAR = {
-    "models": "model",
-    "losses": "loss",
-    "optimizers": "optimizer",
-    "schedules": "schedule",
-}
+from pipetrain.hookspecs import PLURALS
+from pipetrain.stats.record import Record
+from pipetrain.stats.run import Run, path_of, record_of
+
+_SINGULAR = {plural: singular for singular, plural in PLURALS.items()}
+_MOST_REMEMBERED = 4096
 
 
 def labels(runs: Sequence[Run]) -> list[str]:
@@ -30,12 +31,45 @@ def labels(runs: Sequence[Run]) -> list[str]:
 
 def options(run: Run) -> dict[str, Any]:
     """The pipeline, keyed as `--set` is: a lone optimizer's rate is "optimizer.lr"."""
+    return options_in(record_of(run))
+
+
+def options_in(record: Record) -> dict[str, Any]:
+    return dict(_flat(record.attributes.get("pipeline", "")))
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _flat(pipeline: str) -> Mapping[str, Any]:
+    return flattened(_parsed(pipeline))
+
+
+def tables(record: Record) -> Mapping[str, Any]:
+    """The pipeline's top-level tables, with a lone component under its section's singular."""
+    return _parsed(record.attributes.get("pipeline", ""))
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _parsed(pipeline: str) -> Mapping[str, Any]:
     sections = {}
-    for name, section in run.pipeline.items():
+    for name, section in tomli.loads(pipeline).items():
         if name in _SINGULAR and list(section) == ["main"]:
             name, section = _SINGULAR[name], section["main"]
         sections[name] = section
-    return flattened(sections)
+    return sections
+
+
+def components(record: Record, section: str) -> dict[str, dict[str, Any]]:
+    """The tables of a section such as "schedules", under the keys that `--set` knows them by."""
+    pipeline = tables(record)
+    if (lone := _SINGULAR.get(section, "")) in pipeline:
+        return {lone: pipeline[lone]}
+    return {f"{section}.{name}": table for name, table in pipeline.get(section, {}).items()}
+
+
+def using(record: Record, section: str, *names: str) -> dict[str, dict[str, Any]]:
+    """Those `components` whose `use` is one of `names`."""
+    found = components(record, section)
+    return {key: table for key, table in found.items() if table.get("use") in names}
 
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -74,3 +108,16 @@ def option_text(value: Any) -> str:
     if value is None:
         return "-"
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def brief_texts(values: Sequence[Any]) -> list[str]:
+    """Components in an array go by their names, if those tell the runs apart."""
+    whole = list(map(option_text, values))
+    names = [_names(value) or text for value, text in zip(values, whole, strict=True)]
+    return names if len(set(names)) == len(set(whole)) else whole
+
+
+def _names(value: Any) -> str | None:
+    if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
+        return "+".join(str(each.get("use", each)) for each in value)
+    return None

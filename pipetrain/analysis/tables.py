@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
+from pipetrain.analysis.opening import open_selection, readable_marks
 from pipetrain.analysis.options import labels, option_text, options
+from pipetrain.analysis.standings import standings
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.stats.record import TABLES, columns_of
-from pipetrain.stats.run import Run, open_run, record_of
+from pipetrain.stats.record import SPLITS, TABLES, columns_of
+from pipetrain.stats.run import Run, record_of, sample_columns
+from pipetrain.stats.splits import read_splits, split_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,27 +25,43 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def read_runs(
-    runs: Iterable[str | os.PathLike[str] | Run], *, table: str = "train"
+    runs: str | os.PathLike[str] | Run | Iterable[str | os.PathLike[str] | Run],
+    *,
+    table: str = "train",
+    tags: str | Iterable[str] = (),
 ) -> pd.DataFrame:
-    """One table of many runs, with a `run` column and a column for each option.
+    """One table of many runs, or of a sweep's, with columns that say whose each row is.
 
-    `table` is a path in stats.h5, such as "summary/valid". Options are named as for `--set`.
+    `table` is a path in stats.h5, such as "summary/valid". The columns added are `run`, `group`,
+    `status`, `in_mean`, `data_fingerprint`, `tags`, `note` and one for each option, named as for
+    `--set`. Only runs with all the `tags` are read. A damaged run is left out, with a warning.
     """
     import pandas as pd
 
     if isinstance(runs, str | os.PathLike | Run):
         runs = [runs]
-    opened = [run if isinstance(run, Run) else open_run(run) for run in runs]
+    selection = open_selection(runs, [tags] if isinstance(tags, str) else list(tags))
+    opened = selection.runs
+    for why in selection.unreadable.values():
+        warnings.warn(f"Left out {why}", stacklevel=2)
     if not opened:
         raise InputError("read_runs was given no runs")
     frames = [pd.DataFrame(table_columns(run, table)) for run in opened]
-    settings = pd.DataFrame([_cells(options(run)) for run in opened])
+    names = labels(opened)
+    places = {
+        member.name: {"group": group.name, "in_mean": member.score is not None}
+        for group in standings(selection).groups
+        for member in group.members
+    }
+    cells = [places[name] | _cells(run) for name, run in zip(names, opened, strict=True)]
+    settings = pd.DataFrame(cells)
     # As categories, text costs a byte a row.
     texts = settings.select_dtypes(exclude=["number", "bool"]).columns
     settings = settings.astype(dict.fromkeys(texts, "category"))
-    names = labels(opened)
     owner = np.repeat(np.arange(len(opened)), [len(frame) for frame in frames])
     rows = pd.concat(frames, ignore_index=True)
+    # A metric that is named "group" or "status" keeps its name.
+    settings = settings.drop(columns=rows.columns, errors="ignore")
     run_column = pd.DataFrame({"run": pd.Categorical(names, categories=names).take(owner)})
     return pd.concat([run_column, rows, settings.take(owner).reset_index(drop=True)], axis=1)
 
@@ -56,18 +76,39 @@ def table_columns(run: Run, table: str) -> dict[str, Any]:
             "kind": np.array([event["kind"] for event in events], object),
             "detail": np.array([json.dumps(event["detail"]) for event in events], object),
         }
+    if name == "splits":
+        return split_columns(read_splits(run.folder, record.attributes.get("run_id", "")).samples)
+    if name.startswith("samples/"):
+        return _samples(run, name.removeprefix("samples/"))
     if name not in TABLES:
-        raise InputError(f'no table is named "{table}"; {suggest(name, [*TABLES, "events"])}')
+        hint = suggest(name, [*TABLES, "events", "splits", *(f"samples/{it}" for it in SPLITS)])
+        raise InputError(f'no table is named "{table}"; {hint}')
     rows = record.tables[name]
     return {column: rows[column] for column in columns_of(rows)}
+
+
+def _samples(run: Run, key: str) -> dict[str, Any]:
+    tables = sample_columns(run)
+    if key == "test" and not len(record_of(run).tables["summary/test"]):
+        return {}  # Of a sweep, only the winner has test scores.
+    if key not in tables:
+        raise InputError(f'{run.name} has no "samples/{key}"; `pipetrain errors` says why')
+    return tables[key]
 
 
 def write_csv(columns: dict[str, Any], file: BinaryIO) -> None:
     import pyarrow.csv
 
-    # A spreadsheet would run a heading that starts like a formula.
-    names = [f"'{name}" if name.startswith(_FORMULA_STARTS) else name for name in columns]
-    pyarrow.csv.write_csv(pyarrow.table(list(columns.values()), names=names), file)
+    cells = [
+        list(map(_as_text, values)) if values.dtype == object else values
+        for values in columns.values()
+    ]
+    pyarrow.csv.write_csv(pyarrow.table(cells, names=list(map(_as_text, columns))), file)
+
+
+def _as_text(text: str) -> str:
+    """A spreadsheet would run a heading or a sample's name that starts like a formula."""
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
 
 def write_parquet(columns: dict[str, Any], file: BinaryIO) -> None:
@@ -76,7 +117,11 @@ def write_parquet(columns: dict[str, Any], file: BinaryIO) -> None:
     pyarrow.parquet.write_table(pyarrow.table(columns), file)
 
 
-def _cells(values: dict[str, Any]) -> dict[str, Any]:
+def _cells(run: Run) -> dict[str, Any]:
+    fingerprint = run.attributes.get("data_fingerprint")
+    marks = readable_marks(run)
+    values = {"status": run.status, "data_fingerprint": fingerprint}
+    values |= {"tags": ", ".join(marks.tags), "note": marks.note, **options(run)}
     return {
         key: option_text(value) if isinstance(value, list) else value
         for key, value in values.items()

@@ -1,63 +1,74 @@
 """Overviews and comparisons as plain text for a terminal."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Sequence
 
 from pipetrain.analysis.compare import Comparison
-from pipetrain.analysis.options import option_text
-from pipetrain.analysis.overview import Overview, Score
+from pipetrain.analysis.layout import paragraph, table
+from pipetrain.analysis.options import brief_texts, option_text, options, telling
+from pipetrain.analysis.overview import Overview
+from pipetrain.analysis.ranking import Ranking, Weights
+from pipetrain.analysis.scores import Score
 from pipetrain.analysis.timing import ACTIVITIES
-from pipetrain.analysis.wording import duration, number, printable
+from pipetrain.analysis.wording import duration, listed, number
 
-_WIDTH = 96
-_MOST_METRIC_COLUMNS = 4
+_MOST_METRIC_COLUMNS, _LONGEST_NOTE = 12, 60
 
 
 def one_run(run: Overview) -> str:
-    sections = [_table([["run", run.name], *run.facts().items()])]
+    sections = [table([["run", run.name], *run.facts().items()])]
     if run.metrics:
         rows = [
             [name, number(score.final), *_best(name, score)] for name, score in run.metrics.items()
         ]
-        sections.append(_table([["metric", "final", "best", "at step"], *rows]))
+        sections.append(table([["metric", "final", "best", "at step"], *rows]))
+    sections += map(paragraph, run.notes)
     if run.seconds:
         shares = [
             [ACTIVITIES[activity], duration(seconds), f"{seconds / run.seconds:4.0%}"]
             for activity, seconds in run.time_spent.items()
             if seconds
         ]
-        sections.append(_table(shares))
+        sections.append(table(shares))
     for finding in run.findings:
-        paragraphs = map(_indented, (finding.evidence, finding.advice))
+        paragraphs = [paragraph(text, "  ") for text in (finding.evidence, finding.advice)]
         sections.append("\n".join([finding.title, *paragraphs]))
-    if run.steps and not run.findings:
-        sections.append("Nothing looks wrong.")
+    if verdict := run.verdict():
+        sections.append(verdict)
     return "\n\n".join(sections)
 
 
-def many_runs(
-    runs: Sequence[Overview], metric: str | None, options: Mapping[str, Sequence[Any]]
-) -> str:
-    """One line a run. `options` has the values that differ, in the order of `runs`."""
-    known = {name for run in runs for name in run.metrics}
-    usual = (metric, "valid.loss", "valid.accuracy", "test.accuracy", "test.loss")
-    metrics = [name for name in dict.fromkeys(usual) if name in known][:_MOST_METRIC_COLUMNS]
-    rows = [["run", "status", "steps", "time", *metrics, *options, "findings"]]
-    option_texts = list(map(_brief, options.values()))
-    for index, run in enumerate(runs):
-        scores = [run.metrics.get(name) for name in metrics]
-        rows.append(
-            [
-                *(run.name, run.status, f"{run.steps:,}", duration(run.seconds)),
-                *(number(score.headline if score else None) for score in scores),
-                *(texts[index] for texts in option_texts),
-                ", ".join(finding.kind for finding in run.findings) or "-",
-            ]
-        )
-    note = f"\n\nSorted by {printable(metric)}. Each metric is the run's best." if metric else ""
-    return _table(rows) + note
+def many_runs(ranking: Ranking) -> str:
+    """One row a run, with the options that differ."""
+    runs = [entry.overview for entry in ranking.entries]
+    weights = [entry.weights for entry in ranking.entries]
+    columns = {"run": [run.name for run in runs]}
+    if any(run.status != "finished" for run in runs):
+        columns["status"] = [run.status for run in runs]
+    columns["steps"] = [f"{run.steps:,}" for run in runs]
+    columns["time"] = [duration(run.seconds) for run in runs]
+    columns["checkpoint"] = [checkpoint_text(each) for each in weights]
+    metrics = metrics_to_show(ranking)
+    for name in metrics[:_MOST_METRIC_COLUMNS]:
+        columns[name] = [number(each.metrics.get(name)) for each in weights]
+    for key, values in telling([options(entry.run) for entry in ranking.entries]).items():
+        columns[key] = brief_texts(values)
+    columns["findings"] = [", ".join(each.kind for each in run.findings) or "-" for run in runs]
+    columns |= mark_columns(runs)
+    notes = [order_of(ranking), *ranking.notes] if ranking.metric else []
+    if left_out := metrics[_MOST_METRIC_COLUMNS:]:
+        notes.append(f"--json also has {listed(left_out)}.")
+    rows = [list(columns), *zip(*columns.values(), strict=True)]
+    return "\n\n".join([table(rows), *map(paragraph, notes)])
+
+
+def mark_columns(runs: Sequence[Overview]) -> dict[str, list[str]]:
+    """Those that any of the runs has a value for."""
+    columns = {
+        "tags": [", ".join(run.tags) for run in runs],
+        "note": [textwrap.shorten(run.note, _LONGEST_NOTE, placeholder="…") for run in runs],
+    }
+    return {name: [it or "-" for it in cells] for name, cells in columns.items() if any(cells)}
 
 
 def comparison(result: Comparison) -> str:
@@ -75,21 +86,39 @@ def comparison(result: Comparison) -> str:
             same.append(title)
     rows += [[name, *map(_final_and_best, scores)] for name, scores in result.metrics.items()]
     sentences = [f"No difference in: {', '.join(same)}."] if same else []
+    sentences += [fork.sentence() for fork in result.forks]
     sentences += [parting.sentence(result.runs[0]) for parting in result.partings]
-    return "\n".join([_table(rows).rstrip(), "", *map(printable, sentences)])
+    return "\n".join([table(rows), "", *map(paragraph, [*sentences, *result.notes])])
 
 
-def _brief(values: Sequence[Any]) -> list[str]:
-    """Components in an array go by their names, if those tell the runs apart."""
-    whole = list(map(option_text, values))
-    names = [_names(value) or text for value, text in zip(values, whole, strict=True)]
-    return names if len(set(names)) == len(set(whole)) else whole
+def metrics_to_show(ranking: Ranking) -> list[str]:
+    """The one sorted by, then the held-out ones. Training's stand in for a run that has none."""
+    names = [ranking.metric] if ranking.metric else []
+    for entry in ranking.entries:
+        held_out = [name for name in entry.weights.metrics if not name.startswith("train.")]
+        names += held_out or entry.weights.metrics
+    splits = ("valid", "test", "train")
+    names.sort(key=lambda name: (name != ranking.metric, splits.index(name.partition(".")[0])))
+    return list(dict.fromkeys(names))
 
 
-def _names(value: Any) -> str | None:
-    if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
-        return "+".join(str(each.get("use", each)) for each in value)
-    return None
+def checkpoint_text(weights: Weights) -> str:
+    return ", ".join(filter(None, [weights.checkpoint, f"step {weights.step}"]))
+
+
+def order_of(ranking: Ranking) -> str:
+    if ranking.higher_is_better is None:
+        return (
+            f"Sorted by the final {ranking.metric}, lowest first, since nothing says which way is "
+            "better. A row's scores are all from that step."
+        )
+    order = (
+        f"Sorted by {ranking.metric}, {'highest' if ranking.higher_is_better else 'lowest'} first. "
+        "A row's scores are all from one step: that of the run's best checkpoint by this metric."
+    )
+    if all(entry.weights.checkpoint for entry in ranking.entries):
+        return order
+    return f"{order} Where a step has no name, its weights were not kept."
 
 
 def _best(name: str, score: Score) -> list[str]:
@@ -104,16 +133,3 @@ def _final_and_best(score: Score | None) -> str:
     if score.best is None or number(score.best) == number(score.final):
         return number(score.final)
     return f"{number(score.final)} (best {number(score.best)})"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip_longest(*cells, fillvalue="")]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def _indented(paragraph: str) -> str:
-    indent = "  "
-    return textwrap.fill(
-        paragraph, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
-    )

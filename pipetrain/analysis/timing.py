@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import SPLITS, Record
 
 ACTIVITIES = {
@@ -29,3 +30,11 @@ def time_spent(record: Record) -> dict[str, float]:
     ends = [rows["time"][-1] for rows in (train, valid, test) if len(rows)]
     clock = float(np.nanmax([0, *ends, *(event["time"] for event in saves)]))
     return spent | {"other": max(clock - sum(spent.values()), 0.0)}
+
+
+def usual_steps(record: Record) -> Rows:
+    """The training rows without those that `--profile` slowed, unless there are no others."""
+    train = rows = record.tables["train"]
+    for steps in (event["detail"] for event in record.events if event["kind"] == "profile"):
+        rows = rows[(rows["step"] < steps["first_step"]) | (rows["step"] > steps["last_step"])]
+    return rows if len(rows) else train

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-_MOST_STEPS_LISTED = 5
+_MOST_LISTED = 5
 
 
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1:
+    if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms"
     if seconds < 120:
         return f"{seconds:.1f} s"
@@ -32,8 +32,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(items: Sequence[object], last: str = "and") -> str:
+    """As in "a, b and c", or for a long list "a, b, c, d, e and 7 more"."""
+    words = list(map(str, items[:_MOST_LISTED]))
+    if len(items) > _MOST_LISTED:
+        words.append(f"{len(items) - _MOST_LISTED:,} more")
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
 def steps_listed(steps: Sequence[int]) -> str:
-    listed = ", ".join(map(str, steps[:_MOST_STEPS_LISTED]))
-    if len(steps) > _MOST_STEPS_LISTED:
-        listed += f" and {len(steps) - _MOST_STEPS_LISTED:,} more"
-    return f"step {listed}" if len(steps) == 1 else f"steps {listed}"
+    words = listed(steps) if len(steps) > _MOST_LISTED else ", ".join(map(str, steps))
+    return f"step {words}" if len(steps) == 1 else f"steps {words}"

@@ -17,6 +17,8 @@ Kind = Literal["mean", "sum", "time", "loss"]
 
 
 class Sink(Protocol):
+    """Receives what components publish."""
+
     def __call__(self, name: str, value: Tensor | float, kind: Kind) -> None: ...
 
 
@@ -60,3 +62,9 @@ def timed(name: str) -> Iterator[None]:
     start = perf_counter()
     yield
     forward(f"t_{name}", perf_counter() - start, "time")
+
+
+def is_reserved(column: str) -> bool:
+    """Whether the host may have a column of this name, so that no metric or value can."""
+    fixed = ("step", "epoch", "batch", "size", "loss", "lr", "samples", "time", "grad_norm")
+    return column in fixed or column.startswith(("t_", "loss_", "lr_"))

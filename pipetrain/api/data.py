@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from pipetrain.api.errors import InputError
 
-Task = Literal["classification", "regression"]
+TaskKind = Literal["classification", "regression"]
 
 
 class Batch(NamedTuple):
@@ -27,9 +27,15 @@ class Preprocess(Protocol):
 
     - `fit(batches)` sees the training split once, after `[split]` has carved it.
     - `state_dict()` and `load_state_dict(state)` keep what was fitted with the run.
+    - `inherit(state)` follows `fit` in a warm start, in place of `load_state_dict`. It puts any new
+      inputs after the parent's, and may return lines for the user.
     - `read(path)` yields `(names, input)` pairs of new samples, in stored form, for `predict`.
       Its other parameters get the `[data]` options of those names that `--set` has changed.
+    - `open_array(path)` gives the array of new samples in a file other than a .npy, or None.
+    - `from_array(rows)` gives `(input, problems)` for some rows of such an array.
+    - `recipe()` says in JSON values how raw data becomes the model's input, for `export`.
     - `restore(output)` puts a regression's output back into the target's own units.
+    - `default_task(run, **options)` gives the task of a pipeline whose `[task]` has no `use`.
     """
 
     def __call__(self, batch: Batch, /) -> Batch: ...
@@ -41,21 +47,35 @@ class Data:
 
     A dataset with `get_batch(indices)` is asked for whole batches, and one with `targets` is not
     read through just to learn its labels. `fingerprint`, if it has one, stands for its content.
+    Its `sample_keys` identify each sample, and `sample_fields` hold values such as `split.group`.
+    `full_size_targets(indices)` lists the targets as they were before they were resized.
+    `token_counts` has each sample's number of tokens to predict. With `takes_seeds`, `get_batch`
+    also gets a seed for each sample, which is a function of the run's seed and the step.
     """
 
     train: Any
     valid: Any = None
     test: Any = None
     _: KW_ONLY
-    task: Task | None = None
+    task: TaskKind | None = None
     """By default, integer targets are classes."""
     classes: Sequence[str] | None = None
     sample_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For each split, a file name or row label for each sample."""
+    """For each split, a file name or row label for each sample. A plain list is train's."""
     collate: Callable[[list[Any]], Any] | None = None
     preprocess: Preprocess | None = None
     notes: Sequence[str] = ()
     """Lines for the log and the records, such as which files were skipped."""
+
+    def __post_init__(self) -> None:
+        given: Any = self.sample_names
+        if not isinstance(given, Mapping):
+            given = {} if given is None else {"train": [str(name) for name in given]}
+        # An array or a column of a table is as good as a list.
+        names = {
+            key: each.tolist() if hasattr(each, "tolist") else each for key, each in given.items()
+        }
+        object.__setattr__(self, "sample_names", names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +85,7 @@ class DataInfo:
     input_shape: tuple[int, ...] | None = None
     input_dtype: str | None = "float32"
     target_shape: tuple[int, ...] | None = ()
-    task: Task | None = None
+    task: TaskKind | None = None
     """None when there is no target."""
     classes: Sequence[str] = ()
     class_counts: Sequence[int] = ()
@@ -75,6 +95,8 @@ class DataInfo:
     sizes: Mapping[str, int | None] = field(default_factory=dict)
     """Samples in each split; None for a stream."""
     preprocess: Preprocess | None = None
+    output_shape: tuple[int, ...] | None = None
+    """What the task wants of a model, unless that is a score a class or the target's own shape."""
 
     @property
     def num_classes(self) -> int:
@@ -83,6 +105,8 @@ class DataInfo:
     @property
     def output_size(self) -> int:
         """How many numbers a model should give for each sample."""
+        if self.output_shape is not None:
+            return math.prod(self.output_shape)
         if self.task == "classification":
             return self.num_classes
         if self.task is None or self.target_shape is None:

@@ -1,7 +1,7 @@
 """The errors that end a command without a traceback, and help with wording them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MOST_LISTED = 30
 
@@ -44,3 +44,7 @@ def choices(known: Iterable[str]) -> str:
 
 def _initials(name: str) -> str:
     return "".join(part[:1] for part in name.split("_"))
+
+
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")

@@ -8,6 +8,8 @@ from pipetrain.api.errors import suggest
 
 @dataclass(frozen=True)
 class _NameIn:
+    """Marks an option as the name of one of a section's tables."""
+
     section: str
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:

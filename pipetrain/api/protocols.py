@@ -34,7 +34,7 @@ class Loss(Protocol):
     """Gives a mean over samples.
 
     If it divides by something else, such as the targets not ignored, `denominator(target)` says
-    by what.
+    by what. `per_sample(output, target)` may give what it would be for each sample alone.
     """
 
     def __call__(self, output: Any, target: Any, /) -> torch.Tensor: ...
@@ -71,6 +71,10 @@ class Transform(Protocol):
     """Augments a whole batch, drawing from `generator` (which is on the CPU) alone.
 
     A plain callable, such as a torchvision transform, is applied to each sample's input instead.
+
+    If it has `for_samples(indices, epoch)`, each batch goes to the transform that this returns.
+    It is told the samples' places in the data's own split, and the epoch, from 1. A stream has no
+    such places, so there it is not called.
     """
 
     def transform_batch(self, batch: Batch, generator: torch.Generator, /) -> Batch: ...
@@ -85,6 +89,17 @@ class Outcome(NamedTuple):
 
 class Update(Protocol):
     """The host's way to minimise an objective, handed to a step."""
+
+    @property
+    def split(self) -> str:
+        """That of the batch in hand."""
+
+    @property
+    def index(self) -> int:
+        """The batch's place in its pass, from 0."""
+
+    @property
+    def training(self) -> bool: ...
 
     def __call__(
         self,
@@ -102,7 +117,14 @@ class Update(Protocol):
 
 
 class Step(Protocol):
-    """What one batch does: calls `update` once or more, and returns the output."""
+    """What one batch does: calls `update` once or more, and returns the output.
+
+    A step that only hands back the output of its nth update may say so with `returns_update = n`.
+    The outputs of micro-batches then need not all be kept.
+
+    Its `end_pass(split)`, if it has one, may give numbers for the summary of an epoch or an
+    evaluation. Its `end_training()` is called before the last checkpoint and the test.
+    """
 
     def __call__(self, batch: Batch, update: Update, /) -> Any: ...
 
@@ -203,6 +225,18 @@ class Snapshot(Protocol):
     def write(self, path: Path, *, resume_point: bool = True) -> None:
         """Write it, atomically and synced. A resume starts from the latest sound resume point."""
 
+    def write_as(
+        self,
+        paths: Sequence[Path],
+        *,
+        resume_point: Path | None,
+        then: Callable[[], object] | None = None,
+    ) -> None:
+        """Write it once, and give it each of these names in turn: as hard links, or else copies.
+
+        `resume_point` is one of them, if any. `then` is called once all are safe on disk.
+        """
+
     def weights(self) -> Mapping[str, Mapping[str, torch.Tensor]]:
         """Each model's state dict as it is evaluated, for savers with a format of their own."""
 
@@ -211,6 +245,8 @@ class Saver(Protocol):
     """Decides when and where to save. `every`, a Span, is its interval (by default never).
 
     It gets the training rows, and the `(split, summary)` pairs, since its last call.
+    If its `writes_in_background` is true, a write may end after its call, and `then` may be called
+    from another thread.
     """
 
     def save(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pipetrain.api.errors import suggest
 
-Unit = Literal["steps", "epochs", "samples", "seconds"]
+Unit = Literal["steps", "epochs", "samples", "tokens", "seconds"]
 
 _UNITS: dict[str, tuple[Unit, int]] = {
     "step": ("steps", 1),
@@ -20,6 +20,8 @@ _UNITS: dict[str, tuple[Unit, int]] = {
     "epochs": ("epochs", 1),
     "sample": ("samples", 1),
     "samples": ("samples", 1),
+    "token": ("tokens", 1),
+    "tokens": ("tokens", 1),
     **dict.fromkeys(("s", "sec", "second", "seconds"), ("seconds", 1)),
     **dict.fromkeys(("min", "minute", "minutes"), ("seconds", 60)),
     **dict.fromkeys(("h", "hour", "hours"), ("seconds", 3600)),
@@ -34,6 +36,7 @@ class Span:
 
     count: float
     unit: Unit
+    never: bool
     _text: str
 
     def __init__(self, text: str) -> None:
@@ -41,11 +44,8 @@ class Span:
         count, unit = _parse(text)
         object.__setattr__(self, "count", count)
         object.__setattr__(self, "unit", unit)
+        object.__setattr__(self, "never", count == math.inf)
         object.__setattr__(self, "_text", text)
-
-    @property
-    def never(self) -> bool:
-        return self.count == math.inf
 
     def __str__(self) -> str:
         return self._text
@@ -86,6 +86,6 @@ def _parse(text: str) -> tuple[float, Unit]:
     count = float(number.replace("_", "")) * factor
     if not 0 < count < math.inf:
         raise ValueError(f'"{text}" must be more than zero and finite; "never" turns it off')
-    if unit in ("steps", "samples") and not count.is_integer():
+    if unit in ("steps", "samples", "tokens") and not count.is_integer():
         raise ValueError(f'"{text}" is not a whole number of {unit}')
     return count, unit

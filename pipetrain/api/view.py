@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from pipetrain.api.data import Batch, DataInfo
     from pipetrain.api.span import Span
+    from pipetrain.api.task import Task
 
 
 class RunView(Protocol):
@@ -23,6 +24,10 @@ class RunView(Protocol):
     def folder(self) -> Path: ...
 
     @property
+    def is_rehearsal(self) -> bool:
+        """Whether it is a dry run or another short check, whose folder is thrown away."""
+
+    @property
     def seed(self) -> int: ...
 
     @property
@@ -30,6 +35,14 @@ class RunView(Protocol):
 
     @property
     def data(self) -> DataInfo: ...
+
+    @property
+    def task(self) -> Task:
+        """What targets and outputs mean. The first batch may replace it, so read it each time."""
+
+    @property
+    def pipeline(self) -> Mapping[str, Any]:
+        """A copy of the pipeline's tables, in plural form and with the defaults filled in."""
 
     @property
     def length(self) -> Span: ...
@@ -63,7 +76,17 @@ class RunView(Protocol):
 
     @property
     def output(self) -> Any:
-        """What the step gave for that batch, detached."""
+        """What the step gave for that batch, detached.
+
+        Of a large output that was made in micro-batches, only the first samples are kept.
+        """
+
+    def training_samples(self, count: int) -> Batch | None:
+        """Up to `count` samples from all over the training split, or from a stream's start.
+
+        They are as the model gets them, but not augmented, and the same in every process. None
+        where a trained model is rebuilt without its data.
+        """
 
     def passed(self, span: Span) -> float:
         """How many times `span` has gone by: 0.5 half-way through it, 2.0 after two of them."""

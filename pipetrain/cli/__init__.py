@@ -1,14 +1,33 @@
 """The `pipetrain` command: arguments and printing. Each command imports what it needs itself."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
-from typing import Annotated, NoReturn
+from typing import Annotated, NoReturn, cast
 
 import typer
+from typer.core import TyperGroup
 
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.cli import analysis, check, init, new_plugin, plugins, replay, training, using
+from pipetrain.cli import (
+    analysis,
+    check,
+    dashboard,
+    errors,
+    find_lr,
+    fork,
+    init,
+    marks,
+    new_plugin,
+    plugins,
+    replay,
+    sweep,
+    training,
+    using,
+)
+from pipetrain.cli.plugin_commands import add_plugin_commands
+from pipetrain.cli.streams import guarded_streams
+from pipetrain.toolkit.disk_errors import disk_fault, in_words
 
 app = typer.Typer(
     add_completion=False,
@@ -21,7 +40,10 @@ app.command()(init.init)
 app.command()(check.check)
 app.command()(training.run)
 app.command()(training.resume)
+app.command()(fork.fork)
+app.command()(find_lr.find_lr)
 app.command()(training.verify)
+app.command()(sweep.sweep)
 app.command()(using.evaluate)
 app.command()(using.predict)
 app.command()(using.export)
@@ -29,10 +51,14 @@ app.command()(plugins.plugins)
 app.command()(plugins.schema)
 app.command()(new_plugin.new_plugin)
 app.command()(analysis.show)
+app.command()(errors.errors)
 app.command()(analysis.compare)
 app.command()(analysis.plot)
 app.command()(analysis.report)
+app.command()(dashboard.dashboard)
 app.command()(analysis.records)
+app.command()(marks.tag)
+app.command()(marks.note)
 app.command()(replay.replay)
 
 
@@ -53,21 +79,36 @@ def _program(
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    """Run one command and exit. An error that is not ours to explain keeps its traceback."""
-    command = typer.main.get_command(app)
+    """Run one command and exit. An unexpected error keeps its traceback."""
+    with guarded_streams() as require_delivered:
+        try:
+            _run(argv, require_delivered)
+        except InputError as error:
+            typer.echo("\n".join([str(error), *getattr(error, "__notes__", ())]), err=True)
+            sys.exit(2)
+        except RunFailed as error:
+            typer.echo(str(error), err=True)
+            sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(130)
+    sys.exit(0)
+
+
+def _run(argv: Sequence[str] | None, require_delivered: Callable[[], None]) -> None:
+    program = cast(TyperGroup, typer.main.get_command(app))
     try:
-        command.main(argv, prog_name="pipetrain")
-    except InputError as error:
-        typer.echo("\n".join([str(error), *getattr(error, "__notes__", ())]), err=True)
-        sys.exit(2)
-    except RunFailed as error:
-        typer.echo(str(error), err=True)
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)
+        add_plugin_commands(program, sys.argv[1:] if argv is None else argv)
+        program.main(argv, prog_name="pipetrain")
     except SystemExit as end:
         # typer takes any EOFError, such as a cut-off file's, for Ctrl-D and says only "Aborted!".
         if isinstance(end.__context__, typer.Abort) and end.__context__.__cause__:
             raise end.__context__.__cause__ from None
+        if end.code:
+            raise
+    except (InputError, RunFailed):
         raise
-    sys.exit(0)
+    except Exception as error:
+        if (fault := disk_fault(error)) is None:
+            raise
+        raise in_words(fault) from error
+    require_delivered()

@@ -1,62 +1,89 @@
 """The commands that read records: show, compare, plot, report and records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal
+from typing import TYPE_CHECKING, Annotated, BinaryIO, Literal
 
 import typer
 
 import pipetrain
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, emit
-from pipetrain.stats.files import atomic
+from pipetrain.cli.output import JsonFlag, emit, out_file, out_option
+
+if TYPE_CHECKING:
+    from pipetrain.analysis.opening import Selection
 
 Runs = Annotated[
     list[Path], typer.Argument(metavar="RUN...", help="Runs' folders, or their stats.h5 files.")
 ]
+ManyRuns = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="RUN...", help="Runs' folders or stats.h5 files, or a folder of runs, or a sweep's."
+    ),
+]
+SeparateFlag = Annotated[
+    bool, typer.Option("--separate", help="Do not group runs that differ only in seed or fold.")
+]
 
 
 def show(
-    runs: Runs,
+    runs: ManyRuns,
     sort: Annotated[
         str | None,
-        typer.Option(metavar="METRIC", help="Order many runs by this. By default, valid.loss."),
+        typer.Option(
+            metavar="METRIC",
+            help="Order many runs by this. By default, valid.loss or a sweep's monitor.",
+        ),
     ] = None,
+    separate: SeparateFlag = False,
+    tags: Annotated[
+        list[str] | None,
+        typer.Option("--tag", metavar="TAG", help="Only runs with this tag. May be repeated."),
+    ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep it current until the runs stop, or Ctrl-C.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Summarise a run and say what went wrong in it, or rank many runs."""
-    from pipetrain.analysis import text
-    from pipetrain.analysis.options import options, telling
-    from pipetrain.analysis.overview import overviews, ranked
+    """Summarise a run and say what went wrong in it, or rank many runs or a sweep's trials."""
+    from pipetrain.analysis import showing
 
-    opened = _open(runs)
-    summaries = overviews(opened)
-    settings = {summary.name: options(run) for summary, run in zip(summaries, opened, strict=True)}
-    metric, ordered = ranked(summaries, sort)
-    different = telling([settings[summary.name] for summary in ordered])
-    result = [asdict(summary) | {"options": settings[summary.name]} for summary in ordered]
-    if len(ordered) == 1:
-        emit({"runs": result}, as_json, text.one_run(ordered[0]))
+    def look() -> "tuple[Selection, str]":
+        selection = _select(runs, tags or ())
+        return selection, showing.as_text(selection, sort, separate)
+
+    if watch and as_json:
+        raise InputError("--json prints one result and --watch many; give one of them")
+    if watch:
+        from pipetrain.analysis import watching
+
+        watching.watch(runs, look)
+    elif as_json:
+        emit(showing.as_json(_select(runs, tags or ()), sort), as_json, "")
     else:
-        emit({"runs": result}, as_json, text.many_runs(ordered, metric, different))
+        typer.echo(look()[1])
 
 
 def compare(runs: Runs, as_json: JsonFlag = False) -> None:
     """List how runs differ, and the first step at which each parts from the first."""
     from pipetrain.analysis import text
     from pipetrain.analysis.compare import compare
+    from pipetrain.analysis.opening import open_readable
 
     if len(runs) < 2:
         raise InputError("compare needs at least two runs; `pipetrain show` summarises one")
-    result = compare(_open(runs))
-    emit(asdict(result), as_json, text.comparison(result))
+    opened, unreadable = open_readable(runs, least=2)
+    _name_unreadable(unreadable)
+    result = compare(opened)
+    emit(asdict(result) | {"unreadable": unreadable}, as_json, text.comparison(result))
 
 
 def plot(
-    runs: Runs,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf file.")],
+    runs: ManyRuns,
+    out: Annotated[Path, out_option("FILE", "A .png, .svg or .pdf file.")],
     columns: Annotated[
         list[str] | None,
         typer.Option(
@@ -78,24 +105,31 @@ def plot(
         bool | None,
         typer.Option("--log/--linear", help="By default, only losses have a log scale."),
     ] = None,
+    separate: SeparateFlag = False,
 ) -> None:
     """Draw columns of one or more runs, raw and smoothed."""
     from pipetrain.analysis.plot import plot
+    from pipetrain.analysis.standings import standings
 
     suffix = _suffix(out, ".png", ".svg", ".pdf")
-    figure = plot(_open(runs), columns or (), axis=axis, window=smooth, log=log)
+    selection = _with_runs(runs)
+    groups = standings(selection)
+    ranked = groups if groups.has_repeats and not separate else None
+    figure = plot(selection.runs, columns or (), axis=axis, window=smooth, log=log, ranked=ranked)
     with _writing(out) as file:
         figure.savefig(file, format=suffix.removeprefix("."))
 
 
 def report(
-    runs: Runs, out: Annotated[Path, typer.Option(metavar="FILE", help="An .html file.")]
+    runs: ManyRuns,
+    out: Annotated[Path, out_option("FILE", "An .html file.")],
+    separate: SeparateFlag = False,
 ) -> None:
     """Write one HTML page about one or more runs, which works offline."""
-    from pipetrain.analysis.report import render
+    from pipetrain.dashboard.report import render
 
     _suffix(out, ".html", ".htm")
-    page = render(_open(runs))
+    page = render(_with_runs(runs), separate)
     with _writing(out) as file:
         file.write(page.encode(errors="replace"))
 
@@ -104,11 +138,14 @@ def records(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or its stats.h5.")],
     table: Annotated[
         str,
-        typer.Option(metavar="NAME", help="train, valid, test, summary/SPLIT, system or events."),
+        typer.Option(
+            metavar="NAME",
+            help="train, valid, test, summary/SPLIT, samples/SPLIT, system, events or splits.",
+        ),
     ] = "train",
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A .csv or .parquet file. By default, CSV is printed."),
+        out_option("FILE", "A .csv or .parquet file. By default, CSV is printed."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -128,8 +165,24 @@ def records(
             (tables.write_csv if is_csv else tables.write_parquet)(columns, file)
 
 
-def _open(paths: Sequence[Path]) -> "list[pipetrain.Run]":
-    return [pipetrain.open_run(path) for path in paths]
+def _select(paths: Sequence[Path], tags: Sequence[str] = ()) -> "Selection":
+    from pipetrain.analysis.opening import open_selection
+
+    selection = open_selection(paths, tags)
+    _name_unreadable(selection.unreadable)
+    return selection
+
+
+def _with_runs(paths: Sequence[Path]) -> "Selection":
+    selection = _select(paths)
+    if not selection.runs:
+        raise InputError(f"{paths[0]}: the sweep has no runs to draw yet")
+    return selection
+
+
+def _name_unreadable(unreadable: Mapping[str, str]) -> None:
+    for why in unreadable.values():
+        typer.echo(f"Left out {why}", err=True)
 
 
 def _suffix(out: Path, *allowed: str) -> str:
@@ -140,10 +193,6 @@ def _suffix(out: Path, *allowed: str) -> str:
 
 @contextmanager
 def _writing(out: Path) -> Iterator[BinaryIO]:
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(out) as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"--out {out}: {error.strerror or error}") from None
+    with out_file(out) as file:
+        yield file
     typer.echo(f"Wrote {out}", err=True)

@@ -32,12 +32,13 @@ def check(
 
 
 def _mistakes_in(path: Path, overrides: list[str]) -> list[str]:
-    from pipetrain.pipeline.load import PipelineError, load_plan
+    from pipetrain.pipeline.load import PipelineError
+    from pipetrain.pipeline.sweep_checks import check_pipeline
 
     try:
         # What the user's code prints on import must not spoil the JSON.
         with redirect_stdout(sys.stderr):
-            load_plan(path, overrides)
+            check_pipeline(path, overrides)
     except PipelineError as error:
         return list(error.mistakes)
     return []

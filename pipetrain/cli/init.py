@@ -1,21 +1,24 @@
 """`pipetrain init`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pipetrain.api.errors import InputError
+from pipetrain.cli.output import out_file
 from pipetrain.cli.plugins import SCHEMA_FILE, schema_text
+from pipetrain.toolkit.disk_errors import local_path, quoted, writing
 
-STARTER = """\
+HEADER = """\
 #:schema ./pipeline.schema.json
 
 # Train it:              pipetrain run pipeline.toml
 # Change a value once:   pipetrain run pipeline.toml --set optimizer.lr=1e-3
 # See what `use` takes:  pipetrain plugins
 
+"""
+GENERATED = """\
 [run]
 length = "5 epochs"     # or "200 steps", "1e6 samples", "10 minutes"
 seed = 0
@@ -43,17 +46,40 @@ use = "one_cycle"       # peaks at the optimizer's lr
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="A file or folder to look at, and to train on."),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column or array to predict.")
+    ] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The kind of data, such as table or vision.folder."),
+    ] = None,
 ) -> None:
-    """Write a pipeline.toml that trains offline as it is, and its schema for editors."""
+    """Write a pipeline.toml for your data, or for generated images, and its schema for editors."""
+    folder = local_path(folder, "the folder")
     path = folder / "pipeline.toml"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(STARTER)
-        if not (folder / SCHEMA_FILE).exists():
-            (folder / SCHEMA_FILE).write_text(schema_text(), encoding="utf-8")
-    except FileExistsError as error:
-        raise InputError(f"{error.filename}: already exists; name another folder") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot write it: {error.strerror}") from None
-    typer.echo(f"Wrote {path}. Train it with: pipetrain run {shlex.quote(str(path))}")
+    with writing(path):
+        if folder.is_file():
+            raise InputError(f"{folder}: already exists; name another folder, or give it as --data")
+        if path.exists() or path.is_symlink():
+            raise InputError(f"{path}: already exists; name another folder")
+    text, advice = GENERATED, "Train it with"
+    if data is not None or kind is not None:
+        from pipetrain.pipeline.starters import starter_text
+
+        kind, text = starter_text(folder, data, kind, target)
+        if data is None:
+            advice = "Name your data under [data], and then train it with"
+    elif target is not None:
+        raise InputError("--target needs --data or --kind")
+    # The pipeline comes last, so that after a full disk the same command works.
+    if not (folder / SCHEMA_FILE).exists():
+        with out_file(folder / SCHEMA_FILE) as file:
+            file.write(schema_text().encode())
+    with out_file(path) as file:
+        file.write((HEADER + text).encode())
+    wrote = f"Wrote {path}, for {kind}" if kind else f"Wrote {path}"
+    typer.echo(f"{wrote}. {advice}: pipetrain run {quoted(path)}")

@@ -1,13 +1,15 @@
 """`pipetrain new-plugin`."""
 
 import re
+import shutil
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pipetrain.api.errors import InputError
+from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.cli.output import out_file
 from pipetrain.cli.plugins import SCHEMA_FILE, schema_text
 
 # The template is a working plugin with the namespace "acme", so linters and mypy read it too.
@@ -22,7 +24,7 @@ def new_plugin(
     ],
 ) -> None:
     """Write a working plugin package, with tests and a pipeline, into ./NAME."""
-    from pipetrain.host import Host, Plugin, factories_of
+    from pipetrain.host import Host, read_plugin
 
     namespace, folder = _namespace(name), Path(name)
     host = Host()
@@ -34,14 +36,16 @@ def new_plugin(
 
     distribution = f"pipetrain-{namespace.replace('_', '-')}"
     files = _template_files(namespace, distribution)
-    factories = factories_of(import_module("pipetrain.template.pipetrain_acme"), namespace)
-    files[SCHEMA_FILE] = schema_text(Plugin(namespace, distribution, "0.1.0", factories))
+    template = import_module("pipetrain.template.pipetrain_acme")
+    files[SCHEMA_FILE] = schema_text(read_plugin(template, namespace, distribution, "0.1.0"))
     try:
-        for file, text in files.items():
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{error.filename}: cannot write it: {error.strerror}") from None
+        for relative, text in files.items():
+            with out_file(folder / relative) as file:
+                file.write(text.encode())
+    except (InputError, RunFailed):
+        # It was empty, and half a plugin would be in the way of the next try.
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
     typer.echo(
         f"Wrote {distribution} into {folder}. Install, test and train it with:\n"
         f'  cd {folder}\n  pip install -e ".[dev]"\n  pytest\n  pipetrain run pipeline.toml'

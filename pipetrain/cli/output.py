@@ -1,11 +1,16 @@
 """The flags and printing that commands share."""
 
 import json
-import math
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
 
 import typer
+
+from pipetrain.analysis.strict_json import strict
+from pipetrain.toolkit import atomic_write
+from pipetrain.toolkit.disk_errors import local_path, writing
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SetOption = Annotated[
@@ -18,20 +23,29 @@ SetOption = Annotated[
 ]
 
 
+def out_option(metavar: str, help: str) -> Any:
+    """Every command's `--out`."""
+
+    def checked(out: Path | None) -> Path | None:
+        if out is not None:
+            with writing(out := local_path(out, "--out")):
+                out.exists()  # Raises for a name that is too long, or under a forbidden folder.
+        return out
+
+    return typer.Option(metavar=metavar, help=help, callback=checked)
+
+
+@contextmanager
+def out_file(out: Path) -> Iterator[BinaryIO]:
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(out) as file:
+            yield file
+
+
 def emit(result: Any, as_json: bool, text: str) -> None:
     """Print `text` for a person, or `result` as strict JSON."""
     if as_json:
-        typer.echo(json.dumps(_strict(result), indent=2, allow_nan=False, default=str))
+        typer.echo(json.dumps(strict(result), indent=2, allow_nan=False, default=str))
     elif text:
         typer.echo(text)
-
-
-def _strict(value: Any) -> Any:
-    """NumPy's and torch's values as Python's, with null for the numbers that JSON lacks."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,9 +8,10 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from itertools import groupby
 from textwrap import fill, indent
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
+from typer.core import TyperGroup
 
 from pipetrain.cli.output import JsonFlag, emit
 
@@ -23,18 +24,19 @@ SCHEMA_FILE = "pipeline.schema.json"
 
 
 def plugins(
+    context: typer.Context,
     name: Annotated[
         str | None,
         typer.Argument(metavar="[NAME]", help="Only this namespace, stage or component."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the installed components, with their options."""
+    """List the installed components and their options, and plugins' commands."""
     from pipetrain.pipeline.catalogue import catalogue
 
     # What a plugin prints on import must not spoil the JSON.
     with redirect_stdout(sys.stderr):
-        found = catalogue(name)
+        found = catalogue(name, cast(TyperGroup, context.find_root().command).commands)
     emit(asdict(found), as_json, _as_text(found, in_detail=name is not None))
 
 
@@ -64,6 +66,10 @@ def _as_text(found: Catalogue, in_detail: bool) -> str:
     for stage, components in groupby(found.components, lambda component: component.stage):
         lines += ["", stage]
         lines += [indent(_component(each, in_detail), "  ") for each in components]
+    lines += ["", "commands"] if found.commands else []
+    for command in found.commands:
+        about = f"UNAVAILABLE: {command.problem}" if command.problem else command.summary
+        lines.append(f"  {command.name}  ({command.origin})  {about}".rstrip())
     return "\n".join(lines)
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from pipetrain.api.errors import RunFailed
+from pipetrain.toolkit import usable_cores
 
 NprocOption = Annotated[
     int, typer.Option(min=1, max=1024, metavar="N", help="Train in N processes on this machine.")
@@ -22,7 +23,10 @@ def launch(count: int, arguments: Sequence[object]) -> NoReturn:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
+    from pipetrain.training.parallel.process_group import LAUNCHER_VARIABLE
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
+    os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     # A process that fails says why; the launcher's own account would bury that.
     logging.disable(logging.ERROR)
     config = LaunchConfig(

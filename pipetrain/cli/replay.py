@@ -8,19 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, SetOption, emit
+from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.cli.output import JsonFlag, SetOption, emit, out_file, out_option
 from pipetrain.cli.training import RunArgument, only_result_on_stdout
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from pipetrain.diagnostics.replay.step import Replay
 
-    from pipetrain.api.data import Batch, DataInfo
-    from pipetrain.trials.replay.samples import Sample
-    from pipetrain.trials.replay.step import Replay
-
-_MOST_LISTED = 20
-_MOST_DRAWN = 64
+_MOST_LISTED, _LONGEST_CELL = 20, 160
 _HOW_SCORED = {
     "in_batch": "Samples by their loss in this batch",
     "alone": "Samples by their loss when taken alone, in evaluation mode",
@@ -33,7 +28,7 @@ def replay(
     step: Annotated[int, typer.Option(metavar="N", help="The training step, from 1.")],
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A PNG of the samples [default: under RUN/images/]."),
+        out_option("FILE", "A PNG of the samples [default: under RUN/images/]."),
     ] = None,
     overrides: SetOption = None,
     as_json: JsonFlag = False,
@@ -41,42 +36,25 @@ def replay(
     """Rebuild one step, confirm its loss, and list its samples, worst first."""
     if out is not None and out.suffix.lower() != ".png":
         raise InputError(f"--out {out}: the picture's name must end in .png")
-    from pipetrain.trials.replay import step as replay
+    from pipetrain.diagnostics.replay import step as replay
 
     with only_result_on_stdout(as_json):
-        result, batch, data = replay.replay(folder, step, overrides or ())
+        result, picture = replay.replay(folder, step, overrides or ())
     path = None
-    if (picture := _picture(result, batch, data)) is not None:
+    if picture is not None:
         path = out or folder.expanduser() / "images" / f"replay-{step:08d}.png"
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            picture.save(path)
-        except OSError as error:
+            with out_file(path) as file:
+                picture.save(file, "PNG")
+        except (InputError, RunFailed) as error:
             # The list took as long as training to make, so it is printed all the same.
-            result.notes.append(f"{path} cannot be written ({error.strerror}); choose an --out.")
+            result.notes.append(f"{error} For the picture, choose an --out.")
             path = None
     elif out is not None:
         result.notes.append(f"The inputs are not images, so {out} was not written.")
     lines = [*_verdict(result), "", *_listing(result), *result.notes]
     text = "\n".join([*lines, *([f"The picture is {path}"] if path else [])])
     emit({"confirmed": result.confirmed, **asdict(result), "picture": path}, as_json, text)
-
-
-def _picture(result: Replay, batch: Batch, data: DataInfo) -> Image | None:
-    from pipetrain.builtin.vision.sheets import as_pixels, first_images, sheet
-
-    images = first_images(batch.input)
-    if images is None or len(images) != batch.size:
-        return None
-    worst = result.samples[:_MOST_DRAWN]
-    pixels = as_pixels(images[[each.position for each in worst]], data, like=images)
-    return sheet(pixels, [_caption(each) for each in worst])
-
-
-def _caption(sample: Sample) -> list[str]:
-    parts = {"loss": sample.loss, "is": sample.target, "got": sample.prediction}
-    stated = [f"{word} {_cell(value)}" for word, value in parts.items() if value is not None]
-    return [_cell(sample.name or f"#{sample.index}"), *stated]
 
 
 def _verdict(result: Replay) -> list[str]:
@@ -114,7 +92,10 @@ def _listing(result: Replay) -> list[str]:
 
 
 def _cell(value: object) -> str:
+    from pipetrain.analysis.wording import number
+
     if isinstance(value, float):
-        return f"{value:.4g}"
-    text = "" if value is None else str(value)
+        return number(value)
+    text = "" if value is None else str(value).replace("\n", "\\n")
+    text = text if len(text) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 1]}…"
     return "".join(each if each.isprintable() else "?" for each in text)

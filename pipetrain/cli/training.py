@@ -2,26 +2,48 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipetrain.cli.output import JsonFlag, SetOption, emit
+from pipetrain.api.errors import InputError
+from pipetrain.api.span import Span
+from pipetrain.cli.output import JsonFlag, SetOption, emit, out_option
 from pipetrain.cli.processes import NprocOption, launch
 
 if TYPE_CHECKING:
+    from pipetrain.diagnostics.profile.result import Profile
     from pipetrain.stats.run import Run
 
 PipelineArgument = Annotated[Path, typer.Argument(help="A pipeline file.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 
 
+def _span(text: str) -> Span:
+    try:
+        return Span(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+UntilOption = Annotated[
+    Span | None,
+    typer.Option(
+        parser=_span, metavar="SPAN", help='Pause once the run has come this far, as in "2 epochs".'
+    ),
+]
+ProfileFlag = Annotated[
+    bool, typer.Option("--profile", help="Trace a few steps, and say where their time went.")
+]
+
+
 def run(
     pipeline: PipelineArgument,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run's folder [default: under runs/].")
+        Path | None, out_option("DIR", "The run's folder [default: under runs/].")
     ] = None,
     overrides: SetOption = None,
     resume: Annotated[
@@ -30,6 +52,8 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Try every stage on a few samples, and keep nothing.")
     ] = False,
+    until: UntilOption = None,
+    profile: ProfileFlag = False,
     nproc: NprocOption = 1,
     as_json: JsonFlag = False,
 ) -> None:
@@ -38,42 +62,49 @@ def run(
 
     # Before torch is imported, so that a mistake is reported at once.
     plan = load_plan(pipeline, overrides or ())
+    if dry_run and profile:
+        raise InputError(
+            "--profile needs real steps, and --dry-run keeps nothing; for a short run, write "
+            '--profile --until "25 steps"'
+        )
     if dry_run:
-        from pipetrain.trials.dry_run import rehearse
+        from pipetrain.diagnostics.dry_run import try_stages
 
         with only_result_on_stdout(as_json):
-            rehearsal = rehearse(plan)
-        emit(rehearsal.as_dict(), as_json, str(rehearsal))
-        if rehearsal.error is not None:
-            raise rehearsal.error
+            outcome = try_stages(plan)
+        emit(outcome.as_dict(), as_json, str(outcome))
+        if outcome.error is not None:
+            raise outcome.error
         return
 
     if nproc > 1:
         arguments = [pipeline, *(["--out", out] if out else []), *(["--resume"] if resume else [])]
-        launch(nproc, ["run", *arguments, *_flags(overrides, as_json)])
+        launch(nproc, ["run", *arguments, *_flags(overrides, until, profile, as_json)])
 
     from pipetrain.training.launch import train_plan
 
-    with only_result_on_stdout(as_json):
-        result = train_plan(plan, out, resume)
-    _emit_run(result, as_json)
+    with only_result_on_stdout(as_json), _profiled(profile, until) as found:
+        folder, _ = train_plan(plan, out, resume, until)
+    _emit_run(folder, found, as_json)
 
 
 def resume(
     folder: RunArgument,
     overrides: SetOption = None,
+    until: UntilOption = None,
+    profile: ProfileFlag = False,
     nproc: NprocOption = 1,
     as_json: JsonFlag = False,
 ) -> None:
     """Go on with a run, from its latest sound checkpoint."""
     if nproc > 1:
-        launch(nproc, ["resume", folder, *_flags(overrides, as_json)])
+        launch(nproc, ["resume", folder, *_flags(overrides, until, profile, as_json)])
 
     from pipetrain.training.launch import resume_folder
 
-    with only_result_on_stdout(as_json):
-        result = resume_folder(folder, overrides)
-    _emit_run(result, as_json)
+    with only_result_on_stdout(as_json), _profiled(profile, until) as found:
+        folder, _ = resume_folder(folder, overrides, until)
+    _emit_run(folder, found, as_json)
 
 
 def verify(
@@ -86,7 +117,7 @@ def verify(
     from pipetrain.pipeline.load import load_plan
 
     load_plan(pipeline, overrides or ())
-    from pipetrain.trials.verify import verify_resume
+    from pipetrain.diagnostics.verify import verify_resume
 
     with only_result_on_stdout(as_json):
         verdict = verify_resume(lambda: load_plan(pipeline, overrides or ()), steps)
@@ -95,10 +126,8 @@ def verify(
         raise typer.Exit(1)
 
 
-@contextmanager
-def only_result_on_stdout(as_json: bool) -> Iterator[None]:
-    with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        yield
+def only_result_on_stdout(as_json: bool) -> AbstractContextManager[object]:
+    return redirect_stdout(sys.stderr) if as_json else nullcontext()
 
 
 def last_summary(run: "Run", split: str) -> dict[str, Any]:
@@ -109,19 +138,43 @@ def last_summary(run: "Run", split: str) -> dict[str, Any]:
     return {name: rows[name][-1] for name in columns_of(rows) if len(rows)}
 
 
-def _flags(overrides: list[str] | None, as_json: bool) -> list[str]:
-    return [f"--set={each}" for each in overrides or ()] + (["--json"] if as_json else [])
+def _flags(
+    overrides: list[str] | None, until: Span | None, profile: bool, as_json: bool
+) -> list[str]:
+    flags = [f"--set={each}" for each in overrides or ()] + ([f"--until={until}"] if until else [])
+    return flags + ["--profile"] * profile + ["--json"] * as_json
 
 
-def _emit_run(folder: Path, as_json: bool) -> None:
-    from pipetrain.stats.run import open_run
-    from pipetrain.training.processes.world import World
+@contextmanager
+def _profiled(wanted: bool, until: Span | None) -> Iterator[dict[str, Any]]:
+    """Prints the profile once it is made, and gives what it adds to the command's result."""
+    if not wanted:
+        yield {}
+        return
+    from pipetrain.diagnostics.profile.profiler import profiling
 
-    if not World.join().leads:
+    found: dict[str, Any] = {"profile": None}
+
+    def report(profile: "Profile") -> None:
+        found["profile"] = asdict(profile)
+        typer.echo(f"\n{profile}\n")
+
+    with profiling(until, report):
+        yield found
+
+
+def _emit_run(folder: Path, found: dict[str, Any], as_json: bool) -> None:
+    from pipetrain.stats.run import open_run, record_of
+    from pipetrain.training.parallel.ddp import choose_strategy
+
+    if not choose_strategy().is_rank0:
         return
     run = open_run(folder)
     summaries = {split: last_summary(run, split) for split in ("train", "valid", "test")}
-    result = {"folder": run.folder, "status": run.status, "steps": summaries["train"].get("step")}
+    steps = len(record_of(run).tables["train"])
+    result = {"folder": run.folder, "status": run.status, "steps": steps}
     here = Path.cwd()
     shown = run.folder.relative_to(here) if run.folder.is_relative_to(here) else run.folder
-    emit(result | summaries, as_json, f"The run is in {shown}")
+    if found == {"profile": None}:
+        typer.echo("Nothing was profiled, since no step came after the warm-up.", err=True)
+    emit(result | summaries | found, as_json, f"The run is in {shown}")

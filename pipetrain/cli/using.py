@@ -1,17 +1,22 @@
 """`evaluate`, `predict` and `export`."""
 
-import csv
 import io
 import sys
-from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, SetOption, emit
+from pipetrain.cli.output import JsonFlag, SetOption, emit, out_file, out_option
+from pipetrain.cli.predictions import with_warning, write_csv
+from pipetrain.cli.streams import use_utf8
 from pipetrain.cli.training import RunArgument, last_summary, only_result_on_stdout
+from pipetrain.toolkit.disk_errors import ELSEWHERE, writing
+
+if TYPE_CHECKING:
+    from pipetrain.inference.models import TrainedRun
 
 CheckpointOption = Annotated[
     str, typer.Option(metavar="NAME", help="last, best, or another checkpoint's name or path.")
@@ -30,26 +35,29 @@ def evaluate(
     checkpoint: CheckpointOption = "last",
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where its rows go [default: under RUN/evaluations/]."),
+        out_option("DIR", "Where its rows go [default: under RUN/evaluations/]."),
     ] = None,
     overrides: SetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a checkpoint on a split, batch by batch."""
-    from pipetrain.trained import evaluate
-    from pipetrain.trained.models import Trained
+    from pipetrain.inference import evaluate
+    from pipetrain.stats.record import is_timing
 
     with only_result_on_stdout(as_json):
-        split, run = evaluate.evaluate(Trained.open(folder, checkpoint, overrides), split, out)
+        split, run = evaluate.evaluate(_open(folder, checkpoint, overrides), split, out)
     summary = last_summary(run, split)
     scores = "  ".join(
         f"{name} {value:.4f}"
         for name, value in summary.items()
-        if name not in ("step", "epoch", "size", "time") and not name.startswith("t_")
+        if name not in ("step", "epoch", "size", "time") and not is_timing(name)
     )
-    text = f"{split}  step {summary['step']}  {summary['size']:,} samples  {scores}"
-    result = {"split": split, "folder": run.folder, **summary, **run.arrays}
-    emit(result, as_json, f"{text}\nThe rows are in {run.folder}")
+    held_out, notes = run.attributes["held_out"], run.attributes["notes"]
+    name = split if held_out or split == "train" else f"{split} (not held out)"
+    text = f"{name}  step {summary['step']}  {summary['size']:,} samples  {scores}"
+    result = {"split": split, "folder": run.folder, "held_out": held_out, "notes": notes}
+    lines = [*notes, text, f"The rows are in {run.folder}"]
+    emit(result | summary | run.arrays, as_json, "\n".join(lines))
 
 
 def predict(
@@ -58,7 +66,8 @@ def predict(
         Path, typer.Argument(metavar="INPUT", help="An image, a folder of them, a table or a .npy.")
     ],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The CSV file [default: print it].")
+        Path | None,
+        out_option("PATH", "The CSV file, or a folder for masks and images [default: print]."),
     ] = None,
     checkpoint: CheckpointOption = "last",
     model: ModelOption = None,
@@ -66,20 +75,26 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Give a trained model's answers for new samples, as CSV."""
-    from pipetrain.stats.files import atomic
-    from pipetrain.trained import predict
-    from pipetrain.trained.models import Trained
+    from pipetrain.inference import predict, predict_files
 
     if out is not None and out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"--out {out} would overwrite the input")
-    if out is not None and out.suffix.lower() != ".csv":
-        raise InputError(f"--out {out}: the name must end in .csv")
-    rows = predict.predict(Trained.open(folder, checkpoint, overrides), source, model)
+    is_table = out is None or out.suffix.lower() == ".csv"
+    if out is not None and not is_table and (out.is_file() or (out.suffix and not out.is_dir())):
+        raise InputError(f"--out {out}: the name must end in .csv, or be that of a folder")
+    trained = _open(folder, checkpoint, overrides)
+    if out is not None and not is_table:
+        files = predict_files.write_files(trained, source, model, out)
+        with writing(out):
+            count = sum(row["path"] is not None for row in with_warning(files))
+        emit({"path": out, "rows": count}, as_json, f"Wrote {count:,} files to {out}")
+        return
+    predictions = predict.Predictions(trained, source, model)
+    rows = with_warning(predictions)
     if out is not None:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(out) as file:
+        with out_file(out) as file:
             text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-            count = _write_csv(rows, text)
+            count = write_csv(rows, text, lambda: predictions.columns)
             text.detach()
         emit({"path": out, "rows": count}, as_json, f"Wrote {count:,} predictions to {out}")
     elif as_json:
@@ -87,16 +102,17 @@ def predict(
             result = list(rows)
         emit(result, as_json, "")
     else:
-        _write_csv(rows, sys.stdout)
+        use_utf8(sys.stdout)
+        write_csv(rows, sys.stdout, lambda: predictions.columns)
 
 
 def export(
     folder: RunArgument,
     out: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Ends in .safetensors, .onnx or .pt2 [default: RUN/model.safetensors].",
+        out_option(
+            "FILE",
+            "Ends in .safetensors, .onnx or .pt2 [default: RUN/model.safetensors].",
         ),
     ] = None,
     checkpoint: CheckpointOption = "last",
@@ -105,26 +121,28 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a trained model for use elsewhere, and check the file against it."""
-    from pipetrain.trained import export
-    from pipetrain.trained.models import Trained
+    from pipetrain.inference import export
 
     out = out or folder / "model.safetensors"
     with only_result_on_stdout(as_json):
-        result = export.export(Trained.open(folder, checkpoint, overrides), out, model)
+        trained = _open(folder, checkpoint, overrides, on_cpu=True)
+        with writing(out, ELSEWHERE):
+            result = export.export(trained, out, model)
     closeness = f"to within {result['difference']:.1g}" if result["difference"] else "exactly"
     emit(result, as_json, f"Wrote {out}, which matches the model {closeness}.")
 
 
-def _write_csv(rows: Iterable[Mapping[str, Any]], file: TextIO) -> int:
-    writer, count = csv.writer(file, lineterminator="\n"), 0
-    for count, row in enumerate(rows, 1):
-        if count == 1:
-            writer.writerow(row)
-        writer.writerow(map(_inert, row.values()))
-    return count
+def _open(
+    folder: Path, checkpoint: str, overrides: list[str] | None, on_cpu: bool = False
+) -> "TrainedRun":
+    """Says on stderr when these are the last weights, and the best are better."""
+    from pipetrain.analysis.checkpoints import better_than_last
+    from pipetrain.inference.models import TrainedRun
+    from pipetrain.stats.reader import read_record
 
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a name that begins like a formula."""
-    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if is_formula and not cell[1:].replace(".", "", 1).isdecimal() else cell
+    trained = TrainedRun.open(folder, checkpoint, overrides, on_cpu)
+    if checkpoint in ("last", "last.pt") and trained.path.with_name("best.pt").exists():
+        with suppress(InputError):  # The weights can be used without a sound record.
+            if note := better_than_last(read_record(folder)):
+                typer.echo(note, err=True)
+    return trained

@@ -3,6 +3,7 @@
 import collections.abc
 import enum
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -10,10 +11,9 @@ from typing import Any, Literal, get_args, get_origin
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
-from pipetrain.hookspecs import STAGES
-from pipetrain.host import CORE, Factory, Host, Plugin
+from pipetrain.hookspecs import PLURALS, STAGES
+from pipetrain.host import CORE, Factory, Host, Plugin, clash
 from pipetrain.pipeline.components import host_keys
-from pipetrain.pipeline.merge import PLURALS
 from pipetrain.pipeline.signature import (
     REQUIRED,
     Option,
@@ -45,6 +45,8 @@ _HOST_KEY_TYPES = {
 
 @dataclass(frozen=True)
 class OptionEntry:
+    """One option of a component, as `pipetrain plugins` lists it."""
+
     name: str
     type: str
     required: bool = False
@@ -53,6 +55,8 @@ class OptionEntry:
 
 @dataclass(frozen=True)
 class ComponentEntry:
+    """One component, as `pipetrain plugins` lists it."""
+
     name: str
     stage: str
     namespace: str
@@ -63,6 +67,8 @@ class ComponentEntry:
 
 @dataclass(frozen=True)
 class PluginEntry:
+    """One plugin, with the reason if it is broken."""
+
     namespace: str
     distribution: str
     version: str
@@ -70,12 +76,25 @@ class PluginEntry:
 
 
 @dataclass(frozen=True)
+class CommandEntry:
+    """One command of a plugin, with the reason if it cannot be run."""
+
+    name: str
+    origin: str
+    summary: str
+    problem: str | None
+
+
+@dataclass(frozen=True)
 class Catalogue:
+    """What `plugins --json` prints, so the field names here and in the entries are public."""
+
     plugins: list[PluginEntry]
     components: list[ComponentEntry]
+    commands: list[CommandEntry]
 
 
-def catalogue(name: str | None = None) -> Catalogue:
+def catalogue(name: str | None = None, own_commands: Collection[str] = ()) -> Catalogue:
     """Everything installed, or what one namespace, stage or component's name picks."""
     host = Host()
     stage_named = PLURALS.get(name or "", name)
@@ -102,6 +121,13 @@ def catalogue(name: str | None = None) -> Catalogue:
         hint = suggest(str(name), [*host.namespaces, *STAGES, *(each.name for each in offered)])
         raise InputError(f'"{name}" is not an installed namespace, stage or component; {hint}')
     in_use = {each.namespace for each in picked} | {name}
+    taken = dict.fromkeys(own_commands, "pipetrain has its own command of this name; rename it")
+    commands = [
+        CommandEntry(word, plugin.origin, summary_of(run), taken.get(word) or clash(word, plugins))
+        for plugin in plugins
+        if name in (None, plugin.namespace)
+        for word, run in plugin.commands.items()
+    ]
     return Catalogue(
         [
             PluginEntry(plugin.namespace, plugin.distribution, plugin.version, plugin.problem)
@@ -109,6 +135,7 @@ def catalogue(name: str | None = None) -> Catalogue:
             if name is None or plugin.problem or plugin.namespace in in_use
         ],
         picked,
+        commands,
     )
 
 

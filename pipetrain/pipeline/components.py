@@ -8,14 +8,14 @@ from typing import Any
 
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.span import Span
-from pipetrain.pipeline.factories import Factories
+from pipetrain.pipeline.factories import FactoryFinder
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.mistakes import Mistakes, Origin
 from pipetrain.pipeline.options import FAULTY, Checked, OptionChecker, as_array, as_table
 from pipetrain.pipeline.overrides import comma_separated
 from pipetrain.pipeline.plan import Component, Ref
 from pipetrain.pipeline.signature import Option, Signature, read_signature
-from pipetrain.pipeline.tree import Live, Node, grow
+from pipetrain.pipeline.tree import Live, Node, to_node
 from pipetrain.pipeline.validation import Validator, shown
 
 
@@ -32,8 +32,10 @@ def host_keys(stage: str | None, signature: Signature) -> list[str]:
 
 
 class ComponentChecker:
+    """Turns each table that has a `use` into a `Component`, and notes its mistakes."""
+
     def __init__(
-        self, names: Mapping[str, Sequence[str]], factories: Factories, mistakes: Mistakes
+        self, names: Mapping[str, Sequence[str]], factories: FactoryFinder, mistakes: Mistakes
     ) -> None:
         """`names` are the tables of each section."""
         self.options = OptionChecker(Validator(_context(names)), self._nested, mistakes)
@@ -154,7 +156,7 @@ class ComponentChecker:
 
     def _one_or_more(self, node: Node) -> list[Node]:
         if isinstance(node.value, str) and node.text is not None:
-            node = grow(comma_separated(node.value), node.origin)
+            node = to_node(comma_separated(node.value), node.origin)
         if node.value == []:
             self._mistakes.add(node.origin, "is empty, so it matches no parameter")
         return node.value if isinstance(node.value, list) else [node]

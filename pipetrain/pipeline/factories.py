@@ -23,6 +23,8 @@ _FORMS = '"mlp", "vision.flip", "./net.py:Net" or "torch.optim:Adafactor"'
 
 
 class Found(NamedTuple):
+    """The factory that a `use` names."""
+
     factory: Callable[..., Any]
     use: str
     """As the resolved pipeline writes it."""
@@ -31,7 +33,9 @@ class Found(NamedTuple):
     """A plugin offers it, so it is a factory for certain and not the component itself."""
 
 
-class Factories:
+class FactoryFinder:
+    """Finds factories in plugins, modules and local files, and notes which of those were used."""
+
     def __init__(self, folder: Path) -> None:
         self.code = local_code.LocalCode(folder)
         self.plugins: dict[str, str] = {}
@@ -115,7 +119,7 @@ class Factories:
     def _installed(self, source: str) -> ModuleType:
         if not all(part.isidentifier() for part in source.split(".")):
             raise InputError(f'"{source}" is neither a module nor a .py file; write like {_FORMS}')
-        with _importing(source):
+        with _importing(source), local_code.without_arguments(source):
             module = importlib.import_module(source)
         package = source.partition(".")[0]
         for distribution in _distributions().get(package, [])[:1]:
@@ -156,6 +160,11 @@ def _importing(source: str) -> Iterator[None]:
         report = traceback.TracebackException.from_exception(error)
         report.stack[:] = [frame for frame in report.stack if not _is_machinery(frame.filename)]
         details = indent("".join(report.format()).rstrip(), "    ")
+        if isinstance(error, SystemExit):
+            details += (
+                "\n    If it parses arguments or starts its work when it is imported, move that "
+                'under `if __name__ == "__main__":`, and give the component parameters instead.'
+            )
         raise InputError(f"importing {source} failed:\n{details}") from None
 
 

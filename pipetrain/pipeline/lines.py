@@ -40,6 +40,8 @@ def _tokens(text: str) -> Iterator[tuple[str, int]]:
 
 
 class _Scanner:
+    """Walks the tokens of a TOML text, noting the line of each key."""
+
     def __init__(self, text: str) -> None:
         self._rest = _tokens(text)
         self._token, self._line = next(self._rest)

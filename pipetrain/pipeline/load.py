@@ -8,33 +8,26 @@ from typing import Any
 
 import tomli_w
 
+from pipetrain.api.columns import is_reserved
 from pipetrain.api.errors import suggest
+from pipetrain.hookspecs import PLURALS
 from pipetrain.pipeline.components import ComponentChecker
-from pipetrain.pipeline.factories import Factories
-from pipetrain.pipeline.merge import (
-    DEFAULT_STEP,
-    DEFAULT_TABLES,
-    PLURALS,
-    default_tree,
-    merged_tree,
-)
+from pipetrain.pipeline.factories import FactoryFinder
+from pipetrain.pipeline.merge import DEFAULT_STEP, DEFAULT_TABLES, default_tree, merged_tree
 from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
 from pipetrain.pipeline.options import FAULTY, Checked, as_table
 from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.plan import SECTIONS, Plan
-from pipetrain.pipeline.settings import LoaderSettings, RunSettings, SplitSettings
+from pipetrain.pipeline.settings import LoaderSettings, RunSettings, SplitSettings, conflicts
 from pipetrain.pipeline.signature import read_signature
 from pipetrain.pipeline.tree import Node
 from pipetrain.pipeline.validation import shown
 
-__all__ = ["PipelineError", "dump", "load_plan"]
+__all__ = ["Draft", "PipelineError", "dump", "load_plan"]
 
 SETTINGS: dict[str, type] = {"run": RunSettings, "split": SplitSettings, "loader": LoaderSettings}
 
-_TABLES = ("run", "data", "split", "loader", "step", *SECTIONS)
-_FIXED_COLUMN = re.compile(
-    r"step|epoch|batch|size|loss|lr|samples|time|grad_norm|(t|loss|lr)_.*", re.DOTALL
-)
+_TABLES = ("run", "data", "task", "split", "loader", "step", *SECTIONS)
 _HOME_OF_SETTING = {
     setting.name: f"{setting.name} in [{table}]"
     for table in ("split", "loader", "run")
@@ -48,58 +41,82 @@ _HOME_OF_SETTING = {
 def load_plan(source: Path | str | Mapping[str, Any], overrides: Overrides = ()) -> Plan:
     """Read, merge and check a pipeline. Raises PipelineError with every mistake that it has.
 
-    `overrides` are `--set` strings, or Python values under dotted keys.
+    `overrides` are `--set` strings, or Python values under dotted keys. [sweep] is ignored.
     """
-    if isinstance(source, Mapping):
-        name, origin = "pipeline", Origin("pipeline", Path.cwd())
-    else:
-        source = Path(source).expanduser()
-        name, origin = source.stem, Origin(str(source), source.absolute().parent)
     mistakes = Mistakes()
-    defaults = default_tree(origin)
-    tree = merged_tree(source, overrides, defaults, mistakes)
-    _check_outline(tree, mistakes)
-    tables = {section: _named_tables(tree, section, mistakes) for section in SECTIONS}
+    draft = Draft(source, overrides, mistakes)
+    mistakes.raise_any()
+    return draft.plan()
 
-    factories = Factories(origin.folder)
-    names = {section: list(nodes) for section, nodes in tables.items()}
-    checker = ComponentChecker(names, factories, mistakes)
 
-    def component(node: Node | None, key: str, stage: str) -> Checked:
+class Draft:
+    """A pipeline that has been merged and checked, and that may have added to `mistakes`."""
+
+    def __init__(
+        self,
+        source: Path | str | Mapping[str, Any],
+        overrides: Overrides,
+        mistakes: Mistakes,
+        factories: FactoryFinder | None = None,
+    ) -> None:
+        if isinstance(source, Mapping):
+            self._name, origin = "pipeline", Origin("pipeline", Path.cwd())
+        else:
+            source = Path(source).expanduser()
+            self._name, origin = source.stem, Origin(str(source), source.absolute().parent)
+        self._defaults = default_tree(origin)
+        self.tree = tree = merged_tree(source, overrides, self._defaults, mistakes)
+        _check_outline(tree, mistakes)
+        tables = {section: _named_tables(tree, section, mistakes) for section in SECTIONS}
+
+        self.factories = factories or FactoryFinder(origin.folder)
+        names = {section: list(nodes) for section, nodes in tables.items()}
+        self.checker = checker = ComponentChecker(names, self.factories, mistakes)
+
+        self.parts = {table: _settings(tree, table, checker, mistakes) for table in SETTINGS}
+        for key, stage in {"data": "data", "task": "tasks", "step": "steps"}.items():
+            self.parts[key] = self._component(tree.table.get(key), key, stage)
+        for section, nodes in tables.items():
+            self.parts[section] = as_table(
+                {
+                    name: self._component(node, f"{section}.{name}", section)
+                    for name, node in nodes.items()
+                }
+            )
+        checker.refuse_cycles()
+
+    def plan(self) -> Plan:
+        """Only for a draft with no mistakes."""
+        parts, tree = self.parts, self.tree
+        return Plan(
+            name=self._name,
+            folder=self._defaults.origin.folder,
+            run=RunSettings(**parts["run"].value),
+            split=SplitSettings(**parts["split"].value),
+            loader=LoaderSettings(**parts["loader"].value),
+            data=parts["data"].value,
+            task=parts["task"].value,
+            step=parts["step"].value,
+            sections={section: parts[section].value for section in SECTIONS},
+            resolved=_resolved(parts),
+            defaults=self.checker.options.defaults,
+            code=self.factories.code,
+            plugins=self.factories.plugins,
+            live=self.checker.live,
+            stated_loader=frozenset(tree.table["loader"].table if "loader" in tree.table else ()),
+            locate=lambda key: str(tree.nearest(key).origin),
+        )
+
+    def _component(self, node: Node | None, key: str, stage: str) -> Checked:
         if node is None:
             return FAULTY
-        checked = checker.component(node, key, [stage])
-        if checked is not FAULTY and node is defaults.nearest(key):
-            # Written out, accuracy would be demanded of data that has no classes.
-            written = None if stage == "metrics" else checked.written
+        checked = self.checker.component(node, key, [stage])
+        if checked is not FAULTY and node is self._defaults.nearest(key):
+            # The default metric is not written, or data with no classes would be refused later.
+            # Nor is the default task, which runs from before that stage do not have.
+            written = None if stage in ("metrics", "tasks") else checked.written
             return Checked(replace(checked.value, implicit=True), written)
         return checked
-
-    parts = {table: _settings(tree, table, checker, mistakes) for table in SETTINGS}
-    parts["data"] = component(tree.table.get("data"), "data", "data")
-    parts["step"] = component(tree.table["step"], "step", "steps")
-    for section, nodes in tables.items():
-        parts[section] = as_table(
-            {name: component(node, f"{section}.{name}", section) for name, node in nodes.items()}
-        )
-    checker.refuse_cycles()
-    mistakes.raise_any()
-
-    return Plan(
-        name=name,
-        folder=origin.folder,
-        run=RunSettings(**parts["run"].value),
-        split=SplitSettings(**parts["split"].value),
-        loader=LoaderSettings(**parts["loader"].value),
-        data=parts["data"].value,
-        step=parts["step"].value,
-        sections={section: parts[section].value for section in SECTIONS},
-        resolved=_resolved(parts),
-        code=factories.code.files,
-        plugins=factories.plugins,
-        live=checker.live,
-        locate=lambda key: str(tree.nearest(key).origin),
-    )
 
 
 def dump(resolved: Mapping[str, Any]) -> str:
@@ -115,8 +132,8 @@ def _check_outline(tree: Node, mistakes: Mistakes) -> None:
             mistakes.add(node.origin, "cannot be overridden; write it in the pipeline")
         elif name in _HOME_OF_SETTING and not node.table:
             mistakes.add(node.origin, f"does not belong here; write {_HOME_OF_SETTING[name]}")
-        elif name not in _TABLES:
-            hints.append(suggest(name, [*_TABLES, *PLURALS, "extends", "drop"]))
+        elif name not in (*_TABLES, "sweep"):
+            hints.append(suggest(name, [*_TABLES, *PLURALS, "sweep", "extends", "drop"]))
             mistakes.add(node.origin, f"a pipeline has no such table; {hints[-1]}")
 
     step = tree.nearest("step.use").value
@@ -137,7 +154,7 @@ def _named_tables(tree: Node, section: str, mistakes: Mistakes) -> dict[str, Nod
     for name, table in node.table.items():
         if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
             mistakes.add(table.origin, "a table's name may hold only A-Z, a-z, 0-9, _ and -")
-        elif section == "metrics" and _FIXED_COLUMN.fullmatch(name):
+        elif section == "metrics" and is_reserved(name):
             mistakes.add(table.origin, "the records keep this column's name; choose another")
         elif section == "losses" and name == "total":
             mistakes.add(table.origin, "loss_total is the sum of the losses; choose another name")
@@ -162,11 +179,13 @@ def _settings(tree: Node, table: str, checker: ComponentChecker, mistakes: Mista
         else:
             hint = suggest(name, signature.options)
             mistakes.add(entry.origin, f"[{table}] has no such key; {hint}")
+    for name, problem in conflicts(table, as_table(given).value):
+        mistakes.add(node.table[name].origin, problem)
     return checker.options.completed(given, signature, table, node.origin, f"[{table}]")
 
 
 def _resolved(parts: Mapping[str, Checked]) -> dict[str, Any]:
-    # A default that is no longer first was dropped, even if a table has taken its name since.
+    # A default table comes first. If not, it was dropped, and any table of its name is the user's.
     drop = [
         f"{section}.{name}"
         for section, name in DEFAULT_TABLES.items()

@@ -12,7 +12,9 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from operator import eq
 from pathlib import Path, PurePosixPath
 from types import CodeType, ModuleType
 from typing import Any
@@ -37,14 +39,41 @@ class LocalCode:
     def load(self, file: Path) -> tuple[ModuleType, str]:
         """The file's module, and the relative path of its copy."""
         file = file.parent.resolve() / file.name
-        package = f"{__name__}.{os.fsencode(file.parent).hex()}_{self._load}"
-        name = file.stem.replace("%", "%25").replace(".", "%2E")
-        module = importlib.import_module(f"{package}.{name}")
+        module = self._import(file.parent, [file.stem])
         place = self._place(file.parent)
         if str(place / file.name) not in self.files:
             for source in _with_imports(file):
                 self.files[str(place / source.relative_to(file.parent).as_posix())] = source
         return module, str(place / file.name)
+
+    def load_copy(self, copy: str) -> ModuleType:
+        """The module of one of `files`, imported as the pipeline's own code would import it."""
+        file = self.files[copy]
+        roots = [folder for folder in self._places if file.is_relative_to(folder)]
+        root = max(roots, key=lambda folder: len(folder.parts))
+        is_package = file.name == "__init__.py" and file.parent != root
+        stem = file.parent if is_package else file.with_suffix("")
+        return self._import(root, stem.relative_to(root).parts)
+
+    def copy_of(self, module: str) -> str | None:
+        """Which of `files` holds a module, even one that was imported from a folder since moved."""
+        if not module.startswith(f"{__name__}."):
+            return None
+        stem = _locate(module)[1]
+        sources = [stem.with_name(f"{stem.name}.py"), stem / "__init__.py"]
+        # Copies keep their places relative to each other, so the longest common ending tells.
+        shared = {
+            copy: sum(itertools.takewhile(bool, map(eq, file.parts[::-1], source.parts[::-1])))
+            for copy, file in self.files.items()
+            for source in sources
+            if file.name == source.name
+        }
+        return max(shared, key=lambda copy: (shared[copy], -copy.count("/")), default=None)
+
+    def _import(self, root: Path, parts: Sequence[str]) -> ModuleType:
+        names = [part.replace("%", "%25").replace(".", "%2E") for part in parts]
+        package = f"{__name__}.{os.fsencode(root).hex()}_{self._load}"
+        return importlib.import_module(".".join([package, *names]))
 
     def _place(self, folder: Path) -> PurePosixPath:
         """Where a folder's files are copied to. A copy's own place is where it already is."""
@@ -56,6 +85,29 @@ class LocalCode:
                 place /= f"_{len(self._places)}"
             self._places[folder] = place
         return self._places[folder]
+
+
+@contextmanager
+def without_arguments(script: str) -> Iterator[None]:
+    """Code that parses its command line on import gets its defaults, and not pipetrain's line.
+
+    If the program is a script of the user's, the line may well be meant for it, and stays.
+    """
+    outer, program = sys.argv, Path(sys.argv[0] if sys.argv else "")
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(program.parts)
+    if program.suffix != ".py" or is_installed or program.parent.name == "pipetrain":
+        sys.argv = [script]
+    try:
+        yield
+    finally:
+        sys.argv = outer
+
+
+def _locate(module: str) -> tuple[Path, Path]:
+    """The folder that a local module's name spells out, and its own path without a suffix."""
+    token, *parts = module.removeprefix(f"{__name__}.").split(".")
+    root = Path(os.fsdecode(bytes.fromhex(token.partition("_")[0])))
+    return root, root.joinpath(*map(unquote, parts))
 
 
 def _source_of(stem: Path) -> Path | None:
@@ -101,6 +153,8 @@ def _imported_stems(importer: Path, root: Path) -> Iterator[Path]:
 
 
 class _Loader(SourceFileLoader):
+    """Runs a local file so that its imports of the files beside it stay in its own package."""
+
     def __init__(self, name: str, file: Path, package: str, root: Path) -> None:
         super().__init__(name, str(file))
         self._package, self._root = package, root
@@ -111,7 +165,8 @@ class _Loader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
-        super().exec_module(module)
+        with without_arguments(self.path):
+            super().exec_module(module)
 
     def _import(
         self,
@@ -130,14 +185,15 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
+    """Finds local files by their generated module names, as a spawned worker must to unpickle."""
+
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if not name.startswith(f"{__name__}."):
             return None
-        token, *parts = name.removeprefix(f"{__name__}.").split(".")
-        root = Path(os.fsdecode(bytes.fromhex(token.partition("_")[0])))
-        stem = root.joinpath(*map(unquote, parts))
-        if parts and (source := _source_of(stem)):
-            loader = _Loader(name, source, f"{__name__}.{token}", root)
+        root, stem = _locate(name)
+        if stem != root and (source := _source_of(stem)):
+            package = ".".join(name.split(".")[: __name__.count(".") + 2])
+            loader = _Loader(name, source, package, root)
             return importlib.util.spec_from_file_location(name, source, loader=loader)
         return ModuleSpec(name, None, is_package=True) if stem.is_dir() else None
 

@@ -7,21 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import suggest
+from pipetrain.hookspecs import PLURALS
 from pipetrain.pipeline.mistakes import Mistakes, Origin
-from pipetrain.pipeline.overrides import Overrides, comma_separated, entries
+from pipetrain.pipeline.overrides import Overrides, comma_separated, entries, split_key
 from pipetrain.pipeline.read import named_file, read_file
-from pipetrain.pipeline.tree import LIVE, Node, grow
+from pipetrain.pipeline.tree import LIVE, Node, to_node
 
 MOST_PARENTS = 32
-PLURALS = {"model": "models", "loss": "losses", "optimizer": "optimizers", "schedule": "schedules"}
 DEFAULT_STEP = "supervised"
+DEFAULT_TASK = "auto"
 DEFAULT_TABLES = {"metrics": "accuracy", "reporters": "progress", "savers": "checkpoint"}
 """The one table that each of these sections starts with. Its name is also its `use`."""
 
 
 def default_tree(origin: Origin) -> Node:
     tables = {section: {name: {"use": name}} for section, name in DEFAULT_TABLES.items()}
-    return grow({"step": {"use": DEFAULT_STEP}, **tables}, origin)
+    return to_node({"task": {"use": DEFAULT_TASK}, "step": {"use": DEFAULT_STEP}, **tables}, origin)
 
 
 def merged_tree(
@@ -39,11 +40,12 @@ def merged_tree(
     for drop in drops:
         tree = _drop(tree, drop, mistakes)
     tree = _merge(tree, _combine(changes, tree.origin, mistakes), mistakes)
-    return Node({"step": defaults.table["step"], **tree.table}, defaults.origin)
+    always = {name: defaults.table[name] for name in ("task", "step")}
+    return Node(always | tree.table, defaults.origin)
 
 
 def plural_key(key: str) -> list[str]:
-    first, *rest = key.split(".")
+    first, *rest = split_key(key)
     return [PLURALS[first], "main", *rest] if first in PLURALS else [first, *rest]
 
 
@@ -56,7 +58,7 @@ def _lineage(source: Path | Mapping[str, Any], origin: Origin, mistakes: Mistake
     while extends := layers[-1].table.pop("extends", None):
         if not isinstance(extends.value, str) or not extends.value.isprintable():
             mistakes.stop(extends.origin, "must name one file, as in extends = 'base.toml'")
-        # Spelt from the child's own name, so that messages show short paths.
+        # Relative to the child's path as it was given, so that messages show short paths.
         child = Path(extends.origin.source)
         parent = named_file(child.parent, extends.value)
         layers.append(read_file(parent, extends.origin, mistakes))
@@ -85,7 +87,7 @@ def _plural(layer: Node, mistakes: Mistakes) -> Node:
 
 
 def _combine(trees: Iterable[Node], origin: Origin, mistakes: Mistakes) -> Node:
-    """One layer from its entries. None inherits from another, so their order cannot lose one."""
+    """Join entries into one layer. A later `use` keeps the options of the earlier entries."""
     layer = Node({}, origin)
     for tree in trees:
         layer = _merge(layer, tree, mistakes, inheriting=False)
@@ -132,7 +134,7 @@ def _replaces(child: Node, parent: Node) -> bool:
 
 
 def _identity(use: Node) -> object:
-    """Two files may spell one local file differently, or two different ones alike."""
+    """What a `use` stands for. A local file goes by its real path, however it is spelt."""
     if not isinstance(use.value, str):
         return getattr(use.value, "object", None)
     file, _, name = use.value.rpartition(":")
@@ -143,7 +145,7 @@ def _identity(use: Node) -> object:
 
 def _drop(tree: Node, drop: Node, mistakes: Mistakes) -> Node:
     if isinstance(drop.value, str):
-        drop = grow(comma_separated(drop.value), drop.origin)
+        drop = to_node(comma_separated(drop.value), drop.origin)
     keys = drop.value if isinstance(drop.value, list) else [drop]
     doomed: set[Node] = set()
     for key in keys:
@@ -164,7 +166,7 @@ def _drop(tree: Node, drop: Node, mistakes: Mistakes) -> Node:
 
 
 def _without(node: Node, doomed: set[Node]) -> Node:
-    """Untouched branches stay the same objects, which is how a default is known to be one."""
+    """Untouched branches stay the same objects, as `load_plan` tells defaults by identity."""
     kept = {
         name: _without(child, doomed)
         for name, child in node.children.items()

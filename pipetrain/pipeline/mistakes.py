@@ -20,7 +20,7 @@ class PipelineError(InputError):
 
 @dataclass(frozen=True)
 class Origin:
-    """Who wrote a value."""
+    """Where a value was written."""
 
     source: str
     """A file's name, `--set`, `overrides`, or `pipeline` for a dict."""
@@ -42,23 +42,25 @@ class Origin:
 
 
 class Mistakes:
+    """The mistakes found so far, to be raised together as one `PipelineError`."""
+
     def __init__(self) -> None:
-        self._found: list[tuple[Origin, str]] = []
+        self.found: list[tuple[Origin, str]] = []
 
     def add(self, origin: Origin, problem: str) -> None:
-        self._found.append((origin, problem))
-        if len(self._found) >= MOST_MISTAKES:
+        self.found.append((origin, problem))
+        if len(self.found) >= MOST_MISTAKES:
             raise PipelineError(*self._lines(), f"stopped after {MOST_MISTAKES} mistakes")
 
     def stop(self, origin: Origin, problem: str) -> NoReturn:
         """For a mistake that leaves the rest unreadable."""
-        self._found.append((origin, problem))
+        self.found.append((origin, problem))
         raise PipelineError(*self._lines()) from None
 
     def raise_any(self) -> None:
-        if self._found:
+        if self.found:
             raise PipelineError(*self._lines())
 
     def _lines(self) -> list[str]:
-        in_order = sorted(self._found, key=lambda found: (found[0].source, found[0].line))
+        in_order = sorted(self.found, key=lambda found: (found[0].source, found[0].line))
         return list(dict.fromkeys(f"{origin}: {problem}" for origin, problem in in_order))

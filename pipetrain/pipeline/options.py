@@ -15,13 +15,15 @@ from pipetrain.api.span import Span
 from pipetrain.pipeline.mistakes import Mistakes, Origin
 from pipetrain.pipeline.overrides import readings
 from pipetrain.pipeline.signature import REQUIRED, Option, Signature, stages_in
-from pipetrain.pipeline.tree import Node, as_toml_value, grow
+from pipetrain.pipeline.tree import Node, as_toml_value, to_node
 from pipetrain.pipeline.validation import Validator, explain
 
 
 class Checked(NamedTuple):
+    """A checked value in its two forms."""
+
     value: Any
-    """For the factory. It means nothing once a mistake has been found."""
+    """What the factory gets. It is not to be used once a mistake has been found."""
     written: Any
     """For the resolved pipeline; None where that leaves it out."""
 
@@ -44,8 +46,13 @@ def as_array(items: Sequence[Checked]) -> Checked:
 
 
 class OptionChecker:
+    """Checks a factory's options, fills in its defaults and makes paths absolute."""
+
     def __init__(self, validator: Validator, nested: Nested, mistakes: Mistakes) -> None:
         self._validator, self._nested, self._mistakes = validator, nested, mistakes
+        self.defaults: dict[str, Any] = {}
+        self.typed: dict[Node, Any] = {}
+        """What each sound scalar was read as: 1 may be a float, and text an absolute path."""
 
     def given(
         self,
@@ -55,7 +62,7 @@ class OptionChecker:
         owner: str,
         host_keys: Sequence[str] = (),
     ) -> dict[str, Checked]:
-        """The options that the pipeline writes. `owner` is what messages call their taker."""
+        """The options that the pipeline writes. `owner` names the factory in messages."""
         checked = {}
         for name, node in entries.items():
             if name in signature.injected:
@@ -74,12 +81,14 @@ class OptionChecker:
         """The given options with the defaults filled in, in the signature's order."""
         entries = {}
         for name, option in signature.options.items():
+            self.defaults[f"{key}.{name}"] = as_toml_value(option.default)
             if name in given:
                 entries[name] = given[name]
             elif option.default is REQUIRED:
                 self._mistakes.add(origin, f'{owner} needs the option "{name}"; add it')
             elif default := self._default(option, f"{key}.{name}", origin.child(name)):
                 entries[name] = default
+                self.defaults[f"{key}.{name}"] = default.written
         return as_table(entries | given)
 
     def option(self, node: Node, option: Option, key: str, stages: Sequence[str] = ()) -> Checked:
@@ -94,6 +103,9 @@ class OptionChecker:
                 failures.append((error, reading))
                 continue
             checked = self._finish(reading, value, key, stages)
+            if option.annotation is Any and isinstance(option.default, float):
+                # With no annotation, only the default tells that the option takes fractions.
+                self.typed[node] = float(value) if type(value) is int else value
             if isinstance(option.default, tuple):
                 return checked._replace(value=_with_tuples(checked.value))
             return checked
@@ -106,11 +118,11 @@ class OptionChecker:
         """A default, read as if it were written, since the resolved pipeline will write it."""
         if as_toml_value(option.default) is None:
             return None
-        node = grow(option.default, origin)
+        node = to_node(option.default, origin)
         try:
             self._validator.validate(node, option.annotation)
         except ValidationError as error:
-            # A default of the wrong type is its author's affair; one naming no table is a mistake.
+            # Leave a default of the wrong type to the factory, but report one that names no table.
             if all(detail["type"] != "value_error" for detail in error.errors()):
                 return None
         return self.option(node, option, key)
@@ -122,11 +134,13 @@ class OptionChecker:
                 self._nested(child, f"{key}.{name}", stages)
 
     def _finish(self, node: Node, value: Any, key: str, stages: Sequence[str]) -> Checked:
-        """Walk the node and its validated value together, to put in components and whole paths."""
+        """Put nested components and absolute paths into the validated value of a node."""
         if node.is_component or node.is_ref:
             return self._nested(node, key, stages)
         if not isinstance(node.value, dict | list):
-            return self._scalar(node, value)
+            checked = self._scalar(node, value)
+            self.typed[node] = checked.value
+            return checked
         if isinstance(value, set | frozenset) and any(isinstance(item, Path) for item in value):
             paths = as_array([self._path(child) for child in node.value])
             return paths._replace(value=type(value)(paths.value))

@@ -12,9 +12,11 @@ import tomli
 
 from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
 from pipetrain.pipeline.signature import Option
-from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, grow
+from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, to_node
 
 Overrides = Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
+
+RANGE_KEYS = ("low", "high", "log", "step")
 
 _WHOLE = re.compile(r"[+-]?\d{1,100}")
 _DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -24,7 +26,9 @@ def entries(overrides: Overrides, source: str, mistakes: Mistakes) -> Iterator[N
     """A tree for each entry, from the root down to the value that it sets."""
     if isinstance(overrides, Mapping):
         for key, value in overrides.items():
-            yield _rooted(grow(value, Origin(source, Path.cwd(), key=str(key))))
+            # A node is one of a sweep's values, and keeps the line on which it was written.
+            origin = Origin(source, Path.cwd(), key=str(key))
+            yield _rooted(value if isinstance(value, Node) else to_node(value, origin), origin.key)
         return
     for setting in [overrides] if isinstance(overrides, str) else overrides:
         if isinstance(setting, Mapping):
@@ -33,7 +37,7 @@ def entries(overrides: Overrides, source: str, mistakes: Mistakes) -> Iterator[N
         key, equals, text = (part.strip() for part in setting.partition("="))
         origin = Origin("--set", Path.cwd(), key=key)
         if equals and key:
-            yield _rooted(replace(grow(guess(text), origin), text=text))
+            yield _rooted(replace(to_node(guess(text), origin), text=text), key)
         else:
             mistakes.add(origin, "write KEY=VALUE, as in optimizer.lr=3e-4")
 
@@ -77,7 +81,7 @@ def readings(node: Node, option: Option) -> list[Node]:
         return [node]
     as_text = Node(node.text, node.origin)
     items = comma_separated(node.text)
-    as_arrays = [grow([guess(item) for item in items], node.origin), grow(items, node.origin)]
+    as_arrays = [to_node([guess(item) for item in items], node.origin), to_node(items, node.origin)]
     if isinstance(node.value, list):
         return [node, as_text, as_arrays[1]]
     if isinstance(option.default, list | tuple) and "," in node.text:
@@ -87,8 +91,17 @@ def readings(node: Node, option: Option) -> list[Node]:
     return [node, as_text, *as_arrays]
 
 
-def _rooted(leaf: Node) -> Node:
-    names = leaf.origin.key.split(".")
+def split_key(key: str) -> list[str]:
+    """The names in a dotted key. Under `sweep.values`, the rest is one name, dots and all."""
+    swept = key.removeprefix("sweep.values.")
+    return key.split(".") if swept == key else ["sweep", "values", swept.replace('"', "")]
+
+
+def _rooted(leaf: Node, key: str) -> Node:
+    names = split_key(key)
+    swept, _, last = names[-1].rpartition(".")
+    if swept and last in RANGE_KEYS and isinstance(leaf.value, int | float):
+        names[-1:] = swept, last
     if len(names) > DEEPEST:
         raise PipelineError(f"{leaf.origin}: {TOO_DEEP}")
     node = leaf

@@ -1,10 +1,11 @@
 """A checked pipeline: what to build, with every option typed and every default filled in."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipetrain.pipeline.local_code import LocalCode
 from pipetrain.pipeline.settings import LoaderSettings, RunSettings, SplitSettings
 
 SECTIONS = ("models", "losses", "optimizers", "schedules", "metrics", "reporters", "savers")
@@ -19,6 +20,8 @@ class Ref(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Component:
+    """A table with a `use`: the factory to call, and what to call it with."""
+
     key: str
     """Where it stands, in plural form: `models.main`, `data`, `loader.augment.0`."""
     use: str
@@ -39,9 +42,20 @@ class Component:
     implicit: bool = False
     """It comes from the defaults, and the pipeline says nothing about it."""
 
+    @property
+    def section(self) -> str:
+        """The top-level table that it stands in: `models`, `data`, `loader`."""
+        return self.key.partition(".")[0]
+
+    @property
+    def name(self) -> str:
+        return self.key.partition(".")[2]
+
 
 @dataclass(frozen=True)
 class Plan:
+    """A whole pipeline, checked and not yet built."""
+
     name: str
     """The file's stem, or "pipeline" for a dict."""
     folder: Path
@@ -50,18 +64,28 @@ class Plan:
     split: SplitSettings
     loader: LoaderSettings
     data: Component
+    task: Component
     step: Component
     sections: Mapping[str, Mapping[str, Component]]
     """Each of SECTIONS, in the order written."""
     resolved: Mapping[str, Any]
     """The same in TOML values: plural, defaults filled in, paths absolute, code in `code/`."""
-    code: Mapping[str, Path]
-    """The local source files, by the relative path that `resolved` expects a copy at."""
+    defaults: Mapping[str, Any]
+    """The default of each setting and option, as a TOML value under its dotted key."""
+    code: LocalCode
+    """The local source files, of which `resolved` expects copies."""
     plugins: Mapping[str, str]
     """The distribution and version of each namespace used."""
     live: Mapping[str, Any]
     """Live objects by key, in the form that `overrides` takes."""
     locate: Callable[[str], str]
     """`file:line: key as written` for a dotted plural key, or for its nearest written parent."""
+    stated_loader: frozenset[str] = frozenset()
+    """The keys of [loader] that are written, and do not just have their defaults."""
     trial_samples: int | None = None
     """In a dry run or a verification, the most samples to use of each split."""
+    prepare_data: Callable[..., Any] | None = None
+    """In a sweep, takes the place of `build_run.prepare_data`, so that trials can share it."""
+
+    def with_sections(self, **sections: Mapping[str, Component]) -> "Plan":
+        return replace(self, sections={**self.sections, **sections})

@@ -10,7 +10,7 @@ import tomli
 
 from pipetrain.pipeline.lines import key_lines
 from pipetrain.pipeline.mistakes import Mistakes, Origin
-from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, grow
+from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, to_node
 
 LARGEST_FILE = 2**20
 
@@ -59,7 +59,7 @@ def read_file(path: Path, named_by: Origin | None, mistakes: Mistakes) -> Node:
         mistakes.stop(origin, "a number has too many digits")
     if _is_deeper(document, DEEPEST):
         mistakes.stop(origin, TOO_DEEP)
-    return grow(document, origin, key_lines(text))
+    return to_node(document, origin, key_lines(text))
 
 
 def _decode(content: bytes, origin: Origin, mistakes: Mistakes) -> str:

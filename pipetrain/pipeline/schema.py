@@ -1,6 +1,6 @@
 """A JSON Schema of pipelines, for editors.
 
-It sees one file, which may inherit any key from another, so it asks for none: `check` does that.
+An editor sees one file, which may inherit any key, so missing keys are left to `pipetrain check`.
 """
 
 import json
@@ -10,13 +10,14 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter, WithJsonSchema
 
 from pipetrain.api.span import Span
-from pipetrain.hookspecs import STAGES
+from pipetrain.hookspecs import PLURALS, STAGES
 from pipetrain.host import Factory, Plugin
 from pipetrain.pipeline.components import host_keys
 from pipetrain.pipeline.load import SETTINGS
-from pipetrain.pipeline.merge import DEFAULT_TABLES, PLURALS
+from pipetrain.pipeline.merge import DEFAULT_TABLES
 from pipetrain.pipeline.plan import SECTIONS
 from pipetrain.pipeline.signature import Option, read_signature, stages_in, summary_of
+from pipetrain.pipeline.sweep import Halving, SweepSettings
 from pipetrain.pipeline.tree import as_toml_value
 from pipetrain.pipeline.validation import Slot, checkable
 
@@ -44,7 +45,7 @@ _WITHOUT_USE: Schema = {
     "properties": {"use": False},
     "additionalProperties": True,
 }
-# pydantic follows every "$ref" that it is given, so a component's is put in afterwards.
+# pydantic fails on a "$ref" that it did not make, so this mark is swapped for one afterwards.
 _SLOT_MARK: Schema = {"x-component": True}
 _STAND_INS = {
     Slot: Annotated[Any, WithJsonSchema(_SLOT_MARK)],
@@ -61,7 +62,9 @@ def pipeline_schema(plugins: Sequence[Plugin]) -> Schema:
         "extends": _STRING | {"description": "The pipeline that this one is laid over."},
         "drop": _one_or_more(_STRING) | {"description": "Inherited keys to remove."},
         **{table: writer.settings(table) for table in SETTINGS},
+        "sweep": writer.sweep(),
         "data": _defined("data"),
+        "task": _defined("tasks"),
         "step": _defined("steps"),
         **{singular: _defined(plural) for singular, plural in PLURALS.items()},
         **{section: _section(section) for section in SECTIONS},
@@ -82,6 +85,8 @@ def _section(section: str) -> Schema:
 
 
 class _Writer:
+    """Collects the schema's definitions: one for each stage, component and option's class."""
+
     def __init__(self) -> None:
         self.definitions: dict[str, Schema] = {}
 
@@ -98,6 +103,19 @@ class _Writer:
     def settings(self, table: str) -> Schema:
         options = read_signature(SETTINGS[table]).options
         return _table(self._options(options, table, ["transforms"] if table == "loader" else []))
+
+    def sweep(self) -> Schema:
+        settings, halving = (
+            self._options(read_signature(each).options, "sweep")
+            for each in (SweepSettings, Halving)
+        )
+        number = {"type": "number"}
+        a_range = _table(
+            {"low": number, "high": number, "log": {"type": "boolean"}, "step": number}
+        )
+        choices = {"type": "array", "minItems": 1, "uniqueItems": True}
+        values = _table({}, others={"anyOf": [choices, a_range]})
+        return _table({**settings, "halving": _table(halving), "values": values})
 
     def _component(self, stage: str, use: str, factory: Factory) -> Schema:
         signature = read_signature(factory, stage)

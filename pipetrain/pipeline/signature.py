@@ -7,20 +7,22 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from pydantic import BaseModel
+
 import pipetrain
-from pipetrain.api.data import DataInfo
+from pipetrain.api.data import Data, DataInfo
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
 
 REQUIRED: Any = inspect.Parameter.empty
 
-_STAGE_OF_CLASS = {
+STAGE_OF_CLASS = {
     **dict.fromkeys(("Data", "Dataset", "IterableDataset", "TensorDataset"), "data"),
     **dict.fromkeys(("Schedule", "LRScheduler"), "schedules"),
     "Transform": "transforms",
@@ -58,18 +60,24 @@ class Placeholder(type):
 
 @dataclass(frozen=True)
 class Option:
+    """A parameter that the pipeline may set."""
+
     annotation: Any
     default: Any = REQUIRED
 
 
 @dataclass(frozen=True)
 class Signature:
+    """A factory's parameters, sorted into the pipeline's options and what the host fills in."""
+
     options: Mapping[str, Option]
     injected: Mapping[str, type]
     open_ended: bool
     """It takes `**kwargs`."""
     bound: bool
+    """The host fills its first parameter, with the model's parameters or with an optimizer."""
     direct: bool
+    """The function is itself the component, and is not called to make one."""
 
 
 def read_signature(
@@ -84,12 +92,12 @@ def read_signature(
     try:
         parameters = list(inspect.signature(factory).parameters.values())
     except (TypeError, ValueError):
-        # Compiled code may keep its signature to itself.
+        # A function written in C may have no signature to read.
         return Signature({}, {}, True, stage == "optimizers", may_be_direct)
     open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters)
     scope = _scope(factory)
     named = [
-        each.replace(annotation=_annotation(each, scope))
+        each.replace(annotation=_corrected(factory, each) or _annotation(each, scope))
         for each in parameters
         if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     ]
@@ -115,8 +123,14 @@ def summary_of(factory: Callable[..., Any]) -> str:
     return inspect.cleandoc(_unwrapped(factory).__doc__ or "").partition("\n")[0]
 
 
+def is_torchs(value: Any) -> bool:
+    """Whether a class, a function or an object comes from torch or torchvision."""
+    module = getattr(_unwrapped(value), "__module__", None) or ""
+    return module.partition(".")[0] in ("torch", "torchvision")
+
+
 def stages_in(annotation: Any) -> list[str]:
-    """The stages whose components an option takes, by the names of the classes it mentions."""
+    """The stages whose components an option takes, going by the classes in its annotation."""
     origin = get_origin(annotation)
     if origin in (Literal, collections.abc.Callable):
         return []
@@ -126,7 +140,19 @@ def stages_in(annotation: Any) -> list[str]:
 
 
 def stage_of_class(annotation: Any) -> str | None:
-    return _STAGE_OF_CLASS.get(annotation.__name__) if isinstance(annotation, type) else None
+    """The stage whose components a class stands for, such as "models" for `nn.Module`.
+
+    A user's own protocol or base class called `Loss` counts too, but no class of plain values does.
+    """
+    if not isinstance(annotation, type) or (annotation is not Data and _holds_values(annotation)):
+        return None
+    return STAGE_OF_CLASS.get(annotation.__name__)
+
+
+def _holds_values(cls: type) -> bool:
+    """Whether it is an enum, a dataclass or the like, whose objects cannot be called."""
+    is_plain = is_dataclass(cls) or issubclass(cls, enum.Enum | BaseModel | dict | tuple | str)
+    return is_plain and not any("__call__" in vars(base) for base in cls.__mro__)
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:
@@ -177,9 +203,20 @@ def _maker(cls: type) -> type:
     return next(base for base in cls.__mro__ if "__init__" in vars(base))
 
 
+def _corrected(factory: Any, parameter: inspect.Parameter) -> Any:
+    """For the few of torch's parameters whose annotation says less than their docs."""
+    if not is_torchs(factory):
+        return None
+    if parameter.name == "dtype" and parameter.annotation is REQUIRED:
+        return sys.modules["torch"].dtype | None
+    if parameter.name == "value" and _unwrapped(factory).__name__ == "RandomErasing":
+        return float | list[float] | Literal["random"]
+    return None
+
+
 def _annotation(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
     if parameter.annotation is REQUIRED:
-        # TOML holds these as plain values, so only their type can bring them back.
+        # TOML holds these as text or numbers, so the default's type must say how to read them.
         if isinstance(parameter.default, Span | Monitor | enum.Enum):
             return type(parameter.default)
         return Path if isinstance(parameter.default, Path) else Any

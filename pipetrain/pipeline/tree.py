@@ -1,4 +1,4 @@
-"""A pipeline as a tree in which every value remembers who wrote it."""
+"""A pipeline as a tree in which every value remembers where it was written."""
 
 import datetime
 import enum
@@ -35,6 +35,8 @@ class Live:
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One value of a pipeline, with the place where it was written."""
+
     value: Any
     """A dict or list of nodes, a TOML scalar, a `Live` or None."""
     origin: Origin
@@ -70,7 +72,7 @@ class Node:
         return node
 
 
-def grow(
+def to_node(
     value: Any, origin: Origin, lines: Mapping[KeyPath, int] | None = None, path: KeyPath = ()
 ) -> Node:
     """The tree of a TOML or Python value."""
@@ -80,7 +82,7 @@ def grow(
         raise PipelineError(f"{origin}: {TOO_DEEP}")
 
     def branch(name: str | int, item: Any) -> Node:
-        return grow(item, origin.child(name), lines, (*path, name))
+        return to_node(item, origin.child(name), lines, (*path, name))
 
     if origin.key == "data" and _is_live_data(value):
         return Node(Live(value), origin)
@@ -129,7 +131,7 @@ def _scalar(value: Any) -> Any:
 
 
 def _is_array(value: Any) -> bool:
-    # A subclass, such as a named tuple, is somebody's own kind of object.
+    # A subclass, such as a named tuple, is passed on as a live object.
     return type(value) in (list, tuple)
 
 

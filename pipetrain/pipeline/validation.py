@@ -7,6 +7,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -14,8 +15,9 @@ from pydantic import PlainValidator, PydanticUserError, TypeAdapter, ValidationE
 from pydantic_core import ErrorDetails, PydanticCustomError, SchemaError
 
 from pipetrain.api.errors import suggest
-from pipetrain.pipeline.signature import Placeholder, stage_of_class
+from pipetrain.pipeline.signature import STAGE_OF_CLASS, Placeholder, stage_of_class
 from pipetrain.pipeline.tree import Live, Node, plain
+from pipetrain.pipeline.written_forms import written_form
 
 _CONTAINERS: dict[Any, Any] = {
     **{kind: kind for kind in (list, tuple, set, frozenset, dict)},
@@ -60,19 +62,29 @@ Slot = Annotated[Any, PlainValidator(_component)]
 
 
 class Validator:
+    """Validates nodes against annotations, keeping one pydantic adapter for each annotation."""
+
     def __init__(self, context: Mapping[str, list[str]]) -> None:
         self._context = context
-        # By id, as annotations may be unhashable, and `int | float` equals `float | int`.
-        self._adapters: dict[int, tuple[Any, TypeAdapter[Any]]] = {}
+        # Keyed by id, as annotations may be unhashable, and `int | float` equals `float | int`.
+        self._adapters: dict[tuple[int, bool], tuple[Any, TypeAdapter[Any]]] = {}
 
     def validate(self, node: Node, annotation: Any) -> Any:
         """The typed value, with nested components still to be put in. Raises ValidationError."""
-        if id(annotation) not in self._adapters:
-            self._adapters[id(annotation)] = annotation, TypeAdapter(checkable(annotation))
-        _, adapter = self._adapters[id(annotation)]
         # Over JSON, strict mode takes an array for a tuple and text for a path, but not true for 1.
         text = json.dumps(_as_json(node), default=lambda moment: moment.isoformat())
-        return adapter.validate_json(text, strict=True, context=self._context)
+        try:
+            # First without written forms, so that 1 is a number for `float | Tensor`.
+            return self._validate(text, annotation, written_forms=False)
+        except ValidationError:
+            return self._validate(text, annotation, written_forms=True)
+
+    def _validate(self, text: str, annotation: Any, written_forms: bool) -> Any:
+        key = id(annotation), written_forms
+        if key not in self._adapters:
+            checked = checkable(annotation, written_forms=written_forms)
+            self._adapters[key] = annotation, TypeAdapter(checked)
+        return self._adapters[key][1].validate_json(text, strict=True, context=self._context)
 
 
 def _as_json(node: Node) -> Any:
@@ -85,13 +97,16 @@ def _as_json(node: Node) -> Any:
     return node.value
 
 
-def checkable(annotation: Any, stand_ins: Mapping[Any, Any] | None = None) -> Any:
+def checkable(
+    annotation: Any, stand_ins: Mapping[Any, Any] | None = None, written_forms: bool = True
+) -> Any:
     """The annotation, with `Slot` wherever it wants what TOML cannot hold but a component can.
 
-    `stand_ins` take the place of `Slot` or of other classes.
+    `stand_ins` take the place of `Slot` or of other classes. With `written_forms`, plain
+    values do for a tensor and the like too.
     """
     stand_ins = stand_ins or {}
-    inner = functools.partial(checkable, stand_ins=stand_ins)
+    inner = functools.partial(checkable, stand_ins=stand_ins, written_forms=written_forms)
     origin, parts = get_origin(annotation), get_args(annotation)
     if isinstance(annotation, Placeholder):
         return Any
@@ -103,9 +118,16 @@ def checkable(annotation: Any, stand_ins: Mapping[Any, Any] | None = None) -> An
         return functools.reduce(operator.or_, map(inner, parts))
     if container := _CONTAINERS.get(origin or annotation):
         return container[*map(inner, parts)] if parts else container
+    if written_forms and (form := written_form(origin or annotation)):
+        return form | stand_ins.get(Slot, Slot)
     if _takes_a_component(annotation):
         return stand_ins.get(Slot, Slot)
-    return stand_ins.get(annotation, annotation) if isinstance(annotation, type) else annotation
+    if not isinstance(annotation, type):
+        return annotation
+    if annotation.__name__ in STAGE_OF_CLASS and not issubclass(annotation, Enum):
+        # A user's dataclass called `Data` takes a table, but older pipelines give it a component.
+        return annotation | stand_ins.get(Slot, Slot)
+    return stand_ins.get(annotation, annotation)
 
 
 def _takes_a_component(annotation: Any) -> bool:
@@ -133,7 +155,7 @@ def explain(error: ValidationError, node: Node) -> Iterator[tuple[Node, str]]:
                 at = children(at)[step]
         by_node[at].append(detail)
     for at, details in by_node.items():
-        # If one member of a union got inside the value, the others are beside the point.
+        # If a union's member fails on a part of the value, report that and not the other members.
         if at not in ancestors or any(detail["type"] == "missing" for detail in details):
             yield at, _problem(details, at)
 

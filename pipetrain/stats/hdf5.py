@@ -5,7 +5,8 @@ and HDF5's own locks would get between readers and the writer.
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -14,7 +15,10 @@ import numpy as np
 
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.journal import Frame
-from pipetrain.stats.record import TABLES, Record, columns_of, joined, row_type
+from pipetrain.stats.record import Record, columns_of, joined, row_type
+
+# What h5py raises, depending on where a file is damaged.
+DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
 
 _TEXT = h5py.string_dtype()
 _EVENT = np.dtype([("step", "<i8"), ("time", "<f8"), ("kind", _TEXT), ("detail", _TEXT)])
@@ -30,7 +34,7 @@ def write(
 ) -> None:
     """Stream frames into a new file. `shapes` has each table's row count and columns."""
     rest = Record()
-    with _DeferredErrors(file) as guarded, h5py.File(guarded, "w", libver=_VERSIONS) as root:
+    with new_file(file) as root:
         tables = {
             name: _Table(root.create_dataset(name, (count,), row_type(columns)))
             for name, (count, columns) in shapes.items()
@@ -42,10 +46,17 @@ def write(
         for table in tables.values():
             table.finish()
         root["events"] = np.array([_event_row(event) for event in rest.events], _EVENT)
-        arrays = root.create_group("arrays")
-        for key, (step, array) in rest.arrays.items():
-            arrays.create_dataset(key, data=array).attrs["step"] = step
+        for name, arrays in (("arrays", rest.arrays), ("samples", rest.samples)):
+            group = root.create_group(name)
+            for key, (step, array) in arrays.items():
+                group.create_dataset(key, data=array).attrs["step"] = step
         _write_attributes(root, {**rest.attributes, **attributes})
+
+
+@contextmanager
+def new_file(file: BinaryIO) -> Iterator[Any]:
+    with _DeferredErrors(file) as guarded, h5py.File(guarded, "w", libver=_VERSIONS) as root:
+        yield root
 
 
 def read_attributes(file: BinaryIO) -> dict[str, Any]:
@@ -59,21 +70,36 @@ def read_attributes(file: BinaryIO) -> dict[str, Any]:
     return attributes
 
 
-def read(file: BinaryIO) -> Record:
+def read(file: BinaryIO, tables: Iterable[str], with_samples: bool) -> Record:
     record = Record(read_attributes(file))
-
-    def keep_array(key: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset):
-            record.arrays[key] = (int(item.attrs["step"]), item[...])
-
     with h5py.File(file, "r") as root:
-        record.tables = {name: root[name][:] for name in TABLES}
+        record.tables = {name: own(root[name])[:] for name in tables}
         record.events = [
             {"step": step, "time": time, "kind": kind.decode(), "detail": json.loads(detail)}
-            for step, time, kind, detail in root["events"][:].tolist()
+            for step, time, kind, detail in own(root["events"])[:].tolist()
         ]
-        root["arrays"].visititems(keep_array)
+        record.arrays = _arrays_in(root["arrays"])
+        if with_samples and "samples" in root:
+            record.samples = _arrays_in(root["samples"])
     return record
+
+
+def own(dataset: Any) -> Any:
+    """HDF5 lets a dataset stand for the bytes of any other file, which a record must not show."""
+    if dataset.external or dataset.is_virtual:
+        raise ValueError(f"{dataset.name} lies in another file")
+    return dataset
+
+
+def _arrays_in(group: Any) -> dict[str, tuple[int, Any]]:
+    found = {}
+
+    def keep(key: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            found[key] = (int(item.attrs["step"]), own(item)[...])
+
+    group.visititems(keep)
+    return found
 
 
 class _DeferredErrors:
@@ -151,6 +177,6 @@ def _write_attributes(root: Any, attributes: Mapping[str, Any]) -> None:
 
 def _is_native(value: Any) -> bool:
     if isinstance(value, str):
-        # HDF5 text holds neither NUL nor the stand-ins for a file name's undecodable bytes.
+        # HDF5 text holds neither NUL nor the surrogates of an undecodable file name.
         return "\0" not in value and value.encode(errors="replace").decode() == value
     return type(value) is float or (type(value) is int and abs(value) < 2**63)

@@ -2,15 +2,16 @@
 
 It holds a header and then frames, each with a checksum, so a torn last frame is simply not read.
 A *revision* is a place in a run's history: the header's base plus a byte offset in the journal.
-Each attempt starts above every earlier revision. stats.h5 notes the revision that it has reached,
-which tells a reader which frames it lacks.
+A new journal, written for each attempt and to compact the old one, starts above every earlier
+revision. stats.h5 notes the revision that it has reached, which tells a reader what it lacks.
 """
 
 import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -24,12 +25,13 @@ _MAGIC = b"pipetrain-log-1\n"
 _HEADER = struct.Struct("<16sQ")  # magic, base revision
 _PREFIX = struct.Struct("<IQI")  # length of the label, length of the payload, CRC of both
 _ROWS_A_FRAME = 1 << 16
+_BYTES_A_MERGED_FRAME = 1 << 17
 
 
 class Frame(NamedTuple):
-    """One addition: a table's rows, an event, some attributes, or an array with its step."""
+    """One addition: a table's rows, an event, some attributes, or a whole array with its step."""
 
-    kind: Literal["rows", "event", "attributes", "array"]
+    kind: Literal["rows", "event", "attributes", "array", "samples"]
     key: str
     value: Any
 
@@ -41,6 +43,8 @@ class Frame(NamedTuple):
             record.attributes.update(self.value)
         elif self.kind == "array":
             record.arrays[self.key] = self.value
+        elif self.kind == "samples":
+            record.samples[self.key] = self.value
 
 
 def header(base: int) -> bytes:
@@ -64,6 +68,11 @@ def array_frame(key: str, step: int, array: NDArray[Any]) -> bytes:
     return _frame(["array", key, [step, array.dtype.str, array.shape]], array.tobytes())
 
 
+def samples_frame(key: str, step: int, rows: Rows) -> bytes:
+    fields = [(name, rows[name].dtype.str, rows[name].shape[1:]) for name in columns_of(rows)]
+    return _frame(["samples", key, [step, fields]], rows.tobytes())
+
+
 def record_frames(record: Record) -> Iterator[bytes]:
     yield attributes_frame(record.attributes)
     for table, rows in record.tables.items():
@@ -72,6 +81,33 @@ def record_frames(record: Record) -> Iterator[bytes]:
     yield from map(event_frame, record.events)
     for key, (step, array) in record.arrays.items():
         yield array_frame(key, step, array)
+    for key, (step, rows) in record.samples.items():
+        yield samples_frame(key, step, rows)
+
+
+def parts(record: Record) -> Iterator[Frame]:
+    yield Frame("attributes", "", record.attributes)
+    yield from (Frame("rows", table, rows) for table, rows in record.tables.items())
+    yield from (Frame("event", "", event) for event in record.events)
+    yield from (Frame("array", key, stored) for key, stored in record.arrays.items())
+    yield from (Frame("samples", key, stored) for key, stored in record.samples.items())
+
+
+def compacted(old: Iterable[Frame]) -> Iterator[bytes]:
+    """The same record without the values that were replaced, and with its rows in large frames."""
+    rest = Record()
+    blocks: dict[str, list[Rows]] = defaultdict(list)
+    sizes: dict[str, int] = defaultdict(int)
+    for frame in old:
+        frame.apply(rest)
+        if frame.kind == "rows":
+            blocks[frame.key].append(frame.value)
+            sizes[frame.key] += frame.value.nbytes
+            if sizes[frame.key] >= _BYTES_A_MERGED_FRAME:
+                del sizes[frame.key]
+                yield rows_frame(frame.key, joined(blocks.pop(frame.key)))
+    rest.tables = {table: joined(rows) for table, rows in blocks.items()}
+    yield from record_frames(rest)
 
 
 def revisions(file: BinaryIO) -> range:
@@ -100,6 +136,17 @@ def frames(file: BinaryIO, after: int = 0) -> Iterator[Frame]:
         yield _decode(label, payload)
 
 
+def whole_frames(file: BinaryIO, end: int) -> Iterator[Frame]:
+    """Every frame, for a writer that knows the offset at which they `end`."""
+    span = revisions(file)
+    reached = _HEADER.size
+    for frame in frames(file):
+        reached = file.tell()
+        yield frame
+    if not span or reached < end:
+        raise OSError(f"the journal is damaged: it ends after {reached} of {end} bytes")
+
+
 def _frame(label: list[Any], payload: bytes) -> bytes:
     text = _json(label)
     checksum = zlib.crc32(payload, zlib.crc32(text))
@@ -113,6 +160,10 @@ def _decode(label: bytes, payload: bytes) -> Frame:
     if kind == "array":
         step, dtype, shape = layout
         return Frame(kind, key, (step, np.frombuffer(payload, dtype).reshape(shape).copy()))
+    if kind == "samples":
+        step, fields = layout
+        dtype = [(name, base, tuple(shape)) for name, base, shape in fields]
+        return Frame(kind, key, (step, np.frombuffer(payload, dtype)))
     return Frame(kind, key, json.loads(payload))
 
 

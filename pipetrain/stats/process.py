@@ -1,4 +1,4 @@
-"""Telling a run that is going on from one whose process died without a word."""
+"""Tells whether the process that writes a run is still alive."""
 
 import socket
 import time

@@ -15,11 +15,11 @@ JOURNAL_FILE = "stats.journal"
 SPLITS = ("train", "valid", "test")
 
 _COUNTERS = ("step", "epoch", "batch", "size", "samples")
-_FIXED_ORDER = (
+FIXED_COLUMNS = (
     *("step", "epoch", "batch", "size", "loss", "accuracy"),
     *("t_data", "t_batch", "time", "samples", "lr"),
 )
-FIXED_COLUMNS = frozenset(_FIXED_ORDER)
+TOKEN_RATE = "tokens_per_second"
 
 _BATCH = ("step", "epoch", "batch", "size", "loss", "t_data", "t_batch", "time")
 _SUMMARY = ("step", "epoch", "size", "loss", "t_data", "t_batch", "time")
@@ -41,6 +41,12 @@ class Record:
     tables: dict[str, Rows] = field(default_factory=dict)
     events: list[dict[str, Any]] = field(default_factory=list)
     arrays: dict[str, tuple[int, NDArray[Any]]] = field(default_factory=dict)
+    samples: dict[str, tuple[int, Rows]] = field(default_factory=dict)
+    """The tables under /samples, each with the step that it is from."""
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.attributes.get("data", {}).get("classes") or [])
 
     def rewound(self, counts: Mapping[str, int], step: int) -> "Record":
         """As it was at a checkpoint. System samples and events stay, because they did happen."""
@@ -49,7 +55,8 @@ class Record:
             for name, rows in self.tables.items()
         }
         arrays = {key: stored for key, stored in self.arrays.items() if stored[0] <= step}
-        return Record(dict(self.attributes), tables, list(self.events), arrays)
+        samples = {key: stored for key, stored in self.samples.items() if stored[0] <= step}
+        return Record(dict(self.attributes), tables, list(self.events), arrays, samples)
 
 
 def make_rows(columns: Mapping[str, ArrayLike]) -> Rows:
@@ -64,13 +71,18 @@ def make_rows(columns: Mapping[str, ArrayLike]) -> Rows:
 
 def row_type(names: Iterable[str]) -> np.dtype[np.void]:
     unique = dict.fromkeys(names)
-    ordered = [name for name in _FIXED_ORDER if name in unique]
+    ordered = [name for name in FIXED_COLUMNS if name in unique]
     ordered += [name for name in unique if name not in FIXED_COLUMNS]
     return np.dtype([(name, _column_type(name)) for name in ordered])
 
 
 def columns_of(rows: Rows) -> tuple[str, ...]:
     return rows.dtype.names or ()
+
+
+def is_timing(column: str) -> bool:
+    """Whether a column says how long something took. `time` is the clock, and does not."""
+    return column.startswith("t_") or column == TOKEN_RATE
 
 
 def joined(blocks: Sequence[Rows], names: Iterable[str] = ()) -> Rows:
@@ -97,4 +109,5 @@ def _widened(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
 def _column_type(name: str) -> str:
     if name in _COUNTERS:
         return "<i8"
-    return "<f8" if name == "time" or name.startswith("t_") else "<f4"
+    # A pass may have more tokens than float32 counts exactly.
+    return "<f8" if name in ("time", "tokens") or is_timing(name) else "<f4"

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tomli
 
+from pipetrain.stats.marks import Marks, read_marks
 from pipetrain.stats.process import is_alive
 from pipetrain.stats.reader import read_record, record_files
 from pipetrain.stats.record import SPLITS, STATS_FILE, Record
+from pipetrain.stats.samples import ATTRIBUTE, PICTURES, as_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,11 +24,12 @@ if TYPE_CHECKING:
 def open_run(path: str | os.PathLike[str]) -> Run:
     """Read a run's folder, or a bare stats.h5. The run may be live, killed or finished."""
     path = Path(path)
-    record = read_record(path)
+    record = read_record(path, with_samples=False)
     files = record_files(path.resolve() if path.is_dir() else path.absolute())
-    if record.attributes.get("status") == "running" and not _is_being_written(record, files):
-        record = read_record(path)  # It may have ended in good order since the first reading.
-        if record.attributes["status"] == "running" and not _is_being_written(record, files):
+    if record.attributes.get("status") == "running" and not is_being_written(record, files):
+        # It may have ended in good order since the first reading.
+        record = read_record(path, with_samples=False)
+        if record.attributes["status"] == "running" and not is_being_written(record, files):
             record.attributes["status"] = "killed"
     return Run(files[0], record)
 
@@ -41,7 +44,20 @@ def path_of(run: Run) -> Path:
     return run.folder if run._file.name == STATS_FILE else run._file
 
 
+def marks_of(run: Run) -> Marks:
+    return read_marks(path_of(run))
+
+
+def sample_columns(run: Run) -> dict[str, dict[str, Any]]:
+    record = read_record(run._file, with_batches=False)
+    classes = record.attributes.get(ATTRIBUTE, {}).get("classes", ())
+    tables = {key: rows for key, (_, rows) in record.samples.items() if key != PICTURES}
+    return {key: as_columns(rows, classes) for key, rows in tables.items()}
+
+
 class LastBatch(NamedTuple):
+    """The last training batch, with the model's output for it."""
+
     input: Any
     target: Any
     output: Any
@@ -66,7 +82,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """One of "running", "finished", "interrupted", "failed" and "killed"."""
+        """One of "running", "finished", "paused", "interrupted", "failed" and "killed"."""
         return str(self.attributes["status"])
 
     @property
@@ -111,6 +127,21 @@ class Run:
         """The latest value of each metric that is not one number, such as "valid/confusion"."""
         return {key: array for key, (_, array) in self._record.arrays.items()}
 
+    @cached_property
+    def samples(self) -> dict[str, pd.DataFrame]:
+        """One row a sample, under keys such as "valid" and "best/valid". Read at its first use."""
+        import pandas as pd
+
+        return {key: pd.DataFrame(each) for key, each in sample_columns(self).items()}
+
+    @property
+    def tags(self) -> list[str]:
+        return marks_of(self).tags
+
+    @property
+    def note(self) -> str:
+        return marks_of(self).note
+
     def __repr__(self) -> str:
         steps = len(self._record.tables["train"])
         return f"<Run {self.name}: {self.status}, {steps} steps, in {self.folder}>"
@@ -121,7 +152,7 @@ class Run:
         return pd.DataFrame(self._record.tables[name])
 
 
-def _is_being_written(record: Record, files: list[Path]) -> bool:
+def is_being_written(record: Record, files: list[Path]) -> bool:
     last_write = 0.0
     for file in files:
         with suppress(FileNotFoundError):

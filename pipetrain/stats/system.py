@@ -12,9 +12,10 @@ from typing import Any
 import psutil
 
 from pipetrain.api.protocols import Rows
+from pipetrain.stats import core_waits
 from pipetrain.stats.record import joined, make_rows
 
-# Samples start close together, for the sake of short runs, and draw apart.
+# The pause between samples starts short, so that short runs get some, and then grows.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _PAUSE_GROWTH = 0.5, 5.0, 1.05
 _MIB = 2**20
 
@@ -51,10 +52,14 @@ class SystemSampler:
         # CPU use is measured from one call to the next.
         self._process.cpu_percent()
         psutil.cpu_percent()
+        waits = core_waits.CoreWaits()
         pause, stopped = _FIRST_PAUSE_SECONDS, False
         while not stopped:
             stopped = self._stopping.wait(pause)
-            self._samples.append((monotonic(), self._sample() | (gpu.sample() if gpu else {})))
+            values = self._sample() | (gpu.sample() if gpu else {})
+            if (percent := waits.percent()) is not None:
+                values[core_waits.COLUMN] = percent
+            self._samples.append((monotonic(), values))
             pause = min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE_SECONDS)
 
     def _sample(self) -> dict[str, float]:
@@ -74,7 +79,7 @@ class SystemSampler:
 
 
 def _heap(memory: Any) -> int:
-    """Without mapped files, which grow like a leak as they are read. Only Linux counts them."""
+    """Resident memory less mapped files, which would look like a leak. Only Linux reports them."""
     return int(memory.rss - getattr(memory, "shared", 0))
 
 

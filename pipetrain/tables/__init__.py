@@ -1,1 +1,1 @@
-"""Reads a user's table as it really is. Nothing here imports torch."""
+"""Reads a user's CSV, Parquet or xlsx table. Nothing here imports torch."""

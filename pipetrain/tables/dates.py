@@ -28,7 +28,9 @@ def likely_dates(column: Column, stated: str | None) -> bool:
 def dates(column: Column, stated: str | None, advice: str) -> "pd.Series[pd.Timestamp]":
     """In UTC, which a time without an offset is taken to be in."""
     cells = column.cells
-    found = _parsed(cells.where(cells.str.match(_YEAR_FIRST)), "ISO8601")
+    # One cell with nanoseconds would make pandas refuse the years past 2262 in the others.
+    iso = cells.where(cells.str.match(_YEAR_FIRST)).str.replace(r"(\.\d{6})\d+", r"\1", regex=True)
+    found = _parsed(iso, "ISO8601")
     if stated is not None:
         found = _parsed(cells, stated).fillna(found)
     for form in _CLEAR_FORMATS if stated is None else ():
@@ -37,17 +39,18 @@ def dates(column: Column, stated: str | None, advice: str) -> "pd.Series[pd.Time
     if not (wrong := found.isna()).any():
         return found
     if stated is not None:
-        raise column.error(wrong, f'is not a date of the form "{stated}"', "date_format")
-    if (unsure := wrong & cells.str.match(f"{_YEAR_LAST}|{_WORDED}")).any():
-        raise column.error(
-            unsure,
-            'is a date whose form must be stated, as in date_format = "%d/%m/%Y" or "%m/%d/%Y"',
-            "date_format",
-        )
-    raise column.error(wrong, f"is not a date; correct it or empty it{advice}")
+        column.refuse(wrong, f'is not a date of the form "{stated}"', "date_format")
+    column.refuse(
+        wrong & cells.str.match(f"{_YEAR_LAST}|{_WORDED}"),
+        'is a date whose form must be stated, as in date_format = "%d/%m/%Y" or "%m/%d/%Y"',
+        "date_format",
+    )
+    column.refuse(wrong, f"is not a date; correct it or empty it{advice}")
+    return found
 
 
 def _parsed(cells: "pd.Series[str]", form: str) -> "pd.Series[pd.Timestamp]":
+    cells = cells.mask(cells.isin(["now", "today"]))  # pandas would ask the clock.
     try:
         return pd.to_datetime(cells, format=form, utc=True, errors="coerce").dt.as_unit("us")
     except ValueError as error:

@@ -1,8 +1,5 @@
-"""Opens delimited text, workbooks and Parquet files."""
+"""Opens a table by its format, and reads workbooks and Parquet files."""
 
-import codecs
-import csv
-import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
@@ -16,18 +13,34 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from pipetrain.api.errors import InputError, choices, suggest
+from pipetrain.tables.delimited import open_delimited
 from pipetrain.tables.headings import ROWS_SEARCHED, Header, Headings
-from pipetrain.tables.sheet import Column, NativeNumber, Sheet, as_series, gather, refuse_if_huge
+from pipetrain.tables.sheet import (
+    Column,
+    NativeNumber,
+    Problems,
+    Sheet,
+    as_series,
+    gather,
+    refuse_if_huge,
+)
 
 _TEXT = (".csv", ".tsv", ".tab", ".txt")
 _WORKBOOK = (".xlsx", ".xlsm")
 _PARQUET = (".parquet", ".pq")
 _MOST_BYTES = 2**32
-_LONGEST_CELL = 2**24
-_LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
+_MOST_SHEET_ROWS = 2**20
 
 
-def open_sheet(path: Path, wanted: Collection[str], sheet: str | None, encoding: str) -> Sheet:
+def open_sheet(
+    path: Path,
+    wanted: Collection[str],
+    sheet: str | None,
+    encoding: str,
+    separator: str | None,
+    problems: Problems,
+) -> Sheet:
+    """`separator` is the one to take where the header does not show it."""
     suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
@@ -37,8 +50,10 @@ def open_sheet(path: Path, wanted: Collection[str], sheet: str | None, encoding:
         raise InputError(f"{path} is not a workbook, so it has no sheets", option="sheet")
     _refuse_if_long(path, path.stat().st_size)
     if suffix in _WORKBOOK:
-        return _workbook(path, wanted, sheet)
-    return _parquet(path, wanted) if suffix in _PARQUET else _delimited(path, wanted, encoding)
+        return _workbook(path, wanted, sheet, problems)
+    if suffix in _PARQUET:
+        return _parquet(path, wanted)
+    return open_delimited(path, wanted, encoding, separator, problems)
 
 
 def _refuse_if_long(path: Path, size: int) -> None:
@@ -57,55 +72,7 @@ def _reading(path: Path, format_name: str) -> Iterator[None]:
         raise InputError(f"{path} cannot be read as {format_name}: {error}") from None
 
 
-def _delimited(path: Path, wanted: Collection[str], encoding: str) -> Sheet:
-    text = _decoded(path, encoding)
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    # The separator is the one that makes a header of the wanted names; the first wins a tie.
-    separators = "\t,;|" if path.suffix.lower() in (".tsv", ".tab") else ",;\t|"
-    headers = {
-        each: Header.among(list(islice(_rows(path, text, each), ROWS_SEARCHED)), wanted)
-        for each in separators
-    }
-    separator = max(headers, key=lambda each: headers[each].fit)
-    rows = _rows(path, text, separator, strict=True)
-    return gather(str(path), headers[separator], rows, point_is_usual=separator != ";")
-
-
-def _decoded(path: Path, encoding: str) -> str:
-    try:
-        content = path.read_bytes()
-        if content.startswith(codecs.BOM_UTF8):
-            encoding = "utf-8"
-        return content.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}: line {line} is not {encoding} text; save the file as UTF-8, or set its "
-            'encoding, such as encoding = "cp1252" or "utf-16"',
-            option="encoding",
-        ) from None
-    except LookupError:
-        raise InputError(f'"{encoding}" is not a text encoding', option="encoding") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from None
-
-
-def _rows(path: Path, text: str, separator: str, strict: bool = False) -> Iterator[list[str]]:
-    lines = (match.group() for match in _LINE.finditer(text))
-    row = 1
-    try:
-        for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict):
-            yield cells
-            row += 1
-    except csv.Error as error:
-        if strict:
-            raise InputError(
-                f"{path}: row {row}: a cell opens a quote but does not end with one ({error}); "
-                'inside a quoted cell, write "" for each "'
-            ) from None
-
-
-def _workbook(path: Path, wanted: Collection[str], chosen: str | None) -> Sheet:
+def _workbook(path: Path, wanted: Collection[str], chosen: str | None, problems: Problems) -> Sheet:
     import openpyxl
 
     with _reading(path, "a workbook"), warnings.catch_warnings():
@@ -130,12 +97,16 @@ def _workbook(path: Path, wanted: Collection[str], chosen: str | None) -> Sheet:
                 )
             name = max(headers, key=lambda each: headers[each].fit)
             source = f'{path}, sheet "{name}"' if len(pages) > 1 else str(path)
-            return gather(source, headers[name], _page_rows(pages[name]), workbook=True)
+            return gather(source, headers[name], _page_rows(pages[name]), problems)
 
 
 def _page_rows(page: Any) -> Iterator[list[str]]:
     page.reset_dimensions()  # Some programs state a wrong size, and cells would be lost.
-    return (list(map(_cell_text, row)) for row in page.iter_rows(values_only=True))
+    # openpyxl makes up every row that the file skips, however far its numbers jump.
+    for number, row in enumerate(page.iter_rows(values_only=True), 1):
+        if number > _MOST_SHEET_ROWS:
+            raise ValueError(f"it has a row beyond {_MOST_SHEET_ROWS:,}, the last of a sheet")
+        yield list(map(_cell_text, row))
 
 
 def _cell_text(value: object) -> str:

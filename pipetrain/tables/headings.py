@@ -1,18 +1,18 @@
 """Finds the header among a file's first rows, by the names of the columns that are wanted."""
 
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from pipetrain.api.errors import suggest
+from pipetrain.api.errors import InputError, suggest
+from pipetrain.toolkit import loose_name
 
 ROWS_SEARCHED = 100
 
 
 class Headings:
-    """A name matches its exact heading, or else those that differ in case, spaces, _ and -."""
+    """Finds a column in a row of headings: by its exact name, or else by its `loose_name`."""
 
     def __init__(self, cells: Sequence[object]) -> None:
         self.names = ["" if cell is None else str(cell).strip().strip("\ufeff") for cell in cells]
@@ -32,6 +32,8 @@ class Headings:
 
 @dataclass(frozen=True)
 class Header:
+    """A row that may be the table's header, and the wanted columns that it lacks."""
+
     row: int
     """From 1."""
     headings: Headings
@@ -51,6 +53,16 @@ class Header:
         # Counting cells with letters keeps "1,5;2,5" from passing for three headings.
         return -len(self.absent), sum(any(map(str.isalpha, name)) for name in self.headings.names)
 
+    def width(self, source: str) -> int:
+        """The number of columns, or an error if this is not the header."""
+        if self.absent:
+            raise InputError(f"{source}: {self.complaint}")
+        return self.headings.filled[-1] + 1
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"the header is row {self.row}; what is above it is left out"] * (self.row > 1)
+
     @property
     def complaint(self) -> str:
         if not self.headings.filled:
@@ -62,4 +74,4 @@ class Header:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+    return loose_name(unicodedata.normalize("NFKC", name))

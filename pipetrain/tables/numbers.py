@@ -1,21 +1,26 @@
 """Numbers as people write them: 1,5 and 1.234,5, $1,200, 12%, (5)."""
 
-from collections.abc import Collection
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from pipetrain.api.reading import reading_version
+from pipetrain.tables import plain
 from pipetrain.tables.sheet import Column
 
 Mark = Literal[".", ","]
 
 _PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
-_CURRENCY = "[$€£¥₹]"
+CURRENCIES = "$€£¥₹"
 _GAP = "[ '\u2019]"
 _AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}(?:[eE].*)?"
 _WITH_UNIT = r"^[+-]?[0-9][0-9., ]*?(?P<unit> ?[^0-9., ][^0-9 ]{0,11}[23]?)$"
+_MOST_EXACT_DIGITS = 15
+_TRIED_FIRST = 100
 
 
 def _form(mark: Mark) -> str:
@@ -29,29 +34,42 @@ def _form(mark: Mark) -> str:
 class Numbers:
     """The filled cells of a column, as far as they are numbers with one decimal mark or other."""
 
-    def __init__(self, column: Column) -> None:
-        self._column = column
+    def __init__(
+        self, column: Column, values: "pd.Series[float] | None", currencies: str = ""
+    ) -> None:
+        """`values` are given if `plain.numbers` could read them.
+
+        `currencies` has the symbols to allow: by default, the first that the column has.
+        """
+        self.column, self.currency = column, ""
         self._bare = column.cells
         self._percent: pd.Series[bool] | None = None
-        self._all_plain = bool(self._bare.str.fullmatch(_PLAIN).all())
+        self._plain = values
+        self._all_plain = self._plain is not None or bool(self._bare.str.fullmatch(_PLAIN).all())
         if not self._all_plain:
-            self._undress()
+            self._strip_symbols(currencies)
 
-    def _undress(self) -> None:
+    def _strip_symbols(self, currencies: str) -> None:
         cells = self._bare.str.normalize("NFKC").str.replace("\u2212", "-")
         cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
         cells = cells.str.replace(r"^([0-9][0-9.,]*)-$", r"-\1", regex=True)
         # Amounts in two currencies are not one quantity, so only the first is understood.
-        for priced in cells[cells.str.contains(_CURRENCY)].head(1):
-            symbol = next(each for each in priced if each in _CURRENCY[1:-1])
-            cells = cells.str.replace(rf"^([+-]?)[{symbol}] ?| ?[{symbol}]$", r"\1", regex=True)
+        for priced in cells[cells.str.contains(f"[{CURRENCIES}]")].head(1):
+            self.currency = next(each for each in priced if each in CURRENCIES)
+            symbol = f"[{currencies or self.currency}]"
+            cells = cells.str.replace(rf"^([+-]?){symbol} ?| ?{symbol}$", r"\1", regex=True)
         self._percent = cells.str.endswith("%")
         self._bare = cells.str.replace(r" ?%$", "", regex=True)
 
     @cached_property
+    def _written(self) -> "pd.Series[bool]":
+        """The cells that the file holds as text."""
+        return ~pd.Series(self.column.native, self._bare.index)
+
+    @cached_property
     def _fits(self) -> dict[Mark, "pd.Series[bool]"]:
         marks: tuple[Mark, ...] = (".", ",")
-        return {mark: self._bare.str.fullmatch(_form(mark)) | self._column.native for mark in marks}
+        return {mark: self._bare.str.fullmatch(_form(mark)) | ~self._written for mark in marks}
 
     @property
     def likely(self) -> bool:
@@ -71,42 +89,91 @@ class Numbers:
     @cached_property
     def evident_mark(self) -> Mark | None:
         """The decimal mark that more of the cells can be read with."""
+        if self._plain is not None:  # Spares a search of the whole column.
+            top = self._bare.iloc[:_TRIED_FIRST]
+            if (~top.str.fullmatch(_form(",")) & self._written.iloc[:_TRIED_FIRST]).any():
+                return "."
+            if not self._marked.any():
+                return None
         with_point, with_comma = (int(fits.sum()) for fits in self._fits.values())
         return None if with_point == with_comma else "." if with_point > with_comma else ","
 
+    @cached_property
+    def _pointed(self) -> "pd.Series[bool]":
+        if plain.lacks_points(self._bare):
+            return pd.Series(False, self._bare.index)
+        return self._bare.str.contains(".", regex=False)
+
+    @cached_property
+    def _marked(self) -> "pd.Series[bool]":
+        marked = self._pointed if self._all_plain else self._pointed | self.with_comma
+        return marked & self._written
+
+    @property
+    def with_comma(self) -> "pd.Series[bool]":
+        return self._bare.str.contains(",", regex=False)
+
+    @cached_property
+    def doubtful(self) -> "pd.Series[bool]":
+        """The cells, such as 1.234, that are another number with each decimal mark."""
+        if not self._marked.any():
+            return self._marked
+        if reading_version() < 2:
+            return self._marked & self._bare.str.fullmatch(_AMBIGUOUS)
+        return self._marked & self._fits["."] & self._fits[","]
+
+    def needs(self, mark: Mark) -> "pd.Series[bool]":
+        """The cells that are numbers with this decimal mark alone."""
+        if self._all_plain and (mark == "," or not self._marked.any()):
+            return pd.Series(False, self._bare.index)
+        return self._fits[mark] & ~self._fits[other_mark(mark)]
+
+    @property
+    def all_percent(self) -> bool:
+        return self._percent is not None and bool(self._percent.all())
+
+    @property
+    def without_percent(self) -> "pd.Series[bool]":
+        return self._written if self._percent is None else self._written & ~self._percent
+
+    @property
+    def codes(self) -> bool:
+        """Whether all are whole, and some have digits that a float loses, as 007 has."""
+        if not self._all_plain or self.evident_mark or self._pointed.any():
+            return False
+        lengths = pc.binary_length(texts := pa.array(self._bare))
+        padded = pc.and_(pc.starts_with(texts, "0"), pc.greater(lengths, 1))
+        return bool(pc.any(pc.or_(padded, pc.greater(lengths, _MOST_EXACT_DIGITS))).as_py())
+
     def values(
-        self, stated: Mark | None, elsewhere: Collection[Mark], point_is_usual: bool, advice: str
+        self, mark: Mark, advice: str, switched: "pd.Series[bool] | None" = None
     ) -> "pd.Series[float]":
-        """`elsewhere` has the marks that the file's other columns show."""
-        mark = stated or self.evident_mark or self._assumed_mark(elsewhere, point_is_usual)
-        if not (fits := self._fits[mark]).all():
-            if (other := ~fits & (self._fits["."] | self._fits[","])).any():
-                raise self._column.error(other, f'is not a number with "{mark}" as decimal mark')
-            raise self._column.error(~fits, f"is not a number; correct it or empty it{advice}")
-        digits = self._bare
+        """The cells that are `switched` are read with the other decimal mark."""
+        with_point = mark == "." and switched is None
+        if self._plain is not None and (with_point or not self._marked.any()):
+            return self._plain
+        fits, other = self._fits[mark], other_mark(mark)
+        if switched is not None:
+            fits = fits.mask(switched, self._fits[other])
+        self.column.refuse(
+            ~fits & self._fits[other], f'is not a number with "{mark}" as decimal mark'
+        )
+        self.column.refuse(~fits, f"is not a number; correct it or empty it{advice}")
+        digits = self._bare.where(fits)
         if mark == "," or not self._all_plain:
-            ungrouped = digits.str.replace(
-                f"{_GAP}|[{'.' if mark == ',' else ','}]", "", regex=True
-            )
-            written = ~pd.Series(self._column.native, digits.index)
-            digits = digits.mask(written, ungrouped.str.replace(",", "."))
+            digits = digits.mask(self._written, _ungrouped(digits, mark))
+        if switched is not None:
+            digits = digits.mask(switched, _ungrouped(self._bare, other))
         values = digits.astype("float64[pyarrow]").astype("float64")
-        if not (finite := pd.Series(np.isfinite(values))).all():
-            raise self._column.error(~finite, "is not a finite number; correct it or empty it")
+        finite = pd.Series(np.isfinite(values))
+        self.column.refuse(~finite, "is not a finite number; correct it or empty it")
+        values = values.where(finite)
         return values if self._percent is None else values.mask(self._percent, values / 100)
 
-    def _assumed_mark(self, elsewhere: Collection[Mark], point_is_usual: bool) -> Mark:
-        if len(elsewhere) == 1:
-            return next(iter(elsewhere))
-        unsure = self._bare.str.fullmatch(_AMBIGUOUS) & ~pd.Series(
-            self._column.native, self._bare.index
-        )
-        if point_is_usual and not elsewhere:
-            unsure &= self._bare.str.contains(",")
-        if unsure.any():
-            raise self._column.error(
-                unsure,
-                'may have decimals or thousands; set the decimal mark, decimal = "." or ","',
-                "decimal",
-            )
-        return "."
+
+def other_mark(mark: Mark) -> Mark:
+    return "," if mark == "." else "."
+
+
+def _ungrouped(cells: "pd.Series[str]", mark: Mark) -> "pd.Series[str]":
+    return cells.str.replace(f"{_GAP}|[{other_mark(mark)}]", "", regex=True).str.replace(",", ".")

@@ -9,16 +9,19 @@ from typing import Any, Literal, get_args
 import pandas as pd
 
 from pipetrain.api.errors import InputError, choices
-from pipetrain.tables.dates import dates, likely_dates
+from pipetrain.tables.columns import TOTAL, ColumnReader
 from pipetrain.tables.formats import open_sheet
-from pipetrain.tables.numbers import Mark, Numbers
-from pipetrain.tables.sheet import Column, Sheet
+from pipetrain.tables.numbers import Mark
+from pipetrain.tables.sheet import Problems, Sheet
 
 Kind = Literal["auto", "number", "date", "category", "text", "skip"]
 
-# Among numbers and dates only: as a label, NA is Namibia or North America.
-_NO_VALUE = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "\u2013", "?")
-_TOTAL = r"(?i)(?:grand )?(?:totals?|sum):?"
+
+class _Uncopied(dict[Any, Any]):
+    """pandas copies a table's attrs for each column that is taken from it, which is slow."""
+
+    def __deepcopy__(self, memo: object) -> "_Uncopied":
+        return self
 
 
 def read_table(
@@ -31,50 +34,45 @@ def read_table(
     decimal: Mark | None = None,
     date_format: str | None = None,
     missing: Collection[str] = (),
+    like: Mapping[str, Any] | None = None,
+    by_row: bool = False,
 ) -> pd.DataFrame:
     """Read a CSV, TSV, Parquet or xlsx file, or raise InputError with the row, column and cause.
 
     `columns` gives the kind of at least one column, by which the header is found; `others` is the
     kind of the rest. Numbers are float64, dates are in UTC, categories are categorical and text is
     `str`. The index has the file's row numbers, and `attrs["notes"]` says what was left out.
+    `attrs["headings"]` names all of the file's columns, read or not.
+
+    `attrs["form"]` says how the file writes its numbers; pass it as `like` to read another file in
+    the same way. With `by_row`, empty and faulty rows are kept, and `attrs["problems"]` has a
+    sentence for each by its number. With both, no row's values depend on another row.
     """
     if not columns:
         raise ValueError("name at least one column, by which to find the header")
     if unknown := {*columns.values(), others} - set(get_args(Kind)):
         raise ValueError(f"{unknown.pop()!r} is not a kind of column; {choices(get_args(Kind))}")
-    found = open_sheet(Path(path), list(columns), sheet, encoding)
+    like = like or {}
+    problems: Problems = _Uncopied() if by_row else None
+    found = open_sheet(Path(path), list(columns), sheet, encoding, like.get("separator"), problems)
     notes = list(found.notes)
     chosen = _chosen(found, columns, others)
     _check_unnamed(found, notes)
-    rows = found.rows
-    if _ends_in_totals(found):
-        notes.append(f"row {rows[-1]} holds totals, and is left out")
-        rows = rows[:-1]
-    if rows.empty:
+    if _ends_in_totals(found, like):
+        notes.append(f"row {found.rows[-1]} holds totals, and is left out")
+        found = replace(found, rows=found.rows[:-1])
+    if found.rows.empty:
         raise InputError(f"{found.source}: there are no rows below the header")
 
-    values: dict[str, pd.Series[Any]] = {}
-    numeric: dict[str, tuple[Numbers, str]] = {}
-    for name, (position, kind) in chosen.items():
-        column = found.column(position)
-        cells = column.cells.iloc[: len(rows)]
-        column = _only(column, cells[~cells.isin(["", *missing])])
-        filled = _only(column, column.cells[~column.cells.str.lower().isin(_NO_VALUE)])
-        advice = f', or set categories = ["{name}"]' if kind == "auto" else ""
-        numbers = Numbers(filled) if kind in ("auto", "number") else None
-        if numbers and (kind == "number" or numbers.likely):
-            numeric[name] = numbers, advice
-        elif kind == "date" or (kind == "auto" and likely_dates(filled, date_format)):
-            values[name] = dates(filled, date_format, advice)
-        else:
-            values[name] = column.cells if kind == "text" else _categories(column.cells)
-    # A column of 1,234 and the like takes its decimal mark from the rest of the file.
-    marks = {numbers.evident_mark for numbers, _ in numeric.values() if numbers.evident_mark}
-    for name, (numbers, advice) in numeric.items():
-        values[name] = numbers.values(decimal, marks, found.point_is_usual, advice)
-
-    table = pd.DataFrame({name: values[name].reindex(rows) for name in chosen}, index=rows)
+    reader = ColumnReader(found, decimal, date_format, missing, like, problems)
+    table = reader.read(chosen, notes)
     table.attrs["notes"] = [f"{Path(path).name}: {note}." for note in notes]
+    table.attrs["form"] = _Uncopied(separator=found.separator, columns=reader.forms)
+    table.attrs["headings"] = _Uncopied.fromkeys(
+        found.headings.names[position] for position in found.headings.filled
+    )
+    if by_row:
+        table.attrs["problems"] = problems
     return table
 
 
@@ -117,28 +115,15 @@ def _check_unnamed(sheet: Sheet, notes: list[str]) -> None:
             notes.append(f"column {position + 1} has no heading, and is left out")
 
 
-def _ends_in_totals(sheet: Sheet) -> bool:
-    first = sheet.column(sheet.headings.filled[0]).cells
-    says_total = first.str.fullmatch(_TOTAL)
-    if len(first) < 3 or not says_total.iloc[-1] or says_total.sum() > 1:
+def _ends_in_totals(sheet: Sheet, like: Mapping[str, Any]) -> bool:
+    first = sheet.as_written(sheet.headings.filled[0]).cells
+    if len(first) < 3 or not first.tail(1).str.strip().str.fullmatch(TOTAL).item():
+        return False
+    labelled = (name for name, form in like.get("columns", {}).items() if form.get("total"))
+    if first.str.strip().str.fullmatch(TOTAL).sum() > 1 or any(
+        sheet.headings.filled[0] in sheet.headings.find(name) for name in labelled
+    ):
         return False
     rest = (sheet.column(position).cells.iloc[-1] for position in sheet.headings.filled[1:])
     filled = [cell for cell in rest if cell]
     return bool(filled) and not any(cell[0].isalpha() for cell in filled)
-
-
-def _only(column: Column, cells: "pd.Series[str]") -> Column:
-    if len(cells) == len(column.cells):
-        return column
-    native = column.native if isinstance(column.native, bool) else column.native[cells.index]
-    return replace(column, cells=cells, native=native)
-
-
-def _categories(cells: "pd.Series[str]") -> "pd.Series[Any]":
-    """Spellings that only a program would tell apart become one: 1.0 and 1, TRUE and true."""
-    codes, spellings = cells.factorize()
-    labels = pd.Series(spellings, dtype="str").str.normalize("NFC")
-    labels = labels.str.replace("[\\s\u00a0]+", " ", regex=True)
-    labels = labels.str.replace(r"^(-?[0-9]+)\.0$", r"\1", regex=True)
-    labels = labels.mask(labels.str.fullmatch("(?i)true|false"), labels.str.lower())
-    return labels.take(codes).set_axis(cells.index).astype("category")

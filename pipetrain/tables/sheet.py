@@ -1,7 +1,7 @@
-"""A table's cells as text, by column, and the way from loose rows to that."""
+"""Holds a table's cells as text, by column, and builds that from a file's rows."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import pandas as pd
@@ -14,33 +14,54 @@ MOST_COLUMNS = 20_000
 MOST_CELLS = 500_000_000
 _CELLS_AT_ONCE = 1_000_000
 
+Problems = dict[int, str] | None
+"""Why each row cannot be read, by its number. With None, the first such row is an error."""
+
 
 @dataclass(frozen=True)
 class Column:
+    """One column's cells as text, with what an error needs to name a cell."""
+
     source: str
     name: str
     cells: "pd.Series[str]"
     """By row number; "" where empty."""
     native: "pd.Series[bool] | bool" = False
     """Which cells the file itself stores as numbers, so that their point is a decimal point."""
+    problems: Problems = None
 
-    def error(self, wrong: "pd.Series[bool]", cause: str, option: str | None = None) -> InputError:
-        """About the first of the `wrong` cells."""
-        row, others = wrong.index[wrong][0], int(wrong.sum()) - 1
-        more = f" (and {others:,} more in this column)" if others else ""
-        place = f'{self.source}: row {row}, column "{self.name}"'
-        return InputError(f"{place}: {self.cells[row]!r:.60}{more} {cause}", option=option)
+    def refuse(self, wrong: "pd.Series[bool]", cause: str, option: str | None = None) -> None:
+        """Enters the `wrong` cells in `problems`, or else raises an error about the first."""
+        cells = self.cells[wrong]
+        for row, cell in zip(cells.index, cells, strict=True):
+            place = f'row {row}, column "{self.name}": {cell!r:.60}'
+            if self.problems is None:
+                more = f" (and {len(cells) - 1:,} more in this column)" * (len(cells) > 1)
+                raise InputError(f"{self.source}: {place}{more} {cause}", option=option)
+            self.problems.setdefault(int(row), f"{place} {cause}")
+
+    def only(self, kept: "pd.Series[bool]") -> "Column":
+        if kept.all():
+            return self
+        native = self.native if isinstance(self.native, bool) else self.native[kept]
+        return replace(self, cells=self.cells[kept], native=native)
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """An opened table of any format, whose columns are not yet parsed."""
+
     source: str
     headings: Headings
     rows: "pd.Index[int]"
-    column: Callable[[int], Column]
+    as_written: Callable[[int], Column]
+    """The column at a position, with the spaces around its cells."""
     notes: list[str] = field(default_factory=list)
-    point_is_usual: bool = True
-    """False with semicolons, which come from the countries where 1.234 is over a thousand."""
+    separator: str | None = None
+
+    def column(self, position: int) -> Column:
+        column = self.as_written(position)
+        return replace(column, cells=column.cells.str.strip())
 
 
 class NativeNumber(str):
@@ -61,16 +82,18 @@ def gather(
     source: str,
     header: Header,
     rows: Iterable[Sequence[str]],
-    *,
-    workbook: bool = False,
-    point_is_usual: bool = True,
+    problems: Problems,
+    separator: str | None = None,
+    length: int | None = None,
 ) -> Sheet:
-    """The rows below the header, blank ones aside. `rows` starts at the top of the file."""
-    if header.absent:
-        raise InputError(f"{source}: {header.complaint}")
-    width = header.headings.filled[-1] + 1
+    """The rows below the header. `rows` starts at the top of the file.
+
+    A workbook has no `separator`. In other files each row has `length` cells, by default as many as
+    the first.
+    """
+    width, workbook = header.width(source), separator is None
     refuse_if_huge(source, 1, width)
-    body = _Body(source, header, width, workbook)
+    body = _Body(source, header, workbook, problems, length)
     kept = body.regular(islice(enumerate(rows, 1), header.row, None))
     texts, marks = [], []
     # Arrow holds text in a fraction of the memory that Python's strings take.
@@ -92,26 +115,38 @@ def gather(
             pd.Series(native, index) if marks else False,
         )
 
-    return Sheet(source, header.headings, index, column, body.notes(), point_is_usual)
+    return Sheet(source, header.headings, index, column, body.notes(), separator)
 
 
 def as_series(cells: pa.ChunkedArray, index: "pd.Index[int]") -> "pd.Series[str]":
-    return pd.Series(pd.array(cells, dtype="str"), index).str.strip()
+    return pd.Series(pd.array(cells, dtype="str"), index)
 
 
 class _Body:
-    def __init__(self, source: str, header: Header, width: int, workbook: bool) -> None:
+    """Checks the rows below the header as they are read, and keeps their row numbers."""
+
+    def __init__(
+        self, source: str, header: Header, workbook: bool, problems: Problems, length: int | None
+    ) -> None:
         self.numbers: list[int] = []
-        self._source, self._header, self._width, self._workbook = source, header, width, workbook
-        self._names = header.headings.names[:width]
+        self._source, self._header, self._workbook = source, header, workbook
+        self._width, self._problems, self._length = header.width(source), problems, length
+        self._names = header.headings.names[: self._width]
         self._repeated_headers = 0
-        self._length: int | None = None
+        self._gap: list[int] = []
 
     def regular(self, rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Sequence[str]]:
         width = self._width
         for number, cells in rows:
             if not any(map(str.strip, cells)):
+                # A blank line is no row, except where a row of empty cells would look the same.
+                if self._problems is not None and (self._workbook or max(len(cells), 1) >= width):
+                    self._gap.append(number)
                 continue
+            if self._gap:
+                yield from self._empty_rows()
+            if self._problems is not None and all(cell.strip() in ("", "-") for cell in cells):
+                self._refuse(number, "every cell is empty or a dash")  # As in a row of units.
             if len(cells) != self._length or len(cells) > width:
                 self._check_length(number, cells)
             cells = cells if len(cells) == width else [*cells[:width], *[""] * (width - len(cells))]
@@ -121,21 +156,33 @@ class _Body:
             self.numbers.append(number)
             yield cells
 
+    def _empty_rows(self) -> Iterator[Sequence[str]]:
+        """Where each row gets an answer, leaving these out would shift the answers below them."""
+        for number in self._gap:
+            self._refuse(number, "every cell is empty")
+            self.numbers.append(number)
+            yield [""] * self._width
+        self._gap = []
+
     def _check_length(self, number: int, cells: Sequence[str]) -> None:
-        place = f"{self._source}: row {number}"
         beyond = [cell for cell in cells[self._width :] if cell.strip()]
         if self._workbook:
             if beyond:
-                raise InputError(f"{place}: {beyond[0]!r:.60} is in a column with no heading")
+                self._refuse(number, f"{beyond[0]!r:.60} is in a column with no heading")
             return
         # Empty cells may end every row, but not just some: those have had a cell split in two.
         self._length = self._length or max(len(cells), self._width)
         if beyond or len(cells) != self._length:
             hint = "; put a cell that holds the separator in quotes" * (len(cells) > self._width)
-            raise InputError(f"{place}: {len(cells)} cells under {self._width} headings{hint}")
+            self._refuse(number, f"{len(cells)} cells under {self._width} headings{hint}")
+
+    def _refuse(self, number: int, cause: str) -> None:
+        if self._problems is None:
+            raise InputError(f"{self._source}: row {number}: {cause}")
+        self._problems.setdefault(number, f"row {number}: {cause}")
 
     def _is_header_again(self, cells: Sequence[str]) -> bool:
-        """As in files that were joined. Under a lone heading it may well be a value."""
+        """Joined files repeat their header. With one column, such a row may be a value."""
         return (
             cells[-1].strip() == self._names[-1]
             and self._width > 1
@@ -143,9 +190,9 @@ class _Body:
         )
 
     def notes(self) -> list[str]:
-        notes = []
-        if self._header.row > 1:
-            notes.append(f"the header is row {self._header.row}; what is above it is left out")
+        notes = self._header.notes
         if self._repeated_headers:
             notes.append(f"rows that repeat the header are left out: {self._repeated_headers:,}")
+        if self._gap:
+            notes.append(f"the rows from {self._gap[0]} on are empty, and are left out")
         return notes

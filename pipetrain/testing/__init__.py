@@ -7,16 +7,26 @@ length, it is trained for a dozen steps on a few batches, in a temporary folder.
 from collections.abc import Iterator
 from typing import Any
 
+from pipetrain.testing.devices import check_device, simulated_gpu
 from pipetrain.testing.hooks import check_hooks, offered_by
 from pipetrain.testing.observers import check_reporters
 from pipetrain.testing.resuming import check_resume, check_state
-from pipetrain.testing.trials import Overrides, Pipeline, fresh_plan
+from pipetrain.testing.short_runs import Pipeline, fresh_plan
+from pipetrain.training.launch import Overrides
 
-__all__ = ["check_hooks", "check_plugin", "check_reporters", "check_resume", "check_state"]
+__all__ = [
+    "check_device",
+    "check_hooks",
+    "check_plugin",
+    "check_reporters",
+    "check_resume",
+    "check_state",
+    "simulated_gpu",
+]
 
 
 def check_plugin(namespace: str, *pipelines: Pipeline, overrides: Overrides = ()) -> None:
-    """Every check, on pipelines that between them use all of the plugin's components."""
+    """Every check but `check_device`, on pipelines that between them use all its components."""
     __tracebackhide__ = True
     check_hooks(namespace)
     used = {use for each in pipelines for use in _uses(fresh_plan(each, overrides).resolved)}

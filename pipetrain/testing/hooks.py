@@ -8,8 +8,8 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from pipetrain.api.errors import suggest
-from pipetrain.host import Factory, Host
+from pipetrain.api.errors import InputError, suggest
+from pipetrain.host import Factory, Host, Plugin
 from pipetrain.pipeline.mistakes import Origin
 from pipetrain.pipeline.signature import (
     Option,
@@ -18,9 +18,9 @@ from pipetrain.pipeline.signature import (
     stage_of_class,
     summary_of,
 )
-from pipetrain.pipeline.tree import as_toml_value, grow
+from pipetrain.pipeline.tree import as_toml_value, to_node
 from pipetrain.pipeline.validation import Validator, explain
-from pipetrain.testing.trials import refuse
+from pipetrain.testing.short_runs import refuse
 
 
 class _AnyName(list[str]):
@@ -44,9 +44,11 @@ def check_hooks(namespace: str) -> None:
         for stage, use, factory in offered
         for fault in _faults(stage, use, factory)
     ]
-    if not offered:
+    plugin = Host().plugin(namespace)
+    faults += _command_faults(plugin)
+    if not (offered or plugin.commands):
         faults.append("it offers no component; its entry point must name the module with the hooks")
-    refuse(f'The plugin "{namespace}" ({Host().plugin(namespace).origin}) is not sound', faults)
+    refuse(f'The plugin "{namespace}" ({plugin.origin}) is not sound', faults)
 
 
 def offered_by(namespace: str) -> list[tuple[str, str, Factory]]:
@@ -66,6 +68,15 @@ def offered_by(namespace: str) -> list[tuple[str, str, Factory]]:
         for stage, factories in plugin.factories.items()
         for use, factory in factories.items()
     ]
+
+
+def _command_faults(plugin: Plugin) -> Iterator[str]:
+    for name in plugin.commands:
+        try:
+            if not plugin.command(name).help:
+                yield f'the command "{name}" has no docstring, which its --help would show'
+        except InputError as error:
+            yield str(error)
 
 
 def _faults(stage: str, use: str, factory: Factory) -> Iterator[str]:
@@ -93,7 +104,7 @@ def _option_faults(parameter: inspect.Parameter, option: Option) -> Iterator[str
     for name in _unresolved(option.annotation):
         yield f"is not checked: {name} is unknown at run time; import it outside TYPE_CHECKING"
     if as_toml_value(option.default) is not None:
-        default = grow(option.default, Origin("default", Path.cwd()))
+        default = to_node(option.default, Origin("default", Path.cwd()))
         try:
             Validator(_CONTEXT).validate(default, option.annotation)
         except ValidationError as error:

@@ -12,20 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.view import RunView
+from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.pipeline.plan import Component
 from pipetrain.stats.reader import read_record
 from pipetrain.testing.digests import Digests, differences, digests
-from pipetrain.testing.trials import (
-    Overrides,
-    Pipeline,
-    attempt,
-    raise_reporters_errors,
-    refuse,
-    title,
-    trial_plan,
-    with_sections,
-)
-from pipetrain.training.attempt import Attempt
+from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, title, trial_plan
+from pipetrain.training.launch import Overrides
+from pipetrain.training.session import Session
 
 _MAIN_METHODS = {"reporters": "report", "savers": "save"}
 _METHODS = ("report", "save", "start", "summary", "end")
@@ -42,10 +35,10 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
     faults: dict[Component, str] = {}
 
     def guarded(component: Component, method: Callable[..., Any], *arguments: Any) -> None:
-        before = _training_state(observed.run.view)
+        before = _training_state(observed.state.view)
         method(*arguments)
-        for path in differences(before, _training_state(observed.run.view))[:1]:
-            step = observed.run.view.step
+        for path in differences(before, _training_state(observed.state.view))[:1]:
+            step = observed.state.view.step
             faults.setdefault(component, f"{title(component)} changed {path} after step {step}")
 
     sections = {
@@ -56,7 +49,7 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
         for section, method in _MAIN_METHODS.items()
     }
     with tempfile.TemporaryDirectory() as scratch:
-        observed = attempt(with_sections(plan, **sections), Path(scratch, "observed"))
+        observed = quiet_session(plan.with_sections(**sections), Path(scratch, "observed"))
         try:
             observed.train()
         finally:
@@ -65,8 +58,8 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
         raise_reporters_errors(observed)
 
         # A factory, or a hook that it puts on a model, acts outside the calls watched above.
-        plan = with_sections(trial_plan(pipeline, overrides), reporters={}, savers={})
-        alone = attempt(plan, Path(scratch, "alone"))
+        plan = trial_plan(pipeline, overrides).with_sections(reporters={}, savers={})
+        alone = quiet_session(plan, Path(scratch, "alone"))
         alone.train()
         names = ", ".join(map(title, observers))
         changed = differences(_result(alone), _result(observed))[:1]
@@ -109,8 +102,8 @@ def _training_state(run: RunView) -> Digests:
     return digests(parts)
 
 
-def _result(done: Attempt) -> Digests:
-    run = done.run.view
+def _result(done: Session) -> Digests:
+    run = done.state.view
     rows = read_record(run.folder).tables["train"]
     return digests(
         {f"the loss at step {row['step']}": float(row["loss"]) for row in rows}

@@ -1,1 +1,1 @@
-"""Builds a plan and runs it. `loop`, `update` and `recorder` hold one training step."""
+"""Builds a plan and runs it. One step is in `loop`, `update` and `recording.recorder`."""

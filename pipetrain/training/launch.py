@@ -1,37 +1,49 @@
 """`pipetrain.train` and `pipetrain.resume`."""
 
 import os
-import signal
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from pipetrain.api.errors import InputError
+from pipetrain.api.span import Span
 from pipetrain.host import unmet
 from pipetrain.pipeline.load import PipelineError, dump, load_plan
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.overrides import dropped_by
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.reader import has_record, read_record
+from pipetrain.stats.reader import Unreadable, has_record, read_record
 from pipetrain.stats.record import Record
 from pipetrain.stats.run import LastBatch, Run, open_run
-from pipetrain.training import folder as files
-from pipetrain.training import nested
-from pipetrain.training.attempt import Attempt
+from pipetrain.stats.writer import publish_leftovers
+from pipetrain.toolkit.disk_errors import local_path, writing
+from pipetrain.training import run_folder
+from pipetrain.training.checkpoint import live_objects
+from pipetrain.training.checkpoint.changes import (
+    Change,
+    changes_since,
+    moves_the_end,
+    refuse_fixed,
+)
+from pipetrain.training.checkpoint.files import FOLDER, put_in_place
 from pipetrain.training.log import Log
-from pipetrain.training.processes.world import World
+from pipetrain.training.origin import read_attributes
+from pipetrain.training.parallel.ddp import choose_strategy
+from pipetrain.training.parallel.strategy import Strategy
 from pipetrain.training.progress import Progress
-from pipetrain.training.resuming import live
-from pipetrain.training.resuming.changes import Change, changes_between, moves_the_end, refuse_fixed
-from pipetrain.training.stops import Interrupted
+from pipetrain.training.recording.record_writer import STATS_IN_USE
+from pipetrain.training.session import Session
+from pipetrain.training.torch_utils import nested
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
-
-_last_batch: dict[Path, LastBatch] = {}
+Trained = tuple[Path, LastBatch | None]
+"""The run's folder, and its last batch if this call trained any."""
 
 
 def train(
@@ -40,73 +52,100 @@ def train(
     out: Location | None = None,
     overrides: Overrides | None = None,
     resume: bool = False,
+    until: Span | str | None = None,
+    quiet: bool = False,
 ) -> Run:
     """Train a pipeline, given as a file or a dict, into the folder `out`.
 
     `overrides` maps dotted keys to values. With `resume`, a run already in `out` goes on, unless
-    it has finished. After a signal the run saves, and KeyboardInterrupt or SystemExit is raised.
+    it has finished. `until`, such as "2 epochs", pauses it there. After a signal the run saves,
+    and KeyboardInterrupt or SystemExit is raised. A `quiet` run prints only warnings.
     """
     source = pipeline if isinstance(pipeline, Mapping) else Path(pipeline)
-    return _result(train_plan(load_plan(source, overrides or ()), out, resume))
+    folder = None if out is None else local_path(out, "out")
+    plan = load_plan(source, overrides or ())
+    return _result(*train_plan(plan, folder, resume, pause_span(until), quiet))
 
 
-def resume(folder: Location, *, overrides: Overrides | None = None) -> Run:
+def resume(
+    folder: Location,
+    *,
+    overrides: Overrides | None = None,
+    until: Span | str | None = None,
+    quiet: bool = False,
+) -> Run:
     """Go on with a run. Each override is applied and recorded, or refused by name."""
-    return _result(resume_folder(folder, overrides))
+    return _result(*resume_folder(folder, overrides, pause_span(until), quiet))
 
 
-def _result(folder: Path) -> Run:
+def pause_span(until: Span | str | None) -> Span | None:
+    try:
+        return None if until is None else Span(str(until))
+    except ValueError as error:
+        raise InputError(f"until: {error}") from None
+
+
+def _result(folder: Path, last_batch: LastBatch | None) -> Run:
     run = open_run(folder)
-    run.last_batch = _last_batch.pop(folder, None)
+    run.last_batch = last_batch
     return run
 
 
-def train_plan(plan: Plan, out: Location | None, resume: bool = False) -> Path:
-    world = World.join()
-    log = Log(quiet=not world.leads)
+def train_plan(
+    plan: Plan, out: Path | None, resume: bool, until: Span | None, quiet: bool = False
+) -> Trained:
+    strategy = choose_strategy()
+    log = _log(strategy, quiet)
     with ExitStack() as stack:
 
         def claim() -> tuple[Path, bool]:
             if resume and out is None:
                 raise InputError("--resume needs --out, to know which run to go on with")
-            folder = (
-                files.new_folder(plan.name) if out is None else Path(out).expanduser().absolute()
+            folder = run_folder.new_folder(plan.name) if out is None else out.absolute()
+            stack.enter_context(run_folder.claimed(folder))
+            resuming = (
+                resume and has_record(folder) and not run_folder.clear_false_start(plan, folder)
             )
-            stack.enter_context(files.claimed(folder))
-            going_on = resume and has_record(folder) and not files.clear_false_start(plan, folder)
-            if not going_on:
-                files.refuse_to_overwrite(folder)
-                files.refuse_to_mix(plan, folder)
-            return folder, going_on
+            if not resuming:
+                run_folder.refuse_to_overwrite(folder)
+                run_folder.refuse_to_mix(plan, folder)
+            return folder, resuming
 
-        folder, going_on = world.by_leader(claim)
-        if going_on:
-            _go_on(lambda: _with_copied_code(plan, folder, log), folder, log, world, insist=False)
-        else:
-            _train(Attempt(plan, folder, log, None, world))
-    return folder
+        folder, resuming = strategy.on_rank0(claim)
+        if resuming:
+            load = partial(_with_copied_code, plan, folder, log)
+            return folder, _resume(load, folder, log, strategy, until, explicit=False)
+        return folder, _train(plan, folder, log, None, strategy, until)
 
 
-def resume_folder(location: Location, overrides: Overrides | None) -> Path:
-    world = World.join()
+def resume_folder(
+    location: Location, overrides: Overrides | None, until: Span | None, quiet: bool = False
+) -> Trained:
+    strategy = choose_strategy()
     with ExitStack() as stack:
 
         def claim() -> Path:
             folder = existing_run(location)
-            stack.enter_context(files.claimed(folder))
-            if not (folder / files.PIPELINE_FILE).exists():
+            stack.enter_context(run_folder.claimed(folder))
+            if not (folder / run_folder.PIPELINE_FILE).exists():
                 text = read_record(folder).attributes["pipeline"]
-                files.write(folder / files.PIPELINE_FILE, text.encode())
+                with writing(folder):
+                    run_folder.write(folder / run_folder.PIPELINE_FILE, text.encode())
             return folder
 
-        folder, log = world.by_leader(claim), Log(quiet=not world.leads)
-        _go_on(lambda: stored_plan(folder, overrides), folder, log, world, insist=True)
-    return folder
+        folder, log = strategy.on_rank0(claim), _log(strategy, quiet)
+        load = partial(stored_plan, folder, overrides)
+        return folder, _resume(load, folder, log, strategy, until, explicit=True)
+
+
+def _log(strategy: Strategy, quiet: bool) -> Log:
+    return Log(quiet=quiet or not strategy.is_rank0, warns=strategy.is_rank0)
 
 
 def existing_run(location: Location) -> Path:
     folder = Path(location).expanduser().absolute()
-    if not has_record(folder):
+    has_weights = (folder / run_folder.PIPELINE_FILE).is_file() and (folder / FOLDER).is_dir()
+    if not has_record(folder) and not has_weights:
         raise InputError(f"{location} is not a run's folder: it has no stats.h5")
     return folder
 
@@ -117,75 +156,121 @@ def stored_plan(
     """`stand_ins` take the place of live objects that are no longer at hand."""
     overrides = overrides or {}
     dropped = tuple(f"{'.'.join(plural_key(key))}." for key in dropped_by(overrides))
-    objects = live.latest.get(folder, stand_ins or {})
+    objects = live_objects.latest.get(folder, stand_ins or {})
     kept = {key: each for key, each in objects.items() if not f"{key}.".startswith(dropped)}
     settings = [overrides] if isinstance(overrides, str) else overrides
     try:
         return load_plan(
-            folder / files.PIPELINE_FILE,
+            folder / run_folder.PIPELINE_FILE,
             {**kept, **settings} if isinstance(settings, Mapping) else [kept, *settings],
         )
     except PipelineError as error:
-        used = read_record(folder).attributes.get("plugins", {})
+        used = {}
+        with suppress(InputError):
+            used = read_attributes(folder).get("plugins", {})
         raise PipelineError(*error.mistakes, *unmet(used.values())) from None
 
 
 def _with_copied_code(plan: Plan, folder: Path, log: Log) -> Plan:
     """A job that is requeued must not pick up edits that were meant for the next experiment."""
-    edited = files.edited_since_copied(plan, folder)
+    edited = run_folder.edited_since_copied(plan, folder)
     if not edited:
         return plan
     log.say(f"{edited[0]} has changed since the run began. The run goes on with its own copy.")
-    files.copy_code(plan, folder)
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".toml") as file:
-        file.write(dump(plan.resolved).encode())
-        file.flush()
-        return replace(load_plan(file.name, plan.live), locate=plan.locate)
+    # Its place in the folder is what makes it load the copies.
+    file = folder / ".requeued.toml"
+    with writing(folder):
+        run_folder.copy_code(plan, folder)
+        run_folder.write(file, dump(plan.resolved).encode())
+    try:
+        return replace(load_plan(file, plan.live), locate=plan.locate)
+    finally:
+        with suppress(OSError):
+            file.unlink()
 
 
-def _go_on(load: Callable[[], Plan], folder: Path, log: Log, world: World, insist: bool) -> None:
-    with world.together():
-        plan, record = load(), read_record(folder)
-        changes = changes_between(record.attributes["pipeline"], dump(plan.resolved))
+def _resume(
+    load: Callable[[], Plan],
+    folder: Path,
+    log: Log,
+    strategy: Strategy,
+    until: Span | None,
+    explicit: bool,
+) -> LastBatch | None:
+    """An `explicit` resume refuses changes to a finished run, and `run --resume` skips them."""
+    with strategy.fail_together():
+        plan, record = load(), _record_to_resume(folder)
+        changes = changes_since(record.attributes["pipeline"], plan)
         keys = ", ".join(change.key for change in changes)
         finished = record.attributes["status"] == "finished"
         finished = finished and not _has_more_to_do(plan, record, changes)
-        if insist or not finished:
-            refuse_fixed(plan, changes)
-        if finished and changes and insist:
+        if explicit or not finished:
+            is_at_branch = any(event["kind"] == "fork" for event in record.events[-1:])
+            refuse_fixed(plan, changes, forking=is_at_branch)
+        if finished and changes and explicit:
             raise InputError(
                 f"{folder} has finished, so {keys} would have no effect; set a longer run.length"
             )
     if finished:
         log.say(f"{folder} has finished already." + (f" Not applied: {keys}." if changes else ""))
-    else:
-        _train(Attempt(plan, folder, log, record, world))
+        strategy.on_rank0(partial(_catch_up, folder, log))
+        return None
+    return _train(plan, folder, log, record, strategy, until)
+
+
+def _record_to_resume(folder: Path) -> Record:
+    try:
+        return read_record(folder)
+    except Unreadable as error:
+        raise InputError(
+            f"{error}. A resume needs it, but predict, export and run.weights do not."
+        ) from None
+
+
+def _catch_up(folder: Path, log: Log) -> None:
+    """Replace the files that other programs had open when the run finished."""
+    with writing(folder):
+        if not publish_leftovers(folder):
+            log.say(STATS_IN_USE.format(folder=folder), "warning")
+        for path in put_in_place(folder):
+            log.say(f"{path} is open in another program; {path.name}.new is newer.", "warning")
 
 
 def _has_more_to_do(plan: Plan, record: Record, changes: Sequence[Change]) -> bool:
     progress = Progress(**record.attributes["progress"])
+    if plan.run.length.unit == "tokens" and progress.tokens is None:
+        return True  # They have yet to be counted.
     return moves_the_end(changes) and progress.passed(plan.run.length) < 1
 
 
-def _train(attempt: Attempt) -> None:
-    run = attempt.run
-    live.latest.clear()
-    _last_batch.clear()
-    live.latest[run.facts.folder] = run.plan.live
+def _train(
+    plan: Plan,
+    folder: Path,
+    log: Log,
+    record: Record | None,
+    strategy: Strategy,
+    until: Span | None,
+) -> LastBatch | None:
+    if log.quiet and strategy.is_rank0:
+        # The stored pipeline keeps them, so a later attempt need not be quiet.
+        reporters = plan.sections["reporters"]
+        others = {name: each for name, each in reporters.items() if each.use != "progress"}
+        plan = plan.with_sections(reporters=others)
+    with run_folder.training_into(folder):
+        session = Session.open(plan, folder, log, record, strategy=strategy)
+    state = session.state
+    live_objects.latest.clear()
+    live_objects.latest[state.folder] = state.plan.live
     try:
-        attempt.train()
-    except Interrupted as stop:
-        size = run.facts.world.size
-        same_count = f" --nproc {size}" if size > 1 else ""
-        if size > int(os.environ.get("LOCAL_WORLD_SIZE", size)):
-            same_count = ", under torchrun as before"
-        run.facts.log.say(
-            f"Stopped and saved after step {run.view.step}. "
-            f"Go on with: pipetrain resume {run.facts.folder}{same_count}"
-        )
-        if stop.number == signal.SIGINT:
-            raise KeyboardInterrupt from None
-        raise SystemExit(128 + stop.number) from None
-    if (batch := run.view.batch) is not None:
-        parts = LastBatch(batch.input, batch.target, run.view.output)
-        _last_batch[run.facts.folder] = nested.map_tensors(lambda each: each.cpu(), parts)
+        with run_folder.training_into(folder):
+            session.train(until)
+    finally:
+        if session.stopped:
+            state.log.say(
+                f"Stopped and saved after step {state.progress.step}. "
+                f"Go on with: {run_folder.resume_command(folder)}{state.strategy.resume_flags()}"
+            )
+    if state.batch is None:
+        return None
+    parts = (state.batch.input, state.batch.target, state.output)
+    return LastBatch(*nested.map_tensors(Tensor.cpu, parts))

@@ -11,10 +11,14 @@ _MOST_WAITING = 1000
 
 
 class Log:
-    """Lines wait in memory until `write_to`, so a run that never starts leaves no folder."""
+    """A run's log. `note` adds a line to it, and `say` also prints the line unless `quiet`.
 
-    def __init__(self, quiet: bool = False) -> None:
-        self._quiet = quiet
+    Lines wait in memory until `write_to`, so a run that never starts leaves no folder.
+    """
+
+    def __init__(self, quiet: bool = False, warns: bool = False) -> None:
+        """With `warns`, even a quiet one prints warnings and errors."""
+        self.quiet, self._warns = quiet, warns
         self._path: Path | None = None
         self._waiting: list[str] = []
         # Its own processors leave the structlog configuration of the user's program alone.
@@ -40,9 +44,9 @@ class Log:
 
     def say(self, message: str, level: str = "info", /, **fields: Any) -> None:
         self.note(message, level, **fields)
-        if not self._quiet:
+        if sys.stderr is not None and (not self.quiet or (self._warns and level != "info")):
             # A terminal that has gone away is no reason to lose the run.
-            with suppress(OSError):
+            with suppress(OSError, ValueError):
                 print(message, file=sys.stderr, flush=True)
 
     def _write(self) -> None:

@@ -1,221 +1,289 @@
-"""The training loop. It knows nothing of models: the step says what a batch does."""
+"""The training loop. It knows nothing of models: the pipeline's step says what a batch does."""
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Literal
 
 import torch
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import RunFailed
 from pipetrain.api.span import Span
-from pipetrain.stats.system import SystemSampler
-from pipetrain.training import randomness
-from pipetrain.training.building.assembly import Assembly
-from pipetrain.training.modes import evaluating
-from pipetrain.training.processes.world import whole_size
-from pipetrain.training.progress import Timetable
-from pipetrain.training.pulse import Pulse, SharedPulse
-from pipetrain.training.recorder import Recorder
-from pipetrain.training.records import Records
-from pipetrain.training.reporters import Reporters, observing
-from pipetrain.training.resuming import state
-from pipetrain.training.savers import Savers
-from pipetrain.training.stops import Interrupted, Stops
+from pipetrain.training import stalls
+from pipetrain.training.checkpoint.checkpointer import Checkpointer
+from pipetrain.training.checkpoint.contents import rng_and_modes
+from pipetrain.training.data.own_generators import has_state
+from pipetrain.training.data.prepare import Loader
+from pipetrain.training.data.streams import StreamLoader
+from pipetrain.training.progress import FlushClock, Timetable
+from pipetrain.training.recording.record_writer import RecordWriter
+from pipetrain.training.recording.recorder import Recorder, Row
+from pipetrain.training.recording.reporters import Reporters, observing
+from pipetrain.training.signals import Interrupted, Signals
+from pipetrain.training.state import RunState
+from pipetrain.training.torch_utils import rng
+from pipetrain.training.torch_utils.modes import evaluating
+from pipetrain.training.update import PublishSink
 
 _ONE_STEP = Span("1 step")
 
 
-class NonFinite(RunFailed):
-    """Every process sees this at the same flush."""
+class NonFiniteLoss(RunFailed):
+    """The training loss is NaN or infinite. Every rank sees this at the same flush."""
 
 
 class Loop:
+    """Runs batches, and decides when to flush, validate, report, save and stop."""
+
     def __init__(
         self,
-        run: Assembly,
-        records: Records,
+        state: RunState,
+        record: RecordWriter,
         reporters: Reporters,
-        savers: Savers,
-        stops: Stops,
-        system: SystemSampler,
+        checkpointer: Checkpointer,
+        signals: Signals,
+        clock: FlushClock,
     ) -> None:
-        self.run, self.records, self.reporters, self.savers = run, records, reporters, savers
-        self.stops, self.system = stops, system
-        self.progress, self.latest = run.facts.progress, run.facts.latest
-        world = run.facts.world
-        shared = world.size > 1
-        self.pulse = (
-            SharedPulse(self.progress, stops, world) if shared else Pulse(self.progress, stops)
-        )
-        # Only the leader has observers, but every process must pause at their intervals.
-        own = {each.key: each.every for each in (*reporters.active, *savers.active)}
-        self.intervals = world.gather(own)[0]
+        self.state, self.record, self.reporters = state, record, reporters
+        self.checkpointer, self.signals, self.clock = checkpointer, signals, clock
+        # Only rank 0 has reporters and savers, but every rank must flush at their intervals.
+        own = [{each.key: each.every for each in part.active} for part in (reporters, checkpointer)]
+        self._reporting, self._saving = state.strategy.all_gather(own)[0]
+        self._notes_said = 0
+        self._can_give_up = {
+            split: _can_give_up(loader, state.strategy.world_size)
+            for split, loader in state.loaders.items()
+        }
+        signals.watchdog.seconds = self._seconds_for_a_batch
 
-    def train(self) -> None:
-        run, progress = self.run, self.progress
-        recorder = run.recorders["train"]
-        own = {"end": run.plan.run.length, "validate": run.plan.run.validate_every}
-        timetable = Timetable(progress, own | self.intervals)
-        batches = run.feeds["train"].batches(progress.whole_epochs, progress.batch)
-        run.updater.align()
-        self.pulse.restart_clock()
-        with closing(batches), run.updater.collecting(recorder):
-            if progress.validation == "due":  # The last attempt stopped part-way through it.
-                self.attend(timetable)
-            complete = self.is_complete()
-            while not complete:
-                if self.step(batches, recorder) or timetable.any_due():
-                    self.attend(timetable)
-                    complete = self.is_complete()
-        self.finish()
+    def train(self, until: Span, save: bool) -> Literal["finished", "paused"]:
+        state, progress, settings = self.state, self.state.progress, self.state.plan.run
+        own = {"end": settings.length, "pause": until, "validate": settings.validate_every}
+        timetable = Timetable(progress, own | self._reporting | self._saving)
+        batches = state.loaders["train"].batches(progress.whole_epochs, progress.batch)
+        sink = PublishSink(state.recorders["train"])
+        state.strategy.sync_modules()
+        self.clock.restart()
+        with closing(batches), state.updater.collecting(sink):
+            if progress.validation == "due":  # The run was stopped part-way through it.
+                self._between_steps(timetable)
+            while not self._is_complete() and progress.passed(until) < 1:
+                try:
+                    is_due = False
+                    while not is_due:
+                        needs_flush, ends_epoch = self._run_batch(batches, sink, training=True)
+                        is_due = needs_flush or ends_epoch or timetable.any_due()
+                except stalls.LoaderStalled:
+                    self._give_up_on_batch(sink.recorder)
+                    self._obey_signals()
+                if not save and progress.passed(until) >= 1:
+                    self.flush(sink.recorder)
+                    return "paused"
+                self._between_steps(timetable)
+        if not self._is_complete():
+            self.checkpointer.force_checkpoint()
+            return "paused"
+        self._finish()
+        return "finished"
 
-    def step(self, batches: Iterator[tuple[Batch, bool]], recorder: Recorder) -> bool:
-        """One batch, one row, with no wait for the device. Says whether to attend to anything."""
-        run, progress = self.run, self.progress
-        epoch, number = progress.whole_epochs + 1, progress.batch + 1
+    def _run_batch(
+        self, batches: Iterator[tuple[Batch, bool]], sink: PublishSink, training: bool
+    ) -> tuple[bool, bool]:
+        """One batch, one row, with no wait for the device, in training and evaluation alike.
+
+        Says whether it is time to flush, and whether the batch was the last of its pass.
+        """
+        state, recorder, progress = self.state, sink.recorder, self.state.progress
+        seed, number = state.plan.run.seed, recorder.batches + 1
         start = recorder.now()
-        batch, ends_epoch = next(batches)
-        fetched = recorder.now()
-        rates = run.schedules.before_step()
-        self.latest.batch, self.latest.output = batch, run.updater.process(batch, recorder)
-        size = whole_size(batch)
-        progress.advance(size, ends_epoch, run.feeds["train"].epoch_batches)
-        stop_reason = run.schedules.after_step()
-        end = recorder.now()
-        times = (fetched - start, end - start, end - self.pulse.origin)
-        recorder.end_row((progress.step, epoch, number, size, progress.samples, *times), rates)
-        return self.pulse.beat(end, stop_reason) or ends_epoch
+        batch, is_last = next(batches)
+        t_data = recorder.now() - start
 
-    def attend(self, timetable: Timetable) -> None:
-        """Everything between two steps. Savers come last, so a checkpoint leaves nothing undone."""
-        progress, recorder = self.progress, self.run.recorders["train"]
+        if training:
+            rates = state.schedules.before_step()
+        else:
+            rates = []
+            rng.seed_globals(rng.derive(seed, recorder.split, number), state.device)
+        seed_key = (seed, progress.step if training else recorder.split, recorder.batches)
+        size = state.strategy.begin_batch(batch, seed_key, t_data)
+        state.batch, state.output = batch, state.updater.run_step(batch, sink, training)
+        state.strategy.end_batch()
+        stop_reason = None
+        if recorder.tokens is not None:
+            tokens = recorder.count_tokens(progress.whole_epochs if training else 0)
+            progress.tokens = (progress.tokens or 0) + tokens * training
+        if training:
+            progress.advance(size, is_last, state.loaders["train"].epoch_batches)
+            stop_reason = state.schedules.after_step()
+
+        end = recorder.now()
+        counts = (progress.step, progress.epoch, number, size, progress.samples)
+        recorder.end_row(
+            Row(*counts, t_data, end - start, end - self.clock.origin, batch.size), rates
+        )
+        return self.clock.tick(end, stop_reason), is_last
+
+    def _between_steps(self, timetable: Timetable) -> None:
+        """Savers come last, so that a checkpoint leaves nothing of its step undone."""
+        progress, recorder = self.state.progress, self.state.recorders["train"]
         self.flush(recorder)
         due = timetable.take_due()
         self.reporters.deliver(due)
         if recorder.batches and not progress.batch:
-            self.summarise("train")
+            self._summarise("train")
             recorder.new_pass()
-        if "validate" in due and "valid" in self.run.feeds:
+        if "validate" in due and "valid" in self.state.loaders:
             progress.validation = "due"
-        if progress.validation:
-            self.validate()
-        if not self.is_complete():
-            self.savers.offer(due)
-            self.obey_stops()
+        self._validate_if_due()
+        if not self._is_complete():
+            self.checkpointer.save_if_due(due)
+            self._obey_signals()
 
-    def is_complete(self) -> bool:
-        progress = self.progress
-        return bool(progress.stop_reason) or progress.passed(self.run.plan.run.length) >= 1
+    def _is_complete(self) -> bool:
+        progress = self.state.progress
+        return bool(progress.stop_reason) or progress.passed(self.state.plan.run.length) >= 1
 
-    def finish(self) -> None:
-        run, progress, savers = self.run, self.progress, self.savers
-        if savers.rows_before_end is None:
-            savers.rows_before_end = self.records.row_counts()
+    def _finish(self) -> None:
+        """What only the end of a run has: a last summary and validation, and the test."""
+        state, progress, checkpointer = self.state, self.state.progress, self.checkpointer
+        if checkpointer.rows_before_end is None:
+            checkpointer.rows_before_end = self.record.row_counts()
             if progress.stop_reason:
-                run.facts.log.say(f"Stopping after step {progress.step}: {progress.stop_reason}")
-                self.records.event("stop", reason=progress.stop_reason)
-            if run.recorders["train"].batches:
-                self.summarise("train", closing=True)
-            if "valid" in run.feeds and progress.validated_step != progress.step:
+                state.log.say(f"Stopping after step {progress.step}: {progress.stop_reason}")
+                self.record.event("stop", reason=progress.stop_reason)
+            if state.recorders["train"].batches:
+                self._summarise("train", closing=True)
+            if "valid" in state.loaders and progress.validated_step != progress.step:
                 progress.validation = "final"
-        if progress.validation:
-            self.validate()
-        savers.finish()
-        if "test" in run.feeds:
+        self._validate_if_due()
+        getattr(state.updater.step, "end_training", lambda: None)()
+        checkpointer.save_at_end()
+        if "test" in state.loaders:
             self.evaluate("test")
 
-    def validate(self) -> None:
-        progress = self.progress
-        self.evaluate("valid")
-        progress.validation, progress.validated_step = None, progress.step
+    def _validate_if_due(self) -> None:
+        progress = self.state.progress
+        if progress.validation:
+            self.evaluate("valid")
+            progress.validation, progress.validated_step = None, progress.step
 
     def evaluate(self, split: str) -> None:
-        recorder = self.run.recorders[split]
-        trained_on = (self.latest.batch, self.latest.output)
-        while not self.evaluate_batches(recorder):
-            self.obey_stops()
-        if recorder.bad_loss:
-            self.run.facts.log.say(f"The {split} loss is not finite at step {self.progress.step}.")
-        self.summarise(split, closing=self.progress.validation != "due")
+        state, recorder = self.state, self.state.recorders[split]
+        trained_on = (state.batch, state.output)
+        with state.in_stage(split):
+            while not self._evaluate_batches(recorder):
+                self._obey_signals()
+            if recorder.bad_loss:
+                state.log.say(f"The {split} loss is not finite at step {state.progress.step}.")
+            self._summarise(split, closing=state.progress.validation != "due")
         recorder.new_pass()
-        self.latest.batch, self.latest.output = trained_on
+        state.batch, state.output = trained_on
 
-    def evaluate_batches(self, recorder: Recorder) -> bool:
+    def _evaluate_batches(self, recorder: Recorder) -> bool:
         """The rest of a pass. Gives False if a signal cut it short."""
-        run, progress, split = self.run, self.progress, recorder.split
-        device = run.facts.device
+        state, sink = self.state, PublishSink(recorder)
         # Steps stand still here, so only reporters that go by the clock or by the batch are due.
-        reporting = {key: every for key, every in self.intervals.items() if "reporters." in key}
-        timed = [key for key, every in reporting.items() if every.unit == "seconds"]
-        each_batch = [key for key, every in reporting.items() if every == _ONE_STEP]
+        timed = [key for key, every in self._reporting.items() if every.unit == "seconds"]
+        each_batch = [key for key, every in self._reporting.items() if every == _ONE_STEP]
         with (
-            randomness.fenced(device),
-            evaluating(run.modules(), run.schedules.evaluation_weights()),
-            run.updater.collecting(recorder),
-            closing(run.feeds[split].batches(0, recorder.batches)) as batches,
+            rng.fork_rng(state.device),
+            evaluating(state.modules(), state.schedules.evaluation_weights()),
+            state.updater.collecting(sink),
+            closing(state.loaders[recorder.split].batches(0, recorder.batches)) as batches,
         ):
-            run.updater.align()
-            self.pulse.new_pass()
-            ends_pass = False
-            while not ends_pass:
-                number, start = recorder.batches + 1, recorder.now()
-                batch, ends_pass = next(batches)
-                fetched = recorder.now()
-                randomness.seed_globals(randomness.derive(run.plan.run.seed, split, number), device)
-                self.latest.batch, self.latest.output = batch, run.updater.process(batch, recorder)
-                end = recorder.now()
-                times = (fetched - start, end - start, end - self.pulse.origin)
-                counters = (progress.step, progress.epoch, number, whole_size(batch), 0)
-                recorder.end_row((*counters, *times))
-                beat = self.pulse.beat(end)
-                if beat or each_batch or ends_pass:
+            state.strategy.sync_modules()
+            self.clock.new_pass()
+            is_last = False
+            while not is_last:
+                try:
+                    needs_flush, is_last = self._run_batch(batches, sink, training=False)
+                except stalls.LoaderStalled:
+                    self._give_up_on_batch(recorder)
+                    return False
+                if needs_flush or each_batch or is_last:
                     self.flush(recorder)
-                    self.reporters.deliver(each_batch + timed if beat else each_batch)
-                    if self.pulse.signal and not ends_pass:
+                    self.reporters.deliver(each_batch + timed if needs_flush else each_batch)
+                    if self.clock.signal and not is_last:
                         return False
             self.reporters.deliver()
-        self.pulse.new_pass()
+        self.clock.new_pass()
         return True
 
-    def summarise(self, split: str, closing: bool = False) -> None:
-        summary = self.records.summarise(self.run.recorders[split])
-        self.run.builder.require_monitored(split, summary)
+    def _summarise(self, split: str, closing: bool = False) -> None:
+        """Schedules do not hear of a `closing` summary, which a longer run would not have had."""
+        state, progress = self.state, self.state.progress
+        end_pass = getattr(state.updater.step, "end_pass", lambda split: None)
+        summary = self.record.summarise(state.recorders[split], end_pass(split) or {})
+        state.require_monitored(split, summary)
+        self.checkpointer.summary(split, summary)
         self.reporters.summary(split, summary)
-        self.savers.summary(split, summary)
         if not closing:
-            reason = self.run.schedules.summary(split, summary)
-            self.progress.stop_reason = self.progress.stop_reason or reason
+            reason = state.schedules.summary(split, summary)
+            progress.stop_reason = progress.stop_reason or reason
 
     def flush(self, recorder: Recorder) -> None:
         """Turn what is buffered into rows. This is where the host waits for the device."""
-        writer, split = self.records.writer, recorder.split
-        rows = recorder.take(self.pulse.meet(recorder.own_sums()))
-        if rows is not None:
-            writer.append(split, rows)
-            self.reporters.queue(split, rows)
+        own = (recorder.local_sums(), self.clock.status())
+        sums, statuses = zip(*self.state.strategy.all_gather(own), strict=True)
+        self.clock.sync_ranks(statuses)
+        if (rows := recorder.take_rows(sums)) is not None:
+            self.record.writer.append(recorder.split, rows)
+            self.reporters.queue(recorder.split, rows)
             if recorder.training:
-                self.savers.queue(rows)
+                self.checkpointer.queue(rows)
         if recorder.training and (bad := recorder.bad_loss):
-            raise NonFinite(
+            raise NonFiniteLoss(
                 f"{bad.column} became {bad.value} at step {bad.step}. Earlier checkpoints are "
                 "untouched; try a lower rate or run.clip_norm, or look at that step's samples."
             )
-        if self.pulse.take_second():
-            self.sample_system()
-            writer.flush()
+        for note in self.state.strategy.notes[self._notes_said :]:
+            self._notes_said += 1
+            self._warn(note)
+        self.checkpointer.writer.check()
+        if self.clock.is_time_to_write():
+            self.record.flush()
 
-    def sample_system(self) -> None:
-        if (samples := self.system.take(self.progress.step, self.progress.seconds)) is not None:
-            self.records.writer.append("system", samples)
+    def _warn(self, message: str) -> None:
+        self.state.log.say(message, "warning")
+        self.record.event("note", message=message)
 
-    def obey_stops(self) -> None:
-        if self.stops.can_ask:
+    def _seconds_for_a_batch(self) -> float:
+        """After a stop signal."""
+        can_save = self._can_give_up.get(self.state.stage)
+        return stalls.SECONDS_BEFORE_SAVING if can_save else stalls.SECONDS_BEFORE_FAILING
+
+    def _give_up_on_batch(self, recorder: Recorder) -> None:
+        """Leaves the run ready to obey the signal, as it stood after its last batch."""
+        split, seconds = recorder.split, self._seconds_for_a_batch()
+        problem = f"The {split} loader gave no batch within {seconds:g} seconds of the stop signal"
+        if not self._can_give_up[split]:
+            raise RunFailed(
+                f"{problem}, and the run cannot be saved without it. A resume goes on from the "
+                "last checkpoint."
+            ) from None
+        self._warn(f"{problem}, so the run stops without it.")
+        self.signals.interactive = False  # The loader is closed, so the menu could not continue.
+        self.flush(recorder)
+
+    def _obey_signals(self) -> None:
+        if self.signals.can_ask:
             self.reporters.tell("pause")
-            self.records.writer.flush()
-            ambient = state.ambient(self.run)
-            with observing(self.run), torch.enable_grad():
-                self.stops.ask(self.run.view, lambda: self.savers.insist(ambient))
-            self.pulse.restart_clock()
-        if self.pulse.signal:
-            self.savers.insist()
-            raise Interrupted(self.pulse.signal)
+            self.record.flush()
+            before = rng_and_modes(self.state)
+            with observing(self.state), torch.enable_grad():
+                self.signals.ask(
+                    self.state.view, lambda: self.checkpointer.force_checkpoint(before)
+                )
+            self.clock.restart()
+        if self.clock.signal:
+            self.checkpointer.force_checkpoint()
+            raise Interrupted(self.clock.signal)
+
+
+def _can_give_up(loader: Loader, world_size: int) -> bool:
+    """Whether a run that drops a half-read batch of this loader can still be saved exactly."""
+    readers = [*loader.augment, loader.samples.collator.collate]
+    if isinstance(loader, StreamLoader):  # It keeps the stream's state, and the ranks agree.
+        return not any(map(has_state, readers))
+    # The other ranks would be in the middle of the step already.
+    return world_size == 1 and not any(map(has_state, [loader.samples.dataset, *readers]))

@@ -1,25 +1,40 @@
 """What the host needs to know about a loss's value."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pipetrain.api.errors import InputError
+from pipetrain.pipeline.signature import is_torchs
+from pipetrain.toolkit import cross_entropy_denominator
 
 
 def denominator_of(loss: Any) -> Callable[[Any], Any] | None:
     """What a loss's mean divides by, if that may not be the number of samples."""
-    if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or hasattr(loss, "denominator"):
-        return getattr(loss, "denominator", None)
+    if hasattr(loss, "denominator"):
+        return loss.denominator  # type: ignore[no-any-return]
+    function = loss.func if isinstance(loss, partial) else loss
+    is_function = function is functional.cross_entropy or function is functional.nll_loss
+    if not (is_function or isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)) or is_a_sum(loss):
+        return None
+    # Read at each call, since a schedule may change the loss's weights.
+    return lambda target: cross_entropy_denominator(
+        target, _option(loss, "weight", None), _option(loss, "ignore_index", -100)
+    )
 
-    def denominator(target: Tensor) -> Tensor | int:
-        if target.is_floating_point():
-            return len(target)
-        counted = target != loss.ignore_index
-        return (counted if loss.weight is None else loss.weight[target * counted] * counted).sum()
 
-    return denominator
+def is_a_sum(loss: Any) -> bool:
+    """Whether it is torch's or torchvision's, and adds its samples' losses up."""
+    return is_torchs(loss) and _option(loss, "reduction", None) == "sum"
+
+
+def _option(loss: Any, name: str, default: Any) -> Any:
+    if isinstance(loss, partial):
+        return loss.keywords.get(name, default)
+    return getattr(loss, name, default)
 
 
 def summed(terms: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:

@@ -1,11 +1,17 @@
-"""How far a run has come, and what falls due next."""
+"""How far a run has come, and what falls due next: a flush, a validation, a save, the end."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Literal
 
+from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span, Unit
+from pipetrain.training.signals import Signals
+
+RankStatus = tuple[float, int | None, str | None]
+"""A rank's seconds, the signal that it has received, and its reason to stop."""
 
 # Three tenths of an epoch must count as three spans of "0.1 epochs".
 _ROUNDING = 1e-9
@@ -13,6 +19,8 @@ _ROUNDING = 1e-9
 
 @dataclass(slots=True)
 class Progress:
+    """A run's position. Checkpoints store these fields by name."""
+
     step: int = 0
     samples: int = 0
     seconds: float = 0.0
@@ -21,9 +29,11 @@ class Progress:
     """Batches done of the epoch under way."""
     epochs: float = 0.0
     validation: Literal["due", "final"] | None = None
-    """A validation that is owed. Schedules do not hear of the extra one that ends a run."""
+    """A validation that has yet to end: "due" by `validate_every`, or the run's "final" one."""
     validated_step: int = 0
     stop_reason: str | None = None
+    tokens: int | None = None
+    """None in a run that does not count them."""
 
     @property
     def epoch(self) -> int:
@@ -38,14 +48,26 @@ class Progress:
         self.epochs = self.whole_epochs + (self.batch / epoch_batches if epoch_batches else 0)
 
     def passed(self, span: Span) -> float:
-        amount: float = self.step if span.unit == "steps" else getattr(self, span.unit)
+        """How many times `span` has gone by: 2.5 for "10 steps" at step 25."""
+        amount: float | None = self.step if span.unit == "steps" else getattr(self, span.unit)
+        if amount is None:
+            raise InputError(f'"{span}": this run does not count tokens; give steps or epochs')
         ratio = amount / span.count
         whole = round(ratio)
         return float(whole) if span.unit == "epochs" and abs(ratio - whole) < _ROUNDING else ratio
 
 
-def steps_in(span: Span, epoch_samples: int | None, batch_size: int) -> int | None:
-    """The first step at which `span` has gone by, where that can be known beforehand."""
+def steps_in(
+    span: Span, epoch_samples: int | None, batch_size: int, sample_tokens: int | None = None
+) -> int | None:
+    """The first step at which `span` has gone by, where that can be known beforehand.
+
+    `sample_tokens` is the number of tokens in a sample, if all have the same.
+    """
+    if span.unit == "tokens":
+        if not sample_tokens:
+            return None
+        span = Span(f"{math.ceil(span.count / sample_tokens)} samples")
     if span.never or span.unit == "seconds":
         return None
     if span.unit == "steps":
@@ -79,6 +101,7 @@ class Timetable:
             or progress.step >= soonest["steps"]
             or progress.epochs >= soonest["epochs"]
             or progress.samples >= soonest["samples"]
+            or (progress.tokens or 0) >= soonest["tokens"]
         )
 
     def take_due(self) -> set[str]:
@@ -89,8 +112,53 @@ class Timetable:
         return due
 
     def _look_ahead(self) -> None:
-        units: tuple[Unit, ...] = ("seconds", "steps", "epochs", "samples")
+        units: tuple[Unit, ...] = ("seconds", "steps", "epochs", "samples", "tokens")
         self._soonest = dict.fromkeys(units, math.inf)
         for key, span in self._spans.items():
             at = (self._counts[key] + 1 - _ROUNDING) * span.count
             self._soonest[span.unit] = min(self._soonest[span.unit], at)
+
+
+class FlushClock:
+    """Keeps the run's time, and asks for a flush once a second, at a signal and at a stop."""
+
+    _write_seconds = 1.0
+
+    def __init__(self, progress: Progress, signals: Signals) -> None:
+        self._progress, self._signals = progress, signals
+        self._write_at = progress.seconds + self._write_seconds
+        self.restart()
+
+    @property
+    def signal(self) -> int | None:
+        """A signal that is to be obeyed now."""
+        return self._signals.received
+
+    def restart(self) -> None:
+        """Time since the last batch, such as that spent in the Ctrl-C menu, does not count."""
+        self.origin = perf_counter() - self._progress.seconds
+
+    def tick(self, now: float, stop_reason: str | None) -> bool:
+        """Called after each batch. Says whether to flush."""
+        progress = self._progress
+        progress.seconds = now - self.origin
+        if stop_reason:
+            progress.stop_reason = stop_reason
+        return progress.seconds >= self._write_at or bool(stop_reason or self._signals.received)
+
+    def is_time_to_write(self) -> bool:
+        """True about once a second, when flushed rows should reach the disk."""
+        due = self._progress.seconds >= self._write_at
+        if due:
+            self._write_at = self._progress.seconds + self._write_seconds
+        return due
+
+    def status(self) -> RankStatus | None:
+        """What the other ranks need to hear at a flush."""
+        return None
+
+    def sync_ranks(self, statuses: Sequence[RankStatus]) -> None:
+        """Agree with them on the time, and on whether to stop."""
+
+    def new_pass(self) -> None:
+        """The split changes, so the time that a batch takes must be measured again."""

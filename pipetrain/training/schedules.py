@@ -12,7 +12,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Summary
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
-from pipetrain.training.processes.world import World
+from pipetrain.training.parallel.strategy import Strategy
 
 METHODS = ("before_step", "after_step", "summary", "rate", "evaluation_weights")
 
@@ -45,28 +45,31 @@ class TorchSchedule:
 
 
 class Schedules:
-    """Between steps each parameter group holds its base rate, the one that `rate` starts from."""
+    """Calls the schedules around each step, and sets the learning rates.
+
+    Between steps each parameter group holds its base rate, the one that `rate` starts from.
+    """
 
     def __init__(
         self,
         schedules: Mapping[str, Any],
         drives: Mapping[str, Sequence[str]],
         optimizers: Mapping[str, Optimizer],
-        world: World,
+        strategy: Strategy,
     ) -> None:
         """`drives` names the optimizers that each schedule applies to."""
         self._methods = {
             method: [
-                world.counted_once(getattr(each, method))
+                strategy.publish_once(getattr(each, method))
                 for each in schedules.values()
                 if hasattr(each, method)
             ]
             for method in METHODS
         }
         self._optimizers = optimizers
-        self._chains = {
+        self._rate_methods = {
             optimizer: [
-                world.counted_once(schedule.rate)
+                strategy.publish_once(schedule.rate)
                 for name, schedule in schedules.items()
                 if hasattr(schedule, "rate") and optimizer in drives[name]
             ]
@@ -76,8 +79,8 @@ class Schedules:
         self._base_rates: list[tuple[dict[str, Any], float]] = []
 
     def rate(self, optimizer: str, base: float) -> float:
-        for link in self._chains[optimizer]:
-            base = link(base)
+        for method in self._rate_methods[optimizer]:
+            base = method(base)
         return base
 
     def before_step(self) -> list[float]:
@@ -91,7 +94,7 @@ class Schedules:
                     f"optimizers.{name}: its groups cannot change during a run; give it every "
                     'parameter from the start, and hold some back with the "freeze" schedule'
                 )
-            for group in optimizer.param_groups if self._chains[name] else ():
+            for group in optimizer.param_groups if self._rate_methods[name] else ():
                 self._base_rates.append((group, group["lr"]))
                 group["lr"] = self.rate(name, group["lr"])
             rate = optimizer.param_groups[0].get("lr")

@@ -1,120 +1,166 @@
-"""Minimises a step's objectives: micro-batches, precision, clipping and the optimizers."""
+"""Takes one batch through the step: micro-batches, precision, clipping and the optimizers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipetrain.api import columns
-from pipetrain.api.columns import Kind
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Outcome, Step
-from pipetrain.training import cuda, nested
-from pipetrain.training.losses import denominator_of, one_number, summed
-from pipetrain.training.optimizers import parameters_of, step_optimizer
-from pipetrain.training.processes.world import Share, cut_batch
-from pipetrain.training.recorder import Recorder
-from pipetrain.training.view import Facts
+from pipetrain.pipeline.merge import DEFAULT_STEP
+from pipetrain.pipeline.plan import Plan
+from pipetrain.training.current_task import CurrentTask, keep_gradients
+from pipetrain.training.lone_samples import LoneSamples
+from pipetrain.training.losses import denominator_of, is_a_sum, one_number, summed
+from pipetrain.training.micro_outputs import MicroOutputs
+from pipetrain.training.optimizer_set import (
+    OptimizerSet,
+    parameters_of,
+    sparse_tables,
+    would_spoil_momentum,
+)
+from pipetrain.training.parallel.strategy import ForwardResult, MicroBatch, Strategy
+from pipetrain.training.recording.recorder import LossTerm, Recorder
+from pipetrain.training.torch_utils import compat, nested
 
 Objective = Callable[[Batch], Outcome]
+Weights = Mapping[str, float] | None
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-@dataclass(frozen=True)
-class Stepped:
-    """The optimizers that one update steps."""
-
-    optimizers: list[Optimizer]
-    parameters: list[Tensor]
-    partial: bool
-    """Other optimizers have parameters too, and those must get no gradient from this update."""
-    norm_column: str
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Measured(NamedTuple):
-    total: Tensor
-    """In training, a micro-batch's share of the whole batch's weighted loss."""
-    output: Any
-    terms: int
+@dataclass(eq=False)
+class PublishSink:
+    """Receives `pipetrain.publish`, `add_loss` and `timed` during one pass over a split.
 
+    Those functions are not told which micro-batch is running, so that is kept here.
+    """
 
-class _Term(NamedTuple):
-    """One loss of one micro-batch, kept in case `loss_total` is recorded."""
+    recorder: Recorder
+    counted: bool = True
+    """False while a rank runs padding, whose values are dropped."""
+    size: int | None = None
+    """Of the micro-batch in hand; None outside an objective."""
+    added_losses: list[tuple[str, Tensor]] | None = None
 
-    loss: Tensor
-    factor: float
-    weight: Tensor | int
-    mean: str | None
-    """Which mean it is part of, if that is not one over the batch's samples."""
+    def __call__(self, name: str, value: Tensor | float, kind: columns.Kind) -> None:
+        if kind != "loss":
+            if self.counted or kind == "time":
+                self.recorder.publish(name, value, self.size, kind)
+        elif self.added_losses is not None:
+            if name == "total" or not isinstance(value, Tensor):
+                raise ValueError('add_loss takes a tensor, under any name but "total"')
+            self.added_losses.append((name, value))
 
 
 class Updater:
-    """Takes a batch through the step, and is the `Update` that the step calls."""
+    """Holds what is the same for every batch: the step, the optimizers and the run's settings."""
 
-    def __init__(self, step: Step, facts: Facts) -> None:
-        settings, device, losses = facts.plan.run, facts.device, facts.losses
-        self.always_total = False
-        """Record `loss_total` even if there is one term, because something monitors it."""
-        self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "fp16" else None
-        self._step = step
-        self._optimizers = facts.optimizers
+    def __init__(
+        self,
+        step: Step,
+        task: CurrentTask,
+        modules: Collection[nn.Module],
+        losses: Mapping[str, Any],
+        optimizers: Mapping[str, Optimizer],
+        plan: Plan,
+        device: torch.device,
+        strategy: Strategy,
+        cuda_graphs: bool,
+    ) -> None:
+        self.step, self.task, self.strategy = step, task, strategy
+        self.returns_update: int | None = getattr(step, "returns_update", None)
+        self.settings = plan.run
+        self.micro_batch_size = plan.loader.micro_batch_size if strategy.layout.can_cut else None
+        dtype = AUTOCAST_TYPES.get(plan.run.precision)
+        self.autocast = torch.autocast(device.type, dtype) if dtype else nullcontext()
+        self.scaler = torch.amp.GradScaler(device.type) if dtype is torch.float16 else None
         stated = {name: denominator_of(loss) for name, loss in losses.items()}
-        self._denominators = {name: each for name, each in stated.items() if each is not None}
-        self._compiled = settings.compile
-        self._graphs = settings.compile and cuda.suits_graphs(facts)
-        self._clip_norm = settings.clip_norm
-        self._micro_batch_size = facts.plan.loader.micro_batch_size
-        dtype = _DTYPES.get(settings.precision)
-        self._precision = torch.autocast(device.type, dtype) if dtype else nullcontext()
-        self._stepped: dict[tuple[str, ...] | None, Stepped] = {}
-        self._added: list[tuple[str, Tensor]] | None = None
-        self._part_size = 1
+        self.denominators = {name: each for name, each in stated.items() if each is not None}
+        self._parameters = list(nn.ModuleList(modules).parameters())
+        self._is_own_step = plan.step.use != DEFAULT_STEP
+        # A step of the user's may well divide a sum by the batch's size itself.
+        self.sums = set() if self._is_own_step else {it for it in losses if is_a_sum(losses[it])}
+        # It may also move parameters by hand, so under it they get each batch's gradient.
+        held = {each for optimizer in optimizers.values() for each in parameters_of(optimizer)}
+        self._by_hand = [it for it in self._parameters if self._is_own_step and it not in held]
+        lone = LoneSamples(modules, plan, strategy)
+        self.lone_samples = lone or strategy
+        """Runs a part as the strategy does, and sees to BatchNorm if that has one sample."""
+        self._optimizers, self.cuda_graphs = optimizers, cuda_graphs
+        self._sparse_tables = sparse_tables(modules)
+        self._sets: dict[tuple[str, ...] | None, OptimizerSet] = {}
 
-    def process(self, batch: Batch, recorder: Recorder) -> Any:
-        """Train on the batch or evaluate it, as the recorder says."""
-        self._batch, self._recorder, self._part_size = batch, recorder, batch.size
-        self._terms: list[_Term] = []
-        self._term_count = self._updates = 0
-        if self._graphs:
+    def collecting(self, sink: PublishSink) -> AbstractContextManager[None]:
+        # Traced, the recorder's growing lists would have the model compiled again at every step.
+        compiled = self.settings.compile
+        return columns.collecting(torch.compiler.disable(sink.__call__) if compiled else sink)
+
+    def run_step(self, batch: Batch, sink: PublishSink, training: bool) -> Any:
+        """Call the pipeline's step, record its losses and metrics, and give its output."""
+        update = BatchUpdate(self, batch, sink, training)
+        sink.counted = counted = not self.strategy.is_padding(batch)
+        for parameter in self._by_hand if training else ():
+            parameter.grad = None
+        if self.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        output = nested.map_tensors(Tensor.detach, self._step(batch, self))
-        if self._graphs:
+        if self.task.settled:
+            output = self.step(batch, update)
+        else:
+            # The task reads autograd's graph, so even an evaluation needs one for this batch.
+            with torch.enable_grad():
+                output = self.step(batch, update)
+            if not self.task.settled:
+                self.task.settle(batch, output, update.losses)
+        output = output.detach() if type(output) is Tensor else nested.detached(output)
+        if self.cuda_graphs:
             output = nested.map_tensors(Tensor.clone, output)
-        if has_total := self._term_count > 1 or self.always_total:
-            recorder.ask_for_total()
-        # Another process may have a term that this one has not.
-        if has_total or isinstance(batch, Share):
-            for loss, factor, weight, mean in self._terms:
-                recorder.note_term((loss * factor).detach(), weight, mean)
-        recorder.measure(output, batch.target, batch.size)
+        if counted:
+            sink.recorder.record_terms(update.terms, has_total=update.term_count > 1)
+            if not update.scored:
+                sink.recorder.record_metrics(output, batch.target, batch.size)
+        sink.counted = True
         return output
 
-    def align(self) -> None:
-        """Make every process's copy of the models the same. One process has nothing to do."""
+    def optimizer_set(self, names: Sequence[str] | None) -> OptimizerSet:
+        key = None if names is None else tuple(names)
+        if key not in self._sets:
+            chosen = list(self._optimizers) if key is None else list(key)
+            for name in chosen:
+                if name not in self._optimizers:
+                    hint = suggest(name, self._optimizers)
+                    raise InputError(f"step: there is no [optimizers.{name}]; {hint}")
+            some = len(chosen) < len(self._optimizers)
+            self._sets[key] = OptimizerSet(
+                [self._optimizers[name] for name in chosen],
+                others=self._parameters if some or not self._is_own_step else (),
+                sparse_tables=self._sparse_tables,
+                norm_column="_".join(["grad_norm", *chosen]) if some else "grad_norm",
+            )
+        return self._sets[key]
 
-    def release(self) -> None:
-        """Leave the models fit for use outside the run."""
 
-    def collecting(self, recorder: Recorder) -> AbstractContextManager[None]:
-        """Inside this block, `pipetrain.publish`, `add_loss` and `timed` reach the recorder."""
-        sink = partial(self._publish, recorder)
-        # Traced, its growing lists would have the model compiled again at every step.
-        return columns.collecting(torch.compiler.disable(sink) if self._compiled else sink)
+class BatchUpdate:
+    """The `update` that a step is handed. Each batch gets a new one."""
 
-    def _publish(self, recorder: Recorder, name: str, value: Tensor | float, kind: Kind) -> None:
-        if kind != "loss":
-            recorder.publish(name, value, self._part_size, kind)
-        elif self._added is not None:
-            if name == "total" or not isinstance(value, Tensor):
-                raise ValueError('add_loss takes a tensor, under any name but "total"')
-            self._added.append((name, value))
+    def __init__(self, updater: Updater, batch: Batch, sink: PublishSink, training: bool) -> None:
+        self._updater, self._batch, self._sink, self.training = updater, batch, sink, training
+        self.split, self.index = sink.recorder.split, sink.recorder.batches
+        self.terms: list[LossTerm] = []
+        self.term_count = self._calls = 0
+        self.losses: Mapping[str, Tensor] = {}
+        """The latest, kept only until the task is settled."""
+        self.scored = False
+        """Whether the metrics have had the output already, part by part."""
+        self._denominators: tuple[int, Mapping[str, Tensor | int]] | None = None
+        """Of the whole batch, if it is trained on in parts."""
 
     def __call__(
         self,
@@ -122,129 +168,148 @@ class Updater:
         /,
         *,
         optimizers: Sequence[str] | None = None,
-        weights: Mapping[str, float] | None = None,
+        weights: Weights = None,
     ) -> Any:
-        stepped = self._choose(optimizers)
-        training = self._recorder.training and bool(stepped.optimizers)
-        if training:
-            for parameter in stepped.parameters:
+        updater, strategy, batch = self._updater, self._updater.strategy, self._batch
+        chosen = updater.optimizer_set(optimizers)
+        parts = strategy.micro_batches(batch, updater.micro_batch_size)
+        forward, backward = partial(self._forward, objective, weights, True), None
+        if self.training and chosen.optimizers:
+            backward = partial(self._backward, chosen)
+            for parameter in chosen.parameters:
                 parameter.grad = None
-        parts = self._micro_batches()
-        outputs, most_terms = [], 0
+            if parts[0].batch is not batch and self._denominators is None:
+                self._denominators = strategy.global_denominators(batch, updater.denominators)
+
+        is_returned = updater.returns_update == self._calls + 1
+        outputs = self._micro_outputs(is_returned) if len(parts) > 1 else None
+        most_terms, shares = 0, []
         for part in parts:
-            _, output, terms = self._pass(objective, part, weights, stepped if training else None)
-            outputs.append(output)
-            most_terms = max(most_terms, terms)
-        self._term_count += most_terms
-        self._updates += 1
-        if training:
-            self._apply(stepped)
-        return output if len(parts) == 1 else self._joined(outputs, parts)
+            runner = strategy if part.batch.size > 1 else updater.lone_samples
+            result = runner.forward_backward(part, forward, backward, chosen.parameters)
+            if chosen.with_closure:
+                shares.append(result.loss.detach())
+            most_terms = max(most_terms, result.term_count)
+            if not updater.task.settled:
+                self.losses = result.losses
+                if is_returned:
+                    updater.task.settle(part.batch, result.output, result.losses)
+            if outputs is not None:
+                if part.counted or part is parts[0]:
+                    outputs.add(result.output, part.batch)
+                del result  # Or it would take up memory all through the next part.
+        self.term_count += most_terms
+        self._calls += 1
+        if backward is not None:
+            strategy.step_optimizers(partial(self._step_optimizers, chosen), self._calls)
+            if chosen.with_closure:
+                again = partial(self._again, objective, weights, parts, chosen)
+                step = partial(chosen.step_with_closure, self._whole_loss(shares), again)
+                strategy.step_optimizers(step, self._calls)
+        if outputs is None:
+            return result.output
+        self.scored = is_returned and outputs.scored
+        return outputs.result()
 
-    def _joined(self, outputs: list[Any], parts: list[Batch]) -> Any:
-        outputs = nested.map_tensors(Tensor.detach, outputs)
-        return nested.join(outputs, [part.size for part in parts])
+    def _micro_outputs(self, is_returned: bool) -> MicroOutputs:
+        layout = self._updater.strategy.layout
+        if self._updater.returns_update is None:
+            return MicroOutputs(layout, None)  # The step may need all of the output.
+        is_scored = is_returned and self._sink.counted
+        return MicroOutputs(layout, self._sink.recorder.record_metrics if is_scored else _drop)
 
-    def _micro_batches(self) -> list[Batch]:
-        batch, most = self._batch, self._micro_batch_size
-        if most is None or batch.size <= most:
-            return [batch]
-        return [
-            cut_batch(batch, start, min(start + most, batch.size))
-            for start in range(0, batch.size, most)
-        ]
-
-    def _pass(
-        self,
-        objective: Objective,
-        part: Batch,
-        weights: Mapping[str, float] | None,
-        stepped: Stepped | None,
-    ) -> Measured:
-        measured = self._measure(objective, part, weights)
-        if stepped is not None:
-            self._backward(measured.total, stepped)
-        return measured
-
-    def _measure(
-        self, objective: Objective, part: Batch, weights: Mapping[str, float] | None
-    ) -> Measured:
-        batch, recorder = self._batch, self._recorder
+    def _forward(
+        self, objective: Objective, weights: Weights, is_recorded: bool, part: MicroBatch
+    ) -> ForwardResult:
+        """Record each of the objective's losses, and add them up as they are to be minimised."""
+        updater, sink, (_, target, size) = self._updater, self._sink, part.batch
         added: list[tuple[str, Tensor]] = []
-        self._added, self._part_size = added, part.size
-        with self._precision:
-            losses, output = objective(part)
-        self._added, self._part_size = None, batch.size
+        is_recorded, counted = is_recorded and part.counted, sink.counted
+        sink.counted, sink.size, sink.added_losses = is_recorded, size, added
+        with updater.autocast:
+            losses, output = objective(part.batch)
+        sink.counted, sink.size, sink.added_losses = counted, None, None
+        if not updater.task.settled:
+            keep_gradients(output)
+
         total = None
         for name, loss in (*losses.items(), *summed(added)) if added else losses.items():
             if not isinstance(loss, Tensor) or loss.ndim:
                 loss = one_number(name, loss)
-            denominator = None if part.target is None else self._denominators.get(name)
-            weight = part.size if denominator is None else denominator(part.target)
+            if name in updater.sums and part.batch is not self._batch:
+                # From here on parts are averaged, so each must stand for the whole batch.
+                loss = loss * (updater.strategy.global_denominators(self._batch, {})[0] / size)
+            denominator = None if target is None else updater.denominators.get(name)
+            weight = size if denominator is None else denominator(target)
             if denominator is not None:
                 # A mean over no targets is NaN, yet it only means that there is nothing to learn.
                 loss = torch.where(torch.as_tensor(weight) > 0, loss, 0.0)
-            value, factor = loss.detach(), 1 if weights is None else weights.get(name, 1)
-            if not recorder.muted:
-                recorder.note(f"loss_{name}", value, weight, "loss")
-                mean = None if denominator is None else f"{name} {self._updates}"
-                self._terms.append(_Term(value, factor, weight, mean))
-            if part is not batch and recorder.training:
-                loss = loss * self._share(name, weight, part)
-            if weights is not None and name in weights:
+            factor = None if weights is None else weights.get(name)
+            if is_recorded:
+                # The next replay of a CUDA graph overwrites a loss that the model itself made.
+                value = loss.detach().clone() if updater.cuda_graphs else loss.detach()
+                sink.recorder.record(f"loss_{name}", value, weight, "loss")
+                denominator_key = None if denominator is None else f"{name} {self._calls}"
+                self.terms.append(LossTerm(value, factor, weight, denominator_key))
+            if self._denominators is not None:
+                # This part's share of the whole batch's mean.
+                whole = self._denominators[1].get(name, self._denominators[0])
+                loss = loss * (weight / (whole + (whole == 0)) * part.gradient_scale)
+            if factor is not None:
                 loss = loss * factor
             total = loss if total is None else total + loss
         if total is None:
-            raise InputError("step: its objective gave no loss")
-        return Measured(total, output, len(losses) + len(added))
+            if self.training:
+                raise InputError("step: its objective gave no loss")
+            total = torch.zeros(())  # Some models, such as detectors, have none in evaluation.
+        return ForwardResult(total, output, losses, len(losses) + len(added))
 
-    def _share(self, loss: str, weight: Tensor | int, part: Batch) -> Tensor | float:
-        """How much of the whole batch's mean this part's mean is."""
-        batch = self._batch
-        denominator = None if batch.target is None else self._denominators.get(loss)
-        whole = batch.size if denominator is None else denominator(batch.target)
-        return weight / (whole + (whole == 0))
-
-    def _backward(self, total: Tensor, stepped: Stepped) -> None:
-        if self.scaler is not None:
-            total = self.scaler.scale(total)
-        if stepped.partial or not total.requires_grad:
-            trainable = [parameter for parameter in stepped.parameters if parameter.requires_grad]
-            if trainable:
-                total.backward(inputs=trainable)
+    def _backward(self, chosen: OptimizerSet, loss: Tensor) -> None:
+        if (scaler := self._updater.scaler) is not None:
+            loss = scaler.scale(loss)
+        if chosen.others or not loss.requires_grad:
+            chosen.backward(loss)
         else:
-            total.backward()
+            loss.backward()
 
-    def _apply(self, stepped: Stepped) -> None:
-        scaler = self.scaler
-        optimizers = stepped.optimizers
-        if scaler is not None:
-            optimizers = [each for each in optimizers if _has_gradient(each)]
-            for optimizer in optimizers:
-                scaler.unscale_(optimizer)
-        if self._clip_norm is not None:
-            norm = torch.nn.utils.clip_grad_norm_(stepped.parameters, self._clip_norm)
-            self._recorder.note(stepped.norm_column, norm, self._batch.size, "mean")
+    def _step_optimizers(self, chosen: OptimizerSet) -> None:
+        scaler, clip_norm = self._updater.scaler, self._updater.settings.clip_norm
+        for table in chosen.to_densify:
+            table.grad = None if table.grad is None else table.grad.to_dense()
+        optimizers = chosen.without_closure if scaler is None else chosen.unscale(scaler)
+        if clip_norm is not None:
+            norm = chosen.clip(clip_norm)
+            weight: Tensor | int = self._batch.size
+            if scaler is not None:  # A step that overflowed is skipped, and has no norm.
+                norm, weight = norm.nan_to_num(0, 0), norm.isfinite() * weight
+            if self._sink.counted:
+                self._sink.recorder.record(chosen.norm_column, norm, weight, "mean")
         for optimizer in optimizers:
-            step_optimizer(optimizer) if scaler is None else scaler.step(optimizer)
+            if scaler is None:
+                compat.step_optimizer(optimizer)
+            elif not would_spoil_momentum(optimizer):
+                scaler.step(optimizer)
         if scaler is not None and optimizers:
             scaler.update()
 
-    def _choose(self, names: Sequence[str] | None) -> Stepped:
-        key = None if names is None else tuple(names)
-        if key not in self._stepped:
-            chosen = list(self._optimizers) if key is None else list(key)
-            for name in chosen:
-                if name not in self._optimizers:
-                    hint = suggest(name, self._optimizers)
-                    raise InputError(f"step: there is no [optimizers.{name}]; {hint}")
-            optimizers = [self._optimizers[name] for name in chosen]
-            parameters = dict.fromkeys(each for one in optimizers for each in parameters_of(one))
-            some = len(chosen) < len(self._optimizers)
-            column = "_".join(["grad_norm", *chosen]) if some else "grad_norm"
-            self._stepped[key] = Stepped(optimizers, list(parameters), some, column)
-        return self._stepped[key]
+    def _again(
+        self, objective: Objective, weights: Weights, parts: list[MicroBatch], chosen: OptimizerSet
+    ) -> Tensor:
+        """An optimizer's closure. The row has the batch's first pass, so this records nothing."""
+        forward = partial(self._forward, objective, weights, False)
+        backward = partial(self._backward, chosen)
+        for parameter in chosen.parameters:
+            parameter.grad = None
+        run = self._updater.lone_samples.forward_backward
+        with torch.enable_grad(), self._updater.collecting(self._sink):
+            passes = (run(part, forward, backward, chosen.parameters) for part in parts)
+            return self._whole_loss([result.loss.detach() for result in passes])
+
+    def _whole_loss(self, shares: list[Tensor]) -> Tensor:
+        """The same on every rank, so that all take the same steps of a line search."""
+        ranks = self._updater.strategy.all_gather(sum(map(float, shares)))
+        return torch.tensor(sum(ranks) / len(ranks), dtype=torch.float64)
 
 
-def _has_gradient(optimizer: Optimizer) -> bool:
-    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+def _drop(output: Any, target: Any, size: int) -> None:
+    pass

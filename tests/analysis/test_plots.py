@@ -51,6 +51,7 @@ def test_a_loss_below_zero_gets_a_linear_scale_and_nan_a_mark(tmp_path):
     assert (panel.get_yscale(), len(raw.get_xdata()), mark.get_xdata()[0]) == ("linear", 899, 900)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suffix", "start"), [("PNG", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")]
 )

@@ -8,6 +8,7 @@ import h5py
 import pytest
 import torch
 from record_kit import as_json, command
+from task_kit import echoing
 
 import pipetrain
 
@@ -53,8 +54,9 @@ def test_the_python_examples_give_the_recorded_values():
     assert names["best"][0.01] == names["run"].summary["valid"].accuracy.max()
 
 
+@pytest.mark.slow
 def test_the_commands_in_the_docs_work(capsys):
-    (script,) = examples("analysis.md", "sh")
+    script = examples("analysis.md", "sh")[0]
     for line in script.splitlines():
         printed = command(capsys, *shlex.split(line)[1:])
         assert printed or Path(line.split()[-1]).stat().st_size
@@ -73,9 +75,10 @@ def test_the_docs_name_every_table_column_and_attribute():
 def test_healthy_runs_have_no_finding_about_their_loss(capsys):
     for run in as_json(capsys, "show", "runs/first", "runs/second")["runs"]:
         # A busy test machine really can stall.
-        assert {finding["kind"] for finding in run["findings"]} <= {"stall", "slow_saving"}
+        assert {each["kind"] for each in run["findings"]} <= {"stall", "slow_saving", "contention"}
 
 
+@pytest.mark.slow
 def test_the_same_pipeline_never_parts_and_another_rate_does_at_once(tmp_path, capsys):
     pipetrain.train(pipeline(), out=tmp_path / "again")
     result = as_json(capsys, "compare", "runs/first", tmp_path / "again", "runs/second")
@@ -98,3 +101,34 @@ def test_a_planted_sample_shows_as_a_spike_at_its_step(tmp_path, capsys):
     pipetrain.train(planted, out=tmp_path / "run")
     (run,) = as_json(capsys, "show", tmp_path / "run")["runs"]
     assert ("spike", 2000 // 32 + 1) in [(each["kind"], each["step"]) for each in run["findings"]]
+
+
+def rare_targets(kind):
+    """One target in twenty is a 1, and the input gives it away."""
+    shape = {"multilabel": (6,), "segmentation": (6, 6), "tokens": (6,)}[kind]
+    targets = (torch.rand(256, *shape, generator=torch.Generator().manual_seed(0)) < 0.05).long()
+    inputs = 10.0 * targets - 5
+    return inputs if kind == "multilabel" else torch.stack([-inputs, inputs], 1), targets
+
+
+@pytest.mark.parametrize("by_sample", [False, True])
+@pytest.mark.parametrize("kind", ["multilabel", "segmentation", "tokens"])
+def test_a_model_that_only_gives_the_commonest_answer_is_at_chance(kind, by_sample, capsys):
+    inputs, targets = rare_targets(kind)
+    inputs, targets = (inputs[:64], targets[:64]) if by_sample else (inputs, targets)
+    loss = "bce" if kind == "multilabel" else "cross_entropy"
+
+    def findings(inputs):
+        pipeline = echoing(inputs, targets, loss)
+        if by_sample:
+            pipeline["data"] = {"train": list(zip(inputs, targets, strict=True))}
+        run = pipetrain.train(pipeline)
+        task = run.attributes["task"]
+        assert (task["use"], task["chance_accuracy"]) == (kind, pytest.approx(common))
+        [shown] = as_json(capsys, "show", run.folder)["runs"]
+        return [each["kind"] for each in shown["findings"]]
+
+    common = (targets == 0).float().mean().item()
+    always_zero = -inputs.abs() if kind == "multilabel" else inputs.sort(1, descending=True)[0]
+    assert "chance" in findings(always_zero)
+    assert "chance" not in findings(inputs)

@@ -72,8 +72,8 @@ def test_augmentations_go_by_name_unless_only_their_options_differ(tmp_path, cap
     assert shown in command(capsys, "show", *folders)
 
 
-def test_a_folder_of_runs_is_answered_with_the_pattern_for_them(sweep, tmp_path, capsys):
-    assert f"write {tmp_path / '*'}" in command(capsys, "show", tmp_path, status=2)
+def test_compare_answers_a_folder_of_runs_with_the_pattern_for_them(sweep, tmp_path, capsys):
+    assert f"write {tmp_path / '*'}" in command(capsys, "compare", tmp_path, tmp_path, status=2)
 
 
 def test_ranking_follows_the_metrics_direction(tmp_path, capsys):
@@ -118,6 +118,7 @@ def test_compare_shows_options_and_metrics_side_by_side(sweep, capsys):
     assert "two runs" in command(capsys, "compare", sweep[0], status=2)
 
 
+@pytest.mark.slow
 def test_every_command_reads_empty_live_and_bare_records(tmp_path, capsys):
     empty = save(tmp_path / "empty", Record(), "failed")
     bare = shutil.copy(save(tmp_path / "done", made_up()) / "stats.h5", tmp_path / "copy.h5")
@@ -135,6 +136,7 @@ def test_every_command_reads_empty_live_and_bare_records(tmp_path, capsys):
     writer.close("finished")
 
 
+@pytest.mark.slow
 def test_show_loads_no_heavy_library(sweep):
     arguments = [sys.executable, "-X", "importtime", "-m", "pipetrain", "show", *sweep]
     imports = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr.split()
@@ -147,3 +149,15 @@ def test_the_recent_loss_of_a_short_run_leaves_out_its_start(tmp_path, capsys):
     record.tables["train"] = record.tables["train"][:50]
     (run,) = as_json(capsys, "show", save(tmp_path / "run", record))["runs"]
     assert run["recent_loss"] == pytest.approx(healthy_loss()[45:50].mean())
+
+
+def test_compare_names_a_different_count_of_processes(tmp_path, capsys):
+    folders = []
+    for count in (1, 4):
+        record = made_up(f"in-{count}")
+        record.attributes["processes"] = count
+        folders.append(save(tmp_path / str(count), record))
+    assert as_json(capsys, "compare", *folders)["versions"] == {"processes": [1, 4]}
+    assert ["processes", "1", "4"] in map(
+        str.split, command(capsys, "compare", *folders).split("\n")
+    )

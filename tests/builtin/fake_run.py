@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from pipetrain import DataInfo, Span
+from pipetrain import DataInfo, Span, Task
+from pipetrain.builtin.core import tasks
 
 BATCH_SIZE = 8
 STEPS_PER_EPOCH = 10
@@ -34,7 +35,13 @@ class FakeRun:
     models: dict = field(default_factory=dict)
     losses: dict = field(default_factory=dict)
     logged: list = field(default_factory=list)
+    task: Task = field(default_factory=Task)
+    batch: object = None
     device = torch.device("cpu")
+
+    @property
+    def pipeline(self):
+        return {"step": {"use": "supervised"}, "loader": {}}
 
     @property
     def epoch(self):
@@ -57,3 +64,11 @@ class FakeRun:
 
     def log(self, message, **fields):
         self.logged.append(message)
+
+
+def run_on(data=None, use="auto", **options):
+    """A run with a built-in task that has seen no batch."""
+    run = FakeRun(data=data or class_data())
+    run.task = getattr(tasks, use)(run, **options)
+    run.data = run.task.adapt(run.data)
+    return run

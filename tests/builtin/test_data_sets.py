@@ -9,9 +9,10 @@ import torchvision
 from PIL import Image
 
 from pipetrain import Batch, InputError
+from pipetrain.api.reading import reading_as
 from pipetrain.builtin.core.data import random_images, random_table
-from pipetrain.builtin.vision.catalogue import CATALOGUE, Name
-from pipetrain.builtin.vision.data import dataset
+from pipetrain.builtin.vision.data import Name, dataset
+from pipetrain.builtin.vision.data.torchvision_datasets import CATALOGUE
 
 
 @pytest.mark.parametrize("factory", [random_images, random_table])
@@ -48,15 +49,20 @@ def test_new_rows_are_read_by_their_headings(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("x1\n1\n", 'no column "x2"'),
-        ("x1,x2\n1,2\n1,two\n", "csv: row 3, column \"x2\": 'two'"),
-        ("x1,x2\n1,nan\n", 'csv: row 2, column "x2"'),
-        ("x1,x2\n1,5,2\n", "csv: row 2: 3 cells under 2 headings"),
+        ("x1,x2\n1,2\n1,two\n", "row 3, column \"x2\": 'two'"),
+        ("x1,x2\n1,nan\n", 'row 2, column "x2"'),
+        ("x1,x2\n1,5,2\n", "row 2: 3 cells under 2 headings"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, text, cause):
     (tmp_path / "new.csv").write_text(text)
-    with pytest.raises(InputError, match=cause):
+    ((_, _, problems),) = random_table(features=2).preprocess.read(tmp_path / "new.csv")
+    assert cause in problems[-1]
+
+
+def test_a_missing_column_is_named(tmp_path):
+    (tmp_path / "new.csv").write_text("x1\n1\n")
+    with pytest.raises(InputError, match='no column "x2"'):
         list(random_table(features=2).preprocess.read(tmp_path / "new.csv"))
 
 
@@ -91,8 +97,17 @@ def test_grey_sets_hold_torchvisions_samples(root):
     assert_same_samples(data.train, torchvision.datasets.FashionMNIST(root))
     assert_same_samples(data.test, torchvision.datasets.FashionMNIST(root, train=False))
     assert data.classes[-1] == "Ankle boot"
-    digits = dataset(name="EMNIST", root=root, variant="digits")
-    assert_same_samples(digits.train, torchvision.datasets.EMNIST(root, "digits"))
+
+
+def test_emnist_is_upright_except_for_a_run_that_began_with_it_transposed(root):
+    def ours():
+        return dataset(name="EMNIST", root=root, variant="digits").train
+
+    theirs = torchvision.datasets.EMNIST(root, "digits")
+    upright = [(image.transpose(Image.Transpose.TRANSPOSE), label) for image, label in theirs]
+    assert_same_samples(ours(), upright)
+    with reading_as({}):
+        assert_same_samples(ours(), theirs)
 
 
 def test_colour_sets_hold_torchvisions_samples(tmp_path, monkeypatch):

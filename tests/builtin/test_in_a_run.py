@@ -9,7 +9,7 @@ import torch
 
 import pipetrain
 
-# The fine-tuning example needs photos, and is trained in tests/images.
+# The fine-tuning example needs photos, and is trained in vision/models.
 PIPELINES = Path(__file__).parents[2] / "pipelines"
 EXAMPLES = sorted(set(PIPELINES.glob("*.toml")) - {PIPELINES / "finetune.toml"})
 EVERYTHING = """
@@ -58,15 +58,24 @@ monitor = ["f1", "loss"]
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_each_example_learns(tmp_path, path):
+def test_each_example_learns(tmp_path, path, monkeypatch):
     overrides = {"run.length": "40 steps", "run.device": "cpu"}
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     if tomllib.loads(path.read_text())["data"]["use"] == "vision.dataset":
         overrides |= {"data.use": "random_images", "data.noise": 0.5, "loader.batch_size": 32}
+    if path.stem == "housing":  # Its own table is not shipped.
+        overrides |= {"data.path": PIPELINES / "flats.csv", "data.target": "price"}
+    if path.stem == "camvid":  # Nor are its photos. The other eight classes are absent here.
+        overrides |= {"data.root": PIPELINES / "shapes", "data.size": 32, "split.valid": 4}
+        overrides |= {"model.architecture": "linknet", "model.encoder": "test_resnet"}
+        overrides |= {"drop": ["model.options"], "model.pretrained": False}
     losses = pipetrain.train(path, out=tmp_path / "run", overrides=overrides).train["loss"]
     assert losses.tail(5).mean() < 0.8 * losses.head(5).mean()
 
 
+@pytest.mark.slow
 def test_a_run_with_every_kind_of_built_in_resumes_exactly(tmp_path):
     tables = tomllib.loads(EVERYTHING)
     whole = pipetrain.train(tables, out=tmp_path / "whole")

@@ -5,7 +5,7 @@ from builtin.fake_run import class_data
 from torch import nn
 
 from pipetrain import DataInfo, InputError
-from pipetrain.builtin.core.models import cnn, mlp
+from pipetrain.builtin.core.models import cnn, mlp, tabm
 from pipetrain.builtin.vision.models import model as vision_model
 
 
@@ -27,7 +27,7 @@ def test_mlp_adds_batch_norm_and_dropout_to_each_hidden_layer():
     assert [type(layer) for layer in body] == [nn.Linear, nn.BatchNorm1d, nn.ReLU, nn.Dropout] * 2
 
 
-@pytest.mark.parametrize("factory", [mlp, cnn, tiny_classifier])
+@pytest.mark.parametrize("factory", [mlp, cnn, tabm, tiny_classifier])
 @pytest.mark.parametrize("target_shape", [(), (1,), (2, 3)])
 def test_regression_gives_the_targets_shape_and_bytes_are_scaled(factory, target_shape):
     data = DataInfo(input_shape=(1, 20, 23), task="regression", target_shape=target_shape)
@@ -63,6 +63,7 @@ def test_classifiers_fit_the_channels_and_classes(name):
     assert model(torch.rand(2, 1, 32, 32)).shape == (2, 3)
 
 
+@pytest.mark.slow
 def test_the_small_image_stem_keeps_the_resolution_and_torchvisions_keys():
     model = vision_model(class_data(input_shape=(3, 8, 8)), small_images=True)
     assert model.maxpool(model.conv1(torch.rand(1, 3, 8, 8))).shape[2:] == (8, 8)

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from pipeline_kit import command, in_empty_folder, overlay, write  # noqa: F401
 
 
@@ -33,6 +34,7 @@ def test_json_holds_the_mistakes_and_nothing_that_local_code_prints(capsys):
     ]
 
 
+@pytest.mark.slow
 def test_checking_and_listing_built_ins_import_nothing_heavy():
     path = overlay('loader.augment = [{ use = "vision.flip" }]\nschedule.use = "one_cycle"')
     script = f"""

@@ -117,6 +117,7 @@ def schema(capsys, install):
     write("base.toml", BASE)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("schema")
 def test_files_that_check_accepts_are_accepted():
     files = [write(f"good{at}.toml", HEAD + text) for at, text in enumerate(GOOD)]
@@ -125,6 +126,7 @@ def test_files_that_check_accepts_are_accepted():
     assert lint(*files) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("schema")
 def test_files_that_check_refuses_are_marked_on_the_line_at_fault():
     files = [write(f"bad{at}.toml", HEAD + text) for at, text in enumerate(BAD)]

@@ -45,7 +45,7 @@ def test_neighbours_hide_neither_the_standard_library_nor_packages():
     net = "import random, tomli\ndef net(): return random.Random, tomli.loads"
     plan = load_plan(project("a", net=net, random="1 / 0", tomli__notes=""))
     assert all(map(callable, plan.sections["models"]["main"].factory()))
-    assert list(plan.code) == ["code/net.py"]
+    assert list(plan.code.files) == ["code/net.py"]
 
 
 def test_the_files_of_one_pipeline_share_their_siblings():
@@ -66,7 +66,7 @@ def test_the_plan_lists_what_the_code_imports_and_nothing_else():
     plan = load_plan(path)
     assert plan.sections["models"]["main"].factory() == 4
     names = ["blocks/conv.py", "blocks/init.py", "net.py", "util.py"]
-    assert plan.code == {f"code/{name}": Path("a", name).resolve() for name in names}
+    assert plan.code.files == {f"code/{name}": Path("a", name).resolve() for name in names}
 
 
 def test_local_objects_unpickle_in_another_process():
@@ -103,3 +103,34 @@ def test_a_failed_import_keeps_the_users_part_of_the_traceback():
 )
 def test_code_that_offers_no_factory_is_a_mistake(modules, expected):
     assert expected in mistake(project("a", **modules))
+
+
+SCRIPT = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--width", type=int, default=3, required=%s)
+arguments = parser.parse_args()
+def net():
+    return arguments.width
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "width"),
+    [
+        (["bin/pipetrain", "check", "p.toml"], 3),
+        (["clone/pipetrain/__main__.py", "run", "--width", "9"], 3),
+        (["lib/site-packages/ipykernel_launcher.py", "-f", "kernel.json"], 3),
+        (["train.py", "--width", "5"], 5),
+    ],
+)
+def test_a_script_parses_only_a_command_line_that_may_be_meant_for_it(line, width, monkeypatch):
+    monkeypatch.setattr("sys.argv", list(line))
+    write("main.py", SCRIPT % False)
+    assert model_of(overlay('model.use = "./main.py:net"')).factory() == width
+    assert sys.argv == line
+
+
+def test_a_script_that_needs_arguments_gets_advice():
+    write("main.py", SCRIPT % True)
+    assert 'under `if __name__ == "__main__":`' in mistake(overlay('model.use = "./main.py:net"'))

@@ -61,6 +61,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.dictionaries(WORDS, VALUES, max_size=4), st.booleans())
 def test_the_scanner_sees_the_same_keys_as_tomli(document, multiline):
@@ -137,6 +138,7 @@ def test_a_flood_of_mistakes_is_cut_short():
     assert found[-1] == "stopped after 100 mistakes"
 
 
+@pytest.mark.slow
 def test_any_value_anywhere_gives_a_plan_or_a_mistake_and_never_a_crash():
     keys = [
         *("run", "run.length", "run.weights", "split.valid", "loader", "loader.augment", "data"),

@@ -12,7 +12,7 @@ from pipetrain.pipeline.load import dump, load_plan
 
 def stored(plan, folder="run"):
     """The pipeline as a run's folder keeps it."""
-    for relative, source in plan.code.items():
+    for relative, source in plan.code.files.items():
         Path(folder, relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, Path(folder, relative))
     return write(f"{folder}/pipeline.toml", dump(plan.resolved))

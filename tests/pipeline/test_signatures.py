@@ -175,3 +175,63 @@ def test_torchs_own_callables_are_components(table, use, direct):
     plan = load_plan(overlay(f"{table}.main.use = '{use}'"))
     assert plan.sections[table]["main"].direct is direct
     assert load_plan(plan.resolved).resolved == plan.resolved
+
+
+def with_own_class(definition, annotation, value):
+    """A pipeline whose model has the option `x`, annotated with a class of the user's own."""
+    imports = "import dataclasses, enum, typing, pipetrain, pydantic, torch"
+    write("net.py", f"{imports}\n{definition}\ndef net(x: {annotation}): ...")
+    return overlay(f"[model]\nuse = './net.py:net'\nx = {value}")
+
+
+@pytest.mark.parametrize("name", ["Data", "Step", "Loss", "Module"])
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "@dataclasses.dataclass\nclass {}:\n    rows: int",
+        "class {}(pydantic.BaseModel):\n    rows: int",
+        "class {}(typing.NamedTuple):\n    rows: int",
+    ],
+)
+def test_a_record_named_like_a_component_takes_a_table(name, definition):
+    path = with_own_class(definition.format(name), name, "{ rows = 3 }")
+    value = model_of(path).options["x"]
+    assert (type(value).__name__, value.rows) == (name, 3)
+    assert "x.rows: must be a whole number" in mistake(path, ["model.x.rows=many"])
+
+
+def test_an_enum_named_like_a_component_takes_its_choices():
+    path = with_own_class("class Step(enum.Enum):\n    UP = 'up'", "Step", "'up'")
+    assert model_of(path).options["x"].name == "UP"
+    assert mistake(path, ["model.x=down"]).endswith('must be "up", not "down"')
+
+
+def test_a_records_name_says_nothing_of_the_components_inside_it():
+    definition = "@dataclasses.dataclass\nclass Step:\n    inner: typing.Any"
+    path = with_own_class(definition, "Step", "{ inner = { use = 'cnn' } }")
+    assert model_of(path).options["x"].inner.use == "cnn"
+
+
+def test_a_dataclass_named_like_a_component_may_still_be_built_by_use():
+    definition = "@dataclasses.dataclass\nclass Data:\n    rows: int"
+    path = with_own_class(definition, "list[Data]", "[{ use = './net.py:Data', rows = 3 }]")
+    assert model_of(path).options["x"][0].options == {"rows": 3}
+
+
+def test_pipetrains_own_dataclass_stands_for_a_component():
+    assert "not of the data" in mistake(with_own_class("", "pipetrain.Data", "{ use = 'cnn' }"))
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "class Loss(typing.Protocol):\n    def __call__(self, output, target): ...",
+        "class Loss(torch.nn.Module): ...",
+        "@dataclasses.dataclass\nclass Loss:\n    def __call__(self, output, target): ...",
+    ],
+)
+def test_a_users_own_kind_of_loss_takes_a_loss(definition):
+    """`mse` is also a metric, so only the annotation can say which is meant."""
+    path = with_own_class(definition, "Loss", "{ use = 'mse' }")
+    as_loss = load_plan(path, ["loss.use=mse"]).sections["losses"]["main"]
+    assert model_of(path).options["x"].factory is as_loss.factory

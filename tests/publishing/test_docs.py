@@ -26,7 +26,7 @@ def test_the_reference_of_components_is_current():
 def test_the_guide_names_every_hook_and_only_what_exists():
     assert re.findall(r"^\| `pipetrain_(\w+)` \|", GUIDE, re.MULTILINE) == list(STAGES)
     named = set(re.findall(r"\bpipetrain\.([a-zA-Z]\w+)", GUIDE))
-    assert named - set(pipetrain.__all__) == {"testing"}
+    assert named - set(pipetrain.__all__) == {"testing", "toolkit", "vision"}
 
 
 @pytest.fixture
@@ -49,6 +49,7 @@ def environment(tmp_path, mypy_cache):
     }
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_an_empty_folder_to_a_wheel(tmp_path, environment):
     tutorial = GUIDE.partition("## From an empty folder")[2].partition("\n## ")[0]
     script = "".join(
@@ -61,7 +62,7 @@ def test_the_tutorial_leads_from_an_empty_folder_to_a_wheel(tmp_path, environmen
         ["sh", "-ec", script], cwd=work, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    for said in ("factor: number = 0.9", "Success: no issues", "2 passed"):
+    for said in ("factor: number = 0.9", "Success: no issues", "3 passed"):
         assert said in done.stdout
 
     plugin = work / "acme"

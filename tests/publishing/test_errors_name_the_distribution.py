@@ -32,6 +32,7 @@ def plugin(stage, gives):
 def using(stage):
     it = {"use": "acme.it"}
     tables = {"data": {"data": it}, "steps": {"step": it}, "transforms": {"loader.augment": [it]}}
+    tables["tasks"] = {"task": it}
     return TINY | tables.get(stage, {stage: {"main": it}})
 
 
@@ -48,6 +49,7 @@ def test_a_factory_that_raises(install):
         pipetrain.train(using("models"), out="run")
 
 
+@pytest.mark.slow
 def test_a_stored_run_says_which_distribution_it_needs(install, capsys):
     install("acme-nets", "acme", plugin("models", "torch.nn.Linear(10, 3)"))
     pipetrain.train(using("models"), out="run")

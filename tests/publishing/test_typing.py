@@ -4,11 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import pipetrain
 
 PLUGIN = Path(__file__).with_name("typed_plugin.py")
 
 
+@pytest.mark.slow
 def test_mypy_finds_each_wrong_component_and_passes_the_right_ones(tmp_path, mypy_cache):
     shutil.copy(PLUGIN, tmp_path)
     options = ["--strict", "--output=json", f"--cache-dir={mypy_cache}"]

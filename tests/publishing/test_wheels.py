@@ -1,15 +1,12 @@
 """What is built and installed, as opposed to the checkout that the other tests import."""
 
-import ast
 import os
 import shutil
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 import pipetrain
 
@@ -17,15 +14,14 @@ ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(file.parent for file in ROOT.glob("plugins/*/pyproject.toml"))
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--no-cache-dir")
 
-FIND_AND_TEST = """
+FIND_AND_CHECK = """
 import sys
 from importlib import metadata
-import pytest
-site, name, *tests = sys.argv[1:]
+from pipetrain.testing import check_hooks
 for entry in metadata.entry_points(group="pipetrain"):
-    if entry.dist.name == name:
-        print("found", entry.name, entry.load().__file__.startswith(site))
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *tests]))
+    if entry.dist.name.startswith("pipetrain-"):
+        check_hooks(entry.name)
+        print("found", entry.dist.name, entry.load().__file__.startswith(sys.argv[1]))
 """
 
 
@@ -53,32 +49,20 @@ def files_in(package):
     return {file.relative_to(package): file.read_bytes() for file in files if file.is_file()}
 
 
-def kit_tests(plugin):
-    """Those of a plugin's own tests that call the kit."""
-    return [
-        f"{file}::{node.name}"
-        for file in plugin.glob("tests/test_*.py")
-        for node in ast.parse(file.read_text()).body
-        if isinstance(node, ast.FunctionDef) and "check_plugin(" in ast.unparse(node)
-    ]
+@pytest.mark.slow
+def test_each_plugins_wheel_is_whole_and_is_found_through_its_entry_point(tmp_path):
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", site, *PLUGINS, cwd=tmp_path)
+    said = run(sys.executable, "-c", FIND_AND_CHECK, site, cwd=tmp_path, site=site)
+    for plugin in PLUGINS:
+        # It holds every file, so the plugin's own tests speak for it.
+        package = plugin.name.replace("-", "_")
+        assert files_in(site / package) == files_in(plugin / package)
+        assert (site / package / "py.typed").exists()
+        assert f"found {plugin.name} True" in said
 
 
-@pytest.mark.parametrize("plugin", PLUGINS, ids=lambda plugin: plugin.name)
-def test_a_plugins_wheel_is_found_through_its_entry_point_and_passes_the_kit(plugin, tmp_path):
-    site = install(wheel_of(plugin, tmp_path), tmp_path / "site")
-    [installed] = metadata.distributions(path=[str(site)])
-    [entry] = installed.entry_points.select(group="pipetrain")
-    assert (site / entry.module / "py.typed").exists()
-    assert kit_tests(plugin), "one of its tests must call pipetrain.testing.check_plugin"
-
-    for needed in map(Requirement, installed.requires):
-        if not needed.marker and not any(metadata.distributions(name=needed.name)):
-            pytest.skip(f"{needed.name} is not installed")
-    arguments = (site, installed.name, *kit_tests(plugin))
-    said = run(sys.executable, "-c", FIND_AND_TEST, *arguments, cwd=tmp_path, site=site)
-    assert f"found {entry.name} True" in said
-
-
+@pytest.mark.slow
 def test_pipetrain_from_a_wheel_or_a_git_url_learns_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "pipetrain", source / "pipetrain")

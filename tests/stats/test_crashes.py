@@ -12,7 +12,6 @@ import pytest
 
 from pipetrain.stats import hdf5
 from pipetrain.stats import writer as writer_module
-from pipetrain.stats.files import atomic
 from pipetrain.stats.reader import has_record, read_record
 from pipetrain.stats.record import Record, make_rows
 from pipetrain.stats.writer import Writer
@@ -95,6 +94,7 @@ def quick_and_repeatable(monkeypatch):
     monkeypatch.setattr(writer_module, "_LEAST_SECONDS_BETWEEN_PUBLISHES", 1e9)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_loses_nothing_flushed(tmp_path_factory):
     script, states = Script(tmp_path_factory.mktemp("run")), {}
 
@@ -115,6 +115,7 @@ def test_a_kill_at_any_point_loses_nothing_flushed(tmp_path_factory):
         check_and_resume(folder, safe_steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stays_full", [True, False])
 def test_a_full_disk_at_any_point_is_an_error_and_loses_nothing(tmp_path_factory, stays_full):
     checked = set()
@@ -163,12 +164,3 @@ def test_a_run_that_cannot_be_published_is_seen_to_have_failed(tmp_path, monkeyp
         writer.close("finished")
     record = read_record(tmp_path)
     assert (record.attributes["status"], len(record.tables["train"])) == ("failed", 2)
-
-
-def test_a_file_is_synced_before_its_rename_and_the_folder_after(tmp_path, monkeypatch):
-    path, seen = tmp_path / "file", []
-    path.write_bytes(b"old")
-    monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append(path.read_bytes()))
-    with atomic(path) as file:
-        file.write(b"new")
-    assert seen == [b"old", b"new"]

@@ -89,6 +89,7 @@ def test_attributes_come_back_as_they_were_set(tmp_path, writer):
     assert attributes.items() <= read_record(tmp_path).attributes.items()
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=25, database=None)
 @given(
     st.lists(

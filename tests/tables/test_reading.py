@@ -182,6 +182,7 @@ def test_three_digits_after_a_mark_are_not_guessed_at(column, read):
     assert read("x;y\n1.234;0,5\n", {"x": "auto"}, others="auto")["x"].tolist() == [1234]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.booleans())
 def test_any_float_comes_back_exactly(tmp_path_factory, numbers, comma):
@@ -230,6 +231,11 @@ def test_a_doubtful_date_is_refused(column, cell, date_format, message):
         column(["2024-01-01", cell], date_format=date_format)
 
 
+def test_nanoseconds_in_one_cell_leave_the_others_their_range(column):
+    fine, far = column(["2024-02-01T00:00:00.123456789", "9999-12-31"])
+    assert (fine.microsecond, far.year) == (123456, 9999)
+
+
 def test_the_sheet_is_found_by_its_columns(tmp_path):
     indented = [["Report"], [], *([None, *row] for row in ROWS)]
     path = workbook(tmp_path / "t.xlsx", Notes=[["Read me"]], Data=indented)
@@ -258,6 +264,19 @@ def test_parquet_gives_the_same_table_and_refuses_nested_cells(tmp_path):
         read_table(path, {"list": "auto"})
 
 
+@pytest.mark.slow
 def test_reading_a_table_does_not_load_torch():
     program = "import sys; from pipetrain import read_table; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
+
+
+def test_days_since_1900_under_a_dates_heading_are_pointed_out(read):
+    table = read("sold_on,price\n45292,45292\n", {"sold_on": "auto", "price": "auto"})
+    (note,) = table.attrs["notes"]
+    assert '"sold_on" is read as numbers; if they are dates' in note
+
+
+def test_the_table_can_be_changed(read):
+    table = read("x,day\n1.5,2024-01-01\n", {"x": "auto", "day": "auto"})
+    table.loc[2, "x"], table.loc[2, "day"] = 2.5, pd.NaT
+    assert table["x"].tolist() == [2.5]

@@ -1,9 +1,10 @@
 """Every built-in passes the kit. One that is added without a line in a table here fails."""
 
-import numpy as np
 import pytest
-from PIL import Image
+import torch
 from pipeline_kit import in_empty_folder  # noqa: F401
+from sources_kit import write_data_files
+from torch.utils.data import TensorDataset
 
 from pipetrain import testing
 from pipetrain.host import Host
@@ -15,6 +16,8 @@ BUILT_IN = [
     for stage, factories in HOST.plugin(namespace).factories.items()
     for use in factories
 ]
+# A run costs far more than one of these, so each stage has them all in one.
+TOGETHER = ("metrics", "optimizers", "transforms")
 
 SIZES = {"train": 14, "valid": 6, "test": 0}
 BASE = {
@@ -33,6 +36,18 @@ BINARY = {
     "models": {"main": {"use": "mlp", "outputs": 1}},
 }
 
+
+def of_same_shape(shape, layer, loss, target):
+    """Tables for a model that gives as many values as it takes."""
+    inputs = torch.randn(14, *shape, generator=torch.Generator().manual_seed(0))
+    samples = TensorDataset(inputs, target(inputs))
+    return {
+        "data": {"train": samples, "valid": samples},
+        "models": {"main": {"use": lambda: getattr(torch.nn, layer)(3, 3, 1)}},
+        "losses": {"main": {"use": loss}},
+    }
+
+
 # The options that put each to work within a dozen steps.
 OPTIONS = {
     "data": {
@@ -42,6 +57,16 @@ OPTIONS = {
         "table": {"path": "table.csv", "target": "label"},
         "vision.dataset": {"name": "MNIST", "root": "."},
         "vision.folder": {"root": "images", "size": 8, "cache": "cache"},
+        "vision.labelled": {"root": "images", "labels": "labels.csv", "file": "file"}
+        | {"target": "age", "size": 8, "cache": "cache"},
+        "vision.masks": {"root": ".", "size": 4, "cache": "cache"},
+    },
+    "tasks": {
+        name: {}
+        for name in (
+            *("auto", "classification", "multilabel", "regression"),
+            *("segmentation", "image_to_image", "tokens"),
+        )
     },
     "transforms": {
         "vision.random_crop": {"padding": 1},
@@ -54,16 +79,20 @@ OPTIONS = {
     },
     "models": {
         "mlp": {"hidden": [4], "batch_norm": True},
+        "tabm": {"members": 2, "hidden": [4, 4], "embedding": 2, "dropout": 0.1},
         "cnn": {"channels": [2], "hidden": 4},
+        "vision.fast_cnn": {"blocks": [[4, 4]]},
         "vision.model": {"name": "shufflenet_v2_x0_5", "pretrained": False},
         "vision.timm": {"name": "test_resnet", "pretrained": False},
+        "vision.segmenter": {"encoder": "test_resnet", "pretrained": False}
+        | {"options": {"encoder_depth": 2, "decoder_channels": [4, 4]}},
     },
-    "losses": {name: {} for name in ("cross_entropy", "nll", "bce", "mse", "l1", "huber")},
+    "losses": {name: {} for name in ("cross_entropy", "nll", "bce", "dice", "mse", "l1", "huber")},
     "optimizers": {
         name: {}
         for name in (
             *("sgd", "adam", "adamw", "adagrad", "rmsprop"),
-            *("nadam", "radam", "adadelta", "adamax", "adafactor"),
+            *("nadam", "radam", "adadelta", "adamax", "adafactor", "muon"),
         )
     },
     "schedules": {
@@ -85,38 +114,31 @@ OPTIONS = {
         for name in (
             *("accuracy", "top_k", "mae", "mse", "f1"),
             *("precision", "recall", "auroc", "confusion_matrix"),
+            *("average_precision", "iou", "dice", "perplexity", "rmse", "r2"),
         )
     },
     "reporters": {"progress": {}, "csv": {}, "jsonl": {}, "vision.grid": {"count": 4}},
     "savers": {"checkpoint": {"monitor": ["loss", "accuracy"]}},
 }
 # The tables that some need changed around them.
-AROUND = {"bce": BINARY} | dict.fromkeys(("mse", "l1", "huber", "mae"), REGRESSION)
-
-
-def write_data_files(folder):
-    random = np.random.default_rng(0)
-    images = random.integers(256, size=(14, 8, 8), dtype=np.uint8)
-    labels = np.arange(14, dtype=np.uint8) % 2
-    np.savez(folder / "arrays.npz", x=images, y=labels)
-    rows = [f"{random.random()},{'ab'[label]}\n" for label in labels]
-    (folder / "table.csv").write_text("x,label\n" + "".join(rows))
-    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
-        (folder / f"images/{label}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / f"images/{label}/{number}.png")
-    (folder / "MNIST/raw").mkdir(parents=True)
-    for split in ("train", "t10k"):
-        for name, array in [("images-idx3", images), ("labels-idx1", labels)]:
-            head = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
-            (folder / f"MNIST/raw/{split}-{name}-ubyte").write_bytes(head + array.tobytes())
+AROUND = {
+    "bce": BINARY,
+    "multilabel": of_same_shape((3,), "Linear", "bce", lambda x: x > 0),
+    "tokens": of_same_shape((3, 5), "Conv1d", "cross_entropy", lambda x: x.argmax(1)),
+    "segmentation": of_same_shape((3, 4, 4), "Conv2d", "cross_entropy", lambda x: x.argmax(1)),
+    "image_to_image": of_same_shape((3, 4, 4), "Conv2d", "mse", lambda x: -x),
+    "vision.segmenter": of_same_shape((3, 4, 4), "Conv2d", "cross_entropy", lambda x: x.argmax(1)),
+    "vision.masks": of_same_shape((3, 4, 4), "Conv2d", "dice", lambda x: x.argmax(1)),
+    "vision.labelled": REGRESSION,
+} | dict.fromkeys(("mse", "l1", "huber", "mae", "rmse", "r2", "regression"), REGRESSION)
 
 
 def pipeline_with(stage, use):
     table = {"use": use, **OPTIONS[stage][use]}
     places = {
         "data": {"data": table},
+        "tasks": {"task": table},
         "steps": {"step": table},
-        "transforms": {"loader": BASE["loader"] | {"augment": [table]}},
     }
     return BASE | AROUND.get(use, {}) | places.get(stage, {stage: {"main": table}})
 
@@ -126,12 +148,40 @@ def test_the_hooks_and_options_are_sound(namespace):
     testing.check_hooks(namespace)
 
 
-@pytest.mark.parametrize(("stage", "use"), BUILT_IN)
-def test_state_resume_and_observers(stage, use, tmp_path):
-    assert use in OPTIONS[stage], "give this built-in a line in OPTIONS"
-    if stage == "data":
-        write_data_files(tmp_path)
-    pipeline = pipeline_with(stage, use)
+def check(pipeline):
     testing.check_state(pipeline)
     testing.check_resume(pipeline)
     testing.check_reporters(pipeline)
+
+
+def test_none_is_left_out():
+    assert [(stage, use) for stage, use in BUILT_IN if use not in OPTIONS[stage]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "use"), [it for it in BUILT_IN if it[0] not in TOGETHER])
+def test_state_resume_and_observers(stage, use, tmp_path):
+    if stage == "data":
+        write_data_files(tmp_path)
+    check(pipeline_with(stage, use))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("around", [{}, REGRESSION], ids=["classes", "numbers"])
+def test_the_metrics_side_by_side(around):
+    uses = [use for use in OPTIONS["metrics"] if AROUND.get(use, {}) == around]
+    check(BASE | around | {"metrics": {f"the_{use}": {"use": use} for use in uses}})
+
+
+@pytest.mark.slow
+def test_the_optimizers_with_a_layer_each():
+    uses = list(OPTIONS["optimizers"])
+    model = {"use": "mlp", "hidden": [4] * len(uses), "activation": "tanh"}
+    tables = {use: {"use": use, "params": f"body.{2 * at}"} for at, use in enumerate(uses)}
+    check(BASE | {"models": {"main": model}, "optimizers": tables})
+
+
+@pytest.mark.slow
+def test_the_transforms_in_a_row():
+    augment = [{"use": use, **options} for use, options in OPTIONS["transforms"].items()]
+    check(BASE | {"loader": BASE["loader"] | {"augment": augment}})

@@ -142,11 +142,13 @@ def test_a_reporter_that_fails_only_on_a_resume(offer):
         testing.check_state(offer("reporters", source))
 
 
+@pytest.mark.slow
 def test_state_that_is_never_saved_spoils_the_resume(offer):
     with pytest.raises(AssertionError, match=r'(?s)part at step 7.*"acme.it"\): count'):
         testing.check_resume(offer("schedules", HALVING))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "fault"),
     [
@@ -178,6 +180,7 @@ def test_a_saver_that_changes_the_weights(offer):
         testing.check_reporters(offer("savers", saver))
 
 
+@pytest.mark.slow
 def test_a_reporter_may_draw_random_numbers_and_call_the_model(offer):
     source = reporter("self.model(torch.randn(3, 10) + random.random() + np.random.rand())")
     testing.check_plugin("acme", offer("reporters", source))

@@ -26,7 +26,7 @@ from training_kit import (
 
 import pipetrain
 from pipetrain import InputError, RunFailed
-from pipetrain.training.resuming import checkpoints
+from pipetrain.training.checkpoint import files as checkpoints
 
 
 def test_a_nan_stops_the_run_at_its_step_and_reaches_no_checkpoint(capsys):
@@ -105,6 +105,7 @@ def test_an_exception_while_the_classes_are_counted_names_the_data():
     assert caught.value.__notes__[0].endswith(": data")
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_before_its_first_row_starts_afresh_with_the_mended_code():
     pipeline = hard_pipeline()
     write("hard.py", HARD_CODE.replace("time.sleep", "tim.sleep"))
@@ -164,6 +165,7 @@ def test_a_second_writer_is_refused():
     assert (status, run.status) == ("running", "finished")
 
 
+@pytest.mark.slow
 def test_a_reader_that_holds_the_file_open_blocks_nothing():
     train_until_stopped(hard_pipeline(), "run", stop_at(4))
     with h5py.File("run/stats.h5") as held:
@@ -183,7 +185,7 @@ class Filling(io.RawIOBase):
 
 
 def test_a_full_disk_at_any_write_of_a_checkpoint_leaves_the_old_one(monkeypatch):
-    path, atomic = Path("last.pt"), checkpoints.atomic
+    path, atomic = Path("last.pt"), checkpoints.atomic_write
     checkpoints.write(path, {"format_version": 1, "models": {"main": torch.zeros(9)}})
     for writes in range(1000):
 
@@ -192,7 +194,7 @@ def test_a_full_disk_at_any_write_of_a_checkpoint_leaves_the_old_one(monkeypatch
             with atomic(target) as file:
                 yield Filling(file, writes)
 
-        monkeypatch.setattr(checkpoints, "atomic", filling)
+        monkeypatch.setattr(checkpoints, "atomic_write", filling)
         try:
             checkpoints.write(path, {"format_version": 1, "models": {"main": torch.ones(9)}})
             break
@@ -205,6 +207,7 @@ def test_a_full_disk_at_any_write_of_a_checkpoint_leaves_the_old_one(monkeypatch
     assert checkpoints.read(path)["models"]["main"].sum() == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [2_000, 12_000, 40_000])
 def test_a_run_out_of_room_says_so_and_resumes_once_there_is_room(limit):
     resource = pytest.importorskip("resource")

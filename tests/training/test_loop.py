@@ -1,7 +1,10 @@
 """The loop against a plain torch loop, and its records against the contract."""
 
 import json
+import sys
 import time
+from pathlib import Path
+from unittest.mock import patch
 
 import h5py
 import numpy as np
@@ -18,7 +21,7 @@ from training_kit import assert_same_run, each_batch, hard_pipeline, points, sma
 
 import pipetrain
 from pipetrain import Span
-from pipetrain.training.progress import Progress, Timetable, steps_in
+from pipetrain.training.progress import FlushClock, Progress, Timetable, steps_in
 
 
 def net():
@@ -57,6 +60,7 @@ def test_losses_rates_and_weights_equal_a_plain_loop(as_list):
     torch.testing.assert_close(weights(run)["main"], model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_result_and_another_seed_another():
     first, second, other = (
         pipetrain.train(hard_pipeline(), overrides={"run.seed": seed}) for seed in (3, 3, 4)
@@ -116,6 +120,7 @@ def test_a_length_in_time_ends_the_run_by_the_clock():
     assert run.train["time"].iloc[-2] < 0.2 <= run.train["time"].iloc[-1]
 
 
+@pytest.mark.slow
 def test_validation_comes_at_its_interval_and_at_the_end_and_test_only_at_the_end():
     run = pipetrain.train(hard_pipeline())
     assert list(run.summary["valid"]["step"]) == [5, 10, 15, 16]
@@ -144,6 +149,7 @@ def test_steps_in_a_span_agree_with_counting_them(samples, batch_size, count, un
     assert progress.step == steps_in(span, samples, batch_size)
 
 
+@pytest.mark.slow
 def test_the_folder_holds_what_the_contract_promises(tmp_path):
     run = pipetrain.train(hard_pipeline(), out="run")
     with h5py.File("run/stats.h5") as file:
@@ -184,6 +190,7 @@ def test_the_records_exist_and_are_empty_before_step_one():
     assert seen == [(0, 0, "running")]
 
 
+@pytest.mark.slow
 def test_a_run_is_never_overwritten(capsys, tmp_path):
     pipeline = hard_pipeline()
     assert command(capsys, "run", pipeline, "--out", "run")[0] == 0
@@ -219,3 +226,41 @@ def test_a_mistake_found_while_building_names_its_place_and_leaves_no_folder(
     assert status == 2
     assert expected in errors
     assert not (tmp_path / "run").exists()
+
+
+class Publishing(torch.utils.data.Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        pipetrain.publish("index", index)
+        return torch.ones(4), index % 3
+
+
+def test_what_a_dataset_publishes_is_averaged_over_the_samples():
+    run = pipetrain.train(small(data={"train": Publishing()}, loader={"workers": 0}))
+    assert list(run.train["index"]) == [3.5, 11.5, 17.5]
+    assert run.summary["train"]["index"].item() == pytest.approx(9.5)
+
+
+def test_a_step_of_the_quickstart_crosses_at_most_ten_files_of_the_host():
+    package, crossed = Path(pipetrain.__file__).parent, set()
+
+    def note_file(frame, *_):
+        crossed.add(frame.f_code.co_filename)
+
+    class Tracing:
+        steps = 0
+
+        def after_step(self):
+            self.steps += 1
+            sys.setprofile(note_file if self.steps == 2 else None)
+
+    changes = {"run.length": "3 steps", "split.subset": 256, "schedules.tracing": Tracing()}
+    # A flush between the two steps is no part of either, so the clock's second is made longer.
+    with patch.object(FlushClock, "_write_seconds", 1e9):
+        pipetrain.train(package.parent / "pipelines/quickstart.toml", overrides=changes)
+    files = {Path(file) for file in crossed if file.startswith(str(package))}
+    host = {file for file in files if "builtin" not in file.parts}
+    assert {"loop.py", "update.py", "recorder.py"} <= {file.name for file in host}
+    assert len(host) <= 10, host

@@ -44,6 +44,7 @@ def all_gone(processes):
     return not any(map(alive, processes))
 
 
+@pytest.mark.slow
 def test_a_run_survives_every_kind_of_stop_in_turn():
     hard_pipeline()
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
@@ -85,6 +86,7 @@ def terminal():
     child.close(force=True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_a_terminal_offers_to_save_debug_continue_or_quit(terminal):
     terminal.sendintr()
     terminal.expect(r"Paused after step (\d+)")
@@ -117,6 +119,7 @@ def test_ctrl_c_at_a_terminal_offers_to_save_debug_continue_or_quit(terminal):
     )
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once_and_takes_the_workers_along(terminal):
     workers = psutil.Process(terminal.pid).children()
     terminal.sendintr()

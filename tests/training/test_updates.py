@@ -122,6 +122,7 @@ def test_groups_and_clipping_equal_torchs_and_the_norm_is_recorded():
     assert_same_weights(model, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("every", "steps"), [(None, 1), ("1 epoch", 7)])
 def test_any_torch_scheduler_gives_its_hand_stepped_rates_across_a_resume(every, steps):
     schedule = {"use": "torch.optim.lr_scheduler:CosineAnnealingWarmRestarts", "T_0": 3}
@@ -173,6 +174,7 @@ class Talkative(nn.Linear):
         return super().forward(inputs)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_compiled_once_for_each_shape_and_keeps_its_keys(monkeypatch):
     graphs = []
 
@@ -263,6 +265,7 @@ def test_a_column_first_seen_mid_run_is_nan_before_and_a_worker_can_time_a_block
     assert (run.train["t_decode"] >= 0.008).all()
 
 
+@pytest.mark.slow
 def test_an_optimizers_hooks_and_the_profiler_see_its_steps():
     calls = []
 

@@ -67,6 +67,7 @@ class Centred(nn.Module):
         return functional.cross_entropy(output - self.centre, target)
 
 
+@pytest.mark.slow
 def test_validation_changes_no_bit_of_a_model_or_loss_that_acts_on_its_mode():
     pipeline = small(model={"use": Folding}, loss={"use": Centred})
     watched = pipetrain.train(pipeline, overrides=OFTEN)
@@ -82,6 +83,7 @@ def test_a_model_that_comes_in_evaluation_mode_trains_but_a_layer_set_so_stays()
     assert (whole[1].num_batches_tracked, layer[1].num_batches_tracked) == (7, 0)
 
 
+@pytest.mark.slow
 def test_a_live_model_thaws_after_a_resume_under_sgd_with_momentum():
     def pipeline():
         freeze = {"use": "freeze", "patterns": ["0", "1"], "until": "5 steps"}
@@ -111,6 +113,7 @@ def test_what_a_callback_froze_once_stays_frozen_when_another_schedule_is_added(
     assert torch.equal(checkpoint(run)["models"]["main"]["0.weight"], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -189,6 +192,7 @@ def test_without_a_saver_a_stale_checkpoint_is_not_left_as_the_last():
     assert checkpoint(pipetrain.train(pipeline))["step"] == 7
 
 
+@pytest.mark.slow
 def test_another_runs_checkpoint_is_passed_over(capsys):
     pipetrain.train(small(run={"seed": 9, "length": "2 steps"}), out="other")
     train_until_stopped(small(), "run", stop_at(3))
@@ -235,6 +239,7 @@ def test_a_stream_over_a_source_that_cannot_start_again_loses_nothing():
     assert pipetrain.train(small(data={"train": Tap()})).train["size"].sum() == 50
 
 
+@pytest.mark.slow
 def test_a_transform_with_state_resumes_exactly():
     class Growing:
         calls = 0
@@ -291,6 +296,7 @@ class Masked(nn.Linear):
         return super().forward(batch.values_ * self.mask)
 
 
+@pytest.mark.slow
 def test_a_collations_own_mapping_reaches_the_model_and_the_export(capsys):
     def collate(items):
         inputs, targets = map(torch.stack, zip(*items, strict=True))
@@ -301,6 +307,7 @@ def test_a_collations_own_mapping_reaches_the_model_and_the_export(capsys):
         assert command(capsys, "export", "run", "--out", name)[0] == 0
 
 
+@pytest.mark.slow
 def test_evaluate_restores_a_schedule_that_a_loss_refers_to(capsys):
     write(
         "parts.py",

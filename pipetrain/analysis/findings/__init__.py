@@ -3,18 +3,27 @@
 Every check errs towards silence: one false alarm would teach people to ignore them all.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
-from pipetrain.analysis.findings import learning, resources
+from pipetrain.analysis.findings import collapse, ending, learning, quality, resources, speed
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.stats.record import Record
 
 __all__ = ["Finding", "find"]
 
-_CHECKS = (
+# These need no training rows, which a run that failed at once and an evaluation both lack.
+_ENDING_CHECKS = (ending.failure, ending.non_finite, ending.undefined)
+_TRAINING_CHECKS = (
     learning.divergence,
+    collapse.collapse,
+    quality.mismatch,
+    quality.lagging_average,
+    quality.guessing,
     learning.spikes,
     learning.overfitting,
+    learning.worsening,
     learning.plateau,
     resources.slow_data,
     resources.straggler,
@@ -22,11 +31,30 @@ _CHECKS = (
     resources.slow_saving,
     resources.stalls,
     resources.growing_memory,
+    speed.contention,
+    speed.full_precision,
 )
+# A finding hides those that are only its symptoms, whose advice would mislead.
+_SYMPTOMS = {
+    "non_finite": ("undefined", "chance"),
+    "divergence": ("non_finite", "undefined", "chance", "worsening"),
+    "overfitting": ("worsening",),
+    "collapse": ("worsening", "plateau", "overfitting", "chance", "mismatch"),
+    "mismatch": ("plateau", "chance"),
+    "lagging_average": ("chance",),
+    "plateau": ("chance",),
+    "contention": ("full_precision",),
+    "slow_data": ("full_precision",),
+}
 
 
 def find(record: Record) -> list[Finding]:
-    if not len(record.tables["train"]):
-        return []
+    checks = [*_ENDING_CHECKS, *(_TRAINING_CHECKS if len(record.tables["train"]) else ())]
     with np.errstate(all="ignore"):  # A diverged run overflows.
-        return [finding for check in _CHECKS if (finding := check(record))]
+        found = {finding.kind: finding for check in checks if (finding := check(record))}
+    hidden = {symptom for kind in found for symptom in _SYMPTOMS.get(kind, ())}
+    if "divergence" in found and (fall := found.pop("collapse", None)):
+        rise = found["divergence"]
+        evidence = f"{fall.evidence} {rise.evidence}"
+        found["divergence"] = replace(rise, title=fall.title, evidence=evidence)
+    return [finding for kind, finding in found.items() if kind not in hidden]

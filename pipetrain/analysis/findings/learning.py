@@ -1,19 +1,21 @@
 """Findings about the loss."""
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pipetrain.analysis.findings.advice import to_learn, to_regularise, to_steady, to_use_best
 from pipetrain.analysis.findings.finding import Finding
-from pipetrain.analysis.losses import broken_row, rows_with_loss
+from pipetrain.analysis.losses import (
+    blocks,
+    broken_row,
+    is_adversarial,
+    rows_with_loss,
+    starting_loss,
+    steady_steps,
+)
 from pipetrain.analysis.wording import counted, number, steps_listed
-from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record, columns_of
-
-# A mean over fewer samples than this says little about the level of the loss.
-_STEADY_SAMPLES = 64
+from pipetrain.stats.record import Record
 
 
 def divergence(record: Record) -> Finding | None:
@@ -22,16 +24,16 @@ def divergence(record: Record) -> Finding | None:
             "divergence",
             "The loss stopped being a finite number",
             f"It was {first['loss']} at step {first['step']}.",
-            f"Look for a bad sample with `pipetrain replay RUN --step {first['step']}`. If the "
-            "loss was already rising, lower the learning rate or set run.clip_norm.",
+            f"Look for a bad sample with `pipetrain replay RUN --step {first['step']}`. "
+            + to_steady(record, int(first["step"])),
             int(first["step"]),
         )
     train = rows_with_loss(record)
-    width = max(len(train) // 20, _steady_steps(train), 3)
-    if len(train) < 2 * width or _is_adversarial(train):
+    width = max(len(train) // 20, steady_steps(train), 3)
+    if len(train) < 2 * width or is_adversarial(train):
         return None
-    start = _starting_loss(train)
-    levels = np.append(start, np.median(_blocks(train["loss"], width), axis=1))
+    start = starting_loss(train)
+    levels = np.append(start, np.median(blocks(train["loss"], width), axis=1))
     lowest, last = levels.min(), np.median(train["loss"][-width:])
     margin = max(abs(start) / 2, abs(lowest))
     if last - lowest <= margin:
@@ -41,27 +43,27 @@ def divergence(record: Record) -> Finding | None:
     return Finding(
         "divergence",
         "The loss rose and did not come back",
-        f"It had been down at {number(lowest)}, rose from about step {step}, and was "
+        f"The loss had been down at {number(lowest)}, rose from about step {step}, and was "
         f"{number(last)} over the last {width:,} steps.",
-        "Lower the learning rate, warm it up, or set run.clip_norm.",
+        to_use_best(record) + to_steady(record, step),
         step,
     )
 
 
 def spikes(record: Record) -> Finding | None:
     train = rows_with_loss(record)
-    if len(train) < 10 or _is_adversarial(train):
+    if len(train) < 10 or is_adversarial(train):
         return None
     # Each step is judged by the block of steps before its own.
     width = min(max(len(train) // 20, 5), 50)
-    before = np.sort(_blocks(train["loss"], width), axis=1)
+    before = np.sort(blocks(train["loss"], width), axis=1)
     usual, high = before[:, width // 2], before[:, width * 9 // 10]
     later = train[width:]
     excess = later["loss"] - usual.repeat(width)[: len(later)]
     noise = np.maximum(8 * (high - usual), np.abs(usual)).repeat(width)[: len(later)]
     found = np.flatnonzero(np.isfinite(excess) & (excess > noise))
     # Late in training the usual loss is tiny, and one hard sample in a small batch towers over it.
-    notable = abs(_starting_loss(train)) * np.maximum(0.5, 8 / later["size"][found])
+    notable = abs(starting_loss(train)) * np.maximum(0.5, 8 / later["size"][found])
     found = found[excess[found] > notable]
     # A rise that lasts to the end is divergence.
     recovered = np.median(train["loss"][-width:]) - usual[found // width] < excess[found] / 2
@@ -81,8 +83,8 @@ def spikes(record: Record) -> Finding | None:
         "spike",
         f"The loss had {counted(len(onsets), 'spike')}",
         evidence,
-        f"List that batch's samples with `pipetrain replay RUN --step {step}`. If they are "
-        "sound, set run.clip_norm or lower the learning rate.",
+        f"List that batch's samples with `pipetrain replay RUN --step {step}`. They may be "
+        f"sound, and the step too large. {to_steady(record, step)}",
         step,
     )
 
@@ -94,9 +96,9 @@ def overfitting(record: Record) -> Finding | None:
         return None
     best = passes[passes["loss"].argmin()]
     rise = passes["loss"][-3:].min() - best["loss"]
-    if not rise > max(0.15 * abs(best["loss"]), 0.02 * abs(_starting_loss(train))):
+    if not rise > max(0.15 * abs(best["loss"]), 0.02 * abs(starting_loss(train))):
         return None
-    width = max(len(train) // 20, _steady_steps(train))
+    width = max(len(train) // 20, steady_steps(train))
     then = train["loss"][: max(best["step"], 1)][-width:].mean()
     now = train["loss"][-width:].mean()
     if not now < then - 0.1 * abs(then):
@@ -107,8 +109,26 @@ def overfitting(record: Record) -> Finding | None:
         f"The validation loss rose from {number(best['loss'])} at step {best['step']} to "
         f"{number(passes['loss'][-1])}, while the training loss fell from {number(then)} to "
         f"{number(now)}.",
-        "Use checkpoints/best.pt, or train for less time. Augmentation, weight decay, dropout "
-        "and more data all put it off.",
+        to_use_best(record) + to_regularise(record),
+        int(best["step"]),
+    )
+
+
+def worsening(record: Record) -> Finding | None:
+    train, passes = rows_with_loss(record), record.tables["summary/valid"]
+    passes = passes[np.isfinite(passes["loss"])]
+    if len(passes) < 2 or not len(train) or is_adversarial(train):
+        return None
+    best, last = passes[passes["loss"].argmin()], passes["loss"][-1]
+    # Higher than for the untrained model, so that no noise in a low loss can count.
+    if not (last > 2 * best["loss"] > 0 and last > starting_loss(train)):
+        return None
+    return Finding(
+        "worsening",
+        "The validation loss ended far above its best",
+        f"It rose from {number(best['loss'])} at step {best['step']} to {number(last)}, which is "
+        f"above the {number(starting_loss(train))} that training began with.",
+        to_use_best(record) + to_steady(record, int(passes["step"][-1])),
         int(best["step"]),
     )
 
@@ -116,18 +136,18 @@ def overfitting(record: Record) -> Finding | None:
 def plateau(record: Record) -> Finding | None:
     train = rows_with_loss(record)
     quarter = len(train) // 4
-    if quarter < max(15, 4 * _steady_steps(train)) or _is_adversarial(train):
+    if quarter < max(15, 4 * steady_steps(train)) or is_adversarial(train):
         return None
     # Medians, since a model that a high rate has wrecked lies flat between huge spikes.
     earlier, recent = (
-        _blocks(part, _steady_steps(train)).mean(axis=1)
+        blocks(part, steady_steps(train)).mean(axis=1)
         for part in (train["loss"][quarter : 2 * quarter], train["loss"][-quarter:])
     )
-    start, then, now = _starting_loss(train), np.median(earlier), np.median(recent)
+    start, then, now = starting_loss(train), np.median(earlier), np.median(recent)
     uncertainty = recent.std() / math.sqrt(len(recent))
     is_flat = abs(then - now) < max(0.01 * now, min(3 * uncertainty, 0.02 * now))
     # A wrecked classifier's loss may still be falling, but only back to that of a blind guess.
-    classes = len(record.attributes.get("data", {}).get("classes") or ())
+    classes = len(record.classes)
     is_guessing = classes > 1 and now > max(0.95 * start, 0.98 * math.log(classes))
     # A loss that lies flat far below its start has converged, which is no fault.
     if not ((is_flat or is_guessing) and 0 < start / 3 < now < 1.5 * start):
@@ -137,31 +157,13 @@ def plateau(record: Record) -> Finding | None:
     valid = passes["loss"][passes["step"] > step]
     if len(valid) > 1 and valid[-1] < 0.98 * min(valid[0], start):
         return None
+    has_fallen = bool(now < 0.95 * start)
     return Finding(
         "plateau",
-        "The loss is on a plateau" if now < 0.95 * start else "The model is not learning",
+        "The loss is on a plateau" if has_fallen else "The model is not learning",
         f"The loss began at {number(start)}. It was about {number(then)} over the {quarter:,} "
         f"steps from step {step}, and {number(now)} over the last {quarter:,}.",
-        "Try a learning rate ten times higher or lower, or a larger model, and check that the "
-        "inputs say something about the targets. If this loss is good enough, train for less time.",
+        to_learn(record)
+        + (" If this loss is good enough, train for less time." if has_fallen else ""),
         step,
     )
-
-
-def _blocks(values: NDArray[Any], width: int) -> NDArray[Any]:
-    return values[: len(values) // width * width].reshape(-1, width)
-
-
-def _steady_steps(train: Rows) -> int:
-    return math.ceil(_STEADY_SAMPLES / max(train["size"][:1].sum(), 1))
-
-
-def _starting_loss(train: Rows) -> float:
-    """The untrained model's loss, which gives the scale for what counts as a large change."""
-    return float(train["loss"][: _steady_steps(train)].mean())
-
-
-def _is_adversarial(train: Rows) -> bool:
-    """With several optimizers and losses, as in a GAN, the first loss is not expected to fall."""
-    names = columns_of(train)
-    return all(sum(name.startswith(kind) for name in names) > 1 for kind in ("lr_", "loss_"))

@@ -1,10 +1,17 @@
 """Findings about time and memory."""
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 
+from pipetrain.analysis.checkpoints import best_monitor
+from pipetrain.analysis.findings.advice import current, now, setting
 from pipetrain.analysis.findings.finding import Finding
-from pipetrain.analysis.timing import time_spent
-from pipetrain.analysis.wording import counted, duration, memory, steps_listed
+from pipetrain.analysis.options import components, using
+from pipetrain.analysis.timing import time_spent, usual_steps
+from pipetrain.analysis.wording import counted, duration, listed, memory, steps_listed
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import Record, columns_of
 
@@ -22,9 +29,9 @@ _MEMORIES = {
 
 
 def slow_data(record: Record) -> Finding | None:
-    train = record.tables["train"]
+    train = usual_steps(record)
     waits, batches = train["t_data"], train["t_batch"]
-    # The longest wait is left out: alone, it is a start-up or a stall.
+    # The longest wait is left out, since one long wait is a start-up or a stall.
     waiting, total = waits.sum() - waits.max(), batches.sum() - waits.max()
     if not waiting > max(_NOTABLE_WAIT_SECONDS, total / 2):
         return None
@@ -33,13 +40,12 @@ def slow_data(record: Record) -> Finding | None:
         "Training mostly waits for data",
         f"Waiting took {duration(waits.sum())} of the {duration(batches.sum())} spent on training "
         f"batches ({waits.sum() / batches.sum():.0%}), or {duration(waits.mean())} a batch.",
-        "Raise loader.workers, keep the data in memory, or do costly preprocessing once, "
-        "beforehand.",
+        _to_load_faster(record),
     )
 
 
 def straggler(record: Record) -> Finding | None:
-    train = record.tables["train"]
+    train = usual_steps(record)
     # A run may have been resumed with another number of processes, so take the latest.
     ranks = range(record.attributes.get("processes", 1))
     if len(ranks) < 2 or f"t_rank{ranks[-1]}" not in columns_of(train):
@@ -72,25 +78,27 @@ def slow_validation(record: Record) -> Finding | None:
         "slow_validation",
         "Validation takes much of the time",
         f"{counted(count, 'evaluation')} took {share}.",
-        "Lengthen run.validate_every, or validate on fewer samples.",
+        f"Lengthen {current(record, 'run.validate_every')}, or validate on fewer samples.",
     )
 
 
 def slow_saving(record: Record) -> Finding | None:
-    count = sum(event["kind"] == "checkpoint" for event in record.events)
+    events = [event for event in record.events if event["kind"] == "checkpoint"]
+    saves = [event for event in events if "link_to" not in event["detail"]]
     share = _large_share(record, "save", 0.3)
-    if share is None or count < 3:
+    if share is None or len(saves) < 3:
         return None
     return Finding(
         "slow_saving",
         "Saving takes much of the time",
-        f"{counted(count, 'checkpoint')} took {share}.",
-        "Lengthen savers.checkpoint.every, or put the run's folder on a faster disk.",
+        f"{counted(len(saves), 'checkpoint')} took {share}.",
+        f"{_to_save_in_background(record)}{_to_save_less(record, saves)}A faster disk for the "
+        "run's folder would help.",
     )
 
 
 def stalls(record: Record) -> Finding | None:
-    train = record.tables["train"]
+    train = usual_steps(record)
     slow = train[train["t_batch"] > _STALL_SECONDS]
     if not len(slow):
         return None
@@ -112,15 +120,17 @@ def stalls(record: Record) -> Finding | None:
     if len(slow) > 1:
         total = duration(slow["t_batch"].sum())
         evidence += f" The stalls, {total} in all, are at {steps_listed(slow['step'].tolist())}."
-    return Finding(
-        "stall",
-        f"Training had {counted(len(slow), 'stall')}",
-        evidence,
-        "Look for a slow disk or network, or a huge sample. More loader.workers hide short waits."
-        if was_waiting
-        else "Look for other jobs on the machine, swapping, or a model being compiled again.",
-        int(worst["step"]),
-    )
+    if was_waiting:
+        workers = current(record, "loader.workers")
+        advice = (
+            f"Look for a slow disk or network, or a huge sample. More {workers} hide short waits."
+        )
+    else:
+        advice = "Look for other jobs on the machine, or swapping."
+        if setting(record, "run.compile"):
+            advice += " With run.compile, each new shape compiles again."
+    title = f"Training had {counted(len(slow), 'stall')}"
+    return Finding("stall", title, evidence, advice, int(worst["step"]))
 
 
 def growing_memory(record: Record) -> Finding | None:
@@ -132,7 +142,7 @@ def growing_memory(record: Record) -> Finding | None:
         samples = samples[len(samples) // 4 :]  # Caches and allocators fill up first.
         if len(samples) < 6:
             continue
-        # A leak lifts the floor all the way along; a single rise, or a passing peak, does not.
+        # A leak raises the minimum of every quarter. A single rise or a passing peak does not.
         floors = np.array([part.min() for part in np.array_split(samples[column], 4)])
         growth = floors[-1] - floors[0]
         if growth > max(_NOTABLE_MIB, floors[0] / 20) and np.diff(floors).min() > growth / 10:
@@ -147,6 +157,48 @@ def growing_memory(record: Record) -> Finding | None:
                 int(first["step"]),
             )
     return None
+
+
+def _to_load_faster(record: Record) -> str:
+    system = record.tables["system"]
+    remedies = ["Do costly preprocessing once, beforehand"]
+    # More workers are no help once every core is busy.
+    if (
+        "machine_cpu_percent" in columns_of(system)
+        and np.median(system["machine_cpu_percent"]) > 90
+    ):
+        remedies.append("use a machine with more cores, since these were all busy")
+    else:
+        remedies.append(f"raise {current(record, 'loader.workers')}")
+    if setting(record, "loader.augment"):
+        remedies.append("lighten loader.augment")
+    return f"{listed(remedies, 'or')}."
+
+
+def _to_save_in_background(record: Record) -> str:
+    savers = using(record, "savers", "checkpoint")
+    off = [f"{key}.background" for key, each in savers.items() if each.get("background") is False]
+    return f"Set {listed(off)} = true, so that training goes on meanwhile. " if off else ""
+
+
+def _to_save_less(record: Record, saves: Sequence[Mapping[str, Any]]) -> str:
+    """Sentences about whatever caused most of the saves."""
+    reasons = Counter(save["detail"].get("reason") for save in saves)
+    reason, savers = reasons.most_common(1)[0][0], components(record, "savers")
+    default = next(iter(using(record, "savers", "checkpoint")), None)
+    if reason == "summary" and default and (metric := best_monitor(record)):
+        fewer = f"Lengthen {current(record, 'run.validate_every')}, or keep"
+        return (
+            f"Most came from a new best {metric}. "
+            f"{fewer if metric.startswith('valid.') else 'Keep'} no best with "
+            f"{default}.monitor = []. "
+        )
+    intervals = [
+        now(f"{key}.every", saver["every"])
+        for key, saver in savers.items()
+        if saver.get("every", "never") != "never"
+    ]
+    return f"Lengthen {listed(intervals, 'or')}. " if reason == "interval" and intervals else ""
 
 
 def _large_share(record: Record, activity: str, least: float) -> str | None:

@@ -1,42 +1,8 @@
-"""The built-ins for images, under the namespace `vision`."""
+"""The built-ins for images, under the namespace `vision`: the hook of each stage."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-import pipetrain
-from pipetrain.builtin.vision import transforms
-from pipetrain.builtin.vision.data import dataset, folder
-from pipetrain.builtin.vision.models import model, timm
-from pipetrain.builtin.vision.reporters import grid
-
-if TYPE_CHECKING:
-    from torch import nn
-
-
-@pipetrain.hookimpl
-def pipetrain_data() -> pipetrain.Factories[pipetrain.Data]:
-    return {"dataset": dataset, "folder": folder}
-
-
-@pipetrain.hookimpl
-def pipetrain_transforms() -> pipetrain.Factories[pipetrain.Transform]:
-    return {
-        "random_crop": transforms.random_crop,
-        "flip": transforms.flip,
-        "cutout": transforms.cutout,
-        "resized_crop": transforms.resized_crop,
-        "color_jitter": transforms.color_jitter,
-        "mixup": transforms.mixup,
-        "cutmix": transforms.cutmix,
-    }
-
-
-@pipetrain.hookimpl
-def pipetrain_models() -> pipetrain.Factories[nn.Module]:
-    return {"model": model, "timm": timm}
-
-
-@pipetrain.hookimpl
-def pipetrain_reporters() -> pipetrain.Factories[pipetrain.Reporter]:
-    return {"grid": grid}
+# ruff: noqa: F401
+from pipetrain.builtin.vision.data import pipetrain_data, pipetrain_preprocessors
+from pipetrain.builtin.vision.models import pipetrain_models
+from pipetrain.builtin.vision.reporters import pipetrain_reporters
+from pipetrain.builtin.vision.starters import pipetrain_starters
+from pipetrain.builtin.vision.transforms import pipetrain_transforms

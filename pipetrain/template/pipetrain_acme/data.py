@@ -1,12 +1,12 @@
 import torch
-from pydantic import PositiveInt
 from torch.utils.data import TensorDataset
 
 import pipetrain
+from pipetrain.toolkit import Count, Seed
 
 
 def spirals(
-    *, arms: PositiveInt = 2, train: PositiveInt = 2000, valid: PositiveInt = 500, seed: int = 0
+    *, arms: Count = 2, train: Count = 2000, valid: Count = 500, seed: Seed = 0
 ) -> pipetrain.Data:
     """Points on the arms of a spiral, where each arm is a class."""
     generator = torch.Generator().manual_seed(seed)

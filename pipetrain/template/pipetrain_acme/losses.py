@@ -1,11 +1,11 @@
-from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional
 
 import pipetrain
+from pipetrain.toolkit import NonNegative
 
 
-def focal(*, gamma: NonNegativeFloat = 2.0) -> pipetrain.Loss:
+def focal(*, gamma: NonNegative = 2.0) -> pipetrain.Loss:
     """Cross-entropy that counts a sample for less the surer the model is of its class."""
 
     def loss(output: Tensor, target: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 import math
 
-from pydantic import PositiveInt
 from torch import nn
 
 import pipetrain
+from pipetrain.toolkit import Count
 
 
 # pipetrain fills in `data`, because of its annotation. `width` is an option of the TOML table.
-def wide(data: pipetrain.DataInfo, *, width: PositiveInt = 512) -> nn.Module:
+def wide(data: pipetrain.DataInfo, *, width: Count = 512) -> nn.Module:
     """One wide hidden layer over the flattened input."""
     if data.input_shape is None:
         raise pipetrain.InputError("it needs data whose input is one tensor")

@@ -4,6 +4,7 @@ from typing import Any
 import torch
 
 import pipetrain
+from pipetrain.toolkit import Best, atomic_write
 
 
 class BestWeights:
@@ -12,8 +13,7 @@ class BestWeights:
     def __init__(
         self, run: pipetrain.RunView, *, monitor: pipetrain.Monitor = pipetrain.Monitor("loss")
     ) -> None:
-        self.run, self.monitor = run, monitor
-        self.best: float | None = None
+        self.run, self.best = run, Best(monitor)
 
     def save(
         self,
@@ -21,18 +21,13 @@ class BestWeights:
         rows: pipetrain.Rows,
         summaries: Sequence[tuple[str, pipetrain.Summary]],
     ) -> None:
-        for split, summary in summaries:
-            value = self.monitor.read(split, summary)
-            if value is not None and self.monitor.improves(value, self.best):
-                self.best = value
-                # Renamed into place, so that a kill never leaves half a file.
-                unfinished = self.run.folder / "best-weights.tmp"
-                torch.save(snapshot.weights(), unfinished)
-                unfinished.replace(unfinished.with_suffix(".pt"))
+        if self.best.update(summaries):
+            with atomic_write(self.run.folder / "best-weights.pt") as file:
+                torch.save(snapshot.weights(), file)
 
     # Without these two, a resumed run would forget its best score.
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
+        return self.best.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best = state["best"]
+        self.best.load_state_dict(state)

@@ -1,33 +1,71 @@
-"""Chooses the device."""
+"""Chooses the device, and puts modules on it."""
+
+import logging
+import os
+from dataclasses import replace
+from itertools import chain
 
 import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Plan
-from pipetrain.training.processes.world import World
+from pipetrain.training.parallel.strategy import Strategy
+
+DEVICE_VARIABLE = "PIPETRAIN_DEVICE"
+"""Says what "auto" means."""
 
 
-def choose_device(plan: Plan, world: World) -> torch.device:
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+def choose_device(plan: Plan, strategy: Strategy) -> torch.device:
+    place = plan.locate("run.device")
+    if plan.run.device == "auto" and (stated := os.environ.get(DEVICE_VARIABLE)):
+        plan, place = replace(plan, run=replace(plan.run, device=stated)), DEVICE_VARIABLE
+    if plan.run.device == "cpu":  # Even to ask about CUDA starts its driver.
+        return torch.device("cpu")
+    # The count comes from NVML, which also sees GPUs that CUDA cannot use.
+    seen, usable = torch.cuda.device_count(), torch.cuda.is_available()
+    present = [f"cuda:{index}" for index in range(seen if usable else 0)]
     present += ["mps"] if torch.backends.mps.is_available() else []
     present += ["cpu"]
-    gpu = f"cuda:{world.local_rank}"
-    best = gpu if torch.cuda.is_available() else present[0] if world.size == 1 else "cpu"
-    asked = {"auto": best, "cuda": gpu}.get(plan.run.device, plan.run.device)
-    if world.size > 1 and plan.run.device not in ("auto", "cpu", "cuda"):
-        raise InputError(
-            f'{plan.locate("run.device")}: several processes cannot share "{asked}"; write "cuda" '
-            "and choose the GPUs with CUDA_VISIBLE_DEVICES"
-        )
+    asked = strategy.device_name(plan, present[0])
+    if seen and not usable and asked != "mps":
+        return _without_gpu(plan, place, "its driver is too old for this torch, or does not work")
     if asked not in present:
-        raise InputError(
-            f'{plan.locate("run.device")}: this machine has no "{asked}"; it has '
-            f"{', '.join(present)}"
-        )
+        raise InputError(f'{place}: this machine has no "{asked}"; it has {", ".join(present)}')
     device = torch.device(asked)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        # cuDNN's other algorithms would give one seed several results.
-        torch.backends.cudnn.deterministic = True
-        torch.backends.cudnn.benchmark = False
+        if not _has_kernels(device):
+            return _without_gpu(plan, place, "this build of torch has no kernels for its model")
     return device
+
+
+def move_module(module: nn.Module, device: torch.device) -> None:
+    if device.type == "mps":
+        for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+            if tensor.dtype == torch.float64:
+                raise InputError(f'{name} is float64, which MPS lacks; set run.device = "cpu"')
+            if not is_lazy(tensor) and tensor.ndim > 3:
+                # With channels last, BatchNorm's gradients are wrong (pytorch/pytorch#175189).
+                tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+    module.to(device)
+
+
+def _has_kernels(device: torch.device) -> bool:
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return False
+    return True
+
+
+def _without_gpu(plan: Plan, place: str, why: str) -> torch.device:
+    problem = f"torch {torch.__version__} cannot use this machine's GPU: {why}"
+    advice = "Install a build of torch that suits the GPU and its driver"
+    if plan.run.device != "auto":
+        raise InputError(f'{place}: {problem}. {advice}, or use "cpu"')
+    logging.getLogger(__name__).warning(f"The CPU is used, since {problem}. {advice}.")
+    return torch.device("cpu")

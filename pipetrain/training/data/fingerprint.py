@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.training import nested
-from pipetrain.training.data.samples import Samples, spread
-from pipetrain.training.data.streams import Stream
+from pipetrain.training.data.samples import IndexedSplit, spread
+from pipetrain.training.data.streams import StreamSplit
+from pipetrain.training.torch_utils import nested
 
 _PROBED_SAMPLES = 32
 
 
-def fingerprint(splits: Mapping[str, Samples | Stream]) -> str:
+def fingerprint(splits: Mapping[str, IndexedSplit | StreamSplit]) -> str:
     """Covers all of tensors in memory. Of other data: its size, labels, names and a few samples."""
     digest = hashlib.sha256()
     hashed: set[int] = set()
     for name, samples in splits.items():
         stated = getattr(samples.dataset, "fingerprint", None)
-        if isinstance(samples, Stream):
+        if isinstance(samples, StreamSplit):
             digest.update(f"{name} {stated}".encode())
             continue
         tensors = [samples.rows]
@@ -41,6 +41,9 @@ def fingerprint(splits: Mapping[str, Samples | Stream]) -> str:
 
 
 def _of_values(value: Any) -> bytes:
+    if nested.is_sparse(value):
+        entries = value.detach().to_sparse_coo().coalesce()
+        return _of_values([*value.shape, entries.indices(), entries.values()])
     if isinstance(value, Tensor):
         digest = hashlib.sha256(f"{value.dtype} {list(value.shape)}".encode())
         digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)

@@ -1,30 +1,34 @@
-"""From what a data factory returned to feeds, and to the DataInfo that other components see."""
+"""From what a data factory returned to loaders, and to the DataInfo that other components see."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from pipetrain.api.data import Data, DataInfo, Task
+from pipetrain.api.data import Batch, Data, DataInfo, TaskKind
 from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings, SplitSettings
+from pipetrain.stats.record import SPLITS
 from pipetrain.training.data import workers
-from pipetrain.training.data.feed import Feed, Finisher, is_whole_batch
+from pipetrain.training.data.assignment import Assignment, assign
+from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.fingerprint import fingerprint
-from pipetrain.training.data.samples import Picker, Samples
-from pipetrain.training.data.split import carve
-from pipetrain.training.data.streams import Stream, StreamFeed, is_stream
-from pipetrain.training.processes.world import World
+from pipetrain.training.data.identity import Identity, Split
+from pipetrain.training.data.loader import BatchLoader, ToDevice, is_whole_batch, publishing
+from pipetrain.training.data.own_generators import about_own_generators, has_state
+from pipetrain.training.data.samples import Collator, IndexedSplit
+from pipetrain.training.data.streams import StreamLoader, StreamSplit, is_stream
+from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.torch_utils import rng
 
-Split = Samples | Stream
+Loader = BatchLoader | StreamLoader
 
-SPLITS = ("train", "valid", "test")
 _MOST_CLASSES = 10_000_000
 
 
@@ -54,28 +58,56 @@ class OnDemand(Sequence[Any]):
     def __repr__(self) -> str:
         return repr(self._items)
 
+    def __deepcopy__(self, memo: Any) -> "OnDemand":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loader's worker gets only what has been read already."""
+        return list, (self._items if self.known else [],)
+
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
+    """The carved splits, with their fitted preprocessing and what is known about them."""
+
     splits: Mapping[str, Split]
-    finish: Finisher
+    to_device: ToDevice
     info: DataInfo
     fingerprint: str
     notes: Sequence[str]
+    assignment: Assignment
+    carried_notes: Sequence[str]
+    """What was taken over from weights that exist already."""
+    example: Batch
+    """The first training sample, as the model gets it."""
+    reading_version: int = field(default_factory=reading_version, kw_only=True)
+    leaks: Mapping[str, Any] | None = field(default=None, kw_only=True)
+    """What `audit.leaks` gives, if a sweep has worked it out for all its trials."""
+    loader_settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """What [loader] takes over from a DataLoader."""
 
-    def sampled(self, most: int) -> "Prepared":
-        """For a trial: a few samples from all over each split."""
+    def sampled(self, most: int) -> "PreparedData":
+        """For a short run: a few samples from all over each split."""
         return replace(
             self, splits={name: each.sampled(most) for name, each in self.splits.items()}
         )
 
-    def feed(
-        self, split: str, plan: Plan, world: World, augment: Sequence[Any] | None = None
-    ) -> Feed | StreamFeed:
+    def training_samples(self, count: int, plan: Plan) -> Batch:
+        loader = self.sampled(count).loader("train", plan, Strategy())
+        with rng.fork_rng(self.to_device.device), publishing():
+            return replace(loader, batch_size=count).first_batch()
+
+    def loader(
+        self, split: str, plan: Plan, strategy: Strategy, augment: Sequence[Any] | None = None
+    ) -> Loader:
         """For training if `augment` is given, even empty, and otherwise one plain pass."""
         samples, loader = self.splits[split], plan.loader
         training = augment is not None
-        if training and loader.balance and (isinstance(samples, Stream) or not self._has_labels):
+        if (
+            training
+            and loader.balance
+            and (isinstance(samples, StreamSplit) or not self._has_labels)
+        ):
             raise InputError(
                 "it needs a dataset of known length with one class for each sample",
                 option="loader.balance",
@@ -87,23 +119,24 @@ class Prepared:
                 option="loader.drop_last",
             )
         shared: dict[str, Any] = {
-            "finish": self.finish,
+            "to_device": self.to_device,
             "batch_size": loader.batch_size,
             "seed": plan.run.seed,
             "repeat": training,
             "drop_last": training and loader.drop_last,
             "augment": augment or (),
             "workers": _worker_count(samples, loader, augment or ()),
-            "world": world.for_training(loader.batch_size) if training else world,
+            "seeds_own_generators": self.reading_version > 1,
+            "sharding": strategy.sharding(loader.batch_size, training),
         }
-        if isinstance(samples, Stream):
-            return StreamFeed(split, samples, **shared)
+        if isinstance(samples, StreamSplit):
+            return StreamLoader(split, samples, **shared)
         shuffle, balance = training and loader.shuffle, training and loader.balance
-        return Feed(split, samples, shuffle=shuffle, balance=balance, **shared)
+        return BatchLoader(split, samples, shuffle=shuffle, balance=balance, **shared)
 
     @property
     def _has_labels(self) -> bool:
-        return self.finish.class_targets and self.info.target_shape in ((), (1,))
+        return self.to_device.class_targets and self.info.target_shape in ((), (1,))
 
 
 def as_data(built: Any) -> Data:
@@ -122,47 +155,63 @@ def as_data(built: Any) -> Data:
 
 def prepare(
     data: Data,
-    picker: Picker,
+    collator: Collator,
     settings: SplitSettings,
     device: torch.device,
     known_classes: Sequence[str] | None = None,
-) -> Prepared:
+    carried: Carried | None = None,
+) -> PreparedData:
     """`known_classes`, from an earlier attempt, saves reading the data through to count them."""
     given = {
-        name: _split(name, getattr(data, name), picker, data.sample_names.get(name))
+        name: _split(name, getattr(data, name), collator, data.sample_names.get(name))
         for name in SPLITS
         if getattr(data, name) is not None
     }
     stored = given["train"].first()
-    task = "regression" if picker.target_is_input else _task(stored.target, data.task)
+    task = "regression" if collator.target_is_input else _task(stored.target, data.task)
     labelled = task == "classification" and _is_integer(stored.target)
-    notes = list(data.notes)
-    splits = _carved(given, settings, labelled and stored.target.numel() == 1, notes)
+    stated = (
+        getattr(given["train"].dataset, "classes", None) if data.classes is None else data.classes
+    )
+    # Beside float targets, the task may find that they name labels.
+    may_be_labels = data.classes is not None and task is not None and not collator.target_is_input
+    has_names = task == "classification" or may_be_labels
+    stated = [str(name) for name in stated] if stated is not None and has_names else None
+
+    carried = carried or Carried()
+    identity = Identity(given, labelled and stored.target.numel() == 1, stated, settings.group)
+    assignment = assign(identity, settings, carried.own, carried.parent)
+    splits = identity.apply(assignment.split)
+    digest, said = fingerprint(splits), [*assignment.about_parent]
+    if stated is not None and (order := carried.class_order(stated, stored.target, labelled)):
+        stated, splits = order.classes, order.applied_to(splits)
+        stored = stored._replace(target=order(stored.target))
+        said.append(order.in_words())
     train = splits["train"]
+    notes = [*data.notes, *assignment.notes]
+    notes += about_own_generators(train.dataset, isinstance(train, StreamSplit))
 
     if data.preprocess is not None and hasattr(data.preprocess, "fit"):
         # Shuffled, so that a fit that stops early has not seen only the first classes.
-        data.preprocess.fit((train.shuffled() if isinstance(train, Samples) else train).scan())
-    finish = Finisher(device, data.preprocess, picker.target_is_input, labelled)
-    example = finish(stored)
+        data.preprocess.fit((train.shuffled() if isinstance(train, IndexedSplit) else train).scan())
+    said += carried.after_fit(data.preprocess)
+    to_device = ToDevice(device, data.preprocess, collator.target_is_input, labelled)
+    example = to_device(stored)
 
     classes: Sequence[str] = ()
     counts: Sequence[int] = ()
     if task == "classification":
-        stated = (
-            getattr(given["train"].dataset, "classes", None)
-            if data.classes is None
-            else data.classes
-        )
         stated = known_classes if stated is None else stated
         if stated is not None:
             classes = [str(name) for name in stated]
         elif labelled:
-            classes = OnDemand(lambda: _numbered_classes(given))
+            classes = OnDemand(lambda: _numbered_classes(given, carried.numbered_classes))
         else:
             classes = [str(number) for number in range(max(2, example.target.numel()))]
+    elif stated is not None:
+        classes = stated
     if labelled:
-        counts = OnDemand(lambda: _class_counts(train.labels, len(classes)))
+        counts = OnDemand(lambda: _class_counts(train, len(classes)))
     info = DataInfo(
         input_shape=_shape(example.input),
         input_dtype=_dtype(example.input),
@@ -174,7 +223,7 @@ def prepare(
         sizes={name: samples.size for name, samples in splits.items()},
         preprocess=data.preprocess,
     )
-    return Prepared(splits, finish, info, fingerprint(splits), notes)
+    return PreparedData(splits, to_device, info, digest, notes, assignment, said, example)
 
 
 def describe(info: DataInfo) -> dict[str, Any]:
@@ -186,33 +235,31 @@ def describe(info: DataInfo) -> dict[str, Any]:
     }
 
 
-def _split(name: str, dataset: Any, picker: Picker, names: Sequence[str] | None) -> Split:
+def _split(name: str, dataset: Any, collator: Collator, names: Sequence[str] | None) -> Split:
     usable = is_stream(dataset) or hasattr(dataset, "__len__")
-    if not usable or isinstance(dataset, DataLoader | str | set):
+    if not usable or isinstance(dataset, str | set):
         raise InputError(
-            f"its {name} split is a {type(dataset).__name__}; give a dataset or an iterable of "
-            "samples, for the host does the batching"
+            f"its {name} split is a {type(dataset).__name__}; give a dataset, a DataLoader or an "
+            "iterable of samples"
         )
-    split = Stream(dataset, picker) if is_stream(dataset) else Samples.of(dataset, picker, names)
-    if not (split.head(1) if isinstance(split, Stream) else split.size):
+    split = (
+        StreamSplit(dataset, collator)
+        if is_stream(dataset)
+        else IndexedSplit.of(dataset, collator, names)
+    )
+    if names is not None and split.size not in (None, len(names)) and reading_version() > 1:
+        raise InputError(
+            f"its {name} split has {split.size:,} samples, but {len(names):,} sample_names; give "
+            'one for each sample, as {"train": [...], "valid": [...]}'
+        )
+    if not (split.head(1) if isinstance(split, StreamSplit) else split.size):
         raise InputError(f"its {name} split has no samples")
-    if isinstance(split, Stream) and split.is_one_shot and name == "valid":
+    if isinstance(split, StreamSplit) and split.is_one_shot and name == "valid":
         raise InputError("its valid split is a generator, which can be read only once")
     return split
 
 
-def _carved(
-    given: dict[str, Split], settings: SplitSettings, labelled: bool, notes: list[str]
-) -> dict[str, Split]:
-    indexed = {name: each for name, each in given.items() if isinstance(each, Samples)}
-    if len(indexed) == len(given):
-        return dict(carve(indexed, settings, labelled, notes.append))
-    if any((settings.train, settings.valid, settings.test, settings.subset)):
-        raise InputError("a stream cannot be divided; let the data give each split", option="split")
-    return given
-
-
-def _task(target: Any, stated: Task | None) -> Task | None:
+def _task(target: Any, stated: TaskKind | None) -> TaskKind | None:
     if target is None:
         return None
     return stated or ("classification" if _is_integer(target) else "regression")
@@ -223,7 +270,7 @@ def _known_non_negative(split: Split) -> bool:
 
 
 def _is_integer(target: Any) -> bool:
-    return isinstance(target, Tensor) and not target.is_floating_point()
+    return isinstance(target, Tensor) and not (target.is_floating_point() or target.is_complex())
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -234,31 +281,32 @@ def _dtype(value: Any) -> str | None:
     return str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
 
 
-def _numbered_classes(splits: Mapping[str, Split]) -> list[str]:
+def _numbered_classes(splits: Mapping[str, Split], at_least: int) -> list[str]:
     largest = max(int(samples.labels.max()) for samples in splits.values())
     if largest >= _MOST_CLASSES:
         raise InputError(
             f"integer targets are taken as classes numbered from 0, but one is {largest:,}; "
             "for a regression, make them floats"
         )
-    return [str(number) for number in range(largest + 1)]
+    return [str(number) for number in range(max(largest + 1, at_least))]
 
 
-def _class_counts(labels: Tensor, classes: int) -> list[int]:
-    return torch.bincount(labels[(labels >= 0) & (labels < classes)], minlength=classes).tolist()
-
-
-def _has_state(component: Any) -> bool:
-    return hasattr(component, "state_dict") and bool(component.state_dict())
+def _class_counts(split: Split, classes: int) -> list[int]:
+    # All of a set's masks may not fit in memory.
+    is_large = isinstance(split, IndexedSplit) and split.first().target.ndim > 2
+    counts = torch.zeros(classes, dtype=torch.int64)
+    for labels in (each.target.flatten() for each in split.scan()) if is_large else [split.labels]:
+        counts += labels[(labels >= 0) & (labels < classes)].long().bincount(minlength=classes)
+    return counts.tolist()
 
 
 def _worker_count(samples: Split, loader: LoaderSettings, augment: Sequence[Any]) -> int:
     dataset = samples.dataset
-    if any(_has_state(each) for each in (dataset, *augment, samples.picker.collate)):
+    if any(has_state(each) for each in (dataset, *augment, samples.collator.collate)):
         # A worker would change its own copy of the state, out of a checkpoint's reach.
         return 0
     asked = workers.default_count() if loader.workers == "auto" else loader.workers
-    if isinstance(samples, Stream):
+    if isinstance(samples, StreamSplit):
         if getattr(dataset, "shards_by_worker", False):
             return asked
         return 0 if samples.is_one_shot or loader.workers == "auto" else min(asked, 1)

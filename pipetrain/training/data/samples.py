@@ -12,20 +12,22 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.pipeline.settings import Position
-from pipetrain.training import randomness
+from pipetrain.training.torch_utils import nested, rng
 
 _TARGET_KEYS = ("target", "label", "labels")
 _SCAN_BATCH = 256
 
 
 @dataclass(frozen=True)
-class Picker:
+class Collator:
     """Stacks items, and finds the input and the target in the result."""
 
     input: Position | list[Position] | None = None
     target: Position | bool | None = None
     collate: Callable[[list[Any]], Any] | None = None
     adapter: Callable[[Any], tuple[Any, Any]] | None = None
+    relabel: Callable[[Tensor], Tensor] | None = None
+    """Renumbers the classes, where the weights have them in another order than the data."""
 
     @property
     def target_is_input(self) -> bool:
@@ -36,7 +38,7 @@ class Picker:
         if self.collate is not None:
             return self.pick(self.collate(items), len(items))
         try:
-            stacked = default_collate(items)
+            stacked = _stacked(items)
         except (TypeError, RuntimeError) as error:
             raise InputError(
                 f"the samples cannot be stacked into a batch ({error}); give tensors of one shape, "
@@ -45,6 +47,12 @@ class Picker:
         return self.pick(stacked, len(items))
 
     def pick(self, stacked: Any, size: int) -> Batch:
+        batch = self._picked(stacked, size)
+        if nested.is_sparse(batch.target):  # Losses and metrics take no sparse tensors.
+            batch = batch._replace(target=batch.target.to_dense())
+        return batch if self.relabel is None else batch._replace(target=self.relabel(batch.target))
+
+    def _picked(self, stacked: Any, size: int) -> Batch:
         if isinstance(stacked, Batch):
             return stacked
         if self.adapter is not None:
@@ -73,6 +81,17 @@ class Picker:
         return None if len(fields) < 2 else 0 if self.input == 1 else 1
 
 
+def _stacked(items: Sequence[Any]) -> Any:
+    """As torch's `default_collate`, which refuses sparse tensors."""
+    first = items[0]
+    if nested.is_sparse(first):
+        return torch.stack([each.to_sparse_coo() for each in items]).coalesce()
+    if not any(map(nested.is_sparse, nested.tensors_in(first))):
+        return default_collate(items)  # type: ignore[arg-type]
+    keys = first if isinstance(first, Mapping) else range(len(first))
+    return nested.like(first, [_stacked([each[key] for each in items]) for key in keys])
+
+
 def _field(fields: Any, position: Position, setting: str) -> Any:
     try:
         return fields[position]
@@ -88,16 +107,20 @@ def _field(fields: Any, position: Position, setting: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Samples:
+class IndexedSplit:
+    """Some rows of a dataset that can be indexed."""
+
     dataset: Any
     rows: Tensor
     """Which of the dataset's items belong to the split, in order."""
-    picker: Picker
+    collator: Collator
     names: Sequence[str] | None = None
     """By the dataset's own index."""
 
     @classmethod
-    def of(cls, dataset: Any, picker: Picker, names: Sequence[str] | None = None) -> "Samples":
+    def of(
+        cls, dataset: Any, collator: Collator, names: Sequence[str] | None = None
+    ) -> "IndexedSplit":
         rows = torch.arange(len(dataset))
         # Looking through a Subset keeps the data beneath it on the whole-batch path.
         while type(dataset) is Subset and names is None:
@@ -105,7 +128,7 @@ class Samples:
                 torch.as_tensor(dataset.indices, dtype=torch.long)[rows],
                 dataset.dataset,
             )
-        return cls(dataset, rows, picker, names)
+        return cls(dataset, rows, collator, names)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -116,7 +139,7 @@ class Samples:
 
     @property
     def is_whole_batch(self) -> bool:
-        return self.tensors is not None or hasattr(self.dataset, "get_batch")
+        return self._held is not None or hasattr(self.dataset, "get_batch")
 
     def name(self, row: int) -> str:
         return f"sample {row}" if self.names is None else self.names[row]
@@ -124,54 +147,65 @@ class Samples:
     def first(self) -> Batch:
         return self.peek(self.rows[:1])
 
-    def sampled(self, most: int) -> "Samples":
+    def sampled(self, most: int) -> "IndexedSplit":
         return self.select(spread(len(self), most))
 
-    def select(self, positions: Tensor) -> "Samples":
+    def select(self, positions: Tensor) -> "IndexedSplit":
+        if torch.equal(positions, torch.arange(len(self))):
+            return self  # It keeps the labels that it has already read.
         return replace(self, rows=self.rows[positions])
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...] | None:
         """The whole data set, where indexing these is the same as asking for its items."""
-        plain = getattr(type(self.dataset), "__getitem__", None) is TensorDataset.__getitem__
-        return self.dataset.tensors if plain and self.picker.collate is None else None
+        return None if any(map(nested.is_sparse, self._held or ())) else self._held
 
-    def read(self, rows: Tensor, seeds: Sequence[int]) -> Batch:
-        """Items of the dataset. Each draws from global generators set to its own seed."""
-        if self.tensors is not None:
-            return self.picker.pick([tensor[rows] for tensor in self.tensors], len(rows))
-        randomness.seed_globals(seeds[0])
+    @cached_property
+    def _held(self) -> tuple[Tensor, ...] | None:
+        plain = getattr(type(self.dataset), "__getitem__", None) is TensorDataset.__getitem__
+        return self.dataset.tensors if plain and self.collator.collate is None else None
+
+    def read(
+        self, rows: Tensor, seeds: Sequence[int], reseed: Callable[[int], None] = rng.seed_globals
+    ) -> Batch:
+        """Items of the dataset. Each draws from generators set to its own seed."""
+        if self._held is not None:
+            return self.collator.pick([nested.take(each, rows) for each in self._held], len(rows))
+        if getattr(self.dataset, "takes_seeds", False):
+            return self.collator.pick(self.dataset.get_batch(rows, seeds), len(rows))
+        reseed(seeds[0])
         if hasattr(self.dataset, "get_batch"):
-            return self.picker.pick(self.dataset.get_batch(rows), len(rows))
+            return self.collator.pick(self.dataset.get_batch(rows), len(rows))
         if getattr(self.dataset, "__getitems__", None):
-            return self.picker.stack(self.dataset.__getitems__(rows.tolist()))
+            return self.collator.stack(self.dataset.__getitems__(rows.tolist()))
         items = []
         for row, seed in zip(rows.tolist(), seeds, strict=True):
-            randomness.seed_globals(seed)
+            reseed(seed)
             items.append(self.dataset[row])
-        return self.picker.stack(items)
+        return self.collator.stack(items)
 
     def peek(self, rows: Tensor) -> Batch:
         """The same items every time, with no effect on any generator."""
         if self.tensors is not None:
             return self.read(rows, ())
-        with randomness.fenced():
+        with rng.fork_rng():
             return self.read(rows, rows.tolist())
 
     def scan(self) -> Iterator[Batch]:
         return map(self.peek, self.rows.split(_SCAN_BATCH))
 
-    def shuffled(self) -> "Samples":
-        return self.select(torch.randperm(len(self), generator=randomness.generator("scan")))
+    def shuffled(self) -> "IndexedSplit":
+        return self.select(torch.randperm(len(self), generator=rng.generator("scan")))
 
     @cached_property
     def stated_targets(self) -> Tensor | None:
         """Every target of the split, if they can be had without reading the samples."""
-        if self.tensors is not None and self.picker.adapter is None:
-            stated = self.picker.pick(self.tensors, len(self.dataset)).target
+        if self.tensors is not None and self.collator.adapter is None:
+            stated = self.collator.pick(self.tensors, len(self.dataset)).target
             return stated.cpu()[self.rows] if isinstance(stated, Tensor) else None
         try:
             stated = torch.as_tensor(self.dataset.targets)[self.rows]
+            stated = self.collator.relabel(stated) if self.collator.relabel else stated
         except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
             return None
         # A target transform or [loader] may make something else of them.

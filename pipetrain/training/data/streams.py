@@ -2,10 +2,10 @@
 
 import copy
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -13,12 +13,17 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from pipetrain.api.data import Batch
-from pipetrain.api.errors import RunFailed
-from pipetrain.training import randomness
+from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.training.data import workers
-from pipetrain.training.data.feed import Finisher, Published, augmented, forward, publishing
-from pipetrain.training.data.samples import Picker
-from pipetrain.training.processes.world import ALONE, World
+from pipetrain.training.data.loader import ToDevice, augmented, forward, publishing
+from pipetrain.training.data.own_generators import OwnGenerators, has_state
+from pipetrain.training.data.samples import Collator
+from pipetrain.training.parallel import stream_parts
+from pipetrain.training.parallel.sharding import RankSharding
+from pipetrain.training.parallel.strategy import Sharding
+from pipetrain.training.parallel.stream_parts import Piece, digest_of
+from pipetrain.training.stalls import waiting_for_data
+from pipetrain.training.torch_utils import cuda, rng
 
 HEAD_SAMPLES = 4096
 """How many samples stand for a stream when classes are counted or preprocessing is fitted."""
@@ -31,11 +36,13 @@ def is_stream(dataset: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamSplit:
+    """A split that is an iterable, with ways to look at its start without losing any sample."""
+
     dataset: Any
-    picker: Picker
+    collator: Collator
     most: int | None = None
-    """A trial's limit on the samples of one pass."""
+    """A short run's limit on the samples of one pass."""
     _ahead: list[tuple[list[Any], Iterator[Any]]] = field(default_factory=list)
     """What looking ahead has taken, and the iterator that it came from. The source may be one
     that cannot start again, so the first pass goes on from these."""
@@ -48,6 +55,10 @@ class Stream:
         return hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
 
     @property
+    def can_shard(self) -> bool:
+        return hasattr(self.dataset, "set_shard")
+
+    @property
     def is_one_shot(self) -> bool:
         return isinstance(self.dataset, Iterator) and not isinstance(self.dataset, IterableDataset)
 
@@ -57,7 +68,7 @@ class Stream:
 
     def head(self, count: int) -> list[Any]:
         """The first items, which the first pass will still get."""
-        with randomness.fenced(seed=0):
+        with rng.fork_rng(seed=0):
             if self.saves_state:
                 state = self.state()
                 items = list(itertools.islice(self.dataset, count))
@@ -77,15 +88,15 @@ class Stream:
         return copy.deepcopy(self.dataset.state_dict()) if self.saves_state else None
 
     def first(self) -> Batch:
-        return self.picker.stack(self.head(1))
+        return self.collator.stack(self.head(1))
 
-    def sampled(self, most: int) -> "Stream":
+    def sampled(self, most: int) -> "StreamSplit":
         return replace(self, most=most)
 
     def scan(self) -> Iterator[Batch]:
         items = self.head(HEAD_SAMPLES)
         for start in range(0, len(items), _SCAN_BATCH):
-            yield self.picker.stack(items[start : start + _SCAN_BATCH])
+            yield self.collator.stack(items[start : start + _SCAN_BATCH])
 
     @cached_property
     def labels(self) -> Tensor:
@@ -93,47 +104,75 @@ class Stream:
 
 
 @dataclass
-class StreamFeed:
-    """One process reads the stream, so that no sample comes twice.
+class StreamLoader:
+    """The batches of a stream. One worker at most reads it, so that no sample comes twice.
 
-    A dataset that divides itself by `get_worker_info` says so with `shards_by_worker = True`.
+    A dataset that divides itself by `get_worker_info` says so with `shards_by_worker = True`. One
+    with `set_shard` is divided among the ranks of a job; of any other, every rank reads all.
     """
 
     split: str
-    samples: Stream
-    finish: Finisher
+    samples: StreamSplit
+    to_device: ToDevice
     batch_size: int
     seed: int
     repeat: bool = False
     drop_last: bool = False
     augment: Sequence[Any] = ()
     workers: int = 0
-    world: World = ALONE
+    sharding: Sharding = field(default_factory=Sharding)
+    seeds_own_generators: bool = True
 
     epoch_samples: ClassVar[None] = None
     epoch_batches: ClassVar[None] = None
 
     def __post_init__(self) -> None:
         self._state = self.samples.state()
+        self._ranks = self.sharding if isinstance(self.sharding, RankSharding) else None
+        self._shard, self._shards = 0, 1
+        if self._ranks is not None and self.samples.can_shard:
+            self._shard, self._shards = self._ranks.rank, self._ranks.world_size
+        self._is_divided = self._has_ended = False
+        # Were these to run on the batch read ahead, their state would be ahead of a checkpoint.
+        self._assembles_late = any(map(has_state, (self.samples.collator.collate, *self.augment)))
+        self._states_by_shard: list[tuple[Any, bool]] | None = None
+        if self.batch_size < self._shards:
+            raise InputError(
+                f"each of the {self._shards} processes needs a sample from its part of the stream",
+                option="loader.batch_size",
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """The stream's state after the last batch delivered; it has itself been read further."""
-        return {"stream": self._state if self.repeat else None}
+        if self._shards == 1:
+            return {"stream": self._state if self.repeat else None}
+        states = self._states_by_shard if self.samples.saves_state else None
+        return {"stream": states, "shards": self._shards}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["stream"] is not None:
-            self._state = state["stream"]
-            self.samples.dataset.load_state_dict(copy.deepcopy(self._state))
+        if (shards := state.get("shards", 1)) != self._shards:
+            raise InputError(
+                f"data: the {self.split} stream was read in {shards} shard(s), one a process, and "
+                f"cannot go on in {self._shards}; resume with {shards} process(es), or start a new "
+                "run with run.weights set to this one"
+            )
+        if state["stream"] is None:
+            return
+        self._divide()
+        self._state = state["stream"]
+        if shards > 1:
+            self._states_by_shard = state["stream"]
+            self._state, self._has_ended = state["stream"][self._shard]
+        self._rewind()
 
     def first_batch(self) -> Batch:
-        return self.finish(self.samples.picker.stack(self.samples.head(self.batch_size)))
+        return self.to_device(self.samples.collator.stack(self.samples.head(self.batch_size)))
 
     def batches(self, epoch: int = 0, batch: int = 0) -> Generator[tuple[Batch, bool]]:
+        self._divide()
         if not self.repeat:
-            if self._state is not None:
-                self.samples.dataset.load_state_dict(copy.deepcopy(self._state))
-            with closing(self._pass(epoch, 0)) as whole:
-                yield from itertools.islice(whole, batch, None)
+            self._rewind()
+            yield from self._pass(epoch, 0, skipped=batch)
             return
         empty_passes = 0
         # A state saved at the stream's very end gives one empty pass before it starts again.
@@ -150,39 +189,114 @@ class StreamFeed:
             "run.length to what it holds."
         )
 
-    def _pass(self, epoch: int, first: int) -> Generator[tuple[Batch, bool]]:
+    def _divide(self) -> None:
+        """As late as can be, so that every rank has built its model from the same samples."""
+        if self._shards > 1 and not self._is_divided:
+            self.samples.start_anew()
+            self.samples.dataset.set_shard(self._shard, self._shards)
+            self._state, self._is_divided = self.samples.state(), True
+
+    def _rewind(self) -> None:
+        if self._state is not None:
+            self.samples.dataset.load_state_dict(copy.deepcopy(self._state))
+
+    def _pass(self, epoch: int, first: int, skipped: int = 0) -> Generator[tuple[Batch, bool]]:
+        with closing(self._pieces(epoch, first, skipped)) as pieces:
+            for piece in self._ready(pieces):
+                if self.repeat and self._shards > 1:
+                    self._states_by_shard, self._state = piece.state, piece.state[self._shard][0]
+                elif self.repeat:
+                    self._state = piece.state
+                yield piece.batch, piece.is_last
+
+    def _ready(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """With this process's part of each batch, as the model gets it."""
+        ranks, split, to_device = self._ranks, self.split, self.to_device
+        if ranks is not None and self._shards > 1:
+            yield from stream_parts.divided(ranks, split, pieces, self._state, to_device)
+            return
+        for piece in pieces if ranks is None else stream_parts.shared(ranks, split, pieces):
+            self.sharding.publish_once(forward)(piece.published)
+            yield piece._replace(batch=self.sharding.shard_to_device(piece.batch, to_device))
+
+    def _pieces(self, epoch: int, first: int, skipped: int) -> Generator[Piece]:
         if hasattr(self.samples.dataset, "set_epoch"):
-            self.samples.dataset.set_epoch(epoch)
-            if first and self._state is not None:  # That may have rewound it.
-                self.samples.dataset.load_state_dict(copy.deepcopy(self._state))
+            with waiting_for_data():
+                self.samples.dataset.set_epoch(epoch)
+            if first:  # That may have rewound it.
+                self._rewind()
+        if first and self._has_ended:  # Resumed while the other ranks finish their shards.
+            return
         if self.workers or epoch or self.split == "valid":
             self.samples.start_anew()
         if self.workers:
-            pin = self.finish.device.type == "cuda"
-            read = workers.iterate_in_workers(lambda: self._read(epoch, first), self.workers, pin)
+            pin = self.to_device.device.type == "cuda"
+            # Workers only read, and the preprocessor may be more than a spawned one can be sent.
+            reader = partial(replace(self, to_device=ToDevice(rng.CPU))._read, epoch, first)
+            read = workers.iterate_in_workers(reader, self.workers, pin)
         else:
             read = self._read(epoch, first)
+        upload = self._uploader()
         with closing(read):
             # Only by reading on can it be known that a batch is the last.
-            following = next(read, None)
+            following = upload(next(itertools.islice(read, skipped, None), None))
             while following is not None:
-                (batch, published, state), following = following, next(read, None)
-                if self.repeat:
-                    self._state = self.samples.state() if following is None else state
-                if self.world.leads:
-                    forward(published)
-                yield self.finish.share_of(batch, self.world), following is None
+                piece, following = following, upload(next(read, None))
+                piece = piece if isinstance(piece, Piece) else piece()
+                if following is None:
+                    piece = piece._replace(state=self.samples.state(), is_last=True)
+                yield piece
 
-    def _read(self, epoch: int, first: int) -> Generator[tuple[Batch, Published, Any]]:
+    def _uploader(self) -> Callable[[Any], Any]:
+        """Copies each batch to a GPU as it is read. Ranks first cut or lend theirs on the CPU."""
+        device = self.to_device.device
+        if device.type != "cuda" or self._ranks is not None or self._assembles_late:
+            return lambda piece: piece
+        copy: Callable[[Any], Any] = cuda.uploader(device)
+        return lambda piece: piece._replace(batch=copy(piece.batch)) if piece else copy(None)
+
+    def _read(self, epoch: int, first: int) -> Generator[Piece | Callable[[], Piece]]:
         worker = info.id if (info := get_worker_info()) else 0
-        stream, size = self.samples, self.batch_size
+        stream, size = self.samples, len(range(self._shard, self.batch_size, self._shards))
         left = None if stream.most is None else max(stream.most - first * size, 0)
-        items = itertools.islice(stream.items(), left)
+        if info and epoch and self.repeat and self.seeds_own_generators:
+            # Each epoch's workers start from a fresh copy. They get one seed between them, since a
+            # stream may rely on every worker shuffling alike before it takes its share.
+            OwnGenerators([stream.dataset]).seed(rng.derive(self.seed, "stream", epoch))
+        each_batch = (stream.collator.collate, *self.augment)
+        own = OwnGenerators(each_batch if self.seeds_own_generators else ())
+        with waiting_for_data():
+            items = itertools.islice(stream.items(), left)
         for number in itertools.count(first):
-            seed = randomness.derive(self.seed, "read", self.split, epoch, number, worker)
-            with randomness.fenced(seed=seed), publishing() as published:
+            # All ranks read under one seed for the same reason, but augment under their own.
+            seed = rng.derive(self.seed, "read", self.split, epoch, number, worker)
+            own_seed = rng.derive(seed, "shard", self._shard) if self._shards > 1 else seed
+            with rng.fork_rng(seed=seed), publishing() as published, waiting_for_data():
                 taken = list(itertools.islice(items, size))
                 if not taken or (self.drop_last and len(taken) < size):
                     return
-                batch = augmented(stream.picker.stack(taken), self.augment, seed)
-            yield batch, published, stream.state()
+                bare = Piece(Batch(taken, None, len(taken)), published)
+                assemble = partial(self._assembled, bare, own, own_seed, number == first)
+                piece = _for_later(assemble) if self._assembles_late else assemble()
+            state = stream.state()
+            yield piece._replace(state=state) if isinstance(piece, Piece) else partial(piece, state)
+
+    def _assembled(self, bare: Piece, own: OwnGenerators, seed: int, is_first: bool) -> Piece:
+        """Collates and augments the samples, which `bare` has as a list in place of its input."""
+        with own.forked(seed):
+            batch = self.samples.collator.stack(bare.batch.input)
+            digest = digest_of(batch, thorough=is_first) if self._ranks else 0
+            return bare._replace(batch=augmented(batch, self.augment, seed), digest=digest)
+
+
+def _for_later(assemble: Callable[[], Piece]) -> Callable[[Any], Piece]:
+    """Takes the stream's state. Whenever it is called, it gets the draws that it would now."""
+    draws = rng.get_state()
+
+    def later(state: Any) -> Piece:
+        with rng.fork_rng(), publishing() as published, waiting_for_data():
+            rng.set_state(draws)
+            piece = assemble()
+        return piece._replace(published=piece.published + published, state=state)
+
+    return later

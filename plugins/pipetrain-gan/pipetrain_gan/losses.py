@@ -1,16 +1,14 @@
 """The losses of the original GAN. They take the discriminator's logits, and no target."""
 
-from typing import Annotated
-
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from pipetrain import Loss
+from pipetrain.toolkit import BelowOne
 
 
-def discriminator_loss(*, label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0) -> Loss:
+def discriminator_loss(*, label_smoothing: BelowOne = 0.0) -> Loss:
     """Binary cross-entropy on real images plus that on generated ones."""
 
     def loss(logits: tuple[Tensor, Tensor], target: None) -> Tensor:

@@ -77,6 +77,7 @@ def test_training_equals_a_plain_torch_loop(tmp_path):
         assert row.loss_generator == minimise(bce(judge(draw(torch.randn(8, 64))), ones), for_draw)
 
 
+@pytest.mark.slow
 def test_grids_come_at_their_interval_and_a_resume_draws_the_same(tmp_path):
     pipetrain.train(pipeline(5), out=tmp_path / "whole")
     pipetrain.train(pipeline(2), out=tmp_path / "cut")

@@ -1,10 +1,13 @@
 from pathlib import Path
 
-from pipetrain.testing import check_plugin
+import pytest
+
+from pipetrain.testing import check_device, check_plugin
 
 PIPELINE = Path(__file__).parents[1] / "pipelines" / "fashion-dcgan.toml"
 
 
+@pytest.mark.slow
 def test_the_plugin_is_sound():
     smaller = {
         "data": {"use": "random_images", "train": 32, "valid": 8, "test": 0, "size": 8},
@@ -13,3 +16,4 @@ def test_the_plugin_is_sound():
         "models.discriminator.width": 2,
     }
     check_plugin("gan", PIPELINE, overrides=smaller)
+    check_device(PIPELINE, overrides=smaller)

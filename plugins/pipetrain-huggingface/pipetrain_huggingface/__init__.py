@@ -78,6 +78,11 @@ def pipetrain_data() -> pipetrain.Factories[pipetrain.Data]:
 
 
 @pipetrain.hookimpl
+def pipetrain_preprocessors() -> dict[str, str]:
+    return {"texts": "pipetrain_huggingface.texts:Texts"}
+
+
+@pipetrain.hookimpl
 def pipetrain_models() -> pipetrain.Factories[nn.Module]:
     return {"transformer": transformer}
 

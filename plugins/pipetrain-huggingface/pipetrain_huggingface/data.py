@@ -11,6 +11,7 @@ from torch import Tensor
 
 import pipetrain
 from pipetrain import Batch, Data, InputError
+from pipetrain.toolkit import encode_labels, list_classes
 from pipetrain_huggingface.texts import Texts
 
 
@@ -20,6 +21,7 @@ class TextRows:
     def __init__(self, texts: Texts, table: pd.DataFrame, targets: Tensor) -> None:
         self._texts, self._cells = texts, texts.cells(table)
         self.targets = targets
+        self.sample_keys = {f"text {at}": cells for at, cells in enumerate(self._cells)}
         self.fingerprint = hashlib.sha256(
             repr([self._cells, targets.tolist()]).encode()
         ).hexdigest()
@@ -65,7 +67,8 @@ def load(
 
     classes = None
     if task == "classification":
-        classes = sorted(tables["train"][target].unique())
+        # As text, so "10" comes before "2": the order that stored runs have.
+        classes = list_classes(tables["train"][target].unique(), by_number=False)
         if len(classes) < 2:
             raise InputError(f'{files["train"]}: "{target}" has one class only', option="target")
     notes.append(f"Texts are cut at {texts.tokenizer.model_max_length:,} tokens.")
@@ -87,10 +90,4 @@ def load(
 def _targets(values: "pd.Series[Any]", classes: Sequence[str] | None, path: Path) -> Tensor:
     if classes is None:
         return torch.tensor(values.to_numpy())
-    numbers = pd.Index(classes).get_indexer(pd.Index(values, dtype="str"))
-    for row, label in values[numbers < 0].head(1).items():
-        raise InputError(
-            f'{path}: row {row}, column "{values.name}": {label!r:.60} is not a class of the '
-            "training file"
-        )
-    return torch.tensor(numbers, dtype=torch.long)
+    return encode_labels(values, classes, path)

@@ -10,6 +10,8 @@ from pipetrain_huggingface.texts import Texts
 
 
 class Transformer(nn.Module):
+    """A pretrained transformer with a new head, which takes tokens and gives scores."""
+
     def __init__(self, data: DataInfo) -> None:
         super().__init__()
         texts = data.preprocess
@@ -25,6 +27,7 @@ class Transformer(nn.Module):
             problem_type="regression" if self._regression else "single_label_classification",
             pad_token_id=texts.tokenizer.pad_token_id,
             dtype=torch.float32,
+            use_kernels=False,  # On a GPU it would download compiled code from the Hub, and run it.
             ignore_mismatched_sizes=True,  # A head for other classes is replaced.
             output_loading_info=True,
         )

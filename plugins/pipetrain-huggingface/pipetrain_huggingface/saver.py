@@ -1,17 +1,19 @@
 """Writes the model in transformers' own format, with its tokenizer and label names."""
 
 import copy
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pipetrain import InputError, Monitor, Rows, RunView, Snapshot, Span, Summary
+from pipetrain.toolkit import Best, atomic_files
 from pipetrain_huggingface import hub
 from pipetrain_huggingface.model import Transformer
 from pipetrain_huggingface.texts import Texts
 
 
 class PretrainedSaver:
+    """Keeps a folder for `from_pretrained` with the latest weights, or the best by a monitor."""
+
     def __init__(
         self, run: RunView, folder: str, every: Span, monitor: Monitor | None, name: str
     ) -> None:
@@ -27,21 +29,17 @@ class PretrainedSaver:
         self.every = every
         self._run, self._folder, self._name = run, folder, name
         self._model, self._texts = module.model, texts
-        self._monitor = monitor
-        self._best: float | None = None
+        self._best = None if monitor is None else Best(monitor)
+        self._state_key = f"best {monitor}"
 
     def save(
         self, snapshot: Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]]
     ) -> None:
-        if self._monitor is None:
+        if self._best is None:
             if snapshot.reason in ("interval", "end"):
                 self._write(snapshot)
-            return
-        for split, summary in summaries:
-            value = self._monitor.read(split, summary)
-            if value is not None and self._monitor.improves(value, self._best):
-                self._best = float(value)
-                self._write(snapshot)
+        elif self._best.update(summaries):
+            self._write(snapshot)
 
     def _write(self, snapshot: Snapshot) -> None:
         # The snapshot has the weights as they are evaluated, such as their moving average.
@@ -49,7 +47,7 @@ class PretrainedSaver:
         weights = {key.removeprefix("model."): each for key, each in weights.items()}
         folder = self._run.folder / self._folder
         folder.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch, hub.quietly():
+        with atomic_files(folder) as scratch, hub.quietly():
             self._model.save_pretrained(scratch, state_dict=weights)
             self._texts.tokenizer.save_pretrained(scratch)
             if self._run.data.task == "regression":
@@ -57,13 +55,10 @@ class PretrainedSaver:
                 config.target_mean = self._texts.target_mean
                 config.target_std = self._texts.target_std
                 config.save_pretrained(scratch)
-            # Each file is replaced whole, so a kill never spoils a folder that loaded before.
-            for file in Path(scratch).iterdir():
-                file.replace(folder / file.name)
 
     def state_dict(self) -> dict[str, float | None]:
-        return {f"best {self._monitor}": self._best}
+        return {self._state_key: None if self._best is None else self._best.value}
 
     def load_state_dict(self, state: Mapping[str, float | None]) -> None:
-        # A resume may watch another metric, which the old best says nothing about.
-        self._best = state.get(f"best {self._monitor}")
+        if self._best is not None:
+            self._best.value = state.get(self._state_key)

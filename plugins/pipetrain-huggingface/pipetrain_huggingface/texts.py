@@ -1,5 +1,6 @@
 """What is kept with the run so that `predict` treats new rows as training did."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -61,6 +62,10 @@ class Texts:
         std, mean = torch.std_mean(torch.cat(targets), correction=0)
         self.target_mean, self.target_std = float(mean), float(std) or 1.0
 
+    def inherit(self, state: Mapping[str, Any]) -> None:
+        """A warm start keeps the target's scale. The rest of the state is this pipeline's own."""
+        self.target_mean, self.target_std = state["target_mean"], state["target_std"]
+
     def __call__(self, batch: Batch) -> Batch:
         if batch.target is None or not batch.target.is_floating_point():
             return batch
@@ -69,15 +74,33 @@ class Texts:
     def restore(self, output: Tensor) -> Tensor:
         return output * self.target_std + self.target_mean
 
-    def read(self, path: Path) -> Iterator[tuple[list[str], dict[str, Tensor]]]:
-        table = pipetrain.read_table(path, self.kinds, encoding=self.encoding)
+    def read(self, path: Path) -> Iterator[tuple[Any, ...]]:
+        """The names and tokens of new rows, and their problems if any row has one."""
+        table = pipetrain.read_table(path, self.kinds, encoding=self.encoding, by_row=True)
+        for note in table.attrs["notes"]:
+            logging.getLogger(__name__).warning(note)
+        problems = list(map(table.attrs["problems"].get, table.index))
         if self.name_column is None:
             names = [str(number + 1) for number in range(len(table))]
         else:
             names = table[self.name_column].fillna("").tolist()
         for start in range(0, len(table), _PREDICTED_AT_ONCE):
             rows = slice(start, start + _PREDICTED_AT_ONCE)
-            yield names[rows], self.encode(self.cells(table.iloc[rows]))
+            part = names[rows], self.encode(self.cells(table.iloc[rows]))
+            yield (*part, problems[rows]) if table.attrs["problems"] else part
+
+    def recipe(self) -> dict[str, Any]:
+        step = {
+            "step": "tokenize",
+            "tokenizer": self.source,
+            "columns": self.columns,
+            "max_length": self.tokenizer.model_max_length,
+            "how": "tokenizer(*columns, padding=True, truncation=True, max_length=max_length), "
+            "with the end-of-text token for padding if it has no other.",
+        }
+        how = "A regression's answer in the target's units is output * std + mean."
+        output = {"mean": self.target_mean, "std": self.target_std, "how": how}
+        return {"kind": "text", "steps": [step], "output": output}
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

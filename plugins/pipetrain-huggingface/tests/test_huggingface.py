@@ -71,8 +71,21 @@ def saved(run):
     return model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_the_plugin_passes_the_test_kit(tiny):
     pipetrain.testing.check_plugin("huggingface", pipeline(tiny))
+
+
+@pytest.mark.slow
+def test_on_a_gpu_it_downloads_no_kernels_and_adds_no_wait(tiny, monkeypatch, tmp_path):
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("it went online"))
+    pipetrain.testing.check_device(pipeline(tiny), allow_syncs=True)
+    with pipetrain.testing.simulated_gpu(allow_syncs=True) as syncs:
+        pipetrain.train(
+            pipeline(tiny, "3 steps"), out=tmp_path / "run", overrides={"run.device": "cuda"}
+        )
+    # transformers itself looks at each batch's attention mask.
+    assert all(place.startswith(transformers.__path__[0]) for place in syncs)
 
 
 def test_a_batch_is_padded_to_its_longest_text_and_cut_to_the_models_limit(tiny, tmp_path):
@@ -112,6 +125,7 @@ def test_training_equals_a_plain_transformers_loop(tiny, tmp_path):
     assert losses == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resume_writes_the_same_model(tiny, tmp_path):
     whole = pipetrain.train(pipeline(tiny), out=tmp_path / "whole")
     pipetrain.train(pipeline(tiny, "5 steps"), out=tmp_path / "cut")
@@ -121,6 +135,7 @@ def test_a_resume_writes_the_same_model(tiny, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+@pytest.mark.slow
 def test_the_saved_folder_answers_as_predict_does(tiny, tmp_path):
     run = pipetrain.train(pipeline(tiny), out=tmp_path / "run")
     classify = transformers.pipeline("text-classification", str(run.folder / "pretrained"))
@@ -129,6 +144,22 @@ def test_the_saved_folder_answers_as_predict_does(tiny, tmp_path):
         assert float(ours["confidence"]) == pytest.approx(theirs["score"], rel=1e-4)
 
 
+@pytest.mark.slow
+def test_the_readme_leads_to_a_transformers_pipeline(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("plugins").mkdir()
+    Path("plugins/pipetrain-huggingface").symlink_to(PIPELINE.parents[1])
+    readme = (PIPELINE.parents[1] / "README.md").read_text(encoding="utf-8")
+    shell, python = re.findall(r"```\w+\n(.*?)```", readme, re.DOTALL)
+    train, predict = (line.split()[1:] for line in re.findall(r"(?m)^pipetrain .*", shell))
+    local = ["drop=data.pretrained", f"data.pretrained_folder={tiny}", "run.length=2 steps"]
+    command(*train, *(f"--set={each}" for each in local))
+    assert len(command(*predict).splitlines()) == len(TICKETS) + 1
+    exec(python, names := {"transformers": transformers})
+    assert names["classify"](NEW[1])[0]["label"] in TEAMS
+
+
+@pytest.mark.slow
 def test_with_a_monitor_the_best_weights_are_kept_over_a_resume(tiny, tmp_path):
     tables = pipeline(tiny, "3 epochs")
     tables["savers"]["pretrained"]["monitor"] = "max loss"  # The first epoch is then the best.
@@ -141,6 +172,7 @@ def test_with_a_monitor_the_best_weights_are_kept_over_a_resume(tiny, tmp_path):
         assert weights.equal(best["models"]["main"][f"model.{key}"])
 
 
+@pytest.mark.slow
 def test_a_regression_answers_in_the_targets_units(tiny, tmp_path):
     hours = TICKETS.team.map({"billing": 1000.5, "delivery": 2000, "fault": 3000})
     TICKETS.assign(team=hours).to_csv(tmp_path / "t.csv", index=False)
@@ -154,6 +186,7 @@ def test_a_regression_answers_in_the_targets_units(tiny, tmp_path):
     assert theirs == pytest.approx(ours[0], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_exported_program_takes_any_length(tiny, tmp_path):
     run = pipetrain.train(pipeline(tiny, "2 steps"), out=tmp_path / "run")
     result = json.loads(command("export", run.folder, "--out", tmp_path / "model.pt2", "--json"))
@@ -180,6 +213,7 @@ def test_a_mistake_is_named(tiny, tmp_path, data, message):
         pipetrain.train(pipeline(tiny, **data), out=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_real_model_routes_messages_in_words_it_was_not_trained_on(tmp_path):
     """Downloads sentence-transformers/all-MiniLM-L6-v2."""
     run = pipetrain.train(PIPELINE, out=tmp_path / "run", overrides={"run.length": "3 epochs"})

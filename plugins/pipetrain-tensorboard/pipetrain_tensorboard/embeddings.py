@@ -30,7 +30,7 @@ class RecentSamples:
         if self._samples and self._samples[0][0].shape != batch.input.shape[1:]:
             self._samples.clear()
         self._batch_size = max(self._batch_size, batch.size)
-        labels = _labels(batch.target, batch.size, run.data.classes)
+        labels = _labels(run.task.name_targets(batch.target, batch.size), batch.size)
         self._samples.extend(zip(batch.input.to("cpu", copy=True), labels, strict=False))
 
     def write(self, writer: SummaryWriter, run: RunView) -> None:
@@ -78,10 +78,7 @@ def _thumbnails(inputs: Tensor) -> Tensor | None:
     return in_unit_range(adaptive_avg_pool2d(inputs.float(), side))
 
 
-def _labels(target: Any, size: int, classes: Sequence[str]) -> list[str]:
-    if not isinstance(target, Tensor) or target.numel() != size:
-        return ["-"] * size
-    values = target.flatten().tolist()
-    names = (classes[int(each)] if 0 <= each < len(classes) else f"{each:g}" for each in values)
+def _labels(targets: Sequence[Any] | None, size: int) -> list[str]:
+    names = (f"{it:g}" if isinstance(it, float) else str(it or "") for it in targets or [""] * size)
     # The labels' file has one line a sample, and tabs would start new columns.
     return [" ".join(name.split()) or "-" for name in names]

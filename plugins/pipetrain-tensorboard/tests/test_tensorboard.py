@@ -7,7 +7,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pipetrain
-from pipetrain.testing import check_plugin
+from pipetrain.testing import check_device, check_plugin
 
 BOARD = {"use": "tensorboard.writer"}
 
@@ -43,8 +43,10 @@ def run(tmp_path_factory):
     return pipetrain.train(pipeline(8), out=tmp_path_factory.mktemp("board") / "run")
 
 
+@pytest.mark.slow
 def test_the_plugin_is_sound():
     check_plugin("tensorboard", pipeline(8))
+    check_device(pipeline(8))
 
 
 def test_scalars_equal_the_record(run):
@@ -83,11 +85,13 @@ def test_embeddings_are_what_the_last_layer_takes(run):
     assert labels == [str(each) for each in run.last_batch.target.tolist()]
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_no_closing_rows(tmp_path):
     pipetrain.train(pipeline(6), out=tmp_path)
     assert_scalars_equal_the_record(pipetrain.resume(tmp_path, overrides={"run.length": "9 steps"}))
 
 
+@pytest.mark.slow
 def test_steps_trained_twice_are_shown_once(tmp_path):
     saver = {"savers.checkpoint.every": "2 steps", "savers.checkpoint.keep": "all"}
     pipetrain.train(pipeline(8), out=tmp_path, overrides=saver)
@@ -99,6 +103,7 @@ def test_steps_trained_twice_are_shown_once(tmp_path):
     assert [each.step for each in read(run, "batches").Images("inputs")] == [4, 8]
 
 
+@pytest.mark.slow
 def test_a_reporter_added_on_a_resume_catches_up(tmp_path):
     pipetrain.train(pipeline(4) | {"reporters": {}}, out=tmp_path)
     overrides = {"run.length": "8 steps", "reporters.board": BOARD}

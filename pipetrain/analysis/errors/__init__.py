@@ -1,0 +1,101 @@
+"""Where a model is wrong, from the records of its samples."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipetrain.analysis.errors import classes, probabilities, residuals
+from pipetrain.analysis.errors.finding import Found, find_table
+from pipetrain.analysis.errors.reading import Table
+from pipetrain.api.errors import InputError
+from pipetrain.stats.reader import read_record
+from pipetrain.stats.record import Record
+from pipetrain.stats.samples import ATTRIBUTE
+
+Entries = list[dict[str, Any]]
+
+
+@dataclass
+class Errors:
+    """What `errors --json` prints, so the field names are public."""
+
+    split: str | None = None
+    checkpoint: str | None = None
+    step: int | None = None
+    samples: int = 0
+    wrong: int | None = None
+    classes: Entries = field(default_factory=list)
+    confused: Entries = field(default_factory=list)
+    calibration: dict[str, Any] | None = None
+    thresholds: Entries = field(default_factory=list)
+    residuals: Entries = field(default_factory=list)
+    worst: Entries = field(default_factory=list)
+    suspects: Entries = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def errors_of(path: Path, split: str | None, checkpoint: str, count: int) -> Errors:
+    record = read_record(path, with_batches=False)
+    return errors_in(record, find_table(path, record, split, checkpoint), count)
+
+
+def errors_in(record: Record, found: Found | None, count: int) -> Errors:
+    """With no held-out table there may still be training's."""
+    result = Errors() if found is None else _of_one_pass(found, count)
+    about = record.attributes.get(ATTRIBUTE, {})
+    step, rows = record.samples.get("train", (0, None))
+    if rows is not None and "visits" in (rows.dtype.names or ()):
+        result.suspects = Table(rows, about).worst(count)
+        result.notes += _doubts(record, step, rows["visits"])
+    elif found is None:
+        raise InputError(_without_any(record))
+    elif why := about.get("missing", {}).get("train"):
+        result.notes.append(f"The training samples are not on record: {why}.")
+    return result
+
+
+def _of_one_pass(found: Found, count: int) -> Errors:
+    table = found.table
+    result = Errors(found.split, found.checkpoint, found.step, len(table.rows), table.wrong())
+    result.classes, result.confused = classes.by_class(table), classes.confused(table, count)
+    result.calibration = probabilities.calibration(table)
+    result.thresholds = probabilities.thresholds(table)
+    result.residuals, result.worst = residuals.by_output(table), table.worst(count)
+    result.notes = list(found.notes)
+    if "loss" in table.columns and found.split not in table.about.get("own_loss", ()):
+        result.notes.append(
+            "The pipeline's loss cannot be taken apart by sample, so the loss here is the task's "
+            "usual one: cross-entropy for classes, squared error for numbers, and the count of "
+            "mistakes for boxes."
+        )
+    elif table.kind == "numbers" and table.about.get("scaled_loss"):
+        result.notes.append(
+            "The loss is on the target as the data scales it for the model. All else is in the "
+            "target's own units."
+        )
+    return result
+
+
+def _doubts(record: Record, step: int, visits: NDArray[np.int32]) -> Iterator[str]:
+    """What the training samples' means leave out."""
+    progress = record.attributes.get("progress", {})
+    if record.attributes["status"] == "running" or step < progress.get("step", 0):
+        yield f"The training samples' means are of the steps up to {step:,}."
+    elif visits.sum() < progress.get("samples", 0):
+        yield "The training samples' means lack the steps from before such records were kept."
+    if visits.max() < 2:
+        yield (
+            "Each training sample has been seen once at most, so those that came first have the "
+            "highest losses. A second epoch makes the suspects more telling."
+        )
+
+
+def _without_any(record: Record) -> str:
+    if ATTRIBUTE not in record.attributes and record.attributes["status"] != "running":
+        return "the run has no records of its samples; `pipetrain evaluate RUN` makes them"
+    reasons = set(record.attributes.get(ATTRIBUTE, {}).get("missing", {}).values())
+    return f"the run has no records of its samples: {'; '.join(sorted(reasons)) or 'none yet'}"

@@ -1,0 +1,89 @@
+"""Finds the table of one split under one checkpoint's weights."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from pipetrain.analysis.checkpoints import kept_checkpoints
+from pipetrain.analysis.errors.reading import Table
+from pipetrain.api.errors import InputError, suggest
+from pipetrain.stats.reader import read_record
+from pipetrain.stats.record import SPLITS, Record, columns_of
+from pipetrain.stats.samples import ATTRIBUTE, table_key
+
+
+@dataclass(frozen=True)
+class Found:
+    table: Table
+    split: str
+    checkpoint: str
+    step: int
+    notes: tuple[str, ...] = ()
+
+
+def find_table(path: Path, record: Record, split: str | None, checkpoint: str) -> Found | None:
+    """By default of valid, or else of test. None if nothing was asked for and neither is there."""
+    if split is not None and split not in SPLITS:
+        raise InputError(f'--split: there is no "{split}"; {suggest(split, SPLITS)}')
+    checkpoint = checkpoint.removesuffix(".pt")
+    splits = [split] if split else ["valid", "test", "train"]
+    for each in splits:
+        if found := in_record(record, each, checkpoint):
+            return found
+    for each in splits:
+        if found := next(_evaluated(path, record, each, checkpoint), None):
+            return found
+    if split is None and checkpoint == "last":
+        return None
+    sizes = record.attributes.get("data", {}).get("sizes", {})
+    if split and sizes and split not in sizes:
+        raise InputError(f"--split {split}: the run has only {' and '.join(sizes)}")
+    if why := record.attributes.get(ATTRIBUTE, {}).get("missing", {}).get(splits[0]):
+        raise InputError(f"the {splits[0]} samples are not on record: {why}")
+    if _step_of(record, checkpoint) is None and checkpoint != "last":
+        hint = suggest(checkpoint, kept_checkpoints(record))
+        raise InputError(f'--checkpoint: the run has no "{checkpoint}"; {hint}')
+    command = ["pipetrain", "evaluate", str(path), "--split", splits[0], "--checkpoint", checkpoint]
+    raise InputError(
+        f"the {checkpoint} weights have no record of the {splits[0]} samples. To make one, and "
+        f"then give this command again: {shlex.join(command)}"
+    )
+
+
+def in_record(record: Record, split: str, checkpoint: str) -> Found | None:
+    about, wanted = record.attributes.get(ATTRIBUTE, {}), _step_of(record, checkpoint)
+    passes = record.tables[f"summary/{split}"]["step"]
+    for key in dict.fromkeys([table_key(split, checkpoint), split]):
+        step, rows = record.samples.get(key, (0, None))
+        # Training's own table is of no one set of weights. A run made longer drops its last passes.
+        if rows is None or "visits" in columns_of(rows) or step not in passes:
+            continue
+        if "checkpoint" in record.attributes:  # It is the record of one evaluation.
+            own = PureWindowsPath(record.attributes["checkpoint"]).stem
+            if checkpoint in ("last", own):
+                return Found(Table(rows, about), split, own, step)
+        elif checkpoint == "last":
+            is_behind = max(wanted or 0, passes[-1]) > step
+            note = f"The run has trained on since this pass, at step {step:,}."
+            return Found(Table(rows, about), split, checkpoint, step, (note,) * bool(is_behind))
+        elif step == wanted:
+            return Found(Table(rows, about), split, checkpoint, step)
+    return None
+
+
+def _step_of(record: Record, checkpoint: str) -> int | None:
+    number = checkpoint.removeprefix("step-")
+    return int(number) if number.isdecimal() else kept_checkpoints(record).get(checkpoint)
+
+
+def _evaluated(path: Path, record: Record, split: str, checkpoint: str) -> Iterator[Found]:
+    """By `pipetrain evaluate`, on the same data and while that checkpoint had the same step."""
+    for folder in sorted((path / "evaluations").glob(f"{split}-*")):
+        with suppress(InputError):
+            other = read_record(folder, with_batches=False)
+            found = in_record(other, split, checkpoint)
+            fingerprints = {each.attributes.get("data_fingerprint") for each in (record, other)}
+            if found and found.step == _step_of(record, checkpoint) and len(fingerprints) == 1:
+                yield found

@@ -1,0 +1,116 @@
+"""Advice that several findings share, worded from the run's own settings."""
+
+from typing import Any
+
+import numpy as np
+
+from pipetrain.analysis.checkpoints import best_monitor, kept_checkpoints
+from pipetrain.analysis.losses import blocks, rows_with_loss, starting_loss, steady_steps
+from pipetrain.analysis.options import components, option_text, tables, using
+from pipetrain.analysis.wording import listed, number
+from pipetrain.stats.record import Record
+
+
+def setting(record: Record, key: str) -> Any:
+    """The value of a key of [run], [split] or [loader], or None."""
+    table, _, name = key.partition(".")
+    return tables(record).get(table, {}).get(name)
+
+
+def now(key: str, value: Any) -> str:
+    """As in "loader.workers (now 2)"."""
+    return key if value is None else f"{key} (now {option_text(value)})"
+
+
+def current(record: Record, key: str) -> str:
+    return now(key, setting(record, key))
+
+
+def rate(record: Record) -> str:
+    """Names the first optimizer's rate, which is the record's `lr`."""
+    for key, optimizer in components(record, "optimizers").items():
+        if "lr" in optimizer:
+            return now(f"{key}.lr", optimizer["lr"])
+        break
+    return "the learning rate"
+
+
+def to_steady(record: Record, step: int) -> str:
+    """What to change, when training became unstable at about this step."""
+    train = record.tables["train"]
+    rates = train["lr"][: step + 1 + len(train) // 10]
+    warms_up = using(record, "schedules", "warmup", "one_cycle")
+    if not warms_up and len(rates) and rates.max() > 2 * rates[0] > 0:
+        return (
+            f"The learning rate had been raised from {number(rates[0])} to {number(rates.max())} "
+            f"by step {train['step'][rates.argmax()]}; keep it lower."
+        )
+    remedies = [f"Lower {rate(record)}"]
+    if not warms_up and step < len(train) / 2:
+        remedies.append("add a warmup schedule")
+    clips = setting(record, "run.clip_norm") is not None
+    remedies.append(f"{'lower' if clips else 'set'} {current(record, 'run.clip_norm')}")
+    if setting(record, "run.precision") == "fp16":
+        remedies.append('set run.precision to "bf16"')
+    return f"{listed(remedies, 'or')}."
+
+
+def to_learn(record: Record) -> str:
+    """What to change, when the model learns too little."""
+    train = rows_with_loss(record)
+    if not len(train):
+        return "Check that the step gives a loss."
+    rates, start = train["lr"], starting_loss(train)
+    usual = float(np.median(rates[len(rates) // 4 :]))
+    means = blocks(train["loss"], 4 * steady_steps(train)).mean(axis=1)
+    if len(means) and means.max() > start + abs(start):
+        return (
+            f"The loss rose as high as {number(means.max())} on the way, so the steps are too "
+            f"large. {to_steady(record, int(means.argmax()) * 4 * steady_steps(train))}"
+        )
+    if usual < rates.max() / 20:
+        return (
+            f"A schedule held the learning rate at {number(usual)} or less for much of the run, "
+            f"down from {number(rates.max())}; let it fall later."
+        )
+    # Adam and its kin move each weight by about the rate, whatever the size of the gradient.
+    is_adaptive = using(record, "optimizers", "adam", "adamw", "rmsprop")
+    if rates.max() >= (0.05 if is_adaptive else 1):
+        way = "lower"
+    else:
+        way = "higher" if rates.max() <= 1e-5 else "higher or lower"
+    frozen = "".join(
+        f" {key} freezes part of the model." for key in using(record, "schedules", "freeze")
+    )
+    return (
+        f"Make {rate(record)} ten times {way}, or try a larger model or a longer run, and check "
+        f"that the inputs say something about the targets.{frozen}"
+    )
+
+
+def to_regularise(record: Record) -> str:
+    """Remedies for overfitting, with the values of those that are in use."""
+    remedies = ["more data"]
+    for section, option in (("optimizers", "weight_decay"), ("models", "dropout")):
+        for key, table in components(record, section).items():
+            if option in table:
+                remedies.append(f"a higher {now(f'{key}.{option}', table[option])}")
+    # The built-in augmentations are for images.
+    if len(record.attributes.get("data", {}).get("input_shape") or ()) == 3:
+        remedies.append(
+            f"{'a stronger ' if setting(record, 'loader.augment') else ''}loader.augment"
+        )
+    stops = using(record, "schedules", "early_stop")
+    ending = "" if stops else " An early_stop schedule would end the run sooner."
+    return f"To put it off, try {listed(remedies, 'or')}.{ending}"
+
+
+def to_use_best(record: Record) -> str:
+    """A sentence and a space, if the run has kept better weights than its last."""
+    kept = kept_checkpoints(record)
+    if "best" not in kept or kept["best"] == kept.get("last"):
+        return ""
+    return (
+        f"`--checkpoint best` has the weights of step {kept['best']}, the best by "
+        f"{best_monitor(record) or 'its saver'}. "
+    )

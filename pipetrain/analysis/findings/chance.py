@@ -1,0 +1,89 @@
+"""What a model that ignores its input would score."""
+
+import math
+from dataclasses import dataclass
+
+from pipetrain.analysis.findings.advice import setting
+from pipetrain.analysis.options import components
+from pipetrain.analysis.wording import number
+from pipetrain.stats.record import Record, columns_of
+
+_ONE_CLASS_EACH = ("classification", "segmentation", "tokens")
+
+
+@dataclass(frozen=True)
+class Chance:
+    """A metric whose perfect score is 1, and the `level` that `guess` reaches."""
+
+    metric: str
+    level: float
+    guess: str
+
+    def __str__(self) -> str:
+        return f"{self.guess} scores about {number(self.level)}"
+
+    def error(self, samples: float) -> float:
+        """The standard error of the score on so many samples."""
+        variance = self.level * (1 - self.level) if self.metric == "accuracy" else 1 / 4
+        return math.sqrt(variance / max(samples, 1))
+
+    def is_matched_by(self, score: float, samples: float) -> bool:
+        """Whether a score is too near the level, or below it, to show any learning."""
+        room = 1 - self.level
+        margin = max(min(3 * self.error(samples), room / 10), min(self.level, room) / 10)
+        return score <= self.level + margin
+
+
+def task_of(record: Record) -> str | None:
+    """Records from before tasks were stored know only classification and regression."""
+    attributes = record.attributes
+    task: str | None = (attributes.get("task") or {}).get("use")
+    return task or attributes.get("data", {}).get("task")
+
+
+def class_shares(record: Record) -> list[float]:
+    """Each class's share of the training samples, taken as even if they were not counted."""
+    for event in record.events:
+        if event["kind"] == "audit" and (counts := event["detail"].get("class_counts")):
+            return [count / max(sum(counts.values()), 1) for count in counts.values()]
+    return [1 / len(record.classes) for _ in record.classes]
+
+
+def chance_of(record: Record) -> Chance | None:
+    """For the most telling metric that the run has. None if none fits its task."""
+    task, shares = task_of(record), class_shares(record)
+    known = []
+    sampled = (record.attributes.get("task") or {}).get("chance_accuracy")
+    if sampled is not None and sampled < 1 and not _is_balanced(record):
+        known.append(Chance("accuracy", sampled, "always giving the commonest answer"))
+    elif task in _ONE_CLASS_EACH and len(shares) > 1 and max(shares) < 1:
+        is_even = max(shares) < 1.1 / len(shares)
+        # Balanced training aims for even answers, which may well score below the commonest class.
+        if is_even or _is_balanced(record):
+            known.append(Chance("accuracy", 1 / len(shares), "a blind guess"))
+        else:
+            known.append(Chance("accuracy", max(shares), "always giving the commonest class"))
+    if task in (*_ONE_CLASS_EACH, "multilabel"):
+        # With a rare class, a good model's accuracy is hardly above the commonest class's share.
+        known.insert(0, Chance("auroc", 0.5, "a blind guess"))
+    if task == "segmentation":
+        # With two classes these may score the positive one alone, however rare it is.
+        count = len(shares) or record.attributes["task"].get("state", {}).get("width") or 0
+        if count > 2:
+            # The better of one class everywhere and of classes drawn at random.
+            levels = {"iou": max((sampled or 1) / count, 1 / (2 * count - 1)), "dice": 1 / count}
+        else:
+            levels = {"iou": 0.0, "dice": 0.0}
+        known[:0] = [Chance(name, level, "a blind guess") for name, level in levels.items()]
+    if task == "multilabel":
+        known.append(Chance("accuracy", 0.5, "a blind guess"))
+    if task in ("regression", "image_to_image"):
+        known.append(Chance("r2", 0.0, "always giving the mean"))
+    columns = columns_of(record.tables["summary/train"])
+    return next((chance for chance in known if chance.metric in columns), None)
+
+
+def _is_balanced(record: Record) -> bool:
+    losses = components(record, "losses").values()
+    weighted = any("weight" in loss or "pos_weight" in loss for loss in losses)
+    return weighted or bool(setting(record, "loader.balance"))

@@ -1,0 +1,132 @@
+"""Opening many runs, of which a few may be damaged."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipetrain.api.errors import InputError
+from pipetrain.stats.marks import Marks, read_marks
+from pipetrain.stats.reader import has_record
+from pipetrain.stats.record import Record
+from pipetrain.stats.run import Run, marks_of, open_run, record_of
+from pipetrain.stats.sweep import TRIALS_FOLDER, Account, is_sweep, read_sweep
+
+Source = str | os.PathLike[str] | Run
+
+
+@dataclass
+class Selection:
+    """The runs that a command was given."""
+
+    runs: list[Run] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """For each path that does not open, why."""
+    sweep: Account | None = None
+    """If all that was given is one sweep's folder."""
+
+
+def open_selection(sources: Iterable[Source], tags: Sequence[str] = ()) -> Selection:
+    """Each source is a run, a sweep's folder, or a folder that holds runs or sweeps.
+
+    Only runs with all the `tags` are kept. A sweep's own tags count for each of its runs.
+    """
+    found, members = Selection(), [each for source in sources for each in _members(source)]
+    for member in members:
+        if isinstance(member, Run) or not _is_sweep(Path(member)):
+            runs, unreadable = open_readable([member], least=0)
+        else:
+            try:
+                account = read_sweep(Path(member))
+            except InputError as error:
+                found.unreadable[os.fspath(member)] = str(error)
+                continue
+            runs, unreadable = _open_trials(Path(member), account)
+            found.sweep = account if len(members) == 1 else None
+        if tags and (isinstance(member, Run) or not read_marks(Path(member)).has(tags)):
+            runs, found.sweep = [run for run in runs if marks_of(run).has(tags)], None
+        found.runs += runs
+        found.unreadable |= unreadable
+    if tags and not found.runs:
+        raise InputError(f"no run has the tag {' and '.join(map(repr, tags))}")
+    if members and not found.runs and found.sweep is None:
+        raise InputError("\n".join(found.unreadable.values()) or "no run has begun yet")
+    return found
+
+
+def readable_marks(run: Run) -> Marks:
+    """If they are damaged, the note says so, and the run can still be looked at."""
+    try:
+        return marks_of(run)
+    except InputError as error:
+        return Marks(note=str(error))
+
+
+def open_readable(runs: Iterable[Source], least: int = 1) -> tuple[list[Run], dict[str, str]]:
+    """The runs that open, and for each other path why it does not.
+
+    It is an error if a path does not exist, or if fewer than `least` runs are left.
+    """
+    opened, unreadable = [], {}
+    for run in runs:
+        if isinstance(run, Run):
+            opened.append(run)
+            continue
+        try:
+            opened.append(open_run(run))
+        except InputError as error:
+            if not Path(run).exists():
+                raise
+            unreadable[os.fspath(run)] = str(error)
+    if unreadable and len(opened) < least:
+        raise InputError("\n".join(unreadable.values()))
+    return opened, unreadable
+
+
+def _members(source: Source) -> list[Source]:
+    """The runs and sweeps in a folder that is itself neither."""
+    if isinstance(source, Run):
+        return [source]
+    folder = Path(source)
+    try:
+        if not folder.is_dir() or has_record(folder) or is_sweep(folder):
+            return [source]
+        inside = [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]
+    except OSError:
+        return [source]  # Opening it will say what is wrong.
+    return [each for each in inside if _may_hold_runs(each)] or [source]
+
+
+def _is_sweep(folder: Path) -> bool:
+    try:
+        return is_sweep(folder)
+    except OSError:
+        return False
+
+
+def _may_hold_runs(folder: Path) -> bool:
+    try:
+        return has_record(folder) or is_sweep(folder)
+    except OSError:
+        return True
+
+
+def _open_trials(folder: Path, account: Account) -> tuple[list[Run], dict[str, str]]:
+    """Only the winner keeps its test scores, so that nobody chooses among trials by them."""
+    runs: list[Run] = []
+    unreadable: dict[str, str] = {}
+    for trial in account.trials:
+        paths = [folder / TRIALS_FOLDER / run.name for run in trial.runs]
+        opened, damaged = open_readable([it for it in paths if _may_hold_runs(it)], least=0)
+        if trial.number != account.winner:
+            for run in opened:
+                hide_test(record_of(run))
+        runs += opened
+        unreadable |= damaged
+    return runs, unreadable
+
+
+def hide_test(record: Record) -> None:
+    record.tables |= {key: record.tables[key][:0] for key in ("test", "summary/test")}
+    record.arrays = {key: it for key, it in record.arrays.items() if not key.startswith("test/")}
+    record.samples.pop("test", None)

@@ -1,0 +1,110 @@
+"""Whether runs' scores measure the same thing, so that one can be called better than another."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pipetrain.analysis.options import components, flattened, tables, telling
+from pipetrain.analysis.scores import is_loss
+from pipetrain.analysis.wording import listed
+from pipetrain.stats.record import Record
+
+# A run has this metric without a table for it.
+_IMPLIED = {"accuracy": {"use": "accuracy", "top_k": 1}}
+
+
+def caveats(records: Mapping[str, Record], metrics: Sequence[str]) -> list[str]:
+    """A sentence for each reason why `metrics`, as in "valid.loss", cannot be compared."""
+    notes = [
+        _caveat("The data", "no score can", {name: _data(each) for name, each in records.items()}),
+        _caveat("The task", "no score can", {name: _task(each) for name, each in records.items()}),
+    ]
+    for column in dict.fromkeys(re.sub(r"^(train|valid|test)\.", "", name) for name in metrics):
+        definitions = {name: _definition(each, column) for name, each in records.items()}
+        notes.append(_caveat(f"The definition of {column}", "it cannot", definitions))
+    if any(is_loss(name.rpartition(".")[2]) for name in metrics):
+        notes += [
+            f"{name}: {note}" for name, each in records.items() for note in loss_changes(each)
+        ]
+    return list(filter(None, notes))
+
+
+def league(record: Record, metric: str) -> str:
+    """The same for runs whose values of this metric can be compared."""
+    column = metric.partition(".")[2]
+    changes = loss_changes(record) if is_loss(column) else []
+    return repr([_data(record), _task(record), _definition(record, column), changes])
+
+
+def loss_changes(record: Record, since: int = 0) -> list[str]:
+    """A sentence for each option of a loss that a resume changed, at this step or later."""
+    return [
+        f"{key} changed at step {event['step']}, so the loss before cannot be compared with the "
+        "loss after."
+        for event in record.events
+        if event["kind"] == "change" and event["step"] >= max(since, 1)
+        if (key := event["detail"].get("key", "")).startswith("losses.")
+    ]
+
+
+def _caveat(what: str, so: str, descriptions: Mapping[str, dict[str, Any] | None]) -> str | None:
+    """Names the keys that differ and the groups of runs that agree. None takes no part."""
+    known = {name: each for name, each in descriptions.items() if each is not None}
+    groups: dict[str, list[str]] = {}
+    for name, description in known.items():
+        groups.setdefault(repr(sorted(description.items())), []).append(name)
+    keys = list(telling(list(known.values())))
+    if not keys:
+        return None
+    sides = listed([f"({listed(names)})" for names in groups.values()])
+    return f"{what} differs in {listed(keys)}, so {so} be compared between {sides}."
+
+
+def _data(record: Record) -> dict[str, Any]:
+    pipeline = tables(record)
+    data, loader = pipeline.get("data", {}), pipeline.get("loader", {})
+    described = {
+        "data_fingerprint": record.attributes.get("data_fingerprint"),
+        # These choose the targets, which a fingerprint of whole tensors does not show.
+        "loader": {key: loader[key] for key in ("target", "adapter") if key in loader},
+    }
+    if None in record.attributes.get("data", {}).get("sizes", {}).values():
+        described["data"] = data  # A stream is not read for its fingerprint.
+    return flattened(described)
+
+
+def _task(record: Record) -> dict[str, Any] | None:
+    task, stated = record.attributes.get("task"), tables(record).get("task", {})
+    if not task:
+        return None  # The record is from before tasks were stored.
+    described = {key: task.get(key) for key in ("use", "ignore_index")}
+    return flattened(described | {"positive": stated.get("positive")}, "task.")
+
+
+def _definition(record: Record, column: str) -> dict[str, Any] | None:
+    """The options that decide what a column measures, or None if the run has no such metric."""
+    if is_loss(column):
+        parts = components(record, "losses")
+        step = tables(record).get("step", {})
+        if column == "loss_total":
+            parts["step"] = step
+        elif column == "loss":
+            # A loss's name is no part of its meaning. With none, the step or the model makes it.
+            parts = {"loss": next(iter(parts.values()))} if parts else {"step": step}
+        else:
+            wanted = f"losses.{column.removeprefix('loss_')}"
+            parts = {key: table for key, table in parts.items() if key == wanted}
+    else:
+        key = f"metrics.{column}"
+        table = components(record, "metrics").get(key, _IMPLIED.get(column))
+        parts = {key: table} if table else {}
+    return flattened(parts) | _code(record, parts.values()) if parts else None
+
+
+def _code(record: Record, parts: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """The hashes of the local files that these components come from."""
+    files = [str(table.get("use")).rpartition(":")[0] for table in parts]
+    hashes = record.attributes.get("code", {})
+    return {
+        name: hashes[name] for name in hashes if any(file.endswith(f"/{name}") for file in files)
+    }

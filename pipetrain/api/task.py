@@ -1,0 +1,164 @@
+"""A task says what targets and outputs mean. The host and the other components ask it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pipetrain.api.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipetrain.api.data import Batch, DataInfo
+    from pipetrain.api.protocols import Loss, Metric
+
+
+class Move(Protocol):
+    """The flips or crops that a transform has drawn for a batch, to repeat on its targets.
+
+    Images and masks have the shape (count, channels, height, width).
+    """
+
+    def images(self, images: Tensor, /) -> Tensor: ...
+
+    def masks(self, masks: Tensor, fill: int, /) -> Tensor:
+        """No values are blended, and padding becomes `fill`."""
+
+    def boxes(self, boxes: Tensor, /) -> Tensor:
+        """(count, boxes, 4) as x1, y1, x2, y2 in shares of the image's sides. None is clipped."""
+
+
+class Task:
+    """The base class of tasks. It knows nothing of the targets: override what you know."""
+
+    name = "custom"
+    ignore_index: int | None = None
+    """The label of targets that count in no score. It is not one of the classes."""
+    positive: int | None = None
+    """The class that precision, recall and the like are about, if it is only one."""
+    moves_target = False
+    """Whether geometric transforms have to call `move_target`."""
+    assumed: Sequence[str] = ()
+    """Sentences for the user: what was assumed or looks wrong, and which key says otherwise."""
+
+    def describe(self) -> str:
+        return self.name
+
+    def adapt(self, data: DataInfo) -> DataInfo:
+        """The data as all other components see it, with the `output_shape` that a model needs."""
+        return data
+
+    def settle(self, batch: Batch, output: Any, losses: Mapping[str, Tensor]) -> Task:
+        """The task for the rest of the run, given its first batch and what the step made of it.
+
+        After a backward pass, the output's tensors have their `grad`.
+        """
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `settle` found, as values that JSON can hold."""
+        return {}
+
+    def restored(self, state: Mapping[str, Any]) -> Task:
+        """The task that gave this `state_dict`. It is called in place of `settle`."""
+        return self
+
+    def default_metrics(self) -> dict[str, Metric]:
+        """New metrics, by column name, for what the pipeline does not name itself."""
+        return {}
+
+    def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
+        """What this metric is given. Its attribute `takes`, if it has one, asks for a form."""
+        return output, target
+
+    def chance_accuracy(self, targets: Iterable[Any]) -> float | None:
+        """What the best constant answer scores on these batches of stored targets, for `show`."""
+        return None
+
+    def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
+        """For each of `size` samples, the columns that `predict` writes. `prediction` is first."""
+        raise InputError(f'the task "{self.name}" does not say how an output becomes a prediction')
+
+    def prediction_arrays(self, output: Any, size: int) -> Tensor | None:
+        """For `predict --out FOLDER`: a mask of class numbers or another array for each sample."""
+        return None
+
+    def name_targets(self, target: Any, size: int) -> list[Any] | None:
+        """Each sample's target in the form of its `prediction`, if that fits in a caption."""
+        return None
+
+    def draw(self, output: Any, size: int) -> Tensor | None:
+        """Images with values from 0 to 1, for outputs that are not images already."""
+        return None
+
+    def annotate(self, images: Tensor, output: Any, target: Any) -> Tensor | None:
+        """Pictures of the inputs with their targets and, unless `output` is None, the answers.
+
+        Both `images` and the result are RGB bytes on the CPU, (count, 3, height, width).
+        """
+        return None
+
+    def sample_losses(self, loss: Loss, output: Any, target: Any) -> Tensor | None:
+        """Each sample's own loss. With None, the host calls `loss` on one sample at a time."""
+        return None
+
+    def sample_records(
+        self, output: Any, target: Any, size: int, training: bool
+    ) -> Mapping[str, Tensor | Sequence[Any]]:
+        """Columns to keep for each of `size` samples, which may be of many batches joined.
+
+        By default the `prediction` and the named `target`, and nothing while `training`.
+        """
+        if training or type(self).predictions is Task.predictions:
+            return {}
+        found = {"prediction": [row["prediction"] for row in self.predictions(output, size)]}
+        named = self.name_targets(target, size)
+        if named is None and getattr(target, "shape", None) in ((size,), (size, 1)):
+            named = target.flatten().tolist()
+        return found if named is None else {"target": named} | found
+
+    def full_size_inputs(
+        self, metric: Metric, output: Any, targets: Sequence[Tensor]
+    ) -> Iterable[tuple[Any, Any]] | None:
+        """In place of `metric_inputs`, where a held-out dataset has `full_size_targets`.
+
+        Each pair is one sample or, for a metric that pools a whole pass, part of one.
+        """
+        return None
+
+    def full_size_records(self, output: Any, targets: Sequence[Tensor]) -> Mapping[str, Tensor]:
+        """In place of `sample_records` for such a dataset, unless it is empty."""
+        return {}
+
+    def full_size_predictions(
+        self, output: Any, sizes: Sequence[tuple[int, int]]
+    ) -> Iterable[Tensor | Mapping[str, Sequence[Any]]] | None:
+        """For whole photos of these heights and widths, each one's answer in its own pixels.
+
+        That is an array for `--out FOLDER`, or else columns of any number of rows.
+        """
+        return None
+
+    def class_names(self) -> Sequence[str]:
+        """Of the class numbers in `sample_records`."""
+        return ()
+
+    def count_tokens(self, batch: Batch) -> Tensor | None:
+        """How many of each sample's targets count, if they are tokens. Spans may be in those."""
+        return None
+
+    def class_axis(self, output: Tensor) -> int:
+        """1 or -1: where the built-in losses find the classes, if the shape allows both."""
+        return 1
+
+    def cut(self, batch: Batch, rows: slice) -> Batch | None:
+        """Some of a batch's samples. With None, the host undoes what the collate function did."""
+        return None
+
+    def move_target(self, target: Any, move: Move) -> Any:
+        return target
+
+    def mixable(self, target: Any) -> Tensor:
+        """The targets as floats whose weighted mean is the target of a blend of the inputs."""
+        raise InputError(f'the targets of the task "{self.name}" cannot be mixed')

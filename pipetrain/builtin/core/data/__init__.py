@@ -1,0 +1,142 @@
+"""Data from array files and tables, and generated data for trying things out offline."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pipetrain import Data, Factories, InputError, hookimpl
+from pipetrain.builtin.shared import ImageSize, by_name, height_and_width
+from pipetrain.toolkit import Count, NonNegative, Seed, Whole
+
+Classes = Annotated[int, Field(ge=2, le=10_000)]
+_MOST_VALUES = 2**30
+
+
+@hookimpl
+def pipetrain_data() -> Factories[Data]:
+    return by_name(arrays, random_images, random_table, table)
+
+
+@hookimpl
+def pipetrain_preprocessors() -> dict[str, str]:
+    # Runs store these names, so they never change.
+    return {
+        "arrays": "pipetrain.builtin.core.data.array_preprocess:ArrayPreprocess",
+        "array_images": "pipetrain.builtin.core.data.array_preprocess:ArrayImagePreprocess",
+        "images": "pipetrain.builtin.shared.image_preprocess:ImagePreprocess",
+        "numeric_columns": "pipetrain.builtin.core.data.synthetic:NumericColumns",
+        "table": "pipetrain.builtin.core.data.table_preprocess:TablePreprocess",
+    }
+
+
+def random_images(
+    *,
+    train: Count = 4000,
+    valid: Whole = 500,
+    test: Whole = 500,
+    classes: Classes = 10,
+    channels: Literal[1, 3] = 1,
+    size: ImageSize = 16,
+    noise: NonNegative = 1.5,
+    seed: Seed = 0,
+) -> Data:
+    """Generated images: a pattern for each class, shifted and covered in noise."""
+    height, width = height_and_width(size)
+    sizes = {"train": train, "valid": valid, "test": test}
+    _refuse_if_huge((sum(sizes.values()) + classes) * channels * height * width)
+
+    from pipetrain.builtin.core.data import synthetic
+    from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
+
+    shape = (channels, height, width)
+    return Data(
+        **synthetic.images(sizes, shape, classes, noise, seed),
+        task="classification",
+        classes=[str(label) for label in range(classes)],
+        preprocess=ImagePreprocess(shape),
+    )
+
+
+def random_table(
+    *,
+    task: Literal["classification", "regression"] = "classification",
+    train: Count = 4000,
+    valid: Whole = 500,
+    test: Whole = 500,
+    features: Annotated[int, Field(gt=0, le=100_000)] = 10,
+    classes: Classes = 3,
+    noise: NonNegative = 0.1,
+    seed: Seed = 0,
+) -> Data:
+    """Generated rows x1, x2, ... whose class or value is a noisy, curved function of them."""
+    sizes = {"train": train, "valid": valid, "test": test}
+    outputs = classes if task == "classification" else 1
+    _refuse_if_huge(sum(sizes.values()) * (features + outputs))
+
+    from pipetrain.builtin.core.data import synthetic
+
+    return Data(
+        **synthetic.table(sizes, features, outputs, noise, seed),
+        task=task,
+        classes=[str(label) for label in range(classes)] if task == "classification" else None,
+        preprocess=synthetic.NumericColumns([f"x{number + 1}" for number in range(features)]),
+    )
+
+
+def arrays(
+    *,
+    path: Path,
+    input: str | None = None,
+    target: str | Literal[False] | None = None,
+    task: Literal["classification", "regression"] | None = None,
+    images: bool | None = None,
+    in_memory: bool | None = None,
+    cache: Path | None = None,
+) -> Data:
+    """Arrays with a sample in each row, from a .npz or HDF5 file, or a folder of .npy files.
+
+    `input` and `target` name the arrays, less any split: "x" covers x_train and valid/x.
+    By default uint8 inputs with 3 or 4 dimensions are `images`, and up to 2 GiB is `in_memory`.
+    """
+    from pipetrain.builtin.core.data.array_datasets import load
+
+    return load(path, input, target, task, images, in_memory, cache)
+
+
+def table(
+    *,
+    path: Path,
+    target: str,
+    task: Literal["classification", "regression"] | None = None,
+    valid: Path | None = None,
+    test: Path | None = None,
+    columns: Annotated[Sequence[str], Field(min_length=1)] | None = None,
+    exclude: Sequence[str] = (),
+    categories: Sequence[str] = (),
+    max_categories: Annotated[int, Field(gt=0, le=100_000)] = 100,
+    name_column: str | None = None,
+    missing: Sequence[str] = (),
+    sheet: str | None = None,
+    encoding: str = "utf-8",
+    decimal: Literal[".", ","] | None = None,
+    date_format: str | None = None,
+) -> Data:
+    """Rows of a CSV, TSV, Parquet or xlsx file, from which to predict the column `target`."""
+    from pipetrain.builtin.core.data.table_datasets import Roles, load
+
+    files = {"train": path, "valid": valid, "test": test}
+    given = {split: file for split, file in files.items() if file is not None}
+    roles = Roles(target, task, columns, exclude, categories, name_column)
+    formats = {"encoding": encoding, "decimal": decimal, "date_format": date_format}
+    return load(given, roles, sheet, {**formats, "missing": list(missing)}, max_categories)
+
+
+def _refuse_if_huge(values: int) -> None:
+    if values > _MOST_VALUES:
+        raise InputError(
+            f"these sizes come to {values:,} numbers, and at most {_MOST_VALUES:,} are generated; "
+            "ask for fewer or smaller samples",
+            option="train",
+        )

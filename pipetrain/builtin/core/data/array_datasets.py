@@ -1,0 +1,220 @@
+"""Turns named arrays into datasets that are read a whole batch at a time."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from pipetrain import Data, InputError
+from pipetrain.builtin.core.data import array_files, array_samples
+from pipetrain.builtin.core.data.array_files import Reader, StoredArray
+from pipetrain.builtin.core.data.array_preprocess import ArrayImagePreprocess, ArrayPreprocess
+from pipetrain.builtin.core.data.array_selection import find_arrays, model_dtype, require_numbers
+from pipetrain.builtin.shared.image_arrays import channels_first
+from pipetrain.toolkit import hash_rows
+
+_MOST_BYTES_IN_MEMORY = 2**31
+_MOST_ROWS_A_CHUNK = 16
+_MOST_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class _Field:
+    """The inputs or the targets of one split."""
+
+    read: Reader
+    fingerprint: str
+    dtype: str
+    images: bool = False
+    exact: Callable[[], StoredArray] | None = None
+    """Opens the array again, if float32 rounds its numbers."""
+
+    def __call__(self, rows: np.ndarray | slice) -> Tensor:
+        values = torch.from_numpy(np.require(self.read(rows), self.dtype, ["C", "W"]))
+        return channels_first(values) if self.images else values
+
+
+class ArraysInMemory(TensorDataset):
+    """A split whose arrays are read whole into tensors."""
+
+    def __init__(self, fields: list[_Field]) -> None:
+        super().__init__(*(field(slice(None)) for field in fields))
+        self.fingerprint = " ".join(field.fingerprint for field in fields)
+        self._exact = [field.exact for field in fields]
+
+    def in_float64(self) -> "ArraysInMemory":
+        wide = copy.copy(self)
+        wide.tensors = tuple(
+            tensor if exact is None else _Field(exact().whole().__getitem__, "", "f8")(slice(None))
+            for tensor, exact in zip(self.tensors, self._exact, strict=True)
+        )
+        return wide
+
+    @property
+    def sample_keys(self) -> dict[str, np.ndarray]:
+        return array_samples.keys_of(self.tensors[0], hash_rows(self.tensors[0]))
+
+
+class ArraysOnDisk:
+    """A split whose rows are read from its files for each batch."""
+
+    prefers_workers = True
+
+    def __init__(
+        self, fields: list[_Field], count: int, labelled: bool, hashes: Callable[[], np.ndarray]
+    ) -> None:
+        self._fields, self._count, self._hashes = fields, count, hashes
+        self.fingerprint = " ".join(field.fingerprint for field in fields)
+        if labelled:
+            self.targets = fields[1](slice(None))
+
+    @property
+    def sample_keys(self) -> dict[str, np.ndarray]:
+        return array_samples.keys_of(self._fields[0](slice(0, 1)), self._hashes())
+
+    def in_float64(self) -> "ArraysOnDisk":
+        wide = copy.copy(self)
+        wide._fields = [replace(each, dtype="f8") if each.exact else each for each in self._fields]
+        return wide
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        return tuple(each[0] for each in self.get_batch(torch.tensor([index])))
+
+    def get_batch(self, indices: Tensor) -> tuple[Tensor, ...]:
+        return tuple(field(indices.numpy()) for field in self._fields)
+
+
+def load(
+    path: Path,
+    input: str | None,
+    target: str | Literal[False] | None,
+    task: Literal["classification", "regression"] | None,
+    images: bool | None,
+    in_memory: bool | None,
+    cache: Path | None,
+) -> Data:
+    inputs, targets, notes = find_arrays(path.absolute(), input, target, cache)
+    first = inputs["train"]
+    images = _are_images(first, images)
+    if in_memory is None:
+        used = [*inputs.values(), *targets.values()]
+        in_memory = sum(each.nbytes for each in used) <= _MOST_BYTES_IN_MEMORY
+    if not in_memory and first.rows_a_chunk > _MOST_ROWS_A_CHUNK:
+        notes.append(
+            f"{first} is compressed {first.rows_a_chunk} rows to a chunk, and each shuffled row "
+            "unpacks a whole chunk; smaller chunks would be read faster."
+        )
+
+    def opened(stored: StoredArray, dtype: str, images: bool = False) -> _Field:
+        is_rounded = dtype == "float32" and stored.dtype.itemsize > 4
+        exact = array_files.list_arrays(path, cache)[stored.name] if is_rounded else None
+        if in_memory:
+            read = stored.whole().__getitem__
+            return _Field(read, array_files.fingerprint(stored, read), dtype, images, exact)
+        rows = stored.reader()
+        fingerprint = array_files.cached_fingerprint(stored, rows, cache)
+        return _Field(rows, fingerprint, dtype, images, exact)
+
+    classes, answers = None, {}
+    if targets:
+        example = targets["train"]
+        task = task or ("regression" if example.dtype.kind == "f" else "classification")
+        if task == "classification" and np.prod(example.shape[1:]) == 1:
+            classes, encoded = _encode_labels(targets)
+            answers = {split: _of_labels(each, classes) for split, each in encoded.items()}
+        else:
+            require_numbers(example, "target")
+            whole_numbers = task == "classification" and example.dtype.kind != "f"
+            dtype = "int64" if whole_numbers else "float32"
+            answers = {split: opened(each, dtype) for split, each in targets.items()}
+
+    datasets: dict[str, Any] = {}
+    for split, stored in inputs.items():
+        fields = [opened(stored, model_dtype(first), images)]
+        fields += [answers[split]] if answers else []
+        count, hashes = (
+            stored.shape[0],
+            partial(array_samples.cached_hashes, stored, fields[0], cache),
+        )
+        datasets[split] = (
+            ArraysInMemory(fields)
+            if in_memory
+            else ArraysOnDisk(fields, count, classes is not None, hashes)
+        )
+        datasets[split].sample_fields = array_samples.fields_of(
+            path.absolute(), cache, split, count
+        )
+    shape = datasets["train"][0][0].shape
+    preprocess = (
+        ArrayImagePreprocess(shape)
+        if images
+        else ArrayPreprocess(shape or (1,), model_dtype(first))
+    )
+    return Data(**datasets, task=task, classes=classes, preprocess=preprocess, notes=notes)
+
+
+def _of_labels(encoded: np.ndarray, classes: list[str]) -> _Field:
+    digest = hashlib.sha256(repr(classes).encode() + encoded.tobytes())
+    return _Field(encoded.__getitem__, digest.hexdigest(), "int64")
+
+
+def _are_images(stored: StoredArray, stated: bool | None) -> bool:
+    possible = stored.dtype == np.uint8 and len(stored.shape) in (3, 4)
+    if stated and not possible:
+        raise InputError(
+            f"images are uint8 with 3 or 4 dimensions; {stored} is {stored.dtype} of shape "
+            f"{stored.shape}",
+            option="images",
+        )
+    return possible and stated is not False
+
+
+def _encode_labels(targets: Mapping[str, StoredArray]) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The classes, which are train's labels in order, and each split's positions among them."""
+    values = {split: _label_values(stored) for split, stored in targets.items()}
+    known = np.unique(values["train"])
+    if len(known) > _MOST_CLASSES:
+        raise InputError(
+            f"{targets['train']} has {len(known):,} different labels, and the limit is "
+            f'{_MOST_CLASSES:,}; for amounts, set task = "regression"',
+            option="task",
+        )
+    classes = [str(label) for label in known.tolist()]
+    encoded = {}
+    for split, labels in values.items():
+        positions = known.searchsorted(labels).clip(max=len(known) - 1)
+        for row in np.flatnonzero(known[positions] != labels)[:1]:
+            raise InputError(
+                f"{targets[split]} has the label {labels[row].item()!r} in row {row} (counting "
+                'from 0), and train has none like it; for amounts, set task = "regression"',
+                option="target",
+            )
+        encoded[split] = positions
+    return classes, encoded
+
+
+def _label_values(stored: StoredArray) -> np.ndarray:
+    values = stored.whole().reshape(-1)
+    if values.dtype.kind in "SO" and all(isinstance(each, bytes) for each in values):
+        return np.array([each.decode(errors="backslashreplace") for each in values])
+    if values.dtype.kind != "U":
+        require_numbers(stored, "target")
+    if values.dtype.kind != "f":
+        return values
+    for row in np.flatnonzero(~np.isfinite(values) | (values != values.round()))[:1]:
+        raise InputError(
+            f"{stored} has {values[row]} in row {row} (counting from 0), which is no class",
+            option="task",
+        )
+    return values.astype(np.int64)

@@ -1,0 +1,72 @@
+"""What the rows of arrays are known by, and the other arrays that say whose each row is."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pipetrain import InputError
+from pipetrain.builtin.core.data.array_files import StoredArray, list_arrays
+from pipetrain.builtin.core.data.array_selection import split_and_base
+from pipetrain.builtin.shared import first_few, progress_bar
+from pipetrain.builtin.shared.sample_fields import LazyFields
+from pipetrain.toolkit import atomic_write, file_stamp, hash_rows, is_id_name, locked_cache
+
+_BYTES_AT_ONCE = 2**25
+
+
+def keys_of(inputs: Tensor, hashes: np.ndarray) -> dict[str, np.ndarray]:
+    """Rows of another type or shape cannot be compared, so the name holds both."""
+    return {f"{str(inputs.dtype).removeprefix('torch.')} rows of {list(inputs.shape[1:])}": hashes}
+
+
+def cached_hashes(
+    stored: StoredArray, read: Callable[[slice], Tensor], cache: Path | None
+) -> np.ndarray:
+    """Of an array that stays on disk. They are kept until its file changes."""
+    count, sample = stored.shape[0], read(slice(0, 1))
+    step = max(_BYTES_AT_ONCE * count // stored.nbytes, 1)
+    with locked_cache(cache, stored.file, stored.name, sample.shape, "hashes") as folder:
+        memo = folder / f"{file_stamp(stored.file).hex()}.npy"
+        if not memo.exists():
+            hashes = np.empty(count, np.uint64)
+            with progress_bar(f"Noting the rows of {stored.name}", count) as advance:
+                for start in range(0, count, step):
+                    rows = read(slice(start, start + step))
+                    hashes[start : start + step] = hash_rows(rows)
+                    advance(len(rows))
+            for stale in folder.glob("*.npy"):
+                stale.unlink()
+            with atomic_write(memo) as file:
+                np.save(file, hashes)
+        return np.asarray(np.load(memo))
+
+
+def fields_of(path: Path, cache: Path | None, split: str, count: int) -> LazyFields:
+    """The split's other arrays. Those named like an identifier are listed for the audit."""
+    ids = []
+    for base, open_array in _of_split(path, cache, split).items():
+        try:
+            if is_id_name(base) and open_array().shape == (count,):
+                ids.append(base)
+        except InputError:
+            continue  # An array that cannot be read does no harm while it is unused.
+    return LazyFields(partial(_field, path, cache, split), ids)
+
+
+def _of_split(path: Path, cache: Path | None, split: str) -> dict[str, Callable[[], StoredArray]]:
+    named = ((split_and_base(name), each) for name, each in list_arrays(path, cache).items())
+    return {base: each for (its_split, base), each in named if its_split == split}
+
+
+def _field(path: Path, cache: Path | None, split: str, name: str) -> Any:
+    arrays = _of_split(path, cache, split)
+    if (base := split_and_base(name)[1]) not in arrays:
+        known = first_few(sorted(arrays), 20)
+        raise InputError(
+            f'{path} has no {split} array "{name}", only {known}', option="split.group"
+        )
+    return arrays[base]().whole()

@@ -1,0 +1,222 @@
+"""Decides a table's task and inputs, and says what it decided."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import torch
+
+import pipetrain
+from pipetrain import Data, InputError
+from pipetrain.builtin.core.data import table_storage
+from pipetrain.builtin.core.data.table_preprocess import TablePreprocess
+from pipetrain.builtin.core.data.table_rows import TableRows
+from pipetrain.builtin.shared import spelt_alike
+from pipetrain.builtin.shared.table_targets import as_labels, classes_of, mostly_distinct
+from pipetrain.toolkit import (
+    encode_labels,
+    is_id_name,
+    loose_name,
+    reading_version,
+)
+
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the pipeline says about the columns."""
+
+    target: str
+    task: Literal["classification", "regression"] | None
+    columns: Sequence[str] | None
+    exclude: Sequence[str]
+    categories: Sequence[str]
+    name_column: str | None
+
+    def kinds(self) -> dict[str, Any]:
+        for option in ("columns", "exclude"):
+            if self.target in (getattr(self, option) or ()):
+                raise InputError(f'"{self.target}" is the target; remove it here', option=option)
+        if self.name_column == self.target:
+            raise InputError(f'"{self.target}" is the target', option="name_column")
+        kinds = dict.fromkeys([self.target, *(self.columns or ())], "auto")
+        for name in self.categories:
+            kinds[name] = "category" if self.columns is None or name in kinds else "skip"
+        kinds |= dict.fromkeys(self.exclude, "skip")
+        if self.task is not None:
+            kinds[self.target] = "category" if self.task == "classification" else "number"
+        if self.name_column is not None:
+            kinds[self.name_column] = "text"
+        return kinds
+
+
+def load(
+    files: Mapping[str, Path],
+    roles: Roles,
+    sheet: str | None,
+    reading: dict[str, Any],
+    max_categories: int,
+) -> Data:
+    path, target = files["train"], roles.target
+    others: Literal["auto", "skip"] = "auto" if roles.columns is None else "skip"
+    train = pipetrain.read_table(path, roles.kinds(), others=others, sheet=sheet, **reading)
+    notes, form = train.attrs.pop("notes"), dict(train.attrs.pop("form"))
+    codes = []
+    if reading_version() >= 2:
+        reading = reading | {"like": form}
+        codes = [name for name, written in form["columns"].items() if written.get("codes")]
+    spelt = target in codes and roles.task is None and not mostly_distinct(train[target].dropna())
+    if spelt:
+        train[target] = _as_spelt(train, target, path, sheet=sheet, **reading)
+    train = _with_targets(train, target, path, notes)
+    classes = classes_of(train[target], roles.task, path, are_labels=target in roles.categories)
+    notes.insert(0, _task_note(target, classes, roles))
+    inputs = _inputs(train, roles, path, notes)
+    notes += _category_notes(train, inputs, roles, max_categories)
+    if padded := [name for name in codes if name in inputs]:
+        notes.append(
+            f"Read as numbers, though written like codes: {_listed(padded)}. Name codes in "
+            "data.categories."
+        )
+
+    tables = {"train": train}
+    kinds: dict[str, Any] = dict(inputs)
+    kinds[target] = "number" if spelt else table_storage.kind_of(train[target])
+    if roles.name_column is not None:
+        kinds[roles.name_column] = "text"
+    for split, file in files.items():
+        if split != "train":
+            other = pipetrain.read_table(file, kinds, **reading)
+            notes += other.attrs.pop("notes")
+            if spelt:
+                other[target] = _as_spelt(other, target, file, **reading)
+            tables[split] = _with_targets(other, target, file, notes)
+    for split, each in tables.items():
+        gaps = {name: int(each[name].isna().sum()) for name in inputs}
+        if counted := [f"{name} {count:,}" for name, count in gaps.items() if count]:
+            notes.append(f"Missing values in {files[split].name}: {_listed(counted)}.")
+
+    preprocess = TablePreprocess(inputs, reading, roles.name_column)
+    preprocess.expect(train, max_categories, amount=target if classes is None else None)
+    splits: dict[str, Any] = {
+        split: TableRows(
+            each,
+            inputs,
+            _stored_targets(each[target], classes, files[split]),
+            files[split],
+            reading | {"sheet": sheet if split == "train" else None},
+        )
+        for split, each in tables.items()
+    }
+    return Data(
+        **splits,
+        task="regression" if classes is None else "classification",
+        classes=classes,
+        sample_names={
+            split: _row_names(each, roles.name_column, files[split])
+            for split, each in tables.items()
+        },
+        preprocess=preprocess,
+        notes=notes,
+    )
+
+
+def _as_spelt(table: pd.DataFrame, name: str, path: Path, **reading: Any) -> "pd.Series[Any]":
+    """A column of numbers once more, as labels, so that 007 is not 7."""
+    kinds: dict[str, Any] = dict.fromkeys(table.columns, "skip") | {name: "category"}
+    return pipetrain.read_table(path, kinds, **reading)[name].where(table[name].notna())
+
+
+def _with_targets(table: pd.DataFrame, target: str, path: Path, notes: list[str]) -> pd.DataFrame:
+    absent = table[target].isna()
+    if absent.all():
+        raise InputError(f'{path}: the target, column "{target}", has no values')
+    if absent.any():
+        notes.append(
+            f'{path.name}: rows with no "{target}" are left out: {absent.sum():,} of '
+            f"{len(table):,}, from row {table.index[absent][0]}."
+        )
+    return table[~absent]
+
+
+def _task_note(target: str, classes: Sequence[str] | None, roles: Roles) -> str:
+    if classes is None:
+        note = f'Regression of "{target}". The loss is on the standardised target.'
+    else:
+        note = f'Classification of "{target}" into {len(classes):,} classes: {_listed(classes)}.'
+    return note if roles.task else f"{note} Set data.task to choose otherwise."
+
+
+def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> dict[str, str]:
+    """The kind of each input column. They are sorted, so that the file's order does not matter."""
+    asked = {*(roles.columns or ()), *roles.categories}
+    names = [name for name in table.columns if name not in (roles.target, roles.name_column)]
+    inputs, left_out = {}, []
+    for name in sorted(names, key=lambda name: (loose_name(name), name)):
+        if name not in asked and (reason := _useless(name, table[name])):
+            left_out.append(f"{name} ({reason})")
+        else:
+            inputs[name] = table_storage.kind_of(table[name])
+    if not inputs:
+        dropped = f"; name in `columns` any of these to use: {_listed(left_out)}" * bool(left_out)
+        raise InputError(f"{path}: no column is left to predict from{dropped}")
+    for kind, title in (("number", "Numbers"), ("category", "Categories"), ("date", "Dates")):
+        if of_kind := [name for name in inputs if inputs[name] == kind]:
+            notes.append(f"{title}: {_listed(of_kind)}.")
+    if left_out:
+        notes.append(f"Columns left out, unless named in data.columns: {', '.join(left_out)}.")
+    return inputs
+
+
+def _useless(name: str, values: "pd.Series[Any]") -> str | None:
+    kind, filled = table_storage.kind_of(values), values.dropna()
+    if filled.empty:
+        return "empty"
+    if kind == "category" and mostly_distinct(filled):
+        return f"{filled.nunique():,} different texts"
+    if kind == "date" or not is_id_name(name):
+        return None
+    if filled.is_unique:
+        return "an identifier"
+    if kind == "number" and reading_version() >= 2 and (filled == filled.round()).all():
+        return "an identifier that repeats; data.categories would make it an input"
+    return None
+
+
+def _category_notes(
+    table: pd.DataFrame, inputs: Mapping[str, str], roles: Roles, most: int
+) -> Iterator[str]:
+    for name in [roles.target, *inputs]:
+        if table_storage.kind_of(table[name]) != "category":
+            continue
+        labels = pd.Series(table[name].dropna().unique()).astype("str")
+        if name in inputs and len(labels) > most:
+            yield f'"{name}" has {len(labels):,} categories; the {most:,} commonest are encoded.'
+        if alike := spelt_alike(labels):
+            yield f'"{name}" has values that are spelt alike but kept apart: {_listed(alike)}.'
+        numbers = list(labels[labels.str.fullmatch(r"[+-]?[0-9][0-9.,]*")])
+        if numbers and name in inputs and name not in roles.categories:
+            yield f'"{name}" is read as categories, though some are numbers: {_listed(numbers)}.'
+
+
+def _stored_targets(
+    values: "pd.Series[Any]", classes: Sequence[str] | None, path: Path
+) -> torch.Tensor:
+    if classes is None:
+        return table_storage.in_two_parts(table_storage.bounded(values, path))
+    return encode_labels(as_labels(values), classes, path)
+
+
+def _row_names(table: pd.DataFrame, name_column: str | None, path: Path) -> list[str]:
+    if name_column is not None:
+        return table[name_column].fillna("").tolist()
+    return [f"{path.name}:{row}" for row in table.index]
+
+
+def _listed(items: Iterable[str]) -> str:
+    names = [item[:60] for item in items]
+    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more

@@ -1,0 +1,232 @@
+"""The callables behind the losses. They refuse shapes that torch would broadcast."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipetrain import RunView
+from pipetrain.builtin.core.tasks import outputs
+from pipetrain.builtin.core.tasks.base import BuiltInTask
+from pipetrain.builtin.core.tasks.options import Options
+from pipetrain.toolkit import cross_entropy_denominator
+
+Function = Callable[..., Tensor]
+
+# Probabilities are kept this far from 0 and 1, where their logarithms have no gradient.
+_EPSILON = 1e-7
+
+
+def stated_options(run: RunView) -> Options:
+    """What `[task]` says. Nothing that was only worked out may change what a loss computes."""
+    return run.task.stated if isinstance(run.task, BuiltInTask) else Options()
+
+
+class TaskLoss:
+    """Asks the task which part of an output it is about."""
+
+    def __init__(self, run: RunView, function: Function) -> None:
+        self._run, self._function, self._stated = run, function, stated_options(run)
+
+    def _tensors(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+        if type(output) is Tensor and type(target) is Tensor:
+            return output, target
+        task, target = self._run.task, outputs.tensor_target(target)
+        if isinstance(task, BuiltInTask):
+            return task.main_output(output, target), target
+        return outputs.main_output(output, None, target), target
+
+    def __deepcopy__(self, memo: Any) -> "TaskLoss":
+        """A model may hold a loss, and a copy of the model must not copy the run."""
+        return self
+
+
+class ElementwiseLoss(TaskLoss):
+    """Compares each number of the output with one of the target."""
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        output, target = self._tensors(output, target)
+        return self._function(*_in_one_type(output, outputs.shaped_like(output, target)))
+
+    def per_sample(self, output: Any, target: Any) -> Tensor:
+        output, target = self._tensors(output, target)
+        pair = _in_one_type(output, outputs.shaped_like(output, target))
+        return _by_sample(self._function(*pair, reduction="none"), len(target))
+
+
+class BinaryLoss(TaskLoss):
+    """Binary cross-entropy, of whatever form the task says that the outputs have."""
+
+    def __init__(self, run: RunView, pos_weight: float | None) -> None:
+        super().__init__(run, functional.binary_cross_entropy_with_logits)
+        # A tensor with no dimensions may stay on the CPU whatever the device.
+        self._pos_weight = None if pos_weight is None else torch.tensor(pos_weight)
+        self._weighs_first_class = pos_weight is not None and run.task.positive == 0
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        pair = self._of_positive(*self._log_odds(output, target))
+        return self._function(*pair, pos_weight=self._pos_weight)
+
+    def per_sample(self, output: Any, target: Any) -> Tensor:
+        log_odds, wanted = self._log_odds(output, target)
+        counted = self._counted(wanted)
+        # In float32 the last bit would depend on a value's place in the batch.
+        pair = map(outputs.precise, self._of_positive(log_odds, wanted * counted))
+        losses = self._function(*pair, counted, pos_weight=self._pos_weight, reduction="none")
+        return _by_sample(losses, len(target), counted).float()
+
+    def _counted(self, target: Tensor) -> Tensor:
+        return torch.ones_like(target)
+
+    def _of_positive(self, log_odds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return (-log_odds, 1 - target) if self._weighs_first_class else (log_odds, target)
+
+    def _log_odds(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+        output, target = self._tensors(output, target)
+        if self._stated.outputs not in (None, "logits"):
+            is_logarithm = self._stated.outputs == "log_probabilities"
+            output = (output.exp() if is_logarithm else output).float().logit(_EPSILON)
+        wide = torch.float64 if output.dtype is torch.float64 else torch.float32
+        return output, outputs.shaped_like(output, target).to(wide)
+
+
+class MaskedBinaryLoss(BinaryLoss):
+    """The same, over the targets that are not the task's ignored label."""
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        log_odds, target = self._log_odds(output, target)
+        counted = self._counted(target)
+        pair = self._of_positive(log_odds, target * counted)
+        total = self._function(*pair, counted, pos_weight=self._pos_weight, reduction="sum")
+        return total / counted.sum().clamp(min=1)
+
+    def denominator(self, target: Tensor) -> Tensor:
+        return self._counted(target).sum()
+
+    def _counted(self, target: Tensor) -> Tensor:
+        return target.float() != float(self._stated.ignore_index or 0)
+
+
+class ClassLoss(TaskLoss):
+    """For class targets that each count once."""
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        return self._function(*_repeatable(*self._lined_up(output, target)))
+
+    def per_sample(self, output: Any, target: Any) -> Tensor:
+        losses = self._function(*self._lined_up(output, target), reduction="none")
+        return _by_sample(losses, len(target))
+
+    def _lined_up(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+        """Scores with their classes in dimension 1, and int64 classes or class probabilities."""
+        output, target = self._tensors(output, target)
+        if self._stated.outputs == "probabilities":
+            output = output.float().clamp(min=_EPSILON**2).log()
+        is_usual = output.ndim == 2 and target.ndim == 1 and target.dtype is torch.int64
+        if is_usual and output.shape[1] > 1:
+            return output, target
+        if target.is_floating_point():
+            return self._with_probabilities(output, target)
+        axes = outputs.class_axes(output, target)
+        if not axes and outputs.one_for_each(output, target):
+            advice = 'a score is needed for each class; "bce" takes one logit'
+            if target.ndim == 2 and target.shape[1] > 1:
+                advice = 'one-hot rows must be floats; several labels need the loss "bce"'
+            raise outputs.mismatch(output, target, advice)
+        axis = self._run.task.class_axis(output) if len(axes) > 1 else 1
+        if axes[:1] == [axis] and target.ndim == output.ndim - 1 and not self._stated.shift:
+            return output, target.long()
+        scores, target = outputs.lined_up(output, target, axis, self._stated.shift)
+        if scores.stride(1) == 1 and axes[:1] != [axis]:  # Rows of scores are quicker to reduce.
+            return scores.movedim(1, -1).flatten(0, -2), target.flatten().long()
+        return scores, target.long()
+
+    def _with_probabilities(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        if not outputs.one_for_each(output, target):
+            advice = "class numbers must be integers, and these are floats"
+            raise outputs.mismatch(output, target, advice)
+        if target.ndim < 2 or target.shape[1] == 1:
+            advice = 'a score is needed for each class; "bce" takes one logit, and "mse" suits a '
+            raise outputs.mismatch(output, target, f"{advice}regression")
+        output = output.reshape(target.shape)
+        if self._stated.class_axis in (None, 1):
+            return output, target
+        return output.movedim(-1, 1), target.movedim(-1, 1)
+
+
+def _repeatable(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """CUDA has a deterministic kernel for rows of scores, and none for maps or sequences."""
+    is_map = scores.ndim > 2 and scores.is_cuda and not target.is_floating_point()
+    if is_map and torch.are_deterministic_algorithms_enabled():
+        return scores.movedim(1, -1).flatten(0, -2), target.flatten()
+    return scores, target
+
+
+class WeightedClassLoss(ClassLoss):
+    """A class loss whose targets may be weighted or ignored, so that it has a `denominator`."""
+
+    def __init__(
+        self, run: RunView, function: Function, weights: Sequence[float] | None, ignore_index: int
+    ) -> None:
+        super().__init__(run, function)
+        self._weights = None if weights is None else torch.tensor(weights, dtype=torch.float32)
+        self.ignore_index = ignore_index
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        scores, wanted = _repeatable(*self._lined_up(output, target))
+        weights = self._weights_on(wanted.device)
+        if weights is not None:
+            scores, weights = _in_one_type(scores, weights)
+        if wanted.is_floating_point():
+            return self._function(scores, wanted, weight=weights)
+        total = self._function(
+            scores, wanted, weight=weights, ignore_index=self.ignore_index, reduction="sum"
+        )
+        # With every target ignored the loss is 0, where torch's own mean is NaN.
+        denominator = self.denominator(target)
+        return total / denominator.where(denominator > 0, 1)
+
+    def per_sample(self, output: Any, target: Any) -> Tensor:
+        scores, wanted = self._lined_up(output, target)
+        weights = self._weights_on(wanted.device)
+        if weights is not None:
+            scores, weights = _in_one_type(scores, weights)
+        function = partial(self._function, scores, wanted, weight=weights, reduction="none")
+        if wanted.is_floating_point():
+            return _by_sample(function(), len(target))
+        counted = wanted != self.ignore_index
+        shares = counted if weights is None else weights[wanted * counted] * counted
+        return _by_sample(function(ignore_index=self.ignore_index), len(target), shares)
+
+    def denominator(self, target: Tensor) -> Tensor:
+        if target.is_floating_point():
+            return target.new_full((), len(target))
+        counted = target[:, 1:] if self._stated.shift and target.ndim > 1 else target
+        weights = self._weights_on(target.device)
+        return torch.as_tensor(
+            cross_entropy_denominator(counted.long(), weights, self.ignore_index)
+        )
+
+    def _weights_on(self, device: torch.device) -> Tensor | None:
+        if self._weights is not None:
+            self._weights = self._weights.to(device)
+        return self._weights
+
+
+def _by_sample(losses: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
+    """Each sample's mean, which is 0 if all of its targets are ignored."""
+    if weights is None:
+        return losses.reshape(size, -1).mean(1)
+    total = weights.reshape(size, -1).sum(1)
+    return losses.reshape(size, -1).sum(1) / total.where(total > 0, 1)
+
+
+def _in_one_type(output: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """float32, or the output's type if that holds more. Some of torch's losses take no mixture."""
+    if output.dtype is torch.float32:
+        return output, other.float()
+    dtype = torch.promote_types(output.dtype, torch.float32)
+    return output.to(dtype), other.to(dtype)

@@ -1,0 +1,61 @@
+"""The Dice loss, which weighs a small class as much as a large one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain import RunView
+from pipetrain.builtin.core.losses.functions import TaskLoss
+from pipetrain.builtin.core.tasks import outputs
+
+
+class DiceLoss(TaskLoss):
+    """Each sample has its own score, so that micro-batches and processes change nothing."""
+
+    def __init__(self, run: RunView, smooth: float) -> None:
+        super().__init__(run, torch.mean)
+        self._smooth, self._ignored = smooth, run.task.ignore_index
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        return self._function(self.per_sample(output, target))
+
+    def per_sample(self, output: Any, target: Any) -> Tensor:
+        output, target = self._tensors(output, target)
+        counted = target >= 0
+        if self._ignored is not None and self._ignored >= 0:
+            counted &= target != self._ignored
+        is_binary = outputs.one_for_each(output, target)
+        sums = self._of_labels if is_binary else self._of_classes
+        overlap, predicted, true = sums(output.float(), target, counted)
+        both = predicted + true + self._smooth
+        losses = 1 - (2 * overlap + self._smooth) / both.where(both > 0, 1)
+        scored = both > 0 if is_binary else true > 0
+        return (losses * scored).sum(1) / scored.sum(1).clamp(min=1)
+
+    def _of_labels(self, output: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, ...]:
+        """The sums for each sample and label, where each score is for one label against none."""
+        form = self._stated.outputs
+        shares = (
+            output
+            if form == "probabilities"
+            else output.exp()
+            if form == "log_probabilities"
+            else output.sigmoid()
+        )
+        is_stack = target.ndim == len(self._run.data.input_shape or (0, 0, 0)) + 1
+        shape = (len(target), target.shape[1] if is_stack else 1, -1)
+        shares = (shares.reshape(target.shape) * counted).reshape(shape)
+        true = target.where(counted, 0).reshape(shape).float()
+        return (shares * true).sum(2), shares.sum(2), true.sum(2)
+
+    def _of_classes(self, output: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, ...]:
+        scores, labels = outputs.classes_first(output, target, self._stated.class_axis)
+        shares = scores if self._stated.outputs == "probabilities" else scores.softmax(1)
+        size, classes = shares.shape[:2]
+        shares, weights = shares.reshape(size, classes, -1), counted.reshape(size, -1).float()
+        labels = labels.reshape(size, -1).long() * counted.reshape(size, -1)
+        own = shares.gather(1, labels[:, None])[:, 0] * weights
+        empty = weights.new_zeros(size, classes)
+        predicted = (shares * weights[:, None]).sum(2)
+        return empty.scatter_add(1, labels, own), predicted, empty.scatter_add(1, labels, weights)

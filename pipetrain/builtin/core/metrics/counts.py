@@ -1,0 +1,137 @@
+"""Metrics of how often each class was found, missed or claimed, over a whole pass.
+
+`condense` leaves only what they need of a batch, which is what several processes exchange.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipetrain import RunView
+from pipetrain.builtin.core.metrics.by_sample import ignoring, predicted
+
+# Each score's numerator and denominator, from true positives, false positives and false negatives.
+_RATIOS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = {
+    "precision": lambda tp, fp, fn: (tp, tp + fp),
+    "recall": lambda tp, fp, fn: (tp, tp + fn),
+    "f1": lambda tp, fp, fn: (2 * tp, 2 * tp + fp + fn),
+    "iou": lambda tp, fp, fn: (tp, tp + fp + fn),
+}
+
+
+class Guesses(NamedTuple):
+    """The predictions among `width` classes or, with `several`, for `width` labels."""
+
+    classes: Tensor
+    width: int
+    several: bool
+
+
+class _FromGuesses:
+    takes = "scores"
+
+    def __init__(self, ignore_index: int) -> None:
+        self._ignore_index = ignore_index
+
+    def condense(self, scores: Tensor, target: Tensor) -> tuple[Guesses, Tensor]:
+        guesses = Guesses(predicted(scores, target), scores.shape[1], scores.ndim == target.ndim)
+        return guesses, ignoring(target, self._ignore_index)
+
+
+class ClassScore(_FromGuesses):
+    """Precision, recall, F1 or IoU. An average is over the classes that are true or predicted."""
+
+    higher_is_better = True
+
+    def __init__(self, run: RunView, score: str, average: str | None, ignore_index: int) -> None:
+        super().__init__(ignore_index)
+        self._run, self._ratio, self._average = run, _RATIOS[score], average
+        self.reset()
+
+    def reset(self) -> None:
+        self._counts = torch.zeros(3, 0, dtype=torch.int64)
+
+    def update(self, guesses: Guesses, target: Tensor) -> None:
+        chosen, counted = guesses.classes, target >= 0
+        right = counted & (chosen == target)
+        if guesses.several:
+            kinds = (right & (target == 1), (chosen == 1) & (target == 0), (target == 1) & ~right)
+            counts = torch.stack([each.transpose(0, 1).flatten(1).sum(1) for each in kinds])
+        else:
+            # The last place is for any true class that the model has no output for.
+            true, wrong = target.clamp(0, guesses.width), counted & ~right
+            kinds = (right, wrong & (chosen >= 0), wrong)
+            counts = target.new_zeros(3, guesses.width + 1)
+            for row, classes, each in zip(counts, (true, chosen, true), kinds, strict=True):
+                row.scatter_add_(0, classes.clamp(min=0).flatten(), each.flatten().long())
+        width = max(counts.shape[1], self._counts.shape[1])
+        before, added = (
+            functional.pad(each, (0, width - each.shape[1]))
+            for each in (self._counts.to(counts.device), counts)
+        )
+        self._counts = before + added
+
+    def compute(self) -> float:
+        counts, task = self._counts.cpu().double(), self._run.task
+        if self._average == "micro":
+            counts = counts.sum(1, keepdim=True)
+        weights = (counts.sum(0) > 0).double()
+        if self._average == "weighted":
+            weights = counts[0] + counts[2]
+        elif self._average is None and task.positive is not None:
+            weights *= torch.arange(len(weights)) == task.positive
+        if self._average != "micro" and task.name != "multilabel":
+            # An ignored class is never the right answer, so it has no score of its own.
+            for label in (self._ignore_index, task.ignore_index):
+                weights *= torch.arange(len(weights)) != label
+        above, below = self._ratio(*counts)
+        scores = above / below.clamp(min=1)
+        return float((scores * weights).sum() / weights.sum()) if weights.any() else math.nan
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return dict(zip(("tp", "fp", "fn"), self._counts.clone(), strict=True))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._counts = torch.stack([state[key].flatten().long() for key in ("tp", "fp", "fn")])
+
+
+class ConfusionMatrix(_FromGuesses):
+    """With several labels, it gives a 2 by 2 matrix for each. A NaN is in no column."""
+
+    higher_is_better = None
+    _matrix: Tensor | None = None
+
+    def reset(self) -> None:
+        self._matrix = None
+
+    def update(self, guesses: Guesses, target: Tensor) -> None:
+        count, chosen = guesses.width, guesses.classes
+        counted = (target >= 0) & (chosen >= 0)
+        if guesses.several:
+            labels = torch.arange(count, device=target.device).view(-1, *[1] * (target.ndim - 2))
+            shape, cells = (count, 2, 2), labels * 4 + target * 2 + chosen
+        else:
+            shape, cells = (count, count), target * count + chosen  # type: ignore[assignment]
+            counted &= target < count
+        if self._matrix is None or not self._matrix.numel():
+            self._matrix = target.new_zeros(shape)
+        elif self._matrix.shape != shape and not guesses.several:
+            # A checkpoint's matrix may have a row for a label that is no class.
+            grow = count - len(self._matrix)
+            self._matrix = functional.pad(self._matrix, (0, grow, 0, grow))
+        self._matrix = self._matrix.to(target.device)
+        self._matrix.view(-1).scatter_add_(0, (cells * counted).flatten(), counted.flatten().long())
+
+    def compute(self) -> Tensor:
+        return self.state_dict()["confmat"]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        empty = torch.zeros(0, 0, dtype=torch.int64)
+        return {"confmat": empty if self._matrix is None else self._matrix.clone()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._matrix = state["confmat"].long().clone()

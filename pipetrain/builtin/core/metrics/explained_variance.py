@@ -1,0 +1,51 @@
+"""The coefficient of determination, over a whole pass."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain.builtin.core.tasks.outputs import precise
+
+
+class R2:
+    """Each column of the target is scored by itself. An image's values are all one column."""
+
+    higher_is_better = True
+    takes = "values"
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._count = 0
+        self._sums = torch.zeros(3, 1)
+        """Each column's mean, squared deviations from it, and squared errors."""
+
+    def update(self, output: Tensor, target: Tensor) -> None:
+        columns = target.shape[1] if target.ndim == 2 else 1
+        output, target = (precise(each).reshape(-1, columns) for each in (output, target))
+        mean, spread, errors = self._sums.to(target, non_blocking=target.is_cuda)
+        # Merging means and deviations keeps its digits where a sum of squares would lose them.
+        own_mean, count = target.mean(0), self._count + len(target)
+        step = own_mean - mean
+        spread = spread + (target - own_mean).square().sum(0)
+        spread = spread + step.square() * (self._count * len(target) / count)
+        errors = errors + (output - target).square().sum(0)
+        self._sums = torch.stack([mean + step * (len(target) / count), spread, errors])
+        self._count = count
+
+    def compute(self) -> float:
+        mean, spread, errors = self._sums.cpu()
+        # A constant column has nothing to explain. Rounding alone gives it this much spread.
+        rounding = self._count * (4 * torch.finfo(mean.dtype).eps * mean).square()
+        varies = ~(spread <= rounding)
+        return float((1 - errors / spread)[varies].mean()) if varies.any() else math.nan
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self._count, "sums": self._sums}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._count, self._sums = state["count"], state["sums"]

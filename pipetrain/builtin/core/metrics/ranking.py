@@ -1,0 +1,102 @@
+"""Metrics of how well the scores rank each class against the rest, over a whole pass."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain.builtin.core.metrics.by_sample import ignoring
+from pipetrain.builtin.core.tasks.outputs import precise
+
+Area = Callable[[Tensor, Tensor], float | None]
+"""From the true and the false positives at each threshold, highest first. None if undefined."""
+
+
+class Ranking:
+    """Ranks by log-odds, since the probabilities of a confident model round to 0 and 1."""
+
+    higher_is_better = True
+    takes = "logits"
+
+    def __init__(
+        self, area: Area, average: str | None, positive: int | None, ignore_index: int
+    ) -> None:
+        self._area, self._average, self._positive = area, average, positive
+        self._ignore_index = ignore_index
+        self.reset()
+
+    def reset(self) -> None:
+        self._log_odds: list[Tensor] = []
+        self._targets: list[Tensor] = []
+
+    def update(self, logits: Tensor, target: Tensor) -> None:
+        target = ignoring(target, self._ignore_index)
+        rows = logits.movedim(1, -1).flatten(0, -2)
+        if logits.ndim == target.ndim:
+            self._log_odds.append(rows.clone())
+            self._targets.append(target.movedim(1, -1).flatten(0, -2))
+        else:
+            self._log_odds.append(_against_the_rest(precise(rows)))
+            self._targets.append(target.flatten())
+
+    def compute(self) -> float:
+        log_odds = torch.cat([each.cpu().double() for each in self._log_odds])
+        target = torch.cat([each.cpu() for each in self._targets])
+        classes = list(range(log_odds.shape[1]))
+        if self._average is None and self._positive is not None:
+            classes = [self._positive]
+        elif self._average is None and target.ndim == 1 and len(classes) == 2:
+            classes = [1]
+        total = weights = 0.0
+        for number in classes:
+            labels, wanted = (target, number) if target.ndim == 1 else (target[:, number], 1)
+            scores, members = log_odds[labels >= 0, number], labels[labels >= 0] == wanted
+            if scores.isnan().any():
+                return math.nan
+            if members.any() and (area := self._area(*_curve(scores, members))) is not None:
+                weight = float(members.sum()) if self._average == "weighted" else 1.0
+                total, weights = total + area * weight, weights + weight
+        return total / weights if weights else math.nan
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"log_odds": list(self._log_odds), "target": list(self._targets)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._targets = list(state["target"])
+        if "log_odds" in state:
+            self._log_odds = list(state["log_odds"])
+        else:  # Format 1 stored probabilities.
+            self._log_odds = [precise(each).logit() for each in state["preds"]]
+
+
+def area_under_roc(true: Tensor, false: Tensor) -> float | None:
+    if not false[-1]:
+        return None
+    start = true.new_zeros(1)
+    area = torch.trapezoid(torch.cat([start, true]), torch.cat([start, false]))
+    return float(area / (true[-1] * false[-1]))
+
+
+def mean_precision(true: Tensor, false: Tensor) -> float:
+    found = true.diff(prepend=true.new_zeros(1))
+    return float((found * true / (true + false)).sum() / true[-1])
+
+
+def _curve(scores: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """Equal scores share one threshold."""
+    ordered, order = scores.sort(descending=True)
+    ends = ordered.unique_consecutive(return_counts=True)[1].cumsum(0)
+    true = members[order].cumsum(0)[ends - 1]
+    return true.double(), (ends - true).double()
+
+
+def _against_the_rest(logits: Tensor) -> Tensor:
+    """log(p / (1 - p)). For the likeliest class, 1 - p is summed from the other classes."""
+    if logits.shape[1] == 2:
+        return logits - logits.flip(1)
+    highest, likeliest = logits.max(1, keepdim=True)
+    others = logits.scatter(1, likeliest, -torch.inf).logsumexp(1, keepdim=True)
+    log_p = logits.log_softmax(1)
+    return (log_p - (-log_p.exp()).log1p()).scatter(1, likeliest, highest - others)

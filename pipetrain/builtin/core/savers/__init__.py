@@ -1,0 +1,81 @@
+"""The default saver: the last few checkpoints, and the best."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import pipetrain
+from pipetrain import InputError, Monitor, Rows, RunView, Snapshot, Span, Summary
+from pipetrain.toolkit import Best, Count
+
+_STEP_FILE = re.compile(r"step-(\d+)\.pt")
+
+
+@pipetrain.hookimpl
+def pipetrain_savers() -> pipetrain.Factories[pipetrain.Saver]:
+    return {"checkpoint": Checkpoint}
+
+
+class Checkpoint:
+    """Keeps the last `keep` checkpoints, and the best by each `monitor` (the validation loss).
+
+    The first monitor's is best.pt and the others' are best-NAME.pt. last.pt is the latest.
+    With `background`, training goes on while a copy of the state is written, if that is large.
+    """
+
+    def __init__(
+        self,
+        run: RunView,
+        *,
+        every: Span = Span("5 minutes"),
+        keep: Count | Literal["all"] = 2,
+        monitor: Monitor | list[Monitor] | None = None,
+        background: bool = True,
+    ) -> None:
+        self.every, self.writes_in_background = every, background
+        self._run, self._keep = run, keep
+        if monitor is None:
+            monitor = [Monitor("min loss")] if "valid" in run.data.sizes else []
+        self._bests: dict[str, Best] = {}
+        for each in monitor if isinstance(monitor, list) else [monitor]:
+            name = each.name if each.split == "valid" else f"{each.split}.{each.name}"
+            file = f"best-{name}.pt" if self._bests else "best.pt"
+            if file in self._bests:
+                raise InputError(f'"{name}" is monitored twice', option="monitor")
+            self._bests[file] = Best(each)
+
+    def save(
+        self, snapshot: Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]]
+    ) -> None:
+        improved = [file for file, best in self._bests.items() if best.update(summaries)]
+        if snapshot.reason == "summary" and not improved:
+            return
+        folder, step = self._run.folder / "checkpoints", self._run.step
+        latest = folder / f"step-{step:08d}.pt"
+        # This order is safe against a kill: a best is on disk before the checkpoint that records
+        # its score, and old checkpoints are removed last.
+        paths = [*(folder / file for file in improved), latest, folder / "last.pt"]
+        snapshot.write_as(paths, resume_point=latest, then=partial(self._prune, folder, step))
+
+    def _prune(self, folder: Path, latest: int) -> None:
+        if self._keep == "all":
+            return
+        # Files of later steps are left from before a resume, and do not count towards `keep`.
+        earlier = {
+            int(match[1]): file
+            for file in folder.iterdir()
+            if (match := _STEP_FILE.fullmatch(file.name)) and int(match[1]) <= latest
+        }
+        for step in sorted(earlier)[: -self._keep]:
+            with suppress(PermissionError):  # Windows keeps it while it is open; next time, then.
+                earlier[step].unlink()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {file: best.state_dict() for file, best in self._bests.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for file, best in self._bests.items():
+            best.load_state_dict(state.get(file, {}))

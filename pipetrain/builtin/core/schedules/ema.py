@@ -1,0 +1,96 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pipetrain import ModelName, RunView
+from pipetrain.toolkit import BelowOne
+
+Weights = dict[str, Any]
+
+
+class Ema:
+    """Evaluates and exports a moving average of the weights and buffers, in place of the latest.
+
+    With `warmup` the decay starts low, so that a short run soon forgets its first weights.
+    """
+
+    def __init__(
+        self,
+        run: RunView,
+        *,
+        decay: BelowOne = 0.999,
+        warmup: bool = False,
+        models: Sequence[ModelName] | None = None,
+    ) -> None:
+        self._run, self._decay, self._warmup = run, decay, warmup
+        self._names = list(run.models if models is None else models)
+        self._averages: dict[str, Weights] = {}
+
+    def after_step(self) -> None:
+        step = self._run.step
+        decay = min(self._decay, (1 + step) / (10 + step)) if self._warmup else self._decay
+        for name in self._names:
+            _blend(self._averages.setdefault(name, {}), self._run.models[name].state_dict(), decay)
+
+    def evaluation_weights(self) -> dict[str, Weights]:
+        weights = {}
+        for name, average in self._averages.items():
+            latest = self._run.models[name].state_dict()
+            weights[name] = {key: _usable(average.get(key), each) for key, each in latest.items()}
+        return weights
+
+    def state_dict(self) -> dict[str, Weights]:
+        return self._averages
+
+    def load_state_dict(self, state: Mapping[str, Weights]) -> None:
+        self._averages = {
+            name: {key: _copy(each, self._run.device) for key, each in state[name].items()}
+            for name in self._names
+            if name in state
+        }
+
+
+def _blend(average: Weights, latest: Weights, decay: float) -> None:
+    from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+    kept, new = [], []
+    for key, value in latest.items():
+        if _continues(average.get(key), value):
+            kept.append(average[key])
+            new.append(value if value.dtype == kept[-1].dtype else value.to(kept[-1].dtype))
+        else:
+            average[key] = _copy(value, None)
+    if kept:
+        get_ema_multi_avg_fn(decay)(kept, new, None)
+
+
+def _can_average(value: Any) -> bool:
+    import torch
+
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+    return is_dense and (value.is_floating_point() or value.is_complex())
+
+
+def _continues(average: Any, latest: Any) -> bool:
+    """A buffer that is new, or has another shape by now, starts its average again."""
+    return _can_average(latest) and _can_average(average) and average.shape == latest.shape
+
+
+def _copy(value: Any, device: Any) -> Any:
+    """Tied weights get separate copies, or the shared tensor would be updated twice."""
+    import torch
+
+    if not torch.is_tensor(value) or torch.nn.parameter.is_lazy(value):
+        return value
+    # In 16 bits, a thousandth of a weight's change would be rounded away at every step.
+    is_narrow = _can_average(value) and value.element_size() < 4
+    return value.to(device, torch.float32 if is_narrow else None, copy=True)
+
+
+def _usable(average: Any, latest: Any) -> Any:
+    """In the model's own type. An infinity, as in a mask, has no average, and is the latest."""
+    if not _continues(average, latest):
+        return latest if average is None else average
+    finite, average = average.isfinite(), average.to(latest.dtype)
+    return average if finite.all() else average.where(finite, latest)

@@ -1,0 +1,90 @@
+"""The default step: run the model, apply the losses, update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+import pipetrain
+from pipetrain import Batch, InputError, LossName, ModelName, OptimizerName, Outcome, RunView
+from pipetrain.toolkit import Finite, caller, ensemble_outcome
+
+_NOT_EMPTY = Field(min_length=1)
+
+
+@pipetrain.hookimpl
+def pipetrain_steps() -> pipetrain.Factories[pipetrain.Step]:
+    return {"supervised": Supervised}
+
+
+@with_config(ConfigDict(extra="forbid"))
+class UpdateTable(TypedDict, total=False):
+    """One update of a batch. By default it takes every loss and steps every optimizer."""
+
+    losses: Annotated[list[LossName], _NOT_EMPTY]
+    optimizers: list[OptimizerName]
+    weights: dict[LossName, Finite]
+
+
+class Supervised:
+    """Passes the input through the models in turn, and minimises the sum of the losses.
+
+    `updates` makes several updates in each batch, in order, each with its own forward pass.
+    """
+
+    def __init__(
+        self,
+        run: RunView,
+        *,
+        models: Annotated[list[ModelName], _NOT_EMPTY] | None = None,
+        weights: dict[LossName, Finite] | None = None,
+        updates: Annotated[list[UpdateTable], _NOT_EMPTY] | None = None,
+    ) -> None:
+        if not run.losses:
+            raise InputError("there is nothing to minimise; add a [loss] table")
+        for name in models or run.models:
+            if any(kind.__name__ == "LightningModule" for kind in type(run.models[name]).__mro__):
+                run.log(
+                    f"models.{name} is a LightningModule, of which this step calls only forward. "
+                    "To run its training_step and configure_optimizers, use pipetrain-lightning."
+                )
+        chain = [(run.models[name], caller(run.models[name])) for name in models or run.models]
+        self._updates = []
+        for table in updates or [UpdateTable()]:
+            losses = {name: run.losses[name] for name in table.get("losses", run.losses)}
+            if unused := [name for name in table.get("weights", {}) if name not in losses]:
+                raise InputError(
+                    f'"{unused[0]}" has a weight in an update whose losses leave it out',
+                    option="updates",
+                )
+            shared = {name: each for name, each in (weights or {}).items() if name in losses}
+            own_weights = shared | table.get("weights", {}) or None
+            self._updates.append((_objective(chain, losses), table.get("optimizers"), own_weights))
+        self.returns_update = len(self._updates)
+
+    def __call__(self, batch: Batch, update: pipetrain.Update) -> Any:
+        for objective, optimizers, weights in self._updates:
+            output = update(objective, optimizers=optimizers, weights=weights)
+        return output
+
+
+def _objective(
+    chain: Sequence[tuple[Any, Callable[[Any], Any]]], losses: Mapping[str, Any]
+) -> Callable[[Batch], Outcome]:
+    last = chain[-1][0]
+    ensemble: Any = last if getattr(last, "is_ensemble", False) else None
+
+    def objective(batch: Batch) -> Outcome:
+        output = batch.input
+        for model, unpacking in chain:
+            if model is ensemble and model.training:
+                output, members = model(output, with_members=True)
+                return ensemble_outcome(output, members, batch.target, losses)
+            # A lone tensor, the usual input, has nothing to unpack.
+            output = model(output) if hasattr(output, "shape") else unpacking(output)
+        return Outcome({name: loss(output, batch.target) for name, loss in losses.items()}, output)
+
+    return objective

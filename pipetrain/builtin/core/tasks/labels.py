@@ -1,0 +1,100 @@
+"""Any number of labels for each sample."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain import DataInfo, InputError
+from pipetrain.builtin.core.tasks import by_sample, outputs
+from pipetrain.builtin.core.tasks.by_sample import MOST_CLASS_COLUMNS
+from pipetrain.builtin.core.tasks.first_batch import FirstBatch
+from pipetrain.builtin.core.tasks.options import Options
+from pipetrain.builtin.core.tasks.with_classes import WithClasses
+
+_SEPARATOR = ";"
+
+
+class Multilabel(WithClasses):
+    """The target is a row of zeros and ones, and the model gives a score for each label."""
+
+    name = "multilabel"
+
+    def _names(self, count: int) -> Sequence[str]:
+        named = self.evidence.named_classes
+        return named if len(named) == count else [str(number) for number in range(count)]
+
+    @property
+    def _count(self) -> int:
+        shape = self.data.target_shape or (1,)
+        return shape[0] if self.moves_target else math.prod(shape)
+
+    def describe(self) -> str:
+        return ", ".join([self.name, f"{self._count:,} labels", *self._details()])
+
+    def _adapted(self, data: DataInfo) -> DataInfo:
+        return replace(data, classes=self._names(self._count), class_counts=())
+
+    def examine(self, first: FirstBatch) -> Options:
+        return self._of_one_score(first)
+
+    def _logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        outputs.shaped_like(output, target)
+        shape = target.shape if self.moves_target else (len(target), -1)
+        log_odds = outputs.as_log_odds(output.reshape(shape), self.options.outputs)
+        return log_odds, self._labels(target.reshape(shape), binary=True)
+
+    def _at_threshold(self, logits: Tensor) -> Tensor:
+        if self.options.threshold is None:
+            return logits
+        return outputs.precise(logits) - self._threshold_as_log_odds()
+
+    def chance_accuracy(self, targets: Iterable[Any]) -> float | None:
+        counts = torch.zeros(2, self._count)
+        for target in targets:
+            labels = self._labels(target, binary=True).reshape(len(target), self._count, -1).cpu()
+            counts += torch.stack([(labels == value).sum((0, 2)) for value in (0, 1)])
+        return float(counts.amax(0).sum() / counts.sum()) if counts.any() else None
+
+    def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
+        if self.moves_target:
+            raise InputError("a mask for each label does not fit a table; give --out FOLDER")
+        log_odds = outputs.as_log_odds(self.main_output(output), self.options.outputs)
+        log_odds = log_odds.reshape(size, -1).cpu()
+        names = self._names(log_odds.shape[1])
+        rows = [{"prediction": each} for each in self._joined(self._at_threshold(log_odds) > 0)]
+        if len(names) <= MOST_CLASS_COLUMNS:
+            for row, probabilities in zip(rows, log_odds.sigmoid().float().numpy(), strict=True):
+                row |= {f"p_{name}": p for name, p in zip(names, probabilities, strict=True)}
+        return rows
+
+    def prediction_arrays(self, output: Any, size: int) -> Tensor | None:
+        if not self.moves_target:
+            return None
+        scores = outputs.with_batch_axis(self.main_output(output), size)
+        return self._at_threshold(outputs.as_log_odds(scores, self.options.outputs)) > 0
+
+    def name_targets(self, target: Any, size: int) -> list[Any] | None:
+        if self.moves_target or not isinstance(target, Tensor):
+            return None
+        return self._joined(self._labels(target.reshape(size, -1), binary=True) == 1)
+
+    def sample_records(
+        self, output: Any, target: Any, size: int, training: bool
+    ) -> Mapping[str, Tensor]:
+        log_odds, shifted, labels = self._scored(output, target)
+        parts = (each.reshape(size, self._count, -1) for each in (log_odds, shifted > 0, labels))
+        return by_sample.of_labels(*parts)
+
+    def class_names(self) -> Sequence[str]:
+        return self._names(self._count)
+
+    def _joined(self, chosen: Tensor) -> list[str]:
+        names = self._names(chosen.shape[1])
+        return [
+            _SEPARATOR.join(name for name, is_on in zip(names, row, strict=True) if is_on)
+            for row in chosen.tolist()
+        ]

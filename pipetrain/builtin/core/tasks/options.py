@@ -1,0 +1,34 @@
+"""Everything that can be said about a built-in task, whether stated or worked out."""
+
+from dataclasses import dataclass, replace
+
+USUAL_IGNORE_INDEX = -100
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keys of `[task]`, and two more that only an output can tell. None is "not known"."""
+
+    use: str | None = None
+    outputs: str | None = None
+    positive: bool | int | str | None = None
+    threshold: float | None = None
+    ignore_index: int | None = None
+    class_axis: int | None = None
+    shift: bool | None = None
+    """Whether each position's output is about the next position's target."""
+    output: int | str | None = None
+    """Which part of a tuple or dict answers the target."""
+    width: int | None = None
+    """How many scores the model gives for each sample or position."""
+    signed: bool | None = None
+    """Whether the two classes are labelled -1 and 1."""
+
+    def over(self, other: "Options") -> "Options":
+        """These, with the gaps filled from `other`."""
+        return replace(other, **{key: it for key, it in vars(self).items() if it is not None})
+
+
+def is_chosen(ignore_index: int | None) -> bool:
+    """Whether somebody chose this label, as opposed to torch's default or none."""
+    return ignore_index not in (None, USUAL_IGNORE_INDEX)

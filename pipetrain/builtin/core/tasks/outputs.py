@@ -1,0 +1,170 @@
+"""Finds the scores in what a model gave, and lines them up with the target."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain import InputError
+
+_USUAL_KEYS = ("logits", "out")
+# Outputs fitted by an error stray past 0 and 1. They count as certain, yet keep their order.
+_BELOW_ANY_LOG, _CERTAIN = 200, 1e9
+
+
+def parts_of(output: Any) -> dict[Any, Tensor]:
+    """The tensors of a tuple, a dict or an output object, by position or name."""
+    if isinstance(output, Mapping):
+        items = dict(output)
+    elif isinstance(output, tuple | list):
+        items = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+    elif dataclasses.is_dataclass(output):
+        items = {each.name: getattr(output, each.name, None) for each in dataclasses.fields(output)}
+    else:
+        items = getattr(output, "__dict__", None) or {"logits": getattr(output, "logits", None)}
+    return {key: part for key, part in items.items() if isinstance(part, Tensor)}
+
+
+def likely_parts(output: Any, target: Any, width: Callable[[], int] = int) -> list[Any]:
+    """The keys of the parts that may answer the target, as few as the evidence allows.
+
+    `width` gives the number of scores for each target. It may cost a pass over the data.
+    """
+    parts = parts_of(output)
+    tests = (
+        lambda key: key in _USUAL_KEYS,
+        lambda key: parts[key].ndim > 0 and parts[key].is_floating_point(),
+        lambda key: isinstance(target, Tensor) and fits(parts[key], target),
+        lambda key: isinstance(target, Tensor) and parts[key].numel() == target.numel() * width(),
+    )
+    keys = list(parts)
+    for test in tests:
+        if len(keys) > 1:
+            keys = list(filter(test, keys)) or keys
+    return keys
+
+
+def main_output(
+    output: Any, key: Any, target: Any = None, width: Callable[[], int] = int
+) -> Tensor:
+    """The part `key` of the output, or else the likeliest."""
+    if isinstance(output, Tensor):
+        return output
+    parts = parts_of(output)
+    if key is None:
+        key = next(iter(likely_parts(output, target, width)), None)
+    if key in parts:
+        return parts[key]
+    if isinstance(key, int) and -len(parts) <= key < len(parts):
+        return list(parts.values())[key]
+    if not parts:
+        raise InputError(f"the model's output ({type(output).__name__}) holds no tensor")
+    raise InputError(f"task.output: the model's output has no {key!r}, but {list(parts)}")
+
+
+def tensor_target(target: Any) -> Tensor:
+    if not isinstance(target, Tensor):
+        raise InputError(
+            f"the data's target ({type(target).__name__}) must be a tensor for a built-in loss "
+            "or metric"
+        )
+    return target
+
+
+def fits(output: Tensor, target: Tensor) -> bool:
+    return one_for_each(output, target) or bool(class_axes(output, target))
+
+
+def one_for_each(output: Tensor, target: Tensor) -> bool:
+    """Whether the shapes differ only in dimensions of size 1."""
+    return _squeezed(output.shape) == _squeezed(target.shape)
+
+
+def shaped_like(output: Tensor, target: Tensor) -> Tensor:
+    """The target in the output's shape. torch would broadcast where this refuses."""
+    if output.shape == target.shape:
+        return target
+    if not one_for_each(output, target):
+        advice = "one output is needed for each target value"
+        if not target.is_floating_point():
+            advice += '; for classes, the loss is "cross_entropy"'
+        raise mismatch(output, target, advice)
+    return target.reshape(output.shape)
+
+
+def class_axes(output: Tensor, target: Tensor) -> list[int]:
+    """The dimensions that could hold a score for each class, given a target of class numbers."""
+    # A model that ends in squeeze() loses the first dimension of a batch of one.
+    first = 0 if target.shape[:1] == (1,) and output.shape[:1] != (1,) else 1
+    wanted = (_squeezed(target.shape), [target.numel()] if output.ndim == 2 else None)
+    return [
+        axis
+        for axis in dict.fromkeys((first, output.ndim - 1))
+        if first <= axis < output.ndim
+        and output.shape[axis] > 1
+        and _squeezed(output.shape[:axis] + output.shape[axis + 1 :]) in wanted
+    ]
+
+
+def classes_first(output: Tensor, target: Tensor, class_axis: int | None) -> tuple[Tensor, Tensor]:
+    """Scores of shape (samples, classes, ...), and class numbers of shape (samples, ...).
+
+    `class_axis` matters only where the shapes allow both the first and the last.
+    """
+    axes = class_axes(output, target)
+    if not axes:
+        raise mismatch(output, target, "a score is needed for each class of each target")
+    if target.ndim > 1 and target.shape[1] == 1 and target.ndim >= output.ndim:
+        target = target.squeeze(1)
+    axis = axes[0] if class_axis in (None, 1) else axes[-1]
+    scores = output.movedim(axis, -1).reshape(*target.shape, output.shape[axis])
+    return scores.movedim(-1, 1), target
+
+
+def lined_up(
+    output: Tensor, target: Tensor, class_axis: int | None, shift: bool | None
+) -> tuple[Tensor, Tensor]:
+    """As `classes_first`. With `shift`, each position's scores meet the next position's target."""
+    if shift and not fits(output, target):  # The model has dropped its last position itself.
+        return classes_first(output, target[:, 1:], class_axis)
+    scores, target = classes_first(output, target, class_axis)
+    return (scores[:, :, :-1], target[:, 1:]) if shift else (scores, target)
+
+
+def with_batch_axis(output: Tensor, size: int) -> Tensor:
+    """Puts back what squeeze() took from a batch of one."""
+    return output[None] if size == 1 and output.shape[:1] != (1,) else output
+
+
+def as_logits(scores: Tensor, outputs: str | None) -> Tensor:
+    """Of scores for several classes. Log-probabilities are logits already."""
+    if outputs != "probabilities":
+        return scores
+    return torch.where(scores < 0, scores - _BELOW_ANY_LOG, scores.log())
+
+
+def as_log_odds(scores: Tensor, outputs: str | None) -> Tensor:
+    """Of scores that each stand for one class against the rest."""
+    if outputs == "probabilities":
+        scores = precise(scores)
+        is_inside = (scores > 0) & (scores < 1)
+        return torch.where(is_inside, scores.logit(), scores + (scores - 0.5).sign() * _CERTAIN)
+    return scores - (-scores.expm1()).log() if outputs == "log_probabilities" else scores
+
+
+def precise(values: Tensor) -> Tensor:
+    # Apple's GPUs have no float64.
+    return values.to(torch.float32 if values.is_mps else torch.float64)
+
+
+def mismatch(output: Tensor, target: Tensor, advice: str) -> InputError:
+    return InputError(
+        f"the model's output has shape {tuple(output.shape)} and the data's target "
+        f"{tuple(target.shape)}: {advice}"
+    )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

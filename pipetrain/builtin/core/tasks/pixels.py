@@ -1,0 +1,110 @@
+"""A class for each pixel, which is scored and predicted at the photo's own size."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipetrain import Metric
+from pipetrain.builtin.core.tasks import by_sample, mask_pictures
+from pipetrain.builtin.core.tasks.classes import Tokens
+
+# The scores of a large photo are made a band of rows at a time.
+_MOST_SCORES_AT_ONCE = 2**24
+
+
+class Segmentation(Tokens):
+    """A class for each pixel, in a mask that moves with the input."""
+
+    name = "segmentation"
+
+    @property
+    def _position_axes(self) -> int:  # type: ignore[override]
+        """Two for images, and three for volumes."""
+        return max(2, len(self.data.input_shape or ()) - 1)
+
+    def prediction_arrays(self, output: Any, size: int) -> Tensor:
+        return self._chosen(output, size)
+
+    def full_size_inputs(
+        self, metric: Metric, output: Any, targets: Sequence[Tensor]
+    ) -> Iterable[tuple[Any, Any]] | None:
+        if not self._is_about_classes(metric):
+            return None
+        pools_pixels = hasattr(metric, "tally") or hasattr(metric, "compute")
+        return (
+            self._in_form(metric, *pair)
+            for logits, target in zip(self._new_logits(output, len(targets)), targets, strict=True)
+            for pair in self._beside(logits, target, in_bands=pools_pixels)
+        )
+
+    def full_size_records(self, output: Any, targets: Sequence[Tensor]) -> Mapping[str, Tensor]:
+        counts = [
+            sum(
+                by_sample.class_counts(self._at_threshold(band).max(1)[1], labels, len(logits))
+                for band, labels in self._beside(logits, target, in_bands=True)
+            )
+            for logits, target in zip(self._new_logits(output, len(targets)), targets, strict=True)
+        ]
+        return by_sample.of_counts(torch.cat(counts))  # type: ignore[arg-type]
+
+    def full_size_predictions(
+        self, output: Any, sizes: Sequence[tuple[int, int]]
+    ) -> Iterator[Tensor]:
+        for logits, size in zip(self._new_logits(output, len(sizes)), sizes, strict=True):
+            bands = resized(logits, size, in_bands=True)
+            yield torch.cat([self._at_threshold(band).max(1)[1][0].int() for _, band in bands])
+
+    def _beside(
+        self, logits: Tensor, target: Tensor, in_bands: bool
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """One sample's logits at its target's size, and the labels, each with a batch axis."""
+        target = target.to(logits.device, non_blocking=logits.is_cuda)
+        for rows, band in resized(logits, target.shape, in_bands):
+            yield band, self._labels(target[None, rows], binary=False)
+
+    def draw(self, output: Any, size: int) -> Tensor | None:
+        """One level of grey for each class."""
+        masks = self._chosen(output, size)
+        return masks[:, None] / max((self.options.width or 2) - 1, 1) if masks.ndim == 3 else None
+
+    def annotate(self, images: Tensor, output: Any, target: Any) -> Tensor | None:
+        """The photo, the truth and the answer, side by side."""
+        if not isinstance(target, Tensor) or target[0].squeeze().ndim != 2:
+            return None
+        count, size = len(images), (images.shape[2], images.shape[3])
+        truth = target[:count].reshape(count, *target[0].squeeze().shape)
+        masks = [self._labels(truth, binary=self.options.width == 1).cpu()]
+        if output is not None:
+            masks.append(
+                torch.stack(list(self.full_size_predictions(output, [size] * count))).cpu()
+            )
+        most = max(int(each.max()) for each in masks)
+        return mask_pictures.side_by_side(images, masks, self._names(most + 1))
+
+
+def resized(logits: Tensor, size: Sequence[int], in_bands: bool) -> Iterator[tuple[slice, Tensor]]:
+    """Bands of rows of one sample's (classes, height, width), resized bilinearly."""
+    (classes, own_height, _), (height, width) = logits.shape, size
+    # A class that is ruled out with minus infinity would make NaN of its neighbours.
+    logits = logits[None].clamp(min=torch.finfo(logits.dtype).min / 2)
+    step = max(_MOST_SCORES_AT_ONCE // (classes * width), 1) if in_bands else height
+    if step >= height:
+        yield slice(None), functional.interpolate(logits, (height, width), mode="bilinear")
+        return
+    places = ((torch.arange(height, dtype=torch.float64) + 0.5) * own_height / height - 0.5).clamp(
+        0
+    )
+    for start in range(0, height, step):
+        some = places[start : start + step]
+        first, last = int(some[0]), min(int(some[-1]) + 1, own_height - 1)
+        part = logits[:, :, first : last + 1]
+        wide = functional.interpolate(part, (last + 1 - first, width), mode="bilinear")
+        above, share = (
+            each.to(logits.device, non_blocking=logits.is_cuda)
+            for each in (some.long() - first, some.frac().float()[:, None])
+        )
+        below = (above + 1).clamp(max=last - first)
+        yield slice(start, start + step), wide[:, :, above].lerp_(wide[:, :, below], share)

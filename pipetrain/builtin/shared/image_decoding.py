@@ -1,0 +1,140 @@
+"""Decodes an image file at the model's size: to bytes, or if it is deeper to its own levels."""
+
+import io
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+
+from pipetrain.builtin.shared.image_depth import deep_levels
+from pipetrain.builtin.shared.image_files import DamagedImage
+
+DEPTHS = ("8-bit", "integer", "float")
+"""What a file's pixels are. The last two are deep: they can hold more than 256 levels."""
+LUMA = (0.299, 0.587, 0.114)
+NO_DATA = 1e30
+"""Rasters mark a missing pixel with NaN, or with a number near the end of float32's range."""
+QUARTER_TURNS = (5, 6, 7, 8)
+"""Those of EXIF's orientations that swap the width and the height."""
+
+# Pillow goes by content and not by suffix, and some of its other formats run outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_UNREADABLE = (
+    OSError, EOFError, SyntaxError, ValueError, TypeError, IndexError, RuntimeError, struct.error,
+    Image.DecompressionBombError,
+)  # fmt: skip
+_Fit = Callable[[Image.Image, Sequence[int]], np.ndarray]
+
+
+class Decoded(NamedTuple):
+    """An image at the model's size, and what its file held."""
+
+    pixels: np.ndarray
+    """Of shape (height, width, channels): uint8, or for a deep image float32 in its own units."""
+    depth: str = "8-bit"
+    lowest: float = 0
+    highest: float = 255
+    has_gaps: bool = False
+    height: int = 0
+    """This and `width` are the file's own, upright."""
+    width: int = 0
+    orientation: int = 1
+    """EXIF's number for how the stored pixels were turned upright. 1 is "not at all"."""
+
+
+def decode(content: bytes, shape: Sequence[int], keep_depth: bool, whole: bool = False) -> Decoded:
+    """Stretched to `shape` if `whole`, and otherwise scaled to cover it and cropped.
+
+    Without `keep_depth`, every image becomes bytes, as in reading version 1.
+    """
+    fit = _stretch if whole else _cover
+    with reading(content) as image:
+        # Loading a TIFF removes its EXIF tag, while looking for a PNG's loads it at 8 bits.
+        own = upright_size(image) if image.format == "TIFF" else None
+        levels = deep_levels(image, partial(_opened, content)) if keep_depth else None
+        own = own or upright_size(image)
+        if levels is not None:
+            return _fit_levels(levels, shape, fit)._replace(**own)
+        # A large JPEG decodes at a half to an eighth of its size in a fraction of the time.
+        image.draft(None, (2 * max(shape[1:]),) * 2)
+        return Decoded(fit_image(image, shape, fit))._replace(**own)
+
+
+@contextmanager
+def reading(content: bytes) -> Iterator[ImageFile.ImageFile]:
+    """Whatever Pillow raises about the file in this block becomes a DamagedImage."""
+    try:
+        with _opened(content) as image:
+            yield image
+    except UnidentifiedImageError as error:
+        raise DamagedImage(_why_unidentified(content)) from error
+    except _UNREADABLE as error:
+        raise DamagedImage(str(error)) from error
+
+
+def _opened(content: bytes) -> ImageFile.ImageFile:
+    return Image.open(io.BytesIO(content), formats=_FORMATS)
+
+
+def upright_size(image: Image.Image) -> dict[str, Any]:
+    """The `height`, `width` and `orientation` of an image that has not been resized."""
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    # Pillow gives a TIFF's size upright already.
+    is_turned = orientation in QUARTER_TURNS and image.format != "TIFF"
+    width, height = image.size[::-1] if is_turned else image.size
+    known = orientation if orientation in range(1, 9) else 1
+    return {"height": height, "width": width, "orientation": known}
+
+
+def _why_unidentified(content: bytes) -> str:
+    if content.startswith((b"II*\0", b"MM\0*")):
+        return (
+            "it is a damaged TIFF, or of a kind that is not read, such as float64, floats in "
+            "colour or many bands; save those as arrays"
+        )
+    return "it is in no known format" if content else "it is empty"
+
+
+def _cover(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    return np.array(ImageOps.fit(image, (shape[2], shape[1]), Image.Resampling.BILINEAR))
+
+
+def _stretch(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    return np.array(image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR))
+
+
+def fit_image(image: Image.Image, shape: Sequence[int], fit: _Fit = _cover) -> np.ndarray:
+    """Upright and at `shape` (channels, height, width), by default cropped about its centre."""
+    channels, height, width = shape
+    image = _opaque_8_bit(ImageOps.exif_transpose(image)).convert("L" if channels == 1 else "RGB")
+    return fit(image, shape).reshape(height, width, channels)
+
+
+def _opaque_8_bit(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips levels at 255 instead of scaling them.
+        levels = np.asarray(image)
+        white = 65535 if image.mode != "F" else 1 if levels.max() <= 1 else 255
+        return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _fit_levels(levels: np.ndarray, shape: Sequence[int], fit: _Fit) -> Decoded:
+    depth = "float" if levels.dtype.kind == "f" else "integer"
+    levels = levels.astype(np.float32)
+    known = np.abs(levels) < NO_DATA
+    if not known.any():
+        raise DamagedImage("none of its pixels has a value")
+    lowest, highest = float(levels[known].min()), float(levels[known].max())
+    levels[~known] = lowest
+    if levels.shape[2] > shape[0]:
+        levels = levels @ np.array(LUMA, np.float32)[:, None]
+    planes = [fit(Image.fromarray(plane), shape) for plane in levels.transpose(2, 0, 1)]
+    pixels = np.stack(planes * (shape[0] // len(planes)), axis=-1)
+    return Decoded(pixels, depth, lowest, highest, not known.all())

@@ -1,0 +1,94 @@
+"""Finds the image files in a folder, and reads their bytes."""
+
+import mimetypes
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pipetrain import InputError
+
+SUFFIXES = (
+    ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif",
+    ".tiff", ".webp",
+)  # fmt: skip
+_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
+
+
+class DamagedImage(Exception):
+    """A file that cannot be decoded. The message is the cause, and the caller adds the path."""
+
+
+def entries(folder: Path, skipped: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The folders and the images directly inside, by name. The rest is added to `skipped`."""
+    try:
+        found = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed: {error.strerror}") from error
+    folders: list[Path] = []
+    images: list[Path] = []
+    for entry in found:
+        path = folder / entry.name
+        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+            skipped.append(path)
+        elif path.is_dir():
+            leads_back = entry.is_symlink() and _is_above(path, folder)
+            (skipped if leads_back else folders).append(path)
+        else:
+            (images if entry.name.lower().endswith(SUFFIXES) else skipped).append(path)
+    return folders, images
+
+
+def _is_above(link: Path, folder: Path) -> bool:
+    target = link.resolve()
+    return any(each.resolve().is_relative_to(target) for each in (folder, *folder.parents))
+
+
+def images_under(folder: Path, skipped: list[Path]) -> Iterator[Path]:
+    folders, images = entries(folder, skipped)
+    yield from images
+    for each in folders:
+        yield from images_under(each, skipped)
+
+
+def find_images(path: Path) -> list[Path]:
+    """One image, or all those under a folder."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    skipped: list[Path] = []
+    files = list(images_under(path, skipped))
+    for note in about_other_formats(skipped):
+        print(note, file=sys.stderr)
+    if not files:
+        raise InputError(f"{path} holds no images ({', '.join(SUFFIXES)})")
+    return files
+
+
+def about_other_formats(skipped: Sequence[Path]) -> list[str]:
+    """A note on images that were skipped for their format, such as a phone's .heic files."""
+    images = [
+        path
+        for path in skipped
+        if (mimetypes.guess_type(f"x{path.suffix}")[0] or "").startswith("image/")
+        and not path.name.startswith(".")
+        and path.suffix.lower() not in SUFFIXES
+    ]
+    formats = printable(", ".join(sorted({path.suffix.lower() for path in images})))
+    note = f"Left out {len(images)} image(s) in a format that is not read ({formats})"
+    return [f"{note}; convert them to JPEG or PNG."] if images else []
+
+
+def printable(name: str) -> str:
+    """A file's name need not be UTF-8, but the log and the records must be."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def contents(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise DamagedImage("it leads to no file")
+        return path.read_bytes()
+    except OSError as error:
+        raise DamagedImage(error.strerror) from error

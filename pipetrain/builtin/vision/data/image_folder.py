@@ -1,0 +1,119 @@
+"""Turns a folder of images into datasets that are read a whole batch at a time."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipetrain import Data, InputError
+from pipetrain.builtin.shared import about_alike_classes, first_few
+from pipetrain.builtin.shared.image_decoding import decode
+from pipetrain.builtin.shared.image_files import about_other_formats, printable
+from pipetrain.builtin.shared.image_levels import Levels
+from pipetrain.builtin.shared.sample_fields import LazyFields
+from pipetrain.builtin.vision.data.cached_images import CachedImages
+from pipetrain.builtin.vision.data.folder_layout import find_layout
+from pipetrain.builtin.vision.data.folder_levels import choose_levels
+from pipetrain.builtin.vision.data.image_cache import cached
+from pipetrain.toolkit import reading_version
+
+_MOST_NAMED = 8
+_MOST_DAMAGED_NAMED = 20
+
+
+def load(
+    root: Path,
+    shape: tuple[int, ...],
+    cache: Path | None,
+    skip_damaged: bool,
+    stated_levels: tuple[float, float] | None,
+) -> tuple[Data, Levels]:
+    root = root.resolve()
+    layout = find_layout(root)
+    label_of = {name: label for label, name in enumerate(layout.splits["train"])}
+    files: list[str] = []
+    labels: list[int] = []
+    spans = {}
+    for split, classes in layout.splits.items():
+        start = len(files)
+        for name, members in classes.items():
+            files += members
+            labels += [label_of[name]] * len(members)
+        spans[split] = start, len(files)
+
+    keep_depth = reading_version() > 1
+    store = cached(root, files, shape, cache, lambda it: decode(it, shape, keep_depth), keep_depth)
+    damaged = {printable(files[position]): why for position, why in store.damaged.items()}
+    if damaged and not skip_damaged:
+        raise InputError(_about_damage(root, damaged), option="root")
+
+    sound = {
+        split: np.setdiff1d(np.arange(*span), list(store.damaged), assume_unique=True)
+        for split, span in spans.items()
+    }
+    entries = {split: store.entries[kept] for split, kept in sound.items()}
+    levels, about_levels = choose_levels(store.pixels.array, entries, stated_levels)
+    datasets: dict[str, Any] = {}
+    names = {}
+    for split, kept in sound.items():
+        targets = np.array(labels, np.int64)[kept]
+        digest = hashlib.sha256(repr((shape, list(label_of))).encode())
+        digest.update(entries[split]["content"].tobytes() + targets.tobytes())
+        names[split] = [files[at] if files[at].isascii() else printable(files[at]) for at in kept]
+        datasets[split] = CachedImages(
+            store.pixels,
+            entries[split],
+            levels,
+            torch.from_numpy(targets),
+            digest.hexdigest(),
+            LazyFields(partial(_field, names[split])),
+        )
+    notes = [*layout.notes, *_about_skipped(root, layout.skipped)]
+    notes += about_other_formats(layout.skipped) + about_levels + about_alike_classes(label_of)
+    if damaged:
+        notes.append(
+            f"Skipped {len(damaged)} damaged image(s): {first_few(list(damaged), _MOST_NAMED)}."
+        )
+    data = Data(
+        **datasets, task="classification", classes=list(label_of), sample_names=names, notes=notes
+    )
+    return data, levels
+
+
+def _field(files: Sequence[str], name: str) -> list[str]:
+    """The one field is "folder": the name of the folder that a file is in, such as a patient's."""
+    if name != "folder":
+        raise InputError(f'images have no "{name}"; group them by "folder"', option="split.group")
+    return [file.split("/")[-2] for file in files]
+
+
+def _about_damage(root: Path, damaged: Mapping[str, str]) -> str:
+    lines = [f"  {name}: {why}" for name, why in damaged.items()]
+    if len(lines) > _MOST_DAMAGED_NAMED:
+        lines[_MOST_DAMAGED_NAMED:] = [f"  and {len(lines) - _MOST_DAMAGED_NAMED} more"]
+    head = (
+        f"{len(damaged)} image(s) in {root} cannot be read; remove them, or set skip_damaged = true"
+    )
+    return "\n".join([head, *lines])
+
+
+def _about_skipped(root: Path, skipped: Sequence[Path]) -> list[str]:
+    """One example of each kind, so that a thousand ._ files cannot hide the one .heic."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for path in skipped:
+        name = printable(path.relative_to(root).as_posix()) + "/" * path.is_dir()
+        kind = "." if path.name.startswith(".") else name if path.is_dir() else path.suffix.lower()
+        counts[kind] += 1
+        examples.setdefault(kind, name)
+    kinds = [
+        examples[kind] + (f" and {count - 1} like it" if count > 1 else "")
+        for kind, count in counts.most_common()
+    ]
+    summary = f"Skipped {len(skipped)} file(s) or folder(s) that are no class's images"
+    return [f"{summary}: {first_few(kinds, _MOST_NAMED)}."] if skipped else []

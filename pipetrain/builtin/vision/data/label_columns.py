@@ -1,0 +1,182 @@
+"""Turns a table's labels into targets: one class, several labels, or numbers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pipetrain import Batch, InputError
+from pipetrain.builtin.shared import first_few
+from pipetrain.builtin.shared.table_targets import as_labels, classes_of
+from pipetrain.builtin.vision.data.photos import PhotoPreprocess
+from pipetrain.toolkit import list_classes
+
+_FLAGS = dict.fromkeys(("0", "false", "no"), 0.0) | dict.fromkeys(("1", "true", "yes"), 1.0)
+_MOST_LABELS, _MOST_LISTED = 100_000, 12
+_MOST_CELLS = 2**30
+
+Problems = dict[Any, str]
+"""By the row's number."""
+
+
+@dataclass(frozen=True)
+class LabelColumns:
+    """What the training table's `columns` hold. `classes` is None for numbers."""
+
+    columns: Sequence[str]
+    separator: str | None
+    classes: Sequence[str] | None
+
+    @classmethod
+    def of(
+        cls,
+        train: pd.DataFrame,
+        columns: Sequence[str],
+        separator: str | None,
+        task: str | None,
+        path: Path,
+    ) -> "LabelColumns":
+        first = train[columns[0]].dropna()
+        if separator is not None:
+            classes = list_classes(name for cell in first for name in _split(cell, separator))
+            if not 0 < len(classes) <= _MOST_LABELS or len(classes) * len(train) > _MOST_CELLS:
+                raise InputError(
+                    f'{path}: column "{columns[0]}" has {len(classes):,} different labels in '
+                    f"{len(train):,} rows; it takes 1 to {_MOST_LABELS:,}, and {_MOST_CELLS:,} for "
+                    "their product",
+                    option="separator",
+                )
+            return cls(columns, separator, classes)
+        if len(columns) == 1:
+            return cls(columns, None, classes_of(first, task, path))
+        # A few odd cells among zeros and ones are mistakes, and do not make it a regression.
+        shares = [_flags(train[name].dropna()).notna().mean() for name in columns]
+        are_numbers = all(train[name].dtype.kind == "f" for name in columns) and min(shares) < 0.5
+        is_regression = task == "regression" or (task is None and are_numbers)
+        return cls(columns, None, None if is_regression else columns)
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.classes is not None and (self.separator is not None or len(self.columns) > 1)
+
+    def in_words(self) -> str:
+        named = ", ".join(f'"{name}"' for name in self.columns[:_MOST_LISTED])
+        if self.classes is None:
+            return f"Regression of {named}. The loss is on the standardised target."
+        count, listed = len(self.classes), first_few(self.classes, _MOST_LISTED)
+        if self.is_multilabel:
+            return f"Each photo has any of {count:,} labels: {listed}."
+        note = f"Classification of {named} into {count:,} classes: {listed}."
+        parts = {name: name.replace(";", "|").split("|") for name in self.classes}
+        joins = any(len(each) > 1 for each in parts.values()) or any(
+            " " in name and set(name.split()) & parts.keys() for name in self.classes
+        )
+        return f"{note} If a cell holds several labels, set data.separator." if joins else note
+
+    def encode(self, table: pd.DataFrame) -> tuple[Tensor, Problems]:
+        """A target for every row. That of a row with a problem means nothing."""
+        if self.separator is not None:
+            return self._from_lists(table[self.columns[0]], self.separator)
+        problems: Problems = {}
+        encoded = []
+        for name in self.columns:
+            cells = table[name]
+            values, wanted = self._values(cells.dropna())
+            encoded.append(values.reindex(cells.index))
+            for row, cell in cells[encoded[-1].isna()].items():
+                shown = f"{cell:g}" if isinstance(cell, float) else f"{cell!r:.60}"
+                cause = "has no label" if pd.isna(cell) else f"has {shown}, which is not {wanted}"
+                problems.setdefault(row, f'column "{name}" {cause}')
+        targets = torch.tensor(np.nan_to_num(np.stack(encoded, axis=1))).squeeze(1)
+        return (
+            targets.float() if self.classes is None or self.is_multilabel else targets.long(),
+            problems,
+        )
+
+    def _values(self, cells: "pd.Series[Any]") -> tuple["pd.Series[float]", str]:
+        """NaN for a cell that does not hold what is wanted, and what that is."""
+        if self.classes is None:
+            return cells.where(
+                cells.abs() < np.finfo(np.float32).max
+            ), "a number that float32 holds"
+        if self.is_multilabel:
+            return _flags(cells), "0 or 1"
+        numbers = {name: float(number) for number, name in enumerate(self.classes)}
+        return as_labels(cells).map(numbers).astype(float), "a class of the training table"
+
+    def _from_lists(self, cells: "pd.Series[Any]", separator: str) -> tuple[Tensor, Problems]:
+        numbers = {name: number for number, name in enumerate(self.classes or ())}
+        targets = np.zeros((len(cells), len(numbers)), np.float32)
+        problems: Problems = {}
+        for flags, (row, cell) in zip(targets, cells.fillna("").items(), strict=True):
+            for name in _split(cell, separator):
+                if name in numbers:
+                    flags[numbers[name]] = 1
+                else:
+                    problems[row] = f"{name!r:.60} is not a label of the training table"
+        return torch.from_numpy(targets), problems
+
+
+def _split(cell: str, separator: str) -> list[str]:
+    return list(filter(None, map(str.strip, cell.split(separator.strip() or None))))
+
+
+def _flags(cells: "pd.Series[Any]") -> "pd.Series[float]":
+    return as_labels(cells).str.lower().map(_FLAGS).astype(float)
+
+
+class MeasuredPhotoPreprocess(PhotoPreprocess):
+    """Also standardises each photo's numbers."""
+
+    _target: Tensor = torch.tensor([0.0, 1.0])
+    """The mean and the std."""
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        targets: list[Tensor] = []
+
+        def noting(batch: Batch) -> Batch:
+            targets.append(batch.target.double())
+            return batch
+
+        noted = map(noting, batches)
+        super().fit(noted)
+        for _ in noted:  # The images' statistics may not have needed all of them.
+            pass
+        std, mean = torch.std_mean(torch.cat(targets), dim=0, correction=0)
+        self._target = torch.stack([mean, std.where(std > 0, 1)]).float()
+
+    def inherit(self, state: Mapping[str, Any]) -> list[str]:
+        if "target" in state and torch.tensor(state["target"]).shape == self._target.shape:
+            self._target = torch.tensor(state["target"])
+        return super().inherit(state)
+
+    def __call__(self, batch: Batch) -> Batch:
+        batch = super().__call__(batch)
+        if batch.target is None:
+            return batch
+        mean, std = self._beside(batch.target)
+        return batch._replace(target=(batch.target - mean) / std)
+
+    def restore(self, output: Tensor) -> Tensor:
+        mean, std = self._beside(output)
+        return torch.addcmul(mean, output, std)
+
+    def _beside(self, values: Tensor) -> Tensor:
+        return self._target.to(values.device, non_blocking=values.is_cuda)
+
+    def recipe(self) -> dict[str, Any]:
+        mean, std = self._target.tolist()
+        how = "The answer in the target's units is output * std + mean."
+        return super().recipe() | {"output": {"mean": mean, "std": std, "how": how}}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"target": self._target.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._target = torch.tensor(state["target"])

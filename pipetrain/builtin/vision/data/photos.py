@@ -1,0 +1,140 @@
+"""Photos that are kept whole, and the data that is made of them and their labels."""
+
+import hashlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pipetrain import Data, InputError
+from pipetrain.builtin.shared import about_alike_classes
+from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, decode
+from pipetrain.builtin.shared.image_files import printable
+from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
+from pipetrain.builtin.shared.sample_fields import LazyFields
+from pipetrain.builtin.vision.data.cached_images import CachedImages
+from pipetrain.builtin.vision.data.faults import Faults
+from pipetrain.builtin.vision.data.folder_levels import choose_levels
+from pipetrain.builtin.vision.data.image_cache import cached
+
+
+class PhotoPreprocess(ImagePreprocess):
+    """Normalises photos of `shape` (channels, height, width), and reads new ones for `predict`."""
+
+    whole = True
+
+
+class Photos:
+    """The `files` under `root`, each upright and stretched to `shape`, in the cache.
+
+    Those that cannot be read go to `faults`.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        files: Sequence[str],
+        shape: Sequence[int],
+        cache: Path | None,
+        faults: Faults,
+    ) -> None:
+        self._files, self._shape, self._faults = files, tuple(shape), faults
+        read = partial(decode, shape=self._shape, keep_depth=True, whole=True)
+        self._store = cached(root.resolve(), files, self._shape, cache, read, "whole")
+        entries = self._store.entries
+        self.sizes: np.ndarray = np.stack([entries["height"], entries["width"]], axis=1)
+        """Each photo's own height and width, upright. Both are 0 if it is damaged."""
+        for position, why in self._store.damaged.items():
+            faults.add(files[position], f"it cannot be read: {why}")
+
+    def turns(self, labelled_sizes: np.ndarray) -> np.ndarray:
+        """For each photo, the EXIF orientation that its labels need, to stand upright with it.
+
+        `labelled_sizes` are the heights and widths that the labels were made for, or 0 if not
+        known. The result is 1 for "as they are", and 0 where the labels are for another size.
+        """
+        orientations, is_known = self._store.entries["orientation"], labelled_sizes.all(1)
+        fits, fits_turned = (
+            (labelled_sizes == it).all(1) for it in (self.sizes, self.sizes[:, ::-1])
+        )
+        # Only a photo that is turned by a quarter, and is not square, shows how it was labelled.
+        tells = np.isin(orientations, QUARTER_TURNS) & (fits != fits_turned) & is_known
+        as_stored = tells & fits_turned
+        is_open = (orientations > 1) & ~tells & (fits | ~is_known)
+        if as_stored.any() and not (tells & fits).any():
+            as_stored |= is_open
+        elif as_stored.any() or not tells.any():
+            self._remark(
+                is_open, "EXIF turns these photos, and their labels are taken to be upright"
+            )
+        self._remark(
+            as_stored, "Labels that were drawn on unturned pixels follow their photos' EXIF"
+        )
+        return np.where(as_stored, orientations, fits | ~is_known)
+
+    def _remark(self, chosen: np.ndarray, heading: str) -> None:
+        for position in np.flatnonzero(chosen).tolist():
+            self._faults.remark(self._files[position], heading)
+
+    def data(
+        self,
+        splits: Mapping[str, Sequence[int]],
+        targets: Callable[[np.ndarray], Any],
+        preprocess: PhotoPreprocess,
+        *,
+        classes: Sequence[str] | None,
+        levels: tuple[float, float] | None = None,
+        fields: Callable[[np.ndarray], Mapping[str, Any]] | None = None,
+        notes: Sequence[str] = (),
+    ) -> Data:
+        """`splits` has the positions in `files` of each split's photos. Damaged ones are left out.
+
+        `targets(positions)` gives a tensor, or an object with `get_batch(indices)` and with `keys`,
+        an array with a row for each target that changes if it does. `fields(positions)` gives
+        the `sample_fields`. Without `classes` it is a regression.
+        """
+        said, store = self._faults.notes(), self._store
+        sound = {
+            split: np.array([at for at in positions if at not in store.damaged], np.int64)
+            for split, positions in splits.items()
+        }
+        if not len(sound.get("train", ())):
+            raise InputError(" ".join(["no photo is left to train on.", *said]), option="root")
+        entries = {split: store.entries[kept] for split, kept in sound.items() if len(kept)}
+        preprocess.levels, about_levels = choose_levels(store.pixels.array, entries, levels)
+        datasets: dict[str, Any] = {}
+        names = {split: [printable(self._files[at]) for at in sound[split]] for split in entries}
+        for split, own in entries.items():
+            wanted = targets(sound[split])
+            keys = wanted.numpy() if isinstance(wanted, Tensor) else wanted.keys
+            digest = hashlib.sha256(repr((self._shape, list(classes or ()))).encode())
+            digest.update(own["content"].tobytes() + keys.tobytes())
+            of_names = LazyFields(partial(_field, names[split]))
+            stated = of_names if fields is None else fields(sound[split])
+            datasets[split] = CachedImages(
+                store.pixels, own, preprocess.levels, wanted, digest.hexdigest(), stated
+            )
+        return Data(
+            **datasets,
+            task="regression" if classes is None else "classification",
+            classes=classes,
+            sample_names=names,
+            preprocess=preprocess,
+            notes=[*notes, *said, *about_levels, *about_alike_classes(classes or ())],
+        )
+
+
+def _field(files: Sequence[str], name: str) -> list[str]:
+    if name == "folder":
+        return [PurePosixPath(file).parent.name for file in files]
+    if name == "prefix":
+        return [re.sub(r"(?<=.)[_ -][^_ -]*$", "", PurePosixPath(file).stem) for file in files]
+    raise InputError(
+        f'photos have no "{name}"; group them by "folder", or by "prefix", which is a name up to '
+        "its last _, - or space",
+        option="split.group",
+    )

@@ -1,0 +1,117 @@
+"""What `pipetrain init` writes for photos. A docstring becomes the file's header."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import pipetrain
+from pipetrain import Factories, InputError, hookimpl
+from pipetrain.builtin.shared import by_name, first_few
+from pipetrain.builtin.shared.image_files import images_under
+from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
+from pipetrain.builtin.vision.data.folder_layout import find_layout
+from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.mask_layout import split_folders
+
+_AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
+_ROWS_TRIED = 20
+
+
+@hookimpl
+def pipetrain_starters() -> Factories[Tables | None]:
+    return by_name(folder, labelled, masks)
+
+
+def folder(path: Path | None, target: str | None) -> Tables | None:
+    """Classifies photos that lie in a folder for each class.
+
+    With few photos, a pretrained model does far better. For that, set size = 224, and under
+    [model] use = "vision.timm" and name = "resnet18.a1_in1k". It needs the `timm` extra.
+    """
+    if path is not None and not _has_classes(path):
+        return None
+    data = {"use": "vision.folder", "root": path or Path("photos"), "size": 64}
+    return supervised(data, {"use": "cnn"}, augment=_AUGMENT)
+
+
+def labelled(path: Path | None, target: str | None) -> Tables | None:
+    """Predicts a column of a table for photos, from a folder that holds both.
+
+    If a cell holds several labels, set `separator` under [data], and use the loss "bce".
+    """
+    root, labels, file, is_regression = Path("photos"), Path("labels.csv"), "file", False
+    if path is not None:
+        tables = sorted(filter(is_table, path.glob("*")))
+        if not tables or not _has_images(path):
+            return None
+        root, labels = path, _training_table(tables)
+        if target is None:
+            raise needs_target(labels)
+        file, is_regression = _read(labels, target, ImageIndex(root))
+    data = {"use": "vision.labelled", "root": root, "labels": labels, "file": file}
+    data |= {"target": target or "label", "size": 64}
+    return supervised(data, {"use": "cnn"}, is_regression, augment=_AUGMENT[1:])
+
+
+def masks(path: Path | None, target: str | None) -> Tables | None:
+    """Segments photos, from a folder that has images/ beside masks/.
+
+    It needs the `timm` extra, and fetches the encoder's weights once. Under [data], set `size` to
+    about the photos' own shape, and name the `classes` and the `void` value if there is one.
+    """
+    if path is not None and not _has_masks(path):
+        return None
+    data = {"use": "vision.masks", "root": path or Path("photos"), "size": [192, 256]}
+    tables = supervised(data, {"use": "vision.segmenter"}, batch_size=8, augment=_AUGMENT)
+    pictures = {"use": "vision.grid", "show": "outputs", "split": "valid"}
+    return tables | {"metrics": {"iou": {"use": "iou"}}, "reporters": {"pictures": pictures}}
+
+
+def _has_images(folder: Path) -> bool:
+    return any(images_under(folder, skipped=[]))
+
+
+def _has_masks(root: Path) -> bool:
+    with suppress(InputError):
+        folder = split_folders(root)["train"][1]
+        return folder is not None and _has_images(folder)
+    return False
+
+
+def _has_classes(root: Path) -> bool:
+    with suppress(InputError):
+        classes = find_layout(root).splits["train"]
+        # Folders such as train2017 and val2017 are splits, and images/ and masks/ are no classes.
+        are_splits = all(name.lower().startswith(("train", "val", "test")) for name in classes)
+        return len(classes) > 1 and not are_splits and not _has_masks(root)
+    return False
+
+
+def _training_table(tables: list[Path]) -> Path:
+    named = [each for each in tables if each.stem.lower().startswith("train")] or tables
+    if len(named) > 1:
+        raise InputError(
+            f"{named[0].parent} has several tables, {first_few([it.name for it in named], 4)}; "
+            "use --kind vision.labelled without --data, and name one in the pipeline"
+        )
+    return named[0]
+
+
+def _read(labels: Path, target: str, index: ImageIndex) -> tuple[str, bool]:
+    """The column that names the photos, and whether the target is a number."""
+    from pipetrain.builtin.shared.table_targets import classes_of
+
+    table = pipetrain.read_table(labels, {target: "auto"}, others="text")
+    found = {
+        name: sum(_names_a_photo(cell, index) for cell in cells.dropna()[:_ROWS_TRIED])
+        for name, cells in table.drop(columns=target).items()
+    }
+    if not any(found.values()):
+        raise InputError(f"{labels} has no column that names the photos beside it")
+    file = max(found, key=lambda name: (found[name], table[name].nunique()))
+    return str(file), classes_of(table[target].dropna(), None, labels) is None
+
+
+def _names_a_photo(cell: str, index: ImageIndex) -> bool:
+    with suppress(LookupError):
+        return bool(index.find(cell))
+    return False

@@ -1,0 +1,58 @@
+"""`sweep`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipetrain.cli.output import JsonFlag, SetOption, emit, out_option
+from pipetrain.cli.training import PipelineArgument, only_result_on_stdout
+
+JobsOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=1024,
+        metavar="N",
+        help="Train N runs at a time [default: one for each GPU, or for each core up to 8].",
+    ),
+]
+SlurmOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="Submit the runs to Slurm, with this option of sbatch, such as partition=gpu.",
+    ),
+]
+
+
+def sweep(
+    pipeline: PipelineArgument,
+    out: Annotated[Path, out_option("DIR", "The sweep's folder. If it has begun, it goes on.")],
+    overrides: SetOption = None,
+    jobs: JobsOption = None,
+    slurm: SlurmOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train the pipeline's [sweep]: a grid or a search, over seeds and folds."""
+    from pipetrain.analysis import showing
+    from pipetrain.analysis.opening import open_selection
+    from pipetrain.stats.sweep import BEST_FILE
+    from pipetrain.sweeps import pool
+    from pipetrain.sweeps.launch import run_sweep
+    from pipetrain.sweeps.slurm import SlurmExecutor, sbatch_options
+
+    make_executor = (
+        partial(SlurmExecutor, folder=out, options=sbatch_options(slurm), count=jobs)
+        if slurm
+        else partial(pool.LocalExecutor, count=jobs)
+    )
+    with only_result_on_stdout(as_json):
+        run_sweep(pipeline, overrides or (), out, make_executor)
+    selection, best = open_selection([out]), out / BEST_FILE
+    if as_json:
+        emit(showing.as_json(selection, None) | {"best": best.absolute()}, as_json, "")
+    else:
+        standings = showing.as_text(selection, None, separate=False)
+        typer.echo(f"{standings}\n\nThe winning pipeline is {best}")

@@ -1,0 +1,84 @@
+"""A long column's extremes and means by block, which make any zoom quick and keep its spikes."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipetrain.api.protocols import Rows
+from pipetrain.stats.following import ReadRows
+from pipetrain.stats.record import columns_of
+
+Blocks = NDArray[np.float64]
+"""One row for each block of batches, with the columns named below. `COUNT` is of finite values."""
+LOW_X, LOW, HIGH_X, HIGH, X_SUM, SUM, COUNT = range(7)
+
+_LEAST_WIDTH, _MOST_BLOCKS, _ROWS_AT_ONCE = 64, 2**15, 2**16
+_LEAST_BLOCKS_A_ZOOM = 500
+
+
+class Envelope:
+    """Its size is bounded: whenever there are too many blocks, each two become one."""
+
+    def __init__(self, column: str, axis: str) -> None:
+        self._column, self._axis = column, axis
+        self._width = _LEAST_WIDTH
+        self._blocks: Blocks = np.empty((0, 7))
+
+    def between(self, read: ReadRows, steps: int, start: int, stop: int, most: int) -> Blocks:
+        """Up to about `most` blocks that hold just these rows, of the `steps` that there are."""
+        while steps // self._width > _MOST_BLOCKS:
+            self._blocks = merged(self._blocks[: len(self._blocks) // 2 * 2], 2)
+            self._width *= 2
+        width = self._width
+        if stop - start < _LEAST_BLOCKS_A_ZOOM * width:
+            return np.concatenate(
+                [*self._read(read, start, stop, math.ceil((stop - start) / most))]
+            )
+        new = self._read(read, len(self._blocks) * width, steps // width * width, width)
+        self._blocks = np.concatenate([self._blocks, *new])
+        first, last = math.ceil(start / width), stop // width
+        inner = merged(self._blocks[first:last], math.ceil((last - first) / most))
+        before = self._read(read, start, first * width, width)
+        return np.concatenate([*before, inner, *self._read(read, last * width, stop, width)])
+
+    def _read(self, read: ReadRows, start: int, stop: int, width: int) -> Iterator[Blocks]:
+        yield np.empty((0, 7))
+        width = max(width, 1)
+        stride = max(_ROWS_AT_ONCE // width, 1) * width
+        for first in range(start, stop, stride):
+            yield self._blocks_of(read(first, min(first + stride, stop)), width)
+
+    def _blocks_of(self, rows: Rows, width: int) -> Blocks:
+        y = rows[self._column] if self._column in columns_of(rows) else np.full(len(rows), np.nan)
+        x, y = _in_rows(rows[self._axis], width, 0), _in_rows(y, width, np.nan)
+        finite, each = np.isfinite(y), np.arange(len(y))
+        lows, highs = np.where(finite, y, np.inf), np.where(finite, y, -np.inf)
+        low, high = (each, lows.argmin(1)), (each, highs.argmax(1))
+        sums = (values.sum(1, where=finite) for values in (x, y))
+        return np.stack([x[low], lows[low], x[high], highs[high], *sums, finite.sum(1)], 1)
+
+
+def merged(blocks: Blocks, count: int) -> Blocks:
+    """Each `count` blocks as one."""
+    if count <= 1 or not len(blocks):
+        return blocks
+    starts = np.arange(0, len(blocks), count)
+    low = starts + _in_rows(blocks[:, LOW], count, np.inf).argmin(1)
+    high = starts + _in_rows(blocks[:, HIGH], count, -np.inf).argmax(1)
+    sums = np.add.reduceat(blocks[:, X_SUM:], starts)
+    return np.hstack([blocks[low, LOW_X:HIGH_X], blocks[high, HIGH_X:X_SUM], sums])
+
+
+def extremes(blocks: Blocks) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Each block's lowest and highest batch, in order. The blocks must have finite values."""
+    points = blocks[:, :X_SUM].reshape(-1, 2)
+    x, first = np.unique(points[:, 0], return_index=True)
+    return x, points[first, 1]
+
+
+def _in_rows(values: NDArray[np.generic], width: int, fill: float) -> NDArray[np.float64]:
+    padded = np.full(len(values) + -len(values) % width, fill, np.float64)
+    padded[: len(values)] = values
+    return padded.reshape(-1, width)

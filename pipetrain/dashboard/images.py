@@ -1,0 +1,63 @@
+"""Choosing which of a run's saved pictures and texts go into the page."""
+
+import base64
+import io
+import re
+from collections import defaultdict
+from contextlib import suppress
+from itertools import chain, zip_longest
+from pathlib import Path
+
+from PIL import Image
+
+_PICTURES = (".png", ".gif")
+_MOST_IMAGES, _MOST_TEXTS, _LONGEST_TEXT = 12, 6, 8000
+_MOST_BYTES_AS_THEY_ARE = 200_000
+
+
+def latest_images(folder: Path) -> tuple[list[str], int]:
+    """The latest PNG and GIF files of each series, by their paths, and how many more there are."""
+    names = _newest_first(folder, _PICTURES)
+    return names[:_MOST_IMAGES], len(names[_MOST_IMAGES:])
+
+
+def latest_texts(folder: Path) -> list[dict[str, str]]:
+    """The `name` and the start of the `text` of the latest .txt files of each series."""
+    texts = []
+    for name in _newest_first(folder, (".txt",))[:_MOST_TEXTS]:
+        # A resume removes those of later steps, perhaps just now.
+        with suppress(OSError), (folder / name).open(encoding="utf-8", errors="replace") as file:
+            texts.append({"name": name, "text": file.read(_LONGEST_TEXT)})
+    return texts
+
+
+def _newest_first(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    series: dict[str, list[str]] = defaultdict(list)
+    for path in () if folder.is_symlink() else folder.rglob("*"):
+        if is_saved_image(folder, name := path.relative_to(folder).as_posix(), suffixes):
+            series[re.sub(r"\d+", "", name)].append(name)
+    newest_first = (sorted(series[key], key=_numbers, reverse=True) for key in sorted(series))
+    return list(filter(None, chain(*zip_longest(*newest_first))))
+
+
+def is_saved_image(folder: Path, name: str, suffixes: tuple[str, ...] = _PICTURES) -> bool:
+    """A link could draw a file from elsewhere into a page that gets passed around."""
+    if "\0" in name or Path(name).suffix not in suffixes:
+        return False
+    inside = folder.parent.resolve() / folder.name
+    path = inside / name
+    return path.is_relative_to(inside) and path.resolve() == path and path.is_file()
+
+
+def data_url(path: Path) -> str:
+    """A grid of photos is many times smaller as WebP, and keeps its size in pixels."""
+    content, kind = path.read_bytes(), path.suffix[1:]
+    if len(content) > _MOST_BYTES_AS_THEY_ARE and kind == "png":
+        with Image.open(path) as image:
+            image.save(file := io.BytesIO(), "WEBP", quality=80)
+        content, kind = file.getvalue(), "webp"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _numbers(name: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", name)]

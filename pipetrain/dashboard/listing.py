@@ -1,0 +1,131 @@
+"""The table of a folder's runs or a sweep's trials, with what may be drawn of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipetrain.analysis import standings_text
+from pipetrain.analysis.groups import estimate
+from pipetrain.analysis.opening import Selection
+from pipetrain.analysis.options import brief_texts, options, telling
+from pipetrain.analysis.overview import metric_names
+from pipetrain.analysis.ranking import is_sound, rank
+from pipetrain.analysis.rivals import league
+from pipetrain.analysis.standings import Standings, standings
+from pipetrain.analysis.text import checkpoint_text, metrics_to_show, order_of
+from pipetrain.analysis.wording import duration, number
+from pipetrain.dashboard.curves import column_names
+from pipetrain.dashboard.entry import Entry
+from pipetrain.dashboard.library import Library, SweepEntry
+from pipetrain.stats.run import record_of
+
+_MOST_METRICS, _MOST_OPTIONS = 12, 24
+
+Json = dict[str, Any]
+
+
+def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Json:
+    """In the order of `show`, and with its figures."""
+    readable = [entry for entry in entries if entry.version and entry.problem is None]
+    runs, overviews = [it.run for it in readable], [it.overview for it in readable]
+    known = metric_names(overviews)
+    sort = sort if sort in known else None
+    ranking = rank(runs, sort, overviews)
+    metrics = metrics_to_show(ranking)[:_MOST_METRICS]
+    given = [options(each.run) for each in ranking.entries]
+    differing = list(telling(given).items())[:_MOST_OPTIONS]
+    texts = {key: brief_texts(values) for key, values in differing}
+    leagues: dict[str, int] = {}
+    rows = []
+    for at, each in enumerate(ranking.entries):
+        overview, weights, record = each.overview, each.weights, record_of(each.run)
+        rivals = {name: league(record, name) for name in metrics if name in weights.metrics}
+        rows.append(
+            {
+                **{name: getattr(overview, name) for name in ("status", "steps", "tags", "note")},
+                "key": overview.name,
+                "time": [overview.seconds, duration(overview.seconds)],
+                "started": each.run.attributes.get("started", ""),
+                "weights": [weights.step, checkpoint_text(weights)],
+                "metrics": {name: _figure(weights.metrics[name]) for name in rivals},
+                # Only the sound, finished runs of one league compete for the marks of the best.
+                "leagues": {
+                    name: leagues.setdefault(it, len(leagues))
+                    for name, it in rivals.items()
+                    if is_sound(overview)
+                },
+                "options": {key: [given[at].get(key), texts[key][at]] for key in texts},
+                "findings": [finding.title for finding in overview.findings],
+            }
+        )
+    # Grouping many runs takes a while, and finds nothing unless some seeds or folds differ.
+    has_repeats = len({(each.get("run.seed"), each.get("split.fold")) for each in given}) > 1
+    ranked = standings(Selection(runs), sort) if has_repeats else standings(Selection())
+    return _common(readable, entries, ranked) | {
+        "rows": rows + [_sweep_row(each) for each in library.sweeps.values()],
+        "metrics": {
+            name: next(it.metrics[name].higher_is_better for it in overviews if name in it.metrics)
+            for name in metrics
+        },
+        "options": list(texts),
+        "ranked_by": ranking.metric,
+        "rankings": known,
+        "order": order_of(ranking) if ranking.metric and len(runs) > 1 else "",
+        "notes": [*library.notes, *ranking.notes],
+    }
+
+
+def of_sweep(sweep: SweepEntry) -> Json:
+    """Its trials' scores come from its account, and are there before its runs have been read."""
+    readable = [entry for entry in sweep.runs if entry.version and entry.problem is None]
+    ranked = standings(Selection([entry.run for entry in readable], sweep=sweep.account))
+    texts, trials = standings_text.option_columns(ranked.groups), []
+    for at, group in enumerate(ranked.groups):
+        score = estimate(group.outcomes).mean if group.scored else None
+        values = {key: [group.options.get(key), column[at]] for key, column in texts.items()}
+        stage = ranked.sweep.stage_of(group.trial) if ranked.sweep and group.trial else None
+        trials.append({"name": group.name, "score": score, "stage": stage, "options": values})
+    return _common(readable, sweep.runs, ranked) | {
+        "sweep": _sweep_row(sweep) | {"monitor": ranked.metric},
+        "trials": trials,
+        "options": list(texts),
+    }
+
+
+def _common(readable: Sequence[Entry], entries: Sequence[Entry], ranked: Standings) -> Json:
+    keys = {id(entry.run): entry.key for entry in readable}
+    names = [column_names(record_of(entry.run))["learning"] for entry in readable]
+    groups = [
+        {
+            "name": group.name,
+            "drawn": [keys[id(run)] for run in group.runs if id(run) in keys],
+            "runs": [keys[id(it.run)] for it in group.members if id(it.run) in keys],
+        }
+        for group in ranked.groups
+    ]
+    return {
+        "groups": groups if ranked.has_repeats else [],
+        "standings": standings_text.tables(ranked, most_rows=None) if ranked.has_repeats else [],
+        "verdict": standings_text.sentences(ranked, most_rows=None) if ranked.has_repeats else [],
+        "columns": list(dict.fromkeys(name for each in names for name in each)),
+        "running": [entry.key for entry in readable if entry.run.status == "running"],
+        "damaged": [{"key": it.key, "problem": it.problem} for it in entries if it.problem],
+        "unread": sum(not entry.version for entry in entries),
+    }
+
+
+def _sweep_row(sweep: SweepEntry) -> Json:
+    account, summary = sweep.account, sweep.problem
+    if account is not None:
+        summary = f"{len(account.trials):,} trials"
+        if account.trials and (leader := account.standings()[0]).mean is not None:
+            verb = "won" if account.winner == leader.number else "leads"
+            summary += (
+                f"; trial {leader.number} {verb} with {account.monitor} {number(leader.mean)}"
+            )
+    marks = {"tags": sweep.marks.tags, "note": sweep.marks.note}
+    status = account.status if account else "damaged"
+    return {"key": sweep.key, "is_sweep": True, "status": status, "summary": summary, **marks}
+
+
+def _figure(value: float) -> list[Any]:
+    return [value, number(value)]

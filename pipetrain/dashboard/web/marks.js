@@ -1,0 +1,59 @@
+// Tags and notes: showing them, and the dialog that changes them.
+
+function tagsOf(marked, pick) {
+  const chip = (tag) =>
+    pick ? el("button.chip", { onclick: () => pick(tag) }, tag) : el("span.chip", tag);
+  const edit = { title: "Change its tags and note", onclick: () => editMarks(marked) };
+  return [
+    marked.tags.map(chip),
+    !saved && el("button.chip.faint.edit", edit, pick ? "+" : "Tags and note"),
+  ];
+}
+
+function marksOf(marked) {
+  return [el("p", tagsOf(marked)), marked.note && el("p.note-text", marked.note)];
+}
+
+function editMarks({ key, tags, note }) {
+  const [tagsField, noteField] = [
+    el("input", { value: tags.join(", ") }),
+    el("textarea", { rows: 4 }, note),
+  ];
+  const problem = el("p.caveat");
+  const save = async (event) => {
+    event.preventDefault();
+    const wanted = tagsField.value
+      .split(",")
+      .map((tag) => tag.trim())
+      .filter(Boolean);
+    // Only what was changed here is sent, so a tag that was added elsewhere meanwhile stays.
+    const change = {
+      key,
+      add: wanted.filter((tag) => !tags.includes(tag)),
+      remove: tags.filter(
+        (tag) => !wanted.some((each) => each.toLowerCase() === tag.toLowerCase()),
+      ),
+      note: noteField.value === note ? null : noteField.value,
+    };
+    try {
+      await source.marks(change);
+      dialog.close();
+      wake();
+    } catch (error) {
+      problem.textContent = error.message;
+    }
+  };
+  const cancel = el("button", { type: "button", onclick: () => dialog.close() }, "Cancel");
+  const form = el(
+    "form",
+    { onsubmit: save },
+    el("h3", nameOf(key)),
+    el("label", "Tags, with commas between", tagsField),
+    el("label", "Note", noteField),
+    problem,
+    el("span.buttons", el("button", "Save"), cancel),
+  );
+  const dialog = el("dialog", { onclose: () => dialog.remove() }, form);
+  document.body.append(dialog);
+  dialog.showModal();
+}

@@ -1,0 +1,77 @@
+"""Looks inside components, to find what a checkpoint did not bring back."""
+
+import hashlib
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from pipetrain.api.data import DataInfo
+from pipetrain.training.state import RunState, View
+from pipetrain.training.torch_utils.compat import MODULE_CONTAINERS
+from pipetrain.training.torch_utils.nested import stored_values
+
+_MOST_ITEMS = 256
+_MOST_DEPTH = 40
+_MOST_VALUES = 2**20
+
+
+def attributes(state: RunState) -> dict[str, str]:
+    """A digest of each value that a component holds, by where it holds it."""
+    parts = {
+        component: built
+        for component, built in state.components.items()
+        if component.section not in ("reporters", "metrics", "optimizers")
+    }
+    seen = {id(built) for built in state.components.values()} | {id(state.data_info.preprocess)}
+    return {
+        f'{component.key} ("{component.use}"): {path.lstrip(".")}': digest
+        for component, built in parts.items()
+        for path, digest in _leaves(built, "", seen, 0)
+    }
+
+
+def _leaves(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, str]]:
+    if isinstance(value, bool | int | float | str | np.generic | None):
+        yield path, repr(value)
+    elif is_lazy(value):
+        yield path, "lazy"
+    elif isinstance(value, Tensor):
+        head = stored_values(value).detach().flatten()[:_MOST_VALUES].cpu().contiguous()
+        yield path, hashlib.sha256(head.view(torch.uint8).numpy().data).hexdigest()
+    elif isinstance(value, np.ndarray):
+        yield path, hashlib.sha256(value.flat[:_MOST_VALUES].tobytes()).hexdigest()
+    elif isinstance(value, torch.Generator):
+        yield from _leaves(value.get_state(), path, seen, depth)
+    elif isinstance(value, np.random.Generator):
+        yield path, repr(value.bit_generator.state)
+    elif isinstance(value, np.random.RandomState):
+        yield path, repr([np.asarray(part).tolist() for part in value.get_state()])
+    elif isinstance(value, random.Random):
+        yield path, repr(value.getstate())
+    elif depth < _MOST_DEPTH and (depth == 0 or id(value) not in seen):
+        seen.add(id(value))
+        for name, item in _members(value):
+            inner = path if name in MODULE_CONTAINERS else f"{path}.{name}"
+            yield from _leaves(item, inner, seen, depth + 1)
+
+
+def _members(value: Any) -> list[tuple[Any, Any]]:
+    # What is known of the data is read when first asked for, and is no component's state.
+    if isinstance(value, View | DataInfo | ModuleType | type):
+        return []
+    if isinstance(value, FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        return [(name, cell.cell_contents) for name, cell in cells]
+    if isinstance(value, Mapping):
+        return list(islice(value.items(), _MOST_ITEMS))
+    if isinstance(value, list | tuple | deque):
+        return [("length", len(value)), *islice(enumerate(value), _MOST_ITEMS)]
+    return list(getattr(value, "__dict__", {}).items())

@@ -1,0 +1,1 @@
+"""`find-lr`: a range test, in which the learning rate rises at every step."""

@@ -1,0 +1,127 @@
+"""What a fork takes over from its parent: the record so far, the splits, and checkpoints."""
+
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.protocols import Rows
+from pipetrain.diagnostics.fork.rebuild import BRANCH_POINT, State
+from pipetrain.diagnostics.replay.history import checkpoints_before, events_up_to, stretch_of
+from pipetrain.diagnostics.replay.scratch import Scratch, copy_checkpoint
+from pipetrain.stats.record import Record, joined
+from pipetrain.stats.splits import read_splits, write_splits
+from pipetrain.training.checkpoint import files as checkpoints
+
+
+def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Record, list[str]]:
+    """Writes the files into `folder`. Gives the record, and notes on what could not be had."""
+    parent, step, run_id = scratch.record, state.saved["step"], uuid.uuid4().hex
+    with suppress(InputError):  # As on a resume, only a warm start cannot do without them.
+        splits = read_splits(scratch.source, parent.attributes["run_id"])
+        write_splits(folder, replace(splits, run_id=run_id))
+
+    events = events_up_to(parent, step, state.written)
+    # A reporter's state may say where the parent reports to, which the fork must leave alone.
+    components = state.saved["components"]
+    kept = {key: each for key, each in components.items() if not key.startswith("reporters.")}
+    saved = state.saved | {"run_id": run_id, "components": kept}
+    bests, notes = _take_bests(scratch, replace(parent, events=events), saved, folder)
+    checkpoints.write(folder / BRANCH_POINT, saved)
+
+    attributes = stretch_of(scratch.history, step).attributes | {
+        "name": name,
+        "run_id": run_id,
+        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "status": "paused",
+        "pipeline": saved["pipeline"],
+        "progress": saved["progress"],
+        "resume_points": {BRANCH_POINT: step},
+    }
+    attributes.pop("reopened_at", None)
+    if saved["rows_before_end"] is not None and len(parent.tables["train"]) > step:
+        attributes["reopened_at"] = step  # The parent had ended here, and dropped its closing rows.
+    record = replace(
+        _rows_up_to(parent, state),
+        attributes=attributes,
+        events=[_without_lost_path(event, bests) for event in events],
+    )
+    add_event(record, "checkpoint", path=BRANCH_POINT, reason="request", seconds=0.0)
+    return record, notes
+
+
+def add_event(record: Record, kind: str, **detail: Any) -> None:
+    progress = record.attributes["progress"]
+    event = {"step": progress["step"], "time": progress["seconds"], "kind": kind, "detail": detail}
+    record.events.append(event)
+
+
+def _rows_up_to(parent: Record, state: State) -> Record:
+    """The parent's own, with its timings. If it was cut off in a validation, the rest are new."""
+    step, counts, rebuilt = state.saved["step"], state.saved["rows"], state.rebuilt or Record()
+
+    def rows_of(table: str) -> Rows:
+        rows = parent.tables[table]
+        rows = rows[rows["step"] <= step] if step else rows[:0]
+        more = rebuilt.tables.get(table, rows)[len(rows) : counts.get(table, 0)].copy()
+        more["time"] = state.saved["progress"]["seconds"]
+        return joined([rows, more]) if len(more) else rows
+
+    whole = replace(
+        parent,
+        tables={table: rows_of(table) for table in parent.tables},
+        arrays=parent.arrays | rebuilt.arrays,
+        samples=parent.samples | rebuilt.samples,
+    )
+    return whole.rewound(counts, step)
+
+
+def _take_bests(
+    scratch: Scratch, so_far: Record, saved: dict[str, Any], folder: Path
+) -> tuple[dict[str, int], list[str]]:
+    """Gives the step of each file that was taken.
+
+    The default saver keeps each best score under its file's name. Where those weights are gone, it
+    must forget the score too, or the fork might end with no best checkpoint at all.
+    """
+    steps = {name: at for at, name in checkpoints_before(so_far, saved["step"] + 1)}
+    taken, notes = {}, []
+    for key, scores in saved["components"].items():
+        if not (key.startswith("savers.") and isinstance(scores, dict)):
+            continue
+        for file in [each for each in scores if str(each).endswith(".pt")]:
+            name = f"{checkpoints.FOLDER}/{file}"
+            if best := _best_of(scratch, name, steps.get(name)):
+                checkpoints.write(folder / name, best | {"run_id": saved["run_id"]})
+                taken[name] = best["step"]
+                continue
+            del scores[file]
+            if name in steps:
+                notes.append(
+                    f"The parent no longer has its {file} of step {steps[name]}, so the fork's "
+                    f"will be the best after step {saved['step']}."
+                )
+    return taken, notes
+
+
+def _best_of(scratch: Scratch, name: str, step: int | None) -> dict[str, Any] | None:
+    """It has just been trained again, or else any of the parent's files of that step will do."""
+    if step is None:
+        return None
+    if (scratch.folder / name).exists():
+        return checkpoints.read(scratch.folder / name)
+    record, copy = scratch.record, scratch.folder / "copy.pt"
+    files = [
+        scratch.source / each for at, each in checkpoints_before(record, step + 1) if at == step
+    ]
+    return next(filter(None, (copy_checkpoint(file, copy, record, step) for file in files)), None)
+
+
+def _without_lost_path(event: dict[str, Any], files: dict[str, int]) -> dict[str, Any]:
+    detail = event["detail"]
+    if event["kind"] != "checkpoint" or files.get(detail.get("path")) == event["step"]:
+        return event
+    return event | {"detail": {key: each for key, each in detail.items() if key != "path"}}

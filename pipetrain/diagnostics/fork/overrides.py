@@ -1,0 +1,154 @@
+"""A fork's `--set`: each change takes effect, or is refused before there is a run to leave."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_as
+from pipetrain.pipeline.plan import Plan
+from pipetrain.stats.record import Record
+from pipetrain.training.building.build_run import build_data, build_run
+from pipetrain.training.building.builder import Builder
+from pipetrain.training.checkpoint import contents, warm_start
+from pipetrain.training.checkpoint.changes import HELD_BY_STATE, Change, refuse
+from pipetrain.training.log import Log
+from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.session import Session
+from pipetrain.training.state import RunState
+from pipetrain.training.torch_utils import nested, rng
+
+_NO_PART_IN_TRAINING = ("data.", "reporters.", "savers.")
+# These need not show in the training loss.
+_NOT_AIMED_AT_THE_LOSS = (
+    *("run.length", "run.validate_every", "run.device", "run.threads", "run.compile"),
+    *("run.deterministic", "run.sample_records", "loader.workers", "loader.micro_batch_size"),
+)
+
+
+def changes_training(change: Change) -> bool:
+    return change.key != "drop" and not change.key.startswith(_NO_PART_IN_TRAINING)
+
+
+def refuse_paths_into(plan: Plan, parent: Path) -> None:
+    """An observer that the pipeline points at the parent's folder would write there."""
+    for section in ("reporters", "savers"):
+        for component in plan.sections[section].values():
+            for name, value in component.options.items():
+                if isinstance(value, Path) and value.resolve().is_relative_to(parent.resolve()):
+                    key = f"{component.key}.{name}"
+                    raise InputError(
+                        f"{plan.locate(key)}: {value} is in the parent's folder, which a fork "
+                        f"leaves alone; add --set {key}=PATH"
+                    )
+
+
+def try_out(
+    plan: Plan, unchanged: Plan, changes: Sequence[Change], folder: Path, record: Record
+) -> None:
+    """Open the fork as its resume will, and refuse what that refuses or would let pass."""
+    keys = [change.key for change in changes if changes_training(change)]
+    with rng.fork_rng():
+        state = _opened(plan, keys, folder, record)
+        _refuse_past_the_end(state, keys)
+        refuse(plan, dict.fromkeys(_undone(state, unchanged, keys, record), HELD_BY_STATE))
+
+
+def _opened(plan: Plan, keys: Sequence[str], folder: Path, record: Record) -> RunState:
+    try:
+        return Session.open(plan.with_sections(reporters={}), folder, Log(True), record).state
+    except InputError as error:
+        if "run.seed" in keys and "the data has changed" in str(error):
+            problem = "the data itself is drawn from the seed, so a fork cannot take another"
+            raise InputError(f"{plan.locate('run.seed')}: {problem} (run.seed).") from None
+        raise
+
+
+def _refuse_past_the_end(state: RunState, keys: Sequence[str]) -> None:
+    plan, progress, length = state.plan, state.progress, state.plan.run.length
+    if "run.length" in keys and (state.view.steps_in(length) or progress.step) < progress.step:
+        raise InputError(
+            f"{plan.locate('run.length')}: the parent is past {length} at step {progress.step}. "
+            "A length counts from the run's start (run.length)."
+        )
+    idle = [key for key in keys if key not in ("run.length", "run.device", "run.threads")]
+    if idle and (progress.stop_reason or progress.passed(length) >= 1):
+        raise InputError(
+            f"The run ends at step {progress.step}, so {', '.join(idle)} would have no effect; "
+            "set a longer run.length, or fork at an earlier step"
+        )
+
+
+def _undone(state: RunState, unchanged: Plan, keys: Sequence[str], record: Record) -> list[str]:
+    """The options that live on in a component's state, under whatever name and in whatever form.
+
+    Built with the old option and with the new, such a component starts from different states.
+    """
+    restored = _states(state)
+    owners = {key: [each for each in restored if key.startswith(f"{each}.")] for key in keys}
+    if not any(restored[owner] for each in owners.values() for owner in each):
+        return []
+    old, new = (
+        _states(_as_built(replace(each, run=unchanged.run), state.folder, record))
+        for each in (unchanged, state.plan)
+    )
+    return [
+        key
+        for key in keys
+        for owner in owners[key]
+        for place, value in new[owner].items()
+        if not _is_same(value, old.get(owner, {}).get(place, value))
+        and not _is_same(value, restored[owner].get(place, value))
+    ]
+
+
+def _as_built(plan: Plan, folder: Path, record: Record) -> RunState:
+    builder = Builder(plan.with_sections(reporters={}, savers={}), folder, Log(True), Strategy())
+    builder.restored_models = plan.sections["models"].keys()  # No weights need be fetched.
+    with reading_as(record.attributes), builder.switches.applied():
+        carried = warm_start.carried_on(plan, folder, record)
+        return build_run(builder, build_data(builder, record.classes or None, carried=carried))
+
+
+def _states(state: RunState) -> dict[str, dict[tuple[Any, ...], Any]]:
+    return {
+        key: dict(_leaves((), contents.encode(each.state_dict(), key)))
+        for key, each in state.stateful().items()
+    }
+
+
+def _leaves(place: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves((*place, key), item)
+    else:
+        yield place, value
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one is other or nested.equal(one, other)
+    return repr(one) == repr(other)  # So that a NaN equals itself.
+
+
+def without_effect(parent: Record, fork: Record, changes: Sequence[Change]) -> str | None:
+    """A sentence, if the changes were applied and yet the fork has trained as its parent did.
+
+    A limit that is never reached does that, and so does a warm-up that is over.
+    """
+    keys = [c.key for c in changes if changes_training(c) and c.key not in _NOT_AIMED_AT_THE_LOSS]
+    step, last = fork.attributes["forked_from"]["step"], len(fork.tables["train"])
+    # A change to an update first shows in the loss of the step after it.
+    if not keys or last < step + 2 or last != len(parent.tables["train"]):
+        return None
+    for table in ("train", "summary/valid"):
+        if not np.array_equal(fork.tables[table]["loss"], parent.tables[table]["loss"]):
+            return None
+    return (
+        f"Every loss of the fork equals its parent's, so {', '.join(keys)} made no difference "
+        f"after step {step}."
+    )

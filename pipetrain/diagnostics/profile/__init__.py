@@ -1,0 +1,1 @@
+"""`--profile`: a trace of a few training steps, and where their time went."""

@@ -1,0 +1,185 @@
+"""Trains a run again in a temporary folder and through the ordinary loop, for replays and forks."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.protocols import Rows, Snapshot
+from pipetrain.api.reading import reading_as
+from pipetrain.api.span import Span
+from pipetrain.api.view import RunView
+from pipetrain.diagnostics.replay.history import Stretch, checkpoints_before, stretches
+from pipetrain.pipeline.load import dump, load_plan
+from pipetrain.pipeline.overrides import Overrides
+from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.stats.reader import read_record
+from pipetrain.stats.record import Record
+from pipetrain.stats.splits import SPLITS_FILE
+from pipetrain.training import run_folder
+from pipetrain.training.checkpoint import files as checkpoints
+from pipetrain.training.log import Log
+from pipetrain.training.loop import NonFiniteLoss
+from pipetrain.training.progress import FlushClock, Progress
+from pipetrain.training.session import Session
+from pipetrain.training.signals import Signals
+from pipetrain.training.torch_utils import rng
+
+# No table can have this name, so it is free in every pipeline.
+_PROBE = "(replay)"
+
+
+class Probe:
+    """The base of what watches a run being trained again. It is both a schedule and a saver."""
+
+    def attach(self, run: RunView) -> "Probe":
+        self.run = run
+        return self
+
+    def before_step(self) -> None:
+        pass
+
+    def save(self, snapshot: Snapshot, rows: Rows, summaries: Any) -> None:
+        if snapshot.reason == "end":  # The run was later made longer, and goes on from here.
+            snapshot.write(Path(checkpoints.LAST))
+
+
+class Scratch:
+    """A temporary copy of the run in `source`, which is only ever read."""
+
+    def __init__(self, source: Path, record: Record, folder: Path) -> None:
+        self.source, self.record, self.folder = source, record, folder
+        self.after = 0
+        self.checkpoint: str | None = None
+        """The source's file that the copy starts from, which is of step `after`."""
+        self.stretches: list[Stretch] = []
+        """Those that have been trained again."""
+        self.history = stretches(record)
+        self._so_far: Record | None = None
+        (folder / checkpoints.FOLDER).mkdir(parents=True)
+        copy_code(source, folder)
+        if (source / SPLITS_FILE).is_file():
+            shutil.copyfile(source / SPLITS_FILE, folder / SPLITS_FILE)
+
+    @classmethod
+    @contextmanager
+    def of(cls, source: Path, record: Record) -> Iterator["Scratch"]:
+        with tempfile.TemporaryDirectory(prefix="pipetrain-replay-") as parent, rng.fork_rng():
+            yield cls(source, record, Path(parent, source.name))
+
+    def take_checkpoint(self, before: int) -> dict[str, Any] | None:
+        """Start from the latest sound one, if there is any."""
+        copy, record = self.folder / checkpoints.LAST, self.record
+        for at, name in checkpoints_before(record, before):
+            saved = copy_checkpoint(self.source / name, copy, record, at)
+            if saved is not None and self.can_go_on_from(saved):
+                self.after, self.checkpoint = at, name
+                self._so_far = replace(record, attributes=record.attributes | {"resume_points": {}})
+                return saved
+        copy.unlink(missing_ok=True)
+        return None
+
+    def can_go_on_from(self, saved: Mapping[str, Any]) -> bool:
+        """A stream with no state starts again on a resume, so only where the run's did too."""
+        if saved["data"]["sizes"]["train"] is not None:
+            return True
+        was_resumed = any(each.after == saved["step"] for each in self.history)
+        return was_resumed or saved["components"]["data:train"]["stream"] is not None
+
+    def plan(self, stretch: Stretch, overrides: Overrides, probe: Probe, savers: bool) -> Plan:
+        """The stretch's pipeline, with the probe and no reporters, and perhaps without `savers`."""
+        left_out = ("reporters",) if savers else ("reporters", "savers")
+        # The data is the same throughout, and the latest pipeline knows where it has moved to.
+        pipeline = stretch.pipeline | {"data": self.history[-1].pipeline["data"]}
+        tables = {name: table for name, table in pipeline.items() if table and name not in left_out}
+        file = self.folder / run_folder.PIPELINE_FILE
+        file.write_text(dump(tables), encoding="utf-8")
+        plan = load_plan(file, overrides)
+
+        def probing(section: str) -> dict[str, Component]:
+            key = f"{section}.{_PROBE}"
+            return {_PROBE: Component(key, "replay", probe.attach, injected={"run": RunView})}
+
+        plan = plan.with_sections(
+            schedules={**plan.sections["schedules"], **probing("schedules")},
+            reporters={},
+            # The first saver is called last, so the probe's checkpoints have the others' new state.
+            savers={**probing("savers"), **(plan.sections["savers"] if savers else {})},
+        )
+        if any(str(override).startswith("run.device") for override in overrides):
+            return plan
+        # The accelerator that trained it need not be here.
+        device = "cpu" if stretch.attributes["device"] == "cpu" else "auto"
+        return replace(plan, run=replace(plan.run, device=device))
+
+    def open(self, plan: Plan) -> Session:
+        """A session that goes on from where the copy is."""
+        clock, attributes = partial(_RecordedClock, self.record), self.record.attributes
+        with reading_as(attributes):
+            session = Session.open(
+                plan, self.folder, Log(quiet=True), self._so_far, make_clock=clock
+            )
+        if session.state.data.fingerprint != attributes["data_fingerprint"]:
+            raise InputError(f"the data has changed since {self.source} was trained; put it back")
+        return session
+
+    def train(
+        self, step: int, plan_for: Callable[[Stretch], Plan], save: bool
+    ) -> tuple[Session, Record]:
+        """Up to `step`, unless it ends sooner. Where the run was resumed, so is the copy."""
+        history = [each for each in self.history if each.after < step]
+        ends = [*(each.after for each in history[1:]), step]
+        for stretch, end in zip(history, ends, strict=True):
+            if end <= self.after:
+                continue
+            session = self.open(plan_for(stretch))
+            # A loss that is not finite may be just what was asked for.
+            with suppress(NonFiniteLoss):
+                session.train(until=Span(f"{end} steps"), save=save or end < step)
+            self.stretches.append(stretch)
+            self._so_far = record = read_record(self.folder)
+            if len(record.tables["train"]) < end:
+                break
+        return session, record
+
+
+def copy_code(source: Path, folder: Path) -> None:
+    """File by file, since the copy of a read-only folder must not be read-only."""
+    for file in (source / "code").rglob("*"):
+        if file.is_file():
+            run_folder.write(folder / file.relative_to(source), file.read_bytes())
+
+
+def copy_checkpoint(file: Path, copy: Path, record: Record, step: int) -> dict[str, Any] | None:
+    """Gives it if it is sound, and the record's own of that step.
+
+    The copy is what is checked, since a live run may replace or prune the file at any moment.
+    """
+    with suppress(FileNotFoundError, checkpoints.Damaged):
+        shutil.copyfile(checkpoints.newest(file), copy)
+        saved = checkpoints.read(copy)
+        if (saved.get("run_id"), saved["step"]) == (record.attributes["run_id"], step):
+            return saved
+    return None
+
+
+class _RecordedClock(FlushClock):
+    """Tells the record's time, so that whatever goes by the clock falls where it first did."""
+
+    def __init__(self, record: Record, progress: Progress, signals: Signals) -> None:
+        super().__init__(progress, signals)
+        self._trained, valid = record.tables["train"]["time"], record.tables["valid"]
+        self._validated = dict(zip(valid["step"].tolist(), valid["time"].tolist(), strict=True))
+
+    def tick(self, now: float, stop_reason: str | None) -> bool:
+        progress = self._progress
+        seconds = float(self._trained[progress.step - 1])
+        if progress.validation:
+            seconds = self._validated.get(progress.step, seconds)
+        self.origin = 0.0
+        return super().tick(seconds, stop_reason)

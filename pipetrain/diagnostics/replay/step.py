@@ -1,0 +1,163 @@
+"""`replay`: one recorded step again, checked against its row and taken apart by sample."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from pipetrain.api.data import Batch
+from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.protocols import Rows
+from pipetrain.diagnostics.replay import confirm
+from pipetrain.diagnostics.replay import samples as replay_samples
+from pipetrain.diagnostics.replay.picture import draw
+from pipetrain.diagnostics.replay.samples import Sample, Scored
+from pipetrain.diagnostics.replay.scratch import Probe, Scratch
+from pipetrain.stats.reader import read_record
+from pipetrain.training.launch import Location, existing_run
+from pipetrain.training.log import Log
+from pipetrain.training.state import RunState
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What `replay` reports."""
+
+    step: int
+    epoch: int
+    batch: int
+    from_step: int
+    checkpoint: str | None
+    recorded: dict[str, float]
+    replayed: dict[str, float]
+    first_difference: int | None
+    """The first step, of those trained again, whose losses differ from the record's."""
+    reasons: list[str]
+    """Why the loss is not confirmed, if it is not."""
+    scored: str | None
+    """Either "in_batch" or "alone"; None if the samples have no loss of their own."""
+    notes: list[str]
+    samples: list[Sample]
+
+    @property
+    def confirmed(self) -> bool:
+        return self.first_difference is None
+
+
+def replay(
+    location: Location, step: int, overrides: Sequence[str] = ()
+) -> tuple[Replay, Image | None]:
+    """Writes nothing in the run's folder. Also gives a picture, if the samples are images."""
+    folder = existing_run(location)
+    record = read_record(folder)
+    recorded = record.tables["train"]
+    if not 1 <= step <= len(recorded):
+        held = f"steps 1 to {len(recorded)}" if len(recorded) else "no steps yet"
+        raise InputError(f"--step {step}: {location} has {held}")
+    with Scratch.of(folder, record) as scratch:
+        state, rows = _train_up_to(scratch, step, overrides)
+        row = rows[step - 1]
+        batch = state.batch
+        assert batch is not None
+        with state.switches.applied():
+            scored, scores, notes = _score(state, batch, row)
+        samples = replay_samples.describe(state, batch, row, scores)
+    names = confirm.shared_losses(recorded, rows)
+    difference = confirm.first_difference(recorded, rows)
+    result = Replay(
+        step=step,
+        epoch=int(row["epoch"]),
+        batch=int(row["batch"]),
+        from_step=scratch.after,
+        checkpoint=scratch.checkpoint,
+        recorded={name: float(recorded[name][step - 1]) for name in names},
+        replayed={name: float(row[name]) for name in names},
+        first_difference=difference,
+        reasons=[] if difference is None else _reasons(scratch, state, overrides),
+        scored=scored,
+        notes=[*notes, *_diagnosis(state, row, samples)],
+        samples=samples,
+    )
+    return result, draw(state, batch, samples, scores)
+
+
+def _train_up_to(scratch: Scratch, step: int, overrides: Sequence[str]) -> tuple[RunState, Rows]:
+    """The state has the step's batch and output, and the weights from before the step."""
+    scratch.take_checkpoint(before=step)
+    Log().say(f"Training again from step {scratch.after + 1} to {step}, in a temporary folder.")
+    probe = _WeightsBefore(step)
+    plan_for = partial(scratch.plan, overrides=overrides, probe=probe, savers=False)
+    session, again = scratch.train(step, plan_for, save=False)
+    if len(rows := again.tables["train"]) < step:
+        raise RunFailed(
+            f"Step {step} cannot be rebuilt: the replay took another course than the record, "
+            f"and ended after step {len(rows)}. `pipetrain verify` looks for the cause."
+        )
+    probe.restore()
+    return session.state, rows
+
+
+class _WeightsBefore(Probe):
+    """Copies the weights before `step`."""
+
+    def __init__(self, step: int) -> None:
+        self._step = step
+        self._weights: dict[nn.Module, dict[str, Tensor]] = {}
+
+    def before_step(self) -> None:
+        if self.run.step == self._step - 1:
+            parts = (*self.run.models.values(), *self.run.losses.values())
+            self._weights = {part: _weights(part) for part in parts if isinstance(part, nn.Module)}
+
+    def restore(self) -> None:
+        for module, weights in self._weights.items():
+            module.load_state_dict(weights, strict=False)
+
+
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    weights = module.state_dict(keep_vars=True)
+    return {
+        key: value.detach().clone()
+        for key, value in weights.items()
+        if isinstance(value, Tensor) and not is_lazy(value)
+    }
+
+
+def _score(
+    state: RunState, batch: Batch, row: np.void
+) -> tuple[str | None, list[Scored], list[str]]:
+    if scores := replay_samples.score_in_batch(state, batch, row):
+        return "in_batch", scores, []
+    try:
+        return "alone", replay_samples.score_alone(state, batch), []
+    except Exception as error:
+        note = f"The step cannot take one sample by itself ({type(error).__name__}: {error})."
+        return None, [Scored(None, None)] * batch.size, [note]
+
+
+def _reasons(scratch: Scratch, state: RunState, overrides: Sequence[str]) -> list[str]:
+    found = confirm.known_causes(scratch, state)
+    if overrides:
+        found.append(f"--set changed the pipeline: {', '.join(overrides)}")
+    return found or [confirm.NOT_REPEATABLE]
+
+
+def _diagnosis(state: RunState, row: np.void, samples: Sequence[Sample]) -> Iterator[str]:
+    """For a loss that is not finite, and yet is not the fault of one sample."""
+    if not state.recorders["train"].bad_loss:
+        return
+    parameters = (each for model in state.models.values() for each in model.parameters())
+    spoilt = sum(sample.problem is not None for sample in samples)
+    if row["step"] > 1 and not all(each.isfinite().all() for each in parameters):
+        yield (
+            "The weights were not finite before this step, so its samples are not to blame. "
+            f"Replay step {row['step'] - 1}, whose update spoilt them."
+        )
+    elif not spoilt:
+        yield "No sample is at fault by itself. Try a lower rate, or run.clip_norm."
+    elif spoilt == len(samples) > 1:
+        yield "Every sample fails, which points to the rate or the preprocessing and not to one."

@@ -1,0 +1,88 @@
+"""Writes a trained model for use elsewhere, with the recipe for its input."""
+
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.api.errors import InputError, RunFailed, choices
+from pipetrain.api.reading import reading_as
+from pipetrain.inference.export_formats import WRITERS
+from pipetrain.inference.models import TrainedRun
+from pipetrain.toolkit import atomic_files
+from pipetrain.training.building.float_types import in_the_models_type, input_floats
+from pipetrain.training.state import PREPROCESS_KEY
+from pipetrain.training.torch_utils import nested
+
+# Another runtime adds in another order, so its outputs may differ by rounding.
+_TOLERANCE = 1e-3
+
+
+def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
+    """The suffix of `out` chooses the format. A file that fails the check is not kept."""
+    suffix = out.suffix.lower()
+    if suffix not in WRITERS:
+        raise InputError(f"{out}: the name's ending chooses the format; {choices(WRITERS)}")
+    if suffix == ".onnx" and not all(map(find_spec, ("onnxscript", "onnxruntime"))):
+        raise InputError("ONNX needs more packages: pip install onnx onnxscript onnxruntime")
+    module, data = trained.module(model).cpu(), trained.saved["data"]
+    about = {
+        "step": trained.saved["step"],
+        "input_shape": data["input_shape"],
+        "input_dtype": data.get("input_dtype"),
+        "classes": data.get("classes"),
+        "task": trained.saved.get("task"),
+        # A model that the data does not feed, such as a generator, states its own input.
+        "recipe": None if hasattr(module, "example_input") else _recipe(trained),
+        "preprocess": nested.map_tensors(
+            Tensor.tolist, trained.saved["components"].get(PREPROCESS_KEY)
+        ),
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    # Past 2 GB, ONNX keeps its weights in a second file.
+    with atomic_files(out.parent) as scratch, torch.no_grad():
+        difference = WRITERS[suffix](
+            module,
+            lambda size: _example(trained, module, size),
+            scratch / out.name,
+            json.dumps(about),
+        )
+        if not difference <= _TOLERANCE:
+            raise RunFailed(
+                f"the exported model differs from the trained one by {difference:.3g} of its "
+                f"largest output, so {out} was not written"
+            )
+    return {"path": out, "difference": difference, **about}
+
+
+def _recipe(trained: TrainedRun) -> Any:
+    preprocess = trained.builder.view.data.preprocess
+    if preprocess is not None and hasattr(preprocess, "recipe"):
+        with reading_as(trained.attributes):
+            return nested.map_tensors(Tensor.tolist, preprocess.recipe())
+    how = "Make a batch of samples as the pipeline's dataset and [loader] do"
+    if preprocess is not None:
+        name = trained.attributes["preprocess"]
+        how += f", and pass it through {name}, whose state is under preprocess"
+    return {"kind": "custom", "steps": [{"step": "custom", "how": f"{how}."}]}
+
+
+def _example(trained: TrainedRun, module: nn.Module, size: int) -> Any:
+    """Noise will do for a plain float input. Any other needs real samples."""
+    info = trained.builder.view.data
+    if hasattr(module, "example_input"):
+        return module.example_input(size)  # type: ignore[operator]
+    is_time_first = trained.attributes.get("stored_input", {}).get("is_time_first")
+    floats = input_floats(trained.builder)
+    if info.input_shape is not None and floats and not is_time_first:
+        dtype = floats.to_complex() if "complex" in str(info.input_dtype) else floats
+        generator = torch.Generator().manual_seed(size)
+        return torch.randn(size, *info.input_shape, generator=generator).to(dtype)
+    # A batch of that size, and not part of a larger one, since its samples may lie along any axis.
+    _, loaders = in_the_models_type(trained.builder, *trained.data)
+    batch = replace(loaders["train"], batch_size=size).first_batch()
+    return nested.map_tensors(Tensor.cpu, batch.input)

@@ -1,0 +1,118 @@
+"""A trained model's answers for new samples, prepared as the training samples were."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from pipetrain.api.data import Batch
+from pipetrain.api.errors import InputError
+from pipetrain.api.task import Task
+from pipetrain.inference.inputs import call_model, read_inputs
+from pipetrain.inference.models import TrainedRun
+from pipetrain.training.building.float_types import input_floats
+from pipetrain.training.data.loader import ToDevice
+from pipetrain.training.torch_utils import nested
+
+_NOT_FINITE = "the model's output is not finite"
+
+
+class Answers(NamedTuple):
+    """What the model made of some samples. One with a problem has no answer that means anything."""
+
+    names: Sequence[str]
+    output: Any
+    problems: Sequence[str | None]
+    task: Task
+    sizes: Sequence[tuple[int, int]] | None
+    """The height and width of each, if they are photos of which the model sees the whole."""
+
+    def at_full_size(self) -> Iterable[Any] | None:
+        return self.task.full_size_predictions(self.output, self.sizes) if self.sizes else None
+
+
+class Predictions:
+    """A row for each answer: the sample's `name` and the task's columns.
+
+    For a sample without an answer those are empty, and there is a `problem`.
+    """
+
+    def __init__(self, trained: TrainedRun, source: Path, model: str | None) -> None:
+        self._answers = answers(trained, source, model)
+        self.samples = 0
+        self.columns: list[str] = []
+        """Known once the rows have been read, even if there were none."""
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for some in self._answers:
+            self.samples += len(some.names)
+            for name, table, problem in zip(some.names, _tables(some), some.problems, strict=True):
+                self.columns = self.columns or ["name", *table]
+                rows = [
+                    dict(zip(table, it, strict=True)) for it in zip(*table.values(), strict=True)
+                ]
+                if problem is None and any(map(_starts_badly, rows)):
+                    problem = _NOT_FINITE
+                for row in [dict.fromkeys(table) | {"problem": problem}] if problem else rows:
+                    yield {"name": name, **row}
+
+
+def _tables(some: Answers) -> Iterator[Mapping[str, Sequence[Any]]]:
+    """For each sample, the columns of its rows."""
+    for table in (whole := some.at_full_size()) or ():
+        if not isinstance(table, Mapping):
+            raise InputError("a mask of a photo does not fit a table; give --out FOLDER")
+        yield table
+    if whole is None:
+        for row in some.task.predictions(some.output, len(some.names)):
+            yield {name: (value,) for name, value in row.items()}
+
+
+def _starts_badly(row: Mapping[str, Any]) -> bool:
+    first = next(iter(row.values()), None)
+    return isinstance(first, Real) and not math.isfinite(first)
+
+
+def answers(trained: TrainedRun, source: Path, model: str | None) -> Iterator[Answers]:
+    if not source.exists():
+        raise InputError(f"{source} does not exist")
+    module, builder = trained.module(model), trained.builder
+    info, current = builder.view.data, builder.task
+    to_device = ToDevice(builder.device, info.preprocess, input_floats=input_floats(builder))
+    if model is not None and len(builder.models) > 1 and model != list(builder.models)[-1]:
+        current.settled = False  # What the run found is about its last model's output.
+    for names, stored, *of_input in read_inputs(source, trained):
+        with torch.no_grad():
+            batch = to_device(Batch(stored, None, len(names)))
+        # Where the checkpoint has no task, autograd's graph tells what the model ends in.
+        with torch.set_grad_enabled(not current.settled), builder.switches.applied():
+            output = call_model(module, batch.input, info, source)
+        if not current.settled:
+            current.settle(batch, output, {})
+            for note in current.task.assumed:
+                builder.log.say(note)
+        output = nested.detached(output)
+        problems = [
+            problem or (_NOT_FINITE if is_bad else None)
+            for problem, is_bad in zip(
+                of_input[0] if of_input else [None] * len(names),
+                _not_finite(output, len(names)),
+                strict=True,
+            )
+        ]
+        sizes: Any = of_input[1] if len(of_input) > 1 else None
+        if sizes is None and getattr(info.preprocess, "whole", False):
+            sizes = [stored.shape[-2:]] * len(names)  # Arrays come at the model's size.
+        yield Answers(names, output, problems, current.task, sizes)
+
+
+def _not_finite(output: Any, size: int) -> list[bool]:
+    """Minus infinity is the logit of a class that is ruled out, and so is allowed."""
+    bad = torch.zeros(size, dtype=torch.bool)
+    for tensor in nested.tensors_in(output):
+        if tensor.is_floating_point() and tensor.numel() and tensor.numel() % size == 0:
+            bad |= ~(tensor.reshape(size, -1).amax(1).abs() < math.inf).cpu()
+    return bad.tolist()

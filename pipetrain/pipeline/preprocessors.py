@@ -1,0 +1,69 @@
+"""The name under which a run stores its preprocessor's class, and the way back to the class.
+
+It has one of the forms that `use` takes: "images", "./code/parts.py:Scale" or "package:Class".
+"""
+
+import sys
+from functools import cache
+from importlib import import_module
+
+from pipetrain.host import Host
+from pipetrain.pipeline.plan import Plan
+
+# Runs from before the names were stable hold these paths.
+_FORMER_PATHS = {
+    "pipetrain.builtin.arrays.preprocess:ArrayPreprocess": "arrays",
+    "pipetrain.builtin.arrays.preprocess:ArrayImagePreprocess": "array_images",
+    "pipetrain.builtin.images:ImagePreprocess": "images",
+    "pipetrain.builtin.core.table_rows:NumericColumns": "numeric_columns",
+    "pipetrain.builtin.core.table_preprocess:TablePreprocess": "table",
+}
+
+
+def stable_name(plan: Plan, kind: type) -> str:
+    if copy := plan.code.copy_of(kind.__module__):
+        return f"./{copy}:{kind.__qualname__}"
+    path = f"{kind.__module__}:{kind.__qualname__}"
+    return next((name for name, each in _registered(plan).items() if each == path), path)
+
+
+def is_registered(plan: Plan, kind: type) -> bool:
+    """If so, its plugin promises that `load_state_dict` gives it all its settings."""
+    return stable_name(plan, kind) in _registered(plan)
+
+
+def find_class(plan: Plan, stored: str) -> type | None:
+    """None if no import reaches it, as for a class that is defined inside a function."""
+    name = _FORMER_PATHS.get(stored, stored)
+    source, _, attribute = _registered(plan).get(name, name).rpartition(":")
+    # Local code comes from the run's own copy, since the original may have been edited.
+    copy = source.removeprefix("./") if source.startswith("./") else plan.code.copy_of(source)
+    try:
+        if copy is not None:
+            module = plan.code.load_copy(copy)
+        else:
+            module = sys.modules.get(source) or import_module(source)
+    except (ImportError, KeyError, ValueError):
+        return None
+    return getattr(module, attribute, None)
+
+
+def _registered(plan: Plan) -> dict[str, str]:
+    built_in, names = _built_in()
+    if not (others := plan.plugins.keys() - built_in):
+        return names
+    host = Host()
+    return names | _names(host, [each for each in host.namespaces if each in others])
+
+
+@cache
+def _built_in() -> tuple[list[str], dict[str, str]]:
+    """Their namespaces and names. Finding plugins reads every distribution's metadata."""
+    host = Host()
+    namespaces = host.builtin_namespaces
+    return namespaces, _names(host, namespaces)
+
+
+def _names(host: Host, namespaces: list[str]) -> dict[str, str]:
+    plugins = map(host.plugin, namespaces)
+    return {name: path for each in plugins for name, path in each.preprocessors.items()}

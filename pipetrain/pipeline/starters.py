@@ -1,0 +1,77 @@
+"""Asks the plugins' starters which of them knows some data, and writes its pipeline as TOML."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+import tomli_w
+
+from pipetrain.api.errors import InputError, choices, suggest
+from pipetrain.host import Factory, Host
+
+Tables = Mapping[str, Any]
+
+
+def installed_starters() -> dict[str, Factory]:
+    host = Host()
+    return {kind: it for name in host.namespaces for kind, it in host.plugin(name).starters.items()}
+
+
+def starter_text(
+    folder: Path, data: Path | None, kind: str | None, target: str | None
+) -> tuple[str, str]:
+    """The kind that fits, and its pipeline for a file in `folder`."""
+    starters = installed_starters()
+    if kind is not None and kind not in starters:
+        raise InputError(f'--kind "{kind}" is not installed; {suggest(kind, starters)}')
+    if data is not None and not data.exists():
+        raise InputError(f"--data {data} does not exist")
+    found: dict[str, Tables | InputError] = {}
+    for name in [kind] if kind else starters:
+        try:
+            if (tables := starters[name](data, target)) is not None:
+                found[name] = tables
+        except InputError as error:  # The data is of this kind, and something is wrong with it.
+            found[name] = error
+    if not found and kind:
+        raise InputError(f"{data} does not hold what {kind} takes. {_purpose(starters[kind])}")
+    if not found:
+        known = "".join(f"\n  {name}: {_purpose(each)}" for name, each in starters.items())
+        raise InputError(
+            f"{data} holds no kind of data that is known here. Boxes and text need a plugin. "
+            f"The installed kinds are:{known}"
+        )
+    if len(found) > 1:
+        raise InputError(f"{data} fits several kinds; with --kind, {choices(found)}")
+    ((kind, tables),) = found.items()
+    if isinstance(tables, InputError):
+        raise tables
+    if target is not None and tables["data"].get("target") != target:
+        raise InputError(f"{kind} takes no --target")
+    comment = indent(inspect.getdoc(starters[kind]) or kind, "# ", lambda _: True)
+    spelt = _with_paths_from(None if data is None else folder, tables)
+    return kind, f"{comment}\n\n{tomli_w.dumps(spelt)}".replace("# \n", "#\n")
+
+
+def _purpose(starter: Factory) -> str:
+    return (inspect.getdoc(starter) or "").partition("\n")[0]
+
+
+def _with_paths_from(folder: Path | None, value: Any) -> Any:
+    """A pipeline's paths are relative to its file, and not to the working directory."""
+    if isinstance(value, Mapping):
+        return {key: _with_paths_from(folder, each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_paths_from(folder, each) for each in value]
+    if not isinstance(value, Path):
+        return value
+    if folder is not None and not value.is_absolute():
+        value = value.resolve()
+        with suppress(ValueError):  # On Windows, no relative path leads to another drive.
+            value = Path(os.path.relpath(value, folder.resolve()))
+    # A pipeline would take a leading ~ for the home folder.
+    return f"./{value.as_posix()}" if str(value).startswith("~") else value.as_posix()

@@ -1,0 +1,82 @@
+"""A pipeline's [sweep] table, checked: what to try, how often, and how to judge it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.monitor import Monitor
+from pipetrain.api.span import Span
+from pipetrain.pipeline.overrides import Overrides
+from pipetrain.pipeline.plan import Plan
+
+MOST_TRIALS = 10_000
+MOST_SEEDS = 1000
+
+_LOSS = Monitor("loss")
+
+
+@dataclass(frozen=True)
+class Range:
+    """Numbers from `low` to `high`, both included. It has `log` or `step`, or neither."""
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+    whole: bool = False
+    """The option takes whole numbers. `low`, `high` and `step` are then ints, and else floats."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Halving:
+    """All trials train to `first`, the best 1 in `factor` go `factor` times as far, and so on."""
+
+    first: Span
+    factor: Annotated[int, Field(ge=2, le=100)] = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    """The keys of [sweep] that hold one value."""
+
+    monitor: Monitor = _LOSS
+    """Its direction is None unless it is written or is a loss's. A run records its metric's own."""
+    trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None
+    """None means every combination of the lists."""
+    seeds: Annotated[int, Field(gt=0, le=MOST_SEEDS)] = 1
+    sampler: Literal["tpe", "random"] = "tpe"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(SweepSettings):
+    """A checked sweep. A trial is `load_plan(source, [*overrides, {KEY: VALUE, ...}])`."""
+
+    plan: Plan
+    """The pipeline with none of the values, as `run` would train it."""
+    halving: Halving | None = None
+    values: Mapping[str, list[Any] | Range] = field(default_factory=dict)
+    """By dotted key, in the order written. A choice is any TOML value, with its paths absolute."""
+
+    @property
+    def combinations(self) -> int | None:
+        """How many the lists make, or None if there is a range."""
+        lists = [each for each in self.values.values() if isinstance(each, list)]
+        return math.prod(map(len, lists)) if len(lists) == len(self.values) else None
+
+
+def load_sweep(source: Path | str | Mapping[str, Any], overrides: Overrides = ()) -> Sweep:
+    """Read and check a pipeline and its sweep. Raises PipelineError with every mistake."""
+    from pipetrain.pipeline.sweep_checks import check_pipeline
+
+    sweep = check_pipeline(source, overrides)
+    if sweep is None:
+        raise InputError(
+            f"{'the pipeline' if isinstance(source, Mapping) else source} has nothing to sweep; "
+            "add a [sweep] table with seeds or values, or folds to [split]"
+        )
+    return sweep

@@ -1,0 +1,80 @@
+"""A user's tags and note on a run or a sweep, in `marks.json`.
+
+They lie beside the record and not in it, so that they can change while the run is writing.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from pipetrain.api.errors import InputError
+from pipetrain.toolkit import atomic_write
+from pipetrain.toolkit.disk_errors import writing
+
+MARKS_FILE = "marks.json"
+_LONGEST_TAG, _MOST_TAGS, _LONGEST_NOTE = 60, 100, 10_000
+
+
+@dataclass(frozen=True)
+class Marks:
+    tags: list[str] = field(default_factory=list)
+    note: str = ""
+
+    def has(self, tags: Iterable[str]) -> bool:
+        """All of these, in any letter case."""
+        return {_plain(tag) for tag in tags} <= set(map(_plain, self.tags))
+
+
+def read_marks(folder: Path) -> Marks:
+    path = folder / MARKS_FILE
+    try:
+        content = json.loads(path.read_bytes())
+        tags, note = content.get("tags", []), content.get("note", "")
+        if not (isinstance(tags, list) and all(isinstance(each, str) for each in [*tags, note])):
+            raise ValueError("tags must be a list of texts, and note a text")
+    except (FileNotFoundError, NotADirectoryError):
+        return Marks()
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read ({error}); mend it or delete it") from None
+    return Marks(tags, note)
+
+
+def change_marks(
+    folder: Path, add: Iterable[str] = (), remove: Iterable[str] = (), note: str | None = None
+) -> Marks:
+    """A `note` replaces the one before."""
+    added = [_checked(tag) for tag in add]
+    if note is not None and len(note) > _LONGEST_NOTE:
+        raise InputError(f"a note may have {_LONGEST_NOTE:,} characters, not {len(note):,}")
+    try:
+        with writing(folder), FileLock(folder / f".{MARKS_FILE}.lock", timeout=10):
+            old, removed = read_marks(folder), set(map(_plain, remove))
+            tags: dict[str, str] = {}
+            for tag in (*old.tags, *added):
+                if _plain(tag) not in removed:
+                    tags.setdefault(_plain(tag), tag)
+            if len(tags) > _MOST_TAGS:
+                raise InputError(f"{folder} would have over {_MOST_TAGS} tags")
+            new = Marks(list(tags.values()), old.note if note is None else note.strip())
+            with atomic_write(folder / MARKS_FILE) as file:
+                file.write(json.dumps({"tags": new.tags, "note": new.note}, indent=1).encode())
+    except Timeout:
+        raise InputError(f"another process is changing {folder / MARKS_FILE}; try again") from None
+    return new
+
+
+def _checked(tag: str) -> str:
+    tag = tag.strip()
+    if not 0 < len(tag) <= _LONGEST_TAG or not tag.isprintable() or "," in tag:
+        raise InputError(
+            f"{tag[:80]!r} cannot be a tag, which is one line of 1 to {_LONGEST_TAG} characters "
+            "without a comma; give several tags one by one"
+        )
+    return tag
+
+
+def _plain(tag: str) -> str:
+    return tag.strip().casefold()

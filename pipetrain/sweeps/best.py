@@ -1,0 +1,28 @@
+"""`best.toml`: the winner's pipeline, with copies of its local code beside it."""
+
+from pathlib import Path
+
+from pipetrain.analysis.options import tables
+from pipetrain.api.errors import InputError
+from pipetrain.pipeline.load import dump
+from pipetrain.stats.reader import has_record, read_record
+from pipetrain.stats.sweep import BEST_FILE, TRIALS_FOLDER, Account
+from pipetrain.training import run_folder
+
+
+def write_best(folder: Path, account: Account) -> None:
+    """From the record of the winner's first run, so that it repeats that run bit for bit."""
+    winner = next(trial for trial in account.trials if trial.number == account.winner)
+    runs = (folder / TRIALS_FOLDER / run.name for run in winner.runs)
+    if (run := next(filter(has_record, runs), None)) is None:
+        raise InputError(
+            f"trial {winner.number} has won, but its runs have gone from "
+            f"{folder / TRIALS_FOLDER}, so {BEST_FILE} cannot be written; put them back"
+        )
+    record = read_record(run)
+    for name in record.attributes["code"]:
+        run_folder.write(folder / name, (run / name).read_bytes())
+    heading = (
+        f"# Trial {winner.number}, which won the sweep. As it stands, it repeats {run.name}.\n\n"
+    )
+    run_folder.write(folder / BEST_FILE, (heading + dump(tables(record))).encode())

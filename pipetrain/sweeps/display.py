@@ -1,0 +1,92 @@
+"""A sweep's progress on the standard error: live standings on a terminal, and else plain lines."""
+
+import time
+from collections.abc import Sequence
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from pipetrain.analysis.options import option_text
+from pipetrain.analysis.wording import duration, number, printable
+from pipetrain.stats.sweep import Account, Trial, TrialRun
+
+_MOST_SHOWN = 8
+_SECONDS_BETWEEN_PICTURES = 0.25
+
+
+class Display:
+    """Follows a sweep stage by stage. A stage is the runs that are handed out together."""
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._console = Console(stderr=True)
+        self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._live: Live | None = None
+        self._done, self._count, self._has_remarked = 0, 0, False
+        self._began, self._drawn = time.monotonic(), 0.0
+
+    def begin(self, title: str, count: int) -> None:
+        self._done, self._count = 0, count
+        self.say(title)
+
+    def ended(self, trial: Trial, run: TrialRun) -> None:
+        self._done += 1
+        start = f"  {self._done}/{self._count}  {run.name}"
+        if run.cause:
+            self.say(f"{start} failed: {run.cause}")
+        elif not self._is_live:
+            leader = self._account.standings()[0]
+            lead = f"  (trial {leader.number} leads)" if leader.mean is not None else ""
+            score = f"{self._account.monitor} {number(run.scores[-1])}"
+            self.say(f"{start}  {score}  {_options(trial)}".rstrip() + lead)
+
+    def remark(self, lines: Sequence[str]) -> None:
+        """Only the first run's, since the others' would be much the same."""
+        if lines and not self._has_remarked:
+            self._has_remarked = True
+            for line in dict.fromkeys(lines):
+                self.say(line)
+
+    def say(self, line: str) -> None:
+        self._console.print(Text(printable(line)), soft_wrap=True)
+
+    def refresh(self) -> None:
+        if not self._is_live or time.monotonic() - self._drawn < _SECONDS_BETWEEN_PICTURES:
+            return
+        if self._live is None:
+            self._live = Live(console=self._console, auto_refresh=False, transient=True)
+            self._live.start()
+        self._live.update(self._picture(), refresh=True)
+        self._drawn = time.monotonic()
+
+    def close(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+    def _picture(self) -> Group:
+        heading = Table.grid(Column(ratio=1), Column(no_wrap=True), padding=(0, 2), expand=True)
+        heading.add_row(
+            ProgressBar(total=self._count, completed=self._done),
+            f"{self._done} of {self._count} runs  {duration(time.monotonic() - self._began)}",
+        )
+        account = self._account
+        titles = ("trial", account.monitor, "after")
+        table = Table(*(Column(Text(each), no_wrap=True) for each in titles), box=None, expand=True)
+        table.add_column("options", no_wrap=True, ratio=1)
+        for trial in account.standings()[:_MOST_SHOWN]:
+            if trial.mean is not None:
+                cells = (
+                    str(trial.number),
+                    number(trial.mean),
+                    account.stage_of(trial),
+                    _options(trial),
+                )
+                table.add_row(*map(Text, cells))
+        return Group(heading, table)
+
+
+def _options(trial: Trial) -> str:
+    return printable(" ".join(f"{key}={option_text(it)}" for key, it in trial.options.items()))

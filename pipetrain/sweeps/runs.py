@@ -1,0 +1,33 @@
+"""The runs of a trial: one for each seed and fold."""
+
+from typing import Any, Literal
+
+from pipetrain.analysis.options import flattened
+from pipetrain.pipeline.sweep import Sweep
+from pipetrain.stats.sweep import Trial, TrialRun
+
+
+def new_runs(sweep: Sweep, trial: Trial, role: Literal["search", "confirm"]) -> list[TrialRun]:
+    """Those that it lacks. Seeds count up from the pipeline's, and are the same for all trials."""
+    first = flattened(trial.options).get("run.seed", sweep.plan.run.seed)
+    offsets = range(1 if sweep.halving else sweep.seeds)
+    if role == "confirm":
+        offsets = range(1, sweep.seeds + 1)
+    count = sweep.plan.split.folds
+    runs = [
+        TrialRun(name=_name(trial, first + offset, fold), seed=first + offset, fold=fold, role=role)
+        for offset in offsets
+        for fold in (range(1, count + 1) if count else [None])
+    ]
+    known = {run.name for run in trial.runs}
+    return [run for run in runs if run.name not in known]
+
+
+def _name(trial: Trial, seed: int, fold: int | None) -> str:
+    return f"{trial.number:03d}-seed{seed}" + (f"-fold{fold}" if fold else "")
+
+
+def run_options(sweep: Sweep, trial: Trial, run: TrialRun) -> dict[str, Any]:
+    """Overrides that make the pipeline this run's. Its threads are fixed, as they change bits."""
+    options = {"run.threads": sweep.plan.run.threads or 1, **trial.options, "run.seed": run.seed}
+    return options | ({"split.fold": run.fold} if run.fold else {})

@@ -1,0 +1,265 @@
+"""Decides what to train, by trial number and score alone.
+
+Every command goes through the whole search from its start. A score that the account has is not
+trained for again, so the same code begins a sweep, goes on with it and extends it.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+from pipetrain.analysis.wording import counted
+from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.span import Span
+from pipetrain.pipeline.sweep import Sweep
+from pipetrain.stats.reader import has_record, read_record
+from pipetrain.stats.sweep import BEST_FILE, TRIALS_FOLDER, Account, Trial, TrialRun, write_sweep
+from pipetrain.sweeps.display import Display
+from pipetrain.sweeps.jobs import Executor, Job, Result, data_options
+from pipetrain.sweeps.runs import new_runs, run_options
+from pipetrain.sweeps.sampling import Sampler
+from pipetrain.sweeps.source import Source
+
+_TRIES_TOGETHER, _TRIES_ALONE = 2, 2
+_MOST_PEERS = 3
+# Another machine takes a silent account for a killed sweep's.
+_MOST_SILENT_SECONDS = 60
+
+
+class Search:
+    """Brings an account to its end, and keeps it written."""
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        source: Source,
+        folder: Path,
+        account: Account,
+        executor: Executor,
+        display: Display,
+    ) -> None:
+        self._sweep, self._source, self._folder = sweep, source, folder
+        self._account, self._executor, self._display = account, executor, display
+        self._sampler = Sampler(sweep)
+        self._mistakes: list[InputError | RunFailed | None] = []
+        """For each run that could not be built in this command, the user's mistake if it was."""
+        self._has_worked = self._is_stale = False
+        self._written_at, self._seconds_to_write = 0.0, 0.0
+
+    def run(self) -> None:
+        account = self._account
+        account.winner, account.notes, account.rungs = None, [], []
+        for trial in account.trials:
+            trial.status, trial.rung, trial.confirmed, trial.cause = "running", 0, False, None
+            for run in trial.runs:
+                run.cause, run.crashed = None if run.crashed else run.cause, False
+        for wave in self._sampler.waves():
+            earlier = account.trials[: wave.start - 1]
+            badness = {trial.number: self._badness_for_sampler(trial) for trial in earlier}
+            for options in self._sampler.draw(wave, account.trials, badness):
+                account.trials.append(Trial(number=len(account.trials) + 1, options=options))
+            self._bring(account.trials[wave.start - 1 : wave.stop - 1], 0)
+            self._stop_if_none_starts()
+        if finalists := self._halve(account.trials, 0):
+            account.winner = finalists[0].number
+
+    def _stop_if_none_starts(self) -> None:
+        """Then the fault is the pipeline's, such as a missing file, and not one of its values."""
+        runs = [run for trial in self._account.trials for run in trial.runs]
+        if len(self._mistakes) == len(runs) and len({run.cause for run in runs}) == 1:
+            raise self._mistakes[0] or RunFailed(f"No trial could start: {runs[0].cause}")
+
+    def _halve(self, entrants: Sequence[Trial], rung: int) -> list[Trial]:
+        """The finalists among trials that have been brought to a rung, best first."""
+        ranked, halving = self._ranked(entrants), self._sweep.halving
+        confirms = halving is not None and self._sweep.seeds > 1
+        if halving is None or all(trial.has_ended for trial in ranked):
+            if confirms:
+                self._bring(ranked, rung, "confirm")
+            for trial in (ranked := self._ranked(ranked)):
+                trial.status = "finished"
+            return ranked
+        # New seeds can tell whether the winner is better only if it has a rival.
+        count = max(len(entrants) // halving.factor, 2 if confirms else 1)
+        for trial in ranked:
+            trial.status = "cut"
+        # If all that are promoted fail, the next best get their turn.
+        for start in range(0, len(ranked), count):
+            promoted = ranked[start : start + count]
+            self._bring(promoted, rung + 1)
+            if finalists := self._halve(promoted, rung + 1):
+                return finalists
+        return []
+
+    def _ranked(self, trials: Sequence[Trial]) -> list[Trial]:
+        numbers = {trial.number for trial in trials if trial.status != "failed"}
+        return [trial for trial in self._account.standings() if trial.number in numbers]
+
+    def _badness_for_sampler(self, trial: Trial) -> float:
+        """At the first rung and seed, so that more seeds later do not change what was drawn."""
+        scores = [run.score(0) for run in trial.runs if run.seed == trial.runs[0].seed]
+        if None in scores:
+            return math.inf
+        mean = fmean(score for score in scores if score is not None)
+        return -mean if self._account.higher_is_better else mean
+
+    def _bring(
+        self, trials: Sequence[Trial], rung: int, role: Literal["search", "confirm"] = "search"
+    ) -> None:
+        """Have the trials' runs of that role score at a rung, or fail."""
+        account, until = self._account, self._span(rung) if role == "search" else None
+        if until and rung == len(account.rungs):
+            account.rungs.append(str(until))
+        for trial in trials:
+            trial.status = "running"
+            trial.runs += new_runs(self._sweep, trial, role)
+        peers, work = self._peers(), {}
+        for trial in sorted(trials, key=lambda trial: trial.number):
+            for run in trial.runs:
+                if run.role == role and run.score(rung) is None and run.cause is None:
+                    work[self._job(trial, run, until, peers(trial, run))] = trial, run
+            _settle(trial, rung, role)
+        if not work:
+            return
+        self._begin_work()
+        self._display.begin(self._title(trials, until, role), len(work))
+        for job, result in self._results(list(work)):
+            trial, run = work[job]
+            if result.score is not None:
+                run.scores.append(result.score)
+                run.finished, account.higher_is_better = result.finished, result.higher_is_better
+            else:
+                run.cause, run.crashed = result.cause, result.kind != "failed"
+            if result.kind == "unstarted":
+                self._mistakes.append(result.error)
+            _settle(trial, rung, role)
+            self._write(changed=True)
+            self._display.remark(result.remarks)
+            self._display.ended(trial, run)
+
+    def _begin_work(self) -> None:
+        if not self._has_worked:
+            self._has_worked = True
+            self._check_data()
+            (self._folder / BEST_FILE).unlink(missing_ok=True)  # It may not be the winner now.
+        self._write(changed=True)
+
+    def _check_data(self) -> None:
+        """A run compares its data with its kin's, but where a data option is swept it has none."""
+        scored = [
+            (trial, run) for trial in self._account.trials for run in trial.runs if run.scores
+        ]
+        kept = [(trial, run) for trial, run in scored if has_record(self._folder_of(run))]
+        if not kept or not data_options(self._sweep.values):
+            return
+        trial, run = kept[0]
+        job = replace(self._job(trial, run, None, [self._folder_of(run)]), only_check=True)
+        self._display.begin("Checking that the data is unchanged", 1)
+        for _, result in self._results([job]):
+            if result.kind != "done":
+                raise RunFailed(f"The data could not be checked: {result.cause}")
+
+    def _write(self, changed: bool) -> None:
+        """A long account is written less often. What a kill loses of it is in the runs' records."""
+        began = time.monotonic()
+        self._is_stale |= changed
+        pause = 20 * self._seconds_to_write if self._is_stale else _MOST_SILENT_SECONDS
+        if began - self._written_at >= pause:
+            write_sweep(self._folder, self._account)
+            self._is_stale, self._written_at = False, time.monotonic()
+            self._seconds_to_write = self._written_at - began
+
+    def _results(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
+        """A job that crashes is tried again, and at last alone, in case memory was short."""
+        crashes: Counter[Job] = Counter()
+        saved: dict[Job, int] = {}
+        waiting = list(jobs)
+        while waiting:
+            batch = [job for job in waiting if crashes[job] < _TRIES_TOGETHER] or waiting[:1]
+            taken = set(batch)
+            waiting = [job for job in waiting if job not in taken]
+            for job, result in self._run(batch):
+                if result.kind == "crashed":
+                    # A run that gets further each time is being killed, and is not at fault.
+                    step = _saved_step(job)
+                    crashes[job] = 1 if step > saved.get(job, 0) else crashes[job] + 1
+                    saved[job] = max(step, saved.get(job, 0))
+                    if crashes[job] < _TRIES_TOGETHER + _TRIES_ALONE:
+                        self._display.say(f"  {job.folder.name}: {result.cause}. Trying again.")
+                        waiting.append(job)
+                        continue
+                yield job, result
+
+    def _run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
+        with closing(self._executor.run(jobs)) as ends:
+            for end in ends:
+                self._display.refresh()
+                self._write(changed=False)
+                if end and end[1].kind == "halt" and end[1].error:
+                    raise end[1].error
+                if end:
+                    yield end
+
+    def _span(self, rung: int) -> Span | None:
+        if (halving := self._sweep.halving) is None:
+            return None
+        count = halving.first.count * halving.factor**rung
+        return Span(f"{count:.15g} {halving.first.unit}") if rung else halving.first
+
+    def _peers(self) -> Callable[[Trial, TrialRun], list[Path]]:
+        """For a run, the first few with the same data options. Its own fold's compare quickest."""
+
+        def keys(trial: Trial, run: TrialRun) -> list[tuple[object, ...]]:
+            return [(_kin(trial), *each) for each in [("fold", run.fold), (), ("seed", run.seed)]]
+
+        first: dict[tuple[object, ...], list[Path]] = {}
+        for trial in self._account.trials:
+            for run in trial.runs:
+                for key in keys(trial, run):
+                    if len(folders := first.setdefault(key, [])) < _MOST_PEERS:
+                        folders.append(self._folder_of(run))
+        return lambda trial, run: [folder for key in keys(trial, run) for folder in first[key]]
+
+    def _job(self, trial: Trial, run: TrialRun, until: Span | None, peers: list[Path]) -> Job:
+        direction = {True: "max ", False: "min ", None: ""}[self._sweep.monitor.higher_is_better]
+        options, monitor = run_options(self._sweep, trial, run), direction + self._account.monitor
+        return Job(self._source, options, self._folder_of(run), monitor, until, peers)
+
+    def _folder_of(self, run: TrialRun) -> Path:
+        return self._folder / TRIALS_FOLDER / run.name
+
+    def _title(self, trials: Sequence[Trial], until: Span | None, role: str) -> str:
+        if role == "confirm":
+            return f"{counted(len(trials), 'finalist')} on {self._sweep.seeds} new seeds"
+        who = counted(len(trials), "trial")
+        if len(trials) < self._sampler.count and (not until or until == self._span(0)):
+            who = f"Trials {trials[0].number} to {trials[-1].number} of {self._sampler.count}"
+        length = self._sweep.plan.run.length
+        return f"{who}, to {until if until and until.count < length.count else 'the end'}"
+
+
+def _settle(trial: Trial, rung: int, role: str) -> None:
+    """Once all its runs have come that far, a trial is judged there. One failure is the trial's."""
+    lacking = [run for run in trial.runs if run.role == role and run.score(rung) is None]
+    if all(run.cause for run in lacking):
+        trial.rung, trial.confirmed = rung, role == "confirm"
+        if lacking:
+            trial.status, trial.cause = "failed", lacking[0].cause
+
+
+def _saved_step(job: Job) -> int:
+    with suppress(InputError):
+        steps: dict[str, int] = read_record(job.folder).attributes.get("resume_points", {})
+        return max(steps.values(), default=0)
+    return 0
+
+
+def _kin(trial: Trial) -> str:
+    """Trials that share it have the same samples."""
+    return repr(data_options(trial.options))

@@ -1,0 +1,101 @@
+"""Lets pyarrow read what is written plainly, which is many times quicker.
+
+Each function gives exactly what the general rules would give, or else None or False.
+"""
+
+import codecs
+from collections.abc import Collection
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+_TRIED_FIRST = 100
+_ISO_DATE = r"^[12]\d{3}-\d\d-\d\d(?:[ T](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?)?$"
+_WORD = r"^[\pL<>]"
+_WORD_AND_DAY = r"^(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]* \d"
+_ASCII_WITHOUT_SYMBOLS = r"^[ -#&-~]*$"
+
+
+def columns(utf8: bytes, start: int, separator: str, width: int) -> list[pa.ChunkedArray] | None:
+    """The cells of the text from `start` on, if each line is a row of `width` cells."""
+    if utf8.startswith(codecs.BOM_UTF8, start):  # pyarrow would drop it.
+        return None
+    end = len(utf8)
+    while end > start and utf8[end - 1] in b"\r\n":
+        end -= 1
+    body = pa.py_buffer(utf8)[start:end]
+    if utf8.find(b'"', start) >= 0:
+        # pyarrow forgives misplaced quotes, so each must enclose a whole cell on one line.
+        cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"{separator}\r\n]*)'
+        bounds = pa.py_buffer(np.array([0, len(body)], np.int64))
+        whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, body])
+        if not _all_match(whole, rf"^{cell}(?:[{separator}\r\n]{cell})*$"):
+            return None
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    return list(table.columns)
+
+
+def numbers(cells: "pd.Series[str]") -> "pd.Series[float] | None":
+    """If each is finite and written as a program writes it, such as -1.5e3."""
+    texts = pa.array(cells)
+    try:
+        texts[:_TRIED_FIRST].cast(pa.float64())  # A cast that fails is slow.
+        values = np.array(texts.cast(pa.float64()))
+    except pa.ArrowInvalid:
+        return None
+    return pd.Series(values, cells.index, copy=False) if np.isfinite(values).all() else None
+
+
+def lacks_points(cells: "pd.Series[str]") -> bool:
+    """Searches the memory that holds the cells, which may hold others too."""
+    texts = pa.array(cells)
+    chunks = texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]
+    return not any(b"." in chunk.buffers()[2].to_pybytes() for chunk in chunks if len(chunk))
+
+
+def dates(cells: "pd.Series[str]") -> "pd.Series[pd.Timestamp] | None":
+    """If each is in ISO 8601 with no offset."""
+    texts = pa.array(cells)
+    if not (_all_match(texts[:_TRIED_FIRST], _ISO_DATE) and _all_match(texts, _ISO_DATE)):
+        return None
+    try:
+        values = np.asarray(texts.cast(pa.timestamp("us")))
+    except pa.ArrowInvalid:
+        return None
+    return pd.Series(pd.DatetimeIndex(values, tz="UTC"), cells.index)
+
+
+def mostly_words(cells: "pd.Series[str]", no_value: Collection[str]) -> bool:
+    """Whether so many begin with a letter that the column can hold neither numbers nor dates."""
+    if not pc.any(pc.match_substring_regex(pa.array(cells.iloc[:_TRIED_FIRST]), _WORD)).as_py():
+        return False
+    texts, counts = pc.value_counts(pa.array(cells)).flatten()
+
+    def matching(pattern: str) -> "np.typing.NDArray[np.bool]":
+        return np.asarray(pc.match_substring_regex(texts, pattern))
+
+    absent = np.asarray(pc.is_in(pc.utf8_lower(texts), pa.array(no_value, texts.type)))
+    words = matching(_WORD) & ~matching(_WORD_AND_DAY) & ~absent
+    # Other words may be one and the same once they are normalised.
+    different = (words & matching(_ASCII_WITHOUT_SYMBOLS)).sum()
+    rest = ~words & ~absent
+    counts = np.asarray(counts)
+    return bool(counts[words].sum() > counts[rest].sum() and rest.sum() <= max(2, different))
+
+
+def _all_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(texts, pattern)).as_py())

@@ -1,0 +1,63 @@
+"""The short runs that the checks make."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pipetrain.api.span import Span
+from pipetrain.diagnostics.short_plan import shortened
+from pipetrain.pipeline.load import load_plan
+from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.training.launch import Location, Overrides
+from pipetrain.training.session import Session
+
+Pipeline = Location | Mapping[str, Any]
+
+STEPS = 12
+_INTERVALS = {"reporters": Span("1 step"), "savers": Span("5 steps")}
+
+
+def fresh_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
+    """Live objects are copied, so that no trial starts from what another has trained."""
+    source = pipeline if isinstance(pipeline, Mapping) else Path(pipeline)
+    return load_plan(*copy.deepcopy((source, overrides)))
+
+
+def trial_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
+    """A few steps, in which the reporters and savers that the pipeline names all come round."""
+    plan = fresh_plan(pipeline, overrides)
+    observers = {
+        section: {
+            name: _at_interval(component, every)
+            for name, component in plan.sections[section].items()
+            if not component.implicit
+        }
+        for section, every in _INTERVALS.items()
+    }
+    return shortened(plan, STEPS).with_sections(**observers)
+
+
+def _at_interval(component: Component, every: Span) -> Component:
+    if isinstance(component.options.get("every"), Span):
+        component = replace(component, options={**component.options, "every": every})
+    return replace(component, settings={**component.settings, "every": every})
+
+
+def raise_reporters_errors(done: Session) -> None:
+    """A real run only switches a failing reporter off."""
+    __tracebackhide__ = True
+    for key, error in done.reporters.failures.items():
+        component = done.state.plan.sections["reporters"][key.partition(".")[2]]
+        raise AssertionError(f"{title(component)} failed: {error!r}") from error
+
+
+def title(component: Component) -> str:
+    return f'{component.key} ("{component.use}")'
+
+
+def refuse(heading: str, faults: Sequence[str]) -> None:
+    __tracebackhide__ = True
+    if faults:
+        raise AssertionError("\n  ".join([f"{heading}:", *dict.fromkeys(faults)]))

@@ -1,0 +1,87 @@
+"""A GPU's rules, applied to each of torch's kernels, those of the backward pass included."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain.testing.simulation.gpu import Gpu, drawing_from, tensors_in
+
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
+# They take lengths that lie on the host, or only change which memory a tensor looks at.
+_MAY_MIX = ("_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "set_")
+# Most others take a tensor with no dimensions from the host, as they would a number.
+_NO_NUMBERS = ("cat", "stack")
+# The commonest that CUDA has no deterministic form of.
+_NOISY = ("nll_loss2d_forward", "grid_sampler_2d_backward", "_adaptive_avg_pool2d_backward")
+
+
+def run_operator(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name, tensors = operator.overloadpacket.__name__, list(tensors_in((args, kwargs)))
+    if name == "copy_":
+        if gpu.holds(args[0]) != gpu.holds(args[1]) and not any(args[2:]):
+            gpu.sync("a blocking copy between the CPU and the GPU")
+        return operator(*args, **kwargs)
+    is_made = gpu.is_computing and (not tensors or name == "lift_fresh")
+    if not (is_made or any(map(gpu.holds, tensors))):
+        return operator(*args, **kwargs)
+
+    if is_made and tensors and tensors[0].ndim:
+        gpu.sync("a list of Python's copied to the GPU")
+    elif name in _INDEXING:
+        _check_indexing(gpu, name, *args[:3])
+    elif not is_made and name not in _MAY_MIX:
+        _refuse_mixed(gpu, name, tensors)
+    if name not in _INDEXING and torch.Tag.dynamic_output_shape in operator.tags:
+        if kwargs.get("output_size") is None:
+            gpu.sync(f"{name}, whose result's shape depends on the values")
+    elif torch.Tag.data_dependent_output in operator.tags:
+        gpu.sync("a value read by Python, as in .item(), float() or an if")
+    if gpu.device.type == "cuda" and name in _NOISY:
+        _refuse_noisy(name, args)
+    if gpu.device.type == "mps" and name == "native_batch_norm_backward":
+        _refuse_strided(args[1])
+
+    draws = torch.Tag.nondeterministic_seeded in operator.tags and not kwargs.get("generator")
+    with drawing_from(gpu.generator) if draws else nullcontext():
+        result = operator(*args, **kwargs)
+    if name.startswith("_foreach_") and name.endswith("_"):
+        gpu.take(args[0])  # It returns nothing, and a sparse tensor may have got new memory.
+    return gpu.take(result)
+
+
+def _refuse_mixed(gpu: Gpu, name: str, tensors: list[Tensor]) -> None:
+    for position, tensor in enumerate(tensors):
+        is_written = position == 0 and name.endswith("_")
+        if not gpu.holds(tensor) and (tensor.ndim or is_written or name in _NO_NUMBERS):
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {name} was given one of "
+                f"shape {list(tensor.shape)} on the CPU and another on {gpu.device}"
+            )
+
+
+def _check_indexing(
+    gpu: Gpu, name: str, tensor: Tensor, indices: Any, values: Tensor | None = None
+) -> None:
+    indices = list(tensors_in(indices))
+    if not gpu.holds(tensor):
+        raise RuntimeError(f"a tensor on the CPU cannot take indices or values on {gpu.device}")
+    if values is not None:
+        _refuse_mixed(gpu, name, [tensor, values])
+    fills = values is not None and values.numel() == 1 and len(indices) == 1
+    if not all(map(gpu.holds, indices)):
+        gpu.sync("indices that lie on the CPU")
+    elif any(each.dtype == torch.bool for each in indices) and not fills:
+        gpu.sync("indexing with a mask")
+
+
+def _refuse_noisy(name: str, args: Any) -> None:
+    adds_nothing = name == "nll_loss2d_forward" and not args[3]  # reduction = "none"
+    if torch.get_deterministic_debug_mode() == 2 and not adds_nothing:  # On, and not only to warn.
+        raise RuntimeError(f"{name} does not have a deterministic implementation")
+
+
+def _refuse_strided(inputs: Tensor) -> None:
+    if not inputs.is_contiguous():  # pytorch/pytorch#175189
+        raise RuntimeError("on MPS, BatchNorm's gradients are wrong unless its input is contiguous")

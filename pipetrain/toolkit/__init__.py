@@ -1,0 +1,79 @@
+"""The helpers that pipetrain, its built-ins and plugins share. See docs/toolkit.md.
+
+The names in `__all__` are public, and the modules behind them are not. No module here imports torch
+until a function needs it, so that `pipetrain check` stays quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pipetrain.api.reading import reading_version, trained_task
+from pipetrain.api.restoring import weights_from_checkpoint
+from pipetrain.toolkit.best import Best
+from pipetrain.toolkit.cores import usable_cores
+from pipetrain.toolkit.ensembles import ensemble_outcome
+from pipetrain.toolkit.files import atomic_files, atomic_write, file_stamp, locked_cache
+from pipetrain.toolkit.hashing import hash_rows
+from pipetrain.toolkit.images import (
+    adopt_normalization,
+    class_color,
+    first_images,
+    image_grid,
+    label_font,
+)
+from pipetrain.toolkit.labels import encode_labels, is_id_name, list_classes, loose_name
+from pipetrain.toolkit.models import caller, cross_entropy_denominator, matches_pattern
+
+if TYPE_CHECKING:
+    from pipetrain.toolkit.options import (
+        BelowOne,
+        Count,
+        Finite,
+        NonNegative,
+        Positive,
+        Probability,
+        Seed,
+        Whole,
+    )
+
+__all__ = [
+    "BelowOne",
+    "Best",
+    "Count",
+    "Finite",
+    "NonNegative",
+    "Positive",
+    "Probability",
+    "Seed",
+    "Whole",
+    "adopt_normalization",
+    "atomic_files",
+    "atomic_write",
+    "caller",
+    "class_color",
+    "cross_entropy_denominator",
+    "encode_labels",
+    "ensemble_outcome",
+    "file_stamp",
+    "first_images",
+    "hash_rows",
+    "image_grid",
+    "is_id_name",
+    "label_font",
+    "list_classes",
+    "locked_cache",
+    "loose_name",
+    "matches_pattern",
+    "reading_version",
+    "trained_task",
+    "usable_cores",
+    "weights_from_checkpoint",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # The option types are imported on first use, so that `--help` does not load pydantic.
+        if name not in __all__:
+            raise AttributeError(f"module 'pipetrain.toolkit' has no attribute {name!r}")
+        return getattr(import_module("pipetrain.toolkit.options"), name)

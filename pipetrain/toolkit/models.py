@@ -1,0 +1,98 @@
+"""Calling a model, picking its parameters by name, and counting the targets of its loss."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+_BY_TYPE = "type:"
+
+
+def caller(model: nn.Module) -> Callable[[Any], Any]:
+    """Calls the model, unpacking a tuple, list or dict unless `forward` takes it whole."""
+    import torch
+
+    parameters = inspect.signature(model.forward).parameters
+    required = [
+        each
+        for each in parameters.values()
+        if each.default is each.empty
+        and each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    takes_one = len(required) == 1
+    takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    def names_parameters(keys: Mapping[str, Any]) -> bool:
+        return required[0].name in keys and (takes_any_keyword or keys.keys() <= parameters.keys())
+
+    positional = [each for each in parameters.values() if each.kind < each.KEYWORD_ONLY]
+    has_rest = any(each.kind is each.VAR_POSITIONAL for each in positional)
+    unpacks = None if takes_one else True
+
+    def whole_or_unpacked(inputs: Sequence[Any]) -> Any:
+        """`forward(x, mask=None)` may want either, and only the first call can tell."""
+        nonlocal unpacks
+        rng_state = torch.get_rng_state()
+        try:
+            output, unpacks = model(inputs), False
+        except (TypeError, AttributeError):
+            if len(inputs) > len(positional) and not has_rest:
+                raise
+            torch.set_rng_state(rng_state)
+            output, unpacks = model(*inputs), True
+        return output
+
+    def call(inputs: Any) -> Any:
+        if isinstance(inputs, (tuple, list)) and unpacks is not False:
+            return model(*inputs) if unpacks else whole_or_unpacked(inputs)
+        if isinstance(inputs, Mapping) and (not takes_one or names_parameters(inputs)):
+            return model(**inputs)
+        return model(inputs)
+
+    return call
+
+
+def matches_pattern(pattern: str, name: str, models: Collection[str]) -> bool:
+    """Whether the parameter or module `name`, which starts with its model's, matches `pattern`.
+
+    A module's name covers all beneath it. The pattern may leave out the model's name, but one that
+    starts with any of `models` never means a layer of another model. "type:LayerNorm" matches the
+    layers of a class and their own parameters, and needs `models` to map names to modules.
+    """
+    # A model's own name may hold a dot, as "losses.main" does.
+    model = next((each for each in models if name.startswith(f"{each}.")), None)
+    inner = name.partition(".")[2] if model is None else name.removeprefix(f"{model}.")
+    if pattern.startswith(_BY_TYPE) and isinstance(models, Mapping) and model is not None:
+        wanted = pattern.removeprefix(_BY_TYPE).strip()
+        return any(fnmatchcase(each, wanted) for each in _type_names(models[model], inner))
+    names = [name] if pattern.partition(".")[0] in models else [name, inner]
+    return any(fnmatchcase(each, pattern) or fnmatchcase(each, f"{pattern}.*") for each in names)
+
+
+def _type_names(model: nn.Module, path: str) -> list[str]:
+    """The class and base classes of the layer that is at `path`, or owns the parameter there."""
+    from torch import nn
+
+    layer = model
+    for part in path.split("."):
+        child = getattr(layer, part, None) if part != "parametrizations" else None
+        if not isinstance(child, nn.Module):
+            break
+        layer = child
+    kind = getattr(layer, "cls_to_become", None) or type(layer)  # What a lazy layer will be.
+    return [base.__name__ for base in kind.__mro__]
+
+
+def cross_entropy_denominator(
+    target: Tensor, weight: Tensor | None = None, ignore_index: int = -100
+) -> Tensor | int:
+    """What cross-entropy's mean divides by: the total weight of the targets that it counts."""
+    if target.is_floating_point():
+        return len(target)
+    counted = target != ignore_index
+    return (counted if weight is None else weight[target.long() * counted] * counted).sum()

@@ -1,1 +1,0 @@
-"""Using the models of a run."""

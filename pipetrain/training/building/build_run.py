@@ -1,0 +1,242 @@
+"""Builds a plan's components, in an order that makes the run a function of its seed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from pipetrain.api.data import Data
+from pipetrain.api.errors import InputError
+from pipetrain.pipeline.merge import DEFAULT_TABLES
+from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.stats.reader import has_record
+from pipetrain.training.building.build_layouts import set_layouts
+from pipetrain.training.building.build_samples import sample_recorder
+from pipetrain.training.building.build_task import with_task
+from pipetrain.training.building.builder import Builder
+from pipetrain.training.building.error_context import error_context
+from pipetrain.training.building.float_types import in_the_models_type
+from pipetrain.training.data.carried import Carried
+from pipetrain.training.data.data_loaders import with_settings, without_loaders
+from pipetrain.training.data.loader import is_whole_batch
+from pipetrain.training.data.prepare import Loader, PreparedData, as_data, prepare
+from pipetrain.training.data.samples import Collator
+from pipetrain.training.data.token_counts import TokenCounts
+from pipetrain.training.data.torchvision_moves import moving_targets
+from pipetrain.training.optimizer_set import needs_closure
+from pipetrain.training.recording.full_size import FullSizeTargets
+from pipetrain.training.recording.metrics import Metrics
+from pipetrain.training.recording.recorder import Recorder
+from pipetrain.training.schedules import Schedules
+from pipetrain.training.state import RunState
+from pipetrain.training.torch_utils import cuda, rng
+from pipetrain.training.update import Updater
+
+
+class BuiltData(NamedTuple):
+    """The splits, and a loader for each."""
+
+    prepared: PreparedData
+    loaders: dict[str, Loader]
+
+
+def build_data(
+    builder: Builder,
+    known_classes: Sequence[str] | None = None,
+    training: bool = True,
+    carried: Carried | None = None,
+) -> BuiltData:
+    """Without `training`, the train split too is read once, in order and without augmentation."""
+    prepared = (builder.plan.prepare_data or prepare_data)(builder, known_classes, carried)
+    builder.plan = with_settings(builder.plan, prepared.loader_settings)
+    plan, loader = builder.plan, builder.plan.loader
+    builder.data = prepared = with_task(builder, prepared)
+    if plan.trial_samples is not None:
+        prepared = prepared.sampled(plan.trial_samples)
+    if builder.strategy.world_size > 1 or loader.micro_batch_size is not None:
+        set_layouts(builder, prepared)
+    follows = prepared.splits["train"].collator.target_is_input
+    augment = [_transform(builder, each, follows) for each in loader.augment]
+    with error_context(plan, plan.data):
+        loaders = {
+            split: prepared.loader(
+                split, plan, builder.strategy, augment if training and split == "train" else None
+            )
+            for split in prepared.splits
+        }
+    builder.epoch_samples = loaders["train"].epoch_samples
+    builder.token_counts = {
+        split: TokenCounts.of(each, builder.view.task, plan) for split, each in loaders.items()
+    }
+    builder.progress.tokens = None if builder.token_counts["train"] is None else 0
+    return BuiltData(prepared, loaders)
+
+
+def prepare_data(
+    builder: Builder, known_classes: Sequence[str] | None = None, carried: Carried | None = None
+) -> PreparedData:
+    """Call the data's factory, carve the splits, and fit the preprocessing."""
+    plan, loader = builder.plan, builder.plan.loader
+    rng.seed_globals(plan.run.seed, builder.device)
+    with _moved_data_hint(plan) if has_record(builder.folder) else nullcontext():
+        built = builder.build(
+            plan.data,
+            fits=lambda it: isinstance(it, Data | Iterable) or hasattr(it, "__len__"),
+            wanted='a dataset, or splits as {"train": dataset, ...}',
+        )
+    collate, adapter = (
+        builder.build(part) if isinstance(part, Component) else part
+        for part in (loader.collate, loader.adapter)
+    )
+    with error_context(plan, plan.data):
+        data, adopted = without_loaders(as_data(built), plan)
+        collator = Collator(loader.input, loader.target, collate or data.collate, adapter)
+        prepared = prepare(data, collator, plan.split, builder.device, known_classes, carried)
+    # A resume must notice a change in these, and the stored pipeline does not have them.
+    fixed = "".join(f" {key}={value}" for key, value in adopted.items() if key != "workers")
+    return replace(prepared, loader_settings=adopted, fingerprint=prepared.fingerprint + fixed)
+
+
+def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunState:
+    """Everything after the data. Without `training` there are no schedules."""
+    plan, strategy, device = builder.plan, builder.strategy, builder.device
+    # A run from before there were tasks goes on in the units that its best scores have.
+    old_units = training and data.prepared.reading_version < 2
+    # Each split has metrics of its own, since a validation may fall inside an epoch.
+    metrics = {split: _metrics(builder, split, old_units) for split in data.loaders}
+    builder.build_models()
+    builder.losses.update(builder.section("losses"))
+    data = BuiltData(*in_the_models_type(builder, *data))
+    builder.optimizers.update(builder.section("optimizers"))
+    step = builder.build(plan.step, fits=callable, wanted="a callable (batch, update)")
+    graphs = plan.run.compile and cuda.suits_graphs(
+        plan, device, builder.models, strategy.world_size
+    )
+    graphs = graphs and not any(map(needs_closure, builder.optimizers.values()))
+    for model in builder.models.values() if plan.run.compile else ():
+        # In place, which keeps the state dict's keys.
+        model.compile(mode="reduce-overhead" if graphs else None)
+    modules = {
+        f"{section}.{name}": each
+        for section in ("models", "losses")
+        for name, each in builder.section(section).items()
+        if isinstance(each, nn.Module)
+    }
+    strategy.attach(modules, plan, device)
+    schedules = builder.section("schedules") if training else {}
+    driven = {name: builder.driven_by(plan.sections["schedules"][name]) for name in schedules}
+    builder.section("reporters")
+    builder.section("savers")
+
+    watches_total = any(name == "loss_total" for _, name in builder.monitored)
+    recorders = {}
+    for split, loader in data.loaders.items():
+        trains = training and split == "train"
+        samples = sample_recorder(builder, loader, trains)
+        full_size = None if trains else FullSizeTargets.of(loader)
+        # `evaluate` may score only some of a split's samples, through a loader of its own.
+        tokens = (
+            builder.token_counts[split]
+            if training
+            else TokenCounts.of(loader, builder.view.task, plan)
+        )
+        recorders[split] = Recorder(
+            split,
+            trains,
+            plan,
+            metrics[split],
+            samples,
+            strategy,
+            device,
+            watches_total,
+            full_size,
+            tokens,
+        )
+    state = RunState(
+        plan=plan,
+        folder=builder.folder,
+        device=device,
+        switches=builder.switches,
+        log=builder.log,
+        strategy=strategy,
+        view=builder.view,
+        progress=builder.progress,
+        data=data.prepared,
+        data_info=builder.view.data,
+        task=builder.task,
+        epoch_samples=builder.epoch_samples,
+        token_counts=builder.token_counts,
+        loaders=data.loaders,
+        recorders=recorders,
+        models=builder.models,
+        losses=builder.losses,
+        optimizers=builder.optimizers,
+        schedules=Schedules(schedules, driven, builder.optimizers, strategy),
+        updater=Updater(
+            step,
+            builder.task,
+            modules.values(),
+            builder.losses,
+            builder.optimizers,
+            plan,
+            device,
+            strategy,
+            graphs,
+        ),
+        components=builder.components,
+        initial_flags=builder.initial_flags,
+        frozen_digests=builder.frozen_digests,
+        directions=builder.directions,
+        monitored=builder.monitored,
+    )
+    state.task.notes += [
+        f"losses.{name} is a sum over the batch, so its values depend on the batch size."
+        for name in sorted(state.updater.sums)
+    ]
+    state.view.follow(state)
+    return state
+
+
+@contextmanager
+def _moved_data_hint(plan: Plan) -> Iterator[None]:
+    """A run's pipeline has absolute paths, which a moved project leaves behind."""
+    try:
+        yield
+    except InputError as error:
+        for name, value in plan.data.options.items():
+            if isinstance(value, Path) and not value.exists() and str(value) in str(error):
+                raise InputError(f"{error}. If it has moved, add --set data.{name}=PATH") from error
+        raise
+
+
+def _transform(builder: Builder, component: Any, follows: bool) -> Any:
+    """A target that `follows` is taken from the input afterwards, so it cannot stay behind."""
+    wanted = "a callable or an object with transform_batch"
+    built = builder.build(
+        component, fits=lambda it: is_whole_batch(it) or callable(it), wanted=wanted
+    )
+    if is_whole_batch(built) or not builder.view.task.moves_target:
+        return built
+    with error_context(builder.plan, component):
+        return moving_targets(built, builder.view.task, [] if follows else builder.task.notes)
+
+
+def _metrics(builder: Builder, split: str, old_units: bool) -> Metrics:
+    section = builder.plan.sections["metrics"]
+    stated = {name: builder.metric(each) for name, each in section.items() if not each.implicit}
+    # A metric whose factory asks about the data sees to units itself, unless it asks for a form.
+    raw = [
+        name
+        for name, metric in stated.items()
+        if not hasattr(metric, "takes") and (old_units or section[name].injected)
+    ]
+    dropped = {DEFAULT_TABLES["metrics"]} - section.keys()
+    log = builder.log.say if split == "train" else builder.log.note
+    metrics = Metrics(stated, raw, dropped, builder.task, log, builder.strategy)
+    builder.directions |= {
+        name: getattr(metric, "higher_is_better", None) for name, metric in metrics.by_name.items()
+    }
+    return metrics

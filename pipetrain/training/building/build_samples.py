@@ -1,0 +1,30 @@
+"""Decides which splits get a record of each sample."""
+
+from pipetrain.pipeline.merge import DEFAULT_STEP
+from pipetrain.training.building.build_layouts import keeps_order
+from pipetrain.training.building.builder import Builder
+from pipetrain.training.data.loader import BatchLoader
+from pipetrain.training.data.prepare import Loader
+from pipetrain.training.recording.samples import INSIST, MOST_SAMPLES, SampleRecorder
+
+
+def sample_recorder(builder: Builder, loader: Loader, training: bool) -> SampleRecorder | str:
+    """Or else the reason why there is none. A row of the wrong sample is worse than no row."""
+    wanted, is_own_step = builder.plan.run.sample_records, builder.plan.step.use != DEFAULT_STEP
+    if wanted is False:
+        return "run.sample_records is false"
+    if not isinstance(loader, BatchLoader):
+        return "the samples of a stream have no places"
+    if not wanted and len(loader.samples) > MOST_SAMPLES:
+        return f"the split has over {MOST_SAMPLES:,} samples; {INSIST}"
+    if training and is_own_step and not wanted:
+        return f"the pipeline's own step may blend or reorder its samples. If it does not, {INSIST}"
+    if any(getattr(each, "mixes_samples", False) for each in loader.augment):
+        return "an augmentation blends the samples, so no loss is that of one"
+    if not keeps_order(loader.samples):
+        return "the collate function or adapter does not give a batch's samples first and in order"
+    loss = None
+    if not is_own_step:  # The output is that of the last update.
+        update = (builder.plan.step.options.get("updates") or [{}])[-1]
+        loss = builder.losses[next(iter(update.get("losses", builder.losses)))]
+    return SampleRecorder(loader, builder.task, loss, training, insists=bool(wanted))

@@ -1,0 +1,56 @@
+"""Builds the task, which comes after the data and before everything that depends on it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pipetrain.api.data import Batch, DataInfo
+from pipetrain.api.reading import reading_version
+from pipetrain.api.task import Task
+from pipetrain.training.building.builder import Builder
+from pipetrain.training.building.error_context import error_context
+from pipetrain.training.current_task import CurrentTask
+from pipetrain.training.data.identity import Split
+from pipetrain.training.data.prepare import OnDemand, PreparedData
+
+
+def build_task(builder: Builder, example: Batch | None) -> Task:
+    """Its factory sees `example` as `run.batch`, and the losses that are live objects."""
+    plan = builder.plan
+    live = {name: plan.live.get(each.key) for name, each in plan.sections["losses"].items()}
+    builder.batch = example
+    builder.losses.update({name: loss for name, loss in live.items() if loss is not None})
+    task: Task = builder.build(
+        plan.task, fits=lambda it: isinstance(it, Task), wanted="a pipetrain.Task"
+    )
+    builder.batch = None
+    builder.losses.clear()
+    builder.task = CurrentTask(task, plan.task.use, builder.strategy)
+    return task
+
+
+def with_task(builder: Builder, prepared: PreparedData) -> PreparedData:
+    """The data as the task has it described to the other components."""
+    builder.data_info = info = prepared.info
+    task = build_task(builder, prepared.example)
+    # The weights of a run from before there were tasks have an output for the ignored label too.
+    if reading_version() > 1:
+        info = _without_label(info, prepared.splits.values(), task.ignore_index)
+    with error_context(builder.plan, builder.plan.task):
+        builder.data_info = task.adapt(info)
+    return replace(prepared, info=builder.data_info)
+
+
+def _without_label(info: DataInfo, splits: Iterable[Split], label: int | None) -> DataInfo:
+    """Numbered classes run up to the largest label. One such as 255, far past the rest, is none."""
+    if label is None or label < 0 or not isinstance(info.classes, OnDemand):
+        return info
+
+    def count() -> int:
+        if info.num_classes != label + 1:
+            return info.num_classes
+        others = max(int(each.labels.masked_fill(each.labels == label, 0).max()) for each in splits)
+        return others + 1 if others + 1 < label else info.num_classes
+
+    classes = OnDemand(lambda: list(info.classes[: count()]))
+    counts = OnDemand(lambda: list(info.class_counts[: len(classes)]))
+    return replace(info, classes=classes, class_counts=counts)

@@ -1,0 +1,138 @@
+"""Names the component behind an error, and where the pipeline has it."""
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from pipetrain.api.errors import InputError
+from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.training.data.loader import BatchLoader
+from pipetrain.training.data.samples import IndexedSplit
+from pipetrain.training.data.streams import StreamLoader, StreamSplit
+from pipetrain.training.state import RunState
+from pipetrain.training.torch_utils import nested
+
+_CLASS_LOSSES = {"cross_entropy", "nll", "torch.nn:CrossEntropyLoss", "torch.nn:NLLLoss"}
+
+
+def title(plan: Plan, component: Component) -> str:
+    """`"acme.wide" (acme-pipetrain 1.0)`, with the distribution if it is a third party's."""
+    origin = plan.plugins.get(component.use.partition(".")[0], "pipetrain ")
+    return f'"{component.use}"' + ("" if origin.startswith("pipetrain ") else f" ({origin})")
+
+
+@contextmanager
+def error_context(plan: Plan, component: Component) -> Iterator[None]:
+    """For building: whatever is raised in this block is about `component`."""
+    try:
+        yield
+    except InputError as error:
+        option = error.option
+        key = component.key if option is None else f"{component.key}.{option}"
+        if option is not None and option.partition(".")[0] in ("loader", "split"):
+            key = option
+        raise InputError(f"{plan.locate(key)}: {error}") from error
+    except Exception as error:
+        # A model's factory may be the first to have the data read through.
+        frames = traceback.walk_tb(error.__traceback__)
+        reading = any(frame.f_code is IndexedSplit.read.__code__ for frame, _ in frames)
+        error.add_note(_raised_in(plan, plan.data if reading else component))
+        _explain_devices(error)
+        raise
+
+
+def add_error_context(state: RunState, error: BaseException) -> None:
+    """For training: the traceback tells which component it was, so a healthy run pays nothing."""
+    if any(note.startswith("Raised in ") for note in getattr(error, "__notes__", ())):
+        return
+    for culprit, frame in components_entered(state, error)[-1:]:
+        error.add_note(_raised_in(state.plan, culprit))
+        if mismatch := _what_it_was_given(state, culprit, _tensors_passed(frame)):
+            error.add_note(mismatch)
+        _explain_devices(error)
+
+
+def _explain_devices(error: BaseException) -> None:
+    if "to be on the same device" in str(error):
+        error.add_note(
+            "The batch is on the GPU. Move your own tensors to it with .to(tensor.device), or set "
+            'run.device = "cpu".'
+        )
+
+
+def components_entered(state: RunState, error: BaseException) -> list[tuple[Component, FrameType]]:
+    """Those that the traceback passes through, outermost first, each with its first frame."""
+    readers = (BatchLoader.batches, StreamLoader.batches, IndexedSplit.read, StreamSplit.head)
+    owners = {id(reader.__code__): state.plan.data for reader in readers}
+    for component, built in state.components.items():
+        function = getattr(component.factory if component.direct else built, "__code__", None)
+        for each in (built, function, getattr(built, "scheduler", None)):
+            if each is not None:
+                owners[id(each)] = component
+    entered: list[tuple[Component, FrameType]] = []
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        owner = owners.get(id(frame.f_locals.get("self"))) or owners.get(id(frame.f_code))
+        if owner is not None and (not entered or owner is not entered[-1][0]):
+            entered.append((owner, frame))
+    return entered
+
+
+def _raised_in(plan: Plan, component: Component) -> str:
+    return f"Raised in {title(plan, component)}, at {plan.locate(component.key)}"
+
+
+def _tensors_passed(frame: FrameType) -> list[Tensor]:
+    names, rest, keywords, values = inspect.getargvalues(frame)
+    return nested.tensors_in([values.get(name) for name in (*names, rest, keywords) if name])
+
+
+def _what_it_was_given(state: RunState, culprit: Component, given: list[Tensor]) -> str | None:
+    models = list(state.plan.sections["models"].values())
+    if not given or (state.progress.step > 0 and culprit in models):
+        return None
+    if culprit in models:
+        position = models.index(culprit)
+        source = models[position - 1] if position else state.plan.data
+        return f"{_named(culprit)} was given {shapes(given)} by {_named(source)}."
+    if culprit.section in ("losses", "metrics"):
+        return class_mismatch(state, given[0]) or (
+            f"{_named(culprit)} was given {shapes(given[0])} by {_named(models[-1])}, and the "
+            f"target {shapes(given[1:])} by {_named(state.plan.data)}."
+        )
+    return None
+
+
+def class_mismatch(state: RunState, output: Any) -> str | None:
+    """Too many outputs raise no error in torch, and too few only when a late class comes up."""
+    info, sections = state.data_info, state.plan.sections
+    uses = {loss.use.replace("<live> ", "torch.nn:") for loss in sections["losses"].values()}
+    scores = isinstance(output, Tensor) and output.ndim > 1 and uses & _CLASS_LOSSES
+    if not scores or info.task != "classification" or info.target_shape is None:
+        return None
+    # The classes lie along the dimension that the target does not have.
+    is_last = tuple(output.shape[1:-1]) == info.target_shape != tuple(output.shape[2:])
+    width = output.shape[-1 if is_last else 1]
+    if width == info.num_classes:
+        return None
+    model = list(sections["models"].values())[-1]
+    return (
+        f"{_named(model)} gives {width:,} outputs, but {_named(state.plan.data)} has "
+        f"{info.num_classes:,} classes."
+    )
+
+
+def shapes(value: Any) -> str:
+    described = [
+        f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+        for tensor in nested.tensors_in(value)
+    ]
+    return ", ".join(described) or "none"
+
+
+def _named(component: Component) -> str:
+    return f'{component.key} ("{component.use}")'

@@ -1,0 +1,161 @@
+"""What each sample of the data is known by, wherever it lies: hashes of its content, and a name."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipetrain.api.errors import InputError
+from pipetrain.pipeline.settings import Position
+from pipetrain.stats.record import SPLITS
+from pipetrain.stats.splits import Codes, Hashes, Samples, encode_names
+from pipetrain.toolkit.hashing import hash_rows, mixed
+from pipetrain.training.data.fields import field_hashes
+from pipetrain.training.data.groups import Numbers
+from pipetrain.training.data.samples import IndexedSplit
+from pipetrain.training.data.streams import StreamSplit
+from pipetrain.training.torch_utils import nested
+
+Split = IndexedSplit | StreamSplit
+
+
+class Identity:
+    """The samples of the data's own splits, numbered through them in turn. A stream has none.
+
+    No dataset is read sample by sample for this, and nothing is hashed until it is needed.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, Split],
+        labelled: bool,
+        classes: Sequence[str] | None = None,
+        group_by: Position | None = None,
+    ) -> None:
+        """The data is `labelled` if each sample has one class."""
+        self.given, self.labelled, self._classes, self.group_by = given, labelled, classes, group_by
+        self.indexed = {n: each for n, each in given.items() if isinstance(each, IndexedSplit)}
+        codes = np.array([SPLITS.index(name) for name in self.indexed], np.int8)
+        self.source: Codes = codes.repeat([len(each) for each in self.indexed.values()])
+
+    def apply(self, split: Codes) -> dict[str, Split]:
+        """The splits that these codes make. One that gets no sample is left out."""
+        result: dict[str, Split] = {}
+        for code, name in enumerate(SPLITS):
+            if isinstance(stream := self.given.get(name), StreamSplit):
+                result[name] = stream
+            for source, samples in self.indexed.items():
+                positions = np.flatnonzero(split[self.source == SPLITS.index(source)] == code)
+                if len(positions):
+                    result[name] = samples.select(torch.from_numpy(positions))
+        return result
+
+    @property
+    def states_keys(self) -> bool:
+        return all(_states_keys(each.dataset) for each in self.given.values())
+
+    @cached_property
+    def parts(self) -> list[str]:
+        """The parts of an input that every split has keys for, such as a table's columns."""
+        first, *others = self._keys if len(self.indexed) == len(self.given) else [{}]
+        return [name for name in first if name != "target" and all(name in k for k in others)]
+
+    @cached_property
+    def groups(self) -> Hashes | None:
+        if self.group_by is None or not self.indexed:
+            return None
+        return np.concatenate([field_hashes(each, self.group_by) for each in self.indexed.values()])
+
+    @cached_property
+    def samples(self) -> Samples:
+        """With each sample in the data's own split."""
+        rows = [each.rows.numpy() for each in self.indexed.values()]
+        index = np.concatenate([np.empty(0, np.int64), *rows])
+        samples = Samples(self.source, index, self.source, np.zeros(len(index), bool))
+        samples = replace(samples, name=self._names(), group=self.groups, group_by=self.group_by)
+        inputs = self._hashed(self.parts) if self.parts else None
+        return replace(samples, input=inputs, parts=self.parts, target=self._targets())
+
+    def known_by(self, parts: Sequence[str]) -> Samples | None:
+        """As they would have been stored when the data had only these parts, if it has them."""
+        if not parts or not set(parts) <= set(self.parts):
+            return None
+        if len(parts) == len(self.parts):
+            return self.samples
+        return replace(self.samples, input=self._hashed(parts), parts=parts)
+
+    @cached_property
+    def _keys(self) -> list[Mapping[str, Any]]:
+        return [_keys_of(each) for each in self.indexed.values()]
+
+    def _hashed(self, parts: Sequence[str]) -> Hashes:
+        total = np.zeros(len(self.source), np.uint64)
+        for name in parts:
+            pairs = zip(self._keys, self.indexed.values(), strict=True)
+            hashes = np.concatenate([_hashes(keys[name], each) for keys, each in pairs])
+            total += mixed(hashes ^ hash_rows([name]))  # A sum, so the parts' order is no matter.
+        return total
+
+    def _names(self) -> NDArray[Any] | None:
+        if all(each.names is None for each in self.indexed.values()):
+            return None
+        names: list[str] = []
+        for each in self.indexed.values():
+            named_in_order = each.names is not None and len(each.names) == len(each)
+            names += each.names or () if named_in_order else map(each.name, each.rows.tolist())
+        return encode_names(names)
+
+    def _targets(self) -> Hashes | None:
+        """A class counts by its name, since a new class may change the others' numbers."""
+        hashes = []
+        for keys, each in zip(self._keys, self.indexed.values(), strict=True):
+            if "target" in keys:
+                hashes.append(_hashes(keys["target"], each))
+                continue
+            if (targets := each.stated_targets) is None:
+                return None
+            values = _as_array(targets)
+            hashes.append(hash_rows(values))
+            if self._classes and values.dtype.kind in "iu" and values.size == len(values):
+                labels = values.reshape(-1).astype(np.int64)
+                named = (labels >= 0) & (labels < len(self._classes))
+                hashes[-1][named] = hash_rows(list(map(str, self._classes)))[labels[named]]
+        return np.concatenate(hashes) if hashes else None
+
+
+def _states_keys(dataset: Any) -> bool:
+    # Without calling a property, which may read all of the data.
+    return inspect.getattr_static(dataset, "sample_keys", None) is not None
+
+
+def _keys_of(samples: IndexedSplit) -> Mapping[str, Any]:
+    """By name, arrays with a row for each item of the dataset."""
+    if (stated := getattr(samples.dataset, "sample_keys", None)) is not None:
+        return stated if isinstance(stated, Mapping) else {"sample_keys": stated}
+    if samples.tensors is None or samples.collator.adapter is not None:
+        return {}
+    inputs = nested.tensors_in(samples.collator.pick(samples.tensors, 0).input)
+    return {
+        f"input {at} ({str(each.dtype).removeprefix('torch.')} {list(each.shape[1:])})": each
+        for at, each in enumerate(inputs)
+        if each.numel() and each.layout == torch.strided
+    }
+
+
+def _hashes(keys: Any, samples: IndexedSplit) -> Hashes:
+    if len(keys) != len(samples.dataset):
+        raise InputError(f"it has {len(keys):,} sample_keys for {len(samples.dataset):,} samples")
+    hashes = hash_rows(_as_array(keys) if isinstance(keys, Tensor) else keys)
+    rows: Numbers = samples.rows.numpy()
+    return hashes[rows]
+
+
+def _as_array(tensor: Tensor) -> NDArray[Any]:
+    # NumPy lacks some of torch's floats, such as bfloat16.
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)

@@ -1,0 +1,95 @@
+"""A record of a preprocessor's attributes, by which `predict` rebuilds it without the data.
+
+Calling its class gives the default arguments, and the data factory may have passed others.
+"""
+
+import ast
+import hashlib
+import re
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+_DEEPEST = 5
+_LONGEST_LITERAL = 1000
+# Longer text may be a key or a password, which does not belong in a run's record.
+_LONGEST_TEXT = 16
+
+
+def settings_of(preprocess: object) -> dict[str, str]:
+    """Each attribute as a Python literal if it is a small one, or else as "#" and a digest."""
+    return {name: _setting(value) for name, value in _attributes(preprocess).items()}
+
+
+def apply_settings(preprocess: object, settings: Mapping[str, str]) -> None:
+    """Sets those of its attributes whose values are on record."""
+    for name in _attributes(preprocess).keys() & settings.keys():
+        with suppress(ValueError, SyntaxError):  # A digest, or a number such as inf.
+            object.__setattr__(preprocess, name, ast.literal_eval(settings[name]))
+
+
+def has_settings(preprocess: object, settings: Mapping[str, str]) -> bool:
+    if hasattr(preprocess, "load_state_dict"):
+        # What it lacks even with its state is taken to be a cache, or of use only in `fit`.
+        return settings_of(preprocess).items() <= settings.items()
+    return settings_of(preprocess) == settings
+
+
+def _setting(value: Any) -> str:
+    if _is_literal(value) and len(repr(value)) <= _LONGEST_LITERAL:
+        return repr(value)
+    try:
+        return f"#{_digest(value, _DEEPEST)[:16]}"
+    except Exception:
+        # It may be anything, and must not stop a run. This will match nothing.
+        return f"#{uuid.uuid4().hex}"
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    state = object.__getstate__(value)  # With __slots__, it is a pair of dicts.
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: each for part in parts if isinstance(part, dict) for name, each in part.items()}
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) <= _LONGEST_LITERAL and all(map(_is_literal, value))
+    if type(value) is str:
+        return len(value) <= _LONGEST_TEXT
+    return value is None or type(value) in (bool, int, float)
+
+
+def _digest(value: Any, depth: int) -> str:
+    content: Any
+    if isinstance(value, str | int | float):
+        content = value
+    elif isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().to_dense().flatten().contiguous()
+        content = (
+            value.dtype,
+            value.shape,
+            hashlib.sha256(dense.view(torch.uint8).numpy().data).digest(),
+        )
+    elif isinstance(value, np.ndarray):
+        content = value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
+    elif not depth:
+        content = type(value).__qualname__
+    elif isinstance(value, Mapping):
+        content = [_digest(item, depth - 1) for item in value.items()]
+    elif isinstance(value, list | tuple):
+        content = [_digest(item, depth - 1) for item in value]
+    elif isinstance(value, set | frozenset):
+        content = sorted(_digest(item, depth - 1) for item in value)
+    elif isinstance(value, FunctionType):
+        held = [cell.cell_contents for cell in value.__closure__ or ()]
+        content = value.__qualname__, _digest(held, depth - 1)
+    elif repr(value) == object.__repr__(value) or isinstance(value, torch.nn.Module):
+        content = type(value).__qualname__, _digest(getattr(value, "__dict__", None), depth - 1)
+    else:
+        content = re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))
+    return hashlib.sha256(repr(content).encode()).hexdigest()

@@ -1,0 +1,263 @@
+"""Runs one split's metrics, each in the cheapest way that its shape allows."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from pipetrain.api.errors import InputError
+from pipetrain.training.current_task import CurrentTask
+from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.torch_utils import nested
+
+Tally = tuple[NDArray[Any], NDArray[np.float64], NDArray[np.float64]]
+"""For each sample: its row, its sum and its count."""
+FullSize = Sequence[Tensor] | None
+"""Each sample's target from before it was resized, if a held-out dataset has that."""
+
+_MOST_HELD_VALUES = 2**18
+
+
+class HeldOutputs:
+    """Keeps small outputs for a while, so that one call can serve hundreds of batches.
+
+    That call is `use(output, target, rows, size, full_size)`, for batches of one `size` with a row
+    each.
+    """
+
+    def __init__(self, use: Callable[[Any, Any, Sequence[int], int, FullSize], None]) -> None:
+        self._use = use
+        self._held: list[tuple[int, Tensor, Tensor]] = []
+        self._values = 0
+        self._shapes: tuple[Any, ...] = ()
+
+    def add(self, output: Any, target: Any, size: int, row: int, full_size: FullSize) -> None:
+        is_plain = isinstance(output, Tensor) and isinstance(target, Tensor) and full_size is None
+        shapes = (output.shape, target.shape) if is_plain else None
+        if shapes != self._shapes:
+            self.release()
+            # Other batches cannot be stacked end to end.
+            if shapes is None or any(shape[:1] != (size,) for shape in shapes):
+                self._use(_in_full_precision(output), target, [row], size, full_size)
+                return
+            self._shapes = shapes
+        self._held.append((row, output, target))
+        self._values += output.numel()
+        if self._values > _MOST_HELD_VALUES:
+            self.release()
+
+    def release(self) -> None:
+        if self._held:
+            rows, outputs, targets = zip(*self._held, strict=True)
+            self._held, self._values = [], 0
+            output = outputs[0] if len(rows) == 1 else torch.cat(outputs)
+            self._use(_in_full_precision(output), torch.cat(targets), rows, len(targets[0]), None)
+
+
+class Metrics:
+    """One split's metrics: tallied for many batches at once, over a whole pass, or plain."""
+
+    def __init__(
+        self,
+        metrics: Mapping[str, Any],
+        raw: Collection[str],
+        dropped: Collection[str],
+        task: CurrentTask,
+        log: Callable[[str], None],
+        strategy: Strategy,
+    ) -> None:
+        """The task's defaults are added to `metrics`, except the `dropped` ones.
+
+        Those in `raw` get outputs and targets as they are, and the others what the task gives them.
+        """
+        self._stated, self._raw, self._dropped = metrics, raw, dropped
+        self._current, self._log, self._strategy = task, log, strategy
+        self._ungathered: list[tuple[int, dict[str, Any]]] = []
+        self._updated = False
+        self._held = HeldOutputs(self._tally)
+        self._tallies: dict[str, list[tuple[NDArray[Any], Tensor, Tensor]]] = defaultdict(list)
+        self._follow_task()
+
+    def _follow_task(self) -> None:
+        self._task = self._current.task
+        taken = {*self._stated, *self._dropped}
+        defaults = {n: each for n, each in self._task.default_metrics().items() if n not in taken}
+        self._untried = list(defaults)
+        self._sort(defaults | dict(self._stated))
+
+    def _sort(self, metrics: dict[str, Any]) -> None:
+        self.by_name = metrics
+        self._tallied = {name: each for name, each in metrics.items() if hasattr(each, "tally")}
+        rest = {name: each for name, each in metrics.items() if name not in self._tallied}
+        self._whole_pass = {name: each for name, each in rest.items() if hasattr(each, "compute")}
+        self._plain = {name: each for name, each in rest.items() if name not in self._whole_pass}
+        for metric in self._whole_pass.values():
+            if hasattr(metric, "persistent"):
+                metric.persistent(True)  # Otherwise torchmetrics leaves its sums out of its state.
+            # Every process is shown every sample, so there is nothing for torchmetrics to gather.
+            for part in metric.modules() if hasattr(metric, "modules") else ():
+                if hasattr(part, "distributed_available_fn"):
+                    part.distributed_available_fn = bool
+
+    def observe(
+        self, output: Any, target: Any, size: int, row: int, full_size: FullSize
+    ) -> Sequence[tuple[str, Any, Any]]:
+        """Gives the name, value and weight of those that are computed batch by batch."""
+        if output is None:
+            return ()
+        if self._task is not self._current.task:
+            self._follow_task()
+        if self._untried:
+            self._try_defaults(output, target)
+        if self._tallied:
+            self._held.add(output, target, size, row, full_size)
+        if not (self._whole_pass or self._plain):
+            return ()
+        output = _in_full_precision(output)
+        if self._whole_pass:
+            inputs = {
+                name: self._condensed(name, output, target, full_size) for name in self._whole_pass
+            }
+            if self._strategy.world_size == 1:
+                self._update_whole_pass(inputs)
+            else:
+                self._ungathered.append((row, {name: list(it) for name, it in inputs.items()}))
+        return [
+            self._plain_value(name, *pair, size if full_size is None else len(pair[1]))
+            for name in self._plain
+            for pair in self._inputs(name, output, target, full_size)
+        ]
+
+    def _inputs(
+        self, name: str, output: Any, target: Any, full_size: FullSize = None
+    ) -> Iterable[tuple[Any, Any]]:
+        """One pair for the batch or, at full size, pairs for its parts."""
+        if name in self._raw:
+            return [(output, target)]
+        metric, task = self.by_name[name], self._task
+        parts = None if full_size is None else task.full_size_inputs(metric, output, full_size)
+        return [task.metric_inputs(metric, output, target)] if parts is None else parts
+
+    def _plain_value(self, name: str, output: Any, target: Any, size: int) -> tuple[str, Any, Any]:
+        metric = self._plain[name]
+        weight = metric.denominator(target) if hasattr(metric, "denominator") else size
+        return name, _one_number(name, metric(output, target)), weight
+
+    def _condensed(self, name: str, output: Any, target: Any, full_size: FullSize) -> Iterable[Any]:
+        metric, pairs = self._whole_pass[name], self._inputs(name, output, target, full_size)
+        return starmap(metric.condense, pairs) if hasattr(metric, "condense") else pairs
+
+    def _update_whole_pass(self, inputs: Mapping[str, Iterable[Any]]) -> None:
+        for name, pairs in inputs.items():
+            for pair in pairs:
+                self._whole_pass[name].update(*pair)
+        self._updated = True
+
+    def _gather_outputs(self) -> None:
+        own, self._ungathered = nested.map_tensors(Tensor.cpu, self._ungathered), []
+        everyone = [batch for batches in self._strategy.all_gather(own) for batch in batches]
+        device = next(
+            filter(None, (getattr(m, "device", None) for m in self.by_name.values())), None
+        )
+        for _, inputs in sorted(everyone, key=lambda batch: batch[0]):
+            self._update_whole_pass(nested.moved(lambda tensor: tensor.to(device), inputs))
+
+    def _try_defaults(self, output: Any, target: Any) -> None:
+        """They were not asked for, so one that does not fit is left out."""
+        for name in filter(self._tallied.__contains__, self._untried):
+            try:
+                for pair in self._inputs(name, output, target):
+                    self._tallied[name].tally(*pair)
+            except Exception as error:
+                self._sort({key: each for key, each in self.by_name.items() if key != name})
+                self._log(f"{name} is not recorded, since it does not fit the output: {error}")
+        self._untried = []
+
+    def _tally(
+        self, output: Any, target: Any, rows: Sequence[int], size: int, full_size: FullSize
+    ) -> None:
+        for name, metric in self._tallied.items():
+            for sums, counts in starmap(
+                metric.tally, self._inputs(name, output, target, full_size)
+            ):
+                self._tallies[name].append((np.repeat(rows, len(sums) // len(rows)), sums, counts))
+
+    def from_mean(self, name: str, mean: Any) -> Any:
+        """A column's value, where that is a function of a mean, as RMSE is."""
+        function = getattr(self._tallied.get(name), "from_mean", None)
+        return mean if function is None else function(mean)
+
+    def take_tallies(self) -> dict[str, Tally]:
+        self._held.release()
+        if self._whole_pass and self._strategy.world_size > 1:
+            self._gather_outputs()
+        tallies, self._tallies = self._tallies, defaultdict(list)
+        taken = {}
+        for name, blocks in tallies.items():
+            rows, sums, counts = zip(*blocks, strict=True)
+            taken[name] = (np.concatenate(rows), _floats(sums), _floats(counts))
+        return taken
+
+    def compute(self) -> tuple[dict[str, float], dict[str, NDArray[Any]]]:
+        """The whole-pass metrics: those that are one number, and those that are arrays."""
+        results: dict[str, Tensor] = {}
+        for name, metric in self._whole_pass.items() if self._updated else ():
+            result = metric.compute()
+            if isinstance(result, tuple | list):
+                result = dict(enumerate(result))
+            parts = result.items() if isinstance(result, Mapping) else [(None, result)]
+            for part, value in parts:
+                results[name if part is None else f"{name}_{part}"] = _as_tensor(value)
+        numbers = {name: float(value) for name, value in results.items() if value.numel() == 1}
+        return numbers, {
+            name: each.numpy() for name, each in results.items() if name not in numbers
+        }
+
+    def reset(self) -> None:
+        self._updated = False
+        for metric in self._whole_pass.values():
+            metric.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        every = self.by_name.items()
+        states = {name: each.state_dict() for name, each in every if hasattr(each, "state_dict")}
+        return {"updated": self._updated, "states": states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._updated = state["updated"]
+        if self._task is not self._current.task:
+            self._follow_task()
+        for name, saved in state["states"].items():
+            metric = self.by_name[name]
+            metric.load_state_dict(saved)
+            for part in metric.modules() if isinstance(metric, nn.Module) else ():
+                if isinstance(device := getattr(part, "device", None), torch.device):
+                    part.to(device)  # torchmetrics leaves its state where that was saved.
+
+
+def _one_number(name: str, value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).detach()
+    if tensor.numel() != 1:
+        raise InputError(
+            f"metrics.{name}: it must give one number, the mean over the samples, but gave shape "
+            f"{list(tensor.shape)}"
+        )
+    return tensor.reshape(())
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).cpu()
+
+
+def _floats(blocks: Sequence[Tensor]) -> NDArray[np.float64]:
+    return torch.cat(list(blocks)).cpu().double().numpy()
+
+
+def _in_full_precision(output: Any) -> Any:
+    halves = (torch.float16, torch.bfloat16)
+    return nested.map_tensors(lambda it: it.float() if it.dtype in halves else it, output)

@@ -1,0 +1,249 @@
+"""The one way into the loop. `run`, `evaluate`, `verify`, `replay` and the test kit all use it."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.reading import reading_as
+from pipetrain.api.span import Span
+from pipetrain.pipeline.plan import Plan
+from pipetrain.stats.record import Record
+from pipetrain.stats.splits import write_splits
+from pipetrain.toolkit.disk_errors import disk_fault
+from pipetrain.training import run_folder
+from pipetrain.training.building.build_run import build_data, build_run
+from pipetrain.training.building.builder import Builder
+from pipetrain.training.building.error_context import add_error_context
+from pipetrain.training.checkpoint import contents, live_objects, resume, warm_start
+from pipetrain.training.checkpoint.checkpointer import Checkpointer
+from pipetrain.training.checkpoint.set_aside import clear_the_way
+from pipetrain.training.data.audit import chance_accuracy
+from pipetrain.training.log import Log
+from pipetrain.training.loop import Loop, NonFiniteLoss
+from pipetrain.training.origin import write_origin
+from pipetrain.training.parallel.same_data import compare_data
+from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.parallel.stream_parts import StreamsDiffer
+from pipetrain.training.progress import FlushClock, Progress
+from pipetrain.training.recording.record_writer import RecordWriter
+from pipetrain.training.recording.reporters import Reporters
+from pipetrain.training.shared_cores import sharing_cores
+from pipetrain.training.signals import Interrupted, Signals
+from pipetrain.training.state import RunState
+from pipetrain.training.torch_utils.modes import set_flags
+
+MakeClock = Callable[[Progress, Signals], FlushClock]
+
+_SEEN_BY_ALL_RANKS = (NonFiniteLoss, StreamsDiffer)
+
+
+class Session:
+    """Takes a built run from its starting point to a closed record, however it ends.
+
+    Opening one writes nothing. Then call `train` or `evaluate`, once.
+    """
+
+    def __init__(
+        self, state: RunState, start: resume.StartingPoint, make_clock: MakeClock | None = None
+    ) -> None:
+        self.state, self._start = state, start
+        self.stopped = False
+        """Whether it has saved and stopped before the end, at a pause or a signal."""
+        self._signals = Signals(interactive=not state.log.quiet)
+        self._record = RecordWriter(state)
+        self.reporters = Reporters(state, self._record)
+        self._checkpointer = Checkpointer(state, self._record, self.reporters, start)
+        clock = (make_clock or state.strategy.clock)(state.progress, self._signals)
+        self._loop = Loop(
+            state, self._record, self.reporters, self._checkpointer, self._signals, clock
+        )
+        state.task.on_settled = self._announce_task
+
+    @classmethod
+    def open(
+        cls,
+        plan: Plan,
+        folder: Path,
+        log: Log,
+        record: Record | None = None,
+        *,
+        strategy: Strategy | None = None,
+        make_clock: MakeClock | None = None,
+    ) -> "Session":
+        """Build a new run, or given its `record`, one that goes on from its latest checkpoint."""
+        strategy = strategy or Strategy()
+        classes = (record.attributes["data"].get("classes") or None) if record else None
+        with (
+            _explaining(folder, strategy),
+            reading_as(record.attributes if record else None),
+            ExitStack() as stack,
+        ):
+            with strategy.fail_together():
+                builder = Builder(strategy.local_plan(plan), folder, log, strategy)
+                stack.enter_context(builder.switches.applied())
+                parent = None if record else warm_start.Parent.open(plan)
+                carried = (
+                    warm_start.carried_on(plan, folder, record)
+                    if record
+                    else warm_start.carried_from(plan, parent)
+                )
+            data = strategy.local_rank0_first(lambda: build_data(builder, classes, carried=carried))
+            compare_data(strategy, plan, data.prepared)
+            # Said at once, since they may explain why a component is refused.
+            for line in () if record else data.prepared.carried_notes:
+                log.say(line)
+            with strategy.fail_together():
+                found = resume.find_checkpoint(builder, record) if record else None
+                state = build_run(builder, data)
+                with _explaining(folder, strategy, state):
+                    # State that cannot be saved is refused now, and not at the first checkpoint.
+                    contents.capture(state, contents.rng_and_modes(state))
+                    start = (
+                        resume.from_record(state, found)
+                        if found
+                        else resume.from_scratch(state, parent)
+                    )
+        return cls(state, start, make_clock)
+
+    def train(self, until: Span | None = None, *, save: bool = True) -> None:
+        """Train to the end, or pause with a checkpoint once `until` has gone by since step 0.
+
+        Without `save` it stops straight after that step, before any validation or checkpoint.
+        After a signal it saves, and raises KeyboardInterrupt or SystemExit.
+        """
+        state, strategy = self.state, self.state.strategy
+        with (
+            _explaining(state.folder, strategy, state),
+            state.switches.applied(state.modules().values()),
+            self._signals.listening(),
+            sharing_cores(),
+        ):
+            if self._start.splits is not None:
+                write_splits(state.folder, self._start.splits)
+                self._start.splits = None
+            if strategy.is_rank0:
+                self._record.open(state.folder, resume.with_current_code(state, self._start))
+            try:
+                if strategy.is_rank0:
+                    self._begin()
+                with self._checkpointer.writer.finishing():
+                    status = self._loop.train(until or Span("never"), save)
+            except Interrupted as stop:
+                self._close("interrupted", "stop", signal=stop.number)
+                self.stopped = True
+                strategy.barrier()
+                if stop.number == signal.SIGINT:
+                    raise KeyboardInterrupt from None
+                raise SystemExit(128 + stop.number) from None
+            except KeyboardInterrupt:
+                self._close("interrupted", "stop", reason="a second Ctrl-C; nothing was saved")
+                raise
+            except _SEEN_BY_ALL_RANKS as error:
+                with strategy.fail_together():
+                    self._fail(error)
+                    raise
+            except BaseException as error:
+                self._fail(error)
+                raise
+            else:
+                self.stopped = status == "paused"
+                self._close(status, "pause" if self.stopped else None, until=str(until))
+                # The launcher ends the job once a rank exits, so all wait for the record to close.
+                strategy.barrier()
+
+    def evaluate(self, split: str, folder: Path) -> None:
+        """One pass over a split, into a record of its own in `folder`."""
+        with (
+            _explaining(folder, self.state.strategy, self.state),
+            self.state.switches.applied(),
+            sharing_cores(),
+        ):
+            self._record.open(folder, self._start.record)
+            status = "failed"
+            try:
+                self._loop.evaluate(split)
+                status = "finished"
+            finally:
+                self._record.close(status)
+
+    def _begin(self) -> None:
+        state, start = self.state, self._start
+        pipeline = start.record.attributes["pipeline"]
+        run_folder.write(state.folder / run_folder.PIPELINE_FILE, pipeline.encode())
+        state.log.write_to(state.folder / run_folder.LOG_FILE)
+        for kind, detail in start.events:
+            self._record.event(kind, **detail)
+        self._record.flush()
+        write_origin(state.folder, start.record.attributes)
+        clear_the_way(state.folder, start.damaged, start.in_the_way, state.log)
+        if state.progress.step == 0 and live_objects.have_state(state):
+            self._checkpointer.write_last()
+        self._record.system.start()
+        self.reporters.tell("start", state.progress.step)
+
+    def _announce_task(self) -> None:
+        """After the first forward pass, and before any row."""
+        task = self.state.task.stored()
+        if self.state.strategy.is_rank0:
+            task["chance_accuracy"] = chance_accuracy(self.state.data, self.state.task.task)
+        self._record.writer.set(task=task)
+        for line in (f"Task: {task['description']}.", *task["assumed"]):
+            self.state.log.say(line)
+
+    def _fail(self, error: BaseException) -> None:
+        state, strategy = self.state, self.state.strategy
+        add_error_context(state, error)
+        cause = f"{type(error).__name__}: {error}"
+        state.log.note("error", "error", exc_info=error)
+        if strategy.explain(error):
+            cause = f"another process was killed, or failed as {run_folder.LOG_FILE} says"
+        elif not strategy.is_rank0 and not isinstance(error, _SEEN_BY_ALL_RANKS):
+            # Rank 0 cannot know the cause, so this rank adds it to the log itself.
+            log = Log()
+            log.write_to(state.folder / run_folder.LOG_FILE)
+            log.note("error", "error", exc_info=error, process=strategy.rank)
+        with suppress(OSError):
+            self._close("failed", "failed", error=cause)
+
+    def _close(self, status: str, event: str | None, **detail: object) -> None:
+        state, record = self.state, self._record
+        try:
+            state.strategy.detach()
+            # The caller's own model goes back as it came, and a resume freezes it again.
+            for name, model in state.models.items():
+                set_flags(model, state.initial_flags[name])
+            options = live_objects.recorded_options(state, self._start.record.attributes)
+            record.writer.set(progress=asdict(state.progress), live_optimizers=options)
+            record.system.stop()
+            # With several ranks a flush would wait for the others, which may be gone.
+            for recorder in state.recorders.values() if state.strategy.world_size == 1 else ():
+                # Whatever stopped the run is the error to report, so keep what rows there are.
+                with suppress(Exception):
+                    self._loop.flush(recorder)
+            record.sample_system()
+            if event is not None:
+                record.event(event, **detail)
+            self.reporters.tell("end", status)
+        finally:
+            state.log.note("end", status=status, step=state.progress.step)
+            record.close(status)
+
+
+@contextmanager
+def _explaining(folder: Path, strategy: Strategy, state: RunState | None = None) -> Iterator[None]:
+    """Put a lost rank into plain words, and name the component behind the rest."""
+    try:
+        yield
+    except (InputError, RunFailed):
+        raise
+    except Exception as error:
+        if disk_fault(error):  # Only the caller knows whether there is a run to resume.
+            raise
+        if lost := strategy.explain(error):
+            raise RunFailed(f"{lost}. The run can be resumed.") from error
+        if state is not None:
+            add_error_context(state, error)
+        raise

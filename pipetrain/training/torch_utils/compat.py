@@ -1,0 +1,160 @@
+"""Every use of a name that torch keeps private. If one goes, its fallback costs only speed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributions import Distribution
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+MODULE_CONTAINERS = ("_modules", "_buffers", "_parameters")
+"""Where a module keeps its parts. They only shorten paths in messages."""
+
+_optimizers = import_module("torch.optim.optimizer")
+
+
+def step_optimizer(optimizer: Optimizer) -> None:
+    """torch wraps `step` for hooks and the profiler, which costs a small model a sixth of its time.
+
+    So the wrapper is left out while nothing listens.
+    """
+    wrapped: Any = type(optimizer).step
+    try:
+        is_watched = (
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _optimizers._global_optimizer_pre_hooks
+            or _optimizers._global_optimizer_post_hooks
+            or "step" in vars(optimizer)  # A torch scheduler has replaced it.
+            or not wrapped.__module__.startswith("torch.optim.")
+            or torch._C._autograd._profiler_enabled()
+        )
+        bare = None if is_watched else wrapped.__wrapped__
+    except AttributeError:
+        bare = None
+    optimizer.step() if bare is None else bare(optimizer)
+
+
+@contextmanager
+def around_calls(module: nn.Module, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Has `wrap(call)` answer calls of the module. Unlike a hook, no compiler or copy sees it."""
+    compiled = getattr(module, "_compiled_call_impl", None)
+    module._compiled_call_impl = wrap(compiled or getattr(module, "_call_impl", module.forward))
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = compiled
+
+
+@contextmanager
+def unchecked_distributions() -> Iterator[None]:
+    """torch's distributions look at the values of their arguments, which no trace can follow."""
+    was_on = getattr(Distribution, "_validate_args", True)
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(was_on)
+
+
+def shut_down_workers(iterator: Any) -> None:
+    """Dropping a DataLoader's iterator does this too, but a traceback may be keeping it alive."""
+    for method in ("_shutdown_workers", "__del__"):
+        if hasattr(iterator, method):
+            getattr(iterator, method)()
+            return
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    """The names of the module's own buffers that its state dict leaves out."""
+    with suppress(AttributeError):
+        return set(module._non_persistent_buffers_set)
+    return {name for name, _ in module.named_buffers(recurse=False)} - set(module.state_dict())
+
+
+def may_hide_a_graph(node: object) -> bool:
+    """Whether an autograd node is a custom function's, as that of a reentrant checkpoint is."""
+    return isinstance(node, getattr(torch.autograd.function, "BackwardCFunction", object))
+
+
+def exclude_from_ddp(module: nn.Module, buffers: list[str]) -> bool:
+    """Ask DistributedDataParallel not to broadcast these. False if it cannot be asked."""
+    exclude = getattr(DistributedDataParallel, "_set_params_and_buffers_to_ignore_for_model", None)
+    if exclude is not None:
+        # The method itself would also mark the caller's own tensors.
+        module._ddp_params_and_buffers_to_ignore = buffers  # type: ignore[assignment]
+    return exclude is not None
+
+
+# The rest is for the simulated GPU of `pipetrain.testing`. Training needs none of it.
+
+CUDA_HAS_STARTED = "_initialized"
+"""Until `torch.cuda` has this set, activation checkpointing leaves its generator alone."""
+
+
+def intercepting(run: Callable[[Any, Any, dict[str, Any]], Any]) -> AbstractContextManager[Any]:
+    """Has `run(operator, args, kwargs)` called in place of each of torch's kernels."""
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError as error:
+        raise RuntimeError(f"no GPU can be simulated with torch {torch.__version__}") from error
+
+    # torch would import this at the first kernel, and it keeps the functions that it finds then.
+    import_compiler()
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            with _unheard():
+                return run(op, args, kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call]
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """Of a sparse tensor, its values'. No mode or subclass hears of the question."""
+    with _unheard(), suppress(RuntimeError):
+        if tensor.layout == torch.strided:
+            return tensor.untyped_storage()
+        with getattr(torch._C, "_DisableTorchDispatch", nullcontext)():
+            return (tensor._values() if tensor.is_sparse else tensor.values()).untyped_storage()
+    return None
+
+
+def around_backward(wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+    """Wraps the function that runs every backward pass."""
+    return _wrapping(torch.autograd, "_engine_run_backward", wrap)
+
+
+def grouping_by(device_of: Callable[[torch.Tensor], torch.device]) -> AbstractContextManager[Any]:
+    """Optimizers and clipping ask torch's C++ for their tensors' devices. This answers instead."""
+
+    def wrap(group: Any) -> Any:
+        return lambda *args: {
+            (device_of(lists[0][0]), dtype): (lists, indices)
+            for (_, dtype), (lists, indices) in group(*args).items()
+        }
+
+    return _wrapping(torch._C, "_group_tensors_by_device_and_dtype", wrap)
+
+
+def _unheard() -> AbstractContextManager[Any]:
+    return getattr(torch._C, "DisableTorchFunction", nullcontext)()
+
+
+def _wrapping(owner: Any, name: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+    from unittest.mock import patch
+
+    found = getattr(owner, name, None)
+    return nullcontext() if found is None else patch.object(owner, name, wrap(found))
+
+
+def import_compiler() -> None:
+    """It takes seconds, and torch does it by itself as soon as an optimizer is made."""
+    with suppress(ImportError):
+        import_module("torch._dynamo")

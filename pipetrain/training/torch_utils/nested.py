@@ -1,0 +1,175 @@
+"""Inputs, targets and outputs: tensors inside any tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if _is_container(value):
+        return like(value, [map_tensors(function, item) for item in _items(value)])
+    return value
+
+
+def moved(move: Callable[[Tensor], Tensor], value: Any, device: torch.device | None = None) -> Any:
+    """`map_tensors` for a change of device. Given `device`, other objects go by their own `to`."""
+    if isinstance(value, Tensor):
+        return move(value)
+    if isinstance(value, PackedSequence):  # torch needs its lengths on the CPU.
+        data, lengths, *orders = value
+        return like(value, [move(data), lengths, *map_tensors(move, orders)])
+    if _is_container(value):
+        return like(value, [moved(move, item, device) for item in _items(value)])
+    return value.to(device) if device and callable(getattr(value, "to", None)) else value
+
+
+def detached(value: Any) -> Any:
+    return map_tensors(Tensor.detach, value)
+
+
+def as_floats(value: Any, dtype: torch.dtype) -> Any:
+    """Its floats in that type, and its complex numbers in the nearest."""
+    of_complex = torch.promote_types(dtype, torch.complex64)
+
+    def converted(tensor: Tensor) -> Tensor:
+        if tensor.is_complex():
+            return tensor.to(of_complex)
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return map_tensors(converted, value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def cut(value: Any, rows: slice | list[int], size: int, axis: int = 0) -> Any:
+    """Some of `size` samples, where no layout says how they lie: that is, of a model's output."""
+    if isinstance(value, Tensor):
+        at = next((at for at in (axis, 0) if value.shape[at : at + 1] == (size,)), None)
+        return value if at is None else take(value, rows, at)
+    if _is_list_of_samples(value, size):
+        return some_items(value, rows)
+    if _is_container(value):
+        return like(value, [cut(item, rows, size, axis) for item in _items(value)])
+    return value
+
+
+def take(values: Any, rows: slice | list[int] | Tensor, axis: int = 0) -> Any:
+    """Of an array or a tensor, also of a sparse one, which torch cannot index."""
+    if not is_sparse(values):
+        return values[(slice(None),) * axis + (rows,)]
+    places = torch.arange(values.shape[axis], device=values.device)[rows]
+    taken = values.to_sparse_coo().index_select(axis, places).coalesce()
+    return taken.to_sparse(layout=values.layout)
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout not in (torch.strided, torch.jagged)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Of a sparse tensor, its entries. Any other is given back."""
+    return tensor.detach().to_sparse_coo().coalesce().values() if is_sparse(tensor) else tensor
+
+
+def equal(one: Tensor, other: Tensor) -> bool:
+    """As `torch.equal`, which takes no sparse tensors."""
+    if is_sparse(one) and is_sparse(other) and one.shape == other.shape:
+        return not stored_values(one.to_sparse_coo() - other.to_sparse_coo()).any()
+    return torch.equal(one, other)
+
+
+def some_items(items: Sequence[Any], rows: slice | list[int]) -> Sequence[Any]:
+    return items[rows] if isinstance(rows, slice) else [items[row] for row in rows]
+
+
+def join(parts: Sequence[Any], sizes: Sequence[int], axis: int, has_lists: bool) -> Any:
+    """The outputs of a batch's parts as one. What is not by sample is taken from the last part.
+
+    `axis` is that of the batch's samples, and `has_lists` says that it holds lists of them.
+    """
+    last, pairs = parts[-1], list(zip(parts, sizes, strict=True))
+    if isinstance(last, Tensor):
+        if any(size > 1 and not part.ndim for part, size in pairs):
+            return last
+        # A model that ends in squeeze() has dropped the axis from parts of one sample.
+        most = max(part.ndim for part in parts)
+        if max(sizes) == 1 and last.ndim < 2 and last.shape != (1,):
+            most += 1
+        whole = [
+            part if part.ndim == most else part.unsqueeze(min(axis, part.ndim)) for part in parts
+        ]
+        fits = all(
+            part.shape[axis : axis + 1] == (n,) for part, n in zip(whole, sizes, strict=True)
+        )
+        return torch.cat(whole, axis if fits else 0)
+    is_list = has_lists and all(type(part) is list and len(part) == size for part, size in pairs)
+    if is_list or all(map(_is_list_of_samples, parts, sizes)):
+        return [sample for part in parts for sample in part]
+    if _is_container(last):
+        columns = zip(*map(_items, parts), strict=True)
+        return like(last, [join(column, sizes, axis, has_lists) for column in columns])
+    return last
+
+
+def _is_list_of_samples(value: Any, size: int) -> bool:
+    """Strings, or samples that could not be stacked, as opposed to a list of stacked fields."""
+    return (
+        isinstance(value, tuple | list)
+        and len(value) == size
+        and not all(
+            (isinstance(item, Tensor) and item.shape[:1] == (size,))
+            or (isinstance(item, tuple | list) and len(item) == size)
+            for item in value
+        )
+    )
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, Mapping | tuple | list) or bool(_fields(value))
+
+
+def _fields(value: Any) -> list[str]:
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value))
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    names = [field.name for field in dataclasses.fields(value)] if is_instance else []
+    return [name for name in names if hasattr(value, name)]
+
+
+def _items(container: Any) -> Any:
+    if isinstance(container, tuple | list):
+        return container
+    if isinstance(container, Mapping):
+        return container.values()
+    return [getattr(container, name) for name in _fields(container)]
+
+
+def like(container: Any, items: list[Any]) -> Any:
+    """A container of the same kind and keys, with these items."""
+    if isinstance(container, UserDict):  # Such as a tokenizer's, whose attributes a model may use.
+        changed = copy.copy(container)
+        changed.update(zip(container, items, strict=True))
+        return changed
+    if isinstance(container, Mapping):
+        return dict(zip(container, items, strict=True))
+    if hasattr(container, "_make"):
+        return container._make(items)
+    if isinstance(container, tuple | list):
+        return tuple(items) if isinstance(container, tuple) else items
+    changed = copy.copy(container)
+    for name, item in zip(_fields(container), items, strict=True):
+        object.__setattr__(changed, name, item)  # Also where the dataclass is frozen.
+    return changed

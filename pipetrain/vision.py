@@ -1,0 +1,34 @@
+"""What the built-in `vision` plugin offers to other plugins for photos. See docs/toolkit.md.
+
+It imports torch, so import it inside a factory.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pipetrain import DataInfo
+from pipetrain.builtin.shared import SPLIT_OF
+from pipetrain.builtin.vision.data.faults import Faults
+from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
+
+__all__ = ["Faults", "ImageIndex", "PhotoPreprocess", "Photos", "split_named", "timm_encoder"]
+
+
+def split_named(name: str) -> str | None:
+    """The split that a folder's name stands for, such as "valid" for "Val"."""
+    return SPLIT_OF.get(name.lower())
+
+
+def timm_encoder(
+    data: DataInfo, name: str, pretrained: bool = True, weights: Path | None = None, **options: Any
+) -> nn.Module:
+    """timm's `features_only` form of a model, for the data's channels and with its normalisation.
+
+    `weights` is a local file of the whole classifier's. `options` go to `timm.create_model`.
+    """
+    from pipetrain.builtin.vision.models.timm_models import build_encoder
+
+    return build_encoder(data, name, pretrained, weights, **options)

@@ -1,0 +1,203 @@
+"""What the outputs are taken to be, going by what the model ends in and the loss does."""
+
+import pytest
+import torch
+from pipeline_kit import in_empty_folder  # noqa: F401
+from sklearn import metrics as sk
+from task_kit import (
+    Echo,
+    clear_of_zero,
+    echoing,
+    learning,
+    said,
+    scores_of,
+    seeded,  # noqa: F401
+    task_of,
+)
+from torch import nn
+from torch.nn import functional
+
+import pipetrain
+
+
+class Hidden(torch.autograd.Function):
+    """Hides what the model ends in, as compiling it does."""
+
+    forward = staticmethod(lambda context, x: x.sigmoid())
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
+@pytest.mark.parametrize("ending", [torch.sigmoid, Hidden.apply])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda output, target: functional.binary_cross_entropy(output[:, 0], target.float()),
+        lambda output, target: (output[:, 0] - target).square().mean(),
+        "mse",
+    ],
+    ids=["bce", "by hand", "mse"],
+)
+def test_a_model_may_end_in_a_sigmoid(ending, loss):
+    inputs = clear_of_zero(40, 1)
+    run = pipetrain.train(echoing(inputs, (inputs[:, 0] > 0).long(), loss, model=Echo(ending)))
+    assert (scores_of(run)["accuracy"], task_of(run)["outputs"]) == (1, "probabilities")
+
+
+def test_logits_that_happen_to_lie_between_0_and_1_stay_logits():
+    model = nn.Linear(1, 1)
+    model.load_state_dict({"weight": torch.full((1, 1), 0.1), "bias": torch.full((1,), 0.5)})
+    inputs = clear_of_zero(40, 1).clamp(-2, 2)
+
+    def hinge(output, target):
+        return (1 - output[:, 0] * (2 * target - 1)).relu().mean()
+
+    run = pipetrain.train(learning(inputs, (inputs[:, 0] > 0).long(), model, hinge))
+    assert (scores_of(run)["accuracy"], task_of(run)["outputs"]) == (1, "logits")
+
+
+@pytest.mark.parametrize(
+    ("ending", "loss", "words"),
+    [
+        (nn.Softmax(1), "cross_entropy", "gives probabilities, but the loss does not expect"),
+        (nn.Softmax(1), "nll", "gives probabilities, but the loss does not expect"),
+        (None, "nll", "expects log-probabilities"),
+    ],
+)
+def test_a_loss_that_does_not_suit_the_output_is_named(ending, loss, words):
+    run = pipetrain.train(echoing(torch.randn(9, 3), torch.arange(9) % 3, loss, model=Echo(ending)))
+    assert words in said(run)
+
+
+def test_stated_outputs_make_the_built_in_loss_right():
+    inputs, targets = torch.randn(9, 3), torch.arange(9) % 3
+    pipeline = echoing(inputs, targets, "cross_entropy", model=Echo(nn.Softmax(1)))
+    run = pipetrain.train(pipeline | {"task": {"outputs": "probabilities"}})
+    assert scores_of(run)["loss"] == pytest.approx(functional.cross_entropy(inputs, targets).item())
+    assert said(run) == ""
+
+
+def test_embeddings_get_no_accuracy():
+    def contrastive(output, target):
+        return functional.cross_entropy(output @ output.T, torch.arange(len(output)))
+
+    run = pipetrain.train(echoing(torch.randn(16, 8), torch.arange(16) % 3, contrastive))
+    assert "accuracy" not in run.train
+    assert "takes it as an embedding" in said(run)
+
+
+def test_the_part_of_a_tuple_is_the_one_that_the_loss_uses():
+    inputs, targets = torch.randn(30, 3), torch.arange(30) % 3
+    model = Echo(lambda x: (-x, x))
+
+    def loss(output, target):
+        return functional.cross_entropy(output[1], target)
+
+    run = pipetrain.train(echoing(inputs, targets, loss, model=model))
+    assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
+    both = pipetrain.train(echoing(inputs, targets, "cross_entropy", model=model))
+    assert "task.output says otherwise" in said(both)
+    stated = pipetrain.train(
+        echoing(inputs, targets, "cross_entropy", model=model, task={"output": 1})
+    )
+    assert scores_of(stated)["loss"] == scores_of(run)["loss"]
+
+
+def _coral(output, target):
+    above = (target[:, None] > torch.arange(3)).float()
+    return functional.binary_cross_entropy_with_logits(output, above)
+
+
+@pytest.mark.parametrize(
+    ("classes", "loss", "words"),
+    [
+        ((1, 2), lambda out, t: functional.cross_entropy(out, t - 1), "output 0 for the label 1"),
+        ((0, 1, 2), lambda out, t: functional.cross_entropy(-out, t), "as for distances"),
+        ((0, 1, 2, 3), _coral, "it has 3 scores, and there is a label 3"),
+        ((5, 9, 40), lambda out, t: (out[:, 0] - t).square().mean(), "there is a label 40"),
+    ],
+    ids=["from one", "distances", "ordinal", "counts"],
+)
+def test_a_loss_that_reads_the_labels_in_its_own_way_gets_no_wrong_score(classes, loss, words):
+    inputs, targets = torch.randn(24, 3), torch.tensor(classes).repeat(24)[:24]
+    unasked = pipetrain.train(echoing(inputs, targets, loss))
+    assert "accuracy" not in unasked.train
+    assert words in said(unasked)
+    asked = pipetrain.train(echoing(inputs, targets, loss, ["f1"]))
+    assert "likely to be wrong" in said(asked)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.MultiMarginLoss(),
+        lambda out, t: -(out.softmax(1) * functional.one_hot(t)).sum(1).mean(),
+        lambda out, t: (out.softmax(1) - torch.full_like(out, 1 / 3)).square().mean(),
+        lambda out, t: functional.cross_entropy(out / 0.1, t, label_smoothing=0.2),
+    ],
+    ids=["margin", "by hand", "without the labels", "temperature"],
+)
+def test_other_losses_of_ones_own_keep_their_accuracy(loss):
+    inputs, targets = torch.randn(24, 3), torch.arange(24) % 3
+    run = pipetrain.train(echoing(inputs, targets, loss))
+    assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
+    assert said(run) == ""
+
+
+def test_outputs_fitted_to_minus_one_and_one_part_at_zero():
+    inputs, targets = torch.randn(40, 1), 2.0 * (torch.arange(40) % 2) - 1
+    run = pipetrain.train(echoing(inputs, targets, "mse", ["accuracy"], Echo(torch.tanh)))
+    assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.sign()))
+
+
+@pytest.mark.parametrize("positive", [0, 1])
+@pytest.mark.parametrize("task", [{}, {"ignore_index": 9}])
+def test_pos_weight_weights_the_positive_class(positive, task):
+    inputs, targets = torch.randn(30, 1), torch.arange(30) % 2
+    loss, task = {"use": "bce", "pos_weight": 8}, task | {"positive": positive}
+    each = functional.binary_cross_entropy_with_logits(
+        inputs[:, 0], 1.0 * targets, reduction="none"
+    )
+    true = (each * torch.where(targets == positive, 8, 1)).mean()
+    run = pipetrain.train(echoing(inputs, targets, loss, task=task))
+    assert scores_of(run)["loss"] == pytest.approx(true.item())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "mse",
+        lambda output, target: (output[:, 0] - target).square().mean(),
+        lambda output, target: functional.l1_loss(output[:, 0], target.float()),
+    ],
+    ids=["mse", "by hand", "l1"],
+)
+def test_outputs_fitted_to_0_and_1_part_at_a_half_and_keep_their_order_beyond_them(loss):
+    inputs, targets = torch.randn(60, 1), torch.arange(60) % 2
+    run = pipetrain.train(echoing(inputs, targets, loss, ["auroc"]))
+    expected = [sk.accuracy_score(targets, inputs > 0.5), sk.roc_auc_score(targets, inputs)]
+    assert list(scores_of(run)[["accuracy", "auroc"]]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("logarithms", [True, False])
+def test_a_poisson_loss_has_its_outputs_scored_as_counts(logarithms):
+    inputs, counts = torch.rand(40, 1) + 0.5, torch.poisson(torch.full((40, 1), 3.0))
+    run = pipetrain.train(echoing(inputs, counts, nn.PoissonNLLLoss(logarithms), ["mae"]))
+    true = sk.mean_absolute_error(counts, inputs.exp() if logarithms else inputs)
+    assert scores_of(run)["mae"] == pytest.approx(true)
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        (lambda out, t: (out - t).square().mean(), "every output with every target"),
+        (functional.mse_loss, "every output with every target"),
+        (lambda out, t: (out[:, 0] - t).square().mean(), None),
+        (lambda out, t: ((out - out.T) * (t[:, None] - t).sign()).sigmoid().mean(), None),
+        (nn.MSELoss(reduction="sum"), "depend on the batch size"),
+    ],
+    ids=["by hand", "torch's", "sound", "pairs", "sum"],
+)
+def test_a_loss_that_misleads_is_named(loss, words):
+    run = pipetrain.train(echoing(torch.randn(12, 1), torch.randn(12), loss))
+    assert words in said(run) if words else said(run) == ""

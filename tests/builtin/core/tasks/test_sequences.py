@@ -1,0 +1,97 @@
+"""The class axis, the shift and the padding of a sequence."""
+
+import pytest
+import torch
+from pipeline_kit import (
+    command,
+    in_empty_folder,  # noqa: F401
+)
+from sklearn import metrics as sk
+from task_kit import (
+    echoing,
+    learning,
+    said,
+    scores_of,
+    seeded,  # noqa: F401
+)
+from torch import nn
+from torch.nn import functional
+
+import pipetrain
+
+
+@pytest.mark.parametrize("context", [5, 4])
+def test_a_context_as_long_as_the_vocabulary_is_trained_along_the_right_axis(context):
+    text, model = torch.randint(5, (24, context + 1)), nn.Embedding(5, 5)
+    run = pipetrain.train(learning(text[:, :-1], text[:, 1:], model, "cross_entropy"))
+    true = functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
+    assert scores_of(run)["loss"] == pytest.approx(true.item(), rel=1e-5)
+    assert ("task.class_axis = 1 says otherwise" in said(run)) == (context == 5)
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_the_class_axis_can_be_stated(axis):
+    inputs, targets = torch.randn(8, 5, 5), torch.randint(5, (8, 5))
+    run = pipetrain.train(echoing(inputs, targets, "cross_entropy", task={"class_axis": axis}))
+    true = functional.cross_entropy(inputs.movedim(axis, 1), targets)
+    assert (scores_of(run)["loss"], said(run)) == (pytest.approx(true.item()), "")
+
+
+@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize("axis", [1, -1])
+def test_a_users_own_loss_shows_the_axis_and_the_shift(axis, shift):
+    inputs, targets = torch.randn(8, 5, 5), torch.randint(5, (8, 5))
+
+    def lined_up(output, target):
+        scores = output.movedim(axis, 1)
+        return (scores[:, :, :-1], target[:, 1:]) if shift else (scores, target)
+
+    def loss(output, target):
+        return functional.cross_entropy(*lined_up(output, target))
+
+    run = pipetrain.train(echoing(inputs, targets, loss, ["perplexity"]))
+    scores, wanted = lined_up(inputs, targets)
+    expected = [(scores.argmax(1) == wanted).float().mean(), loss(inputs, targets).exp()]
+    found = scores_of(run)[["accuracy", "perplexity"]]
+    assert list(found) == pytest.approx(list(map(float, expected)), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_transformers_language_model_gets_the_perplexity_of_its_own_loss():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=11, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+    model, text = transformers.GPT2LMHeadModel(config), torch.randint(11, (12, 8))
+    samples = [{"input_ids": row, "labels": row} for row in text]
+    pipeline = echoing(text, text, lambda output, target: output.loss, ["perplexity"], model)
+    pipeline["data"] = {"train": samples, "valid": samples}
+    pipeline["loader"] = {"input": ["input_ids", "labels"], "target": "labels", "batch_size": 5}
+    run = pipetrain.train(pipeline)
+    own = model.eval()(input_ids=text, labels=text)
+    right = (own.logits[:, :-1].argmax(2) == text[:, 1:]).float().mean()
+    assert scores_of(run)["perplexity"] == pytest.approx(own.loss.exp().item(), rel=1e-5)
+    assert scores_of(run)["accuracy"] == pytest.approx(right.item())
+
+
+@pytest.mark.parametrize("pad", [0, 4, 5])
+def test_padding_that_a_loss_masks_by_hand_counts_in_no_score(pad):
+    inputs, targets = torch.randn(8, 7, 5), torch.randint(1, 4, (8, 7))
+    targets[:, 5:] = pad
+
+    def loss(output, target):
+        return functional.cross_entropy(output[target != pad], target[target != pad])
+
+    run = pipetrain.train(echoing(inputs, targets, loss))
+    right = sk.accuracy_score(targets[:, :5].flatten(), inputs[:, :5].argmax(2).flatten())
+    assert scores_of(run)["accuracy"] == pytest.approx(right)
+    assert f"no notice of the label {pad}" in said(run)
+
+
+def test_targets_that_repeat_the_input_are_named_until_they_are_shifted(capsys):
+    text = torch.randint(9, (32, 6))
+    copying = pipetrain.train(learning(text, text.clone(), nn.Embedding(9, 9), "cross_entropy"))
+    assert "set task.shift = true" in said(copying)
+    assert "Nothing looks wrong" not in command(capsys, "show", copying.folder)[1]
+    model = nn.Embedding(9, 9)
+    run = pipetrain.train(learning(text, text, model, "cross_entropy", task={"shift": True}))
+    true = functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
+    assert (scores_of(run)["loss"], said(run)) == (pytest.approx(true.item(), rel=1e-5), "")

@@ -1,0 +1,223 @@
+"""The simulated GPU refuses what a real one would, and nothing else."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+from pipeline_kit import in_empty_folder  # noqa: F401
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import rnn
+from torch.utils.checkpoint import checkpoint
+from training_kit import assert_same_run, points, small
+
+import pipetrain
+from pipetrain.testing import check_device, simulated_gpu
+
+
+class Doing(nn.Linear):
+    def __init__(self, action):
+        super().__init__(4, 3)
+        self.action = action
+
+    def forward(self, inputs):
+        output = super().forward(inputs)
+        self.action(output)
+        return output
+
+
+def two_steps(action):
+    pipeline = small(model=Doing(action), data={"train": points(16)}, drop=["savers.checkpoint"])
+    return pipetrain.train(pipeline)
+
+
+def test_tensors_say_where_they_are_and_only_for_as_long_as_it_lasts():
+    with simulated_gpu():
+        host = torch.ones(2, 3)
+        there = host.to("cuda")
+        stored = io.BytesIO()
+        torch.save(host, stored)
+        stored.seek(0)
+        on_it = [
+            *(there, there[0], there.data, there + 1, there.double(), there.new_zeros(0)),
+            *(host.cuda(), host.to(0), host.to(there), host.type_as(there), there.to_sparse()),
+            *(torch.eye(2, device=there.device), torch.tensor([1], device="cuda")),
+            *(copy.deepcopy(there), torch.load(stored, map_location="cuda")),
+            *(nn.Linear(1, 1).to("cuda").weight, torch.zeros_like(host, device="cuda")),
+        ]
+        assert [str(each.device) for each in on_it] == ["cuda:0"] * len(on_it)
+        off_it = [host, there.cpu(), there.to("cpu", torch.int8), there.new_ones(1, device="cpu")]
+        assert all(each.is_cpu and not each.is_cuda for each in off_it)
+        assert there.to("cuda") is there
+        there.cpu().zero_()
+        assert there.tolist() == host.tolist()
+    assert there.is_cpu
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda x: x + torch.ones(3),
+        lambda x: torch.stack([x.sum(), torch.tensor(1.0)]),
+        lambda x: torch.zeros(()).add_(x.sum()),
+        lambda x: torch.ones(9)[x.argmax(1)],
+        lambda x: x.index_select(0, torch.tensor([0])),
+        lambda x: functional.cross_entropy(x, x.argmax(1), torch.ones(3)),
+        lambda x: torch.rand(3, device=x.device, generator=torch.Generator()),
+        lambda x: torch.rand(3, generator=torch.Generator(x.device)),
+        lambda x: x.to("cuda:1"),
+        lambda x: x.numpy(),
+        np.asarray,
+    ],
+)
+def test_mixing_devices_is_an_error(action):
+    action_on = lambda device: action(torch.ones(2, 3, device=device))  # noqa: E731
+    with simulated_gpu(), pytest.raises((RuntimeError, TypeError), match=r"cuda:0|another device"):
+        action_on("cuda")
+
+
+def test_so_it_is_in_a_backward_pass():
+    with simulated_gpu():
+        x = torch.ones(3, device="cuda", requires_grad=True)
+        x.register_hook(lambda grad: grad * torch.ones(3))
+        with pytest.raises(RuntimeError, match="same device"):
+            x.sum().backward()
+
+
+def test_each_way_of_waiting_fails_with_its_line():
+    ways = [
+        lambda x: x.sum().item(),
+        lambda x: bool(x.sum() > 0),
+        lambda x: x.tolist(),
+        lambda x: x.cpu(),
+        lambda x: torch.empty(x.shape).copy_(x),
+        lambda x: torch.ones(3).to(x.device),
+        lambda x: x.new_tensor(1.0),
+        lambda x: x[x > 0],
+        lambda x: x[[0, 1]],
+        lambda x: x[torch.tensor([0])],
+        lambda x: x.nonzero(),
+        lambda x: x.argmax(1).bincount(),
+        lambda x: x.argmax(1).unique(),
+        lambda x: functional.one_hot(x.argmax(1)),
+        lambda x: repr(x),
+        lambda x: torch.cuda.synchronize(),
+    ]
+    with pytest.raises(AssertionError, match="wait for the GPU") as failure, simulated_gpu():
+        two_steps(lambda x: [way(x.detach()) for way in ways])
+    lines = [f"{__file__}:{way.__code__.co_firstlineno}:" for way in ways]
+    assert [line for line in lines if line not in str(failure.value)] == []
+
+
+def test_what_does_not_wait_passes():
+    def action(x):
+        x = x.detach().clone()
+        x[x > 0] = 0
+        x[0] = 1.0
+        x[x.argmax(1)] * torch.tensor(2.0) + torch.ones(3).to(x.device, non_blocking=True)
+        functional.one_hot(x.argmax(1), 3), functional.one_hot(x.argmax(1), num_classes=3)
+        x.repeat_interleave(2, 0), torch.arange(3, device=x.device), torch.ones(2).sum().item()
+        torch.rand(3, device=x.device, generator=torch.Generator(x.device).manual_seed(0))
+
+    with simulated_gpu():
+        assert two_steps(action).attributes["device"] == "cuda:0"
+
+
+def test_waits_may_be_allowed_and_counted():
+    with simulated_gpu(allow_syncs=True) as syncs:
+        two_steps(lambda x: x.sum().item())
+    assert list(syncs.values()) == [1]
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * torch.full(grad.shape, 2.0, device=grad.device)
+
+
+class ManyLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.first = nn.Embedding(4, 4, sparse=True), nn.Linear(16, 4)
+        self.attend = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0, batch_first=True)
+        self.recur, self.last = nn.LSTM(4, 4, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        x = (
+            self.words(x.argsort(1))
+            + checkpoint(self.last.forward, x, use_reentrant=False)[:, :1, None]
+        )
+        packed = rnn.pack_padded_sequence(self.attend(x), [4] * len(x), batch_first=True)
+        x, lengths = rnn.pad_packed_sequence(self.recur(packed)[0], batch_first=True)
+        assert lengths.is_cpu
+        return self.last(Twice.apply(self.first(x.flatten(1))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_its_numbers_are_the_cpus(kind):
+    pipeline = small(
+        model={"use": ManyLayers}, optimizer={"use": "sgd", "momentum": 0.5, "fused": False}
+    )
+    with simulated_gpu(kind):
+        run = pipetrain.train(pipeline)
+    assert run.attributes["device"].startswith(kind)
+    assert_same_run(run, pipetrain.train(pipeline, overrides={"run.device": "cpu"}), 1e-5)
+
+
+def test_it_has_its_own_random_numbers_and_autocast():
+    with simulated_gpu():
+        torch.manual_seed(3)
+        host, own = torch.get_rng_state(), torch.cuda.get_rng_state()
+        x = torch.rand(2, 2, device="cuda")
+        assert torch.equal(host, torch.get_rng_state())
+        torch.cuda.set_rng_state(own)
+        assert torch.equal(x, torch.rand(2, 2, device="cuda"))
+        with torch.autocast("cuda", torch.bfloat16):
+            assert ((x @ x).dtype, (x.cpu() @ x.cpu()).dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_mps_has_no_float64():
+    with simulated_gpu("mps"):
+        x = torch.ones(1, dtype=torch.float64).to("mps", torch.float32)
+        assert x.cpu().double().item() == 1
+        with pytest.raises(TypeError, match="MPS has no"):
+            x.double()
+
+
+class Centre:
+    """Keeps its running mean wherever the first batch was."""
+
+    mean = None
+
+    def __call__(self, output, target):
+        own = output.detach().mean(0)
+        self.mean = own if self.mean is None else self.mean.lerp(own, 0.1)
+        return functional.cross_entropy(output - self.mean, target)
+
+    def state_dict(self):
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state):
+        self.mean = state["mean"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"model": Doing(lambda x: x + torch.ones(3))}, "On cuda, from the start: Expected all"),
+        ({"model": Doing(lambda x: x.sum().item())}, "wait for the GPU"),
+        ({"loss": Centre()}, "On cuda, from a checkpoint made on cpu: Expected all"),
+        ({"reporters": {"r": lambda split, rows: torch.ones(1, device="cuda").numpy()}}, "NumPy"),
+    ],
+)
+def test_check_device_says_what_failed(tables, message):
+    with pytest.raises(AssertionError, match=message):
+        check_device(small(**tables))

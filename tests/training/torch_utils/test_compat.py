@@ -1,0 +1,41 @@
+"""A torch without one of the private names that pipetrain uses trains all the same."""
+
+import multiprocessing
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.utils.data import DataLoader
+from training_kit import assert_same_run, small
+
+import pipetrain
+from pipetrain.training.torch_utils import compat
+
+
+def test_no_other_file_imports_or_reaches_a_private_name_of_torch():
+    private = re.compile(r"\b(torch|nn|dist)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-z]")
+    files = Path(pipetrain.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if private.search(file.read_text())] == ["compat.py"]
+
+
+def test_optimizers_step_without_the_names_of_their_hooks(monkeypatch):
+    usual = pipetrain.train(small())
+    monkeypatch.setattr(compat, "_optimizers", SimpleNamespace())
+    assert_same_run(pipetrain.train(small()), usual)
+
+
+def test_workers_end_without_the_method_that_ends_them():
+    before = set(multiprocessing.active_children())
+    items = iter(DataLoader(range(9), num_workers=1))
+    assert set(multiprocessing.active_children()) > before
+    compat.shut_down_workers(SimpleNamespace(__del__=items.__del__))
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_unsaved_buffers_are_found_without_the_set_that_lists_them():
+    module = torch.nn.BatchNorm1d(2)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    public = SimpleNamespace(named_buffers=module.named_buffers, state_dict=module.state_dict)
+    assert compat.non_persistent_buffers(public) == {"cache"}
+    assert compat.non_persistent_buffers(module) == {"cache"}
