@@ -1,0 +1,197 @@
+"""Object detection: boxes in three formats, their task, two kinds of detector, and mAP.
+
+The factories import torch only when they are called, which keeps `pipetrain check` quick.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+import pipetrain
+from pipetrain import Data, DataInfo, InputError, Loss, Metric, RunView, Step, Task
+from pipetrain.toolkit import Count, Finite, NonNegative
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_Pixels = Annotated[int, Field(gt=0, le=16_384)]
+_Share = Annotated[float, Field(gt=0, lt=1)]
+_MostBoxes = Annotated[int, Field(gt=0, le=3000)]
+_TorchvisionName = Literal[
+    "fasterrcnn_mobilenet_v3_large_320_fpn", "fasterrcnn_mobilenet_v3_large_fpn",
+    "fasterrcnn_resnet50_fpn", "fasterrcnn_resnet50_fpn_v2", "fcos_resnet50_fpn",
+    "retinanet_resnet50_fpn", "retinanet_resnet50_fpn_v2", "ssd300_vgg16",
+    "ssdlite320_mobilenet_v3_large",
+]  # fmt: skip
+
+
+def boxes(
+    *,
+    root: Path,
+    size: _Pixels | tuple[_Pixels, _Pixels] = 512,
+    format: Literal["yolo", "coco", "voc"] | None = None,
+    classes: Annotated[list[str], Field(min_length=1)] | None = None,
+    skip_faulty: bool = False,
+    cache: Path | None = None,
+    levels: tuple[Finite, Finite] | None = None,
+) -> Data:
+    """A YOLO, COCO or Pascal VOC folder. Each photo is kept whole, and stretched to `size`.
+
+    `classes` lists all the classes in order. By default they are those that have boxes, by name.
+    """
+    if classes is not None and len(set(classes)) < len(classes):
+        raise InputError("give each class a name of its own", option="classes")
+
+    from pipetrain.vision import Faults
+    from pipetrain_detection.data import load
+    from pipetrain_detection.formats import read_labels
+
+    faults = Faults(skip_faulty)
+    shape = (3, size, size) if isinstance(size, int) else (3, *size)
+    return load(read_labels(root, format, classes, faults), classes, shape, cache, levels, faults)
+
+
+def task(run: RunView, *, threshold: _Share = 0.05) -> Task:
+    """Boxes with classes. One with a confidence below `threshold` is not scored or predicted."""
+    from pipetrain_detection.detection import Detection
+
+    return Detection(run.data.classes, threshold)
+
+
+def centers(
+    data: DataInfo,
+    *,
+    encoder: str = "resnet18.a1_in1k",
+    pretrained: bool = True,
+    weights: Path | None = None,
+    stages: Annotated[int, Field(ge=2, le=6)] | None = None,
+    stride: Literal[4, 8, 16] = 8,
+    width: Count = 64,
+    max_boxes: _MostBoxes = 100,
+) -> nn.Module:
+    """A small, fast detector on one of timm's encoders, which finds the centre of each object.
+
+    It looks for a centre in every `stride` pixels. `stages` keeps only the encoder's first stages.
+    `weights` is a local file to take the encoder's weights from, instead of the Hugging Face hub.
+    """
+    from pipetrain.vision import timm_encoder
+    from pipetrain_detection.center_model import CenterDetector
+
+    options = {} if stages is None else {"out_indices": tuple(range(stages))}
+    features = timm_encoder(data, encoder, pretrained, weights, **options)
+    return CenterDetector(features, data.num_classes, stride, width, max_boxes)
+
+
+def center_loss(*, box_weight: NonNegative = 5.0) -> Loss:
+    """For `detection.centers`: a focal loss on the centres, plus `box_weight` times 1 - GIoU."""
+    from pipetrain_detection.center_targets import CenterLoss
+
+    return CenterLoss(box_weight)
+
+
+def torchvision(
+    run: RunView,
+    *,
+    name: _TorchvisionName = "fasterrcnn_mobilenet_v3_large_fpn",
+    pretrained: bool = True,
+    weights: Path | None = None,
+    max_boxes: _MostBoxes = 100,
+) -> nn.Module:
+    """One of torchvision's detectors, with its COCO weights and a new head for the classes.
+
+    It needs the step `detection.own_losses`. `weights` is a local file to take them from instead.
+    """
+    if run.pipeline["step"]["use"] == "supervised":
+        raise InputError(
+            "this detector computes its own losses; remove [loss], and add [step] with use = "
+            '"detection.own_losses"',
+            option="use",
+        )
+
+    from pipetrain_detection.torchvision_models import build
+
+    return build(run, name, pretrained, weights, max_boxes)
+
+
+def own_losses(run: RunView) -> Step:
+    """For a model that gives its losses in training, and only its boxes in evaluation."""
+    if len(run.models) != 1 or run.losses:
+        raise InputError("this step takes one model, and no [loss]")
+
+    from pipetrain_detection.torchvision_models import OwnLosses
+
+    return OwnLosses(*run.models.values())
+
+
+def mean_average_precision(*, iou: _Share | None = None) -> Metric:
+    """COCO's mAP at one IoU, or by default averaged over those from 0.5 to 0.95."""
+    from pipetrain_detection.scores import MeanAveragePrecision
+
+    return MeanAveragePrecision(iou)
+
+
+def starter(path: Path | None, target: str | None) -> dict[str, Any] | None:
+    """Finds objects in photos, from a YOLO, COCO or Pascal VOC folder.
+
+    It fetches the encoder's weights once. Under [data], set `size` to about the photos' own shape.
+    """
+    if path is not None:
+        from pipetrain_detection.formats import has_labels
+
+        if not path.is_dir() or not has_labels(path):
+            return None
+    augment = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
+    return {
+        "run": {"length": "24 epochs", "validate_every": "4 epochs"},
+        "data": {"use": "detection.boxes", "root": path or Path("photos"), "size": [288, 384]},
+        "split": {"valid": 0.2},
+        "loader": {"batch_size": 8, "augment": augment},
+        "model": {"use": "detection.centers", "encoder": "mobilenetv4_conv_small.e2400_r224_in1k"},
+        "loss": {"use": "detection.centers"},
+        "optimizer": {"use": "muon", "lr": 0.005},
+        "schedule": {"use": "one_cycle"},
+        "reporters": {"pictures": {"use": "vision.grid", "show": "outputs", "split": "valid"}},
+    }
+
+
+@pipetrain.hookimpl
+def pipetrain_starters() -> pipetrain.Factories[dict[str, Any] | None]:
+    return {"boxes": starter}
+
+
+@pipetrain.hookimpl
+def pipetrain_data() -> pipetrain.Factories[Data]:
+    return {"boxes": boxes}
+
+
+@pipetrain.hookimpl
+def pipetrain_preprocessors() -> dict[str, str]:
+    return {"boxed_photos": "pipetrain_detection.data:BoxPreprocess"}
+
+
+@pipetrain.hookimpl
+def pipetrain_tasks() -> pipetrain.Factories[Task]:
+    return {"boxes": task}
+
+
+@pipetrain.hookimpl
+def pipetrain_models() -> pipetrain.Factories[nn.Module]:
+    return {"centers": centers, "torchvision": torchvision}
+
+
+@pipetrain.hookimpl
+def pipetrain_losses() -> pipetrain.Factories[Loss]:
+    return {"centers": center_loss}
+
+
+@pipetrain.hookimpl
+def pipetrain_steps() -> pipetrain.Factories[Step]:
+    return {"own_losses": own_losses}
+
+
+@pipetrain.hookimpl
+def pipetrain_metrics() -> pipetrain.Factories[Metric]:
+    return {"map": mean_average_precision}

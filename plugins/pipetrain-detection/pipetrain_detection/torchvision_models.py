@@ -1,0 +1,136 @@
+"""torchvision's detectors, behind the task's padded targets and outputs, and their step."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.ops import FrozenBatchNorm2d
+
+from pipetrain import Batch, InputError, Outcome, RunView, Update
+from pipetrain.toolkit import adopt_normalization, weights_from_checkpoint
+
+_CLASS_LAYERS = ("roi_heads.box_predictor.", "head.classification_head.")
+
+
+class Detector(nn.Module):
+    """Given targets it gives its losses, and otherwise the boxes that it finds."""
+
+    def __init__(self, model: nn.Module, max_boxes: int) -> None:
+        super().__init__()
+        self.model, self._max_boxes = model, max_boxes
+
+    def forward(
+        self, images: Tensor, target: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        sides = images.new_tensor([images.shape[3], images.shape[2]] * 2)
+        if target is not None:
+            is_object = (target["labels"] >= 0) & ~target["is_crowd"]
+            # torchvision keeps the label 0 for the background.
+            wanted = [
+                {"boxes": boxes[kept] * sides, "labels": labels[kept] + 1}
+                for boxes, labels, kept in zip(
+                    target["boxes"], target["labels"], is_object, strict=True
+                )
+            ]
+            losses = self.model(list(images), wanted)
+            return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
+        found = self.model(list(images))
+        boxes, scores, labels = (
+            torch.stack([self._padded(each[key]) for each in found])
+            for key in ("boxes", "scores", "labels")
+        )
+        return {
+            "boxes": boxes / sides,
+            "scores": scores * (labels > 0),
+            "labels": (labels - 1).clamp(min=0),
+        }
+
+    def _padded(self, values: Tensor) -> Tensor:
+        return functional.pad(
+            values, [0, 0] * (values.ndim - 1) + [0, self._max_boxes - len(values)]
+        )
+
+
+class OwnLosses:
+    """Trains a model that is called as `Detector` is."""
+
+    returns_update = 1
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def __call__(self, batch: Batch, update: Update) -> Any:
+        return update(self._objective)
+
+    def _objective(self, batch: Batch) -> Outcome:
+        if self._model.training:
+            return Outcome(self._model(batch.input, batch.target))
+        return Outcome({}, self._model(batch.input))
+
+
+def build(run: RunView, name: str, pretrained: bool, file: Path | None, max_boxes: int) -> Detector:
+    data, is_trained = run.data, pretrained or file is not None
+    model: Any = torchvision.models.get_model(
+        name, weights=None, weights_backbone=None, num_classes=data.num_classes + 1
+    )
+    # The photos come normalised, and at their size. An SSD resizes them to its own all the same.
+    transform, sides = model.transform, (data.input_shape or (0, 0))[-2:]
+    detector = Detector(model, max_boxes)
+    if is_trained:
+        adopt_normalization(detector, data, transform.image_mean, transform.image_std)
+    transform.image_mean, transform.image_std = [0.0] * 3, [1.0] * 3
+    transform.min_size, transform.max_size = (min(sides),), max(sides)
+    head = getattr(model, "roi_heads", model)
+    head.score_thresh, head.detections_per_img = getattr(run.task, "threshold", 0.0), max_boxes
+    if is_trained and not (name.startswith("ssd") or name.endswith("_v2")):
+        _freeze_norms(model.backbone)
+    if is_trained and not weights_from_checkpoint():
+        _load(model, _published(name) if file is None else _read(file), file or name)
+    return detector
+
+
+def _freeze_norms(module: nn.Module) -> None:
+    """As torchvision does for these weights, since a detector's batches are small."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.BatchNorm2d):
+            setattr(module, name, FrozenBatchNorm2d(child.num_features, child.eps))
+        else:
+            _freeze_norms(child)
+
+
+def _published(name: str) -> Any:
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    try:
+        return weights.get_state_dict(check_hash=True, weights_only=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"{weights.url} cannot be fetched: {error}; check the network, or set `weights` to a "
+            "local file",
+            option="name",
+        ) from error
+
+
+def _read(file: Path) -> Any:
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True)
+        return state.get("model", state)
+    except Exception as error:  # Unpickling a stray file can raise anything at all.
+        raise InputError(f"{file} holds no state dict: {error}", option="weights") from error
+
+
+def _load(model: nn.Module, state: Any, source: object) -> None:
+    """Every weight must fit, except that the layers with a size for the classes stay new."""
+    own = model.state_dict()
+    for key, value in list(state.items()):
+        if key.startswith(_CLASS_LAYERS) and key in own and own[key].shape != value.shape:
+            state[key] = own[key]
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{source} does not fit this model: {cause}", option="weights") from None
