@@ -1,0 +1,215 @@
+"""Language models: text and chats, a small GPT, pretrained models with LoRA, and their samples.
+
+The factories import torch only when they are called, which keeps `pipetrain check` quick.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+import pipetrain
+from pipetrain import Data, DataInfo, InputError, ModelName, Reporter, RunView, Span, Task
+from pipetrain.toolkit import BelowOne, Count, NonNegative, Positive
+from pipetrain_lm import starters
+from pipetrain_lm.commands import generate, save_pretrained
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_Files = Path | Annotated[list[Path], Field(min_length=1)]
+_Length = Annotated[int, Field(ge=2, le=2**20)]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Lora(TypedDict, total=False):
+    """By default: rank 8, an `alpha` of twice the rank, no dropout, and every linear layer."""
+
+    rank: Count
+    alpha: Positive
+    dropout: BelowOne
+    targets: Annotated[list[str], Field(min_length=1)]
+
+
+def text(
+    run: RunView,
+    *,
+    path: _Files,
+    tokenizer: str | None = None,
+    tokenizer_folder: Path | None = None,
+    context: _Length = 256,
+    valid: _Files | None = None,
+    test: _Files | None = None,
+    pattern: str | None = None,
+    encoding: str = "utf-8",
+    cache: Path | None = None,
+) -> Data:
+    """Windows of `context` tokens from text files, or from a folder's .txt and .md files.
+
+    `tokenizer` is "characters", "bytes" or a name on the Hugging Face hub. By default it is the
+    pretrained model's, or else "characters". Without `valid`, the end of the text is held out:
+    a tenth, or the share that [split] gives. `pattern`, such as "*.py", picks a folder's files.
+    """
+    split = run.pipeline.get("split", {})
+    if split.get("folds"):
+        raise InputError("windows overlap, so a text has no folds", option="split.folds")
+    given = {"train": path, "valid": valid, "test": test}
+    shares = {"valid": split.get("valid") or 0.1, "test": split.get("test")}
+
+    from pipetrain_lm import text_files, windows
+    from pipetrain_lm.vocabularies import vocabulary_named
+
+    source = _tokenizer_source(run, tokenizer, tokenizer_folder) or "characters"
+    files, notes = text_files.find(given, pattern)
+    held_out = {name: share for name, share in shares.items() if share and name not in files}
+    return windows.load(files, held_out, vocabulary_named(source), context, encoding, cache, notes)
+
+
+def chats(
+    run: RunView,
+    *,
+    path: Path,
+    valid: Path | None = None,
+    test: Path | None = None,
+    tokenizer: str | None = None,
+    tokenizer_folder: Path | None = None,
+    template: Path | None = None,
+    max_length: _Length = 2048,
+    encoding: str = "utf-8",
+) -> Data:
+    """JSON Lines of `messages`, or of `prompt` and `completion`. Only the assistant is trained.
+
+    The tokenizer, with its chat template, is by default the pretrained model's. `template` is a
+    Jinja file to use instead. A chat is cut after `max_length` tokens.
+    """
+    source = _tokenizer_source(run, tokenizer, tokenizer_folder)
+    if source in (None, "characters", "bytes"):
+        raise InputError("chats need a Hugging Face tokenizer; name one", option="tokenizer")
+
+    from pipetrain_lm.chat_data import load
+
+    given = {"train": path, "valid": valid, "test": test}
+    files = {split: file for split, file in given.items() if file is not None}
+    return load(files, str(source), template, max_length, encoding)
+
+
+def _tokenizer_source(run: RunView, name: str | None, folder: Path | None) -> str | None:
+    if name is not None and folder is not None:
+        raise InputError("set it or `tokenizer_folder`, but not both", option="tokenizer")
+    models = (it for it in run.pipeline["models"].values() if it["use"] == "lm.pretrained")
+    source = name or folder or next((it.get("name") or it.get("folder") for it in models), None)
+    return None if source is None else str(source)
+
+
+def gpt(
+    data: DataInfo,
+    *,
+    layers: Annotated[int, Field(gt=0, le=256)] = 4,
+    width: Annotated[int, Field(gt=0, le=16_384)] = 128,
+    heads: Count = 4,
+    dropout: BelowOne = 0.0,
+) -> nn.Module:
+    """A small transformer, with rotary positions, normalised queries and keys, and squared ReLU."""
+    if width % (2 * heads):
+        raise InputError(
+            f"`width` must be a multiple of twice this, and is {width}", option="heads"
+        )
+
+    from pipetrain_lm.preprocess import tokens_of
+    from pipetrain_lm.transformer import GPT
+
+    return GPT(tokens_of(data), layers, width, heads, dropout)
+
+
+def pretrained(
+    run: RunView,
+    *,
+    name: str | None = None,
+    folder: Path | None = None,
+    lora: bool | Count | Lora = False,
+    pack: bool = True,
+    activation_checkpointing: bool = False,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+) -> nn.Module:
+    """A causal language model from the Hugging Face hub, by `name`, or from a `folder`.
+
+    `lora` trains only small adapters: true, their rank, or a table. `pack` puts a batch's chats
+    end to end. `activation_checkpointing` saves memory, and takes about a third longer.
+    """
+    if (name is None) == (folder is None):
+        raise InputError("set either `name`, for a model on the hub, or `folder`")
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder", option="folder")
+    if dtype != "float32" and lora is False:
+        raise InputError("small updates would be rounded away, so it needs `lora`", option="dtype")
+    adapters: Lora = lora if isinstance(lora, dict) else {} if lora is True else {"rank": lora}
+
+    from pipetrain_lm.causal_model import build
+
+    source, chosen = str(name or folder), None if lora is False else adapters
+    return build(run, source, chosen, pack, activation_checkpointing, dtype)
+
+
+def samples(
+    run: RunView,
+    *,
+    prompts: Annotated[list[str], Field(min_length=1)] | None = None,
+    max_tokens: Count = 200,
+    temperature: NonNegative = 0.8,
+    every: Span = Span("1 epoch"),
+    model: ModelName = "main",
+) -> Reporter:
+    """Writes what the model makes of each prompt to the run's texts/, which the dashboard shows.
+
+    By default a text starts from a line break, and a chat from the first one's question.
+    """
+    from pipetrain_lm.sample_texts import SampleTexts
+
+    return SampleTexts(run, run.models[model], prompts, max_tokens, temperature, every)
+
+
+def task(data: DataInfo) -> Task:
+    """The next token, at each position that is trained. The plugin's data comes with it."""
+    from pipetrain_lm.next_token import NextToken
+    from pipetrain_lm.preprocess import tokens_of
+
+    return NextToken(tokens_of(data).vocabulary)
+
+
+@pipetrain.hookimpl
+def pipetrain_data() -> pipetrain.Factories[Data]:
+    return {"text": text, "chats": chats}
+
+
+@pipetrain.hookimpl
+def pipetrain_preprocessors() -> dict[str, str]:
+    return {"lm_tokens": "pipetrain_lm.preprocess:Tokens"}
+
+
+@pipetrain.hookimpl
+def pipetrain_tasks() -> pipetrain.Factories[Task]:
+    return {"next_token": task}
+
+
+@pipetrain.hookimpl
+def pipetrain_models() -> pipetrain.Factories[nn.Module]:
+    return {"gpt": gpt, "pretrained": pretrained}
+
+
+@pipetrain.hookimpl
+def pipetrain_reporters() -> pipetrain.Factories[Reporter]:
+    return {"samples": samples}
+
+
+@pipetrain.hookimpl
+def pipetrain_commands() -> dict[str, Callable[..., Any]]:
+    return {"generate": generate, "save-pretrained": save_pretrained}
+
+
+@pipetrain.hookimpl
+def pipetrain_starters() -> pipetrain.Factories[dict[str, Any] | None]:
+    return {"text": starters.text, "chats": starters.chats}

@@ -1,0 +1,146 @@
+"""A causal model from transformers, whole or with LoRA, as a module that gives plain scores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain import InputError, RunView
+from pipetrain_lm import hub
+from pipetrain_lm.packing import pack
+from pipetrain_lm.preprocess import Tokens, tokens_of
+from pipetrain_lm.vocabularies import Pretrained
+
+_USUAL_RANK = 8
+
+
+class CausalModel(nn.Module):
+    """Gives scores for the next token at every position, or only at `positions` (-1 for none)."""
+
+    def __init__(self, model: Any, tokens: Tokens, packs: bool) -> None:
+        super().__init__()
+        self.model, self.tokens, self.packs = model, tokens, packs
+        # Under LoRA, a checkpoint then holds little more than the adapters.
+        self.saves_frozen_weights = False
+
+    def forward(
+        self, input_ids: Tensor, lengths: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        if lengths is None or positions is None:
+            return self.model(input_ids=input_ids, use_cache=False).logits  # type: ignore[no-any-return]
+        own = lengths.tolist()
+        if self.packs:
+            # transformers keeps packed chats apart only if it has their position_ids, no
+            # attention_mask and no cache.
+            rows, places, starts = pack(
+                input_ids, own, self.model.get_input_embeddings().weight.shape[1]
+            )
+            given = {"input_ids": rows, "position_ids": places}
+        else:
+            # Padding comes last, where nothing before it can see it, so it needs no mask.
+            given = {"input_ids": input_ids[:, : max(own)]}
+            starts = torch.arange(len(own), device=input_ids.device) * max(own)
+        is_wanted = positions >= 0
+        wanted = (starts[:, None] + positions)[is_wanted]
+
+        def only_wanted(head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            return inputs[0].flatten(0, 1).index_select(0, wanted)[None]
+
+        # The head is a fifth of a small model's work, and most positions have no use for it.
+        with self.model.get_output_embeddings().register_forward_pre_hook(only_wanted):
+            scores = self.model(**given, use_cache=False).logits[0]
+        padded: Tensor = scores.new_zeros(is_wanted.numel(), scores.shape[1])
+        padded.index_copy_(0, is_wanted.flatten().nonzero()[:, 0], scores)
+        return padded.view(*positions.shape, -1)
+
+    def keeps_chats_apart(self) -> bool:
+        """Recurrent layers, and some kinds of attention, take no notice of `position_ids`."""
+        size = self.tokens.vocabulary.size
+        ids = torch.tensor([[5, 6, 7, 1, 2], [9, 4, 8, 1, 2]], device=self.model.device) % size
+        places = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=self.model.device)
+        with torch.no_grad():
+            first, second = self.model(
+                input_ids=ids, position_ids=places, use_cache=False
+            ).logits.float()
+        before, after = ((first - second)[part].abs().max() for part in (slice(3), slice(3, None)))
+        return bool(after <= 1e-4 * before)
+
+
+def build(
+    run: RunView,
+    source: str,
+    lora: Mapping[str, Any] | None,
+    packs: bool,
+    checkpointing: bool,
+    dtype: str,
+) -> CausalModel:
+    tokens = tokens_of(run.data)
+    if tokens.vocabulary.source != source and tokens.vocabulary.digest != Pretrained(source).digest:
+        raise InputError(
+            f'the data is in the tokens of "{tokens.vocabulary.source}", which this model does not '
+            "know; remove the data's `tokenizer`"
+        )
+    model, found = hub.load(
+        "AutoModelForCausalLM",
+        source,
+        dtype=getattr(torch, dtype),
+        use_kernels=False,  # On a GPU it would download compiled code from the hub, and run it.
+        output_loading_info=True,
+    )
+    if lacking := found["missing_keys"]:
+        raise InputError(f'"{source}" is not a whole causal model: it has no {min(lacking)}')
+    if tokens.context > (most := getattr(model.config, "max_position_embeddings", tokens.context)):
+        key = "max_length" if tokens.is_chat else "context"
+        raise InputError(f"this model takes {most:,} tokens at most; lower the data's `{key}`")
+    if not _is_causal(model):
+        raise InputError(f'"{source}" sees the tokens that it is to predict; choose a causal model')
+    result = CausalModel(model, tokens, packs and tokens.is_chat)
+    if result.packs and not result.keeps_chats_apart():
+        result.packs = False
+        run.log("In this model packed chats would see each other, so they are padded instead.")
+    if checkpointing:
+        # transformers has renamed it.
+        enable = getattr(
+            model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})
+    if lora is not None:
+        result.model = _with_adapters(model, lora)
+    return result.train()
+
+
+def _is_causal(model: Any) -> bool:
+    """transformers also loads an encoder such as BERT as a causal model, with only a warning."""
+    with torch.no_grad():
+        first, second = model(
+            input_ids=torch.tensor([[1, 2], [1, 3]]), use_cache=False
+        ).logits.float()
+    before, after = (first - second).abs().amax(1)
+    return bool(before <= 1e-4 * after)
+
+
+def _with_adapters(model: Any, lora: Mapping[str, Any]) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    rank = lora.get("rank", _USUAL_RANK)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=lora.get("alpha", 2 * rank),
+        lora_dropout=lora.get("dropout", 0.0),
+        target_modules=lora.get("targets", "all-linear"),
+        # GPT-2 and its kin store their matrices transposed.
+        fan_in_fan_out=any(type(each).__name__ == "Conv1D" for each in model.modules()),
+    )
+    layers = {
+        name.rpartition(".")[2] for name, each in model.named_modules() if hasattr(each, "weight")
+    }
+    # peft is content if any one of them matches.
+    if unknown := [it for it in lora.get("targets", ()) if it.rpartition(".")[2] not in layers]:
+        known = ", ".join(sorted(layers))
+        raise InputError(f'the model has no layer "{unknown[0]}", but {known}', option="lora")
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(str(error)[:400], option="lora") from None

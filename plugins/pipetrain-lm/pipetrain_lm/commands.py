@@ -1,0 +1,145 @@
+"""`generate` and `save-pretrained`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import pipetrain
+from pipetrain import InputError
+from pipetrain.toolkit import atomic_files
+
+_Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
+_Checkpoint = Annotated[
+    str, typer.Option(metavar="NAME", help="last, best, or another checkpoint's name or path.")
+]
+_Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the pipeline."),
+]
+_Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def generate(
+    folder: _Run,
+    prompt: Annotated[
+        str, typer.Option(metavar="TEXT", help="A text to continue, or a question.")
+    ] = "",
+    max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most to write.")] = 256,
+    temperature: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            max=1000,
+            metavar="T",
+            help="0 takes the likeliest token [default: 0 for chats, else 0.8].",
+        ),
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, metavar="K", help="Draw from the K likeliest tokens.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Of the random draws.")
+    ] = 0,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A chat's system message.")
+    ] = None,
+    checkpoint: _Checkpoint = "last",
+    overrides: _Set = None,
+    as_json: _Json = False,
+) -> None:
+    """Have a trained language model continue a text, or answer a question."""
+    import torch
+
+    from pipetrain_lm.sampling import Writing
+
+    model = _model(folder, checkpoint, overrides)
+    if torch.cuda.is_available() and pipetrain.open_run(folder).attributes["device"].startswith(
+        "cuda"
+    ):
+        model.cuda()
+    if model.tokens.is_chat and not prompt:
+        raise InputError("the model was trained on chats; ask it something, with --prompt")
+    if temperature is None:
+        temperature = 0.0 if model.tokens.is_chat else 0.8
+    writing = Writing(model, model.tokens, prompt, max_tokens, temperature, seed, top_k, system)
+    if as_json:
+        text = "".join(writing)
+        typer.echo(json.dumps({"prompt": prompt, "text": text, "stopped": writing.stopped}))
+        return
+    waiting = "" if model.tokens.is_chat else prompt
+    for piece in writing:
+        # A model may write anything, and a terminal would obey its control characters.
+        shown = "".join(
+            it for it in waiting + piece if it >= " " or it in "\n\t" or not sys.stdout.isatty()
+        )
+        print(shown, end="", flush=True)
+        waiting = ""
+    print()
+    if model.tokens.is_chat and not writing.stopped:
+        typer.echo(f"It was cut off after {max_tokens:,} tokens; see --max-tokens.", err=True)
+
+
+def save_pretrained(
+    folder: _Run,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="[default: RUN/adapter or RUN/pretrained]")
+    ] = None,
+    merged: Annotated[
+        bool, typer.Option("--merged", help="Fold LoRA's adapters into the model.")
+    ] = False,
+    checkpoint: _Checkpoint = "last",
+    overrides: _Set = None,
+    as_json: _Json = False,
+) -> None:
+    """Write a tuned model and its tokenizer as a folder that transformers or peft loads."""
+    from pipetrain_lm import hub
+    from pipetrain_lm.causal_model import CausalModel
+
+    trained = _model(folder, checkpoint, overrides)
+    if not isinstance(trained, CausalModel):
+        raise InputError('only an "lm.pretrained" has that format; use pipetrain export')
+    model, tokens = trained.model, trained.tokens
+    has_adapters = hasattr(model, "merge_and_unload")
+    is_adapter = has_adapters and not merged
+    out = out or folder / ("adapter" if is_adapter else "pretrained")
+    # transformers loads an adapter in preference to a whole model beside it.
+    if (out / ("config.json" if is_adapter else "adapter_config.json")).exists():
+        raise InputError(
+            f"--out {out} holds {'a whole model' if is_adapter else 'an adapter'}; choose another"
+        )
+    if out.resolve() == Path(model.config.name_or_path).resolve():
+        raise InputError(
+            f"--out {out} would overwrite the model that the run needs; choose another"
+        )
+    if has_adapters and merged:
+        model = model.merge_and_unload()
+    if tokens.template is not None:
+        tokens.tokenizer.chat_template = tokens.template
+    known = model.generation_config.eos_token_id or []
+    stops = dict.fromkeys([*(known if isinstance(known, list) else [known]), *tokens.stops])
+    model.generation_config.eos_token_id = list(stops) or None
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with atomic_files(out) as scratch, hub.without_bars():
+            model.save_pretrained(scratch)
+            tokens.tokenizer.save_pretrained(scratch)
+    except OSError as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}") from error
+    loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
+    result = {"path": str(out), "adapter": is_adapter}
+    typer.echo(json.dumps(result) if as_json else f"Wrote {out}, which {loader} loads.")
+
+
+def _model(folder: Path, checkpoint: str, overrides: list[str] | None) -> Any:
+    from pipetrain_lm.preprocess import Tokens
+
+    model = pipetrain.load_model(folder, checkpoint=checkpoint, overrides=overrides)
+    if not isinstance(getattr(model, "tokens", None), Tokens):
+        raise InputError(
+            f'{folder} is not a run of "lm.gpt" or "lm.pretrained". A model of your own needs the '
+            "attribute tokens = data.preprocess"
+        )
+    return model

@@ -1,0 +1,34 @@
+"""Loads from the Hugging Face hub or a folder, without running any code that comes with a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pipetrain import InputError
+
+
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """They would break up the run's display."""
+    from transformers.utils import logging
+
+    enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        if enabled:
+            logging.enable_progress_bar()  # type: ignore[no-untyped-call]
+
+
+def load(kind: str, source: str, **options: Any) -> Any:
+    """`kind` names one of transformers' Auto classes. They take seconds to import."""
+    import transformers
+
+    try:
+        with without_bars():
+            return getattr(transformers, kind).from_pretrained(
+                source, trust_remote_code=False, **options
+            )
+    except (OSError, ValueError) as error:
+        raise InputError(f'"{source}" cannot be loaded: {str(error)[:400]}') from None

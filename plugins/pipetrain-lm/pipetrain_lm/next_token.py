@@ -1,0 +1,72 @@
+"""The task. An output is (samples, positions, vocabulary), and a target has -100 for padding."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from pipetrain import Batch, DataInfo, InputError, Metric, Task
+from pipetrain_lm.vocabularies import Vocabulary
+
+IGNORED = -100
+
+
+class NextToken(Task):
+    """Each position's scores are for its target, which the data has shifted already."""
+
+    name = "lm.next_token"
+    ignore_index = IGNORED
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def describe(self) -> str:
+        return f"the next token, of {self._vocabulary.size:,} ({self._vocabulary.source})"
+
+    def adapt(self, data: DataInfo) -> DataInfo:
+        # Numbered classes would be counted by a pass over all of the text.
+        return dataclasses.replace(
+            data, classes=(), class_counts=(), output_shape=(self._vocabulary.size,)
+        )
+
+    def class_axis(self, output: Tensor) -> int:
+        return -1
+
+    def default_metrics(self) -> dict[str, Metric]:
+        return {"perplexity": Perplexity()}
+
+    def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
+        takes = getattr(metric, "takes", None)
+        if takes == "values":
+            raise InputError("that metric is for numbers, and the targets are tokens")
+        logits = output if isinstance(output, Tensor) else output["logits"]
+        return (logits.movedim(-1, 1) if takes else logits), target
+
+    def count_tokens(self, batch: Batch) -> Tensor:
+        counted: Tensor = batch.target != IGNORED
+        return counted.sum(1)
+
+    def name_targets(self, target: Any, size: int) -> list[Any]:
+        return [self._vocabulary.decode([it for it in row if it >= 0]) for row in target.tolist()]
+
+    def sample_records(
+        self, output: Any, target: Any, size: int, training: bool
+    ) -> Mapping[str, Tensor]:
+        return {} if training else {"tokens": (target != IGNORED).sum(1).int()}
+
+
+class Perplexity:
+    """The exponential of the mean cross-entropy over all tokens that count, without smoothing."""
+
+    higher_is_better = False
+
+    def tally(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        losses = functional.cross_entropy(output.flatten(0, 1), target.flatten(), reduction="none")
+        return losses.view_as(target).sum(1), (target != IGNORED).sum(1)
+
+    def from_mean(self, mean: Any) -> Any:
+        with np.errstate(over="ignore"):
+            return np.exp(mean)

@@ -1,0 +1,58 @@
+"""Lays a batch's chats end to end in a few rows, so that little work is spent on padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Packed(NamedTuple):
+    """`position_ids` start again at each chat. `starts` are the chats' places in the flat rows."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    starts: Tensor
+
+
+def pack(input_ids: Tensor, lengths: Sequence[int], width: int) -> Packed:
+    """`width` is the model's, which says what a longer row costs in attention."""
+
+    def cost(rows: list[list[int]]) -> float:
+        longest = max(sum(lengths[at] for at in row) for row in rows)
+        return len(rows) * longest * (1 + longest / (3 * width))
+
+    fullest = -(-sum(lengths) // max(lengths))
+    counts = {
+        min(max(count, 1), len(lengths))
+        for count in (1, fullest // 2, fullest - 1, fullest, fullest + 1)
+    }
+    rows = min((_dealt(lengths, count) for count in sorted(counts)), key=cost)
+    longest = max(sum(lengths[at] for at in row) for row in rows)
+    sources: list[int] = []
+    positions: list[int] = []
+    starts = [0] * len(lengths)
+    for row in rows:
+        end = len(sources) + longest
+        for at in row:
+            starts[at] = len(sources)
+            sources += range(at * input_ids.shape[1], at * input_ids.shape[1] + lengths[at])
+            positions += range(lengths[at])
+        # Padding is a chat of its own, which nothing is predicted from.
+        positions += range(end - len(sources))
+        sources += [0] * (end - len(sources))
+    taken, places = (
+        torch.tensor(it, device=input_ids.device).view(-1, longest) for it in (sources, positions)
+    )
+    return Packed(input_ids.flatten()[taken], places, torch.tensor(starts, device=input_ids.device))
+
+
+def _dealt(lengths: Sequence[int], count: int) -> list[list[int]]:
+    """The longest chats go first, each to the row that is emptiest."""
+    rows: list[list[int]] = [[] for _ in range(count)]
+    totals = [0] * count
+    for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
+        emptiest = totals.index(min(totals))
+        rows[emptiest].append(at)
+        totals[emptiest] += lengths[at]
+    return rows

@@ -1,0 +1,84 @@
+"""What a run keeps about its tokens, so that it can write text without its training data."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pipetrain import Batch, DataInfo, InputError, RunView, Task
+from pipetrain_lm.next_token import NextToken
+from pipetrain_lm.vocabularies import Bytes, Characters, Pretrained, Vocabulary, vocabulary_named
+
+
+@dataclass
+class Tokens:
+    """The vocabulary, and how the training samples were framed."""
+
+    vocabulary: Vocabulary = field(default_factory=Bytes)
+    context: int = 0
+    """The most tokens in a sample. It is 0 until a checkpoint's state has been loaded."""
+    is_chat: bool = False
+    template: str | None = None
+    stops: list[int] = field(default_factory=list)
+    """The tokens that end the assistant's turns."""
+    first_prompt: str = "\n"
+
+    def __call__(self, batch: Batch) -> Batch:
+        return batch
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        """There is nothing to fit, but a warm start calls `inherit` only after this."""
+
+    def default_task(self, run: RunView) -> Task:
+        return NextToken(self.vocabulary)
+
+    def read(self, path: Path) -> NoReturn:
+        raise InputError("a language model writes text: use pipetrain generate RUN --prompt TEXT")
+
+    def recipe(self) -> dict[str, Any]:
+        how = "Number the text's characters by their places in `characters`, or else its UTF-8 "
+        how += (
+            "bytes, or tokenise it, as `source` says. The last position's scores are for the next."
+        )
+        return {
+            "kind": "tokens",
+            "steps": [{"step": "tokenize", **self._of_vocabulary(), "how": how}],
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            key: it for key, it in vars(self).items() if key != "vocabulary"
+        } | self._of_vocabulary()
+
+    def _of_vocabulary(self) -> dict[str, Any]:
+        own = self.vocabulary
+        characters = own.characters if isinstance(own, Characters) else None
+        return {"source": own.source, "digest": own.digest, "characters": characters}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not self.context:  # One that the data made knows where its tokenizer is now.
+            self.vocabulary = vocabulary_named(state["source"])
+            vars(self).update({key: state[key] for key in vars(self) if key != "vocabulary"})
+        self.inherit(state)
+
+    def inherit(self, state: Mapping[str, Any]) -> None:
+        """Each token must keep the number that the weights know it by."""
+        own = self.vocabulary
+        if state.get("digest") != own.digest:
+            trained = state.get("source", "other data")
+            now = f'"{own.source}"' + " as it is now" * (own.source == trained)
+            raise InputError(f'the weights were trained on the tokens of "{trained}", not of {now}')
+        if isinstance(own, Characters):
+            needed, own.characters = own.characters, state["characters"]
+            own.encode(needed)
+
+    @property
+    def tokenizer(self) -> Any:
+        assert isinstance(self.vocabulary, Pretrained)
+        return self.vocabulary.tokenizer
+
+
+def tokens_of(data: DataInfo) -> Tokens:
+    if not isinstance(data.preprocess, Tokens):
+        raise InputError('it needs the data "lm.text" or "lm.chats"')
+    return data.preprocess

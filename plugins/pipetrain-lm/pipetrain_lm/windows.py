@@ -1,0 +1,128 @@
+"""A text as windows of tokens: at random places for training, and end to end for scoring."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipetrain import Data, InputError
+from pipetrain_lm.next_token import IGNORED
+from pipetrain_lm.preprocess import Tokens
+from pipetrain_lm.token_cache import Corpus, tokenised
+from pipetrain_lm.vocabularies import Characters, Vocabulary
+
+# A run holds a few numbers for each sample, so this keeps its memory from growing with the text.
+_MOST_WINDOWS = 2**20
+
+
+class Windows:
+    """Between them they predict every token of a `part` but its first, once. The last is padded."""
+
+    follows_split = False
+
+    def __init__(self, corpus: Corpus, part: range, context: int, vocabulary: Vocabulary) -> None:
+        self._corpus, self._part, self._context = corpus, part, context
+        self._vocabulary, self._numbers = vocabulary, ("", np.empty(0, np.int64))
+        self.fingerprint = f"{corpus.digest} {part} {context}"
+
+    def __len__(self) -> int:
+        return math.ceil((len(self._part) - 1) / self._context)
+
+    @property
+    def token_counts(self) -> np.ndarray:
+        left = len(self._part) - 1 - self._context * np.arange(len(self))
+        return left.clip(max=self._context)
+
+    def get_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return self._at(indices.numpy() * self._context)
+
+    def _at(self, starts: np.ndarray) -> tuple[Tensor, Tensor]:
+        places = self._part.start + starts[:, None] + np.arange(self._context + 1)
+        tokens = self._renumbered(self._corpus.tokens[places.clip(max=self._part.stop - 1)])
+        targets = np.where(places[:, 1:] < self._part.stop, tokens[:, 1:], IGNORED)
+        return torch.from_numpy(tokens[:, :-1].copy()), torch.from_numpy(targets)
+
+    def _renumbered(self, tokens: np.ndarray) -> np.ndarray:
+        if not isinstance(vocabulary := self._vocabulary, Characters):
+            return tokens.astype(np.int64)
+        # Trained weights bring their own order of characters, after the data has been read.
+        if self._numbers[0] is not vocabulary.characters:
+            self._numbers = vocabulary.characters, vocabulary.encode(self._corpus.characters)
+        return np.asarray(self._numbers[1][tokens])
+
+
+class RandomWindows(Windows):
+    """The text is cut into equal stretches, and sample n starts anywhere in the nth."""
+
+    takes_seeds = True
+
+    def __len__(self) -> int:
+        return min((len(self._part) - 1) // self._context, _MOST_WINDOWS)
+
+    @property
+    def token_counts(self) -> np.ndarray:
+        return np.broadcast_to(self._context, len(self))
+
+    def get_batch(self, indices: Tensor, seeds: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        places, count = len(self._part) - self._context, len(self)
+        bounds = ((at * places // count, (at + 1) * places // count) for at in indices.tolist())
+        starts = [
+            random.Random(seed).randrange(low, max(high, low + 1))
+            for (low, high), seed in zip(bounds, seeds, strict=True)
+        ]
+        return self._at(np.array(starts))
+
+
+def load(
+    files: Mapping[str, Sequence[Path]],
+    held_out: Mapping[str, float],
+    vocabulary: Vocabulary,
+    context: int,
+    encoding: str,
+    cache: Path | None,
+    notes: Sequence[str],
+) -> Data:
+    """`held_out` gives splits a share, or a number of windows, of the training text's end."""
+    corpora = {split: tokenised(each, vocabulary, encoding, cache) for split, each in files.items()}
+    if isinstance(vocabulary, Characters):
+        vocabulary.characters = "".join(
+            sorted({c for it in corpora.values() for c in it.characters})
+        )
+    parts = {split: range(corpus.count) for split, corpus in corpora.items()}
+    total = corpora["train"].count
+    for split in reversed(list(held_out)):
+        share, end = held_out[split], parts["train"].stop
+        count = (
+            share * context + 1 if isinstance(share, int) else math.ceil(round(share * total, 6))
+        )
+        parts["train"], parts[split] = range(max(end - count, 0)), range(max(end - count, 0), end)
+        corpora[split] = corpora["train"]
+
+    splits: dict[str, Any] = {}
+    for split in filter(parts.__contains__, ("train", "valid", "test")):
+        least = context + 1 if split == "train" else 2
+        if len(parts[split]) < least:
+            raise InputError(
+                f"the {split} text has {len(parts[split]):,} tokens, and needs {least:,}; give "
+                "more text, or a shorter `context`"
+            )
+        kind = RandomWindows if split == "train" else Windows
+        splits[split] = kind(corpora[split], parts[split], context, vocabulary)
+        splits[split].follows_split = split in held_out
+    sizes = ", ".join(f"{split} {len(parts[split]):,}" for split in splits)
+    notes = [
+        f"Tokens: {sizes}." + " The held-out text is the end of the whole." * bool(held_out),
+        *notes,
+    ]
+    if len(splits["train"]) < (len(parts["train"]) - 1) // context:
+        share = len(splits["train"]) * context / len(parts["train"])
+        notes.append(f"An epoch draws {share:.1%} of so long a text; give lengths in tokens.")
+    preprocess = Tokens(vocabulary, context)
+    if isinstance(vocabulary, Characters) and "\n" not in vocabulary.characters:
+        preprocess.first_prompt = vocabulary.characters[0]
+    return Data(**splits, preprocess=preprocess, notes=notes)
