@@ -1,0 +1,118 @@
+"""Trains an unchanged LightningModule: its data, its optimizer, and its steps and hooks.
+
+The factories import torch only when they are called, which keeps `pipetrain check` quick.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pipetrain
+from pipetrain import Data, InputError, Metric, RunView, Span, Step
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+__all__ = ["fit"]
+
+
+def fit(
+    module: nn.Module,
+    train: Any,
+    valid: Any = None,
+    *,
+    out: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    until: Span | str | None = None,
+) -> pipetrain.Run:
+    """Train `module` in place. `train` is a DataLoader, a LightningDataModule or the module itself.
+
+    The other arguments are those of `pipetrain.train`, as in overrides={"run.length": "5 epochs"}.
+    """
+    given = {"train": train, "valid": valid}
+    if hasattr(train, "train_dataloader"):
+        source = {"ref": "models.main"} if train is module else {"use": lambda: train}
+        given = {"source": source, "valid": valid}
+    pipeline = {
+        "data": {"use": "lightning.data"} | {k: it for k, it in given.items() if it is not None},
+        "model": module,
+        "optimizer": {"use": "lightning.optimizer"},
+        "step": {"use": "lightning.steps"},
+    }
+    return pipetrain.train(pipeline, out=out, overrides=overrides, resume=resume, until=until)
+
+
+def data(*, source: Any = None, train: Any = None, valid: Any = None, test: Any = None) -> Data:
+    """The DataLoaders of `source`, a LightningDataModule or a module, or those given by split.
+
+    Each batch reaches the module whole, as its DataLoader would have given it.
+    """
+    if (source is None) == (train is None):
+        raise InputError("set either `source`, a LightningDataModule, or `train`, a DataLoader")
+
+    from pipetrain_lightning.loaders import load
+
+    return load(source, {"train": train, "valid": valid, "test": test})
+
+
+def optimizer(params: Any, run: RunView) -> Optimizer:
+    """The one that the module's `configure_optimizers` gives. Its schedulers come with it."""
+    tables = run.pipeline["optimizers"]
+    if len(tables) > 1 or any(table.keys() - {"use"} for table in tables.values()):
+        raise InputError("the module configures its optimizer, so write one table with `use` alone")
+    if run.pipeline["step"]["use"] != "lightning.steps":
+        raise InputError('it needs [step] with use = "lightning.steps", which steps the schedulers')
+
+    from pipetrain_lightning.optimizing import configure
+
+    return configure(run)
+
+
+def steps(run: RunView) -> Step:
+    """Calls the module's training_step, validation_step and test_step, and its hooks."""
+    from pipetrain_lightning.stepping import Steps
+
+    return Steps(run)
+
+
+class Logged:
+    """Lets a saver or a schedule watch what the module logs under this table's name."""
+
+    def __init__(self, *, higher_is_better: bool | None = None) -> None:
+        self.higher_is_better = higher_is_better
+
+    # The step puts the value into the summary, so there is nothing to do here.
+    def update(self, output: Any, target: Any) -> None: ...
+    def reset(self) -> None: ...
+
+    def compute(self) -> dict[str, float]:
+        return {}
+
+
+@pipetrain.hookimpl
+def pipetrain_data() -> pipetrain.Factories[Data]:
+    return {"data": data}
+
+
+@pipetrain.hookimpl
+def pipetrain_preprocessors() -> dict[str, str]:
+    return {"whole_batches": "pipetrain_lightning.loaders:Source"}
+
+
+@pipetrain.hookimpl
+def pipetrain_optimizers() -> pipetrain.Factories[Optimizer]:
+    return {"optimizer": optimizer}
+
+
+@pipetrain.hookimpl
+def pipetrain_steps() -> pipetrain.Factories[Step]:
+    return {"steps": steps}
+
+
+@pipetrain.hookimpl
+def pipetrain_metrics() -> pipetrain.Factories[Metric]:
+    return {"logged": Logged}

@@ -1,0 +1,263 @@
+"""A LightningModule under pipetrain, against Lightning's own Trainer."""
+
+import logging
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from pipeline_kit import in_empty_folder  # noqa: F401
+from pipetrain_lightning import fit
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torchmetrics.classification import MulticlassF1Score
+from training_kit import assert_same_run
+
+import pipetrain
+from pipetrain import InputError
+from pipetrain.testing import check_device, check_hooks, check_resume, check_state
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+
+PIPELINE = Path(__file__).parents[1] / "pipelines" / "spirals.toml"
+POINTS = torch.randn(34, 4, generator=torch.Generator().manual_seed(0))
+LABELS = POINTS[:, :3].argmax(1)
+EPOCHS = {"run.length": "4 epochs"}
+
+
+def loader(rows, as_list=False, **options):
+    dataset = TensorDataset(POINTS[rows], LABELS[rows])
+    return DataLoader(list(dataset) if as_list else dataset, 5, **options)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, configure=lambda optimizer, trainer: optimizer, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(
+            nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(dropout), nn.Linear(8, 3)
+        )
+        self.f1, self.train_f1 = MulticlassF1Score(3), MulticlassF1Score(3)
+        self.configure, self.gathered, self.rates, self.losses = configure, [], [], []
+
+    def training_step(self, batch, batch_idx):
+        scores = self.layers(batch[0])
+        loss = nn.functional.cross_entropy(scores, batch[1]) * (1 + self.current_epoch / 10)
+        self.train_f1(scores, batch[1])
+        self.log("train_f1", self.train_f1, on_epoch=True)
+        self.log("train_loss", loss, on_epoch=True)
+        self.rates.append(self.optimizers().param_groups[0]["lr"])
+        self.losses.append(loss.item())
+        return {"loss": loss}
+
+    def validation_step(self, batch, batch_idx):
+        scores = self.layers(batch[0])
+        self.f1.update(scores, batch[1])
+        self.gathered.append(scores)
+        self.log_dict({"val_loss": nn.functional.cross_entropy(scores, batch[1]), "f1": self.f1})
+        self.log("largest", scores.max(), reduce_fx="max")
+        self.log("firsts", (batch[1] == 0).sum().float(), reduce_fx=torch.sum)
+        self.log("weighted", scores.mean(), batch_size=batch_idx + 1)
+        return scores.std()
+
+    def on_validation_epoch_end(self):
+        self.log("median", torch.cat(self.gathered).median())
+        self.gathered.clear()
+
+    def test_step(self, batch, batch_idx):
+        self.log("accuracy", (self.layers(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    def configure_optimizers(self):
+        return self.configure(torch.optim.SGD(self.parameters(), 0.2, momentum=0.5), self.trainer)
+
+
+class Points(lightning.LightningDataModule):
+    def setup(self, stage):
+        self.rows = slice(22) if stage == "fit" else slice(9)
+
+    def train_dataloader(self):
+        return loader(self.rows)
+
+    def val_dataloader(self):
+        return [loader(slice(22, None), as_list=True)]
+
+    def test_dataloader(self):
+        return loader(self.rows)
+
+
+def their_trainer(**options):
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return lightning.Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet, **options)
+
+
+def plateau(monitor, **more):
+    def configure(optimizer, trainer):
+        scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5, threshold=0.2)
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "monitor": monitor, **more},
+        }
+
+    return configure
+
+
+def by_step(optimizer, trainer):
+    scheduler = lr_scheduler.OneCycleLR(optimizer, 0.3, trainer.estimated_stepping_batches)
+    return [optimizer], [{"scheduler": scheduler, "interval": "step", "frequency": 2}]
+
+
+@pytest.mark.parametrize(
+    "configure",
+    [
+        lambda optimizer, trainer: [optimizer],
+        lambda optimizer, trainer: (
+            [optimizer],
+            [lr_scheduler.CosineAnnealingLR(optimizer, trainer.max_epochs)],
+        ),
+        by_step,
+        plateau("val_loss"),
+        plateau("train_loss_epoch"),
+        plateau("median", frequency=2),
+    ],
+    ids=["none", "by epoch", "by step", "plateau", "on training", "on a hook's value"],
+)
+def test_losses_rates_and_logs_are_lightnings_own(configure):
+    theirs, trainer = Module(configure), their_trainer(max_epochs=4)
+    trainer.fit(theirs, Points())
+    logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    ours = Module(configure)
+    run = fit(ours, Points(), out="run", overrides=EPOCHS)
+    assert run.train["loss"].tolist() == ours.losses == theirs.losses
+    assert run.train["lr"].tolist() == pytest.approx(theirs.rates)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    valid, train = (run.summary[split].iloc[-1] for split in ("valid", "train"))
+    for name in ("val_loss", "f1", "largest", "firsts", "weighted", "median"):
+        assert valid[name] == pytest.approx(logged[name], abs=1e-6), name
+    assert valid["loss"] == pytest.approx(logged["val_loss"])
+    assert train[["train_f1", "train_loss"]].tolist() == pytest.approx(
+        [logged["train_f1_epoch"], logged["train_loss_epoch"]]
+    )
+    tested = trainer.test(theirs, Points(), verbose=False)[0]["accuracy"]
+    assert run.summary["test"]["logged_accuracy"].item() == pytest.approx(tested)
+    assert "log" not in vars(ours)
+
+
+def test_hooks_come_in_lightnings_order_but_for_the_end_of_an_epoch():
+    stages = [
+        "fit",
+        "train",
+        "train_epoch",
+        "train_batch",
+        "validation",
+        "validation_epoch",
+        "validation_batch",
+    ]
+    names = [
+        "prepare_data",
+        "setup",
+        "teardown",
+        *(f"on_{it}_{end}" for it in stages for end in ("start", "end")),
+    ]
+
+    def calls(train):
+        said = []
+
+        def saying(name):
+            def hook(self, *_, **__):
+                said.append(
+                    (name, self.global_step, self.training)
+                    if "epoch" in name or "batch" in name
+                    else name
+                )
+
+            return hook
+
+        train(
+            type("Talker", (Module,), {name: saying(name) for name in names})(),
+            loader(slice(10)),
+            loader(slice(7)),
+        )
+        return said
+
+    ours = calls(lambda *given: fit(*given, out="run", overrides={"run.length": "2 epochs"}))
+    theirs = calls(their_trainer(max_epochs=2).fit)
+    assert sorted(map(str, ours)) == sorted(map(str, theirs))
+    ours, theirs = ([it for it in each if it[0] != "on_train_epoch_end"] for each in (ours, theirs))
+    assert ours == theirs
+
+
+def test_a_new_module_resumes_exactly_from_the_middle_of_an_epoch():
+    def train(out, **options):
+        module = Module(plateau("val_loss"), dropout=0.3)
+        data = loader(slice(22), shuffle=True), loader(slice(22, None))
+        return fit(module, *data, out=out, overrides=EPOCHS, **options), module.losses
+
+    whole, losses = train("whole")
+    train("run", until="12 steps")
+    run, kept = train("run", resume=True)
+    assert_same_run(run, whole, splits=("train", "valid"))
+    assert kept == losses
+    assert whole.train["lr"].nunique() > 1
+
+
+def test_a_module_may_have_its_own_loaders():
+    module = type("Whole", (Module,), {"train_dataloader": lambda self: loader(slice(12))})()
+    assert fit(module, module, out="run").train["size"].tolist() == [5, 5, 2]
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ({"automatic_optimization": False}, "manual optimisation"),
+        ({"on_after_backward": lambda self: None}, "on_after_backward"),
+        ({"configure_callbacks": lambda self: []}, "configure_callbacks"),
+        ({"training_step": lambda self, batch: None}, "skipping a batch"),
+        ({"training_step": lambda self, dataloader_iter: None}, "dataloader_iter"),
+        (
+            {"on_train_epoch_end": lambda self: self.trainer.callback_metrics},
+            "trainer.callback_metrics",
+        ),
+        (
+            {"on_train_epoch_end": lambda self: setattr(self.trainer, "should_stop", True)},
+            "trainer.should_stop",
+        ),
+        ({"setup": lambda self, stage: self.add_module("head", nn.Linear(1, 1))}, "adds layers"),
+        (
+            {"configure_optimizers": lambda self: [torch.optim.SGD(self.parameters())] * 2},
+            "2 optimizers",
+        ),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(members, words):
+    with pytest.raises(InputError, match=words):
+        fit(type("Odd", (Module,), members)(), loader(slice(10)), out="run")
+
+
+def test_loaders_and_monitors_that_cannot_be_kept_are_refused():
+    with pytest.raises(InputError, match="WeightedRandomSampler"):
+        fit(Module(), loader(slice(10), sampler=WeightedRandomSampler([1.0] * 10, 10)), out="a")
+    with pytest.raises(InputError, match="must be one DataLoader"):
+        fit(Module(), loader(slice(10)), [loader(slice(10))] * 2, out="b")
+    with pytest.raises(InputError, match='watches "val_lose"'):
+        fit(Module(plateau("val_lose")), Points(), out="c")
+
+
+def test_the_default_step_points_to_this_plugin(capsys):
+    module = type("Plain", (Module,), {"forward": lambda self, points: self.layers(points)})()
+    tables = {
+        "data": loader(slice(10)),
+        "loss": {"use": "cross_entropy"},
+        "optimizer": {"use": "adam"},
+    }
+    pipetrain.train(tables | {"model": module})
+    assert "use pipetrain-lightning" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_plugin_is_sound():
+    check_hooks("lightning")
+    for check in (check_state, check_resume):
+        check(PIPELINE)
+    check_device(PIPELINE, allow_syncs=True)  # torchmetrics checks its inputs' values.

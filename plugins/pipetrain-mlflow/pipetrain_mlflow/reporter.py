@@ -1,0 +1,107 @@
+"""The reporter. Training only ever adds to a queue, and a thread talks to the server."""
+
+import threading
+from collections import deque
+from time import monotonic
+from typing import Any
+
+import pandas as pd
+
+from pipetrain import Rows, RunView, Span, Summary
+from pipetrain_mlflow.sender import Behind, Sender
+from pipetrain_mlflow.settings import Settings
+
+_MOST_WAITING = 1000
+_SECONDS_BETWEEN_TRIES = (1, 2, 5, 15, 30)
+
+
+class Tracker:
+    """What the server misses is never held for long, since the record has it."""
+
+    def __init__(self, run: RunView, settings: Settings, patience: float, every: Span) -> None:
+        self.every, self._run, self._patience = every, run, patience
+        self._sender = Sender(run.folder, settings, self._note_answer)
+        self._waiting: deque[tuple[str, Any]] = deque()
+        self._wake, self._ending = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
+        self._is_behind, self._is_done, self._has_warned = True, False, False
+        self._status, self._fault, self._answered_at = "running", "", monotonic()
+
+    def start(self, step: int) -> None:
+        if not self._run.is_rehearsal:
+            self._thread.start()
+
+    def report(self, split: str, rows: Rows) -> None:
+        if split == "train":
+            self._add("batches", rows)
+
+    def summary(self, split: str, summary: Summary) -> None:
+        self._add(split, [dict(summary)])
+
+    def _add(self, series: str, rows: Any) -> None:
+        if len(self._waiting) >= _MOST_WAITING:
+            self._waiting.clear()
+            self._is_behind = True
+        self._waiting.append((series, rows))
+        self._wake.set()
+        if self._fault and not self._has_warned:
+            self._has_warned = True
+            self._run.log(f"MLflow takes nothing for now, and training goes on: {self._fault}")
+
+    def end(self, status: str) -> None:
+        if self._run.is_rehearsal:
+            return
+        self._status, self._answered_at = status, monotonic()
+        self._ending.set()
+        self._wake.set()
+        while (
+            self._thread.is_alive()
+            and (left := self._answered_at + self._patience - monotonic()) > 0
+        ):
+            self._thread.join(left)
+        if not self._is_done:
+            self._run.log(
+                f"MLflow does not have all of this run ({self._fault or 'it is too slow'}). "
+                f"Send the rest with: pipetrain mlflow-sync {self._run.folder}"
+            )
+
+    def _note_answer(self) -> None:
+        self._answered_at = monotonic()
+
+    def _work(self) -> None:
+        failures = 0
+        while True:
+            is_last = self._ending.is_set()
+            self._wake.clear()
+            try:
+                self._send(is_last)
+            except Exception as error:  # Whatever it is, it must not reach training.
+                self._is_behind = True
+                if not isinstance(error, Behind):
+                    self._fault = " ".join(str(error).split())[:200]
+                # The record is up to a second behind training, so after Behind it is read again.
+                if is_last and not (isinstance(error, Behind) and failures == 0):
+                    return
+                self._ending.wait(
+                    _SECONDS_BETWEEN_TRIES[min(failures, len(_SECONDS_BETWEEN_TRIES) - 1)]
+                )
+                failures = 0 if self._ending.is_set() and not is_last else failures + 1
+                continue
+            failures, self._fault, self._is_done = 0, "", is_last
+            if is_last:
+                return
+            self._wake.wait()
+
+    def _send(self, is_last: bool) -> None:
+        if self._is_behind:
+            self._is_behind = False
+            self._sender.catch_up()
+        while self._waiting:
+            series, rows = item = self._waiting.popleft()
+            try:
+                self._sender.send(series, pd.DataFrame(rows))
+            except BaseException:
+                self._waiting.appendleft(item)
+                raise
+        if is_last:
+            self._sender.finish(self._status)

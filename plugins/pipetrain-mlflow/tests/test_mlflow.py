@@ -1,0 +1,219 @@
+"""Against a real `mlflow server` on loopback."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import tomllib
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+from example_kit import examples_on
+from photo_kit import output_of
+from pipeline_kit import command, in_empty_folder, write  # noqa: F401
+from pipetrain_mlflow import reporter, sender
+from search_kit import Here
+from training_kit import wait_until
+
+import pipetrain
+
+pytestmark = pytest.mark.slow
+
+PIPELINE = """
+    run.length = "3 epochs"
+    data = { use = "random_table", train = 20, valid = 8, test = 8 }
+    loader.batch_size = 4
+    model = { use = "mlp", hidden = [4] }
+    loss.use = "cross_entropy"
+    optimizer = { use = "sgd", lr = 0.1 }
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
+    words = f"mlflow server --host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///runs.db"
+    quiet = {
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "DO_NOT_TRACK": "true",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-m", *words.split()],
+            cwd=folder,
+            env=os.environ | quiet,
+            stdout=log,
+            stderr=log,
+        )
+
+    def is_up():
+        assert server.poll() is None, (folder / "log").read_text()
+        with (
+            contextlib.suppress(OSError),
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/health"),
+        ):
+            return True
+
+    try:
+        wait_until(is_up)
+        yield port
+    finally:
+        for process in psutil.Process(server.pid).children(recursive=True):
+            process.kill()
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def tracked(port, request):
+    """The pipeline's table, a client, and a function that lists the test's own runs."""
+    table = {
+        "use": "mlflow.tracker",
+        "uri": f"http://127.0.0.1:{port}",
+        "experiment": request.node.name,
+    }
+    client = sender.MlflowClient(table["uri"])
+    write("p.toml", PIPELINE)
+    return (
+        table,
+        client,
+        lambda: client.search_runs(
+            [client.get_experiment_by_name(table["experiment"]).experiment_id]
+        ),
+    )
+
+
+def history(client, theirs, name):
+    found = client.get_metric_history(theirs.info.run_id, name)
+    return [(it.step, it.value) for it in sorted(found, key=lambda it: (it.step, it.timestamp))]
+
+
+def assert_has_it_all_once(client, theirs, run):
+    tables = {"train": run.train, "train_epoch": run.summary["train"]} | {
+        it: run.summary[it] for it in ("valid", "test")
+    }
+    for series, rows in tables.items():
+        for name in ("loss", "accuracy"):
+            steps, values = zip(*history(client, theirs, f"{series}/{name}"), strict=True)
+            assert list(steps) == rows["step"].tolist()
+            assert values == pytest.approx(rows[name].tolist(), rel=1e-6)
+    assert theirs.info.status == "FINISHED"
+
+
+def test_a_resume_continues_the_same_run(tracked, capsys, monkeypatch):
+    table, client, runs = tracked
+    monkeypatch.setattr(sender, "_MOST_METRICS", 7)
+    settings = [f"--set=reporters.m.{key}={value}" for key, value in table.items()]
+    output_of(capsys, "run", "p.toml", "--dry-run", *settings)
+    overrides = {"reporters.m": table | {"tags": {"team": "a"}, "every": "2 steps"}}
+    pipetrain.train("p.toml", out="run", overrides=overrides, until="7 steps")
+    assert [it.info.status for it in runs()] == ["SCHEDULED"]
+    output_of(capsys, "tag", "run", "good")
+    run = pipetrain.resume("run", overrides={"optimizer.lr": 0.2})
+    output_of(capsys, "mlflow-sync", "run")
+    (theirs,) = runs()
+    assert_has_it_all_once(client, theirs, run)
+    assert theirs.data.params["optimizers.main.lr"] == "0.1"
+    wanted = {"pipetrain.now.optimizers.main.lr": "0.2", "team": "a", "pipetrain.tags": "good"}
+    assert wanted.items() <= theirs.data.tags.items()
+    sent = Path(client.download_artifacts(theirs.info.run_id, "pipeline.toml", "."))
+    assert sent.read_bytes() == Path("run/pipeline.toml").read_bytes()
+
+
+@pytest.mark.parametrize("lr", [0.1, 0.3])
+def test_steps_that_are_trained_again_are_sent_again_only_if_they_differ(tracked, lr):
+    table, client, runs = tracked
+    pipetrain.train("p.toml", out="run", overrides={"reporters.m": table}, until="6 steps")
+    shutil.copytree("run", "before")
+    pipetrain.resume("run", until="9 steps")
+    # As a kill leaves it: the server has steps from after the last checkpoint.
+    shutil.rmtree("run")
+    Path("before").rename("run")
+    run = pipetrain.resume("run", overrides={"optimizer.lr": lr})
+    (theirs,) = runs()
+    if lr == 0.1:
+        assert_has_it_all_once(client, theirs, run)
+    else:
+        assert (
+            list(dict(history(client, theirs, "train/loss")).values()) == run.train["loss"].tolist()
+        )
+        assert theirs.data.tags["pipetrain.trained_again_after_step"] == "6"
+
+
+@pytest.mark.parametrize("fault", ["down", "silent"])
+def test_a_server_that_fails_stops_nothing_and_is_sent_the_run_later(tracked, capsys, fault):
+    table, client, runs = tracked
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1] if fault == "silent" else free_port()
+        failing = table | {"uri": f"http://127.0.0.1:{port}", "patience": 0.2}
+        run = pipetrain.train("p.toml", out="run", overrides={"reporters.m": failing})
+    assert "Send the rest with: pipetrain mlflow-sync" in capsys.readouterr().err
+    assert run.train["loss"].tolist() == pipetrain.train("p.toml").train["loss"].tolist()
+    status, _, errors = command(capsys, "mlflow-sync", "run")
+    assert (status, "was not sent in full" in errors) == (1, True)
+    output_of(capsys, "mlflow-sync", "run", "--uri", table["uri"])
+    assert_has_it_all_once(client, *runs(), run)
+
+
+def test_a_server_that_comes_back_gets_what_it_missed(tracked, monkeypatch):
+    table, client, runs = tracked
+    is_back, threads, log_batch = threading.Event(), set(), sender.MlflowClient.log_batch
+
+    def flaky(*arguments, **options):
+        threads.add(threading.current_thread())
+        if not is_back.is_set():
+            raise ConnectionError("down")
+        return log_batch(*arguments, **options)
+
+    def mend(split, rows):
+        if split == "test":
+            is_back.set()
+
+    monkeypatch.setattr(sender.MlflowClient, "log_batch", flaky)
+    monkeypatch.setattr(reporter, "_MOST_WAITING", 4)
+    run = pipetrain.train(
+        "p.toml", overrides={"reporters.m": table | {"every": "1 step"}, "reporters.mend": mend}
+    )
+    assert_has_it_all_once(client, *runs(), run)
+    assert threading.main_thread() not in threads
+
+
+def test_a_sweeps_trials_are_nested(tracked, capsys, monkeypatch):
+    table, _, runs = tracked
+    monkeypatch.setattr("pipetrain.sweeps.pool.LocalExecutor", Here)
+    settings = [f"--set=reporters.m.{key}={value}" for key, value in table.items()]
+    write("p.toml", f'{PIPELINE}    sweep.values."optimizer.lr" = [0.1, 0.2]')
+    output_of(capsys, "sweep", "p.toml", "--out", "search", *settings)
+    assert len(output_of(capsys, "mlflow-sync", "search", "--json")) == 2
+    (parent,) = (it for it in runs() if it.info.run_name == "search")
+    trials = [it for it in runs() if it.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
+    assert sorted(it.data.params["optimizers.main.lr"] for it in trials) == ["0.1", "0.2"]
+    assert len(runs()) == 3
+
+
+def test_the_readme(tracked, capsys):
+    table, client, _ = tracked
+    texts = [
+        it.text.replace("http://127.0.0.1:5000", table["uri"])
+        for it in examples_on(Path(__file__).parents[1] / "README.md")
+    ]
+    _, reporters, syncing = texts
+    runs = [
+        pipetrain.train("p.toml", overrides=tomllib.loads(reporters)),
+        pipetrain.train("p.toml", out="runs/first"),
+    ]
+    output_of(capsys, *syncing.split()[1:])
+    found = client.search_runs([client.get_experiment_by_name("photos").experiment_id])
+    for theirs, run in zip(found, runs, strict=True):
+        assert_has_it_all_once(client, theirs, run)
