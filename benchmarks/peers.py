@@ -41,17 +41,17 @@ def best_worker_count(work: Work) -> int:
     return min(work.worker_counts, key=trial)
 
 
-def measure(name: str, work: Work, repeats: int) -> None:
+def measure(name: str, work: Work, repeats: int, with_loaders: bool) -> None:
     ready = list(loader(work, 0))
     contestants.floor(work, ready[:TRIAL_BATCHES])
-    workers = best_worker_count(work)
+    workers = best_worker_count(work) if with_loaders else 0
     entries: dict[str, Callable[[], contestants.Result]] = {
         "floor": partial(contestants.floor, work, ready),
         "pipetrain": partial(contestants.with_pipetrain, work),
     }
     for peer, train in PEERS.items():
         entries[f"{peer}, ready tensors"] = partial(train, work, ready)
-    for peer, train in PEERS.items():
+    for peer, train in PEERS.items() if with_loaders else ():
         entries[f"{peer}, DataLoader, {workers} workers"] = partial(
             train, work, loader(work, workers)
         )
@@ -85,9 +85,10 @@ def main() -> None:
     parser.add_argument("root", type=Path, help="holds FashionMNIST/raw")
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--no-loaders", action="store_true", help="leave out the slow DataLoaders")
     arguments = parser.parse_args()
     for name in arguments.works:
-        measure(name, WORKS[name](arguments.root), arguments.repeats)
+        measure(name, WORKS[name](arguments.root), arguments.repeats, not arguments.no_loaders)
 
 
 if __name__ == "__main__":

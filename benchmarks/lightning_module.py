@@ -1,0 +1,49 @@
+"""Time a small LightningModule's step under pipetrain and under Lightning's own Trainer.
+
+Usage: python benchmarks/lightning_module.py
+
+Both train the plugin's example for five epochs, in turns, without validation. The Trainer has no
+logger, progress bar or checkpoints, and pipetrain has all its defaults.
+"""
+
+import runpy
+import tempfile
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import lightning
+import pipetrain_lightning
+
+EXAMPLE = runpy.run_path(
+    str(Path(__file__).parents[1] / "plugins/pipetrain-lightning/pipelines/spirals.py")
+)
+EPOCHS, ROUNDS = 5, 7
+
+
+class Timed(EXAMPLE["Classifier"]):
+    def on_train_epoch_start(self) -> None:
+        self.start = getattr(self, "start", perf_counter())
+
+    def on_train_epoch_end(self) -> None:
+        self.step_seconds = (perf_counter() - self.start) / self.global_step
+
+
+def main() -> None:
+    pairs, loader = [], EXAMPLE["Spirals"]().train_dataloader()
+    for _ in range(ROUNDS):
+        ours, theirs = Timed(), Timed()
+        with tempfile.TemporaryDirectory() as out:
+            overrides = {"run.length": f"{EPOCHS} epochs", "run.device": "cpu"}
+            pipetrain_lightning.fit(ours, loader, out=out, overrides=overrides)
+        bare = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        lightning.Trainer(max_epochs=EPOCHS, accelerator="cpu", **bare).fit(theirs, loader)
+        pairs.append((ours.step_seconds, theirs.step_seconds))
+    ratios = [theirs / ours for ours, theirs in pairs]
+    own, peer = (median(each) * 1e6 for each in zip(*pairs, strict=True))
+    print(f"pipetrain {own:.0f} µs a step, Lightning {peer:.0f} µs")
+    print(f"{median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()

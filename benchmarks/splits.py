@@ -1,0 +1,67 @@
+"""What storing its splits adds to the start of a run on a table of a million rows.
+
+python benchmarks/splits.py [ROWS]
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pipetrain.builtin.core.data import table
+from pipetrain.pipeline.settings import SplitSettings
+from pipetrain.stats.splits import SPLITS_FILE, write_splits
+from pipetrain.training.data.assignment import assign
+from pipetrain.training.data.fingerprint import fingerprint
+from pipetrain.training.data.history import History
+from pipetrain.training.data.identity import Identity
+from pipetrain.training.data.samples import Collator, IndexedSplit
+
+
+@contextmanager
+def timed(what: str) -> Iterator[None]:
+    wall, cpu = time.perf_counter(), time.process_time()
+    yield
+    print(f"{what:<46}{time.perf_counter() - wall:5.2f} s, CPU {time.process_time() - cpu:5.2f} s")
+
+
+def identity_of(rows: pd.DataFrame, path: Path, group: str | None = None) -> Identity:
+    rows.to_parquet(path)
+    data = table(path=path, target="y", exclude=["patient"])
+    samples = IndexedSplit.of(data.train, Collator(), data.sample_names["train"])
+    return Identity({"train": samples}, True, data.classes, group)
+
+
+def main(count: int, folder: Path) -> None:
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.normal(size=(count, 10))).add_prefix("x")
+    rows = rows.assign(y=random.integers(3, size=count), patient=np.arange(count) // 10)
+    path, settings = folder / "rows.parquet", SplitSettings(valid=0.1, test=0.1)
+
+    identity = identity_of(rows, path)
+    assignment = assign(identity, settings, None, None)
+    with timed(f"hash and store {count:,} samples"):
+        write_splits(folder, assignment.to_store("run"))
+    print(f"{SPLITS_FILE} has {(folder / SPLITS_FILE).stat().st_size / 1e6:.1f} MB")
+
+    attributes = {
+        "run_id": "run",
+        "data_fingerprint": fingerprint(identity.apply(assignment.split)),
+    }
+    changed = identity_of(rows.sample(frac=0.9, random_state=0), path)
+    with timed("find them again, fewer and shuffled"):
+        History.read(folder, attributes).recognise(changed)
+
+    grouped = identity_of(rows, path, "patient")
+    with timed(f"read and carve {count // 10:,} groups"):
+        assign(grouped, SplitSettings(valid=0.1, test=0.1, group="patient"), None, None)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000, Path(scratch))
