@@ -1,50 +1,101 @@
-"""Writes components.md from the signatures and docstrings of the built-ins."""
+"""Writes the pages of options from the signatures and docstrings in the code.
 
-import inspect
+They are docs/settings.md, docs/components.md, and a components.md beside each plugin's README.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
 
 from pipetrain.hookspecs import STAGES
 from pipetrain.host import Host
-from pipetrain.pipeline.catalogue import ComponentEntry, OptionEntry, as_toml, catalogue
+from pipetrain.pipeline.catalogue import ComponentEntry, OptionEntry, as_toml, catalogue, options_of
+from pipetrain.pipeline.docstrings import details_of, summary_of
+from pipetrain.pipeline.load import SETTINGS
+from pipetrain.pipeline.sweep import Halving, SweepSettings
 
-PAGE = Path(__file__).with_name("components.md")
-HEAD = """\
+ROOT = Path(__file__).parents[1]
+GENERATED = "This page is generated from the code by `python docs/write_components.py`."
+SETTINGS_HEAD = """\
+# Settings
+
+These are the keys of the tables that pipetrain reads itself. [Pipelines](pipelines.md#settings)
+says where each is explained at length."""
+COMPONENTS_HEAD = """\
 # Components
 
-Every built-in that `use` can name, with its options. `pipetrain plugins NAME` prints the same for
-any installed plugin, and [Pipelines](pipelines.md#components) says how to write them. An option
-with no default may be left out, unless it is marked as required.
+These are the built-ins that `use` can name. `pipetrain plugins NAME` prints the same for any
+installed plugin, and [Pipelines](pipelines.md#components) says how to write them. An option with no
+default may be left out, unless it is marked as required. An optimizer's options mean what they do
+in torch. The keys `params`, `groups`, `optimizer` and `every` are
+[read by pipetrain itself](pipelines.md#keys-that-pipetrain-reads-itself)."""
+PLUGIN_HEAD = """\
+# The components of {name}
 
-This page is generated from the code by `python docs/write_components.py`."""
+[The README](README.md) shows them in use. An option with no default may be left out, unless it is
+marked as required."""
 
 
-def page() -> str:
+def pages() -> dict[Path, str]:
+    """Each page's text. A plugin that is not installed has none."""
     host = Host()
-    built_in = [each for name in host.builtin_namespaces for each in catalogue(name).components]
-    by_stage = {stage: [each for each in built_in if each.stage == stage] for stage in STAGES}
-    index = ["| Stage | Components |", "|---|---|"]
-    sections = []
-    for stage, components in by_stage.items():
-        names = ", ".join(f"`{each.name}`" for each in components)
-        index.append(f"| [{stage}](#{stage}) | {names} |")
-        sections += [f"## {stage.capitalize()}", *(_section(each, host) for each in components)]
-    return "\n\n".join([HEAD, "\n".join(index), *sections]) + "\n"
+    found = {
+        ROOT / "docs/settings.md": [SETTINGS_HEAD, GENERATED, *_settings()],
+        ROOT / "docs/components.md": [
+            COMPONENTS_HEAD,
+            GENERATED,
+            *_stages(host.builtin_namespaces),
+        ],
+    }
+    for folder in sorted(ROOT.glob("plugins/pipetrain-*")):
+        if (namespace := folder.name.removeprefix("pipetrain-")) in host.namespaces:
+            head = PLUGIN_HEAD.format(name=folder.name)
+            found[folder / "components.md"] = [head, GENERATED, *_stages([namespace])]
+    return {path: "\n\n".join(filter(None, parts)) + "\n" for path, parts in found.items()}
 
 
-def _section(component: ComponentEntry, host: Host) -> str:
-    factory = host.plugin(component.namespace).factories[component.stage][component.name]
-    parts = [f"### `{component.name}`", inspect.getdoc(factory) or ""]
-    if component.options:
-        rows = ["| Option | Type | Default |", "|---|---|---|", *map(_row, component.options)]
-        parts.append("\n".join(rows))
-    return "\n\n".join(parts)
+def _settings() -> list[str]:
+    tables = {**SETTINGS, "sweep": SweepSettings, "sweep.halving": Halving}
+    return [
+        part
+        for name, table in tables.items()
+        for part in (
+            f"## `[{name}]`",
+            summary_of(table),
+            details_of(table),
+            _table(options_of(table)),
+        )
+    ]
 
 
-def _row(option: OptionEntry) -> str:
+def _stages(namespaces: Sequence[str]) -> list[str]:
+    offered = [each for name in namespaces for each in catalogue(name).components]
+    index, sections = ["| Stage | Components |", "|---|---|"], []
+    for stage in STAGES:
+        if components := [each for each in offered if each.stage == stage]:
+            names = ", ".join(f"`{each.name}`" for each in components)
+            index.append(f"| [{stage}](#{stage}) | {names} |")
+            sections += [f"## {stage.capitalize()}", *map(_component, components)]
+    return ["\n".join(index), *sections]
+
+
+def _component(component: ComponentEntry) -> str:
+    parts = f"### `{component.name}`", component.summary, component.details
+    return "\n\n".join(filter(None, [*parts, _table(component.options)]))
+
+
+def _table(options: Sequence[OptionEntry]) -> str:
+    width = 4 if any(each.meaning for each in options) else 3
+    rows = [["Option", "Type", "Default", "Meaning"], ["---"] * 4, *map(_cells, options)]
+    lines = (" | ".join(cell.replace("|", "\\|") for cell in row[:width]) for row in rows)
+    return "\n".join(f"| {line} |" for line in lines) if options else ""
+
+
+def _cells(option: OptionEntry) -> list[str]:
     default = "" if option.default is None else f"`{as_toml(option.default)}`"
-    cells = [f"`{option.name}`", f"`{option.type}`", "required" if option.required else default]
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+    stated = "required" if option.required else default
+    return [f"`{option.name}`", f"`{option.type}`", stated, option.meaning]
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")

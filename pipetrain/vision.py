@@ -6,7 +6,7 @@ It imports torch, so import it inside a factory.
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pipetrain import DataInfo
 from pipetrain.builtin.shared import SPLIT_OF
@@ -14,7 +14,15 @@ from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
 
-__all__ = ["Faults", "ImageIndex", "PhotoPreprocess", "Photos", "split_named", "timm_encoder"]
+__all__ = [
+    "Faults",
+    "ImageIndex",
+    "PhotoPreprocess",
+    "Photos",
+    "split_named",
+    "timm_encoder",
+    "torchvision_weights",
+]
 
 
 def split_named(name: str) -> str | None:
@@ -32,3 +40,12 @@ def timm_encoder(
     from pipetrain.builtin.vision.models.timm_models import build_encoder
 
     return build_encoder(data, name, pretrained, weights, **options)
+
+
+def torchvision_weights(name: str, file: Path | None = None) -> dict[str, Tensor]:
+    """The state dict in a local file, or else torchvision's best for the model `name`."""
+    from torchvision.models import get_model_weights
+
+    from pipetrain.builtin.vision.models.pretrained_weights import of_torchvision
+
+    return of_torchvision(get_model_weights(name).DEFAULT, file)

@@ -118,6 +118,10 @@ def wide(data: pipetrain.DataInfo, *, depth: int, width: int = 512):
     """A wide net.
 
     More words.
+
+    Args:
+        width: The size of
+            each layer.
     """
 
 @pipetrain.hookimpl

@@ -48,8 +48,8 @@ class Standings:
         leader = next(iter(sets), "")
         if others := [name for name in sets if sets[name] != sets[leader]]:
             notes.append(
-                f"{listed(others)}: The folds are not those of {leader}, so no score can be "
-                "compared with its own."
+                f"{listed(others)}: The folds are not those of {leader}, so the scores cannot be "
+                "compared."
             )
         return list(dict.fromkeys(notes))
 
@@ -148,8 +148,8 @@ def _sweep_notes(account: Account) -> list[str]:
         notes.append("The finalists' scores are from new seeds, which did not help to choose them.")
     if any("run.seed" in trial.options for trial in account.trials):
         notes.append(
-            "run.seed is swept, so a trial may lead by a lucky seed. With seeds in [sweep] in its "
-            "place, each trial gets the mean of its seeds."
+            "run.seed is swept, so a trial may lead by a lucky seed. Set seeds in [sweep] "
+            "instead, and each trial is judged by its mean over them."
         )
     for trial in account.trials:
         if trial.status == "failed":
@@ -176,7 +176,10 @@ def _gaps(groups: Sequence[Group]) -> list[str]:
             notes.append(f"{group.name}: The mean is of {len(folds)} of the {count} folds.")
     scored = [group for group in groups if group.scored]
     if behind := [group.name for group in scored if group.tier != scored[0].tier]:
-        notes.append(f"{listed(behind)}: A group that failed, or has not come as far, comes after.")
+        notes.append(
+            f"{listed(behind)}: A group that failed, or has trained less far, is ranked after "
+            "the others."
+        )
     if len({options(group.runs[0]).get("run.length") for group in scored}) > 1:
         notes.append("The groups differ in run.length, so a lead may come from training longer.")
     return notes

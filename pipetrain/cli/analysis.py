@@ -21,7 +21,7 @@ Runs = Annotated[
 ManyRuns = Annotated[
     list[Path],
     typer.Argument(
-        metavar="RUN...", help="Runs' folders or stats.h5 files, or a folder of runs, or a sweep's."
+        metavar="RUN...", help="A run's folder or stats.h5, a folder of runs, or a sweep's folder."
     ),
 ]
 SeparateFlag = Annotated[
@@ -68,7 +68,7 @@ def show(
 
 
 def compare(runs: Runs, as_json: JsonFlag = False) -> None:
-    """List how runs differ, and the first step at which each parts from the first."""
+    """List how runs differ, and the first step at which each differs from the first run."""
     from pipetrain.analysis import text
     from pipetrain.analysis.compare import compare
     from pipetrain.analysis.opening import open_readable
@@ -98,7 +98,9 @@ def plot(
     smooth: Annotated[
         int | None,
         typer.Option(
-            metavar="STEPS", min=0, help="Average over this many, 0 for none. By default, 2%."
+            metavar="STEPS",
+            min=0,
+            help="Average over this many steps, or 0 for none. The default is 2% of the run.",
         ),
     ] = None,
     log: Annotated[

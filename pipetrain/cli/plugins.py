@@ -7,7 +7,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from itertools import groupby
-from textwrap import fill, indent
+from textwrap import fill, indent, wrap
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
@@ -76,12 +76,18 @@ def _as_text(found: Catalogue, in_detail: bool) -> str:
 def _component(component: ComponentEntry, in_detail: bool) -> str:
     lines = [f"{component.name}  ({component.origin})  {component.summary}".rstrip()]
     if in_detail:
-        lines += [f"    {each.name}: {each.type}{_default(each)}" for each in component.options]
+        lines += _wrapped(component.details, 4)
+        for each in component.options:
+            lines += [f"    {each.name}: {each.type}{_default(each)}", *_wrapped(each.meaning, 8)]
     elif component.options:
         # No-break spaces keep each option on one line.
         brief = [(each.name + _default(each)).replace(" ", "\xa0") for each in component.options]
         lines.append(indent(fill(", ".join(brief), 92, break_on_hyphens=False), "    "))
     return "\n".join(lines).replace("\xa0", " ")
+
+
+def _wrapped(text: str, margin: int) -> list[str]:
+    return [" " * margin + line for line in wrap(text, 96 - margin, break_on_hyphens=False)]
 
 
 def _default(option: OptionEntry) -> str:

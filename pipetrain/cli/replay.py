@@ -70,7 +70,8 @@ def _verdict(result: Replay) -> list[str]:
         return [*lines, "Confirmed: every step on the way matches the record, bit for bit."]
     return [
         *lines,
-        f"Not confirmed: the replay parts from the record at step {result.first_difference}.",
+        "Not confirmed: the replay first differs from the record at step "
+        f"{result.first_difference}.",
         *(f"- {reason}" for reason in result.reasons),
     ]
 

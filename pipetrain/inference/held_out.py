@@ -67,11 +67,11 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
 
     samples = _of_known_classes(trained, split, samples, notes)
     if trained_on:
-        notes.append("This is no held-out score: the weights have trained on these samples.")
+        notes.append("This is not a held-out score: the weights have trained on these samples.")
     elif known.doubt:
         notes.append(
-            "This is no held-out score. It cannot be known whether the weights have trained on "
-            f"these samples: {known.doubt}."
+            "This score may not be held out. It cannot be known whether the weights have "
+            f"trained on these samples: {known.doubt}."
         )
     return Scored(split, samples, not (trained_on or known.doubt), notes)
 

@@ -14,13 +14,13 @@ from pipetrain.api.span import Span
 from pipetrain.hookspecs import PLURALS, STAGES
 from pipetrain.host import CORE, Factory, Host, Plugin, clash
 from pipetrain.pipeline.components import host_keys
+from pipetrain.pipeline.docstrings import details_of, meanings_of, summary_of
 from pipetrain.pipeline.signature import (
     REQUIRED,
     Option,
     alternatives,
     read_signature,
     stage_of_class,
-    summary_of,
 )
 from pipetrain.pipeline.tree import as_toml_value
 
@@ -51,6 +51,7 @@ class OptionEntry:
     type: str
     required: bool = False
     default: Any = None
+    meaning: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class ComponentEntry:
     namespace: str
     origin: str
     summary: str
+    details: str
     options: list[OptionEntry]
 
 
@@ -148,16 +150,22 @@ def as_toml(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool) else str(value)
 
 
+def options_of(factory: Factory, stage: str | None = None) -> list[OptionEntry]:
+    """A component's options, or those of a table of settings."""
+    signature, meanings = read_signature(factory, stage), meanings_of(factory)
+    own = [_option(name, it, meanings.get(name, "")) for name, it in signature.options.items()]
+    keys = host_keys(stage, signature) if stage else ()
+    return own + [OptionEntry(key, _HOST_KEY_TYPES[key]) for key in keys]
+
+
 def _component(use: str, stage: str, factory: Factory, plugin: Plugin) -> ComponentEntry:
-    signature = read_signature(factory, stage)
-    options = [_option(name, option) for name, option in signature.options.items()]
-    options += [OptionEntry(key, _HOST_KEY_TYPES[key]) for key in host_keys(stage, signature)]
-    return ComponentEntry(use, stage, plugin.namespace, plugin.origin, summary_of(factory), options)
+    about = summary_of(factory), details_of(factory), options_of(factory, stage)
+    return ComponentEntry(use, stage, plugin.namespace, plugin.origin, *about)
 
 
-def _option(name: str, option: Option) -> OptionEntry:
-    required = option.default is REQUIRED
-    return OptionEntry(name, _type_name(option.annotation), required, as_toml_value(option.default))
+def _option(name: str, option: Option, meaning: str) -> OptionEntry:
+    required, default = option.default is REQUIRED, as_toml_value(option.default)
+    return OptionEntry(name, _type_name(option.annotation), required, default, meaning)
 
 
 def _type_name(annotation: Any) -> str:

@@ -10,6 +10,7 @@ import tomli_w
 
 from pipetrain.api.columns import is_reserved
 from pipetrain.api.errors import suggest
+from pipetrain.api.span import Span
 from pipetrain.hookspecs import PLURALS
 from pipetrain.pipeline.components import ComponentChecker
 from pipetrain.pipeline.factories import FactoryFinder
@@ -104,6 +105,7 @@ class Draft:
             plugins=self.factories.plugins,
             live=self.checker.live,
             stated_loader=frozenset(tree.table["loader"].table if "loader" in tree.table else ()),
+            spans=[each for each in self.checker.options.typed.values() if isinstance(each, Span)],
             locate=lambda key: str(tree.nearest(key).origin),
         )
 

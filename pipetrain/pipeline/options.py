@@ -66,7 +66,7 @@ class OptionChecker:
         checked = {}
         for name, node in entries.items():
             if name in signature.injected:
-                self._mistakes.add(node.origin, f"the host fills this in for {owner}; remove it")
+                self._mistakes.add(node.origin, f"pipetrain fills this in for {owner}; remove it")
             elif name in signature.options or signature.open_ended:
                 option = signature.options.get(name, Option(Any))
                 checked[name] = self.option(node, option, f"{key}.{name}")

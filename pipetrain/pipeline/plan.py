@@ -1,10 +1,11 @@
 """A checked pipeline: what to build, with every option typed and every default filled in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipetrain.api.span import Span
 from pipetrain.pipeline.local_code import LocalCode
 from pipetrain.pipeline.settings import LoaderSettings, RunSettings, SplitSettings
 
@@ -82,6 +83,8 @@ class Plan:
     """`file:line: key as written` for a dotted plural key, or for its nearest written parent."""
     stated_loader: frozenset[str] = frozenset()
     """The keys of [loader] that are written, and do not just have their defaults."""
+    spans: Sequence[Span] = ()
+    """Every span among the settings and options."""
     trial_samples: int | None = None
     """In a dry run or a verification, the most samples to use of each split."""
     prepare_data: Callable[..., Any] | None = None

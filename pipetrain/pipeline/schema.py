@@ -13,10 +13,11 @@ from pipetrain.api.span import Span
 from pipetrain.hookspecs import PLURALS, STAGES
 from pipetrain.host import Factory, Plugin
 from pipetrain.pipeline.components import host_keys
+from pipetrain.pipeline.docstrings import meanings_of, summary_of
 from pipetrain.pipeline.load import SETTINGS
 from pipetrain.pipeline.merge import DEFAULT_TABLES
 from pipetrain.pipeline.plan import SECTIONS
-from pipetrain.pipeline.signature import Option, read_signature, stages_in, summary_of
+from pipetrain.pipeline.signature import Option, read_signature, stages_in
 from pipetrain.pipeline.sweep import Halving, SweepSettings
 from pipetrain.pipeline.tree import as_toml_value
 from pipetrain.pipeline.validation import Slot, checkable
@@ -101,14 +102,11 @@ class _Writer:
             self.definitions[f"default-{stage}"] = {"anyOf": [*named, implied]}
 
     def settings(self, table: str) -> Schema:
-        options = read_signature(SETTINGS[table]).options
-        return _table(self._options(options, table, ["transforms"] if table == "loader" else []))
+        stages = ["transforms"] if table == "loader" else []
+        return _table(self._options(SETTINGS[table], table, stages=stages))
 
     def sweep(self) -> Schema:
-        settings, halving = (
-            self._options(read_signature(each).options, "sweep")
-            for each in (SweepSettings, Halving)
-        )
+        settings, halving = (self._options(each, "sweep") for each in (SweepSettings, Halving))
         number = {"type": "number"}
         a_range = _table(
             {"low": number, "high": number, "log": {"type": "boolean"}, "step": number}
@@ -119,7 +117,7 @@ class _Writer:
 
     def _component(self, stage: str, use: str, factory: Factory) -> Schema:
         signature = read_signature(factory, stage)
-        options = self._options(signature.options, f"{stage}.{use}")
+        options = self._options(factory, f"{stage}.{use}", stage)
         group = _table({"match": _one_or_more(_STRING), **options}, others=signature.open_ended)
         for_host = {
             "params": _one_or_more({"anyOf": [_STRING, _ref()]}),
@@ -132,11 +130,14 @@ class _Writer:
         return _table({"use": name, **options}, signature.open_ended) | {"required": ["use"]}
 
     def _options(
-        self, options: Mapping[str, Option], owner: str, stages: Sequence[str] = ()
+        self, factory: Factory, owner: str, stage: str | None = None, stages: Sequence[str] = ()
     ) -> dict[str, Schema]:
+        described = {name: {"description": it} for name, it in meanings_of(factory).items()}
         return {
-            name: self._value(option.annotation, f"{owner}.{name}", stages) | _default(option)
-            for name, option in options.items()
+            name: self._value(option.annotation, f"{owner}.{name}", stages)
+            | _default(option)
+            | described.get(name, {})
+            for name, option in read_signature(factory, stage).options.items()
         }
 
     def _value(self, annotation: Any, key: str, stages: Sequence[str]) -> Schema:

@@ -17,45 +17,72 @@ Position = int | str
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
-    """The table [run]: how long, where and in what precision to train."""
+    """How long, where and in what precision to train.
+
+    Args:
+        length: How long to train.
+        validate_every: How often to evaluate the split `valid`.
+        seed: Seeds the weights, the order of the samples and the augmentation.
+        device: "auto", "cpu", "mps", "cuda" or "cuda:N".
+        threads: The CPU threads in each process. The default is torch's, but no more than the
+            usable cores.
+        precision: With "bf16" or "fp16", models and losses run under autocast. "fp16" also scales
+            the loss.
+        tf32: Whether CUDA may round float32 to TF32 in products. By default, torch's settings stay
+            as they are.
+        deterministic: Whether to use only kernels that give the same bits every time.
+        compile: Whether to compile the models.
+        clip_norm: The largest norm that an update's gradients may have.
+        sync_batch_norm: Whether BatchNorm sees the whole batch when there are several processes.
+        sample_records: Whether to keep a row for each sample. By default they are kept wherever
+            that is cheap and safe.
+        weights: A run's folder or a checkpoint to take the first weights from.
+    """
 
     length: Span = Span("1 epoch")
     validate_every: Span = Span("1 epoch")
     seed: Seed = 0
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """CPU threads in each process. By default torch's, but no more than the usable cores."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     tf32: bool | None = None
-    """Whether CUDA may multiply float32 with 10 bits of mantissa. By default, as torch has it."""
     deterministic: bool = False
-    """Use only kernels that give the same bits every time."""
     compile: bool = False
     clip_norm: Annotated[float, Field(gt=0)] | None = None
     sync_batch_norm: bool = False
     sample_records: bool | None = None
-    """Whether to keep a row for each sample. By default, wherever that is cheap and safe."""
     weights: Path | None = None
-    """A run's folder or a checkpoint to take the first weights from."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings:
-    """Shares of the data's own train split: a ratio, or a whole number of samples."""
+    """How to carve the data's own train split.
+
+    A share is a ratio such as 0.1, or a number of samples such as 5000.
+
+    Args:
+        train: How much to keep for training. The default is all that is not held out.
+        valid: How much to hold out for validation.
+        test: How much to hold out for the test.
+        subset: Keeps only this much of each of the data's splits, before carving.
+        shuffle: With false, the splits are carved in the data's own order.
+        stratify: Whether each split keeps the classes' proportions.
+        seed: Seeds the carving.
+        group: Samples that share a value of this column or field stay in one split.
+        folds: The number of folds for cross-validation.
+        fold: The fold that is `valid`, counted from 1. The default is the first.
+    """
 
     train: SplitSize | None = None
     valid: SplitSize | None = None
     test: SplitSize | None = None
     subset: SplitSize | None = None
-    """Keep only this much of each of the data's splits, before carving."""
     shuffle: bool = True
     stratify: bool = True
     seed: Seed = 0
     group: Position | None = None
-    """Samples that share a value of this column or field stay in one split."""
     folds: Annotated[int, Field(ge=2, le=1000)] | None = None
     fold: Count | None = None
-    """The fold that is `valid`, counted from 1. By default, the first."""
 
 
 def conflicts(table: str, given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -69,7 +96,22 @@ def conflicts(table: str, given: Mapping[str, Any]) -> Iterator[tuple[str, str]]
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderSettings:
-    """The table [loader]: how samples become batches."""
+    """How samples become batches.
+
+    Args:
+        batch_size: The samples in one step.
+        micro_batch_size: The samples that go through the model at once. The default is the whole
+            batch.
+        shuffle: Whether each epoch has a new order.
+        balance: Whether to draw each class equally often.
+        drop_last: Whether to leave out a short last training batch.
+        workers: The processes that load the data, from 0 to 256.
+        input: The position or key of the input in a sample, or an array of them.
+        target: The position or key of the target, or false for none.
+        augment: The transforms of training batches, in order.
+        collate: A component that makes a batch from a list of samples.
+        adapter: A component that makes (input, target) from a batch.
+    """
 
     batch_size: Count = 128
     micro_batch_size: Count | None = None

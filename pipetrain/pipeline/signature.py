@@ -118,14 +118,9 @@ def read_signature(
     return Signature(options, injected, open_ended, bound, direct)
 
 
-def summary_of(factory: Callable[..., Any]) -> str:
-    """The first line of its docstring."""
-    return inspect.cleandoc(_unwrapped(factory).__doc__ or "").partition("\n")[0]
-
-
 def is_torchs(value: Any) -> bool:
     """Whether a class, a function or an object comes from torch or torchvision."""
-    module = getattr(_unwrapped(value), "__module__", None) or ""
+    module = getattr(unwrapped(value), "__module__", None) or ""
     return module.partition(".")[0] in ("torch", "torchvision")
 
 
@@ -183,17 +178,18 @@ def _is_argument(parameter: inspect.Parameter, given: Collection[str]) -> bool:
     )
 
 
-def _unwrapped(factory: Any) -> Any:
-    return _unwrapped(factory.func) if isinstance(factory, functools.partial) else factory
+def unwrapped(factory: Any) -> Any:
+    """The function or class itself, if it is inside a `functools.partial`."""
+    return unwrapped(factory.func) if isinstance(factory, functools.partial) else factory
 
 
 def _is_class(factory: Any) -> bool:
-    return isinstance(_unwrapped(factory), type)
+    return isinstance(unwrapped(factory), type)
 
 
 def _scope(factory: Any) -> dict[str, Any]:
     """The globals of the module that wrote the signature."""
-    factory = _unwrapped(factory)
+    factory = unwrapped(factory)
     function = inspect.unwrap(vars(_maker(factory))["__init__"] if _is_class(factory) else factory)
     module = sys.modules.get(getattr(factory, "__module__", ""))
     return {**(vars(module) if module else {}), **getattr(function, "__globals__", {})}
@@ -209,7 +205,7 @@ def _corrected(factory: Any, parameter: inspect.Parameter) -> Any:
         return None
     if parameter.name == "dtype" and parameter.annotation is REQUIRED:
         return sys.modules["torch"].dtype | None
-    if parameter.name == "value" and _unwrapped(factory).__name__ == "RandomErasing":
+    if parameter.name == "value" and unwrapped(factory).__name__ == "RandomErasing":
         return float | list[float] | Literal["random"]
     return None
 

@@ -34,7 +34,13 @@ class Range:
 
 @dataclass(frozen=True, kw_only=True)
 class Halving:
-    """All trials train to `first`, the best 1 in `factor` go `factor` times as far, and so on."""
+    """Successive halving: all trials train a little, and only the best go on.
+
+    Args:
+        first: How far every trial trains. It is in the unit of `run.length`, which may not be time,
+            and a validation must fall there.
+        factor: The best one in so many trials go on, and they go that many times as far.
+    """
 
     first: Span
     factor: Annotated[int, Field(ge=2, le=100)] = 3
@@ -42,12 +48,21 @@ class Halving:
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings:
-    """The keys of [sweep] that hold one value."""
+    """How many trials a sweep trains, and how it judges them.
+
+    Args:
+        monitor: What ranks the trials, such as "accuracy", "train.loss" or "max my_score". The
+            split is `valid` unless it is stated, and is never `test`.
+        trials: How many trials to draw, up to 10,000. The default is every combination of the
+            lists, so a range needs it.
+        seeds: The runs of each trial, up to 1,000. With halving, they are new runs of the
+            finalists.
+        sampler: How the trials are drawn.
+    """
 
     monitor: Monitor = _LOSS
     """Its direction is None unless it is written or is a loss's. A run records its metric's own."""
     trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None
-    """None means every combination of the lists."""
     seeds: Annotated[int, Field(gt=0, le=MOST_SEEDS)] = 1
     sampler: Literal["tpe", "random"] = "tpe"
 

@@ -26,7 +26,7 @@ Found = tuple[Origin, str]
 _HINTS = {
     "folds": "write folds in [split], and the sweep trains each of them",
     "metric": 'did you mean "monitor"?',
-    "direction": 'a metric knows its own, or write it as in monitor = "max score"',
+    "direction": 'each metric knows which way is better, or you can write monitor = "max score"',
 }
 
 

@@ -159,7 +159,9 @@ def read_sweep(folder: Path) -> Account:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: not a sweep's account, or a damaged one ({error!r})") from None
+        raise InputError(
+            f"{path}: this file is damaged, or was not written by a sweep ({error!r})"
+        ) from None
     return account
 
 

@@ -10,13 +10,13 @@ from pydantic import ValidationError
 
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.host import Factory, Host, Plugin
+from pipetrain.pipeline.docstrings import summary_of
 from pipetrain.pipeline.mistakes import Origin
 from pipetrain.pipeline.signature import (
     Option,
     Placeholder,
     read_signature,
     stage_of_class,
-    summary_of,
 )
 from pipetrain.pipeline.tree import as_toml_value, to_node
 from pipetrain.pipeline.validation import Validator, explain
@@ -87,7 +87,7 @@ def _faults(stage: str, use: str, factory: Factory) -> Iterator[str]:
     signature = read_signature(factory, stage)
     parameters = list(inspect.signature(factory).parameters.values())
     if signature.bound and (not parameters or parameters[0].kind is parameters[0].KEYWORD_ONLY):
-        yield "the host fills its first parameter by position, so that must come before the *"
+        yield "pipetrain fills its first parameter by position, so that must come before the *"
     for each in parameters[int(signature.bound) :]:
         if each.kind is each.POSITIONAL_ONLY and each.default is each.empty:
             yield f"{each.name} is passed by name, so it must come after the /"
@@ -100,7 +100,7 @@ def _option_faults(parameter: inspect.Parameter, option: Option) -> Iterator[str
     if parameter.name in ("use", "ref"):
         yield "is a key that pipelines keep for themselves; rename the option"
     if option.annotation is Any and parameter.annotation is parameter.empty:
-        yield "has no annotation; give it a type, or DataInfo or RunView for the host to fill it"
+        yield "has no annotation; give it a type, or DataInfo or RunView for pipetrain to fill it"
     for name in _unresolved(option.annotation):
         yield f"is not checked: {name} is unknown at run time; import it outside TYPE_CHECKING"
     if as_toml_value(option.default) is not None:

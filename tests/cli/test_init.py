@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from chat_kit import tiny_chat_model
 from example_kit import ROOT
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
 
@@ -84,6 +85,18 @@ def test_init_tells_the_kind_of_data_and_its_pipeline_trains(
     assert f"for {kind}." in out
     run = pipetrain.train("else/where/pipeline.toml", overrides={"run.length": "1 step"} | smaller)
     assert np.isfinite(run.summary["valid"][score]).all()
+
+
+@pytest.mark.slow
+def test_init_tells_chats_and_their_pipeline_trains(capsys):
+    pytest.importorskip("pipetrain_lm")
+    write(
+        "chats.jsonl", "".join(f'{{"prompt": "{n}?", "completion": "{n}."}}\n' for n in range(20))
+    )
+    assert "for lm.chats." in command(capsys, "init", "--data", "chats.jsonl")[1]
+    smaller = {"run.length": "1 step", "model.name": str(tiny_chat_model(Path("base").resolve()))}
+    run = pipetrain.train("pipeline.toml", overrides=smaller)
+    assert np.isfinite(run.summary["valid"]["perplexity"]).all()
 
 
 def test_a_name_that_starts_with_a_tilde_is_not_a_home_folder(capsys):

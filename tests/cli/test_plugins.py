@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from pipeline_kit import SOUND_PLUGIN, command, install  # noqa: F401
@@ -10,12 +11,31 @@ def test_a_component_is_listed_with_its_options_types_defaults_and_origin(capsys
     install("acme-nets", "acme", SOUND_PLUGIN)
     status, out, _ = command(capsys, "plugins", "acme.wide")
     assert status == 0
-    assert out.splitlines()[-4:] == [
+    assert out.splitlines()[-6:] == [
         "models",
         "  acme.wide  (acme-nets 1.2)  A wide net.",
+        "      More words.",
         "      depth: integer (required)",
         "      width: integer = 512",
+        "          The size of each layer.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("section", "meaning"),
+    [
+        ("Args:\n        width (int): How wide: 1 or more.", "How wide: 1 or more."),
+        ("Parameters\n    ----------\n    width : int\n        How wide.", "How wide."),
+        (":param width: How wide.", "How wide."),
+        ("Args:\n        a faulty line\n    :param", ""),
+    ],
+)
+def test_an_options_meaning_reaches_the_listing_and_the_schema(capsys, install, section, meaning):
+    install("acme-nets", "acme", re.sub(r"(?s)Args:.*layer\.", section, SOUND_PLUGIN))
+    [wide] = json.loads(command(capsys, "plugins", "acme.wide", "--json")[1])["components"]
+    assert [each["meaning"] for each in wide["options"]] == ["", meaning]
+    schema = json.loads(command(capsys, "schema")[1])["definitions"]["models.acme.wide"]
+    assert schema["properties"]["width"].get("description", "") == meaning
 
 
 def test_a_broken_plugin_is_shown_as_broken_beside_the_rest(capsys, install):

@@ -210,7 +210,7 @@ def test_it_says_so_when_a_change_has_made_no_difference(capsys):
 
 def test_a_step_that_cannot_be_rebuilt_is_refused_with_those_that_can_be_had():
     hard(loss={"use": "./parts.py:by_the_clock"}, until="3 steps")
-    with pytest.raises(InputError, match=r"(?s)parts from its record at step 1.*rebuilding: 3\."):
+    with pytest.raises(InputError, match=r"(?s)differs from its record at step 1.*rebuilding: 3\."):
         fork(2)
     assert fork(3, until="4 steps").status == "paused"
 

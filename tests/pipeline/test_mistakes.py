@@ -74,7 +74,7 @@ def test_each_of_several_losses_can_be_monitored():
         ('model.use = "cnn."', 'did you mean "cnn"?'),
         ("model.use = 3", "must name a component"),
         ("model.hidden = 64", "square brackets"),
-        ("model.data = 1", "the host fills this in"),
+        ("model.data = 1", "pipetrain fills this in"),
         ('model.activation = "ReLU"', 'did you mean "relu"?'),
         ('model = "cnn"', 'must be a table, as in { use = "cnn" }'),
         ('schedule.type = "cosine"', 'names a component is "use"'),

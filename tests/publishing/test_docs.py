@@ -11,16 +11,33 @@ import pytest
 
 import pipetrain
 from pipetrain.hookspecs import STAGES
+from pipetrain.host import Host
+from pipetrain.pipeline.catalogue import options_of
+from pipetrain.pipeline.docstrings import meanings_of
+from pipetrain.pipeline.load import SETTINGS
+from pipetrain.pipeline.sweep import Halving, SweepSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
 GUIDE = (DOCS / "plugins.md").read_text(encoding="utf-8")
 BLOCK = re.compile(r"(?:to the end of `([^`]+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
-def test_the_reference_of_components_is_current():
-    page = runpy.run_path(str(DOCS / "write_components.py"))["page"]()
-    written = (DOCS / "components.md").read_text(encoding="utf-8")
-    assert written == page, "run: python docs/write_components.py"
+def test_the_pages_of_options_are_current():
+    pages = runpy.run_path(str(DOCS / "write_components.py"))["pages"]()
+    assert {DOCS / "components.md", DOCS / "settings.md"} <= pages.keys()
+    for path, text in pages.items():
+        assert path.read_text(encoding="utf-8") == text, "run: python docs/write_components.py"
+
+
+def test_docstrings_describe_only_options_that_exist_and_every_setting():
+    host = Host()
+    for plugin in map(host.plugin, host.namespaces):
+        for stage in STAGES:
+            for use, factory in plugin.factories.get(stage, {}).items():
+                names = {each.name for each in options_of(factory, stage)}
+                assert meanings_of(factory).keys() <= names, use
+    for table in (*SETTINGS.values(), SweepSettings, Halving):
+        assert list(meanings_of(table)) == [each.name for each in options_of(table)]
 
 
 def test_the_guide_names_every_hook_and_only_what_exists():

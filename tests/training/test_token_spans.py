@@ -41,3 +41,21 @@ def test_other_tasks_refuse_them():
         pipetrain.train(small(run={"length": "9 tokens"}))
     with pytest.raises(InputError, match="does not count tokens"):
         pipetrain.train(small(), until="9 tokens")
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"reporters": {"quiet": {"use": lambda split, rows: None, "every": "20 tokens"}}},
+        {"schedule": {"use": "decay", "at": ["2 epochs", "20 Tokens"]}},
+    ],
+)
+def test_a_span_in_any_option_has_them_counted(tables):
+    assert pipetrain.train(tagger("2 steps") | tables).train["tokens"].tolist() == [10, 14]
+
+
+def test_text_that_only_looks_like_a_span_is_left_alone():
+    def labelled(split, rows, *, label: str): ...
+
+    run = pipetrain.train(small(reporters={"own": {"use": labelled, "label": "512 tokens"}}))
+    assert (run.status, "tokens" in run.train) == ("finished", False)

@@ -68,9 +68,9 @@ def _of_one_pass(found: Found, count: int) -> Errors:
     result.notes = list(found.notes)
     if "loss" in table.columns and found.split not in table.about.get("own_loss", ()):
         result.notes.append(
-            "The pipeline's loss cannot be taken apart by sample, so the loss here is the task's "
-            "usual one: cross-entropy for classes, squared error for numbers, and the count of "
-            "mistakes for boxes."
+            "The pipeline's loss gives no value for a single sample, so the loss here is the "
+            "task's usual one: cross-entropy for classes, squared error for numbers, and the "
+            "count of mistakes for boxes."
         )
     elif table.kind == "numbers" and table.about.get("scaled_loss"):
         result.notes.append(
@@ -90,7 +90,7 @@ def _doubts(record: Record, step: int, visits: NDArray[np.int32]) -> Iterator[st
     if visits.max() < 2:
         yield (
             "Each training sample has been seen once at most, so those that came first have the "
-            "highest losses. A second epoch makes the suspects more telling."
+            "highest losses. The suspects are more reliable after a second epoch."
         )
 
 

@@ -127,7 +127,10 @@ def _confirm(scratch: Scratch, rebuilt: Record, state: RunState, step: int, last
         differences.append(len(trained) + 1)
     if steps := [each for each in differences if each is not None]:
         reasons = confirm.known_causes(scratch, state) or [confirm.NOT_REPEATABLE]
-        lines = [f"trained again, it parts from its record at step {min(steps)}", *reasons]
+        lines = [
+            f"when it is trained again, it differs from its record at step {min(steps)}",
+            *reasons,
+        ]
         raise _refusal(scratch, step, "\n- ".join(lines))
 
 

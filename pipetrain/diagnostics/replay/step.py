@@ -160,4 +160,7 @@ def _diagnosis(state: RunState, row: np.void, samples: Sequence[Sample]) -> Iter
     elif not spoilt:
         yield "No sample is at fault by itself. Try a lower rate, or run.clip_norm."
     elif spoilt == len(samples) > 1:
-        yield "Every sample fails, which points to the rate or the preprocessing and not to one."
+        yield (
+            "Every sample fails, so look at the rate or the preprocessing, and not at a single "
+            "sample."
+        )

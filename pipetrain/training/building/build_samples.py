@@ -20,7 +20,7 @@ def sample_recorder(builder: Builder, loader: Loader, training: bool) -> SampleR
     if training and is_own_step and not wanted:
         return f"the pipeline's own step may blend or reorder its samples. If it does not, {INSIST}"
     if any(getattr(each, "mixes_samples", False) for each in loader.augment):
-        return "an augmentation blends the samples, so no loss is that of one"
+        return "an augmentation blends the samples, so no loss belongs to a single sample"
     if not keeps_order(loader.samples):
         return "the collate function or adapter does not give a batch's samples first and in order"
     loss = None

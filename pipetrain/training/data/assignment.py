@@ -69,11 +69,11 @@ def _in_words(recognised: Recognised, asked: Codes, split: Codes, leaks: int) ->
     if leaks:
         yield (
             f"The weights have trained on {leaks:,} of the samples that would be held out, or on "
-            "their groups, so those are not."
+            "their groups, so those samples are not held out."
         )
     for code in (VALID, TEST):
         wanted, got = np.count_nonzero(asked == code), np.count_nonzero(split == code)
         if wanted and not got:
-            yield f"That leaves no {SPLITS[code]} split. For one, add samples that are new."
+            yield f"That leaves no {SPLITS[code]} split. To get one, add new samples."
         elif got < wanted:
             yield f"That leaves {got:,} {SPLITS[code]} samples of {wanted:,}."

@@ -1,6 +1,5 @@
 """Counts each batch's tokens from its place in the epoch: no device or other rank is asked."""
 
-import re
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +10,6 @@ from pipetrain.api.task import Task
 from pipetrain.pipeline.plan import Plan
 from pipetrain.training.data.loader import BatchLoader
 from pipetrain.training.data.prepare import Loader
-
-_SPAN = re.compile(r"""['"][\d_.e+ ]+tokens? *['"]""", re.IGNORECASE)
 
 
 class TokenCounts:
@@ -28,15 +25,15 @@ class TokenCounts:
         stated = getattr(loader.samples.dataset, "token_counts", None)
         if stated is not None and isinstance(loader, BatchLoader):
             return cls(loader, np.asarray(stated)[loader.samples.rows.numpy()])
-        if (span := _SPAN.search(repr(plan.resolved))) is None:
+        if (span := next((each for each in plan.spans if each.unit == "tokens"), None)) is None:
             return None
         if not isinstance(loader, BatchLoader):
-            raise InputError(f"{span[0]}: the tokens of a stream are not counted; give steps")
+            raise InputError(f'"{span}": the tokens of a stream are not counted; give steps')
         counts = []
         for batch in loader.samples.scan():
             if (found := task.count_tokens(loader.to_device(batch))) is None:
                 raise InputError(
-                    f'{span[0]}: the task "{task.name}" does not count tokens; give steps or epochs'
+                    f'"{span}": the task "{task.name}" does not count tokens; give steps or epochs'
                 )
             counts.append(found.cpu())
         return cls(loader, torch.cat(counts).numpy())

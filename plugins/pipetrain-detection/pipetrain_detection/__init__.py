@@ -40,7 +40,14 @@ def boxes(
 ) -> Data:
     """A YOLO, COCO or Pascal VOC folder. Each photo is kept whole, and stretched to `size`.
 
-    `classes` lists all the classes in order. By default they are those that have boxes, by name.
+    `cache` and `levels` are those of `vision.folder`.
+
+    Args:
+        root: The folder that has the photos and their labels.
+        size: The pixels on each side, or [height, width].
+        format: By default it is told from the files.
+        classes: All the classes, in order. By default they are those that have boxes, by name.
+        skip_faulty: Whether to leave out faulty labels with a note, instead of stopping.
     """
     if classes is not None and len(set(classes)) < len(classes):
         raise InputError("give each class a name of its own", option="classes")
@@ -74,8 +81,14 @@ def centers(
 ) -> nn.Module:
     """A small, fast detector on one of timm's encoders, which finds the centre of each object.
 
-    It looks for a centre in every `stride` pixels. `stages` keeps only the encoder's first stages.
-    `weights` is a local file to take the encoder's weights from, instead of the Hugging Face hub.
+    Args:
+        encoder: The name of one of timm's models.
+        pretrained: Whether the encoder starts from its weights on the Hugging Face hub.
+        weights: A local file to take the encoder's weights from instead.
+        stages: Keeps only so many of the encoder's first stages.
+        stride: It looks for a centre in every so many pixels.
+        width: The channels of the head.
+        max_boxes: The most boxes that it gives for one photo.
     """
     from pipetrain.vision import timm_encoder
     from pipetrain_detection.center_model import CenterDetector
@@ -102,7 +115,11 @@ def torchvision(
 ) -> nn.Module:
     """One of torchvision's detectors, with its COCO weights and a new head for the classes.
 
-    It needs the step `detection.own_losses`. `weights` is a local file to take them from instead.
+    It needs the step `detection.own_losses`.
+
+    Args:
+        weights: A local file to take the weights from, instead of downloading them.
+        max_boxes: The most boxes that it gives for one photo.
     """
     if run.pipeline["step"]["use"] == "supervised":
         raise InputError(

@@ -1,6 +1,5 @@
 """torchvision's detectors, behind the task's padded targets and outputs, and their step."""
 
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from pipetrain import Batch, InputError, Outcome, RunView, Update
 from pipetrain.toolkit import adopt_normalization, weights_from_checkpoint
+from pipetrain.vision import torchvision_weights
 
 _CLASS_LAYERS = ("roi_heads.box_predictor.", "head.classification_head.")
 
@@ -90,7 +90,7 @@ def build(run: RunView, name: str, pretrained: bool, file: Path | None, max_boxe
     if is_trained and not (name.startswith("ssd") or name.endswith("_v2")):
         _freeze_norms(model.backbone)
     if is_trained and not weights_from_checkpoint():
-        _load(model, _published(name) if file is None else _read(file), file or name)
+        _load(model, torchvision_weights(name, file), file or name)
     return detector
 
 
@@ -101,26 +101,6 @@ def _freeze_norms(module: nn.Module) -> None:
             setattr(module, name, FrozenBatchNorm2d(child.num_features, child.eps))
         else:
             _freeze_norms(child)
-
-
-def _published(name: str) -> Any:
-    weights = torchvision.models.get_model_weights(name).DEFAULT
-    try:
-        return weights.get_state_dict(check_hash=True, weights_only=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-        raise InputError(
-            f"{weights.url} cannot be fetched: {error}; check the network, or set `weights` to a "
-            "local file",
-            option="name",
-        ) from error
-
-
-def _read(file: Path) -> Any:
-    try:
-        state = torch.load(file, map_location="cpu", weights_only=True)
-        return state.get("model", state)
-    except Exception as error:  # Unpickling a stray file can raise anything at all.
-        raise InputError(f"{file} holds no state dict: {error}", option="weights") from error
 
 
 def _load(model: nn.Module, state: Any, source: object) -> None:

@@ -1,16 +1,22 @@
-"""Boxes in three formats, and their scores against pycocotools."""
+"""Moving boxes, the detectors, and their scores against pycocotools."""
 
-import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torchvision
-from photo_kit import COLOURS, NAMES, as_stored, output_of, predicted, save, scene
+from box_kit import (
+    SPLITS,
+    as_coco,
+    as_voc,
+    as_yolo,
+    coco_document,
+    photo,
+    pipeline,
+)
+from photo_kit import NAMES, output_of, predicted
 from PIL import Image
 from pipeline_kit import in_empty_folder, write  # noqa: F401
-from pipetrain_detection import boxes
 from pipetrain_detection.center_targets import paint
 from pipetrain_detection.scores import MeanAveragePrecision, count_matches
 from pycocotools.coco import COCO
@@ -21,104 +27,6 @@ from pipetrain import InputError
 from pipetrain.testing import check_device, check_hooks, check_reporters, check_resume, check_state
 
 PIPELINE = Path(__file__).parents[1] / "pipelines" / "blood-cells.toml"
-SPLITS = {"train": range(12), "val": range(12, 18)}
-
-
-def photo(number):
-    """The fourth has no objects."""
-    pixels, _, objects = scene(number)
-    return (np.full_like(pixels, COLOURS[0]), []) if number == 3 else (pixels, objects)
-
-
-def as_yolo(root, images="images/{}", labels="labels/{}"):
-    write(root / "data.yaml", "names: [unused, red, green]\n")
-    for split, numbers in SPLITS.items():
-        for number in numbers:
-            pixels, objects = photo(number)
-            height, width, _ = pixels.shape
-            save(root / images.format(split) / f"{number}.png", pixels)
-            lines = [
-                f"{label} {(a + c) / 2 / width:.6f} {(b + d) / 2 / height:.6f} "
-                f"{(c - a) / width:.6f} {(d - b) / height:.6f}\n"
-                for label, a, b, c, d in objects
-            ]
-            write(root / labels.format(split) / f"{number}.txt", "".join(lines))
-    return root
-
-
-def coco_document(numbers):
-    document = {"images": [], "annotations": []}
-    document["categories"] = [{"id": 10 * at, "name": name} for at, name in enumerate(NAMES)]
-    for number in reversed(numbers):
-        pixels, objects = photo(number)
-        height, width, _ = pixels.shape
-        document["images"].append(
-            {"id": number, "file_name": f"{number}.png", "height": height, "width": width}
-        )
-        document["annotations"] += [
-            {"id": 10 * number + label, "image_id": number, "category_id": 10 * label, "iscrowd": 0}
-            | {"bbox": [a, b, c - a, d - b], "area": (c - a) * (d - b)}
-            for label, a, b, c, d in reversed(objects)
-        ]
-    return document
-
-
-def as_coco(root, images="{}2017", labels="annotations/instances_{}2017.json"):
-    for split, numbers in SPLITS.items():
-        write(root / labels.format(split), json.dumps(coco_document(numbers), indent=1))
-        for number in numbers:
-            save(root / images.format(split) / f"{number}.png", photo(number)[0])
-    return root
-
-
-def voc_text(height, width, objects):
-    corners = "".join(f"<{key}>{{}}</{key}>" for key in ("xmin", "ymin", "xmax", "ymax"))
-    form = f"<object><name>{{}}</name><bndbox>{corners}</bndbox></object>\n"
-    lines = [form.format(NAMES[label], *corners) for label, *corners in objects]
-    size = f"<size><width>{width}</width><height>{height}</height></size>"
-    return f"<annotation>{size}\n{''.join(lines)}</annotation>"
-
-
-def as_voc(root, images="JPEGImages", labels="Annotations"):
-    for split, numbers in SPLITS.items():
-        if images == "JPEGImages":
-            write(root / f"ImageSets/Main/{split}.txt", "\r\n".join(map(str, numbers)))
-        for number in numbers:
-            pixels, objects = photo(number)
-            save(root / images.format(split) / f"{number}.png", pixels)
-            write(
-                root / labels.format(split) / f"{number}.xml", voc_text(*pixels.shape[:2], objects)
-            )
-    return root
-
-
-def read(root, **options):
-    return boxes(root=root, size=(32, 48), cache=Path("cache"), **options)
-
-
-def objects_of(data, split="train"):
-    """For each photo, its boxes as `scene` gives them."""
-    found = []
-    for _, target in map(getattr(data, split).__getitem__, range(len(getattr(data, split)))):
-        corners = (target["boxes"] * target["size"].flip(0).repeat(2)).round(decimals=3).tolist()
-        pairs = zip(target["labels"].tolist(), corners, strict=True)
-        found.append(sorted((NAMES.index(data.classes[it]), *box) for it, box in pairs if it >= 0))
-    return found
-
-
-def pipeline(root, **tables):
-    return {
-        "run": {"length": "2 epochs", "validate_every": "100 epochs", "device": "cpu"},
-        "data": {"use": "detection.boxes", "root": str(root), "size": [32, 48], "cache": "cache"},
-        "loader": {
-            "batch_size": 4,
-            "augment": [{"use": "vision.flip"}, {"use": "vision.resized_crop", "scale": [0.8, 1]}],
-        },
-        "model": {"use": "detection.centers", "encoder": "test_resnet", "pretrained": False}
-        | {"stages": 3, "stride": 4, "width": 16, "max_boxes": 10},
-        "loss": {"use": "detection.centers"},
-        "optimizer": {"use": "adam", "lr": 0.01},
-    } | tables
 
 
 def coco_scores(document, results):
@@ -130,137 +38,6 @@ def coco_scores(document, results):
     evaluation.accumulate()
     evaluation.summarize()
     return evaluation
-
-
-@pytest.mark.parametrize(
-    ("layout", "folders"),
-    [
-        (as_yolo, ()),
-        (as_yolo, ("{}/images", "{}/labels")),
-        (as_yolo, ("{}", "{}")),
-        (as_coco, ()),
-        (as_coco, ("{}", "{}/_annotations.coco.json")),
-        (as_coco, ("images", "{}.json")),
-        (as_voc, ()),
-        (as_voc, ("{}", "{}")),
-        (as_voc, ("{}/images", "{}/annotations")),
-    ],
-)
-def test_every_layout_gives_the_same_boxes(layout, folders):
-    data = read(layout(Path("set"), *folders))
-    assert data.classes == ["green", "red"]
-    for split, numbers in zip(("train", "valid"), SPLITS.values(), strict=True):
-        assert objects_of(data, split) == [photo(it)[1] for it in sorted(numbers, key=str)]
-
-
-def test_the_three_formats_give_identical_runs():
-    runs = [
-        pipetrain.train(pipeline(it(Path(it.__name__))), out=f"run-{it.__name__}")
-        for it in (as_yolo, as_coco, as_voc)
-    ]
-    for run in runs[1:]:
-        assert run.train["loss"].tolist() == runs[0].train["loss"].tolist()
-        assert (
-            run.summary["valid"][["loss", "map"]].values.tolist()
-            == runs[0].summary["valid"][["loss", "map"]].values.tolist()
-        )
-
-
-def test_yolo_as_people_save_it():
-    root = Path("set")
-    for name in "abcde":
-        save(root / f"pictures/{name}.png", np.zeros((20, 40, 3), np.uint8))
-    write(
-        root / "pets.yml",
-        "path: /far/away\ntrain: ../set/some.txt\nval: more.txt\nnames:\n  0: red\n  5: no\n",
-    )
-    write(
-        root / "some.txt",
-        "/far/away/pictures/a.png\n./pictures/b.png\npictures/c.png\npictures/d.png",
-    )
-    write(root / "more.txt", "pictures/e.png")
-    (root / "pictures/a.txt").write_bytes(b"\xef\xbb\xbf0\t0,5\t0,5\t0,5\t0,5\r\n\r\n")
-    write(root / "pictures/b.txt", "0.0,0.5,0.5,0.5,0.5")
-    write(root / "pictures/c.txt", "0 0.25 0.5 0.5 0.25 0.75 0.75")
-    write(root / "pictures/e.txt", "5 0.5 0.5 0.5 0.5")
-    data = read(root)
-    assert data.classes == ["no", "red"]
-    assert objects_of(data) == [[(1, 10, 5, 30, 15)]] * 3 + [[]]
-    assert any("taken to have no objects (1): pictures/d.png" in note for note in data.notes)
-
-
-@pytest.mark.parametrize("drawn_on", ["upright", "stored"])
-def test_boxes_agree_with_photos_that_exif_turns(drawn_on):
-    for orientation in range(1, 9):
-        pixels, mask, _ = scene(orientation)
-        save(Path(f"set/{orientation}.jpg"), pixels, orientation)
-        mask = np.asarray(as_stored(mask, orientation)) if drawn_on == "stored" else mask
-        objects = [(label, *Image.fromarray(mask == label).getbbox()) for label in (1, 2)]
-        write(f"set/{orientation}.xml", voc_text(*mask.shape, objects))
-    assert objects_of(read(Path("set"))) == [scene(it)[2] for it in range(1, 9)]
-
-
-def faults_of(root):
-    with pytest.raises(InputError) as caught:
-        read(root)
-    assert read(root, skip_faulty=True).train
-    return str(caught.value)
-
-
-def test_faults_in_yolo_are_named_by_file_and_line():
-    root = as_yolo(Path("set"))
-    write(
-        root / "labels/train/0.txt",
-        "1 .5 .5 .1 .1\n\n7 .5 .5 .1 .1\n1 20 20 8 8\n1 .5 .5\n1 .5 .5 -.1 .1",
-    )
-    (root / "images/train/1.png").unlink()
-    message = faults_of(root)
-    for words in [
-        "labels/train/0.txt, line 3: class 7 is unknown",
-        "labels/train/0.txt, line 4: the box from",
-        "lies outside its image",
-        "labels/train/0.txt, line 5: '1 .5 .5' is not",
-        "line 6: the box from",
-        "is empty",
-        "labels/train/1.txt: it has no image",
-    ]:
-        assert words in message
-
-
-def test_faults_in_coco_are_named_by_file_and_line():
-    root, document = as_coco(Path("set")), coco_document(SPLITS["val"])
-    document["annotations"][1] |= {"category_id": 99, "bbox": [1, 1, 2, 2.5]}
-    document["images"][2]["file_name"] = "gone.png"
-    document["images"][3]["width"] = 500
-    text = write(
-        root / "annotations/instances_val2017.json", json.dumps(document, indent=1)
-    ).read_text()
-    line = text[: text.index("gone.png")].count("\n") + 1
-    box_line = text[: text.rindex("bbox", 0, text.index("2.5"))].count("\n") + 1
-    message = faults_of(root)
-    assert f"val2017.json, line {line}, image 15: there is no image 'gone.png'" in message
-    assert f"line {box_line}, annotation 171: its category_id, 99, is an unknown class" in message
-    assert "image 14: the labels are for 500x" in message
-
-
-def test_faults_in_voc_are_named_by_file_and_line():
-    root = as_voc(Path("set"))
-    write(root / "Annotations/0.xml", "<annotation>\n<object>")
-    (root / "Annotations/1.xml").unlink()
-    (root / "JPEGImages/2.png").unlink()
-    write(root / "Annotations/12.xml", voc_text(0, 0, [(1, 1, 1, 5, 5), (0, 1, 1, 5, 5)]))
-    write(root / "Annotations/4.xml", voc_text(0, 0, [(1, 5, 5, 5, 9), (1, -4, 0, 20, 9)]))
-    message = faults_of(root)
-    for words in [
-        "Annotations/0.xml, line 2: it is not valid XML",
-        "ImageSets/Main/train.txt, line 2: there is no 1.xml",
-        "Annotations/2.xml: there is no image '2'",
-        "Annotations/12.xml, line 3: 'ground' is an unknown class",
-    ]:
-        assert words in message
-    data = read(root, skip_faulty=True)
-    assert "Boxes that are empty are left out (1): Annotations/4.xml, line 2." in data.notes
-    assert [(1, 0, 0, 20, 9)] in objects_of(data)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,11 @@ from pipetrain.toolkit import BelowOne
 
 
 def discriminator_loss(*, label_smoothing: BelowOne = 0.0) -> Loss:
-    """Binary cross-entropy on real images plus that on generated ones."""
+    """Binary cross-entropy on real images plus that on generated ones.
+
+    Args:
+        label_smoothing: Lowers the label of the real images alone.
+    """
 
     def loss(logits: tuple[Tensor, Tensor], target: None) -> Tensor:
         real, fake = logits

@@ -15,7 +15,11 @@ _LEAK = 0.2
 
 
 class Generator(nn.Module):
-    """Turns `latent_size` random numbers into an image with values from -1 to 1."""
+    """Turns `latent_size` random numbers into an image with values from -1 to 1.
+
+    Args:
+        width: The channels next to the image. They double at each halving.
+    """
 
     def __init__(self, data: DataInfo, *, latent_size: Width = 64, width: Width = 32) -> None:
         super().__init__()
@@ -40,7 +44,11 @@ class Generator(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """Gives each image one logit, high for those that it takes to be real."""
+    """Gives each image one logit, high for those that it takes to be real.
+
+    Args:
+        width: The channels next to the image. They double at each halving.
+    """
 
     def __init__(self, data: DataInfo, *, width: Width = 32) -> None:
         super().__init__()

@@ -33,7 +33,20 @@ def text(
     encoding: str = "utf-8",
     decimal: Literal[".", ","] | None = None,
 ) -> Data:
-    """A table's `text` column, or a pair of them, tokenised for a pretrained transformer."""
+    """A table's `text` column, or a pair of them, tokenised for a pretrained transformer.
+
+    The other options are those of `table`.
+
+    Args:
+        path: A CSV, TSV, Parquet or xlsx file.
+        text: The column of text, or a list of two for a pair such as question and answer.
+        target: The column to predict.
+        pretrained: The model's name on the Hugging Face hub.
+        pretrained_folder: A folder of your own, in place of `pretrained`.
+        task: A regression's loss is on the standardised target. Its metrics and predictions are in
+            the target's own units.
+        max_length: A text is cut after this many tokens, or at the model's limit if that is lower.
+    """
     if (pretrained is None) == (pretrained_folder is None):
         raise InputError("set either `pretrained`, a name on the hub, or `pretrained_folder`")
     if pretrained_folder is not None and not pretrained_folder.is_dir():
@@ -66,7 +79,14 @@ def pretrained(
     monitor: Monitor | None = None,
     model: ModelName = "main",
 ) -> Saver:
-    """Writes a folder for `from_pretrained`: the latest weights, or the best by `monitor`."""
+    """Writes a folder for `from_pretrained`, with the weights, the tokenizer and the labels.
+
+    Args:
+        folder: Its name, inside the run's folder.
+        every: How often to write the latest weights, besides at the end of the run.
+        monitor: Keeps the best weights by this metric instead, such as "accuracy".
+        model: Which of several models to write.
+    """
     from pipetrain_huggingface.saver import PretrainedSaver
 
     return PretrainedSaver(run, folder, every, monitor, model)

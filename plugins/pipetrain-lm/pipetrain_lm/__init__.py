@@ -50,9 +50,17 @@ def text(
 ) -> Data:
     """Windows of `context` tokens from text files, or from a folder's .txt and .md files.
 
-    `tokenizer` is "characters", "bytes" or a name on the Hugging Face hub. By default it is the
-    pretrained model's, or else "characters". Without `valid`, the end of the text is held out:
-    a tenth, or the share that [split] gives. `pattern`, such as "*.py", picks a folder's files.
+    Args:
+        path: A file, a list of files or a folder.
+        tokenizer: "characters", "bytes" or a name on the Hugging Face hub. The default is the
+            pretrained model's, or else "characters".
+        tokenizer_folder: A folder of your own, in place of `tokenizer`.
+        context: The tokens in one window.
+        valid: The text to validate on. Without it, the end of the text is held out: a tenth, or the
+            share that [split] gives.
+        test: The text to test on.
+        pattern: Picks other files from a folder, as "*.py" does.
+        cache: Where the tokens are kept. The default is the user's cache folder.
     """
     split = run.pipeline.get("split", {})
     if split.get("folds"):
@@ -83,8 +91,14 @@ def chats(
 ) -> Data:
     """JSON Lines of `messages`, or of `prompt` and `completion`. Only the assistant is trained.
 
-    The tokenizer, with its chat template, is by default the pretrained model's. `template` is a
-    Jinja file to use instead. A chat is cut after `max_length` tokens.
+    Args:
+        path: A file with one chat on each line.
+        valid: A file of chats to validate on.
+        test: A file of chats to test on.
+        tokenizer: A name on the Hugging Face hub. The default is the pretrained model's.
+        tokenizer_folder: A folder of your own, in place of `tokenizer`.
+        template: A Jinja file to use in place of the tokenizer's chat template.
+        max_length: A chat is cut after this many tokens.
     """
     source = _tokenizer_source(run, tokenizer, tokenizer_folder)
     if source in (None, "characters", "bytes"):
@@ -116,7 +130,8 @@ def gpt(
     """A small transformer, with rotary positions, normalised queries and keys, and squared ReLU."""
     if width % (2 * heads):
         raise InputError(
-            f"`width` must be a multiple of twice this, and is {width}", option="heads"
+            f"`width` is {width}, and must be a multiple of twice the number of heads",
+            option="heads",
         )
 
     from pipetrain_lm.preprocess import tokens_of
@@ -137,15 +152,21 @@ def pretrained(
 ) -> nn.Module:
     """A causal language model from the Hugging Face hub, by `name`, or from a `folder`.
 
-    `lora` trains only small adapters: true, their rank, or a table. `pack` puts a batch's chats
-    end to end. `activation_checkpointing` saves memory, and takes about a third longer.
+    Args:
+        lora: Trains only small adapters. It is true, their rank, or a table of `rank` (8), `alpha`
+            (twice the rank), `dropout` (none) and `targets` (every linear layer).
+        pack: Whether a batch's chats are put end to end, instead of being padded.
+        activation_checkpointing: Saves memory, and takes about a third longer.
+        dtype: The type of the frozen weights. "bfloat16" needs `lora`.
     """
     if (name is None) == (folder is None):
         raise InputError("set either `name`, for a model on the hub, or `folder`")
     if folder is not None and not folder.is_dir():
         raise InputError(f"{folder} is not a folder", option="folder")
     if dtype != "float32" and lora is False:
-        raise InputError("small updates would be rounded away, so it needs `lora`", option="dtype")
+        raise InputError(
+            "small updates would be rounded away, so this type needs `lora`", option="dtype"
+        )
     adapters: Lora = lora if isinstance(lora, dict) else {} if lora is True else {"rank": lora}
 
     from pipetrain_lm.causal_model import build
@@ -165,7 +186,10 @@ def samples(
 ) -> Reporter:
     """Writes what the model makes of each prompt to the run's texts/, which the dashboard shows.
 
-    By default a text starts from a line break, and a chat from the first one's question.
+    Args:
+        prompts: By default a text starts from a line break, and a chat from the first one's
+            question.
+        temperature: With 0, the likeliest token is always taken.
     """
     from pipetrain_lm.sample_texts import SampleTexts
 

@@ -100,7 +100,9 @@ def save_pretrained(
 
     trained = _model(folder, checkpoint, overrides)
     if not isinstance(trained, CausalModel):
-        raise InputError('only an "lm.pretrained" has that format; use pipetrain export')
+        raise InputError(
+            'only the model "lm.pretrained" can be saved in that format; use pipetrain export'
+        )
     model, tokens = trained.model, trained.tokens
     has_adapters = hasattr(model, "merge_and_unload")
     is_adapter = has_adapters and not merged

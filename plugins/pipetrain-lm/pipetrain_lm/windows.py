@@ -116,12 +116,15 @@ def load(
         splits[split].follows_split = split in held_out
     sizes = ", ".join(f"{split} {len(parts[split]):,}" for split in splits)
     notes = [
-        f"Tokens: {sizes}." + " The held-out text is the end of the whole." * bool(held_out),
+        f"Tokens: {sizes}." + " The end of the text is held out." * bool(held_out),
         *notes,
     ]
     if len(splits["train"]) < (len(parts["train"]) - 1) // context:
         share = len(splits["train"]) * context / len(parts["train"])
-        notes.append(f"An epoch draws {share:.1%} of so long a text; give lengths in tokens.")
+        notes.append(
+            f"The text is so long that an epoch draws only {share:.1%} of it; give lengths in "
+            "tokens."
+        )
     preprocess = Tokens(vocabulary, context)
     if isinstance(vocabulary, Characters) and "\n" not in vocabulary.characters:
         preprocess.first_prompt = vocabulary.characters[0]

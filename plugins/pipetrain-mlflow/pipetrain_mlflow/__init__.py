@@ -29,8 +29,15 @@ def tracker(
 ) -> Reporter:
     """Sends the options, metrics, tags and files to an MLflow server, from a thread of its own.
 
-    `uri` is by default MLFLOW_TRACKING_URI. `artifacts` are patterns in the run's folder. Of the
-    batches, every `stride`th is sent. At the end it waits `patience` seconds for each answer.
+    Args:
+        uri: The server. The default is MLFLOW_TRACKING_URI. A password belongs in MLflow's
+            environment variables, and is refused here.
+        experiment: It is made if there is none of that name.
+        tags: Further tags for the run.
+        artifacts: Patterns of the run's files to send when it stops, such as "checkpoints/best.pt".
+        stride: Sends every nth batch. A fast loop makes more rows than a server can take.
+        patience: The seconds to wait for each of the server's answers at the end.
+        every: How often rows are handed to the thread.
     """
     settings = Settings(uri or "", experiment, tags or {}, artifacts, stride).checked()
 

@@ -46,7 +46,10 @@ class Tracker:
         self._wake.set()
         if self._fault and not self._has_warned:
             self._has_warned = True
-            self._run.log(f"MLflow takes nothing for now, and training goes on: {self._fault}")
+            self._run.log(
+                "Nothing can be sent to MLflow for now. Training goes on. The cause is: "
+                f"{self._fault}"
+            )
 
     def end(self, status: str) -> None:
         if self._run.is_rehearsal:

@@ -20,7 +20,12 @@ def writer(
 ) -> Reporter:
     """Writes scalars, histograms, images, embeddings and the graph under the run's tensorboard/.
 
-    `embeddings` is how many recent samples to project at the end.
+    Args:
+        every: How often rows are written. Every step gets its point, whatever this is.
+        histograms: How often to draw each parameter's weights and gradients.
+        images: How often to draw the latest batch's inputs and outputs, where they are images.
+        embeddings: How many recent training samples to project when the run ends.
+        graph: Whether to write the graph of the first model that the data feeds.
     """
     # Imported here, so that checking a pipeline does not wait for torch.
     from pipetrain_tensorboard.board import Board

@@ -42,7 +42,10 @@ def random_images(
     noise: NonNegative = 1.5,
     seed: Seed = 0,
 ) -> Data:
-    """Generated images: a pattern for each class, shifted and covered in noise."""
+    """Generated images: a pattern for each class, shifted and covered in noise.
+
+    `train`, `valid` and `test` are the numbers of samples in the splits.
+    """
     height, width = height_and_width(size)
     sizes = {"train": train, "valid": valid, "test": test}
     _refuse_if_huge((sum(sizes.values()) + classes) * channels * height * width)
@@ -70,7 +73,10 @@ def random_table(
     noise: NonNegative = 0.1,
     seed: Seed = 0,
 ) -> Data:
-    """Generated rows x1, x2, ... whose class or value is a noisy, curved function of them."""
+    """Generated rows x1, x2, ... whose class or value is a noisy, curved function of them.
+
+    `train`, `valid` and `test` are the numbers of samples in the splits.
+    """
     sizes = {"train": train, "valid": valid, "test": test}
     outputs = classes if task == "classification" else 1
     _refuse_if_huge(sum(sizes.values()) * (features + outputs))
@@ -97,8 +103,17 @@ def arrays(
 ) -> Data:
     """Arrays with a sample in each row, from a .npz or HDF5 file, or a folder of .npy files.
 
-    `input` and `target` name the arrays, less any split: "x" covers x_train and valid/x.
-    By default uint8 inputs with 3 or 4 dimensions are `images`, and up to 2 GiB is `in_memory`.
+    Args:
+        path: A .npz or HDF5 file, a folder of .npy files, or the inputs' .npy file with the others
+            beside it.
+        input: The name of the inputs, without any split: "x" covers x_train and valid/x. The
+            default is x, input, inputs, image, images, features or data, or else the only array.
+        target: The name of the targets, or false for none. The default is y, target, targets, label
+            or labels.
+        task: By default, float targets give a regression and any others give classes.
+        images: Whether the inputs are images. By default, uint8 inputs with 3 or 4 dimensions are.
+        in_memory: Whether to load the arrays whole. By default they are loaded up to 2 GiB in all.
+        cache: The folder for arrays that are not in memory. The default is the user's cache folder.
     """
     from pipetrain.builtin.core.data.array_datasets import load
 
@@ -123,7 +138,26 @@ def table(
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
 ) -> Data:
-    """Rows of a CSV, TSV, Parquet or xlsx file, from which to predict the column `target`."""
+    """Rows of a CSV, TSV, Parquet or xlsx file, from which to predict the column `target`.
+
+    Args:
+        path: The file to train on.
+        target: The column to predict.
+        task: By default it is worked out from the target's values.
+        valid: A file of validation rows, with the same columns in any order.
+        test: A file of test rows, likewise.
+        columns: The input columns. The default is all but the target.
+        exclude: Columns to leave out.
+        categories: Columns to read as categories whatever they hold, such as postcodes.
+        max_categories: How many of a column's commonest categories get an input.
+        name_column: The column that names the rows in predictions and records. It is not an input.
+        missing: Further cell texts that mean no value in any column, such as ["-999"].
+        sheet: The workbook's sheet to read. The default is the one that has the columns.
+        encoding: The encoding of a text file, such as "cp1252" or "utf-16". A UTF-8 BOM overrides
+            it.
+        decimal: The decimal mark. By default it is worked out from the cells.
+        date_format: How dates are written, in strptime's notation, such as "%d/%m/%Y".
+    """
     from pipetrain.builtin.core.data.table_datasets import Roles, load
 
     files = {"train": path, "valid": valid, "test": test}

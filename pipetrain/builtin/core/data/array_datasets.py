@@ -197,7 +197,8 @@ def _encode_labels(targets: Mapping[str, StoredArray]) -> tuple[list[str], dict[
         for row in np.flatnonzero(known[positions] != labels)[:1]:
             raise InputError(
                 f"{targets[split]} has the label {labels[row].item()!r} in row {row} (counting "
-                'from 0), and train has none like it; for amounts, set task = "regression"',
+                "from 0), which no training sample has; if the targets are amounts, set task = "
+                '"regression"',
                 option="target",
             )
         encoded[split] = positions

@@ -79,8 +79,8 @@ def find_new_samples(path: Path, input: str | None, cache: Path | None) -> NewSa
     names = names or [name for name in found if split_and_base(name)[1] in wanted] or list(found)
     if len(names) != 1:
         raise InputError(
-            f"{path} has no one obvious input array; choose with --set data.input=NAME "
-            f"({first_few(sorted(found), 20) or 'there are none'})"
+            f"{path} does not show which array is the input; choose one with --set "
+            f"data.input=NAME ({first_few(sorted(found), 20) or 'there are none'})"
         )
     stored = found[names[0]]()
     if len(found) > 1:

@@ -76,7 +76,10 @@ def inherit(own: Sequence[Fitted], state: Mapping[str, Any]) -> Inherited | None
         notes.append(f"New inputs: {first_few(list(map(_in_words, new)), _MOST_NAMED)}.")
     if known:
         lacking = first_few([name for name, _ in known], _MOST_NAMED)
-        notes.append(f"The weights get 0 for columns that are no longer such inputs: {lacking}.")
+        notes.append(
+            "These columns are gone or are now of another kind, so the model gets 0 for them: "
+            f"{lacking}."
+        )
     absent = [field | {"name": name} for (name, _), field in known.items()]
     return Inherited(fields, absent, inputs + new, notes)
 

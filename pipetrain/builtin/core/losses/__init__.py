@@ -24,7 +24,13 @@ def cross_entropy(
     weight: ClassWeights = None,
     ignore_index: int = USUAL_IGNORE_INDEX,
 ) -> Loss:
-    """Cross-entropy of logits against class numbers or class probabilities."""
+    """Cross-entropy of logits against class numbers or class probabilities.
+
+    Args:
+        label_smoothing: The share of each target's probability that is spread over all classes.
+        weight: A weight for each class. With "balanced", each class counts as much as any other.
+        ignore_index: The label that counts in no loss. One that the task states wins.
+    """
     from torch.nn import functional
 
     function = partial(functional.cross_entropy, label_smoothing=label_smoothing)
@@ -34,7 +40,10 @@ def cross_entropy(
 def nll(
     run: RunView, *, weight: ClassWeights = None, ignore_index: int = USUAL_IGNORE_INDEX
 ) -> Loss:
-    """Negative log-likelihood of log-probabilities against class numbers."""
+    """Negative log-likelihood of log-probabilities against class numbers.
+
+    The options are those of `cross_entropy`.
+    """
     from torch.nn import functional
 
     from pipetrain.builtin.core.losses.functions import stated_options
@@ -47,7 +56,8 @@ def nll(
 def bce(run: RunView, *, pos_weight: Positive | None = None) -> Loss:
     """Binary cross-entropy of logits, one for each target value.
 
-    `pos_weight` weights the class that `task.positive` names, or else the second.
+    Args:
+        pos_weight: A weight for the class that `task.positive` names, or else for the second.
     """
     from pipetrain.builtin.core.losses import functions
 

@@ -35,7 +35,14 @@ def mlp(
     batch_norm: bool = False,
     outputs: Width | None = None,
 ) -> nn.Module:
-    """Fully connected layers of the `hidden` widths over the flattened input."""
+    """Fully connected layers over the flattened input.
+
+    Args:
+        hidden: The widths of the hidden layers.
+        dropout: The share of each hidden layer's values that training drops.
+        batch_norm: Whether each hidden layer has a BatchNorm.
+        outputs: The number of outputs. The default is what the data and the task need.
+    """
     from pipetrain.builtin.core.models.mlp_and_cnn import MLP
 
     if data.input_shape is None:
@@ -53,7 +60,10 @@ def cnn(
     dropout: BelowOne = 0.2,
     outputs: Width | None = None,
 ) -> nn.Module:
-    """A convolution, pooling and BatchNorm block for each of `channels`, then one hidden layer."""
+    """A convolution, pooling and BatchNorm block for each of `channels`, then one hidden layer.
+
+    The other options are those of `mlp`.
+    """
     from pipetrain.builtin.core.models.mlp_and_cnn import CNN
 
     shape = output_shape(data, outputs)
@@ -71,9 +81,15 @@ def tabm(
     dropout: BelowOne = 0.0,
     outputs: Width | None = None,
 ) -> nn.Module:
-    """For tables: an ensemble of `members` MLPs that share most of their weights.
+    """For tables: an ensemble of MLPs that share most of their weights.
 
-    Each number becomes `embedding` values, from waves of about `frequency` cycles a deviation.
+    The other options are those of `mlp`.
+
+    Args:
+        members: The size of the ensemble. A step's time grows with it.
+        embedding: Each number becomes this many values, made from its sines and cosines. With 0,
+            the numbers go in as they are.
+        frequency: How quickly those waves change at first, in cycles for each standard deviation.
     """
     from pipetrain.builtin.core.models.mlp_ensemble import TabM
 

@@ -176,8 +176,12 @@ def muon(
 ) -> Optimizer:
     """Muon for the hidden layers' matrices and filters, and AdamW for the other parameters.
 
-    Its steps are scaled to the size of AdamW's, so one `lr` serves both. `momentum` and `beta2`
-    are AdamW's betas. In a group, `orthogonalize` says whether its matrices go to Muon.
+    Args:
+        lr: The rate of both. Muon's steps are scaled to the size of AdamW's.
+        momentum: Muon's momentum, which is also AdamW's first beta.
+        ns_steps: The Newton-Schulz steps that orthogonalise each update.
+        beta2: AdamW's second beta.
+        orthogonalize: In a group, whether its matrices go to Muon.
     """
     options = {name: value for name, value in locals().items() if name not in ("params", "run")}
 

@@ -20,10 +20,14 @@ def pipetrain_savers() -> pipetrain.Factories[pipetrain.Saver]:
 
 
 class Checkpoint:
-    """Keeps the last `keep` checkpoints, and the best by each `monitor` (the validation loss).
+    """Keeps the latest checkpoints, and the best ones.
 
-    The first monitor's is best.pt and the others' are best-NAME.pt. last.pt is the latest.
-    With `background`, training goes on while a copy of the state is written, if that is large.
+    Args:
+        every: How often to write one, besides at each new best, at a stop and at the end.
+        keep: How many of the latest to keep. The very latest is also last.pt.
+        monitor: The metrics to keep a best checkpoint for. The first one's is best.pt, and the
+            others' are best-NAME.pt. The default is the validation loss.
+        background: Whether training goes on while a copy of a large state is written.
     """
 
     def __init__(

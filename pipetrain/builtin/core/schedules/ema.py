@@ -12,7 +12,10 @@ Weights = dict[str, Any]
 class Ema:
     """Evaluates and exports a moving average of the weights and buffers, in place of the latest.
 
-    With `warmup` the decay starts low, so that a short run soon forgets its first weights.
+    Args:
+        decay: The share of the average that each step keeps.
+        warmup: Whether the decay starts low, so that a short run soon forgets its first weights.
+        models: The models to average. The default is all of them.
     """
 
     def __init__(

@@ -22,8 +22,10 @@ _holds: WeakKeyDictionary[nn.Module, tuple[ref[RunView], Counter[int]]] = WeakKe
 class Freeze:
     """Freezes the layers that match `patterns`, with their BatchNorm statistics.
 
-    They are frozen from `after` (by default the start) to `until` (by default the end).
-    A pattern matches a parameter or a module, with or without its model's name in front.
+    Args:
+        patterns: Each matches a parameter or a module, with or without its model's name in front.
+        after: When they freeze. The default is the start of the run.
+        until: When they thaw. By default they never do.
     """
 
     def __init__(

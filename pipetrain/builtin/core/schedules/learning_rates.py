@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class OneCycle:
-    """Rises to the optimizer's rate, then falls almost to zero, as torch's OneCycleLR does."""
+    """Rises to the optimizer's rate, then falls almost to zero, as torch's OneCycleLR does.
+
+    The cycle takes the span `over`, by default the whole run. The other options are torch's.
+    """
 
     def __init__(
         self,
@@ -77,7 +80,13 @@ class Warmup:
 
 
 class Cosine:
-    """Lowers the rate along a half cosine, between `after` (the start) and `until` (the end)."""
+    """Lowers the rate along a half cosine.
+
+    Args:
+        after: Where the fall begins. The default is the start of the run.
+        until: Where it ends. The default is the end of the run.
+        min_lr: The rate at the end.
+    """
 
     def __init__(
         self,

@@ -32,7 +32,12 @@ class UpdateTable(TypedDict, total=False):
 class Supervised:
     """Passes the input through the models in turn, and minimises the sum of the losses.
 
-    `updates` makes several updates in each batch, in order, each with its own forward pass.
+    Args:
+        models: The models to pass the input through, in order. The default is all, as they are
+            written.
+        weights: A factor for each named loss in the sum.
+        updates: Several updates for each batch, in order, each with its own forward pass. Each is a
+            table of `losses`, `optimizers` and `weights`.
     """
 
     def __init__(

@@ -34,7 +34,22 @@ def auto(
     shift: bool | None = None,
     output: Part = None,
 ) -> Task:
-    """One of the other tasks, chosen from the data, the loss and the first batch."""
+    """One of the other tasks, chosen from the data, the loss and the first batch.
+
+    Each of the others takes some of these options. What is not stated is worked out.
+
+    Args:
+        outputs: What the model's scores are.
+        positive: The class that f1, precision, recall, iou, dice, auroc and average_precision are
+            about, and that bce's `pos_weight` weights. Without it they average over the classes,
+            except that with two classes auroc and average_precision take the second.
+        threshold: The probability above which the positive class, or a label, is predicted. The
+            default is 0.5.
+        ignore_index: The label that is no class, and counts in no score.
+        class_axis: The dimension that has the classes, where the output's shape allows several.
+        shift: Whether each position's output is about the next position's target.
+        output: Which part of a tuple, dict or dataclass answers the target.
+    """
     return _task(None, **locals())
 
 

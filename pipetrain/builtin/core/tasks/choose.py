@@ -55,8 +55,8 @@ def after_first_batch(
     elif first.misfit:
         settled = make(evidence, task.stated, Options("none", output=first.key))
         notes = [
-            f"accuracy is not recorded, since it does not fit the output: {first.misfit}. "
-            "task.use says otherwise."
+            f"accuracy is not recorded, since it does not fit the output: {first.misfit}. If "
+            "this is another kind of task, set task.use."
         ]
     settled.assumed = notes
     return settled

@@ -108,11 +108,13 @@ class Classification(WithClasses):
             if is_open and (label := gradient.ignored_label(pushes, labels)) is not None:
                 first.notes.append(
                     f"The loss takes no notice of the label {label}, so it is left out of the "
-                    "scores; task.ignore_index says otherwise."
+                    "scores. If that is wrong, set task.ignore_index."
                 )
                 found, labels = replace(found, ignore_index=label), labels[labels != label]
         if first.misfit is None and (largest := int(labels.max())) >= pushes.shape[1]:
-            first.misfit = f"it has {pushes.shape[1]:,} scores, and there is a label {largest:,}"
+            first.misfit = (
+                f"it has {pushes.shape[1]:,} scores, which is too few for the label {largest:,}"
+            )
         return found
 
     def _holds_probabilities(self, target: Tensor) -> bool:
@@ -129,7 +131,7 @@ class Classification(WithClasses):
         if len(beyond) == 1 and beyond[0] > width:
             first.notes.append(
                 f"The model has no output for the label {beyond[0]:g}, so it is left out of the "
-                "scores; task.ignore_index says otherwise."
+                "scores. If that is wrong, set task.ignore_index."
             )
             return int(beyond[0])
         return _USUAL_VOID if self.name == "segmentation" and width < _USUAL_VOID else None
@@ -152,8 +154,8 @@ class Classification(WithClasses):
         matters = self.options.threshold or "average_precision" in self.evidence.metric_uses
         if matters and self.options.positive is None and self.options.width in (1, 2):
             doubts.append(
-                f'The positive class is taken to be "{self._names(2)[1]}"; task.positive says '
-                "otherwise."
+                f'The positive class is taken to be "{self._names(2)[1]}". To choose the other, '
+                "set task.positive."
             )
         return doubts
 

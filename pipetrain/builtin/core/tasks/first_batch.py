@@ -72,7 +72,7 @@ class FirstBatch:
             if others:
                 notes.append(
                     f"Parts {key!r} and {others[0]!r} of the model's output both fit the target. "
-                    f"The scores are those of {key!r}; task.output says otherwise."
+                    f"The scores are those of {key!r}. If that is wrong, set task.output."
                 )
         main = outputs.main_output(output, key)
         return cls(
@@ -155,7 +155,7 @@ class FirstBatch:
             name, other = ("classification", name) if taken else (name, "classification")
             self.notes.append(
                 "Each sample of the first batch has just one label. The task is taken to be "
-                f'{name}; task.use = "{other}" says otherwise.'
+                f'{name}. If that is wrong, set task.use = "{other}".'
             )
         return name
 
@@ -186,8 +186,8 @@ class FirstBatch:
         if scores is not None or unbounded or not ((self.output >= 0) & (self.output <= 1)).all():
             return "logits"
         self.notes.append(
-            "The first outputs all lie between 0 and 1, and are taken to be probabilities; "
-            'task.outputs = "logits" says otherwise.'
+            "The first outputs all lie between 0 and 1, and are taken to be probabilities. If "
+            'that is wrong, set task.outputs = "logits".'
         )
         return "probabilities"
 
@@ -215,15 +215,15 @@ class FirstBatch:
         if ambiguous:
             where, other = ("dimension 1", -1) if axis == 1 else ("the last dimension", 1)
             self.notes.append(
-                f"The output has shape {list(self.output.shape)}, which does not tell classes from "
-                f"positions. The classes are taken to be in {where}; task.class_axis = {other} "
-                "says otherwise."
+                f"The output has shape {list(self.output.shape)}, which does not tell classes "
+                f"from positions. The classes are taken to be in {where}. If that is wrong, set "
+                f"task.class_axis = {other}."
             )
         if may_shift and stated.shift is None and self._repeats_input():
             shift = unsure_of_shift
             self.notes.append(
                 "The targets repeat the input, so each output is taken to be about the next "
-                "token; task.shift = false says otherwise."
+                "token. If that is wrong, set task.shift = false."
                 if shift
                 else "The targets repeat the input, so the model learns to copy it. For a language "
                 "model, set task.shift = true: each output is then about the next token."

@@ -96,8 +96,8 @@ class WithClasses(BuiltInTask, ABC):
         if self.ignore_index == -1 or not ((target.abs() == 1).all() and (target < 0).any()):
             return None
         first.notes.append(
-            "The first labels are all -1 or 1, so -1 is taken for a class; task.ignore_index = -1 "
-            "says otherwise."
+            "The first labels are all -1 or 1, so -1 is taken for a class. If that is wrong, "
+            "set task.ignore_index = -1."
         )
         return True
 

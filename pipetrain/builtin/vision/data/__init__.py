@@ -56,8 +56,13 @@ def dataset(
 ) -> Data:
     """One of torchvision's classification sets, normalised by its training split's statistics.
 
-    `size` is by default the set's own, or 224 for sets of image files. `variant` is for EMNIST.
-    `mean` and `std` are on the scale 0..1, which is what `normalize = false` leaves.
+    The other options are those of `vision.folder`.
+
+    Args:
+        root: The folder that holds the set's files.
+        download: Whether to download them if they are missing.
+        variant: Which part of EMNIST to take. The default is "balanced".
+        size: The default is the set's own size, or 224 for a set of image files.
     """
     if variant is not None and name != "EMNIST":
         raise InputError(f"{name} has no variants; EMNIST alone does", option="variant")
@@ -87,9 +92,18 @@ def folder(
 ) -> Data:
     """A folder of images for each class, with or without train, valid and test folders above them.
 
-    Each image is decoded once, at `size`, into `cache` (by default the user's cache folder).
-    `mean` and `std` are by default a pretrained model's own, or else the training split's.
-    `levels` are black and white in images of more than 8 bits, by default the training extremes.
+    Args:
+        root: The folder. It is only ever read.
+        size: The pixels on each side, or [height, width].
+        grayscale: Whether to give one channel instead of three.
+        skip_damaged: Whether to leave out unreadable images with a note, instead of stopping.
+        cache: Where the decoded images are kept. The default is the user's cache folder.
+        levels: Black and white in images of more than 8 bits. The default is the lowest and highest
+            level in training.
+        normalize: With false, the values run from 0 to 1.
+        mean: One number, or one for each channel, on the scale from 0 to 1. The default is a
+            pretrained model's own, or else the training split's.
+        std: The standard deviation, likewise.
     """
     mean, std = _stated(normalize, mean, std)
 
@@ -124,17 +138,29 @@ def labelled(
     mean: Finite | list[Finite] | None = None,
     std: Positive | list[Positive] | None = None,
 ) -> Data:
-    """The photos under `root` that the column `file` of the table `labels` names, kept whole.
+    """Photos whose labels are in a table. Each is kept whole, and stretched to `size`.
 
-    `target` is a column of classes or numbers, or a list of columns of zeros and ones.
-    `separator` splits several labels in one cell. `valid` and `test` are tables like `labels`.
+    The other options are those of `table` and of `vision.folder`.
+
+    Args:
+        root: The folder of photos.
+        labels: The table, as a CSV, TSV, Parquet or xlsx file.
+        file: The column that names each photo.
+        target: A column of classes or numbers, or a list of columns of numbers or of zeros and
+            ones.
+        separator: The text between several labels in one cell.
+        skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
     """
     mean, std = _stated(normalize, mean, std)
     columns = [target] if isinstance(target, str) else target
     if file in columns or len(set(columns)) < len(columns):
-        raise InputError("name each column once, and not that of the files", option="target")
+        raise InputError(
+            "name each column once, and leave out the column of file names", option="target"
+        )
     if separator is not None and (len(columns) > 1 or task == "regression"):
-        raise InputError("it goes with one column of labels", option="separator")
+        raise InputError(
+            "it is used only when `target` is one column of labels", option="separator"
+        )
 
     from pipetrain.builtin.vision.data.faults import Faults
     from pipetrain.builtin.vision.data.labelled_table import Tables, load
@@ -172,10 +198,17 @@ def masks(
     mean: Finite | list[Finite] | None = None,
     std: Positive | list[Positive] | None = None,
 ) -> Data:
-    """images/ beside masks/, paired by name, with or without folders for the splits.
+    """Photos with a mask for each, paired by name. Each is kept whole, and stretched to `size`.
 
-    `classes` lists the names of the values 0, 1, 2 and so on, or gives each name its value or
-    colour. Pixels of the value `void`, by default 255 or the task's `ignore_index`, don't count.
+    The other options are those of `vision.folder`.
+
+    Args:
+        root: The folder that has images/ and masks/, with or without folders for the splits.
+        classes: A count, the names of the values 0, 1, 2 and so on, or a table that gives each name
+            its value or colour. By default they are worked out from the masks.
+        void: The value or colour of pixels that do not count. The default is the task's or a loss's
+            `ignore_index`, and also 255 where that is no class.
+        skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
     """
     mean, std = _stated(normalize, mean, std)
     if isinstance(classes, list) and len(set(classes)) < len(classes):

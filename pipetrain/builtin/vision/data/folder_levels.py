@@ -23,7 +23,7 @@ def choose_levels(
     deep = every[every["depth"] > 0]
     if not len(deep):
         if stated is not None:
-            raise InputError("no image has more than 8 bits; remove it", option="levels")
+            raise InputError("no image has more than 8 bits; remove this option", option="levels")
         return Levels(), []
     if stated is None and 2 * len(deep) < len(every) and all(map(_is_ordinary_photo, deep)):
         # A few such files must not slow down the rest, which stay bytes.

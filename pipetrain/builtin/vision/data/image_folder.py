@@ -115,5 +115,5 @@ def _about_skipped(root: Path, skipped: Sequence[Path]) -> list[str]:
         examples[kind] + (f" and {count - 1} like it" if count > 1 else "")
         for kind, count in counts.most_common()
     ]
-    summary = f"Skipped {len(skipped)} file(s) or folder(s) that are no class's images"
+    summary = f"Skipped {len(skipped)} file(s) or folder(s) that are not images of a class"
     return [f"{summary}: {first_few(kinds, _MOST_NAMED)}."] if skipped else []

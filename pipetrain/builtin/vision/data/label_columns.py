@@ -47,8 +47,8 @@ class LabelColumns:
             if not 0 < len(classes) <= _MOST_LABELS or len(classes) * len(train) > _MOST_CELLS:
                 raise InputError(
                     f'{path}: column "{columns[0]}" has {len(classes):,} different labels in '
-                    f"{len(train):,} rows; it takes 1 to {_MOST_LABELS:,}, and {_MOST_CELLS:,} for "
-                    "their product",
+                    f"{len(train):,} rows; there must be 1 to {_MOST_LABELS:,} labels, and "
+                    f"labels times rows may be at most {_MOST_CELLS:,}",
                     option="separator",
                 )
             return cls(columns, separator, classes)

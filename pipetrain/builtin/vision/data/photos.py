@@ -72,7 +72,8 @@ class Photos:
                 is_open, "EXIF turns these photos, and their labels are taken to be upright"
             )
         self._remark(
-            as_stored, "Labels that were drawn on unturned pixels follow their photos' EXIF"
+            as_stored,
+            ("These labels were drawn before EXIF turned their photos, and are turned with them"),
         )
         return np.where(as_stored, orientations, fits | ~is_known)
 

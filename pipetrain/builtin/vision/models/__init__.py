@@ -62,9 +62,13 @@ def model(
 ) -> nn.Module:
     """One of torchvision's classifiers, fitted to the data's channels and classes.
 
-    `pretrained` is true for torchvision's best weights, or a name such as "IMAGENET1K_V1".
-    `weights` is a local file to take them from instead. Either brings its own normalisation.
-    `small_images` keeps the first layers from shrinking the image, as is usual for CIFAR.
+    Args:
+        name: The architecture, as torchvision names it.
+        pretrained: True for torchvision's best weights, or a version such as "IMAGENET1K_V1". They
+            bring their own normalisation.
+        weights: A local file to take those weights from instead.
+        small_images: Keeps the first layers from shrinking the image, as is usual for CIFAR.
+        outputs: The number of outputs. The default is what the data and the task need.
     """
     if small_images and (pretrained or weights):
         raise InputError(
@@ -92,8 +96,9 @@ def timm(
 ) -> nn.Module:
     """One of timm's classifiers, with its weights from the Hugging Face hub and its normalisation.
 
-    `name` is like "resnet18.a1_in1k" or "hf-hub:timm/resnet18.a1_in1k". `weights` is a local file
-    to take the weights from instead.
+    Args:
+        name: Such as "resnet18.a1_in1k" or "hf-hub:timm/resnet18.a1_in1k".
+        weights: A local file to take the weights from instead.
     """
     if find_spec("timm") is None:
         raise InputError("vision.timm needs another package: pip install timm", option="use")
@@ -115,8 +120,12 @@ def segmenter(
 ) -> nn.Module:
     """Scores for each pixel, from segmentation_models.pytorch on one of timm's encoders.
 
-    `weights` is a local file to take the encoder's weights from, instead of the Hugging Face hub.
-    `options` go to the architecture's class, as in { decoder_channels = [128, 64, 32, 16, 16] }.
+    Args:
+        encoder: The name of one of timm's models.
+        pretrained: Whether the encoder starts from its weights on the Hugging Face hub.
+        weights: A local file to take the encoder's weights from instead.
+        options: Further arguments for the architecture's class, such as { decoder_channels = [128,
+            64, 32, 16, 16] }.
     """
     if not all(map(find_spec, ("timm", "segmentation_models_pytorch"))):
         raise InputError(

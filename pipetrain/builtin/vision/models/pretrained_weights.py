@@ -61,6 +61,14 @@ def read(file: Path) -> dict[str, Tensor]:
     return {str(key).removeprefix("module."): value for key, value in state.items()}
 
 
+def of_torchvision(published: Any, file: Path | None) -> dict[str, Tensor]:
+    """`published` is one of torchvision's `Weights`, which are downloaded if there is no file."""
+    if file is not None:
+        return read(file)
+    with downloading(published.url):
+        return dict(published.get_state_dict(check_hash=True, weights_only=True))
+
+
 def load(
     model: nn.Module, state: Mapping[str, Tensor], heads: Sequence[str], source: object
 ) -> None:

@@ -75,11 +75,7 @@ def pretrain(
         adopt_normalization(model, data, published.transforms().mean, published.transforms().std)
     if pretrained_weights.comes_from_checkpoint(data):
         return
-    if file is None:
-        with pretrained_weights.downloading(published.url):
-            state = published.get_state_dict(check_hash=True, weights_only=True)
-    else:
-        state = pretrained_weights.read(file)
+    state = pretrained_weights.of_torchvision(published, file)
     state = {
         # DenseNet's published files write "norm.1" for "norm1".
         re.sub(r"(denselayer\d+\.\w+)\.([12])\.", r"\1\2.", key): value

@@ -23,13 +23,18 @@ def grid(
 ) -> Reporter:
     """Draws grids of images as PNG files under the run's images/, and a GIF of them at the end.
 
-    "inputs" and "outputs" are of the latest batch of `split`. "samples" are what `model` makes of
-    one fixed input: its own `example_input(count)`, or else the first inputs to be drawn.
+    Args:
+        show: What to draw, which also names the files. "inputs" and "outputs" are of the latest
+            batch. "samples" are what a model makes of one fixed input.
+        model: The model to draw samples from. The files are then named samples-MODEL.
+        count: The most images in a grid.
+        split: With "valid", the last batch of a validation is drawn, and the files' name ends in
+            -valid.
     """
     if model is not None and show != "samples":
-        raise InputError('it goes with show = "samples" alone', option="model")
+        raise InputError('it is used only with show = "samples"', option="model")
     if split == "valid" and show == "samples":
-        raise InputError('it goes with show = "inputs" or "outputs"', option="split")
+        raise InputError('it is used only with show = "inputs" or "outputs"', option="split")
     if split not in run.data.sizes:
         raise InputError("there is no validation data; add [split] valid = 0.1", option="split")
 

@@ -40,10 +40,14 @@ def flip(
 ) -> Transform:
     """Mirrors each image with probability `p`.
 
-    With `alternate`, each image is mirrored in every other epoch, which helps a short run.
+    Args:
+        alternate: Mirrors each image in every other epoch instead, so that a short run sees it both
+            ways. A stream cannot do that.
     """
     if alternate and p != 0.5:
-        raise InputError("alternating flips mirror half of the images; remove it", option="p")
+        raise InputError(
+            "alternating flips always mirror half of the images; remove `p`", option="p"
+        )
 
     import torch
 
@@ -71,7 +75,9 @@ def resized_crop(
 ) -> Transform:
     """Enlarges a random part of each image to the image's size.
 
-    `scale` bounds the part's share of the area, and `ratio` how much it is stretched.
+    Args:
+        scale: The least and the most of the image's area that the part may have.
+        ratio: The bounds of the part's shape, relative to the image's own.
     """
     for option, (low, high) in (("scale", scale), ("ratio", ratio)):
         if low > high:

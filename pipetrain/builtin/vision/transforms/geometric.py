@@ -58,8 +58,8 @@ class AlternatingFlip:
         count = len(batch_ops.images_of(batch))
         if self.chosen is None or len(self.chosen) != count:
             raise InputError(
-                "alternating flips must know each image's place in the data, which a stream does "
-                "not have, and a batch of other images than its samples does not keep"
+                "alternating flips must know each image's place in the data, so they take "
+                "neither a stream nor a batch whose images are not its samples"
             )
         return _moved(batch, Mirror(self.chosen, self.dimension), self.task)
 

@@ -49,7 +49,7 @@ def test_one_hot_rows_are_classes_under_cross_entropy_and_labels_under_bce():
     right = sk.accuracy_score(targets.argmax(1), inputs.argmax(1))
     assert scores_of(classes)["accuracy"] == pytest.approx(right)
     assert scores_of(labels)["accuracy"] == pytest.approx(((inputs > 0) == targets).numpy().mean())
-    assert 'task.use = "classification" says otherwise' in said(labels)
+    assert 'set task.use = "classification".' in said(labels)
 
 
 def test_labels_of_minus_one_and_one_are_two_classes():

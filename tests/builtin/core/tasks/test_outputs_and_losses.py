@@ -95,7 +95,7 @@ def test_the_part_of_a_tuple_is_the_one_that_the_loss_uses():
     run = pipetrain.train(echoing(inputs, targets, loss, model=model))
     assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
     both = pipetrain.train(echoing(inputs, targets, "cross_entropy", model=model))
-    assert "task.output says otherwise" in said(both)
+    assert "set task.output." in said(both)
     stated = pipetrain.train(
         echoing(inputs, targets, "cross_entropy", model=model, task={"output": 1})
     )

@@ -26,7 +26,7 @@ def test_a_context_as_long_as_the_vocabulary_is_trained_along_the_right_axis(con
     run = pipetrain.train(learning(text[:, :-1], text[:, 1:], model, "cross_entropy"))
     true = functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
     assert scores_of(run)["loss"] == pytest.approx(true.item(), rel=1e-5)
-    assert ("task.class_axis = 1 says otherwise" in said(run)) == (context == 5)
+    assert ("set task.class_axis = 1." in said(run)) == (context == 5)
 
 
 @pytest.mark.parametrize("axis", [1, -1])
