@@ -18,7 +18,7 @@ import pipetrain_lightning
 EXAMPLE = runpy.run_path(
     str(Path(__file__).parents[1] / "plugins/pipetrain-lightning/pipelines/spirals.py")
 )
-EPOCHS, ROUNDS = 5, 7
+EPOCHS, ROUNDS = 5, 21
 
 
 class Timed(EXAMPLE["Classifier"]):
@@ -43,6 +43,8 @@ def main() -> None:
     own, peer = (median(each) * 1e6 for each in zip(*pairs, strict=True))
     print(f"pipetrain {own:.0f} µs a step, Lightning {peer:.0f} µs")
     print(f"{median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})")
+    own, peer = (min(each) * 1e6 for each in zip(*pairs, strict=True))
+    print(f"in the quickest turn of each, {own:.0f} µs and {peer:.0f} µs: {peer / own:.2f} times")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ class Data:
     Its `sample_keys` identify each sample, and `sample_fields` hold values such as `split.group`.
     `full_size_targets(indices)` lists the targets as they were before they were resized.
     `token_counts` has each sample's number of tokens to predict. With `takes_seeds`, `get_batch`
-    also gets a seed for each sample, which is a function of the run's seed and the step.
+    also gets a seed for each sample, and must draw from those and from no global generator.
     """
 
     train: Any

@@ -47,10 +47,11 @@ def slurm(*arguments):
 
 @pytest.fixture
 def cluster(tmp_path_factory, monkeypatch):
-    isolated = ["unshare", "--net", "--uts"]
+    # The daemons run as root and end jobs by process number, so they see no other processes.
+    isolated = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
     has_all = all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip", "nsenter", "unshare")))
     if not has_all or subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("it needs Slurm's daemons, and root's right to make a network namespace")
+        pytest.skip("it needs Slurm's daemons, and root's right to make namespaces")
     folder = tmp_path_factory.mktemp("slurm")
     write(folder / "key", os.urandom(64).hex()).chmod(0o600)
     configuration = write(folder / "slurm.conf", CONFIGURATION.format(folder=folder))

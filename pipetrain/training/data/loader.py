@@ -7,7 +7,7 @@ loader has no state: it can start anywhere, and workers change nothing.
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -241,7 +241,7 @@ class BatchLoader:
         mine = slice(own.start, own.stop)
         read = partial(self.samples.read, reseed=self._of_dataset.seed_with_globals)
         with (
-            rng.fork_rng(),
+            nullcontext() if self.samples.takes_seeds and not self.augment else rng.fork_rng(),
             self._of_dataset.forked(),
             publishing() as published,
             waiting_for_data(),

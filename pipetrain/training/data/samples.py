@@ -141,6 +141,10 @@ class IndexedSplit:
     def is_whole_batch(self) -> bool:
         return self._held is not None or hasattr(self.dataset, "get_batch")
 
+    @property
+    def takes_seeds(self) -> bool:
+        return getattr(self.dataset, "takes_seeds", False)
+
     def name(self, row: int) -> str:
         return f"sample {row}" if self.names is None else self.names[row]
 
@@ -171,7 +175,7 @@ class IndexedSplit:
         """Items of the dataset. Each draws from generators set to its own seed."""
         if self._held is not None:
             return self.collator.pick([nested.take(each, rows) for each in self._held], len(rows))
-        if getattr(self.dataset, "takes_seeds", False):
+        if self.takes_seeds:
             return self.collator.pick(self.dataset.get_batch(rows, seeds), len(rows))
         reseed(seeds[0])
         if hasattr(self.dataset, "get_batch"):

@@ -15,28 +15,51 @@ MODULE_CONTAINERS = ("_modules", "_buffers", "_parameters")
 """Where a module keeps its parts. They only shorten paths in messages."""
 
 _optimizers = import_module("torch.optim.optimizer")
+_CAPTURE_CHECK = "_accelerator_graph_capture_health_check"
 
 
 def step_optimizer(optimizer: Optimizer) -> None:
-    """torch wraps `step` for hooks and the profiler, which costs a small model a sixth of its time.
+    """Steps without two things that cost a small model a quarter of its time.
 
-    So the wrapper is left out while nothing listens.
+    One is torch's wrapper for hooks and the profiler, which is left out while nothing listens. The
+    other is its check for a capture of CUDA graphs, which looks for a driver in every step.
     """
+    own, bare = vars(optimizer), _bare_step(optimizer)
+    own[_CAPTURE_CHECK] = _nothing
+    try:
+        if bare is None:
+            optimizer.step()
+        else:
+            own["_opt_called"] = True  # All that a torch scheduler's own wrapper does.
+            bare(optimizer)
+    finally:
+        del own[_CAPTURE_CHECK]
+
+
+def _bare_step(optimizer: Optimizer) -> Any:
     wrapped: Any = type(optimizer).step
+    replacement = vars(optimizer).get("step")
     try:
         is_watched = (
             optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _optimizers._global_optimizer_pre_hooks
             or _optimizers._global_optimizer_post_hooks
-            or "step" in vars(optimizer)  # A torch scheduler has replaced it.
+            or (replacement and not _is_a_schedulers(replacement, wrapped))
             or not wrapped.__module__.startswith("torch.optim.")
             or torch._C._autograd._profiler_enabled()
         )
-        bare = None if is_watched else wrapped.__wrapped__
+        return None if is_watched else wrapped.__wrapped__
     except AttributeError:
-        bare = None
-    optimizer.step() if bare is None else bare(optimizer)
+        return None
+
+
+def _is_a_schedulers(replacement: Any, step: Any) -> bool:
+    return bool(replacement._wrapped_by_lr_sched and replacement.__wrapped__ is step)
+
+
+def _nothing() -> None:
+    pass
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Has DataLoaders give pipetrain each batch whole, with no split into input and target."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,6 +34,7 @@ class _Tensors:
     """The rows of a TensorDataset, indexed a whole batch at a time."""
 
     tensors: list[Tensor]
+    takes_seeds = True  # It draws nothing, so the host need not set the generators for it.
 
     def __len__(self) -> int:
         return len(self.tensors[0])
@@ -45,8 +46,12 @@ class _Tensors:
     def sample_keys(self) -> dict[str, Tensor]:
         return {f"tensor {at}": each for at, each in enumerate(self.tensors)}
 
-    def get_batch(self, indices: Tensor) -> Batch:
-        return Batch([each[indices] for each in self.tensors], None, len(indices))
+    def get_batch(self, indices: Tensor, seeds: Sequence[int]) -> Batch:
+        return Batch(
+            [each.index_select(0, indices.to(each.device)) for each in self.tensors],
+            None,
+            len(indices),
+        )
 
 
 def load(source: Any, given: Mapping[str, Any]) -> Data:

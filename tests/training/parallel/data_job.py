@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import signal
 import time
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -81,7 +83,7 @@ class Items:
         is_armed = torch.utils.data.get_worker_info() and not Path("worker_hung").exists()
         if is_armed and (RANK, index) == (1, 10):
             Path("worker_hung").touch()
-            os.kill(os.getppid(), signal.SIGTERM)
+            os.kill(multiprocessing.parent_process().pid, signal.SIGTERM)
             time.sleep(1000)
         return sample(index)
 
@@ -156,10 +158,12 @@ def cases():
 
 
 class KillsLauncher:
+    launcher = psutil.Process().parent()
+
     def after_step(self):
         if RANK == 0 and not Path("killed").exists():
             Path("killed").touch()
-            os.kill(os.getppid(), signal.SIGKILL)
+            self.launcher.kill()
 
 
 def main():

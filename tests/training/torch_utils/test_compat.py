@@ -1,10 +1,12 @@
 """A torch without one of the private names that pipetrain uses trains all the same."""
 
+import functools
 import multiprocessing
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 from training_kit import assert_same_run, small
@@ -39,3 +41,17 @@ def test_unsaved_buffers_are_found_without_the_set_that_lists_them():
     public = SimpleNamespace(named_buffers=module.named_buffers, state_dict=module.state_dict)
     assert compat.non_persistent_buffers(public) == {"cache"}
     assert compat.non_persistent_buffers(module) == {"cache"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_schedulers_wrapper_is_left_out_and_anybody_elses_is_called():
+    weight = torch.nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    compat.step_optimizer(optimizer)
+    scheduler.step()  # It would warn if it had not heard of the step.
+    inner, calls = optimizer.step, []
+    optimizer.step = functools.wraps(inner)(lambda: calls.append(inner()))
+    compat.step_optimizer(optimizer)
+    assert (weight.item(), len(calls)) == (0.625, 1)
