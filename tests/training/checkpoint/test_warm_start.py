@@ -56,9 +56,7 @@ def test_a_chain_of_tables_keeps_its_answers_through_new_categories_and_columns(
         if data["path"] != "apr.csv":
             assert answers(capsys, run, "new.csv") == pytest.approx(expected, rel=1e-5)
         else:
-            assert "no longer such inputs: age, area" in notes(run).replace(
-                "area, age", "age, area"
-            )
+            assert "gets 0 for them: age, area" in notes(run).replace("area, age", "age, area")
     assert run.attributes["data"]["input_shape"] == [1 + 5 + 2]
 
 

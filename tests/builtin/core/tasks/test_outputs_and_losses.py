@@ -112,8 +112,8 @@ def _coral(output, target):
     [
         ((1, 2), lambda out, t: functional.cross_entropy(out, t - 1), "output 0 for the label 1"),
         ((0, 1, 2), lambda out, t: functional.cross_entropy(-out, t), "as for distances"),
-        ((0, 1, 2, 3), _coral, "it has 3 scores, and there is a label 3"),
-        ((5, 9, 40), lambda out, t: (out[:, 0] - t).square().mean(), "there is a label 40"),
+        ((0, 1, 2, 3), _coral, "3 scores, which is too few for the label 3"),
+        ((5, 9, 40), lambda out, t: (out[:, 0] - t).square().mean(), "for the label 40"),
     ],
     ids=["from one", "distances", "ordinal", "counts"],
 )

@@ -52,7 +52,7 @@ def test_each_image_is_mirrored_in_every_other_epoch_across_a_pause(data):
 
 
 def test_a_stream_and_another_probability_are_refused():
-    with pytest.raises(pipetrain.InputError, match="which a stream does not have"):
+    with pytest.raises(pipetrain.InputError, match="they take neither a stream"):
         pipetrain.train(flipping(Stream(), {}), out="stream")
     with pytest.raises(pipetrain.InputError, match="mirror half of the images"):
         pipetrain.train(flipping(OneByOne(), {}, p=0.2), out="other")
