@@ -6,6 +6,7 @@ Both train the plugin's example for five epochs, in turns, without validation. T
 logger, progress bar or checkpoints, and pipetrain has all its defaults.
 """
 
+import os
 import runpy
 import tempfile
 from pathlib import Path
@@ -14,6 +15,10 @@ from time import perf_counter
 
 import lightning
 import pipetrain_lightning
+
+# Importing Lightning sets this. Without a driver it slows each of the Trainer's steps by 0.3 ms,
+# which users with a driver do not pay.
+os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
 
 EXAMPLE = runpy.run_path(
     str(Path(__file__).parents[1] / "plugins/pipetrain-lightning/pipelines/spirals.py")
