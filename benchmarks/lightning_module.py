@@ -3,7 +3,8 @@
 Usage: python benchmarks/lightning_module.py
 
 Both train the plugin's example for five epochs, in turns, without validation. The Trainer has no
-logger, progress bar or checkpoints, and pipetrain has all its defaults.
+logger, progress bar or checkpoints, and pipetrain has all its defaults. The floor is a bare loop
+over ready batches, which does only the module's own work.
 """
 
 import os
@@ -12,9 +13,12 @@ import tempfile
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import lightning
 import pipetrain_lightning
+import torch
+from torch.utils.data import DataLoader
 
 # Importing Lightning sets this. Without a driver it slows each of the Trainer's steps by 0.3 ms,
 # which users with a driver do not pay.
@@ -34,8 +38,21 @@ class Timed(EXAMPLE["Classifier"]):
         self.step_seconds = (perf_counter() - self.start) / self.global_step
 
 
+def floor_step_seconds(loader: DataLoader[Any]) -> float:
+    module, batches = EXAMPLE["Classifier"](), list(loader) * EPOCHS
+    optimizer = torch.optim.Adam(module.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, module.hparams.lr, len(batches))
+    start = perf_counter()
+    for index, batch in enumerate(batches):
+        optimizer.zero_grad()
+        module.training_step(batch, index).backward()
+        optimizer.step()
+        scheduler.step()
+    return (perf_counter() - start) / len(batches)
+
+
 def main() -> None:
-    pairs, loader = [], EXAMPLE["Spirals"]().train_dataloader()
+    pairs, floors, loader = [], [], EXAMPLE["Spirals"]().train_dataloader()
     for _ in range(ROUNDS):
         ours, theirs = Timed(), Timed()
         with tempfile.TemporaryDirectory() as out:
@@ -44,9 +61,11 @@ def main() -> None:
         bare = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         lightning.Trainer(max_epochs=EPOCHS, accelerator="cpu", **bare).fit(theirs, loader)
         pairs.append((ours.step_seconds, theirs.step_seconds))
+        floors.append(floor_step_seconds(loader))
     ratios = [theirs / ours for ours, theirs in pairs]
     own, peer = (median(each) * 1e6 for each in zip(*pairs, strict=True))
     print(f"pipetrain {own:.0f} µs a step, Lightning {peer:.0f} µs")
+    print(f"the floor {median(floors) * 1e6:.0f} µs")
     print(f"{median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})")
     own, peer = (min(each) * 1e6 for each in zip(*pairs, strict=True))
     print(f"in the quickest turn of each, {own:.0f} µs and {peer:.0f} µs: {peer / own:.2f} times")
