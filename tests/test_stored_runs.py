@@ -1,18 +1,19 @@
 """Runs that earlier releases wrote. They are never regenerated, and must always open."""
 
+import io
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
-from pandas import DataFrame
+from pandas import DataFrame, read_csv
 from pandas.testing import assert_frame_equal
 from pipeline_kit import command
+from stored_kit import STORED, expected_of, reading_2
 
 import pipetrain
 
-FORMATS = sorted(Path(__file__).with_name("stored").iterdir())
+FORMATS = sorted(STORED.glob("format-*"))
 
 
 @pytest.fixture(params=FORMATS, ids=lambda path: path.name)
@@ -72,3 +73,26 @@ def test_samples_and_marks_open_and_the_means_go_on(tmp_path, capsys):
     means = resumed.samples["train"]
     assert set(means["visits"]) == {4}
     assert means["loss"].mean() == pytest.approx(resumed.summary["train"]["loss"].mean())
+
+
+@pytest.mark.parametrize("name", ["grades", "kinds", "masks", "boxes", "text"])
+def test_a_paused_run_keeps_its_splits_and_ends_as_it_would_have(name, tmp_path, capsys):
+    """The tables have copies, ids, dates and defaults that a new run treats otherwise."""
+    folder, moved = reading_2(name, tmp_path)
+    expected = expected_of(name)
+    run = pipetrain.resume(folder, overrides=moved, quiet=True)
+    assert list(run.train["loss"]) == pytest.approx(expected["train_loss"], rel=1e-4)
+    for split, columns in expected["summaries"].items():
+        for column, values in columns.items():
+            assert list(run.summary[split][column]) == pytest.approx(values, rel=1e-4), column
+    capsys.readouterr()
+    listed = read_csv(io.StringIO(command(capsys, "records", folder, "--table", "splits")[1]))
+    splits = {split: list(rows["index"]) for split, rows in listed.groupby("split")}
+    assert splits == expected["splits"]
+
+
+def test_a_sweep_keeps_its_winner(tmp_path, capsys):
+    folder, _ = reading_2("sweep", tmp_path)
+    status, printed, errors = command(capsys, "show", folder, "--json")
+    assert status == 0, errors
+    assert [run["name"] for run in json.loads(printed)["runs"]] == ["002-seed0", "001-seed0"]

@@ -1,0 +1,2 @@
+train: train/images
+names: [tile]
