@@ -1,7 +1,7 @@
-"""Which release's rules the data is read by.
+"""Which release's rules a run follows: how its data is read and split, and its defaults.
 
-When a release reads the same files differently, a run that began before it must not notice. So a
-run records the version that it began with, and its data is always built and read under that one.
+When a release changes one of them, a run that began before it must resume as it would have. So a
+run records the version that it began with, and is always built and trained under that one.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-# Raise it in a release that reads any data differently, and list the change in docs/data.md.
-LATEST = 2
+# Raise it in a release that changes any such rule, and list the change in CHANGELOG.md.
+LATEST = 3
 
 _version = ContextVar("reading_version", default=LATEST)
 _target: ContextVar[str | None] = ContextVar("trained_task", default=None)
 
 
 def reading_version() -> int:
-    """In a data factory or a preprocessor's `read`, the version of the rules to read by.
+    """In a component or a preprocessor's `read`, the version of the rules to follow.
 
     It is the latest for a new run, and otherwise the one that the run began with.
     """

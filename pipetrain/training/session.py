@@ -117,6 +117,7 @@ class Session:
         state, strategy = self.state, self.state.strategy
         with (
             _explaining(state.folder, strategy, state),
+            reading_as({"reading_version": state.data.reading_version}),
             state.switches.applied(state.modules().values()),
             self._signals.listening(),
             sharing_cores(),
@@ -158,6 +159,7 @@ class Session:
         """One pass over a split, into a record of its own in `folder`."""
         with (
             _explaining(folder, self.state.strategy, self.state),
+            reading_as({"reading_version": self.state.data.reading_version}),
             self.state.switches.applied(),
             sharing_cores(),
         ):
