@@ -10,6 +10,7 @@ from torch import nn
 
 from pipetrain.api.data import Data
 from pipetrain.api.errors import InputError
+from pipetrain.api.losses import training_for
 from pipetrain.pipeline.merge import DEFAULT_TABLES
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.stats.reader import has_record
@@ -19,6 +20,7 @@ from pipetrain.training.building.build_task import with_task
 from pipetrain.training.building.builder import Builder
 from pipetrain.training.building.error_context import error_context
 from pipetrain.training.building.float_types import in_the_models_type
+from pipetrain.training.building.loss_info import loss_info_of
 from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.data_loaders import with_settings, without_loaders
 from pipetrain.training.data.loader import is_whole_batch
@@ -81,7 +83,8 @@ def prepare_data(
     """Call the data's factory, carve the splits, and fit the preprocessing."""
     plan, loader = builder.plan, builder.plan.loader
     rng.seed_globals(plan.run.seed, builder.device)
-    with _moved_data_hint(plan) if has_record(builder.folder) else nullcontext():
+    hint = _moved_data_hint(plan) if has_record(builder.folder) else nullcontext()
+    with hint, training_for(loss_info_of(plan)):
         built = builder.build(
             plan.data,
             fits=lambda it: isinstance(it, Data | Iterable) or hasattr(it, "__len__"),

@@ -40,6 +40,8 @@ class Supervised:
             table of `losses`, `optimizers` and `weights`.
     """
 
+    applies_losses = True
+
     def __init__(
         self,
         run: RunView,
