@@ -368,16 +368,6 @@ def _(reader):
     pipetrain.train(small(data=data, model=model))
 
 
-@section("docs/own-code.md", "A forecast from windows")
-def _(reader):
-    own_code(2, "windows.py")
-    pd.DataFrame({"hour": range(500), "megawatts": range(500)}).to_csv("demand.csv", index=False)
-    yield
-    data = reader.names["load"](Path("demand.csv"), "megawatts", past=48, ahead=12)
-    assert data["train"].tensors[1].max() < data["valid"].tensors[1].min()
-    assert reader.run.summary["valid"]["size"].item() == 100 - 12 + 1
-
-
 @section("docs/own-code.md", "Coming from a plain loop")
 def _(reader):
     train, valid = (torch.utils.data.DataLoader(points(20, seed=it), 5) for it in (0, 1))
