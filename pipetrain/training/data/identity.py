@@ -16,8 +16,16 @@ from pipetrain.pipeline.settings import Position
 from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import Codes, Hashes, Samples, encode_names
 from pipetrain.toolkit.hashing import hash_rows, mixed
+from pipetrain.training.data.few_inputs import has_few_inputs
 from pipetrain.training.data.fields import field_hashes
 from pipetrain.training.data.groups import Numbers
+from pipetrain.training.data.input_hashes import (
+    CannotHashError,
+    InputHashes,
+    as_array,
+    read_columns,
+    read_hashes,
+)
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.data.streams import StreamSplit
 from pipetrain.training.torch_utils import nested
@@ -28,7 +36,7 @@ Split = IndexedSplit | StreamSplit
 class Identity:
     """The samples of the data's own splits, numbered through them in turn. A stream has none.
 
-    No dataset is read sample by sample for this, and nothing is hashed until it is needed.
+    Nothing is hashed until it is needed, and only `inputs` may read a dataset through.
     """
 
     def __init__(
@@ -79,8 +87,35 @@ class Identity:
         index = np.concatenate([np.empty(0, np.int64), *rows])
         samples = Samples(self.source, index, self.source, np.zeros(len(index), bool))
         samples = replace(samples, name=self._names(), group=self.groups, group_by=self.group_by)
-        inputs = self._hashed(self.parts) if self.parts else None
-        return replace(samples, input=inputs, parts=self.parts, target=self._targets())
+        inputs = self._stated_inputs if self.parts else None
+        return replace(samples, input=inputs, parts=self.parts, target=self._targets)
+
+    @property
+    def inputs(self) -> Hashes | None:
+        """A hash of each sample's input. If there is none, `why_no_inputs` has the reason."""
+        if self.parts:
+            return self._stated_inputs
+        return (
+            None
+            if isinstance(self._read, str)
+            else np.concatenate([it.hashes for it in self._read])
+        )
+
+    @property
+    def why_no_inputs(self) -> str | None:
+        return None if self.parts or not isinstance(self._read, str) else self._read
+
+    @cached_property
+    def has_few_inputs(self) -> bool:
+        """Whether different samples often have one input, as in a table of a few categories."""
+        if (inputs := self.inputs) is None:
+            return False
+        return has_few_inputs(inputs, lambda: self._targets, self._columns)
+
+    @property
+    def copies(self) -> Hashes | None:
+        """Hashes that only copies of one sample share. None if copies cannot be told."""
+        return None if self.has_few_inputs else self.inputs
 
     def known_by(self, parts: Sequence[str]) -> Samples | None:
         """As they would have been stored when the data had only these parts, if it has them."""
@@ -93,6 +128,34 @@ class Identity:
     @cached_property
     def _keys(self) -> list[Mapping[str, Any]]:
         return [_keys_of(each) for each in self.indexed.values()]
+
+    @cached_property
+    def _stated_inputs(self) -> Hashes:
+        return self._hashed(self.parts)
+
+    @cached_property
+    def _read(self) -> list[InputHashes] | str:
+        """For each indexed split, or else why not."""
+        try:
+            return read_hashes(list(self.indexed.values())) or "the data is a stream"
+        except CannotHashError as error:
+            return str(error)
+
+    def _columns(self, numbers: Numbers) -> list[Hashes]:
+        """Each column of these samples' inputs. There are none in a text or a large image."""
+        tables = []
+        for (name, each), keys in zip(self.indexed.items(), self._keys, strict=True):
+            code = SPLITS.index(name)
+            positions = numbers[self.source[numbers] == code] - self.source.searchsorted(code)
+            if not len(rows := each.rows[torch.from_numpy(positions)]):
+                continue
+            if len(self.parts) > 1 and all(np.ndim(keys[part][0]) == 0 for part in self.parts):
+                tables.append([_hashes(keys[part], each)[positions] for part in self.parts])
+            else:
+                tables.append(read_columns(each, rows))
+        if len({len(table) for table in tables}) > 1:
+            return []
+        return [np.concatenate(column) for column in zip(*tables, strict=True)]
 
     def _hashed(self, parts: Sequence[str]) -> Hashes:
         total = np.zeros(len(self.source), np.uint64)
@@ -111,6 +174,7 @@ class Identity:
             names += each.names or () if named_in_order else map(each.name, each.rows.tolist())
         return encode_names(names)
 
+    @cached_property
     def _targets(self) -> Hashes | None:
         """A class counts by its name, since a new class may change the others' numbers."""
         hashes = []
@@ -120,7 +184,7 @@ class Identity:
                 continue
             if (targets := each.stated_targets) is None:
                 return None
-            values = _as_array(targets)
+            values = as_array(targets)
             hashes.append(hash_rows(values))
             if self._classes and values.dtype.kind in "iu" and values.size == len(values):
                 labels = values.reshape(-1).astype(np.int64)
@@ -151,11 +215,6 @@ def _keys_of(samples: IndexedSplit) -> Mapping[str, Any]:
 def _hashes(keys: Any, samples: IndexedSplit) -> Hashes:
     if len(keys) != len(samples.dataset):
         raise InputError(f"it has {len(keys):,} sample_keys for {len(samples.dataset):,} samples")
-    hashes = hash_rows(_as_array(keys) if isinstance(keys, Tensor) else keys)
+    hashes = hash_rows(as_array(keys) if isinstance(keys, Tensor) else keys)
     rows: Numbers = samples.rows.numpy()
     return hashes[rows]
-
-
-def _as_array(tensor: Tensor) -> NDArray[Any]:
-    # NumPy lacks some of torch's floats, such as bfloat16.
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
