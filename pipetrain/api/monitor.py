@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from pipetrain.api.errors import choices
+from pipetrain.api.reading import reading_version
 
 _FORM = re.compile(r"(?:(min|max) +)?(?:(train|valid)\.)?([\w-]+)")
 
@@ -13,7 +14,8 @@ _FORM = re.compile(r"(?:(min|max) +)?(?:(train|valid)\.)?([\w-]+)")
 class Monitor:
     """`"accuracy"`, `"train.loss"` or `"max my_score"`: a value of each pass's summary.
 
-    The split is `valid` unless stated. The host fills in the metric's own direction.
+    The split is `valid` unless stated. The host fills in the metric's own direction. `"loss"` is
+    the whole loss that training minimises, and `"loss_NAME"` one of its terms.
     """
 
     def __init__(self, text: str) -> None:
@@ -27,9 +29,15 @@ class Monitor:
         self.higher_is_better: bool | None = None if direction is None else direction == "max"
         self._text = match.group()
 
+    def column(self, columns: Container[str]) -> str:
+        """The one of a summary's `columns` that it watches."""
+        # Runs from before version 3 watch the first loss.
+        is_whole = self.name == "loss" and "loss_total" in columns and reading_version() >= 3
+        return "loss_total" if is_whole else self.name
+
     def read(self, split: str, summary: Mapping[str, float]) -> float | None:
         """The watched value, or None if this summary is of another split."""
-        return summary.get(self.name) if split == self.split else None
+        return summary.get(self.column(summary)) if split == self.split else None
 
     def improves(self, value: float, best: float | None, by: float = 0.0) -> bool:
         """Whether `value` is finite and beats `best` by more than `by`."""
