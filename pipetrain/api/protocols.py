@@ -124,6 +124,8 @@ class Step(Protocol):
 
     Its `end_pass(split)`, if it has one, may give numbers for the summary of an epoch or an
     evaluation. Its `end_training()` is called before the last checkpoint and the test.
+
+    If its factory has `keeps_modes = True`, layers that come in evaluation mode stay in it.
     """
 
     def __call__(self, batch: Batch, update: Update, /) -> Any: ...

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.host import unmet
 from pipetrain.pipeline.load import PipelineError, dump, load_plan
@@ -200,7 +201,8 @@ def _resume(
     """An `explicit` resume refuses changes to a finished run, and `run --resume` skips them."""
     with strategy.fail_together():
         plan, record = load(), _record_to_resume(folder)
-        changes = changes_since(record.attributes["pipeline"], plan)
+        with reading_as(record.attributes):
+            changes = changes_since(record.attributes["pipeline"], plan)
         keys = ", ".join(change.key for change in changes)
         finished = record.attributes["status"] == "finished"
         finished = finished and not _has_more_to_do(plan, record, changes)

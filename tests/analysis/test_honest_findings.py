@@ -219,8 +219,8 @@ def test_a_validation_loss_that_ends_above_the_start_is_a_finding():
     ]
 
 
-def test_the_default_average_lags_on_a_short_run_and_its_advice_mends_that(tmp_path, capsys):
-    pipeline = small(run={"length": "15 epochs"}, schedule={"use": "ema"})
+def test_an_average_with_no_warmup_lags_on_a_short_run_and_its_advice_mends_that(tmp_path, capsys):
+    pipeline = small(run={"length": "15 epochs"}, schedule={"use": "ema", "warmup": False})
     run = pipetrain.train(pipeline, out=tmp_path / "default")
     finding = learning_findings(capsys, run)["lagging_average"]
     assert f"{torch.tensor(0.999).pow(104):.0%} of the average" in finding["evidence"]

@@ -123,12 +123,10 @@ def test_groups_and_clipping_equal_torchs_and_the_norm_is_recorded():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("every", "steps"), [(None, 1), ("1 epoch", 7)])
+@pytest.mark.parametrize(("every", "steps"), [("1 step", 1), ("1 epoch", 7)])
 def test_any_torch_scheduler_gives_its_hand_stepped_rates_across_a_resume(every, steps):
     schedule = {"use": "torch.optim.lr_scheduler:CosineAnnealingWarmRestarts", "T_0": 3}
-    pipeline = small(
-        run={"length": "4 epochs"}, schedule=schedule | ({"every": every} if every else {})
-    )
+    pipeline = small(run={"length": "4 epochs"}, schedule=schedule | {"every": every})
     train_until_stopped(pipeline, "run", stop_at(14))
     run = pipetrain.train(pipeline, out="run", resume=True)
 

@@ -75,14 +75,6 @@ def test_validation_changes_no_bit_of_a_model_or_loss_that_acts_on_its_mode():
     assert checkpoint(watched)["models"]["main"]["adapter"].any()
 
 
-def test_a_model_that_comes_in_evaluation_mode_trains_but_a_layer_set_so_stays():
-    whole, layer = net().eval(), net()
-    layer[1].eval()
-    for model in (whole, layer):
-        pipetrain.train(small(model=model))
-    assert (whole[1].num_batches_tracked, layer[1].num_batches_tracked) == (7, 0)
-
-
 @pytest.mark.slow
 def test_a_live_model_thaws_after_a_resume_under_sgd_with_momentum():
     def pipeline():

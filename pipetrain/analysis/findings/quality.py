@@ -84,7 +84,8 @@ def lagging_average(record: Record) -> Finding | None:
     steps = int(train["step"][-1])
     for key, ema in using(record, "schedules", "ema").items():
         # The average starts as a copy of the weights after step 1. A warm-up soon forgets those.
-        share = 0.0 if ema["warmup"] else ema["decay"] ** (steps - 1)
+        warms_up = ema.get("warmup", record.attributes.get("reading_version", 1) >= 3)
+        share = 0.0 if warms_up else ema["decay"] ** (steps - 1)
         if share < 0.1:
             continue
         evidence = (

@@ -18,5 +18,5 @@ def test_it_works_on_a_gpu() -> None:
 
 def test_the_pipeline_learns(tmp_path: Path) -> None:
     run = pipetrain.train(PIPELINE, out=tmp_path / "run")
-    assert run.valid["accuracy"].iloc[-1] > 0.9
+    assert run.summary["valid"]["accuracy"].iloc[-1] > 0.9
     assert (tmp_path / "run" / "best-weights.pt").exists()

@@ -1,13 +1,14 @@
 """Which modules are in training mode, and which parameters take gradients."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pipetrain.api.reading import reading_version
 from pipetrain.training.torch_utils import nested
 
 Flags = dict[str, dict[str, bool]]
@@ -34,6 +35,30 @@ def set_flags(model: nn.Module, flags: Flags) -> None:
     for name, parameter in model.named_parameters():
         # By assignment, which a lazy parameter allows too.
         parameter.requires_grad = flags["trainable"].get(name, parameter.requires_grad)
+
+
+def keep_frozen_layers(
+    module: nn.Module,
+    in_eval: Container[nn.Module],
+    trained: Container[Tensor],
+    parent_trains: bool = True,
+    parent_woke: bool = False,
+) -> None:
+    """After `train()`, puts the frozen parts that came `in_eval` back into evaluation mode.
+
+    A part is frozen if none of its parameters is `trained`, and a layer with none follows its
+    parent. Inside a part that came in evaluation mode as a whole and does train, only running
+    statistics are held, as by the `freeze` schedule. So dropout works around LoRA's adapters.
+    """
+    parameters = list(module.parameters())
+    trains = any(each in trained for each in parameters) if parameters else parent_trains
+    has_statistics = "running_mean" in dict(module.named_buffers(recurse=False))
+    came_in_eval = module in in_eval
+    if came_in_eval and not trains and (has_statistics or not parent_woke):
+        module.training = False
+    woke = came_in_eval and (trains or parent_woke)
+    for child in module.children():
+        keep_frozen_layers(child, in_eval, trained, trains, woke)
 
 
 def copy_of(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
@@ -93,7 +118,8 @@ def evaluating(
             yield
         finally:
             for name, training in modes.items():
-                modules[name].train(training)
+                # A frozen model was built with `train()` too, and has only its flags switched.
+                modules[name].train(training or reading_version() >= 3)
             for name, state in trained.items():
                 fit_buffers(modules[name], state)
                 modules[name].load_state_dict(state)

@@ -79,6 +79,10 @@ def steps(run: RunView) -> Step:
     return Steps(run)
 
 
+# Lightning leaves a layer that is in evaluation mode so, whether or not it is frozen.
+steps.keeps_modes = True  # type: ignore[attr-defined]
+
+
 class Logged:
     """Lets a saver or a schedule watch what the module logs under this table's name."""
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipetrain import ModelName, RunView
-from pipetrain.toolkit import BelowOne
+from pipetrain.toolkit import BelowOne, reading_version
 
 Weights = dict[str, Any]
 
@@ -15,6 +15,7 @@ class Ema:
     Args:
         decay: The share of the average that each step keeps.
         warmup: Whether the decay starts low, so that a short run soon forgets its first weights.
+            It does unless this is false.
         models: The models to average. The default is all of them.
     """
 
@@ -23,10 +24,12 @@ class Ema:
         run: RunView,
         *,
         decay: BelowOne = 0.999,
-        warmup: bool = False,
+        warmup: bool | None = None,
         models: Sequence[ModelName] | None = None,
     ) -> None:
-        self._run, self._decay, self._warmup = run, decay, warmup
+        self._run, self._decay = run, decay
+        # A run that began under an earlier release goes on without a warm-up.
+        self._warmup = reading_version() >= 3 if warmup is None else warmup
         self._names = list(run.models if models is None else models)
         self._averages: dict[str, Weights] = {}
 

@@ -80,13 +80,13 @@ def test_the_average_equals_torchs_across_resumes_with_tied_weights(run, model):
     untied = deepcopy(model)
     untied.head.weight = nn.Parameter(torch.zeros(4, 4))
     theirs = swa_utils.AveragedModel(untied, avg_fn=swa_utils.get_ema_avg_fn(0.8), use_buffers=True)
-    ours = Ema(run, decay=0.8)
+    ours = Ema(run, decay=0.8, warmup=False)
     assert ours.evaluation_weights() == {}
     for _ in range(5):
         changed_by_each_step(run, [], 1)
         untied.load_state_dict(model.state_dict())
         theirs.update_parameters(untied)
-        state, ours = ours.state_dict(), Ema(run, decay=0.8)
+        state, ours = ours.state_dict(), Ema(run, decay=0.8, warmup=False)
         ours.load_state_dict(state)
         ours.after_step()
     expected = theirs.module.state_dict() | {"body.1.num_batches_tracked": torch.tensor(5)}
@@ -96,7 +96,7 @@ def test_the_average_equals_torchs_across_resumes_with_tied_weights(run, model):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.complex64])
 def test_the_average_is_right_in_any_type(dtype):
     model = nn.Linear(1, 1, dtype=dtype)
-    ema = Ema(FakeRun(models={"main": model}))
+    ema = Ema(FakeRun(models={"main": model}), warmup=False)
     for value in [1, *[2] * 500]:
         nn.init.constant_(model.bias, value)
         ema.after_step()
@@ -105,7 +105,7 @@ def test_the_average_is_right_in_any_type(dtype):
 
 
 def test_what_has_no_average_is_taken_as_it_is(run, model):
-    ema, inf = Ema(run, decay=0.5), torch.inf
+    ema, inf = Ema(run, decay=0.5, warmup=False), torch.inf
     for step, extremes in enumerate(([-inf, inf, 0.0, 2.0], [-inf, 3.0, inf, 4.0]), 1):
         model.register_buffer("extremes", torch.tensor(extremes))
         model.register_buffer("growing", torch.full([step], float(step)))
@@ -117,8 +117,8 @@ def test_what_has_no_average_is_taken_as_it_is(run, model):
     assert average["graph"].to_dense().tolist() == [[2, 0], [0, 2]]
 
 
-def test_warmup_lets_the_average_follow_early_steps(run, model):
-    ema = Ema(run, warmup=True)
+def test_the_average_warms_up_and_so_follows_early_steps(run, model):
+    ema = Ema(run)
     for run.step in (1, 2):
         nn.init.constant_(model.head.bias, run.step)
         ema.after_step()
