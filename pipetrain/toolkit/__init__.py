@@ -7,6 +7,7 @@ until a function needs it, so that `pipetrain check` stays quick.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pipetrain.api.losses import LossInfo, LossKind, loss_info, loss_kind
 from pipetrain.api.reading import reading_version, trained_task
 from pipetrain.api.restoring import weights_from_checkpoint
 from pipetrain.toolkit.best import Best
@@ -41,6 +42,8 @@ __all__ = [
     "Best",
     "Count",
     "Finite",
+    "LossInfo",
+    "LossKind",
     "NonNegative",
     "Positive",
     "Probability",
@@ -63,6 +66,8 @@ __all__ = [
     "list_classes",
     "locked_cache",
     "loose_name",
+    "loss_info",
+    "loss_kind",
     "matches_pattern",
     "reading_version",
     "trained_task",
