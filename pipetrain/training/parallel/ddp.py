@@ -107,7 +107,7 @@ class DDPStrategy(Strategy):
         pairs = training and batch_size >= 3 * self.world_size
         smallest = 2 if pairs else 1
         layouts = self.stored_layout, self.layout
-        return RankSharding(self.rank, self.world_size, smallest, *layouts, self.notes)
+        return RankSharding(self.rank, self.world_size, smallest, *layouts)
 
     def clock(self, progress: Progress, signals: Signals) -> FlushClock:
         signals.interactive = False  # The others would not wait while one rank shows a menu.

@@ -24,7 +24,7 @@ class _Built(NamedTuple):
 
 
 def compare_data(strategy: Strategy, plan: Plan, data: PreparedData) -> None:
-    """Other sizes would hang the job, and other classes mislabel it. Other values get a note."""
+    """Other sizes would hang the job, other classes mislabel it, and other splits leak."""
     if strategy.world_size == 1:
         return
     with strategy.fail_together():
@@ -44,11 +44,13 @@ def compare_data(strategy: Strategy, plan: Plan, data: PreparedData) -> None:
                     f"{plan.locate('data')}: processes 0 and {rank} have different classes, or "
                     f"another order of them. {_ADVICE}"
                 )
-    if any(other.contents != first.contents for other in others):
-        strategy.notes.append(
-            "The data differs between the processes, so the run is not what one process would "
-            f"train. {_ADVICE}"
-        )
+            # A stored run goes on as it began.
+            if other.contents != first.contents and data.reading_version >= 3:
+                raise InputError(
+                    f"{plan.locate('data')}: processes 0 and {rank} have different samples, so one "
+                    "may train on what another holds out. Seed any generator that makes or splits "
+                    f"the data. {_ADVICE}"
+                )
 
 
 def _built(data: PreparedData) -> _Built:

@@ -31,12 +31,6 @@ class RankSharding(Sharding):
     smallest_part: int = 1
     stored_layout: Layout = field(default_factory=Layout)
     layout: Layout = field(default_factory=Layout)
-    notes: list[str] = field(default_factory=list)
-    """The strategy's."""
-
-    def note(self, message: str) -> None:
-        if message not in self.notes:
-            self.notes.append(message)
 
     def positions(self, size: int) -> range:
         if self.is_padding(size):

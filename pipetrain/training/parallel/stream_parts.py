@@ -16,6 +16,7 @@ from torch import Tensor
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_version
 from pipetrain.training.data.loader import Published, forward
 from pipetrain.training.parallel import process_group
 from pipetrain.training.parallel.sharding import RankSharding
@@ -75,10 +76,10 @@ def shared(sharding: RankSharding, split: str, pieces: Iterator[Piece]) -> Itera
                     f"data: the {split} stream differs between the processes. Process 0 has "
                     f"{_in_words(first)}, and process {rank} has {_in_words(other)}. {_ADVICE}"
                 )
-            if other.digest != first.digest:
-                sharding.note(
-                    f"The {split} stream differs between the processes. If it is divided or "
-                    f"shuffled differently in each, samples are being left out. {_ADVICE}"
+            if other.digest != first.digest and _compares_samples():
+                raise StreamsDiffer(
+                    f"data: the {split} stream gives processes 0 and {rank} different samples, so "
+                    f"some would be left out. {_ADVICE}"
                 )
         if piece is None:
             return
@@ -101,10 +102,11 @@ def divided(
         sizes = [each.size for each in reports]
         if not any(sizes):
             return
-        if not number and reports[0].digest and len({each.digest for each in reports}) == 1:
-            sharding.note(
-                f"The {split} stream gives every process the same samples, although it has "
-                "set_shard. They are being counted once for each process."
+        are_alike = not number and reports[0].digest and len({it.digest for it in reports}) == 1
+        if are_alike and _compares_samples():
+            raise StreamsDiffer(
+                f"data: the {split} stream gives every process the same samples, which would count "
+                "once for each. Let its set_shard divide them, or remove that method."
             )
         state, is_padding = reports[sharding.rank].state, piece is None
         if not all(sizes):
@@ -122,6 +124,11 @@ def divided(
             state=[(each.state, each.is_last) for each in reports],
             is_last=all(each.is_last for each in reports),
         )
+
+
+def _compares_samples() -> bool:
+    """A stored run goes on as it began."""
+    return reading_version() >= 3
 
 
 def _next_everywhere(

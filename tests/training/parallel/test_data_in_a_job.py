@@ -102,26 +102,16 @@ def test_a_divided_stream_does_not_go_on_in_another_number_of_processes(folder):
         pipetrain.train(longer, out=folder / "saving", resume=True)
 
 
-@pytest.mark.parametrize(
-    ("name", "said"),
-    [
-        ("other_samples", "The train stream differs between the processes"),
-        ("undivided", "gives every process the same samples"),
-        ("other_values", "The data differs between the processes"),
-    ],
-)
-def test_data_that_may_not_be_what_was_meant_is_noted_once(folder, name, said):
-    assert notes(pipetrain.open_run(folder / name)).count(said) == 1
-    assert "process" not in notes(pipetrain.open_run(folder / "same"))
-
-
-def test_what_would_hang_mislabel_or_crash_is_refused(folder):
+def test_what_would_hang_leak_mislabel_or_crash_is_refused(folder):
     refusals = json.loads((folder / "refusals.json").read_text())
     causes = {
         "small_batch": "each of the 3 processes needs a sample",
         "other_lengths": "a batch of 7 as its last, and process 1 has a batch of 7 with more",
         "other_valid": "the valid stream differs",
         "other_sizes": "14 samples in process 0, and 21 in process 1",
+        "other_values": "processes 0 and 1 have different samples",
+        "other_samples": "gives processes 0 and 1 different samples",
+        "undivided": "gives every process the same samples",
         "other_classes": "different classes",
         "torch": "SyncBatchNorm needs GPUs",
     }
