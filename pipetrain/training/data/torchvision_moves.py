@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_version
 from pipetrain.api.task import Task
+from pipetrain.training.data.pixel_probe import moves_pixels
 
 Pair = tuple[Any, Tensor]
 
@@ -79,8 +81,11 @@ class _Move:
         return torch.stack([each.as_subclass(Tensor) for each in moved])
 
 
-def moving_targets(transform: Any, task: Task, notes: list[str]) -> Any:
-    """The transform itself, if nothing in it is known to move pixels."""
+def moving_targets(transform: Any, task: Task, notes: list[str] | None, image: Any = None) -> Any:
+    """The transform itself, if nothing in it is known to move pixels.
+
+    `image` is one input. `notes` is None if the target is the input, and cannot stay behind.
+    """
     moves: list[str] = []
 
     def paired(part: Any) -> Callable[[Pair], Pair]:
@@ -99,15 +104,29 @@ def moving_targets(transform: Any, task: Task, notes: list[str]) -> Any:
                 f"{name} rotates and shifts the input, but cannot move the target with it; use "
                 "RandomAffine and ColorJitter"
             )
-        if not is_theirs or name == "Lambda":
-            notes.append(
-                f"The augmentation {getattr(part, '__name__', name)} is given the input alone. If "
-                "it moves pixels, the target stays behind: give it transform_batch."
-            )
+        if notes is not None and (not is_theirs or name == "Lambda"):
+            notes.extend(_check_input_alone(part, image))
         return partial(_input_alone, part)
 
     whole = paired(transform)
     return MovingTargets(whole, task) if moves else transform
+
+
+def _check_input_alone(transform: Any, image: Any) -> list[str]:
+    name = getattr(transform, "__name__", type(transform).__name__)
+    # A stored run goes on as it began.
+    moves = moves_pixels(transform, image) if reading_version() >= 3 else None
+    if moves:
+        raise InputError(
+            f"{name} moves pixels, but is given the input alone, so the target would stay behind. "
+            "Use one of the vision plugin's or torchvision's transforms, or give it transform_batch"
+        )
+    if moves is False:
+        return []
+    return [
+        f"The augmentation {name} is given the input alone. If it moves pixels, the target stays "
+        "behind: give it transform_batch."
+    ]
 
 
 def _in_turn(parts: list[Callable[[Pair], Pair]], pair: Pair) -> Pair:

@@ -1,5 +1,7 @@
 """Masks and image targets move with their input, as torchvision's tv_tensors do."""
 
+import random
+
 import pytest
 import torch
 from pipeline_kit import in_empty_folder  # noqa: F401
@@ -169,11 +171,47 @@ def test_torchvisions_transforms(name, lib, kind, monkeypatch):
     assert not torch.equal(found, targets)
 
 
-def test_a_transform_that_cannot_move_the_target_is_refused_or_named():
+def test_a_transform_that_cannot_move_the_target_is_refused():
     with pytest.raises(InputError, match="cannot move the target"):
         augmented(coordinates(), random_masks(), [v2.RandAugment()])
-    *_, run = augmented(coordinates(), random_masks(), [v2.Lambda(torch.fliplr)])
-    assert "is given the input alone" in run.attributes["task"]["assumed"][0]
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        torch.fliplr,
+        lambda image: image.flip(-1) if random.random() < 0.2 else image,
+        lambda image: image.roll(int(torch.randint(4, ())), -1),
+        lambda image: image[:, 1:, 4:],
+        lambda image: image.transpose(-1, -2),
+    ],
+)
+def test_a_function_that_moves_pixels_and_leaves_the_target_behind_is_refused(own):
+    with pytest.raises(InputError, match="moves pixels, but is given the input alone"):
+        augmented(coordinates(), random_masks(), [v2.Lambda(own)])
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        lambda image: image + torch.randn_like(image),
+        lambda image: (image - image.mean()) / image.std(),
+        lambda image: image.flip(0),
+        lambda image: functional.avg_pool2d(image, 5, 1, 2),
+        lambda image: functional.avg_pool2d(image, 2),
+        lambda image: v2.RandomErasing(p=1)(image),
+    ],
+)
+def test_a_function_that_leaves_pixels_in_place_trains_with_no_note(own):
+    _, targets, run = augmented(coordinates(), random_masks(), [v2.Lambda(own)])
+    assert torch.equal(targets, random_masks())
+    assert "input alone" not in " ".join(run.attributes["task"]["assumed"])
+
+
+def test_a_function_whose_draws_cannot_be_repeated_is_named():
+    own = v2.Lambda(lambda image: image + random.SystemRandom().random())
+    *_, run = augmented(coordinates(), random_masks(), [own])
+    assert "is given the input alone" in " ".join(run.attributes["task"]["assumed"])
 
 
 @pytest.mark.parametrize(
