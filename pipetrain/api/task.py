@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pipetrain.api.errors import InputError
@@ -79,6 +79,17 @@ class Task:
     def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
         """For each of `size` samples, the columns that `predict` writes. `prediction` is first."""
         raise InputError(f'the task "{self.name}" does not say how an output becomes a prediction')
+
+    def main_output(self, output: Any) -> Any:
+        """The part of an output that `predictions` is about. `predict` adds the rest as it is."""
+        return output
+
+    def to_target_units(self) -> Callable[[Tensor], Tensor] | None:
+        """What turns the main output into the numbers that `predict` gives, if they differ.
+
+        `load_model` and `export` end the model with it, so torch must be able to trace it.
+        """
+        return None
 
     def prediction_arrays(self, output: Any, size: int) -> Tensor | None:
         """For `predict --out FOLDER`: a mask of class numbers or another array for each sample."""

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pipetrain.api.data import Batch, DataInfo
+from pipetrain.api.losses import training_for
 from pipetrain.api.reading import reading_version
 from pipetrain.api.task import Task
 from pipetrain.training.building.builder import Builder
 from pipetrain.training.building.error_context import error_context
+from pipetrain.training.building.loss_info import loss_info_of
 from pipetrain.training.current_task import CurrentTask
 from pipetrain.training.data.identity import Split
 from pipetrain.training.data.prepare import OnDemand, PreparedData
@@ -19,9 +21,10 @@ def build_task(builder: Builder, example: Batch | None) -> Task:
     live = {name: plan.live.get(each.key) for name, each in plan.sections["losses"].items()}
     builder.batch = example
     builder.losses.update({name: loss for name, loss in live.items() if loss is not None})
-    task: Task = builder.build(
-        plan.task, fits=lambda it: isinstance(it, Task), wanted="a pipetrain.Task"
-    )
+    with training_for(loss_info_of(plan)):
+        task: Task = builder.build(
+            plan.task, fits=lambda it: isinstance(it, Task), wanted="a pipetrain.Task"
+        )
     builder.batch = None
     builder.losses.clear()
     builder.task = CurrentTask(task, plan.task.use, builder.strategy)

@@ -7,7 +7,7 @@ from typing import Literal
 from pipetrain import DataInfo, Factories, InputError, Loss, RunView, hookimpl
 from pipetrain.builtin.core.tasks.options import USUAL_IGNORE_INDEX
 from pipetrain.builtin.shared import by_name
-from pipetrain.toolkit import NonNegative, Positive, Probability
+from pipetrain.toolkit import NonNegative, Positive, Probability, loss_kind
 
 ClassWeights = Sequence[NonNegative] | Literal["balanced"] | None
 
@@ -17,6 +17,7 @@ def pipetrain_losses() -> Factories[Loss]:
     return by_name(cross_entropy, nll, bce, dice, mse, l1, huber)
 
 
+@loss_kind("classes")
 def cross_entropy(
     run: RunView,
     *,
@@ -37,6 +38,7 @@ def cross_entropy(
     return _class_loss(function, run, weight, ignore_index)
 
 
+@loss_kind("classes")
 def nll(
     run: RunView, *, weight: ClassWeights = None, ignore_index: int = USUAL_IGNORE_INDEX
 ) -> Loss:
@@ -53,6 +55,7 @@ def nll(
     return _class_loss(function, run, weight, ignore_index)
 
 
+@loss_kind("binary")
 def bce(run: RunView, *, pos_weight: Positive | None = None) -> Loss:
     """Binary cross-entropy of logits, one for each target value.
 
@@ -66,6 +69,7 @@ def bce(run: RunView, *, pos_weight: Positive | None = None) -> Loss:
     return functions.MaskedBinaryLoss(run, pos_weight)
 
 
+@loss_kind("overlap")
 def dice(run: RunView, *, smooth: NonNegative = 1.0) -> Loss:
     """One less the soft Dice score of each sample's mask, averaged over the classes in that mask.
 
@@ -76,16 +80,19 @@ def dice(run: RunView, *, smooth: NonNegative = 1.0) -> Loss:
     return DiceLoss(run, smooth)
 
 
+@loss_kind("error")
 def mse(run: RunView) -> Loss:
     """Mean squared error."""
     return _elementwise(run, "mse_loss")
 
 
+@loss_kind("error")
 def l1(run: RunView) -> Loss:
     """Mean absolute error."""
     return _elementwise(run, "l1_loss")
 
 
+@loss_kind("error")
 def huber(run: RunView, *, delta: Positive = 1.0) -> Loss:
     """Squared error up to `delta`, and absolute error beyond it."""
     return _elementwise(run, "huber_loss", delta=delta)

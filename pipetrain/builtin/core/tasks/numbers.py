@@ -57,6 +57,10 @@ class Regression(BuiltInTask):
         undo = _LINKS.get(self.options.outputs)
         return self._in_own_units(output if undo is None else undo(output))
 
+    def to_target_units(self) -> Callable[[Tensor], Tensor] | None:
+        is_scaled = hasattr(self.data.preprocess, "restore")
+        return self._numbers if is_scaled or self.options.outputs in _LINKS else None
+
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
         if hasattr(metric, "takes"):
             return super().metric_inputs(metric, output, target)
