@@ -11,6 +11,7 @@ from pipetrain.api.losses import LossInfo, LossKind, loss_info, loss_kind
 from pipetrain.api.reading import reading_version, trained_task
 from pipetrain.api.restoring import weights_from_checkpoint
 from pipetrain.toolkit.best import Best
+from pipetrain.toolkit.checksums import is_intact, store_checksum
 from pipetrain.toolkit.cores import usable_cores
 from pipetrain.toolkit.ensembles import ensemble_outcome
 from pipetrain.toolkit.files import atomic_files, atomic_write, file_stamp, locked_cache
@@ -24,6 +25,9 @@ from pipetrain.toolkit.images import (
 )
 from pipetrain.toolkit.labels import encode_labels, is_id_name, list_classes, loose_name
 from pipetrain.toolkit.models import caller, cross_entropy_denominator, matches_pattern
+from pipetrain.toolkit.output_guard import OutputGuard
+from pipetrain.toolkit.spreadsheets import escape_formula
+from pipetrain.toolkit.walk import list_data, walk_data
 
 if TYPE_CHECKING:
     from pipetrain.toolkit.options import (
@@ -45,6 +49,7 @@ __all__ = [
     "LossInfo",
     "LossKind",
     "NonNegative",
+    "OutputGuard",
     "Positive",
     "Probability",
     "Seed",
@@ -57,21 +62,26 @@ __all__ = [
     "cross_entropy_denominator",
     "encode_labels",
     "ensemble_outcome",
+    "escape_formula",
     "file_stamp",
     "first_images",
     "hash_rows",
     "image_grid",
     "is_id_name",
+    "is_intact",
     "label_font",
     "list_classes",
+    "list_data",
     "locked_cache",
     "loose_name",
     "loss_info",
     "loss_kind",
     "matches_pattern",
     "reading_version",
+    "store_checksum",
     "trained_task",
     "usable_cores",
+    "walk_data",
     "weights_from_checkpoint",
 ]
 

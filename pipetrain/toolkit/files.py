@@ -14,6 +14,7 @@ from typing import IO, BinaryIO
 
 from pipetrain.api.errors import InputError
 from pipetrain.toolkit.disk_errors import NO_ROOM, FileInUse, disk_fault, patiently
+from pipetrain.toolkit.manifest import WHOLE_FOLDER, add_to_manifest
 
 _PATIENCE_SECONDS = 2.0
 _PROBE_BYTES = 1 << 16
@@ -159,6 +160,7 @@ def locked_cache(cache: Path | None, source: Path, *variant: object) -> Iterator
             print(f"Waiting for another process to fill {folder}", file=sys.stderr)
             held = lock.acquire()
         with held:
+            add_to_manifest(folder, [WHOLE_FOLDER])  # It may lie in a folder of data.
             yield folder
     except OSError as error:
         raise InputError(

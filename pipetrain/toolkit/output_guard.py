@@ -1,0 +1,170 @@
+"""Keeps whatever a command writes away from the user's data and from the runs' own files."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+
+from pipetrain.api.errors import InputError
+from pipetrain.toolkit.checksums import checksum
+from pipetrain.toolkit.data_paths import Source, is_same, is_within, linked_from, paths_in, real
+from pipetrain.toolkit.disk_errors import local_path, writing
+from pipetrain.toolkit.files import atomic_files, atomic_write, rename
+from pipetrain.toolkit.manifest import WHOLE_FOLDER, add_to_manifest, read_manifest
+from pipetrain.toolkit.walk import is_run, is_sweep, walk_data
+
+_RUN_FILES = ("stats.*", "splits.h5", "*.toml", "log.jsonl", "sweep.json", "checkpoints", "code")
+
+
+class OutputGuard:
+    """A place for a command's output. Making one raises InputError if `out` is no such place.
+
+    Each of `runs` is a run's folder, or its stored pipeline. `inputs` are other paths that the
+    command reads. With `only_own`, no file is replaced unless pipetrain wrote it and it is unedited.
+    """
+
+    def __init__(
+        self, out: Path, *runs: Source, inputs: Sequence[Path] = (), only_own: bool = False
+    ) -> None:
+        self.out = local_path(out, "--out")
+        self._homes = [Path.cwd(), *(run for run in runs if isinstance(run, Path))]
+        self._listed = cache(read_manifest)
+        data = paths_in(runs, "data")
+        self._has_lost_data = not all(map(os.path.exists, data))
+        with writing(self.out):
+            for path in inputs:
+                if is_same(self.out, path):
+                    self._refuse("would overwrite the input")
+            is_in_data = [self._check_data(path) for path in data]
+            is_in_data += [is_within(self.out, path) for path in inputs]
+            for path in paths_in(runs, "models"):
+                if is_within(self.out, path):
+                    self._refuse(f"would change {path}, which the run's model is made from")
+            # Data that has moved may be anywhere, so every place is treated as if it were there.
+            self._only_own = (
+                self._check_runs() or only_own or any(is_in_data) or self._has_lost_data
+            )
+            self.check_file(self.out)
+
+    def check_file(self, path: Path) -> None:
+        """Refuse to replace a file that may be the user's."""
+        if not (self._only_own and os.path.isfile(path) and path.stat().st_size):  # noqa: PTH113
+            return
+        listed = self._listed(path.parent)
+        if (path.name, checksum(path)) not in listed:
+            was_ours = any(name == path.name for name, _ in listed)
+            cause = "you have edited" if was_ours else "is not on record as pipetrain's output"
+            what = "a file that" if path == self.out else f"{path}, which"
+            self._refuse(f"would replace {what} {cause}", "move it away, or choose another place")
+
+    @contextmanager
+    def file(self) -> Iterator[BinaryIO]:
+        """As `atomic_write(out)`."""
+        with writing(self.out):
+            self.out.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(self.out) as file:
+                yield file
+                file.flush()
+                self._claim([(Path(file.name), self.out)])
+
+    @contextmanager
+    def files(self) -> Iterator[Path]:
+        """As `atomic_files(out.parent)`, for a library that writes `out` by name."""
+        self.out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_files(self.out.parent) as scratch:
+            yield scratch
+            self._claim([(file, self.out.with_name(file.name)) for file in scratch.iterdir()])
+
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        """A scratch folder. At the end its files move into the folder `out`, or else none does."""
+        out, self._only_own = self.out, True
+        with writing(out):
+            is_new = not out.exists()
+            is_ours = WHOLE_FOLDER in read_manifest(out) or not _holds_files(out)
+            if not is_ours and self._has_lost_data:
+                self._refuse("holds other files, which may be the run's data since that has moved")
+            scratch = out / f".{uuid.uuid4().hex[:12]}.tmp"
+            scratch.mkdir(parents=True)
+            try:
+                with atomic_files(scratch) as inner:
+                    yield inner
+                files = sorted(filter(Path.is_file, scratch.rglob("*")))
+                moves = [(file, out / file.relative_to(scratch)) for file in files]
+                self._claim(moves)
+                if is_ours and moves:
+                    add_to_manifest(out, [WHOLE_FOLDER])
+                for file, path in moves:
+                    rename(file, path)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+                if is_new:
+                    with suppress(OSError):
+                        out.rmdir()  # If nothing was written.
+
+    def _claim(self, moves: Sequence[tuple[Path, Path]]) -> None:
+        """List new files under the names that they are to get, if all those may be replaced."""
+        if not self._only_own:
+            return
+        self._listed.cache_clear()
+        entries: dict[Path, list[tuple[str, str]]] = {}
+        for file, path in moves:
+            self.check_file(path)
+            entries.setdefault(path.parent, []).append((path.name, checksum(file)))
+        for folder in entries:
+            if not real(folder).is_relative_to(real(self.out)) and folder != self.out.parent:
+                self._refuse(f"holds a link, so {folder} lies outside it")
+        for folder, listed in entries.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            add_to_manifest(folder, listed)
+
+    def _check_data(self, data: Path) -> bool:
+        """Refuse a place in the data. Gives True for a free one in a project's own folder."""
+        out = self.out
+        if is_same(out, data):
+            self._refuse("is the run's data")
+        if not os.path.isdir(data):  # noqa: PTH112  Path's own may raise.
+            return False
+        # After `init --data .` the data shares its folder with the pipeline and the runs.
+        is_project = (data / "pipeline.toml").exists() or any(
+            is_within(home, data) for home in self._homes
+        )
+        is_inside = is_within(out, data)
+        if is_inside and is_project:
+            nearest = next(it for it in (out.absolute(), *out.absolute().parents) if it.is_dir())
+            is_free = is_same(nearest, data) or is_same(nearest, data / "runs")
+            if is_free or not _holds_data(nearest):
+                return True
+        # A project may link to more than data, such as to a larger disk for its runs.
+        links = (it for it in linked_from(data) if is_within(out, it))
+        if is_inside or any(not is_project or it.is_file() or _holds_data(it) for it in links):
+            self._refuse(f"lies in the run's data, {data}")
+        return False
+
+    def _check_runs(self) -> bool:
+        """Refuse a run's own files. Gives True in its subfolders, where its reporters write."""
+        out = real(self.out)
+        for folder in (folder for folder in out.parents if is_run(folder) or is_sweep(folder)):
+            first, *rest = out.relative_to(folder).parts
+            if any(map(Path(first.casefold()).match, _RUN_FILES)):
+                self._refuse(f"would change {folder / first}, which belongs to a run")
+            return bool(rest)
+        return False
+
+    def _refuse(self, cause: str, advice: str = "choose another place") -> NoReturn:
+        raise InputError(f"--out {self.out} {cause}; {advice}")
+
+
+def _holds_files(folder: Path) -> bool:
+    return folder.is_dir() and any(not it.name.startswith(".") for it in folder.iterdir())
+
+
+def _holds_data(folder: Path) -> bool:
+    for each in (real(folder), *real(folder).parents):
+        if is_run(each) or is_sweep(each) or WHOLE_FOLDER in read_manifest(each):
+            return False
+    return any(walk_data(folder))

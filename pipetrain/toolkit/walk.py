@@ -1,0 +1,121 @@
+"""Lists a folder of data, leaving out what pipetrain itself has written there."""
+
+import json
+import os
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reads_runs_before
+from pipetrain.toolkit.checksums import checksum
+from pipetrain.toolkit.manifest import MANIFEST, WHOLE_FOLDER, read_manifest
+
+_SCHEMA = "pipeline.schema.json"
+
+
+def list_data(folder: Path) -> list[Path]:
+    """What is directly in a folder, by name, except for pipetrain's own output.
+
+    That is a run, a sweep, an evaluation, a cache, and whatever a command wrote to its `--out`.
+    """
+    try:
+        found = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed: {error.strerror}") from error
+    own = _own_files(folder, {entry.name for entry in found})
+    return [
+        folder / entry.name
+        for entry in found
+        if entry.name not in own and not (_is_folder(entry) and _is_output(folder / entry.name))
+    ]
+
+
+def walk_data(folder: Path) -> Iterator[Path]:
+    """The files that `list_data` leads to, in order. Hidden ones and linked folders are skipped."""
+    for path in list_data(folder):
+        if path.name.startswith("."):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK):
+            yield from walk_data(path)
+
+
+def is_run(folder: Path) -> bool:
+    """Whether it is a run's folder or an evaluation's. A user's data may have a stats.h5 too."""
+    return (
+        _has(folder, "stats.origin.json")
+        or _has(folder, "stats.journal")
+        or _has(folder, ".lock", "log.jsonl")
+        or (_has(folder, "stats.h5") and _started(folder) is not None)
+    )
+
+
+def is_sweep(folder: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        return {"monitor", "pipeline", "trials"} <= set(
+            json.loads((folder / "sweep.json").read_bytes())
+        )
+    return False
+
+
+def _own_files(folder: Path, names: Collection[str]) -> set[str]:
+    own = {MANIFEST}
+    if _SCHEMA in names and reads_runs_before() is None:
+        own |= {_SCHEMA, "pipeline.toml"}
+    if MANIFEST in names and WHOLE_FOLDER not in (listed := read_manifest(folder)):
+        for name in {name for name, _ in listed if name in names}:
+            with suppress(OSError):
+                if (name, checksum(folder / name)) in listed:
+                    own.add(name)
+    return own
+
+
+def _is_output(folder: Path) -> bool:
+    if WHOLE_FOLDER in read_manifest(folder):
+        return True
+    before = reads_runs_before()
+    if is_run(folder):
+        return before is None or (_started(folder) or before) >= before
+    return (before is None and is_sweep(folder)) or _holds_only_output(folder)
+
+
+def _holds_only_output(folder: Path) -> bool:
+    """As runs/ does. It stops at the first file, so it costs little in a folder of data."""
+    is_empty = True
+    with suppress(OSError), os.scandir(folder) as found:
+        for entry in found:
+            if entry.name.startswith("."):
+                continue
+            if not (entry.is_dir(follow_symlinks=False) and _is_output(folder / entry.name)):
+                return False
+            is_empty = False
+    return not is_empty
+
+
+def _started(folder: Path) -> datetime | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        about = json.loads((folder / "stats.origin.json").read_bytes())
+        return datetime.fromisoformat(about["started"])
+    import h5py
+
+    with (
+        suppress(OSError, ValueError, KeyError, TypeError),
+        (folder / "stats.h5").open("rb") as file,
+        h5py.File(file, "r") as record,
+    ):
+        if "run_id" in record.attrs and "format_version" in record.attrs:
+            return datetime.fromisoformat(record.attrs["started"])
+    return None
+
+
+def _has(folder: Path, *names: str) -> bool:
+    return all(os.path.lexists(folder / name) for name in names)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # Such as a loop of links.
+        return entry.is_dir()
+    return False
