@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.errors import InputError, choices
 from pipetrain.api.monitor import Monitor
+from pipetrain.api.reading import reading_version
 from pipetrain.api.restoring import restoring
-from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Component, Plan, Ref
 from pipetrain.pipeline.signature import is_torchs
 from pipetrain.training.building.devices import choose_device, move_module
@@ -32,7 +31,7 @@ from pipetrain.training.progress import Progress
 from pipetrain.training.schedules import METHODS, TorchSchedule
 from pipetrain.training.state import View
 from pipetrain.training.torch_utils import rng
-from pipetrain.training.torch_utils.modes import Flags, flags_of
+from pipetrain.training.torch_utils.modes import Flags, flags_of, keep_frozen_layers
 from pipetrain.training.torch_utils.switches import TorchSwitches
 
 
@@ -68,6 +67,7 @@ class Builder:
         self.directions: dict[str, bool | None] = {}
         self.monitored: dict[tuple[str, str], str] = {}
         self._named: dict[Ref, Any] = {}
+        self._came_in_eval: dict[str, set[nn.Module]] = {}
 
     def build(
         self,
@@ -113,6 +113,15 @@ class Builder:
         rng.seed_globals(self.plan.run.seed, self.device)
         self.models.update(self.section("models"))
 
+    def build_optimizers(self) -> None:
+        """What they leave out is frozen, and keeps the evaluation mode that it came in."""
+        self.optimizers.update(self.section("optimizers"))
+        held = (each for one in self.optimizers.values() for each in parameters_of(one))
+        trained = {each for each in held if each.requires_grad}
+        for name, in_eval in self._came_in_eval.items():
+            keep_frozen_layers(self.models[name], in_eval, trained)
+            self.initial_flags[name] = flags_of(self.models[name])
+
     def section(self, section: str) -> dict[str, Any]:
         return {name: self._table(Ref(section, name)) for name in self.plan.sections[section]}
 
@@ -145,8 +154,11 @@ class Builder:
 
     def _model(self, component: Component) -> Any:
         built = self.build(component, fits=_is(nn.Module), wanted="a torch.nn.Module")
-        # A pretrained model often comes in evaluation mode. Layers set so one by one stay so.
-        if not built.training:
+        # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
+        keeps_modes = reading_version() < 3 or hasattr(self.plan.step.factory, "keeps_modes")
+        if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):
+            self._came_in_eval[component.name] = in_eval
+        if not (keeps_modes and built.training):
             built.train()
         self.initial_flags[component.name] = flags_of(built)
         # A factory that was told of a checkpoint may not have given its real first weights.
@@ -206,11 +218,9 @@ class Builder:
                     place = self.plan.locate(f"{component.key}.{key}")
                     raise InputError(f'{place}: "{component.use}" makes no use of it; remove it')
             return built
-        if isinstance(built, ReduceLROnPlateau) and "every" in component.settings:
-            place = self.plan.locate(f"{component.key}.every")
-            raise InputError(f"{place}: this scheduler is stepped at each validation; remove it")
-        interval = component.settings.get("every", Span("1 step"))
-        self.components[component] = wrapped = TorchSchedule(built, interval, self.view)
+        with error_context(self.plan, component):
+            wrapped = TorchSchedule(built, component.settings.get("every"), self.view)
+        self.components[component] = wrapped
         return wrapped
 
     def _observer(self, method: str, component: Component) -> Any:

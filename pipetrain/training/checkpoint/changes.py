@@ -8,6 +8,7 @@ import tomli
 from torch import optim
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
 from pipetrain.training.checkpoint import contents
@@ -68,6 +69,8 @@ def changes_since(stored: str, plan: Plan) -> list[Change]:
 
 def _is_former_default(change: Change) -> bool:
     """Format 1 wrote out average = "macro", which is what an average that is not set means."""
+    if change.option == "warmup" and (change.old, change.new) == (False, None):
+        return reading_version() < 3  # There, `ema` does not warm up unless it is told to.
     return change.key.startswith("metrics.") and (change.old, change.new) == ("macro", None)
 
 
