@@ -1,10 +1,11 @@
-"""Tells a model's factory that its first weights would only be replaced."""
+"""What components are told while a run is restored from a checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 _is_restored = ContextVar("is_restored", default=False)
+_has_new_loss = ContextVar("has_new_loss", default=False)
 
 
 def weights_from_checkpoint() -> bool:
@@ -19,3 +20,17 @@ def restoring(is_restored: bool) -> Iterator[None]:
         yield
     finally:
         _is_restored.reset(token)
+
+
+def loss_has_changed() -> bool:
+    """In `load_state_dict`, whether the state's scores were earned under another loss."""
+    return _has_new_loss.get()
+
+
+@contextmanager
+def with_new_loss(is_new: bool) -> Iterator[None]:
+    token = _has_new_loss.set(is_new)
+    try:
+        yield
+    finally:
+        _has_new_loss.reset(token)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import torch
 
     from pipetrain.api.data import Batch, DataInfo
+    from pipetrain.api.monitor import Monitor
     from pipetrain.api.span import Span
     from pipetrain.api.task import Task
 
@@ -69,6 +70,14 @@ class RunView(Protocol):
 
     @property
     def optimizers(self) -> Mapping[str, torch.optim.Optimizer]: ...
+
+    @property
+    def monitors(self) -> Mapping[str, Monitor]:
+        """Those of the components built so far, by key, as in "schedules.main.monitor"."""
+
+    @property
+    def minimises_one_loss(self) -> bool:
+        """False once a step of its own has given optimizers separate objectives, as in a GAN."""
 
     @property
     def batch(self) -> Batch | None:

@@ -2,7 +2,6 @@
 
 import io
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +18,8 @@ if TYPE_CHECKING:
     from pipetrain.inference.models import TrainedRun
 
 CheckpointOption = Annotated[
-    str, typer.Option(metavar="NAME", help="last, best, or another checkpoint's name or path.")
+    str | None,
+    typer.Option(metavar="NAME", help="last, or a name or path [default: best, if there is one]."),
 ]
 ModelOption = Annotated[str | None, typer.Option(metavar="NAME", help="One of several models.")]
 
@@ -32,7 +32,7 @@ def evaluate(
             metavar="NAME", help="test, valid or train [default: the first that the data has]."
         ),
     ] = None,
-    checkpoint: CheckpointOption = "last",
+    checkpoint: CheckpointOption = None,
     out: Annotated[
         Path | None,
         out_option("DIR", "Where its rows go [default: under RUN/evaluations/]."),
@@ -69,7 +69,7 @@ def predict(
         Path | None,
         out_option("PATH", "The CSV file, or a folder for masks and images [default: print]."),
     ] = None,
-    checkpoint: CheckpointOption = "last",
+    checkpoint: CheckpointOption = None,
     model: ModelOption = None,
     overrides: SetOption = None,
     as_json: JsonFlag = False,
@@ -115,7 +115,7 @@ def export(
             "Ends in .safetensors, .onnx or .pt2 [default: RUN/model.safetensors].",
         ),
     ] = None,
-    checkpoint: CheckpointOption = "last",
+    checkpoint: CheckpointOption = None,
     model: ModelOption = None,
     overrides: SetOption = None,
     as_json: JsonFlag = False,
@@ -133,16 +133,8 @@ def export(
 
 
 def _open(
-    folder: Path, checkpoint: str, overrides: list[str] | None, on_cpu: bool = False
+    folder: Path, checkpoint: str | None, overrides: list[str] | None, on_cpu: bool = False
 ) -> "TrainedRun":
-    """Says on stderr when these are the last weights, and the best are better."""
-    from pipetrain.analysis.checkpoints import better_than_last
     from pipetrain.inference.models import TrainedRun
-    from pipetrain.stats.reader import read_record
 
-    trained = TrainedRun.open(folder, checkpoint, overrides, on_cpu)
-    if checkpoint in ("last", "last.pt") and trained.path.with_name("best.pt").exists():
-        with suppress(InputError):  # The weights can be used without a sound record.
-            if note := better_than_last(read_record(folder)):
-                typer.echo(note, err=True)
-    return trained
+    return TrainedRun.open(folder, checkpoint, overrides, on_cpu)

@@ -21,7 +21,7 @@ from pipetrain.training.building.build_run import BuiltData, build_data
 from pipetrain.training.building.build_task import build_task
 from pipetrain.training.building.builder import Builder
 from pipetrain.training.checkpoint import contents
-from pipetrain.training.checkpoint import files as checkpoints
+from pipetrain.training.checkpoint.best import open_checkpoint
 from pipetrain.training.checkpoint.other_device import load_state
 from pipetrain.training.checkpoint.warm_start import history_of
 from pipetrain.training.data.carried import Carried, classes_and_task
@@ -37,13 +37,14 @@ from pipetrain.training.torch_utils import rng
 def load_model(
     folder: Location,
     *,
-    checkpoint: str | Path = "last",
+    checkpoint: str | Path | None = None,
     model: str | None = None,
     overrides: Overrides | None = None,
 ) -> nn.Module:
     """A run's trained model, on the CPU and in evaluation mode. It takes preprocessed input.
 
-    `checkpoint` is "last", "best", or a checkpoint's name or path. `model` picks one of several.
+    It has the run's best weights, or its last if it has no best. `checkpoint` may instead be
+    "last", or another checkpoint's name or path. `model` picks one of several.
     """
     with rng.fork_rng():
         return TrainedRun.open(folder, checkpoint, overrides, on_cpu=True).module(model)
@@ -62,14 +63,13 @@ class TrainedRun:
     def open(
         cls,
         location: Location,
-        checkpoint: str | Path,
+        checkpoint: str | Path | None,
         overrides: Overrides | None,
         on_cpu: bool = False,
     ) -> "TrainedRun":
         """With `on_cpu`, no GPU is touched: not its memory, its generator or which is current."""
         folder = existing_run(location)
-        path = checkpoints.find(folder, checkpoint)
-        saved = checkpoints.read(path)
+        path, saved = open_checkpoint(folder, checkpoint)
         attributes = attributes_for_weights(folder, saved)
         plan = stored_plan(folder, overrides, _stand_ins(attributes["pipeline"]))
         # The device that trained it need not be here; --set run.device still chooses one.

@@ -54,8 +54,13 @@ class Record:
             name: rows if name == "system" else rows[: counts.get(name, 0)]
             for name, rows in self.tables.items()
         }
-        arrays = {key: stored for key, stored in self.arrays.items() if stored[0] <= step}
-        samples = {key: stored for key, stored in self.samples.items() if stored[0] <= step}
+
+        def is_kept(key: str, at: int) -> bool:
+            # A test comes after the last checkpoint, though it has the step of the best.
+            return at <= step and key.partition("/")[0] != "test"
+
+        arrays = {key: stored for key, stored in self.arrays.items() if is_kept(key, stored[0])}
+        samples = {key: stored for key, stored in self.samples.items() if is_kept(key, stored[0])}
         return Record(dict(self.attributes), tables, list(self.events), arrays, samples)
 
 

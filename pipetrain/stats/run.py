@@ -15,6 +15,7 @@ from pipetrain.stats.process import is_alive
 from pipetrain.stats.reader import read_record, record_files
 from pipetrain.stats.record import SPLITS, STATS_FILE, Record
 from pipetrain.stats.samples import ATTRIBUTE, PICTURES, as_columns
+from pipetrain.stats.weights import RunWeights, run_weights
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -133,6 +134,11 @@ class Run:
         import pandas as pd
 
         return {key: pd.DataFrame(each) for key, each in sample_columns(self).items()}
+
+    @property
+    def weights(self) -> RunWeights:
+        """The `step` and `file` of those that are tested and used, and what chose them."""
+        return run_weights(self._record)
 
     @property
     def tags(self) -> list[str]:

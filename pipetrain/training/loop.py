@@ -49,7 +49,6 @@ class Loop:
         # Only rank 0 has reporters and savers, but every rank must flush at their intervals.
         own = [{each.key: each.every for each in part.active} for part in (reporters, checkpointer)]
         self._reporting, self._saving = state.strategy.all_gather(own)[0]
-        self._notes_said = 0
         self._can_give_up = {
             split: _can_give_up(loader, state.strategy.world_size)
             for split, loader in state.loaders.items()
@@ -158,8 +157,9 @@ class Loop:
         self._validate_if_due()
         getattr(state.updater.step, "end_training", lambda: None)()
         checkpointer.save_at_end()
-        if "test" in state.loaders:
-            self.evaluate("test")
+        with checkpointer.final_weights():
+            if "test" in state.loaders:
+                self.evaluate("test")
 
     def _validate_if_due(self) -> None:
         progress = self.state.progress
@@ -185,9 +185,10 @@ class Loop:
         # Steps stand still here, so only reporters that go by the clock or by the batch are due.
         timed = [key for key, every in self._reporting.items() if every.unit == "seconds"]
         each_batch = [key for key, every in self._reporting.items() if every == _ONE_STEP]
+        averages = {} if self.checkpointer.holds_best else state.schedules.evaluation_weights()
         with (
             rng.fork_rng(state.device),
-            evaluating(state.modules(), state.schedules.evaluation_weights()),
+            evaluating(state.modules(), averages),
             state.updater.collecting(sink),
             closing(state.loaders[recorder.split].batches(0, recorder.batches)) as batches,
         ):
@@ -236,9 +237,6 @@ class Loop:
                 f"{bad.column} became {bad.value} at step {bad.step}. Earlier checkpoints are "
                 "untouched; try a lower rate or run.clip_norm, or look at that step's samples."
             )
-        for note in self.state.strategy.notes[self._notes_said :]:
-            self._notes_said += 1
-            self._warn(note)
         self.checkpointer.writer.check()
         if self.clock.is_time_to_write():
             self.record.flush()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipetrain.stats import weights
 from pipetrain.stats.reader import Unreadable, read_record
 from pipetrain.stats.splits import SPLITS_FILE
 from pipetrain.toolkit.disk_errors import FileInUse
@@ -19,7 +20,8 @@ ORIGIN_FILE = "stats.origin.json"
 
 
 def write_origin(folder: Path, attributes: Mapping[str, Any]) -> None:
-    kept = {name: value for name, value in attributes.items() if name != "resume_points"}
+    changing = ("resume_points", weights.ATTRIBUTE)
+    kept = {name: value for name, value in attributes.items() if name not in changing}
     with suppress(FileInUse):  # An earlier attempt's will do.
         run_folder.write(folder / ORIGIN_FILE, json.dumps(kept, default=str).encode())
 
@@ -40,11 +42,11 @@ def attributes_for_weights(folder: Path, saved: Mapping[str, Any]) -> dict[str, 
         return read_attributes(folder)
     except Unreadable as error:
         Log().say(f"{error}. The preprocessing is taken from the training data instead.")
-    # The run is from before there was a copy.
+    guessed = 2 if (folder / SPLITS_FILE).exists() else 1  # Earlier checkpoints do not say.
     return {
         "run_id": saved.get("run_id"),
         "pipeline": saved["pipeline"],
         # No class has this name, so the data's factory is asked for it.
         "preprocess": "the data's preprocessor",
-        "reading_version": 2 if (folder / SPLITS_FILE).exists() else 1,
+        "reading_version": saved.get("reading_version", guessed),
     }

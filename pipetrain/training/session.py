@@ -17,7 +17,7 @@ from pipetrain.training import run_folder
 from pipetrain.training.building.build_run import build_data, build_run
 from pipetrain.training.building.builder import Builder
 from pipetrain.training.building.error_context import add_error_context
-from pipetrain.training.checkpoint import contents, live_objects, resume, warm_start
+from pipetrain.training.checkpoint import contents, live_objects, pending, resume, warm_start
 from pipetrain.training.checkpoint.checkpointer import Checkpointer
 from pipetrain.training.checkpoint.set_aside import clear_the_way
 from pipetrain.training.data.audit import chance_accuracy
@@ -72,6 +72,7 @@ class Session:
         *,
         strategy: Strategy | None = None,
         make_clock: MakeClock | None = None,
+        in_scratch: bool = False,
     ) -> "Session":
         """Build a new run, or given its `record`, one that goes on from its latest checkpoint."""
         strategy = strategy or Strategy()
@@ -95,8 +96,12 @@ class Session:
             # Said at once, since they may explain why a component is refused.
             for line in () if record else data.prepared.carried_notes:
                 log.say(line)
+            if record:
+                strategy.on_rank0(lambda: pending.finish(folder, record))
             with strategy.fail_together():
                 found = resume.find_checkpoint(builder, record) if record else None
+                if found:
+                    found.in_scratch = in_scratch
                 state = build_run(builder, data)
                 with _explaining(folder, strategy, state):
                     # State that cannot be saved is refused now, and not at the first checkpoint.
@@ -181,6 +186,7 @@ class Session:
         self._record.flush()
         write_origin(state.folder, start.record.attributes)
         clear_the_way(state.folder, start.damaged, start.in_the_way, state.log)
+        start.best_file.put_in_place(state.folder)
         if state.progress.step == 0 and live_objects.have_state(state):
             self._checkpointer.write_last()
         self._record.system.start()

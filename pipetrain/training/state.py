@@ -15,6 +15,7 @@ from torch import nn
 
 from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.errors import InputError, choices
+from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
 from pipetrain.api.task import Task
 from pipetrain.pipeline.load import dump
@@ -128,10 +129,11 @@ class RunState:
 class View:
     """The host's `pipetrain.RunView`. It shows the builder at first, and then the run's state."""
 
-    __slots__ = ("__weakref__", "_source")
+    __slots__ = ("__weakref__", "_monitors", "_source")
 
     def __init__(self, builder: Builder) -> None:
         self._source: Builder | RunState = builder
+        self._monitors = builder.monitors
 
     def follow(self, state: RunState) -> None:
         self._source = state
@@ -203,6 +205,15 @@ class View:
     @property
     def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
         return MappingProxyType(self._source.optimizers)
+
+    @property
+    def monitors(self) -> Mapping[str, Monitor]:
+        return MappingProxyType(self._monitors)
+
+    @property
+    def minimises_one_loss(self) -> bool:
+        source = self._source
+        return not (isinstance(source, RunState) and source.updater.has_separate_objectives)
 
     @property
     def batch(self) -> Batch | None:

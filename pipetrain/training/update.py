@@ -14,6 +14,7 @@ from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Outcome, Step
+from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.pipeline.plan import Plan
 from pipetrain.training.current_task import CurrentTask, keep_gradients
@@ -97,6 +98,10 @@ class Updater:
         self._optimizers, self.cuda_graphs = optimizers, cuda_graphs
         self._sparse_tables = sparse_tables(modules)
         self._sets: dict[tuple[str, ...] | None, OptimizerSet] = {}
+        self.has_separate_objectives = False
+        """Whether a step of its own has updated only some of the optimizers, as a GAN's does."""
+        # Runs from before version 3 have a total only for several losses.
+        self._totals_a_weighted_loss = reading_version() >= 3
 
     def collecting(self, sink: PublishSink) -> AbstractContextManager[None]:
         # Traced, the recorder's growing lists would have the model compiled again at every step.
@@ -123,7 +128,8 @@ class Updater:
         if self.cuda_graphs:
             output = nested.map_tensors(Tensor.clone, output)
         if counted:
-            sink.recorder.record_terms(update.terms, has_total=update.term_count > 1)
+            is_weighted = update.is_weighted and self._totals_a_weighted_loss
+            sink.recorder.record_terms(update.terms, update.term_count > 1 or is_weighted)
             if not update.scored:
                 sink.recorder.record_metrics(output, batch.target, batch.size)
         sink.counted = True
@@ -138,6 +144,7 @@ class Updater:
                     hint = suggest(name, self._optimizers)
                     raise InputError(f"step: there is no [optimizers.{name}]; {hint}")
             some = len(chosen) < len(self._optimizers)
+            self.has_separate_objectives |= some and bool(chosen) and self._is_own_step
             self._sets[key] = OptimizerSet(
                 [self._optimizers[name] for name in chosen],
                 others=self._parameters if some or not self._is_own_step else (),
@@ -155,6 +162,7 @@ class BatchUpdate:
         self.split, self.index = sink.recorder.split, sink.recorder.batches
         self.terms: list[LossTerm] = []
         self.term_count = self._calls = 0
+        self.is_weighted = False
         self.losses: Mapping[str, Tensor] = {}
         """The latest, kept only until the task is settled."""
         self.scored = False
@@ -172,6 +180,7 @@ class BatchUpdate:
     ) -> Any:
         updater, strategy, batch = self._updater, self._updater.strategy, self._batch
         chosen = updater.optimizer_set(optimizers)
+        self.is_weighted |= bool(weights)
         parts = strategy.micro_batches(batch, updater.micro_batch_size)
         forward, backward = partial(self._forward, objective, weights, True), None
         if self.training and chosen.optimizers:

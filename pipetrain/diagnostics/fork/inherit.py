@@ -14,6 +14,8 @@ from pipetrain.diagnostics.replay.history import checkpoints_before, events_up_t
 from pipetrain.diagnostics.replay.scratch import Scratch, copy_checkpoint
 from pipetrain.stats.record import Record, joined
 from pipetrain.stats.splits import read_splits, write_splits
+from pipetrain.stats.weights import BEST_FILE
+from pipetrain.training.checkpoint import best
 from pipetrain.training.checkpoint import files as checkpoints
 
 
@@ -30,6 +32,8 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
     kept = {key: each for key, each in components.items() if not key.startswith("reporters.")}
     saved = state.saved | {"run_id": run_id, "components": kept}
     bests, notes = _take_bests(scratch, replace(parent, events=events), saved, folder)
+    if saved.get("best") and bests.get(BEST_FILE) != saved["best"]["step"]:
+        saved["best"] = {}
     checkpoints.write(folder / BRANCH_POINT, saved)
 
     attributes = stretch_of(scratch.history, step).attributes | {
@@ -49,6 +53,8 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
         attributes=attributes,
         events=[_without_lost_path(event, bests) for event in events],
     )
+    if "best" in saved:
+        best.set_in(record, saved["best"])
     add_event(record, "checkpoint", path=BRANCH_POINT, reason="request", seconds=0.0)
     return record, notes
 
@@ -94,9 +100,9 @@ def _take_bests(
             continue
         for file in [each for each in scores if str(each).endswith(".pt")]:
             name = f"{checkpoints.FOLDER}/{file}"
-            if best := _best_of(scratch, name, steps.get(name)):
-                checkpoints.write(folder / name, best | {"run_id": saved["run_id"]})
-                taken[name] = best["step"]
+            if found := _best_of(scratch, name, steps.get(name)):
+                checkpoints.write(folder / name, found | {"run_id": saved["run_id"]})
+                taken[name] = found["step"]
                 continue
             del scores[file]
             if name in steps:

@@ -122,7 +122,7 @@ class Scratch:
         clock, attributes = partial(_RecordedClock, self.record), self.record.attributes
         with reading_as(attributes):
             session = Session.open(
-                plan, self.folder, Log(quiet=True), self._so_far, make_clock=clock
+                plan, self.folder, Log(quiet=True), self._so_far, make_clock=clock, in_scratch=True
             )
         if session.state.data.fingerprint != attributes["data_fingerprint"]:
             raise InputError(f"the data has changed since {self.source} was trained; put it back")

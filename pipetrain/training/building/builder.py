@@ -54,6 +54,7 @@ class Builder:
         self.plan, self.folder, self.log, self.strategy = plan, folder, log, strategy
         self.device = choose_device(plan, strategy)
         self.switches = TorchSwitches(plan, self.device)
+        self.monitors: dict[str, Monitor] = {}
         self.view, self.progress = View(self), Progress()
         self.data_info: DataInfo | None = None
         self.epoch_samples: int | None = None
@@ -266,6 +267,7 @@ class Builder:
                 f'or "min {monitor}"'
             )
         self.monitored[monitor.split, monitor.name] = place
+        self.monitors.setdefault(key, monitor)
         return monitor
 
 

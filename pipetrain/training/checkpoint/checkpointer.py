@@ -1,11 +1,12 @@
 """All saving. Savers choose when and where; what a checkpoint holds is decided here."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -13,17 +14,25 @@ from torch.nn.parameter import is_lazy
 from pipetrain.api.errors import RunFailed
 from pipetrain.api.protocols import Rows, Summary
 from pipetrain.api.span import Span
+from pipetrain.stats import weights
 from pipetrain.training.checkpoint import contents
 from pipetrain.training.checkpoint import files as checkpoints
 from pipetrain.training.checkpoint.pending import Pending
 from pipetrain.training.checkpoint.resume import StartingPoint
 from pipetrain.training.checkpoint.writer import CheckpointWriter
+from pipetrain.training.final_weights import at_the_best, take_averages
 from pipetrain.training.recording.record_writer import RecordWriter
 from pipetrain.training.recording.reporters import Observer, Reporters, observing
 from pipetrain.training.state import RunState
 from pipetrain.training.torch_utils.nested import stored_values
 
 Reason = Literal["interval", "summary", "request", "end"]
+Weights = Mapping[str, Mapping[str, Tensor]]
+
+
+@runtime_checkable
+class _SavesWeights(Protocol):
+    def save_weights(self, weights: Weights, /) -> None: ...
 
 
 class Checkpointer:
@@ -41,6 +50,11 @@ class Checkpointer:
         self.writer = CheckpointWriter(state, record, self._attributes.get("resume_points", {}))
         self._summaries: list[tuple[str, Summary]] = []
         self._resume_point: Path | None = None
+        self._is_throwaway = start.in_scratch or state.view.is_rehearsal
+        self._best: dict[str, Any] | None = self._attributes.get(weights.ATTRIBUTE)
+        """None in a run from before version 3, which tests its last weights."""
+        self.holds_best = False
+        """Whether the models have left the trained weights, so that nothing may be saved."""
 
     def queue(self, rows: Rows) -> None:
         for saver in self.active:
@@ -66,15 +80,49 @@ class Checkpointer:
         self._resume_point = None
         self._call(dict.fromkeys(self.active, "end"))
         # A last.pt from an earlier stop would be taken for the trained model, so it is replaced.
-        if self._resume_point is None and (self._state.folder / checkpoints.LAST).exists():
+        if self._resume_point is None and (
+            self._best or (self._state.folder / checkpoints.LAST).exists()
+        ):
             self.write_last()
         self.writer.finish()
+
+    @contextmanager
+    def final_weights(self) -> Iterator[None]:
+        """After `save_at_end`, for the test. Live models are left with the weights it scored."""
+        state = self._state
+        own = self._best, self._attributes["run_id"], bool(self._exporters())
+        best, run_id, has_exporters = state.strategy.all_gather(own)[0]  # Only rank 0 has savers.
+        if self._is_throwaway:  # Its caller compares the trained weights.
+            best = None
+        if best and best["step"] != state.progress.step:
+            score = f", by {best['monitor']} {best['value']:.4g}" if best["monitor"] else ""
+            state.log.say(f"The run's weights are its best, of step {best['step']}{score}.")
+            if "test" in state.loaders or state.plan.live or has_exporters:
+                self.holds_best = True
+                with at_the_best(state, best, run_id):
+                    self._export(lambda: {k: it.state_dict() for k, it in state.models.items()})
+                    yield
+                return
+        self._export(lambda: _evaluated_weights(state))
+        yield
+        if best is not None and state.plan.live:
+            take_averages(state)
+
+    def _exporters(self) -> list[_SavesWeights]:
+        return [it.component for it in self.active if isinstance(it.component, _SavesWeights)]
+
+    def _export(self, final: Callable[[], Weights]) -> None:
+        for saver in self._exporters():
+            with self._state.in_stage("save"), observing(self._state):
+                saver.save_weights(final())
 
     def force_checkpoint(self, before: Mapping[str, Any] | None = None) -> Path:
         """Leave a resume point, even if no saver does.
 
         A caller that is inside `observing` passes `before`, the `rng_and_modes` from outside it.
         """
+        if self.holds_best:  # A resume starts the test again, from the checkpoint of the end.
+            return self._resume_point or self._state.folder / checkpoints.LAST
         self._resume_point = None
         self._call(dict.fromkeys(self.active, "request"), before)
         self.writer.finish()
@@ -99,7 +147,7 @@ class Checkpointer:
             # A run that stops or ends would wait for the write at once, so a copy would be wasted.
             in_background = in_background and reason in ("interval", "summary")
             modes = before or contents.rng_and_modes(self._state)
-            snapshot = _Snapshot(reason, self, self._state, modes, in_background)
+            snapshot = _Snapshot(reason, self, self._state, modes, in_background, saver.key)
             with self._state.in_stage("save"), observing(self._state):
                 getattr(saver.component, "save", saver.component)(snapshot, saver.take(), summaries)
         if reasons:
@@ -111,6 +159,7 @@ class Checkpointer:
         paths: Sequence[Path],
         resume_point: Path | None,
         then: Callable[[], object] | None,
+        score: tuple[str, float] | None,
     ) -> None:
         self.writer.finish()
         state, progress, started = self._state, self._state.progress, perf_counter()
@@ -128,7 +177,14 @@ class Checkpointer:
             "rows_before_end": self.rows_before_end,
             "pipeline": self._attributes["pipeline"],
             "run_id": self._attributes["run_id"],
+            "code": self._attributes.get("code", {}),
         }
+        if self._best is not None:
+            if weights.BEST_FILE in names:
+                monitor, value = score or (None, None)
+                self._best = {"step": progress.step, "monitor": monitor, "value": value}
+                self._best["saver"] = snapshot.saver.partition(".")[2]
+            saved["best"] = self._best
         pending = Pending(progress.step, progress.seconds, snapshot.reason, names, point)
         self.writer.write(saved, pending, then, snapshot.in_background, paused_at=started)
         if point is not None:
@@ -149,6 +205,7 @@ class _Snapshot:
     _state: RunState
     before: Mapping[str, Any]
     in_background: bool = False
+    saver: str = ""
 
     def write(self, path: Path, *, resume_point: bool = True) -> None:
         self.write_as([path], resume_point=path if resume_point else None)
@@ -159,13 +216,18 @@ class _Snapshot:
         *,
         resume_point: Path | None,
         then: Callable[[], object] | None = None,
+        score: tuple[str, float] | None = None,
     ) -> None:
-        self._checkpointer.write(self, paths, resume_point, then)
+        self._checkpointer.write(self, paths, resume_point, then, score)
 
-    def weights(self) -> Mapping[str, Mapping[str, Tensor]]:
-        _refuse_non_finite(self._state)
-        trained = {name: model.state_dict() for name, model in self._state.models.items()}
-        return {**trained, **self._state.schedules.evaluation_weights()}
+    def weights(self) -> Weights:
+        return _evaluated_weights(self._state)
+
+
+def _evaluated_weights(state: RunState) -> Weights:
+    _refuse_non_finite(state)
+    trained = {name: model.state_dict() for name, model in state.models.items()}
+    return {**trained, **state.schedules.evaluation_weights()}
 
 
 def _may_read_checkpoints(component: object) -> bool:

@@ -42,6 +42,7 @@ def capture(state: RunState, before: Mapping[str, Any]) -> dict[str, Any]:
     """`before` is what `rng_and_modes` gave. The tensors are the run's own, on their devices."""
     saved: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
+        "reading_version": state.data.reading_version,
         "step": state.progress.step,
         "models": {
             name: _weights(state, name, model.state_dict()) for name, model in state.models.items()

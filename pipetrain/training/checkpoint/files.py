@@ -1,10 +1,12 @@
 """Checkpoint files: written whole or not at all, and checked before they are believed.
 
-A file may have several names. So none is ever opened for writing: its name is given to a new one.
+Each name has a file of its own, so that whoever writes to one checkpoint changes no other.
 """
 
+import os
 import pickle
 import shutil
+import sys
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,12 +20,13 @@ import torch
 from pipetrain.api.errors import InputError, choices
 from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import FileInUse, patiently
-from pipetrain.toolkit.files import rename, sync_path
+from pipetrain.toolkit.files import rename
 from pipetrain.training.checkpoint.contents import FORMAT_VERSION
 from pipetrain.training.checkpoint.copies import on_cpu
 
 FOLDER = "checkpoints"
 LAST = f"{FOLDER}/last.pt"
+_BYTES_AT_ONCE = 64 << 20
 
 
 class Damaged(InputError):
@@ -35,9 +38,16 @@ def write(path: Path, state: dict[str, Any], cancelled: Event | None = None) -> 
     return _place(path, partial(_save, on_cpu(state), cancelled or Event()))
 
 
-def duplicate(source: Path, path: Path) -> bool:
-    """As `write`, of a checkpoint that is on disk: a hard link to it, or else a copy."""
-    return _place(path, partial(_link_or_copy, newest(source)))
+def duplicate(source: Path, path: Path, cancelled: Event | None = None) -> bool:
+    """As `write`, of a checkpoint that is on disk."""
+    return _place(path, partial(_copy, newest(source), cancelled or Event()))
+
+
+def part_hard_links(folder: Path) -> None:
+    """Earlier releases gave one file several names."""
+    for path in sorted((folder / FOLDER).glob("*.pt")):
+        if path.is_file() and newest(path).stat().st_nlink > 1:
+            duplicate(path, path)
 
 
 def _place(path: Path, make: Callable[[Path], None]) -> bool:
@@ -68,29 +78,25 @@ class _Cancellable:
         return self._file.write(content)
 
 
-def _link_or_copy(source: Path, path: Path) -> None:
-    if not _link(source, path):
-        with source.open("rb") as original, atomic_write(path) as file:
-            shutil.copyfileobj(original, file)
+def _copy(source: Path, cancelled: Event, path: Path) -> None:
+    # The source is closed first, since it may be the file that is replaced.
+    with atomic_write(path) as file, source.open("rb") as original:
+        copied = _copy_in_kernel(original, file, cancelled)
+        original.seek(copied)
+        file.seek(copied)
+        shutil.copyfileobj(original, _Cancellable(file, cancelled))
 
 
-def _link(source: Path, path: Path) -> bool:
-    # Not the name that `atomic_write` uses, which would write through a link that a kill left.
-    temporary = path.with_name(f".{path.name}.link")
-    try:
-        temporary.unlink(missing_ok=True)
-        temporary.hardlink_to(source)
-    except OSError:  # FAT and many network file systems have no hard links.
-        return False
-    try:
-        rename(temporary, path)
-    except FileInUse:  # On Windows it may be `source` that is open, and then a copy will do.
-        return False
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
-    sync_path(path.parent)
-    return True
+def _copy_in_kernel(original: BinaryIO, file: BinaryIO, cancelled: Event) -> int:
+    """Gives the bytes done. XFS, Btrfs and ZFS share the blocks, and NFS copies on the server."""
+    copied = 0
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # Not every disk, or build of Python, has it.
+            while not cancelled.is_set() and (
+                count := os.copy_file_range(original.fileno(), file.fileno(), _BYTES_AT_ONCE)
+            ):
+                copied += count
+    return copied
 
 
 def _waiting(path: Path) -> Path:

@@ -4,12 +4,13 @@ The record claims a file only once it is there. So that a kill in between loses 
 point nor the step of a best, the record first notes what is about to be written.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pipetrain.stats import weights
 from pipetrain.stats.record import Record
 from pipetrain.training.checkpoint import files as checkpoints
 
@@ -26,22 +27,34 @@ class Pending:
     paths: list[str]
     resume_point: str | None
 
-    def events(
-        self, folder: Path, path: str, timings: Callable[[], dict[str, float]]
-    ) -> list[dict[str, Any]]:
-        """What the record says once `path` is there: nothing, if it is the usual link last.pt."""
-        first, detail = self.paths[0], {"path": path, "reason": self.reason}
-        with suppress(OSError):
-            files = [checkpoints.newest(folder / each) for each in (first, path)]
-            if path != first and files[0].samefile(files[1]):
-                detail["link_to"] = first
-        if "link_to" in detail and path == checkpoints.LAST != self.resume_point:
-            return []
+    def event(self, path: str, timings: Mapping[str, float]) -> dict[str, Any]:
+        """What the record says once `path` is there."""
+        detail = {"path": path, "reason": self.reason}
+        if path != self.paths[0]:
+            detail["copy_of"] = self.paths[0]
         event = {"step": self.step, "time": self.time, "kind": "checkpoint"}
-        return [event | {"detail": detail | timings()}]
+        return event | {"detail": detail | dict(timings)}
 
     def added_to(self, points: dict[str, int], path: str) -> dict[str, int]:
         return points | {path: self.step} if path == self.resume_point else points
+
+
+def finish(folder: Path, record: Record) -> None:
+    """Make the copies that a kill cut short, so that best.pt is never ahead of the resume point."""
+    if not record.attributes.get(ATTRIBUTE):
+        return
+    pending = Pending(**record.attributes[ATTRIBUTE])
+    first, *others = (folder / path for path in pending.paths)
+    with suppress(checkpoints.Damaged):
+        if _is_pending(checkpoints.read(first), pending, record):
+            for path in others:
+                checkpoints.duplicate(first, path)
+
+
+def _is_pending(saved: Mapping[str, Any], pending: Pending, record: Record) -> bool:
+    """An attempt that was gone back from may have left a file of the same step."""
+    own = (saved.get("run_id"), saved["step"], saved["progress"]["seconds"])
+    return own == (record.attributes["run_id"], pending.step, pending.time)
 
 
 def settled(folder: Path, record: Record) -> Record:
@@ -59,9 +72,11 @@ def settled(folder: Path, record: Record) -> Record:
     ]
     for path in pending.paths:
         saved = checkpoints.peek(folder / path)
-        if saved and (saved.get("run_id"), saved["step"]) == (attributes["run_id"], pending.step):
+        if saved and _is_pending(saved, pending, record):
             points = attributes.get("resume_points", {})
             attributes["resume_points"] = pending.added_to(points, path)
             if path not in recorded:
-                events += pending.events(folder, path, lambda: {"seconds": 0})
+                events.append(pending.event(path, {"seconds": 0}))
+            if path == weights.BEST_FILE and "best" in saved:
+                attributes[weights.ATTRIBUTE] = saved["best"]
     return replace(record, attributes=attributes, events=events)

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.restoring import with_new_loss
 from pipetrain.stats.record import JOURNAL_FILE, STATS_FILE, Record
 from pipetrain.stats.splits import StoredSplits
 from pipetrain.training import run_folder
 from pipetrain.training.building import provenance
 from pipetrain.training.building.builder import Builder
 from pipetrain.training.building.error_context import error_context
-from pipetrain.training.checkpoint import contents, live_objects, pending, set_aside
+from pipetrain.training.checkpoint import best, contents, live_objects, pending, set_aside
 from pipetrain.training.checkpoint import files as checkpoints
 from pipetrain.training.checkpoint.changes import changes_since, moves_the_end, restore_with
 from pipetrain.training.checkpoint.warm_start import Parent
@@ -36,6 +37,9 @@ class StartingPoint:
     """The checkpoint to go on from, until it is restored."""
     splits: StoredSplits | None = None
     """A new run's, which are still to be written."""
+    best_file: best.StartingBest = field(default_factory=best.StartingBest)
+    in_scratch: bool = False
+    """Whether it is a temporary copy of the run, for a replay or a fork."""
 
 
 def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
@@ -44,6 +48,8 @@ def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
     notes = [*state.data.carried_notes, *about_weights, *state.data.notes]
     events = [("start", {}), *(("note", {"message": note}) for note in notes)]
     start, assignment = StartingPoint(Record(attributes), events), state.data.assignment
+    if state.data.reading_version >= 3:  # Earlier runs test their last weights.
+        best.set_in(start.record, {})
     if not state.strategy.is_rank0:
         return start
     with error_context(state.plan, state.plan.data):
@@ -78,11 +84,13 @@ def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
     changes = changes_since(saved["pipeline"] if saved else attributes["pipeline"], state.plan)
     changes += live_objects.edits(state, attributes)
     counts: dict[str, int] = {}
+    new_loss = saved is not None and best.has_new_loss(state, saved, changes)
     if saved is None:
         _refuse_to_start_again(state, record, start)
         _take_first_weights(state, Parent.open(state.plan))
     else:
-        restore_with(state, saved, changes)
+        with with_new_loss(new_loss):
+            restore_with(state, saved, changes)
         counts, start.rows_before_end = saved["rows"], saved["rows_before_end"]
         if moves_the_end(changes) or attributes.get("reopened_at") == saved["step"]:
             counts = _reopen(state, start) or counts
@@ -97,6 +105,9 @@ def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
     for change in changes:
         say(f"Changed {change}.")
         start.events.append(("change", change._asdict()))
+    if state.data.reading_version >= 3 and state.strategy.is_rank0:
+        start.best_file = best.starting_best(state, record, saved or {}, new_loss, start.in_scratch)
+        best.set_in(start.record, start.best_file.best)
     environment = provenance.environment(state)
     for key, new in environment.items():
         if (old := attributes.get(key)) != new:

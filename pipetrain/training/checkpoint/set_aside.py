@@ -35,7 +35,7 @@ def in_the_way(folder: Path, record: Record, step: int, damaged: Sequence[Path])
 
 
 def with_other_names(folder: Path, damaged: Sequence[Path]) -> list[Path]:
-    """A hard link to a damaged checkpoint, as best.pt may be, is damaged too."""
+    """A hard link to a damaged checkpoint, as earlier releases made them, is damaged too."""
     files = [checkpoints.newest(path) for path in damaged]
     links = [
         path
@@ -63,3 +63,4 @@ def clear_the_way(folder: Path, damaged: Sequence[Path], sound: Sequence[Path], 
         names = ", ".join(path.name for path in sound)
         log.say(f"Moved {names} to {aside}, so that none is written over.", "warning")
     checkpoints.put_in_place(folder)
+    checkpoints.part_hard_links(folder)

@@ -17,6 +17,7 @@ from pipetrain.pipeline.preprocessors import stable_name
 from pipetrain.stats.record import Record
 from pipetrain.training.checkpoint import contents
 from pipetrain.training.checkpoint import files as checkpoints
+from pipetrain.training.checkpoint.best import open_checkpoint
 from pipetrain.training.checkpoint.resizing import Growth, fitted_to
 from pipetrain.training.data.carried import Carried, classes_and_task
 from pipetrain.training.data.history import History
@@ -40,8 +41,11 @@ class Parent:
         try:
             if not source.exists():
                 raise InputError(f"{source} does not exist")
-            path = checkpoints.find(source, "last") if source.is_dir() else source
-            saved = checkpoints.read(path)
+            if source.is_dir():
+                # Runs from before version 3 started from the last weights, and replay so.
+                path, saved = open_checkpoint(source, "last" if reading_version() < 3 else None)
+            else:
+                path, saved = source, checkpoints.read(source)
             if not any(name in saved["models"] for name in plan.sections["models"]):
                 known = choices(saved["models"])
                 raise InputError(f"no model here has the name of one in {path}; {known}")

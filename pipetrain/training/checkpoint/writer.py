@@ -13,6 +13,7 @@ from threading import Event
 from time import perf_counter
 from typing import Any
 
+from pipetrain.stats import weights
 from pipetrain.training.checkpoint import copies
 from pipetrain.training.checkpoint import files as checkpoints
 from pipetrain.training.checkpoint.pending import ATTRIBUTE, Pending
@@ -137,15 +138,17 @@ class CheckpointWriter:
             if name == pending.paths[0]:
                 is_in_place = checkpoints.write(first, saved, write.cancelled)
             else:
-                is_in_place = checkpoints.duplicate(first, folder / name)
+                is_in_place = checkpoints.duplicate(first, folder / name, write.cancelled)
             write.in_use += [] if is_in_place else [name]
             # At once, so that a kill does not leave the record naming the step of the file before.
-            events = pending.events(folder, name, write.stopwatch.lap)
+            event = pending.event(name, write.stopwatch.lap())
             points = pending.added_to(self._points, name)
             self._points = {each: at for each, at in points.items() if (folder / each).exists()}
             done: dict[str, Any] = {ATTRIBUTE: {}} if name == pending.paths[-1] else {}
-            self._record.writer.write_now(events, resume_points=self._points, **done)
-            write.events += events
+            if name == weights.BEST_FILE and "best" in saved:
+                done[weights.ATTRIBUTE] = saved["best"]
+            self._record.writer.write_now([event], resume_points=self._points, **done)
+            write.events.append(event)
         if write.then is not None:
             write.then()
 

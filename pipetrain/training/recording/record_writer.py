@@ -44,6 +44,10 @@ class RecordWriter:
         self._state, self._progress, self._log = state, state.progress, state.log
         self._contention = ContentionWatch()
 
+    def _step(self) -> int:
+        """The progress goes back to the best weights' step for the test, and the run does not."""
+        return max(self._progress.step, self.writer.counts.get("train", 0))
+
     def open(self, folder: Path, record: Record) -> None:
         self.writer = Writer(folder, record)
         self.samples = SampleWriter(self._state, self.writer, record)
@@ -58,7 +62,7 @@ class RecordWriter:
             self._log.say(STATS_IN_USE.format(folder=self.writer.folder), "warning")
 
     def sample_system(self) -> None:
-        if (samples := self.system.take(self._progress.step, self._progress.seconds)) is not None:
+        if (samples := self.system.take(self._step(), self._progress.seconds)) is not None:
             self.writer.append("system", samples)
             if news := self._contention.update(samples, torch.get_num_threads()):
                 self._log.say(news)
@@ -68,8 +72,8 @@ class RecordWriter:
         self.writer.flush()
 
     def event(self, kind: str, **detail: Any) -> None:
-        self.writer.event(kind, self._progress.step, self._progress.seconds, **detail)
-        self._log.note(kind, step=self._progress.step, **detail)
+        self.writer.event(kind, self._step(), self._progress.seconds, **detail)
+        self._log.note(kind, step=self._step(), **detail)
 
     def row_counts(self) -> dict[str, int]:
         """Of the tables that a resume cuts back."""

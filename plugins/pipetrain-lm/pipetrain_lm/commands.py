@@ -13,7 +13,8 @@ from pipetrain.toolkit import atomic_files
 
 _Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
 _Checkpoint = Annotated[
-    str, typer.Option(metavar="NAME", help="last, best, or another checkpoint's name or path.")
+    str | None,
+    typer.Option(metavar="NAME", help="last, or a name or path [default: best, if there is one]."),
 ]
 _Set = Annotated[
     list[str] | None,
@@ -46,7 +47,7 @@ def generate(
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A chat's system message.")
     ] = None,
-    checkpoint: _Checkpoint = "last",
+    checkpoint: _Checkpoint = None,
     overrides: _Set = None,
     as_json: _Json = False,
 ) -> None:
@@ -90,7 +91,7 @@ def save_pretrained(
     merged: Annotated[
         bool, typer.Option("--merged", help="Fold LoRA's adapters into the model.")
     ] = False,
-    checkpoint: _Checkpoint = "last",
+    checkpoint: _Checkpoint = None,
     overrides: _Set = None,
     as_json: _Json = False,
 ) -> None:
@@ -135,7 +136,7 @@ def save_pretrained(
     typer.echo(json.dumps(result) if as_json else f"Wrote {out}, which {loader} loads.")
 
 
-def _model(folder: Path, checkpoint: str, overrides: list[str] | None) -> Any:
+def _model(folder: Path, checkpoint: str | None, overrides: list[str] | None) -> Any:
     from pipetrain_lm.preprocess import Tokens
 
     model = pipetrain.load_model(folder, checkpoint=checkpoint, overrides=overrides)

@@ -102,21 +102,21 @@ def test_a_late_write_holds_the_state_of_its_own_step(slow_disk):
         torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("links", [True, False])
-def test_a_new_best_is_written_once(slow_disk, monkeypatch, links):
+@pytest.mark.parametrize("in_kernel", [True, False])
+def test_a_new_best_is_serialised_once_and_copied(slow_disk, monkeypatch, in_kernel):
     def refuse(*_):
-        raise PermissionError(errno.EPERM, "no hard links here")
+        raise OSError(errno.EXDEV, "not on this disk")
 
-    if not links:
-        monkeypatch.setattr(Path, "hardlink_to", refuse)
+    if not in_kernel:
+        monkeypatch.setattr(os, "copy_file_range", refuse, raising=False)
     pipetrain.train(pipeline(savers=None), out="run", until="7 steps")
     run = pipetrain.resume("run")
     best, step, last = (FOLDER / f"{name}.pt" for name in ("best", "step-00000014", "last"))
     assert slow_disk.saves == 3  # A best, the pause, and the best at the end.
     assert best.read_bytes() == step.read_bytes() == last.read_bytes()
-    assert (best.samefile(step), best.samefile(last)) == (links, links)
-    written = [each for each in events(run, "checkpoint") if "link_to" not in each]
-    assert len(written) == (3 if links else 8)
+    assert (best.samefile(step), best.samefile(last)) == (False, False)
+    written = [each for each in events(run, "checkpoint") if "copy_of" not in each]
+    assert len(written) == 3
 
 
 def test_the_record_names_a_file_as_soon_as_it_is_there_and_no_sooner(slow_disk):
@@ -232,8 +232,11 @@ def test_a_best_that_is_open_on_windows_is_replaced_later(windows):  # noqa: F81
     assert not [*FOLDER.glob("*.new"), *FOLDER.glob(".*")]
 
 
-def test_damage_to_a_checkpoint_is_damage_to_the_best_that_links_to_it():
+def test_damage_to_a_checkpoint_is_damage_to_a_best_that_an_earlier_release_linked_to_it():
     pipetrain.train(pipeline(), out="run", until="8 steps")
+    (FOLDER / "best.pt").unlink()
+    (FOLDER / "best.pt").hardlink_to(FOLDER / "step-00000007.pt")
+    (FOLDER / "step-00000008.pt").unlink()
     for name in ("step-00000007.pt", "last.pt"):
         (FOLDER / name).write_bytes(b"rubbish")
     run = pipetrain.resume("run", until="7 steps")

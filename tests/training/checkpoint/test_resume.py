@@ -305,7 +305,8 @@ class Trap:
 )
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(unbroken, capsys, damage):
     train_until_stopped("hard.toml", "run", stop_at(8))
-    damage(Path("run/checkpoints/last.pt"))
+    for name in ("last.pt", "step-00000008.pt"):
+        damage(Path("run/checkpoints", name))
     run = pipetrain.resume("run", overrides=NO_STOPPER)
     errors = capsys.readouterr().err
     assert "last.pt is damaged" in errors

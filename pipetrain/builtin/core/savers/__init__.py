@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import pipetrain
 from pipetrain import InputError, Monitor, Rows, RunView, Snapshot, Span, Summary
-from pipetrain.toolkit import Best, Count
+from pipetrain.toolkit import Best, Count, reading_version
 
 _STEP_FILE = re.compile(r"step-(\d+)\.pt")
 
@@ -25,8 +25,10 @@ class Checkpoint:
     Args:
         every: How often to write one, besides at each new best, at a stop and at the end.
         keep: How many of the latest to keep. The very latest is also last.pt.
-        monitor: The metrics to keep a best checkpoint for. The first one's is best.pt, and the
-            others' are best-NAME.pt. The default is the validation loss.
+        monitor: The metrics to keep a best checkpoint for. The first one's is best.pt, which has
+            the weights that are tested and used, and the others' are best-NAME.pt. The default is
+            what `early_stop` or `plateau` watches in validation, or else the validation loss.
+            With `[]` the last weights are used.
         background: Whether training goes on while a copy of a large state is written.
     """
 
@@ -41,19 +43,24 @@ class Checkpoint:
     ) -> None:
         self.every, self.writes_in_background = every, background
         self._run, self._keep = run, keep
-        if monitor is None:
+        self._is_unasked = False
+        if monitor is None and (monitor := _watched_by_schedule(run)) is None:
             monitor = [Monitor("min loss")] if "valid" in run.data.sizes else []
+            # Runs from before version 3 keep a best by any step's loss.
+            self._is_unasked = reading_version() >= 3
         self._bests: dict[str, Best] = {}
         for each in monitor if isinstance(monitor, list) else [monitor]:
             name = each.name if each.split == "valid" else f"{each.split}.{each.name}"
             file = f"best-{name}.pt" if self._bests else "best.pt"
             if file in self._bests:
                 raise InputError(f'"{name}" is monitored twice', option="monitor")
-            self._bests[file] = Best(each)
+            self._bests[file] = Best(each, break_ties=True)
 
     def save(
         self, snapshot: Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]]
     ) -> None:
+        if self._is_unasked and not self._run.minimises_one_loss:
+            summaries = []
         improved = [file for file, best in self._bests.items() if best.update(summaries)]
         if snapshot.reason == "summary" and not improved:
             return
@@ -62,7 +69,9 @@ class Checkpoint:
         # This order is safe against a kill: a best is on disk before the checkpoint that records
         # its score, and old checkpoints are removed last.
         paths = [*(folder / file for file in improved), latest, folder / "last.pt"]
-        snapshot.write_as(paths, resume_point=latest, then=partial(self._prune, folder, step))
+        score = _score(self._bests["best.pt"], summaries) if "best.pt" in improved else None
+        prune = partial(self._prune, folder, step)
+        snapshot.write_as(paths, resume_point=latest, then=prune, score=score)
 
     def _prune(self, folder: Path, latest: int) -> None:
         if self._keep == "all":
@@ -83,3 +92,22 @@ class Checkpoint:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for file, best in self._bests.items():
             best.load_state_dict(state.get(file, {}))
+
+
+def _watched_by_schedule(run: RunView) -> Monitor | None:
+    """So that the weights that are kept are those that the stop has chosen."""
+    if reading_version() < 3:  # Such a run's best is by the loss.
+        return None
+    for use in ("early_stop", "plateau"):
+        for name, table in run.pipeline.get("schedules", {}).items():
+            monitor = run.monitors.get(f"schedules.{name}.monitor")
+            if table["use"] == use and monitor is not None and monitor.split == "valid":
+                return monitor
+    return None
+
+
+def _score(best: Best, summaries: Sequence[tuple[str, Summary]]) -> tuple[str, float]:
+    monitor = best.monitor
+    summary = dict(summaries)[monitor.split]
+    column = monitor.column(summary)
+    return f"{monitor.split}.{column}", float(summary[column])

@@ -32,7 +32,7 @@ class _Patience:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best.load_state_dict(state["best"])
-        self._waited = state["waited"] if self._best.key in state["best"] else 0
+        self._waited = state["waited"] if self._best.is_in(state["best"]) else 0
 
 
 class Plateau(_Patience):
@@ -100,7 +100,7 @@ class Converged:
         tolerance: Positive = 1e-3,
     ) -> None:
         self._monitor, self._window, self._tolerance = monitor, window, tolerance
-        self._key = Best(monitor).key
+        self._best = Best(monitor)
         self._recent: list[float] = []
 
     def summary(self, split: str, summary: Summary) -> str | None:
@@ -116,7 +116,7 @@ class Converged:
         return None
 
     def state_dict(self) -> dict[str, list[float]]:
-        return {self._key: self._recent}
+        return {self._best.key: self._recent}
 
     def load_state_dict(self, state: Mapping[str, list[float]]) -> None:
-        self._recent = list(state.get(self._key, []))
+        self._recent = list(state[self._best.key]) if self._best.is_in(state) else []
