@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from pipetrain.api.data import TaskKind
+
 LossKind = Literal["classes", "binary", "overlap", "error", "raw", "unknown"]
 """What a loss takes for a target.
 
@@ -29,6 +31,10 @@ class LossInfo:
     """Whether the step gives every loss the output and the target. Another may do anything."""
     task: str | None = None
     """The `use` of [task]. None where there is no pipeline."""
+    ignore_index: int | None = None
+    """The label to leave out, as [task] or else a loss's table has it."""
+    scored: frozenset[TaskKind] = frozenset()
+    """The tasks that the stated metrics are for, where a metric's factory has a `task`."""
 
 
 _info: ContextVar[LossInfo | None] = ContextVar("loss_info", default=None)

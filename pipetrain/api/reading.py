@@ -4,16 +4,18 @@ When a release changes one of them, a run that began before it must resume as it
 run records the version that it began with, and is always built and trained under that one.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+
+from pipetrain.api.data import TaskKind
 
 # Raise it in a release that changes any such rule, and list the change in CHANGELOG.md.
 LATEST = 3
 
 _version = ContextVar("reading_version", default=LATEST)
-_target: ContextVar[str | None] = ContextVar("trained_task", default=None)
+_data: ContextVar[Mapping[str, Any] | None] = ContextVar("trained_data", default=None)
 
 
 def reading_version() -> int:
@@ -24,12 +26,17 @@ def reading_version() -> int:
     return _version.get()
 
 
-def trained_task() -> str | None:
+def trained_task() -> TaskKind | None:
     """In a data factory, the `DataInfo.task` of the run that is resumed or evaluated, if one is.
 
     A source that guesses it from the values must not guess anew from a small file.
     """
-    return _target.get()
+    return (_data.get() or {}).get("task")
+
+
+def trained_classes() -> Sequence[str]:
+    """Likewise, its classes."""
+    return (_data.get() or {}).get("classes") or ()
 
 
 @contextmanager
@@ -39,9 +46,9 @@ def reading_as(attributes: Mapping[str, Any] | None) -> Iterator[None]:
         yield
         return
     version = _version.set(int(attributes.get("reading_version", 1)))
-    target = _target.set(attributes.get("data", {}).get("task"))
+    data = _data.set(attributes.get("data"))
     try:
         yield
     finally:
         _version.reset(version)
-        _target.reset(target)
+        _data.reset(data)

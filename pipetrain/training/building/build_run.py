@@ -20,7 +20,7 @@ from pipetrain.training.building.build_task import with_task
 from pipetrain.training.building.builder import Builder
 from pipetrain.training.building.error_context import error_context
 from pipetrain.training.building.float_types import in_the_models_type
-from pipetrain.training.building.loss_info import loss_info_of
+from pipetrain.training.building.loss_info import loss_info_for_data
 from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.data_loaders import with_settings, without_loaders
 from pipetrain.training.data.loader import is_whole_batch
@@ -84,7 +84,7 @@ def prepare_data(
     plan, loader = builder.plan, builder.plan.loader
     rng.seed_globals(plan.run.seed, builder.device)
     hint = _moved_data_hint(plan) if has_record(builder.folder) else nullcontext()
-    with hint, training_for(loss_info_of(plan)):
+    with hint, training_for(loss_info_for_data(plan)):
         built = builder.build(
             plan.data,
             fits=lambda it: isinstance(it, Data | Iterable) or hasattr(it, "__len__"),

@@ -1,10 +1,13 @@
 """Finds the kind of each of a plan's losses, without building it."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
+from pipetrain.api.data import TaskKind
 from pipetrain.api.losses import LossInfo, LossKind
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.pipeline.signature import is_torchs, unwrapped
+from pipetrain.training.data.samples import Collator
 
 _TORCH_LOSSES: dict[LossKind, str] = {
     "classes": "CrossEntropyLoss NLLLoss cross_entropy nll_loss",
@@ -21,7 +24,28 @@ _KIND_OF: dict[str, LossKind] = {
 def loss_info_of(plan: Plan) -> LossInfo:
     kinds = {name: _kind(_source(plan, loss)) for name, loss in plan.sections["losses"].items()}
     applied = getattr(_source(plan, plan.step), "applies_losses", False)
-    return LossInfo(kinds, applied, plan.task.use)
+    metrics = [metric for metric in plan.sections["metrics"].values() if not metric.implicit]
+    tasks = {getattr(metric.factory, "task", None) for metric in metrics}
+    scored = frozenset(task for task in get_args(TaskKind) if task in tasks)
+    return LossInfo(kinds, applied, plan.task.use, _ignore_index(plan), scored)
+
+
+def loss_info_for_data(plan: Plan) -> LossInfo:
+    """The losses say nothing about a source's target if the loader gives them another."""
+    loader, info = plan.loader, loss_info_of(plan)
+    if loader.target is False or Collator(loader.input, loader.target, None, None).target_is_input:
+        return LossInfo()
+    return info if loader.adapter is None else replace(info, applied=False)
+
+
+def _ignore_index(plan: Plan) -> int | None:
+    labels = [
+        part.options.get("ignore_index", getattr(plan.live.get(part.key), "ignore_index", None))
+        for part in (plan.task, *plan.sections["losses"].values())
+    ]
+    # torch's default, -100, gives way to a label that was chosen.
+    stated = [label for label in labels if isinstance(label, int)]
+    return min(stated, key=lambda label: label == -100, default=None)
 
 
 def _source(plan: Plan, component: Component) -> Any:
