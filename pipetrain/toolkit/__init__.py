@@ -27,6 +27,13 @@ from pipetrain.toolkit.labels import encode_labels, is_id_name, list_classes, lo
 from pipetrain.toolkit.models import caller, cross_entropy_denominator, matches_pattern
 from pipetrain.toolkit.output_guard import OutputGuard
 from pipetrain.toolkit.spreadsheets import escape_formula
+from pipetrain.toolkit.targets import (
+    check_target_scale,
+    expected_task,
+    ignored_label,
+    labels_as_written,
+    target_form,
+)
 from pipetrain.toolkit.walk import list_data, walk_data
 
 if TYPE_CHECKING:
@@ -58,18 +65,22 @@ __all__ = [
     "atomic_files",
     "atomic_write",
     "caller",
+    "check_target_scale",
     "class_color",
     "cross_entropy_denominator",
     "encode_labels",
     "ensemble_outcome",
     "escape_formula",
+    "expected_task",
     "file_stamp",
     "first_images",
     "hash_rows",
+    "ignored_label",
     "image_grid",
     "is_id_name",
     "is_intact",
     "label_font",
+    "labels_as_written",
     "list_classes",
     "list_data",
     "locked_cache",
@@ -79,6 +90,7 @@ __all__ = [
     "matches_pattern",
     "reading_version",
     "store_checksum",
+    "target_form",
     "trained_task",
     "usable_cores",
     "walk_data",

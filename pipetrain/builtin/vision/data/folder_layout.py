@@ -8,6 +8,7 @@ from pathlib import Path
 from pipetrain import InputError
 from pipetrain.builtin.shared import SPLIT_OF
 from pipetrain.builtin.shared.image_files import SUFFIXES, entries, images_under, printable
+from pipetrain.toolkit import expected_task
 
 
 @dataclass
@@ -39,7 +40,8 @@ def find_layout(root: Path) -> Layout:
             layout.notes.append(
                 f"{folder.name}/ has no class folders of images, so it is not used."
             )
-    _require_train_classes(root, layout)
+    if expected_task() != "regression":  # Folders named by numbers may differ between splits.
+        _require_train_classes(root, layout)
     return layout
 
 
