@@ -1,44 +1,101 @@
 """Decides whether a table's target column holds classes or numbers."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 
 from pipetrain import InputError
-from pipetrain.toolkit import list_classes, trained_task
+from pipetrain.toolkit import expected_task, ignored_label, list_classes, target_form, trained_task
 
 _FEW_VALUES = 20
 
+Task = Literal["classification", "regression"] | None
 
-def classes_of(
-    values: "pd.Series[Any]", task: str | None, path: Path, are_labels: bool = False
-) -> list[str] | None:
-    """Their names, or None for a regression. With `are_labels`, texts are classes however many."""
-    distinct, trained = values.nunique(), trained_task()
-    place = f'{path}: the target, column "{values.name}",'
-    if values.dtype.kind == "M":
-        raise InputError(f"{place} holds dates; it must hold numbers or classes", option="target")
-    if distinct < 2 and trained is None:
-        raise InputError(f"{place} has one value only, so nothing can be learnt", option="target")
-    if values.dtype.kind == "f":
-        repeated = distinct <= max(2, min(_FEW_VALUES, len(values) // 2))
-        repeated = repeated if trained is None else trained == "classification"
-        if task == "regression" or not (repeated and (values == values.round()).all()):
-            return None
-    elif not (task or trained or are_labels) and mostly_distinct(values):
-        raise InputError(
-            f"{place} has {distinct:,} different texts in {len(values):,} rows; if these are "
-            'classes, set task = "classification"',
-            option="target",
+
+@dataclass(frozen=True)
+class TargetColumn:
+    """What a run makes of a column."""
+
+    classes: list[str] | None
+    """None for a regression."""
+    is_standardized: bool = False
+    ignored: str | None = None
+    """The label of rows that count in no loss and no score."""
+
+    @classmethod
+    def of(
+        cls,
+        values: "pd.Series[Any]",
+        path: Path,
+        task: Task = None,
+        standardize: bool | None = None,
+        are_labels: bool = False,
+    ) -> "TargetColumn":
+        """With `are_labels`, texts are classes however many."""
+        place, is_new = f'{path}: the target, column "{values.name}",', trained_task() is None
+        if values.dtype.kind == "M":
+            raise InputError(
+                f"{place} holds dates; it must hold numbers or classes", option="target"
+            )
+        distinct = values.drop_duplicates()
+        usual: Task = "classification" if looks_like_classes(values) else "regression"
+        ignored = None
+        if expected_task() != "regression" and not mostly_distinct(values):
+            ignored = ignored_label(list_classes(as_labels(distinct)))
+            distinct = distinct[as_labels(distinct) != ignored]
+        if len(distinct) < 1 + is_new:
+            raise InputError(
+                f"{place} has one value only, so nothing can be learnt", option="target"
+            )
+        form = target_form(
+            np.asarray(distinct), place, usual=usual, task=task, standardize=standardize
         )
-    return list_classes(as_labels(values).unique())
+        if form != "classes":
+            return cls(None, form == "standardized", ignored)
+        if is_new and not (task or are_labels) and mostly_distinct(values):
+            found = "numbers" if values.dtype.kind == "f" else "texts"
+            raise InputError(
+                f"{place} has {len(distinct):,} different {found} in {len(values):,} rows; if "
+                'these are classes, set task = "classification"',
+                option="target",
+            )
+        return cls(list_classes(as_labels(distinct)), False, ignored)
+
+    def is_ignored(self, values: "pd.Series[Any]") -> "pd.Series[bool]":
+        if self.ignored is None:
+            return pd.Series(False, values.index)
+        return as_labels(values) == self.ignored
+
+
+def classes_of(values: "pd.Series[Any]", task: Task, path: Path) -> list[str] | None:
+    """Their names, or None for a regression."""
+    return TargetColumn.of(values, path, task).classes
+
+
+def looks_like_classes(values: "pd.Series[Any]") -> bool:
+    if values.dtype.kind != "f":
+        return True
+    trained = trained_task()
+    repeated = values.nunique() <= max(2, min(_FEW_VALUES, len(values) // 2))
+    repeated = repeated if trained is None else trained == "classification"
+    return repeated and bool((values == values.round()).all())
+
+
+def about_scale(is_standardized: bool) -> str:
+    return f"The loss is on the {'standardised target' if is_standardized else 'target as it is'}."
 
 
 def as_labels(values: "pd.Series[Any]") -> "pd.Series[str]":
     if values.dtype.kind == "f":
-        return values.map({value: f"{value + 0:.17g}" for value in values.unique()})
+        return values.map({value: _spelt(value) for value in values.dropna().unique().tolist()})
     return values.astype("str")
+
+
+def _spelt(number: float) -> str:
+    return f"{number + 0:.17g}" if number.is_integer() else repr(number)
 
 
 def mostly_distinct(values: "pd.Series[Any]") -> bool:

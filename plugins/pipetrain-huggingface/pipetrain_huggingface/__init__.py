@@ -24,7 +24,8 @@ def text(
     target: str,
     pretrained: str | None = None,
     pretrained_folder: Path | None = None,
-    task: Literal["classification", "regression"] = "classification",
+    task: Literal["classification", "regression"] | None = None,
+    standardize: bool | None = None,
     valid: Path | None = None,
     test: Path | None = None,
     max_length: Annotated[int, Field(ge=8)] = 256,
@@ -43,8 +44,6 @@ def text(
         target: The column to predict.
         pretrained: The model's name on the Hugging Face hub.
         pretrained_folder: A folder of your own, in place of `pretrained`.
-        task: A regression's loss is on the standardised target. Its metrics and predictions are in
-            the target's own units.
         max_length: A text is cut after this many tokens, or at the model's limit if that is lower.
     """
     if (pretrained is None) == (pretrained_folder is None):
@@ -56,12 +55,26 @@ def text(
         raise InputError(f'"{target}" cannot be both the target and an input', option="target")
 
     from pipetrain_huggingface.data import load
+    from pipetrain_huggingface.target import form_of
     from pipetrain_huggingface.texts import Texts
 
     texts = Texts(str(pretrained or pretrained_folder), columns, max_length, name_column, encoding)
     files = {"train": path, "valid": valid, "test": test}
     given = {split: file for split, file in files.items() if file is not None}
-    return load(given, texts, target, task, sheet, decimal)
+    form = form_of(
+        path,
+        texts.kinds,
+        target,
+        task,
+        standardize,
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
+    )
+    texts.standardizes = form == "standardized"
+    chosen: Literal["classification", "regression"]
+    chosen = "classification" if form == "classes" else "regression"
+    return load(given, texts, target, chosen, sheet, decimal)
 
 
 def transformer(data: DataInfo) -> nn.Module:

@@ -19,12 +19,15 @@ class Transformer(nn.Module):
             raise InputError('this model needs the data of use = "huggingface.text"')
         self._regression = data.task == "regression"
         labels = ["value"] if self._regression else list(data.classes)
+        problem = "regression" if self._regression else "single_label_classification"
+        if not self._regression and data.output_size == 1:  # As under `bce`: one logit.
+            labels, problem = labels[1:], "multi_label_classification"
         self.model, found = hub.load(
             AutoModelForSequenceClassification,
             texts.source,
             id2label=dict(enumerate(labels)),
             label2id={label: number for number, label in enumerate(labels)},
-            problem_type="regression" if self._regression else "single_label_classification",
+            problem_type=problem,
             pad_token_id=texts.tokenizer.pad_token_id,
             dtype=torch.float32,
             use_kernels=False,  # On a GPU it would download compiled code from the Hub, and run it.

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import pipetrain
 from pipetrain import Batch
+from pipetrain.toolkit import check_target_scale, reading_version
 from pipetrain_huggingface import hub
 
 _PREDICTED_AT_ONCE = 32
@@ -30,6 +31,7 @@ class Texts:
     encoding: str = "utf-8"
     target_mean: float = 0.0
     target_std: float = 1.0
+    standardizes = True  # Not a field, so not in the state: the loss decides it.
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -56,7 +58,7 @@ class Texts:
     def fit(self, batches: Iterable[Batch]) -> None:
         targets = []
         for batch in batches:
-            if not batch.target.is_floating_point():
+            if not (self.standardizes and batch.target.is_floating_point()):
                 return
             targets.append(batch.target)
         std, mean = torch.std_mean(torch.cat(targets), correction=0)
@@ -64,7 +66,8 @@ class Texts:
 
     def inherit(self, state: Mapping[str, Any]) -> None:
         """A warm start keeps the target's scale. The rest of the state is this pipeline's own."""
-        self.target_mean, self.target_std = state["target_mean"], state["target_std"]
+        if self.standardizes and (_is_standardized(state) or reading_version() < 3):
+            self.target_mean, self.target_std = state["target_mean"], state["target_std"]
 
     def __call__(self, batch: Batch) -> Batch:
         if batch.target is None or not batch.target.is_floating_point():
@@ -106,5 +109,10 @@ class Texts:
         return asdict(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_target_scale(_is_standardized(state), self.standardizes)
         # One that the data factory made knows where the model is now, which may be a new place.
         vars(self).update({**state, "source": self.source or state["source"]})
+
+
+def _is_standardized(state: Mapping[str, Any]) -> bool:
+    return (state["target_mean"], state["target_std"]) != (0, 1)

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from pipetrain import Data, Factories, InputError, hookimpl
 from pipetrain.builtin.shared import ImageSize, by_name, height_and_width
-from pipetrain.toolkit import Count, NonNegative, Seed, Whole
+from pipetrain.toolkit import Count, NonNegative, Seed, Whole, target_form
 
 Classes = Annotated[int, Field(ge=2, le=10_000)]
 _MOST_VALUES = 2**30
@@ -64,7 +64,7 @@ def random_images(
 
 def random_table(
     *,
-    task: Literal["classification", "regression"] = "classification",
+    task: Literal["classification", "regression"] | None = None,
     train: Count = 4000,
     valid: Whole = 500,
     test: Whole = 500,
@@ -75,8 +75,14 @@ def random_table(
 ) -> Data:
     """Generated rows x1, x2, ... whose class or value is a noisy, curved function of them.
 
-    `train`, `valid` and `test` are the numbers of samples in the splits.
+    `train`, `valid` and `test` are the numbers of samples in the splits. Without a `task`, the loss
+    decides.
     """
+    import numpy as np
+
+    place, labels = "the generated target", np.arange(classes)
+    form = target_form(labels, place, usual="classification", task=task)
+    task = "classification" if form == "classes" else "regression"
     sizes = {"train": train, "valid": valid, "test": test}
     outputs = classes if task == "classification" else 1
     _refuse_if_huge(sum(sizes.values()) * (features + outputs))
@@ -110,7 +116,7 @@ def arrays(
             default is x, input, inputs, image, images, features or data, or else the only array.
         target: The name of the targets, or false for none. The default is y, target, targets, label
             or labels.
-        task: By default, float targets give a regression and any others give classes.
+        task: By default the loss decides whether the targets are classes or numbers.
         images: Whether the inputs are images. By default, uint8 inputs with 3 or 4 dimensions are.
         in_memory: Whether to load the arrays whole. By default they are loaded up to 2 GiB in all.
         cache: The folder for arrays that are not in memory. The default is the user's cache folder.
@@ -125,6 +131,7 @@ def table(
     path: Path,
     target: str,
     task: Literal["classification", "regression"] | None = None,
+    standardize: bool | None = None,
     valid: Path | None = None,
     test: Path | None = None,
     columns: Annotated[Sequence[str], Field(min_length=1)] | None = None,
@@ -143,7 +150,9 @@ def table(
     Args:
         path: The file to train on.
         target: The column to predict.
-        task: By default it is worked out from the target's values.
+        task: By default the loss decides whether the target holds classes or numbers.
+        standardize: Whether the loss gets a number's standardised value. By default it does under
+            `mse`, `l1` and `huber`. Metrics and predictions are always in the target's units.
         valid: A file of validation rows, with the same columns in any order.
         test: A file of test rows, likewise.
         columns: The input columns. The default is all but the target.
@@ -162,7 +171,7 @@ def table(
 
     files = {"train": path, "valid": valid, "test": test}
     given = {split: file for split, file in files.items() if file is not None}
-    roles = Roles(target, task, columns, exclude, categories, name_column)
+    roles = Roles(target, task, columns, exclude, categories, name_column, standardize)
     formats = {"encoding": encoding, "decimal": decimal, "date_format": date_format}
     return load(given, roles, sheet, {**formats, "missing": list(missing)}, max_categories)
 

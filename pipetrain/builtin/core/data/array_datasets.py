@@ -19,11 +19,13 @@ from pipetrain.builtin.core.data.array_files import Reader, StoredArray
 from pipetrain.builtin.core.data.array_preprocess import ArrayImagePreprocess, ArrayPreprocess
 from pipetrain.builtin.core.data.array_selection import find_arrays, model_dtype, require_numbers
 from pipetrain.builtin.shared.image_arrays import channels_first
-from pipetrain.toolkit import hash_rows
+from pipetrain.toolkit import expected_task, hash_rows, ignored_label, loss_info, target_form
 
 _MOST_BYTES_IN_MEMORY = 2**31
 _MOST_ROWS_A_CHUNK = 16
 _MOST_CLASSES = 100_000
+
+_Task = Literal["classification", "regression"]
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def load(
     path: Path,
     input: str | None,
     target: str | Literal[False] | None,
-    task: Literal["classification", "regression"] | None,
+    task: _Task | None,
     images: bool | None,
     in_memory: bool | None,
     cache: Path | None,
@@ -129,7 +131,7 @@ def load(
     classes, answers = None, {}
     if targets:
         example = targets["train"]
-        task = task or ("regression" if example.dtype.kind == "f" else "classification")
+        task = _task(example, task)
         if task == "classification" and np.prod(example.shape[1:]) == 1:
             classes, encoded = _encode_labels(targets)
             answers = {split: _of_labels(each, classes) for split, each in encoded.items()}
@@ -164,6 +166,31 @@ def load(
     return Data(**datasets, task=task, classes=classes, preprocess=preprocess, notes=notes)
 
 
+def _task(targets: StoredArray, stated: _Task | None) -> _Task:
+    usual: _Task = "regression" if targets.dtype.kind == "f" else "classification"
+    if np.prod(targets.shape[1:]) > 1:
+        # Floats may be a row of labels or of class probabilities, which the task tells.
+        return stated or ("regression" if expected_task() == "regression" else usual)
+    distinct = np.unique(_flat(targets))
+    distinct = distinct[np.isfinite(distinct)] if usual == "regression" else distinct
+    if not len(distinct):
+        return stated or usual  # Reading them names the row at fault.
+    if (ignored := _ignored(distinct)) is not None:
+        distinct = distinct[distinct != ignored]
+    form = target_form(distinct, str(targets), usual=usual, task=stated)
+    # torch's binary losses need floats, so zeros and ones that are stored so stay so.
+    are_flags = usual == "regression" and stated is None and np.isin(distinct, (0, 1)).all()
+    stays = are_flags and "classes" not in loss_info().kinds.values()
+    return "classification" if form == "classes" and not stays else "regression"
+
+
+def _ignored(distinct: np.ndarray) -> int | None:
+    if distinct.dtype.kind not in "iuf" or len(distinct) > _MOST_CLASSES:
+        return None
+    label = ignored_label([str(label).removesuffix(".0") for label in distinct.tolist()])
+    return None if label is None else int(label)
+
+
 def _of_labels(encoded: np.ndarray, classes: list[str]) -> _Field:
     digest = hashlib.sha256(repr(classes).encode() + encoded.tobytes())
     return _Field(encoded.__getitem__, digest.hexdigest(), "int64")
@@ -190,11 +217,16 @@ def _encode_labels(targets: Mapping[str, StoredArray]) -> tuple[list[str], dict[
             f'{_MOST_CLASSES:,}; for amounts, set task = "regression"',
             option="task",
         )
+    if (ignored := _ignored(known)) is not None:
+        known = known[known != ignored]
     classes = [str(label) for label in known.tolist()]
     encoded = {}
     for split, labels in values.items():
         positions = known.searchsorted(labels).clip(max=len(known) - 1)
-        for row in np.flatnonzero(known[positions] != labels)[:1]:
+        is_known = known[positions] == labels
+        if ignored is not None:
+            positions[labels == ignored], is_known[labels == ignored] = ignored, True
+        for row in np.flatnonzero(~is_known)[:1]:
             raise InputError(
                 f"{targets[split]} has the label {labels[row].item()!r} in row {row} (counting "
                 "from 0), which no training sample has; if the targets are amounts, set task = "
@@ -205,12 +237,17 @@ def _encode_labels(targets: Mapping[str, StoredArray]) -> tuple[list[str], dict[
     return classes, encoded
 
 
-def _label_values(stored: StoredArray) -> np.ndarray:
+def _flat(stored: StoredArray) -> np.ndarray:
     values = stored.whole().reshape(-1)
     if values.dtype.kind in "SO" and all(isinstance(each, bytes) for each in values):
         return np.array([each.decode(errors="backslashreplace") for each in values])
     if values.dtype.kind != "U":
         require_numbers(stored, "target")
+    return values
+
+
+def _label_values(stored: StoredArray) -> np.ndarray:
+    values = _flat(stored)
     if values.dtype.kind != "f":
         return values
     for row in np.flatnonzero(~np.isfinite(values) | (values != values.round()))[:1]:

@@ -1,5 +1,6 @@
 """Decides a table's task and inputs, and says what it decided."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +15,28 @@ from pipetrain.builtin.core.data import table_storage
 from pipetrain.builtin.core.data.table_preprocess import TablePreprocess
 from pipetrain.builtin.core.data.table_rows import TableRows
 from pipetrain.builtin.shared import spelt_alike
-from pipetrain.builtin.shared.table_targets import as_labels, classes_of, mostly_distinct
+from pipetrain.builtin.shared.table_targets import (
+    TargetColumn,
+    about_scale,
+    as_labels,
+    mostly_distinct,
+)
 from pipetrain.toolkit import (
     encode_labels,
+    expected_task,
     is_id_name,
+    labels_as_written,
     loose_name,
     reading_version,
 )
 
-_MOST_LISTED = 12
+_MOST_LISTED, _FEW_ROWS = 12, 20
+# What pandas, R's readr, Spark and Arrow call a column that had no heading.
+_SAVED_INDEX = re.compile(r"Unnamed: ?\d+(\.\d+)*|\.\.\.1|_c0|level_0|__index_level_\d+__")
+_COUNTER = re.compile(
+    r"(row|line|record|sample|obs|serial|s\.?|sr\.?|sl\.?)?(index|idx|number|num|no\.?|nr|#)"
+    r"|row|rowid|rownames?|line|record|obs|serial"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,7 @@ class Roles:
     exclude: Sequence[str]
     categories: Sequence[str]
     name_column: str | None
+    standardize: bool | None
 
     def kinds(self) -> dict[str, Any]:
         for option in ("columns", "exclude"):
@@ -69,11 +84,16 @@ def load(
         reading = reading | {"like": form}
         codes = [name for name, written in form["columns"].items() if written.get("codes")]
     spelt = target in codes and roles.task is None and not mostly_distinct(train[target].dropna())
+    spelt = spelt and expected_task() != "regression"
     if spelt:
         train[target] = _as_spelt(train, target, path, sheet=sheet, **reading)
     train = _with_targets(train, target, path, notes)
-    classes = classes_of(train[target], roles.task, path, are_labels=target in roles.categories)
-    notes.insert(0, _task_note(target, classes, roles))
+    column = TargetColumn.of(
+        train[target], path, roles.task, roles.standardize, are_labels=target in roles.categories
+    )
+    labels = column.classes
+    classes = labels and labels_as_written(labels, form["columns"].get(target, {}))
+    notes.insert(0, _task_note(target, classes, column.is_standardized))
     inputs = _inputs(train, roles, path, notes)
     notes += _category_notes(train, inputs, roles, max_categories)
     if padded := [name for name in codes if name in inputs]:
@@ -95,17 +115,24 @@ def load(
                 other[target] = _as_spelt(other, target, file, **reading)
             tables[split] = _with_targets(other, target, file, notes)
     for split, each in tables.items():
+        if (ignored := column.is_ignored(each[target])).any():
+            tables[split] = each = each[~ignored]
+            notes.append(
+                f"{files[split].name}: rows with the ignored label {column.ignored} are left out: "
+                f"{ignored.sum():,}."
+            )
         gaps = {name: int(each[name].isna().sum()) for name in inputs}
         if counted := [f"{name} {count:,}" for name, count in gaps.items() if count]:
             notes.append(f"Missing values in {files[split].name}: {_listed(counted)}.")
 
     preprocess = TablePreprocess(inputs, reading, roles.name_column)
-    preprocess.expect(train, max_categories, amount=target if classes is None else None)
+    amount = target if classes is None else None
+    preprocess.expect(train, max_categories, amount, column.is_standardized)
     splits: dict[str, Any] = {
         split: TableRows(
             each,
             inputs,
-            _stored_targets(each[target], classes, files[split]),
+            _stored_targets(each[target], labels, files[split]),
             files[split],
             reading | {"sheet": sheet if split == "train" else None},
         )
@@ -142,21 +169,20 @@ def _with_targets(table: pd.DataFrame, target: str, path: Path, notes: list[str]
     return table[~absent]
 
 
-def _task_note(target: str, classes: Sequence[str] | None, roles: Roles) -> str:
+def _task_note(target: str, classes: Sequence[str] | None, is_standardized: bool) -> str:
     if classes is None:
-        note = f'Regression of "{target}". The loss is on the standardised target.'
-    else:
-        note = f'Classification of "{target}" into {len(classes):,} classes: {_listed(classes)}.'
-    return note if roles.task else f"{note} Set data.task to choose otherwise."
+        return f'Regression of "{target}". {about_scale(is_standardized)}'
+    return f'Classification of "{target}" into {len(classes):,} classes: {_listed(classes)}.'
 
 
 def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> dict[str, str]:
     """The kind of each input column. They are sorted, so that the file's order does not matter."""
     asked = {*(roles.columns or ()), *roles.categories}
     names = [name for name in table.columns if name not in (roles.target, roles.name_column)]
+    first = next(iter(table.attrs["headings"])) if len(names) > 1 else None
     inputs, left_out = {}, []
     for name in sorted(names, key=lambda name: (loose_name(name), name)):
-        if name not in asked and (reason := _useless(name, table[name])):
+        if name not in asked and (reason := _useless(name, table[name], name == first)):
             left_out.append(f"{name} ({reason})")
         else:
             inputs[name] = table_storage.kind_of(table[name])
@@ -171,19 +197,33 @@ def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> 
     return inputs
 
 
-def _useless(name: str, values: "pd.Series[Any]") -> str | None:
+def _useless(name: str, values: "pd.Series[Any]", leads: bool) -> str | None:
     kind, filled = table_storage.kind_of(values), values.dropna()
     if filled.empty:
         return "empty"
     if kind == "category" and mostly_distinct(filled):
         return f"{filled.nunique():,} different texts"
-    if kind == "date" or not is_id_name(name):
+    if kind == "date":
         return None
+    if not is_id_name(name):
+        counts = reading_version() >= 3 and kind == "number" and _counts_rows(name, filled, leads)
+        return "a row counter" if counts else None
     if filled.is_unique:
         return "an identifier"
     if kind == "number" and reading_version() >= 2 and (filled == filled.round()).all():
         return "an identifier that repeats; data.categories would make it an input"
     return None
+
+
+def _counts_rows(name: str, values: "pd.Series[float]", leads: bool) -> bool:
+    """In a file that is sorted by its target, a row's number gives the answer away."""
+    if _SAVED_INDEX.fullmatch(name):
+        return True
+    # A first column that goes up by one with each row, under whatever name.
+    if leads and len(values) > _FEW_ROWS and (values - values.index).nunique() == 1:
+        return values.iloc[0] in (0, 1)
+    is_named = _COUNTER.fullmatch(loose_name(name)) is not None
+    return is_named and bool((values == values.round()).all()) and mostly_distinct(values)
 
 
 def _category_notes(

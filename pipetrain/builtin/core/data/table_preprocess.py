@@ -15,7 +15,7 @@ from pipetrain.builtin.core.data import table_inputs, table_storage
 from pipetrain.builtin.core.data.table_inputs import LEAST_STD, Fitted, Input
 from pipetrain.builtin.core.data.table_recipe import table_recipe
 from pipetrain.builtin.core.data.table_storage import digest, in_two_parts, joined
-from pipetrain.toolkit import loose_name
+from pipetrain.toolkit import check_target_scale, loose_name
 
 _READ_AT_ONCE = 1024
 _MOST_INPUTS = 200_000
@@ -48,17 +48,21 @@ class TablePreprocess:
         self._name_column = name_column
         self._fields: list[Fitted] = []
         self._target: Fitted | None = None
+        self._standardizes = True
         # Only a warm start has these.
         self._inputs: list[Input] = []
         self._absent: list[Fitted] = []
         self._encodings: dict[torch.device, _Encoding] = {}
 
-    def expect(self, table: pd.DataFrame, max_categories: int, amount: str | None) -> None:
+    def expect(
+        self, table: pd.DataFrame, max_categories: int, amount: str | None, standardize: bool
+    ) -> None:
         """Notes each column's labels, which `fit` cannot recover from the digests that it sees.
 
         `amount` names the target of a regression.
         """
         self._max_categories, self._amount = max_categories, amount
+        self._standardizes = standardize
         self._candidates = [
             (str(values.name), None)
             if table_storage.kind_of(values) == "number"
@@ -77,6 +81,8 @@ class TablePreprocess:
         if self._amount is not None and targets[0] is not None:
             self._target = _moments(joined(torch.cat(targets))) | {"name": self._amount}
             self._target["std"] = self._target["std"] or 1.0
+            if not self._standardizes:
+                self._target |= {"mean": 0.0, "std": 1.0}
         width = sum(len(field.get("labels", [None])) for field in self._fields)
         if not width:
             raise InputError("no column varies over the training rows, so nothing can be learnt")
@@ -94,7 +100,9 @@ class TablePreprocess:
             self._fields, self._absent, self._inputs, notes = inherited
             self._encodings = {}
         if self._target is not None and (target := state["target"]) is not None:
-            if loose_name(name := target.get("name", self._amount)) == loose_name(
+            if _is_standardized(target) != _is_standardized(self._target):
+                notes.append("This loss takes the target on another scale than the weights give.")
+            elif loose_name(name := target.get("name", self._amount)) == loose_name(
                 self._target["name"]
             ):
                 self._target = target | {"name": self._amount}
@@ -228,6 +236,7 @@ class TablePreprocess:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_target_scale(_is_standardized(state["target"]), self._standardizes)
         if not self._columns:
             self._columns, self._reading = dict(state["columns"]), dict(state["reading"])
             self._name_column = state["name_column"]
@@ -252,6 +261,10 @@ def _moments(values: Tensor) -> Fitted:
     known = values[~values.isnan()]
     std, mean = torch.std_mean(known, correction=0) if len(known) else (0.0, 0.0)
     return {"mean": float(mean), "std": float(std), "flag_missing": len(known) < len(values)}
+
+
+def _is_standardized(target: Fitted | None) -> bool:
+    return target is not None and (target["mean"], target["std"]) != (0, 1)
 
 
 def _doubles(values: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Metrics, each exact over a whole pass. The task gives each the form that it `takes`."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from pipetrain import Factories, Metric, RunView, hookimpl
 from pipetrain.builtin.shared import by_name
@@ -12,10 +13,7 @@ RankAverage = Literal["macro", "weighted"] | None
 
 @hookimpl
 def pipetrain_metrics() -> Factories[Metric]:
-    return by_name(
-        *(accuracy, top_k, f1, precision, recall, auroc, average_precision, confusion_matrix),
-        *(iou, dice, perplexity, mae, mse, rmse, r2),
-    )
+    return by_name(*_OF_CLASSES, *_OF_NUMBERS)
 
 
 def accuracy(*, top_k: Count = 1, ignore_index: int | None = None) -> Metric:
@@ -117,3 +115,18 @@ def _from_counts(run: RunView, score: str, average: Average, ignore_index: int) 
     from pipetrain.builtin.core.metrics.counts import ClassScore
 
     return ClassScore(run, score, average, ignore_index)
+
+
+def _for_task(task: str, *factories: Any) -> tuple[Callable[..., Metric], ...]:
+    """Where the loss does not tell, a source reads its target as the stated metrics need it."""
+    for factory in factories:
+        factory.task = task
+    return factories
+
+
+_OF_CLASSES = _for_task(
+    "classification",
+    *(accuracy, top_k, f1, precision, recall, auroc, average_precision, confusion_matrix),
+    *(iou, dice, perplexity),
+)
+_OF_NUMBERS = _for_task("regression", mae, mse, rmse, r2)

@@ -1,7 +1,6 @@
 """The data factories: torchvision's sets, and photos with their classes, labels or masks."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
@@ -36,9 +35,11 @@ def pipetrain_data() -> Factories[Data]:
 @hookimpl
 def pipetrain_preprocessors() -> dict[str, str]:
     # Runs store these names, so they never change.
+    measured = "pipetrain.builtin.vision.data.measured_images"
     return {
         "photos": "pipetrain.builtin.vision.data.photos:PhotoPreprocess",
-        "measured_photos": "pipetrain.builtin.vision.data.label_columns:MeasuredPhotoPreprocess",
+        "measured_photos": f"{measured}:MeasuredPhotoPreprocess",
+        "measured_images": f"{measured}:MeasuredImagePreprocess",
         "masked_photos": "pipetrain.builtin.vision.data.mask_folder:MaskPreprocess",
     }
 
@@ -92,6 +93,8 @@ def folder(
 ) -> Data:
     """A folder of images for each class, with or without train, valid and test folders above them.
 
+    Under a loss that takes numbers, such as `mse`, each folder's name is its images' number.
+
     Args:
         root: The folder. It is only ever read.
         size: The pixels on each side, or [height, width].
@@ -107,13 +110,12 @@ def folder(
     """
     mean, std = _stated(normalize, mean, std)
 
-    from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
     from pipetrain.builtin.vision.data.image_folder import load
 
     shape = (1 if grayscale else 3, *height_and_width(size))
-    preprocess = _preprocess(ImagePreprocess, shape, mean, std)
-    data, preprocess.levels = load(root, shape, cache, skip_damaged, levels)
-    return replace(data, preprocess=preprocess)
+    return load(
+        root, shape, lambda kind: _preprocess(kind, shape, mean, std), cache, skip_damaged, levels
+    )
 
 
 def labelled(
@@ -125,6 +127,7 @@ def labelled(
     separator: Annotated[str, Field(min_length=1)] | None = None,
     size: ImageSize = 224,
     task: Literal["classification", "regression"] | None = None,
+    standardize: bool | None = None,
     valid: Path | None = None,
     test: Path | None = None,
     sheet: str | None = None,
@@ -168,7 +171,7 @@ def labelled(
     paths = {"train": labels, "valid": valid, "test": test}
     given = {split: path for split, path in paths.items() if path is not None}
     reading = {"sheet": sheet, "encoding": encoding, "decimal": decimal}
-    tables = Tables(given, file, columns, separator, task, reading)
+    tables = Tables(given, file, columns, separator, task, standardize, reading)
     shape = (1 if grayscale else 3, *height_and_width(size))
     return load(
         root,

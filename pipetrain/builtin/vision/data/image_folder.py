@@ -1,8 +1,9 @@
 """Turns a folder of images into datasets that are read a whole batch at a time."""
 
 import hashlib
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,16 @@ from pipetrain import Data, InputError
 from pipetrain.builtin.shared import about_alike_classes, first_few
 from pipetrain.builtin.shared.image_decoding import decode
 from pipetrain.builtin.shared.image_files import about_other_formats, printable
-from pipetrain.builtin.shared.image_levels import Levels
+from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import LazyFields
 from pipetrain.builtin.vision.data.cached_images import CachedImages
 from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.folder_levels import choose_levels
 from pipetrain.builtin.vision.data.image_cache import cached
-from pipetrain.toolkit import reading_version
+from pipetrain.builtin.vision.data.measured_images import MeasuredImagePreprocess
+from pipetrain.toolkit import expected_task, reading_version, target_form
 
+_NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]+)?")
 _MOST_NAMED = 8
 _MOST_DAMAGED_NAMED = 20
 
@@ -29,15 +32,17 @@ _MOST_DAMAGED_NAMED = 20
 def load(
     root: Path,
     shape: tuple[int, ...],
+    make_preprocess: Callable[[type[ImagePreprocess]], ImagePreprocess],
     cache: Path | None,
     skip_damaged: bool,
     stated_levels: tuple[float, float] | None,
-) -> tuple[Data, Levels]:
+) -> Data:
     root = root.resolve()
     layout = find_layout(root)
-    label_of = {name: label for label, name in enumerate(layout.splits["train"])}
+    label_of, preprocess = _labels(root, layout.splits, make_preprocess)
+    is_measured = isinstance(preprocess, MeasuredImagePreprocess)
     files: list[str] = []
-    labels: list[int] = []
+    labels: list[float] = []
     spans = {}
     for split, classes in layout.splits.items():
         start = len(files)
@@ -61,7 +66,7 @@ def load(
     datasets: dict[str, Any] = {}
     names = {}
     for split, kept in sound.items():
-        targets = np.array(labels, np.int64)[kept]
+        targets = np.array(labels, np.float32 if is_measured else np.int64)[kept]
         digest = hashlib.sha256(repr((shape, list(label_of))).encode())
         digest.update(entries[split]["content"].tobytes() + targets.tobytes())
         names[split] = [files[at] if files[at].isascii() else printable(files[at]) for at in kept]
@@ -79,10 +84,35 @@ def load(
         notes.append(
             f"Skipped {len(damaged)} damaged image(s): {first_few(list(damaged), _MOST_NAMED)}."
         )
-    data = Data(
-        **datasets, task="classification", classes=list(label_of), sample_names=names, notes=notes
+    preprocess.levels = levels
+    return Data(
+        **datasets,
+        task="regression" if is_measured else "classification",
+        classes=None if is_measured else list(label_of),
+        sample_names=names,
+        preprocess=preprocess,
+        notes=notes,
     )
-    return data, levels
+
+
+def _labels(
+    root: Path,
+    splits: Mapping[str, Mapping[str, Any]],
+    make_preprocess: Callable[[type[ImagePreprocess]], ImagePreprocess],
+) -> tuple[dict[str, float], ImagePreprocess]:
+    """Each folder's target: its class number or, if the loss takes numbers, its own name."""
+    names = list(dict.fromkeys(name for folders in splits.values() for name in folders))
+    texts = [name for name in names if not _NUMBER.fullmatch(name)]
+    are_numbers = not texts and expected_task() == "regression"
+    # An error quotes the first.
+    distinct = np.array(names, float) if are_numbers else np.array([*dict.fromkeys(texts + names)])
+    place = f"{root}, whose folders' names are the targets,"
+    form = target_form(distinct, place, usual="classification")
+    if form == "classes":
+        return {name: at for at, name in enumerate(names)}, make_preprocess(ImagePreprocess)
+    preprocess: Any = make_preprocess(MeasuredImagePreprocess)
+    preprocess.standardizes = form == "standardized"
+    return {name: float(name) for name in names}, preprocess
 
 
 def _field(files: Sequence[str], name: str) -> list[str]:

@@ -1,6 +1,6 @@
 """Turns a table's labels into targets: one class, several labels, or numbers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pipetrain import Batch, InputError
+from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.shared.table_targets import as_labels, classes_of
-from pipetrain.builtin.vision.data.photos import PhotoPreprocess
-from pipetrain.toolkit import list_classes
+from pipetrain.builtin.shared.table_targets import TargetColumn, Task, about_scale, as_labels
+from pipetrain.toolkit import expected_task, list_classes, target_form
 
 _FLAGS = dict.fromkeys(("0", "false", "no"), 0.0) | dict.fromkeys(("1", "true", "yes"), 1.0)
 _MOST_LABELS, _MOST_LISTED = 100_000, 12
@@ -31,6 +30,8 @@ class LabelColumns:
     columns: Sequence[str]
     separator: str | None
     classes: Sequence[str] | None
+    is_standardized: bool = False
+    ignored: str | None = None
 
     @classmethod
     def of(
@@ -38,7 +39,8 @@ class LabelColumns:
         train: pd.DataFrame,
         columns: Sequence[str],
         separator: str | None,
-        task: str | None,
+        task: Task,
+        standardize: bool | None,
         path: Path,
     ) -> "LabelColumns":
         first = train[columns[0]].dropna()
@@ -53,12 +55,25 @@ class LabelColumns:
                 )
             return cls(columns, separator, classes)
         if len(columns) == 1:
-            return cls(columns, None, classes_of(first, task, path))
+            column = TargetColumn.of(first, path, task, standardize)
+            return cls(columns, None, column.classes, column.is_standardized, column.ignored)
         # A few odd cells among zeros and ones are mistakes, and do not make it a regression.
         shares = [_flags(train[name].dropna()).notna().mean() for name in columns]
         are_numbers = all(train[name].dtype.kind == "f" for name in columns) and min(shares) < 0.5
-        is_regression = task == "regression" or (task is None and are_numbers)
-        return cls(columns, None, None if is_regression else columns)
+        if (task or expected_task()) == "regression" or (task is None and are_numbers):
+            cells = [train[name].dropna().drop_duplicates() for name in columns]
+            texts = [each for each in cells if each.dtype.kind != "f"]
+            distinct = np.unique(np.concatenate([np.asarray(each) for each in texts or cells]))
+            form = target_form(
+                distinct,
+                f"{path}: the target",
+                usual="regression",
+                task=task,
+                standardize=standardize,
+            )
+            if form != "classes":
+                return cls(columns, None, None, form == "standardized")
+        return cls(columns, None, columns)
 
     @property
     def is_multilabel(self) -> bool:
@@ -67,7 +82,7 @@ class LabelColumns:
     def in_words(self) -> str:
         named = ", ".join(f'"{name}"' for name in self.columns[:_MOST_LISTED])
         if self.classes is None:
-            return f"Regression of {named}. The loss is on the standardised target."
+            return f"Regression of {named}. {about_scale(self.is_standardized)}"
         count, listed = len(self.classes), first_few(self.classes, _MOST_LISTED)
         if self.is_multilabel:
             return f"Each photo has any of {count:,} labels: {listed}."
@@ -107,6 +122,8 @@ class LabelColumns:
         if self.is_multilabel:
             return _flags(cells), "0 or 1"
         numbers = {name: float(number) for number, name in enumerate(self.classes)}
+        if self.ignored is not None:
+            numbers[self.ignored] = float(self.ignored)
         return as_labels(cells).map(numbers).astype(float), "a class of the training table"
 
     def _from_lists(self, cells: "pd.Series[Any]", separator: str) -> tuple[Tensor, Problems]:
@@ -128,55 +145,3 @@ def _split(cell: str, separator: str) -> list[str]:
 
 def _flags(cells: "pd.Series[Any]") -> "pd.Series[float]":
     return as_labels(cells).str.lower().map(_FLAGS).astype(float)
-
-
-class MeasuredPhotoPreprocess(PhotoPreprocess):
-    """Also standardises each photo's numbers."""
-
-    _target: Tensor = torch.tensor([0.0, 1.0])
-    """The mean and the std."""
-
-    def fit(self, batches: Iterable[Batch]) -> None:
-        targets: list[Tensor] = []
-
-        def noting(batch: Batch) -> Batch:
-            targets.append(batch.target.double())
-            return batch
-
-        noted = map(noting, batches)
-        super().fit(noted)
-        for _ in noted:  # The images' statistics may not have needed all of them.
-            pass
-        std, mean = torch.std_mean(torch.cat(targets), dim=0, correction=0)
-        self._target = torch.stack([mean, std.where(std > 0, 1)]).float()
-
-    def inherit(self, state: Mapping[str, Any]) -> list[str]:
-        if "target" in state and torch.tensor(state["target"]).shape == self._target.shape:
-            self._target = torch.tensor(state["target"])
-        return super().inherit(state)
-
-    def __call__(self, batch: Batch) -> Batch:
-        batch = super().__call__(batch)
-        if batch.target is None:
-            return batch
-        mean, std = self._beside(batch.target)
-        return batch._replace(target=(batch.target - mean) / std)
-
-    def restore(self, output: Tensor) -> Tensor:
-        mean, std = self._beside(output)
-        return torch.addcmul(mean, output, std)
-
-    def _beside(self, values: Tensor) -> Tensor:
-        return self._target.to(values.device, non_blocking=values.is_cuda)
-
-    def recipe(self) -> dict[str, Any]:
-        mean, std = self._target.tolist()
-        how = "The answer in the target's units is output * std + mean."
-        return super().recipe() | {"output": {"mean": mean, "std": std, "how": how}}
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"target": self._target.tolist()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._target = torch.tensor(state["target"])

@@ -13,11 +13,13 @@ import torch
 import pipetrain
 from pipetrain import Data, InputError
 from pipetrain.builtin.shared.sample_fields import LazyFields
+from pipetrain.builtin.shared.table_targets import Task, looks_like_classes
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
-from pipetrain.builtin.vision.data.label_columns import LabelColumns, MeasuredPhotoPreprocess
+from pipetrain.builtin.vision.data.label_columns import LabelColumns
+from pipetrain.builtin.vision.data.measured_images import MeasuredPhotoPreprocess
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
-from pipetrain.toolkit import is_id_name, loose_name
+from pipetrain.toolkit import expected_task, is_id_name, labels_as_written, loose_name
 
 _MOST_IDS_AUDITED = 2
 
@@ -30,7 +32,8 @@ class Tables:
     file: str
     columns: Sequence[str]
     separator: str | None
-    task: str | None
+    task: Task
+    standardize: bool | None
     reading: Mapping[str, Any]
 
     def read(self, split: str, kinds: Mapping[str, Any], **more: Any) -> pd.DataFrame:
@@ -44,13 +47,14 @@ class Tables:
         kinds = dict.fromkeys(self.columns, "text" if self.separator is not None else kind)
         train = self.read("train", kinds)
         form, first = train.attrs["form"], self.columns[0]
-        labels = LabelColumns.of(
-            train, self.columns, self.separator, self.task, self.paths["train"]
-        )
         has_codes = kind == "auto" and form["columns"].get(first, {}).get("codes")
-        if has_codes and labels.classes is not None and not labels.is_multilabel:
+        is_one_label = self.separator is None and len(self.columns) == 1
+        if has_codes and is_one_label and _are_classes(train[first].dropna()):
             # As labels, 007 is not 7.
             return replace(self, task="classification").read_all()
+        labels = LabelColumns.of(
+            train, self.columns, self.separator, self.task, self.standardize, self.paths["train"]
+        )
         if kind == "auto" and self.separator is None:
             kinds = {it: "number" if train[it].dtype.kind == "f" else "category" for it in kinds}
         others = {it: self.read(it, kinds, like=form) for it in self.paths if it != "train"}
@@ -112,15 +116,26 @@ def load(
     preprocess = make_preprocess(
         MeasuredPhotoPreprocess if labels.classes is None else PhotoPreprocess
     )
+    classes = labels.classes
+    if isinstance(preprocess, MeasuredPhotoPreprocess):
+        preprocess.standardizes = labels.is_standardized
+    elif classes is not None and not labels.is_multilabel:
+        written = read["train"].attrs["form"]["columns"].get(tables.columns[0], {})
+        classes = labels_as_written(classes, written)
     return Photos(root, files, preprocess.shape, cache, faults).data(
         {split: [at for at, place in enumerate(places) if place[0] == split] for split in read},
         lambda positions: every[positions],
         preprocess,
-        classes=labels.classes,
+        classes=classes,
         levels=levels,
         fields=fields,
         notes=[*notes, *index.notes],
     )
+
+
+def _are_classes(codes: "pd.Series[float]") -> bool:
+    expected = expected_task()
+    return looks_like_classes(codes) if expected is None else expected == "classification"
 
 
 def _column(tables: Tables, split: str, rows: np.ndarray, name: str) -> "pd.Series[Any]":

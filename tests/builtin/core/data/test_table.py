@@ -86,8 +86,8 @@ def test_only_the_commonest_categories_are_encoded(write):
     ("values", "task", "classes"),
     [
         (["NA", "EU", "None"] * 2, None, ["EU", "NA", "None"]),
-        ([10.0, 2.0, -1.0] * 2, None, ["-1", "2", "10"]),
-        ([True, False] * 3, None, ["false", "true"]),
+        ([10.0, 2.0, -1.0] * 2, None, ["-1.0", "2.0", "10.0"]),
+        ([True, False] * 3, None, ["False", "True"]),
         ([0.5, 1.5] * 3, None, None),
         (range(6), None, None),
         ([0, 1] * 3, "regression", None),
@@ -100,9 +100,7 @@ def test_the_task_follows_from_the_target_and_is_stated(write, values, task, cla
     assert data.notes[0].startswith(data.task.title())
     if classes:
         labels = [classes[number] for number in data.train.tensors[1]]
-        assert [label.lower() for label in labels] == [
-            str(value).lower().removesuffix(".0") for value in values
-        ]
+        assert labels == list(map(str, values))
 
 
 def test_rows_without_a_target_are_left_out_and_counted(write):
