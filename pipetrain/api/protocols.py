@@ -233,10 +233,13 @@ class Snapshot(Protocol):
         *,
         resume_point: Path | None,
         then: Callable[[], object] | None = None,
+        score: tuple[str, float] | None = None,
     ) -> None:
-        """Write it once, and give it each of these names in turn: as hard links, or else copies.
+        """Write it to the first path, and copy that file to the others in turn.
 
-        `resume_point` is one of them, if any. `then` is called once all are safe on disk.
+        `resume_point` is one of them, if any. `then` is called once all are safe on disk. What is
+        written to checkpoints/best.pt is the run's best, and `score`, as in ("valid.loss", 0.3),
+        says why.
         """
 
     def weights(self) -> Mapping[str, Mapping[str, torch.Tensor]]:
@@ -248,7 +251,8 @@ class Saver(Protocol):
 
     It gets the training rows, and the `(split, summary)` pairs, since its last call.
     If its `writes_in_background` is true, a write may end after its call, and `then` may be called
-    from another thread.
+    from another thread. Its `save_weights(weights)`, if it has one, is called at the end with each
+    model's state dict as it is tested: the best, where the run has one.
     """
 
     def save(

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,8 @@ from pipetrain.sweeps.jobs import Job
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.training.building.build_run import prepare_data
 from pipetrain.training.building.builder import Builder
-from pipetrain.training.data.audit import leaks
 from pipetrain.training.data.history import History
 from pipetrain.training.data.prepare import PreparedData
-from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.log import Log
 from pipetrain.training.origin import read_attributes
 from pipetrain.training.parallel.strategy import Strategy
@@ -60,8 +58,6 @@ class KeptData:
         with builder.switches.applied():
             prepared = prepare_data(builder)
         generators = rng.get_state()
-        if isinstance(train := prepared.splits["train"], IndexedSplit):
-            prepared = replace(prepared, leaks=dict(leaks(train, prepared.splits)))
         # Each of these keeps what it has worked out, and every run asks for both.
         prepared.assignment.to_store(run_id="")
         stable_name(plan, type(prepared.info.preprocess))
