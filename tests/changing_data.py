@@ -92,6 +92,14 @@ def notes(run):
     return "\n".join(detail["message"] for detail in details)
 
 
+def audit(run):
+    return run.events[run.events["kind"] == "audit"]["detail"].iloc[0]
+
+
+def doubts(run):
+    return audit(run)["doubts"]
+
+
 def _opened(run, data, overrides=None):
     live = {"data": data} if data and "use" not in data else {}
     return TrainedRun.open(run.folder, "last", live | (overrides or {}))

@@ -6,10 +6,13 @@ import numpy as np
 import torch
 
 from pipetrain.api.errors import InputError, choices, first_few
+from pipetrain.api.reading import reading_as
 from pipetrain.inference.models import TrainedRun
+from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.record import SPLITS
-from pipetrain.stats.splits import TRAIN, UNUSED, Mask
-from pipetrain.training.data.history import Recognised
+from pipetrain.stats.splits import TEST, TRAIN, UNUSED, VALID, Codes, Mask
+from pipetrain.training.data import overlap
+from pipetrain.training.data.history import History, Recognised, enough_are_sure
 from pipetrain.training.data.identity import Identity, Split
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.data.split import Carver
@@ -34,7 +37,9 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
         raise InputError(f"{place}: the model was trained for {task}, and this data is not")
     identity, history = prepared.assignment.identity, trained.history
     known, same_settings = history.recognise(identity), settings == history.settings
-    codes = Carver(identity, settings).carve() if known.changes else prepared.assignment.split
+    as_trained = same_settings and not known.changes
+    with reading_as(trained.attributes):
+        codes = prepared.assignment.split if as_trained else Carver(identity, settings).carve()
     splits = identity.apply(codes)
     split = asked or list(splits)[-1]
     if split not in splits:
@@ -44,36 +49,41 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     if known.changes:
         notes.append(f"The data has changed since training: {'; '.join(known.changes)}.")
     samples, code = splits[split], SPLITS.index(split)
-    trained_on = code == TRAIN
-    if isinstance(samples, IndexedSplit):
-        chosen = codes == code
-        related = known.in_groups_of(TRAIN, identity) & (known.was != TRAIN) & (code != TRAIN)
-        if known.changes or not same_settings:
-            as_stored = same_settings and history.stored is not None
-            chosen = _reconsidered(chosen, code, known, identity, as_stored, asked is None)
-            left_out = related & (chosen | known.new & (identity.source == TRAIN) & as_stored)
-            chosen = chosen & ~related
-            notes += _about(chosen, known)
-            if left_out.any():
-                notes.append(f"Left out: {left_out.sum():,} of groups that were trained on.")
-        elif shared := np.count_nonzero(chosen & related):
-            notes.append(f"{shared:,} of these are of groups that were trained on.")
-        if not chosen.any():
-            raise InputError(
-                " ".join([*notes, f"No {split} sample is left that the weights never trained on."])
-            )
-        trained_on = bool((known.was[chosen] == TRAIN).any())
+    chosen, trained_on, doubt = codes == code, code == TRAIN, known.doubt
+    if as_trained or not isinstance(samples, IndexedSplit):
+        doubt = doubt or (None if trained_on else overlap.doubts(identity, codes).get(split))
+        notes += _left_out_by_the_run(identity, codes, code, settings)
+    else:
+        as_stored = same_settings and history.stored is not None
+        chosen = _reconsidered(chosen, code, known, identity, as_stored, asked is None)
+        trained_on = code == TRAIN and bool((known.was[chosen] == TRAIN).any())
+        if not trained_on:
+            chosen, unsure = _never_trained_on(chosen, code, known, identity, history, notes)
+            if not chosen.any():
+                left = f"No {split} sample is left that the weights never trained on."
+                raise InputError(" ".join([*notes, left]))
+            doubt = doubt or unsure or overlap.why_not_compared(identity, split, chosen)
+            notes += [] if doubt else [_about(chosen, known)]
         samples = identity.apply(np.where(chosen, code, UNUSED).astype(np.int8))[split]
 
     samples = _of_known_classes(trained, split, samples, notes)
     if trained_on:
         notes.append("This is not a held-out score: the weights have trained on these samples.")
-    elif known.doubt:
-        notes.append(
-            "This score may not be held out. It cannot be known whether the weights have "
-            f"trained on these samples: {known.doubt}."
-        )
-    return Scored(split, samples, not (trained_on or known.doubt), notes)
+    elif doubt:
+        notes.append(f"This score is not shown to be held out: {doubt}.")
+    return Scored(split, samples, not (trained_on or doubt), notes)
+
+
+def _left_out_by_the_run(
+    identity: Identity, codes: Codes, code: int, settings: SplitSettings
+) -> list[str]:
+    own = codes[identity.source == code]
+    if code == TRAIN or settings.subset or not ((own == code).any() and (own == UNUSED).any()):
+        return []
+    return [
+        f"Left out, as in the run: {np.count_nonzero(own == UNUSED):,} of the data's "
+        f"{len(own):,} {SPLITS[code]} samples, which were not new to the weights."
+    ]
 
 
 def _reconsidered(
@@ -89,24 +99,59 @@ def _reconsidered(
     The split is `implicit` if the user did not name it.
     """
     was, in_pool = known.by_group(identity), identity.source == TRAIN
-    if as_stored and in_pool[carved].all():
-        chosen: Mask = in_pool & known.new & (was == UNUSED)
-        # If the run held nothing out, the new samples alone give an honest score.
-        if not (code == TRAIN and implicit and chosen.any()):
-            chosen |= in_pool & (was == code)
-    else:
-        chosen = carved if code == TRAIN else carved & (was != TRAIN)
+    if not (as_stored and in_pool[carved].all()):
+        return carved
+    # A new sample of the other held-out split's groups belongs there.
+    chosen: Mask = in_pool & known.new & (was <= TRAIN)
+    # If the run held nothing out, the new samples alone give an honest score.
+    if not (code == TRAIN and implicit and chosen.any()):
+        chosen |= in_pool & (was == code)
     return chosen
 
 
-def _about(chosen: Mask, known: Recognised) -> list[str]:
+def _never_trained_on(
+    wanted: Mask,
+    code: int,
+    known: Recognised,
+    identity: Identity,
+    history: History,
+    notes: list[str],
+) -> tuple[Mask, str | None]:
+    """Those of the wanted samples, and any doubt about them. It notes what it leaves out."""
+    chosen, doubt = wanted.copy(), None
+
+    def leave_out(samples: Mask, what: str) -> None:
+        if count := np.count_nonzero(chosen & samples):
+            notes.append(f"Left out: {count:,} {what}.")
+            chosen[samples] = False
+
+    trained = known.was == TRAIN
+    copies = overlap.sharing(overlap.same_samples(identity), chosen, trained)
+    leave_out(trained | copies, "that were trained on")
+    leave_out(known.in_groups_of(TRAIN, identity), "of groups that were trained on")
+    if code == TEST and (validated := chosen & (known.was == VALID)).any():
+        if validated[chosen].all():
+            doubt = "the run validated on these samples"
+        else:
+            leave_out(validated, "that the run validated on")
+    if (unsure := chosen & known.unsure(identity)).any():
+        held_then = history.stored.samples.split == code if history.stored else wanted
+        if enough_are_sure(chosen & ~unsure, held_then):
+            leave_out(unsure, f"new, because {known.why_unsure}")
+        else:
+            doubt = (
+                f"{known.why_unsure}. To score a new file, give it as data.test and leave the "
+                "training data as it was"
+            )
+    return chosen, doubt
+
+
+def _about(chosen: Mask, known: Recognised) -> str:
     count, new = np.count_nonzero(chosen), np.count_nonzero(chosen & known.new)
-    if not count or known.doubt or (known.was[chosen] == TRAIN).any():
-        return []
-    return [
+    return (
         f"Scoring only samples that the weights never trained on: {count - new:,} from before, "
         f"and {new:,} new."
-    ]
+    )
 
 
 def _of_known_classes(trained: TrainedRun, split: str, samples: Split, notes: list[str]) -> Split:

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from changing_data import evaluated, label, numbers_in, pipeline, saved_as, scored, splits_of
+from PIL import Image
 from pipeline_kit import command
 
 import pipetrain
@@ -71,49 +72,54 @@ def test_amounts_are_recognised_after_their_last_digits_have_changed():
     )
 
 
-@pytest.mark.parametrize("edited", [3, 60])
-def test_rows_that_were_edited_in_place_are_not_new(edited):
+def test_beside_a_few_edited_rows_only_those_that_the_run_held_out_are_scored():
     run, splits = trained()
-    table = pd.read_csv("d.csv")
-    table.loc[: edited - 1, "other"] += 0.5
-    table.to_csv("d.csv", index=False)
+    saved_as("table", range(70))
+    table, edited = pd.read_csv("d.csv"), sorted(splits["train"])[:3]
+    table.loc[edited, "other"] += 0.5
+    table.sample(frac=1, random_state=0).to_csv("d.csv", index=False)
     chosen = scored(run)
-    assert set(numbers_in(chosen.samples)) == splits["valid"]
-    assert f"{edited} samples taken as edited" in chosen.notes[0]
+    assert (set(numbers_in(chosen.samples)), chosen.held_out) == (splits["valid"], True)
+    assert "Left out: 13 new, because 3 trained sample(s) are gone" in chosen.notes[1]
 
 
-def test_a_row_that_was_edited_is_not_new_though_the_rows_have_shifted():
-    run, splits = trained()
+def test_a_cleaned_copy_of_the_table_is_not_held_out():
+    run, _ = trained()
     table = pd.read_csv("d.csv")
-    table.loc[[20, 21, 40], "other"] += 0.5
-    table[5:].to_csv("d.csv", index=False)
+    table.assign(other=table["other"] + 0.001).drop(index=3).to_csv("cleaned.csv", index=False)
+    chosen = scored(run, **{"data.path": "cleaned.csv"})
+    assert (len(chosen.samples), chosen.held_out) == (59, False)
+    assert "45 trained sample(s) are gone" in chosen.notes[-1]
+
+
+def test_photos_that_were_saved_again_are_not_held_out():
+    run, _ = trained("folder")
+    for file in Path("photos").rglob("*.png"):
+        Image.open(file).resize((4, 4)).save(file)
+    assert not scored(run).held_out
+
+
+def test_a_file_that_has_lost_its_duplicates_has_lost_no_sample():
+    run = pipetrain.train(pipeline(saved_as("table", [*range(60), *range(30)])))
+    valid = splits_of(run)["valid"]
+    saved_as("table", range(65))
     chosen = scored(run)
-    assert set(numbers_in(chosen.samples)) == splits["valid"] - set(range(5))
-    assert "3 samples taken as edited (d.csv:17, d.csv:18, d.csv:37)" in chosen.notes[0]
+    assert (set(numbers_in(chosen.samples)), chosen.held_out) == (valid | {*range(60, 65)}, True)
 
 
-def test_a_cleaned_copy_of_the_table_is_not_new():
-    run, splits = trained()
-    pd.read_csv("d.csv").assign(other=range(100, 160)).to_csv("cleaned.csv", index=False)
-    assert set(numbers_in(scored(run, **{"data.path": "cleaned.csv"}).samples)) == splits["valid"]
+def test_a_new_file_is_held_out_as_the_test_file_beside_the_training_data():
+    run, _ = trained()
+    shutil.copy("d.csv", "january.csv")
+    saved_as("table", range(100, 130))
+    chosen = scored(run, **{"data.path": "january.csv", "data.test": "d.csv"})
+    assert (numbers_in(chosen.samples), chosen.held_out) == (list(range(100, 130)), True)
+    assert not scored(run).held_out
 
 
 def test_other_rows_are_new_though_both_files_are_sorted_by_class():
     run = pipetrain.train(pipeline(saved_as("table", sorted(range(60), key=label))))
     saved_as("table", sorted(range(60, 120), key=label))
     assert len(scored(run, **{"data.path": shutil.copy("d.csv", "next.csv")}).samples) == 60
-
-
-def test_rows_with_an_id_are_found_though_edited_and_reordered():
-    data = saved_as("table", range(60)) | {"name_column": "key"}
-    table = pd.read_csv("d.csv").assign(key=range(60))
-    table.to_csv("d.csv", index=False)
-    run = pipetrain.train(pipeline(data))
-    valid = splits_of(run)["valid"]
-    table.assign(other=table["other"] + 9).sample(frac=1, random_state=0).to_csv(
-        "d.csv", index=False
-    )
-    assert set(numbers_in(scored(run).samples)) == valid
 
 
 def test_a_copy_of_a_trained_sample_is_not_new_even_under_another_label():
@@ -138,13 +144,13 @@ def test_a_table_of_few_different_rows_is_counted_by_its_copies():
     assert len(scored(run).samples) == 30 + 12
 
 
-def test_a_new_file_is_scored_whole_by_a_run_that_held_nothing_out():
+def test_new_rows_are_scored_by_a_run_that_held_nothing_out():
     run, _ = trained(split={})
     assert (scored(run).split, scored(run).held_out) == ("train", False)
-    saved_as("table", range(30, 100))
+    saved_as("table", range(100))
     chosen = scored(run)
     assert (numbers_in(chosen.samples), chosen.held_out) == (list(range(60, 100)), True)
-    assert (len(scored(run, "train").samples), scored(run, "train").held_out) == (70, False)
+    assert (len(scored(run, "train").samples), scored(run, "train").held_out) == (100, False)
 
 
 def test_another_carving_of_the_same_data_leaves_out_what_was_trained_on():
@@ -153,14 +159,14 @@ def test_another_carving_of_the_same_data_leaves_out_what_was_trained_on():
     assert set() < found < splits["valid"]
 
 
-def test_the_datas_own_test_file_loses_the_rows_that_were_trained_on():
+def test_the_datas_own_test_file_loses_the_rows_that_were_trained_or_validated_on():
     run, splits = trained()
     shutil.copy("d.csv", "first.csv")
     saved_as("table", range(50, 70))
     chosen = scored(run, **{"data.path": "first.csv", "data.test": "d.csv"})
-    assert (chosen.split, set(numbers_in(chosen.samples))) == (
-        "test",
-        set(range(50, 70)) - splits["train"],
+    assert (chosen.split, set(numbers_in(chosen.samples))) == ("test", set(range(60, 70)))
+    assert (
+        f"Left out: {len(splits['train'] & {*range(50, 60)})} that were trained on." in chosen.notes
     )
 
 
@@ -210,17 +216,13 @@ class Own(list):
 
 
 @pytest.mark.parametrize("keyed", [False, True])
-def test_a_users_dataset_needs_keys_once_it_has_changed(keyed):
+def test_a_users_dataset_that_has_grown_is_recognised(keyed):
     data = {"train": Own(range(60), keyed)}
     run = pipetrain.train(pipeline(data))
     valid = splits_of(run, data)["valid"]
     assert scored(run, data=data).held_out
     chosen = scored(run, data={"train": Own(range(64, -1, -1), keyed)})
-    assert chosen.held_out == keyed
-    if keyed:
-        assert set(numbers_in(chosen.samples)) == valid | set(range(60, 65))
-    else:
-        assert "sample_keys" in chosen.notes[-1]
+    assert (set(numbers_in(chosen.samples)), chosen.held_out) == (valid | {*range(60, 65)}, True)
 
 
 def test_tensors_that_the_factory_has_rescaled_are_not_given_as_held_out():
@@ -303,5 +305,5 @@ def test_new_rows_of_a_group_that_was_trained_on_are_left_out_and_counted(option
     pipetrain.train(pipeline(data, split={"valid": 0.2, "group": "patient"}), out="run")
     _, out, _ = command(capsys, "evaluate", "run", "--json", f"--set=data.{option}=feb.csv")
     result = json.loads(out)
-    assert (result["size"], result["held_out"]) == (14, True)
+    assert (result["size"], result["held_out"]) == (14, option == "test")
     assert "Left out: 16 of groups that were trained on." in result["notes"]

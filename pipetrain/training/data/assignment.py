@@ -1,15 +1,17 @@
 """Decides each sample's split: by `[split]`, as the run stored it, or around a parent's samples."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.record import SPLITS
-from pipetrain.stats.splits import TEST, TRAIN, UNUSED, VALID, Codes, StoredSplits
-from pipetrain.training.data.history import History, Recognised
+from pipetrain.stats.splits import TEST, TRAIN, UNUSED, VALID, Codes, Mask, StoredSplits
+from pipetrain.training.data.carried import Carried
+from pipetrain.training.data.history import History, Recognised, enough_are_sure
 from pipetrain.training.data.identity import Identity
+from pipetrain.training.data.overlap import LeftOut, leave_out
 from pipetrain.training.data.split import Carver
 
 
@@ -23,54 +25,65 @@ class Assignment:
     recognised: Recognised | None = None
     """In a warm start, what the parent made of these samples."""
     about_parent: Sequence[str] = ()
+    left_out: LeftOut = field(default_factory=dict)
 
     def to_store(self, run_id: str) -> StoredSplits:
-        samples = replace(self.identity.samples, split=self.split)
+        samples = self.identity.to_store(self.split)
         if self.recognised is None:
             return StoredSplits(run_id, samples)
         samples = replace(samples, inherited=self.recognised.was == TRAIN)
         return StoredSplits(run_id, samples, self.recognised.absent)
 
 
-def assign(
-    identity: Identity, settings: SplitSettings, own: History | None, parent: History | None
-) -> Assignment:
-    """`own` is of a run that has begun, and `parent` of the weights that a new one starts from."""
-    if own is not None and (stored := own.split_for(identity)) is not None:
+def assign(identity: Identity, settings: SplitSettings, carried: Carried) -> Assignment:
+    if carried.own is not None and (stored := carried.own.split_for(identity)) is not None:
         return Assignment(identity, stored)
     carver = Carver(identity, settings)
-    asked = carver.carve()
-    if parent is None:
-        return Assignment(identity, asked, carver.notes)
+    if carried.parent is None:
+        result = Assignment(identity, carver.carve(), carver.notes)
+    else:
+        result = _around_parent(identity, settings, carver, carried.parent)
+    cleaned = leave_out(identity, result.split)
+    if not carried.only_evaluates:
+        cleaned.require_samples(identity)
+    return replace(result, split=cleaned.split, left_out=cleaned.left_out)
 
-    recognised = parent.recognise(identity)
+
+def _around_parent(
+    identity: Identity, settings: SplitSettings, carver: Carver, parent: History
+) -> Assignment:
+    """Holds out no sample that the parent's weights have trained on."""
+    recognised, asked = parent.recognise(identity), carver.carve()
     was, split = recognised.by_group(identity), asked.copy()
+    carved, unsure = identity.source == TRAIN, recognised.unsure(identity)
+    if settings.shuffle and enough_are_sure((was > TRAIN)[carved], (asked > TRAIN)[carved]):
+        was[unsure & carved] = TRAIN
     # On the parent's own data and splits, nothing needs to move.
     if (leaks := (was == TRAIN) & (asked > TRAIN)).any():
-        carved = identity.source == TRAIN
         if leaks[carved].any():
             then = parent.settings
             same_fold = (then.folds, then.fold or 1) == (settings.folds, settings.fold or 1)
             same_fold = same_fold or not settings.folds
             split = carver.carve_around(was, same_fold)
         split[leaks & ~carved] = UNUSED
-    notes = list(_in_words(recognised, asked, split, int(leaks.sum())))
-    if recognised.doubt and len(identity.apply(split)) > 1:
-        notes.append(
-            "The valid and test scores may be too good. It cannot be known whether the weights "
-            f"have trained on those samples: {recognised.doubt}."
-        )
+    notes = list(_in_words(recognised, asked, split, leaks & ~unsure, leaks & unsure))
+    if not recognised.doubt and (unsure & (split > TRAIN)).any():
+        recognised = replace(recognised, doubt=recognised.why_unsure)
     return Assignment(identity, split, carver.notes, recognised, notes)
 
 
-def _in_words(recognised: Recognised, asked: Codes, split: Codes, leaks: int) -> Iterator[str]:
+def _in_words(
+    recognised: Recognised, asked: Codes, split: Codes, trained: Mask, unsure: Mask
+) -> Iterator[str]:
     if recognised.changes and not recognised.doubt:
         yield f"The data has changed since the parent's training: {'; '.join(recognised.changes)}."
-    if leaks:
+    if trained.any():
         yield (
-            f"The weights have trained on {leaks:,} of the samples that would be held out, or on "
-            "their groups, so those samples are not held out."
+            f"The weights have trained on {trained.sum():,} of the samples that would be held "
+            "out, or on their groups, so those samples are not held out."
         )
+    if unsure.any():
+        yield f"No new sample is held out: {recognised.why_unsure}."
     for code in (VALID, TEST):
         wanted, got = np.count_nonzero(asked == code), np.count_nonzero(split == code)
         if wanted and not got:

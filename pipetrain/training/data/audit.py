@@ -4,35 +4,34 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from pipetrain.api import columns
 from pipetrain.api.task import Task
 from pipetrain.pipeline.settings import SplitSettings
-from pipetrain.training.data import field_leaks
+from pipetrain.stats.record import SPLITS
+from pipetrain.stats.splits import TRAIN
+from pipetrain.training.data import field_leaks, overlap
+from pipetrain.training.data.assignment import Assignment
 from pipetrain.training.data.identity import Split
 from pipetrain.training.data.own_generators import has_state
 from pipetrain.training.data.prepare import PreparedData
 from pipetrain.training.data.samples import IndexedSplit, spread
 from pipetrain.training.torch_utils import nested
 
-_MOST_BYTES_COMPARED = 4 * 2**30
 _LOPSIDED = 3
-_EXAMPLES = 3
 _MOST_INPUT_VALUES_SAMPLED = 2**24
 
 
 def audit(data: PreparedData, settings: SplitSettings) -> dict[str, Any]:
-    """Nothing here reads a dataset sample by sample, which could take as long as an epoch."""
+    """The detail of the `audit` event."""
     info, train = data.info, data.splits["train"]
     found: dict[str, Any] = {"sizes": dict(info.sizes), "task": info.task}
     has_labels = info.task == "classification" and info.target_shape == ()
     if has_labels and data.to_device.class_targets and _labels_at_hand(data.splits):
         found["class_counts"] = dict(zip(info.classes, info.class_counts, strict=True))
-    if isinstance(train, IndexedSplit):
-        found["also_in_train"] = dict(data.leaks or leaks(train, data.splits))
-    else:
+    if not isinstance(train, IndexedSplit):
         found["resumes_exactly"] = train.saves_state
+    held_out = [name for name in data.splits if name != "train"]
+    found |= _leaks(data.assignment, held_out)
     return found | field_leaks.field_leaks(data.assignment, settings)
 
 
@@ -59,12 +58,9 @@ def in_words(found: Mapping[str, Any]) -> Iterator[str]:
         for name, size in found["sizes"].items()
     )
     yield f"Samples: {sizes}." + _balance(found.get("class_counts"))
-    for split, leak in found.get("also_in_train", {}).items():
-        if leak is not None and leak["count"]:
-            yield (
-                f"{leak['count']:,} of the {split} samples are also in train, which flatters its "
-                f"scores. For example: {'; '.join(leak['examples'])}."
-            )
+    yield from overlap.in_words(found.get("left_out", {}))
+    for split, doubt in found.get("doubts", {}).items():
+        yield f"The {split} score is not shown to be held out: {doubt}."
     yield from field_leaks.in_words(found)
     if found.get("resumes_exactly") is False:
         yield (
@@ -93,46 +89,28 @@ def _labels_at_hand(splits: Mapping[str, Split]) -> bool:
     )
 
 
-def leaks(train: IndexedSplit, splits: Mapping[str, Split]) -> Iterator[tuple[str, Any]]:
-    """None for a split that could not be compared."""
-    others = {name: each for name, each in splits.items() if name != "train"}
-    known = dict(_contents(train)) if others and _is_quick(train) else None
-    for name, samples in others.items():
-        yield name, _leak(train, known, samples) if isinstance(samples, IndexedSplit) else None
+def _leaks(assignment: Assignment, held_out: list[str]) -> dict[str, Any]:
+    identity, split = assignment.identity, assignment.split
+    doubts = overlap.doubts(identity, split)
+    if assignment.recognised is not None and (doubt := assignment.recognised.doubt):
+        inherited = f"the first weights may have trained on its samples, since {doubt}"
+        doubts = dict.fromkeys(held_out, inherited) | doubts
+    return {
+        "also_in_train": {name: _also_in_train(assignment, name) for name in held_out},
+        "few_inputs": bool((split > TRAIN).any()) and identity.has_few_inputs,
+        "left_out": assignment.left_out,
+        "doubts": doubts,
+    }
 
 
-def _leak(train: IndexedSplit, known: Mapping[int, int] | None, samples: IndexedSplit) -> Any:
-    if known is not None and _is_quick(samples):
-        pairs = [(row, known[key]) for key, row in _contents(samples) if key in known]
-    elif samples.dataset is train.dataset:
-        pairs = [(row, row) for row in samples.rows[torch.isin(samples.rows, train.rows)].tolist()]
-    else:
+def _also_in_train(assignment: Assignment, name: str) -> dict[str, Any] | None:
+    """Scored samples that have a training sample's input. None if they were not compared."""
+    identity, trained = assignment.identity, assignment.split == TRAIN
+    held = assignment.split == SPLITS.index(name)
+    if not (held.any() and trained.any()):
         return None
-    examples = [f"{samples.name(a)} is train's {train.name(b)}" for a, b in pairs[:_EXAMPLES]]
-    return {"count": len(pairs), "examples": examples}
-
-
-def _is_quick(samples: IndexedSplit) -> bool:
-    if not (samples.is_whole_batch or type(samples.dataset) is list):
-        return False
-    tensors = nested.tensors_in(samples.first().input)
-    if any(map(nested.is_sparse, tensors)):
-        return False
-    sample_bytes = sum(tensor.nbytes for tensor in tensors)
-    # A collation or an adapter may pad samples, or add what is not by sample.
-    return (
-        not (samples.collator.collate or samples.collator.adapter)
-        and 0 < sample_bytes * len(samples) < _MOST_BYTES_COMPARED
-    )
-
-
-def _contents(samples: IndexedSplit) -> Iterator[tuple[int, int]]:
-    """A hash of each sample's input, with its index in the dataset."""
-    rows = iter(samples.rows.tolist())
-    for batch in samples.scan():
-        parts = [
-            tensor.cpu().reshape(batch.size, -1).contiguous().view(torch.uint8)
-            for tensor in nested.tensors_in(batch.input)
-        ]
-        for content in torch.cat(parts, dim=1).numpy():
-            yield hash(content.tobytes()), next(rows)
+    keys = [identity.items if identity.inputs is None else identity.inputs]
+    found = overlap.sharing(keys, held, trained)
+    if not found.any() and overlap.why_not_compared(identity, name, held):
+        return None
+    return overlap.count(identity, keys, found, trained)

@@ -67,6 +67,8 @@ class Carried:
     """Of a run that has begun, whose stored splits are used again."""
     parent: History | None = None
     """In a warm start, of the run whose training samples must not be held out."""
+    only_evaluates: bool = False
+    """Whether no weights will be trained, so that `evaluate` picks the samples to score."""
     classes: Sequence[str] = ()
     """In the order of the weights' outputs."""
     task: str | None = None

@@ -4,10 +4,9 @@ In a table of a few categories, new samples repeat the old ones' inputs too, so 
 that equals a trained one is no leak. In a table that was appended to itself, or oversampled, it is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipetrain.stats.splits import Hashes
 from pipetrain.toolkit.hashing import mixed
@@ -15,6 +14,7 @@ from pipetrain.training.data.groups import Numbers, count_different
 
 _LEAST_SHARE_REPEATED = 0.2
 _MOST_CATEGORIES = 32
+_MOST_COPIES_ON_AVERAGE = 4
 _MOST_INPUTS_EXAMINED = 2048
 
 
@@ -30,28 +30,42 @@ def has_few_inputs(
         return True
     firsts = np.unique(inputs, return_index=True)[1]  # In the hashes' order, which is random.
     varying = [it for it in columns(firsts[:_MOST_INPUTS_EXAMINED]) if count_different(it) > 1]
-    if not varying:
-        return different <= _MOST_CATEGORIES and len(inputs) > 4 * different
-    most_values = max(map(count_different, varying))
-    is_categorical = most_values <= _MOST_CATEGORIES
-    if len(varying) == 1:
-        is_frequent = is_categorical and len(inputs) > 4 * different
-        return is_frequent or _targets_differ(inputs, different, targets())
-    # Where a column alone tells the inputs apart, as a measurement does, they are not categories.
-    if most_values == len(varying[0]):
-        return False
-    # How often a row whose columns were drawn independently would be one that the data has.
-    chance = different * np.prod(list(map(_shares, varying)), axis=0).mean()
-    if chance >= _LEAST_SHARE_REPEATED:
+    is_frequent = len(inputs) > _MOST_COPIES_ON_AVERAGE * different
+    counts = [count_different(each) for each in varying]
+    if len(counts) < 2 and is_frequent and different <= _MOST_CATEGORIES:
         return True
-    # Columns that depend on each other, as one-hot ones do, repeat more often than that.
-    return is_categorical and _targets_differ(inputs, different, targets())
+    if not counts:
+        return False
+    is_categorical = len(counts) == 1 or max(counts) <= _MOST_CATEGORIES
+    if is_categorical and _targets_differ(inputs, different, targets()):
+        return True
+    # Where one column tells the inputs apart, it is a measurement, unless there are very few.
+    if max(counts) == len(varying[0]):
+        return is_frequent and different <= _MOST_CATEGORIES // 2
+    if _chance_of_a_repeat(varying, different) >= _LEAST_SHARE_REPEATED:
+        return True
+    # One-hot columns depend on each other, so they are tried in two blocks.
+    return is_categorical and any(
+        _chance_of_a_repeat(it, different) >= 0.5 for it in _halves(varying)
+    )
 
 
-def _shares(column: Hashes) -> NDArray[np.float64]:
-    """For each sample, the share of the samples that have its value."""
-    _, which, counts = np.unique(column, return_inverse=True, return_counts=True)
-    return counts[which] / len(column)
+def _chance_of_a_repeat(columns: Sequence[Hashes], different: int) -> float:
+    """That a row whose columns are drawn independently is one of the `different` ones."""
+    chances = np.full(len(columns[0]), float(different))
+    for column in columns:
+        _, which, counts = np.unique(column, return_inverse=True, return_counts=True)
+        chances *= counts[which] / len(column)
+    return float(chances.mean())
+
+
+def _halves(columns: Sequence[Hashes]) -> Iterator[tuple[Hashes, Hashes]]:
+    """The columns before each cut and those after it, where neither side tells the rows apart."""
+    sums = np.cumsum([mixed(each + np.uint64(at)) for at, each in enumerate(columns)], axis=0)
+    for before in sums[:-1]:
+        after = sums[-1] - before
+        if 2 * max(count_different(before), count_different(after)) <= len(before):
+            yield before, after
 
 
 def _targets_differ(inputs: Hashes, different: int, targets: Hashes | None) -> bool:

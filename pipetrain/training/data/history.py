@@ -10,6 +10,7 @@ import numpy as np
 import tomli
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_as
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.splits import (
     TEST,
@@ -26,6 +27,7 @@ from pipetrain.training.data.fingerprint import fingerprint
 from pipetrain.training.data.groups import among
 from pipetrain.training.data.identity import Identity
 from pipetrain.training.data.matching import Match, match
+from pipetrain.training.data.overlap import leave_out
 from pipetrain.training.data.split import Carver
 
 
@@ -42,6 +44,17 @@ class Recognised:
     """Samples that the weights trained on, and that the data now lacks."""
     doubt: str | None = None
     """Why the weights may have trained on more than `was` says."""
+
+    def unsure(self, identity: Identity) -> Mask:
+        """Samples that may be trained ones in another form, since trained ones are gone."""
+        return (self.by_group(identity) == UNUSED) & bool(self.absent)
+
+    @property
+    def why_unsure(self) -> str:
+        return (
+            f"{sum(map(len, self.absent)):,} trained sample(s) are gone from the data, and the "
+            "new ones may be those, edited or converted"
+        )
 
     def by_group(self, identity: Identity) -> Codes:
         """`was`, where each sample of the data's train split takes after the rest of its group."""
@@ -111,8 +124,8 @@ class History:
         split = self.split_for(identity)
         if self.stored is None and self.attributes and "warm_start" not in self.attributes:
             # Unchanged data is carved as it always was, so no stored splits are needed.
-            with suppress(InputError):
-                split = Carver(identity, self.settings).carve()
+            with suppress(InputError), reading_as(self.attributes):
+                split = leave_out(identity, Carver(identity, self.settings).carve()).split
         if split is None:
             return None
         if fingerprint(identity.apply(split)) != self.attributes["data_fingerprint"]:
@@ -151,6 +164,11 @@ class History:
         return None
 
 
+def enough_are_sure(sure: Mask, wanted: Mask) -> bool:
+    """Whether the samples that an earlier run held out can stand for all the wanted ones."""
+    return bool(sure.any() and 2 * sure.sum() >= wanted.sum())
+
+
 def _matched(
     then: Samples, identity: Identity, taken: Mask | None = None
 ) -> tuple[Match, str | None]:
@@ -163,9 +181,4 @@ def _matched(
             lacking = ", ".join(sorted(set(then.parts) - set(identity.parts))[:3])
             doubt = f"their samples were known by what this data lacks: {lacking}"
         return match(then, replace(identity.samples, input=None), taken), doubt
-    found = match(then, now, taken)
-    unexplained = (found.partner < 0) & (found.was != TRAIN) & (True if taken is None else ~taken)
-    if not identity.states_keys and len(found.absent()) and unexplained.any():
-        # A factory that scales by the whole set's mean changes every sample when one is added.
-        return found, "some of their samples are gone, and the data's code may have changed them"
-    return found, None
+    return match(then, now, taken), None

@@ -1,6 +1,5 @@
 """What each sample of the data is known by, wherever it lies: hashes of its content, and a name."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from torch import Tensor
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.settings import Position
 from pipetrain.stats.record import SPLITS
-from pipetrain.stats.splits import Codes, Hashes, Samples, encode_names
+from pipetrain.stats.splits import TRAIN, Codes, Hashes, Samples, encode_names
 from pipetrain.toolkit.hashing import hash_rows, mixed
 from pipetrain.training.data.few_inputs import has_few_inputs
 from pipetrain.training.data.fields import field_hashes
@@ -31,6 +30,8 @@ from pipetrain.training.data.streams import StreamSplit
 from pipetrain.training.torch_utils import nested
 
 Split = IndexedSplit | StreamSplit
+
+_AS_READ = ["the input as it is read"]
 
 
 class Identity:
@@ -64,14 +65,25 @@ class Identity:
                     result[name] = samples.select(torch.from_numpy(positions))
         return result
 
-    @property
-    def states_keys(self) -> bool:
-        return all(_states_keys(each.dataset) for each in self.given.values())
+    def name(self, number: int | np.integer) -> str:
+        code = self.source[number]
+        samples = self.indexed[SPLITS[code]]
+        return samples.name(int(samples.rows[number - self.source.searchsorted(code)]))
+
+    @cached_property
+    def items(self) -> Hashes:
+        """Equal for the same item of the same dataset, which several splits may index."""
+        datasets = [id(each.dataset) for each in self.indexed.values()]
+        numbers = [
+            each.rows.numpy() % len(each.dataset) * len(SPLITS) + datasets.index(id(each.dataset))
+            for each in self.indexed.values()
+        ]
+        return np.concatenate([np.empty(0, np.int64), *numbers]).view(np.uint64)
 
     @cached_property
     def parts(self) -> list[str]:
         """The parts of an input that every split has keys for, such as a table's columns."""
-        first, *others = self._keys if len(self.indexed) == len(self.given) else [{}]
+        first, *others = self._keys if "train" in self.indexed else [{}]
         return [name for name in first if name != "target" and all(name in k for k in others)]
 
     @cached_property
@@ -88,37 +100,48 @@ class Identity:
         samples = Samples(self.source, index, self.source, np.zeros(len(index), bool))
         samples = replace(samples, name=self._names(), group=self.groups, group_by=self.group_by)
         inputs = self._stated_inputs if self.parts else None
-        return replace(samples, input=inputs, parts=self.parts, target=self._targets)
+        return replace(samples, input=inputs, parts=self.parts, target=self.targets)
 
     @property
     def inputs(self) -> Hashes | None:
         """A hash of each sample's input. If there is none, `why_no_inputs` has the reason."""
-        if self.parts:
-            return self._stated_inputs
-        return (
-            None
-            if isinstance(self._read, str)
-            else np.concatenate([it.hashes for it in self._read])
-        )
+        return self._stated_inputs if self.parts else self._read_inputs
 
     @property
     def why_no_inputs(self) -> str | None:
         return None if self.parts or not isinstance(self._read, str) else self._read
+
+    def is_comparable(self, name: str) -> bool:
+        """Whether a copy of a training sample in that split of the data would have its hash."""
+        if self.indexed[name].dataset is self.indexed["train"].dataset:
+            return True
+        return not self._augmented & {"train", name}
 
     @cached_property
     def has_few_inputs(self) -> bool:
         """Whether different samples often have one input, as in a table of a few categories."""
         if (inputs := self.inputs) is None:
             return False
-        return has_few_inputs(inputs, lambda: self._targets, self._columns)
+        return has_few_inputs(inputs, lambda: self.targets, self._columns)
 
     @property
     def copies(self) -> Hashes | None:
         """Hashes that only copies of one sample share. None if copies cannot be told."""
         return None if self.has_few_inputs else self.inputs
 
+    def to_store(self, split: Codes) -> Samples:
+        """No dataset is read through just for this."""
+        samples = self.samples
+        if not self.parts and (split > TRAIN).any():
+            samples = self.known_by(_AS_READ) or samples
+        if samples.input is not None:
+            samples = replace(samples, identified_by="place" if self.has_few_inputs else "input")
+        return replace(samples, split=split)
+
     def known_by(self, parts: Sequence[str]) -> Samples | None:
         """As they would have been stored when the data had only these parts, if it has them."""
+        if list(parts) == _AS_READ and self._read_inputs is not None:
+            return replace(self.samples, input=self._read_inputs, parts=parts)
         if not parts or not set(parts) <= set(self.parts):
             return None
         if len(parts) == len(self.parts):
@@ -141,15 +164,29 @@ class Identity:
         except CannotHashError as error:
             return str(error)
 
+    @cached_property
+    def _read_inputs(self) -> Hashes | None:
+        if isinstance(self._read, str):
+            return None
+        return np.concatenate([each.hashes for each in self._read])
+
+    @property
+    def _augmented(self) -> set[str]:
+        if self.parts or isinstance(self._read, str):
+            return set()
+        return {name for name, it in zip(self.indexed, self._read, strict=True) if it.augmented}
+
     def _columns(self, numbers: Numbers) -> list[Hashes]:
         """Each column of these samples' inputs. There are none in a text or a large image."""
+        if self._augmented:
+            return []
         tables = []
         for (name, each), keys in zip(self.indexed.items(), self._keys, strict=True):
             code = SPLITS.index(name)
             positions = numbers[self.source[numbers] == code] - self.source.searchsorted(code)
             if not len(rows := each.rows[torch.from_numpy(positions)]):
                 continue
-            if len(self.parts) > 1 and all(np.ndim(keys[part][0]) == 0 for part in self.parts):
+            if self.parts and all(_is_column(keys[part]) for part in self.parts):
                 tables.append([_hashes(keys[part], each)[positions] for part in self.parts])
             else:
                 tables.append(read_columns(each, rows))
@@ -175,7 +212,7 @@ class Identity:
         return encode_names(names)
 
     @cached_property
-    def _targets(self) -> Hashes | None:
+    def targets(self) -> Hashes | None:
         """A class counts by its name, since a new class may change the others' numbers."""
         hashes = []
         for keys, each in zip(self._keys, self.indexed.values(), strict=True):
@@ -193,11 +230,6 @@ class Identity:
         return np.concatenate(hashes) if hashes else None
 
 
-def _states_keys(dataset: Any) -> bool:
-    # Without calling a property, which may read all of the data.
-    return inspect.getattr_static(dataset, "sample_keys", None) is not None
-
-
 def _keys_of(samples: IndexedSplit) -> Mapping[str, Any]:
     """By name, arrays with a row for each item of the dataset."""
     if (stated := getattr(samples.dataset, "sample_keys", None)) is not None:
@@ -210,6 +242,11 @@ def _keys_of(samples: IndexedSplit) -> Mapping[str, Any]:
         for at, each in enumerate(inputs)
         if each.numel() and each.layout == torch.strided
     }
+
+
+def _is_column(keys: Any) -> bool:
+    """As a table's are, and unlike texts and digests."""
+    return isinstance(keys, Tensor) and keys.ndim == 1
 
 
 def _hashes(keys: Any, samples: IndexedSplit) -> Hashes:

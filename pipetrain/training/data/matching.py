@@ -12,14 +12,10 @@ from pipetrain.toolkit.hashing import mixed
 from pipetrain.training.data.groups import Numbers, among, count_different
 
 _EXAMPLES = 3
-# A table of a few categories repeats its inputs, though its rows are different samples.
 _MOST_COPIES_ON_AVERAGE = 4
-_FEW_EDITS = 10
-_LEAST_SHARE_OF_NAMES_KEPT = 0.5
 _PHRASES = {
     "new": "new {}",
     "gone": "{} gone",
-    "edited": "{} taken as edited",
     "relabelled": "{} with another target",
     "moved": "{} moved to another of the data's splits",
 }
@@ -33,8 +29,6 @@ class Match:
     now: Samples
     partner: Numbers
     """For each sample now, its row in `then`, or -1."""
-    edited: Mask
-    """Whether only its name or place paired it."""
 
     @cached_property
     def was(self) -> Codes:
@@ -50,7 +44,10 @@ class Match:
     def absent(self) -> Samples:
         """Samples that were trained on, and whose content the data no longer has."""
         gone = self.then.used_as == TRAIN
-        gone[self.partner[(self.partner >= 0) & ~self.edited]] = False
+        gone[self.partner[self.partner >= 0]] = False
+        old, new = (identifying(each, self.then.identified_by) for each in (self.then, self.now))
+        if old is not None and new is not None:
+            gone &= ~among(old, new)
         return self.then.select(gone)
 
     def changes(self) -> dict[str, Samples]:
@@ -59,7 +56,6 @@ class Match:
         found = {
             "new": now.select(~paired),
             "gone": then.select(~np.isin(np.arange(len(then)), self.partner)),
-            "edited": now.select(self.edited),
             "relabelled": now.select(paired & (_targets(now) != _targets(then)[self.partner])),
             "moved": now.select(paired & (now.source != then.source[self.partner])),
         }
@@ -74,14 +70,13 @@ class Match:
 
 
 def match(then: Samples, now: Samples, taken: Mask | None = None) -> Match:
-    """Pairs samples by content, and the rest by place or name.
+    """Pairs samples by content, so an edited sample is one that is gone and one that is new.
 
-    With `taken`, `then` is what is left of an ancestor's samples, whose places and row numbers have
-    long been reused. So only content counts, and the samples that are `taken` get no partner.
+    The samples that are `taken` get no partner.
     """
     if then.target is None or now.target is None:
         then, now = replace(then, target=None), replace(now, target=None)
-    then = replace(then, identified_by=then.identified_by or identified_by(then))
+    then = replace(then, identified_by=then.identified_by or _identified_by(then))
     partner, unpaired = np.full(len(now), -1), np.ones(len(then), bool)
 
     def pairs(*columns: tuple[Hashes, Hashes]) -> tuple[Numbers, Numbers]:
@@ -100,59 +95,11 @@ def match(then: Samples, now: Samples, taken: Mask | None = None) -> Match:
         for columns in rounds if then.identified_by == "input" else rounds[:-1]:
             old, new = pairs(*columns)
             partner[new], unpaired[old] = old, False
-
-    by_content, edited = partner.copy(), np.zeros(len(now), bool)
-    if taken is not None:
-        return Match(then, now, partner, edited)
-
-    def take_as_edits(old: Numbers, new: Numbers) -> None:
-        if _look_edited(targets[0][old], targets[1][new]):
-            partner[new], unpaired[old], edited[new] = old, False, True
-
-    old, new = _between_the_same_neighbours(by_content)
-    take_as_edits(old[unpaired[old]], new[unpaired[old]])
-    # After a shuffle, a row has another's number by mere chance.
-    kept_name = names[0][by_content[by_content >= 0]] == names[1][by_content >= 0]
-    if len(kept_name) <= _FEW_EDITS or kept_name.mean() > _LEAST_SHARE_OF_NAMES_KEPT:
-        take_as_edits(*pairs(names))
-    # A cleaned copy of a table has other names, and may have no row unchanged.
-    old, new = pairs((_places(then), _places(now)))
-    if _in_the_same_order(targets[0][old], targets[1][new]):
-        take_as_edits(old, new)
-    return Match(then, now, partner, edited)
+    return Match(then, now, partner)
 
 
-def _between_the_same_neighbours(partner: Numbers) -> tuple[Numbers, Numbers]:
-    """Old and new places of unpaired samples that exactly fill a gap between two paired ones."""
-    paired, new = np.flatnonzero(partner >= 0), np.flatnonzero(partner < 0)
-    shift, following = partner[paired] - paired, paired.searchsorted(new)
-    inside = (following > 0) & (following < len(paired))
-    new, following = new[inside], following[inside]
-    fills = shift[following - 1] == shift[following]
-    old, first = np.unique((new + shift[following])[fills], return_index=True)
-    return old, new[fills][first]
-
-
-def _look_edited(old: Hashes, new: Hashes) -> bool:
-    """Whether samples that took others' names or places are those samples, going by their targets.
-
-    Next month's table has the same row numbers, but its targets agree only by chance.
-    """
-    if len(old) <= _FEW_EDITS:
-        return True
-    shares = np.unique(old, return_counts=True)[1] / len(old)
-    differ_by_chance = len(old) * (1 - shares @ shares)
-    return bool(np.count_nonzero(old != new) < differ_by_chance / 4)
-
-
-def _in_the_same_order(old: Hashes, new: Hashes) -> bool:
-    """Whether the targets agree only as they lie, which those sorted by class would do anyhow."""
-    if_shifted = np.count_nonzero(old[1:] != new[:-1])
-    return bool(if_shifted > _FEW_EDITS and np.count_nonzero(old != new) < if_shifted / 4)
-
-
-def identified_by(samples: Samples) -> str:
-    """What tells these samples apart: "input", "input and target", or else their "place"."""
+def _identified_by(samples: Samples) -> str:
+    """For a run that did not store it: "input", "input and target", or else "place"."""
     for way in ("input", "input and target"):
         keys = identifying(samples, way)
         if keys is not None and count_different(keys) * _MOST_COPIES_ON_AVERAGE >= len(keys):

@@ -81,8 +81,6 @@ class PreparedData:
     example: Batch
     """The first training sample, as the model gets it."""
     reading_version: int = field(default_factory=reading_version, kw_only=True)
-    leaks: Mapping[str, Any] | None = field(default=None, kw_only=True)
-    """What `audit.leaks` gives, if a sweep has worked it out for all its trials."""
     loader_settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """What [loader] takes over from a DataLoader."""
 
@@ -180,7 +178,7 @@ def prepare(
 
     carried = carried or Carried()
     identity = Identity(given, labelled and stored.target.numel() == 1, stated, settings.group)
-    assignment = assign(identity, settings, carried.own, carried.parent)
+    assignment = assign(identity, settings, carried)
     splits = identity.apply(assignment.split)
     digest, said = fingerprint(splits), [*assignment.about_parent]
     if stated is not None and (order := carried.class_order(stated, stored.target, labelled)):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from changing_data import label, notes, pipeline, saved_as, scored, splits_of, warm_start
+from changing_data import doubts, label, notes, pipeline, saved_as, scored, splits_of, warm_start
 from PIL import Image
 from pipeline_kit import command
 from torch import nn
@@ -215,7 +215,7 @@ def test_a_parent_that_cannot_say_what_it_trained_on_leaves_a_doubt_for_good(los
     run = pipetrain.train(pipeline(data), overrides={"run.weights": str(source)})
     assert state_of(run)["fields"] == state_of(first)["fields"]
     for each in (run, warm_start(data, run)):
-        assert "The valid and test scores may be too good" in notes(each)
+        assert "the first weights may have trained on its samples" in doubts(each)["valid"]
         assert not scored(each).held_out
 
 
@@ -294,5 +294,5 @@ def test_a_streams_classes_are_matched_and_its_scores_are_in_doubt():
     first = pipetrain.train(pipeline(data("abc"), split={}, **fit))
     run = warm_start(data("bca"), first, split={})
     assert run.summary["valid"]["accuracy"].item() == 1
-    assert "a stream with no `fingerprint`" in notes(run)
+    assert "a stream" in doubts(run)["valid"]
     assert not scored(run, data=data("bca")).held_out

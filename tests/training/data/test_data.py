@@ -334,9 +334,9 @@ def test_the_audit_counts_classes_and_names_samples_that_leak(capsys):
         numbered([0] * 16 + [1] * 4), valid, classes=["cat", "dog"], sample_names=names
     )
     [audit] = events(pipetrain.train(small(data=data)), "audit")
-    assert audit["sizes"] == {"train": 20, "valid": 3}
+    assert audit["sizes"] == {"train": 20, "valid": 1}
     assert audit["class_counts"] == {"cat": 16, "dog": 4}
-    assert audit["also_in_train"]["valid"]["count"] == 2
+    assert audit["left_out"]["valid"]["copies of train"]["count"] == 2
     assert "a.png is train's t3.png" in capsys.readouterr().err
 
 

@@ -108,6 +108,11 @@ def table(kind):
         "categories": (categories, coins),
         "categories that decide the target": (categories, categories[:, 0] % 2),
         "one-hot categories": (np.eye(4)[categories].reshape(1000, -1), coins),
+        "one-hot that decide the target": (
+            np.eye(4)[categories].reshape(1000, -1),
+            categories[:, 0],
+        ),
+        "cities and their countries": (categories[:, :1] // [1, 2], categories[:, 0]),
         "ages": (draw.integers(18, 90, (1000, 1)), coins),
         "equal": (np.ones((8, 2)), np.zeros(8, int)),
         "tenfold": (draw.normal(size=(100, 3))[tenfold], coins[tenfold]),
@@ -120,7 +125,15 @@ def table(kind):
 
 @pytest.mark.parametrize(
     "kind",
-    ["categories", "categories that decide the target", "one-hot categories", "ages", "equal"],
+    [
+        "categories",
+        "categories that decide the target",
+        "one-hot categories",
+        "one-hot that decide the target",
+        "cities and their countries",
+        "ages",
+        "equal",
+    ],
 )
 def test_categories_are_few_inputs(kind):
     identity = identity_of(train=TensorDataset(*map(torch.tensor, table(kind))))

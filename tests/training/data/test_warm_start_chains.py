@@ -34,15 +34,16 @@ def test_no_trained_sample_is_ever_scored_as_held_out(kind, seed):
     grouped = {"group": "folder" if kind == "folder" else "patient"} if seed % 3 == 2 else {}
     unit = patient if grouped else int
     trained, weights, checked = set(), {}, 0
-    data = saved_as(kind, numbers)
+    data, ever_trained = saved_as(kind, numbers), set()
     for _ in range(4):
         split = SPLITS[random.integers(len(SPLITS))] | grouped
         run = pipetrain.train(pipeline(data, split=split), overrides=weights)
         splits, weights = splits_of(run, data), {"run.weights": str(run.folder)}
-        trained |= set(map(unit, splits.pop("train")))
+        trained |= set(map(unit, in_train := splits.pop("train")))
         for held in splits.values():
             assert trained.isdisjoint(map(unit, held))
             checked += len(held)
+        ever_trained |= in_train
 
         numbers = changed(numbers, removed, unused, random)
         data = saved_as(kind, numbers)
@@ -50,8 +51,8 @@ def test_no_trained_sample_is_ever_scored_as_held_out(kind, seed):
             chosen = scored(run, name, data)
             found = numbers_in(chosen.samples)
             assert trained.isdisjoint(map(unit, found))
-            # A new sample in a trained one's place is taken for it, and takes its group along.
-            assert held & set(numbers) <= set(found) or (grouped and "edited" in chosen.notes[0])
-            # Once some of a user's tensors are gone, the new ones could be those, changed.
-            assert chosen.held_out or kind == "tensors"
+            assert held & set(numbers) <= set(found)
+            # Once trained samples are gone, the new ones could be those, edited.
+            if chosen.held_out and not ever_trained <= set(numbers):
+                assert set(map(unit, found)) <= set(map(unit, held))
     assert checked > 20
