@@ -113,7 +113,7 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
     builder.build_models()
     builder.losses.update(builder.section("losses"))
     data = BuiltData(*in_the_models_type(builder, *data))
-    builder.optimizers.update(builder.section("optimizers"))
+    builder.build_optimizers()
     step = builder.build(plan.step, fits=callable, wanted="a callable (batch, update)")
     graphs = plan.run.compile and cuda.suits_graphs(
         plan, device, builder.models, strategy.world_size
