@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from pipetrain.diagnostics.fork.launch import fork
     from pipetrain.inference.models import load_model
     from pipetrain.stats.run import Run, open_run
+    from pipetrain.tables.fields import table_fields
     from pipetrain.tables.read import read_table
     from pipetrain.training.launch import resume, train
 
@@ -82,6 +83,7 @@ __all__ = [
     "read_runs",
     "read_table",
     "resume",
+    "table_fields",
     "timed",
     "train",
 ]
@@ -92,6 +94,7 @@ _LAZY = {
     "open_run": "pipetrain.stats.run",
     "read_runs": "pipetrain.analysis.tables",
     "read_table": "pipetrain.tables.read",
+    "table_fields": "pipetrain.tables.fields",
     "train": "pipetrain.training.launch",
     "resume": "pipetrain.training.launch",
     "fork": "pipetrain.diagnostics.fork.launch",

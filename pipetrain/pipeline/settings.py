@@ -1,6 +1,6 @@
 """The host's own tables. As with components, the signature is the schema."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -65,10 +65,13 @@ class SplitSettings:
         valid: How much to hold out for validation.
         test: How much to hold out for the test.
         subset: Keeps only this much of each of the data's splits, before carving.
-        shuffle: With false, the splits are carved in the data's own order.
-        stratify: Whether each split keeps the classes' proportions.
+        shuffle: With false, samples that have no `time` are split in the data's own order.
+        stratify: Whether each split keeps the classes' proportions. A split by time does not.
         seed: Seeds the carving.
-        group: Samples that share a value of this column or field stay in one split.
+        group: Samples that share a value of this column or field stay in one split. The default
+            is an id that repeats, and false says that no id matters.
+        time: The latest samples by this column or field are held out, and folds are backtests. The
+            default is the data's date, and false says that no date matters.
         folds: The number of folds for cross-validation.
         fold: The fold that is `valid`, counted from 1. The default is the first.
     """
@@ -80,9 +83,22 @@ class SplitSettings:
     shuffle: bool = True
     stratify: bool = True
     seed: Seed = 0
-    group: Position | None = None
+    group: Position | Literal[False] | None = None
+    time: str | Literal[False] | None = None
     folds: Annotated[int, Field(ge=2, le=1000)] | None = None
     fold: Count | None = None
+
+    @property
+    def group_by(self) -> Position | None:
+        """The field that `group` names, if it names one. Position 0 is not false."""
+        return None if self.group is False else self.group
+
+    def count_parts(self, own: Collection[str]) -> int:
+        """How many parts train is divided into, or 0. `own` names the data's own splits."""
+        test = self.test is not None and "test" not in own
+        valid = self.valid is not None and "valid" not in own
+        parts = (self.folds or 1 + valid) + test
+        return parts if parts > 1 else 0
 
 
 def conflicts(table: str, given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,7 @@
 """Dates. Forms with one meaning are read as they are; 01/02/2024 needs a stated format."""
 
+import re
+
 import pandas as pd
 
 from pipetrain.api.errors import InputError
@@ -10,6 +12,8 @@ _YEAR_FIRST = r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}"
 _YEAR_LAST = r"[0-9]{1,2}(?:[-/][0-9]{1,2}[-/](?:[0-9]{2}){1,2}|\.[0-9]{1,2}\.[0-9]{4})"
 _WORDED = rf"(?:[0-9]{{1,2}}[ -]{_MONTH}|{_MONTH} [0-9]{{1,2}}),?[ -](?:[0-9]{{2}}){{1,2}}"
 _ANY_DATE = rf"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WORDED})(?:,?[ T][0-9]{{1,2}}:.*)?"
+_DATE_OR_MONTH = re.compile(rf"{_ANY_DATE}|[12][0-9]{{3}}-(?:0[1-9]|1[0-2])")
+_CELLS_LOOKED_AT = 50
 _CLEAR_FORMATS = [
     day + time
     for day in ("%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
@@ -23,6 +27,15 @@ def likely_dates(column: Column, stated: str | None) -> bool:
     if stated is not None:
         dated |= _parsed(column.cells, stated).notna()
     return bool(2 * dated.sum() >= len(dated))
+
+
+def starts_with_dates(column: Column, stated: str | None) -> bool:
+    """A quick look, at a column that is not read. A month, such as 2024-03, counts."""
+    cells = column.cells.head(_CELLS_LOOKED_AT).tolist()
+    cells = [each.strip() for each in cells if any(map(str.isdigit, each[:20]))]
+    if stated is not None and cells and _parsed(pd.Series(cells[:10]), stated).notna().all():
+        return True
+    return bool(cells) and all(map(_DATE_OR_MONTH.fullmatch, cells))
 
 
 def dates(column: Column, stated: str | None, advice: str) -> "pd.Series[pd.Timestamp]":

@@ -139,4 +139,6 @@ def _parquet(path: Path, wanted: Collection[str]) -> Sheet:
         native = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
         return Column(str(path), name, as_series(cells, rows), native)
 
-    return Sheet(str(path), headings, rows, column)
+    numeric = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal, pa.types.is_nested)
+    typed = {at for at, each in enumerate(table.schema.types) if any(it(each) for it in numeric)}
+    return Sheet(str(path), headings, rows, column, typed=typed)

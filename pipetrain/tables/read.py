@@ -1,6 +1,7 @@
 """`pipetrain.read_table`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,6 +11,7 @@ import pandas as pd
 
 from pipetrain.api.errors import InputError, choices
 from pipetrain.tables.columns import TOTAL, ColumnReader
+from pipetrain.tables.dates import starts_with_dates
 from pipetrain.tables.formats import open_sheet
 from pipetrain.tables.numbers import Mark
 from pipetrain.tables.sheet import Problems, Sheet
@@ -42,7 +44,8 @@ def read_table(
     `columns` gives the kind of at least one column, by which the header is found; `others` is the
     kind of the rest. Numbers are float64, dates are in UTC, categories are categorical and text is
     `str`. The index has the file's row numbers, and `attrs["notes"]` says what was left out.
-    `attrs["headings"]` names all of the file's columns, read or not.
+    `attrs["headings"]` names all of the file's columns, read or not, and `attrs["dated"]` those
+    that seem to hold dates but were not read as dates.
 
     `attrs["form"]` says how the file writes its numbers; pass it as `like` to read another file in
     the same way. With `by_row`, empty and faulty rows are kept, and `attrs["problems"]` has a
@@ -71,9 +74,19 @@ def read_table(
     table.attrs["headings"] = _Uncopied.fromkeys(
         found.headings.names[position] for position in found.headings.filled
     )
+    parsed = {at for name, (at, _) in chosen.items() if table[name].dtype.kind in "fM"}
+    table.attrs["dated"] = _Uncopied.fromkeys(() if by_row else _dated(found, parsed, date_format))
     if by_row:
         table.attrs["problems"] = problems
     return table
+
+
+def _dated(sheet: Sheet, parsed: Collection[int], date_format: str | None) -> Iterator[str]:
+    for position in sheet.headings.filled:
+        if position not in parsed and position not in sheet.typed:
+            with suppress(InputError):
+                if starts_with_dates(sheet.as_written(position), date_format):
+                    yield sheet.headings.names[position]
 
 
 def _chosen(sheet: Sheet, columns: Mapping[str, Kind], others: Kind) -> dict[str, tuple[int, Kind]]:

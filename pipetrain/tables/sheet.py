@@ -1,6 +1,6 @@
 """Holds a table's cells as text, by column, and builds that from a file's rows."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -58,6 +58,8 @@ class Sheet:
     """The column at a position, with the spaces around its cells."""
     notes: list[str] = field(default_factory=list)
     separator: str | None = None
+    typed: Collection[int] = ()
+    """The positions of columns whose stored type is neither text nor a date."""
 
     def column(self, position: int) -> Column:
         column = self.as_written(position)

@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     import pandas as pd
     from torch import Tensor
 
+_PERSON = re.compile(
+    "(id)?(patient|subject|subj|participant|respondent|person|individual|customer|client|user"
+    "|member|account|household|speaker|author|writer|student|employee|player|donor)"
+    "(id|uuid|no|nr|nbr|num|number|idx|index|code|key|name|hash)?|mrn"
+)
+_OTHER_ID = re.compile(r"(?i)^id[\W_]|(?:^|[\W_])[ug]?uid$")
+_DATE = re.compile(r"(?i:date|stamp|^(?:day|time|ts)$|[\W_](?:day|on|at|ts)$|unix)|[a-z](?:At|On)$")
+
 
 def list_classes(labels: Iterable[str], *, by_number: bool = True) -> list[str]:
     """The different labels in order: numbers first, as 1, 2, 10, or else all as text."""
@@ -45,3 +53,18 @@ def loose_name(name: str) -> str:
 def is_id_name(name: str) -> bool:
     """Whether a column is named like an identifier: "id", "patient_id", "userId"."""
     return re.search(r"(?i:(?:^|[\W_])id)$|[a-z](?:Id|ID)$", name) is not None
+
+
+def is_person_name(name: str) -> bool:
+    """Whether a column is named for whose a row is: "patient", "Customer No", "userid"."""
+    return _PERSON.fullmatch(re.sub(r"[\W_]", "", name.casefold())) is not None
+
+
+def is_group_name(name: str) -> bool:
+    """Whether `[split]` keeps together the rows that share a value of a column of this name."""
+    return is_id_name(name) or is_person_name(name) or _OTHER_ID.search(name) is not None
+
+
+def is_date_name(name: str) -> bool:
+    """Whether numbers under this name may be dates: "order_date", "timestamp", "createdAt"."""
+    return _DATE.search(name) is not None

@@ -1,19 +1,34 @@
 """What the data says about each sample besides its input and target, such as whose it is."""
 
-from collections.abc import Mapping, Sized
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.pipeline.settings import Position
 from pipetrain.stats.splits import Hashes
-from pipetrain.toolkit import hash_rows
+from pipetrain.toolkit.hashing import hash_rows, mixed
+from pipetrain.toolkit.split_columns import numbered, time_ranks
+from pipetrain.training.data.groups import Numbers
 from pipetrain.training.data.samples import Collator, IndexedSplit
+
+COPY_OF = "copy_of"
+"""The field by which a dataset says which samples were made from one original."""
+
+
+@dataclass(frozen=True)
+class SplitFields:
+    """The fields that the data's train split is divided by."""
+
+    group: Position | None = None
+    time: str | None = None
+    is_default: bool = False
+    """Whether they were found in the data, and not named in `[split]`."""
+    is_binding: bool = True
+    """False for a run that has its split already, and may be scored on data of any shape."""
 
 
 def stated_fields(dataset: Any) -> Mapping[str, Any]:
@@ -21,35 +36,47 @@ def stated_fields(dataset: Any) -> Mapping[str, Any]:
     return getattr(dataset, "sample_fields", {})
 
 
-def numbered(values: Any) -> tuple[NDArray[np.intp], list[str]]:
-    """Each value's place among the different ones, or -1 if it is missing, and those as text."""
-    import pandas as pd
+def field_hashes(samples: IndexedSplit, field: Position, required: bool = True) -> Hashes:
+    """A hash of each sample's value, which is the same for 7, 7.0 and "7".
 
-    if isinstance(values, Tensor | np.ndarray):
-        values = values.numpy(force=True) if isinstance(values, Tensor) else values
-        values = values.reshape(-1) if values.size == len(values) else list(map(str, values))
-    numbers, different = pd.factorize(pd.Series(values))
-    return numbers, [_as_text(each) for each in different.tolist()]
-
-
-def field_hashes(samples: IndexedSplit, field: Position) -> Hashes:
-    """A hash of each sample's value, which is the same for 7, 7.0 and "7"."""
-    numbers, different = numbered(whole_field(samples, field))
-    numbers = numbers[samples.rows.numpy()]
-    if len(missing := np.flatnonzero(numbers < 0)):
+    If no value is `required`, a sample without one gets a hash that no other has.
+    """
+    rows = samples.rows.numpy()
+    numbers, hashes = np.full(len(rows), -1), np.zeros(len(rows), np.uint64)
+    if required or field in stated_fields(samples.dataset):
+        numbers, different = numbered(whole_field(samples, field))
+        numbers = numbers[rows]
+        hashes = np.append(hash_rows(different), np.uint64(0))[numbers]
+    missing = np.flatnonzero(numbers < 0)
+    if required and len(missing):
         raise InputError(
             f'{len(missing):,} sample(s) have no "{field}", such as '
-            f"{samples.name(int(samples.rows[missing[0]]))}; give each its group",
+            f"{samples.name(int(rows[missing[0]]))}; give each its group",
             option="split.group",
         )
-    hashes: Hashes = hash_rows(different)[numbers]
+    # The same place in another file is another sample.
+    salt = hash_rows([f"{len(rows)} {hashes.sum()} {samples.name(int(rows[0]))}"])
+    hashes[missing] = mixed(missing.astype(np.uint64) ^ salt)
     return hashes
 
 
-def _as_text(value: object) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def original_hashes(splits: Iterable[IndexedSplit]) -> Hashes | None:
+    """Through these splits in turn, hashes that the copies of one original share."""
+    splits = list(splits)
+    if not any(COPY_OF in stated_fields(each.dataset) for each in splits):
+        return None
+    return np.concatenate([field_hashes(each, COPY_OF, required=False) for each in splits])
+
+
+def field_times(samples: IndexedSplit, field: str) -> tuple[Numbers, Any]:
+    """Each sample's place in time, or -1 if it has none, and the moments in order."""
+    try:
+        ranks, moments = time_ranks(whole_field(samples, field))
+    except InputError as error:
+        raise InputError(str(error), option="split.time") from None
+    if not len(moments):
+        raise InputError(f'no sample has a "{field}"', option="split.time")
+    return ranks[samples.rows.numpy()], moments
 
 
 def whole_field(samples: IndexedSplit, field: Position) -> Any:

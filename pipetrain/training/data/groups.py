@@ -25,6 +25,23 @@ def count_different(values: NDArray[Any]) -> int:
     return int(np.count_nonzero(np.diff(np.sort(values)))) + (len(values) > 0)
 
 
+def connected(keys: Sequence[NDArray[Any]]) -> Numbers:
+    """For each sample, the first that a chain of shared keys joins it to. This is union-find."""
+    roots = np.arange(len(keys[0]))
+    ends = []
+    for each in keys:
+        _, firsts, of_sample = np.unique(each, return_index=True, return_inverse=True)
+        ends.append(firsts[of_sample])
+    one, other = np.tile(roots, len(keys)), np.concatenate(ends)
+    while (apart := one != other).any():
+        one, other = one[apart], other[apart]
+        np.minimum.at(roots, np.maximum(one, other), np.minimum(one, other))
+        while not np.array_equal(above := roots[roots], roots):
+            roots = above
+        one, other = roots[one], roots[other]
+    return roots
+
+
 def cut(group_sizes: Numbers, sizes: Sequence[int]) -> Numbers:
     """Each group's part, where the groups stay in order. No part is left without one."""
     middles = group_sizes.cumsum() - group_sizes / 2

@@ -1,0 +1,110 @@
+"""`pipetrain.table_fields`: a table's columns as a dataset's `sample_fields`."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from os import PathLike
+from typing import Any
+
+import pandas as pd
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_version
+from pipetrain.tables.read import Kind, read_table
+from pipetrain.toolkit.labels import is_date_name, is_group_name, is_id_name, loose_name
+
+_MAY_BE_TIME = re.compile(r"date|time|day|_at$", re.IGNORECASE)
+_LARGEST_EXACT = 2**53
+
+
+def table_fields(
+    table: pd.DataFrame, path: str | PathLike[str], ignore: Collection[str] = (), **reading: Any
+) -> Mapping[str, Any]:
+    """The `sample_fields` for some rows of a table that `read_table(path, **reading)` gave.
+
+    It lists the file's ids and dates, whether they were read or not, except the columns to
+    `ignore`, such as the target. Any other column is read when it is asked for.
+    """
+    return _TableFields(table, path, {loose_name(name) for name in ignore}, reading)
+
+
+class _TableFields(Mapping[str, Any]):
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        path: str | PathLike[str],
+        ignored: Collection[str],
+        reading: Mapping[str, Any],
+    ) -> None:
+        self._path, self._reading, self._rows = path, reading, table.index
+        self._known = {loose_name(name): name for name in table.columns}
+        # A stored run's groups are the hashes of their values as it read them.
+        self._is_latest = reading_version() >= 3
+        dated = {loose_name(name) for name in table.attrs["dated"]}
+        self._dated = dated if self._is_latest else set()
+        self._names: list[str] = []
+        self._values: dict[str, Any] = {}
+        for heading in table.attrs["headings"]:
+            name = self._known.get(loose_name(heading), heading)
+            values = table.get(name)
+            if values is not None and self._will_do(name, values):
+                self._values[name] = values
+            is_date = loose_name(name) in dated or (values is not None and values.dtype.kind == "M")
+            may_be_date = is_date_name(name) and (values is None or values.dtype.kind == "f")
+            if (is_group_name(name) or is_date or may_be_date) and loose_name(name) not in ignored:
+                self._names.append(name)
+        forms = reading.get("like") or table.attrs.get("form", {})
+        for name, form in forms.get("columns", {}).items():
+            if self._is_latest and form.get("codes") and is_group_name(name):
+                self._values.pop(name, None)  # 007 is to be the same id in every file.
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values and name in self._names:
+            # The file is read once for all that it lists, unless one of them has a fault.
+            with suppress(InputError):
+                self._read({it: self._kind(it) for it in self._names if it not in self._values})
+        if name not in self._values:
+            try:
+                self._read({name: self._kind(name)})
+            except InputError as error:
+                if loose_name(name) in self._dated:
+                    raise InputError(str(error), option="date_format") from None
+                try:
+                    self._read({name: "category"})
+                except InputError:
+                    raise InputError(str(error), option="split.group") from None
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _will_do(self, name: str, values: "pd.Series[Any]") -> bool:
+        """Whether the column as it was read saves reading it again."""
+        if values.dtype.kind == "M" or not self._is_latest:
+            return values.dtype.kind == "M" or is_id_name(name)
+        if values.dtype.kind == "f":
+            is_exact = not (values.abs() > _LARGEST_EXACT).any()
+            return (is_group_name(name) and is_exact) or is_date_name(name)
+        return is_group_name(name) and values.dtype == "category"
+
+    def _kind(self, name: str) -> Kind:
+        if not self._is_latest:
+            return "auto" if _MAY_BE_TIME.search(name) else "category"
+        if is_group_name(name):
+            return "category"
+        return "auto" if is_date_name(name) or loose_name(name) in self._dated else "category"
+
+    def _read(self, kinds: Mapping[str, Kind]) -> None:
+        # The other columns are named, so that the same header is found.
+        wanted = set(map(loose_name, kinds))
+        others: dict[str, Kind] = {
+            it: "skip" for key, it in self._known.items() if key not in wanted
+        }
+        table = read_table(self._path, others | dict(kinds), **self._reading)
+        self._values |= {name: table[name].reindex(self._rows) for name in kinds}
