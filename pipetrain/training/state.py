@@ -129,11 +129,11 @@ class RunState:
 class View:
     """The host's `pipetrain.RunView`. It shows the builder at first, and then the run's state."""
 
-    __slots__ = ("__weakref__", "_monitors", "_source")
+    __slots__ = ("__weakref__", "_monitors", "_source", "_step_losses")
 
     def __init__(self, builder: Builder) -> None:
         self._source: Builder | RunState = builder
-        self._monitors = builder.monitors
+        self._monitors, self._step_losses = builder.monitors, builder.step_losses
 
     def follow(self, state: RunState) -> None:
         self._source = state
@@ -200,7 +200,7 @@ class View:
 
     @property
     def losses(self) -> Mapping[str, Any]:
-        return MappingProxyType(self._source.losses)
+        return MappingProxyType(self._step_losses or self._source.losses)
 
     @property
     def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:

@@ -14,6 +14,7 @@ from pipetrain.api.data import Batch
 from pipetrain.api.protocols import Outcome
 from pipetrain.api.task import Task
 from pipetrain.training.building.build_layouts import measure_layouts
+from pipetrain.training.float32_losses import widened
 from pipetrain.training.losses import denominator_of
 from pipetrain.training.state import RunState
 from pipetrain.training.torch_utils import nested, rng
@@ -54,15 +55,16 @@ def each_sample(state: RunState, batch: Batch) -> tuple[list[Batch], int]:
 
 def score_in_batch(state: RunState, batch: Batch, row: np.void) -> list[Scored] | None:
     """From the step's own output. None unless these losses are seen to make up the step's loss."""
-    losses = list(state.losses.values())
+    losses = list(state.view.losses.values())
     if len(losses) != 1 or "loss_total" in (row.dtype.names or ()) or not np.isfinite(row["loss"]):
         return None
     (loss,), (samples, axis) = losses, each_sample(state, batch)
     rows = (slice(at, at + 1) for at in range(batch.size))
-    outputs = [nested.cut(state.output, each, batch.size, axis) for each in rows]
+    whole = nested.map_tensors(widened, state.output)
+    outputs = [nested.cut(whole, each, batch.size, axis) for each in rows]
     try:
         with torch.no_grad(), state.updater.autocast:
-            own = state.view.task.sample_losses(loss, state.output, batch.target)
+            own = state.view.task.sample_losses(loss, whole, batch.target)
             pairs = zip(outputs, samples, strict=True)
             values = (
                 [float(loss(output, each.target)) for output, each in pairs]

@@ -54,6 +54,8 @@ class Builder:
         self.plan, self.folder, self.log, self.strategy = plan, folder, log, strategy
         self.device = choose_device(plan, strategy)
         self.switches = TorchSwitches(plan, self.device)
+        self.step_losses: dict[str, Any] = {}
+        """The losses as components see them, where that is not as they were built."""
         self.monitors: dict[str, Monitor] = {}
         self.view, self.progress = View(self), Progress()
         self.data_info: DataInfo | None = None

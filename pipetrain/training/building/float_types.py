@@ -20,6 +20,7 @@ from pipetrain.training.building.builder import Builder
 from pipetrain.training.data.identity import Split
 from pipetrain.training.data.prepare import Loader, PreparedData
 from pipetrain.training.data.samples import IndexedSplit
+from pipetrain.training.float32_losses import HALF_TYPES, in_float32
 from pipetrain.training.torch_utils import modes, nested, rng
 from pipetrain.training.update import AUTOCAST_TYPES
 
@@ -30,7 +31,18 @@ _STRICT_LOSSES = (nn.BCELoss, nn.HuberLoss, nn.CrossEntropyLoss, nn.NLLLoss)
 def in_the_models_type(
     builder: Builder, data: PreparedData, loaders: Mapping[str, Loader]
 ) -> tuple[PreparedData, dict[str, Loader]]:
-    """The same data, if the models take it as it is."""
+    """The same data, if the models take it as it is. The step gets its losses in float32."""
+    converted = _converted(builder, data, loaders)
+    has_halves = builder.plan.run.precision != "fp32" or _weight_types(builder) & set(HALF_TYPES)
+    if has_halves and data.reading_version >= 3:  # Earlier runs resume with their rounding.
+        losses = builder.losses.items()
+        builder.step_losses.update({name: in_float32(it, builder.device) for name, it in losses})
+    return converted
+
+
+def _converted(
+    builder: Builder, data: PreparedData, loaders: Mapping[str, Loader]
+) -> tuple[PreparedData, dict[str, Loader]]:
     usual = torch.get_default_dtype()
     weights = _weight_types(builder)
     if weights | _float_types(data.example.input) <= {usual}:

@@ -3,16 +3,34 @@
 import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor, nn
 
 from pipetrain import InputError, Monitor, Rows, RunView, Snapshot, Span, Summary
-from pipetrain.toolkit import Best, atomic_files
+from pipetrain.toolkit import Best, atomic_files, reading_version
 from pipetrain_huggingface import hub
 from pipetrain_huggingface.model import Transformer
 from pipetrain_huggingface.texts import Texts
 
+Weights = Mapping[str, Mapping[str, Tensor]]
+
+
+class _Head(NamedTuple):
+    """The layer that gives a regression's one number."""
+
+    name: str
+    has_bias: bool
+
+
+def _head_of(model: nn.Module) -> _Head:
+    layers = [(name, it) for name, it in model.named_modules() if isinstance(it, nn.Linear)]
+    name, layer = [(name, it) for name, it in layers if it.out_features == 1][-1]
+    return _Head(name, layer.bias is not None)
+
 
 class PretrainedSaver:
-    """Keeps a folder for `from_pretrained` with the latest weights, or the best by a monitor."""
+    """Keeps a folder for `from_pretrained` with the run's weights, or the best by a monitor."""
 
     def __init__(
         self, run: RunView, folder: str, every: Span, monitor: Monitor | None, name: str
@@ -26,39 +44,53 @@ class PretrainedSaver:
             raise InputError(
                 "it keeps the best or the latest, so set only one of monitor and every"
             )
+        self._head = _head_of(module.model) if run.data.task == "regression" else None
+        # Runs from before version 3 leave the scaling to the reader, in the config.
+        if self._head and not self._head.has_bias and texts.target_mean and reading_version() >= 3:
+            raise InputError(
+                "this model's head has no bias, so its folder could not answer in the target's "
+                "units; drop this saver, and use pipetrain export"
+            )
         self.every = every
         self._run, self._folder, self._name = run, folder, name
         self._model, self._texts = module.model, texts
-        self._best = None if monitor is None else Best(monitor)
-        self._state_key = f"best {monitor}"
+        self._best = None if monitor is None else Best(monitor, break_ties=True)
 
     def save(
         self, snapshot: Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]]
     ) -> None:
-        if self._best is None:
-            if snapshot.reason in ("interval", "end"):
-                self._write(snapshot)
-        elif self._best.update(summaries):
-            self._write(snapshot)
+        if self._best.update(summaries) if self._best else snapshot.reason == "interval":
+            self._write(snapshot.weights())
 
-    def _write(self, snapshot: Snapshot) -> None:
-        # The snapshot has the weights as they are evaluated, such as their moving average.
-        weights = snapshot.weights()[self._name]
-        weights = {key.removeprefix("model."): each for key, each in weights.items()}
+    def save_weights(self, weights: Weights) -> None:
+        if self._best is None:
+            self._write(weights)
+
+    def _write(self, of_models: Weights) -> None:
+        weights = {key.removeprefix("model."): it for key, it in of_models[self._name].items()}
+        config, head = copy.deepcopy(self._model.config), self._head
+        if head is not None:
+            mean, std = self._texts.target_mean, self._texts.target_std
+            weights[f"{head.name}.weight"] = weights[f"{head.name}.weight"] * std
+            if head.has_bias:
+                weights[f"{head.name}.bias"] = weights[f"{head.name}.bias"] * std + mean
+            # What is left to do, for programs that read these.
+            config.target_mean, config.target_std = 0.0 if head.has_bias else mean, 1.0
         folder = self._run.folder / self._folder
         folder.mkdir(exist_ok=True)
         with atomic_files(folder) as scratch, hub.quietly():
             self._model.save_pretrained(scratch, state_dict=weights)
             self._texts.tokenizer.save_pretrained(scratch)
-            if self._run.data.task == "regression":
-                config = copy.deepcopy(self._model.config)
-                config.target_mean = self._texts.target_mean
-                config.target_std = self._texts.target_std
+            if head is not None:
                 config.save_pretrained(scratch)
 
     def state_dict(self) -> dict[str, float | None]:
-        return {self._state_key: None if self._best is None else self._best.value}
+        return {} if self._best is None else self._best.state_dict()
 
     def load_state_dict(self, state: Mapping[str, float | None]) -> None:
         if self._best is not None:
-            self._best.value = state.get(self._state_key)
+            # Earlier releases named the score in another way.
+            earlier = f"best {self._best.monitor}"
+            self._best.load_state_dict(
+                {self._best.key: state[earlier]} if earlier in state else state
+            )

@@ -160,10 +160,12 @@ def test_the_readme_leads_to_a_transformers_pipeline(tiny, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_with_a_monitor_the_best_weights_are_kept_over_a_resume(tiny, tmp_path):
+@pytest.mark.parametrize("has_own_monitor", [True, False])
+def test_the_best_weights_are_kept_over_a_resume(tiny, tmp_path, has_own_monitor):
     tables = pipeline(tiny, "3 epochs")
-    tables["savers"]["pretrained"]["monitor"] = "max loss"  # The first epoch is then the best.
-    tables["savers"]["checkpoint"] = {"monitor": "max loss"}
+    if has_own_monitor:
+        tables["savers"]["pretrained"]["monitor"] = "max loss"
+    tables["savers"]["checkpoint"] = {"monitor": "max loss"}  # The first epoch is then the best.
     pipetrain.train(tables, out=tmp_path / "run")
     run = pipetrain.resume(tmp_path / "run", overrides={"run.length": "4 epochs"})
     best = torch.load(run.folder / "checkpoints/best.pt", weights_only=True)
@@ -182,8 +184,7 @@ def test_a_regression_answers_in_the_targets_units(tiny, tmp_path):
     assert (hours - ours).abs().mean() < 200
     model, tokenizer = saved(run)
     score = model(**tokenizer(TICKETS.message[0], return_tensors="pt")).logits.item()
-    theirs = score * model.config.target_std + model.config.target_mean
-    assert theirs == pytest.approx(ours[0], rel=1e-4)
+    assert score == pytest.approx(ours[0], rel=1e-4)
 
 
 @pytest.mark.slow

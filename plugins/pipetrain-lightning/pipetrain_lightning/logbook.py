@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 import pipetrain
 from pipetrain import InputError
+from pipetrain.toolkit import reading_version
 
 _RESERVED = re.compile(
     r"step|epoch|batch|size|loss|lr|samples|time|grad_norm|accuracy|tokens_per_second|(t|loss|lr)_.*"
@@ -118,6 +119,10 @@ class Logbook:
                 if not isinstance(value, Tensor) or value.numel() != 1:
                     raise InputError(f'the metric logged as "{name}" does not compute one number')
             found[column_for(name)] = number = float(value) / (weight[0] if how == "mean" else 1)
+            # The host has no such loss from the batches. Runs from before version 3 go without.
+            is_loss = split != "train" and self.loss is None and _LOSS.fullmatch(name)
+            if is_loss and reading_version() >= 3:
+                found["loss"] = number
             if by_epoch and name in self._watched:
                 self.latest |= {name: number, f"{name}_epoch": number}
         for how, path, *_ in totals.values():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain import Batch, InputError, Outcome, RunView, Span, Update
+from pipetrain.toolkit import reading_version
 from pipetrain_lightning.hooks import defines
 from pipetrain_lightning.logbook import Logbook
 from pipetrain_lightning.optimizing import Scheduling, set_up
@@ -122,7 +123,11 @@ class Steps:
     def _losses(self, returned: Any, split: str) -> dict[str, Tensor]:
         loss = returned.get("loss") if isinstance(returned, Mapping) else returned
         if split != "train" and self._book.loss is not None:
-            loss = self._book.loss  # What such a step returns may be anything.
+            loss = self._book.loss
+        # Lightning gives a bare value no meaning, and it may be an accuracy. Runs from before
+        # version 3 take it for the loss.
+        elif split != "train" and not isinstance(returned, Mapping) and reading_version() >= 3:
+            loss = None
         if isinstance(loss, Tensor) and loss.numel() == 1 and (split == "train" or not loss.ndim):
             return {"main": loss}
         if split == "train":

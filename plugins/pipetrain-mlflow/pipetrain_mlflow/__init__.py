@@ -34,7 +34,8 @@ def tracker(
             environment variables, and is refused here.
         experiment: It is made if there is none of that name.
         tags: Further tags for the run.
-        artifacts: Patterns of the run's files to send when it stops, such as "checkpoints/best.pt".
+        artifacts: Patterns of the run's files to send when it stops, such as "images/*".
+            "weights" is the checkpoint that is tested and predicted with.
         stride: Sends every nth batch. A fast loop makes more rows than a server can take.
         patience: The seconds to wait for each of the server's answers at the end.
         every: How often rows are handed to the thread.

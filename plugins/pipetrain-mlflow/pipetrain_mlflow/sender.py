@@ -122,9 +122,10 @@ class Sender:
     def finish(self, status: str) -> None:
         """Sends the files and the status."""
         listed: dict[str, dict[str, int | None]] = {}
-        for file in sorted(
-            {it for each in self._settings.artifacts for it in self._folder.glob(each)}
-        ):
+        patterns = list(self._settings.artifacts)
+        if "weights" in patterns and (weights := pipetrain.open_run(self._folder).weights.file):
+            patterns.append(weights)
+        for file in sorted({it for each in patterns for it in self._folder.glob(each)}):
             # A link could send a file from anywhere.
             if (
                 file.name.startswith(".")
