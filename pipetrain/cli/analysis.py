@@ -10,7 +10,8 @@ import typer
 
 import pipetrain
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, emit, out_file, out_option
+from pipetrain.cli.output import JsonFlag, emit, out_option
+from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
     from pipetrain.analysis.opening import Selection
@@ -116,9 +117,10 @@ def plot(
     suffix = _suffix(out, ".png", ".svg", ".pdf")
     selection = _with_runs(runs)
     groups = standings(selection)
+    guard = _guard(out, selection.runs)
     ranked = groups if groups.has_repeats and not separate else None
     figure = plot(selection.runs, columns or (), axis=axis, window=smooth, log=log, ranked=ranked)
-    with _writing(out) as file:
+    with _writing(guard) as file:
         figure.savefig(file, format=suffix.removeprefix("."))
 
 
@@ -131,8 +133,9 @@ def report(
     from pipetrain.dashboard.report import render
 
     _suffix(out, ".html", ".htm")
-    page = render(_with_runs(runs), separate)
-    with _writing(out) as file:
+    selection = _with_runs(runs)
+    guard, page = _guard(out, selection.runs), render(selection, separate)
+    with _writing(guard) as file:
         file.write(page.encode(errors="replace"))
 
 
@@ -156,14 +159,15 @@ def records(
 
     if out is not None and as_json:
         raise InputError("--json prints and --out writes a file; give one of them")
-    columns = tables.table_columns(pipetrain.open_run(run), table)
+    opened = pipetrain.open_run(run)
+    columns = tables.table_columns(opened, table)
     if as_json:
         emit(columns, as_json, "")
     elif out is None:
         tables.write_csv(columns, typer.get_binary_stream("stdout"))
     else:
         is_csv = _suffix(out, ".csv", ".parquet") == ".csv"
-        with _writing(out) as file:
+        with _writing(_guard(out, [opened])) as file:
             (tables.write_csv if is_csv else tables.write_parquet)(columns, file)
 
 
@@ -193,8 +197,13 @@ def _suffix(out: Path, *allowed: str) -> str:
     return suffix
 
 
+def _guard(out: Path, runs: "Sequence[pipetrain.Run]") -> OutputGuard:
+    pipelines = (run.attributes.get("pipeline", "") for run in runs)
+    return OutputGuard(out, *pipelines, *(run.folder for run in runs))
+
+
 @contextmanager
-def _writing(out: Path) -> Iterator[BinaryIO]:
-    with out_file(out) as file:
+def _writing(guard: OutputGuard) -> Iterator[BinaryIO]:
+    with guard.file() as file:
         yield file
-    typer.echo(f"Wrote {out}", err=True)
+    typer.echo(f"Wrote {guard.out}", err=True)

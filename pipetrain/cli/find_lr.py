@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.cli.output import JsonFlag, SetOption, emit, out_file, out_option
+from pipetrain.cli.output import JsonFlag, SetOption, emit, out_option
 from pipetrain.cli.training import PipelineArgument, only_result_on_stdout
+from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
     from pipetrain.pipeline.plan import Plan
@@ -40,6 +41,7 @@ def find_lr(
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out {out}: the name must end in .png or .svg or .pdf")
     plan = load_plan(pipeline, overrides or ())
+    guard = OutputGuard(out, plan.resolved)
 
     import numpy as np
 
@@ -53,7 +55,7 @@ def find_lr(
     notes = [_SEVERAL_OPTIMIZERS] if test.has_several_optimizers else []
     written: Path | None = out
     try:
-        with out_file(out) as file:
+        with guard.file() as file:
             plot(test, found).savefig(file, format=out.suffix[1:].lower())
     except (InputError, RunFailed) as error:  # The rate is worth having without it.
         written = None

@@ -11,6 +11,7 @@ import typer
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.cli.output import JsonFlag, SetOption, emit, out_file, out_option
 from pipetrain.cli.training import RunArgument, only_result_on_stdout
+from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
     from pipetrain.diagnostics.replay.step import Replay
@@ -36,6 +37,7 @@ def replay(
     """Rebuild one step, confirm its loss, and list its samples, worst first."""
     if out is not None and out.suffix.lower() != ".png":
         raise InputError(f"--out {out}: the picture's name must end in .png")
+    guard = None if out is None else OutputGuard(out, folder.expanduser())
     from pipetrain.diagnostics.replay import step as replay
 
     with only_result_on_stdout(as_json):
@@ -44,7 +46,7 @@ def replay(
     if picture is not None:
         path = out or folder.expanduser() / "images" / f"replay-{step:08d}.png"
         try:
-            with out_file(path) as file:
+            with out_file(path) if guard is None else guard.file() as file:
                 picture.save(file, "PNG")
         except (InputError, RunFailed) as error:
             # The list took as long as training to make, so it is printed all the same.

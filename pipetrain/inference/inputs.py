@@ -39,9 +39,11 @@ def call_model(module: nn.Module, inputs: Any, info: DataInfo, source: Path) -> 
 
 def read_inputs(source: Path, trained: TrainedRun) -> Iterator[Part]:
     parts = _read(source, trained)
+    # With no start date, even a stored run takes no run's folder for samples.
+    attributes = trained.attributes | {"started": None}
     while True:
         # Entered for each part, so that it does not reach the caller's code between them.
-        with reading_as(trained.attributes):
+        with reading_as(attributes):
             part = next(parts, None)
         if part is None:
             return

@@ -17,14 +17,14 @@ from pipetrain.toolkit.files import atomic_files, atomic_write, rename
 from pipetrain.toolkit.manifest import WHOLE_FOLDER, add_to_manifest, read_manifest
 from pipetrain.toolkit.walk import is_run, is_sweep, walk_data
 
-_RUN_FILES = ("stats.*", "splits.h5", "*.toml", "log.jsonl", "sweep.json", "checkpoints", "code")
+_RUN_FILES = ("*.h5", "*.journal", "*.json", "*.toml", "log.jsonl", "checkpoints", "code")
 
 
 class OutputGuard:
     """A place for a command's output. Making one raises InputError if `out` is no such place.
 
     Each of `runs` is a run's folder, or its stored pipeline. `inputs` are other paths that the
-    command reads. With `only_own`, no file is replaced unless pipetrain wrote it and it is unedited.
+    command reads. With `only_own`, a file is replaced only if it is as pipetrain wrote it.
     """
 
     def __init__(
@@ -129,18 +129,18 @@ class OutputGuard:
             self._refuse("is the run's data")
         if not os.path.isdir(data):  # noqa: PTH112  Path's own may raise.
             return False
-        # After `init --data .` the data shares its folder with the pipeline and the runs.
-        is_project = (data / "pipeline.toml").exists() or any(
-            is_within(home, data) for home in self._homes
-        )
         is_inside = is_within(out, data)
+        links = [target for target in linked_from(data) if is_within(out, target)]
+        if not (is_inside or links):
+            return False
+        # After `init --data .` the data shares its folder with the pipeline and the runs.
+        is_project = any(is_within(it, data) for it in self._homes) or any(data.glob("*.toml"))
         if is_inside and is_project:
             nearest = next(it for it in (out.absolute(), *out.absolute().parents) if it.is_dir())
             is_free = is_same(nearest, data) or is_same(nearest, data / "runs")
             if is_free or not _holds_data(nearest):
                 return True
         # A project may link to more than data, such as to a larger disk for its runs.
-        links = (it for it in linked_from(data) if is_within(out, it))
         if is_inside or any(not is_project or it.is_file() or _holds_data(it) for it in links):
             self._refuse(f"lies in the run's data, {data}")
         return False

@@ -14,8 +14,10 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.pipeline.plan import Plan
 from pipetrain.stats.reader import has_record, read_record, record_files
 from pipetrain.stats.splits import SPLITS_FILE, is_splits_file
-from pipetrain.toolkit import atomic_write
+from pipetrain.toolkit import OutputGuard, atomic_write
+from pipetrain.toolkit.data_paths import Source, is_same, is_within, paths_in
 from pipetrain.toolkit.disk_errors import ELSEWHERE, NO_ROOM, disk_fault, in_words, quoted, writing
+from pipetrain.toolkit.walk import is_run, is_sweep
 
 PIPELINE_FILE = "pipeline.toml"
 LOG_FILE = "log.jsonl"
@@ -55,8 +57,8 @@ def claimed(folder: Path) -> Iterator[None]:
     except (FileExistsError, NotADirectoryError):
         raise InputError(f"{folder} is a file, or under one; a run needs a folder") from None
     except OSError as error:
-        is_run = os.path.isfile(folder / PIPELINE_FILE)  # noqa: PTH113  Path's own may raise.
-        advice = " To go on with it, copy it elsewhere." if is_run else ELSEWHERE
+        has_run = os.path.isfile(folder / PIPELINE_FILE)  # noqa: PTH113  Path's own may raise.
+        advice = " To go on with it, copy it elsewhere." if has_run else ELSEWHERE
         raise in_words(error, folder, advice) from None
     try:
         yield
@@ -120,19 +122,22 @@ def refuse_to_overwrite(folder: Path) -> None:
         raise InputError(f"a run would overwrite {path}; choose another folder")
 
 
+def refuse_to_touch_data(folder: Path, *runs: Source) -> None:
+    """Refuse a new folder for a record that lies in the data of `runs`, or that holds it."""
+    if is_run(folder) or is_sweep(folder):
+        return
+    for data in paths_in(runs, "data"):
+        # Reporters write into subfolders. A file directly in the folder is not in their way.
+        is_beside = data.is_file() and is_same(data.parent, folder) and data.name != LOG_FILE
+        if is_within(data, folder) and data.exists() and not is_beside:
+            raise InputError(f"{folder} holds the data; choose another folder")
+    OutputGuard(folder, *runs)
+
+
 def refuse_to_mix(plan: Plan, folder: Path) -> None:
-    """Refuse a folder that holds other versions of the pipeline's code, or its data."""
+    """Refuse a folder that holds other versions of the pipeline's code."""
     for source in edited_since_copied(plan, folder):
         raise InputError(f"{folder} holds another copy of {source.name}; choose another folder")
-    if any(_is_same(each, folder) for each in plan.data.options.values()):
-        raise InputError(f"{folder} holds the data; choose another folder for the run")
-
-
-def _is_same(path: object, folder: Path) -> bool:
-    """A link leads to one folder by two names, and so do capitals on macOS and Windows."""
-    with suppress(OSError):
-        return isinstance(path, Path) and path.samefile(folder)
-    return False
 
 
 def clear_false_start(plan: Plan, folder: Path) -> bool:
@@ -140,7 +145,7 @@ def clear_false_start(plan: Plan, folder: Path) -> bool:
     record = read_record(folder)
     if record.attributes["status"] != "failed" or len(record.tables["train"]):
         return False
-    if _is_same(plan.folder, folder) or (folder / "checkpoints").exists():
+    if is_same(plan.folder, folder) or (folder / "checkpoints").exists():
         return False
     for name, digest in record.attributes["code"].items():
         if (folder / name).exists() and code_digest(folder / name) == digest:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipetrain import InputError
+from pipetrain.toolkit import list_data
 
 SUFFIXES = (
     ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif",
@@ -21,21 +22,16 @@ class DamagedImage(Exception):
 
 def entries(folder: Path, skipped: list[Path]) -> tuple[list[Path], list[Path]]:
     """The folders and the images directly inside, by name. The rest is added to `skipped`."""
-    try:
-        found = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed: {error.strerror}") from error
     folders: list[Path] = []
     images: list[Path] = []
-    for entry in found:
-        path = folder / entry.name
-        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+    for path in list_data(folder):
+        if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
             skipped.append(path)
         elif path.is_dir():
-            leads_back = entry.is_symlink() and _is_above(path, folder)
+            leads_back = path.is_symlink() and _is_above(path, folder)
             (skipped if leads_back else folders).append(path)
         else:
-            (images if entry.name.lower().endswith(SUFFIXES) else skipped).append(path)
+            (images if path.name.lower().endswith(SUFFIXES) else skipped).append(path)
     return folders, images
 
 

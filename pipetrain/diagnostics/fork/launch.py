@@ -136,6 +136,7 @@ def _staged(out: Path, source: Path) -> Iterator[Path]:
     """A folder for the fork's files, which move into `out` once they are all there."""
     if out.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{out} is in the parent's folder, which a fork leaves alone")
+    run_folder.refuse_to_touch_data(out, source)
     staging = out / _STAGING
     with run_folder.claimed(out), writing(out, ELSEWHERE):
         if (out / run_folder.PIPELINE_FILE).exists() and (staging / STATS_FILE).exists():

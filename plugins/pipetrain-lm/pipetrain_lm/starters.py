@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from pipetrain.toolkit import walk_data
+
 
 def text(path: Path | None, target: str | None) -> dict[str, Any] | None:
     """Trains a small language model on a .txt or .md file, or on a folder of nothing else.
@@ -47,6 +49,6 @@ def chats(path: Path | None, target: str | None) -> dict[str, Any] | None:
 def _is_text(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in (".txt", ".md")
-    files = (it for it in path.rglob("[!.]*") if it.is_file())
+    files = walk_data(path)
     first = next(files, None)
     return first is not None and _is_text(first) and all(map(_is_text, files))

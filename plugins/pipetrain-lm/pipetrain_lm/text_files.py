@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pipetrain import InputError
+from pipetrain.toolkit import walk_data
 
 _USUAL_SUFFIXES = (".txt", ".md")
 _CHARACTERS_AT_ONCE = 2**18
@@ -40,10 +41,9 @@ def find(
 
 def _under(folder: Path, pattern: str | None, skipped: list[Path]) -> list[Path]:
     files: list[Path] = []
-    for file in sorted(folder.rglob("*"), key=lambda it: it.parts):
-        if file.is_file() and not any(it.startswith(".") for it in file.relative_to(folder).parts):
-            is_text = file.match(pattern) if pattern else file.suffix.lower() in _USUAL_SUFFIXES
-            (files if is_text else skipped).append(file)
+    for file in walk_data(folder):
+        is_text = file.match(pattern) if pattern else file.suffix.lower() in _USUAL_SUFFIXES
+        (files if is_text else skipped).append(file)
     return files
 
 

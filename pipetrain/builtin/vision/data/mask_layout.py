@@ -80,9 +80,13 @@ def _splits_in(folder: Path) -> dict[str, Path]:
 
 
 def _no_layout(root: Path) -> InputError:
+    hint = ""
+    for manifest in root.glob("*/.pipetrain-outputs"):
+        if manifest.parent.name.lower() in _MASK_FOLDERS:
+            hint = f". The masks there are predictions; to train on them, delete {manifest}"
     return InputError(
         f"{root} must hold images/ beside masks/, or train/images/ beside train/masks/, or "
-        "images/train/ and masks/train/",
+        f"images/train/ and masks/train/{hint}",
         option="root",
     )
 
