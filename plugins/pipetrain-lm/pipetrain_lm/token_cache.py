@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain import InputError, RunFailed
-from pipetrain.toolkit import atomic_write, file_stamp, locked_cache
+from pipetrain.toolkit import atomic_write, file_stamp, is_intact, locked_cache, store_checksum
 from pipetrain_lm import text_files
 from pipetrain_lm.vocabularies import Characters, Vocabulary
 
@@ -57,16 +57,16 @@ def tokenised(
     with locked_cache(cache, paths[0], *variant) as folder:
         # Named by the files' state, so that a run that has the old tokens mapped keeps them.
         file, about = folder / f"{stamp}.tokens", folder / f"{stamp}.json"
-        with suppress(OSError, ValueError, TypeError):
-            corpus = Corpus(file, **json.loads(about.read_bytes()))
-            if file.stat().st_size == corpus.count * np.dtype(corpus.dtype).itemsize:
-                return corpus.mapped()
-        for old in [*folder.glob("*.json"), *folder.glob("*.tokens")]:
+        if is_intact(about) and is_intact(file):
+            return Corpus(file, **json.loads(about.read_bytes())).mapped()
+        for old in [*folder.glob("*.json*"), *folder.glob("*.tokens*")]:
             with suppress(PermissionError):  # Windows keeps one that is mapped.
                 old.unlink()
         corpus = _write(files, vocabulary, encoding, file)
         with atomic_write(about) as out:
             out.write(json.dumps({k: v for k, v in vars(corpus).items() if k != "file"}).encode())
+        store_checksum(file)
+        store_checksum(about)
         return corpus.mapped()
 
 

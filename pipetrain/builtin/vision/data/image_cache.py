@@ -3,7 +3,8 @@
 `pixels` is a row of equal slots, and `index` says which file each was made from. An image of bytes
 takes one slot, a deep one four for its float32 levels, and a mask as many as it needs. Both files
 only grow, so a run that has the pixels mapped is never disturbed by another. Pixels are synced
-before the index names them, so a kill loses only the images that were being decoded.
+before the index names them, so a kill loses only the images that were being decoded. The
+index has checksums of itself and of the pixels, and a cache that fails them is made again.
 """
 
 import errno
@@ -19,15 +20,16 @@ from pathlib import Path
 
 import numpy as np
 from rich.filesize import decimal
+from xxhash import xxh3_64_intdigest
 
 from pipetrain.builtin.shared import progress_bar
 from pipetrain.builtin.shared.image_decoding import DEPTHS, Decoded
 from pipetrain.builtin.shared.image_files import DamagedImage, contents
 from pipetrain.builtin.shared.mapped_array import MappedArray
-from pipetrain.toolkit import file_stamp, locked_cache, usable_cores
+from pipetrain.toolkit import file_stamp, hash_rows, is_intact, locked_cache, usable_cores
 
 # Raise it whenever this format or the result of decoding changes.
-_VERSION = 3
+_VERSION = 4
 _KEY_BYTES = 16
 _ENTRY = np.dtype(
     [
@@ -42,9 +44,11 @@ _ENTRY = np.dtype(
         ("height", "<i4"),
         ("width", "<i4"),
         ("orientation", "u1"),
+        ("pixels_checksum", "<u8"),
+        ("entry_checksum", "<u8"),
     ]
 )
-_OF_IMAGE = ["slot", "slots", *Decoded._fields[1:]]
+_OF_IMAGE = ["slot", "slots", *Decoded._fields[1:], "pixels_checksum"]
 _DEEP_SLOTS = 4
 _MOST_BYTES_AT_ONCE = 2**25
 _MOST_IMAGES_AT_ONCE = 512
@@ -95,6 +99,11 @@ def cached(
     return DecodedImages(pixels, entries, damaged)
 
 
+def _checksums(entries: np.ndarray) -> np.ndarray:
+    """Of each entry's bytes, but for the last field, which holds the result."""
+    return hash_rows(entries.view(np.uint8).reshape(len(entries), _ENTRY.itemsize)[:, :-8])
+
+
 class _Store:
     """The cache's two files, `pixels` and `index`, while this process holds their lock."""
 
@@ -107,10 +116,15 @@ class _Store:
         if self._index.exists() and self.pixels.exists():
             whole = self._index.stat().st_size // _ENTRY.itemsize
             self._known = np.fromfile(self._index, _ENTRY, whole)
+            # The image of a damaged entry is decoded again, like a new one.
+            self._known = self._known[self._known["entry_checksum"] == _checksums(self._known)]
+            if len(self._known) < whole:
+                self._known.tofile(self._index)
         ends = self._known["slot"] + self._known["slots"]
         self.slots, images = int(ends.max(initial=0)), len(np.unique(ends))
         mostly_stale = images > 2 * wanted or len(self._known) > 8 * wanted
         is_sound = self.slots and self.pixels.stat().st_size >= self._end
+        is_sound = is_sound and is_intact(self.pixels, self._match_checksums)
         if mostly_stale or not is_sound:
             # Removed and not emptied, since another run may have the pixels mapped. Windows then
             # refuses, and they are cleared another time.
@@ -127,6 +141,15 @@ class _Store:
     def _end(self) -> int:
         return self.slots * self._slot_bytes
 
+    def _match_checksums(self) -> bool:
+        images = self._known[np.unique(self._known["slot"], return_index=True)[1]]
+        pixels = np.memmap(self.pixels, np.uint8, "r", shape=(self._end,)).data
+        size = self._slot_bytes
+        return all(
+            xxh3_64_intdigest(pixels[slot * size : (slot + slots) * size]) == expected
+            for slot, slots, expected in images[["slot", "slots", "pixels_checksum"]].tolist()
+        )
+
     def _require_room(self, images: int) -> None:
         needed, free = images * self._slot_bytes, shutil.disk_usage(self.pixels.parent).free
         if needed > free:
@@ -139,7 +162,7 @@ class _Store:
             return np.arange(len(entries))
         known = self._known[self._known["stamp"].argsort()]
         nearest = known[known["stamp"].searchsorted(entries["stamp"]).clip(max=len(known) - 1)]
-        # A file that could not be stamped has zeros, as may the index after a power cut.
+        # A file that could not be stamped has zeros.
         blank = np.void(_KEY_BYTES)
         found = (nearest["stamp"] == entries["stamp"]) & (entries["stamp"] != blank)
         entries[found] = nearest[found]
@@ -180,9 +203,10 @@ class _Store:
                     for position, image in zip(some, pool.map(read, some), strict=True):
                         if image is not None:
                             slots = math.ceil(image.pixels.nbytes / self._slot_bytes)
-                            pixels.write(image.pixels.tobytes().ljust(slots * self._slot_bytes))
-                            depth = DEPTHS.index(image.depth)
-                            images[position] = self.slots, slots, depth, *image[2:]
+                            content = image.pixels.tobytes().ljust(slots * self._slot_bytes)
+                            pixels.write(content)
+                            depth, checksum = DEPTHS.index(image.depth), xxh3_64_intdigest(content)
+                            images[position] = self.slots, slots, depth, *image[2:], checksum
                             self.slots += slots
                         advance(1)
                     pixels.flush()
@@ -191,6 +215,7 @@ class _Store:
         return dict(sorted(damaged.items()))
 
     def _record(self, entries: np.ndarray) -> None:
+        entries["entry_checksum"] = _checksums(entries)
         with self._index.open("r+b") as index:
             # A kill may have left part of an entry at the end.
             size = index.seek(0, os.SEEK_END)
