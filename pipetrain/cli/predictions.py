@@ -8,6 +8,10 @@ from typing import IO, Any
 
 import typer
 
+from pipetrain.toolkit import escape_formula
+
+_LARGEST_CELL = 2**31 - 1
+
 Row = Mapping[str, Any]
 
 
@@ -28,25 +32,37 @@ def with_warning(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def write_csv(rows: Iterable[Row], file: IO[str], usual_columns: Callable[[], list[str]]) -> int:
-    """There is a column `problem` only if some row has one, so the header is written last."""
+    """Some columns, such as `problem`, are only in some rows, so the header is written last."""
     header: dict[str, None] = {}
-    count = 0
+    count, is_ragged, escaped = 0, False, None
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as body:
         write = _writer(body)
         for row in rows:
+            if not row.keys() <= header.keys():
+                header, is_ragged = header | dict.fromkeys(row), count > 0
+            cells = [row.get(column) for column in header]
+            texts = [escape_formula(it) if isinstance(it, str) else it for it in cells]
+            if escaped is None:
+                pairs = zip(cells, texts, strict=True)
+                escaped = next((cell for cell, text in pairs if text is not cell), None)
+            write(texts)
             count += 1
-            if len(row) > len(header):
-                header = dict.fromkeys(row)
-            write(list(map(_inert, row.values())))
         body.seek(0)
         write = _writer(file)
         if columns := list(header) or usual_columns():
-            write(columns)
-        if "problem" in header:
+            write(list(map(escape_formula, columns)))
+        if is_ragged:
+            csv.field_size_limit(_LARGEST_CELL)
             for cells in csv.reader(body):
                 write(cells + [""] * (len(header) - len(cells)))
         else:
             shutil.copyfileobj(body, file)
+    if escaped is not None:
+        typer.echo(
+            f"A spreadsheet would run {escaped!r:.80} as a formula, so it and any such text have a "
+            "' in front. For the text as written, use --json without --out.",
+            err=True,
+        )
     return count
 
 
@@ -60,9 +76,3 @@ def _writer(file: IO[str]) -> Callable[[list[Any]], None]:
         (quoting if has_return else plain).writerow(cells)
 
     return write
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a name that begins like a formula."""
-    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if is_formula and not cell[1:].replace(".", "", 1).isdecimal() else cell

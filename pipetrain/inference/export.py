@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from pipetrain.api.errors import InputError, RunFailed, choices
 from pipetrain.api.reading import reading_as
 from pipetrain.inference.export_formats import WRITERS
+from pipetrain.inference.export_weights import changes_values, fold_scale, main_output
 from pipetrain.inference.models import TrainedRun
-from pipetrain.toolkit import atomic_files
+from pipetrain.inference.target_units import ToTargetUnits, in_target_units, to_target_units
+from pipetrain.toolkit import OutputGuard
 from pipetrain.training.building.float_types import in_the_models_type, input_floats
 from pipetrain.training.state import PREPROCESS_KEY
 from pipetrain.training.torch_utils import nested
 
 # Another runtime adds in another order, so its outputs may differ by rounding.
 _TOLERANCE = 1e-3
+_SAMPLES_CHECKED = 8
 
 
 def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
@@ -29,22 +32,30 @@ def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
         raise InputError(f"{out}: the name's ending chooses the format; {choices(WRITERS)}")
     if suffix == ".onnx" and not all(map(find_spec, ("onnxscript", "onnxruntime"))):
         raise InputError("ONNX needs more packages: pip install onnx onnxscript onnxruntime")
+    builder = trained.builder
+    guard = OutputGuard(out, builder.folder, builder.plan.resolved)
     module, data = trained.module(model).cpu(), trained.saved["data"]
+    last_step = None
+    if suffix != ".safetensors":
+        module = in_target_units(module, builder, model)
+    elif (hook := to_target_units(builder, model)) is not None:
+        with torch.no_grad():
+            last_step = _fold_into_weights(trained, module, hook)
     about = {
         "step": trained.saved["step"],
         "input_shape": data["input_shape"],
         "input_dtype": data.get("input_dtype"),
         "classes": data.get("classes"),
         "task": trained.saved.get("task"),
+        "output": last_step,
         # A model that the data does not feed, such as a generator, states its own input.
         "recipe": None if hasattr(module, "example_input") else _recipe(trained),
         "preprocess": nested.map_tensors(
             Tensor.tolist, trained.saved["components"].get(PREPROCESS_KEY)
         ),
     }
-    out.parent.mkdir(parents=True, exist_ok=True)
     # Past 2 GB, ONNX keeps its weights in a second file.
-    with atomic_files(out.parent) as scratch, torch.no_grad():
+    with guard.files() as scratch, torch.no_grad():
         difference = WRITERS[suffix](
             module,
             lambda size: _example(trained, module, size),
@@ -59,11 +70,37 @@ def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
     return {"path": out, "difference": difference, **about}
 
 
+def _fold_into_weights(trained: TrainedRun, module: nn.Module, hook: ToTargetUnits) -> str | None:
+    """Gives what is left for the user's code to do, if anything is."""
+    restore = getattr(trained.builder.view.data.preprocess, "restore", None)
+    if restore is not None:
+        example = _example(trained, module, _SAMPLES_CHECKED)
+        output = main_output(module, hook, example)
+        if not (hook.fits(output) and changes_values(hook.convert, output)):
+            return None
+        if fold_scale(module, hook, example):
+            return None
+        if changes_values(restore, output):
+            raise InputError(
+                "a .safetensors holds only weights, and no layer of this model can take in the "
+                "scaling of the target, so it would not answer in the target's units; give an "
+                "--out that ends in .pt2 or .onnx"
+            )
+    # These are the outputs that the user's own loss takes, as a classifier's logits are.
+    return (
+        f"The model gives {hook.task.state_dict().get('outputs')}, as in training. A .pt2 or .onnx "
+        "ends with the step from those to the target's values."
+    )
+
+
 def _recipe(trained: TrainedRun) -> Any:
     preprocess = trained.builder.view.data.preprocess
     if preprocess is not None and hasattr(preprocess, "recipe"):
         with reading_as(trained.attributes):
-            return nested.map_tensors(Tensor.tolist, preprocess.recipe())
+            recipe = nested.map_tensors(Tensor.tolist, preprocess.recipe())
+        if isinstance(recipe, dict):
+            recipe.pop("output", None)  # The file answers in the target's units by itself.
+        return recipe
     how = "Make a batch of samples as the pipeline's dataset and [loader] do"
     if preprocess is not None:
         name = trained.attributes["preprocess"]

@@ -11,8 +11,10 @@ import torch
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
 from pipetrain.api.task import Task
+from pipetrain.inference.heads import Heads, OtherHeads, as_columns
 from pipetrain.inference.inputs import call_model, read_inputs
 from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.target_units import to_target_units
 from pipetrain.training.building.float_types import input_floats
 from pipetrain.training.data.loader import ToDevice
 from pipetrain.training.torch_utils import nested
@@ -29,6 +31,8 @@ class Answers(NamedTuple):
     task: Task
     sizes: Sequence[tuple[int, int]] | None
     """The height and width of each, if they are photos of which the model sees the whole."""
+    heads: Sequence[Heads]
+    """Each one's part of the output that the task leaves out."""
 
     def at_full_size(self) -> Iterable[Any] | None:
         return self.task.full_size_predictions(self.output, self.sizes) if self.sizes else None
@@ -49,7 +53,10 @@ class Predictions:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for some in self._answers:
             self.samples += len(some.names)
-            for name, table, problem in zip(some.names, _tables(some), some.problems, strict=True):
+            samples = zip(some.names, _tables(some), some.heads, some.problems, strict=True)
+            for name, table, heads, problem in samples:
+                count = len(next(iter(table.values()), ()))
+                table = {**table, **{k: [v] * count for k, v in as_columns(heads, table).items()}}
                 self.columns = self.columns or ["name", *table]
                 rows = [
                     dict(zip(table, it, strict=True)) for it in zip(*table.values(), strict=True)
@@ -84,6 +91,12 @@ def answers(trained: TrainedRun, source: Path, model: str | None) -> Iterator[An
     to_device = ToDevice(builder.device, info.preprocess, input_floats=input_floats(builder))
     if model is not None and len(builder.models) > 1 and model != list(builder.models)[-1]:
         current.settled = False  # What the run found is about its last model's output.
+
+    def forward(inputs: Any) -> Any:
+        with torch.no_grad(), builder.switches.applied():
+            return call_model(module, inputs, info, source)
+
+    other_heads = OtherHeads(forward)
     for names, stored, *of_input in read_inputs(source, trained):
         with torch.no_grad():
             batch = to_device(Batch(stored, None, len(names)))
@@ -106,7 +119,32 @@ def answers(trained: TrainedRun, source: Path, model: str | None) -> Iterator[An
         sizes: Any = of_input[1] if len(of_input) > 1 else None
         if sizes is None and getattr(info.preprocess, "whole", False):
             sizes = [stored.shape[-2:]] * len(names)  # Arrays come at the model's size.
-        yield Answers(names, output, problems, current.task, sizes)
+        task = current.task
+        if task.to_target_units() is not None:
+            hook = to_target_units(builder, model)
+            task = task if hook and hook.fits(task.main_output(output)) else _Features(task)
+        heads = other_heads(task, batch.input, output, len(names))
+        yield Answers(names, output, problems, task, sizes, heads)
+
+
+class _Features(Task):
+    """For one of several models whose output is not the target, and so is not in its units."""
+
+    name = "none"
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def main_output(self, output: Any) -> Any:
+        return self._task.main_output(output)
+
+    def prediction_arrays(self, output: Any, size: int) -> torch.Tensor:
+        main: torch.Tensor = self.main_output(output)
+        return main if len(main) == size else main[None]
+
+    def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
+        rows = self.main_output(output).reshape(size, -1)
+        return [as_columns({"prediction": row}, {}) for row in rows]
 
 
 def _not_finite(output: Any, size: int) -> list[bool]:

@@ -1,7 +1,8 @@
 """`predict --out FOLDER`: a file for each sample, for answers that do not fit a table."""
 
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,46 +11,55 @@ from PIL import Image
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
+from pipetrain.inference.heads import Heads, as_array
 from pipetrain.inference.models import TrainedRun
-from pipetrain.inference.predict import answers
-from pipetrain.toolkit import atomic_write
+from pipetrain.inference.predict import Answers, answers
+from pipetrain.toolkit import OutputGuard
+from pipetrain.toolkit.data_paths import is_same, is_within
+
+
+def output_guard(trained: TrainedRun, source: Path, out: Path) -> OutputGuard:
+    builder = trained.builder
+    return OutputGuard(out, builder.folder, builder.plan.resolved, inputs=[source], only_own=True)
 
 
 def write_files(
     trained: TrainedRun, source: Path, model: str | None, out: Path
 ) -> Iterator[dict[str, Any]]:
-    """A mask becomes a PNG of class numbers, and any other array a .npy. Gives a row for each."""
-    if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
-        raise InputError(f"--out {out} lies inside the input, and could overwrite it")
-    written: set[str] = set()
+    """A mask becomes a PNG of class numbers, and any other array a .npy. Gives a row for each.
+
+    The files move into `out` after the last, so a refusal leaves it as it was.
+    """
+    guard = output_guard(trained, source, out)
+    if is_within(out, source) and not is_within(Path.cwd(), source):
+        raise InputError(f"--out {out} lies inside the input; choose another place")
+    taken: set[str] = set()
     cropped = 0
-    for some in answers(trained, source, model):
-        arrays = some.at_full_size()
-        if arrays is None:
-            arrays = some.task.prediction_arrays(some.output, len(some.names))
-        found = [None] * len(some.names) if arrays is None else arrays
-        for name, answer, problem in zip(some.names, found, some.problems, strict=True):
-            if not isinstance(answer, Tensor):
-                raise InputError(
-                    f"--out {out}: the name must end in .csv, since the task is {some.task.name}"
-                )
-            array = answer.cpu().numpy()
-            is_mask = array.ndim == 2 and not answer.is_floating_point()
+    with guard.folder() as scratch:
+
+        def new_file(name: str, suffix: str) -> Path:
+            path = _free_path(name, suffix, taken)
+            if is_same(out / path, source):
+                raise InputError(f"--out {out} would overwrite the input")
+            guard.check_file(out / path)
+            (scratch / path).parent.mkdir(parents=True, exist_ok=True)
+            return path
+
+        for name, answer, heads, problem in _arrays(answers(trained, source, model), out):
             if problem:
                 yield {"name": name, "path": None, "problem": problem}
                 continue
-            path = _free_path(out, name, ".png" if is_mask else ".npy", written, source)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as file:
-                if is_mask:
-                    mask, is_whole = _mask(
-                        array, trained, source / name if source.is_dir() else source
-                    )
-                    mask.save(file, "PNG")
-                    cropped += not is_whole
-                else:
-                    np.save(file, array)
-            yield {"name": name, "path": path}
+            if answer.ndim == 2 and not answer.is_floating_point():
+                photo = source / name if source.is_dir() else source
+                mask, is_whole = _mask(as_array(answer), trained, photo)
+                mask.save(scratch / (path := new_file(name, ".png")), "PNG")
+                cropped += not is_whole
+            else:
+                np.save(scratch / (path := new_file(name, ".npy")), as_array(answer))
+            for head, value in heads.items():
+                suffix = f".{re.sub(r'[^-0-9A-Za-z_]', '_', head)}.npy"
+                np.save(scratch / new_file(name, suffix), as_array(value))
+            yield {"name": name, "path": out / path}
     if cropped:
         trained.builder.log.say(
             f"The model sees only the middle of {cropped:,} of the images, as their shape is not "
@@ -57,16 +67,28 @@ def write_files(
         )
 
 
-def _free_path(out: Path, name: str, suffix: str, written: set[str], source: Path) -> Path:
+def _arrays(batches: Iterable[Answers], out: Path) -> Iterator[tuple[str, Tensor, Heads, Any]]:
+    for some in batches:
+        arrays = some.at_full_size()
+        if arrays is None:
+            arrays = some.task.prediction_arrays(some.output, len(some.names))
+        found = [None] * len(some.names) if arrays is None else arrays
+        for name, answer, *rest in zip(some.names, found, some.heads, some.problems, strict=True):
+            if not isinstance(answer, Tensor):
+                raise InputError(
+                    f"--out {out}: the name must end in .csv, since the task is {some.task.name}"
+                )
+            yield name, answer, *rest  # type: ignore[misc]
+
+
+def _free_path(name: str, suffix: str, taken: set[str]) -> Path:
     """Under the sample's stem, or its whole name if that is taken, as by a.jpg beside a.png."""
     parts = [part for part in PurePosixPath(name).parts if part not in ("/", "..")] or ["sample"]
-    path = out.joinpath(*parts).with_suffix(suffix)
-    if path.exists() and path.samefile(source):
-        raise InputError(f"--out {out} would overwrite the input")
-    while _folded(path) in written:
+    path = Path(*parts).with_suffix(suffix)
+    while _folded(path) in taken:
         parts[-1] += suffix
-        path = out.joinpath(*parts)
-    written.add(_folded(path))
+        path = Path(*parts)
+    taken.add(_folded(path))
     return path
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 import pipetrain
 from pipetrain import Rows, RunView, Span, Summary
+from pipetrain.toolkit import escape_formula
 
 _SPLITS = ("train", "valid", "test")
 _ROWS_AT_ONCE = 10_000
@@ -141,8 +142,7 @@ class Csv(_TextTables):
     suffix = "csv"
 
     def _heading(self, columns: Sequence[str]) -> str:
-        # A spreadsheet would run a heading that starts like a formula.
-        names = [f"'{name}" if name.startswith("-") else name for name in columns]
+        names = map(escape_formula, columns)
         csv.writer(line := io.StringIO(), lineterminator="\n").writerow(names)
         return line.getvalue()
 
