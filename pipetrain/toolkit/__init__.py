@@ -23,9 +23,17 @@ from pipetrain.toolkit.images import (
     image_grid,
     label_font,
 )
-from pipetrain.toolkit.labels import encode_labels, is_id_name, list_classes, loose_name
+from pipetrain.toolkit.labels import (
+    encode_labels,
+    is_date_name,
+    is_group_name,
+    is_id_name,
+    list_classes,
+    loose_name,
+)
 from pipetrain.toolkit.models import caller, cross_entropy_denominator, matches_pattern
 from pipetrain.toolkit.output_guard import OutputGuard
+from pipetrain.toolkit.split_columns import starter_split
 from pipetrain.toolkit.spreadsheets import escape_formula
 from pipetrain.toolkit.targets import (
     check_target_scale,
@@ -77,6 +85,8 @@ __all__ = [
     "hash_rows",
     "ignored_label",
     "image_grid",
+    "is_date_name",
+    "is_group_name",
     "is_id_name",
     "is_intact",
     "label_font",
@@ -89,6 +99,7 @@ __all__ = [
     "loss_kind",
     "matches_pattern",
     "reading_version",
+    "starter_split",
     "store_checksum",
     "target_form",
     "trained_task",
