@@ -96,6 +96,7 @@ class TrainedRun:
         same_splits = self.builder.plan.split == self.history.settings
         carried = Carried(
             own=self.history if same_splits else None,
+            only_evaluates=True,
             after_fit=restore,
             **classes_and_task(self.saved),
         )
