@@ -131,6 +131,14 @@ def test_a_resume_continues_the_same_run(tracked, capsys, monkeypatch):
     assert sent.read_bytes() == Path("run/pipeline.toml").read_bytes()
 
 
+def test_the_artifact_weights_is_the_checkpoint_that_was_tested(tracked):
+    table, client, runs = tracked
+    overrides = {"reporters.m": table | {"artifacts": ["weights"]}}
+    pipetrain.train("p.toml", out="run", overrides=overrides)
+    sent = client.list_artifacts(runs()[0].info.run_id, "checkpoints")
+    assert [each.path for each in sent] == ["checkpoints/best.pt"]
+
+
 @pytest.mark.parametrize("lr", [0.1, 0.3])
 def test_steps_that_are_trained_again_are_sent_again_only_if_they_differ(tracked, lr):
     table, client, runs = tracked
