@@ -19,6 +19,7 @@ TOTAL = r"(?i)(?:grand )?(?:totals?|sum):?"
 
 # These mean a missing value among numbers and dates only. As a label, NA may be Namibia.
 _NO_VALUE = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "\u2013", "?")
+_CELLS_SAMPLED = 100
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,14 @@ class ColumnReader:
         numeric: dict[str, Numbers] = {}
         with ThreadPoolExecutor(pa.cpu_count()) as threads:
             begun = threads.map(lambda each: self._read_plainly(*each), chosen.values())
-            for (name, (_, kind)), part in zip(chosen.items(), begun, strict=True):
+            for (name, (position, kind)), part in zip(chosen.items(), begun, strict=True):
                 found = self._read_generally(name, part, kind) if isinstance(part, Column) else part
                 if isinstance(found, Numbers):
                     numeric[name] = found
                 else:
                     values[name] = found
+                if kind in ("auto", "category"):
+                    self._keep(name, **_spelling(self.sheet.as_written(position).cells, found))
         for name, column in values.items():
             if column.dtype == "category":
                 self._keep(name, total=bool(column.cat.categories.str.fullmatch(TOTAL).any()))
@@ -129,13 +132,24 @@ class ColumnReader:
 
     def _keep(self, name: str, **form: Any) -> None:
         if found := {key: value for key, value in form.items() if value}:
-            self.forms[name] = found
+            self.forms[name] = self.forms.get(name, {}) | found
 
 
 def _may_be_serial_dates(name: str, values: "pd.Series[float]") -> bool:
     """A spreadsheet's dates, without their format, are days since 1900: here 1954 to 2064."""
     dated = re.search(r"(?i)date|day|time|[ _](?:on|at)$", name)
     return bool(dated and len(values) and values.between(20_000, 60_000).all())
+
+
+def _spelling(cells: "pd.Series[str]", found: "pd.Series[Any] | Numbers") -> dict[str, Any]:
+    """How the column writes whole numbers and booleans, so that a class can be named as written."""
+    is_label = not isinstance(found, Numbers) and found.dtype == "category"
+    if is_label and found.cat.categories.isin(["true", "false"]).any():
+        written = (cell.strip() for cell in cells.unique())
+        return {"booleans": [cell for cell in written if cell.lower() in ("true", "false")]}
+    first = (cell.strip() for cell in cells.iloc[:_CELLS_SAMPLED].tolist())
+    whole = [cell for cell in first if re.fullmatch(r"-?[0-9]+(\.0)?", cell)]
+    return {"point_zero": bool(whole) and all(cell.endswith(".0") for cell in whole)}
 
 
 def _advice(name: str, kind: str) -> str:

@@ -11,16 +11,18 @@ from torch import Tensor
 
 import pipetrain
 from pipetrain import Batch, Data, InputError
-from pipetrain.toolkit import encode_labels, list_classes
+from pipetrain.toolkit import encode_labels, ignored_label, labels_as_written, list_classes
 from pipetrain_huggingface.texts import Texts
 
 
 class TextRows:
     """Tokenises a batch when it is asked for, which costs little beside the model."""
 
-    def __init__(self, texts: Texts, table: pd.DataFrame, targets: Tensor) -> None:
+    def __init__(
+        self, texts: Texts, table: pd.DataFrame, targets: Tensor, fields: Mapping[str, Any]
+    ) -> None:
         self._texts, self._cells = texts, texts.cells(table)
-        self.targets = targets
+        self.targets, self.sample_fields = targets, fields
         self.sample_keys = {f"text {at}": cells for at, cells in enumerate(self._cells)}
         self.fingerprint = hashlib.sha256(
             repr([self._cells, targets.tolist()]).encode()
@@ -42,18 +44,15 @@ def load(
     task: Literal["classification", "regression"],
     sheet: str | None,
     decimal: Literal[".", ","] | None,
+    date_format: str | None = None,
 ) -> Data:
     kinds = texts.kinds
     kinds[target] = "category" if task == "classification" else "number"
     tables, notes = {}, []
+    shared = {"encoding": texts.encoding, "decimal": decimal, "date_format": date_format}
+    reading: dict[str, Any] = dict.fromkeys(files, shared) | {"train": shared | {"sheet": sheet}}
     for split, path in files.items():
-        table = pipetrain.read_table(
-            path,
-            kinds,
-            sheet=sheet if split == "train" else None,
-            encoding=texts.encoding,
-            decimal=decimal,
-        )
+        table = pipetrain.read_table(path, kinds, **reading[split])
         notes += table.attrs.pop("notes")
         unusable = table[target].isna() | table[texts.columns].isna().all(axis=1)
         if unusable.all():
@@ -71,17 +70,25 @@ def load(
         classes = list_classes(tables["train"][target].unique(), by_number=False)
         if len(classes) < 2:
             raise InputError(f'{files["train"]}: "{target}" has one class only', option="target")
+        if (ignored := ignored_label(classes)) is not None:
+            classes.remove(ignored)
+            tables = {split: table[table[target] != ignored] for split, table in tables.items()}
+            notes.append(f"Rows with the ignored label {ignored} are left out.")
     notes.append(f"Texts are cut at {texts.tokenizer.model_max_length:,} tokens.")
-    splits: dict[str, Any] = {
-        split: TextRows(texts, table, _targets(table[target], classes, files[split]))
-        for split, table in tables.items()
-    }
+    splits: dict[str, Any] = {}
+    for split, table in tables.items():
+        own = [*texts.columns, target]
+        fields = pipetrain.table_fields(table, files[split], own, **reading[split])
+        targets = _targets(table[target], classes, files[split])
+        splits[split] = TextRows(texts, table, targets, fields)
     names = {
         split: table[texts.name_column].fillna("").tolist()
         if texts.name_column
         else [f"{files[split].name}:{row}" for row in table.index]
         for split, table in tables.items()
     }
+    written = tables["train"].attrs["form"]["columns"].get(target, {})
+    classes = classes and labels_as_written(classes, written)
     return Data(
         **splits, task=task, classes=classes, sample_names=names, preprocess=texts, notes=notes
     )
