@@ -41,6 +41,9 @@ lr = 3e-3
 
 [schedule]
 use = "one_cycle"       # peaks at the optimizer's lr
+
+[savers.checkpoint]
+monitor = "accuracy"    # picks the best weights, which are tested and predicted with
 """
 
 

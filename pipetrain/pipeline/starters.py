@@ -2,18 +2,23 @@
 
 import inspect
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from textwrap import indent
+from textwrap import wrap
 from typing import Any
 
+import tomli
 import tomli_w
 
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.host import Factory, Host
 
 Tables = Mapping[str, Any]
+
+# A starter gives a comment as the key "#" of a table.
+_COMMENT = re.compile(r'^"#" = .*$', re.MULTILINE)
 
 
 def installed_starters() -> dict[str, Factory]:
@@ -52,9 +57,16 @@ def starter_text(
         raise tables
     if target is not None and tables["data"].get("target") != target:
         raise InputError(f"{kind} takes no --target")
-    comment = indent(inspect.getdoc(starters[kind]) or kind, "# ", lambda _: True)
     spelt = _with_paths_from(None if data is None else folder, tables)
-    return kind, f"{comment}\n\n{tomli_w.dumps(spelt)}".replace("# \n", "#\n")
+    text = _COMMENT.sub(lambda line: _as_comment(tomli.loads(line[0])["#"]), tomli_w.dumps(spelt))
+    return kind, f"{_as_comment(inspect.getdoc(starters[kind]) or kind)}\n\n{text}"
+
+
+def _as_comment(text: str) -> str:
+    # A column's name may hold control characters, which TOML forbids in a comment.
+    lines = (re.sub(r"[\x00-\x1f\x7f]", " ", line) for line in text.split("\n"))
+    wrapped = (part for line in lines for part in wrap(line, 98) or [""])
+    return "\n".join(f"# {line}".rstrip() for line in wrapped)
 
 
 def _purpose(starter: Factory) -> str:

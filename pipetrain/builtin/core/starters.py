@@ -1,11 +1,19 @@
 """What `pipetrain init` writes for tables and arrays. A docstring becomes the file's header."""
 
 from pathlib import Path
+from typing import Any
 
-from pipetrain import Factories, hookimpl
+from pipetrain import Factories, InputError, hookimpl
 from pipetrain.builtin.core import data as sources
 from pipetrain.builtin.shared import by_name
-from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
+from pipetrain.builtin.shared.starter_tables import (
+    Score,
+    Tables,
+    is_table,
+    needs_target,
+    supervised,
+)
+from pipetrain.toolkit import starter_split
 
 
 @hookimpl
@@ -17,20 +25,23 @@ def table(path: Path | None, target: str | None) -> Tables | None:
     """Predicts one column of a CSV, Parquet or xlsx file from the others.
 
     Under [data], `exclude` the columns that will not be known when you predict. If several rows
-    are of one person or thing, name its column as `group` under [split].
+    are of one person or thing, its column must be the `group` under [split].
     """
-    is_regression, batch_size = False, 32
+    score: Score = "accuracy"
+    split, batch_size = None, 32
     if path is not None:
         if not is_table(path):
             return None
         if target is None:
             raise needs_target(path)
         found = sources.table(path=path, target=target)
-        is_regression = found.task == "regression"
+        score = "mae" if found.task == "regression" else score
+        labels = None if found.classes is None else found.train.tensors[1]
+        split = starter_split(found.train.sample_fields, labels)
         # A small table needs small batches, or its epochs have too few steps.
         batch_size = min(max(len(found.train) // 256 * 8, 8), 256)
     data = {"use": "table", "path": path or Path("rows.csv"), "target": target or "label"}
-    return supervised(data, {"use": "tabm"}, is_regression, batch_size=batch_size)
+    return supervised(data, {"use": "tabm"}, score, split, batch_size=batch_size)
 
 
 def arrays(path: Path | None, target: str | None) -> Tables | None:
@@ -44,8 +55,33 @@ def arrays(path: Path | None, target: str | None) -> Tables | None:
     if not is_file_of_arrays and not any([*path.glob("*.npy"), *path.glob("train*/*.npy")]):
         return None
 
+    from pipetrain.builtin.core.data.array_selection import find_arrays
     from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 
     found = sources.arrays(path=path, target=target, in_memory=False)
     model = "cnn" if isinstance(found.preprocess, ImagePreprocess) else "mlp"
-    return supervised(data, {"use": model}, found.task == "regression")
+    stored = find_arrays(path.absolute(), None, target, None)[1].get("train")
+    if stored is None:
+        raise InputError(f"{path} has no array to predict; name one with --target NAME")
+    targets = stored.whole()
+    score = _score_of(targets)
+    labels = targets if score == "accuracy" and targets.size == len(targets) else None
+    if score == "mae" and found.task != "regression":
+        data["task"] = "regression"
+    return supervised(data, {"use": model}, score, starter_split(found.train.sample_fields, labels))
+
+
+def _score_of(targets: Any) -> Score:
+    import pandas as pd
+
+    from pipetrain.builtin.shared.table_targets import mostly_distinct
+
+    kind = targets.dtype.kind
+    if targets.size == len(targets):
+        are_amounts = kind in "iu" and mostly_distinct(pd.Series(targets.reshape(-1)))
+        return "mae" if kind == "f" or are_amounts else "accuracy"
+    if not ((targets == 0) | (targets == 1)).all():
+        return "mae"
+    # cross_entropy takes one-hot rows only as floats.
+    is_one_hot = kind == "f" and targets.ndim == 2 and (targets.sum(1) == 1).all()
+    return "accuracy" if is_one_hot else "f1"

@@ -1,11 +1,13 @@
 """What the built-in starters of `pipetrain init` have in common."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pipetrain import InputError
 
 Tables = dict[str, Any]
+Score = Literal["accuracy", "f1", "mae", "iou"]
+"""For classes, several labels, numbers and masks."""
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".parquet", ".pq")
 
@@ -20,18 +22,24 @@ def needs_target(table: Path) -> InputError:
     return InputError(f"{table} is a table; say which column to predict with --target NAME")
 
 
-def supervised(data: Tables, model: Tables, is_regression: bool = False, **loader: Any) -> Tables:
-    """Twenty epochs with a fifth held out, and a scoring that suits classes or numbers."""
-    scoring: Tables = {"loss": {"use": "cross_entropy"}}
-    if is_regression:
-        scoring = {"loss": {"use": "mse"}, "metrics": {"mae": {"use": "mae"}}}
+def supervised(
+    data: Tables,
+    model: Tables,
+    score: Score = "accuracy",
+    split: Tables | None = None,
+    **loader: Any,
+) -> Tables:
+    """Twenty epochs with a fifth held out. The `score` picks the best weights, and the loss."""
+    metrics = {} if score == "accuracy" else {"metrics": {score: {"use": score}}}
     return {
         "run": {"length": "20 epochs"},
         "data": data,
-        "split": {"valid": 0.2},
+        "split": {"valid": 0.2} | (split or {}),
         "loader": {"batch_size": 32, **loader},
         "model": model,
-        **scoring,
+        "loss": {"use": {"mae": "mse", "f1": "bce"}.get(score, "cross_entropy")},
+        **metrics,
         "optimizer": {"use": "adamw", "lr": 0.003},
         "schedule": {"use": "one_cycle"},
+        "savers": {"checkpoint": {"monitor": score}},
     }

@@ -1,19 +1,25 @@
 """What `pipetrain init` writes for photos. A docstring becomes the file's header."""
 
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pipetrain
 from pipetrain import Factories, InputError, hookimpl
 from pipetrain.builtin.shared import by_name, first_few
 from pipetrain.builtin.shared.image_files import images_under
+from pipetrain.builtin.shared.label_lists import find_separator
 from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
 from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.builtin.vision.data.mask_layout import split_folders
+from pipetrain.toolkit import starter_split
 
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
 _ROWS_TRIED = 20
+_SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 
 
 @hookimpl
@@ -27,29 +33,45 @@ def folder(path: Path | None, target: str | None) -> Tables | None:
     With few photos, a pretrained model does far better. For that, set size = 224, and under
     [model] use = "vision.timm" and name = "resnet18.a1_in1k". It needs the `timm` extra.
     """
-    if path is not None and not _has_classes(path):
+    classes = [] if path is None else _classes(path)
+    if classes is None:
         return None
     data = {"use": "vision.folder", "root": path or Path("photos"), "size": 64}
-    return supervised(data, {"use": "cnn"}, augment=_AUGMENT)
+    return supervised(data, {"use": "cnn"}, **_moves(_AUGMENT, classes))
 
 
 def labelled(path: Path | None, target: str | None) -> Tables | None:
     """Predicts a column of a table for photos, from a folder that holds both.
 
-    If a cell holds several labels, set `separator` under [data], and use the loss "bce".
+    If a cell holds several labels, [data] must have their `separator`, and the loss must be "bce".
     """
-    root, labels, file, is_regression = Path("photos"), Path("labels.csv"), "file", False
-    if path is not None:
-        tables = sorted(filter(is_table, path.glob("*")))
-        if not tables or not _has_images(path):
-            return None
-        root, labels = path, _training_table(tables)
-        if target is None:
-            raise needs_target(labels)
-        file, is_regression = _read(labels, target, ImageIndex(root))
-    data = {"use": "vision.labelled", "root": root, "labels": labels, "file": file}
-    data |= {"target": target or "label", "size": 64}
-    return supervised(data, {"use": "cnn"}, is_regression, augment=_AUGMENT[1:])
+    data = {"use": "vision.labelled", "root": Path("photos"), "labels": Path("labels.csv")}
+    data |= {"file": "file", "target": target or "label", "size": 64}
+    if path is None:
+        return supervised(data, {"use": "cnn"})
+    tables = sorted(filter(is_table, path.glob("*")))
+    if not tables or not _has_images(path):
+        return None
+    labels = _training_table(tables)
+    if target is None:
+        raise needs_target(labels)
+
+    from pipetrain.builtin.shared.table_targets import classes_of
+
+    file = _file_column(labels, target, ImageIndex(path))
+    data |= {"root": path, "labels": labels, "file": file}
+    # An empty cell among numbers or classes is a fault, which the run names.
+    table = pipetrain.read_table(labels, {file: "text", target: "auto"})
+    cells, fields = table[target].dropna(), pipetrain.table_fields(table, labels, [file, target])
+    written = [] if cells.dtype.kind in "fM" else list(cells.unique())
+    if separator := find_separator(written):
+        data["separator"] = separator
+        moves = _moves(_AUGMENT[1:], written)
+        return supervised(data, {"use": "cnn"}, "f1", starter_split(fields), **moves)
+    if (classes := classes_of(cells, None, labels)) is None:
+        return supervised(data, {"use": "cnn"}, "mae", starter_split(fields))
+    split = starter_split(fields, table[target])
+    return supervised(data, {"use": "cnn"}, "accuracy", split, **_moves(_AUGMENT[1:], classes))
 
 
 def masks(path: Path | None, target: str | None) -> Tables | None:
@@ -61,9 +83,15 @@ def masks(path: Path | None, target: str | None) -> Tables | None:
     if path is not None and not _has_masks(path):
         return None
     data = {"use": "vision.masks", "root": path or Path("photos"), "size": [192, 256]}
-    tables = supervised(data, {"use": "vision.segmenter"}, batch_size=8, augment=_AUGMENT)
+    tables = supervised(data, {"use": "vision.segmenter"}, "iou", batch_size=8, augment=_AUGMENT)
     pictures = {"use": "vision.grid", "show": "outputs", "split": "valid"}
-    return tables | {"metrics": {"iou": {"use": "iou"}}, "reporters": {"pictures": pictures}}
+    return tables | {"reporters": {"pictures": pictures}}
+
+
+def _moves(augment: list[Any], classes: Sequence[str]) -> Tables:
+    """No photo is moved whose label may say where something is, or which way it faces."""
+    are_numbers = classes and all(re.fullmatch(r"[-+]?[0-9.]+", name) for name in classes)
+    return {} if are_numbers or any(map(_SIDE.search, classes)) else {"augment": augment}
 
 
 def _has_images(folder: Path) -> bool:
@@ -77,13 +105,14 @@ def _has_masks(root: Path) -> bool:
     return False
 
 
-def _has_classes(root: Path) -> bool:
+def _classes(root: Path) -> list[str] | None:
     with suppress(InputError):
         classes = find_layout(root).splits["train"]
         # Folders such as train2017 and val2017 are splits, and images/ and masks/ are no classes.
         are_splits = all(name.lower().startswith(("train", "val", "test")) for name in classes)
-        return len(classes) > 1 and not are_splits and not _has_masks(root)
-    return False
+        if len(classes) > 1 and not are_splits and not _has_masks(root):
+            return list(classes)
+    return None
 
 
 def _training_table(tables: list[Path]) -> Path:
@@ -96,10 +125,7 @@ def _training_table(tables: list[Path]) -> Path:
     return named[0]
 
 
-def _read(labels: Path, target: str, index: ImageIndex) -> tuple[str, bool]:
-    """The column that names the photos, and whether the target is a number."""
-    from pipetrain.builtin.shared.table_targets import classes_of
-
+def _file_column(labels: Path, target: str, index: ImageIndex) -> str:
     table = pipetrain.read_table(labels, {target: "auto"}, others="text")
     found = {
         name: sum(_names_a_photo(cell, index) for cell in cells.dropna()[:_ROWS_TRIED])
@@ -107,8 +133,7 @@ def _read(labels: Path, target: str, index: ImageIndex) -> tuple[str, bool]:
     }
     if not any(found.values()):
         raise InputError(f"{labels} has no column that names the photos beside it")
-    file = max(found, key=lambda name: (found[name], table[name].nunique()))
-    return str(file), classes_of(table[target].dropna(), None, labels) is None
+    return str(max(found, key=lambda name: (found[name], table[name].nunique())))
 
 
 def _names_a_photo(cell: str, index: ImageIndex) -> bool:

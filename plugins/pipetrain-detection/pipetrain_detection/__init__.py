@@ -170,6 +170,8 @@ def starter(path: Path | None, target: str | None) -> dict[str, Any] | None:
         "loss": {"use": "detection.centers"},
         "optimizer": {"use": "muon", "lr": 0.005},
         "schedule": {"use": "one_cycle"},
+        "metrics": {"map50": {"use": "detection.map", "iou": 0.5}},
+        "savers": {"checkpoint": {"monitor": "map50"}},
         "reporters": {"pictures": {"use": "vision.grid", "show": "outputs", "split": "valid"}},
     }
 
