@@ -148,6 +148,7 @@ def starter_split(fields: Mapping[str, Any], labels: Any = None) -> dict[str, An
     # A new patient is the usual question about people, and the future about stores or machines.
     people = [each for each in ids if is_person_name(each.name)]
     usable = [it for it in (*people, *dates, *ids) if it.doubt is None]
+    usable = [it for it in usable if it.key == "group" or not _starts_with_one_class(it, labels)]
     chosen = next((it for it in usable if not it.has_gaps or len(ids) == 1), None)
     if chosen is None:
         comment = "The rows are split at random."
@@ -163,6 +164,16 @@ def starter_split(fields: Mapping[str, Any], labels: Any = None) -> dict[str, An
             comment += f'\n{each}. To be scored on {aim}, set {each.key} = "{each.name}"'
             comment += " in its place." if chosen else "."
     return {"#": comment, **keys}
+
+
+def _starts_with_one_class(dates: Candidate, labels: Any) -> bool:
+    """As in data that was collected one class at a time, which cannot be split by time."""
+    import numpy as np
+
+    if labels is None or dates.numbers is None:
+        return False
+    early = dates.numbers < max(np.quantile(dates.numbers, 0.7), 1)
+    return len(np.unique(_factorized(labels)[0][early])) < 2
 
 
 def _doubt_about_dates(ranks: Numbers, are_numbers: bool, parts: int) -> str | None:

@@ -15,7 +15,7 @@ from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_targ
 from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.builtin.vision.data.mask_layout import split_folders
-from pipetrain.toolkit import starter_split
+from pipetrain.toolkit import list_data, starter_split
 
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
 _ROWS_TRIED = 20
@@ -49,7 +49,7 @@ def labelled(path: Path | None, target: str | None) -> Tables | None:
     data |= {"file": "file", "target": target or "label", "size": 64}
     if path is None:
         return supervised(data, {"use": "cnn"})
-    tables = sorted(filter(is_table, path.glob("*")))
+    tables = sorted(filter(is_table, list_data(path))) if path.is_dir() else []
     if not tables or not _has_images(path):
         return None
     labels = _training_table(tables)
