@@ -104,8 +104,10 @@ def read_signature(
 
     count = _ARGUMENTS.get(stage or "", 0)
     arguments = [each for each in named[:count] if _is_argument(each, given)]
-    direct = may_be_direct and len(arguments) == count
     first = named[0].name if named else None
+    # Some of scikit-learn's metrics have a default for their second argument.
+    is_score = first == "y_true" and first not in given and len(named) >= count
+    direct = may_be_direct and (len(arguments) == count or is_score)
     bound = stage == "optimizers" or (stage == "schedules" and first == "optimizer")
 
     options: dict[str, Option] = {}

@@ -1,5 +1,6 @@
 """Builds a plan's components, in an order that makes the run a function of its seed."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -11,16 +12,19 @@ from torch import nn
 from pipetrain.api.data import Data
 from pipetrain.api.errors import InputError
 from pipetrain.api.losses import training_for
+from pipetrain.api.reading import reading_as, reading_version
 from pipetrain.pipeline.merge import DEFAULT_TABLES
 from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.pipeline.signature import unwrapped
 from pipetrain.stats.reader import has_record
+from pipetrain.training.building.argument_order import ordered_loss, ordered_metric
 from pipetrain.training.building.build_layouts import set_layouts
 from pipetrain.training.building.build_samples import sample_recorder
 from pipetrain.training.building.build_task import with_task
 from pipetrain.training.building.builder import Builder
 from pipetrain.training.building.error_context import error_context
 from pipetrain.training.building.float_types import in_the_models_type
-from pipetrain.training.building.loss_info import loss_info_for_data
+from pipetrain.training.building.loss_info import loss_info_for_data, loss_info_of
 from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.data_loaders import with_settings, without_loaders
 from pipetrain.training.data.loader import is_whole_batch
@@ -31,6 +35,7 @@ from pipetrain.training.data.torchvision_moves import moving_targets
 from pipetrain.training.optimizer_set import needs_closure
 from pipetrain.training.recording.full_size import FullSizeTargets
 from pipetrain.training.recording.metrics import Metrics
+from pipetrain.training.recording.pooled_metric import PooledMetric
 from pipetrain.training.recording.recorder import Recorder
 from pipetrain.training.schedules import Schedules
 from pipetrain.training.state import RunState
@@ -106,12 +111,15 @@ def prepare_data(
 def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunState:
     """Everything after the data. Without `training` there are no schedules."""
     plan, strategy, device = builder.plan, builder.strategy, builder.device
-    # A run from before there were tasks goes on in the units that its best scores have.
-    old_units = training and data.prepared.reading_version < 2
+    version = data.prepared.reading_version
     # Each split has metrics of its own, since a validation may fall inside an epoch.
-    metrics = {split: _metrics(builder, split, old_units) for split in data.loaders}
+    with reading_as({"reading_version": version}):
+        metrics = {split: _metrics(builder, split, training) for split in data.loaders}
     builder.build_models()
     builder.losses.update(builder.section("losses"))
+    if version >= 3 and loss_info_of(plan).applied:
+        for name, loss in plan.sections["losses"].items():
+            builder.losses[name] = ordered_loss(builder, loss, builder.losses[name])
     data = BuiltData(*in_the_models_type(builder, *data))
     builder.build_optimizers()
     step = builder.build(plan.step, fits=callable, wanted="a callable (batch, update)")
@@ -227,9 +235,18 @@ def _transform(builder: Builder, component: Any, follows: bool) -> Any:
         return moving_targets(built, builder.view.task, [] if follows else builder.task.notes)
 
 
-def _metrics(builder: Builder, split: str, old_units: bool) -> Metrics:
+def _metrics(builder: Builder, split: str, training: bool) -> Metrics:
     section = builder.plan.sections["metrics"]
     stated = {name: builder.metric(each) for name, each in section.items() if not each.implicit}
+    # An earlier release's run goes on with the kind of scores that its best one has.
+    old_units, old_calls = (training and reading_version() < version for version in (2, 3))
+    pooled = {}
+    if not old_calls:
+        stated = {name: ordered_metric(builder, section[name], it) for name, it in stated.items()}
+    # An epoch's outputs come from changing weights, and there may be too many to keep.
+    if not (old_calls or (training and split == "train")):
+        plain = {name: it for name, it in stated.items() if _is_plain_function(it)}
+        pooled = {name: PooledMetric(it, builder.device) for name, it in plain.items()}
     # A metric whose factory asks about the data sees to units itself, unless it asks for a form.
     raw = [
         name
@@ -238,8 +255,13 @@ def _metrics(builder: Builder, split: str, old_units: bool) -> Metrics:
     ]
     dropped = {DEFAULT_TABLES["metrics"]} - section.keys()
     log = builder.log.say if split == "train" else builder.log.note
-    metrics = Metrics(stated, raw, dropped, builder.task, log, builder.strategy)
+    metrics = Metrics(stated, raw, dropped, builder.task, log, builder.strategy, pooled)
     builder.directions |= {
         name: getattr(metric, "higher_is_better", None) for name, metric in metrics.by_name.items()
     }
     return metrics
+
+
+def _is_plain_function(metric: Any) -> bool:
+    """An object may count its calls, and a `denominator` states that the value is a mean."""
+    return inspect.isroutine(unwrapped(metric)) and not hasattr(metric, "denominator")

@@ -70,12 +70,15 @@ class Metrics:
         task: CurrentTask,
         log: Callable[[str], None],
         strategy: Strategy,
+        pooled: Mapping[str, Any],
     ) -> None:
         """The task's defaults are added to `metrics`, except the `dropped` ones.
 
         Those in `raw` get outputs and targets as they are, and the others what the task gives them.
+        `pooled` has whole-pass forms of plain metrics, whose values replace their batches' means.
         """
         self._stated, self._raw, self._dropped = metrics, raw, dropped
+        self._pooled = pooled
         self._current, self._log, self._strategy = task, log, strategy
         self._ungathered: list[tuple[int, dict[str, Any]]] = []
         self._updated = False
@@ -96,6 +99,7 @@ class Metrics:
         rest = {name: each for name, each in metrics.items() if name not in self._tallied}
         self._whole_pass = {name: each for name, each in rest.items() if hasattr(each, "compute")}
         self._plain = {name: each for name, each in rest.items() if name not in self._whole_pass}
+        self._whole_pass |= self._pooled
         for metric in self._whole_pass.values():
             if hasattr(metric, "persistent"):
                 metric.persistent(True)  # Otherwise torchmetrics leaves its sums out of its state.
@@ -224,7 +228,7 @@ class Metrics:
             metric.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        every = self.by_name.items()
+        every = (self.by_name | self._whole_pass).items()
         states = {name: each.state_dict() for name, each in every if hasattr(each, "state_dict")}
         return {"updated": self._updated, "states": states}
 
@@ -233,7 +237,7 @@ class Metrics:
         if self._task is not self._current.task:
             self._follow_task()
         for name, saved in state["states"].items():
-            metric = self.by_name[name]
+            metric = (self.by_name | self._whole_pass)[name]
             metric.load_state_dict(saved)
             for part in metric.modules() if isinstance(metric, nn.Module) else ():
                 if isinstance(device := getattr(part, "device", None), torch.device):

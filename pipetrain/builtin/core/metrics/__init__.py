@@ -29,7 +29,7 @@ def top_k(*, k: Count = 5, ignore_index: int | None = None) -> Metric:
 
 
 def f1(run: RunView, *, average: Average = None, ignore_index: int = -100) -> Metric:
-    """The F1 score of the positive class, or else averaged over the classes."""
+    """The F1 score of the positive one of two classes. With more, or an `average`, of them all."""
     return _from_counts(run, "f1", average, ignore_index)
 
 
@@ -57,7 +57,7 @@ def auroc(run: RunView, *, average: RankAverage = None, ignore_index: int = -100
     """The area under the ROC curve of the positive class, or else averaged over the classes."""
     from pipetrain.builtin.core.metrics.ranking import Ranking, area_under_roc
 
-    return Ranking(area_under_roc, average, run.task.positive, ignore_index)
+    return Ranking(area_under_roc, average, run, ignore_index)
 
 
 def average_precision(
@@ -66,7 +66,7 @@ def average_precision(
     """The area under the precision-recall curve of the positive class, or else averaged."""
     from pipetrain.builtin.core.metrics.ranking import Ranking, mean_precision
 
-    return Ranking(mean_precision, average, run.task.positive, ignore_index)
+    return Ranking(mean_precision, average, run, ignore_index)
 
 
 def confusion_matrix(*, ignore_index: int = -100) -> Metric:

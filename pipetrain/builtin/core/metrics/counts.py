@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from pipetrain import RunView
 from pipetrain.builtin.core.metrics.by_sample import ignoring, predicted
+from pipetrain.toolkit import reading_version
 
 # Each score's numerator and denominator, from true positives, false positives and false negatives.
 _RATIOS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = {
@@ -21,6 +22,8 @@ _RATIOS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = 
     "f1": lambda tp, fp, fn: (2 * tp, 2 * tp + fp + fn),
     "iou": lambda tp, fp, fn: (tp, tp + fp + fn),
 }
+# The counts have one more place than there are classes.
+_TWO_CLASSES = 3
 
 
 class Guesses(NamedTuple):
@@ -43,13 +46,15 @@ class _FromGuesses:
 
 
 class ClassScore(_FromGuesses):
-    """Precision, recall, F1 or IoU. An average is over the classes that are true or predicted."""
+    """Precision, recall, F1 or IoU. An average is over the labels, or the classes that came up."""
 
     higher_is_better = True
 
     def __init__(self, run: RunView, score: str, average: str | None, ignore_index: int) -> None:
         super().__init__(ignore_index)
         self._run, self._ratio, self._average = run, _RATIOS[score], average
+        # Earlier releases averaged over two classes, and left out labels that never came up.
+        self._as_sklearn = reading_version() >= 3
         self.reset()
 
     def reset(self) -> None:
@@ -79,18 +84,25 @@ class ClassScore(_FromGuesses):
         counts, task = self._counts.cpu().double(), self._run.task
         if self._average == "micro":
             counts = counts.sum(1, keepdim=True)
-        weights = (counts.sum(0) > 0).double()
+        weights, positive = (counts.sum(0) > 0).double(), task.positive
+        if self._as_sklearn and task.name == "multilabel":
+            weights = torch.ones_like(weights)
+        elif self._as_sklearn and positive is None and len(weights) == _TWO_CLASSES:
+            positive = 1
         if self._average == "weighted":
             weights = counts[0] + counts[2]
-        elif self._average is None and task.positive is not None:
-            weights *= torch.arange(len(weights)) == task.positive
+        elif self._average is None and positive is not None:
+            is_positive = torch.arange(len(weights)) == positive
+            weights = is_positive * (weights + self._as_sklearn).clamp(max=1)
         if self._average != "micro" and task.name != "multilabel":
             # An ignored class is never the right answer, so it has no score of its own.
             for label in (self._ignore_index, task.ignore_index):
                 weights *= torch.arange(len(weights)) != label
         above, below = self._ratio(*counts)
         scores = above / below.clamp(min=1)
-        return float((scores * weights).sum() / weights.sum()) if weights.any() else math.nan
+        if not weights.any():
+            return 0.0 if self._as_sklearn and task.name == "multilabel" else math.nan
+        return float((scores * weights).sum() / weights.sum())
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(zip(("tp", "fp", "fn"), self._counts.clone(), strict=True))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipetrain import RunView
 from pipetrain.builtin.core.metrics.by_sample import ignoring
 from pipetrain.builtin.core.tasks.outputs import precise
 
@@ -20,10 +21,8 @@ class Ranking:
     higher_is_better = True
     takes = "logits"
 
-    def __init__(
-        self, area: Area, average: str | None, positive: int | None, ignore_index: int
-    ) -> None:
-        self._area, self._average, self._positive = area, average, positive
+    def __init__(self, area: Area, average: str | None, run: RunView, ignore_index: int) -> None:
+        self._area, self._average, self._run = area, average, run
         self._ignore_index = ignore_index
         self.reset()
 
@@ -45,8 +44,8 @@ class Ranking:
         log_odds = torch.cat([each.cpu().double() for each in self._log_odds])
         target = torch.cat([each.cpu() for each in self._targets])
         classes = list(range(log_odds.shape[1]))
-        if self._average is None and self._positive is not None:
-            classes = [self._positive]
+        if self._average is None and (positive := self._run.task.positive) is not None:
+            classes = [positive]
         elif self._average is None and target.ndim == 1 and len(classes) == 2:
             classes = [1]
         total = weights = 0.0

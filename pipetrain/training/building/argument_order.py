@@ -1,0 +1,55 @@
+"""Fits losses and metrics that take the target first to the order in which they are called."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from pipetrain.api.errors import InputError
+from pipetrain.pipeline.plan import Component
+from pipetrain.pipeline.signature import unwrapped
+from pipetrain.training.building.builder import Builder
+from pipetrain.training.recording.sklearn_metrics import (
+    SklearnMetric,
+    answer_of,
+    is_sklearns,
+    takes_target_first,
+)
+
+
+def ordered_metric(builder: Builder, component: Component, metric: Any) -> Any:
+    place = builder.plan.locate(component.key)
+    if hasattr(metric, "tally") or hasattr(metric, "compute"):
+        return metric
+    if (answer := answer_of(metric)) is not None:
+        return SklearnMetric(metric, answer, builder.task, place, builder.log.say)
+    if is_sklearns(metric):
+        raise InputError(f"{place}: it is no function of (y_true, y_pred) or (y_true, y_score)")
+    return _output_first(metric, place)
+
+
+def ordered_loss(builder: Builder, component: Component, loss: Any) -> Any:
+    place = builder.plan.locate(component.key)
+    if is_sklearns(loss):
+        raise InputError(
+            f"{place}: scikit-learn's functions give no gradients; name it under [metrics], and "
+            "train with a loss of torch's"
+        )
+    return _output_first(loss, place)
+
+
+def _output_first(function: Any, place: str) -> Callable[..., Any]:
+    if not takes_target_first(function):
+        return function  # type: ignore[no-any-return]
+    if not inspect.isroutine(unwrapped(function)):
+        raise InputError(
+            f"{place}: it is called with (output, target), but its parameters' names put the "
+            "target first; swap them"
+        )
+
+    def swapped(output: Any, target: Any) -> Any:
+        return function(target, output)
+
+    # Such as `higher_is_better` and `denominator`.
+    vars(swapped).update(getattr(unwrapped(function), "__dict__", {}))
+    vars(swapped).pop("__wrapped__", None)
+    return swapped
