@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, SetOption, emit, out_file, out_option
+from pipetrain.cli.output import JsonFlag, SetOption, emit, out_option
 from pipetrain.cli.predictions import with_warning, write_csv
 from pipetrain.cli.streams import use_utf8
 from pipetrain.cli.training import RunArgument, last_summary, only_result_on_stdout
@@ -92,7 +92,7 @@ def predict(
     predictions = predict.Predictions(trained, source, model)
     rows = with_warning(predictions)
     if out is not None:
-        with out_file(out) as file:
+        with predict_files.output_guard(trained, source, out).file() as file:
             text = io.TextIOWrapper(file, encoding="utf-8", newline="")
             count = write_csv(rows, text, lambda: predictions.columns)
             text.detach()
@@ -129,7 +129,8 @@ def export(
         with writing(out, ELSEWHERE):
             result = export.export(trained, out, model)
     closeness = f"to within {result['difference']:.1g}" if result["difference"] else "exactly"
-    emit(result, as_json, f"Wrote {out}, which matches the model {closeness}.")
+    text = f"Wrote {out}, which matches the model {closeness}."
+    emit(result, as_json, f"{text} {result['output']}" if result["output"] else text)
 
 
 def _open(

@@ -14,6 +14,7 @@ from pipetrain.api.data import DataInfo, Preprocess
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.api.reading import reading_as
 from pipetrain.inference.preprocessor import rebuild_preprocess
+from pipetrain.inference.target_units import in_target_units
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.pipeline.plan import SECTIONS
 from pipetrain.pipeline.tree import LIVE
@@ -47,7 +48,8 @@ def load_model(
     "last", or another checkpoint's name or path. `model` picks one of several.
     """
     with rng.fork_rng():
-        return TrainedRun.open(folder, checkpoint, overrides, on_cpu=True).module(model)
+        trained = TrainedRun.open(folder, checkpoint, overrides, on_cpu=True)
+        return in_target_units(trained.module(model), trained.builder, model)
 
 
 @dataclass(frozen=True)

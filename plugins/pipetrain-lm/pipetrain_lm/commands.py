@@ -9,7 +9,7 @@ import typer
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.toolkit import atomic_files
+from pipetrain.toolkit import OutputGuard, atomic_files
 
 _Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
 _Checkpoint = Annotated[
@@ -107,7 +107,9 @@ def save_pretrained(
     model, tokens = trained.model, trained.tokens
     has_adapters = hasattr(model, "merge_and_unload")
     is_adapter = has_adapters and not merged
-    out = out or folder / ("adapter" if is_adapter else "pretrained")
+    # The default folder is the command's own. In any other, it replaces only what it wrote.
+    guard = None if out is None else OutputGuard(out, folder.expanduser())
+    out = guard.out if guard else folder / ("adapter" if is_adapter else "pretrained")
     # transformers loads an adapter in preference to a whole model beside it.
     if (out / ("config.json" if is_adapter else "adapter_config.json")).exists():
         raise InputError(
@@ -125,8 +127,9 @@ def save_pretrained(
     stops = dict.fromkeys([*(known if isinstance(known, list) else [known]), *tokens.stops])
     model.generation_config.eos_token_id = list(stops) or None
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        with atomic_files(out) as scratch, hub.without_bars():
+        if guard is None:
+            out.mkdir(parents=True, exist_ok=True)
+        with guard.folder() if guard else atomic_files(out) as scratch, hub.without_bars():
             model.save_pretrained(scratch)
             tokens.tokenizer.save_pretrained(scratch)
     except OSError as error:
