@@ -7,6 +7,7 @@ run records the version that it began with, and is always built and trained unde
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import datetime
 from typing import Any
 
 from pipetrain.api.data import TaskKind
@@ -16,6 +17,7 @@ LATEST = 3
 
 _version = ContextVar("reading_version", default=LATEST)
 _data: ContextVar[Mapping[str, Any] | None] = ContextVar("trained_data", default=None)
+_runs_before: ContextVar[datetime | None] = ContextVar("reads_runs_before", default=None)
 
 
 def reading_version() -> int:
@@ -39,6 +41,11 @@ def trained_classes() -> Sequence[str]:
     return (_data.get() or {}).get("classes") or ()
 
 
+def reads_runs_before() -> datetime | None:
+    """When a stored run began, if the folders of the runs before it were part of its data."""
+    return _runs_before.get()
+
+
 @contextmanager
 def reading_as(attributes: Mapping[str, Any] | None) -> Iterator[None]:
     """Read as the run with these recorded attributes did. None changes nothing."""
@@ -47,8 +54,11 @@ def reading_as(attributes: Mapping[str, Any] | None) -> Iterator[None]:
         return
     version = _version.set(int(attributes.get("reading_version", 1)))
     data = _data.set(attributes.get("data"))
+    started = attributes.get("started") if reading_version() < 3 else None
+    runs_before = _runs_before.set(datetime.fromisoformat(started) if started else None)
     try:
         yield
     finally:
         _version.reset(version)
         _data.reset(data)
+        _runs_before.reset(runs_before)

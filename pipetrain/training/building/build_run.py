@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from pipetrain.api.data import Data
 from pipetrain.api.errors import InputError
@@ -232,7 +232,11 @@ def _transform(builder: Builder, component: Any, follows: bool) -> Any:
     if is_whole_batch(built) or not builder.view.task.moves_target:
         return built
     with error_context(builder.plan, component):
-        return moving_targets(built, builder.view.task, [] if follows else builder.task.notes)
+        assert builder.data is not None
+        first = builder.data.splits["train"].first().input
+        image = first[0] if isinstance(first, Tensor) else None
+        notes = None if follows else builder.task.notes
+        return moving_targets(built, builder.view.task, notes, image)
 
 
 def _metrics(builder: Builder, split: str, training: bool) -> Metrics:
@@ -254,6 +258,8 @@ def _metrics(builder: Builder, split: str, training: bool) -> Metrics:
         if not hasattr(metric, "takes") and (old_units or section[name].injected)
     ]
     dropped = {DEFAULT_TABLES["metrics"]} - section.keys()
+    if dropped and reading_version() >= 3:  # The default table stands for all the task's own.
+        dropped |= builder.task.task.default_metrics().keys()
     log = builder.log.say if split == "train" else builder.log.note
     metrics = Metrics(stated, raw, dropped, builder.task, log, builder.strategy, pooled)
     builder.directions |= {

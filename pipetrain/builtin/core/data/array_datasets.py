@@ -155,7 +155,11 @@ def load(
             else ArraysOnDisk(fields, count, classes is not None, hashes)
         )
         datasets[split].sample_fields = array_samples.fields_of(
-            path.absolute(), cache, split, count
+            path.absolute(),
+            cache,
+            split,
+            count,
+            [stored.name, *(it.name for it in targets.values())],
         )
     shape = datasets["train"][0][0].shape
     preprocess = (

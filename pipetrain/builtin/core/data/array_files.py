@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import shutil
 import struct
 import zipfile
@@ -19,7 +20,14 @@ import numpy as np
 from pipetrain import InputError
 from pipetrain.builtin.shared import progress_bar
 from pipetrain.builtin.shared.mapped_array import MappedArray
-from pipetrain.toolkit import atomic_write, file_stamp, locked_cache
+from pipetrain.toolkit import (
+    atomic_write,
+    file_stamp,
+    is_intact,
+    list_data,
+    locked_cache,
+    store_checksum,
+)
 
 Reader = Callable[[np.ndarray | slice], np.ndarray]
 """Gives the rows asked for, in the order asked."""
@@ -61,7 +69,7 @@ def reading(source: object) -> Iterator[None]:
 
 def holds_arrays(path: Path) -> bool:
     if path.is_dir():
-        return any(map(_is_npy, [*path.glob("*"), *path.glob("*/*")]))
+        return bool(_npy_files_in(path))
     return path.suffix.lower() in (".npz", ".h5", ".hdf5") or h5py.is_hdf5(path)
 
 
@@ -71,10 +79,9 @@ def list_arrays(path: Path, cache: Path | None) -> dict[str, Callable[[], Stored
         raise InputError(f"{path} does not exist", option="path")
     with reading(path):
         if path.is_dir():
-            files = [each for each in sorted([*path.glob("*"), *path.glob("*/*")]) if _is_npy(each)]
-            return _npy_files(path, files)
+            return _npy_files(path, _npy_files_in(path))
         if _is_npy(path):
-            return _npy_files(path.parent, sorted(filter(_is_npy, path.parent.iterdir())))
+            return _npy_files(path.parent, sorted(filter(_is_npy, {path, *list_data(path.parent)})))
         if h5py.is_hdf5(path):
             return {name: partial(_in_hdf5, path, name) for name in _hdf5_names(path)}
         if not zipfile.is_zipfile(path):
@@ -89,6 +96,13 @@ def list_arrays(path: Path, cache: Path | None) -> dict[str, Callable[[], Stored
 
 def _is_npy(file: Path) -> bool:
     return file.suffix.lower() == ".npy" and not file.name.startswith(".")
+
+
+def _npy_files_in(folder: Path) -> list[Path]:
+    """Also those one folder down."""
+    found = list_data(folder)
+    inner = (each for each in found if each.is_dir() and os.access(each, os.R_OK))
+    return sorted(filter(_is_npy, [*found, *(file for each in inner for file in list_data(each))]))
 
 
 def _npy_files(folder: Path, files: list[Path]) -> dict[str, Callable[[], StoredArray]]:
@@ -169,12 +183,13 @@ def _start_of(member: zipfile.ZipInfo, file: Path) -> int:
 
 
 def _unpacked(stream: IO[bytes], file: Path) -> Path:
-    if not file.exists():
+    if not is_intact(file):
         for stale in file.parent.glob("*.npy*"):
             with suppress(PermissionError):  # Windows keeps it while another run has it mapped.
                 stale.unlink()
         with atomic_write(file) as out:
             shutil.copyfileobj(stream, out)
+        store_checksum(file)
     return file
 
 
@@ -225,11 +240,11 @@ def cached_fingerprint(stored: StoredArray, read: Reader, cache: Path | None) ->
     """For arrays that take long to read: the answer is kept until their file changes."""
     with locked_cache(cache, stored.file, stored.name, "checked") as folder:
         memo, current = folder / "fingerprint", file_stamp(stored.file).hex()
-        # The stamp comes last in the file, so a half-written one is never trusted.
-        answer, _, stamped = (memo.read_text() if memo.exists() else "").partition(" ")
+        answer, _, stamped = (memo.read_text() if is_intact(memo) else "").partition(" ")
         if stamped != current:
             answer = fingerprint(stored, read)
             memo.write_text(f"{answer} {current}")
+            store_checksum(memo)
     return answer
 
 

@@ -1,6 +1,7 @@
 """What the rows of arrays are known by, and the other arrays that say whose each row is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,16 @@ from pipetrain.builtin.core.data.array_files import StoredArray, list_arrays
 from pipetrain.builtin.core.data.array_selection import split_and_base
 from pipetrain.builtin.shared import first_few, progress_bar
 from pipetrain.builtin.shared.sample_fields import LazyFields
-from pipetrain.toolkit import atomic_write, file_stamp, hash_rows, is_id_name, locked_cache
+from pipetrain.toolkit import (
+    atomic_write,
+    file_stamp,
+    hash_rows,
+    is_date_name,
+    is_group_name,
+    is_intact,
+    locked_cache,
+    store_checksum,
+)
 
 _BYTES_AT_ONCE = 2**25
 
@@ -31,30 +41,34 @@ def cached_hashes(
     step = max(_BYTES_AT_ONCE * count // stored.nbytes, 1)
     with locked_cache(cache, stored.file, stored.name, sample.shape, "hashes") as folder:
         memo = folder / f"{file_stamp(stored.file).hex()}.npy"
-        if not memo.exists():
+        if not is_intact(memo):
             hashes = np.empty(count, np.uint64)
             with progress_bar(f"Noting the rows of {stored.name}", count) as advance:
                 for start in range(0, count, step):
                     rows = read(slice(start, start + step))
                     hashes[start : start + step] = hash_rows(rows)
                     advance(len(rows))
-            for stale in folder.glob("*.npy"):
+            for stale in folder.glob("*.npy*"):
                 stale.unlink()
             with atomic_write(memo) as file:
                 np.save(file, hashes)
+            store_checksum(memo)
         return np.asarray(np.load(memo))
 
 
-def fields_of(path: Path, cache: Path | None, split: str, count: int) -> LazyFields:
-    """The split's other arrays. Those named like an identifier are listed for the audit."""
-    ids = []
+def fields_of(
+    path: Path, cache: Path | None, split: str, count: int, used: Collection[str]
+) -> LazyFields:
+    """The split's arrays. It lists the ids and dates among those that are not `used`."""
+    listed, own = [], {split_and_base(name)[1] for name in used}
     for base, open_array in _of_split(path, cache, split).items():
-        try:
-            if is_id_name(base) and open_array().shape == (count,):
-                ids.append(base)
-        except InputError:
-            continue  # An array that cannot be read does no harm while it is unused.
-    return LazyFields(partial(_field, path, cache, split), ids)
+        # An array that cannot be read does no harm while it is unused.
+        with suppress(InputError):
+            array = open_array()
+            is_field = is_group_name(base) or is_date_name(base) or array.dtype.kind == "M"
+            if is_field and base not in own and array.shape in ((count,), (count, 1)):
+                listed.append(base)
+    return LazyFields(partial(_field, path, cache, split), listed)
 
 
 def _of_split(path: Path, cache: Path | None, split: str) -> dict[str, Callable[[], StoredArray]]:

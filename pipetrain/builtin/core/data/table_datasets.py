@@ -24,6 +24,7 @@ from pipetrain.builtin.shared.table_targets import (
 from pipetrain.toolkit import (
     encode_labels,
     expected_task,
+    is_group_name,
     is_id_name,
     labels_as_written,
     loose_name,
@@ -135,6 +136,7 @@ def load(
             _stored_targets(each[target], labels, files[split]),
             files[split],
             reading | {"sheet": sheet if split == "train" else None},
+            [target],
         )
         for split, each in tables.items()
     }
@@ -205,12 +207,15 @@ def _useless(name: str, values: "pd.Series[Any]", leads: bool) -> str | None:
         return f"{filled.nunique():,} different texts"
     if kind == "date":
         return None
-    if not is_id_name(name):
+    if not (is_group_name if reading_version() >= 3 else is_id_name)(name):
         counts = reading_version() >= 3 and kind == "number" and _counts_rows(name, filled, leads)
         return "a row counter" if counts else None
+    is_whole = kind == "number" and bool((filled == filled.round()).all())
+    if not is_id_name(name) and kind == "number" and not (is_whole and filled.nunique() > 2):
+        return None  # A measurement or a flag, such as "patient" for the ill.
     if filled.is_unique:
         return "an identifier"
-    if kind == "number" and reading_version() >= 2 and (filled == filled.round()).all():
+    if is_whole and reading_version() >= 2:
         return "an identifier that repeats; data.categories would make it an input"
     return None
 

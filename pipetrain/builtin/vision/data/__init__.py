@@ -133,6 +133,7 @@ def labelled(
     sheet: str | None = None,
     encoding: str = "utf-8",
     decimal: Literal[".", ","] | None = None,
+    date_format: str | None = None,
     grayscale: bool = False,
     skip_faulty: bool = False,
     cache: Path | None = None,
@@ -170,7 +171,7 @@ def labelled(
 
     paths = {"train": labels, "valid": valid, "test": test}
     given = {split: path for split, path in paths.items() if path is not None}
-    reading = {"sheet": sheet, "encoding": encoding, "decimal": decimal}
+    reading = {"sheet": sheet, "encoding": encoding, "decimal": decimal, "date_format": date_format}
     tables = Tables(given, file, columns, separator, task, standardize, reading)
     shape = (1 if grayscale else 3, *height_and_width(size))
     return load(

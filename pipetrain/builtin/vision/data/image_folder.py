@@ -16,7 +16,7 @@ from pipetrain.builtin.shared import about_alike_classes, first_few
 from pipetrain.builtin.shared.image_decoding import decode
 from pipetrain.builtin.shared.image_files import about_other_formats, printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
-from pipetrain.builtin.shared.sample_fields import LazyFields
+from pipetrain.builtin.shared.sample_fields import LazyFields, with_originals
 from pipetrain.builtin.vision.data.cached_images import CachedImages
 from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.folder_levels import choose_levels
@@ -76,7 +76,9 @@ def load(
             levels,
             torch.from_numpy(targets),
             digest.hexdigest(),
-            LazyFields(partial(_field, names[split])),
+            with_originals(
+                LazyFields(partial(_field, names[split])), names[split], targets.tolist()
+            ),
         )
     notes = [*layout.notes, *_about_skipped(root, layout.skipped)]
     notes += about_other_formats(layout.skipped) + about_levels + about_alike_classes(label_of)

@@ -19,9 +19,7 @@ from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_columns import LabelColumns
 from pipetrain.builtin.vision.data.measured_images import MeasuredPhotoPreprocess
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
-from pipetrain.toolkit import expected_task, is_id_name, labels_as_written, loose_name
-
-_MOST_IDS_AUDITED = 2
+from pipetrain.toolkit import expected_task, labels_as_written, loose_name, reading_version
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,11 @@ class Tables:
         if split != "train":
             reading["sheet"] = None
         return pipetrain.read_table(self.paths[split], {self.file: "text", **kinds}, **reading)
+
+    def fields(self, split: str, table: pd.DataFrame) -> Mapping[str, Any]:
+        reading = {**self.reading} | ({} if split == "train" else {"sheet": None})
+        own = [self.file, *self.columns]
+        return pipetrain.table_fields(table, self.paths[split], own, **reading)
 
     def read_all(self) -> tuple[dict[str, pd.DataFrame], LabelColumns]:
         kind = {"classification": "category", "regression": "number", None: "auto"}[self.task]
@@ -104,14 +107,12 @@ def load(
             f"{len(unused):,} image(s) have no row and are not used, such as {unused[0]!r}."
         )
     every, rows = torch.stack(targets), np.array([row for _, row in places])
-    ids = [name for name in read["train"].attrs["headings"] if is_id_name(name)]
-    ids = [name for name in ids if loose_name(name) != loose_name(tables.file)]
 
     def fields(positions: np.ndarray) -> Mapping[str, Any]:
         split = places[positions[0]][0]
-        listed = [name for name in ids if name in read[split].attrs["headings"]]
-        column = partial(_column, tables, split, rows[positions])
-        return LazyFields(column, listed[:_MOST_IDS_AUDITED])
+        if reading_version() < 3:  # A stored run's groups are hashes of the cells as labels.
+            return LazyFields(partial(_column, tables, split, rows[positions]))
+        return tables.fields(split, read[split].loc[rows[positions]])
 
     preprocess = make_preprocess(
         MeasuredPhotoPreprocess if labels.classes is None else PhotoPreprocess
