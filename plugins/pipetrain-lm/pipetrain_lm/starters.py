@@ -1,9 +1,10 @@
 """What `pipetrain init` writes for text and for chats. A docstring becomes the file's header."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipetrain.toolkit import walk_data
+from pipetrain.toolkit import starter_split, walk_data
 
 
 def text(path: Path | None, target: str | None) -> dict[str, Any] | None:
@@ -36,7 +37,7 @@ def chats(path: Path | None, target: str | None) -> dict[str, Any] | None:
     return {
         "run": {"length": "3 epochs", "clip_norm": 1.0},
         "data": {"use": "lm.chats", "path": path or Path("chats.jsonl")},
-        "split": {"valid": 0.1},
+        "split": {"valid": 0.1} | ({} if path is None else starter_split(_fields(path))),
         "loader": {"batch_size": 4},
         "model": model,
         "loss": {"use": "cross_entropy"},
@@ -44,6 +45,19 @@ def chats(path: Path | None, target: str | None) -> dict[str, Any] | None:
         "schedule": {"use": "one_cycle"},
         "reporters": {"samples": {"use": "lm.samples", "max_tokens": 60}},
     }
+
+
+def _fields(path: Path) -> dict[str, list[Any]]:
+    """The run names the lines that cannot be read."""
+    from pipetrain_lm import chat_lines, text_files
+
+    found = []
+    for line in text_files.read(path, "utf-8", by_line=True):
+        with suppress(chat_lines.BadChat):
+            stated = chat_lines.parse(line).fields.items()
+            found.append({key: it for key, it in stated if isinstance(it, str | int | float)})
+    names = dict.fromkeys(name for each in found for name in each)
+    return {name: [each.get(name) for each in found] for name in names}
 
 
 def _is_text(path: Path) -> bool:
