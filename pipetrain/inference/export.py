@@ -98,7 +98,7 @@ def _recipe(trained: TrainedRun) -> Any:
     if preprocess is not None and hasattr(preprocess, "recipe"):
         with reading_as(trained.attributes):
             recipe = nested.map_tensors(Tensor.tolist, preprocess.recipe())
-        if isinstance(recipe, dict):
+        if isinstance(recipe, dict) and trained.builder.task.task.to_target_units() is not None:
             recipe.pop("output", None)  # The file answers in the target's units by itself.
         return recipe
     how = "Make a batch of samples as the pipeline's dataset and [loader] do"

@@ -68,7 +68,7 @@ def _pipeline(source: Source) -> Mapping[str, Any]:
 
 def _paths(value: Any) -> Iterator[Path]:
     if isinstance(value, Mapping):
-        value = [each for key, each in value.items() if key not in ("use", "cache")]
+        value = [each for key, each in value.items() if key != "use" and "cache" not in key]
     if isinstance(value, list | tuple):
         for each in value:
             yield from _paths(each)

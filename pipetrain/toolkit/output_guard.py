@@ -33,21 +33,25 @@ class OutputGuard:
         self.out = local_path(out, "--out")
         self._homes = [Path.cwd(), *(run for run in runs if isinstance(run, Path))]
         self._listed = cache(read_manifest)
-        data = paths_in(runs, "data")
-        self._has_lost_data = not all(map(os.path.exists, data))
+        data, weights = paths_in(runs, "data"), paths_in(runs, "models")
+        # Data that has moved may be anywhere, so any file that is there already may be part of it.
+        self._moved = [path for path in data if not os.path.exists(path)]  # noqa: PTH110
         with writing(self.out):
             for path in inputs:
                 if is_same(self.out, path):
                     self._refuse("would overwrite the input")
-            is_in_data = [self._check_data(path) for path in data]
-            is_in_data += [is_within(self.out, path) for path in inputs]
-            for path in paths_in(runs, "models"):
-                if is_within(self.out, path):
-                    self._refuse(f"would change {path}, which the run's model is made from")
-            # Data that has moved may be anywhere, so every place is treated as if it were there.
-            self._only_own = (
-                self._check_runs() or only_own or any(is_in_data) or self._has_lost_data
-            )
+            for path in weights:
+                if is_same(self.out, path):
+                    self._refuse("would overwrite what the run's model is made from")
+            for path in data:
+                self._check_data(path)
+            depth = self._depth_in_run()
+            if depth == 1:  # No folder of data is a run's, but a table may lie in one.
+                may_be_users = any(path.suffix == self.out.suffix for path in self._moved)
+            else:
+                is_among = any(is_within(self.out, path) for path in (*data, *weights, *inputs))
+                may_be_users = depth > 1 or is_among or bool(self._moved)
+            self._only_own = only_own or may_be_users
             self.check_file(self.out)
 
     def check_file(self, path: Path) -> None:
@@ -86,7 +90,7 @@ class OutputGuard:
         with writing(out):
             is_new = not out.exists()
             is_ours = WHOLE_FOLDER in read_manifest(out) or not _holds_files(out)
-            if not is_ours and self._has_lost_data:
+            if not is_ours and self._moved:
                 self._refuse("holds other files, which may be the run's data since that has moved")
             scratch = out / f".{uuid.uuid4().hex[:12]}.tmp"
             scratch.mkdir(parents=True)
@@ -122,38 +126,31 @@ class OutputGuard:
             folder.mkdir(parents=True, exist_ok=True)
             add_to_manifest(folder, listed)
 
-    def _check_data(self, data: Path) -> bool:
-        """Refuse a place in the data. Gives True for a free one in a project's own folder."""
-        out = self.out
-        if is_same(out, data):
+    def _check_data(self, data: Path) -> None:
+        if is_same(self.out, data):
             self._refuse("is the run's data")
-        if not os.path.isdir(data):  # noqa: PTH112  Path's own may raise.
-            return False
-        is_inside = is_within(out, data)
-        links = [target for target in linked_from(data) if is_within(out, target)]
-        if not (is_inside or links):
-            return False
+        is_inside = is_within(self.out, data)
+        links = [target for target in linked_from(data) if is_within(self.out, target)]
+        if not (os.path.isdir(data) and (is_inside or links)):  # noqa: PTH112
+            return
         # After `init --data .` the data shares its folder with the pipeline and the runs.
-        is_project = any(is_within(it, data) for it in self._homes) or any(data.glob("*.toml"))
-        if is_inside and is_project:
-            nearest = next(it for it in (out.absolute(), *out.absolute().parents) if it.is_dir())
+        if any(is_within(it, data) for it in self._homes) or any(data.glob("*.toml")):
+            out = self.out.absolute()
+            nearest = next(it for it in (out, *out.parents) if it.is_dir())
             is_free = is_same(nearest, data) or is_same(nearest, data / "runs")
-            if is_free or not _holds_data(nearest):
-                return True
-        # A project may link to more than data, such as to a larger disk for its runs.
-        if is_inside or any(not is_project or it.is_file() or _holds_data(it) for it in links):
-            self._refuse(f"lies in the run's data, {data}")
-        return False
+            if not any(map(Path.is_file, links)) and (is_free or not _holds_data(nearest)):
+                return
+        self._refuse(f"lies in the run's data, {data}")
 
-    def _check_runs(self) -> bool:
-        """Refuse a run's own files. Gives True in its subfolders, where its reporters write."""
+    def _depth_in_run(self) -> int:
+        """1 directly in a run's folder, and 0 outside any. It refuses the run's own files."""
         out = real(self.out)
         for folder in (folder for folder in out.parents if is_run(folder) or is_sweep(folder)):
-            first, *rest = out.relative_to(folder).parts
-            if any(map(Path(first.casefold()).match, _RUN_FILES)):
-                self._refuse(f"would change {folder / first}, which belongs to a run")
-            return bool(rest)
-        return False
+            parts = out.relative_to(folder).parts
+            if any(map(Path(parts[0].casefold()).match, _RUN_FILES)):
+                self._refuse(f"would change {folder / parts[0]}, which belongs to a run")
+            return len(parts)
+        return 0
 
     def _refuse(self, cause: str, advice: str = "choose another place") -> NoReturn:
         raise InputError(f"--out {self.out} {cause}; {advice}")

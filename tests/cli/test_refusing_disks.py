@@ -34,7 +34,7 @@ WRITERS = [
     "resume disk/run --set run.length=3epochs",
     "evaluate disk/run",
     "evaluate disk/run --out disk/scores",
-    "predict disk/run x.npy --out disk/old.csv",
+    "predict disk/run x.npy --out disk/answers.csv",
     "export disk/run",
     "export disk/run --out disk/old.safetensors",
     "export disk/run --out disk/old.pt2",

@@ -116,9 +116,9 @@ def test_the_recipe_leads_from_a_table_to_the_predictions():
     model, about, steps = served(small(data=data, loss={"use": "mse"}))
     with Path("new.csv").open() as file:
         outputs = model([row_by_recipe(row, steps) for row in csv.DictReader(file, delimiter=";")])
-    units = about["recipe"]["output"]
+    assert "output" not in about["recipe"]
     expected = [row["prediction"] for row in predicted("new.csv")]
-    np.testing.assert_allclose(outputs.ravel() * units["std"] + units["mean"], expected, rtol=1e-4)
+    np.testing.assert_allclose(outputs.ravel(), expected, rtol=1e-4)
 
 
 def test_a_safetensors_file_has_the_metadata_and_ordinary_permissions():

@@ -185,7 +185,7 @@ def test_image_targets_are_written_as_arrays(capsys):
     train(model=model, loss={"use": "mse"})
     np.save("new.npy", x[:2])
     assert command(capsys, "predict", "run", "new.npy", "--out", "images")[0] == 0
-    found = [np.load(path) for path in sorted(Path("images").iterdir())]
+    found = [np.load(path) for path in sorted(Path("images").glob("*.npy"))]
     np.testing.assert_allclose(found, 2 * x[:2], atol=0.3)
 
 
