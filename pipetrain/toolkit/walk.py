@@ -2,16 +2,18 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 from pipetrain.api.errors import InputError
-reads_runs_before = lambda: None  # noqa
+from pipetrain.api.reading import reads_runs_before
 from pipetrain.toolkit.checksums import checksum
 from pipetrain.toolkit.manifest import MANIFEST, WHOLE_FOLDER, read_manifest
 
+_RECORD = {"stats.h5", "stats.journal"}
+_OF_TRAINING = ("log.jsonl", "pipeline.toml", "stats.origin.json")
 _SCHEMA = "pipeline.schema.json"
 
 
@@ -61,8 +63,11 @@ def is_sweep(folder: Path) -> bool:
     return False
 
 
-def _own_files(folder: Path, names: Collection[str]) -> set[str]:
+def _own_files(folder: Path, names: set[str]) -> set[str]:
     own = {MANIFEST}
+    # An evaluation is just its record, which may have been put among the user's files.
+    if names & _RECORD and reads_runs_before() is None and is_run(folder):
+        own |= _RECORD
     if _SCHEMA in names and reads_runs_before() is None:
         own |= {_SCHEMA, "pipeline.toml"}
     if MANIFEST in names and WHOLE_FOLDER not in (listed := read_manifest(folder)):
@@ -77,7 +82,7 @@ def _is_output(folder: Path) -> bool:
     if WHOLE_FOLDER in read_manifest(folder):
         return True
     before = reads_runs_before()
-    if is_run(folder):
+    if is_run(folder) and any(_has(folder, name) for name in _OF_TRAINING):
         return before is None or (_started(folder) or before) >= before
     return (before is None and is_sweep(folder)) or _holds_only_output(folder)
 
@@ -89,7 +94,11 @@ def _holds_only_output(folder: Path) -> bool:
         for entry in found:
             if entry.name.startswith("."):
                 continue
-            if not (entry.is_dir(follow_symlinks=False) and _is_output(folder / entry.name)):
+            if entry.is_dir(follow_symlinks=False):
+                is_output = _is_output(folder / entry.name)
+            else:
+                is_output = entry.name in _RECORD and is_run(folder)
+            if not is_output:
                 return False
             is_empty = False
     return not is_empty

@@ -135,9 +135,17 @@ def refuse_to_touch_data(folder: Path, *runs: Source) -> None:
 
 
 def refuse_to_mix(plan: Plan, folder: Path) -> None:
-    """Refuse a folder that holds other versions of the pipeline's code."""
+    """Refuse a folder that holds other versions of the pipeline's code, or files in its way."""
     for source in edited_since_copied(plan, folder):
         raise InputError(f"{folder} holds another copy of {source.name}; choose another folder")
+    if (folder / LOG_FILE).exists():
+        return  # What is there is left from a start that failed.
+    # A reporter or saver writes into a subfolder that is named after it, or by one of its options.
+    for observer in (*plan.sections["reporters"].values(), *plan.sections["savers"].values()):
+        names = {observer.use.partition(".")[0], *map(str, observer.options.values())}
+        for path in folder.iterdir():
+            if path.name in names and path.is_dir() and any(path.iterdir()):
+                raise InputError(f"{observer.key} would overwrite {path}; choose another folder")
 
 
 def clear_false_start(plan: Plan, folder: Path) -> bool:

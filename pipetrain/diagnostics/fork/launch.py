@@ -110,6 +110,7 @@ def branch(
             at, later = later[-1][0], []
             plan, changes = _plan(history, last, overrides, live, staging)
         changed.refuse_paths_into(plan, source)
+        run_folder.refuse_to_touch_data(out, plan.resolved)
 
         needed = _for_the_rebuild(plan, changes) | live
         with Scratch.of(source, parent) as scratch:
