@@ -19,7 +19,7 @@ def healthy_loss(seed=0):
     return (0.2 + 2.1 * np.exp(-STEP / 120)) * noise
 
 
-def made_up(name="trial", lr=0.001, valid_loss=None, memory=500, **columns):
+def made_up(name="trial", lr=0.001, valid_loss=None, valid_accuracy=None, memory=500, **columns):
     """Ten epochs of 100 steps, 10 ms each, with any training columns replaced."""
     columns = {"size": 64, "loss": healthy_loss(), "t_data": 0.001, "t_batch": 0.01, **columns}
     train = make_rows(
@@ -34,7 +34,7 @@ def made_up(name="trial", lr=0.001, valid_loss=None, memory=500, **columns):
     valid = {
         **each_pass,
         "loss": 0.3 + 1 / ends["epoch"] if valid_loss is None else valid_loss,
-        "accuracy": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.875, 0.8, 0.75],
+        "accuracy": valid_accuracy or [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.875, 0.8, 0.75],
     }
     samples = train[24::25]
     tables = {

@@ -1,16 +1,30 @@
 """Which weights a run has kept, as far as its record tells."""
 
-import math
 import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from pipetrain.analysis.options import using
-from pipetrain.analysis.rivals import loss_changes
-from pipetrain.analysis.scores import history, is_loss
-from pipetrain.analysis.wording import number
+from pipetrain.analysis.scores import history, scores_at
 from pipetrain.api.monitor import Monitor
-from pipetrain.stats.record import Record
+from pipetrain.stats.record import Record, columns_of
+from pipetrain.stats.weights import run_weights
 
 _FILE = re.compile(r"checkpoints/(.+)\.pt")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A run's weights at one step, and their scores. `checkpoint` is None if they were not kept."""
+
+    checkpoint: str | None
+    step: int
+    metrics: dict[str, float]
+    monitor: str | None = None
+    """What chose them, if they are the best."""
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [self.checkpoint, f"step {self.step}"]))
 
 
 def kept_checkpoints(record: Record) -> dict[str, int]:
@@ -19,34 +33,61 @@ def kept_checkpoints(record: Record) -> dict[str, int]:
     for event in record.events:
         if event["kind"] == "checkpoint" and (path := event["detail"].get("path")):
             name = match[1] if (match := _FILE.fullmatch(path)) else path
-            # The default saver links its newest numbered file to last.pt, and prunes the others.
+            # The default saver's newest numbered file is last.pt too, and it prunes the others.
             kept["last" if re.fullmatch(r"step-\d+", name) else name] = event["step"]
     return kept
 
 
-def best_monitor(record: Record) -> str | None:
-    """The metric that chooses best.pt, such as "valid.loss"."""
+def own_weights(record: Record) -> Weights:
+    """Those that `predict` and `export` use: the best, or with no best the last."""
+    chosen = run_weights(record)
+    if not chosen.is_best:
+        return last_weights(record)
+    metrics = scores_at(record, chosen.step)
+    # A finished run that is made longer drops its closing validation.
+    if chosen.monitor and chosen.value is not None:
+        metrics.setdefault(chosen.monitor, chosen.value)
+    return Weights("best", chosen.step, metrics, chosen.monitor)
+
+
+def last_weights(record: Record) -> Weights:
+    """The latest that were scored. A run that has trained on since may not have kept them."""
+    steps = (record.tables[f"summary/{split}"]["step"] for split in ("valid", "train", "test"))
+    trained = record.tables["train"]["step"].max(initial=0)
+    step = int(next((each[-1] for each in steps if len(each)), trained))
+    is_kept = kept_checkpoints(record).get("last") == step
+    return Weights("last" if is_kept else None, step, scores_at(record, step))
+
+
+def monitor_of(record: Record) -> str | None:
+    """What chooses best.pt, such as "valid.loss", also in a run that has no finite score."""
+    if monitor := run_weights(record).monitor:
+        return monitor
     for saver in using(record, "savers", "checkpoint").values():
         stated = saver.get("monitor", "loss")
-        for monitor in map(Monitor, [stated] if isinstance(stated, str) else stated):
-            return f"{monitor.split}.{monitor.name}"
+        for each in map(Monitor, [stated] if isinstance(stated, str) else stated):
+            return f"{each.split}.{each.name}"
     return None
 
 
-def better_than_last(record: Record) -> str | None:
-    """A sentence, if best.pt has scored better than the last weights."""
-    kept, metric = kept_checkpoints(record), best_monitor(record)
-    if metric is None or not kept.get("best", math.inf) < kept.get("last", 0):
-        return None
-    values = history(record, metric)
-    is_redefined = is_loss(metric.partition(".")[2]) and loss_changes(record, since=kept["best"])
-    if kept["best"] not in values or is_redefined:
-        return None
-    # A run that was stopped between two passes has no score for its very last step.
-    best, last = kept["best"], max(step for step in values if step <= kept["last"])
-    if number(values[best]) == number(values[last]):
-        return None
-    return (
-        f"The best weights are better than the last: {metric} was {number(values[best])} at step "
-        f"{best}, and {number(values[last])} at step {last}. To use them, add --checkpoint best."
-    )
+def default_metric(records: Sequence[Record]) -> str | None:
+    """What ranks runs: the monitor that they all share, or else the whole loss. None is "loss"."""
+    monitors = {run_weights(record).monitor for record in records} - {None}
+    totals = [
+        "loss_total" in columns_of(passes)
+        for record in records
+        if len(passes := record.tables["summary/valid"])
+    ]
+    if len(monitors) == 1 and any(history(record, str(*monitors)) for record in records):
+        return monitors.pop()
+    return "valid.loss_total" if totals and all(totals) else None
+
+
+def weights_notes(record: Record, weights: Weights) -> Iterator[str]:
+    """Earlier releases tested the last weights, whichever were the best."""
+    tests = record.tables["summary/test"]["step"]
+    if len(tests) and tests[-1] != weights.step:
+        yield (
+            "The test on record is of the last weights, and not of the best, which the run stands "
+            "for. `pipetrain evaluate RUN --split test` tests those."
+        )

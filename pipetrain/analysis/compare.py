@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from pipetrain.analysis.checkpoints import Weights
+from pipetrain.analysis.credit import options_up_to
 from pipetrain.analysis.forks import Fork, forks
-from pipetrain.analysis.options import differing, flattened, labels, options
+from pipetrain.analysis.options import differing, flattened, labels
 from pipetrain.analysis.overview import metric_names, overviews
-from pipetrain.analysis.ranking import breakages
+from pipetrain.analysis.ranking import breakages, own_notes
 from pipetrain.analysis.rivals import caveats
 from pipetrain.analysis.scores import Score
 from pipetrain.analysis.wording import counted
@@ -50,6 +52,7 @@ class Comparison:
     versions: dict[str, list[Any]]
     data: dict[str, list[Any]]
     metrics: dict[str, list[Score | None]]
+    weights: list[Weights]
     forks: list[Fork]
     partings: list[Parting]
     notes: list[str]
@@ -61,18 +64,28 @@ def compare(runs: Sequence[Run]) -> Comparison:
     first, *others = (record.tables["train"] for record in records.values())
     return Comparison(
         runs=names,
-        options=differing([options(run) for run in runs]),
+        options=differing(
+            [
+                options_up_to(record_of(run), it.weights.step)
+                for run, it in zip(runs, summaries, strict=True)
+            ]
+        ),
         versions=_differing_attributes(runs, _VERSIONS),
         data=_differing_attributes(runs, _DATA),
         metrics={
             name: [summary.metrics.get(name) for summary in summaries]
             for name in metric_names(summaries)
         },
+        weights=[summary.weights for summary in summaries],
         forks=forks(records),
         partings=[
             _parting(name, first, other) for name, other in zip(names[1:], others, strict=True)
         ],
-        notes=[*caveats(records, metric_names(summaries)), *breakages(summaries)],
+        notes=[
+            *caveats(records, metric_names(summaries)),
+            *breakages(summaries),
+            *own_notes(records, summaries),
+        ],
     )
 
 

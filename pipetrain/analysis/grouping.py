@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pipetrain.analysis.checkpoints import own_weights
+from pipetrain.analysis.credit import options_up_to
 from pipetrain.analysis.groups import Outcome
 from pipetrain.analysis.opening import Selection
 from pipetrain.analysis.options import labels, options, telling
@@ -15,7 +17,7 @@ from pipetrain.analysis.scores import history
 from pipetrain.api.errors import InputError
 from pipetrain.stats.run import Run, record_of
 from pipetrain.stats.splits import read_splits
-from pipetrain.stats.sweep import Account, Trial, TrialRun, paused_at, score_at
+from pipetrain.stats.sweep import Account, Trial, TrialRun, paused_at, score_at, weights_step
 
 # The last two can change a run's last bits at most.
 _FREE_KEYS = ("run.seed", "split.fold", "run.threads", "loader.workers")
@@ -31,9 +33,11 @@ class Member:
     run: Run | None
     """None if a sweep's run has not begun, or cannot be read."""
     step: int | None = None
-    """The step at which it is judged, if that is known."""
+    """How far it had trained when it was judged, if that is known."""
     score: float | None = None
     """None if it is not in the group's mean."""
+    weights_step: int | None = None
+    """That of the weights that have the score."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,8 @@ def groups_of(selection: Selection, metric: str) -> list[Group]:
     alike: dict[str, dict[str, Run]] = {}
     for name, run in named.items():
         alike.setdefault(_identity(run), {})[name] = run
-    differences = telling([_fixed_options(next(iter(each.values()))) for each in alike.values()])
+    firsts = (record_of(next(iter(each.values()))) for each in alike.values())
+    differences = telling([_fixed(options_up_to(record)) for record in firsts])
     return [
         _group(
             _name(list(runs), list(named)),
@@ -90,13 +95,15 @@ def _trial(
     judged = trial.judged_by if trial.scores and trial.status != "failed" else []
     for entry in trial.runs:
         name, run = opened.get(entry.name, (entry.name, None))
-        step = score = None
+        step = score = at = None
         if entry in judged:
-            step = _judged_step(account, trial, entry, run)
+            at = step = _judged_step(account, trial, entry, run)
+            if run and step is not None and not account.ranks_last_weights:
+                at = weights_step(record_of(run), step)
             score = entry.score(trial.rung) if metric == account.monitor else None
             if score is None and run and step is not None:
-                score = score_at(record_of(run), metric, step)
-        members.append(Member(name, entry.seed, entry.fold, run, step, score))
+                score = score_at(record_of(run), metric, at)
+        members.append(Member(name, entry.seed, entry.fold, run, step, score, at))
     scores = [member.score for member in members if member.score is not None]
     if len(scores) < len(judged) or not all(map(math.isfinite, scores)):
         members = [Member(each.name, each.seed, each.fold, each.run) for each in members]
@@ -118,9 +125,13 @@ def _judged_step(account: Account, trial: Trial, entry: TrialRun, run: Run | Non
 def _group(name: str, differences: dict[str, Any], runs: dict[str, Run], metric: str) -> Group:
     """The finished runs make the mean. With none, the others do if they are equally far."""
     passes = {label: history(record_of(run), metric) for label, run in runs.items()}
-    scores = {label: score_at(record_of(runs[label]), metric) for label in runs if passes[label]}
+    weights = {label: own_weights(record_of(run)) for label, run in runs.items()}
+    scores = {label: it.metrics[metric] for label, it in weights.items() if metric in it.metrics}
+    latest = {label: each[max(each)] for label, each in passes.items() if each}
     statuses = {
-        label: run.status if math.isfinite(scores.get(label, 0)) else "failed"
+        label: run.status
+        if math.isfinite(scores.get(label, 0) + latest.get(label, 0))
+        else "failed"
         for label, run in runs.items()
     }
     counted = [label for label in scores if statuses[label] == "finished"]
@@ -128,9 +139,17 @@ def _group(name: str, differences: dict[str, Any], runs: dict[str, Run], metric:
     if not has_finished and not has_failed and len(set(map(len, passes.values()))) == 1:
         counted = list(scores)
     members = [
-        Member(label, *_seed_and_fold(run), run, step, scores[label] if step is not None else None)
+        Member(
+            label,
+            *_seed_and_fold(run),
+            run,
+            max(passes[label], default=0),
+            scores[label],
+            weights[label].step,
+        )
+        if label in counted
+        else Member(label, *_seed_and_fold(run), run)
         for label, run in runs.items()
-        for step in [max(passes[label]) if label in counted else None]
     ]
     folds = {member.fold for member in members if member.score is not None}
     reached = math.inf if has_finished else min(member.step or 0 for member in members)
@@ -158,13 +177,13 @@ def _seed_and_fold(run: Run) -> tuple[int, int | None]:
     return given.get("run.seed", 0), given.get("split.fold", 1) if "split.folds" in given else None
 
 
-def _fixed_options(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in options(run).items() if key not in _FREE_KEYS}
+def _fixed(given: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if key not in _FREE_KEYS}
 
 
 def _identity(run: Run) -> str:
     """All that a group's runs share. Equal options are not enough, as code and data get edited."""
-    fixed, attributes = _fixed_options(run), run.attributes
+    fixed, attributes = _fixed(options(run)), run.attributes
     changes = [
         (event["step"], event["detail"])
         for event in record_of(run).events

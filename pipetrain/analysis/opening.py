@@ -41,7 +41,7 @@ def open_selection(sources: Iterable[Source], tags: Sequence[str] = ()) -> Selec
             except InputError as error:
                 found.unreadable[os.fspath(member)] = str(error)
                 continue
-            runs, unreadable = _open_trials(Path(member), account)
+            runs, unreadable = open_trials(Path(member), account)
             found.sweep = account if len(members) == 1 else None
         if tags and (isinstance(member, Run) or not read_marks(Path(member)).has(tags)):
             runs, found.sweep = [run for run in runs if marks_of(run).has(tags)], None
@@ -111,7 +111,7 @@ def _may_hold_runs(folder: Path) -> bool:
         return True
 
 
-def _open_trials(folder: Path, account: Account) -> tuple[list[Run], dict[str, str]]:
+def open_trials(folder: Path, account: Account) -> tuple[list[Run], dict[str, str]]:
     """Only the winner keeps its test scores, so that nobody chooses among trials by them."""
     runs: list[Run] = []
     unreadable: dict[str, str] = {}

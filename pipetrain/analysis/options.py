@@ -50,8 +50,12 @@ def tables(record: Record) -> Mapping[str, Any]:
 
 @lru_cache(maxsize=_MOST_REMEMBERED)
 def _parsed(pipeline: str) -> Mapping[str, Any]:
+    return with_singulars(tomli.loads(pipeline))
+
+
+def with_singulars(pipeline: Mapping[str, Any]) -> Mapping[str, Any]:
     sections = {}
-    for name, section in tomli.loads(pipeline).items():
+    for name, section in pipeline.items():
         if name in _SINGULAR and list(section) == ["main"]:
             name, section = _SINGULAR[name], section["main"]
         sections[name] = section

@@ -1,13 +1,17 @@
 """A run in a few numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pipetrain.analysis.checkpoints import better_than_last
+from pipetrain.analysis.checkpoints import Weights, last_weights, own_weights, weights_notes
+from pipetrain.analysis.credit import change_notes
+from pipetrain.analysis.doubts import doubts, split_fact
 from pipetrain.analysis.findings import Finding, find
+from pipetrain.analysis.findings.baselines import Baseline, baselines
 from pipetrain.analysis.findings.ending import error_of
 from pipetrain.analysis.losses import rows_with_loss
 from pipetrain.analysis.opening import readable_marks
@@ -15,10 +19,14 @@ from pipetrain.analysis.options import labels
 from pipetrain.analysis.rivals import loss_changes
 from pipetrain.analysis.scores import Score, scores
 from pipetrain.analysis.timing import time_spent, usual_steps
+from pipetrain.analysis.verdict import unchecked, verdict
 from pipetrain.analysis.wording import counted, duration, memory, number
+from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import SPLITS, columns_of
+from pipetrain.stats.reader import read_record
+from pipetrain.stats.record import SPLITS, Record, columns_of
 from pipetrain.stats.run import Run, path_of, record_of
+from pipetrain.stats.samples import ATTRIBUTE
 
 _RECENT_STEPS = 100
 
@@ -44,8 +52,14 @@ class Overview:
     peak_gpu_memory_mib: float | None
     time_spent: dict[str, float]
     metrics: dict[str, Score]
+    weights: Weights
+    """Those that the run stands for."""
+    last: Weights
+    baselines: list[Baseline]
     findings: list[Finding]
+    unchecked: list[str]
     task: dict[str, Any] | None
+    split: str
     notes: list[str]
     tags: list[str]
     note: str
@@ -61,7 +75,9 @@ class Overview:
             "tags": ", ".join(self.tags),
             "note": self.note,
             "task": self.task and self.task.get("description"),
+            "split": self.split,
             "trained": f"{', '.join(length)}, to epoch {self.epochs:,}",
+            "weights": f"{self.weights}, by {monitor}" if (monitor := self.weights.monitor) else "",
             "time": duration(self.seconds),
             "device": self.device,
             "throughput": speed and f"{number(speed)} samples/s{tokens}",
@@ -75,11 +91,22 @@ class Overview:
         """What is said in place of findings, if there is any training to judge."""
         if self.findings or not self.steps:
             return None
-        if (self.task or {}).get("assumed"):
-            return "The figures show no fault, but see what is said of the task."
-        return (
-            "Nothing looks wrong." if self.status == "finished" else "Nothing looks wrong so far."
-        )
+        return verdict(self.unchecked, self.baselines, self.status == "finished")
+
+    def score_table(self) -> list[list[str]]:
+        """A column for the run's own weights, and one for the last if those are others."""
+        columns = [self.weights] + [self.last] * (self.last.step != self.weights.step)
+        names = [name for name in self.metrics if any(name in it.metrics for it in columns)]
+        rows = [[name, *(number(it.metrics.get(name)) for it in columns)] for name in names]
+        return [["metric", *map(str, columns)], *rows]
+
+    def baseline_table(self) -> list[list[str]]:
+        rows = [
+            [f"{it.split} {it.measure}", number(it.score), number(it.constant), it.answer]
+            for it in self.baselines
+            if it.step == self.weights.step
+        ]
+        return [["against a constant", "model", "constant", ""], *rows]
 
 
 def overviews(runs: Sequence[Run]) -> list[Overview]:
@@ -92,14 +119,18 @@ def metric_names(runs: Sequence[Overview]) -> list[str]:
 
 
 def _overview(run: Run, label: str) -> Overview:
-    record = record_of(run)
+    record = _with_samples(run)
     train, spent = record.tables["train"], time_spent(record)
     samples, usual = int(train["size"].sum()), usual_steps(record)
     busy = float(np.nansum(usual["t_batch"]))
     with_loss = rows_with_loss(record)
     recent = min(_RECENT_STEPS, max(1, len(with_loss) // 10))
     task = run.attributes.get("task")
-    notes = [*(task or {}).get("assumed", ()), *loss_changes(record), better_than_last(record)]
+    weights = own_weights(record)
+    notes = [*(task or {}).get("assumed", ()), *doubts(record), *weights_notes(record, weights)]
+    notes += [*loss_changes(record), *change_notes(record, weights.step)]
+    with np.errstate(all="ignore"):  # A diverged run overflows.
+        constants = baselines(record)
     has_tokens = record.attributes.get("counts_tokens") and "tokens" in columns_of(train)
     # A run that began to count on a resume has no total on record.
     total = train["tokens"].sum() if has_tokens else np.nan
@@ -123,12 +154,26 @@ def _overview(run: Run, label: str) -> Overview:
         peak_gpu_memory_mib=_peak(record.tables["system"], "gpu_memory_mib"),
         time_spent=spent,
         metrics=scores(record),
+        weights=weights,
+        last=last_weights(record),
+        baselines=constants,
         findings=find(record),
+        unchecked=list(unchecked(record, constants)),
         task=task,
-        notes=list(filter(None, notes)),
+        split=split_fact(record),
+        notes=notes,
         tags=marks.tags,
         note=marks.note,
     )
+
+
+def _with_samples(run: Run) -> Record:
+    """A run is opened without them. They are not kept, since many runs' may not fit in memory."""
+    record = record_of(run)
+    if ATTRIBUTE in record.attributes and not record.samples:
+        with suppress(InputError):
+            return replace(record, samples=read_record(path_of(run), with_batches=False).samples)
+    return record
 
 
 def _mean_loss(rows: Rows) -> float | None:

@@ -1,14 +1,17 @@
-"""Many runs from best to worst, each judged by one checkpoint."""
+"""Many runs from best to worst, each judged by the weights that it stands for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-from pipetrain.analysis.checkpoints import kept_checkpoints
+from pipetrain.analysis.checkpoints import Weights, default_metric, weights_notes
+from pipetrain.analysis.credit import change_notes
+from pipetrain.analysis.doubts import doubts
 from pipetrain.analysis.findings import Finding
 from pipetrain.analysis.overview import Overview, metric_names, overviews
 from pipetrain.analysis.rivals import caveats
-from pipetrain.analysis.scores import chosen_metric, history, scores_at
+from pipetrain.analysis.scores import chosen_metric
 from pipetrain.analysis.wording import listed
 from pipetrain.stats.record import Record
 from pipetrain.stats.run import Run, record_of
@@ -18,21 +21,15 @@ _BROKEN = ("divergence", "collapse", "mismatch")
 
 
 @dataclass(frozen=True)
-class Weights:
-    """A run's weights at one step, and their scores. `checkpoint` is None if they were not kept."""
-
-    checkpoint: str | None
-    step: int
-    metrics: dict[str, float]
-
-
-@dataclass(frozen=True)
 class Entry:
     """One row of a ranking."""
 
     run: Run
     overview: Overview
-    weights: Weights
+
+    @property
+    def weights(self) -> Weights:
+        return self.overview.weights
 
 
 @dataclass(frozen=True)
@@ -48,11 +45,10 @@ class Ranking:
 def rank(runs: Sequence[Run], wanted: str | None, known: Sequence[Overview] = ()) -> Ranking:
     """Finished runs come first, then unfinished, then broken, and last those without the metric."""
     summaries = known or overviews(runs)
-    metric, higher = chosen_metric(wanted, [each.metrics for each in summaries])
-    entries = [
-        Entry(run, summary, _weights(record_of(run), metric, higher))
-        for run, summary in zip(runs, summaries, strict=True)
-    ]
+    metric, higher = chosen_metric(
+        wanted or default_metric([*map(record_of, runs)]), [each.metrics for each in summaries]
+    )
+    entries = list(map(Entry, runs, summaries))
     if metric is None:
         return Ranking(None, None, entries, [])
 
@@ -78,20 +74,16 @@ def breakages(runs: Sequence[Overview], consequence: str = "") -> list[str]:
     return [f"{listed(each)}: {title}.{consequence}" for title, each in names.items()]
 
 
-def _weights(record: Record, metric: str | None, higher: bool | None) -> Weights:
-    """The best of the checkpoints that were scored, or with none the best pass."""
-    values = history(record, metric) if metric else {}
-    kept = kept_checkpoints(record)
-    # Where two files hold one step, "last" is the name to give, since it is the default.
-    names = {kept[name]: name for name in sorted(kept, key=lambda name: name == "last")}
-    if not values:
-        step = int(record.tables["train"]["step"].max(initial=0))
-    elif higher is None:
-        step = max(values)
-    else:
-        steps = [step for step in values if step in names] or list(values)
-        step = min(reversed(steps), key=lambda step: _badness(values[step], higher))
-    return Weights(names.get(step), step, scores_at(record, step))
+def own_notes(records: Mapping[str, Record], summaries: Sequence[Overview]) -> list[str]:
+    """What `show` says of each run's scores, once for all the runs that it is true of."""
+    said: dict[str, list[str]] = {}
+    for (name, record), weights in zip(
+        records.items(), (it.weights for it in summaries), strict=True
+    ):
+        about = (weights_notes(record, weights), change_notes(record, weights.step), doubts(record))
+        for note in chain(*about):
+            said.setdefault(note, []).append(name)
+    return [f"{listed(names)}: {note}" for note, names in said.items()]
 
 
 def _badness(value: float, higher: bool | None) -> float:
@@ -119,14 +111,4 @@ def _notes(entries: Sequence[Entry], metric: str) -> list[str]:
         )
     if lacking := [each.name for each in summaries if metric not in each.metrics]:
         notes.append(f"{listed(lacking)}: There is no {metric} to rank by.")
-    untested = [
-        entry.overview.name
-        for entry in entries
-        if "test.loss" in entry.overview.metrics and "test.loss" not in entry.weights.metrics
-    ]
-    if untested:
-        notes.append(
-            f"{listed(untested)}: The test was of the last weights, so it is not in the row. "
-            "`pipetrain evaluate RUN --checkpoint NAME` tests others."
-        )
-    return notes
+    return [*notes, *own_notes(records, summaries)]

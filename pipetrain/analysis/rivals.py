@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pipetrain.analysis.options import components, flattened, tables, telling
 from pipetrain.analysis.scores import is_loss
 from pipetrain.analysis.wording import listed
-from pipetrain.stats.record import Record
+from pipetrain.stats.record import Record, columns_of
 
 # A run has this metric without a table for it.
 _IMPLIED = {"accuracy": {"use": "accuracy", "top_k": 1}}
@@ -15,8 +16,11 @@ _IMPLIED = {"accuracy": {"use": "accuracy", "top_k": 1}}
 
 def caveats(records: Mapping[str, Record], metrics: Sequence[str]) -> list[str]:
     """A sentence for each reason why `metrics`, as in "valid.loss", cannot be compared."""
+    leagues = _data_keys(list(records.values()), metrics[0] if metrics else "valid.loss")
+    firsts = dict(zip(reversed(leagues), reversed(records.values()), strict=True))
+    data = {name: _data(firsts[key]) for name, key in zip(records, leagues, strict=True)}
     notes = [
-        _caveat("The data", "no score can", {name: _data(each) for name, each in records.items()}),
+        _caveat("The data", "no score can", data),
         _caveat("The task", "no score can", {name: _task(each) for name, each in records.items()}),
     ]
     for column in dict.fromkeys(re.sub(r"^(train|valid|test)\.", "", name) for name in metrics):
@@ -29,11 +33,31 @@ def caveats(records: Mapping[str, Record], metrics: Sequence[str]) -> list[str]:
     return list(filter(None, notes))
 
 
-def league(record: Record, metric: str) -> str:
-    """The same for runs whose values of this metric can be compared."""
+def leagues(records: Sequence[Record], metric: str) -> list[str]:
+    """A key for each run, which is the same where their values of this metric can be compared."""
     column = metric.partition(".")[2]
-    changes = loss_changes(record) if is_loss(column) else []
-    return repr([_data(record), _task(record), _definition(record, column), changes])
+    return [
+        repr([data, _task(it), _definition(it, column), is_loss(column) and loss_changes(it)])
+        for it, data in zip(records, _data_keys(records, metric), strict=True)
+    ]
+
+
+def sample_keys(runs: Sequence[Mapping[str, Any]], metric: str) -> list[str]:
+    """From each run's attributes, a key that is the same where `metric` is of the same samples.
+
+    Any one kind of digest can show that, so the kind that tells the fewest apart is used.
+    """
+    split, _, column = metric.partition(".")
+    # Numbers are standardised by the training samples, which gives their loss its units.
+    is_scaled = is_loss(column) and any(
+        run.get("data", {}).get("task") == "regression" for run in runs
+    )
+    splits = [split, "train"] if is_scaled else [split]
+    kinds = [[repr(run.get("data_fingerprint")) for run in runs]]
+    for kind in ("content", "origin"):
+        with suppress(KeyError):
+            kinds.append([repr([run["split_digests"][it][kind] for it in splits]) for run in runs])
+    return min(kinds, key=lambda keys: len(set(keys)))
 
 
 def loss_changes(record: Record, since: int = 0) -> list[str]:
@@ -60,7 +84,15 @@ def _caveat(what: str, so: str, descriptions: Mapping[str, dict[str, Any] | None
     return f"{what} differs in {listed(keys)}, so {so} be compared between {sides}."
 
 
-def _data(record: Record) -> dict[str, Any]:
+def _data_keys(records: Sequence[Record], metric: str) -> list[str]:
+    samples = sample_keys([record.attributes for record in records], metric)
+    return [
+        repr(_data(record, metric.partition(".")[0]) | {"data_fingerprint": key})
+        for record, key in zip(records, samples, strict=True)
+    ]
+
+
+def _data(record: Record, split: str | None = None) -> dict[str, Any]:
     pipeline = tables(record)
     data, loader = pipeline.get("data", {}), pipeline.get("loader", {})
     described = {
@@ -68,7 +100,8 @@ def _data(record: Record) -> dict[str, Any]:
         # These choose the targets, which a fingerprint of whole tensors does not show.
         "loader": {key: loader[key] for key in ("target", "adapter") if key in loader},
     }
-    if None in record.attributes.get("data", {}).get("sizes", {}).values():
+    has_stream = None in record.attributes.get("data", {}).get("sizes", {}).values()
+    if has_stream and split not in record.attributes.get("split_digests", {}):
         described["data"] = data  # A stream is not read for its fingerprint.
     return flattened(described)
 
@@ -87,13 +120,17 @@ def _definition(record: Record, column: str) -> dict[str, Any] | None:
         parts = components(record, "losses")
         step = tables(record).get("step", {})
         if column == "loss_total":
-            parts["step"] = step
+            # A model may add terms of its own, which have columns but no tables.
+            terms = sorted(filter(is_loss, columns_of(record.tables["summary/train"])))
+            parts |= {"step": step, "losses": {"terms": terms}}
         elif column == "loss":
             # A loss's name is no part of its meaning. With none, the step or the model makes it.
             parts = {"loss": next(iter(parts.values()))} if parts else {"step": step}
         else:
             wanted = f"losses.{column.removeprefix('loss_')}"
             parts = {key: table for key, table in parts.items() if key == wanted}
+        if any(table.get("reduction") == "sum" for table in parts.values()):
+            parts["loader"] = {"batch_size": tables(record).get("loader", {}).get("batch_size")}
     else:
         key = f"metrics.{column}"
         table = components(record, "metrics").get(key, _IMPLIED.get(column))

@@ -4,11 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from pipetrain.analysis import standings, text
+from pipetrain.analysis.credit import options_at
 from pipetrain.analysis.opening import Selection
-from pipetrain.analysis.options import options
 from pipetrain.analysis.overview import overviews
 from pipetrain.analysis.ranking import rank
 from pipetrain.analysis.standings_text import standings_text
+from pipetrain.stats.run import record_of
 
 
 def as_text(selection: Selection, sort: str | None, separate: bool) -> str:
@@ -31,7 +32,11 @@ def as_json(selection: Selection, sort: str | None) -> dict[str, Any]:
     notes = [] if account else ranking.notes
     return {
         "runs": [
-            asdict(each.overview) | {"options": options(each.run), "ranked": asdict(each.weights)}
+            asdict(each.overview)
+            | {
+                "options": options_at(record_of(each.run), each.weights.step or 1),
+                "ranked": asdict(each.weights),
+            }
             for each in entries
         ],
         "groups": list(map(standings.as_json, ranked.groups)),

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from pipetrain.analysis.checkpoints import default_metric, own_weights, weights_notes
+from pipetrain.analysis.doubts import doubts as audit_doubts
+from pipetrain.analysis.doubts import leaks
 from pipetrain.analysis.grouping import Group, groups_of
 from pipetrain.analysis.groups import Estimate, Outcome, estimate, verdict
 from pipetrain.analysis.opening import Selection
@@ -42,7 +45,9 @@ class Standings:
         for group in self.groups:
             for member in group.scored:
                 sets.setdefault(group.name, set()).add(member.fold)
-                if member.run:
+            # Each group's lowest seed, which all trials have, since data may follow the seed.
+            for member in sorted(group.members, key=lambda member: -member.seed):
+                if member.run and member.fold in sets.get(group.name, ()):
                     folds.setdefault(member.fold, {})[group.name] = record_of(member.run)
         notes = [note for records in folds.values() for note in caveats(records, metrics)]
         leader = next(iter(sets), "")
@@ -55,6 +60,11 @@ class Standings:
 
     def notes(self) -> list[str]:
         gaps = _sweep_notes(self.sweep) if self.sweep else _gaps(self.groups)
+        for run in self.groups[0].runs[:1] if self.groups else ():
+            record = record_of(run)
+            gaps += [*leaks(record), *audit_doubts(record)]
+            if not self.sweep:
+                gaps += weights_notes(record, own_weights(record))
         doubts = self.caveats([self.metric])
         if self.metric.startswith("test.") and len(self.groups) > 1:
             doubts.append("A group that is chosen by its test score has no honest test score.")
@@ -73,12 +83,13 @@ class Standings:
 
 
 def standings(selection: Selection, wanted: str | None = None) -> Standings:
-    """By how far each group has come, and then by the mean of its runs' latest values."""
+    """By how far each group has come, and then by the mean score of its runs' weights."""
     account = selection.sweep
     if account and wanted is None:
         metric, higher = account.monitor, account.higher_is_better
     else:
-        name, higher = chosen_metric(wanted, [scores(record_of(run)) for run in selection.runs])
+        records = list(map(record_of, selection.runs))
+        name, higher = chosen_metric(wanted or default_metric(records), list(map(scores, records)))
         metric = name or "valid.loss"
     if account and metric.startswith("test."):
         raise InputError(f"--sort {wanted}: the test split plays no part in choosing among trials")
@@ -102,7 +113,7 @@ def estimates(group: Group) -> dict[str, Estimate]:
     found = {}
     for name in scores(records[0]):
         outcomes = [
-            Outcome(score_at(record, name, member.step), member.seed, member.fold)
+            Outcome(score_at(record, name, member.weights_step), member.seed, member.fold)
             for member, record in zip(group.scored, records, strict=True)
         ]
         if all(math.isfinite(each.score) for each in outcomes):
@@ -121,7 +132,7 @@ def as_json(group: Group) -> dict[str, Any]:
         "runs": [member.name for member in counted],
         "left_out": [member.name for member in group.members if member not in counted],
         "scores": [member.score for member in counted],
-        "steps": [member.step for member in counted],
+        "steps": [member.weights_step for member in counted],
         **{key: figures.get(key) for key in ("mean", "sd", "interval")},
         "metrics": {name: asdict(each) for name, each in estimates(group).items()},
         "trial": group.trial and group.trial.number,
@@ -139,10 +150,12 @@ def _sweep_notes(account: Account) -> list[str]:
             f"The sweep was {account.status} before its end. The same `pipetrain sweep` command "
             "goes on with it."
         )
+    elif account.is_incomparable:
+        notes.append("The sweep names no winner, since its trials' scores cannot be compared.")
     if any(trial.status == "cut" for trial in account.trials):
         notes.append(
-            "A trial that was cut has its score from that step, and comes after all that went "
-            "further."
+            "A trial that was cut has its score from up to that step, and comes after all that "
+            "went further."
         )
     if any(trial.confirmed for trial in account.trials):
         notes.append("The finalists' scores are from new seeds, which did not help to choose them.")

@@ -26,11 +26,11 @@ def standings_text(ranked: Standings, runs: Sequence[Overview] = ()) -> str:
 
 
 def tables(ranked: Standings, most_rows: int | None = _MOST_ROWS) -> list[Table]:
-    """One of the groups, and one of all the leader's metrics."""
+    """One of the groups, and one of all the leader's metrics if the scores can be compared."""
     if not ranked.groups:
         return []
     leader = ranked.groups[0]
-    figures = estimates(leader)
+    figures = {} if ranked.caveats([ranked.metric]) else estimates(leader)
     rows: Table = [
         [name, *_figures(figures[name])]
         for name in sorted(figures, key=lambda name: SPLITS.index(name.partition(".")[0]))
@@ -46,7 +46,10 @@ def sentences(ranked: Standings, most_rows: int | None = _MOST_ROWS) -> list[str
     notes = []
     if any(group.scored for group in ranked.groups):
         lead = f"Sorted by the mean {ranked.metric}, {order}. " if len(ranked.groups) > 1 else ""
-        notes.append(f"{lead}Each run counts with its latest value, not its best.")
+        weights = "its best weights, or its last if it has no best"
+        if ranked.sweep and ranked.sweep.ranks_last_weights:
+            weights = "its last weights, as when this sweep began. For them, add --checkpoint last"
+        notes.append(f"{lead}Each run counts with {weights}.")
     if most_rows and (more := len(ranked.groups) - most_rows) > 0:
         notes.append(f"`pipetrain show --json` has the other {more:,}.")
     if ranked.sweep and ranked.sweep.winner and ranked.metric != ranked.sweep.monitor:
@@ -80,10 +83,10 @@ def _run_table(ranked: Standings, runs: Sequence[Overview]) -> Table:
     rows: Table = [["run", "seed", "fold", "status", "steps", ranked.metric, "findings"]]
     for member in (member for group in ranked.groups for member in group.members):
         run = named[member.name]
-        score = run.metrics.get(ranked.metric)
+        score = run.weights.metrics.get(ranked.metric)
         place = [str(member.seed), str(member.fold or "-"), run.status, f"{run.steps:,}"]
         findings = ", ".join(each.kind for each in run.findings) or "-"
-        rows.append([run.name, *place, number(score.final if score else None), findings])
+        rows.append([run.name, *place, number(score), findings])
     marks = mark_columns([named[row[0]] for row in rows[1:]])
     for heading, cells in marks.items():
         rows = [[*row, cell] for row, cell in zip(rows, [heading, *cells], strict=True)]

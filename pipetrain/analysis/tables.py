@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -10,8 +11,10 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
+from pipetrain.analysis.checkpoints import own_weights
+from pipetrain.analysis.credit import option_changes, options_at
 from pipetrain.analysis.opening import open_selection, readable_marks
-from pipetrain.analysis.options import labels, option_text, options
+from pipetrain.analysis.options import labels, option_text
 from pipetrain.analysis.standings import standings
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.stats.record import SPLITS, TABLES, columns_of
@@ -33,8 +36,9 @@ def read_runs(
     """One table of many runs, or of a sweep's, with columns that say whose each row is.
 
     `table` is a path in stats.h5, such as "summary/valid". The columns added are `run`, `group`,
-    `status`, `in_mean`, `data_fingerprint`, `tags`, `note` and one for each option, named as for
-    `--set`. Only runs with all the `tags` are read. A damaged run is left out, with a warning.
+    `status`, `in_mean`, `weights_step`, `data_fingerprint`, `tags`, `note` and one for each option,
+    named as for `--set`, with its value at the row's step. Only runs with all the `tags` are read.
+    A damaged run is left out, with a warning.
     """
     import pandas as pd
 
@@ -53,17 +57,27 @@ def read_runs(
         for group in standings(selection).groups
         for member in group.members
     }
-    cells = [places[name] | _cells(run) for name, run in zip(names, opened, strict=True)]
+    cells: list[dict[str, Any]] = []
+    owners = []
+    for name, run, frame in zip(names, opened, frames, strict=True):
+        record = record_of(run)
+        shared = places[name] | _cells(run)
+        # A row of cells for each stretch between changes. A table with no steps is the weights'.
+        ends = sorted({change.step for change in option_changes(record)})
+        steps = frame["step"] if "step" in frame else [shared["weights_step"]] * len(frame)
+        owners.append(len(cells) + np.searchsorted(ends, steps))
+        cells += [shared | _as_cells(options_at(record, end)) for end in [*ends, math.inf]]
     settings = pd.DataFrame(cells)
     # As categories, text costs a byte a row.
     texts = settings.select_dtypes(exclude=["number", "bool"]).columns
     settings = settings.astype(dict.fromkeys(texts, "category"))
     owner = np.repeat(np.arange(len(opened)), [len(frame) for frame in frames])
+    settings = settings.take(np.concatenate(owners)).reset_index(drop=True)
     rows = pd.concat(frames, ignore_index=True)
     # A metric that is named "group" or "status" keeps its name.
     settings = settings.drop(columns=rows.columns, errors="ignore")
     run_column = pd.DataFrame({"run": pd.Categorical(names, categories=names).take(owner)})
-    return pd.concat([run_column, rows, settings.take(owner).reset_index(drop=True)], axis=1)
+    return pd.concat([run_column, rows, settings], axis=1)
 
 
 def table_columns(run: Run, table: str) -> dict[str, Any]:
@@ -120,8 +134,15 @@ def write_parquet(columns: dict[str, Any], file: BinaryIO) -> None:
 def _cells(run: Run) -> dict[str, Any]:
     fingerprint = run.attributes.get("data_fingerprint")
     marks = readable_marks(run)
-    values = {"status": run.status, "data_fingerprint": fingerprint}
-    values |= {"tags": ", ".join(marks.tags), "note": marks.note, **options(run)}
+    values = {"weights_step": own_weights(record_of(run)).step, "status": run.status}
+    return values | {
+        "data_fingerprint": fingerprint,
+        "tags": ", ".join(marks.tags),
+        "note": marks.note,
+    }
+
+
+def _as_cells(values: dict[str, Any]) -> dict[str, Any]:
     return {
         key: option_text(value) if isinstance(value, list) else value
         for key, value in values.items()

@@ -2,26 +2,24 @@
 
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from pipetrain.analysis.compare import Comparison
+from pipetrain.analysis.credit import options_up_to
 from pipetrain.analysis.layout import paragraph, table
-from pipetrain.analysis.options import brief_texts, option_text, options, telling
+from pipetrain.analysis.options import brief_texts, option_text, telling
 from pipetrain.analysis.overview import Overview
-from pipetrain.analysis.ranking import Ranking, Weights
-from pipetrain.analysis.scores import Score
+from pipetrain.analysis.ranking import Ranking
 from pipetrain.analysis.timing import ACTIVITIES
 from pipetrain.analysis.wording import duration, listed, number
+from pipetrain.stats.run import record_of
 
 _MOST_METRIC_COLUMNS, _LONGEST_NOTE = 12, 60
 
 
 def one_run(run: Overview) -> str:
     sections = [table([["run", run.name], *run.facts().items()])]
-    if run.metrics:
-        rows = [
-            [name, number(score.final), *_best(name, score)] for name, score in run.metrics.items()
-        ]
-        sections.append(table([["metric", "final", "best", "at step"], *rows]))
+    sections += [table(rows) for rows in (run.score_table(), run.baseline_table()) if rows[1:]]
     sections += map(paragraph, run.notes)
     if run.seconds:
         shares = [
@@ -34,7 +32,7 @@ def one_run(run: Overview) -> str:
         paragraphs = [paragraph(text, "  ") for text in (finding.evidence, finding.advice)]
         sections.append("\n".join([finding.title, *paragraphs]))
     if verdict := run.verdict():
-        sections.append(verdict)
+        sections.append(paragraph(verdict))
     return "\n\n".join(sections)
 
 
@@ -47,11 +45,11 @@ def many_runs(ranking: Ranking) -> str:
         columns["status"] = [run.status for run in runs]
     columns["steps"] = [f"{run.steps:,}" for run in runs]
     columns["time"] = [duration(run.seconds) for run in runs]
-    columns["checkpoint"] = [checkpoint_text(each) for each in weights]
+    columns["checkpoint"] = [str(each) for each in weights]
     metrics = metrics_to_show(ranking)
     for name in metrics[:_MOST_METRIC_COLUMNS]:
         columns[name] = [number(each.metrics.get(name)) for each in weights]
-    for key, values in telling([options(entry.run) for entry in ranking.entries]).items():
+    for key, values in telling(credited_options(ranking)).items():
         columns[key] = brief_texts(values)
     columns["findings"] = [", ".join(each.kind for each in run.findings) or "-" for run in runs]
     columns |= mark_columns(runs)
@@ -84,7 +82,10 @@ def comparison(result: Comparison) -> str:
             rows.append([])
         else:
             same.append(title)
-    rows += [[name, *map(_final_and_best, scores)] for name, scores in result.metrics.items()]
+    rows.append(["weights", *map(str, result.weights)])
+    for name in result.metrics:
+        if any(name in each.metrics for each in result.weights):
+            rows.append([name, *(number(each.metrics.get(name)) for each in result.weights)])
     sentences = [f"No difference in: {', '.join(same)}."] if same else []
     sentences += [fork.sentence() for fork in result.forks]
     sentences += [parting.sentence(result.runs[0]) for parting in result.partings]
@@ -102,34 +103,16 @@ def metrics_to_show(ranking: Ranking) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def checkpoint_text(weights: Weights) -> str:
-    return ", ".join(filter(None, [weights.checkpoint, f"step {weights.step}"]))
+def credited_options(ranking: Ranking) -> list[dict[str, Any]]:
+    """For each row, the options that earned its scores."""
+    return [options_up_to(record_of(it.run), it.weights.step) for it in ranking.entries]
 
 
 def order_of(ranking: Ranking) -> str:
+    order = "highest first" if ranking.higher_is_better else "lowest first"
     if ranking.higher_is_better is None:
-        return (
-            f"Sorted by the final {ranking.metric}, lowest first, since nothing says which way is "
-            "better. A row's scores are all from that step."
-        )
-    order = (
-        f"Sorted by {ranking.metric}, {'highest' if ranking.higher_is_better else 'lowest'} first. "
-        "A row's scores are all from one step: that of the run's best checkpoint by this metric."
+        order += ", since nothing says which way is better"
+    return (
+        f"Sorted by {ranking.metric}, {order}. A row's scores are all of the run's best weights, "
+        "or of its last if it has no best."
     )
-    if all(entry.weights.checkpoint for entry in ranking.entries):
-        return order
-    return f"{order} Where a step has no name, its weights were not kept."
-
-
-def _best(name: str, score: Score) -> list[str]:
-    if score.best is None or name.startswith("test."):
-        return []
-    return [number(score.best), str(score.best_step)]
-
-
-def _final_and_best(score: Score | None) -> str:
-    if score is None:
-        return "-"
-    if score.best is None or number(score.best) == number(score.final):
-        return number(score.final)
-    return f"{number(score.final)} (best {number(score.best)})"

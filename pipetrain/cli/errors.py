@@ -15,7 +15,9 @@ def errors(
         str | None,
         typer.Option(metavar="NAME", help="valid or test [default: valid, or else test]."),
     ] = None,
-    checkpoint: Annotated[str, typer.Option(metavar="NAME", help="last or best.")] = "last",
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="best or last [default: best, or else last].")
+    ] = None,
     count: Annotated[
         int, typer.Option(metavar="N", min=0, help="How many of the worst samples to list.")
     ] = 10,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from threading import RLock
 
+from pipetrain.analysis.checkpoints import last_weights, own_weights
 from pipetrain.analysis.findings import ending
 from pipetrain.analysis.opening import hide_test, readable_marks
 from pipetrain.analysis.overview import Overview, overviews
@@ -129,6 +130,8 @@ class Entry:
             samples=int(latest["samples"].max(initial=0)),
             seconds=max(self._examined[1].seconds, float(latest["time"].max(initial=0))),
             metrics=scores(record),
+            weights=own_weights(record),
+            last=last_weights(record),
             tags=marks.tags,
             note=marks.note,
         )

@@ -6,12 +6,12 @@ from typing import Any
 from pipetrain.analysis import standings_text
 from pipetrain.analysis.groups import estimate
 from pipetrain.analysis.opening import Selection
-from pipetrain.analysis.options import brief_texts, options, telling
+from pipetrain.analysis.options import brief_texts, telling
 from pipetrain.analysis.overview import metric_names
 from pipetrain.analysis.ranking import is_sound, rank
-from pipetrain.analysis.rivals import league
+from pipetrain.analysis.rivals import leagues
 from pipetrain.analysis.standings import Standings, standings
-from pipetrain.analysis.text import checkpoint_text, metrics_to_show, order_of
+from pipetrain.analysis.text import credited_options, metrics_to_show, order_of
 from pipetrain.analysis.wording import duration, number
 from pipetrain.dashboard.curves import column_names
 from pipetrain.dashboard.entry import Entry
@@ -31,25 +31,27 @@ def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Jso
     sort = sort if sort in known else None
     ranking = rank(runs, sort, overviews)
     metrics = metrics_to_show(ranking)[:_MOST_METRICS]
-    given = [options(each.run) for each in ranking.entries]
+    given = credited_options(ranking)
     differing = list(telling(given).items())[:_MOST_OPTIONS]
     texts = {key: brief_texts(values) for key, values in differing}
-    leagues: dict[str, int] = {}
+    records = [record_of(each.run) for each in ranking.entries]
+    keys = {name: leagues(records, name) for name in metrics}
+    numbers: dict[str, int] = {}
     rows = []
     for at, each in enumerate(ranking.entries):
-        overview, weights, record = each.overview, each.weights, record_of(each.run)
-        rivals = {name: league(record, name) for name in metrics if name in weights.metrics}
+        overview, weights = each.overview, each.weights
+        rivals = {name: keys[name][at] for name in metrics if name in weights.metrics}
         rows.append(
             {
                 **{name: getattr(overview, name) for name in ("status", "steps", "tags", "note")},
                 "key": overview.name,
                 "time": [overview.seconds, duration(overview.seconds)],
                 "started": each.run.attributes.get("started", ""),
-                "weights": [weights.step, checkpoint_text(weights)],
+                "weights": [weights.step, str(weights)],
                 "metrics": {name: _figure(weights.metrics[name]) for name in rivals},
                 # Only the sound, finished runs of one league compete for the marks of the best.
                 "leagues": {
-                    name: leagues.setdefault(it, len(leagues))
+                    name: numbers.setdefault(it, len(numbers))
                     for name, it in rivals.items()
                     if is_sound(overview)
                 },
@@ -117,7 +119,9 @@ def _sweep_row(sweep: SweepEntry) -> Json:
     account, summary = sweep.account, sweep.problem
     if account is not None:
         summary = f"{len(account.trials):,} trials"
-        if account.trials and (leader := account.standings()[0]).mean is not None:
+        if account.is_incomparable:
+            summary += "; their scores cannot be compared"
+        elif account.trials and (leader := account.standings()[0]).mean is not None:
             verb = "won" if account.winner == leader.number else "leads"
             summary += (
                 f"; trial {leader.number} {verb} with {account.monitor} {number(leader.mean)}"

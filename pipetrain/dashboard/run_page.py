@@ -12,10 +12,10 @@ from PIL import Image
 
 from pipetrain.analysis.errors import errors_in, text
 from pipetrain.analysis.errors.classes import confusion
-from pipetrain.analysis.errors.finding import Found, in_record
+from pipetrain.analysis.errors.finding import Found, default_checkpoint, in_record
 from pipetrain.analysis.options import flattened, option_text
 from pipetrain.analysis.timing import ACTIVITIES
-from pipetrain.analysis.wording import duration, listed, number
+from pipetrain.analysis.wording import duration, listed
 from pipetrain.api.errors import InputError
 from pipetrain.dashboard.curves import column_names
 from pipetrain.dashboard.entry import Entry
@@ -57,7 +57,8 @@ def run_page(library: Library, entry: Entry) -> Json:
         "key": entry.key,
         "sweep": sweep and sweep.key,
         "facts": facts,
-        "metrics": [["metric", "latest", "best", "at step"], *_metrics(entry)],
+        "metrics": overview.score_table(),
+        "baselines": overview.baseline_table(),
         "findings": list(map(asdict, overview.findings)),
         "verdict": overview.verdict() if entry.is_examined else None,
         "time": [
@@ -80,7 +81,8 @@ def run_page(library: Library, entry: Entry) -> Json:
 def errors_page(entry: Entry) -> Json:
     """A view for each split and checkpoint that has records, or one of training's alone."""
     record = entry.whole(with_batches=False)
-    checkpoints = ["last", *(key.rpartition("/")[0] for key in record.samples if "/" in key)]
+    own = default_checkpoint(record)
+    checkpoints = [own, "last", *(key.rpartition("/")[0] for key in record.samples if "/" in key)]
     tables = {
         (found.split, found.step): found
         for checkpoint in reversed(checkpoints)
@@ -88,7 +90,7 @@ def errors_page(entry: Entry) -> Json:
         if (found := in_record(record, split, checkpoint))
     }
     chosen: list[Found | None] = [
-        *sorted(tables.values(), key=lambda it: (SPLITS.index(it.split), it.checkpoint != "last"))
+        *sorted(tables.values(), key=lambda it: (SPLITS.index(it.split), it.checkpoint != own))
     ]
     try:
         views, why_none = [_view(record, found) for found in chosen or [None]], None
@@ -152,13 +154,6 @@ def _matrix(title: str, names: list[str], counts: Any, count: int) -> Json:
     if len(names) < count:
         title += f", the {len(names)} most confused of {count:,} classes"
     return {"title": title, "names": names, "counts": np.nan_to_num(counts).tolist()}
-
-
-def _metrics(entry: Entry) -> Iterator[list[str]]:
-    for name, score in entry.overview.metrics.items():
-        has_best = score.best is not None and not name.startswith("test.")
-        best = [number(score.best), f"{score.best_step:,}"] if has_best else ["", ""]
-        yield [name, number(score.final), *best]
 
 
 def _provenance(attributes: Mapping[str, Any]) -> Iterator[list[str]]:

@@ -51,8 +51,9 @@ class SweepSettings:
     """How many trials a sweep trains, and how it judges them.
 
     Args:
-        monitor: What ranks the trials, such as "accuracy", "train.loss" or "max my_score". The
-            split is `valid` unless it is stated, and is never `test`.
+        monitor: What chooses each trial's best weights and ranks the trials, such as "accuracy"
+            or "max my_score". The split is `valid` unless it is stated, and is never `test`. The
+            default is the pipeline's own monitor, or else the whole loss.
         trials: How many trials to draw, up to 10,000. The default is every combination of the
             lists, so a range needs it.
         seeds: The runs of each trial, up to 1,000. With halving, they are new runs of the
@@ -73,6 +74,8 @@ class Sweep(SweepSettings):
 
     plan: Plan
     """The pipeline with none of the values, as `run` would train it."""
+    sets_monitor: bool = False
+    """Whether a trial must be told the monitor, since by itself it might watch another."""
     halving: Halving | None = None
     values: Mapping[str, list[Any] | Range] = field(default_factory=dict)
     """By dotted key, in the order written. A choice is any TOML value, with its paths absolute."""

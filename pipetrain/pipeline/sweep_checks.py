@@ -8,6 +8,7 @@ from typing import Any
 
 from pipetrain.api.errors import suggest
 from pipetrain.api.monitor import Monitor
+from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.load import Draft
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.mistakes import Mistakes, Origin
@@ -16,6 +17,7 @@ from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.signature import read_signature
 from pipetrain.pipeline.sweep import MOST_TRIALS, Halving, Sweep, SweepSettings
 from pipetrain.pipeline.sweep_fit import misfits
+from pipetrain.pipeline.sweep_monitor import incomparable, own_monitor
 from pipetrain.pipeline.sweep_values import Swept, read_values
 from pipetrain.pipeline.tree import Node
 from pipetrain.pipeline.validation import shown
@@ -35,12 +37,18 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
     mistakes = Mistakes()
     draft = Draft(source, overrides, mistakes)
     table = draft.tree.table.get("sweep")
+    # A sweep that an earlier release began goes on ranking its trials as it did.
+    is_new = reading_version() >= 3
+    default = (own_monitor(draft.tree) if is_new else None) or Sweep.monitor
     if table is None:
         mistakes.raise_any()
         plan = draft.plan()
-        return Sweep(plan=plan, monitor=_directed(Sweep.monitor)) if plan.split.folds else None
+        return Sweep(plan=plan, monitor=_directed(default)) if plan.split.folds else None
 
     settings = _keys(table, "sweep", SweepSettings, draft, mistakes, ["halving", "values"])
+    is_stated = "monitor" in table.table
+    if not is_stated:
+        settings["monitor"] = default
     halving = None
     if node := table.table.get("halving"):
         given = _keys(node, "sweep.halving", Halving, draft, mistakes)
@@ -48,6 +56,11 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
     values = read_values(table.table.get("values", Node({}, table.origin)), mistakes)
     values = [each for each in values if _may_be_swept(each, draft, settings, mistakes)]
     _check_size(table, values, mistakes)
+    if is_new and isinstance(monitor := settings.get("monitor"), Monitor):
+        for each in values:
+            if problem := incomparable(each, monitor, draft.tree):
+                mistakes.add(each.node.origin, problem)
+    may_watch_another = is_stated or any(each.path[0] in ("schedules", "drop") for each in values)
 
     typed: dict[Node, Any] = {}
     seen, in_trials = set(mistakes.found), []
@@ -70,6 +83,7 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
         **settings,
         # Afresh, since the trials have added their own code and plugins to the draft's.
         plan=Draft(source, overrides, mistakes).plan() if values else draft.plan(),
+        sets_monitor=is_new and may_watch_another,
         halving=halving,
         values={each.key: each.value(typed) for each in values},
     )
@@ -123,12 +137,6 @@ def _may_be_swept(
             f"--set 'sweep.values.{swept.key}=[VALUE]'"
         )
     else:
-        if swept.path[0] == "losses" and "monitor" not in draft.tree.table["sweep"].table:
-            mistakes.add(
-                swept.node.origin,
-                "changes the loss, by which trials are ranked unless [sweep] has a monitor; "
-                'add one that means the same in every trial, as in monitor = "accuracy"',
-            )
         return True
     mistakes.add(swept.node.origin, problem)
     return False

@@ -14,6 +14,8 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span
 from pipetrain.stats.process import is_alive
 from pipetrain.stats.record import Record, columns_of
+from pipetrain.stats.weights import BEST_FILE as BEST_WEIGHTS
+from pipetrain.stats.weights import run_weights
 from pipetrain.toolkit import atomic_write
 
 SWEEP_FORMAT_VERSION = 1
@@ -91,7 +93,9 @@ class Account:
     """All that a sweep has decided. Its runs' records hold everything else."""
 
     monitor: str
-    """With its split, as in "valid.accuracy"."""
+    """The summaries' column with its split, as in "valid.accuracy" or "valid.loss_total"."""
+    reading_version: int = 2
+    """That of all its runs, even those that a later release begins."""
     higher_is_better: bool | None = None
     """None until a run has said."""
     status: Literal["running", "paused", "finished", "failed", "killed"] = "running"
@@ -99,7 +103,7 @@ class Account:
     """The span of each rung of halving so far. The last may lie beyond the runs' end."""
     trials: list[Trial] = field(default_factory=list)
     winner: int | None = None
-    """A trial's number."""
+    """A trial's number. A finished sweep has none if its scores cannot be compared."""
     notes: list[str] = field(default_factory=list)
     """What a reader of the standings must know."""
     pipeline: dict[str, Any] = field(default_factory=dict)
@@ -107,6 +111,15 @@ class Account:
     code: dict[str, str] = field(default_factory=dict)
     """A digest of each local file, by its path from the pipeline's folder."""
     process: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def ranks_last_weights(self) -> bool:
+        """As sweeps did before a run stood for its best."""
+        return self.reading_version < 3
+
+    @property
+    def is_incomparable(self) -> bool:
+        return self.status == "finished" and self.winner is None
 
     def stage_of(self, trial: Trial) -> str:
         """When its score was taken. Scores of different stages are of runs of different lengths."""
@@ -209,11 +222,20 @@ def _amounts(record: Record, unit: str) -> NDArray[Any]:
     return epochs
 
 
-def score_at(record: Record, monitor: str, step: int | None = None) -> float:
-    """The monitor's latest value up to `step`, or at the end. It is NaN if there is none.
+def weights_step(record: Record, until: int | None = None) -> int | None:
+    """The step of the best weights that the run had by the step `until`. With no best, `until`."""
+    weights = run_weights(record)
+    if not weights.is_best:
+        return until
+    if until is None or weights.step <= until:
+        return weights.step
+    saves = (event for event in record.events if event["kind"] == "checkpoint")
+    bests = [event["step"] for event in saves if event["detail"].get("path") == BEST_WEIGHTS]
+    return max((step for step in bests if step <= until), default=until)
 
-    The best value would flatter a noisy run, and one that is validated more often.
-    """
+
+def score_at(record: Record, monitor: str, step: int | None = None) -> float:
+    """The monitor's latest value up to `step`, or at the end. It is NaN if there is none."""
     split, _, name = monitor.partition(".")
     passes = record.tables[f"summary/{split}"]
     if step is not None:

@@ -12,6 +12,7 @@ import tomli
 import torch
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.losses import LossInfo
 from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.plan import Component, Plan, Ref
 from pipetrain.pipeline.preprocessors import stable_name
@@ -20,6 +21,7 @@ from pipetrain.sweeps.jobs import Job
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.training.building.build_run import prepare_data
 from pipetrain.training.building.builder import Builder
+from pipetrain.training.building.loss_info import loss_info_for_data
 from pipetrain.training.data.history import History
 from pipetrain.training.data.prepare import PreparedData
 from pipetrain.training.log import Log
@@ -42,6 +44,8 @@ class KeptData:
     generators: dict[str, Any]
     positions: Mapping[int, int]
     """Of the files that the data has open, by descriptor, since forks move them for each other."""
+    loss_info: LossInfo
+    """It has decided whether the targets are numbered, kept or standardised."""
 
     @classmethod
     def prepare(cls, job: Job) -> "KeptData | None":
@@ -64,10 +68,14 @@ class KeptData:
         if _not_for_forks() != others or torch.get_num_threads() != 1:
             return None
         positions = {number: at for number, at in _open_files().items() if number not in files}
-        return cls(loader, prepared, builder.components, generators, positions)
+        return cls(
+            loader, prepared, builder.components, generators, positions, loss_info_for_data(plan)
+        )
 
     def take(self, builder: Builder) -> PreparedData | None:
         if self.prepared.reading_version != reading_version():  # An earlier release began the run.
+            return None
+        if self.loss_info != loss_info_for_data(builder.plan):
             return None
         builder.components.update(self.components)
         rng.set_state(self.generators)
@@ -100,6 +108,12 @@ def _sees_the_run(part: Any) -> bool:
     return isinstance(part, Ref) or (isinstance(part, Component) and bool(part.injected))
 
 
+def _target_readers(pipeline: Mapping[str, Any]) -> list[str]:
+    """Under other ones, the same file may give other targets."""
+    tables = [pipeline.get("task", {}), pipeline["step"], *pipeline.get("losses", {}).values()]
+    return [table.get("use", "auto") for table in tables]
+
+
 def refuse_other_data(plan: Plan, prepared: PreparedData, peers: Sequence[Path]) -> None:
     """Compares the samples, however they are split, with those of the first peer that can tell."""
     paths = [str(each) for each in plan.data.options.values() if isinstance(each, Path)]
@@ -113,7 +127,10 @@ def refuse_other_data(plan: Plan, prepared: PreparedData, peers: Sequence[Path])
             attributes = read_attributes(peer)
         except Unreadable:
             continue
-        if follows_seed and tomli.loads(attributes["pipeline"])["run"]["seed"] != plan.run.seed:
+        theirs = tomli.loads(attributes["pipeline"])
+        if follows_seed and theirs["run"]["seed"] != plan.run.seed:
+            continue
+        if _target_readers(theirs) != _target_readers(plan.resolved):
             continue
         if attributes["data_fingerprint"] == prepared.fingerprint:
             return

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.reading import LATEST
 from pipetrain.api.span import Span
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.sweeps.source import Source
@@ -33,6 +34,10 @@ class Result:
     finished: bool = False
     """Whether the run ended before the job's `until`."""
     higher_is_better: bool | None = None
+    column: str | None = None
+    """Where the score was read, as in "valid.loss_total" for the monitor "valid.loss"."""
+    samples: Mapping[str, Any] | None = None
+    """After `only_check`, the attributes by which the run's record will describe its samples."""
     error: InputError | RunFailed | None = None
     remarks: Sequence[str] = ()
     """What `pipetrain run` would have said about the data, such as a leak between the splits."""
@@ -55,7 +60,9 @@ class Job:
     peers: Sequence[Path] = ()
     """Runs that must have had the same data as this one, if they have begun."""
     only_check: bool = False
-    """Compare the data with the peers', and train nothing."""
+    """Prepare the data, compare it with the peers', and train nothing."""
+    reading_version: int = LATEST
+    """The sweep's."""
 
     def run(self) -> Result:
         """In this process, which should be a new one and do nothing else.
@@ -88,9 +95,13 @@ class Executor(Protocol):
 
 def data_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that may change the data, its splits or its preprocessing."""
-    after = tuple(f"{key}." for key in _AFTER_THE_DATA)
-    return {
-        key: value
-        for key, value in options.items()
-        if not f"{'.'.join(plural_key(key))}.".startswith(after)
-    }
+    return {key: value for key, value in options.items() if not _is_under(key, _AFTER_THE_DATA)}
+
+
+def sample_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that may change which samples are scored."""
+    return {key: value for key, value in options.items() if _is_under(key, ("data", "split"))}
+
+
+def _is_under(key: str, tables: Sequence[str]) -> bool:
+    return f"{'.'.join(plural_key(key))}.".startswith(tuple(f"{each}." for each in tables))

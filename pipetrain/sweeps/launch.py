@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from pipetrain.analysis.opening import Selection, open_trials
+from pipetrain.analysis.standings import standings
 from pipetrain.analysis.wording import counted, listed
 from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.reading import LATEST, reading_as
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.sweep import Sweep, load_sweep
 from pipetrain.stats.process import this_process
@@ -39,8 +42,10 @@ def run_sweep(
     pipeline: Path, overrides: Sequence[str], out: Path, make_executor: Callable[[Plan], Executor]
 ) -> Account:
     """After a signal the runs save, and KeyboardInterrupt or SystemExit is raised."""
-    sweep, folder = load_sweep(pipeline, overrides), out.absolute()
-    source = Source.of(pipeline, overrides, sweep)
+    folder = out.absolute()
+    with reading_as({"reading_version": _reading_version(folder)}):
+        sweep = load_sweep(pipeline, overrides)
+        source = Source.of(pipeline, overrides, sweep)
     with run_folder.claimed(folder), writing(folder, f" What was written is intact. {_AGAIN}"):
         account = _open_account(folder, sweep, source)
         account.status, account.process = "running", this_process()
@@ -51,6 +56,9 @@ def run_sweep(
                 closing(make_executor(sweep.plan)) as executor,
             ):
                 Search(sweep, source, folder, account, executor, display).run()
+            has_scores = account.winner is not None
+            if has_scores and not _are_comparable(folder, account):
+                account.winner = None
             if account.winner is not None:
                 write_best(folder, account)
         except BaseException as error:
@@ -60,15 +68,30 @@ def run_sweep(
             if account.status == "paused":
                 print(f"The sweep has stopped. {_AGAIN}", file=sys.stderr)
             raise
-        account.status = "failed" if account.winner is None else "finished"
+        account.status = "finished" if has_scores else "failed"
         with suppress(OSError):
             (folder / OUTPUT_FOLDER).rmdir()  # If nothing was printed.
         account.notes = list(_notes(folder, sweep, account))
         write_sweep(folder, account)
-    if account.winner is None:
+    if not has_scores:
         first = account.trials[0]
         raise RunFailed(f"Every trial in {out} has failed. Trial {first.number}: {first.cause}")
     return account
+
+
+def _reading_version(folder: Path) -> int:
+    """A sweep that has trained goes on under the rules that it began with."""
+    if is_sweep(folder) and (account := read_sweep(folder)).reading_version != LATEST:
+        return account.reading_version if _has_trained(folder, account) else LATEST
+    return LATEST
+
+
+def _are_comparable(folder: Path, account: Account) -> bool:
+    """By the records, which show what no key does, such as a model with a loss of its own."""
+    if account.ranks_last_weights or len(account.trials) < 2:
+        return True
+    runs, _ = open_trials(folder, account)
+    return not standings(Selection(runs, sweep=account)).caveats([account.monitor])
 
 
 def _open_account(folder: Path, sweep: Sweep, source: Source) -> Account:
@@ -83,7 +106,13 @@ def _open_account(folder: Path, sweep: Sweep, source: Source) -> Account:
     else:  # Nothing is lost, and a mistake in the pipeline may have been mended.
         for run in (run for trial in account.trials for run in trial.runs):
             shutil.rmtree(folder / TRIALS_FOLDER / run.name, ignore_errors=True)
-    account = Account(monitor=monitor, pipeline=pipeline, code=code, process=this_process())
+    account = Account(
+        monitor=monitor,
+        reading_version=LATEST,
+        pipeline=pipeline,
+        code=code,
+        process=this_process(),
+    )
     write_sweep(folder, account)
     return account
 

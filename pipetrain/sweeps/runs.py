@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from pipetrain.analysis.options import flattened
+from pipetrain.api.monitor import Monitor
 from pipetrain.pipeline.sweep import Sweep
 from pipetrain.stats.sweep import Trial, TrialRun
 
@@ -30,4 +31,17 @@ def _name(trial: Trial, seed: int, fold: int | None) -> str:
 def run_options(sweep: Sweep, trial: Trial, run: TrialRun) -> dict[str, Any]:
     """Overrides that make the pipeline this run's. Its threads are fixed, as they change bits."""
     options = {"run.threads": sweep.plan.run.threads or 1, **trial.options, "run.seed": run.seed}
-    return options | ({"split.fold": run.fold} if run.fold else {})
+    return options | ({"split.fold": run.fold} if run.fold else {}) | _monitor_option(sweep)
+
+
+def _monitor_option(sweep: Sweep) -> dict[str, Any]:
+    """Has best.pt chosen by what ranks the trials. The saver's other monitors come after it."""
+    ours = sweep.monitor
+    savers = sweep.plan.resolved.get("savers", {}) if sweep.sets_monitor else {}
+    for name, saver in savers.items():
+        stated = saver.get("monitor")
+        if saver["use"] == "checkpoint" and stated != []:  # That asks for the last weights.
+            theirs = map(Monitor, [stated] if isinstance(stated, str) else stated or ())
+            others = [str(it) for it in theirs if (it.split, it.name) != (ours.split, ours.name)]
+            return {f"savers.{name}.monitor": [str(ours), *others] if others else str(ours)}
+    return {}

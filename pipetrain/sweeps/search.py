@@ -7,21 +7,23 @@ trained for again, so the same code begins a sweep, goes on with it and extends 
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
-from pipetrain.analysis.wording import counted
+from pipetrain.analysis.options import differing
+from pipetrain.analysis.rivals import sample_keys
+from pipetrain.analysis.wording import counted, listed
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
 from pipetrain.pipeline.sweep import Sweep
 from pipetrain.stats.reader import has_record, read_record
 from pipetrain.stats.sweep import BEST_FILE, TRIALS_FOLDER, Account, Trial, TrialRun, write_sweep
 from pipetrain.sweeps.display import Display
-from pipetrain.sweeps.jobs import Executor, Job, Result, data_options
+from pipetrain.sweeps.jobs import Executor, Job, Result, data_options, sample_options
 from pipetrain.sweeps.runs import new_runs, run_options
 from pipetrain.sweeps.sampling import Sampler
 from pipetrain.sweeps.source import Source
@@ -49,6 +51,8 @@ class Search:
         self._sampler = Sampler(sweep)
         self._mistakes: list[InputError | RunFailed | None] = []
         """For each run that could not be built in this command, the user's mistake if it was."""
+        self._samples: dict[str, Mapping[str, Any] | None] = {}
+        """What the data is like under each choice of its options."""
         self._has_worked = self._is_stale = False
         self._written_at, self._seconds_to_write = 0.0, 0.0
 
@@ -64,10 +68,32 @@ class Search:
             badness = {trial.number: self._badness_for_sampler(trial) for trial in earlier}
             for options in self._sampler.draw(wave, account.trials, badness):
                 account.trials.append(Trial(number=len(account.trials) + 1, options=options))
+            self._refuse_other_samples(account.trials[: wave.stop - 1])
             self._bring(account.trials[wave.start - 1 : wave.stop - 1], 0)
             self._stop_if_none_starts()
         if finalists := self._halve(account.trials, 0):
             account.winner = finalists[0].number
+
+    def _refuse_other_samples(self, trials: Sequence[Trial]) -> None:
+        """Before any of a wave trains. Data options that keep the scored samples may be swept."""
+        if self._account.ranks_last_weights or all(trial.runs for trial in trials):
+            return
+        kinds = {repr(sample_options(trial.options)): trial for trial in reversed(trials)}
+        if len(kinds) < 2:
+            return
+        jobs = {}
+        for kind, trial in kinds.items():
+            if kind not in self._samples:
+                first = [*trial.runs, *new_runs(self._sweep, trial, "search")][0]
+                jobs[replace(self._job(trial, first, None, []), only_check=True)] = kind
+        self._display.begin("Checking that the trials are scored on the same samples", len(jobs))
+        for job, result in self._results(list(jobs)):
+            self._samples[jobs[job]] = result.samples
+        known = {kinds[kind].number: each for kind, each in self._samples.items() if each}
+        keys = sample_keys(list(known.values()), self._account.monitor)
+        if len(set(keys)) > 1:
+            options = [sample_options(trials[number - 1].options) for number in known]
+            raise InputError(_other_samples(self._sweep, self._account.monitor, options))
 
     def _stop_if_none_starts(self) -> None:
         """Then the fault is the pipeline's, such as a missing file, and not one of its values."""
@@ -134,6 +160,8 @@ class Search:
             if result.score is not None:
                 run.scores.append(result.score)
                 run.finished, account.higher_is_better = result.finished, result.higher_is_better
+                if result.column == f"{account.monitor}_total":  # The loss has several terms.
+                    account.monitor = result.column
             else:
                 run.cause, run.crashed = result.cause, result.kind != "failed"
             if result.kind == "unstarted":
@@ -227,9 +255,11 @@ class Search:
         return lambda trial, run: [folder for key in keys(trial, run) for folder in first[key]]
 
     def _job(self, trial: Trial, run: TrialRun, until: Span | None, peers: list[Path]) -> Job:
-        direction = {True: "max ", False: "min ", None: ""}[self._sweep.monitor.higher_is_better]
-        options, monitor = run_options(self._sweep, trial, run), direction + self._account.monitor
-        return Job(self._source, options, self._folder_of(run), monitor, until, peers)
+        monitor, options = self._sweep.monitor, run_options(self._sweep, trial, run)
+        direction = {True: "max ", False: "min ", None: ""}[monitor.higher_is_better]
+        text, version = f"{direction}{monitor.split}.{monitor.name}", self._account.reading_version
+        folder = self._folder_of(run)
+        return Job(self._source, options, folder, text, until, peers, reading_version=version)
 
     def _folder_of(self, run: TrialRun) -> Path:
         return self._folder / TRIALS_FOLDER / run.name
@@ -242,6 +272,16 @@ class Search:
             who = f"Trials {trials[0].number} to {trials[-1].number} of {self._sampler.count}"
         length = self._sweep.plan.run.length
         return f"{who}, to {until if until and until.count < length.count else 'the end'}"
+
+
+def _other_samples(sweep: Sweep, monitor: str, options: Sequence[Mapping[str, Any]]) -> str:
+    keys = listed(list(differing(options)))
+    return (
+        f"{sweep.plan.locate('sweep.values')}: with these values of {keys}, "
+        f"{monitor} would be of other samples or in other units in each trial, so none could win. "
+        "Give one value outside [sweep], or a validation set that stays the same. To average over "
+        "splits, set split.folds."
+    )
 
 
 def _settle(trial: Trial, rung: int, role: str) -> None:

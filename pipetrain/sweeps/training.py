@@ -18,10 +18,11 @@ from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.stats.reader import has_record, read_record
-from pipetrain.stats.record import Record
-from pipetrain.stats.sweep import paused_at, score_at
+from pipetrain.stats.record import Record, columns_of
+from pipetrain.stats.sweep import paused_at, score_at, weights_step
 from pipetrain.sweeps.data import DataChanged, KeptData, refuse_other_data
 from pipetrain.sweeps.jobs import Job, Result
+from pipetrain.sweeps.source import PlanLoader
 from pipetrain.toolkit.disk_errors import disk_fault, in_words
 from pipetrain.training import run_folder
 from pipetrain.training.building.build_run import prepare_data
@@ -29,6 +30,7 @@ from pipetrain.training.building.builder import Builder
 from pipetrain.training.checkpoint.warm_start import carried_on
 from pipetrain.training.data import audit
 from pipetrain.training.data.prepare import PreparedData
+from pipetrain.training.data.split_digests import split_digests
 from pipetrain.training.launch import train_plan
 from pipetrain.training.log import Log
 from pipetrain.training.loop import NonFiniteLoss
@@ -60,10 +62,17 @@ class _Watcher:
 
 
 def run_job(job: Job, kept: KeptData | None = None) -> Result:
+    with reading_as({"reading_version": job.reading_version}):
+        return _run(job, kept)
+
+
+def _run(job: Job, kept: KeptData | None) -> Result:
     os.chdir(job.source.working_folder)
     loader, watcher = kept.loader if kept else job.source.loader(), _Watcher()
     try:
         job.source.refuse_edits()
+        if job.only_check and not job.peers:
+            return Result("done", samples=_samples(job, loader))
         if job.only_check:
             _check_data(job, loader.plan(job.options))
             return Result("done")
@@ -97,6 +106,22 @@ def _check_data(job: Job, plan: Plan) -> None:
         refuse_other_data(plan, prepared, job.peers)
 
 
+def _samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
+    """None where only the run can tell: in a warm start, and after an error that it will report."""
+    with suppress(Exception):
+        plan = loader.plan(job.options)
+        if not plan.run.weights:
+            builder = Builder(plan, job.folder, Log(True), Strategy())
+            with builder.switches.applied():
+                prepared = prepare_data(builder)
+            return {
+                "data_fingerprint": prepared.fingerprint,
+                "split_digests": split_digests(plan, prepared),
+                "data": {"task": prepared.info.task},
+            }
+    return None
+
+
 def _for_the_job(plan: Plan, job: Job, kept: KeptData | None, watcher: _Watcher) -> Plan:
     """Nothing of this is stored, so the run's own pipeline is an ordinary one."""
 
@@ -122,9 +147,11 @@ def _scored(job: Job, plan: Plan) -> Result:
             "elsewhere, and the sweep will train that run again"
         )
         return Result("halt", error=InputError(problem))
-    name = f"{monitor.split}.{monitor.name}"
+    columns = columns_of(record.tables[f"summary/{monitor.split}"])
+    name = f"{monitor.split}.{monitor.column(columns)}"
     step = paused_at(record, str(job.until)) if job.until else None
-    score = score_at(record, name, step)
+    # A sweep that an earlier release began goes on ranking the last weights.
+    score = score_at(record, name, weights_step(record, step) if job.reading_version >= 3 else step)
     if not math.isfinite(score):
         step = step or len(record.tables["train"])
         return Result("failed", f"{name} is {score} at step {step}")
@@ -133,7 +160,12 @@ def _scored(job: Job, plan: Plan) -> Result:
         higher = record.attributes["directions"][monitor.name]
     remarks = list(_remarks(record))
     return Result(
-        "done", score=score, finished=step is None, higher_is_better=higher, remarks=remarks
+        "done",
+        score=score,
+        finished=step is None,
+        higher_is_better=higher,
+        column=name,
+        remarks=remarks,
     )
 
 

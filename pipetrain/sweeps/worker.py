@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipetrain.api.reading import reading_as
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.training import orphans
 
@@ -121,7 +122,7 @@ def _keep_data(job: Job) -> bool | None:
     from pipetrain.sweeps.data import KeptData
 
     global _kept
-    with suppress(Exception, SystemExit):
+    with suppress(Exception, SystemExit), reading_as({"reading_version": job.reading_version}):
         _kept = KeptData.prepare(job)
         return _kept is not None
     return None

@@ -146,20 +146,21 @@ def test_changed_labels_are_the_suspects_and_their_true_ones_are_suggested(capsy
     assert (found["classes"], found["worst"]) == ([], [])
 
 
-def test_the_test_of_the_best_weights_comes_from_evaluate(capsys):
+def test_the_best_weights_are_examined_and_the_test_of_the_last_comes_from_evaluate(capsys):
     trained(capsys, NOISY.argmax(1), "cross_entropy", **{"savers.checkpoint.monitor": "max loss"})
-    best = as_json(capsys, "errors", "run", "--checkpoint", "best")
+    best = as_json(capsys, "errors", "run")
     passes = pipetrain.open_run("run").summary["valid"].set_index("step")
     assert best["step"] == passes["loss"].idxmax() < passes.index[-1]
     assert 1 - best["wrong"] / best["samples"] == pytest.approx(passes["accuracy"][best["step"]])
-    flags = ("--split", "test", "--checkpoint", "best")
+    assert as_json(capsys, "errors", "run", "--split", "test")["step"] == best["step"]
+    flags = ("--split", "test", "--checkpoint", "last")
     assert "pipetrain evaluate run --split test" in command(
         capsys, "errors", "run", *flags, status=2
     )
     command(capsys, "evaluate", "run", *flags)
     found = as_json(capsys, "errors", "run", *flags)
-    scored = pipetrain.open_run("run/evaluations/test-best").summary["test"]
-    assert found["step"] == best["step"]
+    scored = pipetrain.open_run("run/evaluations/test-last").summary["test"]
+    assert found["step"] == passes.index[-1]
     assert 1 - found["wrong"] / found["samples"] == pytest.approx(scored["accuracy"].item())
 
 

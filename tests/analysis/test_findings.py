@@ -47,7 +47,10 @@ HEALTHY = {
     "slow first batch": {"t_batch": at(1, 30, 0.01), "t_data": at(1, 29.9, 0.001)},
     "workers start each epoch": {"t_batch": at(STEP[::100], 0.6, 0.02)},
     "slow steps": {"t_batch": RNG.uniform(1, 3, STEPS)},
-    "noisy validation": {"valid_loss": [1, 0.6, 0.5, 0.4, 0.3, 0.4, 0.31, 0.4, 0.32, 0.5]},
+    "noisy validation": {
+        "valid_loss": [1, 0.6, 0.5, 0.4, 0.3, 0.4, 0.31, 0.4, 0.32, 0.5],
+        "valid_accuracy": [0.5, 0.7, 0.8, 0.84, 0.88, 0.85, 0.87, 0.84, 0.87, 0.84],
+    },
     "memory settles": {"memory": np.minimum(np.arange(40) * 100, 900)},
     "memory steps up once": {"memory": np.repeat([500, 900], 20)},
     "a GAN": {

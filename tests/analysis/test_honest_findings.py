@@ -87,7 +87,7 @@ def test_the_report_passes_the_same_verdicts(tmp_path, capsys):
 def test_any_score_that_is_not_finite_is_a_finding(split, name, kind, bad):
     record = made_up()
     record.attributes["directions"]["auroc"] = True
-    values = {"step": [500, 1000], "loss": 0.3, "auroc": 0.9, name: [0.9, bad]}
+    values = {"step": [500, 1000], "size": 640, "loss": 0.3, "auroc": 0.9, name: [0.9, bad]}
     record.tables[f"summary/{split}"] = make_rows(values)
     (finding,) = find(record)
     assert (finding.kind, finding.evidence) == (kind, f"{split}.{name} was {bad} at step 1000.")
@@ -292,6 +292,5 @@ def test_keeping_no_best_ends_the_saves_that_new_bests_cause(tmp_path):
     run = pipetrain.train(
         small(run={"validate_every": "1 step"}, savers=savers), out=tmp_path / "a"
     )
-    assert [each["reason"] for each in run.events.detail[run.events.kind == "checkpoint"]] == [
-        "end"
-    ]
+    saves = run.events.detail[run.events.kind == "checkpoint"]
+    assert [each["reason"] for each in saves if "copy_of" not in each] == ["end"]

@@ -44,17 +44,14 @@ def in_one_line(text):
 
 
 @pytest.mark.parametrize("sort", ["loss", "accuracy", "test.accuracy"])
-def test_a_row_has_the_scores_that_evaluating_its_checkpoint_gives(runs, capsys, sort):
+def test_a_row_has_the_scores_of_the_model_that_the_run_gives(runs, capsys, sort):
     for row in as_json(capsys, "show", *runs.values(), "--sort", sort)["runs"]:
         ranked = row["ranked"]
-        model = pipetrain.load_model(row["path"], checkpoint=ranked["checkpoint"])
+        model = pipetrain.load_model(row["path"])
         for split, seed in {"valid": 1, "test": 2}.items():
             inputs, targets = points(60, seed).tensors
             accuracy = (model(inputs).argmax(1) == targets).float().mean().item()
-            if split == "valid" or ranked["checkpoint"] == "last":
-                assert ranked["metrics"][f"{split}.accuracy"] == pytest.approx(accuracy)
-            else:
-                assert "test.accuracy" not in ranked["metrics"]
+            assert ranked["metrics"][f"{split}.accuracy"] == pytest.approx(accuracy)
 
 
 def test_a_diverged_run_comes_last_and_another_loss_is_noted(runs, capsys):
@@ -114,8 +111,8 @@ def test_a_loss_that_a_resume_changed_is_noted_and_not_compared_with_itself(runs
     pipetrain.train(pipeline, out=folder, until="1 epoch")
     pipetrain.resume(folder, overrides={"loss.label_smoothing": 0.9})
     (run,) = as_json(capsys, "show", folder)["runs"]
-    assert run["metrics"]["valid.loss"]["best_step"] == 25
-    (note,) = run["notes"]
+    assert (run["metrics"]["valid.loss"]["best_step"], run["weights"]["step"]) == (25, 50)
+    note, _ = run["notes"]
     assert note.startswith("losses.main.label_smoothing changed at step 25")
     assert f"changed: {note}" in as_json(capsys, "show", folder, runs["weak"])["notes"]
 
@@ -134,7 +131,11 @@ def test_pictures_carry_the_note_too(runs, tmp_path, capsys):
     [
         *((name, "", "high") for name in ("r2", "average_precision", "iou", "dice")),
         *((name, "", "low") for name in ("rmse", "perplexity", "score")),
-        ("score", "[savers.checkpoint]\nmonitor = ['loss', 'max score']", "high"),
+        (
+            "score",
+            "[savers.checkpoint]\nuse = 'checkpoint'\nmonitor = ['loss', 'max score']",
+            "high",
+        ),
     ],
 )
 def test_the_better_direction_is_known(tmp_path, capsys, name, settings, winner):

@@ -31,7 +31,7 @@ def test_show_gives_the_figures_of_a_run(tmp_path, capsys):
         "higher_is_better": True,
     }
     lines = [line.split() for line in command(capsys, "show", folder).splitlines()]
-    assert ["valid.accuracy", "0.75", "0.875", "800"] in lines
+    assert ["valid.accuracy", "0.75"] in lines
 
 
 def test_show_prints_the_cause_of_failure_and_the_findings(tmp_path, capsys):

@@ -43,7 +43,7 @@ def test_each_run_is_the_ordinary_run_and_no_step_is_trained_twice():
         plain = pipetrain.train("sweep.toml", overrides=trial.options, until=until, quiet=True)
         assert_same_run(run, plain)
         losses = plain.summary["valid"].set_index("epoch")["loss"]
-        assert trial.runs[0].scores == list(losses[[1, 2, 4][: trial.rung + 1]])
+        assert trial.runs[0].scores == list(losses.cummin()[[1, 2, 4][: trial.rung + 1]])
         steps = run.events.groupby("kind")["step"].agg(list)
         assert steps.get("resume", []) == steps["pause"][: trial.rung]
     best = pipetrain.train("out/best.toml", quiet=True)
@@ -67,7 +67,7 @@ def test_grouped_cross_validation_over_seeds_needs_no_python(capsys):
     assert "Samples: train" in errors
     scores, held_out = [], {}
     for folder in Path("out/trials").iterdir():
-        scores.append(pipetrain.open_run(folder).summary["valid"]["accuracy"].iloc[-1])
+        scores.append(pipetrain.open_run(folder).summary["valid"]["accuracy"].max())
         splits = pd.DataFrame(
             json.loads(command(capsys, "records", folder, "--table", "splits", "--json")[1])
         )
@@ -150,7 +150,7 @@ def test_an_edit_while_it_runs_stops_the_sweep(monkeypatch):
     assert [path.name for path in Path("out/trials").iterdir()] == ["001-seed0"]
 
 
-@pytest.mark.parametrize("swept", ["optimizer.lr", "split.valid"])
+@pytest.mark.parametrize("swept", ["optimizer.lr", "split.train"])
 def test_data_that_has_changed_is_refused(swept):
     rows = "x,y\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(20))
     write("rows.csv", rows)
@@ -193,12 +193,12 @@ def test_a_run_that_was_resumed_by_hand_keeps_its_place_unless_it_was_changed():
         sweep_here("sweep.trials=8", out="changed")
 
 
-def test_a_run_that_stops_early_keeps_its_last_score():
+def test_a_run_that_stops_early_keeps_its_score():
     pipeline(f'schedules.stop = {{ use = "early_stop", patience = 1, min_delta = 9 }}\n{HALVING}')
     winner = sweep_here("run.length=16 epochs").standings()[0]
     run = run_of(winner.runs[0].name)
     assert events(run, "stop")
-    assert winner.scores == [run.summary["valid"]["loss"].iloc[-1]]
+    assert winner.scores == [run.summary["valid"]["loss"].min()]
 
 
 @pytest.mark.parametrize(

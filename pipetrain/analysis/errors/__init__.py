@@ -38,7 +38,7 @@ class Errors:
     notes: list[str] = field(default_factory=list)
 
 
-def errors_of(path: Path, split: str | None, checkpoint: str, count: int) -> Errors:
+def errors_of(path: Path, split: str | None, checkpoint: str | None, count: int) -> Errors:
     record = read_record(path, with_batches=False)
     return errors_in(record, find_table(path, record, split, checkpoint), count)
 

@@ -12,6 +12,7 @@ from pipetrain.api.errors import InputError, suggest
 from pipetrain.stats.reader import read_record
 from pipetrain.stats.record import SPLITS, Record, columns_of
 from pipetrain.stats.samples import ATTRIBUTE, table_key
+from pipetrain.stats.weights import run_weights
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,14 @@ class Found:
     notes: tuple[str, ...] = ()
 
 
-def find_table(path: Path, record: Record, split: str | None, checkpoint: str) -> Found | None:
+def find_table(
+    path: Path, record: Record, split: str | None, checkpoint: str | None
+) -> Found | None:
     """By default of valid, or else of test. None if nothing was asked for and neither is there."""
     if split is not None and split not in SPLITS:
         raise InputError(f'--split: there is no "{split}"; {suggest(split, SPLITS)}')
-    checkpoint = checkpoint.removesuffix(".pt")
+    is_default = checkpoint is None
+    checkpoint = (checkpoint or default_checkpoint(record)).removesuffix(".pt")
     splits = [split] if split else ["valid", "test", "train"]
     for each in splits:
         if found := in_record(record, each, checkpoint):
@@ -35,7 +39,7 @@ def find_table(path: Path, record: Record, split: str | None, checkpoint: str) -
     for each in splits:
         if found := next(_evaluated(path, record, each, checkpoint), None):
             return found
-    if split is None and checkpoint == "last":
+    if split is None and (is_default or checkpoint == "last"):
         return None
     sizes = record.attributes.get("data", {}).get("sizes", {})
     if split and sizes and split not in sizes:
@@ -52,6 +56,10 @@ def find_table(path: Path, record: Record, split: str | None, checkpoint: str) -
     )
 
 
+def default_checkpoint(record: Record) -> str:
+    return "best" if run_weights(record).is_best else "last"
+
+
 def in_record(record: Record, split: str, checkpoint: str) -> Found | None:
     about, wanted = record.attributes.get(ATTRIBUTE, {}), _step_of(record, checkpoint)
     passes = record.tables[f"summary/{split}"]["step"]
@@ -65,6 +73,8 @@ def in_record(record: Record, split: str, checkpoint: str) -> Found | None:
             if checkpoint in ("last", own):
                 return Found(Table(rows, about), split, own, step)
         elif checkpoint == "last":
+            if split == "test" and step < record.attributes.get("progress", {}).get("step", 0):
+                continue  # It is of the best weights.
             is_behind = max(wanted or 0, passes[-1]) > step
             note = f"The run has trained on since this pass, at step {step:,}."
             return Found(Table(rows, about), split, checkpoint, step, (note,) * bool(is_behind))
@@ -74,6 +84,8 @@ def in_record(record: Record, split: str, checkpoint: str) -> Found | None:
 
 
 def _step_of(record: Record, checkpoint: str) -> int | None:
+    if checkpoint == "best" and (weights := run_weights(record)).is_best:
+        return weights.step
     number = checkpoint.removeprefix("step-")
     return int(number) if number.isdecimal() else kept_checkpoints(record).get(checkpoint)
 

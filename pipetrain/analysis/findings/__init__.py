@@ -7,20 +7,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipetrain.analysis.findings import collapse, ending, learning, quality, resources, speed
+from pipetrain.analysis.findings import (
+    collapse,
+    ending,
+    leaks,
+    learning,
+    quality,
+    resources,
+    setback,
+    speed,
+)
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.stats.record import Record
 
 __all__ = ["Finding", "find"]
 
 # These need no training rows, which a run that failed at once and an evaluation both lack.
-_ENDING_CHECKS = (ending.failure, ending.non_finite, ending.undefined)
+_ENDING_CHECKS = (ending.failure, ending.non_finite, ending.undefined, leaks.leak)
 _TRAINING_CHECKS = (
     learning.divergence,
     collapse.collapse,
     quality.mismatch,
     quality.lagging_average,
     quality.guessing,
+    setback.setback,
     learning.spikes,
     learning.overfitting,
     learning.worsening,
@@ -37,9 +47,10 @@ _TRAINING_CHECKS = (
 # A finding hides those that are only its symptoms, whose advice would mislead.
 _SYMPTOMS = {
     "non_finite": ("undefined", "chance"),
-    "divergence": ("non_finite", "undefined", "chance", "worsening"),
-    "overfitting": ("worsening",),
-    "collapse": ("worsening", "plateau", "overfitting", "chance", "mismatch"),
+    "divergence": ("non_finite", "undefined", "chance", "worsening", "setback", "thaw"),
+    "overfitting": ("worsening", "setback"),
+    "worsening": ("setback",),
+    "collapse": ("worsening", "plateau", "overfitting", "chance", "mismatch", "setback", "thaw"),
     "mismatch": ("plateau", "chance"),
     "lagging_average": ("chance",),
     "plateau": ("chance",),

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.analysis.checkpoints import best_monitor, kept_checkpoints
 from pipetrain.analysis.losses import blocks, rows_with_loss, starting_loss, steady_steps
 from pipetrain.analysis.options import components, option_text, tables, using
 from pipetrain.analysis.wording import listed, number
 from pipetrain.stats.record import Record
+from pipetrain.stats.weights import run_weights
 
 
 def setting(record: Record, key: str) -> Any:
@@ -105,12 +105,10 @@ def to_regularise(record: Record) -> str:
     return f"To put it off, try {listed(remedies, 'or')}.{ending}"
 
 
-def to_use_best(record: Record) -> str:
-    """A sentence and a space, if the run has kept better weights than its last."""
-    kept = kept_checkpoints(record)
-    if "best" not in kept or kept["best"] == kept.get("last"):
+def about_best(record: Record) -> str:
+    """A sentence and a space, if the run stands for earlier weights than its last."""
+    weights = run_weights(record)
+    if not weights.is_best or weights.step >= len(record.tables["train"]):
         return ""
-    return (
-        f"`--checkpoint best` has the weights of step {kept['best']}, the best by "
-        f"{best_monitor(record) or 'its saver'}. "
-    )
+    chooser = weights.monitor or "its saver"
+    return f"The run's weights are those of step {weights.step}, the best by {chooser}. "

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from pipetrain.analysis.doubts import audit_of
 from pipetrain.analysis.findings.advice import setting
 from pipetrain.analysis.options import components
 from pipetrain.analysis.wording import number
@@ -43,9 +44,8 @@ def task_of(record: Record) -> str | None:
 
 def class_shares(record: Record) -> list[float]:
     """Each class's share of the training samples, taken as even if they were not counted."""
-    for event in record.events:
-        if event["kind"] == "audit" and (counts := event["detail"].get("class_counts")):
-            return [count / max(sum(counts.values()), 1) for count in counts.values()]
+    if counts := (audit_of(record) or {}).get("class_counts"):
+        return [count / max(sum(counts.values()), 1) for count in counts.values()]
     return [1 / len(record.classes) for _ in record.classes]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipetrain.analysis.findings.advice import setting, to_steady, to_use_best
+from pipetrain.analysis.findings.advice import about_best, setting, to_steady
 from pipetrain.analysis.findings.chance import Chance, chance_of
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.losses import (
@@ -61,7 +61,7 @@ def collapse(record: Record) -> Finding | None:
         "The model learned, and then collapsed",
         f"{fall}; {chance}." if chance else f"{fall}, about where it began or worse.",
         # If no validation saw the peak, the best checkpoint is from after the fall.
-        (to_use_best(record) if held_out or not chance else "") + remedy,
+        (about_best(record) if held_out or not chance else "") + remedy,
         fall.step,
     )
 

@@ -2,7 +2,7 @@
 
 import math
 
-from pipetrain.analysis.checkpoints import best_monitor, kept_checkpoints
+from pipetrain.analysis.checkpoints import kept_checkpoints, monitor_of
 from pipetrain.analysis.findings.advice import to_steady
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.losses import broken_row
@@ -76,8 +76,8 @@ def undefined(record: Record) -> Finding | None:
         "A metric can be undefined on a pass, as auroc is with only one class, or r2 with only "
         "one value. Give that split more samples, or use another metric."
     )
-    if best_monitor(record) in bad:
-        advice += f" best.pt is chosen by {best_monitor(record)}, so such a pass is never the best."
+    if (monitor := monitor_of(record)) in bad:
+        advice += f" best.pt is chosen by {monitor}, so such a pass is never the best."
     step = min(min(values) for values in bad.values())
     return Finding("undefined", "A score is not a finite number", _where(bad), advice, step)
 

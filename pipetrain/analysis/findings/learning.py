@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pipetrain.analysis.findings.advice import to_learn, to_regularise, to_steady, to_use_best
+from pipetrain.analysis.findings.advice import about_best, to_learn, to_regularise, to_steady
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.losses import (
     blocks,
@@ -45,7 +45,7 @@ def divergence(record: Record) -> Finding | None:
         "The loss rose and did not come back",
         f"The loss had been down at {number(lowest)}, rose from about step {step}, and was "
         f"{number(last)} over the last {width:,} steps.",
-        to_use_best(record) + to_steady(record, step),
+        about_best(record) + to_steady(record, step),
         step,
     )
 
@@ -109,7 +109,7 @@ def overfitting(record: Record) -> Finding | None:
         f"The validation loss rose from {number(best['loss'])} at step {best['step']} to "
         f"{number(passes['loss'][-1])}, while the training loss fell from {number(then)} to "
         f"{number(now)}.",
-        to_use_best(record) + to_regularise(record),
+        about_best(record) + to_regularise(record),
         int(best["step"]),
     )
 
@@ -128,7 +128,7 @@ def worsening(record: Record) -> Finding | None:
         "The validation loss ended far above its best",
         f"It rose from {number(best['loss'])} at step {best['step']} to {number(last)}, which is "
         f"above the {number(starting_loss(train))} that training began with.",
-        to_use_best(record) + to_steady(record, int(passes["step"][-1])),
+        about_best(record) + to_steady(record, int(passes["step"][-1])),
         int(best["step"]),
     )
 

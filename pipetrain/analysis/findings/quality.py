@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from pipetrain.analysis.findings.advice import now, to_learn
+from pipetrain.analysis.findings.baselines import baselines, results
 from pipetrain.analysis.findings.chance import Chance, chance_of, class_shares, task_of
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.losses import (
@@ -46,35 +47,42 @@ def mismatch(record: Record) -> Finding | None:
 
 
 def guessing(record: Record) -> Finding | None:
-    chance, passes = chance_of(record), _latest_passes(record)
-    if chance is None or not passes:
+    found, steps = baselines(record), len(record.tables["train"])
+    judged = results(found)
+    failed = [split for split, result in judged.items() if result == "no better"]
+    if not failed or (record.attributes.get("status") != "finished" and steps < _EARLY_STEPS):
         return None
-    split, row = next(iter(passes.items()))
-    is_early = record.attributes.get("status") != "finished" and row["step"] < _EARLY_STEPS
-    if is_early or not _is_at_chance(row, chance):
-        return None
-    evidence = f"{split}.{chance.metric} is {number(row[chance.metric])}; {chance}."
-    trained = passes.get("train", row)[chance.metric]
-    if trained > (1 + chance.level) / 2:
-        evidence += f" train.{chance.metric} is {number(trained)}."
+    poor = [next(each for each in found if each.split == split) for split in failed]
+    first, split = poor[0], failed[0]
+    evidence = " ".join(
+        f"{it.split}.{it.measure} is {number(it.score)}; {it.answer} scores about "
+        f"{number(it.constant)}."
+        for it in poor
+    )
+    epoch = _latest_passes(record).get("train")
+    is_known = epoch is not None and first.measure in (epoch.dtype.names or ())
+    trained = float(epoch[first.measure]) if epoch is not None and is_known else math.nan
+    if "better" in judged.values():
+        advice = (
+            f"The other held-out split scores better. Look at how the {split} samples differ: "
+            "their source, their dates or their labels."
+        )
+    elif trained > (1 + first.constant) / 2:
+        evidence += f" train.{first.measure} is {number(trained)}."
         advice = (
             f"What it learned does not carry over. Check that the {split} samples are labelled "
             "and prepared like the others, and that the inputs say something about the targets."
         )
-    elif chance.metric == "accuracy" and chance.level > 0.8:
+    elif first.measure == "accuracy" and first.constant > 0.8:
         advice = (
-            "With classes this uneven, accuracy says little: add the metric auroc or f1. To have "
-            "the rare classes predicted, set loader.balance or the loss's weight."
+            "With classes this uneven, accuracy says little: look at the metric auroc or f1. To "
+            "have the rare classes predicted, set loader.balance, the loss's weight or "
+            "task.threshold."
         )
     else:
         advice = to_learn(record)
-    return Finding(
-        "chance",
-        "The model does little or no better than chance",
-        evidence,
-        advice,
-        int(row["step"]),
-    )
+    title = "The model does little or no better than chance"
+    return Finding("chance", title, evidence, advice, first.step)
 
 
 def lagging_average(record: Record) -> Finding | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.analysis.checkpoints import best_monitor
+from pipetrain.analysis.checkpoints import monitor_of
 from pipetrain.analysis.findings.advice import current, now, setting
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.options import components, using
@@ -84,7 +84,7 @@ def slow_validation(record: Record) -> Finding | None:
 
 def slow_saving(record: Record) -> Finding | None:
     events = [event for event in record.events if event["kind"] == "checkpoint"]
-    saves = [event for event in events if "link_to" not in event["detail"]]
+    saves = [event for event in events if not {"copy_of", "link_to"} & event["detail"].keys()]
     share = _large_share(record, "save", 0.3)
     if share is None or len(saves) < 3:
         return None
@@ -186,7 +186,7 @@ def _to_save_less(record: Record, saves: Sequence[Mapping[str, Any]]) -> str:
     reasons = Counter(save["detail"].get("reason") for save in saves)
     reason, savers = reasons.most_common(1)[0][0], components(record, "savers")
     default = next(iter(using(record, "savers", "checkpoint")), None)
-    if reason == "summary" and default and (metric := best_monitor(record)):
+    if reason == "summary" and default and (metric := monitor_of(record)):
         fewer = f"Lengthen {current(record, 'run.validate_every')}, or keep"
         return (
             f"Most came from a new best {metric}. "

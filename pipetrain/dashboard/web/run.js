@@ -47,12 +47,12 @@ class RunPage {
     const [run, parts] = [await source.run(this.key), this.parts];
     this.sweep = run.sweep;
     refill(parts.top, [run.tags, run.note], () => [el("h1", nameOf(run.key)), marksOf(run)]);
-    refill(parts.figures, [run.facts, run.metrics, run.notes], () => {
+    refill(parts.figures, [run.facts, run.metrics, run.baselines, run.notes], () => {
       const fact = ([name, text]) => [
         name,
         name === "status" ? [statusOf(run.status), text.slice(run.status.length)] : text,
       ];
-      const scores = run.metrics.length > 1 && table(run.metrics);
+      const scores = [run.metrics, run.baselines].map((rows) => rows.length > 1 && table(rows));
       return [
         el("div.grid", el("div", pairs(Object.entries(run.facts).map(fact))), scores),
         paragraphs("p.faint", run.notes),

@@ -158,6 +158,9 @@ class RunsPage {
     const rows = sortedBy(found, sort ?? byLife, sort && view.get("order") === "down" ? -1 : 1);
     const shown = rows.filter((row) => !row.is_sweep && !hidden.has(row.key));
     const bests = bestsOf(shown, data.metrics);
+    // The star names one winner, which runs that cannot be compared do not have.
+    const leagues = new Set(shown.map((row) => row.leagues[data.ranked_by]));
+    leagues.delete(undefined);
     const titles = columns.map(({ title }) => title);
 
     refill(this.head, [titles, sort?.title, view.get("order"), data.metrics], () => [
@@ -169,7 +172,7 @@ class RunsPage {
       const marks = {
         isHidden: hidden.has(row.key),
         bests: bests.get(row.key) ?? [],
-        rankedBy: data.ranked_by,
+        rankedBy: leagues.size === 1 ? data.ranked_by : null,
       };
       const signature = JSON.stringify([row, titles, marks]);
       later.set(signature, earlier.get(signature) ?? this.row(row, columns, marks, hidden));

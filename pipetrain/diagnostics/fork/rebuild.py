@@ -11,11 +11,12 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.protocols import Rows, Snapshot
 from pipetrain.api.span import Span
 from pipetrain.diagnostics.replay import confirm
-from pipetrain.diagnostics.replay.history import Stretch, checkpoints_before, stretch_of
+from pipetrain.diagnostics.replay.history import checkpoints_before
 from pipetrain.diagnostics.replay.scratch import Probe, Scratch
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.stats.record import Record
+from pipetrain.stats.stretches import Stretch, stretch_of
 from pipetrain.training.checkpoint import contents
 from pipetrain.training.checkpoint import files as checkpoints
 from pipetrain.training.log import Log

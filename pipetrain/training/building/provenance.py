@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from pipetrain.pipeline.preprocessors import is_registered, stable_name
 from pipetrain.training.data.prepare import describe
 from pipetrain.training.data.preprocess_settings import settings_of
+from pipetrain.training.data.split_digests import split_digests
 from pipetrain.training.data.stored_input import stored_input
 from pipetrain.training.state import RunState
 from pipetrain.training.torch_utils.bf16 import suits_bf16
@@ -37,6 +38,7 @@ def origin(state: RunState) -> dict[str, Any]:
         "started": datetime.now().astimezone().isoformat(timespec="seconds"),
         "git_commit": _git_commit(state.plan.folder),
         "data_fingerprint": state.data.fingerprint,
+        "split_digests": split_digests(state.plan, state.data),
         "reading_version": state.data.reading_version,
         "data": {
             key: data[key] for key in ("task", "classes", "sizes", "input_shape") if key in data

@@ -1,0 +1,72 @@
+"""What a run's audit found about its splits, or could not find out."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipetrain.analysis.wording import listed
+from pipetrain.stats.record import Record
+
+HELD_OUT = ("valid", "test")
+
+
+def audit_of(record: Record) -> Mapping[str, Any] | None:
+    audits = (event["detail"] for event in record.events if event["kind"] == "audit")
+    return next(audits, None)
+
+
+def leaks(record: Record) -> Iterator[str]:
+    """A sentence for each way in which held-out samples are known to be tied to train's."""
+    audit = audit_of(record) or {}
+    copies = {} if audit.get("few_inputs") else audit.get("also_in_train", {})
+    for split, found in copies.items():
+        if found and found["count"]:
+            yield f"{found['count']:,} of the {split} samples are also in train."
+    for name, splits in audit.get("shared_ids", {}).items():
+        for split, found in splits.items():
+            yield f'{found["count"]:,} of the {split} samples have a "{name}" that is in train too.'
+    if dates := audit.get("shuffled_dates"):
+        yield (
+            f"The rows have a date ({listed(dates)}) and were split at random, so the model "
+            "trained on later rows than it is scored on."
+        )
+    for name, splits in audit.get("earlier_dates", {}).items():
+        for split, count in splits.items():
+            yield f'{count:,} of the {split} rows are no later by "{name}" than train\'s last.'
+
+
+def split_fact(record: Record) -> str:
+    """What kept samples together or in order, and how many the audit took out."""
+    audit = audit_of(record) or {}
+    by = audit.get("split_by") or {}
+    parts = [f'by time, on "{by["time"]}"'] if by.get("time") is not None else []
+    parts += [f'in groups by "{by["group"]}"'] if by.get("group") is not None else []
+    parts += [
+        f"{found['count']:,} left out of {split}, as {why}"
+        for split, reasons in audit.get("left_out", {}).items()
+        for why, found in reasons.items()
+    ]
+    return "; ".join(parts)
+
+
+def doubts(record: Record) -> Iterator[str]:
+    """A sentence for each reason why a score is not shown to be held out."""
+    splits: dict[str, list[str]] = {}
+    for split, why in _reasons(record).items():
+        splits.setdefault(why, []).append(split)
+    for why, each in splits.items():
+        yield f"The {listed(each)} scores are not shown to be held out: {why}."
+
+
+def _reasons(record: Record) -> Mapping[str, str]:
+    audit, sizes = audit_of(record), record.attributes.get("data", {}).get("sizes", {})
+    if audit is None:
+        return {}
+    if "doubts" in audit:
+        return dict(audit["doubts"])
+    # Earlier releases recorded only what they had compared.
+    compared, inherited = audit.get("also_in_train", {}), record.attributes.get("warm_start") or {}
+    return {
+        split: inherited.get("doubt") or "the samples were not compared with train's"
+        for split in HELD_OUT
+        if split in sizes and (inherited.get("doubt") or compared.get(split) is None)
+    }

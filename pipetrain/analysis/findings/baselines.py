@@ -1,0 +1,167 @@
+"""A run's held-out answers against the best constant answer, whichever metrics it names."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipetrain.analysis.checkpoints import own_weights
+from pipetrain.analysis.doubts import HELD_OUT
+from pipetrain.analysis.errors.reading import Table
+from pipetrain.analysis.findings.chance import Chance, chance_of
+from pipetrain.api.protocols import Rows
+from pipetrain.stats.record import Record, columns_of
+from pipetrain.stats.samples import ATTRIBUTE, table_key
+
+Result = Literal["better", "unclear", "no better"]
+_RESULTS: tuple[Result, ...] = ("no better", "unclear", "better")
+_COMMONEST = "always giving the commonest class"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Part of what `show --json` prints, so the field names are public."""
+
+    split: str
+    step: int
+    measure: str
+    score: float
+    constant: float
+    answer: str
+    result: Result | None
+    """It is "unclear" within the noise of so few samples, and None if it decides nothing."""
+
+
+# A measure with what a constant scores by it, the model's score, and the samples that it rests on.
+_Measured = tuple[Chance, float, float | None]
+
+
+def baselines(record: Record) -> list[Baseline]:
+    """From the records of the samples, or else from a metric whose level by chance is known."""
+    found = []
+    scored = [split for split in HELD_OUT if len(record.tables[f"summary/{split}"])]
+    for split in scored or ["train"]:
+        if (row := _judged_pass(record, split)) is None:
+            continue
+        step = int(row["step"])
+        measured = [*_of_samples(record, split, step)] or [*_of_summary(record, row)]
+        found += [
+            Baseline(split, step, it.metric, score, it.level, it.guess, _result(it, score, count))
+            for it, score, count in measured
+            if math.isfinite(score)
+        ]
+    return found
+
+
+def results(found: Sequence[Baseline]) -> dict[str, Result]:
+    """By split. One measure is enough, as a model that finds a rare class may lose accuracy."""
+    places: dict[str, int] = {}
+    for each in found:
+        if each.result:
+            places[each.split] = max(places.get(each.split, 0), _RESULTS.index(each.result))
+    return {split: _RESULTS[place] for split, place in places.items()}
+
+
+def _result(chance: Chance, score: float, samples: float | None) -> Result | None:
+    if samples is None:
+        return None
+    if chance.is_matched_by(score, samples):
+        return "no better"
+    return "better" if score > chance.level + 2 * chance.error(samples) else "unclear"
+
+
+def _judged_pass(record: Record, split: str) -> np.void | None:
+    """That of the run's own weights, or else the latest."""
+    passes = record.tables[f"summary/{split}"]
+    # A run that ends just after an epoch closes with a pass of too few samples to judge by.
+    passes = passes[passes["size"] * 2 >= passes["size"].max(initial=0)]
+    own = passes[passes["step"] == own_weights(record).step]
+    return next((rows[-1] for rows in (own, passes) if len(rows)), None)
+
+
+def _of_summary(record: Record, row: np.void) -> Iterator[_Measured]:
+    chance = chance_of(record)
+    if chance and chance.metric in (row.dtype.names or ()):
+        yield chance, float(row[chance.metric]), int(row["size"])
+
+
+def _of_samples(record: Record, split: str, step: int) -> Iterator[_Measured]:
+    tables = (record.samples.get(key, (None, None)) for key in (table_key(split, "best"), split))
+    rows = next((rows for at, rows in tables if at == step), None)
+    if rows is None or not len(rows) or "visits" in columns_of(rows):
+        return
+    table = Table(rows, record.attributes.get(ATTRIBUTE, {}))
+    sampled = (record.attributes.get("task") or {}).get("chance_accuracy")
+    if table.kind == "classes":
+        names, target, prediction = table.classes
+        support, right = (
+            np.bincount(each, minlength=len(names))
+            for each in (target, target[target == prediction])
+        )
+        yield from _of_classes(support, right, support, len(target))
+    elif table.kind == "counts":
+        # Otherwise a position has several labels, and the counts lack how many have none.
+        if (rows["support"].sum(1) == rows["predicted"].sum(1)).all():
+            support, right = (rows[name].sum(0, dtype=float) for name in ("support", "right"))
+            yield from _of_classes(support, right, (rows["support"] > 0).sum(0), len(rows))
+    elif table.kind == "labels":
+        yield from _of_labels(rows["target"], rows["prediction"])
+    elif table.kind == "numbers":
+        yield from _of_numbers(rows)
+    elif "accuracy" in table.columns and sampled is not None and sampled < 1:
+        chance = Chance("accuracy", sampled, "always giving the commonest answer")
+        yield chance, float(np.nanmean(rows["accuracy"])), len(rows)
+
+
+def _of_classes(
+    support: NDArray[Any], right: NDArray[Any], samples_with: NDArray[Any], samples: int
+) -> Iterator[_Measured]:
+    """`support` and `right` count samples or positions, and `samples_with` each class's samples."""
+    present = support > 0
+    if (count := int(present.sum())) < 2:
+        return
+    total = support.sum()
+    yield (
+        Chance("accuracy", float(support.max() / total), _COMMONEST),
+        float(right.sum() / total),
+        samples,
+    )
+    recall = float((right[present] / support[present]).mean())
+    chance = Chance("balanced accuracy", 1 / count, "always giving one class")
+    yield chance, recall, _effective(samples_with[present])
+
+
+def _of_labels(target: NDArray[Any], prediction: NDArray[Any]) -> Iterator[_Measured]:
+    """Plain accuracy would pass a model that finds nothing."""
+    support = np.stack([(target == value).sum(0) for value in (0, 1)])
+    right = np.stack([((target == value) & (prediction == value)).sum(0) for value in (0, 1)])
+    if (varies := support.all(0)).any():
+        support, right = support[:, varies], right[:, varies]
+        chance = Chance("balanced accuracy", 0.5, "always giving the same labels")
+        yield chance, float((right / support).mean()), _effective(support)
+
+
+def _of_numbers(rows: Rows) -> Iterator[_Measured]:
+    target, prediction = (
+        rows[name].reshape(len(rows), -1).astype(float) for name in ("target", "prediction")
+    )
+    known = np.isfinite(target)
+    varies = np.where(known, target, -np.inf).max(0) > np.where(known, target, np.inf).min(0)
+    if not varies.any():
+        return
+    target = np.where(known, target, np.nan)[:, varies]
+    errors = np.where(known[:, varies], target - prediction[:, varies], 0)
+    spread = np.nansum((target - np.nanmean(target, 0)) ** 2, 0)
+    r2 = float((1 - (errors**2).sum(0) / spread).mean())
+    yield Chance("r2", 0.0, "always giving the mean"), r2, len(rows)
+    level = float(np.nanmean(abs(target - np.nanmedian(target, 0))))
+    mae = float(abs(errors).sum() / known[:, varies].sum())
+    yield Chance("mae", level, "always giving the median"), mae, None
+
+
+def _effective(support: NDArray[Any]) -> float:
+    """The number of samples on which a plain share is as noisy as the mean of these recalls."""
+    return float(support.size**2 / (1 / support).sum())

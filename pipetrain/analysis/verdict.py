@@ -1,0 +1,41 @@
+"""What may be said of a run that has no findings: what was checked, and what could not be."""
+
+from collections.abc import Iterator, Sequence
+
+from pipetrain.analysis.doubts import HELD_OUT, audit_of, doubts
+from pipetrain.analysis.findings.baselines import Baseline, results
+from pipetrain.analysis.findings.setback import fall_of
+from pipetrain.analysis.wording import listed
+from pipetrain.stats.record import Record
+
+
+def unchecked(record: Record, baselines: Sequence[Baseline]) -> Iterator[str]:
+    """A clause for each thing that stands in the way of "Nothing looks wrong"."""
+    scored = [split for split in HELD_OUT if len(record.tables[f"summary/{split}"])]
+    found = results(baselines)
+    if not scored:
+        yield "there is no held-out score"
+    elif audit_of(record) is None:
+        yield "there is no audit of the splits"
+    elif any(doubts(record)):
+        yield "the scores are not shown to be held out"
+    if unknown := [split for split in scored if split not in found]:
+        yield f"what a constant answer scores on {listed(unknown)} is not known"
+    if close := [split for split in scored if found.get(split, "better") != "better"]:
+        yield f"the {listed(close)} score cannot be told from a constant answer's"
+    if (record.attributes.get("task") or {}).get("assumed"):
+        yield "see what is said of the task"
+    if (fall := fall_of(record)) and not fall.is_clear:
+        yield f"{fall}, which so few samples cannot tell from noise"
+
+
+def verdict(gaps: Sequence[str], baselines: Sequence[Baseline], is_finished: bool) -> str:
+    so_far = "" if is_finished else " so far"
+    beaten = [it for it, result in results(baselines).items() if result == "better"]
+    checked = f"the {listed(beaten)} answers beat a constant one" if beaten else ""
+    if not gaps:
+        return f"Nothing looks wrong{so_far}. The audit found no leak, and {checked}."
+    return (
+        f"The loss curves and the timings show no fault{so_far}{checked and ', and '}{checked}. "
+        f"But {'; '.join(gaps)}."
+    )
