@@ -129,6 +129,8 @@ def _definition(record: Record, column: str) -> dict[str, Any] | None:
         else:
             wanted = f"losses.{column.removeprefix('loss_')}"
             parts = {key: table for key, table in parts.items() if key == wanted}
+        if (scaled := tables(record).get("data", {}).get("standardize")) is not None:
+            parts["data"] = {"standardize": scaled}
         if any(table.get("reduction") == "sum" for table in parts.values()):
             parts["loader"] = {"batch_size": tables(record).get("loader", {}).get("batch_size")}
     else:

@@ -20,11 +20,10 @@ from pipetrain.api.errors import InputError, suggest
 from pipetrain.stats.record import SPLITS, TABLES, columns_of
 from pipetrain.stats.run import Run, record_of, sample_columns
 from pipetrain.stats.splits import read_splits, split_columns
+from pipetrain.toolkit import escape_formula
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def read_runs(
@@ -114,15 +113,10 @@ def write_csv(columns: dict[str, Any], file: BinaryIO) -> None:
     import pyarrow.csv
 
     cells = [
-        list(map(_as_text, values)) if values.dtype == object else values
+        list(map(escape_formula, values)) if values.dtype == object else values
         for values in columns.values()
     ]
-    pyarrow.csv.write_csv(pyarrow.table(cells, names=list(map(_as_text, columns))), file)
-
-
-def _as_text(text: str) -> str:
-    """A spreadsheet would run a heading or a sample's name that starts like a formula."""
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+    pyarrow.csv.write_csv(pyarrow.table(cells, names=list(map(escape_formula, columns))), file)
 
 
 def write_parquet(columns: dict[str, Any], file: BinaryIO) -> None:

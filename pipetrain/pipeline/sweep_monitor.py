@@ -50,7 +50,8 @@ def incomparable(swept: Swept, monitor: Monitor, tree: Node) -> str | None:
     else:
         return None
     is_sum = any(table.get("reduction") == "sum" for table in _tables(tree, "losses"))
-    if changes_loss or (is_sum and changes(("loader", "batch_size"))):
+    is_rescaled = changes(("data", "standardize")) or (is_sum and changes(("loader", "batch_size")))
+    if changes_loss or is_rescaled:
         return f"changes the loss, by which trials are ranked; {_OTHER_MONITOR}"
     return None
 

@@ -46,6 +46,7 @@ def run_sweep(
     with reading_as({"reading_version": _reading_version(folder)}):
         sweep = load_sweep(pipeline, overrides)
         source = Source.of(pipeline, overrides, sweep)
+    run_folder.refuse_to_touch_data(out, sweep.plan.resolved)
     with run_folder.claimed(folder), writing(folder, f" What was written is intact. {_AGAIN}"):
         account = _open_account(folder, sweep, source)
         account.status, account.process = "running", this_process()

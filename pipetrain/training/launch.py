@@ -102,6 +102,8 @@ def train_plan(
         def claim() -> tuple[Path, bool]:
             if resume and out is None:
                 raise InputError("--resume needs --out, to know which run to go on with")
+            if out is not None:
+                run_folder.refuse_to_touch_data(out, plan.resolved)
             folder = run_folder.new_folder(plan.name) if out is None else out.absolute()
             stack.enter_context(run_folder.claimed(folder))
             resuming = (
