@@ -66,6 +66,9 @@ class Data:
     preprocess: Preprocess | None = None
     notes: Sequence[str] = ()
     """Lines for the log and the records, such as which files were skipped."""
+    after_split: Callable[[Any], Sequence[str]] | None = None
+    """For a dataset that fits something itself. It gets the indices of the samples of `train` that
+    `[split]` has left for training, before the preprocessor is fitted, and gives more notes."""
 
     def __post_init__(self) -> None:
         given: Any = self.sample_names

@@ -18,6 +18,7 @@ from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.pipeline.signature import unwrapped
 from pipetrain.stats.reader import has_record
 from pipetrain.training.building.argument_order import ordered_loss, ordered_metric
+from pipetrain.training.building.binary_targets import taking_classes
 from pipetrain.training.building.build_layouts import set_layouts
 from pipetrain.training.building.build_samples import sample_recorder
 from pipetrain.training.building.build_task import with_task
@@ -117,9 +118,8 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
         metrics = {split: _metrics(builder, split, training) for split in data.loaders}
     builder.build_models()
     builder.losses.update(builder.section("losses"))
-    if version >= 3 and loss_info_of(plan).applied:
-        for name, loss in plan.sections["losses"].items():
-            builder.losses[name] = ordered_loss(builder, loss, builder.losses[name])
+    if version >= 3:
+        _adapt_losses(builder, data.prepared)
     data = BuiltData(*in_the_models_type(builder, *data))
     builder.build_optimizers()
     step = builder.build(plan.step, fits=callable, wanted="a callable (batch, update)")
@@ -237,6 +237,17 @@ def _transform(builder: Builder, component: Any, follows: bool) -> Any:
         image = first[0] if isinstance(first, Tensor) else None
         notes = None if follows else builder.task.notes
         return moving_targets(built, builder.view.task, notes, image)
+
+
+def _adapt_losses(builder: Builder, data: PreparedData) -> None:
+    """To how the step calls them. A step of the user's own calls them in its own way."""
+    info = loss_info_of(builder.plan)
+    if not info.applied:
+        return
+    for name, component in builder.plan.sections["losses"].items():
+        loss = ordered_loss(builder, component, builder.losses[name])
+        takes_classes = info.kinds[name] == "binary" and data.to_device.class_targets
+        builder.losses[name] = taking_classes(loss) if takes_classes else loss
 
 
 def _metrics(builder: Builder, split: str, training: bool) -> Metrics:

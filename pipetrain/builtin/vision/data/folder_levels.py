@@ -1,6 +1,7 @@
 """Chooses the scale of a folder's deep images, and says what the user should know about it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -8,15 +9,35 @@ from pipetrain import InputError
 from pipetrain.builtin.shared.image_decoding import DEPTHS
 from pipetrain.builtin.shared.image_levels import Levels
 from pipetrain.builtin.vision.data.image_cache import image_at
+from pipetrain.toolkit import reading_version
 
 _IMAGES_LOOKED_AT = 32
 _LEAST_CONTRAST = 1 / 256
 
 
-def choose_levels(
+def fit_levels(
     pixels: np.ndarray, splits: Mapping[str, np.ndarray], stated: tuple[float, float] | None
+) -> tuple[Levels, list[str], Callable[[Any], list[str]] | None]:
+    """The levels, notes, and `Data.after_split`. `splits` has each split's entries of the cache."""
+    levels, notes = _fitted(pixels, splits, splits["train"], stated)
+    # Earlier releases fitted them before the split.
+    if stated is not None or not levels.is_deep or reading_version() < 3:
+        return levels, notes, None
+
+    def after_split(indices: Any) -> list[str]:
+        refitted, notes = _fitted(pixels, splits, splits["train"][np.asarray(indices)], None)
+        vars(levels).update(vars(refitted))  # In place, since the datasets hold it too.
+        return notes
+
+    return levels, [], after_split
+
+
+def _fitted(
+    pixels: np.ndarray,
+    splits: Mapping[str, np.ndarray],
+    train: np.ndarray,
+    stated: tuple[float, float] | None,
 ) -> tuple[Levels, list[str]]:
-    """`splits` has the cache's entries for each split's images."""
     if stated is not None and stated[0] >= stated[1]:
         raise InputError("give [black, white], with the lower level first", option="levels")
     every = np.concatenate(list(splits.values()))
@@ -29,7 +50,7 @@ def choose_levels(
         # A few such files must not slow down the rest, which stay bytes.
         return Levels(), []
     depths = [DEPTHS[each] for each in np.unique(every["depth"])]
-    train = splits["train"][splits["train"]["depth"] > 0]
+    train = train[train["depth"] > 0]
     fitted = train if len(train) else deep
     if stated is None:
         lowest, highest = float(fitted["lowest"].min()), float(fitted["highest"].max())
@@ -69,3 +90,9 @@ def _about_contrast(pixels: np.ndarray, deep: np.ndarray, levels: Levels) -> lis
         f"Half of their pixels lie between {low:g} and {high:g}, and have little contrast on that "
         "scale. To choose another, set levels = [black, white] under [data]."
     ]
+
+
+def choose_levels(
+    pixels: np.ndarray, splits: Mapping[str, np.ndarray], stated: tuple[float, float] | None
+) -> tuple[Levels, list[str]]:
+    return _fitted(pixels, splits, splits["train"], stated)

@@ -19,7 +19,7 @@ from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import LazyFields, with_originals
 from pipetrain.builtin.vision.data.cached_images import CachedImages
 from pipetrain.builtin.vision.data.folder_layout import find_layout
-from pipetrain.builtin.vision.data.folder_levels import choose_levels
+from pipetrain.builtin.vision.data.folder_levels import fit_levels
 from pipetrain.builtin.vision.data.image_cache import cached
 from pipetrain.builtin.vision.data.measured_images import MeasuredImagePreprocess
 from pipetrain.toolkit import expected_task, reading_version, target_form
@@ -62,7 +62,7 @@ def load(
         for split, span in spans.items()
     }
     entries = {split: store.entries[kept] for split, kept in sound.items()}
-    levels, about_levels = choose_levels(store.pixels.array, entries, stated_levels)
+    levels, about_levels, after_split = fit_levels(store.pixels.array, entries, stated_levels)
     datasets: dict[str, Any] = {}
     names = {}
     for split, kept in sound.items():
@@ -94,6 +94,7 @@ def load(
         sample_names=names,
         preprocess=preprocess,
         notes=notes,
+        after_split=after_split,
     )
 
 
