@@ -18,7 +18,7 @@ from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import LazyFields, with_originals
 from pipetrain.builtin.vision.data.cached_images import CachedImages
 from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.folder_levels import choose_levels
+from pipetrain.builtin.vision.data.folder_levels import fit_levels
 from pipetrain.builtin.vision.data.image_cache import cached
 
 
@@ -106,7 +106,9 @@ class Photos:
         if not len(sound.get("train", ())):
             raise InputError(" ".join(["no photo is left to train on.", *said]), option="root")
         entries = {split: store.entries[kept] for split, kept in sound.items() if len(kept)}
-        preprocess.levels, about_levels = choose_levels(store.pixels.array, entries, levels)
+        preprocess.levels, about_levels, after_split = fit_levels(
+            store.pixels.array, entries, levels
+        )
         datasets: dict[str, Any] = {}
         names = {split: [printable(self._files[at]) for at in sound[split]] for split in entries}
         for split, own in entries.items():
@@ -126,6 +128,7 @@ class Photos:
             sample_names=names,
             preprocess=preprocess,
             notes=[*notes, *said, *about_levels, *about_alike_classes(classes or ())],
+            after_split=after_split,
         )
 
 
