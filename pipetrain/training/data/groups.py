@@ -26,20 +26,22 @@ def count_different(values: NDArray[Any]) -> int:
 
 
 def connected(keys: Sequence[NDArray[Any]]) -> Numbers:
-    """For each sample, the first that a chain of shared keys joins it to. This is union-find."""
-    roots = np.arange(len(keys[0]))
-    ends = []
-    for each in keys:
-        _, firsts, of_sample = np.unique(each, return_index=True, return_inverse=True)
-        ends.append(firsts[of_sample])
-    one, other = np.tile(roots, len(keys)), np.concatenate(ends)
-    while (apart := one != other).any():
-        one, other = one[apart], other[apart]
-        np.minimum.at(roots, np.maximum(one, other), np.minimum(one, other))
-        while not np.array_equal(above := roots[roots], roots):
-            roots = above
-        one, other = roots[one], roots[other]
-    return roots
+    """For each sample, the first that a chain of shared keys joins it to."""
+    firsts = [_first_equal(each) for each in keys]
+    if len(firsts) == 1:
+        return firsts[0]
+
+    from scipy.sparse import coo_array, csgraph
+
+    count = len(firsts[0])
+    ends = np.tile(np.arange(count), len(keys)), np.concatenate(firsts)
+    edges = coo_array((np.ones(len(ends[0]), bool), ends), shape=(count, count))
+    return _first_equal(csgraph.connected_components(edges, directed=False)[1])
+
+
+def _first_equal(values: NDArray[Any]) -> Numbers:
+    _, firsts, which = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[which]
 
 
 def cut(group_sizes: Numbers, sizes: Sequence[int]) -> Numbers:
