@@ -71,6 +71,8 @@ def _is_former_default(change: Change) -> bool:
     """Format 1 wrote out average = "macro", which is what an average that is not set means."""
     if change.option == "warmup" and (change.old, change.new) == (False, None):
         return reading_version() < 3  # There, `ema` does not warm up unless it is told to.
+    if change == ("data.task", "classification", None):
+        return reading_version() < 3  # There, the loss does not decide the task.
     return change.key.startswith("metrics.") and (change.old, change.new) == ("macro", None)
 
 
