@@ -1,12 +1,12 @@
 """Rebuilds a run's preprocessor as it was in training, without the data wherever that is safe."""
 
 import inspect
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from pipetrain.api.data import Preprocess
+from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.preprocessors import find_class, is_registered
 from pipetrain.training.data.preprocess_settings import apply_settings, has_settings
@@ -41,13 +41,12 @@ def rebuild_preprocess(
     try:
         preprocess = from_data()
     except Exception as error:
-        may_be_right = settings is None or hasattr(default, "load_state_dict")
-        if default is None or not may_be_right:
+        if default is None:
             raise
-        logging.getLogger(__name__).warning(
-            f"The training data cannot be built ({error}), so {named} has its saved state and its "
-            "default arguments. If training gave it other arguments, the answers are wrong."
-        )
-        return default
+        raise InputError(
+            f"{named} may have had other arguments in training than its defaults, and only the "
+            f"data's factory knows them, but that fails: {error}. If the data has moved, say "
+            "where with --set data.OPTION=PATH"
+        ) from error
     restore(preprocess)
     return preprocess

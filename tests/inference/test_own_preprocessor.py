@@ -55,7 +55,7 @@ def test_other_arguments_come_from_the_data_factory(arguments, expected):
     assert of_zero(trained(arguments)) == expected
 
 
-def test_a_run_with_no_record_of_them_asks_the_data_factory_or_else_warns(caplog):
+def test_a_run_with_no_record_of_them_asks_the_data_factory_or_else_stops():
     run = trained("factor=5")
     del run.attributes["preprocess_settings"]
     assert of_zero(run) == -5
@@ -63,5 +63,5 @@ def test_a_run_with_no_record_of_them_asks_the_data_factory_or_else_warns(caplog
     run = TrainedRun.open("run", "last", None)
     del run.attributes["preprocess_settings"]
     Path("data-is-gone").touch()
-    assert of_zero(run) == -1
-    assert "default arguments" in caplog.text
+    with pytest.raises(pipetrain.InputError, match="other arguments in training"):
+        of_zero(run)

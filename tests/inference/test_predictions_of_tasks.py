@@ -111,7 +111,7 @@ def test_labels_are_matched_by_name_in_evaluate_and_a_warm_start(capsys, ints, l
 
 def test_probabilities_are_not_squashed_again_and_the_threshold_can_be_set(capsys):
     two_sides()
-    train(model={"use": "./code.py:sigmoid"}, loss={"use": "mse"})
+    train(model={"use": "./code.py:sigmoid"}, loss={"use": "mse"}, task={"use": "classification"})
     rows = np.float32([[-2, 0, 0, 0], [0.3, 0, 0, 0], [3, 0, 0, 0]])
     own = pipetrain.load_model("run")(torch.from_numpy(rows)).detach()[:, 0]
     table, _ = predicted(capsys, rows)

@@ -81,7 +81,7 @@ def _splits_in(folder: Path) -> dict[str, Path]:
 
 def _no_layout(root: Path) -> InputError:
     hint = ""
-    for manifest in root.glob("*/.pipetrain-outputs"):
+    for manifest in (*root.glob("*/.pipetrain-outputs"), *root.glob("*/*/.pipetrain-outputs")):
         if manifest.parent.name.lower() in _MASK_FOLDERS:
             hint = f". The masks there are predictions; to train on them, delete {manifest}"
     return InputError(
