@@ -33,6 +33,7 @@ def text(
     sheet: str | None = None,
     encoding: str = "utf-8",
     decimal: Literal[".", ","] | None = None,
+    date_format: str | None = None,
 ) -> Data:
     """A table's `text` column, or a pair of them, tokenised for a pretrained transformer.
 
@@ -74,7 +75,7 @@ def text(
     texts.standardizes = form == "standardized"
     chosen: Literal["classification", "regression"]
     chosen = "classification" if form == "classes" else "regression"
-    return load(given, texts, target, chosen, sheet, decimal)
+    return load(given, texts, target, chosen, sheet, decimal, date_format)
 
 
 def transformer(data: DataInfo) -> nn.Module:

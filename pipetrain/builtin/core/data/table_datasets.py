@@ -17,6 +17,7 @@ from pipetrain.builtin.core.data.table_rows import TableRows
 from pipetrain.builtin.shared import spelt_alike
 from pipetrain.builtin.shared.table_targets import (
     TargetColumn,
+    Task,
     about_scale,
     as_labels,
     mostly_distinct,
@@ -45,7 +46,7 @@ class Roles:
     """What the pipeline says about the columns."""
 
     target: str
-    task: Literal["classification", "regression"] | None
+    task: Task
     columns: Sequence[str] | None
     exclude: Sequence[str]
     categories: Sequence[str]
@@ -94,7 +95,7 @@ def load(
     )
     labels = column.classes
     classes = labels and labels_as_written(labels, form["columns"].get(target, {}))
-    notes.insert(0, _task_note(target, classes, column.is_standardized))
+    notes.insert(0, _task_note(target, classes, column.is_standardized, roles.task))
     inputs = _inputs(train, roles, path, notes)
     notes += _category_notes(train, inputs, roles, max_categories)
     if padded := [name for name in codes if name in inputs]:
@@ -171,10 +172,14 @@ def _with_targets(table: pd.DataFrame, target: str, path: Path, notes: list[str]
     return table[~absent]
 
 
-def _task_note(target: str, classes: Sequence[str] | None, is_standardized: bool) -> str:
+def _task_note(
+    target: str, classes: Sequence[str] | None, is_standardized: bool, task: Task
+) -> str:
     if classes is None:
         return f'Regression of "{target}". {about_scale(is_standardized)}'
-    return f'Classification of "{target}" into {len(classes):,} classes: {_listed(classes)}.'
+    note = f'Classification of "{target}" into {len(classes):,} classes: {_listed(classes)}.'
+    is_open = classes[0] in ("0", "0.0") and len(classes) > 2 and not (task or expected_task())
+    return f'{note} If they are amounts, set data.task = "regression".' if is_open else note
 
 
 def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> dict[str, str]:

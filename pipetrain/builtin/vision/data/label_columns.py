@@ -12,8 +12,15 @@ from torch import Tensor
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
+from pipetrain.builtin.shared.label_lists import find_separator
 from pipetrain.builtin.shared.table_targets import TargetColumn, Task, about_scale, as_labels
-from pipetrain.toolkit import expected_task, list_classes, target_form
+from pipetrain.toolkit import (
+    expected_task,
+    list_classes,
+    reading_version,
+    target_form,
+    trained_task,
+)
 
 _FLAGS = dict.fromkeys(("0", "false", "no"), 0.0) | dict.fromkeys(("1", "true", "yes"), 1.0)
 _MOST_LABELS, _MOST_LISTED = 100_000, 12
@@ -55,21 +62,17 @@ class LabelColumns:
                 )
             return cls(columns, separator, classes)
         if len(columns) == 1:
+            if task is None and expected_task() != "regression":
+                _refuse_lists(first, path)
             column = TargetColumn.of(first, path, task, standardize)
             return cls(columns, None, column.classes, column.is_standardized, column.ignored)
         # A few odd cells among zeros and ones are mistakes, and do not make it a regression.
         shares = [_flags(train[name].dropna()).notna().mean() for name in columns]
         are_numbers = all(train[name].dtype.kind == "f" for name in columns) and min(shares) < 0.5
         if (task or expected_task()) == "regression" or (task is None and are_numbers):
-            cells = [train[name].dropna().drop_duplicates() for name in columns]
-            texts = [each for each in cells if each.dtype.kind != "f"]
-            distinct = np.unique(np.concatenate([np.asarray(each) for each in texts or cells]))
+            distinct, place = _distinct(train, columns), f"{path}: the target"
             form = target_form(
-                distinct,
-                f"{path}: the target",
-                usual="regression",
-                task=task,
-                standardize=standardize,
+                distinct, place, usual="regression", task=task, standardize=standardize
             )
             if form != "classes":
                 return cls(columns, None, None, form == "standardized")
@@ -86,12 +89,7 @@ class LabelColumns:
         count, listed = len(self.classes), first_few(self.classes, _MOST_LISTED)
         if self.is_multilabel:
             return f"Each photo has any of {count:,} labels: {listed}."
-        note = f"Classification of {named} into {count:,} classes: {listed}."
-        parts = {name: name.replace(";", "|").split("|") for name in self.classes}
-        joins = any(len(each) > 1 for each in parts.values()) or any(
-            " " in name and set(name.split()) & parts.keys() for name in self.classes
-        )
-        return f"{note} If a cell holds several labels, set data.separator." if joins else note
+        return f"Classification of {named} into {count:,} classes: {listed}."
 
     def encode(self, table: pd.DataFrame) -> tuple[Tensor, Problems]:
         """A target for every row. That of a row with a problem means nothing."""
@@ -137,6 +135,28 @@ class LabelColumns:
                 else:
                     problems[row] = f"{name!r:.60} is not a label of the training table"
         return torch.from_numpy(targets), problems
+
+
+def _refuse_lists(cells: "pd.Series[Any]", path: Path) -> None:
+    """Each combination of labels would become a class of its own."""
+    if cells.dtype != "category" or reading_version() < 3 or trained_task() is not None:
+        return
+    written = list(cells.unique())
+    if separator := find_separator(written):
+        example = next(cell for cell in written if separator in cell)
+        raise InputError(
+            f'{path}: column "{cells.name}" has cells with several labels, such as '
+            f'{example!r:.60}; set data.separator = "{separator}" and use the loss "bce". If each '
+            'cell is one class, set data.task = "classification"',
+            option="separator",
+        )
+
+
+def _distinct(table: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """The different values of these columns, or of those among them that hold text."""
+    cells = [table[name].dropna().drop_duplicates() for name in columns]
+    texts = [column for column in cells if column.dtype.kind != "f"]
+    return np.unique(np.concatenate([np.asarray(column) for column in texts or cells]))
 
 
 def _split(cell: str, separator: str) -> list[str]:

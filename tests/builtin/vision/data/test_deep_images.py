@@ -155,7 +155,7 @@ def test_missing_pixels_and_a_stretched_scale_are_noted_and_levels_can_be_stated
     images = noise(10, 20, "float32")
     images[0, 0, :2] = np.nan, -9999
     root = saved(tmp_path / "photos", images)
-    notes = " ".join(opened(root).notes)
+    notes = " ".join(opened(root).after_split(range(4)))
     assert "1 image(s) have pixels with no value" in notes
     assert "set levels = [black, white]" in notes
     expected = np.nan_to_num((images - 10) / 10).clip(0, 1)
@@ -205,3 +205,18 @@ def test_temperatures_are_told_apart_and_a_hotter_image_does_not_move_the_scale(
     after = opened(root)
     after.preprocess.load_state_dict(before.preprocess.state_dict())
     np.testing.assert_array_equal(pixels(after)[:16], pixels(before))
+
+
+def test_a_held_out_image_does_not_set_the_levels(tmp_path):
+    root = saved(tmp_path / "photos", noise(100, 200, "uint16", count=6))
+    saved(root, noise(100, 200, "uint16", count=6, seed=1), kind="b")
+
+    def train(name):
+        tables = pipeline(root, size=SIDE, split={"valid": 0.5, "shuffle": False})
+        return pipetrain.train(tables, out=tmp_path / name, quiet=True)
+
+    before = train("before")
+    Image.fromarray(noise(0, 60_000, "uint16")[0]).save(root / "b" / "5.tif")
+    after = train("after")
+    assert list(after.train["loss"]) == list(before.train["loss"])
+    assert list(after.valid["loss"]) != list(before.valid["loss"])

@@ -1,0 +1,222 @@
+"""The loss decides whether a source's target is classes, standardised numbers or raw ones."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from pipeline_kit import command, in_empty_folder  # noqa: F401
+from sklearn import metrics
+from torch import nn
+
+import pipetrain
+from pipetrain import InputError
+from pipetrain.builtin.core import data as sources
+from pipetrain.toolkit import loss_kind
+
+X = np.random.default_rng(0).normal(size=(90, 2)).round(4)
+GRADES = (X[:, 0] + 6).round().clip(4, 7).astype(int)
+FLAGS = (X[:, 0] > 0).astype(int)
+SHARES = (1 / (1 + np.exp(-X[:, 0]))).round(3)
+MAE = {"mae": {"use": "mae"}}
+
+
+def table(y):
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    frame[:60].to_csv("train.csv", index=False)
+    frame[60:].to_csv("valid.csv", index=False)
+    return {"use": "table", "path": "train.csv", "valid": "valid.csv", "target": "y"}, "valid.csv"
+
+
+def arrays(y):
+    np.savez("a.npz", x_train=X[:60], y_train=y[:60], x_valid=X[60:], y_valid=y[60:])
+    np.save("new.npy", X[60:])
+    return {"use": "arrays", "path": "a.npz"}, "new.npy"
+
+
+def _photos(y, root):
+    names = [f"{'train' if at < 60 else 'valid'}/{value}/{at}.png" for at, value in enumerate(y)]
+    for name, row in zip(names, X, strict=True):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        levels = (row[:, None] * [30, 7, -5] + 128).astype(np.uint8)
+        Image.fromarray(np.tile(levels, (2, 1, 1))).save(root / name)
+    return names, {"root": root, "size": 2, "cache": "cache"}
+
+
+def folder(y):
+    return {"use": "vision.folder", **_photos(y, Path("photos"))[1]}, "photos/valid"
+
+
+def labelled(y):
+    names, options = _photos(y, Path("photos"))
+    frame = pd.DataFrame({"file": names, "y": y})
+    frame[:60].to_csv("train.csv", index=False)
+    frame[60:].to_csv("valid.csv", index=False)
+    tables = {"labels": "train.csv", "valid": "valid.csv", "file": "file", "target": "y"}
+    return {"use": "vision.labelled", **options, **tables}, "photos/valid"
+
+
+def train(data, loss, **tables):
+    pipeline = {
+        "run": {"length": "1 epoch"},
+        "data": data,
+        "loader": {"batch_size": 20},
+        "model": {"use": "mlp", "hidden": [4]},
+        "loss": {"use": loss} if isinstance(loss, str) else loss,
+        "optimizer": {"use": "adam", "lr": 0.05},
+    }
+    return pipetrain.train(pipeline | tables, quiet=True)
+
+
+def answers(capsys, run, new):
+    """As written, in the order of the held-out samples."""
+    capsys.readouterr()
+    status, printed, errors = command(capsys, "predict", run.folder, new)
+    assert status == 0, errors
+    rows = pd.read_csv(io.StringIO(printed), dtype=str)
+    order = rows["name"].str.extract(r"(\d+)(?:\.png)?$")[0].astype(int).argsort()
+    return rows["prediction"].to_numpy()[order]
+
+
+def score(run, name):
+    return run.summary["valid"][name].iloc[-1]
+
+
+def relative_error(output, target):
+    return ((output - target).abs() / target).mean()
+
+
+@pytest.mark.parametrize(
+    ("source", "y", "loss"),
+    [
+        *((source, GRADES, "mse") for source in (table, arrays, folder, labelled)),
+        (table, FLAGS, "l1"),
+        (table, GRADES, nn.SmoothL1Loss()),
+        (arrays, GRADES, "torch.nn.functional:l1_loss"),
+        *((source, SHARES, "bce") for source in (table, labelled)),
+        *((source, GRADES - 4, "torch.nn:PoissonNLLLoss") for source in (table, arrays)),
+        (table, GRADES, relative_error),
+    ],
+)
+def test_the_recorded_error_is_that_of_the_predictions(source, y, loss, capsys):
+    data, new = source(y)
+    run = train(data, loss, metrics=MAE)
+    real = metrics.mean_absolute_error(y[60:], answers(capsys, run, new).astype(float))
+    assert score(run, "mae") == pytest.approx(real, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("source", "y", "loss"),
+    [
+        (table, GRADES * 10, "cross_entropy"),
+        (table, FLAGS + 1.0, "cross_entropy"),
+        (table, GRADES / 2, nn.CrossEntropyLoss()),
+        (table, np.arange(90) % 25 * 3, "cross_entropy"),
+        (table, FLAGS > 0, "bce"),
+        (labelled, FLAGS + 1.0, "bce"),
+        (table, FLAGS * 10 + 10, "torch.nn:BCEWithLogitsLoss"),
+        (arrays, FLAGS * 10 + 10, "torch.nn.functional:binary_cross_entropy_with_logits"),
+    ],
+)
+def test_classes_come_back_as_written(source, y, loss, capsys):
+    data, new = source(y)
+    run = train(data, loss)
+    given = answers(capsys, run, new)
+    assert set(given) <= set(y.astype(str))
+    assert score(run, "accuracy") == pytest.approx(np.mean(given == y[60:].astype(str)))
+
+
+@pytest.mark.parametrize("source", [table, labelled])
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_only_a_loss_of_distances_gets_a_standardised_target(source, is_declared):
+    seen = []
+
+    def loss(output, target):
+        seen.append(target)
+        return (output - target).abs().mean()
+
+    y = X[:, 0] * 5 + 100
+    train(source(y)[0], loss_kind("error")(loss) if is_declared else loss)
+    wanted = (y[60:] - y[:60].mean()) / y[:60].std() if is_declared else y[60:]
+    given = torch.cat([each for each in seen if len(each) > 1][-2:])
+    np.testing.assert_allclose(given, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("source", [table, arrays, labelled])
+def test_the_ignored_label_is_no_class(source, capsys):
+    y = np.where(np.arange(90) % 5, GRADES, -1)
+    data, new = source(y)
+    run = train(data, {"use": "cross_entropy", "ignore_index": -1})
+    assert run.attributes["data"]["classes"] == ["4", "5", "6", "7"]
+    hits = answers(capsys, run, new).astype(int) == y[60:]
+    assert score(run, "accuracy") == pytest.approx(hits[y[60:] >= 0].mean())
+
+
+TEXT = np.array(["low", "mid", "high"])[GRADES % 3]
+
+
+@pytest.mark.parametrize(
+    ("source", "y", "loss", "stated", "cause"),
+    [
+        *((it, TEXT, "mse", {}, r"texts.* losses\.main\.use") for it in (table, arrays, folder)),
+        (table, GRADES, "mse", {"task": "classification"}, r"data\.task.* takes numbers"),
+        (arrays, GRADES, "cross_entropy", {"task": "regression"}, r"data\.task.* takes classes"),
+        (table, X[:, 0], "cross_entropy", {}, "takes classes"),
+        (labelled, GRADES, "bce", {}, "two classes"),
+        (table, SHARES, "bce", {"standardize": True}, r"data\.standardize"),
+        (table, GRADES, relative_error, {}, r"classes or amounts; set data\.task"),
+        (table, GRADES - 3, {"use": "cross_entropy", "ignore_index": 1}, {}, "the class 2"),
+        (labelled, np.array(["a", "b", "a;b"])[GRADES % 3], "cross_entropy", {}, "separator"),
+    ],
+)
+def test_a_contradiction_names_its_key(source, y, loss, stated, cause):
+    with pytest.raises(InputError, match=cause):
+        train(source(y)[0] | stated, loss)
+
+
+def test_a_stated_task_settles_what_a_loss_of_the_users_leaves_open():
+    def own(output, target):
+        return nn.functional.cross_entropy(output, target)
+
+    run = train(table(GRADES)[0], own, task={"use": "classification", "outputs": "logits"})
+    assert run.attributes["data"]["classes"] == ["4", "5", "6", "7"]
+    with pytest.raises(InputError, match=r"task\.use asks for regression"):
+        train(table(GRADES)[0], "cross_entropy", task={"use": "regression"})
+
+
+def test_a_small_file_in_another_spelling_is_scored_by_the_runs_classes(capsys):
+    run = train(table(GRADES * 1.0)[0], "cross_entropy")
+    small = pd.read_csv("valid.csv").astype({"y": int}).query("y > 5")
+    small.to_csv("small.csv", index=False)
+    moved = ["--set", "data.path=small.csv", "--set", "data.valid=small.csv", "--split", "train"]
+    printed = command(capsys, "evaluate", run.folder, *moved)[1]
+    real = np.mean(answers(capsys, run, "small.csv").astype(float) == small["y"])
+    assert f"accuracy {real:.4f}" in " ".join(printed.split())
+
+
+def test_a_warm_start_for_a_loss_that_needs_the_raw_scale_drops_the_parents(capsys):
+    data, new = table(GRADES)
+    parent = train(data, "mse")
+    run = train(
+        data, "torch.nn:PoissonNLLLoss", run={"length": "1 epoch", "weights": parent.folder}
+    )
+    rates = answers(capsys, run, new).astype(float)
+    assert score(run, "loss") == pytest.approx(np.mean(rates - GRADES[60:] * np.log(rates)), 1e-4)
+    changed = ["--set", "loss.use=torch.nn:PoissonNLLLoss"]
+    status, _, errors = command(capsys, "evaluate", parent.folder, *changed)
+    assert (status, "standardised" in errors) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["Unnamed: 0", "index", "Row No", "X"])
+def test_a_row_counter_is_no_input_unless_it_is_named(name):
+    rows = {name: np.arange(1, 91), "age": np.arange(90) + 18, "y": np.sort(FLAGS)}
+    pd.DataFrame(rows).to_csv("sorted.csv", index=False)
+
+    def inputs(**options):
+        data = sources.table(path=Path("sorted.csv"), target="y", **options)
+        return set(data.preprocess.state_dict()["columns"])
+
+    assert (inputs(), inputs(columns=[name, "age"])) == ({"age"}, {name, "age"})
