@@ -80,6 +80,10 @@ class RunView(Protocol):
         """False once a step of its own has given optimizers separate objectives, as in a GAN."""
 
     @property
+    def loss_weights(self) -> list[dict[str, float]]:
+        """The `weights` of each update that had any, in the latest batch."""
+
+    @property
     def batch(self) -> Batch | None:
         """The latest batch of the split in hand, as the model got it."""
 

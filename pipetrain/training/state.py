@@ -216,6 +216,12 @@ class View:
         return not (isinstance(source, RunState) and source.updater.has_separate_objectives)
 
     @property
+    def loss_weights(self) -> list[dict[str, float]]:
+        source = self._source
+        latest = source.updater.latest_weights if isinstance(source, RunState) else ()
+        return [{name: float(factor) for name, factor in each.items()} for each in latest]
+
+    @property
     def batch(self) -> Batch | None:
         return self._source.batch
 

@@ -100,6 +100,7 @@ class Updater:
         self._sets: dict[tuple[str, ...] | None, OptimizerSet] = {}
         self.has_separate_objectives = False
         """Whether a step of its own has updated only some of the optimizers, as a GAN's does."""
+        self.latest_weights: Sequence[Mapping[str, float]] = ()
         # Runs from before version 3 have a total only for several losses.
         self._totals_a_weighted_loss = reading_version() >= 3
 
@@ -127,8 +128,9 @@ class Updater:
         output = output.detach() if type(output) is Tensor else nested.detached(output)
         if self.cuda_graphs:
             output = nested.map_tensors(Tensor.clone, output)
+        self.latest_weights = update.weights
         if counted:
-            is_weighted = update.is_weighted and self._totals_a_weighted_loss
+            is_weighted = bool(update.weights) and self._totals_a_weighted_loss
             sink.recorder.record_terms(update.terms, update.term_count > 1 or is_weighted)
             if not update.scored:
                 sink.recorder.record_metrics(output, batch.target, batch.size)
@@ -162,7 +164,7 @@ class BatchUpdate:
         self.split, self.index = sink.recorder.split, sink.recorder.batches
         self.terms: list[LossTerm] = []
         self.term_count = self._calls = 0
-        self.is_weighted = False
+        self.weights: list[Mapping[str, float]] = []
         self.losses: Mapping[str, Tensor] = {}
         """The latest, kept only until the task is settled."""
         self.scored = False
@@ -180,7 +182,8 @@ class BatchUpdate:
     ) -> Any:
         updater, strategy, batch = self._updater, self._updater.strategy, self._batch
         chosen = updater.optimizer_set(optimizers)
-        self.is_weighted |= bool(weights)
+        if weights:
+            self.weights.append(dict(weights))
         parts = strategy.micro_batches(batch, updater.micro_batch_size)
         forward, backward = partial(self._forward, objective, weights, True), None
         if self.training and chosen.optimizers:

@@ -70,7 +70,7 @@ def test_one_seed_gives_one_result_and_another_seed_another():
 
 
 def test_a_summary_is_the_mean_over_samples_despite_a_short_last_batch():
-    model, data = nn.Linear(4, 3), points(17)
+    model, data = nn.Linear(4, 3), points(17, seed=1)
     data.tensors[0][-1] *= 50
     run = pipetrain.train(small(data={"train": points(8), "test": data}, model=model))
     exact = functional.cross_entropy(model(data.tensors[0]), data.tensors[1]).item()

@@ -12,9 +12,9 @@ from pipetrain.api.protocols import Rows
 from pipetrain.diagnostics.fork.rebuild import BRANCH_POINT, State
 from pipetrain.diagnostics.replay.history import checkpoints_before, events_up_to, stretch_of
 from pipetrain.diagnostics.replay.scratch import Scratch, copy_checkpoint
+from pipetrain.stats import weights
 from pipetrain.stats.record import Record, joined
 from pipetrain.stats.splits import read_splits, write_splits
-from pipetrain.stats.weights import BEST_FILE
 from pipetrain.training.checkpoint import best
 from pipetrain.training.checkpoint import files as checkpoints
 
@@ -32,7 +32,7 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
     kept = {key: each for key, each in components.items() if not key.startswith("reporters.")}
     saved = state.saved | {"run_id": run_id, "components": kept}
     bests, notes = _take_bests(scratch, replace(parent, events=events), saved, folder)
-    if saved.get("best") and bests.get(BEST_FILE) != saved["best"]["step"]:
+    if saved.get("best") and bests.get(weights.BEST_FILE) != saved["best"]["step"]:
         saved["best"] = {}
     checkpoints.write(folder / BRANCH_POINT, saved)
 
@@ -53,8 +53,8 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
         attributes=attributes,
         events=[_without_lost_path(event, bests) for event in events],
     )
-    if "best" in saved:
-        best.set_in(record, saved["best"])
+    if weights.ATTRIBUTE in attributes:
+        best.set_in(record, saved.get("best", {}))
     add_event(record, "checkpoint", path=BRANCH_POINT, reason="request", seconds=0.0)
     return record, notes
 

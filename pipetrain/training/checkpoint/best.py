@@ -14,15 +14,14 @@ from pipetrain.stats.reader import Unreadable, read_record
 from pipetrain.stats.record import Record
 from pipetrain.stats.weights import ATTRIBUTE, BEST_FILE, LAST_FILE, best_weights, changes_the_loss
 from pipetrain.toolkit.files import rename
-from pipetrain.training import run_folder
 from pipetrain.training.checkpoint import contents
 from pipetrain.training.checkpoint import files as checkpoints
 from pipetrain.training.checkpoint.changes import Change
+from pipetrain.training.checkpoint.loss_code import loss_digests
 from pipetrain.training.log import Log
 from pipetrain.training.state import RunState
 
 _NAME = Path(BEST_FILE).name
-_NO_PART_IN_SCORES = ("optimizers", "schedules", "reporters", "savers")
 
 
 def read_best(folder: Path, best: Mapping[str, Any], run_id: str | None) -> dict[str, Any]:
@@ -37,23 +36,14 @@ def read_best(folder: Path, best: Mapping[str, Any], run_id: str | None) -> dict
 
 
 def has_new_loss(state: RunState, saved: Mapping[str, Any], changes: Sequence[Change]) -> bool:
-    """Whether the loss's options, or code that may compute a score, differ from a checkpoint's."""
+    """Whether the loss's options, or its code or a monitor's, differ from a checkpoint's."""
     if state.data.reading_version < 3:  # Such a run holds on to its best scores.
         return False
-    if any(changes_the_loss(change.key) for change in changes):
+    # A live loss that is made anew with the same options is the same loss.
+    if any(changes_the_loss(change.key) and change.old != change.new for change in changes):
         return True
-    files = state.plan.code.files
-    edited = [
-        name
-        for name, digest in saved.get("code", {}).items()
-        if name in files and run_folder.code_digest(files[name]) != digest
-    ]
-    for name in edited:
-        users = [it.section for it in state.components if it.use.startswith(f"{name}:")]
-        # A file that no table names is imported by one, and may hold anything.
-        if not users or any(section not in _NO_PART_IN_SCORES for section in users):
-            return True
-    return False
+    earlier = saved.get("loss_code", {})
+    return any(earlier.get(key, digest) != digest for key, digest in loss_digests(state).items())
 
 
 @dataclass

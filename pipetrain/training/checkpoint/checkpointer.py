@@ -17,6 +17,7 @@ from pipetrain.api.span import Span
 from pipetrain.stats import weights
 from pipetrain.training.checkpoint import contents
 from pipetrain.training.checkpoint import files as checkpoints
+from pipetrain.training.checkpoint.loss_code import loss_digests
 from pipetrain.training.checkpoint.pending import Pending
 from pipetrain.training.checkpoint.resume import StartingPoint
 from pipetrain.training.checkpoint.writer import CheckpointWriter
@@ -50,6 +51,7 @@ class Checkpointer:
         self.writer = CheckpointWriter(state, record, self._attributes.get("resume_points", {}))
         self._summaries: list[tuple[str, Summary]] = []
         self._resume_point: Path | None = None
+        self._loss_code = loss_digests(state) if state.strategy.is_rank0 else {}
         self._is_throwaway = start.in_scratch or state.view.is_rehearsal
         self._best: dict[str, Any] | None = self._attributes.get(weights.ATTRIBUTE)
         """None in a run from before version 3, which tests its last weights."""
@@ -177,7 +179,7 @@ class Checkpointer:
             "rows_before_end": self.rows_before_end,
             "pipeline": self._attributes["pipeline"],
             "run_id": self._attributes["run_id"],
-            "code": self._attributes.get("code", {}),
+            "loss_code": self._loss_code,
         }
         if self._best is not None:
             if weights.BEST_FILE in names:

@@ -1,8 +1,12 @@
 """Objects that the caller of `train` supplied. They outlive a session, and may be edited."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
+from inspect import isfunction
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor, nn
 
 from pipetrain.training.checkpoint.changes import Change
 from pipetrain.training.state import RunState
@@ -49,4 +53,19 @@ def edits(state: RunState, attributes: Mapping[str, Any]) -> Iterator[Change]:
     for key, earlier in latest.get(state.folder, {}).items():
         replaced = state.plan.live.get(key, earlier) is not earlier
         if replaced and key.startswith("losses.") and not key.endswith(".use"):
-            yield Change(key, repr(earlier), repr(state.plan.live[key]))
+            yield Change(key, _described(earlier), _described(state.plan.live[key]))
+
+
+def _described(live: Any) -> str:
+    """A module's repr leaves out its options, and a plain object's has only its address."""
+    if isinstance(live, Tensor | partial) or not hasattr(live, "__dict__") or isfunction(live):
+        return repr(live)
+    buffers = dict(live.named_buffers()) if isinstance(live, nn.Module) else {}
+    options = {
+        name: each
+        for name, each in vars(live).items()
+        if isinstance(each, int | float | str) and name != "training" and name[0] != "_"
+    }
+    # Other buffers may be a state that training has changed.
+    options |= {name: each.tolist() for name, each in buffers.items() if name.endswith("weight")}
+    return f"{type(live).__name__}({', '.join(f'{k}={it!r}' for k, it in options.items())})"

@@ -100,6 +100,8 @@ class Tracker:
             self._is_behind = False
             self._sender.catch_up()
         while self._waiting:
+            if self._is_behind:  # Rows were dropped meanwhile, and these would hide the gap.
+                raise Behind
             series, rows = item = self._waiting.popleft()
             try:
                 self._sender.send(series, pd.DataFrame(rows))

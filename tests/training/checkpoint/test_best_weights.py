@@ -257,6 +257,41 @@ def test_a_best_from_before_a_change_no_longer_counts(change):
     assert pipetrain.resume("run").summary["test"]["step"].item() == 6
 
 
+def test_a_best_outlives_edits_that_leave_the_loss_as_it_was():
+    train(until="4 epochs")
+    edited = CODE.replace("output.square()", "output.abs()").replace("1.0):", "1.0):  # Why not.")
+    write("run/code/line.py", edited)
+    assert pipetrain.resume("run").weights.step == 3
+
+
+def test_an_edit_to_a_helper_in_another_file_changes_the_loss():
+    write("helper.py", "POWER = 2\ndef power(x):\n    return x.abs() ** POWER\n")
+    write("own.py", "from helper import power\ndef loss(a, b):\n    return power(a - b).mean()\n")
+    train({"losses.fit.use": "./own.py:loss"}, until="4 epochs")
+    write("run/code/helper.py", Path("helper.py").read_text().replace("2", "2.1"))
+    assert pipetrain.resume("run").weights.step == 5
+
+
+@pytest.mark.parametrize(("beta", "step"), [(1.0, 3), (1.1, 5)])
+def test_a_live_loss_that_is_made_again_is_new_only_with_other_options(beta, step):
+    train({"losses.fit": nn.SmoothL1Loss(), "optimizer.lr": 0.2}, until="4 epochs")
+    resumed = pipetrain.resume("run", overrides={"losses.fit": nn.SmoothL1Loss(beta=beta)})
+    assert resumed.weights.step == step
+
+
+def test_under_an_annealed_weight_the_best_is_from_after_its_last_change():
+    def step(run: pipetrain.RunView):
+        def objective(batch):
+            output = run.models["main"](batch.input)
+            losses = {"fit": run.losses["fit"](output, batch.target), "kl": 1 + 0 * output.sum()}
+            return Outcome(losses, output)
+
+        return lambda batch, update: update(objective, weights={"kl": min(run.step / 5, 1)})
+
+    train({"step.use": step}, until="6 epochs")
+    assert pipetrain.resume("run").weights.step == 5
+
+
 def test_early_stopping_starts_again_with_a_new_loss_but_not_with_a_new_rate():
     train({"schedule": {"use": "early_stop", "patience": 3}}, until="5 epochs")
     changes = {"rate": {"optimizer.lr": 0.11}, "loss": {"losses.fit.scale": 1.1}}

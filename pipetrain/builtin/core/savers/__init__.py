@@ -48,6 +48,7 @@ class Checkpoint:
             monitor = [Monitor("min loss")] if "valid" in run.data.sizes else []
             # Runs from before version 3 keep a best by any step's loss.
             self._is_unasked = reading_version() >= 3
+        self._loss_weights: list[dict[str, float]] = []
         self._bests: dict[str, Best] = {}
         for each in monitor if isinstance(monitor, list) else [monitor]:
             name = each.name if each.split == "valid" else f"{each.split}.{each.name}"
@@ -61,6 +62,8 @@ class Checkpoint:
     ) -> None:
         if self._is_unasked and not self._run.minimises_one_loss:
             summaries = []
+        if any(split == "valid" for split, _ in summaries):
+            self._follow_loss_weights()
         improved = [file for file, best in self._bests.items() if best.update(summaries)]
         if snapshot.reason == "summary" and not improved:
             return
@@ -72,6 +75,15 @@ class Checkpoint:
         score = _score(self._bests["best.pt"], summaries) if "best.pt" in improved else None
         prune = partial(self._prune, folder, step)
         snapshot.write_as(paths, resume_point=latest, then=prune, score=score)
+
+    def _follow_loss_weights(self) -> None:
+        """Where a step anneals a term, the total would be least before that term counts."""
+        if reading_version() < 3 or self._run.loss_weights == self._loss_weights:
+            return
+        self._loss_weights = self._run.loss_weights
+        for best in self._bests.values():
+            if best.monitor.name in ("loss", "loss_total"):
+                best.load_state_dict({})
 
     def _prune(self, folder: Path, latest: int) -> None:
         if self._keep == "all":
@@ -87,9 +99,11 @@ class Checkpoint:
                 earlier[step].unlink()
 
     def state_dict(self) -> dict[str, Any]:
-        return {file: best.state_dict() for file, best in self._bests.items()}
+        scores: dict[str, Any] = {file: best.state_dict() for file, best in self._bests.items()}
+        return scores | ({"loss_weights": self._loss_weights} if self._loss_weights else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loss_weights = state.get("loss_weights", [])
         for file, best in self._bests.items():
             best.load_state_dict(state.get(file, {}))
 

@@ -15,7 +15,7 @@ class FakeSnapshot:
     reason: str
     written: list = field(default_factory=list)
 
-    def write_as(self, paths, *, resume_point, then):
+    def write_as(self, paths, *, resume_point, then, score):
         for path in paths:
             self.written.append((path.name, path == resume_point))
             path.parent.mkdir(exist_ok=True)
@@ -24,9 +24,13 @@ class FakeSnapshot:
         then()
 
 
+class OneLossRun(FakeRun):
+    minimises_one_loss, loss_weights = True, []
+
+
 @pytest.fixture
 def run(tmp_path):
-    return FakeRun(folder=tmp_path)
+    return OneLossRun(folder=tmp_path)
 
 
 def save(run, saver, step, reason="summary", **valid):
