@@ -13,6 +13,7 @@ from training_kit import points, small
 
 import pipetrain
 from pipetrain.analysis.findings import find
+from pipetrain.stats.record import joined
 
 INPUTS = torch.randn(600, 4, generator=torch.Generator().manual_seed(0))
 GRID = torch.randn(600, 3, 6, generator=torch.Generator().manual_seed(1))
@@ -125,6 +126,25 @@ def test_a_thaw_that_costs_accuracy_is_a_finding():
     assert [it.kind for it in find(made_up(valid_accuracy=accuracy, valid_loss=losses))] == [
         "setback"
     ]
+
+
+def test_best_weights_that_answer_far_worse_than_others_did_are_a_finding():
+    record = made_up()
+    record.attributes["best_weights"] = {"step": 700, "monitor": "valid.loss", "value": 0.4}
+    (finding,) = find(record)
+    assert finding.kind == "monitor"
+    assert "0.875 at step 800" in finding.evidence
+
+
+@pytest.mark.parametrize(("perplexity", "kinds"), [(9.9, ["chance"]), (6.0, [])])
+def test_a_language_model_is_held_against_the_tokens_frequencies(perplexity, kinds):
+    record = made_up()
+    record.attributes["task"] = {"use": "lm.next_token", "chance_perplexity": 10.0}
+    passes = record.tables["summary/valid"] = joined(
+        [record.tables["summary/valid"]], ["perplexity"]
+    )
+    passes["perplexity"] = perplexity
+    assert [it.kind for it in find(record)] == kinds
 
 
 @pytest.mark.parametrize(("rate", "cell"), [(50.0, "0.1"), (0.2, "0.1 then 0.2")])

@@ -165,7 +165,7 @@ def test_the_best_weights_are_examined_and_the_test_of_the_last_comes_from_evalu
 
 
 def test_mistakes_and_runs_without_records_are_explained(tmp_path, capsys):
-    pipetrain.train(small(data={"train": points(9), "valid": points(9)}), out="run")
+    pipetrain.train(small(data={"train": points(9), "valid": points(9, seed=1)}), out="run")
     for flags, problem in [
         (["--split", "val"], '"valid"'),
         (["--split", "test"], "only train and valid"),

@@ -45,7 +45,7 @@ def runs(tmp_path_factory):
             pipetrain.train(small(), out=f"runs/seed{seed}", overrides=settings)
         spiky = points(3000)
         spiky.tensors[0][2344], spiky.tensors[1][2344] = 60, 2
-        data = {"use": lambda: pipetrain.Data(spiky, points(9), classes=[MARKUP, "b", "c"])}
+        data = {"use": lambda: pipetrain.Data(spiky, points(9, seed=1), classes=[MARKUP, "b", "c"])}
         tables = small(data=data, loader={"batch_size": 1}, model={"use": "mlp", "hidden": []})
         pipetrain.train(tables, out=f"runs/{ODD}", overrides={"optimizer.lr": 1e-4})
         with pytest.raises(pipetrain.RunFailed):
@@ -135,7 +135,12 @@ def test_the_table_sorts_filters_tags_and_hides_and_its_address_keeps_all_that(p
         ("seed0", "seed1"),
         key=lambda it: pipetrain.open_run(runs / it).summary["valid"]["loss"].min(),
     )
-    assert page.value("all('.chip.best').map((it) => it.closest('tr').dataset.key)") == [best]
+    stars = "all('.chip.best').map((it) => it.closest('tr').dataset.key)"
+    assert page.value(stars) == []  # Some of the runs have other data.
+    page.open(f"{url}#filter=-photos+-odd")
+    assert page.until(f"{stars}.join()") == best
+    page.open(url)
+    page.until("all('[data-key=diverged]').length")
     assert page.value("texts('[data-key=diverged] .status-failed')") == ["failed"]
 
     page.click("[data-key=photos] .edit")
@@ -219,7 +224,7 @@ def test_a_sweep_has_score_against_option_and_only_its_winners_test(page, url, r
         "all('.chart')[0].data.flatMap(({ x, y }) => x.map((it, at) => [it, y[at]]))"
     )
     trials = map(pipetrain.open_run, (runs / "search/trials").iterdir())
-    expected = [[run.train["lr"].iloc[0], run.summary["valid"]["loss"].iloc[-1]] for run in trials]
+    expected = [[run.train["lr"].iloc[0], run.summary["valid"]["loss"].min()] for run in trials]
     np.testing.assert_allclose(sorted(drawn), sorted(expected), rtol=1e-6)
     page.value("loss.scrollIntoView()")
     assert len([name for name in page.until("names()") if name.endswith("test")]) == 1

@@ -31,6 +31,7 @@ _TRAINING_CHECKS = (
     quality.lagging_average,
     quality.guessing,
     setback.setback,
+    setback.passed_over,
     learning.spikes,
     learning.overfitting,
     learning.worsening,

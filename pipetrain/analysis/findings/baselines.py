@@ -12,6 +12,7 @@ from pipetrain.analysis.checkpoints import own_weights
 from pipetrain.analysis.doubts import HELD_OUT
 from pipetrain.analysis.errors.reading import Table
 from pipetrain.analysis.findings.chance import Chance, chance_of
+from pipetrain.analysis.options import components
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import Record, columns_of
 from pipetrain.stats.samples import ATTRIBUTE, table_key
@@ -52,7 +53,7 @@ def baselines(record: Record) -> list[Baseline]:
             Baseline(split, step, it.metric, score, it.level, it.guess, _result(it, score, count))
             for it, score, count in measured
             if math.isfinite(score)
-        ]
+        ] or _of_tokens(record, split, row)
     return found
 
 
@@ -86,6 +87,22 @@ def _of_summary(record: Record, row: np.void) -> Iterator[_Measured]:
     chance = chance_of(record)
     if chance and chance.metric in (row.dtype.names or ()):
         yield chance, float(row[chance.metric]), int(row["size"])
+
+
+def _of_tokens(record: Record, split: str, row: np.void) -> list[Baseline]:
+    level = (record.attributes.get("task") or {}).get("chance_perplexity")
+    loss = next(iter(components(record, "losses").values()), {})
+    if "perplexity" in (row.dtype.names or ()):
+        score = float(row["perplexity"])
+    elif loss.get("use") == "cross_entropy" and not loss.get("label_smoothing"):
+        score = float(np.exp(row["loss"]))
+    else:
+        return []
+    if level is None or math.isnan(score):
+        return []
+    result: Result = "better" if score < 0.95 * level else "no better"
+    answer = "always giving the tokens' frequencies"
+    return [Baseline(split, int(row["step"]), "perplexity", score, level, answer, result)]
 
 
 def _of_samples(record: Record, split: str, step: int) -> Iterator[_Measured]:

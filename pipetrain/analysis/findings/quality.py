@@ -67,7 +67,7 @@ def guessing(record: Record) -> Finding | None:
             f"The other held-out split scores better. Look at how the {split} samples differ: "
             "their source, their dates or their labels."
         )
-    elif trained > (1 + first.constant) / 2:
+    elif 1 >= trained > (1 + first.constant) / 2:
         evidence += f" train.{first.measure} is {number(trained)}."
         advice = (
             f"What it learned does not carry over. Check that the {split} samples are labelled "

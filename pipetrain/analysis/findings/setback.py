@@ -1,4 +1,4 @@
-"""The finding for a validation score that ended well below what it had been."""
+"""Findings for a validation score that is well below what it has been."""
 
 import math
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ import numpy as np
 from pipetrain.analysis.findings.advice import about_best, rate
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.options import using
+from pipetrain.analysis.scores import is_loss
 from pipetrain.analysis.wording import number
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import Record, columns_of
 from pipetrain.stats.sweep import paused_at
+from pipetrain.stats.weights import run_weights
 
 # Each is 1 at best, so that a fall of so many points means much the same in all.
 _SCORES = ("accuracy", "f1", "iou", "dice", "auroc", "average_precision", "r2")
@@ -42,12 +44,32 @@ def setback(record: Record) -> Finding | None:
         return None
     if fall.thaw is None:
         title, cause = "The validation score fell back", ""
-        remedy = f'To keep the weights that score best by it, set monitor = "{fall.name}".'
+        remedy = f"Stop sooner, or let {rate(record)} fall towards the end."
     else:
         title, cause = "The score fell after a thaw", f" Layers thawed after step {fall.thaw}."
         remedy = f"Give them a lower rate than {rate(record)} in `groups`, or keep them frozen."
     kind = "setback" if fall.thaw is None else "thaw"
     return Finding(kind, title, f"{fall}.{cause}", about_best(record) + remedy, fall.step)
+
+
+def passed_over(record: Record) -> Finding | None:
+    """The loss often turns upwards while the answers still improve."""
+    weights, passes = run_weights(record), record.tables["summary/valid"]
+    if not is_loss((weights.monitor or "").partition(".")[2]):
+        return None
+    chosen = passes[passes["step"] == weights.step][-1:]
+    for name in (name for name in _SCORES if name in columns_of(passes) and len(chosen)):
+        # As if the chosen pass had come last.
+        if (fall := _fall(np.concatenate([passes, chosen]), name, None)) and fall.is_clear:
+            return Finding(
+                "monitor",
+                f"Other weights had a better {name}",
+                f"valid.{name} was {number(fall.peak)} at step {fall.step}. The weights of step "
+                f"{weights.step}, the best by {weights.monitor}, have {number(fall.last)}.",
+                f'To have it choose the weights, set savers.checkpoint.monitor = "{name}".',
+                fall.step,
+            )
+    return None
 
 
 def fall_of(record: Record) -> Fall | None:

@@ -1,7 +1,7 @@
 """The task. An output is (samples, positions, vocabulary), and a target has -100 for padding."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,12 @@ class NextToken(Task):
             raise InputError("that metric is for numbers, and the targets are tokens")
         logits = output if isinstance(output, Tensor) else output["logits"]
         return (logits.movedim(-1, 1) if takes else logits), target
+
+    def chance_perplexity(self, targets: Iterable[Any]) -> float | None:
+        """That of always giving the tokens' frequencies."""
+        tokens = np.concatenate([each[each != IGNORED].cpu().numpy() for each in targets])
+        shares = np.unique(tokens, return_counts=True)[1] / max(len(tokens), 1)
+        return float(np.exp(-(shares * np.log(shares)).sum())) if len(tokens) else None
 
     def count_tokens(self, batch: Batch) -> Tensor:
         counted: Tensor = batch.target != IGNORED
