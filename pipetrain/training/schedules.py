@@ -12,6 +12,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.protocols import Summary
 from pipetrain.api.reading import reading_version
+from pipetrain.api.restoring import loss_has_changed
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
 from pipetrain.training.parallel.strategy import Strategy
@@ -54,6 +55,8 @@ class TorchSchedule:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stepped = state["stepped"]
         self.scheduler.load_state_dict(state["scheduler"])
+        if self._every is None and loss_has_changed():  # The plateau's best is of another loss.
+            self.scheduler.best, self.scheduler.num_bad_epochs = self.scheduler.mode_worse, 0
 
 
 def _interval(scheduler: Any, every: Span | None) -> Span | None:
