@@ -238,9 +238,9 @@ def test_an_image_cache_that_another_run_has_mapped_still_serves_both(windows, t
     assert "pixels" in windows.refused
 
 
-def test_masks_whose_names_differ_in_case_or_accent_form_get_files_of_their_own(tmp_path):
+def test_masks_whose_names_differ_in_case_or_accent_form_get_files_of_their_own():
     written, names = set(), ["A.jpg", "a.jpg", "\u00e9.jpg", "e\u0301.jpg"]
-    paths = [_free_path(tmp_path, name, ".png", written, Path("photos")).name for name in names]
+    paths = [_free_path(name, ".png", written).name for name in names]
     assert paths == ["A.png", "a.jpg.png", "\u00e9.png", "e\u0301.jpg.png"]
 
 

@@ -53,8 +53,8 @@ def write_csv(rows: Iterable[Row], file: IO[str], usual_columns: Callable[[], li
             write(list(map(escape_formula, columns)))
         if is_ragged:
             csv.field_size_limit(_LARGEST_CELL)
-            for cells in csv.reader(body):
-                write(cells + [""] * (len(header) - len(cells)))
+            for line in csv.reader(body):
+                write(line + [""] * (len(header) - len(line)))
         else:
             shutil.copyfileobj(body, file)
     if escaped is not None:

@@ -50,7 +50,9 @@ class OutputGuard:
                 may_be_users = any(path.suffix == self.out.suffix for path in self._moved)
             else:
                 is_among = any(is_within(self.out, path) for path in (*data, *weights, *inputs))
-                may_be_users = depth > 1 or is_among or bool(self._moved)
+                # In a copy of the project, the run still names the original's data.
+                is_namesake = any(path.name in real(self.out).parts for path in data)
+                may_be_users = depth > 1 or is_among or is_namesake or bool(self._moved)
             self._only_own = only_own or may_be_users
             self.check_file(self.out)
 

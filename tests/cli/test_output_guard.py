@@ -83,6 +83,9 @@ def test_a_table_and_the_runs_own_files_are_kept(table, capsys):
 
 def test_data_that_has_moved_is_kept(table, capsys):
     command(capsys, "export", "run")
+    assert "not on record" in refusal(
+        capsys, "records", "run", "--out", write("copy/rows.csv", "x")
+    )
     Path("rows.csv").rename("renamed.csv")
     assert "not on record" in refusal(capsys, "records", "run", "--out", "renamed.csv")
     for _ in range(2):

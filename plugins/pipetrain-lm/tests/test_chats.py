@@ -249,6 +249,12 @@ def test_a_tuned_model_gives_its_answer_and_stops_also_in_plain_transformers(bas
         written = model.generate(**asked, max_new_tokens=30)[0, asked["input_ids"].shape[1] :]
         assert tokenizer.decode(written) == f"{answer}<|im_end|>"
 
+    for _ in range(2):
+        output_of(capsys, "save-pretrained", "run", "--out", "model")
+    Path("model/config.json").write_text("edited")
+    status, _, errors = command(capsys, "save-pretrained", "run", "--out", "model")
+    assert (status, Path("model/config.json").read_text()) == (2, "edited"), errors
+
 
 @pytest.mark.parametrize(
     ("overrides", "words"),
