@@ -13,6 +13,7 @@ from pipetrain.training import run_folder
 from pipetrain.training.building import provenance
 from pipetrain.training.building.build_run import BuiltData, build_run
 from pipetrain.training.checkpoint.resume import StartingPoint
+from pipetrain.training.final_weights import POSITION
 from pipetrain.training.session import Session
 from pipetrain.training.state import RunState
 
@@ -54,7 +55,7 @@ def _restored(trained: TrainedRun, scored: held_out.Scored) -> RunState:
     for component, built in state.components.items():
         if component.section in ("losses", "step", "schedules"):
             trained.restore(component.key, built)
-    for name in ("step", "whole_epochs", "batch", "epochs", "samples"):
+    for name in POSITION:
         setattr(state.progress, name, saved["progress"][name])
     return state
 

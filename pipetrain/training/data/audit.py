@@ -64,8 +64,8 @@ def in_words(found: Mapping[str, Any]) -> Iterator[str]:
     yield from field_leaks.in_words(found)
     if found.get("resumes_exactly") is False:
         yield (
-            "The train stream has no state_dict, so a resume will not be exact: it reads the "
-            "stream from the start."
+            "The train stream has no state_dict, so a resume reads it again up to where it was. "
+            "That is exact only if it gives the same samples each time."
         )
 
 

@@ -27,6 +27,7 @@ from pipetrain.training.data.input_hashes import (
 )
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.data.streams import StreamSplit
+from pipetrain.training.data.torchvision_keys import torchvision_keys
 from pipetrain.training.torch_utils import nested
 
 Split = IndexedSplit | StreamSplit
@@ -150,7 +151,9 @@ class Identity:
 
     @cached_property
     def _keys(self) -> list[Mapping[str, Any]]:
-        return [_keys_of(each) for each in self.indexed.values()]
+        datasets = {id(each.dataset): each for each in self.indexed.values()}
+        keys = {key: _keys_of(each) for key, each in datasets.items()}
+        return [keys[id(each.dataset)] for each in self.indexed.values()]
 
     @cached_property
     def _stated_inputs(self) -> Hashes:
@@ -195,12 +198,14 @@ class Identity:
         return [np.concatenate(column) for column in zip(*tables, strict=True)]
 
     def _hashed(self, parts: Sequence[str]) -> Hashes:
-        total = np.zeros(len(self.source), np.uint64)
-        for name in parts:
-            pairs = zip(self._keys, self.indexed.values(), strict=True)
-            hashes = np.concatenate([_hashes(keys[name], each) for keys, each in pairs])
-            total += mixed(hashes ^ hash_rows([name]))  # A sum, so the parts' order is no matter.
-        return total
+        of_dataset: dict[int, Hashes] = {}
+        for keys, each in zip(self._keys, self.indexed.values(), strict=True):
+            if id(each.dataset) not in of_dataset:
+                total = of_dataset[id(each.dataset)] = np.zeros(len(each.dataset), np.uint64)
+                for name in parts:  # A sum, so the parts' order is no matter.
+                    total += mixed(_of_items(keys[name], each.dataset) ^ hash_rows([name]))
+        splits = self.indexed.values()
+        return np.concatenate([of_dataset[id(it.dataset)][it.rows.numpy()] for it in splits])
 
     def _names(self) -> NDArray[Any] | None:
         if all(each.names is None for each in self.indexed.values()):
@@ -235,7 +240,7 @@ def _keys_of(samples: IndexedSplit) -> Mapping[str, Any]:
     if (stated := getattr(samples.dataset, "sample_keys", None)) is not None:
         return stated if isinstance(stated, Mapping) else {"sample_keys": stated}
     if samples.tensors is None or samples.collator.adapter is not None:
-        return {}
+        return torchvision_keys(samples.dataset)
     inputs = nested.tensors_in(samples.collator.pick(samples.tensors, 0).input)
     return {
         f"input {at} ({str(each.dtype).removeprefix('torch.')} {list(each.shape[1:])})": each
@@ -250,8 +255,11 @@ def _is_column(keys: Any) -> bool:
 
 
 def _hashes(keys: Any, samples: IndexedSplit) -> Hashes:
-    if len(keys) != len(samples.dataset):
-        raise InputError(f"it has {len(keys):,} sample_keys for {len(samples.dataset):,} samples")
-    hashes = hash_rows(as_array(keys) if isinstance(keys, Tensor) else keys)
     rows: Numbers = samples.rows.numpy()
-    return hashes[rows]
+    return _of_items(keys, samples.dataset)[rows]
+
+
+def _of_items(keys: Any, dataset: Any) -> Hashes:
+    if len(keys) != len(dataset):
+        raise InputError(f"it has {len(keys):,} sample_keys for {len(dataset):,} samples")
+    return hash_rows(as_array(keys) if isinstance(keys, Tensor) else keys)

@@ -21,13 +21,14 @@ from pipetrain.training.data.own_generators import OwnGenerators, has_state
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.torch_utils import nested, rng
 
-MOST_SAMPLES = 200_000
-_MOST_VALUES = 2**28
+MOST_SAMPLES = 50_000
+_MOST_VALUES = 2**27
 # Whole batches and lists need no decoding.
 _MOST_VALUES_IN_MEMORY = 2**30
 _MOST_COLUMNS = 256
 _BATCH = 256
 _SEED = 0
+_TOO_LARGE = "the dataset is too large to read through"
 
 
 class CannotHashError(Exception):
@@ -47,13 +48,13 @@ def read_hashes(splits: Sequence[IndexedSplit]) -> list[InputHashes]:
     for each in splits:
         if any(map(has_state, _owners(each))):
             raise CannotHashError("reading the dataset would change its state")
-    if sum(len(each) for each in splits if not each.is_whole_batch) > MOST_SAMPLES:
-        raise CannotHashError("the dataset is too large to read through")
+    if sum(len(each) for each in splits if not _is_in_memory(each)) > MOST_SAMPLES:
+        raise CannotHashError(_TOO_LARGE)
     own = OwnGenerators([owner for each in splits for owner in _owners(each)])
     with rng.fork_rng(), own.forked():
         try:
             if sum(map(_cost, splits)) > 1:
-                raise CannotHashError("the dataset is too large to read through")
+                raise CannotHashError(_TOO_LARGE)
             return [_Reader(each, own).read() for each in splits]
         except CannotHashError:
             raise
@@ -109,6 +110,8 @@ class _Reader:
         # A collate function may pad, and an adapter may mix samples.
         hashes = None if collator.collate or collator.adapter else self._in_batches(before)
         augmented = self._generators() != before
+        if hashes is None and len(samples) > MOST_SAMPLES:
+            raise CannotHashError(_TOO_LARGE)
         if hashes is None and not augmented:
             hashes = self._one_by_one(samples.rows, before)
             augmented = hashes is None
@@ -169,11 +172,14 @@ def _owners(samples: IndexedSplit) -> tuple[Any, ...]:
     return samples.dataset, samples.collator.collate, samples.collator.adapter
 
 
+def _is_in_memory(samples: IndexedSplit) -> bool:
+    return samples.is_whole_batch or isinstance(samples.dataset, list | tuple | Tensor)
+
+
 def _cost(samples: IndexedSplit) -> float:
     """The share of what may be read."""
-    in_memory = samples.is_whole_batch or isinstance(samples.dataset, list | tuple | Tensor)
     values = len(samples) * _values_per_sample(samples)
-    return values / (_MOST_VALUES_IN_MEMORY if in_memory else _MOST_VALUES)
+    return values / (_MOST_VALUES_IN_MEMORY if _is_in_memory(samples) else _MOST_VALUES)
 
 
 def _values_per_sample(samples: IndexedSplit) -> int:
@@ -186,6 +192,8 @@ def _leaves(value: Any, size: int) -> list[Any]:
         return [value.data]
     if isinstance(value, Mapping):
         return [leaf for key in sorted(value, key=str) for leaf in _leaves(value[key], size)]
+    if size == 1 and isinstance(value, list) and all(type(it) in (int, float) for it in value):
+        return [np.array(value)]
     if isinstance(value, tuple | list) and not (len(value) == size and _is_text(value[0])):
         return [leaf for each in value for leaf in _leaves(each, size)]
     if isinstance(value, Tensor | tuple | list) or hasattr(value, "__array_interface__"):

@@ -38,7 +38,7 @@ class Cleaned:
             if (self.split == SPLITS.index(name)).any():
                 continue
             found = " ".join(_cause_in_words(name, *each) for each in causes.items())
-            advice = f"Give a {name} split of other samples, or remove it and set split.{name}"
+            advice = f"Remove them from train, or give other {name} samples"
             if GROUPS_OF_TRAIN in causes:
                 advice += (
                     f'. If the splits are meant to share their "{identity.group_by}", set '
@@ -98,14 +98,16 @@ def why_not_compared(identity: Identity, name: str, held: Mask) -> str | None:
 
 
 def is_train_itself(identity: Identity, name: str) -> bool:
-    """Whether one dataset was given for both, which is no accident."""
-    if (
-        name not in identity.given
-        or identity.given[name].dataset is not identity.given["train"].dataset
-    ):
+    """Whether the data gives train again, whole and in order, as a trial of the code often does."""
+    if name not in identity.given:
         return False
-    indexed = identity.indexed
-    return name not in indexed or indexed[name].rows.equal(indexed["train"].rows)
+    if name not in identity.indexed or "train" not in identity.indexed:
+        return identity.given[name].dataset is identity.given["train"].dataset
+    if len(identity.indexed[name]) != len(identity.indexed["train"]):
+        return False
+    inputs = identity.inputs if identity.is_comparable(name) else None
+    keys, source = identity.items if inputs is None else inputs, identity.source
+    return np.array_equal(keys[source == SPLITS.index(name)], keys[source == TRAIN])
 
 
 def same_samples(identity: Identity) -> list[Hashes]:
@@ -164,8 +166,4 @@ def _still_shared(identity: Identity, split: Codes, code: int) -> str | None:
     for cause, keys, earlier in _comparisons(identity, split, code):
         if shared := np.count_nonzero(sharing(keys, held, split == earlier)):
             return f"{shared:,} of its samples {_PHRASES[cause]}"
-    # With few different inputs, only a copy of the whole file can be told from chance.
-    inputs = identity.inputs
-    if inputs is not None and np.array_equal(inputs[held], inputs[identity.source == TRAIN]):
-        return "it has the training data's inputs, in the same order"
     return None

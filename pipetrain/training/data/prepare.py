@@ -23,6 +23,7 @@ from pipetrain.training.data.identity import Identity, Split
 from pipetrain.training.data.loader import BatchLoader, ToDevice, is_whole_batch, publishing
 from pipetrain.training.data.own_generators import about_own_generators, has_state
 from pipetrain.training.data.samples import Collator, IndexedSplit
+from pipetrain.training.data.stream_resume import digest_of_item
 from pipetrain.training.data.streams import StreamLoader, StreamSplit, is_stream
 from pipetrain.training.parallel.strategy import Strategy
 from pipetrain.training.torch_utils import rng
@@ -128,7 +129,10 @@ class PreparedData:
             "sharding": strategy.sharding(loader.batch_size, training),
         }
         if isinstance(samples, StreamSplit):
-            return StreamLoader(split, samples, **shared)
+            # Stored runs resume as they would have.
+            checks = training and self.reading_version > 2
+            first_item = digest_of_item(samples.head(1)) if checks else None
+            return StreamLoader(split, samples, first_item=first_item, **shared)
         shuffle, balance = training and loader.shuffle, training and loader.balance
         return BatchLoader(split, samples, shuffle=shuffle, balance=balance, **shared)
 

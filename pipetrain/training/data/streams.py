@@ -14,10 +14,20 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.reading import reading_version
 from pipetrain.training.data import workers
 from pipetrain.training.data.loader import ToDevice, augmented, forward, publishing
 from pipetrain.training.data.own_generators import OwnGenerators, has_state
 from pipetrain.training.data.samples import Collator
+from pipetrain.training.data.stream_resume import (
+    LastBatch,
+    Position,
+    Restart,
+    digest_of_item,
+    find_restart,
+    is_position,
+    own_state,
+)
 from pipetrain.training.parallel import stream_parts
 from pipetrain.training.parallel.sharding import RankSharding
 from pipetrain.training.parallel.strategy import Sharding
@@ -46,6 +56,8 @@ class StreamSplit:
     _ahead: list[tuple[list[Any], Iterator[Any]]] = field(default_factory=list)
     """What looking ahead has taken, and the iterator that it came from. The source may be one
     that cannot start again, so the first pass goes on from these."""
+    _loaded: list[Any] = field(default_factory=list)
+    """The state that was loaded, until the stream is read or divided."""
 
     size: ClassVar[None] = None
     stated_targets: ClassVar[None] = None
@@ -63,6 +75,7 @@ class StreamSplit:
         return isinstance(self.dataset, Iterator) and not isinstance(self.dataset, IterableDataset)
 
     def items(self) -> Iterator[Any]:
+        self._loaded.clear()
         taken, rest = self._ahead.pop() if self._ahead else ([], iter(self.dataset))
         return itertools.chain(taken, rest)
 
@@ -72,7 +85,7 @@ class StreamSplit:
             if self.saves_state:
                 state = self.state()
                 items = list(itertools.islice(self.dataset, count))
-                self.dataset.load_state_dict(state)
+                self.load(state)
                 return items
             if not self._ahead:
                 self._ahead.append(([], iter(self.dataset)))
@@ -84,7 +97,20 @@ class StreamSplit:
         if not self.is_one_shot:
             self._ahead.clear()
 
+    def set_shard(self, rank: int, world_size: int) -> None:
+        self.start_anew()
+        self._loaded.clear()
+        self.dataset.set_shard(rank, world_size)
+
+    def load(self, state: Any) -> None:
+        self.dataset.load_state_dict(copy.deepcopy(state))
+        if reading_version() > 2:  # Stored runs read the samples that they did.
+            self._loaded[:] = [state]
+
     def state(self) -> Any:
+        # Hugging Face's streams give the state of their last pass until the next one begins.
+        if self._loaded:
+            return self._loaded[0]
         return copy.deepcopy(self.dataset.state_dict()) if self.saves_state else None
 
     def first(self) -> Batch:
@@ -122,6 +148,8 @@ class StreamLoader:
     workers: int = 0
     sharding: Sharding = field(default_factory=Sharding)
     seeds_own_generators: bool = True
+    first_item: int | None = None
+    """A digest of it. Without one, a resume relies on the stream's own state alone."""
 
     epoch_samples: ClassVar[None] = None
     epoch_batches: ClassVar[None] = None
@@ -136,6 +164,7 @@ class StreamLoader:
         # Were these to run on the batch read ahead, their state would be ahead of a checkpoint.
         self._assembles_late = any(map(has_state, (self.samples.collator.collate, *self.augment)))
         self._states_by_shard: list[tuple[Any, bool]] | None = None
+        self._restart: Restart | None = None
         if self.batch_size < self._shards:
             raise InputError(
                 f"each of the {self._shards} processes needs a sample from its part of the stream",
@@ -146,7 +175,8 @@ class StreamLoader:
         """The stream's state after the last batch delivered; it has itself been read further."""
         if self._shards == 1:
             return {"stream": self._state if self.repeat else None}
-        states = self._states_by_shard if self.samples.saves_state else None
+        has_states = self.samples.saves_state or self.first_item is not None
+        states = self._states_by_shard if has_states else None
         return {"stream": states, "shards": self._shards}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -163,6 +193,9 @@ class StreamLoader:
         if shards > 1:
             self._states_by_shard = state["stream"]
             self._state, self._has_ended = state["stream"][self._shard]
+        if is_position(self._state):
+            stream = self.samples
+            self._restart = find_restart(stream.dataset, stream.load, self._state, self.first_item)
         self._rewind()
 
     def first_batch(self) -> Batch:
@@ -192,13 +225,12 @@ class StreamLoader:
     def _divide(self) -> None:
         """As late as can be, so that every rank has built its model from the same samples."""
         if self._shards > 1 and not self._is_divided:
-            self.samples.start_anew()
-            self.samples.dataset.set_shard(self._shard, self._shards)
+            self.samples.set_shard(self._shard, self._shards)
             self._state, self._is_divided = self.samples.state(), True
 
     def _rewind(self) -> None:
-        if self._state is not None:
-            self.samples.dataset.load_state_dict(copy.deepcopy(self._state))
+        if (state := own_state(self._state)) is not None:
+            self.samples.load(state)
 
     def _pass(self, epoch: int, first: int, skipped: int = 0) -> Generator[tuple[Batch, bool]]:
         with closing(self._pieces(epoch, first, skipped)) as pieces:
@@ -220,7 +252,12 @@ class StreamLoader:
             yield piece._replace(batch=self.sharding.shard_to_device(piece.batch, to_device))
 
     def _pieces(self, epoch: int, first: int, skipped: int) -> Generator[Piece]:
-        if hasattr(self.samples.dataset, "set_epoch"):
+        restart, self._restart = self._restart, None
+        if restart is not None:
+            first, skipped = restart.number, first - restart.number
+            with waiting_for_data():
+                restart.rewind()
+        elif hasattr(self.samples.dataset, "set_epoch"):
             with waiting_for_data():
                 self.samples.dataset.set_epoch(epoch)
             if first:  # That may have rewound it.
@@ -245,7 +282,22 @@ class StreamLoader:
                 piece = piece if isinstance(piece, Piece) else piece()
                 if following is None:
                     piece = piece._replace(state=self.samples.state(), is_last=True)
+                elif self.first_item is not None:
+                    piece = piece._replace(state=self._position(epoch, *piece.state))
                 yield piece
+
+    def _position(self, epoch: int, state: Any, read: LastBatch) -> Position:
+        """After the batch that is about to be delivered."""
+        assert self.first_item is not None
+        before = self._state
+        return Position(
+            state=state,
+            state_before=own_state(before),
+            state_at_start=before["state_at_start"] if is_position(before) else before,
+            epoch=epoch,
+            last_batch=read,
+            first_item=self.first_item,
+        )
 
     def _uploader(self) -> Callable[[Any], Any]:
         """Copies each batch to a GPU as it is read. Ranks first cut or lend theirs on the CPU."""
@@ -267,6 +319,7 @@ class StreamLoader:
         own = OwnGenerators(each_batch if self.seeds_own_generators else ())
         with waiting_for_data():
             items = itertools.islice(stream.items(), left)
+        is_checked = self.first_item is not None and stream.saves_state
         for number in itertools.count(first):
             # All ranks read under one seed for the same reason, but augment under their own.
             seed = rng.derive(self.seed, "read", self.split, epoch, number, worker)
@@ -275,10 +328,13 @@ class StreamLoader:
                 taken = list(itertools.islice(items, size))
                 if not taken or (self.drop_last and len(taken) < size):
                     return
+                digest = digest_of_item(taken[-1]) if is_checked else 0
                 bare = Piece(Batch(taken, None, len(taken)), published)
                 assemble = partial(self._assembled, bare, own, own_seed, number == first)
                 piece = _for_later(assemble) if self._assembles_late else assemble()
             state = stream.state()
+            if self.first_item is not None:
+                state = state, LastBatch(number=number, size=len(taken), seed=seed, digest=digest)
             yield piece._replace(state=state) if isinstance(piece, Piece) else partial(piece, state)
 
     def _assembled(self, bare: Piece, own: OwnGenerators, seed: int, is_first: bool) -> Piece:

@@ -44,6 +44,8 @@ class _Tensors:
 
     @property
     def sample_keys(self) -> dict[str, Tensor]:
+        if len(self.tensors) == 2:  # An input and its target.
+            return {"tensor 0": self.tensors[0], "target": self.tensors[1]}
         return {f"tensor {at}": each for at, each in enumerate(self.tensors)}
 
     def get_batch(self, indices: Tensor, seeds: Sequence[int]) -> Batch:

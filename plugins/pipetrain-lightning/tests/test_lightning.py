@@ -21,7 +21,7 @@ from pipetrain.testing import check_device, check_hooks, check_resume, check_sta
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 
 PIPELINE = Path(__file__).parents[1] / "pipelines" / "spirals.toml"
-POINTS = torch.randn(34, 4, generator=torch.Generator().manual_seed(0))
+POINTS = torch.cat([torch.randn(n, 4, generator=torch.Generator().manual_seed(n % 2)) for n in (34, 9)])
 LABELS = POINTS[:, :3].argmax(1)
 EPOCHS = {"run.length": "4 epochs"}
 
@@ -74,13 +74,13 @@ class Module(lightning.LightningModule):
 
 class Points(lightning.LightningDataModule):
     def setup(self, stage):
-        self.rows = slice(22) if stage == "fit" else slice(9)
+        self.rows = slice(22) if stage == "fit" else slice(34, 43)
 
     def train_dataloader(self):
         return loader(self.rows)
 
     def val_dataloader(self):
-        return [loader(slice(22, None), as_list=True)]
+        return [loader(slice(22, 34), as_list=True)]
 
     def test_dataloader(self):
         return loader(self.rows)
@@ -177,7 +177,7 @@ def test_hooks_come_in_lightnings_order_but_for_the_end_of_an_epoch():
         train(
             type("Talker", (Module,), {name: saying(name) for name in names})(),
             loader(slice(10)),
-            loader(slice(7)),
+            loader(slice(10, 17)),
         )
         return said
 
@@ -191,7 +191,7 @@ def test_hooks_come_in_lightnings_order_but_for_the_end_of_an_epoch():
 def test_a_new_module_resumes_exactly_from_the_middle_of_an_epoch():
     def train(out, **options):
         module = Module(plateau("val_loss"), dropout=0.3)
-        data = loader(slice(22), shuffle=True), loader(slice(22, None))
+        data = loader(slice(22), shuffle=True), loader(slice(22, 34))
         return fit(module, *data, out=out, overrides=EPOCHS, **options), module.losses
 
     whole, losses = train("whole")
@@ -261,3 +261,21 @@ def test_the_plugin_is_sound():
     for check in (check_state, check_resume):
         check(PIPELINE)
     check_device(PIPELINE, allow_syncs=True)  # torchmetrics checks its inputs' values.
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_data_module_that_splits_anew_in_each_setup_tests_on_no_training_row(as_list):
+    class Resplit(lightning.LightningDataModule):
+        def setup(self, stage):
+            self.rows = torch.randperm(40).split([30, 10])
+
+        def train_dataloader(self):
+            self.trained = set(self.rows[0].tolist())
+            return loader(self.rows[0], as_list)
+
+        def test_dataloader(self):
+            return loader(self.rows[1], as_list)
+
+    run = fit(Module(), data := Resplit(), out="run")
+    unseen = set(data.rows[1].tolist()) - data.trained
+    assert run.summary["test"]["size"].item() == len(unseen) < 10

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ import torch
 from torch import Tensor
 
 from pipetrain import Data, InputError
+from pipetrain.toolkit import reading_version
 from pipetrain_lm.next_token import IGNORED
+from pipetrain_lm.passages import Passages
 from pipetrain_lm.preprocess import Tokens
-from pipetrain_lm.token_cache import Corpus, tokenised
+from pipetrain_lm.token_cache import tokenised
 from pipetrain_lm.vocabularies import Characters, Vocabulary
 
 # A run holds a few numbers for each sample, so this keeps its memory from growing with the text.
 _MOST_WINDOWS = 2**20
+_MOST_SHARE_REPEATED = 0.1
 
 
 class Windows:
@@ -25,7 +29,16 @@ class Windows:
 
     follows_split = False
 
-    def __init__(self, corpus: Corpus, part: range, context: int, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        passages: Passages,
+        part: range,
+        context: int,
+        vocabulary: Vocabulary,
+        earlier: Sequence["Windows"],
+    ) -> None:
+        """`earlier` are the splits before this one, with train first."""
+        corpus, self._passages, self._earlier = passages.corpus, passages, earlier
         self._corpus, self._part, self._context = corpus, part, context
         self._vocabulary, self._numbers = vocabulary, ("", np.empty(0, np.int64))
         self.fingerprint = f"{corpus.digest} {part} {context}"
@@ -37,6 +50,42 @@ class Windows:
     def token_counts(self) -> np.ndarray:
         left = len(self._part) - 1 - self._context * np.arange(len(self))
         return left.clip(max=self._context)
+
+    @cached_property
+    def sample_keys(self) -> np.ndarray:
+        """A window that repeats an earlier split's text is a copy of the window that has it."""
+        if (self._earlier or [self])[0]._passages.has_few:
+            return np.zeros(len(self), np.uint64)
+        starts = self._part.start + self._stride * np.arange(len(self))
+        keys = self._passages.keys(starts, self._stride + 1)
+        for other in reversed(self._earlier):
+            is_copy, originals = self._copies_of(other)
+            keys[is_copy] = other.sample_keys[originals[is_copy]]
+        return keys
+
+    @property
+    def _stride(self) -> int:
+        return self._context
+
+    def _copies_of(self, other: "Windows") -> tuple[np.ndarray, np.ndarray]:
+        """Which windows repeat its text, and for each of those a window of it that has the text."""
+        length, context = self._passages.length, self._context
+        repeated, originals = np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
+        for starts, theirs in self._passages.repeats(self._part, other._passages, other._part):
+            if not len(starts):
+                continue
+            # A repeat may reach almost a block further each way than the blocks that show it.
+            places = np.arange(
+                max(starts[0] - length + 1, self._part.start),
+                min(starts[-1] + 2 * length - 1, self._part.stop - 1),
+            )
+            nearest = starts.searchsorted(places + length - 1, "right") - 1
+            inside = places < starts[nearest] + 2 * length - 1
+            windows = (places[inside] - self._part.start) // context
+            np.add.at(repeated, windows, 1)
+            there = (theirs - starts)[nearest[inside]] + places[inside] - other._part.start
+            originals[windows] = (there // other._stride).clip(0, len(other) - 1)
+        return repeated > _MOST_SHARE_REPEATED * self.token_counts, originals
 
     def get_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         return self._at(indices.numpy() * self._context)
@@ -68,6 +117,11 @@ class RandomWindows(Windows):
     def token_counts(self) -> np.ndarray:
         return np.broadcast_to(self._context, len(self))
 
+    @property
+    def _stride(self) -> int:
+        is_whole = len(self) < _MOST_WINDOWS
+        return self._context if is_whole else -(-len(self._part) // (len(self) + 1))
+
     def get_batch(self, indices: Tensor, seeds: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         places, count = len(self._part) - self._context, len(self)
         bounds = ((at * places // count, (at + 1) * places // count) for at in indices.tolist())
@@ -94,14 +148,21 @@ def load(
             sorted({c for it in corpora.values() for c in it.characters})
         )
     parts = {split: range(corpus.count) for split, corpus in corpora.items()}
+    passages = {split: Passages(corpus, vocabulary.size) for split, corpus in corpora.items()}
     total = corpora["train"].count
+    # Stored runs keep their splits.
+    if held_out and reading_version() >= 3 and total and not passages["train"].has_few:
+        shares = (it * context / total if isinstance(it, int) else it for it in held_out.values())
+        if (kept := passages["train"].without_repeated_end(min(shares))) < total:
+            left_out = f"Left out: the last {total - kept:,} tokens, which repeat earlier text."
+            notes, total, parts["train"] = [*notes, left_out], kept, range(kept)
     for split in reversed(list(held_out)):
         share, end = held_out[split], parts["train"].stop
         count = (
             share * context + 1 if isinstance(share, int) else math.ceil(round(share * total, 6))
         )
         parts["train"], parts[split] = range(max(end - count, 0)), range(max(end - count, 0), end)
-        corpora[split] = corpora["train"]
+        passages[split] = passages["train"]
 
     splits: dict[str, Any] = {}
     for split in filter(parts.__contains__, ("train", "valid", "test")):
@@ -112,7 +173,7 @@ def load(
                 "more text, or a shorter `context`"
             )
         kind = RandomWindows if split == "train" else Windows
-        splits[split] = kind(corpora[split], parts[split], context, vocabulary)
+        splits[split] = kind(passages[split], parts[split], context, vocabulary, [*splits.values()])
         splits[split].follows_split = split in held_out
     sizes = ", ".join(f"{split} {len(parts[split]):,}" for split in splits)
     notes = [

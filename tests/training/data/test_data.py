@@ -268,10 +268,10 @@ def test_no_sample_of_a_stream_comes_twice(kind, workers):
     assert sorted(numbers_in(seen)) == list(range(45))
 
 
-def test_an_endless_generator_loses_no_sample_and_the_run_says_it_cannot_resume(capsys):
+def test_an_endless_generator_loses_no_sample_and_the_run_says_how_it_resumes(capsys):
     pipeline = small(run={"length": "40 samples"}, data={"train": iter(Counting(10**12))})
     assert numbers_in(batches_of(pipeline)) == list(range(40))
-    assert "a resume will not be exact" in capsys.readouterr().err
+    assert "a resume reads it again" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -286,7 +286,7 @@ def test_a_stream_that_saves_its_state_resumes_exactly_from_any_step(capsys):
     assert_same_run(run, pipetrain.train(pipeline))
     assert list(run.summary["train"]["size"]) == [44, 44, 16]
     assert list(run.summary["valid"]["size"]) == [44] * 3
-    assert "not be exact" not in capsys.readouterr().err
+    assert "reads it again" not in capsys.readouterr().err
 
 
 class Fading:

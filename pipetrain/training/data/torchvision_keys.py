@@ -1,0 +1,41 @@
+"""`sample_keys` for torchvision's own datasets, from the arrays and files behind their transforms.
+
+That is many times quicker than reading the samples, and sees through any random augmentation.
+"""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+_MOST_FILES = 200_000
+_MOST_BYTES = 2**31
+# Where torchvision's datasets list their images, as paths or as (path, label).
+_FILE_LISTS = ("samples", "_samples", "_image_files", "_images")
+
+
+def torchvision_keys(dataset: Any) -> Mapping[str, Any]:
+    """Nothing for any other dataset, or for a subclass that makes its items in its own way."""
+    owner = next((it for it in type(dataset).__mro__ if "__getitem__" in vars(it)), object)
+    if not owner.__module__.startswith("torchvision.datasets."):
+        return {}
+    held = vars(dataset)
+    if isinstance(data := held.get("data"), np.ndarray | Tensor) and len(data) == len(dataset):
+        return {f"images {list(data.shape[1:])}": data}
+    for listed in (held.get(name, ()) for name in _FILE_LISTS):
+        if len(listed) == len(dataset) <= _MOST_FILES:
+            with suppress(OSError, TypeError):  # A missing file fails in its own step.
+                return _of_files([it[0] if isinstance(it, tuple | list) else it for it in listed])
+    return {}
+
+
+def _of_files(files: list[Any]) -> Mapping[str, Any]:
+    if sum(map(os.path.getsize, files)) > _MOST_BYTES:
+        return {}
+    digests = b"".join(hashlib.sha256(Path(file).read_bytes()).digest()[:8] for file in files)
+    return {"file digest": np.frombuffer(digests, "<u8")}
