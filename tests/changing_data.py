@@ -30,8 +30,9 @@ def saved_as(kind, numbers):
     numbers, labels = np.array(numbers), [label(number) for number in numbers]
     inputs = np.stack([numbers, numbers * 7 % 5], 1).astype(np.float32)
     if kind == "table":
-        columns = {"number": numbers, "other": inputs[:, 1], "patient": patient(numbers)}
-        pd.DataFrame(columns | {"y": labels}).to_csv("d.csv", index=False)
+        columns = {"amount": numbers, "other": inputs[:, 1], "patient": patient(numbers)}
+        # A first column that counts up would be left out, as the rows' numbers.
+        pd.DataFrame({"y": labels} | columns).to_csv("d.csv", index=False)
         return {"use": "table", "path": "d.csv", "target": "y", "exclude": ["patient"]}
     if kind == "folder":
         shutil.rmtree("photos", ignore_errors=True)

@@ -27,6 +27,8 @@ def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[
             f"the record of {trained.builder.folder} is lost, and with it what the weights were "
             "trained on, so no score can be trusted; predict and export still work"
         )
+    if out is not None:
+        run_folder.refuse_to_touch_data(out, trained.builder.folder, trained.builder.plan.resolved)
     scored = held_out.choose(trained, split)
     split, state = scored.split, _restored(trained, scored)
     folder = out or _unused(state.folder / "evaluations", f"{split}-{trained.path.stem}")

@@ -189,7 +189,7 @@ def test_classes_are_matched_by_name_when_one_is_gone(kind):
 
 def test_samples_of_an_unknown_class_are_left_out_and_counted():
     run, _ = trained()
-    Path("d.csv").write_text(Path("d.csv").read_text() + "98,1,1,A\n99,1,1,A\n")
+    Path("d.csv").write_text(Path("d.csv").read_text() + "A,98,1,1\nA,99,1,1\n")
     again = evaluated(run)
     assert score(again) == pytest.approx(score(run), rel=1e-5)
     assert "Left out: 2 valid sample(s) of classes" in again.attributes["notes"][-1]

@@ -16,7 +16,7 @@ from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TRAIN, Codes, Hashes, Samples, encode_names
 from pipetrain.toolkit.hashing import hash_rows, mixed
 from pipetrain.training.data.few_inputs import has_few_inputs
-from pipetrain.training.data.fields import field_hashes
+from pipetrain.training.data.fields import SplitFields, field_hashes, original_hashes
 from pipetrain.training.data.groups import Numbers
 from pipetrain.training.data.input_hashes import (
     CannotHashError,
@@ -49,7 +49,9 @@ class Identity:
         group_by: Position | None = None,
     ) -> None:
         """The data is `labelled` if each sample has one class."""
-        self.given, self.labelled, self._classes, self.group_by = given, labelled, classes, group_by
+        self.given, self.labelled, self._classes = given, labelled, classes
+        self.split_by = SplitFields(group_by)
+        """What `choose_fields` finds takes its place, before `groups` is read."""
         self.indexed = {n: each for n, each in given.items() if isinstance(each, IndexedSplit)}
         codes = np.array([SPLITS.index(name) for name in self.indexed], np.int8)
         self.source: Codes = codes.repeat([len(each) for each in self.indexed.values()])
@@ -87,11 +89,21 @@ class Identity:
         first, *others = self._keys if "train" in self.indexed else [{}]
         return [name for name in first if name != "target" and all(name in k for k in others)]
 
+    @property
+    def group_by(self) -> Position | None:
+        return self.split_by.group
+
     @cached_property
     def groups(self) -> Hashes | None:
-        if self.group_by is None or not self.indexed:
+        if (field := self.group_by) is None or not self.indexed:
             return None
-        return np.concatenate([field_hashes(each, self.group_by) for each in self.indexed.values()])
+        required = not self.split_by.is_default
+        return np.concatenate([field_hashes(it, field, required) for it in self.indexed.values()])
+
+    @cached_property
+    def originals(self) -> Hashes | None:
+        """Hashes that samples share if their dataset says that they are copies of one original."""
+        return original_hashes(self.indexed.values())
 
     @cached_property
     def samples(self) -> Samples:

@@ -112,7 +112,8 @@ def is_train_itself(identity: Identity, name: str) -> bool:
 
 def same_samples(identity: Identity) -> list[Hashes]:
     """Samples that agree in any of these are copies of each other."""
-    return [identity.items if identity.copies is None else identity.copies]
+    keys = identity.items if identity.copies is None else identity.copies
+    return [keys] if identity.originals is None else [keys, identity.originals]
 
 
 def sharing(keys: list[Hashes], samples: Mask, others: Mask) -> Mask:

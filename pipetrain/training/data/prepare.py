@@ -23,7 +23,12 @@ from pipetrain.training.data.identity import Identity, Split
 from pipetrain.training.data.loader import BatchLoader, ToDevice, is_whole_batch, publishing
 from pipetrain.training.data.own_generators import about_own_generators, has_state
 from pipetrain.training.data.samples import Collator, IndexedSplit
+<<<<<<< ours
 from pipetrain.training.data.stream_resume import digest_of_item
+||||||| base
+=======
+from pipetrain.training.data.split_choice import choose_fields
+>>>>>>> theirs
 from pipetrain.training.data.streams import StreamLoader, StreamSplit, is_stream
 from pipetrain.training.parallel.strategy import Strategy
 from pipetrain.training.torch_utils import rng
@@ -181,7 +186,8 @@ def prepare(
     stated = [str(name) for name in stated] if stated is not None and has_names else None
 
     carried = carried or Carried()
-    identity = Identity(given, labelled and stored.target.numel() == 1, stated, settings.group)
+    identity = Identity(given, labelled and stored.target.numel() == 1, stated)
+    identity.split_by = choose_fields(identity, settings, carried.own, carried.parent)
     assignment = assign(identity, settings, carried)
     splits = identity.apply(assignment.split)
     digest, said = fingerprint(splits), [*assignment.about_parent]

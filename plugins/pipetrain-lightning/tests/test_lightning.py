@@ -21,7 +21,9 @@ from pipetrain.testing import check_device, check_hooks, check_resume, check_sta
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 
 PIPELINE = Path(__file__).parents[1] / "pipelines" / "spirals.toml"
-POINTS = torch.cat([torch.randn(n, 4, generator=torch.Generator().manual_seed(n % 2)) for n in (34, 9)])
+POINTS = torch.cat(
+    [torch.randn(n, 4, generator=torch.Generator().manual_seed(n % 2)) for n in (34, 9)]
+)
 LABELS = POINTS[:, :3].argmax(1)
 EPOCHS = {"run.length": "4 epochs"}
 
