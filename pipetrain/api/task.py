@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pipetrain.api.errors import InputError
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
     from pipetrain.api.data import Batch, DataInfo
     from pipetrain.api.protocols import Loss, Metric
+    from pipetrain.api.targets import Targets
 
 
 class Move(Protocol):
@@ -27,6 +29,22 @@ class Move(Protocol):
 
     def boxes(self, boxes: Tensor, /) -> Tensor:
         """(count, boxes, 4) as x1, y1, x2, y2 in shares of the image's sides. None is clipped."""
+
+
+@dataclass(frozen=True)
+class FirstStep:
+    """The first batch and what the step made of it. Its callables change no state of the run."""
+
+    batch: Batch
+    output: Any
+    losses: Mapping[str, Tensor]
+    probes: Mapping[str, Callable[[Tensor, Tensor, Tensor], tuple[float, Tensor] | None]] = field(
+        default_factory=dict
+    )
+    """By loss, `probe(part, value, target)` puts `value` in place of one tensor of the output. It
+    gives the loss and its gradient there, or None. A step of the user's own has no probes."""
+    eval_output: Any = None
+    """The output in evaluation mode, if the model has its own code for that or is compiled."""
 
 
 class Task:
@@ -45,6 +63,10 @@ class Task:
     def describe(self) -> str:
         return self.name
 
+    def with_targets(self, targets: Targets) -> Task:
+        """The task that has learnt what it needs from the targets. It is called before `adapt`."""
+        return self
+
     def adapt(self, data: DataInfo) -> DataInfo:
         """The data as all other components see it, with the `output_shape` that a model needs."""
         return data
@@ -55,6 +77,17 @@ class Task:
         After a backward pass, the output's tensors have their `grad`.
         """
         return self
+
+    def examine(self, step: FirstStep) -> Task:
+        """In place of `settle`, for a task that needs more. An `InputError` stops every rank."""
+        return self.settle(step.batch, step.output, step.losses)
+
+    def unexpected(self, target: Any) -> Tensor | None:
+        """Which of a batch's target values the task would misread. Any stops the run.
+
+        After one None it is not asked again.
+        """
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """What `settle` found, as values that JSON can hold."""
@@ -74,6 +107,10 @@ class Task:
 
     def chance_accuracy(self, targets: Iterable[Any]) -> float | None:
         """What the best constant answer scores on these batches of stored targets, for `show`."""
+        return None
+
+    def chance_perplexity(self, targets: Iterable[Any]) -> float | None:
+        """As `chance_accuracy`, for a task that is scored by perplexity."""
         return None
 
     def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:

@@ -13,6 +13,8 @@ from pipetrain.training.building.loss_info import loss_info_of
 from pipetrain.training.current_task import CurrentTask
 from pipetrain.training.data.identity import Split
 from pipetrain.training.data.prepare import OnDemand, PreparedData
+from pipetrain.training.data.targets import DataTargets
+from pipetrain.training.first_step import Probing
 
 
 def build_task(builder: Builder, example: Batch | None) -> Task:
@@ -21,13 +23,21 @@ def build_task(builder: Builder, example: Batch | None) -> Task:
     live = {name: plan.live.get(each.key) for name, each in plan.sections["losses"].items()}
     builder.batch = example
     builder.losses.update({name: loss for name, loss in live.items() if loss is not None})
-    with training_for(loss_info_of(plan)):
+    with training_for(losses := loss_info_of(plan)):
         task: Task = builder.build(
             plan.task, fits=lambda it: isinstance(it, Task), wanted="a pipetrain.Task"
         )
     builder.batch = None
     builder.losses.clear()
-    builder.task = CurrentTask(task, plan.task.use, builder.strategy)
+    probing = Probing(
+        builder.models,
+        builder.losses,
+        builder.device,
+        builder.strategy,
+        losses.applied,
+        plan.run.compile,
+    )
+    builder.task = CurrentTask(task, plan.task.use, builder.strategy, probing)
     return task
 
 
@@ -35,6 +45,7 @@ def with_task(builder: Builder, prepared: PreparedData) -> PreparedData:
     """The data as the task has it described to the other components."""
     builder.data_info = info = prepared.info
     task = build_task(builder, prepared.example)
+    builder.task.task = task = task.with_targets(DataTargets(prepared))
     # The weights of a run from before there were tasks have an output for the ignored label too.
     if reading_version() > 1:
         info = _without_label(info, prepared.splits.values(), task.ignore_index)
