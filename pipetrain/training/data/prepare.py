@@ -23,12 +23,8 @@ from pipetrain.training.data.identity import Identity, Split
 from pipetrain.training.data.loader import BatchLoader, ToDevice, is_whole_batch, publishing
 from pipetrain.training.data.own_generators import about_own_generators, has_state
 from pipetrain.training.data.samples import Collator, IndexedSplit
-<<<<<<< ours
-from pipetrain.training.data.stream_resume import digest_of_item
-||||||| base
-=======
 from pipetrain.training.data.split_choice import choose_fields
->>>>>>> theirs
+from pipetrain.training.data.stream_resume import digest_of_item
 from pipetrain.training.data.streams import StreamLoader, StreamSplit, is_stream
 from pipetrain.training.parallel.strategy import Strategy
 from pipetrain.training.torch_utils import rng
@@ -199,6 +195,8 @@ def prepare(
     notes = [*data.notes, *assignment.notes]
     notes += about_own_generators(train.dataset, isinstance(train, StreamSplit))
 
+    if data.after_split is not None and isinstance(train, IndexedSplit):
+        notes += data.after_split(train.rows)
     if data.preprocess is not None and hasattr(data.preprocess, "fit"):
         # Shuffled, so that a fit that stops early has not seen only the first classes.
         data.preprocess.fit((train.shuffled() if isinstance(train, IndexedSplit) else train).scan())
