@@ -3,10 +3,14 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from chat_kit import tiny_chat_model
 from example_kit import ROOT
+from image_kit import write_images
+from photo_kit import save, scene
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
+from split_kit import days, rows, saved
 
 import pipetrain
 from pipetrain import Span
@@ -91,7 +95,11 @@ def test_init_tells_the_kind_of_data_and_its_pipeline_trains(
 def test_init_tells_chats_and_their_pipeline_trains(capsys):
     pytest.importorskip("pipetrain_lm")
     write(
-        "chats.jsonl", "".join(f'{{"prompt": "{n}?", "completion": "{n}."}}\n' for n in range(20))
+        "chats.jsonl",
+        "".join(
+            f'{{"prompt": "{n}?", "completion": "{n}.", "user": {n % 5}, "at": "2024-01-{n + 10}"}}\n'
+            for n in range(20)
+        ),
     )
     assert "for lm.chats." in command(capsys, "init", "--data", "chats.jsonl")[1]
     smaller = {"run.length": "1 step", "model.name": str(tiny_chat_model(Path("base").resolve()))}
@@ -131,3 +139,92 @@ def test_init_guesses_nothing_and_then_writes_nothing(flags, message, capsys):
     status, _, err = command(capsys, "init", *map(str, flags))
     assert (status, list(Path().iterdir())) == (2, [])
     assert message in err
+
+
+def written(capsys, data, *flags):
+    status, _, err = command(capsys, "init", "--data", data, *flags)
+    assert status == 0, err
+    return tomllib.loads(Path("pipeline.toml").read_text())
+
+
+WHO = np.arange(40) % 8
+DATES = days(range(40))
+
+
+@pytest.mark.parametrize(
+    ("columns", "keys"),
+    [
+        ({}, {}),
+        ({"date": DATES}, {"time": "date"}),
+        ({"date": DATES, "patient": WHO}, {"group": "patient", "time": False}),
+        ({"date": DATES, "store_id": WHO}, {"group": False, "time": "date"}),
+        ({"date": DATES, "user": np.where(WHO, WHO, np.nan)}, {"time": False}),
+        ({"seen": DATES.where(WHO > 0)}, {"time": False}),
+        ({'the "start"': DATES, "end": DATES[::-1]}, {"time": 'the "start"'}),
+        ({"date": DATES, "y": ["a"] * 33 + ["b"] * 7}, {"time": False}),
+    ],
+)
+def test_init_settles_the_split_and_says_how(columns, keys, capsys):
+    saved(rows(40, **columns))
+    assert written(capsys, "d.csv", "--target", "y")["split"] == {"valid": 0.2} | keys
+    assert ("valid = 0.2\n# " in Path("pipeline.toml").read_text()) == bool(keys)
+    assert (
+        pipetrain.train("pipeline.toml", overrides={"run.length": "1 step"}).summary["valid"].size
+    )
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss", "monitor", "separator", "is_moved"),
+    [
+        (np.arange(12) / 7, "mse", "mae", None, False),
+        ([0, 90, 180] * 4, "cross_entropy", "accuracy", None, False),
+        (["turn left", "turn right"] * 6, "cross_entropy", "accuracy", None, False),
+        (["red fox", "red wolf", "fox"] * 4, "cross_entropy", "accuracy", None, True),
+        (["cat", "dog", "cat dog"] * 4, "bce", "f1", " ", True),
+        (["cat|fish", "dog"] * 6, "bce", "f1", "|", True),
+    ],
+)
+def test_init_suits_a_photos_labels(labels, loss, monitor, separator, is_moved, capsys):
+    files = [f"{number}.png" for number in range(12)]
+    write_images(Path("set"), *files)
+    pd.DataFrame({"file": files, "y": labels}).to_csv("set/labels.csv", index=False)
+    tables = written(capsys, "set", "--target", "y")
+    assert (tables["loss"]["use"], tables["savers"]["checkpoint"]["monitor"]) == (loss, monitor)
+    assert (tables["data"].get("separator"), "augment" in tables["loader"]) == (separator, is_moved)
+    run = pipetrain.train("pipeline.toml", overrides={"run.length": "1 step", "data.size": 8})
+    assert np.isfinite(run.summary["valid"][monitor]).all()
+
+
+@pytest.mark.parametrize(
+    ("targets", "task"),
+    [
+        (np.arange(120).reshape(40, 3) % 5 < 2, "multilabel"),
+        ((np.arange(120).reshape(40, 3) % 5 < 2) * 1.0, "multilabel"),
+        (np.eye(4)[WHO % 4], "classification"),
+        (np.arange(120).reshape(40, 3), "regression"),
+        (np.arange(40) * 100, "regression"),
+    ],
+)
+def test_init_suits_an_arrays_targets(targets, task, capsys):
+    written(capsys, arrays(np.arange(80.0).reshape(40, 2), targets))
+    run = pipetrain.train("pipeline.toml", overrides={"run.length": "1 step"})
+    assert run.attributes["task"]["use"] == task
+
+
+@pytest.mark.parametrize("kind", ["vision.masks", "detection.boxes"])
+def test_inits_split_of_a_roboflow_export_keeps_copies_together(kind, capsys):
+    if kind not in installed_starters():
+        pytest.skip("its plugin is not installed")
+    for number in range(15):
+        name = f"shot{number // 3}_jpg.rf.{number:032x}"
+        pixels, mask, _ = scene(number)
+        save(Path(f"d/train/images/{name}.png"), pixels)
+        if kind == "vision.masks":
+            save(Path(f"d/train/masks/{name}.png"), mask)
+        else:
+            write(f"d/train/labels/{name}.txt", "0 0.5 0.5 0.2 0.2")
+    written(capsys, "d")
+    run = pipetrain.train("pipeline.toml", overrides={"run.length": "1 step"} | SMALL_ENCODER)
+    listed = pipetrain.read_runs(run, table="splits")
+    held_out = listed["name"][listed["split"] == "valid"].str.extract(r"(shot\d)")[0]
+    assert held_out.value_counts().tolist() == [3]

@@ -28,6 +28,7 @@ def table(path: Path | None, target: str | None) -> Tables | None:
     are of one person or thing, its column must be the `group` under [split].
     """
     score: Score = "accuracy"
+    data: Tables = {"use": "table", "path": path or Path("rows.csv"), "target": target or "label"}
     split, batch_size = None, 32
     if path is not None:
         if not is_table(path):
@@ -40,7 +41,9 @@ def table(path: Path | None, target: str | None) -> Tables | None:
         split = starter_split(found.train.sample_fields, labels)
         # A small table needs small batches, or its epochs have too few steps.
         batch_size = min(max(len(found.train) // 256 * 8, 8), 256)
-    data = {"use": "table", "path": path or Path("rows.csv"), "target": target or "label"}
+        # Every held-out row has an id that training never saw, so it is no use as an input.
+        if (group := split.get("group")) and found.train.tensors[0].shape[1] > 1:
+            data["exclude"] = [group]
     return supervised(data, {"use": "tabm"}, score, split, batch_size=batch_size)
 
 

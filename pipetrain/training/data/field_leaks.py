@@ -1,4 +1,7 @@
-"""Leaks that the data's fields give away: an id in several splits, and dated rows in a shuffle."""
+"""What the data was split by, and the ids and dates that its splits do not respect.
+
+Those are left only in the data's own valid and test splits, and where `[split]` has chosen so.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,58 +13,78 @@ from pipetrain.api.errors import InputError, first_few
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TRAIN
-from pipetrain.toolkit import is_id_name
+from pipetrain.toolkit import is_group_name
+from pipetrain.toolkit.split_columns import numbered
 from pipetrain.training.data.assignment import Assignment
-from pipetrain.training.data.fields import numbered, stated_fields, whole_field
+from pipetrain.training.data.fields import field_times, stated_fields, whole_field
+from pipetrain.training.data.split_choice import dates_of, ids_of
 
 _EXAMPLES = 3
 
 
 def field_leaks(assignment: Assignment, settings: SplitSettings) -> dict[str, Any]:
-    """`shared_ids`: by field and split, the samples whose id is in train too. `shuffled_dates`."""
+    """The audit's `split_by`, `shared_ids`, `shuffled_dates` and `earlier_dates`."""
     identity, split = assignment.identity, assignment.split
     if "train" not in identity.indexed or not (split > TRAIN).any():
         return {}
-    first, *others = (stated_fields(each.dataset) for each in identity.indexed.values())
-    names = [name for name in first if all(name in each for each in others)]
-    ids: list[str | int] = [name for name in names if is_id_name(name)]
-    # What was carved keeps its groups whole, but the data's own splits may not.
-    if settings.group is not None and others and settings.group not in ids:
-        ids.append(settings.group)
-    shared, dates = {}, []
-    # A column that the run does not use may not be readable, which is no reason to stop.
-    for field in ids:
-        with suppress(InputError):
-            if found := _shared(assignment, field):
-                shared[str(field)] = found
-    was_shuffled = settings.shuffle and (split[identity.source == TRAIN] > TRAIN).any()
+    group, time = identity.split_by.group, identity.split_by.time
+    is_carved = bool((split[identity.source == TRAIN] > TRAIN).any())
+    has_own = bool((split[identity.source > TRAIN] > TRAIN).any())
+    ids: list[str | int] = [each.name for each in ids_of(identity)]
+    if has_own:
+        ids += [name for name in _unique_ids(assignment) if name not in ids]
+        ids += [group] if group is not None and group not in ids else []
     # With groups, the question is about new groups, and not about the future.
-    for name in first if was_shuffled and settings.group is None else ():
-        with suppress(InputError):
-            if _holds_dates(first[name]):
-                dates.append(name)
-    return {"shared_ids": shared, "shuffled_dates": dates}
+    dates = [] if time is None else [time]
+    if group is None and time is None:
+        dates = [each.name for each in dates_of(identity.indexed["train"])]
+    shared, earlier = {}, {}
+    # The data's own valid or test split may lack a column that the run does not use.
+    for field in ids:
+        if found := _shared(assignment, field):
+            shared[str(field)] = found
+    for name in dates if has_own and settings.time is not False else ():
+        if counts := dict(_earlier(assignment, name)):
+            earlier[name] = counts
+    return {
+        "split_by": {"group": group, "time": time} if is_carved else None,
+        "shared_ids": shared,
+        "shuffled_dates": dates if is_carved and settings.shuffle and time is None else [],
+        "earlier_dates": earlier,
+    }
 
 
 def in_words(found: Mapping[str, Any]) -> Iterator[str]:
     for name, splits in found.get("shared_ids", {}).items():
         for split, leak in splits.items():
-            advice = (
-                f'To keep each in one split, set split.group = "{name}".'
-                if leak["carved"]
-                else "The data's own splits share them."
-            )
+            cause = "[split] allows that" if leak["carved"] else "The data's own splits share them"
             yield (
                 f'{leak["count"]:,} of the {split} samples have a "{name}" that is also in train, '
-                f"which may flatter its scores. For example: {', '.join(leak['examples'])}. "
-                + advice
+                f"such as {', '.join(leak['examples'])}. {cause}, so the scores do not show how "
+                "the model does on a new one."
             )
     if dates := found.get("shuffled_dates"):
         yield (
             f"The rows have a date ({first_few(dates, _EXAMPLES)}) and are split at random, so the "
-            "model trains on later rows than it is scored on. If it is to predict the future, sort "
-            "them by date and set split.shuffle = false."
+            "scores do not show how the model does on later rows."
         )
+    for name, splits in found.get("earlier_dates", {}).items():
+        for split, count in splits.items():
+            yield (
+                f'{count:,} of the data\'s own {split} samples are no later by "{name}" than the '
+                "last of train, so the scores do not show how the model does on later rows."
+            )
+
+
+def _unique_ids(assignment: Assignment) -> Iterator[str]:
+    """Ids that do not repeat within train may still recur in another file."""
+    train = assignment.identity.indexed["train"]
+    for name in stated_fields(train.dataset):
+        with suppress(InputError):
+            if isinstance(name, str) and is_group_name(name):
+                numbers, different = numbered(whole_field(train, name))
+                if len(different) == np.count_nonzero(numbers >= 0):
+                    yield name
 
 
 def _shared(assignment: Assignment, name: str | int) -> dict[str, Any]:
@@ -69,9 +92,12 @@ def _shared(assignment: Assignment, name: str | int) -> dict[str, Any]:
     texts: list[str] = []
     parts = []
     for each in identity.indexed.values():
-        numbers, different = numbered(whole_field(each, name))
-        parts.append(np.where(numbers < 0, -1, numbers + len(texts))[each.rows.numpy()])
-        texts += different
+        parts.append(np.full(len(each), -1))
+        if name == identity.group_by or name in stated_fields(each.dataset):
+            with suppress(InputError):
+                numbers, different = numbered(whole_field(each, name))
+                parts[-1] = np.where(numbers < 0, -1, numbers + len(texts))[each.rows.numpy()]
+                texts += different
     # Each of the data's splits has numbered its values by itself.
     same, values = numbered(texts)
     ids = np.append(same, -1)[np.concatenate(parts)]
@@ -87,5 +113,18 @@ def _shared(assignment: Assignment, name: str | int) -> dict[str, Any]:
     return found
 
 
-def _holds_dates(values: Any) -> bool:
-    return getattr(getattr(values, "dtype", None), "kind", None) == "M"
+def _earlier(assignment: Assignment, name: str) -> Iterator[tuple[str, int]]:
+    """For each of the data's own held-out splits, its samples that are not after all of train."""
+    identity, last = assignment.identity, None
+    for split, samples in identity.indexed.items():
+        code = SPLITS.index(split)
+        if name not in stated_fields(samples.dataset):
+            continue
+        # A TypeError is for dates in one file and numbers in another.
+        with suppress(InputError, TypeError):
+            ranks, moments = field_times(samples, name)
+            ranks = ranks[(assignment.split[identity.source == code] == code) & (ranks >= 0)]
+            if code == TRAIN:
+                last = moments[ranks].max()
+            elif count := int((moments[ranks] <= last).sum()):
+                yield split, count

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes
 from pipetrain.training.data import groups as grouping
 from pipetrain.training.data.groups import Numbers, count_different
 from pipetrain.training.data.identity import Identity
+from pipetrain.training.data.links import Links, find_links
 from pipetrain.training.data.samples import IndexedSplit
+from pipetrain.training.data.timeline import Timeline
 from pipetrain.training.torch_utils import rng
 
 
@@ -25,8 +28,7 @@ class Carver:
     """Gives each sample its split."""
 
     def __init__(self, identity: Identity, settings: SplitSettings) -> None:
-        given, self._settings = identity.indexed, settings
-        self._groups = None if settings.group is None else identity.groups
+        given, self._settings, self._identity = identity.indexed, settings, identity
         self._stratify = identity.labelled and settings.stratify and settings.shuffle
         self.notes: list[str] = []
         # A stream cannot be divided, and nor can the splits that come with one.
@@ -36,6 +38,12 @@ class Carver:
                 "a stream cannot be divided; let the data give each split", option="split"
             )
         kept = {name: self._subset(name, samples) for name, samples in given.items()}
+        # Before version 3, only a stated group kept samples together.
+        is_plain = reading_version() < 3 or not settings.count_parts(given)
+        self._timeline = None
+        if not is_plain and (time := identity.split_by.time) is not None:
+            self._timeline = Timeline(given["train"], time)
+            kept["train"] = self._timeline.dated(kept["train"], self.notes)
         self._given, self._pool = given, kept.get("train", np.arange(0))
         self.counts = self._counts(given)
         """How many samples of the data's train split are asked for, by the split to go to."""
@@ -43,18 +51,59 @@ class Carver:
         for name, positions in kept.items():
             if (code := SPLITS.index(name)) not in self.counts:
                 self._uncarved[identity.source.searchsorted(code) + positions] = code
+        if is_plain:
+            self._links = Links(None if settings.group_by is None else identity.groups)
+        else:
+            parts = None if self._timeline else settings.count_parts(given)
+            self._links = find_links(identity, self._pool, parts, self.notes)
+        self._groups = self._links.together
+
+    @property
+    def in_order(self) -> bool:
+        """Whether the held-out samples must be the latest."""
+        return self._timeline is not None or not self._settings.shuffle
 
     def carve(self) -> Codes:
         if not self.counts and self._settings.train is None:
             return self._uncarved.copy()
         self._train_count()  # It refuses shares that exceed the data.
-        return self._finished(self._held_out(self._order, self.counts, self._groups))
+        try:
+            return self._carved()
+        except InputError:
+            if self._identity.split_by.is_binding or reading_version() < 3:
+                raise
+            # A trained run may be scored on the rows of a single day, or of a single patient.
+            return self._finished(self._held_out(self._order, self.counts, None))
+
+    def _carved(self) -> Codes:
+        if self._timeline is None:
+            held = self._held_out(self._order, self.counts, self._groups)
+        else:
+            held = self._timeline.divide(self._pool, self.counts, self._settings)
+        split = self._finished(self._links.separated(self._pool, held, self.notes))
+        if self._timeline is not None:
+            self.notes.append(self._timeline.describe(split, self.counts))
+            if self._identity.labelled:
+                self.notes += self._timeline.check_classes(split)
+        return split
 
     def carve_around(self, was: Codes, same_fold: bool) -> Codes:
         """Holds out only samples that `was` does not give as train, and first those it held out.
 
-        `was` is the same throughout a group. A split may come out empty.
+        A split may come out empty.
         """
+        if self._timeline is None:
+            held = self._held_out_around(self._links.spread(was, self._pool), same_fold)
+        else:
+            asked = self._timeline.divide(self._pool, self.counts, self._settings)
+            asked = self._links.separated(self._pool, asked)
+            held = self._timeline.after(was == TRAIN, asked, self._pool, self._settings)
+        split = self._finished(self._links.separated(self._pool, held))
+        if self._timeline is not None:
+            self.notes.append(f"After the warm start: {self._timeline.spans(split, self.counts)}.")
+        return split
+
+    def _held_out_around(self, was: Codes, same_fold: bool) -> dict[int, Numbers]:
         together = self._groups
         order = self._order
         free = self._restratified(order[was[order] != TRAIN])
@@ -72,7 +121,7 @@ class Carver:
                 counts[code] = 0
         rest = free[~np.isin(free, np.concatenate([free[:0], *kept.values()]))]
         added = self._held_out(self._restratified(rest), counts, together, strict=False)
-        return self._finished({c: np.append(kept.get(c, free[:0]), added[c]) for c in added})
+        return {code: np.append(kept.get(code, free[:0]), added[code]) for code in added}
 
     def _subset(self, name: str, samples: IndexedSplit) -> Numbers:
         if self._settings.subset is None:
@@ -98,8 +147,11 @@ class Carver:
             counts = {VALID: max((size - counts.get(TEST, 0)) // settings.folds, 1), **counts}
             if "valid" in given:
                 self.notes.append("valid is a fold of train; the data's own valid is not used.")
-        if self._groups is not None and not counts:
-            self.notes.append("Nothing is carved out of train, so split.group moves no sample.")
+        for key, field in (("group", settings.group_by), ("time", settings.time or None)):
+            if field is not None and not counts:
+                self.notes.append(
+                    f"Nothing is carved out of train, so split.{key} moves no sample."
+                )
         return counts
 
     def _train_count(self) -> int | None:
@@ -149,7 +201,7 @@ class Carver:
         folds = self._settings.folds
         shares = {code: n for code, n in counts.items() if not (folds and code == VALID)}
         if strict and (folds or groups is not None):
-            self._require_enough(order, len(shares) + (folds or 1))
+            _require_enough(order, groups, len(shares) + (folds or 1))
         # In the data's own order the past trains and the future tests.
         sizes = [len(order) - sum(shares.values()), *shares.values()]
         rest, *carved = self._deal(order, sizes, groups)
@@ -157,16 +209,6 @@ class Carver:
         if folds:
             held[VALID] = self._folds(rest, folds, groups)[(self._settings.fold or 1) - 1]
         return held
-
-    def _require_enough(self, order: Numbers, parts: int) -> None:
-        grouped = self._groups is not None
-        found = len(order) if self._groups is None else count_different(self._groups[order])
-        if found < parts:
-            raise InputError(
-                f"the data's train split has {found} {'group' if grouped else 'sample'}(s), which "
-                f"cannot be divided into {parts} parts",
-                option="split.group" if grouped else "split.folds",
-            )
 
     def _folds(self, order: Numbers, folds: int, groups: Hashes | None) -> list[Numbers]:
         if groups is None and self._stratify:
@@ -201,8 +243,20 @@ class Carver:
         for code, members in held.items():
             split[members] = code
         if (wanted := self._train_count()) is not None:
-            split[self._order[split[self._order] == TRAIN][wanted:]] = UNUSED
+            # Of dated samples, the latest are the most like those that are held out.
+            order = self._timeline.in_order(self._pool)[::-1] if self._timeline else self._order
+            split[order[split[order] == TRAIN][wanted:]] = UNUSED
         return split
+
+
+def _require_enough(order: Numbers, groups: Hashes | None, parts: int) -> None:
+    found = len(order) if groups is None else count_different(groups[order])
+    if found < parts:
+        raise InputError(
+            f"the data's train split has {found} {'sample' if groups is None else 'group'}(s), "
+            f"which cannot be divided into {parts} parts",
+            option="split.folds" if groups is None else "split.group",
+        )
 
 
 def _count(share: int | float, size: int) -> int:

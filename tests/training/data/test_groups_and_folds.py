@@ -131,7 +131,7 @@ def test_a_key_of_the_items_can_be_the_group():
         ("folder", {"group": "patient"}, 'split.group: .*group them by "folder"'),
         ("tensors", {"group": "who"}, "split.group: the data has no 'who'"),
         ("table", {"group": "patient", "folds": 9}, "6 group.* cannot be divided into 9"),
-        ("table", {"folds": 30}, "24 sample.* cannot be divided into 30"),
+        ("table", {"folds": 30, "group": False}, "24 sample.* cannot be divided into 30"),
     ],
 )
 def test_what_cannot_be_divided_so_is_refused(kind, split, expected):
@@ -169,22 +169,9 @@ def visits(**options):
     return {"use": "table", "path": "d.csv", "target": "y", **options}
 
 
-@pytest.mark.parametrize("options", [{}, {"exclude": ["patient_id", "date"]}, {"columns": ["x"]}])
-def test_the_audit_warns_of_shared_ids_and_shuffled_dates(options, capsys):
-    run = pipetrain.train(pipeline(visits(**options)))
-    rows = pipetrain.read_runs(run, table="splits")
-    ids = rows["index"] // 5
-    shared = ids[rows["split"] == "valid"].isin(ids[rows["split"] == "train"]).sum()
-    (found,), said = events(run, "audit"), capsys.readouterr().err
-    assert found["shared_ids"]["patient_id"]["valid"]["count"] == shared > 0
-    assert found["shuffled_dates"] == ["date"]
-    assert 'split.group = "patient_id"' in said
-    assert "split.shuffle = false" in said
-
-
-@pytest.mark.parametrize("remedy", [{"group": "patient_id"}, {"shuffle": False}])
-def test_the_audit_is_quiet_once_its_advice_is_taken(remedy):
-    (found,) = events(pipetrain.train(pipeline(visits(), split={"valid": 0.25} | remedy)), "audit")
+def test_the_audit_is_quiet_about_a_split_by_groups():
+    split = {"valid": 0.25, "group": "patient_id"}
+    (found,) = events(pipetrain.train(pipeline(visits(), split=split)), "audit")
     assert (found["shared_ids"], found["shuffled_dates"]) == ({}, [])
 
 
@@ -201,5 +188,6 @@ def test_an_excluded_column_that_cannot_be_read_does_not_stop_the_audit():
     data = visits(exclude=["time_series", "part_id"]) | {"path": "d.parquet"}
     lists = [[1.0, 2.0]] * 60
     pd.read_csv("d.csv").assign(time_series=lists, part_id=lists).to_parquet("d.parquet")
-    (found,) = events(pipetrain.train(pipeline(data)), "audit")
+    split = {"valid": 0.25, "group": False, "time": False}
+    (found,) = events(pipetrain.train(pipeline(data, split=split)), "audit")
     assert (list(found["shared_ids"]), found["shuffled_dates"]) == (["patient_id"], ["date"])
