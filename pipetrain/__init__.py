@@ -30,7 +30,8 @@ from pipetrain.api.protocols import (
     Update,
 )
 from pipetrain.api.span import Span
-from pipetrain.api.task import Move, Task
+from pipetrain.api.targets import TargetFacts, Targets
+from pipetrain.api.task import FirstStep, Move, Task
 from pipetrain.api.view import RunView
 from pipetrain.hookspecs import hookimpl
 
@@ -48,6 +49,7 @@ __all__ = [
     "Data",
     "DataInfo",
     "Factories",
+    "FirstStep",
     "InputError",
     "Loss",
     "LossName",
@@ -71,6 +73,8 @@ __all__ = [
     "Span",
     "Step",
     "Summary",
+    "TargetFacts",
+    "Targets",
     "Task",
     "Transform",
     "Update",
