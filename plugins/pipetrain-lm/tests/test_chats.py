@@ -10,7 +10,7 @@ import pytest
 import torch
 from chat_kit import TEMPLATE, chat_pipeline, tiny_chat_model, write_chats
 from photo_kit import output_of
-from pipeline_kit import in_empty_folder, write  # noqa: F401
+from pipeline_kit import command, in_empty_folder, write  # noqa: F401
 from pipetrain_lm.packing import pack
 from training_kit import assert_same_run
 from transformers import AutoModelForCausalLM, AutoTokenizer
