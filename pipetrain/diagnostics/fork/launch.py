@@ -14,13 +14,13 @@ from pipetrain.api.span import Span
 from pipetrain.diagnostics.fork import overrides as changed
 from pipetrain.diagnostics.fork.inherit import add_event, inherit
 from pipetrain.diagnostics.fork.rebuild import state_after
-from pipetrain.diagnostics.replay.history import Stretch, stretch_of, stretches
 from pipetrain.diagnostics.replay.scratch import Scratch, copy_code
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
 from pipetrain.stats.reader import has_record, read_record
 from pipetrain.stats.record import STATS_FILE, Record
 from pipetrain.stats.run import Run
+from pipetrain.stats.stretches import Stretch, stretch_of, stretches
 from pipetrain.stats.writer import Writer
 from pipetrain.toolkit.disk_errors import ELSEWHERE, local_path, writing
 from pipetrain.toolkit.files import rename
