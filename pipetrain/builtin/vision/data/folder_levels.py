@@ -90,9 +90,3 @@ def _about_contrast(pixels: np.ndarray, deep: np.ndarray, levels: Levels) -> lis
         f"Half of their pixels lie between {low:g} and {high:g}, and have little contrast on that "
         "scale. To choose another, set levels = [black, white] under [data]."
     ]
-
-
-def choose_levels(
-    pixels: np.ndarray, splits: Mapping[str, np.ndarray], stated: tuple[float, float] | None
-) -> tuple[Levels, list[str]]:
-    return _fitted(pixels, splits, splits["train"], stated)

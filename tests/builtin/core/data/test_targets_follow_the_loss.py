@@ -192,7 +192,8 @@ def test_a_small_file_in_another_spelling_is_scored_by_the_runs_classes(capsys):
     small = pd.read_csv("valid.csv").astype({"y": int}).query("y > 5")
     small.to_csv("small.csv", index=False)
     moved = ["--set", "data.path=small.csv", "--set", "data.valid=small.csv", "--split", "train"]
-    printed = command(capsys, "evaluate", run.folder, *moved)[1]
+    status, printed, errors = command(capsys, "evaluate", run.folder, *moved)
+    assert status == 0, errors
     real = np.mean(answers(capsys, run, "small.csv").astype(float) == small["y"])
     assert f"accuracy {real:.4f}" in " ".join(printed.split())
 
