@@ -30,7 +30,7 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
     # A reporter's state may say where the parent reports to, which the fork must leave alone.
     components = state.saved["components"]
     kept = {key: each for key, each in components.items() if not key.startswith("reporters.")}
-    saved = state.saved | {"run_id": run_id, "components": kept}
+    saved: dict[str, Any] = state.saved | {"run_id": run_id, "components": kept}
     bests, notes = _take_bests(scratch, replace(parent, events=events), saved, folder)
     if saved.get("best") and bests.get(weights.BEST_FILE) != saved["best"]["step"]:
         saved["best"] = {}

@@ -97,7 +97,7 @@ class Checkpointer:
         if self._is_throwaway:  # Its caller compares the trained weights.
             best = None
         if best and best["step"] != state.progress.step:
-            score = f", by {best['monitor']} {best['value']:.4g}" if best["monitor"] else ""
+            score = f", by {best['monitor']} {best['value']:,.6g}" if best["monitor"] else ""
             state.log.say(f"The run's weights are its best, of step {best['step']}{score}.")
             if "test" in state.loaders or state.plan.live or has_exporters:
                 self.holds_best = True

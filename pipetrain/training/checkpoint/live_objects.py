@@ -61,7 +61,7 @@ def _described(live: Any) -> str:
     if isinstance(live, Tensor | partial) or not hasattr(live, "__dict__") or isfunction(live):
         return repr(live)
     buffers = dict(live.named_buffers()) if isinstance(live, nn.Module) else {}
-    options = {
+    options: dict[str, Any] = {
         name: each
         for name, each in vars(live).items()
         if isinstance(each, int | float | str) and name != "training" and name[0] != "_"
