@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from pipetrain.api.data import Batch
-from pipetrain.api.errors import RunFailed
+from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
 from pipetrain.training import stalls
 from pipetrain.training.checkpoint.checkpointer import Checkpointer
@@ -224,8 +224,10 @@ class Loop:
 
     def flush(self, recorder: Recorder) -> None:
         """Turn what is buffered into rows. This is where the host waits for the device."""
-        own = (recorder.local_sums(), self.clock.status())
-        sums, statuses = zip(*self.state.strategy.all_gather(own), strict=True)
+        own = (recorder.local_sums(), self.clock.status(), self.state.task.take_contradiction())
+        sums, statuses, contradictions = zip(*self.state.strategy.all_gather(own), strict=True)
+        if any(contradictions):
+            raise InputError(next(filter(None, contradictions)))
         self.clock.sync_ranks(statuses)
         if (rows := recorder.take_rows(sums)) is not None:
             self.record.writer.append(recorder.split, rows)

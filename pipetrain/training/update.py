@@ -124,12 +124,14 @@ class Updater:
             with torch.enable_grad():
                 output = self.step(batch, update)
             if not self.task.settled:
-                self.task.settle(batch, output, update.losses)
+                self.task.settle(*update.behind(output))
         output = output.detach() if type(output) is Tensor else nested.detached(output)
         if self.cuda_graphs:
             output = nested.map_tensors(Tensor.clone, output)
         self.latest_weights = update.weights
         if counted:
+            if self.task.is_watching:
+                self.task.watch(batch.target)
             is_weighted = bool(update.weights) and self._totals_a_weighted_loss
             sink.recorder.record_terms(update.terms, update.term_count > 1 or is_weighted)
             if not update.scored:
@@ -165,8 +167,8 @@ class BatchUpdate:
         self.terms: list[LossTerm] = []
         self.term_count = self._calls = 0
         self.weights: list[Mapping[str, float]] = []
-        self.losses: Mapping[str, Tensor] = {}
-        """The latest, kept only until the task is settled."""
+        self._firsts: list[tuple[Any, Batch, ForwardResult]] = []
+        """Until the task is settled: what each call returned, and its first micro-batch."""
         self.scored = False
         """Whether the metrics have had the output already, part by part."""
         self._denominators: tuple[int, Mapping[str, Tensor | int]] | None = None
@@ -202,10 +204,10 @@ class BatchUpdate:
             if chosen.with_closure:
                 shares.append(result.loss.detach())
             most_terms = max(most_terms, result.term_count)
-            if not updater.task.settled:
-                self.losses = result.losses
+            if not updater.task.settled and part is parts[0]:
+                first = part.batch, result
                 if is_returned:
-                    updater.task.settle(part.batch, result.output, result.losses)
+                    updater.task.settle(part.batch, result.output, result.losses, objective)
             if outputs is not None:
                 if part.counted or part is parts[0]:
                     outputs.add(result.output, part.batch)
@@ -218,10 +220,19 @@ class BatchUpdate:
                 again = partial(self._again, objective, weights, parts, chosen)
                 step = partial(chosen.step_with_closure, self._whole_loss(shares), again)
                 strategy.step_optimizers(step, self._calls)
-        if outputs is None:
-            return result.output
-        self.scored = is_returned and outputs.scored
-        return outputs.result()
+        self.scored = outputs is not None and is_returned and outputs.scored
+        returned = result.output if outputs is None else outputs.result()
+        if not updater.task.settled:
+            self._firsts.append((returned, *first))
+        return returned
+
+    def behind(self, output: Any) -> tuple[Batch, Any, Mapping[str, Tensor]]:
+        """The samples, output and losses of the forward pass that the step's output came from."""
+        for returned, batch, result in self._firsts:
+            if returned is output:
+                return batch, result.output, result.losses
+        losses = (loss for *_, result in self._firsts for loss in result.losses.values())
+        return self._batch, output, {str(at): loss for at, loss in enumerate(losses)}
 
     def _micro_outputs(self, is_returned: bool) -> MicroOutputs:
         layout = self._updater.strategy.layout
