@@ -14,13 +14,14 @@ from pipetrain.api.protocols import Rows, Snapshot
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
-from pipetrain.diagnostics.replay.history import Stretch, checkpoints_before, stretches
+from pipetrain.diagnostics.replay.history import checkpoints_before
 from pipetrain.pipeline.load import dump, load_plan
 from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.stats.reader import read_record
 from pipetrain.stats.record import Record
 from pipetrain.stats.splits import SPLITS_FILE
+from pipetrain.stats.stretches import Stretch, stretches
 from pipetrain.training import run_folder
 from pipetrain.training.checkpoint import files as checkpoints
 from pipetrain.training.log import Log
