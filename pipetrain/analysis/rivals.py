@@ -110,7 +110,9 @@ def _task(record: Record) -> dict[str, Any] | None:
     task, stated = record.attributes.get("task"), tables(record).get("task", {})
     if not task:
         return None  # The record is from before tasks were stored.
-    described = {key: task.get(key) for key in ("use", "ignore_index")}
+    # Only some losses have torch's default, which no class has for its number.
+    ignored = None if task.get("ignore_index") == -100 else task.get("ignore_index")
+    described = {"use": task.get("use"), "ignore_index": ignored}
     return flattened(described | {"positive": stated.get("positive")}, "task.")
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipetrain.api.monitor import Monitor
+from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.sweep_values import KeyPath, Swept
 from pipetrain.pipeline.tree import Node, plain
 
@@ -31,6 +32,12 @@ def own_monitor(tree: Node) -> Monitor | None:
 def incomparable(swept: Swept, monitor: Monitor, tree: Node) -> str | None:
     """Why trials that differ in this key cannot be ranked, as far as the pipeline alone tells."""
     leaves = swept.leaves()
+    if swept.path == ("drop",):
+        choices = [it if isinstance(it, list) else [it] for it in map(plain, swept.samples)]
+        kept_by_some = (
+            key for each in choices for key in each if not all(key in it for it in choices)
+        )
+        leaves |= {tuple(plural_key(str(key))) for key in kept_by_some}
 
     def changes(*paths: KeyPath) -> bool:
         return any(leaf[: len(path)] == path for leaf in leaves for path in paths)

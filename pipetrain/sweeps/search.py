@@ -280,7 +280,8 @@ def _other_samples(sweep: Sweep, monitor: str, options: Sequence[Mapping[str, An
         f"{sweep.plan.locate('sweep.values')}: with these values of {keys}, "
         f"{monitor} would be of other samples or in other units in each trial, so none could win. "
         "Give one value outside [sweep], or a validation set that stays the same. To average over "
-        "splits, set split.folds."
+        "splits, set split.folds. If only the training samples of a regression differ, set "
+        'sweep.monitor to a metric such as "mae".'
     )
 
 

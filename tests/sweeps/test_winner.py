@@ -74,6 +74,7 @@ def test_the_default_monitor_is_the_whole_loss():
     [
         ('sweep = { monitor = "loss", values."loss.label_smoothing" = [0, 0.1] }', "the loss"),
         ('sweep.values."step.weights.main" = [1, 2]', "the loss"),
+        ('losses.b.use = "cross_entropy"\nsweep.values.drop = [[], ["losses.b"]]', "the loss"),
         ('loss.reduction = "sum"\nsweep.values."loader.batch_size" = [4, 8]', "the loss"),
         ('sweep = { monitor = "accuracy", values."metrics.accuracy.top_k" = [1, 2] }', "accuracy,"),
         ('sweep.values."task.use" = ["classification", "regression"]', "what is scored"),
@@ -103,6 +104,12 @@ def test_data_options_that_keep_the_validation_samples_have_a_winner(swept):
     pipeline(f"{TABLE}sweep.values.{swept}")
     assert sweep_here().winner
     assert Path("out/best.toml").exists()
+
+
+def test_two_losses_for_two_classes_are_ranked_by_accuracy():
+    rows()
+    pipeline(f'{TABLE}sweep.values."loss.use" = ["cross_entropy", "bce"]')
+    assert sweep_here("sweep.monitor=accuracy").winner
 
 
 def test_losses_that_read_the_target_differently_are_ranked_by_a_metric():
