@@ -16,9 +16,9 @@ _IMPLIED = {"accuracy": {"use": "accuracy", "top_k": 1}}
 
 def caveats(records: Mapping[str, Record], metrics: Sequence[str]) -> list[str]:
     """A sentence for each reason why `metrics`, as in "valid.loss", cannot be compared."""
-    leagues = _data_keys(list(records.values()), metrics[0] if metrics else "valid.loss")
-    firsts = dict(zip(reversed(leagues), reversed(records.values()), strict=True))
-    data = {name: _data(firsts[key]) for name, key in zip(records, leagues, strict=True)}
+    keys = _data_keys(list(records.values()), metrics[0] if metrics else "valid.loss")
+    one_of = dict(zip(keys, records.values(), strict=True))
+    data = {name: _data(one_of[key]) for name, key in zip(records, keys, strict=True)}
     notes = [
         _caveat("The data", "no score can", data),
         _caveat("The task", "no score can", {name: _task(each) for name, each in records.items()}),

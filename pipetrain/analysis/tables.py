@@ -64,7 +64,7 @@ def read_runs(
         # A row of cells for each stretch between changes. A table with no steps is the weights'.
         ends = sorted({change.step for change in option_changes(record)})
         steps = frame["step"] if "step" in frame else [shared["weights_step"]] * len(frame)
-        owners.append(len(cells) + np.searchsorted(ends, steps))
+        owners.append(len(cells) + np.searchsorted(ends, np.asarray(steps)))
         cells += [shared | _as_cells(options_at(record, end)) for end in [*ends, math.inf]]
     settings = pd.DataFrame(cells)
     # As categories, text costs a byte a row.
