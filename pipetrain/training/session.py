@@ -20,7 +20,7 @@ from pipetrain.training.building.error_context import add_error_context
 from pipetrain.training.checkpoint import contents, live_objects, pending, resume, warm_start
 from pipetrain.training.checkpoint.checkpointer import Checkpointer
 from pipetrain.training.checkpoint.set_aside import clear_the_way
-from pipetrain.training.data.audit import chance_accuracy
+from pipetrain.training.data.chance_scores import chance_scores
 from pipetrain.training.log import Log
 from pipetrain.training.loop import Loop, NonFiniteLoss
 from pipetrain.training.origin import write_origin
@@ -196,7 +196,7 @@ class Session:
         """After the first forward pass, and before any row."""
         task = self.state.task.stored()
         if self.state.strategy.is_rank0:
-            task["chance_accuracy"] = chance_accuracy(self.state.data, self.state.task.task)
+            task |= chance_scores(self.state.data, self.state.task.task)
         self._record.writer.set(task=task)
         for line in (f"Task: {task['description']}.", *task["assumed"]):
             self.state.log.say(line)
