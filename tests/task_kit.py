@@ -148,7 +148,7 @@ def _classes(kind, draw, wrap):
         metrics[name] = dict(zip(("use", "average"), name.split("__"), strict=True))
     if "top_k" in metrics:
         metrics["top_k"]["k"] = 2
-    del metrics["accuracy"]  # It is the task's default.
+    del metrics["f1" if kind == "multilabel" else "accuracy"]  # It is the task's default.
     model = Echo(ending.get(form), wrap)
     pipeline = echoing(inputs, target, loss, metrics, model, task=task)
     name = {"binary": "classification", "binary_masks": "segmentation"}.get(kind, kind)
@@ -205,7 +205,9 @@ def _class_scores(logits, labels, counted):
     odds = (logits - torch.stack(rest, 1)).numpy()
     pairs = [(true == at, odds[:, at]) for at in range(count)]
     expected = {"accuracy": sk.accuracy_score(true, guess)} | _from_counts(true, guess)
-    if count == 2:
+    if count == 2:  # Unless an average is asked for, scores are those of the second class.
+        of_second = _from_counts(true, guess, labels=[1])
+        expected |= {name: score for name, score in of_second.items() if "__" not in name}
         expected |= _ranked(pairs) | {k: v for k, v in _ranked(pairs[1:]).items() if "__" not in k}
     else:
         expected |= _ranked(pairs)

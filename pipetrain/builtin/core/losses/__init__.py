@@ -59,12 +59,14 @@ def nll(
 def bce(run: RunView, *, pos_weight: Positive | None = None) -> Loss:
     """Binary cross-entropy of logits, one for each target value.
 
+    It reads -1 and 1, or 0 and 255, as two classes, and leaves out the labels that the task does.
+
     Args:
-        pos_weight: A weight for the class that `task.positive` names, or else for the second.
+        pos_weight: A weight for the task's positive class, or for each label that is on.
     """
     from pipetrain.builtin.core.losses import functions
 
-    if functions.stated_options(run).ignore_index is None:
+    if functions.stated_options(run).ignore_index is None and not functions.has_odd_labels(run):
         return functions.BinaryLoss(run, pos_weight)
     return functions.MaskedBinaryLoss(run, pos_weight)
 
@@ -101,9 +103,11 @@ def huber(run: RunView, *, delta: Positive = 1.0) -> Loss:
 def _elementwise(run: RunView, name: str, **options: object) -> Loss:
     from torch.nn import functional
 
-    from pipetrain.builtin.core.losses.functions import ElementwiseLoss
+    from pipetrain.builtin.core.losses import functions
 
-    return ElementwiseLoss(run, partial(getattr(functional, name), **options))
+    is_masked = functions.has_odd_labels(run)
+    kind = functions.MaskedElementwiseLoss if is_masked else functions.ElementwiseLoss
+    return kind(run, partial(getattr(functional, name), **options))
 
 
 def _class_loss(function: Loss, run: RunView, weight: ClassWeights, ignore_index: int) -> Loss:

@@ -12,6 +12,7 @@ from pipetrain import RunView
 from pipetrain.builtin.core.tasks import outputs
 from pipetrain.builtin.core.tasks.base import BuiltInTask
 from pipetrain.builtin.core.tasks.options import Options
+from pipetrain.builtin.core.tasks.with_classes import WithClasses
 from pipetrain.toolkit import cross_entropy_denominator
 
 Function = Callable[..., Tensor]
@@ -21,8 +22,21 @@ _EPSILON = 1e-7
 
 
 def stated_options(run: RunView) -> Options:
-    """What `[task]` says. Nothing that was only worked out may change what a loss computes."""
+    """What `[task]` says. The form of an output is never guessed for a loss."""
     return run.task.stated if isinstance(run.task, BuiltInTask) else Options()
+
+
+def has_odd_labels(run: RunView) -> bool:
+    """Whether some targets may not be what torch expects, and are to be read as the task does."""
+    task = run.task
+    # A stored run's losses take the targets as they are.
+    if not isinstance(task, WithClasses) or task.hints.version < 3 or not task.hints.is_applied:
+        return False
+    facts = task.hints.facts
+    if task.hints.loss == "classes":
+        return min(task.hints.labels, default=0) < 0
+    is_plain = facts.complete and facts.low >= 0 and task.ignore_index not in facts.counts
+    return not is_plain or facts.has_nan or bool(task.options.white)
 
 
 class TaskLoss:
@@ -30,6 +44,20 @@ class TaskLoss:
 
     def __init__(self, run: RunView, function: Function) -> None:
         self._run, self._function, self._stated = run, function, stated_options(run)
+        self._has_odd_labels = has_odd_labels(run)
+
+    def _counted(self, target: Tensor) -> Tensor:
+        task = self._run.task  # A checkpoint or the first batch may have replaced it.
+        if isinstance(task, WithClasses) and self._has_odd_labels:
+            return task.counted(target)
+        if (label := self._stated.ignore_index) is None:
+            return torch.ones_like(target, dtype=torch.bool)
+        return target.float() != float(label)
+
+    def _as_shares(self, target: Tensor) -> Tensor:
+        task = self._run.task
+        is_read = isinstance(task, WithClasses) and self._has_odd_labels
+        return task.as_shares(target) if is_read else target  # type: ignore[attr-defined]
 
     def _tensors(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         if type(output) is Tensor and type(target) is Tensor:
@@ -57,6 +85,30 @@ class ElementwiseLoss(TaskLoss):
         return _by_sample(self._function(*pair, reduction="none"), len(target))
 
 
+class MaskedElementwiseLoss(ElementwiseLoss):
+    """The same for two classes or several labels, over the targets that the task counts."""
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        losses, counted = self._losses(output, target)
+        return losses.sum() / counted.sum().clamp(min=1)
+
+    def per_sample(self, output: Any, target: Any) -> Tensor:
+        losses, counted = self._losses(output, target)
+        return _by_sample(losses, len(target), counted)
+
+    def denominator(self, target: Tensor) -> Tensor:
+        return self._counted(target).sum()
+
+    def _losses(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+        output, target = self._tensors(output, target)
+        output, target = _in_one_type(output, outputs.shaped_like(output, target))
+        counted = self._counted(target)
+        # Fitted to -1 and 1, the outputs part at 0, as the task expects.
+        is_signed = isinstance(task := self._run.task, WithClasses) and task.options.signed
+        wanted = (target if is_signed else self._as_shares(target)).where(counted, 0)
+        return self._function(output, wanted, reduction="none").where(counted, 0), counted
+
+
 class BinaryLoss(TaskLoss):
     """Binary cross-entropy, of whatever form the task says that the outputs have."""
 
@@ -64,25 +116,28 @@ class BinaryLoss(TaskLoss):
         super().__init__(run, functional.binary_cross_entropy_with_logits)
         # A tensor with no dimensions may stay on the CPU whatever the device.
         self._pos_weight = None if pos_weight is None else torch.tensor(pos_weight)
-        self._weighs_first_class = pos_weight is not None and run.task.positive == 0
 
     def __call__(self, output: Any, target: Any) -> Tensor:
         pair = self._of_positive(*self._log_odds(output, target))
         return self._function(*pair, pos_weight=self._pos_weight)
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
-        log_odds, wanted = self._log_odds(output, target)
-        counted = self._counted(wanted)
+        log_odds, wanted, counted = self._masked(output, target)
         # In float32 the last bit would depend on a value's place in the batch.
-        pair = map(outputs.precise, self._of_positive(log_odds, wanted * counted))
+        pair = map(outputs.precise, (log_odds, wanted))
         losses = self._function(*pair, counted, pos_weight=self._pos_weight, reduction="none")
         return _by_sample(losses, len(target), counted).float()
 
-    def _counted(self, target: Tensor) -> Tensor:
-        return torch.ones_like(target)
+    def _masked(self, output: Any, target: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-odds, targets from 0 to 1, and which of those count."""
+        log_odds, target = self._log_odds(output, target)
+        counted = self._counted(target)
+        wanted = self._as_shares(target).where(counted, 0)
+        return *self._of_positive(log_odds, wanted), counted
 
     def _of_positive(self, log_odds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return (-log_odds, 1 - target) if self._weighs_first_class else (log_odds, target)
+        weighs_first_class = self._pos_weight is not None and self._run.task.positive == 0
+        return (-log_odds, 1 - target) if weighs_first_class else (log_odds, target)
 
     def _log_odds(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         output, target = self._tensors(output, target)
@@ -94,20 +149,16 @@ class BinaryLoss(TaskLoss):
 
 
 class MaskedBinaryLoss(BinaryLoss):
-    """The same, over the targets that are not the task's ignored label."""
+    """The same, over the targets that the task counts."""
 
     def __call__(self, output: Any, target: Any) -> Tensor:
-        log_odds, target = self._log_odds(output, target)
-        counted = self._counted(target)
-        pair = self._of_positive(log_odds, target * counted)
-        total = self._function(*pair, counted, pos_weight=self._pos_weight, reduction="sum")
+        log_odds, wanted, counted = self._masked(output, target)
+        weight = self._pos_weight
+        total = self._function(log_odds, wanted, counted, pos_weight=weight, reduction="sum")
         return total / counted.sum().clamp(min=1)
 
     def denominator(self, target: Tensor) -> Tensor:
         return self._counted(target).sum()
-
-    def _counted(self, target: Tensor) -> Tensor:
-        return target.float() != float(self._stated.ignore_index or 0)
 
 
 class ClassLoss(TaskLoss):
@@ -131,7 +182,7 @@ class ClassLoss(TaskLoss):
         if target.is_floating_point():
             return self._with_probabilities(output, target)
         axes = outputs.class_axes(output, target)
-        if not axes and outputs.one_for_each(output, target):
+        if not axes and outputs.is_elementwise(output, target):
             advice = 'a score is needed for each class; "bce" takes one logit'
             if target.ndim == 2 and target.shape[1] > 1:
                 advice = 'one-hot rows must be floats; several labels need the loss "bce"'
@@ -145,7 +196,7 @@ class ClassLoss(TaskLoss):
         return scores, target.long()
 
     def _with_probabilities(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        if not outputs.one_for_each(output, target):
+        if not outputs.is_elementwise(output, target):
             advice = "class numbers must be integers, and these are floats"
             raise outputs.mismatch(output, target, advice)
         if target.ndim < 2 or target.shape[1] == 1:
@@ -176,7 +227,7 @@ class WeightedClassLoss(ClassLoss):
         self.ignore_index = ignore_index
 
     def __call__(self, output: Any, target: Any) -> Tensor:
-        scores, wanted = _repeatable(*self._lined_up(output, target))
+        scores, wanted = _repeatable(*self._lined_up(output, self._as_read(target)))
         weights = self._weights_on(wanted.device)
         if weights is not None:
             scores, weights = _in_one_type(scores, weights)
@@ -190,7 +241,7 @@ class WeightedClassLoss(ClassLoss):
         return total / denominator.where(denominator > 0, 1)
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
-        scores, wanted = self._lined_up(output, target)
+        scores, wanted = self._lined_up(output, self._as_read(target))
         weights = self._weights_on(wanted.device)
         if weights is not None:
             scores, weights = _in_one_type(scores, weights)
@@ -204,11 +255,18 @@ class WeightedClassLoss(ClassLoss):
     def denominator(self, target: Tensor) -> Tensor:
         if target.is_floating_point():
             return target.new_full((), len(target))
+        target = self._as_read(target)
         counted = target[:, 1:] if self._stated.shift and target.ndim > 1 else target
         weights = self._weights_on(target.device)
         return torch.as_tensor(
             cross_entropy_denominator(counted.long(), weights, self.ignore_index)
         )
+
+    def _as_read(self, target: Any) -> Any:
+        """With -1 as the first of two classes, or else with any negative label ignored."""
+        if not self._has_odd_labels or outputs.tensor_target(target).is_floating_point():
+            return target
+        return target.long().clamp(min=0).where(self._counted(target), self.ignore_index)
 
     def _weights_on(self, device: torch.device) -> Tensor | None:
         if self._weights is not None:

@@ -25,7 +25,10 @@ class DiceLoss(TaskLoss):
         counted = target >= 0
         if self._ignored is not None and self._ignored >= 0:
             counted &= target != self._ignored
-        is_binary = outputs.one_for_each(output, target)
+        is_binary = outputs.is_elementwise(output, target)
+        if self._has_odd_labels:
+            counted = self._counted(target)
+            target = self._as_shares(target).where(counted, 0)
         sums = self._of_labels if is_binary else self._of_classes
         overlap, predicted, true = sums(output.float(), target, counted)
         both = predicted + true + self._smooth

@@ -9,7 +9,7 @@ from pydantic import Field
 from pipetrain import Factories, InputError, RunView, Task, hookimpl
 from pipetrain.builtin.shared import by_name
 
-Outputs = Literal["logits", "probabilities", "log_probabilities"] | None
+Outputs = Literal["logits", "probabilities", "log_probabilities", "values", "logarithms"] | None
 Threshold = Annotated[float, Field(gt=0, lt=1)] | None
 ClassAxis = Literal[1, 2, 3, -1] | None
 ClassName = bool | int | str | None
@@ -33,86 +33,51 @@ def auto(
     class_axis: ClassAxis = None,
     shift: bool | None = None,
     output: Part = None,
+    strict: bool | None = None,
 ) -> Task:
-    """One of the other tasks, chosen from the data, the loss and the first batch.
+    """One of the other tasks, chosen from the targets, the loss and the first output.
 
     Each of the others takes some of these options. What is not stated is worked out.
 
     Args:
-        outputs: What the model's scores are.
+        outputs: What the model gives. In a regression, "values" are in the target's form, and
+            "logits" and "logarithms" get a sigmoid or an exponential first.
         positive: The class that f1, precision, recall, iou, dice, auroc and average_precision are
-            about, and that bce's `pos_weight` weights. Without it they average over the classes,
-            except that with two classes auroc and average_precision take the second.
+            about, and that bce's `pos_weight` weights. Of two classes it is by default 1, or the
+            one with a name such as "yes", or else the rarer. More classes are averaged over.
         threshold: The probability above which the positive class, or a label, is predicted. The
             default is 0.5.
         ignore_index: The label that is no class, and counts in no score.
         class_axis: The dimension that has the classes, where the output's shape allows several.
         shift: Whether each position's output is about the next position's target.
         output: Which part of a tuple, dict or dataclass answers the target.
+        strict: With false, a run goes on although its loss, outputs and targets do not agree.
     """
     return _task(None, **locals())
 
 
-def classification(
-    run: RunView,
-    *,
-    outputs: Outputs = None,
-    positive: ClassName = None,
-    threshold: Threshold = None,
-    ignore_index: int | None = None,
-    output: Part = None,
-) -> Task:
-    """One class for each sample."""
-    return _task("classification", **locals())
+def _only(use: str, summary: str, *options: str) -> Callable[..., Task]:
+    """The factory of one task, which takes some of `auto`'s options."""
+
+    def factory(run: RunView, **stated: Any) -> Task:
+        return _task(use, run, **stated)
+
+    every, names = inspect.signature(auto), {"run", "outputs", "output", "strict", *options}
+    kept = [parameter for name, parameter in every.parameters.items() if name in names]
+    factory.__signature__ = every.replace(parameters=kept)  # type: ignore[attr-defined]
+    factory.__name__, factory.__qualname__, factory.__doc__ = use, use, summary
+    return factory
 
 
-def multilabel(
-    run: RunView,
-    *,
-    outputs: Outputs = None,
-    threshold: Threshold = None,
-    ignore_index: int | None = None,
-    output: Part = None,
-) -> Task:
-    """Any number of labels for each sample, as a row of zeros and ones."""
-    return _task("multilabel", **locals())
-
-
-def regression(run: RunView, *, output: Part = None) -> Task:
-    """Numbers for each sample."""
-    return _task("regression", **locals())
-
-
-def segmentation(
-    run: RunView,
-    *,
-    outputs: Outputs = None,
-    positive: ClassName = None,
-    threshold: Threshold = None,
-    ignore_index: int | None = None,
-    class_axis: ClassAxis = None,
-    output: Part = None,
-) -> Task:
-    """A class for each pixel, in a mask that moves with the input."""
-    return _task("segmentation", **locals())
-
-
-def image_to_image(run: RunView, *, output: Part = None) -> Task:
-    """An image for each sample, which moves with the input."""
-    return _task("image_to_image", **locals())
-
-
-def tokens(
-    run: RunView,
-    *,
-    outputs: Outputs = None,
-    ignore_index: int | None = None,
-    class_axis: ClassAxis = None,
-    shift: bool | None = None,
-    output: Part = None,
-) -> Task:
-    """A class for each position of a sequence."""
-    return _task("tokens", **locals())
+_OF_LABELS = ("threshold", "ignore_index")
+classification = _only("classification", "One class for each sample.", "positive", *_OF_LABELS)
+multilabel = _only("multilabel", "A row of zeros and ones for each sample.", *_OF_LABELS)
+regression = _only("regression", "Numbers for each sample.")
+segmentation = _only(
+    "segmentation", "A class for each pixel.", "positive", "class_axis", *_OF_LABELS
+)
+image_to_image = _only("image_to_image", "An image for each sample, which moves with the input.")
+tokens = _only("tokens", "A class for each position.", "ignore_index", "class_axis", "shift")
 
 
 def _task(use: str | None, run: RunView, **options: Any) -> Task:

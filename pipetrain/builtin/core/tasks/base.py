@@ -1,67 +1,84 @@
 """What the built-in tasks share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from pipetrain import Batch, DataInfo, InputError, Metric, Move, Task
-from pipetrain.builtin.core.tasks import graph, outputs
-from pipetrain.builtin.core.tasks.evidence import Evidence
-from pipetrain.builtin.core.tasks.options import Options
-
-if TYPE_CHECKING:
-    from pipetrain.builtin.core.tasks.first_batch import FirstBatch
+from pipetrain import DataInfo, FirstStep, InputError, Metric, Move, Targets, Task
+from pipetrain.builtin.core.tasks import outputs
+from pipetrain.builtin.core.tasks.for_torchmetrics import library_of
+from pipetrain.builtin.core.tasks.hints import TaskHints
+from pipetrain.builtin.core.tasks.options import UNKNOWN, Options
 
 MOST_COLUMNS = 10_000
+UNCONFIRMED = (
+    "the loss does not confirm what the model's outputs mean. Set task.outputs: "
+    '"logits" or "probabilities" if the highest is the predicted class, "values" if they '
+    "estimate the target itself. For anything else, write a task of your own"
+)
 
 
 class BuiltInTask(Task):
-    """`stated` is what `[task]` says, and `options` is that with all that has been worked out.
+    """`stated` is what `[task]` says, and `options` is that with all that has been worked out."""
 
-    Built-in losses follow `stated` alone where it changes training, so a guess never does.
-    """
-
-    def __init__(self, evidence: Evidence, stated: Options, options: Options) -> None:
-        self.evidence, self.stated, self.options = evidence, stated, options
+    def __init__(self, hints: TaskHints, stated: Options, options: Options) -> None:
+        self.hints, self.stated, self.options = hints, stated, options
 
     @property
     def data(self) -> DataInfo:
-        return self.evidence.data
+        return self.hints.data
 
     def adapt(self, data: DataInfo) -> DataInfo:
-        if self.evidence.keeps_old_sizes:
+        if self.hints.version < 2:
             adapted = data if data.task == "classification" else replace(data, classes=())
         else:
             adapted = self._adapted(data)
         # The task itself keeps any names, since the first batch may yet show that they are labels.
-        self.evidence = replace(self.evidence, data=replace(adapted, classes=data.classes))
+        self.hints = replace(self.hints, data=replace(adapted, classes=data.classes))
         return adapted
 
     def _adapted(self, data: DataInfo) -> DataInfo:
         return data
 
-    def settle(self, batch: Batch, output: Any, losses: Mapping[str, Tensor]) -> Task:
-        from pipetrain.builtin.core.tasks.choose import after_first_batch
+    @property
+    def is_strict(self) -> bool:
+        # A stored run meets no new refusal.
+        return self.stated.strict is not False and self.hints.version >= 3
 
-        return after_first_batch(self, batch, output, losses)
+    def with_targets(self, targets: Targets) -> Task:
+        from pipetrain.builtin.core.tasks.choose import with_targets
 
-    def examine(self, first: FirstBatch) -> Options:
-        """The options that the first batch tells."""
-        return Options()
+        return with_targets(self, targets)
 
-    def doubts(self) -> list[str]:
-        """What looks wrong, now that the options are known."""
-        return []
+    def examine(self, step: FirstStep) -> Task:
+        from pipetrain.builtin.core.tasks.settle import after_first_step
+
+        return after_first_step(self, step)
+
+    def unexpected(self, target: Any) -> Tensor | None:
+        is_watched = self.is_strict and not self.hints.facts.complete and self.hints.is_applied
+        return self.misread(target) if is_watched and isinstance(target, Tensor) else None
+
+    def misread(self, values: Tensor) -> Tensor | None:
+        """Which of these target values it has no right reading for."""
+        return None
+
+    def misread_target(self) -> float | None:
+        facts = self.hints.facts
+        values = torch.tensor([*facts.counts] or [facts.low, facts.high]).double()
+        wrong = self.misread(values) if facts.low <= facts.high else None
+        return None if wrong is None or not wrong.any() else float(values[wrong].max())
+
+    def but(self, **changes: Any) -> Self:
+        return type(self)(self.hints, self.stated, replace(self.options, **changes))
 
     def state_dict(self) -> dict[str, Any]:
         # A checkpoint has the names of classes already, but not those of float labels or counts.
         is_stored = self.data.task == "classification" and self.name != "regression"
-        names = () if is_stored else self.evidence.named_classes
+        names = () if is_stored else self.hints.named_classes
         return asdict(self.options) | ({"names": list(names)} if names else {})
 
     def restored(self, state: Mapping[str, Any]) -> Task:
@@ -77,13 +94,13 @@ class BuiltInTask(Task):
         return 1
 
     def class_axis(self, output: Tensor) -> int:
-        if self.options.class_axis is not None:
-            return 1 if self.options.class_axis == 1 else -1
-        is_last = not self.evidence.keeps_old_sizes and graph.ends_along_last_axis(output)
-        return -1 if is_last else 1
+        usual = -1 if self.name == "tokens" and self.hints.version > 1 else 1
+        return 1 if (self.options.class_axis or usual) == 1 else -1
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
         takes = getattr(metric, "takes", None)
+        if self.options.outputs == UNKNOWN and (takes or library_of(metric)):
+            raise InputError(f"a metric cannot be computed, since {UNCONFIRMED}")
         if takes == "values":
             return self._values(self.main_output(output, target), outputs.tensor_target(target))
         if takes is not None:

@@ -1,90 +1,96 @@
-"""Makes the task: before training from the evidence at hand, and again after the first batch."""
+"""Makes the task, from the pipeline and the targets or from a checkpoint."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from pipetrain import Batch, InputError, RunView
+from pipetrain import InputError, RunView, Targets
 from pipetrain.builtin.core.tasks.base import BuiltInTask, NoTask
-from pipetrain.builtin.core.tasks.classes import Classification, Tokens
-from pipetrain.builtin.core.tasks.evidence import Evidence, gather, task_name
-from pipetrain.builtin.core.tasks.first_batch import FirstBatch
+from pipetrain.builtin.core.tasks.classes import Classification, Tokens, positive_by_name
+from pipetrain.builtin.core.tasks.hints import BUILT_IN_LOSSES, TaskHints, gather, task_name
 from pipetrain.builtin.core.tasks.labels import Multilabel
 from pipetrain.builtin.core.tasks.numbers import ImageToImage, Regression
-from pipetrain.builtin.core.tasks.options import USUAL_IGNORE_INDEX, Options, is_chosen
+from pipetrain.builtin.core.tasks.options import UNKNOWN, WHITE, Options, is_chosen
 from pipetrain.builtin.core.tasks.pixels import Segmentation
+from pipetrain.builtin.core.tasks.with_classes import WithClasses
 
 _TASKS: dict[str, type[BuiltInTask]] = {
     kind.name: kind
     for kind in (NoTask, Classification, Segmentation, Tokens, Multilabel, Regression, ImageToImage)
 }
-_FOLLOW_THE_TASK = {"cross_entropy", "nll", "bce", "dice"}
 
 
-def make(evidence: Evidence, stated: Options, found: Options) -> BuiltInTask:
+def make(hints: TaskHints, stated: Options, found: Options) -> BuiltInTask:
     options = stated.over(found)
-    return _TASKS[options.use or "none"](evidence, stated, options)
+    kind = _TASKS[options.use or "none"]
+    # Unknown outputs are still predicted as the numbers that they are, but never as classes.
+    is_unread = options.outputs == UNKNOWN and issubclass(kind, WithClasses)
+    return (NoTask if is_unread else kind)(hints, stated, options)
 
 
 def before_training(run: RunView, stated: Options) -> BuiltInTask:
     # Data that marks its own void pixels states the label, as [task] would.
     stated = stated.over(Options(ignore_index=getattr(run.data.preprocess, "ignore_index", None)))
-    evidence = gather(run, stated.ignore_index)
-    _refuse_conflicts(evidence, stated)
-    return make(evidence, stated, Options(task_name(evidence), ignore_index=evidence.ignore_index))
-
-
-def after_first_batch(
-    task: BuiltInTask, batch: Batch, output: Any, losses: Mapping[str, Tensor]
-) -> BuiltInTask:
-    first = FirstBatch.of(task, batch, output, losses)
-    if first is None:
-        # A step of the user's own may give no output, or one that is not about the target.
-        return make(task.evidence, task.stated, Options("none"))
-    evidence = first.evidence()
-    first.note_broadcasting()
-    name = task.stated.use or first.task_name(evidence)
-    found = Options(name, output=first.key, ignore_index=evidence.ignore_index)
-    settled = make(evidence, task.stated, found)
-    settled.options = task.stated.over(settled.examine(first).over(found))
-    notes = [*first.notes, *settled.doubts()]
-    if first.misfit and (task.stated.use or evidence.wants_classes):
-        notes.append(f"The scores of classes are likely to be wrong: {first.misfit}.")
-    elif first.misfit:
-        settled = make(evidence, task.stated, Options("none", output=first.key))
-        notes = [
-            f"accuracy is not recorded, since it does not fit the output: {first.misfit}. If "
-            "this is another kind of task, set task.use."
-        ]
-    settled.assumed = notes
-    return settled
-
-
-def restored(task: BuiltInTask, state: Mapping[str, Any]) -> BuiltInTask:
-    """What the pipeline says now wins over the state, since `--set` may have changed it."""
-    evidence, found = task.evidence, Options(**{k: v for k, v in state.items() if k != "names"})
-    if "names" in state:
-        evidence = replace(evidence, data=replace(evidence.data, classes=state["names"]))
-    if is_chosen(evidence.ignore_index):
-        found = replace(found, ignore_index=evidence.ignore_index)
-    return make(evidence, task.stated, found)
-
-
-def _refuse_conflicts(evidence: Evidence, stated: Options) -> None:
-    """Only what would train wrongly."""
-    ours, theirs = stated.ignore_index, evidence.ignore_index
-    follows = theirs == USUAL_IGNORE_INDEX and _FOLLOW_THE_TASK.issuperset(evidence.loss_uses)
+    hints = gather(run)
+    ours, theirs = stated.ignore_index, hints.ignore_index
+    follows = not is_chosen(theirs) and BUILT_IN_LOSSES.issuperset(hints.loss_uses.values())
     if ours is not None and theirs not in (None, ours) and not follows:
         raise InputError(
             f"it is {ours}, but the loss ignores {theirs}; give both the same label",
             option="ignore_index",
         )
-    if stated.use == "regression" and evidence.integers and evidence.renumbered:
-        raise InputError(
-            "the data has replaced its targets by class numbers, and the model would learn "
-            'those; set task = "regression" under [data]'
-        )
-    if stated.use is not None and evidence.data.target_shape is None:
+    if stated.use is not None and hints.data.target_shape is None:
         raise InputError(f"{stated.use} needs a target that is one tensor; see loader.target")
+    return from_hints(hints if ours is None else replace(hints, ignore_index=ours), stated)
+
+
+def with_targets(task: BuiltInTask, targets: Targets) -> BuiltInTask:
+    hints = task.hints
+    is_needed = isinstance(task, WithClasses) or hints.integers or hints.loss in (None, "binary")
+    if hints.loss == "classes" and hints.integers and not _is_unnamed_pair(hints.named_classes):
+        is_needed = hints.data.may_ignore_targets and targets.at_hand  # torch checks the rest.
+    # A stored run goes by its first sample, on which the shapes of its weights rest.
+    if not is_needed or hints.version < 3 or hints.data.target_shape is None:
+        return task
+    facts = targets.facts()
+    return from_hints(replace(hints, facts=facts), task.stated) if facts.low <= facts.high else task
+
+
+def from_hints(hints: TaskHints, stated: Options, name: str | None = None) -> BuiltInTask:
+    """With all but what only an output can tell."""
+    if stated.outputs in ("values", "logarithms"):
+        name = "image_to_image" if hints.spatial else "regression"
+    name, labels, named = stated.use or name or task_name(hints), hints.labels, hints.named_classes
+    found, counts = Options(name, ignore_index=hints.ignore_index), hints.facts.counts
+    is_stored = hints.version < 3
+    if not issubclass(_TASKS[name], WithClasses) or (is_stored and not hints.is_elementwise):
+        return make(hints, stated, found)
+    if labels == {-1, 1} or (labels == {-1} and hints.loss != "classes"):
+        found = replace(found, signed=True)
+    elif labels != {1} and (hints.zero_or_one or not hints.facts.whole):
+        found = replace(found, signed=False)
+    if hints.zero_or_one and WHITE in labels and hints.loss != "classes":
+        # Beside 0 and 1, the label 255 marks void pixels. Beside 0 alone, it is white.
+        found = replace(found, ignore_index=WHITE) if 1 in labels else replace(found, white=True)
+    if _is_unnamed_pair(named) and name != "multilabel" and not is_stored:
+        found = replace(found, positive=named[0] if 0 < counts[0] < counts[1] else named[1])
+    return make(hints, stated, found)
+
+
+def _is_unnamed_pair(classes: Any) -> bool:
+    """Whether they are two, and only their counts can tell the positive one."""
+    return len(classes) == 2 and positive_by_name(classes) is None
+
+
+def restored(task: BuiltInTask, state: Mapping[str, Any]) -> BuiltInTask:
+    """What the pipeline says now wins over the state, since `--set` may have changed it."""
+    hints, found = task.hints, Options(**{k: v for k, v in state.items() if k != "names"})
+    if "names" in state:
+        hints = replace(hints, data=replace(hints.data, classes=state["names"]))
+    if is_chosen(hints.ignore_index):
+        found = replace(found, ignore_index=hints.ignore_index)
+    task = make(hints, task.stated, found)
+    if found.width in (None, 1) and task.misread_target() is not None:
+        # These are other targets than the run's, so each batch is watched.
+        task.hints = replace(hints, facts=replace(hints.facts, complete=False))
+    return task

@@ -1,22 +1,23 @@
 """The tasks with one class for each sample, or for each position of a sequence."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pipetrain import Batch, DataInfo, InputError
-from pipetrain.builtin.core.tasks import by_sample, gradient, outputs
+from pipetrain.builtin.core.tasks import by_sample, outputs
 from pipetrain.builtin.core.tasks.by_sample import MOST_CLASS_COLUMNS
-from pipetrain.builtin.core.tasks.first_batch import FirstBatch
-from pipetrain.builtin.core.tasks.options import Options, is_chosen
-from pipetrain.builtin.core.tasks.with_classes import WithClasses
+from pipetrain.builtin.core.tasks.with_classes import WithClasses, joined
 from pipetrain.builtin.shared import first_few
 
-_USUAL_VOID = 255
+_YES = re.compile(r"\+?1(\.0*)?|true|yes|pos(itive)?|foreground", re.IGNORECASE)
+_NO = re.compile(r"0(\.0*)?|-1|false|none|neg(ative)?|background|no[nt]?([ _-].*)?", re.IGNORECASE)
 
 
 class Classification(WithClasses):
@@ -26,16 +27,18 @@ class Classification(WithClasses):
     _position_axes = 0
 
     def _names(self, count: int) -> Sequence[str]:
-        named = ["-1", "1"] if self.options.signed else self.evidence.named_classes
+        named = ["-1", "1"] if self.options.signed else self.hints.named_classes
         return [*named[:count], *map(str, range(len(named), count))]
 
-    @property
+    @cached_property
     def positive(self) -> int | None:  # type: ignore[override]
-        wanted = self.options.positive
+        wanted, width = self.options.positive, self.options.width
         if wanted is None:
-            return None
+            has_two = width <= 2 if width else len(self.hints.named_classes) == 2
+            # A stored run averages over its two classes.
+            return positive_by_name(self._names(2)) if has_two and self.hints.version >= 3 else None
         names = self._names(max(self.data.num_classes, 2))
-        for spell in (str, lambda name: str(name).lower()):
+        for spell in (str, lambda name: str(name).lower().removesuffix(".0")):
             if spell(wanted) in (spelt := list(map(spell, names))):
                 return spelt.index(spell(wanted))
         raise InputError(
@@ -48,7 +51,10 @@ class Classification(WithClasses):
         if options.width is not None:
             parts.append(f"{max(options.width, 2):,} classes")
         if (positive := self.positive) is not None:
-            parts.append(f'with "{self._names(positive + 1)[positive]}" as the positive one')
+            names, counts = self._names(max(positive + 1, 2)), self.hints.facts.counts
+            is_open = self.stated.positive is None and positive_by_name(names) is None
+            why = " (the rarer)" if is_open and counts[positive] < counts[1 - positive] else ""
+            parts.append(f'with "{names[positive]}" as the positive one{why}')
         parts += self._details()
         return ", ".join([*parts, *(["each about the next position"] if options.shift else [])])
 
@@ -62,110 +68,34 @@ class Classification(WithClasses):
         return adapted
 
     def _adapted(self, data: DataInfo) -> DataInfo:
-        one_output = data.task == "classification" and self.evidence.loss in ("binary", "error")
+        one_output = data.task == "classification" and self.hints.loss in ("binary", "error")
         scalar = data.target_shape in ((), (1,)) or self._position_axes > 0
-        if one_output and scalar and len(self.evidence.named_classes or data.classes) <= 2:
+        has_two = self.options.white or self.options.signed is not None
+        if (
+            one_output
+            and scalar
+            and (has_two or len(self.hints.named_classes or data.classes) <= 2)
+        ):
             return replace(data, output_shape=(1,))
         return data
 
     def expected_width(self) -> int:
-        one_each = self.data.output_shape == (1,) or not self.evidence.integers
+        one_each = self.data.output_shape == (1,) or not self.hints.integers
         return 1 if one_each else self.data.num_classes
 
-    def examine(self, first: FirstBatch) -> Options:
-        output, target, loss = first.output, first.target, self.evidence.loss
-        if outputs.one_for_each(output, target) and not self._holds_probabilities(target):
-            found = replace(self._of_one_score(first), width=1)
-            # A mask of 0 and 255 is how images store two classes.
-            is_black_and_white = ((target == 0) | (target == _USUAL_VOID)).all()
-            return (
-                found if is_black_and_white else replace(found, ignore_index=self._void(first, 2))
-            )
-        if outputs.one_for_each(output, target):
-            axis, shift = -1 if self.name == "tokens" else 1, False
-            scores = output.reshape(target.shape).movedim(axis, 1)
-        else:
-            axis, shift = first.alignment(self.name == "tokens", self.ignore_index)
-            scores, _ = outputs.lined_up(output, target, axis, shift)
-        width = scores.shape[1]
-        self._count_outputs(first, width)
-        found = Options(outputs=first.form(scores, loss), class_axis=axis, shift=shift, width=width)
-        found = replace(found, ignore_index=self._void(first, width))
-        if first.has_own_loss and not outputs.one_for_each(output, target):
-            return self._by_gradient(first, found)
-        return found
-
-    def _by_gradient(self, first: FirstBatch, found: Options) -> Options:
-        """A loss of the user's own may read the labels in its own way."""
-        output = first.output if first.gradient is None else first.gradient
-        pushes, target = outputs.lined_up(output, first.target, found.class_axis, found.shift)
-        labels = self._labels(target, binary=False)
-        if found.ignore_index is not None:
-            labels = labels.masked_fill(labels == found.ignore_index, -1)
-        if first.gradient is not None:
-            first.misfit = gradient.misreading(pushes, labels)
-            is_open = self._position_axes and not is_chosen(self.ignore_index)
-            if is_open and (label := gradient.ignored_label(pushes, labels)) is not None:
-                first.notes.append(
-                    f"The loss takes no notice of the label {label}, so it is left out of the "
-                    "scores. If that is wrong, set task.ignore_index."
-                )
-                found, labels = replace(found, ignore_index=label), labels[labels != label]
-        if first.misfit is None and (largest := int(labels.max())) >= pushes.shape[1]:
-            first.misfit = (
-                f"it has {pushes.shape[1]:,} scores, which is too few for the label {largest:,}"
-            )
-        return found
-
-    def _holds_probabilities(self, target: Tensor) -> bool:
+    def holds_probabilities(self, target: Tensor) -> bool:
         """As opposed to class numbers: it has an axis of classes, like the output."""
         return target.ndim > 1 + self._position_axes and target[0].squeeze().ndim > (
             self._position_axes
         )
 
-    def _void(self, first: FirstBatch, width: int) -> int | None:
-        """A loss that did not fail on a label without an output must be ignoring it."""
-        if is_chosen(self.ignore_index) or self.evidence.loss is not None:
-            return None
-        beyond = first.target[first.target >= width].unique().tolist()
-        if len(beyond) == 1 and beyond[0] > width:
-            first.notes.append(
-                f"The model has no output for the label {beyond[0]:g}, so it is left out of the "
-                "scores. If that is wrong, set task.ignore_index."
-            )
-            return int(beyond[0])
-        return _USUAL_VOID if self.name == "segmentation" and width < _USUAL_VOID else None
-
-    def _count_outputs(self, first: FirstBatch, width: int) -> None:
-        named = self.evidence.named_classes
-        unscored = [at for at in range(width, len(named)) if at != self.ignore_index]
-        if unscored and self.evidence.renumbered:
-            first.notes.append(
-                f"The model gives {width:,} outputs, but the data has {len(named):,} classes."
-            )
-
-    def doubts(self) -> list[str]:
-        named, label, doubts = list(self.evidence.named_classes), self.ignore_index, []
-        if label is not None and str(label) in named and named.index(str(label)) != label:
-            doubts.append(
-                f'The data gives the label "{label}" the class number {named.index(str(label))}, '
-                "so it is not what is ignored. Set ignore_index to that number."
-            )
-        matters = self.options.threshold or "average_precision" in self.evidence.metric_uses
-        if matters and self.options.positive is None and self.options.width in (1, 2):
-            doubts.append(
-                f'The positive class is taken to be "{self._names(2)[1]}". To choose the other, '
-                "set task.positive."
-            )
-        return doubts
-
-    def _logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         options = self.options
-        if not outputs.one_for_each(output, target):
+        if not outputs.is_elementwise(output, target):
             scores, target = outputs.lined_up(output, target, options.class_axis, options.shift)
             return outputs.as_logits(scores, options.outputs), self._labels(target, binary=False)
         scores = output.reshape(target.shape)
-        if self._holds_probabilities(target):
+        if self.holds_probabilities(target):
             axis = options.class_axis or 1
             share, labels = target.max(axis)
             logits = outputs.as_logits(scores.movedim(axis, 1), options.outputs)
@@ -223,7 +153,7 @@ class Classification(WithClasses):
     def sample_records(
         self, output: Any, target: Any, size: int, training: bool
     ) -> Mapping[str, Tensor]:
-        if training and self.evidence.integers and target.is_floating_point():
+        if training and self.hints.integers and target.is_floating_point():
             raise InputError("an augmentation has blended their targets")
         logits, shifted, labels = self._scored(output, target)
         describe = by_sample.of_classes if labels.ndim == 1 else by_sample.of_positions
@@ -242,7 +172,8 @@ class Classification(WithClasses):
                 f"of shape {tuple(target.shape[1:])}"
             )
         if self.data.output_shape == (1,):
-            return target.float()
+            return super().mixable(target)
+        target = target.clamp(min=0) if self.options.signed else target
         classes = torch.arange(self.data.num_classes, device=target.device)
         return (target.view(-1, 1) == classes).float()
 
@@ -256,7 +187,7 @@ class Tokens(Classification):
     def chance_accuracy(self, targets: Iterable[Any]) -> float | None:
         counts: Counter[int] = Counter()
         for target in targets:
-            if self._holds_probabilities(target) and target.is_floating_point():
+            if self.holds_probabilities(target) and target.is_floating_point():
                 return None
             labels = self._labels(target, binary=self.options.width == 1).cpu()
             found = labels[labels >= 0].unique(return_counts=True)
@@ -276,4 +207,14 @@ class Tokens(Classification):
     def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
         chosen = self._table(self._chosen(output, size), size)
         names = self._names(int(chosen.max()) + 1)
-        return [{"prediction": " ".join(names[at] for at in row)} for row in chosen.tolist()]
+        return [{"prediction": joined((names[at] for at in row), " ")} for row in chosen.tolist()]
+
+
+def positive_by_name(names: Sequence[str]) -> int | None:
+    """Of two classes, the one that says yes or is 1. None if their names do not tell."""
+    for at in (1, 0):
+        if _YES.fullmatch(names[at]) or (
+            _NO.fullmatch(names[1 - at]) and not _NO.fullmatch(names[at])
+        ):
+            return at
+    return None

@@ -3,19 +3,18 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipetrain import DataInfo, InputError
+from pipetrain import DataInfo, InputError, Metric
+from pipetrain.builtin.core.metrics.counts import ClassScore
 from pipetrain.builtin.core.tasks import by_sample, outputs
 from pipetrain.builtin.core.tasks.by_sample import MOST_CLASS_COLUMNS
-from pipetrain.builtin.core.tasks.first_batch import FirstBatch
-from pipetrain.builtin.core.tasks.options import Options
-from pipetrain.builtin.core.tasks.with_classes import WithClasses
-
-_SEPARATOR = ";"
+from pipetrain.builtin.core.tasks.options import USUAL_IGNORE_INDEX
+from pipetrain.builtin.core.tasks.with_classes import WithClasses, joined
 
 
 class Multilabel(WithClasses):
@@ -24,7 +23,7 @@ class Multilabel(WithClasses):
     name = "multilabel"
 
     def _names(self, count: int) -> Sequence[str]:
-        named = self.evidence.named_classes
+        named = self.hints.named_classes
         return named if len(named) == count else [str(number) for number in range(count)]
 
     @property
@@ -38,10 +37,14 @@ class Multilabel(WithClasses):
     def _adapted(self, data: DataInfo) -> DataInfo:
         return replace(data, classes=self._names(self._count), class_counts=())
 
-    def examine(self, first: FirstBatch) -> Options:
-        return self._of_one_score(first)
+    def default_metrics(self) -> dict[str, Metric]:
+        if self.hints.version < 3:  # A stored run keeps its columns.
+            return super().default_metrics()
+        # Most labels are usually off, so a model that finds none has a high accuracy.
+        run: Any = SimpleNamespace(task=self)
+        return {"f1": ClassScore(run, "f1", None, USUAL_IGNORE_INDEX)}
 
-    def _logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         outputs.shaped_like(output, target)
         shape = target.shape if self.moves_target else (len(target), -1)
         log_odds = outputs.as_log_odds(output.reshape(shape), self.options.outputs)
@@ -95,6 +98,6 @@ class Multilabel(WithClasses):
     def _joined(self, chosen: Tensor) -> list[str]:
         names = self._names(chosen.shape[1])
         return [
-            _SEPARATOR.join(name for name, is_on in zip(names, row, strict=True) if is_on)
+            joined((name for name, is_on in zip(names, row, strict=True) if is_on), ";")
             for row in chosen.tolist()
         ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipetrain import InputError
 
-_USUAL_KEYS = ("logits", "out")
+USUAL_KEYS = ("logits", "out")
 # Outputs fitted by an error stray past 0 and 1. They count as certain, yet keep their order.
 _BELOW_ANY_LOG, _CERTAIN = 200, 1e9
 
@@ -34,7 +34,7 @@ def likely_parts(output: Any, target: Any, width: Callable[[], int] = int) -> li
     """
     parts = parts_of(output)
     tests = (
-        lambda key: key in _USUAL_KEYS,
+        lambda key: key in USUAL_KEYS,
         lambda key: parts[key].ndim > 0 and parts[key].is_floating_point(),
         lambda key: isinstance(target, Tensor) and fits(parts[key], target),
         lambda key: isinstance(target, Tensor) and parts[key].numel() == target.numel() * width(),
@@ -74,10 +74,10 @@ def tensor_target(target: Any) -> Tensor:
 
 
 def fits(output: Tensor, target: Tensor) -> bool:
-    return one_for_each(output, target) or bool(class_axes(output, target))
+    return is_elementwise(output, target) or bool(class_axes(output, target))
 
 
-def one_for_each(output: Tensor, target: Tensor) -> bool:
+def is_elementwise(output: Tensor, target: Tensor) -> bool:
     """Whether the shapes differ only in dimensions of size 1."""
     return _squeezed(output.shape) == _squeezed(target.shape)
 
@@ -86,12 +86,29 @@ def shaped_like(output: Tensor, target: Tensor) -> Tensor:
     """The target in the output's shape. torch would broadcast where this refuses."""
     if output.shape == target.shape:
         return target
-    if not one_for_each(output, target):
+    if not is_elementwise(output, target):
         advice = "one output is needed for each target value"
         if not target.is_floating_point():
             advice += '; for classes, the loss is "cross_entropy"'
         raise mismatch(output, target, advice)
     return target.reshape(output.shape)
+
+
+def broadcasts(function: Callable[[Tensor, Tensor], Any], output: Tensor, target: Tensor) -> bool:
+    """Whether it compares every output with every target, given shapes such as (n, 1) and (n,).
+
+    Its value then ignores the targets' order, though it does not with the shapes made equal.
+    """
+
+    def ignores_order(given: Tensor) -> bool:
+        values = (function(given, order) for order in (target, target.roll(1, 0)))
+        first, second = (float(it[0] if isinstance(it, tuple) else it) for it in values)
+        return abs(first - second) <= 64 * torch.finfo(given.dtype).eps * abs(first)
+
+    try:
+        return ignores_order(output) and not ignores_order(output.reshape(target.shape))
+    except Exception:
+        return False  # It is written for the shapes that it has been getting.
 
 
 def class_axes(output: Tensor, target: Tensor) -> list[int]:

@@ -2,17 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipetrain import Metric, Move
 from pipetrain.builtin.core.metrics.by_sample import Accuracy
 from pipetrain.builtin.core.tasks import for_torchmetrics, outputs
 from pipetrain.builtin.core.tasks.base import BuiltInTask, moved
-from pipetrain.builtin.core.tasks.evidence import Evidence
-from pipetrain.builtin.core.tasks.first_batch import FirstBatch
-from pipetrain.builtin.core.tasks.options import Options, is_chosen
+from pipetrain.builtin.core.tasks.hints import TaskHints
+from pipetrain.builtin.core.tasks.options import WHITE, Options, is_chosen
+
+_QUOTE = '"'
 
 
 class WithClasses(BuiltInTask, ABC):
@@ -22,16 +25,16 @@ class WithClasses(BuiltInTask, ABC):
     With several labels: log-odds, and zeros and ones of the same shape. An ignored target is -1.
     """
 
-    def __init__(self, evidence: Evidence, stated: Options, options: Options) -> None:
-        super().__init__(evidence, stated, options)
-        self.moves_target = self.name == "segmentation" or evidence.spatial
+    def __init__(self, hints: TaskHints, stated: Options, options: Options) -> None:
+        super().__init__(hints, stated, options)
+        self.moves_target = self.name == "segmentation" or hints.spatial
 
     @property
     def ignore_index(self) -> int | None:  # type: ignore[override]
         return self.options.ignore_index
 
     @abstractmethod
-    def _logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]: ...
+    def logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
     def _at_threshold(self, logits: Tensor) -> Tensor:
@@ -46,7 +49,7 @@ class WithClasses(BuiltInTask, ABC):
         if not self._is_about_classes(metric):
             return output, target
         main = self.main_output(output, target).detach()
-        return self._in_form(metric, *self._logits(main, outputs.tensor_target(target)))
+        return self._in_form(metric, *self.logits(main, outputs.tensor_target(target)))
 
     def _is_about_classes(self, metric: Metric) -> bool:
         takes = getattr(metric, "takes", None)
@@ -62,9 +65,8 @@ class WithClasses(BuiltInTask, ABC):
 
     def _scored(self, output: Any, target: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the same at the threshold, and the labels."""
-        logits, labels = self._logits(
-            self.main_output(output, target), outputs.tensor_target(target)
-        )
+        main = self.main_output(output, target)
+        logits, labels = self.logits(main, outputs.tensor_target(target))
         return logits, self._at_threshold(logits), labels
 
     def _numbers(self, output: Tensor) -> Tensor:
@@ -73,45 +75,45 @@ class WithClasses(BuiltInTask, ABC):
             return output
         return outputs.as_log_odds(output, self.options.outputs).sigmoid()
 
-    def _labels(self, target: Tensor, binary: bool) -> Tensor:
-        """Whole numbers, with -1 for what is ignored. A blend goes to the nearer of 0 and 1."""
+    def counted(self, target: Tensor) -> Tensor:
+        """False for what no loss or score counts: the ignored label, negative ones, and NaN."""
+        target = target if target.is_floating_point() else target.long()
+        counted = target >= (-1 if self.options.signed else 0)
+        return counted & (target != self.ignore_index) if is_chosen(self.ignore_index) else counted
+
+    def as_shares(self, target: Tensor) -> Tensor:
+        """Two classes' labels, or blends of them, on the scale from 0 to 1."""
         if self.options.signed:
-            return (target > 0).long()
-        labels = (target > 0.5).long() if binary else target.long()
-        ignored = ~(target >= 0)
-        if self.ignore_index is not None and self.ignore_index >= 0:
-            ignored |= target == self.ignore_index
-        return labels.masked_fill(ignored, -1)
+            return (target + 1) / 2
+        return target / WHITE if self.options.white else target
 
-    def _of_one_score(self, first: FirstBatch) -> Options:
-        """Where each output stands for one class against the rest."""
-        self._check_range(first)
-        signed, loss = self._are_signed(first), self.evidence.loss
-        # Fitted to -1 and 1, the outputs part at 0, as logits do.
-        form = first.form(None, None if signed and loss == "error" else loss)
-        return Options(outputs=form, signed=signed)
+    def _labels(self, target: Tensor, binary: bool) -> Tensor:
+        """Whole numbers, with -1 for what is ignored. A blend goes to the nearer class."""
+        has_two = binary or self.options.signed or self.options.white
+        labels = self.as_shares(target) > 0.5 if has_two else target
+        return labels.long().masked_fill(~self.counted(target), -1)
 
-    def _are_signed(self, first: FirstBatch) -> bool | None:
-        target = first.target
-        if self.ignore_index == -1 or not ((target.abs() == 1).all() and (target < 0).any()):
-            return None
-        first.notes.append(
-            "The first labels are all -1 or 1, so -1 is taken for a class. If that is wrong, "
-            "set task.ignore_index = -1."
-        )
-        return True
+    def misread(self, values: Tensor) -> Tensor | None:
+        options, values = self.options, values if values.is_floating_point() else values.long()
+        if options.signed:
+            wrong = (values > 1) | (values == 0) if not self.hints.augmented else values > 1
+        elif options.width not in (None, 1):
+            if self.hints.is_built_in:
+                return None  # It raises an error itself.
+            wrong = values >= options.width
+        elif options.white:
+            wrong = (values > 0) & (values != WHITE) if not self.hints.augmented else values > WHITE
+        else:
+            # Until a 0 has been seen, a -1 may be either a class or a label that was not judged.
+            wrong = values > 1 if options.signed is False else (values > 1) | (values == -1)
+        return wrong & (values != self.ignore_index) if is_chosen(self.ignore_index) else wrong
 
-    def _check_range(self, first: FirstBatch) -> None:
-        target = first.target
-        if self.evidence.loss == "binary" and ((target > 1) & (target != self.ignore_index)).any():
-            largest = f"{float(target.max()):g}"
-            harm = (
-                "every one above 0.5 is scored as 1" if first.has_own_loss else "it learns wrongly"
-            )
-            first.notes.append(
-                f"The loss expects targets from 0 to 1, but some are {largest}, so {harm}. Scale "
-                f"them or, to leave those out, set task.ignore_index = {largest}."
-            )
+    def mixable(self, target: Any) -> Tensor:
+        floats = super().mixable(target)
+        if self.hints.version < 3 or self.hints.loss == "classes" or not self.hints.is_built_in:
+            return floats
+        # A blend with a label that does not count is NaN, and does not count either.
+        return floats.where(self.counted(floats), torch.nan)
 
     def _threshold_as_log_odds(self) -> float:
         threshold = self.options.threshold
@@ -121,6 +123,8 @@ class WithClasses(BuiltInTask, ABC):
         options, details = self.options, []
         if options.outputs is not None:
             details.append(f"from {options.outputs.replace('_', '-')}")
+        if options.output is not None and options.output not in outputs.USUAL_KEYS:
+            details.append(f"in part {options.output!r} of the output")
         if options.threshold is not None:
             details.append(f"at a threshold of {options.threshold:g}")
         if is_chosen(self.ignore_index):
@@ -131,5 +135,13 @@ class WithClasses(BuiltInTask, ABC):
         if not self.moves_target or target is None:
             return target
         # Class probabilities have no ignored label: zeros leave a pixel out.
-        soft = target.is_floating_point() and self.evidence.loss == "classes"
-        return moved(target, move, 0 if soft or self.ignore_index is None else self.ignore_index)
+        soft = target.is_floating_point() and self.hints.loss == "classes"
+        background = -1 if self.options.signed and self.hints.version >= 3 else 0
+        fill = background if soft or self.ignore_index is None else self.ignore_index
+        return moved(target, move, fill)
+
+
+def joined(names: Iterable[str], separator: str) -> str:
+    """A name that holds the separator is quoted, as in a CSV file."""
+    quoted = (f'"{it.replace(_QUOTE, _QUOTE * 2)}"' if separator in it else it for it in names)
+    return separator.join(quoted)

@@ -35,21 +35,27 @@ def test_the_task_is_printed_and_stored(capsys):
 def test_several_labels_get_an_output_each_and_a_perfect_score(dtype):
     inputs = clear_of_zero(64, 4)
     model = {"use": "mlp", "hidden": []}
-    pipeline = learning(inputs, (inputs > 0).to(dtype), model, "bce", metrics={"f1": {"use": "f1"}})
+    pipeline = learning(inputs, (inputs > 0).to(dtype), model, "bce")
     run = pipetrain.train(pipeline)
     assert task_of(run)["description"] == "multilabel, 4 labels, from logits"
-    assert list(scores_of(run)[["accuracy", "f1"]]) == [1, 1]
+    assert scores_of(run)["f1"] == 1
+
+
+def test_a_model_that_finds_no_label_fails_the_default_score():
+    targets = (torch.rand(60, 12) < 0.08).float()
+    run = pipetrain.train(echoing(-torch.ones(60, 12), targets, "bce"))
+    assert scores_of(run)["f1"] == 0
+    assert "accuracy" not in scores_of(run)
 
 
 def test_one_hot_rows_are_classes_under_cross_entropy_and_labels_under_bce():
     inputs = torch.randn(32, 3)
     targets = functional.one_hot(torch.arange(32) % 3).float()
     classes = pipetrain.train(echoing(inputs, targets, "cross_entropy"))
-    labels = pipetrain.train(echoing(inputs, targets, "bce"))
+    labels = pipetrain.train(echoing(inputs, targets, "bce", ["accuracy"]))
     right = sk.accuracy_score(targets.argmax(1), inputs.argmax(1))
     assert scores_of(classes)["accuracy"] == pytest.approx(right)
     assert scores_of(labels)["accuracy"] == pytest.approx(((inputs > 0) == targets).numpy().mean())
-    assert 'set task.use = "classification".' in said(labels)
 
 
 def test_labels_of_minus_one_and_one_are_two_classes():
@@ -136,6 +142,28 @@ def test_the_positive_class_and_its_threshold(width, positive, threshold):
 
 
 @pytest.mark.parametrize(
+    ("classes", "first_share", "positive", "words"),
+    [
+        (["fraud", "legit"], 0.2, 0, '"fraud" as the positive one (the rarer)'),
+        (["ham", "spam"], 0.8, 1, '"spam" as the positive one (the rarer)'),
+        (["No", "Yes"], 0.2, 1, '"Yes" as the positive one,'),
+        (["TRUE", "false"], 0.8, 0, '"TRUE" as the positive one,'),
+        (["cancer", "no cancer"], 0.8, 0, '"cancer" as the positive one,'),
+        (["0.0", "1.0"], 0.2, 1, '"1.0" as the positive one,'),
+    ],
+)
+def test_two_classes_are_scored_for_the_positive_one(classes, first_share, positive, words):
+    inputs, targets = torch.randn(60, 2), (torch.arange(60) >= 60 * first_share).long()
+    pipeline = echoing(inputs, targets, "cross_entropy", ["f1", "average_precision"])
+    samples = TensorDataset(inputs, targets)
+    run = pipetrain.train(pipeline | {"data": pipetrain.Data(samples, samples, classes=classes)})
+    true, chance = targets == positive, inputs.softmax(1)[:, positive]
+    expected = [sk.f1_score(true, chance > 0.5), sk.average_precision_score(true, chance)]
+    assert list(scores_of(run)[["f1", "average_precision"]]) == pytest.approx(expected)
+    assert words in task_of(run)["description"]
+
+
+@pytest.mark.parametrize(
     ("tables", "words"),
     [
         ({"task": {"positive": "cat"}}, 'no class "cat"'),
@@ -189,7 +217,7 @@ def test_a_label_that_is_nan_counts_in_no_score():
         return functional.binary_cross_entropy_with_logits(output[known], target[known])
 
     right = ((inputs > 0) == targets)[~targets.isnan()].numpy().mean()
-    run = pipetrain.train(echoing(inputs, targets, loss))
+    run = pipetrain.train(echoing(inputs, targets, loss, ["accuracy"]))
     assert scores_of(run)["accuracy"] == pytest.approx(right)
 
 
@@ -202,7 +230,7 @@ def test_masks_as_other_libraries_keep_them(form):
 
     def overlap(output, target):
         if form == "0 and 255":
-            return -(output.sigmoid() * target / 255).mean()
+            return -(output.sigmoid() * target / 255).sum() / (output.sigmoid().sum() + 1)
         return -output.softmax(1).gather(1, target.long()).mean()
 
     crop = {"augment": [{"use": "vision.flip"}]}

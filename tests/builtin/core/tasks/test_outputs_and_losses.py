@@ -55,19 +55,6 @@ def test_logits_that_happen_to_lie_between_0_and_1_stay_logits():
     assert (scores_of(run)["accuracy"], task_of(run)["outputs"]) == (1, "logits")
 
 
-@pytest.mark.parametrize(
-    ("ending", "loss", "words"),
-    [
-        (nn.Softmax(1), "cross_entropy", "gives probabilities, but the loss does not expect"),
-        (nn.Softmax(1), "nll", "gives probabilities, but the loss does not expect"),
-        (None, "nll", "expects log-probabilities"),
-    ],
-)
-def test_a_loss_that_does_not_suit_the_output_is_named(ending, loss, words):
-    run = pipetrain.train(echoing(torch.randn(9, 3), torch.arange(9) % 3, loss, model=Echo(ending)))
-    assert words in said(run)
-
-
 def test_stated_outputs_make_the_built_in_loss_right():
     inputs, targets = torch.randn(9, 3), torch.arange(9) % 3
     pipeline = echoing(inputs, targets, "cross_entropy", model=Echo(nn.Softmax(1)))
@@ -82,7 +69,7 @@ def test_embeddings_get_no_accuracy():
 
     run = pipetrain.train(echoing(torch.randn(16, 8), torch.arange(16) % 3, contrastive))
     assert "accuracy" not in run.train
-    assert "takes it as an embedding" in said(run)
+    assert "Set task.outputs" in said(run)
 
 
 def test_the_part_of_a_tuple_is_the_one_that_the_loss_uses():
@@ -95,46 +82,22 @@ def test_the_part_of_a_tuple_is_the_one_that_the_loss_uses():
     run = pipetrain.train(echoing(inputs, targets, loss, model=model))
     assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
     both = pipetrain.train(echoing(inputs, targets, "cross_entropy", model=model))
-    assert "set task.output." in said(both)
+    assert "in part 0 of the output" in task_of(both)["description"]
     stated = pipetrain.train(
         echoing(inputs, targets, "cross_entropy", model=model, task={"output": 1})
     )
     assert scores_of(stated)["loss"] == scores_of(run)["loss"]
 
 
-def _coral(output, target):
-    above = (target[:, None] > torch.arange(3)).float()
-    return functional.binary_cross_entropy_with_logits(output, above)
-
-
-@pytest.mark.parametrize(
-    ("classes", "loss", "words"),
-    [
-        ((1, 2), lambda out, t: functional.cross_entropy(out, t - 1), "output 0 for the label 1"),
-        ((0, 1, 2), lambda out, t: functional.cross_entropy(-out, t), "as for distances"),
-        ((0, 1, 2, 3), _coral, "3 scores, which is too few for the label 3"),
-        ((5, 9, 40), lambda out, t: (out[:, 0] - t).square().mean(), "for the label 40"),
-    ],
-    ids=["from one", "distances", "ordinal", "counts"],
-)
-def test_a_loss_that_reads_the_labels_in_its_own_way_gets_no_wrong_score(classes, loss, words):
-    inputs, targets = torch.randn(24, 3), torch.tensor(classes).repeat(24)[:24]
-    unasked = pipetrain.train(echoing(inputs, targets, loss))
-    assert "accuracy" not in unasked.train
-    assert words in said(unasked)
-    asked = pipetrain.train(echoing(inputs, targets, loss, ["f1"]))
-    assert "likely to be wrong" in said(asked)
-
-
 @pytest.mark.parametrize(
     "loss",
     [
         nn.MultiMarginLoss(),
-        lambda out, t: -(out.softmax(1) * functional.one_hot(t)).sum(1).mean(),
-        lambda out, t: (out.softmax(1) - torch.full_like(out, 1 / 3)).square().mean(),
+        lambda out, t: -(out.softmax(1) * functional.one_hot(t, 3)).sum(1).mean(),
+        lambda out, t: functional.cross_entropy(out, t, torch.tensor([1.0, 5.0, 0.2])),
         lambda out, t: functional.cross_entropy(out / 0.1, t, label_smoothing=0.2),
     ],
-    ids=["margin", "by hand", "without the labels", "temperature"],
+    ids=["margin", "by hand", "weighted", "temperature"],
 )
 def test_other_losses_of_ones_own_keep_their_accuracy(loss):
     inputs, targets = torch.randn(24, 3), torch.arange(24) % 3
@@ -186,18 +149,6 @@ def test_a_poisson_loss_has_its_outputs_scored_as_counts(logarithms):
     assert scores_of(run)["mae"] == pytest.approx(true)
 
 
-@pytest.mark.filterwarnings("ignore:Using a target size")
-@pytest.mark.parametrize(
-    ("loss", "words"),
-    [
-        (lambda out, t: (out - t).square().mean(), "every output with every target"),
-        (functional.mse_loss, "every output with every target"),
-        (lambda out, t: (out[:, 0] - t).square().mean(), None),
-        (lambda out, t: ((out - out.T) * (t[:, None] - t).sign()).sigmoid().mean(), None),
-        (nn.MSELoss(reduction="sum"), "depend on the batch size"),
-    ],
-    ids=["by hand", "torch's", "sound", "pairs", "sum"],
-)
-def test_a_loss_that_misleads_is_named(loss, words):
-    run = pipetrain.train(echoing(torch.randn(12, 1), torch.randn(12), loss))
-    assert words in said(run) if words else said(run) == ""
+def test_a_summed_loss_is_named():
+    run = pipetrain.train(echoing(torch.randn(12), torch.randn(12), nn.MSELoss(reduction="sum")))
+    assert "depend on the batch size" in said(run)

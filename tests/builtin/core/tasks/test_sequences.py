@@ -2,10 +2,7 @@
 
 import pytest
 import torch
-from pipeline_kit import (
-    command,
-    in_empty_folder,  # noqa: F401
-)
+from pipeline_kit import in_empty_folder  # noqa: F401
 from sklearn import metrics as sk
 from task_kit import (
     echoing,
@@ -13,6 +10,7 @@ from task_kit import (
     said,
     scores_of,
     seeded,  # noqa: F401
+    task_of,
 )
 from torch import nn
 from torch.nn import functional
@@ -20,13 +18,14 @@ from torch.nn import functional
 import pipetrain
 
 
-@pytest.mark.parametrize("context", [5, 4])
-def test_a_context_as_long_as_the_vocabulary_is_trained_along_the_right_axis(context):
-    text, model = torch.randint(5, (24, context + 1)), nn.Embedding(5, 5)
-    run = pipetrain.train(learning(text[:, :-1], text[:, 1:], model, "cross_entropy"))
+def test_a_context_as_long_as_the_vocabulary_needs_its_class_axis_stated():
+    text, model = torch.randint(5, (24, 6)), nn.Embedding(5, 5)
+    pipeline = learning(text[:, :-1], text[:, 1:], model, "cross_entropy")
+    with pytest.raises(pipetrain.InputError, match=r"task\.class_axis: .* \[24, 5, 5\]"):
+        pipetrain.train(pipeline)
+    run = pipetrain.train(pipeline | {"task": {"class_axis": -1}})
     true = functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
     assert scores_of(run)["loss"] == pytest.approx(true.item(), rel=1e-5)
-    assert ("set task.class_axis = 1." in said(run)) == (context == 5)
 
 
 @pytest.mark.parametrize("axis", [1, -1])
@@ -74,24 +73,25 @@ def test_a_transformers_language_model_gets_the_perplexity_of_its_own_loss():
 
 @pytest.mark.parametrize("pad", [0, 4, 5])
 def test_padding_that_a_loss_masks_by_hand_counts_in_no_score(pad):
-    inputs, targets = torch.randn(8, 7, 5), torch.randint(1, 4, (8, 7))
-    targets[:, 5:] = pad
+    inputs, targets = torch.randn(16, 7, 5), torch.randint(1, 4, (16, 7))
+    targets[8:, 5:] = pad  # The first batch has none.
 
     def loss(output, target):
         return functional.cross_entropy(output[target != pad], target[target != pad])
 
-    run = pipetrain.train(echoing(inputs, targets, loss))
-    right = sk.accuracy_score(targets[:, :5].flatten(), inputs[:, :5].argmax(2).flatten())
+    loader = {"batch_size": 4, "shuffle": False}
+    run = pipetrain.train(echoing(inputs, targets, loss, loader=loader))
+    right = sk.accuracy_score(targets[targets != pad], inputs.argmax(2)[targets != pad])
     assert scores_of(run)["accuracy"] == pytest.approx(right)
-    assert f"no notice of the label {pad}" in said(run)
+    assert f"ignoring the label {pad}" in task_of(run)["description"]
 
 
-def test_targets_that_repeat_the_input_are_named_until_they_are_shifted(capsys):
-    text = torch.randint(9, (32, 6))
-    copying = pipetrain.train(learning(text, text.clone(), nn.Embedding(9, 9), "cross_entropy"))
-    assert "set task.shift = true" in said(copying)
-    assert "Nothing looks wrong" not in command(capsys, "show", copying.folder)[1]
-    model = nn.Embedding(9, 9)
-    run = pipetrain.train(learning(text, text, model, "cross_entropy", task={"shift": True}))
+def test_targets_that_repeat_the_input_are_refused_until_the_shift_is_stated():
+    text, model = torch.randint(9, (32, 6)), nn.Embedding(9, 9)
+    pipeline = learning(text, text.clone(), model, "cross_entropy")
+    with pytest.raises(pipetrain.InputError, match=r"set task\.shift = true"):
+        pipetrain.train(pipeline)
+    run = pipetrain.train(pipeline | {"task": {"shift": True}})
     true = functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
     assert (scores_of(run)["loss"], said(run)) == (pytest.approx(true.item(), rel=1e-5), "")
+    assert scores_of(pipetrain.train(pipeline | {"task": {"shift": False}}))["accuracy"] == 1

@@ -1,0 +1,136 @@
+"""A loss, outputs and targets that do not agree stop the run before its first update."""
+
+import copy
+
+import pytest
+import torch
+from pipeline_kit import in_empty_folder  # noqa: F401
+from task_kit import Echo, echoing, learning, seeded  # noqa: F401
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+import pipetrain
+from pipetrain import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
+
+
+class SigmoidInEvaluation(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if self.training else super().forward(x).sigmoid()
+
+
+def ending_in(layer, width=3):
+    return nn.Sequential(nn.Linear(4, width), layer)
+
+
+def cases():
+    classes, numbers = torch.arange(24) % 3, torch.linspace(-1, 1, 24)
+    tags = (torch.arange(72).view(24, 3) % 5 < 2).float()
+    late_tags = functional.one_hot(classes).float()
+    late_tags[-1] = 1
+    logits, logs, every = "expects logits", "expects log-probabilities", "every output with every"
+    return {
+        "softmax": (classes, ending_in(nn.Softmax(1)), "cross_entropy", logits),
+        "softmax, torch's": (classes, ending_in(nn.Softmax(1)), nn.CrossEntropyLoss(), logits),
+        "softmax, wrapped": (
+            *(classes, ending_in(nn.Softmax(1))),
+            *(lambda out, t: functional.cross_entropy(out, t, label_smoothing=0.1), logits),
+        ),
+        "sigmoid": (tags, ending_in(nn.Sigmoid()), "bce", logits),
+        "sigmoid, dice": (tags, ending_in(nn.Sigmoid()), "dice", logits),
+        "nll": (classes, nn.Linear(4, 3), "nll", logs),
+        "nll after a softmax": (classes, ending_in(nn.Softmax(1)), nn.NLLLoss(), logs),
+        "broadcast, class": (numbers, nn.Linear(4, 1), nn.L1Loss(), every),
+        "broadcast, function": (numbers, nn.Linear(4, 1), functional.mse_loss, every),
+        "broadcast, by hand": (numbers, nn.Linear(4, 1), lambda o, t: (o - t).abs().mean(), every),
+        "broadcast, hinge": (
+            *(numbers.sign().long(), nn.Linear(4, 1)),
+            *(lambda out, t: (1 - out * t).relu().mean(), every),
+        ),
+        "several labels": (late_tags, nn.Linear(4, 3), "cross_entropy", "several labels"),
+        "evaluation": (tags, SigmoidInEvaluation(4, 3), "bce", "else in evaluation mode"),
+        "-1 for torch": (2 * tags - 1, nn.Linear(4, 3), nn.BCEWithLogitsLoss(), "some are -1"),
+        "beyond 1": (numbers.abs() * 3, nn.Linear(4, 1), "bce", "some targets are 3"),
+    }
+
+
+@pytest.mark.parametrize("name", cases())
+def test_a_contradiction_stops_the_run_and_names_the_override(name):
+    targets, model, loss, words = cases()[name]
+    before = copy.deepcopy(model.state_dict())
+    pipeline = learning(torch.randn(24, 4), targets, model, loss, loader={"batch_size": 8})
+    pipeline["loader"]["shuffle"], pipeline["run"] = False, {"length": "2 steps"}
+    with pytest.raises(InputError, match=rf"{words}.*task\.strict = false"):
+        pipetrain.train(pipeline)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert len(pipetrain.train(pipeline | {"task": {"strict": False}}).train) == 2
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out, t: (out[:, 0] - t).square().mean(),
+        lambda out, t: ((out - out.T) * (t[:, None] - t).sign()).sigmoid().mean(),
+        lambda out, t: (out.mean() - t.mean()).square(),
+    ],
+    ids=["sound", "pairs", "means"],
+)
+def test_a_loss_that_only_looks_like_broadcasting_trains(loss):
+    assert len(pipetrain.train(echoing(torch.randn(12, 1), torch.randn(12), loss)).train) == 1
+
+
+def test_a_step_of_ones_own_may_not_broadcast_either():
+    model = nn.Linear(4, 1)
+
+    def step(batch, update):
+        def objective(part):
+            output = model(part.input)
+            return pipetrain.Outcome({"main": functional.mse_loss(output, part.target)}, output)
+
+        return update(objective)
+
+    with pytest.raises(InputError, match="every output with every target"):
+        pipetrain.train(echoing(torch.randn(12, 4), torch.randn(12), "mse", model=model, step=step))
+
+
+def test_a_stated_shift_that_the_loss_does_not_make_is_refused():
+    inputs, targets = torch.randn(8, 5, 7), torch.randint(5, (8, 7))
+    with pytest.raises(InputError, match="the loss goes by shift = false"):
+        pipetrain.train(echoing(inputs, targets, nn.CrossEntropyLoss(), task={"shift": True}))
+
+
+def test_fewer_outputs_than_named_classes_are_refused():
+    samples = TensorDataset(torch.randn(8, 2), torch.arange(8) % 2)
+    data = pipetrain.Data(samples, classes=["a", "b", "c"])
+    with pytest.raises(InputError, match="2 outputs, but the data has 3 classes"):
+        pipetrain.train(echoing(*samples.tensors, "cross_entropy") | {"data": data})
+
+
+def test_trying_out_the_model_and_the_loss_changes_nothing():
+    class Remembering(nn.Linear):
+        carried = 0.0
+
+        def forward(self, x):
+            output = super().forward(x) + self.carried + torch.rand(()) * self.training
+            self.carried = output.detach().mean()
+            return output
+
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, output, target):
+            self.calls += 1
+            return functional.cross_entropy(output + torch.rand(3), target) * self.calls.item()
+
+    def run(**tables):
+        torch.manual_seed(0)
+        inputs, targets = torch.randn(24, 4), torch.arange(24) % 3
+        pipeline = learning(inputs, targets, Remembering(4, 3), Counting(), **tables)
+        return pipetrain.train(pipeline | {"run": {"length": "3 steps"}}).train
+
+    assert list(run()["loss"]) == list(run(task=pipetrain.Task())["loss"])
+    assert "accuracy" in run()

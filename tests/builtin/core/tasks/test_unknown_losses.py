@@ -1,0 +1,136 @@
+"""Under a loss that pipetrain does not know, a score needs a stated or confirmed reading."""
+
+import pandas as pd
+import pytest
+import torch
+from pipeline_kit import (
+    command,
+    in_empty_folder,  # noqa: F401
+)
+from sklearn import metrics as sk
+from task_kit import Echo, echoing, said, scores_of, seeded, task_of  # noqa: F401
+from torch import nn
+from torch.nn import functional
+
+import pipetrain
+from pipetrain import InputError
+
+IN_ORDER = {"batch_size": 8, "shuffle": False}
+
+
+def coral(output, target):
+    above = (target[:, None] > torch.arange(3)).float()
+    return functional.binary_cross_entropy_with_logits(output, above)
+
+
+def contrastive(distance, same):
+    distance = distance[:, 0].abs()
+    return (same * distance**2 + (1 - same) * (1 - distance).relu() ** 2).mean()
+
+
+@pytest.mark.parametrize(
+    ("labels", "width", "loss"),
+    [
+        ((1, 2), 3, lambda out, t: functional.cross_entropy(out, t - 1)),
+        ((0, 1, 2), 3, lambda out, t: functional.cross_entropy(-out, t)),
+        ((0, 1, 2) * 7 + (3,), 3, coral),
+        ((5, 9, 40), 3, lambda out, t: (out[:, 0] - t).square().mean()),
+        ((0, 1, 2), 3, lambda out, t: out.softmax(1).square().mean()),
+        ((0, 1), 1, contrastive),
+    ],
+    ids=["from one", "distances", "a late top grade", "counts", "no labels", "contrastive"],
+)
+def test_a_loss_that_reads_the_labels_in_its_own_way_gets_no_score(labels, width, loss):
+    inputs, targets = torch.randn(24, width), torch.tensor(labels).repeat(24)[:24]
+    run = pipetrain.train(echoing(inputs, targets, loss, loader=IN_ORDER))
+    assert "accuracy" not in run.train
+    assert "Set task.outputs" in said(run)
+    with pytest.raises(InputError, match=r"metrics\.f1: .*Set task\.outputs"):
+        pipetrain.train(echoing(inputs, targets, loss, ["f1"], loader=IN_ORDER))
+
+
+@pytest.mark.parametrize("task", [{"outputs": "logits"}, {"use": "classification"}])
+def test_a_stated_reading_is_scored(task):
+    inputs, targets = torch.randn(24, 3), torch.arange(24) % 3
+    run = pipetrain.train(echoing(inputs, targets, lambda out, t: out.square().mean(), task=task))
+    assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
+
+
+def test_predict_gives_no_classes_until_the_reading_is_stated(capsys, tmp_path):
+    rows = pd.DataFrame({"a": range(30), "kind": ["x", "y", "z"] * 10})
+    rows.to_csv("rows.csv", index=False)
+    (tmp_path / "own.py").write_text("def loss(output, target):\n    return output.square().mean()")
+    pipeline = {
+        "data": {"use": "table", "path": "rows.csv", "target": "kind"},
+        "model": {"use": "mlp", "hidden": []},
+        "optimizer": {"use": "adam"},
+        "loss": {"use": f"{tmp_path / 'own.py'}:loss"},
+    }
+    run = pipetrain.train(pipeline)
+    assert command(capsys, "predict", run.folder, "rows.csv", "--out", "raw.csv")[0] == 0
+    assert list(pd.read_csv("raw.csv").columns[1:]) == [f"prediction_{at}" for at in range(3)]
+    stated = ("--set", "task.outputs=logits", "--out", "classes.csv")
+    assert command(capsys, "predict", run.folder, "rows.csv", *stated)[0] == 0
+    assert set(pd.read_csv("classes.csv")["prediction"]) <= {"x", "y", "z"}
+
+
+@pytest.mark.parametrize(
+    ("loss", "link"),
+    [
+        (lambda out, t: (out - t).cosh().log().mean(), torch.clone),
+        (lambda out, t: torch.maximum(0.9 * (t - out), 0.1 * (out - t)).mean(), torch.clone),
+        (lambda out, t: functional.mse_loss(out.sigmoid(), t), torch.sigmoid),
+        (lambda out, t: (out.exp() - t * out).mean(), torch.exp),
+        (lambda out, t: functional.mse_loss(out, t.log1p()), None),
+        (lambda out, t: functional.mse_loss(out, t * 100), None),
+        (lambda out, t: functional.mse_loss(out.tanh(), t), None),
+    ],
+    ids=["log-cosh", "pinball", "sigmoid", "poisson", "log1p", "scaled", "tanh"],
+)
+def test_an_error_is_recorded_only_in_the_form_that_the_loss_fits(loss, link):
+    inputs, targets = torch.randn(24, 1), torch.rand(24, 1)
+    pipeline = echoing(inputs, targets, loss, ["mae"])
+    if link is None:
+        assert task_of(pipetrain.train(pipeline | {"metrics": {}}))["use"] == "regression"
+        with pytest.raises(InputError, match=r"metrics\.mae: .*Set task\.outputs"):
+            pipetrain.train(pipeline)
+    else:
+        true = sk.mean_absolute_error(targets, link(inputs))
+        assert scores_of(pipetrain.train(pipeline))["mae"] == pytest.approx(true)
+
+
+@pytest.mark.parametrize("largest", [1, 4])
+@pytest.mark.parametrize("loss", [nn.PoissonNLLLoss(), lambda out, t: (out.exp() - t * out).mean()])
+def test_sparse_counts_are_not_several_labels(loss, largest):
+    inputs, counts = torch.randn(40, 3), (torch.rand(40, 3) < 0.2).long()
+    counts[-1, 0] = largest
+    run = pipetrain.train(echoing(inputs, counts, loss, ["mae"], loader=IN_ORDER))
+    assert scores_of(run)["mae"] == pytest.approx(sk.mean_absolute_error(counts, inputs.exp()))
+
+
+@pytest.mark.parametrize("micro_batch_size", [8, 3])
+@pytest.mark.parametrize(
+    ("losses", "is_confirmed"),
+    [
+        (lambda out, t: [functional.cross_entropy(out, t, label_smoothing=0.1)], True),
+        (lambda out, t: [functional.cross_entropy(out, t), 50 * out[:, 0].square().mean()], True),
+        (lambda out, t: [functional.cross_entropy(-out, t)], False),
+    ],
+    ids=["smoothed", "with another term", "distances"],
+)
+def test_a_step_of_ones_own_is_confirmed_by_its_first_batch(losses, is_confirmed, micro_batch_size):
+    inputs, targets, model = torch.randn(24, 3), torch.arange(24) % 3, Echo()
+
+    def step(batch, update):
+        def objective(part):
+            output = model(part.input)
+            return pipetrain.Outcome(
+                dict(zip("ab", losses(output, part.target), strict=False)), output
+            )
+
+        return update(objective)
+
+    loader = IN_ORDER | {"micro_batch_size": micro_batch_size}
+    run = pipetrain.train(echoing(inputs, targets, "mse", model=model, step=step, loader=loader))
+    right = pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
+    assert scores_of(run).get("accuracy") == (right if is_confirmed else None)
