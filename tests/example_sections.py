@@ -141,6 +141,14 @@ def _(reader):
     yield
 
 
+@section("docs/splits.md", "Time")
+def _(reader):
+    inputs, labels = points(40).tensors
+    np.savez("sales.npz", x=inputs, y=labels, sold=np.arange(40) // 2)
+    reader.settings = {"data": {"use": "arrays", "path": "sales.npz"}}
+    yield
+
+
 @section("docs/splits.md", "Folds")
 def _(reader):
     reader.settings = {"drop": ["split.valid"]}
