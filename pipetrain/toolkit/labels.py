@@ -19,7 +19,10 @@ _PERSON = re.compile(
     "(id|uuid|no|nr|nbr|num|number|idx|index|code|key|name|hash)?|mrn"
 )
 _OTHER_ID = re.compile(r"(?i)^id[\W_]|(?:^|[\W_])[ug]?uid$")
-_DATE = re.compile(r"(?i:date|stamp|^(?:day|time|ts)$|[\W_](?:day|on|at|ts)$|unix)|[a-z](?:At|On)$")
+_DATE = re.compile(
+    r"(?i:(?<!candi)(?<!man)(?<!vali)date|stamp|unix|^(?:day|time|ts|dt)$|[\W_](?:on|at|ts|dt)$)"
+    r"|[a-z](?:At|On)$"
+)
 
 
 def list_classes(labels: Iterable[str], *, by_number: bool = True) -> list[str]:

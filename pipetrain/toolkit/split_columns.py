@@ -26,8 +26,8 @@ _FEWEST_IDS = 5
 _FLAGS = {"0", "1", "n", "y", "no", "yes", "false", "true"}
 _BIRTH = re.compile(r"birth|born|(?<![a-z])dob(?![a-z])", re.IGNORECASE)
 _ISO_DATE = re.compile(r"[0-9]{4}-[01][0-9](-[0-3][0-9]([ T].*)?)?")
-# A spreadsheet's days since 1900, then 20240131, then Unix time in s, ms, µs and ns.
-_DATES_AS_NUMBERS = [(2e4, 6e4), (19000101, 21001231)] + [
+# A spreadsheet's days since 1900, 202401, 20240131, and Unix time in s, ms, µs and ns.
+_DATES_AS_NUMBERS = [(2e4, 6e4), (190001, 210012), (19000101, 21001231)] + [
     (5e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9)
 ]
 
@@ -118,7 +118,7 @@ def find_dates(fields: Mapping[str, Any], parts: int = 2) -> list[Candidate]:
         if _BIRTH.search(name) or is_group_name(name):
             continue
         try:
-            values = _as_series(fields[name])
+            values = as_series(fields[name])
         except InputError as error:
             if error.option == "date_format":
                 doubt = f"holds dates that cannot be read ({error})"
@@ -217,10 +217,11 @@ def _count(numbers: Any) -> int:
 def _factorized(values: Any) -> tuple[Numbers, Any]:
     import pandas as pd
 
-    return pd.factorize(_as_series(values))
+    return pd.factorize(as_series(values))
 
 
-def _as_series(values: Any) -> Any:
+def as_series(values: Any) -> Any:
+    """A field as a pandas Series. A row of several values is one text."""
     import numpy as np
     import pandas as pd
 

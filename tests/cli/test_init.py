@@ -97,7 +97,8 @@ def test_init_tells_chats_and_their_pipeline_trains(capsys):
     write(
         "chats.jsonl",
         "".join(
-            f'{{"prompt": "{n}?", "completion": "{n}.", "user": {n % 5}, "at": "2024-01-{n + 10}"}}\n'
+            f'{{"prompt": "{n}?", "completion": "{n}.", "user": {n % 5}, '
+            f'"at": "2024-01-{n + 10}"}}\n'
             for n in range(20)
         ),
     )

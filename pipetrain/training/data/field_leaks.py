@@ -13,7 +13,7 @@ from pipetrain.api.errors import InputError, first_few
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TRAIN
-from pipetrain.toolkit import is_group_name
+from pipetrain.toolkit.labels import is_group_name, is_person_name
 from pipetrain.toolkit.split_columns import numbered
 from pipetrain.training.data.assignment import Assignment
 from pipetrain.training.data.fields import field_times, stated_fields, whole_field
@@ -83,7 +83,10 @@ def _unique_ids(assignment: Assignment) -> Iterator[str]:
         with suppress(InputError):
             if isinstance(name, str) and is_group_name(name):
                 numbers, different = numbered(whole_field(train, name))
-                if len(different) == np.count_nonzero(numbers >= 0):
+                # Each file may number its own rows.
+                counts_rows = different[:3] in (["0", "1", "2"], ["1", "2", "3"])
+                is_unique = len(different) == np.count_nonzero(numbers >= 0)
+                if is_unique and (is_person_name(name) or not counts_rows):
                     yield name
 
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from torch.utils.data import ConcatDataset, Subset
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.pipeline.settings import Position
 from pipetrain.stats.splits import Hashes
 from pipetrain.toolkit.hashing import hash_rows, mixed
-from pipetrain.toolkit.split_columns import numbered, time_ranks
+from pipetrain.toolkit.split_columns import as_series, numbered, time_ranks
 from pipetrain.training.data.groups import Numbers
 from pipetrain.training.data.samples import Collator, IndexedSplit
 
@@ -33,7 +34,18 @@ class SplitFields:
 
 def stated_fields(dataset: Any) -> Mapping[str, Any]:
     """By name, a value for each item of the dataset."""
-    return getattr(dataset, "sample_fields", {})
+    if (own := getattr(dataset, "sample_fields", None)) is not None:
+        return cast("Mapping[str, Any]", own)
+    if type(dataset) is Subset and (whole := stated_fields(dataset.dataset)):
+        indices = list(map(int, dataset.indices))
+        return {name: as_series(values).iloc[indices] for name, values in whole.items()}
+    joined: dict[str, list[Any]] = {}
+    if type(dataset) is ConcatDataset:
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            for name, values in stated_fields(part).items():
+                column = joined.setdefault(name, [None] * len(dataset))
+                column[end - len(values) : end] = as_series(values).tolist()
+    return joined
 
 
 def field_hashes(samples: IndexedSplit, field: Position, required: bool = True) -> Hashes:

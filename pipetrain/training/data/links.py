@@ -10,6 +10,7 @@ from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes
 from pipetrain.training.data.groups import Numbers, among, connected, count_different
 from pipetrain.training.data.identity import Identity
+from pipetrain.training.data.overlap import same_samples
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,7 @@ class Links:
 def find_links(identity: Identity, pool: Numbers, parts: int | None, notes: list[str]) -> Links:
     """For a `pool` that is dealt into so many `parts`, or with None is cut by time."""
     groups, group = identity.groups, identity.group_by
-    copies = [
-        each
-        for each in (identity.copies, identity.originals)
-        if each is not None and count_different(each[pool]) < len(pool)
-    ]
+    copies = [each for each in same_samples(identity) if count_different(each[pool]) < len(pool)]
     keys = copies if groups is None else [groups, *copies]
     if parts is None:
         return Links(None, keys, group)

@@ -95,8 +95,8 @@ class Carver:
         if self._timeline is None:
             held = self._held_out_around(self._links.spread(was, self._pool), same_fold)
         else:
-            asked = self._timeline.divide(self._pool, self.counts, self._settings)
-            asked = self._links.separated(self._pool, asked)
+            periods = self._timeline.divide(self._pool, self.counts, self._settings)
+            asked = self._links.separated(self._pool, periods)
             held = self._timeline.after(was == TRAIN, asked, self._pool, self._settings)
         split = self._finished(self._links.separated(self._pool, held))
         if self._timeline is not None:

@@ -10,7 +10,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.splits import TRAIN, StoredSplits
-from pipetrain.toolkit.split_columns import Candidate, find_dates, find_ids
+from pipetrain.toolkit.split_columns import Candidate, as_series, find_dates, find_ids
 from pipetrain.training.data.fields import SplitFields, stated_fields, whole_field
 from pipetrain.training.data.history import History
 from pipetrain.training.data.identity import Identity
@@ -28,6 +28,9 @@ def choose_fields(
     if is_settled or not parts or "train" not in identity.indexed or reading_version() < 3:
         return stated
     train, default = identity.indexed["train"], replace(stated, is_default=True)
+    if isinstance(fields := stated_fields(train.dataset), dict):
+        for name in fields:
+            whole_field(train, name)  # Refuses one of the wrong length, which would be passed over.
     ids = [] if settings.group is False or (own and own.stored) else ids_of(identity, parts)
     dates = [] if settings.time is False else dates_of(train, parts)
     earlier = own or parent
@@ -67,7 +70,7 @@ class _Fields(Mapping[str, Any]):
         self._names = [name for name in stated_fields(samples.dataset) if isinstance(name, str)]
 
     def __getitem__(self, name: str) -> Any:
-        return whole_field(self._samples, name)
+        return as_series(whole_field(self._samples, name)).iloc[self._samples.rows.numpy()]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

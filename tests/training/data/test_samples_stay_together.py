@@ -10,7 +10,7 @@ import torch
 from changing_data import KINDS, audit, notes, pipeline, saved_as, scored, splits_of
 from PIL import Image
 from split_kit import days, most_splits, prepared, rows, saved, split_of
-from torch.utils.data import TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import pipetrain
 from pipetrain import InputError
@@ -53,6 +53,7 @@ def test_every_kind_of_data_keeps_copies_together(kind):
         rows(id=range(120), patient=range(120), site_id=7, date=days([3] * 120)),
         rows(type_id=WHO % 3, student=np.where(WHO < 9, "Yes", "No"), user=WHO / 7),
         rows(date_of_birth=days(WHO), year=2000 + WHO, lap_time=30_000 + WHO),
+        rows(candidate_salary=30_000 + WHO, steps_per_day=30_000 + WHO),
         rows(x0=WHO % 2, x1=WHO % 3, x2=np.arange(120) % 3),
         rows(y=[f"c{it}" for it in WHO % 6], label_id=WHO % 6),
         rows().drop(columns="y").assign(y=[f"c{it}" for it in WHO % 6], user=WHO % 6),
@@ -131,6 +132,17 @@ def test_arrays_and_a_datasets_own_fields_have_ids():
     dataset.sample_fields = {"speaker": torch.from_numpy(WHO), "notes": [[1]] * 120}
     assert most_splits(WHO, split_of(arrays(path=Path("d.npz")))) == 1
     assert most_splits(WHO, split_of(dataset)) == 1
+
+
+def test_fields_are_seen_through_torchs_own_wrappers():
+    dataset = TensorDataset(torch.arange(120.0)[:, None], torch.arange(120) % 7)
+    dataset.sample_fields = {"patient": WHO}
+    odd, even = Subset(dataset, range(1, 120, 2)), Subset(dataset, range(0, 120, 2))
+    assert most_splits(WHO[1::2], split_of(odd)) == 1
+    assert most_splits([*WHO[1::2], *WHO[::2]], split_of(ConcatDataset([odd, even]))) == 1
+    dataset.sample_fields = {"patient": WHO[1:]}
+    with pytest.raises(InputError, match='119 values of "patient" for 120'):
+        split_of(dataset)
 
 
 def photos(names):
