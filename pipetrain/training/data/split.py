@@ -147,7 +147,9 @@ class Carver:
             counts = {VALID: max((size - counts.get(TEST, 0)) // settings.folds, 1), **counts}
             if "valid" in given:
                 self.notes.append("valid is a fold of train; the data's own valid is not used.")
-        for key, field in (("group", settings.group_by), ("time", settings.time or None)):
+        # The data's own held-out splits still lose their samples of train's groups.
+        group = settings.group_by if len(given) < 2 else None
+        for key, field in (("group", group), ("time", settings.time or None)):
             if field is not None and not counts:
                 self.notes.append(
                     f"Nothing is carved out of train, so split.{key} moves no sample."
