@@ -62,7 +62,7 @@ def target_form(
         return "classes"
     if standardize is None:
         # Zeros and ones stay so, since a metric may still score them as classes.
-        standardize = _allows_any_scale() and not (values.are_flags and trained_task() is None)
+        standardize = _allows_any_scale() and not (values.are_flags and values.count == 2)
     return "standardized" if standardize else "raw"
 
 

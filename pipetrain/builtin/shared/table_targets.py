@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pipetrain import InputError
-from pipetrain.toolkit import expected_task, ignored_label, list_classes, target_form, trained_task
+from pipetrain.toolkit import ignored_label, list_classes, loss_info, target_form, trained_task
 
 _FEW_VALUES = 20
 
@@ -43,7 +43,7 @@ class TargetColumn:
         distinct = values.drop_duplicates()
         usual: Task = "classification" if looks_like_classes(values) else "regression"
         ignored = None
-        if expected_task() != "regression" and not mostly_distinct(values):
+        if loss_info().ignore_index is not None and not mostly_distinct(values):
             ignored = ignored_label(list_classes(as_labels(distinct)))
             distinct = distinct[as_labels(distinct) != ignored]
         if len(distinct) < 1 + is_new:
