@@ -41,7 +41,9 @@ class TargetColumn:
                 f"{place} holds dates; it must hold numbers or classes", option="target"
             )
         distinct = values.drop_duplicates()
-        usual: Task = "classification" if looks_like_classes(values) else "regression"
+        usual: Literal["classification", "regression"] = (
+            "classification" if looks_like_classes(values) else "regression"
+        )
         ignored = None
         if loss_info().ignore_index is not None and not mostly_distinct(values):
             ignored = ignored_label(list_classes(as_labels(distinct)))

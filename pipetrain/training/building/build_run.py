@@ -1,6 +1,5 @@
 """Builds a plan's components, in an order that makes the run a function of its seed."""
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -12,20 +11,18 @@ from torch import Tensor, nn
 from pipetrain.api.data import Data
 from pipetrain.api.errors import InputError
 from pipetrain.api.losses import training_for
-from pipetrain.api.reading import reading_as, reading_version
-from pipetrain.pipeline.merge import DEFAULT_TABLES
+from pipetrain.api.reading import reading_as
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.pipeline.signature import unwrapped
 from pipetrain.stats.reader import has_record
-from pipetrain.training.building.argument_order import ordered_loss, ordered_metric
-from pipetrain.training.building.binary_targets import taking_classes
 from pipetrain.training.building.build_layouts import set_layouts
+from pipetrain.training.building.build_losses import adapt_losses
+from pipetrain.training.building.build_metrics import build_metrics
 from pipetrain.training.building.build_samples import sample_recorder
 from pipetrain.training.building.build_task import with_task
 from pipetrain.training.building.builder import Builder
 from pipetrain.training.building.error_context import error_context
 from pipetrain.training.building.float_types import in_the_models_type
-from pipetrain.training.building.loss_info import loss_info_for_data, loss_info_of
+from pipetrain.training.building.loss_info import loss_info_for_data
 from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.data_loaders import with_settings, without_loaders
 from pipetrain.training.data.loader import is_whole_batch
@@ -35,8 +32,6 @@ from pipetrain.training.data.token_counts import TokenCounts
 from pipetrain.training.data.torchvision_moves import moving_targets
 from pipetrain.training.optimizer_set import needs_closure
 from pipetrain.training.recording.full_size import FullSizeTargets
-from pipetrain.training.recording.metrics import Metrics
-from pipetrain.training.recording.pooled_metric import PooledMetric
 from pipetrain.training.recording.recorder import Recorder
 from pipetrain.training.schedules import Schedules
 from pipetrain.training.state import RunState
@@ -115,11 +110,11 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
     version = data.prepared.reading_version
     # Each split has metrics of its own, since a validation may fall inside an epoch.
     with reading_as({"reading_version": version}):
-        metrics = {split: _metrics(builder, split, training) for split in data.loaders}
+        metrics = {split: build_metrics(builder, split, training) for split in data.loaders}
     builder.build_models()
     builder.losses.update(builder.section("losses"))
     if version >= 3:
-        _adapt_losses(builder, data.prepared)
+        adapt_losses(builder, data.prepared)
     data = BuiltData(*in_the_models_type(builder, *data))
     builder.build_optimizers()
     step = builder.build(plan.step, fits=callable, wanted="a callable (batch, update)")
@@ -237,48 +232,3 @@ def _transform(builder: Builder, component: Any, follows: bool) -> Any:
         image = first[0] if isinstance(first, Tensor) else None
         notes = None if follows else builder.task.notes
         return moving_targets(built, builder.view.task, notes, image)
-
-
-def _adapt_losses(builder: Builder, data: PreparedData) -> None:
-    """To how the step calls them. A step of the user's own calls them in its own way."""
-    info = loss_info_of(builder.plan)
-    if not info.applied:
-        return
-    for name, component in builder.plan.sections["losses"].items():
-        loss = ordered_loss(builder, component, builder.losses[name])
-        takes_classes = info.kinds[name] == "binary" and data.to_device.class_targets
-        builder.losses[name] = taking_classes(loss) if takes_classes else loss
-
-
-def _metrics(builder: Builder, split: str, training: bool) -> Metrics:
-    section = builder.plan.sections["metrics"]
-    stated = {name: builder.metric(each) for name, each in section.items() if not each.implicit}
-    # An earlier release's run goes on with the kind of scores that its best one has.
-    old_units, old_calls = (training and reading_version() < version for version in (2, 3))
-    pooled = {}
-    if not old_calls:
-        stated = {name: ordered_metric(builder, section[name], it) for name, it in stated.items()}
-    # An epoch's outputs come from changing weights, and there may be too many to keep.
-    if not (old_calls or (training and split == "train")):
-        plain = {name: it for name, it in stated.items() if _is_plain_function(it)}
-        pooled = {name: PooledMetric(it, builder.device) for name, it in plain.items()}
-    # A metric whose factory asks about the data sees to units itself, unless it asks for a form.
-    raw = [
-        name
-        for name, metric in stated.items()
-        if not hasattr(metric, "takes") and (old_units or section[name].injected)
-    ]
-    dropped = {DEFAULT_TABLES["metrics"]} - section.keys()
-    if dropped and reading_version() >= 3:  # The default table stands for all the task's own.
-        dropped |= builder.task.task.default_metrics().keys()
-    log = builder.log.say if split == "train" else builder.log.note
-    metrics = Metrics(stated, raw, dropped, builder.task, log, builder.strategy, pooled)
-    builder.directions |= {
-        name: getattr(metric, "higher_is_better", None) for name, metric in metrics.by_name.items()
-    }
-    return metrics
-
-
-def _is_plain_function(metric: Any) -> bool:
-    """An object may count its calls, and a `denominator` states that the value is a mean."""
-    return inspect.isroutine(unwrapped(metric)) and not hasattr(metric, "denominator")

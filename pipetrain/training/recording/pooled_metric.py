@@ -51,8 +51,8 @@ class PooledMetric:
         return self._function(*(torch.cat([it.to(self._device) for it in part]) for part in parts))
 
     def state_dict(self) -> dict[str, Any]:
-        pairs = self._pairs and [list(pair) for pair in self._pairs]
-        return {"pairs": None if pairs is None else list(pairs), "values": self._values}
+        pairs = None if self._pairs is None else [list(pair) for pair in self._pairs]
+        return {"pairs": pairs, "values": self._values}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pairs, self._values = state["pairs"], state["values"]

@@ -1,6 +1,5 @@
 """Decides a table's task and inputs, and says what it decided."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from pipetrain import Data, InputError
 from pipetrain.builtin.core.data import table_storage
 from pipetrain.builtin.core.data.table_preprocess import TablePreprocess
 from pipetrain.builtin.core.data.table_rows import TableRows
+from pipetrain.builtin.core.data.table_unused import why_unused
 from pipetrain.builtin.shared import spelt_alike
 from pipetrain.builtin.shared.table_targets import (
     TargetColumn,
@@ -25,20 +25,12 @@ from pipetrain.builtin.shared.table_targets import (
 from pipetrain.toolkit import (
     encode_labels,
     expected_task,
-    is_group_name,
-    is_id_name,
     labels_as_written,
     loose_name,
     reading_version,
 )
 
-_MOST_LISTED, _FEW_ROWS = 12, 20
-# What pandas, R's readr, Spark and Arrow call a column that had no heading.
-_SAVED_INDEX = re.compile(r"Unnamed: ?\d+(\.\d+)*|\.\.\.1|_c0|level_0|__index_level_\d+__")
-_COUNTER = re.compile(
-    r"(row|line|record|sample|obs|serial|s\.?|sr\.?|sl\.?)?(index|idx|number|num|no\.?|nr|#)"
-    r"|row|rowid|rownames?|line|record|obs|serial"
-)
+_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -189,7 +181,7 @@ def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> 
     first = next(iter(table.attrs["headings"])) if len(names) > 1 else None
     inputs, left_out = {}, []
     for name in sorted(names, key=lambda name: (loose_name(name), name)):
-        if name not in asked and (reason := _useless(name, table[name], name == first)):
+        if name not in asked and (reason := why_unused(name, table[name], name == first)):
             left_out.append(f"{name} ({reason})")
         else:
             inputs[name] = table_storage.kind_of(table[name])
@@ -202,38 +194,6 @@ def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> 
     if left_out:
         notes.append(f"Columns left out, unless named in data.columns: {', '.join(left_out)}.")
     return inputs
-
-
-def _useless(name: str, values: "pd.Series[Any]", leads: bool) -> str | None:
-    kind, filled = table_storage.kind_of(values), values.dropna()
-    if filled.empty:
-        return "empty"
-    if kind == "category" and mostly_distinct(filled):
-        return f"{filled.nunique():,} different texts"
-    if kind == "date":
-        return None
-    if not (is_group_name if reading_version() >= 3 else is_id_name)(name):
-        counts = reading_version() >= 3 and kind == "number" and _counts_rows(name, filled, leads)
-        return "a row counter" if counts else None
-    is_whole = kind == "number" and bool((filled == filled.round()).all())
-    if not is_id_name(name) and kind == "number" and not (is_whole and filled.nunique() > 2):
-        return None  # A measurement or a flag, such as "patient" for the ill.
-    if filled.is_unique:
-        return "an identifier"
-    if is_whole and reading_version() >= 2:
-        return "an identifier that repeats; data.categories would make it an input"
-    return None
-
-
-def _counts_rows(name: str, values: "pd.Series[float]", leads: bool) -> bool:
-    """In a file that is sorted by its target, a row's number gives the answer away."""
-    if _SAVED_INDEX.fullmatch(name):
-        return True
-    # A first column that goes up by one with each row, under whatever name.
-    if leads and len(values) > _FEW_ROWS and (values - values.index).nunique() == 1:
-        return values.iloc[0] in (0, 1)
-    is_named = _COUNTER.fullmatch(loose_name(name)) is not None
-    return is_named and bool((values == values.round()).all()) and mostly_distinct(values)
 
 
 def _category_notes(

@@ -1,4 +1,4 @@
-"""Lets torch's binary losses take two classes: they need floats, in the shape of the output."""
+"""Fits the losses to the way in which the default step calls them."""
 
 from functools import partial, wraps
 from typing import Any
@@ -7,9 +7,25 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.pipeline.signature import is_torchs, unwrapped
+from pipetrain.training.building.argument_order import ordered_loss
+from pipetrain.training.building.builder import Builder
+from pipetrain.training.building.loss_info import loss_info_of
+from pipetrain.training.data.prepare import PreparedData
 
 
-def taking_classes(loss: Any) -> Any:
+def adapt_losses(builder: Builder, data: PreparedData) -> None:
+    """A step of the user's own gets them as they are."""
+    info = loss_info_of(builder.plan)
+    if not info.applied:
+        return
+    for name, component in builder.plan.sections["losses"].items():
+        loss = ordered_loss(builder, component, builder.losses[name])
+        takes_classes = info.kinds[name] == "binary" and data.to_device.class_targets
+        builder.losses[name] = _taking_classes(loss) if takes_classes else loss
+
+
+def _taking_classes(loss: Any) -> Any:
+    """torch's binary losses need class numbers as floats, in the shape of the output."""
     if not is_torchs(loss):
         return loss
     if isinstance(loss, nn.Module):

@@ -1,0 +1,46 @@
+"""Builds one split's metrics, and decides how each is called."""
+
+import inspect
+from typing import Any
+
+from pipetrain.api.reading import reading_version
+from pipetrain.pipeline.merge import DEFAULT_TABLES
+from pipetrain.pipeline.signature import unwrapped
+from pipetrain.training.building.argument_order import ordered_metric
+from pipetrain.training.building.builder import Builder
+from pipetrain.training.recording.metrics import Metrics
+from pipetrain.training.recording.pooled_metric import PooledMetric
+
+
+def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
+    section = builder.plan.sections["metrics"]
+    stated = {name: builder.metric(each) for name, each in section.items() if not each.implicit}
+    # An earlier release's run goes on with the kind of scores that its best one has.
+    old_units, old_calls = (training and reading_version() < version for version in (2, 3))
+    pooled = {}
+    if not old_calls:
+        stated = {name: ordered_metric(builder, section[name], it) for name, it in stated.items()}
+    # An epoch's outputs come from changing weights, and there may be too many to keep.
+    if not (old_calls or (training and split == "train")):
+        plain = {name: it for name, it in stated.items() if _is_plain_function(it)}
+        pooled = {name: PooledMetric(it, builder.device) for name, it in plain.items()}
+    # A metric whose factory asks about the data sees to units itself, unless it asks for a form.
+    raw = [
+        name
+        for name, metric in stated.items()
+        if not hasattr(metric, "takes") and (old_units or section[name].injected)
+    ]
+    dropped = {DEFAULT_TABLES["metrics"]} - section.keys()
+    if dropped and reading_version() >= 3:  # The default table stands for all the task's own.
+        dropped |= builder.task.task.default_metrics().keys()
+    log = builder.log.say if split == "train" else builder.log.note
+    metrics = Metrics(stated, raw, dropped, builder.task, log, builder.strategy, pooled)
+    builder.directions |= {
+        name: getattr(metric, "higher_is_better", None) for name, metric in metrics.by_name.items()
+    }
+    return metrics
+
+
+def _is_plain_function(metric: Any) -> bool:
+    """An object may count its calls, and a `denominator` states that the value is a mean."""
+    return inspect.isroutine(unwrapped(metric)) and not hasattr(metric, "denominator")
