@@ -1,14 +1,14 @@
-"""Commands that use the last weights say when the best are better."""
+"""Commands use the best weights, unless `--checkpoint` names others."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from pipeline_kit import command, in_empty_folder  # noqa: F401
+from safetensors.numpy import load_file
 
 import pipetrain
-
-NOTE = "The best weights are better than the last"
 
 
 def train(capsys, length, **tables):
@@ -28,22 +28,18 @@ def train(capsys, length, **tables):
 
 
 @pytest.mark.parametrize("arguments", [["evaluate"], ["predict", "new.npy"], ["export"]])
-def test_the_note_goes_to_stderr_and_only_for_the_last_weights(capsys, arguments):
-    losses = train(capsys, "100 epochs").summary["valid"].set_index("step").loss
+def test_the_default_is_the_best_and_never_the_last_in_its_place(capsys, arguments):
+    train(capsys, "100 epochs", savers={"checkpoint": {"keep": 1}})
     name, *rest = arguments
-    status, output, errors = command(capsys, name, "run", *rest, "--json")
-    assert status == 0
-    assert json.loads(output)
-    assert f"{NOTE}: valid.loss was {losses.min():.4g} at step {losses.idxmin()}" in errors
-    assert f"{losses.iloc[-1]:.4g} at step {losses.index[-1]}" in errors
-    assert NOTE not in command(capsys, name, "run", *rest, "--checkpoint", "best")[2]
 
+    def result(*flags):
+        status, output, errors = command(capsys, name, "run", *rest, "--json", *flags)
+        assert status == 0, errors
+        if name == "export":
+            return [each.tolist() for each in load_file("run/model.safetensors").values()]
+        return json.loads(output)["loss"] if name == "evaluate" else json.loads(output)
 
-def test_show_has_the_note_and_it_follows_the_savers_monitor(capsys):
-    train(capsys, "100 epochs", savers={"checkpoint": {"monitor": "max train.loss"}})
-    assert f"{NOTE}: train.loss was" in command(capsys, "show", "run")[1]
-
-
-def test_nothing_is_said_when_the_last_weights_are_the_best(capsys):
-    train(capsys, "1 epoch")
-    assert NOTE not in command(capsys, "evaluate", "run")[2] + command(capsys, "show", "run")[1]
+    assert result() == result("--checkpoint", "best") != result("--checkpoint", "last")
+    Path("run/checkpoints/best.pt").unlink()
+    status, _, errors = command(capsys, name, "run", *rest)
+    assert (status, "best.pt is missing" in errors) == (2, True)
