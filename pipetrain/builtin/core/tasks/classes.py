@@ -175,7 +175,7 @@ class Classification(WithClasses):
             return super().mixable(target)
         target = target.clamp(min=0) if self.options.signed else target
         classes = torch.arange(self.data.num_classes, device=target.device)
-        return (target.view(-1, 1) == classes).float()
+        return classes.eq(target.view(-1, 1)).float()
 
 
 class Tokens(Classification):

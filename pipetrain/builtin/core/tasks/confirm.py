@@ -17,9 +17,10 @@ from pipetrain.builtin.core.tasks.options import WHITE, is_chosen
 from pipetrain.builtin.core.tasks.with_classes import WithClasses
 
 _MOST_TRIES = 16
-ERRORS = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss)
+_Loss = Callable[..., Tensor]
+ERRORS: list[_Loss] = [functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss]
 # For each form of output: how to make it from a target's value, and the losses known to fit it.
-_FORMS: dict[str, tuple[Callable[[Tensor], Tensor], Iterable[Callable[..., Tensor]]]] = {
+_FORMS: dict[str, tuple[Callable[[Tensor], Tensor], list[_Loss]]] = {
     "values": (Tensor.clone, ERRORS),
     "logits": (torch.logit, [functional.binary_cross_entropy_with_logits]),
     "logarithms": (torch.log, [functional.poisson_nll_loss]),

@@ -67,9 +67,10 @@ class Regression(BuiltInTask):
             output, target = self._in_own_units(output), self._in_own_units(target)
         if output.shape != target.shape and outputs.is_elementwise(output, target):
             # Only a function is tried out, since an object may count its calls.
+            function: Any = metric
             is_function = inspect.isfunction(metric) or isinstance(metric, partial)
             if is_function and metric not in self._broadcasting and len(target.unique()) > 1:
-                self._broadcasting[metric] = outputs.broadcasts(metric, output, target)
+                self._broadcasting[metric] = outputs.broadcasts(function, output, target)
             if is_function and self._broadcasting.get(metric):
                 output = output.reshape(target.shape)
         return output, target

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.builtin.core.tasks import pixels as at_full_size
+from pipetrain.builtin.shared import resized_scores as at_full_size
 from pipetrain.builtin.vision.data import masks
 
 ROOT = Path("scenes")
