@@ -12,6 +12,9 @@ from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TEST, TRAIN, UNUSED, VALID, Codes, Mask
 from pipetrain.training.data import overlap
+from pipetrain.training.data.assignment import Assignment
+from pipetrain.training.data.audit import id_doubts
+from pipetrain.training.data.field_leaks import field_leaks
 from pipetrain.training.data.history import History, Recognised, enough_are_sure
 from pipetrain.training.data.identity import Identity, Split
 from pipetrain.training.data.samples import IndexedSplit
@@ -66,12 +69,24 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
             notes += [] if doubt else [_about(chosen, known)]
         samples = identity.apply(np.where(chosen, code, UNUSED).astype(np.int8))[split]
 
+    if not (trained_on or doubt) and code != TRAIN:
+        doubt = _about_ids(chosen, code, known, identity, settings)
     samples = _of_known_classes(trained, split, samples, notes)
     if trained_on:
         notes.append("This is not a held-out score: the weights have trained on these samples.")
     elif doubt:
         notes.append(f"This score is not shown to be held out: {doubt}.")
     return Scored(split, samples, not (trained_on or doubt), notes)
+
+
+def _about_ids(
+    chosen: Mask, code: int, known: Recognised, identity: Identity, settings: SplitSettings
+) -> str | None:
+    """The audit's doubt about ids that the chosen samples share with the trained ones."""
+    codes = np.select([chosen, known.was == TRAIN], [code, TRAIN], UNUSED).astype(np.int8)
+    if identity.split_by.time is not None or not (codes == TRAIN).any():
+        return None
+    return id_doubts(field_leaks(Assignment(identity, codes), settings), settings).get(SPLITS[code])
 
 
 def _left_out_by_the_run(

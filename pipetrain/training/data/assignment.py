@@ -56,7 +56,7 @@ def _around_parent(
     recognised, asked = parent.recognise(identity), carver.carve()
     was, split = recognised.by_group(identity), asked.copy()
     carved, unsure = identity.source == TRAIN, recognised.unsure(identity)
-    if settings.shuffle and enough_are_sure((was > TRAIN)[carved], (asked > TRAIN)[carved]):
+    if not carver.in_order and enough_are_sure((was > TRAIN)[carved], (asked > TRAIN)[carved]):
         was[unsure & carved] = TRAIN
     # On the parent's own data and splits, nothing needs to move.
     if (leaks := (was == TRAIN) & (asked > TRAIN)).any():

@@ -11,10 +11,11 @@ from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TRAIN
 from pipetrain.training.data import field_leaks, overlap
 from pipetrain.training.data.assignment import Assignment
-from pipetrain.training.data.identity import Split
+from pipetrain.training.data.identity import Identity, Split
 from pipetrain.training.data.own_generators import has_state
 from pipetrain.training.data.prepare import PreparedData
 from pipetrain.training.data.samples import IndexedSplit, spread
+from pipetrain.training.data.streams import HEAD_SAMPLES, StreamSplit
 from pipetrain.training.torch_utils import nested
 
 _LOPSIDED = 3
@@ -31,8 +32,27 @@ def audit(data: PreparedData, settings: SplitSettings) -> dict[str, Any]:
     if not isinstance(train, IndexedSplit):
         found["resumes_exactly"] = train.saves_state
     held_out = [name for name in data.splits if name != "train"]
-    found |= _leaks(data.assignment, held_out)
-    return found | field_leaks.field_leaks(data.assignment, settings)
+    found |= _leaks(data.assignment, held_out) | field_leaks.field_leaks(data.assignment, settings)
+    found["doubts"] = id_doubts(found, settings) | found["doubts"]
+    for name, copies in _copies_in_streams(data.splits).items():
+        found["also_in_train"][name] = copies
+        found["doubts"][name] = (
+            f"at least {copies['count']:,} of its samples are copies of training samples, and "
+            "beside a stream they cannot be left out"
+        )
+    return found
+
+
+def id_doubts(found: Mapping[str, Any], settings: SplitSettings) -> dict[str, str]:
+    """By split, from what `field_leaks` found, unless `[split]` says that ids may be shared."""
+    if settings.group is not None or settings.time or (found.get("split_by") or {}).get("time"):
+        return {}
+    return {
+        split: f'{leak["count"]:,} of its samples have a "{name}" that train has too; to leave '
+        f'them out set split.group = "{name}", or to allow it, split.group = false'
+        for name, splits in found.get("shared_ids", {}).items()
+        for split, leak in splits.items()
+    }
 
 
 def chance_accuracy(data: PreparedData, task: Task) -> float | None:
@@ -101,6 +121,28 @@ def _leaks(assignment: Assignment, held_out: list[str]) -> dict[str, Any]:
         "left_out": assignment.left_out,
         "doubts": doubts,
     }
+
+
+def _copies_in_streams(splits: Mapping[str, Split]) -> dict[str, Any]:
+    """Among the first samples of streams. It stops the run if a split shows nothing else.
+
+    Reading ahead changes the random draws of a train or test stream, so that is not done for this.
+    """
+    train = splits["train"]
+    is_unread = isinstance(train, StreamSplit) and not train.was_scanned
+    if is_unread or not any(isinstance(each, StreamSplit) for each in splits.values()):
+        return {}
+    heads: dict[str, Split] = {}
+    for name, each in splits.items():
+        if isinstance(each, IndexedSplit):
+            heads[name] = each
+        elif name == "valid" or each.was_scanned:
+            heads[name] = IndexedSplit.of(each.head(HEAD_SAMPLES), each.collator)
+    identity = Identity(heads, labelled=False)
+    cleaned = overlap.leave_out(identity, identity.source)
+    cleaned.require_samples(identity)
+    found = {name: it.get(overlap.COPIES_OF_TRAIN) for name, it in cleaned.left_out.items()}
+    return {name: copies for name, copies in found.items() if copies}
 
 
 def _also_in_train(assignment: Assignment, name: str) -> dict[str, Any] | None:

@@ -58,6 +58,7 @@ class StreamSplit:
     that cannot start again, so the first pass goes on from these."""
     _loaded: list[Any] = field(default_factory=list)
     """The state that was loaded, until the stream is read or divided."""
+    _heads: set[int] = field(default_factory=set)
 
     size: ClassVar[None] = None
     stated_targets: ClassVar[None] = None
@@ -74,6 +75,10 @@ class StreamSplit:
     def is_one_shot(self) -> bool:
         return isinstance(self.dataset, Iterator) and not isinstance(self.dataset, IterableDataset)
 
+    @property
+    def was_scanned(self) -> bool:
+        return HEAD_SAMPLES in self._heads
+
     def items(self) -> Iterator[Any]:
         self._loaded.clear()
         taken, rest = self._ahead.pop() if self._ahead else ([], iter(self.dataset))
@@ -81,6 +86,7 @@ class StreamSplit:
 
     def head(self, count: int) -> list[Any]:
         """The first items, which the first pass will still get."""
+        self._heads.add(count)
         with rng.fork_rng(seed=0):
             if self.saves_state:
                 state = self.state()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from changing_data import audit, doubts, numbers_in, pipeline, saved_as, scored, splits_of
 from PIL import Image
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset, IterableDataset, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 from training_kit import assert_resumes_exactly, assert_same_weights, points, small
@@ -29,6 +29,14 @@ class Numbered(Dataset):
     def __getitem__(self, index):
         noise = self.noise and self.noise * torch.rand(1)
         return torch.tensor([self.numbers[index] / 1]) + noise, self.numbers[index] % 3
+
+
+class Streamed(IterableDataset):
+    def __init__(self, numbers):
+        self.samples = Numbered(numbers)
+
+    def __iter__(self):
+        return iter(self.samples)
 
 
 def with_files(kind, train, **held_out):
@@ -91,6 +99,35 @@ def test_groups_of_train_are_left_out_of_the_datas_own_files():
     data = with_files("table", range(30), test=range(30, 32))
     with pytest.raises(InputError, match=r"set split\.group = false"):
         pipetrain.train(pipeline(data, split={"group": "patient"}))
+
+
+def test_patients_in_both_of_the_datas_files_are_a_doubt_until_split_group_is_set():
+    data = with_files("table", range(30), test=range(30, 40))
+    for split, held_out in (({}, False), ({"group": False}, True)):
+        run = pipetrain.train(pipeline(data, split=split))
+        assert (doubts(run) == {}, scored(run).held_out) == (held_out, held_out)
+
+
+def test_augmented_copies_of_a_training_photo_are_left_out():
+    for number, name in enumerate("abcdefgh" + "aijk"):
+        split = "train" if number < 8 else "test"
+        file = Path("all", split, str(number % 2), f"{name}_jpg.rf.{number:032x}.jpg")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4), (20 * number, 0, 0)).save(file)
+    data = {"use": "vision.folder", "root": "all", "size": 4, "cache": "cache"}
+    run = pipetrain.train(pipeline(data, split={}))
+    assert left_out(run) == {("test", "copies of train"): 1}
+
+
+def test_the_starts_of_streams_are_compared():
+    def run(valid):
+        return pipetrain.train(pipeline({"train": Streamed(range(30)), "valid": valid}, split={}))
+
+    for valid in (Streamed(range(25, 40)), Numbered(range(25, 40))):
+        assert "at least 5 of its samples are copies" in doubts(run(valid))["valid"]
+    assert "cannot all be compared" in doubts(run(Streamed(range(30, 40))))["valid"]
+    with pytest.raises(InputError, match="no valid sample is left"):
+        run(Streamed(range(10)))
 
 
 def test_a_table_of_a_few_categories_keeps_its_whole_test_file():
