@@ -47,7 +47,8 @@ class Recognised:
 
     def unsure(self, identity: Identity) -> Mask:
         """Samples that may be trained ones in another form, since trained ones are gone."""
-        return (self.by_group(identity) == UNUSED) & bool(self.absent)
+        unknown: Mask = self.by_group(identity) == UNUSED
+        return unknown & bool(self.absent)
 
     @property
     def why_unsure(self) -> str:

@@ -36,7 +36,8 @@ class Passages:
         sums = np.append(np.uint64(0), self._blocks.cumsum())
         stops = (-(-(starts + size) // self.length)).clip(max=len(self._blocks))
         keys: np.ndarray = sums[stops] - sums[starts // self.length]
-        return keys + (starts % self.length).astype(np.uint64)
+        keys += (starts % self.length).astype(np.uint64)
+        return keys
 
     def repeats(
         self, part: range, other: "Passages", other_part: range
@@ -69,7 +70,7 @@ class Passages:
         tokens, end, size = self.corpus.tokens, self.corpus.count, 2 * self.length
         while end > 2 * size:
             wanted = re.compile(re.escape(tokens[end - size : end].tobytes()))
-            found = wanted.search(memoryview(tokens[: end - size]))
+            found = wanted.search(tokens[: end - size].data)
             if found is None or found.end() % tokens.itemsize:
                 break
             earlier_end = found.end() // tokens.itemsize
