@@ -56,7 +56,7 @@ class RunSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings:
-    """How to carve the data's own train split.
+    """How to hold samples out of the data's own train split.
 
     A share is a ratio such as 0.1, or a number of samples such as 5000.
 
@@ -64,10 +64,10 @@ class SplitSettings:
         train: How much to keep for training. The default is all that is not held out.
         valid: How much to hold out for validation.
         test: How much to hold out for the test.
-        subset: Keeps only this much of each of the data's splits, before carving.
+        subset: Keeps only this much of each of the data's splits, before any are held out.
         shuffle: With false, samples that have no `time` are split in the data's own order.
         stratify: Whether each split keeps the classes' proportions. A split by time does not.
-        seed: Seeds the carving.
+        seed: Seeds the split.
         group: Samples that share a value of this column or field stay in one split. The default
             is an id that repeats, and false says that no id matters.
         time: The latest samples by this column or field are held out, and folds are backtests. The

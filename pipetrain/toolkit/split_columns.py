@@ -162,7 +162,7 @@ def starter_split(fields: Mapping[str, Any], labels: Any = None) -> dict[str, An
         if each is not chosen:
             aim = "later rows" if each.key == "time" else "new ones"
             comment += f'\n{each}. To be scored on {aim}, set {each.key} = "{each.name}"'
-            comment += " in its place." if chosen else "."
+            comment += f" and {chosen.key} = false." if chosen and chosen.key != each.key else "."
     return {"#": comment, **keys}
 
 

@@ -141,7 +141,7 @@ def test_what_cannot_be_divided_so_is_refused(kind, split, expected):
 
 def test_a_sample_with_no_group_is_named():
     data = saved_as("table", range(24))
-    Path("d.csv").write_text(Path("d.csv").read_text() + "99,1,,a\n")
+    Path("d.csv").write_text(Path("d.csv").read_text() + "a,99,1,\n")
     with pytest.raises(InputError, match=r'no "patient", such as d\.csv:26'):
         pipetrain.train(pipeline(data, split={"valid": 0.2, "group": "patient"}))
 
