@@ -50,6 +50,9 @@ def split_fact(record: Record) -> str:
 
 def doubts(record: Record) -> Iterator[str]:
     """A sentence for each reason why a score is not shown to be held out."""
+    if record.attributes.get("held_out") is False:  # The record is of one `evaluate`.
+        notes = record.attributes.get("notes", ())
+        yield " ".join(["The scores are not shown to be held out.", *notes])
     splits: dict[str, list[str]] = {}
     for split, why in _reasons(record).items():
         splits.setdefault(why, []).append(split)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pipetrain.analysis.options import tables
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import LATEST
 from pipetrain.pipeline.load import dump
 from pipetrain.stats.reader import has_record, read_record
 from pipetrain.stats.sweep import BEST_FILE, TRIALS_FOLDER, Account
@@ -22,7 +23,8 @@ def write_best(folder: Path, account: Account) -> None:
     record = read_record(run)
     for name in record.attributes["code"]:
         run_folder.write(folder / name, (run / name).read_bytes())
-    heading = (
-        f"# Trial {winner.number}, which won the sweep. As it stands, it repeats {run.name}.\n\n"
-    )
+    claim = f"As it stands, it repeats {run.name}"
+    if account.reading_version != LATEST:
+        claim = f"{run.name} was trained from it under an earlier release's defaults"
+    heading = f"# Trial {winner.number}, which won the sweep. {claim}.\n\n"
     run_folder.write(folder / BEST_FILE, (heading + dump(tables(record))).encode())

@@ -116,6 +116,12 @@ def test_the_audits_doubts_are_repeated(audit, words, tmp_path, capsys):
     assert ("Nothing looks wrong" in text) == (words == "Nothing looks wrong")
 
 
+def test_an_evaluation_on_trained_samples_says_so(capsys):
+    run = pipetrain.train(small())
+    command(capsys, "evaluate", run.folder, "--split", "train")
+    assert "not shown to be held out" in shown(capsys, *run.folder.glob("evaluations/*"))
+
+
 def test_a_thaw_that_costs_accuracy_is_a_finding():
     accuracy = [0.7, 0.8, 0.85, 0.88, 0.9, 0.6, 0.7, 0.75, 0.78, 0.79]
     freeze = "[schedules.main]\nuse = 'freeze'\nuntil = '500 steps'"

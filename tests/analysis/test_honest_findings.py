@@ -186,7 +186,9 @@ def test_a_real_loss_that_reads_the_outputs_otherwise_is_a_mismatch(tmp_path, ca
         return nn.functional.cross_entropy(output.roll(1, 1), target)
 
     data = {"train": points(400), "valid": points(200, seed=1)}
-    pipeline = small(data=data, loss=shifted, run={"length": "4 epochs"})
+    pipeline = small(
+        data=data, loss=shifted, run={"length": "4 epochs"}, task={"outputs": "logits"}
+    )
     run = pipetrain.train(pipeline, out=tmp_path / "run", overrides={"optimizer.lr": 0.3})
     assert "mismatch" in learning_findings(capsys, run)
 

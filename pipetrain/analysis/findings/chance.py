@@ -77,6 +77,9 @@ def chance_of(record: Record) -> Chance | None:
         known[:0] = [Chance(name, level, "a blind guess") for name, level in levels.items()]
     if task == "multilabel":
         known.append(Chance("accuracy", 0.5, "a blind guess"))
+        if sampled is not None:
+            share = 1 - sampled  # Of the samples that have a label, if labels are rare.
+            known.append(Chance("f1", 2 * share / (1 + share), "always giving every label"))
     if task in ("regression", "image_to_image"):
         known.append(Chance("r2", 0.0, "always giving the mean"))
     columns = columns_of(record.tables["summary/train"])

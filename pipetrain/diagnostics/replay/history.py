@@ -3,9 +3,6 @@
 from typing import Any
 
 from pipetrain.stats.record import Record
-from pipetrain.stats.stretches import Stretch as Stretch
-from pipetrain.stats.stretches import stretch_of as stretch_of
-from pipetrain.stats.stretches import stretches as stretches
 from pipetrain.training.checkpoint.files import LAST
 
 
