@@ -96,10 +96,10 @@ def test_labels_are_matched_by_name_in_evaluate_and_a_warm_start(capsys, ints, l
         "--json",
         "--set=data.names=['bird','cat','dog']",
     )
-    assert (status, '"accuracy": 1.0' in out) == (0, True), err
+    assert (status, '"f1": 1.0' in out) == (0, True), err
     frozen = {"run.weights": "run", "optimizer.lr": 1e-30, "run.length": "1 epoch"}
     warm = train("warm", **options | reordered | frozen)
-    assert warm.summary["train"]["accuracy"].iloc[-1] == 1
+    assert warm.summary["train"]["f1"].iloc[-1] == 1
 
     train("grown", **options | reordered | frozen | {"data.names": ["fish", "dog", "cat", "bird"]})
     rows = np.float32([[2, -2, 2, 0], [-2, 2, -2, 0]])

@@ -176,6 +176,14 @@ def test_weights_that_cannot_hold_the_scaling_are_refused(preprocess, ending, ca
     assert not Path("run/model.safetensors").exists()
 
 
+def test_restore_is_applied_without_a_task_too(capsys):
+    data, new = own("Scaled")
+    train(data, task={"use": "none"})
+    inputs, answers = inputs_and_answers(capsys, new)
+    assert answers.max() > 800
+    assert_same(pipetrain.load_model("run", checkpoint="last")(inputs), answers)
+
+
 def test_the_sigmoid_of_a_regression_on_logits_is_applied(capsys):
     data, new = own()
     train(data, loss="bce", task={"use": "regression"})
