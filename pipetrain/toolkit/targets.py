@@ -49,7 +49,9 @@ def target_form(
     if losses.applied and (problem := _mismatch(values, chosen)):
         key = "data.task" if task else "task.use" if stated else None
         cause = f"{'it' if task else key} asks for {chosen}" if key else f"{place} holds {values}"
-        advice = f"remove {key}" if key else "choose another data.target"
+        advice = f"remove {key}" if key else "choose another target"
+        if key is None and _mismatch(values, "classification") is None and values.count == 2:
+            advice = 'set task.use = "classification"'
         raise InputError(
             f"{cause}, but {problem}; {advice}, or change losses.{_deciding_loss()[0]}.use",
             option="task" if task else None,
@@ -117,6 +119,14 @@ class _Values:
 
 def _choose(values: _Values, usual: TaskKind, place: str) -> TaskKind:
     kind, applied = _deciding_loss()[1], loss_info().applied
+    scored = loss_info().scored
+    if kind == "error" and applied and "classification" in scored and not values.are_flags:
+        if values.count > 2:
+            raise InputError(
+                f"{place} holds {values}. The loss takes them for numbers, and a metric for "
+                f"classes; remove the metric, or change losses.{_deciding_loss()[0]}.use"
+            )
+        return "classification"
     if kind in ("raw", "error") and (values.are_numbers or applied):
         return "regression"
     if kind in ("binary", "overlap") and values.are_shares:
@@ -125,7 +135,6 @@ def _choose(values: _Values, usual: TaskKind, place: str) -> TaskKind:
         # A few fractions, such as half stars, can be classes. Many are measurements.
         is_measured = values.are_numbers and not values.are_whole and values.count > _MOST_GRADES
         return "regression" if is_measured else "classification"
-    scored = loss_info().scored
     if scored == {"classification"} and (values.are_whole or not values.are_numbers):
         return "classification"
     # With two values, an error such as the Brier score may still be about classes.
@@ -144,6 +153,8 @@ def _choose(values: _Values, usual: TaskKind, place: str) -> TaskKind:
 def _mismatch(values: _Values, task: str) -> str | None:
     """What the loss needs, if that is something else."""
     kind = _deciding_loss()[1]
+    # `evaluate` leaves out the classes that a new file adds.
+    has_more = values.count > 2 and trained_task() is None
     if task == "regression":
         if kind == "classes":
             return "the loss takes classes"
@@ -152,9 +163,9 @@ def _mismatch(values: _Values, task: str) -> str | None:
         if kind in ("raw", "error") and not values.are_numbers:
             return "the loss takes numbers"
     # One output can tell two classes apart, but no more.
-    elif kind == "raw" or (kind == "error" and values.count > 2):
+    elif kind == "raw" or (kind == "error" and has_more):
         return "the loss takes numbers"
-    elif kind == "binary" and values.count > 2:
+    elif kind == "binary" and has_more:
         return "the loss takes two classes, or numbers from 0 to 1"
     return None
 

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from pipeline_kit import command, in_empty_folder  # noqa: F401
 from sklearn import metrics
+from stored_kit import reading_2
 from torch import nn
 
 import pipetrain
@@ -191,7 +192,8 @@ def test_a_small_file_in_another_spelling_is_scored_by_the_runs_classes(capsys):
     run = train(table(GRADES * 1.0)[0], "cross_entropy")
     small = pd.read_csv("valid.csv").astype({"y": int}).query("y > 5")
     small.to_csv("small.csv", index=False)
-    moved = ["--set", "data.path=small.csv", "--set", "data.valid=small.csv", "--split", "train"]
+    small.assign(x0=small["x0"] + 1).to_csv("other.csv", index=False)
+    moved = ["--set", "data.path=small.csv", "--set", "data.valid=other.csv", "--split", "train"]
     status, printed, errors = command(capsys, "evaluate", run.folder, *moved)
     assert status == 0, errors
     real = np.mean(answers(capsys, run, "small.csv").astype(float) == small["y"])
@@ -221,3 +223,13 @@ def test_a_row_counter_is_no_input_unless_it_is_named(name):
         return set(data.preprocess.state_dict()["columns"])
 
     assert (inputs(), inputs(columns=[name, "age"])) == ({"age"}, {name, "age"})
+
+
+def test_a_stored_run_on_renumbered_grades_answers_in_grades(tmp_path, capsys):
+    run, moved = reading_2("grades-finished", tmp_path)
+    grades = pd.read_csv(moved["data.path"])["grade"]
+    listed = pd.read_csv(io.StringIO(command(capsys, "records", run, "--table", "splits")[1]))
+    held_out = listed.query("split == 'valid'")["index"].to_numpy()
+    printed = command(capsys, "predict", run, moved["data.path"], "--checkpoint", "last")[1]
+    errors = (pd.read_csv(io.StringIO(printed))["prediction"] - grades).abs()
+    assert errors[held_out].mean() == pytest.approx(score(pipetrain.open_run(run), "mae"), 1e-4)
