@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipetrain.api.errors import InputError
 from pipetrain.stats.marks import Marks, read_marks
-from pipetrain.stats.reader import has_record
+from pipetrain.stats.reader import has_record, read_record
 from pipetrain.stats.record import Record
-from pipetrain.stats.run import Run, marks_of, open_run, record_of
+from pipetrain.stats.run import Run, marks_of, open_run, path_of, record_of
+from pipetrain.stats.samples import ATTRIBUTE
 from pipetrain.stats.sweep import TRIALS_FOLDER, Account, is_sweep, read_sweep
 
 Source = str | os.PathLike[str] | Run
@@ -60,6 +62,15 @@ def readable_marks(run: Run) -> Marks:
         return marks_of(run)
     except InputError as error:
         return Marks(note=str(error))
+
+
+def with_samples(run: Run) -> Record:
+    """A run is opened without them. They are not kept, since many runs' may not fit in memory."""
+    record = record_of(run)
+    if ATTRIBUTE in record.attributes and not record.samples:
+        with suppress(InputError):
+            return replace(record, samples=read_record(path_of(run), with_batches=False).samples)
+    return record
 
 
 def open_readable(runs: Iterable[Source], least: int = 1) -> tuple[list[Run], dict[str, str]]:

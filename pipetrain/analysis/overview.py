@@ -1,8 +1,7 @@
 """A run in a few numbers."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,16 @@ from pipetrain.analysis.findings import Finding, find
 from pipetrain.analysis.findings.baselines import Baseline, baselines
 from pipetrain.analysis.findings.ending import error_of
 from pipetrain.analysis.losses import rows_with_loss
-from pipetrain.analysis.opening import readable_marks
+from pipetrain.analysis.opening import readable_marks, with_samples
 from pipetrain.analysis.options import labels
 from pipetrain.analysis.rivals import loss_changes
 from pipetrain.analysis.scores import Score, scores
 from pipetrain.analysis.timing import time_spent, usual_steps
 from pipetrain.analysis.verdict import unchecked, verdict
 from pipetrain.analysis.wording import counted, duration, memory, number
-from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import SPLITS, Record, columns_of
-from pipetrain.stats.run import Run, path_of, record_of
-from pipetrain.stats.samples import ATTRIBUTE
+from pipetrain.stats.record import SPLITS, columns_of
+from pipetrain.stats.run import Run, path_of
 
 _RECENT_STEPS = 100
 
@@ -119,7 +115,7 @@ def metric_names(runs: Sequence[Overview]) -> list[str]:
 
 
 def _overview(run: Run, label: str) -> Overview:
-    record = _with_samples(run)
+    record = with_samples(run)
     train, spent = record.tables["train"], time_spent(record)
     samples, usual = int(train["size"].sum()), usual_steps(record)
     busy = float(np.nansum(usual["t_batch"]))
@@ -165,15 +161,6 @@ def _overview(run: Run, label: str) -> Overview:
         tags=marks.tags,
         note=marks.note,
     )
-
-
-def _with_samples(run: Run) -> Record:
-    """A run is opened without them. They are not kept, since many runs' may not fit in memory."""
-    record = record_of(run)
-    if ATTRIBUTE in record.attributes and not record.samples:
-        with suppress(InputError):
-            return replace(record, samples=read_record(path_of(run), with_batches=False).samples)
-    return record
 
 
 def _mean_loss(rows: Rows) -> float | None:

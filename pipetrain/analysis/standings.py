@@ -8,9 +8,10 @@ from typing import Any
 from pipetrain.analysis.checkpoints import default_metric, own_weights, weights_notes
 from pipetrain.analysis.doubts import doubts as audit_doubts
 from pipetrain.analysis.doubts import leaks
+from pipetrain.analysis.findings.quality import guessing
 from pipetrain.analysis.grouping import Group, groups_of
 from pipetrain.analysis.groups import Estimate, Outcome, estimate, verdict
-from pipetrain.analysis.opening import Selection
+from pipetrain.analysis.opening import Selection, with_samples
 from pipetrain.analysis.options import options
 from pipetrain.analysis.rivals import caveats
 from pipetrain.analysis.scores import chosen_metric, scores
@@ -65,6 +66,8 @@ class Standings:
             gaps += [*leaks(record), *audit_doubts(record)]
             if not self.sweep:
                 gaps += weights_notes(record, own_weights(record))
+            elif self.sweep.winner and (finding := guessing(with_samples(run))):
+                gaps.append(f"{self.groups[0].name}: {finding.title}. {finding.evidence}")
         doubts = self.caveats([self.metric])
         if self.metric.startswith("test.") and len(self.groups) > 1:
             doubts.append("A group that is chosen by its test score has no honest test score.")

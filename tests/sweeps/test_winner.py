@@ -106,6 +106,13 @@ def test_data_options_that_keep_the_validation_samples_have_a_winner(swept):
     assert Path("out/best.toml").exists()
 
 
+def test_a_winner_that_is_no_better_than_a_constant_is_called_so(capsys):
+    rows()
+    pipeline(f'{TABLE}loss.use = "mse"\nsweep.values."optimizer.lr" = [1e-4, 1e-5]')
+    printed = command(capsys, "sweep", "sweep.toml", "--out", "out", "--set", "data.target=size")[1]
+    assert "no better than chance. valid.r2 is -" in " ".join(printed.split())
+
+
 def test_two_losses_for_two_classes_are_ranked_by_accuracy():
     rows()
     pipeline(f'{TABLE}sweep.values."loss.use" = ["cross_entropy", "bce"]')
