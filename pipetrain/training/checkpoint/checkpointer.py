@@ -90,33 +90,29 @@ class Checkpointer:
 
     @contextmanager
     def final_weights(self) -> Iterator[None]:
-        """After `save_at_end`, for the test. Live models are left with the weights it scored."""
-        state = self._state
-        own = self._best, self._attributes["run_id"], bool(self._exporters())
-        best, run_id, has_exporters = state.strategy.all_gather(own)[0]  # Only rank 0 has savers.
+        """After `save_at_end`, for the test. The models are left with the weights it scores."""
+        state, own = self._state, (self._best, self._attributes["run_id"])
+        best, run_id = state.strategy.all_gather(own)[0]  # Only rank 0 has savers.
         if self._is_throwaway:  # Its caller compares the trained weights.
             best = None
         if best and best["step"] != state.progress.step:
             score = f", by {best['monitor']} {best['value']:,.6g}" if best["monitor"] else ""
             state.log.say(f"The run's weights are its best, of step {best['step']}{score}.")
-            if "test" in state.loaders or state.plan.live or has_exporters:
-                self.holds_best = True
-                with at_the_best(state, best, run_id):
-                    self._export(lambda: {k: it.state_dict() for k, it in state.models.items()})
-                    yield
-                return
+            self.holds_best = True
+            with at_the_best(state, best, run_id):
+                self._export(lambda: {name: it.state_dict() for name, it in state.models.items()})
+                yield
+            return
         self._export(lambda: _evaluated_weights(state))
         yield
-        if best is not None and state.plan.live:
+        if best is not None:
             take_averages(state)
 
-    def _exporters(self) -> list[_SavesWeights]:
-        return [it.component for it in self.active if isinstance(it.component, _SavesWeights)]
-
     def _export(self, final: Callable[[], Weights]) -> None:
-        for saver in self._exporters():
-            with self._state.in_stage("save"), observing(self._state):
-                saver.save_weights(final())
+        for saver in self.active:
+            if isinstance(saver.component, _SavesWeights):
+                with self._state.in_stage("save"), observing(self._state):
+                    saver.component.save_weights(final())
 
     def force_checkpoint(self, before: Mapping[str, Any] | None = None) -> Path:
         """Leave a resume point, even if no saver does.

@@ -179,6 +179,7 @@ def test_a_regression_answers_in_the_targets_units(tiny, tmp_path):
     hours = TICKETS.team.map({"billing": 1000.5, "delivery": 2000, "fault": 3000})
     TICKETS.assign(team=hours).to_csv(tmp_path / "t.csv", index=False)
     tables = pipeline(tiny, "10 epochs", path=str(tmp_path / "t.csv"), task="regression")
+    tables["savers"]["checkpoint"] = {"monitor": "loss"}
     run = pipetrain.train(tables | {"loss": {"use": "mse"}}, out=tmp_path / "run")
     ours = [float(row["prediction"]) for row in predictions(run, TICKETS.message)]
     assert (hours - ours).abs().mean() < 200
