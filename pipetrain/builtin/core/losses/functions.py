@@ -34,7 +34,8 @@ def has_odd_labels(run: RunView) -> bool:
         return False
     facts = task.hints.facts
     if task.hints.loss == "classes":
-        return min(task.hints.labels, default=0) < 0
+        is_read = task.options.white or task.ignore_index != task.hints.ignore_index
+        return is_read or min(task.hints.labels, default=0) < 0
     is_plain = facts.complete and facts.low >= 0 and task.ignore_index not in facts.counts
     return not is_plain or facts.has_nan or bool(task.options.white)
 
@@ -263,10 +264,10 @@ class WeightedClassLoss(ClassLoss):
         )
 
     def _as_read(self, target: Any) -> Any:
-        """With -1 as the first of two classes, or else with any negative label ignored."""
+        """With two classes as 0 and 1, and the loss's own label for what the task leaves out."""
         if not self._has_odd_labels or outputs.tensor_target(target).is_floating_point():
             return target
-        return target.long().clamp(min=0).where(self._counted(target), self.ignore_index)
+        return self._as_shares(target.long()).long().where(self._counted(target), self.ignore_index)
 
     def _weights_on(self, device: torch.device) -> Tensor | None:
         if self._weights is not None:

@@ -48,7 +48,8 @@ def with_targets(task: BuiltInTask, targets: Targets) -> BuiltInTask:
     hints = task.hints
     is_needed = isinstance(task, WithClasses) or hints.integers or hints.loss in (None, "binary")
     if hints.loss == "classes" and hints.integers and not _is_unnamed_pair(hints.named_classes):
-        is_needed = hints.data.may_ignore_targets and targets.at_hand  # torch checks the rest.
+        # Other labels that are no class make torch fail.
+        is_needed = hints.spatial or (hints.data.may_ignore_targets and targets.at_hand)
     # A stored run goes by its first sample, on which the shapes of its weights rest.
     if not is_needed or hints.version < 3 or hints.data.target_shape is None:
         return task
@@ -69,9 +70,13 @@ def from_hints(hints: TaskHints, stated: Options, name: str | None = None) -> Bu
         found = replace(found, signed=True)
     elif labels != {1} and (hints.zero_or_one or not hints.facts.whole):
         found = replace(found, signed=False)
-    if hints.zero_or_one and WHITE in labels and hints.loss != "classes":
-        # Beside 0 and 1, the label 255 marks void pixels. Beside 0 alone, it is white.
-        found = replace(found, ignore_index=WHITE) if 1 in labels else replace(found, white=True)
+    may_be_read = hints.is_built_in or (hints.zero_or_one and hints.loss != "classes")
+    if WHITE in labels and hints.spatial and may_be_read and len(named) <= WHITE:
+        # Beside 0 alone, the label 255 is white. Beside 0, 1 and so on, it marks void pixels.
+        if labels <= {0, WHITE}:
+            found = replace(found, white=True)
+        elif labels == {*range(len(labels) - 1), WHITE} and len(labels) < WHITE:
+            found = replace(found, ignore_index=WHITE)
     if _is_unnamed_pair(named) and name != "multilabel" and not is_stored:
         found = replace(found, positive=named[0] if 0 < counts[0] < counts[1] else named[1])
     return make(hints, stated, found)

@@ -13,6 +13,7 @@ from torch import Tensor
 from pipetrain import Batch, DataInfo, InputError
 from pipetrain.builtin.core.tasks import by_sample, outputs
 from pipetrain.builtin.core.tasks.by_sample import MOST_CLASS_COLUMNS
+from pipetrain.builtin.core.tasks.options import WHITE
 from pipetrain.builtin.core.tasks.with_classes import WithClasses, joined
 from pipetrain.builtin.shared import first_few
 
@@ -77,6 +78,9 @@ class Classification(WithClasses):
             and (has_two or len(self.hints.named_classes or data.classes) <= 2)
         ):
             return replace(data, output_shape=(1,))
+        if self.options.white:
+            counts = [self.hints.facts.counts[label] for label in (0, WHITE)]
+            return replace(data, classes=self._names(2), class_counts=counts)
         return data
 
     def expected_width(self) -> int:

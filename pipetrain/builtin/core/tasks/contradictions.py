@@ -87,8 +87,9 @@ def _of_targets(task: BuiltInTask, first: FirstBatch) -> Iterator[str]:
             f"Mend the targets or, to leave those out, set task.ignore_index = {odd:g}"
         )
     # Only a target outside the range from 0 to 1 can make a binary cross-entropy negative.
-    for value, sure in ((facts.low, -30), (facts.high, 30)) if hints.loss == "binary" else ():
-        is_odd = first.form_taken == "logits" and not 0 <= value <= 1 and facts.low <= facts.high
+    is_bce = "BinaryCrossEntropyWithLogits" in first.users or first.hints.loss == "binary"
+    for value, sure in ((facts.low, -30), (facts.high, 30)) if facts.low <= facts.high else ():
+        is_odd = is_bce and first.form_taken == "logits" and not 0 <= value <= 1
         for probe in first.probes if is_odd else ():
             if (probe(first.filled(sure), torch.full_like(first.target, value)) or [0])[0] < 0:
                 yield (

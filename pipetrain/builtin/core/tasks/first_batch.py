@@ -29,6 +29,7 @@ _LOSS_KINDS = {
     **dict.fromkeys(("NllLoss", "LogSoftmax"), "classes"),
     **dict.fromkeys(("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"), "binary"),
     **dict.fromkeys(("MseLoss", "HuberLoss", "SmoothL1Loss"), "error"),
+    **dict.fromkeys(("Sigmoid", "LogSigmoid", "SoftMarginLoss"), "binary"),
 }
 _MOST_VALUES_CHECKED = 2**20
 

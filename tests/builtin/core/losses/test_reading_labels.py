@@ -4,7 +4,7 @@ import pytest
 import torch
 from pipeline_kit import in_empty_folder  # noqa: F401
 from sklearn import metrics as sk
-from task_kit import echoing, scores_of, seeded  # noqa: F401
+from task_kit import Echo, echoing, scores_of, seeded  # noqa: F401
 from torch.nn import functional
 from torch.utils.data import IterableDataset
 
@@ -84,6 +84,22 @@ def test_cross_entropy_takes_minus_one_for_a_class_or_for_no_label(labels, meant
     right = sk.accuracy_score(truth[truth >= 0], logits.argmax(1)[truth >= 0])
     expected = [functional.cross_entropy(logits, truth).item(), right]
     assert list(found[["loss", "accuracy"]]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_cross_entropy_takes_255_for_white_or_for_void_pixels(classes):
+    def model(data: pipetrain.DataInfo):
+        assert data.num_classes == classes
+        return Echo()
+
+    logits, truth = torch.randn(12, classes, 5, 5), torch.randint(classes, (12, 5, 5))
+    if classes > 2:
+        truth[8:, 0] = -100
+    given = truth * 255 if classes == 2 else truth.where(truth >= 0, 255)
+    pipeline = echoing(logits, given.byte(), "cross_entropy", model={"use": model}, loader=IN_ORDER)
+    right = sk.accuracy_score(truth[truth >= 0], logits.argmax(1)[truth >= 0])
+    found = scores_of(pipetrain.train(pipeline))[["loss", "accuracy"]]
+    assert list(found) == pytest.approx([functional.cross_entropy(logits, truth).item(), right])
 
 
 def test_mixup_blends_the_classes_and_not_their_labels():
