@@ -55,7 +55,7 @@ def pipeline(data, **tables):
         "drop": ["reporters.progress"],
         "run": {"length": "1 epoch", "device": "cpu"},
         "data": data,
-        "split": {"valid": 0.25},
+        "split": {"valid": 0.25, "group": False},
         "loader": {"workers": 0},
         "model": {"use": "mlp", "hidden": [6]},
         "loss": {"use": "cross_entropy"},

@@ -105,7 +105,8 @@ def is_train_itself(identity: Identity, name: str) -> bool:
         return identity.given[name].dataset is identity.given["train"].dataset
     if len(identity.indexed[name]) != len(identity.indexed["train"]):
         return False
-    inputs = identity.inputs if identity.is_comparable(name) else None
+    # Samples that are drawn at random, whatever their index, all have one hash.
+    inputs = identity.inputs if identity.is_comparable(name) else identity.copies
     keys, source = identity.items if inputs is None else inputs, identity.source
     return np.array_equal(keys[source == SPLITS.index(name)], keys[source == TRAIN])
 

@@ -66,10 +66,13 @@ def test_each_epoch_has_every_sample_however_often_it_is_resumed(make):
 
 
 def test_a_state_that_works_spares_reading_the_epoch_again():
-    pipetrain.train(pipeline(lambda: Buffered(buffer=1)), out="run", until="6 steps")
-    stream = Buffered(buffer=1)
-    pipetrain.train(pipeline(lambda: stream), out="run", resume=True, until="7 steps")
-    assert stream.reads < 6 * 8
+    def reads_to_go_on_after(step):
+        pipetrain.train(pipeline(lambda: Buffered(buffer=1)), out=f"{step}", until=f"{step} steps")
+        stream, until = Buffered(buffer=1), f"{step + 1} steps"
+        pipetrain.train(pipeline(lambda: stream), out=f"{step}", resume=True, until=until)
+        return stream.reads
+
+    assert reads_to_go_on_after(2) == reads_to_go_on_after(5)
 
 
 def test_a_shuffle_with_no_seed_is_refused():
