@@ -1,25 +1,19 @@
 """What is worth knowing about the data before step 1: sizes, class balance, and leaks."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
-from pipetrain.api import columns
-from pipetrain.api.task import Task
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TRAIN
 from pipetrain.training.data import field_leaks, overlap
 from pipetrain.training.data.assignment import Assignment
 from pipetrain.training.data.identity import Identity, Split
-from pipetrain.training.data.own_generators import has_state
 from pipetrain.training.data.prepare import PreparedData
-from pipetrain.training.data.samples import IndexedSplit, spread
+from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.data.streams import HEAD_SAMPLES, StreamSplit
-from pipetrain.training.torch_utils import nested
 
 _LOPSIDED = 3
-_MOST_INPUT_VALUES_SAMPLED = 2**24
 
 
 def audit(data: PreparedData, settings: SplitSettings) -> dict[str, Any]:
@@ -53,23 +47,6 @@ def id_doubts(found: Mapping[str, Any], settings: SplitSettings) -> dict[str, st
         for name, splits in found.get("shared_ids", {}).items()
         for split, leak in splits.items()
     }
-
-
-def chance_accuracy(data: PreparedData, task: Task) -> float | None:
-    """From samples all over the training split. None where a look at them could change training."""
-    train = data.splits["train"]
-    if not isinstance(train, IndexedSplit) or data.reading_version < 2:
-        return None
-    if any(map(has_state, (train.dataset, train.collator.collate, train.collator.adapter))):
-        return None
-    values = sum(tensor.numel() for tensor in nested.tensors_in(data.example.input))
-    most = min(_MOST_INPUT_VALUES_SAMPLED // max(values, 1), 4096) if train.is_whole_batch else 0
-    rows = train.rows[spread(len(train), max(most, 64))]
-    targets = (train.peek(some).target for some in rows.split(max(most // 16, 4)))
-    # A sample that cannot be read fails in its own step, where the error has its place.
-    with columns.collecting(None), suppress(Exception):
-        return task.chance_accuracy(targets)
-    return None
 
 
 def in_words(found: Mapping[str, Any]) -> Iterator[str]:

@@ -1,10 +1,11 @@
 """Hashes the inputs of a dataset that has no `sample_keys`, by reading it through once.
 
-The limits are in samples and values, never in seconds, so that every machine and every rank comes
-to the same splits.
+The usual limits are in samples and values, so that every machine comes to the same splits. The one
+in seconds is for a dataset that is very slow to read.
 """
 
 import pickle
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.torch_utils import nested, rng
 
 MOST_SAMPLES = 50_000
+MOST_SECONDS = 15.0
 _MOST_VALUES = 2**27
 # Whole batches and lists need no decoding.
 _MOST_VALUES_IN_MEMORY = 2**30
@@ -43,6 +45,19 @@ class InputHashes(NamedTuple):
     """Whether the dataset draws random numbers. Then only its own samples can be compared."""
 
 
+class TimeLimit:
+    """Gives up early on reading that is on course to take too long."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._done, self._start = total, 0, time.monotonic()
+
+    def count(self, done: int) -> None:
+        self._done += done
+        share = (time.monotonic() - self._start) / MOST_SECONDS
+        if share > max(self._done / self._total, 0.1):
+            raise CannotHashError("the dataset takes too long to read through")
+
+
 def read_hashes(splits: Sequence[IndexedSplit]) -> list[InputHashes]:
     """Leaves every random generator as it was."""
     for each in splits:
@@ -55,7 +70,8 @@ def read_hashes(splits: Sequence[IndexedSplit]) -> list[InputHashes]:
         try:
             if sum(map(_cost, splits)) > 1:
                 raise CannotHashError(_TOO_LARGE)
-            return [_Reader(each, own).read() for each in splits]
+            limit = TimeLimit(sum(map(len, splits)))
+            return [_Reader(each, own, limit).read() for each in splits]
         except CannotHashError:
             raise
         except Exception as error:
@@ -100,11 +116,14 @@ class _NotBySampleError(CannotHashError):
 class _Reader:
     """Reads whole batches for as long as that hashes each sample as it would be hashed alone."""
 
-    def __init__(self, samples: IndexedSplit, own: OwnGenerators) -> None:
-        self._samples, self._own = samples, own
+    def __init__(self, samples: IndexedSplit, own: OwnGenerators, limit: TimeLimit) -> None:
+        self._samples, self._own, self._limit = samples, own, limit
 
     def read(self) -> InputHashes:
         samples, collator = self._samples, self._samples.collator
+        firsts = self._with_equal_draws(samples.rows[:2])
+        if not np.array_equal(self._with_equal_draws(samples.rows[:2]), firsts):
+            raise CannotHashError("the dataset never gives the same sample twice")
         self._own.seed_with_globals(_SEED)
         before = self._generators()
         # A collate function may pad, and an adapter may mix samples.
@@ -117,13 +136,13 @@ class _Reader:
             augmented = hashes is None
         if hashes is None:
             hashes = self._with_equal_draws(samples.rows)
-        if not np.array_equal(self._with_equal_draws(samples.rows[:2]), hashes[:2]):
-            raise CannotHashError("the dataset never gives the same sample twice")
         return InputHashes(hashes, augmented or (samples.takes_seeds and self._uses_seeds(hashes)))
 
     def _in_batches(self, before: bytes) -> Hashes | None:
         hashes, shapes = [], None
-        for rows in self._samples.rows.split(_BATCH):
+        # The first batch is small, so that a slow dataset is soon found out.
+        starts = range(_BATCH // 16, len(self._samples), _BATCH)
+        for rows in self._samples.rows.tensor_split(list(starts)):
             try:
                 inputs = self._inputs(rows)
                 hashes.append(hash_batch(inputs, len(rows)))
@@ -156,7 +175,9 @@ class _Reader:
         return not np.array_equal(np.concatenate(again), hashes[:8])
 
     def _inputs(self, rows: Tensor, seed: int = _SEED) -> Any:
-        return self._samples.read(rows, [seed] * len(rows), lambda seed: None).input
+        batch = self._samples.read(rows, [seed] * len(rows), lambda seed: None)
+        self._limit.count(len(rows))
+        return batch.input
 
     def _generators(self) -> bytes:
         state = rng.get_state()

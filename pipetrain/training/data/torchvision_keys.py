@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pipetrain.training.data.input_hashes import CannotHashError, TimeLimit
+
 _MOST_FILES = 200_000
 _MOST_BYTES = 2**31
 # Where torchvision's datasets list their images, as paths or as (path, label).
@@ -29,13 +31,17 @@ def torchvision_keys(dataset: Any) -> Mapping[str, Any]:
         return {f"images {list(data.shape[1:])}": data}
     for listed in (held.get(name, ()) for name in _FILE_LISTS):
         if len(listed) == len(dataset) <= _MOST_FILES:
-            with suppress(OSError, TypeError):  # A missing file fails in its own step.
+            with suppress(OSError, TypeError, CannotHashError):  # A bad file fails in its step.
                 return _of_files([it[0] if isinstance(it, tuple | list) else it for it in listed])
     return {}
 
 
 def _of_files(files: list[Any]) -> Mapping[str, Any]:
-    if sum(map(os.path.getsize, files)) > _MOST_BYTES:
+    measured = files[:: len(files) // 100 + 1]
+    if np.mean(list(map(os.path.getsize, measured))) * len(files) > _MOST_BYTES:
         return {}
-    digests = b"".join(hashlib.sha256(Path(file).read_bytes()).digest()[:8] for file in files)
-    return {"file digest": np.frombuffer(digests, "<u8")}
+    digests, limit = [], TimeLimit(len(files))
+    for file in files:
+        digests.append(hashlib.sha256(Path(file).read_bytes()).digest()[:8])
+        limit.count(1)
+    return {"file digest": np.frombuffer(b"".join(digests), "<u8")}

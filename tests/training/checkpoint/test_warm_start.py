@@ -180,7 +180,7 @@ def test_a_users_preprocessor_gets_the_parents_state():
 
 @pytest.mark.parametrize("split", [{"valid": 0.25}, {"folds": 4, "fold": 2}])
 def test_the_parents_held_out_samples_stay_held_out(split):
-    data = saved_as("table", range(60))
+    data, split = saved_as("table", range(60)), split | {"group": False}
     first = pipetrain.train(pipeline(data, split=split))
     before = splits_of(first)
     assert splits_of(warm_start(data, first, split=split)) == before

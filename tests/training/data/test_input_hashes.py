@@ -1,6 +1,7 @@
 """Each sample's input has one hash, whatever kind of dataset holds it."""
 
 import random
+import time
 
 import numpy as np
 import pytest
@@ -91,6 +92,14 @@ def test_a_dataset_with_state_or_too_many_samples_is_not_read():
     stateful.state_dict = lambda: {"count": 0}
     assert "state" in identity_of(train=stateful).why_no_inputs
     assert "too large" in identity_of(train=huge).why_no_inputs
+
+
+def test_a_slow_dataset_is_given_up_early(monkeypatch):
+    monkeypatch.setattr(input_hashes, "MOST_SECONDS", 0.1)
+    reads = []
+    slow = Items(lambda at: (time.sleep(0.002), reads.append(at), (X[at], Y[at]))[-1])
+    assert "too long" in identity_of(train=slow).why_no_inputs
+    assert len(reads) < 30
 
 
 def test_noise_that_cannot_be_seeded_gives_no_hashes():

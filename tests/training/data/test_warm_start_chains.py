@@ -36,7 +36,7 @@ def test_no_trained_sample_is_ever_scored_as_held_out(kind, seed):
     trained, weights, checked = set(), {}, 0
     data, ever_trained = saved_as(kind, numbers), set()
     for _ in range(4):
-        split = SPLITS[random.integers(len(SPLITS))] | grouped
+        split = SPLITS[random.integers(len(SPLITS))] | {"group": False} | grouped
         run = pipetrain.train(pipeline(data, split=split), overrides=weights)
         splits, weights = splits_of(run, data), {"run.weights": str(run.folder)}
         trained |= set(map(unit, in_train := splits.pop("train")))
