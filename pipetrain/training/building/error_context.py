@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.training.building.loss_info import loss_info_of
 from pipetrain.training.data.loader import BatchLoader
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.data.streams import StreamLoader, StreamSplit
@@ -51,10 +52,34 @@ def add_error_context(state: RunState, error: BaseException) -> None:
     if any(note.startswith("Raised in ") for note in getattr(error, "__notes__", ())):
         return
     for culprit, frame in components_entered(state, error)[-1:]:
+        if _takes_numbers(state, culprit, _tensors_passed(frame)):
+            raise InputError(
+                f"{state.plan.locate(culprit.key)}: it takes one output for each target, but the "
+                f"targets were read as {state.data_info.num_classes:,} classes, with an output for "
+                'each. If they are amounts, set data.task = "regression", or task.use for data '
+                "without that option. For two classes, give the model one output"
+            ) from error
         error.add_note(_raised_in(state.plan, culprit))
         if mismatch := _what_it_was_given(state, culprit, _tensors_passed(frame)):
             error.add_note(mismatch)
         _explain_devices(error)
+
+
+def _takes_numbers(state: RunState, culprit: Component, given: list[Tensor]) -> bool:
+    """Whether a loss that failed on the first scores of classes works on one number a target."""
+    info = state.data_info
+    if culprit.section != "losses" or state.progress.step or info.task != "classification":
+        return False
+    if len(given) != 2 or loss_info_of(state.plan).kinds.get(culprit.name) != "unknown":
+        return False
+    target, output = sorted(given, key=Tensor.is_floating_point)
+    if target.is_floating_point() or output.shape != (*target.shape, info.num_classes):
+        return False
+    try:
+        state.losses[culprit.name](output.detach()[..., 0], target.to(output.dtype))
+    except Exception:
+        return False
+    return True
 
 
 def _explain_devices(error: BaseException) -> None:

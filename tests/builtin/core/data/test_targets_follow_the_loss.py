@@ -169,6 +169,7 @@ TEXT = np.array(["low", "mid", "high"])[GRADES % 3]
         (labelled, GRADES, "bce", {}, "two classes"),
         (table, SHARES, "bce", {"standardize": True}, r"data\.standardize"),
         (table, GRADES, relative_error, {}, r"classes or amounts; set data\.task"),
+        (arrays, GRADES - 4, relative_error, {}, r"read as 4 classes.* data\.task"),
         (table, GRADES - 3, {"use": "cross_entropy", "ignore_index": 1}, {}, "the class 2"),
         (labelled, np.array(["a", "b", "a;b"])[GRADES % 3], "cross_entropy", {}, "separator"),
     ],
@@ -190,7 +191,7 @@ def test_a_stated_task_settles_what_a_loss_of_the_users_leaves_open():
 
 def test_a_small_file_in_another_spelling_is_scored_by_the_runs_classes(capsys):
     run = train(table(GRADES * 1.0)[0], "cross_entropy")
-    small = pd.read_csv("valid.csv").astype({"y": int}).query("y > 5")
+    small = pd.read_csv("valid.csv").astype({"y": int}).query("y > 5").round(2)
     small.to_csv("small.csv", index=False)
     small.assign(x0=small["x0"] + 1).to_csv("other.csv", index=False)
     moved = ["--set", "data.path=small.csv", "--set", "data.valid=other.csv", "--split", "train"]
@@ -233,3 +234,13 @@ def test_a_stored_run_on_renumbered_grades_answers_in_grades(tmp_path, capsys):
     printed = command(capsys, "predict", run, moved["data.path"], "--checkpoint", "last")[1]
     errors = (pd.read_csv(io.StringIO(printed))["prediction"] - grades).abs()
     assert errors[held_out].mean() == pytest.approx(score(pipetrain.open_run(run), "mae"), 1e-4)
+
+
+def test_a_metric_of_classes_makes_two_values_classes_under_mse(capsys):
+    accuracy = {"accuracy": {"use": "accuracy"}}
+    data, new = table(FLAGS + 1)
+    run = train(data, "mse", metrics=accuracy)
+    real = np.mean(answers(capsys, run, new).astype(int) == FLAGS[60:] + 1)
+    assert score(run, "accuracy") == pytest.approx(real)
+    with pytest.raises(InputError, match="remove the metric"):
+        train(table(GRADES)[0], "mse", metrics=accuracy)
