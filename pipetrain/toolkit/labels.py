@@ -20,7 +20,7 @@ _PERSON = re.compile(
 )
 _OTHER_ID = re.compile(r"(?i)^id[\W_]|(?:^|[\W_])[ug]?uid$")
 _DATE = re.compile(
-    r"(?i:(?<!candi)(?<!man)(?<!vali)date|stamp|unix|^(?:day|time|ts|dt)$|[\W_](?:on|at|ts|dt)$)"
+    r"(?i:(?<!candi)(?<!man)(?<!vali)date|stamp|unix|time$|(?<!per)(?:^|[\W_])(?:day|on|at|ts|dt)$)"
     r"|[a-z](?:At|On)$"
 )
 

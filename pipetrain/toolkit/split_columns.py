@@ -196,7 +196,10 @@ def _are_dates(values: Any) -> bool:
 def _may_be_dates(name: str, values: Any) -> bool:
     if values.dtype.kind not in "iuf" or not is_date_name(name):
         return False
-    return any(low <= values.min() and values.max() <= high for low, high in _DATES_AS_NUMBERS)
+    # A "lap_time" in milliseconds is as large as the smaller forms of a date.
+    may_be_duration = re.search(r"(?i)(?<=.)(?<!date)(?<!date.)time$", name) is not None
+    forms = _DATES_AS_NUMBERS[2:] if may_be_duration else _DATES_AS_NUMBERS
+    return any(low <= values.min() and values.max() <= high for low, high in forms)
 
 
 def _lies_within(narrow: Any, wide: Any) -> bool:

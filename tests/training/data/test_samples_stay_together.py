@@ -195,6 +195,8 @@ GAPS = pd.Series(days(range(120))).where(WHO > 3)
         ({"date": 45_000 + WHO}, {}, "look like dates"),
         ({"order_date": 20240101 + WHO}, {}, "look like dates"),
         ({"timestamp": 1_700_000_000_000 + WHO}, {}, "look like dates"),
+        ({"start_time": 1_700_000_000 + WHO}, {}, "look like dates"),
+        ({"delivery_day": 45_000 + WHO}, {}, "look like dates"),
         ({"store_id": WHO}, {"shuffle": False}, "would undo shuffle = false"),
     ],
 )
