@@ -44,6 +44,16 @@ def data(preprocess: str = ""):
     made = globals()[preprocess]() if preprocess else None
     return pipetrain.Data(TensorDataset(inputs, inputs * 0.8 + 0.1), preprocess=made)
 
+class Unscaled(Scaled):
+    def __call__(self, batch):
+        return batch
+
+def by_name():
+    return pipetrain.Data([(x, {"y": x}) for x in torch.eye(2)], preprocess=Unscaled())
+
+def named_loss(output, target):
+    return (output - target["y"]).square().mean()
+
 class Net(nn.Module):
     def __init__(self, data: pipetrain.DataInfo, ending: str = ""):
         super().__init__()
@@ -177,8 +187,10 @@ def test_weights_that_cannot_hold_the_scaling_are_refused(preprocess, ending, ca
 
 
 def test_restore_is_applied_without_a_task_too(capsys):
-    data, new = own("Scaled")
-    train(data, task={"use": "none"})
+    new = own()[1]
+    model = {"use": "torch.nn:Linear", "in_features": 2, "out_features": 2}
+    train({"use": "./parts.py:by_name"}, model, "./parts.py:named_loss")
+    assert pipetrain.open_run("run").attributes["task"]["use"] == "none"
     inputs, answers = inputs_and_answers(capsys, new)
     assert answers.max() > 800
     assert_same(pipetrain.load_model("run", checkpoint="last")(inputs), answers)
