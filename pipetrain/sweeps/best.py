@@ -14,12 +14,14 @@ from pipetrain.training import run_folder
 def write_best(folder: Path, account: Account) -> None:
     """From the record of the winner's first run, so that it repeats that run bit for bit."""
     winner = next(trial for trial in account.trials if trial.number == account.winner)
-    runs = (folder / TRIALS_FOLDER / run.name for run in winner.runs)
-    if (run := next(filter(has_record, runs), None)) is None:
+    folds = {folder / TRIALS_FOLDER / run.name: run.fold or 0 for run in winner.runs}
+    if not (runs := list(filter(has_record, folds))):
         raise InputError(
             f"trial {winner.number} has won, but its runs have gone from "
             f"{folder / TRIALS_FOLDER}, so {BEST_FILE} cannot be written; put them back"
         )
+    # Of backtests, the last trains on the most and the latest.
+    run = max(runs, key=folds.__getitem__) if _is_split_by_time(runs[0]) else runs[0]
     record = read_record(run)
     for name in record.attributes["code"]:
         run_folder.write(folder / name, (run / name).read_bytes())
@@ -28,3 +30,8 @@ def write_best(folder: Path, account: Account) -> None:
         claim = f"{run.name} was trained from it under an earlier release's defaults"
     heading = f"# Trial {winner.number}, which won the sweep. {claim}.\n\n"
     run_folder.write(folder / BEST_FILE, (heading + dump(tables(record))).encode())
+
+
+def _is_split_by_time(run: Path) -> bool:
+    audits = (event["detail"] for event in read_record(run).events if event["kind"] == "audit")
+    return any((each.get("split_by") or {}).get("time") for each in audits)
