@@ -67,9 +67,5 @@ class TargetFacts:
 class Targets(Protocol):
     """The targets of every split."""
 
-    @property
-    def at_hand(self) -> bool:
-        """Whether `facts` has to read no sample."""
-
     def facts(self) -> TargetFacts:
         """Of all of them where that is cheap, and otherwise of a sample."""

@@ -30,7 +30,7 @@ class DataTargets:
         self._data, self._complete = data, True
 
     @cached_property
-    def at_hand(self) -> bool:
+    def _at_hand(self) -> bool:
         with suppress(Exception):
             return all(map(self._are_as_stored, self._data.splits.values()))
         return False
@@ -58,7 +58,7 @@ class DataTargets:
 
     def _batches(self, name: str, split: Split) -> Iterator[Tensor]:
         if isinstance(split, IndexedSplit) and not _has_state(split):
-            yield from self._stated(split) if self.at_hand else self._read(split)
+            yield from self._stated(split) if self._at_hand else self._read(split)
             return
         self._complete = False
         collator = split.collator

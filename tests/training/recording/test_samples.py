@@ -31,7 +31,7 @@ def test_held_out_rows_are_those_of_the_last_and_of_the_best_weights():
     )
     run = pipetrain.resume(pipetrain.train(pipeline, until="2 epochs").folder)
     with h5py.File(run.folder / "stats.h5") as file:
-        for key, checkpoint in (("valid", "last"), ("test", "last"), ("best/valid", "best")):
+        for key, checkpoint in (("valid", "last"), ("test", "best"), ("best/valid", "best")):
             rows = file[f"samples/{key}"][:]
             inputs, targets = data[rows["index"].copy()]
             logits = pipetrain.load_model(run.folder, checkpoint=checkpoint)(inputs).detach()

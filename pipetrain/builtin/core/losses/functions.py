@@ -183,10 +183,11 @@ class ClassLoss(TaskLoss):
         if target.is_floating_point():
             return self._with_probabilities(output, target)
         axes = outputs.class_axes(output, target)
+        if not axes and output.ndim == target.ndim == 2 and target.shape[1] > 1:
+            advice = 'for several labels, set loss.use = "bce"; one-hot rows must be floats'
+            raise outputs.mismatch(output, target, advice)
         if not axes and outputs.is_elementwise(output, target):
-            advice = 'a score is needed for each class; "bce" takes one logit'
-            if target.ndim == 2 and target.shape[1] > 1:
-                advice = 'one-hot rows must be floats; several labels need the loss "bce"'
+            advice = 'a score is needed for each class; for one logit, set loss.use = "bce"'
             raise outputs.mismatch(output, target, advice)
         axis = self._run.task.class_axis(output) if len(axes) > 1 else 1
         if axes[:1] == [axis] and target.ndim == output.ndim - 1 and not self._stated.shift:
@@ -198,11 +199,11 @@ class ClassLoss(TaskLoss):
 
     def _with_probabilities(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if not outputs.is_elementwise(output, target):
-            advice = "class numbers must be integers, and these are floats"
+            advice = 'class numbers must be integers; for a regression, set loss.use = "mse"'
             raise outputs.mismatch(output, target, advice)
         if target.ndim < 2 or target.shape[1] == 1:
-            advice = 'a score is needed for each class; "bce" takes one logit, and "mse" suits a '
-            raise outputs.mismatch(output, target, f"{advice}regression")
+            advice = 'set loss.use to "bce" for one logit, or to "mse" for a regression'
+            raise outputs.mismatch(output, target, f"a score is needed for each class; {advice}")
         output = output.reshape(target.shape)
         if self._stated.class_axis in (None, 1):
             return output, target

@@ -1,6 +1,6 @@
 """What the built-in tasks share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -158,6 +158,9 @@ class NoTask(BuiltInTask):
 
     def describe(self) -> str:
         return "none, so outputs and targets are passed on as they are"
+
+    def to_target_units(self) -> Callable[[Tensor], Tensor] | None:
+        return getattr(self.data.preprocess, "restore", None)
 
 
 def moved(target: Tensor, move: Move, fill: int | None) -> Tensor:

@@ -46,10 +46,9 @@ def before_training(run: RunView, stated: Options) -> BuiltInTask:
 
 def with_targets(task: BuiltInTask, targets: Targets) -> BuiltInTask:
     hints = task.hints
-    is_needed = isinstance(task, WithClasses) or hints.integers or hints.loss in (None, "binary")
+    is_needed = isinstance(task, WithClasses) or hints.loss in (None, "binary")
     if hints.loss == "classes" and hints.integers and not _is_unnamed_pair(hints.named_classes):
-        # Other labels that are no class make torch fail.
-        is_needed = hints.spatial or (hints.data.may_ignore_targets and targets.at_hand)
+        is_needed = hints.spatial or hints.data.may_ignore_targets  # torch checks the rest.
     # A stored run goes by its first sample, on which the shapes of its weights rest.
     if not is_needed or hints.version < 3 or hints.data.target_shape is None:
         return task

@@ -17,8 +17,8 @@ from pipetrain.builtin.core.tasks.options import WHITE
 from pipetrain.builtin.core.tasks.with_classes import WithClasses, joined
 from pipetrain.builtin.shared import first_few
 
-_YES = re.compile(r"\+?1(\.0*)?|true|yes|pos(itive)?|foreground", re.IGNORECASE)
-_NO = re.compile(r"0(\.0*)?|-1|false|none|neg(ative)?|background|no[nt]?([ _-].*)?", re.IGNORECASE)
+_YES = re.compile(r"\+|\+?1(\.0*)?|true|yes|pos(itive)?|present|foreground", re.I)
+_NO = re.compile(r"-1?|0(\.0*)?|false|neg(ative)?|absent|background|none|no[nt]?([ _-].*)?", re.I)
 
 
 class Classification(WithClasses):
@@ -71,12 +71,8 @@ class Classification(WithClasses):
     def _adapted(self, data: DataInfo) -> DataInfo:
         one_output = data.task == "classification" and self.hints.loss in ("binary", "error")
         scalar = data.target_shape in ((), (1,)) or self._position_axes > 0
-        has_two = self.options.white or self.options.signed is not None
-        if (
-            one_output
-            and scalar
-            and (has_two or len(self.hints.named_classes or data.classes) <= 2)
-        ):
+        has_two = self.hints.zero_or_one and self.hints.version >= 3
+        if one_output and scalar and (has_two or len(self.hints.named_classes or data.classes) < 3):
             return replace(data, output_shape=(1,))
         if self.options.white:
             counts = [self.hints.facts.counts[label] for label in (0, WHITE)]
@@ -216,9 +212,5 @@ class Tokens(Classification):
 
 def positive_by_name(names: Sequence[str]) -> int | None:
     """Of two classes, the one that says yes or is 1. None if their names do not tell."""
-    for at in (1, 0):
-        if _YES.fullmatch(names[at]) or (
-            _NO.fullmatch(names[1 - at]) and not _NO.fullmatch(names[at])
-        ):
-            return at
-    return None
+    yes = [bool(_YES.fullmatch(name)) - bool(_NO.fullmatch(name)) for name in names[:2]]
+    return None if yes[0] == yes[1] else int(yes[1] > yes[0])

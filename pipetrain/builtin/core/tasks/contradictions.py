@@ -80,7 +80,7 @@ def _of_targets(task: BuiltInTask, first: FirstBatch) -> Iterator[str]:
     hints, options, facts = task.hints, task.options, task.hints.facts
     named, label = list(hints.named_classes), task.ignore_index
     if hints.loss == "classes" and facts.largest_sum > 1.01 and hints.is_elementwise:
-        yield 'some samples have several labels, but the loss is over one class. Use the loss "bce"'
+        yield 'some samples have several labels, but the loss is over one; set loss.use = "bce"'
     if (odd := task.misread_target()) is not None:
         yield (
             f"some targets are {odd:g}, which does not fit the task ({task.describe()}). "

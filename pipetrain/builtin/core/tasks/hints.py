@@ -144,7 +144,8 @@ def _has_classes(hints: TaskHints) -> bool:
         return True
     if hints.loss == "binary":
         return stated or (hints.zero_or_one and not hints.target_is_input)
-    if hints.loss == "raw":
+    is_plain = hints.version >= 3 and not hints.renumbered  # A stored run's 0 and 1 are classes.
+    if hints.loss == "raw" or (hints.loss == "error" and is_plain):
         return False
     if stated and hints.integers and (hints.loss == "error" or hints.is_elementwise):
         # One number for each target can tell two classes apart, but no more.

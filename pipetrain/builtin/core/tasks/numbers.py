@@ -36,7 +36,9 @@ class Regression(BuiltInTask):
     def _adapted(self, data: DataInfo) -> DataInfo:
         if data.task != "classification":
             return replace(data, classes=())
-        return replace(data, classes=(), class_counts=(), output_shape=data.target_shape or (1,))
+        is_exact = self.hints.loss and self.hints.version >= 3  # torch's losses would broadcast.
+        shape = data.target_shape or (() if is_exact else (1,))
+        return replace(data, classes=(), class_counts=(), output_shape=shape)
 
     def misread(self, values: Tensor) -> Tensor | None:
         are_shares = self.hints.loss == "binary" and self.options.outputs != UNKNOWN

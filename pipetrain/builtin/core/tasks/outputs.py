@@ -89,7 +89,7 @@ def shaped_like(output: Tensor, target: Tensor) -> Tensor:
     if not is_elementwise(output, target):
         advice = "one output is needed for each target value"
         if not target.is_floating_point():
-            advice += '; for classes, the loss is "cross_entropy"'
+            advice += '; for classes, set loss.use = "cross_entropy"'
         raise mismatch(output, target, advice)
     return target.reshape(output.shape)
 

@@ -82,7 +82,7 @@ def test_a_column_of_outputs_is_never_broadcast(loss, theirs):
     ("output", "target", "cause"),
     [
         (torch.zeros(4, 1), torch.zeros(4).long(), "bce"),
-        (torch.zeros(4), torch.zeros(4), '"mse" suits a regression'),
+        (torch.zeros(4), torch.zeros(4), '"mse" for a regression'),
         (torch.zeros(4, 3), torch.zeros(4), "integers"),
         (torch.zeros(4, 7, 3), torch.zeros(4, 6).long(), "each class of each target"),
         (torch.zeros(4, 3), None, "NoneType"),

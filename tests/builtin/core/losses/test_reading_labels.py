@@ -80,7 +80,8 @@ def test_an_error_leaves_out_labels_that_are_not_judged():
 @pytest.mark.parametrize(("labels", "meant"), [((-1, 1), (0, 1)), ((0, 1, -1), (0, 1, -100))])
 def test_cross_entropy_takes_minus_one_for_a_class_or_for_no_label(labels, meant):
     logits, (given, truth) = torch.randn(24, 2), torch.tensor([labels, meant]).repeat(1, 12)[:, :24]
-    found = scores_of(pipetrain.train(echoing(logits, given, "cross_entropy")))
+    data = {split: list(zip(logits, given, strict=True)) for split in ("train", "valid")}
+    found = scores_of(pipetrain.train(echoing(logits, given, "cross_entropy") | {"data": data}))
     right = sk.accuracy_score(truth[truth >= 0], logits.argmax(1)[truth >= 0])
     expected = [functional.cross_entropy(logits, truth).item(), right]
     assert list(found[["loss", "accuracy"]]) == pytest.approx(expected)

@@ -149,6 +149,7 @@ def test_the_positive_class_and_its_threshold(width, positive, threshold):
         (["No", "Yes"], 0.2, 1, '"Yes" as the positive one,'),
         (["TRUE", "false"], 0.8, 0, '"TRUE" as the positive one,'),
         (["cancer", "no cancer"], 0.8, 0, '"cancer" as the positive one,'),
+        (["+", "-"], 0.8, 0, '"+" as the positive one,'),
         (["0.0", "1.0"], 0.2, 1, '"1.0" as the positive one,'),
     ],
 )

@@ -39,7 +39,9 @@ class Hidden(torch.autograd.Function):
 )
 def test_a_model_may_end_in_a_sigmoid(ending, loss):
     inputs = clear_of_zero(40, 1)
-    run = pipetrain.train(echoing(inputs, (inputs[:, 0] > 0).long(), loss, model=Echo(ending)))
+    run = pipetrain.train(
+        echoing(inputs, (inputs[:, 0] > 0).long(), loss, ["accuracy"], Echo(ending))
+    )
     assert (scores_of(run)["accuracy"], task_of(run)["outputs"]) == (1, "probabilities")
 
 
@@ -106,6 +108,15 @@ def test_other_losses_of_ones_own_keep_their_accuracy(loss):
     assert said(run) == ""
 
 
+@pytest.mark.parametrize("loss", ["mse", nn.MSELoss(), nn.PoissonNLLLoss()])
+def test_whole_numbers_under_an_error_are_predicted_as_numbers(loss):
+    inputs, targets = torch.randn(20, 2), torch.arange(20) % 2
+    run = pipetrain.train(echoing(inputs, targets, loss, ["mae"], {"use": "mlp", "hidden": []}))
+    answers = pipetrain.load_model(run.folder)(inputs).detach()
+    assert task_of(run)["use"] == "regression"
+    assert scores_of(run)["mae"] == pytest.approx(sk.mean_absolute_error(targets, answers))
+
+
 def test_outputs_fitted_to_minus_one_and_one_part_at_zero():
     inputs, targets = torch.randn(40, 1), 2.0 * (torch.arange(40) % 2) - 1
     run = pipetrain.train(echoing(inputs, targets, "mse", ["accuracy"], Echo(torch.tanh)))
@@ -136,7 +147,7 @@ def test_pos_weight_weights_the_positive_class(positive, task):
 )
 def test_outputs_fitted_to_0_and_1_part_at_a_half_and_keep_their_order_beyond_them(loss):
     inputs, targets = torch.randn(60, 1), torch.arange(60) % 2
-    run = pipetrain.train(echoing(inputs, targets, loss, ["auroc"]))
+    run = pipetrain.train(echoing(inputs, targets, loss, ["accuracy", "auroc"]))
     expected = [sk.accuracy_score(targets, inputs > 0.5), sk.roc_auc_score(targets, inputs)]
     assert list(scores_of(run)[["accuracy", "auroc"]]) == pytest.approx(expected)
 

@@ -245,7 +245,7 @@ def test_scores_are_those_of_the_files_that_predict_writes(case, capsys, monkeyp
     average = "binary" if case == "one score" else "macro"
     assert last["iou"] == pytest.approx(jaccard_score(true, got, average=average), abs=1e-6)
     assert last["theirs"] == pytest.approx(jaccard_score(true, got, average="macro"), abs=1e-6)
-    assert last["dice"] == pytest.approx(f1_score(true, got, average="macro"), abs=1e-6)
+    assert last["dice"] == pytest.approx(f1_score(true, got, average=average), abs=1e-6)
     assert last["accuracy"] == pytest.approx(accuracy_score(true, got), abs=1e-6)
     by_class = [each["iou"] for each in errors["classes"]]
     assert by_class == pytest.approx(jaccard_score(true, got, average=None))
