@@ -25,12 +25,12 @@ def patient(number):
     return number // 4
 
 
-def saved_as(kind, numbers):
+def saved_as(kind, numbers, column="amount"):
     """Writes these samples in this order, and gives the pipeline's [data]."""
     numbers, labels = np.array(numbers), [label(number) for number in numbers]
     inputs = np.stack([numbers, numbers * 7 % 5], 1).astype(np.float32)
     if kind == "table":
-        columns = {"amount": numbers, "other": inputs[:, 1], "patient": patient(numbers)}
+        columns = {column: numbers, "other": inputs[:, 1], "patient": patient(numbers)}
         # A first column that counts up would be left out, as the rows' numbers.
         pd.DataFrame({"y": labels} | columns).to_csv("d.csv", index=False)
         return {"use": "table", "path": "d.csv", "target": "y", "exclude": ["patient"]}

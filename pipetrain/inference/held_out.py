@@ -55,6 +55,8 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     chosen, trained_on, doubt = codes == code, code == TRAIN, known.doubt
     if as_trained or not isinstance(samples, IndexedSplit):
         doubt = doubt or (None if trained_on else overlap.doubts(identity, codes).get(split))
+        if not (trained_on or doubt) and (chosen & known.unsure(identity)).any():
+            doubt = known.why_unsure
         notes += _left_out_by_the_run(identity, codes, code, settings)
     else:
         as_stored = same_settings and history.stored is not None

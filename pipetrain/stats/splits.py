@@ -27,7 +27,7 @@ Codes = NDArray[np.int8]
 Hashes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
 
-_COLUMNS = ("source", "index", "split", "inherited", "name", "input", "target", "group")
+_COLUMNS = ("source", "index", "split", "inherited", "name", "input", "target", "group", "unsure")
 _ATTRIBUTES = ("parts", "group_by", "identified_by")
 _ROWS_A_CHUNK = 2**16
 _MOST_PADDING = 64
@@ -49,6 +49,8 @@ class Samples:
     input: Hashes | None = None
     target: Hashes | None = None
     group: Hashes | None = None
+    unsure: Mask | None = None
+    """Whether it is held out, but may be an edit of one that the first weights were trained on."""
     parts: Sequence[str] = ()
     """What `input` was made from, such as a table's columns."""
     group_by: str | int | None = None

@@ -10,7 +10,15 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from changing_data import notes, numbers_in, pipeline, saved_as, scored, splits_of, warm_start
+from changing_data import (
+    doubts,
+    numbers_in,
+    pipeline,
+    saved_as,
+    scored,
+    splits_of,
+    warm_start,
+)
 from pipeline_kit import command, in_empty_folder  # noqa: F401
 from torch.utils.data import TensorDataset
 from training_kit import points, small
@@ -99,7 +107,10 @@ def test_a_users_file_of_that_name_is_not_overwritten():
     ],
 )
 def test_a_samples_hash_never_changes(kind, expected):
-    run = pipetrain.train(pipeline(saved_as(kind, range(8))))
+    data = saved_as(kind, range(8), "number")
+    if kind == "table":
+        data |= {"inputs": ["number", "other"], "exclude": []}
+    run = pipetrain.train(pipeline(data))
     samples = read_splits(run.folder, run.attributes["run_id"]).samples
     assert (samples.input[0], samples.target[0]) == expected
 
@@ -116,11 +127,11 @@ def test_hashes_tell_rows_apart_but_not_their_spellings():
 def test_a_stored_warm_start_resumes_and_remembers_its_ancestors_samples():
     folder = Path(shutil.copytree(STORED / "splits" / "warm", "warm"))
     expected = json.loads((STORED / "splits" / "expected.json").read_text())
-    moved = {"data.path": saved_as("table", range(10, 40))["path"]}
+    moved = {"data.path": saved_as("table", range(10, 40), "number")["path"]}
     run = pipetrain.resume(folder, overrides=moved)
     assert (run.status, run.attributes["data"]["classes"]) == ("finished", ["b", "c", "a"])
     assert splits_of(run)["valid"] == set(expected["valid"])
-    saved_as("table", range(49, -1, -1))
+    saved_as("table", range(49, -1, -1), "number")
     assert set(numbers_in(scored(run).samples)) == set(range(50)) - set(expected["ever_trained"])
 
 
@@ -132,4 +143,4 @@ def test_a_run_of_the_first_release_is_a_safe_parent_on_its_own_data():
     rows = pipetrain.read_runs(run, table="splits")
     # It trained on the first 30, and validated on the next ten.
     assert list(rows[rows["split"] == "valid"]["index"]) == list(range(30, 40))
-    assert "may be too good" not in notes(run)
+    assert not doubts(run)

@@ -32,6 +32,8 @@ class Assignment:
         if self.recognised is None:
             return StoredSplits(run_id, samples)
         samples = replace(samples, inherited=self.recognised.was == TRAIN)
+        if (unsure := self.recognised.unsure(self.identity) & (self.split > TRAIN)).any():
+            samples = replace(samples, unsure=unsure)
         return StoredSplits(run_id, samples, self.recognised.absent)
 
 
@@ -56,7 +58,8 @@ def _around_parent(
     recognised, asked = parent.recognise(identity), carver.carve()
     was, split = recognised.by_group(identity), asked.copy()
     carved, unsure = identity.source == TRAIN, recognised.unsure(identity)
-    if not carver.in_order and enough_are_sure((was > TRAIN)[carved], (asked > TRAIN)[carved]):
+    sure = (was > TRAIN) & carved & ~unsure
+    if not carver.in_order and enough_are_sure(sure, (asked > TRAIN) & carved):
         was[unsure & carved] = TRAIN
     # On the parent's own data and splits, nothing needs to move.
     if (leaks := (was == TRAIN) & (asked > TRAIN)).any():
@@ -67,8 +70,6 @@ def _around_parent(
             split = carver.carve_around(was, same_fold)
         split[leaks & ~carved] = UNUSED
     notes = list(_in_words(recognised, asked, split, leaks & ~unsure, leaks & unsure))
-    if not recognised.doubt and (unsure & (split > TRAIN)).any():
-        recognised = replace(recognised, doubt=recognised.why_unsure)
     return Assignment(identity, split, carver.notes, recognised, notes)
 
 

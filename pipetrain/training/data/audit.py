@@ -89,9 +89,15 @@ def _labels_at_hand(splits: Mapping[str, Split]) -> bool:
 def _leaks(assignment: Assignment, held_out: list[str]) -> dict[str, Any]:
     identity, split = assignment.identity, assignment.split
     doubts = overlap.doubts(identity, split)
-    if assignment.recognised is not None and (doubt := assignment.recognised.doubt):
-        inherited = f"the first weights may have trained on its samples, since {doubt}"
-        doubts = dict.fromkeys(held_out, inherited) | doubts
+    if (known := assignment.recognised) is not None:
+        unsure = {
+            SPLITS[code] for code in {*split[known.unsure(identity)].tolist()} if code > TRAIN
+        }
+        for name in held_out:
+            if doubt := known.doubt or (name in unsure and known.why_unsure):
+                doubts.setdefault(
+                    name, f"the first weights may have trained on its samples, since {doubt}"
+                )
     return {
         "also_in_train": {name: _also_in_train(assignment, name) for name in held_out},
         "few_inputs": bool((split > TRAIN).any()) and identity.has_few_inputs,

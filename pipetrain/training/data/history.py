@@ -45,10 +45,13 @@ class Recognised:
     doubt: str | None = None
     """Why the weights may have trained on more than `was` says."""
 
+    were_unsure: Mask | bool = False
+    """The samples that were already so when the run held them out."""
+
     def unsure(self, identity: Identity) -> Mask:
         """Samples that may be trained ones in another form, since trained ones are gone."""
         unknown: Mask = self.by_group(identity) == UNUSED
-        return unknown & bool(self.absent)
+        return (unknown | self.were_unsure & (self.was != TRAIN)) & bool(self.absent)
 
     @property
     def why_unsure(self) -> str:
@@ -119,7 +122,8 @@ class History:
             new &= was == UNUSED
             absent.append(earlier.absent())
             doubt = doubt or also
-        return Recognised(was, new, changes, [*filter(len, absent)], doubt or self._doubt)
+        absent = [*filter(len, absent)]
+        return Recognised(was, new, changes, absent, doubt or self._doubt, own.were_unsure())
 
     def _unchanged(self, identity: Identity) -> Recognised | None:
         split = self.split_for(identity)
@@ -142,7 +146,8 @@ class History:
         now = identity.known_by(then.parts)
         if now is not None and not np.array_equal(then.input, now.input):  # type: ignore[arg-type]
             return None
-        return Recognised(then.used_as, nothing, (), self.stored.earlier, doubt)
+        unsure = False if then.unsure is None else then.unsure
+        return Recognised(then.used_as, nothing, (), self.stored.earlier, doubt, unsure)
 
     def _sizes(self, identity: Identity) -> str:
         then = self.attributes.get("data", {}).get("sizes", {})

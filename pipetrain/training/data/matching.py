@@ -41,6 +41,12 @@ class Match:
                 was[among(new, old[used_as == code])] = code
         return was
 
+    def were_unsure(self) -> Mask | bool:
+        then, now = self.then, self.now
+        if then.unsure is None or then.input is None or now.input is None:
+            return False
+        return among(now.input, then.input[then.unsure])
+
     def absent(self) -> Samples:
         """Samples that were trained on, and whose content the data no longer has."""
         gone = self.then.used_as == TRAIN

@@ -142,7 +142,7 @@ def in_words(left_out: LeftOut) -> Iterator[str]:
         for cause, found in causes.items():
             yield f"Left out: {_cause_in_words(name, cause, found)}"
         if name == "test":
-            yield "A published score for this test set counts those samples too."
+            yield "Scores from elsewhere on this test set, such as a benchmark's, include them."
 
 
 def _cause_in_words(name: str, cause: str, found: Mapping[str, Any]) -> str:

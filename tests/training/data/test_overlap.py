@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from changing_data import audit, doubts, numbers_in, pipeline, saved_as, scored, splits_of
+from photo_kit import write_masks
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset
 from torchvision.datasets import ImageFolder
@@ -214,3 +215,30 @@ def test_a_warm_start_holds_out_no_row_that_may_be_an_edited_one():
     run = pipetrain.train(pipeline(data), overrides=weights)
     assert "45 trained sample(s) are gone" in doubts(run)["valid"]
     assert not scored(run).held_out
+
+
+def test_a_warm_start_on_a_new_file_doubts_only_what_the_parent_did_not_hold_out():
+    first = pipetrain.train(pipeline(with_files("table", range(60), test=range(200, 220))))
+    data, weights = with_files("table", range(100, 160), test=range(200, 220)), first.folder
+    for _ in range(2):
+        run = pipetrain.train(pipeline(data), overrides={"run.weights": str(weights)})
+        assert list(doubts(run)) == ["valid"]
+        assert (scored(run, "valid").held_out, scored(run, "test").held_out) == (False, True)
+        weights = run.folder
+    saved_as("table", range(159, 99, -1))
+    assert not scored(run, "valid").held_out
+
+
+def test_a_copy_of_a_training_photo_is_left_out_though_its_mask_differs():
+    write_masks(Path("d"), {"train": 4, "valid": 3})
+    train, valid = (
+        sorted(it for it in Path("d").rglob("*.png") if {"images", name} <= {*it.parts})
+        for name in ("train", "valid")
+    )
+    shutil.copy(train[0], valid[0])
+    mask = Path(str(valid[0]).replace("images", "masks"))
+    Image.new("L", Image.open(train[0]).size).save(mask)
+    data = {"use": "vision.masks", "root": "d", "size": 8, "cache": "cache"}
+    model = {"use": lambda: torch.nn.Conv2d(3, 3, 1)}
+    run = pipetrain.train(pipeline(data, split={}, model=model))
+    assert left_out(run) == {("valid", "copies of train"): 1}
