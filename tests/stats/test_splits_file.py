@@ -109,7 +109,7 @@ def test_a_users_file_of_that_name_is_not_overwritten():
 def test_a_samples_hash_never_changes(kind, expected):
     data = saved_as(kind, range(8), "number")
     if kind == "table":
-        data |= {"inputs": ["number", "other"], "exclude": []}
+        data |= {"columns": ["number", "other"], "exclude": []}
     run = pipetrain.train(pipeline(data))
     samples = read_splits(run.folder, run.attributes["run_id"]).samples
     assert (samples.input[0], samples.target[0]) == expected
