@@ -220,3 +220,17 @@ def test_the_real_model_routes_messages_in_words_it_was_not_trained_on(tmp_path)
     """Downloads sentence-transformers/all-MiniLM-L6-v2."""
     run = pipetrain.train(PIPELINE, out=tmp_path / "run", overrides={"run.length": "3 epochs"})
     assert [row["prediction"] for row in predictions(run, NEW)] == TEAMS
+
+
+@pytest.mark.parametrize("column", ["customer", "opened"])
+def test_a_column_that_is_no_input_decides_the_split(tiny, tmp_path, column):
+    numbers = pd.Series(range(len(TICKETS))) * 7 % 20
+    dates = (pd.Timestamp("2024-01-01") + pd.to_timedelta(numbers, "D")).dt.strftime("%d/%m/%Y")
+    values = numbers if column == "customer" else dates
+    TICKETS.assign(**{column: values}).to_csv(tmp_path / "d.csv", index=False)
+    tables = pipeline(tiny, "1 step", path=str(tmp_path / "d.csv"), date_format="%d/%m/%Y")
+    listed = pipetrain.read_runs(pipetrain.train(tables, out=tmp_path / "run"), table="splits")
+    train, valid = (numbers[listed["index"][listed["split"] == it]] for it in ("train", "valid"))
+    assert len(valid)
+    assert not set(train) & set(valid)
+    assert (train.max() < valid.min()) == (column == "opened")
