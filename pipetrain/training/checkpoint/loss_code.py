@@ -6,8 +6,10 @@ the same file, does not cost a run its best.
 
 import ast
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.training.state import RunState
@@ -16,7 +18,7 @@ from pipetrain.training.state import RunState
 def loss_digests(state: RunState) -> dict[str, str]:
     """By the component's key."""
     plan, digests = state.plan, {}
-    watched = {f"metrics.{name}" for _, name in state.monitored}
+    watched = set(_watched_metrics(plan.resolved))
     for component in state.components:
         file, _, attribute = component.use.removeprefix("./").rpartition(":")
         is_scoring = component.section in ("losses", "step") or component.key in watched
@@ -28,6 +30,15 @@ def loss_digests(state: RunState) -> dict[str, str]:
         if is_scoring or has_no_loss or "add_loss" in source:
             digests[component.key] = hashlib.sha256(source.encode()).hexdigest()[:16]
     return digests
+
+
+def _watched_metrics(pipeline: Mapping[str, Any]) -> Iterator[str]:
+    """From the pipeline's text, on which all ranks agree, though only rank 0 builds savers."""
+    for section in ("savers", "schedules"):
+        for table in pipeline.get(section, {}).values():
+            stated = table.get("monitor", [])
+            for text in stated if isinstance(stated, list) else [stated]:
+                yield f"metrics.{re.split(r'[ .]', str(text))[-1]}"
 
 
 def _used(

@@ -257,11 +257,12 @@ def test_a_best_from_before_a_change_no_longer_counts(change):
     assert pipetrain.resume("run").summary["test"]["step"].item() == 6
 
 
-def test_a_best_outlives_edits_that_leave_the_loss_as_it_was():
-    train(until="4 epochs")
+@pytest.mark.parametrize(("monitor", "step"), [("loss", 3), ("min output", 5)])
+def test_a_best_outlives_an_edit_to_a_metric_unless_that_is_its_monitor(monitor, step):
+    train({"savers.checkpoint.monitor": monitor}, until="4 epochs")
     edited = CODE.replace("output.square()", "output.abs()").replace("1.0):", "1.0):  # Why not.")
     write("run/code/line.py", edited)
-    assert pipetrain.resume("run").weights.step == 3
+    assert pipetrain.resume("run").weights.step == step
 
 
 def test_an_edit_to_a_helper_in_another_file_changes_the_loss():
