@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 import pipetrain
 from pipetrain import Data, InputError
+from pipetrain.testing import simulated_gpu
 
 DRAWS = torch.Generator().manual_seed(0)
 SCORES, NOISE = torch.randn(2, 100, 3, generator=DRAWS)
@@ -175,3 +176,16 @@ class TargetFirst(nn.Module):
 def test_a_function_that_cannot_be_called_rightly_is_refused(loss, metric, cause):
     with pytest.raises(InputError, match=cause):
         scores(SCORES, CLASSES, loss, {"m": metric})
+
+
+def share_of_first(output, target):
+    return (output.argmax(1) == 0).float().mean()
+
+
+@pytest.mark.slow
+def test_whole_pass_functions_never_wait_for_the_gpu():
+    wanted = {"m": sklearns("matthews_corrcoef"), "l": sklearns("log_loss"), "s": share_of_first}
+    with simulated_gpu():
+        tables = {"run": {"length": "1 epoch", "device": "cuda"}}
+        on_gpu = scores(SCORES, CLASSES, "cross_entropy", wanted, **tables)
+    assert on_gpu == pytest.approx(scores(SCORES, CLASSES, "cross_entropy", wanted))
