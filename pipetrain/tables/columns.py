@@ -143,7 +143,9 @@ def _may_be_serial_dates(name: str, values: "pd.Series[float]") -> bool:
 
 def _spelling(cells: "pd.Series[str]", found: "pd.Series[Any] | Numbers") -> dict[str, Any]:
     """How the column writes whole numbers and booleans, so that a class can be named as written."""
-    labels = [] if isinstance(found, Numbers) or found.dtype != "category" else found.cat.categories
+    labels: Any = ()
+    if not isinstance(found, Numbers) and found.dtype == "category":
+        labels = found.cat.categories
     if "true" in labels or "false" in labels:
         written = (cell.strip() for cell in cells.unique())
         return {"booleans": [cell for cell in written if cell.lower() in ("true", "false")]}

@@ -121,7 +121,7 @@ def find_dates(fields: Mapping[str, Any], parts: int = 2) -> list[Candidate]:
             values = as_series(fields[name])
         except InputError as error:
             if error.option == "date_format":
-                doubt = f"holds dates that cannot be read ({error})"
+                doubt: str | None = f"holds dates that cannot be read ({error})"
                 found.append(Candidate(name, "time", None, doubt))
             continue
         are_numbers = _may_be_dates(name, values)

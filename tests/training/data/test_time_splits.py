@@ -1,12 +1,16 @@
 """`split.time`, held against pandas and scikit-learn's TimeSeriesSplit."""
 
 import datetime
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import tomli_w
 import torch
 from changing_data import audit, notes, pipeline, scored, warm_start
+from search_kit import sweep_here
 from sklearn.model_selection import TimeSeriesSplit
 from split_kit import days, most_splits, prepared, rows, saved, split_of
 from torch.utils.data import TensorDataset
@@ -155,3 +159,11 @@ def test_a_warm_start_holds_out_only_what_is_later_than_its_parents_training():
     listed = pipetrain.read_runs(run, table="splits")
     expected = {"train": (0, 99), "valid": (100, 109), "test": (110, 119)}
     assert spans(listed["index"], listed["split"]) == expected
+
+
+@pytest.mark.slow
+def test_a_sweeps_winner_is_its_last_backtest():
+    tables = pipeline(saved(rows(date=days(DAY))), split={"folds": 2})
+    Path("sweep.toml").write_text(tomli_w.dumps(tables))
+    sweep_here()
+    assert tomllib.loads(Path("out/best.toml").read_text())["split"]["fold"] == 2
