@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
@@ -80,6 +81,10 @@ class Probing:
             warnings.catch_warnings(action="ignore"),
             torch.enable_grad(),
         ):
+            if self.strategy.world_size > 1:
+                # Ranks try different things, so a collective has to fail and not to hang.
+                undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
+                dist.group.WORLD = None
             for component in components:
                 if isinstance(component, nn.Module):
                     for layer in component.modules():

@@ -1,14 +1,16 @@
 """A loss, outputs and targets that do not agree stop the run before its first update."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
-from pipeline_kit import in_empty_folder  # noqa: F401
+from pipeline_kit import in_empty_folder, write  # noqa: F401
 from task_kit import Echo, echoing, learning, seeded  # noqa: F401
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
+from training_kit import start
 
 import pipetrain
 from pipetrain import InputError
@@ -134,3 +136,42 @@ def test_trying_out_the_model_and_the_loss_changes_nothing():
 
     assert list(run()["loss"]) == list(run(task=pipetrain.Task())["loss"])
     assert "accuracy" in run()
+
+
+JOB = """
+import os, pathlib, pipetrain, torch
+from torch import distributed, nn
+
+def exchanging(output, target):
+    distributed.all_reduce(torch.ones(1))
+    return nn.functional.cross_entropy(output, target)
+
+class Late(torch.utils.data.IterableDataset):
+    def __iter__(self):  # Only one of the processes gets the 0.
+        return ((torch.ones(4), label) for label in torch.tensor([-1, 1] * 300 + [0]))
+
+def train(out, **tables):
+    usual = {"optimizer": {"use": "adam"}, "loader": {"batch_size": 101}}
+    return pipetrain.train(usual | tables, out=out)
+
+torch.manual_seed(0)
+samples = torch.utils.data.TensorDataset(torch.randn(101, 4), torch.arange(101) % 3)
+train("sound", data={"train": samples}, model=nn.Linear(4, 3), loss=exchanging)
+try:
+    train("late", data={"train": Late()}, model=nn.Linear(4, 1), loss={"use": "bce"})
+except pipetrain.InputError as error:
+    pathlib.Path(os.environ["RANK"]).write_text(str(error))
+"""
+
+
+@pytest.mark.slow
+def test_processes_settle_and_stop_together():
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    job = start(*options, write("job.py", JOB), module="torch.distributed.run")
+    try:
+        output, _ = job.communicate(timeout=300)
+    finally:
+        job.terminate()
+    assert job.returncode == 0, output
+    assert "accuracy" in pipetrain.open_run("sound").train
+    assert all("has the target 0" in Path(rank).read_text() for rank in "01")
