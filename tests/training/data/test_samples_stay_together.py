@@ -216,7 +216,8 @@ def test_nothing_is_asked_where_nothing_is_split_off():
 
 
 def test_a_run_records_its_id_and_is_scored_on_new_patients_alone():
-    run = pipetrain.train(pipeline(saved(rows(patient=WHO), exclude=["patient"])))
+    data = saved(rows(patient=WHO), exclude=["patient"])
+    run = pipetrain.train(pipeline(data, split={"valid": 0.25}))
     assert audit(run)["split_by"] == {"group": "patient", "time": None}
     assert 'one "patient" stay in one split: 20 groups' in notes(run)
     listed = pipetrain.read_runs(run, table="splits")
