@@ -144,6 +144,17 @@ def test_a_table_of_few_different_rows_is_counted_by_its_copies():
     assert len(scored(run).samples) == 30 + 12
 
 
+def test_another_table_of_the_same_few_categories_is_scored_whole():
+    random = np.random.default_rng(0)
+    for name in ("jan.csv", "feb.csv"):
+        pd.DataFrame({key: random.choice(list("abc"), 120) for key in "uvy"}).to_csv(
+            name, index=False
+        )
+    run = pipetrain.train(pipeline({"use": "table", "path": "jan.csv", "target": "y"}))
+    chosen = scored(run, **{"data.path": "feb.csv"})
+    assert (len(chosen.samples), chosen.held_out) == (120, False)
+
+
 def test_new_rows_are_scored_by_a_run_that_held_nothing_out():
     run, _ = trained(split={})
     assert (scored(run).split, scored(run).held_out) == ("train", False)

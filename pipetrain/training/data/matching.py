@@ -98,9 +98,15 @@ def match(then: Samples, now: Samples, taken: Mask | None = None) -> Match:
     if then.input is not None and now.input is not None:
         inputs = then.input, now.input
         rounds = [(inputs, targets, names), (inputs, targets), (inputs, names), (inputs,)]
+        so_far = []
         for columns in rounds if then.identified_by == "input" else rounds[:-1]:
             old, new = pairs(*columns)
             partner[new], unpaired[old] = old, False
+            so_far.append(partner.copy())
+        # Among few different inputs, another file's rows pair up by chance.
+        is_other = (partner < 0).any() and (then.used_as[unpaired] == TRAIN).any()
+        if then.identified_by == "place" and is_other:
+            partner = so_far[0]  # Those that kept their names too.
     return Match(then, now, partner)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch import nn
@@ -90,7 +91,11 @@ class Points(lightning.LightningDataModule):
 
 def their_trainer(**options):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": "callbacks" in options,
+        "enable_progress_bar": False,
+    }
     return lightning.Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet, **options)
 
 
@@ -126,14 +131,14 @@ def by_step(optimizer, trainer):
     ids=["none", "by epoch", "by step", "plateau", "on training", "on a hook's value"],
 )
 def test_losses_rates_and_logs_are_lightnings_own(configure):
-    theirs, trainer = Module(configure), their_trainer(max_epochs=4)
+    best = ModelCheckpoint("theirs", monitor="val_loss", save_weights_only=True)
+    theirs, trainer = Module(configure), their_trainer(max_epochs=4, callbacks=[best])
     trainer.fit(theirs, Points())
     logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
     ours = Module(configure)
     run = fit(ours, Points(), out="run", overrides=EPOCHS)
-    assert run.train["loss"].tolist() == ours.losses == theirs.losses
+    assert run.train["loss"].tolist() == theirs.losses
     assert run.train["lr"].tolist() == pytest.approx(theirs.rates)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     valid, train = (run.summary[split].iloc[-1] for split in ("valid", "train"))
     for name in ("val_loss", "f1", "largest", "firsts", "weighted", "median"):
         assert valid[name] == pytest.approx(logged[name], abs=1e-6), name
@@ -141,7 +146,8 @@ def test_losses_rates_and_logs_are_lightnings_own(configure):
     assert train[["train_f1", "train_loss"]].tolist() == pytest.approx(
         [logged["train_f1_epoch"], logged["train_loss_epoch"]]
     )
-    tested = trainer.test(theirs, Points(), verbose=False)[0]["accuracy"]
+    tested = trainer.test(theirs, Points(), ckpt_path="best", verbose=False)[0]["accuracy"]
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert run.summary["test"]["logged_accuracy"].item() == pytest.approx(tested)
     assert "log" not in vars(ours)
 
