@@ -29,6 +29,13 @@ def _head_of(model: nn.Module) -> _Head:
     return _Head(name, layer.bias is not None)
 
 
+def _misfit(head: _Head, texts: Texts, run: RunView) -> str | None:
+    """Why no change to the head's weights gives the target's units."""
+    if (outputs := run.task.state_dict().get("outputs")) in ("logits", "logarithms"):
+        return f"under this loss the model gives {outputs}"
+    return "this model's head has no bias" if texts.target_mean and not head.has_bias else None
+
+
 class PretrainedSaver:
     """Keeps a folder for `from_pretrained` with the run's weights, or the best by a monitor."""
 
@@ -45,20 +52,25 @@ class PretrainedSaver:
                 "it keeps the best or the latest, so set only one of monitor and every"
             )
         self._head = _head_of(module.model) if run.data.task == "regression" else None
-        # Runs from before version 3 leave the scaling to the reader, in the config.
-        if self._head and not self._head.has_bias and texts.target_mean and reading_version() >= 3:
-            raise InputError(
-                "this model's head has no bias, so its folder could not answer in the target's "
-                "units; drop this saver, and use pipetrain export"
-            )
         self.every = every
         self._run, self._folder, self._name = run, folder, name
         self._model, self._texts = module.model, texts
         self._best = None if monitor is None else Best(monitor, break_ties=True)
+        self._require_target_units()
+
+    def _require_target_units(self) -> None:
+        head = self._head
+        # Runs from before version 3 leave the scaling to the reader, in the config.
+        if head and reading_version() >= 3 and (why := _misfit(head, self._texts, self._run)):
+            raise InputError(
+                f"{why}, so a folder for from_pretrained could not answer in the target's units; "
+                "drop the saver huggingface.pretrained, and use pipetrain export"
+            )
 
     def save(
         self, snapshot: Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]]
     ) -> None:
+        self._require_target_units()  # Only the first batch tells what the outputs are.
         if self._best.update(summaries) if self._best else snapshot.reason == "interval":
             self._write(snapshot.weights())
 

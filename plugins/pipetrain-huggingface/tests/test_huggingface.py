@@ -234,3 +234,21 @@ def test_a_column_that_is_no_input_decides_the_split(tiny, tmp_path, column):
     assert len(valid)
     assert not set(train) & set(valid)
     assert (train.max() < valid.min()) == (column == "opened")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("values", "loss"), [([3, 5, 9], "mse"), ([0.1, 0.5, 0.9], "bce")])
+def test_the_loss_decides_that_a_target_holds_numbers(tiny, tmp_path, values, loss):
+    rows = TICKETS.assign(team=TICKETS.team.map(dict(zip(TEAMS, values, strict=True))))
+    rows[::2].to_csv(tmp_path / "t.csv", index=False)
+    rows[1::2].to_csv(tmp_path / "v.csv", index=False)
+    tables = pipeline(tiny, "2 steps", path=str(tmp_path / "t.csv"), valid=str(tmp_path / "v.csv"))
+    tables |= {"split": {}, "savers": {}, "loss": {"use": loss}, "metrics": {"mae": {"use": "mae"}}}
+    if loss == "bce":
+        saver = {"savers": {"pretrained": {"use": "huggingface.pretrained"}}}
+        with pytest.raises(pipetrain.InputError, match="the model gives logits"):
+            pipetrain.train(tables | saver, out=tmp_path / "refused")
+    run = pipetrain.train(tables, out=tmp_path / "run")
+    ours = [float(row["prediction"]) for row in predictions(run, rows.message[1::2])]
+    error = (rows.team[1::2] - ours).abs().mean()
+    assert run.summary["valid"]["mae"].iloc[-1] == pytest.approx(error, rel=1e-4)
