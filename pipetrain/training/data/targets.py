@@ -64,7 +64,7 @@ class DataTargets:
         collator = split.collator
         is_plain = not (has_state(collator.collate) or has_state(collator.adapter))
         if name == "train" and isinstance(split, StreamSplit) and is_plain:
-            head = split.head(self._most_samples(whole_batches=False))
+            head = split.head(self._most_samples(is_quick=False))
             yield self._preprocessed(partial(collator.stack, head))
 
     def _preprocessed(self, read: Callable[[], Batch]) -> Tensor:
@@ -80,16 +80,16 @@ class DataTargets:
         return (targets[some] for some in rows.split(max(_VALUES_AT_ONCE // width, 1)))
 
     def _read(self, split: IndexedSplit) -> Iterator[Tensor]:
-        most = self._most_samples(split.is_whole_batch)
+        most = self._most_samples(split.is_whole_batch or isinstance(split.dataset, list | tuple))
         rows = split.rows[spread(len(split), most)]
         self._complete &= len(rows) == len(split)
         for some in rows.split(max(most // 16, 1)):
             yield self._preprocessed(partial(split.peek, some))
 
-    def _most_samples(self, whole_batches: bool) -> int:
+    def _most_samples(self, is_quick: bool) -> int:
         values = sum(tensor.numel() for tensor in nested.tensors_in(self._data.example))
         most = max(_MOST_VALUES_READ // max(values, 1), _FEWEST_SAMPLES)
-        return most if whole_batches else min(most, _MOST_ONE_BY_ONE)
+        return most if is_quick else min(most, _MOST_ONE_BY_ONE)
 
 
 def _has_state(split: IndexedSplit) -> bool:
