@@ -50,8 +50,11 @@ class Recognised:
 
     def unsure(self, identity: Identity) -> Mask:
         """Samples that may be trained ones in another form, since trained ones are gone."""
-        unknown: Mask = self.by_group(identity) == UNUSED
-        return (unknown | self.were_unsure & (self.was != TRAIN)) & bool(self.absent)
+        unsure: Mask = (self.by_group(identity) == UNUSED) | (
+            self.were_unsure & (self.was != TRAIN)
+        )
+        unsure &= bool(self.absent)
+        return unsure
 
     @property
     def why_unsure(self) -> str:
