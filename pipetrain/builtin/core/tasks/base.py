@@ -125,7 +125,8 @@ class BuiltInTask(Task):
         return values if restore is None else restore(values)
 
     def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
-        numbers = self._numbers(outputs.with_batch_axis(self.main_output(output), size))
+        convert = self.to_target_units() or self._numbers
+        numbers = convert(outputs.with_batch_axis(self.main_output(output), size))
         # NumPy has no bfloat16.
         rows = self._table(numbers.float() if numbers.itemsize < 4 else numbers, size).cpu().numpy()
         if rows.shape[1] == 1:

@@ -45,9 +45,10 @@ def before_training(run: RunView, stated: Options) -> BuiltInTask:
 
 
 def with_targets(task: BuiltInTask, targets: Targets) -> BuiltInTask:
-    hints = task.hints
+    hints, named = task.hints, task.hints.named_classes
+    needs_counts = len(named) == 2 and positive_by_name(named) is None
     is_needed = isinstance(task, WithClasses) or hints.loss in (None, "binary")
-    if hints.loss == "classes" and hints.integers and not _is_unnamed_pair(hints.named_classes):
+    if hints.loss == "classes" and hints.integers and not needs_counts:
         is_needed = hints.spatial or hints.data.may_ignore_targets  # torch checks the rest.
     # A stored run goes by its first sample, on which the shapes of its weights rest.
     if not is_needed or hints.version < 3 or hints.data.target_shape is None:
@@ -70,20 +71,16 @@ def from_hints(hints: TaskHints, stated: Options, name: str | None = None) -> Bu
     elif labels != {1} and (hints.zero_or_one or not hints.facts.whole):
         found = replace(found, signed=False)
     may_be_read = hints.is_built_in or (hints.zero_or_one and hints.loss != "classes")
-    if WHITE in labels and hints.spatial and may_be_read and len(named) <= WHITE:
+    if WHITE in labels and hints.spatial and may_be_read and max(len(named), len(labels)) < WHITE:
         # Beside 0 alone, the label 255 is white. Beside 0, 1 and so on, it marks void pixels.
         if labels <= {0, WHITE}:
             found = replace(found, white=True)
-        elif labels == {*range(len(labels) - 1), WHITE} and len(labels) < WHITE:
+        elif labels == {*range(len(labels) - 1), WHITE} and not is_chosen(found.ignore_index):
             found = replace(found, ignore_index=WHITE)
-    if _is_unnamed_pair(named) and name != "multilabel" and not is_stored:
+    is_pair = len(named) == 2 and name != "multilabel" and not is_stored
+    if is_pair and positive_by_name(named) is None:
         found = replace(found, positive=named[0] if 0 < counts[0] < counts[1] else named[1])
     return make(hints, stated, found)
-
-
-def _is_unnamed_pair(classes: Any) -> bool:
-    """Whether they are two, and only their counts can tell the positive one."""
-    return len(classes) == 2 and positive_by_name(classes) is None
 
 
 def restored(task: BuiltInTask, state: Mapping[str, Any]) -> BuiltInTask:

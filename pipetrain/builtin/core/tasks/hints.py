@@ -152,11 +152,8 @@ def _has_classes(hints: TaskHints) -> bool:
         several = math.prod(data.target_shape or ()) > 1
         return hints.zero_or_one and (several or data.num_classes <= 2)
     # Some libraries keep class numbers as floats. One output for each would make them an image.
-    has_numbers = (
-        0 < len(hints.facts.counts) <= _MOST_CLASSES_OF_A_MASK and not hints.is_elementwise
-    )
-    is_mask = hints.spatial and (hints.zero_or_one or has_numbers)
-    is_mask = is_mask and not hints.target_is_input
+    has_numbers = 0 < len(hints.labels) <= _MOST_CLASSES_OF_A_MASK and not hints.is_elementwise
+    is_mask = hints.spatial and (hints.zero_or_one or has_numbers) and not hints.target_is_input
     is_named = hints.zero_or_one and data.target_shape == (len(hints.named_classes),)
     return stated or ((is_mask or is_named) and hints.loss is None)
 

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import DataInfo, Metric, Move
+from pipetrain import DataInfo, InputError, Metric, Move
 from pipetrain.builtin.core.tasks import by_sample, outputs
 from pipetrain.builtin.core.tasks.base import BuiltInTask, moved
 from pipetrain.builtin.core.tasks.for_torchmetrics import library_of
@@ -49,6 +50,9 @@ class Regression(BuiltInTask):
         return self._in_own_units(output if undo is None else undo(output))
 
     def to_target_units(self) -> Callable[[Tensor], Tensor] | None:
+        if self.data.task == "classification" and self.hints.renumbered:
+            first, step = _spacing(self.hints.named_classes)
+            return lambda output: self._numbers(output) * step + first
         is_scaled = hasattr(self.data.preprocess, "restore")
         return self._numbers if is_scaled or self.options.outputs in _LINKS else None
 
@@ -94,6 +98,18 @@ class Regression(BuiltInTask):
         if not isinstance(target, Tensor) or target.numel() != size:
             return None
         return self._in_own_units(target).flatten().tolist()
+
+
+def _spacing(labels: Sequence[str]) -> tuple[float, float]:
+    """The first label and the step to the next, for a stored run that learnt their positions."""
+    with suppress(ValueError):
+        first, second, *_ = values = [float(label) for label in labels]
+        if values == [first + at * (second - first) for at in range(len(values))]:
+            return first, second - first
+    raise InputError(
+        "this run learnt the positions of its labels, which are not evenly spaced numbers, so its "
+        "answers are in no units; train it again"
+    )
 
 
 class ImageToImage(Regression):

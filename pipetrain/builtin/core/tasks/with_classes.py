@@ -15,8 +15,6 @@ from pipetrain.builtin.core.tasks.base import BuiltInTask, moved
 from pipetrain.builtin.core.tasks.hints import TaskHints
 from pipetrain.builtin.core.tasks.options import WHITE, Options, is_chosen
 
-_QUOTE = '"'
-
 
 class WithClasses(BuiltInTask, ABC):
     """Metrics get one of two forms, whatever the model gives.
@@ -28,10 +26,7 @@ class WithClasses(BuiltInTask, ABC):
     def __init__(self, hints: TaskHints, stated: Options, options: Options) -> None:
         super().__init__(hints, stated, options)
         self.moves_target = self.name == "segmentation" or hints.spatial
-
-    @property
-    def ignore_index(self) -> int | None:  # type: ignore[override]
-        return self.options.ignore_index
+        self.ignore_index = options.ignore_index
 
     @abstractmethod
     def logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -143,5 +138,5 @@ class WithClasses(BuiltInTask, ABC):
 
 def joined(names: Iterable[str], separator: str) -> str:
     """A name that holds the separator is quoted, as in a CSV file."""
-    quoted = (f'"{it.replace(_QUOTE, _QUOTE * 2)}"' if separator in it else it for it in names)
-    return separator.join(quoted)
+    escaped = (name.replace('"', '""') if separator in name else name for name in names)
+    return separator.join(f'"{name}"' if separator in name else name for name in escaped)
