@@ -52,7 +52,7 @@ class CurrentTask:
         if (marked := self.task.unexpected(target)) is None:
             self.is_watching = False
         elif marked.numel():
-            found = target.float().where(marked, -torch.inf).max()
+            found = target.float().masked_fill(~marked, -torch.inf).max()
             self._unexpected = found if self._unexpected is None else found.max(self._unexpected)
 
     def take_contradiction(self) -> str | None:

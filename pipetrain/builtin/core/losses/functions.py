@@ -106,8 +106,8 @@ class MaskedElementwiseLoss(ElementwiseLoss):
         counted = self._counted(target)
         # Fitted to -1 and 1, the outputs part at 0, as the task expects.
         is_signed = isinstance(task := self._run.task, WithClasses) and task.options.signed
-        wanted = (target if is_signed else self._as_shares(target)).where(counted, 0)
-        return self._function(output, wanted, reduction="none").where(counted, 0), counted
+        wanted = (target if is_signed else self._as_shares(target)).masked_fill(~counted, 0)
+        return self._function(output, wanted, reduction="none").masked_fill(~counted, 0), counted
 
 
 class BinaryLoss(TaskLoss):
@@ -133,7 +133,7 @@ class BinaryLoss(TaskLoss):
         """The log-odds, targets from 0 to 1, and which of those count."""
         log_odds, target = self._log_odds(output, target)
         counted = self._counted(target)
-        wanted = self._as_shares(target).where(counted, 0)
+        wanted = self._as_shares(target).masked_fill(~counted, 0)
         return *self._of_positive(log_odds, wanted), counted
 
     def _of_positive(self, log_odds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -268,7 +268,8 @@ class WeightedClassLoss(ClassLoss):
         """With two classes as 0 and 1, and the loss's own label for what the task leaves out."""
         if not self._has_odd_labels or outputs.tensor_target(target).is_floating_point():
             return target
-        return self._as_shares(target.long()).long().where(self._counted(target), self.ignore_index)
+        labels = self._as_shares(target.long()).long()
+        return labels.masked_fill(~self._counted(target), self.ignore_index)
 
     def _weights_on(self, device: torch.device) -> Tensor | None:
         if self._weights is not None:

@@ -28,7 +28,7 @@ class DiceLoss(TaskLoss):
         is_binary = outputs.is_elementwise(output, target)
         if self._has_odd_labels:
             counted = self._counted(target)
-            target = self._as_shares(target).where(counted, 0)
+            target = self._as_shares(target).masked_fill(~counted, 0)
         sums = self._of_labels if is_binary else self._of_classes
         overlap, predicted, true = sums(output.float(), target, counted)
         both = predicted + true + self._smooth
@@ -49,7 +49,7 @@ class DiceLoss(TaskLoss):
         is_stack = target.ndim == len(self._run.data.input_shape or (0, 0, 0)) + 1
         shape = (len(target), target.shape[1] if is_stack else 1, -1)
         shares = (shares.reshape(target.shape) * counted).reshape(shape)
-        true = target.where(counted, 0).reshape(shape).float()
+        true = target.masked_fill(~counted, 0).reshape(shape).float()
         return (shares * true).sum(2), shares.sum(2), true.sum(2)
 
     def _of_classes(self, output: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, ...]:

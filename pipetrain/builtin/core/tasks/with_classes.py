@@ -108,7 +108,7 @@ class WithClasses(BuiltInTask, ABC):
         if self.hints.version < 3 or self.hints.loss == "classes" or not self.hints.is_built_in:
             return floats
         # A blend with a label that does not count is NaN, and does not count either.
-        return floats.where(self.counted(floats), torch.nan)
+        return floats.masked_fill(~self.counted(floats), torch.nan)
 
     def _threshold_as_log_odds(self) -> float:
         threshold = self.options.threshold
