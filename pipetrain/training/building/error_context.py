@@ -52,7 +52,9 @@ def add_error_context(state: RunState, error: BaseException) -> None:
     if any(note.startswith("Raised in ") for note in getattr(error, "__notes__", ())):
         return
     for culprit, frame in components_entered(state, error)[-1:]:
-        if _takes_numbers(state, culprit, _tensors_passed(frame)):
+        # torch raises one of these for shapes that do not fit.
+        is_torchs = type(error) in (RuntimeError, ValueError)
+        if is_torchs and _takes_numbers(state, culprit, _tensors_passed(frame)):
             raise InputError(
                 f"{state.plan.locate(culprit.key)}: it takes one output for each target, but the "
                 f"targets were read as {state.data_info.num_classes:,} classes, with an output for "

@@ -100,6 +100,14 @@ class Metrics:
         self._whole_pass = {name: each for name, each in rest.items() if hasattr(each, "compute")}
         self._plain = {name: each for name, each in rest.items() if name not in self._whole_pass}
         self._whole_pass |= self._pooled
+        # Counts of classes are the same however batches are joined, so they wait with the tallies.
+        self._counted = [
+            name
+            for name, metric in self._whole_pass.items()
+            if getattr(metric, "takes", None) == "scores"
+            if hasattr(metric, "condense") and self._strategy.world_size == 1
+        ]
+        self._each_batch = [name for name in self._whole_pass if name not in self._counted]
         for metric in self._whole_pass.values():
             if hasattr(metric, "persistent"):
                 metric.persistent(True)  # Otherwise torchmetrics leaves its sums out of its state.
@@ -118,14 +126,14 @@ class Metrics:
             self._follow_task()
         if self._untried:
             self._try_defaults(output, target)
-        if self._tallied:
+        if self._tallied or self._counted:
             self._held.add(output, target, size, row, full_size)
-        if not (self._whole_pass or self._plain):
+        if not (self._each_batch or self._plain):
             return ()
         output = _in_full_precision(output)
-        if self._whole_pass:
+        if self._each_batch:
             inputs = {
-                name: self._condensed(name, output, target, full_size) for name in self._whole_pass
+                name: self._condensed(name, output, target, full_size) for name in self._each_batch
             }
             if self._strategy.world_size == 1:
                 self._update_whole_pass(inputs)
@@ -185,6 +193,8 @@ class Metrics:
     def _tally(
         self, output: Any, target: Any, rows: Sequence[int], size: int, full_size: FullSize
     ) -> None:
+        for name in self._counted:
+            self._update_whole_pass({name: self._condensed(name, output, target, full_size)})
         for name, metric in self._tallied.items():
             for sums, counts in starmap(
                 metric.tally, self._inputs(name, output, target, full_size)

@@ -132,9 +132,7 @@ class SklearnMetric:
             ) from error
 
     def compute(self) -> Any:
-        answers, targets = (
-            torch.cat([part.cpu() for part in parts]) for parts in (self._answers, self._targets)
-        )
+        [answers], [targets] = _joined(self._answers), _joined(self._targets)
         if self.takes != "values":
             if targets.ndim > 1 and (targets < 0).any():
                 raise InputError(f"{self._place}: it cannot leave out single ignored labels")
@@ -205,10 +203,15 @@ class SklearnMetric:
         return spelt.index(wanted)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"answers": list(self._answers), "targets": list(self._targets)}
+        # In one piece, since the pieces depend on when flushes came.
+        return {"answers": _joined(self._answers), "targets": _joined(self._targets)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._answers, self._targets = list(state["answers"]), list(state["targets"])
+
+
+def _joined(parts: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.cat([part.cpu() for part in parts])] if parts else []
 
 
 def _labels(names: Sequence[str], positive: int) -> NDArray[Any]:
