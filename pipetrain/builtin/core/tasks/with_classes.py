@@ -65,10 +65,15 @@ class WithClasses(BuiltInTask, ABC):
         return logits, self._at_threshold(logits), labels
 
     def _numbers(self, output: Tensor) -> Tensor:
-        """An error such as `mse` is that of the probabilities."""
+        """An error such as `mse` is that of the probabilities, and NaN if a label is left out."""
         if self.options.outputs == "probabilities":
             return output
         return outputs.as_log_odds(output, self.options.outputs).sigmoid()
+
+    def _in_own_units(self, values: Tensor) -> Tensor:
+        if self.hints.version < 3:
+            return super()._in_own_units(values)
+        return self.as_shares(values.float()).masked_fill(~self.counted(values), torch.nan)
 
     def counted(self, target: Tensor) -> Tensor:
         """False for what no loss or score counts: the ignored label, negative ones, and NaN."""

@@ -103,6 +103,14 @@ def test_cross_entropy_takes_255_for_white_or_for_void_pixels(classes):
     assert list(found) == pytest.approx([functional.cross_entropy(logits, truth).item(), right])
 
 
+def test_an_error_of_two_classes_is_that_of_their_probabilities():
+    logits, given, truth, _ = stored("signed", (24, 1))
+    brier = sk.brier_score_loss(truth[:, 0], logits[:, 0].sigmoid())
+    assert scores_of(pipetrain.train(echoing(logits, given, "bce", ["mse"])))[
+        "mse"
+    ] == pytest.approx(brier)
+
+
 def test_mixup_blends_the_classes_and_not_their_labels():
     logits, given, truth, _ = stored("signed", (24, 1))
     loader = {"batch_size": 8, "augment": [{"use": "vision.mixup"}]}
