@@ -1,6 +1,7 @@
 """The task. An output is (samples, positions, vocabulary), and a target has -100 for padding."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,8 +21,8 @@ class NextToken(Task):
     name = "lm.next_token"
     ignore_index = IGNORED
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, strict: bool = True) -> None:
+        self._vocabulary, self._strict = vocabulary, strict
 
     def describe(self) -> str:
         return f"the next token, of {self._vocabulary.size:,} ({self._vocabulary.source})"
@@ -31,6 +32,21 @@ class NextToken(Task):
         return dataclasses.replace(
             data, classes=(), class_counts=(), output_shape=(self._vocabulary.size,)
         )
+
+    def settle(self, batch: Batch, output: Any, losses: Mapping[str, Tensor]) -> Task:
+        scores = output.get("logits") if isinstance(output, Mapping) else output
+        if not (self._strict and isinstance(scores, Tensor) and scores.ndim == 3):
+            return self
+        first = scores[0].detach().float()
+        if first.min() >= 0 and (first.sum(1) - 1).abs().max() < 0.02:
+            problem = (
+                "the model gives probabilities, but perplexity needs logits; remove its softmax"
+            )
+        elif first.logsumexp(1).abs().max() > 0.02 and _is_nll(losses, scores, batch.target):
+            problem = "the loss expects log-probabilities, but gets logits; use cross_entropy"
+        else:
+            return self
+        raise InputError(f"task: {problem}. To train like this anyway, set task.strict = false")
 
     def class_axis(self, output: Tensor) -> int:
         return -1
@@ -62,6 +78,16 @@ class NextToken(Task):
         self, output: Any, target: Any, size: int, training: bool
     ) -> Mapping[str, Tensor]:
         return {} if training else {"tokens": (target != IGNORED).sum(1).int()}
+
+
+def _is_nll(losses: Mapping[str, Tensor], scores: Tensor, target: Tensor) -> bool:
+    if scores.shape[:2] != target.shape:
+        return False
+    own = scores.detach().gather(2, target.clamp(min=0)[..., None])[..., 0]
+    value = -float(own[target != IGNORED].float().mean())
+    return any(
+        math.isclose(float(it.detach().sum()), value, rel_tol=1e-3) for it in losses.values()
+    )
 
 
 class Perplexity:
