@@ -79,7 +79,7 @@ def train(millions: float, background: bool, folder: Path) -> dict:
     }
     run = pipetrain.train(pipeline, out=folder / "run", quiet=True)
     details = run.events[run.events["kind"] == "checkpoint"]["detail"]
-    written = [each.get("background_seconds") for each in details if "link_to" not in each]
+    written = [each.get("background_seconds") for each in details if "copy_of" not in each]
     usual = median(steps["otherwise"])
     return {
         "pauses": pauses,

@@ -95,8 +95,8 @@ def main(name: str, data: str, out: str | None = None) -> None:
         run, start = Path(out or Path(scratch, "run")), perf_counter()
         settings = ["--set", f"data.root={data}", "--set", f"data.cache={scratch}"]
         command("run", ROOT / pipeline, "--out", run, *settings)
-        seconds, summary = perf_counter() - start, pipetrain.open_run(run).summary
-        valid, test = (summary[split][metric].iloc[-1] for split in ("valid", "test"))
+        seconds, record = perf_counter() - start, pipetrain.open_run(run)
+        valid, test = record.weights.value, record.summary["test"][metric].item()
         print(f"{name}: {seconds:.0f} s, {metric} {valid:.6f} on valid and {test:.6f} on test")
         print(f"Test, from the files of predict: {score(Path(data), run):.6f}")
 

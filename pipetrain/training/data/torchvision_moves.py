@@ -81,7 +81,7 @@ class _Move:
         return torch.stack([each.as_subclass(Tensor) for each in moved])
 
 
-def moving_targets(transform: Any, task: Task, notes: list[str] | None, image: Any = None) -> Any:
+def moving_targets(transform: Any, task: Task, notes: list[str] | None, image: Any) -> Any:
     """The transform itself, if nothing in it is known to move pixels.
 
     `image` is one input. `notes` is None if the target is the input, and cannot stay behind.

@@ -85,10 +85,6 @@ class Strategy:
     stored_layout = layout = Layout()
     """Of batches as stored, and as the model gets them. Measured only if they are cut."""
 
-    def __init__(self) -> None:
-        self.notes: list[str] = []
-        """What the user should know about the ranks' data. The loop says each one once."""
-
     # Agreeing with the other ranks. Every rank must make each of these calls.
 
     def all_gather(self, value: T) -> list[T]:
