@@ -29,8 +29,8 @@ class Tokens:
     def fit(self, batches: Iterable[Batch]) -> None:
         """There is nothing to fit, but a warm start calls `inherit` only after this."""
 
-    def default_task(self, run: RunView) -> Task:
-        return NextToken(self.vocabulary)
+    def default_task(self, run: RunView, strict: bool = True) -> Task:
+        return NextToken(self.vocabulary, strict)
 
     def read(self, path: Path) -> NoReturn:
         raise InputError("a language model writes text: use pipetrain generate RUN --prompt TEXT")
