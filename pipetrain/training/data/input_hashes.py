@@ -1,11 +1,9 @@
 """Hashes the inputs of a dataset that has no `sample_keys`, by reading it through once.
 
-The usual limits are in samples and values, so that every machine comes to the same splits. The one
-in seconds is for a dataset that is very slow to read.
+The limits count samples and values, and never seconds, so every machine comes to the same splits.
 """
 
 import pickle
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +21,6 @@ from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.torch_utils import nested, rng
 
 MOST_SAMPLES = 50_000
-MOST_SECONDS = 15.0
 _MOST_VALUES = 2**27
 # Whole batches and lists need no decoding.
 _MOST_VALUES_IN_MEMORY = 2**30
@@ -45,19 +42,6 @@ class InputHashes(NamedTuple):
     """Whether the dataset draws random numbers. Then only its own samples can be compared."""
 
 
-class TimeLimit:
-    """Gives up early on reading that is on course to take too long."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._done, self._start = total, 0, time.monotonic()
-
-    def count(self, done: int) -> None:
-        self._done += done
-        share = (time.monotonic() - self._start) / MOST_SECONDS
-        if share > max(self._done / self._total, 0.1):
-            raise CannotHashError("the dataset takes too long to read through")
-
-
 def read_hashes(splits: Sequence[IndexedSplit]) -> list[InputHashes]:
     """Leaves every random generator as it was."""
     for each in splits:
@@ -70,8 +54,7 @@ def read_hashes(splits: Sequence[IndexedSplit]) -> list[InputHashes]:
         try:
             if sum(map(_cost, splits)) > 1:
                 raise CannotHashError(_TOO_LARGE)
-            limit = TimeLimit(sum(map(len, splits)))
-            return [_Reader(each, own, limit).read() for each in splits]
+            return [_Reader(each, own).read() for each in splits]
         except CannotHashError:
             raise
         except Exception as error:
@@ -116,8 +99,8 @@ class _NotBySampleError(CannotHashError):
 class _Reader:
     """Reads whole batches for as long as that hashes each sample as it would be hashed alone."""
 
-    def __init__(self, samples: IndexedSplit, own: OwnGenerators, limit: TimeLimit) -> None:
-        self._samples, self._own, self._limit = samples, own, limit
+    def __init__(self, samples: IndexedSplit, own: OwnGenerators) -> None:
+        self._samples, self._own = samples, own
 
     def read(self) -> InputHashes:
         samples, collator = self._samples, self._samples.collator
@@ -140,9 +123,7 @@ class _Reader:
 
     def _in_batches(self, before: bytes) -> Hashes | None:
         hashes, shapes = [], None
-        # The first batch is small, so that a slow dataset is soon found out.
-        starts = range(_BATCH // 16, len(self._samples), _BATCH)
-        for rows in self._samples.rows.tensor_split(list(starts)):
+        for rows in self._samples.rows.split(_BATCH):
             try:
                 inputs = self._inputs(rows)
                 hashes.append(hash_batch(inputs, len(rows)))
@@ -175,9 +156,7 @@ class _Reader:
         return not np.array_equal(np.concatenate(again), hashes[:8])
 
     def _inputs(self, rows: Tensor, seed: int = _SEED) -> Any:
-        batch = self._samples.read(rows, [seed] * len(rows), lambda seed: None)
-        self._limit.count(len(rows))
-        return batch.input
+        return self._samples.read(rows, [seed] * len(rows), lambda seed: None).input
 
     def _generators(self) -> bytes:
         state = rng.get_state()

@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pipetrain.training.data.input_hashes import CannotHashError, TimeLimit
-
 _MOST_FILES = 200_000
 _MOST_BYTES = 2**31
 # Where torchvision's datasets list their images, as paths or as (path, label).
@@ -31,7 +29,7 @@ def torchvision_keys(dataset: Any) -> Mapping[str, Any]:
         return {f"images {list(data.shape[1:])}": data}
     for listed in (held.get(name, ()) for name in _FILE_LISTS):
         if len(listed) == len(dataset) <= _MOST_FILES:
-            with suppress(OSError, TypeError, CannotHashError):  # A bad file fails in its step.
+            with suppress(OSError, TypeError):  # A bad file fails in its step.
                 return _of_files([it[0] if isinstance(it, tuple | list) else it for it in listed])
     return {}
 
@@ -40,8 +38,5 @@ def _of_files(files: list[Any]) -> Mapping[str, Any]:
     measured = files[:: len(files) // 100 + 1]
     if np.mean(list(map(os.path.getsize, measured))) * len(files) > _MOST_BYTES:
         return {}
-    digests, limit = [], TimeLimit(len(files))
-    for file in files:
-        digests.append(hashlib.sha256(Path(file).read_bytes()).digest()[:8])
-        limit.count(1)
+    digests = [hashlib.sha256(Path(file).read_bytes()).digest()[:8] for file in files]
     return {"file digest": np.frombuffer(b"".join(digests), "<u8")}

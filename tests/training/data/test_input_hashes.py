@@ -1,5 +1,6 @@
 """Each sample's input has one hash, whatever kind of dataset holds it."""
 
+import itertools
 import random
 import time
 
@@ -94,12 +95,14 @@ def test_a_dataset_with_state_or_too_many_samples_is_not_read():
     assert "too large" in identity_of(train=huge).why_no_inputs
 
 
-def test_a_slow_dataset_is_given_up_early(monkeypatch):
-    monkeypatch.setattr(input_hashes, "MOST_SECONDS", 0.1)
-    reads = []
-    slow = Items(lambda at: (time.sleep(0.002), reads.append(at), (X[at], Y[at]))[-1])
-    assert "too long" in identity_of(train=slow).why_no_inputs
-    assert len(reads) < 30
+def test_a_slow_machine_finds_the_same_copies(monkeypatch):
+    hours = itertools.count(step=3600.0)
+    with monkeypatch.context() as patched:
+        for clock in ("monotonic", "perf_counter", "time"):
+            patched.setattr(time, clock, hours.__next__)
+        hashes = identity_of(train=Items(lambda at: (X[at], Y[at]))).inputs
+    assert (hashes == hashes[ORIGINAL]).all()
+    assert len(set(hashes)) == 300
 
 
 def test_noise_that_cannot_be_seeded_gives_no_hashes():
