@@ -144,7 +144,7 @@ def class_mismatch(state: RunState, output: Any) -> str | None:
     # The classes lie along the dimension that the target does not have.
     is_last = tuple(output.shape[1:-1]) == info.target_shape != tuple(output.shape[2:])
     width = output.shape[-1 if is_last else 1]
-    if width == info.num_classes:
+    if info.num_classes in (width, 0):  # A language model's data lists no classes.
         return None
     model = list(sections["models"].values())[-1]
     return (

@@ -26,6 +26,15 @@ def test_a_runs_samples_do_not_join_its_text(capsys):
     assert "for lm.text" in command(capsys, "init", "other", "--data", ".")
 
 
+@pytest.mark.slow
+def test_inits_pipeline_passes_a_dry_run(capsys):
+    write("book.txt", TEXT)
+    command(capsys, "init", "--data", "book.txt")
+    small = ["model.layers=1", "model.width=32", "data.context=8", "data.cache=cache"]
+    flags = [flag for each in small for flag in ("--set", each)]
+    assert "fail" not in command(capsys, "run", "pipeline.toml", "--dry-run", *flags)
+
+
 @pytest.mark.parametrize("pattern", ["*.tokens", "*.json"])
 def test_a_damaged_token_cache_is_made_again(pattern):
     def read():
