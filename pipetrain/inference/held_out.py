@@ -15,6 +15,7 @@ from pipetrain.training.data import overlap
 from pipetrain.training.data.assignment import Assignment
 from pipetrain.training.data.audit import id_doubts
 from pipetrain.training.data.field_leaks import field_leaks
+from pipetrain.training.data.fields import field_times
 from pipetrain.training.data.history import History, Recognised, enough_are_sure
 from pipetrain.training.data.identity import Identity, Split
 from pipetrain.training.data.samples import IndexedSplit
@@ -146,6 +147,7 @@ def _never_trained_on(
     copies = overlap.sharing(overlap.same_samples(identity), chosen, trained)
     leave_out(trained | copies, "that were trained on")
     leave_out(known.in_groups_of(TRAIN, identity), "of groups that were trained on")
+    leave_out(_in_the_training_period(known, identity), "from the period that was trained on")
     if code == TEST and (validated := chosen & (known.was == VALID)).any():
         if validated[chosen].all():
             doubt = "the run validated on these samples"
@@ -161,6 +163,15 @@ def _never_trained_on(
                 "training data as it was"
             )
     return chosen, doubt
+
+
+def _in_the_training_period(known: Recognised, identity: Identity) -> Mask:
+    """In a split by time, new samples of the data's train split that are not after all trained."""
+    early, pool = np.zeros(len(known.was), bool), identity.source == TRAIN
+    if (time := identity.split_by.time) is not None:
+        ranks, _ = field_times(identity.indexed["train"], time)
+        early[pool] = ranks <= ranks[known.was[pool] == TRAIN].max(initial=-1)
+    return early & known.new
 
 
 def _about(chosen: Mask, known: Recognised) -> str:

@@ -6,13 +6,13 @@ import pandas as pd
 
 from pipetrain.api.errors import InputError
 from pipetrain.tables.sheet import Column
+from pipetrain.toolkit.labels import looks_like_date
 
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _YEAR_FIRST = r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}"
 _YEAR_LAST = r"[0-9]{1,2}(?:[-/][0-9]{1,2}[-/](?:[0-9]{2}){1,2}|\.[0-9]{1,2}\.[0-9]{4})"
 _WORDED = rf"(?:[0-9]{{1,2}}[ -]{_MONTH}|{_MONTH} [0-9]{{1,2}}),?[ -](?:[0-9]{{2}}){{1,2}}"
 _ANY_DATE = rf"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WORDED})(?:,?[ T][0-9]{{1,2}}:.*)?"
-_DATE_OR_MONTH = re.compile(rf"{_ANY_DATE}|[12][0-9]{{3}}-(?:0[1-9]|1[0-2])")
 _CELLS_LOOKED_AT = 50
 _CLEAR_FORMATS = [
     day + time
@@ -35,7 +35,7 @@ def starts_with_dates(column: Column, stated: str | None) -> bool:
     cells = [each.strip() for each in cells if any(map(str.isdigit, each[:20]))]
     if stated is not None and cells and _parsed(pd.Series(cells[:10]), stated).notna().all():
         return True
-    return bool(cells) and all(map(_DATE_OR_MONTH.fullmatch, cells))
+    return bool(cells) and all(re.fullmatch(_ANY_DATE, it) or looks_like_date(it) for it in cells)
 
 
 def dates(column: Column, stated: str | None, advice: str) -> "pd.Series[pd.Timestamp]":

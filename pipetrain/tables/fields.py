@@ -15,6 +15,7 @@ from pipetrain.toolkit.labels import is_date_name, is_group_name, is_id_name, lo
 
 _MAY_BE_TIME = re.compile(r"date|time|day|_at$", re.IGNORECASE)
 _LARGEST_EXACT = 2**53
+_ROW_DATES = "column 1"
 
 
 def table_fields(
@@ -53,6 +54,9 @@ class _TableFields(Mapping[str, Any]):
             may_be_date = is_date_name(name) and (values is None or values.dtype.kind == "f")
             if (is_group_name(name) or is_date or may_be_date) and loose_name(name) not in ignored:
                 self._names.append(name)
+        if self._is_latest and (row_dates := table.attrs["row_dates"]):
+            self._names.append(_ROW_DATES)
+            self._values[_ROW_DATES] = pd.Series(row_dates).reindex(self._rows)
         forms = reading.get("like") or table.attrs.get("form", {})
         for name, form in forms.get("columns", {}).items():
             if self._is_latest and form.get("codes") and is_group_name(name):

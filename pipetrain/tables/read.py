@@ -45,7 +45,8 @@ def read_table(
     kind of the rest. Numbers are float64, dates are in UTC, categories are categorical and text is
     `str`. The index has the file's row numbers, and `attrs["notes"]` says what was left out.
     `attrs["headings"]` names all of the file's columns, read or not, and `attrs["dated"]` those
-    that seem to hold dates but were not read as dates.
+    that seem to hold dates but were not read as dates. `attrs["row_dates"]` has each row's label
+    as text, if those are dates in a first column with no heading, as pandas writes its index.
 
     `attrs["form"]` says how the file writes its numbers; pass it as `like` to read another file in
     the same way. With `by_row`, empty and faulty rows are kept, and `attrs["problems"]` has a
@@ -76,6 +77,7 @@ def read_table(
     )
     parsed = {at for name, (at, _) in chosen.items() if table[name].dtype.kind in "fM"}
     table.attrs["dated"] = _Uncopied.fromkeys(() if by_row else _dated(found, parsed, date_format))
+    table.attrs["row_dates"] = _Uncopied({} if by_row else _row_dates(found, date_format))
     if by_row:
         table.attrs["problems"] = problems
     return table
@@ -87,6 +89,12 @@ def _dated(sheet: Sheet, parsed: Collection[int], date_format: str | None) -> It
             with suppress(InputError):
                 if starts_with_dates(sheet.as_written(position), date_format):
                     yield sheet.headings.names[position]
+
+
+def _row_dates(sheet: Sheet, date_format: str | None) -> dict[Any, str]:
+    if not sheet.headings.filled[0] or not starts_with_dates(sheet.as_written(0), date_format):
+        return {}
+    return {row: cell for row, cell in sheet.column(0).cells.items() if cell}
 
 
 def _chosen(sheet: Sheet, columns: Mapping[str, Kind], others: Kind) -> dict[str, tuple[int, Kind]]:

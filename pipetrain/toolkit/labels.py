@@ -23,6 +23,19 @@ _DATE = re.compile(
     r"(?i:(?<!candi)(?<!man)(?<!vali)date|stamp|unix|time$|(?<!per)(?:^|[\W_])(?:day|on|at|ts|dt)$)"
     r"|[a-z](?:At|On)$"
 )
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
+    "|nov(ember)?|dec(ember)?)"
+)
+_YEAR, _OF_YEAR = "(19|20)[0-9]{2}", "(0?[1-9]|1[0-2])"
+_DATE_TEXT = re.compile(
+    rf"(?ix) {_YEAR} [-./_年] {_OF_YEAR} (月 | [-./_月] [0-3]?[0-9] 日? ([ T_].*)?)"
+    rf"| {_YEAR} [-/] (0[1-9]|1[0-2]) | {_OF_YEAR} [-/] {_YEAR}"
+    rf"| {_YEAR} [01][0-9][0-3][0-9] [ T] [0-9:]+Z?"
+    rf"| {_YEAR} [- ]? (W[0-9]{{1,2}}|Q[1-4]) | Q[1-4] [- ]? {_YEAR}"
+    rf"| ((mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\ )? (([0-9]{{1,4}})(st|nd|rd|th)?[-./ ]*)? {_MONTH}"
+    r"  [-./ ,']* [0-9] ([-0-9./ ,:+TZ] | st|nd|rd|th|am|pm|utc|gmt)+"
+)
 
 
 def list_classes(labels: Iterable[str], *, by_number: bool = True) -> list[str]:
@@ -66,6 +79,11 @@ def is_person_name(name: str) -> bool:
 def is_group_name(name: str) -> bool:
     """Whether `[split]` keeps together the rows that share a value of a column of this name."""
     return is_id_name(name) or is_person_name(name) or _OTHER_ID.search(name) is not None
+
+
+def looks_like_date(text: str) -> bool:
+    """Whether it is a day, week, month or quarter, such as "Jan-24", be it readable or not."""
+    return len(text) < 60 and _DATE_TEXT.fullmatch(text) is not None
 
 
 def is_date_name(name: str) -> bool:

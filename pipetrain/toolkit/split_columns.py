@@ -6,14 +6,14 @@ A run and `pipetrain init` both ask here, so that they agree.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
 from pipetrain.api.errors import InputError
-from pipetrain.toolkit.labels import is_date_name, is_group_name, is_person_name
+from pipetrain.toolkit.labels import is_date_name, is_group_name, is_person_name, looks_like_date
 
 if TYPE_CHECKING:
     import numpy as np
@@ -26,10 +26,15 @@ _FEWEST_IDS = 5
 _FLAGS = {"0", "1", "n", "y", "no", "yes", "false", "true"}
 _BIRTH = re.compile(r"birth|born|(?<![a-z])dob(?![a-z])", re.IGNORECASE)
 _ISO_DATE = re.compile(r"[0-9]{4}-[01][0-9](-[0-3][0-9]([ T].*)?)?")
-# A spreadsheet's days since 1900, 202401, 20240131, and Unix time in s, ms, µs and ns.
-_DATES_AS_NUMBERS = [(2e4, 6e4), (190001, 210012), (19000101, 21001231)] + [
-    (5e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9)
+# A spreadsheet's days since 1900, 202401, 20240131 with or without its time, and Unix time in s,
+# ms, µs and ns.
+_DATES_AS_NUMBERS = [
+    (2e4, 6e4),
+    (190001, 210012),
+    *((19000101 * shift, 21001232 * shift) for shift in (1, 1e4, 1e6)),
+    *((5e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9)),
 ]
+_ARE_NUMBERS = "has numbers that look like dates"
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,11 @@ def time_ranks(values: Any) -> tuple[Numbers, Any]:
         if moments.isna().any() or isinstance(written[0], date):
             moments = pd.to_datetime(written, format="ISO8601", utc=True, errors="coerce")
         for wrong in written[moments.isna()][:1]:
-            raise InputError(f"{wrong!r:.60} is neither a number nor a date such as 2024-02-01")
+            raise InputError(
+                f"{wrong!r:.60} is neither a number nor a date such as 2024-02-01; for a table, "
+                'state its form, as in data.date_format = "%b %Y"',
+                option="date_format",
+            )
     ranks, moments = pd.factorize(moments, sort=True)
     return np.append(ranks, -1)[numbers], moments
 
@@ -111,6 +120,30 @@ def find_ids(
     return widest
 
 
+def unique_ids(fields: Mapping[str, Any]) -> list[Candidate]:
+    """The ids that do not repeat here, and may still recur in another file."""
+    found = []
+    for name in filter(is_group_name, fields):
+        with suppress(InputError):
+            numbers, different = _factorized(fields[name])
+            # Each file may number its own rows.
+            counts_rows = "".join(map(_as_text, different[:3].tolist())) in ("012", "123")
+            if len(different) == (numbers >= 0).sum() and (is_person_name(name) or not counts_rows):
+                found.append(Candidate(name, "group", numbers))
+    return found
+
+
+def also_in_train(name: str, train: Mapping[str, Any], other: Mapping[str, Any]) -> Any:
+    """For each sample of the `other` split, whether train has its id. Empty if it has no ids."""
+    import numpy as np
+
+    with suppress(InputError):
+        if name in other:
+            (numbers, different), known = numbered(other[name]), set(numbered(train[name])[1])
+            return np.array([*(each in known for each in different), False])[numbers]
+    return np.zeros(0, bool)
+
+
 def find_dates(fields: Mapping[str, Any], parts: int = 2) -> list[Candidate]:
     """The fields that may say when each sample arose, which a date of birth does not."""
     found = []
@@ -119,45 +152,51 @@ def find_dates(fields: Mapping[str, Any], parts: int = 2) -> list[Candidate]:
             continue
         try:
             values = as_series(fields[name])
+            if not ((are_numbers := _may_be_dates(name, values)) or _are_dates(values)):
+                continue
+            ranks, moments = time_ranks(values)
         except InputError as error:
             if error.option == "date_format":
-                doubt: str | None = f"holds dates that cannot be read ({error})"
+                doubt = f"holds dates that cannot be read ({error})"
                 found.append(Candidate(name, "time", None, doubt))
             continue
-        are_numbers = _may_be_dates(name, values)
-        if not (are_numbers or _are_dates(values)):
-            continue
-        with suppress(InputError):
-            ranks, moments = time_ranks(values)
-            if len(moments) > 1:
-                doubt = _doubt_about_dates(ranks, are_numbers, parts)
-                found.append(Candidate(name, "time", ranks, doubt))
+        if len(moments) > 1:
+            found.append(
+                Candidate(name, "time", ranks, _doubt_about_dates(ranks, are_numbers, parts))
+            )
     return found
 
 
-def starter_split(fields: Mapping[str, Any], labels: Any = None) -> dict[str, Any]:
+def starter_split(
+    fields: Mapping[str, Any], labels: Any = None, held_out: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, Any]:
     """The keys of `[split]` that settle how samples with these `sample_fields` are divided.
 
-    `labels` has each sample's class, if there are classes. The key "#" holds a comment.
+    `labels` has each sample's class, if there are classes, and `held_out` the fields of the data's
+    own valid and test splits. The key "#" holds a comment.
     """
-    ids = find_ids(fields, None if labels is None else lambda: labels)
+    repeating, ids = find_ids(fields, None if labels is None else lambda: labels), []
+    for each in repeating or (unique_ids(fields) if held_out else ()):
+        shared = [also_in_train(each.name, fields, other) for other in held_out]
+        if any(it.any() and it.all() for it in shared):
+            ids.append(replace(each, doubt="has no new value in one of the data's own splits"))
+        elif repeating or any(it.any() for it in shared):
+            ids.append(each)
     dates = find_dates(fields)
     if not (found := [*ids, *dates]):
         return {}
     keys: dict[str, Any] = {each.key: False for each in found}
     # A new patient is the usual question about people, and the future about stores or machines.
     people = [each for each in ids if is_person_name(each.name)]
-    usable = [it for it in (*people, *dates, *ids) if it.doubt is None]
+    usable = [it for it in (*people, *dates, *ids) if it.doubt in (None, _ARE_NUMBERS)]
     usable = [it for it in usable if it.key == "group" or not _starts_with_one_class(it, labels)]
-    chosen = next((it for it in usable if not it.has_gaps or len(ids) == 1), None)
+    chosen = next(iter(usable), None)
     if chosen is None:
         comment = "The rows are split at random."
     elif chosen.key == "time":
         keys["time"], comment = chosen.name, f'The latest rows by "{chosen.name}" are held out.'
     else:
         keys["group"], comment = chosen.name, f'Rows with one "{chosen.name}" stay in one split.'
-        if chosen.has_gaps:
-            del keys["group"]  # Only the default accepts gaps.
     for each in found:
         if each is not chosen:
             aim = "later rows" if each.key == "time" else "new ones"
@@ -177,18 +216,20 @@ def _starts_with_one_class(dates: Candidate, labels: Any) -> bool:
 
 
 def _doubt_about_dates(ranks: Numbers, are_numbers: bool, parts: int) -> str | None:
-    if are_numbers:
-        return "has numbers that look like dates"
     if gaps := int((ranks < 0).sum()):
         return f"is a date that {gaps:,} of {len(ranks):,} rows lack"
-    return f"is a date with only {_count(ranks)} values" if _count(ranks) < parts else None
+    if _count(ranks) < parts:
+        return f"is a date with only {_count(ranks)} values"
+    return _ARE_NUMBERS if are_numbers else None
 
 
 def _are_dates(values: Any) -> bool:
     if values.dtype.kind == "M":
         return True
     return all(
-        isinstance(each, date) or (isinstance(each, str) and _ISO_DATE.fullmatch(each))
+        _ISO_DATE.fullmatch(each) or looks_like_date(each)
+        if isinstance(each, str)
+        else isinstance(each, date)
         for each in values.dropna().head(20)
     )
 

@@ -159,7 +159,9 @@ DATES = days(range(40))
         ({"date": DATES}, {"time": "date"}),
         ({"date": DATES, "patient": WHO}, {"group": "patient", "time": False}),
         ({"date": DATES, "store_id": WHO}, {"group": False, "time": "date"}),
-        ({"date": DATES, "user": np.where(WHO, WHO, np.nan)}, {"time": False}),
+        ({"date": DATES, "user": np.where(WHO, WHO, np.nan)}, {"group": "user", "time": False}),
+        ({"date": DATES.strftime("%Y%m%d")}, {"time": "date"}),
+        ({"month": DATES.strftime("%b %Y")}, {"time": False}),
         ({"seen": DATES.where(WHO > 0)}, {"time": False}),
         ({'the "start"': DATES, "end": DATES[::-1]}, {"time": 'the "start"'}),
         ({"date": DATES, "y": ["a"] * 33 + ["b"] * 7}, {"time": False}),
@@ -210,6 +212,23 @@ def test_init_suits_an_arrays_targets(targets, task, capsys):
     written(capsys, arrays(np.arange(80.0).reshape(40, 2), targets))
     run = pipetrain.train("pipeline.toml", overrides={"run.length": "1 step"})
     assert run.attributes["task"]["use"] == task
+
+
+@pytest.mark.parametrize(
+    ("train", "valid", "group", "size"),
+    [
+        (WHO, WHO, False, 40),
+        (WHO, WHO + 4, "patient", 20),
+        (range(40), range(30, 70), "patient", 30),
+    ],
+)
+def test_init_settles_ids_that_the_datas_own_splits_share(train, valid, group, size, capsys):
+    x = np.arange(160.0).reshape(2, 40, 2)
+    labels = dict.fromkeys(["y_train", "y_val"], np.arange(40) % 3)
+    np.savez("d.npz", x_train=x[0], x_val=x[1], patient_train=train, patient_val=valid, **labels)
+    assert written(capsys, "d.npz")["split"]["group"] == group
+    run = pipetrain.train("pipeline.toml", overrides={"run.length": "1 step"})
+    assert run.attributes["data"]["sizes"]["valid"] == size
 
 
 @pytest.mark.parametrize("kind", ["vision.masks", "detection.boxes"])

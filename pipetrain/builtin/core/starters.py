@@ -71,7 +71,9 @@ def arrays(path: Path | None, target: str | None) -> Tables | None:
     labels = targets if score == "accuracy" and targets.size == len(targets) else None
     if score == "mae" and found.task != "regression":
         data["task"] = "regression"
-    return supervised(data, {"use": model}, score, starter_split(found.train.sample_fields, labels))
+    held_out = [each.sample_fields for each in (found.valid, found.test) if each is not None]
+    split = starter_split(found.train.sample_fields, labels, held_out)
+    return supervised(data, {"use": model}, score, split)
 
 
 def _score_of(targets: Any) -> Score:

@@ -1,7 +1,8 @@
 """A dataset's `sample_fields`, for sources where a field costs a read."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 _ROBOFLOW_NAME = re.compile(r"([^/]+?)\.rf\.[0-9A-Za-z]+[^/]*$")
@@ -34,16 +35,33 @@ class LazyFields(Mapping[str, Any]):
         return len(self._names)
 
 
-def with_originals(
-    fields: Mapping[str, Any], files: Sequence[str], classes: Sequence[object] | None = None
-) -> Mapping[str, Any]:
-    """Adds `copy_of` for a Roboflow export, where a photo's copies are NAME_jpg.rf.HASH.jpg.
+def saved_again(entries: Iterable[Any]) -> set[int]:
+    """Among some entries of the image cache, the checksums of pixels that different files have."""
+    pairs = {pair for each in entries for pair in each[["pixels_checksum", "content"]].tolist()}
+    counts = Counter(pixels for pixels, _ in pairs)
+    return {pixels for pixels, count in counts.items() if count > 1}
 
-    In a folder for each class, different photos may have had one name, so give their `classes`.
+
+def with_originals(
+    fields: Mapping[str, Any],
+    files: Sequence[str],
+    entries: Any,
+    repeated: Collection[int],
+    classes: Sequence[object] | None = None,
+) -> Mapping[str, Any]:
+    """Adds `copy_of` for photos whose pixels are `repeated`, as after a change of their tags.
+
+    Also for a Roboflow export, where a photo's copies are NAME_jpg.rf.HASH.jpg. In a folder for
+    each class, different photos may have had one name, so give their `classes`.
     """
     found = [_ROBOFLOW_NAME.search(file) if ".rf." in file else None for file in files]
-    if not any(found):
+    if not (repeated or any(found)):
         return fields
-    pairs = zip(found, [""] * len(files) if classes is None else classes, strict=True)
-    originals = [name and f"{label}/{name[1]}" for name, label in pairs]
+    labels = [""] * len(files) if classes is None else classes
+    originals = [
+        f"{label}/{name[1]}" if name else str(pixels) if pixels in repeated else None
+        for name, label, pixels in zip(
+            found, labels, entries["pixels_checksum"].tolist(), strict=True
+        )
+    ]
     return LazyFields(fields.__getitem__, fields, {"copy_of": originals})

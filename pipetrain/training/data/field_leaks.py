@@ -13,11 +13,10 @@ from pipetrain.api.errors import InputError, first_few
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TRAIN
-from pipetrain.toolkit.labels import is_group_name, is_person_name
 from pipetrain.toolkit.split_columns import numbered
 from pipetrain.training.data.assignment import Assignment
-from pipetrain.training.data.fields import field_times, stated_fields, whole_field
-from pipetrain.training.data.split_choice import dates_of, ids_of
+from pipetrain.training.data.fields import field_times, has_field, stated_fields, whole_field
+from pipetrain.training.data.split_choice import dates_of, ids_of, unique_ids_of
 
 _EXAMPLES = 3
 
@@ -32,7 +31,7 @@ def field_leaks(assignment: Assignment, settings: SplitSettings) -> dict[str, An
     has_own = bool((split[identity.source > TRAIN] > TRAIN).any())
     ids: list[str | int] = [each.name for each in ids_of(identity)]
     if has_own:
-        ids += [name for name in _unique_ids(assignment) if name not in ids]
+        ids += [each.name for each in unique_ids_of(identity) if each.name not in ids]
         ids += [group] if group is not None and group not in ids else []
     # With groups, the question is about new groups, and not about the future.
     dates = [] if time is None else [time]
@@ -76,27 +75,13 @@ def in_words(found: Mapping[str, Any]) -> Iterator[str]:
             )
 
 
-def _unique_ids(assignment: Assignment) -> Iterator[str]:
-    """Ids that do not repeat within train may still recur in another file."""
-    train = assignment.identity.indexed["train"]
-    for name in stated_fields(train.dataset):
-        with suppress(InputError):
-            if isinstance(name, str) and is_group_name(name):
-                numbers, different = numbered(whole_field(train, name))
-                # Each file may number its own rows.
-                counts_rows = different[:3] in (["0", "1", "2"], ["1", "2", "3"])
-                is_unique = len(different) == np.count_nonzero(numbers >= 0)
-                if is_unique and (is_person_name(name) or not counts_rows):
-                    yield name
-
-
 def _shared(assignment: Assignment, name: str | int) -> dict[str, Any]:
     identity, split = assignment.identity, assignment.split
     texts: list[str] = []
     parts = []
     for each in identity.indexed.values():
         parts.append(np.full(len(each), -1))
-        if name == identity.group_by or name in stated_fields(each.dataset):
+        if name == identity.group_by or has_field(each, name):
             with suppress(InputError):
                 numbers, different = numbered(whole_field(each, name))
                 parts[-1] = np.where(numbers < 0, -1, numbers + len(texts))[each.rows.numpy()]

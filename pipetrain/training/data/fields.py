@@ -12,6 +12,7 @@ from pipetrain.api.errors import InputError, suggest
 from pipetrain.pipeline.settings import Position
 from pipetrain.stats.splits import Hashes
 from pipetrain.toolkit.hashing import hash_rows, mixed
+from pipetrain.toolkit.labels import is_person_name
 from pipetrain.toolkit.split_columns import as_series, numbered, time_ranks
 from pipetrain.training.data.groups import Numbers
 from pipetrain.training.data.samples import Collator, IndexedSplit
@@ -48,24 +49,42 @@ def stated_fields(dataset: Any) -> Mapping[str, Any]:
     return joined
 
 
+def ids_in_items(samples: IndexedSplit) -> list[str]:
+    """For a dataset with no `sample_fields`, its items' keys that are named for a person."""
+    if samples.is_whole_batch or stated_fields(samples.dataset):
+        return []
+    as_it_is = Collator(collate=lambda items: Batch(items[0], None, 1))
+    item = replace(samples, collator=as_it_is).first().input
+    if not isinstance(item, Mapping):
+        return []
+    named = (key for key in item if isinstance(key, str) and is_person_name(key))
+    return [key for key in named if _is_one_value(item[key])]
+
+
+def _is_one_value(value: Any) -> bool:
+    return isinstance(value, str | int) or getattr(value, "shape", None) == ()
+
+
+def has_field(samples: IndexedSplit, field: Position) -> bool:
+    if field in stated_fields(samples.dataset):
+        return True
+    return field != COPY_OF and field in ids_in_items(samples)
+
+
 def field_hashes(samples: IndexedSplit, field: Position, required: bool = True) -> Hashes:
     """A hash of each sample's value, which is the same for 7, 7.0 and "7".
 
-    If no value is `required`, a sample without one gets a hash that no other has.
+    A sample without one gets a hash that no other has. If it is `required`, some must have one.
     """
     rows = samples.rows.numpy()
     numbers, hashes = np.full(len(rows), -1), np.zeros(len(rows), np.uint64)
-    if required or field in stated_fields(samples.dataset):
+    if required or has_field(samples, field):
         numbers, different = numbered(whole_field(samples, field))
         numbers = numbers[rows]
         hashes = np.append(hash_rows(different), np.uint64(0))[numbers]
     missing = np.flatnonzero(numbers < 0)
-    if required and len(missing):
-        raise InputError(
-            f'{len(missing):,} sample(s) have no "{field}", such as '
-            f"{samples.name(int(rows[missing[0]]))}; give each its group",
-            option="split.group",
-        )
+    if required and len(missing) == len(rows):
+        raise InputError(f'no sample has a "{field}"', option="split.group")
     # The same place in another file is another sample.
     salt = hash_rows([f"{len(rows)} {hashes.sum()} {samples.name(int(rows[0]))}"])
     hashes[missing] = mixed(missing.astype(np.uint64) ^ salt)
@@ -112,14 +131,17 @@ def whole_field(samples: IndexedSplit, field: Position) -> Any:
 
     if samples.tensors is not None:
         return of_item(samples.tensors)
+    if field in samples.item_fields:
+        return samples.item_fields[field]
     # Only the items have it, so they are read through. A dataset with get_batch gives many at once.
     collator = Collator(
         collate=lambda items: Batch([of_item(item) for item in items], None, len(items)),
         adapter=lambda stacked: (of_item(stacked), None),
     )
     everything = replace(IndexedSplit.of(dataset, collator, names=()), names=None)
-    return [
+    samples.item_fields[field] = [
         each.tolist() if hasattr(each, "tolist") else each
         for batch in everything.scan()
         for each in batch.input
     ]
+    return samples.item_fields[field]

@@ -10,6 +10,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_version
 from pipetrain.stats.record import SPLITS
 from pipetrain.stats.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes, Mask
+from pipetrain.training.data.fields import has_field
 from pipetrain.training.data.groups import among
 from pipetrain.training.data.identity import Identity
 
@@ -79,12 +80,15 @@ def doubts(identity: Identity, split: Codes) -> dict[str, str]:
 
 
 def why_not_compared(identity: Identity, name: str, held: Mask) -> str | None:
-    """Why copies of training samples would go unnoticed among these samples of a split."""
+    """Why training samples, or their groups, would go unnoticed among these samples of a split."""
     is_carved = held.any() and (identity.source[held] == TRAIN).all()
     if not is_carved and is_train_itself(identity, name):
         return "it is the training data itself"
     if "train" not in identity.indexed or not (is_carved or name in identity.indexed):
         return "a stream's samples cannot all be compared with the other splits'"
+    group = identity.group_by if identity.split_by.is_default and not is_carved else None
+    if group is not None and not has_field(identity.indexed[name], group):
+        return f'its samples have no "{group}", so they may be of groups that were trained on'
     if identity.why_no_inputs:
         cause = identity.why_no_inputs
     elif not is_carved and not identity.is_comparable(name):

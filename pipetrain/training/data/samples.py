@@ -165,6 +165,11 @@ class IndexedSplit:
         return None if any(map(nested.is_sparse, self._held or ())) else self._held
 
     @cached_property
+    def item_fields(self) -> dict[Position, list[Any]]:
+        """Keeps the fields that cost a pass over the dataset's items."""
+        return {}
+
+    @cached_property
     def _held(self) -> tuple[Tensor, ...] | None:
         plain = getattr(type(self.dataset), "__getitem__", None) is TensorDataset.__getitem__
         return self.dataset.tensors if plain and self.collator.collate is None else None

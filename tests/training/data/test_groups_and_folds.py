@@ -1,7 +1,5 @@
 """`split.group` and `split.folds`, held against scikit-learn's splitters."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -139,10 +137,10 @@ def test_what_cannot_be_divided_so_is_refused(kind, split, expected):
         pipetrain.train(pipeline(saved_as(kind, range(24)), split={"valid": 0.2} | split))
 
 
-def test_a_sample_with_no_group_is_named():
+def test_a_group_that_no_sample_has_is_refused():
     data = saved_as("table", range(24))
-    Path("d.csv").write_text(Path("d.csv").read_text() + "a,99,1,\n")
-    with pytest.raises(InputError, match=r'no "patient", such as d\.csv:26'):
+    pd.read_csv("d.csv").assign(patient=None).to_csv("d.csv", index=False)
+    with pytest.raises(InputError, match='no sample has a "patient"'):
         pipetrain.train(pipeline(data, split={"valid": 0.2, "group": "patient"}))
 
 
@@ -178,7 +176,7 @@ def test_the_audit_is_quiet_about_a_split_by_groups():
 def test_the_audit_finds_ids_that_the_datas_own_splits_share(capsys):
     data = visits(valid="v.csv")
     pd.read_csv("d.csv").tail(8).assign(x=9).to_csv("v.csv", index=False)
-    (found,) = events(pipetrain.train(pipeline(data, split={})), "audit")
+    (found,) = events(pipetrain.train(pipeline(data, split={"group": False})), "audit")
     leak = {"count": 8, "examples": ["10", "11"], "carved": False}
     assert found["shared_ids"] == {"patient_id": {"valid": leak}}
     assert "The data's own splits share them" in capsys.readouterr().err

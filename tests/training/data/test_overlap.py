@@ -10,6 +10,7 @@ import torch
 from changing_data import audit, doubts, numbers_in, pipeline, saved_as, scored, splits_of
 from photo_kit import write_masks
 from PIL import Image
+from split_kit import days, prepared, rows, saved
 from torch.utils.data import Dataset, IterableDataset, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -63,7 +64,7 @@ def left_out(run):
 def test_a_sample_is_used_in_the_first_split_that_has_it(kind, capsys):
     Path("all").mkdir()
     data = with_files(kind, range(30), valid=range(25, 40), test=[0, 1, *range(37, 50)])
-    run = pipetrain.train(pipeline(data, split={}))
+    run = pipetrain.train(pipeline(data, split={"group": False}))
     assert splits_of(run, data) == {
         "train": set(range(30)),
         "valid": set(range(30, 40)),
@@ -102,11 +103,38 @@ def test_groups_of_train_are_left_out_of_the_datas_own_files():
         pipetrain.train(pipeline(data, split={"group": "patient"}))
 
 
-def test_patients_in_both_of_the_datas_files_are_a_doubt_until_split_group_is_set():
+def test_patients_in_both_of_the_datas_files_are_left_out_with_nothing_to_carve():
     data = with_files("table", range(30), test=range(30, 40))
-    for split, held_out in (({}, False), ({"group": False}, True)):
+    for split, first in (({}, 32), ({"group": False}, 30)):
         run = pipetrain.train(pipeline(data, split=split))
-        assert (doubts(run) == {}, scored(run).held_out) == (held_out, held_out)
+        assert splits_of(run)["test"] == set(range(first, 40))
+        assert (doubts(run), scored(run).held_out) == ({}, True)
+
+
+@pytest.mark.parametrize(
+    ("columns", "split"),
+    [
+        ({"patient": np.arange(60) % 50}, {}),
+        ({"patient": np.arange(60) % 50}, {"test": 0.2}),
+        ({"patient": np.r_[np.arange(40) // 2, 10:30], "date": days(range(60))}, {}),
+    ],
+)
+def test_a_shared_id_that_is_unique_in_train_or_has_a_date_is_asked_about(columns, split):
+    frame = rows(60, **columns)
+    data = saved(frame[:40], valid=Path(saved(frame[40:], "valid.csv")["path"]))
+    with pytest.raises(InputError, match=r'(?s)shares with train.*group = "patient".*= false'):
+        prepared(data, **split)
+    assert prepared(data, group="patient").info.sizes["valid"] == 10
+    assert prepared(data, group=False, **split).info.sizes["valid"] == 20
+
+
+def test_files_that_share_ids_only_by_copies_or_row_numbers_are_not_asked_about():
+    frame = rows(60, patient=range(60), id=np.arange(60) % 35, date=days(range(60)))
+    valid = saved(frame[35:], "valid.csv")["path"]
+    assert prepared(saved(frame[:40].assign(id=range(40)), valid=Path(valid))).info.sizes == {
+        "train": 40,
+        "valid": 20,
+    }
 
 
 def test_augmented_copies_of_a_training_photo_are_left_out():
@@ -133,8 +161,8 @@ def test_the_starts_of_streams_are_compared():
 
 def test_a_table_of_a_few_categories_keeps_its_whole_test_file():
     draw = np.random.default_rng(0)
-    for name, rows in (("d.csv", 200), ("test.csv", 50)):
-        columns = {key: draw.choice(list("abc"), rows) for key in ("colour", "shape", "y")}
+    for name, size in (("d.csv", 200), ("test.csv", 50)):
+        columns = {key: draw.choice(list("abc"), size) for key in ("colour", "shape", "y")}
         pd.DataFrame(columns).to_csv(name, index=False)
     data = {"use": "table", "path": "d.csv", "test": "test.csv", "target": "y"}
     run = pipetrain.train(pipeline(data, split={}))

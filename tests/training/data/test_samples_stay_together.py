@@ -191,6 +191,8 @@ GAPS = pd.Series(days(range(120))).where(WHO > 3)
         ({"patient": WHO, "date": days(range(120))}, {}, '"patient" is an id that repeats'),
         ({"patient": pd.Series(WHO).where(WHO > 3), "date": days(WHO)}, {}, "an id that repeats"),
         ({"user_id": WHO, "item_id": np.arange(120) // 9}, {}, '"item_id" is an id'),
+        ({"user_id": pd.Series(WHO).where(WHO > 3), "item_id": np.arange(120) // 9}, {}, "user_id"),
+        ({"date": 20240101120000 + WHO}, {}, "look like dates"),
         ({"subject": WHO % 3 + 1}, {}, "only 3 values"),
         ({"date": 45_000 + WHO}, {}, "look like dates"),
         ({"order_date": 20240101 + WHO}, {}, "look like dates"),
@@ -210,6 +212,36 @@ def test_where_it_is_unclear_the_run_stops_and_each_line_offered_works(columns, 
         assert {"train", "valid"} <= set(found)
 
 
+def test_an_id_with_gaps_splits_alike_whether_it_is_stated_or_not():
+    frame = rows(patient=pd.Series(WHO).where(WHO > 3))
+    found = split_of(frame, group="patient")
+    assert (found == split_of(frame)).all()
+    assert most_splits(frame["patient"], found) == 1
+
+
+def test_a_person_among_the_keys_of_the_items_is_an_id():
+    class Visits:
+        def __len__(self):
+            return 120
+
+        def __getitem__(self, at):
+            return {"x": torch.tensor([at / 7]), "label": at % 3, "patient_id": int(WHO[at])}
+
+    assert most_splits(WHO, split_of({"train": Visits()})) == 1
+    assert most_splits(WHO, split_of({"train": Visits()}, group=False)) == 2
+
+
+def test_a_photo_that_was_saved_again_stays_with_its_original():
+    for number in range(24):
+        Path("photos", str(number % 2)).mkdir(parents=True, exist_ok=True)
+        for suffix in ("bmp", "png"):
+            photo = Image.new("RGB", (4, 4), (10 * number, 0, 0))
+            photo.save(f"photos/{number % 2}/{number}.{suffix}")
+    data = folder(root=Path("photos"), size=4, cache=Path("cache"))
+    originals = [Path(name).stem for name in data.sample_names["train"]]
+    assert most_splits(originals, split_of(data)) == 1
+
+
 def test_nothing_is_asked_where_nothing_is_split_off():
     frame = rows(patient=WHO, date=days(range(120)))
     assert prepared(frame).info.sizes == {"train": 120}
@@ -227,6 +259,14 @@ def test_a_run_records_its_id_and_is_scored_on_new_patients_alone():
     new.iloc[:120] = rows(patient=WHO)
     saved(new)
     assert len(scored(run, "valid").samples) == 33
+
+
+def test_a_new_file_without_the_runs_id_is_not_shown_to_be_held_out():
+    data = saved(rows(patient=WHO), exclude=["patient"])
+    run = pipetrain.train(pipeline(data, split={"valid": 0.25}))
+    for more, held_out in (({}, False), ({"patient": range(50, 180)}, True)):
+        saved(rows(130, **more)[120:], "new.csv")
+        assert scored(run, "test", **{"data.test": "new.csv"}).held_out == held_out
 
 
 def test_the_audit_repeats_what_was_overridden():

@@ -167,3 +167,40 @@ def test_a_sweeps_winner_is_its_last_backtest():
     Path("sweep.toml").write_text(tomli_w.dumps(tables))
     sweep_here()
     assert tomllib.loads(Path("out/best.toml").read_text())["split"]["fold"] == 2
+
+
+@pytest.mark.parametrize("form", ["%Y.%m.%d", "%Y%m%dT%H%M%S"])
+def test_dates_that_start_with_their_year_are_split_by_time(form):
+    found = split_of(rows(seen=days(DAY).strftime(form)))
+    assert ((found == "valid") == (DAY >= 90)).all()
+
+
+@pytest.mark.parametrize(
+    "form", ["%b %Y", "%b-%y", "%m/%Y", "%d%b%Y", "%Y_%m_%d", "%a, %d %b %Y %H:%M:%S GMT"]
+)
+def test_dates_in_another_form_stop_the_run_until_it_is_stated(form):
+    frame = rows(seen=days(DAY).strftime(form))
+    with pytest.raises(InputError, match=r'"seen" holds dates.*date_format'):
+        split_of(frame)
+    found = split_of(saved(frame, date_format=form))
+    assert DAY[found == "train"].max() < DAY[found == "valid"].min()
+
+
+@pytest.mark.parametrize("form", ["Mark {}", "Market {}0", "1.2.{}", "May Street {}"])
+def test_other_texts_are_not_taken_for_dates(form):
+    frame = rows(kind=[form.format(day % 9) for day in DAY])
+    assert (split_of(frame) == split_of(frame, time=False)).all()
+
+
+def test_the_dates_of_a_saved_index_count():
+    rows().set_index(days(DAY)).to_csv("d.csv")
+    found = split_of({"use": "table", "path": "d.csv", "target": "y"})
+    assert ((found == "valid") == (DAY >= 90)).all()
+
+
+def test_new_rows_from_the_training_period_are_not_scored():
+    frame = rows(140, date=days([*DAY, *range(10, 20), *range(200, 210)]))
+    run = pipetrain.train(pipeline(saved(frame[:120]), split={"valid": 30}))
+    saved(frame)
+    found = scored(run, "valid")
+    assert {*found.samples.rows.tolist()} == {*np.flatnonzero(DAY >= 90), *range(130, 140)}

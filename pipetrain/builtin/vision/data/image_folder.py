@@ -16,7 +16,7 @@ from pipetrain.builtin.shared import about_alike_classes, first_few
 from pipetrain.builtin.shared.image_decoding import decode
 from pipetrain.builtin.shared.image_files import about_other_formats, printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
-from pipetrain.builtin.shared.sample_fields import LazyFields, with_originals
+from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
 from pipetrain.builtin.vision.data.cached_images import CachedImages
 from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.folder_levels import fit_levels
@@ -64,7 +64,7 @@ def load(
     entries = {split: store.entries[kept] for split, kept in sound.items()}
     levels, about_levels, after_split = fit_levels(store.pixels.array, entries, stated_levels)
     datasets: dict[str, Any] = {}
-    names = {}
+    names, repeated = {}, saved_again(entries.values())
     for split, kept in sound.items():
         targets = np.array(labels, np.float32 if is_measured else np.int64)[kept]
         digest = hashlib.sha256(repr((shape, list(label_of))).encode())
@@ -77,7 +77,11 @@ def load(
             torch.from_numpy(targets),
             digest.hexdigest(),
             with_originals(
-                LazyFields(partial(_field, names[split])), names[split], targets.tolist()
+                LazyFields(partial(_field, names[split])),
+                names[split],
+                entries[split],
+                repeated,
+                targets.tolist(),
             ),
         )
     notes = [*layout.notes, *_about_skipped(root, layout.skipped)]

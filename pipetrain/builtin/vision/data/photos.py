@@ -15,7 +15,7 @@ from pipetrain.builtin.shared import about_alike_classes
 from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, decode
 from pipetrain.builtin.shared.image_files import printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
-from pipetrain.builtin.shared.sample_fields import LazyFields, with_originals
+from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
 from pipetrain.builtin.vision.data.cached_images import CachedImages
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.folder_levels import fit_levels
@@ -111,13 +111,16 @@ class Photos:
         )
         datasets: dict[str, Any] = {}
         names = {split: [printable(self._files[at]) for at in sound[split]] for split in entries}
+        repeated = saved_again(entries.values())
         for split, own in entries.items():
             wanted = targets(sound[split])
             keys = wanted.numpy() if isinstance(wanted, Tensor) else wanted.keys
             digest = hashlib.sha256(repr((self._shape, list(classes or ()))).encode())
             digest.update(own["content"].tobytes() + keys.tobytes())
             of_names = LazyFields(partial(_field, names[split]))
-            stated = with_originals(fields(sound[split]) if fields else of_names, names[split])
+            stated = with_originals(
+                fields(sound[split]) if fields else of_names, names[split], own, repeated
+            )
             datasets[split] = CachedImages(
                 store.pixels, own, preprocess.levels, wanted, digest.hexdigest(), stated
             )
