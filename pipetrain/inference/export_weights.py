@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipetrain.inference.target_units import ToTargetUnits
 from pipetrain.toolkit import caller
 from pipetrain.training.torch_utils import rng
+from pipetrain.training.units_hook import ToTargetUnits
 
 # In standard deviations of the target.
 _TOLERANCE = 1e-3

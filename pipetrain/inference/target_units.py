@@ -1,38 +1,12 @@
 """Makes a trained model answer in the target's units, as `predict` does."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from pipetrain.api.task import Task
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.training.building.builder import Builder
-from pipetrain.training.torch_utils import nested
-
-
-@dataclass(frozen=True, eq=False)
-class ToTargetUnits:
-    """A forward hook, so that the model keeps its class, its attributes and its state dict."""
-
-    task: Task
-    convert: Callable[[Tensor], Tensor]
-    width: int | None
-    """If given, an output with another number of values for each sample is left as it is."""
-
-    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
-        main = self.task.main_output(output)
-        if not self.fits(main):
-            return output
-        return nested.map_tensors(lambda it: self.convert(it) if it is main else it, output)
-
-    def fits(self, main: Any) -> bool:
-        return isinstance(main, Tensor) and self.width in (None, math.prod(main.shape[1:]))
-
-    def __deepcopy__(self, memo: Any) -> "ToTargetUnits":
-        return self
+from pipetrain.training.units_hook import ToTargetUnits
 
 
 def to_target_units(builder: Builder, name: str | None) -> ToTargetUnits | None:

@@ -40,6 +40,7 @@ from pipetrain.training.progress import Progress
 from pipetrain.training.recording.record_writer import STATS_IN_USE
 from pipetrain.training.session import Session
 from pipetrain.training.torch_utils import nested
+from pipetrain.training.units_hook import CallersHooks
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -260,8 +261,13 @@ def _train(
         reporters = plan.sections["reporters"]
         others = {name: each for name, each in reporters.items() if each.use != "progress"}
         plan = plan.with_sections(reporters=others)
-    with run_folder.training_into(folder):
-        session = Session.open(plan, folder, log, record, strategy=strategy)
+    hooks = CallersHooks(plan.live.values())
+    try:
+        with run_folder.training_into(folder):
+            session = Session.open(plan, folder, log, record, strategy=strategy)
+    except BaseException:
+        hooks.put_back(None)
+        raise
     state = session.state
     live_objects.latest.clear()
     live_objects.latest[state.folder] = state.plan.live
@@ -269,6 +275,7 @@ def _train(
         with run_folder.training_into(folder):
             session.train(until)
     finally:
+        hooks.put_back(state.task.task)
         if session.stopped:
             state.log.say(
                 f"Stopped and saved after step {state.progress.step}. "

@@ -215,3 +215,24 @@ def test_an_encoders_output_is_not_scaled(capsys):
     assert_same(head(encoder(inputs)), answers)
     rows = predicted(capsys, "run", "rows.csv", "--model", "encoder", "--checkpoint", "last")
     assert_same(encoder(inputs), pd.DataFrame(rows).drop(columns="name").astype(float).to_numpy())
+
+
+def test_a_loaded_model_trains_on_and_still_answers_in_the_targets_units():
+    x = np.random.default_rng(0).normal(size=40)
+    for name, shift in (("first", 900), ("second", 5000)):
+        pd.DataFrame({"x": x, "y": 50 * x + shift}).to_csv(f"{name}.csv", index=False)
+    inputs = torch.tensor((x - x.mean()) / x.std()).float()[:, None]
+    train({"use": "table", "path": "first.csv", "target": "y"})
+    model = pipetrain.load_model("run")
+    before = model(inputs).detach()
+    again = {"run": {"length": "1 step"}, "model": model, "loss": {"use": "mse"}}
+    again |= {"data": {"use": "table", "path": "second.csv", "target": "y"}}
+    with pytest.raises(pipetrain.InputError, match="nothing_like_it"):
+        pipetrain.train(again | {"optimizer": {"use": "sgd", "lr": 0, "params": "nothing_like_it"}})
+    torch.testing.assert_close(model(inputs), before)
+
+    run = pipetrain.train(again | {"optimizer": {"use": "sgd", "lr": 0}})
+    standardised = (before[:, 0].numpy() - (50 * x + 900)) / (50 * x.std())
+    assert run.train["loss"][0] == pytest.approx(np.mean(standardised**2), rel=1e-4)
+    for each in (model, pipetrain.load_model(run.folder)):
+        torch.testing.assert_close(each(inputs), before + 4100)

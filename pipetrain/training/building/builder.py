@@ -17,6 +17,7 @@ from pipetrain.api.reading import reading_version
 from pipetrain.api.restoring import restoring
 from pipetrain.pipeline.plan import Component, Plan, Ref
 from pipetrain.pipeline.signature import is_torchs
+from pipetrain.training import units_hook
 from pipetrain.training.building.devices import choose_device, move_module
 from pipetrain.training.building.error_context import error_context, title
 from pipetrain.training.building.parameter_groups import parameter_groups
@@ -157,6 +158,7 @@ class Builder:
 
     def _model(self, component: Component) -> Any:
         built = self.build(component, fits=_is(nn.Module), wanted="a torch.nn.Module")
+        units_hook.take_off(built, self.task.task)
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
         keeps_modes = reading_version() < 3 or hasattr(self.plan.step.factory, "keeps_modes")
         if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):
