@@ -96,20 +96,43 @@ def test_a_column_that_only_later_rows_have_keeps_the_cells_in_place():
     assert text.getvalue() == "name,x,problem,y\na,1,,\nb,,bad,\nc,2,,3\n"
 
 
-@pytest.mark.parametrize("text", ["+", "-", "++", "+/-", "=", "-1", "+2.5e-3", "-5%", "a=b", "'a"])
-def test_signs_and_numbers_are_no_formulas(text):
+@pytest.mark.parametrize(
+    "text", ["+", "-", "++", "+/-", "=", "-1", "+2.5e-3", "-5%", "a=b", "'a", "+ve", "- très peu"]
+)
+def test_signs_numbers_and_signed_words_are_no_formulas(text):
     assert escape_formula(text) == text
 
 
-@pytest.mark.parametrize("text", ["=x", "=1", "-1+1", "+A1", "@SUM(A1)", "\t=1", "-\n=1", "'=x"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "=x",
+        "=1",
+        "-1+1",
+        "+A1",
+        "@SUM(A1)",
+        "\t=1",
+        "-\n=1",
+        "'=x",
+        "@ve",
+        "-f()",
+        "-a+b",
+        "+cmd|x",
+        "-s!a",
+        "+A:A",
+        "-$A",
+        "-ve\n",
+        "'-ve",
+    ],
+)
 def test_anything_else_that_starts_like_one_is(text):
     assert escape_formula(text) == f"'{text}"
 
 
 @pytest.mark.slow
 def test_class_names_come_back_as_written(capsys):
-    names = ["+", "-", "-1", "007", "7", "NA", "a;b", "two words", "=x"]
-    rows = pd.DataFrame({"kind": list("abcdefghi") * 4, "y": names * 4})
+    names = ["+", "-", "-1", "007", "7", "NA", "a;b", "two words", "+ve", "-ve", "=x"]
+    rows = pd.DataFrame({"kind": list("abcdefghijk") * 4, "y": names * 4})
     rows.to_csv("rows.csv", index=False)
     given = {"data": {"use": "table", "path": "rows.csv", "target": "y", "valid": "rows.csv"}}
     given |= {"run": {"length": "10 epochs"}, "optimizer": {"use": "adam", "lr": 0.1}}

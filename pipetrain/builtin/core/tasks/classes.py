@@ -17,7 +17,7 @@ from pipetrain.builtin.core.tasks.options import WHITE
 from pipetrain.builtin.core.tasks.with_classes import WithClasses, joined
 from pipetrain.builtin.shared import first_few
 
-_YES = re.compile(r"\+|\+?1(\.0*)?|true|yes|pos(itive)?|present|foreground", re.I)
+_YES = re.compile(r"\+(ve)?|\+?1(\.0*)?|true|yes|pos(itive)?|present|foreground", re.I)
 _NO = re.compile(r"-1?|0(\.0*)?|false|neg(ative)?|absent|background|none|no[nt]?([ _-].*)?", re.I)
 
 

@@ -144,6 +144,7 @@ def test_the_positive_class_and_its_threshold(width, positive, threshold):
 @pytest.mark.parametrize(
     ("classes", "first_share", "positive", "words"),
     [
+        (["+ve", "-ve"], 0.8, 0, '"+ve" as the positive one,'),
         (["fraud", "legit"], 0.2, 0, '"fraud" as the positive one (the rarer)'),
         (["ham", "spam"], 0.8, 1, '"spam" as the positive one (the rarer)'),
         (["No", "Yes"], 0.2, 1, '"Yes" as the positive one,'),
