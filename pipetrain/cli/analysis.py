@@ -167,7 +167,8 @@ def records(
         tables.write_csv(columns, typer.get_binary_stream("stdout"))
     else:
         is_csv = _suffix(out, ".csv", ".parquet") == ".csv"
-        with _writing(_guard(out, [opened])) as file:
+        # A table that is there already may well be the data of some other run.
+        with _writing(_guard(out, [opened], only_own=True)) as file:
             (tables.write_csv if is_csv else tables.write_parquet)(columns, file)
 
 
@@ -197,9 +198,9 @@ def _suffix(out: Path, *allowed: str) -> str:
     return suffix
 
 
-def _guard(out: Path, runs: "Sequence[pipetrain.Run]") -> OutputGuard:
+def _guard(out: Path, runs: "Sequence[pipetrain.Run]", only_own: bool = False) -> OutputGuard:
     pipelines = (run.attributes.get("pipeline", "") for run in runs)
-    return OutputGuard(out, *pipelines, *(run.folder for run in runs))
+    return OutputGuard(out, *pipelines, *(run.folder for run in runs), only_own=only_own)
 
 
 @contextmanager

@@ -105,6 +105,13 @@ def test_predict_replaces_only_an_unedited_table_of_its_own(table, capsys):
     assert "not on record" in refusal(capsys, *predict, write("mine.csv", "a,b"))
 
 
+def test_records_replaces_its_own_table_but_no_other(table, capsys):
+    assert "not on record" in refusal(capsys, "records", "run", "--out", "new.csv")
+    for name in ("train", "summary/valid"):
+        command(capsys, "records", "run", "--table", name, "--out", "steps.csv")
+    assert list(pd.read_csv("steps.csv")["step"]) == [2]
+
+
 @pytest.mark.slow
 def test_no_command_writes_into_a_folder_of_data(capsys):
     Path("store").mkdir()
