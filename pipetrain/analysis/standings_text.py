@@ -48,7 +48,10 @@ def sentences(ranked: Standings, most_rows: int | None = _MOST_ROWS) -> list[str
         lead = f"Sorted by the mean {ranked.metric}, {order}. " if len(ranked.groups) > 1 else ""
         weights = "its best weights, or its last if it has no best"
         if ranked.sweep and ranked.sweep.ranks_last_weights:
-            weights = "its last weights, as when this sweep began. For them, add --checkpoint last"
+            weights = (
+                "its last weights, as when this sweep began. `predict` and `export` take those "
+                "with --checkpoint last"
+            )
         notes.append(f"{lead}Each run counts with {weights}.")
     if most_rows and (more := len(ranked.groups) - most_rows) > 0:
         notes.append(f"`pipetrain show --json` has the other {more:,}.")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from pipetrain.analysis.doubts import HELD_OUT, audit_of, doubts
-from pipetrain.analysis.findings.baselines import Baseline, results
+from pipetrain.analysis.doubts import audit_of, doubts
+from pipetrain.analysis.findings.baselines import Baseline, results, scored_splits
 from pipetrain.analysis.findings.setback import fall_of
 from pipetrain.analysis.wording import listed
 from pipetrain.stats.record import Record
@@ -11,10 +11,9 @@ from pipetrain.stats.record import Record
 
 def unchecked(record: Record, baselines: Sequence[Baseline]) -> Iterator[str]:
     """A clause for each thing that stands in the way of "Nothing looks wrong"."""
-    scored = [split for split in HELD_OUT if len(record.tables[f"summary/{split}"])]
-    found = results(baselines)
+    scored, found = scored_splits(record), results(baselines)
     if not scored:
-        yield "there is no held-out score"
+        yield "there is no held-out score of these weights"
     elif audit_of(record) is None:
         yield "there is no audit of the splits"
     elif any(doubts(record)):
@@ -22,7 +21,7 @@ def unchecked(record: Record, baselines: Sequence[Baseline]) -> Iterator[str]:
     if unknown := [split for split in scored if split not in found]:
         yield f"what a constant answer scores on {listed(unknown)} is not known"
     if close := [split for split in scored if found.get(split, "better") != "better"]:
-        yield f"the {listed(close)} score cannot be told from a constant answer's"
+        yield f"on {listed(close)}, the score cannot be told from a constant answer's"
     if (record.attributes.get("task") or {}).get("assumed"):
         yield "see what is said of the task"
     if (fall := fall_of(record)) and not fall.is_clear:

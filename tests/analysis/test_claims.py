@@ -202,3 +202,48 @@ def test_a_stored_runs_test_of_its_last_weights_is_not_given_to_its_best(tmp_pat
         True,
     )
     assert "The test on record is of the last weights" in shown(capsys, folder)
+
+
+def test_a_closing_validation_that_stays_the_best_is_the_one_that_is_judged(capsys):
+    inputs, targets = KINDS["classes"][:2]
+    data = {"train": TensorDataset(inputs[:300], targets[:300])}
+    data["valid"] = TensorDataset(inputs[300:], targets[300:])
+    pipeline = small(
+        run={"length": "20 steps", "validate_every": "30 steps"},
+        data=data,
+        model={"use": lambda: nn.Linear(4, 3)},
+        optimizer={"use": "sgd", "lr": 0.5},
+    )
+    folder = pipetrain.train(pipeline).folder
+    accuracy = metrics.accuracy_score(
+        targets[300:], pipetrain.load_model(folder)(inputs[300:]).argmax(1)
+    )
+    # First it has no other validation, and then a worse one.
+    worse = {"run.length": "30 steps", "optimizer.lr": 1000}
+    for overrides, until in ((worse, "21 steps"), ({}, None)):
+        pipetrain.resume(folder, overrides=overrides, until=until)
+        (run,) = as_json(capsys, "show", folder)["runs"]
+        first = run["baselines"][0]
+        assert (first["split"], first["step"]) == ("valid", 20)
+        assert first["score"] == pytest.approx(accuracy)
+        assert "there is no held-out score" not in shown(capsys, folder)
+
+
+def test_outliers_do_not_make_a_good_regression_no_better_than_chance(capsys):
+    targets = INPUTS[:, :1] * 3
+    targets[::100] += 100
+    data = {"train": TensorDataset(INPUTS[:300], targets[:300])}
+    data["valid"] = TensorDataset(INPUTS[300:], targets[300:])
+    pipeline = small(
+        run={"length": "3 epochs"},
+        data=data,
+        model={"use": lambda: nn.Linear(4, 1)},
+        loss={"use": "l1"},
+        optimizer={"use": "adam", "lr": 0.1},
+    )
+    (run,) = as_json(capsys, "show", pipetrain.train(pipeline).folder)["runs"]
+    assert {it["measure"]: it["result"] for it in run["baselines"]} == {
+        "r2": "no better",
+        "mae": "better",
+    }
+    assert "chance" not in [it["kind"] for it in run["findings"]]

@@ -102,7 +102,7 @@ def to_regularise(record: Record) -> str:
         )
     stops = using(record, "schedules", "early_stop")
     ending = "" if stops else " An early_stop schedule would end the run sooner."
-    return f"To put it off, try {listed(remedies, 'or')}.{ending}"
+    return f"To overfit less, try {listed(remedies, 'or')}.{ending}"
 
 
 def about_best(record: Record) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -32,55 +32,59 @@ class Baseline:
     score: float
     constant: float
     answer: str
-    result: Result | None
-    """It is "unclear" within the noise of so few samples, and None if it decides nothing."""
+    result: Result
+    """It is "unclear" within the noise of so few samples."""
 
 
 # A measure with what a constant scores by it, the model's score, and the samples that it rests on.
-_Measured = tuple[Chance, float, float | None]
+_Measured = tuple[Chance, float, float]
 
 
 def baselines(record: Record) -> list[Baseline]:
     """From the records of the samples, or else from a metric whose level by chance is known."""
-    found = []
-    scored = [split for split in HELD_OUT if len(record.tables[f"summary/{split}"])]
-    for split in scored or ["train"]:
-        if (row := _judged_pass(record, split)) is None:
-            continue
-        step = int(row["step"])
-        measured = [*_of_samples(record, split, step)] or [*_of_summary(record, row)]
-        found += [
-            Baseline(split, step, it.metric, score, it.level, it.guess, _result(it, score, count))
-            for it, score, count in measured
-            if math.isfinite(score)
-        ] or _of_tokens(record, split, row)
-    return found
+    step = own_weights(record).step
+    if scored := scored_splits(record):
+        return [each for split in scored for each in _baselines(record, split, step)]
+    passes = record.tables["summary/train"]
+    # A run that ends just after an epoch closes with a pass of too few samples to judge by.
+    steps = passes["step"][passes["size"] * 2 >= passes["size"].max(initial=0)].tolist()
+    return _baselines(record, "train", step if step in steps else steps[-1]) if steps else []
+
+
+def scored_splits(record: Record) -> list[str]:
+    """The held-out splits on which the run's own weights have a score."""
+    found = {name.partition(".")[0] for name in own_weights(record).metrics}
+    return [split for split in HELD_OUT if split in found]
 
 
 def results(found: Sequence[Baseline]) -> dict[str, Result]:
     """By split. One measure is enough, as a model that finds a rare class may lose accuracy."""
     places: dict[str, int] = {}
     for each in found:
-        if each.result:
-            places[each.split] = max(places.get(each.split, 0), _RESULTS.index(each.result))
+        places[each.split] = max(places.get(each.split, 0), _RESULTS.index(each.result))
     return {split: _RESULTS[place] for split, place in places.items()}
 
 
-def _result(chance: Chance, score: float, samples: float | None) -> Result | None:
-    if samples is None:
-        return None
+def _baselines(record: Record, split: str, step: int) -> list[Baseline]:
+    passes = record.tables[f"summary/{split}"]
+    # There is none if the best was the closing validation of a run that was then made longer.
+    rows = passes[passes["step"] == step][-1:]
+    measured = [*_of_samples(record, split, step)] or [
+        each for row in rows for each in _of_summary(record, row)
+    ]
+    return [
+        Baseline(split, step, it.metric, score, it.level, it.guess, _result(it, score, count))
+        for it, score, count in measured
+        if math.isfinite(score)
+    ] or [each for row in rows for each in _of_tokens(record, split, row)]
+
+
+def _result(chance: Chance, score: float, samples: float) -> Result:
+    if chance.metric == "mae":  # It is judged as r2 is, by the share of the error that is gone.
+        chance, score = replace(chance, level=0.0), 1 - score / chance.level
     if chance.is_matched_by(score, samples):
         return "no better"
     return "better" if score > chance.level + 2 * chance.error(samples) else "unclear"
-
-
-def _judged_pass(record: Record, split: str) -> np.void | None:
-    """That of the run's own weights, or else the latest."""
-    passes = record.tables[f"summary/{split}"]
-    # A run that ends just after an epoch closes with a pass of too few samples to judge by.
-    passes = passes[passes["size"] * 2 >= passes["size"].max(initial=0)]
-    own = passes[passes["step"] == own_weights(record).step]
-    return next((rows[-1] for rows in (own, passes) if len(rows)), None)
 
 
 def _of_summary(record: Record, row: np.void) -> Iterator[_Measured]:
@@ -176,7 +180,7 @@ def _of_numbers(rows: Rows) -> Iterator[_Measured]:
     yield Chance("r2", 0.0, "always giving the mean"), r2, len(rows)
     level = float(np.nanmean(abs(target - np.nanmedian(target, 0))))
     mae = float(abs(errors).sum() / known[:, varies].sum())
-    yield Chance("mae", level, "always giving the median"), mae, None
+    yield Chance("mae", level, "always giving the median"), mae, len(rows)
 
 
 def _effective(support: NDArray[Any]) -> float:
