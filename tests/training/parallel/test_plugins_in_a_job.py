@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from chat_kit import chat_pipeline, tiny_chat_model, write_chats
+from record_kit import as_json
 from training_kit import assert_same_run, torchrun
 
 import pipetrain
@@ -61,6 +63,16 @@ def pipelines(folder):
             "loader": {"batch_size": 5},
             "model": {"use": "lm.gpt", "layers": 1, "width": 8, "heads": 2},
         },
+        "overfitted": {
+            "run": {"length": "6 epochs", "device": "cpu"},
+            "data": {"use": "arrays", "path": str(folder / "noise.npz")},
+            "split": {"valid": 15, "test": 15},
+            "loader": {"batch_size": 8},
+            "model": {"use": "mlp", "hidden": [32]},
+            "loss": {"use": "cross_entropy"},
+            "optimizer": {"use": "adam", "lr": 0.05},
+            "schedule": {"use": "ema"},
+        },
         "chats": chat_pipeline(
             folder / "base", chats, loader={"batch_size": 6, "micro_batch_size": 2}
         ),
@@ -74,6 +86,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins_job")
     tiny_chat_model(folder / "base")
     write_chats(folder / "chats.jsonl")
+    random = np.random.default_rng(0)
+    np.savez(folder / "noise.npz", x=random.normal(size=(60, 8)), y=random.integers(2, size=60))
     (folder / "pipelines.json").write_text(json.dumps(pipelines(folder)))
     (folder / "job.py").write_text(JOB)
     status, output = torchrun("job.py", 2, folder)
@@ -91,3 +105,13 @@ def test_two_processes_give_the_run_of_one(name, folder):
     together = pipetrain.open_run(folder / name)
     assert together.attributes["processes"] == 2
     assert_same_run(together, alone, tolerance=1e-5, splits=("train", "valid"))
+
+
+def test_two_processes_test_the_best_weights_that_evaluate_takes(folder, capsys):
+    run = pipetrain.open_run(folder / "overfitted")
+    valid, (test,) = run.summary["valid"], run.summary["test"].itertuples()
+    assert test.step == valid["step"][valid["loss"].idxmin()] < len(run.train)
+    best = as_json(capsys, "evaluate", run.folder)
+    assert (best["step"], best["loss"]) == (test.step, pytest.approx(test.loss, rel=1e-5))
+    last = as_json(capsys, "evaluate", run.folder, "--checkpoint", "last")
+    assert last["loss"] != pytest.approx(test.loss, rel=0.05)
