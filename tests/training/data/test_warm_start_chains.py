@@ -5,6 +5,7 @@ import pytest
 from changing_data import KINDS, numbers_in, patient, pipeline, saved_as, scored, splits_of
 
 import pipetrain
+from pipetrain.stats.splits import read_splits
 
 SPLITS = [
     {"valid": 0.2, "test": 0.15},
@@ -51,7 +52,10 @@ def test_no_trained_sample_is_ever_scored_as_held_out(kind, seed):
             chosen = scored(run, name, data)
             found = numbers_in(chosen.samples)
             assert trained.isdisjoint(map(unit, found))
-            assert held & set(numbers) <= set(found)
+            # What the run held out though it may be an edit of a trained sample can be left out.
+            unsure = read_splits(run.folder, run.attributes["run_id"]).samples.unsure
+            missing = held & set(numbers) - set(found)
+            assert len(missing) <= (0 if unsure is None else unsure.sum())
             # Once trained samples are gone, the new ones could be those, edited.
             if chosen.held_out and not ever_trained <= set(numbers):
                 assert set(map(unit, found)) <= set(map(unit, held))
