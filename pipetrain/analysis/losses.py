@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipetrain.analysis.options import components
 from pipetrain.api.protocols import Rows
 from pipetrain.stats.record import Record, columns_of
 
@@ -17,6 +18,23 @@ def rows_with_loss(record: Record) -> Rows:
     train = record.tables["train"]
     finite = np.isfinite(train["loss"])
     return train if finite.all() else train[finite]
+
+
+def loss_curve(record: Record) -> Rows:
+    """The rows whose rise and fall say how training went: none, if the loss was redefined."""
+    return record.tables["train"][:0] if loss_edits(record) else rows_with_loss(record)
+
+
+def loss_edits(record: Record) -> list[tuple[int, str]]:
+    """The step and the name of each option or file of a loss that changed part-way."""
+    events = [it for it in record.events if it["kind"] == "change" and it["step"]]
+    uses = [str(it.get("use")) for it in components(record, "losses").values()] if events else []
+    return [
+        (event["step"], key)
+        for event in events
+        if (key := event["detail"].get("key", "")).startswith("losses.")
+        or any(f"/{key}:" in use for use in uses)
+    ]
 
 
 def broken_row(record: Record) -> np.void | None:

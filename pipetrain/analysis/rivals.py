@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from pipetrain.analysis.losses import loss_edits
 from pipetrain.analysis.options import components, flattened, tables, telling
 from pipetrain.analysis.scores import is_loss
 from pipetrain.analysis.wording import listed
@@ -61,13 +62,11 @@ def sample_keys(runs: Sequence[Mapping[str, Any]], metric: str) -> list[str]:
 
 
 def loss_changes(record: Record, since: int = 0) -> list[str]:
-    """A sentence for each option of a loss that a resume changed, at this step or later."""
+    """A sentence for each option or file of a loss that changed, at this step or later."""
     return [
-        f"{key} changed at step {event['step']}, so the loss before cannot be compared with the "
-        "loss after."
-        for event in record.events
-        if event["kind"] == "change" and event["step"] >= max(since, 1)
-        if (key := event["detail"].get("key", "")).startswith("losses.")
+        f"{key} changed at step {step}, so the loss before cannot be compared with the loss after."
+        for step, key in loss_edits(record)
+        if step >= since
     ]
 
 

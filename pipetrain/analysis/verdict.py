@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pipetrain.analysis.doubts import audit_of, doubts
 from pipetrain.analysis.findings.baselines import Baseline, results, scored_splits
 from pipetrain.analysis.findings.setback import fall_of
+from pipetrain.analysis.losses import loss_edits
 from pipetrain.analysis.wording import listed
 from pipetrain.stats.record import Record
 
@@ -24,6 +25,8 @@ def unchecked(record: Record, baselines: Sequence[Baseline]) -> Iterator[str]:
         yield f"on {listed(close)}, the score cannot be told from a constant answer's"
     if (record.attributes.get("task") or {}).get("assumed"):
         yield "see what is said of the task"
+    if edits := loss_edits(record):
+        yield f"the loss was changed after step {edits[-1][0]}, so its rise and fall are not judged"
     if (fall := fall_of(record)) and not fall.is_clear:
         yield f"{fall}, which so few samples cannot tell from noise"
 
@@ -34,7 +37,4 @@ def verdict(gaps: Sequence[str], baselines: Sequence[Baseline], is_finished: boo
     checked = f"the {listed(beaten)} answers beat a constant one" if beaten else ""
     if not gaps:
         return f"Nothing looks wrong{so_far}. The audit found no leak, and {checked}."
-    return (
-        f"The loss curves and the timings show no fault{so_far}{checked and ', and '}{checked}. "
-        f"But {'; '.join(gaps)}."
-    )
+    return f"No fault was found{so_far}{checked and ', and '}{checked}. But {'; '.join(gaps)}."

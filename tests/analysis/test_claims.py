@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from pipeline_kit import in_empty_folder  # noqa: F401
+from pipeline_kit import in_empty_folder, write  # noqa: F401
 from record_kit import as_json, command, made_up, save, with_tables
 from sklearn import dummy, metrics
 from stored_kit import reading_2
@@ -247,3 +247,26 @@ def test_outliers_do_not_make_a_good_regression_no_better_than_chance(capsys):
         "mae": "better",
     }
     assert "chance" not in [it["kind"] for it in run["findings"]]
+
+
+@pytest.mark.parametrize("change", ["option", "code"])
+def test_a_loss_that_was_changed_has_not_diverged(change, capsys):
+    source = "import torch\ndef loss(a, b, times=1): return times * torch.nn.MSELoss()(a, b)"
+    write("mine.py", source)
+    noisy = TensorDataset(INPUTS[:, :3], INPUTS[:, :1] + INPUTS[:, 3:] / 2)
+    pipeline = small(
+        run={"length": "80 steps", "validate_every": "10 steps"},
+        data={"train": noisy},
+        split={"valid": 200},
+        loader={"batch_size": 100},
+        model={"use": lambda: nn.Linear(3, 1)},
+        loss={"use": "./mine.py:loss"},
+        optimizer={"use": "adam", "lr": 0.05},
+    )
+    folder = pipetrain.train(pipeline, until="40 steps").folder
+    if change == "code":
+        (folder / "code/mine.py").write_text(source.replace("times *", "50 *"))
+    pipetrain.resume(folder, overrides={"loss.times": 50} if change == "option" else {})
+    (run,) = as_json(capsys, "show", folder)["runs"]
+    assert run["findings"] == []
+    assert "the loss was changed after step 40" in shown(capsys, folder)

@@ -11,7 +11,7 @@ from pipetrain.analysis.losses import (
     blocks,
     broken_row,
     is_adversarial,
-    rows_with_loss,
+    loss_curve,
     starting_loss,
     steady_steps,
 )
@@ -104,7 +104,7 @@ def _has_held(passes: Rows, fall: _Fall, chance: Chance) -> bool:
 
 def _loss_fall(record: Record) -> _Fall | None:
     """With no score to go by: a loss that had fallen by a third, and is back near its start."""
-    train = rows_with_loss(record)
+    train = loss_curve(record)
     width = max(len(train) // 20, 4 * steady_steps(train), 3)
     if (
         len(train) < 3 * width

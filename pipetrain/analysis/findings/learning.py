@@ -10,7 +10,7 @@ from pipetrain.analysis.losses import (
     blocks,
     broken_row,
     is_adversarial,
-    rows_with_loss,
+    loss_curve,
     starting_loss,
     steady_steps,
 )
@@ -28,7 +28,7 @@ def divergence(record: Record) -> Finding | None:
             + to_steady(record, int(first["step"])),
             int(first["step"]),
         )
-    train = rows_with_loss(record)
+    train = loss_curve(record)
     width = max(len(train) // 20, steady_steps(train), 3)
     if len(train) < 2 * width or is_adversarial(train):
         return None
@@ -51,7 +51,7 @@ def divergence(record: Record) -> Finding | None:
 
 
 def spikes(record: Record) -> Finding | None:
-    train = rows_with_loss(record)
+    train = loss_curve(record)
     if len(train) < 10 or is_adversarial(train):
         return None
     # Each step is judged by the block of steps before its own.
@@ -90,7 +90,7 @@ def spikes(record: Record) -> Finding | None:
 
 
 def overfitting(record: Record) -> Finding | None:
-    train, passes = rows_with_loss(record), record.tables["summary/valid"]
+    train, passes = loss_curve(record), record.tables["summary/valid"]
     passes = passes[np.isfinite(passes["loss"])]
     if len(passes) < 4 or not len(train):
         return None
@@ -115,7 +115,7 @@ def overfitting(record: Record) -> Finding | None:
 
 
 def worsening(record: Record) -> Finding | None:
-    train, passes = rows_with_loss(record), record.tables["summary/valid"]
+    train, passes = loss_curve(record), record.tables["summary/valid"]
     passes = passes[np.isfinite(passes["loss"])]
     if len(passes) < 2 or not len(train) or is_adversarial(train):
         return None
@@ -134,7 +134,7 @@ def worsening(record: Record) -> Finding | None:
 
 
 def plateau(record: Record) -> Finding | None:
-    train = rows_with_loss(record)
+    train = loss_curve(record)
     quarter = len(train) // 4
     if quarter < max(15, 4 * steady_steps(train)) or is_adversarial(train):
         return None

@@ -139,6 +139,8 @@ def read(path: Path, only_small_values: bool = False) -> dict[str, Any]:
     except pickle.UnpicklingError:
         raise Damaged(f"{path} is damaged, or holds objects that would run code to load") from None
     except Exception as error:
+        if path.suffix in (".safetensors", ".onnx"):
+            raise Damaged(f"{path} is not a pipetrain checkpoint") from None
         raise Damaged(f"{path} is damaged: {error}") from None
     if not isinstance(state, dict) or "models" not in state or "format_version" not in state:
         raise Damaged(f"{path} is not a pipetrain checkpoint")
