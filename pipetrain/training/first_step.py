@@ -18,6 +18,7 @@ from pipetrain.api.data import Batch
 from pipetrain.api.reading import reading_version
 from pipetrain.api.task import FirstStep
 from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.reachable_state import restore_later
 from pipetrain.training.torch_utils import nested, rng
 from pipetrain.training.torch_utils.modes import not_training
 
@@ -86,30 +87,11 @@ class Probing:
                 undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
                 dist.group.WORLD = None
             for component in components:
-                if isinstance(component, nn.Module):
-                    for layer in component.modules():
-                        _restore_later(layer, undo)
-                elif hasattr(component, "state_dict"):
+                if hasattr(component, "state_dict") and not isinstance(component, nn.Module):
                     undo.callback(component.load_state_dict, copy.deepcopy(component.state_dict()))
-                elif hasattr(component, "__dict__"):
-                    _restore_later(component, undo)
+                else:
+                    restore_later(component, undo)
             yield
-
-
-def _restore_later(holder: Any, undo: ExitStack) -> None:
-    """Its attributes and buffers, and the contents of those that are tensors or lists."""
-    for names in (vars(holder), vars(holder).get("_buffers", {})):
-        undo.callback(_refill, names, dict(names))
-        for value in names.values():
-            if type(value) is list:
-                undo.callback(value.__setitem__, slice(None), list(value))
-            elif type(value) is Tensor and value.layout == torch.strided and value.is_contiguous():
-                undo.callback(value.data.copy_, value.detach().clone())
-
-
-def _refill(names: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    names.clear()
-    names.update(saved)
 
 
 def _reads_mode(kind: type) -> bool:
