@@ -47,6 +47,6 @@ def _before_forward(loss: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, .
 def _as_floats(output: Any, target: Any) -> Any:
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
         return target
-    if target.is_floating_point() or output.squeeze().shape != target.squeeze().shape:
+    if output.squeeze().shape != target.squeeze().shape:
         return target
     return target.reshape(output.shape).to(output.dtype if output.itemsize > 4 else torch.float32)

@@ -3,7 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -59,7 +59,8 @@ def add_error_context(state: RunState, error: BaseException) -> None:
                 f"{state.plan.locate(culprit.key)}: it takes one output for each target, but the "
                 f"targets were read as {state.data_info.num_classes:,} classes, with an output for "
                 'each. If they are amounts, set data.task = "regression", or task.use for data '
-                "without that option. For two classes, give the model one output"
+                "without that option. For two classes, give the model one output, as model.outputs "
+                "= 1 does"
             ) from error
         error.add_note(_raised_in(state.plan, culprit))
         if mismatch := _what_it_was_given(state, culprit, _tensors_passed(frame)):
@@ -77,11 +78,11 @@ def _takes_numbers(state: RunState, culprit: Component, given: list[Tensor]) -> 
     target, output = sorted(given, key=Tensor.is_floating_point)
     if target.is_floating_point() or output.shape != (*target.shape, info.num_classes):
         return False
-    try:
-        state.losses[culprit.name](output.detach()[..., 0], target.to(output.dtype))
-    except Exception:
-        return False
-    return True
+    for one in (output.detach()[..., 0], output.detach()[..., :1]):
+        with suppress(Exception):
+            state.losses[culprit.name](one, target.to(output.dtype))
+            return True
+    return False
 
 
 def _explain_devices(error: BaseException) -> None:

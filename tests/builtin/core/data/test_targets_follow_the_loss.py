@@ -90,6 +90,10 @@ def relative_error(output, target):
     return ((output - target).abs() / target).mean()
 
 
+def hinge(output, target):
+    return (1 - output.squeeze(1) * (2 * target - 1)).relu().mean()
+
+
 @pytest.mark.parametrize(
     ("source", "y", "loss"),
     [
@@ -128,6 +132,12 @@ def test_classes_come_back_as_written(source, y, loss, capsys):
     given = answers(capsys, run, new)
     assert set(given) <= set(y.astype(str))
     assert score(run, "accuracy") == pytest.approx(np.mean(given == y[60:].astype(str)))
+
+
+def test_torchs_binary_loss_takes_blended_classes():
+    data, loader = labelled(FLAGS)[0], {"augment": [{"use": "vision.mixup"}]}
+    ours, torchs = (train(data, it, loader=loader) for it in ("bce", nn.BCEWithLogitsLoss()))
+    assert list(torchs.train["loss"]) == pytest.approx(list(ours.train["loss"]))
 
 
 @pytest.mark.parametrize("source", [table, labelled])
@@ -170,6 +180,7 @@ TEXT = np.array(["low", "mid", "high"])[GRADES % 3]
         (table, SHARES, "bce", {"standardize": True}, r"data\.standardize"),
         (table, GRADES, relative_error, {}, r"classes or amounts; set data\.task"),
         (arrays, GRADES - 4, relative_error, {}, r"read as 4 classes.* data\.task"),
+        (table, FLAGS, hinge, {}, r"read as 2 classes.* model\.outputs"),
         (table, GRADES - 3, {"use": "cross_entropy", "ignore_index": 1}, {}, "the class 2"),
         (labelled, np.array(["a", "b", "a;b"])[GRADES % 3], "cross_entropy", {}, "separator"),
     ],
