@@ -31,7 +31,7 @@ def _head_of(model: nn.Module) -> _Head:
 
 def _misfit(head: _Head, texts: Texts, run: RunView) -> str | None:
     """Why no change to the head's weights gives the target's units."""
-    if (outputs := run.task.state_dict().get("outputs")) in ("logits", "logarithms"):
+    if (outputs := run.task.state_dict().get("outputs")) in ("logits", "logarithms", "log1p"):
         return f"under this loss the model gives {outputs}"
     return "this model's head has no bias" if texts.target_mean and not head.has_bias else None
 

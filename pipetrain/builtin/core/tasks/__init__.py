@@ -9,7 +9,7 @@ from pydantic import Field
 from pipetrain import Factories, InputError, RunView, Task, hookimpl
 from pipetrain.builtin.shared import by_name
 
-Outputs = Literal["logits", "probabilities", "log_probabilities", "values", "logarithms"] | None
+Outputs = Literal["logits", "probabilities", "log_probabilities", "values", "logarithms", "log1p"]
 Threshold = Annotated[float, Field(gt=0, lt=1)] | None
 ClassAxis = Literal[1, 2, 3, -1] | None
 ClassName = bool | int | str | None
@@ -26,7 +26,7 @@ def pipetrain_tasks() -> Factories[Task]:
 def auto(
     run: RunView,
     *,
-    outputs: Outputs = None,
+    outputs: Outputs | None = None,
     positive: ClassName = None,
     threshold: Threshold = None,
     ignore_index: int | None = None,
@@ -41,7 +41,7 @@ def auto(
 
     Args:
         outputs: What the model gives. In a regression, "values" are in the target's form, and
-            "logits" and "logarithms" get a sigmoid or an exponential first.
+            "logits", "logarithms" and "log1p" get a sigmoid, `exp` or `expm1` first.
         positive: The class that f1, precision, recall, iou, dice, auroc and average_precision are
             about, and that bce's `pos_weight` weights. Of two classes it is by default 1, or the
             one with a name such as "yes", or else the rarer. More classes are averaged over.

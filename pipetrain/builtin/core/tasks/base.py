@@ -32,10 +32,8 @@ class BuiltInTask(Task):
         return self.hints.data
 
     def adapt(self, data: DataInfo) -> DataInfo:
-        if self.hints.version < 2:
-            adapted = data if data.task == "classification" else replace(data, classes=())
-        else:
-            adapted = self._adapted(data)
+        plain = data if data.task == "classification" else replace(data, classes=())
+        adapted = plain if self.hints.version < 2 else self._adapted(data)
         # The task itself keeps any names, since the first batch may yet show that they are labels.
         self.hints = replace(self.hints, data=replace(adapted, classes=data.classes))
         return adapted
@@ -104,21 +102,19 @@ class BuiltInTask(Task):
         if takes == "values":
             return self._values(self.main_output(output, target), outputs.tensor_target(target))
         if takes is not None:
-            raise InputError(
-                f"a metric needs classes, but the task is {self.describe()}; remove the metric, "
-                "or set task.use"
-            )
+            problem = f"a metric needs classes, but the task is {self.describe()}"
+            raise InputError(f"{problem}; remove the metric, or set task.use")
         return output, target
 
     def _values(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Of the same shape, and in the same units."""
         outputs.shaped_like(output, target)
-        return self._numbers(output.detach().reshape(target.shape)), self._in_own_units(target)
+        return self._numbers(output.detach().reshape(target.shape)), self.in_own_units(target)
 
     def _numbers(self, output: Tensor) -> Tensor:
-        return self._in_own_units(output)
+        return self.in_own_units(output)
 
-    def _in_own_units(self, values: Tensor) -> Tensor:
+    def in_own_units(self, values: Tensor) -> Tensor:
         if not (values.is_floating_point() or values.is_complex()):
             values = values.float()
         restore = getattr(self.data.preprocess, "restore", None)
@@ -141,9 +137,8 @@ class BuiltInTask(Task):
     def _table(self, values: Tensor, size: int) -> Tensor:
         if values.numel() % size or values.numel() > size * MOST_COLUMNS:
             way = "give --out FOLDER" if self.moves_target else "call pipetrain.load_model"
-            raise InputError(
-                f"the model's output, of shape {list(values.shape)}, does not fit a table; {way}"
-            )
+            what = f"the model's output, of shape {list(values.shape)},"
+            raise InputError(f"{what} does not fit a table; {way}")
         return values.reshape(size, -1)
 
     def mixable(self, target: Any) -> Tensor:

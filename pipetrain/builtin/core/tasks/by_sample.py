@@ -51,13 +51,8 @@ def of_counts(counts: Tensor) -> dict[str, Tensor]:
     """The columns for what `class_counts` gave."""
     support, predicted, right = counts.unbind(1)
     found = {"accuracy": right.sum(1) / support.sum(1)}
-    if counts.shape[2] == 1:
-        return found
-    return found | {
-        "support": support[:, :-1],
-        "predicted": predicted[:, :-1],
-        "right": right[:, :-1],
-    }
+    by_class = {"support": support[:, :-1], "predicted": predicted[:, :-1], "right": right[:, :-1]}
+    return found if counts.shape[2] == 1 else found | by_class
 
 
 def of_labels(log_odds: Tensor, chosen: Tensor, labels: Tensor) -> dict[str, Tensor]:

@@ -35,10 +35,8 @@ def before_training(run: RunView, stated: Options) -> BuiltInTask:
     ours, theirs = stated.ignore_index, hints.ignore_index
     follows = not is_chosen(theirs) and BUILT_IN_LOSSES.issuperset(hints.loss_uses.values())
     if ours is not None and theirs not in (None, ours) and not follows:
-        raise InputError(
-            f"it is {ours}, but the loss ignores {theirs}; give both the same label",
-            option="ignore_index",
-        )
+        problem = f"it is {ours}, but the loss ignores {theirs}; give both the same label"
+        raise InputError(problem, option="ignore_index")
     if stated.use is not None and hints.data.target_shape is None:
         raise InputError(f"{stated.use} needs a target that is one tensor; see loader.target")
     return from_hints(hints if ours is None else replace(hints, ignore_index=ours), stated)
@@ -59,7 +57,7 @@ def with_targets(task: BuiltInTask, targets: Targets) -> BuiltInTask:
 
 def from_hints(hints: TaskHints, stated: Options, name: str | None = None) -> BuiltInTask:
     """With all but what only an output can tell."""
-    if stated.outputs in ("values", "logarithms"):
+    if stated.outputs in ("values", "logarithms", "log1p"):
         name = "image_to_image" if hints.spatial else "regression"
     name, labels, named = stated.use or name or task_name(hints), hints.labels, hints.named_classes
     found, counts = Options(name, ignore_index=hints.ignore_index), hints.facts.counts

@@ -24,6 +24,7 @@ _FORMS: dict[str, tuple[Callable[[Tensor], Tensor], list[_Loss]]] = {
     "values": (Tensor.clone, ERRORS),
     "logits": (torch.logit, [functional.binary_cross_entropy_with_logits]),
     "logarithms": (torch.log, [functional.poisson_nll_loss]),
+    "log1p": (torch.log1p, []),
 }
 
 
@@ -38,13 +39,15 @@ def fits_form(first: FirstBatch, form: str) -> bool:
     target.view(-1)[-1], target.view(-1)[0] = facts.low, facts.high
     values = target.reshape(output.shape).to(first.filled(0).dtype)
     step = max((facts.high - facts.low) / 1000, abs(facts.high) * 1e-5) or 1e-3
+    # Only a small step at a small y tells log(y) from log(1 + y).
+    steps = (values.abs() / 1000).clamp(min=1e-5) if form in ("logarithms", "log1p") else step
     # A loss may fail outside the range that the model keeps to.
     is_bounded = form == "values" and graph.ending(output) not in graph.LINEAR_LAYERS
     low = 0 if is_bounded and facts.low >= 0 and (output >= 0).all() else -math.inf
     high = 1 if low == 0 and facts.high <= 1 and (output <= 1).all() else math.inf
 
     def rises(probe: Probe, side: int) -> bool:
-        moved = inverse(values + side * step)
+        moved = inverse(values + side * steps)
         is_valid = moved.isfinite() & (moved > low) & (moved < high)
         found = probe(moved.where(is_valid, output.detach()), target)
         return found is not None and bool((side * found[1] > 0)[is_valid].all())
@@ -55,7 +58,8 @@ def fits_form(first: FirstBatch, form: str) -> bool:
         known = [functional.binary_cross_entropy] if form == "values" and high == 1 else []
     pair = output.detach().to(values), first.target.reshape(output.shape).to(values)
     totals = (loss(*pair, reduction="sum") for loss in known)
-    return not first.step.probes and any(first.reproduces(it, output.numel()) for it in totals)
+    is_callable = any(probe(output, first.target) for probe in first.probes)
+    return not is_callable and any(first.reproduces(it, output.numel()) for it in totals)
 
 
 def classes(first: FirstBatch, task: WithClasses) -> WithClasses | None:
@@ -64,8 +68,7 @@ def classes(first: FirstBatch, task: WithClasses) -> WithClasses | None:
     is_unseen = width == 1 and not (first.form_taken or first.form_given(None))
     if is_unseen and not _may_be(first, form):
         return None
-    even = 1 / max(width, 2)
-    even_odds = {"probabilities": even, "log_probabilities": math.log(even)}
+    even_odds = {"probabilities": 1 / max(width, 2), "log_probabilities": -math.log(max(width, 2))}
     undecided = first.filled(even_odds.get(form or "", 0))
     probes = [probe for probe in first.probes if probe(undecided, first.target) is not None]
     for probe in probes:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipetrain import InputError
-from pipetrain.builtin.core.tasks import outputs
+from pipetrain.builtin.core.tasks import graph, outputs
 from pipetrain.builtin.core.tasks.base import BuiltInTask
 from pipetrain.builtin.core.tasks.confirm import ERRORS
 from pipetrain.builtin.core.tasks.first_batch import FirstBatch
@@ -97,6 +97,12 @@ def _of_targets(task: BuiltInTask, first: FirstBatch) -> Iterator[str]:
                     'built-in "bce", which reads -1 and 255 as the task does'
                 )
     if not isinstance(task, WithClasses):
+        ending = graph.ending(first.output) if options.outputs is None and facts.low < 0 else None
+        if ending in graph.NONNEGATIVE and task.in_own_units(torch.zeros_like(first.target)).any():
+            yield (
+                f"the model ends in {ending}, so it cannot give the standardised targets below 0. "
+                "Remove that layer, or set data.standardize = false"
+            )
         if task.name != "none" and hints.integers and hints.renumbered:
             yield (
                 "the data has replaced its targets by class numbers, and the model would learn "
@@ -112,7 +118,7 @@ def _of_targets(task: BuiltInTask, first: FirstBatch) -> Iterator[str]:
             "is not what is ignored. Set task.ignore_index to that number"
         )
     if task.name == "tokens" and not options.shift and task.stated.shift is None:
-        inputs = (first.step.batch.input, *outputs.parts_of(first.step.batch.input).values())
+        inputs = outputs.inputs_of(first.step.batch)
         alike = (it for it in inputs if isinstance(it, Tensor) and it.shape == first.target.shape)
         counted = task.counted(first.target)
         if counted.sum() > 1 and any((it == first.target)[counted].all() for it in alike):

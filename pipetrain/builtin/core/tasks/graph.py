@@ -16,6 +16,7 @@ _KEEP_VALUES = {
 }
 PICK_VALUES = {"Index", "MaskedSelect"}
 LINEAR_LAYERS = {"Addmm", "Mm", "Linear", "Embedding", "Convolution"}
+NONNEGATIVE = {"Sigmoid", "Relu", "Softplus", "Exp"}
 
 
 def operation(node: Any) -> str:

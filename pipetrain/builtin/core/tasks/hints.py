@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipetrain import DataInfo, RunView, TargetFacts
 from pipetrain.builtin.core.tasks.options import USUAL_IGNORE_INDEX, WHITE
-from pipetrain.builtin.core.tasks.outputs import parts_of
+from pipetrain.builtin.core.tasks.outputs import inputs_of
 from pipetrain.toolkit import loss_info, reading_version
 
 BUILT_IN_LOSSES = {"cross_entropy", "nll", "bce", "dice", "mse", "l1", "huber"}
@@ -109,7 +109,7 @@ def gather(run: RunView) -> TaskHints:
     )
     if run.batch is None or not isinstance(target := run.batch.target, Tensor):
         return hints
-    is_input = any(target is it for it in (run.batch.input, *parts_of(run.batch.input).values()))
+    is_input = any(target is it for it in inputs_of(run.batch))
     integers, facts = not target.is_floating_point(), hints.facts.with_batch(target)
     return replace(hints, integers=integers, target_is_input=is_input, facts=facts)
 

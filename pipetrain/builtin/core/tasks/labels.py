@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -97,7 +98,4 @@ class Multilabel(WithClasses):
 
     def _joined(self, chosen: Tensor) -> list[str]:
         names = self._names(chosen.shape[1])
-        return [
-            joined((name for name, is_on in zip(names, row, strict=True) if is_on), ";")
-            for row in chosen.tolist()
-        ]
+        return [joined(compress(names, row), ";") for row in chosen.tolist()]

@@ -19,6 +19,7 @@ from pipetrain.builtin.core.tasks.options import UNKNOWN
 
 _LINKS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "logits": torch.sigmoid,
+    "log1p": torch.expm1,
     **dict.fromkeys(("logarithms", "log_probabilities"), torch.exp),
 }
 
@@ -47,7 +48,7 @@ class Regression(BuiltInTask):
 
     def _numbers(self, output: Tensor) -> Tensor:
         undo = _LINKS.get(self.options.outputs)
-        return self._in_own_units(output if undo is None else undo(output))
+        return self.in_own_units(output if undo is None else undo(output))
 
     def to_target_units(self) -> Callable[[Tensor], Tensor] | None:
         if self.data.task == "classification" and self.hints.renumbered:
@@ -70,7 +71,7 @@ class Regression(BuiltInTask):
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             return output, target
         if hasattr(self.data.preprocess, "restore"):
-            output, target = self._in_own_units(output), self._in_own_units(target)
+            output, target = self.in_own_units(output), self.in_own_units(target)
         if output.shape != target.shape and outputs.is_elementwise(output, target):
             # Only a function is tried out, since an object may count its calls.
             function: Any = metric
@@ -97,7 +98,7 @@ class Regression(BuiltInTask):
     def name_targets(self, target: Any, size: int) -> list[Any] | None:
         if not isinstance(target, Tensor) or target.numel() != size:
             return None
-        return self._in_own_units(target).flatten().tolist()
+        return self.in_own_units(target).flatten().tolist()
 
 
 def _spacing(labels: Sequence[str]) -> tuple[float, float]:

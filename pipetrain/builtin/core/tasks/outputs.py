@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import InputError
+from pipetrain import Batch, InputError
 
 USUAL_KEYS = ("logits", "out")
 # Outputs fitted by an error stray past 0 and 1. They count as certain, yet keep their order.
@@ -25,6 +25,11 @@ def parts_of(output: Any) -> dict[Any, Tensor]:
     else:
         items = getattr(output, "__dict__", None) or {"logits": getattr(output, "logits", None)}
     return {key: part for key, part in items.items() if isinstance(part, Tensor)}
+
+
+def inputs_of(batch: Batch) -> list[Any]:
+    """Without `labels`, which transformers' models take only to compute their loss."""
+    return [batch.input, *(it for key, it in parts_of(batch.input).items() if key != "labels")]
 
 
 def likely_parts(output: Any, target: Any, width: Callable[[], int] = int) -> list[Any]:
@@ -66,10 +71,8 @@ def main_output(
 
 def tensor_target(target: Any) -> Tensor:
     if not isinstance(target, Tensor):
-        raise InputError(
-            f"the data's target ({type(target).__name__}) must be a tensor for a built-in loss "
-            "or metric"
-        )
+        what = f"the data's target ({type(target).__name__})"
+        raise InputError(f"{what} must be a tensor for a built-in loss or metric")
     return target
 
 
@@ -84,14 +87,14 @@ def is_elementwise(output: Tensor, target: Tensor) -> bool:
 
 def shaped_like(output: Tensor, target: Tensor) -> Tensor:
     """The target in the output's shape. torch would broadcast where this refuses."""
-    if output.shape == target.shape:
-        return target
-    if not is_elementwise(output, target):
+    if output.shape != target.shape and not is_elementwise(output, target):
         advice = "one output is needed for each target value"
         if not target.is_floating_point():
-            advice += '; for classes, set loss.use = "cross_entropy"'
+            advice += (
+                '; for classes, set loss.use = "cross_entropy" and a metric such as "accuracy"'
+            )
         raise mismatch(output, target, advice)
-    return target.reshape(output.shape)
+    return target if output.shape == target.shape else target.reshape(output.shape)
 
 
 def broadcasts(function: Callable[[Tensor, Tensor], Any], output: Tensor, target: Tensor) -> bool:
@@ -177,10 +180,8 @@ def precise(values: Tensor) -> Tensor:
 
 
 def mismatch(output: Tensor, target: Tensor, advice: str) -> InputError:
-    return InputError(
-        f"the model's output has shape {tuple(output.shape)} and the data's target "
-        f"{tuple(target.shape)}: {advice}"
-    )
+    own, other = tuple(output.shape), tuple(target.shape)
+    return InputError(f"the model's output has shape {own} and the data's target {other}: {advice}")
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -76,8 +76,6 @@ class Segmentation(Tokens):
         truth = target[:count].reshape(count, *target[0].squeeze().shape)
         masks = [self._labels(truth, binary=self.options.width == 1).cpu()]
         if output is not None:
-            masks.append(
-                torch.stack(list(self.full_size_predictions(output, [size] * count))).cpu()
-            )
+            masks.append(torch.stack([*self.full_size_predictions(output, [size] * count)]).cpu())
         most = max(int(each.max()) for each in masks)
         return mask_pictures.side_by_side(images, masks, self._names(most + 1))

@@ -26,9 +26,8 @@ def after_first_step(task: BuiltInTask, step: FirstStep) -> BuiltInTask:
     elif isinstance(target, Tensor) and not hints.facts.complete:
         is_blend = hints.augmented and target.is_floating_point()
         hints = hints if is_blend else replace(hints, facts=hints.facts.with_batch(target))
-    if not isinstance(target, Tensor) or not (
-        isinstance(output, Tensor) or outputs.parts_of(output)
-    ):
+    has_output = isinstance(output, Tensor) or outputs.parts_of(output)
+    if not isinstance(target, Tensor) or not has_output:
         # A step of the user's own may give no output, or one that is not about the target.
         return make(hints, stated, Options("none"))
     keys = [stated.output]
@@ -44,8 +43,7 @@ def after_first_step(task: BuiltInTask, step: FirstStep) -> BuiltInTask:
         for name, use in hints.metric_uses.items():
             if use in _SCORES or use.startswith("torchmetrics"):
                 raise InputError(f"metrics.{name}: {UNCONFIRMED}")
-        if settled.name == "none":
-            settled.assumed = [f"No score is recorded, since {UNCONFIRMED}."]
+        settled.assumed = [f"No score is recorded, since {UNCONFIRMED}."]
     return settled
 
 
@@ -57,7 +55,7 @@ def _read(before: BuiltInTask, first: FirstBatch) -> BuiltInTask:
     # A stored run that has no task yet keeps the usual reading, and so its columns.
     is_known = hints.is_built_in or loss in ("classes", "binary") or hints.version < 3
     if not isinstance(task, WithClasses):
-        forms = ["logits"] if first.form_taken == "logits" else ["values", "logarithms"]
+        forms = ["logits"] if first.form_taken == "logits" else ["values", "logarithms", "log1p"]
         usual = forms[0] if is_known or loss == "error" or stated.use else UNKNOWN
         tried = () if hints.is_built_in or stated.outputs else forms
         form = next((form for form in tried if confirm.fits_form(first, form)), usual)
@@ -80,11 +78,8 @@ def _read(before: BuiltInTask, first: FirstBatch) -> BuiltInTask:
         if not (stated.use or hints.wants_classes) and confirm.fits_form(first, "logarithms"):
             return from_hints(hints, stated, "regression").but(outputs="logarithms")  # Rare counts.
         return readings[0].but(outputs=UNKNOWN)
-    if (
-        task.is_strict
-        and not stated.class_axis
-        and len({it.options.class_axis for it in readings}) > 1
-    ):
+    axes = {it.options.class_axis for it in readings}
+    if task.is_strict and not stated.class_axis and len(axes) > 1:
         raise InputError(
             f"task.class_axis: the output has shape {list(first.output.shape)}, which does not "
             "tell classes from positions; set it to 1, or to -1 if the classes come last"
@@ -95,7 +90,6 @@ def _read(before: BuiltInTask, first: FirstBatch) -> BuiltInTask:
 def _readings(task: WithClasses, first: FirstBatch) -> Iterator[WithClasses]:
     """Each way in which the output's shape fits the target, with the stated or usual one first."""
     output, target, hints, stated = first.output, first.target, task.hints, task.stated
-    has_one_class = isinstance(task, Classification)
     has_rows = isinstance(task, Classification) and task.holds_probabilities(target)
     if hints.is_elementwise and not has_rows:
         # Fitted to 0 and 1 the outputs part at a half, and fitted to -1 and 1 they part at 0.
@@ -103,8 +97,8 @@ def _readings(task: WithClasses, first: FirstBatch) -> Iterator[WithClasses]:
         forms = forms[::-1] if hints.loss == "error" and not task.options.signed else forms
         seen = stated.outputs or first.form_given(None) or first.form_taken
         for form in [seen] if seen else forms:
-            yield task.but(outputs=form, width=1 if has_one_class else None)
-    elif has_one_class:
+            yield task.but(outputs=form, width=1 if isinstance(task, Classification) else None)
+    elif isinstance(task, Classification):
         is_sequence = task.name == "tokens" and target.ndim == 2 and not has_rows
         is_shorter = is_sequence and output.ndim == 3 and not outputs.fits(output, target)
         axes = outputs.class_axes(output, target[:, 1:] if is_shorter else target)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from pipetrain import Metric, Move
 from pipetrain.builtin.core.metrics.by_sample import Accuracy
-from pipetrain.builtin.core.tasks import for_torchmetrics, outputs
+from pipetrain.builtin.core.tasks import outputs
 from pipetrain.builtin.core.tasks.base import BuiltInTask, moved
+from pipetrain.builtin.core.tasks.for_torchmetrics import class_inputs, library_of
 from pipetrain.builtin.core.tasks.hints import TaskHints
 from pipetrain.builtin.core.tasks.options import WHITE, Options, is_chosen
 
@@ -48,14 +49,12 @@ class WithClasses(BuiltInTask, ABC):
 
     def _is_about_classes(self, metric: Metric) -> bool:
         takes = getattr(metric, "takes", None)
-        if takes is None:
-            return for_torchmetrics.library_of(metric) == "classification"
-        return bool(takes != "values")
+        return takes != "values" and (takes is not None or library_of(metric) == "classification")
 
     def _in_form(self, metric: Metric, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         takes = getattr(metric, "takes", None)
         if takes is None:
-            return for_torchmetrics.class_inputs(metric, logits, labels, self.positive)
+            return class_inputs(metric, logits, labels, self.positive)
         return self._at_threshold(logits) if takes == "scores" else logits, labels
 
     def _scored(self, output: Any, target: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,9 +69,9 @@ class WithClasses(BuiltInTask, ABC):
             return output
         return outputs.as_log_odds(output, self.options.outputs).sigmoid()
 
-    def _in_own_units(self, values: Tensor) -> Tensor:
+    def in_own_units(self, values: Tensor) -> Tensor:
         if self.hints.version < 3:
-            return super()._in_own_units(values)
+            return super().in_own_units(values)
         return self.as_shares(values.float()).masked_fill(~self.counted(values), torch.nan)
 
     def counted(self, target: Tensor) -> Tensor:

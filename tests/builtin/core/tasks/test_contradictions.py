@@ -110,6 +110,16 @@ def test_fewer_outputs_than_named_classes_are_refused():
         pipetrain.train(echoing(*samples.tensors, "cross_entropy") | {"data": data})
 
 
+@pytest.mark.parametrize("layer", [nn.Sigmoid(), nn.ReLU(), nn.Softplus()])
+def test_a_model_that_is_never_negative_needs_a_target_that_is_not_standardised(layer):
+    write("rows.csv", "a,b,c,d,y\n" + "".join(f"{n % 7},{n % 5},1,2,{n / 31}\n" for n in range(30)))
+    data = {"use": "table", "path": "rows.csv", "target": "y"}
+    pipeline = echoing(torch.ones(1), torch.ones(1), "mse", model=ending_in(layer, 1))
+    with pytest.raises(InputError, match=r"below 0.*data\.standardize = false"):
+        pipetrain.train(pipeline | {"data": data})
+    assert len(pipetrain.train(pipeline | {"data": data | {"standardize": False}}).train) == 1
+
+
 def test_trying_out_the_model_and_the_loss_changes_nothing():
     class Remembering(nn.Linear):
         carried = 0.0

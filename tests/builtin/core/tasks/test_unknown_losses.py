@@ -81,7 +81,7 @@ def test_predict_gives_no_classes_until_the_reading_is_stated(capsys, tmp_path):
         (lambda out, t: torch.maximum(0.9 * (t - out), 0.1 * (out - t)).mean(), torch.clone),
         (lambda out, t: functional.mse_loss(out.sigmoid(), t), torch.sigmoid),
         (lambda out, t: (out.exp() - t * out).mean(), torch.exp),
-        (lambda out, t: functional.mse_loss(out, t.log1p()), None),
+        (lambda out, t: functional.mse_loss(out, t.log1p()), torch.expm1),
         (lambda out, t: functional.mse_loss(out, t * 100), None),
         (lambda out, t: functional.mse_loss(out.tanh(), t), None),
     ],
@@ -97,6 +97,52 @@ def test_an_error_is_recorded_only_in_the_form_that_the_loss_fits(loss, link):
     else:
         true = sk.mean_absolute_error(targets, link(inputs))
         assert scores_of(pipetrain.train(pipeline))["mae"] == pytest.approx(true)
+
+
+@pytest.mark.parametrize(
+    ("loss", "link"),
+    [
+        (lambda out, t: functional.mse_loss(out, t.log1p()), torch.expm1),
+        (lambda out, t: (out.exp() - t * out).mean(), torch.exp),
+    ],
+    ids=["log1p", "poisson"],
+)
+def test_small_counts_beside_large_ones_are_not_off_by_one(loss, link):
+    inputs, counts = torch.randn(24, 1), torch.tensor([[0.0], [3], [50_000]]).repeat(8, 1)
+    run = pipetrain.train(echoing(inputs, counts, loss), out="run")
+    assert task_of(run)["use"] == "regression"
+    loaded = pipetrain.load_model("run", overrides={"model": Echo()})
+    torch.testing.assert_close(loaded(inputs), link(inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tags", "numbers", "several labels"])
+def test_a_transformers_model_that_takes_its_labels_is_scored(kind):
+    transformers = pytest.importorskip("transformers")
+    text = torch.randint(10, (12, 6))
+    labels, width, metric = {
+        "tags": (text % 3, 3, "accuracy"),
+        "numbers": (text[:, 0] * 1.5, 1, "mae"),
+        "several labels": ((text[:, :3] > 4).float(), 3, "f1"),
+    }[kind]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=10, num_hidden_layers=1, num_labels=width, **sizes)
+    head = "Token" if kind == "tags" else "Sequence"
+    model = getattr(transformers, f"BertFor{head}Classification")(config)
+    samples = [{"input_ids": a, "labels": b} for a, b in zip(text, labels, strict=True)]
+    asked = ["mae"] if kind == "numbers" else []
+    pipeline = echoing(text, labels, lambda output, target: output.loss, asked, model)
+    pipeline["data"] = {"train": samples, "valid": samples}
+    pipeline["loader"] = {"input": ["input_ids", "labels"], "target": "labels"}
+    recorded = scores_of(pipetrain.train(pipeline))[metric]
+    logits = model.eval()(text).logits.detach()
+    if kind == "tags":
+        true = sk.accuracy_score(labels.flatten(), logits.argmax(2).flatten())
+    elif kind == "numbers":
+        true = sk.mean_absolute_error(labels, logits)
+    else:
+        true = sk.f1_score(labels, logits > 0, average="macro")
+    assert recorded == pytest.approx(true)
 
 
 @pytest.mark.parametrize("largest", [1, 4])
