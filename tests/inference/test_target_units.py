@@ -179,7 +179,7 @@ def test_the_loaded_model_is_the_users_own(capsys):
 @pytest.mark.parametrize(("preprocess", "ending"), [("Logged", ""), ("Scaled", "relu")])
 def test_weights_that_cannot_hold_the_scaling_are_refused(preprocess, ending, capsys):
     data, new = own(preprocess)
-    train(data, OWN | {"ending": ending})
+    train(data, OWN | {"ending": ending}, task={"strict": False})
     inputs, answers = inputs_and_answers(capsys, new)
     assert_same(pipetrain.load_model("run", checkpoint="last")(inputs), answers)
     assert ".pt2 or .onnx" in command(capsys, "export", "run", status=2)
