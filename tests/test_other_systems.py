@@ -34,7 +34,7 @@ from pipetrain.inference.predict_files import _free_path
 from pipetrain.stats import writer as writer_module
 from pipetrain.stats.record import Record, make_rows
 from pipetrain.stats.writer import Writer
-from pipetrain.toolkit import atomic_files, atomic_write
+from pipetrain.toolkit import OutputGuard, atomic_files, atomic_write
 from pipetrain.training.checkpoint import contents
 
 # The fixture is imported, which ruff takes for a second definition wherever a test asks for it.
@@ -188,11 +188,13 @@ def test_open_checkpoints_and_other_files_cost_no_weights(windows, held, capsys,
 )
 def test_an_output_that_is_open_is_named_and_kept(windows, held, capsys, line):
     pipetrain.train(small(), out="run")
-    out = write(line.split()[-1], "old")
+    with OutputGuard(out := Path(line.split()[-1]), only_own=True).file() as file:
+        file.write(b"old")
+    before = sorted(Path().iterdir())
     held.enter_context(out.open())
     status, _, errors = command(capsys, *line.split())
     assert (status, f"{out} cannot be replaced: it is open in another" in errors) == (2, True)
-    assert (out.read_text(), sorted(Path().iterdir())) == ("old", [out, Path("run")])
+    assert (out.read_text(), sorted(Path().iterdir())) == ("old", before)
 
 
 def test_files_that_belong_together_are_replaced_together_or_not_at_all(windows, held):

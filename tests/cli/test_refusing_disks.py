@@ -16,7 +16,7 @@ from training_kit import assert_same_run, each_batch, small
 import pipetrain
 from pipetrain import InputError, RunFailed
 from pipetrain.cli import app
-from pipetrain.toolkit import atomic_files, atomic_write
+from pipetrain.toolkit import OutputGuard, atomic_files, atomic_write
 from pipetrain.toolkit.disk_errors import local_path
 
 PIPELINE = """
@@ -52,7 +52,8 @@ def finished(tmp_path_factory):
     pipetrain.train(write(folder / "p.toml", PIPELINE), out=folder / "disk/run")
     np.save(folder / "x.npy", np.zeros((200, 1, 8, 8), np.uint8))
     for suffix in ("csv", "safetensors", "pt2", "png", "html", "parquet"):
-        write(folder / f"disk/old.{suffix}", "an older result")
+        with OutputGuard(folder / f"disk/old.{suffix}", only_own=True).file() as file:
+            file.write(b"an older result")
     return folder
 
 
