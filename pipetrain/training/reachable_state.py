@@ -55,21 +55,26 @@ def _save(value: Any, is_component: bool, undo: ExitStack) -> Iterable[Any]:
     elif type(value) in (list, deque, tuple):
         undo.callback(_refill_sequence, value, list(value))
         return list(islice(value, _MOST_ITEMS))
-    elif is_component or isinstance(value, nn.Module | SimpleNamespace) or _is_users(type(value)):
+    elif (
+        is_component
+        or isinstance(value, nn.Module | SimpleNamespace)
+        or _is_users_class(type(value))
+    ):
         return _save_attributes(value, undo)
     return ()
 
 
 def _save_attributes(holder: Any, undo: ExitStack) -> Iterator[Any]:
     attributes = getattr(holder, "__dict__", {})
-    for names in (attributes, attributes.get("_buffers", {})):
+    buffers = attributes.get("_buffers")  # TorchScript's are no dict.
+    for names in (attributes, buffers if isinstance(buffers, dict) else {}):
         undo.callback(_refill_dict, names, dict(names))
         for value in names.values():
             if type(value) is Tensor:
                 _save_tensor(value, undo)
-            elif value is not attributes.get("_buffers"):
+            elif value is not buffers:
                 yield value
-    for kind in filter(_is_users, holder.__class__.__mro__):
+    for kind in filter(_is_users_class, holder.__class__.__mro__):
         methods = (each for name, each in vars(kind).items() if name != "__init__")
         yield from filter(inspect.isfunction, methods)
 
@@ -79,8 +84,8 @@ def _save_variables(function: FunctionType, undo: ExitStack) -> Iterator[Any]:
         with suppress(ValueError):  # It has no value yet.
             undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
             yield cell.cell_contents
-    if _is_users(function):
-        names = function.__globals__
+    names = function.__globals__
+    if _is_users(str(names.get("__name__"))):
         for name in names.keys() & function.__code__.co_names:
             undo.callback(names.__setitem__, name, names[name])
             yield names[name]
@@ -113,9 +118,12 @@ def _differ(now: Iterable[Any], before: Iterable[Any]) -> bool:
     return list(map(id, now)) != list(map(id, before))
 
 
-def _is_users(definition: Any) -> bool:
-    """Whether a class or function is neither Python's, pipetrain's nor an installed library's."""
-    module = str(definition.__module__)
+def _is_users_class(kind: type) -> bool:
+    return _is_users(str(kind.__module__))
+
+
+def _is_users(module: str) -> bool:
+    """Whether it is neither Python's, pipetrain's nor an installed library's."""
     path = str(getattr(sys.modules.get(module), "__file__", ""))
     package = module.partition(".")[0]
     is_installed = "site-packages" in path or "dist-packages" in path

@@ -71,14 +71,16 @@ class Trainer:
         return cross_entropy(output, target) * self.annealing.weight
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
     "make", [in_a_global, in_a_closure, in_an_argument, Queue, lambda: Trainer().loss]
 )
-def test_the_losses_are_those_of_a_plain_loop(make):
+def test_the_losses_are_those_of_a_plain_loop(make, precision):
     inputs, targets = torch.randn(24, 3), torch.arange(24) % 3
     batches = zip(inputs.split(8), targets.split(8), strict=True)
     expected = [float(each) for each in itertools.starmap(make(), batches)]
     loader = {"batch_size": 8, "shuffle": False}
-    run = pipetrain.train(echoing(inputs, targets, make(), loader=loader))
+    pipeline = echoing(inputs, targets, make(), loader=loader, run={"precision": precision})
+    run = pipetrain.train(pipeline)
     assert list(run.train["loss"]) == pytest.approx(expected)
     assert "accuracy" in run.train
