@@ -146,6 +146,7 @@ class Source:
     """Gives the [data] table for these samples, and what `predict` takes for them."""
     model: dict = field(default_factory=lambda: {"use": "mlp", "hidden": [64]})
     names_by_file: bool = False
+    lr: float = 0.01
 
     def rows_of(self, listed, samples):
         """The places among `samples` of the rows of a table that pipetrain printed."""
@@ -161,7 +162,7 @@ SOURCES = {
     "dataset": Source(_own("rows")),
     "labelled": Source(_labelled, names_by_file=True),
     "folder": Source(_folder, names_by_file=True),
-    "texts": Source(_texts, model={"use": "huggingface.transformer"}),
+    "texts": Source(_texts, model={"use": "huggingface.transformer"}, lr=0.003),
 }
 
 
@@ -175,7 +176,7 @@ def train(source, samples, loss, scores=(), epochs=8, data=None):
         "loader": {"batch_size": 32, "workers": 0},
         "model": source.model,
         "loss": loss,
-        "optimizer": {"use": "adam", "lr": 0.01},
+        "optimizer": {"use": "adam", "lr": source.lr},
         "metrics": {name: {"use": name} for name in scores},
     }
     return pipetrain.train(pipeline, out="run", quiet=True)

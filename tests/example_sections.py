@@ -272,7 +272,7 @@ def _(reader):
     pytest.importorskip("segmentation_models_pytorch")
     reader.settings = {"model.pretrained": False, "model.encoder": "test_resnet"}
     yield
-    assert Image.open("masks/07.png").size == (64, 48)
+    assert Image.open("predicted/07.png").size == (64, 48)
     assert list(Path("runs/masks/images").glob("outputs-valid-*.png"))
 
 

@@ -150,7 +150,7 @@ def trained(tables):
 
 COMPLEX = torch.complex(X, X.flip(1))
 TRACEABLE = {
-    "tied": (pipeline(Tied, TensorDataset(WORDS, WORDS)), WORDS),
+    "tied": (pipeline(Tied, TensorDataset(WORDS, WORDS.roll(-1, 1))), WORDS),
     "lazy": (pipeline(lambda: nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())), X),
     "weight norm": (pipeline(lambda: nn.utils.weight_norm(Layer())), X),
     "infinite buffer": (pipeline(Masked), X),

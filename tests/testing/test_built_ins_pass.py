@@ -122,6 +122,7 @@ OPTIONS = {
 }
 # The tables that some need changed around them.
 AROUND = {
+    "nll": {"task": {"outputs": "logits"}},
     "bce": BINARY,
     "multilabel": of_same_shape((3,), "Linear", "bce", lambda x: x > 0),
     "tokens": of_same_shape((3, 5), "Conv1d", "cross_entropy", lambda x: x.argmax(1)),

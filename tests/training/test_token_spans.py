@@ -14,7 +14,7 @@ LENGTHS = [1, 2, 3, 4, 5, 6, 1, 2, 3, 4]
 
 
 def tagger(length):
-    targets = WORDS.masked_fill(torch.arange(6) >= torch.tensor(LENGTHS)[:, None], -100)
+    targets = (WORDS - 1).masked_fill(torch.arange(6) >= torch.tensor(LENGTHS)[:, None], -100)
     return {
         "run": {"length": length, "device": "cpu"},
         "data": {"train": TensorDataset(WORDS, targets)},

@@ -106,6 +106,7 @@ def test_a_batch_is_padded_to_its_longest_text_and_cut_to_the_models_limit(tiny,
 def test_training_equals_a_plain_transformers_loop(tiny, tmp_path):
     tables = pipeline(tiny, "3 steps") | {
         "split": {},
+        "savers": {},
         "loader": {"batch_size": 8, "shuffle": False},
     }
     losses = pipetrain.train(tables, out=tmp_path / "run").train.loss.tolist()

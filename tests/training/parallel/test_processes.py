@@ -275,7 +275,8 @@ def test_three_processes_resume_exactly_although_the_order_of_their_sums_matters
 def test_a_signal_to_one_rank_saves_once_and_the_resume_is_exact(folder):
     stopped = pipetrain.open_run(folder / "signalled-stopped")
     assert stopped.status == "interrupted"
-    assert [each["reason"] for each in events(stopped, "checkpoint")].count("request") == 1
+    saves = [each for each in events(stopped, "checkpoint") if "copy_of" not in each]
+    assert [each["reason"] for each in saves].count("request") == 1
     assert checkpoint(stopped)["step"] == len(stopped.train) >= 7
     assert_same_run(pipetrain.open_run(folder / "signalled"), pipetrain.open_run(folder / "noisy"))
 

@@ -118,7 +118,8 @@ def test_the_scores_are_those_that_scikit_learn_gives_to_the_predictions(target,
     train, truth = write_table(), write_table("v.csv", ("red", "blue", "unseen"), 37)[target]
     metric = "rmse" if target == "price" else "accuracy"
     run = pipetrain.train(on_table(target, loss, metrics={"score": {"use": metric}}))
-    answers, found = answers_for(capsys, run), run.summary["valid"].iloc[-1]
+    answers = answers_for(capsys, run)
+    found = run.summary["valid"].set_index("step").loc[run.weights.step]
     if target == "price":
         score = metrics.root_mean_squared_error(truth, answers.prediction)
         expected = score**2 / train.price.var(ddof=0)
