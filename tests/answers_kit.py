@@ -166,11 +166,11 @@ SOURCES = {
 }
 
 
-def train(source, samples, loss, scores=(), epochs=8, data=None):
+def train(source, samples, loss, scores=(), epochs=8, data=None, precision="fp32"):
     """The rate stays high, so that the best weights are seldom the last."""
     table, _ = source.save(samples, Path("samples").absolute())
     pipeline = {
-        "run": {"length": f"{epochs} epochs"},
+        "run": {"length": f"{epochs} epochs", "precision": precision},
         "data": table | (data or {}),
         "split": {"valid": 0.2, "test": 0.25},
         "loader": {"batch_size": 32, "workers": 0},

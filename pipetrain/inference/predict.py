@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,9 @@ from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.target_units import to_target_units
 from pipetrain.training.building.float_types import input_floats
 from pipetrain.training.data.loader import ToDevice
+from pipetrain.training.float32_losses import widened
 from pipetrain.training.torch_utils import nested
+from pipetrain.training.update import AUTOCAST_TYPES
 
 _NOT_FINITE = "the model's output is not finite"
 
@@ -92,17 +95,22 @@ def answers(trained: TrainedRun, source: Path, model: str | None) -> Iterator[An
     if model is not None and len(builder.models) > 1 and model != list(builder.models)[-1]:
         current.settled = False  # What the run found is about its last model's output.
 
-    def forward(inputs: Any) -> Any:
-        with torch.no_grad(), builder.switches.applied():
-            return call_model(module, inputs, info, source)
+    # As the run was scored. Another kind of device rounds otherwise, and may be slow in 16 bits.
+    is_same_kind = trained.attributes.get("device", "").startswith(builder.device.type)
+    dtype = AUTOCAST_TYPES.get(builder.plan.run.precision) if is_same_kind else None
+
+    def forward(inputs: Any, with_graph: bool = False) -> Any:
+        autocast = torch.autocast(builder.device.type, dtype) if dtype else nullcontext()
+        with torch.set_grad_enabled(with_graph), builder.switches.applied(), autocast:
+            output = call_model(module, inputs, info, source)
+        return nested.map_tensors(widened, output) if dtype else output
 
     other_heads = OtherHeads(forward)
     for names, stored, *of_input in read_inputs(source, trained):
         with torch.no_grad():
             batch = to_device(Batch(stored, None, len(names)))
         # Where the checkpoint has no task, autograd's graph tells what the model ends in.
-        with torch.set_grad_enabled(not current.settled), builder.switches.applied():
-            output = call_model(module, batch.input, info, source)
+        output = forward(batch.input, with_graph=not current.settled)
         if not current.settled:
             current.settle(batch, output, {})
             for note in current.task.assumed:

@@ -26,8 +26,8 @@ class RunSettings:
         device: "auto", "cpu", "mps", "cuda" or "cuda:N".
         threads: The CPU threads in each process. The default is torch's, but no more than the
             usable cores.
-        precision: With "bf16" or "fp16", models and losses run under autocast. "fp16" also scales
-            the loss.
+        precision: With "bf16" or "fp16", models run under autocast, and losses in float32. "fp16"
+            also scales the loss.
         tf32: Whether CUDA may round float32 to TF32 in products. By default, torch's settings stay
             as they are.
         deterministic: Whether to use only kernels that give the same bits every time.

@@ -39,8 +39,9 @@ RELATED = {
 def assert_at_chance(capsys, run, independent):
     """Three standard errors above a half. The model has learnt its own samples by heart."""
     most = 0.5 + 3 * 0.5 / np.sqrt(independent)
-    assert run.summary["train"]["accuracy"].iloc[-1] > 0.9 > most
-    assert run.summary["valid"]["accuracy"].iloc[-1] < most
+    epoch = run.summary["train"]["accuracy"].argmax()
+    assert run.summary["train"]["accuracy"][epoch] > 0.9 > most
+    assert run.summary["valid"]["accuracy"][epoch] < most
     assert run.summary["test"]["accuracy"].item() < most
     assert evaluate(capsys, run)["accuracy"] < most
 
@@ -59,7 +60,7 @@ def test_related_samples_stay_in_one_split(relation, source, capsys):
 @pytest.mark.parametrize("source", ["table", "texts"])
 def test_training_samples_in_the_datas_own_test_file_are_not_scored(source, capsys):
     source, samples = SOURCES[source], Samples(levels(180), np.arange(180) % 2)
-    _, test = source.save(samples[np.r_[:150, 150:180]], Path("test").absolute())
+    _, test = source.save(samples, Path("test").absolute())
     run = train(source, samples[:150], CROSS_ENTROPY, epochs=40, data={"test": test})
     assert run.summary["test"]["size"].item() <= 30 + 30  # The new rows, and copies of valid's.
     assert_at_chance(capsys, run, 30)

@@ -88,10 +88,10 @@ def scores_for(target, loss):
     return ("mae", "r2") if by_number or TARGETS[target].dtype.kind == "f" else ("accuracy", "f1")
 
 
-def assert_scores_are_of_the_answers(capsys, source, target, loss):
+def assert_scores_are_of_the_answers(capsys, source, target, loss, **settings):
     write("losses.py", OWN_LOSSES)
     source, samples, names = SOURCES[source], Samples(X, TARGETS[target]), scores_for(target, loss)
-    run = train(source, samples, {"use": loss}, names)
+    run = train(source, samples, {"use": loss}, names, **settings)
     held_out = samples[split_rows(capsys, run, source, samples)["test"]]
     answers, evaluated = predict(capsys, run, source, held_out), evaluate(capsys, run)
     for name in names:
@@ -104,6 +104,13 @@ def assert_scores_are_of_the_answers(capsys, source, target, loss):
 @pytest.mark.parametrize(("source", "target", "loss"), cases(LOSSES))
 def test_a_loss_that_suits_the_target_gives_the_score_of_the_answers(source, target, loss, capsys):
     assert_scores_are_of_the_answers(capsys, source, target, loss)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "loss"), cases({"mse": {"amounts"}, "bce": {"shares"}})
+)
+def test_so_does_a_run_under_autocast(source, target, loss, capsys):
+    assert_scores_are_of_the_answers(capsys, source, target, loss, precision="bf16")
 
 
 @pytest.mark.parametrize(("source", "target", "loss"), cases(UNSUITED))

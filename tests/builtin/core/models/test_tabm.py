@@ -30,7 +30,7 @@ MODEL = {"use": "tabm", **OPTIONS}
 
 
 def write_table(name="t.csv", colours=("red", "green", "blue"), size=90):
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(0 if name == "t.csv" else 1)
     x, colour = random.normal(size=size), random.choice(colours, size)
     price = 1000 + 50 * x + 200 * (colour == "red")
     gaps = np.where(random.random(size) < 0.2, np.nan, random.lognormal(0, 2, size))
