@@ -16,11 +16,13 @@ import pandas as pd
 from pipetrain.builtin.core.data import table
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.stats.splits import SPLITS_FILE, write_splits
-from pipetrain.training.data.assignment import assign
+from pipetrain.training.data.assignment import Assignment, assign
+from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.fingerprint import fingerprint
 from pipetrain.training.data.history import History
 from pipetrain.training.data.identity import Identity
 from pipetrain.training.data.samples import Collator, IndexedSplit
+from pipetrain.training.data.split_choice import choose_fields
 
 
 @contextmanager
@@ -30,22 +32,27 @@ def timed(what: str) -> Iterator[None]:
     print(f"{what:<46}{time.perf_counter() - wall:5.2f} s, CPU {time.process_time() - cpu:5.2f} s")
 
 
-def identity_of(rows: pd.DataFrame, path: Path, group: str | None = None) -> Identity:
+def identity_of(rows: pd.DataFrame, path: Path) -> Identity:
     rows.to_parquet(path)
     data = table(path=path, target="y", exclude=["patient"])
     samples = IndexedSplit.of(data.train, Collator(), data.sample_names["train"])
-    return Identity({"train": samples}, True, data.classes, group)
+    return Identity({"train": samples}, True, data.classes)
+
+
+def split(identity: Identity, settings: SplitSettings) -> Assignment:
+    identity.split_by = choose_fields(identity, settings, None, None)
+    return assign(identity, settings, Carried())
 
 
 def main(count: int, folder: Path) -> None:
     random = np.random.default_rng(0)
     rows = pd.DataFrame(random.normal(size=(count, 10))).add_prefix("x")
     rows = rows.assign(y=random.integers(3, size=count), patient=np.arange(count) // 10)
-    path, settings = folder / "rows.parquet", SplitSettings(valid=0.1, test=0.1)
+    path, settings = folder / "rows.parquet", SplitSettings(valid=0.1, test=0.1, group=False)
 
     identity = identity_of(rows, path)
-    assignment = assign(identity, settings, None, None)
-    with timed(f"hash and store {count:,} samples"):
+    with timed(f"hash, split and store {count:,} samples"):
+        assignment = split(identity, settings)
         write_splits(folder, assignment.to_store("run"))
     print(f"{SPLITS_FILE} has {(folder / SPLITS_FILE).stat().st_size / 1e6:.1f} MB")
 
@@ -57,9 +64,9 @@ def main(count: int, folder: Path) -> None:
     with timed("find them again, fewer and shuffled"):
         History.read(folder, attributes).recognise(changed)
 
-    grouped = identity_of(rows, path, "patient")
-    with timed(f"read and carve {count // 10:,} groups"):
-        assign(grouped, SplitSettings(valid=0.1, test=0.1, group="patient"), None, None)
+    grouped = identity_of(rows, path)
+    with timed(f"hash, find the id, split {count // 10:,} groups"):
+        split(grouped, SplitSettings(valid=0.1, test=0.1))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Copies of the runs in stored/reading-2, which commit eb16c33 wrote."""
+"""Copies of the runs in stored/reading-2, which the release of reading version 2 wrote."""
 
 import json
 import shutil
