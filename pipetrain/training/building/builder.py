@@ -158,7 +158,8 @@ class Builder:
 
     def _model(self, component: Component) -> Any:
         built = self.build(component, fits=_is(nn.Module), wanted="a torch.nn.Module")
-        units_hook.take_off(built, self.task.task)
+        if hasattr(self, "task"):  # A model that the data refers to is built before the task.
+            units_hook.take_off(built, self.task.task)
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
         keeps_modes = reading_version() < 3 or hasattr(self.plan.step.factory, "keeps_modes")
         if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):

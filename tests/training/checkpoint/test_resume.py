@@ -160,11 +160,12 @@ def test_a_resume_loads_only_the_batches_that_are_left():
             return super().__getitem__(index)
 
     data = Counted(points(4000))
-    data.fingerprint = "same"
+    data.fingerprint, data.targets = "same", [int(target) for _, target in data]
     train_until_stopped(small(data={"train": data}), "run", stop_at(490))
     reads.clear()
     pipetrain.resume("run", overrides=NO_STOPPER)
-    assert [index for index in reads if index] == list(range(3920, 4000))
+    assert reads[-80:] == list(range(3920, 4000))
+    assert len(set(reads[:-80])) <= 8  # Those by which its `targets` are checked.
 
 
 def test_observers_change_no_bit_of_training(unbroken):

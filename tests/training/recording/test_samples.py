@@ -134,8 +134,7 @@ def test_a_loss_of_ones_own_is_not_called_again_and_the_tasks_stands_in(capsys):
         return 2 * functional.cross_entropy(output, target)
 
     run = pipetrain.train(small(loss=loss))
-    # The task tries it out twice, after the first batch.
-    assert len(calls) == len(run.train) + len(run.valid) + 2
+    assert len(calls) == len(run.train) + len(run.valid)
     expected = run.summary["valid"]["loss"].item() / 2
     assert run.samples["valid"]["loss"].mean() == pytest.approx(expected)
     assert "the loss here is the task's usual one" in " ".join(

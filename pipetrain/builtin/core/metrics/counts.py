@@ -76,7 +76,7 @@ class ClassScore(_FromGuesses):
         width = max(counts.shape[1], self._counts.shape[1])
         before, added = (
             functional.pad(each, (0, width - each.shape[1]))
-            for each in (self._counts.to(counts.device), counts)
+            for each in (self._counts.to(counts.device, non_blocking=counts.is_cuda), counts)
         )
         self._counts = before + added
 
@@ -135,7 +135,7 @@ class ConfusionMatrix(_FromGuesses):
             # A checkpoint's matrix may have a row for a label that is no class.
             grow = count - len(self._matrix)
             self._matrix = functional.pad(self._matrix, (0, grow, 0, grow))
-        self._matrix = self._matrix.to(target.device)
+        self._matrix = self._matrix.to(target.device, non_blocking=target.is_cuda)
         self._matrix.view(-1).scatter_add_(0, (cells * counted).flatten(), counted.flatten().long())
 
     def compute(self) -> Tensor:
