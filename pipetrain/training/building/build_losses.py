@@ -20,12 +20,12 @@ def adapt_losses(builder: Builder, data: PreparedData) -> None:
         return
     for name, component in builder.plan.sections["losses"].items():
         loss = ordered_loss(builder, component, builder.losses[name])
-        takes_classes = info.kinds[name] == "binary" and data.to_device.class_targets
-        builder.losses[name] = _taking_classes(loss) if takes_classes else loss
+        needs_floats = info.kinds[name] in ("binary", "error") and data.to_device.class_targets
+        builder.losses[name] = _taking_integers(loss) if needs_floats else loss
 
 
-def _taking_classes(loss: Any) -> Any:
-    """torch's binary losses need class numbers as floats, in the shape of the output."""
+def _taking_integers(loss: Any) -> Any:
+    """torch's binary losses and errors need integer targets as floats, in the shape of the output."""
     if not is_torchs(loss):
         return loss
     if isinstance(loss, nn.Module):

@@ -177,7 +177,7 @@ def test_the_example_keeps_the_backbone_frozen_and_then_trains_it(resnet, tmp_pa
     }
 
     def moved():
-        state = pipetrain.load_model(tmp_path / "run").state_dict()
+        state = pipetrain.load_model(tmp_path / "run", checkpoint="last").state_dict()
         body = {key: each for key, each in resnet[0].state_dict().items() if "fc" not in key}
         return {not state[key].equal(each) for key, each in body.items()}
 
