@@ -25,7 +25,7 @@ def adapt_losses(builder: Builder, data: PreparedData) -> None:
 
 
 def _taking_integers(loss: Any) -> Any:
-    """torch's binary losses and errors need integer targets as floats, in the shape of the output."""
+    """torch's binary losses and errors need integer targets as floats, in the output's shape."""
     if not is_torchs(loss):
         return loss
     if isinstance(loss, nn.Module):
