@@ -220,6 +220,7 @@ def test_photos_on_a_phone_in_the_dark(page, url, runs):
 def test_a_sweep_has_score_against_option_and_only_its_winners_test(page, url, runs):
     page.open(url)
     page.click("[data-key=search] a")
+    page.until("texts('h2').includes('Score against each option')")
     drawn = page.until(
         "all('.chart')[0].data.flatMap(({ x, y }) => x.map((it, at) => [it, y[at]]))"
     )
