@@ -1,5 +1,6 @@
 """Joins the job that torchrun started, and exchanges Python values within it."""
 
+import atexit
 import os
 import pickle
 import time
@@ -19,6 +20,7 @@ T = TypeVar("T")
 LAUNCHER_VARIABLE = "PIPETRAIN_LAUNCHER_PID"
 _SMALL_BYTES = 8192
 _SECONDS_TO_SAVE = 30  # As long as torch's launcher allows after a signal.
+_SECONDS_TO_LET_GO = 0.1
 _LONGEST_SET_UP = timedelta(days=7)
 
 
@@ -36,6 +38,9 @@ def join() -> bool:
             rank=rank,
             world_size=size,
         )
+        # gloo's threads need the GIL to free the last exchange's tensors, and abort the process
+        # if Python has begun to shut down by then.
+        atexit.register(time.sleep, _SECONDS_TO_LET_GO)
     return True
 
 
