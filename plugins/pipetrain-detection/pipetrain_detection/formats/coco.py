@@ -20,6 +20,7 @@ from pipetrain_detection.formats.labels import (
     split_in,
     stem_of,
 )
+from pipetrain_detection.formats.outlines import CocoRle, Outline, Polygons
 
 
 def label_files(folder: Folder) -> list[str]:
@@ -81,7 +82,8 @@ class _Document:
                 faults.add(place(), "its bbox is not [x, y, width, height]")
             elif (photo := by_id[image]) is not None:
                 is_crowd = entry.get("iscrowd") in (1, "1")
-                photo.boxes.append(Box(names[category], corners, place, is_crowd))
+                outline = _outline(entry.get("segmentation"))
+                photo.boxes.append(Box(names[category], corners, place, is_crowd, outline))
         return [photo for photo in by_id.values() if photo is not None]
 
     def _images(self) -> dict[Any, Labelled | None]:
@@ -126,6 +128,17 @@ class _Document:
     @cached_property
     def _line_ends(self) -> np.ndarray:
         return np.flatnonzero(np.frombuffer(self._text, np.uint8) == ord("\n"))
+
+
+def _outline(segmentation: Any) -> Outline | None:
+    match segmentation:
+        case {"counts": list() | str() as counts, "size": [height, width]}:
+            return CocoRle(counts, side(height), side(width))
+        case [[_, *_], *_]:
+            return Polygons(segmentation)
+        case [int() | float(), *_]:
+            return Polygons([segmentation])
+    return None
 
 
 def _corners(box: Any) -> tuple[float, ...] | None:

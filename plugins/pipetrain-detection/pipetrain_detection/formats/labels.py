@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pipetrain import InputError
 from pipetrain.vision import Faults, ImageIndex, split_named
+from pipetrain_detection.formats.outlines import Outline
 
 Place = str | Callable[[], str]
 """A file and a line. It is a function where the line is costly to find."""
@@ -23,6 +24,8 @@ class Box(NamedTuple):
     corners: tuple[float, ...]
     place: Place
     is_crowd: bool = False
+    outline: Outline | None = None
+    """None for an object that was drawn as an upright box."""
 
 
 @dataclass

@@ -11,6 +11,7 @@ import yaml
 from pipetrain import InputError
 from pipetrain.vision import split_named
 from pipetrain_detection.formats.labels import Box, Folder, Labelled, Labels, folder_split, stem_of
+from pipetrain_detection.formats.outlines import Polygons
 
 
 def label_files(folder: Folder) -> list[str]:
@@ -119,7 +120,7 @@ def _boxes(folder: Folder, file: str, names: Mapping[int, str], has_keypoints: b
     boxes = []
     for place, line in folder.lines(file):
         try:
-            number, corners = _parsed(line, has_keypoints)
+            number, corners, outline = _parsed(line, has_keypoints)
         except ValueError:
             cause = f"{line!r:.80} is not a class number, a centre's x and y, a width and a height"
             folder.faults.add(place, cause)
@@ -127,11 +128,11 @@ def _boxes(folder: Folder, file: str, names: Mapping[int, str], has_keypoints: b
         if names and number not in names:
             folder.faults.add(place, f"class {number} is unknown; the names go up to {max(names)}")
         else:
-            boxes.append(Box(names.get(number, str(number)), corners, place))
+            boxes.append(Box(names.get(number, str(number)), corners, place, outline=outline))
     return boxes
 
 
-def _parsed(line: str, has_keypoints: bool) -> tuple[int, tuple[float, ...]]:
+def _parsed(line: str, has_keypoints: bool) -> tuple[int, tuple[float, ...], Polygons | None]:
     words = line.replace(";", " ").split()
     # Between spaces, a comma is a decimal mark.
     words = (
@@ -142,6 +143,6 @@ def _parsed(line: str, has_keypoints: bool) -> tuple[int, tuple[float, ...]]:
         raise ValueError
     if len(values) >= 6 and len(values) % 2 == 0 and not has_keypoints:  # An outline's points.
         across, down = values[::2], values[1::2]
-        return int(number), (min(across), min(down), max(across), max(down))
+        return int(number), (min(across), min(down), max(across), max(down)), Polygons([values])
     x, y, width, height = values[:4] if has_keypoints else values
-    return int(number), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+    return int(number), (x - width / 2, y - height / 2, x + width / 2, y + height / 2), None
