@@ -266,7 +266,7 @@ class BatchUpdate:
             weight = size if denominator is None else denominator(target)
             if denominator is not None:
                 # A mean over no targets is NaN, yet it only means that there is nothing to learn.
-                loss = torch.where(torch.as_tensor(weight) > 0, loss, 0.0)
+                loss = _zero_unless(weight > 0, loss)
             factor = None if weights is None else weights.get(name)
             if is_recorded:
                 # The next replay of a CUDA graph overwrites a loss that the model itself made.
@@ -332,6 +332,15 @@ class BatchUpdate:
         """The same on every rank, so that all take the same steps of a line search."""
         ranks = self._updater.strategy.all_gather(sum(map(float, shares)))
         return torch.tensor(sum(ranks) / len(ranks), dtype=torch.float64)
+
+
+def _zero_unless(counts: Tensor | bool, loss: Tensor) -> Tensor:
+    """Given a condition that lies on the CPU, `where` would copy it to the device, and wait."""
+    if not isinstance(counts, Tensor) or (counts.is_cpu and not loss.is_cpu):
+        if counts:
+            return loss
+        counts = torch.zeros_like(loss, dtype=torch.bool)
+    return torch.where(counts, loss, 0.0)
 
 
 def _drop(output: Any, target: Any, size: int) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from operator import setitem
 
 import numpy as np
 import pytest
@@ -102,6 +103,28 @@ def test_each_way_of_waiting_fails_with_its_line():
         lambda x: x.argmax(1).bincount(),
         lambda x: x.argmax(1).unique(),
         lambda x: functional.one_hot(x.argmax(1)),
+        lambda x: functional.one_hot(x.argmax(1), -1),
+        lambda x: torch.where(torch.tensor(True), x, 0.0),
+        lambda x: x.where(x > 0, torch.tensor(0.0)),
+        lambda x: torch.as_tensor(3, device=x.device),
+        lambda x: torch.tensor([x.sum(), x.mean()]),
+        lambda x: setitem(x.clone(), (0, 0), 1.0),
+        lambda x: setitem(x.clone(), x.argmax(1), 1.0),
+        lambda x: setitem(x.clone(), x > 0, x.sum()),
+        lambda x: x[x.argmax() * 0],
+        lambda x: x.masked_fill(x > 0, x.sum()),
+        lambda x: x.index_fill(0, x.argmax(1), x.sum()),
+        lambda x: x.masked_select(x > 0),
+        lambda x: x.repeat_interleave(x.argmax(1), 0),
+        lambda x: torch.isin(x, torch.arange(99, device=x.device)),
+        lambda x: torch.linspace(0, x.max(), 3, device=x.device),
+        lambda x: x.histc(),
+        lambda x: x.nanmedian(),
+        lambda x: x.to_sparse(),
+        lambda x: torch.linalg.inv(torch.eye(2, device=x.device)),
+        lambda x: torch.linalg.svdvals(x),
+        lambda x: x.requires_grad_().prod(),
+        lambda x: functional.cross_entropy(x, x.argmax(1), x[0], label_smoothing=0.1),
         lambda x: repr(x),
         lambda x: torch.cuda.synchronize(),
     ]
@@ -118,11 +141,30 @@ def test_what_does_not_wait_passes():
         x[0] = 1.0
         x[x.argmax(1)] * torch.tensor(2.0) + torch.ones(3).to(x.device, non_blocking=True)
         functional.one_hot(x.argmax(1), 3), functional.one_hot(x.argmax(1), num_classes=3)
+        x[torch.ones(len(x), dtype=torch.bool)], x.where(x > 0, 0.0), x.prod(), x.nanmedian(0)
+        x.masked_fill(x > 0, torch.tensor(1.0)), x.histc(4, 0, 1), torch.isin(x, x[0])
+        x[x.argmax(1)] = x.sum()
+        x.new_tensor([]), torch.as_tensor(x), torch.linalg.inv_ex(x[:3])
+        functional.cross_entropy(x, x.argmax(1), x[0], label_smoothing=0.1, reduction="sum")
         x.repeat_interleave(2, 0), torch.arange(3, device=x.device), torch.ones(2).sum().item()
         torch.rand(3, device=x.device, generator=torch.Generator(x.device).manual_seed(0))
 
     with simulated_gpu():
         assert two_steps(action).attributes["device"] == "cuda:0"
+
+
+class Counted(nn.CrossEntropyLoss):
+    def __init__(self, count):
+        super().__init__()
+        self.denominator = count
+
+
+@pytest.mark.parametrize("count", [len, lambda target: torch.tensor(len(target)), lambda _: 0])
+def test_a_loss_may_count_its_targets_on_the_host(count):
+    pipeline = small(loss=Counted(count), data={"train": points(16)})
+    with simulated_gpu():
+        run = pipetrain.train(pipeline)
+    assert_same_run(run, pipetrain.train(pipeline, overrides={"run.device": "cpu"}), 1e-5)
 
 
 def test_waits_may_be_allowed_and_counted():

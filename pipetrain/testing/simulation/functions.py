@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from pipetrain.testing.simulation.gpu import Gpu, tensors_in
+from pipetrain.testing.simulation.waits import function_wait
 from pipetrain.training.torch_utils import compat
 
 _CPU = torch.device("cpu")
@@ -50,6 +51,8 @@ class Functions(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("as_tensor", "asarray") and isinstance(args[0], Tensor):
             return self._on_to(func, *args, device=asked, dtype=kwargs.get("dtype"))
+        if name in _FROM_VALUES:
+            return self._from_values(name, func, args, kwargs)
         if asked is not None:
             was_here, here, kwargs["device"] = here, self._means_gpu(asked), _CPU
             if was_here and not here:
@@ -61,9 +64,8 @@ class Functions(TorchFunctionMode):
         if not here:
             with gpu.computing(False):
                 return func(*args, **kwargs)
-        if name in _FROM_VALUES:
-            gpu.sync("a tensor made on the GPU from Python's values")
-            return gpu.take(func(*args, **kwargs).clone())
+        if cause := function_wait(name, args, kwargs):
+            gpu.sync(cause)
         with gpu.computing(True), ExitStack() as stack:
             if torch.is_autocast_enabled(gpu.device.type):
                 if name == "binary_cross_entropy":
@@ -72,7 +74,7 @@ class Functions(TorchFunctionMode):
                 stack.enter_context(torch.autocast("cpu", dtype, cache_enabled=False))
             if name in _RECURRENT and gpu.device.type == "cuda":
                 self._as_cudnn(args, stack)
-            if name == "one_hot" and kwargs.get("num_classes", args[-1]) is not args[0]:
+            if name == "one_hot":
                 # The CPU's kernel reads the labels to check them, and a GPU's does not.
                 stack.callback(setattr, gpu, "counts_syncs", gpu.counts_syncs)
                 gpu.counts_syncs = False
@@ -80,6 +82,20 @@ class Functions(TorchFunctionMode):
         if name in _PACKING:
             return result[0], self._downloaded(result[1])
         return gpu.take(result) if asked is not None else result
+
+    def _from_values(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """As `torch.tensor`, which copies a tensor, and reads anything else on the host."""
+        gpu, values = self._gpu, args[-1] if args else None
+        like = args[0] if name == "new_tensor" else values
+        asked = kwargs.get("device")
+        is_like_here = isinstance(like, Tensor) and gpu.holds(like)
+        to_gpu = is_like_here if asked is None else self._means_gpu(asked)
+        if not isinstance(values, Tensor) and any(map(gpu.holds, tensors_in(values))):
+            gpu.sync("a list of tensors, read one number at a time")
+        with gpu.computing(False):
+            made: Tensor = func(*args, **kwargs | {"device": _CPU})
+        needs_gradient = made.requires_grad
+        return self._moved(made.detach(), to_gpu).requires_grad_(needs_gradient)
 
     def _as_cudnn(self, args: Any, stack: ExitStack) -> None:
         """Dropout between the layers draws from a generator that nobody can read or save."""

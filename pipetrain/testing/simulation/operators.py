@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pipetrain.testing.simulation.gpu import Gpu, drawing_from, tensors_in
+from pipetrain.testing.simulation.waits import INDEXING, kernel_wait
 
-_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
 # They take lengths that lie on the host, or only change which memory a tensor looks at.
 _MAY_MIX = ("_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "set_")
 # Most others take a tensor with no dimensions from the host, as they would a number.
@@ -20,24 +20,23 @@ _NOISY = ("nll_loss2d_forward", "grid_sampler_2d_backward", "_adaptive_avg_pool2
 def run_operator(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, tensors = operator.overloadpacket.__name__, list(tensors_in((args, kwargs)))
     if name == "copy_":
-        if gpu.holds(args[0]) != gpu.holds(args[1]) and not any(args[2:]):
+        if gpu.holds(args[0]) != gpu.holds(args[1]) and not any(args[2:]) and args[0].numel():
             gpu.sync("a blocking copy between the CPU and the GPU")
         return operator(*args, **kwargs)
-    is_made = gpu.is_computing and (not tensors or name == "lift_fresh")
+    # The number in `x[i] = 1` stays on the host, and a list there does not.
+    is_list = name == "lift_fresh" and tensors[0].ndim > 0
+    is_made = gpu.is_computing and (not tensors or is_list)
     if not (is_made or any(map(gpu.holds, tensors))):
         return operator(*args, **kwargs)
 
-    if is_made and tensors and tensors[0].ndim:
-        gpu.sync("a list of Python's copied to the GPU")
-    elif name in _INDEXING:
-        _check_indexing(gpu, name, *args[:3])
+    if name in INDEXING:
+        _check_indexing(gpu, name, args[0], *tensors_in(args[2:3]))
     elif not is_made and name not in _MAY_MIX:
         _refuse_mixed(gpu, name, tensors)
-    if name not in _INDEXING and torch.Tag.dynamic_output_shape in operator.tags:
-        if kwargs.get("output_size") is None:
-            gpu.sync(f"{name}, whose result's shape depends on the values")
-    elif torch.Tag.data_dependent_output in operator.tags:
-        gpu.sync("a value read by Python, as in .item(), float() or an if")
+    if is_made and is_list:
+        gpu.sync("a list of Python's copied to the GPU")
+    elif cause := kernel_wait(gpu, operator, args, kwargs):
+        gpu.sync(cause)
     if gpu.device.type == "cuda" and name in _NOISY:
         _refuse_noisy(name, args)
     if gpu.device.type == "mps" and name == "native_batch_norm_backward":
@@ -61,19 +60,10 @@ def _refuse_mixed(gpu: Gpu, name: str, tensors: list[Tensor]) -> None:
             )
 
 
-def _check_indexing(
-    gpu: Gpu, name: str, tensor: Tensor, indices: Any, values: Tensor | None = None
-) -> None:
-    indices = list(tensors_in(indices))
+def _check_indexing(gpu: Gpu, name: str, tensor: Tensor, *values: Tensor) -> None:
     if not gpu.holds(tensor):
         raise RuntimeError(f"a tensor on the CPU cannot take indices or values on {gpu.device}")
-    if values is not None:
-        _refuse_mixed(gpu, name, [tensor, values])
-    fills = values is not None and values.numel() == 1 and len(indices) == 1
-    if not all(map(gpu.holds, indices)):
-        gpu.sync("indices that lie on the CPU")
-    elif any(each.dtype == torch.bool for each in indices) and not fills:
-        gpu.sync("indexing with a mask")
+    _refuse_mixed(gpu, name, [tensor, *values])
 
 
 def _refuse_noisy(name: str, args: Any) -> None:
