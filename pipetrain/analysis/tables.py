@@ -20,7 +20,7 @@ from pipetrain.api.errors import InputError, suggest
 from pipetrain.stats.record import SPLITS, TABLES, columns_of
 from pipetrain.stats.run import Run, record_of, sample_columns
 from pipetrain.stats.splits import read_splits, split_columns
-from pipetrain.toolkit import escape_formula
+from pipetrain.toolkit import escape_controls, escape_formula
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,7 +46,7 @@ def read_runs(
     selection = open_selection(runs, [tags] if isinstance(tags, str) else list(tags))
     opened = selection.runs
     for why in selection.unreadable.values():
-        warnings.warn(f"Left out {why}", stacklevel=2)
+        warnings.warn(escape_controls(f"Left out {why}"), stacklevel=2)
     if not opened:
         raise InputError("read_runs was given no runs")
     frames = [pd.DataFrame(table_columns(run, table)) for run in opened]

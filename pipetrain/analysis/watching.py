@@ -11,6 +11,7 @@ from pipetrain.analysis.opening import Selection
 from pipetrain.api.errors import InputError
 from pipetrain.stats.reader import has_record
 from pipetrain.stats.sweep import is_sweep
+from pipetrain.toolkit import escape_controls
 
 _LEAST_SECONDS_BETWEEN, _SHARE_OF_TIME = 1.0, 0.1
 
@@ -31,7 +32,8 @@ def watch(paths: Sequence[Path], look: Callable[[], tuple[Selection, str]]) -> N
                 text, is_over = str(error), not may_grow
             if text != shown:
                 console.clear()  # This does nothing in a pipe.
-                print(shown := text, end="\n" if console.is_terminal else "\n\n", flush=True)
+                shown, end = text, "\n" if console.is_terminal else "\n\n"
+                print(escape_controls(text), end=end, flush=True)
             if is_over:
                 return
             # Reading a long record takes a core from the very run that is being watched.

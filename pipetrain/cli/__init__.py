@@ -25,6 +25,7 @@ from pipetrain.cli import (
     training,
     using,
 )
+from pipetrain.cli.output import echo
 from pipetrain.cli.plugin_commands import add_plugin_commands
 from pipetrain.cli.streams import guarded_streams
 from pipetrain.toolkit.disk_errors import disk_fault, in_words
@@ -64,7 +65,7 @@ app.command()(replay.replay)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"pipetrain {metadata.version('pipetrain')}")
+        echo(f"pipetrain {metadata.version('pipetrain')}")
         raise typer.Exit
 
 
@@ -84,10 +85,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         try:
             _run(argv, require_delivered)
         except InputError as error:
-            typer.echo("\n".join([str(error), *getattr(error, "__notes__", ())]), err=True)
+            echo("\n".join([str(error), *getattr(error, "__notes__", ())]), err=True)
             sys.exit(2)
         except RunFailed as error:
-            typer.echo(str(error), err=True)
+            echo(str(error), err=True)
             sys.exit(1)
         except KeyboardInterrupt:
             sys.exit(130)

@@ -1,5 +1,7 @@
 """The commands that read records: show, compare, plot, report and records."""
 
+import io
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -10,7 +12,7 @@ import typer
 
 import pipetrain
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, emit, out_option
+from pipetrain.cli.output import JsonFlag, echo, emit, out_option
 from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
@@ -65,7 +67,7 @@ def show(
     elif as_json:
         emit(showing.as_json(_select(runs, tags or ()), sort), as_json, "")
     else:
-        typer.echo(look()[1])
+        echo(look()[1])
 
 
 def compare(runs: Runs, as_json: JsonFlag = False) -> None:
@@ -163,6 +165,9 @@ def records(
     columns = tables.table_columns(opened, table)
     if as_json:
         emit(columns, as_json, "")
+    elif out is None and sys.stdout.isatty():
+        tables.write_csv(columns, shown := io.BytesIO())
+        echo(shown.getvalue().decode(), nl=False)
     elif out is None:
         tables.write_csv(columns, typer.get_binary_stream("stdout"))
     else:
@@ -189,7 +194,7 @@ def _with_runs(paths: Sequence[Path]) -> "Selection":
 
 def _name_unreadable(unreadable: Mapping[str, str]) -> None:
     for why in unreadable.values():
-        typer.echo(f"Left out {why}", err=True)
+        echo(f"Left out {why}", err=True)
 
 
 def _suffix(out: Path, *allowed: str) -> str:
@@ -207,4 +212,4 @@ def _guard(out: Path, runs: "Sequence[pipetrain.Run]", only_own: bool = False) -
 def _writing(guard: OutputGuard) -> Iterator[BinaryIO]:
     with guard.file() as file:
         yield file
-    typer.echo(f"Wrote {guard.out}", err=True)
+    echo(f"Wrote {guard.out}", err=True)

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from pipetrain.api.errors import InputError
+from pipetrain.cli.output import echo
 
 _NICENESS = 10
 
@@ -34,7 +35,7 @@ def dashboard(
         raise InputError("--host is empty; give an address, such as 0.0.0.0 for all")
     folder = folder or Path("runs" if Path("runs").is_dir() else ".")
     served = Dashboard(folder.expanduser(), host, port)
-    typer.echo(f"The runs under {folder} are at {served.url}")
+    echo(f"The runs under {folder} are at {served.url}")
     if not no_open:
         # Some browsers return only when they are closed.
         threading.Thread(target=webbrowser.open, args=[served.url], daemon=True).start()

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, emit
+from pipetrain.cli.output import JsonFlag, echo, emit
 
 Marked = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or a sweep's.")]
 
@@ -23,7 +23,7 @@ def tag(
 
     folder = _folder(run)
     if remove and (absent := [each for each in tags if not read_marks(folder).has([each])]):
-        typer.echo(f'{run} did not have the tag "{absent[0]}".', err=True)
+        echo(f'{run} did not have the tag "{absent[0]}".', err=True)
     marks = change_marks(folder, remove=tags) if remove else change_marks(folder, add=tags)
     emit(asdict(marks), as_json, f"Tags: {', '.join(marks.tags) or 'none'}")
 
@@ -39,7 +39,7 @@ def note(
 
     folder = _folder(run)
     if earlier := read_marks(folder).note:
-        typer.echo(f"The note was: {printable(earlier)}", err=True)
+        echo(f"The note was: {printable(earlier)}", err=True)
     emit(asdict(change_marks(folder, note=text)), as_json, "")
 
 

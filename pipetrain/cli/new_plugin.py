@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.cli.output import out_file
+from pipetrain.cli.output import echo, out_file
 from pipetrain.cli.plugins import SCHEMA_FILE, schema_text
 
 # The template is a working plugin with the namespace "acme", so linters and mypy read it too.
@@ -46,7 +46,7 @@ def new_plugin(
         # It was empty, and half a plugin would be in the way of the next try.
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    typer.echo(
+    echo(
         f"Wrote {distribution} into {folder}. Install, test and train it with:\n"
         f'  cd {folder}\n  pip install -e ".[dev]"\n  pytest\n  pipetrain run pipeline.toml'
     )

@@ -9,7 +9,7 @@ from typing import Annotated, Any, BinaryIO
 import typer
 
 from pipetrain.analysis.strict_json import strict
-from pipetrain.toolkit import atomic_write
+from pipetrain.toolkit import atomic_write, escape_controls
 from pipetrain.toolkit.disk_errors import local_path, writing
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -48,4 +48,9 @@ def emit(result: Any, as_json: bool, text: str) -> None:
     if as_json:
         typer.echo(json.dumps(strict(result), indent=2, allow_nan=False, default=str))
     elif text:
-        typer.echo(text)
+        echo(text)
+
+
+def echo(text: str, err: bool = False, nl: bool = True) -> None:
+    """Print a message. The names in it come from users' files, and must not steer the terminal."""
+    typer.echo(escape_controls(text), err=err, nl=nl)

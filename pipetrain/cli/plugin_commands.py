@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-import typer
 from typer.core import TyperCommand, TyperGroup
 
 from pipetrain.api.errors import InputError
+from pipetrain.cli.output import echo
 from pipetrain.host import Host, Plugin, clash
 
 
@@ -41,5 +41,5 @@ def _offering(name: str, host: Host, written: dict[str, list[str | None]]) -> Pl
         if complaints and namespaces is likely:
             raise InputError(complaints)
     if complaints:
-        typer.echo(complaints, err=True)
+        echo(complaints, err=True)
     return None

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 from typer.core import TyperGroup
 
-from pipetrain.cli.output import JsonFlag, emit
+from pipetrain.cli.output import JsonFlag, echo, emit
 
 if TYPE_CHECKING:
     from pipetrain.host import Plugin
@@ -54,7 +54,7 @@ def schema_text(*not_yet_installed: Plugin) -> str:
         installed = [host.plugin(namespace) for namespace in host.namespaces]
     for plugin in installed:
         if plugin.problem:
-            typer.echo(f"Left out of the schema: {plugin.complaint}", err=True)
+            echo(f"Left out of the schema: {plugin.complaint}", err=True)
     return json.dumps(pipeline_schema([*installed, *not_yet_installed]), indent=1) + "\n"
 
 

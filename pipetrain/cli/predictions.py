@@ -6,8 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any
 
-import typer
-
+from pipetrain.cli.output import echo
 from pipetrain.toolkit import escape_formula
 
 _LARGEST_CELL = 2**31 - 1
@@ -24,7 +23,7 @@ def with_warning(rows: Iterable[Row]) -> Iterator[Row]:
         yield row
     if first is not None:
         count = getattr(rows, "samples", count)  # A sample may have many rows, or none.
-        typer.echo(
+        echo(
             f"{failed:,} of {count:,} samples have no prediction. The first is {first['name']}: "
             f"{first['problem']}",
             err=True,
@@ -58,7 +57,7 @@ def write_csv(rows: Iterable[Row], file: IO[str], usual_columns: Callable[[], li
         else:
             shutil.copyfileobj(body, file)
     if escaped is not None:
-        typer.echo(
+        echo(
             f"A spreadsheet would run {escaped!r:.80} as a formula, so it and any such text have a "
             "' in front. For the text as written, use --json without --out.",
             err=True,

@@ -38,8 +38,8 @@ def guarded_streams() -> Iterator[Callable[[], None]]:
 
 
 def use_utf8(stream: TextIO) -> None:
-    """For data, in which an escape would be a wrong value. A Windows console is UTF-8 already."""
-    if hasattr(stream, "reconfigure") and not stream.isatty():
+    """For data in a pipe, in which an escape would be a wrong value."""
+    if hasattr(stream, "reconfigure"):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pipetrain.cli.output import JsonFlag, SetOption, emit, out_option
+from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
 from pipetrain.cli.training import PipelineArgument, only_result_on_stdout
 
 JobsOption = Annotated[
@@ -57,6 +57,6 @@ def sweep(
         emit(showing.as_json(selection, None) | found, as_json, "")
     else:
         standings = showing.as_text(selection, None, separate=False)
-        typer.echo(f"{standings}\n\nThe winning pipeline is {best}" if has_winner else standings)
+        echo(f"{standings}\n\nThe winning pipeline is {best}" if has_winner else standings)
     if not has_winner:
         raise typer.Exit(1)

@@ -11,7 +11,7 @@ import typer
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span
-from pipetrain.cli.output import JsonFlag, SetOption, emit, out_option
+from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
 from pipetrain.cli.processes import NprocOption, launch
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def _profiled(wanted: bool, until: Span | None) -> Iterator[dict[str, Any]]:
 
     def report(profile: "Profile") -> None:
         found["profile"] = asdict(profile)
-        typer.echo(f"\n{profile}\n")
+        echo(f"\n{profile}\n")
 
     with profiling(until, report):
         yield found
@@ -176,5 +176,5 @@ def _emit_run(folder: Path, found: dict[str, Any], as_json: bool) -> None:
     here = Path.cwd()
     shown = run.folder.relative_to(here) if run.folder.is_relative_to(here) else run.folder
     if found == {"profile": None}:
-        typer.echo("Nothing was profiled, since no step came after the warm-up.", err=True)
+        echo("Nothing was profiled, since no step came after the warm-up.", err=True)
     emit(result | summaries | found, as_json, f"The run is in {shown}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, SetOption, emit, out_option
+from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
 from pipetrain.cli.predictions import with_warning, write_csv
 from pipetrain.cli.streams import use_utf8
 from pipetrain.cli.training import RunArgument, last_summary, only_result_on_stdout
@@ -101,6 +101,9 @@ def predict(
         with only_result_on_stdout(as_json):
             result = list(rows)
         emit(result, as_json, "")
+    elif sys.stdout.isatty():
+        write_csv(rows, shown := io.StringIO(), lambda: predictions.columns)
+        echo(shown.getvalue(), nl=False)
     else:
         use_utf8(sys.stdout)
         write_csv(rows, sys.stdout, lambda: predictions.columns)

@@ -42,6 +42,7 @@ from pipetrain.toolkit.targets import (
     labels_as_written,
     target_form,
 )
+from pipetrain.toolkit.terminal import escape_controls
 from pipetrain.toolkit.walk import list_data, walk_data
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ __all__ = [
     "cross_entropy_denominator",
     "encode_labels",
     "ensemble_outcome",
+    "escape_controls",
     "escape_formula",
     "expected_task",
     "file_stamp",

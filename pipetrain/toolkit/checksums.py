@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipetrain.toolkit.files import file_stamp
+from pipetrain.toolkit.terminal import escape_controls
 
 # Reading this much takes a fraction of a second.
 _ALWAYS_READ_BYTES = 1 << 30
@@ -44,7 +45,9 @@ def is_intact(file: Path, check: Callable[[], bool] | None = None) -> bool:
     except OSError:
         return False
     if not is_sound:
-        print(f"The cache {file} is damaged, so it is made again.", file=sys.stderr)
+        print(
+            escape_controls(f"The cache {file} is damaged, so it is made again."), file=sys.stderr
+        )
     elif is_large:
         with suppress(OSError):
             passed.write_bytes(stamp)

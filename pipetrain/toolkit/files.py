@@ -15,6 +15,7 @@ from typing import IO, BinaryIO
 from pipetrain.api.errors import InputError
 from pipetrain.toolkit.disk_errors import NO_ROOM, FileInUse, disk_fault, patiently
 from pipetrain.toolkit.manifest import WHOLE_FOLDER, add_to_manifest
+from pipetrain.toolkit.terminal import escape_controls
 
 _PATIENCE_SECONDS = 2.0
 _PROBE_BYTES = 1 << 16
@@ -157,7 +158,7 @@ def locked_cache(cache: Path | None, source: Path, *variant: object) -> Iterator
         try:
             held = lock.acquire(timeout=5)
         except Timeout:
-            print(f"Waiting for another process to fill {folder}", file=sys.stderr)
+            print(escape_controls(f"Waiting for another process to fill {folder}"), file=sys.stderr)
             held = lock.acquire()
         with held:
             add_to_manifest(folder, [WHOLE_FOLDER])  # It may lie in a folder of data.

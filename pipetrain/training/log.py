@@ -7,6 +7,8 @@ from typing import Any
 
 import structlog
 
+from pipetrain.toolkit import escape_controls
+
 _MOST_WAITING = 1000
 
 
@@ -47,7 +49,7 @@ class Log:
         if sys.stderr is not None and (not self.quiet or (self._warns and level != "info")):
             # A terminal that has gone away is no reason to lose the run.
             with suppress(OSError, ValueError):
-                print(message, file=sys.stderr, flush=True)
+                print(escape_controls(message), file=sys.stderr, flush=True)
 
     def _write(self) -> None:
         if self._path is not None:

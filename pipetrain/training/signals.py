@@ -10,6 +10,7 @@ from time import monotonic
 from types import FrameType
 
 from pipetrain.api.view import RunView
+from pipetrain.toolkit import escape_controls
 from pipetrain.training.stalls import Watchdog
 
 STOP_SIGNALS = [
@@ -78,7 +79,7 @@ class Signals:
         while self.received == signal.SIGINT:
             match self._answer():
                 case "s" | "save":
-                    print(f"Saved {save()}", file=sys.stderr)
+                    print(escape_controls(f"Saved {save()}"), file=sys.stderr)
                 case "d" | "debug":
                     _debug(run)
                 case "q" | "quit":

@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from pipetrain import DataInfo, InputError
+from pipetrain.toolkit import escape_controls
 
 Built = TypeVar("Built")
 Pixels = Annotated[int, Field(gt=0, le=16_384)]
@@ -30,6 +31,7 @@ SPLIT_OF = {
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """A bar for slow loading, shown on a terminal only. Gives the function that advances it."""
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
@@ -37,7 +39,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as progress:
-        task = progress.add_task(title, total=total)
+        task = progress.add_task(escape(escape_controls(title)), total=total)
         yield lambda count: progress.advance(task, count)
 
 

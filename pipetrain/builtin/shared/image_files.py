@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipetrain import InputError
-from pipetrain.toolkit import list_data
+from pipetrain.toolkit import escape_controls, list_data
 
 SUFFIXES = (
     ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif",
@@ -56,7 +56,7 @@ def find_images(path: Path) -> list[Path]:
     skipped: list[Path] = []
     files = list(images_under(path, skipped))
     for note in about_other_formats(skipped):
-        print(note, file=sys.stderr)
+        print(escape_controls(note), file=sys.stderr)
     if not files:
         raise InputError(f"{path} holds no images ({', '.join(SUFFIXES)})")
     return files

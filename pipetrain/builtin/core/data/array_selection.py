@@ -12,6 +12,7 @@ import numpy as np
 from pipetrain import InputError
 from pipetrain.builtin.core.data.array_files import Reader, StoredArray, holds_arrays, list_arrays
 from pipetrain.builtin.shared import SPLIT_OF, first_few
+from pipetrain.toolkit import escape_controls
 
 _USUAL = {
     "input": ("x", "input", "inputs", "image", "images", "features", "data"),
@@ -84,7 +85,7 @@ def find_new_samples(path: Path, input: str | None, cache: Path | None) -> NewSa
         )
     stored = found[names[0]]()
     if len(found) > 1:
-        print(f"Reading {stored}.", file=sys.stderr)
+        print(escape_controls(f"Reading {stored}."), file=sys.stderr)
     return NewSamples(stored)
 
 

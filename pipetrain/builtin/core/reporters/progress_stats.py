@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 
 from pipetrain import Rows, RunView, Summary
+from pipetrain.toolkit import escape_controls
 
 _SMOOTHED_BATCHES = 50
 _NOT_METRICS = {"step", "epoch", "batch", "size", "samples", "time", "lr", "tokens_per_second"}
@@ -63,7 +64,7 @@ class ProgressStats:
 
 def summary_line(split: str, summary: Summary) -> str:
     values = [
-        f"{name} {_number(value)}"
+        f"{escape_controls(name)} {_number(value)}"
         for name, value in sorted(summary.items(), key=lambda item: not item[0].startswith("loss"))
         if name not in _NOT_METRICS and not name.startswith(("t_", "lr_")) and np.ndim(value) == 0
     ]
