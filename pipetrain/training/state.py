@@ -120,6 +120,10 @@ class RunState:
             if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
         }
 
+    def open_split(self, split: str) -> bool:
+        """Whether the data has it."""
+        return split in self.loaders
+
     def require_monitored(self, split: str, summary: Mapping[str, float]) -> None:
         for (watched, name), place in self.monitored.items():
             if watched == split and name not in summary:
@@ -196,6 +200,8 @@ class View:
 
     @property
     def models(self) -> Mapping[str, torch.nn.Module]:
+        if not isinstance(self._source, RunState):
+            self._source.build_models_early()
         return MappingProxyType(self._source.models)
 
     @property

@@ -72,6 +72,7 @@ class Builder:
         self.monitored: dict[tuple[str, str], str] = {}
         self._named: dict[Ref, Any] = {}
         self._came_in_eval: dict[str, set[nn.Module]] = {}
+        self._draws_after_models: dict[str, Any] | None = None
 
     def build(
         self,
@@ -114,8 +115,18 @@ class Builder:
 
     def build_models(self) -> None:
         # From here the generators run as after `torch.manual_seed(seed)` in a plain script.
+        if self._draws_after_models is not None:
+            rng.set_state(self._draws_after_models, self.device)
+            return
         rng.seed_globals(self.plan.run.seed, self.device)
         self.models.update(self.section("models"))
+
+    def build_models_early(self) -> None:
+        """For a data factory that asks for them. Every component gets the draws that it would."""
+        if self.data_info is None and not self.models:
+            with rng.fork_rng(self.device):
+                self.build_models()
+                self._draws_after_models = rng.get_state(self.device)
 
     def build_optimizers(self) -> None:
         """What they leave out is frozen, and keeps the evaluation mode that it came in."""

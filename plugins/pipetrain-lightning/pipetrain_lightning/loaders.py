@@ -10,19 +10,80 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from pipetrain import Batch, Data, InputError
-from pipetrain_lightning.hooks import defines, refuse_unsupported
+from pipetrain_lightning.hooks import defines, is_lightning, refuse_unsupported
 
 _HOOKS = {"train": "train_dataloader", "valid": "val_dataloader", "test": "test_dataloader"}
 
 
 class Source:
-    """Changes nothing. As the data's preprocess, it takes the data module to the step."""
+    """A data module, or loaders by split. As the data's preprocess, it reaches the step."""
 
-    def __init__(self, owner: Any = None, train: Any = None) -> None:
-        self.owner, self.train = owner, train
+    trainer: Any
+
+    def __init__(self, owner: Any = None, given: Mapping[str, Any] | None = None) -> None:
+        self.owner = owner
+        self.datamodule = None if is_lightning(owner, "LightningModule") else owner
+        self._loaders = {split: it for split, it in (given or {}).items() if it is not None}
+        self.train = self._loaders.get("train")
 
     def __call__(self, batch: Batch) -> Batch:
         return batch
+
+    def load(self, trainer: Any) -> Data:
+        self.trainer = trainer
+        self.set_up("fit")
+        trainer.before_loaders()
+        loaders = {split: self.loader(split) for split in ("train", "valid")}
+        if self._has("test"):
+            self.set_up("test")
+            loaders["test"] = self.loader("test")
+        splits: dict[str, Any] = {
+            split: _as_whole(split, it) for split, it in loaders.items() if it is not None
+        }
+        return Data(**splits, preprocess=self)
+
+    def set_up(self, stage: str) -> None:
+        with self.trainer.outside_loop(stage):
+            for owner in self._owners:
+                owner.prepare_data()
+            for owner in self._owners:
+                owner.setup(stage=stage)
+
+    def teardown(self, stage: str) -> None:
+        with self.trainer.outside_loop(stage):
+            for owner in self._owners:
+                owner.teardown(stage=stage)
+
+    def loader(self, split: str) -> Any:
+        """The user's own object, or None. Its hook is called once."""
+        if split not in self._loaders and self._has(split):
+            with self.trainer.outside_loop("test" if split == "test" else "fit"):
+                self._loaders[split] = getattr(self.owner, _HOOKS[split])()
+        return self._loaders.get(split)
+
+    def place(self, split: str, index: int) -> tuple[int, int | None]:
+        """A batch's `batch_idx`, and its `dataloader_idx` if the split has several loaders."""
+        return index, None
+
+    def transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        """The batch as the module's step gets it."""
+        module = self.trainer.lightning_module
+
+        def hook(name: str) -> Any:
+            is_its_own = self.datamodule is not None and defines(self.datamodule, name)
+            return getattr(self.datamodule if is_its_own else module, name)
+
+        batch = hook("on_before_batch_transfer")(batch, dataloader_idx)
+        batch = hook("transfer_batch_to_device")(batch, module.device, dataloader_idx)
+        return hook("on_after_batch_transfer")(batch, dataloader_idx)
+
+    def _has(self, split: str) -> bool:
+        is_defined = self.owner is not None and defines(self.owner, _HOOKS[split])
+        return is_defined or split in self._loaders
+
+    @property
+    def _owners(self) -> list[Any]:
+        return [it for it in (self.datamodule, self.trainer.lightning_module) if it is not None]
 
 
 def _whole(collate: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
@@ -63,7 +124,7 @@ def load(source: Any, given: Mapping[str, Any]) -> Data:
             raise InputError(f"a {type(source).__name__} has no train_dataloader", option="source")
         loaders = _of_source(source) | loaders
     splits: dict[str, Any] = {split: _as_whole(split, each) for split, each in loaders.items()}
-    return Data(**splits, preprocess=Source(source, loaders["train"]))
+    return Data(**splits, preprocess=Source(source, loaders))
 
 
 def _of_source(source: Any) -> dict[str, Any]:
