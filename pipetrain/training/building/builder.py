@@ -117,6 +117,9 @@ class Builder:
         # From here the generators run as after `torch.manual_seed(seed)` in a plain script.
         if self._draws_after_models is not None:
             rng.set_state(self._draws_after_models, self.device)
+            for name, model in self.models.items():  # The data may have added layers.
+                move_module(model, self.device)
+                self.initial_flags[name] = flags_of(model)
             return
         rng.seed_globals(self.plan.run.seed, self.device)
         self.models.update(self.section("models"))
