@@ -17,9 +17,11 @@ from pipetrain.toolkit import Count, Finite, NonNegative
 if TYPE_CHECKING:
     from torch import nn
 
+MOST_FOUND_BOXES = 3000
+
 _Pixels = Annotated[int, Field(gt=0, le=16_384)]
 _Share = Annotated[float, Field(gt=0, lt=1)]
-_MostBoxes = Annotated[int, Field(gt=0, le=3000)]
+_MostBoxes = Annotated[int, Field(gt=0, le=MOST_FOUND_BOXES)]
 _TorchvisionName = Literal[
     "fasterrcnn_mobilenet_v3_large_320_fpn", "fasterrcnn_mobilenet_v3_large_fpn",
     "fasterrcnn_resnet50_fpn", "fasterrcnn_resnet50_fpn_v2", "fcos_resnet50_fpn",
@@ -65,7 +67,7 @@ def task(run: RunView, *, threshold: _Share = 0.05) -> Task:
     """Boxes with classes. One with a confidence below `threshold` is not scored or predicted."""
     from pipetrain_detection.detection import Detection
 
-    return Detection(run.data.classes, threshold)
+    return Detection(run.data.classes, threshold, run.log)
 
 
 def centers(
@@ -77,7 +79,7 @@ def centers(
     stages: Annotated[int, Field(ge=2, le=6)] | None = None,
     stride: Literal[4, 8, 16] = 8,
     width: Count = 64,
-    max_boxes: _MostBoxes = 100,
+    max_boxes: _MostBoxes | None = None,
 ) -> nn.Module:
     """A small, fast detector on one of timm's encoders, which finds the centre of each object.
 
@@ -88,14 +90,17 @@ def centers(
         stages: Keeps only so many of the encoder's first stages.
         stride: It looks for a centre in every so many pixels.
         width: The channels of the head.
-        max_boxes: The most boxes that it gives for one photo.
+        max_boxes: The most boxes that it gives for one photo. By default 100, or twice the objects
+            of the fullest photo if that has more.
     """
     from pipetrain.vision import timm_encoder
     from pipetrain_detection.center_model import CenterDetector
+    from pipetrain_detection.preprocess import default_max_boxes
 
     options = {} if stages is None else {"out_indices": tuple(range(stages))}
     features = timm_encoder(data, encoder, pretrained, weights, **options)
-    return CenterDetector(features, data.num_classes, stride, width, max_boxes)
+    most = max_boxes or default_max_boxes(data)
+    return CenterDetector(features, data.num_classes, stride, width, most)
 
 
 def center_loss(*, box_weight: NonNegative = 5.0) -> Loss:
@@ -111,7 +116,8 @@ def torchvision(
     name: _TorchvisionName = "fasterrcnn_mobilenet_v3_large_fpn",
     pretrained: bool = True,
     weights: Path | None = None,
-    max_boxes: _MostBoxes = 100,
+    freeze_first_blocks: bool = True,
+    max_boxes: _MostBoxes | None = None,
 ) -> nn.Module:
     """One of torchvision's detectors, with its COCO weights and a new head for the classes.
 
@@ -119,7 +125,9 @@ def torchvision(
 
     Args:
         weights: A local file to take the weights from, instead of downloading them.
-        max_boxes: The most boxes that it gives for one photo.
+        freeze_first_blocks: Whether those of a pretrained backbone stay fixed, as in torchvision.
+        max_boxes: The most boxes that it gives for one photo. By default 100, or twice the objects
+            of the fullest photo if that has more.
     """
     if run.pipeline["step"]["use"] == "supervised":
         raise InputError(
@@ -128,9 +136,11 @@ def torchvision(
             option="use",
         )
 
+    from pipetrain_detection.preprocess import default_max_boxes
     from pipetrain_detection.torchvision_models import build
 
-    return build(run, name, pretrained, weights, max_boxes)
+    most = max_boxes or default_max_boxes(run.data)
+    return build(run, name, pretrained, weights, freeze_first_blocks, most)
 
 
 def own_losses(run: RunView) -> Step:
@@ -188,7 +198,7 @@ def pipetrain_data() -> pipetrain.Factories[Data]:
 
 @pipetrain.hookimpl
 def pipetrain_preprocessors() -> dict[str, str]:
-    return {"boxed_photos": "pipetrain_detection.data:BoxPreprocess"}
+    return {"boxed_photos": "pipetrain_detection.preprocess:BoxPreprocess"}
 
 
 @pipetrain.hookimpl

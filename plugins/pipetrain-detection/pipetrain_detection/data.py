@@ -4,34 +4,19 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipetrain import Data, InputError, RunView, Task
+from pipetrain import Data, InputError
 from pipetrain.toolkit import list_classes
-from pipetrain.vision import Faults, PhotoPreprocess, Photos
-from pipetrain_detection import task
+from pipetrain.vision import Faults, Photos
 from pipetrain_detection.formats.labels import Box, Labelled, Labels, shown, stem_of
 from pipetrain_detection.geometry import STEPS_IN_A_PIXEL
+from pipetrain_detection.preprocess import BoxPreprocess
 
 _MOST_BOXES_IN_A_PHOTO, _MOST_LISTED = 10_000, 12
-
-
-class BoxPreprocess(PhotoPreprocess):
-    """Also gives a pipeline without a [task] the one for boxes."""
-
-    def default_task(self, run: RunView, threshold: float | None = None) -> Task:
-        return task(run) if threshold is None else task(run, threshold=threshold)
-
-    def recipe(self) -> dict[str, Any]:
-        how = (
-            "boxes are x1, y1, x2 and y2, as shares of the upright photo's width and height. "
-            "labels are places in classes. Drop those with scores below the task's threshold."
-        )
-        return super().recipe() | {"output": {"how": how}}
 
 
 class Boxes:
@@ -110,7 +95,7 @@ def load(
     return photos.data(
         {split: splits[split] for split in ("train", "valid", "test") if split in splits},
         lambda kept: Boxes([rows[at] for at in kept], photos.sizes[kept]),
-        BoxPreprocess(shape),
+        BoxPreprocess(shape, max(map(len, rows.values()))),
         classes=classes,
         levels=levels,
         notes=[_in_words(classes, counts, list(map(len, rows.values()))), *labels.notes],

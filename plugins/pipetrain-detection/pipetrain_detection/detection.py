@@ -4,7 +4,7 @@ A target has "boxes" (photos, most, 4) in shares of the sides, "labels" with -1 
 "is_crowd", and each photo's own "size". An output has "boxes", "scores" and "labels", best first.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from pipetrain import DataInfo, InputError, Metric, Move, Task
 from pipetrain_detection import pictures
 from pipetrain_detection.center_model import decode
 from pipetrain_detection.geometry import STEPS_IN_A_PIXEL, area, in_pixels
+from pipetrain_detection.preprocess import COCO_MAX_BOXES
 from pipetrain_detection.scores import MeanAveragePrecision, Objects, count_matches, each_photo
 
 # Pictures and `errors` go by the boxes that the model is fairly sure of.
@@ -29,8 +30,11 @@ class Detection(Task):
     name = "detection.boxes"
     moves_target = True
 
-    def __init__(self, classes: Sequence[str], threshold: float) -> None:
-        self._classes, self.threshold = list(classes), threshold
+    def __init__(
+        self, classes: Sequence[str], threshold: float, log: Callable[[str], None]
+    ) -> None:
+        self._classes, self.threshold, self._log = list(classes), threshold, log
+        self._said: set[str] = set()
 
     def describe(self) -> str:
         return f"boxes of {len(self._classes):,} classes, from a confidence of {self.threshold:g}"
@@ -52,8 +56,11 @@ class Detection(Task):
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
         if isinstance(metric, MeanAveragePrecision):
             # In training a detector gives no boxes, which spares it most of the scoring's cost.
-            is_scored = not (isinstance(output, Mapping) and output.keys() == {"maps"})
-            return self._in_pixels(output, target, self.threshold) if is_scored else (None, None)
+            if isinstance(output, Mapping) and output.keys() == {"maps"}:
+                return None, None
+            found, true = self._in_pixels(output, target, self.threshold)
+            self._report_limits(found["labels"].shape[1], true["labels"].shape[1])
+            return found, true
         if hasattr(metric, "takes"):
             raise InputError('that metric is not for boxes; "detection.map" is')
         found, true = self._in_pixels(output, target, self.threshold)
@@ -73,6 +80,7 @@ class Detection(Task):
         self, output: Any, sizes: Sequence[tuple[int, int]]
     ) -> Iterator[Mapping[str, Sequence[Any]]]:
         found = {key: each.cpu() for key, each in _found(output, self.threshold).items()}
+        self._report_full_photos(found["scores"])
         found["boxes"] = in_pixels(found["boxes"], torch.tensor(list(map(tuple, sizes))))
         for photo in each_photo(found):
             corners = zip(
@@ -99,6 +107,33 @@ class Detection(Task):
         # A sliver at the edge no longer shows its object.
         is_seen = area(inside) > _LEAST_VISIBLE_SHARE * area(moved)
         return {**target, "boxes": inside, "labels": target["labels"].where(is_seen, -1)}
+
+    def _report_limits(self, most_found: int, most_true: int) -> None:
+        """Both come from a batch's shapes, so nothing waits for the device."""
+        if most_true > most_found:
+            self._say_once(
+                f"A photo has more objects than the {most_found:,} boxes that the model can give, "
+                "which lowers mAP. Raise model.max_boxes."
+            )
+        if most_found > COCO_MAX_BOXES:
+            self._say_once(
+                f"mAP counts up to {most_found:,} boxes in a photo. pycocotools counts "
+                f"{COCO_MAX_BOXES} of each class, and agrees if its maxDets is raised to that."
+            )
+
+    def _report_full_photos(self, scores: Tensor) -> None:
+        # Some places go to duplicates, which are dropped, so a full photo has fewer sure boxes.
+        most = scores.shape[1]
+        if (scores[:, most * 9 // 10 :] >= max(self.threshold, _SURE)).any():
+            self._say_once(
+                f"A photo uses about all of the {most:,} boxes that the model can give, so objects "
+                "may be missing. Raise its limit, as with --set model.max_boxes=N."
+            )
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._log(message)
 
     def _in_pixels(self, output: Any, target: Any, threshold: float) -> tuple[Objects, Objects]:
         found, sizes = _found(output, threshold), target["size"]

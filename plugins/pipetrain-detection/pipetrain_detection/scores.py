@@ -10,13 +10,13 @@ from torch import Tensor
 from torchmetrics import detection
 
 from pipetrain_detection.geometry import area, iou, overlap
+from pipetrain_detection.preprocess import COCO_MAX_BOXES
 
 Objects = dict[str, Tensor]
 """Under torchmetrics' keys, each with axes for the photos and their boxes."""
 
 # torchmetrics' own are rounded to float32, which shifts a score in the fifth decimal or so.
 _COCO_IOUS, _COCO_RECALLS = np.linspace(0.5, 0.95, 10).tolist(), np.linspace(0, 1, 101).tolist()
-_COCO_MOST_BOXES = 100
 _LEAST_IOU = 0.5
 
 
@@ -47,7 +47,7 @@ class MeanAveragePrecision:
         """No value at all for a pass without found boxes, and NaN for one without true boxes."""
         if not self._batches:
             return {}
-        most = max(_COCO_MOST_BOXES, *(found["labels"].shape[1] for found, _ in self._batches))
+        most = max(COCO_MAX_BOXES, *(found["labels"].shape[1] for found, _ in self._batches))
         metric = detection.MeanAveragePrecision(
             iou_thresholds=self._ious,
             rec_thresholds=_COCO_RECALLS,

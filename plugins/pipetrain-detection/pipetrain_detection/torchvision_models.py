@@ -8,13 +8,22 @@ import torch
 import torchvision
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision.models.detection import FasterRCNN
 from torchvision.ops import FrozenBatchNorm2d
 
 from pipetrain import Batch, InputError, Outcome, RunView, Update
-from pipetrain.toolkit import adopt_normalization, weights_from_checkpoint
+from pipetrain.toolkit import adopt_normalization, reading_version, weights_from_checkpoint
 from pipetrain.vision import torchvision_weights
 
 _CLASS_LAYERS = ("roi_heads.box_predictor.", "head.classification_head.")
+# By a word of the model's name, the first part of its backbone that torchvision fine-tunes.
+_FIRST_TRAINED = {
+    "resnet50": "body.layer2.",
+    "fasterrcnn_mobilenet": "body.7.",
+    "vgg16": "features.5.",
+}
+# Their published weights were trained with no epsilon in the frozen BatchNorm layers.
+_WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 
 
 class Detector(nn.Module):
@@ -73,7 +82,9 @@ class OwnLosses:
         return Outcome({}, self._model(batch.input))
 
 
-def build(run: RunView, name: str, pretrained: bool, file: Path | None, max_boxes: int) -> Detector:
+def build(
+    run: RunView, name: str, pretrained: bool, file: Path | None, freezes: bool, max_boxes: int
+) -> Detector:
     data, is_trained = run.data, pretrained or file is not None
     model: Any = torchvision.models.get_model(
         name, weights=None, weights_backbone=None, num_classes=data.num_classes + 1
@@ -89,9 +100,35 @@ def build(run: RunView, name: str, pretrained: bool, file: Path | None, max_boxe
     head.score_thresh, head.detections_per_img = getattr(run.task, "threshold", 0.0), max_boxes
     if is_trained and not (name.startswith("ssd") or name.endswith("_v2")):
         _freeze_norms(model.backbone)
+    if reading_version() >= 3:  # A stored run goes on with the model that it began with.
+        _allow_candidates(model, max_boxes)
+        if is_trained and freezes:
+            _freeze_first_blocks(model.backbone, name)
+        if is_trained and name in _WITHOUT_EPS:
+            for norm in model.modules():
+                if isinstance(norm, FrozenBatchNorm2d):
+                    norm.eps = 0.0
     if is_trained and not weights_from_checkpoint():
         _load(model, torchvision_weights(name, file), file or name)
     return detector
+
+
+def _allow_candidates(model: Any, count: int) -> None:
+    """Earlier stages have limits of their own, as low as 150, which would undercut `max_boxes`."""
+    if isinstance(model, FasterRCNN):
+        for limits in (model.rpn._pre_nms_top_n, model.rpn._post_nms_top_n):
+            limits["testing"] = max(limits["testing"], count)
+    else:
+        model.topk_candidates = max(model.topk_candidates, count)
+
+
+def _freeze_first_blocks(backbone: nn.Module, name: str) -> None:
+    first = next((part for word, part in _FIRST_TRAINED.items() if word in name), "")
+    for path, parameter in backbone.named_parameters():
+        if path.startswith(first):
+            return
+        if "." in path:  # SSD's backbone has a learnt scale of its own, which is in no block.
+            parameter.requires_grad_(False)
 
 
 def _freeze_norms(module: nn.Module) -> None:
