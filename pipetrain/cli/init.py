@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import out_file
+from pipetrain.cli.output import echo, out_file
 from pipetrain.cli.plugins import SCHEMA_FILE, schema_text
 from pipetrain.toolkit.disk_errors import local_path, quoted, writing
 
@@ -85,4 +85,4 @@ def init(
     with out_file(path) as file:
         file.write((HEADER + text).encode())
     wrote = f"Wrote {path}, for {kind}" if kind else f"Wrote {path}"
-    typer.echo(f"{wrote}. {advice}: pipetrain run {quoted(path)}")
+    echo(f"{wrote}. {advice}: pipetrain run {quoted(path)}")
