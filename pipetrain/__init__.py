@@ -30,6 +30,7 @@ from pipetrain.api.protocols import (
     Update,
 )
 from pipetrain.api.span import Span
+from pipetrain.api.step_hooks import LoopHooks, RestoresModels
 from pipetrain.api.targets import TargetFacts, Targets
 from pipetrain.api.task import FirstStep, Move, Task
 from pipetrain.api.view import RunView
@@ -51,6 +52,7 @@ __all__ = [
     "Factories",
     "FirstStep",
     "InputError",
+    "LoopHooks",
     "Loss",
     "LossName",
     "Metric",
@@ -62,6 +64,7 @@ __all__ = [
     "Preprocess",
     "Reporter",
     "ReporterMethods",
+    "RestoresModels",
     "Rows",
     "Run",
     "RunFailed",

@@ -1,7 +1,7 @@
 """The training loop. It knows nothing of models: the pipeline's step says what a batch does."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from typing import Literal
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
+from pipetrain.api.step_hooks import LoopHooks
 from pipetrain.training import stalls
 from pipetrain.training.checkpoint.checkpointer import Checkpointer
 from pipetrain.training.checkpoint.contents import rng_and_modes
@@ -21,6 +22,7 @@ from pipetrain.training.recording.recorder import Recorder, Row
 from pipetrain.training.recording.reporters import Reporters, observing
 from pipetrain.training.signals import Interrupted, Signals
 from pipetrain.training.state import RunState
+from pipetrain.training.swapped_weights import swapped_weights
 from pipetrain.training.torch_utils import rng
 from pipetrain.training.torch_utils.modes import evaluating
 from pipetrain.training.update import PublishSink
@@ -53,6 +55,7 @@ class Loop:
             split: _can_give_up(loader, state.strategy.world_size)
             for split, loader in state.loaders.items()
         }
+        self._hooks = state.updater.step if isinstance(state.updater.step, LoopHooks) else None
         signals.watchdog.seconds = self._seconds_for_a_batch
 
     def train(self, until: Span, save: bool) -> Literal["finished", "paused"]:
@@ -94,9 +97,13 @@ class Loop:
         """
         state, recorder, progress = self.state, sink.recorder, self.state.progress
         seed, number = state.plan.run.seed, recorder.batches + 1
+        if (hooks := self._hooks) and number == 1:
+            hooks.begin_pass(recorder.split)
         start = recorder.now()
         batch, is_last = next(batches)
         t_data = recorder.now() - start
+        if hooks:
+            hooks.begin_batch(recorder.split, is_last)
 
         if training:
             rates = state.schedules.before_step()
@@ -113,7 +120,7 @@ class Loop:
             progress.tokens = (progress.tokens or 0) + tokens * training
         if training:
             progress.advance(size, is_last, state.loaders["train"].epoch_batches)
-            stop_reason = state.schedules.after_step()
+            stop_reason = state.schedules.after_step() or (hooks.stop_reason() if hooks else None)
 
         end = recorder.now()
         counts = (progress.step, progress.epoch, number, size, progress.samples)
@@ -128,11 +135,13 @@ class Loop:
         self.flush(recorder)
         due = timetable.take_due()
         self.reporters.deliver(due)
+        if "validate" in due and "valid" in self.state.loaders:
+            progress.validation = "due"
+        if self._hooks:  # Its epoch encloses the validation.
+            self._validate_if_due()
         if recorder.batches and not progress.batch:
             self._summarise("train")
             recorder.new_pass()
-        if "validate" in due and "valid" in self.state.loaders:
-            progress.validation = "due"
         self._validate_if_due()
         if not self._is_complete():
             self.checkpointer.save_if_due(due)
@@ -145,15 +154,20 @@ class Loop:
     def _finish(self) -> None:
         """What only the end of a run has: a last summary and validation, and the test."""
         state, progress, checkpointer = self.state, self.state.progress, self.checkpointer
-        if checkpointer.rows_before_end is None:
+        is_first_try = checkpointer.rows_before_end is None
+        if is_first_try:
             checkpointer.rows_before_end = self.record.row_counts()
             if progress.stop_reason:
                 state.log.say(f"Stopping after step {progress.step}: {progress.stop_reason}")
                 self.record.event("stop", reason=progress.stop_reason)
-            if state.recorders["train"].batches:
-                self._summarise("train", closing=True)
             if "valid" in state.loaders and progress.validated_step != progress.step:
                 progress.validation = "final"
+        # The run may have been stopped in the final validation, before or after this summary.
+        needs_summary = is_first_try or (self._hooks and progress.validation)
+        if self._hooks:
+            self._validate_if_due()
+        if needs_summary and state.recorders["train"].batches:
+            self._summarise("train", closing=True)
         self._validate_if_due()
         getattr(state.updater.step, "end_training", lambda: None)()
         checkpointer.save_at_end()
@@ -185,10 +199,8 @@ class Loop:
         # Steps stand still here, so only reporters that go by the clock or by the batch are due.
         timed = [key for key, every in self._reporting.items() if every.unit == "seconds"]
         each_batch = [key for key, every in self._reporting.items() if every == _ONE_STEP]
-        averages = {} if self.checkpointer.holds_best else state.schedules.evaluation_weights()
         with (
-            rng.fork_rng(state.device),
-            evaluating(state.modules(), averages),
+            self._evaluating(recorder.split),
             state.updater.collecting(sink),
             closing(state.loaders[recorder.split].batches(0, recorder.batches)) as batches,
         ):
@@ -210,16 +222,27 @@ class Loop:
         self.clock.new_pass()
         return True
 
+    @contextmanager
+    def _evaluating(self, split: str) -> Iterator[None]:
+        state = self.state
+        averages = {} if self.checkpointer.holds_best else state.schedules.evaluation_weights()
+        switch = swapped_weights if self._hooks and split != "train" else evaluating
+        with rng.fork_rng(state.device), torch.no_grad(), switch(state.modules(), averages):
+            yield
+
     def _summarise(self, split: str, closing: bool = False) -> None:
         """Schedules do not hear of a `closing` summary, which a longer run would not have had."""
         state, progress = self.state, self.state.progress
         end_pass = getattr(state.updater.step, "end_pass", lambda split: None)
-        summary = self.record.summarise(state.recorders[split], end_pass(split) or {})
+        with self._evaluating(split) if self._hooks and split != "train" else nullcontext():
+            of_step = end_pass(split) or {}
+        summary = self.record.summarise(state.recorders[split], of_step)
         state.require_monitored(split, summary)
         self.checkpointer.summary(split, summary)
         self.reporters.summary(split, summary)
         if not closing:
             reason = state.schedules.summary(split, summary)
+            reason = reason or (self._hooks.stop_reason() if self._hooks else None)
             progress.stop_reason = progress.stop_reason or reason
 
     def flush(self, recorder: Recorder) -> None:
