@@ -17,9 +17,11 @@ from pipetrain.stats.record import Record, columns_of
 from pipetrain.stats.weights import BEST_FILE as BEST_WEIGHTS
 from pipetrain.stats.weights import run_weights
 from pipetrain.toolkit import atomic_write
+from pipetrain.toolkit.disk_errors import quoted
 
 SWEEP_FORMAT_VERSION = 1
 SWEEP_FILE = "sweep.json"
+BACKUP_FILE = "sweep.backup.json"
 TRIALS_FOLDER = "trials"
 BEST_FILE = "best.toml"
 
@@ -144,15 +146,42 @@ def is_sweep(folder: Path) -> bool:
     return (folder / SWEEP_FILE).is_file()
 
 
-def write_sweep(folder: Path, account: Account) -> None:
+def write_sweep(folder: Path, account: Account, *, with_backup: bool = False) -> None:
     content = {"format_version": SWEEP_FORMAT_VERSION, **asdict(account)}
-    with atomic_write(folder / SWEEP_FILE) as file:
-        file.write(json.dumps(content, indent=1, default=str).encode())
+    text = json.dumps(content, indent=1, default=str).encode()
+    for name in [BACKUP_FILE, SWEEP_FILE] if with_backup else [SWEEP_FILE]:
+        with atomic_write(folder / name) as file:
+            file.write(text)
+
+
+class _Damaged(InputError):
+    pass
 
 
 def read_sweep(folder: Path) -> Account:
-    """The sweep may be live, killed or finished."""
-    path = folder / SWEEP_FILE
+    """The sweep may be live, killed or finished.
+
+    The backup may lack the latest scores, which the next `sweep` reads from the runs' records.
+    """
+    try:
+        return _read(folder / SWEEP_FILE)
+    except _Damaged as damage:
+        try:
+            account = _read(folder / BACKUP_FILE)
+        except InputError:
+            raise InputError(
+                f"{damage}. Put a sound copy back, or start the sweep again in another folder. "
+                f"Its runs are intact, and can be compared with: pipetrain show "
+                f"{quoted(folder / TRIALS_FOLDER)}"
+            ) from None
+    account.notes.append(
+        f"{SWEEP_FILE} is damaged, so this is from {BACKUP_FILE}, which may lack the latest "
+        "trials. Give the sweep's command again to rebuild it from the runs."
+    )
+    return account
+
+
+def _read(path: Path) -> Account:
     try:
         content = json.loads(path.read_bytes())
         if (version := content["format_version"]) > SWEEP_FORMAT_VERSION:
@@ -171,9 +200,9 @@ def read_sweep(folder: Path) -> Account:
         raise
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{path}: this file is damaged, or was not written by a sweep ({error!r})"
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise _Damaged(
+            f"{path}: this file is damaged, or was not written by a sweep ({error!r:.100})"
         ) from None
     return account
 

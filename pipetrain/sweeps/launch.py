@@ -49,7 +49,8 @@ def run_sweep(
     run_folder.refuse_to_touch_data(out, sweep.plan.resolved)
     with run_folder.claimed(folder), writing(folder, f" What was written is intact. {_AGAIN}"):
         account = _open_account(folder, sweep, source)
-        account.status, account.process = "running", this_process()
+        account.status, account.process, account.notes = "running", this_process(), []
+        write_sweep(folder, account, with_backup=True)
         try:
             with (
                 _exiting_at_signals(),
@@ -65,7 +66,7 @@ def run_sweep(
         except BaseException as error:
             account.status = "failed" if isinstance(error, Exception) else "paused"
             with suppress(OSError):
-                write_sweep(folder, account)
+                write_sweep(folder, account, with_backup=True)
             if account.status == "paused":
                 print(f"The sweep has stopped. {_AGAIN}", file=sys.stderr)
             raise
@@ -73,7 +74,7 @@ def run_sweep(
         with suppress(OSError):
             (folder / OUTPUT_FOLDER).rmdir()  # If nothing was printed.
         account.notes = list(_notes(folder, sweep, account))
-        write_sweep(folder, account)
+        write_sweep(folder, account, with_backup=True)
     if not has_scores:
         first = account.trials[0]
         raise RunFailed(f"Every trial in {out} has failed. Trial {first.number}: {first.cause}")
@@ -107,15 +108,12 @@ def _open_account(folder: Path, sweep: Sweep, source: Source) -> Account:
     else:  # Nothing is lost, and a mistake in the pipeline may have been mended.
         for run in (run for trial in account.trials for run in trial.runs):
             shutil.rmtree(folder / TRIALS_FOLDER / run.name, ignore_errors=True)
-    account = Account(
+    return Account(
         monitor=monitor,
         reading_version=LATEST,
         pipeline=pipeline,
         code=code,
-        process=this_process(),
     )
-    write_sweep(folder, account)
-    return account
 
 
 def _refuse_to_overwrite(folder: Path, has_code: bool) -> None:

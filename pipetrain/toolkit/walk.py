@@ -56,10 +56,11 @@ def is_run(folder: Path) -> bool:
 
 
 def is_sweep(folder: Path) -> bool:
-    with suppress(OSError, ValueError, TypeError):
-        return {"monitor", "pipeline", "trials"} <= set(
-            json.loads((folder / "sweep.json").read_bytes())
-        )
+    for name in ("sweep.json", "sweep.backup.json"):
+        with suppress(OSError, ValueError, TypeError):
+            return {"monitor", "pipeline", "trials"} <= set(
+                json.loads((folder / name).read_bytes())
+            )
     return False
 
 

@@ -1,0 +1,54 @@
+"""A sweep whose sweep.json is damaged."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from pipeline_kit import command
+from search_kit import HALVING, Here, assert_same_sweep, pipeline, sweep_here
+
+from pipetrain import InputError
+from pipetrain.stats.sweep import read_sweep
+from pipetrain.toolkit import walk_data
+
+
+def truncate(path):
+    Path(path).write_bytes(Path(path).read_bytes()[:200])
+
+
+@pytest.mark.slow
+def test_it_is_rebuilt_from_the_runs(capsys, monkeypatch):
+    pipeline(HALVING)
+    run = Here.run
+
+    def keeping_the_first_backup(self, jobs):
+        shutil.copy("out/sweep.backup.json", "first")
+        return run(self, jobs)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Here, "run", keeping_the_first_backup)
+        sweep_here()
+    shutil.copytree("out", "sound")
+    truncate("out/sweep.json")
+    status, shown, _ = command(capsys, "show", "out")
+    assert (status, "sweep.json is damaged" in shown) == (0, True)
+    assert read_sweep(Path("out")).winner == read_sweep(Path("sound")).winner
+    assert not [path for path in walk_data(Path()) if path.parts[0] == "out"]
+
+    shutil.copy("first", "out/sweep.backup.json")  # As a kill leaves it.
+    assert not read_sweep(Path("out")).trials
+    with pytest.raises(InputError, match=r"optimizers\.main\.momentum was unset"):
+        sweep_here("optimizer.momentum=0.5")
+    assert not sweep_here().notes
+    assert_same_sweep("out", "sound")
+
+
+def test_without_a_backup_the_message_says_what_to_do(capsys):
+    pipeline("sweep.seeds = 2\nrun.length = '1 epoch'")
+    sweep_here()
+    truncate("out/sweep.json")
+    Path("out/sweep.backup.json").unlink()
+    for words in (["show", "out"], ["sweep", "sweep.toml", "--out=out"]):
+        status, _, errors = command(capsys, *words)
+        assert (status, "start the sweep again in another folder" in errors) == (2, True)
+    assert command(capsys, "show", "out/trials")[0] == 0
