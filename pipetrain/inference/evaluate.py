@@ -1,6 +1,5 @@
 """Scores a checkpoint on one split, into a record of its own."""
 
-import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,10 +30,11 @@ def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[
         run_folder.refuse_to_touch_data(out, trained.builder.folder, trained.builder.plan.resolved)
     scored = held_out.choose(trained, split)
     split, state = scored.split, _restored(trained, scored)
-    folder = out or _unused(state.folder / "evaluations", f"{split}-{trained.path.stem}")
     attributes = provenance.origin(state) | provenance.environment(state)
     attributes |= {"pipeline": state.pipeline, "checkpoint": str(trained.path)}
     attributes |= {"held_out": scored.held_out, "notes": scored.notes}
+    name = f"{split}-{trained.path.stem}"
+    folder = out or run_folder.numbered_folder(state.folder / "evaluations", name)
     with run_folder.evaluating_into(folder):
         Session(state, StartingPoint(Record(attributes))).evaluate(split, folder)
     return split, open_run(folder)
@@ -60,8 +60,3 @@ def _restored(trained: TrainedRun, scored: held_out.Scored) -> RunState:
     for name in POSITION:
         setattr(state.progress, name, saved["progress"][name])
     return state
-
-
-def _unused(parent: Path, stem: str) -> Path:
-    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-    return next(parent / name for name in names if not (parent / name).exists())

@@ -25,10 +25,14 @@ _LOCK_FILE = ".lock"
 
 
 def new_folder(name: str) -> Path:
-    """`runs/NAME-DATE-TIME`, created at once so that two runs never choose the same."""
-    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    """`runs/NAME-DATE-TIME`."""
+    return numbered_folder(Path("runs"), f"{name}-{datetime.now():%Y%m%d-%H%M%S}")
+
+
+def numbered_folder(parent: Path, stem: str) -> Path:
+    """`stem`, or else `stem-2` and so on. It is created at once, so no two processes pick it."""
     for number in itertools.count(1):
-        folder = Path("runs", stem if number == 1 else f"{stem}-{number}").absolute()
+        folder = (parent / (stem if number == 1 else f"{stem}-{number}")).absolute()
         with writing(folder.parent, ELSEWHERE), suppress(FileExistsError):
             _create(folder, exist_ok=False)
             return folder
