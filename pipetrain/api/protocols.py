@@ -26,8 +26,11 @@ Summary: TypeAlias = Mapping[str, float]
 
 _Built = TypeVar("_Built")
 # Not a Mapping: mypy would then take a mix of classes for plain `type`, which builds anything.
-Factories: TypeAlias = dict[str, Callable[..., _Built]]
-"""What a hook returns. With `Factories[Reporter]`, a type checker tests what each one builds."""
+Factories: TypeAlias = dict[str, Callable[..., _Built] | _Built]
+"""What a hook returns. With `Factories[Loss]`, a type checker tests what each factory builds.
+
+A plain function may be the component itself.
+"""
 
 
 class Loss(Protocol):

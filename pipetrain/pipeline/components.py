@@ -1,12 +1,13 @@
 """Checks the tables that have a `use`, and the refs between them."""
 
 import graphlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.reading import reading_version
 from pipetrain.api.span import Span
 from pipetrain.pipeline.factories import FactoryFinder
 from pipetrain.pipeline.merge import plural_key
@@ -15,8 +16,10 @@ from pipetrain.pipeline.options import FAULTY, Checked, OptionChecker, as_array,
 from pipetrain.pipeline.overrides import comma_separated
 from pipetrain.pipeline.plan import Component, Ref
 from pipetrain.pipeline.signature import Option, Signature, read_signature
-from pipetrain.pipeline.tree import Live, Node, to_node
+from pipetrain.pipeline.tree import DEEPEST, Live, Node, to_node
 from pipetrain.pipeline.validation import Validator, shown
+
+MOST_REFS = 10_000
 
 
 def host_keys(stage: str | None, signature: Signature) -> list[str]:
@@ -43,6 +46,7 @@ class ComponentChecker:
         self._factories, self._mistakes = factories, mistakes
         self._tables = {f"{section}.{name}" for section in names for name in names[section]}
         self._refs: dict[str, dict[str, Origin]] = defaultdict(dict)
+        self._ref_counts: Counter[tuple[str, str]] = Counter()
 
     def component(self, node: Node, key: str, stages: Sequence[str]) -> Checked:
         if isinstance(node.value, Live):
@@ -60,9 +64,7 @@ class ComponentChecker:
         if isinstance(use.value, Live):
             self.live[f"{key}.use"] = found.factory
 
-        signature = read_signature(
-            found.factory, found.stage, may_be_direct=not found.registered, given=entries
-        )
+        signature = read_signature(found.factory, found.stage, given=entries)
         for_host = host_keys(found.stage, signature)
         settings = as_table(
             {
@@ -88,15 +90,36 @@ class ComponentChecker:
         )
         return Checked(component, {"use": found.use, **options.written, **settings.written})
 
-    def refuse_cycles(self) -> None:
+    def check_refs(self) -> None:
         try:
-            graphlib.TopologicalSorter(self._refs).prepare()
+            tables = list(graphlib.TopologicalSorter(self._refs).static_order())
         except graphlib.CycleError as error:
             circle = error.args[1][::-1]
             self._mistakes.add(
                 self._refs[circle[0]][circle[1]],
                 f"the refs form a cycle, so none can be built first: {' -> '.join(circle)}",
             )
+            return
+        if reading_version() >= 3:  # A stored run was built, however far its refs lead.
+            self._limit_refs(tables)
+
+    def _limit_refs(self, tables: Sequence[str]) -> None:
+        """`tables` each come after those that they refer to."""
+        # A state dict lists a shared module once for each way to it, and those multiply.
+        depths: Counter[str] = Counter()
+        ways: Counter[str] = Counter()
+        for table in tables:
+            for target, origin in self._refs.get(table, {}).items():
+                depths[table] = max(depths[table], depths[target] + 1)
+                ways[table] += self._ref_counts[table, target] * (ways[target] + 1)
+                if depths[table] > DEEPEST:
+                    self._mistakes.stop(origin, f"refs may lead through at most {DEEPEST} tables")
+                if ways[table] > MOST_REFS:
+                    self._mistakes.stop(
+                        origin,
+                        f"written out, [{table}] would hold over {MOST_REFS:,} refs; repeat the "
+                        "parts in a model of your own",
+                    )
 
     def _live_object(self, live: Live, key: str) -> Checked:
         self.live[key] = live.object
@@ -119,6 +142,7 @@ class ComponentChecker:
             return FAULTY
         owner = ".".join(key.split(".")[:2])
         self._refs[owner][table] = target.origin
+        self._ref_counts[owner, table] += 1
         return Checked(Ref(*table.split(".", 1)), {"ref": table})
 
     def _exists(self, table: str, origin: Origin, section: str | None) -> bool:

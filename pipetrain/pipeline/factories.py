@@ -29,8 +29,6 @@ class Found(NamedTuple):
     use: str
     """As the resolved pipeline writes it."""
     stage: str | None
-    registered: bool = False
-    """A plugin offers it, so it is a factory for certain and not the component itself."""
 
 
 class FactoryFinder:
@@ -88,7 +86,7 @@ class FactoryFinder:
             hint = suggest(name, self._names(namespace, stages))
             raise InputError(f'"{name}" is not among the {kind}; {hint}')
         self.plugins[namespace] = plugin.origin
-        return Found(plugin.factories[fitting[0]][name], name, fitting[0], registered=True)
+        return Found(plugin.factories[fitting[0]][name], name, fitting[0])
 
     def _names(self, namespace: str, stages: Collection[str]) -> list[str]:
         namespaces = self._host.builtin_namespaces if namespace == CORE else [namespace]

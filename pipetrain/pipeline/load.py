@@ -14,8 +14,15 @@ from pipetrain.api.span import Span
 from pipetrain.hookspecs import PLURALS
 from pipetrain.pipeline.components import ComponentChecker
 from pipetrain.pipeline.factories import FactoryFinder
-from pipetrain.pipeline.merge import DEFAULT_STEP, DEFAULT_TABLES, default_tree, merged_tree
-from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
+from pipetrain.pipeline.merge import (
+    DEFAULT_STEP,
+    DEFAULT_TABLES,
+    Layers,
+    default_tree,
+    merged_tree,
+    read_layers,
+)
+from pipetrain.pipeline.mistakes import Mistakes, PipelineError
 from pipetrain.pipeline.options import FAULTY, Checked, as_table
 from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.plan import SECTIONS, Plan
@@ -45,7 +52,7 @@ def load_plan(source: Path | str | Mapping[str, Any], overrides: Overrides = ())
     `overrides` are `--set` strings, or Python values under dotted keys. [sweep] is ignored.
     """
     mistakes = Mistakes()
-    draft = Draft(source, overrides, mistakes)
+    draft = Draft(read_layers(source, overrides, mistakes), mistakes)
     mistakes.raise_any()
     return draft.plan()
 
@@ -54,23 +61,14 @@ class Draft:
     """A pipeline that has been merged and checked, and that may have added to `mistakes`."""
 
     def __init__(
-        self,
-        source: Path | str | Mapping[str, Any],
-        overrides: Overrides,
-        mistakes: Mistakes,
-        factories: FactoryFinder | None = None,
+        self, layers: Layers, mistakes: Mistakes, factories: FactoryFinder | None = None
     ) -> None:
-        if isinstance(source, Mapping):
-            self._name, origin = "pipeline", Origin("pipeline", Path.cwd())
-        else:
-            source = Path(source).expanduser()
-            self._name, origin = source.stem, Origin(str(source), source.absolute().parent)
-        self._defaults = default_tree(origin)
-        self.tree = tree = merged_tree(source, overrides, self._defaults, mistakes)
+        self._name, self._defaults = layers.name, default_tree(layers.origin)
+        self.tree = tree = merged_tree(layers, self._defaults, mistakes)
         _check_outline(tree, mistakes)
         tables = {section: _named_tables(tree, section, mistakes) for section in SECTIONS}
 
-        self.factories = factories or FactoryFinder(origin.folder)
+        self.factories = factories or FactoryFinder(layers.origin.folder)
         names = {section: list(nodes) for section, nodes in tables.items()}
         self.checker = checker = ComponentChecker(names, self.factories, mistakes)
 
@@ -84,7 +82,7 @@ class Draft:
                     for name, node in nodes.items()
                 }
             )
-        checker.refuse_cycles()
+        checker.check_refs()
 
     def plan(self) -> Plan:
         """Only for a draft with no mistakes."""

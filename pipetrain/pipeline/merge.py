@@ -1,8 +1,8 @@
 """Lays the defaults, a file's ancestors, the file and the overrides over one another."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +25,40 @@ def default_tree(origin: Origin) -> Node:
     return to_node({"task": {"use": DEFAULT_TASK}, "step": {"use": DEFAULT_STEP}, **tables}, origin)
 
 
-def merged_tree(
-    source: Path | Mapping[str, Any], overrides: Overrides, defaults: Node, mistakes: Mistakes
-) -> Node:
-    layers = _lineage(source, defaults.origin, mistakes)
-    changes = [_plural(entry, mistakes) for entry in entries(overrides, "overrides", mistakes)]
-    drops = [change.table.pop("drop") for change in changes if "drop" in change.table]
+@dataclass(frozen=True)
+class Layers:
+    """A pipeline as it is written. It is read once, however many trials are made from it."""
 
+    name: str
+    origin: Origin
+    files: Sequence[Node]
+    """Its ancestors and then itself."""
+    overrides: Sequence[Node] = ()
+
+    def with_overrides(self, overrides: Overrides, mistakes: Mistakes) -> "Layers":
+        new = [_plural(entry, mistakes) for entry in entries(overrides, "overrides", mistakes)]
+        return replace(self, overrides=[*self.overrides, *new])
+
+
+def read_layers(
+    source: Path | str | Mapping[str, Any], overrides: Overrides, mistakes: Mistakes
+) -> Layers:
+    if isinstance(source, Mapping):
+        name, origin = "pipeline", Origin("pipeline", Path.cwd())
+    else:
+        source = Path(source).expanduser()
+        name, origin = source.stem, Origin(str(source), source.absolute().parent)
+    layers = Layers(name, origin, _lineage(source, origin, mistakes))
+    return layers.with_overrides(overrides, mistakes)
+
+
+def merged_tree(layers: Layers, defaults: Node, mistakes: Mistakes) -> Node:
     tree = defaults
-    for layer in layers:
-        if "drop" in layer.table:
-            tree = _drop(tree, layer.table.pop("drop"), mistakes)
-        tree = _merge(tree, _plural(layer, mistakes), mistakes)
-    for drop in drops:
-        tree = _drop(tree, drop, mistakes)
-    tree = _merge(tree, _combine(changes, tree.origin, mistakes), mistakes)
+    for file in layers.files:
+        tree = _merge(_drop(tree, file, mistakes), _plural(_values(file), mistakes), mistakes)
+    for override in layers.overrides:
+        tree = _drop(tree, override, mistakes)
+    tree = _merge(tree, _combine(map(_values, layers.overrides), tree.origin, mistakes), mistakes)
     always = {name: defaults.table[name] for name in ("task", "step")}
     return Node(always | tree.table, defaults.origin)
 
@@ -69,6 +88,10 @@ def _lineage(source: Path | Mapping[str, Any], origin: Origin, mistakes: Mistake
             mistakes.stop(extends.origin, f"a pipeline may have at most {MOST_PARENTS} ancestors")
         seen.append(parent.resolve())
     return layers[::-1]
+
+
+def _values(layer: Node) -> Node:
+    return Node({name: node for name, node in layer.table.items() if name != "drop"}, layer.origin)
 
 
 def _plural(layer: Node, mistakes: Mistakes) -> Node:
@@ -143,11 +166,14 @@ def _identity(use: Node) -> object:
     return use.value.removeprefix("core.")
 
 
-def _drop(tree: Node, drop: Node, mistakes: Mistakes) -> Node:
+def _drop(tree: Node, layer: Node, mistakes: Mistakes) -> Node:
+    if (drop := layer.table.get("drop")) is None:
+        return tree
     if isinstance(drop.value, str):
         drop = to_node(comma_separated(drop.value), drop.origin)
     keys = drop.value if isinstance(drop.value, list) else [drop]
     doomed: set[Node] = set()
+    parents: set[Node] = set()
     for key in keys:
         origin = replace(key.origin, key="drop")
         if not isinstance(key.value, str):
@@ -159,16 +185,17 @@ def _drop(tree: Node, drop: Node, mistakes: Mistakes) -> Node:
                 hint = suggest(name, node.children)
                 mistakes.add(origin, f'"{key.value}" is not inherited; for "{name}", {hint}')
                 break
+            parents.add(node)
             node = node.children[name]
         else:
             doomed.add(node)
-    return _without(tree, doomed)
+    return _without(tree, doomed, parents)
 
 
-def _without(node: Node, doomed: set[Node]) -> Node:
+def _without(node: Node, doomed: set[Node], parents: set[Node]) -> Node:
     """Untouched branches stay the same objects, as `load_plan` tells defaults by identity."""
     kept = {
-        name: _without(child, doomed)
+        name: _without(child, doomed, parents) if child in parents else child
         for name, child in node.children.items()
         if child not in doomed
     }

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 import pipetrain
 from pipetrain.api.data import Data, DataInfo
 from pipetrain.api.monitor import Monitor
+from pipetrain.api.reading import reading_version
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
 
@@ -78,22 +79,24 @@ class Signature:
     """The host fills its first parameter, with the model's parameters or with an optimizer."""
     direct: bool
     """The function is itself the component, and is not called to make one."""
+    positional: int
+    """How many of the first parameters the host fills."""
 
 
 def read_signature(
-    factory: Callable[..., Any],
-    stage: str | None = None,
-    *,
-    may_be_direct: bool = False,
-    given: Collection[str] = (),
+    factory: Callable[..., Any], stage: str | None = None, *, given: Collection[str] | None = None
 ) -> Signature:
-    """`given` are the options that the pipeline writes, which cannot be the host's arguments."""
-    may_be_direct = may_be_direct and stage in _ARGUMENTS and not _is_class(factory)
+    """`given` are the options that the pipeline writes, which cannot be the host's arguments.
+
+    Without a pipeline, any parameter whose annotation TOML can fill counts as given.
+    """
+    may_be_direct = stage in _ARGUMENTS and not _is_class(factory)
     try:
-        parameters = list(inspect.signature(factory).parameters.values())
+        written = inspect.signature(factory)
     except (TypeError, ValueError):
         # A function written in C may have no signature to read.
-        return Signature({}, {}, True, stage == "optimizers", may_be_direct)
+        return Signature({}, {}, True, stage == "optimizers", may_be_direct, 0)
+    parameters = list(written.parameters.values())
     open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters)
     scope = _scope(factory)
     named = [
@@ -101,6 +104,13 @@ def read_signature(
         for each in parameters
         if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     ]
+
+    if given is None:
+        given = [each.name for each in named if _can_be_written(each.annotation)]
+    # A stored run's function is read by its parameters alone.
+    if may_be_direct and reading_version() >= 3:
+        returned = _evaluated(written.return_annotation, scope)
+        may_be_direct = not _is_component(returned, (stage, "models"))
 
     count = _ARGUMENTS.get(stage or "", 0)
     arguments = [each for each in named[:count] if _is_argument(each, given)]
@@ -112,12 +122,13 @@ def read_signature(
 
     options: dict[str, Option] = {}
     injected: dict[str, type] = {}
-    for each in named[count if direct else int(bound) :]:
+    positional = count if direct else int(bound)
+    for each in named[positional:]:
         if host_type := _host_type(each.annotation):
             injected[each.name] = host_type
         elif each.kind is not each.POSITIONAL_ONLY:
             options[each.name] = Option(each.annotation, each.default)
-    return Signature(options, injected, open_ended, bound, direct)
+    return Signature(options, injected, open_ended, bound, direct, positional)
 
 
 def is_torchs(value: Any) -> bool:
@@ -166,6 +177,26 @@ def alternatives(annotation: Any) -> Iterator[Any]:
 
 def _host_type(annotation: Any) -> type | None:
     return next((it for it in alternatives(annotation) if it is DataInfo or it is RunView), None)
+
+
+def _is_component(annotation: Any, stages: Collection[str | None]) -> bool:
+    kinds = [get_origin(member) or member for member in alternatives(annotation)]
+    return any(kind is collections.abc.Callable or stage_of_class(kind) in stages for kind in kinds)
+
+
+def _can_be_written(annotation: Any) -> bool:
+    """Whether it takes only components and plain values, such as `tuple[int, int]`."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _can_be_written(parts[0])
+    if origin is Literal or _is_component(
+        annotation, ("models", "losses", "metrics", "transforms")
+    ):
+        return True
+    if parts:
+        return all(part in (..., str, NoneType) or _can_be_written(part) for part in parts)
+    is_choice = isinstance(annotation, type) and issubclass(annotation, enum.Enum)
+    return is_choice or annotation in (int, float, bool, Path)
 
 
 def _is_argument(parameter: inspect.Parameter, given: Collection[str]) -> bool:
@@ -218,7 +249,11 @@ def _annotation(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
         if isinstance(parameter.default, Span | Monitor | enum.Enum):
             return type(parameter.default)
         return Path if isinstance(parameter.default, Path) else Any
-    holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    return _evaluated(parameter.annotation, scope)
+
+
+def _evaluated(annotation: Any, scope: dict[str, Any]) -> Any:
+    holder = SimpleNamespace(__annotations__={"it": annotation})
     missing: dict[str, Any] = {}
     while True:
         try:

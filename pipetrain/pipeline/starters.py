@@ -14,6 +14,7 @@ import tomli_w
 
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.host import Factory, Host
+from pipetrain.pipeline.tree import as_toml_value
 
 Tables = Mapping[str, Any]
 
@@ -32,16 +33,24 @@ def starter_text(
     """The kind that fits, and its pipeline for a file in `folder`."""
     starters = installed_starters()
     if kind is not None and kind not in starters:
+        host, namespace = Host(), kind.partition(".")[0]
+        if namespace in host.namespaces and host.plugin(namespace).problem:
+            raise InputError(host.plugin(namespace).complaint)
         raise InputError(f'--kind "{kind}" is not installed; {suggest(kind, starters)}')
     if data is not None and not data.exists():
         raise InputError(f"--data {data} does not exist")
     found: dict[str, Tables | InputError] = {}
+    broken = []
     for name in [kind] if kind else starters:
         try:
             if (tables := starters[name](data, target)) is not None:
-                found[name] = tables
+                found[name] = _in_toml_values(None if data is None else folder, tables)
         except InputError as error:  # The data is of this kind, and something is wrong with it.
             found[name] = error
+        except Exception as error:  # It must not keep the other starters from the data.
+            broken.append(f'the starter "{name}" failed: {type(error).__name__}: {error}')
+    if not found and broken:
+        raise InputError("\n".join(broken))
     if not found and kind:
         raise InputError(f"{data} does not hold what {kind} takes. {_purpose(starters[kind])}")
     if not found:
@@ -55,10 +64,14 @@ def starter_text(
     ((kind, tables),) = found.items()
     if isinstance(tables, InputError):
         raise tables
-    if target is not None and tables["data"].get("target") != target:
-        raise InputError(f"{kind} takes no --target")
-    spelt = _with_paths_from(None if data is None else folder, tables)
-    text = _COMMENT.sub(lambda line: _as_comment(tomli.loads(line[0])["#"]), tomli_w.dumps(spelt))
+    if target is not None and not _holds(tables, target):
+        # It may have used the target in another form, as when it splits a list of columns.
+        without = None
+        with suppress(Exception):
+            without = _in_toml_values(None if data is None else folder, starters[kind](data, None))
+        if without == tables:
+            raise InputError(f"{kind} takes no --target")
+    text = _COMMENT.sub(lambda line: _as_comment(tomli.loads(line[0])["#"]), tomli_w.dumps(tables))
     return kind, f"{_as_comment(inspect.getdoc(starters[kind]) or kind)}\n\n{text}"
 
 
@@ -73,11 +86,25 @@ def _purpose(starter: Factory) -> str:
     return (inspect.getdoc(starter) or "").partition("\n")[0]
 
 
+def _holds(value: Any, text: str) -> bool:
+    if isinstance(value, dict):
+        return any(_holds(each, text) for key, each in value.items() if key != "use")
+    return any(_holds(each, text) for each in value) if isinstance(value, list) else value == text
+
+
+def _in_toml_values(folder: Path | None, tables: Any) -> Tables:
+    if not isinstance(tables, Mapping):
+        raise TypeError(f"it must return a dict or None, not {tables!r:.80}")
+    if (written := as_toml_value(_with_paths_from(folder, tables))) is None:
+        raise TypeError("its pipeline has a value that TOML cannot hold")
+    return dict(written)
+
+
 def _with_paths_from(folder: Path | None, value: Any) -> Any:
-    """A pipeline's paths are relative to its file, and not to the working directory."""
+    """A pipeline's paths are relative to its file. A key whose value is None is left out."""
     if isinstance(value, Mapping):
-        return {key: _with_paths_from(folder, each) for key, each in value.items()}
-    if isinstance(value, list):
+        return {key: _with_paths_from(folder, it) for key, it in value.items() if it is not None}
+    if isinstance(value, list | tuple):
         return [_with_paths_from(folder, each) for each in value]
     if not isinstance(value, Path):
         return value

@@ -16,6 +16,7 @@ from pipetrain.pipeline.plan import Plan
 
 MOST_TRIALS = 10_000
 MOST_SEEDS = 1000
+MOST_RUNS = 100_000
 
 _LOSS = Monitor("loss")
 

@@ -1,6 +1,5 @@
 """Checks [sweep] against the rest of its pipeline, by checking a few of its trials."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
@@ -10,14 +9,15 @@ from pipetrain.api.errors import suggest
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.load import Draft
-from pipetrain.pipeline.merge import plural_key
+from pipetrain.pipeline.merge import plural_key, read_layers
 from pipetrain.pipeline.mistakes import Mistakes, Origin
 from pipetrain.pipeline.options import FAULTY
 from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.signature import read_signature
-from pipetrain.pipeline.sweep import MOST_TRIALS, Halving, Sweep, SweepSettings
+from pipetrain.pipeline.sweep import Halving, Sweep, SweepSettings
 from pipetrain.pipeline.sweep_fit import misfits
 from pipetrain.pipeline.sweep_monitor import incomparable, own_monitor
+from pipetrain.pipeline.sweep_size import check_size
 from pipetrain.pipeline.sweep_values import Swept, read_values
 from pipetrain.pipeline.tree import Node
 from pipetrain.pipeline.validation import shown
@@ -35,7 +35,8 @@ _HINTS = {
 def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
     """The pipeline's sweep, if it has one. Raises PipelineError with the mistakes of both."""
     mistakes = Mistakes()
-    draft = Draft(source, overrides, mistakes)
+    layers = read_layers(source, overrides, mistakes)
+    draft = Draft(layers, mistakes)
     table = draft.tree.table.get("sweep")
     # A sweep that an earlier release began goes on ranking its trials as it did.
     is_new = reading_version() >= 3
@@ -55,7 +56,8 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
         halving = Halving(**given) if given.get("first") and given["factor"] else None
     values = read_values(table.table.get("values", Node({}, table.origin)), mistakes)
     values = [each for each in values if _may_be_swept(each, draft, settings, mistakes)]
-    _check_size(table, values, mistakes)
+    _check_search(table, values, mistakes)
+    check_size(draft, values, settings, halving, mistakes)
     if is_new and isinstance(monitor := settings.get("monitor"), Monitor):
         for each in values:
             if problem := incomparable(each, monitor, draft.tree):
@@ -64,10 +66,9 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
 
     typed: dict[Node, Any] = {}
     seen, in_trials = set(mistakes.found), []
-    changes = [overrides] if isinstance(overrides, Mapping | str) else overrides
     for varied, chosen in _trials_to_check(values, typed):
         found = Mistakes()
-        trial = Draft(source, [*changes, chosen], found, draft.factories)
+        trial = Draft(layers.with_overrides(chosen, found), found, draft.factories)
         typed |= trial.checker.options.typed
         for key, problem in misfits(trial.parts, settings.get("monitor"), halving):
             found.add(table.nearest(key).origin, problem)
@@ -82,7 +83,7 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
     return Sweep(
         **settings,
         # Afresh, since the trials have added their own code and plugins to the draft's.
-        plan=Draft(source, overrides, mistakes).plan() if values else draft.plan(),
+        plan=Draft(layers, mistakes).plan() if values else draft.plan(),
         sets_monitor=is_new and may_watch_another,
         halving=halving,
         values={each.key: each.value(typed) for each in values},
@@ -124,7 +125,7 @@ def _directed(monitor: Monitor) -> Monitor:
 def _may_be_swept(
     swept: Swept, draft: Draft, settings: Mapping[str, Any], mistakes: Mistakes
 ) -> bool:
-    leaves, written = swept.leaves(), draft.tree.nearest(".".join(swept.path)).origin
+    leaves, written = swept.leaves, draft.tree.nearest(".".join(swept.path)).origin
     if swept.path[0] == "sweep":
         problem = "a sweep cannot vary its own settings"
     elif leaves & {("split", "fold"), ("split", "folds")}:
@@ -143,10 +144,10 @@ def _may_be_swept(
 
 
 def _is_key(origin: Origin, swept: Swept) -> bool:
-    return tuple(plural_key(origin.key)) in swept.leaves()
+    return tuple(plural_key(origin.key)) in swept.leaves
 
 
-def _check_size(table: Node, values: Sequence[Swept], mistakes: Mistakes) -> None:
+def _check_search(table: Node, values: Sequence[Swept], mistakes: Mistakes) -> None:
     """Whether `trials`, `sampler` and `halving` suit the values."""
     keys = table.table
     if not table.nearest("values").table or "values" not in keys:
@@ -159,13 +160,6 @@ def _check_size(table: Node, values: Sequence[Swept], mistakes: Mistakes) -> Non
                 mistakes.add(each.node.origin, "a range needs trials in [sweep], as in trials = 20")
         if "sampler" in keys and not any(each.is_range for each in values):
             mistakes.add(keys["sampler"].origin, "needs trials, or every combination is tried")
-        size = math.prod(len(each.samples) for each in values if not each.is_range)
-        if size > MOST_TRIALS:
-            mistakes.add(
-                keys["values"].origin,
-                f"the lists make {size:,} combinations, and a sweep may have {MOST_TRIALS:,} "
-                "trials; shorten them, or search among them with trials = 50 in [sweep]",
-            )
 
 
 def _trials_to_check(
@@ -178,7 +172,7 @@ def _trials_to_check(
     first = {each.key: each.samples[0] for each in values}
     yield [], first
     for swept in values:
-        together = [each for each in values if each.governs(swept)] + [swept]
+        together = swept.with_governors(values)
         for samples in product(*(each.samples for each in together)):
             chosen = first | {each.key: it for each, it in zip(together, samples, strict=True)}
             if chosen != first:

@@ -1,5 +1,6 @@
 """What ranks a sweep's trials, and which values would make their scores incomparable."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -31,13 +32,11 @@ def own_monitor(tree: Node) -> Monitor | None:
 
 def incomparable(swept: Swept, monitor: Monitor, tree: Node) -> str | None:
     """Why trials that differ in this key cannot be ranked, as far as the pipeline alone tells."""
-    leaves = swept.leaves()
+    leaves = swept.leaves
     if swept.path == ("drop",):
         choices = [it if isinstance(it, list) else [it] for it in map(plain, swept.samples)]
-        kept_by_some = (
-            key for each in choices for key in each if not all(key in it for it in choices)
-        )
-        leaves |= {tuple(plural_key(str(key))) for key in kept_by_some}
+        counts = Counter(key for each in choices for key in set(map(str, each)))
+        leaves |= {tuple(plural_key(key)) for key, count in counts.items() if count < len(choices)}
 
     def changes(*paths: KeyPath) -> bool:
         return any(leaf[: len(path)] == path for leaf in leaves for path in paths)

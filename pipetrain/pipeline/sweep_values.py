@@ -3,13 +3,15 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import suggest
+from pipetrain.api.reading import reading_version
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.mistakes import Mistakes
 from pipetrain.pipeline.overrides import RANGE_KEYS, comma_separated, guess
@@ -20,6 +22,8 @@ from pipetrain.pipeline.validation import shown
 
 MOST_KEYS = 100
 MOST_CHOICES = 1000
+MOST_CHECKS = 10_000
+"""Of trials that `check` tries: about one for each choice."""
 
 KeyPath = tuple[str, ...]
 _FORMS = "a list of choices, or a range such as { low = 0.1, high = 0.5 }"
@@ -34,7 +38,7 @@ class Swept:
     samples: list[Node]
     """The values to try on the option: each choice, or a range's ends and first step."""
 
-    @property
+    @cached_property
     def path(self) -> KeyPath:
         return tuple(plural_key(self.key))
 
@@ -47,9 +51,18 @@ class Swept:
         table = self.path[:-1] if self.path[-1] == "use" else self.path
         return other is not self and other.path[: len(table)] == table
 
-    def leaves(self) -> set[KeyPath]:
+    def with_governors(self, values: "Sequence[Swept]") -> "list[Swept]":
+        """The keys that must be tried in every combination to check this one."""
+        return [*(each for each in values if each.governs(self)), self]
+
+    @cached_property
+    def leaves(self) -> frozenset[KeyPath]:
         """Every key that one of its values sets."""
-        return {leaf for each in self.samples for leaf in _leaves(each, self.path)}
+        return frozenset(leaf for each in self.samples for leaf in _leaves(each, self.path))
+
+    @cached_property
+    def leaves_and_parents(self) -> frozenset[KeyPath]:
+        return frozenset(leaf[: end + 1] for leaf in self.leaves for end in range(len(leaf)))
 
     def value(self, typed: Mapping[Node, Any]) -> list[Any] | Range:
         """`typed` is what the option made of the samples."""
@@ -66,13 +79,24 @@ def read_values(table: Node, mistakes: Mistakes) -> list[Swept]:
     """The keys whose form is sound."""
     if not isinstance(table.value, dict):
         mistakes.add(table.origin, f"must be a table, not {shown(table)}")
-    if len(table.table) > MOST_KEYS:
-        mistakes.stop(table.origin, f"a sweep may have at most {MOST_KEYS} keys")
-    found = [each for key, node in table.table.items() for each in _read(key, node, mistakes)]
+    found = []
+    choices = 0
+    for key, node in table.table.items():
+        for each in _read(key, node, mistakes):
+            found.append(each)
+            choices += len(each.samples)
+            if len(found) > MOST_KEYS:
+                mistakes.stop(table.origin, f"a sweep may have at most {MOST_KEYS} keys")
+            # A sweep that an earlier release began goes on, whatever its size.
+            if choices > MOST_CHECKS and reading_version() >= 3:
+                mistakes.stop(
+                    table.origin,
+                    f"the lists may have {MOST_CHECKS:,} choices in all; shorten them, or write "
+                    "a range",
+                )
     overlapping = set()
     for first, second in combinations(found, 2):
-        leaves = product(first.leaves(), second.leaves())
-        if any(one[: len(other)] == other[: len(one)] for one, other in leaves):
+        if first.leaves & second.leaves_and_parents or second.leaves & first.leaves_and_parents:
             mistakes.add(second.node.origin, f'overlaps with "{first.key}"; keep one of them')
             overlapping.add(second)
     return [each for each in found if each not in overlapping]

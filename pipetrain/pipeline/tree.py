@@ -7,6 +7,7 @@ import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
@@ -17,6 +18,7 @@ from pipetrain.pipeline.mistakes import Origin, PipelineError
 
 DEEPEST = 32
 TOO_DEEP = f"tables and arrays are nested more than {DEEPEST} deep"
+MOST_VALUES = 1_000_000
 LIVE = "<live>"
 """How a resolved pipeline's `use` begins where a Python object stood."""
 
@@ -47,7 +49,7 @@ class Node:
     def table(self) -> dict[str, "Node"]:
         return self.value if isinstance(self.value, dict) else {}
 
-    @property
+    @cached_property
     def children(self) -> Mapping[str, "Node"]:
         """A table's entries, or an array's by position."""
         if isinstance(self.value, list):
@@ -86,11 +88,34 @@ def to_node(
 
     if origin.key == "data" and _is_live_data(value):
         return Node(Live(value), origin)
+    # Python values may share parts, as YAML's aliases do, and so stand for a far larger tree.
+    if not path and lines is None and count_values(value) > MOST_VALUES:
+        raise PipelineError(
+            f"{origin}: has over {MOST_VALUES:,} values; pass data as an array or a dataset"
+        )
     if isinstance(value, Mapping):
         return Node({str(name): branch(str(name), item) for name, item in value.items()}, origin)
     if _is_array(value) and not _is_list_of_samples(value):
         return Node([branch(position, item) for position, item in enumerate(value)], origin)
     return Node(_scalar(value), origin)
+
+
+def count_values(value: Any) -> int:
+    """The size of a node, or of a Python value's tree. A shared part counts at each use."""
+    counted: dict[int, tuple[Any, int]] = {}
+
+    def count(value: Any, depth: int) -> int:
+        value = value.value if isinstance(value, Node) else value
+        is_array = _is_array(value) and not _is_list_of_samples(value)
+        if depth > DEEPEST or not (is_array or isinstance(value, Mapping)):
+            return 1
+        if id(value) not in counted:
+            counted[id(value)] = value, 0  # It may hold itself.
+            items = value if is_array else value.values()
+            counted[id(value)] = value, 1 + sum(count(item, depth + 1) for item in items)
+        return counted[id(value)][1]
+
+    return count(value, 0)
 
 
 def as_toml_value(value: Any) -> Any:

@@ -145,14 +145,13 @@ def explain(error: ValidationError, node: Node) -> Iterator[tuple[Node, str]]:
     """One problem for each value at fault."""
     by_node: dict[Node, list[ErrorDetails]] = defaultdict(list)
     ancestors: set[Node] = set()
-    children = functools.cache(lambda parent: parent.children)
     for detail in error.errors():
         at = node
         # The location also holds the names of a union's members, which match no child.
         for step in map(str, detail["loc"]):
-            if step in children(at) and not at.is_component:
+            if step in at.children and not at.is_component:
                 ancestors.add(at)
-                at = children(at)[step]
+                at = at.children[step]
         by_node[at].append(detail)
     for at, details in by_node.items():
         # If a union's member fails on a part of the value, report that and not the other members.

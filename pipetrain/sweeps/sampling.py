@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.pipeline.sweep import Range, Sweep
+from pipetrain.pipeline.sweep import MOST_TRIALS, Range, Sweep
 from pipetrain.stats.sweep import Trial
 from pipetrain.sweeps.source import as_stored
 
@@ -26,8 +26,9 @@ class Sampler:
             key: values if isinstance(values, Range) else _distinct(values)
             for key, values in sweep.values.items()
         }
-        size = math.prod(map(_size, self._space.values()))
-        self.count = int(min(sweep.trials or size, size))
+        # Capped, since the product of a few fine ranges is past what a float holds.
+        size = math.prod(int(min(_size(each), MOST_TRIALS)) for each in self._space.values())
+        self.count = min(sweep.trials or size, size)
         self._learns = sweep.trials is not None and sweep.sampler == "tpe"
 
     def waves(self) -> list[range]:

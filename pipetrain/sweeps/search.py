@@ -287,11 +287,16 @@ def _other_samples(sweep: Sweep, monitor: str, options: Sequence[Mapping[str, An
 
 def _settle(trial: Trial, rung: int, role: str) -> None:
     """Once all its runs have come that far, a trial is judged there. One failure is the trial's."""
-    lacking = [run for run in trial.runs if run.role == role and run.score(rung) is None]
-    if all(run.cause for run in lacking):
-        trial.rung, trial.confirmed = rung, role == "confirm"
-        if lacking:
-            trial.status, trial.cause = "failed", lacking[0].cause
+    lacking = []
+    # The last is the likeliest to be still to come.
+    for run in reversed(trial.runs):
+        if run.role == role and run.score(rung) is None:
+            if not run.cause:
+                return
+            lacking.append(run)
+    trial.rung, trial.confirmed = rung, role == "confirm"
+    if lacking:
+        trial.status, trial.cause = "failed", lacking[-1].cause
 
 
 def _saved_step(job: Job) -> int:

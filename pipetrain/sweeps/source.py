@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from pipetrain.analysis.options import flattened, option_text
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.factories import FactoryFinder
 from pipetrain.pipeline.load import Draft
-from pipetrain.pipeline.merge import default_tree, merged_tree
-from pipetrain.pipeline.mistakes import Mistakes, Origin
+from pipetrain.pipeline.merge import Layers, default_tree, merged_tree, read_layers
+from pipetrain.pipeline.mistakes import Mistakes
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.sweep import Range, Sweep
 from pipetrain.pipeline.tree import plain
@@ -28,17 +29,23 @@ class PlanLoader:
         self._pipeline, self._overrides = pipeline, overrides
         self._factories: FactoryFinder | None = None
 
+    @cached_property
+    def _layers(self) -> Layers:
+        layers = read_layers(self._pipeline, self._overrides, mistakes := Mistakes())
+        mistakes.raise_any()
+        return layers
+
     def plan(self, options: Mapping[str, Any]) -> Plan:
         mistakes = Mistakes()
-        draft = Draft(self._pipeline, [*self._overrides, options], mistakes, self._factories)
+        draft = Draft(self._layers.with_overrides(options, mistakes), mistakes, self._factories)
         mistakes.raise_any()
         self._factories = draft.factories
         return draft.plan()
 
     def written(self) -> dict[str, Any]:
         """Each value outside [sweep] as it is written now. This imports none of the code."""
-        defaults, mistakes = default_tree(Origin("pipeline", Path.cwd())), Mistakes()
-        tables = plain(merged_tree(self._pipeline, self._overrides, defaults, mistakes))
+        defaults, mistakes = default_tree(self._layers.origin), Mistakes()
+        tables = plain(merged_tree(self._layers, defaults, mistakes))
         mistakes.raise_any()
         tables.pop("sweep", None)
         return flattened(as_stored(tables))

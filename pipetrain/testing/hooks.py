@@ -88,7 +88,7 @@ def _faults(stage: str, use: str, factory: Factory) -> Iterator[str]:
     parameters = list(inspect.signature(factory).parameters.values())
     if signature.bound and (not parameters or parameters[0].kind is parameters[0].KEYWORD_ONLY):
         yield "pipetrain fills its first parameter by position, so that must come before the *"
-    for each in parameters[int(signature.bound) :]:
+    for each in parameters[signature.positional :]:
         if each.kind is each.POSITIONAL_ONLY and each.default is each.empty:
             yield f"{each.name} is passed by name, so it must come after the /"
         elif each.name in signature.options:
