@@ -29,8 +29,8 @@ def installed_starters() -> dict[str, Factory]:
 
 def starter_text(
     folder: Path, data: Path | None, kind: str | None, target: str | None
-) -> tuple[str, str]:
-    """The kind that fits, and its pipeline for a file in `folder`."""
+) -> tuple[str, str, *tuple[str, ...]]:
+    """The kind that fits best, its pipeline for a file in `folder`, and the others that fit."""
     starters = installed_starters()
     if kind is not None and kind not in starters:
         host, namespace = Host(), kind.partition(".")[0]
@@ -59,10 +59,14 @@ def starter_text(
             f"{data} holds no kind of data that is known here. Boxes and text need a plugin. "
             f"The installed kinds are:{known}"
         )
-    if len(found) > 1:
+    priorities = {
+        name: 0 if isinstance(tables, InputError) else tables.get("priority", 0)
+        for name, tables in found.items()
+    }
+    kind, *tied = (name for name in found if priorities[name] == max(priorities.values()))
+    if tied:
         raise InputError(f"{data} fits several kinds; with --kind, {choices(found)}")
-    ((kind, tables),) = found.items()
-    if isinstance(tables, InputError):
+    if isinstance(tables := found.pop(kind), InputError):
         raise tables
     if target is not None and not _holds(tables, target):
         # It may have used the target in another form, as when it splits a list of columns.
@@ -71,8 +75,9 @@ def starter_text(
             without = _in_toml_values(None if data is None else folder, starters[kind](data, None))
         if without == tables:
             raise InputError(f"{kind} takes no --target")
+    tables = {key: value for key, value in tables.items() if key != "priority"}
     text = _COMMENT.sub(lambda line: _as_comment(tomli.loads(line[0])["#"]), tomli_w.dumps(tables))
-    return kind, f"{_as_comment(inspect.getdoc(starters[kind]) or kind)}\n\n{text}"
+    return kind, f"{_as_comment(inspect.getdoc(starters[kind]) or kind)}\n\n{text}", *found
 
 
 def _as_comment(text: str) -> str:
