@@ -2,15 +2,22 @@
 
 import logging
 import os
+import signal
 import sys
+import tempfile
 import uuid
-from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from pipetrain.api.errors import RunFailed
 from pipetrain.toolkit import usable_cores
+
+_IS_WINDOWS = sys.platform == "win32"
+_SIGKILL = 9  # Windows has no name for it.
 
 NprocOption = Annotated[
     int, typer.Option(min=1, max=1024, metavar="N", help="Train in N processes on this machine.")
@@ -29,27 +36,56 @@ def launch(count: int, arguments: Sequence[object]) -> NoReturn:
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     # A process that fails says why; the launcher's own account would bury that.
     logging.disable(logging.ERROR)
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=count,
-        run_id=str(uuid.uuid4()),
-        rdzv_backend="c10d",
-        rdzv_endpoint="127.0.0.1:0",
-        local_addr="127.0.0.1",
-        max_restarts=0,
-        signals_to_handle="SIGTERM,SIGINT,SIGHUP,SIGUSR1",
-    )
+    # The launcher reads "$" as the start of a macro.
+    command = ["-P", "-m", "pipetrain", *(str(each).replace("$", "$$") for each in arguments)]
     try:
-        elastic_launch(config, sys.executable)("-P", "-m", "pipetrain", *map(str, arguments))
+        with _meeting() as options:
+            config = LaunchConfig(
+                min_nodes=1,
+                max_nodes=1,
+                nproc_per_node=count,
+                run_id=str(uuid.uuid4()),
+                rdzv_backend="c10d",
+                local_addr="127.0.0.1",
+                max_restarts=0,
+                **options,
+            )
+            elastic_launch(config, sys.executable)(*command)
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as error:
-        killed = [(rank, each) for rank, each in error.failures.items() if each.exitcode == -9]
-        if killed:
-            raise RunFailed(
-                f"Process {killed[0][0]} was killed, perhaps for lack of memory, so the job has "
-                "ended. It can be resumed."
-            ) from None
-        sys.exit(max(1, *(each.exitcode for each in error.failures.values())))
+        statuses = {rank: each.exitcode for rank, each in error.failures.items()}
+        if cause := _silent_end(statuses):
+            raise RunFailed(f"{cause}, so the job has ended. It can be resumed.") from None
+        sys.exit(max(1, *statuses.values()))
     sys.exit(0)
+
+
+@contextmanager
+def _meeting() -> Iterator[dict[str, Any]]:
+    """The launcher's options for where the processes meet, and for the signals that it hands on."""
+    if not _IS_WINDOWS:
+        yield {"rdzv_endpoint": "127.0.0.1:0", "signals_to_handle": "SIGTERM,SIGINT,SIGHUP,SIGUSR1"}
+        return
+    # The launcher's TCP stores need libuv, which Windows' builds lack (pytorch/pytorch#148283).
+    # So it keeps its own state in a file, and rank 0 serves the job's store without libuv.
+    os.environ.update(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", USE_LIBUV="0")
+    # The console gives Ctrl-C to every process. Passed on, it would be their second, which exits
+    # without saving.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield {
+            "rdzv_endpoint": str(Path(folder, "store")),
+            "rdzv_configs": {"store_type": "file"},
+            "signals_to_handle": "SIGTERM",
+        }
+
+
+def _silent_end(statuses: Mapping[int, int]) -> str | None:
+    """A process that a signal ends cannot say why. SIGTERM is the launcher's own, to the rest."""
+    for rank, status in statuses.items():
+        if status == -_SIGKILL:
+            return f"Process {rank} was killed, perhaps for lack of memory"
+        if status < 0 and status != -signal.SIGTERM:
+            return f'Process {rank} crashed with "{signal.strsignal(-status)}"'
+    return None

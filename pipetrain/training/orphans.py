@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -22,6 +23,9 @@ def _watch(pid: int, seconds_to_save: float) -> None:
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
     if seconds_to_save:
-        os.kill(os.getpid(), signal.SIGTERM)
+        if sys.platform == "win32":  # There os.kill would end it without calling the handler.
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(seconds_to_save)
     os._exit(1)

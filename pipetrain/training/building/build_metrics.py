@@ -34,7 +34,9 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
     if dropped and reading_version() >= 3:  # The default table stands for all the task's own.
         dropped |= builder.task.task.default_metrics().keys()
     log = builder.log.say if split == "train" else builder.log.note
-    metrics = Metrics(stated, raw, dropped, builder.task, log, builder.strategy, pooled)
+    metrics = Metrics(
+        stated, raw, dropped, builder.task, log, builder.strategy, pooled, builder.device
+    )
     builder.directions |= {
         name: getattr(metric, "higher_is_better", None) for name, metric in metrics.by_name.items()
     }

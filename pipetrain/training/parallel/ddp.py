@@ -1,6 +1,7 @@
 """The strategy for several processes, through DistributedDataParallel."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
@@ -34,6 +35,12 @@ from pipetrain.training.progress import FlushClock, Progress
 from pipetrain.training.signals import Signals
 from pipetrain.training.torch_utils import rng
 from pipetrain.training.torch_utils.modes import not_training
+
+# gloo's words for a connection that the other end has dropped. Its time-outs, and all of NCCL's
+# errors, may have any cause, so they are shown as they are.
+_PEER_IS_GONE = re.compile(
+    r"gloo[/\\]transport.*(closed by peer|reset by peer|ECONNRESET|[Bb]roken pipe|Socket .*closed)"
+)
 
 
 class PeerFailed(SystemExit):
@@ -134,7 +141,7 @@ class DDPStrategy(Strategy):
         everyone = self.all_gather(own)
         for name, shape in everyone[0].items():
             if all(shapes.get(name) == shape for shapes in everyone):
-                dist.broadcast(tensors[name].data, 0)
+                process_group.copy_from_rank0(tensors[name])
         if self._sync_batch_norm and not self._norms:
             self._norms = synchronise(modules)
 
@@ -155,7 +162,7 @@ class DDPStrategy(Strategy):
             dist.is_initialized = is_initialized
 
     def explain(self, error: BaseException) -> str | None:
-        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+        if _PEER_IS_GONE.search(str(error)):
             return (
                 f"Process {self.rank} has lost touch with another, which has failed or was killed"
             )
@@ -197,7 +204,9 @@ class DDPStrategy(Strategy):
             whole = Batch(None, batch.global_target, batch.global_size)
             return super().global_denominators(whole, denominators)
         own = [each(batch.target) for each in denominators.values()]
-        counts = torch.stack([torch.as_tensor(each, device=self._device).float() for each in own])
+        # A blocking copy of a count from the host would wait for the device.
+        placed = [torch.as_tensor(each).to(self._device, non_blocking=True) for each in own]
+        counts = torch.stack([each.float() for each in placed])
         counts *= not batch.is_padding
         dist.all_reduce(counts)
         return batch.global_size, dict(zip(denominators, counts, strict=True))

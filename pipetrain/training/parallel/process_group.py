@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
+from torch import Tensor
 
 from pipetrain.training import orphans
 
@@ -30,10 +30,12 @@ def join() -> bool:
         return False
     _end_with_launcher()
     if not dist.is_initialized():
-        store, rank, size = next(rendezvous("env://"))
+        store, rank, size = next(dist.rendezvous("env://"))
         attempt = _name_of_this_attempt(store, rank, size)
+        # Windows has no NCCL, and there gloo serves the GPUs too.
+        has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
+            "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
             store=dist.PrefixStore(f"pipetrain/{attempt}", store),  # type: ignore[attr-defined]
             rank=rank,
             world_size=size,
@@ -81,6 +83,18 @@ def broadcast(value: Any, source: int) -> Any:
     values = [value]
     dist.broadcast_object_list(values, source)
     return values[0]
+
+
+def copy_from_rank0(tensor: Tensor) -> None:
+    """As contiguous bytes, since NCCL takes neither every layout nor every type."""
+    own = tensor.data
+    for axis, stride in enumerate(own.stride()):
+        if stride == 0:  # An expanded axis cannot be written to, and repeats its first value.
+            own = own.narrow(axis, 0, min(own.shape[axis], 1))
+    dense = own.resolve_conj().contiguous()
+    dist.broadcast(dense.as_strided([dense.numel()], [1]).view(torch.uint8), 0)
+    if dense is not own:
+        own.copy_(dense)
 
 
 def _has_gloo() -> bool:

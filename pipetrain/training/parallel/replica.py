@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
@@ -102,7 +101,7 @@ class Replica:
     def _forward(self, forward: Forward) -> Tensor:
         if self._parallel.require_forward_param_sync:
             for name in self._broadcast_by_hand:
-                dist.broadcast(self._parallel.module.get_buffer(name).data, 0)
+                process_group.copy_from_rank0(self._parallel.module.get_buffer(name))
         total: Tensor = self._parallel(forward)
         return total
 

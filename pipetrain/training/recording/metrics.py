@@ -71,6 +71,7 @@ class Metrics:
         log: Callable[[str], None],
         strategy: Strategy,
         pooled: Mapping[str, Any],
+        device: torch.device,
     ) -> None:
         """The task's defaults are added to `metrics`, except the `dropped` ones.
 
@@ -78,7 +79,7 @@ class Metrics:
         `pooled` has whole-pass forms of plain metrics, whose values replace their batches' means.
         """
         self._stated, self._raw, self._dropped = metrics, raw, dropped
-        self._pooled = pooled
+        self._pooled, self._device = pooled, device
         self._current, self._log, self._strategy = task, log, strategy
         self._ungathered: list[tuple[int, dict[str, Any]]] = []
         self._updated = False
@@ -173,11 +174,8 @@ class Metrics:
     def _gather_outputs(self) -> None:
         own, self._ungathered = nested.map_tensors(Tensor.cpu, self._ungathered), []
         everyone = [batch for batches in self._strategy.all_gather(own) for batch in batches]
-        device = next(
-            filter(None, (getattr(m, "device", None) for m in self.by_name.values())), None
-        )
         for _, inputs in sorted(everyone, key=lambda batch: batch[0]):
-            self._update_whole_pass(nested.moved(lambda tensor: tensor.to(device), inputs))
+            self._update_whole_pass(nested.moved(lambda tensor: tensor.to(self._device), inputs))
 
     def _try_defaults(self, output: Any, target: Any) -> None:
         """They were not asked for, so one that does not fit is left out."""
