@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import LBFGS, SGD, Adagrad, Optimizer, SparseAdam
 
 from pipetrain.api.errors import InputError
-from pipetrain.training.torch_utils import compat
+from pipetrain.training.torch_utils import compat, nested
 
 
 class OptimizerSet:
@@ -84,10 +84,20 @@ class OptimizerSet:
 
     def clip(self, most: float) -> Tensor:
         """As `clip_grad_norm_`, which in torch 2.11 fails on sparse gradients."""
-        gradients = [each.grad for each in self.parameters if each.grad is not None]
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        norm: Tensor = nn.utils.get_total_norm(values)
+        norm = self._norm()
         nn.utils.clip_grads_with_norm_(self.parameters, most, norm)
+        return norm
+
+    def share_overflow(self) -> None:
+        """Has all of them skip a step if one must, since clipping would spread its NaN to all."""
+        one_or_nan = self._norm() * 0 + 1
+        for optimizer in self.optimizers:
+            for gradient in _gradients(optimizer)[:1]:
+                gradient.mul_(one_or_nan)
+
+    def _norm(self) -> Tensor:
+        gradients = [each.grad for each in self.parameters if each.grad is not None]
+        norm: Tensor = nn.utils.get_total_norm([*map(nested.stored_values, gradients)])
         return norm
 
     def step_with_closure(self, loss: Tensor, evaluate: Callable[[], Tensor]) -> None:
@@ -139,12 +149,19 @@ def _gradients(optimizer: Optimizer) -> list[Tensor]:
     return [each.grad for each in parameters_of(optimizer) if each.grad is not None]
 
 
-def would_spoil_momentum(optimizer: Optimizer) -> bool:
-    """If its first step overflows, fused SGD skips it, but keeps momentum that it never filled."""
+def misses_overflow(optimizer: Optimizer) -> bool:
+    """Whether its gradients have overflowed, where its fused kernel would not skip the step.
+
+    On MPS, torch 2.11's take no notice (pytorch/pytorch#186360). Elsewhere SGD's skips a first
+    step, but keeps momentum that it never filled.
+    """
+    fused = [group for group in optimizer.param_groups if group.get("fused")]
     is_first = isinstance(optimizer, SGD) and not optimizer.state
-    if not (is_first and any(g["fused"] and g["momentum"] for g in optimizer.param_groups)):
+    is_on_mps = any(each.is_mps for group in fused for each in group["params"][:1])
+    if not (is_on_mps or (is_first and any(group["momentum"] for group in fused))):
         return False
-    return not torch.stack([each.isfinite().all() for each in _gradients(optimizer)]).all()
+    values = map(nested.stored_values, _gradients(optimizer))
+    return not torch.stack([each.isfinite().all() for each in values]).all()
 
 
 def _hides_a_graph(loss: Tensor) -> bool:

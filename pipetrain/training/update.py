@@ -23,9 +23,9 @@ from pipetrain.training.losses import denominator_of, is_a_sum, one_number, summ
 from pipetrain.training.micro_outputs import MicroOutputs
 from pipetrain.training.optimizer_set import (
     OptimizerSet,
+    misses_overflow,
     parameters_of,
     sparse_tables,
-    would_spoil_momentum,
 )
 from pipetrain.training.parallel.strategy import ForwardResult, MicroBatch, Strategy
 from pipetrain.training.recording.recorder import LossTerm, Recorder
@@ -103,6 +103,8 @@ class Updater:
         self.latest_weights: Sequence[Mapping[str, float]] = ()
         # Runs from before version 3 have a total only for several losses.
         self._totals_a_weighted_loss = reading_version() >= 3
+        # In those runs, too, each optimizer skips only the steps that overflow its own gradients.
+        self.shares_overflow = bool(self.scaler and plan.run.clip_norm) and reading_version() >= 3
 
     def collecting(self, sink: PublishSink) -> AbstractContextManager[None]:
         # Traced, the recorder's growing lists would have the model compiled again at every step.
@@ -299,6 +301,8 @@ class BatchUpdate:
         scaler, clip_norm = self._updater.scaler, self._updater.settings.clip_norm
         for table in chosen.to_densify:
             table.grad = None if table.grad is None else table.grad.to_dense()
+        if self._updater.shares_overflow and len(chosen.optimizers) > 1:
+            chosen.share_overflow()
         optimizers = chosen.without_closure if scaler is None else chosen.unscale(scaler)
         if clip_norm is not None:
             norm = chosen.clip(clip_norm)
@@ -310,7 +314,7 @@ class BatchUpdate:
         for optimizer in optimizers:
             if scaler is None:
                 compat.step_optimizer(optimizer)
-            elif not would_spoil_momentum(optimizer):
+            elif not misses_overflow(optimizer):
                 scaler.step(optimizer)
         if scaler is not None and optimizers:
             scaler.update()

@@ -20,6 +20,7 @@ from training_kit import (
 
 import pipetrain
 from pipetrain import InputError, Outcome
+from pipetrain.testing import simulated_gpu
 
 LBFGS = {"use": "torch.optim:LBFGS", "max_iter": 4, "line_search_fn": "strong_wolfe"}
 
@@ -200,6 +201,28 @@ def test_a_step_that_overflowed_has_no_norm_and_the_epoch_has_the_mean_of_the_re
     means = run.train.groupby("epoch")["grad_norm"].mean()
     assert np.isfinite(means).all()
     np.testing.assert_allclose(run.summary["train"]["grad_norm"], means, rtol=1e-6)
+
+
+@pytest.mark.parametrize("use", ["adam", "adamw", "sgd"])
+def test_on_mps_a_fused_optimizer_skips_the_steps_that_a_plain_one_does(use):
+    models = [two_layers()]
+    models.append(copy.deepcopy(models[0]))
+    for model, fused in zip(models, (False, True), strict=True):
+        with simulated_gpu("mps"):
+            pipeline = overflowing(model=model, optimizer={"use": use, "fused": fused})
+            pipetrain.train(pipeline, overrides={"run.length": "12 steps"})
+    assert_same_weights(*models, 1e-4)
+
+
+def test_clipping_does_not_spread_one_optimizers_overflow_to_anothers_weights():
+    model = two_layers()
+    before, overflows = copy.deepcopy(model), iter([torch.nan, torch.inf])
+    model[0].bias.register_hook(lambda gradient: gradient * next(overflows))
+    optimizers = {name: {"use": "adamw", "params": name} for name in "02"}
+    pipeline = small(model=model, run={"precision": "fp16", "clip_norm": 1.0, "length": "2 steps"})
+    del pipeline["optimizer"]
+    pipetrain.train(pipeline | {"optimizers": {f"of_{k}": it for k, it in optimizers.items()}})
+    assert_same_weights(model, before)
 
 
 def test_fp16_refuses_weights_that_are_halves_already():

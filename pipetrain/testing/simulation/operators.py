@@ -41,6 +41,8 @@ def run_operator(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> 
         _refuse_noisy(name, args)
     if gpu.device.type == "mps" and name == "native_batch_norm_backward":
         _refuse_strided(args[1])
+    if gpu.device.type == "mps" and name.startswith("_fused_") and "found_inf" in kwargs:
+        kwargs = kwargs | {"found_inf": None}  # As in torch 2.11: pytorch/pytorch#186360.
 
     draws = torch.Tag.nondeterministic_seeded in operator.tags and not kwargs.get("generator")
     with drawing_from(gpu.generator) if draws else nullcontext():
