@@ -13,13 +13,18 @@ from pipetrain.training.checkpoint.copies import is_plain
 
 Digests = Mapping[str, str]
 
+_WORDS = {1: torch.uint8, 2: torch.int16}
+_WORDS_AT_ONCE = 2**21
+_on_gpus: dict[tuple[int, ...], str] = {}
+"""The digests of weights as they were built, by their checksums."""
+
 
 def digests_as_built(model: nn.Module) -> Digests:
     """Of the parameters that its checkpoints may leave out, by their keys in its state dict."""
     if getattr(model, "saves_frozen_weights", True):
         return {}
     return {
-        key: _digest(each)
+        key: _digest(each, is_as_built=True)
         for key, each in model.state_dict(keep_vars=True).items()
         if type(each) is nn.Parameter and not each.requires_grad and is_plain(each.detach())
     }
@@ -49,6 +54,22 @@ def put_back(weights: Any, digests: Digests, model: nn.Module, source: str) -> A
     return whole
 
 
-def _digest(tensor: Tensor) -> str:
+def _digest(tensor: Tensor, is_as_built: bool = False) -> str:
+    """It is made on the host, so a weight on a GPU is fetched only if its checksum is new."""
+    checksum = _checksum(tensor) if tensor.is_cuda else None
+    if checksum in _on_gpus:
+        return _on_gpus[checksum]
     content = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return xxhash.xxh3_128_hexdigest(content.data)
+    digest = xxhash.xxh3_128_hexdigest(content.data)
+    if checksum and is_as_built:
+        _on_gpus[checksum] = digest
+    return digest
+
+
+def _checksum(tensor: Tensor) -> tuple[int, ...]:
+    """Its bits times random factors, added up on its device. In parts, to need little memory."""
+    words = tensor.detach().flatten().contiguous().view(_WORDS.get(tensor.itemsize, torch.int32))
+    parts, generator = words.split(_WORDS_AT_ONCE), torch.Generator(words.device).manual_seed(0)
+    factors = torch.randint(2**63 - 1, parts[0].shape, generator=generator, device=words.device)
+    sums = torch.stack([(part * factors[: len(part)]).sum() for part in parts])
+    return tensor.itemsize, tensor.numel(), *sums.tolist()  # Or all zeros would look alike.

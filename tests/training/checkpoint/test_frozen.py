@@ -8,6 +8,8 @@ from pipeline_kit import command, write
 from training_kit import assert_resumes_exactly, assert_same_weights, checkpoint, weights
 
 import pipetrain
+from pipetrain.testing import simulated_gpu
+from pipetrain.training.checkpoint import frozen
 
 CODE = """
 import pathlib, torch
@@ -74,6 +76,39 @@ def test_one_that_was_trained_for_a_while_is_saved():
     saved = weights(run)["main"]
     assert "base.weight" not in saved
     assert not saved["base.bias"].equal(torch.load("pretrained.pt")["bias"])
+
+
+def test_checkpoints_do_not_fetch_them_from_a_gpu(monkeypatch):
+    def cpu(tensor, real=torch.Tensor.cpu):
+        fetched.append(tensor.is_cuda and tensor.shape == (6, 10))
+        return real(tensor)
+
+    fetched = []
+    monkeypatch.setattr(frozen, "_on_gpus", {})
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+    file = pipeline('savers.checkpoint.every = "1 step"\nschedule.use = "./net.py:Thaw"')
+    with simulated_gpu():
+        run = pipetrain.train(file)
+    assert (sum(fetched), list(weights(run)["main"])) == (
+        1,
+        ["base.bias", "head.weight", "head.bias"],
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "change", [torch.neg, lambda it: it.flip(0), lambda it: it.index_fill(1, it.argmax(1), 0)]
+)
+def test_any_change_on_a_gpu_is_seen_even_behind_autograds_back(dtype, change, monkeypatch):
+    monkeypatch.setattr(frozen, "_WORDS_AT_ONCE", 8)
+    model = torch.nn.Module()
+    model.saves_frozen_weights = False
+    model.base = torch.nn.Parameter(torch.arange(1, 13).view(3, 4).T.to(dtype), requires_grad=False)
+    with simulated_gpu():
+        digests = frozen.digests_as_built(model.cuda())
+        assert not frozen.left_out(model.state_dict(), digests)
+        model.base.data.copy_(change(model.base))
+        assert list(frozen.left_out(model.state_dict(), digests)) == ["base"]
 
 
 def test_other_pretrained_weights_are_refused_and_nothing_is_lost(capsys):
