@@ -31,6 +31,8 @@ class RunSettings:
         tf32: Whether CUDA may round float32 to TF32 in products. By default, torch's settings stay
             as they are.
         deterministic: Whether to use only kernels that give the same bits every time.
+        cudnn_benchmark: Whether cuDNN may time its algorithms and take the fastest, so that a
+            resumed run may part from an unbroken one. By default it may not, whatever a script set.
         compile: Whether to compile the models.
         clip_norm: The largest norm that an update's gradients may have.
         sync_batch_norm: Whether BatchNorm sees the whole batch when there are several processes.
@@ -47,6 +49,7 @@ class RunSettings:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     tf32: bool | None = None
     deterministic: bool = False
+    cudnn_benchmark: bool | None = None
     compile: bool = False
     clip_norm: Annotated[float, Field(gt=0)] | None = None
     sync_batch_norm: bool = False
@@ -103,6 +106,8 @@ class SplitSettings:
 
 def conflicts(table: str, given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Keys that are sound by themselves but not together, each with its problem."""
+    if table == "run" and given.get("cudnn_benchmark") and given.get("deterministic"):
+        yield "cudnn_benchmark", "it gives other bits from run to run; remove it, or deterministic"
     if table == "split" and (fold := given.get("fold")):
         if "folds" not in given:
             yield "fold", "needs the number of folds; add folds = 5"
@@ -122,6 +127,8 @@ class LoaderSettings:
         balance: Whether to draw each class equally often.
         drop_last: Whether to leave out a short last training batch.
         workers: The processes that load the data, from 0 to 256.
+        keep_on_gpu: Whether a split of tensors in memory may stay on a CUDA device after its first
+            pass, if there is room.
         input: The position or key of the input in a sample, or an array of them.
         target: The position or key of the target, or false for none.
         augment: The transforms of training batches, in order.
@@ -135,6 +142,7 @@ class LoaderSettings:
     balance: bool = False
     drop_last: bool = False
     workers: Annotated[int, Field(ge=0, le=256)] | Literal["auto"] = "auto"
+    keep_on_gpu: bool = True
     input: Position | list[Position] | None = None
     target: Position | Literal[False] | None = None
     augment: Sequence[Transform] = ()

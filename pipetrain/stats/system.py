@@ -83,6 +83,20 @@ def _heap(memory: Any) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
+def nvidia_gpus() -> list[str]:
+    """Those that CUDA_VISIBLE_DEVICES leaves, as it names them. This needs no CUDA and no torch."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        names = [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return []
+    if names and (stated := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name.strip() for name in stated.split(",") if name.strip() not in ("", "-1")]
+    return names
+
+
 class _Gpu:
     """NVML's view of a device. What it does not offer, as on a MIG slice, is left out."""
 

@@ -1,5 +1,6 @@
 """Choosing a device, moving a run to another, and compiling for one."""
 
+import pynvml
 import pytest
 import torch
 import torchmetrics
@@ -46,6 +47,31 @@ def test_a_gpu_with_too_old_a_driver(monkeypatch, caplog):
     assert "The CPU is used" in caplog.text
     with pytest.raises(pipetrain.InputError, match=r"run\.device: .* its driver is too old"):
         device_of(device="cuda")
+
+
+def test_a_build_of_torch_for_the_cpu_beside_a_gpu(monkeypatch, caplog):
+    monkeypatch.delenv("PIPETRAIN_DEVICE")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert (device_of(), "The CPU is used" in caplog.text) == ("cpu", False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert (device_of(), "built without CUDA" in caplog.text) == ("cpu", True)
+    with pytest.raises(pipetrain.InputError, match=r"run\.device: .* built without CUDA"):
+        device_of(device="cuda")
+
+
+def test_running_out_of_memory_names_the_keys_that_save_some():
+    def loss(output, target):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)micro_batch_size.*keep_on_gpu") as error:
+        pipetrain.train(small(loss=loss))
+    assert str(error.value.__notes__).count("keep_on_gpu") == 1
 
 
 def test_a_gpu_too_old_for_this_torch(monkeypatch, caplog):

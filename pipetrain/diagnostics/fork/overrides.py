@@ -27,6 +27,7 @@ _NO_PART_IN_TRAINING = ("data.", "reporters.", "savers.")
 _NOT_AIMED_AT_THE_LOSS = (
     *("run.length", "run.validate_every", "run.device", "run.threads", "run.compile"),
     *("run.deterministic", "run.sample_records", "loader.workers", "loader.micro_batch_size"),
+    *("run.cudnn_benchmark", "loader.keep_on_gpu"),
 )
 
 

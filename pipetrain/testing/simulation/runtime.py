@@ -101,7 +101,10 @@ def _cuda(gpu: Gpu) -> dict[str, Any]:
         "is_bf16_supported": _gives(True),
         "is_current_stream_capturing": _gives(False),
         "mem_get_info": lambda device=None: (gpu.free_memory(), gpu.memory),
-        "memory_allocated": lambda device=None: gpu.memory - gpu.free_memory(),
+        **dict.fromkeys(
+            ("memory_allocated", "memory_reserved", "max_memory_reserved"),
+            lambda device=None: gpu.memory - gpu.free_memory(),
+        ),
         "Event": Event,
         "Stream": _gives(stream),
         "current_stream": _gives(stream),

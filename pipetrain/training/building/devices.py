@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Plan
+from pipetrain.stats.system import nvidia_gpus
 from pipetrain.training.parallel.strategy import Strategy
 
 DEVICE_VARIABLE = "PIPETRAIN_DEVICE"
@@ -31,6 +32,8 @@ def choose_device(plan: Plan, strategy: Strategy) -> torch.device:
     asked = strategy.device_name(plan, present[0])
     if seen and not usable and asked != "mps":
         return _without_gpu(plan, place, "its driver is too old for this torch, or does not work")
+    if not torch.backends.cuda.is_built() and asked != "mps" and not seen and nvidia_gpus():
+        return _without_gpu(plan, place, "it was built without CUDA, as PyPI's is for Windows")
     if asked not in present:
         raise InputError(f'{place}: this machine has no "{asked}"; it has {", ".join(present)}')
     device = torch.device(asked)
@@ -64,7 +67,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 def _without_gpu(plan: Plan, place: str, why: str) -> torch.device:
     problem = f"torch {torch.__version__} cannot use this machine's GPU: {why}"
-    advice = "Install a build of torch that suits the GPU and its driver"
+    advice = "Install a build that suits the GPU and its driver (pytorch.org/get-started)"
     if plan.run.device != "auto":
         raise InputError(f'{place}: {problem}. {advice}, or use "cpu"')
     logging.getLogger(__name__).warning(f"The CPU is used, since {problem}. {advice}.")

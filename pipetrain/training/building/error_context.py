@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
@@ -19,6 +20,10 @@ from pipetrain.training.state import RunState
 from pipetrain.training.torch_utils import nested
 
 _CLASS_LOSSES = {"cross_entropy", "nll", "torch.nn:CrossEntropyLoss", "torch.nn:NLLLoss"}
+_OUT_OF_MEMORY = (
+    "To need less of the GPU's memory, resume with a smaller loader.micro_batch_size or, for data "
+    "that is tensors in memory, with loader.keep_on_gpu = false."
+)
 
 
 def title(plan: Plan, component: Component) -> str:
@@ -49,7 +54,8 @@ def error_context(plan: Plan, component: Component) -> Iterator[None]:
 
 def add_error_context(state: RunState, error: BaseException) -> None:
     """For training: the traceback tells which component it was, so a healthy run pays nothing."""
-    if any(note.startswith("Raised in ") for note in getattr(error, "__notes__", ())):
+    notes = getattr(error, "__notes__", ())
+    if any(note.startswith("Raised in ") for note in notes):
         return
     for culprit, frame in components_entered(state, error)[-1:]:
         # torch raises one of these for shapes that do not fit.
@@ -66,6 +72,8 @@ def add_error_context(state: RunState, error: BaseException) -> None:
         if mismatch := _what_it_was_given(state, culprit, _tensors_passed(frame)):
             error.add_note(mismatch)
         _explain_devices(error)
+    if isinstance(error, torch.OutOfMemoryError) and _OUT_OF_MEMORY not in notes:
+        error.add_note(_OUT_OF_MEMORY)
 
 
 def _takes_numbers(state: RunState, culprit: Component, given: list[Tensor]) -> bool:

@@ -18,8 +18,8 @@ from pipetrain.training.torch_utils import rng
 
 _MAY_CHANGE_ON_RESUME = {
     "run": "length validate_every device compile precision clip_norm sync_batch_norm tf32 "
-    "deterministic threads sample_records",
-    "loader": "workers micro_batch_size augment",
+    "deterministic cudnn_benchmark threads sample_records",
+    "loader": "workers keep_on_gpu micro_batch_size augment",
     "step": "weights",
 }
 _FIXED_IN_OPTIMIZER = ("use", "params", "match", "fused", "foreach", "capturable", "amsgrad")

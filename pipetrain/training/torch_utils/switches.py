@@ -1,5 +1,6 @@
 """torch's global switches for threads, determinism and TF32, set for as long as a run computes."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,10 @@ from pipetrain.toolkit import usable_cores
 from pipetrain.training.torch_utils import rng
 
 _NO_SUCH_KERNEL = " does not have a deterministic implementation"
+_BENCHMARK_IS_OFF = (
+    "torch.backends.cudnn.benchmark is turned off for this run, so that its results repeat. Set "
+    "run.cudnn_benchmark = true to allow it, or false to do without this warning."
+)
 
 
 class NoDeterministicKernel(InputError):
@@ -73,20 +78,33 @@ def _tf32(allowed: bool) -> dict[_Switch, Any]:
     }
 
 
+def _cudnn(may_vary: bool) -> dict[_Switch, Any]:
+    """Its fastest algorithms may give one seed several results."""
+    return {
+        _attribute(cudnn, "benchmark"): may_vary,
+        _attribute(cudnn, "deterministic"): not may_vary,
+    }
+
+
 class TorchSwitches:
     """A run's values of the switches. Those that it has no opinion on are never touched."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._plan, self._device = plan, device
+        run = plan.run
         self._values: dict[_Switch, Any] = {}
-        if (threads := _thread_count(plan.run.threads)) != torch.get_num_threads():
+        self._stated: dict[_Switch, Any] = {}
+        """cuDNN's, if the pipeline has decided them. They outrank what a factory sets."""
+        if (threads := _thread_count(run.threads)) != torch.get_num_threads():
             self._values[_THREADS] = threads
         if device.type == "cuda":
-            # cuDNN's other algorithms would give one seed several results.
-            self._values[_attribute(cudnn, "deterministic")] = True
-            self._values[_attribute(cudnn, "benchmark")] = False
-            self._values |= {} if plan.run.tf32 is None else _tf32(plan.run.tf32)
-        if plan.run.deterministic:
+            of_cudnn = _cudnn(may_vary=bool(run.cudnn_benchmark) and not run.deterministic)
+            self._values |= of_cudnn | ({} if run.tf32 is None else _tf32(run.tf32))
+            if run.deterministic or run.cudnn_benchmark is not None:
+                self._stated = of_cudnn
+            elif cudnn.benchmark:
+                logging.getLogger(__name__).warning(_BENCHMARK_IS_OFF)
+        if run.deterministic:
             self._values[_ALGORITHMS] = (True, False)
 
     @contextmanager
@@ -110,7 +128,7 @@ class TorchSwitches:
                 )
                 refusal.kernel = kernel
                 raise refusal from error
-            self._values = self._read()
+            self._values = self._read() | self._stated
 
     def _read(self) -> dict[_Switch, Any]:
         return {switch: switch.read() for switch in self._values}

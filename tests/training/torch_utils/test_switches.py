@@ -71,6 +71,35 @@ def test_a_factory_may_still_choose_for_its_own_run():
     assert (set(seen), cudnn.benchmark) == ({True}, False)
 
 
+@pytest.mark.parametrize("allowed", [None, True, False])
+def test_a_scripts_benchmark_is_turned_off_aloud_unless_the_pipeline_decides(
+    allowed, monkeypatch, caplog
+):
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    seen, run = [], {} if allowed is None else {"cudnn_benchmark": allowed}
+    with simulated_gpu():
+        pipetrain.train(small(model=Watching(seen, lambda: switches()["cudnn"]), run=run))
+    assert set(seen) == {(not allowed, bool(allowed))}
+    assert caplog.text.count("run.cudnn_benchmark") == (allowed is None)
+
+
+@pytest.mark.parametrize("run", [{"deterministic": True}, {"cudnn_benchmark": False}])
+def test_the_pipeline_outranks_a_factorys_benchmark(run):
+    def model():
+        cudnn.benchmark = True
+        return Watching(seen, lambda: cudnn.benchmark)
+
+    seen = []
+    with simulated_gpu():
+        pipetrain.train(small(model={"use": model}, run=run))
+    assert set(seen) == {False}
+
+
+def test_benchmark_and_deterministic_do_not_go_together():
+    with pytest.raises(pipetrain.InputError, match=r"run\.cudnn_benchmark"):
+        pipetrain.train(small(run={"deterministic": True, "cudnn_benchmark": True}))
+
+
 def test_a_caller_who_set_only_the_newer_switch_gets_it_back(request):
     request.addfinalizer(lambda: setattr(cuda.matmul, "fp32_precision", "none"))
     cuda.matmul.fp32_precision = "tf32"
@@ -80,9 +109,12 @@ def test_a_caller_who_set_only_the_newer_switch_gets_it_back(request):
     assert (seen[0] | OFF, cuda.matmul.fp32_precision) == (seen[0], "tf32")
 
 
-def test_both_may_change_on_a_resume():
+def test_all_may_change_on_a_resume():
     pipetrain.train(small(data={"use": "random_table", "train": 32}), out="run", until="2 steps")
-    run = pipetrain.resume("run", overrides={"run.deterministic": True, "run.tf32": False})
+    run = pipetrain.resume(
+        "run",
+        overrides={"run.deterministic": True, "run.tf32": False, "run.cudnn_benchmark": False},
+    )
     assert run.status == "finished"
 
 
