@@ -41,10 +41,11 @@ def sweep(
     from pipetrain.stats.sweep import BEST_FILE
     from pipetrain.sweeps import pool
     from pipetrain.sweeps.launch import run_sweep
-    from pipetrain.sweeps.slurm import SlurmExecutor, sbatch_options
+    from pipetrain.sweeps.sbatch import sbatch_options
+    from pipetrain.sweeps.slurm import SlurmExecutor
 
     make_executor = (
-        partial(SlurmExecutor, folder=out, options=sbatch_options(slurm), count=jobs)
+        partial(SlurmExecutor, folder=out, options=sbatch_options(slurm, out), count=jobs)
         if slurm
         else partial(pool.LocalExecutor, count=jobs)
     )

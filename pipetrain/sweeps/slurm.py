@@ -2,70 +2,58 @@
 
 import getpass
 import hashlib
+import io
 import logging
+import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
+import sys
 import time
-from collections.abc import Generator, Sequence
-from contextlib import suppress
-from importlib.util import find_spec
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.pipeline.plan import Plan
-from pipetrain.sweeps import worker
+from pipetrain.sweeps import sbatch, worker
 from pipetrain.sweeps.jobs import Job, Result
+from pipetrain.toolkit import escape_controls
 
 SLURM_FOLDER = "slurm"
 
-_SETTING = re.compile(r"(?:--)?([a-z][a-z0-9_-]+)(?:=(.+))?")
-_ONE_PROCESS = ("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-core")
-_THE_SWEEPS_OWN = ("array", "error", "job-name", "output", "parsable", "test-only", "wait", "wrap")
 _MOST_IN_AN_ARRAY = 1000  # Slurm's default limit.
 _SECONDS_BETWEEN_LOOKS = 1, 20
 # A network file system may show a result only after Slurm has said that its job is over.
 _SECONDS_FOR_A_RESULT = 10
-_SECONDS_TO_CANCEL, _SECONDS_WITHOUT_SLURM = 120, 600
-
-
-def sbatch_options(settings: Sequence[str]) -> dict[str, str | bool]:
-    """From the values of `--slurm`. It also checks that jobs can be submitted here."""
-    options: dict[str, str | bool] = {}
-    for setting in settings:
-        if not (match := _SETTING.fullmatch(setting.strip())):
-            raise InputError(
-                f"--slurm {setting!r}: write one of sbatch's long options, as in partition=gpu"
-            )
-        key = match[1].replace("_", "-")
-        if key in _ONE_PROCESS:
-            raise InputError(f"--slurm {key}: each run of a sweep is one process; leave it out")
-        if key in _THE_SWEEPS_OWN:
-            raise InputError(f"--slurm {key}: the sweep needs that option for itself; leave it out")
-        options[key.replace("-", "_")] = match[2] or True
-    if find_spec("submitit") is None:
-        raise InputError("--slurm needs submitit: pip install submitit")
-    if missing := [each for each in ("sbatch", "srun", "squeue") if not shutil.which(each)]:
-        raise InputError(f"--slurm: there is no {missing[0]} here; use a cluster's login node")
-    return options
+_SECONDS_FOR_AN_ANSWER, _SECONDS_TO_CANCEL, _SECONDS_WITHOUT_SLURM = 120, 120, 600
+_TRIES = 3
+# Refusals that say nothing against the options: the controller is busy, or the user's queue full.
+_BUSY = re.compile("timed out|temporarily|unable to contact", re.IGNORECASE)
+_QUEUE_FULL = re.compile(r"Submit\w*Limit")
+_NO_RESULT = Result("crashed", "it ended without a result")
+_AGAIN = "Give the same command again to go on."
 
 
 class SlurmExecutor:
-    """Submits the jobs of each stage as an array, with at most `count` running at a time."""
+    """Submits jobs as arrays, one array at a time, with at most `count` jobs running.
+
+    Its jobs share a name, by which they are found even if sbatch's reply was lost.
+    """
 
     def __init__(
-        self, plan: Plan, folder: Path, options: dict[str, str | bool], count: int | None = None
+        self, plan: Plan, folder: Path, options: sbatch.Options, count: int | None = None
     ) -> None:
         import submitit
 
-        if "%" in str(folder.absolute()):
-            raise InputError(f"Slurm would take the % in {folder} for a pattern; choose another")
         self._folder, threads = folder.absolute() / SLURM_FOLDER, plan.run.threads or 1
         self._name = f"pipetrain-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:12]}"
         self._own_jobs = [f"--name={self._name}", f"--user={getpass.getuser()}"]
+        if isinstance(clusters := options.get("clusters"), str):
+            self._own_jobs.append(f"--clusters={clusters}")
+        self._options, self._array_size, self._has_submitted = options, _MOST_IN_AN_ARRAY, False
         self._submitter = submitit.SlurmExecutor(self._folder)
         self._submitter.update_parameters(
             job_name=self._name,
@@ -80,70 +68,137 @@ class SlurmExecutor:
             time=None,
             wckey=None,
             signal_delay_s=0,
-            additional_parameters=options,
+            additional_parameters=sbatch.for_script(options),
         )
-        self._answered_at = time.monotonic()
+        self._complaint = ""
         self._cancel()  # What a killed command has left in the queue would hold the runs' folders.
+        self._clear_folder()
 
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Result] | None]:
-        for start in range(0, len(jobs), _MOST_IN_AN_ARRAY):
-            yield from self._run_array(jobs[start : start + _MOST_IN_AN_ARRAY])
+        start = 0
+        while start < len(jobs):
+            submitted = yield from self._submit(jobs[start : start + self._array_size])
+            start += len(submitted)
+            yield from self._follow(submitted)
 
-    def _run_array(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Result] | None]:
-        waiting, began = dict(zip(jobs, self._submit(jobs), strict=True)), time.monotonic()
+    def _submit(self, jobs: Sequence[Job]) -> Generator[None, None, dict[Job, Any]]:
+        """As many of the first jobs as Slurm takes. A cluster may limit arrays or queued jobs."""
+        from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+        began, tries = time.monotonic(), 0
+        while True:
+            try:
+                with sbatch.script_prevailing(self._options), redirect_stderr(io.StringIO()):
+                    submitted = self._submitter.map_array(_in_a_slurm_job, jobs)
+            except (FailedJobError, FailedSubmissionError) as error:
+                refusal = " ".join(str(error).split())
+            else:
+                self._has_submitted = True
+                self._array_size = min(max(2 * len(jobs), self._array_size), _MOST_IN_AN_ARRAY)
+                return dict(zip(jobs, submitted, strict=True))
+            self._cancel()  # It may have been queued all the same.
+            if len(jobs) > 1 and not _BUSY.search(refusal):
+                self._array_size = (len(jobs) + 1) // 2
+                jobs = jobs[: self._array_size]
+                continue
+            tries += 1
+            if self._has_submitted or _BUSY.search(refusal) or _QUEUE_FULL.search(refusal):
+                if time.monotonic() - began > _SECONDS_WITHOUT_SLURM:
+                    raise RunFailed(f"Slurm keeps refusing the sweep's jobs: {refusal}. {_AGAIN}")
+                if tries == 1:
+                    _say(f"  Slurm takes no job for now: {refusal}. Trying again.")
+            elif tries == _TRIES:
+                raise InputError(f"Slurm refuses the sweep's jobs: {refusal}")
+            yield from _pause(began)
+
+    def _follow(self, waiting: dict[Job, Any]) -> Generator[tuple[Job, Result] | None]:
+        began = answered_at = time.monotonic()
         left_queue: dict[Job, float] = {}
         while waiting:
-            # Seldom once the jobs prove long, since a cluster's controller is shared.
-            least, most = _SECONDS_BETWEEN_LOOKS
-            for _ in range(min(max(round((time.monotonic() - began) / 30), least), most)):
-                time.sleep(1)
-                yield None
-            queued, now = self._queued(), time.monotonic()
+            yield from _pause(began)
+            queued, now = self._queued([each.job_id for each in waiting.values()]), time.monotonic()
             for job, submitted in list(waiting.items()):
                 # A pre-empted job stays in the queue, and goes on from its checkpoint by itself.
-                if queued is None or submitted.job_id in queued:
+                if queued is not None and submitted.job_id in queued:
                     left_queue.pop(job, None)
                     continue
-                is_late = now - left_queue.setdefault(job, now) > _SECONDS_FOR_A_RESULT
-                if is_late or submitted.paths.result_pickle.exists():
-                    yield job, _result_of(waiting.pop(job))
+                result = _stored_result(submitted)
+                if queued is None:  # Only a job that was stopped may still be there.
+                    has_ended = result is not None and result.kind != "crashed"
+                else:
+                    waited = now - left_queue.setdefault(job, now)
+                    has_ended = result is not None or waited > _SECONDS_FOR_A_RESULT
+                if has_ended:
+                    answered_at = now
+                    yield job, _wound_up(waiting.pop(job), result)
+            if queued is not None:
+                answered_at = now
+            elif now - answered_at > _SECONDS_WITHOUT_SLURM:
+                raise RunFailed(f"Slurm has stopped answering: {self._complaint}. {_AGAIN}")
 
-    def _submit(self, jobs: Sequence[Job]) -> list[Any]:
-        from submitit.core.utils import FailedJobError
-
-        try:
-            return self._submitter.map_array(_in_a_slurm_job, jobs)
-        except FailedJobError as error:
-            raise InputError(f"Slurm refuses the sweep's jobs: {str(error).strip()}") from None
-
-    def _queued(self) -> set[str] | None:
+    def _queued(self, expected: Collection[str] = ()) -> set[str] | None:
         """None if Slurm does not answer. submitit would ask `sacct`, which many clusters lack."""
-        command = ["squeue", *self._own_jobs, "--all", "--array", "--noheader", "--format=%i"]
-        answer = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
-        if answer.returncode == 0:
-            self._answered_at = time.monotonic()
-            return set(answer.stdout.split())
-        if time.monotonic() - self._answered_at > _SECONDS_WITHOUT_SLURM:
-            raise RunFailed(
-                f"Slurm has stopped answering: {answer.stderr.strip()}. Give the same command "
-                "again to go on."
-            )
-        return None
+        is_whole, lines = self._ask("squeue", "--all", "--array", "--noheader", "--format=%i")
+        # With --clusters, each cluster's jobs come under a heading.
+        queued = set(re.findall(r"^\s*(\d\S*)", lines, re.MULTILINE))
+        # An array is on one cluster, so once it is seen, it does not matter if another is down.
+        return queued if is_whole or not queued.isdisjoint(expected) else None
 
-    def _cancel(self) -> None:
-        """Runs that are training save first."""
-        subprocess.run(["scancel", *self._own_jobs], capture_output=True, check=False)
-        deadline = time.monotonic() + _SECONDS_TO_CANCEL
-        while self._queued() and time.monotonic() < deadline:
+    def _ask(self, command: str, *arguments: str) -> tuple[bool, str]:
+        """Whether a command on the sweep's jobs succeeded, and what it printed."""
+        # These hold a user's usual filters, which could hide the jobs.
+        filters = ("SQUEUE_", "SCANCEL_")
+        try:
+            answer = subprocess.run(
+                [command, *self._own_jobs, *arguments],
+                env={name: it for name, it in os.environ.items() if not name.startswith(filters)},
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=_SECONDS_FOR_AN_ANSWER,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            self._complaint = str(error)
+            return False, ""
+        if answer.returncode:
+            self._complaint = " ".join(answer.stderr.split())
+        return answer.returncode == 0, answer.stdout
+
+    def _cancel(self) -> bool:
+        """Whether the jobs are known to have gone. Runs that are training save first."""
+        deadline, failures, is_cancelled = time.monotonic() + _SECONDS_TO_CANCEL, 0, False
+        while failures < _TRIES and time.monotonic() < deadline:
+            is_cancelled = is_cancelled or self._ask("scancel")[0]
+            if (queued := self._queued()) == set():
+                return True
+            failures += queued is None or not is_cancelled
             time.sleep(1)
+        return False
+
+    def _clear_folder(self) -> None:
+        for leftover in (*self._folder.glob("*.sh"), *self._folder.glob("*.pkl")):
+            leftover.unlink(missing_ok=True)
 
     def close(self) -> None:
-        with suppress(RunFailed):
-            self._cancel()
-        for leftover in (*self._folder.glob("*.sh"), *self._folder.glob("*.pkl")):
-            leftover.unlink()
+        if not self._cancel() and self._has_submitted:
+            command = shlex.join(["scancel", *self._own_jobs])
+            _say(f"Slurm may still have jobs of this sweep. Cancel them with: {command}")
+        self._clear_folder()
         with suppress(OSError):
             self._folder.rmdir()  # Unless it has the log of a job that died.
+
+
+def _pause(began: float) -> Iterator[None]:
+    """Longer once the wait proves long, since a cluster's controller is shared."""
+    least, most = _SECONDS_BETWEEN_LOOKS
+    for _ in range(min(max(round((time.monotonic() - began) / 30), least), most)):
+        time.sleep(1)
+        yield None
+
+
+def _say(line: str) -> None:
+    print(escape_controls(line), file=sys.stderr)
 
 
 def _in_a_slurm_job(job: Job) -> Result:
@@ -154,15 +209,20 @@ def _in_a_slurm_job(job: Job) -> Result:
     return worker.do_here(job)
 
 
-def _result_of(submitted: Any) -> Result:
-    """Of a job that has left the queue. Its log is kept only if it may explain a crash."""
+def _stored_result(submitted: Any) -> Result | None:
     from submitit.core.utils import UncompletedJobError
 
-    paths = submitted.paths
-    result = Result("crashed", "it ended without a result")
-    if paths.result_pickle.exists():
-        with suppress(UncompletedJobError):
-            result = submitted.result()
+    if not submitted.paths.result_pickle.exists():
+        return None
+    with suppress(UncompletedJobError):
+        result: Result = submitted.result()
+        return result
+    return _NO_RESULT
+
+
+def _wound_up(submitted: Any, result: Result | None) -> Result:
+    """Deletes the files of a job that has ended, but for a log that may explain a crash."""
+    paths, result = submitted.paths, result or _NO_RESULT
     for path in (paths.submitted_pickle, paths.result_pickle):
         path.unlink(missing_ok=True)
     if result.kind != "crashed":

@@ -71,7 +71,7 @@ def cluster(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_preempted_job_goes_on_and_the_sweep_is_the_local_one(cluster, capsys):
+def test_a_preempted_job_goes_on_and_the_sweep_is_the_local_one(cluster, capsys, monkeypatch):
     write("gate.py", GATED)
     pipeline('reporters.gate.use = "./gate.py:Gate"\nsweep.values."optimizer.lr" = [0.1, 0.3]')
     sweep_here(out="local")
@@ -79,19 +79,24 @@ def test_a_preempted_job_goes_on_and_the_sweep_is_the_local_one(cluster, capsys)
     assert (status, "nvalid partition" in errors) == (2, True)
 
     Path("hold-5").touch()
-    sweep = start("sweep", "sweep.toml", "--out=out", "--slurm=comment=a; $(touch b)", "--jobs=1")
+    out, comment = Path('it\'s "o" #1; $(touch b)'), "a; $(touch b) '\"%j #\\n\\"
+    monkeypatch.setenv("SBATCH_JOB_NAME", "another")
+    monkeypatch.setenv("SQUEUE_PARTITION", "urgent")
+    sweep = start("sweep", "sweep.toml", f"--out={out}", f"--slurm=comment={comment}", "--jobs=1")
+    monkeypatch.delenv("SQUEUE_PARTITION")
     wait_until(lambda: Path("held").exists() or sweep.poll() is not None)
     assert sweep.poll() is None, sweep.communicate()[0]
-    assert slurm("squeue", "-htR", "-o%k") == "a; $(touch b)"
+    assert slurm("squeue", "-htR", "-o%k") == comment
     slurm("sbatch", "--partition=urgent", "--cpus-per-task=2", "--wrap=true")
     wait_until(lambda: "CG" in slurm("squeue", "-ho%t"))
-    wait_until(lambda: "PREEMPT" in "".join(map(Path.read_text, Path("out/slurm").glob("*.out"))))
+    wait_until(lambda: "PREEMPT" in "".join(map(Path.read_text, out.glob("slurm/*.out"))))
     Path("hold-5").unlink()
     printed = sweep.communicate()[0]
     assert (sweep.returncode, "Trying again" in printed) == (0, False), printed
-    assert_same_sweep("out", "local")
-    assert events(run_of("001-seed0"), "resume")
-    assert not Path("out/slurm").exists()
+    assert_same_sweep(out, "local")
+    assert events(run_of("001-seed0", out), "resume")
+    assert not (out / "slurm").exists()
+    assert not Path("b").exists()
 
 
 @pytest.mark.parametrize(
@@ -99,6 +104,8 @@ def test_a_preempted_job_goes_on_and_the_sweep_is_the_local_one(cluster, capsys)
     [
         ("-p gpu", "one of sbatch's long options"),
         ("comment=a\ntouch b", "one of sbatch's long options"),
+        ("comment=a\rtouch b", "on one line"),
+        ("job=mine", "needs that option for itself"),
         ("ntasks_per_node=2", "one process"),
         ("output=log", "needs that option for itself"),
         ("partition=gpu", "there is no sbatch here"),
@@ -109,3 +116,10 @@ def test_mistakes_are_refused_before_anything_is_written(setting, problem, capsy
     arguments = (pipeline("sweep.seeds = 2"), "--out=out", f"--slurm={setting}")
     status, _, errors = command(capsys, "sweep", *arguments)
     assert (status, problem in errors, Path("out").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("name", ["two\nlines", "100%", "back\\slash", "a\rb"])
+def test_a_folder_that_slurm_would_misread_is_refused(name, capsys):
+    arguments = (pipeline("sweep.seeds = 2"), f"--out={name}", "--slurm=time=5")
+    status, _, errors = command(capsys, "sweep", *arguments)
+    assert (status, "choose another folder" in errors, Path(name).exists()) == (2, True, False)
