@@ -70,10 +70,11 @@ def init(
         if path.exists() or path.is_symlink():
             raise InputError(f"{path}: already exists; name another folder")
     text, advice = GENERATED, "Train it with"
+    others: list[str] = []
     if data is not None or kind is not None:
         from pipetrain.pipeline.starters import starter_text
 
-        kind, text = starter_text(folder, data, kind, target)
+        kind, text, *others = starter_text(folder, data, kind, target)
         if data is None:
             advice = "Name your data under [data], and then train it with"
     elif target is not None:
@@ -86,3 +87,5 @@ def init(
         file.write((HEADER + text).encode())
     wrote = f"Wrote {path}, for {kind}" if kind else f"Wrote {path}"
     echo(f"{wrote}. {advice}: pipetrain run {quoted(path)}")
+    for other in others:
+        echo(f"The data also fits {other}. For that, run init with --kind {other}")
