@@ -1,19 +1,22 @@
 """Turns each column's cells into numbers, dates, categories or text."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
+from pipetrain.api.reading import reading_version
 from pipetrain.tables import plain
-from pipetrain.tables.dates import dates, likely_dates
+from pipetrain.tables.dates import Dates, likely_dates, stated_order
 from pipetrain.tables.marks import Choice, Marks
 from pipetrain.tables.numbers import CURRENCIES, Mark, Numbers
-from pipetrain.tables.sheet import Column, Problems, Sheet
+from pipetrain.tables.sheet import Column, OddCellsError, Problems, Sheet
+from pipetrain.tables.times import TimeFormat, Times
 
 TOTAL = r"(?i)(?:grand )?(?:totals?|sum):?"
 
@@ -29,9 +32,12 @@ class ColumnReader:
     sheet: Sheet
     decimal: Mark | None
     date_format: str | None
+    time_format: TimeFormat | None
     missing: Collection[str]
     like: Mapping[str, Any]
     problems: Problems
+    odd: dict[str, Sequence[str]] | None
+    """Each column's cells that are unlike the rest. With None, the first is an error."""
     forms: dict[str, dict[str, Any]] = field(default_factory=dict)
     """How each column is written, as far as another file might leave that in doubt."""
 
@@ -43,34 +49,69 @@ class ColumnReader:
         """`chosen` has the position and kind of each column, by name."""
         values: dict[str, pd.Series[Any]] = {}
         numeric: dict[str, Numbers] = {}
+        dated: dict[str, Dates] = {}
         with ThreadPoolExecutor(pa.cpu_count()) as threads:
-            begun = threads.map(lambda each: self._read_plainly(*each), chosen.values())
+            begun = [threads.submit(self._read_plainly, name, *at) for name, at in chosen.items()]
             for (name, (position, kind)), part in zip(chosen.items(), begun, strict=True):
-                found = self._read_generally(name, part, kind) if isinstance(part, Column) else part
-                if isinstance(found, Numbers):
-                    numeric[name] = found
-                else:
-                    values[name] = found
-                if kind in ("auto", "category"):
-                    self._keep(name, **_spelling(self.sheet.as_written(position).cells, found))
+                with self._or_as_labels(name, chosen, values):
+                    found = part.result()
+                    if isinstance(found, Column):
+                        found = self._read_generally(name, found, kind)
+                    if isinstance(found, Numbers):
+                        numeric[name] = found
+                    elif isinstance(found, Dates):
+                        dated[name] = found
+                    else:
+                        values[name] = found
+                    if kind in ("auto", "category") and not isinstance(found, Dates):
+                        self._keep(name, **_spelling(self.sheet.as_written(position).cells, found))
         for name, column in values.items():
             if column.dtype == "category":
                 self._keep(name, total=bool(column.cat.categories.str.fullmatch(TOTAL).any()))
+        for name, order in self._orders(dated, notes):
+            with self._or_as_labels(name, chosen, values):
+                values[name] = dated[name].values(order, _advice(name, chosen[name][1]))
+                self._keep(name, order=order if dated[name].orders else None)
         for name, choice in self._marks(numeric, notes):
             kind = chosen[name][1]
-            values[name] = self._numbers(name, numeric[name], choice, kind)
-            if kind == "auto" and _may_be_serial_dates(name, values[name]):
+            with self._or_as_labels(name, chosen, values):
+                values[name] = self._numbers(name, numeric[name], choice, kind)
+                if kind == "auto" and _may_be_serial_dates(name, values[name]):
+                    notes.append(
+                        f'"{name}" is read as numbers; if they are dates, save them as 2024-02-01'
+                    )
+        for name, form in self.forms.items():
+            if form.get("assumed") and not self.like:
                 notes.append(
-                    f'"{name}" is read as numbers; if they are dates, save them as 2024-02-01'
+                    f'a time such as 1:30 in "{name}" is read as hours and minutes; if it is '
+                    'minutes and seconds, set time_format = "m:ss"'
                 )
         rows = self.sheet.rows
         whole = {name: values[name].reindex(rows) for name in chosen}
         return pd.DataFrame(whole, index=rows, copy=False)
 
-    def _read_plainly(self, position: int, kind: str) -> "pd.Series[Any] | Numbers | Column":
+    @contextmanager
+    def _or_as_labels(
+        self, name: str, chosen: Mapping[str, tuple[int, str]], values: dict[str, Any]
+    ) -> Iterator[None]:
+        position, kind = chosen[name]
+        try:
+            yield
+        except OddCellsError as error:
+            if self.odd is None or kind != "auto":
+                raise
+            self.odd[name] = error.cells
+            empty = pd.Series(dtype="category")  # Such as a column of lists.
+            values[name] = self._read_plainly(name, position, "category") if error.cells else empty
+
+    def _read_plainly(
+        self, name: str, position: int, kind: str
+    ) -> "pd.Series[Any] | Numbers | Column":
         """Gives the filled cells if they need the general rules. Safe to call from threads."""
         column = replace(self.sheet.as_written(position), problems=self.problems)
-        numeric, guessed = kind in ("auto", "number"), kind == "auto"
+        # Among times, a bare number has no unit.
+        numeric = kind in ("auto", "number") and not self._earlier(name, "time")
+        guessed = kind == "auto"
         complete = not self.missing and len(column.cells) == len(self.sheet.rows)
         if numeric and complete and (values := plain.numbers(column.cells)) is not None:
             return Numbers(column, values)
@@ -89,16 +130,53 @@ class ColumnReader:
             return times
         return column
 
-    def _read_generally(self, name: str, column: Column, kind: str) -> "pd.Series[Any] | Numbers":
+    def _read_generally(
+        self, name: str, column: Column, kind: str
+    ) -> "pd.Series[Any] | Numbers | Dates":
         filled = column.only(~column.cells.str.lower().isin(_NO_VALUE))
         if kind != "date":
+            if (seconds := self._seconds(name, filled, kind)) is not None:
+                return seconds
             currencies = self._earlier(name, "currency") or CURRENCIES * self._rows_stand_alone
             numbers = Numbers(filled, plain.numbers(filled.cells), currencies)
             if kind == "number" or numbers.likely:
                 return numbers
         if kind == "date" or likely_dates(filled, self.date_format):
-            return dates(filled, self.date_format, _advice(name, kind))
+            return Dates(filled, self.date_format)
         return _categories(column.cells)
+
+    def _seconds(self, name: str, column: Column, kind: str) -> "pd.Series[float] | None":
+        """If it holds durations or times of day, which an earlier file has settled for numbers."""
+        earlier = {key: it for key in ("time", "assumed") if (it := self._earlier(name, key))}
+        is_settled = kind == "number" and bool(self.like)
+        if not earlier and (is_settled or reading_version() < 3 or not Times.are_likely(column)):
+            return None
+        times = Times(column)
+        values = times.values(self.time_format, earlier, _advice(name, kind))
+        self._keep(name, **times.form)
+        return values
+
+    def _orders(
+        self, dated: Mapping[str, Dates], notes: list[str]
+    ) -> Iterator[tuple[str, str | None]]:
+        """Of day and month: as stated, or as a column, the others or the earlier file show it."""
+        stated = stated_order(self.date_format)
+        shown = {each.orders[0] for each in dated.values() if len(each.orders) == 1}
+        known = {form.get("order") for form in self.like.get("columns", {}).values()} - {None}
+        for name, dates in dated.items():
+            earlier = self._earlier(name, "order") or _only(known)
+            if self._rows_stand_alone:
+                order = stated or earlier
+                if order and not stated and dates.orders and order not in dates.orders:
+                    notes.append(
+                        f'"{name}" is read in the order of day and month that training had, though '
+                        "some rows have another; set `date_format` if all of them do"
+                    )
+            else:
+                dates.refuse_if_half_converted()
+                fitting = (it for it in (_only(shown), earlier) if it in dates.orders)
+                order = stated or _only(dates.orders) or next(fitting, None)
+            yield name, order
 
     def _marks(
         self, numeric: Mapping[str, Numbers], notes: list[str]
@@ -133,6 +211,10 @@ class ColumnReader:
     def _keep(self, name: str, **form: Any) -> None:
         if found := {key: value for key, value in form.items() if value}:
             self.forms[name] = self.forms.get(name, {}) | found
+
+
+def _only(values: Collection[str]) -> str | None:
+    return next(iter(values)) if len(values) == 1 else None
 
 
 def _may_be_serial_dates(name: str, values: "pd.Series[float]") -> bool:

@@ -43,6 +43,9 @@ class _TableFields(Mapping[str, Any]):
         self._is_latest = reading_version() >= 3
         dated = {loose_name(name) for name in table.attrs["dated"]}
         self._dated = dated if self._is_latest else set()
+        forms = (reading.get("like") or table.attrs.get("form", {})).get("columns", {})
+        timed = [*table.attrs["timed"], *(name for name in forms if forms[name].get("time"))]
+        self._timed = set(map(loose_name, timed)) if self._is_latest else set()
         self._names: list[str] = []
         self._values: dict[str, Any] = {}
         for heading in table.attrs["headings"]:
@@ -57,8 +60,7 @@ class _TableFields(Mapping[str, Any]):
         if self._is_latest and (row_dates := table.attrs["row_dates"]):
             self._names.append(_ROW_DATES)
             self._values[_ROW_DATES] = pd.Series(row_dates).reindex(self._rows)
-        forms = reading.get("like") or table.attrs.get("form", {})
-        for name, form in forms.get("columns", {}).items():
+        for name, form in forms.items():
             if self._is_latest and form.get("codes") and is_group_name(name):
                 self._values.pop(name, None)  # 007 is to be the same id in every file.
 
@@ -94,7 +96,7 @@ class _TableFields(Mapping[str, Any]):
             return values.dtype.kind == "M" or is_id_name(name)
         if values.dtype.kind == "f":
             is_exact = not (values.abs() > _LARGEST_EXACT).any()
-            return (is_group_name(name) and is_exact) or is_date_name(name)
+            return (is_group_name(name) and is_exact) or self._is_parsed(name)
         return is_group_name(name) and values.dtype == "category"
 
     def _kind(self, name: str) -> Kind:
@@ -102,7 +104,12 @@ class _TableFields(Mapping[str, Any]):
             return "auto" if _MAY_BE_TIME.search(name) else "category"
         if is_group_name(name):
             return "category"
-        return "auto" if is_date_name(name) or loose_name(name) in self._dated else "category"
+        return "auto" if self._is_parsed(name) else "category"
+
+    def _is_parsed(self, name: str) -> bool:
+        """Dates and times are known by their values, which each format writes in its own way."""
+        key = loose_name(name)
+        return is_date_name(name) or key in self._dated or key in self._timed
 
     def _read(self, kinds: Mapping[str, Kind]) -> None:
         # The other columns are named, so that the same header is found.

@@ -158,7 +158,7 @@ class Numbers:
         self.column.refuse(
             ~fits & self._fits[other], f'is not a number with "{mark}" as decimal mark'
         )
-        self.column.refuse(~fits, f"is not a number; correct it or empty it{advice}")
+        self.column.refuse_odd(~fits, "is not a number", advice)
         digits = self._bare.where(fits)
         if mark == "," or not self._all_plain:
             digits = digits.mask(self._written, _ungrouped(digits, mark))

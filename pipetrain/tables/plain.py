@@ -15,7 +15,10 @@ import pyarrow.csv
 _TRIED_FIRST = 100
 _ISO_DATE = r"^[12]\d{3}-\d\d-\d\d(?:[ T](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?)?$"
 _WORD = r"^[\pL<>]"
-_WORD_AND_DAY = r"^(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]* \d"
+_DATE_OR_TIME = (
+    r"(?i)^(?:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)"
+    r"[a-z]*\W.*|Q|PT?)\d"
+)
 _ASCII_WITHOUT_SYMBOLS = r"^[ -#&-~]*$"
 
 
@@ -89,7 +92,7 @@ def mostly_words(cells: "pd.Series[str]", no_value: Collection[str]) -> bool:
         return np.asarray(pc.match_substring_regex(texts, pattern))
 
     absent = np.asarray(pc.is_in(pc.utf8_lower(texts), pa.array(no_value, texts.type)))
-    words = matching(_WORD) & ~matching(_WORD_AND_DAY) & ~absent
+    words = matching(_WORD) & ~matching(_DATE_OR_TIME) & ~absent
     # Other words may be one and the same once they are normalised.
     different = (words & matching(_ASCII_WITHOUT_SYMBOLS)).sum()
     rest = ~words & ~absent

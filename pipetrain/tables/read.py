@@ -10,11 +10,13 @@ from typing import Any, Literal, get_args
 import pandas as pd
 
 from pipetrain.api.errors import InputError, choices
+from pipetrain.api.reading import reading_version
 from pipetrain.tables.columns import TOTAL, ColumnReader
 from pipetrain.tables.dates import starts_with_dates
 from pipetrain.tables.formats import open_sheet
 from pipetrain.tables.numbers import Mark
-from pipetrain.tables.sheet import Problems, Sheet
+from pipetrain.tables.sheet import Column, Problems, Sheet
+from pipetrain.tables.times import TimeFormat, starts_with_times
 
 Kind = Literal["auto", "number", "date", "category", "text", "skip"]
 
@@ -35,22 +37,29 @@ def read_table(
     encoding: str = "utf-8",
     decimal: Mark | None = None,
     date_format: str | None = None,
+    time_format: TimeFormat | None = None,
     missing: Collection[str] = (),
     like: Mapping[str, Any] | None = None,
     by_row: bool = False,
+    strict: bool = True,
 ) -> pd.DataFrame:
     """Read a CSV, TSV, Parquet or xlsx file, or raise InputError with the row, column and cause.
 
     `columns` gives the kind of at least one column, by which the header is found; `others` is the
-    kind of the rest. Numbers are float64, dates are in UTC, categories are categorical and text is
-    `str`. The index has the file's row numbers, and `attrs["notes"]` says what was left out.
-    `attrs["headings"]` names all of the file's columns, read or not, and `attrs["dated"]` those
-    that seem to hold dates but were not read as dates. `attrs["row_dates"]` has each row's label
-    as text, if those are dates in a first column with no heading, as pandas writes its index.
+    kind of the rest. Numbers are float64, as are durations and times of day, in seconds. Dates are
+    in UTC, categories are categorical and text is `str`.
 
-    `attrs["form"]` says how the file writes its numbers; pass it as `like` to read another file in
-    the same way. With `by_row`, empty and faulty rows are kept, and `attrs["problems"]` has a
-    sentence for each by its number. With both, no row's values depend on another row.
+    The index has the file's row numbers, and `attrs["notes"]` says what was left out.
+    `attrs["headings"]` names all of the file's columns, read or not, and `attrs["dated"]` and
+    `attrs["timed"]` those that seem to hold dates or times but were not read as such.
+    `attrs["row_dates"]` has each row's label as text, if those are dates in a first column with no
+    heading, as pandas writes its index.
+
+    `attrs["form"]` says how the file writes its numbers and dates; pass it as `like` to read
+    another file in the same way. With `by_row`, empty and faulty rows are kept, and
+    `attrs["problems"]` has a sentence for each by its number. With both, no row's values depend on
+    another row. Without `strict`, an "auto" column with cells that are unlike the rest is read as
+    categories, and `attrs["odd"]` lists those cells by column.
     """
     if not columns:
         raise ValueError("name at least one column, by which to find the header")
@@ -67,28 +76,52 @@ def read_table(
         found = replace(found, rows=found.rows[:-1])
     if found.rows.empty:
         raise InputError(f"{found.source}: there are no rows below the header")
+    _refuse_unsaved(found, chosen, problems)
 
-    reader = ColumnReader(found, decimal, date_format, missing, like, problems)
+    odd = None if strict else _Uncopied()
+    reader = ColumnReader(found, decimal, date_format, time_format, missing, like, problems, odd)
     table = reader.read(chosen, notes)
     table.attrs["notes"] = [f"{Path(path).name}: {note}." for note in notes]
     table.attrs["form"] = _Uncopied(separator=found.separator, columns=reader.forms)
     table.attrs["headings"] = _Uncopied.fromkeys(
         found.headings.names[position] for position in found.headings.filled
     )
-    parsed = {at for name, (at, _) in chosen.items() if table[name].dtype.kind in "fM"}
-    table.attrs["dated"] = _Uncopied.fromkeys(() if by_row else _dated(found, parsed, date_format))
+    parsed = {
+        at for (at, _), it in zip(chosen.values(), table.dtypes, strict=True) if it.kind in "fM"
+    }
+    table.attrs["dated"], table.attrs["timed"] = dated, timed = _Uncopied(), _Uncopied()
+    for name, column in () if by_row else _unread(found, parsed):
+        if starts_with_dates(column, date_format):
+            dated[name] = None
+        elif starts_with_times(column):
+            timed[name] = None
     table.attrs["row_dates"] = _Uncopied({} if by_row else _row_dates(found, date_format))
     if by_row:
         table.attrs["problems"] = problems
+    if not strict:
+        table.attrs["odd"] = odd
     return table
 
 
-def _dated(sheet: Sheet, parsed: Collection[int], date_format: str | None) -> Iterator[str]:
+def _unread(sheet: Sheet, parsed: Collection[int]) -> Iterator[tuple[str, Column]]:
+    """Each column that is not known to hold numbers or dates."""
     for position in sheet.headings.filled:
         if position not in parsed and position not in sheet.typed:
             with suppress(InputError):
-                if starts_with_dates(sheet.as_written(position), date_format):
-                    yield sheet.headings.names[position]
+                yield sheet.headings.names[position], sheet.as_written(position)
+
+
+def _refuse_unsaved(
+    sheet: Sheet, chosen: Mapping[str, tuple[int, Kind]], problems: Problems
+) -> None:
+    for position, _ in chosen.values():
+        if rows := sheet.unsaved.get(position):
+            column = replace(sheet.as_written(position), problems=problems)
+            column.refuse(
+                column.cells.index.to_series().isin(set(rows) & set(sheet.rows)),
+                "is a formula with no saved value; open the workbook in a spreadsheet program and "
+                "save it, or leave the column out",
+            )
 
 
 def _row_dates(sheet: Sheet, date_format: str | None) -> dict[Any, str]:
@@ -146,5 +179,6 @@ def _ends_in_totals(sheet: Sheet, like: Mapping[str, Any]) -> bool:
     ):
         return False
     rest = (sheet.column(position).cells.iloc[-1] for position in sheet.headings.filled[1:])
-    filled = [cell for cell in rest if cell]
+    label = first.iloc[-1].strip()  # It fills all the cells that are merged with its own.
+    filled = [cell for cell in rest if cell and (cell != label or reading_version() < 3)]
     return bool(filled) and not any(cell[0].isalpha() for cell in filled)

@@ -1,6 +1,6 @@
 """Holds a table's cells as text, by column, and builds that from a file's rows."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -18,6 +18,15 @@ Problems = dict[int, str] | None
 """Why each row cannot be read, by its number. With None, the first such row is an error."""
 
 
+class OddCellsError(InputError):
+    """Some cells of a column are not of the kind that the others are."""
+
+    def __init__(self, message: str, cells: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.cells = cells
+        """Each different one."""
+
+
 @dataclass(frozen=True)
 class Column:
     """One column's cells as text, with what an error needs to name a cell."""
@@ -32,6 +41,8 @@ class Column:
 
     def refuse(self, wrong: "pd.Series[bool]", cause: str, option: str | None = None) -> None:
         """Enters the `wrong` cells in `problems`, or else raises an error about the first."""
+        if not wrong.any():
+            return
         cells = self.cells[wrong]
         for row, cell in zip(cells.index, cells, strict=True):
             place = f'row {row}, column "{self.name}": {cell!r:.60}'
@@ -39,6 +50,12 @@ class Column:
                 more = f" (and {len(cells) - 1:,} more in this column)" * (len(cells) > 1)
                 raise InputError(f"{self.source}: {place}{more} {cause}", option=option)
             self.problems.setdefault(int(row), f"{place} {cause}")
+
+    def refuse_odd(self, wrong: "pd.Series[bool]", cause: str, advice: str) -> None:
+        try:
+            self.refuse(wrong, f"{cause}; correct it or empty it{advice}")
+        except InputError as error:
+            raise OddCellsError(str(error), self.cells[wrong].unique().tolist()) from None
 
     def only(self, kept: "pd.Series[bool]") -> "Column":
         if kept.all():
@@ -60,6 +77,8 @@ class Sheet:
     separator: str | None = None
     typed: Collection[int] = ()
     """The positions of columns whose stored type is neither text nor a date."""
+    unsaved: Mapping[int, Collection[int]] = field(default_factory=dict)
+    """By a column's position, the rows in which it has a formula with no saved value."""
 
     def column(self, position: int) -> Column:
         column = self.as_written(position)

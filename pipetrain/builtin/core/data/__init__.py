@@ -144,6 +144,7 @@ def table(
     encoding: str = "utf-8",
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
+    time_format: Literal["h:mm", "m:ss"] | None = None,
 ) -> Data:
     """Rows of a CSV, TSV, Parquet or xlsx file, from which to predict the column `target`.
 
@@ -165,7 +166,9 @@ def table(
         encoding: The encoding of a text file, such as "cp1252" or "utf-16". A UTF-8 BOM overrides
             it.
         decimal: The decimal mark. By default it is worked out from the cells.
-        date_format: How dates are written, in strptime's notation, such as "%d/%m/%Y".
+        date_format: How dates are written, in strptime's notation, such as "%d/%m/%Y". By default
+            the order of day and month is worked out from the cells.
+        time_format: What a duration or time such as 1:30 means. Times are read as seconds.
     """
     from pipetrain.builtin.core.data.table_datasets import Roles, load
 
@@ -173,6 +176,8 @@ def table(
     given = {split: file for split, file in files.items() if file is not None}
     roles = Roles(target, task, columns, exclude, categories, name_column, standardize)
     formats = {"encoding": encoding, "decimal": decimal, "date_format": date_format}
+    if time_format is not None:  # Checkpoints hold these, and a stored run's have no such key.
+        formats["time_format"] = time_format
     return load(given, roles, sheet, {**formats, "missing": list(missing)}, max_categories)
 
 

@@ -1,7 +1,7 @@
 """Decides a table's task and inputs, and says what it decided."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -79,8 +79,15 @@ def load(
         codes = [name for name, written in form["columns"].items() if written.get("codes")]
     spelt = target in codes and roles.task is None and not mostly_distinct(train[target].dropna())
     spelt = spelt and expected_task() != "regression"
+    is_timed = "time" in form["columns"].get(target, {})
+    if (is_timed or table_storage.kind_of(train[target]) == "date") and _are_labels(train, roles):
+        spelt, is_timed = True, False
     if spelt:
+        target_kind = table_storage.kind_of(train[target])
         train[target] = _as_spelt(train, target, path, sheet=sheet, **reading)
+    if is_timed:
+        _refuse_if_assumed(form["columns"][target], target, path)
+        roles = replace(roles, task="regression")
     train = _with_targets(train, target, path, notes)
     column = TargetColumn.of(
         train[target], path, roles.task, roles.standardize, are_labels=target in roles.categories
@@ -89,6 +96,11 @@ def load(
     classes = labels and labels_as_written(labels, form["columns"].get(target, {}))
     notes.insert(0, _task_note(target, classes, column.is_standardized, roles.task))
     inputs = _inputs(train, roles, path, notes)
+    timed = [
+        name for name in [target] * is_timed + [*inputs] if "time" in form["columns"].get(name, {})
+    ]
+    if timed:
+        notes.append(f"Durations and times of day, in seconds: {_listed(timed)}.")
     notes += _category_notes(train, inputs, roles, max_categories)
     if padded := [name for name in codes if name in inputs]:
         notes.append(
@@ -98,7 +110,7 @@ def load(
 
     tables = {"train": train}
     kinds: dict[str, Any] = dict(inputs)
-    kinds[target] = "number" if spelt else table_storage.kind_of(train[target])
+    kinds[target] = target_kind if spelt else table_storage.kind_of(train[target])
     if roles.name_column is not None:
         kinds[roles.name_column] = "text"
     for split, file in files.items():
@@ -146,8 +158,26 @@ def load(
     )
 
 
+def _are_labels(table: pd.DataFrame, roles: Roles) -> bool:
+    """Whether a target of times or dates names classes, such as a few months."""
+    values, task = table[roles.target].dropna(), roles.task or expected_task()
+    if task is None and values.dtype.kind == "M":
+        task = "classification"
+    return task == "classification" and not mostly_distinct(values) and reading_version() >= 3
+
+
+def _refuse_if_assumed(form: Mapping[str, Any], target: str, path: Path) -> None:
+    """Standardising hides an input's unit, but the target's is that of every answer."""
+    if form.get("assumed"):
+        raise InputError(
+            f'{path}: the target, column "{target}", has times such as 1:30, which may be hours '
+            'and minutes, or minutes and seconds; set time_format = "h:mm" or "m:ss"',
+            option="time_format",
+        )
+
+
 def _as_spelt(table: pd.DataFrame, name: str, path: Path, **reading: Any) -> "pd.Series[Any]":
-    """A column of numbers once more, as labels, so that 007 is not 7."""
+    """A column of numbers or dates once more, as labels, so that 007 is not 7."""
     kinds: dict[str, Any] = dict.fromkeys(table.columns, "skip") | {name: "category"}
     return pipetrain.read_table(path, kinds, **reading)[name].where(table[name].notna())
 

@@ -178,12 +178,14 @@ class TablePreprocess:
         encoding: str | None = None,
         decimal: str | None = None,
         date_format: str | None = None,
+        time_format: str | None = None,
         sheet: str | None = None,
     ) -> Iterator[tuple[Any, ...]]:
         """The names and stored inputs of new rows, and their problems if any row has one."""
         named = {} if self._name_column is None else {self._name_column: "text"}
         kinds: dict[str, Any] = self._columns | named
         stated = {"encoding": encoding, "decimal": decimal, "date_format": date_format}
+        stated["time_format"] = time_format
         reading: dict[str, Any] = self._reading | {"sheet": sheet or None}
         reading.update((name, value) for name, value in stated.items() if value)
         table = pipetrain.read_table(path, kinds, by_row=True, **reading)

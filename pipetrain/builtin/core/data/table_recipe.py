@@ -58,6 +58,15 @@ def table_recipe(state: Mapping[str, Any]) -> dict[str, Any]:
         },
         {"step": "concatenate", "how": "Join the inputs in the order above, as float32."},
     ]
+    if times := {name: forms[name]["time"] for name in _having("time", forms, state)}:
+        how = (
+            " The columns in times hold durations or times of day, which become seconds; h:mm or "
+            "m:ss says what 1:30 means."
+        )
+        steps[0] |= {"times": times, "how": steps[0]["how"] + how}
+    if orders := {name: forms[name]["order"] for name in _having("order", forms, state)}:
+        how = " date_order has the order of day, month and year in a date such as 01/02/2024."
+        steps[0] |= {"date_order": orders, "how": steps[0]["how"] + how}
     if inputs := state.get("inputs"):
         how = "For each of these positions, take that one of the joined inputs, from 0. -1 gives 0."
         steps.append(
@@ -68,3 +77,7 @@ def table_recipe(state: Mapping[str, Any]) -> dict[str, Any]:
         how = "The answer in the target's units is output * std + mean."
         recipe["output"] = {"mean": target["mean"], "std": target["std"], "how": how}
     return recipe
+
+
+def _having(key: str, forms: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
+    return [name for name in state["columns"] if key in forms.get(name, {})]

@@ -1,0 +1,212 @@
+"""Opens xlsx workbooks, and gives each cell what a spreadsheet shows in it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import iterparse
+from zipfile import ZipFile
+
+import pandas as pd
+
+from pipetrain.api.errors import InputError, choices, suggest
+from pipetrain.api.reading import reading_version
+from pipetrain.tables.headings import ROWS_SEARCHED, Header
+from pipetrain.tables.sheet import NativeNumber, Problems, Sheet, gather
+
+_MOST_SHEET_ROWS = 2**20
+_MERGE_OR_FORMULA = re.compile(rb"[<:](?:mergeCell|f)[\s>/]")
+_RECALCULATES = re.compile(rb"""fullCalcOnLoad=["'](?:1|true)""")
+
+
+class _Merge(NamedTuple):
+    columns: range
+    """Positions, from 0."""
+    last_row: int
+
+
+@dataclass
+class _Layout:
+    """What openpyxl leaves out when it streams a sheet's values. Both are by row."""
+
+    merges: dict[int, list[_Merge]] = field(default_factory=lambda: defaultdict(list))
+    unsaved: dict[int, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
+    """The formulas that have no saved value, by position."""
+
+
+def open_workbook(
+    path: Path, archive: ZipFile, wanted: Collection[str], chosen: str | None, problems: Problems
+) -> Sheet:
+    import openpyxl
+
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+        pages = {page.title: page for page in book.worksheets}
+        if chosen is not None and chosen not in pages:
+            hint = suggest(chosen, pages)
+            raise InputError(f'{path} has no sheet "{chosen}"; {hint}', option="sheet")
+        # In a stored run, merged cells and formulas with no value are gaps.
+        layouts = {
+            name: _Layout() if reading_version() < 3 else _layout(archive, page._worksheet_path)
+            for name, page in pages.items()
+            if name == chosen or (chosen is None and page.sheet_state == "visible")
+        }
+        headers = {name: _header(pages[name], layouts[name], wanted) for name in layouts}
+        fitting = [name for name, header in headers.items() if not header.absent]
+        if len(fitting) > 1:
+            raise InputError(
+                f"{path}: several sheets have these columns; set `sheet`: {choices(fitting)}",
+                option="sheet",
+            )
+        name = max(headers, key=lambda each: headers[each].fit)
+        source = f'{path}, sheet "{name}"' if len(pages) > 1 else str(path)
+        header, layout, captions = headers[name], layouts[name], list[int]()
+        rows = _filled(_rows(pages[name], layout), layout, header, captions)
+        sheet = gather(source, header, rows, problems)
+    if captions:
+        sheet.notes.append(
+            f"rows that are one merged cell are left out: {len(captions):,}, from row {captions[0]}"
+        )
+    unsaved = defaultdict(list)
+    for row, formulas in layout.unsaved.items():
+        for position in formulas:
+            unsaved[position].append(row)
+    return replace(sheet, unsaved=unsaved)
+
+
+def _header(page: Any, layout: _Layout, wanted: Collection[str]) -> Header:
+    """In a header of several rows, the lowest has the names, some of them merged from above."""
+    top = list(islice(_rows(page, layout), ROWS_SEARCHED))
+    header = Header.among(top, wanted)
+    ends = []
+    for row, cells in enumerate(top, 1):
+        for columns, last_row in layout.merges.get(row, ()):
+            if (at := columns.start) < len(cells) and cells[at]:
+                ends += [last_row] * (row <= header.row <= last_row <= len(top))
+                for below in top[row:last_row]:
+                    _put(below, at, cells[at])
+    lowest = Header.among([top[max(ends) - 1]], wanted) if ends else header
+    if ends and not lowest.absent:
+        return replace(lowest, row=max(ends))
+    return Header.among(top, wanted) if layout.merges else header
+
+
+def _filled(
+    rows: Iterable[list[str]], layout: _Layout, header: Header, captions: list[int]
+) -> Iterator[list[str]]:
+    """Below the header, a merged cell has its value in each row and column that it covers."""
+    headed = set(header.headings.filled)
+    width = max(headed, default=-1) + 1
+    covered: dict[int, tuple[str, int]] = {}
+    for row, cells in enumerate(rows, 1):
+        merges = layout.merges.get(row, ()) if row > header.row else ()
+        covered = {at: each for at, each in covered.items() if each[1] >= row}
+        if not merges and not covered:
+            yield cells
+            continue
+        own = sum(bool(cell) for at, cell in enumerate(cells) if at not in covered)
+        for merge in merges:
+            columns = range(merge.columns.start, min(merge.columns.stop, width))
+            if any(at in covered for at in columns):
+                raise ValueError(f"merged cells overlap in row {row}")
+            value = cells[columns.start] if columns.start < len(cells) else ""
+            covered |= dict.fromkeys(columns, (value, merge.last_row))
+            if value and own == 1 and len(headed.intersection(columns)) > 1:
+                captions.append(row)  # A footnote, or the title of a section.
+                cells, own = [], 0
+        # A row with nothing of its own is the lower half of the one above.
+        for at in headed.intersection(covered) if own else ():
+            _put(cells, at, covered[at][0])
+        yield cells
+
+
+def _put(cells: list[str], position: int, text: str) -> None:
+    cells += [""] * (position + 1 - len(cells))
+    cells[position] = text
+
+
+def _rows(page: Any, layout: _Layout) -> Iterator[list[str]]:
+    page.reset_dimensions()  # Some programs state a wrong size, and cells would be lost.
+    # openpyxl makes up every row that the file skips, however far its numbers jump.
+    for number, row in enumerate(page.iter_rows(), 1):
+        if number > _MOST_SHEET_ROWS:
+            raise ValueError(f"it has a row beyond {_MOST_SHEET_ROWS:,}, the last of a sheet")
+        cells = list(map(_cell_text, row))
+        for position, formula in layout.unsaved.get(number, {}).items():
+            _put(cells, position, formula)
+        yield cells
+
+
+def _cell_text(cell: Any) -> str:
+    value = cell.value
+    if type(value) in (int, float):
+        return NativeNumber(value)
+    if type(value) in (datetime, timedelta) and reading_version() >= 3:
+        return _time_text(cell)
+    return "" if value is None else str(value)
+
+
+def _time_text(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, datetime) and value.year <= 1904:
+        from openpyxl.styles.numbers import is_datetime
+        from openpyxl.utils.datetime import to_excel
+
+        # Under the format h:mm, openpyxl takes 25 hours for a moment on the calendar's first day.
+        if is_datetime(cell.number_format.lower()) == "time":
+            days = to_excel(value, cell.parent.parent.epoch)
+            value = timedelta(seconds=round(days * 86_400, 3))
+    return str(pd.Timedelta(value) if isinstance(value, timedelta) else value)
+
+
+def _layout(archive: ZipFile, member: str) -> _Layout:
+    from openpyxl.utils import coordinate_to_tuple, range_boundaries
+
+    layout = _Layout()
+    if not _may_have_layout(archive, member):
+        return layout
+    zeros: list[tuple[int, int, str]] = []
+    row, any_computed = 0, False
+    with archive.open(member) as source:
+        for _, element in iterparse(source):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "mergeCell":
+                left, top, right, bottom = range_boundaries(element.attrib["ref"])
+                layout.merges[top].append(_Merge(range(left - 1, right), bottom))
+            elif tag == "row":
+                row, column = int(float(element.get("r", row + 1))), 0
+                prefix = element.tag.removesuffix(tag)
+                for cell in element:
+                    place = cell.get("r")
+                    column = coordinate_to_tuple(place)[1] if place else column + 1
+                    if (formula := cell.findtext(f"{prefix}f")) is None:
+                        continue
+                    value, is_text = cell.findtext(f"{prefix}v"), cell.get("t", "n") != "n"
+                    if value == "0":
+                        zeros.append((row, column - 1, f"={formula}"))
+                    elif value or (is_text and len(cell) > 1):
+                        any_computed = True
+                    else:
+                        layout.unsaved[row][column - 1] = f"={formula}"
+                element.clear()
+    # XlsxWriter saves 0 for every formula, and asks the spreadsheet to work them out.
+    books = [name for name in archive.namelist() if name.endswith("workbook.xml")]
+    if zeros and not any_computed and any(_RECALCULATES.search(archive.read(it)) for it in books):
+        for row, position, formula in zeros:
+            layout.unsaved[row][position] = formula
+    return layout
+
+
+def _may_have_layout(archive: ZipFile, member: str) -> bool:
+    """Spares most sheets a second parse."""
+    with archive.open(member) as source:
+        tail = b""
+        while block := source.read(2**20):
+            if _MERGE_OR_FORMULA.search(tail + block):
+                return True
+            tail = block[-16:]
+    return False
