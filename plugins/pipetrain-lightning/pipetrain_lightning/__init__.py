@@ -5,12 +5,13 @@ The factories import torch only when they are called, which keeps `pipetrain che
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pipetrain
 from pipetrain import Data, InputError, Metric, RunView, Span, Step
+from pipetrain.toolkit import Count, reading_version
 
 if TYPE_CHECKING:
     from torch import nn
@@ -46,7 +47,9 @@ def fit(
     return pipetrain.train(pipeline, out=out, overrides=overrides, resume=resume, until=until)
 
 
-def data(*, source: Any = None, train: Any = None, valid: Any = None, test: Any = None) -> Data:
+def data(
+    run: RunView, *, source: Any = None, train: Any = None, valid: Any = None, test: Any = None
+) -> Data:
     """The DataLoaders of `source`, a LightningDataModule or a module, or those given by split.
 
     Each batch reaches the module whole, as its DataLoader would have given it.
@@ -54,33 +57,63 @@ def data(*, source: Any = None, train: Any = None, valid: Any = None, test: Any 
     if (source is None) == (train is None):
         raise InputError("set either `source`, a LightningDataModule, or `train`, a DataLoader")
 
-    from pipetrain_lightning.loaders import load
+    import torch.distributed
 
-    return load(source, {"train": train, "valid": valid, "test": test})
+    from pipetrain_lightning.loaders import Source
+    from pipetrain_lightning.trainer import Trainer
+
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise InputError("a LightningModule in several processes is not supported")
+    feed = Source(source, {"train": train, "valid": valid, "test": test})
+    return feed.load(Trainer(run, feed))
 
 
 def optimizer(params: Any, run: RunView) -> Optimizer:
-    """The one that the module's `configure_optimizers` gives. Its schedulers come with it."""
+    """Those that the module's `configure_optimizers` gives. Their schedulers come with them."""
     tables = run.pipeline["optimizers"]
     if len(tables) > 1 or any(table.keys() - {"use"} for table in tables.values()):
         raise InputError("the module configures its optimizer, so write one table with `use` alone")
     if run.pipeline["step"]["use"] != "lightning.steps":
         raise InputError('it needs [step] with use = "lightning.steps", which steps the schedulers')
 
-    from pipetrain_lightning.optimizing import configure
+    from pipetrain_lightning.optimizing import optimizer_for_host
+    from pipetrain_lightning.stepping import trainer_of
 
-    return configure(run)
+    return optimizer_for_host(trainer_of(run), run)
 
 
-def steps(run: RunView) -> Step:
-    """Calls the module's training_step, validation_step and test_step, and its hooks."""
+def steps(run: RunView, *, accumulate_grad_batches: Count = 1, logger: Any = None) -> Step:
+    """Calls the module's training_step, validation_step and test_step, and its hooks.
+
+    Args:
+        accumulate_grad_batches: How many batches make one step of the optimizer. Each is a row,
+            and counts as a step in `run.length`.
+        logger: One of Lightning's, as `self.logger`, for what the module sends it by itself, such
+            as pictures. `self.log` goes to the run's record.
+    """
     from pipetrain_lightning.stepping import Steps
+    from pipetrain_lightning.stored_steps import StoredSteps
 
-    return Steps(run)
+    if reading_version() < 3:  # Such a run goes on as it began.
+        return StoredSteps(Steps(run))
+    if run.pipeline["loader"].get("micro_batch_size"):
+        raise InputError(
+            "loader.micro_batch_size would give other weights than Lightning's; keep the loader's "
+            "own batch size, and set step.accumulate_grad_batches"
+        )
+    return Steps(run, logger)
+
+
+def _restore_models(
+    run: RunView, state: Mapping[str, Any], build_data: Callable[[], object]
+) -> None:
+    from pipetrain_lightning.saving import restore_models
+
+    restore_models(run, state, build_data)
 
 
 # Lightning leaves a layer that is in evaluation mode so, whether or not it is frozen.
-steps.keeps_modes = True  # type: ignore[attr-defined]
+vars(steps).update(keeps_modes=True, restore_models=_restore_models)
 
 
 class Logged:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torchmetrics import Metric
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.toolkit import reading_version
+from pipetrain_lightning.hooks import package_of
 
 _RESERVED = re.compile(
     r"step|epoch|batch|size|loss|lr|samples|time|grad_norm|accuracy|tokens_per_second|(t|loss|lr)_.*"
@@ -26,22 +27,37 @@ def column_for(name: str) -> str:
 
 
 class Logbook:
-    """The host averages most columns itself. This keeps the totals of those that it cannot."""
+    """Keeps each pass's totals, and the latest values for `trainer.callback_metrics`."""
 
-    def __init__(
-        self, module: nn.Module, watched: Collection[str], tables: Collection[str]
-    ) -> None:
-        """Schedulers read those that are `watched`. The pipeline has `tables` for some metrics."""
-        self._metrics = {path: it for path, it in module.named_modules() if isinstance(it, Metric)}
-        self._watched, self._tables = {it.removesuffix("_epoch") for it in watched}, tables
+    def __init__(self, module: nn.Module, tables: Collection[str]) -> None:
+        """The pipeline has `tables` for some metrics, whose columns are the host's."""
+        self._module, self._tables = module, tables
+        self._batch_size_of = package_of(module).utilities.data.extract_batch_size
         self.split = "train"
-        self.size: int | None = None
-        """Of the batch in hand, and None between batches."""
         self.loss: Tensor | None = None
-        """What the batch has logged under the name of a loss."""
-        self.latest: dict[str, Any] = {}
-        """The watched values, as Lightning's callback_metrics would have them."""
+        """What the latest batch has logged under the name of a loss."""
+        self.only_totals_of: Collection[str] | None = None
+        """Runs from before version 3 leave most means to the host, and keep these besides."""
+        self._batch: Any = None
+        self._size: int | None = None
+        """Of the batch in hand, and None between batches."""
+        self._suffix, self._weight = "", 0
+        self._latest: dict[str, Tensor] = {}
         self._totals: dict[str, dict[str, list[Any]]] = {}
+        """By split and name: the reduction, the total or a metric's path, on_epoch, the weight."""
+        self._forked: set[str] = set()
+        """The names that are logged both by step and by epoch."""
+        self._settled: dict[str, Tensor] = {}
+        self._is_ending = False
+        self._paths: dict[int, str] = {}
+        self._to_reset: list[str] = []
+
+    def begin_batch(self, batch: Any, size: int, dataloader_idx: int | None = None) -> None:
+        self._batch, self._size, self._weight, self.loss = batch, size, 0, None
+        self._suffix = "" if dataloader_idx is None else f"/dataloader_idx_{dataloader_idx}"
+
+    def end_batch(self) -> None:
+        self._batch, self._size, self._suffix = None, None, ""
 
     def log(
         self,
@@ -61,84 +77,155 @@ class Logbook:
         rank_zero_only: bool = False,
     ) -> None:
         """It has Lightning's signature. The arguments for displays and processes change nothing."""
-        column, totals = column_for(name), self._totals.setdefault(self.split, {})
-        in_rows = self.size is not None and column not in self._tables
+        in_batch, suffix = self._size is not None, self._suffix if add_dataloader_idx else ""
+        by_default = in_batch and self.split == "train"
+        on_step = by_default if on_step is None else on_step
+        on_epoch = not by_default if on_epoch is None else on_epoch
+        key, totals = name + suffix, self._totals.setdefault(self.split, {})
+        column = column_for(key)
+        in_rows = in_batch and column not in self._tables
         if isinstance(value, Metric):
-            path = next((path for path, each in self._metrics.items() if each is value), None)
-            if path is None:
-                raise InputError(
-                    f'the metric logged as "{name}" must be an attribute of the module'
-                )
-            totals[name] = ["metric", path, True]
-            if in_rows and (of_batch := getattr(value, "_forward_cache", None)) is not None:
-                pipetrain.publish(column, of_batch)
-            return
-        how = _REDUCTIONS.get(getattr(reduce_fx, "__name__", reduce_fx))
-        if how is None:
-            raise InputError(
-                f'"{name}" is logged with reduce_fx={reduce_fx!r}, which is not supported'
-            )
-        value = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
-        if value.numel() != 1:
-            raise InputError(
-                f'"{name}" is logged with shape {list(value.shape)}, not as one number'
-            )
-        value = value.reshape(())
-        if in_rows:
-            pipetrain.publish(column, value, reduce="sum" if how == "sum" else "mean")
-        if self.size is not None and _LOSS.fullmatch(name):
-            self.loss = value
-        by_epoch = self.split != "train" or self.size is None if on_epoch is None else on_epoch
-        if name in self._watched and not by_epoch:
-            self.latest[name] = value
-        if not in_rows or how in ("max", "min") or batch_size is not None or name in self._watched:
-            self._add(totals, name, how, value.float(), batch_size or self.size or 1, by_epoch)
+            totals[key] = ["metric", self._path_of(name, value), on_epoch]
+            value = value._forward_cache
+            if in_rows and value is not None:
+                pipetrain.publish(column, value)
+        else:
+            how, value = _reduction(name, reduce_fx), _one_number(name, value)
+            if in_rows:
+                pipetrain.publish(column, value, reduce="sum" if how == "sum" else "mean")
+            if in_batch and _LOSS.fullmatch(key):
+                self.loss = value
+            if self.only_totals_of is None:
+                if on_epoch or not in_rows or how in ("max", "min"):
+                    weight = batch_size or (self._size_for_lightning() if how == "mean" else 1)
+                    _add(totals, key, how, value, weight, on_epoch)
+            elif not in_rows or how in ("max", "min") or batch_size or key in self.only_totals_of:
+                _add(totals, key, how, value.float(), batch_size or self._size or 1, on_epoch)
+        if on_step and on_epoch:
+            self._forked.add(key)
+        if on_step and self.split == "train" and isinstance(value, Tensor):
+            self._latest[key] = value
+            if on_epoch:
+                self._latest[f"{key}_step"] = value
 
-    def _add(
-        self,
-        totals: dict[str, list[Any]],
-        name: str,
-        how: str,
-        value: Tensor,
-        weight: int,
-        by_epoch: bool,
-    ) -> None:
-        value = value * weight if how == "mean" else value.clone()
-        if (entry := totals.get(name)) is None:
-            totals[name] = [how, value, by_epoch, weight]
-            return
-        join = {"max": torch.maximum, "min": torch.minimum}.get(how, torch.add)
-        entry[1], entry[3] = join(entry[1].to(value.device), value), entry[3] + weight
+    def _size_for_lightning(self) -> int:
+        """It takes the length of the batch's first tensor."""
+        if not self._weight and self._batch is not None:
+            with suppress(Exception):  # A batch with no tensor.
+                self._weight = self._batch_size_of(self._batch)
+        return 1 if self._size is None else self._weight or self._size
 
-    def close(self, split: str) -> dict[str, float]:
-        """The pass's values by column. As in Lightning, the metrics that were logged are reset."""
-        found, totals = {}, self._totals.pop(split, {})
-        for name, (how, value, by_epoch, *weight) in totals.items():
+    def _metrics(self) -> dict[str, Metric]:
+        return {path: it for path, it in self._module.named_modules() if isinstance(it, Metric)}
+
+    def _path_of(self, name: str, metric: Metric) -> str:
+        if id(metric) not in self._paths:
+            self._paths = {id(each): path for path, each in self._metrics().items()}
+        if id(metric) not in self._paths:
+            raise InputError(f'the metric logged as "{name}" must be an attribute of the module')
+        return self._paths[id(metric)]
+
+    def _values(self, split: str, only_on_epoch: bool = False) -> dict[str, Tensor]:
+        found = {}
+        for key, (how, value, on_epoch, *weight) in self._totals.get(split, {}).items():
+            if only_on_epoch and not on_epoch:
+                continue
             if how == "metric":
-                value = self._metrics[value].compute()
+                value = self._module.get_submodule(value).compute()
                 if not isinstance(value, Tensor) or value.numel() != 1:
-                    raise InputError(f'the metric logged as "{name}" does not compute one number')
-            found[column_for(name)] = number = float(value) / (weight[0] if how == "mean" else 1)
-            # The host has no such loss from the batches. Runs from before version 3 go without.
-            is_loss = split != "train" and self.loss is None and _LOSS.fullmatch(name)
-            if is_loss and reading_version() >= 3:
-                found["loss"] = number
-            if by_epoch and name in self._watched:
-                self.latest |= {name: number, f"{name}_epoch": number}
-        for how, path, *_ in totals.values():
-            if how == "metric":
-                self._metrics[path].reset()
+                    raise InputError(f'the metric logged as "{key}" does not compute one number')
+            elif how == "mean":
+                value = (value if self.only_totals_of is None else value.cpu().double()) / weight[0]
+            found[key] = value
+            if on_epoch:
+                self._latest[key] = value
+                if key in self._forked or self.only_totals_of is not None:
+                    name, mark, number = key.partition("/dataloader_idx_")
+                    self._latest[f"{name}_epoch{mark}{number}"] = value
         return found
+
+    def callback_metrics(self) -> dict[str, Tensor]:
+        if self._is_ending:
+            self._values(self.split, only_on_epoch=True)
+        return self._latest
+
+    def discard(self, split: str) -> None:
+        self._totals.pop(split, None)
+
+    def before_last_hook(self, split: str) -> None:
+        """Lightning computes an evaluation's values before that hook, and an epoch's on demand."""
+        self._is_ending = True
+        if split != "train":
+            self._settled = self._values(split)
+            self._take_metrics(self._totals.pop(split, {}))
+
+    def close(self, split: str, resets: bool = True, may_go_on: bool = False) -> dict[str, float]:
+        """The pass's values by column. An epoch that was cut short `may_go_on` in a longer run."""
+        values, self._settled = self._settled | self._values(split), {}
+        self._is_ending = False
+        if not may_go_on:
+            self._take_metrics(self._totals.pop(split, {}))
+        if resets:
+            self.reset_metrics()
+        found = {column_for(key): float(value) for key, value in values.items()}
+        losses = [float(value) for key, value in values.items() if _LOSS.fullmatch(key)]
+        has_loss = losses and split != "train" and self.only_totals_of is None
+        return found | ({"loss": losses[-1]} if has_loss else {})
+
+    def _take_metrics(self, totals: Mapping[str, list[Any]]) -> None:
+        self._to_reset += [path for how, path, *_ in totals.values() if how == "metric"]
+
+    def reset_metrics(self) -> None:
+        """As in Lightning, those that the closed pass has logged."""
+        while self._to_reset:
+            self._module.get_submodule(self._to_reset.pop()).reset()  # type: ignore[operator]
 
     def state_dict(self) -> dict[str, Any]:
         # torchmetrics leaves its sums out of a module's state dict.
-        sums = {path: each.metric_state for path, each in self._metrics.items()}
-        updates = {path: each.update_count for path, each in self._metrics.items()}
-        return {"totals": self._totals, "latest": self.latest, "sums": sums, "updates": updates}
+        metrics = self._metrics()
+        return {
+            "totals": self._totals,
+            "latest": self._latest,
+            "forked": sorted(self._forked),
+            "sums": {path: each.metric_state for path, each in metrics.items()},
+            "updates": {path: each.update_count for path, each in metrics.items()},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._totals, self.latest = dict(state["totals"]), dict(state["latest"])
-        for path, metric in self._metrics.items():
-            metric.reset()
-            vars(metric).update(state["sums"][path], _update_count=state["updates"][path])
-            metric.to(metric.device)
+        self._totals, self._latest = dict(state["totals"]), dict(state["latest"])
+        self._forked = set(state.get("forked", ()))
+        for path, metric in self._metrics().items():
+            if path in state["sums"]:
+                metric.reset()
+                vars(metric).update(state["sums"][path], _update_count=state["updates"][path])
+                metric.to(metric.device)
+
+
+def _reduction(name: str, reduce_fx: Any) -> str:
+    how = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
+    if how is None:
+        raise InputError(f'"{name}" is logged with reduce_fx={reduce_fx!r}, which is not supported')
+    return how
+
+
+def _one_number(name: str, value: Any) -> Tensor:
+    if isinstance(value, Mapping | list | tuple | str | None):
+        raise InputError(f'"{name}" is logged as a {type(value).__name__}, not as one number')
+    number = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
+    if number.numel() != 1:
+        raise InputError(f'"{name}" is logged with shape {list(number.shape)}, not as one number')
+    # A copy, since a parameter or a counter may change in place.
+    dtype = torch.promote_types(number.dtype, torch.float32)
+    return number.reshape(()).to(dtype, copy=True)
+
+
+def _add(
+    totals: dict[str, list[Any]], key: str, how: str, value: Tensor, weight: int, on_epoch: bool
+) -> None:
+    value = value * weight if how == "mean" else value
+    if (entry := totals.get(key)) is None or entry[0] != how:
+        totals[key] = [how, value, on_epoch, weight]
+        return
+    join = {"max": torch.maximum, "min": torch.minimum}.get(how, torch.add)
+    total = entry[1] if value.is_cpu else entry[1].to(value.device)
+    entry[1], entry[3] = join(total, value), entry[3] + weight

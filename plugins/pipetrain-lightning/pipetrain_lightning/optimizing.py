@@ -1,108 +1,178 @@
-"""Reads what `configure_optimizers` gives, and steps its schedulers when Lightning would."""
+"""A training batch's update, automatic or manual, and the schedulers, as Lightning runs them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+import pipetrain
 from pipetrain import InputError, RunView
-from pipetrain_lightning.hooks import defines, refuse_unsupported
+from pipetrain_lightning.hooks import defines
 from pipetrain_lightning.trainer import Trainer
 
 # These leave the learning rate alone.
 _FIT_BESIDE_SCHEDULERS = ("early_stop", "converged", "ema", "freeze")
 
 
-@dataclass
-class Scheduling:
-    """One scheduler, with Lightning's keys and their defaults."""
+def optimizer_for_host(trainer: Trainer, run: RunView) -> Optimizer:
+    optimizers = trainer.configure_optimizers()
+    for name, table in run.pipeline.get("schedules", {}).items():
+        if trainer.lr_scheduler_configs and table["use"] not in _FIT_BESIDE_SCHEDULERS:
+            raise InputError(f"schedules.{name} would undo the module's own scheduler; remove one")
+    return optimizers[0] if len(optimizers) == 1 else _Several(optimizers)
 
-    scheduler: Any
-    interval: str = "epoch"
-    frequency: int = 1
-    monitor: str | None = None
-    strict: bool = True
-    name: str | None = None
-    reduce_on_plateau: bool = False
 
-    def step(self, module: Any, logged: Mapping[str, Any]) -> None:
+class _Several(Optimizer):
+    """A module's optimizers as the pipeline's one, which the host saves, and never steps."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers, self.defaults = optimizers, {}
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [group for each in self._optimizers for group in each.param_groups]
+
+    @property
+    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        return {key: value for each in self._optimizers for key, value in each.state.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizers": [each.state_dict() for each in self._optimizers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for each, saved in zip(self._optimizers, state_dict["optimizers"], strict=True):
+            each.load_state_dict(saved)
+
+
+class Optimization:
+    """Runs `training_step` with all that Lightning puts around it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._strategy = strategy = trainer.strategy
+        self._optimizers = strategy.optimizers
+        self.has_plateaus = any(it.reduce_on_plateau for it in strategy.lr_scheduler_configs)
+        self.is_accumulating = False
+        """Whether the latest batch has left its gradients for a later one to step on."""
+        self.loss: Tensor | None = None
+        """The latest batch's: the first that its step returned, or else passed to backward."""
+        if not self._module.automatic_optimization:
+            if trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1:
+                raise InputError(
+                    "with manual optimisation the module clips and accumulates by itself; remove "
+                    "run.clip_norm and step.accumulate_grad_batches"
+                )
+            self._backward, strategy.backward = strategy.backward, self._noting_backward
+
+    @property
+    def reads_old_gradients(self) -> bool:
+        """Whether the next batch may depend on the gradients that the parameters hold."""
+        is_by_hand = not self._module.automatic_optimization
+        hooks = ("optimizer_zero_grad", "on_before_zero_grad")
+        return self.is_accumulating or is_by_hand or any(defines(self._module, it) for it in hooks)
+
+    def run(self, step: Callable[[], Any], index: int) -> dict[str, Any]:
+        """Gives the `outputs` for `on_train_batch_end`."""
+        self.loss = None
+        for number, optimizer in enumerate(self._optimizers[1:], 1):  # The host has the first's.
+            if (rate := optimizer.param_groups[0].get("lr")) is not None:
+                pipetrain.publish(f"optimizer_{number}_lr", rate)
+        is_automatic = self._module.automatic_optimization
+        outputs = self._automatic(step, index) if is_automatic else self._manual(step)
+        if self._strategy.optimizers is not self._optimizers:
+            raise InputError(
+                "the module replaces its optimizers in training, which is not supported"
+            )
+        return outputs
+
+    def _automatic(self, step: Callable[[], Any], index: int) -> dict[str, Any]:
+        trainer, module, optimizer = self._trainer, self._module, self._optimizers[0]
+        every, results = trainer.accumulate_grad_batches, []
+
+        def closure() -> Tensor | None:
+            with torch.enable_grad():
+                outputs = _as_dict(returned := step())
+                loss = outputs.get("loss")
+                if returned is not None and not isinstance(loss, Tensor):
+                    raise InputError(
+                        'training_step must return its loss, a dict with "loss" or None'
+                    )
+                if loss is not None:
+                    self.loss = loss.detach() if self.loss is None else self.loss
+                    loss = loss / every if every > 1 else loss
+                    outputs["loss"] = loss.detach().clone()
+                if index % every == 0:
+                    module.on_before_zero_grad(optimizer)
+                    module.optimizer_zero_grad(trainer.current_epoch, index, optimizer)
+                if loss is not None:
+                    self._strategy.backward(loss, optimizer)
+            results.append(outputs)
+            return outputs.get("loss")
+
+        self.is_accumulating = (index + 1) % every != 0 and not trainer.is_last_batch
+        if self.is_accumulating:
+            closure()
+        else:
+            wrapped = self._strategy._lightning_optimizers[0]
+            module.optimizer_step(trainer.current_epoch, index, wrapped, closure)
+            trainer.global_step += 1
+        if not results:
+            raise InputError("optimizer_step must call its optimizer_closure, or pass it to step")
+        return results[-1]
+
+    def _manual(self, step: Callable[[], Any]) -> dict[str, Any]:
+        # As in Lightning, only steps inside training_step count, and it may switch that off.
+        wrapped, outputs = self._strategy._lightning_optimizers, {}
+        for each in wrapped:
+            each._on_after_step = self._count_step
+        with suppress(StopIteration):
+            outputs = _as_dict(step())
+        for each in wrapped:
+            each._on_after_step = lambda: None
+        if isinstance(outputs.get("loss"), Tensor):
+            outputs["loss"] = loss = outputs["loss"].detach()
+            self.loss = loss if loss.numel() == 1 else self.loss
+        return outputs
+
+    def _count_step(self) -> None:
+        self._trainer.global_step += 1
+
+    def _noting_backward(self, loss: Tensor, *arguments: Any, **options: Any) -> Any:
+        if self.loss is None and loss.numel() == 1:
+            self.loss = loss.detach().clone()
+        return self._backward(loss, *arguments, **options)
+
+    def step_schedulers(self, interval: str, number: int, plateaus: bool) -> None:
+        """Those of one kind that are due at the end of the batch or epoch `number`, from 1."""
+        if self._module.automatic_optimization and not (
+            interval == "step" and self.is_accumulating
+        ):
+            for each in self._strategy.lr_scheduler_configs:
+                is_due = each.interval == interval and number % each.frequency == 0
+                if is_due and each.reduce_on_plateau == plateaus:
+                    self.step_scheduler(each)
+
+    def step_scheduler(self, config: Any) -> None:
         value = None
-        if self.reduce_on_plateau and (value := logged.get(str(self.monitor))) is None:
-            if self.strict:
+        if config.reduce_on_plateau:
+            logged = self._trainer.callback_metrics
+            if (value := logged.get(config.monitor)) is None:
+                if not config.strict:
+                    return
                 known = ", ".join(logged) or "nothing"
                 raise InputError(
-                    f'a scheduler watches "{self.monitor}", but the module logs {known}'
+                    f'a scheduler watches "{config.monitor}", but the module logs {known}'
                 )
-            return
-        module.lr_scheduler_step(self.scheduler, value)
+        self._module.lr_scheduler_step(config.scheduler, value)
 
 
-def set_up(trainer: Trainer) -> None:
-    """The hooks that come before the optimizer. The data has called those of its own source."""
-    module = trainer.lightning_module
-    refuse_unsupported(module)
-    before = set(module.state_dict())
-    if trainer.source is not module:
-        with trainer.attached(_no_logging):
-            module.prepare_data()
-            module.setup(stage="fit")
-    if set(module.state_dict()) != before:
-        raise InputError("the module adds layers in setup, which is not supported; use __init__")
-
-
-def configure(run: RunView) -> Optimizer:
-    trainer = Trainer(run)
-    set_up(trainer)
-    if not defines(trainer.lightning_module, "configure_optimizers"):
-        raise InputError("the module defines no configure_optimizers")
-    with trainer.attached(_no_logging):
-        optimizer, schedulings = _read(trainer.lightning_module.configure_optimizers())
-    for name, table in run.pipeline.get("schedules", {}).items() if schedulings else ():
-        if table["use"] not in _FIT_BESIDE_SCHEDULERS:
-            raise InputError(f"schedules.{name} would undo the module's own scheduler; remove one")
-    vars(optimizer)["lightning_schedulings"] = schedulings
-    return optimizer
-
-
-def _no_logging(name: str, *_: Any, **__: Any) -> NoReturn:
-    raise InputError(f'the module logs "{name}" before training has begun')
-
-
-def _read(given: Any) -> tuple[Optimizer, list[Scheduling]]:
-    monitor, schedulers = None, []
-    if isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[0], list):
-        given, schedulers = given[0], given[1] if isinstance(given[1], list) else [given[1]]
-    if isinstance(given, list | tuple) and len(given) == 1:
-        (given,) = given
-    if isinstance(given, Mapping):
-        _refuse_unknown(given, {"optimizer", "lr_scheduler", "monitor"})
-        schedulers = [given["lr_scheduler"]] if "lr_scheduler" in given else []
-        given, monitor = given.get("optimizer"), given.get("monitor")
-    if not isinstance(given, Optimizer):
-        several = isinstance(given, list | tuple)
-        found = f"{len(given)} optimizers" if several else f"a {type(given).__name__}"
-        raise InputError(f"configure_optimizers gave {found}, and one optimizer is supported")
-    return given, [_scheduling(each, monitor) for each in schedulers]
-
-
-def _scheduling(given: Any, monitor: str | None) -> Scheduling:
-    table = given if isinstance(given, Mapping) else {"scheduler": given}
-    _refuse_unknown(table, {each.name for each in fields(Scheduling)})
-    is_plateau = isinstance(table.get("scheduler"), ReduceLROnPlateau)
-    found = Scheduling(
-        **{"scheduler": None, "monitor": monitor, "reduce_on_plateau": is_plateau, **table}
-    )
-    if not hasattr(found.scheduler, "state_dict") or found.interval not in ("step", "epoch"):
-        raise InputError('a scheduler needs a state_dict, and an interval of "step" or "epoch"')
-    if found.reduce_on_plateau and (found.monitor is None or found.interval == "step"):
-        raise InputError('ReduceLROnPlateau needs a "monitor", and is supported by epoch alone')
-    return found
-
-
-def _refuse_unknown(table: Mapping[str, Any], known: set[str]) -> None:
-    if unknown := sorted(table.keys() - known):
-        raise InputError(
-            f'configure_optimizers gave the key "{unknown[0]}", which is not supported'
-        )
+def _as_dict(returned: Any) -> dict[str, Any]:
+    if isinstance(returned, Tensor):
+        return {"loss": returned}
+    if not isinstance(returned, Mapping | None):
+        kind = type(returned).__name__
+        raise InputError(f"training_step returned a {kind}, and not a tensor, a dict or None")
+    return dict(returned or {})

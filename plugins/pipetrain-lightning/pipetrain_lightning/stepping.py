@@ -1,234 +1,265 @@
 """The step, which calls a module's own steps and its hooks in Lightning's order."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pipetrain import Batch, InputError, Outcome, RunView, Span, Update
-from pipetrain.toolkit import reading_version
+from pipetrain import Batch, InputError, Outcome, RunView, Update
+from pipetrain_lightning import saving
 from pipetrain_lightning.hooks import defines
-from pipetrain_lightning.logbook import Logbook
-from pipetrain_lightning.optimizing import Scheduling, set_up
-from pipetrain_lightning.trainer import Trainer
+from pipetrain_lightning.loaders import Source
+from pipetrain_lightning.optimizing import Optimization
+from pipetrain_lightning.trainer import EPOCH, Trainer
 
-_EPOCH = Span("1 epoch")
-_STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
-_WORDS = {"train": "train", "valid": "validation", "test": "test"}
+STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
+WORDS = {"train": "train", "valid": "validation", "test": "test"}
+
+
+def trainer_of(run: RunView) -> Trainer:
+    if not isinstance(source := run.data.preprocess, Source):
+        raise InputError('it needs [data] with use = "lightning.data"')
+    trainer: Trainer = source.trainer
+    return trainer
 
 
 class Steps:
-    """Its state has the schedulers', the logbook's, and the module's own plain attributes."""
+    """It has the host's `LoopHooks`, and updates the weights itself.
 
-    def __init__(self, run: RunView) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            raise InputError("a LightningModule in several processes is not supported")
+    The host is only told each batch's loss.
+    """
+
+    def __init__(self, run: RunView, logger: Any = None) -> None:
         if run.losses or len(run.optimizers) > 1:
             raise InputError(
                 "the module computes its own loss; give no [loss], and one [optimizer]"
             )
-        self._run, self._trainer = run, Trainer(run)
-        self._module = module = self._trainer.lightning_module
-        (optimizer,) = run.optimizers.values()
-        schedulings = getattr(optimizer, "lightning_schedulings", None)
-        if schedulings is None:
-            set_up(self._trainer)
+        self.run, self.trainer = run, (trainer := trainer_of(run))
+        self.module, trainer.logger = trainer.lightning_module, logger
+        if not trainer.optimizers:
+            trainer.strategy.optimizers = list(run.optimizers.values())
             run.log(
                 "The pipeline's [optimizer] is used, and not the module's configure_optimizers."
             )
-        self._schedulings: list[Scheduling] = schedulings or []
-        self._trainer.lr_scheduler_configs = self._schedulings
-        self._waiting: list[int] = []
-        """The places of the schedulers that are due, and wait for a validation."""
-        self._takes_index = {split: self._check_step(split) for split in run.data.sizes}
-        watched = [each.monitor for each in self._schedulings if each.monitor]
-        self._book = Logbook(module, watched, run.pipeline.get("metrics", {}).keys())
-        owners = (self._trainer.datamodule, module)
-        self._moves = next(
-            (it for it in owners if it and defines(it, "on_after_batch_transfer")), None
-        )
-        self._has_batch_hooks = any(
-            defines(module, f"on_{word}_batch_{end}")
-            for word in _WORDS.values()
-            for end in ("start", "end")
-        )
-        # Before a checkpoint is loaded, so that on a resume they cannot undo what it holds.
-        with self._in("train"):
-            module.on_fit_start()
-            module.on_train_start()
+        self.optimization = Optimization(trainer)
+        self.takes_index = {split: _takes_index(self.module, name) for split, name in STEPS.items()}
+        """For each split, whether its step takes the batch's index. None if it has no step."""
+        if self.takes_index["train"] is None:
+            raise InputError("the module defines no training_step")
+        for split in run.data.sizes.keys() & STEPS.keys():
+            if self.takes_index[split] is None:
+                run.log(f"The module has no {STEPS[split]}, so the {split} split gets no scores.")
+        self._begun_epoch: int | None = None
+        self._plateau_batch: int | None = None
+        """The number of a batch whose plateau schedulers wait for the validation after it."""
+        self._modes: dict[str, bool] | None = None
+        """Each layer's from before the evaluation under way."""
+        self._evaluates_with_grad = self._has_ended = False
+        # Before a checkpoint is loaded, so that on a resume it cannot undo what that holds.
+        trainer.start_training()
 
-    def _check_step(self, split: str) -> bool | None:
-        """Whether the split's step takes the batch's index. None if the module has no such step."""
-        if not defines(self._module, name := _STEPS[split]):
+    def enter(self, split: str, is_new_step: bool = False) -> None:
+        """Lightning counts an epoch as done only after its validation and its last hook."""
+        run = self.run
+        self.trainer.enter(split)
+        if is_new_step:
+            self.trainer.current_epoch = int(run.passed(EPOCH))
+        else:
+            self.trainer.current_epoch = run.epoch - (split != "test")
+
+    def begin_pass(self, split: str) -> None:
+        if self.takes_index[split] is None:
+            return
+        module, word = self.module, WORDS[split]
+        self.enter(split, is_new_step=split == "train")
+        with self.trainer.attached():
             if split == "train":
-                raise InputError("the module defines no training_step")
-            self._run.log(f"The module has no {name}, so the {split} split gets no scores.")
-            return None
-        parameters = inspect.signature(getattr(self._module, name)).parameters
-        if "dataloader_iter" in parameters:
-            raise InputError(f"{name} takes a dataloader_iter, which is not supported")
-        return len(parameters) > 1
+                # A stop may come between this hook and the epoch's first batch.
+                if self._begun_epoch != self.trainer.current_epoch:
+                    self._begun_epoch = self.trainer.current_epoch
+                    module.on_train_epoch_start()
+                return
+            self.trainer.book.discard(split)
+            if split == "test":
+                module.zero_grad()
+            elif not self.optimization.is_accumulating:
+                module.on_validation_model_zero_grad()
+            self._modes = self._modes or {name: it.training for name, it in module.named_modules()}
+            with torch.no_grad():
+                for hook in ("model_eval", "start", "epoch_start"):
+                    getattr(module, f"on_{word}_{hook}")()
+                self._evaluates_with_grad = torch.is_grad_enabled()
 
-    @contextmanager
-    def _in(self, split: str, is_new_step: bool = False) -> Iterator[None]:
-        run, trainer = self._run, self._trainer
-        trainer.split = self._book.split = split
-        trainer.global_step = run.step
-        trainer.current_epoch = int(run.passed(_EPOCH)) if is_new_step else run.epoch - 1
-        with trainer.attached(self._book.log):
-            yield
+    def begin_batch(self, split: str, is_last: bool) -> None:
+        if split == "train":
+            self._step_plateaus()
+            self.trainer.is_last_batch, self._has_ended = is_last, False
 
     def __call__(self, batch: Batch, update: Update) -> None:
-        split, index, module = update.split, update.index, self._module
-        if self._takes_index[split] is None:
+        split, trainer = update.split, self.trainer
+        if self.takes_index[split] is None:
             return
-        word, step = _WORDS[split], getattr(module, _STEPS[split])
-        returned = None
-
-        def objective(part: Batch) -> Outcome:
-            nonlocal returned
-            self._book.size, self._book.loss = part.size, None
-            given = (
-                part.input
-                if self._moves is None
-                else self._moves.on_after_batch_transfer(part.input, 0)
-            )
-            returned = step(given, index) if self._takes_index[split] else step(given)
-            self._book.size = None
-            return Outcome(self._losses(returned, split))
-
-        with self._in(split, update.training):
-            if index == 0:
-                self._begin_pass(split)
-            if (
-                self._has_batch_hooks
-                and getattr(module, f"on_{word}_batch_start")(batch.input, index) == -1
-            ):
-                raise InputError("ending an epoch from on_train_batch_start is not supported")
-            update(objective)
+        self.enter(split, update.training)
+        index, loader = trainer.source.place(split, update.index)
+        with trainer.attached():
             if update.training:
-                self._trainer.global_step += 1
-                for each in self._schedulings:
-                    if each.interval == "step" and (index + 1) % each.frequency == 0:
-                        each.step(module, self._book.latest)
-            if self._has_batch_hooks:
-                if split == "train" and isinstance(returned, Tensor):
-                    returned = {"loss": returned.detach()}
-                getattr(module, f"on_{word}_batch_end")(returned, batch.input, index)
+                loss = self._train(batch, index)
+            else:
+                with torch.set_grad_enabled(self._evaluates_with_grad):
+                    loss = self._evaluate(split, batch, index, loader)
+        trainer.book.end_batch()
+        if loss is not None:
+            losses = {"main": loss.detach().reshape(())}
+            update(lambda _: Outcome(losses), optimizers=())
 
-    def _losses(self, returned: Any, split: str) -> dict[str, Tensor]:
-        loss = returned.get("loss") if isinstance(returned, Mapping) else returned
-        if split != "train" and self._book.loss is not None:
-            loss = self._book.loss
-        # Lightning gives a bare value no meaning, and it may be an accuracy. Runs from before
-        # version 3 take it for the loss.
-        elif split != "train" and not isinstance(returned, Mapping) and reading_version() >= 3:
-            loss = None
-        if isinstance(loss, Tensor) and loss.numel() == 1 and (split == "train" or not loss.ndim):
-            return {"main": loss}
-        if split == "train":
-            raise InputError(
-                'training_step must return its loss, or a dict with "loss"; skipping a batch is '
-                "not supported"
-            )
-        return {}
+    def _train(self, batch: Batch, index: int) -> Tensor | None:
+        trainer, module, optimization = self.trainer, self.module, self.optimization
+        given, outputs, loss = trainer.source.transfer(batch.input), None, None
+        trainer.book.begin_batch(given, batch.size)
+        if given is not None:
+            if module.on_train_batch_start(given, index) == -1:
+                raise InputError("ending an epoch from on_train_batch_start is not supported")
+            arguments = (given, index) if self.takes_index["train"] else (given,)
+            outputs = optimization.run(partial(trainer.strategy.training_step, *arguments), index)
+            loss = optimization.loss
+        optimization.step_schedulers("step", index + 1, plateaus=False)
+        if trainer.is_last_batch:
+            optimization.step_schedulers("epoch", trainer.current_epoch + 1, plateaus=False)
+        module.on_train_batch_end(outputs, given, index)
+        self._plateau_batch = index + 1 if optimization.has_plateaus else None
+        return loss
 
-    def _begin_pass(self, split: str) -> None:
-        if split == "test" and self._trainer.source is not self._module:
-            self._module.setup(stage="test")
-        if split != "train":
-            getattr(self._module, f"on_{_WORDS[split]}_start")()
-        getattr(self._module, f"on_{_WORDS[split]}_epoch_start")()
+    def _evaluate(self, split: str, batch: Batch, index: int, loader: int | None) -> Tensor | None:
+        trainer, module, word = self.trainer, self.module, WORDS[split]
+        if split == "train" and not module.automatic_optimization:
+            raise InputError("with manual optimisation, training_step cannot run without training")
+        given = trainer.source.transfer(batch.input, loader or 0)
+        trainer.book.begin_batch(given, batch.size, loader)
+        of_loader = () if loader is None else (loader,)
+        getattr(module, f"on_{word}_batch_start")(given, index, *of_loader)
+        arguments = (given, index) if self.takes_index[split] else (given,)
+        returned = getattr(trainer.strategy, STEPS[split])(*arguments, *of_loader)
+        if split == "train" and isinstance(returned, Tensor):
+            returned = {"loss": returned}
+        getattr(module, f"on_{word}_batch_end")(returned, given, index, *of_loader)
+        if split != "train" and trainer.book.loss is not None:
+            return trainer.book.loss
+        # Lightning gives a bare value no meaning, and it may be an accuracy.
+        loss = returned.get("loss") if isinstance(returned, Mapping) else None
+        return loss if isinstance(loss, Tensor) and not loss.ndim else None
 
     def end_pass(self, split: str) -> dict[str, float]:
-        module, run = self._module, self._run
-        if self._takes_index[split] is None:
+        if self.takes_index[split] is None:
             return {}
-        with self._in(split), _mode(module, training=split == "train"):
-            getattr(module, f"on_{_WORDS[split]}_epoch_end")()
-            values = self._book.close(split)
-            if split != "train":
-                getattr(module, f"on_{_WORDS[split]}_end")()
-            if split == "test":
-                self._tear_down("test")
-            elif split == "valid":
-                self._step_waiting()
-            elif run.passed(_EPOCH).is_integer():
-                self._step_waiting()  # No validation has come since they fell due.
-                self._waiting = [
-                    at
-                    for at, each in enumerate(self._schedulings)
-                    if each.interval == "epoch" and run.epoch % each.frequency == 0
-                ]
-                self._step_waiting(but_plateaus=self._takes_index.get("valid") is not None)
+        return self._end_epoch() if split == "train" else self._end_evaluation(split)
+
+    def _end_epoch(self) -> dict[str, float]:
+        trainer, is_whole = self.trainer, self.trainer.is_last_batch
+        self._step_plateaus()
+        self.enter("train")
+        with trainer.attached():
+            trainer.book.before_last_hook("train")
+            self.module.on_train_epoch_end()
+            values = trainer.book.close("train", may_go_on=not is_whole)
+            if is_whole:
+                self.optimization.step_schedulers("epoch", self.run.epoch, plateaus=True)
         return values
 
-    def _step_waiting(self, but_plateaus: bool = False) -> None:
-        due, self._waiting = self._waiting, []
-        for at in due:
-            if but_plateaus and self._schedulings[at].reduce_on_plateau:
-                self._waiting.append(at)
+    def _end_evaluation(self, split: str) -> dict[str, float]:
+        trainer, module, word = self.trainer, self.module, WORDS[split]
+        self.enter(split)
+        with trainer.attached(), torch.set_grad_enabled(self._evaluates_with_grad):
+            trainer.book.before_last_hook(split)
+            getattr(module, f"on_{word}_epoch_end")()
+            values = trainer.book.close(split, resets=False)
+            getattr(module, f"on_{word}_end")()
+            trainer.book.reset_metrics()
+            modes, self._modes = self._modes or {}, None
+            if defines(module, hook := f"on_{word}_model_train"):
+                getattr(module, hook)()
             else:
-                self._schedulings[at].step(self._module, self._book.latest)
+                for name, layer in module.named_modules():
+                    layer.training = modes.get(name, layer.training)
+        if split == "test":
+            trainer.source.teardown("test")
+        return values
+
+    def _step_plateaus(self) -> None:
+        number, self._plateau_batch = self._plateau_batch, None
+        if number is not None:
+            self.enter("train")
+            with self.trainer.attached():
+                self.optimization.step_schedulers("step", number, plateaus=True)
+
+    def stop_reason(self) -> str | None:
+        return "the module set trainer.should_stop" if self.trainer.should_stop else None
 
     def end_training(self) -> None:
-        with self._in("train"):
-            self._module.on_train_end()
-            self._module.on_fit_end()
-            self._tear_down("fit")
-
-    def _tear_down(self, stage: str) -> None:
-        for owner in filter(None, (self._trainer.datamodule, self._module)):
-            owner.teardown(stage=stage)
+        if self._has_ended:  # The run was stopped in its test.
+            return
+        self.trainer.current_epoch = self.run.epoch
+        with self.trainer.outside_loop("fit"):
+            self.module.on_train_end()
+            self.module.on_fit_end()
+        self.trainer.source.teardown("fit")
+        if self.trainer.logger is not None:
+            self.trainer.logger.finalize("success")
+        self._has_ended, self.trainer.should_stop = True, False
 
     def state_dict(self) -> dict[str, Any]:
-        theirs = _their_attributes(type(self._module))
-        return {
-            "schedulers": [each.scheduler.state_dict() for each in self._schedulings],
-            "waiting": self._waiting,
-            "logbook": self._book.state_dict(),
-            # Modules gather a pass's outputs in lists, and a stop may come in the middle of one.
-            "attributes": {
-                name: value
-                for name, value in vars(self._module).items()
-                if name not in theirs and _is_plain(value)
-            },
+        trainer, optimization = self.trainer, self.optimization
+        held = self.module.named_parameters() if optimization.reads_old_gradients else ()
+        return self.module_state() | {
+            **{name: vars(trainer)[name] for name in _OF_TRAINER},
+            **{name[1:]: vars(self)[name] for name in _OF_STEP},
+            "layer_hooks": trainer.layer_hooks,
+            "is_accumulating": optimization.is_accumulating,
+            "gradients": {name: it.grad for name, it in held if it.grad is not None},
+            "scaler": trainer.precision_plugin.state_dict(),
+            "checkpoint": saving.on_save(trainer),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for each, saved in zip(self._schedulings, state["schedulers"], strict=True):
+        trainer = self.trainer
+        vars(trainer).update({name: state[name] for name in _OF_TRAINER})
+        vars(self).update({name: state[name[1:]] for name in _OF_STEP})
+        self.optimization.is_accumulating = state["is_accumulating"]
+        for name, parameter in self.module.named_parameters():
+            saved = state["gradients"].get(name)
+            parameter.grad = None if saved is None else saved.to(parameter.device, copy=True)
+        if state["scaler"]:
+            trainer.precision_plugin.load_state_dict(state["scaler"])
+        saving.on_load(trainer, state["checkpoint"])
+        self.load_module_state(state)
+
+    def module_state(self) -> dict[str, Any]:
+        """The part that runs of every release have."""
+        return {
+            "schedulers": [it.scheduler.state_dict() for it in self.trainer.lr_scheduler_configs],
+            "logbook": self.trainer.book.state_dict(),
+            "attributes": saving.attributes_of(self.module),
+        }
+
+    def load_module_state(self, state: Mapping[str, Any]) -> None:
+        for each, saved in zip(self.trainer.lr_scheduler_configs, state["schedulers"], strict=True):
             each.scheduler.load_state_dict(saved)
-        self._waiting = list(state["waiting"])
-        self._book.load_state_dict(state["logbook"])
-        vars(self._module).update(state["attributes"])
+        self.trainer.book.load_state_dict(state["logbook"])
+        vars(self.module).update(state["attributes"])
 
 
-@contextmanager
-def _mode(module: nn.Module, training: bool) -> Iterator[None]:
-    """The host has left evaluation by the time that a pass's last hooks are called."""
-    before = [] if training else [(each, each.training) for each in module.modules()]
-    for each, _ in before:
-        each.training = False
-    try:
-        with torch.set_grad_enabled(training), torch.random.fork_rng(enabled=not training):
-            yield
-    finally:
-        for each, was in before:
-            each.training = was
+_OF_TRAINER = (
+    *("global_step", "current_epoch", "is_last_batch", "should_stop", "accumulate_grad_batches"),
+)
+_OF_STEP = ("_begun_epoch", "_plateau_batch", "_modes", "_evaluates_with_grad", "_has_ended")
 
 
-def _their_attributes(kind: type) -> set[str]:
-    base = next(each for each in kind.__mro__ if each.__name__ == "LightningModule")
-    return {*vars(base()), "_hparams", "_hparams_initial", "_hparams_name"}
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, [*value, *value.values()] if isinstance(value, dict) else value))
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biufc"
-    return value is None or type(value) in (bool, int, float, str, Tensor)
+def _takes_index(module: Any, name: str) -> bool | None:
+    if not defines(module, name):
+        return None
+    parameters = inspect.signature(getattr(module, name)).parameters
+    if "dataloader_iter" in parameters:
+        raise InputError(f"{name} takes a dataloader_iter, which is not supported")
+    return len(parameters) > 1 or any(it.kind is it.VAR_POSITIONAL for it in parameters.values())
