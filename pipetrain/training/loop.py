@@ -172,7 +172,7 @@ class Loop:
         getattr(state.updater.step, "end_training", lambda: None)()
         checkpointer.save_at_end()
         with checkpointer.final_weights():
-            if "test" in state.loaders:
+            if state.open_split("test"):
                 self.evaluate("test")
 
     def _validate_if_due(self) -> None:

@@ -178,8 +178,13 @@ class Trainer:
         if not self._has_optimizers:
             if not defines(self.lightning_module, "configure_optimizers"):
                 raise InputError("the module defines no configure_optimizers")
-            with self.outside_loop("fit"):
-                self.strategy.setup_optimizers(self)
+            try:
+                with self.outside_loop("fit"):
+                    self.strategy.setup_optimizers(self)
+            except RuntimeError as error:
+                if "multiple optimizers" not in str(error):
+                    raise
+                raise InputError(str(error)) from error  # Lightning's own refusal.
             self._has_optimizers = True
         return self.optimizers
 

@@ -218,23 +218,23 @@ def test_a_module_may_have_its_own_loaders():
 @pytest.mark.parametrize(
     ("members", "words"),
     [
-        ({"automatic_optimization": False}, "manual optimisation"),
-        ({"on_after_backward": lambda self: None}, "on_after_backward"),
         ({"configure_callbacks": lambda self: []}, "configure_callbacks"),
-        ({"training_step": lambda self, batch: None}, "skipping a batch"),
         ({"training_step": lambda self, dataloader_iter: None}, "dataloader_iter"),
         (
-            {"on_train_epoch_end": lambda self: self.trainer.callback_metrics},
-            "trainer.callback_metrics",
+            {"on_train_epoch_end": lambda self: self.trainer.fit_loop},
+            "trainer.fit_loop",
         ),
         (
-            {"on_train_epoch_end": lambda self: setattr(self.trainer, "should_stop", True)},
-            "trainer.should_stop",
+            {"on_train_epoch_end": lambda self: setattr(self.trainer, "limit_val_batches", 0)},
+            "trainer.limit_val_batches",
         ),
-        ({"setup": lambda self, stage: self.add_module("head", nn.Linear(1, 1))}, "adds layers"),
+        ({"on_train_batch_start": lambda self, batch, index: -1}, "ending an epoch"),
+        ({"on_train_epoch_end": lambda self: self.logger.experiment}, "step.logger"),
+        ({"on_fit_start": lambda self: self.log("early", 1.0)}, 'logs "early" outside'),
+        ({"optimizer_step": lambda self, *given: None}, "optimizer_closure"),
         (
             {"configure_optimizers": lambda self: [torch.optim.SGD(self.parameters())] * 2},
-            "2 optimizers",
+            "multiple optimizers",
         ),
     ],
 )
