@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     import torch
 
     from pipetrain.api.data import Data
@@ -150,9 +148,10 @@ def pipetrain_commands() -> Mapping[str, Callable[..., Any]]:
 
 
 @hookspec
-def pipetrain_starters() -> Mapping[str, Callable[[Path | None, str | None], Any]]:
+def pipetrain_starters() -> Mapping[str, Callable[..., Any]]:
     """`{kind: function(path, target)}` for `pipetrain init`. The function gives a pipeline.
 
     It gives None if `path` holds another kind of data. With no `path`, it makes one up.
+    With a third parameter, `options`, it also gets what `--set` says under [data].
     """
     raise NotImplementedError

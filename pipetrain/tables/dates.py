@@ -16,6 +16,8 @@ _YEAR_FIRST = r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}"
 _YEAR_LAST = r"[0-9]{1,2}(?:[-/][0-9]{1,2}[-/](?:[0-9]{2}){1,2}|\.[0-9]{1,2}\.[0-9]{4})"
 _WORDED = rf"(?:[0-9]{{1,2}}[ -]{_MONTH}|{_MONTH} [0-9]{{1,2}}),?[ -](?:[0-9]{{2}}){{1,2}}"
 _ANY_DATE = rf"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_WORDED})(?:,?[ T][0-9]{{1,2}}:.*)?"
+_NEEDS_FORM = f"{_YEAR_LAST}|{_WORDED}"
+_MONTH_FIRST = rf"{_MONTH} [0-9]{{1,2}},? [0-9]{{2}}\b"
 _CELLS_LOOKED_AT = 50
 _CLEAR_FORMATS = [
     day + time
@@ -56,6 +58,8 @@ _ORDERS = {
     "ymd": ("year", "month", "day"),
 }
 _CODES = {"dmy": "%d/%m/%Y", "mdy": "%m/%d/%Y", "ymd": "%y/%m/%d"}
+# Written with two digits, these years are a century earlier to a spreadsheet than to Python.
+_OPEN_CENTURY = (2030, 2068)
 
 
 def likely_dates(column: Column, stated: str | None) -> bool:
@@ -124,14 +128,16 @@ class Dates:
             cause = f'is not a date of the form "{self._stated}"'
             column.refuse(found.isna(), cause, "date_format")
         wrong, cells = found.isna(), column.cells
-        if reading_version() < 3:
-            needs_form = cells.str.match(f"{_YEAR_LAST}|{_WORDED}")
-        else:
-            needs_form = cells.str.match(rf"(?:{_DAY}\W\w+|{_MONTH} {_DAY},?)\W[0-9]{{2}}\b")
+        if self._stated is None:
+            column.refuse(
+                found.dt.year.between(*_OPEN_CENTURY) & ~cells.str.contains("20[3-6][0-9]"),
+                "may be in the 1900s or the 2000s; write its year in full, or leave the column "
+                'out. A date_format with "%y" reads the years as 1969 to 2068',
+                "date_format",
+            )
         column.refuse(
-            wrong & needs_form,
-            'is a date whose form must be stated, as in date_format = "%d/%m/%y", in which the '
-            "years run from 1969 to 2068; other years need four digits",
+            wrong & cells.str.match(_NEEDS_FORM if reading_version() < 3 else _MONTH_FIRST),
+            'is a date whose form must be stated, as in date_format = "%d/%m/%Y" or "%b %d, %y"',
             "date_format",
         )
         column.refuse_odd(wrong, "is not a date", advice)
@@ -207,10 +213,13 @@ class _Written:
         parts = times.extract(self._days, _NUMBERED)[["a", "b", "c"]]
         if (parts["a"] == "").all():
             return {}
-        return {
-            order: self._of_cells(_from_parts(parts.set_axis(list(names), axis=1)))
+        days = {
+            order: _from_parts(parts.set_axis(list(names), axis=1))
             for order, names in _ORDERS.items()
         }
+        # Such a year would be refused in any case, so 31/12/12 begins with its day.
+        days["ymd"] = days["ymd"].mask(days["ymd"].dt.year.between(*_OPEN_CENTURY))
+        return {order: self._of_cells(found) for order, found in days.items()}
 
     def _of_cells(self, days: "pd.Series[pd.Timestamp]") -> "pd.Series[pd.Timestamp]":
         moments = days.take(self._codes).set_axis(self._index)
@@ -224,9 +233,7 @@ def _from_parts(parts: pd.DataFrame) -> "pd.Series[pd.Timestamp]":
         numbers = {name: str(number) for number, name in enumerate(_NAMES, 1)}
         month = parts["month"].str[:3].str.lower().replace(numbers)
     written = parts["year"] + "-" + month + "-" + parts.get("day", "1")
-    # Spreadsheets put the years 30 to 68 in the 1900s, and Python puts them in the 2000s.
-    short = written.mask(parts["year"].str.fullmatch("[3-5][0-9]|6[0-8]"))
-    return _parsed(written, "%Y-%m-%d").fillna(_parsed(short, "%y-%m-%d"))
+    return _parsed(written, "%Y-%m-%d").fillna(_parsed(written, "%y-%m-%d"))
 
 
 def _are_seasons(cells: "pd.Series[str]") -> bool:

@@ -1,9 +1,11 @@
 """What `pipetrain init` writes for tables and arrays. A docstring becomes the file's header."""
 
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipetrain import Factories, InputError, hookimpl
+from pipetrain import Data, Factories, InputError, hookimpl
 from pipetrain.builtin.core import data as sources
 from pipetrain.builtin.shared import by_name
 from pipetrain.builtin.shared.starter_tables import (
@@ -21,30 +23,49 @@ def pipetrain_starters() -> Factories[Tables | None]:
     return by_name(arrays, table)
 
 
-def table(path: Path | None, target: str | None) -> Tables | None:
+def table(path: Path | None, target: str | None, options: Mapping[str, Any] = {}) -> Tables | None:
     """Predicts one column of a CSV, Parquet or xlsx file from the others.
 
     Under [data], `exclude` the columns that will not be known when you predict. If several rows
     are of one person or thing, its column must be the `group` under [split].
     """
-    score: Score = "accuracy"
     data: Tables = {"use": "table", "path": path or Path("rows.csv"), "target": target or "label"}
-    split, batch_size = None, 32
-    if path is not None:
-        if not is_table(path):
-            return None
-        if target is None:
-            raise needs_target(path)
-        found = sources.table(path=path, target=target)
-        score = "mae" if found.task == "regression" else score
-        labels = None if found.classes is None else found.train.tensors[1]
-        split = starter_split(found.train.sample_fields, labels)
-        # A small table needs small batches, or its epochs have too few steps.
-        batch_size = min(max(len(found.train) // 256 * 8, 8), 256)
-        # Every held-out row has an id that training never saw, so it is no use as an input.
-        if (group := split.get("group")) and found.train.tensors[0].shape[1] > 1:
-            data["exclude"] = [group]
+    if path is None:
+        return supervised(data | dict(options), {"use": "tabm"})
+    # A .txt file is prose, unless it has a column to predict.
+    if not is_table(path) and not (target and path.suffix.lower() == ".txt" and path.is_file()):
+        return None
+    if target is None:
+        raise needs_target(path)
+    found, settled = _read_table(path, target, options)
+    data |= settled
+    labels = None if found.classes is None else found.train.tensors[1]
+    held_out = [each.sample_fields for each in (found.valid, found.test) if each is not None]
+    split = starter_split(found.train.sample_fields, labels, held_out)
+    # Every held-out row has an id that training never saw, so it is no use as an input.
+    if (group := split.get("group")) and found.train.tensors[0].shape[1] > 1:
+        data["exclude"] = list(dict.fromkeys([*data.get("exclude", ()), group]))
+    # A small table needs small batches, or its epochs have too few steps.
+    batch_size = min(max(len(found.train) // 256 * 8, 8), 256)
+    score: Score = "mae" if found.task == "regression" else "accuracy"
     return supervised(data, {"use": "tabm"}, score, split, batch_size=batch_size)
+
+
+def _read_table(path: Path, target: str, options: Mapping[str, Any]) -> tuple[Data, Tables]:
+    """The table, and the options that it takes to read it."""
+    from pipetrain.builtin.core.data.table_mixed import settle_mixed
+
+    try:
+        return sources.table(path=path, target=target, **options), dict(options)
+    except InputError:
+        added, remarks = settle_mixed(path, target, options)
+        if not added:
+            raise
+    options = {**options, **added}
+    found = sources.table(path=path, target=target, **options)
+    for remark in remarks:
+        logging.getLogger(__name__).warning(remark)
+    return found, {"#": "\n".join(remarks), **options}
 
 
 def arrays(path: Path | None, target: str | None) -> Tables | None:

@@ -217,7 +217,9 @@ def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> 
             inputs[name] = table_storage.kind_of(table[name])
     if not inputs:
         dropped = f"; name in `columns` any of these to use: {_listed(left_out)}" * bool(left_out)
-        raise InputError(f"{path}: no column is left to predict from{dropped}")
+        if any(reason.endswith("texts)") for reason in left_out):
+            dropped += ". Free text needs the plugin pipetrain-huggingface"
+        raise InputError(f"{path}: no column is left to predict from{dropped}", option="columns")
     for kind, title in (("number", "Numbers"), ("category", "Categories"), ("date", "Dates")):
         if of_kind := [name for name in inputs if inputs[name] == kind]:
             notes.append(f"{title}: {_listed(of_kind)}.")

@@ -1,0 +1,65 @@
+"""What `init` writes for a column that mixes numbers or dates with other text."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import pipetrain
+from pipetrain.builtin.shared import first_few
+from pipetrain.builtin.shared.table_targets import mostly_distinct
+from pipetrain.toolkit import loose_name
+
+_READING = ("sheet", "encoding", "decimal", "date_format", "time_format", "missing")
+_FEW_VALUES = 20
+_FEW_ODD = 5
+_RARE = 0.05
+_MOST_DESCRIBED = 12
+_OUTCOMES = {
+    "categories": "so it is read as categories",
+    "missing": "which count as missing values",
+    "exclude": "so it is left out",
+}
+
+
+def settle_mixed(
+    path: Path, target: str, options: Mapping[str, Any]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The options with which such columns can be read, and a sentence on each column."""
+    reading = {key: options[key] for key in _READING if key in options}
+    kinds: dict[str, Any] = dict.fromkeys([target, *(options.get("columns") or ())], "auto")
+    settled = [*options.get("categories", ()), *options.get("exclude", ())]
+    kinds |= dict.fromkeys(filter(None, [*settled, options.get("name_column")]), "text")
+    if options.get("task") == "classification":
+        kinds[target] = "category"
+    others: Any = "skip" if options.get("columns") else "auto"
+    table = pipetrain.read_table(path, kinds, others=others, strict=False, **reading)
+    # A text in `missing` is missing in every column, and must not cost the target a class.
+    is_labelled = table[target].dtype == "category" and target not in table.attrs["odd"]
+    classes = set(table[target].dropna().unique()) if is_labelled else set()
+    added: dict[str, list[str]] = {}
+    remarks = []
+    for name, odd in table.attrs["odd"].items():
+        key = _key_for(table[name].dropna(), odd, may_be_missing=classes.isdisjoint(odd))
+        if key == "exclude" and loose_name(name) == loose_name(target):
+            continue
+        added.setdefault(key, [*options.get(key, ())]).extend(odd if key == "missing" else [name])
+        found = f"has cells such as {first_few([f'{cell!r:.40}' for cell in odd], 3)}"
+        found = f"{found} among its numbers or dates" if odd else "holds lists or records"
+        remarks.append(f'"{name}" {found}, {_OUTCOMES[key]}.')
+    if (more := len(remarks) - _MOST_DESCRIBED) > 0:
+        remarks[_MOST_DESCRIBED:] = [f"{more:,} more columns are treated likewise."]
+    return {key: list(dict.fromkeys(names)) for key, names in added.items()}, remarks
+
+
+def _key_for(labels: "pd.Series[Any]", odd: Sequence[str], may_be_missing: bool) -> str:
+    if not odd:
+        return "exclude"
+    if labels.nunique() <= _FEW_VALUES:
+        return "categories"
+    # Such as "unknown" or #DIV/0!, or a slip here and there.
+    are_words = all(cell[0] == "#" or not any(map(str.isdigit, cell)) for cell in odd)
+    if may_be_missing and len(odd) <= _FEW_ODD and (are_words or labels.isin(odd).mean() < _RARE):
+        return "missing"
+    return "exclude" if mostly_distinct(labels) else "categories"
