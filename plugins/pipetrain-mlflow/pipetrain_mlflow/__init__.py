@@ -4,16 +4,16 @@ MLflow is imported only when it is needed, which keeps `pipetrain check` quick.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import pipetrain
-from pipetrain import InputError, Reporter, RunFailed, RunView, Span
-from pipetrain.toolkit import Count, NonNegative
-from pipetrain_mlflow.settings import USUAL_ARTIFACTS, Settings
+from pipetrain import Reporter, RunView, Span
+from pipetrain.toolkit import Count, NonNegative, escape_controls
+from pipetrain_mlflow.settings import USUAL_ARTIFACTS, Settings, configure_mlflow
 
 
 def tracker(
@@ -41,6 +41,7 @@ def tracker(
         every: How often rows are handed to the thread.
     """
     settings = Settings(uri or "", experiment, tags or {}, artifacts, stride).checked()
+    configure_mlflow(retries=2)  # Its thread goes on trying, and the run should end soon.
 
     from pipetrain_mlflow.reporter import Tracker
 
@@ -56,32 +57,18 @@ def sync(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Send to MLflow whatever it lacks of these runs."""
-    from pipetrain_mlflow.sender import FAULTS, Sender, runs_in
+    configure_mlflow(retries=5)
 
+    from pipetrain_mlflow.syncing import send_all
+
+    stated = {key: it for key, it in {"uri": uri, "experiment": experiment}.items() if it}
     results = []
-    for folder in (each for given in folders for each in runs_in(given)):
-        run = pipetrain.open_run(folder)
-        flags: dict[str, Any] = {"uri": uri, "experiment": experiment}
-        stated = {key: it for key, it in flags.items() if it}
-        sender = Sender(folder, Settings(**_own_settings(run.pipeline) | stated).checked())
-        try:
-            sender.catch_up()
-            sender.finish(run.status)
-        except FAULTS as error:
-            raise RunFailed(f"{folder} was not sent in full: {str(error)[:300]}") from None
-        results.append({"path": str(folder), "mlflow_run_id": sender.run_id})
+    for folder, run_id in send_all(folders, stated):
+        results.append({"path": str(folder), "mlflow_run_id": run_id})
         if not as_json:
-            typer.echo(f"{folder} is MLflow's run {sender.run_id}")
-    if not results:
-        raise InputError("the sweep has no runs yet")
+            typer.echo(escape_controls(f"{folder} is MLflow's run {run_id}"))
     if as_json:
         typer.echo(json.dumps(results))
-
-
-def _own_settings(pipeline: Mapping[str, Any]) -> dict[str, Any]:
-    tables = (it for it in pipeline.get("reporters", {}).values() if it["use"] == "mlflow.tracker")
-    table: Mapping[str, Any] = next(tables, {})
-    return {key: table[key] for key in vars(Settings()) if key in table}
 
 
 @pipetrain.hookimpl

@@ -9,6 +9,7 @@ import pandas as pd
 
 from pipetrain import Rows, RunView, Span, Summary
 from pipetrain_mlflow.sender import Behind, Sender
+from pipetrain_mlflow.server import cause_of
 from pipetrain_mlflow.settings import Settings
 
 _MOST_WAITING = 1000
@@ -62,11 +63,12 @@ class Tracker:
             and (left := self._answered_at + self._patience - monotonic()) > 0
         ):
             self._thread.join(left)
+        advice = f"Send the rest with: pipetrain mlflow-sync {self._run.folder}"
         if not self._is_done:
-            self._run.log(
-                f"MLflow does not have all of this run ({self._fault or 'it is too slow'}). "
-                f"Send the rest with: pipetrain mlflow-sync {self._run.folder}"
-            )
+            cause = self._fault or "it is too slow"
+            self._run.log(f"MLflow does not have all of this run ({cause}). {advice}")
+        elif left_out := self._sender.left_out():
+            self._run.log(f"MLflow has this run, except for {left_out}. {advice}")
 
     def _note_answer(self) -> None:
         self._answered_at = monotonic()
@@ -81,7 +83,7 @@ class Tracker:
             except Exception as error:  # Whatever it is, it must not reach training.
                 self._is_behind = True
                 if not isinstance(error, Behind):
-                    self._fault = " ".join(str(error).split())[:200]
+                    self._fault = cause_of(error)
                 # The record is up to a second behind training, so after Behind it is read again.
                 if is_last and not (isinstance(error, Behind) and failures == 0):
                     return
@@ -109,4 +111,6 @@ class Tracker:
                 self._waiting.appendleft(item)
                 raise
         if is_last:
+            if self._sender.left_out():  # The server may take it by now.
+                self._sender.catch_up()
             self._sender.finish(self._status)

@@ -11,6 +11,20 @@ from pipetrain import InputError
 USUAL_ARTIFACTS = ("pipeline.toml", "log.jsonl", "images/*", "texts/*")
 
 
+def configure_mlflow(retries: int) -> None:
+    """Before MLflow is imported. What the user has set stays."""
+    defaults = {
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": str(retries),
+        "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+        # Jitter draws from Python's global generator, which training may use.
+        "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
+    }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
 @dataclass(frozen=True)
 class Settings:
     uri: str = ""

@@ -1,7 +1,11 @@
 """Against a real `mlflow server` on loopback."""
 
 import contextlib
+import http.client
+import http.server
+import itertools
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -16,11 +20,15 @@ import pytest
 from example_kit import examples_on
 from photo_kit import output_of
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
-from pipetrain_mlflow import reporter, sender
+from pipetrain_mlflow.settings import configure_mlflow
 from search_kit import Here
 from training_kit import wait_until
 
 import pipetrain
+
+configure_mlflow(retries=2)
+
+from pipetrain_mlflow import names, reporter, sender  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +40,11 @@ PIPELINE = """
     loss.use = "cross_entropy"
     optimizer = { use = "sgd", lr = 0.1 }
 """
+
+
+@pytest.fixture(autouse=True)
+def retries_at_once(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
 
 
 def free_port():
@@ -208,6 +221,166 @@ def test_a_sweeps_trials_are_nested(tracked, capsys, monkeypatch):
     trials = [it for it in runs() if it.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
     assert sorted(it.data.params["optimizers.main.lr"] for it in trials) == ["0.1", "0.2"]
     assert len(runs()) == 3
+
+
+@pytest.fixture
+def proxy(port):
+    """Passes requests on, unless its `refuse(path, body)` gives a status."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, content = server.refuse(self.path, body), b"refused"
+            if not status:
+                with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as real:
+                    real.request(self.command, self.path, body, dict(self.headers))
+                    response = real.getresponse()
+                    status, content = response.status, response.read()
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST = do_PUT = answer
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.uri = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+ODD_NAMES = ["cat (young)", "cat [young]", "a//b", "a/../b", "a/", "x" * 300, "x" * 301, "猫 🐈"]
+NET = """
+def net(data: pipetrain.DataInfo, **options):
+    return torch.nn.Linear(data.input_shape[0], data.output_size)
+"""
+
+
+class ByClass:
+    def update(self, output, target):
+        pass
+
+    def compute(self):
+        return {name: float(number) for number, name in enumerate(ODD_NAMES)}
+
+    def reset(self):
+        pass
+
+
+def test_every_cleaned_name_is_one_that_mlflow_takes():
+    from mlflow.utils.validation import _validate_metric
+
+    odd = ["".join(it) for size in range(6) for it in itertools.product("a./(", repeat=size)]
+    odd += ["a\n", "\udc80", "x" * 241 + "/..", "x" * 240 + "/.(" * 9, *ODD_NAMES]
+    for name in odd:
+        _validate_metric(names.key_for(name), 0.0, 0, 0)
+    assert len(set(map(names.key_for, odd))) == len(set(odd))
+    assert names.key_for("valid/top 5.é-x") == "valid/top 5.é-x"
+
+
+def test_odd_names_are_all_sent_and_kept_apart(tracked, capsys):
+    table, client, runs = tracked
+    write("own.py", "import torch, pipetrain\n" + NET)
+    odd = {name: str(number) for number, name in enumerate([*ODD_NAMES, "", "..", "a.b"])}
+    overrides = {
+        "model": {"use": "./own.py:net", "a": {"b": "nested"}, **odd},
+        "metrics.each": ByClass(),
+        "reporters.m": table | {"tags": odd | {"pipetrain.sent": "x"}, "artifacts": ["odd/*"]},
+    }
+    run = pipetrain.train("p.toml", out="run", overrides=overrides)
+    files = ["a#1.txt", "a?1.txt", "a%201.txt", "a 1.txt", "%2e%2e", "é.txt", "a\nb.txt"]
+    files = files if sys.platform != "win32" else files[2:-1]
+    for name in files:
+        write(Path("run/odd", name), name)
+    write("run/marks.json", "{")
+    output_of(capsys, "mlflow-sync", "run")
+    (theirs,) = runs()
+    assert_has_it_all_once(client, theirs, run)
+    metrics = [it for key, it in theirs.data.metrics.items() if key.startswith("valid/each")]
+    assert sorted(metrics) == list(range(len(ODD_NAMES)))
+    params = [it for key, it in theirs.data.params.items() if key.startswith("models.main.")]
+    assert sorted(params) == sorted([*odd.values(), "nested", "./code/own.py:net"])
+    assert set(odd.values()) <= set(theirs.data.tags.values())
+    sent = Path(client.download_artifacts(theirs.info.run_id, "odd", "."))
+    assert sorted(map(Path.read_text, sent.iterdir())) == sorted(files)
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_what_the_server_refuses_is_named_and_can_be_sent_later(tracked, proxy, capsys, status):
+    table, client, runs = tracked
+    refused = [b'"key": "train/accuracy"', b"run.seed", b'"team"', b"/pipeline.toml"]
+    proxy.refuse = lambda path, body: any(it in path.encode() + body for it in refused) and status
+    tracker = table | {"uri": proxy.uri, "tags": {"team": "a", "kept": "b"}, "every": "5 steps"}
+    run = pipetrain.train("p.toml", out="run", overrides={"reporters.m": tracker})
+    assert (
+        "MLflow has this run, except for the param run.seed and 3 more" in capsys.readouterr().err
+    )
+    (theirs,) = runs()
+    assert (theirs.info.status, theirs.data.tags["kept"]) == ("FINISHED", "b")
+    assert len(history(client, theirs, "train/loss")) == len(run.train)
+    assert "run.length" in theirs.data.params
+    assert [each.path for each in client.list_artifacts(theirs.info.run_id)] == ["log.jsonl"]
+    assert command(capsys, "mlflow-sync", "run")[0] == 1
+
+    refused.clear()
+    output_of(capsys, "mlflow-sync", "run")
+    (theirs,) = runs()
+    assert_has_it_all_once(client, theirs, run)
+    assert (theirs.data.tags["team"], theirs.data.params["run.seed"]) == ("a", "0")
+    assert not [key for key in theirs.data.tags if "refused" in key]
+
+
+def test_any_one_request_may_be_refused(tracked, proxy, capsys):
+    table, client, _ = tracked
+    run = pipetrain.train("p.toml", out="run", overrides={"run.length": "1 epoch"})
+    for refused in itertools.count():
+        count, status = itertools.count(), (403, 429)[refused % 2]
+        proxy.refuse = lambda *_: next(count) == refused and status  # noqa: B023
+        name = f"{table['experiment']}{refused}"
+        output_of(capsys, "mlflow-sync", "run", "--uri", proxy.uri, "--experiment", name)
+        found = client.search_runs([client.get_experiment_by_name(name).experiment_id])
+        assert_has_it_all_once(client, *found, run)
+        assert len(client.list_artifacts(found[0].info.run_id)) == 2
+        if next(count) <= refused:
+            break
+    assert refused > 10
+
+
+def test_a_busy_server_is_asked_again_with_no_random_draw(tracked, proxy, capsys):
+    table, client, runs = tracked
+    run, statuses = pipetrain.train("p.toml", out="run"), {}
+    proxy.refuse = lambda path, _: next(statuses.setdefault(path, iter([429, 503])), None)
+    state = random.getstate()
+    output_of(capsys, "mlflow-sync", "run", "--uri", proxy.uri, "--experiment", table["experiment"])
+    assert random.getstate() == state
+    assert_has_it_all_once(client, *runs(), run)
+
+
+def test_a_run_that_cannot_be_read_stops_no_other(tracked, capsys):
+    table, client, runs = tracked
+    run = pipetrain.train("p.toml", out="run")
+    write("broken/stats.h5", "cut short")
+    flags = ["--uri", table["uri"], "--experiment", table["experiment"]]
+    status, _, errors = command(capsys, "mlflow-sync", "broken", "run", *flags)
+    assert (status, "broken" in errors) == (2, True)
+    assert_has_it_all_once(client, *runs(), run)
+
+
+def test_a_summary_with_no_metric_in_a_folder_with_no_grandparent(tracked, monkeypatch):
+    table, _, runs = tracked
+    run = pipetrain.train("p.toml", out="run")
+    run.summary["valid"] = run.summary["valid"][["step", "epoch", "size", "time"]]
+    monkeypatch.setattr(pipetrain, "open_run", lambda _: run)
+    settings = sender.Settings(table["uri"], table["experiment"], artifacts=())
+    at_the_root = sender.Sender(Path("/output"), settings)
+    at_the_root.catch_up()
+    at_the_root.finish("finished")
+    (theirs,) = runs()
+    assert (theirs.info.status, "test/loss" in theirs.data.metrics) == ("FINISHED", True)
 
 
 def test_the_readme(tracked, capsys):
