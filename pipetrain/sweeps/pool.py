@@ -14,6 +14,7 @@ import psutil
 
 from pipetrain.api.errors import RunFailed
 from pipetrain.pipeline.plan import Plan
+from pipetrain.stats.system import nvidia_gpus
 from pipetrain.sweeps import worker
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.toolkit import usable_cores
@@ -146,14 +147,6 @@ def visible_gpus(plan: Plan) -> list[str]:
     device = os.environ.get("PIPETRAIN_DEVICE") or device if device == "auto" else device
     if device in ("cpu", "mps"):
         return []
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        names = [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
-        return []
-    if (stated := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in stated.split(",") if name.strip() not in ("", "-1")]
+    names = nvidia_gpus()
     # A device such as "cuda:1" counts among all of them, so each worker must see them all.
     return [",".join(names)] if names and ":" in device else names
