@@ -2,9 +2,9 @@
 
 import base64
 import io
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from pipetrain.dashboard.library import Library
 from pipetrain.stats.record import SPLITS, Record
 from pipetrain.stats.run import record_of
 from pipetrain.stats.samples import PICTURES
+from pipetrain.toolkit.disk_errors import quoted
 
 _MOST_EVENTS, _MOST_CLASSES, _SAMPLES_LISTED, _LONGEST_TEXT = 100, 40, 16, 500
 _PROVENANCE = {
@@ -68,7 +69,7 @@ def run_page(library: Library, entry: Entry) -> Json:
         ],
         "columns": column_names(record),
         "passes": sum(len(record.tables[f"summary/{split}"]) for split in SPLITS),
-        "replay": f"pipetrain replay {shlex.quote(str(entry.path))} --step",
+        "replay": f"pipetrain replay {quoted(Path(entry.path))} --step",
         "images": [{"name": name} for name in images],
         "more_images": more_images,
         "texts": latest_texts(entry.path / "texts"),

@@ -15,7 +15,7 @@ from pipetrain.training.stalls import Watchdog
 
 STOP_SIGNALS = [
     getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")  # The last is Ctrl-Break.
     if hasattr(signal, name)
 ]
 _ECHO_SECONDS = 0.1

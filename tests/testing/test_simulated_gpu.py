@@ -2,11 +2,11 @@
 
 import copy
 import io
-from operator import setitem
 
 import numpy as np
 import pytest
 import torch
+from device_kit import NO_WAITS, WAITS
 from pipeline_kit import in_empty_folder  # noqa: F401
 from torch import nn
 from torch.nn import functional
@@ -88,69 +88,17 @@ def test_so_it_is_in_a_backward_pass():
 
 
 def test_each_way_of_waiting_fails_with_its_line():
-    ways = [
-        lambda x: x.sum().item(),
-        lambda x: bool(x.sum() > 0),
-        lambda x: x.tolist(),
-        lambda x: x.cpu(),
-        lambda x: torch.empty(x.shape).copy_(x),
-        lambda x: torch.ones(3).to(x.device),
-        lambda x: x.new_tensor(1.0),
-        lambda x: x[x > 0],
-        lambda x: x[[0, 1]],
-        lambda x: x[torch.tensor([0])],
-        lambda x: x.nonzero(),
-        lambda x: x.argmax(1).bincount(),
-        lambda x: x.argmax(1).unique(),
-        lambda x: functional.one_hot(x.argmax(1)),
-        lambda x: functional.one_hot(x.argmax(1), -1),
-        lambda x: torch.where(torch.tensor(True), x, 0.0),
-        lambda x: x.where(x > 0, torch.tensor(0.0)),
-        lambda x: torch.as_tensor(3, device=x.device),
-        lambda x: torch.tensor([x.sum(), x.mean()]),
-        lambda x: setitem(x.clone(), (0, 0), 1.0),
-        lambda x: setitem(x.clone(), x.argmax(1), 1.0),
-        lambda x: setitem(x.clone(), x > 0, x.sum()),
-        lambda x: x[x.argmax() * 0],
-        lambda x: x.masked_fill(x > 0, x.sum()),
-        lambda x: x.index_fill(0, x.argmax(1), x.sum()),
-        lambda x: x.masked_select(x > 0),
-        lambda x: x.repeat_interleave(x.argmax(1), 0),
-        lambda x: torch.isin(x, torch.arange(99, device=x.device)),
-        lambda x: torch.linspace(0, x.max(), 3, device=x.device),
-        lambda x: x.histc(),
-        lambda x: x.nanmedian(),
-        lambda x: x.to_sparse(),
-        lambda x: torch.linalg.inv(torch.eye(2, device=x.device)),
-        lambda x: torch.linalg.svdvals(x),
-        lambda x: x.requires_grad_().prod(),
-        lambda x: functional.cross_entropy(x, x.argmax(1), x[0], label_smoothing=0.1),
-        lambda x: repr(x),
-        lambda x: torch.cuda.synchronize(),
-    ]
+    ways = [*WAITS, lambda x: torch.cuda.synchronize()]
     with pytest.raises(AssertionError, match="wait for the GPU") as failure, simulated_gpu():
         two_steps(lambda x: [way(x.detach()) for way in ways])
-    lines = [f"{__file__}:{way.__code__.co_firstlineno}:" for way in ways]
+    lines = [f"{way.__code__.co_filename}:{way.__code__.co_firstlineno}:" for way in ways]
     assert [line for line in lines if line not in str(failure.value)] == []
 
 
 def test_what_does_not_wait_passes():
-    def action(x):
-        x = x.detach().clone()
-        x[x > 0] = 0
-        x[0] = 1.0
-        x[x.argmax(1)] * torch.tensor(2.0) + torch.ones(3).to(x.device, non_blocking=True)
-        functional.one_hot(x.argmax(1), 3), functional.one_hot(x.argmax(1), num_classes=3)
-        x[torch.ones(len(x), dtype=torch.bool)], x.where(x > 0, 0.0), x.prod(), x.nanmedian(0)
-        x.masked_fill(x > 0, torch.tensor(1.0)), x.histc(4, 0, 1), torch.isin(x, x[0])
-        x[x.argmax(1)] = x.sum()
-        x.new_tensor([]), torch.as_tensor(x), torch.linalg.inv_ex(x[:3])
-        functional.cross_entropy(x, x.argmax(1), x[0], label_smoothing=0.1, reduction="sum")
-        x.repeat_interleave(2, 0), torch.arange(3, device=x.device), torch.ones(2).sum().item()
-        torch.rand(3, device=x.device, generator=torch.Generator(x.device).manual_seed(0))
-
     with simulated_gpu():
-        assert two_steps(action).attributes["device"] == "cuda:0"
+        run = two_steps(lambda x: [way(x.detach()) for way in NO_WAITS])
+    assert run.attributes["device"] == "cuda:0"
 
 
 class Counted(nn.CrossEntropyLoss):
@@ -223,6 +171,17 @@ def test_it_has_its_own_random_numbers_and_autocast():
         assert torch.equal(x, torch.rand(2, 2, device="cuda"))
         with torch.autocast("cuda", torch.bfloat16):
             assert ((x @ x).dtype, (x.cpu() @ x.cpu()).dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_it_lacks_what_cuda_does():
+    with simulated_gpu():
+        images = torch.ones(1, 1, 2, 2, dtype=torch.uint8, device="cuda")
+        functional.interpolate(images, 4)
+        with pytest.raises(NotImplementedError, match="only on the CPU"):
+            functional.interpolate(images, 4, mode="bilinear")
+        output, _ = nn.LSTM(1, 1).cuda().eval()(torch.ones(2, 1, device="cuda"))
+        with pytest.raises(RuntimeError, match="only in training mode"):
+            output.sum().backward()
 
 
 def test_mps_has_no_float64():

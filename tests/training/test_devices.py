@@ -4,7 +4,7 @@ import pynvml
 import pytest
 import torch
 import torchmetrics
-from device_kit import Regularised
+from device_kit import Regularised, before_a_frozen_rnn
 from torch import nn
 from torch.utils.data import TensorDataset
 from training_kit import assert_same_run, points, small, tensors_of
@@ -145,6 +145,27 @@ def test_mps_trains_nothing_channels_last_and_the_cpu_goes_on_from_it():
         pipetrain.train(pipeline, out="moved", until="3 steps")
     moved = pipetrain.train(pipeline, out="moved", resume=True)
     assert_same_run(moved, pipetrain.train(pipeline), 1e-4)
+
+
+def test_a_layer_before_a_frozen_rnn_trains_on_cuda():
+    pipeline = small(model={"use": before_a_frozen_rnn})
+    with simulated_gpu():
+        run = pipetrain.train(pipeline)
+    assert torch.backends.cudnn.enabled
+    assert_same_run(run, pipetrain.train(pipeline), 1e-6)
+
+
+def test_state_that_was_float64_on_the_cpu_resumes_on_mps():
+    def precise(run: pipetrain.RunView):
+        loss = Margin(run)
+        loss.seen = loss.seen if loss.seen.is_mps else loss.seen.double()
+        return loss
+
+    pipeline = small(loss={"use": precise})
+    pipetrain.train(pipeline, out="moved", until="2 steps")
+    with simulated_gpu("mps"):
+        moved = pipetrain.train(pipeline, out="moved", resume=True)
+    assert_same_run(moved, pipetrain.train(pipeline), 1e-5)
 
 
 def test_a_lazy_layer_that_was_never_called_stays_lazy_on_a_resume():

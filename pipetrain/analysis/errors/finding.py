@@ -1,6 +1,5 @@
 """Finds the table of one split under one checkpoint's weights."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from pipetrain.stats.reader import read_record
 from pipetrain.stats.record import SPLITS, Record, columns_of
 from pipetrain.stats.samples import ATTRIBUTE, table_key
 from pipetrain.stats.weights import run_weights
+from pipetrain.toolkit.disk_errors import quoted
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,11 @@ def find_table(
     if _step_of(record, checkpoint) is None and checkpoint != "last":
         hint = suggest(checkpoint, kept_checkpoints(record))
         raise InputError(f'--checkpoint: the run has no "{checkpoint}"; {hint}')
-    command = ["pipetrain", "evaluate", str(path), "--split", splits[0], "--checkpoint", checkpoint]
+    options = f"--split {splits[0]} --checkpoint {quoted(Path(checkpoint))}"
+    command = f"pipetrain evaluate {quoted(path)} {options}"
     raise InputError(
         f"the {checkpoint} weights have no record of the {splits[0]} samples. To make one, and "
-        f"then give this command again: {shlex.join(command)}"
+        f"then give this command again: {command}"
     )
 
 

@@ -79,6 +79,8 @@ class Functions(TorchFunctionMode):
                 stack.callback(setattr, gpu, "counts_syncs", gpu.counts_syncs)
                 gpu.counts_syncs = False
             result = func(*args, **kwargs)
+        if name in _RECURRENT and gpu.device.type == "cuda":
+            _refuse_backward_in_eval(args, result[0])
         if name in _PACKING:
             return result[0], self._downloaded(result[1])
         return gpu.take(result) if asked is not None else result
@@ -99,8 +101,7 @@ class Functions(TorchFunctionMode):
 
     def _as_cudnn(self, args: Any, stack: ExitStack) -> None:
         """Dropout between the layers draws from a generator that nobody can read or save."""
-        gpu, is_packed = self._gpu, isinstance(args[3], list)
-        dropout, training = args[5 + is_packed : 7 + is_packed]
+        gpu, (dropout, training) = self._gpu, _dropout_and_mode(args)
         if dropout and training:
             if gpu.rnn_generator is None:
                 with gpu.computing(False):
@@ -206,6 +207,19 @@ class Functions(TorchFunctionMode):
                 return function(*args, **kwargs)
 
         return watched
+
+
+def _dropout_and_mode(of_rnn: Any) -> tuple[float, bool]:
+    is_packed = isinstance(of_rnn[3], list)
+    return of_rnn[5 + is_packed], of_rnn[6 + is_packed]
+
+
+def _refuse_backward_in_eval(of_rnn: Any, output: Tensor) -> None:
+    def refuse(gradient: Tensor) -> None:
+        raise RuntimeError("cuDNN's RNNs have a backward pass only in training mode")
+
+    if output.requires_grad and torch.backends.cudnn.enabled and not _dropout_and_mode(of_rnn)[1]:
+        output.register_hook(refuse)
 
 
 def _is_meta(device: Any) -> bool:

@@ -39,6 +39,8 @@ def run_operator(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> 
         gpu.sync(cause)
     if gpu.device.type == "cuda" and name in _NOISY:
         _refuse_noisy(name, args)
+    if gpu.device.type == "cuda" and name.lstrip("_").startswith("upsample_bi"):
+        _refuse_integers(name, args[0])
     if gpu.device.type == "mps" and name == "native_batch_norm_backward":
         _refuse_strided(args[1])
     if gpu.device.type == "mps" and name.startswith("_fused_") and "found_inf" in kwargs:
@@ -72,6 +74,11 @@ def _refuse_noisy(name: str, args: Any) -> None:
     adds_nothing = name == "nll_loss2d_forward" and not args[3]  # reduction = "none"
     if torch.get_deterministic_debug_mode() == 2 and not adds_nothing:  # On, and not only to warn.
         raise RuntimeError(f"{name} does not have a deterministic implementation")
+
+
+def _refuse_integers(name: str, images: Tensor) -> None:
+    if not images.is_floating_point():
+        raise NotImplementedError(f"{name} takes {images.dtype} only on the CPU")
 
 
 def _refuse_strided(inputs: Tensor) -> None:

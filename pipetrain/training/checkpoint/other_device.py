@@ -16,6 +16,8 @@ def load_state(component: Any, saved: Any, device: torch.device) -> None:
 
 def _placed_like(saved: Any, fresh: Any) -> Any:
     if isinstance(saved, Tensor) and isinstance(fresh, Tensor):
+        if fresh.is_mps and saved.dtype == torch.float64:
+            saved = saved.float()  # MPS has no float64.
         return saved if fresh.is_cpu else saved.to(fresh.device)
     if isinstance(saved, dict) and isinstance(fresh, dict):
         return type(saved)({key: _placed_like(item, fresh.get(key)) for key, item in saved.items()})

@@ -1,8 +1,8 @@
-"""torch's global switches for threads, determinism and TF32, set for as long as a run computes."""
+"""torch's global switches for threads, determinism, cuDNN and TF32, set while a run computes."""
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch.backends import cuda, cudnn, mkldnn
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Plan
 from pipetrain.toolkit import usable_cores
-from pipetrain.training.torch_utils import rng
+from pipetrain.training.torch_utils import nested, rng
 
 _NO_SUCH_KERNEL = " does not have a deterministic implementation"
 _BENCHMARK_IS_OFF = (
@@ -108,14 +108,16 @@ class TorchSwitches:
             self._values[_ALGORITHMS] = (True, False)
 
     @contextmanager
-    def applied(self, trained: Iterable[nn.Module] = ()) -> Iterator[None]:
+    def applied(self, trained: Collection[nn.Module] = ()) -> Iterator[None]:
         """What a component sets meanwhile, such as `cudnn.benchmark`, holds for this run alone."""
         is_strict, outer = self._plan.run.deterministic, self._read()
         with ExitStack() as stack:
             stack.callback(_write, outer)
             _write(self._values)
-            if is_strict and self._device.type == "cuda":
-                stack.enter_context(rng.repeatable_rnn_dropout(trained, self._device))
+            if self._device.type == "cuda":
+                stack.enter_context(_backward_through_frozen_rnns(trained))
+                if is_strict:
+                    stack.enter_context(rng.repeatable_rnn_dropout(trained, self._device))
             try:
                 yield
             except RuntimeError as error:
@@ -132,6 +134,25 @@ class TorchSwitches:
 
     def _read(self) -> dict[_Switch, Any]:
         return {switch: switch.read() for switch in self._values}
+
+
+@contextmanager
+def _backward_through_frozen_rnns(models: Iterable[nn.Module]) -> Iterator[None]:
+    """cuDNN has no backward pass for an RNN in evaluation mode, so such a call goes without it."""
+    rnns = [it for model in models for it in model.modules() if isinstance(it, nn.RNNBase)]
+    with ExitStack() as hooks:
+        for layer in (each for each in rnns if cudnn.enabled and not each.training):
+            hooks.enter_context(layer.register_forward_pre_hook(_cudnn_unless_backward))
+            hooks.enter_context(layer.register_forward_hook(_cudnn_again, always_call=True))
+        yield
+
+
+def _cudnn_unless_backward(layer: nn.Module, inputs: Any) -> None:
+    cudnn.enabled = layer.training or not any(it.requires_grad for it in nested.tensors_in(inputs))
+
+
+def _cudnn_again(*_: Any) -> None:
+    cudnn.enabled = True
 
 
 def _write(values: dict[_Switch, Any]) -> None:

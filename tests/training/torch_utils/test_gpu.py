@@ -1,8 +1,10 @@
 """What only a real CUDA device can show. Everything here is skipped without one."""
 
+import warnings
+
 import pytest
 import torch
-from device_kit import Recurrent, Regularised
+from device_kit import NO_WAITS, WAITS, Recurrent, Regularised, before_a_frozen_rnn
 from torch import nn
 from training_kit import (
     assert_same_run,
@@ -10,11 +12,13 @@ from training_kit import (
     hard_pipeline,
     points,
     small,
+    start,
     stop_at,
     train_until_stopped,
 )
 
 import pipetrain
+from pipetrain.training.checkpoint import frozen
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -65,6 +69,45 @@ def test_a_step_never_waits_for_the_device():
         assert len(pipetrain.train(pipeline).train) == 7
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("way", [*WAITS, *NO_WAITS])
+def test_the_simulated_gpu_has_the_real_ones_waits(way):
+    x = torch.rand(8, 3, device="cuda")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            way(x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert any("called a synchronizing" in str(each.message) for each in caught) == (way in WAITS)
+
+
+def test_a_layer_before_a_frozen_rnn_trains():
+    pipeline = small(model={"use": before_a_frozen_rnn}, run={"tf32": False})
+    on_cpu = pipetrain.train(pipeline, overrides={"run.device": "cpu"})
+    assert_same_run(pipetrain.train(pipeline), on_cpu, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_one_changed_value_of_a_frozen_weight_is_seen(dtype):
+    model = nn.Linear(3000, 3000, bias=False).to("cuda", dtype).requires_grad_(False)
+    model.saves_frozen_weights = False
+    digests = frozen.digests_as_built(model)
+    assert not frozen.left_out(model.state_dict(), digests)
+    model.weight.data[-1, -1] += 1
+    assert frozen.left_out(model.state_dict(), digests)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_gpus_train_on_the_same_batches_as_one():
+    flags = ["--set=run.sync_batch_norm=true", "--nproc=2", "--out=two"]
+    launcher = start("run", hard_pipeline(), *flags)
+    output, _ = launcher.communicate(timeout=300)
+    assert launcher.returncode == 0, output
+    assert list(pipetrain.open_run("two").train["size"]) == list(
+        pipetrain.train("hard.toml").train["size"]
+    )
 
 
 def test_batch_times_are_the_devices():
