@@ -92,6 +92,13 @@ def shut_down_workers(iterator: Any) -> None:
             return
 
 
+def times_written(tensor: torch.Tensor) -> int:
+    """Autograd's count of changes in place. 0 where it keeps none."""
+    with suppress(AttributeError, RuntimeError):
+        return int(tensor._version)
+    return 0
+
+
 def non_persistent_buffers(module: nn.Module) -> set[str]:
     """The names of the module's own buffers that its state dict leaves out."""
     with suppress(AttributeError):
