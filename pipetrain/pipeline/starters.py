@@ -3,7 +3,7 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from textwrap import wrap
@@ -14,6 +14,7 @@ import tomli_w
 
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.host import Factory, Host
+from pipetrain.pipeline.starter_options import call_starter
 from pipetrain.pipeline.tree import as_toml_value
 
 Tables = Mapping[str, Any]
@@ -28,9 +29,16 @@ def installed_starters() -> dict[str, Factory]:
 
 
 def starter_text(
-    folder: Path, data: Path | None, kind: str | None, target: str | None
+    folder: Path,
+    data: Path | None,
+    kind: str | None,
+    target: str | None,
+    settings: Sequence[str] = (),
 ) -> tuple[str, str, *tuple[str, ...]]:
-    """The kind that fits best, its pipeline for a file in `folder`, and the others that fit."""
+    """The kind that fits best, its pipeline for a file in `folder`, and the others that fit.
+
+    `settings` are `--set` strings, for the keys of [data].
+    """
     starters = installed_starters()
     if kind is not None and kind not in starters:
         host, namespace = Host(), kind.partition(".")[0]
@@ -43,7 +51,7 @@ def starter_text(
     broken = []
     for name in [kind] if kind else starters:
         try:
-            if (tables := starters[name](data, target)) is not None:
+            if (tables := call_starter(starters[name], data, target, settings)) is not None:
                 found[name] = _in_toml_values(None if data is None else folder, tables)
         except InputError as error:  # The data is of this kind, and something is wrong with it.
             found[name] = error
@@ -72,7 +80,9 @@ def starter_text(
         # It may have used the target in another form, as when it splits a list of columns.
         without = None
         with suppress(Exception):
-            without = _in_toml_values(None if data is None else folder, starters[kind](data, None))
+            without = _in_toml_values(
+                None if data is None else folder, call_starter(starters[kind], data, None, settings)
+            )
         if without == tables:
             raise InputError(f"{kind} takes no --target")
     tables = {key: value for key, value in tables.items() if key != "priority"}
