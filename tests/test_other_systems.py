@@ -3,10 +3,12 @@
 import errno
 import io
 import json
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -34,7 +36,8 @@ from pipetrain.inference.predict_files import _free_path
 from pipetrain.stats import writer as writer_module
 from pipetrain.stats.record import Record, make_rows
 from pipetrain.stats.writer import Writer
-from pipetrain.toolkit import OutputGuard, atomic_files, atomic_write
+from pipetrain.toolkit import OutputGuard, atomic_files, atomic_write, disk_errors
+from pipetrain.training import orphans
 from pipetrain.training.checkpoint import contents
 
 # The fixture is imported, which ruff takes for a second definition wherever a test asks for it.
@@ -251,6 +254,26 @@ def test_a_path_in_a_checkpoint_from_windows_has_its_parts_everywhere():
     assert contents.decode(stored, torch.device("cpu")).parts == ("a", "b.txt")
 
 
+def test_a_command_to_type_has_windows_quotes(monkeypatch, capsys):
+    pipetrain.train(small(), out="my run")
+    monkeypatch.setattr(disk_errors, "sys", SimpleNamespace(platform="win32"))
+    errors = command(capsys, "errors", "my run", "--split=train", "--checkpoint=last")[2]
+    assert 'my run" --split train' in errors
+
+
+def test_a_process_whose_parent_has_gone_may_save_though_windows_kill_would_end_it(monkeypatch):
+    calls, gone = [], subprocess.Popen([sys.executable, "-c", ""])
+    gone.wait()
+    monkeypatch.setattr(orphans, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(orphans, "os", SimpleNamespace(_exit=lambda _: calls.append("exit")))
+    before = signal.signal(signal.SIGTERM, lambda *_: calls.append("save"))
+    try:
+        orphans._watch(gone.pid, 0.01)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert calls == ["save", "exit"]
+
+
 def test_a_run_is_known_by_another_name_for_its_folder():
     hard_pipeline()
     write("hard.py", HARD_CODE.replace("time.sleep", "tim.sleep"))
@@ -301,6 +324,7 @@ for name in ("fcntl", "resource", "termios", "pwd", "grp", "pty", "tty"):
 for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGCHLD", "SIGPIPE", "SIGQUIT", "alarm",
              "setitimer", "pthread_kill", "pthread_sigmask"):
     delattr(signal, name)
+signal.SIGBREAK = signal.SIGWINCH  # Which would be ignored, if it were not heeded.
 for name in ("fork", "sched_getaffinity", "getpgid", "killpg", "setsid", "getloadavg", "fdatasync"):
     delattr(os, name)
 warnings.filterwarnings("error", category=EncodingWarning, module="pipetrain")
@@ -309,7 +333,14 @@ for module in pkgutil.walk_packages(pipetrain.__path__, "pipetrain."):
     if not module.name.startswith(("pipetrain.__main__", "pipetrain.template")):
         importlib.import_module(module.name)
 pipetrain.train("hard.toml", out="run", until="4 steps", overrides={"reporters.csv.use": "csv"})
-run = pipetrain.resume("run")
+def ctrl_break():
+    return lambda split, rows: signal.raise_signal(signal.SIGBREAK)
+
+try:
+    pipetrain.resume("run", overrides={"reporters.key": {"use": ctrl_break, "every": "1 step"}})
+except SystemExit:
+    print(pipetrain.open_run("run").status)
+run = pipetrain.resume("run", overrides={"drop": ["reporters.key"]})
 print(run.status, "reporter_failed" in set(run.events["kind"]))
 """
 
@@ -319,4 +350,4 @@ def test_a_run_needs_nothing_that_only_posix_has_and_no_default_encoding():
     hard_pipeline()
     arguments = [sys.executable, "-X", "warn_default_encoding", "-c", WITHOUT_POSIX]
     result = subprocess.run(arguments, capture_output=True, encoding="utf-8")
-    assert result.stdout == "finished False\n", result.stderr
+    assert result.stdout == "interrupted\nfinished False\n", result.stderr
