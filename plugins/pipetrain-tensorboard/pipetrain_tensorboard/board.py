@@ -35,17 +35,15 @@ class Board:
     ) -> None:
         self.every = every
         self._run, self._folder = run, run.folder / "tensorboard"
-        self._spans: dict[Callable[[SummaryWriter, RunView], None], Span] = {
-            figures.add_histograms: histograms,
-            figures.add_images: images,
-        }
+        self._spans = {"histograms": histograms, "images": images}
         self._passed = dict.fromkeys(self._spans, 0)
         self._recent = RecentSamples(embeddings)
         self._wants_graph = graph
+        self._failed: set[str] = set()
         self._writers: dict[str, SummaryWriter] = {}
 
     def start(self, step: int) -> None:
-        self._passed = {add: int(self._run.passed(span)) for add, span in self._spans.items()}
+        self._passed = {what: int(self._run.passed(span)) for what, span in self._spans.items()}
         for name in (*_SPLITS, "model"):
             if (self._folder / name).exists():
                 shutil.rmtree(self._folder / name)
@@ -60,18 +58,18 @@ class Board:
         for split in _SPLITS:
             for summary in record.summary[split].to_dict("records"):
                 self.summary(split, {str(name): value for name, value in summary.items()})
-        figures.add_parameter_counts(self._writer("model"), self._run)
+        self._try("parameter counts", figures.add_parameter_counts)
         self._flush()
 
     def report(self, split: str, rows: Rows) -> None:
         if split != "train":
             return
         self._add_rows(rows)
-        self._recent.add(self._run)
-        for add, span in self._spans.items():
-            if (passed := int(self._run.passed(span))) > self._passed[add]:
-                self._passed[add] = passed
-                add(self._writer("batches"), self._run)
+        self._try("embeddings of samples", lambda _, run: self._recent.add(run))
+        for what, add in (("histograms", figures.add_histograms), ("images", figures.add_images)):
+            if (passed := int(self._run.passed(self._spans[what]))) > self._passed[what]:
+                self._passed[what] = passed
+                self._try(what, add, "batches")
         if self._wants_graph:
             self._wants_graph = False
             self._try("graph", figures.add_graph)
@@ -84,7 +82,8 @@ class Board:
 
     def end(self, status: str) -> None:
         if status != "failed":
-            self._try("embeddings", self._recent.write)
+            self._try("embedding tables", self._recent.write_tables)
+            self._try("embeddings of samples", self._recent.write)
         for writer in self._writers.values():
             writer.close()
 
@@ -93,11 +92,16 @@ class Board:
         for step, row in zip(rows["step"].tolist(), rows.tolist(), strict=True):
             _add_scalars(writer, step, zip(names, row, strict=True))
 
-    def _try(self, what: str, add: Callable[[SummaryWriter, RunView], None]) -> None:
-        """Many models cannot be traced, and that should not cost the curves."""
+    def _try(
+        self, what: str, add: Callable[[SummaryWriter, RunView], None], into: str = "model"
+    ) -> None:
+        """Many models cannot be traced or drawn, and that should not cost the curves."""
+        if what in self._failed:
+            return
         try:
-            add(self._writer("model"), self._run)
+            add(self._writer(into), self._run)
         except Exception as error:
+            self._failed.add(what)
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             self._run.log(f"TensorBoard gets no {what}. {cause}")
 

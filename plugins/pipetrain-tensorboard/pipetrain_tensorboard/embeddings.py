@@ -1,5 +1,7 @@
 """Points for TensorBoard's projector."""
 
+import re
+import zlib
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -33,15 +35,16 @@ class RecentSamples:
         labels = _labels(run.task.name_targets(batch.target, batch.size), batch.size)
         self._samples.extend(zip(batch.input.to("cpu", copy=True), labels, strict=False))
 
-    def write(self, writer: SummaryWriter, run: RunView) -> None:
-        """The samples' features, and the rows of every embedding table."""
+    def write_tables(self, writer: SummaryWriter, run: RunView) -> None:
         if not self._samples.maxlen:
             return
         for model_name, model in run.models.items():
             for name, layer in model.named_modules(prefix=model_name):
                 if isinstance(layer, nn.Embedding):
                     table = layer.weight[:_MOST_TABLE_ROWS].detach().float()
-                    writer.add_embedding(table, global_step=run.step, tag=name)
+                    writer.add_embedding(table, global_step=run.step, tag=_as_tag(name))
+
+    def write(self, writer: SummaryWriter, run: RunView) -> None:
         if self._samples:
             inputs = torch.stack([sample for sample, _ in self._samples])
             model = model_fed_by_data(run)
@@ -53,6 +56,12 @@ class RecentSamples:
                 global_step=run.step,
                 tag="samples",
             )
+
+
+def _as_tag(name: str) -> str:
+    """It names a folder, and stands unescaped between quotes in the projector's file."""
+    cleaned = re.sub(r"[^\w. -]", "_", name)[:60]
+    return name if cleaned == name else f"{cleaned}-{zlib.crc32(ascii(name).encode()):08x}"
 
 
 def _features(model: nn.Module, inputs: Tensor) -> Tensor:

@@ -3,8 +3,10 @@ import io
 import numpy as np
 import pytest
 import torch
+from google.protobuf import text_format
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.projector import ProjectorConfig
 
 import pipetrain
 from pipetrain.testing import check_device, check_plugin
@@ -130,3 +132,23 @@ def test_each_extra_can_be_turned_off(tmp_path):
     assert tags["images"] == tags["histograms"] == []
     assert not read(run, "model").Tags()["graph"]
     assert not list(tmp_path.rglob("*.tsv"))
+
+
+@pytest.mark.parametrize("part", ["figures.add_histograms", "embeddings.RecentSamples.add"])
+def test_a_picture_that_fails_costs_nothing_else(part, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(f"pipetrain_tensorboard.{part}", lambda *_: 1 / 0)
+    run = pipetrain.train(pipeline(8), out=tmp_path / "run")
+    assert_scalars_equal_the_record(run)
+    assert read(run, "batches").Tags()["images"] == ["inputs"]
+    assert capsys.readouterr().err.count("ZeroDivisionError") == 1
+
+
+def test_embedding_tables_with_odd_names_can_be_projected(tmp_path):
+    names = ['the "shop"', "the 'shop'", "x" * 300]
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(10))
+    model[0].tables = torch.nn.ModuleDict({name: torch.nn.Embedding(3, 2) for name in names})
+    run = pipetrain.train(pipeline(4) | {"model": model}, out=tmp_path / "run")
+    folder = run.folder / "tensorboard" / "model"
+    listed = text_format.Parse((folder / "projector_config.pbtxt").read_text(), ProjectorConfig())
+    files = {folder / each.tensor_path for each in listed.embeddings}
+    assert (len(files), all(file.is_file() for file in files)) == (len(names) + 1, True)

@@ -16,15 +16,20 @@ _SUMMARIES_BEFORE_THINNING = 100
 _LONGEST_NAME = 22
 
 
+def _showable(text: str) -> str:
+    """A name may hold anything, and a pipe on Windows takes only its own code page."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    printable = "".join(each if each.isprintable() else "?" for each in text)
+    return printable.encode(encoding, "replace").decode(encoding)
+
+
 class _Display:
     """What the bar and the plain lines share: printing the summary of each pass."""
 
     def __init__(self, run: RunView, every: Span) -> None:
         self.every = every
         self._run, self._stats = run, ProgressStats(run)
-        name = "".join(each if each.isprintable() else "?" for each in run.name)
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        self._name = name.encode(encoding, "replace").decode(encoding)
+        self._name = _showable(run.name)
         self._summaries_shown = 0
         self._started = run.time
         self._held_back: dict[str, str] = {}
@@ -35,7 +40,7 @@ class _Display:
     def summary(self, split: str, summary: Summary) -> None:
         """Very short passes would flood the output, so after the first lines most are skipped."""
         self._held_back.pop(split, None)
-        self._held_back[split] = summary_line(split, summary)
+        self._held_back[split] = _showable(summary_line(split, summary))
         earned = (self._run.time - self._started) / _SECONDS_BETWEEN_LINES * 2
         if self._summaries_shown < _SUMMARIES_BEFORE_THINNING + earned or split == "test":
             self._show_summaries()
