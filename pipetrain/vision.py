@@ -12,14 +12,23 @@ from pipetrain import DataInfo
 from pipetrain.builtin.shared import SPLIT_OF
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.label_folder import LabelFolder
+from pipetrain.builtin.vision.data.photo_splits import Subset, assign_splits, splits_in
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
+from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
 
 __all__ = [
     "Faults",
     "ImageIndex",
+    "LabelFolder",
     "PhotoPreprocess",
     "Photos",
+    "Subset",
+    "YoloSettings",
+    "assign_splits",
+    "read_yolo_settings",
     "split_named",
+    "splits_in",
     "timm_encoder",
     "torchvision_weights",
 ]

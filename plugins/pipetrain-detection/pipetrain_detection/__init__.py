@@ -1,4 +1,4 @@
-"""Object detection: boxes in three formats, their task, two kinds of detector, and mAP.
+"""Object detection: labelled boxes, their task, two kinds of detector, and mAP.
 
 The factories import torch only when they are called, which keeps `pipetrain check` quick.
 """
@@ -13,6 +13,16 @@ from pydantic import Field
 import pipetrain
 from pipetrain import Data, DataInfo, InputError, Loss, Metric, RunView, Step, Task
 from pipetrain.toolkit import Count, Finite, NonNegative
+from pipetrain_detection.options import (
+    Counted,
+    Exif,
+    Format,
+    LabelOptions,
+    Namesakes,
+    Places,
+    Splits,
+    YoloColumns,
+)
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,25 +44,44 @@ def boxes(
     *,
     root: Path,
     size: _Pixels | tuple[_Pixels, _Pixels] = 512,
-    format: Literal["yolo", "coco", "voc"] | None = None,
+    format: Format | None = None,
     classes: Annotated[list[str], Field(min_length=1)] | None = None,
+    labels: Places | None = None,
+    splits: Splits | None = None,
+    yolo_columns: YoloColumns | None = None,
+    annotator: int | str | None = None,
+    exif: Exif | None = None,
+    namesakes: Namesakes | None = None,
+    crowds: Counted | None = None,
+    difficult: Counted = "count",
     skip_faulty: bool = False,
     cache: Path | None = None,
     levels: tuple[Finite, Finite] | None = None,
 ) -> Data:
-    """A YOLO, COCO or Pascal VOC folder. Each photo is kept whole, and stretched to `size`.
+    """Photos with boxes, in the formats of YOLO, COCO, Pascal VOC, CVAT or Label Studio.
 
-    `cache` and `levels` are those of `vision.folder`.
+    Each photo is kept whole, and stretched to `size`. `cache` and `levels` are those of
+    `vision.folder`. Where the files could mean two things, the run stops and names the key to set.
 
     Args:
         root: The folder that has the photos and their labels.
         size: The pixels on each side, or [height, width].
         format: By default it is told from the files.
         classes: All the classes, in order. By default they are those that have boxes, by name.
+        labels: The files or folders to read, by their paths from `root`, if it has several sets.
+        splits: For `train`, `valid` and `test`: folders, lists of photos or label files, by their
+            paths from `root`, or the names of subsets. By default the data's own splits are used.
+        yolo_columns: What follows the class on a line, as in `["box", "confidence"]`.
+        annotator: Whose labels count where Label Studio has several: an id, an address or "latest".
+        exif: Whether photos that EXIF turns were labelled as a viewer shows them, or as stored.
+        namesakes: Whether classes with one name and different ids are one class.
+        crowds: Whether COCO's crowds count as objects. By default they are ignored, as in COCO.
+        difficult: Whether "difficult" boxes count, or are ignored as in VOC's own scoring.
         skip_faulty: Whether to leave out faulty labels with a note, instead of stopping.
     """
-    if classes is not None and len(set(classes)) < len(classes):
-        raise InputError("give each class a name of its own", option="classes")
+    options = LabelOptions(
+        format, classes, labels, splits, yolo_columns, annotator, exif, namesakes, crowds, difficult
+    )
 
     from pipetrain.vision import Faults
     from pipetrain_detection.data import load
@@ -60,7 +89,7 @@ def boxes(
 
     faults = Faults(skip_faulty)
     shape = (3, size, size) if isinstance(size, int) else (3, *size)
-    return load(read_labels(root, format, classes, faults), classes, shape, cache, levels, faults)
+    return load(read_labels(root, options, faults), shape, cache, levels, faults)
 
 
 def task(run: RunView, *, threshold: _Share = 0.05) -> Task:

@@ -1,22 +1,26 @@
-"""Checks labelled boxes against their photos, and makes the same datasets of any format."""
+"""Checks labelled boxes, and makes the same datasets of any format."""
 
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from pipetrain import Data, InputError
 from pipetrain.toolkit import list_classes
-from pipetrain.vision import Faults, Photos
-from pipetrain_detection.formats.labels import Box, Labelled, Labels, shown, stem_of
-from pipetrain_detection.geometry import STEPS_IN_A_PIXEL
+from pipetrain.vision import Faults
+from pipetrain_detection.formats.labels import Box, Labels, shown
+from pipetrain_detection.formats.outlines import BrushRle
+from pipetrain_detection.mask_drawing import pixels_of
+from pipetrain_detection.options import LabelOptions
+from pipetrain_detection.placing import placed
 from pipetrain_detection.preprocess import BoxPreprocess
 
-_MOST_BOXES_IN_A_PHOTO, _MOST_LISTED = 10_000, 12
+_MOST_LISTED, _LEAST_PIXELS = 12, 2
 
 
 class Boxes:
@@ -46,33 +50,27 @@ class Boxes:
 
 def load(
     labels: Labels,
-    stated: Sequence[str] | None,
     shape: Sequence[int],
     cache: Path | None,
     levels: tuple[float, float] | None,
     faults: Faults,
 ) -> Data:
-    entries = _in_splits(labels.photos, faults)
-    photos = Photos(labels.root, [each.file for each in entries], shape, cache, faults)
-    turns = photos.turns(np.array([each.size for each in entries]).reshape(-1, 2))
-    boxes: dict[int, list[Box]] = {}
-    for at, (entry, (height, width)) in enumerate(zip(entries, photos.sizes.tolist(), strict=True)):
-        if not height:
-            continue
-        if not turns[at]:
-            stated_size = f"{entry.size[1]}x{entry.size[0]} pixels"
-            cause = f"the labels are for {stated_size}, but {entry.file} is {width}x{height}"
-            faults.add(shown(entry.place), cause)
-        elif len(entry.boxes) > _MOST_BOXES_IN_A_PHOTO:
-            faults.add(
-                entry.file, f"it has over {_MOST_BOXES_IN_A_PHOTO:,} boxes; cut it into tiles"
-            )
-        else:
-            placed = (
-                _upright(it, width, height, turns[at], labels.are_shares) for it in entry.boxes
-            )
-            boxes[at] = [it for box in placed if (it := _checked(box, width, height, faults))]
+    entries, options = labels.photos, labels.options
+    photos, found_boxes, _ = placed(labels, shape, cache, faults, outlines=False)
+    sizes = photos.sizes.tolist()
+    boxes = {
+        at: [it for box in each if (it := _checked(box, sizes[at], faults))]
+        for at, each in found_boxes.items()
+    }
+    every = [box for each in boxes.values() for box in each]
+    if labels.tool == "cvat" and options.crowds is None and any(it.is_crowd for it in every):
+        raise InputError(
+            "CVAT marks every painted mask as a crowd, and crowds are neither trained on nor "
+            'scored; set crowds = "count" if they are single objects, or else "ignore"',
+            option="crowds",
+        )
 
+    stated = options.classes
     trained = {box.name for at in boxes if entries[at].split == "train" for box in boxes[at]}
     known = set(stated or labels.declared or trained)
     counts = Counter(box.name for each in boxes.values() for box in each if box.name in known)
@@ -86,7 +84,9 @@ def load(
             if box.name not in known:
                 faults.add(shown(box.place), f"{box.name!r:.60} is an unknown class: {why}")
         found = sorted(
-            (numbers[it.name], *it.corners, it.is_crowd) for it in each if it.name in known
+            (numbers[it.name], *it.corners, _is_ignored(it, options))
+            for it in each
+            if it.name in known
         )
         rows[at] = np.array(found, np.float32).reshape(-1, 6)
         splits.setdefault(str(entries[at].split), []).append(at)
@@ -98,44 +98,62 @@ def load(
         BoxPreprocess(shape, max(map(len, rows.values()))),
         classes=classes,
         levels=levels,
-        notes=[_in_words(classes, counts, list(map(len, rows.values()))), *labels.notes],
+        notes=[
+            _in_words(classes, counts, list(map(len, rows.values()))),
+            *_treatments(every, options),
+            *_too_small(boxes, photos.sizes, shape),
+            *labels.notes,
+        ],
     )
 
 
-def _in_splits(photos: list[Labelled], faults: Faults) -> list[Labelled]:
-    """In order of name, which is the same in every format. With no splits, all are for training."""
-    has_train = any(photo.split == "train" for photo in photos)
-    kept: dict[str, Labelled] = {}
-    for photo in sorted(photos, key=lambda it: (stem_of(it.file), it.file, it.split is None)):
-        photo.split = photo.split or (None if has_train else "train")
-        if photo.split is None:
-            if photo.file not in kept:
-                faults.remark(photo.file, "Images that are in no split are not used")
-        elif kept.setdefault(photo.file, photo) is not photo:
-            other = shown(kept[photo.file].place)
-            faults.add(shown(photo.place), f"{photo.file} has labels already, in {other}")
-    return list(kept.values())
+def _is_ignored(box: Box, options: LabelOptions) -> bool:
+    """Such a box is not trained on, and neither finding nor missing it counts."""
+    is_crowd = box.is_crowd and options.crowds != "count"
+    return is_crowd or (box.is_difficult and options.difficult == "ignore")
 
 
-def _upright(box: Box, width: int, height: int, orientation: int, are_shares: bool) -> Box:
-    """In the upright photo's pixels. `orientation` is EXIF's, for labels that need turning."""
-    x1, y1, x2, y2 = box.corners
-    if orientation >= 5:
-        x1, y1, x2, y2 = y1, x1, y2, x2
-    if are_shares:
-        x1, y1, x2, y2 = x1 * width, y1 * height, x2 * width, y2 * height
-    if orientation in (2, 3, 6, 7):
-        x1, x2 = width - x2, width - x1
-    if orientation in (3, 4, 7, 8):
-        y1, y2 = height - y2, height - y1
-    limited = (min(max(each, -1e9), 1e9) for each in (x1, y1, x2, y2))
-    return box._replace(
-        corners=tuple(round(it * STEPS_IN_A_PIXEL) / STEPS_IN_A_PIXEL for it in limited)
+def _treatments(boxes: Sequence[Box], options: LabelOptions) -> list[str]:
+    def treated(how: str | None) -> str:
+        return "count like any other" if how == "count" else "are neither trained on nor scored"
+
+    counts = {
+        f"are crowds, and {treated(options.crowds)}": sum(it.is_crowd for it in boxes),
+        f'are marked "difficult", and {treated(options.difficult)}': sum(
+            it.is_difficult for it in boxes
+        ),
+        "are the upright boxes around outlines or rotated boxes": sum(
+            it.outline is not None for it in boxes
+        ),
+    }
+    return [f"{count:,} box(es) {words}." for words, count in counts.items() if count]
+
+
+def _too_small(
+    boxes: Mapping[int, list[Box]], sizes: np.ndarray, shape: Sequence[int]
+) -> list[str]:
+    count = 0
+    for at, each in boxes.items():
+        down, across = (shape[1:] / sizes[at]).tolist()
+        sides = (min((x2 - x1) * across, (y2 - y1) * down) for _, (x1, y1, x2, y2), *_ in each)
+        count += sum(side < _LEAST_PIXELS for side in sides)
+    note = (
+        f"{count:,} box(es) are under {_LEAST_PIXELS} pixels wide or high at this size, where a "
+        "model can hardly see them. They still count; raise data.size, or use tiles."
     )
+    return [note] if count else []
 
 
-def _checked(box: Box, width: int, height: int, faults: Faults) -> Box | None:
+def _checked(box: Box, size: Sequence[int], faults: Faults) -> Box | None:
     """Clipped to the photo, or None if it is left out."""
+    height, width = size
+    if isinstance(box.outline, BrushRle):
+        try:
+            painted = Image.fromarray(pixels_of(box.outline, height, width))
+        except ValueError as error:
+            faults.add(shown(box.place), str(error))
+            return None
+        box = box._replace(corners=painted.getbbox() or (0, 0, 0, 0))
     x1, y1, x2, y2 = box.corners
     if 0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height:
         return box

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +20,7 @@ from pipetrain.builtin.vision.data.cached_images import CachedImages
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.folder_levels import fit_levels
 from pipetrain.builtin.vision.data.image_cache import cached
+from pipetrain.toolkit import reading_version
 
 
 class PhotoPreprocess(ImagePreprocess):
@@ -48,16 +49,21 @@ class Photos:
         entries = self._store.entries
         self.sizes: np.ndarray = np.stack([entries["height"], entries["width"]], axis=1)
         """Each photo's own height and width, upright. Both are 0 if it is damaged."""
+        self.orientations: np.ndarray = entries["orientation"]
+        """Each photo's EXIF orientation. Those from 5 up swap its height and width."""
         for position, why in self._store.damaged.items():
             faults.add(files[position], f"it cannot be read: {why}")
 
-    def turns(self, labelled_sizes: np.ndarray) -> np.ndarray:
+    def turns(
+        self, labelled_sizes: np.ndarray, exif: Literal["upright", "stored"] | None = None
+    ) -> np.ndarray:
         """For each photo, the EXIF orientation that its labels need, to stand upright with it.
 
         `labelled_sizes` are the heights and widths that the labels were made for, or 0 if not
         known. The result is 1 for "as they are", and 0 where the labels are for another size.
+        `exif` says how they were drawn where the sizes cannot tell. Without it, that stops the run.
         """
-        orientations, is_known = self._store.entries["orientation"], labelled_sizes.all(1)
+        orientations, is_known = self.orientations, labelled_sizes.all(1)
         fits, fits_turned = (
             (labelled_sizes == it).all(1) for it in (self.sizes, self.sizes[:, ::-1])
         )
@@ -65,9 +71,20 @@ class Photos:
         tells = np.isin(orientations, QUARTER_TURNS) & (fits != fits_turned) & is_known
         as_stored = tells & fits_turned
         is_open = (orientations > 1) & ~tells & (fits | ~is_known)
-        if as_stored.any() and not (tells & fits).any():
+        if exif is not None:
+            as_stored |= is_open & (exif == "stored")
+        elif as_stored.any() and not (tells & fits).any():
             as_stored |= is_open
-        elif as_stored.any() or not tells.any():
+        elif is_open.any() and (as_stored.any() or not tells.any()):
+            # Stored runs took such labels to be upright.
+            if reading_version() >= 3:
+                raise InputError(
+                    f"EXIF turns {is_open.sum():,} photo(s), such as "
+                    f"{printable(self._files[is_open.argmax()])}, and nothing shows how they were "
+                    'labelled; set exif = "upright" if the tool showed them as a viewer does, or '
+                    '"stored" if it showed them turned',
+                    option="exif",
+                )
             self._remark(
                 is_open, "EXIF turns these photos, and their labels are taken to be upright"
             )

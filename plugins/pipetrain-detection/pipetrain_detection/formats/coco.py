@@ -1,7 +1,6 @@
 """COCO: a JSON file for each split, which lists images, categories and annotations."""
 
-import json
-import math
+import posixpath
 import re
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -10,34 +9,47 @@ from typing import Any
 import numpy as np
 
 from pipetrain import InputError
+from pipetrain.vision import splits_in
+from pipetrain_detection.formats.folder import Folder, name_of, parent_of, stem_of
 from pipetrain_detection.formats.labels import (
     Box,
-    Folder,
     Labelled,
     Labels,
-    folder_split,
+    Place,
+    around,
+    number,
+    rotated,
     side,
-    split_in,
-    stem_of,
+    subset_of,
 )
 from pipetrain_detection.formats.outlines import CocoRle, Outline, Polygons
+
+_OTHER_TASKS = ("captions_", "image_info_", "labels_", "panoptic_", "person_keypoints_", "stuff_")
 
 
 def label_files(folder: Folder) -> list[str]:
     """COCO itself has captions and keypoints beside its instances."""
-    others = [it for it in folder.files(".json") if stem_of(it).casefold() not in folder.stems]
-    chosen = [file for file in others if "instances" in stem_of(file)] or others
-    return [file for file in chosen if b'"annotations"' in folder.read(file)]
+    files = folder.label_files(".json")
+    if any(name_of(file).startswith("instances") for file in files):
+        files = [file for file in files if not name_of(file).startswith(_OTHER_TASKS)]
+    objects = (file for file in files if re.match(rb"[^\w\[]*\{", folder.head(file)))
+    return [file for file in objects if _has_keys(folder.read(file).replace(b"\0", b""))]
 
 
-def read(folder: Folder, files: Sequence[str], classes: Sequence[str] | None) -> Labels:
-    photos: list[Labelled] = []
+def _has_keys(content: bytes) -> bool:
+    return b'"annotations"' in content and b'"images"' in content
+
+
+def read(folder: Folder, files: Sequence[str]) -> Labels:
+    photos, subsets, tool = [], [], None
     declared: set[str] = set()
     for file in files:
         document = _Document(folder, file)
         try:
-            names = {each["id"]: str(each["name"]).strip() for each in document.of("categories")}
-            photos += document.photos(names)
+            names = folder.class_names(document.categories())
+            photos += (own := document.photos(names))
+            subsets.append(subset_of(file, own, file))
+            tool = tool or document.tool()
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"an entry lacks {error}" if isinstance(error, KeyError) else str(error)
             raise InputError(f"{folder.root / file} is not in COCO's format: {cause}") from None
@@ -46,19 +58,39 @@ def read(folder: Folder, files: Sequence[str], classes: Sequence[str] | None) ->
     for image in folder.images.files:
         if image not in listed:
             folder.faults.remark(image, "Images that no JSON file lists are not used")
-    return Labels(folder.root, photos, declared)
+    return Labels(folder.root, photos, declared, subsets=subsets, tool=tool)
 
 
 class _Document:
     """One JSON file."""
 
     def __init__(self, folder: Folder, file: str) -> None:
-        self._folder, self._file, self._split = folder, file, split_in(file)
+        self._folder, self._file, self._content = folder, file, folder.json(file)
         self._lines: dict[str, Any] = {}
-        try:
-            self._content = json.loads(folder.read(file))
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{folder.root / file} is not valid JSON: {error}") from None
+        here, subset = parent_of(file), stem_of(file).removeprefix("instances_")
+        folders = ("", "images", "data", f"../images/{subset}", f"../{subset}", subset)
+        self._near = [posixpath.join(here, it) for it in folders]
+        # Tried first, since a photo of another split may have the same name.
+        self._near.sort(key=lambda it: not splits_in(it))
+
+    def tool(self) -> str | None:
+        match self._content:
+            case {"info": {"contributor": "Label Studio"}}:
+                return "label_studio"
+            case {"annotations": [{"attributes": {"occluded": _}}, *_]}:
+                return "cvat"
+        return None
+
+    def categories(self) -> dict[Any, str]:
+        names: dict[Any, str] = {}
+        for each in self.of("categories"):
+            name = str(each["name"]).strip()
+            if (first := names.setdefault(each["id"], name)) != name:
+                raise InputError(
+                    f"{self._folder.root / self._file} gives the id {each['id']!r:.60} to both "
+                    f"{first!r:.60} and {name!r:.60}; give each category its own"
+                )
+        return names
 
     def of(self, key: str) -> list[Any]:
         found = self._content.get(key) if isinstance(self._content, dict) else None
@@ -78,17 +110,18 @@ class _Document:
                 faults.add(place(), f'its image_id, {image!r:.60}, is not among the "images"')
             elif category not in names:
                 faults.add(place(), f"its category_id, {category!r:.60}, is an unknown class")
-            elif (corners := _corners(entry.get("bbox"))) is None:
+            elif (box := _box(entry, names[category], place)) is None:
                 faults.add(place(), "its bbox is not [x, y, width, height]")
             elif (photo := by_id[image]) is not None:
-                is_crowd = entry.get("iscrowd") in (1, "1")
-                outline = _outline(entry.get("segmentation"))
-                photo.boxes.append(Box(names[category], corners, place, is_crowd, outline))
+                photo.boxes.append(box)
         return [photo for photo in by_id.values() if photo is not None]
 
     def _images(self) -> dict[Any, Labelled | None]:
         """None for an entry whose image is missing."""
         by_id: dict[Any, Labelled | None] = {}
+        # Label Studio lists a photo once for each person who labelled it, the latest first.
+        annotator = () if self.tool() == "label_studio" else None
+        is_likely = self._is_of_this_split
         for at, entry in enumerate(self.of("images")):
             place = partial(self._place, "file_name", at, entry)
             if entry["id"] in by_id:
@@ -98,18 +131,18 @@ class _Document:
                 continue
             name = str(entry["file_name"])
             try:
-                file = self._folder.images.find(name, self._is_of_this_split)
+                file = self._folder.image(name, self._near, is_likely)
             except LookupError as error:
                 self._folder.faults.add(place(), str(error))
                 by_id[entry["id"]] = None
                 continue
             height, width = (side(entry.get(key)) for key in ("height", "width"))
-            split = self._split or folder_split(file)
-            by_id[entry["id"]] = Labelled(file, split, [], (height, width), place)
+            size = height, width
+            by_id[entry["id"]] = Labelled(file, None, [], size, place, self._file, annotator)
         return by_id
 
     def _is_of_this_split(self, image: str) -> bool:
-        return folder_split(image) == self._split
+        return splits_in(parent_of(image)) == splits_in(self._file)
 
     def _place(self, key: str, count: int | None, entry: Any) -> str:
         """Of the entry in which `key` occurs after `count` others. A file may be one long line."""
@@ -141,10 +174,20 @@ def _outline(segmentation: Any) -> Outline | None:
     return None
 
 
-def _corners(box: Any) -> tuple[float, ...] | None:
+def _box(entry: Any, name: str, place: Place) -> Box | None:
+    outline, stated = _outline(entry.get("segmentation")), entry.get("bbox")
+    is_crowd, is_difficult = (entry.get(key) in (1, "1") for key in ("iscrowd", "ignore"))
     try:
-        x, y, width, height = map(float, box if isinstance(box, list) else ())
-    except (TypeError, ValueError, OverflowError):
+        if not stated and isinstance(outline, Polygons):
+            corners = around(*([*map(number, part)] for part in outline.parts))
+        else:
+            x, y, width, height = map(number, stated if isinstance(stated, list) else ())
+            corners = (x, y, x + width, y + height)
+        box = Box(name, corners, place, is_crowd, outline, is_difficult)
+        match entry:
+            # CVAT writes a rotated box as it was before it was turned.
+            case {"attributes": {"rotation": angle}} if outline is None:
+                return rotated(box, number(angle))
+    except ValueError:
         return None
-    corners = (x, y, x + width, y + height)
-    return corners if all(map(math.isfinite, corners)) else None
+    return box

@@ -1,20 +1,24 @@
-"""What every format is read into, and the folder that it is read from."""
+"""What every format is read into."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
-from pipetrain import InputError
-from pipetrain.vision import Faults, ImageIndex, split_named
-from pipetrain_detection.formats.outlines import Outline
+from pipetrain.vision import Subset
+from pipetrain_detection.formats.outlines import Outline, Polygons
+from pipetrain_detection.options import LabelOptions
 
 Place = str | Callable[[], str]
 """A file and a line. It is a function where the line is costly to find."""
 
-_MOST_LABEL_BYTES = 2**31
+MOST_BOXES_IN_A_PHOTO = 10_000
+TOO_MANY_BOXES = f"it has over {MOST_BOXES_IN_A_PHOTO:,} boxes; cut it into tiles"
+NO_AREA = "Points, lines and other shapes that enclose nothing are left out"
+
+_POINTS_OF_AN_ELLIPSE = 128
 
 
 class Box(NamedTuple):
@@ -26,6 +30,7 @@ class Box(NamedTuple):
     is_crowd: bool = False
     outline: Outline | None = None
     """None for an object that was drawn as an upright box."""
+    is_difficult: bool = False
 
 
 @dataclass
@@ -37,6 +42,10 @@ class Labelled:
     boxes: list[Box] = field(default_factory=list)
     size: tuple[int, int] = (0, 0)
     place: Place = ""
+    source: str = ""
+    """The file that has its labels, if one does."""
+    annotator: Collection[str] | None = None
+    """Their id and address, from a tool in which several people may label one photo."""
 
 
 @dataclass
@@ -49,66 +58,14 @@ class Labels:
     are_shares: bool = False
     """Whether corners are shares of a photo's sides, and not pixels."""
     notes: Sequence[str] = ()
+    subsets: Sequence[Subset] = ()
+    tool: str | None = None
+    """One of cvat, label_studio and ultralytics, if the files show it. All obey EXIF."""
+    options: LabelOptions = field(default_factory=LabelOptions)
 
 
-class Folder:
-    """The images and the other files under the root, by their paths from it."""
-
-    def __init__(self, root: Path, faults: Faults) -> None:
-        self.root, self.faults, self.images = root, faults, ImageIndex(root)
-
-    @cached_property
-    def stems(self) -> set[str]:
-        return {stem_of(file).casefold() for file in self.images.files}
-
-    def files(self, *suffixes: str) -> list[str]:
-        return [file for file in self.images.others if file.lower().endswith(suffixes)]
-
-    def read(self, file: str) -> bytes:
-        path = self.root / file
-        try:
-            if path.stat().st_size > _MOST_LABEL_BYTES:
-                raise InputError(f"{path} is over the limit of 2 GB for a file of labels")
-            return path.read_bytes()
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}") from error
-
-    def lines(self, file: str) -> list[tuple[str, str]]:
-        """The place and text of each line that is not blank."""
-        try:
-            text = self.read(file).decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = "\0"
-        if "\0" in text:
-            raise InputError(f"{self.root / file} is not UTF-8 text; save it in that encoding")
-        numbered = enumerate(map(str.strip, text.splitlines()), 1)
-        return [(f"{file}, line {number}", line) for number, line in numbered if line]
-
-    def class_list(self) -> list[str] | None:
-        """From a file with a name on each line, as labelImg and Darknet write."""
-        usual = [it for it in self.files(".txt") if stem_of(it).lower() in ("classes", "labels")]
-        files = [*usual, *self.files(".names", ".labels")]
-        lists = {tuple(line for _, line in self.lines(file)): file for file in files}
-        if len(lists) > 1:
-            first, second, *_ = lists.values()
-            raise InputError(f"{first} and {second} list different classes; make them the same")
-        return next(map(list, lists), None)
-
-
-def stem_of(file: str) -> str:
-    return PurePosixPath(file).stem
-
-
-def split_in(path: str) -> str | None:
-    """That of the last part that names one, as "train2017" and "instances_val.json" do."""
-    found = map(split_named, reversed(re.findall(r"[A-Za-z]+", path)))
-    return next(filter(None, found), None)
-
-
-def folder_split(file: str) -> str | None:
-    """The split that one of a file's folders is named after."""
-    found = (split_named(part.rstrip("0123456789_-")) for part in PurePosixPath(file).parent.parts)
-    return next(filter(None, found), None)
+def subset_of(name: str, photos: Sequence[Labelled], source: str) -> Subset:
+    return Subset(name, [photo.file for photo in photos], source)
 
 
 def shown(place: Place) -> str:
@@ -119,3 +76,47 @@ def side(value: object) -> int:
     """A stated height or width, or 0 if there is none."""
     text = str(value).strip()
     return int(float(text)) if re.fullmatch(r"[0-9]{1,9}(\.0*)?", text) else 0
+
+
+def number(value: object) -> float:
+    """Raises ValueError for anything but a finite number. A comma is a decimal mark."""
+    try:
+        found = float(value.replace(",", ".") if isinstance(value, str) else value)  # type: ignore[arg-type]
+    except (TypeError, OverflowError):
+        raise ValueError from None
+    if not math.isfinite(found):
+        raise ValueError
+    return found
+
+
+def around(*parts: Sequence[float]) -> tuple[float, ...]:
+    """The corners of the upright box around these points, each part x1, y1, x2, y2 and so on."""
+    across, down = ([it for part in parts for it in part[axis::2]] for axis in (0, 1))
+    return min(across), min(down), max(across), max(down)
+
+
+def polygon(name: str, points: Sequence[float], place: Place) -> Box:
+    if len(points) % 2:
+        raise ValueError
+    return Box(name, around(points), place, outline=Polygons([points]))
+
+
+def rotated(box: Box, degrees: float, pivot: Sequence[float] | None = None) -> Box:
+    """Turned clockwise, by default about its centre. It must be in pixels."""
+    if not degrees % 360:
+        return box
+    x1, y1, x2, y2 = box.corners
+    corners = (x1, y1, x2, y1, x2, y2, x1, y2)
+    points = box.outline.parts[0] if isinstance(box.outline, Polygons) else corners
+    centre = complex(*pivot) if pivot else complex(x1 + x2, y1 + y2) / 2
+    turn = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))
+    moved = (centre + (it - centre) * turn for it in map(complex, points[::2], points[1::2]))
+    points = [axis for it in moved for axis in (it.real, it.imag)]
+    return box._replace(corners=around(points), outline=Polygons([points]))
+
+
+def ellipse(name: str, x: float, y: float, across: float, down: float, place: Place) -> Box:
+    """From its centre and its two radii."""
+    angles = (math.tau * at / _POINTS_OF_AN_ELLIPSE for at in range(_POINTS_OF_AN_ELLIPSE))
+    points = [it for at in angles for it in (x + across * math.cos(at), y + down * math.sin(at))]
+    return polygon(name, points, place)

@@ -1,148 +1,177 @@
 """YOLO: a text file for each image, with a class number and a centre and size on each line."""
 
-import math
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
-import yaml
+from pipetrain.vision import Subset, read_yolo_settings, splits_in
+from pipetrain_detection.formats import yolo_lines
+from pipetrain_detection.formats.folder import (
+    MOST_BYTES_FOR_A_PHOTO,
+    Folder,
+    by_folder,
+    name_of,
+    parent_of,
+    stem_of,
+)
+from pipetrain_detection.formats.labels import (
+    MOST_BOXES_IN_A_PHOTO,
+    TOO_MANY_BOXES,
+    Labelled,
+    Labels,
+    side,
+)
+from pipetrain_detection.formats.pairing import paired
 
-from pipetrain import InputError
-from pipetrain.vision import split_named
-from pipetrain_detection.formats.labels import Box, Folder, Labelled, Labels, folder_split, stem_of
-from pipetrain_detection.formats.outlines import Polygons
+_LABELS = re.compile(r"(^|/)(labels|labeltxt|obj_[^/]*_data)(/|$)", re.IGNORECASE)
+_NUMBERS = re.compile(rb"([\s,;]+-?[0-9.][0-9.e-]{0,30}){4}")
+_OTHER_FILES = re.compile(r"_?(classes|labels|labelmap|notes|readme.*|license.*)", re.IGNORECASE)
+_LINE = re.compile(r"\S[^\r\n]*")
 
 
 def label_files(folder: Folder) -> list[str]:
-    return [file for file in folder.files(".txt") if stem_of(file).casefold() in folder.stems]
-
-
-def read(folder: Folder, files: Sequence[str], classes: Sequence[str] | None) -> Labels:
-    settings = _settings(folder)
-    names = _names(settings) or dict(enumerate(folder.class_list() or classes or ()))
-    splits = _stated_splits(folder, settings)
-    unclaimed = {file.casefold(): file for file in folder.files(".txt")}
-    texts, photos = dict(unclaimed), []
-    for image in folder.images.files:
-        photo = Labelled(image, splits.get(image) if splits else folder_split(image))
-        beside = str(PurePosixPath(image).with_suffix(".txt")).casefold()
-        # The last folder named images has a twin named labels.
-        apart = re.sub(r"^(.*/)?images/", r"\1labels/", beside)
-        if (file := texts.get(apart) or texts.get(beside)) is not None:
-            unclaimed.pop(file.casefold(), None)
-            photo.place = file
-            photo.boxes = _boxes(folder, file, names, "kpt_shape" in settings)
-        photos.append(photo)
-    labelled = {file.rpartition("/")[0] for file in files} - {""}
-    for file in unclaimed.values():
-        is_label = file.rpartition("/")[0] in labelled
-        if is_label and stem_of(file).lower() not in ("classes", "labels", "readme"):
-            folder.faults.add(file, "it has no image")
-    return Labels(folder.root, _with_labels(photos, folder), [*names.values()] or None, True)
-
-
-def _with_labels(photos: list[Labelled], folder: Folder) -> list[Labelled]:
-    """In YOLO, an image without a file has no objects. A folder without any is not labelled."""
-    labelled = {PurePosixPath(photo.file).parent for photo in photos if photo.place}
-    kept = []
-    for photo in photos:
-        if PurePosixPath(photo.file).parent not in labelled:
-            folder.faults.remark(photo.file, "Images in folders without any labels are not used")
-            continue
-        if not photo.place:
-            folder.faults.remark(
-                photo.file, "Images without a label file are taken to have no objects"
-            )
-        kept.append(photo)
-    return kept
-
-
-def _settings(folder: Folder) -> Mapping[str, Any]:
-    """What data.yaml holds, under whichever name."""
-    for file in sorted(
-        folder.files(".yaml", ".yml"), key=lambda it: (it.count("/"), stem_of(it) != "data")
-    ):
-        try:
-            found = yaml.safe_load(folder.read(file))
-        except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"{folder.root / file} is not valid YAML: {error}") from None
-        if isinstance(found, dict) and "names" in found:
-            # Read as text, a class named "no" or "007" keeps its name.
-            return dict(yaml.load(folder.read(file), yaml.BaseLoader))
-    return {}
-
-
-def _names(settings: Mapping[str, Any]) -> dict[int, str]:
-    names = settings.get("names", [])
-    pairs = names.items() if isinstance(names, dict) else enumerate(names)
-    found = {int(it): name for it, name in pairs if str(it).isdecimal() and isinstance(name, str)}
-    if len(found) != len(names) or isinstance(names, str):
-        raise InputError("`names` in the YAML file must list the classes, or number them from 0")
+    """All of a folder that has any, so that those without a photo are noticed."""
+    found = []
+    for parent, files in by_folder(folder.label_files(".txt")).items():
+        is_named = _LABELS.search(parent) is not None
+        own = [it for it in files if _has_image(folder, it)]
+        others = [it for it in files if not _has_image(folder, it) and not _is_other(it)]
+        heads = (folder.head(file) for file in (own + others if is_named else own))
+        # Captions lie beside photos too.
+        if any(not head.strip() or _NUMBERS.search(head) for head in heads):
+            found += own + [it for it in others if parent or _NUMBERS.search(folder.head(it))]
     return found
 
 
-def _stated_splits(folder: Folder, settings: Mapping[str, Any]) -> dict[str, str]:
-    """The split of each image, by the folders or the lists of files that the YAML file names."""
-    splits: dict[str, str] = {}
-    for key in sorted(filter(split_named, settings), key=lambda it: split_named(it) != "train"):
-        places = settings[key] if isinstance(settings[key], list) else [settings[key]]
-        for place in filter(None, places):
-            for image in _images_at(folder, str(place)):
-                split = str(split_named(key))
-                if splits.setdefault(image, split) != split:
-                    folder.faults.remark(image, "Images that are in two splits stay in the first")
-    return splits if "train" in splits.values() else {}
+def _has_image(folder: Folder, file: str) -> bool:
+    return folder.has_image(file) or bool(folder.renamed(stem_of(file)))
 
 
-def _images_at(folder: Folder, place: str) -> list[str]:
-    """Such paths often start on another machine, so their first folders may be dropped."""
-    parts = [part for part in place.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-    lists = folder.files(".txt")
-    for start in range(len(parts)):
-        path = "/".join(parts[start:])
-        if path in lists:
-            images = []
-            for where, line in folder.lines(path):
-                try:
-                    images.append(folder.images.find(line))
-                except LookupError as error:
-                    folder.faults.add(where, str(error))
-            return images
-        # One named images alone would hold the other splits too.
-        images = [file for file in folder.images.files if file.startswith(f"{path}/")]
-        if images and (start == 0 or path != "images"):
-            return images
-    return []
+def _is_other(file: str) -> bool:
+    """A list of classes or of a split's photos, or notes."""
+    stem = stem_of(file)
+    return bool(_OTHER_FILES.fullmatch(stem) or (splits_in(stem) and not re.search(r"\d$", stem)))
 
 
-def _boxes(folder: Folder, file: str, names: Mapping[int, str], has_keypoints: bool) -> list[Box]:
-    boxes = []
-    for place, line in folder.lines(file):
-        try:
-            number, corners, outline = _parsed(line, has_keypoints)
-        except ValueError:
-            cause = f"{line!r:.80} is not a class number, a centre's x and y, a width and a height"
-            folder.faults.add(place, cause)
-            continue
-        if names and number not in names:
-            folder.faults.add(place, f"class {number} is unknown; the names go up to {max(names)}")
-        else:
-            boxes.append(Box(names.get(number, str(number)), corners, place, outline=outline))
-    return boxes
-
-
-def _parsed(line: str, has_keypoints: bool) -> tuple[int, tuple[float, ...], Polygons | None]:
-    words = line.replace(";", " ").split()
-    # Between spaces, a comma is a decimal mark.
-    words = (
-        line.split(",") if len(words) == 1 else [it.rstrip(",").replace(",", ".") for it in words]
+def read(folder: Folder, files: Sequence[str]) -> Labels:
+    pairs, candidates = paired(folder, files), folder.files(".yaml", ".yml", ".data")
+    settings = read_yolo_settings(
+        folder, pairs, folder.preferred(candidates), folder.options.splits is None
     )
-    number, *values = map(float, words)
-    if not (number.is_integer() and number >= 0 and all(map(math.isfinite, values))):
-        raise ValueError
-    if len(values) >= 6 and len(values) % 2 == 0 and not has_keypoints:  # An outline's points.
-        across, down = values[::2], values[1::2]
-        return int(number), (min(across), min(down), max(across), max(down)), Polygons([values])
-    x, y, width, height = values[:4] if has_keypoints else values
-    return int(number), (x - width / 2, y - height / 2, x + width / 2, y + height / 2), None
+    studio = _label_studio_classes(folder)
+    names = settings.names or studio or folder.class_list()
+    names = folder.class_names(names or dict(enumerate(folder.options.classes or ())))
+    photos = _photos(folder, pairs, settings.subsets)
+    is_dota = all("labeltxt" in file.lower().split("/") for file in pairs.values())
+    is_yaml = settings.file.lower().endswith((".yaml", ".yml"))
+    if is_dota:
+        _read_dota(folder, photos)
+    else:
+        _read_boxes(folder, photos, names, _keypoints(settings.keys), is_yaml or bool(studio))
+    is_cvat = any(re.search(r"(^|/)obj_[^/]+_data/", file) for file in files)
+    return Labels(
+        folder.root,
+        photos,
+        None if is_dota else [*names.values()] or None,
+        are_shares=not is_dota,
+        subsets=settings.subsets,
+        tool="ultralytics"
+        if is_yaml
+        else "label_studio"
+        if studio
+        else "cvat"
+        if is_cvat
+        else None,
+    )
+
+
+def _label_studio_classes(folder: Folder) -> dict[int, str]:
+    """Its classes.txt is out of order where classes were given numbers."""
+    for file in folder.files("notes.json"):
+        match name_of(file) == "notes.json" and folder.json(file):
+            case {"info": {"contributor": "Label Studio"}, "categories": list(categories)}:
+                listed = (it for it in categories if isinstance(it, dict) and "name" in it)
+                return {it["id"]: str(it["name"]) for it in listed if isinstance(it.get("id"), int)}
+    return {}
+
+
+def _photos(folder: Folder, pairs: Mapping[str, str], subsets: Sequence[Subset]) -> list[Labelled]:
+    """An image without a file has no objects, if others of its folder or subset have files."""
+    labelled = set(map(parent_of, pairs))
+    stated = {it for each in subsets if pairs.keys() & each.images for it in each.images}
+    photos = []
+    for image in folder.images.files:
+        if image in pairs:
+            photos.append(Labelled(image, None, place=pairs[image], source=pairs[image]))
+        elif parent_of(image) in labelled or image in stated:
+            folder.faults.remark(image, "Images without a label file are taken to have no objects")
+            photos.append(Labelled(image, None))
+        else:
+            folder.faults.remark(image, "Images in folders without any labels are not used")
+    return photos
+
+
+def _keypoints(keys: Mapping[str, object]) -> int | None:
+    """How many numbers follow each box."""
+    match keys.get("kpt_shape"):
+        case [str(count), str(numbers)]:
+            return side(count) * side(numbers)
+    return None
+
+
+def _lines(folder: Folder, photos: list[Labelled]) -> Iterator[tuple[Labelled, str, str]]:
+    """Each line's photo, place and text. A photo with too many is taken out of `photos`."""
+    kept = []
+    for photo in photos:
+        text = folder.text(photo.source, MOST_BYTES_FOR_A_PHOTO) if photo.source else ""
+        if next(islice(_LINE.finditer(text), MOST_BOXES_IN_A_PHOTO, None), None):
+            folder.faults.add(photo.file, TOO_MANY_BOXES)
+            continue
+        kept.append(photo)
+        for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+            if line and not line.startswith("#"):
+                yield photo, f"{photo.source}, line {number}", line
+    photos[:] = kept
+
+
+def _read_boxes(
+    folder: Folder,
+    photos: list[Labelled],
+    names: Mapping[int, str],
+    keypoints: int | None,
+    is_stated: bool,
+) -> None:
+    found = []
+    for photo, place, text in _lines(folder, photos):
+        try:
+            found.append((photo, yolo_lines.parsed(place, text)))
+        except ValueError:
+            cause = "is not a class number, a centre's x and y, a width and a height"
+            folder.faults.add(place, f"{text[:80]!r} {cause}")
+    columns = folder.options.yolo_columns or yolo_lines.columns_of(
+        [line for _, line in found], keypoints, is_stated
+    )
+    last = max(names, default=0)
+    for photo, line in found:
+        if names and line.label not in names:
+            folder.faults.add(
+                line.place, f"class {line.label} is unknown; the names go up to {last}"
+            )
+            continue
+        try:
+            name = names.get(line.label, str(line.label))
+            photo.boxes.append(yolo_lines.box_of(line, name, columns))
+        except ValueError:
+            folder.faults.add(
+                line.place, f"its numbers do not fit yolo_columns: {', '.join(columns)}"
+            )
+
+
+def _read_dota(folder: Folder, photos: list[Labelled]) -> None:
+    """The labelTxt/ of DOTA, which Roboflow writes for YOLOv5's oriented boxes."""
+    for photo, place, text in _lines(folder, photos):
+        try:
+            if not text.startswith(("imagesource:", "gsd:")):
+                photo.boxes.append(yolo_lines.dota_box(place, text))
+        except ValueError:
+            folder.faults.add(place, f"{text[:80]!r} is not four corners and a class")

@@ -1,0 +1,119 @@
+"""The export "CVAT for images": one XML file, which has each image with its shapes."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from lxml import etree
+
+from pipetrain import InputError
+from pipetrain_detection.formats.folder import Folder, parent_of, stem_of
+from pipetrain_detection.formats.labels import (
+    NO_AREA,
+    Box,
+    Labelled,
+    Labels,
+    around,
+    ellipse,
+    number,
+    polygon,
+    rotated,
+    side,
+    subset_of,
+)
+from pipetrain_detection.formats.outlines import CvatRle, Polygons
+
+_START = re.compile(rb"<annotations[\s>].*<(version|meta|image|track)[\s>]", re.DOTALL)
+_SHAPES = ("box", "polygon", "ellipse", "mask")
+
+
+def label_files(folder: Folder) -> list[str]:
+    return [file for file in folder.label_files(".xml") if _START.search(folder.head(file))]
+
+
+def read(folder: Folder, files: Sequence[str]) -> Labels:
+    subsets: dict[tuple[str, str], list[Labelled]] = {}
+    declared: list[str] = []
+    for file in files:
+        try:
+            tree = folder.xml(file)
+        except etree.XMLSyntaxError as error:
+            raise InputError(f"{folder.root / file} is not valid XML: {error.msg}") from None
+        if tree.find("track") is not None:
+            raise InputError(
+                f'{folder.root / file} has tracks, as "CVAT for video" does; export the task as '
+                '"CVAT for images"'
+            )
+        declared += [(it.text or "").strip() for it in tree.iterfind("meta/*/labels/label/name")]
+        of_the_task = tree.findtext("meta/task/subset") or tree.findtext("meta/job/subset")
+        for entry in tree.iterfind("image"):
+            place = f"{file}, line {entry.sourceline}"
+            subset = entry.get("subset") or of_the_task or "default"
+            folders = (f"images/{subset}", f"images/{stem_of(file)}", "images", subset, "")
+            try:
+                near = [posixpath.join(parent_of(file), it) for it in folders]
+                image = folder.image(entry.get("name", ""), near)
+            except LookupError as error:
+                folder.faults.add(place, str(error))
+                continue
+            size = side(entry.get("height")), side(entry.get("width"))
+            photo = Labelled(image, None, _boxes(folder, file, entry), size, place, file)
+            is_unnamed = subset == "default" and entry.get("task_id") is None
+            subsets.setdefault((file if is_unnamed else subset, file), []).append(photo)
+    return Labels(
+        folder.root,
+        [photo for photos in subsets.values() for photo in photos],
+        declared or None,
+        subsets=[subset_of(name, photos, file) for (name, file), photos in subsets.items()],
+        tool="cvat",
+    )
+
+
+def _boxes(folder: Folder, file: str, image: Any) -> list[Box]:
+    """From back to front."""
+    groups: dict[object, list[tuple[float, Box]]] = {}
+    for at, shape in enumerate(image.iterchildren(etree.Element)):
+        place = f"{file}, line {shape.sourceline}"
+        if shape.tag not in _SHAPES:
+            if shape.tag != "tag":
+                folder.faults.remark(place, NO_AREA)
+            continue
+        try:
+            box, layer = _box(shape, place), number(shape.get("z_order", 0))
+        except ValueError:
+            folder.faults.add(place, f"the {shape.tag} lacks its label, or one of its numbers")
+            continue
+        # Polygons of one group and label are the parts of one object, as in CVAT's COCO export.
+        is_part = shape.tag == "polygon" and shape.get("group_id", "0") != "0"
+        key = (shape.get("group_id"), box.name) if is_part else at
+        groups.setdefault(key, []).append((layer, box))
+    ordered = sorted(groups.values(), key=lambda group: group[0][0])
+    return [_joined([box for _, box in group]) for group in ordered]
+
+
+def _joined(boxes: Sequence[Box]) -> Box:
+    if len(boxes) == 1:
+        return boxes[0]
+    parts = [it for box in boxes if isinstance(box.outline, Polygons) for it in box.outline.parts]
+    return boxes[0]._replace(corners=around(*parts), outline=Polygons(parts))
+
+
+def _box(shape: Any, place: str) -> Box:
+    def numbers(*keys: str) -> tuple[float, ...]:
+        return tuple(number(shape.get(key)) for key in keys)
+
+    if not (name := shape.get("label", "").strip()):
+        raise ValueError
+    if shape.tag == "polygon":
+        return polygon(name, list(map(number, re.split("[,;]", shape.get("points", "")))), place)
+    if shape.tag == "mask":
+        left, top, width, height = map(int, numbers("left", "top", "width", "height"))
+        runs = CvatRle(list(map(int, shape.get("rle", "").split(","))), left, top, height, width)
+        return Box(name, (left, top, left + width, top + height), place, outline=runs)
+    if shape.tag == "ellipse":
+        x, y, across, down = numbers("cx", "cy", "rx", "ry")
+        box = ellipse(name, x, y, across, down, place)
+    else:
+        box = Box(name, numbers("xtl", "ytl", "xbr", "ybr"), place)
+    return rotated(box, number(shape.get("rotation", 0)))

@@ -1,0 +1,139 @@
+"""The folder that labels are read from, and its XML, JSON and lists of classes."""
+
+import json
+import posixpath
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from lxml import etree
+
+from pipetrain import InputError
+from pipetrain.vision import Faults, LabelFolder
+from pipetrain_detection.options import LabelOptions, each_of
+
+MOST_BYTES_FOR_A_PHOTO = 2**25
+_CLASS_LISTS = ("classes.txt", "_classes.txt", "labels.txt")
+_SETTINGS = (".yaml", ".yml", ".data", ".names", ".labels", *_CLASS_LISTS)
+
+
+class Folder(LabelFolder):
+    """With the user's `options`, of which `labels` narrows the files that are read."""
+
+    def __init__(self, root: Path, faults: Faults, options: LabelOptions) -> None:
+        super().__init__(root, faults)
+        self.options = options
+        self.namesakes: dict[str, str] = {}
+        """The shared name of each class that `class_names` gave one of its own."""
+        self._chosen: set[str] = set()
+        for place in each_of(options.labels):
+            if not (found := self.at(place)):
+                raise InputError(f"{root} has no file or folder {place!r:.200}", option="labels")
+            self._chosen.update(found)
+        self._has_chosen_labels = not all(it.lower().endswith(_SETTINGS) for it in self._chosen)
+
+    def label_files(self, suffix: str) -> list[str]:
+        """Those that the option `labels` allows."""
+        files = self.files(suffix)
+        return [it for it in files if it in self._chosen] if self._has_chosen_labels else files
+
+    def preferred(self, files: list[str]) -> list[str]:
+        """Those that the option `labels` names, if it names any."""
+        return [file for file in files if file in self._chosen] or files
+
+    def image(
+        self, name: str, near: Iterable[str] = (), prefer: Callable[[str], bool] = bool
+    ) -> str:
+        try:
+            return super().image(name, near, prefer)
+        except LookupError:
+            if len(renamed := self.renamed(stem_of(name.replace("\\", "/")))) == 1:
+                return renamed[0]
+            raise
+
+    def renamed(self, stem: str) -> list[str]:
+        """The images that Label Studio knows by this stem. It puts a code before an upload's."""
+        stem = folded(unquote(stem)).replace(" ", "_")
+        bare = re.sub(r"^([0-9a-f]{8}__)?([0-9a-f]{8}-)?", "", stem)
+        return self._by_upload_name.get(stem) or self._by_upload_name.get(bare, [])
+
+    @cached_property
+    def _by_upload_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for file in self.images.files:
+            stem = re.sub(r"^[0-9a-f]{8}__", "", folded(stem_of(file)))
+            found.setdefault(stem.replace(" ", "_"), []).append(file)
+        return found
+
+    def json(self, file: str) -> Any:
+        text = self.text(file)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.root / file} is not valid JSON: {error}") from None
+
+    def xml(self, file: str, most: int = 2**31) -> Any:
+        """Its root, with tags in lower case and without namespaces. Raises XMLSyntaxError."""
+        # Entities are left as they are, so a file can reach no other and cannot swell.
+        parser = etree.XMLParser(resolve_entities=False, remove_comments=True)
+        tree = etree.fromstring(self.read(file, most).lstrip(), parser)
+        for element in tree.iter(etree.Element):
+            if (tag := element.tag.rpartition("}")[2].lower()) != element.tag:
+                element.tag = tag
+        return tree
+
+    def class_list(self, files: list[str] | None = None) -> dict[int, str]:
+        """From a file with a name on each line, as labelImg and Darknet write."""
+        if files is None:
+            usual = [it for it in self.files(".txt") if name_of(it).lower() in _CLASS_LISTS]
+            files = self.preferred([*usual, *self.files(".names", ".labels")])
+        texts = {file: self.text(file, 2**20).rstrip() for file in files}
+        lists = {tuple(map(str.strip, text.splitlines())): file for file, text in texts.items()}
+        if len(lists) > 1:
+            first, second, *_ = lists.values()
+            raise InputError(
+                f"{first} and {second} list different classes; make them the same, or name the "
+                "right one",
+                option="labels",
+            )
+        return {number: name for number, name in enumerate(next(iter(lists), ())) if name}
+
+    def class_names(self, names: Mapping[Any, str]) -> dict[Any, str]:
+        """By id. Classes that share a name are told apart, until their boxes are known."""
+        counts = Counter(names.values())
+        own = {key: f"{name} ({key})" for key, name in names.items() if counts[name] > 1}
+        self.namesakes |= {name: names[key] for key, name in own.items()}
+        return {**names, **own}
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def name_of(file: str) -> str:
+    return file.rpartition("/")[2]
+
+
+def stem_of(file: str) -> str:
+    return posixpath.splitext(name_of(file))[0]
+
+
+def parent_of(file: str) -> str:
+    return file.rpartition("/")[0]
+
+
+def by_folder(files: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for file in files:
+        found.setdefault(parent_of(file), []).append(file)
+    return found
+
+
+def few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 4:,} more" * (len(names) > 4)
+    return ", ".join(f"{name!r:.200}" for name in names[:4]) + more

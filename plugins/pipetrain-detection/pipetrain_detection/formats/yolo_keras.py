@@ -1,0 +1,41 @@
+"""Roboflow's YOLO v3 Keras and v4 PyTorch: a line for each image, with x1,y1,x2,y2,class boxes."""
+
+import re
+from collections.abc import Sequence
+
+from pipetrain_detection.formats.folder import Folder, name_of, parent_of
+from pipetrain_detection.formats.labels import Box, Labelled, Labels, number, subset_of
+
+
+def label_files(folder: Folder) -> list[str]:
+    return [it for it in folder.label_files(".txt") if name_of(it).lower() == "_annotations.txt"]
+
+
+def read(folder: Folder, files: Sequence[str]) -> Labels:
+    stated = dict(enumerate(folder.options.classes or ()))
+    names = folder.class_names(folder.class_list() or stated)
+    by_file = {}
+    for file in files:
+        photos = []
+        for place, line in folder.lines(file):
+            name, *words = re.split(r"\s(?=[-0-9.]+,)", line)
+            try:
+                image = folder.image(name, [parent_of(file)])
+                boxes = [_box(word, names, place) for word in words]
+            except LookupError as error:
+                folder.faults.add(place, str(error))
+            except ValueError:
+                folder.faults.add(place, "each box must be x1,y1,x2,y2 and a known class number")
+            else:
+                photos.append(Labelled(image, None, boxes, place=place, source=file))
+        by_file[file] = photos
+    subsets = [subset_of(file, each, file) for file, each in by_file.items()]
+    photos = [photo for each in by_file.values() for photo in each]
+    return Labels(folder.root, photos, [*names.values()] or None, subsets=subsets)
+
+
+def _box(word: str, names: dict[int, str], place: str) -> Box:
+    x1, y1, x2, y2, label = word.split(",")
+    if names and int(label) not in names:
+        raise ValueError
+    return Box(names.get(int(label), label.strip()), tuple(map(number, (x1, y1, x2, y2))), place)
