@@ -147,7 +147,7 @@ def test_faults_in_voc_are_named_by_file_and_line():
     for words in [
         "Annotations/0.xml, line 2: it is not valid XML",
         "ImageSets/Main/train.txt, line 2: there is no 1.xml",
-        "Annotations/2.xml: there is no image '2'",
+        "Annotations/2.xml: it has no image",
         "Annotations/12.xml, line 3: 'ground' is an unknown class",
     ]:
         assert words in message
