@@ -42,6 +42,8 @@ def run_weights(record: Record) -> RunWeights:
 
 def best_weights(record: Record) -> dict[str, Any]:
     """The attribute, which for a run of an earlier release is worked out from its events."""
+    if not uses_its_best(record.attributes.get("pipeline", "")):
+        return {}
     if ATTRIBUTE in record.attributes:
         return dict(record.attributes[ATTRIBUTE])
     pipeline = tomli.loads(record.attributes.get("pipeline", ""))
@@ -55,6 +57,12 @@ def best_weights(record: Record) -> dict[str, Any]:
     has_value = len(passes) and monitor.name in columns_of(passes)
     value = float(passes[monitor.name][-1]) if has_value else None
     return {"step": step, "monitor": f"{monitor.split}.{monitor.name}", "value": value}
+
+
+def uses_its_best(pipeline: str) -> bool:
+    """False if the saver is told to keep best.pt only on the side."""
+    savers = tomli.loads(pipeline).get("savers", {}) if "use_best = false" in pipeline else {}
+    return all(it.get("use_best", True) for it in savers.values() if it["use"] == "checkpoint")
 
 
 def changes_the_loss(key: str) -> bool:

@@ -12,7 +12,14 @@ from typing import Any
 from pipetrain.api.errors import InputError
 from pipetrain.stats.reader import Unreadable, read_record
 from pipetrain.stats.record import Record
-from pipetrain.stats.weights import ATTRIBUTE, BEST_FILE, LAST_FILE, best_weights, changes_the_loss
+from pipetrain.stats.weights import (
+    ATTRIBUTE,
+    BEST_FILE,
+    LAST_FILE,
+    best_weights,
+    changes_the_loss,
+    uses_its_best,
+)
 from pipetrain.toolkit.files import rename
 from pipetrain.training.checkpoint import contents
 from pipetrain.training.checkpoint import files as checkpoints
@@ -136,6 +143,8 @@ def _recorded_best(folder: Path) -> tuple[Mapping[str, Any], str | None]:
         record = read_record(folder, with_samples=False)
         return best_weights(record), record.attributes["run_id"]
     last = checkpoints.peek(folder / LAST_FILE) or checkpoints.peek(folder / BEST_FILE) or {}
+    if not uses_its_best(last.get("pipeline", "")):
+        return {}, None
     # A checkpoint of an earlier release does not say, so any best.pt counts.
     unsaid = {"step": 0} if (folder / BEST_FILE).exists() else {}
     return last.get("best", unsaid), last.get("run_id")

@@ -91,7 +91,9 @@ class Checkpointer:
     @contextmanager
     def final_weights(self) -> Iterator[None]:
         """After `save_at_end`, for the test. The models are left with the weights it scores."""
-        state, own = self._state, (self._best, self._attributes["run_id"])
+        state = self._state
+        is_unused = self._best and not weights.uses_its_best(state.pipeline)
+        own = ({} if is_unused else self._best, self._attributes["run_id"])
         best, run_id = state.strategy.all_gather(own)[0]  # Only rank 0 has savers.
         if self._is_throwaway:  # Its caller compares the trained weights.
             best = None

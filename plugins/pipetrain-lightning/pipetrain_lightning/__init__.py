@@ -5,7 +5,8 @@ The factories import torch only when they are called, which keeps `pipetrain che
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,7 @@ def fit(
     """Train `module` in place. `train` is a DataLoader, a LightningDataModule or the module itself.
 
     The other arguments are those of `pipetrain.train`, as in overrides={"run.length": "5 epochs"}.
+    The module ends with its last weights, as after `Trainer.fit`, unless the saver has a `monitor`.
     """
     given = {"train": train, "valid": valid}
     if hasattr(train, "train_dataloader"):
@@ -44,7 +46,14 @@ def fit(
         "optimizer": {"use": "lightning.optimizer"},
         "step": {"use": "lightning.steps"},
     }
+    if not any(re.fullmatch(r"savers?\..*monitor", key) for key in _keys(overrides or {})):
+        pipeline["savers"] = {"checkpoint": {"use": "checkpoint", "use_best": False}}
     return pipetrain.train(pipeline, out=out, overrides=overrides, resume=resume, until=until)
+
+
+def _keys(table: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in table.items():
+        yield from (f"{key}.{it}" for it in _keys(value)) if isinstance(value, Mapping) else [key]
 
 
 def data(

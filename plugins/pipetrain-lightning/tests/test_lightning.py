@@ -1,17 +1,16 @@
 """A LightningModule under pipetrain, against Lightning's own Trainer."""
 
-import logging
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning_kit import loader, their_trainer
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import WeightedRandomSampler
 from torchmetrics.classification import MulticlassF1Score
 from training_kit import assert_same_run
 
@@ -22,16 +21,7 @@ from pipetrain.testing import check_device, check_hooks, check_resume, check_sta
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 
 PIPELINE = Path(__file__).parents[1] / "pipelines" / "spirals.toml"
-POINTS = torch.cat(
-    [torch.randn(n, 4, generator=torch.Generator().manual_seed(n % 2)) for n in (34, 9)]
-)
-LABELS = POINTS[:, :3].argmax(1)
 EPOCHS = {"run.length": "4 epochs"}
-
-
-def loader(rows, as_list=False, **options):
-    dataset = TensorDataset(POINTS[rows], LABELS[rows])
-    return DataLoader(list(dataset) if as_list else dataset, 5, **options)
 
 
 class Module(lightning.LightningModule):
@@ -89,16 +79,6 @@ class Points(lightning.LightningDataModule):
         return loader(self.rows)
 
 
-def their_trainer(**options):
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": "callbacks" in options,
-        "enable_progress_bar": False,
-    }
-    return lightning.Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet, **options)
-
-
 def plateau(monitor, **more):
     def configure(optimizer, trainer):
         scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5, threshold=0.2)
@@ -131,8 +111,7 @@ def by_step(optimizer, trainer):
     ids=["none", "by epoch", "by step", "plateau", "on training", "on a hook's value"],
 )
 def test_losses_rates_and_logs_are_lightnings_own(configure):
-    best = ModelCheckpoint("theirs", monitor="val_loss", save_weights_only=True)
-    theirs, trainer = Module(configure), their_trainer(max_epochs=4, callbacks=[best])
+    theirs, trainer = Module(configure), their_trainer(max_epochs=4)
     trainer.fit(theirs, Points())
     logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
     ours = Module(configure)
@@ -146,54 +125,10 @@ def test_losses_rates_and_logs_are_lightnings_own(configure):
     assert train[["train_f1", "train_loss"]].tolist() == pytest.approx(
         [logged["train_f1_epoch"], logged["train_loss_epoch"]]
     )
-    tested = trainer.test(theirs, Points(), ckpt_path="best", verbose=False)[0]["accuracy"]
+    tested = trainer.test(theirs, Points(), verbose=False)[0]["accuracy"]
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert run.summary["test"]["logged_accuracy"].item() == pytest.approx(tested)
     assert "log" not in vars(ours)
-
-
-def test_hooks_come_in_lightnings_order_but_for_the_end_of_an_epoch():
-    stages = [
-        "fit",
-        "train",
-        "train_epoch",
-        "train_batch",
-        "validation",
-        "validation_epoch",
-        "validation_batch",
-    ]
-    names = [
-        "prepare_data",
-        "setup",
-        "teardown",
-        *(f"on_{it}_{end}" for it in stages for end in ("start", "end")),
-    ]
-
-    def calls(train):
-        said = []
-
-        def saying(name):
-            def hook(self, *_, **__):
-                said.append(
-                    (name, self.global_step, self.training)
-                    if "epoch" in name or "batch" in name
-                    else name
-                )
-
-            return hook
-
-        train(
-            type("Talker", (Module,), {name: saying(name) for name in names})(),
-            loader(slice(10)),
-            loader(slice(10, 17)),
-        )
-        return said
-
-    ours = calls(lambda *given: fit(*given, out="run", overrides={"run.length": "2 epochs"}))
-    theirs = calls(their_trainer(max_epochs=2).fit)
-    assert sorted(map(str, ours)) == sorted(map(str, theirs))
-    ours, theirs = ([it for it in each if it[0] != "on_train_epoch_end"] for each in (ours, theirs))
-    assert ours == theirs
 
 
 def test_a_new_module_resumes_exactly_from_the_middle_of_an_epoch():

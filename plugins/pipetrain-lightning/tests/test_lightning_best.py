@@ -7,6 +7,8 @@ from pipetrain_lightning import fit
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
+import pipetrain
+
 
 class Line(lightning.LightningModule):
     """Its weight is 1 - 0.8 ** step, so at step 3 it is nearest to validation's 0.5."""
@@ -30,17 +32,39 @@ class Line(lightning.LightningModule):
             self.log("val/loss", self.mean)
         return {"loss": loss} if self.way == "dict" else self.weight
 
+    def test_step(self, batch):
+        self.log("weight", self.weight)
+
     def on_validation_epoch_end(self):
         if self.way == "at the end":
             self.log("val_loss", (self.weight - 0.5) ** 2)
 
 
+def train(way, folder, overrides=None, **options):
+    train, valid, test = (DataLoader(TensorDataset(torch.arange(4.0) + at), 4) for at in (0, 9, 19))
+    module = Line(way)
+    overrides = {"run.length": "6 epochs", "data.test": test, **(overrides or {})}
+    return module, fit(module, train, valid, out=folder / "run", overrides=overrides, **options)
+
+
 @pytest.mark.parametrize(
     ("way", "step"), [("logged", 3), ("metric", 3), ("dict", 3), ("at the end", 3), ("bare", 6)]
 )
-def test_only_what_is_called_a_loss_chooses_the_weights(tmp_path, way, step):
-    train, valid = (DataLoader(TensorDataset(torch.arange(4.0) + at), 4) for at in (0, 10))
-    module = Line(way)
-    run = fit(module, train, valid, out=tmp_path / "run", overrides={"run.length": "6 epochs"})
+def test_only_what_is_called_a_loss_chooses_the_best(tmp_path, way, step):
+    module, run = train(way, tmp_path, {"savers.checkpoint.monitor": "loss"})
     assert run.weights.step == step
     assert module.weight.item() == pytest.approx(1 - 0.8**step)
+
+
+@pytest.mark.slow
+def test_fit_leaves_and_tests_the_last_weights_and_keeps_the_best_beside_them(tmp_path):
+    train("at the end", tmp_path, until="4 steps")
+    module, run = train("at the end", tmp_path, resume=True)
+    last, best = (
+        pipetrain.load_model(tmp_path / "run", checkpoint=name, overrides={"model": Line("")})
+        for name in (None, "best")
+    )
+    assert run.weights.step == 6
+    tested = run.summary["test"]["weight"].item()
+    assert module.weight.item() == last.weight.item() == tested == pytest.approx(1 - 0.8**6)
+    assert best.weight.item() == pytest.approx(1 - 0.8**3)

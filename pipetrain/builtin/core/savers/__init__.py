@@ -29,6 +29,7 @@ class Checkpoint:
             the weights that are tested and used, and the others' are best-NAME.pt. The default is
             what `early_stop` or `plateau` watches in validation, or else the validation loss.
             With `[]` the last weights are used.
+        use_best: If false, best.pt is kept all the same, and the last weights are tested and used.
         background: Whether training goes on while a copy of a large state is written.
     """
 
@@ -39,6 +40,7 @@ class Checkpoint:
         every: Span = Span("5 minutes"),
         keep: Count | Literal["all"] = 2,
         monitor: Monitor | list[Monitor] | None = None,
+        use_best: bool = True,  # The host reads it from the pipeline.
         background: bool = True,
     ) -> None:
         self.every, self.writes_in_background = every, background
