@@ -97,8 +97,8 @@ def steps(run: RunView, *, accumulate_grad_batches: Count = 1, logger: Any = Non
     Args:
         accumulate_grad_batches: How many batches make one step of the optimizer. Each is a row,
             and counts as a step in `run.length`.
-        logger: One of Lightning's, as `self.logger`, for what the module sends it by itself, such
-            as pictures. `self.log` goes to the run's record.
+        logger: The module's `self.logger`, or `false` for none. The default is Lightning's, in the
+            run's folder. It gets what the module sends it, such as pictures, and not `self.log`.
     """
     from pipetrain_lightning.stepping import Steps
     from pipetrain_lightning.stored_steps import StoredSteps

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pipetrain import Batch, InputError, Outcome, RunView, Update
+from pipetrain.toolkit import reading_version
 from pipetrain_lightning import saving
 from pipetrain_lightning.hooks import defines
 from pipetrain_lightning.loaders import Source
@@ -23,6 +24,8 @@ def trainer_of(run: RunView) -> Trainer:
     if not isinstance(source := run.data.preprocess, Source):
         raise InputError('it needs [data] with use = "lightning.data"')
     trainer: Trainer = source.trainer
+    if reading_version() < 3:
+        trainer.set_up_stored_run()
     return trainer
 
 
@@ -38,7 +41,9 @@ class Steps:
                 "the module computes its own loss; give no [loss], and one [optimizer]"
             )
         self.run, self.trainer = run, (trainer := trainer_of(run))
-        self.module, trainer.logger = trainer.lightning_module, logger
+        self.module = trainer.lightning_module
+        if logger is not None:
+            trainer.logger = logger or None
         if not trainer.optimizers:
             trainer.strategy.optimizers = list(run.optimizers.values())
             run.log(
@@ -184,7 +189,7 @@ class Steps:
                 for name, layer in module.named_modules():
                     layer.training = modes.get(name, layer.training)
         if split == "test":
-            trainer.source.teardown("test")
+            self._tear_down("test")
         return values
 
     def _step_plateaus(self) -> None:
@@ -204,10 +209,13 @@ class Steps:
         with self.trainer.outside_loop("fit"):
             self.module.on_train_end()
             self.module.on_fit_end()
-        self.trainer.source.teardown("fit")
-        if self.trainer.logger is not None:
-            self.trainer.logger.finalize("success")
+        self._tear_down("fit")
         self._has_ended, self.trainer.should_stop = True, False
+
+    def _tear_down(self, stage: str) -> None:
+        self.trainer.source.teardown(stage)
+        for logger in self.trainer.loggers:
+            logger.finalize("success")
 
     def state_dict(self) -> dict[str, Any]:
         trainer, optimization = self.trainer, self.optimization

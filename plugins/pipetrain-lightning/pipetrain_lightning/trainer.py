@@ -79,6 +79,10 @@ class Trainer:
         self._is_placed = self._has_started = self._has_optimizers = self._may_log = False
         self._parts: list[Any] = []
         self._depth = 0
+        self._told_length: float | None = None
+        # Runs from before version 3 have no logger.
+        if source is not None and "logger" not in pipeline["step"] and reading_version() >= 3:
+            self.logger = _default_logger(package, run)
         self._connect()
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -114,12 +118,6 @@ class Trainer:
             yield
         except self.package.utilities.exceptions.MisconfigurationException as error:
             raise InputError(str(error)) from error
-        except AttributeError as error:
-            if self.logger is None and error.obj is None and error.name in _OF_A_LOGGER:
-                raise InputError(
-                    f"the module uses self.logger.{error.name}; give it a logger as step.logger"
-                ) from error
-            raise
         finally:
             self._depth -= 1
             for part in parts:
@@ -133,10 +131,13 @@ class Trainer:
 
     @contextmanager
     def outside_loop(self, fn: str) -> Iterator[None]:
-        """For hooks such as `setup`, of the Trainer's method `fn`: "fit", "test" or "predict"."""
+        """For hooks such as `setup`, of the Trainer's method `fn`: "fit", "test" or "predict".
+
+        "valid" is the validation of a fit.
+        """
         module, outer = self.lightning_module, (copy.copy(self.state), self.book.split)
-        may_log, is_fit = self._may_log, fn == "fit"
-        self.enter("train" if is_fit else fn)
+        may_log, is_fit = self._may_log, fn in ("fit", "valid")
+        self.enter("train" if fn == "fit" else fn)
         self._may_log = False
         builds = any(defines(module, hook) for hook in ("setup", "configure_model"))
         if builds and is_fit and not self._is_placed and reading_version() >= 3:
@@ -167,6 +168,16 @@ class Trainer:
             self.configure_optimizers()
             self.start_fit()
 
+    def set_up_stored_run(self) -> None:
+        """In a run from before version 3, the module's `setup` comes after the data is loaded."""
+        if not self._is_placed:
+            self._is_placed = True
+            if self.source.owner is not self.lightning_module:
+                with self.outside_loop("fit"):
+                    self.lightning_module.prepare_data()
+                    self.lightning_module.setup(stage="fit")
+            self._place()
+
     def configure_model(self) -> None:
         for hook in ("configure_sharded_model", "configure_model"):
             if defines(self.lightning_module, hook):
@@ -174,8 +185,9 @@ class Trainer:
                 self._note_layers(hook)
 
     def configure_optimizers(self) -> list[Any]:
-        """Only the first call asks the module."""
-        if not self._has_optimizers:
+        """It asks the module again only if the pipeline has changed the length of an epoch."""
+        told = self._told_length
+        if not self._has_optimizers or (told is not None and told != self.num_training_batches):
             if not defines(self.lightning_module, "configure_optimizers"):
                 raise InputError("the module defines no configure_optimizers")
             try:
@@ -309,7 +321,8 @@ class Trainer:
 
     @property
     def num_training_batches(self) -> float:
-        return self._run.steps_in(EPOCH) or _length(self.train_dataloader)
+        self._told_length = self._run.steps_in(EPOCH) or _length(self.train_dataloader)
+        return self._told_length
 
     @property
     def num_val_batches(self) -> list[float]:
@@ -344,7 +357,12 @@ class Trainer:
         return math.ceil(self._run.length.count)
 
 
-_OF_A_LOGGER = ("experiment", "log_dir", "save_dir", "log_metrics", "log_hyperparams", "log_image")
+def _default_logger(package: Any, run: RunView) -> Any:
+    """Lightning's own choice. It writes nothing until the module sends it something."""
+    try:
+        return package.loggers.TensorBoardLogger(run.folder, flush_secs=5)
+    except ModuleNotFoundError:
+        return package.loggers.CSVLogger(run.folder)
 
 
 def _as_before_the_move(module: Any, device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from pathlib import Path
 
 import lightning
 import pytest
@@ -132,6 +133,8 @@ def test_every_hook_comes_in_lightnings_order_and_sees_the_same(kind, options, o
     trainer.fit(*(given := pair(theirs)))
     trainer.test(*given, verbose=False)
     fit(*pair(ours), out="run", overrides={"run.length": "2 epochs", **overrides})
+    if "check_val_every_n_epoch" in options:  # Lightning asks for that loader only when it is due.
+        ours, theirs = ([it for it in each if it[1] != "val_dataloader"] for each in (ours, theirs))
     assert len(theirs) > 200
     for at, call in enumerate(theirs):
         assert ours[at] == call, theirs[at - 3 : at]
@@ -279,11 +282,15 @@ def test_a_module_of_the_package_pytorch_lightning_trains_too():
     assert_same_weights(ours, theirs)
 
 
-def test_what_a_module_sends_to_its_logger_arrives(tmp_path):
+def test_what_a_module_sends_to_its_logger_arrives():
     def send(self):
         self.logger.log_metrics({"sent": 7.0})
 
-    logger = {"use": lambda: lightning.pytorch.loggers.CSVLogger(tmp_path, "logs", version=0)}
-    module = type("Sends", (Classifier,), {"on_fit_start": send})()
-    fit(module, loader(slice(10)), out="run", overrides={"step.logger": logger})
-    assert "7.0" in (tmp_path / "logs/version_0/metrics.csv").read_text()
+    sends = type("Sends", (Classifier,), {"on_fit_start": send})
+    logger = {"use": lambda: lightning.pytorch.loggers.CSVLogger("own", version=0)}
+    fit(sends(), loader(slice(10)), out="a", overrides={"step.logger": logger})
+    assert "7.0" in Path("own/lightning_logs/version_0/metrics.csv").read_text()
+    fit(sends(), loader(slice(10)), out="b")
+    assert any(b"sent" in it.read_bytes() for it in Path("b/lightning_logs/version_0").iterdir())
+    fit(Classifier(), loader(slice(10)), out="c")
+    assert not Path("c/lightning_logs").exists()

@@ -164,7 +164,6 @@ def test_a_module_may_have_its_own_loaders():
             "trainer.limit_val_batches",
         ),
         ({"on_train_batch_start": lambda self, batch, index: -1}, "ending an epoch"),
-        ({"on_train_epoch_end": lambda self: self.logger.experiment}, "step.logger"),
         ({"on_fit_start": lambda self: self.log("early", 1.0)}, 'logs "early" outside'),
         ({"optimizer_step": lambda self, *given: None}, "optimizer_closure"),
         (

@@ -51,9 +51,17 @@ def train(way, folder, overrides=None, **options):
     ("way", "step"), [("logged", 3), ("metric", 3), ("dict", 3), ("at the end", 3), ("bare", 6)]
 )
 def test_only_what_is_called_a_loss_chooses_the_best(tmp_path, way, step):
-    module, run = train(way, tmp_path, {"savers.checkpoint.monitor": "loss"})
+    module, run = train(way, tmp_path, {"savers.checkpoint.use_best": True})
     assert run.weights.step == step
     assert module.weight.item() == pytest.approx(1 - 0.8**step)
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"savers.checkpoint.monitor": "loss"}, {"savers.checkpoint": {"monitor": "loss"}}]
+)
+def test_a_monitor_that_is_named_chooses_the_weights(tmp_path, overrides):
+    module, _ = train("logged", tmp_path, overrides)
+    assert module.weight.item() == pytest.approx(1 - 0.8**3)
 
 
 @pytest.mark.slow
