@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -22,7 +23,7 @@ TOTAL = r"(?i)(?:grand )?(?:totals?|sum):?"
 
 # These mean a missing value among numbers and dates only. As a label, NA may be Namibia.
 _NO_VALUE = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "\u2013", "?")
-_CELLS_SAMPLED = 100
+_FEW_LABELS = 100
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class ColumnReader:
                         self._keep(name, **_spelling(self.sheet.as_written(position).cells, found))
         for name, column in values.items():
             if column.dtype == "category":
-                self._keep(name, total=bool(column.cat.categories.str.fullmatch(TOTAL).any()))
+                self._keep(name, total=_has_total(column.cat.categories))
         for name, order in self._orders(dated, notes):
             with self._or_as_labels(name, chosen, values):
                 values[name] = dated[name].values(order, _advice(name, chosen[name][1]))
@@ -116,8 +117,8 @@ class ColumnReader:
         if numeric and complete and (values := plain.numbers(column.cells)) is not None:
             return Numbers(column, values)
         cells = column.cells.str.strip()
-        kept = ~cells.isin(["", *self.missing]) if self.missing else cells != ""
-        kept.iloc[len(self.sheet.rows) :] = False  # A row of totals.
+        kept = np.array(~cells.isin(["", *self.missing]) if self.missing else cells.array != "")
+        kept[len(self.sheet.rows) :] = False  # A row of totals.
         column = replace(column, cells=cells).only(kept)
         if kind == "text":
             return column.cells
@@ -213,6 +214,12 @@ class ColumnReader:
             self.forms[name] = self.forms.get(name, {}) | found
 
 
+def _has_total(labels: "pd.Index[str]") -> bool:
+    if len(labels) > _FEW_LABELS:
+        return bool(labels.str.fullmatch(TOTAL).any())
+    return any(re.fullmatch(TOTAL, label) for label in labels.tolist())
+
+
 def _only(values: Collection[str]) -> str | None:
     return next(iter(values)) if len(values) == 1 else None
 
@@ -231,7 +238,7 @@ def _spelling(cells: "pd.Series[str]", found: "pd.Series[Any] | Numbers") -> dic
     if "true" in labels or "false" in labels:
         written = (cell.strip() for cell in cells.unique())
         return {"booleans": [cell for cell in written if cell.lower() in ("true", "false")]}
-    first = (cell.strip() for cell in cells.iloc[:_CELLS_SAMPLED].tolist())
+    first = (cell.strip() for cell in plain.first_cells(cells))
     whole = [cell for cell in first if re.fullmatch(r"-?[0-9]+(\.0)?", cell)]
     return {"point_zero": bool(whole) and all(cell.endswith(".0") for cell in whole)}
 
@@ -240,9 +247,15 @@ def _advice(name: str, kind: str) -> str:
     return f', or set categories = ["{name}"]' if kind == "auto" else ""
 
 
+def _has_one_spelling(label: str) -> bool:
+    return label.isascii() and label.isalnum() and label.lower() not in ("true", "false")
+
+
 def _categories(cells: "pd.Series[str]") -> "pd.Series[Any]":
     """Spellings of the same label become one: 1.0 and 1, TRUE and true."""
     codes, spellings = cells.factorize()
+    if len(spellings) <= _FEW_LABELS and all(map(_has_one_spelling, spellings.tolist())):
+        return cells.astype("category")
     labels = pd.Series(spellings, dtype="str").str.normalize("NFC")
     labels = labels.str.replace("[\\s\u00a0]+", " ", regex=True)
     labels = labels.str.replace(r"^(-?[0-9]+)\.0$", r"\1", regex=True)

@@ -46,6 +46,10 @@ class Marks:
     def of_rows(self, notes: list[str]) -> Iterator[tuple[str, Choice]]:
         """The earlier file's. Only the header and a cell's own row can overrule that mark."""
         kept: dict[str, Mark] = {name: self._kept(name) or "." for name in self.numeric}
+        is_usual = "," not in kept.values() and self.sheet.separator != ";"
+        if is_usual and all(each.is_plain for each in self.numeric.values()):
+            yield from ((name, Choice(self._kept(name))) for name in self.numeric)
+            return
         others = {name: each.needs(other_mark(kept[name])) for name, each in self.numeric.items()}
         contrary = self._rows_with(others.values())
         # A file with another separator may be from another country, and then its rows decide.

@@ -1,11 +1,11 @@
 """Numbers as people write them: 1,5 and 1.234,5, $1,200, 12%, (5)."""
 
+import re
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipetrain.api.reading import reading_version
@@ -31,6 +31,17 @@ def _form(mark: Mark) -> str:
     return rf"[+-]?(?:(?:{grouped}|[0-9]+)(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][+-]?[0-9]+)?"
 
 
+_WITH_COMMA = re.compile(_form(","))
+
+
+def _matches(cells: "pd.Series[str]", pattern: str) -> "pd.Series[bool]":
+    """Arrow compiles a pattern at each call, which for a wide table takes longer than matching."""
+    if len(cells) > _TRIED_FIRST:
+        return cells.str.fullmatch(pattern)
+    found = [re.fullmatch(pattern, cell) is not None for cell in plain.first_cells(cells)]
+    return pd.Series(np.array(found, bool), cells.index)
+
+
 class Numbers:
     """The filled cells of a column, as far as they are numbers with one decimal mark or other."""
 
@@ -45,7 +56,7 @@ class Numbers:
         self._bare = column.cells
         self._percent: pd.Series[bool] | None = None
         self._plain = values
-        self._all_plain = self._plain is not None or bool(self._bare.str.fullmatch(_PLAIN).all())
+        self._all_plain = self._plain is not None or bool(_matches(self._bare, _PLAIN).all())
         if not self._all_plain:
             self._strip_symbols(currencies)
 
@@ -69,7 +80,15 @@ class Numbers:
     @cached_property
     def _fits(self) -> dict[Mark, "pd.Series[bool]"]:
         marks: tuple[Mark, ...] = (".", ",")
-        return {mark: self._bare.str.fullmatch(_form(mark)) | ~self._written for mark in marks}
+        fits = {mark: _matches(self._bare, _form(mark)) for mark in marks}
+        if self.column.native is False:
+            return fits
+        return {mark: each | ~self._written for mark, each in fits.items()}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each is written as a program writes it."""
+        return self._plain is not None
 
     @property
     def likely(self) -> bool:
@@ -90,8 +109,10 @@ class Numbers:
     def evident_mark(self) -> Mark | None:
         """The decimal mark that more of the cells can be read with."""
         if self._plain is not None:  # Spares a search of the whole column.
-            top = self._bare.iloc[:_TRIED_FIRST]
-            if (~top.str.fullmatch(_form(",")) & self._written.iloc[:_TRIED_FIRST]).any():
+            if self.column.native is True or plain.lacks_points(self._bare):
+                return None
+            top = plain.first_cells(self._bare)
+            if self.column.native is False and not all(map(_WITH_COMMA.fullmatch, top)):
                 return "."
             if not self._marked.any():
                 return None
@@ -139,11 +160,11 @@ class Numbers:
     @property
     def codes(self) -> bool:
         """Whether all are whole, and some have digits that a float loses, as 007 has."""
-        if not self._all_plain or self.evident_mark or self._pointed.any():
+        if not self._all_plain or any("." in cell for cell in plain.first_cells(self._bare)):
             return False
-        lengths = pc.binary_length(texts := pa.array(self._bare))
-        padded = pc.and_(pc.starts_with(texts, "0"), pc.greater(lengths, 1))
-        return bool(pc.any(pc.or_(padded, pc.greater(lengths, _MOST_EXACT_DIGITS))).as_py())
+        lengths = np.asarray(pc.binary_length(texts := plain.texts(self._bare)))
+        padded = np.asarray(pc.starts_with(texts, "0")) & (lengths > 1)
+        return bool((padded | (lengths > _MOST_EXACT_DIGITS)).any()) and not self._pointed.any()
 
     def values(
         self, mark: Mark, advice: str, switched: "pd.Series[bool] | None" = None

@@ -4,6 +4,7 @@ Each function gives exactly what the general rules would give, or else None or F
 """
 
 import codecs
+import re
 from collections.abc import Collection
 
 import numpy as np
@@ -52,12 +53,23 @@ def columns(utf8: bytes, start: int, separator: str, width: int) -> list[pa.Chun
     return list(table.columns)
 
 
+def texts(cells: "pd.Series[str]") -> pa.ChunkedArray:
+    """The array that holds the cells. Asking the Series for it takes ten times as long."""
+    return pa.chunked_array(pa.array(cells.array))
+
+
+def first_cells(cells: "pd.Series[str]") -> list[str]:
+    found: list[str] = texts(cells)[:_TRIED_FIRST].to_pylist()
+    return found
+
+
 def numbers(cells: "pd.Series[str]") -> "pd.Series[float] | None":
     """If each is finite and written as a program writes it, such as -1.5e3."""
-    texts = pa.array(cells)
+    written = texts(cells)
     try:
-        texts[:_TRIED_FIRST].cast(pa.float64())  # A cast that fails is slow.
-        values = np.array(texts.cast(pa.float64()))
+        if len(written) > _TRIED_FIRST:  # A cast that fails is slow.
+            written[:_TRIED_FIRST].cast(pa.float64())
+        values = np.array(written.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None
     return pd.Series(values, cells.index, copy=False) if np.isfinite(values).all() else None
@@ -65,18 +77,19 @@ def numbers(cells: "pd.Series[str]") -> "pd.Series[float] | None":
 
 def lacks_points(cells: "pd.Series[str]") -> bool:
     """Searches the memory that holds the cells, which may hold others too."""
-    texts = pa.array(cells)
-    chunks = texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]
+    chunks = texts(cells).chunks
     return not any(b"." in chunk.buffers()[2].to_pybytes() for chunk in chunks if len(chunk))
 
 
 def dates(cells: "pd.Series[str]") -> "pd.Series[pd.Timestamp] | None":
     """If each is in ISO 8601 with no offset."""
-    texts = pa.array(cells)
-    if not (_all_match(texts[:_TRIED_FIRST], _ISO_DATE) and _all_match(texts, _ISO_DATE)):
+    written = texts(cells)
+    if not all(re.match(_ISO_DATE, cell) for cell in first_cells(cells)[:1]):
+        return None
+    if not _all_match(written, _ISO_DATE):
         return None
     try:
-        values = np.asarray(texts.cast(pa.timestamp("us")))
+        values = np.asarray(written.cast(pa.timestamp("us")))
     except pa.ArrowInvalid:
         return None
     return pd.Series(pd.DatetimeIndex(values, tz="UTC"), cells.index)
@@ -84,14 +97,18 @@ def dates(cells: "pd.Series[str]") -> "pd.Series[pd.Timestamp] | None":
 
 def mostly_words(cells: "pd.Series[str]", no_value: Collection[str]) -> bool:
     """Whether so many begin with a letter that the column can hold neither numbers nor dates."""
-    if not pc.any(pc.match_substring_regex(pa.array(cells.iloc[:_TRIED_FIRST]), _WORD)).as_py():
+    if not any(cell[0].isalpha() or cell[0] in "<>" for cell in first_cells(cells)):
         return False
-    texts, counts = pc.value_counts(pa.array(cells)).flatten()
+    labels, counts = pc.value_counts(texts(cells)).flatten()
+    if len(labels) <= _TRIED_FIRST and all(
+        it.isascii() and it.isalpha() for it in labels.to_pylist()
+    ):
+        return any(it.lower() not in no_value for it in labels.to_pylist())
 
     def matching(pattern: str) -> "np.typing.NDArray[np.bool]":
-        return np.asarray(pc.match_substring_regex(texts, pattern))
+        return np.asarray(pc.match_substring_regex(labels, pattern))
 
-    absent = np.asarray(pc.is_in(pc.utf8_lower(texts), pa.array(no_value, texts.type)))
+    absent = np.asarray(pc.is_in(pc.utf8_lower(labels), pa.array(no_value, labels.type)))
     words = matching(_WORD) & ~matching(_DATE_OR_TIME) & ~absent
     # Other words may be one and the same once they are normalised.
     different = (words & matching(_ASCII_WITHOUT_SYMBOLS)).sum()
@@ -100,5 +117,5 @@ def mostly_words(cells: "pd.Series[str]", no_value: Collection[str]) -> bool:
     return bool(counts[words].sum() > counts[rest].sum() and rest.sum() <= max(2, different))
 
 
-def _all_match(texts: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(texts, pattern)).as_py())
+def _all_match(cells: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(cells, pattern)).as_py())

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -13,6 +14,7 @@ from pipetrain.tables.headings import Header, Headings
 MOST_COLUMNS = 20_000
 MOST_CELLS = 500_000_000
 _CELLS_AT_ONCE = 1_000_000
+_TEXT = pd.StringDtype("pyarrow", np.nan)
 
 Problems = dict[int, str] | None
 """Why each row cannot be read, by its number. With None, the first such row is an error."""
@@ -57,7 +59,7 @@ class Column:
         except InputError as error:
             raise OddCellsError(str(error), self.cells[wrong].unique().tolist()) from None
 
-    def only(self, kept: "pd.Series[bool]") -> "Column":
+    def only(self, kept: "pd.Series[bool] | np.typing.NDArray[np.bool]") -> "Column":
         if kept.all():
             return self
         native = self.native if isinstance(self.native, bool) else self.native[kept]
@@ -140,7 +142,7 @@ def gather(
 
 
 def as_series(cells: pa.ChunkedArray, index: "pd.Index[int]") -> "pd.Series[str]":
-    return pd.Series(pd.array(cells, dtype="str"), index)
+    return pd.Series(pd.array(cells, dtype=_TEXT), index, copy=False)
 
 
 class _Body:

@@ -17,6 +17,9 @@ from pipetrain.builtin.shared.starter_tables import (
 )
 from pipetrain.toolkit import starter_split
 
+# Each member of the ensemble embeds each number, so a wider table's batch takes gigabytes.
+_WIDEST_FOR_TABM = 500
+
 
 @hookimpl
 def pipetrain_starters() -> Factories[Tables | None]:
@@ -48,7 +51,8 @@ def table(path: Path | None, target: str | None, options: Mapping[str, Any] = {}
     # A small table needs small batches, or its epochs have too few steps.
     batch_size = min(max(len(found.train) // 256 * 8, 8), 256)
     score: Score = "mae" if found.task == "regression" else "accuracy"
-    return supervised(data, {"use": "tabm"}, score, split, batch_size=batch_size)
+    model = "tabm" if found.train.tensors[0].shape[1] <= _WIDEST_FOR_TABM else "mlp"
+    return supervised(data, {"use": model}, score, split, batch_size=batch_size)
 
 
 def _read_table(path: Path, target: str, options: Mapping[str, Any]) -> tuple[Data, Tables]:

@@ -193,15 +193,17 @@ class TablePreprocess:
         table.attrs = {}
         for name, kind in self._columns.items():
             if kind == "number":
-                problems = dict(table_storage.too_large(table[name])) | problems
+                for row, problem in table_storage.too_large(table[name]):
+                    problems.setdefault(row, problem)
         if self._name_column is None:
             names = [str(number + 1) for number in range(len(table))]
         else:
             names = table[self._name_column].fillna("").tolist()
         sound = ~table.index.isin(list(problems))
-        for line in [*notes, *self._surprises(table[sound], path)]:
+        kept = table[sound] if problems else table
+        for line in [*notes, *self._surprises(kept, path)]:
             logging.getLogger(__name__).warning(line)
-        blanked = table[sound].reindex(table.index)
+        blanked = kept.reindex(table.index) if problems else table
         parts: list[Any] = [names, table_storage.stored_inputs(blanked, self._columns, path)]
         if problems:
             parts.append([problems.get(row) for row in table.index])
@@ -214,9 +216,9 @@ class TablePreprocess:
             if name not in self._columns:
                 continue
             values, place = table[name], f'{path.name}, column "{name}"'
-            if gaps := values.isna().sum():
+            if gaps := pd.isna(values.array).sum():
                 yield f"{place}: missing values: {gaps:,}."
-            if field.get("labels"):
+            if field.get("labels") and not set(values.cat.categories) <= set(field["labels"]):
                 unknown = values[values.notna() & ~values.isin(field["labels"])]
                 if len(unknown):
                     yield (

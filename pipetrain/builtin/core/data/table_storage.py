@@ -60,7 +60,8 @@ def bounded(values: "pd.Series[float]", path: Path) -> Tensor:
 
 def too_large(values: "pd.Series[float]") -> Iterator[tuple[Any, str]]:
     """The number of each row whose value a float32 cannot hold, with a sentence on it."""
-    for row, value in values[values.abs() > _LARGEST].items():
+    is_beyond = np.abs(values.to_numpy()) > _LARGEST
+    for row, value in values[is_beyond].items() if is_beyond.any() else ():
         yield row, f'row {row}, column "{values.name}": {value:g} is beyond ±{_LARGEST:g}'
 
 
