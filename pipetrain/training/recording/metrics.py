@@ -224,7 +224,7 @@ class Metrics:
                 result = dict(enumerate(result))
             parts = result.items() if isinstance(result, Mapping) else [(None, result)]
             for part, value in parts:
-                results[name if part is None else f"{name}_{part}"] = _as_tensor(value)
+                results[name if part is None else _storable(f"{name}_{part}")] = _as_tensor(value)
         numbers = {name: float(value) for name, value in results.items() if value.numel() == 1}
         return numbers, {
             name: each.numpy() for name, each in results.items() if name not in numbers
@@ -260,6 +260,11 @@ def _one_number(name: str, value: Any) -> Tensor:
             f"{list(tensor.shape)}"
         )
     return tensor.reshape(())
+
+
+def _storable(name: str) -> str:
+    """A class may be named after a folder. HDF5 takes only UTF-8, and ends a name at a NUL."""
+    return name.encode(errors="backslashreplace").decode().replace("\0", r"\0")
 
 
 def _as_tensor(value: Any) -> Tensor:
