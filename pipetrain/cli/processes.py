@@ -26,6 +26,9 @@ NprocOption = Annotated[
 
 def launch(count: int, arguments: Sequence[object]) -> NoReturn:
     """Run `pipetrain ARGUMENTS` in `count` processes, and exit as they did."""
+    # A process that fails says why; the launcher's own account would bury that. On Windows and
+    # macOS it also warns as it is imported.
+    logging.disable(logging.ERROR)
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -34,8 +37,6 @@ def launch(count: int, arguments: Sequence[object]) -> NoReturn:
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
-    # A process that fails says why; the launcher's own account would bury that.
-    logging.disable(logging.ERROR)
     # The launcher reads "$" as the start of a macro.
     command = ["-P", "-m", "pipetrain", *(str(each).replace("$", "$$") for each in arguments)]
     try:

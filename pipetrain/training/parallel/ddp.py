@@ -39,7 +39,7 @@ from pipetrain.training.torch_utils.modes import not_training
 # gloo's words for a connection that the other end has dropped. Its time-outs, and all of NCCL's
 # errors, may have any cause, so they are shown as they are.
 _PEER_IS_GONE = re.compile(
-    r"gloo[/\\]transport.*(closed by peer|reset by peer|ECONNRESET|[Bb]roken pipe|Socket .*closed)"
+    r"gloo/transport.*(closed by peer|reset by peer|Broken pipe|Socket .*closed)"
 )
 
 

@@ -30,7 +30,7 @@ def join() -> bool:
         return False
     _end_with_launcher()
     if not dist.is_initialized():
-        store, rank, size = next(dist.rendezvous("env://"))
+        store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
         attempt = _name_of_this_attempt(store, rank, size)
         # Windows has no NCCL, and there gloo serves the GPUs too.
         has_nccl = dist.is_nccl_available() and torch.cuda.is_available()

@@ -126,7 +126,6 @@ def test_an_error_of_nccls_is_on_record_with_its_cause(job):
     [
         ("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:9", True),
         ("[gloo/transport/tcp/pair.cc:537] Read error [::1]:9: Connection reset by peer", True),
-        (r"[C:\gloo\transport\uv\pair.cc:9] Connection closed by peer", True),
         ("[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 9ms for recv", False),
         ("[gloo/transport/tcp/device.cc:84] Unable to find address for: eth9", False),
         ("the dataset's server: Connection reset by peer", False),
