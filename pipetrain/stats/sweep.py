@@ -130,16 +130,15 @@ class Account:
         return "the end" if trial.has_ended or not self.rungs else self.rungs[trial.rung]
 
     def standings(self) -> list[Trial]:
+        return sorted(self.trials, key=self.rank_key)
+
+    def rank_key(self, trial: Trial) -> tuple[Any, ...]:
         """Best first: by how far a trial has come, then by its mean, and then by its number."""
-
-        def place(trial: Trial) -> tuple[Any, ...]:
-            mean = trial.mean
-            if mean is None or trial.status == "failed":
-                return (1, trial.status == "failed", trial.number)
-            badness = -mean if self.higher_is_better else mean
-            return (0, not trial.confirmed, -trial.rung, badness, trial.number)
-
-        return sorted(self.trials, key=place)
+        mean = trial.mean
+        if mean is None or trial.status == "failed":
+            return (1, trial.status == "failed", trial.number)
+        badness = -mean if self.higher_is_better else mean
+        return (0, not trial.confirmed, -trial.rung, badness, trial.number)
 
 
 def is_sweep(folder: Path) -> bool:

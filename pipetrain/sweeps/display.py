@@ -26,11 +26,24 @@ class Display:
         self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
         self._live: Live | None = None
         self._done, self._count, self._has_remarked = 0, 0, False
+        self._leader: Trial | None = None
         self._began, self._drawn = time.monotonic(), 0.0
 
     def begin(self, title: str, count: int) -> None:
         self._done, self._count = 0, count
+        self._find_leader(self._account.trials)
         self.say(title)
+
+    def judged(self, trial: Trial) -> None:
+        """All its runs of this stage have ended."""
+        if self._leader is trial:
+            self._find_leader(self._account.trials)
+        else:
+            self._find_leader([trial, self._leader or trial])
+
+    def _find_leader(self, trials: Sequence[Trial]) -> None:
+        best = min(trials, key=self._account.rank_key)
+        self._leader = best if best.mean is not None else None
 
     def ended(self, trial: Trial, run: TrialRun) -> None:
         self._done += 1
@@ -38,8 +51,7 @@ class Display:
         if run.cause:
             self.say(f"{start} failed: {run.cause}")
         elif not self._is_live:
-            leader = self._account.standings()[0]
-            lead = f"  (trial {leader.number} leads)" if leader.mean is not None else ""
+            lead = f"  (trial {self._leader.number} leads)" if self._leader else ""
             score = f"{self._account.monitor} {number(run.scores[-1])}"
             self.say(f"{start}  {score}  {_options(trial)}".rstrip() + lead)
 

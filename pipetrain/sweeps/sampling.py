@@ -44,8 +44,6 @@ class Sampler:
         `badness` has each trial of the earlier waves by its number. Lower is better.
         """
         numbers = [number for number in wave if number > len(known)]
-        if not numbers:
-            return []
         if self._sweep.trials is None:
             lists = [each for each in self._space.values() if isinstance(each, list)]
             grid = [dict(zip(self._space, row, strict=True)) for row in itertools.product(*lists)]

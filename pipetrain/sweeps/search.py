@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -64,15 +65,19 @@ class Search:
             for run in trial.runs:
                 run.cause, run.crashed = None if run.crashed else run.cause, False
         for wave in self._sampler.waves():
-            earlier = account.trials[: wave.start - 1]
-            badness = {trial.number: self._badness_for_sampler(trial) for trial in earlier}
-            for options in self._sampler.draw(wave, account.trials, badness):
-                account.trials.append(Trial(number=len(account.trials) + 1, options=options))
+            if len(account.trials) < wave[-1]:
+                self._draw(wave)
             self._refuse_other_samples(account.trials[: wave.stop - 1])
             self._bring(account.trials[wave.start - 1 : wave.stop - 1], 0)
             self._stop_if_none_starts()
         if finalists := self._halve(account.trials, 0):
             account.winner = finalists[0].number
+
+    def _draw(self, wave: range) -> None:
+        trials = self._account.trials
+        badness = {it.number: self._badness_for_sampler(it) for it in trials[: wave.start - 1]}
+        for options in self._sampler.draw(wave, trials, badness):
+            trials.append(Trial(number=len(trials) + 1, options=options))
 
     def _refuse_other_samples(self, trials: Sequence[Trial]) -> None:
         """Before any of a wave trains. Data options that keep the scored samples may be swept."""
@@ -124,8 +129,7 @@ class Search:
         return []
 
     def _ranked(self, trials: Sequence[Trial]) -> list[Trial]:
-        numbers = {trial.number for trial in trials if trial.status != "failed"}
-        return [trial for trial in self._account.standings() if trial.number in numbers]
+        return sorted((it for it in trials if it.status != "failed"), key=self._account.rank_key)
 
     def _badness_for_sampler(self, trial: Trial) -> float:
         """At the first rung and seed, so that more seeds later do not change what was drawn."""
@@ -145,11 +149,11 @@ class Search:
         for trial in trials:
             trial.status = "running"
             trial.runs += new_runs(self._sweep, trial, role)
-        peers, work = self._peers(), {}
+        peers, work = cache(self._peers), {}
         for trial in sorted(trials, key=lambda trial: trial.number):
             for run in trial.runs:
                 if run.role == role and run.score(rung) is None and run.cause is None:
-                    work[self._job(trial, run, until, peers(trial, run))] = trial, run
+                    work[self._job(trial, run, until, peers()(trial, run))] = trial, run
             _settle(trial, rung, role)
         if not work:
             return
@@ -166,7 +170,8 @@ class Search:
                 run.cause, run.crashed = result.cause, result.kind != "failed"
             if result.kind == "unstarted":
                 self._mistakes.append(result.error)
-            _settle(trial, rung, role)
+            if _settle(trial, rung, role):
+                self._display.judged(trial)
             self._write(changed=True)
             self._display.remark(result.remarks)
             self._display.ended(trial, run)
@@ -285,18 +290,19 @@ def _other_samples(sweep: Sweep, monitor: str, options: Sequence[Mapping[str, An
     )
 
 
-def _settle(trial: Trial, rung: int, role: str) -> None:
+def _settle(trial: Trial, rung: int, role: str) -> bool:
     """Once all its runs have come that far, a trial is judged there. One failure is the trial's."""
     lacking = []
     # The last is the likeliest to be still to come.
     for run in reversed(trial.runs):
         if run.role == role and run.score(rung) is None:
             if not run.cause:
-                return
+                return False
             lacking.append(run)
     trial.rung, trial.confirmed = rung, role == "confirm"
     if lacking:
         trial.status, trial.cause = "failed", lacking[-1].cause
+    return True
 
 
 def _saved_step(job: Job) -> int:

@@ -59,7 +59,8 @@ def pipetrain_losses() -> Factories[pipetrain.Loss]:
     return {
         "module": nn.MSELoss,
         "no gradient": FloatLoss,  # wrong
-        "not a factory": nn.functional.mse_loss,  # wrong
+        "plain function": nn.functional.mse_loss,
+        "no target": torch.neg,  # wrong
     }
 
 

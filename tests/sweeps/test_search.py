@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections import Counter
 from contextlib import suppress
 from itertools import product
@@ -224,3 +225,14 @@ def test_a_run_that_gets_further_between_kills_is_never_given_up(monkeypatch):
     pipeline(SEARCH)
     account = sweep("sweep.trials=3", executor=crashing("002-seed0", 10))
     assert account.trials[1].status != "failed"
+
+
+def test_each_line_names_the_trial_that_leads_so_far(capsys):
+    rates = [0.5, 0.1, 0.001, 0.01, 0.02, 1.0]
+    pipeline(f'sweep.monitor = "accuracy"\nsweep.values."optimizer.lr" = {rates}')
+    sweep()
+    lines = re.findall(r"(\d+)-seed0 .*trial (\d+) leads", capsys.readouterr().err)
+    ended = [int(number) for number, _ in lines]
+    places = {at + 1: (-score({"optimizer.lr": lr}, 27), at) for at, lr in enumerate(rates)}
+    leaders = [min(ended[: count + 1], key=places.get) for count in range(len(rates))]
+    assert [int(leader) for _, leader in lines] == leaders
