@@ -46,7 +46,7 @@ class _TableFields(Mapping[str, Any]):
         forms = (reading.get("like") or table.attrs.get("form", {})).get("columns", {})
         timed = [*table.attrs["timed"], *(name for name in forms if forms[name].get("time"))]
         self._timed = set(map(loose_name, timed)) if self._is_latest else set()
-        self._names: list[str] = []
+        self._names: dict[str, None] = {}
         self._values: dict[str, Any] = {}
         for heading in table.attrs["headings"]:
             name = self._known.get(loose_name(heading), heading)
@@ -56,9 +56,9 @@ class _TableFields(Mapping[str, Any]):
             is_date = loose_name(name) in dated or (values is not None and values.dtype.kind == "M")
             may_be_date = is_date_name(name) and (values is None or values.dtype.kind == "f")
             if (is_group_name(name) or is_date or may_be_date) and loose_name(name) not in ignored:
-                self._names.append(name)
+                self._names[name] = None
         if self._is_latest and (row_dates := table.attrs["row_dates"]):
-            self._names.append(_ROW_DATES)
+            self._names[_ROW_DATES] = None
             self._values[_ROW_DATES] = pd.Series(row_dates).reindex(self._rows)
         for name, form in forms.items():
             if self._is_latest and form.get("codes") and is_group_name(name):

@@ -4,6 +4,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.toolkit import loose_name
@@ -16,16 +17,17 @@ class Headings:
 
     def __init__(self, cells: Sequence[object]) -> None:
         self.names = ["" if cell is None else str(cell).strip().strip("\ufeff") for cell in cells]
-        self._alike = defaultdict(list)
+        self.alike = defaultdict(list)
+        """The positions of the headings that differ only in spelling."""
         for position, name in enumerate(self.names):
             if name:
-                self._alike[_key(name)].append(position)
+                self.alike[_key(name)].append(position)
 
     def find(self, name: str) -> list[int]:
-        alike = self._alike.get(_key(name), [])
+        alike = self.alike.get(_key(name), [])
         return [position for position in alike if self.names[position] == name] or alike
 
-    @property
+    @cached_property
     def filled(self) -> list[int]:
         return [position for position, name in enumerate(self.names) if name]
 
@@ -42,8 +44,9 @@ class Header:
     @classmethod
     def among(cls, rows: Sequence[Sequence[object]], wanted: Collection[str]) -> "Header":
         """The row with most of the wanted names. A title may have one too, but is narrower."""
+        keys = {name: _key(name) for name in wanted}
         candidates = (
-            cls(row, headings, [name for name in wanted if not headings.find(name)])
+            cls(row, headings, [name for name, key in keys.items() if key not in headings.alike])
             for row, headings in enumerate(map(Headings, rows or [[]]), 1)
         )
         return max(candidates, key=lambda each: each.fit)

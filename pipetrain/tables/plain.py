@@ -89,7 +89,7 @@ def dates(cells: "pd.Series[str]") -> "pd.Series[pd.Timestamp] | None":
     if not _all_match(written, _ISO_DATE):
         return None
     try:
-        values = np.asarray(written.cast(pa.timestamp("us")))
+        values = np.array(written.cast(pa.timestamp("us")))
     except pa.ArrowInvalid:
         return None
     return pd.Series(pd.DatetimeIndex(values, tz="UTC"), cells.index)

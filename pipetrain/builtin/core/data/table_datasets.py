@@ -161,7 +161,7 @@ def load(
 def _are_labels(table: pd.DataFrame, roles: Roles) -> bool:
     """Whether a target of times or dates names classes, such as a few months."""
     values, task = table[roles.target].dropna(), roles.task or expected_task()
-    if task is None and values.dtype.kind == "M":
+    if task is None and values.dtype.kind == "M" and 1 < values.nunique() <= len(values) // 2:
         task = "classification"
     return task == "classification" and not mostly_distinct(values) and reading_version() >= 3
 
@@ -231,6 +231,7 @@ def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> 
 def _category_notes(
     table: pd.DataFrame, inputs: Mapping[str, str], roles: Roles, most: int
 ) -> Iterator[str]:
+    stated = set(roles.categories)
     for name in [roles.target, *inputs]:
         if table_storage.kind_of(table[name]) != "category":
             continue
@@ -240,7 +241,7 @@ def _category_notes(
         if alike := spelt_alike(labels):
             yield f'"{name}" has values that are spelt alike but kept apart: {_listed(alike)}.'
         numbers = list(labels[labels.str.fullmatch(r"[+-]?[0-9][0-9.,]*")])
-        if numbers and name in inputs and name not in roles.categories:
+        if numbers and name in inputs and name not in stated:
             yield f'"{name}" is read as categories, though some are numbers: {_listed(numbers)}.'
 
 
