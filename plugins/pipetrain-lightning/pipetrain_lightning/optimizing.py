@@ -53,7 +53,8 @@ class Optimization:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._strategy = strategy = trainer.strategy
-        self._optimizers = strategy.optimizers
+        self._optimizers = list(strategy.optimizers)
+        self._schedulers = [each.scheduler for each in strategy.lr_scheduler_configs]
         self.has_plateaus = any(it.reduce_on_plateau for it in strategy.lr_scheduler_configs)
         self.is_accumulating = False
         """Whether the latest batch has left its gradients for a later one to step on."""
@@ -82,10 +83,9 @@ class Optimization:
                 pipetrain.publish(f"optimizer_{number}_lr", rate)
         is_automatic = self._module.automatic_optimization
         outputs = self._automatic(step, index) if is_automatic else self._manual(step)
-        if self._strategy.optimizers is not self._optimizers:
-            raise InputError(
-                "the module replaces its optimizers in training, which is not supported"
-            )
+        schedulers = [each.scheduler for each in self._strategy.lr_scheduler_configs]
+        if self._strategy.optimizers != self._optimizers or schedulers != self._schedulers:
+            raise InputError("replacing optimizers or schedulers in training is not supported")
         return outputs
 
     def _automatic(self, step: Callable[[], Any], index: int) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def restore_models(
         trainer.start_training()
     module.to(run.device)
     trainer.global_step = state["global_step"]
-    trainer.current_epoch = state["current_epoch"]
+    trainer.current_epoch = state["epoch"]  # As in the test.
     vars(module).update(state["attributes"])
 
     def before_weights(_: Any, weights: Mapping[str, Any], *__: Any) -> None:

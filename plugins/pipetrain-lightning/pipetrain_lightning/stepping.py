@@ -122,6 +122,9 @@ class Steps:
 
     def _train(self, batch: Batch, index: int) -> Tensor | None:
         trainer, module, optimization = self.trainer, self.module, self.optimization
+        if trainer.should_stop:  # It was set at the epoch's start, so Lightning has no such batch.
+            trainer.is_last_batch = False
+            return None
         given, outputs, loss = trainer.source.transfer(batch.input), None, None
         trainer.book.begin_batch(given, batch.size)
         if given is not None:
@@ -223,7 +226,7 @@ class Steps:
         return self.module_state() | {
             **{name: vars(trainer)[name] for name in _OF_TRAINER},
             **{name[1:]: vars(self)[name] for name in _OF_STEP},
-            "layer_hooks": trainer.layer_hooks,
+            "epoch": self.run.epoch,
             "is_accumulating": optimization.is_accumulating,
             "gradients": {name: it.grad for name, it in held if it.grad is not None},
             "scaler": trainer.precision_plugin.state_dict(),
@@ -259,7 +262,8 @@ class Steps:
 
 
 _OF_TRAINER = (
-    *("global_step", "current_epoch", "is_last_batch", "should_stop", "accumulate_grad_batches"),
+    *("global_step", "current_epoch", "is_last_batch", "should_stop"),
+    *("accumulate_grad_batches", "layer_hooks"),
 )
 _OF_STEP = ("_begun_epoch", "_plateau_batch", "_modes", "_evaluates_with_grad", "_has_ended")
 

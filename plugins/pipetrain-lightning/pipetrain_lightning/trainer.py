@@ -47,6 +47,7 @@ class Trainer:
     reload_dataloaders_every_n_epochs = overfit_batches = 0
     world_size = num_devices = num_nodes = 1
     limit_train_batches = limit_val_batches = limit_test_batches = 1.0
+    log_every_n_steps = 50
     is_global_zero = True
     sanity_checking = fast_dev_run = interrupted = False
     logger: Any = None
@@ -262,15 +263,19 @@ class Trainer:
 
     @property
     def optimizers(self) -> list[Any]:
-        return list(self.strategy.optimizers)
+        return self.strategy.optimizers  # type: ignore[no-any-return]
 
     @property
     def lr_scheduler_configs(self) -> list[Any]:
-        return list(self.strategy.lr_scheduler_configs)
+        return self.strategy.lr_scheduler_configs  # type: ignore[no-any-return]
 
     @property
     def gradient_clip_val(self) -> float | None:
         return self._clip_norm
+
+    @property
+    def device_ids(self) -> list[int]:
+        return [self._run.device.index or 0]
 
     @property
     def precision(self) -> str:
@@ -348,13 +353,13 @@ class Trainer:
 
     @property
     def max_steps(self) -> int:
-        return -1 if self._run.length.unit == "epochs" else self.estimated_stepping_batches
+        is_open = self._run.length.unit in ("epochs", "seconds")
+        return -1 if is_open else self.estimated_stepping_batches
 
     @property
     def max_epochs(self) -> int:
-        if self._run.length.unit != "epochs":
-            raise InputError("the module asks for trainer.max_epochs; give run.length in epochs")
-        return math.ceil(self._run.length.count)
+        length = self._run.length
+        return math.ceil(length.count) if length.unit == "epochs" else -1
 
 
 def _default_logger(package: Any, run: RunView) -> Any:

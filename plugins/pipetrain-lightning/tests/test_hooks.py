@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 import lightning
@@ -152,6 +154,53 @@ def test_should_stop_ends_the_run_where_lightning_does(hook):
     assert len(run.train) == trainer.global_step < 20
     assert run.summary["valid"]["loss"].iloc[-1] == trainer.callback_metrics["val_loss"].item()
     assert_same_weights(ours, theirs)
+
+
+def test_should_stop_at_an_epochs_start_lets_no_batch_train():
+    def stop(self):
+        self.trainer.should_stop = self.current_epoch == 1
+
+    ours, theirs = (
+        type("Stops", (Classifier,), {"on_train_epoch_start": stop})() for _ in range(2)
+    )
+    their_trainer(max_epochs=4).fit(theirs, Splits())
+    fit(ours, Splits(), out="run", overrides={"run.length": "4 epochs"})
+    assert_same_weights(ours, theirs)
+
+
+class Swapping(Logging):
+    """It validates with other weights, which its hooks put in and take out."""
+
+    stop_at = None
+
+    def on_validation_start(self):
+        self.layers[0].weight.data *= 2
+
+    def on_validation_end(self):
+        self.layers[0].weight.data /= 2
+
+    def on_train_end(self):
+        self.layers[3].weight.data += 1
+
+    def on_validation_batch_end(self, outputs, batch, batch_idx):
+        if (self.trainer.state.stage, self.global_step, batch_idx) == type(self).stop_at:
+            signal.raise_signal(signal.SIGINT)
+
+    on_test_batch_end = on_validation_batch_end
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", [("validate", 5, 0), ("validate", 12, 1), ("test", 12, 0)])
+def test_a_signal_inside_an_evaluation_changes_nothing(place, monkeypatch):
+    def train(out, **options):
+        return fit(Swapping(), Splits(), out=out, overrides={"run.length": "12 steps"}, **options)
+
+    whole = train("whole")
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(Swapping, "stop_at", place)
+        train("run")
+    assert pipetrain.open_run("run").status == "interrupted"
+    assert_same_run(train("run", resume=True), whole)
 
 
 class Noisy(Classifier):

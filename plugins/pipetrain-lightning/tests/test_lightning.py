@@ -164,6 +164,14 @@ def test_a_module_may_have_its_own_loaders():
             "trainer.limit_val_batches",
         ),
         ({"on_train_batch_start": lambda self, batch, index: -1}, "ending an epoch"),
+        (
+            {
+                "on_train_epoch_start": lambda self: self.trainer.strategy.setup_optimizers(
+                    self.trainer
+                )
+            },
+            "replacing optimizers",
+        ),
         ({"on_fit_start": lambda self: self.log("early", 1.0)}, 'logs "early" outside'),
         ({"optimizer_step": lambda self, *given: None}, "optimizer_closure"),
         (
