@@ -15,6 +15,10 @@ from pipetrain_lightning.trainer import Trainer
 
 # These leave the learning rate alone.
 _FIT_BESIDE_SCHEDULERS = ("early_stop", "converged", "ema", "freeze")
+_AROUND_THE_UPDATE = (
+    *("on_before_backward", "backward", "on_after_backward", "on_before_optimizer_step"),
+    *("configure_gradient_clipping", "clip_gradients", "optimizer_step"),
+)
 
 
 def optimizer_for_host(trainer: Trainer, run: RunView) -> Optimizer:
@@ -56,6 +60,10 @@ class Optimization:
         self._optimizers = list(strategy.optimizers)
         self._schedulers = [each.scheduler for each in strategy.lr_scheduler_configs]
         self.has_plateaus = any(it.reduce_on_plateau for it in strategy.lr_scheduler_configs)
+        # Lightning's calls to hooks that do nothing would take a seventh of a small model's step.
+        has_hooks = any(defines(self._module, hook) for hook in _AROUND_THE_UPDATE)
+        self._is_plain = not (has_hooks or trainer.gradient_clip_val or trainer.scaler)
+        trainer.precision_plugin.clip_grad_by_norm = _clip_and_record
         self.is_accumulating = False
         """Whether the latest batch has left its gradients for a later one to step on."""
         self.loss: Tensor | None = None
@@ -107,7 +115,9 @@ class Optimization:
                 if index % every == 0:
                     module.on_before_zero_grad(optimizer)
                     module.optimizer_zero_grad(trainer.current_epoch, index, optimizer)
-                if loss is not None:
+                if loss is not None and self._is_plain:
+                    loss.backward()
+                elif loss is not None:
                     self._strategy.backward(loss, optimizer)
             results.append(outputs)
             return outputs.get("loss")
@@ -115,10 +125,12 @@ class Optimization:
         self.is_accumulating = (index + 1) % every != 0 and not trainer.is_last_batch
         if self.is_accumulating:
             closure()
+        elif self._is_plain:
+            optimizer.step(closure=closure)
         else:
             wrapped = self._strategy._lightning_optimizers[0]
             module.optimizer_step(trainer.current_epoch, index, wrapped, closure)
-            trainer.global_step += 1
+        trainer.global_step += not self.is_accumulating
         if not results:
             raise InputError("optimizer_step must call its optimizer_closure, or pass it to step")
         return results[-1]
@@ -167,6 +179,11 @@ class Optimization:
                     f'a scheduler watches "{config.monitor}", but the module logs {known}'
                 )
         self._module.lr_scheduler_step(config.scheduler, value)
+
+
+def _clip_and_record(optimizer: Optimizer, clip_val: float) -> None:
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    pipetrain.publish("grad_norm_before_clip", torch.nn.utils.clip_grad_norm_(parameters, clip_val))
 
 
 def _as_dict(returned: Any) -> dict[str, Any]:

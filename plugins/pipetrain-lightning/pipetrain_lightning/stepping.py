@@ -218,7 +218,8 @@ class Steps:
     def _tear_down(self, stage: str) -> None:
         self.trainer.source.teardown(stage)
         for logger in self.trainer.loggers:
-            logger.finalize("success")
+            if vars(logger).get("_experiment", logger) is not None:  # Or it would make a folder.
+                logger.finalize("success")
 
     def state_dict(self) -> dict[str, Any]:
         trainer, optimization = self.trainer, self.optimization

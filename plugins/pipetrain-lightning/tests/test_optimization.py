@@ -131,6 +131,13 @@ def test_a_skipped_batch_is_a_row_with_no_loss():
     assert run.train["loss"].isna().tolist() == [True, False, False, True, False]
 
 
+def test_the_norm_before_clipping_is_on_record():
+    run = fit(Classifier(), loader(slice(5)), out="run", overrides={"run.clip_norm": 0.01})
+    (module := Classifier()).loss(next(iter(loader(slice(5))))).backward()
+    norm = torch.cat([each.grad.flatten() for each in module.parameters()]).norm()
+    assert run.train["grad_norm_before_clip"].item() == pytest.approx(norm.item())
+
+
 def test_each_optimizers_rate_is_on_record():
     run = fit(Adversarial(), loader(slice(10)), out="run", overrides={"run.length": "2 epochs"})
     assert run.train["lr"].tolist() == pytest.approx([0.1] * 4)
