@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -118,6 +118,9 @@ class Logbook:
     def _metrics(self) -> dict[str, Metric]:
         return {path: it for path, it in self._module.named_modules() if isinstance(it, Metric)}
 
+    def _metric_at(self, path: str) -> Metric:
+        return cast(Metric, self._module.get_submodule(path))
+
     def _path_of(self, name: str, metric: Metric) -> str:
         if id(metric) not in self._paths:
             self._paths = {id(each): path for path, each in self._metrics().items()}
@@ -131,7 +134,7 @@ class Logbook:
             if only_on_epoch and not on_epoch:
                 continue
             if how == "metric":
-                value = self._module.get_submodule(value).compute()
+                value = self._metric_at(value).compute()
                 if not isinstance(value, Tensor) or value.numel() != 1:
                     raise InputError(f'the metric logged as "{key}" does not compute one number')
             elif how == "mean":
@@ -178,7 +181,7 @@ class Logbook:
     def reset_metrics(self) -> None:
         """As in Lightning, those that the closed pass has logged."""
         while self._to_reset:
-            self._module.get_submodule(self._to_reset.pop()).reset()  # type: ignore[operator]
+            self._metric_at(self._to_reset.pop()).reset()
 
     def state_dict(self) -> dict[str, Any]:
         # torchmetrics leaves its sums out of a module's state dict.
