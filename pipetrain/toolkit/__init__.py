@@ -31,7 +31,12 @@ from pipetrain.toolkit.labels import (
     list_classes,
     loose_name,
 )
-from pipetrain.toolkit.models import caller, cross_entropy_denominator, matches_pattern
+from pipetrain.toolkit.models import (
+    caller,
+    check_widths,
+    cross_entropy_denominator,
+    matches_pattern,
+)
 from pipetrain.toolkit.output_guard import OutputGuard
 from pipetrain.toolkit.split_columns import starter_split
 from pipetrain.toolkit.spreadsheets import escape_formula
@@ -75,6 +80,7 @@ __all__ = [
     "atomic_write",
     "caller",
     "check_target_scale",
+    "check_widths",
     "class_color",
     "cross_entropy_denominator",
     "encode_labels",

@@ -1,16 +1,35 @@
-"""Calling a model, picking its parameters by name, and counting the targets of its loss."""
+"""Sizing and calling a model, picking its parameters by name, and counting its loss's targets."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_version
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 _BY_TYPE = "type:"
+_MOST_WEIGHTS = 5_000_000_000
+
+
+def check_widths(widths: Sequence[int], *, times: int = 1, option: str) -> None:
+    """Refuse a chain of layers that would fill the memory while it is being built.
+
+    Each layer has `times` weights for each pair of an input and an output, as 9 for a 3x3 kernel.
+    """
+    count = times * sum(inputs * outputs for inputs, outputs in pairwise(widths))
+    if count > _MOST_WEIGHTS and reading_version() >= 3:  # A stored run's model was built.
+        raise InputError(
+            f"these sizes come to {count:,} weights, and the limit is {_MOST_WEIGHTS:,}; make the "
+            "layers narrower or fewer",
+            option=option,
+        )
 
 
 def caller(model: nn.Module) -> Callable[[Any], Any]:

@@ -104,3 +104,19 @@ def test_python_values_that_share_their_parts():
     for _ in range(30):
         doubled = [doubled, doubled]
     assert "over 1,000,000 values" in mistake(overlay(), {"model.hidden": doubled})
+
+
+@pytest.mark.parametrize(
+    ("use", "option", "value"),
+    [
+        ("mlp", "hidden", [10**6] * 2),
+        ("tabm", "hidden", [10**6] * 2),
+        ("cnn", "channels", [10**6] * 2),
+        ("vision.fast_cnn", "blocks", [[10**6] * 2]),
+    ],
+)
+def test_layers_too_wide_to_build(use, option, value, capsys):
+    data = 'data = { use = "random_images", train = 8, valid = 4, test = 4, size = 8 }'
+    path = overlay(f'model = {{ use = "{use}", {option} = {value} }}\n{data}')
+    status, _, errors = command(capsys, "run", path)
+    assert (status, f"model.{option}: these sizes come to" in errors) == (2, True)

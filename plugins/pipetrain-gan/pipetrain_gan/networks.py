@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from pipetrain import DataInfo, InputError
+from pipetrain.toolkit import check_widths
 
 Width = Annotated[int, Field(gt=0, le=4096)]
 _LEAST_SIDE = 4
@@ -77,6 +78,7 @@ def _pyramid(data: DataInfo, width: int) -> tuple[list[int], tuple[int, int]]:
         rows, columns = rows // 2, columns // 2
     if len(channels) == 1:
         raise InputError(f"a DCGAN needs even sides of 8 pixels or more, not {rows}x{columns}")
+    check_widths(channels, times=16, option="width")
     return channels, (rows, columns)
 
 

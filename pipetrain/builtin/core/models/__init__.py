@@ -10,7 +10,7 @@ from pydantic import Field
 
 from pipetrain import DataInfo, Factories, InputError, hookimpl
 from pipetrain.builtin.shared import by_name, image_shape, output_shape
-from pipetrain.toolkit import BelowOne, Positive
+from pipetrain.toolkit import BelowOne, Positive, check_widths
 
 if TYPE_CHECKING:
     from torch import nn
@@ -104,6 +104,8 @@ def tabm(
             f"limit is {_MOST_EMBEDDED:,}; lower it, or write 0 for none",
             option="embedding",
         )
+    widths = [inputs + len(numbers) * embedding, *hidden, members * math.prod(shape)]
+    check_widths(widths, option="hidden")
     has_one_class = data.task == "classification" and math.prod(data.target_shape or ()) == 1
     gives_classes = has_one_class and list(shape) in ([1], [data.num_classes])
     layers = members, hidden, embedding, frequency, activation, dropout

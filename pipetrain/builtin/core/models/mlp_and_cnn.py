@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.builtin.shared.layers import as_float, pool_down, quickest_layout, shaped
+from pipetrain.toolkit import check_widths
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
@@ -34,6 +35,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         widths = [math.prod(input_shape), *hidden]
+        check_widths([*widths, math.prod(output_shape)], option="hidden")
         self.body = nn.Sequential()
         for inputs, outputs in pairwise(widths):
             self.body.append(nn.Linear(inputs, outputs, bias=not batch_norm))
@@ -66,6 +68,7 @@ class CNN(nn.Module):
     ) -> None:
         super().__init__()
         depth, *sides = input_shape
+        check_widths([depth, *channels], times=9, option="channels")
         self.body = nn.Sequential()
         for inputs, outputs in pairwise([depth, *channels]):
             # Pooling comes first, so that normalising and activating have a quarter of the work.
@@ -78,10 +81,12 @@ class CNN(nn.Module):
             self.body.append(block)
             sides = [math.ceil(side / 2) for side in sides]
         sides = pool_down(self.body, sides)
+        features = channels[-1] * math.prod(sides)
+        check_widths([features, hidden, math.prod(output_shape)], option="hidden")
         self.head = nn.Sequential(
             nn.Flatten(),
             nn.Dropout(dropout),
-            nn.Linear(channels[-1] * math.prod(sides), hidden),
+            nn.Linear(features, hidden),
             ACTIVATIONS[activation](),
             nn.Linear(hidden, math.prod(output_shape)),
         )

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from pipetrain import DataInfo, Factories, InputError, RunView, hookimpl
 from pipetrain.builtin.shared import by_name, image_shape, output_shape
-from pipetrain.toolkit import Count, weights_from_checkpoint
+from pipetrain.toolkit import Count, check_widths, weights_from_checkpoint
 
 if TYPE_CHECKING:
     from torch import nn
@@ -41,6 +41,7 @@ def fast_cnn(
     shape = image_shape(run.data)
     if min(shape[1:]) < 2:
         raise InputError(f"this model takes images of 2 by 2 pixels or more, not {shape[1:]}")
+    check_widths([shape[0], *(it for block in blocks for it in block)], times=9, option="blocks")
 
     from pipetrain.builtin.vision.models.whitened_cnn import FastCNN
 
