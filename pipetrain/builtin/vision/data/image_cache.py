@@ -76,7 +76,7 @@ def image_at(pixels: np.ndarray, slot: int, depth: int) -> np.ndarray:
 
 def cached(
     root: Path,
-    files: Sequence[str],
+    files: Sequence[str | bytes],
     shape: tuple[int, ...],
     cache: Path | None,
     decode: Callable[[bytes], Decoded],
@@ -84,7 +84,8 @@ def cached(
 ) -> DecodedImages:
     """Decodes those of the files under `root` that are new or have changed.
 
-    `variant` tells apart the ways to `decode` at one shape, since each has its own cache.
+    `variant` tells apart the ways to `decode` at one shape, since each has its own cache. Bytes
+    in place of a file's name are its content.
     """
     channels, height, width = shape
     with locked_cache(cache, root, shape, variant, _VERSION) as folder:
@@ -92,11 +93,16 @@ def cached(
         entries = np.zeros(len(files), _ENTRY)
         for position, file in enumerate(files):
             with suppress(OSError):  # Reading it will say what is wrong.
-                entries["stamp"][position] = file_stamp(root / file)
+                stamp = _digest(file) if isinstance(file, bytes) else file_stamp(root / file)
+                entries["stamp"][position] = stamp
         damaged = store.fill(root, files, entries, store.look_up(entries))
         pixels_shape = (store.slots, height, width, channels)
         pixels = MappedArray(store.pixels, np.dtype(np.uint8), pixels_shape)
     return DecodedImages(pixels, entries, damaged)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:_KEY_BYTES]
 
 
 def _checksums(entries: np.ndarray) -> np.ndarray:
@@ -169,7 +175,7 @@ class _Store:
         return np.flatnonzero(~found)
 
     def fill(
-        self, root: Path, files: Sequence[str], entries: np.ndarray, positions: np.ndarray
+        self, root: Path, files: Sequence[str | bytes], entries: np.ndarray, positions: np.ndarray
     ) -> dict[int, str]:
         damaged: dict[int, str] = {}
         if not len(positions):
@@ -180,8 +186,9 @@ class _Store:
 
         def read(position: int) -> Decoded | None:
             try:
-                content = contents(root / files[position])
-                entries["content"][position] = key = hashlib.sha256(content).digest()[:_KEY_BYTES]
+                file = files[position]
+                content = file if isinstance(file, bytes) else contents(root / file)
+                entries["content"][position] = key = _digest(content)
                 if key not in place_of:
                     return self._decode(content)
                 images[position] = known_images[place_of[key]]

@@ -27,6 +27,17 @@ class ImageIndex:
         self.others = [it.relative_to(folder).as_posix() for it in visible]
         """The files that are no images, but for hidden ones."""
         self.notes = about_other_formats(skipped)
+        self._index()
+
+    @classmethod
+    def of(cls, files: Sequence[str]) -> "ImageIndex":
+        """Of these names, with no look at the disk."""
+        index = cls.__new__(cls)
+        index.files, index.others, index.notes = list(files), [], []
+        index._index()
+        return index
+
+    def _index(self) -> None:
         self._by_stem: dict[str, list[str]] = {}
         for file in self.files:
             self._by_stem.setdefault(_folded(PurePosixPath(file).stem), []).append(file)

@@ -4,12 +4,34 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.vision.data.mask_records import COLOUR, GREY, ONE_GREY, PALETTE, MaskRecord
+from pipetrain.builtin.vision.data.mask_records import COLOUR, GREY, ONE_GREY, PALETTE, Mask, MaskRecord
+from pipetrain.toolkit import reading_version
 
 Value = int | str | Sequence[int]
 """A number, "#rrggbb" or [red, green, blue]."""
+
+
+@dataclass(frozen=True)
+class ValueTable:
+    """The classes, and the class number (or VOID) of each value. Values may share a class."""
+
+    names: Sequence[str]
+    labels: Mapping[int, int]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The classes that an export lists in its `file`, for masks of numbers and for those in colour."""
+
+    file: str
+    numbers: Sequence[str] | ValueTable
+    colours: Sequence[tuple[str, int]] = ()
+
+
 Stated = int | Sequence[str] | Mapping[str, Value] | None
 
 VOID = -1
@@ -38,36 +60,92 @@ class Legend:
         by_level = self.grey_palettes and mask.kind == PALETTE
         return list((mask.values["colour"] & 255 if by_level else mask.values["number"]).tolist())
 
+    def pixels_of(self, mask: Mask) -> np.ndarray:
+        """Each pixel's value, as `values_of` reads it."""
+        if self.by_colour:
+            return mask.colours_of(mask.pixels)
+        by_level = mask.kind == COLOUR or (self.grey_palettes and mask.kind == PALETTE)
+        return mask.colours_of(mask.pixels) & 255 if by_level else mask.pixels
+
     def shown(self, value: int) -> str:
         return f"#{value:06x}" if self.by_colour else str(value)
 
 
+@dataclass(frozen=True)
+class Meanings:
+    """What the pipeline and the export say about the masks' values."""
+
+    classes: Stated
+    void: Value | None
+    ignore_index: int | None
+    """The label that the pipeline's task or loss leaves out."""
+    declared: Declared | None = None
+
+    def reader(self, masks: Sequence[MaskRecord]) -> Legend:
+        """A legend without classes, which knows whether values are colours or numbers."""
+        stated = self.classes.values() if isinstance(self.classes, Mapping) else ()
+        given = [*stated, *([] if self.void is None else [self.void])]
+        wants_colours = not all(isinstance(value, int) for value in given)
+        if self.classes is None and self.declared and self.declared.colours:
+            drawn = {it for mask in masks for it in mask.values["colour"][mask.values["joined"] > 3]}
+            wants_colours |= drawn <= {colour for _, colour in self.declared.colours}
+        return _how_to_read(masks, wants_colours)
+
+    def stated(self, reader: Legend) -> Sequence[str] | ValueTable | None:
+        """Names alone are those of the values 0, 1, 2 and so on, or of levels from dark to light."""
+        if isinstance(self.classes, Mapping):
+            return ValueTable(list(self.classes), _from_table(self.classes, reader))
+        if isinstance(self.classes, int):
+            return [str(number) for number in range(self.classes)]
+        if self.classes is not None or self.declared is None:
+            return self.classes
+        if not reader.by_colour:
+            return self.declared.numbers
+        if not self.declared.colours:
+            raise InputError(
+                f"the masks are in colour, and {self.declared.file} gives its classes no colours; "
+                'give each its own, as in classes = { road = "#804080" }',
+                option="classes",
+            )
+        return value_table(self.declared.colours, self.declared.file)
+
+    def voids(self, reader: Legend) -> set[int]:
+        return set() if self.void is None else {_as_value(self.void, reader, "void")}
+
+
+def value_table(values: Sequence[tuple[str, int]], file: str) -> ValueTable:
+    """Of names and their values. Those that tools give to pixels that do not count are no class."""
+    names = list(dict.fromkeys(name for name, _ in values if not is_void_name(name)))
+    numbers, named = {name: number for number, name in enumerate(names)}, dict[int, str]()
+    for name, value in values:
+        if numbers.get(other := named.setdefault(value, name)) != numbers.get(name):
+            raise InputError(
+                f"in {file}, {other!r:.60} and {name!r:.60} have the same value or colour, so the "
+                "masks cannot tell them apart; give each class its own here",
+                option="classes",
+            )
+    return ValueTable(names, {value: numbers.get(name, VOID) for value, name in named.items()})
+
+
+def is_void_name(name: str) -> bool:
+    return name.lower().strip("_") in ("void", "ignore", "ignored")
+
+
 def choose_legend(
-    masks: Sequence[MaskRecord],
-    train: Sequence[MaskRecord],
-    stated: Stated,
-    void: Value | None,
-    ignored: int | None,
+    masks: Sequence[MaskRecord], train: Sequence[MaskRecord], meanings: Meanings
 ) -> Legend:
-    """`ignored` is the label that the pipeline's task or loss leaves out."""
-    given = [
-        *(stated.values() if isinstance(stated, Mapping) else ()),
-        *([] if void is None else [void]),
-    ]
-    reader = _how_to_read(masks, wants_colours=not all(isinstance(it, int) for it in given))
+    reader, ignored = meanings.reader(masks), meanings.ignore_index
     pixels: Counter[int] = Counter()
     for mask in masks:
         pixels.update(
             dict(zip(reader.values_of(mask), mask.values["pixels"].tolist(), strict=True))
         )
-    voids = {_as_value(void, reader, "void")} if void is not None else set()
-    if isinstance(stated, int):
-        stated = [str(number) for number in range(stated)]
+    voids, stated = meanings.voids(reader), meanings.stated(reader)
     # A label to ignore that is no class must be a value of the masks.
     ignored_value = set() if reader.by_colour or ignored is None else {ignored}
 
-    if isinstance(stated, Mapping):
-        names, labels = list(stated), _from_table(stated, reader)
+    if isinstance(stated, ValueTable):
+        names, labels = list(stated.names), dict(stated.labels)
     elif reader.by_colour:
         found = sorted({it for mask in train for it in reader.values_of(mask)} - voids)
         if stated is not None:
@@ -77,13 +155,16 @@ def choose_legend(
                 option="classes",
             )
         names, labels = list(map(reader.shown, found)), {it: at for at, it in enumerate(found)}
-    elif _are_blurred(pixels) and len(stated or "01") == 2:
+    elif reading_version() < 3 and _are_blurred(pixels) and len(stated or "01") == 2:
+        # For a new run, edges are sharp by now.
         names, labels = list(stated or "01"), {it: int(it > 127) for it in range(256)}
         reader = replace(reader, is_blurred=True)
     else:
         beyond = {it for it in ignored_value if it == _WHITE or it >= _count(stated, pixels)}
         in_train = {it for mask in train for it in reader.values_of(mask)}
         names, labels = _from_numbers(set(pixels) - voids - beyond, in_train, stated)
+        if reading_version() >= 3 and _WHITE not in {*labels, *voids, *ignored_value}:
+            _require_white_is_void(pixels, [set(reader.values_of(mask)) for mask in masks])
         voids |= {_WHITE} - labels.keys()
     voids |= ignored_value - labels.keys()
     if not 2 <= len(names) <= _MOST_CLASSES:
@@ -95,6 +176,21 @@ def choose_legend(
         )
     legend = replace(reader, names=names, labels=labels | dict.fromkeys(voids, VOID))
     return replace(legend, note=_in_words(legend, pixels))
+
+
+def _require_white_is_void(pixels: Counter[int], each_mask: Sequence[set[int]]) -> None:
+    """Taken for void by mistake, it would leave the objects out of training and of every score."""
+    rest = pixels.total() - pixels[0] - pixels[_WHITE]
+    are_few = 20 * rest < min(pixels[0], pixels[_WHITE])
+    are_mixed = pixels.keys() == {0, 1, _WHITE} and not any({1, _WHITE} <= it for it in each_mask)
+    if are_few or are_mixed:
+        raise InputError(
+            f"255 fills {pixels[_WHITE] / pixels.total():.1%} of the masks, and the values from 1 "
+            f"to 254 {rest / pixels.total():.2%}, so it may be a class or mark pixels that do not "
+            "count; set void = 255, or give each class its value, as in classes = { ground = 0, "
+            "thing = 255 }",
+            option="classes",
+        )
 
 
 def _count(stated: Sequence[str] | None, pixels: Mapping[int, int]) -> int:

@@ -1,0 +1,129 @@
+"""Label Studio's brush labels as PNG or NumPy files, of which each holds one region of one task."""
+
+import io
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+import pipetrain
+from pipetrain import InputError
+from pipetrain.builtin.shared.image_files import SUFFIXES, DamagedImage, contents
+from pipetrain.builtin.vision.data.faults import Faults
+from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.mask_painting import BACKGROUND, paint
+from pipetrain.builtin.vision.data.mask_records import MOST_VALUES, read_mask
+from pipetrain.toolkit import list_classes
+
+# The tag is the name of the labelling control, and the last number counts a label's regions.
+_NAME = re.compile(
+    r"(?:^|/)task-(?P<task>\d+)-annotation-(?P<annotation>\d+)-by-[^-/]*-[^-/]+-(?P<label>[^/]+)"
+    r"-\d+\.(?:png|npy)$",
+    re.IGNORECASE,
+)
+
+
+def brush_files(index: ImageIndex) -> list[str]:
+    return [file for file in (*index.files, *index.others) if _NAME.search(file)]
+
+
+class Brushes:
+    """`sources` has, for each labelled photo, its first file and the bytes that `draw` takes."""
+
+    def __init__(self, root: Path, index: ImageIndex, faults: Faults) -> None:
+        self._root = root
+        regions = {file: found for file in brush_files(index) if (found := _NAME.search(file))}
+        labels = list_classes({found["label"] for found in regions.values()} - {BACKGROUND})
+        self.classes = [BACKGROUND, *labels]
+        if len(self.classes) > MOST_VALUES:
+            raise InputError(f"{root} has brushes of over {MOST_VALUES - 1} labels", option="root")
+        self.photos = ImageIndex.of([file for file in index.files if file not in regions])
+        tasks: dict[str, list[str]] = {}
+        for file, found in regions.items():
+            tasks.setdefault(found["task"], []).append(file)
+        urls, numbers = _task_urls(root, index), {name: at for at, name in enumerate(self.classes)}
+        if not self.photos.files or not (urls or any("task-" in it for it in self.photos.files)):
+            raise InputError(
+                f"{root} has Label Studio's brush files, which hold neither the photos nor their "
+                "names; put the photos there, with the project's export as JSON-MIN or CSV",
+                option="root",
+            )
+        self.sources: dict[str, tuple[str, bytes]] = {}
+        for task, files in tasks.items():
+            try:
+                if len({regions[file]["annotation"] for file in files}) > 1:
+                    raise LookupError(f"task {task} has several annotations; keep the files of one")
+                photo = self._photo(task, urls.get(task, ()))
+                if photo in self.sources:
+                    raise LookupError(f"{photo} has a mask already, {self.sources[photo][0]}")
+                parts = [(numbers[regions[it]["label"]], it, self._digest(it)) for it in files]
+            except (LookupError, DamagedImage) as error:
+                faults.add(files[0], str(error))
+            else:
+                self.sources[photo] = files[0], json.dumps(parts).encode()
+
+    def _photo(self, task: str, urls: Sequence[str]) -> str:
+        for url in urls[:-1]:
+            with suppress(LookupError):
+                return self.photos.find_url(url)
+        return self.photos.find_url(urls[-1] if urls else f"task-{task}")
+
+    def _digest(self, file: str) -> str:
+        return xxh3_128_hexdigest(contents(self._root / file))
+
+    def draw(self, source: bytes) -> np.ndarray:
+        parts = json.loads(source)
+        regions = ((number, self._painted(file)) for number, file, _ in parts)
+        try:
+            return paint(regions)
+        except ValueError as error:
+            raise DamagedImage(str(error)) from error
+
+    def _painted(self, file: str) -> np.ndarray:
+        content = contents(self._root / file)
+        if file.lower().endswith(".png"):
+            mask = read_mask(content, takes_blends=True)
+            alpha = mask.colours_of(mask.pixels) & 255
+        else:
+            try:
+                alpha = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+            except (ValueError, MemoryError) as error:
+                raise ValueError(f"{file} is no NumPy array: {error}") from error
+            if alpha.ndim != 2 or alpha.dtype.kind not in "buif" or not alpha.size:
+                raise ValueError(f"{file} is not one picture of numbers")
+        # A stroke has soft edges, and may be translucent throughout.
+        return np.asarray(alpha > alpha.max() / 2)
+
+
+def _task_urls(root: Path, index: ImageIndex) -> dict[str, list[str]]:
+    """For each task's id, its values that look like a photo's address."""
+    urls: dict[str, list[str]] = {}
+    for file in index.others:
+        for task in _tasks(root / file):
+            data = task["data"] if isinstance(task.get("data"), dict) else task
+            found = [it for it in data.values() if isinstance(it, str) and _is_photo(it)]
+            if found and urls.setdefault(str(task.get("id")), found) != found:
+                raise InputError(f"{root} has exports of several projects; keep one", option="root")
+    return urls
+
+
+def _is_photo(url: str) -> bool:
+    return any(part.lower().endswith(SUFFIXES) for part in url.split("?"))
+
+
+def _tasks(path: Path) -> list[dict[str, Any]]:
+    tasks: Any = None
+    if path.suffix.lower() == ".csv":
+        with suppress(InputError):  # It is some other table.
+            tasks = pipetrain.read_table(path, {"id": "text"}, others="text").to_dict("records")
+    elif path.suffix.lower() == ".json":
+        try:
+            tasks = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path} cannot be read as JSON: {error}") from None
+    return [it for it in tasks if isinstance(it, dict)] if isinstance(tasks, list) else []

@@ -1,0 +1,28 @@
+"""Makes one mask of class numbers from the regions that were labelled in a photo."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+BACKGROUND = "background"
+"""The name of class 0, which is where nothing is painted."""
+
+
+def paint(regions: Iterable[tuple[int, np.ndarray]], in_order: bool = False) -> np.ndarray:
+    """Each region is a class number, and which of the photo's pixels it covers. Give one at least.
+
+    Where regions overlap, the smallest wins, so that no object is hidden by the ground that it
+    stands on. If they are `in_order`, the last one does.
+    """
+    mask = areas = np.zeros((0, 0), np.int32)
+    for at, (number, covered) in enumerate(regions):
+        if not at:
+            mask, areas = np.zeros(covered.shape, np.int32), np.full(covered.shape, 2**31 - 1, np.int32)
+        if covered.shape != mask.shape:
+            raise ValueError("its regions are for photos of different sizes")
+        if not in_order:
+            area = np.count_nonzero(covered)
+            covered = covered & (area <= areas)
+            areas[covered] = area
+        mask[covered] = number
+    return mask.astype(np.uint8) if mask.max() < 256 else mask
