@@ -14,10 +14,10 @@ from pipetrain.builtin.shared.label_lists import find_separator
 from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
 from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.image_index import ImageIndex
-from pipetrain.builtin.vision.data.mask_layout import split_folders
 from pipetrain.toolkit import list_data, starter_split
 
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
+_OF_MASKS = re.compile(r"(_classes|class_dict|project-\d+-at-.*)\.csv")
 _ROWS_TRIED = 20
 _SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 
@@ -50,7 +50,7 @@ def labelled(path: Path | None, target: str | None) -> Tables | None:
     if path is None:
         return supervised(data, {"use": "cnn"})
     tables = sorted(filter(is_table, list_data(path))) if path.is_dir() else []
-    if not tables or not _has_images(path):
+    if not tables or not _has_images(path) or _belong_to_masks(tables, path):
         return None
     labels = _training_table(tables)
     if target is None:
@@ -75,10 +75,10 @@ def labelled(path: Path | None, target: str | None) -> Tables | None:
 
 
 def masks(path: Path | None, target: str | None) -> Tables | None:
-    """Segments photos, from a folder that has images/ beside masks/.
+    """Segments photos, from images/ beside masks/, or a labelling tool's export of masks.
 
     It needs the `timm` extra, and fetches the encoder's weights once. Under [data], set `size` to
-    about the photos' own shape, and name the `classes` and the `void` value if there is one.
+    about the photos' own shape, and name the `classes` and the `void` value if the files do not.
     """
     if path is not None and not _has_masks(path):
         return None
@@ -99,10 +99,15 @@ def _has_images(folder: Path) -> bool:
 
 
 def _has_masks(root: Path) -> bool:
-    with suppress(InputError):
-        folder = split_folders(root)["train"][1]
-        return folder is not None and _has_images(folder)
-    return False
+    from pipetrain.builtin.vision.data.mask_layout import has_masks
+
+    return root.is_dir() and has_masks(root)
+
+
+def _belong_to_masks(tables: list[Path], root: Path) -> bool:
+    """Roboflow lists the classes in a table, and Label Studio its tasks."""
+    names = (table.name.lower() for table in tables)
+    return all(map(_OF_MASKS.fullmatch, names)) and _has_masks(root)
 
 
 def _classes(root: Path) -> list[str] | None:

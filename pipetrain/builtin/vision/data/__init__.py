@@ -194,6 +194,8 @@ def masks(
     | dict[str, MaskValue]
     | None = None,
     void: MaskValue | None = None,
+    splits: dict[Literal["train", "valid", "test"], str | list[str]] | None = None,
+    exif: Literal["upright", "stored"] | None = None,
     grayscale: bool = False,
     skip_faulty: bool = False,
     cache: Path | None = None,
@@ -207,11 +209,14 @@ def masks(
     The other options are those of `vision.folder`.
 
     Args:
-        root: The folder that has images/ and masks/, with or without folders for the splits.
+        root: The folder that has images/ and masks/, with or without folders for the splits, or an
+            export of masks from CVAT, Label Studio, Roboflow or Ultralytics.
         classes: A count, the names of the values 0, 1, 2 and so on, or a table that gives each name
-            its value or colour. By default they are worked out from the masks.
+            its value or colour. By default they are the export's, or are worked out from the masks.
         void: The value or colour of pixels that do not count. The default is the task's or a loss's
             `ignore_index`, and also 255 where that is no class.
+        splits: The folders, lists or subsets of each split. By default their names say.
+        exif: Whether masks were drawn on photos as EXIF turns them, or as they are stored.
         skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
     """
     mean, std = _stated(normalize, mean, std)
@@ -224,13 +229,16 @@ def masks(
         raise InputError(f"set void = {ignored} here, and remove ignore_index from the pipeline")
 
     from pipetrain.builtin.vision.data.faults import Faults
-    from pipetrain.builtin.vision.data.mask_folder import MaskPreprocess, Meanings, load
+    from pipetrain.builtin.vision.data.mask_classes import Meanings
+    from pipetrain.builtin.vision.data.mask_folder import MaskPreprocess, load
+    from pipetrain.builtin.vision.data.mask_layout import read_layout
 
     shape = (1 if grayscale else 3, *height_and_width(size))
     preprocess = _preprocess(MaskPreprocess, shape, mean, std)
-    return load(
-        root, Meanings(classes, void, ignored), preprocess, cache, levels, Faults(skip_faulty)
-    )
+    faults, meanings = Faults(skip_faulty), Meanings(classes, void, ignored)
+    places = splits and {key: [it] if isinstance(it, str) else it for key, it in splits.items()}
+    layout = read_layout(root, places, classes is not None, faults)
+    return load(root, layout, meanings, exif, preprocess, cache, levels, faults)
 
 
 def _stated(normalize: bool, mean: _Moment, std: _Moment) -> tuple[_Moment, _Moment]:

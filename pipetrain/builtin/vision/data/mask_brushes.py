@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from xxhash import xxh3_128_hexdigest
 import pipetrain
 from pipetrain import InputError
 from pipetrain.builtin.shared.image_files import SUFFIXES, DamagedImage, contents
-from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.label_folder import LabelFolder
 from pipetrain.builtin.vision.data.mask_painting import BACKGROUND, paint
 from pipetrain.builtin.vision.data.mask_records import MOST_VALUES, read_mask
 from pipetrain.toolkit import list_classes
@@ -35,8 +34,9 @@ def brush_files(index: ImageIndex) -> list[str]:
 class Brushes:
     """`sources` has, for each labelled photo, its first file and the bytes that `draw` takes."""
 
-    def __init__(self, root: Path, index: ImageIndex, faults: Faults) -> None:
-        self._root = root
+    def __init__(self, folder: LabelFolder) -> None:
+        self._root = root = folder.root
+        index = folder.images
         regions = {file: found for file in brush_files(index) if (found := _NAME.search(file))}
         labels = list_classes({found["label"] for found in regions.values()} - {BACKGROUND})
         self.classes = [BACKGROUND, *labels]
@@ -46,7 +46,7 @@ class Brushes:
         tasks: dict[str, list[str]] = {}
         for file, found in regions.items():
             tasks.setdefault(found["task"], []).append(file)
-        urls, numbers = _task_urls(root, index), {name: at for at, name in enumerate(self.classes)}
+        urls, numbers = _task_urls(folder), {name: at for at, name in enumerate(self.classes)}
         if not self.photos.files or not (urls or any("task-" in it for it in self.photos.files)):
             raise InputError(
                 f"{root} has Label Studio's brush files, which hold neither the photos nor their "
@@ -63,7 +63,7 @@ class Brushes:
                     raise LookupError(f"{photo} has a mask already, {self.sources[photo][0]}")
                 parts = [(numbers[regions[it]["label"]], it, self._digest(it)) for it in files]
             except (LookupError, DamagedImage) as error:
-                faults.add(files[0], str(error))
+                folder.faults.add(files[0], str(error))
             else:
                 self.sources[photo] = files[0], json.dumps(parts).encode()
 
@@ -100,15 +100,17 @@ class Brushes:
         return np.asarray(alpha > alpha.max() / 2)
 
 
-def _task_urls(root: Path, index: ImageIndex) -> dict[str, list[str]]:
+def _task_urls(folder: LabelFolder) -> dict[str, list[str]]:
     """For each task's id, its values that look like a photo's address."""
     urls: dict[str, list[str]] = {}
-    for file in index.others:
-        for task in _tasks(root / file):
+    for file in folder.files(".json", ".csv"):
+        for task in _tasks(folder, file):
             data = task["data"] if isinstance(task.get("data"), dict) else task
             found = [it for it in data.values() if isinstance(it, str) and _is_photo(it)]
             if found and urls.setdefault(str(task.get("id")), found) != found:
-                raise InputError(f"{root} has exports of several projects; keep one", option="root")
+                raise InputError(
+                    f"{folder.root} has exports of several projects; keep one", option="root"
+                )
     return urls
 
 
@@ -116,14 +118,14 @@ def _is_photo(url: str) -> bool:
     return any(part.lower().endswith(SUFFIXES) for part in url.split("?"))
 
 
-def _tasks(path: Path) -> list[dict[str, Any]]:
-    tasks: Any = None
-    if path.suffix.lower() == ".csv":
+def _tasks(folder: LabelFolder, file: str) -> list[dict[str, Any]]:
+    path, tasks = folder.root / file, list[Any]()
+    if file.lower().endswith(".csv"):
         with suppress(InputError):  # It is some other table.
             tasks = pipetrain.read_table(path, {"id": "text"}, others="text").to_dict("records")
-    elif path.suffix.lower() == ".json":
+    else:
         try:
-            tasks = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"{path} cannot be read as JSON: {error}") from None
+            tasks = json.loads(folder.read(file))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from None
     return [it for it in tasks if isinstance(it, dict)] if isinstance(tasks, list) else []

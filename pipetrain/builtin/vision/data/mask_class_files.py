@@ -3,10 +3,11 @@
 import csv
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from posixpath import basename
 from typing import Any
 
 from pipetrain import InputError
-from pipetrain.builtin.vision.data.label_folder import LabelFolder, name_of
+from pipetrain.builtin.vision.data.label_folder import LabelFolder
 from pipetrain.builtin.vision.data.mask_classes import (
     VOID,
     Declared,
@@ -23,7 +24,18 @@ _VOC = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse "
     "motorbike person pottedplant sheep sofa train tvmonitor"
 )
-VOC_NAMES = _VOC.split()
+
+
+def _voc_colour(number: int) -> int:
+    """A number's bits go to red, green and blue in turn, from their highest bit down."""
+    return sum((number >> bit & 1) << (23 - 8 * (bit % 3) - bit // 3) for bit in range(8))
+
+
+PASCAL_VOC = Declared(
+    "Pascal VOC",
+    _VOC.split(),
+    [*((name, _voc_colour(at)) for at, name in enumerate(_VOC.split())), ("void", _VOC_VOID)],
+)
 _CITYSCAPES = {
     7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole",
     19: "traffic light", 20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky",
@@ -38,12 +50,12 @@ CITYSCAPES = Declared(
 
 
 def class_files(folder: LabelFolder) -> list[str]:
-    return [file for file in folder.images.others if name_of(file).lower() in _READERS]
+    return [file for file in folder.images.others if basename(file).lower() in _READERS]
 
 
 def declared_in(folder: LabelFolder) -> Declared | None:
     """Roboflow has a file in each split's folder, and all must agree."""
-    found = [_READERS[name_of(file).lower()](folder, file) for file in class_files(folder)]
+    found = [_READERS[basename(file).lower()](folder, file) for file in class_files(folder)]
     for other in found[1:]:
         if other.numbers != found[0].numbers or other.colours != found[0].colours:
             raise InputError(
@@ -55,7 +67,7 @@ def declared_in(folder: LabelFolder) -> Declared | None:
 
 
 def of_ultralytics(file: str, names: Mapping[int, str], mapping: Any) -> Declared:
-    """`mapping` is data.yaml's `label_mapping`, from the masks' values to the numbers of `names`."""
+    """`mapping` is data.yaml's `label_mapping`, from the masks' values to numbers in `names`."""
     names = {0: BACKGROUND, 1: names[0]} if names.keys() == {0} else names
     if not mapping:
         return _numbered(file, sorted((number, name) for number, name in names.items()))
@@ -65,15 +77,21 @@ def of_ultralytics(file: str, names: Mapping[int, str], mapping: Any) -> Declare
         re.fullmatch(r"-?[0-9]{1,9}", key) and isinstance(it, str) and it in meant
         for key, it in mapping.items()
     ):
-        raise InputError(f"{file}: `label_mapping` must give each value one of the numbers in `names`")
+        raise InputError(
+            f"{file}: `label_mapping` must give each value one of the numbers in `names`"
+        )
     # A value that is not mapped stays as it is.
     values = {**names, _WHITE: "void"} | {int(key): meant[it] for key, it in mapping.items()}
     kept = list(dict.fromkeys(name for _, name in sorted(names.items()) if not is_void_name(name)))
     numbers = {name: number for number, name in enumerate(kept)}
-    return Declared(file, ValueTable(kept, {it: numbers.get(name, VOID) for it, name in values.items()}))
+    return Declared(
+        file, ValueTable(kept, {it: numbers.get(name, VOID) for it, name in values.items()})
+    )
 
 
-def _numbered(file: str, names: Sequence[tuple[int, str]], colours: Sequence[tuple[str, int]] = ()) -> Declared:
+def _numbered(
+    file: str, names: Sequence[tuple[int, str]], colours: Sequence[tuple[str, int]] = ()
+) -> Declared:
     own = [name for _, name in names]
     is_plain = [number for number, _ in names] == list(range(len(names)))
     if is_plain and len(set(own)) == len(own) and not any(map(is_void_name, own)):
@@ -102,7 +120,9 @@ def _colour(file: str, channels: Sequence[str | None]) -> int | None:
     try:
         return int.from_bytes(bytes(int(it or "") for it in channels))
     except ValueError:
-        raise InputError(f"{file}: {channels!r:.80} is no colour of three numbers up to 255") from None
+        raise InputError(
+            f"{file}: {channels!r:.80} is no colour of three numbers up to 255"
+        ) from None
 
 
 def _labelmap(folder: LabelFolder, file: str) -> Declared:
@@ -135,7 +155,10 @@ def _rows(folder: LabelFolder, file: str) -> list[list[str]]:
     lines = [line for _, line in folder.lines(file, _MOST_BYTES) if not line.startswith("sep=")]
     mark = max(",;\t", key=lines[0].count) if lines else ","
     try:
-        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=mark, skipinitialspace=True)]
+        rows = [
+            [cell.strip() for cell in row]
+            for row in csv.reader(lines, delimiter=mark, skipinitialspace=True)
+        ]
     except csv.Error as error:
         raise InputError(f"{folder.root / file} is not valid CSV: {error}") from None
     rows = [row for row in rows if any(row)]
@@ -152,7 +175,9 @@ def _pixel_values(folder: LabelFolder, file: str) -> Declared:
 
 def _class_dict(folder: LabelFolder, file: str) -> Declared:
     """A name, red, green and blue in each row, as many copies of CamVid have."""
-    return _by_line(file, [(row[0], _colour(file, [*row, "", "", ""][1:4])) for row in _rows(folder, file)])
+    return _by_line(
+        file, [(row[0], _colour(file, [*row, "", "", ""][1:4])) for row in _rows(folder, file)]
+    )
 
 
 _READERS: dict[str, Callable[[LabelFolder, str], Declared]] = {

@@ -8,7 +8,14 @@ import numpy as np
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.vision.data.mask_records import COLOUR, GREY, ONE_GREY, PALETTE, Mask, MaskRecord
+from pipetrain.builtin.vision.data.mask_records import (
+    COLOUR,
+    GREY,
+    ONE_GREY,
+    PALETTE,
+    Mask,
+    MaskRecord,
+)
 from pipetrain.toolkit import reading_version
 
 Value = int | str | Sequence[int]
@@ -25,7 +32,7 @@ class ValueTable:
 
 @dataclass(frozen=True)
 class Declared:
-    """The classes that an export lists in its `file`, for masks of numbers and for those in colour."""
+    """The classes that an export lists in its `file`, for masks of numbers and of colours."""
 
     file: str
     numbers: Sequence[str] | ValueTable
@@ -87,12 +94,14 @@ class Meanings:
         given = [*stated, *([] if self.void is None else [self.void])]
         wants_colours = not all(isinstance(value, int) for value in given)
         if self.classes is None and self.declared and self.declared.colours:
-            drawn = {it for mask in masks for it in mask.values["colour"][mask.values["joined"] > 3]}
+            drawn = {
+                it for mask in masks for it in mask.values["colour"][mask.values["joined"] > 3]
+            }
             wants_colours |= drawn <= {colour for _, colour in self.declared.colours}
         return _how_to_read(masks, wants_colours)
 
     def stated(self, reader: Legend) -> Sequence[str] | ValueTable | None:
-        """Names alone are those of the values 0, 1, 2 and so on, or of levels from dark to light."""
+        """Names alone are those of the values from 0 up, or of levels from dark to light."""
         if isinstance(self.classes, Mapping):
             return ValueTable(list(self.classes), _from_table(self.classes, reader))
         if isinstance(self.classes, int):

@@ -40,14 +40,18 @@ def measure(
     is_solid = _is_solid(places)
     rows, columns = np.nonzero(~is_solid)
     own, padded = places[rows, columns], np.pad(places, 1, "reflect")
-    around = {(down, across): padded[rows + 1 + down, columns + 1 + across] for down, across in _RAYS}
+    around = {
+        (down, across): padded[rows + 1 + down, columns + 1 + across] for down, across in _RAYS
+    }
     is_joined = np.any([other == own for other in around.values()], axis=0)
     points, is_between = coordinates(values, by_colour), np.zeros(len(own), bool)
     for down, across in (0, 1), (1, 0):
         before, after = around[down, across], around[-down, -across]
         rises = np.sign(points[own] - points[before]) * np.sign(points[after] - points[own])
         is_between |= (before != own) & (after != own) & (rises >= 0).all(-1)
-    joined, between = (np.bincount(own[it], minlength=len(values)) for it in (is_joined, is_between))
+    joined, between = (
+        np.bincount(own[it], minlength=len(values)) for it in (is_joined, is_between)
+    )
     solid = np.bincount(places[is_solid], minlength=len(values))
     return solid, solid + joined, between
 
@@ -107,7 +111,8 @@ def _classes_around(labels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -
         left = np.arange(len(rows))
         for step in range(1, _WIDEST_EDGE + 1):
             met[left] = padded[
-                rows[left] + _WIDEST_EDGE + step * down, columns[left] + _WIDEST_EDGE + step * across
+                rows[left] + _WIDEST_EDGE + step * down,
+                columns[left] + _WIDEST_EDGE + step * across,
             ]
             left = left[met[left] < 0]
     return around

@@ -14,7 +14,15 @@ from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_cache import cached
 from pipetrain.builtin.vision.data.mask_classes import VOID, Legend, Meanings, choose_legend
 from pipetrain.builtin.vision.data.mask_layout import Layout
-from pipetrain.builtin.vision.data.mask_records import FORMAT, GREY, MOST_VALUES, Mask, MaskRecord, encode, read_mask
+from pipetrain.builtin.vision.data.mask_records import (
+    FORMAT,
+    GREY,
+    MOST_VALUES,
+    Mask,
+    MaskRecord,
+    encode,
+    read_mask,
+)
 from pipetrain.builtin.vision.data.mask_survey import Mending, choose_mending, jpegs_are_spoilt
 from pipetrain.builtin.vision.data.mask_targets import Masks
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
@@ -118,7 +126,9 @@ class _MaskFiles:
 
         files = [pair.source or pair.mask for pair in self.pairs]
         shape, variant = (1, *self._size), (FORMAT, takes_blends, mending)
-        self.store = store = cached(self._root.resolve(), files, shape, self._cache, decode, variant)
+        self.store = store = cached(
+            self._root.resolve(), files, shape, self._cache, decode, variant
+        )
         self.records: dict[int, MaskRecord] = {}
         for at in positions:
             if at in store.damaged:

@@ -1,118 +1,295 @@
-"""Finds the photos and masks of each split, and pairs them by name."""
+"""Reads a folder of photos and masks: which go together, in which split, and with which classes."""
 
+import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from posixpath import basename, dirname, join
+from typing import TYPE_CHECKING, Literal
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import SPLIT_OF
-from pipetrain.builtin.shared.image_files import entries
+from pipetrain.builtin.shared import first_few
+from pipetrain.builtin.shared.image_files import SUFFIXES
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.label_folder import LabelFolder
+from pipetrain.builtin.vision.data.mask_brushes import Brushes, brush_files
+from pipetrain.builtin.vision.data.mask_class_files import (
+    CITYSCAPES,
+    PASCAL_VOC,
+    declared_in,
+    of_ultralytics,
+)
+from pipetrain.builtin.vision.data.mask_classes import Declared
+from pipetrain.builtin.vision.data.mask_exports import Finder, Twins
+from pipetrain.builtin.vision.data.mask_layout_2 import stored_pairs
+from pipetrain.builtin.vision.data.mask_pairs import MASK_FOLDERS, Pair, paired
+from pipetrain.builtin.vision.data.photo_splits import (
+    Subset,
+    assign_splits,
+    listed_images,
+    splits_in,
+)
+from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
+from pipetrain.toolkit import reading_version
 
-_PHOTO_FOLDERS = ("images", "image", "imgs", "img")
-_MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
-_MASK_ENDING = re.compile(r"[_. -](masks?|labels?|gt|seg|segmentation|l)$", re.IGNORECASE)
+if TYPE_CHECKING:
+    import numpy as np
+
+Splits = Mapping[str, Sequence[str]] | None
+
+_SPLITS = ("train", "valid", "test")
+_VOC_PHOTO = re.compile(r"20(0[7-9]|1[0-2])_[0-9]{6}\.png")
+_FIRST_COLUMN = re.compile(rf'(.+?(?:{"|".join(map(re.escape, SUFFIXES))}))["\s]', re.IGNORECASE)
 
 
-class Pair(NamedTuple):
-    """The paths are from the root."""
+@dataclass(frozen=True)
+class Layout:
+    """`draw` makes a mask of a pair's `source`. `exif` is how the tool shows photos, if known."""
 
-    split: str
-    photo: str
-    mask: str
+    pairs: Sequence[Pair]
+    notes: Sequence[str]
+    declared: Declared | None = None
+    exif: Literal["upright"] | None = None
+    draw: "Callable[[bytes], np.ndarray] | None" = None
 
 
-def find_pairs(root: Path, faults: Faults) -> tuple[list[Pair], list[str]]:
-    """Also gives notes on what is not used."""
-    if not root.is_dir():
-        fault = "is not a folder" if root.exists() else "does not exist"
-        raise InputError(f"{root} {fault}", option="root")
-    pairs, notes = [], []
-    for split, (photos, masks) in split_folders(root).items():
-        if masks is None:
-            if split == "train":
-                raise _no_layout(root)
-            notes.append(f"{photos.relative_to(root).as_posix()}/ has no masks, so it is not used.")
+class _Folder(LabelFolder):
+    """A split's list names photos here, and never the masks, which have the same names."""
+
+    def __init__(self, root: Path, faults: Faults) -> None:
+        super().__init__(root, faults)
+        self.set_photos(self.images.files)
+
+    def set_photos(self, photos: Sequence[str], years: Iterable[Twins] = ()) -> None:
+        self._photos = ImageIndex.of(photos)
+        self._years = {
+            f"{dirname(it.photos.folder)}/imagesets/".lstrip("/").lower(): it.photos for it in years
+        }
+        self._indexes = {lists: ImageIndex.of(list(it.paths)) for lists, it in self._years.items()}
+
+    def image(
+        self, name: str, near: Iterable[str] = (), prefer: Callable[[str], bool] = bool
+    ) -> str:
+        # CamVid's lists have the mask after the photo.
+        name = found[1] if (found := _FIRST_COLUMN.match(name[:4096])) else name
+        near = list(near)
+        for lists, photos in self._years.items():
+            if any(f"{it}/".lower().startswith(lists) for it in near):
+                return photos.paths[self._indexes[lists].find(name)]
+        for folder in near:
+            with suppress(LookupError):
+                if (path := self._photos.find(f"{folder}/{name}")).startswith(f"{folder}/"):
+                    return path
+        return self._photos.find(name, prefer)
+
+    def files(self, *suffixes: str) -> list[str]:
+        """Pascal VOC has lists for its other tasks too."""
+        return [
+            it for it in super().files(*suffixes) if not it.lower().startswith(tuple(self._years))
+        ]
+
+
+def has_masks(root: Path) -> bool:
+    """It raises InputError for an export of masks that lacks its photos."""
+    folder = _Folder(root, Faults(skip=True))
+    return bool(brush_files(folder.images) or _finder(folder).twins())
+
+
+def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -> Layout:
+    """If the pipeline `has_classes`, the export's own are not read."""
+    # A stored run keeps its photos and splits, and takes no classes from the folder's other files.
+    if (
+        reading_version() < 3
+        and root.is_dir()
+        and splits is None
+        and (found := stored_pairs(root, faults))
+    ):
+        return Layout(*found)
+    folder = _Folder(root, faults)
+    if brush_files(folder.images):
+        return _of_brushes(folder, splits)
+    finder = _finder(folder)
+    if not (twins := finder.twins()):
+        raise _no_layout(folder)
+    kind, declared = twins[0].kind, None if has_classes else declared_in(folder)
+    if (
+        kind == "cityscapes"
+        and declared
+        and len({it for _, it in declared.colours}) == len(declared.colours) > 0
+    ):
+        twins = finder.twins(by_colour=True)
+    folder.set_photos(
+        [it for each in twins for it in each.photos.paths.values()], twins if kind == "voc" else ()
+    )
+    mask_of = {photo: mask for each in twins for photo, mask in _paired(each, faults).items()}
+    settings = _settings(folder, mask_of, splits is None)
+    if not has_classes and declared is None:
+        declared = _implied_classes(twins, settings)
+    subsets = settings.subsets or _subsets(folder, twins)
+    pairs = _in_splits(folder, [Pair("", *it) for it in mask_of.items()], subsets, splits)
+    notes = [*_about_unused(folder, twins), *folder.images.notes]
+    # CVAT and Ultralytics show photos as EXIF turns them.
+    is_upright = declared is not None and declared.file.lower().endswith(
+        (".yaml", ".yml", "labelmap.txt", "label_colors.txt")
+    )
+    return Layout(pairs, notes, declared, "upright" if is_upright else None)
+
+
+def _finder(folder: _Folder) -> Finder:
+    apart = copy.copy(folder)
+    apart.faults = Faults(skip=True)
+    files = [
+        it
+        for it in folder.files(".yaml", ".yml")
+        if b"masks_dir" in folder.read(it).replace(b"\0", b"")
+    ]
+    masks_dir = read_yolo_settings(apart, (), files, needs_splits=False).keys.get("masks_dir")
+    return Finder(folder, masks_dir if isinstance(masks_dir, str) else None)
+
+
+def _settings(folder: _Folder, labelled: Mapping[str, str], needs_splits: bool) -> YoloSettings:
+    try:
+        return read_yolo_settings(folder, labelled, folder.files(".yaml", ".yml"), needs_splits)
+    except InputError as error:
+        if error.option != "labels":
+            raise
+        raise InputError(f"{str(error).partition(';')[0]}; keep one there", option="root") from None
+
+
+def _implied_classes(twins: Sequence[Twins], settings: YoloSettings) -> Declared | None:
+    first = twins[0]
+    if first.kind == "cityscapes":
+        return CITYSCAPES
+    if first.kind == "voc":
+        # Many other sets borrow its folders' names, but not those of its photos.
+        names = (name for each in twins for name in each.masks.paths)
+        return PASCAL_VOC if all(map(_VOC_PHOTO.fullmatch, names)) else None
+    # Without these, the names are those of boxes.
+    if settings.names and (
+        "masks_dir" in settings.keys or first.masks.folder.lower().endswith("masks")
+    ):
+        return of_ultralytics(settings.file, settings.names, settings.keys.get("label_mapping"))
+    return None
+
+
+def _paired(twins: Twins, faults: Faults) -> dict[str, str]:
+    mask_of = paired(twins.photos, twins.masks, faults)
+    names = {
+        photo: name.partition("/")[0] if "/" in name else ""
+        for name, photo in twins.photos.paths.items()
+    }
+    labelled = {names[photo] for photo in mask_of}
+    for photo, subfolder in names.items():
+        if photo in mask_of:
             continue
-        indexes = ImageIndex(photos), ImageIndex(masks)
-        folders = [each.relative_to(root).as_posix() for each in (photos, masks)]
-        pairs += [Pair(split, *pair) for pair in _paired(*indexes, folders, faults)]
-        notes += [note for each in indexes for note in each.notes]
-    return pairs, notes
+        if twins.has_unlabelled or (subfolder not in labelled and splits_in(subfolder) - {"train"}):
+            faults.remark(photo, "Photos without a mask are not used")
+        else:
+            faults.add(photo, f"{twins.masks.shown} has no mask of that name")
+    return mask_of
 
 
-def split_folders(root: Path) -> dict[str, tuple[Path, Path | None]]:
-    """The splits lie above images/ and masks/, or inside both, or there are none."""
-    photos, masks = _child(root, _PHOTO_FOLDERS), _child(root, _MASK_FOLDERS)
-    found: dict[str, tuple[Path, Path | None]] = {}
-    if photos is None:
-        for split, folder in _splits_in(root).items():
-            # A split with no images/ of its own is one of unlabelled photos.
-            found[split] = _child(folder, _PHOTO_FOLDERS) or folder, _child(folder, _MASK_FOLDERS)
-            if found[split][0] == folder and found[split][1] is not None:
-                raise _no_layout(root)
-    elif "train" in (inner := _splits_in(photos)) and masks is not None:
-        found = {split: (folder, _splits_in(masks).get(split)) for split, folder in inner.items()}
-    else:
-        found = {"train": (photos, masks)}
-    if "train" not in found:
-        raise _no_layout(root)
-    return found
-
-
-def _child(folder: Path, names: tuple[str, ...]) -> Path | None:
-    children = {each.name.lower(): each for each in entries(folder, [])[0]}
-    return next((children[name] for name in names if name in children), None)
-
-
-def _splits_in(folder: Path) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for each in entries(folder, [])[0]:
-        split = SPLIT_OF.get(each.name.lower())
-        if split is not None and found.setdefault(split, each) != each:
-            raise InputError(
-                f"{found[split]} and {each} would both be the {split} split; keep one",
-                option="root",
+def _subsets(folder: _Folder, twins: Sequence[Twins]) -> list[Subset]:
+    """Those that the layout has, whatever their names. Folders that name a split need none."""
+    groups: dict[str, list[str]] = {}
+    for each in twins:
+        if each.kind == "voc":
+            continue
+        for name, photo in each.photos.paths.items():
+            group = (
+                name.partition("/")[0]
+                if each.kind == "cityscapes" and "/" in name
+                else each.photos.folder
             )
-    return {split: found[split] for split in ("train", "valid", "test") if split in found}
+            groups.setdefault("." if each.kind == "beside" else group, []).append(photo)
+    if groups:
+        return [] if any(map(splits_in, groups)) else [Subset(*it) for it in groups.items()]
+    subsets = []
+    for each in twins:
+        lists = join(dirname(each.photos.folder), "ImageSets")
+        # Main also has a list for each class, such as cat_train.txt.
+        main = [
+            it
+            for it in folder.at(f"{lists}/Main")
+            if not re.search(r"\s-?[01]\s*$", folder.head(it).decode("latin-1").partition("\n")[0])
+        ]
+        loose = [it for it in folder.at(lists) if it.count("/") == lists.count("/") + 1]
+        for file in next(
+            filter(None, map(_texts, (folder.at(f"{lists}/Segmentation"), loose, main))), []
+        ):
+            subsets.append(Subset(basename(file), listed_images(folder, file), file))
+    return subsets
 
 
-def _no_layout(root: Path) -> InputError:
-    hint = ""
-    for manifest in (*root.glob("*/.pipetrain-outputs"), *root.glob("*/*/.pipetrain-outputs")):
-        if manifest.parent.name.lower() in _MASK_FOLDERS:
-            hint = f". The masks there are predictions; to train on them, delete {manifest}"
-    return InputError(
-        f"{root} must hold images/ beside masks/, or train/images/ beside train/masks/, or "
-        f"images/train/ and masks/train/{hint}",
-        option="root",
+def _texts(files: Sequence[str]) -> list[str]:
+    return [file for file in files if file.lower().endswith(".txt")]
+
+
+def _in_splits(
+    folder: _Folder, pairs: Sequence[Pair], subsets: Sequence[Subset], splits: Splits
+) -> list[Pair]:
+    if not pairs:
+        raise InputError(" ".join(["no photo has a mask.", *folder.faults.notes()]), option="root")
+    split_of = assign_splits(folder, [(it.photo, it.mask) for it in pairs], subsets, splits)
+    placed = [
+        it._replace(split=split_of[it.photo, it.mask])
+        for it in pairs
+        if (it.photo, it.mask) in split_of
+    ]
+    order = {file: at for at, file in enumerate(folder.images.files)}
+    return sorted(placed, key=lambda pair: (_SPLITS.index(pair.split), order[pair.photo]))
+
+
+def _of_brushes(folder: _Folder, splits: Splits) -> Layout:
+    brushes = Brushes(folder)
+    folder.set_photos(brushes.photos.files)
+    for photo in brushes.photos.files:
+        if photo not in brushes.sources:
+            folder.faults.remark(photo, "Photos without a mask are not used")
+    pairs = [Pair("", photo, *mask) for photo, mask in brushes.sources.items()]
+    declared = Declared("Label Studio's files", brushes.classes)
+    # A browser shows photos as EXIF turns them.
+    return Layout(
+        _in_splits(folder, pairs, (), splits),
+        folder.images.notes,
+        declared,
+        "upright",
+        brushes.draw,
     )
 
 
-def _paired(
-    photos: ImageIndex, masks: ImageIndex, folders: list[str], faults: Faults
-) -> Iterator[tuple[str, str]]:
-    mask_of: dict[str, str] = {}
-    for mask in masks.files:
-        stem = mask.rpartition(".")[0]
-        causes = []
-        for name in dict.fromkeys([stem, _MASK_ENDING.sub("", stem)]):
-            try:
-                photo = photos.find(name)
-            except LookupError as error:
-                causes.append(str(error))
-                continue
-            if mask_of.setdefault(photo, mask) != mask:
-                faults.add(f"{folders[1]}/{mask}", f"{photo} has a mask already, {mask_of[photo]}")
-            break
-        else:
-            is_missing = causes[0].startswith("there is no")
-            cause = f"{folders[0]}/ has no image of that name" if is_missing else causes[0]
-            faults.add(f"{folders[1]}/{mask}", cause)
-    for photo in photos.files:
-        if photo in mask_of:
-            yield f"{folders[0]}/{photo}", f"{folders[1]}/{mask_of[photo]}"
-        else:
-            faults.add(f"{folders[0]}/{photo}", f"{folders[1]}/ has no mask of that name")
+def _about_unused(folder: LabelFolder, twins: Sequence[Twins]) -> list[str]:
+    used = {it.folder for each in twins for it in (each.photos, each.masks)}
+    unused = []
+    for path in dict.fromkeys(map(dirname, folder.images.files)):
+        parts = path.split("/")
+        if splits_in(path) and used.isdisjoint(
+            "/".join(parts[: at + 1]) for at in range(len(parts))
+        ):
+            unused.append(f"{path}/")
+    return [f"{first_few(unused, 4)} has no masks, so it is not used."] if unused else []
+
+
+def _no_layout(folder: LabelFolder) -> InputError:
+    root, hint = folder.root, ""
+    labels = [
+        it
+        for it in folder.files(".json", ".xml", ".txt")
+        if not it.lower().endswith(".txt") or folder.has_image(it)
+    ]
+    if labels:
+        hint = (
+            f'. If {labels[0]} has polygons or brush strokes, write use = "detection.masks", from '
+            "the plugin pipetrain-detection"
+        )
+    for manifest in (*root.glob("*/.pipetrain-outputs"), *root.glob("*/*/.pipetrain-outputs")):
+        if manifest.parent.name.lower() in MASK_FOLDERS:
+            hint = f". The masks there are predictions; to train on them, delete {manifest}"
+    return InputError(
+        f"{root} must hold images/ beside masks/, or train/images/ beside train/masks/, or "
+        f"images/train/ and masks/train/, or a labelling tool's export of masks as pictures{hint}",
+        option="root",
+    )

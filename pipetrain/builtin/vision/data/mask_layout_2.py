@@ -6,7 +6,13 @@ from pipetrain.builtin.shared import SPLIT_OF
 from pipetrain.builtin.shared.image_files import entries
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
-from pipetrain.builtin.vision.data.mask_pairs import MASK_FOLDERS, PHOTO_FOLDERS, Pair, files_of, paired
+from pipetrain.builtin.vision.data.mask_pairs import (
+    MASK_FOLDERS,
+    PHOTO_FOLDERS,
+    Pair,
+    files_of,
+    paired,
+)
 
 
 def stored_pairs(root: Path, faults: Faults) -> tuple[list[Pair], list[str]] | None:
@@ -21,7 +27,8 @@ def stored_pairs(root: Path, faults: Faults) -> tuple[list[Pair], list[str]] | N
             continue
         indexes = {folder: ImageIndex(folder) for folder in (photo_folder, mask_folder)}
         photos, masks = (
-            files_of(folder.relative_to(root).as_posix(), index.files) for folder, index in indexes.items()
+            files_of(folder.relative_to(root).as_posix(), index.files)
+            for folder, index in indexes.items()
         )
         mask_of = paired(photos, masks, faults)
         for photo in photos.paths.values():
@@ -39,7 +46,9 @@ def _split_folders(root: Path) -> dict[str, tuple[Path, Path | None]]:
     if photos is None:
         # A split with no images/ of its own is one of unlabelled photos.
         return {
-            split: (own, _child(folder, MASK_FOLDERS)) if (own := _child(folder, PHOTO_FOLDERS)) else (folder, None)
+            split: (own, _child(folder, MASK_FOLDERS))
+            if (own := _child(folder, PHOTO_FOLDERS))
+            else (folder, None)
             for split, folder in _splits_in(root).items()
         }
     if "train" in (inner := _splits_in(photos)) and masks is not None:

@@ -17,7 +17,10 @@ def paint(regions: Iterable[tuple[int, np.ndarray]], in_order: bool = False) -> 
     mask = areas = np.zeros((0, 0), np.int32)
     for at, (number, covered) in enumerate(regions):
         if not at:
-            mask, areas = np.zeros(covered.shape, np.int32), np.full(covered.shape, 2**31 - 1, np.int32)
+            mask, areas = (
+                np.zeros(covered.shape, np.int32),
+                np.full(covered.shape, 2**31 - 1, np.int32),
+            )
         if covered.shape != mask.shape:
             raise ValueError("its regions are for photos of different sizes")
         if not in_order:

@@ -54,5 +54,7 @@ def paired(photos: Files, masks: Files, faults: Faults) -> dict[str, str]:
             break
         else:
             is_missing = causes[0].startswith("there is no")
-            faults.add(path, f"{photos.shown} has no image of that name" if is_missing else causes[0])
+            faults.add(
+                path, f"{photos.shown} has no image of that name" if is_missing else causes[0]
+            )
     return {photos.paths[photo]: masks.paths[mask] for photo, mask in mask_of.items()}

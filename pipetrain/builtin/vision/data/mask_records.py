@@ -130,7 +130,9 @@ class MaskRecord:
         """Each pixel's place in `values`, at the model's size."""
         (height, width), is_turned = self._size, orientation in QUARTER_TURNS
         places = self._rest[is_turned * height * width :][: height * width]
-        return turn_upright(places.reshape((width, height) if is_turned else self._size), orientation)
+        return turn_upright(
+            places.reshape((width, height) if is_turned else self._size), orientation
+        )
 
     def full_size(self, orientation: int) -> np.ndarray:
         compressed = self._rest[2 * self._size[0] * self._size[1] :][: self._compressed]

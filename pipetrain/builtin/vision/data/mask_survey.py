@@ -12,7 +12,13 @@ import numpy as np
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.vision.data.mask_classes import Legend, Meanings, ValueTable
-from pipetrain.builtin.vision.data.mask_edges import NEAR, coordinates, distances, sharpened, without_strays
+from pipetrain.builtin.vision.data.mask_edges import (
+    NEAR,
+    coordinates,
+    distances,
+    sharpened,
+    without_strays,
+)
 from pipetrain.builtin.vision.data.mask_records import COLOUR, GREY, PALETTE, Mask, MaskRecord
 
 _WHITE = 255
@@ -41,11 +47,13 @@ class Mending:
 
     def describe(self) -> str:
         if self.pure:
-            return "The masks have smoothed edges, whose pixels go to the nearest class beside them."
+            return (
+                "The masks have smoothed edges, whose pixels go to the nearest class beside them."
+            )
         listed = first_few([self.reader.shown(value) for value in self.strays], 8)
         return (
-            f"Only lone pixels have {listed}, and take their neighbours' class. If that is a class, "
-            "add it to `classes`."
+            f"Only lone pixels have {listed}, and take their neighbours' class. If that is a "
+            "class, add it to `classes`."
         )
 
 
@@ -100,7 +108,9 @@ class _Survey:
         if not doubtful.any() or self._are_numbers(self.values[~doubtful]):
             return False
         if not self._count:
-            raise self._doubt(doubtful, "only on edges, as a class of borders or as smoothing would")
+            raise self._doubt(
+                doubtful, "only on edges, as a class of borders or as smoothing would"
+            )
         return self._is_table or self._count < len(self.values) - len(self._voids)
 
     def _strays(self) -> tuple[int, ...]:
@@ -149,7 +159,10 @@ class _Survey:
     def _with_black_and_white(self, levels: list[int]) -> list[int]:
         """JPEG shifts them a little, and smoothing leaves a thin white line nothing solid."""
         if len(levels) == 1:
-            levels = [*levels, *(end for end in (0, _WHITE) if abs(end - levels[0]) > _WHITE - NEAR)]
+            levels = [
+                *levels,
+                *(end for end in (0, _WHITE) if abs(end - levels[0]) > _WHITE - NEAR),
+            ]
             if len(levels) == 1 or np.abs(self.values - levels[-1]).min() > 2 * NEAR:
                 raise self._doubt(self._is_blend, "on edges, and no second value fills an area")
         ends = {level: end for level in levels for end in (0, _WHITE) if abs(level - end) <= 4}
@@ -188,9 +201,10 @@ class _Survey:
         doubtful = self.values[chosen][np.argsort(-self.solid[chosen], kind="stable")].tolist()
         sure = [shown(it) for it in pure or self.values[self._is_area & ~chosen].tolist()]
         first = f'"{sure[0]}"' if sure and self._reader.by_colour else (sure or ["0"])[0]
+        others = first_few([*map(shown, doubtful)], 5)
         return InputError(
-            f"the masks have {first_few(sure, 12)} in areas, and {first_few([*map(shown, doubtful)], 5)} "
-            f"{where}; give each class its value, as in classes = {{ ground = {first}, ... }}",
+            f"the masks have {first_few(sure, 12)} in areas, and {others} {where}; "
+            f"give each class its value, as in classes = {{ ground = {first}, ... }}",
             option="classes",
         )
 
@@ -201,7 +215,9 @@ def _off_every_blend(points: np.ndarray, ends: np.ndarray) -> np.ndarray:
     for start in ends:
         for line in (ends - start).astype(np.float64):
             along = ((points - start) @ line / max(line @ line, 1)).clip(0, 1)
-            least = np.minimum(least, np.linalg.norm(points - start - along[:, None] * line, axis=1))
+            least = np.minimum(
+                least, np.linalg.norm(points - start - along[:, None] * line, axis=1)
+            )
     return least
 
 
