@@ -80,9 +80,17 @@ def masks(path: Path | None, target: str | None) -> Tables | None:
     It needs the `timm` extra, and fetches the encoder's weights once. Under [data], set `size` to
     about the photos' own shape, and name the `classes` and the `void` value if the files do not.
     """
-    if path is not None and not _has_masks(path):
+    if path is None:
+        return mask_starter("vision.masks", path)
+    if (layout := _mask_layout(path)) is None:
         return None
-    data = {"use": "vision.masks", "root": path or Path("photos"), "size": [192, 256]}
+    # The file that pairs Label Studio's brushes with their photos may have the strokes too.
+    return mask_starter("vision.masks", path) | {"priority": 2 if layout == "brushes" else 0}
+
+
+def mask_starter(use: str, root: Path | None) -> Tables:
+    """The pipeline that `init` writes for the data component `use`, whose targets are masks."""
+    data = {"use": use, "root": root or Path("photos"), "size": [192, 256]}
     tables = supervised(data, {"use": "vision.segmenter"}, "iou", batch_size=8, augment=_AUGMENT)
     pictures = {"use": "vision.grid", "show": "outputs", "split": "valid"}
     return tables | {"reporters": {"pictures": pictures}}
@@ -98,16 +106,16 @@ def _has_images(folder: Path) -> bool:
     return any(images_under(folder, skipped=[]))
 
 
-def _has_masks(root: Path) -> bool:
-    from pipetrain.builtin.vision.data.mask_layout import has_masks
+def _mask_layout(root: Path) -> str | None:
+    from pipetrain.builtin.vision.data.mask_layout import layout_of
 
-    return root.is_dir() and has_masks(root)
+    return layout_of(root) if root.is_dir() else None
 
 
 def _belong_to_masks(tables: list[Path], root: Path) -> bool:
     """Roboflow lists the classes in a table, and Label Studio its tasks."""
     names = (table.name.lower() for table in tables)
-    return all(map(_OF_MASKS.fullmatch, names)) and _has_masks(root)
+    return all(map(_OF_MASKS.fullmatch, names)) and _mask_layout(root) is not None
 
 
 def _classes(root: Path) -> list[str] | None:
@@ -115,7 +123,7 @@ def _classes(root: Path) -> list[str] | None:
         classes = find_layout(root).splits["train"]
         # Folders such as train2017 and val2017 are splits, and images/ and masks/ are no classes.
         are_splits = all(name.lower().startswith(("train", "val", "test")) for name in classes)
-        if len(classes) > 1 and not are_splits and not _has_masks(root):
+        if len(classes) > 1 and not are_splits and not _mask_layout(root):
             return list(classes)
     return None
 

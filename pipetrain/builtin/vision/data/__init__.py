@@ -194,6 +194,7 @@ def masks(
     | dict[str, MaskValue]
     | None = None,
     void: MaskValue | None = None,
+    edges: Literal["exact", "smoothed"] | None = None,
     splits: dict[Literal["train", "valid", "test"], str | list[str]] | None = None,
     exif: Literal["upright", "stored"] | None = None,
     grayscale: bool = False,
@@ -215,6 +216,8 @@ def masks(
             its value or colour. By default they are the export's, or are worked out from the masks.
         void: The value or colour of pixels that do not count. The default is the task's or a loss's
             `ignore_index`, and also 255 where that is no class.
+        edges: Whether every pixel counts as it is, or edges are blends of the classes beside them.
+            By default the masks show it.
         splits: The folders, lists or subsets of each split. By default their names say.
         exif: Whether masks were drawn on photos as EXIF turns them, or as they are stored.
         skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
@@ -235,7 +238,7 @@ def masks(
 
     shape = (1 if grayscale else 3, *height_and_width(size))
     preprocess = _preprocess(MaskPreprocess, shape, mean, std)
-    faults, meanings = Faults(skip_faulty), Meanings(classes, void, ignored)
+    faults, meanings = Faults(skip_faulty), Meanings(classes, void, ignored, edges)
     places = splits and {key: [it] if isinstance(it, str) else it for key, it in splits.items()}
     layout = read_layout(root, places, classes is not None, faults)
     return load(root, layout, meanings, exif, preprocess, cache, levels, faults)

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -67,14 +69,18 @@ class ImageIndex:
     def find_url(self, url: str) -> str:
         """As `find`, for the address that a web tool such as Label Studio has for a photo."""
         name = unquote(url.partition("?d=")[2] or url.partition("?")[0])
-        try:
-            return self.find(name)
-        except LookupError:
-            # Label Studio puts eight hex digits before the name of a file that is uploaded.
-            original = re.sub(r"(^|/)[0-9a-f]{8}-(?=[^/]+$)", r"\1", name)
-            if original == name:
-                raise
-            return self.find(original)
+        # Label Studio puts eight hex digits before an upload's name, and makes its spaces _.
+        last = name.replace("\\", "/").rpartition("/")[2]
+        original = re.sub(r"^[0-9a-f]{8}-", "", last)
+        for spelling in name, last, original:
+            with suppress(LookupError):
+                return self.find(spelling)
+        return self.find(self._with_spaces.get(original, original))
+
+    @cached_property
+    def _with_spaces(self) -> dict[str, str]:
+        names = (file.rpartition("/")[2] for file in self.files)
+        return {name.replace(" ", "_"): name for name in names if " " in name}
 
 
 class _Namesakes:

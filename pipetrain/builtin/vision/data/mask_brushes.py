@@ -15,7 +15,7 @@ from pipetrain import InputError
 from pipetrain.builtin.shared.image_files import SUFFIXES, DamagedImage, contents
 from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_folder import LabelFolder
-from pipetrain.builtin.vision.data.mask_painting import BACKGROUND, paint
+from pipetrain.builtin.vision.data.mask_painting import BACKGROUND, paint_regions
 from pipetrain.builtin.vision.data.mask_records import MOST_VALUES, read_mask
 from pipetrain.toolkit import list_classes
 
@@ -80,7 +80,7 @@ class Brushes:
         parts = json.loads(source)
         regions = ((number, self._painted(file)) for number, file, _ in parts)
         try:
-            return paint(regions)
+            return paint_regions(regions)
         except ValueError as error:
             raise DamagedImage(str(error)) from error
 

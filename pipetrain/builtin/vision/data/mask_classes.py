@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -86,6 +87,7 @@ class Meanings:
     void: Value | None
     ignore_index: int | None
     """The label that the pipeline's task or loss leaves out."""
+    edges: Literal["exact", "smoothed"] | None = None
     declared: Declared | None = None
 
     def reader(self, masks: Sequence[MaskRecord]) -> Legend:

@@ -4,9 +4,11 @@ A value is a grey level or class number, or with `by_colour` a colour as 0xRRGGB
 """
 
 from collections.abc import Collection, Sequence
+from itertools import product
 
 import numpy as np
 
+from pipetrain.builtin.shared.image_decoding import LUMA
 from pipetrain.builtin.shared.image_files import DamagedImage
 
 NEAR = 24
@@ -14,6 +16,7 @@ NEAR = 24
 
 _RAYS = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
 _WIDEST_EDGE = 12
+_LEAST_PATCH = 4
 
 
 def coordinates(values: np.ndarray | Sequence[int], by_colour: bool) -> np.ndarray:
@@ -82,8 +85,6 @@ def sharpened(pixels: np.ndarray, pure: Sequence[int], by_colour: bool) -> np.nd
     from scipy.spatial import KDTree
 
     found, places = np.unique(pixels, return_inverse=True)
-    if np.isin(found, pure).all():
-        return pixels
     places = places.reshape(pixels.shape)
     points, targets = coordinates(found, by_colour), coordinates(pure, by_colour)
     # The quarter sends a level that is halfway between two to the lighter one.
@@ -96,11 +97,34 @@ def sharpened(pixels: np.ndarray, pure: Sequence[int], by_colour: bool) -> np.nd
         is_close = misses <= np.minimum(NEAR, gaps[nearest] / 4).clip(min=0.5)
         labels = np.where(is_close, nearest, -1)[places]
         labels[~_is_solid(labels)] = -1
-        rows, columns = np.nonzero(labels < 0)
-        own = places[rows, columns]
-        around = _classes_around(labels, rows, columns)
-        chosen[rows, columns] = _likeliest(points[own], around, targets, nearest[own])
+        edges = np.nonzero(labels < 0)
+        own, around = places[edges], _classes_around(labels, *edges)
+        chosen[edges] = _likeliest(points[own], around, targets, nearest[own])
     return np.asarray(pure, np.int32)[chosen]
+
+
+def foreign_colours(pixels: np.ndarray, pure: Sequence[int], is_lossy: bool) -> list[int]:
+    """Those in patches that no blend of the `pure` colours gives, as a small class would have."""
+    from scipy.ndimage import label
+    from scipy.spatial import ConvexHull
+
+    found, places = np.unique(pixels, return_inverse=True)
+    ends = coordinates(pure, True).astype(np.float64)
+    if is_lossy:
+        # JPEG blurs hue more than brightness, so each hue occurs at each brightness.
+        brightness = ends @ np.array(LUMA)
+        shifts = (np.array([brightness.min(), brightness.max()])[:, None] - brightness)[..., None]
+        ends = np.vstack([ends, *(ends + shifts).clip(0, 255)])
+    # Blends fill the hull of the pure colours. A cube around each keeps it from being flat.
+    cube = NEAR / 2 * np.array(list(product((-1, 1), repeat=3)))
+    faces = ConvexHull((ends[:, None] + cube).reshape(-1, 3)).equations
+    points, outside = coordinates(found, True), np.zeros(len(found))
+    for face in faces:
+        outside = np.maximum(outside, points @ face[:3] + face[3])
+    is_foreign = (outside > NEAR)[places.reshape(pixels.shape)]
+    patches = label(is_foreign, np.ones((3, 3)))[0]
+    is_foreign &= (np.bincount(patches.ravel()) >= _LEAST_PATCH)[patches]
+    return list(np.unique(pixels[is_foreign]).tolist())
 
 
 def _classes_around(labels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -121,7 +145,7 @@ def _classes_around(labels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -
 def _likeliest(
     points: np.ndarray, around: np.ndarray, targets: np.ndarray, nearest: np.ndarray
 ) -> np.ndarray:
-    """The closest of the classes around, unless no blend of those explains the pixel."""
+    """The closest of the classes around, unless the `nearest` of all explains a pixel better."""
     rows = np.arange(len(points))
     # A direction in which nothing was met repeats another.
     other = around.max(axis=1)
@@ -129,5 +153,5 @@ def _likeliest(
     options = targets[around].astype(np.float32)
     closest = around[rows, np.linalg.norm(options - points[:, None], axis=2).argmin(axis=1)]
     unexplained = np.linalg.norm(points - points.clip(options.min(1), options.max(1)), axis=1)
-    is_thin = np.linalg.norm(points - targets[nearest], axis=1) < unexplained
-    return np.where(is_thin, nearest, closest)
+    from_nearest = np.linalg.norm(points - targets[nearest], axis=1)
+    return np.where(from_nearest < unexplained, nearest, closest)

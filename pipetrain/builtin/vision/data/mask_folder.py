@@ -145,7 +145,8 @@ class _MaskFiles:
     def mend(self, meanings: Meanings) -> list[str]:
         """Reads the masks again if they have smoothed edges or stray pixels, and says so."""
         mending = None
-        if reading_version() >= 3 and not self._layout.draw:  # A stored run took every value.
+        # A stored run took every value as it was.
+        if reading_version() >= 3 and meanings.edges != "exact" and not self._layout.draw:
             lossy = [at for at, record in self.records.items() if record.is_lossy]
             if lossy and jpegs_are_spoilt(list(self.records.values()), meanings):
                 self.drop(lossy, _IS_JPEG)

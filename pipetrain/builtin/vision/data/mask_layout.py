@@ -92,10 +92,12 @@ class _Folder(LabelFolder):
         ]
 
 
-def has_masks(root: Path) -> bool:
-    """It raises InputError for an export of masks that lacks its photos."""
+def layout_of(root: Path) -> str | None:
+    """The kind of layout, if any. It raises InputError for an export that lacks its photos."""
     folder = _Folder(root, Faults(skip=True))
-    return bool(brush_files(folder.images) or _finder(folder).twins())
+    if brush_files(folder.images):
+        return "brushes"
+    return next((twins.kind for twins in _finder(folder).twins()), None)
 
 
 def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -> Layout:
@@ -128,7 +130,7 @@ def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -
     settings = _settings(folder, mask_of, splits is None)
     if not has_classes and declared is None:
         declared = _implied_classes(twins, settings)
-    subsets = settings.subsets or _subsets(folder, twins)
+    subsets = settings.subsets or _subsets(folder, twins, splits is not None)
     pairs = _in_splits(folder, [Pair("", *it) for it in mask_of.items()], subsets, splits)
     notes = [*_about_unused(folder, twins), *folder.images.notes]
     # CVAT and Ultralytics show photos as EXIF turns them.
@@ -192,7 +194,7 @@ def _paired(twins: Twins, faults: Faults) -> dict[str, str]:
     return mask_of
 
 
-def _subsets(folder: _Folder, twins: Sequence[Twins]) -> list[Subset]:
+def _subsets(folder: _Folder, twins: Sequence[Twins], are_placed: bool) -> list[Subset]:
     """Those that the layout has, whatever their names. Folders that name a split need none."""
     groups: dict[str, list[str]] = {}
     for each in twins:
@@ -206,7 +208,11 @@ def _subsets(folder: _Folder, twins: Sequence[Twins]) -> list[Subset]:
             )
             groups.setdefault("." if each.kind == "beside" else group, []).append(photo)
     if groups:
-        return [] if any(map(splits_in, groups)) else [Subset(*it) for it in groups.items()]
+        return (
+            []
+            if any(map(splits_in, groups)) and not are_placed
+            else [Subset(*it) for it in groups.items()]
+        )
     subsets = []
     for each in twins:
         lists = join(dirname(each.photos.folder), "ImageSets")
@@ -220,7 +226,7 @@ def _subsets(folder: _Folder, twins: Sequence[Twins]) -> list[Subset]:
         for file in next(
             filter(None, map(_texts, (folder.at(f"{lists}/Segmentation"), loose, main))), []
         ):
-            subsets.append(Subset(basename(file), listed_images(folder, file), file))
+            subsets.append(Subset(basename(file)[:-4], listed_images(folder, file), file))
     return subsets
 
 

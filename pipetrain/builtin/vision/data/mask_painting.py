@@ -8,7 +8,7 @@ BACKGROUND = "background"
 """The name of class 0, which is where nothing is painted."""
 
 
-def paint(regions: Iterable[tuple[int, np.ndarray]], in_order: bool = False) -> np.ndarray:
+def paint_regions(regions: Iterable[tuple[int, np.ndarray]], in_order: bool = False) -> np.ndarray:
     """Each region is a class number, and which of the photo's pixels it covers. Give one at least.
 
     Where regions overlap, the smallest wins, so that no object is hidden by the ground that it

@@ -16,6 +16,7 @@ from pipetrain.builtin.vision.data.mask_edges import (
     NEAR,
     coordinates,
     distances,
+    foreign_colours,
     sharpened,
     without_strays,
 )
@@ -26,6 +27,8 @@ _LEAST_BLENDS = 3
 _MOST_IN_A_SPECK = 3
 _MOST_STRAY_SHARE = 0.002
 _MOST_PURE = 256
+_MOST_HALO_SHARE, _LEAST_HALO = 0.1, 100
+_IN_PATCHES = "in small patches, as a rare class or as smoothing would"
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,26 @@ class Mending:
     reader: Legend
     pure: tuple[int, ...] = ()
     """If edges are smoothed, the values that they lie between."""
+    is_stated: bool = False
+    """Whether those are known to be all."""
+    hides_blends: bool = False
+    """Whether a blend may be one of them, as the 1 between a 0 and a 2 is."""
     strays: tuple[int, ...] = ()
 
     def __call__(self, mask: Mask) -> Mask:
         pixels, by_colour = self.reader.pixels_of(mask), self.reader.by_colour
         if self.pure:
-            pixels = sharpened(pixels, self.pure, by_colour)
+            if self.hides_blends or not np.isin(pixels, self.pure).all():
+                if by_colour and not self.is_stated:
+                    self._require_known(pixels, mask.is_lossy)
+                pixels = sharpened(pixels, self.pure, by_colour)
         else:
             pixels = without_strays(pixels, self.strays)
         return Mask(COLOUR if by_colour else GREY, pixels, orientation=mask.orientation)
+
+    def _require_known(self, pixels: np.ndarray, is_lossy: bool) -> None:
+        if foreign := foreign_colours(pixels, self.pure, is_lossy):
+            raise _doubt(self.reader, self.pure, foreign, _IN_PATCHES)
 
     def describe(self) -> str:
         if self.pure:
@@ -71,7 +85,7 @@ class _Survey:
     """The values of a set of masks, with their counts from `measure` summed over it."""
 
     def __init__(self, masks: Sequence[MaskRecord], reader: Legend, meanings: Meanings) -> None:
-        self._reader, self._masks = reader, masks
+        self._reader, self._masks, self._edges = reader, masks, meanings.edges
         self._each = each = np.concatenate([mask.values for mask in masks])
         read = np.concatenate([reader.values_of(mask) for mask in masks])
         self.values, self._places = np.unique(read, return_inverse=True)
@@ -91,14 +105,19 @@ class _Survey:
         self._is_known = np.isin(self.values, list(self._known))
 
     def mending(self) -> Mending | None:
+        if not self._is_area.any() and not self._is_lossy:
+            return None  # Nothing has edges.
         blends = self._is_blend & ~self._is_known
         if self._are_numbers(self.values[self._is_area]) and self._is_area.sum() > 1:
             # Within a numbering, a value that lies on edges is a class of thin things.
             in_use = self.values[self._is_area & (self.values != _WHITE)]
             is_dense = 2 * len(in_use) > in_use.max()
             blends &= self.values >= max(self._count, in_use.max() * is_dense)
-        if self._is_lossy or blends.sum() >= _LEAST_BLENDS or self._has_edge_level(blends):
-            return Mending(self._reader, pure=self._pure())
+        is_smoothed = self._is_lossy or self._edges == "smoothed" or blends.sum() >= _LEAST_BLENDS
+        if is_smoothed or self._has_edge_level(blends):
+            hides_blends = self._edges == "smoothed"
+            return Mending(self._reader, self._pure(), self._is_table, hides_blends)
+        self._require_no_halos()
         strays = self._strays()
         return Mending(self._reader, strays=strays) if strays else None
 
@@ -112,6 +131,18 @@ class _Survey:
                 doubtful, "only on edges, as a class of borders or as smoothing would"
             )
         return self._is_table or self._count < len(self.values) - len(self._voids)
+
+    def _require_no_halos(self) -> None:
+        """Blended, class numbers give other class numbers, so only where they lie shows it."""
+        on_edges = (self.pixels - self.solid).sum()
+        if self.between[self._is_area].sum() > max(_MOST_HALO_SHARE * on_edges, _LEAST_HALO):
+            worst = self._reader.shown(int(self.values[(self.between * self._is_area).argmax()]))
+            raise InputError(
+                f"in the masks, thin lines of values such as {worst} run between other classes, as "
+                'they do after resizing with blending; set edges = "smoothed" to give those pixels '
+                'to the classes beside them, or "exact" if they were drawn so',
+                option="edges",
+            )
 
     def _strays(self) -> tuple[int, ...]:
         is_speck = ~self._in_a_mask("joined", _MOST_IN_A_SPECK + 1) & ~self._is_known
@@ -174,13 +205,8 @@ class _Survey:
         each = self._each
         is_patch = (each["solid"] >= 4) & (5 * each["solid"] >= each["pixels"])
         doubtful = is_far & (np.bincount(self._places, is_patch) > 0)
-        if self._reader.by_colour:
-            ends = coordinates(pure, True)
-            drawn = np.flatnonzero(is_far & self._in_a_mask("joined", 4))
-            doubtful[drawn] |= _off_every_blend(self._points[drawn], ends) > 4 * NEAR
         if doubtful.any() or len(pure) < 2:
-            where = "in small patches, as a rare class or as smoothing would"
-            raise self._doubt(doubtful if doubtful.any() else is_far, where, pure)
+            raise self._doubt(doubtful if doubtful.any() else is_far, _IN_PATCHES, pure)
 
     def _distances(self, values: Sequence[int] | np.ndarray, points: np.ndarray) -> np.ndarray:
         return distances(points, coordinates(values, self._reader.by_colour))
@@ -197,28 +223,19 @@ class _Survey:
         return bool(small.max() < max(32, 4 * len(small)))
 
     def _doubt(self, chosen: np.ndarray, where: str, pure: Sequence[int] = ()) -> InputError:
-        shown = self._reader.shown
         doubtful = self.values[chosen][np.argsort(-self.solid[chosen], kind="stable")].tolist()
-        sure = [shown(it) for it in pure or self.values[self._is_area & ~chosen].tolist()]
-        first = f'"{sure[0]}"' if sure and self._reader.by_colour else (sure or ["0"])[0]
-        others = first_few([*map(shown, doubtful)], 5)
-        return InputError(
-            f"the masks have {first_few(sure, 12)} in areas, and {others} {where}; "
-            f"give each class its value, as in classes = {{ ground = {first}, ... }}",
-            option="classes",
-        )
+        return _doubt(self._reader, pure or self.values[self._is_area].tolist(), doubtful, where)
 
 
-def _off_every_blend(points: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Each point's distance from the nearest line between two of the `ends`."""
-    least = np.full(len(points), np.inf)
-    for start in ends:
-        for line in (ends - start).astype(np.float64):
-            along = ((points - start) @ line / max(line @ line, 1)).clip(0, 1)
-            least = np.minimum(
-                least, np.linalg.norm(points - start - along[:, None] * line, axis=1)
-            )
-    return least
+def _doubt(reader: Legend, sure: Sequence[int], others: Sequence[int], where: str) -> InputError:
+    areas, rest = ([reader.shown(value) for value in it] for it in (sure, others))
+    first = (areas or rest)[0]
+    example = f'"{first}"' if reader.by_colour else first
+    return InputError(
+        f"the masks have {first_few(areas, 40)} in areas, and {first_few(rest, 5)} {where}; give "
+        f"each class its value, as in classes = {{ ground = {example}, ... }}",
+        option="classes",
+    )
 
 
 def _values_in(stated: Sequence[str] | ValueTable | None) -> set[int]:

@@ -1,0 +1,112 @@
+"""The data component and the starter for masks that are given as outlines. It imports no torch."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from pipetrain import Data
+from pipetrain.toolkit import Finite
+from pipetrain_detection.options import (
+    Exif,
+    Format,
+    LabelOptions,
+    Namesakes,
+    Places,
+    Splits,
+    YoloColumns,
+)
+
+Overlap = Literal["smaller", "later"]
+PlainBoxes = Literal["fill", "skip"]
+
+_Pixels = Annotated[int, Field(gt=0, le=16_384)]
+_FILES_TRIED = 200
+_MARKS = {
+    ".json": {
+        "polygons": rb'"segmentation"\s*:\s*(\{|\[\s*[\[0-9])|"polygon(labels)?"',
+        "strokes": rb'"rle"\s*:',
+    },
+    ".xml": {"polygons": rb"<(polygon|ellipse)\b", "strokes": rb"<mask\s"},
+    # A class and three points at least.
+    ".txt": {"polygons": rb"(?m)^[0-9]+([ \t]+[-+.e0-9]+){6}"},
+}
+
+
+def masks(
+    *,
+    root: Path,
+    size: _Pixels | tuple[_Pixels, _Pixels] = 256,
+    format: Format | None = None,
+    classes: Annotated[list[str], Field(min_length=1)] | None = None,
+    overlap: Overlap | None = None,
+    plain_boxes: PlainBoxes | None = None,
+    labels: Places | None = None,
+    splits: Splits | None = None,
+    yolo_columns: YoloColumns | None = None,
+    annotator: int | str | None = None,
+    exif: Exif | None = None,
+    namesakes: Namesakes | None = None,
+    grayscale: bool = False,
+    skip_faulty: bool = False,
+    cache: Path | None = None,
+    levels: tuple[Finite, Finite] | None = None,
+) -> Data:
+    """Photos with polygons or brush strokes, drawn into a mask of classes for each.
+
+    It trains, scores and predicts as `vision.masks` does. Class 0 is "background", which is where
+    nothing is drawn. The other options are those of `detection.boxes`.
+
+    Args:
+        classes: The classes after the background, in order. By default they are those that have
+            objects, by name.
+        overlap: Which of two objects gets the pixels that they share. The default is the later one
+            in CVAT's XML, whose layers are in order, and otherwise the smaller one.
+        plain_boxes: Whether an object that has only a box fills it, or is left as background.
+        grayscale: Whether to give one channel instead of three.
+    """
+    options = LabelOptions(
+        format, classes, labels, splits, yolo_columns, annotator, exif, namesakes
+    )
+
+    from pipetrain.vision import Faults
+    from pipetrain_detection.formats import read_labels
+    from pipetrain_detection.mask_data import load
+
+    faults = Faults(skip_faulty)
+    shape = (1 if grayscale else 3, *((size, size) if isinstance(size, int) else size))
+    return load(
+        read_labels(root, options, faults), overlap, plain_boxes, shape, cache, levels, faults
+    )
+
+
+def starter(path: Path | None, target: str | None) -> dict[str, Any] | None:
+    """Segments photos, from polygons or brush strokes of COCO, YOLO, CVAT or Label Studio.
+
+    It needs pipetrain's `timm` extra, and fetches the encoder's weights once. Under [data], set
+    `size` to about the photos' own shape.
+    """
+    if path is not None and not path.is_dir():
+        return None
+
+    from pipetrain.vision import mask_starter
+
+    kinds = {"polygons"} if path is None else _outlines_in(path)
+    # Polygons give good boxes too, while nobody paints with a brush for those.
+    priority = 1 if kinds == {"strokes"} else -1
+    return mask_starter("detection.masks", path) | {"priority": priority} if kinds else None
+
+
+def _outlines_in(root: Path) -> set[str]:
+    """By a glance at some of the label files, since reading them all can take a minute."""
+    from pipetrain.vision import Faults, LabelFolder
+    from pipetrain_detection.formats import has_labels
+
+    folder, kinds = LabelFolder(root, Faults(skip=True)), set[str]()
+    for suffix, marks in _MARKS.items():
+        files = [it for it in folder.files(suffix) if suffix != ".txt" or folder.has_image(it)]
+        for file in files[:: len(files) // _FILES_TRIED + 1]:
+            content = folder.read(file).replace(b"\0", b"")
+            kinds.update(kind for kind, mark in marks.items() if re.search(mark, content))
+    return kinds if kinds and has_labels(root) else set()
