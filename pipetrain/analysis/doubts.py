@@ -10,8 +10,9 @@ HELD_OUT = ("valid", "test")
 
 
 def audit_of(record: Record) -> Mapping[str, Any] | None:
-    audits = (event["detail"] for event in record.events if event["kind"] == "audit")
-    return next(audits, None)
+    """The latest. A test split that is loaded after training brings a second one."""
+    audits = [event["detail"] for event in record.events if event["kind"] == "audit"]
+    return audits[-1] if audits else None
 
 
 def leaks(record: Record) -> Iterator[str]:

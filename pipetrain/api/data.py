@@ -66,11 +66,19 @@ class Data:
     preprocess: Preprocess | None = None
     notes: Sequence[str] = ()
     """Lines for the log and the records, such as which files were skipped."""
-    after_split: Callable[[Any], Sequence[str]] | None = None
+    after_split: Callable[[Any], Sequence[str] | None] | None = None
     """For a dataset that fits something itself. It gets the indices of the samples of `train` that
-    `[split]` has left for training, before the preprocessor is fitted, and gives more notes."""
+    `[split]` has left for training, before the preprocessor is fitted, and may give notes."""
+    keep_loaders: bool = False
+    """Each split is a DataLoader, or another iterable of batches, and makes its batches itself.
+    The step gets each as `batch.input`, just as it was made, and moves it to the device."""
+    load_test: Callable[[], Any] | None = None
+    """With `keep_loaders` and in place of `test`. It is called once training has ended, and gives
+    the test split's loader, or None."""
 
     def __post_init__(self) -> None:
+        if self.load_test is not None and (self.test is not None or not self.keep_loaders):
+            raise InputError("load_test needs keep_loaders=True, and takes the place of test")
         given: Any = self.sample_names
         if not isinstance(given, Mapping):
             given = {} if given is None else {"train": [str(name) for name in given]}

@@ -18,6 +18,7 @@ from pipetrain.training.data.field_leaks import field_leaks
 from pipetrain.training.data.fields import field_times
 from pipetrain.training.data.history import History, Recognised, enough_are_sure
 from pipetrain.training.data.identity import Identity, Split
+from pipetrain.training.data.late_test import with_test
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.data.split import Carver
 
@@ -44,6 +45,8 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     as_trained = same_settings and not known.changes
     with reading_as(trained.attributes):
         codes = prepared.assignment.split if as_trained else Carver(identity, settings).carve()
+    if asked in (None, "test") and (late := _late_test(trained, known)) is not None:
+        return late
     splits = identity.apply(codes)
     split = asked or list(splits)[-1]
     if split not in splits:
@@ -80,6 +83,22 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     elif doubt:
         notes.append(f"This score is not shown to be held out: {doubt}.")
     return Scored(split, samples, not (trained_on or doubt), notes)
+
+
+def _late_test(trained: TrainedRun, known: Recognised) -> Scored | None:
+    """A test split that the data loads on demand, compared with its train split as that is now."""
+    prepared = trained.data.prepared
+    with reading_as(trained.attributes):
+        loaded = with_test(prepared, trained.builder.plan)
+        if loaded is prepared or "test" not in loaded.splits:
+            return None
+        assignment = loaded.assignment
+        doubt = known.doubt or overlap.doubts(assignment.identity, assignment.split).get("test")
+    if known.changes:
+        doubt = doubt or f"the data has changed since training: {'; '.join(known.changes)}"
+    notes = list(overlap.in_words({k: v for k, v in assignment.left_out.items() if k == "test"}))
+    notes += [f"This score is not shown to be held out: {doubt}."] if doubt else []
+    return Scored("test", loaded.splits["test"], not doubt, notes)
 
 
 def _about_ids(

@@ -13,6 +13,7 @@ from torch import nn
 from pipetrain.api.data import DataInfo, Preprocess
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.api.reading import reading_as
+from pipetrain.api.step_hooks import RestoresModels
 from pipetrain.inference.preprocessor import rebuild_preprocess
 from pipetrain.inference.target_units import in_target_units
 from pipetrain.pipeline.merge import DEFAULT_STEP
@@ -122,6 +123,11 @@ class TrainedRun:
                 build_task(builder, None)
         builder.task.restore(self.saved.get("task"))
         builder.build_models()
+        if isinstance(factory := builder.plan.step.factory, RestoresModels):
+            saved = self.saved["components"].get(builder.plan.step.key, {})
+            with reading_as(self.attributes):
+                state = contents.decode(saved, builder.device)
+                factory.restore_models(builder.view, state, lambda: self.data)
         self.load_weights(builder)
         models, step = builder.models, builder.plan.step
         if name is not None and name not in models:

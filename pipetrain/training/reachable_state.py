@@ -118,7 +118,12 @@ def _differ(now: Iterable[Any], before: Iterable[Any]) -> bool:
     return list(map(id, now)) != list(map(id, before))
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_code(value: Any) -> bool:
+    """Whether the user wrote this function, or this object's class."""
+    return _is_users_class(value if isinstance(value, FunctionType | type) else type(value))
+
+
+def _is_users_class(kind: type | FunctionType) -> bool:
     return _is_users(str(kind.__module__))
 
 

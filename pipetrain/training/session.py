@@ -20,7 +20,9 @@ from pipetrain.training.building.error_context import add_error_context
 from pipetrain.training.checkpoint import contents, live_objects, pending, resume, warm_start
 from pipetrain.training.checkpoint.checkpointer import Checkpointer
 from pipetrain.training.checkpoint.set_aside import clear_the_way
+from pipetrain.training.data.audit import about_split, audit
 from pipetrain.training.data.chance_scores import chance_scores
+from pipetrain.training.data.split_digests import split_digests
 from pipetrain.training.log import Log
 from pipetrain.training.loop import Loop, NonFiniteLoss
 from pipetrain.training.origin import write_origin
@@ -61,6 +63,7 @@ class Session:
             state, self._record, self.reporters, self._checkpointer, self._signals, clock
         )
         state.task.on_settled = self._announce_task
+        state.on_test_loaded = self._audit_test
 
     @classmethod
     def open(
@@ -174,6 +177,7 @@ class Session:
                 self._loop.evaluate(split)
                 status = "finished"
             finally:
+                self.state.close_loaders()
                 self._record.close(status)
 
     def _begin(self) -> None:
@@ -201,6 +205,16 @@ class Session:
         for line in (f"Task: {task['description']}.", *task["assumed"]):
             self.state.log.say(line)
 
+    def _audit_test(self) -> None:
+        """The record's latest audit is the one that counts."""
+        state, data = self.state, self.state.data
+        found = audit(data, state.plan.split)
+        self._record.event("audit", **found)
+        about = self._start.record.attributes["data"] | {"sizes": found["sizes"]}
+        self._record.writer.set(data=about, split_digests=split_digests(state.plan, data))
+        for line in about_split(found, "test"):
+            state.log.say(line)
+
     def _fail(self, error: BaseException) -> None:
         state, strategy = self.state, self.state.strategy
         add_error_context(state, error)
@@ -220,6 +234,7 @@ class Session:
         state, record = self.state, self._record
         try:
             state.strategy.detach()
+            state.close_loaders()
             # The caller's own model goes back as it came, and a resume freezes it again.
             for name, model in state.models.items():
                 set_flags(model, state.initial_flags[name])

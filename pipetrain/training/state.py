@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,8 +21,10 @@ from pipetrain.api.task import Task
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.training.current_task import CurrentTask
+from pipetrain.training.data.kept_batches import KeptLoader
+from pipetrain.training.data.late_test import with_test
+from pipetrain.training.data.loader import BatchLoader
 from pipetrain.training.data.prepare import Loader, PreparedData
-from pipetrain.training.data.streams import StreamLoader
 from pipetrain.training.data.token_counts import TokenCounts
 from pipetrain.training.log import Log
 from pipetrain.training.parallel.strategy import Strategy
@@ -55,8 +57,9 @@ class RunState:
     data_info: DataInfo
     task: CurrentTask
     epoch_samples: int | None
+    epoch_batches: int | None
     token_counts: Mapping[str, TokenCounts | None]
-    loaders: Mapping[str, Loader]
+    loaders: dict[str, Loader]
     recorders: Mapping[str, Recorder]
     models: dict[str, nn.Module]
     losses: Mapping[str, Any]
@@ -77,6 +80,7 @@ class RunState:
     output: Any = None
     stage: str = "train"
     """The split being evaluated, "save", or else "train". After an error, where it happened."""
+    on_test_loaded: Callable[[], None] = lambda: None
 
     @contextmanager
     def in_stage(self, stage: str) -> Iterator[None]:
@@ -111,7 +115,7 @@ class RunState:
             dataset = loader.samples.dataset
             if found.get("data") is dataset:
                 del found["data"]
-            found[f"data:{name}"] = loader if isinstance(loader, StreamLoader) else dataset
+            found[f"data:{name}"] = dataset if isinstance(loader, BatchLoader) else loader
         found |= {f"records:{name}": recorder for name, recorder in self.recorders.items()}
         found |= {PREPROCESS_KEY: self.data_info.preprocess, "run:scaler": self.updater.scaler}
         return {
@@ -121,8 +125,22 @@ class RunState:
         }
 
     def open_split(self, split: str) -> bool:
-        """Whether the data has it."""
+        """Whether the data has it. A test split may be loaded only now."""
+        loader = self.loaders.get(split)
+        if isinstance(loader, KeptLoader) and not loader.is_open:
+            with self.in_stage(split):
+                self.data = with_test(self.data, self.plan)
+                self.on_test_loaded()
+            if split in self.data.splits:
+                loader.open(self.data.splits[split])
+            else:
+                del self.loaders[split]
         return split in self.loaders
+
+    def close_loaders(self) -> None:
+        for loader in self.loaders.values():
+            if isinstance(loader, KeptLoader):
+                loader.close()
 
     def require_monitored(self, split: str, summary: Mapping[str, float]) -> None:
         for (watched, name), place in self.monitored.items():
@@ -245,6 +263,8 @@ class View:
     def steps_in(self, span: Span) -> int | None:
         source, counts = self._source, self._source.token_counts.get("train")
         each = None if counts is None else counts.of_every_sample
+        if span.unit == "epochs":  # The data's own loader may make batches of several sizes.
+            return steps_in(span, source.epoch_batches, 1)
         return steps_in(span, source.epoch_samples, source.plan.loader.batch_size, each)
 
     def log(self, message: str, **fields: Any) -> None:

@@ -14,6 +14,7 @@ from pipetrain.api.data import Batch
 from pipetrain.api.protocols import Outcome
 from pipetrain.api.task import Task
 from pipetrain.training.building.build_layouts import measure_layouts
+from pipetrain.training.data.kept_batches import KeptLoader
 from pipetrain.training.float32_losses import widened
 from pipetrain.training.losses import denominator_of
 from pipetrain.training.state import RunState
@@ -146,6 +147,8 @@ def _badness(sample: Sample) -> tuple[bool, float]:
 def _identities(state: RunState, row: np.void) -> tuple[Sequence[int], Sequence[str] | None]:
     loader: Any = state.loaders["train"]
     size, first = int(row["size"]), (int(row["batch"]) - 1) * state.plan.loader.batch_size
+    if isinstance(loader, KeptLoader) and (rows := loader.rows_of(int(row["batch"]) - 1)):
+        return rows, None
     if not hasattr(loader, "rows"):
         return range(first, first + size), None
     return loader.rows(int(row["epoch"]) - 1)[first : first + size].tolist(), loader.samples.names

@@ -25,6 +25,8 @@ from pipetrain.training.building.float_types import in_the_models_type
 from pipetrain.training.building.loss_info import loss_info_for_data
 from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.data_loaders import with_settings, without_loaders
+from pipetrain.training.data.kept_batches import KeptLoader
+from pipetrain.training.data.kept_loaders import keep_loaders
 from pipetrain.training.data.loader import is_whole_batch
 from pipetrain.training.data.prepare import Loader, PreparedData, as_data, prepare
 from pipetrain.training.data.samples import Collator
@@ -68,9 +70,13 @@ def build_data(
             split: prepared.loader(
                 split, plan, builder.strategy, augment if training and split == "train" else None
             )
-            for split in prepared.splits
+            for split in prepared.info.sizes
         }
-    builder.epoch_samples = loaders["train"].epoch_samples
+        builder.epoch_samples = loaders["train"].epoch_samples
+        builder.epoch_batches = loaders["train"].epoch_batches
+    for each in loaders.values():
+        if isinstance(each, KeptLoader):
+            each.epochs_begun = lambda progress=builder.progress: progress.epoch
     builder.token_counts = {
         split: TokenCounts.of(each, builder.view.task, plan) for split, each in loaders.items()
     }
@@ -96,9 +102,22 @@ def prepare_data(
         for part in (loader.collate, loader.adapter)
     )
     with error_context(plan, plan.data):
-        data, adopted = without_loaders(as_data(built), plan)
+        data, kept = as_data(built), None
+        if not data.keep_loaders:
+            data, adopted = without_loaders(data, plan)
+        elif builder.strategy.world_size > 1:
+            raise InputError("its own loaders make the batches, which takes a single process")
+        else:
+            data, kept, adopted = keep_loaders(data, plan)
         collator = Collator(loader.input, loader.target, collate or data.collate, adapter)
-        prepared = prepare(data, collator, plan.split, builder.device, known_classes, carried)
+        with kept.looking() if kept else nullcontext():
+            prepared = prepare(data, collator, plan.split, builder.device, known_classes, carried)
+            if kept and kept.load_test:
+                _ = prepared.assignment.identity.inputs  # Hashed before any hook changes them.
+    if kept is not None:
+        kept.parent = carried.parent if carried else None
+        sizes = {**prepared.info.sizes, **({"test": None} if kept.load_test else {})}
+        prepared = replace(prepared, kept=kept, info=replace(prepared.info, sizes=sizes))
     # A resume must notice a change in these, and the stored pipeline does not have them.
     fixed = "".join(f" {key}={value}" for key, value in adopted.items() if key != "workers")
     return replace(prepared, loader_settings=adopted, fingerprint=prepared.fingerprint + fixed)
@@ -174,6 +193,7 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
         data_info=builder.view.data,
         task=builder.task,
         epoch_samples=builder.epoch_samples,
+        epoch_batches=builder.epoch_batches,
         token_counts=builder.token_counts,
         loaders=data.loaders,
         recorders=recorders,

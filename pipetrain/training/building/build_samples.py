@@ -3,6 +3,7 @@
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.training.building.build_layouts import keeps_order
 from pipetrain.training.building.builder import Builder
+from pipetrain.training.data.kept_batches import KeptLoader
 from pipetrain.training.data.loader import BatchLoader
 from pipetrain.training.data.prepare import Loader
 from pipetrain.training.recording.samples import INSIST, MOST_SAMPLES, SampleRecorder
@@ -13,6 +14,8 @@ def sample_recorder(builder: Builder, loader: Loader, training: bool) -> SampleR
     wanted, is_own_step = builder.plan.run.sample_records, builder.plan.step.use != DEFAULT_STEP
     if wanted is False:
         return "run.sample_records is false"
+    if isinstance(loader, KeptLoader):
+        return "the data's own loaders make the batches"
     if not isinstance(loader, BatchLoader):
         return "the samples of a stream have no places"
     if not wanted and len(loader.samples) > MOST_SAMPLES:

@@ -1,6 +1,7 @@
 """Calls the factories, and checks that each gave what its stage needs."""
 
 import copy
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -61,6 +62,7 @@ class Builder:
         self.view, self.progress = View(self), Progress()
         self.data_info: DataInfo | None = None
         self.epoch_samples: int | None = None
+        self.epoch_batches: int | None = None
         self.token_counts: Mapping[str, TokenCounts | None] = {}
         self.models: dict[str, nn.Module] = {}
         self.losses: dict[str, Any] = {}
@@ -92,7 +94,7 @@ class Builder:
             if not component.direct:
                 built = self._call(component, first, options)
             else:
-                built = partial(component.factory, **options) if options else component.factory
+                built = _with_options(component.factory, options)
         if not fits(built):
             given = f"{title(self.plan, component)} gave a {type(built).__name__}"
             raise InputError(f"{self.plan.locate(component.key)}: {given}, not {wanted}")
@@ -175,7 +177,7 @@ class Builder:
         if hasattr(self, "task"):  # A model that the data refers to is built before the task.
             units_hook.take_off(built, self.task.task)
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
-        keeps_modes = reading_version() < 3 or hasattr(self.plan.step.factory, "keeps_modes")
+        keeps_modes = reading_version() < 3 or getattr(self.plan.step.factory, "keeps_modes", False)
         if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):
             self._came_in_eval[component.name] = in_eval
         if not (keeps_modes and built.training):
@@ -288,6 +290,16 @@ class Builder:
         self.monitored[monitor.split, monitor.name] = place
         self.monitors.setdefault(key, monitor)
         return monitor
+
+
+def _with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    """A plain function as a component. It keeps its members, such as `higher_is_better`."""
+    if not options:
+        return function
+    bound = partial(function, **options)
+    if inspect.isfunction(function) and reading_version() >= 3:  # A stored run went without them.
+        vars(bound).update({name: it for name, it in vars(function).items() if name[0] != "_"})
+    return bound
 
 
 def _has(*methods: str) -> Callable[[Any], bool]:

@@ -45,7 +45,7 @@ def _converted(
 ) -> tuple[PreparedData, dict[str, Loader]]:
     usual = torch.get_default_dtype()
     weights = _weight_types(builder)
-    if weights | _float_types(data.example.input) <= {usual}:
+    if data.kept is not None or weights | _float_types(data.example.input) <= {usual}:
         return data, dict(loaders)
     chosen, output = _choose(builder, data, weights)
     wide = torch.float64 if output is torch.float64 else usual

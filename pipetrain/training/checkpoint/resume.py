@@ -44,7 +44,8 @@ class StartingPoint:
 
 def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
     about_weights = _take_first_weights(state, parent)
-    attributes = provenance.origin(state) | provenance.environment(state)
+    with state.data.looking():
+        attributes = provenance.origin(state) | provenance.environment(state)
     notes = [*state.data.carried_notes, *about_weights, *state.data.notes]
     events = [("start", {}), *(("note", {"message": note}) for note in notes)]
     start, assignment = StartingPoint(Record(attributes), events), state.data.assignment

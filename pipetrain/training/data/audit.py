@@ -17,9 +17,17 @@ _LOPSIDED = 3
 
 
 def audit(data: PreparedData, settings: SplitSettings) -> dict[str, Any]:
-    """The detail of the `audit` event."""
+    """The detail of the `audit` event. A test split that is still to be loaded is not in it."""
+    with data.looking():
+        found = _audit(data, settings)
+    found["also_in_train"] |= dict.fromkeys(data.info.sizes.keys() - data.splits.keys())
+    return found
+
+
+def _audit(data: PreparedData, settings: SplitSettings) -> dict[str, Any]:
     info, train = data.info, data.splits["train"]
-    found: dict[str, Any] = {"sizes": dict(info.sizes), "task": info.task}
+    sizes = {name: size for name, size in info.sizes.items() if name in data.splits}
+    found: dict[str, Any] = {"sizes": sizes, "task": info.task}
     has_labels = info.task == "classification" and info.target_shape == ()
     if has_labels and data.to_device.class_targets and _labels_at_hand(data.splits):
         found["class_counts"] = dict(zip(info.classes, info.class_counts, strict=True))
@@ -55,15 +63,30 @@ def in_words(found: Mapping[str, Any]) -> Iterator[str]:
         for name, size in found["sizes"].items()
     )
     yield f"Samples: {sizes}." + _balance(found.get("class_counts"))
-    yield from overlap.in_words(found.get("left_out", {}))
-    for split, doubt in found.get("doubts", {}).items():
-        yield f"The {split} score is not shown to be held out: {doubt}."
+    yield from _about_leaks(found.get("left_out", {}), found.get("doubts", {}))
     yield from field_leaks.in_words(found)
     if found.get("resumes_exactly") is False:
         yield (
             "The train stream has no state_dict, so a resume reads it again up to where it was. "
             "That is exact only if it gives the same samples each time."
         )
+
+
+def about_split(found: Mapping[str, Any], split: str) -> Iterator[str]:
+    """For one that was loaded after the others."""
+    left_out, doubts = (
+        {name: it for name, it in found[key].items() if name == split}
+        for key in ("left_out", "doubts")
+    )
+    yield from _about_leaks(left_out, doubts)
+    if left_out and split not in found["sizes"]:
+        yield f"No {split} sample is left to score."
+
+
+def _about_leaks(left_out: overlap.LeftOut, doubts: Mapping[str, str]) -> Iterator[str]:
+    yield from overlap.in_words(left_out)
+    for split, doubt in doubts.items():
+        yield f"The {split} score is not shown to be held out: {doubt}."
 
 
 def _balance(counts: Mapping[str, int] | None) -> str:

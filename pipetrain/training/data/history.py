@@ -136,7 +136,7 @@ class History:
                 split = leave_out(identity, Carver(identity, self.settings).carve()).split
         if split is None:
             return None
-        if fingerprint(identity.apply(split)) != self.attributes["data_fingerprint"]:
+        if fingerprint(identity.apply(split)) != self._fingerprint:
             return None
         nothing, doubt = np.zeros(len(split), bool), self._doubt
         for name, each in identity.given.items():
@@ -157,6 +157,11 @@ class History:
         now = {name: each.size for name, each in identity.given.items()}
         used, given = (sum(filter(None, sizes.values())) for sizes in (then, now))
         return f"the run used {used:,} samples, and the data now has {given:,}"
+
+    @property
+    def _fingerprint(self) -> str:
+        """Without a DataLoader's settings, which follow it."""
+        return str(self.attributes["data_fingerprint"]).partition(" ")[0]
 
     @property
     def _pipeline(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What each sample of the data is known by, wherever it lies: hashes of its content, and a name."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -67,6 +68,16 @@ class Identity:
                 if len(positions):
                     result[name] = samples.select(torch.from_numpy(positions))
         return result
+
+    def with_test(self, test: Split) -> "Identity":
+        """The earlier splits keep the hashes that they have, though training may change them."""
+        later = Identity({**self.given, "test": test}, self.labelled, self._classes)
+        later.split_by, known = self.split_by, vars(self).get("_read")
+        is_new = all(test.dataset is not each.dataset for each in self.given.values())
+        if isinstance(known, list) and isinstance(test, IndexedSplit) and is_new:
+            with suppress(CannotHashError):
+                vars(later)["_read"] = known + read_hashes([test])
+        return later
 
     def name(self, number: int | np.integer) -> str:
         code = self.source[number]

@@ -19,10 +19,13 @@ from torch import Tensor, nn
 from pipetrain.api import columns
 from pipetrain.api.data import Batch, Preprocess
 from pipetrain.training.data import workers
+from pipetrain.training.data.attribute_changes import AttributeChanges
+from pipetrain.training.data.gpu_rows import KeptRows
 from pipetrain.training.data.own_generators import OwnGenerators, has_state
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.data.torchvision_moves import MovingTargets
 from pipetrain.training.parallel.strategy import Sharding
+from pipetrain.training.reachable_state import is_users_code
 from pipetrain.training.stalls import waiting_for_data
 from pipetrain.training.torch_utils import cuda, nested, rng
 
@@ -107,6 +110,10 @@ class BatchLoader:
     sharding: Sharding = field(default_factory=Sharding)
     balance: bool = False
     seeds_own_generators: bool = True
+    keep_on_gpu: bool = True
+    augments_on_gpu: bool = False
+    sees_changes: bool = True
+    """Whether each epoch is read from the dataset as it then is."""
 
     @cached_property
     def epoch_samples(self) -> int:
@@ -148,28 +155,35 @@ class BatchLoader:
         return self.samples.tensors if all(map(is_whole_batch, self.augment)) else None
 
     @cached_property
-    def _resident(self) -> list[Tensor] | None:
-        """The split's own rows on the GPU, if they leave it enough room."""
-        device = self.to_device.device
-        if self._tensors is None or device.type != "cuda":
-            return None
-        return cuda.resident(self._tensors, self.samples.rows, device)
+    def _on_gpu(self) -> KeptRows:
+        return KeptRows(self.samples.rows, self.to_device.device)
 
     def _from_memory(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
-        assert self._tensors is not None
-        size, span, sharding = self.batch_size, self._block_batches(), self.sharding
-        tensors, device = self._resident or self._tensors, self.to_device.device
-        if device.type == "cuda" and self._resident is None:
+        span = self._block_batches()
+        may_keep = self.keep_on_gpu and self.to_device.device.type == "cuda"
+        for start in starts:
+            tensors = self.samples.dataset.tensors if self.sees_changes else self._tensors
+            resident = self._on_gpu.next_pass(tensors, self.sees_changes) if may_keep else None
+            yield from self._pass_from_memory(start, span, resident or tensors, bool(resident))
+
+    def _pass_from_memory(
+        self, start: tuple[int, int], span: int, tensors: Sequence[Tensor], is_resident: bool
+    ) -> Generator[Batch]:
+        size, sharding, device = self.batch_size, self.sharding, self.to_device.device
+        order = self.positions(start[0]) if is_resident else self.rows(start[0])
+        order = order.to(tensors[0].device, non_blocking=tensors[0].is_cuda)
+        in_blocks = partial(self._blocks, start, span, order)
+        if device.type == "cuda" and not is_resident:
             # They are picked and augmented on the GPU all the same, where rounding may differ, so
             # that the free memory changes no result.
-            ahead = cuda.prefetched(self._blocks(starts, span, partial(_select, tensors)), device)
+            ahead = cuda.prefetched(in_blocks(partial(_select, tensors)), device)
             pick = self.samples.collator.pick
             blocks: Iterator[_Block] = (
                 (pick(fields, len(fields[0])), epoch, number, skipped)
                 for fields, epoch, number, skipped in ahead
             )
         else:
-            blocks = self._blocks(starts, span, self._gatherer(tensors))
+            blocks = in_blocks(self._gatherer(tensors))
         for block, epoch, number, skipped in blocks:
             block = self._augmented(block, epoch, number)
             if span == 1:
@@ -179,17 +193,17 @@ class BatchLoader:
                 yield from sharding.shard_all(batches[skipped:])
 
     def _blocks(
-        self, starts: Iterator[tuple[int, int]], span: int, gather: Callable[[Tensor], Any]
+        self,
+        start: tuple[int, int],
+        span: int,
+        order: Tensor,
+        gather: Callable[[Tensor], Any],
     ) -> Iterator[_Block]:
-        size, resident = self.batch_size, self._resident
-        for epoch, first in starts:
-            order = self.rows(epoch) if resident is None else self.positions(epoch)
-            place = (resident or self._tensors or ())[0].device
-            order = order.to(place, non_blocking=place.type == "cuda")
-            # Blocks always start at the same places, so a resume gets the very same memory layout.
-            for number in range(first - first % span, self.epoch_batches, span):
-                rows = order[number * size : (number + span) * size]
-                yield gather(rows), epoch, number, max(first - number, 0)
+        size, (epoch, first) = self.batch_size, start
+        # Blocks always start at the same places, so a resume gets the very same memory layout.
+        for number in range(first - first % span, self.epoch_batches, span):
+            rows = order[number * size : (number + span) * size]
+            yield gather(rows), epoch, number, max(first - number, 0)
 
     def _gatherer(self, tensors: Sequence[Tensor]) -> Callable[[Tensor], Batch]:
         collator = self.samples.collator
@@ -208,6 +222,30 @@ class BatchLoader:
         return max(1, _BLOCK_VALUES // values)
 
     def _from_dataset(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
+        """Nothing that was read ahead, or by a worker's copy, outlives a change between epochs."""
+        if not (self.sees_changes and self.repeat):
+            yield from self._read_all(starts)
+            return
+        (epoch, first), changes = next(starts), AttributeChanges()
+        if self.workers:
+            changes.watch("readers", self._readers)
+        while True:
+            # Workers are slow to start, and all that a library's code reads can be watched.
+            lasts = self.workers and not changes.reaches(is_users_code)
+            later = ((number, 0) for number in itertools.count(epoch + 1)) if lasts else ()
+            with closing(self._read_all(itertools.chain([(epoch, first)], later))) as batches:
+                is_current = True
+                while is_current:
+                    yield from itertools.islice(batches, self.epoch_batches - first)
+                    epoch, first = epoch + 1, 0
+                    is_current = not changes.note() and bool(lasts)
+
+    @property
+    def _readers(self) -> list[Any]:
+        collator = self.samples.collator
+        return [self.samples.dataset, collator.collate, collator.adapter, list(self.augment)]
+
+    def _read_all(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
         jobs = (
             _Job(epoch, number, rows.numpy())
             for epoch, first in starts
@@ -227,12 +265,21 @@ class BatchLoader:
         ahead = self.to_device.device.type == "cuda" and not any(map(has_state, readers))
         with closing(results):
             placed = cuda.prefetched(results, self.to_device.device) if ahead else results
-            for batch, published, whole in placed:
+            for batch, published, whole, place in placed:
+                if self.augments_on_gpu:
+                    with rng.fork_rng(), publishing() as more:
+                        batch = self._augmented_part(self._placed(batch), whole, *place)
+                    published = [*published, *more]
                 if not self.sharding.is_padding(whole):
                     forward(published)
                 yield self.sharding.to_device(batch, whole, self.to_device)
 
-    def _read(self, job: _Job) -> tuple[Batch, Published, int]:
+    def _placed(self, batch: Batch) -> Batch:
+        """On the device, and still in stored form."""
+        device = self.to_device.device
+        return Batch(*nested.moved(lambda tensor: tensor.to(device, non_blocking=True), batch))
+
+    def _read(self, job: _Job) -> tuple[Batch, Published, int, tuple[int, int]]:
         """Runs in a worker, if there are any, so what it publishes travels with the batch."""
         rows, whole = torch.tensor(job.rows), len(job.rows)
         first = rng.derive(self.seed, "read", self.split, job.epoch, job.batch)
@@ -250,10 +297,13 @@ class BatchLoader:
                 batch = self.sharding.publish_once(read)(rows, seeds)
             else:
                 batch = read(rows[mine], seeds[mine])
-            if self.augment:
-                augment = partial(self._augmented, epoch=job.epoch, number=job.batch)
-                batch = self.sharding.augment(batch, whole, augment)
-            return batch, published, whole
+            if self.augment and not self.augments_on_gpu:
+                batch = self._augmented_part(batch, whole, job.epoch, job.batch)
+            return batch, published, whole, (job.epoch, job.batch)
+
+    def _augmented_part(self, batch: Batch, whole: int, epoch: int, number: int) -> Batch:
+        augment = partial(self._augmented, epoch=epoch, number=number)
+        return self.sharding.augment(batch, whole, augment)
 
     def _augmented(self, batch: Batch, epoch: int, number: int) -> Batch:
         if not self.augment:

@@ -47,14 +47,25 @@ class OwnGenerators:
     @contextmanager
     def forked(self, seed: int | None = None) -> Iterator[None]:
         """Leaves them as they were, since the model may draw from one of them too."""
-        restorers = [_restorer(each) for each in self.found]
+        before = self.get_state()
         try:
             if seed is not None:
                 self.seed(seed)
             yield
         finally:
-            for restore in restorers:
-                restore()
+            self.set_state(before)
+
+    def get_state(self) -> list[Any]:
+        return [_state_of(generator) for generator in self.found]
+
+    def set_state(self, states: Iterable[Any]) -> None:
+        for generator, state in zip(self.found, states, strict=False):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            elif isinstance(generator, random.Random):
+                generator.setstate(state)
+            else:
+                generator.set_state(state)
 
 
 def about_own_generators(dataset: Any, is_stream: bool) -> list[str]:
@@ -74,12 +85,10 @@ def has_state(component: Any) -> bool:
     return hasattr(component, "state_dict") and bool(component.state_dict())
 
 
-def _restorer(generator: Any) -> partial[None]:
+def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if isinstance(generator, random.Random):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def _is_generator(value: Any) -> bool:

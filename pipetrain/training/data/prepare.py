@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,8 @@ from pipetrain.training.data.assignment import Assignment, assign
 from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.fingerprint import fingerprint
 from pipetrain.training.data.identity import Identity, Split
+from pipetrain.training.data.kept_batches import KeptLoader
+from pipetrain.training.data.kept_loaders import KeptLoaders
 from pipetrain.training.data.loader import BatchLoader, ToDevice, is_whole_batch, publishing
 from pipetrain.training.data.own_generators import about_own_generators, has_state
 from pipetrain.training.data.samples import Collator, IndexedSplit
@@ -29,7 +32,7 @@ from pipetrain.training.data.streams import StreamLoader, StreamSplit, is_stream
 from pipetrain.training.parallel.strategy import Strategy
 from pipetrain.training.torch_utils import rng
 
-Loader = BatchLoader | StreamLoader
+Loader = BatchLoader | StreamLoader | KeptLoader
 
 _MOST_CLASSES = 10_000_000
 
@@ -85,12 +88,22 @@ class PreparedData:
     reading_version: int = field(default_factory=reading_version, kw_only=True)
     loader_settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """What [loader] takes over from a DataLoader."""
+    kept: KeptLoaders | None = field(default=None, kw_only=True)
+    """The data's own loaders, if they make the batches."""
+    most: int | None = field(default=None, kw_only=True)
+    """The samples after which a pass of theirs ends, in a short run."""
 
     def sampled(self, most: int) -> "PreparedData":
         """For a short run: a few samples from all over each split."""
+        if self.kept is not None:
+            return replace(self, most=most)
         return replace(
             self, splits={name: each.sampled(most) for name, each in self.splits.items()}
         )
+
+    def looking(self) -> AbstractContextManager[None]:
+        """For reading samples outside a pass, which must not advance the data's own loaders."""
+        return self.kept.looking() if self.kept else nullcontext()
 
     def training_samples(self, count: int, plan: Plan) -> Batch:
         loader = self.sampled(count).loader("train", plan, Strategy())
@@ -101,8 +114,13 @@ class PreparedData:
         self, split: str, plan: Plan, strategy: Strategy, augment: Sequence[Any] | None = None
     ) -> Loader:
         """For training if `augment` is given, even empty, and otherwise one plain pass."""
-        samples, loader = self.splits[split], plan.loader
-        training = augment is not None
+        loader, training = plan.loader, augment is not None
+        if self.kept is not None:
+            # Train's samples stand in for a test split that is still to be loaded.
+            samples, device = self.splits.get(split, self.splits["train"]), self.to_device.device
+            size, seed = loader.batch_size, plan.run.seed
+            return KeptLoader(split, samples, self.kept, size, seed, device, training, self.most)
+        samples = self.splits[split]
         if (
             training
             and loader.balance
@@ -135,7 +153,17 @@ class PreparedData:
             first_item = digest_of_item(samples.head(1)) if checks else None
             return StreamLoader(split, samples, first_item=first_item, **shared)
         shuffle, balance = training and loader.shuffle, training and loader.balance
-        return BatchLoader(split, samples, shuffle=shuffle, balance=balance, **shared)
+        shared |= {"shuffle": shuffle, "balance": balance, "keep_on_gpu": loader.keep_on_gpu}
+        if self.reading_version < 3:  # Stored runs get the batches that they would have.
+            return BatchLoader(split, samples, sees_changes=False, **shared)
+        # Where no workers would do it, the thread that feeds the GPU must not.
+        on_gpu = (
+            self.to_device.device.type == "cuda"
+            and bool(augment)
+            and all(map(is_whole_batch, augment or ()))
+            and not _worker_count(samples, replace(loader, workers="auto"), augment or ())
+        )
+        return BatchLoader(split, samples, augments_on_gpu=on_gpu, **shared)
 
     @property
     def _has_labels(self) -> bool:
@@ -166,7 +194,7 @@ def prepare(
 ) -> PreparedData:
     """`known_classes`, from an earlier attempt, saves reading the data through to count them."""
     given = {
-        name: _split(name, getattr(data, name), collator, data.sample_names.get(name))
+        name: as_split(name, getattr(data, name), collator, data.sample_names.get(name))
         for name in SPLITS
         if getattr(data, name) is not None
     }
@@ -196,7 +224,7 @@ def prepare(
     notes += about_own_generators(train.dataset, isinstance(train, StreamSplit))
 
     if data.after_split is not None and isinstance(train, IndexedSplit):
-        notes += data.after_split(train.rows)
+        notes += data.after_split(train.rows) or ()
     if data.preprocess is not None and hasattr(data.preprocess, "fit"):
         # Shuffled, so that a fit that stops early has not seen only the first classes.
         data.preprocess.fit((train.shuffled() if isinstance(train, IndexedSplit) else train).scan())
@@ -241,7 +269,7 @@ def describe(info: DataInfo) -> dict[str, Any]:
     }
 
 
-def _split(name: str, dataset: Any, collator: Collator, names: Sequence[str] | None) -> Split:
+def as_split(name: str, dataset: Any, collator: Collator, names: Sequence[str] | None) -> Split:
     usable = is_stream(dataset) or hasattr(dataset, "__len__")
     if not usable or isinstance(dataset, str | set):
         raise InputError(

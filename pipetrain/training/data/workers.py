@@ -1,5 +1,6 @@
 """Reads batches in DataLoader workers that obey the run's stops and never outlive it."""
 
+import copy
 import itertools
 import multiprocessing
 import pickle
@@ -8,18 +9,19 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from pipetrain.api.errors import InputError
 from pipetrain.toolkit import usable_cores
 from pipetrain.training import orphans
 from pipetrain.training.signals import STOP_SIGNALS
 from pipetrain.training.stalls import LoaderStalled, waiting_for_data
-from pipetrain.training.torch_utils import compat
+from pipetrain.training.torch_utils import compat, nested
 
 # Elsewhere a worker starts by importing the user's script again, which must be asked for.
 CAN_FORK = sys.platform == "linux"
@@ -31,13 +33,77 @@ def default_count() -> int:
     return min(usable_cores(), _MOST_BY_DEFAULT) if CAN_FORK else 0
 
 
+class Pool:
+    """The workers of a DataLoader. They serve one pass, or all if they are `persistent_workers`."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._items: Iterator[Any] | None = None
+        self._processes: set[BaseProcess] = set()
+        self._seconds_to_end = _SECONDS_TO_END
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], count: int) -> "Pool":
+        """For going through a user's DataLoader as it is."""
+        own = copy.copy(loader)
+        own.num_workers, own.prefetch_factor = count, loader.prefetch_factor or 2
+        own.worker_init_fn = partial(_serve_the_user, loader.worker_init_fn, loader.dataset)
+        return cls(own)
+
+    @classmethod
+    def calling(
+        cls, function: Callable[[Any], Any], like: DataLoader[Any], count: int, pin: bool, seed: int
+    ) -> "Pool":
+        """For calling a function on each job, in workers such as a user's DataLoader has."""
+        loader = DataLoader(
+            _Calls(function),
+            batch_size=None,
+            sampler=_Jobs(),
+            collate_fn=_pinnable if pin else _unchanged,
+            num_workers=count,
+            pin_memory=pin,
+            timeout=like.timeout,
+            worker_init_fn=partial(_serve_the_user, like.worker_init_fn, like.dataset),
+            multiprocessing_context=like.multiprocessing_context,
+            generator=torch.Generator().manual_seed(seed),
+            prefetch_factor=like.prefetch_factor,
+            persistent_workers=like.persistent_workers,
+        )
+        return cls(loader)
+
+    def start(self, jobs: Iterable[Any] = ()) -> Iterator[Any]:
+        """The workers copy the dataset here, and not at the first item."""
+        if isinstance(self._loader.sampler, _Jobs):
+            self._loader.sampler[:] = jobs
+        others = set(multiprocessing.active_children())
+        self._items = _started(self._loader)
+        self._processes |= set(multiprocessing.active_children()) - others
+        return self._results(self._items)
+
+    def close(self) -> None:
+        if self._items is not None:
+            items, self._items = self._items, None
+            _end(items, self._processes, self._seconds_to_end)
+
+    def _results(self, items: Iterator[Any]) -> Iterator[Any]:
+        try:
+            while True:
+                with waiting_for_data(brief=True):
+                    taken = list(itertools.islice(items, 1))
+                if not taken:
+                    return
+                yield taken.pop()
+        except LoaderStalled:
+            self._seconds_to_end = 0.2
+            raise
+
+
 def load(dataset: Dataset[Any], count: int, pin: bool, **options: Any) -> Generator[Any]:
     """The dataset's items, which are whole batches. Closing the iterator ends the workers."""
-    others = set(multiprocessing.active_children())
     loader = DataLoader(
         dataset,
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=_pinnable if pin else _unchanged,
         num_workers=count,
         pin_memory=pin,
         worker_init_fn=_serve_the_run,
@@ -46,20 +112,8 @@ def load(dataset: Dataset[Any], count: int, pin: bool, **options: Any) -> Genera
         generator=torch.Generator(),
         **options,
     )
-    items = _started(loader)
-    workers, seconds_to_end = set(multiprocessing.active_children()) - others, _SECONDS_TO_END
-    try:
-        while True:
-            with waiting_for_data(brief=True):
-                item = next(items, None)
-            if item is None:
-                return
-            yield item
-    except LoaderStalled:
-        seconds_to_end = 0.2
-        raise
-    finally:
-        _end(items, workers, seconds_to_end)
+    with closing(Pool(loader)) as pool:
+        yield from pool.start()
 
 
 def _started(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -143,6 +197,10 @@ class _Iterates(IterableDataset[Any]):
         return self._function()
 
 
+class _Jobs(list[Any]):
+    """A sampler that is filled anew for each pass."""
+
+
 class _Calls(Dataset[Any]):
     """Has the workers call a function on each job that the sampler gives."""
 
@@ -155,6 +213,25 @@ class _Calls(Dataset[Any]):
 
 def _unchanged(item: Any) -> Any:
     return item
+
+
+def _pinnable(item: Any) -> Any:
+    """An expanded tensor cannot be pinned."""
+
+    def is_expanded(tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and 0 in tensor.stride()
+
+    if not any(map(is_expanded, nested.tensors_in(item))):
+        return item
+    return nested.map_tensors(lambda it: it.contiguous() if is_expanded(it) else it, item)
+
+
+def _serve_the_user(init: Callable[[int], None] | None, dataset: Any, worker: int) -> None:
+    _serve_the_run(worker)
+    # It is where `init` looks for its copy, and torch has frozen it.
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    if init is not None:
+        init(worker)
 
 
 def _serve_the_run(_worker: int) -> None:

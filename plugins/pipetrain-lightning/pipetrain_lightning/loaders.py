@@ -1,65 +1,93 @@
-"""Has DataLoaders give pipetrain each batch whole, with no split into input and target."""
+"""The data's side: its hooks in Lightning's order, and loaders that make their own batches."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from pipetrain import Batch, Data, InputError
+from pipetrain.toolkit import reading_version
 from pipetrain_lightning.hooks import defines, is_lightning, refuse_unsupported
 
-_HOOKS = {"train": "train_dataloader", "valid": "val_dataloader", "test": "test_dataloader"}
+_HOOKS = {
+    "train": "train_dataloader",
+    "valid": "val_dataloader",
+    "test": "test_dataloader",
+    "predict": "predict_dataloader",
+}
+_STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
+_TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class Source:
-    """A data module, or loaders by split. As the data's preprocess, it reaches the step."""
+    """A data module, the module itself, or loaders by split.
+
+    It changes no batch. It is the data's preprocess so that it reaches the step and checkpoints.
+    """
 
     trainer: Any
 
     def __init__(self, owner: Any = None, given: Mapping[str, Any] | None = None) -> None:
+        if owner is not None and not hasattr(owner, "train_dataloader"):
+            raise InputError(f"a {type(owner).__name__} has no train_dataloader", option="source")
         self.owner = owner
         self.datamodule = None if is_lightning(owner, "LightningModule") else owner
+        self.saved: Mapping[str, Any] = {}
+        """The state that was loaded last."""
         self._loaders = {split: it for split, it in (given or {}).items() if it is not None}
-        self.train = self._loaders.get("train")
+        self._as_set_up: dict[str, Any] = {}
 
     def __call__(self, batch: Batch) -> Batch:
         return batch
 
     def load(self, trainer: Any) -> Data:
+        """What `Trainer.fit` does with the data before its first batch."""
         self.trainer = trainer
+        if self.datamodule is not None:
+            refuse_unsupported(self.datamodule)
+        if not self.has("train"):
+            name = type(self.owner).__name__
+            raise InputError(f"{name} defines no train_dataloader", option="source")
+        if reading_version() < 3:  # Such a run goes on with the batches that it began with.
+            return self._batched_by_the_host()
         self.set_up("fit")
-        trainer.before_loaders()
-        loaders = {split: self.loader(split) for split in ("train", "valid")}
-        if self._has("test"):
-            self.set_up("test")
-            loaders["test"] = self.loader("test")
-        splits: dict[str, Any] = {
-            split: _as_whole(split, it) for split, it in loaders.items() if it is not None
-        }
-        return Data(**splits, preprocess=self)
+        train, valid = self._one("train"), self._one("valid") if self._is_used("valid") else None
+        self._as_set_up = _numbers_and_text(self.datamodule)
+        load_test = self._load_test if self._is_used("test") else None
+        return Data(train, valid, preprocess=self, keep_loaders=True, load_test=load_test)
 
-    def set_up(self, stage: str) -> None:
-        with self.trainer.outside_loop(stage):
+    def set_up(self, fn: str) -> None:
+        """For "fit", "test" or "predict"."""
+        with self.trainer.outside_loop(fn):
             for owner in self._owners:
                 owner.prepare_data()
             for owner in self._owners:
-                owner.setup(stage=stage)
+                owner.setup(stage=fn)
+        self.trainer.before_loaders(fn)
 
-    def teardown(self, stage: str) -> None:
-        with self.trainer.outside_loop(stage):
+    def teardown(self, fn: str) -> None:
+        with self.trainer.outside_loop(fn):
             for owner in self._owners:
-                owner.teardown(stage=stage)
+                owner.teardown(stage=fn)
+
+    def has(self, split: str) -> bool:
+        is_defined = self.owner is not None and defines(self.owner, _HOOKS[split])
+        return is_defined or split in self._loaders
 
     def loader(self, split: str) -> Any:
         """The user's own object, or None. Its hook is called once."""
-        if split not in self._loaders and self._has(split):
-            with self.trainer.outside_loop("test" if split == "test" else "fit"):
+        if split not in self._loaders and self.has(split):
+            with self.trainer.outside_loop("fit" if split == "train" else split):
                 self._loaders[split] = getattr(self.owner, _HOOKS[split])()
         return self._loaders.get(split)
+
+    def loaders(self, split: str) -> list[Any]:
+        """Those in what its hook gave."""
+        return _flattened(self.loader(split))
 
     def place(self, split: str, index: int) -> tuple[int, int | None]:
         """A batch's `batch_idx`, and its `dataloader_idx` if the split has several loaders."""
@@ -68,22 +96,89 @@ class Source:
     def transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         """The batch as the module's step gets it."""
         module = self.trainer.lightning_module
+        before, move, after = (
+            getattr(self.datamodule if name in self.own_transfers else module, name)
+            for name in _TRANSFERS
+        )
+        batch = before(batch, dataloader_idx)
+        return after(move(batch, module.device, dataloader_idx), dataloader_idx)
 
-        def hook(name: str) -> Any:
-            is_its_own = self.datamodule is not None and defines(self.datamodule, name)
-            return getattr(self.datamodule if is_its_own else module, name)
+    @cached_property
+    def own_transfers(self) -> list[str]:
+        """The data module's hooks, which take the place of the module's."""
+        return [
+            it for it in _TRANSFERS if self.datamodule is not None and defines(self.datamodule, it)
+        ]
 
-        batch = hook("on_before_batch_transfer")(batch, dataloader_idx)
-        batch = hook("transfer_batch_to_device")(batch, module.device, dataloader_idx)
-        return hook("on_after_batch_transfer")(batch, dataloader_idx)
+    def state_dict(self) -> dict[str, Any]:
+        if self.datamodule is None or reading_version() < 3:
+            return {}
+        now = _numbers_and_text(self.datamodule)
+        changed = {name: it for name, it in now.items() if self._as_set_up.get(name) != it}
+        own = self.datamodule.state_dict()
+        return {"own": own, "attributes": changed, "transfers": self.own_transfers}
 
-    def _has(self, split: str) -> bool:
-        is_defined = self.owner is not None and defines(self.owner, _HOOKS[split])
-        return is_defined or split in self._loaders
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.saved = state
+        if self.datamodule is not None and state:
+            vars(self.datamodule).update(state["attributes"])
+            if state["own"]:  # Lightning stores no empty state.
+                self.datamodule.load_state_dict(state["own"])
 
     @property
     def _owners(self) -> list[Any]:
         return [it for it in (self.datamodule, self.trainer.lightning_module) if it is not None]
+
+    def _is_used(self, split: str) -> bool:
+        """Lightning asks for no loader whose step the module lacks."""
+        return self.has(split) and defines(self.trainer.lightning_module, _STEPS[split])
+
+    def _load_test(self) -> Any:
+        self.set_up("test")
+        if (loader := self._one("test")) is None:
+            self.teardown("test")
+        return loader
+
+    def _one(self, split: str) -> Any:
+        loaders, given = self.loaders(split), self.loader(split)
+        # In training, a list or dict of loaders gives a list or dict of batches.
+        if len(loaders) > 1 or (split == "train" and (not loaders or loaders[0] is not given)):
+            raise InputError(
+                f"the {split} data is a {type(given).__name__} of {len(loaders)} loaders, which is "
+                "not supported; it must be one DataLoader"
+            )
+        return loaders[0] if loaders else None
+
+    def _batched_by_the_host(self) -> Data:
+        loaders = {}
+        if self.owner is not None:
+            with self.trainer.outside_loop("fit"):
+                self.owner.prepare_data()
+        for fn, splits in (("fit", ("train", "valid")), ("test", ("test",))):
+            if self.owner is not None and any(defines(self.owner, _HOOKS[it]) for it in splits):
+                with self.trainer.outside_loop(fn):
+                    self.owner.setup(stage=fn)
+            loaders |= {split: self._one(split) for split in splits}
+        splits = {split: _as_whole(it) for split, it in loaders.items() if it is not None}
+        return Data(**splits, preprocess=self)
+
+
+def _flattened(given: Any) -> list[Any]:
+    if is_lightning(given, "CombinedLoader"):
+        return list(given.flattened)
+    if isinstance(given, list | tuple | dict):
+        items = given.values() if isinstance(given, dict) else given
+        return [loader for item in items for loader in _flattened(item)]
+    return [] if given is None else [given]
+
+
+def _numbers_and_text(datamodule: Any) -> dict[str, Any]:
+    """Its attributes of these types. A hook may set one, and a resume does not call that again."""
+    held = {} if datamodule is None else vars(datamodule)
+    return {name: it for name, it in held.items() if type(it) in (bool, int, float, str)}
+
+
+# The rest is for runs from before reading version 3.
 
 
 def _whole(collate: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
@@ -117,36 +212,7 @@ class _Tensors:
         )
 
 
-def load(source: Any, given: Mapping[str, Any]) -> Data:
-    loaders = {split: each for split, each in given.items() if each is not None}
-    if source is not None:
-        if not hasattr(source, "train_dataloader"):
-            raise InputError(f"a {type(source).__name__} has no train_dataloader", option="source")
-        loaders = _of_source(source) | loaders
-    splits: dict[str, Any] = {split: _as_whole(split, each) for split, each in loaders.items()}
-    return Data(**splits, preprocess=Source(source, loaders))
-
-
-def _of_source(source: Any) -> dict[str, Any]:
-    refuse_unsupported(source)
-    if not defines(source, "train_dataloader"):
-        raise InputError(f"{type(source).__name__} defines no train_dataloader", option="source")
-    source.prepare_data()
-    loaders: dict[str, Any] = {}
-    for stage, splits in (("fit", ("train", "valid")), ("test", ("test",))):
-        if wanted := [split for split in splits if defines(source, _HOOKS[split])]:
-            source.setup(stage=stage)
-            loaders |= {split: getattr(source, _HOOKS[split])() for split in wanted}
-    return {split: each for split, each in loaders.items() if each is not None and each != []}
-
-
-def _as_whole(split: str, loader: Any) -> DataLoader[Any]:
-    if isinstance(loader, list | tuple) and len(loader) == 1 and split != "train":
-        (loader,) = loader
-    if not isinstance(loader, DataLoader):
-        raise InputError(
-            f"the {split} data is a {type(loader).__name__}, and must be one DataLoader"
-        )
+def _as_whole(loader: DataLoader[Any]) -> DataLoader[Any]:
     whole = copy.copy(loader)
     whole.collate_fn = partial(_whole, loader.collate_fn)
     if loader.collate_fn is default_collate and (tensors := _tensors_of(loader.dataset)):

@@ -1,0 +1,379 @@
+"""Loaders and data hooks under pipetrain, against Lightning's own Trainer."""
+
+import logging
+import multiprocessing
+from collections import namedtuple
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from pipeline_kit import in_empty_folder  # noqa: F401
+from pipetrain_lightning import fit
+from torch.utils import data
+from torch.utils.data import DataLoader, TensorDataset
+
+from pipetrain import InputError
+from pipetrain.inference.evaluate import evaluate
+from pipetrain.inference.models import TrainedRun
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+EPOCHS = {"run.length": "3 epochs"}
+Pair = namedtuple("Pair", "number stage")
+
+
+class Fields(dict):
+    pass
+
+
+class Numbers(data.Dataset):
+    stage = 0
+
+    def __init__(self, start=0, count=10):
+        self.start, self.count = start, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return Pair(np.float64(self.start + index + 2**-30), self.stage)
+
+
+class Noisy(Numbers):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(3)
+
+    def __getitem__(self, index):
+        return Pair(index + self.generator.random(), self.stage)
+
+
+class Drawing(Numbers):
+    def __getitem__(self, index):
+        return Pair(index + torch.rand(()), self.stage)
+
+
+class Stream(data.IterableDataset):
+    stage = passes = 0
+
+    def __init__(self, start=0):
+        self.start = start
+
+    def __iter__(self):
+        self.passes += 1
+        worker = data.get_worker_info()
+        for number in range(worker.id if worker else 0, 10, worker.num_workers if worker else 1):
+            yield Pair(self.start + number + self.passes / 10, self.stage)
+
+
+class Buckets(data.Sampler):
+    """It shuffles a list of its own, and its batches have several sizes."""
+
+    def __init__(self):
+        self.batches, self.generator = [[0], [1, 2, 3], [4, 5], [6, 7, 8, 9]], seeded()
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        self.batches = [self.batches[at] for at in torch.randperm(4, generator=self.generator)]
+        return iter(self.batches)
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (Pair(2 * batch.number, batch.stage) for batch in super().__iter__())
+
+
+def seeded():
+    return torch.Generator().manual_seed(5)
+
+
+def as_fields(items):
+    return Fields(items=torch.tensor(items), name=str(len(items)))
+
+
+def shift(worker):
+    data.get_worker_info().dataset.start += 100
+
+
+def described(batch):
+    if isinstance(batch, torch.Tensor):
+        return str(batch.dtype), batch.tolist()
+    if isinstance(batch, str | int | float):
+        return batch
+    parts = batch.values() if isinstance(batch, dict) else batch
+    return type(batch).__name__, [described(part) for part in parts]
+
+
+class Listener(lightning.LightningModule):
+    """Notes its batches, and sets each pass's stage on the datasets."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+    def on_train_epoch_start(self):
+        if isinstance(loader := self.trainer.train_dataloader, DataLoader):
+            loader.dataset.stage = self.current_epoch + 1
+
+    def on_validation_epoch_start(self):
+        if isinstance(loader := self.trainer.val_dataloaders, DataLoader):
+            loader.dataset.stage = self.current_epoch + 10
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append(("train", batch_idx, described(batch)))
+        return self.weight**2
+
+    def validation_step(self, batch, batch_idx):
+        self.seen.append(("valid", batch_idx, described(batch)))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Tested(Listener):
+    __test__ = False
+
+    def test_step(self, batch, batch_idx):
+        self.seen.append(("test", batch_idx, described(batch)))
+
+
+def their_trainer():
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return lightning.Trainer(accelerator="cpu", max_epochs=3, num_sanity_val_steps=0, **quiet)
+
+
+def held_out(size=3, **options):
+    return DataLoader(Numbers(50, 7), size, **options)
+
+
+def tensors(**options):
+    rows = TensorDataset(torch.arange(12.0).double(), torch.arange(12))
+    return DataLoader(data.Subset(rows, range(11, 1, -1)), 4, **options)
+
+
+def one_dataset():
+    rows = Numbers(count=14)
+    train = data.SubsetRandomSampler(range(4, 14), seeded())
+    return DataLoader(rows, 4, sampler=train), DataLoader(rows, 2, sampler=[3, 0, 1])
+
+
+def weighted():
+    sampler = data.WeightedRandomSampler(range(10), 13, generator=seeded())
+    return DataLoader(Numbers(), 4, sampler=sampler), held_out()
+
+
+def distributed():
+    return DataLoader(rows := Numbers(), 2, sampler=data.DistributedSampler(rows, 1, 0)), held_out()
+
+
+def with_workers(**options):
+    train = DataLoader(Numbers(), 5, True, generator=seeded(), num_workers=1, **options)
+    return train, held_out(num_workers=1, **options)
+
+
+def slow(make):
+    return pytest.param(make, marks=pytest.mark.slow)
+
+
+LOADERS = {
+    "own sizes": lambda: (DataLoader(Numbers(), 3, drop_last=True), held_out(2, drop_last=True)),
+    "collate": lambda: (DataLoader(Numbers(), 4, collate_fn=as_fields), held_out()),
+    "shuffle": lambda: (DataLoader(Numbers(), 2, True, generator=seeded()), held_out()),
+    "tensors": lambda: (tensors(shuffle=True, generator=seeded()), held_out()),
+    "one dataset": one_dataset,
+    "weighted": weighted,
+    "set_epoch": distributed,
+    "batch sampler": lambda: (DataLoader(Numbers(), batch_sampler=Buckets()), held_out()),
+    "own generator": lambda: (DataLoader(Noisy(), 3), held_out()),
+    "stream": lambda: (DataLoader(Stream(), 3), DataLoader(Stream(50), 4)),
+    "own __iter__": lambda: (Doubling(Numbers(), 3, True, generator=seeded()), held_out()),
+    "no batch_size": lambda: (DataLoader(Numbers(count=4), None), None),
+    "no DataLoader": lambda: (Stream(), None),
+    "workers": slow(lambda: with_workers(worker_init_fn=shift)),
+    "lasting workers": slow(lambda: with_workers(persistent_workers=True)),
+    "stream in workers": slow(lambda: (DataLoader(Stream(), 3, num_workers=2), None)),
+}
+
+
+@pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
+def test_the_batches_are_lightnings_also_after_a_resume(make):
+    their_trainer().fit(theirs := Listener(), *make())
+    for until in ("1 step", "2 epochs", None):
+        fit(
+            ours := Listener(),
+            *make(),
+            out="run",
+            overrides=EPOCHS,
+            until=until,
+            resume=until != "1 step",
+        )
+    assert ours.seen == theirs.seen
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("workers", [0, slow(2)])
+def test_draws_from_the_global_generators_resume_exactly(workers):
+    def train(out, **options):
+        loader = DataLoader(Drawing(), 3, shuffle=True, num_workers=workers)
+        fit(module := Listener(), loader, out=out, overrides=EPOCHS, **options)
+        return module.seen
+
+    whole, _ = train("whole"), train("run", until="6 steps")
+    assert train("run", resume=True) == whole
+    assert len({number for *_, (_, ((_, numbers), _)) in whole for number in numbers}) == 30
+
+
+def test_a_resume_restores_no_half_of_a_cache():
+    class Sharded(Numbers):
+        shard = rows = None
+
+        def __getitem__(self, index):
+            if self.shard != index // 5:
+                self.shard, self.rows = index // 5, Numbers(index // 5 * 5)
+            return self.rows[index % 5]
+
+    their_trainer().fit(theirs := Listener(), DataLoader(Sharded(), 2))
+    fit(Listener(), DataLoader(Sharded(), 2), out="run", overrides=EPOCHS, until="6 steps")
+    fit(ours := Listener(), DataLoader(Sharded(), 2), out="run", overrides=EPOCHS, resume=True)
+    assert ours.seen == theirs.seen
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, number):
+        return number * self.factor
+
+
+class Transformed(Numbers):
+    def __init__(self):
+        super().__init__()
+        self.transform = Scale(1)
+
+    def __getitem__(self, index):
+        return Pair(self.transform(index), self.stage)
+
+
+def replacing(transform):
+    class Replacing(Listener):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.trainer.train_dataloader.dataset.transform = transform
+
+    return Replacing(), DataLoader(Transformed(), 5)
+
+
+def test_a_resume_gets_back_a_transform_that_a_hook_replaced_or_stops():
+    theirs, loader = replacing(Scale(3))
+    their_trainer().fit(theirs, loader)
+    fit(*replacing(Scale(3)), out="run", overrides=EPOCHS, until="3 steps")
+    ours, loader = replacing(Scale(3))
+    fit(ours, loader, out="run", overrides=EPOCHS, resume=True)
+    assert ours.seen == theirs.seen
+
+    fit(*replacing(abs), out="other", overrides=EPOCHS, until="2 epochs")
+    with pytest.raises(InputError, match=r"dataset\.transform of the train loader"):
+        fit(*replacing(abs), out="other", overrides=EPOCHS, resume=True)
+
+
+def test_the_pipelines_batch_size_and_split_apply_to_the_loader():
+    overrides = {"loader.batch_size": 3, "split.valid": 2}
+    run = fit(module := Listener(), DataLoader(Numbers(), 5), out="run", overrides=overrides)
+    assert (run.train["size"].tolist(), run.valid["size"].tolist()) == ([3, 3, 2], [2])
+    numbers = [int(number) for *_, (_, ((_, some), _)) in module.seen for number in some]
+    assert sorted(numbers) == list(range(10))
+    loader = DataLoader(Numbers(), batch_sampler=Buckets())
+    with pytest.raises(InputError, match=r"loader\.batch_size"):
+        fit(Listener(), loader, out="other", overrides=overrides)
+
+
+def test_validation_leaves_out_what_train_draws_from_the_same_dataset():
+    rows = Numbers()
+    valid = DataLoader(rows, batch_sampler=Buckets(), collate_fn=as_fields)
+    run = fit(Listener(), DataLoader(rows, 2, sampler=range(5)), valid, out="run")
+    assert sorted(run.valid["size"]) == [1, 4]
+
+
+DATA_HOOKS = [
+    *("prepare_data", "setup", "teardown", "train_dataloader", "val_dataloader", "test_dataloader"),
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+]
+
+
+class Splits(lightning.LightningDataModule):
+    count = 0
+
+    def train_dataloader(self):
+        return DataLoader(Numbers(count=4), 2)
+
+    def val_dataloader(self):
+        return held_out(7)
+
+    def test_dataloader(self):
+        return DataLoader(Numbers(2, 4), 2)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.count += 1
+        return Pair(batch.number, batch.stage + self.count)
+
+
+def talking(base, hooks, said):
+    def saying(name):
+        def hook(self, *arguments, **options):
+            stage = self.trainer.state.stage if "transfer" in name else options.get("stage")
+            said.append((base.__name__, name, self.trainer.state.fn, stage))
+            return getattr(base, name)(self, *arguments, **options)
+
+        return hook
+
+    return type("Talker", (base,), {name: saying(name) for name in hooks})()
+
+
+def test_the_data_hooks_come_in_lightnings_order():
+    def pair(said):
+        hooks = [*DATA_HOOKS[:3], "configure_optimizers", "on_fit_start", "on_train_start"]
+        hooks += ["on_train_batch_start", "on_fit_end", "on_test_start"]
+        splits = type("Apart", (Splits,), {"test_dataloader": lambda self: DataLoader(Numbers(90))})
+        return talking(Tested, hooks, said), talking(splits, DATA_HOOKS, said)
+
+    ours, theirs, trainer = [], [], their_trainer()
+    trainer.fit(*(objects := pair(theirs)))
+    trainer.test(*objects, verbose=False)
+    fit(*pair(ours), out="run", overrides=EPOCHS)
+    assert ours == theirs
+
+
+def test_a_data_modules_state_and_attributes_survive_a_resume():
+    class Stateful(Splits):
+        total = 0
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            self.total = [*self.total, 1] if self.total else [1]
+            return Pair(batch.number + len(self.total), batch.stage)
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    their_trainer().fit(theirs := Listener(), Stateful())
+    fit(Listener(), Stateful(), out="run", overrides=EPOCHS, until="3 steps")
+    fit(ours := Listener(), Stateful(), out="run", overrides=EPOCHS, resume=True)
+    assert ours.seen == theirs.seen
+
+
+def test_the_late_test_split_is_audited_in_the_run_and_by_evaluate():
+    run = fit(Tested(), Splits(), out="run")
+    audit = run.events[run.events["kind"] == "audit"]["detail"].iloc[-1]
+    assert audit["left_out"]["test"]["copies of train"]["count"] == 2
+    assert run.test["size"].tolist() == [2]
+    live = {"models.main": Tested(), "data.source.use": Splits}
+    split, scored = evaluate(TrainedRun.open("run", None, live), None, None)
+    assert (split, scored.test["size"].tolist()) == ("test", [2])
+    assert scored.attributes["held_out"], scored.attributes["notes"]
