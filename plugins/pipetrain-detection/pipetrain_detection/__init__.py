@@ -5,6 +5,7 @@ The factories import torch only when they are called, which keeps `pipetrain che
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -189,21 +190,32 @@ def mean_average_precision(*, iou: _Share | None = None) -> Metric:
     return MeanAveragePrecision(iou)
 
 
-def starter(path: Path | None, target: str | None) -> dict[str, Any] | None:
-    """Finds objects in photos, from a YOLO, COCO or Pascal VOC folder.
+def starter(
+    path: Path | None, target: str | None, options: Mapping[str, Any] | None = None
+) -> dict[str, Any] | None:
+    """Finds objects in photos, from the labels of YOLO, COCO, Pascal VOC, CVAT or Label Studio.
 
     It fetches the encoder's weights once. Under [data], set `size` to about the photos' own shape.
     """
+    data = {"use": "detection.boxes", "root": path or Path("photos"), "size": [288, 384]}
+    # A folder of photos with boxes may also look like one of classes, or have a table in it.
+    priority, has_valid = 1, False
     if path is not None:
-        from pipetrain_detection.formats import has_labels
+        from pipetrain_detection.formats import survey
+        from pipetrain_detection.formats.outlines import BrushRle, CvatRle
 
-        if not path.is_dir() or not has_labels(path):
+        if (labels := survey(path, options or {})) is None:
             return None
+        has_valid = any(photo.split == "valid" for photo in labels.photos)
+        outlines = [box.outline for photo in labels.photos for box in photo.boxes]
+        if outlines and all(isinstance(it, BrushRle | CvatRle) for it in outlines):
+            priority = -2
     augment = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
     return {
+        "priority": priority,
         "run": {"length": "24 epochs", "validate_every": "4 epochs"},
-        "data": {"use": "detection.boxes", "root": path or Path("photos"), "size": [288, 384]},
-        "split": {"valid": 0.2},
+        "data": {**data, **(options or {})},
+        **({} if has_valid else {"split": {"valid": 0.2}}),
         "loader": {"batch_size": 8, "augment": augment},
         "model": {"use": "detection.centers", "encoder": "mobilenetv4_conv_small.e2400_r224_in1k"},
         "loss": {"use": "detection.centers"},

@@ -73,8 +73,8 @@ def assign_splits(
     return {it: split_of[it[0]] for each in members.values() for it in each if it[0] in split_of}
 
 
-def listed_images(folder: LabelFolder, file: str) -> list[str]:
-    """The images that a text file names, one on each line."""
+def listed_images(folder: LabelFolder, file: str, strict: bool = True) -> list[str]:
+    """The images that a text file names, one on each line. If `strict`, all must be there."""
     images, lines = [], folder.lines(file)
     for place, line in lines:
         # Some lists have the label file after the image.
@@ -82,8 +82,9 @@ def listed_images(folder: LabelFolder, file: str) -> list[str]:
         try:
             images.append(folder.image(name.strip('"'), [posixpath.dirname(file)]))
         except LookupError as error:
-            folder.faults.add(place, str(error))
-    if lines and not images:
+            if strict:
+                folder.faults.add(place, str(error))
+    if strict and lines and not images:
         raise cannot_place(f"no line of {file} names one image here, as {lines[0][1]!r:.200} shows")
     return images
 

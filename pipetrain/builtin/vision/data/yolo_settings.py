@@ -126,10 +126,8 @@ def _subsets(
         images = []
         for path in sorted(paths):
             at = folder.at(path)
-            if not path.lower().endswith(".txt"):
-                images += at
-            elif needs_splits:
-                images += listed_images(folder, at[0])
+            is_list = path.lower().endswith(".txt")
+            images += listed_images(folder, at[0], needs_splits) if is_list else at
         subsets.append(Subset(key, images))
     are_all_placed = {it for subset in subsets for it in subset.images}.issuperset(labelled)
     for key, place in missing if needs_splits else ():

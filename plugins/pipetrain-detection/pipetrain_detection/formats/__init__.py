@@ -1,7 +1,9 @@
 """Tells which format a folder's labels are in, and reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from pipetrain import InputError
 from pipetrain.toolkit import reading_version
@@ -21,9 +23,18 @@ _FORMATS = {
 }
 
 
-def has_labels(root: Path) -> bool:
-    folder = Folder(root, Faults(skip=True), LabelOptions())
-    return bool(folder.images.files) and any(each.label_files(folder) for each in _FORMATS.values())
+def survey(root: Path, options: Mapping[str, Any]) -> Labels | None:
+    """For a starter, with its data's `options`: the labels, or None if there are none.
+
+    It raises InputError where they could mean two things. Faults are left for the run to name.
+    """
+    if not root.is_dir():
+        return None
+    own = {it.name: options[it.name] for it in fields(LabelOptions) if it.name in options}
+    folder = Folder(root, Faults(skip=True), LabelOptions(**own))
+    if not (folder.images.files and any(each.label_files(folder) for each in _FORMATS.values())):
+        return None
+    return _read(folder)
 
 
 def read_labels(root: Path, options: LabelOptions, faults: Faults) -> Labels:

@@ -67,7 +67,7 @@ class _Index:
             lambda file: self._likeliest(_bare(file)),
             self._in_twin_folder,
             self._by_stem,
-            lambda file: folder.renamed(stem_of(file)),
+            lambda file: [] if folder.has_image(file) else folder.renamed(stem_of(file)),
         ]
 
     def _likeliest_of(self, key: object) -> list[str]:

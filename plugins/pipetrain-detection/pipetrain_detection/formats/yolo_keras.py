@@ -13,7 +13,7 @@ def label_files(folder: Folder) -> list[str]:
 
 def read(folder: Folder, files: Sequence[str]) -> Labels:
     stated = dict(enumerate(folder.options.classes or ()))
-    names = folder.class_names(folder.class_list() or stated)
+    names = folder.class_names(folder.class_list(folder.files("_classes.txt")) or stated)
     by_file = {}
     for file in files:
         photos = []

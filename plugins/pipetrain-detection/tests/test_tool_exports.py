@@ -1,0 +1,194 @@
+"""What labelling tools export is read with its own splits, and no held-out photo is trained on."""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import label_export_kit as kit
+import pytest
+from box_kit import objects_of, photo, read
+from label_export_kit import SPLITS
+from pipeline_kit import command, in_empty_folder, write  # noqa: F401
+
+import pipetrain
+from pipetrain import InputError
+from pipetrain.api.reading import reading_as
+
+ROOT = Path("set")
+
+
+def found(**options):
+    data = read(ROOT, **options)
+    return {split: sorted(objects_of(data, split)) for split in SPLITS if getattr(data, split)}
+
+
+def expected(**splits):
+    return {name: sorted(photo(it)[1] for it in each) for name, each in (splits or SPLITS).items()}
+
+
+def refusal(option, **options):
+    with pytest.raises(InputError) as caught:
+        read(ROOT, skip_faulty=True, **options)
+    assert caught.value.option == option
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("export", kit.WITH_SPLITS + kit.WITHOUT_SPLITS)
+def test_an_export_keeps_its_boxes_and_splits_and_init_knows_it(export, capsys):
+    export(ROOT)
+    has_splits = export in kit.WITH_SPLITS
+    assert found() == (expected() if has_splits else expected(train=SPLITS["train"]))
+    status, _, err = command(capsys, "init", "--data", "set")
+    assert status == 0, err
+    written = tomllib.loads(Path("pipeline.toml").read_text())
+    assert written["data"]["use"] == "detection.boxes"
+    assert ("split" in written) != has_splits
+
+
+@pytest.mark.parametrize("export", kit.CVAT)
+def test_a_subset_with_an_unknown_name_is_asked_about(export):
+    export(ROOT, {"train": "Train", "valid": "night"})
+    assert "night" in refusal("splits")
+    names = {"train": "Train", "valid": "night"}
+    if export is kit.cvat_coco:
+        names = {split: f"annotations/instances_{name}.json" for split, name in names.items()}
+    assert found(splits=names) == expected(train=SPLITS["train"], valid=SPLITS["valid"])
+
+
+@pytest.mark.parametrize("export", kit.CVAT)
+def test_a_lone_subset_is_for_training_unless_it_is_held_out(export):
+    export(ROOT, {"train": "default"})
+    assert found() == expected(train=SPLITS["train"])
+    shutil.rmtree(ROOT)
+    export(ROOT, {"train": "Test"})
+    assert "held out" in refusal("splits")
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [("photos", "holdout"), ("train", "eval"), ("train", "other"), ("a", "val"), ("a", "hold_out")],
+)
+def test_folders_that_may_be_held_out_are_asked_about(folders):
+    for name, split in zip(folders, SPLITS, strict=False):
+        kit.write_voc(ROOT / name, ROOT / name, SPLITS[split])
+    refusal("splits")
+    splits = dict(zip(SPLITS, folders, strict=False))
+    assert found(splits=splits) == expected(train=SPLITS["train"], valid=SPLITS["valid"])
+
+
+@pytest.mark.parametrize(
+    "folders", [("training/train", "training/val"), ("TrainImages", "Val set"), ("train1", "VAL")]
+)
+def test_folders_name_their_splits_in_many_ways(folders):
+    for name, split in zip(folders, SPLITS, strict=False):
+        kit.write_voc(ROOT / name, ROOT / name, SPLITS[split])
+    assert found() == expected(train=SPLITS["train"], valid=SPLITS["valid"])
+
+
+def test_folders_of_other_names_are_all_for_training():
+    for name, numbers in {"valve": range(3), "trainers": range(3, 6)}.items():
+        kit.write_voc(ROOT / name, ROOT / name, numbers)
+    assert found() == expected(train=range(6))
+
+
+@pytest.mark.parametrize(
+    "val", ["gone.txt", "/other/machine/images", "elsewhere/valid", "stale.txt"]
+)
+def test_a_split_that_is_not_found_stops_the_run(val):
+    kit.write_yolo(ROOT / "images", ROOT / "labels", range(9))
+    kit.write_yaml(ROOT, train="/this/machine/images", val=val)
+    write(ROOT / "stale.txt", "old name.png")
+    assert val in refusal("splits")
+    write(ROOT / "mine.txt", "6.png\n7.png\n8.png")
+    splits = {"train": ".", "valid": "mine.txt"}
+    assert found(splits=splits) == expected(train=range(6), valid=range(6, 9))
+    assert "'nowhere' is no folder" in refusal("splits", splits=splits | {"test": "nowhere"})
+
+
+def test_roboflow_names_a_test_split_that_it_did_not_export():
+    kit.roboflow_yolo(ROOT)
+    (ROOT / "test").rename(ROOT / "renamed")
+    assert "test: '../test/images'" in refusal("splits")
+    shutil.rmtree(ROOT / "renamed")
+    assert found() == expected(train=SPLITS["train"], valid=SPLITS["valid"])
+
+
+def test_a_valid_split_that_is_train_again_is_not_used():
+    kit.write_yolo(ROOT / "images", ROOT / "labels", range(6))
+    kit.write_yaml(ROOT, train="images", val="images")
+    assert found() == expected(train=range(6))
+
+
+def test_a_year_without_lists_is_asked_about():
+    kit.voc_devkit(ROOT)
+    shutil.rmtree(ROOT / "VOCdevkit/VOC2012/ImageSets")
+    assert "VOC2012" in refusal("splits")
+    lists = "VOCdevkit/VOC2007/ImageSets/Main"
+    splits = {"train": [f"{lists}/trainval.txt", "VOCdevkit/VOC2012"], "valid": f"{lists}/test.txt"}
+    assert found(splits=splits) == expected(train=range(9), valid=range(9, 11))
+
+
+def test_coco_files_that_name_no_split_are_asked_about():
+    for name, split in {"first": "train", "second": "valid"}.items():
+        kit.write_coco(ROOT / f"{name}.json", ROOT / name, SPLITS[split])
+    assert "'first.json', 'second.json'" in refusal("splits")
+    splits = {"train": "first.json", "valid": "second.json"}
+    assert found(splits=splits) == expected(train=SPLITS["train"], valid=SPLITS["valid"])
+
+
+def test_the_coco_file_that_was_split_may_lie_beside_its_parts():
+    kit.write_coco(ROOT / "all.json", ROOT / "images", range(9))
+    whole = json.loads((ROOT / "all.json").read_text())
+    for split in ("train", "valid"):
+        part = {
+            key: [it for it in whole[key] if it.get("image_id", it["id"]) in SPLITS[split]]
+            for key in ("images", "annotations")
+        }
+        write(ROOT / f"{split}.json", json.dumps(whole | part))
+    assert found() == expected(train=SPLITS["train"], valid=SPLITS["valid"])
+
+
+def test_labels_whose_photos_are_gone_are_faults_and_take_no_namesake():
+    kit.roboflow_yolo(ROOT)
+    shutil.rmtree(ROOT / "test/images")
+    (ROOT / "valid/images/0.png").unlink()
+    with pytest.raises(InputError, match=r"(?s)test/labels/1.txt: it has no.*valid/labels/0.txt"):
+        read(ROOT)
+    assert found(skip_faulty=True) == expected(train=SPLITS["train"], valid=[7, 8])
+
+
+def test_two_sets_of_labels_are_asked_about():
+    kit.write_yolo(ROOT / "images", ROOT / "labels", range(6), form="{label} .5 .5 .1 .1")
+    kit.write_yolo(ROOT / "images", ROOT / "checked", range(6))
+    kit.write_yaml(ROOT)
+    assert "checked/0.txt and labels/0.txt" in refusal("labels")
+    assert found(labels="checked") == expected(train=range(6))
+
+
+def test_two_yaml_files_that_disagree_are_asked_about():
+    kit.roboflow_yolo(ROOT)
+    (ROOT / "data.yaml").rename(ROOT / "fold.yaml")
+    kit.write_yaml(ROOT, train="valid/images", val="train/images")
+    assert "data.yaml and fold.yaml" in refusal("labels")
+    assert found(labels="fold.yaml") == expected()
+
+
+@pytest.mark.slow
+def test_init_asks_about_a_doubt_and_what_it_then_writes_runs(capsys):
+    kit.roboflow_yolo(ROOT, form="{label} {box} 0.9")
+    status, _, err = command(capsys, "init", "--data", "set")
+    assert status == 2
+    assert "--set data.yolo_columns=" in err
+    answer = 'data.yolo_columns=["box", "confidence"]'
+    status, _, err = command(capsys, "init", "--data", "set", "--set", answer)
+    assert status == 0, err
+    small = {"model.encoder": "test_resnet", "model.pretrained": False, "data.size": 32}
+    run = pipetrain.train("pipeline.toml", overrides={"run.length": "1 step"} | small)
+    assert run.attributes["data"]["sizes"] == {"train": 6, "valid": 3, "test": 2}
+
+
+def test_a_stored_run_keeps_the_splits_that_it_began_with():
+    kit.cvat_yolo(ROOT)
+    with reading_as({"reading_version": 2}):
+        assert found() == expected(train=kit.ALL)

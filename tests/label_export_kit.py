@@ -1,0 +1,288 @@
+"""The photos of box_kit, in the layouts that labelling tools export.
+
+Each function writes one into `root`. Every split numbers its photos from 0, as a video's frames
+are, wherever the tool allows it.
+"""
+
+import json
+
+import yaml
+from box_kit import coco_document, photo, voc_text
+from photo_kit import NAMES, save
+from pipeline_kit import write
+
+SPLITS = {"train": range(6), "valid": range(6, 9), "test": range(9, 11)}
+CVAT_NAMES = {"train": "Train", "valid": "Validation", "test": "Test"}
+ALL = range(11)
+
+
+def yolo_text(number, form="{label} {x} {y} {width} {height}"):
+    pixels, objects = photo(number)
+    height, width, _ = pixels.shape
+    lines = []
+    for label, *corners in objects:
+        a, b, c, d = (it / side for it, side in zip(corners, [width, height] * 2, strict=True))
+        centre = {"x": (a + c) / 2, "y": (b + d) / 2, "width": c - a, "height": d - b}
+        box = " ".join(map(str, centre.values()))
+        outline = f"{a} {b} {c} {b} {c} {d} {a} {d}"
+        lines.append(form.format(label=label, box=box, outline=outline, **centre) + "\n")
+    return "".join(lines)
+
+
+def write_yolo(images, labels, numbers, **form):
+    """Gives the images' names."""
+    for at, number in enumerate(numbers):
+        save(images / f"{at}.png", photo(number)[0])
+        write(labels / f"{at}.txt", yolo_text(number, **form))
+    return [f"{at}.png" for at in range(len(numbers))]
+
+
+def write_yaml(root, **keys):
+    write(root / "data.yaml", yaml.safe_dump({"names": dict(enumerate(NAMES)), **keys}))
+
+
+def cvat_yolo(root, subsets=CVAT_NAMES):
+    lines = ["classes = 3", "names = data/obj.names", "backup = backup/"]
+    for split, name in subsets.items():
+        folder = root / f"obj_{name}_data"
+        images = write_yolo(folder, folder, SPLITS[split])
+        write(root / f"{name}.txt", "".join(f"data/{folder.name}/{it}\n" for it in images))
+        lines.append(f"{name} = data/{name}.txt")
+    write(root / "obj.data", "\n".join(lines))
+    write(root / "obj.names", "\n".join(NAMES))
+
+
+def cvat_ultralytics(root, subsets=CVAT_NAMES):
+    for split, name in subsets.items():
+        images = write_yolo(root / "images" / name, root / "labels" / name, SPLITS[split])
+        write(root / f"{name}.txt", "".join(f"data/images/{name}/{it}\n" for it in images))
+    write_yaml(root, path=".", **{name: f"{name}.txt" for name in subsets.values()})
+
+
+def write_coco(file, images, numbers, **more):
+    document = coco_document(numbers) | more
+    for image in document["images"]:
+        image["file_name"] = f"{numbers.index(image['id'])}.png"
+        save(images / image["file_name"], photo(image["id"])[0])
+    write(file, json.dumps(document))
+
+
+def cvat_coco(root, subsets=CVAT_NAMES):
+    for split, name in subsets.items():
+        write_coco(
+            root / f"annotations/instances_{name}.json", root / "images" / name, SPLITS[split]
+        )
+
+
+def write_voc(images, labels, numbers, names=None):
+    for name, number in zip(names or range(len(numbers)), numbers, strict=True):
+        pixels, objects = photo(number)
+        save(images / f"{name}.png", pixels)
+        write(labels / f"{name}.xml", voc_text(*pixels.shape[:2], objects))
+
+
+def cvat_voc(root, subsets=CVAT_NAMES):
+    for at, (split, name) in enumerate(subsets.items()):
+        names = [f"clip {at}/{it}" for it in range(len(SPLITS[split]))]
+        write_voc(root / "JPEGImages", root / "Annotations", SPLITS[split], names)
+        write(root / f"ImageSets/Main/{name}.txt", "\n".join(names))
+        write(root / f"ImageSets/Main/red_{name}.txt", "".join(f"{it}  1\n" for it in names))
+    write(root / "labelmap.txt", "# label:color_rgb:parts:actions\nred:255,0,0::\n")
+
+
+def cvat_xml(images, meta=""):
+    return f"<annotations><version>1.1</version><meta>{meta}</meta>\n{images}</annotations>"
+
+
+def cvat_images(root, subsets=CVAT_NAMES):
+    entries = []
+    for split, name in subsets.items():
+        for at, number in enumerate(SPLITS[split]):
+            pixels, objects = photo(number)
+            save(root / f"images/{name}/{at}.png", pixels)
+            shapes = "".join(
+                f'<box label="{NAMES[label]}" xtl="{a}" ytl="{b}" xbr="{c}" ybr="{d}"/>\n'
+                for label, a, b, c, d in objects
+            )
+            size = 'height="{}" width="{}"'.format(*pixels.shape)
+            entries.append(f'<image name="{at}.png" subset="{name}" {size}>{shapes}</image>')
+    write(root / "annotations.xml", cvat_xml("".join(entries)))
+
+
+def darknet(root):
+    """One folder, lists from another machine, and a `valid` that is called test.txt."""
+    images = write_yolo(root / "data/obj", root / "data/obj", ALL)
+    for split, name in zip(SPLITS, ("train", "test", "final"), strict=True):
+        lines = (f"C:\\darknet\\data\\obj\\{images[it]}\r\n" for it in SPLITS[split])
+        write(root / f"data/{name}.txt", "".join(lines))
+    keys = "train  = data/train.txt\nvalid= data/test.txt\ntest = data/final.txt\neval=coco\n"
+    write(root / "data/obj.data", f"classes= 3\n{keys}names = data/obj.names\n")
+    write(root / "data/obj.names", "\n".join(NAMES))
+
+
+def lists_alone(root):
+    images = write_yolo(root / "JPEGImages", root / "labels", ALL)
+    for split, numbers in SPLITS.items():
+        write(
+            root / f"2007_{split}.txt", "".join(f"/x/JPEGImages/{images[it]}\n" for it in numbers)
+        )
+    write(root / "classes.txt", "\n".join(NAMES))
+
+
+def roboflow_yolo(root, **form):
+    for split, numbers in SPLITS.items():
+        write_yolo(root / split / "images", root / split / "labels", numbers, **form)
+    write_yaml(root, train="../train/images", val="../valid/images", test="../test/images")
+    write(root / "README.roboflow.txt", "It has 11 images, as of 1 2 3 4.")
+
+
+def roboflow_darknet(root):
+    for split, numbers in SPLITS.items():
+        write_yolo(root / split, root / split, numbers)
+        write(root / split / "_darknet.labels", "\n".join(NAMES))
+
+
+def roboflow_keras(root):
+    for split, numbers in SPLITS.items():
+        lines = []
+        for at, number in enumerate(numbers):
+            pixels, objects = photo(number)
+            save(root / split / f"a {at}.png", pixels)
+            words = (",".join(map(str, (*corners, label))) for label, *corners in objects)
+            lines.append(" ".join([f"a {at}.png", *words]))
+        write(root / split / "_annotations.txt", "\n".join(lines))
+        write(root / split / "_classes.txt", "\n".join(NAMES))
+
+
+def roboflow_oriented(root):
+    for split, numbers in SPLITS.items():
+        for at, number in enumerate(numbers):
+            pixels, objects = photo(number)
+            save(root / split / f"images/{at}.png", pixels)
+            lines = (f"{a} {b} {c} {b} {c} {d} {a} {d} {NAMES[it]} 0" for it, a, b, c, d in objects)
+            write(root / split / f"labelTxt/{at}.txt", "\n".join(lines))
+    write_yaml(
+        root, path="../datasets/x", train="train/images", val="valid/images", test="test/images"
+    )
+
+
+def roboflow_coco(root):
+    # Its first category is the project, which may have a class's name.
+    categories = [{"id": 10 * at, "name": name} for at, name in enumerate(["red", *NAMES[1:]])]
+    for split, numbers in SPLITS.items():
+        file = root / split / "_annotations.coco.json"
+        write_coco(file, root / split, numbers, categories=categories)
+
+
+def roboflow_voc(root):
+    for split, numbers in SPLITS.items():
+        write_voc(root / split, root / split, numbers)
+
+
+def ultralytics_absolute(root):
+    places = {"train": root, "valid": root / "holdout", "test": root / "later"}
+    for split, place in places.items():
+        write_yolo(place / "images", place / "labels", SPLITS[split])
+    train, val, test = (str((it / "images").resolve()) for it in places.values())
+    write_yaml(root, train=train, val=val, test=test)
+
+
+def ultralytics_lists(root):
+    for name, numbers in {"a": range(3), "b": range(3, 6), "c": range(6, 9), "d": (9, 10)}.items():
+        write_yolo(root / "images" / name, root / "labels" / name, numbers)
+    write(root / "lists/c.txt", "".join(f"./../images/c/{at}.png\n" for at in range(3)))
+    train, test = ["images/a", "images\\b\\"], ["images/d/0.png", "images/d/1.png"]
+    write_yaml(root, path="/content/my set", train=train, val="lists/c.txt", test=test)
+
+
+def ultralytics_nested(root):
+    """Train's folder has the others in it."""
+    for split, name in zip(SPLITS, ("", "b", "c"), strict=True):
+        write_yolo(root / "images" / name, root / "labels" / name, SPLITS[split])
+    write_yaml(root, train="images", val="images/b", test="images/c")
+
+
+def voc_devkit(root):
+    years = {
+        "VOC2007": {"train": range(3), "val": range(6, 8), "test": range(9, 11)},
+        "VOC2012": {"train": range(3, 6), "val": [8]},
+    }
+    for name, lists in years.items():
+        year = root / "VOCdevkit" / name
+        lists["trainval"] = [*lists["train"], *lists["val"]]
+        numbers = sorted({it for each in lists.values() for it in each})
+        write_voc(year / "JPEGImages", year / "Annotations", numbers)
+        save(year / "SegmentationClass/0.png", photo(0)[0])
+        for split, each in lists.items():
+            stems = [str(numbers.index(it)) for it in each]
+            write(year / f"ImageSets/Main/{split}.txt", "\n".join(stems))
+            write(year / f"ImageSets/Main/train_{split}.txt", "".join(f"{it} -1\n" for it in stems))
+
+
+def regions(number):
+    """Label Studio's results."""
+    pixels, objects = photo(number)
+    height, width, _ = pixels.shape
+    size = {"original_width": width, "original_height": height}
+    return [
+        size
+        | {"type": "rectanglelabels", "from_name": "label", "to_name": "image"}
+        | {
+            "value": {"x": 100 * a / width, "y": 100 * b / height, "rotation": 0}
+            | {"width": 100 * (c - a) / width, "height": 100 * (d - b) / height}
+            | {"rectanglelabels": [NAMES[label]]}
+        }
+        for label, a, b, c, d in objects
+    ]
+
+
+def label_studio_json(root, minimal=False):
+    """The photos are the user's own, without the code that an upload's name is given."""
+    tasks = []
+    for number in SPLITS["train"]:
+        save(root / f"photos/my {number}.png", photo(number)[0])
+        data = {"image": f"/data/upload/7/0a1b2c3{number}-my_{number}.png"}
+        if minimal:
+            found = [{**it, **it["value"]} for it in regions(number)]
+            tasks.append(data | {"id": number, "annotation_id": number + 1, "label": found})
+        else:
+            tasks.append({"id": number, "data": data, "annotations": [{"result": regions(number)}]})
+    write(root / "project-7.json", json.dumps(tasks))
+
+
+def label_studio_json_min(root):
+    label_studio_json(root, minimal=True)
+
+
+def label_studio_yolo(root):
+    for number in SPLITS["train"]:
+        save(root / f"images/{number}.png", photo(number)[0])
+        write(root / f"labels/0a1b2c3{number}-{number}.txt", yolo_text(number))
+    categories = [{"id": at, "name": NAMES[at]} for at in (2, 0, 1)]
+    write(root / "classes.txt", "\n".join(it["name"] for it in categories))
+    notes = {"categories": categories, "info": {"contributor": "Label Studio"}}
+    write(root / "notes.json", json.dumps(notes))
+
+
+def label_studio_coco(root):
+    info = {"contributor": "Label Studio"}
+    write_coco(root / "result.json", root / "images", SPLITS["train"], info=info)
+
+
+def label_studio_voc(root):
+    write_voc(root / "images", root / "Annotations", SPLITS["train"])
+    save(root / "images/not yet labelled.png", photo(20)[0])
+    for file in root.glob("Annotations/*"):
+        owner = "<owner><name>Label Studio</name></owner>"
+        file.write_text(file.read_text().replace("<size>", f"{owner}<size>"))
+
+
+CVAT = [cvat_yolo, cvat_ultralytics, cvat_coco, cvat_voc, cvat_images]
+WITH_SPLITS = [
+    *CVAT, darknet, lists_alone, roboflow_yolo, roboflow_darknet, roboflow_keras, roboflow_oriented,
+    roboflow_coco, roboflow_voc, ultralytics_absolute, ultralytics_lists, ultralytics_nested,
+    voc_devkit,
+]  # fmt: skip
+WITHOUT_SPLITS = [
+    label_studio_json, label_studio_json_min, label_studio_yolo, label_studio_coco, label_studio_voc
+]  # fmt: skip
