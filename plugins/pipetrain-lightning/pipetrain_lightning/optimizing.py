@@ -172,7 +172,7 @@ class Optimization:
         if config.reduce_on_plateau:
             logged = self._trainer.callback_metrics
             if (value := logged.get(config.monitor)) is None:
-                if not config.strict:
+                if not config.strict or self._trainer.may_lack_validation:
                     return
                 known = ", ".join(logged) or "nothing"
                 raise InputError(

@@ -180,6 +180,7 @@ class Steps:
         trainer, module, word = self.trainer, self.module, WORDS[split]
         self.enter(split)
         with trainer.attached(), torch.set_grad_enabled(self._evaluates_with_grad):
+            trainer.may_lack_validation = False
             trainer.book.before_last_hook(split)
             getattr(module, f"on_{word}_epoch_end")()
             values = trainer.book.close(split, resets=False)

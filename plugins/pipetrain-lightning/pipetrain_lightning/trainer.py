@@ -71,6 +71,9 @@ class Trainer:
         )
         self.accumulate_grad_batches: int = pipeline["step"].get("accumulate_grad_batches", 1)
         self._clip_norm: float | None = pipeline["run"].get("clip_norm")
+        self._stated_length = Span(str(pipeline["run"]["length"]))
+        self.may_lack_validation = run.length != self._stated_length
+        """Until it has had one, in a short trial such as that of `find-lr`."""
         self.current_epoch = self.global_step = 0
         self.should_stop = self.is_last_batch = False
         self.book = Logbook(module, pipeline.get("metrics", {}).keys())
@@ -358,7 +361,7 @@ class Trainer:
 
     @property
     def max_epochs(self) -> int:
-        length = self._run.length
+        length = self._stated_length
         return math.ceil(length.count) if length.unit == "epochs" else -1
 
 
