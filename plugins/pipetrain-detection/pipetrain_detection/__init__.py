@@ -197,6 +197,9 @@ def starter(
 
     It fetches the encoder's weights once. Under [data], set `size` to about the photos' own shape.
     """
+    options = dict(options or {})
+    if path is not None and path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".data"):
+        path, options = path.parent, {"labels": path.name} | options
     data = {"use": "detection.boxes", "root": path or Path("photos"), "size": [288, 384]}
     # A folder of photos with boxes may also look like one of classes, or have a table in it.
     priority, has_valid = 1, False
@@ -204,7 +207,7 @@ def starter(
         from pipetrain_detection.formats import survey
         from pipetrain_detection.formats.outlines import BrushRle, CvatRle
 
-        if (labels := survey(path, options or {})) is None:
+        if (labels := survey(path, options)) is None:
             return None
         has_valid = any(photo.split == "valid" for photo in labels.photos)
         outlines = [box.outline for photo in labels.photos for box in photo.boxes]
@@ -214,9 +217,13 @@ def starter(
     return {
         "priority": priority,
         "run": {"length": "24 epochs", "validate_every": "4 epochs"},
-        "data": {**data, **(options or {})},
+        "data": data | options,
         **({} if has_valid else {"split": {"valid": 0.2}}),
-        "loader": {"batch_size": 8, "augment": augment},
+        "loader": {
+            "#": "A crop drops a box of which less than a quarter stays in view.",
+            "batch_size": 8,
+            "augment": augment,
+        },
         "model": {"use": "detection.centers", "encoder": "mobilenetv4_conv_small.e2400_r224_in1k"},
         "loss": {"use": "detection.centers"},
         "optimizer": {"use": "muon", "lr": 0.005},

@@ -188,6 +188,32 @@ def test_init_asks_about_a_doubt_and_what_it_then_writes_runs(capsys):
     assert run.attributes["data"]["sizes"] == {"train": 6, "valid": 3, "test": 2}
 
 
+def test_a_split_among_a_tasks_fields_is_kept():
+    kit.label_studio_json(ROOT)
+    tasks = json.loads((ROOT / "project-7.json").read_text())
+    for task in tasks:
+        task["data"]["split"] = "train" if task["id"] < 4 else "val"
+    write(ROOT / "project-7.json", json.dumps(tasks))
+    assert found() == expected(train=range(4), valid=range(4, 6))
+
+
+def test_an_indented_yaml_file_is_read_and_init_takes_its_path(capsys):
+    kit.ultralytics_nested(ROOT)
+    lines = ["path: .", *(ROOT / "data.yaml").read_text().splitlines()]
+    (ROOT / "data.yaml").write_text("".join(f"    {line}\n" for line in lines))
+    assert command(capsys, "init", "--data", "set/data.yaml")[0] == 0
+    written = tomllib.loads(Path("pipeline.toml").read_text())["data"]
+    assert written["root"] == "set"
+    assert found(labels=written["labels"]) == expected()
+
+
+def test_photos_that_share_a_label_file_are_not_taken_for_background():
+    kit.write_yolo(ROOT, ROOT, range(3))
+    kit.write_yaml(ROOT)
+    shutil.copy(ROOT / "0.png", ROOT / "0.jpg")
+    assert found(skip_faulty=True) == expected(train=[1, 2])
+
+
 def test_a_stored_run_keeps_the_splits_that_it_began_with():
     kit.cvat_yolo(ROOT)
     with reading_as({"reading_version": 2}):

@@ -18,11 +18,12 @@ from pipetrain.builtin.vision.data.photo_splits import (
     splits_in,
 )
 
-_MOST_BYTES, _MOST_DEPTH, _MOST_VALUES = 2**20, 20, 100_000
+_MOST_BYTES, _MOST_DEPTH, _MOST_VALUES, _MOST_LETTERS = 2**20, 20, 100_000, 1000
 # It reads every value as text, so a class named "no" or "007" keeps its name.
 _LOADER: Any = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
-_YAML_KEY = re.compile(r"""(^|[{,])\s?["']?(names|nc|train)["']? *:""", re.MULTILINE)
+_YAML_KEY = re.compile(r"""(^|[{,\r])[ \t]*["']?(names|nc|train)["']? *:""", re.MULTILINE)
 _DARKNET_KEY = re.compile(rb"(?m)^\W{0,8}(classes|names|train)[ \t]*=")
+_SPLIT_KEY = r"(?i)[a-z]+[0-9]*([_ -]?(dir|path|set|data|images|folder|list))?"
 _NOT_SUBSETS = ("names", "labels", "map", "path", "download")
 
 
@@ -77,7 +78,7 @@ def _contents(folder: LabelFolder, file: str) -> Mapping[str, Any]:
         pairs = (line.partition("=") for _, line in lines if line[0] not in "#;")
         return {key.strip(): it.strip() for key, _, it in pairs if key.strip() != "eval"}
     text = folder.read(file, _MOST_BYTES)
-    if not _YAML_KEY.search(text.replace(b"\0", b"").decode("utf-8-sig", "ignore").lstrip()):
+    if not _YAML_KEY.search(text.replace(b"\0", b"").decode("utf-8-sig", "ignore")):
         return {}
     try:
         _check_extent(folder.root / file, text)
@@ -98,6 +99,9 @@ def _check_extent(path: Path, text: bytes) -> None:
     for count, event in enumerate(yaml.parse(text, _LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
+        is_shared = isinstance(event, yaml.ScalarEvent) and event.anchor is not None
+        if is_shared and len(event.value) > _MOST_LETTERS:
+            raise InputError(f"{path} has an anchor on over {_MOST_LETTERS:,} characters")
         if depth > _MOST_DEPTH or count > _MOST_VALUES:
             raise InputError(
                 f"{path} is over the limit of {_MOST_DEPTH} levels or {_MOST_VALUES:,} values"
@@ -111,7 +115,7 @@ def _subsets(
     labelled: Collection[str],
     needs_splits: bool,
 ) -> list[Subset]:
-    base = keys["path"] if isinstance(keys.get("path"), str) else ""
+    base = keys["path"][-_MOST_LETTERS:] if isinstance(keys.get("path"), str) else ""
     spellings: dict[str, str] = {}
     subsets, missing = [], []
     for key, places in _places(folder, file, keys).items():
@@ -121,21 +125,22 @@ def _subsets(
             # Cut short, two paths from another machine may come to the same folder.
             if found and spellings.setdefault(found, spelling) == spelling:
                 paths.add(found)
-            else:
-                missing.append((key, place))
+            elif needs_splits:
+                missing.append(
+                    f"{file} has {key}: {place!r:.200}, which is not under {folder.root}"
+                )
+                if len(places) > 1 or not _may_be_absent(folder, file, key, place):
+                    raise cannot_place(missing[-1])
         images = []
         for path in sorted(paths):
             at = folder.at(path)
             is_list = path.lower().endswith(".txt")
             images += listed_images(folder, at[0], needs_splits) if is_list else at
         subsets.append(Subset(key, images))
-    are_all_placed = {it for subset in subsets for it in subset.images}.issuperset(labelled)
-    for key, place in missing if needs_splits else ():
-        if not (are_all_placed and _may_be_absent(folder, file, key, place)):
-            raise cannot_place(
-                f"{file} has {key}: {place!r:.200}, which is not under {folder.root}"
-            )
-        folder.faults.remark(place, f"{file} names splits that are not there")
+    for cause in missing:
+        if not {it for subset in subsets for it in subset.images}.issuperset(labelled):
+            raise cannot_place(cause)
+        folder.faults.remark(cause, "Splits that were not exported")
     return subsets
 
 
@@ -151,14 +156,16 @@ def _places(folder: LabelFolder, file: str, keys: Mapping[str, Any]) -> dict[str
     found: dict[str, Sequence[str]] = {}
     for key, value in keys.items():
         is_a_list = isinstance(value, str) and value.lower().endswith(".txt")
-        is_a_split = splits_in(key) and re.fullmatch(r"[A-Za-z]+[0-9]*", key)
+        # val_dir is a split, and val_ratio and val_labels are none.
+        is_a_split = splits_in(key) and re.fullmatch(_SPLIT_KEY, key)
         if key not in _NOT_SUBSETS and (is_a_list or is_a_split):
             places = value if isinstance(value, list) else [value]
             if not all(isinstance(it, str) for it in places):
                 raise InputError(f"{folder.root / file}: `{key}` must be a path, or a list of them")
             found[key] = [it for it in dict.fromkeys(places) if it not in ("", "~", "null", "None")]
-            if len(found) > 100:
-                raise InputError(f"{folder.root / file} is over the limit of 100 subsets")
+            if len(found) > 100 or sum(map(len, found.values())) > _MOST_VALUES:
+                limit = f"100 subsets or {_MOST_VALUES:,} paths"
+                raise InputError(f"{folder.root / file} is over the limit of {limit}")
     return found
 
 

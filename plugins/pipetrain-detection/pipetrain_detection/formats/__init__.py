@@ -98,7 +98,7 @@ def _in_splits(folder: Folder, labels: Labels) -> dict[str, list[Labelled]]:
 def _one_of(folder: Folder, entries: Sequence[Labelled]) -> Labelled | None:
     """Of the entries for one photo. Those of several people come with the latest first."""
     first, wanted = entries[0], folder.options.annotator
-    if len(entries) == 1 or len({frozenset(it[:2] for it in each.boxes) for each in entries}) == 1:
+    if len(entries) == 1 or len(set(map(_drawn, entries))) == 1:
         return first
     if other := next((it for it in entries if it.source != first.source), None):
         raise InputError(
@@ -119,6 +119,10 @@ def _one_of(folder: Folder, entries: Sequence[Labelled]) -> Labelled | None:
         f'count, with annotator = "latest"{f" or one of {few(known)}" if known else ""}',
         option="annotator",
     )
+
+
+def _drawn(photo: Labelled) -> frozenset[str]:
+    return frozenset(repr(box._replace(place="")) for box in photo.boxes)
 
 
 def _name_namesakes(folder: Folder, labels: Labels) -> None:

@@ -20,7 +20,8 @@ from pipetrain_detection.formats.labels import (
     number,
     rotated,
     side,
-    subset_of,
+    subset_in,
+    subsets_of,
 )
 from pipetrain_detection.formats.outlines import CocoRle, Outline, Polygons
 
@@ -41,14 +42,13 @@ def _has_keys(content: bytes) -> bool:
 
 
 def read(folder: Folder, files: Sequence[str]) -> Labels:
-    photos, subsets, tool = [], [], None
+    photos, tool = [], None
     declared: set[str] = set()
     for file in files:
         document = _Document(folder, file)
         try:
             names = folder.class_names(document.categories())
-            photos += (own := document.photos(names))
-            subsets.append(subset_of(file, own, file))
+            photos += document.photos(names)
             tool = tool or document.tool()
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"an entry lacks {error}" if isinstance(error, KeyError) else str(error)
@@ -58,7 +58,7 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
     for image in folder.images.files:
         if image not in listed:
             folder.faults.remark(image, "Images that no JSON file lists are not used")
-    return Labels(folder.root, photos, declared, subsets=subsets, tool=tool)
+    return Labels(folder.root, photos, declared, subsets=subsets_of(photos), tool=tool)
 
 
 class _Document:
@@ -138,7 +138,9 @@ class _Document:
                 continue
             height, width = (side(entry.get(key)) for key in ("height", "width"))
             size = height, width
-            by_id[entry["id"]] = Labelled(file, None, [], size, place, self._file, annotator)
+            by_id[entry["id"]] = Labelled(
+                file, None, [], size, place, self._file, annotator, subset_in(entry)
+            )
         return by_id
 
     def _is_of_this_split(self, image: str) -> bool:

@@ -20,7 +20,7 @@ from pipetrain_detection.formats.labels import (
     polygon,
     rotated,
     side,
-    subset_of,
+    subsets_of,
 )
 from pipetrain_detection.formats.outlines import CvatRle, Polygons
 
@@ -33,7 +33,7 @@ def label_files(folder: Folder) -> list[str]:
 
 
 def read(folder: Folder, files: Sequence[str]) -> Labels:
-    subsets: dict[tuple[str, str], list[Labelled]] = {}
+    photos = []
     declared: list[str] = []
     for file in files:
         try:
@@ -58,16 +58,11 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
                 folder.faults.add(place, str(error))
                 continue
             size = side(entry.get("height")), side(entry.get("width"))
-            photo = Labelled(image, None, _boxes(folder, file, entry), size, place, file)
-            is_unnamed = subset == "default" and entry.get("task_id") is None
-            subsets.setdefault((file if is_unnamed else subset, file), []).append(photo)
-    return Labels(
-        folder.root,
-        [photo for photos in subsets.values() for photo in photos],
-        declared or None,
-        subsets=[subset_of(name, photos, file) for (name, file), photos in subsets.items()],
-        tool="cvat",
-    )
+            photos.append(Labelled(image, None, _boxes(folder, file, entry), size, place, file))
+            # Only in a project is "default" a subset among others.
+            if subset != "default" or entry.get("task_id") is not None:
+                photos[-1].subset = subset
+    return Labels(folder.root, photos, declared or None, subsets=subsets_of(photos), tool="cvat")
 
 
 def _boxes(folder: Folder, file: str, image: Any) -> list[Box]:

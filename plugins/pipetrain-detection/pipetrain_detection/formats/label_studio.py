@@ -17,7 +17,8 @@ from pipetrain_detection.formats.labels import (
     polygon,
     rotated,
     side,
-    subset_of,
+    subset_in,
+    subsets_of,
 )
 from pipetrain_detection.formats.outlines import BrushRle, Polygons
 
@@ -42,20 +43,17 @@ def label_files(folder: Folder) -> list[str]:
 
 
 def read(folder: Folder, files: Sequence[str]) -> Labels:
-    by_file = {}
+    photos: list[Labelled] = []
     for file in files:
         try:
             found = [it for task in folder.json(file) for it in _annotations(file, task)]
             found.sort(key=lambda it: it.time, reverse=True)
-            photos = [photo for it in found if (photo := _photo(folder, file, it))]
+            photos += [photo for it in found if (photo := _photo(folder, file, it))]
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"an entry lacks {error}" if isinstance(error, KeyError) else str(error)
             raise InputError(f"{folder.root / file} is not Label Studio's JSON: {cause}") from None
-        by_file[file] = photos
-    subsets = [subset_of(file, each, file) for file, each in by_file.items()]
-    photos = [photo for each in by_file.values() for photo in each]
     names = {box.name for photo in photos for box in photo.boxes}
-    return Labels(folder.root, photos, names, True, subsets=subsets, tool="label_studio")
+    return Labels(folder.root, photos, names, True, subsets=subsets_of(photos), tool="label_studio")
 
 
 def _annotations(file: str, task: Mapping[str, Any]) -> Iterator[_Annotation]:
@@ -110,7 +108,8 @@ def _photo(folder: Folder, file: str, annotation: _Annotation) -> Labelled | Non
     known = [who.get("id"), who.get("email")] if isinstance(who, dict) else [who]
     # It writes a size of 1 for a photo that had not loaded yet.
     size = size if min(size) > 1 else (0, 0)
-    return Labelled(image, None, boxes, size, place, file, [str(it) for it in known if it])
+    annotator = [str(it) for it in known if it]
+    return Labelled(image, None, boxes, size, place, file, annotator, subset_in(data))
 
 
 def _image(folder: Folder, file: str, data: Mapping[str, Any]) -> str:

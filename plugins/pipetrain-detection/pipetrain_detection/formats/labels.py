@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from pipetrain.vision import Subset
+from pipetrain.vision import Subset, splits_in
 from pipetrain_detection.formats.outlines import Outline, Polygons
 from pipetrain_detection.options import LabelOptions
 
@@ -46,6 +46,8 @@ class Labelled:
     """The file that has its labels, if one does."""
     annotator: Collection[str] | None = None
     """Their id and address, from a tool in which several people may label one photo."""
+    subset: str = ""
+    """The name of the group that its labels put it in, if they do."""
 
 
 @dataclass
@@ -66,6 +68,23 @@ class Labels:
 
 def subset_of(name: str, photos: Sequence[Labelled], source: str) -> Subset:
     return Subset(name, [photo.file for photo in photos], source)
+
+
+def subsets_of(photos: Iterable[Labelled]) -> list[Subset]:
+    """By the subset that each states, or else by the file that has its labels."""
+    found: dict[tuple[str, str], list[Labelled]] = {}
+    for photo in photos:
+        # "training/val.json" is for validation.
+        own = photo.source.rpartition("/")[2]
+        name = photo.subset or (own if splits_in(own) else photo.source)
+        found.setdefault((name, photo.source), []).append(photo)
+    return [subset_of(name, each, source) for (name, source), each in found.items()]
+
+
+def subset_in(fields: Mapping[str, object]) -> str:
+    """People keep the split among the fields of a photo."""
+    stated = (fields.get(key) for key in ("split", "subset"))
+    return next((it for it in stated if isinstance(it, str)), "")
 
 
 def shown(place: Place) -> str:

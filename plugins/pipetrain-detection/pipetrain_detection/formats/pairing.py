@@ -22,7 +22,10 @@ _PHOTOS = re.compile(r"(^|/)(jpeg)?images/", re.IGNORECASE)
 
 
 def paired(folder: Folder, files: Sequence[str]) -> dict[str, str]:
-    """Each photo's label file. A file with no photo, or with several, is a fault."""
+    """Each photo's label file. A file with no photo is a fault.
+
+    So is one with several. If they differ only in their suffix, each of them gets "".
+    """
     index, pairs = _Index(folder), dict[str, str]()
     for together in by_folder(files).values():
         # One rule serves a whole folder, so a file whose photo is gone takes no other's.
@@ -33,7 +36,9 @@ def paired(folder: Folder, files: Sequence[str]) -> dict[str, str]:
                 folder.faults.add(file, "it has no image")
             elif len(images) > 1:
                 folder.faults.add(file, f"it could be for any of {few(images)}")
-            elif (other := pairs.setdefault(images[0], file)) != file:
+                if _bare(images[0]) == _bare(images[-1]):
+                    pairs |= dict.fromkeys(images, "")
+            elif (other := pairs.setdefault(images[0], file)) not in (file, ""):
                 _check_same(folder, images[0], other, file)
     return pairs
 

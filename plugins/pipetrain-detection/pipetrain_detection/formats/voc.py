@@ -55,6 +55,8 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
     photos: dict[str, Labelled] = {}
     tool = None
     for image, file in pairs.items():
+        if not file:
+            continue
         try:
             tree = folder.xml(file, MOST_BYTES_FOR_A_PHOTO)
         except etree.XMLSyntaxError as error:

@@ -62,7 +62,7 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
     names = settings.names or studio or folder.class_list()
     names = folder.class_names(names or dict(enumerate(folder.options.classes or ())))
     photos = _photos(folder, pairs, settings.subsets)
-    is_dota = all("labeltxt" in file.lower().split("/") for file in pairs.values())
+    is_dota = all("labeltxt" in it.source.lower().split("/") for it in photos if it.source)
     is_yaml = settings.file.lower().endswith((".yaml", ".yml"))
     if is_dota:
         _read_dota(folder, photos)
@@ -101,6 +101,8 @@ def _photos(folder: Folder, pairs: Mapping[str, str], subsets: Sequence[Subset])
     stated = {it for each in subsets if pairs.keys() & each.images for it in each.images}
     photos = []
     for image in folder.images.files:
+        if pairs.get(image) == "":
+            continue
         if image in pairs:
             photos.append(Labelled(image, None, place=pairs[image], source=pairs[image]))
         elif parent_of(image) in labelled or image in stated:

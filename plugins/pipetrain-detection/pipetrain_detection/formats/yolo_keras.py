@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from pipetrain_detection.formats.folder import Folder, name_of, parent_of
-from pipetrain_detection.formats.labels import Box, Labelled, Labels, number, subset_of
+from pipetrain_detection.formats.labels import Box, Labelled, Labels, number, subsets_of
 
 
 def label_files(folder: Folder) -> list[str]:
@@ -14,9 +14,8 @@ def label_files(folder: Folder) -> list[str]:
 def read(folder: Folder, files: Sequence[str]) -> Labels:
     stated = dict(enumerate(folder.options.classes or ()))
     names = folder.class_names(folder.class_list(folder.files("_classes.txt")) or stated)
-    by_file = {}
+    photos = []
     for file in files:
-        photos = []
         for place, line in folder.lines(file):
             name, *words = re.split(r"\s(?=[-0-9.]+,)", line)
             try:
@@ -28,10 +27,7 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
                 folder.faults.add(place, "each box must be x1,y1,x2,y2 and a known class number")
             else:
                 photos.append(Labelled(image, None, boxes, place=place, source=file))
-        by_file[file] = photos
-    subsets = [subset_of(file, each, file) for file, each in by_file.items()]
-    photos = [photo for each in by_file.values() for photo in each]
-    return Labels(folder.root, photos, [*names.values()] or None, subsets=subsets)
+    return Labels(folder.root, photos, [*names.values()] or None, subsets=subsets_of(photos))
 
 
 def _box(word: str, names: dict[int, str], place: str) -> Box:
