@@ -1,6 +1,7 @@
 """The errors that end a command without a traceback, and help with wording them."""
 
 import difflib
+import json
 from collections.abc import Iterable, Sequence
 
 _MOST_LISTED = 30
@@ -24,6 +25,9 @@ class RunFailed(RuntimeError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """The closest known word as a question, or else a list of them."""
     by_lower_case = {name.lower(): name for name in known}
+    # Two plugins may have a component of this name.
+    if len(namesakes := [it for it in by_lower_case.values() if it.endswith(f".{word}")]) > 1:
+        return f"did you mean {' or '.join(map(json.dumps, sorted(namesakes, key=len)))}?"
     for close in difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f'did you mean "{by_lower_case[close]}"?'
     for lower, name in by_lower_case.items():
