@@ -69,7 +69,7 @@ def numbers(cells: "pd.Series[str]") -> "pd.Series[float] | None":
     try:
         if len(written) > _TRIED_FIRST:  # A cast that fails is slow.
             written[:_TRIED_FIRST].cast(pa.float64())
-        values = np.array(written.cast(pa.float64()))
+        values = written.cast(pa.float64()).to_numpy().copy()
     except pa.ArrowInvalid:
         return None
     return pd.Series(values, cells.index, copy=False) if np.isfinite(values).all() else None
@@ -89,7 +89,7 @@ def dates(cells: "pd.Series[str]") -> "pd.Series[pd.Timestamp] | None":
     if not _all_match(written, _ISO_DATE):
         return None
     try:
-        values = np.array(written.cast(pa.timestamp("us")))
+        values = written.cast(pa.timestamp("us")).to_numpy().copy()
     except pa.ArrowInvalid:
         return None
     return pd.Series(pd.DatetimeIndex(values, tz="UTC"), cells.index)
