@@ -60,6 +60,14 @@ def init(
         str | None,
         typer.Option(metavar="NAME", help="The kind of data, such as table or vision.folder."),
     ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="data.KEY=VALUE",
+            help="An option of the data, as in data.encoding=cp1252. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Write a pipeline.toml for your data, or for generated images, and its schema for editors."""
     folder = local_path(folder, "the folder")
@@ -74,11 +82,11 @@ def init(
     if data is not None or kind is not None:
         from pipetrain.pipeline.starters import starter_text
 
-        kind, text, *others = starter_text(folder, data, kind, target)
+        kind, text, *others = starter_text(folder, data, kind, target, settings or ())
         if data is None:
             advice = "Name your data under [data], and then train it with"
-    elif target is not None:
-        raise InputError("--target needs --data or --kind")
+    elif target is not None or settings:
+        raise InputError(f"{'--set' if settings else '--target'} needs --data or --kind")
     # The pipeline comes last, so that after a full disk the same command works.
     if not (folder / SCHEMA_FILE).exists():
         with out_file(folder / SCHEMA_FILE) as file:
