@@ -174,7 +174,8 @@ class Sender:
                 experiment, self._started, {RUN_ID: run_id}, value_for(run.name)[:250]
             )
         except MlflowException as error:
-            if tries == 1 or not (is_up or error.get_http_status_code() < 500):
+            status = error.get_http_status_code()  # type: ignore[no-untyped-call]
+            if tries == 1 or not (is_up or status < 500):
                 raise
         return self._find_or_create(run, tries - 1)
 

@@ -97,7 +97,7 @@ class ServerRun:
         self._on_answer()
         return cause
 
-    def _log(self, kind: str, entries: Sequence[Any]) -> None:
+    def _log(self, kind: str, entries: Any) -> None:
         """One entry spoils a whole request, so a refused one is halved until that is found."""
         keys = list(dict.fromkeys(each.key for each in entries))
         send = partial(self._client.log_batch, self.run_id, **{kind: entries})
