@@ -13,6 +13,7 @@ from torch import Tensor
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.training.building.loss_info import loss_info_of
+from pipetrain.training.data.kept_batches import KeptLoader
 from pipetrain.training.data.loader import BatchLoader
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.data.streams import StreamLoader, StreamSplit
@@ -103,7 +104,10 @@ def _explain_devices(error: BaseException) -> None:
 
 def components_entered(state: RunState, error: BaseException) -> list[tuple[Component, FrameType]]:
     """Those that the traceback passes through, outermost first, each with its first frame."""
-    readers = (BatchLoader.batches, StreamLoader.batches, IndexedSplit.read, StreamSplit.head)
+    readers = (
+        *(BatchLoader.batches, StreamLoader.batches, IndexedSplit.read, StreamSplit.head),
+        *(KeptLoader._passes, KeptLoader._begin),
+    )
     owners = {id(reader.__code__): state.plan.data for reader in readers}
     for component, built in state.components.items():
         function = getattr(component.factory if component.direct else built, "__code__", None)

@@ -1,6 +1,6 @@
 """What only a CUDA device needs: its own clock, copies that overlap work, and CUDA graphs."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping
 from itertools import chain, pairwise
 from time import perf_counter
 from typing import Any, TypeVar
@@ -19,8 +19,6 @@ T = TypeVar("T")
 
 # Above this, launching kernels is a small part of a step, and graphs only cost memory.
 _MOST_PARAMETERS_FOR_GRAPHS = 20_000_000
-_SHARE_OF_MEMORY = 0.5
-_BYTES_AT_ONCE = 2**26
 
 
 class DeviceClock:
@@ -45,23 +43,6 @@ class DeviceClock:
             for start, fetched, end in zip(events[::3], events[1::3], events[2::3], strict=True)
         ]
         return np.asarray(np.transpose(milliseconds) / 1000, np.float64)
-
-
-def resident(tensors: Sequence[Tensor], rows: Tensor, device: torch.device) -> list[Tensor] | None:
-    """These rows of each tensor on the GPU, or None if that is needless or takes too much room."""
-    is_there = all(tensor.device == device for tensor in tensors)
-    if is_there or any(tensor.layout != torch.strided for tensor in tensors):
-        return None
-    row_bytes = sum(tensor[:1].nbytes for tensor in tensors)
-    if row_bytes * len(rows) >= torch.cuda.mem_get_info(device)[0] * _SHARE_OF_MEMORY:
-        return None
-    copies = [each.new_empty((len(rows), *each.shape[1:]), device=device) for each in tensors]
-    # In parts, so that the host needs no room for a second copy.
-    count = max(1, _BYTES_AT_ONCE // max(row_bytes, 1))
-    for tensor, copy in zip(tensors, copies, strict=True):
-        for into, some in zip(copy.split(count), rows.split(count), strict=True):
-            into.copy_(tensor.detach().index_select(0, some.to(tensor.device)))
-    return copies
 
 
 def uploader(device: torch.device) -> Callable[[T], T]:

@@ -13,7 +13,7 @@ from training_kit import assert_same_run, each_batch, points, small
 
 import pipetrain
 from pipetrain.testing import check_device, check_resume, simulated_gpu
-from pipetrain.training.torch_utils import cuda
+from pipetrain.training.data import gpu_rows
 
 PAGE = Path(__file__).parents[3] / "docs" / "devices.md"
 
@@ -24,10 +24,11 @@ def on_gpu(pipeline, **options):
 
 
 def test_carved_splits_hold_each_sample_once(monkeypatch):
-    monkeypatch.setattr(cuda, "_BYTES_AT_ONCE", 2**17)
+    monkeypatch.setattr(gpu_rows, "_BYTES_AT_ONCE", 2**17)
     data, used = points(400, features=1000), []
     pipeline = small(
         data={"train": data},
+        run={"length": "2 epochs"},
         split={"valid": 0.1, "test": 0.1},
         loader={"batch_size": 100, "shuffle": True},
         model={"use": "mlp", "hidden": []},
@@ -36,6 +37,32 @@ def test_carved_splits_hold_each_sample_once(monkeypatch):
     run = on_gpu(pipeline | {"reporters": watching})
     assert 1 < max(used) / data.tensors[0].nbytes < 1.7  # A batch is a quarter of it.
     assert_same_run(run, pipetrain.train(pipeline))
+
+
+@pytest.mark.parametrize(
+    ("loader", "peak", "is_kept"),
+    [({}, 0, True), ({}, 2**24, False), ({"keep_on_gpu": False}, 0, False)],
+)
+def test_data_is_kept_there_only_in_what_the_first_epoch_left_free(
+    loader, peak, is_kept, monkeypatch
+):
+    def look(run, *_):
+        kept.append(torch.cuda.memory_allocated() > data.tensors[0].nbytes)
+        patch.setattr(
+            torch.cuda, "max_memory_reserved", lambda _: max(peak, torch.cuda.memory_reserved())
+        )
+
+    data, kept = points(1000, features=1000), []
+    pipeline = small(
+        data={"train": data},
+        run={"length": "12 steps"},
+        loader={"batch_size": 100} | loader,
+        model={"use": "mlp", "hidden": []},
+        reporters={"r": each_batch(look)},
+    )
+    with simulated_gpu(memory=2**24), monkeypatch.context() as patch:
+        pipetrain.train(pipeline)
+    assert kept == [False] * 10 + [is_kept] * 2
 
 
 def test_free_memory_changes_no_result():
