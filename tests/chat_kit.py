@@ -2,9 +2,12 @@
 
 import json
 import random
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
+CHATS = Path("chats.jsonl")
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -26,13 +29,13 @@ WORDS = [
 ]
 
 
-def tiny_chat_model(folder, template=TEMPLATE, kind="Llama", **settings):
-    """Its padding token is its stop token."""
+def tiny_chat_model(folder, template=TEMPLATE, kind="Llama", spare=(), **settings):
+    """Its padding token is its end token. `spare` are more special tokens, from number 2 on."""
     import tokenizers
     import transformers
 
     pieces = tokenizers.ByteLevelBPETokenizer()
-    special = ["<|im_start|>", "<|im_end|>"]
+    special = ["<|im_start|>", "<|im_end|>", *spare]
     text = [" ".join([*WORDS, "\nuser", "\nassistant"])] * 2
     pieces.train_from_iterator(text, 300, special_tokens=special, show_progress=False)
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -82,3 +85,31 @@ def chat_pipeline(base, path, **tables):
         "loss": {"use": "cross_entropy"},
         "optimizer": {"use": "sgd", "lr": 0.1},
     } | tables
+
+
+def turns(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return [{"role": role, "content": it} for role, it in zip(roles, contents, strict=False)]
+
+
+def read(tokenizer, *lines, path=CHATS, split=None, **options):
+    """The data of `lm.chats`. Any `lines` are written first, as Windows' editors would."""
+    import pipetrain_lm
+
+    if lines:
+        text = "\n".join(it if isinstance(it, str) else json.dumps(it) for it in lines)
+        path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    run = SimpleNamespace(pipeline={"models": {}, "split": split or {}}, folder=Path("run"))
+    return pipetrain_lm.chats(run, path=path, tokenizer=str(tokenizer), **options)
+
+
+def whole_text(data):
+    return [data.preprocess.vocabulary.decode(each.tolist()) for each in data.train.tokens]
+
+
+def trained_text(data):
+    inputs, targets, _ = data.train.get_batch(torch.arange(len(data.train)))
+    # Each target but a chat's last is the input at the position after the one that predicts it.
+    for ids, positions, row in zip(inputs["input_ids"], inputs["positions"], targets, strict=True):
+        assert torch.equal(ids[positions[positions >= 0][:-1] + 1], row[row >= 0][:-1])
+    return [data.preprocess.vocabulary.decode(row[row >= 0].tolist()) for row in targets]

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 import pipetrain
 from pipetrain import Data, DataInfo, InputError, ModelName, Reporter, RunView, Span, Task
-from pipetrain.toolkit import BelowOne, Count, NonNegative, Positive
+from pipetrain.toolkit import BelowOne, Count, NonNegative, Positive, reading_version
 from pipetrain_lm import starters
 from pipetrain_lm.commands import generate, save_pretrained
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _Files = Path | Annotated[list[Path], Field(min_length=1)]
+_Role = Literal["system", "user", "assistant", "tool_call", "tool", "ignore"]
 _Length = Annotated[int, Field(ge=2, le=2**20)]
 
 
@@ -33,6 +34,24 @@ class Lora(TypedDict, total=False):
     alpha: Positive
     dropout: BelowOne
     targets: Annotated[list[str], Field(min_length=1)]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Keys(TypedDict, total=False):
+    """What a file of chats calls each part of a record or a message."""
+
+    messages: str
+    prompt: str | Annotated[list[str], Field(min_length=1)]
+    input: str
+    completion: str
+    reasoning: str
+    history: str
+    system: str
+    tools: str
+    role: str
+    content: str
+    weight: str
+    tool_calls: str
 
 
 def text(
@@ -80,35 +99,66 @@ def text(
 def chats(
     run: RunView,
     *,
-    path: Path,
-    valid: Path | None = None,
-    test: Path | None = None,
+    path: _Files,
+    valid: _Files | None = None,
+    test: _Files | None = None,
+    keys: Keys | None = None,
+    roles: dict[str, _Role] | None = None,
+    ignore: list[str] | None = None,
+    skip_faulty: bool = False,
     tokenizer: str | None = None,
     tokenizer_folder: Path | None = None,
     template: Path | None = None,
+    trust_template: bool = False,
     max_length: _Length = 2048,
+    truncate: bool = False,
     encoding: str = "utf-8",
 ) -> Data:
-    """JSON Lines of `messages`, or of `prompt` and `completion`. Only the assistant is trained.
+    """Chats, or prompts and completions, in JSON, Parquet or CSV. Only the assistant is trained.
 
     Args:
-        path: A file with one chat on each line.
-        valid: A file of chats to validate on.
-        test: A file of chats to test on.
+        path: A file or a list of files.
+        valid: The chats to validate on.
+        test: The chats to test on.
+        keys: What the file calls a record's `messages`, `prompt`, `input`, `completion`,
+            `reasoning`, `history`, `system` and `tools`, and a message's `role`, `content`,
+            `weight` and `tool_calls`. `prompt` may be a list of keys. The usual names need none.
+        roles: Says of other roles whether each is "system", "user", "assistant", "tool_call" or
+            "tool". With "ignore", a role's messages are left out.
+        ignore: The keys, and the types of content parts, whose text is to be left out.
+        skip_faulty: Whether to leave out faulty records with a note, instead of stopping.
         tokenizer: A name on the Hugging Face hub. The default is the pretrained model's.
         tokenizer_folder: A folder of your own, in place of `tokenizer`.
         template: A Jinja file to use in place of the tokenizer's chat template.
-        max_length: A chat is cut after this many tokens.
+        trust_template: Whether to train on just what the template renders, even if it drops text.
+        max_length: The most tokens in a chat.
+        truncate: Whether to cut a longer chat, instead of stopping.
     """
     source = _tokenizer_source(run, tokenizer, tokenizer_folder)
     if source in (None, "characters", "bytes"):
         raise InputError("chats need a Hugging Face tokenizer; name one", option="tokenizer")
 
-    from pipetrain_lm.chat_data import load
+    from pipetrain_lm import chat_data, chat_records, chat_template, stored_chats
 
+    is_stored = reading_version() < 3
+    split_by = list(chat_records.texts_in(dict(run.pipeline.get("split", {}))))
+    form = stored_chats.StoredFormat if is_stored else chat_records.ChatFormat
+    is_pretrained = all(it["use"] == "lm.pretrained" for it in run.pipeline["models"].values())
+    options = chat_data.Options(
+        form=form(keys or {}, roles or {}, ignore or (), split_by),
+        tokenizer=str(source),
+        model=_tokenizer_source(run, None, None) if is_pretrained else None,
+        template=template,
+        date=stored_chats.first_day(run) if is_stored else chat_template.DATE,
+        max_length=max_length,
+        truncate=truncate,
+        trust_template=trust_template,
+        skip_faulty=skip_faulty,
+        encoding=encoding,
+    )
     given = {"train": path, "valid": valid, "test": test}
-    files = {split: file for split, file in given.items() if file is not None}
-    return load(files, str(source), template, max_length, encoding)
+    files = {split: [it] if isinstance(it, Path) else it for split, it in given.items() if it}
+    return chat_data.load(files, options)
 
 
 def _tokenizer_source(run: RunView, name: str | None, folder: Path | None) -> str | None:

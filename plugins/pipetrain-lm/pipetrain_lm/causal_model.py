@@ -1,15 +1,18 @@
 """A causal model from transformers, whole or with LoRA, as a module that gives plain scores."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipetrain import InputError, RunView
 from pipetrain_lm import hub
-from pipetrain_lm.packing import pack
+from pipetrain_lm.packing import known_packing, pack, upload
 from pipetrain_lm.preprocess import Tokens, tokens_of
+from pipetrain_lm.token_rows import TokenRows, untrained
 from pipetrain_lm.vocabularies import Pretrained
 
 _USUAL_RANK = 8
@@ -23,13 +26,24 @@ class CausalModel(nn.Module):
         self.model, self.tokens, self.packs = model, tokens, packs
         # Under LoRA, a checkpoint then holds little more than the adapters.
         self.saves_frozen_weights = False
+        self.rows: TokenRows | None = None
 
     def forward(
-        self, input_ids: Tensor, lengths: Tensor | None = None, positions: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        lengths: Tensor | None = None,
+        positions: Tensor | None = None,
+        sizes: np.ndarray | None = None,
     ) -> Tensor:
+        """`sizes` has each chat's length and number of `positions`, on the host."""
         if lengths is None or positions is None:
-            return self.model(input_ids=input_ids, use_cache=False).logits  # type: ignore[no-any-return]
-        own = lengths.tolist()
+            with known_packing(False):
+                return self.model(input_ids=input_ids, use_cache=False).logits  # type: ignore[no-any-return]
+        if sizes is None:
+            is_wanted = (positions >= 0).cpu().numpy()
+        else:
+            is_wanted = np.arange(positions.shape[1]) < sizes[:, 1:]
+        own = (lengths if sizes is None else sizes[:, 0]).tolist()
         if self.packs:
             # transformers keeps packed chats apart only if it has their position_ids, no
             # attention_mask and no cache.
@@ -37,21 +51,23 @@ class CausalModel(nn.Module):
                 input_ids, own, self.model.get_input_embeddings().weight.shape[1]
             )
             given = {"input_ids": rows, "position_ids": places}
+            is_packed = len(own) > len(rows) or sum(own) < rows.numel()
         else:
             # Padding comes last, where nothing before it can see it, so it needs no mask.
-            given = {"input_ids": input_ids[:, : max(own)]}
+            given, is_packed = {"input_ids": input_ids[:, : max(own)]}, False
             starts = torch.arange(len(own), device=input_ids.device) * max(own)
-        is_wanted = positions >= 0
-        wanted = (starts[:, None] + positions)[is_wanted]
+        slots = upload(np.flatnonzero(is_wanted), input_ids.device)
+        wanted = (starts[:, None] + positions).flatten().index_select(0, slots)
 
         def only_wanted(head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             return inputs[0].flatten(0, 1).index_select(0, wanted)[None]
 
         # The head is a fifth of a small model's work, and most positions have no use for it.
-        with self.model.get_output_embeddings().register_forward_pre_hook(only_wanted):
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(only_wanted), known_packing(is_packed):
             scores = self.model(**given, use_cache=False).logits[0]
-        padded: Tensor = scores.new_zeros(is_wanted.numel(), scores.shape[1])
-        padded.index_copy_(0, is_wanted.flatten().nonzero()[:, 0], scores)
+        padded: Tensor = scores.new_zeros(positions.numel(), scores.shape[1])
+        padded.index_copy_(0, slots, scores)
         return padded.view(*positions.shape, -1)
 
     def keeps_chats_apart(self) -> bool:
@@ -93,6 +109,12 @@ def build(
     if tokens.context > (most := getattr(model.config, "max_position_embeddings", tokens.context)):
         key = "max_length" if tokens.is_chat else "context"
         raise InputError(f"this model takes {most:,} tokens at most; lower the data's `{key}`")
+    known = model.get_input_embeddings().weight.shape[0]
+    if beyond := [token for token in tokens.stops if token >= known]:
+        raise InputError(
+            f"the model does not have the stop token {tokens.vocabulary.decode(beyond[:1])}; "
+            "give the data a `template` that uses one of its own"
+        )
     if not _is_causal(model):
         raise InputError(f'"{source}" sees the tokens that it is to predict; choose a causal model')
     result = CausalModel(model, tokens, packs and tokens.is_chat)
@@ -106,7 +128,12 @@ def build(
         )
         enable({"use_reentrant": False})
     if lora is not None:
+        to_learn = sorted({*tokens.new_stops, *untrained(model, tokens.control_tokens)})
         result.model = _with_adapters(model, lora)
+        if to_learn and (rows := TokenRows(model, to_learn)).sides:
+            result.rows = rows
+            names = " ".join(tokens.vocabulary.decode([token]) for token in to_learn)
+            run.log(f"The embeddings of these tokens are trained beside the adapters: {names}")
     return result.train()
 
 
@@ -141,6 +168,9 @@ def _with_adapters(model: Any, lora: Mapping[str, Any]) -> Any:
         known = ", ".join(sorted(layers))
         raise InputError(f'the model has no layer "{unknown[0]}", but {known}', option="lora")
     try:
-        return get_peft_model(model, config)
+        with warnings.catch_warnings():
+            # It is about merging them, and `save-pretrained` unties them first.
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+            return get_peft_model(model, config)
     except ValueError as error:
         raise InputError(str(error)[:400], option="lora") from None

@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,35 @@ import torch
 from torch import Tensor
 
 from pipetrain import Batch, Data, InputError
-from pipetrain.toolkit import hash_rows
-from pipetrain_lm import text_files
-from pipetrain_lm.chat_lines import BadChat, Chat, parse
-from pipetrain_lm.chat_template import PLAIN, ChatEncoder, Encoded
+from pipetrain.toolkit import hash_rows, reading_version
+from pipetrain_lm import hub, text_files
+from pipetrain_lm.chat_files import Faults, Placed, read_chats
+from pipetrain_lm.chat_records import BadChat, ChatFormat, as_columns
+from pipetrain_lm.chat_template import PLAIN, ChatTemplate
+from pipetrain_lm.chat_tokens import ChatEncoder
+from pipetrain_lm.chat_turns import TurnFinder
 from pipetrain_lm.next_token import IGNORED
 from pipetrain_lm.preprocess import Tokens
+from pipetrain_lm.stored_chats import StoredTurnFinder
 from pipetrain_lm.vocabularies import Pretrained
 
-_MOST_BAD_LINES, _LONGEST_RUN_SHOWN = 20, 400
-_MOST_TURNS = 2000
+_LONGEST_RUN_SHOWN, _MOST_RUNS_SHOWN = 400, 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Those of `lm.chats`. `model` names the pretrained model, if the run has no other."""
+
+    form: ChatFormat
+    tokenizer: str
+    model: str | None
+    template: Path | None
+    date: datetime | None
+    max_length: int
+    truncate: bool
+    trust_template: bool
+    skip_faulty: bool
+    encoding: str
 
 
 @dataclass
@@ -37,6 +57,9 @@ class Chats:
     """Of each chat's trained tokens."""
     keys: list[int] = field(default_factory=list)
     fields: list[dict[str, Any]] = field(default_factory=list)
+    gives_sizes: bool = False
+    """Whether the input also has `sizes`: each chat's length and its number of targets. They are an
+    array, which stays on the host, so that the model can pack without waiting for the GPU."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -51,8 +74,7 @@ class Chats:
 
     @property
     def sample_fields(self) -> dict[str, list[Any]]:
-        names = dict.fromkeys(name for each in self.fields for name in each)
-        return {name: [each.get(name) for each in self.fields] for name in names}
+        return as_columns(self.fields)
 
     @property
     def fingerprint(self) -> str:
@@ -75,100 +97,163 @@ class Chats:
             inputs[row, : places[-1]] = tokens[: places[-1]]
             positions[row, : len(places)], targets[row, : len(places)] = places - 1, tokens[places]
         named = {"input_ids": inputs, "lengths": lengths, "positions": positions}
-        given = {name: torch.from_numpy(each) for name, each in named.items()}
+        given: dict[str, Any] = {name: torch.from_numpy(each) for name, each in named.items()}
+        if self.gives_sizes:
+            given["sizes"] = np.stack([lengths, (positions >= 0).sum(1)], 1)
         return Batch(given, torch.from_numpy(targets), len(chats))
 
 
-def load(
-    files: Mapping[str, Path],
-    source: str,
-    template_file: Path | None,
-    max_length: int,
-    encoding: str,
-) -> Data:
-    vocabulary, notes = Pretrained(source), []
-    tokenizer = vocabulary.tokenizer
-    template = None if template_file is None else "".join(text_files.read(template_file, "utf-8"))
-    if template is None and not tokenizer.chat_template:
-        template = (tokenizer.bos_token if vocabulary.start else "") + PLAIN
+def load(files: Mapping[str, Sequence[Path]], options: Options) -> Data:
+    # A faulty file is refused before transformers takes its seconds to load.
+    faults = {split: Faults(options.skip_faulty) for split in files}
+    found, notes = read_chats(files, options.encoding, options.form, faults)
+    vocabulary = Pretrained(options.tokenizer)
+    template = _template(vocabulary, options, notes)
+    # Stored runs took whatever the template made of a chat, and cut it unasked.
+    is_stored = reading_version() < 3
+    chats = (each.chat for split in found.values() for each in split)
+    if not (is_stored or options.trust_template) and (added := template.extend(chats)):
+        notes.append(f"The chat template is extended by what it lacks: {'; '.join(added)}.")
+    finder = (StoredTurnFinder if is_stored else TurnFinder)(template, options.trust_template)
+    context = min(options.max_length, vocabulary.tokenizer.model_max_length)
+    kept = Tokens(vocabulary, context, True, template.text)
+    end = None if is_stored else _prepare_to_stop(kept, template, finder, options.model, notes)
+    encoder = ChatEncoder(vocabulary.tokenizer, finder, context, end)
+    splits: dict[str, Any] = {}
+    names = {}
+    for split, placed in found.items():
+        read = _Split(options.truncate or is_stored, options.max_length, faults[split])
+        for each in placed:
+            read.add(each, encoder)
+        notes += read.finish(files[split], context)
+        read.chats.gives_sizes = options.model is not None
+        splits[split], names[split] = read.chats, read.names
+    first = found["train"][0].chat
+    kept.first_prompt = first.messages[max(first.trained[0] - 1, 0)]["content"]
+    kept.stops = sorted(encoder.stops)
+    train: Chats = splits["train"]
+    shown = _marked(train.tokens[0], train.places[0], vocabulary, end)
+    notes.append(f"The model is trained on what [[ ]] marks, as in {names['train'][0]}:\n{shown}")
+    return Data(**splits, sample_names=names, preprocess=kept, notes=notes)
+
+
+def _template(vocabulary: Pretrained, options: Options, notes: list[str]) -> ChatTemplate:
+    tokenizer, file = vocabulary.tokenizer, options.template
+    text = None if file is None else "".join(text_files.read(file, "utf-8"))
+    if text is None and not tokenizer.chat_template:
+        text = (tokenizer.bos_token if vocabulary.start else "") + PLAIN
         notes.append(
             "The tokenizer has no chat template, so turns are plain lines; see data.template."
         )
-    preprocess = Tokens(vocabulary, min(max_length, tokenizer.model_max_length), True, template)
-    encoder = ChatEncoder(tokenizer, template)
-    splits: dict[str, Any] = {}
-    names = {}
-    for split, file in files.items():
-        splits[split], names[split], note = _read(file, encoding, encoder, preprocess)
-        notes.append(note)
-    train: Chats = splits["train"]
-    shown = _marked(train.tokens[0], train.places[0], vocabulary)
-    notes.append(f"The model is trained on what [[ ]] marks, as in {names['train'][0]}:\n{shown}")
-    return Data(**splits, sample_names=names, preprocess=preprocess, notes=notes)
+    template = ChatTemplate(tokenizer, text, options.date)
+    if options.date is not None and "strftime_now" in template.source():
+        notes.append(f"The chat template is told that it is {options.date:%Y-%m-%d}, on every day.")
+    return template
 
 
-def _read(
-    file: Path, encoding: str, encoder: ChatEncoder, kept: Tokens
-) -> tuple[Chats, list[str], str]:
-    """The chats, their names, and a note that counts them. It adds their stop tokens to `kept`."""
-    chats, names, bad = Chats(), [], []
-    cut: list[int] = []
-    lost = empty = 0
-    for number, line in enumerate(text_files.read(file, encoding, by_line=True), 1):
-        if not line.strip():
-            continue
+def _prepare_to_stop(
+    kept: Tokens, template: ChatTemplate, finder: TurnFinder, model: str | None, notes: list[str]
+) -> int | None:
+    """Tells `kept` which tokens the model may have to learn. Gives one to end each chat with.
+
+    A base model ends a text with another token than its template ends a turn with. An adapter is
+    loaded with the base model's settings, so it stops only if it writes that token too.
+    """
+    tokenizer, source = template.tokenizer, template.source()
+    kept.date = template.date and template.date.isoformat()
+    if finder.stop is None:
+        return None
+    stop = tokenizer.convert_tokens_to_ids(finder.stop)
+    added = tokenizer.added_tokens_decoder
+    spelt = (number for number, it in added.items() if it.content.strip() and it.content in source)
+    kept.control_tokens = sorted({stop, *spelt})
+    ends = [] if model is None else hub.end_tokens(model)
+    if stop in ends or not (ends := [it for it in ends if it in added]):
+        return None
+    end = tokenizer.eos_token_id if tokenizer.eos_token_id in ends else ends[0]
+    kept.new_stops = sorted([stop, end])
+    notes.append(
+        f"The model does not know {finder.stop} as an end, so it learns that token, and to follow "
+        f"the last of a chat with its own {kept.vocabulary.decode([end])}."
+    )
+    return int(end)
+
+
+class _Split:
+    """Gathers a split's chats, and counts what becomes of them."""
+
+    def __init__(self, truncates: bool, max_length: int, faults: Faults) -> None:
+        self.chats, self.names = Chats(), list[str]()
+        self._truncates, self._max_length, self._faults = truncates, max_length, faults
+        self._cut: list[Placed] = []
+        self._longest = self._lost = self._empty = self._restored = self._open = 0
+
+    def add(self, placed: Placed, encoder: ChatEncoder) -> None:
+        chat = placed.chat
         try:
-            chat, encoded = _encoded(line, encoder)
+            encoded = encoder.encode(chat)
         except BadChat as error:
-            bad.append(f"line {number}: {error}")
-            if len(bad) == _MOST_BAD_LINES:
-                break
-            continue
-        if not kept.stops:
-            kept.first_prompt = chat.messages[max(chat.trained[0] - 1, 0)]["content"]
-        kept.stops = sorted({*kept.stops, *encoded.stops})
-        places = np.flatnonzero(encoded.is_trained[: kept.context]).astype(np.int32)
-        if missing := int(encoded.is_trained[kept.context :].sum()):
-            cut.append(number)
-            lost, empty = lost + missing, empty + (not len(places))
-        if len(places):
-            chats.tokens.append(encoded.tokens[: kept.context].copy())
-            chats.places.append(places)
-            chats.keys.append(int(hash_rows([json.dumps(chat.messages)])[0]))
-            chats.fields.append(
-                {k: v for k, v in chat.fields.items() if isinstance(v, str | int | float)}
+            self._faults.add(placed.file, placed.place, error)
+            return
+        if encoded.lost:
+            self._cut.append(placed)
+            self._longest = max(self._longest, encoded.needs)
+            self._lost += encoded.lost
+        if not len(encoded.places):
+            self._empty += 1
+            return
+        self._restored += encoded.is_restored
+        self._open += chat.trained[-1] < len(chat.messages) - 1
+        self.chats.tokens.append(encoded.tokens)
+        self.chats.places.append(encoded.places)
+        self.chats.keys.append(int(hash_rows([json.dumps(chat.messages + chat.tools)])[0]))
+        self.chats.fields.append(chat.fields)
+        self.names.append(placed.name)
+
+    def finish(self, files: Sequence[Path], context: int) -> list[str]:
+        """Stops at what the user has not allowed, and otherwise gives the notes."""
+        self._faults.check()
+        chats, cut = self.chats, self._cut
+        truncated = f"None is truncated at {context:,} tokens."
+        if cut and not self._truncates:
+            more = "Raise max_length, if the model takes that many, or set"
+            more = more if context == self._max_length else "The model takes no more, so set"
+            raise InputError(
+                f"{len(cut):,} chat(s) have over {context:,} tokens, such as {cut[0].file}, "
+                f"{cut[0].place}, and the longest has at least {self._longest:,}. {more} "
+                "truncate = true under [data] to cut their ends off"
             )
-            names.append(f"{file.name}:{number}")
-    if bad:
-        more = ["and perhaps more"] * (len(bad) == _MOST_BAD_LINES)
-        raise InputError("\n  ".join([f"{file} has lines that cannot be trained on:", *bad, *more]))
-    truncated = f"None is truncated at {kept.context:,} tokens."
-    if cut:
-        truncated = (
-            f"{len(cut):,} are truncated at {kept.context:,} tokens, from line {cut[0]}: they lose "
-            f"{lost:,} of the assistant's tokens, stop tokens among them, and {empty:,} that lose "
-            "all are left out. See data.max_length."
+        if cut:
+            truncated = (
+                f"{len(cut):,} are truncated at {context:,} tokens, from {cut[0].place}: they lose "
+                f"{self._lost:,} characters of the assistant's, stop tokens among them, and "
+                f"{self._empty:,} that lose all are left out. See data.max_length."
+            )
+        if not self.names:
+            raise InputError(f"{files[0]} has no chat to train on. {truncated * bool(cut)}".strip())
+        name = files[0].name + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
+        total, trained = sum(map(len, chats.tokens)), sum(chats.token_counts)
+        note = (
+            f"{name}: {len(chats):,} chats of {total:,} tokens, of which {trained:,} are the "
+            f"assistant's. {truncated}"
         )
-    if not names:
-        raise InputError(f"{file} has no chat to train on. {truncated if cut else ''}".strip())
-    total, trained = sum(map(len, chats.tokens)), sum(chats.token_counts)
-    counts = f"{len(names):,} chats of {total:,} tokens, of which {trained:,} are the assistant's"
-    return chats, names, f"{file.name}: {counts}. {truncated}"
+        if self._restored:
+            note += f" In {self._restored:,}, reasoning that the chat template drops is put back."
+        if self._open:
+            note += f" {self._open:,} go on after their last trained turn, which teaches nothing."
+        return [note, *self._faults.notes()]
 
 
-def _encoded(line: str, encoder: ChatEncoder) -> tuple[Chat, Encoded]:
-    chat = parse(line)
-    if len(chat.messages) > _MOST_TURNS:  # Each of its turns costs a rendering of them all.
-        raise BadChat(f"it has over {_MOST_TURNS:,} messages; split it")
-    return chat, encoder.encode(chat)
-
-
-def _marked(tokens: np.ndarray, places: Sequence[int] | np.ndarray, vocabulary: Pretrained) -> str:
+def _marked(tokens: np.ndarray, places: np.ndarray, vocabulary: Pretrained, end: int | None) -> str:
     trained, parts = set(map(int, places)), []
-    for is_trained, run in itertools.groupby(range(len(tokens)), trained.__contains__):
+    # The end token is no part of the turn before it.
+    runs = itertools.groupby(range(len(tokens)), lambda at: (at in trained, tokens[at] == end))
+    for (is_trained, _), run in runs:
         text = vocabulary.decode(tokens[list(run)].tolist())
         if len(text) > _LONGEST_RUN_SHOWN:
             text = f"{text[: _LONGEST_RUN_SHOWN // 2]} … {text[-_LONGEST_RUN_SHOWN // 2 :]}"
         text = "".join(each if each.isprintable() or each == "\n" else " " for each in text)
         parts.append(f"[[{text}]]" if is_trained else text)
+    if len(parts) > _MOST_RUNS_SHOWN:
+        parts[_MOST_RUNS_SHOWN - 2 : -2] = ["\n…\n"]
     return "".join(parts).rstrip()

@@ -1,18 +1,20 @@
-"""Applies a model's chat template, and finds the tokens of the assistant's turns in the result.
+"""Renders chats with a model's template, always alike, and extends it by what it cannot show."""
 
-transformers can mark those only for the few templates that have a `generation` block. Here each
-turn is found by rendering the chat again with a marker in its place.
-"""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import json
+import random
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
 
 import jinja2
-import numpy as np
 
-from pipetrain_lm.chat_lines import BadChat, Chat, Message
+from pipetrain import InputError
+from pipetrain_lm.chat_records import BadChat, Chat, Message
 
-_MARKER = "\ue000turn\ue001"
+# What a template that prints the date is told, so that a run's tokens do not depend on the day.
+DATE = datetime(2026, 1, 1, tzinfo=UTC)
 # A model that has no template is given its turns as plain lines.
 PLAIN = (
     "{% for message in messages %}{{ message.content }}"
@@ -20,72 +22,196 @@ PLAIN = (
 )
 
 
-class Encoded(NamedTuple):
-    """`stops` are the tokens that end the trained turns."""
+class ChatTemplate:
+    """`text` is None for the tokenizer's own template, and `date` for the real time."""
 
-    tokens: np.ndarray
-    is_trained: np.ndarray
-    stops: list[int]
+    def __init__(self, tokenizer: Any, text: str | None, date: datetime | None) -> None:
+        self.tokenizer, self.text, self.date = tokenizer, text, date
+
+    def source(self, tools: Sequence[Any] = ()) -> str:
+        """Some tokenizers have a second template for chats with tools."""
+        return str(self.tokenizer.get_chat_template(self.text, list(tools) or None))
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Any] = (), to_answer: bool = False
+    ) -> str:
+        source = self.source(tools)
+        if self.date is not None and "strftime_now" in source:
+            source = _clock(self.date) + source
+        # Jinja's `random` and `lipsum` draw from Python's generator.
+        draws = self.date == DATE and ("random" in source or "lipsum" in source)
+        if state := draws and random.getstate():
+            random.seed(0)
+        try:
+            text = self.tokenizer.apply_chat_template(
+                list(messages),
+                tools=list(tools) or None,
+                chat_template=source,
+                tokenize=False,
+                add_generation_prompt=to_answer,
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"the chat template is not valid Jinja: {error.message}") from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            raise BadChat(f"the chat template refuses it: {error!s:.300}") from None
+        finally:
+            if state:
+                random.setstate(state)
+        return str(text)
+
+    def probe(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
+        """Renders a made-up chat, or gives "" if the template refuses it."""
+        # A few templates insist on a system message.
+        for opening in ([], [{"role": "system", "content": "Be brief."}]):
+            with suppress(BadChat):
+                return self.render([*opening, *messages], tools)
+        return ""
+
+    def extend(self, chats: Iterable[Chat]) -> list[str]:
+        """Adds whatever these chats have and the template drops. Gives a line on each addition.
+
+        The additions are Jinja, so that the saved tokenizer prompts the model as it was trained.
+        """
+        needed = {feature for chat in chats for feature in _features(chat)}
+        tools = [_TOOL] if "tools" in needed else []
+        added: dict[str, str] = {}
+        own = self.source(tools)
+        for feature, (messages, _, says) in _EXTENSIONS.items():
+            given = {"tools": [_SHOWN_TOOL], "tool_calls": tools, "tool": tools}.get(feature, [])
+            if feature in needed and _SHOWN not in self.probe(messages, given):
+                added[feature] = says
+                self.text = _preamble(added) + own
+        return list(added.values())
 
 
-def render(
-    tokenizer: Any, template: str | None, messages: Sequence[Message], to_answer: bool = False
-) -> str:
-    try:
-        text = tokenizer.apply_chat_template(
-            list(messages), chat_template=template, tokenize=False, add_generation_prompt=to_answer
-        )
-    except jinja2.TemplateError as error:
-        raise BadChat(f"the chat template refuses it: {error}") from None
-    return str(text)
+def with_reasoning(message: Message) -> str:
+    """Its content, as a template that is extended by reasoning shows it."""
+    reasoning = message.get("reasoning_content")
+    return (f"<think>\n{reasoning}\n</think>\n\n" if reasoning else "") + str(message["content"])
 
 
-class ChatEncoder:
-    """Tokenises a whole chat at once, as the model will meet it, and marks what is trained."""
+@cache
+def _clock(date: datetime) -> str:
+    """A macro that hides transformers' `strftime_now`, since a template is handed no functions."""
+    codes = {"%%": "\0", "%s": str(int(date.timestamp()))}
+    for letter in "aAbBcCdDefFgGhHIjmMnprRStTuUVwWxXyYzZ":
+        codes[f"%{letter}"] = text = date.strftime(f"%{letter}")
+        codes[f"%-{letter}"] = text.lstrip("0 ") or "0"
+    replaced = "".join(f" | replace({json.dumps(k)}, {json.dumps(v)})" for k, v in codes.items())
+    last = ' | replace("\\u0000", "%")'
+    return "{% macro strftime_now(format) %}{{ format" + replaced + last + " }}{% endmacro %}\n"
 
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        added = tokenizer.added_tokens_decoder.items()
-        self._special = {number for number, token in added if token.special} | {
-            tokenizer.eos_token_id
-        }
 
-    def encode(self, chat: Chat) -> Encoded:
-        text = render(self._tokenizer, self._template, chat.messages)
-        found = self._tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        tokens, (starts, ends) = found.input_ids, np.array(found.offset_mapping).reshape(-1, 2).T
-        is_trained, stops = np.zeros(len(tokens), bool), []
-        for turn in chat.trained:
-            start, end = self._span(chat.messages, turn, text)
-            stop = int(starts.searchsorted(end))
-            while (
-                stop < len(tokens)
-                and tokens[stop] not in self._special
-                and not text[starts[stop] : ends[stop]].strip()
-            ):
-                stop += 1
-            if stop == len(tokens) or tokens[stop] not in self._special:
-                raise BadChat(
-                    "the chat template puts no stop token after the assistant's turn, so the model "
-                    "would never learn to stop; give a `template` that does"
-                )
-            is_trained[min(ends.searchsorted(start, side="right"), stop) : stop + 1] = True
-            stops.append(tokens[stop])
-        is_trained[0] = False  # Nothing comes before it to predict it from.
-        return Encoded(np.array(tokens, np.int32), is_trained, stops)
+def _features(chat: Chat) -> set[str]:
+    found = {each for message in chat.messages for each in (message["role"], *message)}
+    found |= {"tools"} if chat.tools else set()
+    return found | ({"system"} if found & {"developer", "tools"} else set())
 
-    def _span(self, messages: list[Message], turn: int, text: str) -> tuple[int, int]:
-        marked = [
-            *messages[:turn],
-            {"role": "assistant", "content": _MARKER},
-            *messages[turn + 1 :],
-        ]
-        before, marker, after = render(self._tokenizer, self._template, marked).partition(_MARKER)
-        # The model must also write whatever the template puts between its prompt and the content.
-        prompt = render(self._tokenizer, self._template, messages[:turn], True) if turn else before
-        before = prompt if before.startswith(prompt) else before
-        if not (marker and text.startswith(before) and text.endswith(after)):
-            raise BadChat(f"the chat template changes the text around message {turn + 1}")
-        return len(before), len(text) - len(after)
+
+def _preamble(features: Collection[str]) -> str:
+    """The system message goes last, since others add to it."""
+    ordered = sorted(features, key=lambda feature: feature == "system")
+    return "".join(_EXTENSIONS[feature][1] for feature in ordered)
+
+
+def _rewriting(condition: str, change: str, before: str = "", keeps: str = "new.messages") -> str:
+    """Jinja that puts `change` in place of each message that meets `condition`."""
+    return (
+        "{%- set new = namespace(messages=[], text='') %}\n"
+        "{%- for message in messages %}\n"
+        f"{{%- if {condition} %}}\n{before}"
+        f"{{%- set new.messages = {keeps} + [{change}] %}}\n"
+        "{%- else %}{%- set new.messages = new.messages + [message] %}{%- endif %}\n"
+        "{%- endfor %}\n"
+        "{%- set messages = new.messages %}\n"
+    )
+
+
+def _without(*keys: str) -> str:
+    return f"message.items() | rejectattr(0, 'in', {list(keys)}) | list"
+
+
+_SHOWN = "shown_0451"
+_USER, _ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "Any."}}}
+_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS},
+}
+_SHOWN_TOOL = {"type": "function", "function": _TOOL["function"] | {"name": _SHOWN}}
+
+
+def _call(argument: str) -> Message:
+    function = {"name": "look", "arguments": {"x": argument}}
+    call = {"id": "call00001", "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+_RESULT = {"role": "tool", "content": _SHOWN, "tool_call_id": "call00001", "name": "look"}
+_THOUGHT = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _SHOWN)
+
+# For each feature: a chat that shows whether a template has it, the Jinja that adds it, and a line.
+_EXTENSIONS: dict[str, tuple[list[Message], str, str]] = {
+    "system": (
+        [{"role": "system", "content": _SHOWN}, _USER, _ANSWER],
+        "{%- if messages[0].role == 'system' %}\n"
+        "{%- set asked = messages[1:2] | selectattr('role', 'eq', 'user') | list %}\n"
+        "{%- set text = (messages[:1] + asked) | map(attribute='content') | select"
+        " | join('\\n\\n') %}\n"
+        "{%- set messages = [{'role': 'user', 'content': text}]"
+        " + messages[1 + asked | length:] %}\n"
+        "{%- endif %}\n",
+        "a system message opens the user's first message",
+    ),
+    "developer": (
+        [{"role": "developer", "content": _SHOWN}, _USER, _ANSWER],
+        _rewriting("message.role == 'developer'", "dict(message, role='system')"),
+        "a developer's message is a system message",
+    ),
+    "tools": (
+        [_USER, _ANSWER],
+        "{%- if tools %}\n"
+        "{%- set stated = messages[:1] | selectattr('role', 'eq', 'system') | list %}\n"
+        "{%- set listed = '<tools>\\n' + tools | map('tojson') | join('\\n') + '\\n</tools>' %}\n"
+        "{%- set text = (stated | map(attribute='content') | select | list + [listed])"
+        " | join('\\n\\n') %}\n"
+        "{%- set messages = [{'role': 'system', 'content': text}] + messages[stated | length:] %}\n"
+        "{%- set tools = none %}\n"
+        "{%- endif %}\n",
+        "tools are listed in the system message, in <tools>",
+    ),
+    "reasoning_content": (
+        [_USER, _ANSWER | _THOUGHT],
+        _rewriting(
+            "message.reasoning_content",
+            f"dict({_without(*_THOUGHT)}, content='<think>\\n' + message.reasoning_content"
+            " + '\\n</think>\\n\\n' + (message.content or ''))",
+        ),
+        "reasoning opens an answer, in <think>",
+    ),
+    "tool_calls": (
+        [_USER, _call(_SHOWN)],
+        _rewriting(
+            "message.tool_calls",
+            f"dict({_without('tool_calls')}, content=new.text)",
+            "{%- set new.text = message.content or '' %}\n"
+            "{%- for call in message.tool_calls %}\n"
+            "{%- set new.text = new.text + ('\\n' if new.text else '') + '<tool_call>\\n'"
+            " + call.function | tojson + '\\n</tool_call>' %}\n"
+            "{%- endfor %}\n",
+        ),
+        "a tool call is JSON, in <tool_call>",
+    ),
+    "tool": (
+        [_USER, _call("a"), _RESULT, _ANSWER],
+        _rewriting(
+            "message.role == 'tool'",
+            "{'role': 'user', 'content': new.text}",
+            "{%- set follows = not loop.first and loop.previtem.role == 'tool' %}\n"
+            "{%- set new.text = (new.text + '\\n' if follows else '') + '<tool_response>\\n'"
+            " + message.content + '\\n</tool_response>' %}\n",
+            keeps="(new.messages[:-1] if follows else new.messages)",
+        ),
+        "a tool's result is a message of the user, in <tool_response>",
+    ),
+}

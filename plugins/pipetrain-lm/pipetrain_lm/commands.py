@@ -9,7 +9,7 @@ import typer
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.toolkit import OutputGuard, atomic_files
+from pipetrain.toolkit import OutputGuard, atomic_files, escape_controls
 
 _Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
 _Checkpoint = Annotated[
@@ -73,9 +73,7 @@ def generate(
     waiting = "" if model.tokens.is_chat else prompt
     for piece in writing:
         # A model may write anything, and a terminal would obey its control characters.
-        shown = "".join(
-            it for it in waiting + piece if it >= " " or it in "\n\t" or not sys.stdout.isatty()
-        )
+        shown = escape_controls(waiting + piece) if sys.stdout.isatty() else waiting + piece
         print(shown, end="", flush=True)
         waiting = ""
     print()
@@ -96,7 +94,7 @@ def save_pretrained(
     as_json: _Json = False,
 ) -> None:
     """Write a tuned model and its tokenizer as a folder that transformers or peft loads."""
-    from pipetrain_lm import hub
+    from pipetrain_lm import saving
     from pipetrain_lm.causal_model import CausalModel
 
     trained = _model(folder, checkpoint, overrides)
@@ -104,7 +102,7 @@ def save_pretrained(
         raise InputError(
             'only the model "lm.pretrained" can be saved in that format; use pipetrain export'
         )
-    model, tokens = trained.model, trained.tokens
+    model = trained.model
     has_adapters = hasattr(model, "merge_and_unload")
     is_adapter = has_adapters and not merged
     # The default folder is the command's own. In any other, it replaces only what it wrote.
@@ -119,24 +117,20 @@ def save_pretrained(
         raise InputError(
             f"--out {out} would overwrite the model that the run needs; choose another"
         )
-    if has_adapters and merged:
-        model = model.merge_and_unload()
-    if tokens.template is not None:
-        tokens.tokenizer.chat_template = tokens.template
-    known = model.generation_config.eos_token_id or []
-    stops = dict.fromkeys([*(known if isinstance(known, list) else [known]), *tokens.stops])
-    model.generation_config.eos_token_id = list(stops) or None
     try:
         if guard is None:
             out.mkdir(parents=True, exist_ok=True)
-        with guard.folder() if guard else atomic_files(out) as scratch, hub.without_bars():
-            model.save_pretrained(scratch)
-            tokens.tokenizer.save_pretrained(scratch)
+        with guard.folder() if guard else atomic_files(out) as scratch:
+            difference = saving.save(trained, scratch, merged)
     except OSError as error:
         raise InputError(f"{out} cannot be written: {error.strerror}") from error
     loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
-    result = {"path": str(out), "adapter": is_adapter}
-    typer.echo(json.dumps(result) if as_json else f"Wrote {out}, which {loader} loads.")
+    result = {"path": str(out), "adapter": is_adapter, "difference": difference}
+    said = (
+        f"Wrote {out}, which {loader} loads. Its logits differ from the run's by {difference:.2g} "
+        "of the largest."
+    )
+    typer.echo(json.dumps(result) if as_json else escape_controls(said))
 
 
 def _model(folder: Path, checkpoint: str | None, overrides: list[str] | None) -> Any:

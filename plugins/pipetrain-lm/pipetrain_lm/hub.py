@@ -32,3 +32,13 @@ def load(kind: str, source: str, **options: Any) -> Any:
             )
     except (OSError, ValueError) as error:
         raise InputError(f'"{source}" cannot be loaded: {str(error)[:400]}') from None
+
+
+def end_tokens(source: str) -> list[int]:
+    """Those at which transformers' `generate` stops for this model."""
+    try:
+        config = load("GenerationConfig", source)
+    except InputError:
+        config = load("AutoConfig", source).get_text_config()
+    ends = getattr(config, "eos_token_id", None)
+    return [ends] if isinstance(ends, int) else list(ends or ())

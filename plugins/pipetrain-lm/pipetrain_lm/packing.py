@@ -1,8 +1,10 @@
 """Lays a batch's chats end to end in a few rows, so that little work is spent on padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,10 +43,32 @@ def pack(input_ids: Tensor, lengths: Sequence[int], width: int) -> Packed:
         # Padding is a chat of its own, which nothing is predicted from.
         positions += range(end - len(sources))
         sources += [0] * (end - len(sources))
-    taken, places = (
-        torch.tensor(it, device=input_ids.device).view(-1, longest) for it in (sources, positions)
-    )
-    return Packed(input_ids.flatten()[taken], places, torch.tensor(starts, device=input_ids.device))
+    taken, places = (upload(it, input_ids.device).view(-1, longest) for it in (sources, positions))
+    return Packed(input_ids.flatten()[taken], places, upload(starts, input_ids.device))
+
+
+@contextmanager
+def known_packing(is_packed: bool) -> Iterator[None]:
+    """Tells transformers whether any row has several chats. It would wait for the GPU to see."""
+    from transformers import masking_utils
+
+    def find(position_ids: Tensor) -> Tensor | None:
+        return (position_ids == 0).cumsum(-1) - 1 if is_packed else None
+
+    names, name = vars(masking_utils), "find_packed_sequence_indices"
+    if (own := names.get(name)) is None or torch.compiler.is_compiling():
+        yield
+        return
+    names[name] = find
+    try:
+        yield
+    finally:
+        names[name] = own
+
+
+def upload(numbers: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
+    """`torch.tensor(..., device=device)` would wait for the GPU."""
+    return torch.tensor(numbers).to(device, non_blocking=device.type == "cuda")
 
 
 def _dealt(lengths: Sequence[int], count: int) -> list[list[int]]:

@@ -9,6 +9,9 @@ from pipetrain import Batch, DataInfo, InputError, RunView, Task
 from pipetrain_lm.next_token import NextToken
 from pipetrain_lm.vocabularies import Bytes, Characters, Pretrained, Vocabulary, vocabulary_named
 
+# The checkpoints of stored runs, and of text, lack these.
+_OPTIONAL = ("date", "control_tokens", "new_stops")
+
 
 @dataclass
 class Tokens:
@@ -22,6 +25,12 @@ class Tokens:
     stops: list[int] = field(default_factory=list)
     """The tokens that end the assistant's turns."""
     first_prompt: str = "\n"
+    date: str | None = None
+    """What the template takes for now, in ISO form."""
+    control_tokens: list[int] = field(default_factory=list)
+    """The added tokens that the template writes, which a base model may never have trained."""
+    new_stops: list[int] = field(default_factory=list)
+    """A stop token that the base model does not stop at, and the one that it does."""
 
     def __call__(self, batch: Batch) -> Batch:
         return batch
@@ -46,9 +55,9 @@ class Tokens:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            key: it for key, it in vars(self).items() if key != "vocabulary"
-        } | self._of_vocabulary()
+        state = {key: it for key, it in vars(self).items() if it or key not in _OPTIONAL}
+        del state["vocabulary"]
+        return state | self._of_vocabulary()
 
     def _of_vocabulary(self) -> dict[str, Any]:
         own = self.vocabulary
@@ -58,7 +67,7 @@ class Tokens:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not self.context:  # One that the data made knows where its tokenizer is now.
             self.vocabulary = vocabulary_named(state["source"])
-            vars(self).update({key: state[key] for key in vars(self) if key != "vocabulary"})
+            vars(self).update({key: state[key] for key in vars(self) if key in state})
         self.inherit(state)
 
     def inherit(self, state: Mapping[str, Any]) -> None:
@@ -68,6 +77,9 @@ class Tokens:
             trained = state.get("source", "other data")
             now = f'"{own.source}"' + " as it is now" * (own.source == trained)
             raise InputError(f'the weights were trained on the tokens of "{trained}", not of {now}')
+        # The model must have a place for each token that the weights have learnt.
+        self.control_tokens = sorted({*self.control_tokens, *state.get("control_tokens", ())})
+        self.new_stops = sorted({*self.new_stops, *state.get("new_stops", ())})
         if isinstance(own, Characters):
             needed, own.characters = own.characters, state["characters"]
             own.encode(needed)

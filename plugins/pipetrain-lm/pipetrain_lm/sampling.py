@@ -3,14 +3,15 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 
 import torch
 from torch import Tensor, nn
 
 from pipetrain import InputError
 from pipetrain_lm.causal_model import CausalModel
-from pipetrain_lm.chat_lines import BadChat
-from pipetrain_lm.chat_template import render
+from pipetrain_lm.chat_records import BadChat, Chat
+from pipetrain_lm.chat_template import ChatTemplate
 from pipetrain_lm.preprocess import Tokens
 
 
@@ -32,7 +33,10 @@ class Writing:
     def __iter__(self) -> Iterator[str]:
         """Pieces of text, each as soon as it is whole."""
         vocabulary, sequence = self.tokens.vocabulary, self._start()
-        scores_after, stops = self._scorer(), {*self.tokens.stops, vocabulary.end}
+        scores_after, stops = (
+            self._scorer(),
+            {*self.tokens.stops, *self.tokens.new_stops, vocabulary.end},
+        )
         generator = torch.Generator().manual_seed(self.seed)
         # Some tokenizers drop the space before the first token that they are given.
         first = len(sequence) - (not self.tokens.is_chat)
@@ -64,8 +68,12 @@ class Writing:
             ]
         messages = [] if self.system is None else [{"role": "system", "content": self.system}]
         messages.append({"role": "user", "content": self.prompt})
+        date = datetime.fromisoformat(tokens.date) if tokens.date else None
+        template = ChatTemplate(tokens.tokenizer, tokens.template, date)
         try:
-            text = render(tokens.tokenizer, tokens.template, messages, to_answer=True)
+            if self.system and tokens.date:  # A stored run gets its template as it is.
+                template.extend([Chat(messages)])
+            text = template.render(messages, to_answer=True)
         except BadChat as error:
             raise InputError(str(error)) from None
         return list(vocabulary.encode(text).tolist())

@@ -1,10 +1,9 @@
 """What `pipetrain init` writes for text and for chats. A docstring becomes the file's header."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipetrain.toolkit import starter_split, walk_data
+from pipetrain.toolkit import walk_data
 
 
 def text(path: Path | None, target: str | None) -> dict[str, Any] | None:
@@ -27,17 +26,26 @@ def text(path: Path | None, target: str | None) -> dict[str, Any] | None:
 
 
 def chats(path: Path | None, target: str | None) -> dict[str, Any] | None:
-    """Tunes a small chat model with LoRA, on a .jsonl file that has a chat on each line.
+    """Tunes a small chat model with LoRA, on chats or prompts in JSON, Parquet or CSV files.
 
     It fetches the model once. Afterwards, `pipetrain generate RUN --prompt TEXT` asks it.
     """
-    if path is not None and path.suffix.lower() not in (".jsonl", ".ndjson"):
-        return None
+    data: dict[str, Any] = {"use": "lm.chats", "path": Path("chats.jsonl")}
+    split: dict[str, Any] = {"valid": 0.1}
+    if path is not None:
+        from pipetrain_lm.chat_survey import survey
+
+        if target is not None and path.suffix.lower() not in (".jsonl", ".ndjson"):
+            return None
+        if (found := survey(path, {})) is None:
+            return None
+        data, split = data | found.data, found.split
     model = {"use": "lm.pretrained", "name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 8}
     return {
+        "priority": 1,  # Over a table, which would need a --target.
         "run": {"length": "3 epochs", "clip_norm": 1.0},
-        "data": {"use": "lm.chats", "path": path or Path("chats.jsonl")},
-        "split": {"valid": 0.1} | ({} if path is None else starter_split(_fields(path))),
+        "data": data,
+        **({"split": split} if split else {}),
         "loader": {"batch_size": 4},
         "model": model,
         "loss": {"use": "cross_entropy"},
@@ -45,19 +53,6 @@ def chats(path: Path | None, target: str | None) -> dict[str, Any] | None:
         "schedule": {"use": "one_cycle"},
         "reporters": {"samples": {"use": "lm.samples", "max_tokens": 60}},
     }
-
-
-def _fields(path: Path) -> dict[str, list[Any]]:
-    """The run names the lines that cannot be read."""
-    from pipetrain_lm import chat_lines, text_files
-
-    found = []
-    for line in text_files.read(path, "utf-8", by_line=True):
-        with suppress(chat_lines.BadChat):
-            stated = chat_lines.parse(line).fields.items()
-            found.append({key: it for key, it in stated if isinstance(it, str | int | float)})
-    names = dict.fromkeys(name for each in found for name in each)
-    return {name: [each.get(name) for each in found] for name in names}
 
 
 def _is_text(path: Path) -> bool:

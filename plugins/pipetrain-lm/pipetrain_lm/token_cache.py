@@ -52,7 +52,7 @@ def tokenised(
     files: Sequence[Path], vocabulary: Vocabulary, encoding: str, cache: Path | None
 ) -> Corpus:
     paths = [file.resolve() for file in files]
-    variant = (len(paths), vocabulary.source, vocabulary.digest, encoding, _VERSION)
+    variant = (len(paths), vocabulary.source, vocabulary.rules, encoding, _VERSION)
     stamp = hashlib.sha256(b"".join(map(file_stamp, paths))).hexdigest()[:32]
     with locked_cache(cache, paths[0], *variant) as folder:
         # Named by the files' state, so that a run that has the old tokens mapped keeps them.

@@ -14,7 +14,7 @@ from pipetrain_lm import hub
 class Bytes:
     """Each byte of UTF-8 is a token."""
 
-    source = digest = "bytes"
+    source = digest = rules = "bytes"
     size = 256
     end: int | None = None
     """The token that ends a document."""
@@ -31,7 +31,7 @@ class Bytes:
 class Characters:
     """Each different character of the text is a token."""
 
-    source = digest = "characters"
+    source = digest = rules = "characters"
     end: int | None = None
     start: Sequence[int] = ()
     characters = ""
@@ -68,6 +68,13 @@ class Pretrained:
         """The same for any two tokenizers whose numbers mean the same."""
         tokens = sorted(self.tokenizer.get_vocab().items())
         return hashlib.sha256(repr(tokens).encode(errors="replace")).hexdigest()[:16]
+
+    @cached_property
+    def rules(self) -> str:
+        """Changes with anything that could give a text other tokens."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = (self.digest, self.start, self.end, backend and backend.to_str())
+        return hashlib.sha256(repr(rules).encode(errors="replace")).hexdigest()[:16]
 
     @cached_property
     def size(self) -> int:

@@ -3,12 +3,19 @@
 import json
 import random
 from pathlib import Path
-from types import SimpleNamespace
 
-import pipetrain_lm
 import pytest
 import torch
-from chat_kit import TEMPLATE, chat_pipeline, tiny_chat_model, write_chats
+from chat_kit import (
+    CHATS,
+    TEMPLATE,
+    chat_pipeline,
+    read,
+    tiny_chat_model,
+    trained_text,
+    turns,
+    write_chats,
+)
 from photo_kit import output_of
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
 from pipetrain_lm.packing import pack
@@ -19,32 +26,10 @@ import pipetrain
 from pipetrain import InputError
 from pipetrain.testing import check_device
 
-CHATS = Path("chats.jsonl")
-
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return tiny_chat_model(tmp_path_factory.mktemp("base"))
-
-
-def read(tokenizer, *lines, **options):
-    text = "\n".join(it if isinstance(it, str) else json.dumps(it) for it in lines)
-    CHATS.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    run = SimpleNamespace(pipeline={"models": {}})
-    return pipetrain_lm.chats(run, path=CHATS, tokenizer=str(tokenizer), **options)
-
-
-def trained_text(data):
-    inputs, targets, _ = data.train.get_batch(torch.arange(len(data.train)))
-    # Each target but a chat's last is the input at the position after the one that predicts it.
-    for ids, positions, row in zip(inputs["input_ids"], inputs["positions"], targets, strict=True):
-        assert torch.equal(ids[positions[positions >= 0][:-1] + 1], row[row >= 0][:-1])
-    return [data.preprocess.vocabulary.decode(row[row >= 0].tolist()) for row in targets]
-
-
-def turns(*contents):
-    roles = ["user", "assistant"] * len(contents)
-    return [{"role": role, "content": it} for role, it in zip(roles, contents, strict=False)]
 
 
 def test_only_the_assistant_is_trained_with_its_stop_token(base):
@@ -116,34 +101,38 @@ def test_smollm2s_template_has_no_mask_of_its_own():
     assert data.train.tokens[0].tolist() == tokenizer.apply_chat_template(chat)["input_ids"]
 
 
-def test_each_bad_line_is_named(base):
-    lines = {
-        '{"messages": [': "not valid JSON",
-        "[1]": "not a JSON object",
-        '{"question": "a"}': "and has 'question'",
-        json.dumps({"messages": turns("a")}): "no turn of the assistant",
-        json.dumps({"messages": [{"role": "bot", "content": "a"}]}): "the role 'bot'",
-        json.dumps({"messages": turns("a", None)}): "message 2 has no text",
-        json.dumps({"messages": turns("a", "b"), "tools": [1]}): '"tools" is not supported',
-        '{"prompt": "a", "completion": "\\ud83d"}': "half of a character",
-        "[" * 100_000: "too deep",
-    }
-    with pytest.raises(InputError) as caught:
-        read(base, {"messages": turns("a", "b")}, *lines)
-    said = str(caught.value).splitlines()[1:]
-    for number, (line, words) in enumerate(zip(said, lines.values(), strict=True), 2):
-        assert f"line {number}: " in line
-        assert words in line
-
-
-def test_truncation_is_counted_and_invents_no_stop(base):
-    chats = [turns("a", "b"), turns("a", "z" * 50), turns("z" * 50, "b")]
-    data = read(base, *({"messages": it} for it in chats), max_length=40)
+def test_a_long_chat_is_cut_only_if_asked_and_gets_no_stop(base):
+    chats = [
+        {"messages": it} for it in (turns("a", "b"), turns("a", "z" * 50), turns("z" * 50, "b"))
+    ]
+    needed = len(
+        AutoTokenizer.from_pretrained(base).apply_chat_template(chats[1]["messages"]).input_ids
+    )
+    with pytest.raises(InputError, match=rf"2 chat.*line 2.*least {needed - 1}.*truncate = true"):
+        read(base, *chats, max_length=40)
+    assert len(read(base, *chats, max_length=needed - 1).train) == 3
+    data = read(base, *chats, max_length=40, truncate=True)
     kept = trained_text(data)
     assert [kept[0], set(kept[1]), len(kept)] == ["b<|im_end|>", {"z"}, 2]
-    lost = 51 - len(kept[1]) + 2
-    assert f"2 are truncated at 40 tokens, from line 2: they lose {lost} of" in data.notes[0]
+    lost = 50 - len(kept[1]) + len("<|im_end|>b<|im_end|>")
+    assert f"2 are truncated at 40 tokens, from line 2: they lose {lost} char" in data.notes[0]
     assert "1 that lose all" in data.notes[0]
+
+
+def test_no_more_of_a_long_chat_is_tokenised_than_may_fit(base, monkeypatch):
+    chat, given = turns("a", "the oven is warm and " * 200_000), []
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    call = type(tokenizer).__call__
+
+    def watched(self, text, **options):
+        given.append(len(text))
+        return call(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", watched)
+    tokens = read(base, {"messages": chat}, truncate=True).train.tokens[0]
+    assert sum(given) < 200_000
+    chat[1]["content"] = chat[1]["content"][:21_000]
+    assert tokens.tolist() == tokenizer.apply_chat_template(chat).input_ids[:2048]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -223,7 +212,7 @@ def test_lora_resumes_bit_for_bit_from_a_checkpoint_of_adapters_alone(base):
     weights = torch.load("run/checkpoints/last.pt")["models"]["main"]
     assert weights
     assert all("lora_" in key for key in weights)
-    check_device(tables, allow_syncs=True)
+    check_device(tables)
 
 
 def test_a_tuned_model_gives_its_answer_and_stops_also_in_plain_transformers(base, capsys):

@@ -1,0 +1,98 @@
+"""What `pipetrain init` learns from files of chats, without a tokenizer."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pipetrain import InputError
+from pipetrain.toolkit import list_data, starter_split
+from pipetrain_lm import chat_files
+from pipetrain_lm.chat_records import BadChat, Chat, ChatFormat, as_columns
+
+_SUFFIXES = (*chat_files.JSON_SUFFIXES, *chat_files.PARQUET_SUFFIXES, *chat_files.CSV_SUFFIXES)
+_LINES = (".jsonl", ".ndjson")
+# The hub names its files as in train-00000-of-00002.parquet.
+_SPLIT_FILE = re.compile(r"(train|val|valid|validation|dev|test)(-\d+-of-\d+(-\w+)?)?")
+_OPTIONS = {"train": "path", "test": "test"}
+# A chat about a picture teaches nonsense without it, so these are left for the run to stop at.
+_MEDIA = re.compile(r"image|video|audio|file", re.IGNORECASE)
+_RECORDS_TRIED = 20
+_USUAL_LENGTH, _MODELS_LENGTH = 2048, 8192
+_TOKENS_A_CHAT = 60
+
+
+class Survey(NamedTuple):
+    """Keys for `[data]` and for `[split]`."""
+
+    data: dict[str, Any]
+    split: dict[str, Any]
+
+
+def survey(path: Path, options: Mapping[str, Any]) -> Survey | None:
+    """None if it is not a file of chats, or a folder that has such files named for their splits."""
+    files = _in_folder(path) if path.is_dir() else {"path": [path]}
+    form = ChatFormat(*(options.get(name) or {} for name in ("keys", "roles", "ignore")))
+    encoding = options.get("encoding", "utf-8")
+    if "path" not in files or not _holds_chats(files["path"][0], encoding, form):
+        return None
+    data: dict[str, Any] = {option: it[0] if len(it) == 1 else it for option, it in files.items()}
+    fields: dict[str, list[dict[str, Any]]] = {option: [] for option in files}
+    unread: dict[str, None] = {}
+    longest = 0
+    for option, paths in files.items():
+        for record in (it for file in paths for it in chat_files.records(file, encoding, form)):
+            with suppress(BadChat):  # The run names the records that cannot be read.
+                chat = record.parse(form)
+                fields[option].append(chat.fields)
+                unread |= dict.fromkeys(chat.unread)
+                longest = max(longest, _most_tokens(chat))
+    columns = {option: as_columns(each) for option, each in fields.items()}
+    split = starter_split(columns.pop("path"), None, list(columns.values()))
+    comments = []
+    if ignored := [it for it in unread if it not in split.values() and not _MEDIA.search(it)]:
+        data["ignore"] = [*form.ignore, *ignored]
+        comments.append(
+            "The text under the keys in `ignore` is not trained on. If the model needs some, name "
+            'it in `keys` instead, as in keys.prompt = ["passage", "question"].'
+        )
+    if longest > _USUAL_LENGTH:
+        data["max_length"] = _MODELS_LENGTH
+    if longest > _MODELS_LENGTH:
+        data["truncate"] = True
+        comments.append("A chat that is longer than the model takes is cut, and the run counts it.")
+    data = ({"#": "\n".join(comments)} if comments else {}) | data
+    return Survey(data, ({} if "valid" in files else {"valid": 0.1}) | split)
+
+
+def _in_folder(folder: Path) -> dict[str, list[Path]]:
+    """The hub keeps the files in a folder named data, beside a README."""
+    files: dict[str, list[Path]] = {}
+    for file in list_data(folder / "data" if (folder / "data").is_dir() else folder):
+        if file.suffix.lower() in _SUFFIXES and (named := _SPLIT_FILE.fullmatch(file.stem.lower())):
+            files.setdefault(_OPTIONS.get(named[1], "valid"), []).append(file)
+    # The same chats in two formats would be trained on twice.
+    suffix = next((file.suffix for file in files.get("path", ())), None)
+    alike = {option: [it for it in paths if it.suffix == suffix] for option, paths in files.items()}
+    order = ("path", "valid", "test")
+    return {option: alike[option] or files[option] for option in order if option in files}
+
+
+def _holds_chats(file: Path, encoding: str, form: ChatFormat) -> bool:
+    if file.suffix.lower() not in _SUFFIXES:
+        return False
+    with suppress(InputError):
+        for record in itertools.islice(chat_files.records(file, encoding, form), _RECORDS_TRIED):
+            with suppress(BadChat):
+                # A table of numbers may have columns named input and output.
+                if any(map(str.isalpha, record.parse(form).messages[0]["content"])):
+                    return True
+    return file.suffix.lower() in _LINES
+
+
+def _most_tokens(chat: Chat) -> int:
+    """No token is shorter than a byte, and the keys stand for what the template adds."""
+    size = len(repr(chat.messages + chat.tools).encode())
+    return size + _TOKENS_A_CHAT

@@ -1,0 +1,62 @@
+"""Tokenises a whole chat at once, as the model will meet it, and marks what is trained."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipetrain_lm.chat_records import Chat
+from pipetrain_lm.chat_turns import TurnFinder
+
+# A tokenizer takes hundreds of bytes for each character, so it gets no more than is needed.
+_CHARACTERS_AT_FIRST = 2**17
+# The last few tokens of a text that was cut may differ from those of the whole.
+_SPARE_TOKENS = 256
+
+
+class Encoded(NamedTuple):
+    """The tokens that fit, and the `places` of those that are trained."""
+
+    tokens: np.ndarray
+    places: np.ndarray
+    lost: int
+    """The characters of trained turns that do not fit."""
+    needs: int
+    """At least how many tokens would hold them."""
+    is_restored: bool
+
+
+class ChatEncoder:
+    """If there is an `end` token, it follows a chat's last trained turn, and is trained too."""
+
+    def __init__(self, tokenizer: Any, finder: TurnFinder, context: int, end: int | None) -> None:
+        self._tokenizer, self._finder, self._context, self._end = tokenizer, finder, context, end
+        self.stops: set[int] = set()
+        """The tokens that have ended the turns so far."""
+
+    def encode(self, chat: Chat) -> Encoded:
+        text, spans, stops, is_restored = self._finder.find(chat)
+        tokens, ends = self._tokenize(text)
+        is_trained = np.zeros(len(tokens), bool)
+        for start, end in spans:
+            last = ends.searchsorted(end)
+            is_trained[min(ends.searchsorted(start, side="right"), last) : last + 1] = True
+        is_trained[0] = False  # Nothing comes before it to predict it from.
+        needs = min(int(ends.searchsorted(spans[-1][1])) + 1, len(tokens))
+        fits = int(ends[self._context - 1]) if needs > self._context else len(text)
+        lost = sum(max(end - max(start, fits), 0) for start, end in spans)
+        self.stops.update(self._tokenizer.convert_tokens_to_ids(list(stops)))
+        tokens, places = tokens[: self._context], np.flatnonzero(is_trained[: self._context])
+        if self._end is not None and not lost:
+            tokens, places = np.append(tokens[:needs], self._end), np.append(places, needs)
+        return Encoded(tokens.astype(np.int32), places.astype(np.int32), lost, needs, is_restored)
+
+    def _tokenize(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """All that may fit, and where in the text each token ends."""
+        length = _CHARACTERS_AT_FIRST
+        while True:
+            found = self._tokenizer(
+                text[:length], add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
+            if length >= len(text) or len(found.input_ids) > self._context + _SPARE_TOKENS:
+                return np.array(found.input_ids), np.array(found.offset_mapping)[:, 1].copy()
+            length *= 2
