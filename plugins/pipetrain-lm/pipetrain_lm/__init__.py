@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 import pipetrain
 from pipetrain import Data, DataInfo, InputError, ModelName, Reporter, RunView, Span, Task
-from pipetrain.toolkit import BelowOne, Count, NonNegative, Positive, reading_version
+from pipetrain.toolkit import BelowOne, Count, NonNegative, Positive, check_widths, reading_version
 from pipetrain_lm import starters
 from pipetrain_lm.commands import generate, save_pretrained
 
@@ -183,6 +183,7 @@ def gpt(
             f"`width` is {width}, and must be a multiple of twice the number of heads",
             option="heads",
         )
+    check_widths([width, width], times=12 * layers, option="width")
 
     from pipetrain_lm.preprocess import tokens_of
     from pipetrain_lm.transformer import GPT
