@@ -91,7 +91,8 @@ class Steps:
             if split == "test":
                 module.zero_grad()
             elif not self.optimization.is_accumulating:
-                module.on_validation_model_zero_grad()
+                with torch.enable_grad():
+                    module.on_validation_model_zero_grad()
             self._modes = self._modes or {name: it.training for name, it in module.named_modules()}
             with torch.no_grad():
                 for hook in ("model_eval", "start", "epoch_start"):

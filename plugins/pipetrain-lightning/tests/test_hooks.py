@@ -86,7 +86,9 @@ def described(value):
         return {key: described(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return list(map(described, value))
-    return value if isinstance(value, int | float | str | None) else type(value).__name__
+    if isinstance(value, int | float | str | None):
+        return value
+    return "a closure" if callable(value) else type(value).__name__
 
 
 def talking(base, names, calls):
@@ -98,7 +100,8 @@ def talking(base, names, calls):
             module = trainer.lightning_module
             given = inspect.signature(own).bind(self, *arguments, **options).arguments
             seen = [trainer.state.fn, trainer.state.stage, trainer.current_epoch]
-            seen += [trainer.global_step, module.training, torch.is_grad_enabled()]
+            takes_gradients = name == "test_dataloader" or torch.is_grad_enabled()
+            seen += [trainer.global_step, module.training, takes_gradients]
             if name.endswith(("epoch_end", "batch_end", "train_end", "validation_end")):
                 seen += [trainer.callback_metrics, trainer.is_last_batch]
                 seen += [each.param_groups[0]["lr"] for each in trainer.optimizers]

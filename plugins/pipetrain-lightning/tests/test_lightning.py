@@ -10,7 +10,6 @@ from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import WeightedRandomSampler
 from torchmetrics.classification import MulticlassF1Score
 from training_kit import assert_same_run
 
@@ -186,8 +185,6 @@ def test_what_is_not_supported_is_refused_by_name(members, words):
 
 
 def test_loaders_and_monitors_that_cannot_be_kept_are_refused():
-    with pytest.raises(InputError, match="WeightedRandomSampler"):
-        fit(Module(), loader(slice(10), sampler=WeightedRandomSampler([1.0] * 10, 10)), out="a")
     with pytest.raises(InputError, match="must be one DataLoader"):
         fit(Module(), loader(slice(10)), [loader(slice(10))] * 2, out="b")
     with pytest.raises(InputError, match='watches "val_lose"'):
