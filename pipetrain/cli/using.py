@@ -2,12 +2,14 @@
 
 import io
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.predicting import Predicts
 from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
 from pipetrain.cli.predictions import with_warning, write_csv
 from pipetrain.cli.streams import use_utf8
@@ -63,8 +65,13 @@ def evaluate(
 def predict(
     folder: RunArgument,
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="An image, a folder of them, a table or a .npy.")
-    ],
+        Path | None,
+        typer.Argument(
+            metavar="[INPUT]",
+            help="An image, a folder of them, a table or a .npy [default: the data's own new "
+            "samples, if it has any].",
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         out_option("PATH", "The CSV file, or a folder for masks and images [default: print]."),
@@ -75,21 +82,31 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Give a trained model's answers for new samples, as CSV."""
-    from pipetrain.inference import predict, predict_files
+    from pipetrain.inference import predict, predict_files, step_predictions
 
-    if out is not None and out.exists() and source.exists() and out.samefile(source):
+    if out and source and out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"--out {out} would overwrite the input")
     is_table = out is None or out.suffix.lower() == ".csv"
     if out is not None and not is_table and (out.is_file() or (out.suffix and not out.is_dir())):
         raise InputError(f"--out {out}: the name must end in .csv, or be that of a folder")
     trained = _open(folder, checkpoint, overrides)
+    predictions: predict.Predictions | step_predictions.StepPredictions
+    if isinstance(trained.builder.plan.step.factory, Predicts):
+        size = trained.builder.plan.loader.batch_size
+        batches = None if source is None else step_predictions.read_batches(source, size)
+        predictions = step_predictions.StepPredictions(trained, batches)
+        write_files = partial(predict_files.write_arrays, trained, source, predictions.by_sample())
+    elif source is None:
+        raise InputError("give INPUT, the file or folder of new samples")
+    else:
+        predictions = predict.Predictions(trained, source, model)
+        write_files = partial(predict_files.write_files, trained, source, model)
     if out is not None and not is_table:
-        files = predict_files.write_files(trained, source, model, out)
+        files = write_files(out)
         with writing(out):
             count = sum(row["path"] is not None for row in with_warning(files))
         emit({"path": out, "rows": count}, as_json, f"Wrote {count:,} files to {out}")
         return
-    predictions = predict.Predictions(trained, source, model)
     rows = with_warning(predictions)
     if out is not None:
         with predict_files.output_guard(trained, source, out).file() as file:

@@ -87,7 +87,12 @@ def _other_parts(task: Task, output: Any) -> Heads:
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor | int | float | str):
         yield name, value
-        return
+    for own_name, item in named_parts(name, value):
+        yield from _leaves(own_name, item)
+
+
+def named_parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    """What a container holds. Anything else has none."""
     items: Mapping[Any, Any] = {}
     if isinstance(value, Mapping):
         items = value
@@ -99,8 +104,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         items = vars(value)
     elif dataclasses.is_dataclass(value):
         items = {it.name: getattr(value, it.name, None) for it in dataclasses.fields(value)}
-    for key, item in items.items():
-        yield from _leaves(f"{name}_{key}" if name else str(key), item)
+    return [(f"{name}_{key}" if name else str(key), item) for key, item in items.items()]
 
 
 def _of_lone_sample(heads: Heads) -> Heads:

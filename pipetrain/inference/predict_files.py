@@ -18,9 +18,26 @@ from pipetrain.toolkit import OutputGuard
 from pipetrain.toolkit.data_paths import is_same, is_within
 
 
-def output_guard(trained: TrainedRun, source: Path, out: Path) -> OutputGuard:
-    builder = trained.builder
-    return OutputGuard(out, builder.folder, builder.plan.resolved, inputs=[source], only_own=True)
+def output_guard(trained: TrainedRun, source: Path | None, out: Path) -> OutputGuard:
+    builder, inputs = trained.builder, [] if source is None else [source]
+    return OutputGuard(out, builder.folder, builder.plan.resolved, inputs=inputs, only_own=True)
+
+
+def write_arrays(
+    trained: TrainedRun, source: Path | None, samples: Iterable[tuple[str, Heads]], out: Path
+) -> Iterator[dict[str, Any]]:
+    """A .npy for each sample, or for each part of its answer if that has several."""
+    guard, taken = output_guard(trained, source, out), set[str]()
+    with guard.folder() as scratch:
+        for name, parts in samples:
+            for part, value in parts.items():
+                path = _free_path(name, ".npy" if len(parts) == 1 else _suffix(part), taken)
+                if source is not None and is_same(out / path, source):
+                    raise InputError(f"--out {out} would overwrite the input")
+                guard.check_file(out / path)
+                (scratch / path).parent.mkdir(parents=True, exist_ok=True)
+                np.save(scratch / path, as_array(value))
+                yield {"name": name, "path": out / path}
 
 
 def write_files(
@@ -57,14 +74,17 @@ def write_files(
             else:
                 np.save(scratch / (path := new_file(name, ".npy")), as_array(answer))
             for head, value in heads.items():
-                suffix = f".{re.sub(r'[^-0-9A-Za-z_]', '_', head)}.npy"
-                np.save(scratch / new_file(name, suffix), as_array(value))
+                np.save(scratch / new_file(name, _suffix(head)), as_array(value))
             yield {"name": name, "path": out / path}
     if cropped:
         trained.builder.log.say(
             f"The model sees only the middle of {cropped:,} of the images, as their shape is not "
             "its own. The rest of those masks has the PNG's largest value, such as 255."
         )
+
+
+def _suffix(part: str) -> str:
+    return f".{re.sub(r'[^-0-9A-Za-z_]', '_', part)}.npy"
 
 
 def _arrays(batches: Iterable[Answers], out: Path) -> Iterator[tuple[str, Tensor, Heads, Any]]:

@@ -104,6 +104,10 @@ class Builder:
         self.components[component] = built
         return built
 
+    def option(self, component: Component, name: str) -> Any:
+        """One of its options, built by itself. None if the table does not have it."""
+        return self._value(component.options.get(name), f"{component.key}.{name}")
+
     def _call(self, component: Component, first: Sequence[Any], options: dict[str, Any]) -> Any:
         # Only for a model's own table: one nested in it may be kept out of the state dict.
         is_restored = component.section == "models" and component.name in self.restored_models

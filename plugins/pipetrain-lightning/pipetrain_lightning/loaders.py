@@ -75,14 +75,14 @@ class Source:
                 owner.teardown(stage=fn)
 
     def has(self, split: str) -> bool:
-        is_defined = self.owner is not None and defines(self.owner, _HOOKS[split])
+        is_defined = self._asked is not None and defines(self._asked, _HOOKS[split])
         return is_defined or split in self._loaders
 
     def loader(self, split: str) -> Any:
         """The user's own object, or None. Its hook is called once."""
         if split not in self._loaders and self.has(split):
             with self.trainer.outside_loop("fit" if split == "train" else split):
-                self._loaders[split] = getattr(self.owner, _HOOKS[split])()
+                self._loaders[split] = getattr(self._asked, _HOOKS[split])()
         return self._loaders.get(split)
 
     def loaders(self, split: str) -> list[Any]:
@@ -124,6 +124,12 @@ class Source:
             vars(self.datamodule).update(state["attributes"])
             if state["own"]:  # Lightning stores no empty state.
                 self.datamodule.load_state_dict(state["own"])
+
+    @property
+    def _asked(self) -> Any:
+        """Lightning asks the module for a loader that it was not given. Stored runs did not."""
+        is_open = self.owner is None and reading_version() >= 3
+        return self.trainer.lightning_module if is_open else self.owner
 
     @property
     def _owners(self) -> list[Any]:
