@@ -122,8 +122,9 @@ def predict(
         write_csv(rows, shown := io.StringIO(), lambda: predictions.columns)
         echo(shown.getvalue(), nl=False)
     else:
-        use_utf8(sys.stdout)
-        write_csv(rows, sys.stdout, lambda: predictions.columns)
+        use_utf8(table := sys.stdout)
+        with only_result_on_stdout(True):  # The run's own code may print.
+            write_csv(rows, table, lambda: predictions.columns)
 
 
 def export(

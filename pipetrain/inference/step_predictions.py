@@ -104,7 +104,9 @@ def read_batches(source: Path, size: int) -> Iterator[Batch]:
     if len(lengths) != 1 or lengths & {(), (0,)}:
         shapes = ", ".join(str(list(array.shape)) for array in listed) or "no array"
         raise InputError(f"{source} holds {shapes}; give arrays with a row for each sample")
-    is_unnamed = isinstance(arrays, dict) and list(arrays) == [f"arr_{n}" for n in range(len(listed))]
+    is_unnamed = isinstance(arrays, dict) and list(arrays) == [
+        f"arr_{n}" for n in range(len(listed))
+    ]
     for start in range(0, len(listed[0]), size):
         rows = (array[start : start + size] for array in listed)
         tensors = [torch.from_numpy(it.astype(it.dtype.newbyteorder("="), "C")) for it in rows]

@@ -1,4 +1,4 @@
-"""`pipetrain predict`, by `predict_step` and the hooks around it, as `Trainer.predict` runs them."""
+"""`pipetrain predict`, by `predict_step` and its hooks, as `Trainer.predict` runs them."""
 
 import copy
 import inspect
@@ -30,7 +30,8 @@ def predict(
     if batches is not None:
         loaders = [_as_predict_step_takes(source, iter(batches))]
     elif source.has("predict"):
-        trainer.predict_dataloaders = source.loader("predict")
+        with torch.inference_mode():
+            trainer.predict_dataloaders = source.loader("predict")
         loaders = [_with_sizes(trainer, loader) for loader in source.loaders("predict")]
     else:
         name = type(module if source.owner is None else source.owner).__name__
@@ -119,7 +120,9 @@ def _as_predict_step_takes(source: Source, batches: Iterator[Batch]) -> _Sized:
     for form, convert in itertools.product(forms, (lambda tensor: tensor, _in_default_type)):
         try:
             for size in (3, 5):
-                _try(source, form(_each(first.input, convert, torch.arange(size) % first.size)), size)
+                _try(
+                    source, form(_each(first.input, convert, torch.arange(size) % first.size)), size
+                )
         except InputError:
             raise
         except Exception as error:
