@@ -158,6 +158,13 @@ def test_labels_whose_photos_are_gone_are_faults_and_take_no_namesake():
     assert found(skip_faulty=True) == expected(train=SPLITS["train"], valid=[7, 8])
 
 
+def test_a_listed_photo_that_is_gone_takes_no_namesake_of_another_split():
+    kit.cvat_yolo(ROOT, {"train": "train", "valid": "valid"})
+    for file in ROOT.glob("obj_valid_data/0.*"):
+        file.unlink()
+    assert found(skip_faulty=True) == expected(train=SPLITS["train"], valid=[7, 8])
+
+
 def test_two_sets_of_labels_are_asked_about():
     kit.write_yolo(ROOT / "images", ROOT / "labels", range(6), form="{label} .5 .5 .1 .1")
     kit.write_yolo(ROOT / "images", ROOT / "checked", range(6))

@@ -14,10 +14,10 @@ from urllib.parse import unquote
 from lxml import etree
 
 from pipetrain import InputError
-from pipetrain.vision import Faults, LabelFolder
+from pipetrain.vision import Faults, LabelFolder, splits_in
 from pipetrain_detection.options import LabelOptions, each_of
 
-MOST_BYTES_FOR_A_PHOTO = 2**25
+MOST_BYTES_FOR_A_PHOTO = 2**24
 _CLASS_LISTS = ("classes.txt", "_classes.txt", "labels.txt")
 _SETTINGS = (".yaml", ".yml", ".data", ".names", ".labels", *_CLASS_LISTS)
 
@@ -49,12 +49,18 @@ class Folder(LabelFolder):
     def image(
         self, name: str, near: Iterable[str] = (), prefer: Callable[[str], bool] = bool
     ) -> str:
+        """Failing the path, the only image with that name will do."""
         try:
             return super().image(name, near, prefer)
         except LookupError:
-            if len(renamed := self.renamed(stem_of(name.replace("\\", "/")))) == 1:
-                return renamed[0]
-            raise
+            path = name.replace("\\", "/")
+            if len(found := self.renamed(stem_of(path))) != 1:
+                raise
+            # val/1.jpg is gone, and train/1.jpg is another photo.
+            wanted, own = (splits_in(parent_of(it)) for it in (path, found[0]))
+            if wanted and own and wanted != own:
+                raise
+            return found[0]
 
     def renamed(self, stem: str) -> list[str]:
         """The images that Label Studio knows by this stem. It puts a code before an upload's."""
