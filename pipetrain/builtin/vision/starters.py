@@ -1,7 +1,7 @@
 """What `pipetrain init` writes for photos. A docstring becomes the file's header."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from pipetrain.builtin.shared import by_name, first_few
 from pipetrain.builtin.shared.image_files import images_under
 from pipetrain.builtin.shared.label_lists import find_separator
 from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
+from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.toolkit import list_data, starter_split
@@ -74,24 +75,34 @@ def labelled(path: Path | None, target: str | None) -> Tables | None:
     return supervised(data, {"use": "cnn"}, "accuracy", split, **_moves(_AUGMENT[1:], classes))
 
 
-def masks(path: Path | None, target: str | None) -> Tables | None:
+def masks(
+    path: Path | None, target: str | None, options: Mapping[str, Any] | None = None
+) -> Tables | None:
     """Segments photos, from images/ beside masks/, or a labelling tool's export of masks.
 
     It needs the `timm` extra, and fetches the encoder's weights once. Under [data], set `size` to
     about the photos' own shape, and name the `classes` and the `void` value if the files do not.
     """
-    if path is None:
-        return mask_starter("vision.masks", path)
-    if (layout := _mask_layout(path)) is None:
-        return None
-    # The file that pairs Label Studio's brushes with their photos may have the strokes too.
-    return mask_starter("vision.masks", path) | {"priority": 2 if layout == "brushes" else 0}
+    data, has_valid = {"use": "vision.masks", "root": Path("photos"), **(options or {})}, False
+    if path is not None:
+        from pipetrain.builtin.vision.data.mask_layout import read_layout
+
+        path = path.parent if path.suffix.lower() in (".yaml", ".yml") and path.is_file() else path
+        if not _has_masks(path):
+            return None
+        # It stops where the splits are in doubt, and leaves the faults for the run to name.
+        layout = read_layout(path, data.get("splits"), "classes" in data, Faults(skip=True))
+        data["root"], has_valid = path, any(pair.split == "valid" for pair in layout.pairs)
+    # Label Studio's brushes may look like arrays, and a table beside masks need not be of labels.
+    return mask_starter(data, has_valid) | {"priority": int(target is None)}
 
 
-def mask_starter(use: str, root: Path | None) -> Tables:
-    """The pipeline that `init` writes for the data component `use`, whose targets are masks."""
-    data = {"use": use, "root": root or Path("photos"), "size": [192, 256]}
+def mask_starter(data: Mapping[str, Any], has_valid: bool) -> Tables:
+    """The pipeline that `init` writes around a [data] table whose targets are masks."""
+    data = {**data, "size": data.get("size", [192, 256])}
     tables = supervised(data, {"use": "vision.segmenter"}, "iou", batch_size=8, augment=_AUGMENT)
+    if has_valid:
+        del tables["split"]
     pictures = {"use": "vision.grid", "show": "outputs", "split": "valid"}
     return tables | {"reporters": {"pictures": pictures}}
 
@@ -106,16 +117,16 @@ def _has_images(folder: Path) -> bool:
     return any(images_under(folder, skipped=[]))
 
 
-def _mask_layout(root: Path) -> str | None:
-    from pipetrain.builtin.vision.data.mask_layout import layout_of
+def _has_masks(root: Path) -> bool:
+    from pipetrain.builtin.vision.data.mask_layout import has_masks
 
-    return layout_of(root) if root.is_dir() else None
+    return root.is_dir() and has_masks(root)
 
 
 def _belong_to_masks(tables: list[Path], root: Path) -> bool:
     """Roboflow lists the classes in a table, and Label Studio its tasks."""
     names = (table.name.lower() for table in tables)
-    return all(map(_OF_MASKS.fullmatch, names)) and _mask_layout(root) is not None
+    return all(map(_OF_MASKS.fullmatch, names)) and _has_masks(root)
 
 
 def _classes(root: Path) -> list[str] | None:
@@ -123,7 +134,7 @@ def _classes(root: Path) -> list[str] | None:
         classes = find_layout(root).splits["train"]
         # Folders such as train2017 and val2017 are splits, and images/ and masks/ are no classes.
         are_splits = all(name.lower().startswith(("train", "val", "test")) for name in classes)
-        if len(classes) > 1 and not are_splits and not _mask_layout(root):
+        if len(classes) > 1 and not are_splits and not _has_masks(root):
             return list(classes)
     return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from faster_coco_eval.core import mask as coco
+from faster_coco_eval.core import mask as coco  # type: ignore[import-untyped]
 
 from pipetrain_detection.formats.outlines import BrushRle, CocoRle, CvatRle, Outline, Polygons
 
@@ -95,7 +95,7 @@ def brush_pixels(outline: BrushRle) -> np.ndarray:
         raise ValueError(f"its rle is not a brush's picture of {size} pixels") from None
     alphas = np.repeat(levels, np.diff(np.cumsum([0, *lengths]) // 4))
     # A stroke has soft edges, and may be translucent throughout.
-    return (alphas > alphas.max() // 2).reshape(outline.height, outline.width)
+    return np.asarray(alphas > alphas.max() // 2).reshape(outline.height, outline.width)
 
 
 def _brush_runs(packed: bytes, wanted: int) -> tuple[list[int], list[int]]:

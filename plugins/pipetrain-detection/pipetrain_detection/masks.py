@@ -1,6 +1,6 @@
 """The data component and the starter for masks that are given as outlines. It imports no torch."""
 
-import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,16 +22,6 @@ Overlap = Literal["smaller", "later"]
 PlainBoxes = Literal["fill", "skip"]
 
 _Pixels = Annotated[int, Field(gt=0, le=16_384)]
-_FILES_TRIED = 200
-_MARKS = {
-    ".json": {
-        "polygons": rb'"segmentation"\s*:\s*(\{|\[\s*[\[0-9])|"polygon(labels)?"',
-        "strokes": rb'"rle"\s*:',
-    },
-    ".xml": {"polygons": rb"<(polygon|ellipse)\b", "strokes": rb"<mask\s"},
-    # A class and three points at least.
-    ".txt": {"polygons": rb"(?m)^[0-9]+([ \t]+[-+.e0-9]+){6}"},
-}
 
 
 def masks(
@@ -81,32 +71,30 @@ def masks(
     )
 
 
-def starter(path: Path | None, target: str | None) -> dict[str, Any] | None:
+def starter(
+    path: Path | None, target: str | None, options: Mapping[str, Any] | None = None
+) -> dict[str, Any] | None:
     """Segments photos, from polygons or brush strokes of COCO, YOLO, CVAT or Label Studio.
 
     It needs pipetrain's `timm` extra, and fetches the encoder's weights once. Under [data], set
     `size` to about the photos' own shape.
     """
+    options, has_valid = dict(options or {}), False
+    if path is not None and path.is_file() and path.suffix.lower() in (".yaml", ".yml"):
+        path, options = path.parent, {"labels": path.name} | options
     if path is not None and not path.is_dir():
         return None
 
     from pipetrain.vision import mask_starter
+    from pipetrain_detection.formats import survey
 
-    kinds = {"polygons"} if path is None else _outlines_in(path)
-    # Polygons give good boxes too, while nobody paints with a brush for those.
-    priority = 1 if kinds == {"strokes"} else -1
-    return mask_starter("detection.masks", path) | {"priority": priority} if kinds else None
-
-
-def _outlines_in(root: Path) -> set[str]:
-    """By a glance at some of the label files, since reading them all can take a minute."""
-    from pipetrain.vision import Faults, LabelFolder
-    from pipetrain_detection.formats import has_labels
-
-    folder, kinds = LabelFolder(root, Faults(skip=True)), set[str]()
-    for suffix, marks in _MARKS.items():
-        files = [it for it in folder.files(suffix) if suffix != ".txt" or folder.has_image(it)]
-        for file in files[:: len(files) // _FILES_TRIED + 1]:
-            content = folder.read(file).replace(b"\0", b"")
-            kinds.update(kind for kind, mark in marks.items() if re.search(mark, content))
-    return kinds if kinds and has_labels(root) else set()
+    if path is not None:
+        if (labels := survey(path, options)) is None:
+            return None
+        is_plain = {box.outline is None for photo in labels.photos for box in photo.boxes}
+        if False not in is_plain and "plain_boxes" not in options:
+            return None
+        has_valid = any(photo.split == "valid" for photo in labels.photos)
+    data = {"use": "detection.masks", "root": path or Path("photos"), **options}
+    # Polygons give good boxes too, and masks that are pictures already need no drawing.
+    return mask_starter(data, has_valid) | {"priority": -1}

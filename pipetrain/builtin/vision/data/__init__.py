@@ -239,8 +239,7 @@ def masks(
     shape = (1 if grayscale else 3, *height_and_width(size))
     preprocess = _preprocess(MaskPreprocess, shape, mean, std)
     faults, meanings = Faults(skip_faulty), Meanings(classes, void, ignored, edges)
-    places = splits and {key: [it] if isinstance(it, str) else it for key, it in splits.items()}
-    layout = read_layout(root, places, classes is not None, faults)
+    layout = read_layout(root, splits, classes is not None, faults)
     return load(root, layout, meanings, exif, preprocess, cache, levels, faults)
 
 

@@ -100,7 +100,7 @@ def sharpened(pixels: np.ndarray, pure: Sequence[int], by_colour: bool) -> np.nd
         edges = np.nonzero(labels < 0)
         own, around = places[edges], _classes_around(labels, *edges)
         chosen[edges] = _likeliest(points[own], around, targets, nearest[own])
-    return np.asarray(pure, np.int32)[chosen]
+    return np.take(np.asarray(pure, np.int32), chosen)
 
 
 def foreign_colours(pixels: np.ndarray, pure: Sequence[int], is_lossy: bool) -> list[int]:

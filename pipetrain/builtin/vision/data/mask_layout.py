@@ -38,7 +38,7 @@ from pipetrain.toolkit import reading_version
 if TYPE_CHECKING:
     import numpy as np
 
-Splits = Mapping[str, Sequence[str]] | None
+Splits = Mapping[str, str | Sequence[str]] | None
 
 _SPLITS = ("train", "valid", "test")
 _VOC_PHOTO = re.compile(r"20(0[7-9]|1[0-2])_[0-9]{6}\.png")
@@ -92,12 +92,10 @@ class _Folder(LabelFolder):
         ]
 
 
-def layout_of(root: Path) -> str | None:
-    """The kind of layout, if any. It raises InputError for an export that lacks its photos."""
+def has_masks(root: Path) -> bool:
+    """It raises InputError for an export of masks that lacks its photos."""
     folder = _Folder(root, Faults(skip=True))
-    if brush_files(folder.images):
-        return "brushes"
-    return next((twins.kind for twins in _finder(folder).twins()), None)
+    return bool(brush_files(folder.images) or _finder(folder).twins())
 
 
 def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -> Layout:
@@ -239,7 +237,8 @@ def _in_splits(
 ) -> list[Pair]:
     if not pairs:
         raise InputError(" ".join(["no photo has a mask.", *folder.faults.notes()]), option="root")
-    split_of = assign_splits(folder, [(it.photo, it.mask) for it in pairs], subsets, splits)
+    places = splits and {key: [it] if isinstance(it, str) else it for key, it in splits.items()}
+    split_of = assign_splits(folder, [(it.photo, it.mask) for it in pairs], subsets, places)
     placed = [
         it._replace(split=split_of[it.photo, it.mask])
         for it in pairs

@@ -14,7 +14,8 @@ def paint_regions(regions: Iterable[tuple[int, np.ndarray]], in_order: bool = Fa
     Where regions overlap, the smallest wins, so that no object is hidden by the ground that it
     stands on. If they are `in_order`, the last one does.
     """
-    mask = areas = np.zeros((0, 0), np.int32)
+    mask: np.ndarray = np.zeros((), np.int32)
+    areas = mask
     for at, (number, covered) in enumerate(regions):
         if not at:
             mask, areas = (
