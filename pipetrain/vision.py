@@ -13,24 +13,35 @@ from pipetrain.builtin.shared import SPLIT_OF
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_folder import LabelFolder
+from pipetrain.builtin.vision.data.mask_folder import MaskPreprocess
+from pipetrain.builtin.vision.data.mask_painting import BACKGROUND, paint_regions
+from pipetrain.builtin.vision.data.mask_records import turn_upright
+from pipetrain.builtin.vision.data.mask_targets import DrawnMasks
 from pipetrain.builtin.vision.data.photo_splits import Subset, assign_splits, splits_in
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
 from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
+from pipetrain.builtin.vision.starters import mask_starter
 
 __all__ = [
+    "BACKGROUND",
+    "DrawnMasks",
     "Faults",
     "ImageIndex",
     "LabelFolder",
+    "MaskPreprocess",
     "PhotoPreprocess",
     "Photos",
     "Subset",
     "YoloSettings",
     "assign_splits",
+    "mask_starter",
+    "paint_regions",
     "read_yolo_settings",
     "split_named",
     "splits_in",
     "timm_encoder",
     "torchvision_weights",
+    "turn_upright",
 ]
 
 

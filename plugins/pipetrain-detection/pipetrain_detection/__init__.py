@@ -14,6 +14,7 @@ from pydantic import Field
 import pipetrain
 from pipetrain import Data, DataInfo, InputError, Loss, Metric, RunView, Step, Task
 from pipetrain.toolkit import Count, Finite, NonNegative
+from pipetrain_detection import masks
 from pipetrain_detection.options import (
     Counted,
     Exif,
@@ -236,12 +237,12 @@ def starter(
 
 @pipetrain.hookimpl
 def pipetrain_starters() -> pipetrain.Factories[dict[str, Any] | None]:
-    return {"boxes": starter}
+    return {"boxes": starter, "masks": masks.starter}
 
 
 @pipetrain.hookimpl
 def pipetrain_data() -> pipetrain.Factories[Data]:
-    return {"boxes": boxes}
+    return {"boxes": boxes, "masks": masks.masks}
 
 
 @pipetrain.hookimpl
