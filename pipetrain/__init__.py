@@ -12,6 +12,7 @@ from pipetrain.api.data import Batch, Data, DataInfo, Preprocess
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.names import LossName, ModelName, OptimizerName
+from pipetrain.api.predicting import Predicted, Predicts
 from pipetrain.api.protocols import (
     Factories,
     Loss,
@@ -61,6 +62,8 @@ __all__ = [
     "Move",
     "OptimizerName",
     "Outcome",
+    "Predicted",
+    "Predicts",
     "Preprocess",
     "Reporter",
     "ReporterMethods",

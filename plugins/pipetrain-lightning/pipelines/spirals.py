@@ -48,6 +48,9 @@ class Spirals(lightning.LightningDataModule):
     def val_dataloader(self):
         return DataLoader(spirals(400, seed=1), self.batch_size)
 
+    def predict_dataloader(self):
+        return DataLoader(spirals(8, seed=2).tensors[0], self.batch_size)
+
 
 def spirals(count, seed):
     radii = 0.3 + 2 * torch.rand(count, generator=torch.Generator().manual_seed(seed))

@@ -6,12 +6,12 @@ The factories import torch only when they are called, which keeps `pipetrain che
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pipetrain
-from pipetrain import Data, InputError, Metric, RunView, Span, Step
+from pipetrain import Batch, Data, InputError, Metric, Predicted, RunView, Span, Step
 from pipetrain.toolkit import Count, reading_version
 
 if TYPE_CHECKING:
@@ -121,8 +121,16 @@ def _restore_models(
     restore_models(run, state, build_data)
 
 
+def _predict(
+    run: RunView, batches: Iterable[Batch] | None, data_option: Callable[[str], Any]
+) -> Iterator[Predicted]:
+    from pipetrain_lightning.predicting import predict
+
+    return predict(run, batches, data_option)
+
+
 # Lightning leaves a layer that is in evaluation mode so, whether or not it is frozen.
-vars(steps).update(keeps_modes=True, restore_models=_restore_models)
+vars(steps).update(keeps_modes=True, restore_models=_restore_models, predict=_predict)
 
 
 class Logged:

@@ -41,7 +41,7 @@ class Logbook:
         self._batch: Any = None
         self._size: int | None = None
         """Of the batch in hand, and None between batches."""
-        self._suffix, self._weight = "", 0
+        self._weight = 0
         self._latest: dict[str, Tensor] = {}
         self._totals: dict[str, dict[str, list[Any]]] = {}
         """By split and name: the reduction, the total or a metric's path, on_epoch, the weight."""
@@ -52,12 +52,11 @@ class Logbook:
         self._paths: dict[int, str] = {}
         self._to_reset: list[str] = []
 
-    def begin_batch(self, batch: Any, size: int, dataloader_idx: int | None = None) -> None:
+    def begin_batch(self, batch: Any, size: int) -> None:
         self._batch, self._size, self._weight, self.loss = batch, size, 0, None
-        self._suffix = "" if dataloader_idx is None else f"/dataloader_idx_{dataloader_idx}"
 
     def end_batch(self) -> None:
-        self._batch, self._size, self._suffix = None, None, ""
+        self._batch, self._size = None, None
 
     def log(
         self,
@@ -77,15 +76,14 @@ class Logbook:
         rank_zero_only: bool = False,
     ) -> None:
         """It has Lightning's signature. The arguments for displays and processes change nothing."""
-        in_batch, suffix = self._size is not None, self._suffix if add_dataloader_idx else ""
+        in_batch = self._size is not None
         by_default = in_batch and self.split == "train"
         on_step = by_default if on_step is None else on_step
         on_epoch = not by_default if on_epoch is None else on_epoch
-        key, totals = name + suffix, self._totals.setdefault(self.split, {})
-        column = column_for(key)
+        column, totals = column_for(name), self._totals.setdefault(self.split, {})
         in_rows = in_batch and column not in self._tables
         if isinstance(value, Metric):
-            totals[key] = ["metric", self._path_of(name, value), on_epoch]
+            totals[name] = ["metric", self._path_of(name, value), on_epoch]
             value = value._forward_cache
             if in_rows and value is not None:
                 pipetrain.publish(column, value)
@@ -93,20 +91,20 @@ class Logbook:
             how, value = _reduction(name, reduce_fx), _one_number(name, value)
             if in_rows:
                 pipetrain.publish(column, value, reduce="sum" if how == "sum" else "mean")
-            if in_batch and _LOSS.fullmatch(key):
+            if in_batch and _LOSS.fullmatch(name):
                 self.loss = value
             if self.only_totals_of is None:
                 if on_epoch or not in_rows or how in ("max", "min"):
                     weight = batch_size or (self._size_for_lightning() if how == "mean" else 1)
-                    _add(totals, key, how, value, weight, on_epoch)
-            elif not in_rows or how in ("max", "min") or batch_size or key in self.only_totals_of:
-                _add(totals, key, how, value.float(), batch_size or self._size or 1, on_epoch)
+                    _add(totals, name, how, value, weight, on_epoch)
+            elif not in_rows or how in ("max", "min") or batch_size or name in self.only_totals_of:
+                _add(totals, name, how, value.float(), batch_size or self._size or 1, on_epoch)
         if on_step and on_epoch:
-            self._forked.add(key)
+            self._forked.add(name)
         if on_step and self.split == "train" and isinstance(value, Tensor):
-            self._latest[key] = value
+            self._latest[name] = value
             if on_epoch:
-                self._latest[f"{key}_step"] = value
+                self._latest[f"{name}_step"] = value
 
     def _size_for_lightning(self) -> int:
         """It takes the length of the batch's first tensor."""
@@ -130,21 +128,20 @@ class Logbook:
 
     def _values(self, split: str, only_on_epoch: bool = False) -> dict[str, Tensor]:
         found = {}
-        for key, (how, value, on_epoch, *weight) in self._totals.get(split, {}).items():
+        for name, (how, value, on_epoch, *weight) in self._totals.get(split, {}).items():
             if only_on_epoch and not on_epoch:
                 continue
             if how == "metric":
                 value = self._metric_at(value).compute()
                 if not isinstance(value, Tensor) or value.numel() != 1:
-                    raise InputError(f'the metric logged as "{key}" does not compute one number')
+                    raise InputError(f'the metric logged as "{name}" does not compute one number')
             elif how == "mean":
                 value = (value if self.only_totals_of is None else value.cpu().double()) / weight[0]
-            found[key] = value
+            found[name] = value
             if on_epoch:
-                self._latest[key] = value
-                if key in self._forked or self.only_totals_of is not None:
-                    name, mark, number = key.partition("/dataloader_idx_")
-                    self._latest[f"{name}_epoch{mark}{number}"] = value
+                self._latest[name] = value
+                if name in self._forked or self.only_totals_of is not None:
+                    self._latest[f"{name}_epoch"] = value
         return found
 
     def callback_metrics(self) -> dict[str, Tensor]:
@@ -170,8 +167,8 @@ class Logbook:
             self._take_metrics(self._totals.pop(split, {}))
         if resets:
             self.reset_metrics()
-        found = {column_for(key): float(value) for key, value in values.items()}
-        losses = [float(value) for key, value in values.items() if _LOSS.fullmatch(key)]
+        found = {column_for(name): float(value) for name, value in values.items()}
+        losses = [float(value) for name, value in values.items() if _LOSS.fullmatch(name)]
         has_loss = losses and split != "train" and self.only_totals_of is None
         return found | ({"loss": losses[-1]} if has_loss else {})
 
@@ -223,11 +220,11 @@ def _one_number(name: str, value: Any) -> Tensor:
 
 
 def _add(
-    totals: dict[str, list[Any]], key: str, how: str, value: Tensor, weight: int, on_epoch: bool
+    totals: dict[str, list[Any]], name: str, how: str, value: Tensor, weight: int, on_epoch: bool
 ) -> None:
     value = value * weight if how == "mean" else value
-    if (entry := totals.get(key)) is None or entry[0] != how:
-        totals[key] = [how, value, on_epoch, weight]
+    if (entry := totals.get(name)) is None or entry[0] != how:
+        totals[name] = [how, value, on_epoch, weight]
         return
     join = {"max": torch.maximum, "min": torch.minimum}.get(how, torch.add)
     total = entry[1] if value.is_cpu else entry[1].to(value.device)

@@ -109,13 +109,12 @@ class Steps:
         if self.takes_index[split] is None:
             return
         self.enter(split, update.training)
-        index, loader = trainer.source.place(split, update.index)
         with trainer.attached():
             if update.training:
-                loss = self._train(batch, index)
+                loss = self._train(batch, update.index)
             else:
                 with torch.set_grad_enabled(self._evaluates_with_grad):
-                    loss = self._evaluate(split, batch, index, loader)
+                    loss = self._evaluate(split, batch, update.index)
         trainer.book.end_batch()
         if loss is not None:
             losses = {"main": loss.detach().reshape(())}
@@ -141,19 +140,18 @@ class Steps:
         self._plateau_batch = index + 1 if optimization.has_plateaus else None
         return loss
 
-    def _evaluate(self, split: str, batch: Batch, index: int, loader: int | None) -> Tensor | None:
+    def _evaluate(self, split: str, batch: Batch, index: int) -> Tensor | None:
         trainer, module, word = self.trainer, self.module, WORDS[split]
         if split == "train" and not module.automatic_optimization:
             raise InputError("with manual optimisation, training_step cannot run without training")
-        given = trainer.source.transfer(batch.input, loader or 0)
-        trainer.book.begin_batch(given, batch.size, loader)
-        of_loader = () if loader is None else (loader,)
-        getattr(module, f"on_{word}_batch_start")(given, index, *of_loader)
+        given = trainer.source.transfer(batch.input)
+        trainer.book.begin_batch(given, batch.size)
+        getattr(module, f"on_{word}_batch_start")(given, index)
         arguments = (given, index) if self.takes_index[split] else (given,)
-        returned = getattr(trainer.strategy, STEPS[split])(*arguments, *of_loader)
+        returned = getattr(trainer.strategy, STEPS[split])(*arguments)
         if split == "train" and isinstance(returned, Tensor):
             returned = {"loss": returned}
-        getattr(module, f"on_{word}_batch_end")(returned, given, index, *of_loader)
+        getattr(module, f"on_{word}_batch_end")(returned, given, index)
         if split != "train" and trainer.book.loss is not None:
             return trainer.book.loss
         # Lightning gives a bare value no meaning, and it may be an accuracy.
@@ -218,7 +216,8 @@ class Steps:
         self._has_ended, self.trainer.should_stop = True, False
 
     def _tear_down(self, stage: str) -> None:
-        self.trainer.source.teardown(stage)
+        with torch.enable_grad():
+            self.trainer.source.teardown(stage)
         for logger in self.trainer.loggers:
             if vars(logger).get("_experiment", logger) is not None:  # Or it would make a folder.
                 logger.finalize("success")
