@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from pipeline_kit import command, install, mistake, overlay, write  # noqa: F401
 
 import pipetrain
@@ -206,3 +207,22 @@ def test_a_starter_that_fails_stops_no_other(install, capsys):  # noqa: F811
     assert (status, '"demo.series" failed: ZeroDivisionError' in errors) == (2, True)
     table = write("t.csv", "x,y\n" + "".join(f"{row / 7},{row % 2}\n" for row in range(40)))
     assert command(capsys, "init", "--data", table, "--target=y")[0] == 0
+
+
+def test_a_function_with_options_keeps_its_members():
+    def score(output, target, scale: float = 1.0):
+        return scale
+
+    def watch(split, rows, into: str = ""):
+        sizes.append(len(rows))
+
+    def data():
+        samples = [(torch.full((2,), float(number)), number % 2) for number in range(12)]
+        return pipetrain.Data(samples, after_split=lambda indices: None)
+
+    score.higher_is_better, watch.every, sizes = True, pipetrain.Span("1 step"), []
+    tables = {"data": data, "model": "mlp", "loss": "cross_entropy", "optimizer": "sgd"}
+    tables |= {"metrics.score": score, "reporters.watch": watch}
+    settings = {"loader.batch_size": 4}
+    run = pipetrain.train({key: {"use": use} for key, use in tables.items()} | settings, quiet=True)
+    assert (run.attributes["directions"]["score"], sizes) == (True, [1, 1, 1])
