@@ -72,7 +72,10 @@ def starter_text(
         for name, tables in found.items()
     }
     kind, *tied = (name for name in found if priorities[name] == max(priorities.values()))
-    if tied:
+    # Starters that read the same files raise the same error.
+    if any(
+        not isinstance(found[it], InputError) or str(found[it]) != str(found[kind]) for it in tied
+    ):
         raise InputError(f"{data} fits several kinds; with --kind, {choices(found)}")
     if isinstance(tables := found.pop(kind), InputError):
         raise tables
