@@ -44,6 +44,10 @@ class BadChat(Exception):
     """The message is the cause, and the caller adds the place."""
 
 
+class NoAnswer(BadChat):
+    """A chat that is whole, but has nothing to learn. ShareGPT has many."""
+
+
 class RepeatsKey(dict[str, Any]):
     """A JSON object that has lost a value, since it gives `key` twice."""
 
@@ -152,7 +156,7 @@ class _Parser:
             del chat.messages[0]
             chat.trained = [at - 1 for at in chat.trained]
         if not chat.trained:
-            raise BadChat("it has no turn of the assistant to train on")
+            raise NoAnswer("it has no turn of the assistant to train on")
         _check_text([chat.messages, chat.tools])
         for key in record.left.values():
             if isinstance(value := given[key], str | int | float):

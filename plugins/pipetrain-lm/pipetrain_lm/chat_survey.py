@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pipetrain import InputError
 from pipetrain.toolkit import list_data, starter_split
 from pipetrain_lm import chat_files
-from pipetrain_lm.chat_records import BadChat, Chat, ChatFormat, as_columns
+from pipetrain_lm.chat_records import BadChat, Chat, ChatFormat, NoAnswer, as_columns
 
 _SUFFIXES = (*chat_files.JSON_SUFFIXES, *chat_files.PARQUET_SUFFIXES, *chat_files.CSV_SUFFIXES)
 _LINES = (".jsonl", ".ndjson")
@@ -41,14 +41,20 @@ def survey(path: Path, options: Mapping[str, Any]) -> Survey | None:
     data: dict[str, Any] = {option: it[0] if len(it) == 1 else it for option, it in files.items()}
     fields: dict[str, list[dict[str, Any]]] = {option: [] for option in files}
     unread: dict[str, None] = {}
+    faults: set[type[BadChat]] = set()
     longest = 0
     for option, paths in files.items():
         for record in (it for file in paths for it in chat_files.records(file, encoding, form)):
-            with suppress(BadChat):  # The run names the records that cannot be read.
+            try:
                 chat = record.parse(form)
-                fields[option].append(chat.fields)
-                unread |= dict.fromkeys(chat.unread)
-                longest = max(longest, _most_tokens(chat))
+            except BadChat as error:  # The run names the records that cannot be read.
+                faults.add(type(error))
+                continue
+            fields[option].append(chat.fields)
+            unread |= dict.fromkeys(chat.unread)
+            longest = max(longest, _most_tokens(chat))
+    if not fields["path"]:
+        _refuse(files["path"][0], encoding, form)
     columns = {option: as_columns(each) for option, each in fields.items()}
     split = starter_split(columns.pop("path"), None, list(columns.values()))
     comments = []
@@ -58,13 +64,27 @@ def survey(path: Path, options: Mapping[str, Any]) -> Survey | None:
             "The text under the keys in `ignore` is not trained on. If the model needs some, name "
             'it in `keys` instead, as in keys.prompt = ["passage", "question"].'
         )
+    if faults == {NoAnswer} and not {"chosen", "rejected"} & unread.keys():
+        data["skip_faulty"] = True
+        comments.append("Some chats have no turn of the assistant. The run names them.")
     if longest > _USUAL_LENGTH:
         data["max_length"] = _MODELS_LENGTH
     if longest > _MODELS_LENGTH:
         data["truncate"] = True
         comments.append("A chat that is longer than the model takes is cut, and the run counts it.")
     data = ({"#": "\n".join(comments)} if comments else {}) | data
-    return Survey(data, ({} if "valid" in files else {"valid": 0.1}) | split)
+    data |= {key: value for key, value in options.items() if key != "ignore"}
+    return Survey(data, ({} if "valid" in data else {"valid": 0.1}) | split)
+
+
+def _refuse(file: Path, encoding: str, form: ChatFormat) -> None:
+    for record in chat_files.records(file, encoding, form):
+        try:
+            record.parse(form)
+        except BadChat as error:
+            option = "keys.NAME" if "keys." in str(error) else None
+            raise InputError(f"{file}, {record.place}: {error}", option=option) from None
+    raise InputError(f"{file} has no chat")
 
 
 def _in_folder(folder: Path) -> dict[str, list[Path]]:
@@ -89,7 +109,7 @@ def _holds_chats(file: Path, encoding: str, form: ChatFormat) -> bool:
                 # A table of numbers may have columns named input and output.
                 if any(map(str.isalpha, record.parse(form).messages[0]["content"])):
                     return True
-    return file.suffix.lower() in _LINES
+    return file.suffix.lower() in _LINES or bool(form.keys)
 
 
 def _most_tokens(chat: Chat) -> int:

@@ -1,5 +1,6 @@
 """What `pipetrain init` writes for text and for chats. A docstring becomes the file's header."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +26,21 @@ def text(path: Path | None, target: str | None) -> dict[str, Any] | None:
     }
 
 
-def chats(path: Path | None, target: str | None) -> dict[str, Any] | None:
+def chats(
+    path: Path | None, target: str | None, options: Mapping[str, Any]
+) -> dict[str, Any] | None:
     """Tunes a small chat model with LoRA, on chats or prompts in JSON, Parquet or CSV files.
 
     It fetches the model once. Afterwards, `pipetrain generate RUN --prompt TEXT` asks it.
     """
-    data: dict[str, Any] = {"use": "lm.chats", "path": Path("chats.jsonl")}
+    data: dict[str, Any] = {"use": "lm.chats", "path": Path("chats.jsonl"), **options}
     split: dict[str, Any] = {"valid": 0.1}
     if path is not None:
         from pipetrain_lm.chat_survey import survey
 
         if target is not None and path.suffix.lower() not in (".jsonl", ".ndjson"):
             return None
-        if (found := survey(path, {})) is None:
+        if (found := survey(path, options)) is None:
             return None
         data, split = data | found.data, found.split
     model = {"use": "lm.pretrained", "name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 8}

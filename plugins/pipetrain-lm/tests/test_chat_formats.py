@@ -250,3 +250,13 @@ def test_init_knows_alpaca_and_makes_room_for_long_chats(capsys, name):
 def test_init_leaves_a_table_of_numbers_alone(capsys):
     write(CHATS.with_suffix(".csv"), "input,output\n1,2\n3,4\n")
     assert "--target" in command(capsys, "init", "--data", "chats.csv")[2]
+
+
+def test_init_asks_for_keys_that_it_does_not_know(capsys):
+    write(CHATS, '{"q": "Why?", "a": "So.", "book": "A to Z"}\n{"q": "How?", "a": []}')
+    status, _, errors = command(capsys, "init", "--data", CHATS)
+    assert (status, "keys.prompt" in errors) == (2, True)
+    keys = ["--set", "data.keys.prompt=q", "--set", "data.keys.completion=a"]
+    data = written_by_init(capsys, "--data", CHATS, *keys)["data"]
+    assert data["keys"] == {"prompt": "q", "completion": "a"}
+    assert (data["ignore"], data["skip_faulty"]) == (["book"], True)
