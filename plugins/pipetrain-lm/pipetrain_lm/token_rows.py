@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_ALIKE, _ROWS_AT_ONCE = 0.99, 8192
+# A cosine. SmolLM2's stop token has 0.9999 with a spare one before chat tuning, and 0.99 after.
+_ALIKE = 0.999
+_ROWS_AT_ONCE = 8192
 
 
 def untrained(model: Any, tokens: Sequence[int]) -> list[int]:
