@@ -165,6 +165,20 @@ def test_a_listed_photo_that_is_gone_takes_no_namesake_of_another_split():
     assert found(skip_faulty=True) == expected(train=SPLITS["train"], valid=[7, 8])
 
 
+@pytest.mark.parametrize(
+    ("export", "file", "kept"),
+    [
+        (kit.roboflow_coco, "valid/_annotations.coco.json", 30),
+        (kit.ultralytics_nested, "data.yaml", 0),
+    ],
+)
+def test_a_file_of_splits_that_was_cut_short_stops_the_run(export, file, kept):
+    export(ROOT)
+    (ROOT / file).write_bytes((ROOT / file).read_bytes()[:kept])
+    with pytest.raises(InputError, match=file):
+        read(ROOT, skip_faulty=True)
+
+
 def test_two_sets_of_labels_are_asked_about():
     kit.write_yolo(ROOT / "images", ROOT / "labels", range(6), form="{label} .5 .5 .1 .1")
     kit.write_yolo(ROOT / "images", ROOT / "checked", range(6))

@@ -54,6 +54,8 @@ def read_yolo_settings(
             if keys := _contents(folder, file):
                 subsets = _subsets(folder, file, keys, labelled, needs_splits)
                 found.append(YoloSettings(file, keys, _names(folder, file, keys), subsets))
+            elif posixpath.basename(file).lower() in ("data.yaml", "obj.data") and needs_splits:
+                raise cannot_place(f"{file} names neither classes nor splits")
         for other in found[1:]:
             if _meaning(other, needs_splits) != _meaning(found[0], needs_splits):
                 raise InputError(
@@ -90,8 +92,11 @@ def _contents(folder: LabelFolder, file: str) -> Mapping[str, Any]:
         return {}
     if "<<" in found:
         raise InputError(f"{folder.root / file} merges keys with <<; write them out")
-    has_splits = "train" in found and any(it in found for it in ("nc", "val"))
-    return found if "names" in found or (has_splits and isinstance(found["train"], str)) else {}
+    has_splits = "train" in found and any(it in found for it in ("nc", "val", "valid", "test"))
+    # A file of training settings may have tables under such keys.
+    return (
+        found if "names" in found or (has_splits and not isinstance(found["train"], dict)) else {}
+    )
 
 
 def _check_extent(path: Path, text: bytes) -> None:
@@ -99,8 +104,11 @@ def _check_extent(path: Path, text: bytes) -> None:
     for count, event in enumerate(yaml.parse(text, _LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        is_shared = isinstance(event, yaml.ScalarEvent) and event.anchor is not None
-        if is_shared and len(event.value) > _MOST_LETTERS:
+        if (
+            isinstance(event, yaml.ScalarEvent)
+            and event.anchor
+            and len(event.value) > _MOST_LETTERS
+        ):
             raise InputError(f"{path} has an anchor on over {_MOST_LETTERS:,} characters")
         if depth > _MOST_DEPTH or count > _MOST_VALUES:
             raise InputError(

@@ -33,7 +33,7 @@ def label_files(folder: Folder) -> list[str]:
     files = folder.label_files(".json")
     if any(name_of(file).startswith("instances") for file in files):
         files = [file for file in files if not name_of(file).startswith(_OTHER_TASKS)]
-    objects = (file for file in files if re.match(rb"[^\w\[]*\{", folder.head(file)))
+    objects = (file for file in files if b"[" not in folder.head(file).partition(b"{")[0])
     return [file for file in objects if _has_keys(folder.read(file).replace(b"\0", b""))]
 
 
@@ -44,6 +44,12 @@ def _has_keys(content: bytes) -> bool:
 def read(folder: Folder, files: Sequence[str]) -> Labels:
     photos, tool = [], None
     declared: set[str] = set()
+    for file in sorted({*folder.label_files(".json")} - {*files}):
+        # A split's file that was cut short does not look like COCO's, and must not pass unseen.
+        if splits_in(file) and not (
+            folder.has_image(file) or name_of(file).startswith(_OTHER_TASKS)
+        ):
+            folder.json(file)
     for file in files:
         document = _Document(folder, file)
         try:
@@ -84,10 +90,11 @@ class _Document:
     def categories(self) -> dict[Any, str]:
         names: dict[Any, str] = {}
         for each in self.of("categories"):
-            name = str(each["name"]).strip()
-            if (first := names.setdefault(each["id"], name)) != name:
+            key, name = each["id"], str(each["name"]).strip()
+            key = int(key) if isinstance(key, float) and key.is_integer() else key
+            if (first := names.setdefault(key, name)) != name:
                 raise InputError(
-                    f"{self._folder.root / self._file} gives the id {each['id']!r:.60} to both "
+                    f"{self._folder.root / self._file} gives the id {key!r:.60} to both "
                     f"{first!r:.60} and {name!r:.60}; give each category its own"
                 )
         return names

@@ -38,7 +38,7 @@ class _Annotation(NamedTuple):
 
 
 def label_files(folder: Folder) -> list[str]:
-    lists = (it for it in folder.label_files(".json") if re.match(rb"\W*?\[", folder.head(it)))
+    lists = (it for it in folder.label_files(".json") if b"[" in folder.head(it).partition(b"{")[0])
     return [file for file in lists if '"original_width"' in folder.text(file)]
 
 

@@ -31,7 +31,7 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
 
 
 def _box(word: str, names: dict[int, str], place: str) -> Box:
-    x1, y1, x2, y2, label = word.split(",")
-    if names and int(label) not in names:
+    x1, y1, x2, y2, value = map(number, word.split(","))
+    if (label := int(value)) != value or (names and label not in names):
         raise ValueError
-    return Box(names.get(int(label), label.strip()), tuple(map(number, (x1, y1, x2, y2))), place)
+    return Box(names.get(label, str(label)), (x1, y1, x2, y2), place)
