@@ -17,6 +17,7 @@ from pipetrain.tables.dates import Dates, likely_dates, stated_order
 from pipetrain.tables.marks import Choice, Marks
 from pipetrain.tables.numbers import CURRENCIES, Mark, Numbers
 from pipetrain.tables.sheet import Column, OddCellsError, Problems, Sheet
+from pipetrain.tables.time_labels import respelt, time_labels
 from pipetrain.tables.times import TimeFormat, Times
 
 TOTAL = r"(?i)(?:grand )?(?:totals?|sum):?"
@@ -69,6 +70,14 @@ class ColumnReader:
         for name, column in values.items():
             if column.dtype == "category":
                 self._keep(name, total=_has_total(column.cat.categories))
+                if earlier := self._earlier(name, "labels"):
+                    values[name] = respelt(column, earlier, self.date_format)
+                elif (
+                    chosen[name][1] == "category"
+                    and self.problems is None
+                    and reading_version() >= 3
+                ):
+                    self._keep(name, labels=time_labels(column, self.date_format))
         for name, order in self._orders(dated, notes):
             with self._or_as_labels(name, chosen, values):
                 values[name] = dated[name].values(order, _advice(name, chosen[name][1]))

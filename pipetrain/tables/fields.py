@@ -55,6 +55,7 @@ class _TableFields(Mapping[str, Any]):
                 self._values[name] = values
             is_date = loose_name(name) in dated or (values is not None and values.dtype.kind == "M")
             may_be_date = is_date_name(name) and (values is None or values.dtype.kind == "f")
+            may_be_date = may_be_date and loose_name(name) not in self._timed
             if (is_group_name(name) or is_date or may_be_date) and loose_name(name) not in ignored:
                 self._names[name] = None
         if self._is_latest and (row_dates := table.attrs["row_dates"]):

@@ -64,7 +64,7 @@ def _with_times_as_text(values: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedA
     counts = values.cast(pa.int64())
     different = pc.unique(counts).drop_null()
     if period is None:
-        written = pd.TimedeltaIndex(different.cast(kind)).map(str)
+        written = pd.TimedeltaIndex(different.cast(kind).to_numpy()).map(str)
     else:
         written = pd.PeriodIndex.from_ordinals(different.to_numpy(), freq=period).astype("str")
     texts = pa.chunked_array([written.tolist()], pa.large_string())

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # With fewer values, one of them is more than the fifth that is usually held out.
 _FEWEST_IDS = 5
+_MOST_COMPARED = 20  # A wide table may have thousands of ids.
 _FLAGS = {"0", "1", "n", "y", "no", "yes", "false", "true"}
 _BIRTH = re.compile(r"birth|born|(?<![a-z])dob(?![a-z])", re.IGNORECASE)
 _ISO_DATE = re.compile(r"[0-9]{4}-[01][0-9](-[0-3][0-9]([ T].*)?)?")
@@ -115,7 +116,7 @@ def find_ids(
         found = [it for it in found if not _lies_within(it.numbers, _factorized(same)[0])]
     widest: list[Candidate] = []
     for each in sorted(found, key=lambda it: (it.doubt is not None, _count(it.numbers))):
-        if not any(_lies_within(each.numbers, other.numbers) for other in widest):
+        if not any(_lies_within(each.numbers, it.numbers) for it in widest[:_MOST_COMPARED]):
             widest.append(each)
     return widest
 

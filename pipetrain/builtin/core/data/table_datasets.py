@@ -84,7 +84,9 @@ def load(
         spelt, is_timed = True, False
     if spelt:
         target_kind = table_storage.kind_of(train[target])
-        train[target] = _as_spelt(train, target, path, sheet=sheet, **reading)
+        train[target], written = _as_spelt(train, target, path, sheet=sheet, **reading)
+        if "labels" in written:  # So that the other files' classes are spelt as these.
+            form["columns"][target] = form["columns"].get(target, {}) | written
     if is_timed:
         _refuse_if_assumed(form["columns"][target], target, path)
         roles = replace(roles, task="regression")
@@ -118,7 +120,7 @@ def load(
             other = pipetrain.read_table(file, kinds, **reading)
             notes += other.attrs.pop("notes")
             if spelt:
-                other[target] = _as_spelt(other, target, file, **reading)
+                other[target], _ = _as_spelt(other, target, file, **reading)
             tables[split] = _with_targets(other, target, file, notes)
     for split, each in tables.items():
         if (ignored := column.is_ignored(each[target])).any():
@@ -176,10 +178,13 @@ def _refuse_if_assumed(form: Mapping[str, Any], target: str, path: Path) -> None
         )
 
 
-def _as_spelt(table: pd.DataFrame, name: str, path: Path, **reading: Any) -> "pd.Series[Any]":
-    """A column of numbers or dates once more, as labels, so that 007 is not 7."""
+def _as_spelt(
+    table: pd.DataFrame, name: str, path: Path, **reading: Any
+) -> tuple["pd.Series[Any]", dict[str, Any]]:
+    """A column of numbers or dates once more, as labels, so that 007 is not 7, and its form."""
     kinds: dict[str, Any] = dict.fromkeys(table.columns, "skip") | {name: "category"}
-    return pipetrain.read_table(path, kinds, **reading)[name].where(table[name].notna())
+    again = pipetrain.read_table(path, kinds, **reading)
+    return again[name].where(table[name].notna()), again.attrs["form"]["columns"].get(name, {})
 
 
 def _with_targets(table: pd.DataFrame, target: str, path: Path, notes: list[str]) -> pd.DataFrame:
