@@ -134,7 +134,7 @@ def test_what_cannot_be_split_by_time_is_refused(frame, split, expected):
 
 def test_an_excluded_date_of_unknown_form_is_not_shuffled():
     with pytest.raises(InputError, match="date_format"):
-        split_of(saved(rows(when=days(DAY).strftime("%d/%m/%Y")), exclude=["when"]))
+        split_of(saved(rows(when=days(DAY % 12).strftime("%d/%m/%Y")), exclude=["when"]))
 
 
 def test_a_run_records_its_dates_and_can_be_scored_on_a_single_day():
@@ -169,15 +169,21 @@ def test_a_sweeps_winner_is_its_last_backtest():
     assert tomllib.loads(Path("out/best.toml").read_text())["split"]["fold"] == 2
 
 
-@pytest.mark.parametrize("form", ["%Y.%m.%d", "%Y%m%dT%H%M%S"])
-def test_dates_that_start_with_their_year_are_split_by_time(form):
+@pytest.mark.parametrize(
+    "form", ["%Y.%m.%d", "%Y%m%dT%H%M%S", "%d/%m/%Y", "%d%b%Y", "%a, %d %b %Y %H:%M:%S GMT"]
+)
+def test_dates_with_one_reading_are_split_by_time(form):
     found = split_of(rows(seen=days(DAY).strftime(form)))
     assert ((found == "valid") == (DAY >= 90)).all()
 
 
-@pytest.mark.parametrize(
-    "form", ["%b %Y", "%b-%y", "%m/%Y", "%d%b%Y", "%Y_%m_%d", "%a, %d %b %Y %H:%M:%S GMT"]
-)
+@pytest.mark.parametrize("form", ["%b %Y", "%m/%Y"])
+def test_months_are_split_by_time(form):
+    frame = rows(seen=pd.date_range("2020-01", periods=12, freq="MS")[DAY // 10].strftime(form))
+    assert ((split_of(frame) == "valid") == (DAY >= 90)).all()
+
+
+@pytest.mark.parametrize("form", ["%b-%y", "%Y_%m_%d"])
 def test_dates_in_another_form_stop_the_run_until_it_is_stated(form):
     frame = rows(seen=days(DAY).strftime(form))
     with pytest.raises(InputError, match=r'"seen" holds dates.*date_format'):
