@@ -6,7 +6,7 @@ The factories import torch only when they are called, which keeps `pipetrain che
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ def fit(
     valid: Any = None,
     *,
     out: str | Path,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | Sequence[str] | None = None,
     resume: bool = False,
     until: Span | str | None = None,
 ) -> pipetrain.Run:
@@ -51,9 +51,12 @@ def fit(
     return pipetrain.train(pipeline, out=out, overrides=overrides, resume=resume, until=until)
 
 
-def _keys(table: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in table.items():
-        yield from (f"{key}.{it}" for it in _keys(value)) if isinstance(value, Mapping) else [key]
+def _keys(overrides: Mapping[str, Any] | Sequence[str]) -> Iterator[str]:
+    for key in overrides:
+        if isinstance(overrides, Mapping) and isinstance(overrides[key], Mapping):
+            yield from (f"{key}.{each}" for each in _keys(overrides[key]))
+        else:
+            yield key.partition("=")[0].strip()
 
 
 def data(

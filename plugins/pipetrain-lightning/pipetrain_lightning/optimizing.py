@@ -23,6 +23,8 @@ _AROUND_THE_UPDATE = (
 
 def optimizer_for_host(trainer: Trainer, run: RunView) -> Optimizer:
     optimizers = trainer.configure_optimizers()
+    if not optimizers or type(optimizers[0]).__name__ == "_MockOptimizer":
+        raise InputError("configure_optimizers gave no optimizer, which is not supported")
     for name, table in run.pipeline.get("schedules", {}).items():
         if trainer.lr_scheduler_configs and table["use"] not in _FIT_BESIDE_SCHEDULERS:
             raise InputError(f"schedules.{name} would undo the module's own scheduler; remove one")

@@ -63,6 +63,7 @@ class Steps:
         self._modes: dict[str, bool] | None = None
         """Each layer's from before the evaluation under way."""
         self._evaluates_with_grad = self._has_ended = False
+        self._as_built = _flags(self.module)
         # Before a checkpoint is loaded, so that on a resume it cannot undo what that holds.
         trainer.start_training()
 
@@ -237,6 +238,9 @@ class Steps:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         trainer = self.trainer
+        # A checkpoint has how these differ from before on_train_start, which has run again.
+        for owner, name, flag in self._as_built:
+            setattr(owner, name, flag)
         vars(trainer).update({name: state[name] for name in _OF_TRAINER})
         vars(self).update({name: state[name[1:]] for name in _OF_STEP})
         self.optimization.is_accumulating = state["is_accumulating"]
@@ -268,6 +272,11 @@ _OF_TRAINER = (
     *("accumulate_grad_batches", "layer_hooks"),
 )
 _OF_STEP = ("_begun_epoch", "_plateau_batch", "_modes", "_evaluates_with_grad", "_has_ended")
+
+
+def _flags(module: Any) -> list[tuple[Any, str, bool]]:
+    modes = [(each, "training", each.training) for each in module.modules()]
+    return modes + [(each, "requires_grad", each.requires_grad) for each in module.parameters()]
 
 
 def _takes_index(module: Any, name: str) -> bool | None:

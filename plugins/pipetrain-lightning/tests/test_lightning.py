@@ -171,6 +171,7 @@ def test_a_module_may_have_its_own_loaders():
             },
             "replacing optimizers",
         ),
+        ({"configure_optimizers": lambda self: None}, "gave no optimizer"),
         ({"on_fit_start": lambda self: self.log("early", 1.0)}, 'logs "early" outside'),
         ({"optimizer_step": lambda self, *given: None}, "optimizer_closure"),
         (

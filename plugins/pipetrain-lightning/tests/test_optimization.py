@@ -97,7 +97,17 @@ class OneCycle(Classifier):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Thawing(Classifier):
+    def on_train_start(self):
+        self.layers[:2].requires_grad_(False).eval()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.layers.requires_grad_(True).train()
+
+
 CASES = {
+    "thawing": (Thawing, {}, {}),
     "several optimizers": (Adversarial, {}, {}),
     "optimizer_step": (WarmingUp, {}, {}),
     "skipped batches": (Skipping, {}, {}),
