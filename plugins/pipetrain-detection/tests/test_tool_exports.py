@@ -39,7 +39,9 @@ def test_an_export_keeps_its_boxes_and_splits_and_init_knows_it(export, capsys):
     export(ROOT)
     has_splits = export in kit.WITH_SPLITS
     assert found() == (expected() if has_splits else expected(train=SPLITS["train"]))
-    status, _, err = command(capsys, "init", "--data", "set")
+    # VOC has masks too, so there init asks which is meant.
+    kind = ["--kind", "detection.boxes"] if export is kit.voc_devkit else []
+    status, _, err = command(capsys, "init", "--data", "set", *kind)
     assert status == 0, err
     written = tomllib.loads(Path("pipeline.toml").read_text())
     assert written["data"]["use"] == "detection.boxes"
@@ -193,6 +195,24 @@ def test_two_yaml_files_that_disagree_are_asked_about():
     kit.write_yaml(ROOT, train="valid/images", val="train/images")
     assert "data.yaml and fold.yaml" in refusal("labels")
     assert found(labels="fold.yaml") == expected()
+
+
+def test_windows_letter_case_and_litter_change_nothing():
+    kit.roboflow_yolo(ROOT)
+    (ROOT / "valid").rename(ROOT / "Valid")
+    (ROOT / "train/labels").rename(ROOT / "train/Labels")
+    (ROOT / "train/Labels/0.txt").rename(ROOT / "train/Labels/0.TXT")
+    kit.write_yaml(
+        ROOT, path="D:\\my set", train="train\\images", val="valid\\Images\\", test="test"
+    )
+    for name in (
+        "._data.yaml",
+        "train/Labels/._1.txt",
+        "__MACOSX/val.txt",
+        "test/labels/Thumbs.db",
+    ):
+        write(ROOT / name, "\0\5")
+    assert found() == expected()
 
 
 @pytest.mark.slow
