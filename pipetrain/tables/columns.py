@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from pipetrain.api.errors import first_few
 from pipetrain.api.reading import reading_version
 from pipetrain.tables import plain
 from pipetrain.tables.dates import Dates, likely_dates, stated_order
@@ -54,30 +55,24 @@ class ColumnReader:
         dated: dict[str, Dates] = {}
         with ThreadPoolExecutor(pa.cpu_count()) as threads:
             begun = [threads.submit(self._read_plainly, name, *at) for name, at in chosen.items()]
-            for (name, (position, kind)), part in zip(chosen.items(), begun, strict=True):
+            for (name, (position, kind)), future in zip(chosen.items(), begun, strict=True):
                 with self._or_as_labels(name, chosen, values):
-                    found = part.result()
-                    if isinstance(found, Column):
-                        found = self._read_generally(name, found, kind)
+                    part = future.result()
+                    found = (
+                        self._read_generally(name, part, kind) if isinstance(part, Column) else part
+                    )
+                    if isinstance(found, Dates):
+                        dated[name] = found
+                        continue
+                    if kind in ("auto", "category"):
+                        self._keep(name, **_spelling(self.sheet.as_written(position).cells, found))
                     if isinstance(found, Numbers):
                         numeric[name] = found
-                    elif isinstance(found, Dates):
-                        dated[name] = found
                     else:
-                        values[name] = found
-                    if kind in ("auto", "category") and not isinstance(found, Dates):
-                        self._keep(name, **_spelling(self.sheet.as_written(position).cells, found))
-        for name, column in values.items():
-            if column.dtype == "category":
-                self._keep(name, total=_has_total(column.cat.categories))
-                if earlier := self._earlier(name, "labels"):
-                    values[name] = respelt(column, earlier, self.date_format)
-                elif (
-                    chosen[name][1] == "category"
-                    and self.problems is None
-                    and reading_version() >= 3
-                ):
-                    self._keep(name, labels=time_labels(column, self.date_format))
+                        values[name] = (
+                            self._labels(name, found, kind) if found.dtype == "category" else found
+                        )
+        # These wait for all the columns, since one may show how another is written.
         for name, order in self._orders(dated, notes):
             with self._or_as_labels(name, chosen, values):
                 values[name] = dated[name].values(order, _advice(name, chosen[name][1]))
@@ -90,15 +85,23 @@ class ColumnReader:
                     notes.append(
                         f'"{name}" is read as numbers; if they are dates, save them as 2024-02-01'
                     )
-        for name, form in self.forms.items():
-            if form.get("assumed") and not self.like:
-                notes.append(
-                    f'a time such as 1:30 in "{name}" is read as hours and minutes; if it is '
-                    'minutes and seconds, set time_format = "m:ss"'
-                )
+        assumed = [f'"{name}"' for name, form in self.forms.items() if form.get("assumed")]
+        if assumed and not self.like:
+            notes.append(
+                f"a time such as 1:30 in {first_few(assumed)} is read as hours and minutes; if it "
+                'is minutes and seconds, set time_format = "m:ss"'
+            )
         rows = self.sheet.rows
         whole = {name: values[name].reindex(rows) for name in chosen}
         return pd.DataFrame(whole, index=rows, copy=False)
+
+    def _labels(self, name: str, labels: "pd.Series[Any]", kind: str) -> "pd.Series[Any]":
+        self._keep(name, total=_has_total(labels.cat.categories))
+        if earlier := self._earlier(name, "labels"):
+            return respelt(labels, earlier, self.date_format)
+        if kind == "category" and self.problems is None and reading_version() >= 3:
+            self._keep(name, labels=time_labels(labels, self.date_format))
+        return labels
 
     @contextmanager
     def _or_as_labels(
@@ -126,7 +129,7 @@ class ColumnReader:
         if numeric and complete and (values := plain.numbers(column.cells)) is not None:
             return Numbers(column, values)
         cells = column.cells.str.strip()
-        kept = np.array(~cells.isin(["", *self.missing]) if self.missing else cells.array != "")
+        kept = np.array(~cells.isin(["", *self.missing]) if self.missing else cells != "")
         kept[len(self.sheet.rows) :] = False  # A row of totals.
         column = replace(column, cells=cells).only(kept)
         if kind == "text":
@@ -263,7 +266,9 @@ def _has_one_spelling(label: str) -> bool:
 def _categories(cells: "pd.Series[str]") -> "pd.Series[Any]":
     """Spellings of the same label become one: 1.0 and 1, TRUE and true."""
     codes, spellings = cells.factorize()
-    if len(spellings) <= _FEW_LABELS and all(map(_has_one_spelling, spellings.tolist())):
+    if len(spellings) <= _FEW_LABELS and all(
+        _has_one_spelling(str(it)) for it in spellings.tolist()
+    ):
         return cells.astype("category")
     labels = pd.Series(spellings, dtype="str").str.normalize("NFC")
     labels = labels.str.replace("[\\s\u00a0]+", " ", regex=True)

@@ -157,7 +157,7 @@ class Dates:
 
     def _refuse_doubtful(self, doubtful: "pd.Series[bool]", readings: pd.DataFrame) -> None:
         if doubtful.any():
-            row = doubtful.idxmax()
+            row = int(doubtful.index[doubtful][0])
             cell = self.column.cells[row]
             orders = [it for it in self.orders if pd.notna(readings[it][row])]
             forms = [_format_of(cell, it) for it in (orders if len(orders) > 1 else ("dmy", "mdy"))]

@@ -10,7 +10,6 @@ from pipetrain.api.errors import InputError, choices
 from pipetrain.tables.delimited import open_delimited
 from pipetrain.tables.parquet import open_parquet
 from pipetrain.tables.sheet import Problems, Sheet
-from pipetrain.tables.workbook import open_workbook
 
 _TEXT = (".csv", ".tsv", ".tab", ".txt")
 _WORKBOOK = (".xlsx", ".xlsm")
@@ -36,6 +35,8 @@ def open_sheet(
         raise InputError(f"{path} is not a workbook, so it has no sheets", option="sheet")
     _refuse_if_long(path, path.stat().st_size)
     if suffix in _WORKBOOK:
+        from pipetrain.tables.workbook import open_workbook  # openpyxl is slow to import.
+
         with _reading(path, "a workbook"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about styles and other things not read.
             with zipfile.ZipFile(path) as archive:

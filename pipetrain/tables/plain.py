@@ -55,7 +55,7 @@ def columns(utf8: bytes, start: int, separator: str, width: int) -> list[pa.Chun
 
 def texts(cells: "pd.Series[str]") -> pa.ChunkedArray:
     """The array that holds the cells. Asking the Series for it takes ten times as long."""
-    return pa.chunked_array(pa.array(cells.array))
+    return cells.array.__arrow_array__()  # type: ignore[attr-defined]
 
 
 def first_cells(cells: "pd.Series[str]") -> list[str]:

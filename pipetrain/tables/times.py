@@ -114,13 +114,12 @@ def _clock_seconds(cells: "pd.Series[str]") -> "pd.Series[float]":
     is_time = (parts["second"] != "").where(half == "", first <= 12) & (parts["first"] != "")
     first = first.where(half == "", first % 12 + 12 * (half == "p"))
     # Only seconds have a fraction, so 1:23.4 is a lap's time.
-    clock = (first * 3600 + second * 60 + third) / np.where(
-        has_fraction & (parts["third"] == ""), 60, 1
-    )
+    clock = first * 3600 + second * 60 + third
+    clock = clock.mask(has_fraction & (parts["third"] == ""), clock / 60)
     clock += _amounts("0." + parts["fraction"])
     # pandas and Python write an hour less than nothing as -1 days +23:00:00.
-    sign = np.where(parts["sign"] == "-", -1, 1)
-    total = (sign * days * _UNITS["days"] + clock).where(parts["days"] != "", sign * clock)
+    is_negative, days = parts["sign"] == "-", days * _UNITS["days"]
+    total = days.mask(is_negative, -days) + clock.mask(is_negative & (parts["days"] == ""), -clock)
     return total.where(is_time).round(6)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from xml.etree.ElementTree import iterparse
 from zipfile import ZipFile
 
+import openpyxl
 import pandas as pd
 
 from pipetrain.api.errors import InputError, choices, suggest
@@ -42,8 +43,6 @@ class _Layout:
 def open_workbook(
     path: Path, archive: ZipFile, wanted: Collection[str], chosen: str | None, problems: Problems
 ) -> Sheet:
-    import openpyxl
-
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         pages = {page.title: page for page in book.worksheets}
         if chosen is not None and chosen not in pages:
@@ -153,19 +152,14 @@ def _cell_text(cell: Any) -> str:
 def _time_text(cell: Any) -> str:
     value = cell.value
     if isinstance(value, datetime) and value.year <= 1904:
-        from openpyxl.styles.numbers import is_datetime
-        from openpyxl.utils.datetime import to_excel
-
         # Under the format h:mm, openpyxl takes 25 hours for a moment on the calendar's first day.
-        if is_datetime(cell.number_format.lower()) == "time":
-            days = to_excel(value, cell.parent.parent.epoch)
+        if openpyxl.styles.numbers.is_datetime(cell.number_format.lower()) == "time":
+            days = openpyxl.utils.datetime.to_excel(value, cell.parent.parent.epoch)
             value = timedelta(seconds=round(days * 86_400, 3))
     return str(pd.Timedelta(value) if isinstance(value, timedelta) else value)
 
 
 def _layout(archive: ZipFile, member: str) -> _Layout:
-    from openpyxl.utils import coordinate_to_tuple, range_boundaries
-
     layout = _Layout()
     if not _may_have_layout(archive, member):
         return layout
@@ -175,14 +169,14 @@ def _layout(archive: ZipFile, member: str) -> _Layout:
         for _, element in iterparse(source):
             tag = element.tag.rpartition("}")[2]
             if tag == "mergeCell":
-                left, top, right, bottom = range_boundaries(element.attrib["ref"])
+                left, top, right, bottom = openpyxl.utils.range_boundaries(element.attrib["ref"])
                 layout.merges[top].append(_Merge(range(left - 1, right), bottom))
             elif tag == "row":
                 row, column = int(float(element.get("r", row + 1))), 0
                 prefix = element.tag.removesuffix(tag)
                 for cell in element:
                     place = cell.get("r")
-                    column = coordinate_to_tuple(place)[1] if place else column + 1
+                    column = openpyxl.utils.coordinate_to_tuple(place)[1] if place else column + 1
                     if (formula := cell.findtext(f"{prefix}f")) is None:
                         continue
                     value, is_text = cell.findtext(f"{prefix}v"), cell.get("t", "n") != "n"

@@ -15,7 +15,7 @@ from pipetrain.builtin.shared.starter_tables import (
     needs_target,
     supervised,
 )
-from pipetrain.toolkit import starter_split
+from pipetrain.toolkit import escape_controls, starter_split
 
 # Each member of the ensemble embeds each number, so a wider table's batch takes gigabytes.
 _WIDEST_FOR_TABM = 500
@@ -26,7 +26,7 @@ def pipetrain_starters() -> Factories[Tables | None]:
     return by_name(arrays, table)
 
 
-def table(path: Path | None, target: str | None, options: Mapping[str, Any] = {}) -> Tables | None:
+def table(path: Path | None, target: str | None, options: Mapping[str, Any]) -> Tables | None:
     """Predicts one column of a CSV, Parquet or xlsx file from the others.
 
     Under [data], `exclude` the columns that will not be known when you predict. If several rows
@@ -68,7 +68,7 @@ def _read_table(path: Path, target: str, options: Mapping[str, Any]) -> tuple[Da
     options = {**options, **added}
     found = sources.table(path=path, target=target, **options)
     for remark in remarks:
-        logging.getLogger(__name__).warning(remark)
+        logging.getLogger(__name__).warning(escape_controls(remark))
     return found, {"#": "\n".join(remarks), **options}
 
 

@@ -56,10 +56,11 @@ def settle_mixed(
 def _key_for(labels: "pd.Series[Any]", odd: Sequence[str], may_be_missing: bool) -> str:
     if not odd:
         return "exclude"
-    if labels.nunique() <= _FEW_VALUES:
+    are_errors = all(cell[0] == "#" and cell[-1] in "!?" for cell in odd)  # Such as #DIV/0!.
+    if labels.nunique() <= min(_FEW_VALUES, len(labels) // 2) and not are_errors:
         return "categories"
-    # Such as "unknown" or #DIV/0!, or a slip here and there.
-    are_words = all(cell[0] == "#" or not any(map(str.isdigit, cell)) for cell in odd)
+    # Such as "unknown", or a slip here and there.
+    are_words = are_errors or not any(map(str.isdigit, "".join(odd)))
     if may_be_missing and len(odd) <= _FEW_ODD and (are_words or labels.isin(odd).mean() < _RARE):
         return "missing"
     return "exclude" if mostly_distinct(labels) else "categories"

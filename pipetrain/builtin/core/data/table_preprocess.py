@@ -15,7 +15,7 @@ from pipetrain.builtin.core.data import table_inputs, table_storage
 from pipetrain.builtin.core.data.table_inputs import LEAST_STD, Fitted, Input
 from pipetrain.builtin.core.data.table_recipe import table_recipe
 from pipetrain.builtin.core.data.table_storage import digest, in_two_parts, joined
-from pipetrain.toolkit import check_target_scale, loose_name
+from pipetrain.toolkit import check_target_scale, escape_controls, loose_name
 
 _READ_AT_ONCE = 1024
 _MOST_INPUTS = 200_000
@@ -202,7 +202,7 @@ class TablePreprocess:
         sound = ~table.index.isin(list(problems))
         kept = table[sound] if problems else table
         for line in [*notes, *self._surprises(kept, path)]:
-            logging.getLogger(__name__).warning(line)
+            logging.getLogger(__name__).warning(escape_controls(line))
         blanked = kept.reindex(table.index) if problems else table
         parts: list[Any] = [names, table_storage.stored_inputs(blanked, self._columns, path)]
         if problems:
