@@ -151,11 +151,11 @@ def _cell_text(cell: Any) -> str:
 
 def _time_text(cell: Any) -> str:
     value = cell.value
-    if isinstance(value, datetime) and value.year <= 1904:
-        # Under the format h:mm, openpyxl takes 25 hours for a moment on the calendar's first day.
-        if openpyxl.styles.numbers.is_datetime(cell.number_format.lower()) == "time":
-            days = openpyxl.utils.datetime.to_excel(value, cell.parent.parent.epoch)
-            value = timedelta(seconds=round(days * 86_400, 3))
+    # Under the format h:mm, openpyxl takes 25 hours for a moment on the calendar's first day.
+    is_early = isinstance(value, datetime) and value.year <= 1904
+    if is_early and openpyxl.styles.numbers.is_datetime(cell.number_format.lower()) == "time":
+        days = openpyxl.utils.datetime.to_excel(value, cell.parent.parent.epoch)
+        value = timedelta(seconds=round(days * 86_400, 3))
     return str(pd.Timedelta(value) if isinstance(value, timedelta) else value)
 
 
