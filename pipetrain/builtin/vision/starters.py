@@ -9,17 +9,18 @@ from typing import Any
 import pipetrain
 from pipetrain import Factories, InputError, hookimpl
 from pipetrain.builtin.shared import by_name, first_few
-from pipetrain.builtin.shared.image_files import images_under
+from pipetrain.builtin.shared.image_files import DamagedImage, contents, images_under
 from pipetrain.builtin.shared.label_lists import find_separator
 from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.mask_pairs import MASK_ENDING
 from pipetrain.toolkit import list_data, starter_split
 
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
 _OF_MASKS = re.compile(r"(_classes|class_dict|project-\d+-at-.*)\.csv")
-_ROWS_TRIED = 20
+_ROWS_TRIED, _MOST_MASK_COLOURS = 20, 32
 _SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 
 
@@ -34,11 +35,13 @@ def folder(path: Path | None, target: str | None) -> Tables | None:
     With few photos, a pretrained model does far better. For that, set size = 224, and under
     [model] use = "vision.timm" and name = "resnet18.a1_in1k". It needs the `timm` extra.
     """
-    classes = [] if path is None else _classes(path)
+    classes = {} if path is None else _classes(path)
     if classes is None:
         return None
+    if path is not None:
+        _require_no_masks(path, classes)
     data = {"use": "vision.folder", "root": path or Path("photos"), "size": 64}
-    return supervised(data, {"use": "cnn"}, **_moves(_AUGMENT, classes))
+    return supervised(data, {"use": "cnn"}, **_moves(_AUGMENT, list(classes)))
 
 
 def labelled(path: Path | None, target: str | None) -> Tables | None:
@@ -51,7 +54,7 @@ def labelled(path: Path | None, target: str | None) -> Tables | None:
     if path is None:
         return supervised(data, {"use": "cnn"})
     tables = sorted(filter(is_table, list_data(path))) if path.is_dir() else []
-    if not tables or not _has_images(path) or _belong_to_masks(tables, path):
+    if not tables or not _has_images(path) or (_belong_to_masks(tables) and _has_masks(path)):
         return None
     labels = _training_table(tables)
     if target is None:
@@ -93,8 +96,9 @@ def masks(
         # It stops where the splits are in doubt, and leaves the faults for the run to name.
         layout = read_layout(path, data.get("splits"), "classes" in data, Faults(skip=True))
         data["root"], has_valid = path, any(pair.split == "valid" for pair in layout.pairs)
-    # Label Studio's brushes may look like arrays, and a table beside masks need not be of labels.
-    return mask_starter(data, has_valid) | {"priority": int(target is None)}
+    # Label Studio's brushes may look like arrays. Beside a table of labels, the user must choose.
+    tables = [] if path is None else list(filter(is_table, list_data(path)))
+    return mask_starter(data, has_valid) | {"priority": int(_belong_to_masks(tables))}
 
 
 def mask_starter(data: Mapping[str, Any], has_valid: bool) -> Tables:
@@ -123,20 +127,44 @@ def _has_masks(root: Path) -> bool:
     return root.is_dir() and has_masks(root)
 
 
-def _belong_to_masks(tables: list[Path], root: Path) -> bool:
+def _belong_to_masks(tables: list[Path]) -> bool:
     """Roboflow lists the classes in a table, and Label Studio its tasks."""
-    names = (table.name.lower() for table in tables)
-    return all(map(_OF_MASKS.fullmatch, names)) and _has_masks(root)
+    return all(_OF_MASKS.fullmatch(table.name.lower()) for table in tables)
 
 
-def _classes(root: Path) -> list[str] | None:
+def _classes(root: Path) -> dict[str, list[str]] | None:
+    """With the paths of each one's images."""
     with suppress(InputError):
         classes = find_layout(root).splits["train"]
         # Folders such as train2017 and val2017 are splits, and images/ and masks/ are no classes.
         are_splits = all(name.lower().startswith(("train", "val", "test")) for name in classes)
         if len(classes) > 1 and not are_splits and not _has_masks(root):
-            return list(classes)
+            return classes
     return None
+
+
+def _require_no_masks(root: Path, classes: Mapping[str, Sequence[str]]) -> None:
+    """Whatever their folders are called, masks have their photos' names, and few colours."""
+    from pipetrain.builtin.shared.image_decoding import reading
+
+    names = {
+        frozenset(MASK_ENDING.sub("", Path(it).stem) for it in each) for each in classes.values()
+    }
+    if len(names) > 1:
+        return
+    has_few_colours = {}
+    for name, files in classes.items():
+        with suppress(DamagedImage), reading(contents(root / files[0])) as image:
+            has_few_colours[name] = image.convert("RGB").getcolors(_MOST_MASK_COLOURS) is not None
+    if len(set(has_few_colours.values())) > 1:
+        masks, photos = (
+            pick(has_few_colours, key=has_few_colours.__getitem__) for pick in (max, min)
+        )
+        raise InputError(
+            f"in {root}, {masks}/ seems to hold the masks of the photos in {photos}/; name those "
+            "folders masks/ and images/. If they are classes, use --kind vision.folder without "
+            "--data"
+        )
 
 
 def _training_table(tables: list[Path]) -> Path:

@@ -1,11 +1,11 @@
 """Reads the files in which tools list the classes of their masks."""
 
-import csv
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from posixpath import basename
 from typing import Any
 
+import pipetrain
 from pipetrain import InputError
 from pipetrain.builtin.vision.data.label_folder import LabelFolder
 from pipetrain.builtin.vision.data.mask_classes import (
@@ -49,13 +49,17 @@ CITYSCAPES = Declared(
 """The 19 classes that it scores, by their ids. The other ids are void."""
 
 
-def class_files(folder: LabelFolder) -> list[str]:
-    return [file for file in folder.images.others if basename(file).lower() in _READERS]
-
-
 def declared_in(folder: LabelFolder) -> Declared | None:
     """Roboflow has a file in each split's folder, and all must agree."""
-    found = [_READERS[basename(file).lower()](folder, file) for file in class_files(folder)]
+    found = []
+    for file in folder.images.others:
+        if read := _READERS.get(basename(file).lower()):
+            try:
+                found.append(read(folder, file))
+            except InputError as error:
+                raise InputError(
+                    f"{error}. Mend it, or state the classes", option="classes"
+                ) from None
     for other in found[1:]:
         if other.numbers != found[0].numbers or other.colours != found[0].colours:
             raise InputError(
@@ -93,6 +97,8 @@ def _numbered(
     file: str, names: Sequence[tuple[int, str]], colours: Sequence[tuple[str, int]] = ()
 ) -> Declared:
     own = [name for _, name in names]
+    if len(own) < 2:
+        raise InputError(f"{file} lists fewer than two classes")
     is_plain = [number for number, _ in names] == list(range(len(names)))
     if is_plain and len(set(own)) == len(own) and not any(map(is_void_name, own)):
         return Declared(file, own, colours)
@@ -150,34 +156,28 @@ def _class_names(folder: LabelFolder, file: str) -> Declared:
     return _by_line(file, [(line, None) for _, line in folder.lines(file, _MOST_BYTES)])
 
 
-def _rows(folder: LabelFolder, file: str) -> list[list[str]]:
-    """Without the header. Spreadsheets may save a semicolon or a tab for the comma."""
-    lines = [line for _, line in folder.lines(file, _MOST_BYTES) if not line.startswith("sep=")]
-    mark = max(",;\t", key=lines[0].count) if lines else ","
-    try:
-        rows = [
-            [cell.strip() for cell in row]
-            for row in csv.reader(lines, delimiter=mark, skipinitialspace=True)
-        ]
-    except csv.Error as error:
-        raise InputError(f"{folder.root / file} is not valid CSV: {error}") from None
-    rows = [row for row in rows if any(row)]
-    return rows if rows and any(cell.isdecimal() for cell in rows[0]) else rows[1:]
+def _columns(folder: LabelFolder, file: str, *names: str) -> list[list[str]]:
+    """Each row's cells in the columns that have these names."""
+    cells = pipetrain.read_table(folder.root / file, dict.fromkeys(names, "text"))[list(names)]
+    if cells.isna().any(axis=None):
+        raise InputError(
+            f"{folder.root / file}, row {cells.isna().any(axis=1).idxmax()}: a cell is empty"
+        )
+    return [[cell.strip() for cell in row] for row in cells.to_numpy().tolist()]
 
 
 def _pixel_values(folder: LabelFolder, file: str) -> Declared:
-    """Roboflow's, which does not quote a name that has a comma."""
-    rows = _rows(folder, file)
-    if bad := [row for row in rows if not (re.fullmatch(r"[0-9]{1,9}", row[0]) and any(row[1:]))]:
-        raise InputError(f"{folder.root / file}: {bad[0]!r:.80} is not a pixel value and a class")
-    return _numbered(file, sorted((int(row[0]), ", ".join(filter(None, row[1:]))) for row in rows))
+    """Roboflow's."""
+    rows = _columns(folder, file, "Pixel Value", "Class")
+    if bad := [value for value, _ in rows if not re.fullmatch(r"[0-9]{1,9}", value)]:
+        raise InputError(f"{folder.root / file}: {bad[0]!r:.80} is no pixel value")
+    return _numbered(file, sorted((int(value), name) for value, name in rows))
 
 
 def _class_dict(folder: LabelFolder, file: str) -> Declared:
-    """A name, red, green and blue in each row, as many copies of CamVid have."""
-    return _by_line(
-        file, [(row[0], _colour(file, [*row, "", "", ""][1:4])) for row in _rows(folder, file)]
-    )
+    """As many copies of CamVid have."""
+    rows = _columns(folder, file, "name", "r", "g", "b")
+    return _by_line(file, [(name, _colour(file, channels)) for name, *channels in rows])
 
 
 _READERS: dict[str, Callable[[LabelFolder, str], Declared]] = {

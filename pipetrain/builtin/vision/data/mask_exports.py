@@ -13,6 +13,7 @@ from pipetrain.builtin.vision.data.mask_pairs import MASK_ENDING, MASK_FOLDERS, 
 from pipetrain.builtin.vision.data.photo_splits import splits_in
 
 _PHOTO_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(PHOTO_FOLDERS)})(?![a-z])")
+_MASK_WORDS = (*MASK_FOLDERS, "ann", "gt")
 # CamVid has train/ beside trainannot/, and others have train_masks/.
 _MASK_SUFFIXES = ("annot", *(f"{mark}{name}" for name in MASK_FOLDERS for mark in "_-"))
 _BESIDE = re.compile(r"(.+)[_.-]mask\.[^./]+", re.IGNORECASE)
@@ -40,7 +41,7 @@ class Finder:
         self._by_folder: dict[str, list[str]] = {}
         for file in folder.images.files:
             self._by_folder.setdefault(dirname(file), []).append(file)
-        self._mask_names = (masks_dir.strip("/").lower(),) if masks_dir else MASK_FOLDERS
+        self._mask_names = (masks_dir.strip("/").lower(),) if masks_dir else _MASK_WORDS
 
     @cached_property
     def _folders(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from posixpath import basename, dirname, join
 from typing import TYPE_CHECKING, Literal
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import first_few
+from pipetrain.builtin.shared import SPLIT_OF, first_few
 from pipetrain.builtin.shared.image_files import SUFFIXES
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
@@ -42,7 +42,8 @@ Splits = Mapping[str, str | Sequence[str]] | None
 
 _SPLITS = ("train", "valid", "test")
 _VOC_PHOTO = re.compile(r"20(0[7-9]|1[0-2])_[0-9]{6}\.png")
-_FIRST_COLUMN = re.compile(rf'(.+?(?:{"|".join(map(re.escape, SUFFIXES))}))["\s]', re.IGNORECASE)
+_BEFORE_NUMBERS = re.compile(r"(\S+)( [0-9]+)+$")
+_FIRST_COLUMN = re.compile(rf'(.+?(?:{"|".join(map(re.escape, SUFFIXES))}))["\s,;]', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,7 @@ class _Folder(LabelFolder):
     def image(
         self, name: str, near: Iterable[str] = (), prefer: Callable[[str], bool] = bool
     ) -> str:
-        # CamVid's lists have the mask after the photo.
-        name = found[1] if (found := _FIRST_COLUMN.match(name[:4096])) else name
-        near = list(near)
+        name, near = self._first_column(name), list(near)
         for lists, photos in self._years.items():
             if any(f"{it}/".lower().startswith(lists) for it in near):
                 return photos.paths[self._indexes[lists].find(name)]
@@ -84,6 +83,16 @@ class _Folder(LabelFolder):
                 if (path := self._photos.find(f"{folder}/{name}")).startswith(f"{folder}/"):
                     return path
         return self._photos.find(name, prefer)
+
+    def has_image(self, file: str) -> bool:
+        return super().has_image(self._first_column(file))
+
+    def _first_column(self, line: str) -> str:
+        """CamVid's lists have the mask after the photo, and Oxford's pets their class numbers."""
+        found = _FIRST_COLUMN.match(line[:4096])
+        if not found and not super().has_image(line):
+            found = _BEFORE_NUMBERS.match(line[:4096])
+        return found[1] if found else line
 
     def files(self, *suffixes: str) -> list[str]:
         """Pascal VOC has lists for its other tasks too."""
@@ -244,8 +253,28 @@ def _in_splits(
         for it in pairs
         if (it.photo, it.mask) in split_of
     ]
+    is_stated = splits is not None or any(splits_in(subset.name) for subset in subsets)
+    if not is_stated and all(pair.split == "train" for pair in placed):
+        _require_no_other_lists(folder)
     order = {file: at for at, file in enumerate(folder.images.files)}
     return sorted(placed, key=lambda pair: (_SPLITS.index(pair.split), order[pair.photo]))
+
+
+def _require_no_other_lists(folder: LabelFolder) -> None:
+    """Tables of splits have no one form, and what they hold out must not be trained on."""
+    for file in folder.files(".csv", ".tsv", ".json", ".lst", ".list", ".yaml", ".yml"):
+        words = re.findall(r"[^\s,;:\"'\[\]{}/\\]+", folder.head(file).decode("utf-8", "ignore"))
+        told = (word for word in words if word.lower() in SPLIT_OF)
+        splits = {it for name in (basename(file), *told) for it in splits_in(name)}
+        if (splits - {"train"} or "split" in basename(file).lower()) and any(
+            map(folder.has_image, words)
+        ):
+            raise InputError(
+                f"{file} seems to hold some photos out, in a form that is not read; list each "
+                'split\'s photos in train.txt and val.txt, or set splits = { train = "." } to '
+                "train on all",
+                option="splits",
+            )
 
 
 def _of_brushes(folder: _Folder, splits: Splits) -> Layout:

@@ -270,6 +270,29 @@ def test_a_list_that_names_no_photo_stops_the_run():
         read(skip_faulty=True)
 
 
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("val.csv", "image\nimages/p3.png\n"), ("about.json", '{"train": ["p0"], "val": ["p3"]}')],
+)
+def test_a_list_in_another_form_stops_the_run(file, text):
+    scenes("images/{name}.png", "masks/{name}.png")
+    write(ROOT / "val_scores.csv", "epoch,iou\n1,0.5\n")
+    assert len(read().train) == 6
+    write(ROOT / file, text)
+    with pytest.raises(InputError, match=f"{file} seems to hold some photos out"):
+        read()
+    assert len(read(splits={"train": "."}).train) == 6
+
+
+def test_init_takes_no_folder_of_masks_for_a_class(capsys):
+    for seed in range(3):
+        noise = np.random.default_rng(seed).integers(0, 255, (32, 32, 3), np.uint8)
+        save(ROOT / f"scans/{seed}.jpg", noise)
+        save(ROOT / f"Ground Truth/{seed}.png", scene(seed, (32, 32))[1])
+    status, _, err = command(capsys, "init", "--data", ROOT)
+    assert (status, "Ground Truth/ seems to hold the masks" in err) == (2, True)
+
+
 def test_an_export_without_its_photos_says_so(capsys):
     for name in "SegmentationClass", "SegmentationObject":
         save(ROOT / name / "a.png", scene(0)[1])
