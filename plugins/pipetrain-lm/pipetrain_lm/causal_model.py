@@ -132,8 +132,6 @@ def build(
         result.model = _with_adapters(model, lora)
         if to_learn and (rows := TokenRows(model, to_learn)).sides:
             result.rows = rows
-            names = " ".join(tokens.vocabulary.decode([token]) for token in to_learn)
-            run.log(f"The embeddings of these tokens are trained beside the adapters: {names}")
     return result.train()
 
 

@@ -160,7 +160,7 @@ def _prepare_to_stop(
     loaded with the base model's settings, so it stops only if it writes that token too.
     """
     tokenizer, source = template.tokenizer, template.source()
-    kept.date = template.date and template.date.isoformat()
+    kept.date = template.date.isoformat() if template.date else None
     if finder.stop is None:
         return None
     stop = tokenizer.convert_tokens_to_ids(finder.stop)

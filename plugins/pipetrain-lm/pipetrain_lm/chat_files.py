@@ -78,13 +78,14 @@ def read_chats(
     form: ChatFormat,
     faults: Mapping[str, Faults],
 ) -> tuple[dict[str, list[Placed]], list[str]]:
-    """Each split's chats, and a note on what they have that the model is not given."""
+    """Each split's chats, and notes on what they have that the model is not given."""
     found: dict[str, list[Placed]] = {split: [] for split in files}
     unused: dict[str, None] = {}
     unread: dict[str, str] = {}
+    notes: list[str] = []
     for split, paths in files.items():
         for file in paths:
-            for record in records(file, encoding, form):
+            for record in records(file, encoding, form, notes):
                 try:
                     chat = record.parse(form)
                 except BadChat as error:
@@ -106,16 +107,19 @@ def read_chats(
         lines = ["this would be left out of training:", *list(unread.values())[:_MOST_FAULTS]]
         raise InputError("\n  ".join(lines) + f"\n{advice}")
     listed = ", ".join(f'"{name:.40}"' for name in list(unused)[:_MOST_FAULTS])
-    return found, [f"The model is not given {listed}."] if unused else []
+    return found, notes + [f"The model is not given {listed}."] * bool(unused)
 
 
-def records(file: Path, encoding: str, form: ChatFormat) -> Iterator[Record]:
+def records(
+    file: Path, encoding: str, form: ChatFormat, notes: list[str] | None = None
+) -> Iterator[Record]:
+    """`notes` gains a line for each part of a table that is not a record, such as its title."""
     if file.is_dir():
         raise InputError(f"{file} is a folder; name a file in it, or a list of them")
     if file.suffix.lower() in PARQUET_SUFFIXES:
         return _of_parquet(file)
     if file.suffix.lower() in CSV_SUFFIXES:
-        return _of_csv(file, encoding, form)
+        return _of_csv(file, encoding, form, [] if notes is None else notes)
     return _of_json(file, encoding)
 
 
@@ -195,7 +199,7 @@ def _as_json(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _of_csv(file: Path, encoding: str, form: ChatFormat) -> Iterator[Record]:
+def _of_csv(file: Path, encoding: str, form: ChatFormat, notes: list[str]) -> Iterator[Record]:
     """`read_table` finds the header by a name in it."""
     start = "".join(itertools.islice(text_files.read(file, encoding, by_line=True), 20)).lower()
     names = [*texts_in(dict(form.keys)), *USUAL_KEYS["completion"], *USUAL_KEYS["messages"]]
@@ -206,6 +210,7 @@ def _of_csv(file: Path, encoding: str, form: ChatFormat) -> Iterator[Record]:
         except InputError as error:
             errors.append(error)
         else:
+            notes += table.attrs["notes"]
             rows = zip(table.index, table.fillna("").to_dict("records"), strict=True)
             return (Record("row", number, row) for number, row in rows)
     advice = "set keys.prompt and keys.completion under [data]"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from pipetrain import InputError
 from pipetrain.toolkit import is_date_name, is_group_name
 
 Message = dict[str, Any]
@@ -37,7 +38,7 @@ _ROLES = {
 }
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?")
-_LONGEST_ID = 100
+_LONGEST_ID, _MOST_KEYS = 100, 1000
 
 
 class BadChat(Exception):
@@ -99,6 +100,8 @@ class ChatFormat:
 
 def as_columns(fields: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for each in fields for name in each)
+    if len(names) > _MOST_KEYS:
+        raise InputError(f"the chats have over {_MOST_KEYS:,} different keys beside their messages")
     return {name: [each.get(name) for each in fields] for name in names}
 
 
@@ -363,10 +366,14 @@ class _Parser:
         """As UltraChat's "prompt" does, and Alpaca's "text", which has its usual preamble too."""
         if not isinstance(value, str) or not value.strip():
             return False
-        messages, text = self._chat.messages, value.strip()
+        text = value.strip()
         if key == "text" and text.startswith("Below is an instruction that describes a task"):
-            return text.endswith(messages[-1]["content"].strip())
-        return any(text == each["content"].strip() for each in messages[:3])
+            return text.endswith(self._chat.messages[-1]["content"].strip())
+        return text in self._first_texts
+
+    @cached_property
+    def _first_texts(self) -> set[str]:
+        return {each["content"].strip() for each in self._chat.messages[:3]}
 
 
 def _is_id_or_date(name: str, value: Any) -> bool:

@@ -22,6 +22,8 @@ _ANCHORS = re.compile(_ANCHOR + r"([0-9]{5})")
 _LAST_TAG = re.compile(r"(</\w+>|/\w+)\Z")
 _PIECES = re.compile(r"<[^<>]*>|\w+|.", re.DOTALL)
 _EXCERPT = 200
+# Each search takes a pass over the text, and a tool call may have any number of arguments.
+_MOST_SOUGHT = 100
 _ASKED, _ANSWERED = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": _ANCHOR}
 
 NO_STOP = (
@@ -256,7 +258,7 @@ def _texts(message: Message) -> list[str]:
 
 def _lacks(rendered: str, texts: Sequence[str]) -> bool:
     """Templates change the spaces in a text, and may write it as a string of JSON or Python."""
-    if not (doubtful := [text for text in texts if text.strip() not in rendered]):
+    if not (doubtful := [text for text in texts[:_MOST_SOUGHT] if text.strip() not in rendered]):
         return False
     squeezed = "".join(rendered.split())
 

@@ -130,6 +130,9 @@ def save_pretrained(
         f"Wrote {out}, which {loader} loads. Its logits differ from the run's by {difference:.2g} "
         "of the largest."
     )
+    if is_adapter and trained.rows is not None:
+        learnt = " ".join(trained.tokens.vocabulary.decode([it]) for it in trained.rows.tokens)
+        said += f" It has embeddings for {learnt}; for a server that takes none, use --merged."
     typer.echo(json.dumps(result) if as_json else escape_controls(said))
 
 

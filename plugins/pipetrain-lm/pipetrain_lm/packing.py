@@ -68,7 +68,7 @@ def known_packing(is_packed: bool) -> Iterator[None]:
 
 def upload(numbers: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
     """`torch.tensor(..., device=device)` would wait for the GPU."""
-    return torch.tensor(numbers).to(device, non_blocking=device.type == "cuda")
+    return torch.as_tensor(numbers).to(device, non_blocking=device.type == "cuda")
 
 
 def _dealt(lengths: Sequence[int], count: int) -> list[list[int]]:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from pipetrain import RunFailed
 from pipetrain_lm import hub
 from pipetrain_lm.causal_model import CausalModel
 from pipetrain_lm.token_rows import TokenRows, has_adapter, layers_of
 
-# Merged weights add in another order, and bfloat16 keeps only eight bits of each.
-_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+# Merged weights add in another order. In bfloat16, peft and transformers round some constants too.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 2e-2}
 
 
 def save(trained: CausalModel, folder: Path, merged: bool) -> float:
@@ -58,19 +59,38 @@ def save(trained: CausalModel, folder: Path, merged: bool) -> float:
 
 
 def _logits(model: Any, example: Tensor) -> Tensor:
+    """In float32, since bfloat16's own rounding would hide a short tuning."""
+    rounded = [
+        (module, name)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dtype == torch.bfloat16 and not isinstance(module, nn.ParameterDict)
+    ]
+    # Each weight is converted only while it is used, which needs no second copy of the model.
+    for module, name in rounded:
+        parametrize.register_parametrization(module, name, _ToFloat32(), unsafe=True)
     with torch.no_grad():
-        return model(input_ids=example, use_cache=False).logits.float()  # type: ignore[no-any-return]
+        logits: Tensor = model(input_ids=example, use_cache=False).logits
+    for module, name in rounded:
+        parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+    return logits
+
+
+class _ToFloat32(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
 
 
 def _loaded(folder: Path, is_adapter: bool, dtype: torch.dtype) -> Any:
     if not is_adapter:
-        return hub.load("AutoModelForCausalLM", str(folder), dtype=dtype)
+        return hub.load("AutoModelForCausalLM", str(folder), dtype=torch.float32)
     from peft import AutoPeftModelForCausalLM
 
     return AutoPeftModelForCausalLM.from_pretrained(str(folder), dtype=dtype)
 
 
 def _merged(model: Any, rows: TokenRows | None) -> Any:
+    model.float()  # bfloat16 would round away much of a small update.
     embedding, head = layers_of(model).values()
     if embedding.weight is head.weight and any(map(has_adapter, (embedding, head))):
         # An adapter on one of them must not reach the other.
@@ -82,7 +102,7 @@ def _merged(model: Any, rows: TokenRows | None) -> Any:
     if rows is not None:
         for side in rows.sides:
             weight = layers_of(model)[side].weight
-            weight.data[rows.ids] = _changed(weight, rows, side).to(weight.dtype)
+            weight.data[rows.ids] = _changed(weight, rows, side)
     return model
 
 

@@ -81,9 +81,12 @@ def test_both_saved_forms_give_the_runs_logits(kind, is_tied, targets, capsys):
         torch.testing.assert_close(model(input_ids=TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_merge_that_differs_from_its_adapter_is_not_kept(capsys, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_merge_that_differs_from_its_adapter_is_not_kept(dtype, capsys, monkeypatch):
     write_chats(CHATS, 4)
-    pipetrain.train(chat_pipeline(base_model(), CHATS, split={}), out="run")
+    tables = chat_pipeline(base_model(tie_word_embeddings=True), CHATS, split={})
+    pipetrain.train(tables, out="run", overrides={"model.dtype": dtype})
+    assert saved_forms(capsys)[1].dtype == torch.float32
     monkeypatch.setattr(saving, "_merged", lambda model, rows: model.unload())
     status, _, errors = command(capsys, "save-pretrained", "run", "--merged", "--out", "merged")
     assert (status, "differs from the trained one" in errors) == (1, True)
