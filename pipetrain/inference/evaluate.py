@@ -54,6 +54,7 @@ def _restored(trained: TrainedRun, scored: held_out.Scored) -> RunState:
     state = build_run(builder, data, training=False)
     state.task.restore(saved.get("task"))
     trained.load_weights(state)
+    trained.restore_data(state)
     for component, built in state.components.items():
         if component.section in ("losses", "step", "schedules"):
             trained.restore(component.key, built)

@@ -28,6 +28,7 @@ from pipetrain.training.checkpoint.other_device import load_state
 from pipetrain.training.checkpoint.warm_start import history_of
 from pipetrain.training.data.carried import Carried, classes_and_task
 from pipetrain.training.data.history import History
+from pipetrain.training.data.kept_batches import KeptLoader
 from pipetrain.training.launch import Location, Overrides, existing_run, stored_plan
 from pipetrain.training.log import Log
 from pipetrain.training.origin import attributes_for_weights
@@ -154,6 +155,12 @@ class TrainedRun:
                 component.load_state_dict(saved)
             else:
                 load_state(component, saved, device)
+
+    def restore_data(self, state: RunState) -> None:
+        """What training had set on the datasets of the data's own loaders."""
+        loader, saved = state.loaders["train"], self.saved["components"].get("data:train")
+        if isinstance(loader, KeptLoader) and saved:
+            loader.load_attributes(contents.decode(saved, state.device))
 
     def _preprocess(self) -> Preprocess | None:
         return rebuild_preprocess(

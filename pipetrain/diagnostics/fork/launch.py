@@ -27,6 +27,7 @@ from pipetrain.toolkit.files import rename
 from pipetrain.training import run_folder
 from pipetrain.training.checkpoint import live_objects
 from pipetrain.training.checkpoint.changes import Change, changes_since, differences, refuse_fixed
+from pipetrain.training.data.data_loaders import without_unstated
 from pipetrain.training.launch import (
     Location,
     Overrides,
@@ -127,7 +128,8 @@ def branch(
         record.attributes["forked_from"] = origin = known | {"path": str(source), "step": step}
         add_event(record, "fork", **origin)
         run_folder.copy_code(plan, staging)
-        run_folder.write(staging / run_folder.PIPELINE_FILE, dump(plan.resolved).encode())
+        pipeline = dump(without_unstated(plan))
+        run_folder.write(staging / run_folder.PIPELINE_FILE, pipeline.encode())
         Writer(staging, record).close("paused")
     return Branch(out, parent, changes, plan.live)
 

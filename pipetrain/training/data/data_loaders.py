@@ -13,6 +13,9 @@ from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Plan
 from pipetrain.stats.record import SPLITS
 
+TAKEN_OVER = ("batch_size", "shuffle", "drop_last", "workers")
+"""The keys of [loader] that a DataLoader may set."""
+
 
 def without_loaders(data: Data, plan: Plan) -> tuple[Data, dict[str, Any]]:
     """Also gives the settings to take over for [loader]. What the pipeline states there wins."""
@@ -42,6 +45,13 @@ def with_settings(plan: Plan, adopted: Mapping[str, Any]) -> Plan:
     return replace(
         plan, loader=replace(plan.loader, **adopted), resolved={**plan.resolved, "loader": table}
     )
+
+
+def without_unstated(plan: Plan) -> dict[str, Any]:
+    """A stored run's tables, without defaults for the keys that it takes from a DataLoader."""
+    unstated = set(TAKEN_OVER) - plan.stated_loader
+    table = {key: value for key, value in plan.resolved["loader"].items() if key not in unstated}
+    return {**plan.resolved, "loader": table}
 
 
 def _taken_apart(split: str, loader: DataLoader[Any]) -> tuple[Any, dict[str, Any]]:

@@ -97,6 +97,10 @@ class KeptLoader:
             self._began, self._unmet = state["began"], self._load(state["now"])
             self.loaders.changes.originals |= state["originals"]
 
+    def load_attributes(self, state: dict[str, Any]) -> None:
+        """What the run's code had set on the data, for a pass outside training."""
+        self.loaders.changes.load(state["now"]["attributes"])
+
     def first_batch(self) -> Batch:
         kept = self._kept
         with rng.fork_rng(seed=0), kept.generators.forked(), self.loaders.changes.reading():

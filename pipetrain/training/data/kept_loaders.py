@@ -30,12 +30,12 @@ from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings
 from pipetrain.stats.record import SPLITS
 from pipetrain.training.data.attribute_changes import AttributeChanges
+from pipetrain.training.data.data_loaders import TAKEN_OVER
 from pipetrain.training.data.history import History
 from pipetrain.training.data.own_generators import OwnGenerators, has_state
 from pipetrain.training.data.samples import Collator, IndexedSplit
 from pipetrain.training.torch_utils import rng
 
-_TAKEN_OVER = ("batch_size", "shuffle", "drop_last", "workers")
 _NOT_HEEDED = ("balance", "augment", "collate", "adapter", "input", "target")
 
 
@@ -93,7 +93,7 @@ def keep_loaders(data: Data, plan: Plan) -> tuple[Data, KeptLoaders, dict[str, A
             raise InputError(
                 "the data's own loaders make the batches, so do this there", option=f"loader.{key}"
             )
-    stated = {key: getattr(plan.loader, key) for key in _TAKEN_OVER if key in plan.stated_loader}
+    stated = {key: getattr(plan.loader, key) for key in TAKEN_OVER if key in plan.stated_loader}
     # The samples that [split] holds out for the test take the place of the data's own.
     kept, notes = KeptLoaders(stated, None if plan.split.test else data.load_test), list(data.notes)
     datasets = kept.add({it: getattr(data, it) for it in SPLITS if getattr(data, it) is not None})
@@ -110,7 +110,7 @@ def keep_loaders(data: Data, plan: Plan) -> tuple[Data, KeptLoaders, dict[str, A
             notes.append(
                 f"loader.{key} is used, in place of the DataLoader's {train.settings[key]}."
             )
-    own = {key: getattr(plan.loader, key) for key in _TAKEN_OVER} | train.settings
+    own = {key: getattr(plan.loader, key) for key in TAKEN_OVER} | train.settings
     adopted = {key: value for key, value in own.items() if key not in plan.stated_loader}
     return replace(data, **datasets, collate=_as_read, notes=notes), kept, adopted
 

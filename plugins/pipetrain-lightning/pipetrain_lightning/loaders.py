@@ -89,10 +89,6 @@ class Source:
         """Those in what its hook gave."""
         return _flattened(self.loader(split))
 
-    def place(self, split: str, index: int) -> tuple[int, int | None]:
-        """A batch's `batch_idx`, and its `dataloader_idx` if the split has several loaders."""
-        return index, None
-
     def transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         """The batch as the module's step gets it."""
         module = self.trainer.lightning_module

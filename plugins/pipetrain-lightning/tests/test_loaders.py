@@ -1,6 +1,5 @@
 """Loaders and data hooks under pipetrain, against Lightning's own Trainer."""
 
-import logging
 import multiprocessing
 from collections import namedtuple
 
@@ -8,11 +7,14 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from lightning_kit import their_trainer
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch.utils import data
 from torch.utils.data import DataLoader, TensorDataset
+from training_kit import assert_same_run
 
+import pipetrain
 from pipetrain import InputError
 from pipetrain.inference.evaluate import evaluate
 from pipetrain.inference.models import TrainedRun
@@ -140,12 +142,6 @@ class Tested(Listener):
         self.seen.append(("test", batch_idx, described(batch)))
 
 
-def their_trainer():
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return lightning.Trainer(accelerator="cpu", max_epochs=3, num_sanity_val_steps=0, **quiet)
-
-
 def held_out(size=3, **options):
     return DataLoader(Numbers(50, 7), size, **options)
 
@@ -201,7 +197,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
 def test_the_batches_are_lightnings_also_after_a_resume(make):
-    their_trainer().fit(theirs := Listener(), *make())
+    their_trainer(max_epochs=3).fit(theirs := Listener(), *make())
     for until in ("1 step", "2 epochs", None):
         fit(
             ours := Listener(),
@@ -236,7 +232,7 @@ def test_a_resume_restores_no_half_of_a_cache():
                 self.shard, self.rows = index // 5, Numbers(index // 5 * 5)
             return self.rows[index % 5]
 
-    their_trainer().fit(theirs := Listener(), DataLoader(Sharded(), 2))
+    their_trainer(max_epochs=3).fit(theirs := Listener(), DataLoader(Sharded(), 2))
     fit(Listener(), DataLoader(Sharded(), 2), out="run", overrides=EPOCHS, until="6 steps")
     fit(ours := Listener(), DataLoader(Sharded(), 2), out="run", overrides=EPOCHS, resume=True)
     assert ours.seen == theirs.seen
@@ -270,7 +266,7 @@ def replacing(transform):
 
 def test_a_resume_gets_back_a_transform_that_a_hook_replaced_or_stops():
     theirs, loader = replacing(Scale(3))
-    their_trainer().fit(theirs, loader)
+    their_trainer(max_epochs=3).fit(theirs, loader)
     fit(*replacing(Scale(3)), out="run", overrides=EPOCHS, until="3 steps")
     ours, loader = replacing(Scale(3))
     fit(ours, loader, out="run", overrides=EPOCHS, resume=True)
@@ -341,7 +337,7 @@ def test_the_data_hooks_come_in_lightnings_order():
         splits = type("Apart", (Splits,), {"test_dataloader": lambda self: DataLoader(Numbers(90))})
         return talking(Tested, hooks, said), talking(splits, DATA_HOOKS, said)
 
-    ours, theirs, trainer = [], [], their_trainer()
+    ours, theirs, trainer = [], [], their_trainer(max_epochs=3)
     trainer.fit(*(objects := pair(theirs)))
     trainer.test(*objects, verbose=False)
     fit(*pair(ours), out="run", overrides=EPOCHS)
@@ -362,10 +358,29 @@ def test_a_data_modules_state_and_attributes_survive_a_resume():
         def load_state_dict(self, state):
             self.total = state["total"]
 
-    their_trainer().fit(theirs := Listener(), Stateful())
+    their_trainer(max_epochs=3).fit(theirs := Listener(), Stateful())
     fit(Listener(), Stateful(), out="run", overrides=EPOCHS, until="3 steps")
     fit(ours := Listener(), Stateful(), out="run", overrides=EPOCHS, resume=True)
     assert ours.seen == theirs.seen
+
+
+def test_evaluate_and_a_fork_have_the_data_as_the_hooks_left_it():
+    class Staging(Listener):
+        def on_validation_epoch_start(self): ...
+
+        def on_train_epoch_start(self):
+            self.trainer.val_dataloaders.dataset.stage = self.current_epoch + 1
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", -batch.stage.float().mean())
+
+    run = fit(Staging(), Splits(), out="run", overrides={"run.length": "2 epochs"})
+    live = {"models.main": Staging(), "data.source.use": Splits}
+    scored = evaluate(TrainedRun.open("run", "last", live), "valid", None)[1]
+    assert scored.valid["loss"].tolist() == run.valid["loss"].tolist()[1:]
+    assert_same_run(
+        pipetrain.fork("run", step=3, out="fork", overrides=live), run, splits=("train", "valid")
+    )
 
 
 def test_the_late_test_split_is_audited_in_the_run_and_by_evaluate():
