@@ -158,9 +158,10 @@ class TrainedRun:
 
     def restore_data(self, state: RunState) -> None:
         """What training had set on the datasets of the data's own loaders."""
-        loader, saved = state.loaders["train"], self.saved["components"].get("data:train")
-        if isinstance(loader, KeptLoader) and saved:
-            loader.load_attributes(contents.decode(saved, state.device))
+        for split, loader in state.loaders.items():
+            saved = self.saved["components"].get(f"data:{split}")
+            if isinstance(loader, KeptLoader) and saved:
+                loader.load_attributes(contents.decode(saved, state.device))
 
     def _preprocess(self) -> Preprocess | None:
         return rebuild_preprocess(

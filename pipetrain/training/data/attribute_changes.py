@@ -9,21 +9,26 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from enum import Enum
 from functools import partial
 from operator import is_
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType, NoneType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
+from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from pipetrain.training.torch_utils import compat
 
 Place = tuple[Any, ...]
 """The name of a watched object, and the attributes and keys that lead on from it."""
-Values = dict[Place, tuple[bool, Any]]
-"""Whether each is a plain value, and a copy of it, or else the name of its type."""
+Values = dict[Place, tuple[Literal["plain", "moved", "object", "opaque"], Any]]
+"""A copy of a plain value, the place where an object was at first, or else an object's type.
+
+What an "object" holds has entries of its own. An "opaque" one cannot be described.
+"""
 
 _DEEPEST = 7
 _MOST_HOLDERS = 300
@@ -31,6 +36,7 @@ _MOST_ITEMS = 32
 _MOST_BYTES = 2**23
 _SCALARS = {NoneType, bool, int, float, str, bytes}
 _OF_EVERY_MODULE = set(vars(nn.Module())) - {"_modules", "_buffers", "training"}
+_KNOWN_BY_NAME = FunctionType | BuiltinFunctionType | type | Enum | torch.dtype
 _ABSENT = object()
 
 
@@ -39,17 +45,23 @@ class AttributeChanges:
 
     def __init__(self) -> None:
         self.originals: Values = {}
-        """What the changed places held at first, where that is known."""
+        """The plain values that changed places held at first, where they are known."""
         self._roots: dict[str, Any] = {}
-        self._changed: dict[Place, None] = {}
         self._holders: list[tuple[Place, Any, dict[Any, Any]]] = []
         self._contents: dict[Place, Any] = {}
+        self._first_objects: dict[Place, Any] = {}
+        self._changed: dict[Place, bool] = {}
+        """Whether this process saw it change, and did not only load it."""
+        self._of_reading: set[Place] = set()
         self._has_read = False
 
     def watch(self, name: str, root: Any) -> None:
         self.note()
         self._roots[name] = root
         self._look_again()
+        for place, _, held in self._holders:
+            if place[0] == name:
+                self._first_objects |= {(*place, k): it for k, it in held.items() if _is_object(it)}
 
     def note(self, in_place: bool = True, plain_only: bool = False) -> bool:
         """Whether anything was changed since the last look. Changes `in_place` cost more to see."""
@@ -61,66 +73,74 @@ class AttributeChanges:
                 found = dict.fromkeys(differ, _ABSENT) | found
             self._has_read = False
         for place, old in found.items():
-            if plain_only and not _value(self._at(place))[0]:
+            if place in self._of_reading or (plain_only and _is_object(self._at(place))):
                 continue
-            if old is not _ABSENT and place not in self._changed:
-                self.originals[place] = _value(old)
-            self._changed[place] = None
+            if place not in self._changed:
+                with suppress(TypeError):
+                    self.originals[place] = "plain", _plain_copy(old)
+            self._changed[place] = True
         if found:
-            self._look_again()
+            self._holders = list(_walk(self._roots))
+            self._contents = self._digests() if in_place else self._contents
         return bool(found)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """What changes in this block is the dataset's own business."""
+        """What changes in this block is the dataset's own business, whoever changes it later."""
         self.note(in_place=False)
         try:
             yield
         finally:
             self._has_read = True
             if found := dict(self._assigned()):
+                self._of_reading.update(found)
                 for place in found:
                     self._changed.pop(place, None)
                     self.originals.pop(place, None)
                 self._holders = list(_walk(self._roots))
 
     def values(self) -> Values:
-        """Of the changed places. An object that took another's place counts by what it holds."""
+        """Of the places that have changed."""
         self.note()
-        found = {
-            at: _value(value) for at in self._changed if (value := self._at(at)) is not _ABSENT
-        }
-        for place, holder, held in self._holders if found else ():
-            if not found.get(place, (True,))[0] and not isinstance(holder, type):
-                found |= {(*place, key): _value(value) for key, value in held.items()}
+        found: Values = {}
+        moved = {id(it): at for at, it in self._first_objects.items()} if self._changed else {}
+        for place in self._changed:
+            if (value := self._at(place)) is not _ABSENT:
+                try:
+                    found |= _described(place, value, moved)
+                except TypeError:
+                    found[place] = "opaque", _kind(value)
         return found
 
     def load(self, values: Values) -> dict[Place, str]:
-        """Gives the places that need an object of another type, which is not made from a name."""
+        """Gives the places whose objects it cannot set, with their types. It calls no class."""
+        self.note()
         unmet = {}
         for place in sorted(values, key=len):
-            (is_plain, value), holder, now = values[place], self._at(place[:-1]), self._at(place)
-            if holder is _ABSENT or any(place[:end] in unmet for end in range(len(place))):
+            (tag, value), holder, now = values[place], self._at(place[:-1]), self._at(place)
+            is_inside = any(place[:end] in unmet for end in range(len(place)))
+            if holder is _ABSENT or is_inside or place in self._of_reading:
                 continue
-            if is_plain:
+            if tag == "plain":
                 _put(holder, place[-1], now, _plain_copy(value))
-            elif _kind(now) != value:
+            elif tag == "moved":
+                _put(holder, place[-1], now, self._first_objects.get(value, now))
+            elif tag == "opaque" or _kind(now) != value:
                 unmet[place] = value
-            elif type(now) in (list, dict) or isinstance(now, partial) or _is_transform(now):
-                _put(holder, place[-1], now, copy.copy(now))  # Another split may share it.
-            self._changed[place] = None
+            elif not isinstance(now, _KNOWN_BY_NAME):
+                _put(holder, place[-1], now, _shallow_copy(now))  # Another split may share it.
+            self._changed.setdefault(place, False)
         self._look_again()
         return unmet
 
+    def was_set_again(self, place: Place, kind: str | None) -> bool:
+        """Whether this process has itself set the place, to an object of that type if given."""
+        self.note()
+        is_set = any(self._changed.get(place[: end + 1]) for end in range(len(place)))
+        return is_set and kind in (None, _kind(self._at(place)))
+
     def reaches(self, is_wanted: Callable[[Any], bool]) -> bool:
         return any(is_wanted(value) for *_, held in self._holders for value in held.values())
-
-    def kind_at(self, place: Place) -> str:
-        return _kind(self._at(place))
-
-    def first_kind(self, place: Place) -> str:
-        is_plain, value = self.originals.get(place, (True, _ABSENT))
-        return _kind(value) if is_plain else str(value)
 
     def _assigned(self) -> Iterator[tuple[Place, Any]]:
         """Each with its old value."""
@@ -171,7 +191,7 @@ def _walk(roots: Mapping[str, Any]) -> Iterator[tuple[Place, Any, dict[Any, Any]
 def _is_holder(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return len(value) <= _MOST_ITEMS
-    if type(value) in _SCALARS or isinstance(value, Tensor | FunctionType | ModuleType):
+    if type(value) in _SCALARS or isinstance(value, Tensor | FunctionType | ModuleType | Enum):
         return False
     if isinstance(value, type):
         return value.__module__.partition(".")[0] not in ("torch", "torchvision", "builtins")
@@ -210,11 +230,26 @@ def _digest(value: Any) -> Any:
     return None
 
 
-def _value(value: Any) -> tuple[bool, Any]:
-    try:
-        return True, _plain_copy(value)
-    except TypeError:
-        return False, _kind(value)
+def _described(place: Place, value: Any, moved: Mapping[int, Place]) -> Values:
+    """Raises TypeError if that cannot be done."""
+    with suppress(TypeError):
+        return {place: ("plain", _plain_copy(value))}
+    if id(value) in moved:
+        return {place: ("moved", moved[id(value)])}
+    found: Values = {place: ("object", _kind(value))}
+    if isinstance(value, _KNOWN_BY_NAME) and not getattr(value, "__closure__", None):
+        return found
+    if not _is_holder(value) or len(place) > 2 * _DEEPEST:
+        raise TypeError
+    for key, item in _held_by(value).items():
+        found |= {} if key == "__class__" else _described((*place, key), item, moved)
+    return found
+
+
+def _is_object(value: Any) -> bool:
+    """Neither a plain value nor a container."""
+    plain = Tensor | np.ndarray | np.generic | PurePath | list | tuple | set | dict
+    return not (type(value) in _SCALARS or isinstance(value, plain))
 
 
 def _plain_copy(value: Any) -> Any:
@@ -233,14 +268,18 @@ def _plain_copy(value: Any) -> Any:
 
 
 def _kind(value: Any) -> str:
-    if isinstance(value, FunctionType | MethodType | type):
-        return value.__qualname__
+    if isinstance(value, Enum | torch.dtype):
+        return str(value)
+    if isinstance(value, _KNOWN_BY_NAME | MethodType):
+        return str(value.__qualname__)
     size = f" of {len(value)}" if isinstance(value, list | tuple) else ""
     return type(value).__qualname__ + size
 
 
-def _is_transform(value: Any) -> bool:
-    return callable(value) and not isinstance(value, FunctionType | MethodType | type)
+def _shallow_copy(value: Any) -> Any:
+    if isinstance(value, partial):
+        return partial(value.func, *value.args, **value.keywords)
+    return copy.copy(value)
 
 
 def _put(holder: Any, key: Any, old: Any, new: Any) -> None:

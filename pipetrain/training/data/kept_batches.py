@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.utils.data import (
     BatchSampler,
+    IterableDataset,
     SubsetRandomSampler,
     TensorDataset,
     default_collate,
@@ -100,6 +101,7 @@ class KeptLoader:
     def load_attributes(self, state: dict[str, Any]) -> None:
         """What the run's code had set on the data, for a pass outside training."""
         self.loaders.changes.load(state["now"]["attributes"])
+        self._began = state["began"]  # Lasting workers had the data as it was when they began.
 
     def first_batch(self) -> Batch:
         kept = self._kept
@@ -132,14 +134,15 @@ class KeptLoader:
         if not first:
             self._set_epoch(epoch if self.repeat else self.epochs_begun() - 1)
             self._began["pass"] = self._state()
-        begin = self._begin_indexed if kept.is_indexed else self._begin_stream
         with self._as_when("pass" if first else None):
-            return begin(seed, first)
+            if kept.is_indexed:
+                return self._begin_indexed(seed, first)
+            return self._begin_stream(seed, first, epoch)
 
     def _begin_indexed(self, seed: int, first: int) -> _Pass:
         kept, loader = self._kept, self._kept.loader
         with rng.fork_rng(seed=seed), waiting_for_data():
-            if not self._is_lasting or self._began.setdefault("seed", seed) == seed:
+            if (of_workers := self._seed_of_workers(seed)) == seed:
                 # A DataLoader takes its workers' seed from the generator that it shuffles with.
                 torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
             order = self._order = self._draw_order()
@@ -151,7 +154,8 @@ class KeptLoader:
         elif self._worker_count:
             pin = loader.pin_memory and self.device.type == "cuda"
             results = self._start(
-                lambda: workers.Pool.calling(reader, loader, self._worker_count, pin, seed), jobs
+                lambda: workers.Pool.calling(reader, loader, self._worker_count, pin, of_workers),
+                jobs,
             )
         else:
             results = map(partial(self._read_here, reader), jobs)
@@ -171,11 +175,14 @@ class KeptLoader:
         finally:
             self._end_pass()
 
-    def _begin_stream(self, seed: int, first: int) -> _Pass:
+    def _begin_stream(self, seed: int, first: int, epoch: int) -> _Pass:
         loader = self._kept.loader
+        dataset = self._kept.dataset
+        if self._is_lasting and isinstance(dataset, IterableDataset):
+            dataset = _SeededPasses(dataset, rng.derive(self.seed, self.split), epoch, self.repeat)
         with rng.fork_rng(seed=seed), waiting_for_data():
             if self._worker_count:
-                pool = partial(workers.Pool.of, loader, self._worker_count)
+                pool = partial(workers.Pool.of, loader, dataset, self._worker_count)
                 items = self._start(pool)
             else:
                 items = iter(loader)
@@ -221,6 +228,10 @@ class KeptLoader:
             self._began["workers"] = self._state()
         with self._as_when("workers" if is_again else None):
             return self._workers.start(jobs)
+
+    def _seed_of_workers(self, seed: int) -> int:
+        """Lasting ones have that of their first pass, also after a resume."""
+        return int(self._began.setdefault("seed", seed)) if self._is_lasting else seed
 
     def _end_pass(self) -> None:
         if not self._is_lasting:
@@ -323,8 +334,7 @@ class KeptLoader:
             yield
             return
         now, then = self._state(), self._began[moment]
-        originals = {at: it for at, it in self.loaders.changes.originals.items() if it[0]}
-        self._load({**then, "attributes": originals | then["attributes"]})
+        self._load({**then, "attributes": self.loaders.changes.originals | then["attributes"]})
         yield
         self._load(now)
 
@@ -332,8 +342,7 @@ class KeptLoader:
         """At an epoch's start, the code that replaced an object may have done so again."""
         changes, unmet, self._unmet = self.loaders.changes, self._unmet, {}
         for place, kind in unmet.items():
-            now = changes.kind_at(place)
-            if now != kind and (is_exact or now == changes.first_kind(place)):
+            if not changes.was_set_again(place, kind if is_exact else None):
                 raise InputError(
                     f"data: the run's code made {'.'.join(map(str, place[1:]))} of the {place[0]} "
                     f"loader a {kind}, and a checkpoint holds only plain values. To resume, let "
@@ -362,6 +371,24 @@ class _Reader(NamedTuple):
         else:
             items = [self.dataset[index] for index in indices]
         return Batch(self.collate(items), None, len(indices))
+
+
+@dataclass
+class _SeededPasses(IterableDataset[Any]):
+    """A stream in lasting workers, whose draws must not depend on the passes before a resume."""
+
+    stream: Any
+    seed: int
+    epoch: int
+    repeat: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        worker, seed = get_worker_info(), rng.derive(self.seed, self.epoch)
+        rng.seed_globals(rng.derive(seed, worker.id if worker else 0))
+        # Alike in every worker, since each may shuffle the whole before it takes its share.
+        OwnGenerators([self.stream]).seed(seed)
+        self.epoch += self.repeat
+        return iter(self.stream)
 
 
 _found_in_worker: list[OwnGenerators] = []

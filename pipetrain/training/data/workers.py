@@ -43,9 +43,10 @@ class Pool:
         self._seconds_to_end = _SECONDS_TO_END
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], count: int) -> "Pool":
-        """For going through a user's DataLoader as it is."""
+    def of(cls, loader: DataLoader[Any], dataset: Any, count: int) -> "Pool":
+        """For going through a user's DataLoader as it is. `dataset` may wrap its own."""
         own = copy.copy(loader)
+        vars(own)["dataset"] = dataset  # A DataLoader refuses another once it is made.
         own.num_workers, own.prefetch_factor = count, loader.prefetch_factor or 2
         own.worker_init_fn = partial(_serve_the_user, loader.worker_init_fn, loader.dataset)
         return cls(own)

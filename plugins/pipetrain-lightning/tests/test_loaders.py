@@ -2,6 +2,7 @@
 
 import multiprocessing
 from collections import namedtuple
+from functools import partial
 
 import lightning
 import numpy as np
@@ -211,11 +212,22 @@ def test_the_batches_are_lightnings_also_after_a_resume(make):
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("workers", [0, slow(2)])
-def test_draws_from_the_global_generators_resume_exactly(workers):
+class DrawingStream(data.IterableDataset):
+    def __iter__(self):
+        return map(Drawing().__getitem__, range(10))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Drawing(), 3, shuffle=True),
+        slow(lambda: DataLoader(Drawing(), 3, shuffle=True, num_workers=2)),
+        slow(lambda: DataLoader(DrawingStream(), 3, num_workers=1, persistent_workers=True)),
+    ],
+)
+def test_draws_from_the_global_generators_resume_exactly(make):
     def train(out, **options):
-        loader = DataLoader(Drawing(), 3, shuffle=True, num_workers=workers)
-        fit(module := Listener(), loader, out=out, overrides=EPOCHS, **options)
+        fit(module := Listener(), make(), out=out, overrides=EPOCHS, **options)
         return module.seen
 
     whole, _ = train("whole"), train("run", until="6 steps")
@@ -249,32 +261,47 @@ class Scale:
 class Transformed(Numbers):
     def __init__(self):
         super().__init__()
-        self.transform = Scale(1)
+        self.transform, self.spare = Scale(1), partial(pow, exp=2)
 
     def __getitem__(self, index):
         return Pair(self.transform(index), self.stage)
 
 
-def replacing(transform):
+def replacing(make, epochs):
     class Replacing(Listener):
-        def on_train_epoch_end(self):
-            if self.current_epoch == 0:
-                self.trainer.train_dataloader.dataset.transform = transform
+        def on_train_epoch_start(self):
+            if self.current_epoch in epochs:
+                dataset = self.trainer.train_dataloader.dataset
+                dataset.transform = make(dataset, self.current_epoch)
 
     return Replacing(), DataLoader(Transformed(), 5)
 
 
-def test_a_resume_gets_back_a_transform_that_a_hook_replaced_or_stops():
-    theirs, loader = replacing(Scale(3))
-    their_trainer(max_epochs=3).fit(theirs, loader)
-    fit(*replacing(Scale(3)), out="run", overrides=EPOCHS, until="3 steps")
-    ours, loader = replacing(Scale(3))
-    fit(ours, loader, out="run", overrides=EPOCHS, resume=True)
-    assert ours.seen == theirs.seen
+def adding(dataset, epoch):
+    return lambda number: number + epoch
 
-    fit(*replacing(abs), out="other", overrides=EPOCHS, until="2 epochs")
-    with pytest.raises(InputError, match=r"dataset\.transform of the train loader"):
-        fit(*replacing(abs), out="other", overrides=EPOCHS, resume=True)
+
+@pytest.mark.parametrize(
+    ("make", "epochs", "until", "is_refused"),
+    [
+        (lambda dataset, epoch: Scale(3), [1], "3 steps", False),
+        (lambda dataset, epoch: dataset.spare, [0], "3 steps", False),
+        (adding, [0, 1, 2], "1 epoch", False),
+        (adding, [0, 1, 2], "3 steps", True),
+        (adding, [0], "1 epoch", True),
+    ],
+)
+def test_a_resume_gets_back_a_transform_that_a_hook_set_or_stops(make, epochs, until, is_refused):
+    theirs, loader = replacing(make, epochs)
+    their_trainer(max_epochs=3).fit(theirs, loader)
+    fit(*replacing(make, epochs), out="run", overrides=EPOCHS, until=until)
+    ours, loader = replacing(make, epochs)
+    if is_refused:
+        with pytest.raises(InputError, match=r"dataset\.transform of the train loader"):
+            fit(ours, loader, out="run", overrides=EPOCHS, resume=True)
+    else:
+        fit(ours, loader, out="run", overrides=EPOCHS, resume=True)
+        assert ours.seen == theirs.seen
 
 
 def test_the_pipelines_batch_size_and_split_apply_to_the_loader():
@@ -374,8 +401,12 @@ def test_evaluate_and_a_fork_have_the_data_as_the_hooks_left_it():
         def validation_step(self, batch, batch_idx):
             self.log("val_loss", -batch.stage.float().mean())
 
-    run = fit(Staging(), Splits(), out="run", overrides={"run.length": "2 epochs"})
-    live = {"models.main": Staging(), "data.source.use": Splits}
+    class Plain(Splits):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    run = fit(Staging(), Plain(), out="run", overrides={"run.length": "2 epochs"})
+    live = {"models.main": Staging(), "data.source.use": lambda: Plain()}
     scored = evaluate(TrainedRun.open("run", "last", live), "valid", None)[1]
     assert scored.valid["loss"].tolist() == run.valid["loss"].tolist()[1:]
     assert_same_run(
