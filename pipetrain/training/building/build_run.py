@@ -74,9 +74,10 @@ def build_data(
         }
         builder.epoch_samples = loaders["train"].epoch_samples
         builder.epoch_batches = loaders["train"].epoch_batches
+    view = builder.view
     for each in loaders.values():
         if isinstance(each, KeptLoader):
-            each.epochs_begun = lambda progress=builder.progress: progress.epoch
+            each.epochs_begun = lambda: view.epoch
     builder.token_counts = {
         split: TokenCounts.of(each, builder.view.task, plan) for split, each in loaders.items()
     }

@@ -7,7 +7,7 @@ left out: it is a cache or an open file, and half of one would give wrong sample
 import copy
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import partial
@@ -195,11 +195,16 @@ def _is_holder(value: Any) -> bool:
         return False
     if isinstance(value, type):
         return value.__module__.partition(".")[0] not in ("torch", "torchvision", "builtins")
-    if isinstance(value, nn.Module):  # A model is in the checkpoint already.
-        return next(value.parameters(), None) is None
-    # An object that holds the run's view leads to the whole run.
-    held = getattr(value, "__dict__", None)
-    return isinstance(held, dict) and not any(hasattr(type(it), "steps_in") for it in held.values())
+    if not isinstance(held := getattr(value, "__dict__", None), dict) or _is_model(value):
+        return False
+    # Anything else that holds a model, as a trainer does, leads to the whole run.
+    is_data = callable(value) or isinstance(value, Iterable | Sized)
+    return is_data or not any(map(_is_model, held.values()))
+
+
+def _is_model(value: Any) -> bool:
+    """It is in the checkpoint already."""
+    return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
 
 
 def _held_by(holder: Any) -> dict[Any, Any]:
@@ -248,7 +253,7 @@ def _described(place: Place, value: Any, moved: Mapping[int, Place]) -> Values:
 
 def _is_object(value: Any) -> bool:
     """Neither a plain value nor a container."""
-    plain = Tensor | np.ndarray | np.generic | PurePath | list | tuple | set | dict
+    plain = (Tensor, np.ndarray, np.generic, PurePath, list, tuple, set, dict)
     return not (type(value) in _SCALARS or isinstance(value, plain))
 
 
@@ -270,8 +275,8 @@ def _plain_copy(value: Any) -> Any:
 def _kind(value: Any) -> str:
     if isinstance(value, Enum | torch.dtype):
         return str(value)
-    if isinstance(value, _KNOWN_BY_NAME | MethodType):
-        return str(value.__qualname__)
+    if isinstance(value, FunctionType | BuiltinFunctionType | MethodType | type):
+        return value.__qualname__
     size = f" of {len(value)}" if isinstance(value, list | tuple) else ""
     return type(value).__qualname__ + size
 

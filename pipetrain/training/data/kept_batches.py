@@ -9,16 +9,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import (
     BatchSampler,
     IterableDataset,
     SubsetRandomSampler,
-    TensorDataset,
-    default_collate,
-    get_worker_info,
 )
 
 from pipetrain.api.data import Batch
@@ -26,16 +23,21 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.training.data import workers
 from pipetrain.training.data.attribute_changes import Place
 from pipetrain.training.data.identity import Split
-from pipetrain.training.data.kept_loaders import AS_READ, Kept, KeptLoaders
+from pipetrain.training.data.kept_loaders import Kept, KeptLoaders
+from pipetrain.training.data.kept_reading import (
+    BatchReader,
+    Job,
+    SeededPasses,
+    gathered,
+    plain_tensors,
+    with_size,
+)
 from pipetrain.training.data.loader import Published, forward, publishing
-from pipetrain.training.data.own_generators import OwnGenerators
 from pipetrain.training.data.samples import IndexedSplit
 from pipetrain.training.stalls import waiting_for_data
-from pipetrain.training.torch_utils import nested, rng
+from pipetrain.training.torch_utils import rng
 
 _Pass = Generator[tuple[Batch, bool]]
-_Job = tuple[int, Sequence[Any]]
-"""A batch's seed, and its indices."""
 
 
 @dataclass
@@ -108,8 +110,8 @@ class KeptLoader:
         with rng.fork_rng(seed=0), kept.generators.forked(), self.loaders.changes.reading():
             if kept.is_indexed:
                 indices = kept.indices[: self.batch_size].tolist()
-                return _Reader(kept.dataset, kept.loader.collate_fn).batch(indices)
-            return _sized(next(iter(kept.loader)))
+                return BatchReader(kept.dataset, kept.loader.collate_fn).batch(indices)
+            return with_size(next(iter(kept.loader)))
 
     def batches(self, epoch: int = 0, batch: int = 0) -> _Pass:
         """From this position on, each batch and whether it ends its epoch."""
@@ -148,9 +150,9 @@ class KeptLoader:
             order = self._order = self._draw_order()
         self.loaders.changes.note()
         jobs = [(seed + number + 1, order[number]) for number in range(first, len(order))]
-        reader = _Reader(kept.dataset, loader.collate_fn)
-        if not self._is_lasting and (tensors := _plain_tensors(kept)) is not None:
-            results: Iterator[Any] = ((_gathered(tensors, indices), []) for _, indices in jobs)
+        reader = BatchReader(kept.dataset, loader.collate_fn)
+        if not self._is_lasting and (tensors := plain_tensors(kept)) is not None:
+            results: Iterator[Any] = ((gathered(tensors, indices), []) for _, indices in jobs)
         elif self._worker_count:
             pin = loader.pin_memory and self.device.type == "cuda"
             results = self._start(
@@ -161,7 +163,7 @@ class KeptLoader:
             results = map(partial(self._read_here, reader), jobs)
         return self._delivered(results, len(jobs))
 
-    def _read_here(self, reader: "_Reader", job: _Job) -> tuple[Batch, Published]:
+    def _read_here(self, reader: BatchReader, job: Job) -> tuple[Batch, Published]:
         with rng.fork_rng(), self.loaders.changes.reading(), waiting_for_data():
             return reader(job)
 
@@ -179,7 +181,7 @@ class KeptLoader:
         loader = self._kept.loader
         dataset = self._kept.dataset
         if self._is_lasting and isinstance(dataset, IterableDataset):
-            dataset = _SeededPasses(dataset, rng.derive(self.seed, self.split), epoch, self.repeat)
+            dataset = SeededPasses(dataset, rng.derive(self.seed, self.split), epoch, self.repeat)
         with rng.fork_rng(seed=seed), waiting_for_data():
             if self._worker_count:
                 pool = partial(workers.Pool.of, loader, dataset, self._worker_count)
@@ -203,7 +205,7 @@ class KeptLoader:
             changes.note(in_place=False, plain_only=True)
             if not taken or (self.most is not None and count >= self.most):
                 return
-            batch = _sized(taken[0])
+            batch = with_size(taken[0])
             count += batch.size
             yield batch, published
 
@@ -219,7 +221,7 @@ class KeptLoader:
         finally:
             self._end_pass()
 
-    def _start(self, pool: Callable[[], workers.Pool], jobs: Sequence[_Job] = ()) -> Iterator[Any]:
+    def _start(self, pool: Callable[[], workers.Pool], jobs: Sequence[Job] = ()) -> Iterator[Any]:
         if self._workers is not None:
             return self._workers.start(jobs)
         self._workers = pool()
@@ -242,7 +244,7 @@ class KeptLoader:
         if self._kept.is_torchs and self.split != "test":
             inner = getattr(loader.batch_sampler, "sampler", None)
             for sampler in {id(it): it for it in (loader.sampler, inner)}.values():
-                if hasattr(sampler, "set_epoch"):
+                if sampler is not None and hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
 
     def _draw_order(self) -> list[Sequence[int]]:
@@ -348,75 +350,3 @@ class KeptLoader:
                     f"loader a {kind}, and a checkpoint holds only plain values. To resume, let "
                     "the dataset choose by a plain attribute, or set it in a load_state_dict"
                 )
-
-
-class _Reader(NamedTuple):
-    """Reads a batch as a DataLoader does. It may be sent to a worker."""
-
-    dataset: Any
-    collate: Callable[[Any], Any]
-
-    def __call__(self, job: _Job) -> tuple[Batch, Published]:
-        seed, indices = job
-        rng.seed_globals(seed)
-        if get_worker_info() is not None:
-            # Which worker reads a batch must change nothing.
-            _generators_of(self).seed(seed)
-        with publishing() as published:
-            return self.batch(indices), published
-
-    def batch(self, indices: Sequence[Any]) -> Batch:
-        if getattr(self.dataset, "__getitems__", None):
-            items = self.dataset.__getitems__(indices)
-        else:
-            items = [self.dataset[index] for index in indices]
-        return Batch(self.collate(items), None, len(indices))
-
-
-@dataclass
-class _SeededPasses(IterableDataset[Any]):
-    """A stream in lasting workers, whose draws must not depend on the passes before a resume."""
-
-    stream: Any
-    seed: int
-    epoch: int
-    repeat: bool
-
-    def __iter__(self) -> Iterator[Any]:
-        worker, seed = get_worker_info(), rng.derive(self.seed, self.epoch)
-        rng.seed_globals(rng.derive(seed, worker.id if worker else 0))
-        # Alike in every worker, since each may shuffle the whole before it takes its share.
-        OwnGenerators([self.stream]).seed(seed)
-        self.epoch += self.repeat
-        return iter(self.stream)
-
-
-_found_in_worker: list[OwnGenerators] = []
-
-
-def _generators_of(reader: _Reader) -> OwnGenerators:
-    """Looked for in the worker, since its `worker_init_fn` may have made some."""
-    if not _found_in_worker:
-        _found_in_worker.append(OwnGenerators(reader))
-    return _found_in_worker[0]
-
-
-def _plain_tensors(kept: Kept) -> IndexedSplit | None:
-    """Where indexing a whole batch at a time gives what the loader would."""
-    if kept.loader.collate_fn is not default_collate or kept.loader.worker_init_fn is not None:
-        return None
-    samples = IndexedSplit.of(kept.dataset, AS_READ)
-    is_plain = type(samples.dataset) is TensorDataset
-    return samples if is_plain and not any(map(nested.is_sparse, samples.dataset.tensors)) else None
-
-
-def _gathered(samples: IndexedSplit, indices: Sequence[int]) -> Batch:
-    rows = samples.rows[torch.as_tensor(indices)]
-    tensors = samples.dataset.tensors
-    return Batch([it.index_select(0, rows.to(it.device)) for it in tensors], None, len(rows))
-
-
-def _sized(batch: Any) -> Batch:
-    """By its first tensor, or as a list of samples."""
-    sizes = (len(it) for it in nested.tensors_in(batch) if it.ndim)
-    return Batch(batch, None, next(sizes, len(batch) if isinstance(batch, list) else 1) or 1)

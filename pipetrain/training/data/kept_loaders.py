@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -122,7 +123,7 @@ class Kept:
         self.loader, self.is_shared = loader, False
         self._sizes = torch.empty(0)
         self.is_torchs = type(loader).__iter__ is DataLoader.__iter__
-        self.dataset = loader.dataset if isinstance(loader, DataLoader) else loader
+        self.dataset: Any = loader.dataset if isinstance(loader, DataLoader) else loader
         readers = (self.dataset, loader.collate_fn) if self.is_torchs else ()
         self.generators = OwnGenerators([*readers, loader])
 
@@ -169,13 +170,14 @@ class Kept:
         if self._takes_all:
             return torch.arange(len(self.dataset))
         if type(self.sampler) is WeightedRandomSampler:
-            return self.sampler.weights.nonzero().flatten()
+            return torch.nonzero(self.sampler.weights).flatten()
         assert self._draws is not None
         once, again = (each.unique() for each in self._draws)
         # Each epoch has other samples. Only beside another split are they taken for a part of it.
         if not torch.equal(once, again) and not self.is_shared:
             return torch.arange(len(self.dataset))
-        return torch.cat([once, again]).unique()
+        either: Tensor = torch.cat([once, again]).unique()
+        return either
 
     def trial_order(self, wanted: set[int] | None, stated: Mapping[str, Any]) -> Tensor:
         """The sizes of an epoch's batches, with only the `wanted` indices."""
@@ -184,7 +186,7 @@ class Kept:
         if not self.has_batch_size:
             sizes = torch.stack([some.sum() for some in is_in.split(self._sizes.tolist())])
             return sizes[sizes > 0]
-        settings = self.settings | stated
+        settings = {**self.settings, **stated}
         whole, rest = divmod(int(is_in.sum()), settings["batch_size"])
         last = [rest] if rest and not settings["drop_last"] else []
         return torch.tensor([settings["batch_size"]] * whole + last)
@@ -265,7 +267,7 @@ class Unread(IterableDataset[Any]):
 
 
 @dataclass(eq=False)
-class _Tensors:
+class _Tensors(Dataset[Any]):
     """Lets a TensorDataset be compared without reading its rows one by one."""
 
     dataset: TensorDataset

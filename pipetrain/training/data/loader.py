@@ -162,7 +162,7 @@ class BatchLoader:
         span = self._block_batches()
         may_keep = self.keep_on_gpu and self.to_device.device.type == "cuda"
         for start in starts:
-            tensors = self.samples.dataset.tensors if self.sees_changes else self._tensors
+            tensors: Any = self.samples.dataset.tensors if self.sees_changes else self._tensors
             resident = self._on_gpu.next_pass(tensors, self.sees_changes) if may_keep else None
             yield from self._pass_from_memory(start, span, resident or tensors, bool(resident))
 

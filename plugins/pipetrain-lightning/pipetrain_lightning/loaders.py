@@ -152,7 +152,7 @@ class Source:
         return loaders[0] if loaders else None
 
     def _batched_by_the_host(self) -> Data:
-        loaders = {}
+        loaders: dict[str, Any] = {}
         if self.owner is not None:
             with self.trainer.outside_loop("fit"):
                 self.owner.prepare_data()
@@ -161,8 +161,10 @@ class Source:
                 with self.trainer.outside_loop(fn):
                     self.owner.setup(stage=fn)
             loaders |= {split: self._one(split) for split in splits}
-        splits = {split: _as_whole(it) for split, it in loaders.items() if it is not None}
-        return Data(**splits, preprocess=self)
+        whole: dict[str, Any] = {
+            key: _as_whole(it) for key, it in loaders.items() if it is not None
+        }
+        return Data(**whole, preprocess=self)
 
 
 def _flattened(given: Any) -> list[Any]:
