@@ -19,7 +19,6 @@ from pipetrain.builtin.vision.data.mask_pairs import MASK_ENDING
 from pipetrain.toolkit import list_data, starter_split
 
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
-_OF_MASKS = re.compile(r"(_classes|class_dict|project-\d+-at-.*)\.csv")
 _ROWS_TRIED, _MOST_MASK_COLOURS = 20, 32
 _SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 
@@ -54,9 +53,13 @@ def labelled(path: Path | None, target: str | None) -> Tables | None:
     if path is None:
         return supervised(data, {"use": "cnn"})
     tables = sorted(filter(is_table, list_data(path))) if path.is_dir() else []
-    if not tables or not _has_images(path) or (_belong_to_masks(tables) and _has_masks(path)):
+    if not tables or not _has_images(path):
         return None
-    labels = _training_table(tables)
+    # With a --target, this is as likely as the masks or the boxes that the folder may have too.
+    return _from_table(path, _training_table(tables), target, data) | {"priority": 1}
+
+
+def _from_table(path: Path, labels: Path, target: str | None, data: Tables) -> Tables:
     if target is None:
         raise needs_target(labels)
 
@@ -96,9 +99,8 @@ def masks(
         # It stops where the splits are in doubt, and leaves the faults for the run to name.
         layout = read_layout(path, data.get("splits"), "classes" in data, Faults(skip=True))
         data["root"], has_valid = path, any(pair.split == "valid" for pair in layout.pairs)
-    # Label Studio's brushes may look like arrays. Beside a table of labels, the user must choose.
-    tables = [] if path is None else list(filter(is_table, list_data(path)))
-    return mask_starter(data, has_valid) | {"priority": int(_belong_to_masks(tables))}
+    # Label Studio's brushes may look like arrays, and masks may have a table beside them.
+    return mask_starter(data, has_valid) | {"priority": 1}
 
 
 def mask_starter(data: Mapping[str, Any], has_valid: bool) -> Tables:
@@ -125,11 +127,6 @@ def _has_masks(root: Path) -> bool:
     from pipetrain.builtin.vision.data.mask_layout import has_masks
 
     return root.is_dir() and has_masks(root)
-
-
-def _belong_to_masks(tables: list[Path]) -> bool:
-    """Roboflow lists the classes in a table, and Label Studio its tasks."""
-    return all(_OF_MASKS.fullmatch(table.name.lower()) for table in tables)
 
 
 def _classes(root: Path) -> dict[str, list[str]] | None:

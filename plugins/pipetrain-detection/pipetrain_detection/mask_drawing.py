@@ -36,7 +36,7 @@ def _polygon_pixels(outline: Polygons, height: int, width: int) -> np.ndarray:
     if not parts:
         return np.zeros((height, width), bool)
     coded = coco.frPyObjects([part.tolist() for part in parts], height, width)
-    return np.asarray(coco.decode(coco.merge(coded)), bool)
+    return np.asarray(coco.decode(coco.merge(coded))).view(bool)
 
 
 def _coco_pixels(outline: CocoRle) -> np.ndarray:

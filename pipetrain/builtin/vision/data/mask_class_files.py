@@ -1,5 +1,6 @@
 """Reads the files in which tools list the classes of their masks."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from posixpath import basename
@@ -158,7 +159,8 @@ def _class_names(folder: LabelFolder, file: str) -> Declared:
 
 def _columns(folder: LabelFolder, file: str, *names: str) -> list[list[str]]:
     """Each row's cells in the columns that have these names."""
-    cells = pipetrain.read_table(folder.root / file, dict.fromkeys(names, "text"))[list(names)]
+    path, encoding = folder.root / file, json.detect_encoding(folder.read(file, _MOST_BYTES))
+    cells = pipetrain.read_table(path, dict.fromkeys(names, "text"), encoding=encoding)[[*names]]
     if cells.isna().any(axis=None):
         raise InputError(
             f"{folder.root / file}, row {cells.isna().any(axis=1).idxmax()}: a cell is empty"

@@ -33,15 +33,14 @@ def distances(points: np.ndarray, others: np.ndarray, nth: int = 1) -> np.ndarra
 
 
 def measure(
-    places: np.ndarray, values: np.ndarray, by_colour: bool
+    places: np.ndarray, values: np.ndarray, counts: np.ndarray, by_colour: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each of the `values`, which `places` index: how many of its pixels are of three kinds.
+    """For each of the `values`, which `places` index: how many of its `counts` are of three kinds.
 
     Solid pixels have four neighbours of their own value. Joined ones have one at least, diagonals
     included. Those between lie on a slope from one neighbour to the opposite one, as a blend does.
     """
-    is_solid = _is_solid(places)
-    rows, columns = np.nonzero(~is_solid)
+    rows, columns = np.divmod(np.flatnonzero(~_is_solid(places)), places.shape[1])
     own, padded = places[rows, columns], np.pad(places, 1, "reflect")
     around = {
         (down, across): padded[rows + 1 + down, columns + 1 + across] for down, across in _RAYS
@@ -55,7 +54,7 @@ def measure(
     joined, between = (
         np.bincount(own[it], minlength=len(values)) for it in (is_joined, is_between)
     )
-    solid = np.bincount(places[is_solid], minlength=len(values))
+    solid = counts - np.bincount(own, minlength=len(values))
     return solid, solid + joined, between
 
 
@@ -100,7 +99,7 @@ def sharpened(pixels: np.ndarray, pure: Sequence[int], by_colour: bool) -> np.nd
         edges = np.nonzero(labels < 0)
         own, around = places[edges], _classes_around(labels, *edges)
         chosen[edges] = _likeliest(points[own], around, targets, nearest[own])
-    return np.take(np.asarray(pure, np.int32), chosen)
+    return np.asarray(np.take(pure, chosen), np.int32)
 
 
 def foreign_colours(pixels: np.ndarray, pure: Sequence[int], is_lossy: bool) -> list[int]:

@@ -2,18 +2,15 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from posixpath import basename, dirname, join
+from posixpath import dirname
 from typing import TYPE_CHECKING, Literal
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import SPLIT_OF, first_few
-from pipetrain.builtin.shared.image_files import SUFFIXES
+from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_folder import LabelFolder
 from pipetrain.builtin.vision.data.mask_brushes import Brushes, brush_files
 from pipetrain.builtin.vision.data.mask_class_files import (
@@ -26,10 +23,8 @@ from pipetrain.builtin.vision.data.mask_classes import Declared
 from pipetrain.builtin.vision.data.mask_exports import Finder, Twins
 from pipetrain.builtin.vision.data.mask_layout_2 import stored_pairs
 from pipetrain.builtin.vision.data.mask_pairs import MASK_FOLDERS, Pair, paired
+from pipetrain.builtin.vision.data.mask_splits import MaskFolder, Splits, in_splits, own_subsets
 from pipetrain.builtin.vision.data.photo_splits import (
-    Subset,
-    assign_splits,
-    listed_images,
     splits_in,
 )
 from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
@@ -38,12 +33,7 @@ from pipetrain.toolkit import reading_version
 if TYPE_CHECKING:
     import numpy as np
 
-Splits = Mapping[str, str | Sequence[str]] | None
-
-_SPLITS = ("train", "valid", "test")
 _VOC_PHOTO = re.compile(r"20(0[7-9]|1[0-2])_[0-9]{6}\.png")
-_BEFORE_NUMBERS = re.compile(r"(\S+)( [0-9]+)+$")
-_FIRST_COLUMN = re.compile(rf'(.+?(?:{"|".join(map(re.escape, SUFFIXES))}))["\s,;]', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,78 +47,26 @@ class Layout:
     draw: "Callable[[bytes], np.ndarray] | None" = None
 
 
-class _Folder(LabelFolder):
-    """A split's list names photos here, and never the masks, which have the same names."""
-
-    def __init__(self, root: Path, faults: Faults) -> None:
-        super().__init__(root, faults)
-        self.set_photos(self.images.files)
-
-    def set_photos(self, photos: Sequence[str], years: Iterable[Twins] = ()) -> None:
-        self._photos = ImageIndex.of(photos)
-        self._years = {
-            f"{dirname(it.photos.folder)}/imagesets/".lstrip("/").lower(): it.photos for it in years
-        }
-        self._indexes = {lists: ImageIndex.of(list(it.paths)) for lists, it in self._years.items()}
-
-    def image(
-        self, name: str, near: Iterable[str] = (), prefer: Callable[[str], bool] = bool
-    ) -> str:
-        name, near = self._first_column(name), list(near)
-        for lists, photos in self._years.items():
-            if any(f"{it}/".lower().startswith(lists) for it in near):
-                return photos.paths[self._indexes[lists].find(name)]
-        for folder in near:
-            with suppress(LookupError):
-                if (path := self._photos.find(f"{folder}/{name}")).startswith(f"{folder}/"):
-                    return path
-        return self._photos.find(name, prefer)
-
-    def has_image(self, file: str) -> bool:
-        return super().has_image(self._first_column(file))
-
-    def _first_column(self, line: str) -> str:
-        """CamVid's lists have the mask after the photo, and Oxford's pets their class numbers."""
-        found = _FIRST_COLUMN.match(line[:4096])
-        if not found and not super().has_image(line):
-            found = _BEFORE_NUMBERS.match(line[:4096])
-        return found[1] if found else line
-
-    def files(self, *suffixes: str) -> list[str]:
-        """Pascal VOC has lists for its other tasks too."""
-        return [
-            it for it in super().files(*suffixes) if not it.lower().startswith(tuple(self._years))
-        ]
-
-
 def has_masks(root: Path) -> bool:
     """It raises InputError for an export of masks that lacks its photos."""
-    folder = _Folder(root, Faults(skip=True))
+    folder = MaskFolder(root, Faults(skip=True))
     return bool(brush_files(folder.images) or _finder(folder).twins())
 
 
 def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -> Layout:
     """If the pipeline `has_classes`, the export's own are not read."""
     # A stored run keeps its photos and splits, and takes no classes from the folder's other files.
-    if (
-        reading_version() < 3
-        and root.is_dir()
-        and splits is None
-        and (found := stored_pairs(root, faults))
-    ):
+    if reading_version() < 3 and root.is_dir() and (found := stored_pairs(root, faults)):
         return Layout(*found)
-    folder = _Folder(root, faults)
+    folder = MaskFolder(root, faults)
     if brush_files(folder.images):
         return _of_brushes(folder, splits)
     finder = _finder(folder)
     if not (twins := finder.twins()):
         raise _no_layout(folder)
     kind, declared = twins[0].kind, None if has_classes else declared_in(folder)
-    if (
-        kind == "cityscapes"
-        and declared
-        and len({it for _, it in declared.colours}) == len(declared.colours) > 0
-    ):
+    colours = [colour for _, colour in declared.colours] if declared else []
+    if kind == "cityscapes" and colours and len(set(colours)) == len(colours):
         twins = finder.twins(by_colour=True)
     folder.set_photos(
         [it for each in twins for it in each.photos.paths.values()], twins if kind == "voc" else ()
@@ -137,8 +75,8 @@ def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -
     settings = _settings(folder, mask_of, splits is None)
     if not has_classes and declared is None:
         declared = _implied_classes(twins, settings)
-    subsets = settings.subsets or _subsets(folder, twins, splits is not None)
-    pairs = _in_splits(folder, [Pair("", *it) for it in mask_of.items()], subsets, splits)
+    subsets = settings.subsets or own_subsets(folder, twins, splits is not None)
+    pairs = in_splits(folder, [Pair("", *it) for it in mask_of.items()], subsets, splits)
     notes = [*_about_unused(folder, twins), *folder.images.notes]
     # CVAT and Ultralytics show photos as EXIF turns them.
     is_upright = declared is not None and declared.file.lower().endswith(
@@ -147,7 +85,7 @@ def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -
     return Layout(pairs, notes, declared, "upright" if is_upright else None)
 
 
-def _finder(folder: _Folder) -> Finder:
+def _finder(folder: MaskFolder) -> Finder:
     apart = copy.copy(folder)
     apart.faults = Faults(skip=True)
     files = [
@@ -159,7 +97,7 @@ def _finder(folder: _Folder) -> Finder:
     return Finder(folder, masks_dir if isinstance(masks_dir, str) else None)
 
 
-def _settings(folder: _Folder, labelled: Mapping[str, str], needs_splits: bool) -> YoloSettings:
+def _settings(folder: MaskFolder, labelled: Mapping[str, str], needs_splits: bool) -> YoloSettings:
     try:
         return read_yolo_settings(folder, labelled, folder.files(".yaml", ".yml"), needs_splits)
     except InputError as error:
@@ -201,83 +139,7 @@ def _paired(twins: Twins, faults: Faults) -> dict[str, str]:
     return mask_of
 
 
-def _subsets(folder: _Folder, twins: Sequence[Twins], are_placed: bool) -> list[Subset]:
-    """Those that the layout has, whatever their names. Folders that name a split need none."""
-    groups: dict[str, list[str]] = {}
-    for each in twins:
-        if each.kind == "voc":
-            continue
-        for name, photo in each.photos.paths.items():
-            group = (
-                name.partition("/")[0]
-                if each.kind == "cityscapes" and "/" in name
-                else each.photos.folder
-            )
-            groups.setdefault("." if each.kind == "beside" else group, []).append(photo)
-    if groups:
-        return (
-            []
-            if any(map(splits_in, groups)) and not are_placed
-            else [Subset(*it) for it in groups.items()]
-        )
-    subsets = []
-    for each in twins:
-        lists = join(dirname(each.photos.folder), "ImageSets")
-        # Main also has a list for each class, such as cat_train.txt.
-        main = [
-            it
-            for it in folder.at(f"{lists}/Main")
-            if not re.search(r"\s-?[01]\s*$", folder.head(it).decode("latin-1").partition("\n")[0])
-        ]
-        loose = [it for it in folder.at(lists) if it.count("/") == lists.count("/") + 1]
-        for file in next(
-            filter(None, map(_texts, (folder.at(f"{lists}/Segmentation"), loose, main))), []
-        ):
-            subsets.append(Subset(basename(file)[:-4], listed_images(folder, file), file))
-    return subsets
-
-
-def _texts(files: Sequence[str]) -> list[str]:
-    return [file for file in files if file.lower().endswith(".txt")]
-
-
-def _in_splits(
-    folder: _Folder, pairs: Sequence[Pair], subsets: Sequence[Subset], splits: Splits
-) -> list[Pair]:
-    if not pairs:
-        raise InputError(" ".join(["no photo has a mask.", *folder.faults.notes()]), option="root")
-    places = splits and {key: [it] if isinstance(it, str) else it for key, it in splits.items()}
-    split_of = assign_splits(folder, [(it.photo, it.mask) for it in pairs], subsets, places)
-    placed = [
-        it._replace(split=split_of[it.photo, it.mask])
-        for it in pairs
-        if (it.photo, it.mask) in split_of
-    ]
-    is_stated = splits is not None or any(splits_in(subset.name) for subset in subsets)
-    if not is_stated and all(pair.split == "train" for pair in placed):
-        _require_no_other_lists(folder)
-    order = {file: at for at, file in enumerate(folder.images.files)}
-    return sorted(placed, key=lambda pair: (_SPLITS.index(pair.split), order[pair.photo]))
-
-
-def _require_no_other_lists(folder: LabelFolder) -> None:
-    """Tables of splits have no one form, and what they hold out must not be trained on."""
-    for file in folder.files(".csv", ".tsv", ".json", ".lst", ".list", ".yaml", ".yml"):
-        words = re.findall(r"[^\s,;:\"'\[\]{}/\\]+", folder.head(file).decode("utf-8", "ignore"))
-        told = (word for word in words if word.lower() in SPLIT_OF)
-        splits = {it for name in (basename(file), *told) for it in splits_in(name)}
-        if (splits - {"train"} or "split" in basename(file).lower()) and any(
-            map(folder.has_image, words)
-        ):
-            raise InputError(
-                f"{file} seems to hold some photos out, in a form that is not read; list each "
-                'split\'s photos in train.txt and val.txt, or set splits = { train = "." } to '
-                "train on all",
-                option="splits",
-            )
-
-
-def _of_brushes(folder: _Folder, splits: Splits) -> Layout:
+def _of_brushes(folder: MaskFolder, splits: Splits) -> Layout:
     brushes = Brushes(folder)
     folder.set_photos(brushes.photos.files)
     for photo in brushes.photos.files:
@@ -287,7 +149,7 @@ def _of_brushes(folder: _Folder, splits: Splits) -> Layout:
     declared = Declared("Label Studio's files", brushes.classes)
     # A browser shows photos as EXIF turns them.
     return Layout(
-        _in_splits(folder, pairs, (), splits),
+        in_splits(folder, pairs, (), splits),
         folder.images.notes,
         declared,
         "upright",

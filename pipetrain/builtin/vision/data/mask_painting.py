@@ -24,9 +24,15 @@ def paint_regions(regions: Iterable[tuple[int, np.ndarray]], in_order: bool = Fa
             )
         if covered.shape != mask.shape:
             raise ValueError("its regions are for photos of different sizes")
+        rows, columns = (np.flatnonzero(covered.any(axis)) for axis in (1, 0))
+        if not len(rows):
+            continue
+        # A photo of cells has thousands of small regions.
+        window = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+        chosen = covered[window]
         if not in_order:
-            area = np.count_nonzero(covered)
-            covered = covered & (area <= areas)
-            areas[covered] = area
-        mask[covered] = number
+            area = np.count_nonzero(chosen)
+            chosen = chosen & (area <= areas[window])
+            areas[window][chosen] = area
+        mask[window][chosen] = number
     return mask.astype(np.uint8) if mask.max() < 256 else mask

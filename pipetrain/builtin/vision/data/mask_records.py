@@ -77,7 +77,7 @@ def encode(mask: Mask, size: Sequence[int]) -> Decoded:
     values, colours = np.zeros(len(found), _VALUE), mask.colours_of(found)
     values["number"] = found & 255 if mask.kind == COLOUR else found
     values["colour"], values["pixels"] = colours, counts
-    measured = measure(places, found if mask.kind == GREY else colours, mask.kind != GREY)
+    measured = measure(places, found if mask.kind == GREY else colours, counts, mask.kind != GREY)
     values["solid"], values["joined"], values["between"] = measured
     is_grey = mask.kind == COLOUR and (values["number"] * ONE_GREY == found).all()
     if len(values) > MOST_VALUES:
