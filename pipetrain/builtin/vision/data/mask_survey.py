@@ -99,7 +99,8 @@ class _Survey:
         stated = meanings.stated(reader)
         self._is_table = isinstance(stated, ValueTable)
         self._count = len(stated.names if isinstance(stated, ValueTable) else stated or ())
-        self._voids = meanings.voids(reader) & set(self.values.tolist())
+        ignored = set() if reader.by_colour else {meanings.ignore_index}
+        self._voids = set(self.values.tolist()) & (meanings.voids(reader) | ignored)
         self._known = _values_in(stated) | self._voids
         """The values that are stated to have a meaning."""
         self._is_known = np.isin(self.values, list(self._known))
@@ -154,7 +155,7 @@ class _Survey:
         if self._are_numbers(others) and not self._is_table:
             # The numbering has a place for these already.
             last = max(others[others != _WHITE].max(), self._count - 1)
-            is_speck &= (self.values > last) & (self.values != _WHITE)
+            is_speck &= self.values > last
         elif not self._is_table and len(others) - len(self._voids) < self._count:
             return ()
         # Points, such as the centres of cells, can be a class too.

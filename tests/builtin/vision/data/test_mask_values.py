@@ -94,6 +94,7 @@ def test_an_edge_between_two_classes_is_no_halo_of_a_third():
         (LEVELS, 7),
         (NUMBERS, 3),
         (NUMBERS, 200),
+        (NUMBERS, 255),
         (COLOURS, [9, 99, 9]),
     ],
 )
