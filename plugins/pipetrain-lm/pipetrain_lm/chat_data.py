@@ -128,7 +128,8 @@ def load(files: Mapping[str, Sequence[Path]], options: Options) -> Data:
         notes += read.finish(files[split], context)
         read.chats.gives_sizes = options.model is not None
         splits[split], names[split] = read.chats, read.names
-    first = found["train"][0].chat
+    # The prompt of a chat that is left out may be far too long. Stored runs took it even so.
+    first = next(it.chat for it in found["train"] if is_stored or it.name == names["train"][0])
     kept.first_prompt = first.messages[max(first.trained[0] - 1, 0)]["content"]
     kept.stops = sorted(encoder.stops)
     train: Chats = splits["train"]

@@ -171,11 +171,12 @@ class _Parser:
         """The key that fills a slot, if there is one and it is not null."""
         found = [key for key in within.among(self._names[slot]) if within.given[key] is not None]
         found = [key for key in found if within.given[key] not in ("", [])] or found[:1]
-        if len(found) > 1:
-            raise BadChat(
-                f'{within.name} has both "{found[0]}" and "{found[1]}"; say which to use, as in '
-                f'keys.{slot} = "{found[0]}" under [data]'
-            )
+        for other in found[1:]:
+            if within.take(other) != within.given[found[0]]:
+                raise BadChat(
+                    f'{within.name} has both "{found[0]}" and "{other}"; say which to use, as in '
+                    f'keys.{slot} = "{found[0]}" under [data]'
+                )
         return next(iter(found), None)
 
     def _lacks(self, within: _Object, slot: str) -> BadChat:
@@ -310,7 +311,7 @@ class _Parser:
         if self._unanswered and "tool_call_id" not in link:
             call = self._unanswered.pop()
             link = {"tool_call_id": call["id"], "name": call["function"]["name"]} | link
-        self._add("tool", text, **link)
+        self._add("tool", text, False, **link)
 
     def _text(
         self,
@@ -401,7 +402,7 @@ def _tool(given: Any) -> dict[str, Any]:
     function = given.get("function", given) if isinstance(given, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise BadChat('each of its tools must be a JSON object with a "name"')
-    return given if "function" in given else {"type": "function", "function": function}  # type: ignore[no-any-return]
+    return given if "function" in given else {"type": "function", "function": function}
 
 
 def _is_messages(value: Any) -> bool:

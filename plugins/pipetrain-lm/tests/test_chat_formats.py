@@ -58,6 +58,7 @@ LAYOUTS = {
         {"id": "t0.12", "system_prompt": "s", "question": "q", "response": "a"},
         [SYSTEM, *turns("q", "a")],
     ),
+    "a copy": ({"query": "q", "question": "q", "answer": "a"}, turns("q", "a")),
     "a number": ({"input": "2+2", "output": 4}, turns("2+2", "4")),
     "ShareGPT": (
         {"system": "s", "conversations": share_gpt(("system", "s"), ("human", "q"), ("gpt", "a"))},
