@@ -34,7 +34,7 @@ def call_starter(
     try:
         tables = call(path, options)
     except InputError as error:
-        names_key = error.option is not None or " = " in str(error)
+        names_key = error.option not in (None, "target") or " = " in str(error)
         if not (takes_options and names_key):
             raise
         raise InputError(f"{error}\n{_advice(error.option)}", option=error.option) from None
@@ -56,7 +56,13 @@ def _options(blank: Mapping[str, Any], settings: Sequence[str]) -> dict[str, Any
         names.append(key.partition(".")[0])
     data = {key: value for key, value in blank["data"].items() if key != "#"}
     plan = load_plan(_AROUND | {"data": data}, settings)
-    return {name: plan.data.options[name] for name in names}
+    return {name: _from_here(plan.data.options[name]) for name in names}
+
+
+def _from_here(value: Any) -> Any:
+    """A path below the working directory is written relative to the pipeline, as --data is."""
+    is_near = isinstance(value, Path) and value.is_relative_to(Path.cwd())
+    return value.relative_to(Path.cwd()) if is_near else value
 
 
 def _advice(option: str | None) -> str:

@@ -187,7 +187,7 @@ class Numbers:
             digits = digits.mask(switched, _ungrouped(self._bare, other))
         values = digits.astype("float64[pyarrow]").astype("float64")
         finite = pd.Series(np.isfinite(values))
-        self.column.refuse(~finite, "is not a finite number; correct it or empty it")
+        self.column.refuse_odd(~finite, "is not a finite number", "")
         values = values.where(finite)
         return values if self._percent is None else values.mask(self._percent, values / 100)
 

@@ -88,7 +88,10 @@ def test_what_has_two_meanings_is_asked_for_in_a_way_that_works(columns, setting
 
 def test_stated_options_are_typed_kept_and_followed(capsys):
     saved(x=with_odd("unknown"), y=ROWS % 5)
-    tables = written(capsys, "t.csv", "data.missing=-999", "data.task=regression")
+    tables = written(
+        capsys, "t.csv", "data.missing=-999", "data.task=regression", "data.test=t.csv"
+    )
+    assert tables["data"]["test"] == "t.csv"
     assert (tables["data"]["missing"], tables["loss"]["use"]) == (["-999", "unknown"], "mse")
 
 

@@ -52,7 +52,8 @@ def table(path: Path | None, target: str | None, options: Mapping[str, Any]) -> 
     batch_size = min(max(len(found.train) // 256 * 8, 8), 256)
     score: Score = "mae" if found.task == "regression" else "accuracy"
     model = "tabm" if found.train.tensors[0].shape[1] <= _WIDEST_FOR_TABM else "mlp"
-    return supervised(data, {"use": model}, score, split, batch_size=batch_size)
+    tables = supervised(data, {"use": model}, score, split, batch_size=batch_size)
+    return tables | {"priority": 1}  # A .txt file with such a column is no prose.
 
 
 def _read_table(path: Path, target: str, options: Mapping[str, Any]) -> tuple[Data, Tables]:

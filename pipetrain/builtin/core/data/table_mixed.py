@@ -59,8 +59,8 @@ def _key_for(labels: "pd.Series[Any]", odd: Sequence[str], may_be_missing: bool)
     are_errors = all(cell[0] == "#" and cell[-1] in "!?" for cell in odd)  # Such as #DIV/0!.
     if labels.nunique() <= min(_FEW_VALUES, len(labels) // 2) and not are_errors:
         return "categories"
-    # Such as "unknown", or a slip here and there.
-    are_words = are_errors or not any(map(str.isdigit, "".join(odd)))
-    if may_be_missing and len(odd) <= _FEW_ODD and (are_words or labels.isin(odd).mean() < _RARE):
+    # Such as "unknown" or 0000-00-00, or a slip here and there.
+    are_marks = are_errors or len(odd) == 1 or not any(map(str.isdigit, "".join(odd)))
+    if may_be_missing and len(odd) <= _FEW_ODD and (are_marks or labels.isin(odd).mean() < _RARE):
         return "missing"
     return "exclude" if mostly_distinct(labels) else "categories"
