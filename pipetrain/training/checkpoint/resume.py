@@ -1,5 +1,6 @@
 """Puts a built run where it starts from: the beginning, or its latest sound checkpoint."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from pipetrain.training.checkpoint import files as checkpoints
 from pipetrain.training.checkpoint.changes import changes_since, moves_the_end, restore_with
 from pipetrain.training.checkpoint.warm_start import Parent
 from pipetrain.training.data.audit import audit, in_words
+from pipetrain.training.data.fingerprint import fingerprint
 from pipetrain.training.data.history import History
+from pipetrain.training.data.prepare import PreparedData
 from pipetrain.training.state import RunState
 
 
@@ -80,6 +83,8 @@ def find_checkpoint(builder: Builder, record: Record) -> StartingPoint:
 def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
     record, saved, start.saved = start.record, start.saved, None
     say, attributes = state.log.say, record.attributes
+    if attributes["data_fingerprint"] != state.data.fingerprint:
+        state.data = _as_before_training(state, saved)
     if attributes["data_fingerprint"] != state.data.fingerprint:
         raise _data_has_changed(state, record)
     changes = changes_since(saved["pipeline"] if saved else attributes["pipeline"], state.plan)
@@ -208,6 +213,18 @@ def _take_first_weights(state: RunState, parent: Parent | None) -> list[str]:
     for line in lines:
         state.log.say(line)
     return lines
+
+
+def _as_before_training(state: RunState, saved: Mapping[str, Any] | None) -> PreparedData:
+    """A dataset that was passed from Python still has what the run's own code set on it."""
+    data = state.data
+    if data.kept is None or saved is None:
+        return data
+    originals = saved["components"]["data:train"]["originals"]
+    data.kept.changes.load(contents.decode(originals, state.device))
+    _, *settings = data.fingerprint.partition(" ")
+    with data.looking():
+        return replace(data, fingerprint="".join([fingerprint(data.splits), *settings]))
 
 
 def _data_has_changed(state: RunState, record: Record) -> InputError:

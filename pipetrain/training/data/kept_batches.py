@@ -152,7 +152,7 @@ class KeptLoader:
         jobs = [(seed + number + 1, order[number]) for number in range(first, len(order))]
         reader = BatchReader(kept.dataset, loader.collate_fn)
         if not self._is_lasting and (tensors := plain_tensors(kept)) is not None:
-            results: Iterator[Any] = ((gathered(tensors, indices), []) for _, indices in jobs)
+            results: Iterator[Any] = gathered(tensors, jobs)
         elif self._worker_count:
             pin = loader.pin_memory and self.device.type == "cuda"
             results = self._start(

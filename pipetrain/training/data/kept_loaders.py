@@ -27,6 +27,7 @@ from torch.utils.data import (
 
 from pipetrain.api.data import Batch, Data
 from pipetrain.api.errors import InputError
+from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings
 from pipetrain.stats.record import SPLITS
@@ -89,6 +90,8 @@ class KeptLoaders:
 
 def keep_loaders(data: Data, plan: Plan) -> tuple[Data, KeptLoaders, dict[str, Any]]:
     """Also gives the settings to take over for [loader]. What the pipeline states there wins."""
+    if plan.step.use == DEFAULT_STEP:
+        raise InputError("keep_loaders leaves each batch as it was made, so it needs a [step]")
     for key in _NOT_HEEDED:
         if getattr(plan.loader, key) not in (getattr(LoaderSettings(), key), []):
             raise InputError(

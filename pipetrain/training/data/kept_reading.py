@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     IterableDataset,
@@ -85,10 +87,12 @@ def plain_tensors(kept: Kept) -> IndexedSplit | None:
     return samples if is_plain and not any(map(nested.is_sparse, samples.dataset.tensors)) else None
 
 
-def gathered(samples: IndexedSplit, indices: Sequence[int]) -> Batch:
-    rows = samples.rows[torch.as_tensor(indices)]
-    tensors = samples.dataset.tensors
-    return Batch([it.index_select(0, rows.to(it.device)) for it in tensors], None, len(rows))
+def gathered(samples: IndexedSplit, jobs: Sequence[Job]) -> Iterator[tuple[Batch, Published]]:
+    indices = np.fromiter(chain.from_iterable(some for _, some in jobs), np.int64)
+    order = samples.rows[torch.from_numpy(indices)]
+    for rows in order.split([len(some) for _, some in jobs]):
+        tensors = [it.index_select(0, rows.to(it.device)) for it in samples.dataset.tensors]
+        yield Batch(tensors, None, len(rows)), []
 
 
 def with_size(batch: Any) -> Batch:

@@ -1,6 +1,7 @@
 """Loaders and data hooks under pipetrain, against Lightning's own Trainer."""
 
 import multiprocessing
+import signal
 from collections import namedtuple
 from functools import partial
 
@@ -233,6 +234,36 @@ def test_draws_from_the_global_generators_resume_exactly(make):
     whole, _ = train("whole"), train("run", until="6 steps")
     assert train("run", resume=True) == whole
     assert len({number for *_, (_, ((_, numbers), _)) in whole for number in numbers}) == 30
+
+
+def test_the_very_same_loaders_resume_though_a_hook_has_changed_them():
+    their_trainer(max_epochs=3).fit(theirs := Listener(), *LOADERS["shuffle"]())
+    ours, loaders = Listener(), LOADERS["shuffle"]()
+    fit(ours, *loaders, out="run", overrides=EPOCHS, until="7 steps")
+    fit(ours, *loaders, out="run", overrides=EPOCHS, resume=True)
+    assert ours.seen == theirs.seen
+
+
+def test_a_run_that_is_stopped_in_its_late_test_goes_on_there():
+    class Shuffled(Splits):
+        def test_dataloader(self):
+            return DataLoader(Numbers(90), 2, shuffle=True)
+
+    class Stopping(Tested):
+        def on_test_start(self):
+            self.trainer.test_dataloaders.dataset.stage = 7
+
+        def on_test_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx in stops:
+                signal.raise_signal(signal.SIGTERM)
+
+    stops = []
+    fit(whole := Stopping(), Shuffled(), out="whole")
+    stops.append(1)
+    with pytest.raises(SystemExit):
+        fit(Stopping(), Shuffled(), out="run")
+    fit(resumed := Stopping(), Shuffled(), out="run", resume=True)
+    assert resumed.seen == whole.seen
 
 
 def test_a_resume_restores_no_half_of_a_cache():
