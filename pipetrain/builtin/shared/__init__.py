@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from pipetrain import DataInfo, InputError
+from pipetrain import DataInfo, Factories, InputError
 from pipetrain.toolkit import escape_controls
 
 Built = TypeVar("Built")
@@ -43,7 +43,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda count: progress.advance(task, count)
 
 
-def by_name(*factories: Callable[..., Built]) -> dict[str, Callable[..., Built]]:
+def by_name(*factories: Callable[..., Built]) -> Factories[Built]:
     """A hook's result, for factories whose names in Python are those that `use` takes."""
     return {factory.__name__: factory for factory in factories}
 
