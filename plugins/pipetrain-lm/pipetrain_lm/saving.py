@@ -38,7 +38,7 @@ def save(trained: CausalModel, folder: Path, merged: bool) -> float:
         tokens.tokenizer.chat_template = tokens.template
     is_adapter = has_adapters and not merged
     with hub.without_bars(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|generation_config)")
+        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|peft_config)")
         if is_adapter:
             adapter = model if rows is None else _with_trainable_tokens(model, rows)
             adapter.save_pretrained(folder, save_embedding_layers=False)
