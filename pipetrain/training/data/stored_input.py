@@ -47,6 +47,8 @@ def stored_input(train: IndexedSplit | StreamSplit) -> StoredInput | None:
     except Exception:
         # Samples of different shapes train in batches of one, and training reports a broken one.
         return StoredInput(dtype, shape)
+    if not isinstance(inputs, Tensor):  # A collate function may give a list of such samples.
+        return StoredInput(dtype, shape)
     if not inputs.is_floating_point() and inputs.dtype != torch.uint8:
         return StoredInput(dtype, shape, has_nan=False)
     values = inputs.detach().cpu().reshape(len(inputs), -1).float()

@@ -58,7 +58,13 @@ class Source:
         train, valid = self._one("train"), self._one("valid") if self._is_used("valid") else None
         self._as_set_up = _numbers_and_text(self.datamodule)
         load_test = self._load_test if self._is_used("test") else None
-        return Data(train, valid, preprocess=self, keep_loaders=True, load_test=load_test)
+        unused = [
+            split for split in ("valid", "test") if self.has(split) and not self._is_used(split)
+        ]
+        notes = [f"The module has no {_STEPS[it]}, so there is no {it} split." for it in unused]
+        return Data(
+            train, valid, preprocess=self, notes=notes, keep_loaders=True, load_test=load_test
+        )
 
     def set_up(self, fn: str) -> None:
         """For "fit", "test" or "predict"."""

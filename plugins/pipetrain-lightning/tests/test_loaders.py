@@ -20,6 +20,7 @@ import pipetrain
 from pipetrain import InputError
 from pipetrain.inference.evaluate import evaluate
 from pipetrain.inference.models import TrainedRun
+from pipetrain.testing import simulated_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -119,7 +120,7 @@ class Listener(lightning.LightningModule):
         self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
 
     def on_train_epoch_start(self):
-        if isinstance(loader := self.trainer.train_dataloader, DataLoader):
+        if isinstance(getattr(loader := self.trainer.train_dataloader, "dataset", 0), data.Dataset):
             loader.dataset.stage = self.current_epoch + 1
 
     def on_validation_epoch_start(self):
@@ -180,6 +181,7 @@ def slow(make):
 LOADERS = {
     "own sizes": lambda: (DataLoader(Numbers(), 3, drop_last=True), held_out(2, drop_last=True)),
     "collate": lambda: (DataLoader(Numbers(), 4, collate_fn=as_fields), held_out()),
+    "ragged": lambda: (DataLoader(torch.ones(10).split([1, 2, 3, 4]), 3, collate_fn=list), None),
     "shuffle": lambda: (DataLoader(Numbers(), 2, True, generator=seeded()), held_out()),
     "tensors": lambda: (tensors(shuffle=True, generator=seeded()), held_out()),
     "one dataset": one_dataset,
@@ -344,6 +346,19 @@ def test_the_pipelines_batch_size_and_split_apply_to_the_loader():
     loader = DataLoader(Numbers(), batch_sampler=Buckets())
     with pytest.raises(InputError, match=r"loader\.batch_size"):
         fit(Listener(), loader, out="other", overrides=overrides)
+
+
+@pytest.mark.slow
+def test_batches_from_workers_reach_a_gpu_with_no_wait():
+    class Placed(Listener):
+        def training_step(self, batch, batch_idx):
+            self.seen.append((type(batch).__name__, batch["items"].device.type))
+            return self.weight**2
+
+    loader = DataLoader(Numbers(), 5, collate_fn=as_fields, num_workers=1, pin_memory=True)
+    with simulated_gpu():
+        fit(module := Placed(), loader, out="run", overrides={"run.device": "cuda"})
+    assert module.seen == [("Fields", "cuda")] * 2
 
 
 def test_validation_leaves_out_what_train_draws_from_the_same_dataset():
