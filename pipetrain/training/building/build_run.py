@@ -25,6 +25,7 @@ from pipetrain.training.building.float_types import in_the_models_type
 from pipetrain.training.building.loss_info import loss_info_for_data
 from pipetrain.training.data.carried import Carried
 from pipetrain.training.data.data_loaders import with_settings, without_loaders
+from pipetrain.training.data.history import History
 from pipetrain.training.data.kept_batches import KeptLoader
 from pipetrain.training.data.kept_loaders import keep_loaders
 from pipetrain.training.data.loader import is_whole_batch
@@ -116,12 +117,18 @@ def prepare_data(
             if kept and kept.load_test:
                 _ = prepared.assignment.identity.inputs  # Hashed before any hook changes them.
     if kept is not None:
-        kept.parent = carried.parent if carried else None
+        kept.parent = _trained_on_before(carried or Carried())
         sizes = {**prepared.info.sizes, **({"test": None} if kept.load_test else {})}
         prepared = replace(prepared, kept=kept, info=replace(prepared.info, sizes=sizes))
     # A resume must notice a change in these, and the stored pipeline does not have them.
     fixed = "".join(f" {key}={value}" for key, value in adopted.items() if key != "workers")
     return replace(prepared, loader_settings=adopted, fingerprint=prepared.fingerprint + fixed)
+
+
+def _trained_on_before(carried: Carried) -> History | None:
+    """A warm start's own history includes its parent's."""
+    own = carried.own
+    return own if own is not None and "warm_start" in own.attributes else carried.parent
 
 
 def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunState:

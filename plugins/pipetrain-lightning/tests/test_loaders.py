@@ -460,6 +460,15 @@ def test_evaluate_and_a_fork_have_the_data_as_the_hooks_left_it():
     )
 
 
+@pytest.mark.parametrize("until", [None, "1 step"])
+def test_the_late_test_leaves_out_what_the_first_weights_trained_on(until):
+    fit(Listener(), DataLoader(Numbers(5, 1)), held_out(), out="parent")
+    run = fit(Tested(), Splits(), out="run", overrides={"run.weights": "parent"}, until=until)
+    if until:
+        run = fit(Tested(), Splits(), out="run", overrides={"run.weights": "parent"}, resume=True)
+    assert run.test["size"].tolist() == [1]  # Of 2, 3, 4 and 5, train has the first two.
+
+
 def test_the_late_test_split_is_audited_in_the_run_and_by_evaluate():
     run = fit(Tested(), Splits(), out="run")
     audit = run.events[run.events["kind"] == "audit"]["detail"].iloc[-1]
