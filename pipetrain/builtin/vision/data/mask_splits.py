@@ -21,7 +21,7 @@ from pipetrain.builtin.vision.data.photo_splits import (
     splits_in,
 )
 
-Splits = Mapping[str, str | Sequence[str]] | None
+Splits = Mapping[Any, str | Sequence[str]] | None
 
 _SPLITS = ("train", "valid", "test")
 _BEFORE_NUMBERS = re.compile(r"(\S+)( [0-9]+)+$")
