@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from posixpath import basename, dirname, join
+from typing import Any
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import SPLIT_OF
