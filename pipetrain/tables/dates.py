@@ -51,7 +51,8 @@ _ONE_MEANING = [
 ]
 _DOTTED = rf"(?P<day>{_DAY})\.(?P<month>{_DAY})\.(?P<year>[0-9]{{4}})"
 _COMPACT = rf"^({_YEAR})([01][0-9])([0-3][0-9])T([0-9]{{2}})([0-9]{{2}})([0-9]{{2}})(Z?)$"
-_NUMBERED = r"(?P<a>[0-9]{1,2})(?P<mark>[-/])(?P<b>[0-9]{1,2})[-/](?P<c>(?:[0-9]{2}){1,2})"
+_NUMBERED = r"(?P<a>[0-9]{1,2})(?P<mark>[-/.])(?P<b>[0-9]{1,2})[-/.](?P<c>(?:[0-9]{2}){1,2})"
+_SHORT_DOTTED = r"[0-9]{2}\.[0-9]{2}\.[0-9]{2}\b"
 _ORDERS = {
     "dmy": ("day", "month", "year"),
     "mdy": ("month", "day", "year"),
@@ -69,6 +70,8 @@ def likely_dates(column: Column, stated: str | None) -> bool:
     if stated is not None:
         dated |= _parsed(cells, stated).notna()
     if reading_version() >= 3 and 2 * dated.sum() < len(dated):
+        if _are_short_dotted(cells):
+            return True
         written = cells[~dated & cells.str.contains("[0-9]{4}")]
         if 2 * (dated.sum() + len(written)) >= len(dated) and not _are_seasons(written):
             dated |= _Written(written).clear().notna().reindex(cells.index, fill_value=False)
@@ -131,8 +134,8 @@ class Dates:
         if self._stated is None:
             column.refuse(
                 found.dt.year.between(*_OPEN_CENTURY) & ~cells.str.contains("20[3-6][0-9]"),
-                "may be in the 1900s or the 2000s; write its year in full, or leave the column "
-                'out. A date_format with "%y" reads the years as 1969 to 2068',
+                "may be in the 1900s or the 2000s; write its year in full, or exclude the "
+                'column. A date_format with "%y" reads the years as 1969 to 2068',
                 "date_format",
             )
         column.refuse(
@@ -140,6 +143,8 @@ class Dates:
             'is a date whose form must be stated, as in date_format = "%d/%m/%Y" or "%b %d, %y"',
             "date_format",
         )
+        if column.problems is None and wrong.mean() > 0.5:
+            advice = f", or state its form in date_format{advice}"
         column.refuse_odd(wrong, "is not a date", advice)
         return found
 
@@ -210,7 +215,9 @@ class _Written:
 
     def by_order(self) -> dict[str, "pd.Series[pd.Timestamp]"]:
         """Those such as 01/02/2024, as each order reads them."""
-        parts = times.extract(self._days, _NUMBERED)[["a", "b", "c"]]
+        # 01.02.2024 always begins with its day.
+        open_days = self._days.mask(self._days.str.fullmatch(_DOTTED), "")
+        parts = times.extract(open_days, _NUMBERED)[["a", "b", "c"]]
         if (parts["a"] == "").all():
             return {}
         days = {
@@ -234,6 +241,13 @@ def _from_parts(parts: pd.DataFrame) -> "pd.Series[pd.Timestamp]":
         month = parts["month"].str[:3].str.lower().replace(numbers)
     written = parts["year"] + "-" + month + "-" + parts.get("day", "1")
     return _parsed(written, "%Y-%m-%d").fillna(_parsed(written, "%y-%m-%d"))
+
+
+def _are_short_dotted(cells: "pd.Series[str]") -> bool:
+    """31.12.12 may also be a version or a code, so every cell must fit one order, and no other."""
+    if not cells.str.match(_SHORT_DOTTED).all():
+        return False
+    return sum(found.notna().all() for found in _Written(cells).by_order().values()) == 1
 
 
 def _are_seasons(cells: "pd.Series[str]") -> bool:

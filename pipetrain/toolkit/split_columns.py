@@ -79,7 +79,7 @@ def time_ranks(values: Any) -> tuple[Numbers, Any]:
         for wrong in written[moments.isna()][:1]:
             raise InputError(
                 f"{wrong!r:.60} is neither a number nor a date such as 2024-02-01; for a table, "
-                'state its form, as in data.date_format = "%b %Y"',
+                'state its form, as in data.date_format = "%b-%y" for Mar-24',
                 option="date_format",
             )
     ranks, moments = pd.factorize(moments, sort=True)

@@ -135,7 +135,7 @@ DAYS = pd.to_datetime(["2012-02-01 00:00:00", "2012-12-31 13:05:07", "2013-09-10
     [
         *("%Y-%m", "%b %Y", "%B %Y", "%m/%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y %H:%M", "%m/%d/%y"),
         *("%d/%m/%y", "%m/%d/%Y %I:%M:%S %p", "%d-%b-%y", "%Y%m%dT%H%M%S", "%Y-%m-%d %H:%M:%S UTC"),
-        "%a, %d %b %Y %H:%M:%S +0530",
+        *("%a, %d %b %Y %H:%M:%S +0530", "%d.%m.%y", "%d.%m.%y %H:%M"),
     ],
 )
 def test_dates_with_one_reading_need_no_format(read, form):
@@ -159,6 +159,17 @@ def test_dates_with_two_readings_ask_for_their_format(read, cells, message):
     assert error.value.option == "date_format"
 
 
+@pytest.mark.parametrize("cells", [["01.01.11", "01.02.10"], ["18.00.00", "31.12.12"]])
+def test_dotted_codes_are_not_dates(read, cells):
+    assert read(cells)["x"].tolist() == cells
+
+
+def test_dates_in_an_unknown_form_name_the_option_that_reads_them(read):
+    with pytest.raises(InputError, match="state its form in date_format"):
+        read(["12.31.2012"])
+    assert read(["12.31.2012"], date_format="%m.%d.%Y")["x"].tolist() == utc(["2012-12-31"])
+
+
 def test_another_column_or_a_format_without_the_time_gives_the_order(read):
     assert read(["01/02/2024"], other="02/13/2024")["x"].tolist() == utc(["2024-01-02"])
     assert read(["01/02/2024 9:00"], date_format="%d/%m/%Y")["x"].tolist() == utc(
@@ -166,9 +177,12 @@ def test_another_column_or_a_format_without_the_time_gives_the_order(read):
     )
 
 
-@pytest.mark.parametrize(("trained", "day"), [("31/12/2012", "02-01"), ("12/31/2012", "01-02")])
-def test_a_lone_new_date_is_read_in_trainings_order(read, trained, day):
-    assert new_rows(read, [trained], "date", ["01/02/2024"]) == utc([f"2024-{day}"])
+@pytest.mark.parametrize(
+    ("trained", "new"),
+    [("31/12/2012", "01/02/2024"), ("12/31/2012", "02/01/2024"), ("31.12.12", "01.02.24")],
+)
+def test_a_lone_new_date_is_read_in_trainings_order(read, trained, new):
+    assert new_rows(read, [trained], "date", [new]) == utc(["2024-02-01"])
 
 
 def test_a_new_date_in_another_order_or_an_unknown_one_gets_a_problem(read):
