@@ -2,13 +2,15 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span
@@ -26,7 +28,6 @@ TRIALS_FOLDER = "trials"
 BEST_FILE = "best.toml"
 
 _ROUNDING = 1e-9
-_Entry = TypeVar("_Entry")
 
 
 @dataclass(kw_only=True)
@@ -142,7 +143,8 @@ class Account:
 
 
 def is_sweep(folder: Path) -> bool:
-    return (folder / SWEEP_FILE).is_file()
+    has_backup = (folder / BACKUP_FILE).is_file() and (folder / TRIALS_FOLDER).is_dir()
+    return has_backup or (folder / SWEEP_FILE).is_file()
 
 
 def write_sweep(folder: Path, account: Account, *, with_backup: bool = False) -> None:
@@ -174,8 +176,8 @@ def read_sweep(folder: Path) -> Account:
                 f"{quoted(folder / TRIALS_FOLDER)}"
             ) from None
     account.notes.append(
-        f"{SWEEP_FILE} is damaged, so this is from {BACKUP_FILE}, which may lack the latest "
-        "trials. Give the sweep's command again to rebuild it from the runs."
+        f"{SWEEP_FILE} is damaged or missing, so this is from {BACKUP_FILE}, which may lack the "
+        "latest trials. Give the sweep's command again to rebuild it from the runs."
     )
     return account
 
@@ -188,28 +190,23 @@ def _read(path: Path) -> Account:
                 f"{path}: the sweep has format {version}, and this pipetrain reads up to "
                 f"{SWEEP_FORMAT_VERSION}; upgrade pipetrain"
             )
-        trials = [
-            _entry(Trial, trial, runs=[_entry(TrialRun, run) for run in trial["runs"]])
-            for trial in content["trials"]
-        ]
-        account = _entry(Account, content, trials=trials)
+        account = _accounts().validate_python(content)  # It passes over a later release's keys.
         if account.status == "running" and not is_alive(account.process, path.stat().st_mtime):
             account.status = "killed"
     except InputError:
         raise
+    except FileNotFoundError as error:
+        raise _Damaged(f"{path}: {error.strerror}") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise _Damaged(
-            f"{path}: this file is damaged, or was not written by a sweep ({error!r:.100})"
-        ) from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _Damaged(f"{path}: this file is damaged, or was not written by a sweep") from error
     return account
 
 
-def _entry(kind: type[_Entry], content: dict[str, Any], **parts: Any) -> _Entry:
-    """A key that a later release has added is passed over."""
-    names = {each.name for each in fields(kind)} & content.keys()  # type: ignore[arg-type]
-    return kind(**{name: content[name] for name in names} | parts)
+@cache
+def _accounts() -> TypeAdapter[Account]:
+    return TypeAdapter(Account)
 
 
 def paused_at(record: Record, until: str | None) -> int | None:

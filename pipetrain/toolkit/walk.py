@@ -57,7 +57,7 @@ def is_run(folder: Path) -> bool:
 
 def is_sweep(folder: Path) -> bool:
     for name in ("sweep.json", "sweep.backup.json"):
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError, RecursionError):
             return {"monitor", "pipeline", "trials"} <= set(
                 json.loads((folder / name).read_bytes())
             )

@@ -1,5 +1,6 @@
 """A sweep whose sweep.json is damaged."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -52,3 +53,19 @@ def test_without_a_backup_the_message_says_what_to_do(capsys):
         status, _, errors = command(capsys, *words)
         assert (status, "start the sweep again in another folder" in errors) == (2, True)
     assert command(capsys, "show", "out/trials")[0] == 0
+
+
+@pytest.mark.slow
+def test_one_that_is_deleted_or_has_wrong_values_is_rebuilt_too(capsys):
+    pipeline("sweep.seeds = 2\nrun.length = '1 epoch'")
+    sweep_here()
+    shutil.copytree("out", "sound")
+    file = Path("out/sweep.json")
+    sound = json.loads(file.read_text())
+    wrong = [json.dumps(sound | {key: None}) for key in ("monitor", "notes", "pipeline", "trials")]
+    for text in [None, "[" * 100_000, *wrong]:
+        file.unlink() if text is None else file.write_text(text)
+        status, shown, _ = command(capsys, "show", "out")
+        assert (status, "sweep.json is damaged" in shown) == (0, True)
+        sweep_here()
+        assert_same_sweep("out", "sound")
