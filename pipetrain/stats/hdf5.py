@@ -46,10 +46,15 @@ def write(
         for table in tables.values():
             table.finish()
         root["events"] = np.array([_event_row(event) for event in rest.events], _EVENT)
-        for name, arrays in (("arrays", rest.arrays), ("samples", rest.samples)):
-            group = root.create_group(name)
-            for key, (step, array) in arrays.items():
-                group.create_dataset(key, data=array).attrs["step"] = step
+        arrays, samples = root.create_group("arrays"), root.create_group("samples")
+        for key, (step, array) in rest.arrays.items():
+            # In HDF5 a slash makes a group, so "a/b" could not lie beside "a".
+            split, slash, name = key.partition("/")
+            path = split + slash + name.replace("%", "%25").replace("/", "%2F")
+            attrs = {"step": step} if path == key else {"step": step, "key": key}
+            arrays.create_dataset(path, data=array).attrs.update(attrs)
+        for key, (step, array) in rest.samples.items():
+            samples.create_dataset(key, data=array).attrs["step"] = step
         _write_attributes(root, {**rest.attributes, **attributes})
 
 
@@ -94,9 +99,9 @@ def own(dataset: Any) -> Any:
 def _arrays_in(group: Any) -> dict[str, tuple[int, Any]]:
     found = {}
 
-    def keep(key: str, item: Any) -> None:
+    def keep(path: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset):
-            found[key] = (int(item.attrs["step"]), own(item)[...])
+            found[item.attrs.get("key", path)] = (int(item.attrs["step"]), own(item)[...])
 
     group.visititems(keep)
     return found

@@ -284,3 +284,13 @@ def test_h5dump_reads_the_file(tmp_path, writer):
     dump = subprocess.run(["h5dump", tmp_path / "stats.h5"], capture_output=True, text=True)
     assert dump.returncode == 0
     assert all(text in dump.stdout for text in ("0.125", "hello", '"finished"'))
+
+
+def test_arrays_whose_names_hold_slashes_are_kept_apart(tmp_path):
+    keys = [f"valid/curve_{part}" for part in ("a", "a/b", "a%2Fb", "a/", "a//b", "a/.")]
+    writer = Writer(tmp_path, Record({"name": "trial", "pipeline": ""}))
+    for number, key in enumerate(keys):
+        writer.put_array(key, 1, np.full(2, number))
+    writer.close("finished")
+    stored = {key: array[0] for key, (_, array) in read_record(tmp_path).arrays.items()}
+    assert stored == {key: number for number, key in enumerate(keys)}
