@@ -33,6 +33,11 @@ _TRIES = 3
 # Refusals that say nothing against the options: the controller is busy, or the user's queue full.
 _BUSY = re.compile("timed out|temporarily|unable to contact", re.IGNORECASE)
 _QUEUE_FULL = re.compile(r"Submit\w*Limit")
+# srun takes sbatch's export=NONE for its own, and in Slurm 22.05 ignores sbatch's cpus-per-task.
+_FOR_SRUN = (
+    "export SLURM_EXPORT_ENV=ALL",
+    '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
+)
 _NO_RESULT = Result("crashed", "it ended without a result")
 _AGAIN = "Give the same command again to go on."
 
@@ -54,15 +59,14 @@ class SlurmExecutor:
         if isinstance(clusters := options.get("clusters"), str):
             self._own_jobs.append(f"--clusters={clusters}")
         self._options, self._array_size, self._has_submitted = options, _MOST_IN_AN_ARRAY, False
+        environment = worker.environment(threads)
+        exports = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
         self._submitter = submitit.SlurmExecutor(self._folder)
         self._submitter.update_parameters(
             job_name=self._name,
             array_parallelism=count or _MOST_IN_AN_ARRAY,
             cpus_per_task=None if "cpus_per_gpu" in options else threads,
-            setup=[
-                f"export {name}={shlex.quote(value)}"
-                for name, value in worker.environment(threads).items()
-            ],
+            setup=[*_FOR_SRUN, *exports],
             stderr_to_stdout=True,
             # The cluster's own defaults, in place of submitit's.
             time=None,

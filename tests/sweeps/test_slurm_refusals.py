@@ -3,6 +3,7 @@
 import pickle
 import re
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,6 +42,7 @@ class Cluster:
     def sbatch(self, script):
         self.calls.append("sbatch")
         text, number = Path(script).read_text(), len(self.calls)
+        self.script = text
         assert self.name is None or f"#SBATCH --clusters={self.name}\n" in text
         array = re.search(r"--array=0-(\d+)", text)
         ids = [f"{number}_{at}" for at in range(int(array[1]) + 1)] if array else [str(number)]
@@ -148,3 +150,15 @@ def test_a_slurm_that_stays_down_stops_the_sweep_with_its_scores_kept(cluster, c
     assert (status, "same command again" in errors, "scancel --name=" in errors) == (1, True, True)
     cluster.refuse = lambda *_: None
     assert_each_ran_once(cluster, *sweep(capsys))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a shell")
+@pytest.mark.parametrize(
+    ("cores", "wanted"), [({"SLURM_CPUS_PER_TASK": "4"}, "ALL 4"), ({}, "ALL unset")]
+)
+def test_srun_gets_the_jobs_environment_and_cores(cluster, capsys, cores, wanted):
+    sweep(capsys, "export=NONE")
+    stand_in = 'srun() { echo "$SLURM_EXPORT_ENV ${SRUN_CPUS_PER_TASK-unset}"; }\n'
+    environment = {"SLURM_EXPORT_ENV": "NONE", "PATH": "nowhere", **cores}
+    said = subprocess.check_output(["/bin/sh", "-c", stand_in + cluster.script], env=environment)
+    assert said.decode().strip() == wanted
