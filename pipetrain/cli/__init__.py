@@ -1,6 +1,7 @@
 """The `pipetrain` command: arguments and printing. Each command imports what it needs itself."""
 
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Annotated, NoReturn, cast
@@ -28,6 +29,7 @@ from pipetrain.cli import (
 from pipetrain.cli.output import echo
 from pipetrain.cli.plugin_commands import add_plugin_commands
 from pipetrain.cli.streams import guarded_streams
+from pipetrain.toolkit import escape_controls
 from pipetrain.toolkit.disk_errors import disk_fault, in_words
 
 app = typer.Typer(
@@ -92,6 +94,12 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             sys.exit(1)
         except KeyboardInterrupt:
             sys.exit(130)
+        except Exception as error:
+            shown = "".join(traceback.format_exception(error))
+            if escape_controls(shown) != shown:  # Its message may quote a name from a user's file.
+                echo(shown, err=True, nl=False)
+                sys.exit(1)
+            raise
     sys.exit(0)
 
 

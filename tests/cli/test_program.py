@@ -50,3 +50,10 @@ def test_version(capsys):
 def test_json_is_strict(capsys):
     emit({"loss": np.float32("nan"), "rows": np.array([1, np.inf]), "n": np.int64(2)}, True, "")
     assert json.loads(capsys.readouterr().out) == {"loss": None, "rows": [1, None], "n": 2}
+
+
+def test_a_traceback_does_not_steer_the_terminal(capsys, monkeypatch):
+    make_check_raise(ValueError("cannot read \x1b[2J.png"), monkeypatch)
+    status, _, errors = command(capsys, "check", "p.toml")
+    assert (status, "Traceback" in errors, "\x1b" in errors) == (1, True, False)
+    assert r"ValueError: cannot read \x1b[2J.png" in errors
