@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -41,6 +42,16 @@ class FactoryFinder:
 
     def find(self, use: Node, stages: Collection[str]) -> Found:
         """`stages` are those that would fit; none means any. Raises InputError."""
+        found = self._find(use, stages)
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(found.factory, torch.nn.Module):
+            raise InputError(
+                f'"{use.value}" is a {type(found.factory).__name__} that is already built; name '
+                "its class, or a function that builds and returns it"
+            )
+        return found
+
+    def _find(self, use: Node, stages: Collection[str]) -> Found:
         stage = next(iter(stages), None)
         name = use.value
         if isinstance(name, Live) and _is_factory(name.object):

@@ -134,3 +134,10 @@ def test_a_script_parses_only_a_command_line_that_may_be_meant_for_it(line, widt
 def test_a_script_that_needs_arguments_gets_advice():
     write("main.py", SCRIPT % True)
     assert 'under `if __name__ == "__main__":`' in mistake(overlay('model.use = "./main.py:net"'))
+
+
+@pytest.mark.slow
+def test_a_module_that_is_already_built_is_refused_with_advice():
+    write("own.py", "import torch\ncriterion = torch.nn.MSELoss()")
+    found = mistake(overlay('loss.use = "./own.py:criterion"'))
+    assert "is a MSELoss that is already built; name its class" in found
