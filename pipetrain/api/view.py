@@ -109,3 +109,6 @@ class RunView(Protocol):
 
     def log(self, message: str, **fields: Any) -> None:
         """Tell the user, and write a line of `log.jsonl`."""
+
+    def warn(self, message: str, **fields: Any) -> None:
+        """As `log`, for something that has gone wrong. It is printed in a quiet run too."""

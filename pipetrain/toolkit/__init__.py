@@ -13,6 +13,7 @@ from pipetrain.api.restoring import weights_from_checkpoint
 from pipetrain.toolkit.best import Best
 from pipetrain.toolkit.checksums import is_intact, store_checksum
 from pipetrain.toolkit.cores import usable_cores
+from pipetrain.toolkit.disk_errors import quoted
 from pipetrain.toolkit.ensembles import ensemble_outcome
 from pipetrain.toolkit.files import atomic_files, atomic_write, file_stamp, locked_cache
 from pipetrain.toolkit.hashing import hash_rows
@@ -106,6 +107,7 @@ __all__ = [
     "loss_info",
     "loss_kind",
     "matches_pattern",
+    "quoted",
     "reading_version",
     "starter_split",
     "store_checksum",

@@ -270,5 +270,8 @@ class View:
     def log(self, message: str, **fields: Any) -> None:
         self._source.log.say(message, **fields)
 
+    def warn(self, message: str, **fields: Any) -> None:
+        self._source.log.say(message, "warning", **fields)
+
     def __repr__(self) -> str:
         return f"<run {self.name} at step {self.step}>"

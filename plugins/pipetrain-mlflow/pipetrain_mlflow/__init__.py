@@ -30,12 +30,12 @@ def tracker(
     """Sends the options, metrics, tags and files to an MLflow server, from a thread of its own.
 
     Args:
-        uri: The server. The default is MLFLOW_TRACKING_URI. A password belongs in MLflow's
-            environment variables, and is refused here.
+        uri: The server, or a file as in "sqlite:///mlflow.db". The default is MLFLOW_TRACKING_URI.
+            A password belongs in MLflow's environment variables, and is refused here.
         experiment: It is made if there is none of that name.
         tags: Further tags for the run.
-        artifacts: Patterns of the run's files to send when it stops, such as "images/*".
-            "weights" is the checkpoint that is tested and predicted with.
+        artifacts: Patterns of the run's files to send when it stops, such as "images/*" or a
+            folder's name. "weights" is the checkpoint that is tested and predicted with.
         stride: Sends every nth batch. A fast loop makes more rows than a server can take.
         patience: The seconds to wait for each of the server's answers at the end.
         every: How often rows are handed to the thread.

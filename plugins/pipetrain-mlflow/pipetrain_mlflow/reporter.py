@@ -2,13 +2,15 @@
 
 import threading
 from collections import deque
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
 import pandas as pd
 
 from pipetrain import Rows, RunView, Span, Summary
-from pipetrain_mlflow.sender import Behind, Sender
+from pipetrain.toolkit import quoted
+from pipetrain_mlflow.sender import Behind, Sender, create_database
 from pipetrain_mlflow.server import cause_of
 from pipetrain_mlflow.settings import Settings
 
@@ -21,6 +23,7 @@ class Tracker:
 
     def __init__(self, run: RunView, settings: Settings, patience: float, every: Span) -> None:
         self.every, self._run, self._patience = every, run, patience
+        self._uri = settings.uri
         self._sender = Sender(run.folder, settings, self._note_answer)
         self._waiting: deque[tuple[str, Any]] = deque()
         self._wake, self._ending = threading.Event(), threading.Event()
@@ -30,6 +33,9 @@ class Tracker:
 
     def start(self, step: int) -> None:
         if not self._run.is_rehearsal:
+            # In the thread, the end of a short run could leave the database half made.
+            with suppress(Exception):  # The thread meets the same error, and reports it.
+                create_database(self._uri)
             self._thread.start()
 
     def report(self, split: str, rows: Rows) -> None:
@@ -47,7 +53,7 @@ class Tracker:
         self._wake.set()
         if self._fault and not self._has_warned:
             self._has_warned = True
-            self._run.log(
+            self._run.warn(
                 "Nothing can be sent to MLflow for now. Training goes on. The cause is: "
                 f"{self._fault}"
             )
@@ -63,12 +69,12 @@ class Tracker:
             and (left := self._answered_at + self._patience - monotonic()) > 0
         ):
             self._thread.join(left)
-        advice = f"Send the rest with: pipetrain mlflow-sync {self._run.folder}"
+        advice = f"Send the rest with: pipetrain mlflow-sync {quoted(self._run.folder)}"
         if not self._is_done:
             cause = self._fault or "it is too slow"
-            self._run.log(f"MLflow does not have all of this run ({cause}). {advice}")
+            self._run.warn(f"MLflow does not have all of this run ({cause}). {advice}")
         elif left_out := self._sender.left_out():
-            self._run.log(f"MLflow has this run, except for {left_out}. {advice}")
+            self._run.warn(f"MLflow has this run, except for {left_out}. {advice}")
 
     def _note_answer(self) -> None:
         self._answered_at = monotonic()

@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 from filelock import FileLock
-from mlflow.entities import Metric
+from mlflow.entities import Metric, RunData
 from mlflow.exceptions import MlflowException
 from mlflow.tracking import MlflowClient
 
@@ -31,6 +31,7 @@ _STATUSES = {
     "paused": "SCHEDULED",
 }
 _PARENT = "mlflow.parentRunId"
+_NOW = "pipetrain.now."
 _MOST_METRICS = 990
 _TRIES_TO_CREATE = 4
 
@@ -44,6 +45,13 @@ def runs_in(folder: Path) -> list[Path]:
     if not (folder / "sweep.json").is_file():
         return [folder]
     return sorted(file.parent for file in folder.glob("trials/*/stats.h5"))
+
+
+def create_database(uri: str) -> None:
+    """MLflow makes a new SQLite file's tables with no lock, and a sweep's trials start at once."""
+    if file := re.match(r"sqlite:///([^?]+)", uri):
+        with FileLock(f"{file[1]}.lock"):
+            MlflowClient(uri)
 
 
 class Sender:
@@ -68,7 +76,7 @@ class Sender:
             server.set_status("RUNNING")
         if _PARENT not in theirs.data.tags and (sweep := self._sweep()):
             server.attempt("the sweep's run", lambda: self._nest(theirs.info.experiment_id, sweep))
-        self._send_options(run, theirs.data.params)
+        self._send_options(run, theirs.data)
         if self._were_replaced(run.train):
             # MLflow deletes no value, so the new ones are sent again with later times.
             resumes = run.events["step"][run.events["kind"] == "resume"]
@@ -107,7 +115,8 @@ class Sender:
         files: set[Path] = set()
         for pattern in patterns:
             try:
-                files.update(self._folder.glob(pattern))
+                named = self._folder / pattern
+                files.update(named.rglob("*") if named.is_dir() else self._folder.glob(pattern))
             except (ValueError, IndexError) as error:  # As for "**.png" and ".", in some Pythons.
                 self.server.refused[f"the files {pattern}"] = f"it is not a pattern: {error}"
         for file in sorted(files):
@@ -199,13 +208,16 @@ class Sender:
             self._client.set_terminated(parent.info.run_id)
         self._client.set_tag(self.server.run_id, _PARENT, parent.info.run_id)
 
-    def _send_options(self, run: pipetrain.Run, known: Mapping[str, str]) -> None:
+    def _send_options(self, run: pipetrain.Run, theirs: RunData) -> None:
+        known = theirs.params
         tables = {key: it for key, it in run.pipeline.items() if key not in ("reporters", "drop")}
         options = {key_for(key): value_for(value) for key, value in _flattened(tables)}
         self.server.log_params({key: it for key, it in options.items() if key not in known})
         # MLflow lets no parameter change, so what a resume has changed becomes a tag.
         tags = {
-            f"pipetrain.now.{key}": it for key, it in options.items() if known.get(key, it) != it
+            _NOW + key: it
+            for key, it in options.items()
+            if known.get(key, it) != it or key_for(_NOW + key) in theirs.tags
         }
         with suppress(pipetrain.InputError):  # `show` says that marks.json is damaged.
             tags |= {"pipetrain.tags": ", ".join(run.tags), "pipetrain.note": run.note}

@@ -6,6 +6,7 @@ import http.server
 import itertools
 import os
 import random
+import shlex
 import shutil
 import socket
 import subprocess
@@ -14,6 +15,7 @@ import threading
 import tomllib
 import urllib.request
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -142,6 +144,42 @@ def test_a_resume_continues_the_same_run(tracked, capsys, monkeypatch):
     assert wanted.items() <= theirs.data.tags.items()
     sent = Path(client.download_artifacts(theirs.info.run_id, "pipeline.toml", "."))
     assert sent.read_bytes() == Path("run/pipeline.toml").read_bytes()
+
+
+def test_an_option_that_is_changed_back_shows_its_latest_value(tracked):
+    table, _, runs = tracked
+    pipetrain.train("p.toml", out="run", overrides={"reporters.m": table}, until="5 steps")
+    pipetrain.resume("run", overrides={"optimizer.lr": 0.2}, until="10 steps")
+    pipetrain.resume("run", overrides={"optimizer.lr": 0.1})
+    assert runs()[0].data.tags["pipetrain.now.optimizers.main.lr"] == "0.1"
+
+
+def test_an_artifact_may_be_a_folder(tracked):
+    table, client, runs = tracked
+    overrides = {"reporters.m": table | {"artifacts": ["checkpoints"]}}
+    pipetrain.train("p.toml", out="run", overrides=overrides)
+    sent = client.list_artifacts(runs()[0].info.run_id, "checkpoints")
+    assert {"checkpoints/best.pt", "checkpoints/last.pt"} <= {each.path for each in sent}
+
+
+def test_trials_that_start_at_once_all_reach_a_new_sqlite_file(capsys):
+    table = 'reporters.m = { use = "mlflow.tracker", uri = "sqlite:///new.db" }'
+    write("p.toml", f"{PIPELINE}\n    {table}\n    sweep.seeds = 2")
+    output_of(capsys, "sweep", "p.toml", "--out", "sweep", "--jobs", "2")
+    client = sender.MlflowClient(f"sqlite:///{Path('new.db').absolute()}")
+    runs = client.search_runs([client.get_experiment_by_name("pipetrain").experiment_id])
+    assert {it.info.run_name: it.info.status for it in runs} == dict.fromkeys(
+        ["sweep", "001-seed0", "001-seed1"], "FINISHED"
+    )
+
+
+def test_a_quiet_run_says_what_is_left_with_a_command_that_works(capsys, monkeypatch):
+    write("p.toml", PIPELINE)
+    monkeypatch.setattr(sender, "MlflowClient", Mock(side_effect=OSError("down")))
+    overrides = {"reporters.m": {"use": "mlflow.tracker", "uri": "sqlite:///runs.db"}}
+    pipetrain.train("p.toml", out="my run", overrides=overrides, quiet=True)
+    advice = capsys.readouterr().err.partition("Send the rest with: ")[2]
+    assert shlex.split(advice) == ["pipetrain", "mlflow-sync", str(Path("my run").absolute())]
 
 
 def test_the_artifact_weights_is_the_checkpoint_that_was_tested(tracked):

@@ -103,7 +103,7 @@ class Board:
         except Exception as error:
             self._failed.add(what)
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            self._run.log(f"TensorBoard gets no {what}. {cause}")
+            self._run.warn(f"TensorBoard gets no {what}. {cause}")
 
     def _writer(self, name: str) -> SummaryWriter:
         if name not in self._writers:
