@@ -222,3 +222,14 @@ class Centre:
 def test_check_device_says_what_failed(tables, message):
     with pytest.raises(AssertionError, match=message):
         check_device(small(**tables))
+
+
+def test_it_answers_what_scripts_and_libraries_ask_of_cuda():
+    with simulated_gpu(memory=2**20):
+        assert isinstance(torch.cuda.current_stream(), torch.cuda.Stream | None)
+        assert torch.cuda.get_device_properties(0).total_memory == 2**20
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.zeros(1000, device="cuda")
+        assert torch.cuda.max_memory_allocated() == held.nbytes
+        torch.cuda.manual_seed(7)
+        assert torch.cuda.initial_seed() == 7

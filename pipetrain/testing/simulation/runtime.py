@@ -75,7 +75,7 @@ def _cuda(gpu: Gpu) -> dict[str, Any]:
     """Work is done as it is asked for, so streams have nothing to put in order."""
 
     class Event:
-        def __init__(self, enable_timing: bool = False) -> None:
+        def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
             self.seconds = 0.0
 
         def record(self, stream: Any = None) -> None:
@@ -87,27 +87,36 @@ def _cuda(gpu: Gpu) -> dict[str, Any]:
         def elapsed_time(self, end: "Event") -> float:
             return 1000 * (end.seconds - self.seconds)
 
-    stream = SimpleNamespace(
-        wait_stream=_gives(None), synchronize=lambda: gpu.sync("a stream's synchronize()")
-    )
+    class Stream:
+        """A class, since a library that is imported meanwhile may write `Stream | None`."""
+
+        __init__ = wait_stream = wait_event = _gives(None)
+
+        def synchronize(self) -> None:
+            gpu.sync("a stream's synchronize()")
+
+    model = SimpleNamespace(name="Simulated GPU", major=8, minor=0, total_memory=gpu.memory)
     return {
+        "initial_seed": gpu.generator.initial_seed,
         "manual_seed_all": _any_gpu(gpu)["manual_seed"],
         "current_device": _gives(0),
         "set_device": _gives(None),
         "device": nullcontext,
         compat.CUDA_HAS_STARTED: True,
-        "get_device_name": _gives("Simulated GPU"),
-        "get_device_capability": _gives((8, 0)),
+        "get_device_name": _gives(model.name),
+        "get_device_capability": _gives((model.major, model.minor)),
+        "get_device_properties": _gives(model),
+        "reset_peak_memory_stats": _gives(None),
         "is_bf16_supported": _gives(True),
         "is_current_stream_capturing": _gives(False),
         "mem_get_info": lambda device=None: (gpu.free_memory(), gpu.memory),
         **dict.fromkeys(
-            ("memory_allocated", "memory_reserved", "max_memory_reserved"),
+            ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"),
             lambda device=None: gpu.memory - gpu.free_memory(),
         ),
         "Event": Event,
-        "Stream": _gives(stream),
-        "current_stream": _gives(stream),
+        "Stream": Stream,
+        **dict.fromkeys(("current_stream", "default_stream"), _gives(Stream())),
         "stream": _gives(nullcontext()),
     }
 
