@@ -95,7 +95,9 @@ def sharpened(pixels: np.ndarray, pure: Sequence[int], by_colour: bool) -> np.nd
         gaps = distances(targets, targets, nth=2)
         is_close = misses <= np.minimum(NEAR, gaps[nearest] / 4).clip(min=0.5)
         labels = np.where(is_close, nearest, -1)[places]
-        labels[~_is_solid(labels)] = -1
+        # No blend gives the darkest or lightest of each channel, so a thin line of it is sure.
+        is_extreme = ((targets == targets.min(0)) | (targets == targets.max(0))).all(1)
+        labels[~_is_solid(labels) & ~is_extreme[labels]] = -1
         edges = np.nonzero(labels < 0)
         own, around = places[edges], _classes_around(labels, *edges)
         chosen[edges] = _likeliest(points[own], around, targets, nearest[own])

@@ -24,11 +24,11 @@ from pipetrain.builtin.vision.data.mask_records import COLOUR, GREY, PALETTE, Ma
 
 _WHITE = 255
 _LEAST_BLENDS = 3
-_MOST_IN_A_SPECK = 3
+_MOST_IN_A_SPECK, _LEAST_LINE = 3, 8
 _MOST_STRAY_SHARE = 0.002
 _MOST_PURE = 256
 _MOST_HALO_SHARE, _LEAST_HALO = 0.1, 100
-_IN_PATCHES = "in small patches, as a rare class or as smoothing would"
+_IN_PATCHES = "in small patches or lines, as a rare class or as smoothing would"
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,10 @@ class Mending:
 
     def describe(self) -> str:
         if self.pure:
+            advice = " So do those of a very thin class, unless `classes` gives its value."
             return (
                 "The masks have smoothed edges, whose pixels go to the nearest class beside them."
+                + advice * (not self.is_stated)
             )
         listed = first_few([self.reader.shown(value) for value in self.strays], 8)
         return (
@@ -89,8 +91,9 @@ class _Survey:
         self._each = each = np.concatenate([mask.values for mask in masks])
         read = np.concatenate([reader.values_of(mask) for mask in masks])
         self.values, self._places = np.unique(read, return_inverse=True)
-        self.pixels, self.solid, self.between = (
-            np.bincount(self._places, each[kind]) for kind in ("pixels", "solid", "between")
+        self.pixels, self.solid, self.joined, self.between = (
+            np.bincount(self._places, each[kind])
+            for kind in ("pixels", "solid", "joined", "between")
         )
         self._points = coordinates(self.values, reader.by_colour)
         self._is_area = (5 * self.solid >= self.pixels) & (self.solid > 0)
@@ -146,7 +149,10 @@ class _Survey:
             )
 
     def _strays(self) -> tuple[int, ...]:
-        is_speck = ~self._in_a_mask("joined", _MOST_IN_A_SPECK + 1) & ~self._is_known
+        # Where dirt is plentiful, some of it touches by chance.
+        is_scattered = (self.solid == 0) & (3 * self.joined <= 2 * self.pixels)
+        is_speck = is_scattered | ~self._in_a_mask("joined", _MOST_IN_A_SPECK + 1)
+        is_speck &= ~self._is_known
         is_speck &= self.pixels <= max(_MOST_STRAY_SHARE * self.pixels.sum(), 1)
         others = self.values[~is_speck]
         if len(others) < 2 and not self._is_table:
@@ -206,6 +212,13 @@ class _Survey:
         each = self._each
         is_patch = (each["solid"] >= 4) & (5 * each["solid"] >= each["pixels"])
         doubtful = is_far & (np.bincount(self._places, is_patch) > 0)
+        if not self._reader.by_colour:
+            # No blend lies outside the levels that it joins, though sharpening overshoots a little.
+            slack = max(2 * NEAR, (pure[-1] - pure[0]) / 3)
+            is_outside = (self.values < pure[0] - slack) | (self.values > pure[-1] + slack)
+            owners = np.repeat(range(len(self._masks)), [len(it.values) for it in self._masks])
+            in_each_mask = np.bincount(owners, each["pixels"] * is_outside[self._places])
+            doubtful |= is_outside & (in_each_mask.max() >= _LEAST_LINE)
         if doubtful.any() or len(pure) < 2:
             raise self._doubt(doubtful if doubtful.any() else is_far, _IN_PATCHES, pure)
 

@@ -134,6 +134,26 @@ def test_a_small_class_among_smoothed_colours_stops_the_run():
     assert (found[0, 1:3, 1:3] == 3).all()
 
 
+@pytest.mark.parametrize(("change", "suffix"), [(doubled, ".png"), (Image.Image.copy, ".jpg")])
+def test_a_thin_class_that_no_blend_explains_stops_the_run(change, suffix):
+    drawn = discs(2)
+    drawn[0][2:4, 2:60] = 2
+    write(drawn, LEVELS, change, suffix)
+    with pytest.raises(InputError, match=r"0, 128 in areas, .* as a rare class"):
+        read()
+    found = read(classes={"ground": 0, "disc": 128, "line": 255})[1]
+    assert (found == 2).mean() == pytest.approx((np.stack(drawn) == 2).mean(), rel=0.2)
+
+
+def test_stray_pixels_that_touch_by_chance_change_nothing():
+    drawn = discs(3)
+    dirty = np.stack(drawn)
+    dirty[0, 2, 2:60:3] = dirty[0, 4, 2:6] = 7
+    write(dirty)
+    data, found = read()
+    assert (len(data.classes), (found == drawn).all()) == (3, True)
+
+
 def test_points_in_every_mask_may_be_a_class():
     drawn = discs(3)
     for mask in drawn:
