@@ -18,7 +18,7 @@ from pipetrain.builtin.vision.data.mask_painting import BACKGROUND, paint_region
 from pipetrain.builtin.vision.data.mask_records import turn_upright
 from pipetrain.builtin.vision.data.mask_targets import DrawnMasks
 from pipetrain.builtin.vision.data.photo_splits import Subset, assign_splits, splits_in
-from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
+from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos, PhotoSizes
 from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
 from pipetrain.builtin.vision.starters import mask_starter
 
@@ -30,6 +30,7 @@ __all__ = [
     "LabelFolder",
     "MaskPreprocess",
     "PhotoPreprocess",
+    "PhotoSizes",
     "Photos",
     "Subset",
     "YoloSettings",

@@ -67,10 +67,7 @@ def starter_text(
             f"{data} holds no kind of data that is known here. Boxes and text need a plugin. "
             f"The installed kinds are:{known}"
         )
-    priorities = {
-        name: 0 if isinstance(tables, InputError) else tables.get("priority", 0)
-        for name, tables in found.items()
-    }
+    priorities = {name: _priority(tables) for name, tables in found.items()}
     kind, *tied = (name for name in found if priorities[name] == max(priorities.values()))
     # Starters that read the same files raise the same error.
     if any(
@@ -91,6 +88,13 @@ def starter_text(
     tables = {key: value for key, value in tables.items() if key != "priority"}
     text = _COMMENT.sub(lambda line: _as_comment(tomli.loads(line[0])["#"]), tomli_w.dumps(tables))
     return kind, f"{_as_comment(inspect.getdoc(starters[kind]) or kind)}\n\n{text}", *found
+
+
+def _priority(found: Tables | InputError) -> float:
+    """A starter that asks for a key has recognised the data, which counts for more than a fit."""
+    if isinstance(found, InputError):
+        return 0 if found.option is None else 0.5
+    return float(found.get("priority", 0))
 
 
 def _as_comment(text: str) -> str:

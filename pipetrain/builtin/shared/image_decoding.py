@@ -3,8 +3,9 @@
 import io
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +89,17 @@ def upright_size(image: Image.Image) -> dict[str, Any]:
     width, height = image.size[::-1] if is_turned else image.size
     known = orientation if orientation in range(1, 9) else 1
     return {"height": height, "width": width, "orientation": known}
+
+
+def header_of(path: Path) -> dict[str, Any]:
+    """Its `upright_size`, found without decoding it. The sides are 0 if that cannot be done."""
+    with suppress(*_UNREADABLE):
+        if path.is_file():
+            with Image.open(path, formats=_FORMATS) as image:
+                # A PNG's tag may follow its pixels.
+                if image.format != "PNG" or "exif" in image.info:
+                    return upright_size(image)
+    return {"height": 0, "width": 0, "orientation": 1}
 
 
 def _why_unidentified(content: bytes) -> str:

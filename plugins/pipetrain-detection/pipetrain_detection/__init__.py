@@ -77,7 +77,8 @@ def boxes(
         annotator: Whose labels count where Label Studio has several: an id, an address or "latest".
         exif: Whether photos that EXIF turns were labelled as a viewer shows them, or as stored.
         namesakes: Whether classes with one name and different ids are one class.
-        crowds: Whether COCO's crowds count as objects. By default they are ignored, as in COCO.
+        crowds: Whether COCO's crowds count as objects. By default they are ignored, as in COCO,
+            but count in CVAT's exports, where they are its painted masks.
         difficult: Whether "difficult" boxes count, or are ignored as in VOC's own scoring.
         skip_faulty: Whether to leave out faulty labels with a note, instead of stopping.
     """
@@ -206,13 +207,13 @@ def starter(
     priority, has_valid = 1, False
     if path is not None:
         from pipetrain_detection.formats import survey
-        from pipetrain_detection.formats.outlines import BrushRle, CvatRle
+        from pipetrain_detection.placing import require_known_turns
 
         if (labels := survey(path, options)) is None:
             return None
         has_valid = any(photo.split == "valid" for photo in labels.photos)
-        outlines = [box.outline for photo in labels.photos for box in photo.boxes]
-        if outlines and all(isinstance(it, BrushRle | CvatRle) for it in outlines):
+        require_known_turns(labels)
+        if labels.are_painted():
             priority = -2
     augment = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
     return {

@@ -3,6 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,10 @@ from pipetrain_detection.placing import placed
 from pipetrain_detection.preprocess import BoxPreprocess
 
 _MOST_LISTED, _LEAST_PIXELS = 12, 2
+_CROWDS_OF_CVAT = (
+    "CVAT marks every mask and ellipse as a crowd. To ignore them, as pycocotools would, set "
+    'crowds = "ignore".'
+)
 
 
 class Boxes:
@@ -63,12 +68,9 @@ def load(
         for at, each in found_boxes.items()
     }
     every = [box for each in boxes.values() for box in each]
+    about_cvat = []
     if labels.tool == "cvat" and options.crowds is None and any(it.is_crowd for it in every):
-        raise InputError(
-            "CVAT marks every painted mask as a crowd, and crowds are neither trained on nor "
-            'scored; set crowds = "count" if they are single objects, or else "ignore"',
-            option="crowds",
-        )
+        options, about_cvat = replace(options, crowds="count"), [_CROWDS_OF_CVAT]
 
     stated = options.classes
     trained = {box.name for at in boxes if entries[at].split == "train" for box in boxes[at]}
@@ -100,7 +102,8 @@ def load(
         levels=levels,
         notes=[
             _in_words(classes, counts, list(map(len, rows.values()))),
-            *_treatments(every, options),
+            *_treatments(boxes, options),
+            *about_cvat,
             *_too_small(boxes, photos.sizes, shape),
             *labels.notes,
         ],
@@ -113,10 +116,11 @@ def _is_ignored(box: Box, options: LabelOptions) -> bool:
     return is_crowd or (box.is_difficult and options.difficult == "ignore")
 
 
-def _treatments(boxes: Sequence[Box], options: LabelOptions) -> list[str]:
+def _treatments(each_photo: Mapping[int, list[Box]], options: LabelOptions) -> list[str]:
     def treated(how: str | None) -> str:
         return "count like any other" if how == "count" else "are neither trained on nor scored"
 
+    boxes = [box for each in each_photo.values() for box in each]
     counts = {
         f"are crowds, and {treated(options.crowds)}": sum(it.is_crowd for it in boxes),
         f'are marked "difficult", and {treated(options.difficult)}': sum(
@@ -124,6 +128,9 @@ def _treatments(boxes: Sequence[Box], options: LabelOptions) -> list[str]:
         ),
         "are the upright boxes around outlines or rotated boxes": sum(
             it.outline is not None for it in boxes
+        ),
+        "repeat another of their photo, and count again, which lowers mAP": sum(
+            len(each) - len({(it.name, it.corners) for it in each}) for each in each_photo.values()
         ),
     }
     return [f"{count:,} box(es) {words}." for words, count in counts.items() if count]

@@ -87,6 +87,7 @@ def starter(
 
     from pipetrain.vision import mask_starter
     from pipetrain_detection.formats import survey
+    from pipetrain_detection.placing import require_known_turns
 
     if path is not None:
         if (labels := survey(path, options)) is None:
@@ -94,6 +95,7 @@ def starter(
         is_plain = {box.outline is None for photo in labels.photos for box in photo.boxes}
         if False not in is_plain and "plain_boxes" not in options:
             return None
+        require_known_turns(labels)
         has_valid = any(photo.split == "valid" for photo in labels.photos)
     data = {"use": "detection.masks", "root": path or Path("photos"), **options}
     # Polygons give good boxes too, and masks that are pictures already need no drawing.

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipetrain import InputError
 from pipetrain.toolkit import reading_version
-from pipetrain.vision import Faults, Photos
+from pipetrain.vision import Faults, Photos, PhotoSizes
 from pipetrain_detection.formats.labels import (
     MOST_BOXES_IN_A_PHOTO,
     TOO_MANY_BOXES,
@@ -47,8 +47,6 @@ def placed(
         elif len(entry.boxes) > MOST_BOXES_IN_A_PHOTO:
             faults.add(entry.file, TOO_MANY_BOXES)
         else:
-            if photos.orientations[at] >= 5 and not (labels.are_shares or labels.options.exif):
-                _check_frame(labels, entry, (height, width), turns[at] >= 5)
             boxes[at] = []
             for box in entry.boxes:
                 try:
@@ -60,7 +58,14 @@ def placed(
     return photos, boxes, turns
 
 
-def _turns(labels: Labels, photos: Photos) -> np.ndarray:
+def require_known_turns(labels: Labels) -> None:
+    """For a starter: asks about EXIF where the run would, without decoding a photo."""
+    if labels.options.exif is None and labels.tool is None:
+        files = [each.file for each in labels.photos]
+        _turns(labels, PhotoSizes(labels.root, files, Faults(skip=True)))
+
+
+def _turns(labels: Labels, photos: PhotoSizes) -> np.ndarray:
     stated = np.array([each.size for each in labels.photos]).reshape(-1, 2)
     is_swapped = (stated == photos.sizes[:, ::-1]).all(1) & (stated[:, 0] != stated[:, 1])
     is_swapped &= photos.orientations >= 5
@@ -68,13 +73,21 @@ def _turns(labels: Labels, photos: Photos) -> np.ndarray:
     # Label Studio's COCO export has the stored size beside boxes that were drawn upright.
     if exif is None and labels.tool and (labels.tool == "label_studio" or not is_swapped.any()):
         exif = "upright"
+    elif exif is None and not any(
+        labels.photos[at].boxes for at in np.flatnonzero(photos.orientations > 1)
+    ):
+        exif = "upright"  # There is nothing to turn.
     if exif is not None:
         # What is said of the boxes counts for more than what the sizes suggest.
         stated[is_swapped | (stated == photos.sizes).all(1)] = 0
-    return photos.turns(stated, exif)
+    turns = photos.turns(stated, exif)
+    if not (labels.are_shares or labels.options.exif):
+        for at in np.flatnonzero((photos.orientations >= 5) & (turns > 0)):
+            _check_frame(labels, labels.photos[at], photos.sizes[at].tolist(), turns[at] >= 5)
+    return turns
 
 
-def _check_frame(labels: Labels, entry: Labelled, size: tuple[int, int], is_turned: bool) -> None:
+def _check_frame(labels: Labels, entry: Labelled, size: Sequence[int], is_turned: bool) -> None:
     """Converters often take the size from the file, and the boxes from a viewer."""
     # Stored runs went by the size alone.
     if reading_version() < 3 or labels.tool == "label_studio" or not entry.boxes:

@@ -151,6 +151,13 @@ def test_label_studios_coco_is_upright_whatever_size_it_states():
     assert found() == [[(1, 9, 15, 45, 30)]]
 
 
+def test_a_turned_photo_without_boxes_is_not_asked_about():
+    kit.write_yolo(ROOT, ROOT, range(3))
+    write(ROOT / "classes.txt", "ground\nred\ngreen")
+    save(ROOT / "empty.jpg", photo(0)[0], 6)
+    assert found() == [*DRAWN, []]
+
+
 def test_yolo_is_upright_if_its_tool_is_known():
     kit.write_yolo(ROOT, ROOT, range(3))
     save(ROOT / "0.png", photo(0)[0], 8)
@@ -218,6 +225,27 @@ def test_each_of_cvats_shapes_gives_a_box_or_a_note():
     )
 
 
+BOX = '<box label="red" xtl="0" ytl="0" xbr="10" ybr="12" group_id="1"/>'
+MASK = '<mask label="red" rle="0, 6" left="15" top="7" width="3" height="2" group_id="1"/>'
+
+
+@pytest.mark.parametrize(
+    ("shapes", "boxes"),
+    [
+        (BOX + '<polygon label="red" points="1,1;9,1;9,9" group_id="1"/>', [(0, 0, 10, 12)]),
+        (BOX + MASK, [(0, 0, 18, 12)]),
+        (BOX + BOX.replace("12", "30"), [(0, 0, 10, 12), (0, 0, 10, 30)]),
+        (BOX + MASK.replace('id="1"', 'id="2"'), [(0, 0, 10, 12), (15, 7, 18, 9)]),
+    ],
+)
+def test_in_cvat_an_outline_and_its_box_are_one_object(shapes, boxes):
+    blank()
+    write(ROOT / "annotations.xml", kit.cvat_xml(f'<image name="a">{shapes}</image>'))
+    data = read(ROOT)
+    assert objects_of(data) == [[(1, *box) for box in boxes]]
+    assert any(it.startswith("Grouped shapes") for it in data.notes) == (len(boxes) == 1)
+
+
 def test_each_of_label_studios_regions_gives_one_box():
     blank()
     where = {"x": 10, "y": 50, "width": 20, "height": 25}
@@ -250,7 +278,7 @@ def flags(**options):
     return read(ROOT, **options).train[0][1]["is_crowd"].tolist()
 
 
-def test_cvats_crowds_are_asked_about():
+def test_cvats_crowds_are_its_masks_and_count():
     kit.write_coco(ROOT / "a.json", ROOT, [0])
     document = json.loads((ROOT / "a.json").read_text())
     document["annotations"][0]["iscrowd"] = 1
@@ -258,8 +286,14 @@ def test_cvats_crowds_are_asked_about():
     assert "1 box(es) are crowds, and are neither trained on nor scored." in read(ROOT).notes
     document["annotations"][0]["attributes"] = {"occluded": False}
     write(ROOT / "a.json", json.dumps(document))
-    refusal("crowds")
-    assert (flags(crowds="count"), flags(crowds="ignore")) == ([False, False], [True, False])
+    assert (flags(), flags(crowds="ignore")) == ([False, False], [True, False])
+    assert any("as pycocotools would" in note for note in read(ROOT).notes)
+
+
+def test_a_repeated_box_is_counted():
+    blank()
+    write(ROOT / "a.txt", "0 .5 .5 .1 .1\n1 .5 .5 .1 .1\n0 .5 .5 .1 .1")
+    assert any(it.startswith("1 box(es) repeat another") for it in read(ROOT).notes)
 
 
 def test_difficult_boxes_count_unless_they_are_to_be_ignored():

@@ -9,6 +9,7 @@ import label_export_kit as kit
 import pytest
 from box_kit import objects_of, photo, read
 from label_export_kit import SPLITS
+from photo_kit import save
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
 
 import pipetrain
@@ -227,6 +228,35 @@ def test_init_asks_about_a_doubt_and_what_it_then_writes_runs(capsys):
     small = {"model.encoder": "test_resnet", "model.pretrained": False, "data.size": 32}
     run = pipetrain.train("pipeline.toml", overrides={"run.length": "1 step"} | small)
     assert run.attributes["data"]["sizes"] == {"train": 6, "valid": 3, "test": 2}
+
+
+def test_init_asks_about_phone_photos_though_their_folders_look_like_classes(capsys):
+    for number, day in enumerate(["monday", "friday"]):
+        save(ROOT / day / f"{number}.jpg", photo(number)[0], 6)
+        write(ROOT / day / f"{number}.txt", "0 .5 .5 .2 .2")
+    status, _, err = command(capsys, "init", "--data", "set")
+    assert (status, "EXIF turns 2 photo(s)" in err, "--set data.exif=" in err) == (2, True, True)
+    assert command(capsys, "init", "--data", "set", "--set", "data.exif=stored")[0] == 0
+    assert tomllib.loads(Path("pipeline.toml").read_text())["data"]["exif"] == "stored"
+
+
+def test_init_takes_cvats_coco_export_of_painted_masks_for_masks(capsys):
+    kit.write_coco(ROOT / "a.json", ROOT, [0])
+    document = json.loads((ROOT / "a.json").read_text())
+    for each in document["annotations"]:
+        runs = {"counts": [0, 9], "size": [3, 3]}
+        each |= {"iscrowd": 1, "segmentation": runs, "attributes": {"occluded": False}}
+    write(ROOT / "a.json", json.dumps(document))
+    assert "for detection.masks" in command(capsys, "init", "--data", "set")[1]
+
+
+def test_the_advice_on_two_sets_of_labels_keeps_every_split():
+    for split, numbers in SPLITS.items():
+        kit.write_yolo(ROOT / "images" / split, ROOT / "labels" / split, numbers)
+    write(ROOT / "classes.txt", "ground\nred\ngreen")
+    write(ROOT / "runs/predict/labels/5.txt", "1 .5 .5 .2 .2")
+    assert 'labels = ["labels"]' in refusal("labels")
+    assert found(labels=["labels"]) == expected()
 
 
 def test_a_split_among_a_tasks_fields_is_kept():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pipetrain import Data, InputError
 from pipetrain.builtin.shared import about_alike_classes
-from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, decode
+from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, decode, header_of
 from pipetrain.builtin.shared.image_files import printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
@@ -29,30 +29,19 @@ class PhotoPreprocess(ImagePreprocess):
     whole = True
 
 
-class Photos:
-    """The `files` under `root`, each upright and stretched to `shape`, in the cache.
+class PhotoSizes:
+    """The sizes and EXIF orientations of the `files` under `root`, from their headers alone."""
 
-    Those that cannot be read go to `faults`.
-    """
+    sizes: np.ndarray
+    """Each photo's own height and width, upright. Both are 0 if it cannot be read."""
+    orientations: np.ndarray
+    """Each photo's EXIF orientation. Those from 5 up swap its height and width."""
 
-    def __init__(
-        self,
-        root: Path,
-        files: Sequence[str],
-        shape: Sequence[int],
-        cache: Path | None,
-        faults: Faults,
-    ) -> None:
-        self._files, self._shape, self._faults = files, tuple(shape), faults
-        read = partial(decode, shape=self._shape, keep_depth=True, whole=True)
-        self._store = cached(root.resolve(), files, self._shape, cache, read, "whole")
-        entries = self._store.entries
-        self.sizes: np.ndarray = np.stack([entries["height"], entries["width"]], axis=1)
-        """Each photo's own height and width, upright. Both are 0 if it is damaged."""
-        self.orientations: np.ndarray = entries["orientation"]
-        """Each photo's EXIF orientation. Those from 5 up swap its height and width."""
-        for position, why in self._store.damaged.items():
-            faults.add(files[position], f"it cannot be read: {why}")
+    def __init__(self, root: Path, files: Sequence[str], faults: Faults) -> None:
+        self._files, self._faults = files, faults
+        headers = [header_of(root / file) for file in files]
+        self.sizes = np.array([(it["height"], it["width"]) for it in headers], int).reshape(-1, 2)
+        self.orientations = np.array([it["orientation"] for it in headers], int)
 
     def turns(
         self, labelled_sizes: np.ndarray, exif: Literal["upright", "stored"] | None = None
@@ -81,8 +70,8 @@ class Photos:
                 raise InputError(
                     f"EXIF turns {is_open.sum():,} photo(s), such as "
                     f"{printable(self._files[is_open.argmax()])}, and nothing shows how they were "
-                    'labelled; set exif = "upright" if the tool showed them as a viewer does, or '
-                    '"stored" if it showed them turned',
+                    'labelled; set exif = "upright" if they stood the right way up in the '
+                    'labelling tool, as is usual, or "stored" if they lay on their side or head',
                     option="exif",
                 )
             self._remark(
@@ -90,13 +79,37 @@ class Photos:
             )
         self._remark(
             as_stored,
-            ("These labels were drawn before EXIF turned their photos, and are turned with them"),
+            "These labels were drawn before EXIF turned their photos, and are turned with them",
         )
         return np.where(as_stored, orientations, fits | ~is_known)
 
     def _remark(self, chosen: np.ndarray, heading: str) -> None:
         for position in np.flatnonzero(chosen).tolist():
             self._faults.remark(self._files[position], heading)
+
+
+class Photos(PhotoSizes):
+    """The `files` under `root`, each upright and stretched to `shape`, in the cache.
+
+    Those that cannot be read go to `faults`.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        files: Sequence[str],
+        shape: Sequence[int],
+        cache: Path | None,
+        faults: Faults,
+    ) -> None:
+        self._files, self._shape, self._faults = files, tuple(shape), faults
+        read = partial(decode, shape=self._shape, keep_depth=True, whole=True)
+        self._store = cached(root.resolve(), files, self._shape, cache, read, "whole")
+        entries = self._store.entries
+        self.sizes = np.stack([entries["height"], entries["width"]], axis=1)
+        self.orientations = entries["orientation"]
+        for position, why in self._store.damaged.items():
+            faults.add(files[position], f"it cannot be read: {why}")
 
     def data(
         self,

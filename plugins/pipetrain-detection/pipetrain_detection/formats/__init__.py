@@ -1,7 +1,7 @@
 """Tells which format a folder's labels are in, and reads them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ def survey(root: Path, options: Mapping[str, Any]) -> Labels | None:
     folder = Folder(root, Faults(skip=True), LabelOptions(**own))
     if not (folder.images.files and any(each.label_files(folder) for each in _FORMATS.values())):
         return None
-    return _read(folder)
+    return replace(_read(folder), options=folder.options)
 
 
 def read_labels(root: Path, options: LabelOptions, faults: Faults) -> Labels:

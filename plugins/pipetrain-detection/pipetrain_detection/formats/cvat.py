@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lxml import etree
 
@@ -19,6 +19,7 @@ from pipetrain_detection.formats.labels import (
     number,
     polygon,
     rotated,
+    shown,
     side,
     subsets_of,
 )
@@ -26,6 +27,12 @@ from pipetrain_detection.formats.outlines import CvatRle, Polygons
 
 _START = re.compile(rb"<annotations[\s>].*<(version|meta|image|track)[\s>]", re.DOTALL)
 _SHAPES = ("box", "polygon", "ellipse", "mask")
+
+
+class _Shape(NamedTuple):
+    tag: str
+    box: Box
+    layer: float
 
 
 def label_files(folder: Folder) -> list[str]:
@@ -67,7 +74,7 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
 
 def _boxes(folder: Folder, file: str, image: Any) -> list[Box]:
     """From back to front."""
-    groups: dict[object, list[tuple[float, Box]]] = {}
+    groups: dict[object, list[_Shape]] = {}
     for at, shape in enumerate(image.iterchildren(etree.Element)):
         place = f"{file}, line {shape.sourceline}"
         if shape.tag not in _SHAPES:
@@ -79,19 +86,26 @@ def _boxes(folder: Folder, file: str, image: Any) -> list[Box]:
         except ValueError:
             folder.faults.add(place, f"the {shape.tag} lacks its label, or one of its numbers")
             continue
-        # Polygons of one group and label are the parts of one object, as in CVAT's COCO export.
-        is_part = shape.tag == "polygon" and shape.get("group_id", "0") != "0"
-        key = (shape.get("group_id"), box.name) if is_part else at
-        groups.setdefault(key, []).append((layer, box))
-    ordered = sorted(groups.values(), key=lambda group: group[0][0])
-    return [_joined([box for _, box in group]) for group in ordered]
+        key = at if shape.get("group_id", "0") == "0" else (shape.get("group_id"), box.name)
+        groups.setdefault(key, []).append(_Shape(shape.tag, box, layer))
+    objects = [it for group in groups.values() for it in _joined(folder, group)]
+    return [it.box for it in sorted(objects, key=lambda it: it.layer)]
 
 
-def _joined(boxes: Sequence[Box]) -> Box:
-    if len(boxes) == 1:
-        return boxes[0]
-    parts = [it for box in boxes if isinstance(box.outline, Polygons) for it in box.outline.parts]
-    return boxes[0]._replace(corners=around(*parts), outline=Polygons(parts))
+def _joined(folder: Folder, group: list[_Shape]) -> list[_Shape]:
+    """A group's outlines and their box are one object, as in CVAT's COCO export.
+
+    Boxes alone stay apart, as in its YOLO and VOC exports, and so do several painted masks.
+    """
+    drawn = [it for it in group if it.tag != "box"]
+    polygons = [it.box.outline for it in drawn if isinstance(it.box.outline, Polygons)]
+    if len(group) == 1 or not drawn or len(drawn) > max(len(polygons), 1):
+        return group
+    box = drawn[0].box._replace(corners=around(*(it.box.corners for it in group)))
+    if polygons:
+        box = box._replace(outline=Polygons([part for it in polygons for part in it.parts]))
+    folder.faults.remark(shown(box.place), "Grouped shapes of one label count as one object")
+    return [drawn[0]._replace(box=box)]
 
 
 def _box(shape: Any, place: str) -> Box:

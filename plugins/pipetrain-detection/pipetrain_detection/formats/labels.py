@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipetrain.vision import Subset, splits_in
-from pipetrain_detection.formats.outlines import Outline, Polygons
+from pipetrain_detection.formats.outlines import BrushRle, CvatRle, Outline, Polygons
 from pipetrain_detection.options import LabelOptions
 
 Place = str | Callable[[], str]
@@ -64,6 +64,14 @@ class Labels:
     tool: str | None = None
     """One of cvat, label_studio and ultralytics, if the files show it. All obey EXIF."""
     options: LabelOptions = field(default_factory=LabelOptions)
+
+    def are_painted(self) -> bool:
+        """Whether every object was drawn with a brush. CVAT's COCO export calls those crowds."""
+        return {
+            isinstance(box.outline, BrushRle | CvatRle) or (self.tool == "cvat" and box.is_crowd)
+            for photo in self.photos
+            for box in photo.boxes
+        } == {True}
 
 
 def subset_of(name: str, photos: Sequence[Labelled], source: str) -> Subset:

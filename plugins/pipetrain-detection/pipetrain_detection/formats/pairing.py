@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from pathlib import PurePosixPath
 
 from pipetrain import InputError
 from pipetrain.vision import splits_in
@@ -46,9 +47,12 @@ def paired(folder: Folder, files: Sequence[str]) -> dict[str, str]:
 def _check_same(folder: Folder, image: str, *files: str) -> None:
     one, other = (folder.read(file, MOST_BYTES_FOR_A_PHOTO).split() for file in files)
     if one != other:
+        # The widest folder that has the first alone, so that the advice keeps its other splits.
+        parents = map(str, reversed(PurePosixPath(files[0]).parents[:-1]))
+        own = next((it for it in parents if not files[1].startswith(f"{it}/")), None)
         raise InputError(
-            f"{image} has two sets of labels, {' and '.join(files)}; name the folders to read, as "
-            f'in labels = "{parent_of(files[0]) or "."}"',
+            f"{image} has two sets of labels, {' and '.join(files)}; name all the folders to read, "
+            f'as in labels = ["{own or parent_of(files[1])}"]',
             option="labels",
         )
 
