@@ -1,7 +1,8 @@
 """The task: what a target and an output mean, for scores, pictures, `predict` and augmentation.
 
 A target has "boxes" (photos, most, 4) in shares of the sides, "labels" with -1 for padding,
-"is_crowd", and each photo's own "size". An output has "boxes", "scores" and "labels", best first.
+"is_crowd", and each photo's own "size". Augmentation adds each photo's count of boxes that are
+"cropped_out". An output has "boxes", "scores" and "labels", best first.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +13,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipetrain import DataInfo, InputError, Metric, Move, Task
+from pipetrain.toolkit import reading_version
 from pipetrain_detection import pictures
 from pipetrain_detection.center_model import decode
 from pipetrain_detection.geometry import STEPS_IN_A_PIXEL, area, in_pixels
 from pipetrain_detection.preprocess import COCO_MAX_BOXES
-from pipetrain_detection.scores import MeanAveragePrecision, Objects, count_matches, each_photo
+from pipetrain_detection.scores import (
+    CroppedOut,
+    MeanAveragePrecision,
+    Objects,
+    count_matches,
+    each_photo,
+)
 
 # Pictures and `errors` go by the boxes that the model is fairly sure of.
 _SURE = 0.3
@@ -35,6 +43,7 @@ class Detection(Task):
     ) -> None:
         self._classes, self.threshold, self._log = list(classes), threshold, log
         self._said: set[str] = set()
+        self._is_stored = reading_version() < 3
 
     def describe(self) -> str:
         return f"boxes of {len(self._classes):,} classes, from a confidence of {self.threshold:g}"
@@ -51,9 +60,13 @@ class Detection(Task):
         return self._classes
 
     def default_metrics(self) -> dict[str, Metric]:
-        return {"map50": MeanAveragePrecision(0.5), "map": MeanAveragePrecision(None)}
+        scores = {"map50": MeanAveragePrecision(0.5), "map": MeanAveragePrecision(None)}
+        # A stored run keeps the columns that it began with.
+        return {**scores, **({} if self._is_stored else {"cropped_out": CroppedOut()})}
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
+        if isinstance(metric, CroppedOut):
+            return None, target.get("cropped_out")
         if isinstance(metric, MeanAveragePrecision):
             # In training a detector gives no boxes, which spares it most of the scoring's cost.
             if isinstance(output, Mapping) and output.keys() == {"maps"}:
@@ -106,7 +119,9 @@ class Detection(Task):
         inside = moved.clamp(0, 1)
         # A sliver at the edge no longer shows its object.
         is_seen = area(inside) > _LEAST_VISIBLE_SHARE * area(moved)
-        return {**target, "boxes": inside, "labels": target["labels"].where(is_seen, -1)}
+        labels = target["labels"].where(is_seen, -1)
+        lost = target.get("cropped_out", 0) + (labels != target["labels"]).sum(1)
+        return {**target, "boxes": inside, "labels": labels, "cropped_out": lost}
 
     def _report_limits(self, most_found: int, most_true: int) -> None:
         """Both come from a batch's shapes, so nothing waits for the device."""

@@ -74,6 +74,32 @@ class MeanAveragePrecision:
         self._batches = list(state["batches"])
 
 
+class CroppedOut:
+    """How many boxes augmentation has dropped in a pass. No value for one that moved no photo."""
+
+    higher_is_better = False
+    takes = "boxes"
+
+    def __init__(self) -> None:
+        self._count: Tensor | int | None = None
+
+    def update(self, _: None, each_photo: Tensor | None) -> None:
+        if each_photo is not None:
+            self._count = each_photo.sum() + (0 if self._count is None else self._count)
+
+    def compute(self) -> float | dict[str, float]:
+        return {} if self._count is None else float(self._count)
+
+    def reset(self) -> None:
+        self._count = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": None if self._count is None else int(self._count)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._count = state["count"]
+
+
 def count_matches(found: Objects, true: Objects, classes: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each photo and class: the true boxes, the found ones, and the pairs that they make.
 
