@@ -1,12 +1,12 @@
 """Opens xlsx workbooks, and gives each cell what a spreadsheet shows in it."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import iterparse
@@ -17,7 +17,7 @@ import pandas as pd
 
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.api.reading import reading_version
-from pipetrain.tables.headings import ROWS_SEARCHED, Header
+from pipetrain.tables.headings import ROWS_SEARCHED, Header, Headings
 from pipetrain.tables.sheet import NativeNumber, Problems, Sheet, gather
 
 _MOST_SHEET_ROWS = 2**20
@@ -80,6 +80,7 @@ def open_workbook(
 def _header(page: Any, layout: _Layout, wanted: Collection[str]) -> Header:
     """In a header of several rows, the lowest has the names, some of them merged from above."""
     top = list(islice(_rows(page, layout), ROWS_SEARCHED))
+    _prefix_repeated_names(top, layout, wanted)
     header = Header.among(top, wanted)
     ends = []
     for row, cells in enumerate(top, 1):
@@ -92,6 +93,24 @@ def _header(page: Any, layout: _Layout, wanted: Collection[str]) -> Header:
     if ends and not lowest.absent:
         return replace(lowest, row=max(ends))
     return Header.among(top, wanted) if layout.merges else header
+
+
+def _prefix_repeated_names(top: list[list[str]], layout: _Layout, wanted: Collection[str]) -> None:
+    """A "Q1" below each of the merged cells "2023" and "2024" gives "2023 Q1" and "2024 Q1"."""
+    asked = Headings(list(wanted))
+    for row, (above, cells) in enumerate(pairwise(top), 1):
+        merges = [it.columns for it in layout.merges.get(row, ()) if it.last_row == row]
+        counts = Counter(cells if merges else ())
+        for columns in merges:
+            if not (group := "".join(above[columns.start : columns.start + 1]).strip()):
+                continue
+            names = cells[columns.start : columns.stop]
+            within = Counter(names)
+            for at, name in enumerate(names, columns.start):
+                whole = f"{group} {name.strip()}"
+                # A file for `predict` may lack the other column of that name.
+                if name and (counts[name] > within[name] or asked.find(whole)):
+                    cells[at] = whole
 
 
 def _filled(

@@ -47,6 +47,14 @@ def test_an_index_that_pandas_merged_comes_back_whole(tmp_path):
     assert read(tmp_path / "t.xlsx", decimal=",").to_dict("list") == table.to_dict("list")
 
 
+def test_a_name_that_repeats_takes_the_merged_cell_above_it(book):
+    rows = [["y", 2023, None, 2024], [None, "Q1", "Q2", "Q1", "Q3"], [1, 2, 3, 4, 5]]
+    table = read(book(rows, "A1:A2", "B1:C1", "D1:E1"))
+    assert table.to_dict("records") == [{"y": 1, "2023 Q1": 2, "Q2": 3, "2024 Q1": 4, "Q3": 5}]
+    new = read_table(book([row[:3] for row in rows], "A1:A2", "B1:C1"), {"2023 Q1": "number"})
+    assert new["2023 Q1"].tolist() == [2]
+
+
 def test_titles_footnotes_and_totals_that_are_merged_are_no_rows(book):
     rows = [
         ["y"],
