@@ -14,6 +14,7 @@ from pipetrain_lm.chat_records import USUAL_KEYS, BadChat, Chat, ChatFormat, Rep
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES, CSV_SUFFIXES = (".parquet", ".pq"), (".csv", ".tsv")
+_UNREAD_SUFFIXES = (".gz", ".zst", ".zip", ".xlsx", ".arrow")
 _MOST_FAULTS = 20
 
 
@@ -116,6 +117,8 @@ def records(
     """`notes` gains a line for each part of a table that is not a record, such as its title."""
     if file.is_dir():
         raise InputError(f"{file} is a folder; name a file in it, or a list of them")
+    if file.suffix.lower() in _UNREAD_SUFFIXES:
+        raise InputError(f"{file} cannot be read; unpack it, or save it as JSON, Parquet or CSV")
     if file.suffix.lower() in PARQUET_SUFFIXES:
         return _of_parquet(file)
     if file.suffix.lower() in CSV_SUFFIXES:

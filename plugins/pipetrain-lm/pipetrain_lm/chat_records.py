@@ -1,6 +1,7 @@
 """Reads one record of a file as a chat, in any of the layouts that datasets are published in."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ USUAL_KEYS = {
     "tools": ("tools", "functions"),
     "role": ("role", "from"),
     "content": ("content", "value"),
-    "weight": ("weight", "loss_weight"),
+    "weight": ("weight", "loss_weight", "train", "training"),
     "tool_calls": ("tool_calls", "function_call"),
 }
 _ROLES = {
@@ -169,7 +170,7 @@ class _Parser:
 
     def _key(self, within: _Object, slot: str) -> str | None:
         """The key that fills a slot, if there is one and it is not null."""
-        found = [key for key in within.among(self._names[slot]) if within.given[key] is not None]
+        found = [key for key in within.among(self._names[slot]) if not _is_null(within.given[key])]
         found = [key for key in found if within.given[key] not in ("", [])] or found[:1]
         for other in found[1:]:
             if within.take(other) != within.given[found[0]]:
@@ -196,7 +197,7 @@ class _Parser:
         if isinstance(stated := self._form.keys.get("prompt"), list):
             if absent := [name for name in stated if not record.among([name])]:
                 raise BadChat(f'it lacks "{absent[0]}" of keys.prompt')
-            asked = [key for key in record.among(stated) if record.given[key] is not None]
+            asked = [key for key in record.among(stated) if not _is_null(record.given[key])]
         else:
             asked = [key] if (key := self._key(record, "prompt")) else []
         is_lacking = not asked and (stated or record.among(self._names["prompt"]))
@@ -321,14 +322,14 @@ class _Parser:
         calls: list[dict[str, Any]] | None = None,
     ) -> str:
         """Of a text or a list of parts. The assistant's may hold `thoughts` and `calls` too."""
-        if isinstance(content, str) or type(content) is int:
+        if isinstance(content, str) or (type(content) in (int, float) and not _is_null(content)):
             return str(content)
         if not _is_parts(content):
             raise BadChat(f"{where} is {_kind(content)}, and not text")
         texts = []
         for each in content:
             part = {"type": "text", "text": each} if isinstance(each, str) else dict(each)
-            kind = str(part.pop("type"))
+            kind = str(part.pop("type", "text"))
             key = next((it for it in ("text", "value", kind) if part.get(it) is not None), "")
             value, is_wanted = part.pop(key, None), _folded(kind) not in self._ignored
             if kind in _TEXT_PARTS:
@@ -415,10 +416,19 @@ def _is_parts(value: Any) -> bool:
         return False
     # Several plain strings may be alternatives, such as the answers that a quiz accepts.
     is_mixed = len(value) < 2 or not all(isinstance(each, str) for each in value)
-    return is_mixed and all(
-        isinstance(each, str) or (isinstance(each, dict) and "type" in each and "role" not in each)
-        for each in value
-    )
+    return is_mixed and all(isinstance(each, str) or _is_part(each) for each in value)
+
+
+def _is_part(value: Any) -> bool:
+    """Gemini's and Bedrock's text parts state no type."""
+    if not isinstance(value, dict):
+        return False
+    return value.keys() == {"text"} or ("type" in value and "role" not in value)
+
+
+def _is_null(value: Any) -> bool:
+    """pandas has NaN for an empty cell, and Python writes that into JSON."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _from_json(value: Any, where: str) -> Any:

@@ -60,6 +60,12 @@ LAYOUTS = {
     ),
     "a copy": ({"query": "q", "question": "q", "answer": "a"}, turns("q", "a")),
     "a number": ({"input": "2+2", "output": 4}, turns("2+2", "4")),
+    "a fraction": ({"question": "5/2", "answer": 2.5}, turns("5/2", "2.5")),
+    "pandas' gap": ({"instruction": "q", "input": float("nan"), "output": "a"}, turns("q", "a")),
+    "Bedrock": (
+        {"system": [{"text": "s"}], "messages": turns([{"text": "q"}], [{"text": "a"}])},
+        [SYSTEM, *turns("q", "a")],
+    ),
     "ShareGPT": (
         {"system": "s", "conversations": share_gpt(("system", "s"), ("human", "q"), ("gpt", "a"))},
         [SYSTEM, *turns("q", "a")],
@@ -96,6 +102,18 @@ def test_published_layouts_need_no_option(record, messages):
     chat = ChatFormat().parse(record)
     assert (chat.messages, chat.unread) == (messages, {})
     assert chat.trained == [at for at, it in enumerate(messages) if it["role"] == "assistant"]
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"training": False}])
+def test_a_turn_that_is_flagged_is_not_trained(flag):
+    messages = turns("q", "wrong", "again", "a")
+    messages[1] |= flag
+    assert ChatFormat().parse({"messages": messages}).trained == [3]
+
+
+def test_a_packed_file_is_not_blamed_on_its_encoding():
+    with pytest.raises(InputError, match="unpack it"):
+        records(Path("chats.jsonl.gz"), "utf-8", ChatFormat())
 
 
 def test_options_map_other_keys_and_roles():
@@ -168,7 +186,7 @@ FAULTS = {
     "[1]": "it is a list, and not a JSON object",
     '{"q": "a"}': "but 'q'; set keys.prompt",
     '{"prompt": null, "completion": "a"}': 'null as its "prompt"',
-    '{"prompt": "a", "completion": 0.5}': '"completion" is a number',
+    '{"prompt": "a", "completion": NaN}': 'null as its "completion"',
     '{"prompt": "a", "answer": ["b", "c"]}': '"answer" is a list',
     '{"prompt": "a", "prompt": "b", "completion": "c"}': 'the key "prompt" twice',
     '{"problem": "a", "solution": "b", "answer": "c"}': 'keys.completion = "answer"',
