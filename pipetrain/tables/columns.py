@@ -131,6 +131,8 @@ class ColumnReader:
         cells = column.cells.str.strip()
         kept = np.array(~cells.isin(["", *self.missing]) if self.missing else cells != "")
         kept[len(self.sheet.rows) :] = False  # A row of totals.
+        if kind == "verbatim":
+            return column.only(kept).cells
         column = replace(column, cells=cells).only(kept)
         if kind == "text":
             return column.cells

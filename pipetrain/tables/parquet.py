@@ -66,7 +66,10 @@ def _with_times_as_text(values: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedA
     if period is None:
         written = pd.TimedeltaIndex(different.cast(kind).to_numpy()).map(str)
     else:
-        written = pd.PeriodIndex.from_ordinals(different.to_numpy(), freq=period).astype("str")
+        periods = pd.PeriodIndex.from_ordinals(different.to_numpy(), freq=period)
+        # "2024Q1" would be read as a calendar quarter.
+        is_fiscal = period[:2] in ("Q-", "Y-", "A-") and not period.endswith("DEC")
+        written = (periods.start_time if is_fiscal else periods).astype("str")
     texts = pa.chunked_array([written.tolist()], pa.large_string())
     return texts.take(pc.index_in(counts, different))
 

@@ -18,7 +18,7 @@ from pipetrain.tables.numbers import Mark
 from pipetrain.tables.sheet import Column, Problems, Sheet
 from pipetrain.tables.times import TimeFormat, starts_with_times
 
-Kind = Literal["auto", "number", "date", "category", "text", "skip"]
+Kind = Literal["auto", "number", "date", "category", "text", "verbatim", "skip"]
 
 
 class _Uncopied(dict[Any, Any]):

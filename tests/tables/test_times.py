@@ -120,6 +120,12 @@ def test_a_period_is_the_day_on_which_it_starts(name, frequency, tmp_path):
     assert values_of(saved(periods, tmp_path / name)) == utc(periods.start_time)
 
 
+@pytest.mark.parametrize("frequency", ["Q-MAR", "Y-JUN"])
+def test_a_fiscal_period_in_parquet_starts_where_pandas_starts_it(frequency, tmp_path):
+    periods = pd.period_range("2023-11-15", periods=4, freq=frequency)
+    assert values_of(saved(periods, tmp_path / "t.parquet")) == utc(periods.start_time)
+
+
 def test_periods_are_known_by_their_metadata_too(tmp_path):
     stated = {"ARROW:extension:name": "pandas.period", "ARROW:extension:metadata": '{"freq": "M"}'}
     schema = pa.schema([pa.field("x", pa.int64(), metadata=stated)])

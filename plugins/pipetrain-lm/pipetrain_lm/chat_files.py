@@ -209,7 +209,9 @@ def _of_csv(file: Path, encoding: str, form: ChatFormat, notes: list[str]) -> It
     errors = []
     for name in sorted((it for it in names if it.lower() in start), key=lambda it: start.find(it)):
         try:
-            table = pipetrain.read_table(file, {name: "text"}, others="text", encoding=encoding)
+            table = pipetrain.read_table(
+                file, {name: "verbatim"}, others="verbatim", encoding=encoding
+            )
         except InputError as error:
             errors.append(error)
         else:

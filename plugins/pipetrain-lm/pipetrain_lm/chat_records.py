@@ -162,6 +162,11 @@ class _Parser:
         if not chat.trained:
             raise NoAnswer("it has no turn of the assistant to train on")
         _check_text([chat.messages, chat.tools])
+        if "label" not in self._ignored and _is_unwanted(record):
+            raise BadChat(
+                'its "label" is false, which marks an answer to avoid; if it means something '
+                'else, set ignore = ["label"] under [data]'
+            )
         for key in record.left.values():
             if isinstance(value := given[key], str | int | float):
                 chat.fields[key] = value
@@ -376,6 +381,11 @@ class _Parser:
     @cached_property
     def _first_texts(self) -> set[str]:
         return {each["content"].strip() for each in self._chat.messages[:3]}
+
+
+def _is_unwanted(record: _Object) -> bool:
+    """As in data for KTO. A CSV file has the label as text."""
+    return any(str(record.given[key]).lower() == "false" for key in record.among(["label"]))
 
 
 def _is_id_or_date(name: str, value: Any) -> bool:

@@ -126,10 +126,19 @@ def test_options_map_other_keys_and_roles():
     assert form.parse({"log": log}).messages == turns("C", "a")
 
 
+def test_an_answer_that_is_labelled_as_unwanted_is_not_learnt(base):
+    rows = [{"prompt": "q", "completion": it, "label": it == "good"} for it in ("good", "bad")]
+    write(CHATS, "\n".join(map(json.dumps, rows)))
+    with pytest.raises(InputError, match='line 2: its "label" is false'):
+        read(base)
+    assert len(read(base, skip_faulty=True).train) == 1
+    assert len(read(base, ignore=["label"]).train) == 2
+
+
 def test_every_kind_of_file_gives_the_same_chats(base):
     rows = [
         {"instruction": 'say "NA",\nor not', "input": "", "output": "NA"},
-        {"instruction": "café", "input": "007", "output": "rye;\n  bread"},
+        {"instruction": "café", "input": "007", "output": "  rye;\n  bread\n"},
     ]
     write("array.json", json.dumps(rows, indent=2))
     Path("lines.json").write_text("\n" + "\n".join(map(json.dumps, rows)))
@@ -138,7 +147,7 @@ def test_every_kind_of_file_gives_the_same_chats(base):
     pd.DataFrame(rows).to_csv("table.CSV", index=False, sep=";", encoding="utf-8-sig")
     files = [Path(it) for it in ("array.json", "lines.json", "objects.jsonl", "table.parquet")]
     data = read(base, path=[*files, Path("table.CSV")])
-    expected = [turns(rows[0]["instruction"], "NA"), turns("café\n\n007", "rye;\n  bread")]
+    expected = [turns(rows[0]["instruction"], "NA"), turns("café\n\n007", "  rye;\n  bread\n")]
     rendered = data.preprocess.tokenizer.apply_chat_template(expected, tokenize=False)
     assert whole_text(data) == rendered * 5
     assert data.sample_names["train"][1:3] == ["array.json:2", "lines.json:2"]
