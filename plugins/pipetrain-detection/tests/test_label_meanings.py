@@ -246,6 +246,15 @@ def test_in_cvat_an_outline_and_its_box_are_one_object(shapes, boxes):
     assert any(it.startswith("Grouped shapes") for it in data.notes) == (len(boxes) == 1)
 
 
+def test_a_kind_of_region_that_is_not_read_is_a_fault():
+    blank()
+    corners = [{"x": x, "y": y} for x, y in [(1, 1), (9, 1), (9, 9)]]
+    regions = [region(x=1, y=1, width=9, height=9), region(kind="vectorlabels", vertices=corners)]
+    write(ROOT / "a.json", json.dumps([task(regions)]))
+    with pytest.raises(InputError, match="task 1: a region of the kind 'vectorlabels'"):
+        read(ROOT)
+
+
 def test_each_of_label_studios_regions_gives_one_box():
     blank()
     where = {"x": 10, "y": 50, "width": 20, "height": 25}

@@ -259,6 +259,17 @@ def test_the_advice_on_two_sets_of_labels_keeps_every_split():
     assert found(labels=["labels"]) == expected()
 
 
+def test_a_table_that_holds_labelled_photos_out_stops_the_run():
+    kit.write_yolo(ROOT / "images", ROOT / "labels", range(3))
+    save(ROOT / "test/new.png", photo(4)[0])
+    write(ROOT / "classes.txt", "ground\nred\ngreen")
+    write(ROOT / "test.csv", "file\nnew.png")
+    assert found() == expected(train=range(3))
+    write(ROOT / "photos.csv", "file,split\n0.png,train\n1.png,val")
+    assert "photos.csv seems to hold some photos out" in refusal("splits")
+    assert found(splits={"train": "."}) == expected(train=range(3))
+
+
 def test_a_split_among_a_tasks_fields_is_kept():
     kit.label_studio_json(ROOT)
     tasks = json.loads((ROOT / "project-7.json").read_text())

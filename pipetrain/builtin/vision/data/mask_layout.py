@@ -24,9 +24,7 @@ from pipetrain.builtin.vision.data.mask_exports import Finder, Twins
 from pipetrain.builtin.vision.data.mask_layout_2 import stored_pairs
 from pipetrain.builtin.vision.data.mask_pairs import MASK_FOLDERS, Pair, paired
 from pipetrain.builtin.vision.data.mask_splits import MaskFolder, Splits, in_splits, own_subsets
-from pipetrain.builtin.vision.data.photo_splits import (
-    splits_in,
-)
+from pipetrain.builtin.vision.data.photo_splits import splits_in
 from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
 from pipetrain.toolkit import reading_version
 

@@ -8,7 +8,6 @@ from posixpath import basename, dirname, join
 from typing import Any
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import SPLIT_OF
 from pipetrain.builtin.shared.image_files import SUFFIXES
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.image_index import ImageIndex
@@ -125,25 +124,5 @@ def in_splits(
         for it in pairs
         if (it.photo, it.mask) in split_of
     ]
-    is_stated = splits is not None or any(splits_in(subset.name) for subset in subsets)
-    if not is_stated and all(pair.split == "train" for pair in placed):
-        _require_no_other_lists(folder)
     order = {file: at for at, file in enumerate(folder.images.files)}
     return sorted(placed, key=lambda pair: (_SPLITS.index(pair.split), order[pair.photo]))
-
-
-def _require_no_other_lists(folder: LabelFolder) -> None:
-    """Tables of splits have no one form, and what they hold out must not be trained on."""
-    for file in folder.files(".csv", ".tsv", ".json", ".lst", ".list", ".yaml", ".yml"):
-        words = re.findall(r"[^\s,;:\"'\[\]{}/\\]+", folder.head(file).decode("utf-8", "ignore"))
-        told = (word for word in words if word.lower() in SPLIT_OF)
-        splits = {it for name in (basename(file), *told) for it in splits_in(name)}
-        if (splits - {"train"} or "split" in basename(file).lower()) and any(
-            map(folder.has_image, words)
-        ):
-            raise InputError(
-                f"{file} seems to hold some photos out, in a form that is not read; list each "
-                'split\'s photos in train.txt and val.txt, or set splits = { train = "." } to '
-                "train on all",
-                option="splits",
-            )

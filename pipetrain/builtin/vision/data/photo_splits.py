@@ -58,6 +58,8 @@ def assign_splits(
         members = _as_told(folder, index, subsets, splits)
     else:
         members = _as_named(folder, _groups(folder, index, subsets))
+        if members.keys() == {"train"} and not any(splits_in(it.name) for it in subsets):
+            _require_no_other_lists(folder, index)
     images = {split: {image for image, _ in each} for split, each in members.items()}
     split_of: dict[str, str] = {}
     for split in filter(images.__contains__, ("valid", "test", "train")):
@@ -211,6 +213,29 @@ def _as_named(
     if "train" not in members:
         raise cannot_place(f"all labelled photos are held out, in {_few(it for it, _ in groups)}")
     return members
+
+
+def _require_no_other_lists(folder: LabelFolder, index: _Entries) -> None:
+    """Tables of splits have no one form, and what they hold out must not be trained on."""
+    labelled = {_stem(file) for entry in index.all for file in entry if folder.has_image(file)}
+    for file in folder.files(".csv", ".tsv", ".json", ".lst", ".list", ".yaml", ".yml"):
+        # labelme's file for one photo is no list.
+        if file in index.by_source or folder.has_image(file):
+            continue
+        words = re.findall(r"[^\s,;:\"'\[\]{}/\\]+", folder.head(file).decode("utf-8", "ignore"))
+        name, told = posixpath.basename(file), [it for it in words if it.lower() in SPLIT_OF]
+        holds_out = any(splits_in(it) - {"train"} for it in (name, *told))
+        if (holds_out or "split" in name.lower()) and not labelled.isdisjoint(map(_stem, words)):
+            raise InputError(
+                f"{file} seems to hold some photos out, in a form that is not read; list each "
+                'split\'s photos in train.txt and val.txt, or set splits = { train = "." } to '
+                "train on all",
+                option="splits",
+            )
+
+
+def _stem(file: str) -> str:
+    return posixpath.splitext(posixpath.basename(file))[0].casefold()
 
 
 def _few(names: Iterable[str]) -> str:

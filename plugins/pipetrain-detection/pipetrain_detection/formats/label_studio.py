@@ -91,6 +91,9 @@ def _photo(folder: Folder, file: str, annotation: _Annotation) -> Labelled | Non
             merged = by_geometry.setdefault(repr(geometry), {**region, "names": {}})
             names = (it for key in region if key.endswith("labels") for it in region[key])
             merged["names"] |= dict.fromkeys(str(name).strip() for name in names)
+        elif "original_width" in region and (kinds := [it for it in region if "labels" in it]):
+            cause = "is not read; rectangles, polygons, ellipses and brush strokes are"
+            folder.faults.add(place, f"a region of the kind {kinds[0]!r:.60} {cause}")
     boxes, size = [], (0, 0)
     for region in by_geometry.values():
         size = side(region.get("original_height")), side(region.get("original_width"))
