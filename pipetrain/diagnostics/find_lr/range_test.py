@@ -98,8 +98,10 @@ class _Ramp:
         for name, optimizer in run.optimizers.items():
             if any(group.get("lr") is None for group in optimizer.param_groups):
                 raise InputError(f"optimizers.{name} has no learning rate to find")
-        first = next(iter(run.optimizers.values()), None)
-        self.stated = float(first.param_groups[0]["lr"]) if first else 0.0
+        # A step may have schedulers of its own, which keep the stated rate as initial_lr.
+        groups = [group for each in run.optimizers.values() for group in each.param_groups]
+        self._stated = [(group, float(group.get("initial_lr", group["lr"]))) for group in groups]
+        self.stated = self._stated[0][1] if groups else 0.0
         if not self.stated:
             raise InputError("find-lr scales the first optimizer's rate, so it must be above 0")
         return self
@@ -112,6 +114,8 @@ class _Ramp:
         self._losses += _losses(rows)[1].tolist()
 
     def before_step(self) -> None:
+        for group, rate in self._stated:
+            group["lr"] = rate
         if len(self._losses) < 2 * _STEPS_AVERAGED:
             return
         first = self._losses[:_STEPS_AVERAGED]
