@@ -1,6 +1,9 @@
 """Writes a trained model for use elsewhere, with the recipe for its input."""
 
+import inspect
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +18,9 @@ from pipetrain.inference.export_formats import WRITERS
 from pipetrain.inference.export_weights import changes_values, fold_scale, main_output
 from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.target_units import in_target_units, to_target_units
-from pipetrain.toolkit import OutputGuard
+from pipetrain.toolkit import OutputGuard, caller
 from pipetrain.training.building.float_types import in_the_models_type, input_floats
+from pipetrain.training.data.kept_batches import KeptLoader
 from pipetrain.training.state import PREPROCESS_KEY
 from pipetrain.training.torch_utils import nested
 from pipetrain.training.units_hook import ToTargetUnits
@@ -122,5 +126,27 @@ def _example(trained: TrainedRun, module: nn.Module, size: int) -> Any:
         return torch.randn(size, *info.input_shape, generator=generator).to(dtype)
     # A batch of that size, and not part of a larger one, since its samples may lie along any axis.
     _, loaders = in_the_models_type(trained.builder, *trained.data)
-    batch = replace(loaders["train"], batch_size=size).first_batch()
-    return nested.map_tensors(Tensor.cpu, batch.input)
+
+    def inputs(size: int) -> Any:
+        batch = replace(loaders["train"], batch_size=size).first_batch()
+        return nested.map_tensors(Tensor.cpu, batch.input)
+
+    if isinstance(loaders["train"], KeptLoader):  # Its batches hold their targets too.
+        with suppress(Exception):
+            caller(module)(_asked_for(module, inputs(_SAMPLES_CHECKED)))
+            return _asked_for(module, inputs(size))
+    return inputs(size)
+
+
+def _asked_for(module: nn.Module, batch: Any) -> Any:
+    """Of a dict, the keys that `forward` names. Of a list, as many parts as it requires."""
+    parameters = inspect.signature(module.forward).parameters
+    if isinstance(batch, Mapping):
+        return {name: batch[name] for name in batch if name in parameters}
+    if not isinstance(batch, list | tuple):
+        return batch
+    required = sum(
+        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+        for each in parameters.values()
+    )
+    return batch[0] if required == 1 else batch[:required]
