@@ -108,11 +108,6 @@ def steps(run: RunView, *, accumulate_grad_batches: Count = 1, logger: Any = Non
 
     if reading_version() < 3:  # Such a run goes on as it began.
         return StoredSteps(Steps(run))
-    if run.pipeline["loader"].get("micro_batch_size"):
-        raise InputError(
-            "loader.micro_batch_size would give other weights than Lightning's; keep the loader's "
-            "own batch size, and set step.accumulate_grad_batches"
-        )
     return Steps(run, logger)
 
 
@@ -137,9 +132,13 @@ vars(steps).update(keeps_modes=True, restore_models=_restore_models, predict=_pr
 
 
 class Logged:
-    """Lets a saver or a schedule watch what the module logs under this table's name."""
+    """Lets a saver or a schedule watch what the module logs, by this table's name.
 
-    def __init__(self, *, higher_is_better: bool | None = None) -> None:
+    Args:
+        name: What the module logs it as, such as "val/acc". The default is the table's name.
+    """
+
+    def __init__(self, *, name: str | None = None, higher_is_better: bool | None = None) -> None:
         self.higher_is_better = higher_is_better
 
     # The step puts the value into the summary, so there is nothing to do here.

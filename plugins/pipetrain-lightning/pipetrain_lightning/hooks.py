@@ -1,5 +1,6 @@
 """Which of Lightning's hooks a class defines, and which of those are supported."""
 
+import inspect
 from importlib import import_module
 from typing import Any
 
@@ -34,6 +35,24 @@ def defines(owner: Any, hook: str) -> bool:
         return True
     first = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), None)
     return first is not None and not _is_theirs(first)
+
+
+def takes_index(module: Any, step: str) -> bool | None:
+    """Whether that step takes the batch's index. None if the module has no such step."""
+    if not defines(module, step):
+        return None
+    parameters = inspect.signature(getattr(module, step)).parameters
+    if "dataloader_iter" in parameters:
+        raise InputError(f"{step} takes a dataloader_iter, which is not supported")
+    takes_any = any(it.kind is it.VAR_POSITIONAL for it in parameters.values())
+    return takes_any or len(parameters) > 1
+
+
+def require_loader_index(module: Any, step: str) -> None:
+    """For a step that gets the batches of several loaders."""
+    parameters = inspect.signature(getattr(module, step)).parameters.values()
+    if not any(it.name == "dataloader_idx" or it.kind is it.VAR_POSITIONAL for it in parameters):
+        raise InputError(f"there are several loaders, so {step} needs dataloader_idx")
 
 
 def refuse_unsupported(owner: Any) -> None:

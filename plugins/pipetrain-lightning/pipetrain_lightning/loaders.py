@@ -1,17 +1,22 @@
 """The data's side: its hooks in Lightning's order, and loaders that make their own batches."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from pipetrain import Batch, Data, InputError
 from pipetrain.toolkit import reading_version
-from pipetrain_lightning.hooks import defines, is_lightning, refuse_unsupported
+from pipetrain_lightning.hooks import (
+    defines,
+    is_lightning,
+    refuse_unsupported,
+    require_loader_index,
+)
 
 _HOOKS = {
     "train": "train_dataloader",
@@ -21,6 +26,29 @@ _HOOKS = {
 }
 _STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
 _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class FromSeveral(NamedTuple):
+    """A batch of a split that has several loaders."""
+
+    batch: Any
+    batch_idx: int
+    dataloader_idx: int
+
+
+@dataclass
+class _InTurn:
+    """Several loaders as the one that a split has."""
+
+    loaders: list[Any]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.loaders))
+
+    def __iter__(self) -> Iterator[FromSeveral]:
+        for number, loader in enumerate(self.loaders):
+            for index, batch in enumerate(loader):
+                yield FromSeveral(batch, index, number)
 
 
 class Source:
@@ -43,6 +71,10 @@ class Source:
 
     def __call__(self, batch: Batch) -> Batch:
         return batch
+
+    def recipe(self) -> dict[str, Any]:
+        how = "Give what the module's forward takes of a batch of its DataLoader."
+        return {"kind": "custom", "steps": [{"step": "custom", "how": how}]}
 
     def load(self, trainer: Any) -> Data:
         """What `Trainer.fit` does with the data before its first batch."""
@@ -149,6 +181,10 @@ class Source:
 
     def _one(self, split: str) -> Any:
         loaders, given = self.loaders(split), self.loader(split)
+        is_combined = is_lightning(given, "CombinedLoader") and given._mode != "sequential"
+        if len(loaders) > 1 and split != "train" and not is_combined:
+            require_loader_index(self.trainer.lightning_module, _STEPS[split])
+            return _InTurn(loaders)
         # In training, a list or dict of loaders gives a list or dict of batches.
         if len(loaders) > 1 or (split == "train" and (not loaders or loaders[0] is not given)):
             raise InputError(

@@ -29,7 +29,7 @@ def column_for(name: str) -> str:
 class Logbook:
     """Keeps each pass's totals, and the latest values for `trainer.callback_metrics`."""
 
-    def __init__(self, module: nn.Module, tables: Collection[str]) -> None:
+    def __init__(self, module: nn.Module, tables: Mapping[str, Mapping[str, Any]]) -> None:
         """The pipeline has `tables` for some metrics, whose columns are the host's."""
         self._module, self._tables = module, tables
         self._batch_size_of = package_of(module).utilities.data.extract_batch_size
@@ -42,6 +42,8 @@ class Logbook:
         self._size: int | None = None
         """Of the batch in hand, and None between batches."""
         self._weight = 0
+        self._suffix = ""
+        """What tells the batch's loader from the split's others."""
         self._latest: dict[str, Tensor] = {}
         self._totals: dict[str, dict[str, list[Any]]] = {}
         """By split and name: the reduction, the total or a metric's path, on_epoch, the weight."""
@@ -52,8 +54,9 @@ class Logbook:
         self._paths: dict[int, str] = {}
         self._to_reset: list[str] = []
 
-    def begin_batch(self, batch: Any, size: int) -> None:
+    def begin_batch(self, batch: Any, size: int, dataloader_idx: int | None = None) -> None:
         self._batch, self._size, self._weight, self.loss = batch, size, 0, None
+        self._suffix = "" if dataloader_idx is None else f"/dataloader_idx_{dataloader_idx}"
 
     def end_batch(self) -> None:
         self._batch, self._size = None, None
@@ -77,6 +80,7 @@ class Logbook:
     ) -> None:
         """It has Lightning's signature. The arguments for displays and processes change nothing."""
         in_batch = self._size is not None
+        name += self._suffix if in_batch and add_dataloader_idx else ""
         by_default = in_batch and self.split == "train"
         on_step = by_default if on_step is None else on_step
         on_epoch = not by_default if on_epoch is None else on_epoch
@@ -149,6 +153,9 @@ class Logbook:
             self._values(self.split, only_on_epoch=True)
         return self._latest
 
+    def logged_metrics(self) -> dict[str, Tensor]:
+        return {key: it for key, it in self.callback_metrics().items() if key not in self._forked}
+
     def discard(self, split: str) -> None:
         self._totals.pop(split, None)
 
@@ -168,6 +175,9 @@ class Logbook:
         if resets:
             self.reset_metrics()
         found = {column_for(name): float(value) for name, value in values.items()}
+        for column, table in self._tables.items():
+            if table["use"] == "lightning.logged" and table.get("name") in values:
+                found[column] = float(values[table["name"]])
         losses = [float(value) for name, value in values.items() if _LOSS.fullmatch(name)]
         has_loss = losses and split != "train" and self.only_totals_of is None
         return found | ({"loss": losses[-1]} if has_loss else {})

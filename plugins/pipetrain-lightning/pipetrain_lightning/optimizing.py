@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,14 @@ _AROUND_THE_UPDATE = (
     *("on_before_backward", "backward", "on_after_backward", "on_before_optimizer_step"),
     *("configure_gradient_clipping", "clip_gradients", "optimizer_step"),
 )
+
+
+class Part(NamedTuple):
+    """Of a batch that `loader.micro_batch_size` cuts up. By default, the whole."""
+
+    share: float = 1.0
+    is_first: bool = True
+    is_last: bool = True
 
 
 def optimizer_for_host(trainer: Trainer, run: RunView) -> Optimizer:
@@ -56,7 +64,7 @@ class _Several(Optimizer):
 class Optimization:
     """Runs `training_step` with all that Lightning puts around it."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, has_parts: bool) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._strategy = strategy = trainer.strategy
         self._optimizers = list(strategy.optimizers)
@@ -71,10 +79,10 @@ class Optimization:
         self.loss: Tensor | None = None
         """The latest batch's: the first that its step returned, or else passed to backward."""
         if not self._module.automatic_optimization:
-            if trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1:
+            if trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1 or has_parts:
                 raise InputError(
                     "with manual optimisation the module clips and accumulates by itself; remove "
-                    "run.clip_norm and step.accumulate_grad_batches"
+                    "run.clip_norm, step.accumulate_grad_batches and loader.micro_batch_size"
                 )
             self._backward, strategy.backward = strategy.backward, self._noting_backward
 
@@ -85,22 +93,23 @@ class Optimization:
         hooks = ("optimizer_zero_grad", "on_before_zero_grad")
         return self.is_accumulating or is_by_hand or any(defines(self._module, it) for it in hooks)
 
-    def run(self, step: Callable[[], Any], index: int) -> dict[str, Any]:
+    def run(self, step: Callable[[], Any], index: int, part: Part) -> dict[str, Any]:
         """Gives the `outputs` for `on_train_batch_end`."""
         self.loss = None
         for number, optimizer in enumerate(self._optimizers[1:], 1):  # The host has the first's.
             if (rate := optimizer.param_groups[0].get("lr")) is not None:
                 pipetrain.publish(f"optimizer_{number}_lr", rate)
         is_automatic = self._module.automatic_optimization
-        outputs = self._automatic(step, index) if is_automatic else self._manual(step)
+        outputs = self._automatic(step, index, part) if is_automatic else self._manual(step)
         schedulers = [each.scheduler for each in self._strategy.lr_scheduler_configs]
         if self._strategy.optimizers != self._optimizers or schedulers != self._schedulers:
             raise InputError("replacing optimizers or schedulers in training is not supported")
         return outputs
 
-    def _automatic(self, step: Callable[[], Any], index: int) -> dict[str, Any]:
+    def _automatic(self, step: Callable[[], Any], index: int, part: Part) -> dict[str, Any]:
         trainer, module, optimizer = self._trainer, self._module, self._optimizers[0]
         every, results = trainer.accumulate_grad_batches, []
+        divisor = every / part.share
 
         def closure() -> Tensor | None:
             with torch.enable_grad():
@@ -112,9 +121,9 @@ class Optimization:
                     )
                 if loss is not None:
                     self.loss = loss.detach() if self.loss is None else self.loss
-                    loss = loss / every if every > 1 else loss
+                    loss = loss / divisor if divisor > 1 else loss
                     outputs["loss"] = loss.detach().clone()
-                if index % every == 0:
+                if index % every == 0 and part.is_first:
                     module.on_before_zero_grad(optimizer)
                     module.optimizer_zero_grad(trainer.current_epoch, index, optimizer)
                 if loss is not None and self._is_plain:
@@ -124,7 +133,8 @@ class Optimization:
             results.append(outputs)
             return outputs.get("loss")
 
-        self.is_accumulating = (index + 1) % every != 0 and not trainer.is_last_batch
+        is_due = (index + 1) % every == 0 or trainer.is_last_batch
+        self.is_accumulating = not (is_due and part.is_last)
         if self.is_accumulating:
             closure()
         elif self._is_plain:

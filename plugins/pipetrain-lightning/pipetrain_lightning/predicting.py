@@ -1,7 +1,6 @@
 """`pipetrain predict`, by `predict_step` and its hooks, as `Trainer.predict` runs them."""
 
 import copy
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pipetrain import Batch, InputError, Predicted, RunView
-from pipetrain_lightning.hooks import defines
+from pipetrain_lightning.hooks import defines, require_loader_index, takes_index
 from pipetrain_lightning.loaders import Source
 from pipetrain_lightning.saving import attributes_of
 from pipetrain_lightning.trainer import Trainer, module_of
@@ -36,6 +35,8 @@ def predict(
     else:
         name = type(module if source.owner is None else source.owner).__name__
         raise InputError(f"{name} defines no predict_dataloader; add one, or give a file as INPUT")
+    if len(loaders) > 1:
+        require_loader_index(module, "predict_step")
 
     with _predicting(trainer):
         module.zero_grad()
@@ -82,14 +83,8 @@ def _predicting(trainer: Trainer) -> Iterator[None]:
 
 
 def _predict_step(trainer: Trainer, batch: Any, index: int, *of_loader: int) -> Any:
-    parameters = inspect.signature(trainer.lightning_module.predict_step).parameters
-    if "dataloader_iter" in parameters:
-        raise InputError("predict_step takes a dataloader_iter, which is not supported")
-    takes_any = any(it.kind is it.VAR_POSITIONAL for it in parameters.values())
-    if of_loader and not takes_any and "dataloader_idx" not in parameters:
-        raise InputError("there are several predict loaders, so predict_step needs dataloader_idx")
-    takes_index = takes_any or len(parameters.keys() - {"dataloader_idx"}) > 1
-    return trainer.strategy.predict_step(batch, *([index] if takes_index else []), *of_loader)
+    indices = [index] if takes_index(trainer.lightning_module, "predict_step") else []
+    return trainer.strategy.predict_step(batch, *indices, *of_loader)
 
 
 def _with_sizes(trainer: Trainer, loader: Any) -> _Sized:

@@ -10,13 +10,38 @@ from torch import Tensor
 
 from pipetrain import RunView
 from pipetrain_lightning.hooks import base_of, defines
-from pipetrain_lightning.trainer import NeedsData, Trainer
+from pipetrain_lightning.trainer import NeedsData, Trainer, module_of
 
 
 def attributes_of(module: Any) -> dict[str, Any]:
     """Modules gather a pass's outputs in lists, and a stop may come in the middle of one."""
     theirs = _their_attributes(base_of(module))
     return {name: it for name, it in vars(module).items() if name not in theirs and _is_plain(it)}
+
+
+def settings_of(run: RunView) -> dict[str, Any]:
+    """The module's `hparams`, which a hook may change, and the options that it was built with."""
+    hparams = module_of(run).hparams.items()
+    return {
+        "hparams": {name: it for name, it in hparams if _is_plain(it)},
+        "options": _options(run),
+    }
+
+
+def load_attributes(run: RunView, state: Mapping[str, Any]) -> None:
+    """An option that is set anew, as for `predict`, wins over what is saved under its name."""
+    module, now = module_of(run), _options(run)
+    then = state.get("options", now)
+    changed = {name for name in now if now[name] != then.get(name)}
+    vars(module).update({key: it for key, it in state["attributes"].items() if key not in changed})
+    for name, value in state.get("hparams", {}).items():
+        if name not in changed:
+            module.hparams[name] = value
+
+
+def _options(run: RunView) -> dict[str, str]:
+    [table] = run.pipeline["models"].values()
+    return {name: repr(value) for name, value in table.items() if _is_plain(value)}
 
 
 def on_save(trainer: Trainer) -> dict[str, Any] | None:
@@ -68,7 +93,7 @@ def restore_models(
     module.to(run.device)
     trainer.global_step = state["global_step"]
     trainer.current_epoch = state["epoch"]  # As in the test.
-    vars(module).update(state["attributes"])
+    load_attributes(run, state)
 
     def before_weights(_: Any, weights: Mapping[str, Any], *__: Any) -> None:
         handle.remove()

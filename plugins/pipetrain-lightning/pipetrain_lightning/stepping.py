@@ -1,6 +1,5 @@
 """The step, which calls a module's own steps and its hooks in Lightning's order."""
 
-import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -11,9 +10,9 @@ from torch import Tensor
 from pipetrain import Batch, InputError, Outcome, RunView, Update
 from pipetrain.toolkit import reading_version
 from pipetrain_lightning import saving
-from pipetrain_lightning.hooks import defines
-from pipetrain_lightning.loaders import Source
-from pipetrain_lightning.optimizing import Optimization
+from pipetrain_lightning.hooks import defines, takes_index
+from pipetrain_lightning.loaders import FromSeveral, Source
+from pipetrain_lightning.optimizing import Optimization, Part
 from pipetrain_lightning.trainer import EPOCH, Trainer
 
 STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
@@ -49,8 +48,9 @@ class Steps:
             run.log(
                 "The pipeline's [optimizer] is used, and not the module's configure_optimizers."
             )
-        self.optimization = Optimization(trainer)
-        self.takes_index = {split: _takes_index(self.module, name) for split, name in STEPS.items()}
+        self._has_parts = bool(run.pipeline["loader"].get("micro_batch_size"))
+        self.optimization = Optimization(trainer, self._has_parts)
+        self.takes_index = {split: takes_index(self.module, name) for split, name in STEPS.items()}
         """For each split, whether its step takes the batch's index. None if it has no step."""
         if self.takes_index["train"] is None:
             raise InputError("the module defines no training_step")
@@ -111,8 +111,11 @@ class Steps:
             return
         self.enter(split, update.training)
         with trainer.attached():
+            if update.training and self._has_parts and not trainer.should_stop:
+                self._train_in_parts(batch, update)
+                return
             if update.training:
-                loss = self._train(batch, update.index)
+                loss = self._train(batch, update.index, Part())
             else:
                 with torch.set_grad_enabled(self._evaluates_with_grad):
                     loss = self._evaluate(split, batch, update.index)
@@ -121,9 +124,27 @@ class Steps:
             losses = {"main": loss.detach().reshape(())}
             update(lambda _: Outcome(losses), optimizers=())
 
-    def _train(self, batch: Batch, index: int) -> Tensor | None:
+    def _train_in_parts(self, batch: Batch, update: Update) -> None:
+        """The module sees each micro-batch as a batch, and they add up to the whole's gradient."""
+        trainer, ends_epoch, done = self.trainer, self.trainer.is_last_batch, 0
+
+        def train(some: Batch) -> Outcome:
+            nonlocal done
+            part = Part(some.size / batch.size, done == 0, done + some.size == batch.size)
+            done += some.size
+            trainer.is_last_batch = ends_epoch and part.is_last
+            # Lightning autocasts the step alone, and not the backward pass or the update.
+            with torch.autocast(self.run.device.type, enabled=False):
+                loss = self._train(some, update.index, part)
+            trainer.book.end_batch()
+            return Outcome({} if loss is None else {"main": loss})
+
+        update(train, optimizers=())
+
+    def _train(self, batch: Batch, index: int, part: Part) -> Tensor | None:
         trainer, module, optimization = self.trainer, self.module, self.optimization
-        if trainer.should_stop:  # It was set at the epoch's start, so Lightning has no such batch.
+        # If it was set at the epoch's start, Lightning has no such batch.
+        if trainer.should_stop and part.is_first:
             trainer.is_last_batch = False
             return None
         given, outputs, loss = trainer.source.transfer(batch.input), None, None
@@ -132,7 +153,8 @@ class Steps:
             if module.on_train_batch_start(given, index) == -1:
                 raise InputError("ending an epoch from on_train_batch_start is not supported")
             arguments = (given, index) if self.takes_index["train"] else (given,)
-            outputs = optimization.run(partial(trainer.strategy.training_step, *arguments), index)
+            step = partial(trainer.strategy.training_step, *arguments)
+            outputs = optimization.run(step, index, part)
             loss = optimization.loss
         optimization.step_schedulers("step", index + 1, plateaus=False)
         if trainer.is_last_batch:
@@ -145,14 +167,18 @@ class Steps:
         trainer, module, word = self.trainer, self.module, WORDS[split]
         if split == "train" and not module.automatic_optimization:
             raise InputError("with manual optimisation, training_step cannot run without training")
-        given = trainer.source.transfer(batch.input)
-        trainer.book.begin_batch(given, batch.size)
-        getattr(module, f"on_{word}_batch_start")(given, index)
+        given = batch.input
+        of_loader: list[int] = []
+        if isinstance(given, FromSeveral):
+            given, index, *of_loader = given
+        given = trainer.source.transfer(given, *of_loader)
+        trainer.book.begin_batch(given, batch.size, *of_loader)
+        getattr(module, f"on_{word}_batch_start")(given, index, *of_loader)
         arguments = (given, index) if self.takes_index[split] else (given,)
-        returned = getattr(trainer.strategy, STEPS[split])(*arguments)
+        returned = getattr(trainer.strategy, STEPS[split])(*arguments, *of_loader)
         if split == "train" and isinstance(returned, Tensor):
             returned = {"loss": returned}
-        getattr(module, f"on_{word}_batch_end")(returned, given, index)
+        getattr(module, f"on_{word}_batch_end")(returned, given, index, *of_loader)
         if split != "train" and trainer.book.loss is not None:
             return trainer.book.loss
         # Lightning gives a bare value no meaning, and it may be an accuracy.
@@ -229,6 +255,7 @@ class Steps:
         return self.module_state() | {
             **{name: vars(trainer)[name] for name in _OF_TRAINER},
             **{name[1:]: vars(self)[name] for name in _OF_STEP},
+            **saving.settings_of(self.run),
             "epoch": self.run.epoch,
             "is_accumulating": optimization.is_accumulating,
             "gradients": {name: it.grad for name, it in held if it.grad is not None},
@@ -264,7 +291,7 @@ class Steps:
         for each, saved in zip(self.trainer.lr_scheduler_configs, state["schedulers"], strict=True):
             each.scheduler.load_state_dict(saved)
         self.trainer.book.load_state_dict(state["logbook"])
-        vars(self.module).update(state["attributes"])
+        saving.load_attributes(self.run, state)
 
 
 _OF_TRAINER = (
@@ -277,12 +304,3 @@ _OF_STEP = ("_begun_epoch", "_plateau_batch", "_modes", "_evaluates_with_grad", 
 def _flags(module: Any) -> list[tuple[Any, str, bool]]:
     modes = [(each, "training", each.training) for each in module.modules()]
     return modes + [(each, "requires_grad", each.requires_grad) for each in module.parameters()]
-
-
-def _takes_index(module: Any, name: str) -> bool | None:
-    if not defines(module, name):
-        return None
-    parameters = inspect.signature(getattr(module, name)).parameters
-    if "dataloader_iter" in parameters:
-        raise InputError(f"{name} takes a dataloader_iter, which is not supported")
-    return len(parameters) > 1 or any(it.kind is it.VAR_POSITIONAL for it in parameters.values())

@@ -23,6 +23,12 @@ _SETTINGS = {
     *("check_val_every_n_epoch", "limit_train_batches", "limit_val_batches", "limit_test_batches"),
     *("reload_dataloaders_every_n_epochs", "callbacks", "datamodule", "optimizers"),
 }
+# Lightning's Trainer has these too, so `hasattr` must not say that it lacks them.
+_NOT_IN_ITS_CLASS = {
+    *("fit_loop", "validate_loop", "test_loop", "predict_loop", "val_check_batch"),
+    *("limit_predict_batches", "_accelerator_connector", "_checkpoint_connector"),
+    *("_data_connector", "_logger_connector"),
+}
 
 
 class NeedsData(Exception):
@@ -49,11 +55,12 @@ class Trainer:
     limit_train_batches = limit_val_batches = limit_test_batches = 1.0
     log_every_n_steps = 50
     is_global_zero = True
-    sanity_checking = fast_dev_run = interrupted = False
+    sanity_checking = fast_dev_run = interrupted = received_sigterm = False
     logger: Any = None
+    predict_dataloaders: Any = None
     progress_bar_callback = checkpoint_callback = early_stopping_callback = None
     gradient_clip_algorithm = min_epochs = min_steps = ckpt_path = None
-    callbacks = checkpoint_callbacks = early_stopping_callbacks = ()
+    callbacks = checkpoint_callbacks = early_stopping_callbacks = num_sanity_val_batches = ()
 
     def __init__(self, run: RunView, source: Any) -> None:
         self._run, self.source, pipeline = run, source, run.pipeline
@@ -63,7 +70,9 @@ class Trainer:
         self._states = package.trainer.states
         self.state = self._states.TrainerState(status=self._states.TrainerStatus.RUNNING)
         self.profiler = package.profilers.PassThroughProfiler()
-        self.strategy = package.strategies.SingleDeviceStrategy(run.device)
+        kind = {"cuda": "CUDAAccelerator", "mps": "MPSAccelerator"}.get(run.device.type)
+        self.accelerator = accelerator = getattr(package.accelerators, kind or "CPUAccelerator")()
+        self.strategy = package.strategies.SingleDeviceStrategy(run.device, accelerator)
         self.strategy.connect(module)
         plugins, mixed = package.plugins, _PRECISIONS.get(pipeline["run"]["precision"])
         self.strategy.precision_plugin = self.precision_plugin = (
@@ -72,11 +81,12 @@ class Trainer:
         self.accumulate_grad_batches: int = pipeline["step"].get("accumulate_grad_batches", 1)
         self._clip_norm: float | None = pipeline["run"].get("clip_norm")
         self._stated_length = Span(str(pipeline["run"]["length"]))
+        self._validate_every = Span(str(pipeline["run"]["validate_every"]))
         self.may_lack_validation = run.length != self._stated_length
         """Until it has had one, in a short trial such as that of `find-lr`."""
         self.current_epoch = self.global_step = 0
         self.should_stop = self.is_last_batch = False
-        self.book = Logbook(module, pipeline.get("metrics", {}).keys())
+        self.book = Logbook(module, pipeline.get("metrics", {}))
         self.layer_hooks: list[str] = []
         """Those before training that have added or replaced layers."""
         self._layers = layers_of(module)
@@ -90,11 +100,12 @@ class Trainer:
         self._connect()
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
         if name == "barebones":  # The first thing that Lightning's own `log` asks for.
             raise InputError("self.log was called outside the module's hooks")
-        raise InputError(f"the module uses trainer.{name}, which is not supported")
+        is_lightnings = name in _NOT_IN_ITS_CLASS or hasattr(self.package.Trainer, name)
+        if is_lightnings and not name.startswith("__"):
+            raise InputError(f"the module uses trainer.{name}, which is not supported")
+        raise AttributeError(f"'Trainer' object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
@@ -291,6 +302,24 @@ class Trainer:
     @property
     def callback_metrics(self) -> dict[str, torch.Tensor]:
         return self.book.callback_metrics()
+
+    @property
+    def logged_metrics(self) -> dict[str, torch.Tensor]:
+        return self.book.logged_metrics()
+
+    @property
+    def check_val_every_n_epoch(self) -> int | None:
+        every = self._validate_every
+        return math.ceil(every.count) if every.unit == "epochs" else None
+
+    @property
+    def val_check_interval(self) -> float | None:
+        every = self._validate_every
+        return min(float(every.count), 1.0) if every.unit == "epochs" else self._run.steps_in(every)
+
+    @property
+    def enable_validation(self) -> bool:
+        return defines(self.lightning_module, "validation_step") and bool(self._data.has("valid"))
 
     @property
     def loggers(self) -> Sequence[Any]:

@@ -185,9 +185,28 @@ def test_what_is_not_supported_is_refused_by_name(members, words):
         fit(type("Odd", (Module,), members)(), loader(slice(10)), out="run")
 
 
+def test_the_trainer_has_what_lightnings_has_and_lacks_what_that_lacks():
+    class Asking(Module):
+        def on_train_epoch_end(self):
+            trainer = self.trainer
+            self.answers = (
+                (hasattr(trainer, "my_flag"), getattr(trainer, "_mine", 3)),
+                (trainer.check_val_every_n_epoch, trainer.val_check_interval),
+                (trainer.enable_validation, type(trainer.accelerator)),
+                {name: value.item() for name, value in trainer.logged_metrics.items()},
+            )
+
+    theirs, ours = Asking(), Asking()
+    their_trainer(max_epochs=2, check_val_every_n_epoch=2).fit(theirs, Points())
+    overrides = {"run.length": "2 epochs", "run.validate_every": "2 epochs"}
+    fit(ours, Points(), out="run", overrides=overrides)
+    assert ours.answers[:3] == theirs.answers[:3]
+    assert ours.answers[3] == pytest.approx(theirs.answers[3])
+
+
 def test_loaders_and_monitors_that_cannot_be_kept_are_refused():
     with pytest.raises(InputError, match="must be one DataLoader"):
-        fit(Module(), loader(slice(10)), [loader(slice(10))] * 2, out="b")
+        fit(Module(), [loader(slice(10))] * 2, out="b")
     with pytest.raises(InputError, match='watches "val_lose"'):
         fit(Module(plateau("val_lose")), Points(), out="c")
 

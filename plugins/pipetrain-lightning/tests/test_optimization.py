@@ -136,6 +136,21 @@ def test_the_weights_are_lightnings_with_and_without_a_stop(kind, options, overr
     assert_same_run(run, whole)
 
 
+@pytest.mark.parametrize("every", [1, 2])
+def test_micro_batches_give_lightnings_weights_for_the_whole_batch(every):
+    theirs, ours = Classifier(), Classifier()
+    theirs.layers[1], ours.layers[1] = nn.Identity(), nn.Identity()  # BatchNorm sees only a part.
+    options = {"accumulate_grad_batches": every, "gradient_clip_val": 0.5}
+    their_trainer(max_epochs=2, **options).fit(theirs, Splits())
+    sizes = []
+    ours.on_train_batch_start = lambda batch, index: sizes.append(len(batch[0]))
+    overrides = {"run.length": "2 epochs", "run.clip_norm": 0.5, "loader.micro_batch_size": 3}
+    overrides["step.accumulate_grad_batches"] = every
+    run = fit(ours, Splits(), out="run", overrides=overrides)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert (sizes, len(run.train)) == (([3, 2] * 4 + [2]) * 2, 10)
+
+
 def test_a_skipped_batch_is_a_row_with_no_loss():
     run = fit(Skipping(), loader(slice(22)), out="run")
     assert run.train["loss"].isna().tolist() == [True, False, False, True, False]
@@ -177,7 +192,7 @@ def test_manual_optimisation_never_waits_for_the_gpu():
 @pytest.mark.parametrize(
     ("kind", "key", "words"),
     [
-        (Classifier, "loader.micro_batch_size", "step.accumulate_grad_batches"),
+        (Adversarial, "loader.micro_batch_size", "and loader.micro_batch_size"),
         (Adversarial, "run.clip_norm", "remove run.clip_norm"),
     ],
 )

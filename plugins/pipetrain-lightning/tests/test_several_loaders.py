@@ -1,0 +1,77 @@
+"""Several loaders for validation or the test, against Lightning's own Trainer."""
+
+import pytest
+from lightning_kit import Classifier, Splits, assert_same_weights, loader, their_trainer
+from pipeline_kit import in_empty_folder  # noqa: F401
+from pipetrain_lightning import fit
+from training_kit import assert_same_run
+
+from pipetrain import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
+
+
+class Domains(Splits):
+    def val_dataloader(self):
+        return [loader(slice(22, 29)), loader(slice(29, 35))]
+
+    def test_dataloader(self):
+        return {"near": loader(slice(35, 37)), "far": loader(slice(37, 43))}
+
+
+class Comparing(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.calls.append(("transfer", dataloader_idx, batch[1].tolist()))
+        return batch
+
+    def on_validation_batch_end(self, outputs, batch, batch_idx, dataloader_idx=0):
+        self.calls.append(("end", batch_idx, dataloader_idx, self.trainer.num_val_batches))
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("val_loss", self.loss(batch))
+        self.log(("first", "second")[dataloader_idx], batch_idx, add_dataloader_idx=False)
+
+    def test_step(self, batch, batch_idx, dataloader_idx):
+        self.log("test_loss", self.loss(batch))
+
+
+@pytest.mark.slow
+def test_each_loader_has_its_own_calls_and_scores():
+    def train(out, **more):
+        module = Comparing()
+        return module, fit(module, Domains(), out=out, overrides={"run.length": "2 epochs"}, **more)
+
+    theirs, trainer = Comparing(), their_trainer(max_epochs=2)
+    trainer.fit(theirs, Domains())
+    logged = {"valid": dict(trainer.callback_metrics)}
+    trainer.test(theirs, Domains(), verbose=False)
+    logged["test"] = trainer.callback_metrics
+    ours, whole = train("whole")
+    assert_same_weights(ours, theirs)
+    assert ours.calls == theirs.calls
+    assert [len(values) for values in logged.values()] == [4, 2]
+    for split, values in logged.items():
+        for name, value in values.items():
+            assert whole.summary[split][name].iloc[-1] == pytest.approx(value.item()), name
+    train("run", until="7 steps")
+    assert_same_run(train("run", resume=True)[1], whole)
+
+
+def test_one_loaders_score_may_choose_the_best():
+    name = "val_loss/dataloader_idx_1"
+    overrides = {
+        "run.length": "2 epochs",
+        "metrics.far": {"use": "lightning.logged", "name": name},
+        "savers.checkpoint.monitor": "max far",
+    }
+    run = fit(Comparing(), Domains(), out="run", overrides=overrides)
+    assert run.weights.value == pytest.approx(run.summary["valid"][name].max())
+
+
+def test_a_step_that_cannot_tell_the_loaders_apart_is_refused():
+    with pytest.raises(InputError, match="validation_step needs dataloader_idx"):
+        fit(Classifier(), Domains(), out="run")
