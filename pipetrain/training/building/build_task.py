@@ -50,7 +50,8 @@ def with_task(builder: Builder, prepared: PreparedData) -> PreparedData:
     if reading_version() > 1:
         info = _without_label(info, prepared.splits.values(), task.ignore_index)
     with error_context(builder.plan, builder.plan.task):
-        builder.data_info = task.adapt(info)
+        # A task may describe the data anew, but which splits there are is not for it to say.
+        builder.data_info = replace(task.adapt(info), sizes=info.sizes)
     return replace(prepared, info=builder.data_info)
 
 
