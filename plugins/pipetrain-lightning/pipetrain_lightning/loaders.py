@@ -1,10 +1,10 @@
 """The data's side: its hooks in Lightning's order, and loaders that make their own batches."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
@@ -17,6 +17,7 @@ from pipetrain_lightning.hooks import (
     refuse_unsupported,
     require_loader_index,
 )
+from pipetrain_lightning.several_loaders import SeveralLoaders, flattened
 
 _HOOKS = {
     "train": "train_dataloader",
@@ -26,29 +27,6 @@ _HOOKS = {
 }
 _STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
 _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-
-
-class FromSeveral(NamedTuple):
-    """A batch of a split that has several loaders."""
-
-    batch: Any
-    batch_idx: int
-    dataloader_idx: int
-
-
-@dataclass
-class _InTurn:
-    """Several loaders as the one that a split has."""
-
-    loaders: list[Any]
-
-    def __len__(self) -> int:
-        return sum(map(len, self.loaders))
-
-    def __iter__(self) -> Iterator[FromSeveral]:
-        for number, loader in enumerate(self.loaders):
-            for index, batch in enumerate(loader):
-                yield FromSeveral(batch, index, number)
 
 
 class Source:
@@ -87,7 +65,8 @@ class Source:
         if reading_version() < 3:  # Such a run goes on with the batches that it began with.
             return self._batched_by_the_host()
         self.set_up("fit")
-        train, valid = self._one("train"), self._one("valid") if self._is_used("valid") else None
+        train = self.as_one("train")
+        valid = self.as_one("valid") if self._is_used("valid") else None
         self._as_set_up = _numbers_and_text(self.datamodule)
         load_test = self._load_test if self._is_used("test") else None
         unused = [
@@ -125,7 +104,7 @@ class Source:
 
     def loaders(self, split: str) -> list[Any]:
         """Those in what its hook gave."""
-        return _flattened(self.loader(split))
+        return flattened(self.loader(split))
 
     def transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         """The batch as the module's step gets it."""
@@ -175,22 +154,21 @@ class Source:
 
     def _load_test(self) -> Any:
         self.set_up("test")
-        if (loader := self._one("test")) is None:
+        if (loader := self.as_one("test")) is None:
             self.teardown("test")
         return loader
 
-    def _one(self, split: str) -> Any:
+    def as_one(self, split: str) -> Any:
+        """The split's loader for the host, or None."""
         loaders, given = self.loaders(split), self.loader(split)
-        is_combined = is_lightning(given, "CombinedLoader") and given._mode != "sequential"
-        if len(loaders) > 1 and split != "train" and not is_combined:
-            require_loader_index(self.trainer.lightning_module, _STEPS[split])
-            return _InTurn(loaders)
-        # In training, a list or dict of loaders gives a list or dict of batches.
-        if len(loaders) > 1 or (split == "train" and (not loaders or loaders[0] is not given)):
-            raise InputError(
-                f"the {split} data is a {type(given).__name__} of {len(loaders)} loaders, which is "
-                "not supported; it must be one DataLoader"
-            )
+        # In training, even a list of one loader gives lists of batches.
+        if len(loaders) > 1 or (split == "train" and loaders and loaders[0] is not given):
+            several = SeveralLoaders(given, split, self.trainer)
+            if several.mode == "sequential":
+                require_loader_index(self.trainer.lightning_module, _STEPS[split])
+            return several
+        if split == "train" and not loaders:
+            raise InputError("train_dataloader gave no loader")
         return loaders[0] if loaders else None
 
     def _batched_by_the_host(self) -> Data:
@@ -202,20 +180,11 @@ class Source:
             if self.owner is not None and any(defines(self.owner, _HOOKS[it]) for it in splits):
                 with self.trainer.outside_loop(fn):
                     self.owner.setup(stage=fn)
-            loaders |= {split: self._one(split) for split in splits}
+            loaders |= {split: self.as_one(split) for split in splits}
         whole: dict[str, Any] = {
             key: _as_whole(it) for key, it in loaders.items() if it is not None
         }
         return Data(**whole, preprocess=self)
-
-
-def _flattened(given: Any) -> list[Any]:
-    if is_lightning(given, "CombinedLoader"):
-        return list(given.flattened)
-    if isinstance(given, list | tuple | dict):
-        items = given.values() if isinstance(given, dict) else given
-        return [loader for item in items for loader in _flattened(item)]
-    return [] if given is None else [given]
 
 
 def _numbers_and_text(datamodule: Any) -> dict[str, Any]:

@@ -21,7 +21,8 @@ def attributes_of(module: Any) -> dict[str, Any]:
 
 def settings_of(run: RunView) -> dict[str, Any]:
     """The module's `hparams`, which a hook may change, and the options that it was built with."""
-    hparams = module_of(run).hparams.items()
+    held = module_of(run).hparams
+    hparams = held.items() if isinstance(held, dict) else ()  # Reading OmegaConf's may fail.
     return {
         "hparams": {name: it for name, it in hparams if _is_plain(it)},
         "options": _options(run),

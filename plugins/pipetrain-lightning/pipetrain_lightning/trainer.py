@@ -13,6 +13,7 @@ from pipetrain.toolkit import reading_version
 from pipetrain_lightning.hooks import defines, is_lightning, package_of, refuse_unsupported
 from pipetrain_lightning.layers import layers_of
 from pipetrain_lightning.logbook import Logbook
+from pipetrain_lightning.several_loaders import flattened
 
 EPOCH = Span("1 epoch")
 _PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
@@ -358,7 +359,7 @@ class Trainer:
 
     @property
     def num_training_batches(self) -> float:
-        self._told_length = self._run.steps_in(EPOCH) or _length(self.train_dataloader)
+        self._told_length = self._run.steps_in(EPOCH) or _length(self._data.as_one("train"))
         return self._told_length
 
     @property
@@ -411,8 +412,6 @@ def _as_before_the_move(module: Any, device: torch.device) -> None:
 
 
 def _length(loader: Any) -> float:
-    if isinstance(loader, list | tuple | dict):  # Lightning cycles the shorter ones.
-        return max(_lengths(loader))
     with suppress(TypeError, NotImplementedError):
         if isinstance(loader, Sized):
             return len(loader)
@@ -420,8 +419,4 @@ def _length(loader: Any) -> float:
 
 
 def _lengths(loaders: Any) -> list[float]:
-    if isinstance(loaders, dict):
-        loaders = list(loaders.values())
-    if isinstance(loaders, list | tuple):
-        return list(map(_length, loaders))
-    return [] if loaders is None else [_length(loaders)]
+    return list(map(_length, flattened(loaders)))

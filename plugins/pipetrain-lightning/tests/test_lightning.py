@@ -204,9 +204,7 @@ def test_the_trainer_has_what_lightnings_has_and_lacks_what_that_lacks():
     assert ours.answers[3] == pytest.approx(theirs.answers[3])
 
 
-def test_loaders_and_monitors_that_cannot_be_kept_are_refused():
-    with pytest.raises(InputError, match="must be one DataLoader"):
-        fit(Module(), [loader(slice(10))] * 2, out="b")
+def test_a_scheduler_that_watches_what_is_not_logged_is_refused():
     with pytest.raises(InputError, match='watches "val_lose"'):
         fit(Module(plateau("val_lose")), Points(), out="c")
 

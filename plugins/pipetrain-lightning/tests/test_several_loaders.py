@@ -1,9 +1,12 @@
-"""Several loaders for validation or the test, against Lightning's own Trainer."""
+"""Several loaders for one split, against Lightning's own Trainer."""
 
 import pytest
+import torch
+from lightning.pytorch.utilities import CombinedLoader
 from lightning_kit import Classifier, Splits, assert_same_weights, loader, their_trainer
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
+from torch.utils.data import DistributedSampler
 from training_kit import assert_same_run
 
 from pipetrain import InputError
@@ -70,6 +73,37 @@ def test_one_loaders_score_may_choose_the_best():
     }
     run = fit(Comparing(), Domains(), out="run", overrides=overrides)
     assert run.weights.value == pytest.approx(run.summary["valid"][name].max())
+
+
+class Paired(Classifier):
+    def loss(self, batch):
+        return super().loss(batch["long"]) + super().loss(batch["short"]) / 2
+
+    def configure_optimizers(self):
+        self.planned = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [None, "min_size"])
+def test_training_draws_from_all_of_its_loaders_at_once(mode):
+    def data():
+        loaders = {
+            "long": loader(slice(22), sampler=DistributedSampler(range(22), 1, 0)),
+            "short": loader(slice(22, 34), shuffle=True, generator=torch.Generator()),
+        }
+        return CombinedLoader(loaders, mode) if mode else loaders
+
+    def train(out, **more):
+        module = Paired()
+        return module, fit(module, data(), out=out, overrides={"run.length": "3 epochs"}, **more)
+
+    their_trainer(max_epochs=3).fit(theirs := Paired(), data())
+    ours, whole = train("whole")
+    assert_same_weights(ours, theirs)
+    assert len(whole.train) == ours.planned == theirs.planned
+    train("run", until="7 steps")
+    assert_same_weights(train("run", resume=True)[0], theirs)
 
 
 def test_a_step_that_cannot_tell_the_loaders_apart_is_refused():
