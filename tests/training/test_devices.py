@@ -49,6 +49,15 @@ def test_a_gpu_with_too_old_a_driver(monkeypatch, caplog):
         device_of(device="cuda")
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA that cannot start")
+def test_a_gpu_that_only_nvml_sees_is_not_used_after_lightning_is_imported(monkeypatch):
+    monkeypatch.delenv("PIPETRAIN_DEVICE")
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert device_of() == "cpu"
+
+
 def test_a_build_of_torch_for_the_cpu_beside_a_gpu(monkeypatch, caplog):
     monkeypatch.delenv("PIPETRAIN_DEVICE")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

@@ -13,6 +13,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Plan
 from pipetrain.stats.system import nvidia_gpus
 from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.torch_utils import cuda
 
 DEVICE_VARIABLE = "PIPETRAIN_DEVICE"
 """Says what "auto" means."""
@@ -25,7 +26,7 @@ def choose_device(plan: Plan, strategy: Strategy) -> torch.device:
     if plan.run.device == "cpu":  # Even to ask about CUDA starts its driver.
         return torch.device("cpu")
     # The count comes from NVML, which also sees GPUs that CUDA cannot use.
-    seen, usable = torch.cuda.device_count(), torch.cuda.is_available()
+    seen, usable = torch.cuda.device_count(), cuda.is_usable()
     present = [f"cuda:{index}" for index in range(seen if usable else 0)]
     present += ["mps"] if torch.backends.mps.is_available() else []
     present += ["cpu"]

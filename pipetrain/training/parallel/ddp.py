@@ -33,7 +33,7 @@ from pipetrain.training.parallel.strategy import (
 from pipetrain.training.parallel.sync_batch_norm import SyncedNorm, synchronise
 from pipetrain.training.progress import FlushClock, Progress
 from pipetrain.training.signals import Signals
-from pipetrain.training.torch_utils import rng
+from pipetrain.training.torch_utils import cuda, rng
 from pipetrain.training.torch_utils.modes import not_training
 
 # gloo's words for a connection that the other end has dropped. Its time-outs, and all of NCCL's
@@ -106,7 +106,7 @@ class DDPStrategy(Strategy):
                 f'{plan.locate("run.device")}: several processes cannot share "{asked}"; write '
                 '"cuda" and choose the GPUs with CUDA_VISIBLE_DEVICES'
             )
-        on_gpu = asked == "cuda" or (asked == "auto" and torch.cuda.is_available())
+        on_gpu = asked == "cuda" or (asked == "auto" and cuda.is_usable())
         return f"cuda:{self._local_rank}" if on_gpu else "cpu"
 
     def sharding(self, batch_size: int, training: bool) -> RankSharding:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pipetrain.training import orphans
+from pipetrain.training.torch_utils import cuda
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ def join() -> bool:
         store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
         attempt = _name_of_this_attempt(store, rank, size)
         # Windows has no NCCL, and there gloo serves the GPUs too.
-        has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+        has_nccl = dist.is_nccl_available() and cuda.is_usable()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
             store=dist.PrefixStore(f"pipetrain/{attempt}", store),  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """What only a CUDA device needs: its own clock, copies that overlap work, and CUDA graphs."""
 
+import os
 from collections.abc import Callable, Generator, Iterable, Mapping
 from itertools import chain, pairwise
 from time import perf_counter
@@ -19,6 +20,14 @@ T = TypeVar("T")
 
 # Above this, launching kernels is a small part of a step, and graphs only cost memory.
 _MOST_PARAMETERS_FOR_GRAPHS = 20_000_000
+
+
+def is_usable() -> bool:
+    """Whether CUDA itself can start a GPU."""
+    # Importing Lightning sets this. torch then asks NVML, which also counts GPUs that CUDA cannot
+    # use, and goes on to use them in its own code.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    return torch.cuda.is_available()
 
 
 class DeviceClock:
