@@ -22,9 +22,8 @@ from pipetrain.training.recording.recorder import Recorder, Row
 from pipetrain.training.recording.reporters import Reporters, observing
 from pipetrain.training.signals import Interrupted, Signals
 from pipetrain.training.state import RunState
-from pipetrain.training.swapped_weights import swapped_weights
 from pipetrain.training.torch_utils import rng
-from pipetrain.training.torch_utils.modes import evaluating
+from pipetrain.training.torch_utils.modes import evaluating, swapped_weights
 from pipetrain.training.update import PublishSink
 
 _ONE_STEP = Span("1 step")

@@ -102,17 +102,13 @@ def evaluating(
     modules: Mapping[str, nn.Module], weights: Mapping[str, Mapping[str, Tensor]] | None = None
 ) -> Iterator[None]:
     """Evaluation mode, with other weights if given. Afterwards every bit is as it was."""
-    weights = weights or {}
     # Such a method may fold adapters into the weights, and unfolding them would round.
     own_train = [
         name for name, module in modules.items() if any(map(_has_own_train, module.modules()))
     ]
     modes = {name: modules[name].training for name in own_train}
-    trained = {name: copy.deepcopy(modules[name].state_dict()) for name in {*weights, *own_train}}
-    with not_training(modules):
+    with not_training(modules), swapped_weights(modules, weights or {}, also_restored=own_train):
         try:
-            for name, state in weights.items():
-                modules[name].load_state_dict(state)
             for name in own_train:
                 modules[name].eval()
             yield
@@ -120,9 +116,25 @@ def evaluating(
             for name, training in modes.items():
                 # A frozen model was built with `train()` too, and has only its flags switched.
                 modules[name].train(training or reading_version() >= 3)
-            for name, state in trained.items():
-                fit_buffers(modules[name], state)
-                modules[name].load_state_dict(state)
+
+
+@contextmanager
+def swapped_weights(
+    modules: Mapping[str, nn.Module],
+    weights: Mapping[str, Mapping[str, Tensor]],
+    also_restored: Iterable[str] = (),
+) -> Iterator[None]:
+    """Other weights, such as averages, in the modules for a while. It leaves the modes alone."""
+    names = {*weights, *also_restored}
+    trained = {name: copy.deepcopy(modules[name].state_dict()) for name in names}
+    try:
+        for name, state in weights.items():
+            modules[name].load_state_dict(state)
+        yield
+    finally:
+        for name, state in trained.items():
+            fit_buffers(modules[name], state)
+            modules[name].load_state_dict(state)
 
 
 def _has_own_train(module: nn.Module) -> bool:
