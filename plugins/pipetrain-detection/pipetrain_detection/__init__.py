@@ -21,6 +21,7 @@ from pipetrain_detection.options import (
     Format,
     LabelOptions,
     Namesakes,
+    Pixels,
     Places,
     Splits,
     YoloColumns,
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 MOST_FOUND_BOXES = 3000
 
-_Pixels = Annotated[int, Field(gt=0, le=16_384)]
 _Share = Annotated[float, Field(gt=0, lt=1)]
 _MostBoxes = Annotated[int, Field(gt=0, le=MOST_FOUND_BOXES)]
 _TorchvisionName = Literal[
@@ -45,7 +45,7 @@ _TorchvisionName = Literal[
 def boxes(
     *,
     root: Path,
-    size: _Pixels | tuple[_Pixels, _Pixels] = 512,
+    size: Pixels | tuple[Pixels, Pixels] = 512,
     format: Format | None = None,
     classes: Annotated[list[str], Field(min_length=1)] | None = None,
     labels: Places | None = None,

@@ -13,6 +13,7 @@ from pipetrain_detection.options import (
     Format,
     LabelOptions,
     Namesakes,
+    Pixels,
     Places,
     Splits,
     YoloColumns,
@@ -21,13 +22,11 @@ from pipetrain_detection.options import (
 Overlap = Literal["smaller", "later"]
 PlainBoxes = Literal["fill", "skip"]
 
-_Pixels = Annotated[int, Field(gt=0, le=16_384)]
-
 
 def masks(
     *,
     root: Path,
-    size: _Pixels | tuple[_Pixels, _Pixels] = 256,
+    size: Pixels | tuple[Pixels, Pixels] = 256,
     format: Format | None = None,
     classes: Annotated[list[str], Field(min_length=1)] | None = None,
     overlap: Overlap | None = None,

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from pipetrain import InputError
 
+Pixels = Annotated[int, Field(gt=0, le=16_384)]
 Format = Literal["yolo", "coco", "voc", "cvat", "label_studio", "yolo_keras"]
 Places = str | Annotated[list[str], Field(min_length=1)]
 """Paths from the root, or the names of subsets."""

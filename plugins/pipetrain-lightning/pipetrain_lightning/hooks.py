@@ -6,6 +6,7 @@ from typing import Any
 
 from pipetrain import InputError
 
+STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
 _PACKAGES = ("lightning", "pytorch_lightning")
 UNSUPPORTED = {
     "configure_callbacks": "use the pipeline's schedules, reporters and savers",

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from pipetrain import Batch, Data, InputError
 from pipetrain.toolkit import reading_version
 from pipetrain_lightning.hooks import (
+    STEPS,
     defines,
     is_lightning,
     refuse_unsupported,
@@ -25,7 +26,6 @@ _HOOKS = {
     "test": "test_dataloader",
     "predict": "predict_dataloader",
 }
-_STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
 _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -72,7 +72,7 @@ class Source:
         unused = [
             split for split in ("valid", "test") if self.has(split) and not self._is_used(split)
         ]
-        notes = [f"The module has no {_STEPS[it]}, so there is no {it} split." for it in unused]
+        notes = [f"The module has no {STEPS[it]}, so there is no {it} split." for it in unused]
         return Data(
             train, valid, preprocess=self, notes=notes, keep_loaders=True, load_test=load_test
         )
@@ -150,7 +150,7 @@ class Source:
 
     def _is_used(self, split: str) -> bool:
         """Lightning asks for no loader whose step the module lacks."""
-        return self.has(split) and defines(self.trainer.lightning_module, _STEPS[split])
+        return self.has(split) and defines(self.trainer.lightning_module, STEPS[split])
 
     def _load_test(self) -> Any:
         self.set_up("test")
@@ -165,7 +165,7 @@ class Source:
         if len(loaders) > 1 or (split == "train" and loaders and loaders[0] is not given):
             several = SeveralLoaders(given, split, self.trainer)
             if several.mode == "sequential":
-                require_loader_index(self.trainer.lightning_module, _STEPS[split])
+                require_loader_index(self.trainer.lightning_module, STEPS[split])
             return several
         if split == "train" and not loaders:
             raise InputError("train_dataloader gave no loader")

@@ -10,13 +10,12 @@ from torch import Tensor
 from pipetrain import Batch, InputError, Outcome, RunView, Update
 from pipetrain.toolkit import reading_version
 from pipetrain_lightning import saving
-from pipetrain_lightning.hooks import defines, takes_index
+from pipetrain_lightning.hooks import STEPS, defines, takes_index
 from pipetrain_lightning.loaders import Source
 from pipetrain_lightning.optimizing import Optimization, Part
 from pipetrain_lightning.several_loaders import FromSeveral
 from pipetrain_lightning.trainer import EPOCH, Trainer
 
-STEPS = {"train": "training_step", "valid": "validation_step", "test": "test_step"}
 WORDS = {"train": "train", "valid": "validation", "test": "test"}
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from pipetrain import Batch, InputError, Outcome, Update
-from pipetrain_lightning.stepping import STEPS, WORDS, Steps
+from pipetrain_lightning.hooks import STEPS
+from pipetrain_lightning.stepping import WORDS, Steps
 from pipetrain_lightning.trainer import EPOCH
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from pipetrain import InputError
-from pipetrain_lm.chat_records import BadChat, Chat, Message
+from pipetrain_lm.chat_records import USUAL_KEYS, BadChat, Chat, Message
 
 # What a template that prints the date is told, so that a run's tokens do not depend on the day.
 DATE = datetime(2026, 1, 1, tzinfo=UTC)
@@ -148,7 +148,7 @@ def _call(argument: str) -> Message:
 
 
 _RESULT = {"role": "tool", "content": _SHOWN, "tool_call_id": "call00001", "name": "look"}
-_THOUGHT = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _SHOWN)
+_THOUGHT = dict.fromkeys(USUAL_KEYS["reasoning"], _SHOWN)
 
 # For each feature: a chat that shows whether a template has it, the Jinja that adds it, and a line.
 _EXTENSIONS: dict[str, tuple[list[Message], str, str]] = {

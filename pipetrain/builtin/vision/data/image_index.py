@@ -42,7 +42,7 @@ class ImageIndex:
     def _index(self) -> None:
         self._by_stem: dict[str, list[str]] = {}
         for file in self.files:
-            self._by_stem.setdefault(_folded(PurePosixPath(file).stem), []).append(file)
+            self._by_stem.setdefault(folded(PurePosixPath(file).stem), []).append(file)
         self._paths = set(self.files)
         self._namesakes: dict[str, _Namesakes] = {}
 
@@ -55,7 +55,7 @@ class ImageIndex:
         name = name.strip().replace("\\", "/").removeprefix("./")
         if name in self._paths:
             return name
-        stem = _folded(_without_suffix(name).rpartition("/")[2])
+        stem = folded(_without_suffix(name).rpartition("/")[2])
         namesakes = self._namesakes.get(stem) or _Namesakes(self._by_stem.get(stem, []))
         if len(namesakes.files) > 1:
             self._namesakes[stem] = namesakes
@@ -102,7 +102,7 @@ class _Namesakes:
         return []
 
     def _readings(self, name: str) -> Iterator[list[list[str]]]:
-        for spelt in (str, _folded):
+        for spelt in (str, folded):
             # Photos are often converted after they were labelled.
             for cut in (str, _without_suffix):
                 wanted, (by_path, by_end) = spelt(cut(name)), self._index(spelt, cut)
@@ -141,5 +141,5 @@ def _without_suffix(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()

@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from pipetrain import InputError
 from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.image_index import ImageIndex, folded
 
 _MOST_BYTES, _HEAD_BYTES = 2**31, 4096
 
@@ -21,12 +20,12 @@ class LabelFolder:
     def __init__(self, root: Path, faults: Faults) -> None:
         self.root, self.faults, self.images = root, faults, ImageIndex(root)
         self._images = set(self.images.files)
-        self._stems = {_folded(_stem(file)) for file in self._images}
-        self._paths = sorted((_folded(it), it) for it in (*self._images, *self.images.others))
+        self._stems = {folded(_stem(file)) for file in self._images}
+        self._paths = sorted((folded(it), it) for it in (*self._images, *self.images.others))
 
     def has_image(self, file: str) -> bool:
         """Whether an image in any folder has this file's stem."""
-        return _folded(_stem(file)) in self._stems
+        return folded(_stem(file)) in self._stems
 
     def files(self, *suffixes: str) -> list[str]:
         return [file for file in self.images.others if file.lower().endswith(suffixes)]
@@ -36,7 +35,7 @@ class LabelFolder:
         if Path(place).is_absolute():
             with suppress(ValueError, OSError):
                 place = Path(place).resolve().relative_to(self.root.resolve()).as_posix()
-        path = _folded(posixpath.normpath(place.replace("\\", "/")))
+        path = folded(posixpath.normpath(place.replace("\\", "/")))
         if path == ".":
             return [file for _, file in self._paths]
         # "0" is the character after "/".
@@ -94,7 +93,3 @@ def endings(path: str) -> list[str]:
 
 def _stem(file: str) -> str:
     return posixpath.splitext(posixpath.basename(file))[0]
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()

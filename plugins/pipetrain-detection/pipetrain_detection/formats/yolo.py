@@ -68,21 +68,22 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
         _read_dota(folder, photos)
     else:
         _read_boxes(folder, photos, names, _keypoints(settings.keys), is_yaml or bool(studio))
-    is_cvat = any(re.search(r"(^|/)obj_[^/]+_data/", file) for file in files)
     return Labels(
         folder.root,
         photos,
         None if is_dota else [*names.values()] or None,
         are_shares=not is_dota,
         subsets=settings.subsets,
-        tool="ultralytics"
-        if is_yaml
-        else "label_studio"
-        if studio
-        else "cvat"
-        if is_cvat
-        else None,
+        tool=_tool(files, is_yaml, bool(studio)),
     )
+
+
+def _tool(files: Sequence[str], has_yaml: bool, is_label_studio: bool) -> str | None:
+    if has_yaml:
+        return "ultralytics"
+    if is_label_studio:
+        return "label_studio"
+    return "cvat" if any(re.search(r"(^|/)obj_[^/]+_data/", file) for file in files) else None
 
 
 def _label_studio_classes(folder: Folder) -> dict[int, str]:
