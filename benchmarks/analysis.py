@@ -11,8 +11,8 @@ from time import perf_counter
 
 import numpy as np
 
-from pipetrain.stats.record import Record, make_rows
-from pipetrain.stats.writer import Writer
+from pipetrain.records.record import Record, make_rows
+from pipetrain.records.writer import Writer
 
 ROWS_A_FLUSH = 500
 EPOCHS = 100

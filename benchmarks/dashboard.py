@@ -25,8 +25,8 @@ from analysis import write_run
 from selenium import webdriver
 
 import pipetrain
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.writer import Writer
+from pipetrain.records.reader import read_record
+from pipetrain.records.writer import Writer
 
 RUNS, ZOOMS = 1000, 60
 PIPELINE = """

@@ -14,15 +14,15 @@ import numpy as np
 import pandas as pd
 
 from pipetrain.builtin.core.data import table
+from pipetrain.data.samples import Collator, IndexedSplit
+from pipetrain.data.splits.assignment import Assignment, assign
+from pipetrain.data.splits.fingerprint import fingerprint
+from pipetrain.data.splits.history import History
+from pipetrain.data.splits.inherited import Carried
+from pipetrain.data.splits.sample_hashes import Identity
+from pipetrain.data.splits.split_choice import choose_fields
 from pipetrain.pipeline.settings import SplitSettings
-from pipetrain.stats.splits import SPLITS_FILE, write_splits
-from pipetrain.training.data.assignment import Assignment, assign
-from pipetrain.training.data.carried import Carried
-from pipetrain.training.data.fingerprint import fingerprint
-from pipetrain.training.data.history import History
-from pipetrain.training.data.identity import Identity
-from pipetrain.training.data.samples import Collator, IndexedSplit
-from pipetrain.training.data.split_choice import choose_fields
+from pipetrain.records.splits import SPLITS_FILE, write_splits
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def sweep(pipeline: Path, name: str, jobs: int, *settings: str) -> Path:
 def outcome(folder: Path) -> tuple[float, int, float]:
     """The epochs trained, the winner's number and its accuracy."""
     import pipetrain
-    from pipetrain.stats.sweep import read_sweep
+    from pipetrain.records.sweep import read_sweep
 
     winner = read_sweep(folder).standings()[0]
     epochs = sum(len(pipetrain.open_run(run).summary["valid"]) for run in folder.glob("trials/*"))

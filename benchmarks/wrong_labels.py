@@ -19,7 +19,8 @@ from torchvision.datasets import FashionMNIST
 
 import pipetrain
 from pipetrain.analysis.errors import errors_of
-from pipetrain.training.recording import sample_writer, samples
+from pipetrain.training.recording import samples
+from pipetrain.training.reporting import sample_writer
 
 CHANGED, FOLDS, CLASSES = 3000, 5, 10
 

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from pipetrain.analysis.tables import read_runs
     from pipetrain.diagnostics.fork.launch import fork
     from pipetrain.inference.models import load_model
-    from pipetrain.stats.run import Run, open_run
+    from pipetrain.records.run import Run, open_run
     from pipetrain.tables.fields import table_fields
     from pipetrain.tables.read import read_table
     from pipetrain.training.launch import resume, train
@@ -100,8 +100,8 @@ __all__ = [
 
 # Imported on first use, so that `import pipetrain` loads neither torch nor h5py.
 _LAZY = {
-    "Run": "pipetrain.stats.run",
-    "open_run": "pipetrain.stats.run",
+    "Run": "pipetrain.records.run",
+    "open_run": "pipetrain.records.run",
     "read_runs": "pipetrain.analysis.tables",
     "read_table": "pipetrain.tables.read",
     "table_fields": "pipetrain.tables.fields",

@@ -10,9 +10,9 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 import pipetrain
-from pipetrain.inference import evaluate as evaluation
-from pipetrain.inference import held_out
 from pipetrain.inference.models import TrainedRun
+from pipetrain.training import evaluate as evaluation
+from pipetrain.training import held_out
 
 KINDS = ("table", "folder", "arrays", "arrays on disk", "tensors")
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pipetrain.cli import main
-from pipetrain.stats.record import TABLES, Record, joined, make_rows
-from pipetrain.stats.writer import Writer
+from pipetrain.records.record import TABLES, Record, joined, make_rows
+from pipetrain.records.writer import Writer
 
 MEMORY_COLUMNS = "process_memory_mib", "process_heap_mib"
 STEPS, EPOCH = 1000, 100

@@ -7,7 +7,7 @@ from pipeline_kit import write
 from training_kit import assert_same_run
 
 import pipetrain
-from pipetrain.stats.sweep import read_sweep
+from pipetrain.records.sweep import read_sweep
 from pipetrain.sweeps.launch import run_sweep
 
 BASE = """

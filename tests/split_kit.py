@@ -7,9 +7,9 @@ import pandas as pd
 import torch
 
 from pipetrain.builtin.core.data import table
+from pipetrain.data.prepare import as_data, prepare
+from pipetrain.data.samples import Collator
 from pipetrain.pipeline.settings import SplitSettings
-from pipetrain.training.data.prepare import as_data, prepare
-from pipetrain.training.data.samples import Collator
 
 
 def rows(count=120, **columns):

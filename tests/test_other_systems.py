@@ -32,13 +32,13 @@ from training_kit import (
 import pipetrain
 from pipetrain.builtin.vision.data import folder as image_folder
 from pipetrain.cli import main
+from pipetrain.distributed import orphans
 from pipetrain.inference.predict_files import _free_path
-from pipetrain.stats import writer as writer_module
-from pipetrain.stats.record import Record, make_rows
-from pipetrain.stats.writer import Writer
+from pipetrain.records import writer as writer_module
+from pipetrain.records.record import Record, make_rows
+from pipetrain.records.writer import Writer
 from pipetrain.toolkit import OutputGuard, atomic_files, atomic_write, disk_errors
-from pipetrain.training import orphans
-from pipetrain.training.checkpoint import contents
+from pipetrain.training.saving import contents
 
 # The fixture is imported, which ruff takes for a second definition wherever a test asks for it.
 # ruff: noqa: F811

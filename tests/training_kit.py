@@ -14,7 +14,7 @@ from pipeline_kit import write
 from torch.utils.data import TensorDataset
 
 import pipetrain
-from pipetrain.stats.record import is_timing
+from pipetrain.records.record import is_timing
 
 # Everything that makes a resume hard: dropout, BatchNorm, and three generators in the dataset.
 HARD_CODE = """

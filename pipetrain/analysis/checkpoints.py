@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pipetrain.analysis.options import using
 from pipetrain.analysis.scores import history, scores_at
 from pipetrain.api.monitor import Monitor
-from pipetrain.stats.record import Record, columns_of
-from pipetrain.stats.weights import run_weights
+from pipetrain.records.record import Record, columns_of
+from pipetrain.records.weights import run_weights
 
 _FILE = re.compile(r"checkpoints/(.+)\.pt")
 

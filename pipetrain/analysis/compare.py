@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from pipetrain.analysis.checkpoints import Weights
+from pipetrain.analysis.comparability import caveats
 from pipetrain.analysis.credit import options_up_to
 from pipetrain.analysis.forks import Fork, forks
 from pipetrain.analysis.options import differing, flattened, labels
 from pipetrain.analysis.overview import metric_names, overviews
 from pipetrain.analysis.ranking import breakages, own_notes
-from pipetrain.analysis.rivals import caveats
 from pipetrain.analysis.scores import Score
 from pipetrain.analysis.wording import counted
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import columns_of, is_timing
-from pipetrain.stats.run import Run, record_of
+from pipetrain.records.record import columns_of, is_timing
+from pipetrain.records.run import Run, record_of
 
 _VERSIONS = (
     *("python_version", "torch_version", "pipetrain_version"),

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pipetrain.analysis.options import differing, flattened, option_text, options_in, with_singulars
-from pipetrain.stats.record import Record
-from pipetrain.stats.stretches import stretches
+from pipetrain.records.record import Record
+from pipetrain.records.stretches import stretches
 
 # These say how long and where a run trains, and what watches it. Its data can only have moved.
 _NO_CREDIT = (

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pipetrain.analysis.losses import broken_row
 from pipetrain.analysis.scores import is_loss, is_rate
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record, columns_of, is_timing
+from pipetrain.records.record import Record, columns_of, is_timing
 
 Axis = Literal["step", "samples", "time"]
 AXIS_TITLES = {"step": "step", "samples": "samples", "time": "time (s)"}

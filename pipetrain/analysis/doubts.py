@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipetrain.analysis.wording import listed
-from pipetrain.stats.record import Record
+from pipetrain.records.record import Record
 
 HELD_OUT = ("valid", "test")
 

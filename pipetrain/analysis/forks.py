@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pipetrain.analysis.curves import Axis
-from pipetrain.stats.record import Record
+from pipetrain.records.record import Record
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from pipetrain.analysis.opening import Selection
 from pipetrain.analysis.options import labels, options, telling
 from pipetrain.analysis.scores import history
 from pipetrain.api.errors import InputError
-from pipetrain.stats.run import Run, record_of
-from pipetrain.stats.splits import read_splits
-from pipetrain.stats.sweep import Account, Trial, TrialRun, paused_at, score_at, weights_step
+from pipetrain.records.run import Run, record_of
+from pipetrain.records.splits import read_splits
+from pipetrain.records.sweep import Account, Trial, TrialRun, paused_at, score_at, weights_step
 
 # The last two can change a run's last bits at most.
 _FREE_KEYS = ("run.seed", "split.fold", "run.threads", "loader.workers")

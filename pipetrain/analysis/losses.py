@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pipetrain.analysis.options import components
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record, columns_of
+from pipetrain.records.record import Record, columns_of
 
 # A mean over fewer samples than this says little about the level of the loss.
 _STEADY_SAMPLES = 64

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipetrain.api.errors import InputError
-from pipetrain.stats.marks import Marks, read_marks
-from pipetrain.stats.reader import has_record, read_record
-from pipetrain.stats.record import Record
-from pipetrain.stats.run import Run, marks_of, open_run, path_of, record_of
-from pipetrain.stats.samples import ATTRIBUTE
-from pipetrain.stats.sweep import TRIALS_FOLDER, Account, is_sweep, read_sweep
+from pipetrain.records.reader import has_record, read_record
+from pipetrain.records.record import Record
+from pipetrain.records.run import Run, marks_of, open_run, path_of, record_of
+from pipetrain.records.samples import ATTRIBUTE
+from pipetrain.records.sweep import TRIALS_FOLDER, Account, is_sweep, read_sweep
+from pipetrain.records.tags import Marks, read_marks
 
 Source = str | os.PathLike[str] | Run
 

@@ -8,8 +8,8 @@ from typing import Any
 import tomli
 
 from pipetrain.hookspecs import PLURALS
-from pipetrain.stats.record import Record
-from pipetrain.stats.run import Run, path_of, record_of
+from pipetrain.records.record import Record
+from pipetrain.records.run import Run, path_of, record_of
 
 _SINGULAR = {plural: singular for singular, plural in PLURALS.items()}
 _MOST_REMEMBERED = 4096

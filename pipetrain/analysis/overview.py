@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.analysis.checkpoints import Weights, last_weights, own_weights, weights_notes
+from pipetrain.analysis.comparability import loss_changes
 from pipetrain.analysis.credit import change_notes
 from pipetrain.analysis.doubts import doubts, split_fact
 from pipetrain.analysis.findings import Finding, find
@@ -15,14 +16,13 @@ from pipetrain.analysis.findings.ending import error_of
 from pipetrain.analysis.losses import rows_with_loss
 from pipetrain.analysis.opening import readable_marks, with_samples
 from pipetrain.analysis.options import labels
-from pipetrain.analysis.rivals import loss_changes
 from pipetrain.analysis.scores import Score, scores
 from pipetrain.analysis.timing import time_spent, usual_steps
 from pipetrain.analysis.verdict import unchecked, verdict
 from pipetrain.analysis.wording import counted, duration, memory, number
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import SPLITS, columns_of
-from pipetrain.stats.run import Run, path_of
+from pipetrain.records.record import SPLITS, columns_of
+from pipetrain.records.run import Run, path_of
 
 _RECENT_STEPS = 100
 

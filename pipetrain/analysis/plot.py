@@ -10,14 +10,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter
 
 from pipetrain.analysis import curves, series
+from pipetrain.analysis.comparability import caveats
 from pipetrain.analysis.curves import AXIS_TITLES, Axis, Curve
 from pipetrain.analysis.forks import branch_point
+from pipetrain.analysis.leaderboard import Standings
 from pipetrain.analysis.options import labels
-from pipetrain.analysis.rivals import caveats
-from pipetrain.analysis.standings import Standings
 from pipetrain.analysis.wording import printable
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.stats.run import Run, record_of
+from pipetrain.records.run import Run, record_of
 
 _POINTS = 3000
 _MOST_PANELS = 24

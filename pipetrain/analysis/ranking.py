@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from itertools import chain
 
 from pipetrain.analysis.checkpoints import Weights, default_metric, weights_notes
+from pipetrain.analysis.comparability import caveats
 from pipetrain.analysis.credit import change_notes
 from pipetrain.analysis.doubts import doubts
 from pipetrain.analysis.findings import Finding
 from pipetrain.analysis.overview import Overview, metric_names, overviews
-from pipetrain.analysis.rivals import caveats
 from pipetrain.analysis.scores import chosen_metric
 from pipetrain.analysis.wording import listed
-from pipetrain.stats.record import Record
-from pipetrain.stats.run import Run, record_of
+from pipetrain.records.record import Record
+from pipetrain.records.run import Run, record_of
 
 # Such a run may have scored well on the way, but its settings are no winner's.
 _BROKEN = ("divergence", "collapse", "mismatch")

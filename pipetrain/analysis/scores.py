@@ -8,7 +8,7 @@ import numpy as np
 from pipetrain.analysis.options import options_in
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import FIXED_COLUMNS, SPLITS, Record, columns_of, is_timing
+from pipetrain.records.record import FIXED_COLUMNS, SPLITS, Record, columns_of, is_timing
 
 # For a user's own metric that has one of these names, and does not say which way is better.
 _USUAL_DIRECTIONS = {

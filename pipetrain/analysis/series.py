@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipetrain.analysis.curves import Axis, Curve, colour, curves, thinned
-from pipetrain.analysis.standings import Standings
-from pipetrain.analysis.standings_text import option_columns
+from pipetrain.analysis.leaderboard import Standings
+from pipetrain.analysis.leaderboard_text import option_columns
 from pipetrain.analysis.wording import counted
-from pipetrain.stats.record import Record
-from pipetrain.stats.run import record_of
+from pipetrain.records.record import Record
+from pipetrain.records.run import record_of
 
 BAND_NOTE = (
     "A line is the mean of a group's runs, and its band goes from the lowest to the highest."

@@ -3,13 +3,14 @@
 from dataclasses import asdict
 from typing import Any
 
-from pipetrain.analysis import standings, text
+from pipetrain.analysis import leaderboard as standings
+from pipetrain.analysis import text
 from pipetrain.analysis.credit import options_at
+from pipetrain.analysis.leaderboard_text import standings_text
 from pipetrain.analysis.opening import Selection
 from pipetrain.analysis.overview import overviews
 from pipetrain.analysis.ranking import rank
-from pipetrain.analysis.standings_text import standings_text
-from pipetrain.stats.run import record_of
+from pipetrain.records.run import record_of
 
 
 def as_text(selection: Selection, sort: str | None, separate: bool) -> str:

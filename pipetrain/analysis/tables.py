@@ -13,13 +13,13 @@ import numpy as np
 
 from pipetrain.analysis.checkpoints import own_weights
 from pipetrain.analysis.credit import option_changes, options_at
+from pipetrain.analysis.leaderboard import standings
 from pipetrain.analysis.opening import open_selection, readable_marks
 from pipetrain.analysis.options import labels, option_text
-from pipetrain.analysis.standings import standings
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.stats.record import SPLITS, TABLES, columns_of
-from pipetrain.stats.run import Run, record_of, sample_columns
-from pipetrain.stats.splits import read_splits, split_columns
+from pipetrain.records.record import SPLITS, TABLES, columns_of
+from pipetrain.records.run import Run, record_of, sample_columns
+from pipetrain.records.splits import read_splits, split_columns
 from pipetrain.toolkit import escape_controls, escape_formula
 
 if TYPE_CHECKING:

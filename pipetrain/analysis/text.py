@@ -12,7 +12,7 @@ from pipetrain.analysis.overview import Overview
 from pipetrain.analysis.ranking import Ranking
 from pipetrain.analysis.timing import ACTIVITIES
 from pipetrain.analysis.wording import duration, listed, number
-from pipetrain.stats.run import record_of
+from pipetrain.records.run import record_of
 
 _MOST_METRIC_COLUMNS, _LONGEST_NOTE = 12, 60
 

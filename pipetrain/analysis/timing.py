@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import SPLITS, Record
+from pipetrain.records.record import SPLITS, Record
 
 ACTIVITIES = {
     "data": "waiting for data",

@@ -7,7 +7,7 @@ from pipetrain.analysis.findings.baselines import Baseline, results, scored_spli
 from pipetrain.analysis.findings.setback import fall_of
 from pipetrain.analysis.losses import loss_edits
 from pipetrain.analysis.wording import listed
-from pipetrain.stats.record import Record
+from pipetrain.records.record import Record
 
 
 def unchecked(record: Record, baselines: Sequence[Baseline]) -> Iterator[str]:

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from pipetrain.analysis.opening import Selection
 from pipetrain.api.errors import InputError
-from pipetrain.stats.reader import has_record
-from pipetrain.stats.sweep import is_sweep
+from pipetrain.records.reader import has_record
+from pipetrain.records.sweep import is_sweep
 from pipetrain.toolkit import escape_controls
 
 _LEAST_SECONDS_BETWEEN, _SHARE_OF_TIME = 1.0, 0.1

@@ -18,7 +18,6 @@ from pipetrain.cli import (
     find_lr,
     fork,
     init,
-    marks,
     new_plugin,
     plugins,
     replay,
@@ -26,6 +25,7 @@ from pipetrain.cli import (
     training,
     using,
 )
+from pipetrain.cli import tags as marks
 from pipetrain.cli.output import echo
 from pipetrain.cli.plugin_commands import add_plugin_commands
 from pipetrain.cli.streams import guarded_streams

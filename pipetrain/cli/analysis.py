@@ -113,8 +113,8 @@ def plot(
     separate: SeparateFlag = False,
 ) -> None:
     """Draw columns of one or more runs, raw and smoothed."""
+    from pipetrain.analysis.leaderboard import standings
     from pipetrain.analysis.plot import plot
-    from pipetrain.analysis.standings import standings
 
     suffix = _suffix(out, ".png", ".svg", ".pdf")
     selection = _with_runs(runs)

@@ -33,7 +33,7 @@ def launch(count: int, arguments: Sequence[object]) -> NoReturn:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    from pipetrain.training.parallel.process_group import LAUNCHER_VARIABLE
+    from pipetrain.distributed.process_group import LAUNCHER_VARIABLE
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())

@@ -38,7 +38,7 @@ def sweep(
     """Train the pipeline's [sweep]: a grid or a search, over seeds and folds."""
     from pipetrain.analysis import showing
     from pipetrain.analysis.opening import open_selection
-    from pipetrain.stats.sweep import BEST_FILE
+    from pipetrain.records.sweep import BEST_FILE
     from pipetrain.sweeps import pool
     from pipetrain.sweeps.launch import run_sweep
     from pipetrain.sweeps.sbatch import sbatch_options

@@ -16,7 +16,7 @@ from pipetrain.cli.processes import NprocOption, launch
 
 if TYPE_CHECKING:
     from pipetrain.diagnostics.profile.result import Profile
-    from pipetrain.stats.run import Run
+    from pipetrain.records.run import Run
 
 PipelineArgument = Annotated[Path, typer.Argument(help="A pipeline file.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
@@ -131,8 +131,8 @@ def only_result_on_stdout(as_json: bool) -> AbstractContextManager[object]:
 
 
 def last_summary(run: "Run", split: str) -> dict[str, Any]:
-    from pipetrain.stats.record import columns_of
-    from pipetrain.stats.run import record_of
+    from pipetrain.records.record import columns_of
+    from pipetrain.records.run import record_of
 
     rows = record_of(run).tables[f"summary/{split}"]
     return {name: rows[name][-1] for name in columns_of(rows) if len(rows)}
@@ -164,8 +164,8 @@ def _profiled(wanted: bool, until: Span | None) -> Iterator[dict[str, Any]]:
 
 
 def _emit_run(folder: Path, found: dict[str, Any], as_json: bool) -> None:
-    from pipetrain.stats.run import open_run, record_of
-    from pipetrain.training.parallel.ddp import choose_strategy
+    from pipetrain.distributed.ddp import choose_strategy
+    from pipetrain.records.run import open_run, record_of
 
     if not choose_strategy().is_rank0:
         return

@@ -43,8 +43,8 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a checkpoint on a split, batch by batch."""
-    from pipetrain.inference import evaluate
-    from pipetrain.stats.record import is_timing
+    from pipetrain.records.record import is_timing
+    from pipetrain.training import evaluate
 
     with only_result_on_stdout(as_json):
         split, run = evaluate.evaluate(_open(folder, checkpoint, overrides), split, out)

@@ -22,7 +22,7 @@ from pipetrain.dashboard.images import is_saved_image
 from pipetrain.dashboard.library import Library, Unknown
 from pipetrain.dashboard.page import as_json, page, plotly_js
 from pipetrain.dashboard.run_page import errors_page, run_page
-from pipetrain.stats.marks import change_marks
+from pipetrain.records.tags import change_marks
 
 _MOST_BYTES = 1 << 20
 

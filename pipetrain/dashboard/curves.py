@@ -14,8 +14,8 @@ from pipetrain.analysis.series import mean_curves
 from pipetrain.api.protocols import Rows
 from pipetrain.dashboard import envelope
 from pipetrain.dashboard.entry import Entry
-from pipetrain.stats.record import Record, columns_of, is_timing
-from pipetrain.stats.run import record_of
+from pipetrain.records.record import Record, columns_of, is_timing
+from pipetrain.records.run import record_of
 
 _SYSTEM = "system."
 _LEAST_POINTS_TO_SMOOTH = 100

@@ -14,12 +14,12 @@ from pipetrain.analysis.opening import hide_test, readable_marks
 from pipetrain.analysis.overview import Overview, overviews
 from pipetrain.analysis.scores import scores
 from pipetrain.api.errors import InputError
-from pipetrain.stats.following import FollowedRecord, ReadRows
-from pipetrain.stats.marks import MARKS_FILE
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import Record
-from pipetrain.stats.run import Run, is_being_written, record_of
-from pipetrain.stats.splits import SPLITS_FILE
+from pipetrain.records.following import FollowedRecord, ReadRows
+from pipetrain.records.reader import read_record
+from pipetrain.records.record import Record
+from pipetrain.records.run import Run, is_being_written, record_of
+from pipetrain.records.splits import SPLITS_FILE
+from pipetrain.records.tags import MARKS_FILE
 
 # Findings need all of a run's rows in memory.
 _MOST_STEPS_EXAMINED = 500_000

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.following import ReadRows
-from pipetrain.stats.record import columns_of
+from pipetrain.records.following import ReadRows
+from pipetrain.records.record import columns_of
 
 Blocks = NDArray[np.float64]
 """One row for each block of batches, with the columns named below. `COUNT` is of finite values."""

@@ -10,8 +10,8 @@ from typing import TypeVar
 from pipetrain.api.errors import InputError
 from pipetrain.dashboard.discovery import MOST_FOLDERS, Finder
 from pipetrain.dashboard.entry import Entry
-from pipetrain.stats.marks import MARKS_FILE, Marks, read_marks
-from pipetrain.stats.sweep import SWEEP_FILE, Account, read_sweep
+from pipetrain.records.sweep import SWEEP_FILE, Account, read_sweep
+from pipetrain.records.tags import MARKS_FILE, Marks, read_marks
 
 T = TypeVar("T")
 

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipetrain.analysis import standings_text
+from pipetrain.analysis import leaderboard_text as standings_text
+from pipetrain.analysis.comparability import leagues
 from pipetrain.analysis.groups import estimate
+from pipetrain.analysis.leaderboard import Standings, standings
 from pipetrain.analysis.opening import Selection
 from pipetrain.analysis.options import brief_texts, telling
 from pipetrain.analysis.overview import metric_names
 from pipetrain.analysis.ranking import is_sound, rank
-from pipetrain.analysis.rivals import leagues
-from pipetrain.analysis.standings import Standings, standings
 from pipetrain.analysis.text import credited_options, metrics_to_show, order_of
 from pipetrain.analysis.wording import duration, number
 from pipetrain.dashboard.curves import column_names
 from pipetrain.dashboard.entry import Entry
 from pipetrain.dashboard.library import Library, SweepEntry
-from pipetrain.stats.run import record_of
+from pipetrain.records.run import record_of
 
 _MOST_METRICS, _MOST_OPTIONS = 12, 24
 

@@ -13,7 +13,7 @@ from pipetrain.dashboard.images import data_url
 from pipetrain.dashboard.library import Library, SweepEntry
 from pipetrain.dashboard.page import page
 from pipetrain.dashboard.run_page import errors_page, run_page
-from pipetrain.stats.run import path_of, record_of
+from pipetrain.records.run import path_of, record_of
 
 # These keep the page near 10 MB at most, half of which is plotly.js.
 _POINTS_IN_ALL, _MOST_POINTS, _LEAST_POINTS = 80_000, 8000, 100

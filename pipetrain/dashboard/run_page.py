@@ -21,9 +21,9 @@ from pipetrain.dashboard.curves import column_names
 from pipetrain.dashboard.entry import Entry
 from pipetrain.dashboard.images import latest_images, latest_texts
 from pipetrain.dashboard.library import Library
-from pipetrain.stats.record import SPLITS, Record
-from pipetrain.stats.run import record_of
-from pipetrain.stats.samples import PICTURES
+from pipetrain.records.record import SPLITS, Record
+from pipetrain.records.run import record_of
+from pipetrain.records.samples import PICTURES
 from pipetrain.toolkit.disk_errors import quoted
 
 _MOST_EVENTS, _MOST_CLASSES, _SAMPLES_LISTED, _LONGEST_TEXT = 100, 40, 16, 500

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.build.error_context import class_mismatch, components_entered, shapes
 from pipetrain.diagnostics.short_plan import shortened
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.reader import has_record, read_record
-from pipetrain.training.building import provenance
-from pipetrain.training.building.error_context import class_mismatch, components_entered, shapes
-from pipetrain.training.log import Log
+from pipetrain.records.log import Log
+from pipetrain.records.reader import has_record, read_record
+from pipetrain.torch_utils import nested
+from pipetrain.training.reporting import provenance
 from pipetrain.training.session import Session
 from pipetrain.training.state import RunState
-from pipetrain.training.torch_utils import nested
 
 _STEPS, _EPOCH_BATCHES = 3, 2
 _STAGES = ("build", "train", "validate", "schedule", "report", "save", "reload", "test")

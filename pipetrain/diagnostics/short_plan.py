@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.record import Record
-from pipetrain.training.log import Log
+from pipetrain.records.log import Log
+from pipetrain.records.record import Record
 from pipetrain.training.session import Session
 
 

@@ -16,12 +16,12 @@ from pipetrain.api.span import Span
 from pipetrain.diagnostics.attributes import attributes
 from pipetrain.diagnostics.short_plan import quiet_session, shortened
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import Record, columns_of, is_timing
+from pipetrain.records.reader import read_record
+from pipetrain.records.record import Record, columns_of, is_timing
+from pipetrain.torch_utils import nested
+from pipetrain.torch_utils.switches import NoDeterministicKernel
 from pipetrain.training.session import Session
 from pipetrain.training.state import RunState
-from pipetrain.training.torch_utils import nested
-from pipetrain.training.torch_utils.switches import NoDeterministicKernel
 
 
 @dataclass(frozen=True)

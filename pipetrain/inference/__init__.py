@@ -1,1 +1,1 @@
-"""Using the models of a run: `evaluate`, `predict`, `export` and `load_model`."""
+"""Using the models of a run: `predict`, `export` and `load_model`."""

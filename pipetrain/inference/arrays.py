@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
+from pipetrain.data.stored_input import StoredInput
 from pipetrain.inference.models import TrainedRun
 from pipetrain.pipeline.preprocessors import stable_name
-from pipetrain.training.data.stored_input import StoredInput
 
 Problems = list[str | None]
 Part = tuple[Sequence[str], Any] | tuple[Sequence[str], Any, Problems]

@@ -14,16 +14,16 @@ from torch import Tensor, nn
 
 from pipetrain.api.errors import InputError, RunFailed, choices
 from pipetrain.api.reading import reading_as
+from pipetrain.build.float_types import in_the_models_type, input_floats
+from pipetrain.build.units_hook import ToTargetUnits
+from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.inference.export_formats import WRITERS
 from pipetrain.inference.export_weights import changes_values, fold_scale, main_output
 from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.target_units import in_target_units, to_target_units
 from pipetrain.toolkit import OutputGuard, caller
-from pipetrain.training.building.float_types import in_the_models_type, input_floats
-from pipetrain.training.data.kept_batches import KeptLoader
+from pipetrain.torch_utils import nested
 from pipetrain.training.state import PREPROCESS_KEY
-from pipetrain.training.torch_utils import nested
-from pipetrain.training.units_hook import ToTargetUnits
 
 # Another runtime adds in another order, so its outputs may differ by rounding.
 _TOLERANCE = 1e-3

@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 
 from pipetrain.api.errors import InputError
 from pipetrain.toolkit import caller
-from pipetrain.training.torch_utils import compat, modes, nested, rng
+from pipetrain.torch_utils import compat, modes, nested, rng
 
 Example = Callable[[int], Any]
 """Gives the model's input for a batch of that many samples."""

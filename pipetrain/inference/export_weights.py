@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipetrain.build.units_hook import ToTargetUnits
 from pipetrain.toolkit import caller
-from pipetrain.training.torch_utils import rng
-from pipetrain.training.units_hook import ToTargetUnits
+from pipetrain.torch_utils import rng
 
 # In standard deviations of the target.
 _TOLERANCE = 1e-3

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from pipetrain.api.task import Task
-from pipetrain.training.torch_utils import nested
+from pipetrain.torch_utils import nested
 
 _MOST_COLUMNS = 10_000
 

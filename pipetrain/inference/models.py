@@ -14,27 +14,27 @@ from pipetrain.api.data import DataInfo, Preprocess
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.api.reading import reading_as
 from pipetrain.api.step_hooks import RestoresModels
+from pipetrain.build.builder import Builder
+from pipetrain.build.task import build_task
+from pipetrain.checkpoints.other_device import load_state
+from pipetrain.data.kept.batches import KeptLoader
+from pipetrain.data.splits.history import History
+from pipetrain.data.splits.inherited import Carried, classes_and_task
+from pipetrain.distributed.strategy import Strategy
 from pipetrain.inference.preprocessor import rebuild_preprocess
 from pipetrain.inference.target_units import in_target_units
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.pipeline.plan import SECTIONS
 from pipetrain.pipeline.tree import LIVE
+from pipetrain.records.log import Log
+from pipetrain.records.origin import attributes_for_weights
+from pipetrain.torch_utils import rng
 from pipetrain.training.building.build_run import BuiltData, build_data
-from pipetrain.training.building.build_task import build_task
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.checkpoint import contents
-from pipetrain.training.checkpoint.best import open_checkpoint
-from pipetrain.training.checkpoint.other_device import load_state
-from pipetrain.training.checkpoint.warm_start import history_of
-from pipetrain.training.data.carried import Carried, classes_and_task
-from pipetrain.training.data.history import History
-from pipetrain.training.data.kept_batches import KeptLoader
 from pipetrain.training.launch import Location, Overrides, existing_run, stored_plan
-from pipetrain.training.log import Log
-from pipetrain.training.origin import attributes_for_weights
-from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.saving import contents
+from pipetrain.training.saving.best import open_checkpoint
+from pipetrain.training.saving.warm_start import history_of
 from pipetrain.training.state import PREPROCESS_KEY, RunState
-from pipetrain.training.torch_utils import rng
 
 
 def load_model(

@@ -12,15 +12,15 @@ import torch
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
 from pipetrain.api.task import Task
+from pipetrain.build.float_types import input_floats
+from pipetrain.data.loading.loader import ToDevice
 from pipetrain.inference.heads import Heads, OtherHeads, as_columns
 from pipetrain.inference.inputs import call_model, read_inputs
 from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.target_units import to_target_units
-from pipetrain.training.building.float_types import input_floats
-from pipetrain.training.data.loader import ToDevice
-from pipetrain.training.float32_losses import widened
-from pipetrain.training.torch_utils import nested
-from pipetrain.training.update import AUTOCAST_TYPES
+from pipetrain.torch_utils import nested
+from pipetrain.torch_utils.float32_losses import widened
+from pipetrain.training.step.update import AUTOCAST_TYPES
 
 _NOT_FINITE = "the model's output is not finite"
 

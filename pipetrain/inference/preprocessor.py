@@ -7,9 +7,9 @@ from typing import Any
 
 from pipetrain.api.data import Preprocess
 from pipetrain.api.errors import InputError
+from pipetrain.data.preprocess_settings import apply_settings, has_settings
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.preprocessors import find_class, is_registered
-from pipetrain.training.data.preprocess_settings import apply_settings, has_settings
 
 
 def rebuild_preprocess(

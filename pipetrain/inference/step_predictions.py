@@ -16,7 +16,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.predicting import Predicted, Predicts
 from pipetrain.inference.heads import Heads, as_columns, named_parts
 from pipetrain.inference.models import TrainedRun
-from pipetrain.training.torch_utils import rng
+from pipetrain.torch_utils import rng
 
 
 class StepPredictions:

@@ -4,9 +4,9 @@ import math
 
 from torch import nn
 
+from pipetrain.build.builder import Builder
+from pipetrain.build.units_hook import ToTargetUnits
 from pipetrain.pipeline.merge import DEFAULT_STEP
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.units_hook import ToTargetUnits
 
 
 def to_target_units(builder: Builder, name: str | None) -> ToTargetUnits | None:

@@ -6,9 +6,9 @@ from pipetrain.analysis.options import tables
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import LATEST
 from pipetrain.pipeline.load import dump
-from pipetrain.stats.reader import has_record, read_record
-from pipetrain.stats.sweep import BEST_FILE, TRIALS_FOLDER, Account
-from pipetrain.training import run_folder
+from pipetrain.records import run_folder
+from pipetrain.records.reader import has_record, read_record
+from pipetrain.records.sweep import BEST_FILE, TRIALS_FOLDER, Account
 
 
 def write_best(folder: Path, account: Account) -> None:

@@ -14,20 +14,20 @@ import torch
 from pipetrain.api.errors import InputError
 from pipetrain.api.losses import LossInfo
 from pipetrain.api.reading import reading_version
+from pipetrain.build.builder import Builder
+from pipetrain.build.loss_info import loss_info_for_data
+from pipetrain.data.prepare import PreparedData
+from pipetrain.data.splits.history import History
+from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Plan, Ref
 from pipetrain.pipeline.preprocessors import stable_name
-from pipetrain.stats.reader import Unreadable, has_record
+from pipetrain.records.log import Log
+from pipetrain.records.origin import read_attributes
+from pipetrain.records.reader import Unreadable, has_record
 from pipetrain.sweeps.jobs import Job
 from pipetrain.sweeps.source import PlanLoader
+from pipetrain.torch_utils import rng
 from pipetrain.training.building.build_run import prepare_data
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.building.loss_info import loss_info_for_data
-from pipetrain.training.data.history import History
-from pipetrain.training.data.prepare import PreparedData
-from pipetrain.training.log import Log
-from pipetrain.training.origin import read_attributes
-from pipetrain.training.parallel.strategy import Strategy
-from pipetrain.training.torch_utils import rng
 
 
 class DataChanged(InputError):

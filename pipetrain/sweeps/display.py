@@ -11,7 +11,7 @@ from rich.text import Text
 
 from pipetrain.analysis.options import option_text
 from pipetrain.analysis.wording import duration, number, printable
-from pipetrain.stats.sweep import Account, Trial, TrialRun
+from pipetrain.records.sweep import Account, Trial, TrialRun
 
 _MOST_SHOWN = 8
 _SECONDS_BETWEEN_PICTURES = 0.25

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from pipetrain.analysis.leaderboard import standings
 from pipetrain.analysis.opening import Selection, open_trials
-from pipetrain.analysis.standings import standings
 from pipetrain.analysis.wording import counted, listed
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.reading import LATEST, reading_as
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.sweep import Sweep, load_sweep
-from pipetrain.stats.process import this_process
-from pipetrain.stats.reader import has_record, read_record
-from pipetrain.stats.sweep import (
+from pipetrain.records import run_folder
+from pipetrain.records.process import this_process
+from pipetrain.records.reader import has_record, read_record
+from pipetrain.records.sweep import (
     BEST_FILE,
     TRIALS_FOLDER,
     Account,
@@ -32,7 +33,6 @@ from pipetrain.sweeps.search import Search
 from pipetrain.sweeps.source import Source, refuse_changes, settings_of
 from pipetrain.sweeps.worker import OUTPUT_FOLDER
 from pipetrain.toolkit.disk_errors import writing
-from pipetrain.training import run_folder
 from pipetrain.training.signals import STOP_SIGNALS
 
 _AGAIN = "Give the same command again to go on."

@@ -14,7 +14,7 @@ import psutil
 
 from pipetrain.api.errors import RunFailed
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.system import nvidia_gpus
+from pipetrain.records.system import nvidia_gpus
 from pipetrain.sweeps import worker
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.toolkit import usable_cores

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pipetrain.analysis.options import flattened
 from pipetrain.api.monitor import Monitor
 from pipetrain.pipeline.sweep import Sweep
-from pipetrain.stats.sweep import Trial, TrialRun
+from pipetrain.records.sweep import Trial, TrialRun
 
 
 def new_runs(sweep: Sweep, trial: Trial, role: Literal["search", "confirm"]) -> list[TrialRun]:

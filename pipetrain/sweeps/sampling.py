@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.pipeline.sweep import MOST_TRIALS, Range, Sweep
-from pipetrain.stats.sweep import Trial
+from pipetrain.records.sweep import Trial
 from pipetrain.sweeps.source import as_stored
 
 WAVE = 8

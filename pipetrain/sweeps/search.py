@@ -15,14 +15,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
+from pipetrain.analysis.comparability import sample_keys
 from pipetrain.analysis.options import differing
-from pipetrain.analysis.rivals import sample_keys
 from pipetrain.analysis.wording import counted, listed
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
 from pipetrain.pipeline.sweep import Sweep
-from pipetrain.stats.reader import has_record, read_record
-from pipetrain.stats.sweep import BEST_FILE, TRIALS_FOLDER, Account, Trial, TrialRun, write_sweep
+from pipetrain.records.reader import has_record, read_record
+from pipetrain.records.sweep import BEST_FILE, TRIALS_FOLDER, Account, Trial, TrialRun, write_sweep
 from pipetrain.sweeps.display import Display
 from pipetrain.sweeps.jobs import Executor, Job, Result, data_options, sample_options
 from pipetrain.sweeps.runs import new_runs, run_options

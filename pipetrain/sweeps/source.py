@@ -17,7 +17,7 @@ from pipetrain.pipeline.mistakes import Mistakes
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.sweep import Range, Sweep
 from pipetrain.pipeline.tree import plain
-from pipetrain.training.run_folder import code_digest
+from pipetrain.records.run_folder import code_digest
 
 _MAY_RISE = ("sweep.trials", "sweep.seeds")
 

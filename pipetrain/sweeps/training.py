@@ -16,25 +16,25 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
+from pipetrain.build.builder import Builder
+from pipetrain.data import audit
+from pipetrain.data.prepare import PreparedData
+from pipetrain.data.split_digests import split_digests
+from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.stats.reader import has_record, read_record
-from pipetrain.stats.record import Record, columns_of
-from pipetrain.stats.sweep import paused_at, score_at, weights_step
+from pipetrain.records import run_folder
+from pipetrain.records.log import Log
+from pipetrain.records.reader import has_record, read_record
+from pipetrain.records.record import Record, columns_of
+from pipetrain.records.sweep import paused_at, score_at, weights_step
 from pipetrain.sweeps.data import DataChanged, KeptData, refuse_other_data
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.toolkit.disk_errors import disk_fault, in_words
-from pipetrain.training import run_folder
 from pipetrain.training.building.build_run import prepare_data
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.checkpoint.warm_start import carried_on
-from pipetrain.training.data import audit
-from pipetrain.training.data.prepare import PreparedData
-from pipetrain.training.data.split_digests import split_digests
 from pipetrain.training.launch import train_plan
-from pipetrain.training.log import Log
 from pipetrain.training.loop import NonFiniteLoss
-from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.saving.warm_start import carried_on
 
 _SECONDS_FOR_AN_ORPHAN = 60
 _HARMLESS = ("data.", "reporters.", "savers.", "run.device", "run.weights", "loader.workers")

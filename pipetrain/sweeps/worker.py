@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipetrain.api.reading import reading_as
+from pipetrain.distributed import orphans
 from pipetrain.sweeps.jobs import Job, Result
-from pipetrain.training import orphans
 
 if TYPE_CHECKING:
     from pipetrain.sweeps.data import KeptData
@@ -68,7 +68,7 @@ def warm_up(may_fork: bool, on_gpu: bool) -> bool:
     import_module("pipetrain.sweeps.training")
     if not may_fork:
         return False
-    import_module("pipetrain.training.torch_utils.compat").import_compiler()
+    import_module("pipetrain.torch_utils.compat").import_compiler()
     with closing(_Fork()) as fork:
         return not on_gpu or bool(fork.call(_can_use_cuda))
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from pipetrain.api.span import Span
 from pipetrain.diagnostics.short_plan import quiet_session
-from pipetrain.stats.reader import has_record, read_record
+from pipetrain.records.reader import has_record, read_record
 from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, trial_plan
 from pipetrain.testing.simulation.gpu import Gpu
 from pipetrain.testing.simulation.runtime import installed

@@ -14,7 +14,7 @@ from typing import Any
 from pipetrain.api.view import RunView
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.pipeline.plan import Component
-from pipetrain.stats.reader import read_record
+from pipetrain.records.reader import read_record
 from pipetrain.testing.digests import Digests, differences, digests
 from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, title, trial_plan
 from pipetrain.training.launch import Overrides

@@ -12,7 +12,7 @@ from pipetrain.api.span import Span
 from pipetrain.diagnostics.attributes import attributes
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.diagnostics.verify import verify_resume
-from pipetrain.stats.reader import read_record
+from pipetrain.records.reader import read_record
 from pipetrain.testing.digests import Digests, differences, digests
 from pipetrain.testing.short_runs import (
     STEPS,
@@ -23,8 +23,8 @@ from pipetrain.testing.short_runs import (
     title,
     trial_plan,
 )
-from pipetrain.training.checkpoint import contents
 from pipetrain.training.launch import Overrides
+from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
 
 _STATE_METHODS = ("state_dict", "load_state_dict")

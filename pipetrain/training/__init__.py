@@ -1,1 +1,1 @@
-"""Builds a plan and runs it. One step is in `loop`, `update` and `recording.recorder`."""
+"""Builds a run and trains or evaluates it. One step is in `loop`, `step` and `recording`."""

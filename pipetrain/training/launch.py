@@ -13,34 +13,29 @@ from torch import Tensor
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
+from pipetrain.build.progress import Progress
+from pipetrain.build.units_hook import CallersHooks
+from pipetrain.checkpoints.files import FOLDER, put_in_place
+from pipetrain.distributed.ddp import choose_strategy
+from pipetrain.distributed.strategy import Strategy
 from pipetrain.host import unmet
 from pipetrain.pipeline.load import PipelineError, dump, load_plan
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.overrides import dropped_by
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.reader import Unreadable, has_record, read_record
-from pipetrain.stats.record import Record
-from pipetrain.stats.run import LastBatch, Run, open_run
-from pipetrain.stats.writer import publish_leftovers
+from pipetrain.records import run_folder
+from pipetrain.records.log import Log
+from pipetrain.records.origin import read_attributes
+from pipetrain.records.reader import Unreadable, has_record, read_record
+from pipetrain.records.record import Record
+from pipetrain.records.run import LastBatch, Run, open_run
+from pipetrain.records.writer import publish_leftovers
 from pipetrain.toolkit.disk_errors import local_path, writing
-from pipetrain.training import run_folder
-from pipetrain.training.checkpoint import live_objects
-from pipetrain.training.checkpoint.changes import (
-    Change,
-    changes_since,
-    moves_the_end,
-    refuse_fixed,
-)
-from pipetrain.training.checkpoint.files import FOLDER, put_in_place
-from pipetrain.training.log import Log
-from pipetrain.training.origin import read_attributes
-from pipetrain.training.parallel.ddp import choose_strategy
-from pipetrain.training.parallel.strategy import Strategy
-from pipetrain.training.progress import Progress
-from pipetrain.training.recording.record_writer import STATS_IN_USE
+from pipetrain.torch_utils import nested
+from pipetrain.training.reporting.record_writer import STATS_IN_USE
+from pipetrain.training.saving import live_objects
+from pipetrain.training.saving.changes import Change, changes_since, moves_the_end, refuse_fixed
 from pipetrain.training.session import Session
-from pipetrain.training.torch_utils import nested
-from pipetrain.training.units_hook import CallersHooks
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]

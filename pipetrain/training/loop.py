@@ -10,21 +10,21 @@ from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
 from pipetrain.api.step_hooks import LoopHooks
-from pipetrain.training import stalls
-from pipetrain.training.checkpoint.checkpointer import Checkpointer
-from pipetrain.training.checkpoint.contents import rng_and_modes
-from pipetrain.training.data.own_generators import has_state
-from pipetrain.training.data.prepare import Loader
-from pipetrain.training.data.streams import StreamLoader
-from pipetrain.training.progress import FlushClock, Timetable
-from pipetrain.training.recording.record_writer import RecordWriter
+from pipetrain.build.progress import FlushClock, Timetable
+from pipetrain.data.loading import stalls
+from pipetrain.data.loading.streams import StreamLoader
+from pipetrain.data.prepare import Loader
+from pipetrain.torch_utils import rng
+from pipetrain.torch_utils.modes import evaluating, swapped_weights
+from pipetrain.torch_utils.own_generators import has_state
 from pipetrain.training.recording.recorder import Recorder, Row
-from pipetrain.training.recording.reporters import Reporters, observing
+from pipetrain.training.reporting.record_writer import RecordWriter
+from pipetrain.training.reporting.reporters import Reporters, observing
+from pipetrain.training.saving.checkpointer import Checkpointer
+from pipetrain.training.saving.contents import rng_and_modes
 from pipetrain.training.signals import Interrupted, Signals
 from pipetrain.training.state import RunState
-from pipetrain.training.torch_utils import rng
-from pipetrain.training.torch_utils.modes import evaluating, swapped_weights
-from pipetrain.training.update import PublishSink
+from pipetrain.training.step.update import PublishSink
 
 _ONE_STEP = Span("1 step")
 

@@ -9,33 +9,33 @@ from pathlib import Path
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
+from pipetrain.build.builder import Builder
+from pipetrain.build.error_context import add_error_context
+from pipetrain.build.progress import FlushClock, Progress
+from pipetrain.data.audit import about_split, audit
+from pipetrain.data.chance_scores import chance_scores
+from pipetrain.data.loading.stream_parts import StreamsDiffer
+from pipetrain.data.same_data import compare_data
+from pipetrain.data.split_digests import split_digests
+from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.record import Record
-from pipetrain.stats.splits import write_splits
+from pipetrain.records import run_folder
+from pipetrain.records.log import Log
+from pipetrain.records.origin import write_origin
+from pipetrain.records.record import Record
+from pipetrain.records.splits import write_splits
 from pipetrain.toolkit.disk_errors import disk_fault
-from pipetrain.training import run_folder
+from pipetrain.torch_utils.modes import set_flags
 from pipetrain.training.building.build_run import build_data, build_run
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.building.error_context import add_error_context
-from pipetrain.training.checkpoint import contents, live_objects, pending, resume, warm_start
-from pipetrain.training.checkpoint.checkpointer import Checkpointer
-from pipetrain.training.checkpoint.set_aside import clear_the_way
-from pipetrain.training.data.audit import about_split, audit
-from pipetrain.training.data.chance_scores import chance_scores
-from pipetrain.training.data.split_digests import split_digests
-from pipetrain.training.log import Log
 from pipetrain.training.loop import Loop, NonFiniteLoss
-from pipetrain.training.origin import write_origin
-from pipetrain.training.parallel.same_data import compare_data
-from pipetrain.training.parallel.strategy import Strategy
-from pipetrain.training.parallel.stream_parts import StreamsDiffer
-from pipetrain.training.progress import FlushClock, Progress
-from pipetrain.training.recording.record_writer import RecordWriter
-from pipetrain.training.recording.reporters import Reporters
+from pipetrain.training.reporting.record_writer import RecordWriter
+from pipetrain.training.reporting.reporters import Reporters
+from pipetrain.training.saving import contents, live_objects, pending, resume, warm_start
+from pipetrain.training.saving.checkpointer import Checkpointer
+from pipetrain.training.saving.set_aside import clear_the_way
 from pipetrain.training.shared_cores import sharing_cores
 from pipetrain.training.signals import Interrupted, Signals
 from pipetrain.training.state import RunState
-from pipetrain.training.torch_utils.modes import set_flags
 
 MakeClock = Callable[[Progress, Signals], FlushClock]
 

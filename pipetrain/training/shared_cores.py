@@ -16,7 +16,7 @@ from contextlib import contextmanager
 
 import torch
 
-from pipetrain.stats.core_waits import CoreWaits
+from pipetrain.records.core_waits import CoreWaits
 
 # Of the time spent waiting for a core. They lie apart, so that the policy does not flap.
 _SLEEP_ABOVE_PERCENT, _SPIN_BELOW_PERCENT = 15, 8

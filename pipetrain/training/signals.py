@@ -10,8 +10,8 @@ from time import monotonic
 from types import FrameType
 
 from pipetrain.api.view import RunView
+from pipetrain.data.loading.stalls import Watchdog
 from pipetrain.toolkit import escape_controls
-from pipetrain.training.stalls import Watchdog
 
 STOP_SIGNALS = [
     getattr(signal, name)

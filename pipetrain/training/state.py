@@ -18,25 +18,25 @@ from pipetrain.api.errors import InputError, choices
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
 from pipetrain.api.task import Task
+from pipetrain.build.current_task import CurrentTask
+from pipetrain.build.progress import Progress, steps_in
+from pipetrain.data.kept.batches import KeptLoader
+from pipetrain.data.late_test import with_test
+from pipetrain.data.loading.loader import BatchLoader
+from pipetrain.data.prepare import Loader, PreparedData
+from pipetrain.data.token_counts import TokenCounts
+from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.training.current_task import CurrentTask
-from pipetrain.training.data.kept_batches import KeptLoader
-from pipetrain.training.data.late_test import with_test
-from pipetrain.training.data.loader import BatchLoader
-from pipetrain.training.data.prepare import Loader, PreparedData
-from pipetrain.training.data.token_counts import TokenCounts
-from pipetrain.training.log import Log
-from pipetrain.training.parallel.strategy import Strategy
-from pipetrain.training.progress import Progress, steps_in
+from pipetrain.records.log import Log
+from pipetrain.torch_utils.modes import Flags
+from pipetrain.torch_utils.switches import TorchSwitches
 from pipetrain.training.recording.recorder import Recorder
-from pipetrain.training.schedules import Schedules
-from pipetrain.training.torch_utils.modes import Flags
-from pipetrain.training.torch_utils.switches import TorchSwitches
-from pipetrain.training.update import Updater
+from pipetrain.training.step.schedules import Schedules
+from pipetrain.training.step.update import Updater
 
 if TYPE_CHECKING:
-    from pipetrain.training.building.builder import Builder
+    from pipetrain.build.builder import Builder
 
 PREPROCESS_KEY = "data:preprocess"
 

@@ -13,7 +13,7 @@ from training_kit import points, small
 
 import pipetrain
 from pipetrain.analysis.findings import find
-from pipetrain.stats.record import joined
+from pipetrain.records.record import joined
 
 INPUTS = torch.randn(600, 4, generator=torch.Generator().manual_seed(0))
 GRID = torch.randn(600, 3, 6, generator=torch.Generator().manual_seed(1))

@@ -3,9 +3,9 @@ import pytest
 from record_kit import STEP, STEPS, healthy_loss, made_up
 
 from pipetrain.analysis.findings import find
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import make_rows
-from pipetrain.stats.writer import Writer
+from pipetrain.records.reader import read_record
+from pipetrain.records.record import make_rows
+from pipetrain.records.writer import Writer
 
 RNG = np.random.default_rng(0)
 

@@ -11,11 +11,11 @@ from scipy import stats
 from training_kit import points, small
 
 import pipetrain
+from pipetrain.analysis.leaderboard import standings
 from pipetrain.analysis.opening import open_selection
 from pipetrain.analysis.plot import plot
-from pipetrain.analysis.standings import standings
-from pipetrain.stats.record import make_rows
-from pipetrain.stats.sweep import Account, Trial, TrialRun, write_sweep
+from pipetrain.records.record import make_rows
+from pipetrain.records.sweep import Account, Trial, TrialRun, write_sweep
 
 FALL = np.linspace(1, 0, 10)
 

@@ -10,7 +10,7 @@ from training_kit import points, small
 
 import pipetrain
 from pipetrain.analysis.findings import find
-from pipetrain.stats.record import Record, joined, make_rows
+from pipetrain.records.record import Record, joined, make_rows
 
 RNG = np.random.default_rng(0)
 FLAT = {"loss": RNG.normal(2.3, 0.01, STEPS), "valid_loss": 2.3}

@@ -9,7 +9,7 @@ from training_kit import points, small
 import pipetrain
 from pipetrain.analysis.plot import plot
 from pipetrain.analysis.wording import duration, number
-from pipetrain.stats.record import joined, make_rows
+from pipetrain.records.record import joined, make_rows
 
 
 @pytest.fixture(scope="module")

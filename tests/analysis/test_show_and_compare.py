@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from record_kit import STEP, as_json, command, healthy_loss, made_up, save
 
-from pipetrain.stats.record import Record
-from pipetrain.stats.writer import Writer
+from pipetrain.records.record import Record
+from pipetrain.records.writer import Writer
 
 
 @pytest.fixture

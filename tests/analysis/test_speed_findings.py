@@ -5,9 +5,9 @@ from record_kit import made_up
 from torch import nn
 
 from pipetrain.analysis.findings import find
-from pipetrain.stats.core_waits import ContentionWatch
-from pipetrain.stats.record import make_rows
-from pipetrain.training.torch_utils.bf16 import suits_bf16
+from pipetrain.records.core_waits import ContentionWatch
+from pipetrain.records.record import make_rows
+from pipetrain.torch_utils.bf16 import suits_bf16
 
 
 def samples(percent, workers=0):

@@ -5,7 +5,7 @@ from PIL import Image
 from record_kit import command, made_up, save
 
 from pipetrain.dashboard.images import latest_images
-from pipetrain.stats.record import make_rows
+from pipetrain.records.record import make_rows
 
 
 @pytest.mark.slow

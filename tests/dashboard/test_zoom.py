@@ -7,10 +7,10 @@ from record_kit import made_up
 from pipetrain.dashboard import envelope
 from pipetrain.dashboard.curves import Wanted, drawing
 from pipetrain.dashboard.entry import Entry
-from pipetrain.stats.following import FollowedRecord
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import Record, make_rows
-from pipetrain.stats.writer import Writer
+from pipetrain.records.following import FollowedRecord
+from pipetrain.records.reader import read_record
+from pipetrain.records.record import Record, make_rows
+from pipetrain.records.writer import Writer
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -11,9 +11,9 @@ from training_kit import small
 
 import pipetrain
 from pipetrain import InputError
+from pipetrain.data.loading.loader import ToDevice
 from pipetrain.inference.inputs import read_inputs
 from pipetrain.inference.models import TrainedRun
-from pipetrain.training.data.loader import ToDevice
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(256, size=(12, 6, 5, 3), dtype=np.uint8)

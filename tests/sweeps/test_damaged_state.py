@@ -9,7 +9,7 @@ from pipeline_kit import command
 from search_kit import HALVING, Here, assert_same_sweep, pipeline, sweep_here
 
 from pipetrain import InputError
-from pipetrain.stats.sweep import read_sweep
+from pipetrain.records.sweep import read_sweep
 from pipetrain.toolkit import walk_data
 
 

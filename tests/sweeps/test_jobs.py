@@ -13,8 +13,8 @@ from training_kit import assert_same_run, events
 
 import pipetrain
 from pipetrain import InputError, RunFailed
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.sweep import paused_at, read_sweep
+from pipetrain.records.reader import read_record
+from pipetrain.records.sweep import paused_at, read_sweep
 from pipetrain.testing import simulated_gpu
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from search_kit import decisions, pipeline
 
-from pipetrain.stats.sweep import read_sweep
+from pipetrain.records.sweep import read_sweep
 from pipetrain.sweeps.jobs import Result
 from pipetrain.sweeps.launch import run_sweep
 

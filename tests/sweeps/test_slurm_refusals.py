@@ -12,7 +12,7 @@ from pipeline_kit import command
 from search_kit import pipeline
 from submitit.core import utils
 
-from pipetrain.stats.sweep import read_sweep
+from pipetrain.records.sweep import read_sweep
 from pipetrain.sweeps import slurm
 from pipetrain.sweeps.jobs import Result
 

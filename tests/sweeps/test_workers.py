@@ -14,7 +14,7 @@ from training_kit import assert_same_run, events, start, steps_recorded, wait_un
 
 import pipetrain
 from pipetrain.pipeline.load import load_plan
-from pipetrain.stats.sweep import read_sweep
+from pipetrain.records.sweep import read_sweep
 from pipetrain.sweeps.pool import visible_gpus
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only there are workers forked")

@@ -10,7 +10,7 @@ import torch
 from training_kit import assert_same_run, each_batch, small
 
 import pipetrain
-from pipetrain.stats import core_waits
+from pipetrain.records import core_waits
 from pipetrain.toolkit import usable_cores
 from pipetrain.training import shared_cores
 

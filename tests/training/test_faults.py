@@ -26,7 +26,7 @@ from training_kit import (
 
 import pipetrain
 from pipetrain import InputError, RunFailed
-from pipetrain.training.checkpoint import files as checkpoints
+from pipetrain.checkpoints import files as checkpoints
 
 
 def test_a_nan_stops_the_run_at_its_step_and_reaches_no_checkpoint(capsys):

@@ -12,9 +12,9 @@ from pipetrain.analysis.errors import classes, probabilities, residuals
 from pipetrain.analysis.errors.finding import Found, find_table
 from pipetrain.analysis.errors.reading import Table
 from pipetrain.api.errors import InputError
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import Record
-from pipetrain.stats.samples import ATTRIBUTE
+from pipetrain.records.reader import read_record
+from pipetrain.records.record import Record
+from pipetrain.records.samples import ATTRIBUTE
 
 Entries = list[dict[str, Any]]
 

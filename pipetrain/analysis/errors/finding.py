@@ -8,10 +8,10 @@ from pathlib import Path, PureWindowsPath
 from pipetrain.analysis.checkpoints import kept_checkpoints
 from pipetrain.analysis.errors.reading import Table
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import SPLITS, Record, columns_of
-from pipetrain.stats.samples import ATTRIBUTE, table_key
-from pipetrain.stats.weights import run_weights
+from pipetrain.records.reader import read_record
+from pipetrain.records.record import SPLITS, Record, columns_of
+from pipetrain.records.samples import ATTRIBUTE, table_key
+from pipetrain.records.weights import run_weights
 from pipetrain.toolkit.disk_errors import quoted
 
 

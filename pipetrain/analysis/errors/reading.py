@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import columns_of
-from pipetrain.stats.samples import texts, worst_first
+from pipetrain.records.record import columns_of
+from pipetrain.records.samples import texts, worst_first
 
 Kind = Literal["classes", "labels", "counts", "matches", "numbers", "other"]
 

@@ -18,7 +18,7 @@ from pipetrain.analysis.findings import (
     speed,
 )
 from pipetrain.analysis.findings.finding import Finding
-from pipetrain.stats.record import Record
+from pipetrain.records.record import Record
 
 __all__ = ["Finding", "find"]
 

@@ -7,8 +7,8 @@ import numpy as np
 from pipetrain.analysis.losses import blocks, rows_with_loss, starting_loss, steady_steps
 from pipetrain.analysis.options import components, option_text, tables, using
 from pipetrain.analysis.wording import listed, number
-from pipetrain.stats.record import Record
-from pipetrain.stats.weights import run_weights
+from pipetrain.records.record import Record
+from pipetrain.records.weights import run_weights
 
 
 def setting(record: Record, key: str) -> Any:

@@ -14,8 +14,8 @@ from pipetrain.analysis.errors.reading import Table
 from pipetrain.analysis.findings.chance import Chance, chance_of
 from pipetrain.analysis.options import components
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record, columns_of
-from pipetrain.stats.samples import ATTRIBUTE, table_key
+from pipetrain.records.record import Record, columns_of
+from pipetrain.records.samples import ATTRIBUTE, table_key
 
 Result = Literal["better", "unclear", "no better"]
 _RESULTS: tuple[Result, ...] = ("no better", "unclear", "better")

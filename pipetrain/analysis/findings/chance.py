@@ -7,7 +7,7 @@ from pipetrain.analysis.doubts import audit_of
 from pipetrain.analysis.findings.advice import setting
 from pipetrain.analysis.options import components
 from pipetrain.analysis.wording import number
-from pipetrain.stats.record import Record, columns_of
+from pipetrain.records.record import Record, columns_of
 
 _ONE_CLASS_EACH = ("classification", "segmentation", "tokens")
 

@@ -17,7 +17,7 @@ from pipetrain.analysis.losses import (
 )
 from pipetrain.analysis.wording import number
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record, columns_of, make_rows
+from pipetrain.records.record import Record, columns_of, make_rows
 
 
 @dataclass(frozen=True)

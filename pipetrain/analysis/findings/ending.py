@@ -9,7 +9,7 @@ from pipetrain.analysis.losses import broken_row
 from pipetrain.analysis.options import components
 from pipetrain.analysis.scores import history, is_loss, scores
 from pipetrain.analysis.wording import listed, steps_listed
-from pipetrain.stats.record import Record
+from pipetrain.records.record import Record
 
 
 def error_of(record: Record) -> str | None:

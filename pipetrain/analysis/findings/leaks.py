@@ -2,7 +2,7 @@
 
 from pipetrain.analysis.doubts import leaks
 from pipetrain.analysis.findings.finding import Finding
-from pipetrain.stats.record import Record
+from pipetrain.records.record import Record
 
 
 def leak(record: Record) -> Finding | None:

@@ -15,7 +15,7 @@ from pipetrain.analysis.losses import (
     steady_steps,
 )
 from pipetrain.analysis.wording import counted, number, steps_listed
-from pipetrain.stats.record import Record
+from pipetrain.records.record import Record
 
 
 def divergence(record: Record) -> Finding | None:

@@ -15,7 +15,7 @@ from pipetrain.analysis.losses import (
 )
 from pipetrain.analysis.options import components, tables, using
 from pipetrain.analysis.wording import counted, number
-from pipetrain.stats.record import Record, columns_of
+from pipetrain.records.record import Record, columns_of
 
 # A run that is still going may be at chance for this long without comment.
 _EARLY_STEPS = 200

@@ -13,7 +13,7 @@ from pipetrain.analysis.options import components, using
 from pipetrain.analysis.timing import time_spent, usual_steps
 from pipetrain.analysis.wording import counted, duration, listed, memory, steps_listed
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record, columns_of
+from pipetrain.records.record import Record, columns_of
 
 # Less than this is not worth anyone's attention, whatever share of the run it is.
 _NOTABLE_WAIT_SECONDS, _NOTABLE_CHORE_SECONDS = 1.0, 5.0

@@ -11,9 +11,9 @@ from pipetrain.analysis.options import using
 from pipetrain.analysis.scores import is_loss
 from pipetrain.analysis.wording import number
 from pipetrain.api.protocols import Rows
-from pipetrain.stats.record import Record, columns_of
-from pipetrain.stats.sweep import paused_at
-from pipetrain.stats.weights import run_weights
+from pipetrain.records.record import Record, columns_of
+from pipetrain.records.sweep import paused_at
+from pipetrain.records.weights import run_weights
 
 # Each is 1 at best, so that a fall of so many points means much the same in all.
 _SCORES = ("accuracy", "f1", "iou", "dice", "auroc", "average_precision", "r2")

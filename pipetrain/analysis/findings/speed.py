@@ -5,8 +5,8 @@ import numpy as np
 from pipetrain.analysis.findings.advice import setting
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.wording import duration
-from pipetrain.stats import core_waits
-from pipetrain.stats.record import Record
+from pipetrain.records import core_waits
+from pipetrain.records.record import Record
 
 # In a quicker step, the casts to bf16 cost as much as they save.
 _HEAVY_STEP_SECONDS = 0.015

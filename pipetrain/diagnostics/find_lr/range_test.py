@@ -16,11 +16,11 @@ from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import columns_of
+from pipetrain.records.reader import read_record
+from pipetrain.records.record import columns_of
+from pipetrain.torch_utils import nested, rng
 from pipetrain.training.loop import NonFiniteLoss
-from pipetrain.training.optimizer_set import parameters_of
-from pipetrain.training.torch_utils import nested, rng
+from pipetrain.training.step.optimizer_set import parameters_of
 
 # No table can have this name, so it is free in every pipeline.
 _NAME = "(find-lr)"

@@ -9,15 +9,15 @@ from typing import Any
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
+from pipetrain.checkpoints import files as checkpoints
 from pipetrain.diagnostics.fork.rebuild import BRANCH_POINT, State
 from pipetrain.diagnostics.replay.history import checkpoints_before, events_up_to
 from pipetrain.diagnostics.replay.scratch import Scratch, copy_checkpoint
-from pipetrain.stats import weights
-from pipetrain.stats.record import Record, joined
-from pipetrain.stats.splits import read_splits, write_splits
-from pipetrain.stats.stretches import stretch_of
-from pipetrain.training.checkpoint import best
-from pipetrain.training.checkpoint import files as checkpoints
+from pipetrain.records import weights
+from pipetrain.records.record import Record, joined
+from pipetrain.records.splits import read_splits, write_splits
+from pipetrain.records.stretches import stretch_of
+from pipetrain.training.saving import best
 
 
 def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Record, list[str]]:

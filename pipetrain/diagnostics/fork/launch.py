@@ -11,23 +11,23 @@ from typing import Any
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span
+from pipetrain.data.loading.data_loaders import without_unstated
 from pipetrain.diagnostics.fork import overrides as changed
 from pipetrain.diagnostics.fork.inherit import add_event, inherit
 from pipetrain.diagnostics.fork.rebuild import state_after
 from pipetrain.diagnostics.replay.scratch import Scratch, copy_code
+from pipetrain.distributed.ddp import choose_strategy
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.reader import has_record, read_record
-from pipetrain.stats.record import STATS_FILE, Record
-from pipetrain.stats.run import Run
-from pipetrain.stats.stretches import Stretch, stretch_of, stretches
-from pipetrain.stats.writer import Writer
+from pipetrain.records import run_folder
+from pipetrain.records.log import Log
+from pipetrain.records.reader import has_record, read_record
+from pipetrain.records.record import STATS_FILE, Record
+from pipetrain.records.run import Run
+from pipetrain.records.stretches import Stretch, stretch_of, stretches
+from pipetrain.records.writer import Writer
 from pipetrain.toolkit.disk_errors import ELSEWHERE, local_path, writing
 from pipetrain.toolkit.files import rename
-from pipetrain.training import run_folder
-from pipetrain.training.checkpoint import live_objects
-from pipetrain.training.checkpoint.changes import Change, changes_since, differences, refuse_fixed
-from pipetrain.training.data.data_loaders import without_unstated
 from pipetrain.training.launch import (
     Location,
     Overrides,
@@ -36,8 +36,8 @@ from pipetrain.training.launch import (
     resume,
     stored_plan,
 )
-from pipetrain.training.log import Log
-from pipetrain.training.parallel.ddp import choose_strategy
+from pipetrain.training.saving import live_objects
+from pipetrain.training.saving.changes import Change, changes_since, differences, refuse_fixed
 
 _STAGING = ".fork.tmp"
 _CHANGED_BY_TRAINING = ("models", "losses", "optimizers", "schedules", "step")

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_as
+from pipetrain.build.builder import Builder
+from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.record import Record
+from pipetrain.records.log import Log
+from pipetrain.records.record import Record
+from pipetrain.torch_utils import nested, rng
 from pipetrain.training.building.build_run import build_data, build_run
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.checkpoint import contents, warm_start
-from pipetrain.training.checkpoint.changes import HELD_BY_STATE, Change, refuse
-from pipetrain.training.log import Log
-from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.training.saving import contents, warm_start
+from pipetrain.training.saving.changes import HELD_BY_STATE, Change, refuse
 from pipetrain.training.session import Session
 from pipetrain.training.state import RunState
-from pipetrain.training.torch_utils import nested, rng
 
 _NO_PART_IN_TRAINING = ("data.", "reporters.", "savers.")
 # These need not show in the training loss.

@@ -10,16 +10,16 @@ import numpy as np
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.protocols import Rows, Snapshot
 from pipetrain.api.span import Span
+from pipetrain.checkpoints import files as checkpoints
 from pipetrain.diagnostics.replay import confirm
 from pipetrain.diagnostics.replay.history import checkpoints_before
 from pipetrain.diagnostics.replay.scratch import Probe, Scratch
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.stats.record import Record
-from pipetrain.stats.stretches import Stretch, stretch_of
-from pipetrain.training.checkpoint import contents
-from pipetrain.training.checkpoint import files as checkpoints
-from pipetrain.training.log import Log
+from pipetrain.records.log import Log
+from pipetrain.records.record import Record
+from pipetrain.records.stretches import Stretch, stretch_of
+from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
 
 BRANCH_POINT = f"{checkpoints.FOLDER}/fork.pt"

@@ -17,8 +17,8 @@ from torch.profiler import ProfilerActivity
 from pipetrain.api.span import Span
 from pipetrain.diagnostics.profile.result import Profile, slowest_operators
 from pipetrain.diagnostics.profile.stages import LOADING, RECORDING, REST, Stages
+from pipetrain.torch_utils import rng
 from pipetrain.training.loop import Loop
-from pipetrain.training.torch_utils import rng
 
 FOLDER = "profiles"
 _WARM_UP_STEPS, _STEPS = 5, 20

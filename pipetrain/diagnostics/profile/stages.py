@@ -12,15 +12,15 @@ from unittest.mock import patch
 import torch
 from torch.profiler import record_function
 
+from pipetrain.data.loading import loader, streams
+from pipetrain.distributed.replica import Replica
 from pipetrain.pipeline.merge import DEFAULT_STEP
-from pipetrain.training.data import loader, streams
-from pipetrain.training.optimizer_set import OptimizerSet
-from pipetrain.training.parallel.replica import Replica
+from pipetrain.torch_utils import compat
 from pipetrain.training.recording.recorder import Recorder
-from pipetrain.training.schedules import Schedules
 from pipetrain.training.state import RunState
-from pipetrain.training.torch_utils import compat
-from pipetrain.training.update import BatchUpdate
+from pipetrain.training.step.optimizer_set import OptimizerSet
+from pipetrain.training.step.schedules import Schedules
+from pipetrain.training.step.update import BatchUpdate
 
 LOADING, RECORDING, REST = "loading", "metrics and recording", "the rest"
 # A stage that begins inside another takes its time from it, so `loss` is an objective's time less

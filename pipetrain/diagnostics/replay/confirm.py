@@ -6,9 +6,9 @@ import numpy as np
 
 from pipetrain.api.protocols import Rows
 from pipetrain.diagnostics.replay.scratch import Scratch
-from pipetrain.stats.record import columns_of
-from pipetrain.training.building import provenance
-from pipetrain.training.run_folder import code_digest
+from pipetrain.records.record import columns_of
+from pipetrain.records.run_folder import code_digest
+from pipetrain.training.reporting import provenance
 from pipetrain.training.state import RunState
 
 NOT_REPEATABLE = (

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pipetrain.stats.record import Record
-from pipetrain.training.checkpoint.files import LAST
+from pipetrain.checkpoints.files import LAST
+from pipetrain.records.record import Record
 
 
 def checkpoints_before(record: Record, step: int) -> list[tuple[int, str]]:

@@ -13,13 +13,13 @@ from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.protocols import Outcome
 from pipetrain.api.task import Task
-from pipetrain.training.building.build_layouts import measure_layouts
-from pipetrain.training.data.kept_batches import KeptLoader
-from pipetrain.training.float32_losses import widened
-from pipetrain.training.losses import denominator_of
+from pipetrain.build.layouts import measure_layouts
+from pipetrain.data.kept.batches import KeptLoader
+from pipetrain.torch_utils import nested, rng
+from pipetrain.torch_utils.float32_losses import widened
+from pipetrain.torch_utils.modes import evaluating
 from pipetrain.training.state import RunState
-from pipetrain.training.torch_utils import nested, rng
-from pipetrain.training.torch_utils.modes import evaluating
+from pipetrain.training.step.losses import denominator_of
 
 _BAD_LOSS = "loss is not finite"
 

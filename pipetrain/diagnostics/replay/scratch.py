@@ -14,22 +14,22 @@ from pipetrain.api.protocols import Rows, Snapshot
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
+from pipetrain.build.progress import FlushClock, Progress
+from pipetrain.checkpoints import files as checkpoints
 from pipetrain.diagnostics.replay.history import checkpoints_before
 from pipetrain.pipeline.load import dump, load_plan
 from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.stats.reader import read_record
-from pipetrain.stats.record import Record
-from pipetrain.stats.splits import SPLITS_FILE
-from pipetrain.stats.stretches import Stretch, stretches
-from pipetrain.training import run_folder
-from pipetrain.training.checkpoint import files as checkpoints
-from pipetrain.training.log import Log
+from pipetrain.records import run_folder
+from pipetrain.records.log import Log
+from pipetrain.records.reader import read_record
+from pipetrain.records.record import Record
+from pipetrain.records.splits import SPLITS_FILE
+from pipetrain.records.stretches import Stretch, stretches
+from pipetrain.torch_utils import rng
 from pipetrain.training.loop import NonFiniteLoss
-from pipetrain.training.progress import FlushClock, Progress
 from pipetrain.training.session import Session
 from pipetrain.training.signals import Signals
-from pipetrain.training.torch_utils import rng
 
 # No table can have this name, so it is free in every pipeline.
 _PROBE = "(replay)"

@@ -17,9 +17,9 @@ from pipetrain.diagnostics.replay import samples as replay_samples
 from pipetrain.diagnostics.replay.picture import draw
 from pipetrain.diagnostics.replay.samples import Sample, Scored
 from pipetrain.diagnostics.replay.scratch import Probe, Scratch
-from pipetrain.stats.reader import read_record
+from pipetrain.records.log import Log
+from pipetrain.records.reader import read_record
 from pipetrain.training.launch import Location, existing_run
-from pipetrain.training.log import Log
 from pipetrain.training.state import RunState
 
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipetrain.testing.simulation.gpu import Gpu, tensors_in
 from pipetrain.testing.simulation.waits import function_wait
-from pipetrain.training.torch_utils import compat
+from pipetrain.torch_utils import compat
 
 _CPU = torch.device("cpu")
 _FROM_VALUES = ("tensor", "as_tensor", "asarray", "new_tensor")

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from pipetrain.training.torch_utils import compat
+from pipetrain.torch_utils import compat
 
 T = TypeVar("T")
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from pipetrain.build.devices import DEVICE_VARIABLE
 from pipetrain.testing.simulation.functions import Functions
 from pipetrain.testing.simulation.gpu import Gpu
 from pipetrain.testing.simulation.operators import run_operator
-from pipetrain.training.building.devices import DEVICE_VARIABLE
-from pipetrain.training.torch_utils import compat
+from pipetrain.torch_utils import compat
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""From a plan to built components."""
+"""Adds what only training needs to what `pipetrain.build` makes, giving a `RunState`."""

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pipetrain.api.errors import InputError
+from pipetrain.build.builder import Builder
 from pipetrain.pipeline.plan import Component
 from pipetrain.pipeline.signature import unwrapped
-from pipetrain.training.building.builder import Builder
 from pipetrain.training.recording.sklearn_metrics import (
     SklearnMetric,
     answer_of,

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipetrain.build.builder import Builder
+from pipetrain.build.loss_info import loss_info_of
+from pipetrain.data.prepare import PreparedData
 from pipetrain.pipeline.signature import is_torchs, unwrapped
 from pipetrain.training.building.argument_order import ordered_loss
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.building.loss_info import loss_info_of
-from pipetrain.training.data.prepare import PreparedData
 
 
 def adapt_losses(builder: Builder, data: PreparedData) -> None:

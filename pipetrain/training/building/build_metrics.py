@@ -4,10 +4,10 @@ import inspect
 from typing import Any
 
 from pipetrain.api.reading import reading_version
+from pipetrain.build.builder import Builder
 from pipetrain.pipeline.merge import DEFAULT_TABLES
 from pipetrain.pipeline.signature import unwrapped
 from pipetrain.training.building.argument_order import ordered_metric
-from pipetrain.training.building.builder import Builder
 from pipetrain.training.recording.metrics import Metrics
 from pipetrain.training.recording.pooled_metric import PooledMetric
 

@@ -12,34 +12,34 @@ from pipetrain.api.data import Data
 from pipetrain.api.errors import InputError
 from pipetrain.api.losses import training_for
 from pipetrain.api.reading import reading_as
+from pipetrain.build.builder import Builder
+from pipetrain.build.error_context import error_context
+from pipetrain.build.float_types import in_the_models_type
+from pipetrain.build.layouts import set_layouts
+from pipetrain.build.loss_info import loss_info_for_data
+from pipetrain.build.task import with_task
+from pipetrain.data.kept.batches import KeptLoader
+from pipetrain.data.kept.loaders import keep_loaders
+from pipetrain.data.loading.data_loaders import with_settings, without_loaders
+from pipetrain.data.loading.loader import is_whole_batch
+from pipetrain.data.loading.torchvision_moves import moving_targets
+from pipetrain.data.prepare import Loader, PreparedData, as_data, prepare
+from pipetrain.data.samples import Collator
+from pipetrain.data.splits.history import History
+from pipetrain.data.splits.inherited import Carried
+from pipetrain.data.token_counts import TokenCounts
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.stats.reader import has_record
-from pipetrain.training.building.build_layouts import set_layouts
+from pipetrain.records.reader import has_record
+from pipetrain.torch_utils import cuda, rng
 from pipetrain.training.building.build_losses import adapt_losses
 from pipetrain.training.building.build_metrics import build_metrics
 from pipetrain.training.building.build_samples import sample_recorder
-from pipetrain.training.building.build_task import with_task
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.building.error_context import error_context
-from pipetrain.training.building.float_types import in_the_models_type
-from pipetrain.training.building.loss_info import loss_info_for_data
-from pipetrain.training.data.carried import Carried
-from pipetrain.training.data.data_loaders import with_settings, without_loaders
-from pipetrain.training.data.history import History
-from pipetrain.training.data.kept_batches import KeptLoader
-from pipetrain.training.data.kept_loaders import keep_loaders
-from pipetrain.training.data.loader import is_whole_batch
-from pipetrain.training.data.prepare import Loader, PreparedData, as_data, prepare
-from pipetrain.training.data.samples import Collator
-from pipetrain.training.data.token_counts import TokenCounts
-from pipetrain.training.data.torchvision_moves import moving_targets
-from pipetrain.training.optimizer_set import needs_closure
 from pipetrain.training.recording.full_size import FullSizeTargets
 from pipetrain.training.recording.recorder import Recorder
-from pipetrain.training.schedules import Schedules
 from pipetrain.training.state import RunState
-from pipetrain.training.torch_utils import cuda, rng
-from pipetrain.training.update import Updater
+from pipetrain.training.step.optimizer_set import needs_closure
+from pipetrain.training.step.schedules import Schedules
+from pipetrain.training.step.update import Updater
 
 
 class BuiltData(NamedTuple):

@@ -1,11 +1,11 @@
 """Decides which splits get a record of each sample."""
 
+from pipetrain.build.builder import Builder
+from pipetrain.build.layouts import keeps_order
+from pipetrain.data.kept.batches import KeptLoader
+from pipetrain.data.loading.loader import BatchLoader
+from pipetrain.data.prepare import Loader
 from pipetrain.pipeline.merge import DEFAULT_STEP
-from pipetrain.training.building.build_layouts import keeps_order
-from pipetrain.training.building.builder import Builder
-from pipetrain.training.data.kept_batches import KeptLoader
-from pipetrain.training.data.loader import BatchLoader
-from pipetrain.training.data.prepare import Loader
 from pipetrain.training.recording.samples import INSIST, MOST_SAMPLES, SampleRecorder
 
 

@@ -1,1 +1,1 @@
-"""From the values of each batch to rows, summaries and reporters."""
+"""From the values of each batch to rows and summaries."""

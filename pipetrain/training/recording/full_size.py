@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from pipetrain.training.data.loader import BatchLoader
-from pipetrain.training.data.prepare import Loader
+from pipetrain.data.loading.loader import BatchLoader
+from pipetrain.data.prepare import Loader
 
 
 class FullSizeTargets:

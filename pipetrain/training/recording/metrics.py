@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pipetrain.api.errors import InputError
-from pipetrain.training.current_task import CurrentTask
-from pipetrain.training.parallel.strategy import Strategy
-from pipetrain.training.torch_utils import nested
+from pipetrain.build.current_task import CurrentTask
+from pipetrain.distributed.strategy import Strategy
+from pipetrain.torch_utils import nested
 
 Tally = tuple[NDArray[Any], NDArray[np.float64], NDArray[np.float64]]
 """For each sample: its row, its sum and its count."""

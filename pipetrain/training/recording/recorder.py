@@ -16,16 +16,16 @@ from torch import Tensor
 from pipetrain.api.columns import Kind, is_reserved
 from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
+from pipetrain.data.token_counts import TokenCounts
+from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
-from pipetrain.stats.record import FIXED_COLUMNS, TOKEN_RATE, make_rows
-from pipetrain.training.data.token_counts import TokenCounts
-from pipetrain.training.parallel.strategy import Strategy
+from pipetrain.records.record import FIXED_COLUMNS, TOKEN_RATE, make_rows
+from pipetrain.torch_utils.cuda import DeviceClock
 from pipetrain.training.recording import sums
 from pipetrain.training.recording.full_size import FullSizeTargets
 from pipetrain.training.recording.metrics import Metrics
 from pipetrain.training.recording.samples import LocalSamples, SampleRecorder
 from pipetrain.training.recording.sums import WHOLE_BATCH, Column, Sums
-from pipetrain.training.torch_utils.cuda import DeviceClock
 
 _NAME = re.compile(r"[\w./-]{1,100}")
 _MOST_COLUMNS = 500

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from pipetrain.api import columns
 from pipetrain.api.protocols import Rows
-from pipetrain.training.current_task import CurrentTask
-from pipetrain.training.data.loader import BatchLoader
-from pipetrain.training.data.own_generators import has_state
+from pipetrain.build.current_task import CurrentTask
+from pipetrain.data.loading.loader import BatchLoader
+from pipetrain.torch_utils import nested, rng
+from pipetrain.torch_utils.own_generators import has_state
 from pipetrain.training.recording.metrics import FullSize, HeldOutputs
 from pipetrain.training.recording.sample_table import Columns, SampleTable
-from pipetrain.training.torch_utils import nested, rng
 
 # Beyond these, records cost enough that they are kept only with run.sample_records = true.
 MOST_SAMPLES = 1_000_000

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
+from pipetrain.build.current_task import CurrentTask
 from pipetrain.pipeline.signature import unwrapped
-from pipetrain.training.current_task import CurrentTask
 
 Answer = Literal["predictions", "probabilities", "logits"]
 

@@ -18,9 +18,9 @@ from training_kit import assert_same_run
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.inference.evaluate import evaluate
 from pipetrain.inference.models import TrainedRun
 from pipetrain.testing import simulated_gpu
+from pipetrain.training.evaluate import evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

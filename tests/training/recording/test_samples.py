@@ -12,7 +12,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from training_kit import each_batch, hard_pipeline, points, small, stop_at, train_until_stopped
 
 import pipetrain
-from pipetrain.stats.reader import read_record
+from pipetrain.records.reader import read_record
 
 
 def missing(run):

@@ -1,0 +1,1 @@
+"""Calls a plan's factories for the data, the task and the models."""

@@ -1,0 +1,82 @@
+"""Measures the layout of the data's batches, for whatever has to cut them."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from pipetrain.api import columns
+from pipetrain.api.data import Batch
+from pipetrain.api.task import Task
+from pipetrain.build.builder import Builder
+from pipetrain.data.prepare import PreparedData
+from pipetrain.data.samples import IndexedSplit, spread
+from pipetrain.data.splits.sample_hashes import Split
+from pipetrain.torch_utils import nested, rng
+from pipetrain.torch_utils.layout import Layout
+from pipetrain.torch_utils.own_generators import has_state
+
+_SAMPLES_TRIED = 16
+
+
+def set_layouts(builder: Builder, data: PreparedData) -> None:
+    """For a run that cuts its batches: into micro-batches, or among processes."""
+    strategy = builder.strategy
+    strategy.stored_layout, strategy.layout = measure_layouts(data, builder.view.task)
+    if builder.plan.loader.micro_batch_size and not strategy.layout.can_cut:
+        builder.task.notes.append(
+            "loader.micro_batch_size has no effect, since the batches run their samples together. "
+            "Let the collate function give a list of samples."
+        )
+
+
+def measure_layouts(data: PreparedData, task: Task) -> tuple[Layout, Layout]:
+    """Of batches as they are stored, and as the model gets them."""
+    train, to_device = data.splits["train"], data.to_device
+    owners = (train.dataset, train.collator.collate, train.collator.adapter)
+    with _unchanged(*owners), rng.fork_rng(to_device.device):
+        try:
+            stored = [_repeated(train, count) for count in (2, 3)]
+            layouts = [Layout.of(*stored), Layout.of(*map(to_device, stored))]
+        except Exception:
+            # A collate function may insist on pairs, say. Samples are then taken to come first.
+            layouts = [Layout(), Layout()]
+    own_cut = None if type(task).cut is Task.cut else task.cut
+    return replace(layouts[0], task_cut=own_cut), replace(layouts[1], task_cut=own_cut)
+
+
+def keeps_order(split: IndexedSplit) -> bool:
+    """Whether a batch has its samples along its first axis, in the order that they were read.
+
+    A collate function may sort them by length, say. Reversing some samples shows that.
+    """
+    collate, adapter = split.collator.collate, split.collator.adapter
+    if collate is None and adapter is None:
+        return True
+    rows = split.rows[spread(len(split), _SAMPLES_TRIED)]
+    with _unchanged(split.dataset, collate, adapter), columns.collecting(None):
+        try:
+            layout = Layout.of(_repeated(split, 2), _repeated(split, 3))
+            back = layout.take(split.peek(rows.flip(0)), list(range(len(rows)))[::-1])
+            pairs = zip(*map(nested.tensors_in, (split.peek(rows), back)), strict=True)
+            return layout.axis == 0 and all(nested.equal(*pair) for pair in pairs)
+        except Exception:
+            return False
+
+
+def _repeated(split: Split, count: int) -> Batch:
+    if isinstance(split, IndexedSplit):
+        return split.peek(split.rows[:1].repeat(count))
+    with rng.fork_rng(seed=0):
+        return split.collator.stack(split.head(1) * count)
+
+
+@contextmanager
+def _unchanged(*components: Any) -> Iterator[None]:
+    """A look at the data must not advance whatever counts its own calls."""
+    stateful = [each for each in components if has_state(each) and hasattr(each, "load_state_dict")]
+    states = [copy.deepcopy(each.state_dict()) for each in stateful]
+    yield
+    for each, state in zip(stateful, states, strict=True):
+        each.load_state_dict(state)

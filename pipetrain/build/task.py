@@ -1,0 +1,71 @@
+"""Builds the task, which comes after the data and before everything that depends on it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pipetrain.api.data import Batch, DataInfo
+from pipetrain.api.losses import training_for
+from pipetrain.api.reading import reading_version
+from pipetrain.api.task import Task
+from pipetrain.build.builder import Builder
+from pipetrain.build.current_task import CurrentTask
+from pipetrain.build.error_context import error_context
+from pipetrain.build.first_step import Probing
+from pipetrain.build.loss_info import loss_info_of
+from pipetrain.data.prepare import OnDemand, PreparedData
+from pipetrain.data.splits.sample_hashes import Split
+from pipetrain.data.targets import DataTargets
+
+
+def build_task(builder: Builder, example: Batch | None) -> Task:
+    """Its factory sees `example` as `run.batch`, and the losses that are live objects."""
+    plan = builder.plan
+    live = {name: plan.live.get(each.key) for name, each in plan.sections["losses"].items()}
+    builder.batch = example
+    builder.losses.update({name: loss for name, loss in live.items() if loss is not None})
+    with training_for(losses := loss_info_of(plan)):
+        task: Task = builder.build(
+            plan.task, fits=lambda it: isinstance(it, Task), wanted="a pipetrain.Task"
+        )
+    builder.batch = None
+    builder.losses.clear()
+    probing = Probing(
+        builder.models,
+        builder.losses,
+        builder.device,
+        builder.strategy,
+        losses.applied,
+        plan.run.compile,
+    )
+    builder.task = CurrentTask(task, plan.task.use, builder.strategy, probing)
+    return task
+
+
+def with_task(builder: Builder, prepared: PreparedData) -> PreparedData:
+    """The data as the task has it described to the other components."""
+    builder.data_info = info = prepared.info
+    task = build_task(builder, prepared.example)
+    builder.task.task = task = task.with_targets(DataTargets(prepared))
+    # The weights of a run from before there were tasks have an output for the ignored label too.
+    if reading_version() > 1:
+        info = _without_label(info, prepared.splits.values(), task.ignore_index)
+    with error_context(builder.plan, builder.plan.task):
+        # A task may describe the data anew, but which splits there are is not for it to say.
+        builder.data_info = replace(task.adapt(info), sizes=info.sizes)
+    return replace(prepared, info=builder.data_info)
+
+
+def _without_label(info: DataInfo, splits: Iterable[Split], label: int | None) -> DataInfo:
+    """Numbered classes run up to the largest label. One such as 255, far past the rest, is none."""
+    if label is None or label < 0 or not isinstance(info.classes, OnDemand):
+        return info
+
+    def count() -> int:
+        if info.num_classes != label + 1:
+            return info.num_classes
+        others = max(int(each.labels.masked_fill(each.labels == label, 0).max()) for each in splits)
+        return others + 1 if others + 1 < label else info.num_classes
+
+    classes = OnDemand(lambda: list(info.classes[: count()]))
+    counts = OnDemand(lambda: list(info.class_counts[: len(classes)]))
+    return replace(info, classes=classes, class_counts=counts)

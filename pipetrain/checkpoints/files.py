@@ -1,0 +1,167 @@
+"""Checkpoint files: written whole or not at all, and checked before they are believed.
+
+Each name has a file of its own, so that whoever writes to one checkpoint changes no other.
+"""
+
+import os
+import pickle
+import shutil
+import sys
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from threading import Event
+from typing import Any, BinaryIO
+
+import torch
+
+from pipetrain.api.errors import InputError, choices
+from pipetrain.checkpoints.copies import on_cpu
+from pipetrain.toolkit import atomic_write
+from pipetrain.toolkit.disk_errors import FileInUse, patiently
+from pipetrain.toolkit.files import rename
+from pipetrain.training.saving.contents import FORMAT_VERSION
+
+FOLDER = "checkpoints"
+LAST = f"{FOLDER}/last.pt"
+_BYTES_AT_ONCE = 64 << 20
+
+
+class Damaged(InputError):
+    """A file that cannot be trusted as a checkpoint."""
+
+
+def write(path: Path, state: dict[str, Any], cancelled: Event | None = None) -> bool:
+    """Gives False if another program has `path` open. The checkpoint then waits beside it."""
+    return _place(path, partial(_save, on_cpu(state), cancelled or Event()))
+
+
+def duplicate(source: Path, path: Path, cancelled: Event | None = None) -> bool:
+    """As `write`, of a checkpoint that is on disk."""
+    return _place(path, partial(_copy, newest(source), cancelled or Event()))
+
+
+def part_hard_links(folder: Path) -> None:
+    """Earlier releases gave one file several names."""
+    for path in sorted((folder / FOLDER).glob("*.pt")):
+        if path.is_file() and newest(path).stat().st_nlink > 1:
+            duplicate(path, path)
+
+
+def _place(path: Path, make: Callable[[Path], None]) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # One that waits is always the newer, so it is the one to replace.
+    if newest(path) == path:
+        with suppress(FileInUse):
+            make(path)
+            return True
+    make(_waiting(path))
+    return _put_in_place(path)
+
+
+def _save(state: dict[str, Any], cancelled: Event, path: Path) -> None:
+    with atomic_write(path) as file:
+        torch.save(state, _Cancellable(file, cancelled))  # type: ignore[arg-type]
+
+
+class _Cancellable:
+    """A file that another thread can stop from being written any further."""
+
+    def __init__(self, file: BinaryIO, cancelled: Event) -> None:
+        self._file, self._cancelled, self.flush = file, cancelled, file.flush
+
+    def write(self, content: bytes) -> int:
+        if self._cancelled.is_set():
+            raise InterruptedError("it was cancelled")
+        return self._file.write(content)
+
+
+def _copy(source: Path, cancelled: Event, path: Path) -> None:
+    # The source is closed first, since it may be the file that is replaced.
+    with atomic_write(path) as file, source.open("rb") as original:
+        copied = _copy_in_kernel(original, file, cancelled)
+        original.seek(copied)
+        file.seek(copied)
+        shutil.copyfileobj(original, _Cancellable(file, cancelled))
+
+
+def _copy_in_kernel(original: BinaryIO, file: BinaryIO, cancelled: Event) -> int:
+    """Gives the bytes done. XFS, Btrfs and ZFS share the blocks, and NFS copies on the server."""
+    copied = 0
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # Not every disk, or build of Python, has it.
+            while not cancelled.is_set() and (
+                count := os.copy_file_range(original.fileno(), file.fileno(), _BYTES_AT_ONCE)
+            ):
+                copied += count
+    return copied
+
+
+def _waiting(path: Path) -> Path:
+    return path.with_name(f"{path.name}.new")
+
+
+def newest(path: Path) -> Path:
+    return _waiting(path) if _waiting(path).exists() else path
+
+
+def put_in_place(folder: Path) -> list[Path]:
+    """Rename the run's waiting checkpoints. Gives the files that are still in use."""
+    paths = [each.with_suffix("") for each in (folder / FOLDER).glob("*.pt.new")]
+    return [path for path in paths if not _put_in_place(path)]
+
+
+def _put_in_place(path: Path) -> bool:
+    with suppress(FileInUse):
+        rename(_waiting(path), path, patience=0)
+        return True
+    return False
+
+
+def read(path: Path, only_small_values: bool = False) -> dict[str, Any]:
+    """With `only_small_values` it is quick: the tensors are neither loaded nor checked."""
+    path = newest(path)
+    try:
+        # torch.load does not look at the checksums that torch.save writes.
+        with patiently(lambda: path.open("rb"), seconds=0.25) as file:
+            with zipfile.ZipFile(file) as archive:
+                if not only_small_values and (member := archive.testzip()) is not None:
+                    raise Damaged(f"{path} is damaged: the checksum of {member} is wrong")
+            file.seek(0)
+            device = "meta" if only_small_values else "cpu"
+            state = torch.load(file, map_location=device, weights_only=True)
+    except (Damaged, MemoryError):
+        raise
+    except PermissionError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except pickle.UnpicklingError:
+        raise Damaged(f"{path} is damaged, or holds objects that would run code to load") from None
+    except Exception as error:
+        if path.suffix in (".safetensors", ".onnx"):
+            raise Damaged(f"{path} is not a pipetrain checkpoint") from None
+        raise Damaged(f"{path} is damaged: {error}") from None
+    if not isinstance(state, dict) or "models" not in state or "format_version" not in state:
+        raise Damaged(f"{path} is not a pipetrain checkpoint")
+    if state["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer pipetrain; upgrade to open it")
+    return state
+
+
+def peek(path: Path) -> dict[str, Any] | None:
+    """For its small values. Gives None unless it is a checkpoint."""
+    for quickly in (True, False):  # Not every kind of tensor can be left unloaded.
+        with suppress(Damaged):
+            return read(path, only_small_values=quickly)
+    return None
+
+
+def find(folder: Path, name: str | Path) -> Path:
+    """`last`, `best`, another file name in the run's checkpoints, or a path."""
+    stored = folder / FOLDER
+    for path in (stored / f"{name}.pt", stored / name, Path(name)):
+        if path.is_file():
+            return path
+    hint = choices(path.stem for path in stored.glob("*.pt"))
+    raise InputError(f'{folder} has no checkpoint "{name}"; {hint}')

@@ -1,0 +1,54 @@
+"""`tag` and `note`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipetrain.api.errors import InputError
+from pipetrain.cli.output import JsonFlag, echo, emit
+
+Marked = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or a sweep's.")]
+
+
+def tag(
+    run: Marked,
+    tags: Annotated[list[str], typer.Argument(metavar="TAG...", help="As in baseline.")],
+    remove: Annotated[bool, typer.Option("--remove", help="Take these tags off.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Put tags on a run, by which `show`, `read_runs` and the dashboard can pick it out."""
+    from pipetrain.records.tags import change_marks, read_marks
+
+    folder = _folder(run)
+    if remove and (absent := [each for each in tags if not read_marks(folder).has([each])]):
+        echo(f'{run} did not have the tag "{absent[0]}".', err=True)
+    marks = change_marks(folder, remove=tags) if remove else change_marks(folder, add=tags)
+    emit(asdict(marks), as_json, f"Tags: {', '.join(marks.tags) or 'none'}")
+
+
+def note(
+    run: Marked,
+    text: Annotated[str, typer.Argument(metavar="TEXT", help='With "", the note is removed.')],
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a note on a run, in place of any that it had."""
+    from pipetrain.analysis.wording import printable
+    from pipetrain.records.tags import change_marks, read_marks
+
+    folder = _folder(run)
+    if earlier := read_marks(folder).note:
+        echo(f"The note was: {printable(earlier)}", err=True)
+    emit(asdict(change_marks(folder, note=text)), as_json, "")
+
+
+def _folder(run: Path) -> Path:
+    from pipetrain.records.reader import has_record
+    from pipetrain.records.record import STATS_FILE
+    from pipetrain.records.sweep import is_sweep
+
+    folder = run.parent if run.name == STATS_FILE else run
+    if not (has_record(folder) or is_sweep(folder)):
+        raise InputError(f"{run} is not the folder of a run or a sweep")
+    return folder

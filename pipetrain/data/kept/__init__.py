@@ -1,0 +1,1 @@
+"""`Data(keep_loaders=True)`: DataLoaders that make their own batches, as under Lightning."""

@@ -1,0 +1,101 @@
+"""How one batch of a kept loader is read, in this process or in a worker."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
+
+from pipetrain.api.data import Batch
+from pipetrain.data.kept.loaders import AS_READ, Kept
+from pipetrain.data.loading.loader import Published, publishing
+from pipetrain.data.samples import IndexedSplit
+from pipetrain.torch_utils import nested, rng
+from pipetrain.torch_utils.own_generators import OwnGenerators
+
+Job = tuple[int, Sequence[Any]]
+"""A batch's seed, and its indices."""
+
+
+@dataclass(frozen=True)
+class BatchReader:
+    """Reads a batch as a DataLoader does. It may be sent to a worker."""
+
+    dataset: Any
+    collate: Callable[[Any], Any]
+
+    def __call__(self, job: Job) -> tuple[Batch, Published]:
+        seed, indices = job
+        rng.seed_globals(seed)
+        if get_worker_info() is not None:
+            # Which worker reads a batch must change nothing.
+            _generators_of(self).seed(seed)
+        with publishing() as published:
+            return self.batch(indices), published
+
+    def batch(self, indices: Sequence[Any]) -> Batch:
+        if getattr(self.dataset, "__getitems__", None):
+            items = self.dataset.__getitems__(indices)
+        else:
+            items = [self.dataset[index] for index in indices]
+        return Batch(self.collate(items), None, len(indices))
+
+
+@dataclass
+class SeededPasses(IterableDataset[Any]):
+    """A stream in lasting workers, whose draws must not depend on the passes before a resume."""
+
+    stream: Any
+    seed: int
+    epoch: int
+    repeat: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        worker, seed = get_worker_info(), rng.derive(self.seed, self.epoch)
+        rng.seed_globals(rng.derive(seed, worker.id if worker else 0))
+        # Alike in every worker, since each may shuffle the whole before it takes its share.
+        OwnGenerators([self.stream]).seed(seed)
+        self.epoch += self.repeat
+        items: Iterator[Any] = iter(self.stream)
+        return items
+
+
+_found_in_worker: list[OwnGenerators] = []
+
+
+def _generators_of(reader: BatchReader) -> OwnGenerators:
+    """Looked for in the worker, since its `worker_init_fn` may have made some."""
+    if not _found_in_worker:
+        _found_in_worker.append(OwnGenerators([reader.dataset, reader.collate]))
+    return _found_in_worker[0]
+
+
+def plain_tensors(kept: Kept) -> IndexedSplit | None:
+    """Where indexing a whole batch at a time gives what the loader would."""
+    if kept.loader.collate_fn is not default_collate or kept.loader.worker_init_fn is not None:
+        return None
+    samples = IndexedSplit.of(kept.dataset, AS_READ)
+    is_plain = type(samples.dataset) is TensorDataset
+    return samples if is_plain and not any(map(nested.is_sparse, samples.dataset.tensors)) else None
+
+
+def gathered(samples: IndexedSplit, jobs: Sequence[Job]) -> Iterator[tuple[Batch, Published]]:
+    indices = np.fromiter(chain.from_iterable(some for _, some in jobs), np.int64)
+    order = samples.rows[torch.from_numpy(indices)]
+    for rows in order.split([len(some) for _, some in jobs]):
+        tensors = [it.index_select(0, rows.to(it.device)) for it in samples.dataset.tensors]
+        yield Batch(tensors, None, len(rows)), []
+
+
+def with_size(batch: Any) -> Batch:
+    """By its first tensor, or as a list of samples."""
+    sizes = (len(it) for it in nested.tensors_in(batch) if it.ndim)
+    return Batch(batch, None, next(sizes, len(batch) if isinstance(batch, list) else 1) or 1)

@@ -1,0 +1,396 @@
+"""Delivers a split's batches, ready for the model.
+
+The order is a function of (seed, epoch) and every draw a function of (seed, epoch, batch), so a
+loader has no state: it can start anywhere, and workers change nothing.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pipetrain.api import columns
+from pipetrain.api.data import Batch, Preprocess
+from pipetrain.data.loading import workers
+from pipetrain.data.loading.attribute_changes import AttributeChanges
+from pipetrain.data.loading.gpu_rows import KeptRows
+from pipetrain.data.loading.stalls import waiting_for_data
+from pipetrain.data.loading.torchvision_moves import MovingTargets
+from pipetrain.data.samples import IndexedSplit
+from pipetrain.distributed.strategy import Sharding
+from pipetrain.torch_utils import cuda, nested, rng
+from pipetrain.torch_utils.own_generators import OwnGenerators, has_state
+from pipetrain.torch_utils.reachable_state import is_users_code
+
+Published = list[tuple[str, float, columns.Kind]]
+_Block = tuple[Any, int, int, int]
+"""Some batches in one piece, their epoch, the first one's number, and how many of them to skip."""
+
+# Small batches are gathered and preprocessed together, in blocks that still fit the CPU's cache.
+_BLOCK_VALUES = 2**17
+
+
+class _Job(NamedTuple):
+    """One batch to read, perhaps in a worker."""
+
+    epoch: int
+    batch: int
+    rows: np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class ToDevice:
+    """Moves a batch in stored form to the device and preprocesses it, ready for the model."""
+
+    device: torch.device
+    preprocess: Preprocess | None = None
+    target_is_input: bool = False
+    class_targets: bool = False
+    input_floats: torch.dtype | None = None
+    """Set for a model that needs its input in this type. The targets' floats then get theirs."""
+    target_floats: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        if isinstance(self.preprocess, nn.Module):
+            self.preprocess.to(self.device)
+
+    def __call__(self, batch: Batch) -> Batch:
+        inputs, targets, size = batch
+        if type(inputs) is Tensor and type(targets) is Tensor:
+            batch = Batch(self._place(inputs), self._place(targets), size)
+        else:
+            batch = nested.moved(
+                self._place, batch, None if self.device == rng.CPU else self.device
+            )
+        if self.preprocess is not None:
+            batch = self.preprocess(batch)
+        if self.input_floats is not None:
+            inputs = nested.as_floats(batch.input, self.input_floats)
+            batch = Batch(inputs, nested.as_floats(batch.target, self.target_floats), batch.size)
+        if self.target_is_input:
+            is_sparse = nested.is_sparse(batch.input)
+            return batch._replace(target=batch.input.to_dense() if is_sparse else batch.input)
+        target = batch.target
+        if self.class_targets and isinstance(target, Tensor) and not target.is_floating_point():
+            return batch._replace(target=target.long())
+        return batch
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        # NumPy's defaults are not what a model takes.
+        is_rounded = tensor.dtype == torch.float64 and self.input_floats is not torch.float64
+        dtype = torch.get_default_dtype() if is_rounded else tensor.dtype
+        kind = self.device.type
+        if kind == "mps" and tensor.ndim > 3:
+            # With channels last, BatchNorm's gradients are wrong there.
+            tensor = tensor.contiguous()
+        return tensor.to(self.device, dtype, non_blocking=kind == "cuda")
+
+
+@dataclass(frozen=True)
+class BatchLoader:
+    """The batches of an indexed split: gathered from tensors in memory, or read from a dataset."""
+
+    split: str
+    samples: IndexedSplit
+    to_device: ToDevice
+    batch_size: int
+    seed: int
+    repeat: bool = False
+    shuffle: bool = False
+    drop_last: bool = False
+    augment: Sequence[Any] = ()
+    workers: int = 0
+    sharding: Sharding = field(default_factory=Sharding)
+    balance: bool = False
+    seeds_own_generators: bool = True
+    keep_on_gpu: bool = True
+    augments_on_gpu: bool = False
+    sees_changes: bool = True
+    """Whether each epoch is read from the dataset as it then is."""
+
+    @cached_property
+    def epoch_samples(self) -> int:
+        size = len(self.samples)
+        return size - size % self.batch_size if self.drop_last else size
+
+    @cached_property
+    def epoch_batches(self) -> int:
+        return math.ceil(self.epoch_samples / self.batch_size)
+
+    def rows(self, epoch: int) -> Tensor:
+        """The dataset's indices in the order of one epoch, counted from 0."""
+        return self.samples.rows[self.positions(epoch)]
+
+    def positions(self, epoch: int) -> Tensor:
+        """The same, as places in the split."""
+        generator = rng.generator(self.seed, "order", epoch)
+        if self.balance:
+            return _balanced(self.samples.labels, generator)[: self.epoch_samples]
+        if self.shuffle:
+            return torch.randperm(len(self.samples), generator=generator)[: self.epoch_samples]
+        return torch.arange(self.epoch_samples)
+
+    def batches(self, epoch: int = 0, batch: int = 0) -> Generator[tuple[Batch, bool]]:
+        """From this position on, each batch and whether it ends its epoch."""
+        epochs = itertools.count(epoch) if self.repeat else [epoch]
+        starts = ((number, batch if number == epoch else 0) for number in epochs)
+        source = self._from_dataset if self._tensors is None else self._from_memory
+        with closing(source(starts)) as ready:
+            for number, each in enumerate(ready, batch + 1):
+                yield each, number % self.epoch_batches == 0
+
+    def first_batch(self) -> Batch:
+        with closing(replace(self, workers=0, sharding=Sharding()).batches()) as batches:
+            return next(batches)[0]
+
+    @cached_property
+    def _tensors(self) -> Sequence[Tensor] | None:
+        return self.samples.tensors if all(map(is_whole_batch, self.augment)) else None
+
+    @cached_property
+    def _on_gpu(self) -> KeptRows:
+        return KeptRows(self.samples.rows, self.to_device.device)
+
+    def _from_memory(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
+        span = self._block_batches()
+        may_keep = self.keep_on_gpu and self.to_device.device.type == "cuda"
+        for start in starts:
+            tensors: Any = self.samples.dataset.tensors if self.sees_changes else self._tensors
+            resident = self._on_gpu.next_pass(tensors, self.sees_changes) if may_keep else None
+            yield from self._pass_from_memory(start, span, resident or tensors, bool(resident))
+
+    def _pass_from_memory(
+        self, start: tuple[int, int], span: int, tensors: Sequence[Tensor], is_resident: bool
+    ) -> Generator[Batch]:
+        size, sharding, device = self.batch_size, self.sharding, self.to_device.device
+        order = self.positions(start[0]) if is_resident else self.rows(start[0])
+        order = order.to(tensors[0].device, non_blocking=tensors[0].is_cuda)
+        in_blocks = partial(self._blocks, start, span, order)
+        if device.type == "cuda" and not is_resident:
+            # They are picked and augmented on the GPU all the same, where rounding may differ, so
+            # that the free memory changes no result.
+            ahead = cuda.prefetched(in_blocks(partial(_select, tensors)), device)
+            pick = self.samples.collator.pick
+            blocks: Iterator[_Block] = (
+                (pick(fields, len(fields[0])), epoch, number, skipped)
+                for fields, epoch, number, skipped in ahead
+            )
+        else:
+            blocks = in_blocks(self._gatherer(tensors))
+        for block, epoch, number, skipped in blocks:
+            block = self._augmented(block, epoch, number)
+            if span == 1:
+                yield sharding.shard_to_device(block, self.to_device)
+            else:
+                batches = _in_batches(sharding.publish_once(self.to_device)(block), size)
+                yield from sharding.shard_all(batches[skipped:])
+
+    def _blocks(
+        self,
+        start: tuple[int, int],
+        span: int,
+        order: Tensor,
+        gather: Callable[[Tensor], Any],
+    ) -> Iterator[_Block]:
+        size, (epoch, first) = self.batch_size, start
+        # Blocks always start at the same places, so a resume gets the very same memory layout.
+        for number in range(first - first % span, self.epoch_batches, span):
+            rows = order[number * size : (number + span) * size]
+            yield gather(rows), epoch, number, max(first - number, 0)
+
+    def _gatherer(self, tensors: Sequence[Tensor]) -> Callable[[Tensor], Batch]:
+        collator = self.samples.collator
+        x, y, _ = collator.pick(list(tensors), 0) if collator.adapter is None else (None, None, 0)
+        if isinstance(x, Tensor) and isinstance(y, Tensor):
+            return lambda rows: Batch(x.index_select(0, rows), y.index_select(0, rows), len(rows))
+        return lambda rows: collator.pick(_select(tensors, rows), len(rows))
+
+    def _block_batches(self) -> int:
+        if self.augment or self.samples.collator.adapter is not None:
+            return 1
+        probe = self.to_device(self.samples.first())
+        if not isinstance(probe.input, Tensor) or not isinstance(probe.target, Tensor):
+            return 1
+        values = (probe.input.numel() + probe.target.numel()) * self.batch_size
+        return max(1, _BLOCK_VALUES // values)
+
+    def _from_dataset(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
+        """Nothing that was read ahead, or by a worker's copy, outlives a change between epochs."""
+        if not (self.sees_changes and self.repeat):
+            yield from self._read_all(starts)
+            return
+        (epoch, first), changes = next(starts), AttributeChanges()
+        if self.workers:
+            changes.watch("readers", self._readers)
+        while True:
+            # Workers are slow to start, and all that a library's code reads can be watched.
+            lasts = self.workers and not changes.reaches(is_users_code)
+            later = ((number, 0) for number in itertools.count(epoch + 1)) if lasts else ()
+            with closing(self._read_all(itertools.chain([(epoch, first)], later))) as batches:
+                is_current = True
+                while is_current:
+                    yield from itertools.islice(batches, self.epoch_batches - first)
+                    epoch, first = epoch + 1, 0
+                    is_current = not changes.note() and bool(lasts)
+
+    @property
+    def _readers(self) -> list[Any]:
+        collator = self.samples.collator
+        return [self.samples.dataset, collator.collate, collator.adapter, list(self.augment)]
+
+    def _read_all(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
+        jobs = (
+            _Job(epoch, number, rows.numpy())
+            for epoch, first in starts
+            for number, rows in enumerate(self.rows(epoch).split(self.batch_size)[first:], first)
+        )
+        if self.workers:
+            pin = self.to_device.device.type == "cuda"
+            # Workers only read, and the preprocessor may be more than a spawned one can be sent.
+            read = replace(self, to_device=ToDevice(rng.CPU))._read
+            # Other ranks cannot stop and save until this one has joined their step.
+            must_go_on = self.sharding.world_size > 1
+            results = workers.map_in_workers(read, jobs, self.workers, pin, must_go_on)
+        else:
+            results = (self._read(job) for job in jobs)
+        # Reading ahead would put their own state ahead of the checkpoint.
+        readers = self.samples.dataset, self.samples.collator.collate, *self.augment
+        ahead = self.to_device.device.type == "cuda" and not any(map(has_state, readers))
+        with closing(results):
+            placed = cuda.prefetched(results, self.to_device.device) if ahead else results
+            for batch, published, whole, place in placed:
+                if self.augments_on_gpu:
+                    with rng.fork_rng(), publishing() as more:
+                        batch = self._augmented_part(self._placed(batch), whole, *place)
+                    published = [*published, *more]
+                if not self.sharding.is_padding(whole):
+                    forward(published)
+                yield self.sharding.to_device(batch, whole, self.to_device)
+
+    def _placed(self, batch: Batch) -> Batch:
+        """On the device, and still in stored form."""
+        device = self.to_device.device
+        return Batch(*nested.moved(lambda tensor: tensor.to(device, non_blocking=True), batch))
+
+    def _read(self, job: _Job) -> tuple[Batch, Published, int, tuple[int, int]]:
+        """Runs in a worker, if there are any, so what it publishes travels with the batch."""
+        rows, whole = torch.tensor(job.rows), len(job.rows)
+        first = rng.derive(self.seed, "read", self.split, job.epoch, job.batch)
+        seeds = range(first, first + whole)
+        own = self.sharding.positions(whole)
+        mine = slice(own.start, own.stop)
+        read = partial(self.samples.read, reseed=self._of_dataset.seed_with_globals)
+        with (
+            nullcontext() if self.samples.takes_seeds and not self.augment else rng.fork_rng(),
+            self._of_dataset.forked(),
+            publishing() as published,
+            waiting_for_data(),
+        ):
+            if self.augment and self.samples.is_whole_batch:
+                batch = self.sharding.publish_once(read)(rows, seeds)
+            else:
+                batch = read(rows[mine], seeds[mine])
+            if self.augment and not self.augments_on_gpu:
+                batch = self._augmented_part(batch, whole, job.epoch, job.batch)
+            return batch, published, whole, (job.epoch, job.batch)
+
+    def _augmented_part(self, batch: Batch, whole: int, epoch: int, number: int) -> Batch:
+        augment = partial(self._augmented, epoch=epoch, number=number)
+        return self.sharding.augment(batch, whole, augment)
+
+    def _augmented(self, batch: Batch, epoch: int, number: int) -> Batch:
+        if not self.augment:
+            return batch
+        seed = rng.derive(self.seed, "augment", epoch, number)
+        with self._of_transforms.forked(seed):
+            transforms = [self._for_batch(each, epoch, number) for each in self.augment]
+            return self.sharding.publish_once(augmented)(batch, transforms, seed)
+
+    def _for_batch(self, transform: Any, epoch: int, number: int) -> Any:
+        if not follows_samples(transform):
+            return transform
+        if epoch not in self._latest_order:
+            self._latest_order.clear()
+            self._latest_order[epoch] = self.rows(epoch)
+        start = number * self.batch_size
+        indices = self._latest_order[epoch][start : start + self.batch_size]
+        return transform.for_samples(indices, epoch + 1)
+
+    @cached_property
+    def _latest_order(self) -> dict[int, Tensor]:
+        return {}
+
+    @cached_property
+    def _of_dataset(self) -> OwnGenerators:
+        owners = self.samples.dataset, self.samples.collator.collate
+        return OwnGenerators(owners if self.seeds_own_generators else ())
+
+    @cached_property
+    def _of_transforms(self) -> OwnGenerators:
+        return OwnGenerators(self.augment if self.seeds_own_generators else ())
+
+
+def _select(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+    return [tensor.index_select(0, rows.to(tensor.device)) for tensor in tensors]
+
+
+def _balanced(labels: Tensor, generator: torch.Generator) -> Tensor:
+    """As many samples as there are, the same number of each class, repeating few where it must."""
+    _, sizes = labels.unique(return_counts=True)
+    members = labels.argsort(stable=True).split(sizes.tolist())
+    each = math.ceil(len(labels) / len(members))
+    drawn = torch.stack(
+        [
+            ones[torch.randperm(len(ones), generator=generator)][torch.arange(each) % len(ones)]
+            for ones in members
+        ]
+    )
+    kept = drawn[torch.randperm(len(members), generator=generator)].T.flatten()[: len(labels)]
+    return kept[torch.randperm(len(kept), generator=generator)]
+
+
+@contextmanager
+def publishing() -> Iterator[Published]:
+    published: Published = []
+    with columns.collecting(lambda name, value, kind: published.append((name, float(value), kind))):
+        yield published
+
+
+def forward(published: Published) -> None:
+    for name, value, kind in published:
+        columns.forward(name, value, kind)
+
+
+def is_whole_batch(transform: Any) -> bool:
+    return hasattr(transform, "transform_batch")
+
+
+def follows_samples(transform: Any) -> bool:
+    """Whether it asks which samples a batch holds, and in which epoch."""
+    return is_whole_batch(transform) and hasattr(transform, "for_samples")
+
+
+def augmented(batch: Batch, transforms: Sequence[Any], seed: int) -> Batch:
+    generator = torch.Generator().manual_seed(seed)
+    for position, transform in enumerate(transforms):
+        if is_whole_batch(transform):
+            batch = transform.transform_batch(batch, generator)
+        else:
+            with rng.fork_rng(seed=rng.derive(seed, position)):
+                if isinstance(transform, MovingTargets):
+                    batch = transform.transform_samples(batch)
+                else:
+                    batch = batch._replace(input=torch.stack(list(map(transform, batch.input))))
+    return batch
+
+
+def _in_batches(block: Batch, size: int) -> list[Batch]:
+    pairs = zip(block.input.split(size), block.target.split(size), strict=True)
+    return [Batch(inputs, targets, inputs.shape[0]) for inputs, targets in pairs]

@@ -1,0 +1,247 @@
+"""Reads batches in DataLoader workers that obey the run's stops and never outlive it."""
+
+import copy
+import itertools
+import multiprocessing
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from pipetrain.api.errors import InputError
+from pipetrain.data.loading.stalls import LoaderStalled, waiting_for_data
+from pipetrain.distributed import orphans
+from pipetrain.toolkit import usable_cores
+from pipetrain.torch_utils import compat, nested
+from pipetrain.training.signals import STOP_SIGNALS
+
+# Elsewhere a worker starts by importing the user's script again, which must be asked for.
+CAN_FORK = sys.platform == "linux"
+_MOST_BY_DEFAULT = 8
+_SECONDS_TO_END = 5.0
+
+
+def default_count() -> int:
+    return min(usable_cores(), _MOST_BY_DEFAULT) if CAN_FORK else 0
+
+
+class Pool:
+    """The workers of a DataLoader. They serve one pass, or all if they are `persistent_workers`."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._items: Iterator[Any] | None = None
+        self._processes: set[BaseProcess] = set()
+        self._seconds_to_end = _SECONDS_TO_END
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], dataset: Any, count: int) -> "Pool":
+        """For going through a user's DataLoader as it is. `dataset` may wrap its own."""
+        own = copy.copy(loader)
+        vars(own)["dataset"] = dataset  # A DataLoader refuses another once it is made.
+        own.num_workers, own.prefetch_factor = count, loader.prefetch_factor or 2
+        own.worker_init_fn = partial(_serve_the_user, loader.worker_init_fn, loader.dataset)
+        return cls(own)
+
+    @classmethod
+    def calling(
+        cls, function: Callable[[Any], Any], like: DataLoader[Any], count: int, pin: bool, seed: int
+    ) -> "Pool":
+        """For calling a function on each job, in workers such as a user's DataLoader has."""
+        loader = DataLoader(
+            _Calls(function),
+            batch_size=None,
+            sampler=_Jobs(),
+            collate_fn=_pinnable if pin else _unchanged,
+            num_workers=count,
+            pin_memory=pin,
+            timeout=like.timeout,
+            worker_init_fn=partial(_serve_the_user, like.worker_init_fn, like.dataset),
+            multiprocessing_context=like.multiprocessing_context,
+            generator=torch.Generator().manual_seed(seed),
+            prefetch_factor=like.prefetch_factor,
+            persistent_workers=like.persistent_workers,
+        )
+        return cls(loader)
+
+    def start(self, jobs: Iterable[Any] = ()) -> Iterator[Any]:
+        """The workers copy the dataset here, and not at the first item."""
+        if isinstance(self._loader.sampler, _Jobs):
+            self._loader.sampler[:] = jobs
+        others = set(multiprocessing.active_children())
+        self._items = _started(self._loader)
+        self._processes |= set(multiprocessing.active_children()) - others
+        return self._results(self._items)
+
+    def close(self) -> None:
+        if self._items is not None:
+            items, self._items = self._items, None
+            _end(items, self._processes, self._seconds_to_end)
+
+    def _results(self, items: Iterator[Any]) -> Iterator[Any]:
+        try:
+            while True:
+                with waiting_for_data(brief=True):
+                    taken = list(itertools.islice(items, 1))
+                if not taken:
+                    return
+                yield taken.pop()
+        except LoaderStalled:
+            self._seconds_to_end = 0.2
+            raise
+
+
+def load(dataset: Dataset[Any], count: int, pin: bool, **options: Any) -> Generator[Any]:
+    """The dataset's items, which are whole batches. Closing the iterator ends the workers."""
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        collate_fn=_pinnable if pin else _unchanged,
+        num_workers=count,
+        pin_memory=pin,
+        worker_init_fn=_serve_the_run,
+        multiprocessing_context="fork" if CAN_FORK else "spawn",
+        # Without its own generator, starting the workers would draw from the global one.
+        generator=torch.Generator(),
+        **options,
+    )
+    with closing(Pool(loader)) as pool:
+        yield from pool.start()
+
+
+def _started(loader: DataLoader[Any]) -> Iterator[Any]:
+    if CAN_FORK:
+        with _stop_signals_held():
+            return iter(loader)
+    # The first lock starts a helper process of multiprocessing, which lets held signals through.
+    multiprocessing.get_context("spawn").Lock()
+    try:
+        with _stop_signals_held():
+            return iter(loader)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(
+            "loader.workers: on this system a worker gets a pickled copy of the data and the "
+            f"transforms, and that failed ({error}). Use functions and classes from the top level "
+            "of a file, open files only when reading, or set workers = 0."
+        ) from error
+
+
+@contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """A worker inherits this, so no signal kills it in the seconds before it can ignore them."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _end(items: Iterator[Any], workers: Collection[BaseProcess], seconds: float) -> None:
+    """torch waits for each worker in turn, so those that hang are killed after `seconds` in all."""
+
+    def kill() -> None:
+        for worker in workers:
+            worker.kill()
+
+    timer = threading.Timer(seconds, kill)
+    try:
+        timer.start()
+        with suppress(RuntimeError):  # How torch reports that a worker was killed.
+            compat.shut_down_workers(items)
+    finally:
+        timer.cancel()
+        kill()
+    for worker in workers:
+        worker.join(seconds)
+
+
+def map_in_workers(
+    function: Callable[[Any], Any], jobs: Iterable[Any], count: int, pin: bool, must_go_on: bool
+) -> Generator[Any]:
+    """With `must_go_on`, this process does the jobs itself once it has given up on the workers."""
+    jobs, unanswered = itertools.tee(jobs)
+    try:
+        with closing(load(_Calls(function), count, pin, sampler=jobs)) as results:
+            for result in results:
+                next(unanswered)
+                yield result
+    except LoaderStalled:
+        if not must_go_on:
+            raise
+        yield from map(function, unanswered)
+
+
+def iterate_in_workers(
+    function: Callable[[], Iterator[Any]], count: int, pin: bool
+) -> Generator[Any]:
+    return load(_Iterates(function), count, pin)
+
+
+class _Iterates(IterableDataset[Any]):
+    """Has each worker go through what a function yields."""
+
+    def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
+        self._function = function
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._function()
+
+
+class _Jobs(list[Any]):
+    """A sampler that is filled anew for each pass."""
+
+
+class _Calls(Dataset[Any]):
+    """Has the workers call a function on each job that the sampler gives."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def __getitem__(self, job: Any) -> Any:
+        return self._function(job)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _pinnable(item: Any) -> Any:
+    """An expanded tensor cannot be pinned."""
+
+    def is_expanded(tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and 0 in tensor.stride()
+
+    if not any(map(is_expanded, nested.tensors_in(item))):
+        return item
+    return nested.map_tensors(lambda it: it.contiguous() if is_expanded(it) else it, item)
+
+
+def _serve_the_user(init: Callable[[int], None] | None, dataset: Any, worker: int) -> None:
+    _serve_the_run(worker)
+    # It is where `init` looks for its copy, and torch has frozen it.
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    if init is not None:
+        init(worker)
+
+
+def _serve_the_run(_worker: int) -> None:
+    # Terminals and job schedulers signal every process, and the step in hand must still finish.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    assert parent.pid is not None
+    orphans.end_with(parent.pid)

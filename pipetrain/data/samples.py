@@ -1,0 +1,237 @@
+"""One split's samples, read by index as batches in stored form."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from pipetrain.api.data import Batch
+from pipetrain.api.errors import InputError, suggest
+from pipetrain.pipeline.settings import Position
+from pipetrain.torch_utils import nested, rng
+
+_TARGET_KEYS = ("target", "label", "labels")
+_SCAN_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Stacks items, and finds the input and the target in the result."""
+
+    input: Position | list[Position] | None = None
+    target: Position | bool | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    adapter: Callable[[Any], tuple[Any, Any]] | None = None
+    relabel: Callable[[Tensor], Tensor] | None = None
+    """Renumbers the classes, where the weights have them in another order than the data."""
+
+    @property
+    def target_is_input(self) -> bool:
+        chosen = 0 if self.input is None else self.input
+        return self.target is not False and self.target == chosen
+
+    def stack(self, items: list[Any]) -> Batch:
+        if self.collate is not None:
+            return self.pick(self.collate(items), len(items))
+        try:
+            stacked = _stacked(items)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(
+                f"the samples cannot be stacked into a batch ({error}); give tensors of one shape, "
+                "or set [loader] collate"
+            ) from error
+        return self.pick(stacked, len(items))
+
+    def pick(self, stacked: Any, size: int) -> Batch:
+        batch = self._picked(stacked, size)
+        if nested.is_sparse(batch.target):  # Losses and metrics take no sparse tensors.
+            batch = batch._replace(target=batch.target.to_dense())
+        return batch if self.relabel is None else batch._replace(target=self.relabel(batch.target))
+
+    def _picked(self, stacked: Any, size: int) -> Batch:
+        if isinstance(stacked, Batch):
+            return stacked
+        if self.adapter is not None:
+            return Batch(*self.adapter(stacked), size)
+        fields = stacked if isinstance(stacked, Mapping | tuple | list) else (stacked,)
+        target = self._target_position(fields)
+        if isinstance(self.input, list):
+            chosen = [_field(fields, at, "input") for at in self.input]
+            by_key = isinstance(fields, Mapping)
+            inputs = dict(zip(self.input, chosen, strict=True)) if by_key else tuple(chosen)
+        elif self.input is not None:
+            inputs = _field(fields, self.input, "input")
+        elif isinstance(fields, Mapping):
+            inputs = {key: value for key, value in fields.items() if key != target}
+        else:
+            inputs = fields[0]
+        if target is None or self.target_is_input:
+            return Batch(inputs, None, size)
+        return Batch(inputs, _field(fields, target, "target"), size)
+
+    def _target_position(self, fields: Any) -> Position | None:
+        if self.target is not None:
+            return None if self.target is False else self.target
+        if isinstance(fields, Mapping):
+            return next((key for key in _TARGET_KEYS if key in fields), None)
+        return None if len(fields) < 2 else 0 if self.input == 1 else 1
+
+
+def _stacked(items: Sequence[Any]) -> Any:
+    """As torch's `default_collate`, which refuses sparse tensors."""
+    first = items[0]
+    if nested.is_sparse(first):
+        return torch.stack([each.to_sparse_coo() for each in items]).coalesce()
+    if not any(map(nested.is_sparse, nested.tensors_in(first))):
+        return default_collate(items)  # type: ignore[arg-type]
+    keys = first if isinstance(first, Mapping) else range(len(first))
+    return nested.like(first, [_stacked([each[key] for each in items]) for key in keys])
+
+
+def _field(fields: Any, position: Position, setting: str) -> Any:
+    try:
+        return fields[position]
+    except (KeyError, IndexError, TypeError):
+        hint = (
+            suggest(str(position), map(str, fields))
+            if isinstance(fields, Mapping)
+            else f"they have positions 0 to {len(fields) - 1}"
+        )
+        raise InputError(
+            f"the data's items have no {position!r}; {hint}", option=f"loader.{setting}"
+        ) from None
+
+
+@dataclass(frozen=True)
+class IndexedSplit:
+    """Some rows of a dataset that can be indexed."""
+
+    dataset: Any
+    rows: Tensor
+    """Which of the dataset's items belong to the split, in order."""
+    collator: Collator
+    names: Sequence[str] | None = None
+    """By the dataset's own index."""
+
+    @classmethod
+    def of(
+        cls, dataset: Any, collator: Collator, names: Sequence[str] | None = None
+    ) -> "IndexedSplit":
+        rows = torch.arange(len(dataset))
+        # Looking through a Subset keeps the data beneath it on the whole-batch path.
+        while type(dataset) is Subset and names is None:
+            rows, dataset = (
+                torch.as_tensor(dataset.indices, dtype=torch.long)[rows],
+                dataset.dataset,
+            )
+        return cls(dataset, rows, collator, names)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    @property
+    def is_whole_batch(self) -> bool:
+        return self._held is not None or hasattr(self.dataset, "get_batch")
+
+    @property
+    def takes_seeds(self) -> bool:
+        return getattr(self.dataset, "takes_seeds", False)
+
+    def name(self, row: int) -> str:
+        return f"sample {row}" if self.names is None else self.names[row]
+
+    def first(self) -> Batch:
+        return self.peek(self.rows[:1])
+
+    def sampled(self, most: int) -> "IndexedSplit":
+        return self.select(spread(len(self), most))
+
+    def select(self, positions: Tensor) -> "IndexedSplit":
+        if torch.equal(positions, torch.arange(len(self))):
+            return self  # It keeps the labels that it has already read.
+        return replace(self, rows=self.rows[positions])
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...] | None:
+        """The whole data set, where indexing these is the same as asking for its items."""
+        return None if any(map(nested.is_sparse, self._held or ())) else self._held
+
+    @cached_property
+    def item_fields(self) -> dict[Position, list[Any]]:
+        """Keeps the fields that cost a pass over the dataset's items."""
+        return {}
+
+    @cached_property
+    def _held(self) -> tuple[Tensor, ...] | None:
+        plain = getattr(type(self.dataset), "__getitem__", None) is TensorDataset.__getitem__
+        return self.dataset.tensors if plain and self.collator.collate is None else None
+
+    def read(
+        self, rows: Tensor, seeds: Sequence[int], reseed: Callable[[int], None] = rng.seed_globals
+    ) -> Batch:
+        """Items of the dataset. Each draws from generators set to its own seed."""
+        if self._held is not None:
+            return self.collator.pick([nested.take(each, rows) for each in self._held], len(rows))
+        if self.takes_seeds:
+            return self.collator.pick(self.dataset.get_batch(rows, seeds), len(rows))
+        reseed(seeds[0])
+        if hasattr(self.dataset, "get_batch"):
+            return self.collator.pick(self.dataset.get_batch(rows), len(rows))
+        if getattr(self.dataset, "__getitems__", None):
+            return self.collator.stack(self.dataset.__getitems__(rows.tolist()))
+        items = []
+        for row, seed in zip(rows.tolist(), seeds, strict=True):
+            reseed(seed)
+            items.append(self.dataset[row])
+        return self.collator.stack(items)
+
+    def peek(self, rows: Tensor) -> Batch:
+        """The same items every time, with no effect on any generator."""
+        if self.tensors is not None:
+            return self.read(rows, ())
+        with rng.fork_rng():
+            return self.read(rows, rows.tolist())
+
+    def scan(self) -> Iterator[Batch]:
+        return map(self.peek, self.rows.split(_SCAN_BATCH))
+
+    def shuffled(self) -> "IndexedSplit":
+        return self.select(torch.randperm(len(self), generator=rng.generator("scan")))
+
+    @cached_property
+    def stated_targets(self) -> Tensor | None:
+        """Every target of the split, if they can be had without reading the samples."""
+        if self.tensors is not None and self.collator.adapter is None:
+            stated = self.collator.pick(self.tensors, len(self.dataset)).target
+            return stated.cpu()[self.rows] if isinstance(stated, Tensor) else None
+        try:
+            stated = torch.as_tensor(self.dataset.targets)[self.rows]
+            stated = self.collator.relabel(stated) if self.collator.relabel else stated
+        except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
+            return None
+        # A target transform or [loader] may make something else of them.
+        probes = spread(len(self), 8)
+        given = self.peek(self.rows[probes]).target
+        same = isinstance(given, Tensor) and given.tolist() == stated[probes].tolist()
+        return stated if same else None
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """Every class target of the split, flat."""
+        if self.stated_targets is not None:
+            return self.stated_targets.flatten().long()
+        return torch.cat([batch.target.flatten().long() for batch in self.scan()])
+
+
+def spread(size: int, most: int) -> Tensor:
+    """Up to `most` evenly spaced positions."""
+    count = min(size, most)
+    return torch.arange(count) * size // count

@@ -1,0 +1,130 @@
+"""What a run's data takes over from weights that exist already, so that they keep their meaning."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain.api.errors import InputError, first_few
+from pipetrain.data.splits.history import History
+from pipetrain.data.splits.sample_hashes import Split
+
+
+@dataclass(frozen=True)
+class ClassOrder:
+    """The weights' classes and then the new ones. It renumbers the data's targets to match."""
+
+    carried: Sequence[str]
+    own: Sequence[str]
+    by_column: bool
+    """Whether a target has a value for each class, and not a class's number."""
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return list(dict.fromkeys([*self.carried, *self.own]))
+
+    @cached_property
+    def _numbers(self) -> Tensor:
+        number_of = {name: number for number, name in enumerate(self.classes)}
+        return torch.tensor([number_of[name] for name in self.own])
+
+    def __call__(self, target: Any) -> Any:
+        if _has_labels(target):
+            return {**target, "labels": self(target["labels"])}
+        numbers = self._numbers.to(target.device, non_blocking=target.is_cuda)
+        if self.by_column:
+            wider = target.new_zeros(len(target), len(self.classes), *target.shape[2:])
+            return wider.index_copy(1, numbers, target)
+        target = target.long()
+        # Any other number marks a target to ignore.
+        is_class = (target >= 0) & (target < len(numbers))
+        return numbers[target * is_class].where(is_class, target)
+
+    def applied_to(self, splits: Mapping[str, Split]) -> dict[str, Split]:
+        return {
+            name: replace(each, collator=replace(each.collator, relabel=self))
+            for name, each in splits.items()
+        }
+
+    def in_words(self) -> str:
+        line, own = "The classes keep the order that the weights have them in.", set(self.own)
+        if new := self.classes[len(self.carried) :]:
+            line += f" New, after those: {first_few(new)}."
+        if absent := [name for name in self.carried if name not in own]:
+            line += f" Kept, with no samples now: {first_few(absent)}."
+        return line
+
+
+@dataclass(frozen=True, kw_only=True)
+class Carried:
+    """The default carries nothing, as for a new run with new weights."""
+
+    own: History | None = None
+    """Of a run that has begun, whose stored splits are used again."""
+    parent: History | None = None
+    """In a warm start, of the run whose training samples must not be held out."""
+    only_evaluates: bool = False
+    """Whether no weights will be trained, so that `evaluate` picks the samples to score."""
+    classes: Sequence[str] = ()
+    """In the order of the weights' outputs."""
+    task: str | None = None
+    """The name of the weights' task, if their checkpoint has one."""
+    after_fit: Callable[[Any], Sequence[str]] = lambda preprocess: ()
+    """Gives the preprocessor the state that the weights expect. Returns lines for the user."""
+
+    @property
+    def numbered_classes(self) -> int:
+        """How many classes the weights have, if those are known by their numbers alone."""
+        numbers = [str(number) for number in range(len(self.classes))]
+        return len(numbers) if numbers == list(self.classes) else 0
+
+    def class_order(self, own: Sequence[str], target: Any, numbered: bool) -> ClassOrder | None:
+        """None if the data's own order stands, as it does when no class is one of the weights'.
+
+        `target` is a batch's, and `numbered` says that it holds whole numbers.
+        """
+        if self.task == "regression" and numbered and self.classes:
+            return self._order_of_counts(own)
+        known = set(self.classes)
+        by_column = isinstance(target, Tensor) and target.shape[1:2] == (len(own),)
+        if by_column and numbered:
+            # A row of zeros and ones, or a sequence that happens to be as long as the classes.
+            by_column = self.task == "multilabel" if self.task else bool((target <= 1).all())
+        # Some sets give two classes one name, as ImageNet does with "crane".
+        ambiguous = len(known) < len(self.classes) or len(set(own)) < len(own)
+        if list(own) == list(self.classes) or known.isdisjoint(own) or ambiguous:
+            return None
+        is_by_class = numbered or by_column or _has_labels(target)
+        return ClassOrder(self.classes, own, by_column) if is_by_class else None
+
+    def _order_of_counts(self, own: Sequence[str]) -> ClassOrder | None:
+        """The data has made classes of its counts, and the weights were fitted to their numbers."""
+        if list(own) == list(self.classes):
+            return None
+        if set(own) <= set(self.classes):
+            return ClassOrder(self.classes, own, False)
+        if self.numbered_classes and all(re.fullmatch(r"0|[1-9][0-9]{0,4}", it) for it in own):
+            most = max(self.numbered_classes, *(int(name) + 1 for name in own))
+            return ClassOrder([str(number) for number in range(most)], own, False)
+        raise InputError(
+            "the weights were fitted to class numbers, and these targets have others; train with "
+            'task = "regression" under [data]'
+        )
+
+
+def _has_labels(target: Any) -> bool:
+    """Whether it is a dict with class numbers under "labels", as the boxes of a detector are."""
+    labels = target.get("labels") if isinstance(target, Mapping) else None
+    return isinstance(labels, Tensor) and not labels.is_floating_point()
+
+
+def classes_and_task(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Those two of `Carried`, from a checkpoint."""
+    task = saved.get("task") or {"use": None, "state": {}}
+    # Names that the data does not give as classes are with the task.
+    names = task["state"].get("names", ()) if task["use"] in ("multilabel", "regression") else ()
+    return {"classes": list(saved.get("data", {}).get("classes") or names), "task": task["use"]}

@@ -1,0 +1,287 @@
+"""The strategy for several processes, through DistributedDataParallel."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from pipetrain.api import columns
+from pipetrain.api.data import Batch
+from pipetrain.api.errors import InputError
+from pipetrain.build.progress import FlushClock, Progress
+from pipetrain.distributed import process_group
+from pipetrain.distributed.replica import Replica
+from pipetrain.distributed.sharding import RankBatch, RankSharding
+from pipetrain.distributed.strategy import (
+    Backward,
+    Denominators,
+    Forward,
+    ForwardResult,
+    MicroBatch,
+    P,
+    Strategy,
+    T,
+)
+from pipetrain.distributed.sync_batch_norm import SyncedNorm, synchronise
+from pipetrain.pipeline.plan import Plan
+from pipetrain.torch_utils import cuda, rng
+from pipetrain.torch_utils.modes import not_training
+from pipetrain.training.clock import LockstepClock
+from pipetrain.training.signals import Signals
+
+# gloo's words for a connection that the other end has dropped. Its time-outs, and all of NCCL's
+# errors, may have any cause, so they are shown as they are.
+_PEER_IS_GONE = re.compile(
+    r"gloo/transport.*(closed by peer|reset by peer|Broken pipe|Socket .*closed)"
+)
+
+
+class PeerFailed(SystemExit):
+    """Another rank has failed, and is saying why."""
+
+
+def choose_strategy() -> Strategy:
+    return DDPStrategy() if process_group.join() else Strategy()
+
+
+class DDPStrategy(Strategy):
+    """Each rank's part of a batch is weighted like a micro-batch, so uneven parts are exact."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.is_rank0 = self.rank == 0
+        self._local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self._modules: Mapping[str, nn.Module] = {}
+        self._device, self._sync_batch_norm = rng.CPU, False
+        self._has_lazy_modules = False
+        self._norms: list[SyncedNorm] = []
+        self._replicas: dict[int, tuple[list[bool], Replica]] = {}
+        self._key: Sequence[int | str] = ()
+
+    def all_gather(self, value: T) -> list[T]:
+        return process_group.all_gather(value)
+
+    @contextmanager
+    def fail_together(self) -> Iterator[None]:
+        # Before the block, since making the group is itself an exchange.
+        failure, group = None, process_group.for_set_up()
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        own = 0 if failure is None else 2 if isinstance(failure, InputError) else 1
+        statuses = [0] * self.world_size
+        dist.all_gather_object(statuses, own, group)
+        if failure is not None and not any(statuses[: self.rank]):
+            raise failure
+        if any(statuses):
+            raise PeerFailed(next(filter(None, statuses)))
+
+    def on_rank0(self, function: Callable[[], T]) -> T:
+        with self.fail_together():
+            result = function() if self.is_rank0 else None
+        return cast(T, self.all_gather(result)[0])
+
+    def local_rank0_first(self, function: Callable[[], T]) -> T:
+        for goes_now in (self._local_rank == 0, self._local_rank != 0):
+            with self.fail_together():
+                if goes_now:
+                    result = function()
+        return result
+
+    def local_plan(self, plan: Plan) -> Plan:
+        return plan if self.is_rank0 else plan.with_sections(reporters={}, savers={})
+
+    def device_name(self, plan: Plan, best: str) -> str:
+        if (asked := plan.run.device) not in ("auto", "cpu", "cuda"):
+            raise InputError(
+                f'{plan.locate("run.device")}: several processes cannot share "{asked}"; write '
+                '"cuda" and choose the GPUs with CUDA_VISIBLE_DEVICES'
+            )
+        on_gpu = asked == "cuda" or (asked == "auto" and cuda.is_usable())
+        return f"cuda:{self._local_rank}" if on_gpu else "cpu"
+
+    def sharding(self, batch_size: int, training: bool) -> RankSharding:
+        # BatchNorm cannot train on one sample, so parts have two or more where the batch allows.
+        pairs = training and batch_size >= 3 * self.world_size
+        smallest = 2 if pairs else 1
+        layouts = self.stored_layout, self.layout
+        return RankSharding(self.rank, self.world_size, smallest, *layouts)
+
+    def clock(self, progress: Progress, signals: Signals) -> FlushClock:
+        signals.interactive = False  # The others would not wait while one rank shows a menu.
+        return LockstepClock(progress, signals)
+
+    def attach(self, modules: Mapping[str, nn.Module], plan: Plan, device: torch.device) -> None:
+        self._modules, self._device = modules, device
+        self._sync_batch_norm = plan.run.sync_batch_norm
+        for key, module in modules.items() if device.type == "cpu" else ():
+            if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
+                raise InputError(
+                    f"{plan.locate(key)}: torch's SyncBatchNorm needs GPUs. Use ordinary BatchNorm "
+                    "layers, and set run.sync_batch_norm = true."
+                )
+
+    def sync_modules(self) -> None:
+        modules = nn.ModuleList(self._modules.values())
+        tensors = dict([*modules.named_parameters(), *modules.named_buffers()])
+        self._has_lazy_modules = any(map(is_lazy, tensors.values()))
+        if self._has_lazy_modules:
+            return
+        # A buffer whose size differs between the ranks is a cache, and is left alone.
+        own = {name: each.shape for name, each in tensors.items() if each.layout == torch.strided}
+        everyone = self.all_gather(own)
+        for name, shape in everyone[0].items():
+            if all(shapes.get(name) == shape for shapes in everyone):
+                process_group.copy_from_rank0(tensors[name])
+        if self._sync_batch_norm and not self._norms:
+            self._norms = synchronise(modules)
+
+    def detach(self) -> None:
+        self._replicas.clear()
+        while self._norms:
+            self._norms.pop().remove()
+
+    def publish_once(self, function: Callable[P, T]) -> Callable[P, T]:
+        return RankSharding(self.rank, self.world_size).publish_once(function)
+
+    @contextmanager
+    def hide_process_group(self) -> Iterator[None]:
+        is_initialized, dist.is_initialized = dist.is_initialized, lambda: False
+        try:
+            yield
+        finally:
+            dist.is_initialized = is_initialized
+
+    def explain(self, error: BaseException) -> str | None:
+        if _PEER_IS_GONE.search(str(error)):
+            return (
+                f"Process {self.rank} has lost touch with another, which has failed or was killed"
+            )
+        return None
+
+    def resume_flags(self) -> str:
+        on_one_machine = self.world_size <= int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size))
+        return f" --nproc {self.world_size}" if on_one_machine else ", under torchrun as before"
+
+    def begin_batch(self, batch: Batch, key: Sequence[int | str], t_data: float) -> int:
+        self._key = key
+        if not self._has_lazy_modules:
+            self._seed_by_rank()
+        self._record_own_time(t_data)
+        return cast(RankBatch, batch).global_size
+
+    def is_padding(self, batch: Batch) -> bool:
+        return cast(RankBatch, batch).is_padding
+
+    def micro_batches(self, batch: Batch, most: int | None) -> list[MicroBatch]:
+        """Every rank makes the same number of passes, since each may hold a collective call."""
+        assert isinstance(batch, RankBatch)
+        most = most or batch.largest_part
+        starts = range(0, batch.largest_part, most)
+        parts = []
+        for start in starts:
+            counted = start < batch.size and not batch.is_padding
+            # Padding has two samples if there are two, since BatchNorm refuses to train on one.
+            part = self.layout.cut(batch, *((start, start + most) if counted else (0, 2)))
+            # DistributedDataParallel averages the ranks' gradients, where their sum is wanted.
+            parts.append(MicroBatch(part, counted, start == starts[-1], self.world_size * counted))
+        return parts
+
+    def global_denominators(
+        self, batch: Batch, denominators: Denominators
+    ) -> tuple[int, Mapping[str, Tensor | int]]:
+        assert isinstance(batch, RankBatch)
+        if batch.target is None or not denominators or batch.global_target is not None:
+            whole = Batch(None, batch.global_target, batch.global_size)
+            return super().global_denominators(whole, denominators)
+        own = [each(batch.target) for each in denominators.values()]
+        # A blocking copy of a count from the host would wait for the device.
+        placed = [torch.as_tensor(each).to(self._device, non_blocking=True) for each in own]
+        counts = torch.stack([each.float() for each in placed])
+        counts *= not batch.is_padding
+        dist.all_reduce(counts)
+        return batch.global_size, dict(zip(denominators, counts, strict=True))
+
+    def forward_backward(
+        self, part: MicroBatch, forward: Forward, backward: Backward | None, trained: list[Tensor]
+    ) -> ForwardResult:
+        if self._has_lazy_modules:
+            self._materialise_lazy_modules(part, forward)
+        for norm in self._norms:
+            norm.counted = part.counted
+        frozen = [each for each in trained if not each.requires_grad] if backward else []
+        results: list[ForwardResult] = []
+
+        def timed_forward() -> Tensor:
+            start = perf_counter()
+            results.append(forward(part))
+            self._record_own_time(perf_counter() - start)
+            if any(parameter.requires_grad for parameter in frozen):
+                raise InputError(
+                    "step: its objective or a model turned requires_grad on. With several "
+                    "processes, do that before calling update, or in a schedule."
+                )
+            return results[0].loss
+
+        if backward is None or len(frozen) == len(trained):
+            timed_forward()
+        else:
+            replica = self._replica(trained)
+            (replica.exchange if part.is_last else replica.accumulate)(timed_forward, backward)
+        return results[0]
+
+    def step_optimizers(self, step: Callable[[], None], update_number: int) -> None:
+        self._seed_alike("optimizers", update_number)
+        self.publish_once(step)()
+        self._seed_by_rank(update_number)
+
+    def end_batch(self) -> None:
+        self._seed_alike("schedules")
+
+    def _record_own_time(self, seconds: float) -> None:
+        """Time spent working, as opposed to waiting for other ranks, shows up a straggler."""
+        columns.forward(f"t_rank{self.rank}", seconds, "time")
+
+    def _seed_by_rank(self, *purpose: int) -> None:
+        """Noise differs by rank. Python's `random` does not, so a step can decide by it.
+
+        Seeds follow from the place in the run, so a checkpoint needs no other rank's generators.
+        """
+        own = rng.derive(*self._key, self.rank, *purpose)
+        rng.seed_globals(own, self._device, python_seed=rng.derive(*self._key, "python", *purpose))
+
+    def _seed_alike(self, *purpose: int | str) -> None:
+        """For whatever changes the weights, which must stay the same on every rank."""
+        rng.seed_globals(rng.derive(*self._key, *purpose), self._device)
+
+    def _materialise_lazy_modules(self, part: MicroBatch, forward: Forward) -> None:
+        """Lazy modules make their parameters in a forward pass that leaves no other trace."""
+        with not_training(self._modules):
+            forward(part._replace(counted=False))
+        self.sync_modules()
+        for name, module in self._modules.items():
+            for key, tensor in (*module.named_parameters(), *module.named_buffers()):
+                if is_lazy(tensor):
+                    raise InputError(
+                        f"{name}: {key} is lazy and the first pass did not reach it. Several "
+                        "processes need its shape from the start, so give that layer its sizes."
+                    )
+        self._seed_by_rank()
+
+    def _replica(self, trained: list[Tensor]) -> Replica:
+        """One for each set of optimizers, made anew whenever layers freeze or thaw."""
+        trainable = [parameter.requires_grad for parameter in trained]
+        if self._replicas.get(id(trained), (None,))[0] != trainable:
+            self._replicas.pop(id(trained), None)
+            modules = nn.ModuleList(self._modules.values())
+            self._replicas[id(trained)] = trainable, Replica(modules, set(trained))
+        return self._replicas[id(trained)][1]

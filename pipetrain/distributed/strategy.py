@@ -1,0 +1,184 @@
+"""The one interface through which the host deals with processes, and its single-process form.
+
+`ddp.py` overrides these methods for a job of several processes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.api.data import Batch
+from pipetrain.build.progress import FlushClock, Progress
+from pipetrain.pipeline.plan import Plan
+from pipetrain.torch_utils.layout import Layout
+from pipetrain.training.signals import Signals
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class MicroBatch(NamedTuple):
+    """What one forward and backward pass computes on."""
+
+    batch: Batch
+    counted: bool = True
+    """False for padding, which a rank runs only to join the others' collective calls."""
+    is_last: bool = True
+    gradient_scale: int = 1
+
+
+class ForwardResult(NamedTuple):
+    """What a forward pass gave. In training, `loss` is its share of the whole batch's loss."""
+
+    loss: Tensor
+    output: Any
+    losses: Mapping[str, Tensor]
+    term_count: int
+
+
+Forward = Callable[[MicroBatch], ForwardResult]
+Backward = Callable[[Tensor], None]
+Denominators = Mapping[str, Callable[[Any], Any]]
+
+
+class Sharding:
+    """Says which samples of each batch this process takes: here, all. Loader workers get a copy."""
+
+    world_size = 1
+
+    def positions(self, size: int) -> range:
+        return range(size)
+
+    def is_padding(self, size: int) -> bool:
+        return False
+
+    def publish_once(self, function: Callable[P, T]) -> Callable[P, T]:
+        return function
+
+    def augment(self, part: Batch, size: int, augment: Callable[[Batch], Batch]) -> Batch:
+        """Augment this process's samples of a batch of `size`."""
+        return augment(part)
+
+    def shard_all(self, batches: list[Batch]) -> list[Batch]:
+        """This process's part of each of some batches that are ready for the model."""
+        return batches
+
+    def shard_to_device(self, batch: Batch, to_device: Any) -> Batch:
+        """This process's part of a batch in stored form, ready for the model."""
+        return to_device(batch)  # type: ignore[no-any-return]
+
+    def to_device(self, part: Batch, size: int, to_device: Callable[[Batch], Batch]) -> Batch:
+        """The same, where only this process's `positions` were read."""
+        return to_device(part)
+
+
+class Strategy:
+    """Trains in one process."""
+
+    rank = 0
+    world_size = 1
+    is_rank0 = True
+    """Rank 0 alone reports, saves and writes the record."""
+    stored_layout = layout = Layout()
+    """Of batches as stored, and as the model gets them. Measured only if they are cut."""
+
+    # Agreeing with the other ranks. Every rank must make each of these calls.
+
+    def all_gather(self, value: T) -> list[T]:
+        return [value]
+
+    def barrier(self) -> None:
+        self.all_gather(None)
+
+    def fail_together(self) -> AbstractContextManager[None]:
+        """If the block fails on some ranks, the first of them raises and all the others exit."""
+        return nullcontext()
+
+    def on_rank0(self, function: Callable[[], T]) -> T:
+        """Call it on rank 0, and give every rank the result."""
+        return function()
+
+    def local_rank0_first(self, function: Callable[[], T]) -> T:
+        """One rank on each machine calls it first, so the others find its downloads and caches."""
+        return function()
+
+    # Setting up and ending a run.
+
+    def local_plan(self, plan: Plan) -> Plan:
+        return plan
+
+    def device_name(self, plan: Plan, best: str) -> str:
+        """This process's device for `run.device`, where `best` is the machine's first."""
+        return {"auto": best, "cuda": "cuda:0"}.get(plan.run.device, plan.run.device)
+
+    def sharding(self, batch_size: int, training: bool) -> Sharding:
+        return Sharding()
+
+    def clock(self, progress: Progress, signals: Signals) -> FlushClock:
+        return FlushClock(progress, signals)
+
+    def attach(self, modules: Mapping[str, nn.Module], plan: Plan, device: torch.device) -> None:
+        """Take charge of the models, and of losses that are modules."""
+
+    def sync_modules(self) -> None:
+        """Make every rank's copy of them the same, before a pass."""
+
+    def detach(self) -> None:
+        """Leave them fit for use outside the run."""
+
+    def publish_once(self, function: Callable[P, T]) -> Callable[P, T]:
+        """For work that every rank repeats: only rank 0's call publishes anything."""
+        return function
+
+    def hide_process_group(self) -> AbstractContextManager[None]:
+        """For what rank 0 does alone, where torchmetrics, say, would wait for the others."""
+        return nullcontext()
+
+    def explain(self, error: BaseException) -> str | None:
+        """What to report in its place, if the error only means that another rank has gone."""
+        return None
+
+    def resume_flags(self) -> str:
+        """What `pipetrain resume RUN` needs in order to go on with the same processes."""
+        return ""
+
+    # One batch, in the order of the calls.
+
+    def begin_batch(self, batch: Batch, key: Sequence[int | str], t_data: float) -> int:
+        """Gives the batch's size over all ranks. `key` is its place in the run, to seed by."""
+        return batch.size
+
+    def is_padding(self, batch: Batch) -> bool:
+        """Whether a short batch left no samples for this rank, so that it repeats another's."""
+        return False
+
+    def micro_batches(self, batch: Batch, most: int | None) -> list[MicroBatch]:
+        if most is None or batch.size <= most:
+            return [MicroBatch(batch)]
+        starts = range(0, batch.size, most)
+        return [MicroBatch(self.layout.cut(batch, start, start + most)) for start in starts]
+
+    def global_denominators(
+        self, batch: Batch, denominators: Denominators
+    ) -> tuple[int, Mapping[str, Tensor | int]]:
+        """What the whole batch's means divide by: its size, and each loss's own denominator."""
+        stated = denominators.items() if batch.target is not None else ()
+        return batch.size, {name: each(batch.target) for name, each in stated}
+
+    def forward_backward(
+        self, part: MicroBatch, forward: Forward, backward: Backward | None, trained: list[Tensor]
+    ) -> ForwardResult:
+        """`trained` are the parameters that this update steps."""
+        result = forward(part)
+        if backward is not None:
+            backward(result.loss)
+        return result
+
+    def step_optimizers(self, step: Callable[[], None], update_number: int) -> None:
+        step()
+
+    def end_batch(self) -> None:
+        pass

@@ -1,0 +1,268 @@
+"""The account of a sweep, `DIR/sweep.json`, and how a run's score is read from its record."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.span import Span
+from pipetrain.records.process import is_alive
+from pipetrain.records.record import Record, columns_of
+from pipetrain.records.weights import BEST_FILE as BEST_WEIGHTS
+from pipetrain.records.weights import run_weights
+from pipetrain.toolkit import atomic_write
+from pipetrain.toolkit.disk_errors import quoted
+
+SWEEP_FORMAT_VERSION = 1
+SWEEP_FILE = "sweep.json"
+BACKUP_FILE = "sweep.backup.json"
+TRIALS_FOLDER = "trials"
+BEST_FILE = "best.toml"
+
+_ROUNDING = 1e-9
+
+
+@dataclass(kw_only=True)
+class TrialRun:
+    """One seed and fold of a trial. It is an ordinary run, in `DIR/trials/NAME` once begun."""
+
+    name: str
+    seed: int
+    fold: int | None = None
+    role: Literal["search", "confirm"] = "search"
+    """A "confirm" run is a finalist's on a new seed, and played no part in making it one."""
+    scores: list[float] = field(default_factory=list)
+    """The monitor at each rung that the run has reached. A "confirm" run has only its end."""
+    finished: bool = False
+    """Whether it has trained to its end. Its last score then stands for every later rung."""
+    cause: str | None = None
+    """Why it failed, if it did."""
+    crashed: bool = False
+    """The cause may lie with the machine, so the next `pipetrain sweep` tries it again."""
+
+    def score(self, rung: int) -> float | None:
+        if rung < len(self.scores):
+            return self.scores[rung]
+        return self.scores[-1] if self.finished else None
+
+
+@dataclass(kw_only=True)
+class Trial:
+    """One choice of the swept options."""
+
+    number: int
+    """From 1."""
+    options: dict[str, Any]
+    status: Literal["running", "cut", "finished", "failed"] = "running"
+    """It is "running" until it is decided, and "cut" if halving left it paused at `rung`."""
+    rung: int = 0
+    """The rung that it is judged at, from 0. Without halving there is only one."""
+    confirmed: bool = False
+    """It is a finalist, judged by its "confirm" runs alone."""
+    cause: str | None = None
+    runs: list[TrialRun] = field(default_factory=list)
+
+    @property
+    def judged_by(self) -> list[TrialRun]:
+        return [run for run in self.runs if (run.role == "confirm") == self.confirmed]
+
+    @property
+    def scores(self) -> list[float]:
+        """Of the runs in `judged_by`. It is empty until they all have one."""
+        scores = [run.score(self.rung) for run in self.judged_by]
+        known = [score for score in scores if score is not None]
+        return known if len(known) == len(scores) else []
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether all the scores at its rung are from its runs' ends."""
+        return all(run.finished and len(run.scores) <= self.rung + 1 for run in self.judged_by)
+
+    @property
+    def mean(self) -> float | None:
+        return fmean(scores) if (scores := self.scores) else None
+
+
+@dataclass(kw_only=True)
+class Account:
+    """All that a sweep has decided. Its runs' records hold everything else."""
+
+    monitor: str
+    """The summaries' column with its split, as in "valid.accuracy" or "valid.loss_total"."""
+    reading_version: int = 2
+    """That of all its runs, even those that a later release begins."""
+    higher_is_better: bool | None = None
+    """None until a run has said."""
+    status: Literal["running", "paused", "finished", "failed", "killed"] = "running"
+    rungs: list[str] = field(default_factory=list)
+    """The span of each rung of halving so far. The last may lie beyond the runs' end."""
+    trials: list[Trial] = field(default_factory=list)
+    winner: int | None = None
+    """A trial's number. A finished sweep has none if its scores cannot be compared."""
+    notes: list[str] = field(default_factory=list)
+    """What a reader of the standings must know."""
+    pipeline: dict[str, Any] = field(default_factory=dict)
+    """Each written value by its dotted key, [sweep] included, to tell if one changes."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A digest of each local file, by its path from the pipeline's folder."""
+    process: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def ranks_last_weights(self) -> bool:
+        """As sweeps did before a run stood for its best."""
+        return self.reading_version < 3
+
+    @property
+    def is_incomparable(self) -> bool:
+        return self.status == "finished" and self.winner is None
+
+    def stage_of(self, trial: Trial) -> str:
+        """When its score was taken. Scores of different stages are of runs of different lengths."""
+        if trial.confirmed:
+            return "new seeds"
+        return "the end" if trial.has_ended or not self.rungs else self.rungs[trial.rung]
+
+    def standings(self) -> list[Trial]:
+        return sorted(self.trials, key=self.rank_key)
+
+    def rank_key(self, trial: Trial) -> tuple[Any, ...]:
+        """Best first: by how far a trial has come, then by its mean, and then by its number."""
+        mean = trial.mean
+        if mean is None or trial.status == "failed":
+            return (1, trial.status == "failed", trial.number)
+        badness = -mean if self.higher_is_better else mean
+        return (0, not trial.confirmed, -trial.rung, badness, trial.number)
+
+
+def is_sweep(folder: Path) -> bool:
+    has_backup = (folder / BACKUP_FILE).is_file() and (folder / TRIALS_FOLDER).is_dir()
+    return has_backup or (folder / SWEEP_FILE).is_file()
+
+
+def write_sweep(folder: Path, account: Account, *, with_backup: bool = False) -> None:
+    content = {"format_version": SWEEP_FORMAT_VERSION, **asdict(account)}
+    text = json.dumps(content, indent=1, default=str).encode()
+    for name in [BACKUP_FILE, SWEEP_FILE] if with_backup else [SWEEP_FILE]:
+        with atomic_write(folder / name) as file:
+            file.write(text)
+
+
+class _Damaged(InputError):
+    pass
+
+
+def read_sweep(folder: Path) -> Account:
+    """The sweep may be live, killed or finished.
+
+    The backup may lack the latest scores, which the next `sweep` reads from the runs' records.
+    """
+    try:
+        return _read(folder / SWEEP_FILE)
+    except _Damaged as damage:
+        try:
+            account = _read(folder / BACKUP_FILE)
+        except InputError:
+            raise InputError(
+                f"{damage}. Put a sound copy back, or start the sweep again in another folder. "
+                f"Its runs are intact, and can be compared with: pipetrain show "
+                f"{quoted(folder / TRIALS_FOLDER)}"
+            ) from None
+    account.notes.append(
+        f"{SWEEP_FILE} is damaged or missing, so this is from {BACKUP_FILE}, which may lack the "
+        "latest trials. Give the sweep's command again to rebuild it from the runs."
+    )
+    return account
+
+
+def _read(path: Path) -> Account:
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := content["format_version"]) > SWEEP_FORMAT_VERSION:
+            raise InputError(
+                f"{path}: the sweep has format {version}, and this pipetrain reads up to "
+                f"{SWEEP_FORMAT_VERSION}; upgrade pipetrain"
+            )
+        account = _accounts().validate_python(content)  # It passes over a later release's keys.
+        if account.status == "running" and not is_alive(account.process, path.stat().st_mtime):
+            account.status = "killed"
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise _Damaged(f"{path}: {error.strerror}") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _Damaged(f"{path}: this file is damaged, or was not written by a sweep") from error
+    return account
+
+
+@cache
+def _accounts() -> TypeAdapter[Account]:
+    return TypeAdapter(Account)
+
+
+def paused_at(record: Record, until: str | None) -> int | None:
+    """The step at which the run pauses for the span `until`, or None if it ends by then.
+
+    The rows tell it too, since a run that was resumed by hand may have gone past without a pause.
+    """
+    if until is None:
+        return None
+    rows, span = record.tables["train"], Span(until)
+    reached = rows["step"][_amounts(record, span.unit) >= span.count]
+    # A rung falls at the end of a pass, which a stream reaches only with its epoch.
+    passes = (record.tables[f"summary/{split}"]["step"] for split in ("train", "valid"))
+    steps = [int(step) for each in passes for step in each if len(reached) and step >= reached[0]]
+    pauses = (event for event in record.events if event["kind"] == "pause")
+    steps += [each["step"] for each in pauses if each["detail"].get("until") == until]
+    step = min(steps, default=None)
+    is_last = step == rows["step"].max(initial=0)
+    return None if is_last and record.attributes["status"] == "finished" else step
+
+
+def _amounts(record: Record, unit: str) -> NDArray[Any]:
+    """How far the run had come after each step."""
+    rows = record.tables["train"]
+    if unit == "tokens" and "tokens" in (rows.dtype.names or ()):
+        return np.nancumsum(rows["tokens"])
+    if unit != "epochs" or not len(rows):
+        return rows["samples" if unit == "samples" else "step"]
+    batches = np.bincount(rows["epoch"]).astype(float)
+    progress = record.attributes.get("progress", {})
+    if progress.get("step") != len(rows):  # It is live or was killed, maybe within an epoch.
+        batches[-1] = batches[-2] or math.inf
+    elif progress["batch"]:
+        share = progress["epochs"] - progress["whole_epochs"]
+        batches[-1] = progress["batch"] / share if share else math.inf
+    epochs: NDArray[Any] = rows["epoch"] - 1 + rows["batch"] / batches[rows["epoch"]]
+    epochs *= 1 + _ROUNDING
+    return epochs
+
+
+def weights_step(record: Record, until: int | None = None) -> int | None:
+    """The step of the best weights that the run had by the step `until`. With no best, `until`."""
+    weights = run_weights(record)
+    if not weights.is_best:
+        return until
+    if until is None or weights.step <= until:
+        return weights.step
+    saves = (event for event in record.events if event["kind"] == "checkpoint")
+    bests = [event["step"] for event in saves if event["detail"].get("path") == BEST_WEIGHTS]
+    return max((step for step in bests if step <= until), default=until)
+
+
+def score_at(record: Record, monitor: str, step: int | None = None) -> float:
+    """The monitor's latest value up to `step`, or at the end. It is NaN if there is none."""
+    split, _, name = monitor.partition(".")
+    passes = record.tables[f"summary/{split}"]
+    if step is not None:
+        passes = passes[passes["step"] <= step]
+    return float(passes[name][-1]) if len(passes) and name in columns_of(passes) else math.nan

@@ -1,0 +1,94 @@
+"""Which weights a run stands for: those that are tested, evaluated, predicted with and exported."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tomli
+
+from pipetrain.api.monitor import Monitor
+from pipetrain.records.record import Record, columns_of
+
+ATTRIBUTE = "best_weights"
+"""The `step`, `monitor` and `value` of best.pt. It is empty while no best counts."""
+
+BEST_FILE, LAST_FILE = "checkpoints/best.pt", "checkpoints/last.pt"
+
+
+@dataclass(frozen=True)
+class RunWeights:
+    """A run's best weights, or its last if it has no best."""
+
+    step: int
+    file: str | None
+    """Relative to the run's folder. None if the run has saved nothing."""
+    monitor: str | None = None
+    """The summary column that chose the best, such as "valid.loss_total"."""
+    value: float | None = None
+
+    @property
+    def is_best(self) -> bool:
+        return self.file == BEST_FILE
+
+
+def run_weights(record: Record) -> RunWeights:
+    """As the record stands, whether the run is live, paused, killed or finished."""
+    if best := best_weights(record):
+        return RunWeights(best["step"], BEST_FILE, best["monitor"], best["value"])
+    if points := record.attributes.get("resume_points"):
+        return RunWeights(max(points.values()), LAST_FILE)
+    return RunWeights(len(record.tables["train"]), None)
+
+
+def best_weights(record: Record) -> dict[str, Any]:
+    """The attribute, which for a run of an earlier release is worked out from its events."""
+    if not uses_its_best(record.attributes.get("pipeline", "")):
+        return {}
+    if ATTRIBUTE in record.attributes:
+        return dict(record.attributes[ATTRIBUTE])
+    pipeline = tomli.loads(record.attributes.get("pipeline", ""))
+    step, savers = _step_of_best(record, pipeline), pipeline.get("savers", {}).values()
+    stated = next((it.get("monitor") for it in savers if it["use"] == "checkpoint"), None)
+    if step is None or stated == [] or (stated is None and not _had_whole_loss(record, pipeline)):
+        return {}
+    monitor = Monitor((stated[0] if isinstance(stated, list) else stated) or "loss")
+    passes = record.tables[f"summary/{monitor.split}"]
+    passes = passes[passes["step"] == step]
+    has_value = len(passes) and monitor.name in columns_of(passes)
+    value = float(passes[monitor.name][-1]) if has_value else None
+    return {"step": step, "monitor": f"{monitor.split}.{monitor.name}", "value": value}
+
+
+def uses_its_best(pipeline: str) -> bool:
+    """False if the saver is told to keep best.pt only on the side."""
+    savers = tomli.loads(pipeline).get("savers", {}) if "use_best = false" in pipeline else {}
+    return all(it.get("use_best", True) for it in savers.values() if it["use"] == "checkpoint")
+
+
+def changes_the_loss(key: str) -> bool:
+    """Whether a change to this key of the pipeline makes the loss another quantity."""
+    return key.startswith(("losses.", "step."))
+
+
+def _step_of_best(record: Record, pipeline: Mapping[str, Any]) -> int | None:
+    """None if a resume went back from it, or changed the loss or the monitor after it."""
+    uses = [table["use"] for table in pipeline.get("losses", {}).values()]
+    step = None
+    for event in record.events:
+        kind, detail = event["kind"], event["detail"]
+        if kind == "checkpoint" and detail.get("path") == BEST_FILE:
+            step = event["step"]
+        elif kind == "resume" and step is not None and step > event["step"]:
+            step = None
+        elif kind == "change":
+            key = detail["key"]
+            is_monitor = key.startswith("savers.") and key.endswith(".monitor")
+            if changes_the_loss(key) or is_monitor or any(f"/{key}:" in use for use in uses):
+                step = None
+    return step
+
+
+def _had_whole_loss(record: Record, pipeline: Mapping[str, Any]) -> bool:
+    """The default monitor was the first loss, or whatever number a step of its own gave."""
+    is_only_loss = "loss_total" not in columns_of(record.tables["summary/valid"])
+    return is_only_loss and bool(pipeline.get("losses"))

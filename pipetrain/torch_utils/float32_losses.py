@@ -1,0 +1,60 @@
+"""Computes losses in float32 in a run of 16-bit floats, whose three digits would hide progress."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.torch_utils import nested
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+
+
+def in_float32(loss: Any, device: torch.device) -> Any:
+    """A loss that is a network in 16 bits stays so, and one in 32 bits keeps any autocast."""
+    parameters = list(loss.parameters()) if isinstance(loss, nn.Module) else []
+    if any(each.dtype in HALF_TYPES for each in parameters):
+        return loss
+    if isinstance(loss, nn.Module):
+        for module in loss.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, widened(buffer))
+    is_network = any(each.ndim > 1 for each in parameters)
+    return _Float32Loss(loss, None if is_network else device.type)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_TYPES else tensor
+
+
+class _Float32Loss:
+    """In all but its call it is the loss itself, whose attributes a schedule may read and set."""
+
+    __slots__ = ("_device_type", "_loss")
+    _loss: Any
+    _device_type: str | None
+
+    def __init__(self, loss: Any, device_type: str | None) -> None:
+        object.__setattr__(self, "_loss", loss)
+        object.__setattr__(self, "_device_type", device_type)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if any(each.dtype in HALF_TYPES for each in nested.tensors_in([arguments, options])):
+            arguments, options = nested.map_tensors(widened, (arguments, options))
+        device_type = self._device_type
+        with torch.autocast(device_type, enabled=False) if device_type else nullcontext():
+            return self._loss(*arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loss, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._loss, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Float32Loss, (self._loss, self._device_type)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._loss)

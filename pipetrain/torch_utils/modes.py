@@ -1,0 +1,143 @@
+"""Which modules are in training mode, and which parameters take gradients."""
+
+import copy
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.api.reading import reading_version
+from pipetrain.torch_utils import nested
+
+Flags = dict[str, dict[str, bool]]
+"""Under "training" by module name, and under "trainable" by parameter name."""
+
+
+def flags_of(model: nn.Module) -> Flags:
+    return {
+        "training": {name: module.training for name, module in model.named_modules()},
+        "trainable": {name: each.requires_grad for name, each in model.named_parameters()},
+    }
+
+
+def flags_changed(model: nn.Module, since: Flags) -> Flags:
+    return {
+        kind: {name: flag for name, flag in flags.items() if since[kind].get(name) != flag}
+        for kind, flags in flags_of(model).items()
+    }
+
+
+def set_flags(model: nn.Module, flags: Flags) -> None:
+    for name, module in model.named_modules():
+        module.training = flags["training"].get(name, module.training)
+    for name, parameter in model.named_parameters():
+        # By assignment, which a lazy parameter allows too.
+        parameter.requires_grad = flags["trainable"].get(name, parameter.requires_grad)
+
+
+def keep_frozen_layers(
+    module: nn.Module,
+    in_eval: Container[nn.Module],
+    trained: Container[Tensor],
+    parent_trains: bool = True,
+    parent_woke: bool = False,
+) -> None:
+    """After `train()`, puts the frozen parts that came `in_eval` back into evaluation mode.
+
+    A part is frozen if none of its parameters is `trained`, and a layer with none follows its
+    parent. Inside a part that came in evaluation mode as a whole and does train, only running
+    statistics are held, as by the `freeze` schedule. So dropout works around LoRA's adapters.
+    """
+    parameters = list(module.parameters())
+    trains = any(each in trained for each in parameters) if parameters else parent_trains
+    has_statistics = "running_mean" in dict(module.named_buffers(recurse=False))
+    came_in_eval = module in in_eval
+    if came_in_eval and not trains and (has_statistics or not parent_woke):
+        module.training = False
+    woke = came_in_eval and (trains or parent_woke)
+    for child in module.children():
+        keep_frozen_layers(child, in_eval, trained, trains, woke)
+
+
+def copy_of(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """Also of one that keeps a computed tensor, as `weight_norm` does, which deepcopy refuses."""
+    kept = nested.tensors_in([list(vars(module).values()) for module in model.modules()])
+    memo = {id(each): each.detach().clone() for each in kept if not each.is_leaf}
+    return copy.deepcopy(model, memo | {id(each): each for each in shared})
+
+
+def fit_buffers(
+    model: nn.Module, state: Mapping[str, Any], device: torch.device | None = None
+) -> None:
+    """Makes room for `state` in the buffers that grow in training, or begin as None."""
+    layers = dict(model.named_modules(remove_duplicate=False))
+    for key, saved in state.items():
+        path, _, name = key.rpartition(".")
+        own: Any = getattr(layers.get(path), name, False)
+        if type(saved) is Tensor and (
+            own is None or (type(own) is Tensor and own.shape != saved.shape)
+        ):
+            with suppress(KeyError):  # It is no buffer, and loading says what is wrong.
+                layers[path].register_buffer(name, saved.to(device, copy=True))
+
+
+@contextmanager
+def not_training(modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Only the flags change. A module's own `train` method, which may do more, is not called."""
+    modes = [(each, each.training) for module in modules.values() for each in module.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def evaluating(
+    modules: Mapping[str, nn.Module], weights: Mapping[str, Mapping[str, Tensor]] | None = None
+) -> Iterator[None]:
+    """Evaluation mode, with other weights if given. Afterwards every bit is as it was."""
+    # Such a method may fold adapters into the weights, and unfolding them would round.
+    own_train = [
+        name for name, module in modules.items() if any(map(_has_own_train, module.modules()))
+    ]
+    modes = {name: modules[name].training for name in own_train}
+    with not_training(modules), swapped_weights(modules, weights or {}, also_restored=own_train):
+        try:
+            for name in own_train:
+                modules[name].eval()
+            yield
+        finally:
+            for name, training in modes.items():
+                # A frozen model was built with `train()` too, and has only its flags switched.
+                modules[name].train(training or reading_version() >= 3)
+
+
+@contextmanager
+def swapped_weights(
+    modules: Mapping[str, nn.Module],
+    weights: Mapping[str, Mapping[str, Tensor]],
+    also_restored: Iterable[str] = (),
+) -> Iterator[None]:
+    """Other weights, such as averages, in the modules for a while. It leaves the modes alone."""
+    names = {*weights, *also_restored}
+    trained = {name: copy.deepcopy(modules[name].state_dict()) for name in names}
+    try:
+        for name, state in weights.items():
+            modules[name].load_state_dict(state)
+        yield
+    finally:
+        for name, state in trained.items():
+            fit_buffers(modules[name], state)
+            modules[name].load_state_dict(state)
+
+
+def _has_own_train(module: nn.Module) -> bool:
+    """transformers' own only swaps kernels, and its models are too large to copy for nothing."""
+    train = type(module).train
+    return train is not nn.Module.train and train.__module__ != "transformers.modeling_utils"

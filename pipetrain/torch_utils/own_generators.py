@@ -1,0 +1,148 @@
+"""Random generators that a dataset or a transform keeps for itself.
+
+Each worker gets a copy of them, so left alone they would give every worker the same draws, and no
+checkpoint would hold their state. They are therefore seeded just as the global ones are.
+"""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipetrain.api.reading import reading_version
+from pipetrain.torch_utils import rng
+
+_DEEPEST = 6
+_MOST_ITEMS = 1000
+_MOST_VISITED = 20_000
+
+
+class OwnGenerators:
+    """Those within reach of some objects. One that saves its own state is left to do so."""
+
+    def __init__(self, owners: Iterable[Any]) -> None:
+        self.found = _find([each for each in owners if not has_state(each)])
+
+    def seed(self, seed: int) -> None:
+        for position, generator in enumerate(self.found):
+            own = rng.derive(seed, "own", position)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            elif isinstance(generator, torch.Generator):
+                generator.manual_seed(own)
+            else:
+                generator.seed(own % 2**32)
+
+    def seed_with_globals(self, seed: int) -> None:
+        rng.seed_globals(seed)
+        self.seed(seed)
+
+    @contextmanager
+    def forked(self, seed: int | None = None) -> Iterator[None]:
+        """Leaves them as they were, since the model may draw from one of them too."""
+        before = self.get_state()
+        try:
+            if seed is not None:
+                self.seed(seed)
+            yield
+        finally:
+            self.set_state(before)
+
+    def get_state(self) -> list[Any]:
+        return [_state_of(generator) for generator in self.found]
+
+    def set_state(self, states: Iterable[Any]) -> None:
+        for generator, state in zip(self.found, states, strict=False):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            elif isinstance(generator, random.Random):
+                generator.setstate(state)
+            else:
+                generator.set_state(state)
+
+
+def about_own_generators(dataset: Any, is_stream: bool) -> list[str]:
+    """Notes for the start of a run."""
+    matters = getattr(dataset, "shards_by_worker", False) if is_stream else reading_version() > 1
+    if not matters or not OwnGenerators([dataset]).found:
+        return []
+    if not is_stream:
+        return ["The dataset's own random generator is seeded from run.seed for every sample."]
+    return [
+        "The stream's own random generator gives the same draws in every worker. For draws that "
+        "differ, use the global generators of torch, NumPy or Python."
+    ]
+
+
+def has_state(component: Any) -> bool:
+    return hasattr(component, "state_dict") and bool(component.state_dict())
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _is_generator(value: Any) -> bool:
+    if type(value) is np.random.RandomState:
+        # Only the usual kind can be seeded again.
+        return bool(value.get_state(legacy=False)["bit_generator"] == "MT19937")
+    return type(value) in (np.random.Generator, random.Random, torch.Generator)
+
+
+def _find(owners: Iterable[Any]) -> list[Any]:
+    """Nearest first, in an order that is the same in every process."""
+    found, seen = [], set[int]()
+    waiting = deque((each, 0) for each in owners)
+    while waiting and len(seen) < _MOST_VISITED:
+        value, depth = waiting.popleft()
+        if id(value) not in seen:
+            seen.add(id(value))
+            if _is_generator(value):
+                found.append(value)
+            elif depth < _DEEPEST:
+                waiting.extend((each, depth + 1) for each in _held_by(value) if _may_hold(each))
+    return found
+
+
+def _may_hold(value: Any) -> bool:
+    plain = (str, bytes, int, float, np.generic, np.ndarray, torch.Tensor, type, ModuleType)
+    return not issubclass(type(value), plain)
+
+
+def _held_by(value: Any) -> Iterator[Any]:
+    if isinstance(value, FunctionType):
+        named = (value.__globals__.get(name) for name in value.__code__.co_names)
+        # Other globals are not followed, except helpers beside it: they lead into whole libraries.
+        for each in named:
+            is_helper = type(each) is FunctionType and each.__globals__ is value.__globals__
+            if is_helper or _is_generator(each):
+                yield each
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # It has no value yet.
+                yield cell.cell_contents
+    elif isinstance(value, MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, partial):
+        yield from (value.func, *value.args, *value.keywords.values())
+    else:
+        with suppress(TypeError):
+            yield from vars(value).values()
+        for kind in type(value).__mro__:
+            yield from (
+                each
+                for name, each in vars(kind).items()
+                if (type(each) is FunctionType and name != "__init__") or _is_generator(each)
+            )
+        if isinstance(value, dict):
+            yield from itertools.islice(dict.values(value), _MOST_ITEMS)
+        elif type(value) in (list, tuple):
+            yield from itertools.islice(value, _MOST_ITEMS)

@@ -1,0 +1,63 @@
+"""Scores a checkpoint on one split, into a record of its own."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pipetrain.api.errors import InputError
+from pipetrain.inference.models import TrainedRun
+from pipetrain.records import run_folder
+from pipetrain.records.record import Record
+from pipetrain.records.run import Run, open_run
+from pipetrain.training import held_out
+from pipetrain.training.building.build_run import BuiltData, build_run
+from pipetrain.training.reporting import provenance
+from pipetrain.training.saving.final_weights import POSITION
+from pipetrain.training.saving.resume import StartingPoint
+from pipetrain.training.session import Session
+from pipetrain.training.state import RunState
+
+_ABOUT_CLASSES = ("classes", "class_counts", "output_shape")
+
+
+def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[str, Run]:
+    """By default on the test split, or else on valid. The run's own record is not touched."""
+    if "data_fingerprint" not in trained.attributes:
+        raise InputError(
+            f"the record of {trained.builder.folder} is lost, and with it what the weights were "
+            "trained on, so no score can be trusted; predict and export still work"
+        )
+    if out is not None:
+        run_folder.refuse_to_touch_data(out, trained.builder.folder, trained.builder.plan.resolved)
+    scored = held_out.choose(trained, split)
+    split, state = scored.split, _restored(trained, scored)
+    attributes = provenance.origin(state) | provenance.environment(state)
+    attributes |= {"pipeline": state.pipeline, "checkpoint": str(trained.path)}
+    attributes |= {"held_out": scored.held_out, "notes": scored.notes}
+    name = f"{split}-{trained.path.stem}"
+    folder = out or run_folder.numbered_folder(state.folder / "evaluations", name)
+    with run_folder.evaluating_into(folder):
+        Session(state, StartingPoint(Record(attributes))).evaluate(split, folder)
+    return split, open_run(folder)
+
+
+def _restored(trained: TrainedRun, scored: held_out.Scored) -> RunState:
+    """It has no schedules, since the checkpoint's weights are the averaged ones already."""
+    builder, saved, (prepared, loaders) = trained.builder, trained.saved, trained.data
+    # The components are built for the classes that they were trained with.
+    as_trained = {key: saved["data"][key] for key in _ABOUT_CLASSES if key in saved["data"]}
+    sizes = {**prepared.info.sizes, scored.split: scored.samples.size}
+    builder.data_info = replace(prepared.info, sizes=sizes, **as_trained)
+    splits = {**prepared.splits, scored.split: scored.samples}
+    prepared = replace(prepared, splits=splits, info=builder.data_info)
+    loader = prepared.loader(scored.split, builder.plan, builder.strategy)
+    data = BuiltData(prepared, loaders | {scored.split: loader})
+    state = build_run(builder, data, training=False)
+    state.task.restore(saved.get("task"))
+    trained.load_weights(state)
+    trained.restore_data(state)
+    for component, built in state.components.items():
+        if component.section in ("losses", "step", "schedules"):
+            trained.restore(component.key, built)
+    for name in POSITION:
+        setattr(state.progress, name, saved["progress"][name])
+    return state

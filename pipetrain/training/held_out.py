@@ -1,0 +1,221 @@
+"""Which samples `evaluate` scores, when the data or `[split]` is no longer what was trained on."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from pipetrain.api.errors import InputError, choices, first_few
+from pipetrain.api.reading import reading_as
+from pipetrain.data.audit import id_doubts
+from pipetrain.data.late_test import with_test
+from pipetrain.data.samples import IndexedSplit
+from pipetrain.data.splits import overlap
+from pipetrain.data.splits.assignment import Assignment
+from pipetrain.data.splits.field_leaks import field_leaks
+from pipetrain.data.splits.fields import field_times
+from pipetrain.data.splits.history import History, Recognised, enough_are_sure
+from pipetrain.data.splits.sample_hashes import Identity, Split
+from pipetrain.data.splits.split import Carver
+from pipetrain.inference.models import TrainedRun
+from pipetrain.pipeline.settings import SplitSettings
+from pipetrain.records.record import SPLITS
+from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Mask
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The samples to score, and what the user must know about the score."""
+
+    split: str
+    samples: Split
+    held_out: bool
+    """Whether it is known that the weights have trained on none of them."""
+    notes: list[str]
+
+
+def choose(trained: TrainedRun, asked: str | None) -> Scored:
+    """By default from the test split, or else from valid, or else from train."""
+    prepared, settings = trained.data.prepared, trained.builder.plan.split
+    if (task := trained.saved["data"]["task"]) != prepared.info.task:
+        place = trained.builder.plan.locate("data")
+        raise InputError(f"{place}: the model was trained for {task}, and this data is not")
+    identity, history = prepared.assignment.identity, trained.history
+    known, same_settings = history.recognise(identity), settings == history.settings
+    as_trained = same_settings and not known.changes
+    with reading_as(trained.attributes):
+        codes = prepared.assignment.split if as_trained else Carver(identity, settings).carve()
+    if asked in (None, "test") and (late := _late_test(trained, known)) is not None:
+        return late
+    splits = identity.apply(codes)
+    split = asked or list(splits)[-1]
+    if split not in splits:
+        raise InputError(f'the data has no "{split}" split; {choices(splits)}')
+
+    notes = []
+    if known.changes:
+        notes.append(f"The data has changed since training: {'; '.join(known.changes)}.")
+    samples, code = splits[split], SPLITS.index(split)
+    chosen, trained_on, doubt = codes == code, code == TRAIN, known.doubt
+    if as_trained or not isinstance(samples, IndexedSplit):
+        doubt = doubt or (None if trained_on else overlap.doubts(identity, codes).get(split))
+        if not (trained_on or doubt) and (chosen & known.unsure(identity)).any():
+            doubt = known.why_unsure
+        notes += _left_out_by_the_run(identity, codes, code, settings)
+    else:
+        as_stored = same_settings and history.stored is not None
+        chosen = _reconsidered(chosen, code, known, identity, as_stored, asked is None)
+        trained_on = code == TRAIN and bool((known.was[chosen] == TRAIN).any())
+        if not trained_on:
+            chosen, unsure = _never_trained_on(chosen, code, known, identity, history, notes)
+            if not chosen.any():
+                left = f"No {split} sample is left that the weights never trained on."
+                raise InputError(" ".join([*notes, left]))
+            doubt = doubt or unsure or overlap.why_not_compared(identity, split, chosen)
+            notes += [] if doubt else [_about(chosen, known)]
+        samples = identity.apply(np.where(chosen, code, UNUSED).astype(np.int8))[split]
+
+    if not (trained_on or doubt) and code != TRAIN:
+        doubt = _about_ids(chosen, code, known, identity, settings)
+    samples = _of_known_classes(trained, split, samples, notes)
+    if trained_on:
+        notes.append("This is not a held-out score: the weights have trained on these samples.")
+    elif doubt:
+        notes.append(f"This score is not shown to be held out: {doubt}.")
+    return Scored(split, samples, not (trained_on or doubt), notes)
+
+
+def _late_test(trained: TrainedRun, known: Recognised) -> Scored | None:
+    """A test split that the data loads on demand, compared with its train split as that is now."""
+    prepared = trained.data.prepared
+    with reading_as(trained.attributes):
+        loaded = with_test(prepared, trained.builder.plan)
+        if loaded is prepared or "test" not in loaded.splits:
+            return None
+        assignment = loaded.assignment
+        doubt = known.doubt or overlap.doubts(assignment.identity, assignment.split).get("test")
+    if known.changes:
+        doubt = doubt or f"the data has changed since training: {'; '.join(known.changes)}"
+    notes = list(overlap.in_words({k: v for k, v in assignment.left_out.items() if k == "test"}))
+    notes += [f"This score is not shown to be held out: {doubt}."] if doubt else []
+    return Scored("test", loaded.splits["test"], not doubt, notes)
+
+
+def _about_ids(
+    chosen: Mask, code: int, known: Recognised, identity: Identity, settings: SplitSettings
+) -> str | None:
+    """The audit's doubt about ids that the chosen samples share with the trained ones."""
+    codes = np.select([chosen, known.was == TRAIN], [code, TRAIN], UNUSED).astype(np.int8)
+    if identity.split_by.time is not None or not (codes == TRAIN).any():
+        return None
+    return id_doubts(field_leaks(Assignment(identity, codes), settings), settings).get(SPLITS[code])
+
+
+def _left_out_by_the_run(
+    identity: Identity, codes: Codes, code: int, settings: SplitSettings
+) -> list[str]:
+    own = codes[identity.source == code]
+    if code == TRAIN or settings.subset or not ((own == code).any() and (own == UNUSED).any()):
+        return []
+    return [
+        f"Left out, as in the run: {np.count_nonzero(own == UNUSED):,} of the data's "
+        f"{len(own):,} {SPLITS[code]} samples, which were not new to the weights."
+    ]
+
+
+def _reconsidered(
+    carved: Mask,
+    code: int,
+    known: Recognised,
+    identity: Identity,
+    as_stored: bool,
+    implicit: bool,
+) -> Mask:
+    """`carved` are the samples that `[split]` would now put into the split.
+
+    The split is `implicit` if the user did not name it.
+    """
+    was, in_pool = known.by_group(identity), identity.source == TRAIN
+    if not (as_stored and in_pool[carved].all()):
+        return carved
+    # A new sample of the other held-out split's groups belongs there.
+    chosen: Mask = in_pool & known.new & (was <= TRAIN)
+    # If the run held nothing out, the new samples alone give an honest score.
+    if not (code == TRAIN and implicit and chosen.any()):
+        chosen |= in_pool & (was == code)
+    return chosen
+
+
+def _never_trained_on(
+    wanted: Mask,
+    code: int,
+    known: Recognised,
+    identity: Identity,
+    history: History,
+    notes: list[str],
+) -> tuple[Mask, str | None]:
+    """Those of the wanted samples, and any doubt about them. It notes what it leaves out."""
+    chosen, doubt = wanted.copy(), None
+
+    def leave_out(samples: Mask, what: str) -> None:
+        if count := np.count_nonzero(chosen & samples):
+            notes.append(f"Left out: {count:,} {what}.")
+            chosen[samples] = False
+
+    trained = known.was == TRAIN
+    copies = overlap.sharing(overlap.same_samples(identity), chosen, trained)
+    leave_out(trained | copies, "that were trained on")
+    leave_out(known.in_groups_of(TRAIN, identity), "of groups that were trained on")
+    leave_out(_in_the_training_period(known, identity), "from the period that was trained on")
+    if code == TEST and (validated := chosen & (known.was == VALID)).any():
+        if validated[chosen].all():
+            doubt = "the run validated on these samples"
+        else:
+            leave_out(validated, "that the run validated on")
+    if (unsure := chosen & known.unsure(identity)).any():
+        held_then = history.stored.samples.split == code if history.stored else wanted
+        if enough_are_sure(chosen & ~unsure, held_then):
+            leave_out(unsure, f"new, because {known.why_unsure}")
+        else:
+            doubt = (
+                f"{known.why_unsure}. To score a new file, give it as data.test and leave the "
+                "training data as it was"
+            )
+    return chosen, doubt
+
+
+def _in_the_training_period(known: Recognised, identity: Identity) -> Mask:
+    """In a split by time, new samples of the data's train split that are not after all trained."""
+    early, pool = np.zeros(len(known.was), bool), identity.source == TRAIN
+    if (time := identity.split_by.time) is not None:
+        ranks, _ = field_times(identity.indexed["train"], time)
+        early[pool] = ranks <= ranks[known.was[pool] == TRAIN].max(initial=-1)
+    return early & known.new
+
+
+def _about(chosen: Mask, known: Recognised) -> str:
+    count, new = np.count_nonzero(chosen), np.count_nonzero(chosen & known.new)
+    return (
+        f"Scoring only samples that the weights never trained on: {count - new:,} from before, "
+        f"and {new:,} new."
+    )
+
+
+def _of_known_classes(trained: TrainedRun, split: str, samples: Split, notes: list[str]) -> Split:
+    """Numbered as the weights have them, and without the samples of classes that they lack."""
+    prepared, known = trained.data.prepared, list(trained.saved["data"].get("classes", ()))
+    samples = replace(samples, collator=prepared.splits["train"].collator)
+    if not known or (classes := list(prepared.info.classes)) == known:
+        return samples
+    can_be_left_out = prepared.assignment.identity.labelled and classes[: len(known)] == known
+    if can_be_left_out and isinstance(samples, IndexedSplit):
+        kept = samples.labels < len(known)
+        if not kept.all():
+            notes.append(
+                f"Left out: {int((~kept).sum()):,} {split} sample(s) of classes that the model has "
+                f"no output for ({first_few(classes[len(known) :])})."
+            )
+        if kept.any():
+            return samples.select(torch.nonzero(kept).flatten())
+    place = trained.builder.plan.locate("data")
+    raise InputError(f"{place}: its classes are not those that the model was trained on")

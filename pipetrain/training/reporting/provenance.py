@@ -1,0 +1,79 @@
+"""What the record says about where a run came from."""
+
+import platform
+import subprocess
+import uuid
+from dataclasses import asdict
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from pipetrain.data.prepare import describe
+from pipetrain.data.preprocess_settings import settings_of
+from pipetrain.data.split_digests import split_digests
+from pipetrain.data.stored_input import stored_input
+from pipetrain.pipeline.preprocessors import is_registered, stable_name
+from pipetrain.torch_utils.bf16 import suits_bf16
+from pipetrain.training.state import RunState
+
+
+def origin(state: RunState) -> dict[str, Any]:
+    """What is fixed when the run starts."""
+    data = describe(state.data_info)
+    kind = type(state.data_info.preprocess)
+    is_own = kind is not NoneType and not is_registered(state.plan, kind)
+    stored = stored_input(state.data.splits["train"])
+    return {
+        "preprocess": "" if kind is NoneType else stable_name(state.plan, kind),
+        "preprocess_settings": settings_of(state.data_info.preprocess) if is_own else {},
+        "stored_input": asdict(stored) if stored else {},
+        "name": state.view.name,
+        "run_id": uuid.uuid4().hex,
+        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "git_commit": _git_commit(state.plan.folder),
+        "data_fingerprint": state.data.fingerprint,
+        "split_digests": split_digests(state.plan, state.data),
+        "reading_version": state.data.reading_version,
+        "data": {
+            key: data[key] for key in ("task", "classes", "sizes", "input_shape") if key in data
+        },
+        **({"task": state.task.stored()} if state.task.settled else {}),
+        "parameters": {name: count_parameters(model) for name, model in state.models.items()},
+        "suits_bf16": suits_bf16(state.device, state.models.values()),
+        "counts_tokens": state.progress.tokens is not None,
+        "directions": {name: up for name, up in state.directions.items() if up is not None},
+    }
+
+
+def environment(state: RunState) -> dict[str, Any]:
+    """What may differ from one attempt to the next, and can change the last bits if it does."""
+    return {
+        "python_version": platform.python_version(),
+        "torch_version": str(torch.__version__),
+        "pipetrain_version": metadata.version("pipetrain"),
+        "plugins": dict(state.plan.plugins),
+        "device": str(state.device),
+        "processes": state.strategy.world_size,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def count_parameters(model: nn.Module, trainable: bool = False) -> int:
+    counted = (each for each in model.parameters() if each.requires_grad or not trainable)
+    return sum(each.numel() for each in counted if not is_lazy(each))
+
+
+def _git_commit(folder: Path) -> str:
+    """Of the repository that holds the pipeline, ending in `-dirty` if it has edits."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        result = subprocess.run(command, cwd=folder, capture_output=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return result.stdout.decode(errors="replace").strip()

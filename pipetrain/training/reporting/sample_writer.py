@@ -1,0 +1,124 @@
+"""Takes the samples' tables to the record, with small pictures of the worst samples.
+
+The pictures are stored so that a run can be looked at without its data or its code.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import PurePosixPath
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from pipetrain.api import columns
+from pipetrain.api.data import DataInfo
+from pipetrain.api.protocols import Rows
+from pipetrain.data.samples import IndexedSplit
+from pipetrain.records.record import SPLITS, Record
+from pipetrain.records.samples import ATTRIBUTE, PICTURES, table_key, worst_first
+from pipetrain.records.writer import Writer
+from pipetrain.toolkit.images import as_pixels, first_images
+from pipetrain.torch_utils.own_generators import has_state
+from pipetrain.training.recording.samples import SampleRecorder
+from pipetrain.training.state import RunState
+
+_PICTURES_A_TABLE, _LONGEST_SIDE = 16, 96
+_LEAST_SECONDS_BETWEEN, _SHARE_OF_TIME, _BYTES_A_SECOND = 10.0, 0.004, 200_000
+
+
+class SampleWriter:
+    """Held-out tables are written after each pass, and the rest only now and then."""
+
+    def __init__(self, state: RunState, writer: Writer, record: Record) -> None:
+        self._state, self._writer = state, writer
+        self._tables = {key: each for key, each in record.samples.items() if key != PICTURES}
+        self._about = record.attributes.get(ATTRIBUTE)
+        self._pictures: dict[tuple[str, int], NDArray[np.uint8]] = {}
+        self._due = monotonic() + _LEAST_SECONDS_BETWEEN
+
+    def end_of_pass(self, split: str) -> None:
+        if not self._state.recorders[split].training:
+            self._put_table(split)
+        if (started := monotonic()) >= self._due:
+            self.catch_up(may_be_slow=False)
+            size = self._tables["train"][1].nbytes if "train" in self._tables else 0
+            cost = (monotonic() - started) / _SHARE_OF_TIME
+            self._due = monotonic() + max(_LEAST_SECONDS_BETWEEN, cost, size / _BYTES_A_SECOND)
+
+    def keep_for(self, paths: Sequence[str]) -> None:
+        """A best checkpoint keeps the table of the validation that chose it."""
+        step, rows = self._tables.get("valid", (None, None))
+        for name in (PurePosixPath(path).stem for path in paths):
+            if name.startswith("best") and rows is not None and step == self._state.progress.step:
+                self._put(table_key("valid", name), rows)
+
+    def catch_up(self, may_be_slow: bool) -> None:
+        """Only if it `may_be_slow` are pictures read from a dataset of the user's own."""
+        if self._state.recorders["train"].training:
+            self._put_table("train")
+        with suppress(Exception):  # Not every input of that shape is an image.
+            self._put_pictures(may_be_slow)
+
+    def _put_table(self, split: str) -> None:
+        samples = self._state.recorders[split].samples
+        if isinstance(samples, SampleRecorder) and (rows := samples.rows()) is not None:
+            self._put(split, rows)
+        if (about := self._described()) != self._about:
+            self._about = about
+            self._writer.set(**{ATTRIBUTE: about})
+
+    def _put(self, key: str, rows: Rows) -> None:
+        self._tables[key] = self._state.progress.step, rows
+        self._writer.put_samples(key, *self._tables[key])
+
+    def _described(self) -> Mapping[str, Any]:
+        task, own_loss, missing = self._state.task.task, [], {}
+        for split, recorder in self._state.recorders.items():
+            samples = recorder.samples
+            if why_not := samples if isinstance(samples, str) else samples.why_not:
+                missing[split] = why_not
+            elif isinstance(samples, SampleRecorder) and samples.has_own_loss:
+                own_loss.append(split)
+        names = list(map(str, task.class_names()))
+        about: dict[str, Any] = {"classes": names, "positive": task.positive}
+        if hasattr(self._state.data_info.preprocess, "restore"):
+            about["scaled_loss"] = True
+        return about | {"own_loss": own_loss, "missing": missing}
+
+    def _put_pictures(self, may_be_slow: bool) -> None:
+        shape = self._state.data_info.input_shape or ()
+        kept: dict[tuple[str, int], NDArray[np.uint8]] = {}
+        for key, (_, rows) in self._tables.items() if len(shape) == 3 else ():
+            split = key.rpartition("/")[2]
+            samples = self._state.data.splits.get(split)
+            if isinstance(samples, IndexedSplit) and (may_be_slow or samples.is_whole_batch):
+                indices = rows["index"][worst_first(rows, _PICTURES_A_TABLE)].tolist()
+                if new := [index for index in indices if (split, index) not in self._pictures]:
+                    pairs = zip(new, _thumbnails(samples, new), strict=False)
+                    self._pictures |= {(split, index): each for index, each in pairs}
+                wanted = ((split, index) for index in indices)
+                kept |= {each: self._pictures[each] for each in wanted if each in self._pictures}
+        self._pictures = kept
+        if kept:
+            size = next(iter(kept.values())).shape
+            kind = [("split", "i1"), ("index", "<i8"), ("pixels", "u1", size)]
+            entries = [(SPLITS.index(split), index, it) for (split, index), it in kept.items()]
+            self._writer.put_samples(PICTURES, self._state.progress.step, np.array(entries, kind))
+
+
+def _thumbnails(samples: IndexedSplit, indices: list[int]) -> list[NDArray[np.uint8]]:
+    if any(map(has_state, (samples.dataset, samples.collator.collate, samples.collator.adapter))):
+        return []
+    with columns.collecting(None):
+        images = first_images(samples.peek(torch.tensor(indices)).input)
+    if images is None or len(images) != len(indices):
+        return []
+    images = images / 255 if images.dtype == torch.uint8 else images
+    pictures = [Image.fromarray(each) for each in as_pixels(images, DataInfo(), images).numpy()]
+    for picture in pictures:
+        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return list(map(np.asarray, pictures))

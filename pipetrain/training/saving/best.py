@@ -1,0 +1,186 @@
+"""best.pt: whether it still counts after a resume, and that it is there when it does.
+
+The record and every checkpoint describe it as in `records/weights.py`, with the key of its `saver`.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipetrain.api.errors import InputError
+from pipetrain.checkpoints import files as checkpoints
+from pipetrain.records.log import Log
+from pipetrain.records.reader import Unreadable, read_record
+from pipetrain.records.record import Record
+from pipetrain.records.weights import (
+    ATTRIBUTE,
+    BEST_FILE,
+    LAST_FILE,
+    best_weights,
+    changes_the_loss,
+    uses_its_best,
+)
+from pipetrain.toolkit.files import rename
+from pipetrain.training.saving import contents
+from pipetrain.training.saving.changes import Change
+from pipetrain.training.saving.loss_code import loss_digests
+from pipetrain.training.state import RunState
+
+_NAME = Path(BEST_FILE).name
+
+
+def read_best(folder: Path, best: Mapping[str, Any], run_id: str | None) -> dict[str, Any]:
+    """Raises Damaged unless best.pt is the one that `best` describes, or a live run's next."""
+    path = folder / BEST_FILE
+    if not path.is_file():
+        raise checkpoints.Damaged(f"{path} is missing")
+    saved = checkpoints.read(path)
+    if saved.get("run_id") != run_id or saved["step"] < best["step"]:
+        raise checkpoints.Damaged(f"{path} has been replaced by another checkpoint")
+    return saved
+
+
+def has_new_loss(state: RunState, saved: Mapping[str, Any], changes: Sequence[Change]) -> bool:
+    """Whether the loss's options, or its code or a monitor's, differ from a checkpoint's."""
+    if state.data.reading_version < 3:  # Such a run holds on to its best scores.
+        return False
+    # A live loss that is made anew with the same options is the same loss.
+    if any(changes_the_loss(change.key) and change.old != change.new for change in changes):
+        return True
+    earlier = saved.get("loss_code", {})
+    return any(earlier.get(key, digest) != digest for key, digest in loss_digests(state).items())
+
+
+@dataclass
+class StartingBest:
+    """The best that a resumed run goes on with, and what best.pt needs in order to match it."""
+
+    best: dict[str, Any] = field(default_factory=dict)
+    is_in_place: bool = True
+    source: Path | None = None
+    """Another file that has the same checkpoint."""
+
+    def put_in_place(self, folder: Path) -> None:
+        """What best.pt holds instead is kept, under a name that nothing takes by default."""
+        if self.is_in_place:
+            return
+        path = folder / BEST_FILE
+        if path.exists():
+            former = checkpoints.peek(path)
+            name = _former_name(former["step"]) if former else f"{_NAME}.damaged"
+            if self.source == path.with_name(name):
+                name = f"{_NAME}.damaged"
+            for file in dict.fromkeys([path, checkpoints.newest(path)]):
+                rename(file, path.with_name(name))
+        if self.source is not None:
+            checkpoints.duplicate(self.source, path)
+
+
+def starting_best(
+    state: RunState, record: Record, saved: Mapping[str, Any], new_loss: bool, in_scratch: bool
+) -> StartingBest:
+    """Call it on rank 0, once the savers have their state from the checkpoint `saved`."""
+    best, run_id = dict(saved.get("best", {})), record.attributes["run_id"]
+    if not best:
+        return StartingBest(is_in_place=False)
+    saver, step = state.section("savers").get(best["saver"]), best["step"]
+    key = f"savers.{best['saver']}"
+    if (
+        new_loss
+        or saver is None
+        or _score_in(_state_of(state, key)) != _score_in(saved["components"].get(key))
+    ):
+        what = "loss" if new_loss else "monitor"
+        state.log.say(f"The {what} has changed, so the best of step {step} no longer counts.")
+        return StartingBest(is_in_place=False)
+    if in_scratch:  # It has none of the run's earlier files.
+        return StartingBest(best)
+    try:
+        if read_best(state.folder, best, run_id)["step"] == step:
+            return StartingBest(best)
+        problem = f"{state.folder / BEST_FILE} is of a later step"
+    except checkpoints.Damaged as error:
+        problem = str(error)
+    if source := _other_file(state.folder, step, run_id):
+        state.log.say(f"{problem}. It is made again from {source.name}.", "warning")
+        return StartingBest(best, is_in_place=False, source=source)
+    if best == best_weights(record):
+        raise InputError(
+            f"{problem}, and it held the run's best weights, of step {step}. Put it back, or go "
+            f"on without a best: --set {key}.monitor=[]"
+        )
+    # The run has gone back from the step that replaced it, and will come to that step again.
+    if _NAME in (own := _state_of(state, key)):
+        saver.load_state_dict({name: each for name, each in own.items() if name != _NAME})
+    state.log.say(f"The best of step {step} is gone, so the next one takes its place.", "warning")
+    return StartingBest(is_in_place=False)
+
+
+def open_checkpoint(folder: Path, name: str | Path | None) -> tuple[Path, dict[str, Any]]:
+    """By default the run's best checkpoint, or its last if it has no best."""
+    best, run_id = _recorded_best(folder) if name is None else ({}, None)
+    if best:
+        try:
+            return folder / BEST_FILE, read_best(folder, best, run_id)
+        except checkpoints.Damaged as error:
+            if (name := _other_file(folder, best["step"], run_id)) is None:
+                # Earlier releases used last.pt, so their users may well have deleted the rest.
+                if "saver" in best or (folder / BEST_FILE).exists():
+                    raise InputError(
+                        f"{error}, and it held the run's best weights. Put it back, or name "
+                        f"another checkpoint, such as {folder / LAST_FILE}"
+                    ) from None
+                Log().say(f"{error}, so the last weights are used.", "warning")
+    path = checkpoints.find(folder, name or "last")
+    return path, checkpoints.read(path)
+
+
+def _recorded_best(folder: Path) -> tuple[Mapping[str, Any], str | None]:
+    """With the run's id. If the record is lost, the last checkpoint tells."""
+    with suppress(Unreadable):
+        record = read_record(folder, with_samples=False)
+        return best_weights(record), record.attributes["run_id"]
+    last = checkpoints.peek(folder / LAST_FILE) or checkpoints.peek(folder / BEST_FILE) or {}
+    if not uses_its_best(last.get("pipeline", "")):
+        return {}, None
+    # A checkpoint of an earlier release does not say, so any best.pt counts.
+    unsaid = {"step": 0} if (folder / BEST_FILE).exists() else {}
+    return last.get("best", unsaid), last.get("run_id")
+
+
+def set_in(record: Record, best: Mapping[str, Any]) -> None:
+    """Without a best, the record drops the samples' table that went with the former one."""
+    record.attributes[ATTRIBUTE] = dict(best)
+    if not best:
+        record.samples.pop("best/valid", None)
+
+
+def _former_name(step: int) -> str:
+    return f"former-best-{step:08d}.pt"
+
+
+def _state_of(state: RunState, key: str) -> Any:
+    saver = state.stateful().get(key)
+    return {} if saver is None else contents.encode(saver.state_dict(), key)
+
+
+def _score_in(saver_state: Any) -> str:
+    """The default saver keeps each best score, with its monitor, under its file's name."""
+    is_by_file = isinstance(saver_state, Mapping) and any(map(_is_file_name, saver_state))
+    return repr(saver_state.get(_NAME) if is_by_file else saver_state or {})
+
+
+def _is_file_name(key: object) -> bool:
+    return str(key).endswith(".pt")
+
+
+def _other_file(folder: Path, step: int, run_id: str | None) -> Path | None:
+    for path in sorted((folder / checkpoints.FOLDER).glob("*.pt")):
+        found = checkpoints.peek(path)
+        if found and (found.get("run_id"), found["step"]) == (run_id, step):
+            with suppress(checkpoints.Damaged):
+                checkpoints.read(path)
+                return path
+    return None

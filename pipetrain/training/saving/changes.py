@@ -1,0 +1,223 @@
+"""Options that differ on a resume: each is applied, or refused by name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli
+from torch import optim
+
+from pipetrain.api.errors import InputError
+from pipetrain.api.reading import reading_version
+from pipetrain.pipeline.load import dump
+from pipetrain.pipeline.plan import Plan
+from pipetrain.torch_utils import rng
+from pipetrain.training.saving import contents
+from pipetrain.training.state import RunState
+from pipetrain.training.step.schedules import TorchSchedule
+
+_MAY_CHANGE_ON_RESUME = {
+    "run": "length validate_every device compile precision clip_norm sync_batch_norm tf32 "
+    "deterministic cudnn_benchmark threads sample_records",
+    "loader": "workers keep_on_gpu micro_batch_size augment",
+    "step": "weights",
+}
+_FIXED_IN_OPTIMIZER = ("use", "params", "match", "fused", "foreach", "capturable", "amsgrad")
+_MOMENTA = ("momentum", "betas")
+_SEED = "run.seed"
+HELD_BY_STATE = "the component saves this option in its state, which would undo the change"
+_FIXED = "it cannot change on a resume"
+_FIXED_IN_FORK = "it cannot change part-way through a run, so a fork keeps its parent's"
+_ADVICE = "For a new run from these weights, set run.weights to this run's folder."
+
+
+class Change(NamedTuple):
+    """One key of the resolved pipeline that differs. None stands for a key that is not set."""
+
+    key: str
+    old: Any
+    new: Any
+
+    @property
+    def table(self) -> str:
+        """`optimizers.main` for `optimizers.main.lr`."""
+        return ".".join(self.key.split(".")[:2])
+
+    @property
+    def option(self) -> str:
+        return self.key.rpartition(".")[2]
+
+    def __str__(self) -> str:
+        old, new = ("unset" if value is None else repr(value) for value in (self.old, self.new))
+        return f"{self.key} from {old} to {new}"
+
+
+def changes_since(stored: str, plan: Plan) -> list[Change]:
+    """How the plan differs from a run's stored pipeline.
+
+    A key that was added after the run began is no change while it has its default.
+    """
+    tables = [tomli.loads(text) for text in (stored, dump(plan.resolved))]
+    return [
+        change
+        for change in differences("", *tables)
+        if change.key != "drop"
+        and not _is_former_default(change)
+        and not (change.old is None and change.new == plan.defaults.get(change.key))
+    ]
+
+
+def _is_former_default(change: Change) -> bool:
+    """Format 1 wrote out average = "macro", which is what an average that is not set means."""
+    if change.option == "warmup" and (change.old, change.new) == (False, None):
+        return reading_version() < 3  # There, `ema` does not warm up unless it is told to.
+    if change == ("data.task", "classification", None):
+        return reading_version() < 3  # There, the loss does not decide the task.
+    return change.key.startswith("metrics.") and (change.old, change.new) == ("macro", None)
+
+
+def differences(key: str, old: Any, new: Any) -> Iterator[Change]:
+    if all(
+        isinstance(side, list) and all(isinstance(x, dict) for x in side) for side in (old, new)
+    ):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if "." not in key:
+        old, new = old or {}, new or {}
+    if isinstance(old, dict) and isinstance(new, dict) and old.get("use") == new.get("use"):
+        for name in old | new:
+            yield from differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
+    elif old != new:
+        yield Change(key, old, new)
+
+
+def moves_the_end(changes: Sequence[Change]) -> bool:
+    return any(change.key.startswith(("run.length", "schedules.")) for change in changes)
+
+
+def refuse_fixed(plan: Plan, changes: Sequence[Change], forking: bool = False) -> None:
+    """A fork may also take another seed, which would make a resumed run two runs in one."""
+    fixed = [c for c in changes if not (_may_change(plan, c) or (forking and c.key == _SEED))]
+    refuse(plan, {change.key: _FIXED_IN_FORK if forking else _FIXED for change in fixed})
+
+
+def _may_change(plan: Plan, change: Change) -> bool:
+    section, _, name = change.table.partition(".")
+    is_option = change.key != change.table
+    if section in ("reporters", "savers", "schedules"):
+        return True
+    if name in _MAY_CHANGE_ON_RESUME.get(section, "").split():
+        return True
+    if section == "data":
+        # Data may move. Its fingerprint says whether it is the same.
+        return isinstance(plan.data.options.get(change.option), Path)
+    if section == "optimizers":
+        return is_option and change.option not in _FIXED_IN_OPTIMIZER
+    return section == "losses" and is_option
+
+
+def restore_with(state: RunState, saved: Mapping[str, Any], changes: Sequence[Change]) -> None:
+    """Restore a checkpoint without letting its state undo the changes."""
+    optimizers = state.optimizers
+    built = {
+        name: [dict(group) for group in each.param_groups] for name, each in optimizers.items()
+    }
+    refuse(state.plan, {c.key: why for c in changes if (why := _held_by_state(state, saved, c))})
+    replaced = {change.key for change in changes}
+    # What a schedule froze is thawed if it has gone, or keeps state from which to freeze again.
+    rescheduled = any(
+        change.table in saved["components"] or (change.key == change.table and change.old)
+        for change in changes
+        if change.key.startswith("schedules.")
+    )
+    contents.restore(state, saved, skip=replaced, modes=not rescheduled)
+    if _SEED in replaced:  # Or else dropout would go on drawing as under the old seed.
+        rng.seed_globals(rng.derive(state.plan.run.seed, "fork", saved["step"]), state.device)
+
+    released = _release_momenta(state, built, changes)
+    refused = {}
+    for change in changes:
+        if change.key.startswith("optimizers."):
+            name = change.table.partition(".")[2]
+            if name in released and change.option in _MOMENTA:
+                continue
+            if why := _set_in_groups(state, name, built[name], change):
+                refused[change.key] = why
+    refuse(state.plan, refused)
+
+
+def _held_by_state(state: RunState, saved: Mapping[str, Any], change: Change) -> str | None:
+    kept = saved["components"].get(change.table)
+    kept = kept if isinstance(kept, dict) else {}
+    if change.key.startswith("schedules."):
+        now = state.section("schedules").get(change.table.partition(".")[2])
+        if isinstance(now, TorchSchedule) or kept.keys() == {"stepped", "scheduler"}:
+            return "a torch scheduler cannot change on a resume, though a built-in schedule can"
+    if change.key != change.table and change.option in kept:
+        return HELD_BY_STATE
+    return None
+
+
+def _release_momenta(
+    state: RunState, built: Mapping[str, Sequence[Mapping[str, Any]]], changes: Sequence[Change]
+) -> list[str]:
+    """A schedule that cycled the momentum, and does so no more, must not leave its last value.
+
+    Gives the optimizers that have their own again.
+    """
+    changed = [change for change in changes if change.key.startswith("schedules.")]
+    tables = {change.table for change in changed}
+    # These are the schedules that are handed an optimizer.
+    bound = {each.key for each in state.plan.sections["schedules"].values() if each.bound}
+    has_gone = any(change.key == change.table and change.old for change in changed)
+    if bound - tables or not (has_gone or bound):
+        return []
+    released = []
+    for name, optimizer in state.optimizers.items():
+        for group, fresh in zip(optimizer.param_groups, built[name], strict=False):
+            stated = {option: fresh[option] for option in _MOMENTA if option in fresh}
+            if any(group[option] != value for option, value in stated.items()):
+                group.update(stated)
+                released.append(name)
+    return released
+
+
+def _set_in_groups(
+    state: RunState, name: str, built: Sequence[Mapping[str, Any]], change: Change
+) -> str | None:
+    groups, option = state.optimizers[name].param_groups, change.option
+    if len(groups) != len(built) or option not in built[0]:
+        return _FIXED
+    if _shaped_the_state(state.optimizers[name], change):
+        return "the optimizer has made its state with the old value, and cannot take another"
+    if option == "lr":
+        if "initial_lr" in groups[0]:
+            return "a torch scheduler has taken over the rate; a built-in schedule would follow it"
+        rates = [
+            [state.schedules.rate(name, each["lr"]) for each in side] for side in (groups, built)
+        ]
+        if rates[0] == rates[1] and any(rates[0]):
+            return "it would have no effect, since a schedule or a group sets the rate by now"
+    elif change.key == f"{change.table}.{option}" and not isinstance(change.old, str | None):
+        old = tuple(change.old) if isinstance(change.old, list) else change.old
+        if all(group[option] != old for group in groups):
+            return "it would have no effect, since a schedule or a group sets it"
+    for group, fresh in zip(groups, built, strict=True):
+        group[option] = fresh[option]
+    return None
+
+
+def _shaped_the_state(optimizer: optim.Optimizer, change: Change) -> bool:
+    """torch reads these options only when it makes a parameter's state."""
+    if not optimizer.state:
+        return False
+    if isinstance(optimizer, optim.RMSprop):
+        return change.option in ("momentum", "centered") and not change.old
+    if isinstance(optimizer, optim.Rprop):
+        return change.option == "lr"
+    return change.option == "initial_accumulator_value"
+
+
+def refuse(plan: Plan, reasons: Mapping[str, str]) -> None:
+    if reasons:
+        lines = [f"{plan.locate(key)}: {why} ({key})." for key, why in reasons.items()]
+        raise InputError("\n".join([*lines, _ADVICE]))

@@ -1,0 +1,99 @@
+"""Gives a finished run's models the weights that `evaluate` and `predict` will use."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.build.builder import Builder
+from pipetrain.checkpoints import files as checkpoints
+from pipetrain.checkpoints.other_device import load_state
+from pipetrain.distributed.strategy import Strategy
+from pipetrain.pipeline.plan import Component, Ref
+from pipetrain.records.log import Log
+from pipetrain.records.weights import BEST_FILE
+from pipetrain.torch_utils import rng
+from pipetrain.training.saving import contents
+from pipetrain.training.saving.best import read_best
+from pipetrain.training.state import RunState
+
+POSITION = ("step", "whole_epochs", "batch", "epochs", "samples")
+"""The fields of `Progress` that a loss or a step may read while weights are scored."""
+
+
+@contextmanager
+def at_the_best(state: RunState, best: Mapping[str, Any], run_id: str) -> Iterator[None]:
+    """The models keep the best weights afterwards. Only the progress goes back to the end."""
+    saved, device = _read_on_every_rank(state, best, run_id), state.device
+    _load_weights(state, saved)
+    for component in _scoring_components(state):
+        if component.key in saved["components"]:
+            restored = contents.decode(saved["components"][component.key], device)
+            load_state(state.components[component], restored, device)
+    at_end = replace(state.progress)
+    for name in POSITION:
+        setattr(state.progress, name, saved["progress"][name])
+    del saved
+    try:
+        yield
+    finally:
+        for name in POSITION:
+            setattr(state.progress, name, getattr(at_end, name))
+
+
+def take_averages(state: RunState) -> None:
+    """Where the last weights count, those that a schedule such as `ema` has for evaluation."""
+    for name, weights in state.schedules.evaluation_weights().items():
+        state.models[name].load_state_dict(weights)
+
+
+def _read_on_every_rank(state: RunState, best: Mapping[str, Any], run_id: str) -> dict[str, Any]:
+    strategy, read = state.strategy, partial(_read, state, best, run_id)
+    if not all(strategy.all_gather((state.folder / BEST_FILE).exists())):
+        return strategy.on_rank0(read)  # The machines need not share a disk.
+    with strategy.fail_together():
+        return read()
+
+
+def _read(state: RunState, best: Mapping[str, Any], run_id: str) -> dict[str, Any]:
+    try:
+        saved = read_best(state.folder, best, run_id)
+    except checkpoints.Damaged as error:
+        raise RunFailed(
+            f"{error}, and it held the run's best weights, of step {best['step']}. The last "
+            "weights are saved, and a resume says how to go on."
+        ) from None
+    del saved["optimizers"]
+    return saved
+
+
+def _load_weights(state: RunState, saved: Mapping[str, Any]) -> None:
+    source = str(state.folder / BEST_FILE)
+    try:
+        weights = contents.evaluation_weights(state, saved, source)
+    except InputError:
+        # It leaves out weights that were frozen then, and have been trained since.
+        builder = Builder(state.plan, state.folder, Log(quiet=True), Strategy())
+        builder.data, builder.data_info, builder.task = state.data, state.data_info, state.task
+        with rng.fork_rng(state.device):
+            builder.build_models()
+        weights = contents.evaluation_weights(builder, saved, source)
+    contents.load_weights(state, weights, source)
+
+
+def _scoring_components(state: RunState) -> list[Component]:
+    """The losses and the step, with any schedule that they or the models refer to."""
+    users = [it for it in state.components if it.section in ("models", "losses", "step")]
+    schedules = state.plan.sections["schedules"]
+    refs = [ref for user in users for ref in _refs_in(user.options) if ref.section == "schedules"]
+    return [it for it in users if it.section != "models"] + [schedules[ref.name] for ref in refs]
+
+
+def _refs_in(value: Any) -> Iterator[Ref]:
+    if isinstance(value, Ref):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _refs_in(item)

@@ -1,0 +1,66 @@
+"""Checkpoints that a resume cannot go on from, and would write over. They are moved instead."""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipetrain.checkpoints import files as checkpoints
+from pipetrain.records.log import Log
+from pipetrain.records.record import Record
+from pipetrain.toolkit.files import rename
+
+
+def lacks_rows(record: Record, saved: dict[str, Any]) -> bool:
+    """Whether the checkpoint is ahead of the record, as after the loss of its journal."""
+    needed = saved["rows_before_end"] or saved["rows"]
+    return any(len(record.tables[table]) < rows for table, rows in needed.items())
+
+
+def in_the_way(folder: Path, record: Record, step: int, damaged: Sequence[Path]) -> list[Path]:
+    """The sound checkpoints that training on from `step` may never bring back."""
+    points = record.attributes.get("resume_points", {})
+    found = []
+    for path in sorted((folder / checkpoints.FOLDER).glob("*.pt")):
+        name = path.relative_to(folder).as_posix()
+        if path in damaged or (name != checkpoints.LAST and points.get(name, step + 1) <= step):
+            continue
+        if (saved := checkpoints.peek(path)) is None:
+            continue  # It may be a file of another saver's, with weights alone.
+        is_own = saved.get("run_id") == record.attributes["run_id"]
+        if not is_own or (saved["step"] > step and (damaged or lacks_rows(record, saved))):
+            found.append(path)
+    return found
+
+
+def with_other_names(folder: Path, damaged: Sequence[Path]) -> list[Path]:
+    """A hard link to a damaged checkpoint, as earlier releases made them, is damaged too."""
+    files = [checkpoints.newest(path) for path in damaged]
+    links = [
+        path
+        for path in sorted((folder / checkpoints.FOLDER).glob("*.pt"))
+        if path.exists() and any(map(checkpoints.newest(path).samefile, files))
+    ]
+    return list(dict.fromkeys([*damaged, *links]))
+
+
+def clear_the_way(folder: Path, damaged: Sequence[Path], sound: Sequence[Path], log: Log) -> None:
+    stored = folder / checkpoints.FOLDER
+    # A kill cut these short, and their names may not come again.
+    for leftover in (*stored.glob(".*.tmp"), *stored.glob(".*.link")):
+        with suppress(PermissionError):  # Windows keeps a link while its file is open.
+            leftover.unlink()
+    for path in damaged:
+        rename(checkpoints.newest(path), path.with_name(f"{path.name}.damaged"))
+    if sound:
+        places = (stored / f"set-aside-{number}" for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        aside.mkdir()
+        for path in sound:
+            for file in {path, checkpoints.newest(path)}:
+                rename(file, aside / file.name)
+        names = ", ".join(path.name for path in sound)
+        log.say(f"Moved {names} to {aside}, so that none is written over.", "warning")
+    checkpoints.put_in_place(folder)
+    checkpoints.part_hard_links(folder)

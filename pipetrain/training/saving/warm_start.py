@@ -1,0 +1,129 @@
+"""`run.weights`: a new run that starts from another's weights, and from what they mean."""
+
+import io
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipetrain.api.errors import InputError, choices
+from pipetrain.api.reading import reading_version
+from pipetrain.checkpoints import files as checkpoints
+from pipetrain.data.splits.history import History
+from pipetrain.data.splits.inherited import Carried, classes_and_task
+from pipetrain.pipeline.plan import Plan
+from pipetrain.pipeline.preprocessors import stable_name
+from pipetrain.records.origin import read_attributes
+from pipetrain.records.record import Record
+from pipetrain.training.saving import contents
+from pipetrain.training.saving.best import open_checkpoint
+from pipetrain.training.saving.resizing import Growth, fitted_to
+from pipetrain.training.state import PREPROCESS_KEY, RunState
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The checkpoint that `run.weights` names."""
+
+    path: Path
+    saved: Mapping[str, Any]
+    history: History
+
+    @classmethod
+    def open(cls, plan: Plan) -> "Parent | None":
+        source = plan.run.weights
+        if source is None:
+            return None
+        try:
+            if not source.exists():
+                raise InputError(f"{source} does not exist")
+            if source.is_dir():
+                # Runs from before version 3 started from the last weights, and replay so.
+                path, saved = open_checkpoint(source, "last" if reading_version() < 3 else None)
+            else:
+                path, saved = source, checkpoints.read(source)
+            if not any(name in saved["models"] for name in plan.sections["models"]):
+                known = choices(saved["models"])
+                raise InputError(f"no model here has the name of one in {path}; {known}")
+        except InputError as error:
+            raise InputError(f"{plan.locate('run.weights')}: {error}") from None
+        return cls(path, saved, history_of(path, saved))
+
+    @property
+    def meaning(self) -> bytes:
+        """What the weights' inputs and outputs stand for. The run keeps it for its resumes."""
+        meaning = {
+            **classes_and_task(self.saved),
+            "preprocess": self.history.attributes.get("preprocess"),
+            "state": self.saved.get("components", {}).get(PREPROCESS_KEY),
+        }
+        torch.save(meaning, file := io.BytesIO())
+        return file.getvalue()
+
+    def load_into(self, state: RunState) -> list[str]:
+        """Gives the models these weights, and says what became of any that did not fit."""
+        weights = contents.evaluation_weights(state, self.saved, str(self.path))
+        shared = list(weights)
+        growth, lines = Growth.between(self.saved.get("data", {}), state.data_info), []
+        for name in shared if carries_meaning() else ():
+            weights[name], said = fitted_to(state.models[name], weights[name], growth)
+            lines += [f"In {name}, {line}" for line in said]
+        contents.load_weights(state, weights, str(self.path), is_own=False)
+        return [f"Starting {', '.join(shared)} from the weights in {self.path}.", *lines]
+
+
+def history_of(path: Path, saved: Mapping[str, Any]) -> History:
+    """Of the run that wrote a checkpoint, if the file still lies in its folder."""
+    for folder in path.resolve().parents[:2]:
+        with suppress(InputError):
+            attributes = read_attributes(folder)
+            if attributes.get("run_id") == saved.get("run_id"):
+                return History.read(folder, attributes)
+    return History({}, None, f"{path} is not in the folder of the run that wrote it")
+
+
+def carried_from(plan: Plan, parent: Parent | None) -> Carried:
+    """For a new run."""
+    if parent is None or not carries_meaning():
+        return Carried()
+    return replace(_meant(plan, parent.meaning), parent=parent.history)
+
+
+def carried_on(plan: Plan, folder: Path, record: Record) -> Carried:
+    """For a resume, which builds the data as the run's start did."""
+    history = History.read(folder, record.attributes)
+    if "warm_start" not in record.attributes:
+        return Carried(own=history)
+    if history.stored is None or history.stored.parent is None:
+        raise InputError(f"{history.why_not_stored}; a warm start cannot go on without that file")
+    return replace(_meant(plan, history.stored.parent), own=history)
+
+
+def carries_meaning() -> bool:
+    """The first release loaded the weights alone, and its runs resume and replay as they ran."""
+    return reading_version() >= 2
+
+
+def _meant(plan: Plan, stored: bytes) -> Carried:
+    meaning = torch.load(io.BytesIO(stored), weights_only=True)
+    after_fit = partial(_inherit, plan, meaning)
+    return Carried(classes=meaning["classes"], task=meaning.get("task"), after_fit=after_fit)
+
+
+def _inherit(plan: Plan, meaning: Mapping[str, Any], preprocess: Any) -> Sequence[str]:
+    if meaning["state"] is None or not hasattr(preprocess, "fit"):
+        return ()
+    state = contents.decode(meaning["state"], torch.device("cpu"))
+    own = preprocess.state_dict() if hasattr(preprocess, "state_dict") else None
+    # A checkpoint that has left its folder does not name its preprocessor, so the keys must do.
+    alike = isinstance(own, Mapping) and isinstance(state, Mapping) and state.keys() <= own.keys()
+    if not (alike or meaning["preprocess"] == stable_name(plan, type(preprocess))):
+        return ["The weights had another kind of preprocessing, so this one is fitted anew."]
+    if hasattr(preprocess, "inherit"):
+        return list(preprocess.inherit(state) or ())
+    preprocess.load_state_dict(state)
+    return ["The preprocessing is that of the weights, and is not fitted anew."]

@@ -1,0 +1,1 @@
+"""One training step: micro-batches, losses, optimizers and schedules."""

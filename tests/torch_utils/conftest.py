@@ -1,0 +1,1 @@
+from pipeline_kit import in_empty_folder  # noqa: F401

@@ -1,0 +1,125 @@
+"""What only a real CUDA device can show. Everything here is skipped without one."""
+
+import warnings
+
+import pytest
+import torch
+from device_kit import NO_WAITS, WAITS, Recurrent, Regularised, before_a_frozen_rnn
+from torch import nn
+from training_kit import (
+    assert_same_run,
+    checkpoint,
+    hard_pipeline,
+    points,
+    small,
+    start,
+    stop_at,
+    train_until_stopped,
+)
+
+import pipetrain
+from pipetrain.checkpoints import frozen
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu(monkeypatch):
+    monkeypatch.setenv("PIPETRAIN_DEVICE", "cuda")
+
+
+@pytest.mark.parametrize(("wrap", "workers"), [(lambda data: data, 0), (list, 0), (list, 2)])
+def test_the_gpu_gives_the_cpus_losses_on_every_data_path(wrap, workers):
+    pipeline = small(data={"train": wrap(points(50))}, loader={"workers": workers})
+    gpu, cpu = (
+        pipetrain.train(pipeline, overrides={"run.device": each}) for each in ("auto", "cpu")
+    )
+    assert gpu.attributes["device"] == "cuda:0"
+    assert_same_run(gpu, cpu, tolerance=1e-4)
+    assert all(each.is_cpu for each in checkpoint(gpu)["models"]["main"].values())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_resume_is_exact(precision):
+    overrides = {"run.precision": precision, "run.deterministic": True}
+    train_until_stopped(hard_pipeline(), "run", overrides | stop_at(8))
+    resumed = pipetrain.train("hard.toml", out="run", overrides=overrides, resume=True)
+    assert_same_run(resumed, pipetrain.train("hard.toml", overrides=overrides))
+
+
+def test_so_it_is_with_cudnns_dropout():
+    pipeline = small(model={"use": Recurrent}, run={"deterministic": True})
+    pipetrain.train(pipeline, out="run", until="3 steps")
+    assert_same_run(pipetrain.train(pipeline, out="run", resume=True), pipetrain.train(pipeline))
+
+
+def test_a_step_never_waits_for_the_device():
+    class Strict:
+        def __init__(self, run: pipetrain.RunView):
+            self.run = run
+
+        def before_step(self):
+            torch.cuda.set_sync_debug_mode("error" if self.run.step else "default")
+
+        def after_step(self):
+            torch.cuda.set_sync_debug_mode("default")
+
+    pipeline = small(run={"clip_norm": 1.0}, optimizer={"use": "adam"}, schedule={"use": Strict})
+    try:
+        assert len(pipetrain.train(pipeline).train) == 7
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("way", [*WAITS, *NO_WAITS])
+def test_the_simulated_gpu_has_the_real_ones_waits(way):
+    x = torch.rand(8, 3, device="cuda")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            way(x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert any("called a synchronizing" in str(each.message) for each in caught) == (way in WAITS)
+
+
+def test_a_layer_before_a_frozen_rnn_trains():
+    pipeline = small(model={"use": before_a_frozen_rnn}, run={"tf32": False})
+    on_cpu = pipetrain.train(pipeline, overrides={"run.device": "cpu"})
+    assert_same_run(pipetrain.train(pipeline), on_cpu, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_one_changed_value_of_a_frozen_weight_is_seen(dtype):
+    model = nn.Linear(3000, 3000, bias=False).to("cuda", dtype).requires_grad_(False)
+    model.saves_frozen_weights = False
+    digests = frozen.digests_as_built(model)
+    assert not frozen.left_out(model.state_dict(), digests)
+    model.weight.data[-1, -1] += 1
+    assert frozen.left_out(model.state_dict(), digests)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_gpus_train_on_the_same_batches_as_one():
+    flags = ["--set=run.sync_batch_norm=true", "--nproc=2", "--out=two"]
+    launcher = start("run", hard_pipeline(), *flags)
+    output, _ = launcher.communicate(timeout=300)
+    assert launcher.returncode == 0, output
+    assert list(pipetrain.open_run("two").train["size"]) == list(
+        pipetrain.train("hard.toml").train["size"]
+    )
+
+
+def test_batch_times_are_the_devices():
+    class Busy(nn.Linear):
+        def forward(self, inputs):
+            torch.cuda._sleep(10**8)
+            return super().forward(inputs)
+
+    assert pipetrain.train(small(model=Busy(4, 3))).train["t_batch"].min() > 0.02
+
+
+def test_cuda_graphs_give_the_eager_records():
+    pipeline = small(run={"length": "3 epochs"}, model={"use": Regularised})
+    compiled = pipetrain.train(pipeline, overrides={"run.compile": True})
+    assert_same_run(compiled, pipetrain.train(pipeline), tolerance=1e-4)

@@ -1,0 +1,110 @@
+"""A generator that the data keeps for itself never repeats its draws, and resumes exactly."""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset, get_worker_info
+from training_kit import assert_same_run, each_batch, events, small
+
+import pipetrain
+from pipetrain.api.reading import reading_as
+from pipetrain.torch_utils.own_generators import OwnGenerators
+
+SHARED = np.random.default_rng(0)
+
+
+def shared_draw():
+    return SHARED.random()
+
+
+class Noisy:
+    classes = "ab"
+
+    def __init__(self):
+        self.rng, self.old = np.random.default_rng(), np.random.RandomState(0)
+        self.parts = [SimpleNamespace(rng=random.Random(0))]
+        generator = torch.Generator().manual_seed(0)
+        self.draw = lambda: torch.rand((), generator=generator).item()
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        own = [self.rng.random(), self.old.rand(), self.parts[0].rng.random(), self.draw()]
+        return torch.tensor([*own, shared_draw()]), index % 2
+
+
+def pipeline(dataset, **loader):
+    return small(run={"length": "3 epochs"}, data={"train": dataset}, loader=loader)
+
+
+def inputs_of(pipeline):
+    seen = []
+    keep = each_batch(lambda run, *_: seen.append(run.batch.input))
+    return pipetrain.train(pipeline, overrides={"reporters.keep": keep}), torch.cat(seen)
+
+
+@pytest.mark.slow
+def test_no_draw_repeats_and_workers_change_nothing():
+    run, drawn = inputs_of(pipeline(ConcatDataset([Noisy(), Noisy()]), workers=2))
+    assert drawn.unique().numel() == 3 * 32 * 5
+    assert drawn.equal(inputs_of(pipeline(ConcatDataset([Noisy(), Noisy()]), workers=0))[1])
+    assert "seeded from run.seed" in str(events(run, "note"))
+
+
+@pytest.mark.slow
+def test_a_transform_does_not_repeat_either():
+    def jitter(rng, image):
+        return image + rng.random()
+
+    zeros = TensorDataset(torch.zeros(16, 1), torch.arange(16) % 2)
+    augment = [partial(jitter, np.random.default_rng(0))]
+    assert inputs_of(pipeline(zeros, workers=2, augment=augment))[1].unique().numel() == 48
+
+
+def test_a_resume_is_exact():
+    pipetrain.train(pipeline(Noisy(), workers=0), out="run", until="3 steps")
+    resumed = pipetrain.train(pipeline(Noisy(), workers=0), out="run", resume=True)
+    assert_same_run(resumed, pipetrain.train(pipeline(Noisy(), workers=0)), splits=["train"])
+
+
+def test_a_run_from_before_still_draws_from_the_datasets_own_seed():
+    with reading_as({}):
+        drawn = inputs_of(pipeline(Noisy(), workers=0))[1][:, 1]
+    assert set(drawn.tolist()) < set(np.random.RandomState(0).rand(500).astype("float32").tolist())
+
+
+class Shuffled(IterableDataset):
+    """Every worker shuffles alike, and then takes its share."""
+
+    classes, shards_by_worker = "ab", True
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        info = get_worker_info() or SimpleNamespace(id=0, num_workers=1)
+        for number in self.rng.permutation(16)[info.id :: info.num_workers]:
+            yield torch.tensor([float(number)]), 0
+
+
+@pytest.mark.slow
+def test_a_streams_workers_stay_in_step_and_each_epoch_is_new():
+    run, drawn = inputs_of(pipeline(Shuffled(), workers=2) | {"run": {"length": "6 steps"}})
+    epochs = drawn.view(3, 16).tolist()
+    assert all(sorted(each) == list(range(16)) for each in epochs)
+    assert len(set(map(tuple, epochs))) == 3
+    assert "same draws in every worker" in str(events(run, "note"))
+
+
+def test_generators_are_left_as_they_were_and_one_that_is_saved_is_not_touched():
+    dataset, twin = Noisy(), Noisy()
+    with OwnGenerators([dataset]).forked(seed=1):
+        dataset[0]
+    assert dataset[0][0][1:4].equal(twin[0][0][1:4])
+    dataset.state_dict = lambda: {"rng": dataset.rng.bit_generator.state}
+    assert OwnGenerators([dataset]).found == []
