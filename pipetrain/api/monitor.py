@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from pipetrain.api.errors import choices
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 
 _FORM = re.compile(r"(?:(min|max) +)?(?:(train|valid)\.)?([\w-]+)")
 
@@ -31,8 +31,7 @@ class Monitor:
 
     def column(self, columns: Container[str]) -> str:
         """The one of a summary's `columns` that it watches."""
-        # Runs from before version 3 watch the first loss.
-        is_whole = self.name == "loss" and "loss_total" in columns and reading_version() >= 3
+        is_whole = self.name == "loss" and "loss_total" in columns and Rule.TOTAL_LOSS.applies()
         return "loss_total" if is_whole else self.name
 
     def read(self, split: str, summary: Mapping[str, float]) -> float | None:

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pipetrain.api.errors import first_few
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.tables import plain
 from pipetrain.tables.dates import Dates, likely_dates, stated_order
 from pipetrain.tables.marks import Choice, Marks
@@ -99,7 +99,7 @@ class ColumnReader:
         self._keep(name, total=_has_total(labels.cat.categories))
         if earlier := self._earlier(name, "labels"):
             return respelt(labels, earlier, self.date_format)
-        if kind == "category" and self.problems is None and reading_version() >= 3:
+        if kind == "category" and self.problems is None and Rule.TIME_LABELS.applies():
             self._keep(name, labels=time_labels(labels, self.date_format))
         return labels
 
@@ -164,7 +164,9 @@ class ColumnReader:
         """If it holds durations or times of day, which an earlier file has settled for numbers."""
         earlier = {key: it for key in ("time", "assumed") if (it := self._earlier(name, key))}
         is_settled = kind == "number" and bool(self.like)
-        if not earlier and (is_settled or reading_version() < 3 or not Times.are_likely(column)):
+        if not earlier and (
+            is_settled or not Rule.TIME_COLUMNS.applies() or not Times.are_likely(column)
+        ):
             return None
         times = Times(column)
         values = times.values(self.time_format, earlier, _advice(name, kind))

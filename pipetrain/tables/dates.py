@@ -6,7 +6,7 @@ from functools import cached_property
 import pandas as pd
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.tables import times
 from pipetrain.tables.sheet import Column
 from pipetrain.toolkit.labels import looks_like_date
@@ -69,7 +69,7 @@ def likely_dates(column: Column, stated: str | None) -> bool:
     dated = cells.str.fullmatch(_ANY_DATE)
     if stated is not None:
         dated |= _parsed(cells, stated).notna()
-    if reading_version() >= 3 and 2 * dated.sum() < len(dated):
+    if Rule.MORE_DATE_FORMATS.applies() and 2 * dated.sum() < len(dated):
         if _are_short_dotted(cells):
             return True
         written = cells[~dated & cells.str.contains("[0-9]{4}")]
@@ -99,7 +99,8 @@ class Dates:
         if stated is not None:
             found = _parsed(cells, stated).fillna(found)
         self._by_order: dict[str, pd.Series[pd.Timestamp]] = {}
-        if reading_version() < 3:  # A stored run's groups may be dates that it could not read.
+        # A stored run's groups may be dates that it could not read.
+        if not Rule.MORE_DATE_FORMATS.applies():
             for form in _CLEAR_FORMATS if stated is None else ():
                 if found.isna().any():
                     found = found.fillna(_parsed(cells[found.isna()], form))
@@ -139,7 +140,8 @@ class Dates:
                 "date_format",
             )
         column.refuse(
-            wrong & cells.str.match(_NEEDS_FORM if reading_version() < 3 else _MONTH_FIRST),
+            wrong
+            & cells.str.match(_MONTH_FIRST if Rule.MORE_DATE_FORMATS.applies() else _NEEDS_FORM),
             'is a date whose form must be stated, as in date_format = "%d/%m/%Y" or "%b %d, %y"',
             "date_format",
         )

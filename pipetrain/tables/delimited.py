@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.tables import plain
 from pipetrain.tables.headings import ROWS_SEARCHED, Header
 from pipetrain.tables.quotes import CheckedRows, Splitter, fills
@@ -33,7 +33,7 @@ def open_delimited(
     width = header.width(source)
     if sheet := _plain_sheet(source, Splitter(text, separator), utf8, header):
         return sheet
-    trusting = reading_version() < 2 and problems is None
+    trusting = not Rule.STRAY_QUOTES.applies() and problems is None
     rows = CheckedRows(source, Splitter(text, separator), width, problems, trusting)
     length = None
     if problems is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.tables.read import Kind, read_table
 from pipetrain.toolkit.labels import is_date_name, is_group_name, is_id_name, loose_name
 
@@ -40,12 +40,12 @@ class _TableFields(Mapping[str, Any]):
         self._path, self._reading, self._rows = path, reading, table.index
         self._known = {loose_name(name): name for name in table.columns}
         # A stored run's groups are the hashes of their values as it read them.
-        self._is_latest = reading_version() >= 3
+        self._is_typed = Rule.TYPED_SAMPLE_FIELDS.applies()
         dated = {loose_name(name) for name in table.attrs["dated"]}
-        self._dated = dated if self._is_latest else set()
+        self._dated = dated if self._is_typed else set()
         forms = (reading.get("like") or table.attrs.get("form", {})).get("columns", {})
         timed = [*table.attrs["timed"], *(name for name in forms if forms[name].get("time"))]
-        self._timed = set(map(loose_name, timed)) if self._is_latest else set()
+        self._timed = set(map(loose_name, timed)) if self._is_typed else set()
         self._names: dict[str, None] = {}
         self._values: dict[str, Any] = {}
         for heading in table.attrs["headings"]:
@@ -58,11 +58,11 @@ class _TableFields(Mapping[str, Any]):
             may_be_date = may_be_date and loose_name(name) not in self._timed
             if (is_group_name(name) or is_date or may_be_date) and loose_name(name) not in ignored:
                 self._names[name] = None
-        if self._is_latest and (row_dates := table.attrs["row_dates"]):
+        if self._is_typed and (row_dates := table.attrs["row_dates"]):
             self._names[_ROW_DATES] = None
             self._values[_ROW_DATES] = pd.Series(row_dates).reindex(self._rows)
         for name, form in forms.items():
-            if self._is_latest and form.get("codes") and is_group_name(name):
+            if self._is_typed and form.get("codes") and is_group_name(name):
                 self._values.pop(name, None)  # 007 is to be the same id in every file.
 
     def __getitem__(self, name: str) -> Any:
@@ -93,7 +93,7 @@ class _TableFields(Mapping[str, Any]):
 
     def _will_do(self, name: str, values: "pd.Series[Any]") -> bool:
         """Whether the column as it was read saves reading it again."""
-        if values.dtype.kind == "M" or not self._is_latest:
+        if values.dtype.kind == "M" or not self._is_typed:
             return values.dtype.kind == "M" or is_id_name(name)
         if values.dtype.kind == "f":
             is_exact = not (values.abs() > _LARGEST_EXACT).any()
@@ -101,7 +101,7 @@ class _TableFields(Mapping[str, Any]):
         return is_group_name(name) and values.dtype == "category"
 
     def _kind(self, name: str) -> Kind:
-        if not self._is_latest:
+        if not self._is_typed:
             return "auto" if _MAY_BE_TIME.search(name) else "category"
         if is_group_name(name):
             return "category"

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.tables import plain
 from pipetrain.tables.sheet import Column
 
@@ -139,7 +139,7 @@ class Numbers:
         """The cells, such as 1.234, that are another number with each decimal mark."""
         if not self._marked.any():
             return self._marked
-        if reading_version() < 2:
+        if not Rule.AMBIGUOUS_DECIMALS.applies():
             return self._marked & self._bare.str.fullmatch(_AMBIGUOUS)
         return self._marked & self._fits["."] & self._fits[","]
 

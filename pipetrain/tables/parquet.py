@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.tables.headings import Header
 from pipetrain.tables.sheet import Column, OddCellsError, Sheet, as_series, refuse_if_huge
 
@@ -26,7 +26,7 @@ def open_parquet(path: Path, wanted: Collection[str]) -> Sheet:
         raise InputError(f"{path}: {header.complaint}")
     rows, fields = pd.RangeIndex(1, len(table) + 1, name="row"), list(table.schema)
     # A stored run took durations and periods for the whole numbers that hold them.
-    as_stored = reading_version() < 3
+    as_stored = not Rule.TIME_COLUMNS.applies()
 
     def column(position: int) -> Column:
         values, name = table.column(position), header.headings.names[position]

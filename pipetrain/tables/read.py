@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import pandas as pd
 
 from pipetrain.api.errors import InputError, choices
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.tables.columns import TOTAL, ColumnReader
 from pipetrain.tables.dates import starts_with_dates
 from pipetrain.tables.formats import open_sheet
@@ -180,5 +180,7 @@ def _ends_in_totals(sheet: Sheet, like: Mapping[str, Any]) -> bool:
         return False
     rest = (sheet.column(position).cells.iloc[-1] for position in sheet.headings.filled[1:])
     label = first.iloc[-1].strip()  # It fills all the cells that are merged with its own.
-    filled = [cell for cell in rest if cell and (cell != label or reading_version() < 3)]
+    filled = [
+        cell for cell in rest if cell and (cell != label or not Rule.WORKBOOK_LAYOUT.applies())
+    ]
     return bool(filled) and not any(cell[0].isalpha() for cell in filled)

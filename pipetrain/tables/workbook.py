@@ -16,7 +16,7 @@ import openpyxl
 import pandas as pd
 
 from pipetrain.api.errors import InputError, choices, suggest
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.tables.headings import ROWS_SEARCHED, Header, Headings
 from pipetrain.tables.sheet import NativeNumber, Problems, Sheet, gather
 
@@ -50,7 +50,9 @@ def open_workbook(
             raise InputError(f'{path} has no sheet "{chosen}"; {hint}', option="sheet")
         # In a stored run, merged cells and formulas with no value are gaps.
         layouts = {
-            name: _Layout() if reading_version() < 3 else _layout(archive, page._worksheet_path)
+            name: _layout(archive, page._worksheet_path)
+            if Rule.WORKBOOK_LAYOUT.applies()
+            else _Layout()
             for name, page in pages.items()
             if name == chosen or (chosen is None and page.sheet_state == "visible")
         }
@@ -163,7 +165,7 @@ def _cell_text(cell: Any) -> str:
     value = cell.value
     if type(value) in (int, float):
         return NativeNumber(value)
-    if type(value) in (datetime, timedelta) and reading_version() >= 3:
+    if type(value) in (datetime, timedelta) and Rule.TIME_COLUMNS.applies():
         return _time_text(cell)
     return "" if value is None else str(value)
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pipetrain.api.losses import LossInfo, LossKind, loss_info, loss_kind
-from pipetrain.api.reading import reading_version, trained_task
+from pipetrain.api.reading import ReadingRule, Rule, reading_version, trained_task
 from pipetrain.api.restoring import weights_from_checkpoint
 from pipetrain.toolkit.best import Best
 from pipetrain.toolkit.checksums import is_intact, store_checksum
@@ -74,6 +74,8 @@ __all__ = [
     "OutputGuard",
     "Positive",
     "Probability",
+    "ReadingRule",
+    "Rule",
     "Seed",
     "Whole",
     "adopt_normalization",

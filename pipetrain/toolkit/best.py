@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.protocols import Summary
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.api.restoring import loss_has_changed
 
 _LOSS = Monitor("min loss")
@@ -19,8 +19,9 @@ class Best:
 
     def __init__(self, monitor: Monitor, min_delta: float = 0.0, break_ties: bool = False) -> None:
         self.monitor, self._min_delta = monitor, min_delta
-        # Runs from before version 3 keep the first of equals.
-        self._breaks_ties = break_ties and monitor.name != "loss" and reading_version() >= 3
+        self._breaks_ties = (
+            break_ties and monitor.name != "loss" and Rule.BEST_BREAKS_TIES.applies()
+        )
         self.value: float | None = None
         self._loss: float | None = None
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -24,7 +24,7 @@ def check_widths(widths: Sequence[int], *, times: int = 1, option: str) -> None:
     Each layer has `times` weights for each pair of an input and an output, as 9 for a 3x3 kernel.
     """
     count = times * sum(inputs * outputs for inputs, outputs in pairwise(widths))
-    if count > _MOST_WEIGHTS and reading_version() >= 3:  # A stored run's model was built.
+    if count > _MOST_WEIGHTS and Rule.SIZE_LIMITS.applies():
         raise InputError(
             f"these sizes come to {count:,} weights, and the limit is {_MOST_WEIGHTS:,}; make the "
             "layers narrower or fewer",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pipetrain.api.data import TaskKind
 from pipetrain.api.errors import InputError
 from pipetrain.api.losses import LossKind, loss_info
-from pipetrain.api.reading import reading_version, trained_classes, trained_task
+from pipetrain.api.reading import Rule, trained_classes, trained_task
 
 if TYPE_CHECKING:
     import numpy as np
@@ -84,7 +84,7 @@ def expected_task() -> TaskKind | None:
 
 def _follows_loss() -> bool:
     """Not without a pipeline, nor in a run from before the loss decided."""
-    return loss_info().task is not None and reading_version() >= 3
+    return loss_info().task is not None and Rule.LOSS_DECIDES_TASK.applies()
 
 
 def _deciding_loss() -> tuple[str, LossKind]:
@@ -197,7 +197,7 @@ def ignored_label(labels: Sequence[str]) -> str | None:
 
 def labels_as_written(labels: Sequence[str], form: Mapping[str, Any]) -> list[str]:
     """Undoes `read_table`'s one spelling for 1.0 and TRUE. `form` is that of the column."""
-    if reading_version() < 3:
+    if not Rule.LABELS_AS_WRITTEN.applies():
         return list(labels)
     written = {name.lower(): name for name in reversed(form.get("booleans", ()))}
     if form.get("point_zero"):

@@ -17,7 +17,7 @@ from pipetrain.builtin.shared.image_decoding import Decoded, decode, upright_siz
 from pipetrain.builtin.shared.image_files import DamagedImage, contents, find_images, printable
 from pipetrain.builtin.shared.image_levels import Levels
 from pipetrain.builtin.shared.image_recipe import image_recipe
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 _READ_AT_ONCE, _WHOLE_PHOTOS_AT_ONCE = 64, 8
 # The mean and std of a larger set are estimated from this many values. CIFAR has fewer.
@@ -134,7 +134,7 @@ class ImagePreprocess:
 
     def _read_file(self, file: Path) -> tuple[Decoded, str | None]:
         try:
-            image = decode(contents(file), self.shape, reading_version() > 1, self.whole)
+            image = decode(contents(file), self.shape, Rule.IMAGE_BIT_DEPTH.applies(), self.whole)
         except DamagedImage as error:
             channels, height, width = self.shape
             blank = Decoded(np.zeros((height, width, channels), np.uint8), height=1, width=1)
@@ -145,7 +145,7 @@ class ImagePreprocess:
         return images_from(rows, self.shape, self.levels)
 
     def recipe(self) -> dict[str, Any]:
-        keep_depth = reading_version() > 1
+        keep_depth = Rule.IMAGE_BIT_DEPTH.applies()
         return image_recipe(self.shape, self.mean, self.std, self.levels, keep_depth, self.whole)
 
     def state_dict(self) -> dict[str, Any]:

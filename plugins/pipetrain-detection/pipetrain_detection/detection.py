@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipetrain import DataInfo, InputError, Metric, Move, Task
-from pipetrain.toolkit import reading_version
 from pipetrain_detection import pictures
 from pipetrain_detection.center_model import decode
 from pipetrain_detection.geometry import STEPS_IN_A_PIXEL, area, in_pixels
 from pipetrain_detection.preprocess import COCO_MAX_BOXES
+from pipetrain_detection.rules import DetectionRule
 from pipetrain_detection.scores import (
     CroppedOut,
     MeanAveragePrecision,
@@ -43,7 +43,7 @@ class Detection(Task):
     ) -> None:
         self._classes, self.threshold, self._log = list(classes), threshold, log
         self._said: set[str] = set()
-        self._is_stored = reading_version() < 3
+        self._scores_cropping = DetectionRule.CROPPED_OUT_METRIC.applies()
 
     def describe(self) -> str:
         return f"boxes of {len(self._classes):,} classes, from a confidence of {self.threshold:g}"
@@ -62,7 +62,7 @@ class Detection(Task):
     def default_metrics(self) -> dict[str, Metric]:
         scores = {"map50": MeanAveragePrecision(0.5), "map": MeanAveragePrecision(None)}
         # A stored run keeps the columns that it began with.
-        return {**scores, **({} if self._is_stored else {"cropped_out": CroppedOut()})}
+        return {**scores, **({"cropped_out": CroppedOut()} if self._scores_cropping else {})}
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
         if isinstance(metric, CroppedOut):

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from pipetrain import InputError
-from pipetrain.toolkit import reading_version
 from pipetrain.vision import Faults, Photos, PhotoSizes
 from pipetrain_detection.formats.labels import (
     MOST_BOXES_IN_A_PHOTO,
@@ -20,6 +19,7 @@ from pipetrain_detection.formats.labels import (
 )
 from pipetrain_detection.formats.outlines import Polygons
 from pipetrain_detection.geometry import STEPS_IN_A_PIXEL
+from pipetrain_detection.rules import DetectionRule
 
 
 def placed(
@@ -89,8 +89,11 @@ def _turns(labels: Labels, photos: PhotoSizes) -> np.ndarray:
 
 def _check_frame(labels: Labels, entry: Labelled, size: Sequence[int], is_turned: bool) -> None:
     """Converters often take the size from the file, and the boxes from a viewer."""
-    # Stored runs went by the size alone.
-    if reading_version() < 3 or labels.tool == "label_studio" or not entry.boxes:
+    if (
+        not DetectionRule.EXIF_BOX_CHECK.applies()
+        or labels.tool == "label_studio"
+        or not entry.boxes
+    ):
         return
     right, bottom = around(*(box.corners for box in entry.boxes))[2:]
     height, width = size[::-1] if is_turned else size

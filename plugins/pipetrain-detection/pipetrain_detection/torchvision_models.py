@@ -12,8 +12,9 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.ops import FrozenBatchNorm2d
 
 from pipetrain import Batch, InputError, Outcome, RunView, Update
-from pipetrain.toolkit import adopt_normalization, reading_version, weights_from_checkpoint
+from pipetrain.toolkit import adopt_normalization, weights_from_checkpoint
 from pipetrain.vision import torchvision_weights
+from pipetrain_detection.rules import DetectionRule
 
 _CLASS_LAYERS = ("roi_heads.box_predictor.", "head.classification_head.")
 # By a word of the model's name, the first part of its backbone that torchvision fine-tunes.
@@ -100,7 +101,7 @@ def build(
     head.score_thresh, head.detections_per_img = getattr(run.task, "threshold", 0.0), max_boxes
     if is_trained and not (name.startswith("ssd") or name.endswith("_v2")):
         _freeze_norms(model.backbone)
-    if reading_version() >= 3:  # A stored run goes on with the model that it began with.
+    if DetectionRule.TORCHVISION_SETUP.applies():
         _allow_candidates(model, max_boxes)
         if is_trained and freezes:
             _freeze_first_blocks(model.backbone, name)

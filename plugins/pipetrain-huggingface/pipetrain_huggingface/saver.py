@@ -8,9 +8,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from pipetrain import InputError, Monitor, Rows, RunView, Snapshot, Span, Summary
-from pipetrain.toolkit import Best, atomic_files, reading_version
+from pipetrain.toolkit import Best, atomic_files
 from pipetrain_huggingface import hub
 from pipetrain_huggingface.model import Transformer
+from pipetrain_huggingface.rules import HuggingFaceRule
 from pipetrain_huggingface.texts import Texts
 
 Weights = Mapping[str, Mapping[str, Tensor]]
@@ -60,8 +61,11 @@ class PretrainedSaver:
 
     def _require_target_units(self) -> None:
         head = self._head
-        # Runs from before version 3 leave the scaling to the reader, in the config.
-        if head and reading_version() >= 3 and (why := _misfit(head, self._texts, self._run)):
+        if (
+            head
+            and HuggingFaceRule.SAVE_IN_TARGET_UNITS.applies()
+            and (why := _misfit(head, self._texts, self._run))
+        ):
             raise InputError(
                 f"{why}, so a folder for from_pretrained could not answer in the target's units; "
                 "drop the saver huggingface.pretrained, and use pipetrain export"

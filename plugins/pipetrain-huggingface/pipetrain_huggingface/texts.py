@@ -14,8 +14,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 import pipetrain
 from pipetrain import Batch
-from pipetrain.toolkit import check_target_scale, reading_version
+from pipetrain.toolkit import check_target_scale
 from pipetrain_huggingface import hub
+from pipetrain_huggingface.rules import HuggingFaceRule
 
 _PREDICTED_AT_ONCE = 32
 
@@ -66,7 +67,9 @@ class Texts:
 
     def inherit(self, state: Mapping[str, Any]) -> None:
         """A warm start keeps the target's scale. The rest of the state is this pipeline's own."""
-        if self.standardizes and (_is_standardized(state) or reading_version() < 3):
+        if self.standardizes and (
+            _is_standardized(state) or not HuggingFaceRule.INHERIT_STANDARDIZED_SCALE.applies()
+        ):
             self.target_mean, self.target_std = state["target_mean"], state["target_std"]
 
     def __call__(self, batch: Batch) -> Batch:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import pipetrain
 from pipetrain import Batch, Data, InputError, Metric, Predicted, RunView, Span, Step
-from pipetrain.toolkit import Count, reading_version
+from pipetrain.toolkit import Count
+from pipetrain_lightning.rules import LightningRule
 
 if TYPE_CHECKING:
     from torch import nn
@@ -106,7 +107,7 @@ def steps(run: RunView, *, accumulate_grad_batches: Count = 1, logger: Any = Non
     from pipetrain_lightning.stepping import Steps
     from pipetrain_lightning.stored_steps import StoredSteps
 
-    if reading_version() < 3:  # Such a run goes on as it began.
+    if not LightningRule.TRAINER_HOOKS.applies():
         return StoredSteps(Steps(run))
     return Steps(run, logger)
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from pipetrain import Batch, Data, InputError
-from pipetrain.toolkit import reading_version
 from pipetrain_lightning.hooks import (
     STEPS,
     defines,
@@ -18,6 +17,7 @@ from pipetrain_lightning.hooks import (
     refuse_unsupported,
     require_loader_index,
 )
+from pipetrain_lightning.rules import LightningRule
 from pipetrain_lightning.several_loaders import SeveralLoaders, flattened
 
 _HOOKS = {
@@ -62,7 +62,7 @@ class Source:
         if not self.has("train"):
             name = type(self.owner).__name__
             raise InputError(f"{name} defines no train_dataloader", option="source")
-        if reading_version() < 3:  # Such a run goes on with the batches that it began with.
+        if not LightningRule.OWN_LOADERS.applies():
             return self._batched_by_the_host()
         self.set_up("fit")
         train = self.as_one("train")
@@ -124,7 +124,7 @@ class Source:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        if self.datamodule is None or reading_version() < 3:
+        if self.datamodule is None or not LightningRule.OWN_LOADERS.applies():
             return {}
         now = _numbers_and_text(self.datamodule)
         changed = {name: it for name, it in now.items() if self._as_set_up.get(name) != it}
@@ -141,7 +141,7 @@ class Source:
     @property
     def _asked(self) -> Any:
         """Lightning asks the module for a loader that it was not given. Stored runs did not."""
-        is_open = self.owner is None and reading_version() >= 3
+        is_open = self.owner is None and LightningRule.OWN_LOADERS.applies()
         return self.trainer.lightning_module if is_open else self.owner
 
     @property

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from pipetrain import Batch, InputError, Outcome, RunView, Update
-from pipetrain.toolkit import reading_version
 from pipetrain_lightning import saving
 from pipetrain_lightning.hooks import STEPS, defines, takes_index
 from pipetrain_lightning.loaders import Source
 from pipetrain_lightning.optimizing import Optimization, Part
+from pipetrain_lightning.rules import LightningRule
 from pipetrain_lightning.several_loaders import FromSeveral
 from pipetrain_lightning.trainer import EPOCH, Trainer
 
@@ -23,7 +23,7 @@ def trainer_of(run: RunView) -> Trainer:
     if not isinstance(source := run.data.preprocess, Source):
         raise InputError('it needs [data] with use = "lightning.data"')
     trainer: Trainer = source.trainer
-    if reading_version() < 3:
+    if not LightningRule.TRAINER_HOOKS.applies():
         trainer.set_up_stored_run()
     return trainer
 

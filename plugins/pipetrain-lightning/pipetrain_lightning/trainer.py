@@ -9,10 +9,10 @@ from typing import Any, NoReturn, Self
 import torch
 
 from pipetrain import InputError, RunView, Span
-from pipetrain.toolkit import reading_version
 from pipetrain_lightning.hooks import defines, is_lightning, package_of, refuse_unsupported
 from pipetrain_lightning.layers import layers_of
 from pipetrain_lightning.logbook import Logbook
+from pipetrain_lightning.rules import LightningRule
 from pipetrain_lightning.several_loaders import flattened
 
 EPOCH = Span("1 epoch")
@@ -95,8 +95,11 @@ class Trainer:
         self._parts: list[Any] = []
         self._depth = 0
         self._told_length: float | None = None
-        # Runs from before version 3 have no logger.
-        if source is not None and "logger" not in pipeline["step"] and reading_version() >= 3:
+        if (
+            source is not None
+            and "logger" not in pipeline["step"]
+            and LightningRule.DEFAULT_LOGGER.applies()
+        ):
             self.logger = _default_logger(package, run)
         self._connect()
 
@@ -156,7 +159,7 @@ class Trainer:
         self.enter("train" if fn == "fit" else fn)
         self._may_log = False
         builds = any(defines(module, hook) for hook in ("setup", "configure_model"))
-        if builds and is_fit and not self._is_placed and reading_version() >= 3:
+        if builds and is_fit and not self._is_placed and LightningRule.TRAINER_HOOKS.applies():
             _as_before_the_move(module, self._run.device)
         # As under Trainer.test(ckpt_path=...), what is scored is the trained weights.
         keeps_weights = builds and not is_fit and self._has_started

@@ -14,9 +14,10 @@ from typing_extensions import TypedDict
 
 import pipetrain
 from pipetrain import Data, DataInfo, InputError, ModelName, Reporter, RunView, Span, Task
-from pipetrain.toolkit import BelowOne, Count, NonNegative, Positive, check_widths, reading_version
+from pipetrain.toolkit import BelowOne, Count, NonNegative, Positive, check_widths
 from pipetrain_lm import starters
 from pipetrain_lm.commands import generate, save_pretrained
+from pipetrain_lm.rules import LanguageModelRule
 
 if TYPE_CHECKING:
     from torch import nn
@@ -140,7 +141,7 @@ def chats(
 
     from pipetrain_lm import chat_data, chat_records, chat_template, stored_chats
 
-    is_stored = reading_version() < 3
+    is_stored = not LanguageModelRule.CHAT_FORMATS.applies()
     split_by = list(chat_records.texts_in(dict(run.pipeline.get("split", {}))))
     form = stored_chats.StoredFormat if is_stored else chat_records.ChatFormat
     is_pretrained = all(it["use"] == "lm.pretrained" for it in run.pipeline["models"].values())

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pipetrain import Batch, Data, InputError
-from pipetrain.toolkit import hash_rows, reading_version
+from pipetrain.toolkit import hash_rows
 from pipetrain_lm import hub, text_files
 from pipetrain_lm.chat_files import Faults, Placed, read_chats
 from pipetrain_lm.chat_records import BadChat, ChatFormat, as_columns
@@ -23,6 +23,7 @@ from pipetrain_lm.chat_tokens import ChatEncoder
 from pipetrain_lm.chat_turns import TurnFinder
 from pipetrain_lm.next_token import IGNORED
 from pipetrain_lm.preprocess import Tokens
+from pipetrain_lm.rules import LanguageModelRule
 from pipetrain_lm.stored_chats import StoredTurnFinder
 from pipetrain_lm.vocabularies import Pretrained
 
@@ -110,7 +111,7 @@ def load(files: Mapping[str, Sequence[Path]], options: Options) -> Data:
     vocabulary = Pretrained(options.tokenizer)
     template = _template(vocabulary, options, notes)
     # Stored runs took whatever the template made of a chat, and cut it unasked.
-    is_stored = reading_version() < 3
+    is_stored = not LanguageModelRule.CHAT_CHECKS.applies()
     chats = (each.chat for split in found.values() for each in split)
     if not (is_stored or options.trust_template) and (added := template.extend(chats)):
         notes.append(f"The chat template is extended by what it lacks: {'; '.join(added)}.")

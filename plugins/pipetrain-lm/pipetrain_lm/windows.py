@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from pipetrain import Data, InputError
-from pipetrain.toolkit import reading_version
 from pipetrain_lm.next_token import IGNORED
 from pipetrain_lm.passages import Passages
 from pipetrain_lm.preprocess import Tokens
+from pipetrain_lm.rules import LanguageModelRule
 from pipetrain_lm.token_cache import tokenised
 from pipetrain_lm.vocabularies import Characters, Vocabulary
 
@@ -150,8 +150,12 @@ def load(
     parts = {split: range(corpus.count) for split, corpus in corpora.items()}
     passages = {split: Passages(corpus, vocabulary.size) for split, corpus in corpora.items()}
     total = corpora["train"].count
-    # Stored runs keep their splits.
-    if held_out and reading_version() >= 3 and total and not passages["train"].has_few:
+    if (
+        held_out
+        and LanguageModelRule.DROP_REPEATED_END.applies()
+        and total
+        and not passages["train"].has_few
+    ):
         shares = (it * context / total if isinstance(it, int) else it for it in held_out.values())
         if (kept := passages["train"].without_repeated_end(min(shares))) < total:
             left_out = f"Left out: the last {total - kept:,} tokens, which repeat earlier text."

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 import pipetrain
 from pipetrain import Batch
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
 
@@ -82,7 +82,7 @@ class NumericColumns:
         """The rows of a table, named by their numbers from 1, and any problems with them."""
         kinds: dict[str, Any] = dict.fromkeys(self.columns, "number")
         # There was no training file, so new ones are taken to be like a plain CSV.
-        like = {"separator": ",", "columns": {}} if reading_version() >= 2 else None
+        like = {"separator": ",", "columns": {}} if Rule.TRAINING_FILE_FORMAT.applies() else None
         table = pipetrain.read_table(path, kinds, like=like, by_row=True)[self.columns]
         problems = table.attrs["problems"]
         for note in table.attrs["notes"]:

@@ -23,11 +23,11 @@ from pipetrain.builtin.shared.table_targets import (
     mostly_distinct,
 )
 from pipetrain.toolkit import (
+    Rule,
     encode_labels,
     expected_task,
     labels_as_written,
     loose_name,
-    reading_version,
 )
 
 _MOST_LISTED = 12
@@ -74,7 +74,7 @@ def load(
     train = pipetrain.read_table(path, roles.kinds(), others=others, sheet=sheet, **reading)
     notes, form = train.attrs.pop("notes"), dict(train.attrs.pop("form"))
     codes = []
-    if reading_version() >= 2:
+    if Rule.TRAINING_FILE_FORMAT.applies():
         reading = reading | {"like": form}
         codes = [name for name, written in form["columns"].items() if written.get("codes")]
     spelt = target in codes and roles.task is None and not mostly_distinct(train[target].dropna())
@@ -165,7 +165,7 @@ def _are_labels(table: pd.DataFrame, roles: Roles) -> bool:
     values, task = table[roles.target].dropna(), roles.task or expected_task()
     if task is None and values.dtype.kind == "M" and 1 < values.nunique() <= len(values) // 2:
         task = "classification"
-    return task == "classification" and not mostly_distinct(values) and reading_version() >= 3
+    return task == "classification" and not mostly_distinct(values) and Rule.TIME_LABELS.applies()
 
 
 def _refuse_if_assumed(form: Mapping[str, Any], target: str, path: Path) -> None:

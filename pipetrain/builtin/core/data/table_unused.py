@@ -7,7 +7,7 @@ import pandas as pd
 
 from pipetrain.builtin.core.data import table_storage
 from pipetrain.builtin.shared.table_targets import mostly_distinct
-from pipetrain.toolkit import is_group_name, is_id_name, loose_name, reading_version
+from pipetrain.toolkit import Rule, is_group_name, is_id_name, loose_name
 
 _FEW_ROWS = 20
 # What pandas, R's readr, Spark and Arrow call a column that had no heading.
@@ -26,9 +26,8 @@ def why_unused(name: str, values: "pd.Series[Any]", is_first: bool) -> str | Non
         return f"{filled.nunique():,} different texts"
     is_whole = kind == "number" and bool((filled == filled.round()).all())
     if kind != "date" and is_id_name(name):
-        return _as_identifier(filled, is_whole and reading_version() >= 2)
-    # Earlier releases took the rest for inputs.
-    if not is_whole or reading_version() < 3:
+        return _as_identifier(filled, is_whole and Rule.DROP_REPEATED_IDS.applies())
+    if not is_whole or not Rule.DROP_GROUPS_AND_COUNTERS.applies():
         return None
     if is_group_name(name) and filled.nunique() > 2:  # With two values, "patient" is a flag.
         return _as_identifier(filled, is_whole)

@@ -13,7 +13,7 @@ from pipetrain.builtin.core.tasks import outputs
 from pipetrain.builtin.core.tasks.base import BuiltInTask
 from pipetrain.builtin.core.tasks.options import Options
 from pipetrain.builtin.core.tasks.with_classes import WithClasses
-from pipetrain.toolkit import cross_entropy_denominator
+from pipetrain.toolkit import Rule, cross_entropy_denominator
 
 Function = Callable[..., Tensor]
 
@@ -29,8 +29,9 @@ def stated_options(run: RunView) -> Options:
 def has_odd_labels(run: RunView) -> bool:
     """Whether some targets may not be what torch expects, and are to be read as the task does."""
     task = run.task
-    # A stored run's losses take the targets as they are.
-    if not isinstance(task, WithClasses) or task.hints.version < 3 or not task.hints.is_applied:
+    if not isinstance(task, WithClasses) or not task.hints.is_applied:
+        return False
+    if not Rule.TASK_DECODES_LABELS.applies(task.hints.version):
         return False
     facts = task.hints.facts
     if task.hints.loss == "classes":

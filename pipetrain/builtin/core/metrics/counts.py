@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from pipetrain import RunView
 from pipetrain.builtin.core.metrics.by_sample import ignoring, predicted
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 # Each score's numerator and denominator, from true positives, false positives and false negatives.
 _RATIOS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = {
@@ -54,7 +54,7 @@ class ClassScore(_FromGuesses):
         super().__init__(ignore_index)
         self._run, self._ratio, self._average = run, _RATIOS[score], average
         # Earlier releases averaged over two classes, and left out labels that never came up.
-        self._as_sklearn = reading_version() >= 3
+        self._as_sklearn = Rule.SKLEARN_CLASS_SCORES.applies()
         self.reset()
 
     def reset(self) -> None:

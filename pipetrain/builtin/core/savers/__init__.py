@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import pipetrain
 from pipetrain import InputError, Monitor, Rows, RunView, Snapshot, Span, Summary
-from pipetrain.toolkit import Best, Count, reading_version
+from pipetrain.toolkit import Best, Count, Rule
 
 _STEP_FILE = re.compile(r"step-(\d+)\.pt")
 
@@ -48,8 +48,7 @@ class Checkpoint:
         self._is_unasked = False
         if monitor is None and (monitor := _watched_by_schedule(run)) is None:
             monitor = [Monitor("min loss")] if "valid" in run.data.sizes else []
-            # Runs from before version 3 keep a best by any step's loss.
-            self._is_unasked = reading_version() >= 3
+            self._is_unasked = Rule.BEST_DEFAULT_MONITOR.applies()
         self._loss_weights: list[dict[str, float]] = []
         self._bests: dict[str, Best] = {}
         for each in monitor if isinstance(monitor, list) else [monitor]:
@@ -80,7 +79,7 @@ class Checkpoint:
 
     def _follow_loss_weights(self) -> None:
         """Where a step anneals a term, the total would be least before that term counts."""
-        if reading_version() < 3 or self._run.loss_weights == self._loss_weights:
+        if not Rule.BEST_RESETS_WITH_LOSS.applies() or self._run.loss_weights == self._loss_weights:
             return
         self._loss_weights = self._run.loss_weights
         for best in self._bests.values():
@@ -112,7 +111,7 @@ class Checkpoint:
 
 def _watched_by_schedule(run: RunView) -> Monitor | None:
     """So that the weights that are kept are those that the stop has chosen."""
-    if reading_version() < 3:  # Such a run's best is by the loss.
+    if not Rule.BEST_DEFAULT_MONITOR.applies():
         return None
     for use in ("early_stop", "plateau"):
         for name, table in run.pipeline.get("schedules", {}).items():

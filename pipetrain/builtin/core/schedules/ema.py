@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipetrain import ModelName, RunView
-from pipetrain.toolkit import BelowOne, reading_version
+from pipetrain.toolkit import BelowOne, Rule
 
 Weights = dict[str, Any]
 
@@ -28,8 +28,7 @@ class Ema:
         models: Sequence[ModelName] | None = None,
     ) -> None:
         self._run, self._decay = run, decay
-        # A run that began under an earlier release goes on without a warm-up.
-        self._warmup = reading_version() >= 3 if warmup is None else warmup
+        self._warmup = Rule.EMA_WARMUP.applies() if warmup is None else warmup
         self._names = list(run.models if models is None else models)
         self._averages: dict[str, Weights] = {}
 

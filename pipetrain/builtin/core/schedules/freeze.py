@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, ref
 
 from pipetrain import InputError, RunView, Span
 from pipetrain.builtin.core.schedules.learning_rates import reached
-from pipetrain.toolkit import matches_pattern, reading_version
+from pipetrain.toolkit import Rule, matches_pattern
 
 if TYPE_CHECKING:
     from torch import nn
@@ -49,8 +49,9 @@ class Freeze:
             parameters, norms = _matching(run, name, patterns)
             # A parameter that the model itself froze is never thawed.
             self._parameters += [(holds, each) for each in parameters if each.requires_grad]
-            # Nor is a layer that it keeps in evaluation mode, except in an earlier release's run.
-            self._norms += [(holds, it) for it in norms if it.training or reading_version() < 3]
+            # Nor is a layer that the model keeps in evaluation mode.
+            thaws_all = not Rule.TRAIN_MODE_AT_BUILD.applies()
+            self._norms += [(holds, norm) for norm in norms if norm.training or thaws_all]
         self._frozen = False
 
     def before_step(self) -> None:

@@ -9,7 +9,7 @@ from pipetrain import InputError
 from pipetrain.builtin.shared.image_decoding import DEPTHS
 from pipetrain.builtin.shared.image_levels import Levels
 from pipetrain.builtin.vision.data.image_cache import image_at
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 _IMAGES_LOOKED_AT = 32
 _LEAST_CONTRAST = 1 / 256
@@ -20,8 +20,7 @@ def fit_levels(
 ) -> tuple[Levels, list[str], Callable[[Any], list[str]] | None]:
     """The levels, notes, and `Data.after_split`. `splits` has each split's entries of the cache."""
     levels, notes = _fitted(pixels, splits, splits["train"], stated)
-    # Earlier releases fitted them before the split.
-    if stated is not None or not levels.is_deep or reading_version() < 3:
+    if stated is not None or not levels.is_deep or not Rule.LEVELS_AFTER_SPLIT.applies():
         return levels, notes, None
 
     def after_split(indices: Any) -> list[str]:

@@ -22,7 +22,7 @@ from pipetrain.builtin.vision.data.folder_layout import find_layout
 from pipetrain.builtin.vision.data.folder_levels import fit_levels
 from pipetrain.builtin.vision.data.image_cache import cached
 from pipetrain.builtin.vision.data.measured_images import MeasuredImagePreprocess
-from pipetrain.toolkit import expected_task, reading_version, target_form
+from pipetrain.toolkit import Rule, expected_task, target_form
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]+)?")
 _MOST_NAMED = 8
@@ -51,7 +51,7 @@ def load(
             labels += [label_of[name]] * len(members)
         spans[split] = start, len(files)
 
-    keep_depth = reading_version() > 1
+    keep_depth = Rule.IMAGE_BIT_DEPTH.applies()
     store = cached(root, files, shape, cache, lambda it: decode(it, shape, keep_depth), keep_depth)
     damaged = {printable(files[position]): why for position, why in store.damaged.items()}
     if damaged and not skip_damaged:

@@ -15,9 +15,9 @@ from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.label_lists import find_separator
 from pipetrain.builtin.shared.table_targets import TargetColumn, Task, about_scale, as_labels
 from pipetrain.toolkit import (
+    Rule,
     expected_task,
     list_classes,
-    reading_version,
     target_form,
     trained_task,
 )
@@ -139,7 +139,11 @@ class LabelColumns:
 
 def _refuse_lists(cells: "pd.Series[Any]", path: Path) -> None:
     """Each combination of labels would become a class of its own."""
-    if cells.dtype != "category" or reading_version() < 3 or trained_task() is not None:
+    if (
+        cells.dtype != "category"
+        or not Rule.LABEL_LIST_CHECK.applies()
+        or trained_task() is not None
+    ):
         return
     written = list(cells.unique())
     if separator := find_separator(written):

@@ -19,7 +19,7 @@ from pipetrain.builtin.vision.data.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_columns import LabelColumns
 from pipetrain.builtin.vision.data.measured_images import MeasuredPhotoPreprocess
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
-from pipetrain.toolkit import expected_task, labels_as_written, loose_name, reading_version
+from pipetrain.toolkit import Rule, expected_task, labels_as_written, loose_name
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ def load(
 
     def fields(positions: np.ndarray) -> Mapping[str, Any]:
         split = places[positions[0]][0]
-        if reading_version() < 3:  # A stored run's groups are hashes of the cells as labels.
+        # A stored run's groups are hashes of the cells as labels.
+        if not Rule.TYPED_SAMPLE_FIELDS.applies():
             return LazyFields(partial(_column, tables, split, rows[positions]))
         return tables.fields(split, read[split].loc[rows[positions]])
 

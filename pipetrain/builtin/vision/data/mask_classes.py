@@ -17,7 +17,7 @@ from pipetrain.builtin.vision.data.mask_records import (
     Mask,
     MaskRecord,
 )
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 Value = int | str | Sequence[int]
 """A number, "#rrggbb" or [red, green, blue]."""
@@ -166,7 +166,7 @@ def choose_legend(
                 option="classes",
             )
         names, labels = list(map(reader.shown, found)), {it: at for at, it in enumerate(found)}
-    elif reading_version() < 3 and _are_blurred(pixels) and len(stated or "01") == 2:
+    elif not Rule.MASK_EDGE_REPAIR.applies() and _are_blurred(pixels) and len(stated or "01") == 2:
         # For a new run, edges are sharp by now.
         names, labels = list(stated or "01"), {it: int(it > 127) for it in range(256)}
         reader = replace(reader, is_blurred=True)
@@ -174,7 +174,7 @@ def choose_legend(
         beyond = {it for it in ignored_value if it == _WHITE or it >= _count(stated, pixels)}
         in_train = {it for mask in train for it in reader.values_of(mask)}
         names, labels = _from_numbers(set(pixels) - voids - beyond, in_train, stated)
-        if reading_version() >= 3 and _WHITE not in {*labels, *voids, *ignored_value}:
+        if Rule.VOID_MASK_CHECKS.applies() and _WHITE not in {*labels, *voids, *ignored_value}:
             _require_white_is_void(pixels, [set(reader.values_of(mask)) for mask in masks])
         voids |= {_WHITE} - labels.keys()
     voids |= ignored_value - labels.keys()

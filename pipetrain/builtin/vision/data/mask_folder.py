@@ -26,7 +26,7 @@ from pipetrain.builtin.vision.data.mask_records import (
 from pipetrain.builtin.vision.data.mask_survey import Mending, choose_mending, jpegs_are_spoilt
 from pipetrain.builtin.vision.data.mask_targets import Masks
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 Exif = Literal["upright", "stored"] | None
 
@@ -90,7 +90,7 @@ def load(
         splits.setdefault(pairs[at].split, []).append(at)
     # Cityscapes keeps its test labels to itself, and ships blank masks in their place.
     is_blank = "test" in splits and all((labels[at] == void).all() for at in splits["test"])
-    if is_blank and reading_version() >= 3:
+    if is_blank and Rule.VOID_MASK_CHECKS.applies():
         del splits["test"]
         notes.append("The test split's masks are all void, so it is not used.")
     store = files.store
@@ -117,7 +117,7 @@ class _MaskFiles:
         self._read(range(len(self.pairs)), None)
 
     def _read(self, positions: Iterable[int], mending: Mending | None) -> None:
-        takes_blends = reading_version() >= 3  # A stored run left out the masks that had many.
+        takes_blends = Rule.MASK_EDGE_REPAIR.applies()
         draw = self._layout.draw
 
         def decode(content: bytes) -> Decoded:
@@ -145,8 +145,7 @@ class _MaskFiles:
     def mend(self, meanings: Meanings) -> list[str]:
         """Reads the masks again if they have smoothed edges or stray pixels, and says so."""
         mending = None
-        # A stored run took every value as it was.
-        if reading_version() >= 3 and meanings.edges != "exact" and not self._layout.draw:
+        if Rule.MASK_EDGE_REPAIR.applies() and meanings.edges != "exact" and not self._layout.draw:
             lossy = [at for at, record in self.records.items() if record.is_lossy]
             if lossy and jpegs_are_spoilt(list(self.records.values()), meanings):
                 self.drop(lossy, _IS_JPEG)
@@ -172,7 +171,7 @@ def _turns(photos: Photos, files: _MaskFiles, exif: Exif) -> np.ndarray:
     sizes, own = np.stack([entries["height"], entries["width"]], axis=1), entries["orientation"]
     # A mask with a tag of its own has been turned by that.
     is_tagged, fits = own > 1, (sizes == photos.sizes).all(1)
-    if reading_version() < 3:  # A stored run took every such tag on trust.
+    if not Rule.EXIF_CHECKS.applies():
         turns, is_doubtful = photos.turns(sizes, exif), np.zeros(len(sizes), bool)
         turns[is_tagged & fits] = 1
     else:

@@ -26,7 +26,7 @@ from pipetrain.builtin.vision.data.mask_pairs import MASK_FOLDERS, Pair, paired
 from pipetrain.builtin.vision.data.mask_splits import MaskFolder, Splits, in_splits, own_subsets
 from pipetrain.builtin.vision.data.photo_splits import splits_in
 from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 if TYPE_CHECKING:
     import numpy as np
@@ -54,7 +54,11 @@ def has_masks(root: Path) -> bool:
 def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -> Layout:
     """If the pipeline `has_classes`, the export's own are not read."""
     # A stored run keeps its photos and splits, and takes no classes from the folder's other files.
-    if reading_version() < 3 and root.is_dir() and (found := stored_pairs(root, faults)):
+    if (
+        not Rule.MASK_EXPORT_LAYOUTS.applies()
+        and root.is_dir()
+        and (found := stored_pairs(root, faults))
+    ):
         return Layout(*found)
     folder = MaskFolder(root, faults)
     if brush_files(folder.images):

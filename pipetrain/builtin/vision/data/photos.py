@@ -20,7 +20,7 @@ from pipetrain.builtin.vision.data.cached_images import CachedImages
 from pipetrain.builtin.vision.data.faults import Faults
 from pipetrain.builtin.vision.data.folder_levels import fit_levels
 from pipetrain.builtin.vision.data.image_cache import cached
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 
 class PhotoPreprocess(ImagePreprocess):
@@ -65,8 +65,7 @@ class PhotoSizes:
         elif as_stored.any() and not (tells & fits).any():
             as_stored |= is_open
         elif is_open.any() and (as_stored.any() or not tells.any()):
-            # Stored runs took such labels to be upright.
-            if reading_version() >= 3:
+            if Rule.EXIF_CHECKS.applies():
                 raise InputError(
                     f"EXIF turns {is_open.sum():,} photo(s), such as "
                     f"{printable(self._files[is_open.argmax()])}, and nothing shows how they were "

@@ -16,7 +16,7 @@ from pipetrain import InputError
 from pipetrain.builtin.shared.image_arrays import channels_first
 from pipetrain.builtin.shared.image_decoding import fit_image
 from pipetrain.builtin.vision.data import Name
-from pipetrain.toolkit import reading_version
+from pipetrain.toolkit import Rule
 
 _USUAL_PHOTO_SIZE = (224, 224)
 _UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, AssertionError, pickle.PickleError)
@@ -101,7 +101,7 @@ def load(
         labels = _labels(getattr(source, entry.labels))
         if entry.in_memory:
             # EMNIST's files hold each image column by column, and torchvision leaves it so.
-            is_transposed = name == "EMNIST" and reading_version() > 1
+            is_transposed = name == "EMNIST" and Rule.UPRIGHT_EMNIST.applies()
             pixels = source.data.mT if is_transposed else source.data
             splits[split] = TensorDataset(_images(pixels, size), labels)
         else:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain import InputError
-from pipetrain.toolkit import reading_version
 from pipetrain.vision import Faults, assign_splits
 from pipetrain_detection.formats import coco, cvat, label_studio, version_2, voc, yolo, yolo_keras
 from pipetrain_detection.formats.folder import Folder, few, stem_of
 from pipetrain_detection.formats.labels import Labelled, Labels, shown
 from pipetrain_detection.options import LabelOptions, each_of
+from pipetrain_detection.rules import DetectionRule
 
 _FORMATS = {
     "yolo": yolo,
@@ -41,7 +41,8 @@ def read_labels(root: Path, options: LabelOptions, faults: Faults) -> Labels:
     """Each photo comes once, with its split, in order of name, which all formats share."""
     folder = Folder(root, faults, options)
     # A stored run keeps the photos, boxes and splits that it began with.
-    labels = (version_2.read(folder) if reading_version() < 3 else None) or _read(folder)
+    stored = None if DetectionRule.TOOL_EXPORTS.applies() else version_2.read(folder)
+    labels = stored or _read(folder)
     labels.notes, labels.options = [*labels.notes, *folder.images.notes], options
     return labels
 
