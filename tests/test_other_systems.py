@@ -31,6 +31,7 @@ from training_kit import (
 
 import pipetrain
 from pipetrain.builtin.vision.data import folder as image_folder
+from pipetrain.checkpoints.encoding import decode, encode
 from pipetrain.cli import main
 from pipetrain.distributed import orphans
 from pipetrain.inference.predict_files import _free_path
@@ -38,7 +39,6 @@ from pipetrain.records import writer as writer_module
 from pipetrain.records.record import Record, make_rows
 from pipetrain.records.writer import Writer
 from pipetrain.toolkit import OutputGuard, atomic_files, atomic_write, disk_errors
-from pipetrain.training.saving import contents
 
 # The fixture is imported, which ruff takes for a second definition wherever a test asks for it.
 # ruff: noqa: F811
@@ -250,8 +250,8 @@ def test_masks_whose_names_differ_in_case_or_accent_form_get_files_of_their_own(
 
 
 def test_a_path_in_a_checkpoint_from_windows_has_its_parts_everywhere():
-    stored = contents.encode(PureWindowsPath(r"a\b.txt"), "state")
-    assert contents.decode(stored, torch.device("cpu")).parts == ("a", "b.txt")
+    stored = encode(PureWindowsPath(r"a\b.txt"), "state")
+    assert decode(stored, torch.device("cpu")).parts == ("a", "b.txt")
 
 
 def test_a_command_to_type_has_windows_quotes(monkeypatch, capsys):

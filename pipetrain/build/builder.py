@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.errors import InputError, choices
@@ -21,6 +21,7 @@ from pipetrain.build.current_task import CurrentTask
 from pipetrain.build.devices import choose_device, move_module
 from pipetrain.build.error_context import error_context, title
 from pipetrain.build.progress import Progress
+from pipetrain.build.view import RunParts, View
 from pipetrain.checkpoints import frozen
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.token_counts import TokenCounts
@@ -29,15 +30,11 @@ from pipetrain.pipeline.plan import Component, Plan, Ref
 from pipetrain.pipeline.signature import is_torchs
 from pipetrain.records.log import Log
 from pipetrain.torch_utils import rng
-from pipetrain.torch_utils.modes import Flags, flags_of, keep_frozen_layers
+from pipetrain.torch_utils.modes import Flags, flags_of
 from pipetrain.torch_utils.switches import TorchSwitches
-from pipetrain.training.building.parameter_groups import parameter_groups
-from pipetrain.training.state import View
-from pipetrain.training.step.optimizer_set import needs_closure, parameters_of
-from pipetrain.training.step.schedules import METHODS, TorchSchedule
 
 
-class Builder:
+class Builder(RunParts):
     """Builds each component once, filling in nested components, references and the host's types.
 
     It lasts only until `build_run` has made the `RunState`. Until then the factories' view shows
@@ -59,7 +56,7 @@ class Builder:
         self.step_losses: dict[str, Any] = {}
         """The losses as components see them, where that is not as they were built."""
         self.monitors: dict[str, Monitor] = {}
-        self.view, self.progress = View(self), Progress()
+        self.view, self.progress = View(self, self.monitors, self.step_losses), Progress()
         self.data_info: DataInfo | None = None
         self.epoch_samples: int | None = None
         self.epoch_batches: int | None = None
@@ -72,8 +69,16 @@ class Builder:
         self.frozen_digests: dict[str, frozen.Digests] = {}
         self.directions: dict[str, bool | None] = {}
         self.monitored: dict[tuple[str, str], str] = {}
+        self.makers: dict[str, Callable[[Builder, Component], Any]] = {
+            "models": Builder._model,
+            "losses": partial(Builder.build, fits=callable, wanted="a callable (output, target)"),
+            "metrics": Builder.metric,
+            "reporters": partial(Builder._observer, method="report"),
+            "savers": partial(Builder._observer, method="save"),
+        }
+        """How each section's tables are built. Training adds optimizers and schedules."""
         self._named: dict[Ref, Any] = {}
-        self._came_in_eval: dict[str, set[nn.Module]] = {}
+        self.came_in_eval: dict[str, set[nn.Module]] = {}
         self._draws_after_models: dict[str, Any] | None = None
 
     def build(
@@ -137,53 +142,30 @@ class Builder:
                 self.build_models()
                 self._draws_after_models = rng.get_state(self.device)
 
-    def build_optimizers(self) -> None:
-        """What they leave out is frozen, and keeps the evaluation mode that it came in."""
-        self.optimizers.update(self.section("optimizers"))
-        held = (each for one in self.optimizers.values() for each in parameters_of(one))
-        trained = {each for each in held if each.requires_grad}
-        for name, in_eval in self._came_in_eval.items():
-            keep_frozen_layers(self.models[name], in_eval, trained)
-            self.initial_flags[name] = flags_of(self.models[name])
-
     def section(self, section: str) -> dict[str, Any]:
-        return {name: self._table(Ref(section, name)) for name in self.plan.sections[section]}
+        return {name: self.table(Ref(section, name)) for name in self.plan.sections[section]}
 
     def metric(self, component: Component) -> Any:
         """A new one at each call, since every split needs its own."""
-        built = self.build(component, fits=_has("__call__", "tally", "compute"), wanted="a metric")
+        built = self.build(
+            component, fits=has_any("__call__", "tally", "compute"), wanted="a metric"
+        )
         return copy.deepcopy(built) if hasattr(built, "compute") and component.live else built
 
-    def driven_by(self, schedule: Component) -> list[str]:
-        """The optimizer that a schedule names or shares its name with, or else all of them."""
-        name, every = schedule.name, list(self.plan.sections["optimizers"])
-        stated = schedule.settings.get(
-            "optimizer", name if name in every and name != "main" else None
-        )
-        return [stated] if stated else every
-
-    def _table(self, ref: Ref) -> Any:
+    def table(self, ref: Ref) -> Any:
         if ref not in self._named:
-            makers: dict[str, Callable[[Component], Any]] = {
-                "models": self._model,
-                "losses": partial(self.build, fits=callable, wanted="a callable (output, target)"),
-                "optimizers": self._optimizer,
-                "schedules": self._schedule,
-                "metrics": self.metric,
-                "reporters": partial(self._observer, "report"),
-                "savers": partial(self._observer, "save"),
-            }
-            self._named[ref] = makers[ref.section](self.plan.sections[ref.section][ref.name])
+            make = self.makers.get(ref.section, Builder._outside_training)
+            self._named[ref] = make(self, self.plan.sections[ref.section][ref.name])
         return self._named[ref]
 
     def _model(self, component: Component) -> Any:
-        built = self.build(component, fits=_is(nn.Module), wanted="a torch.nn.Module")
+        built = self.build(component, fits=is_a(nn.Module), wanted="a torch.nn.Module")
         if hasattr(self, "task"):  # A model that the data refers to is built before the task.
             units_hook.take_off(built, self.task.task)
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
         keeps_modes = reading_version() < 3 or getattr(self.plan.step.factory, "keeps_modes", False)
         if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):
-            self._came_in_eval[component.name] = in_eval
+            self.came_in_eval[component.name] = in_eval
         if not (keeps_modes and built.training):
             built.train()
         self.initial_flags[component.name] = flags_of(built)
@@ -193,72 +175,25 @@ class Builder:
             self.frozen_digests[component.name] = digests
         return built
 
-    def _optimizer(self, component: Component) -> Any:
-        # A loss may have parameters of its own, such as a learnt temperature.
-        losses = {f"losses.{name}": loss for name, loss in self.section("losses").items()}
-        modules = self.section("models") | {
-            name: loss for name, loss in losses.items() if isinstance(loss, nn.Module)
-        }
-        with error_context(self.plan, component):
-            first = [parameter_groups(modules, component.settings)] if component.bound else []
-        built = self.build(component, *first, fits=_is(Optimizer), wanted="an optimizer")
-        own = {parameter for module in modules.values() for parameter in module.parameters()}
-        if own.isdisjoint(parameters_of(built)):
-            place = self.plan.locate(component.key)
-            raise InputError(f"{place}: it holds no parameter of the pipeline's models")
-        if needs_closure(built):
-            self._refuse_altered_gradients(type(built).__name__)
-        if isinstance(built, LBFGS) and built.defaults["line_search_fn"] is None:
-            self.log.say(
-                'Without a line search L-BFGS often diverges; add line_search_fn = "strong_wolfe".'
-            )
-        return built
-
-    def _refuse_altered_gradients(self, name: str) -> None:
-        run, locate = self.plan.run, self.plan.locate
-        if run.clip_norm is not None:
+    def _outside_training(self, component: Component) -> Any:
+        """A model or the data may refer to a schedule, such as one that anneals a temperature."""
+        if component.bound:
             raise InputError(
-                f"{locate('run.clip_norm')}: {name} chooses its steps from the true gradients, so "
-                "they cannot be clipped; remove it"
+                f"{self.plan.locate(component.key)}: the data or the task refers to it, but it "
+                "needs an optimizer, which only training has; replace that ref with --set"
             )
-        if run.precision == "fp16":
-            raise InputError(
-                f'{locate("run.precision")}: {name} cannot work on the scaled losses of "fp16"; '
-                'write "bf16" or "fp32"'
-            )
+        return self.build(component)
 
-    def _schedule(self, component: Component) -> Any:
-        driven = self.driven_by(component)
-        if component.bound and len(driven) > 1:
-            place = self.plan.locate(component.key)
-            raise InputError(
-                f'{place}: say which it drives, with optimizer = "..."; {choices(driven)}'
-            )
-        first = [self._table(Ref("optimizers", driven[0]))] if component.bound else []
-        wanted = f"a torch scheduler or an object with one of {', '.join(METHODS)}"
-        built = self.build(component, *first, fits=_has("step", *METHODS), wanted=wanted)
-        if _has(*METHODS)(built):
-            heeded = {"every": False, "optimizer": component.bound or hasattr(built, "rate")}
-            for key in component.settings:
-                if not heeded[key]:
-                    place = self.plan.locate(f"{component.key}.{key}")
-                    raise InputError(f'{place}: "{component.use}" makes no use of it; remove it')
-            return built
-        with error_context(self.plan, component):
-            wrapped = TorchSchedule(built, component.settings.get("every"), self.view)
-        self.components[component] = wrapped
-        return wrapped
-
-    def _observer(self, method: str, component: Component) -> Any:
+    def _observer(self, component: Component, method: str) -> Any:
         wanted = f"an object with a {method} method"
         with rng.fork_rng(self.device), self.strategy.hide_process_group():
-            return self.build(component, fits=_has(method, "__call__"), wanted=wanted)
+            return self.build(component, fits=has_any(method, "__call__"), wanted=wanted)
 
     def _value(self, value: Any, key: str) -> Any:
         if isinstance(value, Component):
             return self.build(value)
         if isinstance(value, Ref):
-            return self._table(value)
+            return self.table(value)
         if isinstance(value, Monitor):
             return self._monitor(value, key)
         if isinstance(value, Tensor | np.ndarray):
@@ -306,9 +241,9 @@ def _with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> A
     return bound
 
 
-def _has(*methods: str) -> Callable[[Any], bool]:
+def has_any(*methods: str) -> Callable[[Any], bool]:
     return lambda built: any(hasattr(built, method) for method in methods)
 
 
-def _is(kind: type) -> Callable[[Any], bool]:
+def is_a(kind: type) -> Callable[[Any], bool]:
     return lambda built: isinstance(built, kind)

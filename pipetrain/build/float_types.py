@@ -21,8 +21,7 @@ from pipetrain.data.splits.sample_hashes import Split
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.toolkit import caller
 from pipetrain.torch_utils import modes, nested, rng
-from pipetrain.torch_utils.float32_losses import HALF_TYPES, in_float32
-from pipetrain.training.step.update import AUTOCAST_TYPES
+from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES, HALF_TYPES, in_float32
 
 # These refuse an output of another type than their target's or their weights'.
 _STRICT_LOSSES = (nn.BCELoss, nn.HuberLoss, nn.CrossEntropyLoss, nn.NLLLoss)

@@ -19,10 +19,10 @@ import torch
 
 from pipetrain.api.errors import InputError, choices
 from pipetrain.checkpoints.copies import on_cpu
+from pipetrain.checkpoints.encoding import FORMAT_VERSION
 from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import FileInUse, patiently
 from pipetrain.toolkit.files import rename
-from pipetrain.training.saving.contents import FORMAT_VERSION
 
 FOLDER = "checkpoints"
 LAST = f"{FOLDER}/last.pt"

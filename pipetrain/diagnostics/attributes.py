@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from pipetrain.api.data import DataInfo
+from pipetrain.build.view import View
 from pipetrain.torch_utils.compat import MODULE_CONTAINERS
 from pipetrain.torch_utils.nested import stored_values
-from pipetrain.training.state import RunState, View
+from pipetrain.training.state import RunState
 
 _MOST_ITEMS = 256
 _MOST_DEPTH = 40

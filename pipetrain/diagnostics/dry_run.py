@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.build.error_context import class_mismatch, components_entered, shapes
 from pipetrain.diagnostics.short_plan import shortened
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records.log import Log
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.torch_utils import nested
+from pipetrain.training.error_notes import class_mismatch, components_entered, shapes
 from pipetrain.training.reporting import provenance
 from pipetrain.training.session import Session
 from pipetrain.training.state import RunState

@@ -15,7 +15,6 @@ from torch.nn.parameter import is_lazy
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
-from pipetrain.build.progress import FlushClock, Progress
 from pipetrain.distributed import process_group
 from pipetrain.distributed.replica import Replica
 from pipetrain.distributed.sharding import RankBatch, RankSharding
@@ -33,8 +32,6 @@ from pipetrain.distributed.sync_batch_norm import SyncedNorm, synchronise
 from pipetrain.pipeline.plan import Plan
 from pipetrain.torch_utils import cuda, rng
 from pipetrain.torch_utils.modes import not_training
-from pipetrain.training.clock import LockstepClock
-from pipetrain.training.signals import Signals
 
 # gloo's words for a connection that the other end has dropped. Its time-outs, and all of NCCL's
 # errors, may have any cause, so they are shown as they are.
@@ -53,6 +50,8 @@ def choose_strategy() -> Strategy:
 
 class DDPStrategy(Strategy):
     """Each rank's part of a batch is weighted like a micro-batch, so uneven parts are exact."""
+
+    is_distributed = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -115,10 +114,6 @@ class DDPStrategy(Strategy):
         smallest = 2 if pairs else 1
         layouts = self.stored_layout, self.layout
         return RankSharding(self.rank, self.world_size, smallest, *layouts)
-
-    def clock(self, progress: Progress, signals: Signals) -> FlushClock:
-        signals.interactive = False  # The others would not wait while one rank shows a menu.
-        return LockstepClock(progress, signals)
 
     def attach(self, modules: Mapping[str, nn.Module], plan: Plan, device: torch.device) -> None:
         self._modules, self._device = modules, device

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.api.data import Batch
-from pipetrain.build.progress import FlushClock, Progress
 from pipetrain.pipeline.plan import Plan
 from pipetrain.torch_utils.layout import Layout
-from pipetrain.training.signals import Signals
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -78,6 +76,8 @@ class Sharding:
 class Strategy:
     """Trains in one process."""
 
+    is_distributed = False
+    """Whether the process is in a torchrun job, even a job of one."""
     rank = 0
     world_size = 1
     is_rank0 = True
@@ -116,9 +116,6 @@ class Strategy:
 
     def sharding(self, batch_size: int, training: bool) -> Sharding:
         return Sharding()
-
-    def clock(self, progress: Progress, signals: Signals) -> FlushClock:
-        return FlushClock(progress, signals)
 
     def attach(self, modules: Mapping[str, nn.Module], plan: Plan, device: torch.device) -> None:
         """Take charge of the models, and of losses that are modules."""

@@ -16,6 +16,7 @@ from pipetrain.api.errors import InputError, RunFailed, choices
 from pipetrain.api.reading import reading_as
 from pipetrain.build.float_types import in_the_models_type, input_floats
 from pipetrain.build.units_hook import ToTargetUnits
+from pipetrain.checkpoints.encoding import PREPROCESS_KEY
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.inference.export_formats import WRITERS
 from pipetrain.inference.export_weights import changes_values, fold_scale, main_output
@@ -23,7 +24,6 @@ from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.target_units import in_target_units, to_target_units
 from pipetrain.toolkit import OutputGuard, caller
 from pipetrain.torch_utils import nested
-from pipetrain.training.state import PREPROCESS_KEY
 
 # Another runtime adds in another order, so its outputs may differ by rounding.
 _TOLERANCE = 1e-3

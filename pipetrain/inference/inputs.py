@@ -13,8 +13,8 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_as
 from pipetrain.inference.arrays import Part, read_array
 from pipetrain.inference.models import TrainedRun
+from pipetrain.pipeline.changes import changes_since
 from pipetrain.toolkit import caller
-from pipetrain.training.saving.changes import changes_since
 
 
 def call_model(module: nn.Module, inputs: Any, info: DataInfo, source: Path) -> Any:

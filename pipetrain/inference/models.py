@@ -15,10 +15,15 @@ from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.api.reading import reading_as
 from pipetrain.api.step_hooks import RestoresModels
 from pipetrain.build.builder import Builder
+from pipetrain.build.data import BuiltData, build_data
+from pipetrain.build.stored_plan import Location, Overrides, existing_run, stored_plan
 from pipetrain.build.task import build_task
+from pipetrain.build.view import RunParts
+from pipetrain.build.weights import evaluation_weights, load_weights
+from pipetrain.checkpoints.best import open_checkpoint
+from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode, whole_models
 from pipetrain.checkpoints.other_device import load_state
-from pipetrain.data.kept.batches import KeptLoader
-from pipetrain.data.splits.history import History
+from pipetrain.data.splits.history import History, history_of
 from pipetrain.data.splits.inherited import Carried, classes_and_task
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.inference.preprocessor import rebuild_preprocess
@@ -29,12 +34,6 @@ from pipetrain.pipeline.tree import LIVE
 from pipetrain.records.log import Log
 from pipetrain.records.origin import attributes_for_weights
 from pipetrain.torch_utils import rng
-from pipetrain.training.building.build_run import BuiltData, build_data
-from pipetrain.training.launch import Location, Overrides, existing_run, stored_plan
-from pipetrain.training.saving import contents
-from pipetrain.training.saving.best import open_checkpoint
-from pipetrain.training.saving.warm_start import history_of
-from pipetrain.training.state import PREPROCESS_KEY, RunState
 
 
 def load_model(
@@ -86,7 +85,7 @@ class TrainedRun:
         plan = replace(plan, run=replace(plan.run, device=device, compile=False))
         plan = plan.with_sections(models=models, reporters={}, savers={})
         builder = Builder(plan, folder, Log(), Strategy())
-        builder.restored_models = contents.whole_models(saved)
+        builder.restored_models = whole_models(saved)
         return cls(builder, path, saved, attributes)
 
     @cached_property
@@ -127,7 +126,7 @@ class TrainedRun:
         if isinstance(factory := builder.plan.step.factory, RestoresModels):
             saved = self.saved["components"].get(builder.plan.step.key, {})
             with reading_as(self.attributes):
-                state = contents.decode(saved, builder.device)
+                state = decode(saved, builder.device)
                 factory.restore_models(builder.view, state, lambda: self.data)
         self.load_weights(builder)
         models, step = builder.models, builder.plan.step
@@ -143,25 +142,18 @@ class TrainedRun:
             chain.add_module(each, models[each])
         return chain.eval()
 
-    def load_weights(self, state: RunState | Builder) -> None:
+    def load_weights(self, state: RunParts) -> None:
         source = str(self.path)
-        contents.load_weights(state, contents.evaluation_weights(state, self.saved, source), source)
+        load_weights(state, evaluation_weights(state, self.saved, source), source)
 
     def restore(self, key: str, component: Any) -> None:
         if key in self.saved["components"]:
             device = self.builder.device
-            saved = contents.decode(self.saved["components"][key], device)
+            saved = decode(self.saved["components"][key], device)
             if key == PREPROCESS_KEY:  # Before `fit` it may have no state to compare with.
                 component.load_state_dict(saved)
             else:
                 load_state(component, saved, device)
-
-    def restore_data(self, state: RunState) -> None:
-        """What training had set on the datasets of the data's own loaders."""
-        for split, loader in state.loaders.items():
-            saved = self.saved["components"].get(f"data:{split}")
-            if isinstance(loader, KeptLoader) and saved:
-                loader.load_attributes(contents.decode(saved, state.device))
 
     def _preprocess(self) -> Preprocess | None:
         return rebuild_preprocess(

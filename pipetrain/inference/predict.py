@@ -19,8 +19,7 @@ from pipetrain.inference.inputs import call_model, read_inputs
 from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.target_units import to_target_units
 from pipetrain.torch_utils import nested
-from pipetrain.torch_utils.float32_losses import widened
-from pipetrain.training.step.update import AUTOCAST_TYPES
+from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES, widened
 
 _NOT_FINITE = "the model's output is not finite"
 

@@ -15,6 +15,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.losses import LossInfo
 from pipetrain.api.reading import reading_version
 from pipetrain.build.builder import Builder
+from pipetrain.build.data import prepare_data
 from pipetrain.build.loss_info import loss_info_for_data
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.splits.history import History
@@ -27,7 +28,7 @@ from pipetrain.records.reader import Unreadable, has_record
 from pipetrain.sweeps.jobs import Job
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.torch_utils import rng
-from pipetrain.training.building.build_run import prepare_data
+from pipetrain.training.building.optimizers import training_builder
 
 
 class DataChanged(InputError):
@@ -58,7 +59,7 @@ class KeptData:
         # A fork of a process that has used OpenMP's threads hangs.
         if plan.run.threads != 1 or plan.run.weights or any(map(_sees_the_run, _parts(plan))):
             return None
-        builder = Builder(plan, job.folder, Log(quiet=True), Strategy())
+        builder = training_builder(plan, job.folder, Log(quiet=True), Strategy())
         with builder.switches.applied():
             prepared = prepare_data(builder)
         generators = rng.get_state()

@@ -13,6 +13,7 @@ from pipetrain.analysis.opening import Selection, open_trials
 from pipetrain.analysis.wording import counted, listed
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.reading import LATEST, reading_as
+from pipetrain.data.loading.stalls import STOP_SIGNALS
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.sweep import Sweep, load_sweep
 from pipetrain.records import run_folder
@@ -33,7 +34,6 @@ from pipetrain.sweeps.search import Search
 from pipetrain.sweeps.source import Source, refuse_changes, settings_of
 from pipetrain.sweeps.worker import OUTPUT_FOLDER
 from pipetrain.toolkit.disk_errors import writing
-from pipetrain.training.signals import STOP_SIGNALS
 
 _AGAIN = "Give the same command again to go on."
 

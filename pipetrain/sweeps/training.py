@@ -17,6 +17,7 @@ from pipetrain.api.monitor import Monitor
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.build.builder import Builder
+from pipetrain.build.data import prepare_data
 from pipetrain.data import audit
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.split_digests import split_digests
@@ -31,7 +32,7 @@ from pipetrain.sweeps.data import DataChanged, KeptData, refuse_other_data
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.toolkit.disk_errors import disk_fault, in_words
-from pipetrain.training.building.build_run import prepare_data
+from pipetrain.training.building.optimizers import training_builder
 from pipetrain.training.launch import train_plan
 from pipetrain.training.loop import NonFiniteLoss
 from pipetrain.training.saving.warm_start import carried_on
@@ -100,7 +101,10 @@ def _wait_for_the_folder(folder: Path) -> None:
 
 
 def _check_data(job: Job, plan: Plan) -> None:
-    record, builder = read_record(job.folder), Builder(plan, job.folder, Log(True), Strategy())
+    record, builder = (
+        read_record(job.folder),
+        training_builder(plan, job.folder, Log(True), Strategy()),
+    )
     with reading_as(record.attributes), builder.switches.applied():
         prepared = prepare_data(builder, None, carried_on(plan, job.folder, record))
         refuse_other_data(plan, prepared, job.peers)
@@ -111,7 +115,7 @@ def _samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
     with suppress(Exception):
         plan = loader.plan(job.options)
         if not plan.run.weights:
-            builder = Builder(plan, job.folder, Log(True), Strategy())
+            builder = training_builder(plan, job.folder, Log(True), Strategy())
             with builder.switches.applied():
                 prepared = prepare_data(builder)
             return {

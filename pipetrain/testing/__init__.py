@@ -7,12 +7,12 @@ length, it is trained for a dozen steps on a few batches, in a temporary folder.
 from collections.abc import Iterator
 from typing import Any
 
+from pipetrain.build.stored_plan import Overrides
 from pipetrain.testing.devices import check_device, simulated_gpu
 from pipetrain.testing.hooks import check_hooks, offered_by
 from pipetrain.testing.observers import check_reporters
 from pipetrain.testing.resuming import check_resume, check_state
 from pipetrain.testing.short_runs import Pipeline, fresh_plan
-from pipetrain.training.launch import Overrides
 
 __all__ = [
     "check_device",

@@ -10,12 +10,12 @@ from unittest.mock import patch
 from weakref import WeakSet
 
 from pipetrain.api.span import Span
+from pipetrain.build.stored_plan import Overrides
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, trial_plan
 from pipetrain.testing.simulation.gpu import Gpu
 from pipetrain.testing.simulation.runtime import installed
-from pipetrain.training.launch import Overrides
 from pipetrain.training.loop import Loop
 
 Kind = Literal["cuda", "mps"]

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.view import RunView
+from pipetrain.build.stored_plan import Overrides
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.pipeline.plan import Component
 from pipetrain.records.reader import read_record
 from pipetrain.testing.digests import Digests, differences, digests
 from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, title, trial_plan
-from pipetrain.training.launch import Overrides
 from pipetrain.training.session import Session
 
 _MAIN_METHODS = {"reporters": "report", "savers": "save"}

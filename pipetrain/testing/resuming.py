@@ -9,6 +9,7 @@ import torch
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span
+from pipetrain.build.stored_plan import Overrides
 from pipetrain.diagnostics.attributes import attributes
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.diagnostics.verify import verify_resume
@@ -23,7 +24,6 @@ from pipetrain.testing.short_runs import (
     title,
     trial_plan,
 )
-from pipetrain.training.launch import Overrides
 from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
 

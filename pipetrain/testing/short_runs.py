@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.span import Span
+from pipetrain.build.stored_plan import Location, Overrides
 from pipetrain.diagnostics.short_plan import shortened
 from pipetrain.pipeline.load import load_plan
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.training.launch import Location, Overrides
 from pipetrain.training.session import Session
 
 Pipeline = Location | Mapping[str, Any]

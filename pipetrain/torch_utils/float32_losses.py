@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pipetrain.torch_utils import nested
 
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
 

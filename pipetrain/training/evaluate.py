@@ -4,12 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.api.errors import InputError
+from pipetrain.build.data import BuiltData
+from pipetrain.checkpoints.encoding import decode
+from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.inference.models import TrainedRun
 from pipetrain.records import run_folder
 from pipetrain.records.record import Record
 from pipetrain.records.run import Run, open_run
 from pipetrain.training import held_out
-from pipetrain.training.building.build_run import BuiltData, build_run
+from pipetrain.training.building.build_run import build_run
+from pipetrain.training.building.optimizers import add_training_makers
 from pipetrain.training.reporting import provenance
 from pipetrain.training.saving.final_weights import POSITION
 from pipetrain.training.saving.resume import StartingPoint
@@ -28,6 +32,7 @@ def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[
         )
     if out is not None:
         run_folder.refuse_to_touch_data(out, trained.builder.folder, trained.builder.plan.resolved)
+    add_training_makers(trained.builder)
     scored = held_out.choose(trained, split)
     split, state = scored.split, _restored(trained, scored)
     attributes = provenance.origin(state) | provenance.environment(state)
@@ -54,10 +59,18 @@ def _restored(trained: TrainedRun, scored: held_out.Scored) -> RunState:
     state = build_run(builder, data, training=False)
     state.task.restore(saved.get("task"))
     trained.load_weights(state)
-    trained.restore_data(state)
+    _restore_datasets(trained, state)
     for component, built in state.components.items():
         if component.section in ("losses", "step", "schedules"):
             trained.restore(component.key, built)
     for name in POSITION:
         setattr(state.progress, name, saved["progress"][name])
     return state
+
+
+def _restore_datasets(trained: TrainedRun, state: RunState) -> None:
+    """What training had set on the datasets of the data's own loaders."""
+    for split, loader in state.loaders.items():
+        saved = trained.saved["components"].get(f"data:{split}")
+        if isinstance(loader, KeptLoader) and saved:
+            loader.load_attributes(decode(saved, state.device))

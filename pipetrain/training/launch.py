@@ -1,6 +1,5 @@
 """`pipetrain.train` and `pipetrain.resume`."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -14,18 +13,22 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.build.progress import Progress
+from pipetrain.build.stored_plan import (
+    Location,
+    Overrides,
+    existing_run,
+    latest_live_objects,
+    stored_plan,
+)
 from pipetrain.build.units_hook import CallersHooks
-from pipetrain.checkpoints.files import FOLDER, put_in_place
+from pipetrain.checkpoints.files import put_in_place
 from pipetrain.distributed.ddp import choose_strategy
 from pipetrain.distributed.strategy import Strategy
-from pipetrain.host import unmet
-from pipetrain.pipeline.load import PipelineError, dump, load_plan
-from pipetrain.pipeline.merge import plural_key
-from pipetrain.pipeline.overrides import dropped_by
+from pipetrain.pipeline.changes import Change, changes_since
+from pipetrain.pipeline.load import dump, load_plan
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
-from pipetrain.records.origin import read_attributes
 from pipetrain.records.reader import Unreadable, has_record, read_record
 from pipetrain.records.record import Record
 from pipetrain.records.run import LastBatch, Run, open_run
@@ -33,12 +36,9 @@ from pipetrain.records.writer import publish_leftovers
 from pipetrain.toolkit.disk_errors import local_path, writing
 from pipetrain.torch_utils import nested
 from pipetrain.training.reporting.record_writer import STATS_IN_USE
-from pipetrain.training.saving import live_objects
-from pipetrain.training.saving.changes import Change, changes_since, moves_the_end, refuse_fixed
+from pipetrain.training.saving.changes import moves_the_end, refuse_fixed
 from pipetrain.training.session import Session
 
-Location = str | os.PathLike[str]
-Overrides = Mapping[str, Any] | Sequence[str]
 Trained = tuple[Path, LastBatch | None]
 """The run's folder, and its last batch if this call trained any."""
 
@@ -141,35 +141,6 @@ def _log(strategy: Strategy, quiet: bool) -> Log:
     return Log(quiet=quiet or not strategy.is_rank0, warns=strategy.is_rank0)
 
 
-def existing_run(location: Location) -> Path:
-    folder = Path(location).expanduser().absolute()
-    has_weights = (folder / run_folder.PIPELINE_FILE).is_file() and (folder / FOLDER).is_dir()
-    if not has_record(folder) and not has_weights:
-        raise InputError(f"{location} is not a run's folder: it has no stats.h5")
-    return folder
-
-
-def stored_plan(
-    folder: Path, overrides: Overrides | None, stand_ins: Mapping[str, Any] | None = None
-) -> Plan:
-    """`stand_ins` take the place of live objects that are no longer at hand."""
-    overrides = overrides or {}
-    dropped = tuple(f"{'.'.join(plural_key(key))}." for key in dropped_by(overrides))
-    objects = live_objects.latest.get(folder, stand_ins or {})
-    kept = {key: each for key, each in objects.items() if not f"{key}.".startswith(dropped)}
-    settings = [overrides] if isinstance(overrides, str) else overrides
-    try:
-        return load_plan(
-            folder / run_folder.PIPELINE_FILE,
-            {**kept, **settings} if isinstance(settings, Mapping) else [kept, *settings],
-        )
-    except PipelineError as error:
-        used = {}
-        with suppress(InputError):
-            used = read_attributes(folder).get("plugins", {})
-        raise PipelineError(*error.mistakes, *unmet(used.values())) from None
-
-
 def _with_copied_code(plan: Plan, folder: Path, log: Log) -> Plan:
     """A job that is requeued must not pick up edits that were meant for the next experiment."""
     edited = run_folder.edited_since_copied(plan, folder)
@@ -264,8 +235,8 @@ def _train(
         hooks.put_back(None)
         raise
     state = session.state
-    live_objects.latest.clear()
-    live_objects.latest[state.folder] = state.plan.live
+    latest_live_objects.clear()
+    latest_live_objects[state.folder] = state.plan.live
     try:
         with run_folder.training_into(folder):
             session.train(until)

@@ -1,7 +1,8 @@
 """The training loop. It knows nothing of models: the pipeline's step says what a batch does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from time import perf_counter
 from typing import Literal
 
 import torch
@@ -10,7 +11,7 @@ from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
 from pipetrain.api.step_hooks import LoopHooks
-from pipetrain.build.progress import FlushClock, Timetable
+from pipetrain.build.progress import Progress, Timetable
 from pipetrain.data.loading import stalls
 from pipetrain.data.loading.streams import StreamLoader
 from pipetrain.data.prepare import Loader
@@ -31,6 +32,55 @@ _ONE_STEP = Span("1 step")
 
 class NonFiniteLoss(RunFailed):
     """The training loss is NaN or infinite. Every rank sees this at the same flush."""
+
+
+RankStatus = tuple[float, int | None, str | None]
+"""A rank's seconds, the signal that it has received, and its reason to stop."""
+
+
+class FlushClock:
+    """Keeps the run's time, and asks for a flush once a second, at a signal and at a stop."""
+
+    _write_seconds = 1.0
+
+    def __init__(self, progress: Progress, signals: Signals) -> None:
+        self._progress, self._signals = progress, signals
+        self._write_at = progress.seconds + self._write_seconds
+        self.restart()
+
+    @property
+    def signal(self) -> int | None:
+        """A signal that is to be obeyed now."""
+        return self._signals.received
+
+    def restart(self) -> None:
+        """Time since the last batch, such as that spent in the Ctrl-C menu, does not count."""
+        self.origin = perf_counter() - self._progress.seconds
+
+    def tick(self, now: float, stop_reason: str | None) -> bool:
+        """Called after each batch. Says whether to flush."""
+        progress = self._progress
+        progress.seconds = now - self.origin
+        if stop_reason:
+            progress.stop_reason = stop_reason
+        return progress.seconds >= self._write_at or bool(stop_reason or self._signals.received)
+
+    def is_time_to_write(self) -> bool:
+        """True about once a second, when flushed rows should reach the disk."""
+        due = self._progress.seconds >= self._write_at
+        if due:
+            self._write_at = self._progress.seconds + self._write_seconds
+        return due
+
+    def status(self) -> RankStatus | None:
+        """What the other ranks need to hear at a flush."""
+        return None
+
+    def sync_ranks(self, statuses: Sequence[RankStatus]) -> None:
+        """Agree with them on the time, and on whether to stop."""
+
+    def new_pass(self) -> None:
+        """The split changes, so the time that a batch takes must be measured again."""
 
 
 class Loop:

@@ -9,9 +9,8 @@ from pathlib import Path
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
-from pipetrain.build.builder import Builder
-from pipetrain.build.error_context import add_error_context
-from pipetrain.build.progress import FlushClock, Progress
+from pipetrain.build.data import build_data
+from pipetrain.build.progress import Progress
 from pipetrain.data.audit import about_split, audit
 from pipetrain.data.chance_scores import chance_scores
 from pipetrain.data.loading.stream_parts import StreamsDiffer
@@ -26,8 +25,11 @@ from pipetrain.records.record import Record
 from pipetrain.records.splits import write_splits
 from pipetrain.toolkit.disk_errors import disk_fault
 from pipetrain.torch_utils.modes import set_flags
-from pipetrain.training.building.build_run import build_data, build_run
-from pipetrain.training.loop import Loop, NonFiniteLoss
+from pipetrain.training.building.build_run import build_run
+from pipetrain.training.building.optimizers import training_builder
+from pipetrain.training.error_notes import add_error_context
+from pipetrain.training.lockstep_clock import LockstepClock
+from pipetrain.training.loop import FlushClock, Loop, NonFiniteLoss
 from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.reporting.reporters import Reporters
 from pipetrain.training.saving import contents, live_objects, pending, resume, warm_start
@@ -58,7 +60,8 @@ class Session:
         self._record = RecordWriter(state)
         self.reporters = Reporters(state, self._record)
         self._checkpointer = Checkpointer(state, self._record, self.reporters, start)
-        clock = (make_clock or state.strategy.clock)(state.progress, self._signals)
+        make_clock = make_clock or (LockstepClock if state.strategy.is_distributed else FlushClock)
+        clock = make_clock(state.progress, self._signals)
         self._loop = Loop(
             state, self._record, self.reporters, self._checkpointer, self._signals, clock
         )
@@ -86,7 +89,7 @@ class Session:
             ExitStack() as stack,
         ):
             with strategy.fail_together():
-                builder = Builder(strategy.local_plan(plan), folder, log, strategy)
+                builder = training_builder(strategy.local_plan(plan), folder, log, strategy)
                 stack.enter_context(builder.switches.applied())
                 parent = None if record else warm_start.Parent.open(plan)
                 carried = (

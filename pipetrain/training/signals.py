@@ -10,14 +10,9 @@ from time import monotonic
 from types import FrameType
 
 from pipetrain.api.view import RunView
-from pipetrain.data.loading.stalls import Watchdog
+from pipetrain.data.loading.stalls import STOP_SIGNALS, Watchdog
 from pipetrain.toolkit import escape_controls
 
-STOP_SIGNALS = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")  # The last is Ctrl-Break.
-    if hasattr(signal, name)
-]
 _ECHO_SECONDS = 0.1
 _MENU = "[s]ave, [d]ebug, [q]uit (saves first) or [c]ontinue? "
 

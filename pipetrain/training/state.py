@@ -1,25 +1,20 @@
-"""Everything that a run consists of, and the read-only view of it that components get."""
+"""Everything that a run consists of."""
 
-from __future__ import annotations
-
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.errors import InputError, choices
-from pipetrain.api.monitor import Monitor
-from pipetrain.api.span import Span
-from pipetrain.api.task import Task
 from pipetrain.build.current_task import CurrentTask
-from pipetrain.build.progress import Progress, steps_in
+from pipetrain.build.progress import Progress
+from pipetrain.build.view import RunParts, View
+from pipetrain.checkpoints.encoding import PREPROCESS_KEY
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.late_test import with_test
 from pipetrain.data.loading.loader import BatchLoader
@@ -35,14 +30,9 @@ from pipetrain.training.recording.recorder import Recorder
 from pipetrain.training.step.schedules import Schedules
 from pipetrain.training.step.update import Updater
 
-if TYPE_CHECKING:
-    from pipetrain.build.builder import Builder
-
-PREPROCESS_KEY = "data:preprocess"
-
 
 @dataclass(kw_only=True, eq=False)
-class RunState:
+class RunState(RunParts):
     """A run's built parts and its progress. `build_run` makes it whole; a `Session` runs it."""
 
     plan: Plan
@@ -92,6 +82,15 @@ class RunState:
     def pipeline(self) -> str:
         """The resolved pipeline, as the record and checkpoints store it."""
         return dump(self.plan.resolved)
+
+    @property
+    def minimises_one_loss(self) -> bool:
+        return not self.updater.has_separate_objectives
+
+    @property
+    def loss_weights(self) -> list[dict[str, float]]:
+        latest = self.updater.latest_weights
+        return [{name: float(factor) for name, factor in weights.items()} for weights in latest]
 
     def section(self, section: str) -> dict[str, Any]:
         return {name: self.components[each] for name, each in self.plan.sections[section].items()}
@@ -146,132 +145,3 @@ class RunState:
         for (watched, name), place in self.monitored.items():
             if watched == split and name not in summary:
                 raise InputError(f'{place}: "{name}" gave no single number; {choices(summary)}')
-
-
-class View:
-    """The host's `pipetrain.RunView`. It shows the builder at first, and then the run's state."""
-
-    __slots__ = ("__weakref__", "_monitors", "_source", "_step_losses")
-
-    def __init__(self, builder: Builder) -> None:
-        self._source: Builder | RunState = builder
-        self._monitors, self._step_losses = builder.monitors, builder.step_losses
-
-    def follow(self, state: RunState) -> None:
-        self._source = state
-
-    @property
-    def name(self) -> str:
-        return self._source.folder.name
-
-    @property
-    def folder(self) -> Path:
-        return self._source.folder
-
-    @property
-    def is_rehearsal(self) -> bool:
-        return self._source.plan.trial_samples is not None
-
-    @property
-    def seed(self) -> int:
-        return self._source.plan.run.seed
-
-    @property
-    def device(self) -> torch.device:
-        return self._source.device
-
-    @property
-    def data(self) -> DataInfo:
-        if self._source.data_info is None:
-            raise RuntimeError("the data is still being built, so nothing is known about it")
-        return self._source.data_info
-
-    @property
-    def task(self) -> Task:
-        if not hasattr(self._source, "task"):
-            raise RuntimeError("the task is built after the data, so it is not known yet")
-        return self._source.task.task
-
-    @property
-    def pipeline(self) -> Mapping[str, Any]:
-        return copy.deepcopy(self._source.plan.resolved)
-
-    @property
-    def length(self) -> Span:
-        return self._source.plan.run.length
-
-    @property
-    def step(self) -> int:
-        return self._source.progress.step
-
-    @property
-    def epoch(self) -> int:
-        return self._source.progress.epoch
-
-    @property
-    def samples(self) -> int:
-        return self._source.progress.samples
-
-    @property
-    def time(self) -> float:
-        return self._source.progress.seconds
-
-    @property
-    def models(self) -> Mapping[str, torch.nn.Module]:
-        if not isinstance(self._source, RunState):
-            self._source.build_models_early()
-        return MappingProxyType(self._source.models)
-
-    @property
-    def losses(self) -> Mapping[str, Any]:
-        return MappingProxyType(self._step_losses or self._source.losses)
-
-    @property
-    def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
-        return MappingProxyType(self._source.optimizers)
-
-    @property
-    def monitors(self) -> Mapping[str, Monitor]:
-        return MappingProxyType(self._monitors)
-
-    @property
-    def minimises_one_loss(self) -> bool:
-        source = self._source
-        return not (isinstance(source, RunState) and source.updater.has_separate_objectives)
-
-    @property
-    def loss_weights(self) -> list[dict[str, float]]:
-        source = self._source
-        latest = source.updater.latest_weights if isinstance(source, RunState) else ()
-        return [{name: float(factor) for name, factor in each.items()} for each in latest]
-
-    @property
-    def batch(self) -> Batch | None:
-        return self._source.batch
-
-    @property
-    def output(self) -> Any:
-        return self._source.output
-
-    def training_samples(self, count: int) -> Batch | None:
-        data = self._source.data
-        return None if data is None else data.training_samples(count, self._source.plan)
-
-    def passed(self, span: Span) -> float:
-        return self._source.progress.passed(span)
-
-    def steps_in(self, span: Span) -> int | None:
-        source, counts = self._source, self._source.token_counts.get("train")
-        each = None if counts is None else counts.of_every_sample
-        if span.unit == "epochs":  # The data's own loader may make batches of several sizes.
-            return steps_in(span, source.epoch_batches, 1)
-        return steps_in(span, source.epoch_samples, source.plan.loader.batch_size, each)
-
-    def log(self, message: str, **fields: Any) -> None:
-        self._source.log.say(message, **fields)
-
-    def warn(self, message: str, **fields: Any) -> None:
-        self._source.log.say(message, "warning", **fields)
-
-    def __repr__(self) -> str:
-        return f"<run {self.name} at step {self.step}>"

@@ -10,6 +10,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
+STOP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")  # The last is Ctrl-Break.
+    if hasattr(signal, name)
+]
 SECONDS_BEFORE_SAVING = 3.0
 SECONDS_BEFORE_FAILING = 20.0
 """Where giving up loses work. torch's launcher kills its processes after 30."""

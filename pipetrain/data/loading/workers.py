@@ -17,11 +17,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from pipetrain.api.errors import InputError
-from pipetrain.data.loading.stalls import LoaderStalled, waiting_for_data
+from pipetrain.data.loading.stalls import STOP_SIGNALS, LoaderStalled, waiting_for_data
 from pipetrain.distributed import orphans
 from pipetrain.toolkit import usable_cores
 from pipetrain.torch_utils import compat, nested
-from pipetrain.training.signals import STOP_SIGNALS
 
 # Elsewhere a worker starts by importing the user's script again, which must be asked for.
 CAN_FORK = sys.platform == "linux"

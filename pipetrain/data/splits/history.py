@@ -18,6 +18,7 @@ from pipetrain.data.splits.overlap import leave_out
 from pipetrain.data.splits.sample_hashes import Identity
 from pipetrain.data.splits.split import Carver
 from pipetrain.pipeline.settings import SplitSettings
+from pipetrain.records.origin import read_attributes
 from pipetrain.records.splits import (
     TEST,
     TRAIN,
@@ -196,3 +197,13 @@ def _matched(
             doubt = f"their samples were known by what this data lacks: {lacking}"
         return match(then, replace(identity.samples, input=None), taken), doubt
     return match(then, now, taken), None
+
+
+def history_of(path: Path, saved: Mapping[str, Any]) -> History:
+    """Of the run that wrote a checkpoint, if the file still lies in its folder."""
+    for folder in path.resolve().parents[:2]:
+        with suppress(InputError):
+            attributes = read_attributes(folder)
+            if attributes.get("run_id") == saved.get("run_id"):
+                return History.read(folder, attributes)
+    return History({}, None, f"{path} is not in the folder of the run that wrote it")

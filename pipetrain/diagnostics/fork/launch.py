@@ -11,12 +11,20 @@ from typing import Any
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span
+from pipetrain.build.stored_plan import (
+    Location,
+    Overrides,
+    existing_run,
+    latest_live_objects,
+    stored_plan,
+)
 from pipetrain.data.loading.data_loaders import without_unstated
 from pipetrain.diagnostics.fork import overrides as changed
 from pipetrain.diagnostics.fork.inherit import add_event, inherit
 from pipetrain.diagnostics.fork.rebuild import state_after
 from pipetrain.diagnostics.replay.scratch import Scratch, copy_code
 from pipetrain.distributed.ddp import choose_strategy
+from pipetrain.pipeline.changes import Change, changes_since, differences
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records import run_folder
@@ -28,16 +36,8 @@ from pipetrain.records.stretches import Stretch, stretch_of, stretches
 from pipetrain.records.writer import Writer
 from pipetrain.toolkit.disk_errors import ELSEWHERE, local_path, writing
 from pipetrain.toolkit.files import rename
-from pipetrain.training.launch import (
-    Location,
-    Overrides,
-    existing_run,
-    pause_span,
-    resume,
-    stored_plan,
-)
-from pipetrain.training.saving import live_objects
-from pipetrain.training.saving.changes import Change, changes_since, differences, refuse_fixed
+from pipetrain.training.launch import pause_span, resume
+from pipetrain.training.saving.changes import refuse_fixed
 
 _STAGING = ".fork.tmp"
 _CHANGED_BY_TRAINING = ("models", "losses", "optimizers", "schedules", "step")
@@ -58,13 +58,13 @@ def fork(
     arguments are as for `resume`. The run in `folder` is only read.
     """
     out, parent = local_path(out, "out"), existing_run(folder)
-    kept = live_objects.latest.get(parent)
+    kept = latest_live_objects.get(parent)
     try:
         made = branch(parent, step, out, overrides, pause_span(until), quiet)
         run = resume(out, overrides=made.live, until=until, quiet=quiet)
     finally:
         if kept is not None:  # For its next fork.
-            live_objects.latest[parent] = kept
+            latest_live_objects[parent] = kept
     made.warn_if_in_vain()
     return run
 
@@ -169,7 +169,7 @@ def _move_in(staging: Path, out: Path) -> None:
 
 def _live_objects(source: Path) -> dict[str, Any]:
     """The parent's, if this process trained it. Those that training changes are copied."""
-    objects = dict(live_objects.latest.get(source, {}))
+    objects = dict(latest_live_objects.get(source, {}))
     trained = {key: each for key, each in objects.items() if key.startswith(_CHANGED_BY_TRAINING)}
     return objects | copy.deepcopy(trained)
 

@@ -10,15 +10,18 @@ from torch import Tensor
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_as
-from pipetrain.build.builder import Builder
+from pipetrain.build.data import build_data
+from pipetrain.checkpoints.encoding import encode
 from pipetrain.distributed.strategy import Strategy
+from pipetrain.pipeline.changes import Change
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records.log import Log
 from pipetrain.records.record import Record
 from pipetrain.torch_utils import nested, rng
-from pipetrain.training.building.build_run import build_data, build_run
-from pipetrain.training.saving import contents, warm_start
-from pipetrain.training.saving.changes import HELD_BY_STATE, Change, refuse
+from pipetrain.training.building.build_run import build_run
+from pipetrain.training.building.optimizers import training_builder
+from pipetrain.training.saving import warm_start
+from pipetrain.training.saving.changes import HELD_BY_STATE, refuse
 from pipetrain.training.session import Session
 from pipetrain.training.state import RunState
 
@@ -108,7 +111,9 @@ def _undone(state: RunState, unchanged: Plan, keys: Sequence[str], record: Recor
 
 
 def _as_built(plan: Plan, folder: Path, record: Record) -> RunState:
-    builder = Builder(plan.with_sections(reporters={}, savers={}), folder, Log(True), Strategy())
+    builder = training_builder(
+        plan.with_sections(reporters={}, savers={}), folder, Log(True), Strategy()
+    )
     builder.restored_models = plan.sections["models"].keys()  # No weights need be fetched.
     with reading_as(record.attributes), builder.switches.applied():
         carried = warm_start.carried_on(plan, folder, record)
@@ -117,7 +122,7 @@ def _as_built(plan: Plan, folder: Path, record: Record) -> RunState:
 
 def _states(state: RunState) -> dict[str, dict[tuple[Any, ...], Any]]:
     return {
-        key: dict(_leaves((), contents.encode(each.state_dict(), key)))
+        key: dict(_leaves((), encode(each.state_dict(), key)))
         for key, each in state.stateful().items()
     }
 

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.protocols import Rows
+from pipetrain.build.stored_plan import Location, existing_run
 from pipetrain.diagnostics.replay import confirm
 from pipetrain.diagnostics.replay import samples as replay_samples
 from pipetrain.diagnostics.replay.picture import draw
@@ -19,7 +20,6 @@ from pipetrain.diagnostics.replay.samples import Sample, Scored
 from pipetrain.diagnostics.replay.scratch import Probe, Scratch
 from pipetrain.records.log import Log
 from pipetrain.records.reader import read_record
-from pipetrain.training.launch import Location, existing_run
 from pipetrain.training.state import RunState
 
 

@@ -4,42 +4,27 @@ The record and every checkpoint describe it as in `records/weights.py`, with the
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError
 from pipetrain.checkpoints import files as checkpoints
-from pipetrain.records.log import Log
-from pipetrain.records.reader import Unreadable, read_record
+from pipetrain.checkpoints.best import file_of_step, read_best
+from pipetrain.checkpoints.encoding import encode
+from pipetrain.pipeline.changes import Change
 from pipetrain.records.record import Record
 from pipetrain.records.weights import (
     ATTRIBUTE,
     BEST_FILE,
-    LAST_FILE,
     best_weights,
     changes_the_loss,
-    uses_its_best,
 )
 from pipetrain.toolkit.files import rename
-from pipetrain.training.saving import contents
-from pipetrain.training.saving.changes import Change
 from pipetrain.training.saving.loss_code import loss_digests
 from pipetrain.training.state import RunState
 
 _NAME = Path(BEST_FILE).name
-
-
-def read_best(folder: Path, best: Mapping[str, Any], run_id: str | None) -> dict[str, Any]:
-    """Raises Damaged unless best.pt is the one that `best` describes, or a live run's next."""
-    path = folder / BEST_FILE
-    if not path.is_file():
-        raise checkpoints.Damaged(f"{path} is missing")
-    saved = checkpoints.read(path)
-    if saved.get("run_id") != run_id or saved["step"] < best["step"]:
-        raise checkpoints.Damaged(f"{path} has been replaced by another checkpoint")
-    return saved
 
 
 def has_new_loss(state: RunState, saved: Mapping[str, Any], changes: Sequence[Change]) -> bool:
@@ -103,7 +88,7 @@ def starting_best(
         problem = f"{state.folder / BEST_FILE} is of a later step"
     except checkpoints.Damaged as error:
         problem = str(error)
-    if source := _other_file(state.folder, step, run_id):
+    if source := file_of_step(state.folder, step, run_id):
         state.log.say(f"{problem}. It is made again from {source.name}.", "warning")
         return StartingBest(best, is_in_place=False, source=source)
     if best == best_weights(record):
@@ -116,38 +101,6 @@ def starting_best(
         saver.load_state_dict({name: each for name, each in own.items() if name != _NAME})
     state.log.say(f"The best of step {step} is gone, so the next one takes its place.", "warning")
     return StartingBest(is_in_place=False)
-
-
-def open_checkpoint(folder: Path, name: str | Path | None) -> tuple[Path, dict[str, Any]]:
-    """By default the run's best checkpoint, or its last if it has no best."""
-    best, run_id = _recorded_best(folder) if name is None else ({}, None)
-    if best:
-        try:
-            return folder / BEST_FILE, read_best(folder, best, run_id)
-        except checkpoints.Damaged as error:
-            if (name := _other_file(folder, best["step"], run_id)) is None:
-                # Earlier releases used last.pt, so their users may well have deleted the rest.
-                if "saver" in best or (folder / BEST_FILE).exists():
-                    raise InputError(
-                        f"{error}, and it held the run's best weights. Put it back, or name "
-                        f"another checkpoint, such as {folder / LAST_FILE}"
-                    ) from None
-                Log().say(f"{error}, so the last weights are used.", "warning")
-    path = checkpoints.find(folder, name or "last")
-    return path, checkpoints.read(path)
-
-
-def _recorded_best(folder: Path) -> tuple[Mapping[str, Any], str | None]:
-    """With the run's id. If the record is lost, the last checkpoint tells."""
-    with suppress(Unreadable):
-        record = read_record(folder, with_samples=False)
-        return best_weights(record), record.attributes["run_id"]
-    last = checkpoints.peek(folder / LAST_FILE) or checkpoints.peek(folder / BEST_FILE) or {}
-    if not uses_its_best(last.get("pipeline", "")):
-        return {}, None
-    # A checkpoint of an earlier release does not say, so any best.pt counts.
-    unsaid = {"step": 0} if (folder / BEST_FILE).exists() else {}
-    return last.get("best", unsaid), last.get("run_id")
 
 
 def set_in(record: Record, best: Mapping[str, Any]) -> None:
@@ -163,7 +116,7 @@ def _former_name(step: int) -> str:
 
 def _state_of(state: RunState, key: str) -> Any:
     saver = state.stateful().get(key)
-    return {} if saver is None else contents.encode(saver.state_dict(), key)
+    return {} if saver is None else encode(saver.state_dict(), key)
 
 
 def _score_in(saver_state: Any) -> str:
@@ -174,13 +127,3 @@ def _score_in(saver_state: Any) -> str:
 
 def _is_file_name(key: object) -> bool:
     return str(key).endswith(".pt")
-
-
-def _other_file(folder: Path, step: int, run_id: str | None) -> Path | None:
-    for path in sorted((folder / checkpoints.FOLDER).glob("*.pt")):
-        found = checkpoints.peek(path)
-        if found and (found.get("run_id"), found["step"]) == (run_id, step):
-            with suppress(checkpoints.Damaged):
-                checkpoints.read(path)
-                return path
-    return None

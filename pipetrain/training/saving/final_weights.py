@@ -8,15 +8,16 @@ from typing import Any
 
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.build.builder import Builder
+from pipetrain.build.weights import evaluation_weights, load_weights
 from pipetrain.checkpoints import files as checkpoints
+from pipetrain.checkpoints.best import read_best
+from pipetrain.checkpoints.encoding import decode
 from pipetrain.checkpoints.other_device import load_state
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Ref
 from pipetrain.records.log import Log
 from pipetrain.records.weights import BEST_FILE
 from pipetrain.torch_utils import rng
-from pipetrain.training.saving import contents
-from pipetrain.training.saving.best import read_best
 from pipetrain.training.state import RunState
 
 POSITION = ("step", "whole_epochs", "batch", "epochs", "samples")
@@ -30,7 +31,7 @@ def at_the_best(state: RunState, best: Mapping[str, Any], run_id: str) -> Iterat
     _load_weights(state, saved)
     for component in _scoring_components(state):
         if component.key in saved["components"]:
-            restored = contents.decode(saved["components"][component.key], device)
+            restored = decode(saved["components"][component.key], device)
             load_state(state.components[component], restored, device)
     at_end = replace(state.progress)
     for name in POSITION:
@@ -72,15 +73,15 @@ def _read(state: RunState, best: Mapping[str, Any], run_id: str) -> dict[str, An
 def _load_weights(state: RunState, saved: Mapping[str, Any]) -> None:
     source = str(state.folder / BEST_FILE)
     try:
-        weights = contents.evaluation_weights(state, saved, source)
+        weights = evaluation_weights(state, saved, source)
     except InputError:
         # It leaves out weights that were frozen then, and have been trained since.
         builder = Builder(state.plan, state.folder, Log(quiet=True), Strategy())
         builder.data, builder.data_info, builder.task = state.data, state.data_info, state.task
         with rng.fork_rng(state.device):
             builder.build_models()
-        weights = contents.evaluation_weights(builder, saved, source)
-    contents.load_weights(state, weights, source)
+        weights = evaluation_weights(builder, saved, source)
+    load_weights(state, weights, source)
 
 
 def _scoring_components(state: RunState) -> list[Component]:

@@ -3,16 +3,13 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from inspect import isfunction
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from pipetrain.training.saving.changes import Change
+from pipetrain.build.stored_plan import latest_live_objects
+from pipetrain.pipeline.changes import Change
 from pipetrain.training.state import RunState
-
-latest: dict[Path, Mapping[str, Any]] = {}
-"""The latest run's live objects, by its folder, so a notebook need not pass them to `resume`."""
 
 
 def have_state(state: RunState) -> bool:
@@ -50,7 +47,7 @@ def edits(state: RunState, attributes: Mapping[str, Any]) -> Iterator[Change]:
             before = [each[name].get(option) for each in known.values() if name in each]
             if before and value not in before:
                 yield Change(f"optimizers.{name}.{option}", before[-1], value)
-    for key, earlier in latest.get(state.folder, {}).items():
+    for key, earlier in latest_live_objects.get(state.folder, {}).items():
         replaced = state.plan.live.get(key, earlier) is not earlier
         if replaced and key.startswith("losses.") and not key.endswith(".use"):
             yield Change(key, _described(earlier), _described(state.plan.live[key]))

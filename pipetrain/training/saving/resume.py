@@ -10,16 +10,18 @@ from pipetrain.api.restoring import with_new_loss
 from pipetrain.build.builder import Builder
 from pipetrain.build.error_context import error_context
 from pipetrain.checkpoints import files as checkpoints
+from pipetrain.checkpoints.encoding import decode, whole_models
 from pipetrain.data.audit import audit, in_words
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.splits.fingerprint import fingerprint
 from pipetrain.data.splits.history import History
+from pipetrain.pipeline.changes import changes_since
 from pipetrain.records import run_folder
 from pipetrain.records.record import JOURNAL_FILE, STATS_FILE, Record
 from pipetrain.records.splits import StoredSplits
 from pipetrain.training.reporting import provenance
-from pipetrain.training.saving import best, contents, live_objects, pending, set_aside
-from pipetrain.training.saving.changes import changes_since, moves_the_end, restore_with
+from pipetrain.training.saving import best, live_objects, pending, set_aside
+from pipetrain.training.saving.changes import moves_the_end, restore_with
 from pipetrain.training.saving.warm_start import Parent
 from pipetrain.training.state import RunState
 
@@ -76,7 +78,7 @@ def find_checkpoint(builder: Builder, record: Record) -> StartingPoint:
     """Before the models are built, so that those that it holds need no first weights."""
     start = StartingPoint(pending.settled(builder.folder, record))
     start.saved = _latest_checkpoint(builder, start)
-    builder.restored_models = contents.whole_models(start.saved) if start.saved else ()
+    builder.restored_models = whole_models(start.saved) if start.saved else ()
     return start
 
 
@@ -221,7 +223,7 @@ def _as_before_training(state: RunState, saved: Mapping[str, Any] | None) -> Pre
     if data.kept is None or saved is None:
         return data
     originals = saved["components"]["data:train"]["originals"]
-    data.kept.changes.load(contents.decode(originals, state.device))
+    data.kept.changes.load(decode(originals, state.device))
     _, *settings = data.fingerprint.partition(" ")
     with data.looking():
         return replace(data, fingerprint="".join([fingerprint(data.splits), *settings]))

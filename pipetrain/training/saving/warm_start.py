@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,17 +11,17 @@ import torch
 
 from pipetrain.api.errors import InputError, choices
 from pipetrain.api.reading import reading_version
+from pipetrain.build.weights import evaluation_weights, load_weights
 from pipetrain.checkpoints import files as checkpoints
-from pipetrain.data.splits.history import History
+from pipetrain.checkpoints.best import open_checkpoint
+from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode
+from pipetrain.data.splits.history import History, history_of
 from pipetrain.data.splits.inherited import Carried, classes_and_task
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.preprocessors import stable_name
-from pipetrain.records.origin import read_attributes
 from pipetrain.records.record import Record
-from pipetrain.training.saving import contents
-from pipetrain.training.saving.best import open_checkpoint
 from pipetrain.training.saving.resizing import Growth, fitted_to
-from pipetrain.training.state import PREPROCESS_KEY, RunState
+from pipetrain.training.state import RunState
 
 
 @dataclass(frozen=True)
@@ -66,24 +65,14 @@ class Parent:
 
     def load_into(self, state: RunState) -> list[str]:
         """Gives the models these weights, and says what became of any that did not fit."""
-        weights = contents.evaluation_weights(state, self.saved, str(self.path))
+        weights = evaluation_weights(state, self.saved, str(self.path))
         shared = list(weights)
         growth, lines = Growth.between(self.saved.get("data", {}), state.data_info), []
         for name in shared if carries_meaning() else ():
             weights[name], said = fitted_to(state.models[name], weights[name], growth)
             lines += [f"In {name}, {line}" for line in said]
-        contents.load_weights(state, weights, str(self.path), is_own=False)
+        load_weights(state, weights, str(self.path), is_own=False)
         return [f"Starting {', '.join(shared)} from the weights in {self.path}.", *lines]
-
-
-def history_of(path: Path, saved: Mapping[str, Any]) -> History:
-    """Of the run that wrote a checkpoint, if the file still lies in its folder."""
-    for folder in path.resolve().parents[:2]:
-        with suppress(InputError):
-            attributes = read_attributes(folder)
-            if attributes.get("run_id") == saved.get("run_id"):
-                return History.read(folder, attributes)
-    return History({}, None, f"{path} is not in the folder of the run that wrote it")
 
 
 def carried_from(plan: Plan, parent: Parent | None) -> Carried:
@@ -117,7 +106,7 @@ def _meant(plan: Plan, stored: bytes) -> Carried:
 def _inherit(plan: Plan, meaning: Mapping[str, Any], preprocess: Any) -> Sequence[str]:
     if meaning["state"] is None or not hasattr(preprocess, "fit"):
         return ()
-    state = contents.decode(meaning["state"], torch.device("cpu"))
+    state = decode(meaning["state"], torch.device("cpu"))
     own = preprocess.state_dict() if hasattr(preprocess, "state_dict") else None
     # A checkpoint that has left its folder does not name its preprocessor, so the keys must do.
     alike = isinstance(own, Mapping) and isinstance(state, Mapping) and state.keys() <= own.keys()

@@ -20,6 +20,7 @@ from pipetrain.distributed.strategy import ForwardResult, MicroBatch, Strategy
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.pipeline.plan import Plan
 from pipetrain.torch_utils import compat, nested
+from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES
 from pipetrain.training.recording.recorder import LossTerm, Recorder
 from pipetrain.training.step.losses import denominator_of, is_a_sum, one_number, summed
 from pipetrain.training.step.micro_outputs import MicroOutputs
@@ -33,8 +34,6 @@ from pipetrain.training.step.single_sample_batch_norm import LoneSamples
 
 Objective = Callable[[Batch], Outcome]
 Weights = Mapping[str, float] | None
-
-AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(eq=False)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from time import perf_counter
 
-from pipetrain.build.progress import FlushClock, Progress, RankStatus
+from pipetrain.build.progress import Progress
+from pipetrain.training.loop import FlushClock, RankStatus
 from pipetrain.training.signals import Signals
 
 _SECONDS_BETWEEN_SYNCS = 1.0
@@ -22,6 +23,7 @@ class LockstepClock(FlushClock):
 
     def __init__(self, progress: Progress, signals: Signals) -> None:
         super().__init__(progress, signals)
+        signals.interactive = False  # The others would not wait while one rank shows a menu.
         self._stop_reason: str | None = None
         self._signal: int | None = None
         self._batches, self._batches_between_syncs = 0, 1

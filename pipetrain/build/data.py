@@ -1,0 +1,148 @@
+"""Calls the data's factory, and builds the splits and their loaders."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pipetrain.api.data import Data
+from pipetrain.api.errors import InputError
+from pipetrain.api.losses import training_for
+from pipetrain.build.builder import Builder
+from pipetrain.build.error_context import error_context
+from pipetrain.build.layouts import set_layouts
+from pipetrain.build.loss_info import loss_info_for_data
+from pipetrain.build.task import with_task
+from pipetrain.data.kept.batches import KeptLoader
+from pipetrain.data.kept.loaders import keep_loaders
+from pipetrain.data.loading.data_loaders import with_settings, without_loaders
+from pipetrain.data.loading.loader import is_whole_batch
+from pipetrain.data.loading.torchvision_moves import moving_targets
+from pipetrain.data.prepare import Loader, PreparedData, as_data, prepare
+from pipetrain.data.samples import Collator
+from pipetrain.data.splits.history import History
+from pipetrain.data.splits.inherited import Carried
+from pipetrain.data.token_counts import TokenCounts
+from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.records.reader import has_record
+from pipetrain.torch_utils import rng
+
+
+class BuiltData(NamedTuple):
+    """The splits, and a loader for each."""
+
+    prepared: PreparedData
+    loaders: dict[str, Loader]
+
+
+def build_data(
+    builder: Builder,
+    known_classes: Sequence[str] | None = None,
+    training: bool = True,
+    carried: Carried | None = None,
+) -> BuiltData:
+    """Without `training`, the train split too is read once, in order and without augmentation."""
+    prepared = (builder.plan.prepare_data or prepare_data)(builder, known_classes, carried)
+    builder.plan = with_settings(builder.plan, prepared.loader_settings)
+    plan, loader = builder.plan, builder.plan.loader
+    builder.data = prepared = with_task(builder, prepared)
+    if plan.trial_samples is not None:
+        prepared = prepared.sampled(plan.trial_samples)
+    if builder.strategy.world_size > 1 or loader.micro_batch_size is not None:
+        set_layouts(builder, prepared)
+    follows = prepared.splits["train"].collator.target_is_input
+    augment = [_transform(builder, each, follows) for each in loader.augment]
+    with error_context(plan, plan.data):
+        loaders = {
+            split: prepared.loader(
+                split, plan, builder.strategy, augment if training and split == "train" else None
+            )
+            for split in prepared.info.sizes
+        }
+        builder.epoch_samples = loaders["train"].epoch_samples
+        builder.epoch_batches = loaders["train"].epoch_batches
+    view = builder.view
+    for each in loaders.values():
+        if isinstance(each, KeptLoader):
+            each.epochs_begun = lambda: view.epoch
+    builder.token_counts = {
+        split: TokenCounts.of(each, builder.view.task, plan) for split, each in loaders.items()
+    }
+    builder.progress.tokens = None if builder.token_counts["train"] is None else 0
+    return BuiltData(prepared, loaders)
+
+
+def prepare_data(
+    builder: Builder, known_classes: Sequence[str] | None = None, carried: Carried | None = None
+) -> PreparedData:
+    """Call the data's factory, carve the splits, and fit the preprocessing."""
+    plan, loader = builder.plan, builder.plan.loader
+    rng.seed_globals(plan.run.seed, builder.device)
+    hint = _moved_data_hint(plan) if has_record(builder.folder) else nullcontext()
+    with hint, training_for(loss_info_for_data(plan)):
+        built = builder.build(
+            plan.data,
+            fits=lambda it: isinstance(it, Data | Iterable) or hasattr(it, "__len__"),
+            wanted='a dataset, or splits as {"train": dataset, ...}',
+        )
+    collate, adapter = (
+        builder.build(part) if isinstance(part, Component) else part
+        for part in (loader.collate, loader.adapter)
+    )
+    with error_context(plan, plan.data):
+        data, kept = as_data(built), None
+        if not data.keep_loaders:
+            data, adopted = without_loaders(data, plan)
+        elif builder.strategy.world_size > 1:
+            raise InputError("its own loaders make the batches, which takes a single process")
+        else:
+            data, kept, adopted = keep_loaders(data, plan)
+        collator = Collator(loader.input, loader.target, collate or data.collate, adapter)
+        with kept.looking() if kept else nullcontext():
+            prepared = prepare(data, collator, plan.split, builder.device, known_classes, carried)
+            if kept and kept.load_test:
+                _ = prepared.assignment.identity.inputs  # Hashed before any hook changes them.
+    if kept is not None:
+        kept.parent = _trained_on_before(carried or Carried())
+        sizes = {**prepared.info.sizes, **({"test": None} if kept.load_test else {})}
+        prepared = replace(prepared, kept=kept, info=replace(prepared.info, sizes=sizes))
+    # A resume must notice a change in these, and the stored pipeline does not have them.
+    fixed = "".join(f" {key}={value}" for key, value in adopted.items() if key != "workers")
+    return replace(prepared, loader_settings=adopted, fingerprint=prepared.fingerprint + fixed)
+
+
+def _trained_on_before(carried: Carried) -> History | None:
+    """A warm start's own history includes its parent's."""
+    own = carried.own
+    return own if own is not None and "warm_start" in own.attributes else carried.parent
+
+
+@contextmanager
+def _moved_data_hint(plan: Plan) -> Iterator[None]:
+    """A run's pipeline has absolute paths, which a moved project leaves behind."""
+    try:
+        yield
+    except InputError as error:
+        for name, value in plan.data.options.items():
+            if isinstance(value, Path) and not value.exists() and str(value) in str(error):
+                raise InputError(f"{error}. If it has moved, add --set data.{name}=PATH") from error
+        raise
+
+
+def _transform(builder: Builder, component: Any, follows: bool) -> Any:
+    """A target that `follows` is taken from the input afterwards, so it cannot stay behind."""
+    wanted = "a callable or an object with transform_batch"
+    built = builder.build(
+        component, fits=lambda it: is_whole_batch(it) or callable(it), wanted=wanted
+    )
+    if is_whole_batch(built) or not builder.view.task.moves_target:
+        return built
+    with error_context(builder.plan, component):
+        assert builder.data is not None
+        first = builder.data.splits["train"].first().input
+        image = first[0] if isinstance(first, Tensor) else None
+        notes = None if follows else builder.task.notes
+        return moving_targets(built, builder.view.task, notes, image)
