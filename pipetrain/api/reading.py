@@ -41,6 +41,8 @@ class Rule(ReadingRule):
     AMBIGUOUS_DECIMALS = 2, "Any number that is valid with both decimal separators is ambiguous."
     TRAINING_FILE_FORMAT = 2, "New files are read with the training file's separators and codes."
     DROP_REPEATED_IDS = 2, "An id column of whole numbers is no input, even if its values repeat."
+    STRAY_QUOTES_BESIDE_QUOTED = 3, "A stray quote is found also in a row that has quoted cells."
+    DECIMAL_NOT_BY_ROW = 3, "A row's other numbers never overrule the training file's decimals."
     DROP_GROUPS_AND_COUNTERS = 3, "Group numbers and row counters are no inputs."
     MORE_DATE_FORMATS = 3, "Dates with months' names or two-digit years are read unaided."
     TIME_COLUMNS = 3, "Durations, times of day and periods are read as such in every format."

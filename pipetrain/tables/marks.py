@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from pipetrain.api.reading import Rule
 from pipetrain.tables.numbers import Mark, Numbers, other_mark
 from pipetrain.tables.sheet import Sheet
 
@@ -52,8 +53,9 @@ class Marks:
             return
         others = {name: each.needs(other_mark(kept[name])) for name, each in self.numeric.items()}
         contrary = self._rows_with(others.values())
-        # A file with another separator may be from another country, and then its rows decide.
+        # In a stored run, each row of a file with another separator may show its own convention.
         foreign = self.sheet.separator != self.like["separator"] and len(set(kept.values())) == 1
+        foreign = foreign and not Rule.DECIMAL_NOT_BY_ROW.applies()
         agreeing = self._rows_with(each.needs(kept[name]) for name, each in self.numeric.items())
         for name, numbers in self.numeric.items():
             doubtful = numbers.doubtful

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import islice
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import Rule
 
 _LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
 _LONGEST_CELL = 2**24
@@ -104,7 +105,7 @@ class CheckedRows:
             return False
         splitter = self._splitter
         lines = [line.strip("\r\n") for line in _LINE.findall(splitter.text, start, splitter.end)]
-        split = [line.split(splitter.separator) for line in lines if line.strip()]
+        split = [self._cells_as_a_row(line) for line in lines if line.strip()]
         whole = [each for each in split if fills(each, self._width)]
         if len(whole) < 2 or 2 * len(whole) <= len(split):
             self._cells_span_lines = True
@@ -116,6 +117,15 @@ class CheckedRows:
             return True
         self._doubtful.append(row)
         return False
+
+    def _cells_as_a_row(self, line: str) -> list[str]:
+        """The cells that a line would have if its unpaired quotes were text."""
+        separator = self._splitter.separator
+        cells = line.split(separator)
+        if fills(cells, self._width) or not Rule.STRAY_QUOTES_BESIDE_QUOTED.applies():
+            return cells
+        quoted = rf' *"(?:[^"]|"")*"(?=[{separator}]|$)'
+        return re.findall(rf"[{separator}]({quoted}|[^{separator}]*)", separator + line)
 
     def _resemble_rows(self, lines: Sequence[Sequence[str]], cells: Sequence[str]) -> bool:
         quoted = next(at for at, cell in enumerate(cells) if "\n" in cell or "\r" in cell)

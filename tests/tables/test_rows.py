@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 
 from pipetrain import InputError, read_table
+from pipetrain.api.reading import reading_as
 
 STRAY = 'kind,name,v\nhat,"Big one,1.5\ncap,b,2.5\nhat,c 24",3.5\ncap,d,4.5\n'
+BESIDE_A_QUOTED_CELL = 'shop,name,v\n"Smith, J","Big one,1.5\ncap,c 24",3.5\ncap,d,4.5\n'
 
 
 @pytest.fixture
@@ -28,11 +30,29 @@ def read(tmp_path):
         STRAY.replace('c 24",3.5', 'c,3.5"'),
         'name,v\n",1\n",2\n',
         'v,name\n1,"a\n\n2,b"\n',
+        BESIDE_A_QUOTED_CELL,
+        'name,shop,v\n"Big one,hat,1.5\nc 24","Smith, J",3.5\nd,cap,4.5\n',
     ],
 )
 def test_quotes_that_pair_up_across_rows_are_refused(read, text):
     with pytest.raises(InputError, match="row 2: a quote opens here and closes in a later row"):
         read(text)
+
+
+def test_a_stored_run_keeps_the_rows_that_a_quote_joined(read):
+    with reading_as({"reading_version": 2}):
+        assert read(BESIDE_A_QUOTED_CELL)["name"].tolist() == ["Big one,1.5\ncap,c 24", "d"]
+
+
+def test_one_mistyped_cell_does_not_make_its_rows_decimals_thousands(read):
+    like = read("name,v\n1.5,2.25\n", "number").attrs["form"]
+    new = "name\tv\n1.5\t2.500\n1,5\t2.500\n"
+    table = read(new, "number", like=like, by_row=True)
+    assert table["v"][2] == 2.5
+    assert list(table.attrs["problems"]) == [3]
+    assert 'decimal = "." or ","' in table.attrs["problems"][3]
+    with reading_as({"reading_version": 2}):
+        assert read(new, "number", like=like, by_row=True)["v"].tolist() == [2.5, 2500]
 
 
 @pytest.mark.parametrize("names", [['"Big one', "b", 'c 24"'], ['"Big" one', "b", '"c']])

@@ -64,8 +64,13 @@ def test_a_lone_column_keeps_the_training_files_separator(trained):
 
 def test_a_file_in_another_convention_is_never_misread_in_silence(trained, caplog):
     read = trained(GERMAN)
-    clear, doubtful, shown = read("area,rooms\n12.5,2\n1.125,2\n1.125,2.5\n")
-    assert (clear, shown) == (12.5, 1.125)
+    new = "area,rooms\n12.5,2\n1.125,2\n1.125,2.5\n"
+    with reading_as({"reading_version": 2}):
+        assert read(new)[::2] == [12.5, 1.125]
+    assert read(new, decimal=".") == [12.5, 1.125, 1.125]
+    clear, doubtful, contradicted = read(new)
+    assert clear == 12.5
+    assert "may have decimals or thousands" in contradicted
     assert doubtful.startswith("row 3, column \"area\": '1.125' may have decimals or thousands")
     beside, alone = read("area\trooms\n1.125\t2.5\n1.125\t2\n")
     assert "may have decimals or thousands" in beside
