@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from pipetrain import DataInfo, Factories, InputError, Loss, RunView, hookimpl
-from pipetrain.builtin.core.tasks.options import USUAL_IGNORE_INDEX
+from pipetrain.builtin.core.tasks.options import DEFAULT_IGNORE_INDEX
 from pipetrain.builtin.shared import by_name
 from pipetrain.toolkit import NonNegative, Positive, Probability, loss_kind
 
@@ -23,7 +23,7 @@ def cross_entropy(
     *,
     label_smoothing: Probability = 0.0,
     weight: ClassWeights = None,
-    ignore_index: int = USUAL_IGNORE_INDEX,
+    ignore_index: int = DEFAULT_IGNORE_INDEX,
 ) -> Loss:
     """Cross-entropy of logits against class numbers or class probabilities.
 
@@ -40,7 +40,7 @@ def cross_entropy(
 
 @loss_kind("classes")
 def nll(
-    run: RunView, *, weight: ClassWeights = None, ignore_index: int = USUAL_IGNORE_INDEX
+    run: RunView, *, weight: ClassWeights = None, ignore_index: int = DEFAULT_IGNORE_INDEX
 ) -> Loss:
     """Negative log-likelihood of log-probabilities against class numbers.
 
@@ -118,7 +118,7 @@ def _class_loss(function: Loss, run: RunView, weight: ClassWeights, ignore_index
         ignore_index = of_task
     every_sample_counts_once = (
         weights is None
-        and ignore_index == USUAL_IGNORE_INDEX
+        and ignore_index == DEFAULT_IGNORE_INDEX
         and data.target_shape == ()
         and not data.may_ignore_targets
     )

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipetrain import RunView
-from pipetrain.builtin.core.tasks import outputs
+from pipetrain.builtin.core import outputs
 from pipetrain.builtin.core.tasks.base import BuiltInTask
+from pipetrain.builtin.core.tasks.class_task import ClassTask
 from pipetrain.builtin.core.tasks.options import Options
-from pipetrain.builtin.core.tasks.with_classes import WithClasses
 from pipetrain.toolkit import Rule, cross_entropy_denominator
 
 Function = Callable[..., Tensor]
@@ -29,12 +29,12 @@ def stated_options(run: RunView) -> Options:
 def has_odd_labels(run: RunView) -> bool:
     """Whether some targets may not be what torch expects, and are to be read as the task does."""
     task = run.task
-    if not isinstance(task, WithClasses) or not task.hints.is_applied:
+    if not isinstance(task, ClassTask) or not task.hints.step_applies_losses:
         return False
-    if not Rule.TASK_DECODES_LABELS.applies(task.hints.version):
+    if not task.hints.follows(Rule.TASK_DECODES_LABELS):
         return False
     facts = task.hints.facts
-    if task.hints.loss == "classes":
+    if task.hints.loss_kind == "classes":
         is_read = task.options.white or task.ignore_index != task.hints.ignore_index
         return is_read or min(task.hints.labels, default=0) < 0
     is_plain = facts.complete and facts.low >= 0 and task.ignore_index not in facts.counts
@@ -50,16 +50,16 @@ class TaskLoss:
 
     def _counted(self, target: Tensor) -> Tensor:
         task = self._run.task  # A checkpoint or the first batch may have replaced it.
-        if isinstance(task, WithClasses) and self._has_odd_labels:
+        if isinstance(task, ClassTask) and self._has_odd_labels:
             return task.counted(target)
         if (label := self._stated.ignore_index) is None:
             return torch.ones_like(target, dtype=torch.bool)
         return target.float() != float(label)
 
-    def _as_shares(self, target: Tensor) -> Tensor:
+    def _to_unit_range(self, target: Tensor) -> Tensor:
         task = self._run.task
-        is_read = isinstance(task, WithClasses) and self._has_odd_labels
-        return task.as_shares(target) if is_read else target  # type: ignore[attr-defined]
+        is_read = isinstance(task, ClassTask) and self._has_odd_labels
+        return task.to_unit_range(target) if is_read else target  # type: ignore[attr-defined]
 
     def _tensors(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         if type(output) is Tensor and type(target) is Tensor:
@@ -79,11 +79,11 @@ class ElementwiseLoss(TaskLoss):
 
     def __call__(self, output: Any, target: Any) -> Tensor:
         output, target = self._tensors(output, target)
-        return self._function(*_in_one_type(output, outputs.shaped_like(output, target)))
+        return self._function(*_in_one_type(output, outputs.reshape_target(output, target)))
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
         output, target = self._tensors(output, target)
-        pair = _in_one_type(output, outputs.shaped_like(output, target))
+        pair = _in_one_type(output, outputs.reshape_target(output, target))
         return _by_sample(self._function(*pair, reduction="none"), len(target))
 
 
@@ -103,11 +103,11 @@ class MaskedElementwiseLoss(ElementwiseLoss):
 
     def _losses(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         output, target = self._tensors(output, target)
-        output, target = _in_one_type(output, outputs.shaped_like(output, target))
+        output, target = _in_one_type(output, outputs.reshape_target(output, target))
         counted = self._counted(target)
         # Fitted to -1 and 1, the outputs part at 0, as the task expects.
-        is_signed = isinstance(task := self._run.task, WithClasses) and task.options.signed
-        wanted = (target if is_signed else self._as_shares(target)).masked_fill(~counted, 0)
+        is_signed = isinstance(task := self._run.task, ClassTask) and task.options.signed
+        wanted = (target if is_signed else self._to_unit_range(target)).masked_fill(~counted, 0)
         return self._function(output, wanted, reduction="none").masked_fill(~counted, 0), counted
 
 
@@ -126,7 +126,7 @@ class BinaryLoss(TaskLoss):
     def per_sample(self, output: Any, target: Any) -> Tensor:
         log_odds, wanted, counted = self._masked(output, target)
         # In float32 the last bit would depend on a value's place in the batch.
-        pair = map(outputs.precise, (log_odds, wanted))
+        pair = map(outputs.to_float64, (log_odds, wanted))
         losses = self._function(*pair, counted, pos_weight=self._pos_weight, reduction="none")
         return _by_sample(losses, len(target), counted).float()
 
@@ -134,7 +134,7 @@ class BinaryLoss(TaskLoss):
         """The log-odds, targets from 0 to 1, and which of those count."""
         log_odds, target = self._log_odds(output, target)
         counted = self._counted(target)
-        wanted = self._as_shares(target).masked_fill(~counted, 0)
+        wanted = self._to_unit_range(target).masked_fill(~counted, 0)
         return *self._of_positive(log_odds, wanted), counted
 
     def _of_positive(self, log_odds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,7 +147,7 @@ class BinaryLoss(TaskLoss):
             is_logarithm = self._stated.outputs == "log_probabilities"
             output = (output.exp() if is_logarithm else output).float().logit(_EPSILON)
         wide = torch.float64 if output.dtype is torch.float64 else torch.float32
-        return output, outputs.shaped_like(output, target).to(wide)
+        return output, outputs.reshape_target(output, target).to(wide)
 
 
 class MaskedBinaryLoss(BinaryLoss):
@@ -193,7 +193,7 @@ class ClassLoss(TaskLoss):
         axis = self._run.task.class_axis(output) if len(axes) > 1 else 1
         if axes[:1] == [axis] and target.ndim == output.ndim - 1 and not self._stated.shift:
             return output, target.long()
-        scores, target = outputs.lined_up(output, target, axis, self._stated.shift)
+        scores, target = outputs.align(output, target, axis, self._stated.shift)
         if scores.stride(1) == 1 and axes[:1] != [axis]:  # Rows of scores are quicker to reduce.
             return scores.movedim(1, -1).flatten(0, -2), target.flatten().long()
         return scores, target.long()
@@ -269,7 +269,7 @@ class WeightedClassLoss(ClassLoss):
         """With two classes as 0 and 1, and the loss's own label for what the task leaves out."""
         if not self._has_odd_labels or outputs.tensor_target(target).is_floating_point():
             return target
-        labels = self._as_shares(target.long()).long()
+        labels = self._to_unit_range(target.long()).long()
         return labels.masked_fill(~self._counted(target), self.ignore_index)
 
     def _weights_on(self, device: torch.device) -> Tensor | None:

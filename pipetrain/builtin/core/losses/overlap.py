@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pipetrain import RunView
+from pipetrain.builtin.core import outputs
 from pipetrain.builtin.core.losses.functions import TaskLoss
-from pipetrain.builtin.core.tasks import outputs
 
 
 class DiceLoss(TaskLoss):
@@ -28,7 +28,7 @@ class DiceLoss(TaskLoss):
         is_binary = outputs.is_elementwise(output, target)
         if self._has_odd_labels:
             counted = self._counted(target)
-            target = self._as_shares(target).masked_fill(~counted, 0)
+            target = self._to_unit_range(target).masked_fill(~counted, 0)
         sums = self._of_labels if is_binary else self._of_classes
         overlap, predicted, true = sums(output.float(), target, counted)
         both = predicted + true + self._smooth

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.builtin.core.tasks.outputs import precise
+from pipetrain.builtin.core.outputs import to_float64
 
 
 class R2:
@@ -26,7 +26,7 @@ class R2:
 
     def update(self, output: Tensor, target: Tensor) -> None:
         columns = target.shape[1] if target.ndim == 2 else 1
-        output, target = (precise(each).reshape(-1, columns) for each in (output, target))
+        output, target = (to_float64(each).reshape(-1, columns) for each in (output, target))
         mean, spread, errors = self._sums.to(target, non_blocking=target.is_cuda)
         # Merging means and deviations keeps its digits where a sum of squares would lose them.
         own_mean, count = target.mean(0), self._count + len(target)

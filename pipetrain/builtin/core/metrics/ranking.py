@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipetrain import RunView
 from pipetrain.builtin.core.metrics.by_sample import ignoring
-from pipetrain.builtin.core.tasks.outputs import precise
+from pipetrain.builtin.core.outputs import to_float64
 
 Area = Callable[[Tensor, Tensor], float | None]
 """From the true and the false positives at each threshold, highest first. None if undefined."""
@@ -37,7 +37,7 @@ class Ranking:
             self._log_odds.append(rows.clone())
             self._targets.append(target.movedim(1, -1).flatten(0, -2))
         else:
-            self._log_odds.append(_against_the_rest(precise(rows)))
+            self._log_odds.append(_against_the_rest(to_float64(rows)))
             self._targets.append(target.flatten())
 
     def compute(self) -> float:
@@ -67,7 +67,7 @@ class Ranking:
         if "log_odds" in state:
             self._log_odds = list(state["log_odds"])
         else:  # Format 1 stored probabilities.
-            self._log_odds = [precise(each).logit() for each in state["preds"]]
+            self._log_odds = [to_float64(each).logit() for each in state["preds"]]
 
 
 def area_under_roc(true: Tensor, false: Tensor) -> float | None:

@@ -1,4 +1,8 @@
-"""What targets and outputs mean. Whatever a pipeline leaves unsaid is worked out."""
+"""Tasks, which say what targets and outputs mean. Options that a pipeline omits are guessed.
+
+`chooser.py` builds one of the `*_task.py` classes from the guesses in `guess.py` and, after the
+first batch, in `output_guess.py`. The task classes import none of those three.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -50,47 +54,48 @@ def auto(
         ignore_index: The label that is no class, and counts in no score.
         class_axis: The dimension that has the classes, where the output's shape allows several.
         shift: Whether each position's output is about the next position's target.
-        output: Which part of a tuple, dict or dataclass answers the target.
+        output: Which part of a tuple, dict or dataclass predicts the target.
         strict: With false, a run goes on although its loss, outputs and targets do not agree.
     """
     return _task(None, **locals())
 
 
-def _only(use: str, summary: str, *options: str) -> Callable[..., Task]:
+def _factory(use: str, summary: str, *options: str) -> Callable[..., Task]:
     """The factory of one task, which takes some of `auto`'s options."""
 
     def factory(run: RunView, **stated: Any) -> Task:
         return _task(use, run, **stated)
 
-    every, names = inspect.signature(auto), {"run", "outputs", "output", "strict", *options}
-    kept = [parameter for name, parameter in every.parameters.items() if name in names]
-    factory.__signature__ = every.replace(parameters=kept)  # type: ignore[attr-defined]
+    signature, names = inspect.signature(auto), {"run", "outputs", "output", "strict", *options}
+    kept = [parameter for name, parameter in signature.parameters.items() if name in names]
+    factory.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
     factory.__name__, factory.__qualname__, factory.__doc__ = use, use, summary
     return factory
 
 
-_OF_LABELS = ("threshold", "ignore_index")
-classification = _only("classification", "One class for each sample.", "positive", *_OF_LABELS)
-multilabel = _only("multilabel", "A row of zeros and ones for each sample.", *_OF_LABELS)
-regression = _only("regression", "Numbers for each sample.")
-segmentation = _only(
-    "segmentation", "A class for each pixel.", "positive", "class_axis", *_OF_LABELS
+_LABEL_KEYS = ("threshold", "ignore_index")
+classification = _factory("classification", "One class for each sample.", "positive", *_LABEL_KEYS)
+multilabel = _factory("multilabel", "A row of zeros and ones for each sample.", *_LABEL_KEYS)
+regression = _factory("regression", "Numbers for each sample.")
+segmentation = _factory(
+    "segmentation", "A class for each pixel.", "positive", "class_axis", *_LABEL_KEYS
 )
-image_to_image = _only("image_to_image", "An image for each sample, which moves with the input.")
-tokens = _only("tokens", "A class for each position.", "ignore_index", "class_axis", "shift")
+image_to_image = _factory("image_to_image", "An image for each sample, which moves with the input.")
+tokens = _factory("tokens", "A class for each position.", "ignore_index", "class_axis", "shift")
 
 
 def _task(use: str | None, run: RunView, **options: Any) -> Task:
     if use is None and hasattr(run.data.preprocess, "default_task"):
-        return _of_the_data(run, {name: it for name, it in options.items() if it is not None})
+        stated = {name: value for name, value in options.items() if value is not None}
+        return _default_task_of_data(run, stated)
 
-    from pipetrain.builtin.core.tasks.choose import before_training
+    from pipetrain.builtin.core.tasks.chooser import initial_task
     from pipetrain.builtin.core.tasks.options import Options
 
-    return before_training(run, Options(use, **options))
+    return initial_task(run, Options(use, **options))
 
 
-def _of_the_data(run: RunView, options: dict[str, Any]) -> Task:
+def _default_task_of_data(run: RunView, options: dict[str, Any]) -> Task:
     factory: Callable[..., Task] = run.data.preprocess.default_task  # type: ignore[union-attr]
     for name in options.keys() - inspect.signature(factory).parameters.keys():
         raise InputError("the task that comes with this data has no such option", option=name)

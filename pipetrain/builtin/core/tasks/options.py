@@ -1,16 +1,16 @@
-"""Everything that can be said about a built-in task, whether stated or worked out."""
+"""The options of a built-in task, whether stated in `[task]` or guessed. No torch is imported."""
 
 from dataclasses import dataclass, replace
 
-USUAL_IGNORE_INDEX = -100
+DEFAULT_IGNORE_INDEX = -100
 WHITE = 255
 UNKNOWN = "unknown"
-"""As `outputs`: nobody has stated what they are, and the loss does not confirm it."""
+"""The value of `outputs` when the user has not stated it and the loss does not confirm it."""
 
 
 @dataclass(frozen=True)
 class Options:
-    """The keys of `[task]`, and what only an output or the targets tell. None is "not known"."""
+    """The keys of `[task]`, plus three that are only guessed. Checkpoints store these names."""
 
     use: str | None = None
     outputs: str | None = None
@@ -19,22 +19,21 @@ class Options:
     ignore_index: int | None = None
     class_axis: int | None = None
     shift: bool | None = None
-    """Whether each position's output is about the next position's target."""
     output: int | str | None = None
-    """Which part of a tuple or dict answers the target."""
     strict: bool | None = None
     width: int | None = None
     """How many scores the model gives for each sample or position."""
     signed: bool | None = None
     """Whether the two classes are labelled -1 and 1."""
     white: bool | None = None
-    """Whether they are labelled 0 and 255, as in an image."""
+    """Whether the two classes are labelled 0 and 255, as in a black and white image."""
 
-    def over(self, other: "Options") -> "Options":
-        """These, with the gaps filled from `other`."""
-        return replace(other, **{key: it for key, it in vars(self).items() if it is not None})
+    def with_defaults(self, defaults: "Options") -> "Options":
+        """Fills each option that is None from `defaults`."""
+        known = {key: value for key, value in vars(self).items() if value is not None}
+        return replace(defaults, **known)
 
 
-def is_chosen(ignore_index: int | None) -> bool:
-    """Whether somebody chose this label, as opposed to torch's default or none."""
-    return ignore_index not in (None, USUAL_IGNORE_INDEX)
+def is_explicit(ignore_index: int | None) -> bool:
+    """Whether an `ignore_index` names a label of the data, and is not just torch's default."""
+    return ignore_index not in (None, DEFAULT_IGNORE_INDEX)

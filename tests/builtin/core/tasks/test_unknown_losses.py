@@ -18,6 +18,18 @@ from pipetrain import InputError
 IN_ORDER = {"batch_size": 8, "shuffle": False}
 
 
+def custom_step(model, losses):
+    def step(batch, update):
+        def objective(part):
+            output = model(part.input)
+            values = dict(zip("ab", losses(output, part.target), strict=False))
+            return pipetrain.Outcome(values, output)
+
+        return update(objective)
+
+    return step
+
+
 def coral(output, target):
     above = (target[:, None] > torch.arange(3)).float()
     return functional.binary_cross_entropy_with_logits(output, above)
@@ -107,8 +119,9 @@ def test_an_error_is_recorded_only_in_the_form_that_the_loss_fits(loss, link):
     ],
     ids=["log1p", "poisson"],
 )
-def test_small_counts_beside_large_ones_are_not_off_by_one(loss, link):
-    inputs, counts = torch.randn(24, 1), torch.tensor([[0.0], [3], [50_000]]).repeat(8, 1)
+@pytest.mark.parametrize("values", [(0.0, 3, 50_000), (2000.0, 5000, 9000)], ids=str)
+def test_counts_on_a_log_scale_are_not_off_by_one(loss, link, values):
+    inputs, counts = torch.randn(24, 1), torch.tensor(values).repeat(8)[:, None]
     run = pipetrain.train(echoing(inputs, counts, loss), out="run")
     assert task_of(run)["use"] == "regression"
     loaded = pipetrain.load_model("run", overrides={"model": Echo()})
@@ -164,19 +177,54 @@ def test_sparse_counts_are_not_several_labels(loss, largest):
     ],
     ids=["smoothed", "with another term", "distances"],
 )
-def test_a_step_of_ones_own_is_confirmed_by_its_first_batch(losses, is_confirmed, micro_batch_size):
+def test_a_custom_step_is_confirmed_by_its_first_batch(losses, is_confirmed, micro_batch_size):
     inputs, targets, model = torch.randn(24, 3), torch.arange(24) % 3, Echo()
-
-    def step(batch, update):
-        def objective(part):
-            output = model(part.input)
-            return pipetrain.Outcome(
-                dict(zip("ab", losses(output, part.target), strict=False)), output
-            )
-
-        return update(objective)
-
+    step = custom_step(model, losses)
     loader = IN_ORDER | {"micro_batch_size": micro_batch_size}
     run = pipetrain.train(echoing(inputs, targets, "mse", model=model, step=step, loader=loader))
     right = pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
     assert scores_of(run).get("accuracy") == (right if is_confirmed else None)
+
+
+def with_a_hopeless_class(loss, in_custom_step):
+    """The model is sure and right about the labels 0 and 1, and sure and wrong about 2."""
+    targets, model = torch.tensor([0, 1, 2, 0, 1, 0, 1, 0] * 3), Echo()
+    inputs = 5.0 * functional.one_hot(targets)
+    inputs[targets == 2] = torch.tensor([30.0, 0, 0])
+    if not in_custom_step:
+        return echoing(inputs, targets, loss, loader=IN_ORDER)
+    step = custom_step(model, lambda out, t: [loss(out, t)])
+    return echoing(inputs, targets, "mse", model=model, step=step, loader=IN_ORDER)
+
+
+@pytest.mark.parametrize(
+    ("loss", "in_custom_step"),
+    [
+        (lambda out, t: functional.cross_entropy(out, t, torch.tensor([1.0, 1, 0])), False),
+        (lambda out, t: functional.nll_loss(out.softmax(1).clamp(min=1e-7).log(), t), True),
+    ],
+    ids=["weight 0", "clipped probabilities"],
+)
+def test_a_class_without_a_gradient_is_not_left_out_of_the_score_unasked(loss, in_custom_step):
+    pipeline = with_a_hopeless_class(loss, in_custom_step)
+    with pytest.raises(InputError, match=r"task\.ignore_index: .* the label 2"):
+        pipetrain.train(pipeline)
+    for label, accuracy in ((2, 1), (-100, 7 / 8)):
+        run = pipetrain.train(pipeline | {"task": {"ignore_index": label}})
+        assert scores_of(run)["accuracy"] == accuracy
+
+
+@pytest.mark.parametrize("in_custom_step", [False, True])
+def test_the_ignore_index_that_a_loss_passes_to_torch_needs_no_key(in_custom_step):
+    def loss(output, target):
+        return functional.cross_entropy(output, target, ignore_index=2)
+
+    assert scores_of(pipetrain.train(with_a_hopeless_class(loss, in_custom_step)))["accuracy"] == 1
+
+
+def test_a_class_that_a_custom_step_merges_is_not_taken_for_padding():
+    targets, model = torch.tensor([0, 1, 2, 0] * 4 + [3] * 8), Echo()
+    step = custom_step(model, lambda out, t: [functional.cross_entropy(out, t.clamp(max=2))])
+    pipeline = echoing(torch.randn(24, 3), targets, "mse", model=model, step=step, loader=IN_ORDER)
+    with pytest.raises(InputError, match=r"task\.ignore_index: .* the label 3"):
+        pipetrain.train(pipeline)

@@ -1,4 +1,4 @@
-"""A class for each pixel, which is scored and predicted at the photo's own size."""
+"""The task with a class for each pixel. It scores and predicts at each photo's original size."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pipetrain import Metric
-from pipetrain.builtin.core.tasks import by_sample
-from pipetrain.builtin.core.tasks.classes import Tokens
+from pipetrain.builtin.core.tasks.classification_task import Tokens
+from pipetrain.builtin.core.tasks.sample_records import class_counts, for_counts
 from pipetrain.builtin.shared import mask_pictures
 from pipetrain.builtin.shared.resized_scores import resized
 
@@ -24,38 +24,40 @@ class Segmentation(Tokens):
         return max(2, len(self.data.input_shape or ()) - 1)
 
     def prediction_arrays(self, output: Any, size: int) -> Tensor:
-        return self._chosen(output, size)
+        return self._predicted_classes(output, size)
 
     def full_size_inputs(
         self, metric: Metric, output: Any, targets: Sequence[Tensor]
     ) -> Iterable[tuple[Any, Any]] | None:
-        if not self._is_about_classes(metric):
+        if not self._is_class_metric(metric):
             return None
         pools_pixels = hasattr(metric, "tally") or hasattr(metric, "compute")
+        samples = zip(self._prediction_logits(output, len(targets)), targets, strict=True)
         return (
-            self._in_form(metric, *pair)
-            for logits, target in zip(self._new_logits(output, len(targets)), targets, strict=True)
-            for pair in self._beside(logits, target, in_bands=pools_pixels)
+            self._class_metric_inputs(metric, *pair)
+            for logits, target in samples
+            for pair in self._at_full_size(logits, target, in_bands=pools_pixels)
         )
 
     def full_size_records(self, output: Any, targets: Sequence[Tensor]) -> Mapping[str, Tensor]:
+        samples = zip(self._prediction_logits(output, len(targets)), targets, strict=True)
         counts = [
             sum(
-                by_sample.class_counts(self._at_threshold(band).max(1)[1], labels, len(logits))
-                for band, labels in self._beside(logits, target, in_bands=True)
+                class_counts(self._apply_threshold(band).max(1)[1], labels, len(logits))
+                for band, labels in self._at_full_size(logits, target, in_bands=True)
             )
-            for logits, target in zip(self._new_logits(output, len(targets)), targets, strict=True)
+            for logits, target in samples
         ]
-        return by_sample.of_counts(torch.cat(counts))  # type: ignore[arg-type]
+        return for_counts(torch.cat(counts))  # type: ignore[arg-type]
 
     def full_size_predictions(
         self, output: Any, sizes: Sequence[tuple[int, int]]
     ) -> Iterator[Tensor]:
-        for logits, size in zip(self._new_logits(output, len(sizes)), sizes, strict=True):
+        for logits, size in zip(self._prediction_logits(output, len(sizes)), sizes, strict=True):
             bands = resized(logits, size, in_bands=True)
-            yield torch.cat([self._at_threshold(band).max(1)[1][0].int() for _, band in bands])
+            yield torch.cat([self._apply_threshold(band).max(1)[1][0].int() for _, band in bands])
 
-    def _beside(
+    def _at_full_size(
         self, logits: Tensor, target: Tensor, in_bands: bool
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """One sample's logits at its target's size, and the labels, each with a batch axis."""
@@ -65,11 +67,11 @@ class Segmentation(Tokens):
 
     def draw(self, output: Any, size: int) -> Tensor | None:
         """One level of grey for each class."""
-        masks = self._chosen(output, size)
+        masks = self._predicted_classes(output, size)
         return masks[:, None] / max((self.options.width or 2) - 1, 1) if masks.ndim == 3 else None
 
     def annotate(self, images: Tensor, output: Any, target: Any) -> Tensor | None:
-        """The photo, the truth and the answer, side by side."""
+        """The photo, the true mask and the predicted mask, side by side."""
         if not isinstance(target, Tensor) or target[0].squeeze().ndim != 2:
             return None
         count, size = len(images), (images.shape[2], images.shape[3])
@@ -77,5 +79,5 @@ class Segmentation(Tokens):
         masks = [self._labels(truth, binary=self.options.width == 1).cpu()]
         if output is not None:
             masks.append(torch.stack([*self.full_size_predictions(output, [size] * count)]).cpu())
-        most = max(int(each.max()) for each in masks)
-        return mask_pictures.side_by_side(images, masks, self._names(most + 1))
+        highest = max(int(mask.max()) for mask in masks)
+        return mask_pictures.side_by_side(images, masks, self._names(highest + 1))

@@ -1,4 +1,4 @@
-"""Finds the scores in what a model gave, and lines them up with the target."""
+"""Finds the scores in a model's output and aligns them with the target, for tasks and losses."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -9,39 +9,41 @@ from torch import Tensor
 
 from pipetrain import Batch, InputError
 
-USUAL_KEYS = ("logits", "out")
-# Outputs fitted by an error stray past 0 and 1. They count as certain, yet keep their order.
+CONVENTIONAL_KEYS = ("logits", "out")
+# Probabilities fitted by mse stray past 0 and 1. They count as certain, yet keep their order.
 _BELOW_ANY_LOG, _CERTAIN = 200, 1e9
 
 
-def parts_of(output: Any) -> dict[Any, Tensor]:
+def tensor_parts(output: Any) -> dict[Any, Tensor]:
     """The tensors of a tuple, a dict or an output object, by position or name."""
     if isinstance(output, Mapping):
         items = dict(output)
     elif isinstance(output, tuple | list):
         items = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
     elif dataclasses.is_dataclass(output):
-        items = {each.name: getattr(output, each.name, None) for each in dataclasses.fields(output)}
+        names = (field.name for field in dataclasses.fields(output))
+        items = {name: getattr(output, name, None) for name in names}
     else:
         items = getattr(output, "__dict__", None) or {"logits": getattr(output, "logits", None)}
     return {key: part for key, part in items.items() if isinstance(part, Tensor)}
 
 
-def inputs_of(batch: Batch) -> list[Any]:
-    """Without `labels`, which transformers' models take only to compute their loss."""
-    return [batch.input, *(it for key, it in parts_of(batch.input).items() if key != "labels")]
+def model_inputs(batch: Batch) -> list[Any]:
+    """The input and its parts, less the `labels` that transformers' models take for their loss."""
+    parts = tensor_parts(batch.input)
+    return [batch.input, *(part for key, part in parts.items() if key != "labels")]
 
 
 def likely_parts(output: Any, target: Any, width: Callable[[], int] = int) -> list[Any]:
-    """The keys of the parts that may answer the target, as few as the evidence allows.
+    """The keys of the parts that may predict the target, narrowed by name, type and shape.
 
     `width` gives the number of scores for each target. It may cost a pass over the data.
     """
-    parts = parts_of(output)
+    parts = tensor_parts(output)
     tests = (
-        lambda key: key in USUAL_KEYS,
+        lambda key: key in CONVENTIONAL_KEYS,
         lambda key: parts[key].ndim > 0 and parts[key].is_floating_point(),
-        lambda key: isinstance(target, Tensor) and fits(parts[key], target),
+        lambda key: isinstance(target, Tensor) and shapes_fit(parts[key], target),
         lambda key: isinstance(target, Tensor) and parts[key].numel() == target.numel() * width(),
     )
     keys = list(parts)
@@ -57,7 +59,7 @@ def main_output(
     """The part `key` of the output, or else the likeliest."""
     if isinstance(output, Tensor):
         return output
-    parts = parts_of(output)
+    parts = tensor_parts(output)
     if key is None:
         key = next(iter(likely_parts(output, target, width)), None)
     if key in parts:
@@ -76,7 +78,8 @@ def tensor_target(target: Any) -> Tensor:
     return target
 
 
-def fits(output: Tensor, target: Tensor) -> bool:
+def shapes_fit(output: Tensor, target: Tensor) -> bool:
+    """Whether the output has one number, or one score a class, for each target value."""
     return is_elementwise(output, target) or bool(class_axes(output, target))
 
 
@@ -85,7 +88,7 @@ def is_elementwise(output: Tensor, target: Tensor) -> bool:
     return _squeezed(output.shape) == _squeezed(target.shape)
 
 
-def shaped_like(output: Tensor, target: Tensor) -> Tensor:
+def reshape_target(output: Tensor, target: Tensor) -> Tensor:
     """The target in the output's shape. torch would broadcast where this refuses."""
     if output.shape != target.shape and not is_elementwise(output, target):
         advice = "one output is needed for each target value"
@@ -98,20 +101,20 @@ def shaped_like(output: Tensor, target: Tensor) -> Tensor:
 
 
 def broadcasts(function: Callable[[Tensor, Tensor], Any], output: Tensor, target: Tensor) -> bool:
-    """Whether it compares every output with every target, given shapes such as (n, 1) and (n,).
+    """Whether a loss or metric broadcasts shapes such as (n, 1) and (n,) against each other.
 
-    Its value then ignores the targets' order, though it does not with the shapes made equal.
+    If so, its value ignores the order of the targets until the shapes are made equal.
     """
 
     def ignores_order(given: Tensor) -> bool:
         values = (function(given, order) for order in (target, target.roll(1, 0)))
-        first, second = (float(it[0] if isinstance(it, tuple) else it) for it in values)
+        first, second = (float(value[0] if isinstance(value, tuple) else value) for value in values)
         return abs(first - second) <= 64 * torch.finfo(given.dtype).eps * abs(first)
 
     try:
         return ignores_order(output) and not ignores_order(output.reshape(target.shape))
     except Exception:
-        return False  # It is written for the shapes that it has been getting.
+        return False  # The function is written for the unequal shapes.
 
 
 def class_axes(output: Tensor, target: Tensor) -> list[int]:
@@ -143,11 +146,11 @@ def classes_first(output: Tensor, target: Tensor, class_axis: int | None) -> tup
     return scores.movedim(-1, 1), target
 
 
-def lined_up(
+def align(
     output: Tensor, target: Tensor, class_axis: int | None, shift: bool | None
 ) -> tuple[Tensor, Tensor]:
     """As `classes_first`. With `shift`, each position's scores meet the next position's target."""
-    if shift and not fits(output, target):  # The model has dropped its last position itself.
+    if shift and not shapes_fit(output, target):  # The model has dropped its last position itself.
         return classes_first(output, target[:, 1:], class_axis)
     scores, target = classes_first(output, target, class_axis)
     return (scores[:, :, :-1], target[:, 1:]) if shift else (scores, target)
@@ -159,29 +162,29 @@ def with_batch_axis(output: Tensor, size: int) -> Tensor:
 
 
 def as_logits(scores: Tensor, outputs: str | None) -> Tensor:
-    """Of scores for several classes. Log-probabilities are logits already."""
+    """Logits from scores for several classes. Log-probabilities are logits already."""
     if outputs != "probabilities":
         return scores
     return torch.where(scores < 0, scores - _BELOW_ANY_LOG, scores.log())
 
 
 def as_log_odds(scores: Tensor, outputs: str | None) -> Tensor:
-    """Of scores that each stand for one class against the rest."""
+    """Log-odds from scores that each stand for one class against the rest."""
     if outputs == "probabilities":
-        scores = precise(scores)
+        scores = to_float64(scores)
         is_inside = (scores > 0) & (scores < 1)
         return torch.where(is_inside, scores.logit(), scores + (scores - 0.5).sign() * _CERTAIN)
     return scores - (-scores.expm1()).log() if outputs == "log_probabilities" else scores
 
 
-def precise(values: Tensor) -> Tensor:
-    # Apple's GPUs have no float64.
+def to_float64(values: Tensor) -> Tensor:
+    """Gives float32 on Apple's GPUs, which have no float64."""
     return values.to(torch.float32 if values.is_mps else torch.float64)
 
 
 def mismatch(output: Tensor, target: Tensor, advice: str) -> InputError:
-    own, other = tuple(output.shape), tuple(target.shape)
-    return InputError(f"the model's output has shape {own} and the data's target {other}: {advice}")
+    shapes = f"{tuple(output.shape)} and the data's target {tuple(target.shape)}"
+    return InputError(f"the model's output has shape {shapes}: {advice}")
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
