@@ -18,8 +18,8 @@ from pipetrain.data.samples import Collator, IndexedSplit
 from pipetrain.data.splits.assignment import Assignment, assign
 from pipetrain.data.splits.fingerprint import fingerprint
 from pipetrain.data.splits.history import History
-from pipetrain.data.splits.inherited import Carried
-from pipetrain.data.splits.sample_hashes import Identity
+from pipetrain.data.splits.inherited import InheritedData
+from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.data.splits.split_choice import choose_fields
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.splits import SPLITS_FILE, write_splits
@@ -32,16 +32,16 @@ def timed(what: str) -> Iterator[None]:
     print(f"{what:<46}{time.perf_counter() - wall:5.2f} s, CPU {time.process_time() - cpu:5.2f} s")
 
 
-def identity_of(rows: pd.DataFrame, path: Path) -> Identity:
+def sample_hashes_of(rows: pd.DataFrame, path: Path) -> SampleHashes:
     rows.to_parquet(path)
     data = table(path=path, target="y", exclude=["patient"])
     samples = IndexedSplit.of(data.train, Collator(), data.sample_names["train"])
-    return Identity({"train": samples}, True, data.classes)
+    return SampleHashes({"train": samples}, True, data.classes)
 
 
-def split(identity: Identity, settings: SplitSettings) -> Assignment:
-    identity.split_by = choose_fields(identity, settings, None, None)
-    return assign(identity, settings, Carried())
+def split(sample_hashes: SampleHashes, settings: SplitSettings) -> Assignment:
+    sample_hashes.split_by = choose_fields(sample_hashes, settings, None, None)
+    return assign(sample_hashes, settings, InheritedData())
 
 
 def main(count: int, folder: Path) -> None:
@@ -50,21 +50,21 @@ def main(count: int, folder: Path) -> None:
     rows = rows.assign(y=random.integers(3, size=count), patient=np.arange(count) // 10)
     path, settings = folder / "rows.parquet", SplitSettings(valid=0.1, test=0.1, group=False)
 
-    identity = identity_of(rows, path)
+    sample_hashes = sample_hashes_of(rows, path)
     with timed(f"hash, split and store {count:,} samples"):
-        assignment = split(identity, settings)
+        assignment = split(sample_hashes, settings)
         write_splits(folder, assignment.to_store("run"))
     print(f"{SPLITS_FILE} has {(folder / SPLITS_FILE).stat().st_size / 1e6:.1f} MB")
 
     attributes = {
         "run_id": "run",
-        "data_fingerprint": fingerprint(identity.apply(assignment.split)),
+        "data_fingerprint": fingerprint(sample_hashes.apply(assignment.split)),
     }
-    changed = identity_of(rows.sample(frac=0.9, random_state=0), path)
+    changed = sample_hashes_of(rows.sample(frac=0.9, random_state=0), path)
     with timed("find them again, fewer and shuffled"):
         History.read(folder, attributes).recognise(changed)
 
-    grouped = identity_of(rows, path)
+    grouped = sample_hashes_of(rows, path)
     with timed(f"hash, find the id, split {count // 10:,} groups"):
         split(grouped, SplitSettings(valid=0.1, test=0.1))
 

@@ -45,7 +45,7 @@ def outcome(folder: Path) -> tuple[float, int, float]:
     import pipetrain
     from pipetrain.records.sweep import read_sweep
 
-    winner = read_sweep(folder).standings()[0]
+    winner = read_sweep(folder).leaderboard()[0]
     epochs = sum(len(pipetrain.open_run(run).summary["valid"]) for run in folder.glob("trials/*"))
     return epochs, winner.number, winner.mean
 

@@ -76,8 +76,8 @@ def sweep_here(*overrides, out="out"):
     return run_sweep(Path("sweep.toml"), overrides, Path(out), Here)
 
 
-def decisions(account):
-    return account.winner, account.rungs, [asdict(trial) for trial in account.trials]
+def decisions(sweep_state):
+    return sweep_state.winner, sweep_state.rungs, [asdict(trial) for trial in sweep_state.trials]
 
 
 def run_of(name, out="out"):
@@ -85,8 +85,8 @@ def run_of(name, out="out"):
 
 
 def assert_same_sweep(one, other):
-    account = read_sweep(Path(one))
-    assert decisions(account) == decisions(read_sweep(Path(other)))
+    sweep_state = read_sweep(Path(one))
+    assert decisions(sweep_state) == decisions(read_sweep(Path(other)))
     assert Path(one, "best.toml").read_text() == Path(other, "best.toml").read_text()
-    for run in (run for trial in account.trials for run in trial.runs if not run.cause):
+    for run in (run for trial in sweep_state.trials for run in trial.runs if not run.cause):
         assert_same_run(run_of(run.name, one), run_of(run.name, other))

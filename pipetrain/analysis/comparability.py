@@ -34,7 +34,7 @@ def caveats(records: Mapping[str, Record], metrics: Sequence[str]) -> list[str]:
     return list(filter(None, notes))
 
 
-def leagues(records: Sequence[Record], metric: str) -> list[str]:
+def comparability_keys(records: Sequence[Record], metric: str) -> list[str]:
     """A key for each run, which is the same where their values of this metric can be compared."""
     column = metric.partition(".")[2]
     return [

@@ -17,7 +17,7 @@ from pipetrain.analysis.scores import history
 from pipetrain.api.errors import InputError
 from pipetrain.records.run import Run, record_of
 from pipetrain.records.splits import read_splits
-from pipetrain.records.sweep import Account, Trial, TrialRun, paused_at, score_at, weights_step
+from pipetrain.records.sweep import SweepState, Trial, TrialRun, paused_at, score_at, weights_step
 
 # The last two can change a run's last bits at most.
 _FREE_KEYS = ("run.seed", "split.fold", "run.threads", "loader.workers")
@@ -69,9 +69,9 @@ class Group:
 def groups_of(selection: Selection, metric: str) -> list[Group]:
     """In the order given, and scored by a metric such as "valid.loss"."""
     named = dict(zip(labels(selection.runs), selection.runs, strict=True))
-    if account := selection.sweep:
+    if sweep_state := selection.sweep:
         by_folder = {run.folder.name: (name, run) for name, run in named.items()}
-        return [_trial(account, trial, by_folder, metric) for trial in account.trials]
+        return [_trial(sweep_state, trial, by_folder, metric) for trial in sweep_state.trials]
     alike: dict[str, dict[str, Run]] = {}
     for name, run in named.items():
         alike.setdefault(_identity(run), {})[name] = run
@@ -89,7 +89,7 @@ def groups_of(selection: Selection, metric: str) -> list[Group]:
 
 
 def _trial(
-    account: Account, trial: Trial, opened: dict[str, tuple[str, Run]], metric: str
+    sweep_state: SweepState, trial: Trial, opened: dict[str, tuple[str, Run]], metric: str
 ) -> Group:
     members = []
     judged = trial.judged_by if trial.scores and trial.status != "failed" else []
@@ -97,10 +97,10 @@ def _trial(
         name, run = opened.get(entry.name, (entry.name, None))
         step = score = at = None
         if entry in judged:
-            at = step = _judged_step(account, trial, entry, run)
-            if run and step is not None and not account.ranks_last_weights:
+            at = step = _judged_step(sweep_state, trial, entry, run)
+            if run and step is not None and not sweep_state.ranks_last_weights:
                 at = weights_step(record_of(run), step)
-            score = entry.score(trial.rung) if metric == account.monitor else None
+            score = entry.score(trial.rung) if metric == sweep_state.monitor else None
             if score is None and run and step is not None:
                 score = score_at(record_of(run), metric, at)
         members.append(Member(name, entry.seed, entry.fold, run, step, score, at))
@@ -108,18 +108,20 @@ def _trial(
     if len(scores) < len(judged) or not all(map(math.isfinite, scores)):
         members = [Member(each.name, each.seed, each.fold, each.run) for each in members]
     # The account of a sweep that was stopped still calls its undecided trials "running".
-    status = "waiting" if trial.status == "running" != account.status else trial.status
+    status = "waiting" if trial.status == "running" != sweep_state.status else trial.status
     tier = (status == "failed", not trial.confirmed, -trial.rung)
     return Group(f"trial {trial.number}", trial.options, status, members, tier, trial)
 
 
-def _judged_step(account: Account, trial: Trial, entry: TrialRun, run: Run | None) -> int | None:
+def _judged_step(
+    sweep_state: SweepState, trial: Trial, entry: TrialRun, run: Run | None
+) -> int | None:
     """A promoted run may already be past the rung at which its trial stands."""
     if run is None:
         return None
     if entry.finished and len(entry.scores) <= trial.rung + 1:
         return _length(run)
-    return paused_at(record_of(run), account.rungs[trial.rung]) if account.rungs else None
+    return paused_at(record_of(run), sweep_state.rungs[trial.rung]) if sweep_state.rungs else None
 
 
 def _group(name: str, differences: dict[str, Any], runs: dict[str, Run], metric: str) -> Group:

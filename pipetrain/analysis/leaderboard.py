@@ -19,19 +19,19 @@ from pipetrain.analysis.wording import listed
 from pipetrain.api.errors import InputError
 from pipetrain.records.record import Record
 from pipetrain.records.run import record_of
-from pipetrain.records.sweep import Account, score_at
+from pipetrain.records.sweep import SweepState, score_at
 
 _MOST_CAUSES = 5
 
 
 @dataclass(frozen=True)
-class Standings:
+class Leaderboard:
     """The groups, best first."""
 
     metric: str
     higher_is_better: bool | None
     groups: list[Group]
-    sweep: Account | None
+    sweep: SweepState | None
 
     @property
     def has_repeats(self) -> bool:
@@ -85,19 +85,19 @@ class Standings:
         return verdict(rivals, fresh, tried=len(scored))
 
 
-def standings(selection: Selection, wanted: str | None = None) -> Standings:
+def leaderboard(selection: Selection, wanted: str | None = None) -> Leaderboard:
     """By how far each group has come, and then by the mean score of its runs' weights."""
-    account = selection.sweep
-    if account and wanted is None:
-        metric, higher = account.monitor, account.higher_is_better
+    sweep_state = selection.sweep
+    if sweep_state and wanted is None:
+        metric, higher = sweep_state.monitor, sweep_state.higher_is_better
     else:
         records = list(map(record_of, selection.runs))
         name, higher = chosen_metric(wanted or default_metric(records), list(map(scores, records)))
         metric = name or "valid.loss"
-    if account and metric.startswith("test."):
+    if sweep_state and metric.startswith("test."):
         raise InputError(f"--sort {wanted}: the test split plays no part in choosing among trials")
-    if account and metric == account.monitor:
-        higher = account.higher_is_better
+    if sweep_state and metric == sweep_state.monitor:
+        higher = sweep_state.higher_is_better
 
     def place(group: Group) -> tuple[Any, ...]:
         if not group.scored:
@@ -105,7 +105,7 @@ def standings(selection: Selection, wanted: str | None = None) -> Standings:
         mean = estimate(group.outcomes).mean
         return (False, *group.tier, -mean if higher else mean)
 
-    return Standings(metric, higher, sorted(groups_of(selection, metric), key=place), account)
+    return Leaderboard(metric, higher, sorted(groups_of(selection, metric), key=place), sweep_state)
 
 
 def estimates(group: Group) -> dict[str, Estimate]:
@@ -143,38 +143,38 @@ def as_json(group: Group) -> dict[str, Any]:
     }
 
 
-def _sweep_notes(account: Account) -> list[str]:
+def _sweep_notes(sweep_state: SweepState) -> list[str]:
     notes = []
     failed: dict[str | None, list[int]] = {}
-    if account.status == "running":
+    if sweep_state.status == "running":
         notes.append("The sweep is still running, so the standings may change.")
-    elif account.status in ("paused", "killed"):
+    elif sweep_state.status in ("paused", "killed"):
         notes.append(
-            f"The sweep was {account.status} before its end. The same `pipetrain sweep` command "
-            "goes on with it."
+            f"The sweep was {sweep_state.status} before its end. The same `pipetrain sweep` "
+            "command goes on with it."
         )
-    elif account.is_incomparable:
+    elif sweep_state.is_incomparable:
         notes.append("The sweep names no winner, since its trials' scores cannot be compared.")
-    if any(trial.status == "cut" for trial in account.trials):
+    if any(trial.status == "cut" for trial in sweep_state.trials):
         notes.append(
             "A trial that was cut has its score from up to that step, and comes after all that "
             "went further."
         )
-    if any(trial.confirmed for trial in account.trials):
+    if any(trial.confirmed for trial in sweep_state.trials):
         notes.append("The finalists' scores are from new seeds, which did not help to choose them.")
-    if any("run.seed" in trial.options for trial in account.trials):
+    if any("run.seed" in trial.options for trial in sweep_state.trials):
         notes.append(
             "run.seed is swept, so a trial may lead by a lucky seed. Set seeds in [sweep] "
             "instead, and each trial is judged by its mean over them."
         )
-    for trial in account.trials:
+    for trial in sweep_state.trials:
         if trial.status == "failed":
             failed.setdefault(trial.cause, []).append(trial.number)
     for cause, numbers in list(failed.items())[:_MOST_CAUSES]:
         notes.append(f"trial{'s' * (len(numbers) > 1)} {listed(numbers)} failed: {cause}")
     if len(failed) > _MOST_CAUSES:
         notes.append("`pipetrain show --json` has the cause of every failure.")
-    return [*notes, *account.notes]
+    return [*notes, *sweep_state.notes]
 
 
 def _gaps(groups: Sequence[Group]) -> list[str]:

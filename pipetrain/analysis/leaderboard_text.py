@@ -1,4 +1,4 @@
-"""Standings as tables and sentences, for the terminal and the report."""
+"""A leaderboard as tables and sentences, for the terminal and the report."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from pipetrain.analysis.grouping import Group
 from pipetrain.analysis.groups import Estimate, estimate
 from pipetrain.analysis.layout import paragraph, table
-from pipetrain.analysis.leaderboard import Standings, estimates
+from pipetrain.analysis.leaderboard import Leaderboard, estimates
 from pipetrain.analysis.options import brief_texts
 from pipetrain.analysis.overview import Overview
 from pipetrain.analysis.text import mark_columns
@@ -18,14 +18,14 @@ _MOST_ROWS = 50
 Table = list[Sequence[str]]
 
 
-def standings_text(ranked: Standings, runs: Sequence[Overview] = ()) -> str:
+def leaderboard_text(ranked: Leaderboard, runs: Sequence[Overview] = ()) -> str:
     """With a row for each of `runs`, if any are given."""
     parts = [table(_run_table(ranked, runs))] if runs else []
     parts += map(table, tables(ranked))
     return "\n\n".join([*parts, *map(paragraph, sentences(ranked))])
 
 
-def tables(ranked: Standings, most_rows: int | None = _MOST_ROWS) -> list[Table]:
+def tables(ranked: Leaderboard, most_rows: int | None = _MOST_ROWS) -> list[Table]:
     """One of the groups, and one of all the leader's metrics if the scores can be compared."""
     if not ranked.groups:
         return []
@@ -39,7 +39,7 @@ def tables(ranked: Standings, most_rows: int | None = _MOST_ROWS) -> list[Table]
     return [_without_empty_columns(each) for each in found if len(each) > 1]
 
 
-def sentences(ranked: Standings, most_rows: int | None = _MOST_ROWS) -> list[str]:
+def sentences(ranked: Leaderboard, most_rows: int | None = _MOST_ROWS) -> list[str]:
     order = "highest first" if ranked.higher_is_better else "lowest first"
     if ranked.higher_is_better is None:
         order += ", since nothing says which way is better"
@@ -67,7 +67,7 @@ def option_columns(groups: Sequence[Group]) -> dict[str, list[str]]:
     return {key: _rounded([group.options.get(key) for group in groups]) for key in keys}
 
 
-def _group_table(ranked: Standings, most_rows: int | None) -> Table:
+def _group_table(ranked: Leaderboard, most_rows: int | None) -> Table:
     groups = ranked.groups[:most_rows]
     options = option_columns(groups)
     rows: Table = [["", "status", "runs", "steps", ranked.metric, "sd", "95% interval", *options]]
@@ -81,7 +81,7 @@ def _group_table(ranked: Standings, most_rows: int | None) -> Table:
     return rows
 
 
-def _run_table(ranked: Standings, runs: Sequence[Overview]) -> Table:
+def _run_table(ranked: Leaderboard, runs: Sequence[Overview]) -> Table:
     named = {run.name: run for run in runs}
     rows: Table = [["run", "seed", "fold", "status", "steps", ranked.metric, "findings"]]
     for member in (member for group in ranked.groups for member in group.members):

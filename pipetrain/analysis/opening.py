@@ -9,10 +9,10 @@ from pathlib import Path
 from pipetrain.api.errors import InputError
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.record import Record
-from pipetrain.records.run import Run, marks_of, open_run, path_of, record_of
+from pipetrain.records.run import Run, open_run, path_of, record_of, tags_of
 from pipetrain.records.samples import ATTRIBUTE
-from pipetrain.records.sweep import TRIALS_FOLDER, Account, is_sweep, read_sweep
-from pipetrain.records.tags import Marks, read_marks
+from pipetrain.records.sweep import TRIALS_FOLDER, SweepState, is_sweep, read_sweep
+from pipetrain.records.tags import TagsAndNote, read_tags
 
 Source = str | os.PathLike[str] | Run
 
@@ -24,7 +24,7 @@ class Selection:
     runs: list[Run] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
     """For each path that does not open, why."""
-    sweep: Account | None = None
+    sweep: SweepState | None = None
     """If all that was given is one sweep's folder."""
 
 
@@ -39,14 +39,14 @@ def open_selection(sources: Iterable[Source], tags: Sequence[str] = ()) -> Selec
             runs, unreadable = open_readable([member], least=0)
         else:
             try:
-                account = read_sweep(Path(member))
+                sweep_state = read_sweep(Path(member))
             except InputError as error:
                 found.unreadable[os.fspath(member)] = str(error)
                 continue
-            runs, unreadable = open_trials(Path(member), account)
-            found.sweep = account if len(members) == 1 else None
-        if tags and (isinstance(member, Run) or not read_marks(Path(member)).has(tags)):
-            runs, found.sweep = [run for run in runs if marks_of(run).has(tags)], None
+            runs, unreadable = open_trials(Path(member), sweep_state)
+            found.sweep = sweep_state if len(members) == 1 else None
+        if tags and (isinstance(member, Run) or not read_tags(Path(member)).has(tags)):
+            runs, found.sweep = [run for run in runs if tags_of(run).has(tags)], None
         found.runs += runs
         found.unreadable |= unreadable
     if tags and not found.runs:
@@ -56,12 +56,12 @@ def open_selection(sources: Iterable[Source], tags: Sequence[str] = ()) -> Selec
     return found
 
 
-def readable_marks(run: Run) -> Marks:
+def readable_tags(run: Run) -> TagsAndNote:
     """If they are damaged, the note says so, and the run can still be looked at."""
     try:
-        return marks_of(run)
+        return tags_of(run)
     except InputError as error:
-        return Marks(note=str(error))
+        return TagsAndNote(note=str(error))
 
 
 def with_samples(run: Run) -> Record:
@@ -122,14 +122,14 @@ def _may_hold_runs(folder: Path) -> bool:
         return True
 
 
-def open_trials(folder: Path, account: Account) -> tuple[list[Run], dict[str, str]]:
+def open_trials(folder: Path, sweep_state: SweepState) -> tuple[list[Run], dict[str, str]]:
     """Only the winner keeps its test scores, so that nobody chooses among trials by them."""
     runs: list[Run] = []
     unreadable: dict[str, str] = {}
-    for trial in account.trials:
+    for trial in sweep_state.trials:
         paths = [folder / TRIALS_FOLDER / run.name for run in trial.runs]
         opened, damaged = open_readable([it for it in paths if _may_hold_runs(it)], least=0)
-        if trial.number != account.winner:
+        if trial.number != sweep_state.winner:
             for run in opened:
                 hide_test(record_of(run))
         runs += opened

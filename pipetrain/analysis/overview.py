@@ -14,7 +14,7 @@ from pipetrain.analysis.findings import Finding, find
 from pipetrain.analysis.findings.baselines import Baseline, baselines
 from pipetrain.analysis.findings.ending import error_of
 from pipetrain.analysis.losses import rows_with_loss
-from pipetrain.analysis.opening import readable_marks, with_samples
+from pipetrain.analysis.opening import readable_tags, with_samples
 from pipetrain.analysis.options import labels
 from pipetrain.analysis.scores import Score, scores
 from pipetrain.analysis.timing import time_spent, usual_steps
@@ -131,7 +131,7 @@ def _overview(run: Run, label: str) -> Overview:
     # A run that began to count on a resume has no total on record.
     total = train["tokens"].sum() if has_tokens else np.nan
     tokens = int(total) if np.isfinite(total) else None
-    marks = readable_marks(run)
+    marks = readable_tags(run)
     return Overview(
         name=label,
         path=str(path_of(run)),

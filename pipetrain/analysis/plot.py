@@ -13,7 +13,7 @@ from pipetrain.analysis import curves, series
 from pipetrain.analysis.comparability import caveats
 from pipetrain.analysis.curves import AXIS_TITLES, Axis, Curve
 from pipetrain.analysis.forks import branch_point
-from pipetrain.analysis.leaderboard import Standings
+from pipetrain.analysis.leaderboard import Leaderboard
 from pipetrain.analysis.options import labels
 from pipetrain.analysis.wording import printable
 from pipetrain.api.errors import InputError, suggest
@@ -37,7 +37,7 @@ def plot(
     axis: Axis = "step",
     window: int | None = None,
     log: bool | None = None,
-    ranked: Standings | None = None,
+    ranked: Leaderboard | None = None,
 ) -> Figure:
     """With `ranked`, its groups are drawn in place of their runs."""
     known = {name for run in runs for name in curves.column_names(record_of(run))}
@@ -90,7 +90,7 @@ def plot(
     return figure
 
 
-def _usual_columns(known: set[str], ranked: Standings | None) -> list[str]:
+def _usual_columns(known: set[str], ranked: Leaderboard | None) -> list[str]:
     """The loss and any accuracy. A sweep has too many curves for all splits at once."""
     names = ["loss", "accuracy"]
     if ranked and ranked.sweep and len(ranked.groups) > 1:

@@ -53,9 +53,9 @@ def rank(runs: Sequence[Run], wanted: str | None, known: Sequence[Overview] = ()
         return Ranking(None, None, entries, [])
 
     def place(entry: Entry) -> tuple[bool, bool, bool, float]:
-        badness = _badness(entry.weights.metrics.get(metric, math.nan), higher)
+        sort_key = _sort_key(entry.weights.metrics.get(metric, math.nan), higher)
         is_broken = _breakage(entry.overview) is not None
-        return badness == math.inf, is_broken, entry.overview.status != "finished", badness
+        return sort_key == math.inf, is_broken, entry.overview.status != "finished", sort_key
 
     entries.sort(key=place)
     return Ranking(metric, higher, entries, _notes(entries, metric) if len(entries) > 1 else [])
@@ -86,7 +86,7 @@ def own_notes(records: Mapping[str, Record], summaries: Sequence[Overview]) -> l
     return [f"{listed(names)}: {note}" for note, names in said.items()]
 
 
-def _badness(value: float, higher: bool | None) -> float:
+def _sort_key(value: float, higher: bool | None) -> float:
     if not math.isfinite(value):
         return math.inf
     return -value if higher else value

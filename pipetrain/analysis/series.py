@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipetrain.analysis.curves import Axis, Curve, colour, curves, thinned
-from pipetrain.analysis.leaderboard import Standings
+from pipetrain.analysis.leaderboard import Leaderboard
 from pipetrain.analysis.leaderboard_text import option_columns
 from pipetrain.analysis.wording import counted
 from pipetrain.records.record import Record
@@ -56,7 +56,7 @@ def of_runs(records: Mapping[str, Record]) -> list[Series]:
     ]
 
 
-def of_groups(ranked: Standings) -> list[Series]:
+def of_groups(ranked: Leaderboard) -> list[Series]:
     """Best first."""
     groups = [group for group in ranked.groups if group.runs]
     coloured = ([group for group in groups if group.scored] or groups)[:_MOST_COLOURED]

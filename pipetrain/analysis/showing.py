@@ -3,10 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from pipetrain.analysis import leaderboard as standings
-from pipetrain.analysis import text
+from pipetrain.analysis import leaderboard, text
 from pipetrain.analysis.credit import options_at
-from pipetrain.analysis.leaderboard_text import standings_text
+from pipetrain.analysis.leaderboard_text import leaderboard_text
 from pipetrain.analysis.opening import Selection
 from pipetrain.analysis.overview import overviews
 from pipetrain.analysis.ranking import rank
@@ -14,23 +13,23 @@ from pipetrain.records.run import record_of
 
 
 def as_text(selection: Selection, sort: str | None, separate: bool) -> str:
-    ranked, runs = standings.standings(selection, sort), selection.runs
+    ranked, runs = leaderboard.leaderboard(selection, sort), selection.runs
     if ranked.has_repeats and not (separate and runs):
-        return standings_text(ranked, () if selection.sweep else overviews(runs))
+        return leaderboard_text(ranked, () if selection.sweep else overviews(runs))
     if len(runs) == 1 and not selection.unreadable:
         return text.one_run(overviews(runs)[0])
     return text.many_runs(rank(runs, _sorted_by(ranked, sort)))
 
 
 def as_json(selection: Selection, sort: str | None) -> dict[str, Any]:
-    ranked, account = standings.standings(selection, sort), selection.sweep
+    ranked, sweep_state = leaderboard.leaderboard(selection, sort), selection.sweep
     ranking = rank(selection.runs, _sorted_by(ranked, sort))
     entries = ranking.entries
-    if account:
+    if sweep_state:
         names = (member.name for group in ranked.groups for member in group.members)
         places = {name: place for place, name in enumerate(names)}
         entries = sorted(entries, key=lambda entry: places.get(entry.overview.name, len(places)))
-    notes = [] if account else ranking.notes
+    notes = [] if sweep_state else ranking.notes
     return {
         "runs": [
             asdict(each.overview)
@@ -40,15 +39,15 @@ def as_json(selection: Selection, sort: str | None) -> dict[str, Any]:
             }
             for each in entries
         ],
-        "groups": list(map(standings.as_json, ranked.groups)),
-        "sorted_by": ranked.metric if account else ranking.metric,
+        "groups": list(map(leaderboard.as_json, ranked.groups)),
+        "sorted_by": ranked.metric if sweep_state else ranking.metric,
         "notes": list(dict.fromkeys([*notes, *(ranked.notes() if ranked.has_repeats else ())])),
         "unreadable": selection.unreadable,
-        "sweep": account and {"status": account.status, "winner": account.winner},
+        "sweep": sweep_state and {"status": sweep_state.status, "winner": sweep_state.winner},
     }
 
 
-def _sorted_by(ranked: standings.Standings, sort: str | None) -> str | None:
+def _sorted_by(ranked: leaderboard.Leaderboard, sort: str | None) -> str | None:
     """A sweep's runs go by its monitor, once one of them has a value for it."""
     has_value = any(member.run for group in ranked.groups for member in group.scored)
     return ranked.metric if ranked.sweep and has_value else sort

@@ -13,8 +13,8 @@ import numpy as np
 
 from pipetrain.analysis.checkpoints import own_weights
 from pipetrain.analysis.credit import option_changes, options_at
-from pipetrain.analysis.leaderboard import standings
-from pipetrain.analysis.opening import open_selection, readable_marks
+from pipetrain.analysis.leaderboard import leaderboard
+from pipetrain.analysis.opening import open_selection, readable_tags
 from pipetrain.analysis.options import labels, option_text
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.records.record import SPLITS, TABLES, columns_of
@@ -53,7 +53,7 @@ def read_runs(
     names = labels(opened)
     places = {
         member.name: {"group": group.name, "in_mean": member.score is not None}
-        for group in standings(selection).groups
+        for group in leaderboard(selection).groups
         for member in group.members
     }
     cells: list[dict[str, Any]] = []
@@ -127,7 +127,7 @@ def write_parquet(columns: dict[str, Any], file: BinaryIO) -> None:
 
 def _cells(run: Run) -> dict[str, Any]:
     fingerprint = run.attributes.get("data_fingerprint")
-    marks = readable_marks(run)
+    marks = readable_tags(run)
     values = {"weights_step": own_weights(record_of(run)).step, "status": run.status}
     return values | {
         "data_fingerprint": fingerprint,

@@ -24,7 +24,7 @@ from pipetrain.data.loading.torchvision_moves import moving_targets
 from pipetrain.data.prepare import Loader, PreparedData, as_data, prepare
 from pipetrain.data.samples import Collator
 from pipetrain.data.splits.history import History
-from pipetrain.data.splits.inherited import Carried
+from pipetrain.data.splits.inherited import InheritedData
 from pipetrain.data.token_counts import TokenCounts
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records.reader import has_record
@@ -42,15 +42,15 @@ def build_data(
     builder: Builder,
     known_classes: Sequence[str] | None = None,
     training: bool = True,
-    carried: Carried | None = None,
+    inherited: InheritedData | None = None,
 ) -> BuiltData:
     """Without `training`, the train split too is read once, in order and without augmentation."""
-    prepared = (builder.plan.prepare_data or prepare_data)(builder, known_classes, carried)
+    prepared = (builder.plan.prepare_data or prepare_data)(builder, known_classes, inherited)
     builder.plan = with_settings(builder.plan, prepared.loader_settings)
     plan, loader = builder.plan, builder.plan.loader
     builder.data = prepared = with_task(builder, prepared)
-    if plan.trial_samples is not None:
-        prepared = prepared.sampled(plan.trial_samples)
+    if plan.limit_samples is not None:
+        prepared = prepared.sampled(plan.limit_samples)
     if builder.strategy.world_size > 1 or loader.micro_batch_size is not None:
         set_layouts(builder, prepared)
     follows = prepared.splits["train"].collator.target_is_input
@@ -76,7 +76,9 @@ def build_data(
 
 
 def prepare_data(
-    builder: Builder, known_classes: Sequence[str] | None = None, carried: Carried | None = None
+    builder: Builder,
+    known_classes: Sequence[str] | None = None,
+    inherited: InheritedData | None = None,
 ) -> PreparedData:
     """Call the data's factory, carve the splits, and fit the preprocessing."""
     plan, loader = builder.plan, builder.plan.loader
@@ -102,11 +104,11 @@ def prepare_data(
             data, kept, adopted = keep_loaders(data, plan)
         collator = Collator(loader.input, loader.target, collate or data.collate, adapter)
         with kept.looking() if kept else nullcontext():
-            prepared = prepare(data, collator, plan.split, builder.device, known_classes, carried)
+            prepared = prepare(data, collator, plan.split, builder.device, known_classes, inherited)
             if kept and kept.load_test:
-                _ = prepared.assignment.identity.inputs  # Hashed before any hook changes them.
+                _ = prepared.assignment.sample_hashes.inputs  # Hashed before any hook changes them.
     if kept is not None:
-        kept.parent = _trained_on_before(carried or Carried())
+        kept.parent = _trained_on_before(inherited or InheritedData())
         sizes = {**prepared.info.sizes, **({"test": None} if kept.load_test else {})}
         prepared = replace(prepared, kept=kept, info=replace(prepared.info, sizes=sizes))
     # A resume must notice a change in these, and the stored pipeline does not have them.
@@ -114,10 +116,10 @@ def prepare_data(
     return replace(prepared, loader_settings=adopted, fingerprint=prepared.fingerprint + fixed)
 
 
-def _trained_on_before(carried: Carried) -> History | None:
+def _trained_on_before(inherited: InheritedData) -> History | None:
     """A warm start's own history includes its parent's."""
-    own = carried.own
-    return own if own is not None and "warm_start" in own.attributes else carried.parent
+    own = inherited.own
+    return own if own is not None and "warm_start" in own.attributes else inherited.parent
 
 
 @contextmanager

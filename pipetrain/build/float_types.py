@@ -27,7 +27,7 @@ from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES, HALF_TYPES, in_
 _STRICT_LOSSES = (nn.BCELoss, nn.HuberLoss, nn.CrossEntropyLoss, nn.NLLLoss)
 
 
-def in_the_models_type(
+def cast_to_model_dtype(
     builder: Builder, data: PreparedData, loaders: Mapping[str, Loader]
 ) -> tuple[PreparedData, dict[str, Loader]]:
     """The same data, if the models take it as it is. The step gets its losses in float32."""

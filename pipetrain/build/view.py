@@ -76,7 +76,7 @@ class View:
 
     @property
     def is_rehearsal(self) -> bool:
-        return self._source.plan.trial_samples is not None
+        return self._source.plan.limit_samples is not None
 
     @property
     def seed(self) -> int:

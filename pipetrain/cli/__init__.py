@@ -22,10 +22,10 @@ from pipetrain.cli import (
     plugins,
     replay,
     sweep,
+    tags,
     training,
     using,
 )
-from pipetrain.cli import tags as marks
 from pipetrain.cli.output import echo
 from pipetrain.cli.plugin_commands import add_plugin_commands
 from pipetrain.cli.streams import guarded_streams
@@ -60,8 +60,8 @@ app.command()(analysis.plot)
 app.command()(analysis.report)
 app.command()(dashboard.dashboard)
 app.command()(analysis.records)
-app.command()(marks.tag)
-app.command()(marks.note)
+app.command()(tags.tag)
+app.command()(tags.note)
 app.command()(replay.replay)
 
 

@@ -113,12 +113,12 @@ def plot(
     separate: SeparateFlag = False,
 ) -> None:
     """Draw columns of one or more runs, raw and smoothed."""
-    from pipetrain.analysis.leaderboard import standings
+    from pipetrain.analysis.leaderboard import leaderboard
     from pipetrain.analysis.plot import plot
 
     suffix = _suffix(out, ".png", ".svg", ".pdf")
     selection = _with_runs(runs)
-    groups = standings(selection)
+    groups = leaderboard(selection)
     guard = _guard(out, selection.runs)
     ranked = groups if groups.has_repeats and not separate else None
     figure = plot(selection.runs, columns or (), axis=axis, window=smooth, log=log, ranked=ranked)

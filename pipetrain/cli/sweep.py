@@ -50,14 +50,14 @@ def sweep(
         else partial(pool.LocalExecutor, count=jobs)
     )
     with only_result_on_stdout(as_json):
-        account = run_sweep(pipeline, overrides or (), out, make_executor)
+        sweep_state = run_sweep(pipeline, overrides or (), out, make_executor)
     selection, best = open_selection([out]), out / BEST_FILE
-    has_winner = account.winner is not None
+    has_winner = sweep_state.winner is not None
     if as_json:
         found = {"best": best.absolute() if has_winner else None}
         emit(showing.as_json(selection, None) | found, as_json, "")
     else:
-        standings = showing.as_text(selection, None, separate=False)
-        echo(f"{standings}\n\nThe winning pipeline is {best}" if has_winner else standings)
+        leaderboard = showing.as_text(selection, None, separate=False)
+        echo(f"{leaderboard}\n\nThe winning pipeline is {best}" if has_winner else leaderboard)
     if not has_winner:
         raise typer.Exit(1)

@@ -19,12 +19,12 @@ def tag(
     as_json: JsonFlag = False,
 ) -> None:
     """Put tags on a run, by which `show`, `read_runs` and the dashboard can pick it out."""
-    from pipetrain.records.tags import change_marks, read_marks
+    from pipetrain.records.tags import change_tags, read_tags
 
     folder = _folder(run)
-    if remove and (absent := [each for each in tags if not read_marks(folder).has([each])]):
+    if remove and (absent := [each for each in tags if not read_tags(folder).has([each])]):
         echo(f'{run} did not have the tag "{absent[0]}".', err=True)
-    marks = change_marks(folder, remove=tags) if remove else change_marks(folder, add=tags)
+    marks = change_tags(folder, remove=tags) if remove else change_tags(folder, add=tags)
     emit(asdict(marks), as_json, f"Tags: {', '.join(marks.tags) or 'none'}")
 
 
@@ -35,12 +35,12 @@ def note(
 ) -> None:
     """Write a note on a run, in place of any that it had."""
     from pipetrain.analysis.wording import printable
-    from pipetrain.records.tags import change_marks, read_marks
+    from pipetrain.records.tags import change_tags, read_tags
 
     folder = _folder(run)
-    if earlier := read_marks(folder).note:
+    if earlier := read_tags(folder).note:
         echo(f"The note was: {printable(earlier)}", err=True)
-    emit(asdict(change_marks(folder, note=text)), as_json, "")
+    emit(asdict(change_tags(folder, note=text)), as_json, "")
 
 
 def _folder(run: Path) -> Path:

@@ -22,7 +22,7 @@ from pipetrain.dashboard.images import is_saved_image
 from pipetrain.dashboard.library import Library, Unknown
 from pipetrain.dashboard.page import as_json, page, plotly_js
 from pipetrain.dashboard.run_page import errors_page, run_page
-from pipetrain.records.tags import change_marks
+from pipetrain.records.tags import change_tags
 
 _MOST_BYTES = 1 << 20
 
@@ -108,7 +108,7 @@ class Answers:
         marked = library.sweeps.get(asked.key) or library.run(asked.key)
         if marked.problem is not None:
             raise InputError(marked.problem)
-        marks = change_marks(marked.path, asked.add, asked.remove, asked.note)
+        marks = change_tags(marked.path, asked.add, asked.remove, asked.note)
         return as_json({"tags": marks.tags, "note": marks.note})
 
     def image(self, request: Request) -> Response:

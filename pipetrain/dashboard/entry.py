@@ -10,7 +10,7 @@ from threading import RLock
 
 from pipetrain.analysis.checkpoints import last_weights, own_weights
 from pipetrain.analysis.findings import ending
-from pipetrain.analysis.opening import hide_test, readable_marks
+from pipetrain.analysis.opening import hide_test, readable_tags
 from pipetrain.analysis.overview import Overview, overviews
 from pipetrain.analysis.scores import scores
 from pipetrain.api.errors import InputError
@@ -19,7 +19,7 @@ from pipetrain.records.reader import read_record
 from pipetrain.records.record import Record
 from pipetrain.records.run import Run, is_being_written, record_of
 from pipetrain.records.splits import SPLITS_FILE
-from pipetrain.records.tags import MARKS_FILE
+from pipetrain.records.tags import TAGS_FILE
 
 # Findings need all of a run's rows in memory.
 _MOST_STEPS_EXAMINED = 500_000
@@ -42,7 +42,7 @@ class Entry:
         self._follows_links, self._lock = follows_links, RLock()
         self._files = [
             *map(str, self.followed.files),
-            f"{path}/{MARKS_FILE}",
+            f"{path}/{TAGS_FILE}",
             f"{path}/{SPLITS_FILE}",
         ]
         self._state: object = None
@@ -113,7 +113,7 @@ class Entry:
 
     def _overview(self, run: Run) -> Overview:
         """A live run's findings are worked out only now and then, to leave it the cores."""
-        record, steps, marks = record_of(run), self.followed.steps, readable_marks(run)
+        record, steps, marks = record_of(run), self.followed.steps, readable_tags(run)
         phase = (run.status, self.followed.generation, self.hides_test, steps > 0)
         self._is_behind = True
         if self._examined is None or self._examined[0] != phase or self._is_due():

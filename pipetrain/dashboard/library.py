@@ -10,8 +10,8 @@ from typing import TypeVar
 from pipetrain.api.errors import InputError
 from pipetrain.dashboard.discovery import MOST_FOLDERS, Finder
 from pipetrain.dashboard.entry import Entry
-from pipetrain.records.sweep import SWEEP_FILE, Account, read_sweep
-from pipetrain.records.tags import MARKS_FILE, Marks, read_marks
+from pipetrain.records.sweep import SWEEP_FILE, SweepState, read_sweep
+from pipetrain.records.tags import TAGS_FILE, TagsAndNote, read_tags
 
 T = TypeVar("T")
 
@@ -28,32 +28,32 @@ class SweepEntry:
 
     key: str
     path: Path
-    account: Account | None = None
-    marks: Marks = field(default_factory=Marks)
+    sweep_state: SweepState | None = None
+    marks: TagsAndNote = field(default_factory=TagsAndNote)
     problem: str | None = None
     runs: list[Entry] = field(default_factory=list)
     version: int = 0
     _stamp: object = None
 
     def refresh(self, follows_links: bool) -> None:
-        files = [self.path / SWEEP_FILE, self.path / MARKS_FILE]
-        before = (self.account, self.marks, self.problem)
+        files = [self.path / SWEEP_FILE, self.path / TAGS_FILE]
+        before = (self.sweep_state, self.marks, self.problem)
         try:
             if not follows_links and any(map(Path.is_symlink, files)):
                 raise InputError(f"{self.path} holds a link, and the dashboard follows none")
             stamp = [(it.stat().st_mtime_ns, it.stat().st_ino) for it in files if it.exists()]
             # A running sweep's file does not change when it is killed.
-            if stamp != self._stamp or (self.account and self.account.status == "running"):
-                self.account, self.marks = read_sweep(self.path), read_marks(self.path)
+            if stamp != self._stamp or (self.sweep_state and self.sweep_state.status == "running"):
+                self.sweep_state, self.marks = read_sweep(self.path), read_tags(self.path)
                 self.problem, self._stamp = None, stamp
         except (InputError, OSError) as error:
-            self.account, self.problem, self._stamp = None, str(error), None
-        self.version += before != (self.account, self.marks, self.problem)
+            self.sweep_state, self.problem, self._stamp = None, str(error), None
+        self.version += before != (self.sweep_state, self.marks, self.problem)
 
     def hide_tests(self) -> None:
         """Only the winner has test scores, so that nobody chooses among trials by them."""
-        trials = self.account.trials if self.account else []
-        winners = [it for it in trials if self.account and it.number == self.account.winner]
+        trials = self.sweep_state.trials if self.sweep_state else []
+        winners = [it for it in trials if self.sweep_state and it.number == self.sweep_state.winner]
         shown = {run.name for trial in winners for run in trial.runs}
         for entry in self.runs:
             entry.hides_test = entry.path.name not in shown

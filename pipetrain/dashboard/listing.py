@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipetrain.analysis import leaderboard_text as standings_text
-from pipetrain.analysis.comparability import leagues
+from pipetrain.analysis import leaderboard_text
+from pipetrain.analysis.comparability import comparability_keys
 from pipetrain.analysis.groups import estimate
-from pipetrain.analysis.leaderboard import Standings, standings
+from pipetrain.analysis.leaderboard import Leaderboard, leaderboard
 from pipetrain.analysis.opening import Selection
 from pipetrain.analysis.options import brief_texts, telling
 from pipetrain.analysis.overview import metric_names
@@ -35,7 +35,7 @@ def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Jso
     differing = list(telling(given).items())[:_MOST_OPTIONS]
     texts = {key: brief_texts(values) for key, values in differing}
     records = [record_of(each.run) for each in ranking.entries]
-    keys = {name: leagues(records, name) for name in metrics}
+    keys = {name: comparability_keys(records, name) for name in metrics}
     numbers: dict[str, int] = {}
     rows = []
     for at, each in enumerate(ranking.entries):
@@ -61,7 +61,7 @@ def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Jso
         )
     # Grouping many runs takes a while, and finds nothing unless some seeds or folds differ.
     has_repeats = len({(each.get("run.seed"), each.get("split.fold")) for each in given}) > 1
-    ranked = standings(Selection(runs), sort) if has_repeats else standings(Selection())
+    ranked = leaderboard(Selection(runs), sort) if has_repeats else leaderboard(Selection())
     return _common(readable, entries, ranked) | {
         "rows": rows + [_sweep_row(each) for each in library.sweeps.values()],
         "metrics": {
@@ -79,8 +79,8 @@ def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Jso
 def of_sweep(sweep: SweepEntry) -> Json:
     """Its trials' scores come from its account, and are there before its runs have been read."""
     readable = [entry for entry in sweep.runs if entry.version and entry.problem is None]
-    ranked = standings(Selection([entry.run for entry in readable], sweep=sweep.account))
-    texts, trials = standings_text.option_columns(ranked.groups), []
+    ranked = leaderboard(Selection([entry.run for entry in readable], sweep=sweep.sweep_state))
+    texts, trials = leaderboard_text.option_columns(ranked.groups), []
     for at, group in enumerate(ranked.groups):
         score = estimate(group.outcomes).mean if group.scored else None
         values = {key: [group.options.get(key), column[at]] for key, column in texts.items()}
@@ -93,7 +93,7 @@ def of_sweep(sweep: SweepEntry) -> Json:
     }
 
 
-def _common(readable: Sequence[Entry], entries: Sequence[Entry], ranked: Standings) -> Json:
+def _common(readable: Sequence[Entry], entries: Sequence[Entry], ranked: Leaderboard) -> Json:
     keys = {id(entry.run): entry.key for entry in readable}
     names = [column_names(record_of(entry.run))["learning"] for entry in readable]
     groups = [
@@ -106,8 +106,8 @@ def _common(readable: Sequence[Entry], entries: Sequence[Entry], ranked: Standin
     ]
     return {
         "groups": groups if ranked.has_repeats else [],
-        "standings": standings_text.tables(ranked, most_rows=None) if ranked.has_repeats else [],
-        "verdict": standings_text.sentences(ranked, most_rows=None) if ranked.has_repeats else [],
+        "standings": leaderboard_text.tables(ranked, most_rows=None) if ranked.has_repeats else [],
+        "verdict": leaderboard_text.sentences(ranked, most_rows=None) if ranked.has_repeats else [],
         "columns": list(dict.fromkeys(name for each in names for name in each)),
         "running": [entry.key for entry in readable if entry.run.status == "running"],
         "damaged": [{"key": it.key, "problem": it.problem} for it in entries if it.problem],
@@ -116,18 +116,18 @@ def _common(readable: Sequence[Entry], entries: Sequence[Entry], ranked: Standin
 
 
 def _sweep_row(sweep: SweepEntry) -> Json:
-    account, summary = sweep.account, sweep.problem
-    if account is not None:
-        summary = f"{len(account.trials):,} trials"
-        if account.is_incomparable:
+    sweep_state, summary = sweep.sweep_state, sweep.problem
+    if sweep_state is not None:
+        summary = f"{len(sweep_state.trials):,} trials"
+        if sweep_state.is_incomparable:
             summary += "; their scores cannot be compared"
-        elif account.trials and (leader := account.standings()[0]).mean is not None:
-            verb = "won" if account.winner == leader.number else "leads"
+        elif sweep_state.trials and (leader := sweep_state.leaderboard()[0]).mean is not None:
+            verb = "won" if sweep_state.winner == leader.number else "leads"
             summary += (
-                f"; trial {leader.number} {verb} with {account.monitor} {number(leader.mean)}"
+                f"; trial {leader.number} {verb} with {sweep_state.monitor} {number(leader.mean)}"
             )
     marks = {"tags": sweep.marks.tags, "note": sweep.marks.note}
-    status = account.status if account else "damaged"
+    status = sweep_state.status if sweep_state else "damaged"
     return {"key": sweep.key, "is_sweep": True, "status": status, "summary": summary, **marks}
 
 

@@ -75,7 +75,7 @@ def run_page(library: Library, entry: Entry) -> Json:
         "texts": latest_texts(entry.path / "texts"),
         "pipeline": record.attributes.get("pipeline", ""),
         "provenance": list(_provenance(record.attributes)),
-        "events": [[f"{it['step']:,}", it["kind"], _in_words(it["detail"])] for it in events],
+        "events": [[f"{it['step']:,}", it["kind"], _describe(it["detail"])] for it in events],
     }
 
 
@@ -162,14 +162,14 @@ def _provenance(attributes: Mapping[str, Any]) -> Iterator[list[str]]:
     found = {title: attributes.get(key) for key, title in _PROVENANCE.items()}
     found |= {"samples": data.get("sizes"), "classes": listed(data.get("classes") or [])}
     found["input shape"] = " by ".join(map(str, data.get("input_shape") or ()))
-    yield from ([title, _in_words(value)] for title, value in found.items() if value)
+    yield from ([title, _describe(value)] for title, value in found.items() if value)
 
 
-def _in_words(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, Mapping):
         parts = flattened(value).items()
-        value = "; ".join(f"{key}: {_in_words(each)}" for key, each in parts if each is not None)
+        value = "; ".join(f"{key}: {_describe(each)}" for key, each in parts if each is not None)
     elif isinstance(value, list):
-        value = listed(list(map(_in_words, value)))
+        value = listed(list(map(_describe, value)))
     words = f"{value:,}" if type(value) is int else option_text(value)
     return words if len(words) <= _LONGEST_TEXT else f"{words[:_LONGEST_TEXT]}…"

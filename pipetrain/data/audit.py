@@ -8,7 +8,7 @@ from pipetrain.data.prepare import PreparedData
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.data.splits import field_leaks, overlap
 from pipetrain.data.splits.assignment import Assignment
-from pipetrain.data.splits.sample_hashes import Identity, Split
+from pipetrain.data.splits.sample_hashes import SampleHashes, Split
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN
@@ -57,14 +57,14 @@ def id_doubts(found: Mapping[str, Any], settings: SplitSettings) -> dict[str, st
     }
 
 
-def in_words(found: Mapping[str, Any]) -> Iterator[str]:
+def describe_audit(found: Mapping[str, Any]) -> Iterator[str]:
     sizes = ", ".join(
         f"{name} {'a stream' if size is None else format(size, ',')}"
         for name, size in found["sizes"].items()
     )
     yield f"Samples: {sizes}." + _balance(found.get("class_counts"))
     yield from _about_leaks(found.get("left_out", {}), found.get("doubts", {}))
-    yield from field_leaks.in_words(found)
+    yield from field_leaks.describe(found)
     if found.get("resumes_exactly") is False:
         yield (
             "The train stream has no state_dict, so a resume reads it again up to where it was. "
@@ -84,7 +84,7 @@ def about_split(found: Mapping[str, Any], split: str) -> Iterator[str]:
 
 
 def _about_leaks(left_out: overlap.LeftOut, doubts: Mapping[str, str]) -> Iterator[str]:
-    yield from overlap.in_words(left_out)
+    yield from overlap.describe(left_out)
     for split, doubt in doubts.items():
         yield f"The {split} score is not shown to be held out: {doubt}."
 
@@ -110,11 +110,11 @@ def _labels_at_hand(splits: Mapping[str, Split]) -> bool:
 
 
 def _leaks(assignment: Assignment, held_out: list[str]) -> dict[str, Any]:
-    identity, split = assignment.identity, assignment.split
-    doubts = overlap.doubts(identity, split)
-    if (known := assignment.recognised) is not None:
+    sample_hashes, split = assignment.sample_hashes, assignment.split
+    doubts = overlap.doubts(sample_hashes, split)
+    if (known := assignment.sample_match) is not None:
         unsure = {
-            SPLITS[code] for code in {*split[known.unsure(identity)].tolist()} if code > TRAIN
+            SPLITS[code] for code in {*split[known.unsure(sample_hashes)].tolist()} if code > TRAIN
         }
         for name in held_out:
             if doubt := known.doubt or (name in unsure and known.why_unsure):
@@ -123,7 +123,7 @@ def _leaks(assignment: Assignment, held_out: list[str]) -> dict[str, Any]:
                 )
     return {
         "also_in_train": {name: _also_in_train(assignment, name) for name in held_out},
-        "few_inputs": bool((split > TRAIN).any()) and identity.has_few_inputs,
+        "few_inputs": bool((split > TRAIN).any()) and sample_hashes.has_few_inputs,
         "left_out": assignment.left_out,
         "doubts": doubts,
     }
@@ -144,21 +144,21 @@ def _copies_in_streams(splits: Mapping[str, Split]) -> dict[str, Any]:
             heads[name] = each
         elif name == "valid" or each.was_scanned:
             heads[name] = IndexedSplit.of(each.head(HEAD_SAMPLES), each.collator)
-    identity = Identity(heads, labelled=False)
-    cleaned = overlap.leave_out(identity, identity.source)
-    cleaned.require_samples(identity)
+    sample_hashes = SampleHashes(heads, labelled=False)
+    cleaned = overlap.leave_out(sample_hashes, sample_hashes.source)
+    cleaned.require_samples(sample_hashes)
     found = {name: it.get(overlap.COPIES_OF_TRAIN) for name, it in cleaned.left_out.items()}
     return {name: copies for name, copies in found.items() if copies}
 
 
 def _also_in_train(assignment: Assignment, name: str) -> dict[str, Any] | None:
     """Scored samples that have a training sample's input. None if they were not compared."""
-    identity, trained = assignment.identity, assignment.split == TRAIN
+    sample_hashes, trained = assignment.sample_hashes, assignment.split == TRAIN
     held = assignment.split == SPLITS.index(name)
     if not (held.any() and trained.any()):
         return None
-    keys = [identity.items if identity.inputs is None else identity.inputs]
+    keys = [sample_hashes.items if sample_hashes.inputs is None else sample_hashes.inputs]
     found = overlap.sharing(keys, held, trained)
-    if not found.any() and overlap.why_not_compared(identity, name, held):
+    if not found.any() and overlap.why_not_compared(sample_hashes, name, held):
         return None
-    return overlap.count(identity, keys, found, trained)
+    return overlap.count(sample_hashes, keys, found, trained)

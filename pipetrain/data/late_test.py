@@ -5,7 +5,7 @@ from dataclasses import replace
 from pipetrain.data.kept.loaders import AS_READ
 from pipetrain.data.prepare import PreparedData, as_split
 from pipetrain.data.splits.assignment import assign
-from pipetrain.data.splits.inherited import Carried
+from pipetrain.data.splits.inherited import InheritedData
 from pipetrain.pipeline.plan import Plan
 from pipetrain.torch_utils import rng
 
@@ -21,11 +21,11 @@ def with_test(data: PreparedData, plan: Plan) -> PreparedData:
         if (loader := load()) is None:
             return data
         test = as_split("test", kept.add({"test": loader})["test"], AS_READ, None)
-        identity = data.assignment.identity.with_test(test)
-        carried = Carried(parent=kept.parent, only_evaluates=True)
+        sample_hashes = data.assignment.sample_hashes.with_test(test)
+        inherited = InheritedData(parent=kept.parent, only_evaluates=True)
         with kept.looking():
-            assignment = assign(identity, plan.split, carried)
-    found = identity.apply(assignment.split)
+            assignment = assign(sample_hashes, plan.split, inherited)
+    found = sample_hashes.apply(assignment.split)
     splits = {**data.splits, **({"test": found["test"]} if "test" in found else {})}
     info = replace(data.info, sizes={name: samples.size for name, samples in splits.items()})
     return replace(data, splits=splits, info=info, assignment=assignment)

@@ -22,8 +22,8 @@ from pipetrain.data.loading.streams import StreamLoader, StreamSplit, is_stream
 from pipetrain.data.samples import Collator, IndexedSplit
 from pipetrain.data.splits.assignment import Assignment, assign
 from pipetrain.data.splits.fingerprint import fingerprint
-from pipetrain.data.splits.inherited import Carried
-from pipetrain.data.splits.sample_hashes import Identity, Split
+from pipetrain.data.splits.inherited import InheritedData
+from pipetrain.data.splits.sample_hashes import SampleHashes, Split
 from pipetrain.data.splits.split_choice import choose_fields
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
@@ -81,7 +81,7 @@ class PreparedData:
     fingerprint: str
     notes: Sequence[str]
     assignment: Assignment
-    carried_notes: Sequence[str]
+    inherited_notes: Sequence[str]
     """What was taken over from weights that exist already."""
     example: Batch
     """The first training sample, as the model gets it."""
@@ -190,7 +190,7 @@ def prepare(
     settings: SplitSettings,
     device: torch.device,
     known_classes: Sequence[str] | None = None,
-    carried: Carried | None = None,
+    inherited: InheritedData | None = None,
 ) -> PreparedData:
     """`known_classes`, from an earlier attempt, saves reading the data through to count them."""
     given = {
@@ -209,16 +209,16 @@ def prepare(
     has_names = task == "classification" or may_be_labels
     stated = [str(name) for name in stated] if stated is not None and has_names else None
 
-    carried = carried or Carried()
-    identity = Identity(given, labelled and stored.target.numel() == 1, stated)
-    identity.split_by = choose_fields(identity, settings, carried.own, carried.parent)
-    assignment = assign(identity, settings, carried)
-    splits = identity.apply(assignment.split)
+    inherited = inherited or InheritedData()
+    sample_hashes = SampleHashes(given, labelled and stored.target.numel() == 1, stated)
+    sample_hashes.split_by = choose_fields(sample_hashes, settings, inherited.own, inherited.parent)
+    assignment = assign(sample_hashes, settings, inherited)
+    splits = sample_hashes.apply(assignment.split)
     digest, said = fingerprint(splits), [*assignment.about_parent]
-    if stated is not None and (order := carried.class_order(stated, stored.target, labelled)):
+    if stated is not None and (order := inherited.class_order(stated, stored.target, labelled)):
         stated, splits = order.classes, order.applied_to(splits)
         stored = stored._replace(target=order(stored.target))
-        said.append(order.in_words())
+        said.append(order.describe())
     train = splits["train"]
     notes = [*data.notes, *assignment.notes]
     notes += about_own_generators(train.dataset, isinstance(train, StreamSplit))
@@ -228,7 +228,7 @@ def prepare(
     if data.preprocess is not None and hasattr(data.preprocess, "fit"):
         # Shuffled, so that a fit that stops early has not seen only the first classes.
         data.preprocess.fit((train.shuffled() if isinstance(train, IndexedSplit) else train).scan())
-    said += carried.after_fit(data.preprocess)
+    said += inherited.after_fit(data.preprocess)
     to_device = ToDevice(device, data.preprocess, collator.target_is_input, labelled)
     example = to_device(stored)
 
@@ -239,7 +239,7 @@ def prepare(
         if stated is not None:
             classes = [str(name) for name in stated]
         elif labelled:
-            classes = OnDemand(lambda: _numbered_classes(given, carried.numbered_classes))
+            classes = OnDemand(lambda: _numbered_classes(given, inherited.numbered_classes))
         else:
             classes = [str(number) for number in range(max(2, example.target.numel()))]
     elif stated is not None:

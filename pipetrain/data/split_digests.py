@@ -18,7 +18,7 @@ def split_digests(plan: Plan, data: PreparedData) -> dict[str, dict[str, str]]:
     The origin is their files, places and targets. It stays the same if other columns are chosen
     as inputs, or images are resized.
     """
-    samples, found = data.assignment.identity.samples, {}
+    samples, found = data.assignment.sample_hashes.samples, {}
     paths = [str(each) for each in plan.data.options.values() if isinstance(each, Path)]
     for code, split in enumerate(SPLITS):
         rows, digests = data.assignment.split == code, {}

@@ -17,7 +17,7 @@ def shortened(plan: Plan, steps: int, epoch_batches: int = 4) -> Plan:
     return replace(
         plan,
         run=replace(plan.run, length=length, validate_every=validate_every),
-        trial_samples=epoch_batches * size - (size // 2 if size > 3 else 0),
+        limit_samples=epoch_batches * size - (size // 2 if size > 3 else 0),
     )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pipetrain.api.errors import InputError, RunFailed, choices
 from pipetrain.api.reading import reading_as
-from pipetrain.build.float_types import in_the_models_type, input_floats
+from pipetrain.build.float_types import cast_to_model_dtype, input_floats
 from pipetrain.build.units_hook import ToTargetUnits
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY
 from pipetrain.data.kept.batches import KeptLoader
@@ -125,7 +125,7 @@ def _example(trained: TrainedRun, module: nn.Module, size: int) -> Any:
         generator = torch.Generator().manual_seed(size)
         return torch.randn(size, *info.input_shape, generator=generator).to(dtype)
     # A batch of that size, and not part of a larger one, since its samples may lie along any axis.
-    _, loaders = in_the_models_type(trained.builder, *trained.data)
+    _, loaders = cast_to_model_dtype(trained.builder, *trained.data)
 
     def inputs(size: int) -> Any:
         batch = replace(loaders["train"], batch_size=size).first_batch()

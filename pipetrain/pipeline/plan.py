@@ -85,7 +85,7 @@ class Plan:
     """The keys of [loader] that are written, and do not just have their defaults."""
     spans: Sequence[Span] = ()
     """Every span among the settings and options."""
-    trial_samples: int | None = None
+    limit_samples: int | None = None
     """In a dry run or a verification, the most samples to use of each split."""
     prepare_data: Callable[..., Any] | None = None
     """In a sweep, takes the place of `build_run.prepare_data`, so that trials can share it."""

@@ -186,13 +186,13 @@ def _problem(details: list[ErrorDetails], node: Node) -> str:
 def _wanted(detail: ErrorDetails) -> str:
     context = detail.get("ctx", {})
     if detail["type"] == "string_pattern_mismatch":
-        return _pattern_in_words(context["pattern"])
+        return _describe_pattern(context["pattern"])
     if detail["type"] in _WANTED:
         return _WANTED[detail["type"]].format(**context).replace("'", '"').replace("False", "false")
     return detail["msg"].removeprefix("Input should be ")
 
 
-def _pattern_in_words(pattern: str) -> str:
+def _describe_pattern(pattern: str) -> str:
     """`^(cpu|cuda(:\\d+)?)$` as `"cpu" or "cuda" or "cuda:N"`, where it is that simple."""
     spelt = re.sub(r"(\w+)\(:\\d\+\)\?", r"\1|\1:N", pattern)
     if match := re.fullmatch(r"\^\(([\w:|]+)\)\$", spelt):

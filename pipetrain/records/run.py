@@ -14,7 +14,7 @@ from pipetrain.records.process import is_alive
 from pipetrain.records.reader import read_record, record_files
 from pipetrain.records.record import SPLITS, STATS_FILE, Record
 from pipetrain.records.samples import ATTRIBUTE, PICTURES, as_columns
-from pipetrain.records.tags import Marks, read_marks
+from pipetrain.records.tags import TagsAndNote, read_tags
 from pipetrain.records.weights import RunWeights, run_weights
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ def path_of(run: Run) -> Path:
     return run.folder if run._file.name == STATS_FILE else run._file
 
 
-def marks_of(run: Run) -> Marks:
-    return read_marks(path_of(run))
+def tags_of(run: Run) -> TagsAndNote:
+    return read_tags(path_of(run))
 
 
 def sample_columns(run: Run) -> dict[str, dict[str, Any]]:
@@ -142,11 +142,11 @@ class Run:
 
     @property
     def tags(self) -> list[str]:
-        return marks_of(self).tags
+        return tags_of(self).tags
 
     @property
     def note(self) -> str:
-        return marks_of(self).note
+        return tags_of(self).note
 
     def __repr__(self) -> str:
         steps = len(self._record.tables["train"])

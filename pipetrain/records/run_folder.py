@@ -16,7 +16,14 @@ from pipetrain.records.reader import has_record, read_record, record_files
 from pipetrain.records.splits import SPLITS_FILE, is_splits_file
 from pipetrain.toolkit import OutputGuard, atomic_write
 from pipetrain.toolkit.data_paths import Source, is_same, is_within, paths_in
-from pipetrain.toolkit.disk_errors import ELSEWHERE, NO_ROOM, disk_fault, in_words, quoted, writing
+from pipetrain.toolkit.disk_errors import (
+    ELSEWHERE,
+    NO_ROOM,
+    disk_fault,
+    in_words,
+    quoted,
+    writing,
+)
 from pipetrain.toolkit.walk import is_run, is_sweep
 
 PIPELINE_FILE = "pipeline.toml"

@@ -20,8 +20,8 @@ def table_key(split: str, checkpoint: str) -> str:
 def worst_first(rows: Rows, count: int) -> NDArray[Any]:
     """The places of the highest losses, with NaN above all. Without a loss, of the mistakes."""
     if "loss" in columns_of(rows):
-        badness = np.where(np.isnan(rows["loss"]), np.inf, rows["loss"])
-        return np.argsort(-badness, kind="stable")[:count]
+        sort_key = np.where(np.isnan(rows["loss"]), np.inf, rows["loss"])
+        return np.argsort(-sort_key, kind="stable")[:count]
     if not {"target", "prediction"} <= set(columns_of(rows)):
         return np.empty(0, np.int64)
     is_wrong = (rows["target"] != rows["prediction"]).reshape(len(rows), -1).any(1)

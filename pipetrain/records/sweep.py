@@ -92,7 +92,7 @@ class Trial:
 
 
 @dataclass(kw_only=True)
-class Account:
+class SweepState:
     """All that a sweep has decided. Its runs' records hold everything else."""
 
     monitor: str
@@ -130,7 +130,7 @@ class Account:
             return "new seeds"
         return "the end" if trial.has_ended or not self.rungs else self.rungs[trial.rung]
 
-    def standings(self) -> list[Trial]:
+    def leaderboard(self) -> list[Trial]:
         return sorted(self.trials, key=self.rank_key)
 
     def rank_key(self, trial: Trial) -> tuple[Any, ...]:
@@ -138,8 +138,8 @@ class Account:
         mean = trial.mean
         if mean is None or trial.status == "failed":
             return (1, trial.status == "failed", trial.number)
-        badness = -mean if self.higher_is_better else mean
-        return (0, not trial.confirmed, -trial.rung, badness, trial.number)
+        objective = -mean if self.higher_is_better else mean
+        return (0, not trial.confirmed, -trial.rung, objective, trial.number)
 
 
 def is_sweep(folder: Path) -> bool:
@@ -147,8 +147,8 @@ def is_sweep(folder: Path) -> bool:
     return has_backup or (folder / SWEEP_FILE).is_file()
 
 
-def write_sweep(folder: Path, account: Account, *, with_backup: bool = False) -> None:
-    content = {"format_version": SWEEP_FORMAT_VERSION, **asdict(account)}
+def write_sweep(folder: Path, sweep_state: SweepState, *, with_backup: bool = False) -> None:
+    content = {"format_version": SWEEP_FORMAT_VERSION, **asdict(sweep_state)}
     text = json.dumps(content, indent=1, default=str).encode()
     for name in [BACKUP_FILE, SWEEP_FILE] if with_backup else [SWEEP_FILE]:
         with atomic_write(folder / name) as file:
@@ -159,7 +159,7 @@ class _Damaged(InputError):
     pass
 
 
-def read_sweep(folder: Path) -> Account:
+def read_sweep(folder: Path) -> SweepState:
     """The sweep may be live, killed or finished.
 
     The backup may lack the latest scores, which the next `sweep` reads from the runs' records.
@@ -168,21 +168,21 @@ def read_sweep(folder: Path) -> Account:
         return _read(folder / SWEEP_FILE)
     except _Damaged as damage:
         try:
-            account = _read(folder / BACKUP_FILE)
+            sweep_state = _read(folder / BACKUP_FILE)
         except InputError:
             raise InputError(
                 f"{damage}. Put a sound copy back, or start the sweep again in another folder. "
                 f"Its runs are intact, and can be compared with: pipetrain show "
                 f"{quoted(folder / TRIALS_FOLDER)}"
             ) from None
-    account.notes.append(
+    sweep_state.notes.append(
         f"{SWEEP_FILE} is damaged or missing, so this is from {BACKUP_FILE}, which may lack the "
         "latest trials. Give the sweep's command again to rebuild it from the runs."
     )
-    return account
+    return sweep_state
 
 
-def _read(path: Path) -> Account:
+def _read(path: Path) -> SweepState:
     try:
         content = json.loads(path.read_bytes())
         if (version := content["format_version"]) > SWEEP_FORMAT_VERSION:
@@ -190,9 +190,11 @@ def _read(path: Path) -> Account:
                 f"{path}: the sweep has format {version}, and this pipetrain reads up to "
                 f"{SWEEP_FORMAT_VERSION}; upgrade pipetrain"
             )
-        account = _accounts().validate_python(content)  # It passes over a later release's keys.
-        if account.status == "running" and not is_alive(account.process, path.stat().st_mtime):
-            account.status = "killed"
+        sweep_state = _accounts().validate_python(content)  # It passes over a later release's keys.
+        if sweep_state.status == "running" and not is_alive(
+            sweep_state.process, path.stat().st_mtime
+        ):
+            sweep_state.status = "killed"
     except InputError:
         raise
     except FileNotFoundError as error:
@@ -201,12 +203,12 @@ def _read(path: Path) -> Account:
         raise InputError(f"{path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise _Damaged(f"{path}: this file is damaged, or was not written by a sweep") from error
-    return account
+    return sweep_state
 
 
 @cache
-def _accounts() -> TypeAdapter[Account]:
-    return TypeAdapter(Account)
+def _accounts() -> TypeAdapter[SweepState]:
+    return TypeAdapter(SweepState)
 
 
 def paused_at(record: Record, until: str | None) -> int | None:

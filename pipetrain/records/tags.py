@@ -14,12 +14,12 @@ from pipetrain.api.errors import InputError
 from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import writing
 
-MARKS_FILE = "marks.json"
+TAGS_FILE = "marks.json"
 _LONGEST_TAG, _MOST_TAGS, _LONGEST_NOTE = 60, 100, 10_000
 
 
 @dataclass(frozen=True)
-class Marks:
+class TagsAndNote:
     tags: list[str] = field(default_factory=list)
     note: str = ""
 
@@ -28,41 +28,41 @@ class Marks:
         return {_plain(tag) for tag in tags} <= set(map(_plain, self.tags))
 
 
-def read_marks(folder: Path) -> Marks:
-    path = folder / MARKS_FILE
+def read_tags(folder: Path) -> TagsAndNote:
+    path = folder / TAGS_FILE
     try:
         content = json.loads(path.read_bytes())
         tags, note = content.get("tags", []), content.get("note", "")
         if not (isinstance(tags, list) and all(isinstance(each, str) for each in [*tags, note])):
             raise ValueError("tags must be a list of texts, and note a text")
     except (FileNotFoundError, NotADirectoryError):
-        return Marks()
+        return TagsAndNote()
     except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} cannot be read ({error}); mend it or delete it") from None
-    return Marks(tags, note)
+    return TagsAndNote(tags, note)
 
 
-def change_marks(
+def change_tags(
     folder: Path, add: Iterable[str] = (), remove: Iterable[str] = (), note: str | None = None
-) -> Marks:
+) -> TagsAndNote:
     """A `note` replaces the one before."""
     added = [_checked(tag) for tag in add]
     if note is not None and len(note) > _LONGEST_NOTE:
         raise InputError(f"a note may have {_LONGEST_NOTE:,} characters, not {len(note):,}")
     try:
-        with writing(folder), FileLock(folder / f".{MARKS_FILE}.lock", timeout=10):
-            old, removed = read_marks(folder), set(map(_plain, remove))
+        with writing(folder), FileLock(folder / f".{TAGS_FILE}.lock", timeout=10):
+            old, removed = read_tags(folder), set(map(_plain, remove))
             tags: dict[str, str] = {}
             for tag in (*old.tags, *added):
                 if _plain(tag) not in removed:
                     tags.setdefault(_plain(tag), tag)
             if len(tags) > _MOST_TAGS:
                 raise InputError(f"{folder} would have over {_MOST_TAGS} tags")
-            new = Marks(list(tags.values()), old.note if note is None else note.strip())
-            with atomic_write(folder / MARKS_FILE) as file:
+            new = TagsAndNote(list(tags.values()), old.note if note is None else note.strip())
+            with atomic_write(folder / TAGS_FILE) as file:
                 file.write(json.dumps({"tags": new.tags, "note": new.note}, indent=1).encode())
     except Timeout:
-        raise InputError(f"another process is changing {folder / MARKS_FILE}; try again") from None
+        raise InputError(f"another process is changing {folder / TAGS_FILE}; try again") from None
     return new
 
 

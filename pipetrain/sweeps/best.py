@@ -8,12 +8,12 @@ from pipetrain.api.reading import LATEST
 from pipetrain.pipeline.load import dump
 from pipetrain.records import run_folder
 from pipetrain.records.reader import has_record, read_record
-from pipetrain.records.sweep import BEST_FILE, TRIALS_FOLDER, Account
+from pipetrain.records.sweep import BEST_FILE, TRIALS_FOLDER, SweepState
 
 
-def write_best(folder: Path, account: Account) -> None:
+def write_best(folder: Path, sweep_state: SweepState) -> None:
     """From the record of the winner's first run, so that it repeats that run bit for bit."""
-    winner = next(trial for trial in account.trials if trial.number == account.winner)
+    winner = next(trial for trial in sweep_state.trials if trial.number == sweep_state.winner)
     folds = {folder / TRIALS_FOLDER / run.name: run.fold or 0 for run in winner.runs}
     if not (runs := list(filter(has_record, folds))):
         raise InputError(
@@ -26,7 +26,7 @@ def write_best(folder: Path, account: Account) -> None:
     for name in record.attributes["code"]:
         run_folder.write(folder / name, (run / name).read_bytes())
     claim = f"As it stands, it repeats {run.name}"
-    if account.reading_version != LATEST:
+    if sweep_state.reading_version != LATEST:
         claim = f"{run.name} was trained from it under an earlier release's defaults"
     heading = f"# Trial {winner.number}, which won the sweep. {claim}.\n\n"
     run_folder.write(folder / BEST_FILE, (heading + dump(tables(record))).encode())

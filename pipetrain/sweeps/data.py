@@ -137,7 +137,7 @@ def refuse_other_data(plan: Plan, prepared: PreparedData, peers: Sequence[Path])
             return
         if (
             changes := History.read(peer, attributes)
-            .recognise(prepared.assignment.identity)
+            .recognise(prepared.assignment.sample_hashes)
             .changes
         ):
             raise DataChanged(

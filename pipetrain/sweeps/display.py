@@ -11,7 +11,7 @@ from rich.text import Text
 
 from pipetrain.analysis.options import option_text
 from pipetrain.analysis.wording import duration, number, printable
-from pipetrain.records.sweep import Account, Trial, TrialRun
+from pipetrain.records.sweep import SweepState, Trial, TrialRun
 
 _MOST_SHOWN = 8
 _SECONDS_BETWEEN_PICTURES = 0.25
@@ -20,8 +20,8 @@ _SECONDS_BETWEEN_PICTURES = 0.25
 class Display:
     """Follows a sweep stage by stage. A stage is the runs that are handed out together."""
 
-    def __init__(self, account: Account) -> None:
-        self._account = account
+    def __init__(self, sweep_state: SweepState) -> None:
+        self._sweep_state = sweep_state
         self._console = Console(stderr=True)
         self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
         self._live: Live | None = None
@@ -31,18 +31,18 @@ class Display:
 
     def begin(self, title: str, count: int) -> None:
         self._done, self._count = 0, count
-        self._find_leader(self._account.trials)
+        self._find_leader(self._sweep_state.trials)
         self.say(title)
 
     def judged(self, trial: Trial) -> None:
         """All its runs of this stage have ended."""
         if self._leader is trial:
-            self._find_leader(self._account.trials)
+            self._find_leader(self._sweep_state.trials)
         else:
             self._find_leader([trial, self._leader or trial])
 
     def _find_leader(self, trials: Sequence[Trial]) -> None:
-        best = min(trials, key=self._account.rank_key)
+        best = min(trials, key=self._sweep_state.rank_key)
         self._leader = best if best.mean is not None else None
 
     def ended(self, trial: Trial, run: TrialRun) -> None:
@@ -52,7 +52,7 @@ class Display:
             self.say(f"{start} failed: {run.cause}")
         elif not self._is_live:
             lead = f"  (trial {self._leader.number} leads)" if self._leader else ""
-            score = f"{self._account.monitor} {number(run.scores[-1])}"
+            score = f"{self._sweep_state.monitor} {number(run.scores[-1])}"
             self.say(f"{start}  {score}  {_options(trial)}".rstrip() + lead)
 
     def remark(self, lines: Sequence[str]) -> None:
@@ -84,16 +84,16 @@ class Display:
             ProgressBar(total=self._count, completed=self._done),
             f"{self._done} of {self._count} runs  {duration(time.monotonic() - self._began)}",
         )
-        account = self._account
-        titles = ("trial", account.monitor, "after")
+        sweep_state = self._sweep_state
+        titles = ("trial", sweep_state.monitor, "after")
         table = Table(*(Column(Text(each), no_wrap=True) for each in titles), box=None, expand=True)
         table.add_column("options", no_wrap=True, ratio=1)
-        for trial in account.standings()[:_MOST_SHOWN]:
+        for trial in sweep_state.leaderboard()[:_MOST_SHOWN]:
             if trial.mean is not None:
                 cells = (
                     str(trial.number),
                     number(trial.mean),
-                    account.stage_of(trial),
+                    sweep_state.stage_of(trial),
                     _options(trial),
                 )
                 table.add_row(*map(Text, cells))

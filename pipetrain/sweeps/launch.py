@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from pipetrain.analysis.leaderboard import standings
+from pipetrain.analysis.leaderboard import leaderboard
 from pipetrain.analysis.opening import Selection, open_trials
 from pipetrain.analysis.wording import counted, listed
 from pipetrain.api.errors import InputError, RunFailed
@@ -22,7 +22,7 @@ from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.sweep import (
     BEST_FILE,
     TRIALS_FOLDER,
-    Account,
+    SweepState,
     is_sweep,
     read_sweep,
     write_sweep,
@@ -40,7 +40,7 @@ _AGAIN = "Give the same command again to go on."
 
 def run_sweep(
     pipeline: Path, overrides: Sequence[str], out: Path, make_executor: Callable[[Plan], Executor]
-) -> Account:
+) -> SweepState:
     """After a signal the runs save, and KeyboardInterrupt or SystemExit is raised."""
     folder = out.absolute()
     with reading_as({"reading_version": _reading_version(folder)}):
@@ -48,67 +48,67 @@ def run_sweep(
         source = Source.of(pipeline, overrides, sweep)
     run_folder.refuse_to_touch_data(out, sweep.plan.resolved)
     with run_folder.claimed(folder), writing(folder, f" What was written is intact. {_AGAIN}"):
-        account = _open_account(folder, sweep, source)
-        account.status, account.process, account.notes = "running", this_process(), []
-        write_sweep(folder, account, with_backup=True)
+        sweep_state = _open_sweep_state(folder, sweep, source)
+        sweep_state.status, sweep_state.process, sweep_state.notes = "running", this_process(), []
+        write_sweep(folder, sweep_state, with_backup=True)
         try:
             with (
                 _exiting_at_signals(),
-                closing(Display(account)) as display,
+                closing(Display(sweep_state)) as display,
                 closing(make_executor(sweep.plan)) as executor,
             ):
-                Search(sweep, source, folder, account, executor, display).run()
-            has_scores = account.winner is not None
-            if has_scores and not _are_comparable(folder, account):
-                account.winner = None
-            if account.winner is not None:
-                write_best(folder, account)
+                Search(sweep, source, folder, sweep_state, executor, display).run()
+            has_scores = sweep_state.winner is not None
+            if has_scores and not _are_comparable(folder, sweep_state):
+                sweep_state.winner = None
+            if sweep_state.winner is not None:
+                write_best(folder, sweep_state)
         except BaseException as error:
-            account.status = "failed" if isinstance(error, Exception) else "paused"
+            sweep_state.status = "failed" if isinstance(error, Exception) else "paused"
             with suppress(OSError):
-                write_sweep(folder, account, with_backup=True)
-            if account.status == "paused":
+                write_sweep(folder, sweep_state, with_backup=True)
+            if sweep_state.status == "paused":
                 print(f"The sweep has stopped. {_AGAIN}", file=sys.stderr)
             raise
-        account.status = "finished" if has_scores else "failed"
+        sweep_state.status = "finished" if has_scores else "failed"
         with suppress(OSError):
             (folder / OUTPUT_FOLDER).rmdir()  # If nothing was printed.
-        account.notes = list(_notes(folder, sweep, account))
-        write_sweep(folder, account, with_backup=True)
+        sweep_state.notes = list(_notes(folder, sweep, sweep_state))
+        write_sweep(folder, sweep_state, with_backup=True)
     if not has_scores:
-        first = account.trials[0]
+        first = sweep_state.trials[0]
         raise RunFailed(f"Every trial in {out} has failed. Trial {first.number}: {first.cause}")
-    return account
+    return sweep_state
 
 
 def _reading_version(folder: Path) -> int:
     """A sweep that has trained goes on under the rules that it began with."""
-    if is_sweep(folder) and (account := read_sweep(folder)).reading_version != LATEST:
-        return account.reading_version if _has_trained(folder, account) else LATEST
+    if is_sweep(folder) and (sweep_state := read_sweep(folder)).reading_version != LATEST:
+        return sweep_state.reading_version if _has_trained(folder, sweep_state) else LATEST
     return LATEST
 
 
-def _are_comparable(folder: Path, account: Account) -> bool:
+def _are_comparable(folder: Path, sweep_state: SweepState) -> bool:
     """By the records, which show what no key does, such as a model with a loss of its own."""
-    if account.ranks_last_weights or len(account.trials) < 2:
+    if sweep_state.ranks_last_weights or len(sweep_state.trials) < 2:
         return True
-    runs, _ = open_trials(folder, account)
-    return not standings(Selection(runs, sweep=account)).caveats([account.monitor])
+    runs, _ = open_trials(folder, sweep_state)
+    return not leaderboard(Selection(runs, sweep=sweep_state)).caveats([sweep_state.monitor])
 
 
-def _open_account(folder: Path, sweep: Sweep, source: Source) -> Account:
+def _open_sweep_state(folder: Path, sweep: Sweep, source: Source) -> SweepState:
     monitor = f"{sweep.monitor.split}.{sweep.monitor.name}"
     pipeline, code = {**source.written, **settings_of(sweep, monitor)}, dict(source.code)
     if not is_sweep(folder):
         _refuse_to_overwrite(folder, has_code=bool(code))
-    elif _has_trained(folder, account := read_sweep(folder)):
-        refuse_changes(account.pipeline, pipeline, account.code, code)
-        account.pipeline = pipeline
-        return account
+    elif _has_trained(folder, sweep_state := read_sweep(folder)):
+        refuse_changes(sweep_state.pipeline, pipeline, sweep_state.code, code)
+        sweep_state.pipeline = pipeline
+        return sweep_state
     else:  # Nothing is lost, and a mistake in the pipeline may have been mended.
-        for run in (run for trial in account.trials for run in trial.runs):
+        for run in (run for trial in sweep_state.trials for run in trial.runs):
             shutil.rmtree(folder / TRIALS_FOLDER / run.name, ignore_errors=True)
-    return Account(
+    return SweepState(
         monitor=monitor,
         reading_version=LATEST,
         pipeline=pipeline,
@@ -124,20 +124,20 @@ def _refuse_to_overwrite(folder: Path, has_code: bool) -> None:
             raise InputError(f"a sweep would overwrite {folder / name}; choose another folder")
 
 
-def _has_trained(folder: Path, account: Account) -> bool:
-    if any(run.scores for trial in account.trials for run in trial.runs):
+def _has_trained(folder: Path, sweep_state: SweepState) -> bool:
+    if any(run.scores for trial in sweep_state.trials for run in trial.runs):
         return True
     # After a kill, the folder may hold runs that the account has not heard of.
     runs = filter(has_record, (folder / TRIALS_FOLDER).glob("*"))
     return any(len(read_record(run).tables["train"]) for run in runs)
 
 
-def _notes(folder: Path, sweep: Sweep, account: Account) -> Iterator[str]:
-    if sweep.trials and len(account.trials) < sweep.trials:
-        yield f"The values allow only {counted(len(account.trials), 'different trial')}."
+def _notes(folder: Path, sweep: Sweep, sweep_state: SweepState) -> Iterator[str]:
+    if sweep.trials and len(sweep_state.trials) < sweep.trials:
+        yield f"The values allow only {counted(len(sweep_state.trials), 'different trial')}."
     crashed = [
         trial.number
-        for trial in account.trials
+        for trial in sweep_state.trials
         if trial.status == "failed" and any(run.crashed for run in trial.runs)
     ]
     if crashed:

@@ -37,11 +37,11 @@ class Sampler:
         return [numbers[start : start + size] for start in range(0, self.count, size)]
 
     def draw(
-        self, wave: range, known: Sequence[Trial], badness: Mapping[int, float]
+        self, wave: range, known: Sequence[Trial], objectives: Mapping[int, float]
     ) -> list[dict[str, Any]]:
         """Options for the part of a wave that comes after the `known` trials.
 
-        `badness` has each trial of the earlier waves by its number. Lower is better.
+        `objectives` has each trial of the earlier waves by its number. Lower is better.
         """
         numbers = [number for number in wave if number > len(known)]
         if self._sweep.trials is None:
@@ -54,12 +54,12 @@ class Sampler:
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         try:
-            return self._ask(numbers, known, badness)
+            return self._ask(numbers, known, objectives)
         finally:
             optuna.logging.set_verbosity(verbosity)
 
     def _ask(
-        self, numbers: Sequence[int], known: Sequence[Trial], badness: Mapping[int, float]
+        self, numbers: Sequence[int], known: Sequence[Trial], objectives: Mapping[int, float]
     ) -> list[dict[str, Any]]:
         import optuna
 
@@ -73,8 +73,8 @@ class Sampler:
         for trial in known if self._learns else ():
             added = add(trial.options)
             # Those of this wave stay untold, and TPE keeps its distance from them.
-            if trial.number in badness:
-                study.tell(added, badness[trial.number])
+            if trial.number in objectives:
+                study.tell(added, objectives[trial.number])
         taken, drawn = {repr(trial.options) for trial in known}, []
         for number in numbers:
             for attempt in itertools.count():

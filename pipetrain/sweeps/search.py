@@ -22,7 +22,14 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
 from pipetrain.pipeline.sweep import Sweep
 from pipetrain.records.reader import has_record, read_record
-from pipetrain.records.sweep import BEST_FILE, TRIALS_FOLDER, Account, Trial, TrialRun, write_sweep
+from pipetrain.records.sweep import (
+    BEST_FILE,
+    TRIALS_FOLDER,
+    SweepState,
+    Trial,
+    TrialRun,
+    write_sweep,
+)
 from pipetrain.sweeps.display import Display
 from pipetrain.sweeps.jobs import Executor, Job, Result, data_options, sample_options
 from pipetrain.sweeps.runs import new_runs, run_options
@@ -43,12 +50,12 @@ class Search:
         sweep: Sweep,
         source: Source,
         folder: Path,
-        account: Account,
+        sweep_state: SweepState,
         executor: Executor,
         display: Display,
     ) -> None:
         self._sweep, self._source, self._folder = sweep, source, folder
-        self._account, self._executor, self._display = account, executor, display
+        self._sweep_state, self._executor, self._display = sweep_state, executor, display
         self._sampler = Sampler(sweep)
         self._mistakes: list[InputError | RunFailed | None] = []
         """For each run that could not be built in this command, the user's mistake if it was."""
@@ -58,30 +65,30 @@ class Search:
         self._written_at, self._seconds_to_write = 0.0, 0.0
 
     def run(self) -> None:
-        account = self._account
-        account.winner, account.notes, account.rungs = None, [], []
-        for trial in account.trials:
+        sweep_state = self._sweep_state
+        sweep_state.winner, sweep_state.notes, sweep_state.rungs = None, [], []
+        for trial in sweep_state.trials:
             trial.status, trial.rung, trial.confirmed, trial.cause = "running", 0, False, None
             for run in trial.runs:
                 run.cause, run.crashed = None if run.crashed else run.cause, False
         for wave in self._sampler.waves():
-            if len(account.trials) < wave[-1]:
+            if len(sweep_state.trials) < wave[-1]:
                 self._draw(wave)
-            self._refuse_other_samples(account.trials[: wave.stop - 1])
-            self._bring(account.trials[wave.start - 1 : wave.stop - 1], 0)
+            self._refuse_other_samples(sweep_state.trials[: wave.stop - 1])
+            self._train_to_rung(sweep_state.trials[wave.start - 1 : wave.stop - 1], 0)
             self._stop_if_none_starts()
-        if finalists := self._halve(account.trials, 0):
-            account.winner = finalists[0].number
+        if finalists := self._halve(sweep_state.trials, 0):
+            sweep_state.winner = finalists[0].number
 
     def _draw(self, wave: range) -> None:
-        trials = self._account.trials
-        badness = {it.number: self._badness_for_sampler(it) for it in trials[: wave.start - 1]}
-        for options in self._sampler.draw(wave, trials, badness):
+        trials = self._sweep_state.trials
+        objectives = {it.number: self._objective(it) for it in trials[: wave.start - 1]}
+        for options in self._sampler.draw(wave, trials, objectives):
             trials.append(Trial(number=len(trials) + 1, options=options))
 
     def _refuse_other_samples(self, trials: Sequence[Trial]) -> None:
         """Before any of a wave trains. Data options that keep the scored samples may be swept."""
-        if self._account.ranks_last_weights or all(trial.runs for trial in trials):
+        if self._sweep_state.ranks_last_weights or all(trial.runs for trial in trials):
             return
         kinds = {repr(sample_options(trial.options)): trial for trial in reversed(trials)}
         if len(kinds) < 2:
@@ -95,14 +102,14 @@ class Search:
         for job, result in self._results(list(jobs)):
             self._samples[jobs[job]] = result.samples
         known = {kinds[kind].number: each for kind, each in self._samples.items() if each}
-        keys = sample_keys(list(known.values()), self._account.monitor)
+        keys = sample_keys(list(known.values()), self._sweep_state.monitor)
         if len(set(keys)) > 1:
             options = [sample_options(trials[number - 1].options) for number in known]
-            raise InputError(_other_samples(self._sweep, self._account.monitor, options))
+            raise InputError(_other_samples(self._sweep, self._sweep_state.monitor, options))
 
     def _stop_if_none_starts(self) -> None:
         """Then the fault is the pipeline's, such as a missing file, and not one of its values."""
-        runs = [run for trial in self._account.trials for run in trial.runs]
+        runs = [run for trial in self._sweep_state.trials for run in trial.runs]
         if len(self._mistakes) == len(runs) and len({run.cause for run in runs}) == 1:
             raise self._mistakes[0] or RunFailed(f"No trial could start: {runs[0].cause}")
 
@@ -112,7 +119,7 @@ class Search:
         confirms = halving is not None and self._sweep.seeds > 1
         if halving is None or all(trial.has_ended for trial in ranked):
             if confirms:
-                self._bring(ranked, rung, "confirm")
+                self._train_to_rung(ranked, rung, "confirm")
             for trial in (ranked := self._ranked(ranked)):
                 trial.status = "finished"
             return ranked
@@ -123,29 +130,31 @@ class Search:
         # If all that are promoted fail, the next best get their turn.
         for start in range(0, len(ranked), count):
             promoted = ranked[start : start + count]
-            self._bring(promoted, rung + 1)
+            self._train_to_rung(promoted, rung + 1)
             if finalists := self._halve(promoted, rung + 1):
                 return finalists
         return []
 
     def _ranked(self, trials: Sequence[Trial]) -> list[Trial]:
-        return sorted((it for it in trials if it.status != "failed"), key=self._account.rank_key)
+        return sorted(
+            (it for it in trials if it.status != "failed"), key=self._sweep_state.rank_key
+        )
 
-    def _badness_for_sampler(self, trial: Trial) -> float:
+    def _objective(self, trial: Trial) -> float:
         """At the first rung and seed, so that more seeds later do not change what was drawn."""
         scores = [run.score(0) for run in trial.runs if run.seed == trial.runs[0].seed]
         if None in scores:
             return math.inf
         mean = fmean(score for score in scores if score is not None)
-        return -mean if self._account.higher_is_better else mean
+        return -mean if self._sweep_state.higher_is_better else mean
 
-    def _bring(
+    def _train_to_rung(
         self, trials: Sequence[Trial], rung: int, role: Literal["search", "confirm"] = "search"
     ) -> None:
         """Have the trials' runs of that role score at a rung, or fail."""
-        account, until = self._account, self._span(rung) if role == "search" else None
-        if until and rung == len(account.rungs):
-            account.rungs.append(str(until))
+        sweep_state, until = self._sweep_state, self._span(rung) if role == "search" else None
+        if until and rung == len(sweep_state.rungs):
+            sweep_state.rungs.append(str(until))
         for trial in trials:
             trial.status = "running"
             trial.runs += new_runs(self._sweep, trial, role)
@@ -163,9 +172,12 @@ class Search:
             trial, run = work[job]
             if result.score is not None:
                 run.scores.append(result.score)
-                run.finished, account.higher_is_better = result.finished, result.higher_is_better
-                if result.column == f"{account.monitor}_total":  # The loss has several terms.
-                    account.monitor = result.column
+                run.finished, sweep_state.higher_is_better = (
+                    result.finished,
+                    result.higher_is_better,
+                )
+                if result.column == f"{sweep_state.monitor}_total":  # The loss has several terms.
+                    sweep_state.monitor = result.column
             else:
                 run.cause, run.crashed = result.cause, result.kind != "failed"
             if result.kind == "unstarted":
@@ -186,7 +198,7 @@ class Search:
     def _check_data(self) -> None:
         """A run compares its data with its kin's, but where a data option is swept it has none."""
         scored = [
-            (trial, run) for trial in self._account.trials for run in trial.runs if run.scores
+            (trial, run) for trial in self._sweep_state.trials for run in trial.runs if run.scores
         ]
         kept = [(trial, run) for trial, run in scored if has_record(self._folder_of(run))]
         if not kept or not data_options(self._sweep.values):
@@ -204,7 +216,7 @@ class Search:
         self._is_stale |= changed
         pause = 20 * self._seconds_to_write if self._is_stale else _MOST_SILENT_SECONDS
         if began - self._written_at >= pause:
-            write_sweep(self._folder, self._account)
+            write_sweep(self._folder, self._sweep_state)
             self._is_stale, self._written_at = False, time.monotonic()
             self._seconds_to_write = self._written_at - began
 
@@ -252,7 +264,7 @@ class Search:
             return [(_kin(trial), *each) for each in [("fold", run.fold), (), ("seed", run.seed)]]
 
         first: dict[tuple[object, ...], list[Path]] = {}
-        for trial in self._account.trials:
+        for trial in self._sweep_state.trials:
             for run in trial.runs:
                 for key in keys(trial, run):
                     if len(folders := first.setdefault(key, [])) < _MOST_PEERS:
@@ -262,7 +274,10 @@ class Search:
     def _job(self, trial: Trial, run: TrialRun, until: Span | None, peers: list[Path]) -> Job:
         monitor, options = self._sweep.monitor, run_options(self._sweep, trial, run)
         direction = {True: "max ", False: "min ", None: ""}[monitor.higher_is_better]
-        text, version = f"{direction}{monitor.split}.{monitor.name}", self._account.reading_version
+        text, version = (
+            f"{direction}{monitor.split}.{monitor.name}",
+            self._sweep_state.reading_version,
+        )
         folder = self._folder_of(run)
         return Job(self._source, options, folder, text, until, peers, reading_version=version)
 

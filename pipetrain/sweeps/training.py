@@ -35,7 +35,7 @@ from pipetrain.toolkit.disk_errors import disk_fault, in_words
 from pipetrain.training.building.optimizers import training_builder
 from pipetrain.training.launch import train_plan
 from pipetrain.training.loop import NonFiniteLoss
-from pipetrain.training.saving.warm_start import carried_on
+from pipetrain.training.saving.warm_start import inherited_on_resume
 
 _SECONDS_FOR_AN_ORPHAN = 60
 _HARMLESS = ("data.", "reporters.", "savers.", "run.device", "run.weights", "loader.workers")
@@ -106,7 +106,7 @@ def _check_data(job: Job, plan: Plan) -> None:
         training_builder(plan, job.folder, Log(True), Strategy()),
     )
     with reading_as(record.attributes), builder.switches.applied():
-        prepared = prepare_data(builder, None, carried_on(plan, job.folder, record))
+        prepared = prepare_data(builder, None, inherited_on_resume(plan, job.folder, record))
         refuse_other_data(plan, prepared, job.peers)
 
 
@@ -129,8 +129,8 @@ def _samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
 def _for_the_job(plan: Plan, job: Job, kept: KeptData | None, watcher: _Watcher) -> Plan:
     """Nothing of this is stored, so the run's own pipeline is an ordinary one."""
 
-    def prepare(builder: Builder, classes: Sequence[str] | None, carried: Any) -> PreparedData:
-        prepared = (kept and kept.take(builder)) or prepare_data(builder, classes, carried)
+    def prepare(builder: Builder, classes: Sequence[str] | None, inherited: Any) -> PreparedData:
+        prepared = (kept and kept.take(builder)) or prepare_data(builder, classes, inherited)
         refuse_other_data(plan, prepared, job.peers)
         return prepared
 
@@ -178,7 +178,7 @@ def _remarks(record: Record) -> Iterator[str]:
         if event["kind"] == "note":
             yield event["detail"]["message"]
         elif event["kind"] == "audit":
-            yield from audit.in_words(event["detail"])
+            yield from audit.describe_audit(event["detail"])
 
 
 def _was_altered(record: Record, plan: Plan) -> bool:

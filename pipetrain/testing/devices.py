@@ -13,7 +13,7 @@ from pipetrain.api.span import Span
 from pipetrain.build.stored_plan import Overrides
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.records.reader import has_record, read_record
-from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, trial_plan
+from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, short_plan
 from pipetrain.testing.simulation.gpu import Gpu
 from pipetrain.testing.simulation.runtime import installed
 from pipetrain.training.loop import Loop
@@ -70,7 +70,7 @@ def check_device(
 def _attempt(
     pipeline: Pipeline, overrides: Overrides, folder: Path, device: str, until: int | None
 ) -> bool:
-    plan = trial_plan(pipeline, overrides)
+    plan = short_plan(pipeline, overrides)
     compiled = plan.run.compile and device != "cpu"  # There it would be real, and slow.
     plan = replace(plan, run=replace(plan.run, device=device, compile=compiled))
     session = quiet_session(plan, folder, read_record(folder) if has_record(folder) else None)

@@ -17,7 +17,7 @@ from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.pipeline.plan import Component
 from pipetrain.records.reader import read_record
 from pipetrain.testing.digests import Digests, differences, digests
-from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, title, trial_plan
+from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, short_plan, title
 from pipetrain.training.session import Session
 
 _MAIN_METHODS = {"reporters": "report", "savers": "save"}
@@ -28,7 +28,7 @@ _HEADING = "Observing changes training"
 def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
     """No reporter or saver fails, or changes the weights, gradients, optimizers or batch."""
     __tracebackhide__ = True
-    plan = trial_plan(pipeline, overrides)
+    plan = short_plan(pipeline, overrides)
     observers = [each for section in _MAIN_METHODS for each in plan.sections[section].values()]
     if not observers:
         return
@@ -58,7 +58,7 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
         raise_reporters_errors(observed)
 
         # A factory, or a hook that it puts on a model, acts outside the calls watched above.
-        plan = trial_plan(pipeline, overrides).with_sections(reporters={}, savers={})
+        plan = short_plan(pipeline, overrides).with_sections(reporters={}, savers={})
         alone = quiet_session(plan, Path(scratch, "alone"))
         alone.train()
         names = ", ".join(map(title, observers))

@@ -21,8 +21,8 @@ from pipetrain.testing.short_runs import (
     fresh_plan,
     raise_reporters_errors,
     refuse,
+    short_plan,
     title,
-    trial_plan,
 )
 from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
@@ -42,7 +42,7 @@ def check_resume(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
 def check_state(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
     """What each component saves comes back from a safe load, and the run then goes on."""
     __tracebackhide__ = True
-    plan = trial_plan(pipeline, overrides)
+    plan = short_plan(pipeline, overrides)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         try:
@@ -60,7 +60,7 @@ def check_state(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
             raise AssertionError(f"The pipeline ended before its step {STEPS // 2}; let it go on.")
         latest = max(reversed(list(points)), key=points.__getitem__)
         saved = torch.load(folder / latest, weights_only=True)
-        resumed = quiet_session(trial_plan(pipeline, overrides), folder, record)
+        resumed = quiet_session(short_plan(pipeline, overrides), folder, record)
         loaded = contents.capture(resumed.state, contents.rng_and_modes(resumed.state))
         faults = [
             f"{path} is not what was saved; load_state_dict must restore all of state_dict"

@@ -25,7 +25,7 @@ def fresh_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
     return load_plan(*copy.deepcopy((source, overrides)))
 
 
-def trial_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
+def short_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
     """A few steps, in which the reporters and savers that the pipeline names all come round."""
     plan = fresh_plan(pipeline, overrides)
     observers = {

@@ -14,9 +14,9 @@ from pipetrain.data.splits import overlap
 from pipetrain.data.splits.assignment import Assignment
 from pipetrain.data.splits.field_leaks import field_leaks
 from pipetrain.data.splits.fields import field_times
-from pipetrain.data.splits.history import History, Recognised, enough_are_sure
-from pipetrain.data.splits.sample_hashes import Identity, Split
-from pipetrain.data.splits.split import Carver
+from pipetrain.data.splits.history import History, SampleMatch, enough_are_sure
+from pipetrain.data.splits.sample_hashes import SampleHashes, Split
+from pipetrain.data.splits.split import SplitMaker
 from pipetrain.inference.models import TrainedRun
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
@@ -40,14 +40,16 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     if (task := trained.saved["data"]["task"]) != prepared.info.task:
         place = trained.builder.plan.locate("data")
         raise InputError(f"{place}: the model was trained for {task}, and this data is not")
-    identity, history = prepared.assignment.identity, trained.history
-    known, same_settings = history.recognise(identity), settings == history.settings
+    sample_hashes, history = prepared.assignment.sample_hashes, trained.history
+    known, same_settings = history.recognise(sample_hashes), settings == history.settings
     as_trained = same_settings and not known.changes
     with reading_as(trained.attributes):
-        codes = prepared.assignment.split if as_trained else Carver(identity, settings).carve()
+        codes = (
+            prepared.assignment.split if as_trained else SplitMaker(sample_hashes, settings).carve()
+        )
     if asked in (None, "test") and (late := _late_test(trained, known)) is not None:
         return late
-    splits = identity.apply(codes)
+    splits = sample_hashes.apply(codes)
     split = asked or list(splits)[-1]
     if split not in splits:
         raise InputError(f'the data has no "{split}" split; {choices(splits)}')
@@ -58,25 +60,25 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     samples, code = splits[split], SPLITS.index(split)
     chosen, trained_on, doubt = codes == code, code == TRAIN, known.doubt
     if as_trained or not isinstance(samples, IndexedSplit):
-        doubt = doubt or (None if trained_on else overlap.doubts(identity, codes).get(split))
-        if not (trained_on or doubt) and (chosen & known.unsure(identity)).any():
+        doubt = doubt or (None if trained_on else overlap.doubts(sample_hashes, codes).get(split))
+        if not (trained_on or doubt) and (chosen & known.unsure(sample_hashes)).any():
             doubt = known.why_unsure
-        notes += _left_out_by_the_run(identity, codes, code, settings)
+        notes += _left_out_by_the_run(sample_hashes, codes, code, settings)
     else:
         as_stored = same_settings and history.stored is not None
-        chosen = _reconsidered(chosen, code, known, identity, as_stored, asked is None)
+        chosen = _reconsidered(chosen, code, known, sample_hashes, as_stored, asked is None)
         trained_on = code == TRAIN and bool((known.was[chosen] == TRAIN).any())
         if not trained_on:
-            chosen, unsure = _never_trained_on(chosen, code, known, identity, history, notes)
+            chosen, unsure = _never_trained_on(chosen, code, known, sample_hashes, history, notes)
             if not chosen.any():
                 left = f"No {split} sample is left that the weights never trained on."
                 raise InputError(" ".join([*notes, left]))
-            doubt = doubt or unsure or overlap.why_not_compared(identity, split, chosen)
+            doubt = doubt or unsure or overlap.why_not_compared(sample_hashes, split, chosen)
             notes += [] if doubt else [_about(chosen, known)]
-        samples = identity.apply(np.where(chosen, code, UNUSED).astype(np.int8))[split]
+        samples = sample_hashes.apply(np.where(chosen, code, UNUSED).astype(np.int8))[split]
 
     if not (trained_on or doubt) and code != TRAIN:
-        doubt = _about_ids(chosen, code, known, identity, settings)
+        doubt = _about_ids(chosen, code, known, sample_hashes, settings)
     samples = _of_known_classes(trained, split, samples, notes)
     if trained_on:
         notes.append("This is not a held-out score: the weights have trained on these samples.")
@@ -85,7 +87,7 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     return Scored(split, samples, not (trained_on or doubt), notes)
 
 
-def _late_test(trained: TrainedRun, known: Recognised) -> Scored | None:
+def _late_test(trained: TrainedRun, known: SampleMatch) -> Scored | None:
     """A test split that the data loads on demand, compared with its train split as that is now."""
     prepared = trained.data.prepared
     with reading_as(trained.attributes):
@@ -93,28 +95,36 @@ def _late_test(trained: TrainedRun, known: Recognised) -> Scored | None:
         if loaded is prepared or "test" not in loaded.splits:
             return None
         assignment = loaded.assignment
-        doubt = known.doubt or overlap.doubts(assignment.identity, assignment.split).get("test")
+        doubt = known.doubt or overlap.doubts(assignment.sample_hashes, assignment.split).get(
+            "test"
+        )
     if known.changes:
         doubt = doubt or f"the data has changed since training: {'; '.join(known.changes)}"
-    notes = list(overlap.in_words({k: v for k, v in assignment.left_out.items() if k == "test"}))
+    notes = list(overlap.describe({k: v for k, v in assignment.left_out.items() if k == "test"}))
     notes += [f"This score is not shown to be held out: {doubt}."] if doubt else []
     return Scored("test", loaded.splits["test"], not doubt, notes)
 
 
 def _about_ids(
-    chosen: Mask, code: int, known: Recognised, identity: Identity, settings: SplitSettings
+    chosen: Mask,
+    code: int,
+    known: SampleMatch,
+    sample_hashes: SampleHashes,
+    settings: SplitSettings,
 ) -> str | None:
     """The audit's doubt about ids that the chosen samples share with the trained ones."""
     codes = np.select([chosen, known.was == TRAIN], [code, TRAIN], UNUSED).astype(np.int8)
-    if identity.split_by.time is not None or not (codes == TRAIN).any():
+    if sample_hashes.split_by.time is not None or not (codes == TRAIN).any():
         return None
-    return id_doubts(field_leaks(Assignment(identity, codes), settings), settings).get(SPLITS[code])
+    return id_doubts(field_leaks(Assignment(sample_hashes, codes), settings), settings).get(
+        SPLITS[code]
+    )
 
 
 def _left_out_by_the_run(
-    identity: Identity, codes: Codes, code: int, settings: SplitSettings
+    sample_hashes: SampleHashes, codes: Codes, code: int, settings: SplitSettings
 ) -> list[str]:
-    own = codes[identity.source == code]
+    own = codes[sample_hashes.source == code]
     if code == TRAIN or settings.subset or not ((own == code).any() and (own == UNUSED).any()):
         return []
     return [
@@ -126,8 +136,8 @@ def _left_out_by_the_run(
 def _reconsidered(
     carved: Mask,
     code: int,
-    known: Recognised,
-    identity: Identity,
+    known: SampleMatch,
+    sample_hashes: SampleHashes,
     as_stored: bool,
     implicit: bool,
 ) -> Mask:
@@ -135,7 +145,7 @@ def _reconsidered(
 
     The split is `implicit` if the user did not name it.
     """
-    was, in_pool = known.by_group(identity), identity.source == TRAIN
+    was, in_pool = known.by_group(sample_hashes), sample_hashes.source == TRAIN
     if not (as_stored and in_pool[carved].all()):
         return carved
     # A new sample of the other held-out split's groups belongs there.
@@ -149,8 +159,8 @@ def _reconsidered(
 def _never_trained_on(
     wanted: Mask,
     code: int,
-    known: Recognised,
-    identity: Identity,
+    known: SampleMatch,
+    sample_hashes: SampleHashes,
     history: History,
     notes: list[str],
 ) -> tuple[Mask, str | None]:
@@ -163,16 +173,16 @@ def _never_trained_on(
             chosen[samples] = False
 
     trained = known.was == TRAIN
-    copies = overlap.sharing(overlap.same_samples(identity), chosen, trained)
+    copies = overlap.sharing(overlap.same_samples(sample_hashes), chosen, trained)
     leave_out(trained | copies, "that were trained on")
-    leave_out(known.in_groups_of(TRAIN, identity), "of groups that were trained on")
-    leave_out(_in_the_training_period(known, identity), "from the period that was trained on")
+    leave_out(known.in_groups_of(TRAIN, sample_hashes), "of groups that were trained on")
+    leave_out(_in_the_training_period(known, sample_hashes), "from the period that was trained on")
     if code == TEST and (validated := chosen & (known.was == VALID)).any():
         if validated[chosen].all():
             doubt = "the run validated on these samples"
         else:
             leave_out(validated, "that the run validated on")
-    if (unsure := chosen & known.unsure(identity)).any():
+    if (unsure := chosen & known.unsure(sample_hashes)).any():
         held_then = history.stored.samples.split == code if history.stored else wanted
         if enough_are_sure(chosen & ~unsure, held_then):
             leave_out(unsure, f"new, because {known.why_unsure}")
@@ -184,16 +194,16 @@ def _never_trained_on(
     return chosen, doubt
 
 
-def _in_the_training_period(known: Recognised, identity: Identity) -> Mask:
+def _in_the_training_period(known: SampleMatch, sample_hashes: SampleHashes) -> Mask:
     """In a split by time, new samples of the data's train split that are not after all trained."""
-    early, pool = np.zeros(len(known.was), bool), identity.source == TRAIN
-    if (time := identity.split_by.time) is not None:
-        ranks, _ = field_times(identity.indexed["train"], time)
+    early, pool = np.zeros(len(known.was), bool), sample_hashes.source == TRAIN
+    if (time := sample_hashes.split_by.time) is not None:
+        ranks, _ = field_times(sample_hashes.indexed["train"], time)
         early[pool] = ranks <= ranks[known.was[pool] == TRAIN].max(initial=-1)
     return early & known.new
 
 
-def _about(chosen: Mask, known: Recognised) -> str:
+def _about(chosen: Mask, known: SampleMatch) -> str:
     count, new = np.count_nonzero(chosen), np.count_nonzero(chosen & known.new)
     return (
         f"Scoring only samples that the weights never trained on: {count - new:,} from before, "
@@ -207,7 +217,7 @@ def _of_known_classes(trained: TrainedRun, split: str, samples: Split, notes: li
     samples = replace(samples, collator=prepared.splits["train"].collator)
     if not known or (classes := list(prepared.info.classes)) == known:
         return samples
-    can_be_left_out = prepared.assignment.identity.labelled and classes[: len(known)] == known
+    can_be_left_out = prepared.assignment.sample_hashes.labelled and classes[: len(known)] == known
     if can_be_left_out and isinstance(samples, IndexedSplit):
         kept = samples.labels < len(known)
         if not kept.all():

@@ -92,15 +92,17 @@ class Session:
                 builder = training_builder(strategy.local_plan(plan), folder, log, strategy)
                 stack.enter_context(builder.switches.applied())
                 parent = None if record else warm_start.Parent.open(plan)
-                carried = (
-                    warm_start.carried_on(plan, folder, record)
+                inherited = (
+                    warm_start.inherited_on_resume(plan, folder, record)
                     if record
-                    else warm_start.carried_from(plan, parent)
+                    else warm_start.inherited_from_parent(plan, parent)
                 )
-            data = strategy.local_rank0_first(lambda: build_data(builder, classes, carried=carried))
+            data = strategy.local_rank0_first(
+                lambda: build_data(builder, classes, inherited=inherited)
+            )
             compare_data(strategy, plan, data.prepared)
             # Said at once, since they may explain why a component is refused.
-            for line in () if record else data.prepared.carried_notes:
+            for line in () if record else data.prepared.inherited_notes:
                 log.say(line)
             if record:
                 strategy.on_rank0(lambda: pending.finish(folder, record))

@@ -11,11 +11,11 @@ from scipy import stats
 from training_kit import points, small
 
 import pipetrain
-from pipetrain.analysis.leaderboard import standings
+from pipetrain.analysis.leaderboard import leaderboard
 from pipetrain.analysis.opening import open_selection
 from pipetrain.analysis.plot import plot
 from pipetrain.records.record import make_rows
-from pipetrain.records.sweep import Account, Trial, TrialRun, write_sweep
+from pipetrain.records.sweep import SweepState, Trial, TrialRun, write_sweep
 
 FALL = np.linspace(1, 0, 10)
 
@@ -46,7 +46,7 @@ def said(capsys, *arguments):
 
 def drawn(folder, *columns, **options):
     selection = open_selection([folder])
-    return plot(selection.runs, columns, ranked=standings(selection), **options)
+    return plot(selection.runs, columns, ranked=leaderboard(selection), **options)
 
 
 def test_seeds_are_grouped_best_first_with_students_interval(tmp_path, capsys):
@@ -164,19 +164,19 @@ def sweep(tmp_path):
         trial.status, trial.rung, trial.confirmed = status, 0, False
     trials[3].cause, trials[3].runs[0].scores = "the loss is <nan>", []
     rungs = ["1 epochs", "3 epochs", "9 epochs"]
-    account = Account(
+    sweep_state = SweepState(
         monitor="valid.loss", higher_is_better=False, status="finished", winner=2, rungs=rungs
     )
-    account.trials = trials
-    write_sweep(folder, account)
-    return folder, account
+    sweep_state.trials = trials
+    write_sweep(folder, sweep_state)
+    return folder, sweep_state
 
 
 def test_a_sweep_is_ranked_as_its_account_says(sweep, capsys):
-    folder, account = sweep
+    folder, sweep_state = sweep
     result = as_json(capsys, "show", folder)
     groups = result["groups"]
-    assert [each["trial"] for each in groups] == [each.number for each in account.standings()]
+    assert [each["trial"] for each in groups] == [each.number for each in sweep_state.leaderboard()]
     assert [each["mean"] for each in groups] == pytest.approx([0.375, 0.55, 0.1, None])
     assert (groups[0]["runs"], groups[0]["left_out"]) == (["002-seed1", "002-seed2"], ["002-seed0"])
     assert [each["steps"][0] for each in groups] == [1000, 1000, 100, None]
@@ -199,11 +199,11 @@ def test_only_a_sweeps_winner_has_test_scores(sweep, capsys):
 
 
 def test_a_trial_is_judged_at_its_rung_though_a_run_is_past_it(sweep, capsys):
-    folder, account = sweep
-    first = account.trials[0]
+    folder, sweep_state = sweep
+    first = sweep_state.trials[0]
     first.status, first.rung, first.confirmed, first.runs = "running", 1, False, first.runs[:1]
-    account.status, account.winner = "paused", None
-    write_sweep(folder, account)
+    sweep_state.status, sweep_state.winner = "paused", None
+    write_sweep(folder, sweep_state)
     group = as_json(capsys, "show", folder, "--sort", "accuracy")["groups"][1]
     assert (group["trial"], group["steps"], group["mean"]) == (1, [300], pytest.approx(0.3))
     text = said(capsys, folder)

@@ -22,8 +22,8 @@ from training_kit import (
 import pipetrain
 from pipetrain import InputError
 from pipetrain.data.samples import Collator, IndexedSplit
-from pipetrain.data.splits.sample_hashes import Identity
-from pipetrain.data.splits.split import Carver
+from pipetrain.data.splits.sample_hashes import SampleHashes
+from pipetrain.data.splits.split import SplitMaker
 from pipetrain.pipeline.settings import SplitSettings
 
 
@@ -33,8 +33,10 @@ def numbered(labels):
 
 
 def carved(labels, **options):
-    identity = Identity({"train": IndexedSplit.of(numbered(labels), Collator())}, labelled=True)
-    splits = identity.apply(Carver(identity, SplitSettings(**options)).carve())
+    sample_hashes = SampleHashes(
+        {"train": IndexedSplit.of(numbered(labels), Collator())}, labelled=True
+    )
+    splits = sample_hashes.apply(SplitMaker(sample_hashes, SplitSettings(**options)).carve())
     return {name: samples.rows.tolist() for name, samples in splits.items()}
 
 

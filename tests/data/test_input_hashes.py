@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 from pipetrain.data import input_hashes
 from pipetrain.data.samples import Collator, IndexedSplit
-from pipetrain.data.splits.sample_hashes import Identity
+from pipetrain.data.splits.sample_hashes import SampleHashes
 
 ORIGINAL = torch.cat([torch.arange(300), torch.arange(0, 300, 10)])
 X = torch.randn(300, 4, generator=torch.Generator().manual_seed(0))[ORIGINAL]
@@ -42,9 +42,11 @@ def padded(items):
     return pad_sequence([x for x, _ in items], batch_first=True), torch.stack([y for _, y in items])
 
 
-def identity_of(collate=None, **datasets):
+def sample_hashes_of(collate=None, **datasets):
     collator = Collator(collate=collate)
-    return Identity({name: IndexedSplit.of(it, collator) for name, it in datasets.items()}, True)
+    return SampleHashes(
+        {name: IndexedSplit.of(it, collator) for name, it in datasets.items()}, True
+    )
 
 
 def same_partition(one, other):
@@ -72,18 +74,20 @@ def ragged(index):
     ],
 )
 def test_copies_and_only_copies_share_a_hash(dataset, collate):
-    assert same_partition(identity_of(collate, train=dataset).copies, ORIGINAL.numpy())
+    assert same_partition(sample_hashes_of(collate, train=dataset).copies, ORIGINAL.numpy())
 
 
 def test_a_list_is_compared_with_tensors():
-    identity = identity_of(train=TensorDataset(X[:300], Y[:300]), test=[(x, 0) for x in X[300:]])
-    assert same_partition(identity.copies, ORIGINAL.numpy())
+    sample_hashes = sample_hashes_of(
+        train=TensorDataset(X[:300], Y[:300]), test=[(x, 0) for x in X[300:]]
+    )
+    assert same_partition(sample_hashes.copies, ORIGINAL.numpy())
 
 
 def test_reading_leaves_every_generator_as_it_was():
     dataset, noisy = OwnNoise(), Items(lambda at: (X[at] + torch.randn(4), Y[at]))
     before = torch.get_rng_state()
-    assert identity_of(train=dataset, valid=noisy).inputs is not None
+    assert sample_hashes_of(train=dataset, valid=noisy).inputs is not None
     assert torch.equal(torch.get_rng_state(), before)
     assert dataset.noise.normal() == np.random.default_rng(1).normal()
 
@@ -91,8 +95,8 @@ def test_reading_leaves_every_generator_as_it_was():
 def test_a_dataset_with_state_or_too_many_samples_is_not_read():
     stateful, huge = Items(None), Items(None, input_hashes.MOST_SAMPLES + 1)
     stateful.state_dict = lambda: {"count": 0}
-    assert "state" in identity_of(train=stateful).why_no_inputs
-    assert "too large" in identity_of(train=huge).why_no_inputs
+    assert "state" in sample_hashes_of(train=stateful).why_no_inputs
+    assert "too large" in sample_hashes_of(train=huge).why_no_inputs
 
 
 def test_a_slow_machine_finds_the_same_copies(monkeypatch):
@@ -100,14 +104,14 @@ def test_a_slow_machine_finds_the_same_copies(monkeypatch):
     with monkeypatch.context() as patched:
         for clock in ("monotonic", "perf_counter", "time"):
             patched.setattr(time, clock, hours.__next__)
-        hashes = identity_of(train=Items(lambda at: (X[at], Y[at]))).inputs
+        hashes = sample_hashes_of(train=Items(lambda at: (X[at], Y[at]))).inputs
     assert (hashes == hashes[ORIGINAL]).all()
     assert len(set(hashes)) == 300
 
 
 def test_noise_that_cannot_be_seeded_gives_no_hashes():
     dataset = Items(lambda at: (X[at] + np.random.default_rng().normal(), Y[at]))
-    assert identity_of(train=dataset).inputs is None
+    assert sample_hashes_of(train=dataset).inputs is None
 
 
 def table(kind):
@@ -148,13 +152,13 @@ def table(kind):
     ],
 )
 def test_categories_are_few_inputs(kind):
-    identity = identity_of(train=TensorDataset(*map(torch.tensor, table(kind))))
-    assert identity.has_few_inputs
-    assert identity.copies is None
+    sample_hashes = sample_hashes_of(train=TensorDataset(*map(torch.tensor, table(kind))))
+    assert sample_hashes.has_few_inputs
+    assert sample_hashes.copies is None
 
 
 @pytest.mark.parametrize(
     "kind", ["tenfold", "tenfold, one column", "tenfold answers", "ten labels each", "oversampled"]
 )
 def test_copies_are_not_few_inputs(kind):
-    assert not identity_of(train=TensorDataset(*map(torch.tensor, table(kind)))).has_few_inputs
+    assert not sample_hashes_of(train=TensorDataset(*map(torch.tensor, table(kind)))).has_few_inputs

@@ -36,10 +36,10 @@ def in_this_process(monkeypatch):
 
 def test_each_run_is_the_ordinary_run_and_no_step_is_trained_twice():
     pipeline(HALVING)
-    account = sweep_here()
-    for trial in account.trials:
+    sweep_state = sweep_here()
+    for trial in sweep_state.trials:
         run = run_of(trial.runs[0].name)
-        until = None if trial.status == "finished" else account.rungs[trial.rung]
+        until = None if trial.status == "finished" else sweep_state.rungs[trial.rung]
         plain = pipetrain.train("sweep.toml", overrides=trial.options, until=until, quiet=True)
         assert_same_run(run, plain)
         losses = plain.summary["valid"].set_index("epoch")["loss"]
@@ -47,7 +47,7 @@ def test_each_run_is_the_ordinary_run_and_no_step_is_trained_twice():
         steps = run.events.groupby("kind")["step"].agg(list)
         assert steps.get("resume", []) == steps["pause"][: trial.rung]
     best = pipetrain.train("out/best.toml", quiet=True)
-    assert_same_run(best, run_of(account.standings()[0].runs[0].name))
+    assert_same_run(best, run_of(sweep_state.leaderboard()[0].runs[0].name))
 
 
 def test_grouped_cross_validation_over_seeds_needs_no_python(capsys):
@@ -90,10 +90,10 @@ def test_failures_are_recorded_with_their_causes_and_local_code_goes_with_the_wi
         "model.width" = [13, 4]
     """)
     status, printed, _ = command(capsys, "sweep", "sweep.toml", "--out", "out")
-    account = read_sweep(Path("out"))
-    assert (status, account.winner) == (0, 4)
-    assert account.trials[0].cause.startswith("AssertionError: unlucky")
-    assert account.trials[1].cause == "it diverged: loss became nan at step 2"
+    sweep_state = read_sweep(Path("out"))
+    assert (status, sweep_state.winner) == (0, 4)
+    assert sweep_state.trials[0].cause.startswith("AssertionError: unlucky")
+    assert sweep_state.trials[1].cause == "it diverged: loss became nan at step 2"
     assert "unlucky" in printed
     Path("net.py").unlink()
     assert_same_run(pipetrain.train("out/best.toml", quiet=True), run_of("004-seed0"))
@@ -186,7 +186,7 @@ def test_a_run_that_was_resumed_by_hand_keeps_its_place_unless_it_was_changed():
     shutil.copytree("out", "changed")
     pipetrain.resume(f"out/trials/{name}", quiet=True)
     extended = sweep_here("sweep.trials=8")
-    assert [t.scores for t in extended.standings()] == [t.scores for t in whole.standings()]
+    assert [t.scores for t in extended.leaderboard()] == [t.scores for t in whole.leaderboard()]
 
     pipetrain.resume(f"changed/trials/{name}", overrides={"optimizer.lr": 0.5}, quiet=True)
     with pytest.raises(InputError, match="was resumed with other options"):
@@ -195,7 +195,7 @@ def test_a_run_that_was_resumed_by_hand_keeps_its_place_unless_it_was_changed():
 
 def test_a_run_that_stops_early_keeps_its_score():
     pipeline(f'schedules.stop = {{ use = "early_stop", patience = 1, min_delta = 9 }}\n{HALVING}')
-    winner = sweep_here("run.length=16 epochs").standings()[0]
+    winner = sweep_here("run.length=16 epochs").leaderboard()[0]
     run = run_of(winner.runs[0].name)
     assert events(run, "stop")
     assert winner.scores == [run.summary["valid"]["loss"].min()]
@@ -219,9 +219,9 @@ def test_a_folder_that_is_in_use_is_refused(taken, problem, capsys):
 def test_on_a_gpu():
     pipeline(HALVING)
     with simulated_gpu("cuda"):
-        account = sweep_here("sweep.trials=2")
-    assert run_of(account.standings()[0].runs[0].name).attributes["device"].startswith("cuda")
-    assert account.winner == sweep_here("sweep.trials=2", out="cpu").winner
+        sweep_state = sweep_here("sweep.trials=2")
+    assert run_of(sweep_state.leaderboard()[0].runs[0].name).attributes["device"].startswith("cuda")
+    assert sweep_state.winner == sweep_here("sweep.trials=2", out="cpu").winner
 
 
 def test_a_stored_sweep_is_extended():

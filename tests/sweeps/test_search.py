@@ -101,15 +101,15 @@ def test_a_grid_has_every_combination_in_order_on_every_seed_and_fold():
 
 def test_halving_promotes_as_a_plain_loop_does():
     pipeline(SEARCH)
-    account = sweep()
-    left, reached = account.trials, {}
+    sweep_state = sweep()
+    left, reached = sweep_state.trials, {}
     for rung, epochs in enumerate([1, 3, 9, 27]):
         reached |= {trial.number: rung for trial in left}
         left = sorted(left, key=lambda trial: (-score(trial.options, epochs), trial.number))
         left = left[: max(len(left) // 3, 1)]
-    assert {trial.number: trial.rung for trial in account.trials} == reached
-    assert account.winner == left[0].number
-    assert Counter(trial.status for trial in account.trials) == {"cut": 26, "finished": 1}
+    assert {trial.number: trial.rung for trial in sweep_state.trials} == reached
+    assert sweep_state.winner == left[0].number
+    assert Counter(trial.status for trial in sweep_state.trials) == {"cut": 26, "finished": 1}
 
 
 def test_the_winner_is_chosen_on_new_seeds_alone():
@@ -119,10 +119,10 @@ def test_the_winner_is_chosen_on_new_seeds_alone():
         return Result("done", score=made_up, finished=epochs == 27, higher_is_better=True)
 
     pipeline(SEARCH)
-    account = sweep("sweep.seeds=3", executor=MadeUp(fault=lucky_once))
-    second, first = sorted(account.trials, key=lambda trial: trial.options["optimizer.lr"])[-2:]
-    assert account.standings()[:2] == [second, first]
-    assert account.winner == second.number
+    sweep_state = sweep("sweep.seeds=3", executor=MadeUp(fault=lucky_once))
+    second, first = sorted(sweep_state.trials, key=lambda trial: trial.options["optimizer.lr"])[-2:]
+    assert sweep_state.leaderboard()[:2] == [second, first]
+    assert sweep_state.winner == second.number
     assert [run.seed for run in second.judged_by] == [1, 2, 3]
 
 
@@ -142,7 +142,7 @@ def test_raising_trials_gives_the_search_that_the_higher_number_would_have():
     pipeline(SEARCH)
     sweep("sweep.trials=11")
     extended, whole = sweep(executor=(executor := MadeUp())), sweep(out="whole")
-    for ours, theirs in zip(extended.standings(), whole.standings(), strict=True):
+    for ours, theirs in zip(extended.leaderboard(), whole.leaderboard(), strict=True):
         assert (ours.number, ours.options, ours.status) == (
             theirs.number,
             theirs.options,
@@ -169,23 +169,23 @@ def test_a_search_repeats_no_trial_and_says_when_it_has_run_out():
         "optimizer.lr" = { low = 0.1, high = 0.3, step = 0.1 }
         "loader.batch_size" = { low = 2, high = 5 }
     """)
-    account = sweep()
-    drawn = sorted(tuple(trial.options.values()) for trial in account.trials)
+    sweep_state = sweep()
+    drawn = sorted(tuple(trial.options.values()) for trial in sweep_state.trials)
     assert drawn == list(product([0.1, 0.2, 0.3], [2, 3, 4, 5]))
-    assert account.notes == ["The values allow only 12 different trials."]
+    assert sweep_state.notes == ["The values allow only 12 different trials."]
 
 
 def test_when_all_that_are_promoted_fail_the_next_best_get_their_turn():
     pipeline(SEARCH)
-    first = sweep("sweep.trials=3").standings()
+    first = sweep("sweep.trials=3").leaderboard()
 
     def fault(job, epochs):
         is_leader = job.folder.name == first[0].runs[0].name
         return Result("failed", "it diverged") if is_leader and epochs > 3 else None
 
-    account = sweep("sweep.trials=3", out="failing", executor=MadeUp(fault=fault))
-    assert account.winner == first[1].number
-    assert (account.standings()[-1].number, account.standings()[-1].cause) == (
+    sweep_state = sweep("sweep.trials=3", out="failing", executor=MadeUp(fault=fault))
+    assert sweep_state.winner == first[1].number
+    assert (sweep_state.leaderboard()[-1].number, sweep_state.leaderboard()[-1].cause) == (
         first[0].number,
         "it diverged",
     )
@@ -209,13 +209,16 @@ def test_a_crash_is_tried_again_and_then_recorded_until_the_next_command():
         decisions(sweep("sweep.trials=3", out="a", executor=crashing("002-seed0", 3))) == unbroken
     )
 
-    account = sweep("sweep.trials=3", out="b", executor=crashing("002-seed0", 4))
-    assert (account.trials[1].status, account.trials[1].cause) == ("failed", "it was killed")
-    assert "will try trial 2 again" in account.notes[0]
+    sweep_state = sweep("sweep.trials=3", out="b", executor=crashing("002-seed0", 4))
+    assert (sweep_state.trials[1].status, sweep_state.trials[1].cause) == (
+        "failed",
+        "it was killed",
+    )
+    assert "will try trial 2 again" in sweep_state.notes[0]
     # Trial 3 has meanwhile gone further in its place, which is not held for it or against it.
     again = sweep("sweep.trials=3", out="b")
-    assert [(it.number, it.status, it.scores) for it in again.standings()] == [
-        (it.number, it.status, it.scores) for it in read_sweep(Path("out")).standings()
+    assert [(it.number, it.status, it.scores) for it in again.leaderboard()] == [
+        (it.number, it.status, it.scores) for it in read_sweep(Path("out")).leaderboard()
     ]
 
 
@@ -223,8 +226,8 @@ def test_a_run_that_gets_further_between_kills_is_never_given_up(monkeypatch):
     steps = iter(range(1, 100))
     monkeypatch.setattr("pipetrain.sweeps.search._saved_step", lambda _: next(steps))
     pipeline(SEARCH)
-    account = sweep("sweep.trials=3", executor=crashing("002-seed0", 10))
-    assert account.trials[1].status != "failed"
+    sweep_state = sweep("sweep.trials=3", executor=crashing("002-seed0", 10))
+    assert sweep_state.trials[1].status != "failed"
 
 
 def test_each_line_names_the_trial_that_leads_so_far(capsys):

@@ -46,27 +46,27 @@ def rows(name="rows.csv", seed=0):
 @pytest.mark.parametrize("stated", ["sweep.monitor", "savers.checkpoint.monitor"])
 def test_the_monitor_chooses_the_weights_whose_score_ranks_a_trial(stated):
     pipeline(OVERFITS)
-    account = sweep_here(f"{stated}=accuracy")
-    passes = [run_of(it.runs[0].name).summary["valid"] for it in account.trials]
-    assert [trial.mean for trial in account.trials] == [it["accuracy"].max() for it in passes]
+    sweep_state = sweep_here(f"{stated}=accuracy")
+    passes = [run_of(it.runs[0].name).summary["valid"] for it in sweep_state.trials]
+    assert [trial.mean for trial in sweep_state.trials] == [it["accuracy"].max() for it in passes]
     assert any(it["accuracy"].max() > it["accuracy"].iloc[-1] for it in passes)
-    for trial in account.trials:
+    for trial in sweep_state.trials:
         run = run_of(trial.runs[0].name)
         step = torch.load(run.folder / "checkpoints/best.pt")["step"]
         assert run.summary["valid"].set_index("step")["accuracy"][step] == trial.mean
         assert run.summary["test"]["step"].item() == step
     again = pipetrain.train("out/best.toml", quiet=True)
-    assert_same_run(again, run_of(account.standings()[0].runs[0].name))
+    assert_same_run(again, run_of(sweep_state.leaderboard()[0].runs[0].name))
 
 
 def test_the_default_monitor_is_the_whole_loss():
     write("small.py", "def loss(output, target):\n    return output.square().mean()\n")
     pipeline(f'losses.small.use = "./small.py:loss"\n{OVERFITS}')
-    account = sweep_here("run.length=3 epochs")
-    totals = [run_of(it.runs[0].name).summary["valid"]["loss_total"] for it in account.trials]
-    assert account.monitor == "valid.loss_total"
-    assert [trial.mean for trial in account.trials] == [each.min() for each in totals]
-    assert sweep_here("run.length=3 epochs").winner == account.winner
+    sweep_state = sweep_here("run.length=3 epochs")
+    totals = [run_of(it.runs[0].name).summary["valid"]["loss_total"] for it in sweep_state.trials]
+    assert sweep_state.monitor == "valid.loss_total"
+    assert [trial.mean for trial in sweep_state.trials] == [each.min() for each in totals]
+    assert sweep_here("run.length=3 epochs").winner == sweep_state.winner
 
 
 @pytest.mark.parametrize(
@@ -126,9 +126,9 @@ def test_losses_that_read_the_target_differently_are_ranked_by_a_metric():
         sweep.monitor = "mae"
         sweep.values.loss = [{{ use = "mse" }}, {{ use = "torch.nn:PoissonNLLLoss" }}]
     """)
-    account = sweep_here("data.target=size")
-    assert [trial.status for trial in account.trials] == ["finished"] * 2
-    assert account.winner
+    sweep_state = sweep_here("data.target=size")
+    assert [trial.status for trial in sweep_state.trials] == ["finished"] * 2
+    assert sweep_state.winner
 
 
 def test_a_difference_that_only_training_shows_leaves_no_winner(capsys):

@@ -77,8 +77,8 @@ class Table:
             "name": texts(rows["name"])
             if "name" in self.columns
             else [f"sample {index}" for index in indices],
-            "target": self._in_words(rows, "target"),
-            "prediction": self._in_words(rows, "prediction"),
+            "target": self._describe(rows, "target"),
+            "prediction": self._describe(rows, "prediction"),
             "loss": rows["loss"].tolist() if "loss" in self.columns else [None] * len(rows),
         }
         found |= {it: rows[it].tolist() for it in ("confidence", "accuracy") if it in self.columns}
@@ -87,7 +87,7 @@ class Table:
             found["spurious"] = (rows["predicted"] - rows["matched"]).sum(1).tolist()
         return [dict(zip(found, each, strict=True)) for each in zip(*found.values(), strict=True)]
 
-    def _in_words(self, rows: Rows, column: str) -> list[Any]:
+    def _describe(self, rows: Rows, column: str) -> list[Any]:
         if column not in self.columns:
             return [None] * len(rows)
         values = rows[column]

@@ -88,13 +88,13 @@ def _taken_apart(split: str, loader: DataLoader[Any]) -> tuple[Any, dict[str, An
 
 
 def _shared_collate(loaders: Mapping[str, DataLoader[Any]]) -> Any:
-    def identity(function: Any) -> Any:
+    def sample_hashes(function: Any) -> Any:
         is_partial = isinstance(function, partial)
         return (function.func, function.args, function.keywords) if is_partial else function
 
     (first_split, first), *others = ((split, each.collate_fn) for split, each in loaders.items())
     for split, other in others:
-        if identity(other) != identity(first):
+        if sample_hashes(other) != sample_hashes(first):
             raise InputError(
                 f"the {first_split} and {split} DataLoaders have different collate_fn, and a run "
                 "has one; give both the same, and put augmentation in the dataset or loader.augment"

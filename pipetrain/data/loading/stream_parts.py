@@ -74,7 +74,7 @@ def shared(sharding: RankSharding, split: str, pieces: Iterator[Piece]) -> Itera
             if (other.size, other.is_last) != (first.size, first.is_last):
                 raise StreamsDiffer(
                     f"data: the {split} stream differs between the processes. Process 0 has "
-                    f"{_in_words(first)}, and process {rank} has {_in_words(other)}. {_ADVICE}"
+                    f"{_describe(first)}, and process {rank} has {_describe(other)}. {_ADVICE}"
                 )
             if other.digest != first.digest and _compares_samples():
                 raise StreamsDiffer(
@@ -161,7 +161,7 @@ def _lend(sharding: RankSharding, lender: int, own: Piece | None) -> Piece:
     return own or received
 
 
-def _in_words(report: _Report) -> str:
+def _describe(report: _Report) -> str:
     if not report.size:
         return "no samples"
     return f"a batch of {report.size} " + ("as its last" if report.is_last else "with more to come")

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pipetrain.data.splits.history import History, Recognised, enough_are_sure
-from pipetrain.data.splits.inherited import Carried
+from pipetrain.data.splits.history import History, SampleMatch, enough_are_sure
+from pipetrain.data.splits.inherited import InheritedData
 from pipetrain.data.splits.overlap import LeftOut, leave_out
-from pipetrain.data.splits.sample_hashes import Identity
-from pipetrain.data.splits.split import Carver
+from pipetrain.data.splits.sample_hashes import SampleHashes
+from pipetrain.data.splits.split import SplitMaker
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Mask, StoredSplits
@@ -19,47 +19,49 @@ from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Mask, St
 class Assignment:
     """The split of each sample of the data."""
 
-    identity: Identity
+    sample_hashes: SampleHashes
     split: Codes
     notes: Sequence[str] = ()
-    recognised: Recognised | None = None
+    sample_match: SampleMatch | None = None
     """In a warm start, what the parent made of these samples."""
     about_parent: Sequence[str] = ()
     left_out: LeftOut = field(default_factory=dict)
 
     def to_store(self, run_id: str) -> StoredSplits:
-        samples = self.identity.to_store(self.split)
-        if self.recognised is None:
+        samples = self.sample_hashes.to_store(self.split)
+        if self.sample_match is None:
             return StoredSplits(run_id, samples)
-        samples = replace(samples, inherited=self.recognised.was == TRAIN)
-        if (unsure := self.recognised.unsure(self.identity) & (self.split > TRAIN)).any():
+        samples = replace(samples, inherited=self.sample_match.was == TRAIN)
+        if (unsure := self.sample_match.unsure(self.sample_hashes) & (self.split > TRAIN)).any():
             samples = replace(samples, unsure=unsure)
-        return StoredSplits(run_id, samples, self.recognised.absent)
+        return StoredSplits(run_id, samples, self.sample_match.absent)
 
 
-def assign(identity: Identity, settings: SplitSettings, carried: Carried) -> Assignment:
-    if carried.own is not None and (stored := carried.own.split_for(identity)) is not None:
-        return Assignment(identity, stored)
-    carver = Carver(identity, settings)
-    if carried.parent is None:
-        result = Assignment(identity, carver.carve(), carver.notes)
+def assign(
+    sample_hashes: SampleHashes, settings: SplitSettings, inherited: InheritedData
+) -> Assignment:
+    if inherited.own is not None and (stored := inherited.own.split_for(sample_hashes)) is not None:
+        return Assignment(sample_hashes, stored)
+    split_maker = SplitMaker(sample_hashes, settings)
+    if inherited.parent is None:
+        result = Assignment(sample_hashes, split_maker.carve(), split_maker.notes)
     else:
-        result = _around_parent(identity, settings, carver, carried.parent)
-    cleaned = leave_out(identity, result.split)
-    if not carried.only_evaluates:
-        cleaned.require_samples(identity)
+        result = _around_parent(sample_hashes, settings, split_maker, inherited.parent)
+    cleaned = leave_out(sample_hashes, result.split)
+    if not inherited.only_evaluates:
+        cleaned.require_samples(sample_hashes)
     return replace(result, split=cleaned.split, left_out=cleaned.left_out)
 
 
 def _around_parent(
-    identity: Identity, settings: SplitSettings, carver: Carver, parent: History
+    sample_hashes: SampleHashes, settings: SplitSettings, split_maker: SplitMaker, parent: History
 ) -> Assignment:
     """Holds out no sample that the parent's weights have trained on."""
-    recognised, asked = parent.recognise(identity), carver.carve()
-    was, split = recognised.by_group(identity), asked.copy()
-    carved, unsure = identity.source == TRAIN, recognised.unsure(identity)
+    sample_match, asked = parent.recognise(sample_hashes), split_maker.carve()
+    was, split = sample_match.by_group(sample_hashes), asked.copy()
+    carved, unsure = sample_hashes.source == TRAIN, sample_match.unsure(sample_hashes)
     sure = (was > TRAIN) & carved & ~unsure
-    if not carver.in_order and enough_are_sure(sure, (asked > TRAIN) & carved):
+    if not split_maker.in_order and enough_are_sure(sure, (asked > TRAIN) & carved):
         was[unsure & carved] = TRAIN
     # On the parent's own data and splits, nothing needs to move.
     if (leaks := (was == TRAIN) & (asked > TRAIN)).any():
@@ -67,24 +69,25 @@ def _around_parent(
             then = parent.settings
             same_fold = (then.folds, then.fold or 1) == (settings.folds, settings.fold or 1)
             same_fold = same_fold or not settings.folds
-            split = carver.carve_around(was, same_fold)
+            split = split_maker.carve_around(was, same_fold)
         split[leaks & ~carved] = UNUSED
-    notes = list(_in_words(recognised, asked, split, leaks & ~unsure, leaks & unsure))
-    return Assignment(identity, split, carver.notes, recognised, notes)
+    notes = list(_describe(sample_match, asked, split, leaks & ~unsure, leaks & unsure))
+    return Assignment(sample_hashes, split, split_maker.notes, sample_match, notes)
 
 
-def _in_words(
-    recognised: Recognised, asked: Codes, split: Codes, trained: Mask, unsure: Mask
+def _describe(
+    sample_match: SampleMatch, asked: Codes, split: Codes, trained: Mask, unsure: Mask
 ) -> Iterator[str]:
-    if recognised.changes and not recognised.doubt:
-        yield f"The data has changed since the parent's training: {'; '.join(recognised.changes)}."
+    if sample_match.changes and not sample_match.doubt:
+        changes = "; ".join(sample_match.changes)
+        yield f"The data has changed since the parent's training: {changes}."
     if trained.any():
         yield (
             f"The weights have trained on {trained.sum():,} of the samples that would be held "
             "out, or on their groups, so those samples are not held out."
         )
     if unsure.any():
-        yield f"No new sample is held out: {recognised.why_unsure}."
+        yield f"No new sample is held out: {sample_match.why_unsure}."
     for code in (VALID, TEST):
         wanted, got = np.count_nonzero(asked == code), np.count_nonzero(split == code)
         if wanted and not got:

@@ -23,20 +23,20 @@ _EXAMPLES = 3
 
 def field_leaks(assignment: Assignment, settings: SplitSettings) -> dict[str, Any]:
     """The audit's `split_by`, `shared_ids`, `shuffled_dates` and `earlier_dates`."""
-    identity, split = assignment.identity, assignment.split
-    if "train" not in identity.indexed or not (split > TRAIN).any():
+    sample_hashes, split = assignment.sample_hashes, assignment.split
+    if "train" not in sample_hashes.indexed or not (split > TRAIN).any():
         return {}
-    group, time = identity.split_by.group, identity.split_by.time
-    is_carved = bool((split[identity.source == TRAIN] > TRAIN).any())
-    has_own = bool((split[identity.source > TRAIN] > TRAIN).any())
-    ids: list[str | int] = [each.name for each in ids_of(identity)]
+    group, time = sample_hashes.split_by.group, sample_hashes.split_by.time
+    is_carved = bool((split[sample_hashes.source == TRAIN] > TRAIN).any())
+    has_own = bool((split[sample_hashes.source > TRAIN] > TRAIN).any())
+    ids: list[str | int] = [each.name for each in ids_of(sample_hashes)]
     if has_own:
-        ids += [each.name for each in unique_ids_of(identity) if each.name not in ids]
+        ids += [each.name for each in unique_ids_of(sample_hashes) if each.name not in ids]
         ids += [group] if group is not None and group not in ids else []
     # With groups, the question is about new groups, and not about the future.
     dates = [] if time is None else [time]
     if group is None and time is None:
-        dates = [each.name for each in dates_of(identity.indexed["train"])]
+        dates = [each.name for each in dates_of(sample_hashes.indexed["train"])]
     shared, earlier = {}, {}
     # The data's own valid or test split may lack a column that the run does not use.
     for field in ids:
@@ -53,7 +53,7 @@ def field_leaks(assignment: Assignment, settings: SplitSettings) -> dict[str, An
     }
 
 
-def in_words(found: Mapping[str, Any]) -> Iterator[str]:
+def describe(found: Mapping[str, Any]) -> Iterator[str]:
     for name, splits in found.get("shared_ids", {}).items():
         for split, leak in splits.items():
             cause = "[split] allows that" if leak["carved"] else "The data's own splits share them"
@@ -76,12 +76,12 @@ def in_words(found: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _shared(assignment: Assignment, name: str | int) -> dict[str, Any]:
-    identity, split = assignment.identity, assignment.split
+    sample_hashes, split = assignment.sample_hashes, assignment.split
     texts: list[str] = []
     parts = []
-    for each in identity.indexed.values():
+    for each in sample_hashes.indexed.values():
         parts.append(np.full(len(each), -1))
-        if name == identity.group_by or has_field(each, name):
+        if name == sample_hashes.group_by or has_field(each, name):
             with suppress(InputError):
                 numbers, different = numbered(whole_field(each, name))
                 parts[-1] = np.where(numbers < 0, -1, numbers + len(texts))[each.rows.numpy()]
@@ -96,22 +96,22 @@ def _shared(assignment: Assignment, name: str | int) -> dict[str, Any]:
             found[held_out] = {
                 "count": int(leaked.sum()),
                 "examples": [values[each][:60] for each in np.unique(ids[leaked])[:_EXAMPLES]],
-                "carved": bool((identity.source[leaked] == TRAIN).all()),
+                "carved": bool((sample_hashes.source[leaked] == TRAIN).all()),
             }
     return found
 
 
 def _earlier(assignment: Assignment, name: str) -> Iterator[tuple[str, int]]:
     """For each of the data's own held-out splits, its samples that are not after all of train."""
-    identity, last = assignment.identity, None
-    for split, samples in identity.indexed.items():
+    sample_hashes, last = assignment.sample_hashes, None
+    for split, samples in sample_hashes.indexed.items():
         code = SPLITS.index(split)
         if name not in stated_fields(samples.dataset):
             continue
         # A TypeError is for dates in one file and numbers in another.
         with suppress(InputError, TypeError):
             ranks, moments = field_times(samples, name)
-            ranks = ranks[(assignment.split[identity.source == code] == code) & (ranks >= 0)]
+            ranks = ranks[(assignment.split[sample_hashes.source == code] == code) & (ranks >= 0)]
             if code == TRAIN:
                 last = moments[ranks].max()
             elif count := int((moments[ranks] <= last).sum()):

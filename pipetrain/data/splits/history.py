@@ -15,8 +15,8 @@ from pipetrain.data.splits.fingerprint import fingerprint
 from pipetrain.data.splits.groups import among
 from pipetrain.data.splits.matching import Match, match
 from pipetrain.data.splits.overlap import leave_out
-from pipetrain.data.splits.sample_hashes import Identity
-from pipetrain.data.splits.split import Carver
+from pipetrain.data.splits.sample_hashes import SampleHashes
+from pipetrain.data.splits.split import SplitMaker
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.origin import read_attributes
 from pipetrain.records.splits import (
@@ -33,7 +33,7 @@ from pipetrain.records.splits import (
 
 
 @dataclass(frozen=True)
-class Recognised:
+class SampleMatch:
     """The samples of the data as it is now, as an earlier run and its ancestors knew them."""
 
     was: Codes
@@ -49,9 +49,9 @@ class Recognised:
     were_unsure: Mask | bool = False
     """The samples that were already so when the run held them out."""
 
-    def unsure(self, identity: Identity) -> Mask:
+    def unsure(self, sample_hashes: SampleHashes) -> Mask:
         """Samples that may be trained ones in another form, since trained ones are gone."""
-        unsure: Mask = (self.by_group(identity) == UNUSED) | (
+        unsure: Mask = (self.by_group(sample_hashes) == UNUSED) | (
             self.were_unsure & (self.was != TRAIN)
         )
         unsure &= bool(self.absent)
@@ -64,20 +64,20 @@ class Recognised:
             "new ones may be those, edited or converted"
         )
 
-    def by_group(self, identity: Identity) -> Codes:
+    def by_group(self, sample_hashes: SampleHashes) -> Codes:
         """`was`, where each sample of the data's train split takes after the rest of its group."""
-        was, carved = self.was.copy(), identity.source == TRAIN
+        was, carved = self.was.copy(), sample_hashes.source == TRAIN
         for code in (VALID, TEST, TRAIN):
-            was[carved & self.in_groups_of(code, identity)] = code
+            was[carved & self.in_groups_of(code, sample_hashes)] = code
         return was
 
-    def in_groups_of(self, code: int, identity: Identity) -> Mask:
+    def in_groups_of(self, code: int, sample_hashes: SampleHashes) -> Mask:
         """The samples whose group has one that was used for this split."""
-        if (groups := identity.groups) is None:
+        if (groups := sample_hashes.groups) is None:
             return np.zeros(len(self.was), bool)
         known = [groups[self.was == code]]
         for each in self.absent if code == TRAIN else ():
-            if each.group is not None and each.group_by == identity.group_by:
+            if each.group is not None and each.group_by == sample_hashes.group_by:
                 known.append(each.group)
         return among(groups, np.concatenate(known))
 
@@ -102,60 +102,62 @@ class History:
     def settings(self) -> SplitSettings:
         return SplitSettings(**self._pipeline.get("split", {}))
 
-    def split_for(self, identity: Identity) -> Codes | None:
+    def split_for(self, sample_hashes: SampleHashes) -> Codes | None:
         """The stored split of each sample, if the data has as many as it had."""
-        if self.stored and np.array_equal(self.stored.samples.source, identity.source):
+        if self.stored and np.array_equal(self.stored.samples.source, sample_hashes.source):
             return self.stored.samples.split
         return None
 
-    def recognise(self, identity: Identity) -> Recognised:
-        if (found := self._unchanged(identity)) is not None:
+    def recognise(self, sample_hashes: SampleHashes) -> SampleMatch:
+        if (found := self._unchanged(sample_hashes)) is not None:
             return found
         if self.stored is None:
-            count, changes = len(identity.source), [self._sizes(identity)]
+            count, changes = len(sample_hashes.source), [self._sizes(sample_hashes)]
             unknown = np.full(count, UNUSED, np.int8)
-            return Recognised(unknown, np.ones(count, bool), changes, (), self.why_not_stored)
+            return SampleMatch(unknown, np.ones(count, bool), changes, (), self.why_not_stored)
 
-        own, doubt = _matched(self.stored.samples, identity)
-        changes = [*(() if doubt else own.in_words())] or [self._sizes(identity)]
+        own, doubt = _matched(self.stored.samples, sample_hashes)
+        changes = [*(() if doubt else own.describe())] or [self._sizes(sample_hashes)]
         was, absent = own.was.copy(), [own.absent()]
         new = (own.partner < 0) & (was == UNUSED)
         for samples in self.stored.earlier:
-            earlier, also = _matched(samples, identity, taken=~new)
+            earlier, also = _matched(samples, sample_hashes, taken=~new)
             was[earlier.was == TRAIN] = TRAIN
             new &= was == UNUSED
             absent.append(earlier.absent())
             doubt = doubt or also
         absent = [*filter(len, absent)]
-        return Recognised(was, new, changes, absent, doubt or self._doubt, own.were_unsure())
+        return SampleMatch(was, new, changes, absent, doubt or self._doubt, own.were_unsure())
 
-    def _unchanged(self, identity: Identity) -> Recognised | None:
-        split = self.split_for(identity)
+    def _unchanged(self, sample_hashes: SampleHashes) -> SampleMatch | None:
+        split = self.split_for(sample_hashes)
         if self.stored is None and self.attributes and "warm_start" not in self.attributes:
             # Unchanged data is carved as it always was, so no stored splits are needed.
             with suppress(InputError), reading_as(self.attributes):
-                split = leave_out(identity, Carver(identity, self.settings).carve()).split
+                split = leave_out(
+                    sample_hashes, SplitMaker(sample_hashes, self.settings).carve()
+                ).split
         if split is None:
             return None
-        if fingerprint(identity.apply(split)) != self._fingerprint:
+        if fingerprint(sample_hashes.apply(split)) != self._fingerprint:
             return None
         nothing, doubt = np.zeros(len(split), bool), self._doubt
-        for name, each in identity.given.items():
-            if name not in identity.indexed and not hasattr(each.dataset, "fingerprint"):
+        for name, each in sample_hashes.given.items():
+            if name not in sample_hashes.indexed and not hasattr(each.dataset, "fingerprint"):
                 doubt = doubt or "a stream with no `fingerprint` may have changed unnoticed"
         if self.stored is None:
-            return Recognised(split, nothing, doubt=doubt)
+            return SampleMatch(split, nothing, doubt=doubt)
         then = self.stored.samples
         # The fingerprint of a user's dataset covers a few samples, and its keys cover them all.
-        now = identity.known_by(then.parts)
+        now = sample_hashes.known_by(then.parts)
         if now is not None and not np.array_equal(then.input, now.input):  # type: ignore[arg-type]
             return None
         unsure = False if then.unsure is None else then.unsure
-        return Recognised(then.used_as, nothing, (), self.stored.earlier, doubt, unsure)
+        return SampleMatch(then.used_as, nothing, (), self.stored.earlier, doubt, unsure)
 
-    def _sizes(self, identity: Identity) -> str:
+    def _sizes(self, sample_hashes: SampleHashes) -> str:
         then = self.attributes.get("data", {}).get("sizes", {})
-        now = {name: each.size for name, each in identity.given.items()}
+        now = {name: each.size for name, each in sample_hashes.given.items()}
         used, given = (sum(filter(None, sizes.values())) for sizes in (then, now))
         return f"the run used {used:,} samples, and the data now has {given:,}"
 
@@ -185,17 +187,17 @@ def enough_are_sure(sure: Mask, wanted: Mask) -> bool:
 
 
 def _matched(
-    then: Samples, identity: Identity, taken: Mask | None = None
+    then: Samples, sample_hashes: SampleHashes, taken: Mask | None = None
 ) -> tuple[Match, str | None]:
     """With the reason, if there is one, why a sample may have gone unrecognised."""
-    now = identity.known_by(then.parts)
+    now = sample_hashes.known_by(then.parts)
     if now is None:
-        if not (then.parts and identity.parts):
+        if not (then.parts and sample_hashes.parts):
             doubt = "the data has changed, and its dataset has no `sample_keys` to tell how"
         else:
-            lacking = ", ".join(sorted(set(then.parts) - set(identity.parts))[:3])
+            lacking = ", ".join(sorted(set(then.parts) - set(sample_hashes.parts))[:3])
             doubt = f"their samples were known by what this data lacks: {lacking}"
-        return match(then, replace(identity.samples, input=None), taken), doubt
+        return match(then, replace(sample_hashes.samples, input=None), taken), doubt
     return match(then, now, taken), None
 
 

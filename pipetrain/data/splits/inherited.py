@@ -18,14 +18,14 @@ from pipetrain.data.splits.sample_hashes import Split
 class ClassOrder:
     """The weights' classes and then the new ones. It renumbers the data's targets to match."""
 
-    carried: Sequence[str]
+    inherited: Sequence[str]
     own: Sequence[str]
     by_column: bool
     """Whether a target has a value for each class, and not a class's number."""
 
     @cached_property
     def classes(self) -> list[str]:
-        return list(dict.fromkeys([*self.carried, *self.own]))
+        return list(dict.fromkeys([*self.inherited, *self.own]))
 
     @cached_property
     def _numbers(self) -> Tensor:
@@ -50,17 +50,17 @@ class ClassOrder:
             for name, each in splits.items()
         }
 
-    def in_words(self) -> str:
+    def describe(self) -> str:
         line, own = "The classes keep the order that the weights have them in.", set(self.own)
-        if new := self.classes[len(self.carried) :]:
+        if new := self.classes[len(self.inherited) :]:
             line += f" New, after those: {first_few(new)}."
-        if absent := [name for name in self.carried if name not in own]:
+        if absent := [name for name in self.inherited if name not in own]:
             line += f" Kept, with no samples now: {first_few(absent)}."
         return line
 
 
 @dataclass(frozen=True, kw_only=True)
-class Carried:
+class InheritedData:
     """The default carries nothing, as for a new run with new weights."""
 
     own: History | None = None
@@ -123,7 +123,7 @@ def _has_labels(target: Any) -> bool:
 
 
 def classes_and_task(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Those two of `Carried`, from a checkpoint."""
+    """Those two of `InheritedData`, from a checkpoint."""
     task = saved.get("task") or {"use": None, "state": {}}
     # Names that the data does not give as classes are with the task.
     names = task["state"].get("names", ()) if task["use"] in ("multilabel", "regression") else ()

@@ -8,7 +8,7 @@ import numpy as np
 from pipetrain.api.errors import InputError
 from pipetrain.data.splits.groups import Numbers, among, connected, count_different
 from pipetrain.data.splits.overlap import same_samples
-from pipetrain.data.splits.sample_hashes import Identity
+from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes
 
@@ -68,15 +68,19 @@ class Links:
         )
 
 
-def find_links(identity: Identity, pool: Numbers, parts: int | None, notes: list[str]) -> Links:
+def find_links(
+    sample_hashes: SampleHashes, pool: Numbers, parts: int | None, notes: list[str]
+) -> Links:
     """For a `pool` that is dealt into so many `parts`, or with None is cut by time."""
-    groups, group = identity.groups, identity.group_by
-    copies = [each for each in same_samples(identity) if count_different(each[pool]) < len(pool)]
+    groups, group = sample_hashes.groups, sample_hashes.group_by
+    copies = [
+        each for each in same_samples(sample_hashes) if count_different(each[pool]) < len(pool)
+    ]
     keys = copies if groups is None else [groups, *copies]
     if parts is None:
         return Links(None, keys, group)
     if groups is not None:
-        advice = " Set split.group to choose otherwise." * identity.split_by.is_default
+        advice = " Set split.group to choose otherwise." * sample_hashes.split_by.is_default
         count = count_different(groups[pool])
         notes.append(f'Samples with one "{group}" stay in one split: {count:,} groups.{advice}')
     if not copies:

@@ -67,7 +67,7 @@ class Match:
         }
         return {kind: samples for kind, samples in found.items() if len(samples)}
 
-    def in_words(self) -> Iterator[str]:
+    def describe(self) -> Iterator[str]:
         for kind, samples in self.changes().items():
             noun = "sample" if len(samples) == 1 else "samples"
             yield f"{len(samples):,} {_PHRASES[kind].format(noun)} ({examples(samples)})"

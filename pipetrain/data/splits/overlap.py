@@ -10,7 +10,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_version
 from pipetrain.data.splits.fields import has_field
 from pipetrain.data.splits.groups import among
-from pipetrain.data.splits.sample_hashes import Identity
+from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes, Mask
 
@@ -34,64 +34,66 @@ class Cleaned:
     split: Codes
     left_out: LeftOut = field(default_factory=dict)
 
-    def require_samples(self, identity: Identity) -> None:
+    def require_samples(self, sample_hashes: SampleHashes) -> None:
         for name, causes in self.left_out.items():
             if (self.split == SPLITS.index(name)).any():
                 continue
-            found = " ".join(_cause_in_words(name, *each) for each in causes.items())
+            found = " ".join(_describe_cause(name, *each) for each in causes.items())
             advice = f"Remove them from train, or give other {name} samples"
             if GROUPS_OF_TRAIN in causes:
                 advice += (
-                    f'. If the splits are meant to share their "{identity.group_by}", set '
+                    f'. If the splits are meant to share their "{sample_hashes.group_by}", set '
                     "split.group = false"
                 )
             raise InputError(f"no {name} sample is left to score. {found} {advice}")
 
 
-def leave_out(identity: Identity, split: Codes) -> Cleaned:
+def leave_out(sample_hashes: SampleHashes, split: Codes) -> Cleaned:
     """A sample is used in the first split that has it."""
     if reading_version() < 3:  # Stored runs keep their splits.
         return Cleaned(split)
     split, left_out = split.copy(), dict[str, dict[str, Any]]()
     for code in (VALID, TEST):
-        if is_train_itself(identity, SPLITS[code]):
+        if is_train_itself(sample_hashes, SPLITS[code]):
             continue
-        for cause, keys, earlier in _comparisons(identity, split, code):
+        for cause, keys, earlier in _comparisons(sample_hashes, split, code):
             held, others = split == code, split == earlier
             found = sharing(keys, held, others)
             # Many data sets have one held-out split, and give it as both. `doubts` says so.
             if found.any() and not (cause == COPIES_OF_VALID and found[held].all()):
-                counted = count(identity, keys, found, others, cause)
+                counted = count(sample_hashes, keys, found, others, cause)
                 left_out.setdefault(SPLITS[code], {})[cause] = counted
                 split[found] = UNUSED
     return Cleaned(split, left_out)
 
 
-def doubts(identity: Identity, split: Codes) -> dict[str, str]:
+def doubts(sample_hashes: SampleHashes, split: Codes) -> dict[str, str]:
     """For each split whose score cannot be shown to be held out, the reason."""
     found = {}
     for code in (VALID, TEST):
         name, held = SPLITS[code], split == code
-        if not held.any() and (name in identity.indexed or name not in identity.given):
+        if not held.any() and (name in sample_hashes.indexed or name not in sample_hashes.given):
             continue
-        if doubt := why_not_compared(identity, name, held) or _still_shared(identity, split, code):
+        if doubt := why_not_compared(sample_hashes, name, held) or _still_shared(
+            sample_hashes, split, code
+        ):
             found[name] = doubt
     return found
 
 
-def why_not_compared(identity: Identity, name: str, held: Mask) -> str | None:
+def why_not_compared(sample_hashes: SampleHashes, name: str, held: Mask) -> str | None:
     """Why training samples, or their groups, would go unnoticed among these samples of a split."""
-    is_carved = held.any() and (identity.source[held] == TRAIN).all()
-    if not is_carved and is_train_itself(identity, name):
+    is_carved = held.any() and (sample_hashes.source[held] == TRAIN).all()
+    if not is_carved and is_train_itself(sample_hashes, name):
         return "it is the training data itself"
-    if "train" not in identity.indexed or not (is_carved or name in identity.indexed):
+    if "train" not in sample_hashes.indexed or not (is_carved or name in sample_hashes.indexed):
         return "a stream's samples cannot all be compared with the other splits'"
-    group = identity.group_by if identity.split_by.is_default and not is_carved else None
-    if group is not None and not has_field(identity.indexed[name], group):
+    group = sample_hashes.group_by if sample_hashes.split_by.is_default and not is_carved else None
+    if group is not None and not has_field(sample_hashes.indexed[name], group):
         return f'its samples have no "{group}", so they may be of groups that were trained on'
-    if identity.why_no_inputs:
-        cause = identity.why_no_inputs
-    elif not is_carved and not identity.is_comparable(name):
+    if sample_hashes.why_no_inputs:
+        cause = sample_hashes.why_no_inputs
+    elif not is_carved and not sample_hashes.is_comparable(name):
         cause = "a dataset augments them at random"
     else:
         return None
@@ -101,24 +103,24 @@ def why_not_compared(identity: Identity, name: str, held: Mask) -> str | None:
     )
 
 
-def is_train_itself(identity: Identity, name: str) -> bool:
+def is_train_itself(sample_hashes: SampleHashes, name: str) -> bool:
     """Whether the data gives train again, whole and in order, as a trial of the code often does."""
-    if name not in identity.given:
+    if name not in sample_hashes.given:
         return False
-    if name not in identity.indexed or "train" not in identity.indexed:
-        return identity.given[name].dataset is identity.given["train"].dataset
-    if len(identity.indexed[name]) != len(identity.indexed["train"]):
+    if name not in sample_hashes.indexed or "train" not in sample_hashes.indexed:
+        return sample_hashes.given[name].dataset is sample_hashes.given["train"].dataset
+    if len(sample_hashes.indexed[name]) != len(sample_hashes.indexed["train"]):
         return False
     # Samples that are drawn at random, whatever their index, all have one hash.
-    inputs = identity.inputs if identity.is_comparable(name) else identity.copies
-    keys, source = identity.items if inputs is None else inputs, identity.source
+    inputs = sample_hashes.inputs if sample_hashes.is_comparable(name) else sample_hashes.copies
+    keys, source = sample_hashes.items if inputs is None else inputs, sample_hashes.source
     return np.array_equal(keys[source == SPLITS.index(name)], keys[source == TRAIN])
 
 
-def same_samples(identity: Identity) -> list[Hashes]:
+def same_samples(sample_hashes: SampleHashes) -> list[Hashes]:
     """Samples that agree in any of these are copies of each other."""
-    keys = identity.items if identity.copies is None else identity.copies
-    return [keys] if identity.originals is None else [keys, identity.originals]
+    keys = sample_hashes.items if sample_hashes.copies is None else sample_hashes.copies
+    return [keys] if sample_hashes.originals is None else [keys, sample_hashes.originals]
 
 
 def sharing(keys: list[Hashes], samples: Mask, others: Mask) -> Mask:
@@ -130,46 +132,50 @@ def sharing(keys: list[Hashes], samples: Mask, others: Mask) -> Mask:
 
 
 def count(
-    identity: Identity, keys: list[Hashes], found: Mask, others: Mask, cause: str = COPIES_OF_TRAIN
+    sample_hashes: SampleHashes,
+    keys: list[Hashes],
+    found: Mask,
+    others: Mask,
+    cause: str = COPIES_OF_TRAIN,
 ) -> dict[str, Any]:
     examples = []
     relation = {COPIES_OF_VALID: "is valid's", GROUPS_OF_TRAIN: "goes with train's"}
     for number in np.flatnonzero(found)[:_EXAMPLES]:
         same = np.any([each == each[number] for each in keys], axis=0) & others
         link = relation.get(cause, "is train's")
-        examples.append(f"{identity.name(number)} {link} {identity.name(same.argmax())}")
+        examples.append(f"{sample_hashes.name(number)} {link} {sample_hashes.name(same.argmax())}")
     return {"count": int(found.sum()), "examples": examples}
 
 
-def in_words(left_out: LeftOut) -> Iterator[str]:
+def describe(left_out: LeftOut) -> Iterator[str]:
     for name, causes in left_out.items():
         for cause, found in causes.items():
-            yield f"Left out: {_cause_in_words(name, cause, found)}"
+            yield f"Left out: {_describe_cause(name, cause, found)}"
         if name == "test":
             yield "Scores from elsewhere on this test set, such as a benchmark's, include them."
 
 
-def _cause_in_words(name: str, cause: str, found: Mapping[str, Any]) -> str:
+def _describe_cause(name: str, cause: str, found: Mapping[str, Any]) -> str:
     examples = "; ".join(found["examples"])
     return f"{found['count']:,} of the {name} samples {_PHRASES[cause]} ({examples})."
 
 
 def _comparisons(
-    identity: Identity, split: Codes, code: int
+    sample_hashes: SampleHashes, split: Codes, code: int
 ) -> Iterator[tuple[str, list[Hashes], int]]:
     """Each cause of a leak, with the keys that show it and the split that has them."""
-    if "train" not in identity.indexed or not (split == code).any():
+    if "train" not in sample_hashes.indexed or not (split == code).any():
         return
-    yield COPIES_OF_TRAIN, same_samples(identity), TRAIN
-    if identity.groups is not None:
-        yield GROUPS_OF_TRAIN, [identity.groups], TRAIN
-    if code == TEST and not is_train_itself(identity, "valid"):
-        yield COPIES_OF_VALID, same_samples(identity), VALID
+    yield COPIES_OF_TRAIN, same_samples(sample_hashes), TRAIN
+    if sample_hashes.groups is not None:
+        yield GROUPS_OF_TRAIN, [sample_hashes.groups], TRAIN
+    if code == TEST and not is_train_itself(sample_hashes, "valid"):
+        yield COPIES_OF_VALID, same_samples(sample_hashes), VALID
 
 
-def _still_shared(identity: Identity, split: Codes, code: int) -> str | None:
+def _still_shared(sample_hashes: SampleHashes, split: Codes, code: int) -> str | None:
     held = split == code
-    for cause, keys, earlier in _comparisons(identity, split, code):
+    for cause, keys, earlier in _comparisons(sample_hashes, split, code):
         if shared := np.count_nonzero(sharing(keys, held, split == earlier)):
             return f"{shared:,} of its samples {_PHRASES[cause]}"
     return None

@@ -36,7 +36,7 @@ Split = IndexedSplit | StreamSplit
 _AS_READ = ["the input as it is read"]
 
 
-class Identity:
+class SampleHashes:
     """The samples of the data's own splits, numbered through them in turn. A stream has none.
 
     Nothing is hashed until it is needed, and only `inputs` may read a dataset through.
@@ -69,9 +69,9 @@ class Identity:
                     result[name] = samples.select(torch.from_numpy(positions))
         return result
 
-    def with_test(self, test: Split) -> "Identity":
+    def with_test(self, test: Split) -> "SampleHashes":
         """The earlier splits keep the hashes that they have, though training may change them."""
-        later = Identity({**self.given, "test": test}, self.labelled, self._classes)
+        later = SampleHashes({**self.given, "test": test}, self.labelled, self._classes)
         later.split_by, known = self.split_by, vars(self).get("_read")
         is_new = all(test.dataset is not each.dataset for each in self.given.values())
         if isinstance(known, list) and isinstance(test, IndexedSplit) and is_new:

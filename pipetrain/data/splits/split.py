@@ -16,7 +16,7 @@ from pipetrain.data.samples import IndexedSplit
 from pipetrain.data.splits import groups as grouping
 from pipetrain.data.splits.groups import Numbers, count_different
 from pipetrain.data.splits.links import Links, find_links
-from pipetrain.data.splits.sample_hashes import Identity
+from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.data.splits.timeline import Timeline
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
@@ -24,16 +24,16 @@ from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes
 from pipetrain.torch_utils import rng
 
 
-class Carver:
+class SplitMaker:
     """Gives each sample its split."""
 
-    def __init__(self, identity: Identity, settings: SplitSettings) -> None:
-        given, self._settings, self._identity = identity.indexed, settings, identity
-        self._stratify = identity.labelled and settings.stratify and settings.shuffle
+    def __init__(self, sample_hashes: SampleHashes, settings: SplitSettings) -> None:
+        given, self._settings, self._identity = sample_hashes.indexed, settings, sample_hashes
+        self._stratify = sample_hashes.labelled and settings.stratify and settings.shuffle
         self.notes: list[str] = []
         # A stream cannot be divided, and nor can the splits that come with one.
         divides = (settings.train, settings.valid, settings.test, settings.subset, settings.folds)
-        if len(given) < len(identity.given) and any(divides):
+        if len(given) < len(sample_hashes.given) and any(divides):
             raise InputError(
                 "a stream cannot be divided; let the data give each split", option="split"
             )
@@ -41,21 +41,21 @@ class Carver:
         # Before version 3, only a stated group kept samples together.
         is_plain = reading_version() < 3 or not settings.count_parts(given)
         self._timeline = None
-        if not is_plain and (time := identity.split_by.time) is not None:
+        if not is_plain and (time := sample_hashes.split_by.time) is not None:
             self._timeline = Timeline(given["train"], time)
             kept["train"] = self._timeline.dated(kept["train"], self.notes)
         self._given, self._pool = given, kept.get("train", np.arange(0))
         self.counts = self._counts(given)
         """How many samples of the data's train split are asked for, by the split to go to."""
-        self._uncarved = np.full(len(identity.source), UNUSED, np.int8)
+        self._uncarved = np.full(len(sample_hashes.source), UNUSED, np.int8)
         for name, positions in kept.items():
             if (code := SPLITS.index(name)) not in self.counts:
-                self._uncarved[identity.source.searchsorted(code) + positions] = code
+                self._uncarved[sample_hashes.source.searchsorted(code) + positions] = code
         if is_plain:
-            self._links = Links(None if settings.group_by is None else identity.groups)
+            self._links = Links(None if settings.group_by is None else sample_hashes.groups)
         else:
             parts = None if self._timeline else settings.count_parts(given)
-            self._links = find_links(identity, self._pool, parts, self.notes)
+            self._links = find_links(sample_hashes, self._pool, parts, self.notes)
         self._groups = self._links.together
 
     @property

@@ -19,7 +19,7 @@ from pipetrain.data.splits.fields import (
 )
 from pipetrain.data.splits.history import History
 from pipetrain.data.splits.overlap import is_train_itself, same_samples, sharing
-from pipetrain.data.splits.sample_hashes import Identity
+from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN, StoredSplits
@@ -36,21 +36,24 @@ _SHARED = "is an id that the data's own valid or test split shares with train"
 
 
 def choose_fields(
-    identity: Identity, settings: SplitSettings, own: History | None, parent: History | None
+    sample_hashes: SampleHashes,
+    settings: SplitSettings,
+    own: History | None,
+    parent: History | None,
 ) -> SplitFields:
     """`own` is of a run that has begun, and `parent` of the weights that a new one starts from."""
     stated = SplitFields(settings.group_by, settings.time or None, is_binding=own is None)
-    parts = settings.count_parts(identity.given)
+    parts = settings.count_parts(sample_hashes.given)
     # To name one of the two says what the held-out samples are to test.
     is_settled = stated.group is not None or stated.time is not None
-    holds_out = parts or len(identity.indexed) > 1
-    if is_settled or not holds_out or "train" not in identity.indexed or reading_version() < 3:
+    holds_out = parts or len(sample_hashes.indexed) > 1
+    if is_settled or not holds_out or "train" not in sample_hashes.indexed or reading_version() < 3:
         return stated
-    train, default = identity.indexed["train"], replace(stated, is_default=True)
+    train, default = sample_hashes.indexed["train"], replace(stated, is_default=True)
     if isinstance(fields := stated_fields(train.dataset), dict):
         for name in fields:
             whole_field(train, name)  # Refuses one of the wrong length, which would be passed over.
-    ids = [] if settings.group is False or (own and own.stored) else _ids(identity, parts)
+    ids = [] if settings.group is False or (own and own.stored) else _ids(sample_hashes, parts)
     # Where nothing is carved, a date may only be the reason why the data's own splits share ids.
     dates = [] if settings.time is False or not (parts or ids) else dates_of(train, parts)
     if dates and not parts:
@@ -69,42 +72,46 @@ def choose_fields(
     return stated
 
 
-def _ids(identity: Identity, parts: int) -> list[Candidate]:
+def _ids(sample_hashes: SampleHashes, parts: int) -> list[Candidate]:
     """Those that would otherwise be in two splits."""
-    repeating = ids_of(identity, parts)
-    if repeating or len(identity.indexed) < 2:
-        return [each for each in repeating if parts or _is_shared(identity, each.name)]
+    repeating = ids_of(sample_hashes, parts)
+    if repeating or len(sample_hashes.indexed) < 2:
+        return [each for each in repeating if parts or _is_shared(sample_hashes, each.name)]
     # Each file may number its rows by itself, so these are not used unasked.
-    unique = unique_ids_of(identity)
-    return [replace(it, doubt=_SHARED) for it in unique if _is_shared(identity, it.name)]
+    unique = unique_ids_of(sample_hashes)
+    return [replace(it, doubt=_SHARED) for it in unique if _is_shared(sample_hashes, it.name)]
 
 
-def _is_shared(identity: Identity, field: str) -> bool:
+def _is_shared(sample_hashes: SampleHashes, field: str) -> bool:
     """With the data's own valid or test split, by samples that are not left out as copies."""
-    train = _Fields.of(identity, "train")
-    for name in identity.indexed.keys() - {"train"}:
-        shared = also_in_train(field, train, _Fields.of(identity, name))
-        if shared.any() and not is_train_itself(identity, name):
-            held = identity.source == SPLITS.index(name)
-            copies = sharing(same_samples(identity), held, identity.source == TRAIN)
+    train = _Fields.of(sample_hashes, "train")
+    for name in sample_hashes.indexed.keys() - {"train"}:
+        shared = also_in_train(field, train, _Fields.of(sample_hashes, name))
+        if shared.any() and not is_train_itself(sample_hashes, name):
+            held = sample_hashes.source == SPLITS.index(name)
+            copies = sharing(same_samples(sample_hashes), held, sample_hashes.source == TRAIN)
             if (shared & ~copies[held]).any():
                 return True
     return False
 
 
-def unique_ids_of(identity: Identity) -> list[Candidate]:
-    return unique_ids(_Fields.of(identity, "train"))
+def unique_ids_of(sample_hashes: SampleHashes) -> list[Candidate]:
+    return unique_ids(_Fields.of(sample_hashes, "train"))
 
 
-def ids_of(identity: Identity, parts: int = 2) -> list[Candidate]:
+def ids_of(sample_hashes: SampleHashes, parts: int = 2) -> list[Candidate]:
     """The ids that repeat in the data's train split."""
-    train = identity.indexed["train"]
+    train = sample_hashes.indexed["train"]
 
     def copies() -> Any:
-        return None if identity.copies is None else identity.copies[identity.source == TRAIN]
+        return (
+            None
+            if sample_hashes.copies is None
+            else sample_hashes.copies[sample_hashes.source == TRAIN]
+        )
 
-    labels = (lambda: train.labels) if identity.labelled else None
-    return find_ids(_Fields.of(identity, "train"), labels, parts, copies)
+    labels = (lambda: train.labels) if sample_hashes.labelled else None
+    return find_ids(_Fields.of(sample_hashes, "train"), labels, parts, copies)
 
 
 def dates_of(samples: IndexedSplit, parts: int = 2) -> list[Candidate]:
@@ -120,11 +127,11 @@ class _Fields(Mapping[str, Any]):
         self._names = [*stated, *in_items]
 
     @classmethod
-    def of(cls, identity: Identity, split: str) -> "_Fields":
+    def of(cls, sample_hashes: SampleHashes, split: str) -> "_Fields":
         """With the ids among the items' keys, if the dataset is small enough to read through."""
-        samples = identity.indexed[split]
-        is_small = len(samples.dataset) <= max(MOST_SAMPLES, len(identity.source))
-        is_read = is_small and not identity.parts and identity.inputs is not None
+        samples = sample_hashes.indexed[split]
+        is_small = len(samples.dataset) <= max(MOST_SAMPLES, len(sample_hashes.source))
+        is_read = is_small and not sample_hashes.parts and sample_hashes.inputs is not None
         return cls(samples, ids_in_items(samples) if is_read else ())
 
     def __contains__(self, name: object) -> bool:

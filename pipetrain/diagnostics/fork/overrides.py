@@ -116,8 +116,8 @@ def _as_built(plan: Plan, folder: Path, record: Record) -> RunState:
     )
     builder.restored_models = plan.sections["models"].keys()  # No weights need be fetched.
     with reading_as(record.attributes), builder.switches.applied():
-        carried = warm_start.carried_on(plan, folder, record)
-        return build_run(builder, build_data(builder, record.classes or None, carried=carried))
+        inherited = warm_start.inherited_on_resume(plan, folder, record)
+        return build_run(builder, build_data(builder, record.classes or None, inherited=inherited))
 
 
 def _states(state: RunState) -> dict[str, dict[tuple[Any, ...], Any]]:

@@ -135,10 +135,10 @@ def describe(state: RunState, batch: Batch, row: np.void, scores: Sequence[Score
             zip(indices, each_sample(state, batch)[0], scores, strict=True)
         )
     ]
-    return sorted(samples, key=_badness, reverse=True)
+    return sorted(samples, key=_sort_key, reverse=True)
 
 
-def _badness(sample: Sample) -> tuple[bool, float]:
+def _sort_key(sample: Sample) -> tuple[bool, float]:
     loss = sample.loss or 0.0
     has_bad_values = sample.problem not in (None, _BAD_LOSS)
     return has_bad_values, loss if math.isfinite(loss) else math.inf

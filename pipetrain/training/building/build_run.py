@@ -5,7 +5,7 @@ from torch import nn
 from pipetrain.api.reading import reading_as
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import BuiltData
-from pipetrain.build.float_types import in_the_models_type
+from pipetrain.build.float_types import cast_to_model_dtype
 from pipetrain.data.token_counts import TokenCounts
 from pipetrain.torch_utils import cuda
 from pipetrain.training.building.build_losses import adapt_losses
@@ -31,7 +31,7 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
     builder.losses.update(builder.section("losses"))
     if version >= 3:
         adapt_losses(builder, data.prepared)
-    data = BuiltData(*in_the_models_type(builder, *data))
+    data = BuiltData(*cast_to_model_dtype(builder, *data))
     build_optimizers(builder)
     step = builder.build(plan.step, fits=callable, wanted="a callable (batch, update)")
     graphs = plan.run.compile and cuda.suits_graphs(

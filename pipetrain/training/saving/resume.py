@@ -11,7 +11,7 @@ from pipetrain.build.builder import Builder
 from pipetrain.build.error_context import error_context
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.checkpoints.encoding import decode, whole_models
-from pipetrain.data.audit import audit, in_words
+from pipetrain.data.audit import audit, describe_audit
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.splits.fingerprint import fingerprint
 from pipetrain.data.splits.history import History
@@ -51,7 +51,7 @@ def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
     about_weights = _take_first_weights(state, parent)
     with state.data.looking():
         attributes = provenance.origin(state) | provenance.environment(state)
-    notes = [*state.data.carried_notes, *about_weights, *state.data.notes]
+    notes = [*state.data.inherited_notes, *about_weights, *state.data.notes]
     events = [("start", {}), *(("note", {"message": note}) for note in notes)]
     start, assignment = StartingPoint(Record(attributes), events), state.data.assignment
     if state.data.reading_version >= 3:  # Earlier runs test their last weights.
@@ -61,15 +61,15 @@ def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
     with error_context(state.plan, state.plan.data):
         start.splits = assignment.to_store(attributes["run_id"])
         found = audit(state.data, state.plan.split)
-    if parent is not None and assignment.recognised is not None:
+    if parent is not None and assignment.sample_match is not None:
         start.splits = replace(start.splits, parent=parent.meaning)
         attributes["warm_start"] = {
             "run_id": parent.saved.get("run_id"),
             "step": parent.saved.get("step"),
-            "doubt": assignment.recognised.doubt,
+            "doubt": assignment.sample_match.doubt,
         }
     events.append(("audit", found))
-    for line in (*state.data.notes, *in_words(found)):
+    for line in (*state.data.notes, *describe_audit(found)):
         state.log.say(line)
     return start
 
@@ -231,7 +231,9 @@ def _as_before_training(state: RunState, saved: Mapping[str, Any] | None) -> Pre
 
 def _data_has_changed(state: RunState, record: Record) -> InputError:
     history = History.read(state.folder, record.attributes)
-    changes = history.recognise(state.data.assignment.identity).changes or ["its splits differ"]
+    changes = history.recognise(state.data.assignment.sample_hashes).changes or [
+        "its splits differ"
+    ]
     paths = [str(each) for each in state.plan.data.options.values() if isinstance(each, Path)]
     where = f"In {', '.join(paths)}" if paths else "Changed"
     return InputError(

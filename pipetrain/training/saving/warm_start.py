@@ -16,7 +16,7 @@ from pipetrain.checkpoints import files as checkpoints
 from pipetrain.checkpoints.best import open_checkpoint
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode
 from pipetrain.data.splits.history import History, history_of
-from pipetrain.data.splits.inherited import Carried, classes_and_task
+from pipetrain.data.splits.inherited import InheritedData, classes_and_task
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.preprocessors import stable_name
 from pipetrain.records.record import Record
@@ -75,18 +75,18 @@ class Parent:
         return [f"Starting {', '.join(shared)} from the weights in {self.path}.", *lines]
 
 
-def carried_from(plan: Plan, parent: Parent | None) -> Carried:
+def inherited_from_parent(plan: Plan, parent: Parent | None) -> InheritedData:
     """For a new run."""
     if parent is None or not carries_meaning():
-        return Carried()
+        return InheritedData()
     return replace(_meant(plan, parent.meaning), parent=parent.history)
 
 
-def carried_on(plan: Plan, folder: Path, record: Record) -> Carried:
+def inherited_on_resume(plan: Plan, folder: Path, record: Record) -> InheritedData:
     """For a resume, which builds the data as the run's start did."""
     history = History.read(folder, record.attributes)
     if "warm_start" not in record.attributes:
-        return Carried(own=history)
+        return InheritedData(own=history)
     if history.stored is None or history.stored.parent is None:
         raise InputError(f"{history.why_not_stored}; a warm start cannot go on without that file")
     return replace(_meant(plan, history.stored.parent), own=history)
@@ -97,10 +97,10 @@ def carries_meaning() -> bool:
     return reading_version() >= 2
 
 
-def _meant(plan: Plan, stored: bytes) -> Carried:
+def _meant(plan: Plan, stored: bytes) -> InheritedData:
     meaning = torch.load(io.BytesIO(stored), weights_only=True)
     after_fit = partial(_inherit, plan, meaning)
-    return Carried(classes=meaning["classes"], task=meaning.get("task"), after_fit=after_fit)
+    return InheritedData(classes=meaning["classes"], task=meaning.get("task"), after_fit=after_fit)
 
 
 def _inherit(plan: Plan, meaning: Mapping[str, Any], preprocess: Any) -> Sequence[str]:

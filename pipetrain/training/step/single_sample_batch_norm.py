@@ -21,7 +21,7 @@ _NORMS = (
 )
 
 
-class LoneSamples:
+class SingleSampleBatchNorm:
     """Knows the run's BatchNorm layers, and whether a lone sample is the exception or the rule."""
 
     def __init__(self, modules: Collection[nn.Module], plan: Plan, strategy: Strategy) -> None:

@@ -30,7 +30,7 @@ from pipetrain.training.step.optimizer_set import (
     parameters_of,
     sparse_tables,
 )
-from pipetrain.training.step.single_sample_batch_norm import LoneSamples
+from pipetrain.training.step.single_sample_batch_norm import SingleSampleBatchNorm
 
 Objective = Callable[[Batch], Outcome]
 Weights = Mapping[str, float] | None
@@ -91,7 +91,7 @@ class Updater:
         # It may also move parameters by hand, so under it they get each batch's gradient.
         held = {each for optimizer in optimizers.values() for each in parameters_of(optimizer)}
         self._by_hand = [it for it in self._parameters if self._is_own_step and it not in held]
-        lone = LoneSamples(modules, plan, strategy)
+        lone = SingleSampleBatchNorm(modules, plan, strategy)
         self.lone_samples = lone or strategy
         """Runs a part as the strategy does, and sees to BatchNorm if that has one sample."""
         self._optimizers, self.cuda_graphs = optimizers, cuda_graphs

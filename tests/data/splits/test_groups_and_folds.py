@@ -15,8 +15,8 @@ from training_kit import events, small
 import pipetrain
 from pipetrain import InputError
 from pipetrain.data.samples import Collator, IndexedSplit
-from pipetrain.data.splits.sample_hashes import Identity
-from pipetrain.data.splits.split import Carver
+from pipetrain.data.splits.sample_hashes import SampleHashes
+from pipetrain.data.splits.split import SplitMaker
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.splits import TEST, TRAIN, VALID
 
@@ -24,8 +24,10 @@ from pipetrain.records.splits import TEST, TRAIN, VALID
 def carved(labels, groups=None, **options):
     dataset = TensorDataset(torch.zeros(len(labels), 1), torch.as_tensor(labels))
     dataset.owner, group = groups, None if groups is None else "owner"
-    identity = Identity({"train": IndexedSplit.of(dataset, Collator())}, True, group_by=group)
-    return Carver(identity, SplitSettings(group=group, **options)).carve()
+    sample_hashes = SampleHashes(
+        {"train": IndexedSplit.of(dataset, Collator())}, True, group_by=group
+    )
+    return SplitMaker(sample_hashes, SplitSettings(group=group, **options)).carve()
 
 
 def folds_of(labels, count, groups=None, **options):

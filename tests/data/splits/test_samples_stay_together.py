@@ -108,7 +108,9 @@ def test_a_found_id_gives_the_split_of_a_stated_one():
 
 def test_long_numbers_are_different_ids():
     assert (
-        prepared(rows(post_id=10**18 + np.arange(120) * 40), valid=0.2).assignment.identity.group_by
+        prepared(
+            rows(post_id=10**18 + np.arange(120) * 40), valid=0.2
+        ).assignment.sample_hashes.group_by
         is None
     )
 
