@@ -13,40 +13,53 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import Rule
-from pipetrain.tables import plain
+from pipetrain.tables import fast_path
 from pipetrain.tables.headings import ROWS_SEARCHED, Header
-from pipetrain.tables.quotes import CheckedRows, Splitter, fills
-from pipetrain.tables.sheet import Column, Problems, Sheet, as_series, gather, refuse_if_huge
+from pipetrain.tables.quotes import CheckedRows, Splitter, has_width
+from pipetrain.tables.sheet import (
+    Column,
+    Problems,
+    Sheet,
+    as_series,
+    refuse_if_huge,
+    sheet_from_rows,
+)
 
 
 def open_delimited(
-    path: Path, wanted: Collection[str], encoding: str, usual: str | None, problems: Problems
+    path: Path, wanted: Collection[str], encoding: str, preferred: str | None, problems: Problems
 ) -> Sheet:
     source, (text, utf8) = str(path), _decoded(path, encoding)
     # The separator is the one that makes a header of the wanted names; the first wins a tie.
-    separators = (usual or "") + ("\t,;|" if path.suffix.lower() in (".tsv", ".tab") else ",;\t|")
-    tops = {each: Splitter(text, each).first(ROWS_SEARCHED) for each in separators}
-    headers = {each: Header.among(top, wanted) for each, top in tops.items()}
-    separator = max(headers, key=lambda each: headers[each].fit)
+    separators = (preferred or "") + (
+        "\t,;|" if path.suffix.lower() in (".tsv", ".tab") else ",;\t|"
+    )
+    top_rows = {
+        candidate: Splitter(text, candidate).first(ROWS_SEARCHED) for candidate in separators
+    }
+    headers = {candidate: Header.find(top, wanted) for candidate, top in top_rows.items()}
+    separator = max(headers, key=lambda candidate: headers[candidate].score)
     header = headers[separator]
     width = header.width(source)
-    if sheet := _plain_sheet(source, Splitter(text, separator), utf8, header):
+    if sheet := _open_with_pyarrow(source, Splitter(text, separator), utf8, header):
         return sheet
-    trusting = not Rule.STRAY_QUOTES.applies() and problems is None
-    rows = CheckedRows(source, Splitter(text, separator), width, problems, trusting)
+    rows = CheckedRows(source, Splitter(text, separator), width, problems)
     length = None
     if problems is not None:
-        # The first row sets no standard here, since it may be the faulty one.
-        lengths = Counter(len(row) for row in tops[separator][header.row :] if fills(row, width))
-        length = max(lengths, key=lambda each: (lengths[each], -each), default=width)
-    sheet = gather(source, header, rows, problems, separator, length)
+        # Rows are compared with the commonest length, since the first row may be the faulty one.
+        lengths = Counter(
+            len(row) for row in top_rows[separator][header.row :] if has_width(row, width)
+        )
+        length = max(lengths, key=lambda cells: (lengths[cells], -cells), default=width)
+    sheet = sheet_from_rows(source, header, rows, problems, separator, length)
     sheet.notes.extend(rows.notes())
     return sheet
 
 
-def _plain_sheet(source: str, splitter: Splitter, utf8: bytes, header: Header) -> Sheet | None:
-    """If each line below the header is a row of the table, with nothing to leave out or refuse."""
+def _open_with_pyarrow(
+    source: str, splitter: Splitter, utf8: bytes, header: Header
+) -> Sheet | None:
+    """The sheet, if each line below the header is a row, with nothing to leave out or refuse."""
     names = header.headings.names[: header.width(source)]
     refuse_if_huge(source, 1, len(names))
     try:
@@ -56,7 +69,7 @@ def _plain_sheet(source: str, splitter: Splitter, utf8: bytes, header: Header) -
     if splitter.lines > len(top):
         return None
     start = len(splitter.text[: splitter.end].encode())
-    columns = plain.columns(utf8, start, splitter.separator, len(names))
+    columns = fast_path.columns(utf8, start, splitter.separator, len(names))
     if columns is None or _has_blank_or_header(columns, names):
         return None
     refuse_if_huge(source, len(columns[0]), len(names))
@@ -72,10 +85,12 @@ def _has_blank_or_header(columns: list[pa.ChunkedArray], names: list[str]) -> bo
     """Whether in some row every cell is empty, a dash or its column's heading."""
     suspects = None
     for cells, name in zip(columns, names, strict=True):
-        bare = pc.utf8_trim_whitespace(cells if suspects is None else cells.take(suspects))
-        alike = pc.is_in(pc.utf8_trim(bare, "\ufeff"), pa.array(["", "-", name], bare.type))
-        found = np.flatnonzero(alike)
-        suspects = found if suspects is None else suspects[found]
+        stripped = pc.utf8_trim_whitespace(cells if suspects is None else cells.take(suspects))
+        is_filler = pc.is_in(
+            pc.utf8_trim(stripped, "\ufeff"), pa.array(["", "-", name], stripped.type)
+        )
+        matches = np.flatnonzero(is_filler)
+        suspects = matches if suspects is None else suspects[matches]
         if not len(suspects):
             return False
     return True

@@ -14,7 +14,7 @@ from pipetrain.tables.read import Kind, read_table
 from pipetrain.toolkit.labels import is_date_name, is_group_name, is_id_name, loose_name
 
 _MAY_BE_TIME = re.compile(r"date|time|day|_at$", re.IGNORECASE)
-_LARGEST_EXACT = 2**53
+_MAX_EXACT_INTEGER = 2**53
 _ROW_DATES = "column 1"
 
 
@@ -37,8 +37,8 @@ class _TableFields(Mapping[str, Any]):
         ignored: Collection[str],
         reading: Mapping[str, Any],
     ) -> None:
-        self._path, self._reading, self._rows = path, reading, table.index
-        self._known = {loose_name(name): name for name in table.columns}
+        self._path, self._read_options, self._rows = path, reading, table.index
+        self._column_names = {loose_name(name): name for name in table.columns}
         # A stored run's groups are the hashes of their values as it read them.
         self._is_typed = Rule.TYPED_SAMPLE_FIELDS.applies()
         dated = {loose_name(name) for name in table.attrs["dated"]}
@@ -49,9 +49,9 @@ class _TableFields(Mapping[str, Any]):
         self._names: dict[str, None] = {}
         self._values: dict[str, Any] = {}
         for heading in table.attrs["headings"]:
-            name = self._known.get(loose_name(heading), heading)
+            name = self._column_names.get(loose_name(heading), heading)
             values = table.get(name)
-            if values is not None and self._will_do(name, values):
+            if values is not None and self._is_reusable(name, values):
                 self._values[name] = values
             is_date = loose_name(name) in dated or (values is not None and values.dtype.kind == "M")
             may_be_date = is_date_name(name) and (values is None or values.dtype.kind == "f")
@@ -67,9 +67,15 @@ class _TableFields(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values and name in self._names:
-            # The file is read once for all that it lists, unless one of them has a fault.
+            # One read gives all the listed fields, unless one of them has a fault.
             with suppress(InputError):
-                self._read({it: self._kind(it) for it in self._names if it not in self._values})
+                self._read(
+                    {
+                        listed: self._kind(listed)
+                        for listed in self._names
+                        if listed not in self._values
+                    }
+                )
         if name not in self._values:
             try:
                 self._read({name: self._kind(name)})
@@ -91,12 +97,12 @@ class _TableFields(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._names)
 
-    def _will_do(self, name: str, values: "pd.Series[Any]") -> bool:
-        """Whether the column as it was read saves reading it again."""
+    def _is_reusable(self, name: str, values: "pd.Series[Any]") -> bool:
+        """Whether the column as the table has it can serve as a field, with no second read."""
         if values.dtype.kind == "M" or not self._is_typed:
             return values.dtype.kind == "M" or is_id_name(name)
         if values.dtype.kind == "f":
-            is_exact = not (values.abs() > _LARGEST_EXACT).any()
+            is_exact = not (values.abs() > _MAX_EXACT_INTEGER).any()
             return (is_group_name(name) and is_exact) or self._is_parsed(name)
         return is_group_name(name) and values.dtype == "category"
 
@@ -108,7 +114,7 @@ class _TableFields(Mapping[str, Any]):
         return "auto" if self._is_parsed(name) else "category"
 
     def _is_parsed(self, name: str) -> bool:
-        """Dates and times are known by their values, which each format writes in its own way."""
+        """Whether it holds dates or times, which are compared by value and not by spelling."""
         key = loose_name(name)
         return is_date_name(name) or key in self._dated or key in self._timed
 
@@ -116,7 +122,7 @@ class _TableFields(Mapping[str, Any]):
         # The other columns are named, so that the same header is found.
         wanted = set(map(loose_name, kinds))
         others: dict[str, Kind] = {
-            it: "skip" for key, it in self._known.items() if key not in wanted
+            other: "skip" for key, other in self._column_names.items() if key not in wanted
         }
-        table = read_table(self._path, others | dict(kinds), **self._reading)
+        table = read_table(self._path, others | dict(kinds), **self._read_options)
         self._values |= {name: table[name].reindex(self._rows) for name in kinds}

@@ -14,7 +14,7 @@ from pipetrain.tables.sheet import Problems, Sheet
 _TEXT = (".csv", ".tsv", ".tab", ".txt")
 _WORKBOOK = (".xlsx", ".xlsm")
 _PARQUET = (".parquet", ".pq")
-_MOST_BYTES = 2**32
+_MAX_BYTES = 2**32
 
 
 def open_sheet(
@@ -25,7 +25,7 @@ def open_sheet(
     separator: str | None,
     problems: Problems,
 ) -> Sheet:
-    """`separator` is the one to take where the header does not show it."""
+    """`separator` is preferred where the header fits several separators."""
     suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
@@ -33,28 +33,28 @@ def open_sheet(
         raise InputError(f"{path}: the name's ending gives a table's format; {choices(known)}")
     if sheet is not None and suffix not in _WORKBOOK:
         raise InputError(f"{path} is not a workbook, so it has no sheets", option="sheet")
-    _refuse_if_long(path, path.stat().st_size)
+    _check_size(path, path.stat().st_size)
     if suffix in _WORKBOOK:
         from pipetrain.tables.workbook import open_workbook  # openpyxl is slow to import.
 
-        with _reading(path, "a workbook"), warnings.catch_warnings():
+        with _explaining_damage(path, "a workbook"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about styles and other things not read.
             with zipfile.ZipFile(path) as archive:
-                _refuse_if_long(path, sum(member.file_size for member in archive.infolist()))
+                _check_size(path, sum(member.file_size for member in archive.infolist()))
                 return open_workbook(path, archive, wanted, sheet, problems)
     if suffix in _PARQUET:
-        with _reading(path, "Parquet"):
+        with _explaining_damage(path, "Parquet"):
             return open_parquet(path, wanted)
     return open_delimited(path, wanted, encoding, separator, problems)
 
 
-def _refuse_if_long(path: Path, size: int) -> None:
-    if size > _MOST_BYTES:
+def _check_size(path: Path, size: int) -> None:
+    if size > _MAX_BYTES:
         raise InputError(f"{path} holds over 4 GiB, too much for a table; store it as arrays")
 
 
 @contextmanager
-def _reading(path: Path, format_name: str) -> Iterator[None]:
+def _explaining_damage(path: Path, format_name: str) -> Iterator[None]:
     """A damaged file fails inside its library, with an exception of almost any type."""
     try:
         yield

@@ -17,18 +17,19 @@ class Headings:
 
     def __init__(self, cells: Sequence[object]) -> None:
         self.names = ["" if cell is None else str(cell).strip().strip("\ufeff") for cell in cells]
-        self.alike = defaultdict(list)
-        """The positions of the headings that differ only in spelling."""
+        self.positions = defaultdict(list)
+        """Where each heading stands, by its normalised name."""
         for position, name in enumerate(self.names):
             if name:
-                self.alike[_key(name)].append(position)
+                self.positions[_normalized(name)].append(position)
 
     def find(self, name: str) -> list[int]:
-        alike = self.alike.get(_key(name), [])
-        return [position for position in alike if self.names[position] == name] or alike
+        similar = self.positions.get(_normalized(name), [])
+        return [position for position in similar if self.names[position] == name] or similar
 
     @cached_property
-    def filled(self) -> list[int]:
+    def named(self) -> list[int]:
+        """The positions of the columns that have a heading."""
         return [position for position, name in enumerate(self.names) if name]
 
 
@@ -37,44 +38,47 @@ class Header:
     """A row that may be the table's header, and the wanted columns that it lacks."""
 
     row: int
-    """From 1."""
+    """Counted from 1."""
     headings: Headings
-    absent: Sequence[str]
+    missing: Sequence[str]
 
     @classmethod
-    def among(cls, rows: Sequence[Sequence[object]], wanted: Collection[str]) -> "Header":
-        """The row with most of the wanted names. A title may have one too, but is narrower."""
-        keys = {name: _key(name) for name in wanted}
+    def find(cls, rows: Sequence[Sequence[object]], wanted: Collection[str]) -> "Header":
+        """The row with most of the wanted names. The wider row wins a tie, which beats a title."""
+        keys = {name: _normalized(name) for name in wanted}
         candidates = (
-            cls(row, headings, [name for name, key in keys.items() if key not in headings.alike])
+            cls(
+                row, headings, [name for name, key in keys.items() if key not in headings.positions]
+            )
             for row, headings in enumerate(map(Headings, rows or [[]]), 1)
         )
-        return max(candidates, key=lambda each: each.fit)
+        return max(candidates, key=lambda header: header.score)
 
     @property
-    def fit(self) -> tuple[int, int]:
+    def score(self) -> tuple[int, int]:
         # Counting cells with letters keeps "1,5;2,5" from passing for three headings.
-        return -len(self.absent), sum(any(map(str.isalpha, name)) for name in self.headings.names)
+        return -len(self.missing), sum(any(map(str.isalpha, name)) for name in self.headings.names)
 
     def width(self, source: str) -> int:
-        """The number of columns, or an error if this is not the header."""
-        if self.absent:
-            raise InputError(f"{source}: {self.complaint}")
-        return self.headings.filled[-1] + 1
+        """The number of columns. Raises InputError if a wanted column is missing."""
+        if self.missing:
+            raise InputError(f"{source}: {self.error_message}")
+        return self.headings.named[-1] + 1
 
     @property
     def notes(self) -> list[str]:
-        return [f"the header is row {self.row}; what is above it is left out"] * (self.row > 1)
+        note = f"the header is row {self.row}; what is above it is left out"
+        return [note] if self.row > 1 else []
 
     @property
-    def complaint(self) -> str:
-        if not self.headings.filled:
+    def error_message(self) -> str:
+        if not self.headings.named:
             return "it holds no table"
-        first, *others = self.absent
+        first, *others = self.missing
         more = f" (nor {len(others)} more of those needed)" if others else ""
         hint = suggest(first, [name[:60] for name in self.headings.names if name])
         return f'the header has no column "{first}"{more}; {hint}'
 
 
-def _key(name: str) -> str:
+def _normalized(name: str) -> str:
     return loose_name(unicodedata.normalize("NFKC", name))

@@ -1,4 +1,4 @@
-"""`pipetrain.read_table`."""
+"""`pipetrain.read_table`: opens a file, picks its columns and parses them."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -14,17 +14,17 @@ from pipetrain.api.reading import Rule
 from pipetrain.tables.columns import TOTAL, ColumnReader
 from pipetrain.tables.dates import starts_with_dates
 from pipetrain.tables.formats import open_sheet
-from pipetrain.tables.numbers import Mark
+from pipetrain.tables.numbers import DecimalSeparator
 from pipetrain.tables.sheet import Column, Problems, Sheet
 from pipetrain.tables.times import TimeFormat, starts_with_times
 
 Kind = Literal["auto", "number", "date", "category", "text", "verbatim", "skip"]
 
 
-class _Uncopied(dict[Any, Any]):
-    """pandas copies a table's attrs for each column that is taken from it, which is slow."""
+class _SharedDict(dict[Any, Any]):
+    """A dict that is never deep-copied. pandas would copy `attrs` for each column, slowly."""
 
-    def __deepcopy__(self, memo: object) -> "_Uncopied":
+    def __deepcopy__(self, memo: object) -> "_SharedDict":
         return self
 
 
@@ -35,7 +35,7 @@ def read_table(
     others: Kind = "skip",
     sheet: str | None = None,
     encoding: str = "utf-8",
-    decimal: Mark | None = None,
+    decimal: DecimalSeparator | None = None,
     date_format: str | None = None,
     time_format: TimeFormat | None = None,
     missing: Collection[str] = (),
@@ -66,49 +66,54 @@ def read_table(
     if unknown := {*columns.values(), others} - set(get_args(Kind)):
         raise ValueError(f"{unknown.pop()!r} is not a kind of column; {choices(get_args(Kind))}")
     like = like or {}
-    problems: Problems = _Uncopied() if by_row else None
-    found = open_sheet(Path(path), list(columns), sheet, encoding, like.get("separator"), problems)
-    notes = list(found.notes)
-    chosen = _chosen(found, columns, others)
-    _check_unnamed(found, notes)
-    if _ends_in_totals(found, like):
-        notes.append(f"row {found.rows[-1]} holds totals, and is left out")
-        found = replace(found, rows=found.rows[:-1])
-    if found.rows.empty:
-        raise InputError(f"{found.source}: there are no rows below the header")
-    _refuse_unsaved(found, chosen, problems)
+    problems: Problems = _SharedDict() if by_row else None
+    opened = open_sheet(Path(path), list(columns), sheet, encoding, like.get("separator"), problems)
+    notes = list(opened.notes)
+    chosen = _select_columns(opened, columns, others)
+    _check_unnamed(opened, notes)
+    if _ends_in_totals(opened, like):
+        notes.append(f"row {opened.rows[-1]} holds totals, and is left out")
+        opened = replace(opened, rows=opened.rows[:-1])
+    if opened.rows.empty:
+        raise InputError(f"{opened.source}: there are no rows below the header")
+    _refuse_unsaved(opened, chosen, problems)
 
-    odd = None if strict else _Uncopied()
-    reader = ColumnReader(found, decimal, date_format, time_format, missing, like, problems, odd)
+    mixed_cells = None if strict else _SharedDict()
+    reader = ColumnReader(
+        opened, decimal, date_format, time_format, missing, like, problems, mixed_cells
+    )
     table = reader.read(chosen, notes)
     table.attrs["notes"] = [f"{Path(path).name}: {note}." for note in notes]
-    table.attrs["form"] = _Uncopied(separator=found.separator, columns=reader.forms)
-    table.attrs["headings"] = _Uncopied.fromkeys(
-        found.headings.names[position] for position in found.headings.filled
+    table.attrs["form"] = _SharedDict(separator=opened.separator, columns=reader.forms)
+    table.attrs["headings"] = _SharedDict.fromkeys(
+        opened.headings.names[position] for position in opened.headings.named
     )
     parsed = {
-        at for (at, _), it in zip(chosen.values(), table.dtypes, strict=True) if it.kind in "fM"
+        position
+        for (position, _), dtype in zip(chosen.values(), table.dtypes, strict=True)
+        if dtype.kind in "fM"
     }
-    table.attrs["dated"], table.attrs["timed"] = dated, timed = _Uncopied(), _Uncopied()
-    for name, column in () if by_row else _unread(found, parsed):
-        if starts_with_dates(column, date_format):
-            dated[name] = None
-        elif starts_with_times(column):
-            timed[name] = None
-    table.attrs["row_dates"] = _Uncopied({} if by_row else _row_dates(found, date_format))
+    table.attrs["dated"], table.attrs["timed"] = dated, timed = _SharedDict(), _SharedDict()
+    if not by_row:
+        for name, column in _unparsed_columns(opened, parsed):
+            if starts_with_dates(column, date_format):
+                dated[name] = None
+            elif starts_with_times(column):
+                timed[name] = None
+    table.attrs["row_dates"] = _SharedDict({} if by_row else _row_dates(opened, date_format))
     if by_row:
         table.attrs["problems"] = problems
     if not strict:
-        table.attrs["odd"] = odd
+        table.attrs["odd"] = mixed_cells
     return table
 
 
-def _unread(sheet: Sheet, parsed: Collection[int]) -> Iterator[tuple[str, Column]]:
+def _unparsed_columns(sheet: Sheet, parsed: Collection[int]) -> Iterator[tuple[str, Column]]:
     """Each column that is not known to hold numbers or dates."""
-    for position in sheet.headings.filled:
+    for position in sheet.headings.named:
         if position not in parsed and position not in sheet.typed:
             with suppress(InputError):
-                yield sheet.headings.names[position], sheet.as_written(position)
+                yield sheet.headings.names[position], sheet.raw_column(position)
 
 
 def _refuse_unsaved(
@@ -116,7 +121,7 @@ def _refuse_unsaved(
 ) -> None:
     for position, _ in chosen.values():
         if rows := sheet.unsaved.get(position):
-            column = replace(sheet.as_written(position), problems=problems)
+            column = replace(sheet.raw_column(position), problems=problems)
             column.refuse(
                 column.cells.index.to_series().isin(set(rows) & set(sheet.rows)),
                 "is a formula with no saved value; open the workbook in a spreadsheet program and "
@@ -125,12 +130,14 @@ def _refuse_unsaved(
 
 
 def _row_dates(sheet: Sheet, date_format: str | None) -> dict[Any, str]:
-    if not sheet.headings.filled[0] or not starts_with_dates(sheet.as_written(0), date_format):
+    if not sheet.headings.named[0] or not starts_with_dates(sheet.raw_column(0), date_format):
         return {}
     return {row: cell for row, cell in sheet.column(0).cells.items() if cell}
 
 
-def _chosen(sheet: Sheet, columns: Mapping[str, Kind], others: Kind) -> dict[str, tuple[int, Kind]]:
+def _select_columns(
+    sheet: Sheet, columns: Mapping[str, Kind], others: Kind
+) -> dict[str, tuple[int, Kind]]:
     """The position and kind of each column to read, under the name that it was asked for by."""
     headings = sheet.headings
     asked: dict[int, tuple[str, Kind]] = {}
@@ -143,7 +150,7 @@ def _chosen(sheet: Sheet, columns: Mapping[str, Kind], others: Kind) -> dict[str
                 )
             asked[position] = name, kind
     chosen: dict[str, tuple[int, Kind]] = {}
-    for position in headings.filled:
+    for position in headings.named:
         name, kind = asked.get(position, (headings.names[position], others))
         if name in chosen:
             raise InputError(
@@ -157,11 +164,11 @@ def _chosen(sheet: Sheet, columns: Mapping[str, Kind], others: Kind) -> dict[str
 
 def _check_unnamed(sheet: Sheet, notes: list[str]) -> None:
     """pandas and R write row labels under no heading. Anywhere else, a heading was lost."""
-    filled = sheet.headings.filled
-    for position in sorted(set(range(filled[-1])) - set(filled)):
+    named = sheet.headings.named
+    for position in sorted(set(range(named[-1])) - set(named)):
         cells = sheet.column(position).cells
         for row, cell in cells[cells != ""].head(1).items():
-            if position > filled[0]:
+            if position > named[0]:
                 raise InputError(
                     f"{sheet.source}: row {row}: {cell!r:.60} is in column {position + 1}, which "
                     "has no heading"
@@ -170,16 +177,16 @@ def _check_unnamed(sheet: Sheet, notes: list[str]) -> None:
 
 
 def _ends_in_totals(sheet: Sheet, like: Mapping[str, Any]) -> bool:
-    first = sheet.as_written(sheet.headings.filled[0]).cells
+    first = sheet.raw_column(sheet.headings.named[0]).cells
     if len(first) < 3 or not first.tail(1).str.strip().str.fullmatch(TOTAL).item():
         return False
     labelled = (name for name, form in like.get("columns", {}).items() if form.get("total"))
     if first.str.strip().str.fullmatch(TOTAL).sum() > 1 or any(
-        sheet.headings.filled[0] in sheet.headings.find(name) for name in labelled
+        sheet.headings.named[0] in sheet.headings.find(name) for name in labelled
     ):
         return False
-    rest = (sheet.column(position).cells.iloc[-1] for position in sheet.headings.filled[1:])
-    label = first.iloc[-1].strip()  # It fills all the cells that are merged with its own.
+    rest = (sheet.column(position).cells.iloc[-1] for position in sheet.headings.named[1:])
+    label = first.iloc[-1].strip()  # Cells that are merged with the label repeat it.
     filled = [
         cell for cell in rest if cell and (cell != label or not Rule.WORKBOOK_LAYOUT.applies())
     ]

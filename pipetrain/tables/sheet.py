@@ -1,4 +1,4 @@
-"""Holds a table's cells as text, by column, and builds that from a file's rows."""
+"""The cells of an opened table, as text and by column."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,22 +11,22 @@ import pyarrow as pa
 from pipetrain.api.errors import InputError
 from pipetrain.tables.headings import Header, Headings
 
-MOST_COLUMNS = 20_000
-MOST_CELLS = 500_000_000
-_CELLS_AT_ONCE = 1_000_000
+MAX_COLUMNS = 20_000
+MAX_CELLS = 500_000_000
+_CELLS_PER_BLOCK = 1_000_000
 _TEXT = pd.StringDtype("pyarrow", np.nan)
 
 Problems = dict[int, str] | None
-"""Why each row cannot be read, by its number. With None, the first such row is an error."""
+"""Why each faulty row cannot be read, by row number. With None, a faulty row raises an error."""
 
 
-class OddCellsError(InputError):
-    """Some cells of a column are not of the kind that the others are."""
+class MixedCellsError(InputError):
+    """Some cells of a column are of another type than the rest, such as text among numbers."""
 
     def __init__(self, message: str, cells: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.cells = cells
-        """Each different one."""
+        """The distinct offending cells."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Column:
     problems: Problems = None
 
     def refuse(self, wrong: "pd.Series[bool]", cause: str, option: str | None = None) -> None:
-        """Enters the `wrong` cells in `problems`, or else raises an error about the first."""
+        """Records the `wrong` cells in `problems`, or else raises an error about the first."""
         if not wrong.any():
             return
         cells = self.cells[wrong]
@@ -53,13 +53,14 @@ class Column:
                 raise InputError(f"{self.source}: {place}{more} {cause}", option=option)
             self.problems.setdefault(int(row), f"{place} {cause}")
 
-    def refuse_odd(self, wrong: "pd.Series[bool]", cause: str, advice: str) -> None:
+    def refuse_mixed(self, wrong: "pd.Series[bool]", cause: str, advice: str) -> None:
+        """As `refuse`, with an error that lets the caller read the column as categories."""
         try:
             self.refuse(wrong, f"{cause}; correct it or empty it{advice}")
         except InputError as error:
-            raise OddCellsError(str(error), self.cells[wrong].unique().tolist()) from None
+            raise MixedCellsError(str(error), self.cells[wrong].unique().tolist()) from None
 
-    def only(self, kept: "pd.Series[bool] | np.typing.NDArray[np.bool]") -> "Column":
+    def select(self, kept: "pd.Series[bool] | np.typing.NDArray[np.bool]") -> "Column":
         if kept.all():
             return self
         native = self.native if isinstance(self.native, bool) else self.native[kept]
@@ -73,7 +74,7 @@ class Sheet:
     source: str
     headings: Headings
     rows: "pd.Index[int]"
-    as_written: Callable[[int], Column]
+    raw_column: Callable[[int], Column]
     """The column at a position, with the spaces around its cells."""
     notes: list[str] = field(default_factory=list)
     separator: str | None = None
@@ -83,7 +84,7 @@ class Sheet:
     """By a column's position, the rows in which it has a formula with no saved value."""
 
     def column(self, position: int) -> Column:
-        column = self.as_written(position)
+        column = self.raw_column(position)
         return replace(column, cells=column.cells.str.strip())
 
 
@@ -94,14 +95,14 @@ class NativeNumber(str):
 
 
 def refuse_if_huge(source: str, rows: int, columns: int) -> None:
-    if columns > MOST_COLUMNS or rows * columns > MOST_CELLS:
+    if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise InputError(
-            f"{source}: a table may have {MOST_COLUMNS:,} columns and {MOST_CELLS:,} cells, and "
+            f"{source}: a table may have {MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells, and "
             "this one has more; store it as arrays instead"
         )
 
 
-def gather(
+def sheet_from_rows(
     source: str,
     header: Header,
     rows: Iterable[Sequence[str]],
@@ -109,64 +110,68 @@ def gather(
     separator: str | None = None,
     length: int | None = None,
 ) -> Sheet:
-    """The rows below the header. `rows` starts at the top of the file.
+    """Collects the rows below the header. `rows` starts at the top of the file.
 
-    A workbook has no `separator`. In other files each row has `length` cells, by default as many as
-    the first.
+    A workbook has no `separator`. In other files each row must have `length` cells, by default as
+    many as the first row.
     """
-    width, workbook = header.width(source), separator is None
+    width, is_workbook = header.width(source), separator is None
     refuse_if_huge(source, 1, width)
-    body = _Body(source, header, workbook, problems, length)
-    kept = body.regular(islice(enumerate(rows, 1), header.row, None))
-    texts, marks = [], []
+    checker = _RowChecker(source, header, is_workbook, problems, length)
+    checked = checker.checked(islice(enumerate(rows, 1), header.row, None))
+    texts, native_flags = [], []
     # Arrow holds text in a fraction of the memory that Python's strings take.
-    while block := list(islice(kept, _CELLS_AT_ONCE // width)):
-        refuse_if_huge(source, len(body.numbers), width)
+    while block := list(islice(checked, _CELLS_PER_BLOCK // width)):
+        refuse_if_huge(source, len(checker.row_numbers), width)
         by_column = list(zip(*block, strict=True))
         texts.append([pa.array(cells, pa.large_string()) for cells in by_column])
-        if workbook:
-            marks.append([[type(cell) is NativeNumber for cell in cells] for cells in by_column])
-    index = pd.Index(body.numbers, dtype="int64", name="row")
+        if is_workbook:
+            native_flags.append(
+                [[type(cell) is NativeNumber for cell in cells] for cells in by_column]
+            )
+    index = pd.Index(checker.row_numbers, dtype="int64", name="row")
 
     def column(position: int) -> Column:
         cells = pa.chunked_array([block[position] for block in texts], pa.large_string())
-        native = [mark for block in marks for mark in block[position]]
+        native = [flag for block in native_flags for flag in block[position]]
         return Column(
             source,
             header.headings.names[position],
             as_series(cells, index),
-            pd.Series(native, index) if marks else False,
+            pd.Series(native, index) if native_flags else False,
         )
 
-    return Sheet(source, header.headings, index, column, body.notes(), separator)
+    return Sheet(source, header.headings, index, column, checker.notes(), separator)
 
 
 def as_series(cells: pa.ChunkedArray, index: "pd.Index[int]") -> "pd.Series[str]":
     return pd.Series(pd.array(cells, dtype=_TEXT), index, copy=False)
 
 
-class _Body:
+class _RowChecker:
     """Checks the rows below the header as they are read, and keeps their row numbers."""
 
     def __init__(
-        self, source: str, header: Header, workbook: bool, problems: Problems, length: int | None
+        self, source: str, header: Header, is_workbook: bool, problems: Problems, length: int | None
     ) -> None:
-        self.numbers: list[int] = []
-        self._source, self._header, self._workbook = source, header, workbook
+        self.row_numbers: list[int] = []
+        self._source, self._header, self._is_workbook = source, header, is_workbook
         self._width, self._problems, self._length = header.width(source), problems, length
         self._names = header.headings.names[: self._width]
         self._repeated_headers = 0
-        self._gap: list[int] = []
+        self._blank_rows: list[int] = []
 
-    def regular(self, rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Sequence[str]]:
+    def checked(self, rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Sequence[str]]:
         width = self._width
         for number, cells in rows:
             if not any(map(str.strip, cells)):
                 # A blank line is no row, except where a row of empty cells would look the same.
-                if self._problems is not None and (self._workbook or max(len(cells), 1) >= width):
-                    self._gap.append(number)
+                if self._problems is not None and (
+                    self._is_workbook or max(len(cells), 1) >= width
+                ):
+                    self._blank_rows.append(number)
                 continue
-            if self._gap:
+            if self._blank_rows:
                 yield from self._empty_rows()
             if self._problems is not None and all(cell.strip() in ("", "-") for cell in cells):
                 self._refuse(number, "every cell is empty or a dash")  # As in a row of units.
@@ -176,24 +181,24 @@ class _Body:
             if self._is_header_again(cells):
                 self._repeated_headers += 1
                 continue
-            self.numbers.append(number)
+            self.row_numbers.append(number)
             yield cells
 
     def _empty_rows(self) -> Iterator[Sequence[str]]:
-        """Where each row gets an answer, leaving these out would shift the answers below them."""
-        for number in self._gap:
+        """Keeps the pending blank rows, since dropping them would shift the predictions below."""
+        for number in self._blank_rows:
             self._refuse(number, "every cell is empty")
-            self.numbers.append(number)
+            self.row_numbers.append(number)
             yield [""] * self._width
-        self._gap = []
+        self._blank_rows = []
 
     def _check_length(self, number: int, cells: Sequence[str]) -> None:
         beyond = [cell for cell in cells[self._width :] if cell.strip()]
-        if self._workbook:
+        if self._is_workbook:
             if beyond:
                 self._refuse(number, f"{beyond[0]!r:.60} is in a column with no heading")
             return
-        # Empty cells may end every row, but not just some: those have had a cell split in two.
+        # Every row may end in empty cells. If only a few do, they have had a cell split in two.
         self._length = self._length or max(len(cells), self._width)
         if beyond or len(cells) != self._length:
             hint = "; put a cell that holds the separator in quotes" * (len(cells) > self._width)
@@ -205,7 +210,7 @@ class _Body:
         self._problems.setdefault(number, f"row {number}: {cause}")
 
     def _is_header_again(self, cells: Sequence[str]) -> bool:
-        """Joined files repeat their header. With one column, such a row may be a value."""
+        """Concatenated files repeat their header. With one column, such a row may be a value."""
         return (
             cells[-1].strip() == self._names[-1]
             and self._width > 1
@@ -216,6 +221,6 @@ class _Body:
         notes = self._header.notes
         if self._repeated_headers:
             notes.append(f"rows that repeat the header are left out: {self._repeated_headers:,}")
-        if self._gap:
-            notes.append(f"the rows from {self._gap[0]} on are empty, and are left out")
+        if self._blank_rows:
+            notes.append(f"the rows from {self._blank_rows[0]} on are empty, and are left out")
         return notes

@@ -33,37 +33,37 @@ _ISO = (
 # Alone, 5m may be metres, 90s a decade and 3D a film.
 _ONE_LETTER = r"(?i)0|-?P?[0-9.]+ ?[dhms]"
 _MAY_BE_TIME = r"(?i)^[-+]?(?:PT?)?[0-9.]+ ?[:adhmps]|^0$"
-_CELLS_LOOKED_AT = 50
+_PREVIEW_CELLS = 50
 _FEW_LABELS = 20
-_DOUBT = 'may be hours and minutes, or minutes and seconds; set time_format = "h:mm" or "m:ss"'
+_AMBIGUOUS_ADVICE = (
+    'may be hours and minutes, or minutes and seconds; set time_format = "h:mm" or "m:ss"'
+)
 
 
 def seconds(cells: "pd.Series[str]") -> "pd.Series[float]":
-    """NaN where a cell is no time. 1:30 is an hour and a half, as in ISO 8601 and spreadsheets."""
-    found = _clock_seconds(cells).mask(cells == "0", 0.0)
+    """Each cell's seconds, or NaN. 1:30 is an hour and a half, as in ISO 8601 and spreadsheets."""
+    values = _clock_seconds(cells).mask(cells == "0", 0.0)
     for pattern in (_WORDED, _ISO):
-        if found.isna().any():
-            found = found.fillna(_worded_seconds(cells[found.isna()], pattern))
-    return found
+        if values.isna().any():
+            values = values.fillna(_worded_seconds(cells[values.isna()], pattern))
+    return values
 
 
 def starts_with_times(column: Column) -> bool:
-    """A quick look, at a column that is not read."""
-    cells = [
-        cell for each in column.cells.head(_CELLS_LOOKED_AT).tolist() if (cell := each.strip())
-    ]
+    """Whether a column's first cells look like durations or times of day."""
+    cells = [cell for raw in column.cells.head(_PREVIEW_CELLS).tolist() if (cell := raw.strip())]
     if not any(re.match(_MAY_BE_TIME, cell) and cell != "0" for cell in cells):
         return False
-    return Times.are_likely(replace(column, cells=pd.Series(cells, dtype="str")))
+    return TimeColumn.are_likely(replace(column, cells=pd.Series(cells, dtype="str")))
 
 
-class Times:
-    """The filled cells of a column, as far as they are durations or times of day."""
+class TimeColumn:
+    """Parses the filled cells of a column as durations or times of day."""
 
     def __init__(self, column: Column) -> None:
         self.column, self._seconds = column, seconds(column.cells)
         self.form: dict[str, Any] = {}
-        """Once `values` are read: `time` says what 1:30 means here, if anything does."""
+        """Set by `values`. Its entry `time` says what 1:30 means in this column."""
 
     @staticmethod
     def are_likely(column: Column) -> bool:
@@ -79,23 +79,23 @@ class Times:
         )
 
     def values(
-        self, stated: TimeFormat | None, earlier: dict[str, Any], advice: str
+        self, time_format: TimeFormat | None, trained: dict[str, Any], advice: str
     ) -> "pd.Series[float]":
-        """`earlier` is the column's `form` in the training file."""
-        column, found = self.column, self._seconds
-        column.refuse_odd(found.isna(), "is not a time such as 1:30:00", advice)
+        """The seconds. `trained` is the column's `form` in the training file."""
+        column, values = self.column, self._seconds
+        column.refuse_mixed(values.isna(), "is not a time such as 1:30:00", advice)
         short = column.cells.str.fullmatch(r"[-+]?[0-9]+:[0-9]{2}")
-        self.form = {"time": stated} if stated else earlier or self._own_form(short)
+        self.form = {"time": time_format} if time_format else trained or self._infer_form(short)
         if self.form["time"] == "m:ss":
-            return found.mask(short, found / 60)
+            return values.mask(short, values / 60)
         if self.form["time"] != "h:mm":
-            column.refuse(short, _DOUBT, "time_format")
-        elif earlier.get("assumed"):
+            column.refuse(short, _AMBIGUOUS_ADVICE, "time_format")
+        elif trained.get("assumed"):
             cause = "has seconds, and training had only times such as 1:30; write it in that form"
-            column.refuse(found % 60 > 0, cause)
-        return found
+            column.refuse(values % 60 > 0, cause)
+        return values
 
-    def _own_form(self, short: "pd.Series[bool]") -> dict[str, Any]:
+    def _infer_form(self, short: "pd.Series[bool]") -> dict[str, Any]:
         others, hours = self._seconds[~short].dropna(), self._seconds[short] / 3600
         if not others.any():
             return {"time": "h:mm", "assumed": True}
@@ -108,7 +108,7 @@ class Times:
 def _clock_seconds(cells: "pd.Series[str]") -> "pd.Series[float]":
     parts = extract(cells, _CLOCK)
     days, first, second, third = (
-        _amounts(parts[it]) for it in ("days", "first", "second", "third")
+        _amounts(parts[group]) for group in ("days", "first", "second", "third")
     )
     half, has_fraction = parts["half"].str.lower(), parts["fraction"] != ""
     is_time = (parts["second"] != "").where(half == "", first <= 12) & (parts["first"] != "")
@@ -117,7 +117,7 @@ def _clock_seconds(cells: "pd.Series[str]") -> "pd.Series[float]":
     clock = first * 3600 + second * 60 + third
     clock = clock.mask(has_fraction & (parts["third"] == ""), clock / 60)
     clock += _amounts("0." + parts["fraction"])
-    # pandas and Python write an hour less than nothing as -1 days +23:00:00.
+    # pandas and Python write minus one hour as -1 days +23:00:00.
     is_negative, days = parts["sign"] == "-", days * _UNITS["days"]
     total = days.mask(is_negative, -days) + clock.mask(is_negative & (parts["days"] == ""), -clock)
     return total.where(is_time).round(6)
@@ -136,8 +136,8 @@ def _amounts(digits: "pd.Series[str]") -> "pd.Series[float]":
 
 def extract(cells: "pd.Series[str]", pattern: str) -> pd.DataFrame:
     """A column for each named group, with "" where it has no match. pandas' own is far slower."""
-    found = pc.extract_regex(pa.array(cells), f"(?i)^(?:{pattern})$")
-    groups = zip(found.type, found.flatten(), strict=True)
+    matches = pc.extract_regex(pa.array(cells), f"(?i)^(?:{pattern})$")
+    groups = zip(matches.type, matches.flatten(), strict=True)
     return pd.DataFrame(
         {group.name: pd.array(text.fill_null(""), dtype="str") for group, text in groups},
         cells.index,

@@ -18,9 +18,9 @@ import pandas as pd
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.api.reading import Rule
 from pipetrain.tables.headings import ROWS_SEARCHED, Header, Headings
-from pipetrain.tables.sheet import NativeNumber, Problems, Sheet, gather
+from pipetrain.tables.sheet import NativeNumber, Problems, Sheet, sheet_from_rows
 
-_MOST_SHEET_ROWS = 2**20
+_MAX_SHEET_ROWS = 2**20
 _MERGE_OR_FORMULA = re.compile(rb"[<:](?:mergeCell|f)[\s>/]")
 _RECALCULATES = re.compile(rb"""fullCalcOnLoad=["'](?:1|true)""")
 
@@ -33,7 +33,7 @@ class _Merge(NamedTuple):
 
 @dataclass
 class _Layout:
-    """What openpyxl leaves out when it streams a sheet's values. Both are by row."""
+    """What openpyxl omits when it streams a sheet: merged cells and unsaved formulas, by row."""
 
     merges: dict[int, list[_Merge]] = field(default_factory=lambda: defaultdict(list))
     unsaved: dict[int, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
@@ -44,30 +44,30 @@ def open_workbook(
     path: Path, archive: ZipFile, wanted: Collection[str], chosen: str | None, problems: Problems
 ) -> Sheet:
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-        pages = {page.title: page for page in book.worksheets}
-        if chosen is not None and chosen not in pages:
-            hint = suggest(chosen, pages)
+        worksheets = {worksheet.title: worksheet for worksheet in book.worksheets}
+        if chosen is not None and chosen not in worksheets:
+            hint = suggest(chosen, worksheets)
             raise InputError(f'{path} has no sheet "{chosen}"; {hint}', option="sheet")
         # In a stored run, merged cells and formulas with no value are gaps.
         layouts = {
-            name: _layout(archive, page._worksheet_path)
+            name: _layout(archive, worksheet._worksheet_path)
             if Rule.WORKBOOK_LAYOUT.applies()
             else _Layout()
-            for name, page in pages.items()
-            if name == chosen or (chosen is None and page.sheet_state == "visible")
+            for name, worksheet in worksheets.items()
+            if name == chosen or (chosen is None and worksheet.sheet_state == "visible")
         }
-        headers = {name: _header(pages[name], layouts[name], wanted) for name in layouts}
-        fitting = [name for name, header in headers.items() if not header.absent]
+        headers = {name: _header(worksheets[name], layouts[name], wanted) for name in layouts}
+        fitting = [name for name, header in headers.items() if not header.missing]
         if len(fitting) > 1:
             raise InputError(
                 f"{path}: several sheets have these columns; set `sheet`: {choices(fitting)}",
                 option="sheet",
             )
-        name = max(headers, key=lambda each: headers[each].fit)
-        source = f'{path}, sheet "{name}"' if len(pages) > 1 else str(path)
+        name = max(headers, key=lambda title: headers[title].score)
+        source = f'{path}, sheet "{name}"' if len(worksheets) > 1 else str(path)
         header, layout, captions = headers[name], layouts[name], list[int]()
-        rows = _filled(_rows(pages[name], layout), layout, header, captions)
-        sheet = gather(source, header, rows, problems)
+        rows = _fill_merged_cells(_rows(worksheets[name], layout), layout, header, captions)
+        sheet = sheet_from_rows(source, header, rows, problems)
     if captions:
         sheet.notes.append(
             f"rows that are one merged cell are left out: {len(captions):,}, from row {captions[0]}"
@@ -79,68 +79,71 @@ def open_workbook(
     return replace(sheet, unsaved=unsaved)
 
 
-def _header(page: Any, layout: _Layout, wanted: Collection[str]) -> Header:
-    """In a header of several rows, the lowest has the names, some of them merged from above."""
-    top = list(islice(_rows(page, layout), ROWS_SEARCHED))
+def _header(worksheet: Any, layout: _Layout, wanted: Collection[str]) -> Header:
+    """Finds the header. If it spans rows, the lowest has the names, some merged from above."""
+    top = list(islice(_rows(worksheet, layout), ROWS_SEARCHED))
     _prefix_repeated_names(top, layout, wanted)
-    header = Header.among(top, wanted)
+    header = Header.find(top, wanted)
     ends = []
     for row, cells in enumerate(top, 1):
         for columns, last_row in layout.merges.get(row, ()):
-            if (at := columns.start) < len(cells) and cells[at]:
+            if (position := columns.start) < len(cells) and cells[position]:
                 ends += [last_row] * (row <= header.row <= last_row <= len(top))
                 for below in top[row:last_row]:
-                    _put(below, at, cells[at])
-    lowest = Header.among([top[max(ends) - 1]], wanted) if ends else header
-    if ends and not lowest.absent:
+                    _put(below, position, cells[position])
+    lowest = Header.find([top[max(ends) - 1]], wanted) if ends else header
+    if ends and not lowest.missing:
         return replace(lowest, row=max(ends))
-    return Header.among(top, wanted) if layout.merges else header
+    return Header.find(top, wanted) if layout.merges else header
 
 
 def _prefix_repeated_names(top: list[list[str]], layout: _Layout, wanted: Collection[str]) -> None:
     """A "Q1" below each of the merged cells "2023" and "2024" gives "2023 Q1" and "2024 Q1"."""
     asked = Headings(list(wanted))
     for row, (above, cells) in enumerate(pairwise(top), 1):
-        merges = [it.columns for it in layout.merges.get(row, ()) if it.last_row == row]
+        merges = [merge.columns for merge in layout.merges.get(row, ()) if merge.last_row == row]
         counts = Counter(cells if merges else ())
         for columns in merges:
             if not (group := "".join(above[columns.start : columns.start + 1]).strip()):
                 continue
             names = cells[columns.start : columns.stop]
             within = Counter(names)
-            for at, name in enumerate(names, columns.start):
-                whole = f"{group} {name.strip()}"
+            for position, name in enumerate(names, columns.start):
+                prefixed = f"{group} {name.strip()}"
                 # A file for `predict` may lack the other column of that name.
-                if name and (counts[name] > within[name] or asked.find(whole)):
-                    cells[at] = whole
+                if name and (counts[name] > within[name] or asked.find(prefixed)):
+                    cells[position] = prefixed
 
 
-def _filled(
+def _fill_merged_cells(
     rows: Iterable[list[str]], layout: _Layout, header: Header, captions: list[int]
 ) -> Iterator[list[str]]:
     """Below the header, a merged cell has its value in each row and column that it covers."""
-    headed = set(header.headings.filled)
+    headed = set(header.headings.named)
     width = max(headed, default=-1) + 1
     covered: dict[int, tuple[str, int]] = {}
     for row, cells in enumerate(rows, 1):
         merges = layout.merges.get(row, ()) if row > header.row else ()
-        covered = {at: each for at, each in covered.items() if each[1] >= row}
+        covered = {
+            position: (value, last) for position, (value, last) in covered.items() if last >= row
+        }
         if not merges and not covered:
             yield cells
             continue
-        own = sum(bool(cell) for at, cell in enumerate(cells) if at not in covered)
+        unmerged = sum(bool(cell) for position, cell in enumerate(cells) if position not in covered)
         for merge in merges:
             columns = range(merge.columns.start, min(merge.columns.stop, width))
-            if any(at in covered for at in columns):
+            if any(position in covered for position in columns):
                 raise ValueError(f"merged cells overlap in row {row}")
             value = cells[columns.start] if columns.start < len(cells) else ""
             covered |= dict.fromkeys(columns, (value, merge.last_row))
-            if value and own == 1 and len(headed.intersection(columns)) > 1:
+            if value and unmerged == 1 and len(headed.intersection(columns)) > 1:
                 captions.append(row)  # A footnote, or the title of a section.
-                cells, own = [], 0
-        # A row with nothing of its own is the lower half of the one above.
-        for at in headed.intersection(covered) if own else ():
-            _put(cells, at, covered[at][0])
+                cells, unmerged = [], 0
+        # A row of merged cells alone is the lower half of the row above.
+        if unmerged:
+            for position in headed.intersection(covered):
+                _put(cells, position, covered[position][0])
         yield cells
 
 
@@ -149,12 +152,12 @@ def _put(cells: list[str], position: int, text: str) -> None:
     cells[position] = text
 
 
-def _rows(page: Any, layout: _Layout) -> Iterator[list[str]]:
-    page.reset_dimensions()  # Some programs state a wrong size, and cells would be lost.
+def _rows(worksheet: Any, layout: _Layout) -> Iterator[list[str]]:
+    worksheet.reset_dimensions()  # Some programs state a wrong size, and cells would be lost.
     # openpyxl makes up every row that the file skips, however far its numbers jump.
-    for number, row in enumerate(page.iter_rows(), 1):
-        if number > _MOST_SHEET_ROWS:
-            raise ValueError(f"it has a row beyond {_MOST_SHEET_ROWS:,}, the last of a sheet")
+    for number, row in enumerate(worksheet.iter_rows(), 1):
+        if number > _MAX_SHEET_ROWS:
+            raise ValueError(f"it has a row beyond {_MAX_SHEET_ROWS:,}, the last of a sheet")
         cells = list(map(_cell_text, row))
         for position, formula in layout.unsaved.get(number, {}).items():
             _put(cells, position, formula)
@@ -196,8 +199,12 @@ def _layout(archive: ZipFile, member: str) -> _Layout:
                 row, column = int(float(element.get("r", row + 1))), 0
                 prefix = element.tag.removesuffix(tag)
                 for cell in element:
-                    place = cell.get("r")
-                    column = openpyxl.utils.coordinate_to_tuple(place)[1] if place else column + 1
+                    reference = cell.get("r")
+                    column = (
+                        openpyxl.utils.coordinate_to_tuple(reference)[1]
+                        if reference
+                        else column + 1
+                    )
                     if (formula := cell.findtext(f"{prefix}f")) is None:
                         continue
                     value, is_text = cell.findtext(f"{prefix}v"), cell.get("t", "n") != "n"
@@ -210,14 +217,18 @@ def _layout(archive: ZipFile, member: str) -> _Layout:
                 element.clear()
     # XlsxWriter saves 0 for every formula, and asks the spreadsheet to work them out.
     books = [name for name in archive.namelist() if name.endswith("workbook.xml")]
-    if zeros and not any_computed and any(_RECALCULATES.search(archive.read(it)) for it in books):
+    if (
+        zeros
+        and not any_computed
+        and any(_RECALCULATES.search(archive.read(name)) for name in books)
+    ):
         for row, position, formula in zeros:
             layout.unsaved[row][position] = formula
     return layout
 
 
 def _may_have_layout(archive: ZipFile, member: str) -> bool:
-    """Spares most sheets a second parse."""
+    """A quick search for merged cells or formulas, which spares most sheets a second parse."""
     with archive.open(member) as source:
         tail = b""
         while block := source.read(2**20):

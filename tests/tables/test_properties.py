@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from pipetrain import InputError, read_table
-from pipetrain.tables import plain
+from pipetrain.tables import fast_path
 
 FAMILIES = [
     ["1", "20", "-3", "+4", "007", "0", "-0", "12345678901234567"],
@@ -69,7 +69,7 @@ def outcome(path, kinds, **options):
         table = read_table(path, kinds, **options)
     except InputError as error:
         return str(error), error.option
-    dtypes = [(str(each), list(getattr(each, "categories", ()))) for each in table.dtypes]
+    dtypes = [(str(dtype), list(getattr(dtype, "categories", ()))) for dtype in table.dtypes]
     return repr(table.to_dict()), dtypes, str(table.index.dtype), table.attrs
 
 
@@ -85,7 +85,7 @@ def test_pyarrow_gives_the_results_and_errors_of_the_general_rules(tmp_path, mon
         return counted
 
     for name in shortcuts:
-        monkeypatch.setattr(plain, name, counting(name, getattr(plain, name)))
+        monkeypatch.setattr(fast_path, name, counting(name, getattr(fast_path, name)))
     path, rng = tmp_path / "t.csv", random.Random(0)
     for _ in range(200):
         text, kinds, options = random_file(rng)
@@ -94,7 +94,7 @@ def test_pyarrow_gives_the_results_and_errors_of_the_general_rules(tmp_path, mon
         quick = outcome(path, kinds, **options)
         with monkeypatch.context() as patch:
             for name in shortcuts:
-                patch.setattr(plain, name, lambda *_: None)
+                patch.setattr(fast_path, name, lambda *_: None)
             assert quick == outcome(path, kinds, **options), text
     assert all(taken[name] >= 10 for name in shortcuts), taken
 
@@ -102,7 +102,7 @@ def test_pyarrow_gives_the_results_and_errors_of_the_general_rules(tmp_path, mon
 def test_pyarrow_takes_for_a_number_only_what_python_does():
     for characters in itertools.product(["", *"1+-.ex"], repeat=4):
         cell = "".join(characters)
-        if (values := plain.numbers(pd.Series([cell], dtype="str"))) is not None:
+        if (values := fast_path.numbers(pd.Series([cell], dtype="str"))) is not None:
             assert values.item() == float(cell)
 
 
@@ -127,5 +127,5 @@ def test_a_new_rows_values_do_not_depend_on_the_other_rows(tmp_path, seed):
 
     numbers = [cell for family in FAMILIES[1:5] for cell in family]
     families = [numbers, numbers, FAMILIES[5], FAMILIES[6]]
-    rows = list(zip(*(random_cells(rng, each, 8, 0.1) for each in families), strict=True))
+    rows = list(zip(*(random_cells(rng, family, 8, 0.1) for family in families), strict=True))
     assert answers(rows) == [answer for row in rows for answer in answers([row])]

@@ -100,7 +100,7 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them_and_omissions_are_noted(r
         (CLEAN.replace("-3", "three"), "row 4, column \"unit_price\": 'three' is not a number"),
         (CLEAN.replace("-3", "#DIV/0!"), "row 4, .* is not a number"),
         (CLEAN.replace("-3", "1e999"), "row 4, .* not a finite number"),
-        (CLEAN.replace("-3", '"3,5"'), 'row 4, .* with "." as decimal mark'),
+        (CLEAN.replace("-3", '"3,5"'), 'row 4, .* with "." as decimal separator'),
         (CLEAN.replace("label", "lable"), 'no column "label"; did you mean "lable"'),
         ("region,unit_price,label,label\nA,1,x,y\n", 'columns 3 and 4 are both headed "label"'),
         ("region,,unit_price,label\nA,7,1,x\n", "row 2: '7' is in column 2, which has no heading"),
@@ -171,7 +171,7 @@ def test_a_number_column_never_turns_into_categories_unless_asked(column, cells)
     assert column(cells, "category") == cells
 
 
-def test_three_digits_after_a_mark_are_not_guessed_at(column, read):
+def test_three_digits_after_a_separator_are_not_guessed_at(column, read):
     for cell, separator in [("1,234", ";"), ("1.234", ";"), ("1,234", ",")]:
         with pytest.raises(InputError, match=r"row 2, .* decimals or thousands") as error:
             column([cell], separator=separator)
@@ -226,7 +226,7 @@ def test_dates_are_read_into_utc(column, cell, date_format):
         ("01/02/2024", "%Q", "not a date format"),
     ],
 )
-def test_a_doubtful_date_is_refused(column, cell, date_format, message):
+def test_an_ambiguous_date_is_refused(column, cell, date_format, message):
     with pytest.raises(InputError, match=message):
         column(["2024-01-01", cell], date_format=date_format)
 
@@ -248,7 +248,7 @@ def test_the_sheet_is_found_by_its_columns(tmp_path):
     assert read_table(path, KINDS, sheet="New").to_dict("list") == EXPECTED
 
 
-def test_a_workbooks_own_numbers_need_no_decimal_mark(tmp_path):
+def test_a_workbooks_own_numbers_need_no_decimal_separator(tmp_path):
     path = workbook(tmp_path / "t.xlsx", Data=[["x"], [1.234], ["1,5"], ["1.234"], ["NA"]])
     assert read_table(path, {"x": "auto"})["x"].fillna(0).tolist() == [1.234, 1.5, 1234, 0]
 

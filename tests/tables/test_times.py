@@ -50,7 +50,7 @@ def utc(moments, **parsing):
 
 @pytest.mark.parametrize(
     ("name", "unit"),
-    [("t.csv", "ns"), ("t.xlsx", "us"), *(("t.parquet", it) for it in ("ms", "us", "ns"))],
+    [("t.csv", "ns"), ("t.xlsx", "us"), *(("t.parquet", unit) for unit in ("ms", "us", "ns"))],
 )
 def test_a_duration_is_its_seconds_in_every_format(name, unit, tmp_path):
     found = values_of(saved(WAITS.as_unit(unit), tmp_path / name))

@@ -50,7 +50,7 @@ def trained(write):
     return trained
 
 
-def test_the_decimal_mark_is_kept_with_the_run(trained):
+def test_the_decimal_separator_is_kept_with_the_run(trained):
     read = trained(GERMAN)
     assert read("area\trooms\n1.500\t2\n") == [1500]
     assert read("area\trooms\n1.500\t2\n1,500\t2,5\n") == [1500, 1.5]
@@ -129,7 +129,7 @@ def test_an_earlier_run_takes_the_mark_from_the_new_file_and_says_when_it_guesse
         assert read("area\trooms\n1.500\t2\n1.525\t2,5\n") == [1500, 1525]
         assert not caplog.text
         assert read("area\trooms\n1.500\t2\n") == [1.5]
-    assert "as no cell shows the mark" in caplog.text
+    assert "as no cell shows which is meant" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Lets pyarrow read what is written plainly, which is many times quicker.
+"""Reads regular CSV text, numbers and ISO dates with pyarrow, which is many times faster.
 
-Each function gives exactly what the general rules would give, or else None or False.
+Each function gives exactly what the general parsers would give, or else None or False.
 """
 
 import codecs
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-_TRIED_FIRST = 100
+SAMPLE_CELLS = 100
 _ISO_DATE = r"^[12]\d{3}-\d\d-\d\d(?:[ T](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?)?$"
 _WORD = r"^[\pL<>]"
 _DATE_OR_TIME = (
@@ -53,22 +53,22 @@ def columns(utf8: bytes, start: int, separator: str, width: int) -> list[pa.Chun
     return list(table.columns)
 
 
-def texts(cells: "pd.Series[str]") -> pa.ChunkedArray:
+def arrow_array(cells: "pd.Series[str]") -> pa.ChunkedArray:
     """The array that holds the cells. Asking the Series for it takes ten times as long."""
     return cells.array.__arrow_array__()  # type: ignore[attr-defined]
 
 
 def first_cells(cells: "pd.Series[str]") -> list[str]:
-    found: list[str] = texts(cells)[:_TRIED_FIRST].to_pylist()
+    found: list[str] = arrow_array(cells)[:SAMPLE_CELLS].to_pylist()
     return found
 
 
 def numbers(cells: "pd.Series[str]") -> "pd.Series[float] | None":
-    """If each is finite and written as a program writes it, such as -1.5e3."""
-    written = texts(cells)
+    """The values, if every cell is a finite number in plain notation, such as -1.5e3."""
+    written = arrow_array(cells)
     try:
-        if len(written) > _TRIED_FIRST:  # A cast that fails is slow.
-            written[:_TRIED_FIRST].cast(pa.float64())
+        if len(written) > SAMPLE_CELLS:  # A cast that fails is slow.
+            written[:SAMPLE_CELLS].cast(pa.float64())
         values = written.cast(pa.float64()).to_numpy().copy()
     except pa.ArrowInvalid:
         return None
@@ -76,14 +76,14 @@ def numbers(cells: "pd.Series[str]") -> "pd.Series[float] | None":
 
 
 def lacks_points(cells: "pd.Series[str]") -> bool:
-    """Searches the memory that holds the cells, which may hold others too."""
-    chunks = texts(cells).chunks
+    """True only if no cell has a ".". It searches whole buffers, so False proves nothing."""
+    chunks = arrow_array(cells).chunks
     return not any(b"." in chunk.buffers()[2].to_pybytes() for chunk in chunks if len(chunk))
 
 
 def dates(cells: "pd.Series[str]") -> "pd.Series[pd.Timestamp] | None":
-    """If each is in ISO 8601 with no offset."""
-    written = texts(cells)
+    """The values, if every cell is an ISO 8601 date with no offset."""
+    written = arrow_array(cells)
     if not all(re.match(_ISO_DATE, cell) for cell in first_cells(cells)[:1]):
         return None
     if not _all_match(written, _ISO_DATE):
@@ -96,21 +96,21 @@ def dates(cells: "pd.Series[str]") -> "pd.Series[pd.Timestamp] | None":
 
 
 def mostly_words(cells: "pd.Series[str]", no_value: Collection[str]) -> bool:
-    """Whether so many begin with a letter that the column can hold neither numbers nor dates."""
+    """Whether so many cells begin with a letter that the column cannot hold numbers or dates."""
     if not any(cell[0].isalpha() or cell[0] in "<>" for cell in first_cells(cells)):
         return False
-    labels, counts = pc.value_counts(texts(cells)).flatten()
-    if len(labels) <= _TRIED_FIRST and all(
-        it.isascii() and it.isalpha() for it in labels.to_pylist()
+    labels, counts = pc.value_counts(arrow_array(cells)).flatten()
+    if len(labels) <= SAMPLE_CELLS and all(
+        label.isascii() and label.isalpha() for label in labels.to_pylist()
     ):
-        return any(it.lower() not in no_value for it in labels.to_pylist())
+        return any(label.lower() not in no_value for label in labels.to_pylist())
 
     def matching(pattern: str) -> "np.typing.NDArray[np.bool]":
         return np.asarray(pc.match_substring_regex(labels, pattern))
 
     absent = np.asarray(pc.is_in(pc.utf8_lower(labels), pa.array(no_value, labels.type)))
     words = matching(_WORD) & ~matching(_DATE_OR_TIME) & ~absent
-    # Other words may be one and the same once they are normalised.
+    # Words with other characters may turn out equal once they are normalised.
     different = (words & matching(_ASCII_WITHOUT_SYMBOLS)).sum()
     rest = ~words & ~absent
     counts = np.asarray(counts)
