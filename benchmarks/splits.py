@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pipetrain.builtin.core.data import table
+from pipetrain.builtin.core.data.table import table
 from pipetrain.data.samples import Collator, IndexedSplit
 from pipetrain.data.splits.assignment import Assignment, assign
 from pipetrain.data.splits.fingerprint import fingerprint

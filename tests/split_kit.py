@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pipetrain.builtin.core.data import table
+from pipetrain.builtin.core.data.table import table
 from pipetrain.data.prepare import as_data, prepare
 from pipetrain.data.samples import Collator
 from pipetrain.pipeline.settings import SplitSettings

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from training_kit import assert_same_weights, checkpoint, plain_loop, points, small
 
 import pipetrain
-from pipetrain.builtin.core.data import array_datasets
+from pipetrain.builtin.core.data.arrays import load
 
 DOUBLE, SINGLE, BRAIN = torch.float64, torch.float32, torch.bfloat16
 
@@ -63,7 +63,7 @@ def test_class_weights_follow_the_model(dtype, use):
 
 @pytest.mark.parametrize("most_bytes", [0, 2**20])
 def test_a_file_of_float64_reaches_a_float64_model_unrounded(most_bytes, monkeypatch):
-    monkeypatch.setattr(array_datasets, "_MOST_BYTES_IN_MEMORY", most_bytes)
+    monkeypatch.setattr(load, "_MAX_BYTES_IN_MEMORY", most_bytes)
     model, data = nn.Linear(4, 3, dtype=DOUBLE), numbers(DOUBLE)
     plain = copy.deepcopy(model)
     np.savez("data.npz", x=data.tensors[0], y=data.tensors[1])

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain import Data, Factories, InputError, hookimpl
-from pipetrain.builtin.core import data as sources
+from pipetrain.builtin.core.data.arrays import arrays as load_arrays
+from pipetrain.builtin.core.data.table import table as load_table
 from pipetrain.builtin.shared import by_name
 from pipetrain.builtin.shared.starter_tables import (
     Score,
@@ -40,37 +41,37 @@ def table(path: Path | None, target: str | None, options: Mapping[str, Any]) -> 
         return None
     if target is None:
         raise needs_target(path)
-    found, settled = _read_table(path, target, options)
-    data |= settled
-    labels = None if found.classes is None else found.train.tensors[1]
-    held_out = [each.sample_fields for each in (found.valid, found.test) if each is not None]
-    split = starter_split(found.train.sample_fields, labels, held_out)
+    loaded, needed_options = _read_table(path, target, options)
+    data |= needed_options
+    labels = None if loaded.classes is None else loaded.train.tensors[1]
+    held_out = [rows.sample_fields for rows in (loaded.valid, loaded.test) if rows is not None]
+    split = starter_split(loaded.train.sample_fields, labels, held_out)
     # Every held-out row has an id that training never saw, so it is no use as an input.
-    if (group := split.get("group")) and found.train.tensors[0].shape[1] > 1:
+    if (group := split.get("group")) and loaded.train.tensors[0].shape[1] > 1:
         data["exclude"] = list(dict.fromkeys([*data.get("exclude", ()), group]))
     # A small table needs small batches, or its epochs have too few steps.
-    batch_size = min(max(len(found.train) // 256 * 8, 8), 256)
-    score: Score = "mae" if found.task == "regression" else "accuracy"
-    model = "tabm" if found.train.tensors[0].shape[1] <= _WIDEST_FOR_TABM else "mlp"
+    batch_size = min(max(len(loaded.train) // 256 * 8, 8), 256)
+    score: Score = "mae" if loaded.task == "regression" else "accuracy"
+    model = "tabm" if loaded.train.tensors[0].shape[1] <= _WIDEST_FOR_TABM else "mlp"
     tables = supervised(data, {"use": model}, score, split, batch_size=batch_size)
     return tables | {"priority": 1}  # A .txt file with such a column is no prose.
 
 
 def _read_table(path: Path, target: str, options: Mapping[str, Any]) -> tuple[Data, Tables]:
     """The table, and the options that it takes to read it."""
-    from pipetrain.builtin.core.data.table_mixed import settle_mixed
+    from pipetrain.builtin.core.data.table.mixed_columns import mixed_column_options
 
     try:
-        return sources.table(path=path, target=target, **options), dict(options)
+        return load_table(path=path, target=target, **options), dict(options)
     except InputError:
-        added, remarks = settle_mixed(path, target, options)
+        added, remarks = mixed_column_options(path, target, options)
         if not added:
             raise
     options = {**options, **added}
-    found = sources.table(path=path, target=target, **options)
+    loaded = load_table(path=path, target=target, **options)
     for remark in remarks:
         logging.getLogger(__name__).warning(escape_controls(remark))
-    return found, {"#": "\n".join(remarks), **options}
+    return loaded, {"#": "\n".join(remarks), **options}
 
 
 def arrays(path: Path | None, target: str | None) -> Tables | None:
@@ -84,33 +85,33 @@ def arrays(path: Path | None, target: str | None) -> Tables | None:
     if not is_file_of_arrays and not any([*path.glob("*.npy"), *path.glob("train*/*.npy")]):
         return None
 
-    from pipetrain.builtin.core.data.array_selection import find_arrays
+    from pipetrain.builtin.core.data.arrays.selection import find_arrays
     from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 
-    found = sources.arrays(path=path, target=target, in_memory=False)
-    model = "cnn" if isinstance(found.preprocess, ImagePreprocess) else "mlp"
+    loaded = load_arrays(path=path, target=target, in_memory=False)
+    model = "cnn" if isinstance(loaded.preprocess, ImagePreprocess) else "mlp"
     stored = find_arrays(path.absolute(), None, target, None)[1].get("train")
     if stored is None:
         raise InputError(f"{path} has no array to predict; name one with --target NAME")
     targets = stored.whole()
-    score = _score_of(targets)
+    score = _default_score(targets)
     labels = targets if score == "accuracy" and targets.size == len(targets) else None
-    if score == "mae" and found.task != "regression":
+    if score == "mae" and loaded.task != "regression":
         data["task"] = "regression"
-    held_out = [each.sample_fields for each in (found.valid, found.test) if each is not None]
-    split = starter_split(found.train.sample_fields, labels, held_out)
+    held_out = [rows.sample_fields for rows in (loaded.valid, loaded.test) if rows is not None]
+    split = starter_split(loaded.train.sample_fields, labels, held_out)
     return supervised(data, {"use": model}, score, split)
 
 
-def _score_of(targets: Any) -> Score:
+def _default_score(targets: Any) -> Score:
     import pandas as pd
 
     from pipetrain.builtin.shared.table_targets import mostly_distinct
 
     kind = targets.dtype.kind
     if targets.size == len(targets):
-        are_amounts = kind in "iu" and mostly_distinct(pd.Series(targets.reshape(-1)))
-        return "mae" if kind == "f" or are_amounts else "accuracy"
+        is_continuous = kind in "iu" and mostly_distinct(pd.Series(targets.reshape(-1)))
+        return "mae" if kind == "f" or is_continuous else "accuracy"
     if not ((targets == 0) | (targets == 1)).all():
         return "mae"
     # cross_entropy takes one-hot rows only as floats.

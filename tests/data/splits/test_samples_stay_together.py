@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 import pipetrain
 from pipetrain import InputError
 from pipetrain.api.reading import reading_as
-from pipetrain.builtin.core.data import arrays
+from pipetrain.builtin.core.data.arrays import arrays
 from pipetrain.builtin.vision.data import folder, labelled
 from pipetrain.data.splits.groups import connected
 

@@ -18,7 +18,7 @@ Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
 
 _PATTERN_CELLS = 5
 _HIDDEN_UNITS = 8
-_READ_AT_ONCE = 1024
+_ROWS_PER_READ = 1024
 
 
 def images(
@@ -88,14 +88,16 @@ class NumericColumns:
         for note in table.attrs["notes"]:
             logging.getLogger(__name__).warning(note)
         values = torch.tensor(table.to_numpy().copy(), dtype=torch.float32)
-        for at, column in (~values.isfinite()).nonzero().tolist():
-            place = f'row {table.index[at]}, column "{self.columns[column]}"'
-            problems.setdefault(table.index[at], f"{place}: the model needs a finite number here")
-        parts: list[Any] = [[str(at + 1) for at in range(len(table))], values.nan_to_num(0, 0, 0)]
+        for index, column in (~values.isfinite()).nonzero().tolist():
+            row = table.index[index]
+            place = f'row {row}, column "{self.columns[column]}"'
+            problems.setdefault(row, f"{place}: the model needs a finite number here")
+        names = [str(index + 1) for index in range(len(table))]
+        parts: list[Any] = [names, values.nan_to_num(0, 0, 0)]
         if problems:
             parts.append([problems.get(row) for row in table.index])
-        for start in range(0, len(table), _READ_AT_ONCE):
-            yield tuple(part[start : start + _READ_AT_ONCE] for part in parts)
+        for start in range(0, len(table), _ROWS_PER_READ):
+            yield tuple(part[start : start + _ROWS_PER_READ] for part in parts)
 
     def recipe(self) -> dict[str, Any]:
         how = "Take these columns in this order, as float32, with no scaling."

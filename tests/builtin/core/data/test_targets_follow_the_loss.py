@@ -15,7 +15,7 @@ from torch import nn
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.builtin.core import data as sources
+from pipetrain.builtin.core.data.table import table as load_table
 from pipetrain.toolkit import loss_kind
 
 X = np.random.default_rng(0).normal(size=(90, 2)).round(4)
@@ -231,7 +231,7 @@ def test_a_row_counter_is_no_input_unless_it_is_named(name):
     pd.DataFrame(rows).to_csv("sorted.csv", index=False)
 
     def inputs(**options):
-        data = sources.table(path=Path("sorted.csv"), target="y", **options)
+        data = load_table(path=Path("sorted.csv"), target="y", **options)
         return set(data.preprocess.state_dict()["columns"])
 
     assert (inputs(), inputs(columns=[name, "age"])) == ({"age"}, {name, "age"})

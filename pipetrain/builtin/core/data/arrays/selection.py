@@ -10,15 +10,15 @@ from typing import Literal
 import numpy as np
 
 from pipetrain import InputError
-from pipetrain.builtin.core.data.array_files import Reader, StoredArray, holds_arrays, list_arrays
+from pipetrain.builtin.core.data.arrays.files import Reader, StoredArray, holds_arrays, list_arrays
 from pipetrain.builtin.shared import SPLIT_OF, first_few
 from pipetrain.toolkit import escape_controls
 
-_USUAL = {
+_DEFAULT_NAMES = {
     "input": ("x", "input", "inputs", "image", "images", "features", "data"),
     "target": ("y", "target", "targets", "label", "labels"),
 }
-_MOST_READ_WHOLE = 2**28
+_MAX_BYTES_READ_WHOLE = 2**28
 _SPLIT_WORD = re.compile(rf"(?:^|[-_./ ])({'|'.join(SPLIT_OF)})(?:$|[-_./ ])", re.IGNORECASE)
 
 
@@ -42,10 +42,10 @@ def find_arrays(
             continue
         inputs[split] = found[input_name]()
         require_numbers(inputs[split], "input")
-        _require_alike(inputs[split], inputs["train"], "input")
+        _require_like_train(inputs[split], inputs["train"], "input")
         if target_name is not None:
             targets[split] = found[target_name]()
-            _require_alike(targets[split], targets["train"], "target")
+            _require_like_train(targets[split], targets["train"], "target")
             if targets[split].shape[0] != inputs[split].shape[0]:
                 raise InputError(
                     f"{inputs[split]} has {inputs[split].shape[0]} rows, but {targets[split]} has "
@@ -64,7 +64,11 @@ class NewSamples:
     @cached_property
     def _read(self) -> Reader:
         stored = self._stored
-        return stored.whole().__getitem__ if stored.nbytes <= _MOST_READ_WHOLE else stored.reader()
+        return (
+            stored.whole().__getitem__
+            if stored.nbytes <= _MAX_BYTES_READ_WHOLE
+            else stored.reader()
+        )
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         return self._read(rows)
@@ -75,7 +79,7 @@ def find_new_samples(path: Path, input: str | None, cache: Path | None) -> NewSa
     if not holds_arrays(path):
         return None
     found = list_arrays(path, cache)
-    wanted = _USUAL["input"] if input is None else [split_and_base(input)[1]]
+    wanted = _DEFAULT_NAMES["input"] if input is None else [split_and_base(input)[1]]
     names = [name for name in found if name == input]
     names = names or [name for name in found if split_and_base(name)[1] in wanted] or list(found)
     if len(names) != 1:
@@ -101,7 +105,7 @@ def split_and_base(name: str) -> tuple[str, str]:
 def _by_split(names: Sequence[str], path: Path, stated: str | None, option: str) -> dict[str, str]:
     parsed = {name: split_and_base(name) for name in names}
     bases = {base for split, base in parsed.values() if split == "train"}
-    wanted = _USUAL[option] if stated is None else [split_and_base(stated)[1]]
+    wanted = _DEFAULT_NAMES[option] if stated is None else [split_and_base(stated)[1]]
     found = [base for base in wanted if base in bases]
     if stated is None and option == "input" and len(bases) == 1:
         found = list(bases)
@@ -128,7 +132,7 @@ def require_numbers(stored: StoredArray, option: str) -> None:
         raise InputError(f"{stored} holds {stored.dtype}, not real numbers", option=option)
 
 
-def _require_alike(stored: StoredArray, train: StoredArray, option: str) -> None:
+def _require_like_train(stored: StoredArray, train: StoredArray, option: str) -> None:
     if not stored.shape or 0 in stored.shape:
         raise InputError(f"{stored} has no samples: its shape is {stored.shape}", option=option)
     if stored.shape[1:] != train.shape[1:]:

@@ -1,4 +1,4 @@
-"""One file's rows as a dataset, which also says what each row is known by and whose it is."""
+"""One file's rows as a dataset, with keys that identify them and fields to group them by."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 import pipetrain
-from pipetrain.builtin.core.data import table_storage
+from pipetrain.builtin.core.data.table.encoders import fields, kind_of, store_inputs
 from pipetrain.toolkit import loose_name
 
 
@@ -23,18 +23,18 @@ class TableRows(TensorDataset):
         targets: Tensor,
         path: Path,
         reading: Mapping[str, Any],
-        not_fields: Collection[str] = (),
+        excluded_fields: Collection[str] = (),
     ) -> None:
-        super().__init__(table_storage.stored_inputs(table, inputs, path), targets)
-        self._parts = [
-            f"{loose_name(str(each.name))} ({table_storage.kind_of(each)})"
-            for each in table_storage.fields(table.head(1), inputs)
+        super().__init__(store_inputs(table, inputs, path), targets)
+        self._key_names = [
+            f"{loose_name(str(values.name))} ({kind_of(values)})"
+            for values in fields(table.head(1), inputs)
         ]
-        self.sample_fields = pipetrain.table_fields(table, path, not_fields, **reading)
+        self.sample_fields = pipetrain.table_fields(table, path, excluded_fields, **reading)
 
     @property
     def sample_keys(self) -> dict[str, Tensor]:
         # The first 24 bits of each number survive a trip through a spreadsheet or pandas.
         inputs, targets = self.tensors
-        keys = {name: inputs[:, at, 0] for at, name in enumerate(self._parts)}
+        keys = {name: inputs[:, index, 0] for index, name in enumerate(self._key_names)}
         return keys | {"target": targets[:, 0]} if targets.is_floating_point() else keys

@@ -33,7 +33,7 @@ Reader = Callable[[np.ndarray | slice], np.ndarray]
 """Gives the rows asked for, in the order asked."""
 
 _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
-_BYTES_AT_ONCE = 2**25
+_BYTES_PER_READ = 2**25
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class StoredArray:
     dtype: np.dtype[Any]
     whole: Callable[[], np.ndarray]
     reader: Callable[[], Reader]
-    """Opens it for reading a few rows at a time, in this process or a worker."""
-    rows_a_chunk: int = 1
+    """Opens the array for reading a few rows at a time, in this process or a worker."""
+    rows_per_chunk: int = 1
 
     @property
     def nbytes(self) -> int:
@@ -74,7 +74,7 @@ def holds_arrays(path: Path) -> bool:
 
 
 def list_arrays(path: Path, cache: Path | None) -> dict[str, Callable[[], StoredArray]]:
-    """By name, a function that opens each array, so that a damaged but unused one does no harm."""
+    """By name, a function that opens each array, so that an unused array may be damaged."""
     if not path.exists():
         raise InputError(f"{path} does not exist", option="path")
     with reading(path):
@@ -83,12 +83,12 @@ def list_arrays(path: Path, cache: Path | None) -> dict[str, Callable[[], Stored
         if _is_npy(path):
             return _npy_files(path.parent, sorted(filter(_is_npy, {path, *list_data(path.parent)})))
         if h5py.is_hdf5(path):
-            return {name: partial(_in_hdf5, path, name) for name in _hdf5_names(path)}
+            return {name: partial(_open_hdf5, path, name) for name in _hdf5_names(path)}
         if not zipfile.is_zipfile(path):
             raise InputError(f"{path} is not a whole .npy, .npz or HDF5 file", option="path")
         with zipfile.ZipFile(path) as archive:
             return {
-                _name_of(member): partial(_in_npz, path, member, cache)
+                _member_name(member): partial(_open_npz, path, member, cache)
                 for member in archive.infolist()
                 if member.filename.endswith(".npy")
             }
@@ -99,18 +99,19 @@ def _is_npy(file: Path) -> bool:
 
 
 def _npy_files_in(folder: Path) -> list[Path]:
-    """Also those one folder down."""
+    """The .npy files of a folder and of its direct subfolders."""
     found = list_data(folder)
-    inner = (each for each in found if each.is_dir() and os.access(each, os.R_OK))
-    return sorted(filter(_is_npy, [*found, *(file for each in inner for file in list_data(each))]))
+    subfolders = (path for path in found if path.is_dir() and os.access(path, os.R_OK))
+    inner = (file for subfolder in subfolders for file in list_data(subfolder))
+    return sorted(filter(_is_npy, [*found, *inner]))
 
 
 def _npy_files(folder: Path, files: list[Path]) -> dict[str, Callable[[], StoredArray]]:
     names = (file.relative_to(folder).with_suffix("").as_posix() for file in files)
-    return {name: partial(_in_npy, file, name) for name, file in zip(names, files, strict=True)}
+    return {name: partial(_open_npy, file, name) for name, file in zip(names, files, strict=True)}
 
 
-def _in_npy(file: Path, name: str) -> StoredArray:
+def _open_npy(file: Path, name: str) -> StoredArray:
     with reading(file):
         array = _mapped(file).array
     whole, reader = partial(_whole_npy, file), partial(_mapped_rows, file)
@@ -144,38 +145,41 @@ def _whole_npy(file: Path) -> np.ndarray:
     return _mapped(file).array.copy()
 
 
-def _in_npz(file: Path, member: zipfile.ZipInfo, cache: Path | None) -> StoredArray:
-    with _opened(file, member) as stream:
+def _open_npz(file: Path, member: zipfile.ZipInfo, cache: Path | None) -> StoredArray:
+    with _member_stream(file, member) as stream:
         shape, _, dtype = _header(stream)
     whole, reader = partial(_whole_member, file, member), partial(_member_rows, file, member, cache)
-    return StoredArray(file, _name_of(member), shape, dtype, whole, reader)
+    return StoredArray(file, _member_name(member), shape, dtype, whole, reader)
 
 
-def _name_of(member: zipfile.ZipInfo) -> str:
+def _member_name(member: zipfile.ZipInfo) -> str:
     return member.filename.removesuffix(".npy")
 
 
 @contextmanager
-def _opened(file: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-    place = f'"{_name_of(member)}" in {file}'
+def _member_stream(file: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+    place = f'"{_member_name(member)}" in {file}'
     with reading(place), zipfile.ZipFile(file) as archive, archive.open(member) as stream:
         yield stream
 
 
 def _whole_member(file: Path, member: zipfile.ZipInfo) -> np.ndarray:
-    with _opened(file, member) as stream:
+    with _member_stream(file, member) as stream:
         return np.lib.format.read_array(stream, allow_pickle=False)
 
 
 def _member_rows(file: Path, member: zipfile.ZipInfo, cache: Path | None) -> Reader:
     if member.compress_type == zipfile.ZIP_STORED:
-        return _mapped_rows(file, _start_of(member, file))
-    name = _name_of(member)
-    with _opened(file, member) as stream, locked_cache(cache, file, name, "unpacked") as folder:
+        return _mapped_rows(file, _member_offset(member, file))
+    name = _member_name(member)
+    with (
+        _member_stream(file, member) as stream,
+        locked_cache(cache, file, name, "unpacked") as folder,
+    ):
         return _mapped_rows(_unpacked(stream, folder / f"{file_stamp(file).hex()}.npy"))
 
 
-def _start_of(member: zipfile.ZipInfo, file: Path) -> int:
+def _member_offset(member: zipfile.ZipInfo, file: Path) -> int:
     """A member's bytes follow 30 of header, which ends with the lengths of two more fields."""
     with file.open("rb") as stream:
         stream.seek(member.header_offset + 26)
@@ -200,13 +204,13 @@ def _hdf5_names(path: Path) -> list[str]:
         return [name for name in links if isinstance(file.get(name), h5py.Dataset)]
 
 
-def _in_hdf5(path: Path, name: str) -> StoredArray:
+def _open_hdf5(path: Path, name: str) -> StoredArray:
     with reading(path), h5py.File(path, "r") as file:
         array = file[name]
-        rows_a_chunk = array.chunks[0] if array.compression else 1
+        rows_per_chunk = array.chunks[0] if array.compression else 1
         shape, dtype = array.shape or (), array.dtype
     whole, reader = partial(_hdf5_rows, path, name, slice(None)), partial(_hdf5_reader, path, name)
-    return StoredArray(path, name, shape, dtype, whole, reader, rows_a_chunk)
+    return StoredArray(path, name, shape, dtype, whole, reader, rows_per_chunk)
 
 
 def _hdf5_reader(path: Path, name: str) -> Reader:
@@ -225,7 +229,7 @@ def _hdf5_rows(path: Path, name: str, rows: np.ndarray | slice) -> np.ndarray:
 def fingerprint(stored: StoredArray, read: Reader) -> str:
     """A digest of the whole array. The same pass refuses values that are not finite."""
     digest, count = hashlib.sha256(f"{stored.dtype} {stored.shape}".encode()), stored.shape[0]
-    step = max(_BYTES_AT_ONCE * count // stored.nbytes, 1)
+    step = max(_BYTES_PER_READ * count // stored.nbytes, 1)
     with progress_bar(f"Checking {stored.name}", count) as advance:
         for start in range(0, count, step):
             rows = np.ascontiguousarray(read(slice(start, start + step)))
@@ -237,15 +241,15 @@ def fingerprint(stored: StoredArray, read: Reader) -> str:
 
 
 def cached_fingerprint(stored: StoredArray, read: Reader, cache: Path | None) -> str:
-    """For arrays that take long to read: the answer is kept until their file changes."""
+    """`fingerprint` for an array that stays on disk, cached until its file changes."""
     with locked_cache(cache, stored.file, stored.name, "checked") as folder:
-        memo, current = folder / "fingerprint", file_stamp(stored.file).hex()
-        answer, _, stamped = (memo.read_text() if is_intact(memo) else "").partition(" ")
+        cached, current = folder / "fingerprint", file_stamp(stored.file).hex()
+        digest, _, stamped = (cached.read_text() if is_intact(cached) else "").partition(" ")
         if stamped != current:
-            answer = fingerprint(stored, read)
-            memo.write_text(f"{answer} {current}")
-            store_checksum(memo)
-    return answer
+            digest = fingerprint(stored, read)
+            cached.write_text(f"{digest} {current}")
+            store_checksum(cached)
+    return digest
 
 
 def _require_finite(stored: StoredArray, rows: np.ndarray, start: int) -> None:

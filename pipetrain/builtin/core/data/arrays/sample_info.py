@@ -1,4 +1,4 @@
-"""What the rows of arrays are known by, and the other arrays that say whose each row is."""
+"""The hashes that identify the rows of an array, and the arrays of ids and dates to split by."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from pipetrain import InputError
-from pipetrain.builtin.core.data.array_files import StoredArray, list_arrays
-from pipetrain.builtin.core.data.array_selection import split_and_base
+from pipetrain.builtin.core.data.arrays.files import StoredArray, list_arrays
+from pipetrain.builtin.core.data.arrays.selection import split_and_base
 from pipetrain.builtin.shared import first_few, progress_bar
 from pipetrain.builtin.shared.sample_fields import LazyFields
 from pipetrain.toolkit import (
@@ -25,10 +25,10 @@ from pipetrain.toolkit import (
     store_checksum,
 )
 
-_BYTES_AT_ONCE = 2**25
+_BYTES_PER_READ = 2**25
 
 
-def keys_of(inputs: Tensor, hashes: np.ndarray) -> dict[str, np.ndarray]:
+def sample_keys(inputs: Tensor, hashes: np.ndarray) -> dict[str, np.ndarray]:
     """Rows of another type or shape cannot be compared, so the name holds both."""
     return {f"{str(inputs.dtype).removeprefix('torch.')} rows of {list(inputs.shape[1:])}": hashes}
 
@@ -36,48 +36,50 @@ def keys_of(inputs: Tensor, hashes: np.ndarray) -> dict[str, np.ndarray]:
 def cached_hashes(
     stored: StoredArray, read: Callable[[slice], Tensor], cache: Path | None
 ) -> np.ndarray:
-    """Of an array that stays on disk. They are kept until its file changes."""
+    """The row hashes of an array that stays on disk, cached until its file changes."""
     count, sample = stored.shape[0], read(slice(0, 1))
-    step = max(_BYTES_AT_ONCE * count // stored.nbytes, 1)
+    step = max(_BYTES_PER_READ * count // stored.nbytes, 1)
     with locked_cache(cache, stored.file, stored.name, sample.shape, "hashes") as folder:
-        memo = folder / f"{file_stamp(stored.file).hex()}.npy"
-        if not is_intact(memo):
+        cached = folder / f"{file_stamp(stored.file).hex()}.npy"
+        if not is_intact(cached):
             hashes = np.empty(count, np.uint64)
-            with progress_bar(f"Noting the rows of {stored.name}", count) as advance:
+            with progress_bar(f"Hashing the rows of {stored.name}", count) as advance:
                 for start in range(0, count, step):
                     rows = read(slice(start, start + step))
                     hashes[start : start + step] = hash_rows(rows)
                     advance(len(rows))
             for stale in folder.glob("*.npy*"):
                 stale.unlink()
-            with atomic_write(memo) as file:
+            with atomic_write(cached) as file:
                 np.save(file, hashes)
-            store_checksum(memo)
-        return np.asarray(np.load(memo))
+            store_checksum(cached)
+        return np.asarray(np.load(cached))
 
 
-def fields_of(
+def sample_fields(
     path: Path, cache: Path | None, split: str, count: int, used: Collection[str]
 ) -> LazyFields:
-    """The split's arrays. It lists the ids and dates among those that are not `used`."""
-    listed, own = [], {split_and_base(name)[1] for name in used}
-    for base, open_array in _of_split(path, cache, split).items():
+    """Any of the split's arrays by name. Only ids and dates that are not `used` are listed."""
+    listed, used_bases = [], {split_and_base(name)[1] for name in used}
+    for base, open_array in _split_arrays(path, cache, split).items():
         # An array that cannot be read does no harm while it is unused.
         with suppress(InputError):
             array = open_array()
             is_field = is_group_name(base) or is_date_name(base) or array.dtype.kind == "M"
-            if is_field and base not in own and array.shape in ((count,), (count, 1)):
+            if is_field and base not in used_bases and array.shape in ((count,), (count, 1)):
                 listed.append(base)
     return LazyFields(partial(_field, path, cache, split), listed)
 
 
-def _of_split(path: Path, cache: Path | None, split: str) -> dict[str, Callable[[], StoredArray]]:
-    named = ((split_and_base(name), each) for name, each in list_arrays(path, cache).items())
-    return {base: each for (its_split, base), each in named if its_split == split}
+def _split_arrays(
+    path: Path, cache: Path | None, split: str
+) -> dict[str, Callable[[], StoredArray]]:
+    named = ((split_and_base(name), opener) for name, opener in list_arrays(path, cache).items())
+    return {base: opener for (named_split, base), opener in named if named_split == split}
 
 
 def _field(path: Path, cache: Path | None, split: str, name: str) -> Any:
-    arrays = _of_split(path, cache, split)
+    arrays = _split_arrays(path, cache, split)
     if (base := split_and_base(name)[1]) not in arrays:
         known = first_few(sorted(arrays), 20)
         raise InputError(

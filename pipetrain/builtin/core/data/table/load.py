@@ -1,4 +1,4 @@
-"""Decides a table's task and inputs, and says what it decided."""
+"""Reads a table's files, decides its task and its input columns, and notes what it decided."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,10 +10,11 @@ import torch
 
 import pipetrain
 from pipetrain import Data, InputError
-from pipetrain.builtin.core.data import table_storage
-from pipetrain.builtin.core.data.table_preprocess import TablePreprocess
-from pipetrain.builtin.core.data.table_rows import TableRows
-from pipetrain.builtin.core.data.table_unused import why_unused
+from pipetrain.builtin.core.data.table.dataset import TableRows
+from pipetrain.builtin.core.data.table.encoders import kind_of
+from pipetrain.builtin.core.data.table.preprocess import TablePreprocess
+from pipetrain.builtin.core.data.table.storage import store_numbers
+from pipetrain.builtin.core.data.table.unused_columns import why_unused
 from pipetrain.builtin.shared import spelt_alike
 from pipetrain.builtin.shared.table_targets import (
     TargetColumn,
@@ -30,11 +31,11 @@ from pipetrain.toolkit import (
     loose_name,
 )
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 @dataclass(frozen=True)
-class Roles:
+class ColumnRoles:
     """What the pipeline says about the columns."""
 
     target: str
@@ -46,6 +47,7 @@ class Roles:
     standardize: bool | None
 
     def kinds(self) -> dict[str, Any]:
+        """The `kinds` argument of `read_table`."""
         for option in ("columns", "exclude"):
             if self.target in (getattr(self, option) or ()):
                 raise InputError(f'"{self.target}" is the target; remove it here', option=option)
@@ -64,7 +66,7 @@ class Roles:
 
 def load(
     files: Mapping[str, Path],
-    roles: Roles,
+    roles: ColumnRoles,
     sheet: str | None,
     reading: dict[str, Any],
     max_categories: int,
@@ -77,27 +79,28 @@ def load(
     if Rule.TRAINING_FILE_FORMAT.applies():
         reading = reading | {"like": form}
         codes = [name for name, written in form["columns"].items() if written.get("codes")]
-    spelt = target in codes and roles.task is None and not mostly_distinct(train[target].dropna())
-    spelt = spelt and expected_task() != "regression"
+    # A target such as 007 or 2024-03 names classes, and is read again as text.
+    as_text = target in codes and roles.task is None and not mostly_distinct(train[target].dropna())
+    as_text = as_text and expected_task() != "regression"
     is_timed = "time" in form["columns"].get(target, {})
-    if (is_timed or table_storage.kind_of(train[target]) == "date") and _are_labels(train, roles):
-        spelt, is_timed = True, False
-    if spelt:
-        target_kind = table_storage.kind_of(train[target])
-        train[target], written = _as_spelt(train, target, path, sheet=sheet, **reading)
+    if (is_timed or kind_of(train[target]) == "date") and _are_labels(train, roles):
+        as_text, is_timed = True, False
+    if as_text:
+        target_kind = kind_of(train[target])
+        train[target], written = _read_as_labels(train, target, path, sheet=sheet, **reading)
         if "labels" in written:  # So that the other files' classes are spelt as these.
             form["columns"][target] = form["columns"].get(target, {}) | written
     if is_timed:
-        _refuse_if_assumed(form["columns"][target], target, path)
+        _require_time_format(form["columns"][target], target, path)
         roles = replace(roles, task="regression")
-    train = _with_targets(train, target, path, notes)
+    train = _drop_unlabelled(train, target, path, notes)
     column = TargetColumn.of(
         train[target], path, roles.task, roles.standardize, are_labels=target in roles.categories
     )
     labels = column.classes
     classes = labels and labels_as_written(labels, form["columns"].get(target, {}))
     notes.insert(0, _task_note(target, classes, column.is_standardized, roles.task))
-    inputs = _inputs(train, roles, path, notes)
+    inputs = _input_columns(train, roles, path, notes)
     timed = [
         name for name in [target] * is_timed + [*inputs] if "time" in form["columns"].get(name, {})
     ]
@@ -112,55 +115,55 @@ def load(
 
     tables = {"train": train}
     kinds: dict[str, Any] = dict(inputs)
-    kinds[target] = target_kind if spelt else table_storage.kind_of(train[target])
+    kinds[target] = target_kind if as_text else kind_of(train[target])
     if roles.name_column is not None:
         kinds[roles.name_column] = "text"
     for split, file in files.items():
         if split != "train":
             other = pipetrain.read_table(file, kinds, **reading)
             notes += other.attrs.pop("notes")
-            if spelt:
-                other[target], _ = _as_spelt(other, target, file, **reading)
-            tables[split] = _with_targets(other, target, file, notes)
-    for split, each in tables.items():
-        if (ignored := column.is_ignored(each[target])).any():
-            tables[split] = each = each[~ignored]
+            if as_text:
+                other[target], _ = _read_as_labels(other, target, file, **reading)
+            tables[split] = _drop_unlabelled(other, target, file, notes)
+    for split, rows in tables.items():
+        if (ignored := column.is_ignored(rows[target])).any():
+            tables[split] = rows = rows[~ignored]
             notes.append(
                 f"{files[split].name}: rows with the ignored label {column.ignored} are left out: "
                 f"{ignored.sum():,}."
             )
-        gaps = {name: int(each[name].isna().sum()) for name in inputs}
+        gaps = {name: int(rows[name].isna().sum()) for name in inputs}
         if counted := [f"{name} {count:,}" for name, count in gaps.items() if count]:
             notes.append(f"Missing values in {files[split].name}: {_listed(counted)}.")
 
     preprocess = TablePreprocess(inputs, reading, roles.name_column)
-    amount = target if classes is None else None
-    preprocess.expect(train, max_categories, amount, column.is_standardized)
+    numeric_target = target if classes is None else None
+    preprocess.prepare_fit(train, max_categories, numeric_target, column.is_standardized)
     splits: dict[str, Any] = {
         split: TableRows(
-            each,
+            rows,
             inputs,
-            _stored_targets(each[target], labels, files[split]),
+            _stored_targets(rows[target], labels, files[split]),
             files[split],
             reading | {"sheet": sheet if split == "train" else None},
             [target],
         )
-        for split, each in tables.items()
+        for split, rows in tables.items()
     }
     return Data(
         **splits,
         task="regression" if classes is None else "classification",
         classes=classes,
         sample_names={
-            split: _row_names(each, roles.name_column, files[split])
-            for split, each in tables.items()
+            split: _row_names(rows, roles.name_column, files[split])
+            for split, rows in tables.items()
         },
         preprocess=preprocess,
         notes=notes,
     )
 
 
-def _are_labels(table: pd.DataFrame, roles: Roles) -> bool:
+def _are_labels(table: pd.DataFrame, roles: ColumnRoles) -> bool:
     """Whether a target of times or dates names classes, such as a few months."""
     values, task = table[roles.target].dropna(), roles.task or expected_task()
     if task is None and values.dtype.kind == "M" and 1 < values.nunique() <= len(values) // 2:
@@ -168,8 +171,8 @@ def _are_labels(table: pd.DataFrame, roles: Roles) -> bool:
     return task == "classification" and not mostly_distinct(values) and Rule.TIME_LABELS.applies()
 
 
-def _refuse_if_assumed(form: Mapping[str, Any], target: str, path: Path) -> None:
-    """Standardising hides an input's unit, but the target's is that of every answer."""
+def _require_time_format(form: Mapping[str, Any], target: str, path: Path) -> None:
+    """Standardising hides an input's unit, but every prediction is in the target's unit."""
     if form.get("assumed"):
         raise InputError(
             f'{path}: the target, column "{target}", has times such as 1:30, which may be hours '
@@ -178,16 +181,18 @@ def _refuse_if_assumed(form: Mapping[str, Any], target: str, path: Path) -> None
         )
 
 
-def _as_spelt(
+def _read_as_labels(
     table: pd.DataFrame, name: str, path: Path, **reading: Any
 ) -> tuple["pd.Series[Any]", dict[str, Any]]:
-    """A column of numbers or dates once more, as labels, so that 007 is not 7, and its form."""
+    """Reads a column of numbers or dates again as labels, so that 007 is not 7, with its format."""
     kinds: dict[str, Any] = dict.fromkeys(table.columns, "skip") | {name: "category"}
     again = pipetrain.read_table(path, kinds, **reading)
     return again[name].where(table[name].notna()), again.attrs["form"]["columns"].get(name, {})
 
 
-def _with_targets(table: pd.DataFrame, target: str, path: Path, notes: list[str]) -> pd.DataFrame:
+def _drop_unlabelled(
+    table: pd.DataFrame, target: str, path: Path, notes: list[str]
+) -> pd.DataFrame:
     absent = table[target].isna()
     if absent.all():
         raise InputError(f'{path}: the target, column "{target}", has no values')
@@ -205,11 +210,13 @@ def _task_note(
     if classes is None:
         return f'Regression of "{target}". {about_scale(is_standardized)}'
     note = f'Classification of "{target}" into {len(classes):,} classes: {_listed(classes)}.'
-    is_open = classes[0] in ("0", "0.0") and len(classes) > 2 and not (task or expected_task())
-    return f'{note} If they are amounts, set data.task = "regression".' if is_open else note
+    is_guessed = classes[0] in ("0", "0.0") and len(classes) > 2 and not (task or expected_task())
+    return f'{note} If they are amounts, set data.task = "regression".' if is_guessed else note
 
 
-def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> dict[str, str]:
+def _input_columns(
+    table: pd.DataFrame, roles: ColumnRoles, path: Path, notes: list[str]
+) -> dict[str, str]:
     """The kind of each input column. They are sorted, so that the file's order does not matter."""
     asked = {*(roles.columns or ()), *roles.categories}
     names = [name for name in table.columns if name not in (roles.target, roles.name_column)]
@@ -219,7 +226,7 @@ def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> 
         if name not in asked and (reason := why_unused(name, table[name], name == first)):
             left_out.append(f"{name} ({reason})")
         else:
-            inputs[name] = table_storage.kind_of(table[name])
+            inputs[name] = kind_of(table[name])
     if not inputs:
         dropped = f"; name in `columns` any of these to use: {_listed(left_out)}" * bool(left_out)
         if any(reason.endswith("texts)") for reason in left_out):
@@ -234,15 +241,15 @@ def _inputs(table: pd.DataFrame, roles: Roles, path: Path, notes: list[str]) -> 
 
 
 def _category_notes(
-    table: pd.DataFrame, inputs: Mapping[str, str], roles: Roles, most: int
+    table: pd.DataFrame, inputs: Mapping[str, str], roles: ColumnRoles, limit: int
 ) -> Iterator[str]:
     stated = set(roles.categories)
     for name in [roles.target, *inputs]:
-        if table_storage.kind_of(table[name]) != "category":
+        if kind_of(table[name]) != "category":
             continue
         labels = pd.Series(table[name].dropna().unique()).astype("str")
-        if name in inputs and len(labels) > most:
-            yield f'"{name}" has {len(labels):,} categories; the {most:,} commonest are encoded.'
+        if name in inputs and len(labels) > limit:
+            yield f'"{name}" has {len(labels):,} categories; the {limit:,} commonest are encoded.'
         if alike := spelt_alike(labels):
             yield f'"{name}" has values that are spelt alike but kept apart: {_listed(alike)}.'
         numbers = list(labels[labels.str.fullmatch(r"[+-]?[0-9][0-9.,]*")])
@@ -254,7 +261,7 @@ def _stored_targets(
     values: "pd.Series[Any]", classes: Sequence[str] | None, path: Path
 ) -> torch.Tensor:
     if classes is None:
-        return table_storage.in_two_parts(table_storage.bounded(values, path))
+        return store_numbers(values, path)
     return encode_labels(as_labels(values), classes, path)
 
 
@@ -266,5 +273,5 @@ def _row_names(table: pd.DataFrame, name_column: str | None, path: Path) -> list
 
 def _listed(items: Iterable[str]) -> str:
     names = [item[:60] for item in items]
-    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
+    more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(names[:_MAX_LISTED]) + more

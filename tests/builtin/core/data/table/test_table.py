@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 
 import pipetrain
 from pipetrain import Batch, InputError
-from pipetrain.builtin.core.data import table
+from pipetrain.builtin.core.data.table import table
 from pipetrain.cli import app
 
-PIPELINES = Path(__file__).parents[4] / "pipelines"
+PIPELINES = Path(__file__).parents[5] / "pipelines"
 
 
 @pytest.fixture

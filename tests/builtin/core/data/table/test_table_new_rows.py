@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 import pipetrain
 from pipetrain import Batch, InputError
 from pipetrain.api.reading import reading_as
-from pipetrain.builtin.core.data import table
 from pipetrain.builtin.core.data.synthetic import NumericColumns
-from pipetrain.builtin.core.data.table_preprocess import TablePreprocess
-from pipetrain.builtin.core.data.table_storage import joined
+from pipetrain.builtin.core.data.table import table
+from pipetrain.builtin.core.data.table.preprocess import TablePreprocess
+from pipetrain.builtin.core.data.table.storage import join_float64
 from pipetrain.cli import app
 
 GERMAN = "area\trooms\ty\n1.000\t2\tp\n1.025\t2,5\tq\n"
@@ -41,7 +41,7 @@ def trained(write):
         def read(new, **stated):
             ((names, stored, *problems),) = preprocess.read(write(new, "new.csv"), **stated)
             assert names == [str(number + 1) for number in range(len(stored))]
-            values = joined(stored[:, 0]).tolist()
+            values = join_float64(stored[:, 0]).tolist()
             reasons = problems[0] if problems else [None] * len(values)
             return [reason or value for reason, value in zip(reasons, values, strict=True)]
 
@@ -115,7 +115,7 @@ def test_a_percentage_that_lost_its_sign_is_not_taken_for_a_hundred_times_more(t
 def test_validation_rows_take_the_training_files_mark_unless_they_show_their_own(write):
     def area(text):
         data = table(path=write(GERMAN), target="y", valid=write(text, "v.tsv"))
-        return joined(data.valid.tensors[0][0, 0]).item()
+        return join_float64(data.valid.tensors[0][0, 0]).item()
 
     assert area("area\trooms\ty\n1.500\t2\tp\n") == 1500
     assert area("area\trooms\ty\n1.500\t2.5\tp\n") == 1.5

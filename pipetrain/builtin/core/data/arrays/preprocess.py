@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipetrain import Batch, InputError
-from pipetrain.builtin.core.data.array_selection import NewSamples, find_new_samples
+from pipetrain.builtin.core.data.arrays.selection import NewSamples, find_new_samples
 from pipetrain.builtin.shared.image_arrays import channels_first
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 

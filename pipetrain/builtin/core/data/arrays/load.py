@@ -14,30 +14,30 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from pipetrain import Data, InputError
-from pipetrain.builtin.core.data import array_files, array_samples
-from pipetrain.builtin.core.data.array_files import Reader, StoredArray
-from pipetrain.builtin.core.data.array_preprocess import ArrayImagePreprocess, ArrayPreprocess
-from pipetrain.builtin.core.data.array_selection import find_arrays, model_dtype, require_numbers
+from pipetrain.builtin.core.data.arrays import files, sample_info
+from pipetrain.builtin.core.data.arrays.files import Reader, StoredArray
+from pipetrain.builtin.core.data.arrays.preprocess import ArrayImagePreprocess, ArrayPreprocess
+from pipetrain.builtin.core.data.arrays.selection import find_arrays, model_dtype, require_numbers
 from pipetrain.builtin.shared.image_arrays import channels_first
 from pipetrain.toolkit import expected_task, hash_rows, ignored_label, loss_info, target_form
 
-_MOST_BYTES_IN_MEMORY = 2**31
-_MOST_ROWS_A_CHUNK = 16
-_MOST_CLASSES = 100_000
+_MAX_BYTES_IN_MEMORY = 2**31
+_MAX_ROWS_PER_CHUNK = 16
+_MAX_CLASSES = 100_000
 
 _Task = Literal["classification", "regression"]
 
 
 @dataclass(frozen=True)
-class _Field:
-    """The inputs or the targets of one split."""
+class _TensorReader:
+    """Reads rows of one split's inputs or targets as a tensor."""
 
     read: Reader
     fingerprint: str
     dtype: str
     images: bool = False
     exact: Callable[[], StoredArray] | None = None
-    """Opens the array again, if float32 rounds its numbers."""
+    """Opens the array again for a float64 model. None if float32 holds its numbers exactly."""
 
     def __call__(self, rows: np.ndarray | slice) -> Tensor:
         values = torch.from_numpy(np.require(self.read(rows), self.dtype, ["C", "W"]))
@@ -47,22 +47,24 @@ class _Field:
 class ArraysInMemory(TensorDataset):
     """A split whose arrays are read whole into tensors."""
 
-    def __init__(self, fields: list[_Field]) -> None:
-        super().__init__(*(field(slice(None)) for field in fields))
-        self.fingerprint = " ".join(field.fingerprint for field in fields)
-        self._exact = [field.exact for field in fields]
+    def __init__(self, readers: list[_TensorReader]) -> None:
+        super().__init__(*(reader(slice(None)) for reader in readers))
+        self.fingerprint = " ".join(reader.fingerprint for reader in readers)
+        self._exact = [reader.exact for reader in readers]
 
     def in_float64(self) -> "ArraysInMemory":
-        wide = copy.copy(self)
-        wide.tensors = tuple(
-            tensor if exact is None else _Field(exact().whole().__getitem__, "", "f8")(slice(None))
+        widened = copy.copy(self)
+        widened.tensors = tuple(
+            tensor
+            if exact is None
+            else _TensorReader(exact().whole().__getitem__, "", "f8")(slice(None))
             for tensor, exact in zip(self.tensors, self._exact, strict=True)
         )
-        return wide
+        return widened
 
     @property
     def sample_keys(self) -> dict[str, np.ndarray]:
-        return array_samples.keys_of(self.tensors[0], hash_rows(self.tensors[0]))
+        return sample_info.sample_keys(self.tensors[0], hash_rows(self.tensors[0]))
 
 
 class ArraysOnDisk:
@@ -71,30 +73,36 @@ class ArraysOnDisk:
     prefers_workers = True
 
     def __init__(
-        self, fields: list[_Field], count: int, labelled: bool, hashes: Callable[[], np.ndarray]
+        self,
+        readers: list[_TensorReader],
+        count: int,
+        labelled: bool,
+        hashes: Callable[[], np.ndarray],
     ) -> None:
-        self._fields, self._count, self._hashes = fields, count, hashes
-        self.fingerprint = " ".join(field.fingerprint for field in fields)
+        self._readers, self._count, self._hashes = readers, count, hashes
+        self.fingerprint = " ".join(reader.fingerprint for reader in readers)
         if labelled:
-            self.targets = fields[1](slice(None))
+            self.targets = readers[1](slice(None))
 
     @property
     def sample_keys(self) -> dict[str, np.ndarray]:
-        return array_samples.keys_of(self._fields[0](slice(0, 1)), self._hashes())
+        return sample_info.sample_keys(self._readers[0](slice(0, 1)), self._hashes())
 
     def in_float64(self) -> "ArraysOnDisk":
-        wide = copy.copy(self)
-        wide._fields = [replace(each, dtype="f8") if each.exact else each for each in self._fields]
-        return wide
+        widened = copy.copy(self)
+        widened._readers = [
+            replace(reader, dtype="f8") if reader.exact else reader for reader in self._readers
+        ]
+        return widened
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return tuple(each[0] for each in self.get_batch(torch.tensor([index])))
+        return tuple(batch[0] for batch in self.get_batch(torch.tensor([index])))
 
     def get_batch(self, indices: Tensor) -> tuple[Tensor, ...]:
-        return tuple(field(indices.numpy()) for field in self._fields)
+        return tuple(reader(indices.numpy()) for reader in self._readers)
 
 
 def load(
@@ -111,55 +119,52 @@ def load(
     images = _are_images(first, images)
     if in_memory is None:
         used = [*inputs.values(), *targets.values()]
-        in_memory = sum(each.nbytes for each in used) <= _MOST_BYTES_IN_MEMORY
-    if not in_memory and first.rows_a_chunk > _MOST_ROWS_A_CHUNK:
+        in_memory = sum(array.nbytes for array in used) <= _MAX_BYTES_IN_MEMORY
+    if not in_memory and first.rows_per_chunk > _MAX_ROWS_PER_CHUNK:
         notes.append(
-            f"{first} is compressed {first.rows_a_chunk} rows to a chunk, and each shuffled row "
+            f"{first} is compressed {first.rows_per_chunk} rows to a chunk, and each shuffled row "
             "unpacks a whole chunk; smaller chunks would be read faster."
         )
 
-    def opened(stored: StoredArray, dtype: str, images: bool = False) -> _Field:
+    def make_reader(stored: StoredArray, dtype: str, images: bool = False) -> _TensorReader:
         is_rounded = dtype == "float32" and stored.dtype.itemsize > 4
-        exact = array_files.list_arrays(path, cache)[stored.name] if is_rounded else None
+        exact = files.list_arrays(path, cache)[stored.name] if is_rounded else None
         if in_memory:
             read = stored.whole().__getitem__
-            return _Field(read, array_files.fingerprint(stored, read), dtype, images, exact)
+            return _TensorReader(read, files.fingerprint(stored, read), dtype, images, exact)
         rows = stored.reader()
-        fingerprint = array_files.cached_fingerprint(stored, rows, cache)
-        return _Field(rows, fingerprint, dtype, images, exact)
+        fingerprint = files.cached_fingerprint(stored, rows, cache)
+        return _TensorReader(rows, fingerprint, dtype, images, exact)
 
-    classes, answers = None, {}
+    classes, target_readers = None, {}
     if targets:
         example = targets["train"]
-        task = _task(example, task)
+        task = _task_kind(example, task)
         if task == "classification" and np.prod(example.shape[1:]) == 1:
             classes, encoded = _encode_labels(targets)
-            answers = {split: _of_labels(each, classes) for split, each in encoded.items()}
+            target_readers = {
+                split: _label_reader(labels, classes) for split, labels in encoded.items()
+            }
         else:
             require_numbers(example, "target")
             whole_numbers = task == "classification" and example.dtype.kind != "f"
             dtype = "int64" if whole_numbers else "float32"
-            answers = {split: opened(each, dtype) for split, each in targets.items()}
+            target_readers = {split: make_reader(array, dtype) for split, array in targets.items()}
 
     datasets: dict[str, Any] = {}
     for split, stored in inputs.items():
-        fields = [opened(stored, model_dtype(first), images)]
-        fields += [answers[split]] if answers else []
-        count, hashes = (
-            stored.shape[0],
-            partial(array_samples.cached_hashes, stored, fields[0], cache),
-        )
+        readers = [make_reader(stored, model_dtype(first), images)]
+        readers += [target_readers[split]] if target_readers else []
+        count = stored.shape[0]
+        hashes = partial(sample_info.cached_hashes, stored, readers[0], cache)
         datasets[split] = (
-            ArraysInMemory(fields)
+            ArraysInMemory(readers)
             if in_memory
-            else ArraysOnDisk(fields, count, classes is not None, hashes)
+            else ArraysOnDisk(readers, count, classes is not None, hashes)
         )
-        datasets[split].sample_fields = array_samples.fields_of(
-            path.absolute(),
-            cache,
-            split,
-            count,
-            [stored.name, *(it.name for it in targets.values())],
+        names = [array.name for array in (stored, *targets.values())]
+        datasets[split].sample_fields = sample_info.sample_fields(
+            path.absolute(), cache, split, count, names
         )
     shape = datasets["train"][0][0].shape
     preprocess = (
@@ -170,34 +175,34 @@ def load(
     return Data(**datasets, task=task, classes=classes, preprocess=preprocess, notes=notes)
 
 
-def _task(targets: StoredArray, stated: _Task | None) -> _Task:
+def _task_kind(targets: StoredArray, stated: _Task | None) -> _Task:
     usual: _Task = "regression" if targets.dtype.kind == "f" else "classification"
     if np.prod(targets.shape[1:]) > 1:
         # Floats may be a row of labels or of class probabilities, which the task tells.
         return stated or ("regression" if expected_task() == "regression" else usual)
-    distinct = np.unique(_flat(targets))
+    distinct = np.unique(_flat_targets(targets))
     distinct = distinct[np.isfinite(distinct)] if usual == "regression" else distinct
     if not len(distinct):
         return stated or usual  # Reading them names the row at fault.
-    if (ignored := _ignored(distinct)) is not None:
+    if (ignored := _ignored_label(distinct)) is not None:
         distinct = distinct[distinct != ignored]
     form = target_form(distinct, str(targets), usual=usual, task=stated)
-    # torch's binary losses need floats, so zeros and ones that are stored so stay so.
-    are_flags = usual == "regression" and stated is None and np.isin(distinct, (0, 1)).all()
-    stays = are_flags and "classes" not in loss_info().kinds.values()
-    return "classification" if form == "classes" and not stays else "regression"
+    # torch's binary losses need floats, so zeros and ones that are stored as floats stay floats.
+    is_binary = usual == "regression" and stated is None and np.isin(distinct, (0, 1)).all()
+    stays_float = is_binary and "classes" not in loss_info().kinds.values()
+    return "classification" if form == "classes" and not stays_float else "regression"
 
 
-def _ignored(distinct: np.ndarray) -> int | None:
-    if distinct.dtype.kind not in "iuf" or len(distinct) > _MOST_CLASSES:
+def _ignored_label(distinct: np.ndarray) -> int | None:
+    if distinct.dtype.kind not in "iuf" or len(distinct) > _MAX_CLASSES:
         return None
     label = ignored_label([str(label).removesuffix(".0") for label in distinct.tolist()])
     return None if label is None else int(label)
 
 
-def _of_labels(encoded: np.ndarray, classes: list[str]) -> _Field:
+def _label_reader(encoded: np.ndarray, classes: list[str]) -> _TensorReader:
     digest = hashlib.sha256(repr(classes).encode() + encoded.tobytes())
-    return _Field(encoded.__getitem__, digest.hexdigest(), "int64")
+    return _TensorReader(encoded.__getitem__, digest.hexdigest(), "int64")
 
 
 def _are_images(stored: StoredArray, stated: bool | None) -> bool:
@@ -212,16 +217,16 @@ def _are_images(stored: StoredArray, stated: bool | None) -> bool:
 
 
 def _encode_labels(targets: Mapping[str, StoredArray]) -> tuple[list[str], dict[str, np.ndarray]]:
-    """The classes, which are train's labels in order, and each split's positions among them."""
+    """The classes, which are train's labels in sorted order, and each split's class numbers."""
     values = {split: _label_values(stored) for split, stored in targets.items()}
     known = np.unique(values["train"])
-    if len(known) > _MOST_CLASSES:
+    if len(known) > _MAX_CLASSES:
         raise InputError(
             f"{targets['train']} has {len(known):,} different labels, and the limit is "
-            f'{_MOST_CLASSES:,}; for amounts, set task = "regression"',
+            f'{_MAX_CLASSES:,}; for amounts, set task = "regression"',
             option="task",
         )
-    if (ignored := _ignored(known)) is not None:
+    if (ignored := _ignored_label(known)) is not None:
         known = known[known != ignored]
     classes = [str(label) for label in known.tolist()]
     encoded = {}
@@ -241,17 +246,17 @@ def _encode_labels(targets: Mapping[str, StoredArray]) -> tuple[list[str], dict[
     return classes, encoded
 
 
-def _flat(stored: StoredArray) -> np.ndarray:
+def _flat_targets(stored: StoredArray) -> np.ndarray:
     values = stored.whole().reshape(-1)
-    if values.dtype.kind in "SO" and all(isinstance(each, bytes) for each in values):
-        return np.array([each.decode(errors="backslashreplace") for each in values])
+    if values.dtype.kind in "SO" and all(isinstance(value, bytes) for value in values):
+        return np.array([value.decode(errors="backslashreplace") for value in values])
     if values.dtype.kind != "U":
         require_numbers(stored, "target")
     return values
 
 
 def _label_values(stored: StoredArray) -> np.ndarray:
-    values = _flat(stored)
+    values = _flat_targets(stored)
     if values.dtype.kind != "f":
         return values
     for row in np.flatnonzero(~np.isfinite(values) | (values != values.round()))[:1]:

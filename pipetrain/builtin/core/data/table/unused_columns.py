@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from pipetrain.builtin.core.data import table_storage
+from pipetrain.builtin.core.data.table.encoders import kind_of
 from pipetrain.builtin.shared.table_targets import mostly_distinct
 from pipetrain.toolkit import Rule, is_group_name, is_id_name, loose_name
 
@@ -19,29 +19,29 @@ _COUNTER = re.compile(
 
 
 def why_unused(name: str, values: "pd.Series[Any]", is_first: bool) -> str | None:
-    kind, filled = table_storage.kind_of(values), values.dropna()
+    kind, filled = kind_of(values), values.dropna()
     if filled.empty:
         return "empty"
     if kind == "category" and mostly_distinct(filled):
         return f"{filled.nunique():,} different texts"
     is_whole = kind == "number" and bool((filled == filled.round()).all())
     if kind != "date" and is_id_name(name):
-        return _as_identifier(filled, is_whole and Rule.DROP_REPEATED_IDS.applies())
+        return _why_identifier(filled, is_whole and Rule.DROP_REPEATED_IDS.applies())
     if not is_whole or not Rule.DROP_GROUPS_AND_COUNTERS.applies():
         return None
     if is_group_name(name) and filled.nunique() > 2:  # With two values, "patient" is a flag.
-        return _as_identifier(filled, is_whole)
-    return "a row counter" if _counts_rows(name, filled, is_first) else None
+        return _why_identifier(filled, is_whole)
+    return "a row counter" if _is_row_counter(name, filled, is_first) else None
 
 
-def _as_identifier(values: "pd.Series[Any]", is_whole: bool) -> str | None:
+def _why_identifier(values: "pd.Series[Any]", is_whole: bool) -> str | None:
     if values.is_unique:
         return "an identifier"
     repeats = "an identifier that repeats; data.categories would make it an input"
     return repeats if is_whole else None
 
 
-def _counts_rows(name: str, values: "pd.Series[float]", is_first: bool) -> bool:
+def _is_row_counter(name: str, values: "pd.Series[float]", is_first: bool) -> bool:
     """In a file that is sorted by its target, a row's number gives the answer away."""
     if _SAVED_INDEX.fullmatch(name):
         return True

@@ -7,7 +7,7 @@ import torch
 
 import pipetrain
 from pipetrain import Batch, InputError
-from pipetrain.builtin.core.data import array_datasets, array_files, arrays
+from pipetrain.builtin.core.data.arrays import arrays, files, load
 from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.predict import Predictions
 
@@ -131,7 +131,7 @@ def spoilt(array, row, value):
     ],
 )
 def test_arrays_that_cannot_be_meant_are_refused(tmp_path, monkeypatch, named, options, message):
-    monkeypatch.setattr(array_files, "_BYTES_AT_ONCE", 200)
+    monkeypatch.setattr(files, "_BYTES_PER_READ", 200)
     with pytest.raises(InputError, match=message):
         arrays(path=written(tmp_path, **named), **options)
 
@@ -152,7 +152,7 @@ def test_the_fingerprint_follows_content_and_is_worked_out_once(tmp_path, form, 
     copy = (shutil.copytree if form == "folder" else shutil.copy)(path, tmp_path / "copy")
     assert arrays(path=copy).train.fingerprint == original
     with monkeypatch.context() as patch:
-        patch.delattr(array_files, "fingerprint")
+        patch.delattr(files, "fingerprint")
         assert arrays(path=path, in_memory=False).train.fingerprint == original
     changed = arrays(path=written(tmp_path, form, x=spoilt(X, 9, 4), y=Y), in_memory=False)
     assert changed.train.fingerprint != original
@@ -164,7 +164,7 @@ def test_the_fingerprint_follows_content_and_is_worked_out_once(tmp_path, form, 
 def test_arrays_too_large_for_memory_train_the_same_in_workers(tmp_path, form, monkeypatch):
     path = written(tmp_path, form, x=X, y=Y)
     held = pipetrain.train(pipeline(path), out=tmp_path / "held")
-    monkeypatch.setattr(array_datasets, "_MOST_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr(load, "_MAX_BYTES_IN_MEMORY", 100)
     dataset = arrays(path=path).train
     dataset.get_batch(torch.arange(3))
     assert dataset.prefers_workers
