@@ -50,8 +50,8 @@ def nll(
 
     from pipetrain.builtin.core.losses.functions import stated_options
 
-    is_raw = stated_options(run).outputs == "logits"
-    function = functional.cross_entropy if is_raw else functional.nll_loss
+    takes_logits = stated_options(run).outputs == "logits"
+    function = functional.cross_entropy if takes_logits else functional.nll_loss
     return _class_loss(function, run, weight, ignore_index)
 
 
@@ -66,7 +66,9 @@ def bce(run: RunView, *, pos_weight: Positive | None = None) -> Loss:
     """
     from pipetrain.builtin.core.losses import functions
 
-    if functions.stated_options(run).ignore_index is None and not functions.has_odd_labels(run):
+    if functions.stated_options(run).ignore_index is None and not functions.needs_label_decoding(
+        run
+    ):
         return functions.BinaryLoss(run, pos_weight)
     return functions.MaskedBinaryLoss(run, pos_weight)
 
@@ -77,7 +79,7 @@ def dice(run: RunView, *, smooth: NonNegative = 1.0) -> Loss:
 
     With one score for each pixel, or several labels, every label counts, present or not.
     """
-    from pipetrain.builtin.core.losses.overlap import DiceLoss
+    from pipetrain.builtin.core.losses.dice_loss import DiceLoss
 
     return DiceLoss(run, smooth)
 
@@ -105,7 +107,7 @@ def _elementwise(run: RunView, name: str, **options: object) -> Loss:
 
     from pipetrain.builtin.core.losses import functions
 
-    is_masked = functions.has_odd_labels(run)
+    is_masked = functions.needs_label_decoding(run)
     kind = functions.MaskedElementwiseLoss if is_masked else functions.ElementwiseLoss
     return kind(run, partial(getattr(functional, name), **options))
 
@@ -114,8 +116,8 @@ def _class_loss(function: Loss, run: RunView, weight: ClassWeights, ignore_index
     from pipetrain.builtin.core.losses.functions import ClassLoss, WeightedClassLoss, stated_options
 
     data, weights = run.data, _class_weights(run.data, weight)
-    if (of_task := stated_options(run).ignore_index) is not None:
-        ignore_index = of_task
+    if (stated_label := stated_options(run).ignore_index) is not None:
+        ignore_index = stated_label
     every_sample_counts_once = (
         weights is None
         and ignore_index == DEFAULT_IGNORE_INDEX

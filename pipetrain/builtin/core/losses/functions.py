@@ -22,12 +22,12 @@ _EPSILON = 1e-7
 
 
 def stated_options(run: RunView) -> Options:
-    """What `[task]` says. The form of an output is never guessed for a loss."""
+    """The options that `[task]` states. A loss never relies on a guessed form of the output."""
     return run.task.stated if isinstance(run.task, BuiltInTask) else Options()
 
 
-def has_odd_labels(run: RunView) -> bool:
-    """Whether some targets may not be what torch expects, and are to be read as the task does."""
+def needs_label_decoding(run: RunView) -> bool:
+    """Whether the targets may hold labels, such as -1, 255 or NaN, that the task has to decode."""
     task = run.task
     if not isinstance(task, ClassTask) or not task.hints.step_applies_losses:
         return False
@@ -35,22 +35,22 @@ def has_odd_labels(run: RunView) -> bool:
         return False
     facts = task.hints.facts
     if task.hints.loss_kind == "classes":
-        is_read = task.options.white or task.ignore_index != task.hints.ignore_index
-        return is_read or min(task.hints.labels, default=0) < 0
+        is_decoded = task.options.white or task.ignore_index != task.hints.ignore_index
+        return is_decoded or min(task.hints.labels, default=0) < 0
     is_plain = facts.complete and facts.low >= 0 and task.ignore_index not in facts.counts
     return not is_plain or facts.has_nan or bool(task.options.white)
 
 
 class TaskLoss:
-    """Asks the task which part of an output it is about."""
+    """The base of the built-in losses. The task picks the output's part and decodes the labels."""
 
     def __init__(self, run: RunView, function: Function) -> None:
         self._run, self._function, self._stated = run, function, stated_options(run)
-        self._has_odd_labels = has_odd_labels(run)
+        self._decodes_labels = needs_label_decoding(run)
 
     def _counted(self, target: Tensor) -> Tensor:
         task = self._run.task  # A checkpoint or the first batch may have replaced it.
-        if isinstance(task, ClassTask) and self._has_odd_labels:
+        if isinstance(task, ClassTask) and self._decodes_labels:
             return task.counted(target)
         if (label := self._stated.ignore_index) is None:
             return torch.ones_like(target, dtype=torch.bool)
@@ -58,8 +58,9 @@ class TaskLoss:
 
     def _to_unit_range(self, target: Tensor) -> Tensor:
         task = self._run.task
-        is_read = isinstance(task, ClassTask) and self._has_odd_labels
-        return task.to_unit_range(target) if is_read else target  # type: ignore[attr-defined]
+        if isinstance(task, ClassTask) and self._decodes_labels:
+            return task.to_unit_range(target)
+        return target
 
     def _tensors(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         if type(output) is Tensor and type(target) is Tensor:
@@ -79,16 +80,16 @@ class ElementwiseLoss(TaskLoss):
 
     def __call__(self, output: Any, target: Any) -> Tensor:
         output, target = self._tensors(output, target)
-        return self._function(*_in_one_type(output, outputs.reshape_target(output, target)))
+        return self._function(*_promoted(output, outputs.reshape_target(output, target)))
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
         output, target = self._tensors(output, target)
-        pair = _in_one_type(output, outputs.reshape_target(output, target))
-        return _by_sample(self._function(*pair, reduction="none"), len(target))
+        pair = _promoted(output, outputs.reshape_target(output, target))
+        return _sample_means(self._function(*pair, reduction="none"), len(target))
 
 
 class MaskedElementwiseLoss(ElementwiseLoss):
-    """The same for two classes or several labels, over the targets that the task counts."""
+    """An elementwise loss on binary labels, which leaves out the targets that the task ignores."""
 
     def __call__(self, output: Any, target: Any) -> Tensor:
         losses, counted = self._losses(output, target)
@@ -96,23 +97,23 @@ class MaskedElementwiseLoss(ElementwiseLoss):
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
         losses, counted = self._losses(output, target)
-        return _by_sample(losses, len(target), counted)
+        return _sample_means(losses, len(target), counted)
 
     def denominator(self, target: Tensor) -> Tensor:
         return self._counted(target).sum()
 
     def _losses(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         output, target = self._tensors(output, target)
-        output, target = _in_one_type(output, outputs.reshape_target(output, target))
+        output, target = _promoted(output, outputs.reshape_target(output, target))
         counted = self._counted(target)
-        # Fitted to -1 and 1, the outputs part at 0, as the task expects.
+        # The labels -1 and 1 stay as they are, since the task puts their threshold at 0.
         is_signed = isinstance(task := self._run.task, ClassTask) and task.options.signed
-        wanted = (target if is_signed else self._to_unit_range(target)).masked_fill(~counted, 0)
-        return self._function(output, wanted, reduction="none").masked_fill(~counted, 0), counted
+        labels = (target if is_signed else self._to_unit_range(target)).masked_fill(~counted, 0)
+        return self._function(output, labels, reduction="none").masked_fill(~counted, 0), counted
 
 
 class BinaryLoss(TaskLoss):
-    """Binary cross-entropy, of whatever form the task says that the outputs have."""
+    """Binary cross-entropy of logits, or of the form that `task.outputs` states."""
 
     def __init__(self, run: RunView, pos_weight: float | None) -> None:
         super().__init__(run, functional.binary_cross_entropy_with_logits)
@@ -120,24 +121,24 @@ class BinaryLoss(TaskLoss):
         self._pos_weight = None if pos_weight is None else torch.tensor(pos_weight)
 
     def __call__(self, output: Any, target: Any) -> Tensor:
-        pair = self._of_positive(*self._log_odds(output, target))
+        pair = self._for_positive_class(*self._log_odds(output, target))
         return self._function(*pair, pos_weight=self._pos_weight)
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
-        log_odds, wanted, counted = self._masked(output, target)
+        log_odds, labels, counted = self._masked(output, target)
         # In float32 the last bit would depend on a value's place in the batch.
-        pair = map(outputs.to_float64, (log_odds, wanted))
+        pair = map(outputs.to_float64, (log_odds, labels))
         losses = self._function(*pair, counted, pos_weight=self._pos_weight, reduction="none")
-        return _by_sample(losses, len(target), counted).float()
+        return _sample_means(losses, len(target), counted).float()
 
     def _masked(self, output: Any, target: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-odds, targets from 0 to 1, and which of those count."""
+        """The log-odds, the targets from 0 to 1, and a mask of the targets that count."""
         log_odds, target = self._log_odds(output, target)
         counted = self._counted(target)
-        wanted = self._to_unit_range(target).masked_fill(~counted, 0)
-        return *self._of_positive(log_odds, wanted), counted
+        labels = self._to_unit_range(target).masked_fill(~counted, 0)
+        return *self._for_positive_class(log_odds, labels), counted
 
-    def _of_positive(self, log_odds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def _for_positive_class(self, log_odds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         weighs_first_class = self._pos_weight is not None and self._run.task.positive == 0
         return (-log_odds, 1 - target) if weighs_first_class else (log_odds, target)
 
@@ -151,12 +152,12 @@ class BinaryLoss(TaskLoss):
 
 
 class MaskedBinaryLoss(BinaryLoss):
-    """The same, over the targets that the task counts."""
+    """Binary cross-entropy that leaves out the targets that the task ignores."""
 
     def __call__(self, output: Any, target: Any) -> Tensor:
-        log_odds, wanted, counted = self._masked(output, target)
+        log_odds, labels, counted = self._masked(output, target)
         weight = self._pos_weight
-        total = self._function(log_odds, wanted, counted, pos_weight=weight, reduction="sum")
+        total = self._function(log_odds, labels, counted, pos_weight=weight, reduction="sum")
         return total / counted.sum().clamp(min=1)
 
     def denominator(self, target: Tensor) -> Tensor:
@@ -164,16 +165,16 @@ class MaskedBinaryLoss(BinaryLoss):
 
 
 class ClassLoss(TaskLoss):
-    """For class targets that each count once."""
+    """Cross-entropy or NLL where no target is weighted or ignored."""
 
     def __call__(self, output: Any, target: Any) -> Tensor:
-        return self._function(*_repeatable(*self._lined_up(output, target)))
+        return self._function(*_deterministic_layout(*self._aligned(output, target)))
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
-        losses = self._function(*self._lined_up(output, target), reduction="none")
-        return _by_sample(losses, len(target))
+        losses = self._function(*self._aligned(output, target), reduction="none")
+        return _sample_means(losses, len(target))
 
-    def _lined_up(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+    def _aligned(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         """Scores with their classes in dimension 1, and int64 classes or class probabilities."""
         output, target = self._tensors(output, target)
         if self._stated.outputs == "probabilities":
@@ -211,7 +212,7 @@ class ClassLoss(TaskLoss):
         return output.movedim(-1, 1), target.movedim(-1, 1)
 
 
-def _repeatable(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def _deterministic_layout(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """CUDA has a deterministic kernel for rows of scores, and none for maps or sequences."""
     is_map = scores.ndim > 2 and scores.is_cuda and not target.is_floating_point()
     if is_map and torch.are_deterministic_algorithms_enabled():
@@ -230,44 +231,44 @@ class WeightedClassLoss(ClassLoss):
         self.ignore_index = ignore_index
 
     def __call__(self, output: Any, target: Any) -> Tensor:
-        scores, wanted = _repeatable(*self._lined_up(output, self._as_read(target)))
-        weights = self._weights_on(wanted.device)
+        scores, labels = _deterministic_layout(*self._aligned(output, self._decoded(target)))
+        weights = self._weights_on(labels.device)
         if weights is not None:
-            scores, weights = _in_one_type(scores, weights)
-        if wanted.is_floating_point():
-            return self._function(scores, wanted, weight=weights)
+            scores, weights = _promoted(scores, weights)
+        if labels.is_floating_point():
+            return self._function(scores, labels, weight=weights)
         total = self._function(
-            scores, wanted, weight=weights, ignore_index=self.ignore_index, reduction="sum"
+            scores, labels, weight=weights, ignore_index=self.ignore_index, reduction="sum"
         )
         # With every target ignored the loss is 0, where torch's own mean is NaN.
         denominator = self.denominator(target)
         return total / denominator.where(denominator > 0, 1)
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
-        scores, wanted = self._lined_up(output, self._as_read(target))
-        weights = self._weights_on(wanted.device)
+        scores, labels = self._aligned(output, self._decoded(target))
+        weights = self._weights_on(labels.device)
         if weights is not None:
-            scores, weights = _in_one_type(scores, weights)
-        function = partial(self._function, scores, wanted, weight=weights, reduction="none")
-        if wanted.is_floating_point():
-            return _by_sample(function(), len(target))
-        counted = wanted != self.ignore_index
-        shares = counted if weights is None else weights[wanted * counted] * counted
-        return _by_sample(function(ignore_index=self.ignore_index), len(target), shares)
+            scores, weights = _promoted(scores, weights)
+        function = partial(self._function, scores, labels, weight=weights, reduction="none")
+        if labels.is_floating_point():
+            return _sample_means(function(), len(target))
+        counted = labels != self.ignore_index
+        by_target = counted if weights is None else weights[labels * counted] * counted
+        return _sample_means(function(ignore_index=self.ignore_index), len(target), by_target)
 
     def denominator(self, target: Tensor) -> Tensor:
         if target.is_floating_point():
             return target.new_full((), len(target))
-        target = self._as_read(target)
+        target = self._decoded(target)
         counted = target[:, 1:] if self._stated.shift and target.ndim > 1 else target
         weights = self._weights_on(target.device)
         return torch.as_tensor(
             cross_entropy_denominator(counted.long(), weights, self.ignore_index)
         )
 
-    def _as_read(self, target: Any) -> Any:
-        """With two classes as 0 and 1, and the loss's own label for what the task leaves out."""
-        if not self._has_odd_labels or outputs.tensor_target(target).is_floating_point():
+    def _decoded(self, target: Any) -> Any:
+        """The target with two classes as 0 and 1, and `ignore_index` for ignored targets."""
+        if not self._decodes_labels or outputs.tensor_target(target).is_floating_point():
             return target
         labels = self._to_unit_range(target.long()).long()
         return labels.masked_fill(~self._counted(target), self.ignore_index)
@@ -278,7 +279,7 @@ class WeightedClassLoss(ClassLoss):
         return self._weights
 
 
-def _by_sample(losses: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
+def _sample_means(losses: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
     """Each sample's mean, which is 0 if all of its targets are ignored."""
     if weights is None:
         return losses.reshape(size, -1).mean(1)
@@ -286,8 +287,8 @@ def _by_sample(losses: Tensor, size: int, weights: Tensor | None = None) -> Tens
     return losses.reshape(size, -1).sum(1) / total.where(total > 0, 1)
 
 
-def _in_one_type(output: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """float32, or the output's type if that holds more. Some of torch's losses take no mixture."""
+def _promoted(output: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in float32, or in the output's dtype if that is wider. Some losses need one dtype."""
     if output.dtype is torch.float32:
         return output, other.float()
     dtype = torch.promote_types(output.dtype, torch.float32)

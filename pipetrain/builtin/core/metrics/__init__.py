@@ -13,12 +13,12 @@ RankAverage = Literal["macro", "weighted"] | None
 
 @hookimpl
 def pipetrain_metrics() -> Factories[Metric]:
-    return by_name(*_OF_CLASSES, *_OF_NUMBERS)
+    return by_name(*_CLASS_METRICS, *_REGRESSION_METRICS)
 
 
 def accuracy(*, top_k: Count = 1, ignore_index: int | None = None) -> Metric:
     """The share of targets that the model gets right. With several labels, each counts."""
-    from pipetrain.builtin.core.metrics.by_sample import Accuracy
+    from pipetrain.builtin.core.metrics.sample_means import Accuracy
 
     return Accuracy(top_k, ignore_index)
 
@@ -64,9 +64,9 @@ def average_precision(
     run: RunView, *, average: RankAverage = None, ignore_index: int = -100
 ) -> Metric:
     """The area under the precision-recall curve of the positive class, or else averaged."""
-    from pipetrain.builtin.core.metrics.ranking import Ranking, mean_precision
+    from pipetrain.builtin.core.metrics.ranking import Ranking, area_under_precision_recall
 
-    return Ranking(mean_precision, average, run, ignore_index)
+    return Ranking(area_under_precision_recall, average, run, ignore_index)
 
 
 def confusion_matrix(*, ignore_index: int = -100) -> Metric:
@@ -78,35 +78,35 @@ def confusion_matrix(*, ignore_index: int = -100) -> Metric:
 
 def perplexity() -> Metric:
     """The exponential of the mean cross-entropy over all targets that count."""
-    from pipetrain.builtin.core.metrics.by_sample import Perplexity
+    from pipetrain.builtin.core.metrics.sample_means import Perplexity
 
     return Perplexity()
 
 
 def mae() -> Metric:
     """Mean absolute error, in the target's own units."""
-    from pipetrain.builtin.core.metrics.by_sample import MeanError
+    from pipetrain.builtin.core.metrics.sample_means import MeanError
 
     return MeanError(1)
 
 
 def mse() -> Metric:
     """Mean squared error, in the target's own units."""
-    from pipetrain.builtin.core.metrics.by_sample import MeanError
+    from pipetrain.builtin.core.metrics.sample_means import MeanError
 
     return MeanError(2)
 
 
 def rmse() -> Metric:
     """The root of the mean squared error, in the target's own units."""
-    from pipetrain.builtin.core.metrics.by_sample import RootMeanSquaredError
+    from pipetrain.builtin.core.metrics.sample_means import RootMeanSquaredError
 
     return RootMeanSquaredError()
 
 
 def r2() -> Metric:
     """The share of the target's variance that the model explains, averaged over its columns."""
-    from pipetrain.builtin.core.metrics.explained_variance import R2
+    from pipetrain.builtin.core.metrics.r2_score import R2
 
     return R2()
 
@@ -118,15 +118,15 @@ def _from_counts(run: RunView, score: str, average: Average, ignore_index: int) 
 
 
 def _for_task(task: str, *factories: Any) -> tuple[Callable[..., Metric], ...]:
-    """Where the loss does not tell, a source reads its target as the stated metrics need it."""
+    """Marks factories with their task, which decides how data is read if the loss does not."""
     for factory in factories:
         factory.task = task
     return factories
 
 
-_OF_CLASSES = _for_task(
+_CLASS_METRICS = _for_task(
     "classification",
     *(accuracy, top_k, f1, precision, recall, auroc, average_precision, confusion_matrix),
     *(iou, dice, perplexity),
 )
-_OF_NUMBERS = _for_task("regression", mae, mse, rmse, r2)
+_REGRESSION_METRICS = _for_task("regression", mae, mse, rmse, r2)

@@ -1,4 +1,4 @@
-"""Metrics of how often each class was found, missed or claimed, over a whole pass.
+"""Metrics of each class's true positives, false positives and false negatives, over a whole pass.
 
 `condense` leaves only what they need of a batch, which is what several processes exchange.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipetrain import RunView
-from pipetrain.builtin.core.metrics.by_sample import ignoring, predicted
+from pipetrain.builtin.core.metrics.sample_means import mask_label, predicted
 from pipetrain.toolkit import Rule
 
 # Each score's numerator and denominator, from true positives, false positives and false negatives.
@@ -26,57 +26,57 @@ _RATIOS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = 
 _TWO_CLASSES = 3
 
 
-class Guesses(NamedTuple):
-    """The predictions among `width` classes or, with `several`, for `width` labels."""
+class Predictions(NamedTuple):
+    """The predicted class among `width` classes, or 0 or 1 for each of `width` labels."""
 
     classes: Tensor
     width: int
-    several: bool
+    is_multilabel: bool
 
 
-class _FromGuesses:
+class _CountMetric:
     takes = "scores"
 
     def __init__(self, ignore_index: int) -> None:
         self._ignore_index = ignore_index
 
-    def condense(self, scores: Tensor, target: Tensor) -> tuple[Guesses, Tensor]:
-        guesses = Guesses(predicted(scores, target), scores.shape[1], scores.ndim == target.ndim)
-        return guesses, ignoring(target, self._ignore_index)
+    def condense(self, scores: Tensor, target: Tensor) -> tuple[Predictions, Tensor]:
+        is_multilabel = scores.ndim == target.ndim
+        predictions = Predictions(predicted(scores, target), scores.shape[1], is_multilabel)
+        return predictions, mask_label(target, self._ignore_index)
 
 
-class ClassScore(_FromGuesses):
-    """Precision, recall, F1 or IoU. An average is over the labels, or the classes that came up."""
+class ClassScore(_CountMetric):
+    """Precision, recall, F1 or IoU. An average is over the labels, or the classes that occur."""
 
     higher_is_better = True
 
     def __init__(self, run: RunView, score: str, average: str | None, ignore_index: int) -> None:
         super().__init__(ignore_index)
         self._run, self._ratio, self._average = run, _RATIOS[score], average
-        # Earlier releases averaged over two classes, and left out labels that never came up.
-        self._as_sklearn = Rule.SKLEARN_CLASS_SCORES.applies()
+        self._follows_sklearn = Rule.SKLEARN_CLASS_SCORES.applies()
         self.reset()
 
     def reset(self) -> None:
         self._counts = torch.zeros(3, 0, dtype=torch.int64)
 
-    def update(self, guesses: Guesses, target: Tensor) -> None:
-        chosen, counted = guesses.classes, target >= 0
+    def update(self, predictions: Predictions, target: Tensor) -> None:
+        chosen, counted = predictions.classes, target >= 0
         right = counted & (chosen == target)
-        if guesses.several:
-            kinds = (right & (target == 1), (chosen == 1) & (target == 0), (target == 1) & ~right)
-            counts = torch.stack([each.transpose(0, 1).flatten(1).sum(1) for each in kinds])
+        if predictions.is_multilabel:
+            masks = (right & (target == 1), (chosen == 1) & (target == 0), (target == 1) & ~right)
+            counts = torch.stack([mask.transpose(0, 1).flatten(1).sum(1) for mask in masks])
         else:
             # The last place is for any true class that the model has no output for.
-            true, wrong = target.clamp(0, guesses.width), counted & ~right
-            kinds = (right, wrong & (chosen >= 0), wrong)
-            counts = target.new_zeros(3, guesses.width + 1)
-            for row, classes, each in zip(counts, (true, chosen, true), kinds, strict=True):
-                row.scatter_add_(0, classes.clamp(min=0).flatten(), each.flatten().long())
+            true, wrong = target.clamp(0, predictions.width), counted & ~right
+            masks = (right, wrong & (chosen >= 0), wrong)
+            counts = target.new_zeros(3, predictions.width + 1)
+            for row, classes, mask in zip(counts, (true, chosen, true), masks, strict=True):
+                row.scatter_add_(0, classes.clamp(min=0).flatten(), mask.flatten().long())
         width = max(counts.shape[1], self._counts.shape[1])
         before, added = (
-            functional.pad(each, (0, width - each.shape[1]))
-            for each in (self._counts.to(counts.device, non_blocking=counts.is_cuda), counts)
+            functional.pad(part, (0, width - part.shape[1]))
+            for part in (self._counts.to(counts.device, non_blocking=counts.is_cuda), counts)
         )
         self._counts = before + added
 
@@ -85,23 +85,23 @@ class ClassScore(_FromGuesses):
         if self._average == "micro":
             counts = counts.sum(1, keepdim=True)
         weights, positive = (counts.sum(0) > 0).double(), task.positive
-        if self._as_sklearn and task.name == "multilabel":
+        if self._follows_sklearn and task.name == "multilabel":
             weights = torch.ones_like(weights)
-        elif self._as_sklearn and positive is None and len(weights) == _TWO_CLASSES:
+        elif self._follows_sklearn and positive is None and len(weights) == _TWO_CLASSES:
             positive = 1
         if self._average == "weighted":
             weights = counts[0] + counts[2]
         elif self._average is None and positive is not None:
             is_positive = torch.arange(len(weights)) == positive
-            weights = is_positive * (weights + self._as_sklearn).clamp(max=1)
+            weights = is_positive * (weights + self._follows_sklearn).clamp(max=1)
         if self._average != "micro" and task.name != "multilabel":
             # An ignored class is never the right answer, so it has no score of its own.
             for label in (self._ignore_index, task.ignore_index):
                 weights *= torch.arange(len(weights)) != label
-        above, below = self._ratio(*counts)
-        scores = above / below.clamp(min=1)
+        numerator, denominator = self._ratio(*counts)
+        scores = numerator / denominator.clamp(min=1)
         if not weights.any():
-            return 0.0 if self._as_sklearn and task.name == "multilabel" else math.nan
+            return 0.0 if self._follows_sklearn and task.name == "multilabel" else math.nan
         return float((scores * weights).sum() / weights.sum())
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -111,7 +111,7 @@ class ClassScore(_FromGuesses):
         self._counts = torch.stack([state[key].flatten().long() for key in ("tp", "fp", "fn")])
 
 
-class ConfusionMatrix(_FromGuesses):
+class ConfusionMatrix(_CountMetric):
     """With several labels, it gives a 2 by 2 matrix for each. A NaN is in no column."""
 
     higher_is_better = None
@@ -120,10 +120,10 @@ class ConfusionMatrix(_FromGuesses):
     def reset(self) -> None:
         self._matrix = None
 
-    def update(self, guesses: Guesses, target: Tensor) -> None:
-        count, chosen = guesses.width, guesses.classes
+    def update(self, predictions: Predictions, target: Tensor) -> None:
+        count, chosen = predictions.width, predictions.classes
         counted = (target >= 0) & (chosen >= 0)
-        if guesses.several:
+        if predictions.is_multilabel:
             labels = torch.arange(count, device=target.device).view(-1, *[1] * (target.ndim - 2))
             shape, cells = (count, 2, 2), labels * 4 + target * 2 + chosen
         else:
@@ -131,7 +131,7 @@ class ConfusionMatrix(_FromGuesses):
             counted &= target < count
         if self._matrix is None or not self._matrix.numel():
             self._matrix = target.new_zeros(shape)
-        elif self._matrix.shape != shape and not guesses.several:
+        elif self._matrix.shape != shape and not predictions.is_multilabel:
             # A checkpoint's matrix may have a row for a label that is no class.
             grow = count - len(self._matrix)
             self._matrix = functional.pad(self._matrix, (0, grow, 0, grow))

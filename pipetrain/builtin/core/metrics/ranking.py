@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipetrain import RunView
-from pipetrain.builtin.core.metrics.by_sample import ignoring
+from pipetrain.builtin.core.metrics.sample_means import mask_label
 from pipetrain.builtin.core.outputs import to_float64
 
 Area = Callable[[Tensor, Tensor], float | None]
@@ -31,18 +31,18 @@ class Ranking:
         self._targets: list[Tensor] = []
 
     def update(self, logits: Tensor, target: Tensor) -> None:
-        target = ignoring(target, self._ignore_index)
+        target = mask_label(target, self._ignore_index)
         rows = logits.movedim(1, -1).flatten(0, -2)
         if logits.ndim == target.ndim:
             self._log_odds.append(rows.clone())
             self._targets.append(target.movedim(1, -1).flatten(0, -2))
         else:
-            self._log_odds.append(_against_the_rest(to_float64(rows)))
+            self._log_odds.append(_one_vs_rest_log_odds(to_float64(rows)))
             self._targets.append(target.flatten())
 
     def compute(self) -> float:
-        log_odds = torch.cat([each.cpu().double() for each in self._log_odds])
-        target = torch.cat([each.cpu() for each in self._targets])
+        log_odds = torch.cat([batch.cpu().double() for batch in self._log_odds])
+        target = torch.cat([batch.cpu() for batch in self._targets])
         classes = list(range(log_odds.shape[1]))
         if self._average is None and (positive := self._run.task.positive) is not None:
             classes = [positive]
@@ -51,11 +51,11 @@ class Ranking:
         total = weights = 0.0
         for number in classes:
             labels, wanted = (target, number) if target.ndim == 1 else (target[:, number], 1)
-            scores, members = log_odds[labels >= 0, number], labels[labels >= 0] == wanted
+            scores, is_positive = log_odds[labels >= 0, number], labels[labels >= 0] == wanted
             if scores.isnan().any():
                 return math.nan
-            if members.any() and (area := self._area(*_curve(scores, members))) is not None:
-                weight = float(members.sum()) if self._average == "weighted" else 1.0
+            if is_positive.any() and (area := self._area(*_curve(scores, is_positive))) is not None:
+                weight = float(is_positive.sum()) if self._average == "weighted" else 1.0
                 total, weights = total + area * weight, weights + weight
         return total / weights if weights else math.nan
 
@@ -67,7 +67,7 @@ class Ranking:
         if "log_odds" in state:
             self._log_odds = list(state["log_odds"])
         else:  # Format 1 stored probabilities.
-            self._log_odds = [to_float64(each).logit() for each in state["preds"]]
+            self._log_odds = [to_float64(batch).logit() for batch in state["preds"]]
 
 
 def area_under_roc(true: Tensor, false: Tensor) -> float | None:
@@ -78,20 +78,20 @@ def area_under_roc(true: Tensor, false: Tensor) -> float | None:
     return float(area / (true[-1] * false[-1]))
 
 
-def mean_precision(true: Tensor, false: Tensor) -> float:
+def area_under_precision_recall(true: Tensor, false: Tensor) -> float:
     found = true.diff(prepend=true.new_zeros(1))
     return float((found * true / (true + false)).sum() / true[-1])
 
 
-def _curve(scores: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-    """Equal scores share one threshold."""
+def _curve(scores: Tensor, is_positive: Tensor) -> tuple[Tensor, Tensor]:
+    """The true and the false positives at each threshold. Equal scores share one threshold."""
     ordered, order = scores.sort(descending=True)
     ends = ordered.unique_consecutive(return_counts=True)[1].cumsum(0)
-    true = members[order].cumsum(0)[ends - 1]
+    true = is_positive[order].cumsum(0)[ends - 1]
     return true.double(), (ends - true).double()
 
 
-def _against_the_rest(logits: Tensor) -> Tensor:
+def _one_vs_rest_log_odds(logits: Tensor) -> Tensor:
     """log(p / (1 - p)). For the likeliest class, 1 - p is summed from the other classes."""
     if logits.shape[1] == 2:
         return logits - logits.flip(1)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Activation = Literal["relu", "leaky_relu", "gelu", "silu", "elu", "tanh", "sigmoid"]
 Width = Annotated[int, Field(gt=0, le=1_000_000)]
 
-_MOST_EMBEDDED = 100_000
+_MAX_EMBEDDED = 100_000
 
 
 @hookimpl
@@ -98,10 +98,10 @@ def tabm(
     inputs, shape = math.prod(data.input_shape), output_shape(data, outputs)
     # Only a table can tell its numbers from its categories, which gain nothing by an embedding.
     numbers = getattr(data.preprocess, "number_inputs", range(inputs))
-    if len(numbers) * embedding > _MOST_EMBEDDED:
+    if len(numbers) * embedding > _MAX_EMBEDDED:
         raise InputError(
             f"{len(numbers):,} numbers would become {len(numbers) * embedding:,} values, and the "
-            f"limit is {_MOST_EMBEDDED:,}; lower it, or write 0 for none",
+            f"limit is {_MAX_EMBEDDED:,}; lower it, or write 0 for none",
             option="embedding",
         )
     widths = [inputs + len(numbers) * embedding, *hidden, members * math.prod(shape)]

@@ -15,11 +15,11 @@ from torch.nn import functional
 from pipetrain.builtin.core.models.mlp_and_cnn import ACTIVATIONS
 from pipetrain.builtin.shared.layers import as_float
 
-_WAVES = 16
+_FREQUENCIES = 16
 
 
 class TabM(nn.Module):
-    """Gives the ensemble's answer. The default step also asks for each member's, to train it."""
+    """Gives the ensemble's output. The default step also asks for the members', to train them."""
 
     is_ensemble = True
 
@@ -49,19 +49,19 @@ class TabM(nn.Module):
     def forward(
         self, inputs: Tensor, *, with_members: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """The members' answers have the shape (members, samples, ...)."""
+        """The members' outputs have the shape (members, samples, ...)."""
         rows = as_float(inputs).to_dense() if inputs.is_sparse else as_float(inputs)
         members = self.head(self.body(self.stem(rows.reshape(inputs.shape[0], -1)))).float()
         if not self.gives_classes:
-            answer = members.mean(0)
+            output = members.mean(0)
         elif members.shape[-1] > 1:
             members = members.log_softmax(-1)
-            answer = members.logsumexp(0) - math.log(len(members))
+            output = members.logsumexp(0) - math.log(len(members))
         else:  # The log-odds of the mean probability.
             yes, no = functional.logsigmoid(members), functional.logsigmoid(-members)
-            answer = yes.logsumexp(0) - no.logsumexp(0)
-        answer = answer.reshape(-1, *self.output_shape)
-        return (answer, members.reshape(-1, *answer.shape)) if with_members else answer
+            output = yes.logsumexp(0) - no.logsumexp(0)
+        output = output.reshape(-1, *self.output_shape)
+        return (output, members.reshape(-1, *output.shape)) if with_members else output
 
 
 class _Stem(nn.Module):
@@ -89,7 +89,7 @@ class _Stem(nn.Module):
         self.embedding = _Periodic(numbers, embedding, frequency) if embedded else None
         if embedded:
             self.embedded_weight = _uniform(fan_in, width, embedded)
-            # All that comes of one number starts with one scale.
+            # The values of one number's embedding start with the same scale.
             scales = torch.randn(members, len(numbers)).repeat_interleave(embedding, 1)
             self.embedded_scale = nn.Parameter(scales)
 
@@ -115,9 +115,9 @@ class _Periodic(nn.Module):
     def __init__(self, positions: Sequence[int], width: int, frequency: float) -> None:
         super().__init__()
         self.register_buffer("positions", torch.tensor(positions), persistent=False)
-        self.frequencies = nn.Parameter(frequency * torch.randn(len(positions), _WAVES))
-        self.weight = _uniform(2 * _WAVES, len(positions), 2 * _WAVES, width)
-        self.bias = _uniform(2 * _WAVES, len(positions), width)
+        self.frequencies = nn.Parameter(frequency * torch.randn(len(positions), _FREQUENCIES))
+        self.weight = _uniform(2 * _FREQUENCIES, len(positions), 2 * _FREQUENCIES, width)
+        self.bias = _uniform(2 * _FREQUENCIES, len(positions), width)
 
     def forward(self, rows: Tensor) -> Tensor:
         angles = math.tau * self.frequencies * rows[:, self.positions, None]
@@ -141,7 +141,7 @@ class _SharedLinear(nn.Module):
 
 
 class _Heads(nn.Module):
-    """A last layer for each member. Outputs come first in it, where a warm start seeks classes."""
+    """A last layer for each member. Outputs are dimension 0, where a warm start seeks classes."""
 
     def __init__(self, inputs: int, outputs: int, members: int) -> None:
         super().__init__()
@@ -153,5 +153,5 @@ class _Heads(nn.Module):
 
 
 def _uniform(fan_in: int, *shape: int) -> nn.Parameter:
-    """As `nn.Linear` starts."""
+    """The initialisation of `nn.Linear`."""
     return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))

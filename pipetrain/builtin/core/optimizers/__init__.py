@@ -198,12 +198,13 @@ def _torch_optimizer(name: str, /, **arguments: Any) -> Optimizer:
     import torch
 
     if "fused" in arguments:
-        # To torch, False would also turn off its next fastest way, `foreach`.
+        # To torch, False would also turn off its next fastest implementation, `foreach`.
         arguments["fused"] = arguments["fused"] or None
     optimizer: Optimizer = getattr(torch.optim, name)(**arguments)
-    for group in optimizer.param_groups if arguments.get("fused") else ():
-        if any(each.is_complex() or each.layout != torch.strided for each in group["params"]):
-            # The fused kernels take only dense tensors of real numbers.
-            groups = [each | {"fused": None} for each in optimizer.param_groups]
-            return _torch_optimizer(name, **arguments | {"params": groups, "fused": False})
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    unfusable = (param.is_complex() or param.layout != torch.strided for param in params)
+    if arguments.get("fused") and any(unfusable):
+        # The fused kernels take only dense tensors of real numbers.
+        groups = [group | {"fused": None} for group in optimizer.param_groups]
+        return _torch_optimizer(name, **arguments | {"params": groups, "fused": False})
     return optimizer

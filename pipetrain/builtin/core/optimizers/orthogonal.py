@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
 
-# Of the polynomial that takes every singular value near 1 in the fewest steps.
+# The coefficients of the polynomial that takes every singular value near 1 in the fewest steps.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 # The usual size of AdamW's steps. Muon's are scaled to it, so that one rate serves both.
 _ADAMW_RMS = 0.2
@@ -53,6 +53,8 @@ def orthogonalized(matrix: Tensor, steps: int) -> Tensor:
 
 
 class Muon(Optimizer):
+    """Orthogonalises the updates of the `hidden` weights, and runs AdamW on the rest."""
+
     def __init__(
         self, params: ParamsT, hidden: set[Tensor], in_bf16: bool, **defaults: Any
     ) -> None:
@@ -60,7 +62,7 @@ class Muon(Optimizer):
         super().__init__(params, defaults | {"fused": True})
         self._hidden, self._in_bf16 = hidden, in_bf16
         for group in self.param_groups:
-            if any(each.is_complex() for each in group["params"]):
+            if any(parameter.is_complex() for parameter in group["params"]):
                 raise InputError('muon takes no complex parameters; use "adamw"')
 
     def __getstate__(self) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from pipetrain import Rows, RunView, Span, Summary
 from pipetrain.toolkit import escape_formula
 
 _SPLITS = ("train", "valid", "test")
-_ROWS_AT_ONCE = 10_000
-_MEMBER = re.compile(r'"(?:[^"\\]|\\.)*": [^,}]*')
+_ROWS_PER_WRITE = 10_000
+_JSON_MEMBER = re.compile(r'"(?:[^"\\]|\\.)*": [^,}]*')
 
 
 @dataclass
@@ -68,7 +68,8 @@ class _TextTables:
                 # The only column with a fixed place that a table may begin without.
                 place = file.columns.index("loss") + 1 if name == "accuracy" else len(file.columns)
                 file.columns.insert(place, name)
-        file.waiting += [rows[at : at + _ROWS_AT_ONCE] for at in range(0, len(rows), _ROWS_AT_ONCE)]
+        starts = range(0, len(rows), _ROWS_PER_WRITE)
+        file.waiting += [rows[start : start + _ROWS_PER_WRITE] for start in starts]
         with suppress(PermissionError):  # A spreadsheet on Windows locks the file while it is open.
             self._write(file)
 
@@ -78,14 +79,14 @@ class _TextTables:
             self.report(f"summary-{split}", np.array([tuple(summary.values())], types))
 
     def end(self, status: str) -> None:
-        refusals = []
+        errors = []
         for file in self._files.values():
             try:
                 self._write(file)
             except PermissionError as error:
-                refusals.append(error)
-        if refusals:
-            raise refusals[0]
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def _write(self, file: _File) -> None:
         if not file.waiting:
@@ -99,12 +100,12 @@ class _TextTables:
         file.waiting = []
 
     def _rewrite(self, file: _File) -> None:
-        """With all the columns, which are empty in the rows from before they appeared."""
+        """Rewrites the file with all the columns. A new column is empty in the earlier rows."""
         with (
             file.path.open("r+" if file.written else "w+", encoding="utf-8") as text,
             tempfile.TemporaryFile("w+", encoding="utf-8", dir=file.path.parent) as new,
         ):
-            new.write(self._heading(file.columns))
+            new.write(self._header(file.columns))
             empty = {name: self._empty(name) for name in file.columns}
             for cells in self._read(text):
                 row = empty | dict(zip(file.written or (), cells, strict=True))
@@ -123,7 +124,7 @@ class _TextTables:
     def _empty(self, name: str) -> str:
         return str(self._texts(name, np.array([np.nan]))[0])
 
-    def _heading(self, columns: Sequence[str]) -> str:
+    def _header(self, columns: Sequence[str]) -> str:
         return ""
 
     def _texts(self, name: str, values: np.ndarray) -> np.ndarray:
@@ -137,11 +138,11 @@ class _TextTables:
 
 
 class Csv(_TextTables):
-    """Writes CSV. Only a heading can need quotes, since the values are numbers."""
+    """Writes CSV. Only the header can need quotes, since the values are numbers."""
 
     suffix = "csv"
 
-    def _heading(self, columns: Sequence[str]) -> str:
+    def _header(self, columns: Sequence[str]) -> str:
         names = map(escape_formula, columns)
         csv.writer(line := io.StringIO(), lineterminator="\n").writerow(names)
         return line.getvalue()
@@ -170,7 +171,7 @@ class JsonLines(_TextTables):
         return f"{{{', '.join(cells)}}}\n"
 
     def _read(self, lines: Iterator[str]) -> Iterator[list[str]]:
-        return map(_MEMBER.findall, lines)
+        return map(_JSON_MEMBER.findall, lines)
 
 
 def _stored_type(name: str) -> str:

@@ -14,9 +14,9 @@ import pipetrain
 from pipetrain import Rows, RunView, Span, Summary
 from pipetrain.builtin.core.reporters.progress_stats import ProgressStats, position, summary_line
 
-_MOST_POINTS = 400
-_SHARE_FOR_DRAWING = 0.04
-_MOST_SECONDS_BETWEEN_DRAWINGS = 5.0
+_MAX_POINTS = 400
+_MAX_DRAWING_TIME_FRACTION = 0.04
+_MAX_SECONDS_BETWEEN_DRAWINGS = 5.0
 _AVERAGED = ("step", "loss", "t_data", "t_batch")
 
 
@@ -25,18 +25,18 @@ class Buckets:
 
     def __init__(self) -> None:
         self._width = 1
-        self._sums = np.zeros((1 + len(_AVERAGED), _MOST_POINTS))
-        self._lows, self._highs = np.full((2, _MOST_POINTS), np.nan)
+        self._sums = np.zeros((1 + len(_AVERAGED), _MAX_POINTS))
+        self._lows, self._highs = np.full((2, _MAX_POINTS), np.nan)
 
     def add(self, rows: Rows) -> None:
         rows = rows[np.isfinite(rows["loss"])]
         if not len(rows):
             return
-        while rows["step"][-1] > self._width * _MOST_POINTS:
+        while rows["step"][-1] > self._width * _MAX_POINTS:
             self._merge_pairs()
         places = (rows["step"] - 1) // self._width
         for sums, name in zip(self._sums, (None, *_AVERAGED), strict=True):
-            sums += np.bincount(places, rows[name] if name else None, _MOST_POINTS)
+            sums += np.bincount(places, rows[name] if name else None, _MAX_POINTS)
         np.fmin.at(self._lows, places, rows["loss"])
         np.fmax.at(self._highs, places, rows["loss"])
 
@@ -44,13 +44,13 @@ class Buckets:
         counts, *sums = self._sums
         used = counts > 0
         means = {
-            name: each[used] / counts[used] for name, each in zip(_AVERAGED, sums, strict=True)
+            name: total[used] / counts[used] for name, total in zip(_AVERAGED, sums, strict=True)
         }
         return means | {"low": self._lows[used], "high": self._highs[used]}
 
     def _merge_pairs(self) -> None:
         self._width *= 2
-        half = _MOST_POINTS // 2
+        half = _MAX_POINTS // 2
         merges = (
             (self._sums, np.add, 0),
             (self._lows, np.fmin, np.nan),
@@ -67,7 +67,7 @@ class Curves:
     def __init__(self, run: RunView, every: Span | None) -> None:
         self.every = every or Span("1 second")
         self._run, self._stats, self._buckets = run, ProgressStats(run), Buckets()
-        self._share = _SHARE_FOR_DRAWING if every is None else 1.0
+        self._time_fraction = _MAX_DRAWING_TIME_FRACTION if every is None else 1.0
         self._valid: dict[float, float] = {}
         self._summaries: dict[str, str] = {}
         self._handle: Any = None
@@ -87,8 +87,8 @@ class Curves:
         self._buckets.add(rows)
         if (started := perf_counter()) >= self._next_drawing:
             self._show(f"{self._stats.done:.0%}  {self._stats.time_left()}")
-            gap = (perf_counter() - started) / self._share
-            self._next_drawing = started + min(gap, _MOST_SECONDS_BETWEEN_DRAWINGS)
+            gap = (perf_counter() - started) / self._time_fraction
+            self._next_drawing = started + min(gap, _MAX_SECONDS_BETWEEN_DRAWINGS)
 
     def summary(self, split: str, summary: Summary) -> None:
         if split == "valid":
@@ -102,7 +102,7 @@ class Curves:
     def _show(self, state: str) -> None:
         run = self._run
         heading = f"{run.name}  {position(run.epoch, run.step)}  {state}"
-        text = "\n".join(filter(None, [heading, self._stats.figures(), *self._summaries.values()]))
+        text = "\n".join(filter(None, [heading, self._stats.describe(), *self._summaries.values()]))
         bundle = {"image/png": self._picture(text), "text/plain": text}
         if self._handle is None:
             self._handle = DisplayHandle()  # type: ignore[no-untyped-call]

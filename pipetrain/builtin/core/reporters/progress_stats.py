@@ -1,4 +1,4 @@
-"""The figures that `progress` shows, and their wording."""
+"""The statistics that `progress` shows, and their formatting."""
 
 from collections import deque
 
@@ -39,7 +39,7 @@ class ProgressStats:
     def done(self) -> float:
         return min(self._run.passed(self._run.length), 1.0)
 
-    def figures(self) -> str:
+    def describe(self) -> str:
         if not self._recent:
             return ""
         sizes, *columns = np.array(self._recent).T

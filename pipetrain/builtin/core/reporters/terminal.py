@@ -16,10 +16,10 @@ _SUMMARIES_BEFORE_THINNING = 100
 _LONGEST_NAME = 22
 
 
-def _showable(text: str) -> str:
+def _printable(text: str) -> str:
     """A name may hold anything, and a pipe on Windows takes only its own code page."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    printable = "".join(each if each.isprintable() else "?" for each in text)
+    printable = "".join(char if char.isprintable() else "?" for char in text)
     return printable.encode(encoding, "replace").decode(encoding)
 
 
@@ -29,30 +29,30 @@ class _Display:
     def __init__(self, run: RunView, every: Span) -> None:
         self.every = every
         self._run, self._stats = run, ProgressStats(run)
-        self._name = _showable(run.name)
+        self._name = _printable(run.name)
         self._summaries_shown = 0
         self._started = run.time
-        self._held_back: dict[str, str] = {}
+        self._pending: dict[str, str] = {}
 
     def start(self, step: int) -> None:
         self._started = self._run.time
 
     def summary(self, split: str, summary: Summary) -> None:
         """Very short passes would flood the output, so after the first lines most are skipped."""
-        self._held_back.pop(split, None)
-        self._held_back[split] = _showable(summary_line(split, summary))
-        earned = (self._run.time - self._started) / _SECONDS_BETWEEN_LINES * 2
-        if self._summaries_shown < _SUMMARIES_BEFORE_THINNING + earned or split == "test":
+        self._pending.pop(split, None)
+        self._pending[split] = _printable(summary_line(split, summary))
+        allowance = (self._run.time - self._started) / _SECONDS_BETWEEN_LINES * 2
+        if self._summaries_shown < _SUMMARIES_BEFORE_THINNING + allowance or split == "test":
             self._show_summaries()
 
     def end(self, status: str) -> None:
         self._show_summaries()
 
     def _show_summaries(self) -> None:
-        for line in self._held_back.values():
+        for line in self._pending.values():
             self._print(line)
-        self._summaries_shown += len(self._held_back)
-        self._held_back.clear()
+        self._summaries_shown += len(self._pending)
+        self._pending.clear()
 
     def _print(self, line: str) -> None:
         print(f"{self._name}  {line}", flush=True)
@@ -74,7 +74,7 @@ class Lines(_Display):
         if run.time >= self._next_line:
             self._next_line = run.time + self._gap
             where = position(rows["epoch"][-1], rows["step"][-1])
-            self._print(f"{stats.done:<5.0%}  {where}  {stats.figures()}  {stats.time_left()}")
+            self._print(f"{stats.done:<5.0%}  {where}  {stats.describe()}  {stats.time_left()}")
 
 
 class Bar(_Display):
@@ -93,7 +93,7 @@ class Bar(_Display):
             # Drawn from here and not by a thread, which would compete with training.
             self._live = Live(console=self._console, auto_refresh=False, transient=True)
             self._live.start()
-        self._live.update(self._picture(), refresh=True)
+        self._live.update(self._render(), refresh=True)
 
     def summary(self, split: str, summary: Summary) -> None:
         if split != "train" or "valid" not in self._run.data.sizes:
@@ -108,7 +108,7 @@ class Bar(_Display):
         self.pause()
         super().end(status)
 
-    def _picture(self) -> Group:
+    def _render(self) -> Group:
         run, stats = self._run, self._stats
         heading = Table.grid(
             Column(max_width=_LONGEST_NAME, no_wrap=True),
@@ -124,7 +124,7 @@ class Bar(_Display):
             ProgressBar(total=1.0, completed=stats.done),
             f"{stats.done:.0%}  {stats.time_left()}",
         )
-        return Group(heading, Text(stats.figures(), no_wrap=True, overflow="ellipsis"))
+        return Group(heading, Text(stats.describe(), no_wrap=True, overflow="ellipsis"))
 
     def _print(self, line: str) -> None:
         self._console.print(Text(line), soft_wrap=True)

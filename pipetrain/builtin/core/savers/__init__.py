@@ -45,23 +45,23 @@ class Checkpoint:
     ) -> None:
         self.every, self.writes_in_background = every, background
         self._run, self._keep = run, keep
-        self._is_unasked = False
+        self._is_default_monitor = False
         if monitor is None and (monitor := _watched_by_schedule(run)) is None:
             monitor = [Monitor("min loss")] if "valid" in run.data.sizes else []
-            self._is_unasked = Rule.BEST_DEFAULT_MONITOR.applies()
+            self._is_default_monitor = Rule.BEST_DEFAULT_MONITOR.applies()
         self._loss_weights: list[dict[str, float]] = []
         self._bests: dict[str, Best] = {}
-        for each in monitor if isinstance(monitor, list) else [monitor]:
-            name = each.name if each.split == "valid" else f"{each.split}.{each.name}"
+        for metric in monitor if isinstance(monitor, list) else [monitor]:
+            name = metric.name if metric.split == "valid" else f"{metric.split}.{metric.name}"
             file = f"best-{name}.pt" if self._bests else "best.pt"
             if file in self._bests:
                 raise InputError(f'"{name}" is monitored twice', option="monitor")
-            self._bests[file] = Best(each, break_ties=True)
+            self._bests[file] = Best(metric, break_ties=True)
 
     def save(
         self, snapshot: Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]]
     ) -> None:
-        if self._is_unasked and not self._run.minimises_one_loss:
+        if self._is_default_monitor and not self._run.minimises_one_loss:
             summaries = []
         if any(split == "valid" for split, _ in summaries):
             self._follow_loss_weights()
@@ -78,7 +78,7 @@ class Checkpoint:
         snapshot.write_as(paths, resume_point=latest, then=prune, score=score)
 
     def _follow_loss_weights(self) -> None:
-        """Where a step anneals a term, the total would be least before that term counts."""
+        """Resets the best loss when its weights change, or annealing would keep an early best."""
         if not Rule.BEST_RESETS_WITH_LOSS.applies() or self._run.loss_weights == self._loss_weights:
             return
         self._loss_weights = self._run.loss_weights
@@ -96,7 +96,7 @@ class Checkpoint:
             if (match := _STEP_FILE.fullmatch(file.name)) and int(match[1]) <= latest
         }
         for step in sorted(earlier)[: -self._keep]:
-            with suppress(PermissionError):  # Windows keeps it while it is open; next time, then.
+            with suppress(PermissionError):  # Windows cannot delete an open file. Retry later.
                 earlier[step].unlink()
 
     def state_dict(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Checkpoint:
 
 
 def _watched_by_schedule(run: RunView) -> Monitor | None:
-    """So that the weights that are kept are those that the stop has chosen."""
+    """The monitor of `early_stop` or `plateau`, so that best.pt is the checkpoint they chose."""
     if not Rule.BEST_DEFAULT_MONITOR.applies():
         return None
     for use in ("early_stop", "plateau"):

@@ -36,13 +36,17 @@ class Ema:
         step = self._run.step
         decay = min(self._decay, (1 + step) / (10 + step)) if self._warmup else self._decay
         for name in self._names:
-            _blend(self._averages.setdefault(name, {}), self._run.models[name].state_dict(), decay)
+            _update_average(
+                self._averages.setdefault(name, {}), self._run.models[name].state_dict(), decay
+            )
 
     def evaluation_weights(self) -> dict[str, Weights]:
         weights = {}
         for name, average in self._averages.items():
             latest = self._run.models[name].state_dict()
-            weights[name] = {key: _usable(average.get(key), each) for key, each in latest.items()}
+            weights[name] = {
+                key: _for_evaluation(average.get(key), value) for key, value in latest.items()
+            }
         return weights
 
     def state_dict(self) -> dict[str, Weights]:
@@ -50,18 +54,18 @@ class Ema:
 
     def load_state_dict(self, state: Mapping[str, Weights]) -> None:
         self._averages = {
-            name: {key: _copy(each, self._run.device) for key, each in state[name].items()}
+            name: {key: _copy(value, self._run.device) for key, value in state[name].items()}
             for name in self._names
             if name in state
         }
 
 
-def _blend(average: Weights, latest: Weights, decay: float) -> None:
+def _update_average(average: Weights, latest: Weights, decay: float) -> None:
     from torch.optim.swa_utils import get_ema_multi_avg_fn
 
     kept, new = [], []
     for key, value in latest.items():
-        if _continues(average.get(key), value):
+        if _can_update(average.get(key), value):
             kept.append(average[key])
             new.append(value if value.dtype == kept[-1].dtype else value.to(kept[-1].dtype))
         else:
@@ -77,8 +81,8 @@ def _can_average(value: Any) -> bool:
     return is_dense and (value.is_floating_point() or value.is_complex())
 
 
-def _continues(average: Any, latest: Any) -> bool:
-    """A buffer that is new, or has another shape by now, starts its average again."""
+def _can_update(average: Any, latest: Any) -> bool:
+    """False for a buffer that is new or has changed its shape, whose average starts again."""
     return _can_average(latest) and _can_average(average) and average.shape == latest.shape
 
 
@@ -93,9 +97,9 @@ def _copy(value: Any, device: Any) -> Any:
     return value.to(device, torch.float32 if is_narrow else None, copy=True)
 
 
-def _usable(average: Any, latest: Any) -> Any:
-    """In the model's own type. An infinity, as in a mask, has no average, and is the latest."""
-    if not _continues(average, latest):
+def _for_evaluation(average: Any, latest: Any) -> Any:
+    """The average in the model's dtype. An infinity, as in a mask, takes the latest value."""
+    if not _can_update(average, latest):
         return latest if average is None else average
     finite, average = average.isfinite(), average.to(latest.dtype)
     return average if finite.all() else average.where(finite, latest)

@@ -1,4 +1,4 @@
-"""Keeps parts of the models as they are for a stretch of the run."""
+"""Freezes parts of the models for a stretch of the run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 # For each model, how many schedules keep each parameter or layer (by id) frozen. It thaws only when
 # that count is 0, so schedules may overlap.
-_holds: WeakKeyDictionary[nn.Module, tuple[ref[RunView], Counter[int]]] = WeakKeyDictionary()
+_freeze_counts: WeakKeyDictionary[nn.Module, tuple[ref[RunView], Counter[int]]] = (
+    WeakKeyDictionary()
+)
 
 
 class Freeze:
@@ -43,15 +45,16 @@ class Freeze:
         self._parameters: list[tuple[Counter[int], nn.Parameter]] = []
         self._norms: list[tuple[Counter[int], nn.Module]] = []
         for name, model in run.models.items():
-            if model not in _holds or _holds[model][0]() is not run:
-                _holds[model] = ref(run), Counter()  # A live model may have been in another run.
-            holds = _holds[model][1]
+            if model not in _freeze_counts or _freeze_counts[model][0]() is not run:
+                # A live model may have been in another run.
+                _freeze_counts[model] = ref(run), Counter()
+            counts = _freeze_counts[model][1]
             parameters, norms = _matching(run, name, patterns)
             # A parameter that the model itself froze is never thawed.
-            self._parameters += [(holds, each) for each in parameters if each.requires_grad]
+            self._parameters += [(counts, weight) for weight in parameters if weight.requires_grad]
             # Nor is a layer that the model keeps in evaluation mode.
             thaws_all = not Rule.TRAIN_MODE_AT_BUILD.applies()
-            self._norms += [(holds, norm) for norm in norms if norm.training or thaws_all]
+            self._norms += [(counts, norm) for norm in norms if norm.training or thaws_all]
         self._frozen = False
 
     def before_step(self) -> None:
@@ -74,14 +77,14 @@ class Freeze:
     def _switch(self, frozen: bool) -> None:
         self._frozen = frozen
         change = 1 if frozen else -1
-        for holds, parameter in self._parameters:
-            holds[id(parameter)] += change
-            parameter.requires_grad = not holds[id(parameter)]
+        for counts, parameter in self._parameters:
+            counts[id(parameter)] += change
+            parameter.requires_grad = not counts[id(parameter)]
             # An optimizer goes on moving any parameter that has a gradient, even a zero one.
             parameter.grad = None
-        for holds, norm in self._norms:
-            holds[id(norm)] += change
-            norm.train(not holds[id(norm)])
+        for counts, norm in self._norms:
+            counts[id(norm)] += change
+            norm.train(not counts[id(norm)])
 
 
 def _matching(
@@ -95,11 +98,11 @@ def _matching(
     model, norms = run.models[name], []
     for path, module in model.named_modules():
         if getattr(module, "track_running_stats", False):
-            own = [matches(each) for each, _ in module.named_parameters(path)]
-            if matches(path) or (own and all(own)):
+            matched = [matches(inner) for inner, _ in module.named_parameters(path)]
+            if matches(path) or (matched and all(matched)):
                 norms.append(module)
     parameters = model.named_parameters(remove_duplicate=False)
-    return [each for path, each in parameters if matches(path)], norms
+    return [parameter for path, parameter in parameters if matches(path)], norms
 
 
 def _require_match(run: RunView, pattern: str) -> None:

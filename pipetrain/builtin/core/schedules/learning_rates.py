@@ -42,30 +42,30 @@ class OneCycle:
 
     def rate(self, lr: float) -> float:
         first = lr / self._div_factor
-        return self._along(first, lr, first / self._final_div_factor)
+        return self._interpolate(first, lr, first / self._final_div_factor)
 
     def before_step(self) -> None:
         if self._momenta is None:
             return
-        momentum = self._along(*self._momenta)
+        momentum = self._interpolate(*self._momenta)
         for group in self._optimizer.param_groups:
             if "betas" in group:
                 group["betas"] = (momentum, *group["betas"][1:])
             elif "momentum" in group:
                 group["momentum"] = momentum
 
-    def _along(self, first: float, middle: float, last: float) -> float:
+    def _interpolate(self, first: float, middle: float, last: float) -> float:
         steps = self._run.steps_in(self._over)
         if steps is None:
-            now, turn, end = self._run.passed(self._over), self._pct_start, 1.0
+            position, peak, end = self._run.passed(self._over), self._pct_start, 1.0
         else:
-            now, turn, end = self._run.step, self._pct_start * steps - 1, steps - 1
-        if now <= turn:
-            return _cosine(first, middle, now / turn if turn else 1.0)
+            position, peak, end = self._run.step, self._pct_start * steps - 1, steps - 1
+        if position <= peak:
+            return _cosine(first, middle, position / peak if peak else 1.0)
         if end == 0:
             # torch would spend a cycle of one step at the last, negligible rate.
-            return middle if now == 0 else last
-        return _cosine(middle, last, min((now - turn) / (end - turn), 1.0))
+            return middle if position == 0 else last
+        return _cosine(middle, last, min((position - peak) / (end - peak), 1.0))
 
 
 class Warmup:
@@ -75,7 +75,7 @@ class Warmup:
         self._run, self._over, self._start_factor = run, _finite_span(run, over), start_factor
 
     def rate(self, lr: float) -> float:
-        done = _share_done(self._run, None, self._over)
+        done = _progress(self._run, None, self._over)
         return lr if done == 1 else lr * (self._start_factor + (1 - self._start_factor) * done)
 
 
@@ -100,7 +100,7 @@ class Cosine:
         self._after, self._until = after, _finite_span(run, until, option="until")
 
     def rate(self, lr: float) -> float:
-        done = _share_done(self._run, self._after, self._until)
+        done = _progress(self._run, self._after, self._until)
         return _cosine(lr, min(self._min_lr, lr), done)
 
 
@@ -119,7 +119,7 @@ class Linear:
         self._after, self._until = after, _finite_span(run, until, option="until")
 
     def rate(self, lr: float) -> float:
-        done = _share_done(self._run, self._after, self._until)
+        done = _progress(self._run, self._after, self._until)
         return lr * (1 + (self._end_factor - 1) * done)
 
 
@@ -166,11 +166,11 @@ def reached(run: RunView, point: Span) -> bool:
     return times_passed(run, point) >= 1
 
 
-def _cosine(start: float, end: float, share: float) -> float:
-    return end + (start - end) / 2.0 * (math.cos(math.pi * share) + 1)
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) / 2.0 * (math.cos(math.pi * progress) + 1)
 
 
-def _share_done(run: RunView, after: Span | None, until: Span) -> float:
+def _progress(run: RunView, after: Span | None, until: Span) -> float:
     """How far the run is, from 0 to 1, between two points."""
     first, last = 0 if after is None else run.steps_in(after), run.steps_in(until)
     if first is not None and last is not None:

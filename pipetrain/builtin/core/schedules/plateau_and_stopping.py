@@ -17,8 +17,8 @@ class _Patience:
         self._best = Best(monitor, min_delta)
         self._waited = 0
 
-    def _has_waited(self, passes: int, split: str, summary: Summary) -> str | None:
-        """Takes in a summary. If that makes `passes` without a new best, it says so in words."""
+    def _out_of_patience(self, passes: int, split: str, summary: Summary) -> str | None:
+        """Counts a summary. After `passes` without a new best, gives the reason for the log."""
         monitor = self._best.monitor
         if monitor.read(split, summary) is None:
             return None
@@ -53,7 +53,7 @@ class Plateau(_Patience):
         self._scale = 1.0
 
     def summary(self, split: str, summary: Summary) -> None:
-        if reason := self._has_waited(self._patience + 1, split, summary):
+        if reason := self._out_of_patience(self._patience + 1, split, summary):
             self._run.log(f"lowering the rate: {reason}")
             self._scale *= self._factor
             self._waited = 0
@@ -83,7 +83,7 @@ class EarlyStop(_Patience):
         super().__init__(monitor, min_delta)
 
     def summary(self, split: str, summary: Summary) -> str | None:
-        return self._has_waited(self._patience, split, summary)
+        return self._out_of_patience(self._patience, split, summary)
 
 
 class Converged:

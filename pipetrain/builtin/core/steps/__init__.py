@@ -53,7 +53,7 @@ class Supervised:
         if not run.losses:
             raise InputError("there is nothing to minimise; add a [loss] table")
         for name in models or run.models:
-            if any(kind.__name__ == "LightningModule" for kind in type(run.models[name]).__mro__):
+            if any(base.__name__ == "LightningModule" for base in type(run.models[name]).__mro__):
                 run.log(
                     f"models.{name} is a LightningModule, of which this step calls only forward. "
                     "To run its training_step and configure_optimizers, use pipetrain-lightning."
@@ -67,9 +67,9 @@ class Supervised:
                     f'"{unused[0]}" has a weight in an update whose losses leave it out',
                     option="updates",
                 )
-            shared = {name: each for name, each in (weights or {}).items() if name in losses}
-            own_weights = shared | table.get("weights", {}) or None
-            self._updates.append((_objective(chain, losses), table.get("optimizers"), own_weights))
+            shared = {name: weight for name, weight in (weights or {}).items() if name in losses}
+            factors = shared | table.get("weights", {}) or None
+            self._updates.append((_objective(chain, losses), table.get("optimizers"), factors))
         self.returns_update = len(self._updates)
 
     def __call__(self, batch: Batch, update: pipetrain.Update) -> Any:
@@ -86,12 +86,12 @@ def _objective(
 
     def objective(batch: Batch) -> Outcome:
         output = batch.input
-        for model, unpacking in chain:
+        for model, call_unpacked in chain:
             if model is ensemble and model.training:
                 output, members = model(output, with_members=True)
                 return ensemble_outcome(output, members, batch.target, losses)
             # A lone tensor, the usual input, has nothing to unpack.
-            output = model(output) if hasattr(output, "shape") else unpacking(output)
+            output = model(output) if hasattr(output, "shape") else call_unpacked(output)
         return Outcome({name: loss(output, batch.target) for name, loss in losses.items()}, output)
 
     return objective

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pipetrain import Metric, Move
 from pipetrain.builtin.core import outputs
-from pipetrain.builtin.core.metrics.by_sample import Accuracy
+from pipetrain.builtin.core.metrics.sample_means import Accuracy
 from pipetrain.builtin.core.tasks.base import BuiltInTask, Chooser, move_pixels, torchmetrics_domain
 from pipetrain.builtin.core.tasks.hints import TaskHints
 from pipetrain.builtin.core.tasks.options import DEFAULT_IGNORE_INDEX, WHITE, Options, is_explicit

@@ -24,7 +24,7 @@ _NO = re.compile(r"-1?|0(\.0*)?|false|neg(ative)?|absent|background|none|no[nt]?
 
 
 class Classification(ClassTask):
-    """One class for each sample. The model gives a score for each class, or one of two."""
+    """One class for each sample. The model gives a score a class or, for two classes, just one."""
 
     name = "classification"
     _position_axes = 0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pipetrain import InputError
 
-_MOST_VALUES_AT_ONCE = 2**22
+_MAX_VALUES_AT_ONCE = 2**22
 
 
 class _SumOverCount:
@@ -30,14 +30,14 @@ class Accuracy(_SumOverCount):
         self._top_k, self._ignore_index = top_k, ignore_index
 
     def tally(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        target = ignoring(target, self._ignore_index)
+        target = mask_label(target, self._ignore_index)
         if self._top_k == 1 or output.ndim == target.ndim:
             hits = predicted(output, target) == target
         else:
             highest, classes = output.topk(min(self._top_k, output.shape[1]), dim=1)
             hits = (classes == target.unsqueeze(1)).any(1) & ~highest[:, 0].isnan()
         counted = target >= 0
-        return _sum_of_each(hits & counted), _sum_of_each(counted)
+        return _sample_sums(hits & counted), _sample_sums(counted)
 
 
 class Perplexity:
@@ -50,12 +50,12 @@ class Perplexity:
         if output.ndim == target.ndim:
             raise InputError("perplexity needs one class for each target, not several labels")
         counted, known = target >= 0, target < output.shape[1]
-        own = output.gather(1, target.clamp(0, output.shape[1] - 1).unsqueeze(1)).squeeze(1)
+        true_logits = output.gather(1, target.clamp(0, output.shape[1] - 1).unsqueeze(1)).squeeze(1)
         # logsumexp makes a copy, which for a vocabulary's scores is large.
-        rows = max(1, _MOST_VALUES_AT_ONCE // output[0].numel())
+        rows = max(1, _MAX_VALUES_AT_ONCE // output[0].numel())
         totals = torch.cat([part.logsumexp(1) for part in output.split(rows)])
-        surprise = (totals - own).where(known, torch.inf)
-        return _sum_of_each(surprise.where(counted, 0)), _sum_of_each(counted)
+        losses = (totals - true_logits).where(known, torch.inf)
+        return _sample_sums(losses.where(counted, 0)), _sample_sums(counted)
 
     def from_mean(self, mean: Any) -> Any:
         with np.errstate(over="ignore"):
@@ -72,7 +72,7 @@ class MeanError(_SumOverCount):
         self._power = power
 
     def tally(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        sums = _sum_of_each((output - target).abs() ** self._power)
+        sums = _sample_sums((output - target).abs() ** self._power)
         return sums, torch.full_like(sums, output.shape[1:].numel())
 
 
@@ -90,18 +90,18 @@ class RootMeanSquaredError(MeanError):
 
 
 def predicted(scores: Tensor, target: Tensor) -> Tensor:
-    """The highest class, or 0 or 1 for each label. It is -1 where the scores hold a NaN."""
+    """The predicted class, or 0 or 1 for each label. -1 where the scores hold a NaN."""
     if scores.ndim == target.ndim:
         return (scores > 0).long().masked_fill(scores.isnan(), -1)
     highest, classes = scores.max(1)
     return classes.masked_fill(highest.isnan(), -1)
 
 
-def ignoring(target: Tensor, label: int | None) -> Tensor:
-    """Besides what the task ignores, for a metric that has an `ignore_index` of its own."""
+def mask_label(target: Tensor, label: int | None) -> Tensor:
+    """Marks a metric's `ignore_index` as ignored, in addition to the task's."""
     return target if label is None or label < 0 else target.masked_fill(target == label, -1)
 
 
-def _sum_of_each(values: Tensor) -> Tensor:
-    kind = torch.float64 if values.dtype == torch.float64 else torch.float32
-    return values.reshape(len(values), -1).sum(1, dtype=kind)
+def _sample_sums(values: Tensor) -> Tensor:
+    dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
+    return values.reshape(len(values), -1).sum(1, dtype=dtype)

@@ -26,12 +26,12 @@ class R2:
 
     def update(self, output: Tensor, target: Tensor) -> None:
         columns = target.shape[1] if target.ndim == 2 else 1
-        output, target = (to_float64(each).reshape(-1, columns) for each in (output, target))
+        output, target = (to_float64(values).reshape(-1, columns) for values in (output, target))
         mean, spread, errors = self._sums.to(target, non_blocking=target.is_cuda)
-        # Merging means and deviations keeps its digits where a sum of squares would lose them.
-        own_mean, count = target.mean(0), self._count + len(target)
-        step = own_mean - mean
-        spread = spread + (target - own_mean).square().sum(0)
+        # Merging means and deviations (Chan et al.) keeps digits that a sum of squares would lose.
+        batch_mean, count = target.mean(0), self._count + len(target)
+        step = batch_mean - mean
+        spread = spread + (target - batch_mean).square().sum(0)
         spread = spread + step.square() * (self._count * len(target) / count)
         errors = errors + (output - target).square().sum(0)
         self._sums = torch.stack([mean + step * (len(target) / count), spread, errors])

@@ -26,39 +26,37 @@ class DiceLoss(TaskLoss):
         if self._ignored is not None and self._ignored >= 0:
             counted &= target != self._ignored
         is_binary = outputs.is_elementwise(output, target)
-        if self._has_odd_labels:
+        if self._decodes_labels:
             counted = self._counted(target)
             target = self._to_unit_range(target).masked_fill(~counted, 0)
-        sums = self._of_labels if is_binary else self._of_classes
+        sums = self._label_sums if is_binary else self._class_sums
         overlap, predicted, true = sums(output.float(), target, counted)
-        both = predicted + true + self._smooth
-        losses = 1 - (2 * overlap + self._smooth) / both.where(both > 0, 1)
-        scored = both > 0 if is_binary else true > 0
+        denominator = predicted + true + self._smooth
+        losses = 1 - (2 * overlap + self._smooth) / denominator.where(denominator > 0, 1)
+        scored = denominator > 0 if is_binary else true > 0
         return (losses * scored).sum(1) / scored.sum(1).clamp(min=1)
 
-    def _of_labels(self, output: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, ...]:
-        """The sums for each sample and label, where each score is for one label against none."""
+    def _label_sums(self, output: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, ...]:
+        """The overlap, the predicted area and the true area, for each sample and binary label."""
         form = self._stated.outputs
-        shares = (
-            output
-            if form == "probabilities"
-            else output.exp()
-            if form == "log_probabilities"
-            else output.sigmoid()
-        )
+        probabilities = output
+        if form != "probabilities":
+            probabilities = output.exp() if form == "log_probabilities" else output.sigmoid()
         is_stack = target.ndim == len(self._run.data.input_shape or (0, 0, 0)) + 1
         shape = (len(target), target.shape[1] if is_stack else 1, -1)
-        shares = (shares.reshape(target.shape) * counted).reshape(shape)
+        probabilities = (probabilities.reshape(target.shape) * counted).reshape(shape)
         true = target.masked_fill(~counted, 0).reshape(shape).float()
-        return (shares * true).sum(2), shares.sum(2), true.sum(2)
+        return (probabilities * true).sum(2), probabilities.sum(2), true.sum(2)
 
-    def _of_classes(self, output: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, ...]:
+    def _class_sums(self, output: Tensor, target: Tensor, counted: Tensor) -> tuple[Tensor, ...]:
         scores, labels = outputs.classes_first(output, target, self._stated.class_axis)
-        shares = scores if self._stated.outputs == "probabilities" else scores.softmax(1)
-        size, classes = shares.shape[:2]
-        shares, weights = shares.reshape(size, classes, -1), counted.reshape(size, -1).float()
+        probabilities = scores if self._stated.outputs == "probabilities" else scores.softmax(1)
+        size, classes = probabilities.shape[:2]
+        probabilities = probabilities.reshape(size, classes, -1)
+        weights = counted.reshape(size, -1).float()
         labels = labels.reshape(size, -1).long() * counted.reshape(size, -1)
-        own = shares.gather(1, labels[:, None])[:, 0] * weights
+        of_true_class = probabilities.gather(1, labels[:, None])[:, 0] * weights
         empty = weights.new_zeros(size, classes)
-        predicted = (shares * weights[:, None]).sum(2)
-        return empty.scatter_add(1, labels, own), predicted, empty.scatter_add(1, labels, weights)
+        predicted = (probabilities * weights[:, None]).sum(2)
+        overlap = empty.scatter_add(1, labels, of_true_class)
+        return overlap, predicted, empty.scatter_add(1, labels, weights)
