@@ -1,6 +1,7 @@
 """Reads batches in DataLoader workers that obey the run's stops and never outlive it."""
 
 import copy
+import gc
 import itertools
 import multiprocessing
 import pickle
@@ -118,7 +119,7 @@ def load(dataset: Dataset[Any], count: int, pin: bool, **options: Any) -> Genera
 
 def _started(loader: DataLoader[Any]) -> Iterator[Any]:
     if CAN_FORK:
-        with _stop_signals_held():
+        with _stop_signals_held(), _garbage_collection_paused():
             return iter(loader)
     # The first lock starts a helper process of multiprocessing, which lets held signals through.
     multiprocessing.get_context("spawn").Lock()
@@ -144,6 +145,18 @@ def _stop_signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """A worker inherits this too, and so frees nothing before `_serve_the_run`."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _end(items: Iterator[Any], workers: Collection[BaseProcess], seconds: float) -> None:
@@ -235,6 +248,9 @@ def _serve_the_user(init: Callable[[int], None] | None, dataset: Any, worker: in
 
 
 def _serve_the_run(_worker: int) -> None:
+    # The parent's garbage may hold CUDA tensors, and freeing one aborts a forked process.
+    gc.freeze()
+    gc.enable()
     # Terminals and job schedulers signal every process, and the step in hand must still finish.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

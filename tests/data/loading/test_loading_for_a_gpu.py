@@ -1,5 +1,6 @@
 """How batches reach a simulated GPU."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -217,3 +218,35 @@ def test_a_warm_start_renumbers_classes_there_without_a_wait():
     pipeline = small(data=named("c", "a", "b"), run={"weights": parent.folder, "length": "9 steps"})
     pipeline["loader"]["augment"] = [{"use": "vision.mixup"}]
     assert_same_run(on_gpu(pipeline, memory=10), pipetrain.train(pipeline))
+
+
+@pytest.mark.slow
+def test_workers_free_none_of_the_parents_garbage(tmp_path):
+    """It may hold CUDA tensors, and freeing one aborts a forked process."""
+
+    class Garbage(list):
+        def __del__(self):
+            if torch.utils.data.get_worker_info():
+                (tmp_path / "freed").touch()
+
+    class Collecting(list):
+        def __getitem__(self, index):
+            if torch.utils.data.get_worker_info():
+                assert gc.isenabled()
+                gc.collect()
+            return super().__getitem__(index)
+
+    def leave_garbage():
+        cycle = Garbage()
+        cycle.append(cycle)
+        return nn.Linear(4, 3)
+
+    data = {"train": Collecting(points(16))}
+    gc.disable()
+    try:
+        run = pipetrain.train(small(data=data, model={"use": leave_garbage}, loader={"workers": 2}))
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    assert len(run.train) == 2
+    assert not (tmp_path / "freed").exists()
