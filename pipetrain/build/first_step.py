@@ -19,6 +19,7 @@ from pipetrain.api.reading import reading_version
 from pipetrain.api.task import FirstStep
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.torch_utils import nested, rng
+from pipetrain.torch_utils.index_checks import checking_indices
 from pipetrain.torch_utils.modes import not_training
 from pipetrain.torch_utils.reachable_state import restore_later
 
@@ -55,7 +56,7 @@ class Probing:
         value = value.detach().requires_grad_()
         output = nested.map_tensors(lambda old: value if old is part else old.detach(), output)
         # A loss that the model computed has no gradient here, and another may refuse the values.
-        with suppress(Exception), self._untouched([loss]):
+        with suppress(Exception), self._untouched([loss]), checking_indices(self.device):
             total = loss(output, target).sum()
             return float(total.detach()), torch.autograd.grad(total, value)[0]
         return None

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ from pipetrain.inference.arrays import Part, read_array
 from pipetrain.inference.models import TrainedRun
 from pipetrain.pipeline.changes import changes_since
 from pipetrain.toolkit import caller
+from pipetrain.torch_utils.index_checks import checking_indices
 
 
 def call_model(module: nn.Module, inputs: Any, info: DataInfo, source: Path) -> Any:
+    holds_indices = isinstance(inputs, Tensor) and not inputs.is_floating_point()
     try:
-        return caller(module)(inputs)
+        with checking_indices(inputs.device, [module]) if holds_indices else nullcontext():
+            return caller(module)(inputs)
     except (RuntimeError, ValueError) as error:
         # Another shape is no mistake in itself: many models take any length or image size.
         if isinstance(inputs, Tensor) and inputs.shape[1:] != info.input_shape:
@@ -29,7 +33,7 @@ def call_model(module: nn.Module, inputs: Any, info: DataInfo, source: Path) -> 
             ) from error
         raise
     except IndexError as error:
-        if isinstance(inputs, Tensor) and not inputs.is_floating_point():
+        if holds_indices:
             raise InputError(
                 f"{source} holds numbers from {inputs.min()} to {inputs.max()}, and the model does "
                 f"not know them all: {error}"

@@ -25,6 +25,10 @@ _OUT_OF_MEMORY = (
     "To need less of the GPU's memory, resume with a smaller loader.micro_batch_size or, for data "
     "that is tensors in memory, with loader.keep_on_gpu = false."
 )
+_DEVICE_ASSERT = (
+    "A kernel got a value out of range, most often a class or a token. The GPU reports that late, "
+    "so the traceback may point elsewhere. To find the place, resume with --set run.device=cpu."
+)
 
 
 def add_error_context(state: RunState, error: BaseException) -> None:
@@ -49,6 +53,8 @@ def add_error_context(state: RunState, error: BaseException) -> None:
         explain_devices(error)
     if isinstance(error, torch.OutOfMemoryError) and _OUT_OF_MEMORY not in notes:
         error.add_note(_OUT_OF_MEMORY)
+    if "device-side assert" in str(error) and _DEVICE_ASSERT not in notes:
+        error.add_note(_DEVICE_ASSERT)
 
 
 def _takes_numbers(state: RunState, culprit: Component, given: list[Tensor]) -> bool:

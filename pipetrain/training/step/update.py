@@ -21,6 +21,7 @@ from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.pipeline.plan import Plan
 from pipetrain.torch_utils import compat, nested
 from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES
+from pipetrain.torch_utils.index_checks import checking_indices
 from pipetrain.training.recording.recorder import LossTerm, Recorder
 from pipetrain.training.step.losses import denominator_of, is_a_sum, one_number, summed
 from pipetrain.training.step.micro_outputs import MicroOutputs
@@ -77,7 +78,7 @@ class Updater:
     ) -> None:
         self.step, self.task, self.strategy = step, task, strategy
         self.returns_update: int | None = getattr(step, "returns_update", None)
-        self.settings = plan.run
+        self.settings, self._modules, self._device = plan.run, modules, device
         self.micro_batch_size = plan.loader.micro_batch_size if strategy.layout.can_cut else None
         dtype = AUTOCAST_TYPES.get(plan.run.precision)
         self.autocast = torch.autocast(device.type, dtype) if dtype else nullcontext()
@@ -122,7 +123,7 @@ class Updater:
             output = self.step(batch, update)
         else:
             # The task reads autograd's graph, so even an evaluation needs one for this batch.
-            with torch.enable_grad():
+            with torch.enable_grad(), self._checking_indices():
                 output = self.step(batch, update)
             if not self.task.settled:
                 self.task.settle(*update.behind(output))
@@ -139,6 +140,11 @@ class Updater:
                 sink.recorder.record_metrics(output, batch.target, batch.size)
         sink.counted = True
         return output
+
+    def _checking_indices(self) -> AbstractContextManager[Any]:
+        """A compiled model would be compiled twice, with the checks and without."""
+        modules, device = self._modules, self._device
+        return nullcontext() if self.settings.compile else checking_indices(device, modules)
 
     def optimizer_set(self, names: Sequence[str] | None) -> OptimizerSet:
         key = None if names is None else tuple(names)
