@@ -20,9 +20,11 @@ _INTERVALS = {"reporters": Span("1 step"), "savers": Span("5 steps")}
 
 
 def fresh_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
-    """Live objects are copied, so that no trial starts from what another has trained."""
+    """Live objects are copied, so that no run starts from what another has trained."""
     source = pipeline if isinstance(pipeline, Mapping) else Path(pipeline)
-    return load_plan(*copy.deepcopy((source, overrides)))
+    plan = load_plan(*copy.deepcopy((source, overrides)))
+    # The checks compare bits, which some of a GPU's kernels do not repeat.
+    return replace(plan, run=replace(plan.run, device="cpu")) if plan.run.device == "auto" else plan
 
 
 def short_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:

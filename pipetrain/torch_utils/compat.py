@@ -62,6 +62,20 @@ def _nothing() -> None:
     pass
 
 
+def compile_in_place(model: nn.Module, mode: str | None) -> None:
+    """As `model.compile()`, which keeps the state dict's keys."""
+    call = getattr(model, "_call_impl", None)
+    if call is None or not type(model).forward.__module__.startswith("torch."):
+        model.compile(mode=mode)
+        return
+
+    # torch 2.11 starts no graph in its own code, so it would leave an `nn.Sequential` eager.
+    def call_model(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    model._compiled_call_impl = torch.compile(call_model, mode=mode)
+
+
 @contextmanager
 def around_calls(module: nn.Module, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Has `wrap(call)` answer calls of the module. Unlike a hook, no compiler or copy sees it."""

@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from training_kit import assert_same_run, points, small, tensors_of
 
 import pipetrain
-from pipetrain.testing import simulated_gpu
+from pipetrain.testing import check_resume, simulated_gpu
 from pipetrain.torch_utils import cuda
 from pipetrain.training.loop import FlushClock
 
@@ -217,6 +217,27 @@ def test_a_lazy_module_compiles(monkeypatch):
         assert pipetrain.train(pipeline, overrides=compiled).status == "finished"
     compiling_with(monkeypatch, "eager")
     assert_same_run(pipetrain.train(pipeline, overrides=compiled), pipetrain.train(pipeline))
+
+
+def test_a_model_of_torchs_own_layers_is_compiled_as_one_graph(monkeypatch):
+    graphs = []
+    compiling_with(monkeypatch, lambda graph, _: graphs.append(graph) or graph.forward)
+    model = {"use": lambda: nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 3))}
+    pipeline = small(model=model, data={"train": points(48)})
+    compiled = pipetrain.train(pipeline, overrides={"run.compile": True})
+    assert [graph.code.count("linear(") for graph in graphs] == [2]
+    assert_same_run(compiled, pipetrain.train(pipeline))
+
+
+def test_the_plugin_kit_compares_bits_on_the_cpu_whatever_the_machine_has():
+    def model(run: pipetrain.RunView):
+        devices.add(run.device.type)
+        return nn.Linear(4, 3)
+
+    devices = set()
+    with simulated_gpu():
+        check_resume(small(model={"use": model}))
+    assert devices == {"cpu"}
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pipetrain.build.builder import Builder
 from pipetrain.build.data import BuiltData
 from pipetrain.build.float_types import cast_to_model_dtype
 from pipetrain.data.token_counts import TokenCounts
-from pipetrain.torch_utils import cuda
+from pipetrain.torch_utils import compat, cuda
 from pipetrain.training.building.build_losses import adapt_losses
 from pipetrain.training.building.build_metrics import build_metrics
 from pipetrain.training.building.build_samples import sample_recorder
@@ -38,9 +38,9 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
         plan, device, builder.models, strategy.world_size
     )
     graphs = graphs and not any(map(needs_closure, builder.optimizers.values()))
-    for model in builder.models.values() if plan.run.compile else ():
-        # In place, which keeps the state dict's keys.
-        model.compile(mode="reduce-overhead" if graphs else None)
+    if plan.run.compile:
+        for model in builder.models.values():
+            compat.compile_in_place(model, "reduce-overhead" if graphs else None)
     modules = {
         f"{section}.{name}": each
         for section in ("models", "losses")
