@@ -1,26 +1,35 @@
-"""An MLP and a ResNet-18 on CIFAR-shaped data, beside an eager and a hand-tuned loop.
+"""An MLP and a ResNet-18 on CIFAR-shaped data, beside Lightning and two hand-written loops.
 
-python benchmarks/gpu.py [--device cuda] [--steps 300]
+python benchmarks/gpu.py [--device cuda] [--steps 100] [--rounds 3]
+
+Every entry keeps each batch's loss and accuracy. The time is that of the third epoch.
 """
 
 import argparse
 import io
+import logging
 import tempfile
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from statistics import median
 from time import perf_counter
 
 import torch
-from torch import nn
+from lightning import LightningModule, Trainer
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet18
 
 import pipetrain
 
-BATCH = 256
+BATCH, EPOCHS = 256, 3
+Build = Callable[[], nn.Module]
+
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", module="lightning")
 
 
 def mlp() -> nn.Module:
@@ -32,35 +41,69 @@ def resnet() -> nn.Module:
     return resnet18(num_classes=10).to(memory_format=torch.channels_last)
 
 
-def by_hand(build: Callable[[], nn.Module], data: TensorDataset, device: str, tuned: bool) -> float:
-    """Seconds for the second of two epochs. Tuned: resident data, bf16, fused and compiled."""
-    model = build().to(device)
+def loss_and_row(model: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    output = model(images)
+    loss = cross_entropy(output, labels)
+    return loss, torch.stack([loss.detach(), (output.argmax(1) == labels).float().mean()])
+
+
+def by_hand(build: Build, data: TensorDataset, device: str, tuned: bool) -> float:
+    """Tuned: data on the device, bf16, fused Adam, CUDA graphs, and no wait in an epoch."""
+    model, is_compiled = build().to(device), tuned and device != "cpu"
     optimizer = torch.optim.Adam(model.parameters(), fused=tuned or None)
-    inputs, targets = (each.to(device) if tuned else each for each in data.tensors)
-    if tuned and device != "cpu":
-        model.compile(mode="reduce-overhead")
-    for _ in range(2):
+    inputs, targets = (tensor.to(device) if tuned else tensor for tensor in data.tensors)
+    if is_compiled:
+        model = torch.compile(model, mode="reduce-overhead")
+    for _ in range(EPOCHS):
         start, rows = perf_counter(), []
         order = torch.randperm(len(data), device=inputs.device).split(BATCH)
-        resident = ((inputs[each], targets[each]) for each in order)
+        resident = ((inputs[indices], targets[indices]) for indices in order)
         for images, labels in resident if tuned else DataLoader(data, BATCH, shuffle=True):
-            labels = labels.to(device)
             optimizer.zero_grad()
-            with torch.autocast(device, torch.bfloat16, enabled=tuned and device != "cpu"):
-                output = model(images.to(device))
-                loss = cross_entropy(output, labels)
+            with torch.autocast(device, torch.bfloat16, enabled=is_compiled):
+                loss, row = loss_and_row(model, images.to(device), labels.to(device))
             loss.backward()
             optimizer.step()
-            row = torch.stack([loss.detach(), (output.argmax(1) == labels).float().mean()])
             rows.append(row if tuned else row.cpu())
         torch.stack(rows).cpu()
     return perf_counter() - start
 
 
-def with_pipetrain(build: Callable[[], nn.Module], data: TensorDataset, device: str) -> float:
-    fast = {} if device == "cpu" else {"precision": "bf16", "compile": True}
+class Lit(LightningModule):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def on_train_epoch_start(self) -> None:
+        self.start, self.rows = perf_counter(), []
+
+    def training_step(self, batch: Sequence[Tensor]) -> Tensor:
+        loss, row = loss_and_row(self.model, *batch)
+        self.rows.append(row)
+        return loss
+
+    def on_train_epoch_end(self) -> None:
+        torch.stack(self.rows).cpu()
+        self.seconds = perf_counter() - self.start
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), fused=True)
+
+
+def lightning(build: Build, data: TensorDataset, device: str) -> float:
+    """With four lasting workers and pinned batches, and no logger, progress bar or checkpoint."""
+    module = Lit(build())
+    loader = DataLoader(
+        data, BATCH, shuffle=True, num_workers=4, persistent_workers=True, pin_memory=True
+    )
+    Trainer(max_epochs=EPOCHS, accelerator=device, devices=1, barebones=True).fit(module, loader)
+    return module.seconds
+
+
+def with_pipetrain(build: Build, data: TensorDataset, device: str, tuned: bool) -> float:
+    fast = {"precision": "bf16", "compile": True} if tuned and device != "cpu" else {}
     pipeline = {
-        "run": {"length": "2 epochs", "device": device, **fast},
+        "run": {"length": f"{EPOCHS} epochs", "device": device, **fast},
         "data": {"train": data},
         "loader": {"batch_size": BATCH},
         "model": build(),
@@ -72,29 +115,32 @@ def with_pipetrain(build: Callable[[], nn.Module], data: TensorDataset, device: 
         return pipetrain.train(pipeline, out=folder).summary["train"]["time"].diff().iloc[-1]
 
 
+ENTRIES = {
+    "pipetrain": partial(with_pipetrain, tuned=False),
+    "plain loop": partial(by_hand, tuned=False),
+    "Lightning": lightning,
+    "pipetrain, compiled": partial(with_pipetrain, tuned=True),
+    "tuned loop": partial(by_hand, tuned=True),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     size = arguments.steps * BATCH
     data = TensorDataset(torch.randn(size, 3, 32, 32), torch.arange(size) % 10)
-    entries = {
-        "pipetrain": with_pipetrain,
-        "eager": partial(by_hand, tuned=False),
-        "hand-tuned": partial(by_hand, tuned=True),
-    }
     for build in (mlp, resnet):
-        rounds = [
-            {name: train(build, data, arguments.device) for name, train in entries.items()}
-            for _ in range(3)
-        ]
-        own = median(each["pipetrain"] for each in rounds)
-        for name in entries:
-            times = [each[name] for each in rounds]
-            spread = f"({min(times):.3f} to {max(times):.3f})"
-            ratio = f"{median(times) / own:.2f} x pipetrain"
-            print(f"{build.__name__:8}{name:12}{median(times):8.3f} s {spread} {ratio}")
+        times: dict[str, list[float]] = {name: [] for name in ENTRIES}
+        for _ in range(arguments.rounds):
+            for name, train in ENTRIES.items():
+                times[name].append(1000 * train(build, data, arguments.device) / arguments.steps)
+        for name, steps in times.items():
+            spread = f"({min(steps):.2f} to {max(steps):.2f})"
+            ratio = f"{median(steps) / median(times['pipetrain']):.2f} x pipetrain"
+            print(f"{build.__name__:8}{name:21}{median(steps):7.2f} ms a step {spread} {ratio}")
 
 
 if __name__ == "__main__":

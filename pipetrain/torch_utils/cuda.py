@@ -34,18 +34,22 @@ class DeviceClock:
     """The CPU's clock sees only the queueing of work, so batches are timed with events."""
 
     def __init__(self) -> None:
+        # To look up the stream, or to make an event, costs more than to record one.
+        self._stream = torch.cuda.current_stream()
         self._events: list[Any] = []
+        self._recorded = 0
 
     def mark(self) -> float:
         """Record an event and give the CPU's time. Called at a batch's start, fetch and end."""
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        self._events.append(event)
+        if self._recorded == len(self._events):
+            self._events.append(torch.cuda.Event(enable_timing=True))
+        self._events[self._recorded].record(self._stream)
+        self._recorded += 1
         return perf_counter()
 
     def take(self, batches: int) -> NDArray[np.float64]:
         """`t_data` and `t_batch` of each. This waits for the device."""
-        events, self._events = self._events[: 3 * batches], []
+        events, self._recorded = self._events[: 3 * batches], 0
         events[-1].synchronize()
         milliseconds = [
             (start.elapsed_time(fetched), start.elapsed_time(end))
