@@ -87,7 +87,9 @@ def stored_values(tensor: Tensor) -> Tensor:
 def equal(one: Tensor, other: Tensor) -> bool:
     """As `torch.equal`, which takes no sparse tensors."""
     if is_sparse(one) and is_sparse(other) and one.shape == other.shape:
-        return not stored_values(one.to_sparse_coo() - other.to_sparse_coo()).any()
+        # Repeated entries are added up first, or their difference could round to more than 0.
+        difference = one.to_sparse_coo().coalesce() - other.to_sparse_coo().coalesce()
+        return not stored_values(difference).any()
     return torch.equal(one, other)
 
 

@@ -1,11 +1,19 @@
 """What only a real CUDA device can show. Everything here is skipped without one."""
 
+import gc
+import json
 import warnings
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from built_ins_kit import BASE, CASES
 from device_kit import NO_WAITS, WAITS, Recurrent, Regularised, before_a_frozen_rnn
+from pipeline_kit import command, write
+from sources_kit import write_data_files
 from torch import nn
+from torch.utils.data import TensorDataset
 from training_kit import (
     assert_same_run,
     checkpoint,
@@ -15,9 +23,11 @@ from training_kit import (
     start,
     stop_at,
     train_until_stopped,
+    untimed,
 )
 
 import pipetrain
+from pipetrain import testing
 from pipetrain.checkpoints import frozen
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -47,7 +57,21 @@ def test_a_resume_is_exact(precision):
     assert_same_run(resumed, pipetrain.train("hard.toml", overrides=overrides))
 
 
-def test_so_it_is_with_cudnns_dropout():
+@pytest.mark.parametrize("name", CASES)
+def test_the_built_ins_give_the_cpus_numbers_and_resume_exactly(name, tmp_path):
+    write_data_files(tmp_path)
+    pipeline, strict = BASE | CASES[name], {"run.deterministic": True, "run.tf32": False}
+    gpu, cpu = (
+        pipetrain.train(pipeline, overrides=strict | {"run.device": device})
+        for device in ("cuda", "cpu")
+    )
+    for split in ("train", "valid"):
+        found, wanted = (untimed(run.summary[split]) for run in (gpu, cpu))
+        pd.testing.assert_frame_equal(found, wanted, rtol=1e-3, atol=1e-4)
+    testing.check_resume(pipeline, overrides=strict | {"run.device": "cuda"})
+
+
+def test_a_resume_is_exact_with_cudnns_dropout():
     pipeline = small(model={"use": Recurrent}, run={"deterministic": True})
     pipetrain.train(pipeline, out="run", until="3 steps")
     assert_same_run(pipetrain.train(pipeline, out="run", resume=True), pipetrain.train(pipeline))
@@ -123,3 +147,67 @@ def test_cuda_graphs_give_the_eager_records():
     pipeline = small(run={"length": "3 epochs"}, model={"use": Regularised})
     compiled = pipetrain.train(pipeline, overrides={"run.compile": True})
     assert_same_run(compiled, pipetrain.train(pipeline), tolerance=1e-4)
+
+
+def test_so_do_those_of_a_sequential():
+    model = {"use": lambda: nn.Sequential(nn.Linear(4, 3), nn.ReLU())}
+    pipeline = small(run={"length": "3 epochs"}, model=model)
+    assert_same_run(
+        pipetrain.train(pipeline, overrides={"run.compile": True}), pipetrain.train(pipeline), 1e-4
+    )
+
+
+def assert_the_gpu_still_works():
+    assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+def test_too_few_outputs_are_named_and_set_off_no_device_assert():
+    with pytest.raises(IndexError, match="Target 2 is out of bounds") as raised:
+        pipetrain.train(small(model=nn.Linear(4, 2)))
+    assert "gives 2 outputs" in "".join(raised.value.__notes__)
+    assert_the_gpu_still_works()
+
+
+def test_an_unknown_token_is_refused_by_predict(capsys):
+    tokens = torch.arange(40).view(20, 2) % 5
+    write(
+        "net.py",
+        "from torch import nn\ndef net(): return nn.Sequential(\n"
+        "nn.Embedding(5, 2), nn.Flatten(), nn.Linear(4, 2))",
+    )
+    data = {"train": TensorDataset(tokens, tokens[:, 0] % 2)}
+    run = pipetrain.train(small(data=data, model={"use": "./net.py:net"}))
+    np.save("new.npy", np.array([[1, 9]]))
+    status, _, errors = command(capsys, "predict", run.folder, "new.npy")
+    assert status == 2
+    assert "holds numbers from 1 to 9" in errors
+    assert_the_gpu_still_works()
+
+
+def test_workers_survive_garbage_that_holds_cuda_tensors():
+    class Collecting(list):
+        def __getitem__(self, index):
+            if torch.utils.data.get_worker_info():
+                gc.collect()
+            return super().__getitem__(index)
+
+    def leave_garbage():
+        cycle = [torch.ones(1, device="cuda"), torch.ones(1).pin_memory()]
+        cycle[0].record_stream(torch.cuda.Stream())
+        cycle[0].copy_(cycle[1], non_blocking=True)
+        cycle.append(cycle)
+        return nn.Linear(4, 3)
+
+    data = {"train": Collecting(points(16))}
+    gc.disable()
+    try:
+        run = pipetrain.train(small(data=data, model={"use": leave_garbage}, loader={"workers": 2}))
+    finally:
+        gc.enable()
+    assert len(run.train) == 2
+
+
+def test_a_profile_has_the_kernels_times(capfd):
+    arguments = "run", hard_pipeline(), "--profile", "--json", "--set=run.length=30 steps"
+    profile = json.loads(command(capfd, *arguments)[1])["profile"]
+    assert 0 < sum(operator["seconds"] for operator in profile["operators"]) < profile["seconds"]

@@ -20,7 +20,7 @@ _READ_AS_NUMBERS = {
 # They read a status or a count back. The first stands for `inv`, `solve`, `cholesky` and others.
 _READ_BACK = (
     *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "_linalg_eigvals", "linalg_eig"),
-    *("linalg_pinv", "linalg_matrix_exp", "nanmedian"),
+    *("linalg_pinv", "linalg_matrix_exp"),
 )
 
 
@@ -42,10 +42,7 @@ def kernel_wait(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> s
         return "histc, which reads the values' range unless it is given one"
     if name == "isin" and _is_sorted_for_isin(*args[:2]):
         return "isin, which calls unique for so many elements"
-    is_by_dimension = name == "nanmedian" and len(args) > 1
-    return (
-        f"{name}, which reads a result back" if name in _READ_BACK and not is_by_dimension else None
-    )
+    return f"{name}, which reads a result back" if name in _READ_BACK else None
 
 
 def function_wait(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
