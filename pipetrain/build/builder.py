@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.errors import InputError, choices
 from pipetrain.api.monitor import Monitor
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.api.restoring import restoring
 from pipetrain.build import units_hook
 from pipetrain.build.current_task import CurrentTask
@@ -163,7 +163,8 @@ class Builder(RunParts):
         if hasattr(self, "task"):  # A model that the data refers to is built before the task.
             units_hook.take_off(built, self.task.task)
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
-        keeps_modes = reading_version() < 3 or getattr(self.plan.step.factory, "keeps_modes", False)
+        step_keeps_modes = getattr(self.plan.step.factory, "keeps_modes", False)
+        keeps_modes = step_keeps_modes or not Rule.TRAIN_MODE_AT_BUILD.applies()
         if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):
             self.came_in_eval[component.name] = in_eval
         if not (keeps_modes and built.training):
@@ -236,7 +237,7 @@ def _with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> A
     if not options:
         return function
     bound = partial(function, **options)
-    if inspect.isfunction(function) and reading_version() >= 3:  # A stored run went without them.
+    if inspect.isfunction(function) and Rule.KEEP_FUNCTION_ATTRIBUTES.applies():
         vars(bound).update({name: it for name, it in vars(function).items() if name[0] != "_"})
     return bound
 

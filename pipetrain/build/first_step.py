@@ -15,7 +15,7 @@ from torch import distributed as dist
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.api.task import FirstStep
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.torch_utils import nested, rng
@@ -64,7 +64,7 @@ class Probing:
     def _eval_output(self, objective: Callable[[Batch], Any], batch: Batch) -> Any:
         layers = [layer for model in self.models.values() for layer in model.modules()]
         may_differ = self.is_compiled or any(map(_reads_mode, {type(layer) for layer in layers}))
-        if not may_differ or reading_version() < 3:  # A stored run meets no new check.
+        if not may_differ or not Rule.EVAL_OUTPUT_CHECK.applies():
             return None
         eager = torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
         everything = [*self.models.values(), *self.losses.values()]

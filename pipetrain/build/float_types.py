@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from pipetrain.api import columns
+from pipetrain.api.reading import Rule
 from pipetrain.build.builder import Builder
 from pipetrain.data.prepare import Loader, PreparedData
 from pipetrain.data.samples import IndexedSplit
@@ -33,7 +34,7 @@ def cast_to_model_dtype(
     """The same data, if the models take it as it is. The step gets its losses in float32."""
     converted = _converted(builder, data, loaders)
     has_halves = builder.plan.run.precision != "fp32" or _weight_types(builder) & set(HALF_TYPES)
-    if has_halves and data.reading_version >= 3:  # Earlier runs resume with their rounding.
+    if has_halves and Rule.FLOAT32_LOSSES.applies(data.reading_version):
         losses = builder.losses.items()
         builder.step_losses.update({name: in_float32(it, builder.device) for name, it in losses})
     return converted
@@ -86,7 +87,7 @@ def _choose(
     """The type for the input, where None leaves it as it is, and that of the models' output."""
     others = sorted(weights, key=lambda each: (-each.itemsize, str(each)))
     # float64 loses nothing, so it comes first, unless the run began before it could be had.
-    is_double = weights == {torch.float64} and data.reading_version > 1
+    is_double = weights == {torch.float64} and Rule.FLOAT64_INPUTS.applies(data.reading_version)
     candidates = [torch.float64, None] if is_double else [None, *others]
     inputs = data.example.input
     names = builder.plan.step.options.get("models") or builder.models

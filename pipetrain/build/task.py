@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.losses import training_for
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.api.task import Task
 from pipetrain.build.builder import Builder
 from pipetrain.build.current_task import CurrentTask
@@ -47,7 +47,7 @@ def with_task(builder: Builder, prepared: PreparedData) -> PreparedData:
     task = build_task(builder, prepared.example)
     builder.task.task = task = task.with_targets(DataTargets(prepared))
     # The weights of a run from before there were tasks have an output for the ignored label too.
-    if reading_version() > 1:
+    if Rule.TASK_SETS_SHAPES.applies():
         info = _without_label(info, prepared.splits.values(), task.ignore_index)
     with error_context(builder.plan, builder.plan.task):
         # A task may describe the data anew, but which splits there are is not for it to say.

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipetrain.api import columns
+from pipetrain.api.reading import Rule
 from pipetrain.api.task import Task
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.samples import IndexedSplit, spread
@@ -19,7 +20,7 @@ def chance_scores(data: PreparedData, task: Task) -> dict[str, float | None]:
     scorers = {"chance_accuracy": task.chance_accuracy, "chance_perplexity": task.chance_perplexity}
     found: dict[str, float | None] = dict.fromkeys(scorers)
     train = data.splits["train"]
-    if not isinstance(train, IndexedSplit) or data.reading_version < 2:
+    if not isinstance(train, IndexedSplit) or not Rule.CHANCE_SCORES.applies(data.reading_version):
         return found
     if any(map(has_state, (train.dataset, train.collator.collate, train.collator.adapter))):
         return found

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pipetrain.api.data import Batch, Data, DataInfo, TaskKind
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule, reading_version
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.kept.loaders import KeptLoaders
 from pipetrain.data.loading import workers
@@ -144,21 +144,20 @@ class PreparedData:
             "drop_last": training and loader.drop_last,
             "augment": augment or (),
             "workers": _worker_count(samples, loader, augment or ()),
-            "seeds_own_generators": self.reading_version > 1,
+            "seeds_own_generators": Rule.SEED_DATASET_GENERATORS.applies(self.reading_version),
             "sharding": strategy.sharding(loader.batch_size, training),
         }
         if isinstance(samples, StreamSplit):
-            # Stored runs resume as they would have.
-            checks = training and self.reading_version > 2
+            checks = training and Rule.EXACT_STREAM_RESUME.applies(self.reading_version)
             first_item = digest_of_item(samples.head(1)) if checks else None
             return StreamLoader(split, samples, first_item=first_item, **shared)
         shuffle, balance = training and loader.shuffle, training and loader.balance
         shared |= {"shuffle": shuffle, "balance": balance, "keep_on_gpu": loader.keep_on_gpu}
-        if self.reading_version < 3:  # Stored runs get the batches that they would have.
-            return BatchLoader(split, samples, sees_changes=False, **shared)
+        shared["sees_changes"] = Rule.LOADER_SEES_CHANGES.applies(self.reading_version)
         # Where no workers would do it, the thread that feeds the GPU must not.
         on_gpu = (
-            self.to_device.device.type == "cuda"
+            Rule.AUGMENT_ON_GPU.applies(self.reading_version)
+            and self.to_device.device.type == "cuda"
             and bool(augment)
             and all(map(is_whole_batch, augment or ()))
             and not _worker_count(samples, replace(loader, workers="auto"), augment or ())
@@ -281,7 +280,11 @@ def as_split(name: str, dataset: Any, collator: Collator, names: Sequence[str] |
         if is_stream(dataset)
         else IndexedSplit.of(dataset, collator, names)
     )
-    if names is not None and split.size not in (None, len(names)) and reading_version() > 1:
+    if (
+        names is not None
+        and split.size not in (None, len(names))
+        and Rule.SAMPLE_NAMES_CHECK.applies()
+    ):
         raise InputError(
             f"its {name} split has {split.size:,} samples, but {len(names):,} sample_names; give "
             'one for each sample, as {"train": [...], "valid": [...]}'

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import Rule
 from pipetrain.data.loading.stream_parts import digest_of
 from pipetrain.data.loading.streams import StreamSplit
 from pipetrain.data.prepare import PreparedData, describe
@@ -44,8 +45,8 @@ def compare_data(strategy: Strategy, plan: Plan, data: PreparedData) -> None:
                     f"{plan.locate('data')}: processes 0 and {rank} have different classes, or "
                     f"another order of them. {_ADVICE}"
                 )
-            # A stored run goes on as it began.
-            if other.contents != first.contents and data.reading_version >= 3:
+            is_checked = Rule.SAME_DATA_CHECK.applies(data.reading_version)
+            if is_checked and other.contents != first.contents:
                 raise InputError(
                     f"{plan.locate('data')}: processes 0 and {rank} have different samples, so one "
                     "may train on what another holds out. Seed any generator that makes or splits "

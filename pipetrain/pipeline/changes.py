@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tomli
 
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
 
@@ -49,9 +49,9 @@ def changes_since(stored: str, plan: Plan) -> list[Change]:
 def _is_former_default(change: Change) -> bool:
     """Format 1 wrote out average = "macro", which is what an average that is not set means."""
     if change.option == "warmup" and (change.old, change.new) == (False, None):
-        return reading_version() < 3  # There, `ema` does not warm up unless it is told to.
+        return not Rule.EMA_WARMUP.applies()
     if change == ("data.task", "classification", None):
-        return reading_version() < 3  # There, the loss does not decide the task.
+        return not Rule.LOSS_DECIDES_TASK.applies()
     return change.key.startswith("metrics.") and (change.old, change.new) == ("macro", None)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.api.span import Span
 from pipetrain.pipeline.factories import FactoryFinder
 from pipetrain.pipeline.merge import plural_key
@@ -100,7 +100,7 @@ class ComponentChecker:
                 f"the refs form a cycle, so none can be built first: {' -> '.join(circle)}",
             )
             return
-        if reading_version() >= 3:  # A stored run was built, however far its refs lead.
+        if Rule.SIZE_LIMITS.applies():
             self._limit_refs(tables)
 
     def _limit_refs(self, tables: Sequence[str]) -> None:

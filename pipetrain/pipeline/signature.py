@@ -17,7 +17,7 @@ from pydantic import BaseModel
 import pipetrain
 from pipetrain.api.data import Data, DataInfo
 from pipetrain.api.monitor import Monitor
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
 
@@ -107,8 +107,7 @@ def read_signature(
 
     if given is None:
         given = [each.name for each in named if _can_be_written(each.annotation)]
-    # A stored run's function is read by its parameters alone.
-    if may_be_direct and reading_version() >= 3:
+    if may_be_direct and Rule.FACTORY_BY_RETURN_TYPE.applies():
         returned = _evaluated(written.return_annotation, scope)
         may_be_direct = not _is_component(returned, (stage, "models"))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipetrain.api.errors import suggest
 from pipetrain.api.monitor import Monitor
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.pipeline.load import Draft
 from pipetrain.pipeline.merge import plural_key, read_layers
 from pipetrain.pipeline.mistakes import Mistakes, Origin
@@ -38,8 +38,7 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
     layers = read_layers(source, overrides, mistakes)
     draft = Draft(layers, mistakes)
     table = draft.tree.table.get("sweep")
-    # A sweep that an earlier release began goes on ranking its trials as it did.
-    is_new = reading_version() >= 3
+    is_new = Rule.SWEEP_SHARES_MONITOR.applies()
     default = (own_monitor(draft.tree) if is_new else None) or Sweep.monitor
     if table is None:
         mistakes.raise_any()

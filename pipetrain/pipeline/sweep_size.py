@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.pipeline.load import Draft
 from pipetrain.pipeline.mistakes import Mistakes
 from pipetrain.pipeline.sweep import MOST_RUNS, MOST_TRIALS, Halving
@@ -34,7 +34,7 @@ def check_size(
             f"the lists make {trials:,} combinations, and a sweep may have {MOST_TRIALS:,} "
             "trials; shorten them, or search among them with trials = 50 in [sweep]",
         )
-    if reading_version() < 3:  # A sweep that an earlier release began goes on.
+    if not Rule.SIZE_LIMITS.applies():
         return
 
     seeds, folds = settings.get("seeds") or 1, draft.parts["split"].value.get("folds") or 1

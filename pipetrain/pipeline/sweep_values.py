@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import suggest
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.mistakes import Mistakes
 from pipetrain.pipeline.overrides import RANGE_KEYS, comma_separated, guess
@@ -87,8 +87,7 @@ def read_values(table: Node, mistakes: Mistakes) -> list[Swept]:
             choices += len(each.samples)
             if len(found) > MOST_KEYS:
                 mistakes.stop(table.origin, f"a sweep may have at most {MOST_KEYS} keys")
-            # A sweep that an earlier release began goes on, whatever its size.
-            if choices > MOST_CHECKS and reading_version() >= 3:
+            if choices > MOST_CHECKS and Rule.SIZE_LIMITS.applies():
                 mistakes.stop(
                     table.origin,
                     f"the lists may have {MOST_CHECKS:,} choices in all; shorten them, or write "

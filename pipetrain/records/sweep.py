@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import Rule
 from pipetrain.api.span import Span
 from pipetrain.records.process import is_alive
 from pipetrain.records.record import Record, columns_of
@@ -118,7 +119,7 @@ class SweepState:
     @property
     def ranks_last_weights(self) -> bool:
         """As sweeps did before a run stood for its best."""
-        return self.reading_version < 3
+        return not Rule.BEST_WEIGHTS.applies(self.reading_version)
 
     @property
     def is_incomparable(self) -> bool:

@@ -14,7 +14,7 @@ import torch
 
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.monitor import Monitor
-from pipetrain.api.reading import reading_as
+from pipetrain.api.reading import Rule, reading_as
 from pipetrain.api.span import Span
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import prepare_data
@@ -154,8 +154,8 @@ def _scored(job: Job, plan: Plan) -> Result:
     columns = columns_of(record.tables[f"summary/{monitor.split}"])
     name = f"{monitor.split}.{monitor.column(columns)}"
     step = paused_at(record, str(job.until)) if job.until else None
-    # A sweep that an earlier release began goes on ranking the last weights.
-    score = score_at(record, name, weights_step(record, step) if job.reading_version >= 3 else step)
+    ranks_best = Rule.BEST_WEIGHTS.applies(job.reading_version)
+    score = score_at(record, name, weights_step(record, step) if ranks_best else step)
     if not math.isfinite(score):
         step = step or len(record.tables["train"])
         return Result("failed", f"{name} is {score} at step {step}")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.torch_utils import nested
 
 Flags = dict[str, dict[str, bool]]
@@ -115,7 +115,7 @@ def evaluating(
         finally:
             for name, training in modes.items():
                 # A frozen model was built with `train()` too, and has only its flags switched.
-                modules[name].train(training or reading_version() >= 3)
+                modules[name].train(training or Rule.TRAIN_MODE_AFTER_EVAL.applies())
 
 
 @contextmanager

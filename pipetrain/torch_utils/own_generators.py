@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.torch_utils import rng
 
 _DEEPEST = 6
@@ -70,7 +70,11 @@ class OwnGenerators:
 
 def about_own_generators(dataset: Any, is_stream: bool) -> list[str]:
     """Notes for the start of a run."""
-    matters = getattr(dataset, "shards_by_worker", False) if is_stream else reading_version() > 1
+    matters = (
+        getattr(dataset, "shards_by_worker", False)
+        if is_stream
+        else Rule.SEED_DATASET_GENERATORS.applies()
+    )
     if not matters or not OwnGenerators([dataset]).found:
         return []
     if not is_stream:

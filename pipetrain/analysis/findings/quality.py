@@ -15,6 +15,7 @@ from pipetrain.analysis.losses import (
 )
 from pipetrain.analysis.options import components, tables, using
 from pipetrain.analysis.wording import counted, number
+from pipetrain.api.reading import Rule, stored_version
 from pipetrain.records.record import Record, columns_of
 
 # A run that is still going may be at chance for this long without comment.
@@ -92,7 +93,7 @@ def lagging_average(record: Record) -> Finding | None:
     steps = int(train["step"][-1])
     for key, ema in using(record, "schedules", "ema").items():
         # The average starts as a copy of the weights after step 1. A warm-up soon forgets those.
-        warms_up = ema.get("warmup", record.attributes.get("reading_version", 1) >= 3)
+        warms_up = ema.get("warmup", Rule.EMA_WARMUP.applies(stored_version(record.attributes)))
         share = 0.0 if warms_up else ema["decay"] ** (steps - 1)
         if share < 0.1:
             continue

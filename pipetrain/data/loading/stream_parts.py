@@ -16,7 +16,7 @@ from torch import Tensor
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.data.loading.loader import Published, forward
 from pipetrain.data.loading.stalls import LoaderStalled
 from pipetrain.distributed import process_group
@@ -76,7 +76,7 @@ def shared(sharding: RankSharding, split: str, pieces: Iterator[Piece]) -> Itera
                     f"data: the {split} stream differs between the processes. Process 0 has "
                     f"{_describe(first)}, and process {rank} has {_describe(other)}. {_ADVICE}"
                 )
-            if other.digest != first.digest and _compares_samples():
+            if other.digest != first.digest and Rule.SAME_DATA_CHECK.applies():
                 raise StreamsDiffer(
                     f"data: the {split} stream gives processes 0 and {rank} different samples, so "
                     f"some would be left out. {_ADVICE}"
@@ -103,7 +103,7 @@ def divided(
         if not any(sizes):
             return
         are_alike = not number and reports[0].digest and len({it.digest for it in reports}) == 1
-        if are_alike and _compares_samples():
+        if are_alike and Rule.SAME_DATA_CHECK.applies():
             raise StreamsDiffer(
                 f"data: the {split} stream gives every process the same samples, which would count "
                 "once for each. Let its set_shard divide them, or remove that method."
@@ -124,11 +124,6 @@ def divided(
             state=[(each.state, each.is_last) for each in reports],
             is_last=all(each.is_last for each in reports),
         )
-
-
-def _compares_samples() -> bool:
-    """A stored run goes on as it began."""
-    return reading_version() >= 3
 
 
 def _next_everywhere(

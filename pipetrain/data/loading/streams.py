@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.data.loading import stream_parts, workers
 from pipetrain.data.loading.loader import ToDevice, augmented, forward, publishing
 from pipetrain.data.loading.stalls import waiting_for_data
@@ -109,7 +109,7 @@ class StreamSplit:
 
     def load(self, state: Any) -> None:
         self.dataset.load_state_dict(copy.deepcopy(state))
-        if reading_version() > 2:  # Stored runs read the samples that they did.
+        if Rule.EXACT_STREAM_RESUME.applies():
             self._loaded[:] = [state]
 
     def state(self) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.api.task import Task
 from pipetrain.data.loading.pixel_probe import moves_pixels
 
@@ -114,8 +114,7 @@ def moving_targets(transform: Any, task: Task, notes: list[str] | None, image: A
 
 def _check_input_alone(transform: Any, image: Any) -> list[str]:
     name = getattr(transform, "__name__", type(transform).__name__)
-    # A stored run goes on as it began.
-    moves = moves_pixels(transform, image) if reading_version() >= 3 else None
+    moves = moves_pixels(transform, image) if Rule.INPUT_ONLY_AUGMENTATION_CHECK.applies() else None
     if moves:
         raise InputError(
             f"{name} moves pixels, but is given the input alone, so the target would stay behind. "

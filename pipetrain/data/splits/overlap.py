@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.data.splits.fields import has_field
 from pipetrain.data.splits.groups import among
 from pipetrain.data.splits.sample_hashes import SampleHashes
@@ -50,7 +50,7 @@ class Cleaned:
 
 def leave_out(sample_hashes: SampleHashes, split: Codes) -> Cleaned:
     """A sample is used in the first split that has it."""
-    if reading_version() < 3:  # Stored runs keep their splits.
+    if not Rule.DROP_TRAIN_OVERLAP.applies():
         return Cleaned(split)
     split, left_out = split.copy(), dict[str, dict[str, Any]]()
     for code in (VALID, TEST):

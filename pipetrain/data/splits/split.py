@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.data.splits import groups as grouping
 from pipetrain.data.splits.groups import Numbers, count_different
@@ -38,8 +38,7 @@ class SplitMaker:
                 "a stream cannot be divided; let the data give each split", option="split"
             )
         kept = {name: self._subset(name, samples) for name, samples in given.items()}
-        # Before version 3, only a stated group kept samples together.
-        is_plain = reading_version() < 3 or not settings.count_parts(given)
+        is_plain = not Rule.SPLIT_BY_ID_OR_DATE.applies() or not settings.count_parts(given)
         self._timeline = None
         if not is_plain and (time := sample_hashes.split_by.time) is not None:
             self._timeline = Timeline(given["train"], time)
@@ -70,7 +69,7 @@ class SplitMaker:
         try:
             return self._carved()
         except InputError:
-            if self._identity.split_by.is_binding or reading_version() < 3:
+            if self._identity.split_by.is_binding or not Rule.SPLIT_BY_ID_OR_DATE.applies():
                 raise
             # A trained run may be scored on the rows of a single day, or of a single patient.
             return self._finished(self._held_out(self._order, self.counts, None))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.data.input_hashes import MOST_SAMPLES
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.data.splits.fields import (
@@ -47,7 +47,12 @@ def choose_fields(
     # To name one of the two says what the held-out samples are to test.
     is_settled = stated.group is not None or stated.time is not None
     holds_out = parts or len(sample_hashes.indexed) > 1
-    if is_settled or not holds_out or "train" not in sample_hashes.indexed or reading_version() < 3:
+    if (
+        is_settled
+        or not holds_out
+        or "train" not in sample_hashes.indexed
+        or not Rule.SPLIT_BY_ID_OR_DATE.applies()
+    ):
         return stated
     train, default = sample_hashes.indexed["train"], replace(stated, is_default=True)
     if isinstance(fields := stated_fields(train.dataset), dict):

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.build.builder import Builder
 from pipetrain.pipeline.merge import DEFAULT_TABLES
 from pipetrain.pipeline.signature import unwrapped
@@ -16,7 +16,8 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
     section = builder.plan.sections["metrics"]
     stated = {name: builder.metric(each) for name, each in section.items() if not each.implicit}
     # An earlier release's run goes on with the kind of scores that its best one has.
-    old_units, old_calls = (training and reading_version() < version for version in (2, 3))
+    old_units = training and not Rule.METRICS_IN_TARGET_UNITS.applies()
+    old_calls = training and not Rule.ADAPT_METRICS.applies()
     pooled = {}
     if not old_calls:
         stated = {name: ordered_metric(builder, section[name], it) for name, it in stated.items()}
@@ -31,7 +32,8 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
         if not hasattr(metric, "takes") and (old_units or section[name].injected)
     ]
     dropped = {DEFAULT_TABLES["metrics"]} - section.keys()
-    if dropped and reading_version() >= 3:  # The default table stands for all the task's own.
+    # The default table stands for all the task's metrics.
+    if dropped and Rule.DROP_ALL_DEFAULT_METRICS.applies():
         dropped |= builder.task.task.default_metrics().keys()
     log = builder.log.say if split == "train" else builder.log.note
     metrics = Metrics(

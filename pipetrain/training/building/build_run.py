@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from pipetrain.api.reading import reading_as
+from pipetrain.api.reading import Rule, reading_as
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import BuiltData
 from pipetrain.build.float_types import cast_to_model_dtype
@@ -29,7 +29,7 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
         metrics = {split: build_metrics(builder, split, training) for split in data.loaders}
     builder.build_models()
     builder.losses.update(builder.section("losses"))
-    if version >= 3:
+    if Rule.ADAPT_LOSSES.applies(version):
         adapt_losses(builder, data.prepared)
     data = BuiltData(*cast_to_model_dtype(builder, *data))
     build_optimizers(builder)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import Rule
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.checkpoints.best import file_of_step, read_best
 from pipetrain.checkpoints.encoding import encode
@@ -29,7 +30,7 @@ _NAME = Path(BEST_FILE).name
 
 def has_new_loss(state: RunState, saved: Mapping[str, Any], changes: Sequence[Change]) -> bool:
     """Whether the loss's options, or its code or a monitor's, differ from a checkpoint's."""
-    if state.data.reading_version < 3:  # Such a run holds on to its best scores.
+    if not Rule.BEST_RESETS_WITH_LOSS.applies(state.data.reading_version):
         return False
     # A live loss that is made anew with the same options is the same loss.
     if any(changes_the_loss(change.key) and change.old != change.new for change in changes):

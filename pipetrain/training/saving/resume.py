@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.reading import Rule
 from pipetrain.api.restoring import with_new_loss
 from pipetrain.build.builder import Builder
 from pipetrain.build.error_context import error_context
@@ -54,7 +55,7 @@ def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
     notes = [*state.data.inherited_notes, *about_weights, *state.data.notes]
     events = [("start", {}), *(("note", {"message": note}) for note in notes)]
     start, assignment = StartingPoint(Record(attributes), events), state.data.assignment
-    if state.data.reading_version >= 3:  # Earlier runs test their last weights.
+    if Rule.BEST_WEIGHTS.applies(state.data.reading_version):
         best.set_in(start.record, {})
     if not state.strategy.is_rank0:
         return start
@@ -113,7 +114,7 @@ def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
     for change in changes:
         say(f"Changed {change}.")
         start.events.append(("change", change._asdict()))
-    if state.data.reading_version >= 3 and state.strategy.is_rank0:
+    if Rule.BEST_WEIGHTS.applies(state.data.reading_version) and state.strategy.is_rank0:
         start.best_file = best.starting_best(state, record, saved or {}, new_loss, start.in_scratch)
         best.set_in(start.record, start.best_file.best)
     environment = provenance.environment(state)

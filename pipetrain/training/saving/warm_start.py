@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pipetrain.api.errors import InputError, choices
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.build.weights import evaluation_weights, load_weights
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.checkpoints.best import open_checkpoint
@@ -41,8 +41,8 @@ class Parent:
             if not source.exists():
                 raise InputError(f"{source} does not exist")
             if source.is_dir():
-                # Runs from before version 3 started from the last weights, and replay so.
-                path, saved = open_checkpoint(source, "last" if reading_version() < 3 else None)
+                which = None if Rule.BEST_WEIGHTS.applies() else "last"
+                path, saved = open_checkpoint(source, which)
             else:
                 path, saved = source, checkpoints.read(source)
             if not any(name in saved["models"] for name in plan.sections["models"]):
@@ -94,7 +94,7 @@ def inherited_on_resume(plan: Plan, folder: Path, record: Record) -> InheritedDa
 
 def carries_meaning() -> bool:
     """The first release loaded the weights alone, and its runs resume and replay as they ran."""
-    return reading_version() >= 2
+    return Rule.WARM_START_INHERITS_DATA.applies()
 
 
 def _meant(plan: Plan, stored: bytes) -> InheritedData:

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from pipetrain.api.errors import InputError
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.protocols import Summary
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.api.restoring import loss_has_changed
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
@@ -61,7 +61,7 @@ class TorchSchedule:
 
 def _interval(scheduler: Any, every: Span | None) -> Span | None:
     """How often a torch scheduler is stepped. None means with each validation's loss."""
-    is_stored = reading_version() < 3  # Such a run goes on as it began.
+    is_stored = not Rule.SCHEDULER_INTERVALS.applies()
     if isinstance(scheduler, ReduceLROnPlateau):
         if every is not None:
             raise InputError(

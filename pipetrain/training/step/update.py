@@ -14,7 +14,7 @@ from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Outcome, Step
-from pipetrain.api.reading import reading_version
+from pipetrain.api.reading import Rule
 from pipetrain.build.current_task import CurrentTask, keep_gradients
 from pipetrain.distributed.strategy import ForwardResult, MicroBatch, Strategy
 from pipetrain.pipeline.merge import DEFAULT_STEP
@@ -101,10 +101,10 @@ class Updater:
         self.has_separate_objectives = False
         """Whether a step of its own has updated only some of the optimizers, as a GAN's does."""
         self.latest_weights: Sequence[Mapping[str, float]] = ()
-        # Runs from before version 3 have a total only for several losses.
-        self._totals_a_weighted_loss = reading_version() >= 3
-        # In those runs, too, each optimizer skips only the steps that overflow its own gradients.
-        self.shares_overflow = bool(self.scaler and plan.run.clip_norm) and reading_version() >= 3
+        self._totals_a_weighted_loss = Rule.TOTAL_LOSS.applies()
+        self.shares_overflow = (
+            bool(self.scaler and plan.run.clip_norm) and Rule.SHARED_OVERFLOW.applies()
+        )
 
     def collecting(self, sink: PublishSink) -> AbstractContextManager[None]:
         # Traced, the recorder's growing lists would have the model compiled again at every step.
