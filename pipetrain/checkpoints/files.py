@@ -21,7 +21,7 @@ from pipetrain.api.errors import InputError, choices
 from pipetrain.checkpoints.copies import on_cpu
 from pipetrain.checkpoints.encoding import FORMAT_VERSION
 from pipetrain.toolkit import atomic_write
-from pipetrain.toolkit.disk_errors import FileInUse, patiently
+from pipetrain.toolkit.disk_errors import FileInUse, retry_while_in_use
 from pipetrain.toolkit.files import rename
 
 FOLDER = "checkpoints"
@@ -125,7 +125,7 @@ def read(path: Path, only_small_values: bool = False) -> dict[str, Any]:
     path = newest(path)
     try:
         # torch.load does not look at the checksums that torch.save writes.
-        with patiently(lambda: path.open("rb"), seconds=0.25) as file:
+        with retry_while_in_use(lambda: path.open("rb"), seconds=0.25) as file:
             with zipfile.ZipFile(file) as archive:
                 if not only_small_values and (member := archive.testzip()) is not None:
                     raise Damaged(f"{path} is damaged: the checksum of {member} is wrong")

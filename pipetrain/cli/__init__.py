@@ -30,7 +30,7 @@ from pipetrain.cli.output import echo
 from pipetrain.cli.plugin_commands import add_plugin_commands
 from pipetrain.cli.streams import guarded_streams
 from pipetrain.toolkit import escape_controls
-from pipetrain.toolkit.disk_errors import disk_fault, in_words
+from pipetrain.toolkit.disk_errors import explain_disk_error, find_disk_error
 
 app = typer.Typer(
     add_completion=False,
@@ -117,7 +117,7 @@ def _run(argv: Sequence[str] | None, require_delivered: Callable[[], None]) -> N
     except (InputError, RunFailed):
         raise
     except Exception as error:
-        if (fault := disk_fault(error)) is None:
+        if (fault := find_disk_error(error)) is None:
             raise
-        raise in_words(fault) from error
+        raise explain_disk_error(fault) from error
     require_delivered()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from pipetrain.toolkit.disk_errors import in_words
+from pipetrain.toolkit.disk_errors import explain_disk_error
 
 # A pipe with no reader (EINVAL on Windows), or a descriptor that was closed.
 _NOBODY_READS = (errno.EPIPE, errno.EINVAL, errno.EBADF, errno.ECONNRESET)
@@ -28,7 +28,7 @@ def guarded_streams() -> Iterator[Callable[[], None]]:
     def require_delivered() -> None:
         out.flush()
         if errors and errors[0].errno not in _NOBODY_READS and not is_terminal:
-            raise in_words(errors[0], "the standard output")
+            raise explain_disk_error(errors[0], "the standard output")
 
     with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
         try:

@@ -14,7 +14,7 @@ from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
 from pipetrain.cli.predictions import with_warning, write_csv
 from pipetrain.cli.streams import use_utf8
 from pipetrain.cli.training import RunArgument, last_summary, only_result_on_stdout
-from pipetrain.toolkit.disk_errors import ELSEWHERE, writing
+from pipetrain.toolkit.disk_errors import CHOOSE_OTHER_OUT, writing
 
 if TYPE_CHECKING:
     from pipetrain.inference.models import TrainedRun
@@ -147,7 +147,7 @@ def export(
     out = out or folder / "model.safetensors"
     with only_result_on_stdout(as_json):
         trained = _open(folder, checkpoint, overrides, on_cpu=True)
-        with writing(out, ELSEWHERE):
+        with writing(out, CHOOSE_OTHER_OUT):
             result = export.export(trained, out, model)
     closeness = f"to within {result['difference']:.1g}" if result["difference"] else "exactly"
     text = f"Wrote {out}, which matches the model {closeness}."

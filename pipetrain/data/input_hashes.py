@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from pipetrain.api.errors import InputError
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.records.splits import Hashes
-from pipetrain.toolkit.hashing import hash_rows, mixed
+from pipetrain.toolkit.hashing import hash_rows, mix64
 from pipetrain.torch_utils import nested, rng
 from pipetrain.torch_utils.own_generators import OwnGenerators, has_state
 
@@ -83,7 +83,7 @@ def hash_batch(value: Any, size: int) -> Hashes:
     """A hash for each of the `size` samples in a batch's input."""
     total = np.zeros(size, np.uint64)
     for part in _leaves(value, size):
-        total = mixed(total) ^ _hash_leaf(part, size)
+        total = mix64(total) ^ _hash_leaf(part, size)
     return total
 
 
@@ -231,6 +231,6 @@ def _hash_sparse(entries: Tensor, size: int) -> Hashes:
         rows = places[0].copy() if len(entries) == size else np.zeros_like(places[0])
         places[0] -= rows
         np.add.at(
-            total, rows, mixed(hash_rows(places.T) ^ mixed(hash_rows(as_array(entries.values()))))
+            total, rows, mix64(hash_rows(places.T) ^ mix64(hash_rows(as_array(entries.values()))))
         )
     return total

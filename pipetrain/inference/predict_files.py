@@ -15,7 +15,7 @@ from pipetrain.inference.heads import Heads, as_array
 from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.predict import Answers, answers
 from pipetrain.toolkit import OutputGuard
-from pipetrain.toolkit.data_paths import is_same, is_within
+from pipetrain.toolkit.data_paths import is_same_path, is_within
 
 
 def output_guard(trained: TrainedRun, source: Path | None, out: Path) -> OutputGuard:
@@ -32,7 +32,7 @@ def write_arrays(
         for name, parts in samples:
             for part, value in parts.items():
                 path = _free_path(name, ".npy" if len(parts) == 1 else _suffix(part), taken)
-                if source is not None and is_same(out / path, source):
+                if source is not None and is_same_path(out / path, source):
                     raise InputError(f"--out {out} would overwrite the input")
                 guard.check_file(out / path)
                 (scratch / path).parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ def write_files(
 
         def new_file(name: str, suffix: str) -> Path:
             path = _free_path(name, suffix, taken)
-            if is_same(out / path, source):
+            if is_same_path(out / path, source):
                 raise InputError(f"--out {out} would overwrite the input")
             guard.check_file(out / path)
             (scratch / path).parent.mkdir(parents=True, exist_ok=True)

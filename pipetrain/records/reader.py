@@ -19,7 +19,7 @@ from pipetrain.records.record import (
     joined,
 )
 from pipetrain.records.sweep import TRIALS_FOLDER, is_sweep
-from pipetrain.toolkit.disk_errors import patiently
+from pipetrain.toolkit.disk_errors import retry_while_in_use
 
 
 class Unreadable(InputError):
@@ -73,7 +73,7 @@ def latest_revision(folder: Path) -> int:
 
 def _open(path: Path) -> BinaryIO:
     # Windows refuses for a moment while the writer replaces or deletes the file.
-    return patiently(lambda: path.open("rb"), seconds=0.25)
+    return retry_while_in_use(lambda: path.open("rb"), seconds=0.25)
 
 
 def open_journal(path: Path, stack: ExitStack) -> BinaryIO | None:

@@ -15,12 +15,12 @@ from pipetrain.pipeline.plan import Plan
 from pipetrain.records.reader import has_record, read_record, record_files
 from pipetrain.records.splits import SPLITS_FILE, is_splits_file
 from pipetrain.toolkit import OutputGuard, atomic_write
-from pipetrain.toolkit.data_paths import Source, is_same, is_within, paths_in
+from pipetrain.toolkit.data_paths import Source, is_same_path, is_within, paths_in
 from pipetrain.toolkit.disk_errors import (
-    ELSEWHERE,
-    NO_ROOM,
-    disk_fault,
-    in_words,
+    CHOOSE_OTHER_OUT,
+    DISK_FULL,
+    explain_disk_error,
+    find_disk_error,
     quoted,
     writing,
 )
@@ -40,7 +40,7 @@ def numbered_folder(parent: Path, stem: str) -> Path:
     """`stem`, or else `stem-2` and so on. It is created at once, so no two processes pick it."""
     for number in itertools.count(1):
         folder = (parent / (stem if number == 1 else f"{stem}-{number}")).absolute()
-        with writing(folder.parent, ELSEWHERE), suppress(FileExistsError):
+        with writing(folder.parent, CHOOSE_OTHER_OUT), suppress(FileExistsError):
             _create(folder, exist_ok=False)
             return folder
     raise AssertionError
@@ -69,8 +69,8 @@ def claimed(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder} is a file, or under one; a run needs a folder") from None
     except OSError as error:
         has_run = os.path.isfile(folder / PIPELINE_FILE)  # noqa: PTH113  Path's own may raise.
-        advice = " To go on with it, copy it elsewhere." if has_run else ELSEWHERE
-        raise in_words(error, folder, advice) from None
+        advice = " To go on with it, copy it elsewhere." if has_run else CHOOSE_OTHER_OUT
+        raise explain_disk_error(error, folder, advice) from None
     try:
         yield
     finally:
@@ -93,19 +93,19 @@ def training_into(folder: Path) -> Iterator[None]:
     except (InputError, RunFailed):
         raise
     except Exception as error:
-        if (fault := disk_fault(error)) is None:
+        if (fault := find_disk_error(error)) is None:
             raise
-        remedy = "make room" if fault.errno in NO_ROOM else "mend that"
+        remedy = "make room" if fault.errno in DISK_FULL else "mend that"
         advice = f" What was written is intact; {remedy}, then go on with: {resume_command(folder)}"
         if not has_record(folder):
             advice = f" The run has not begun; {remedy}, then start it again."
-        raise RunFailed(str(in_words(fault, fault.filename or folder, advice))) from error
+        raise RunFailed(str(explain_disk_error(fault, fault.filename or folder, advice))) from error
 
 
 @contextmanager
 def evaluating_into(folder: Path) -> Iterator[None]:
     """Claim a folder for an evaluation. One that the disk cuts short leaves nothing in the way."""
-    with claimed(folder), writing(folder, ELSEWHERE):
+    with claimed(folder), writing(folder, CHOOSE_OTHER_OUT):
         if has_record(folder):
             raise InputError(f"{folder} already holds a record; choose another folder")
         refuse_to_overwrite(folder)
@@ -139,7 +139,7 @@ def refuse_to_touch_data(folder: Path, *runs: Source) -> None:
         return
     for data in paths_in(runs, "data"):
         # Reporters write into subfolders. A file directly in the folder is not in their way.
-        is_beside = data.is_file() and is_same(data.parent, folder) and data.name != LOG_FILE
+        is_beside = data.is_file() and is_same_path(data.parent, folder) and data.name != LOG_FILE
         if is_within(data, folder) and data.exists() and not is_beside:
             raise InputError(f"{folder} holds the data; choose another folder")
     OutputGuard(folder, *runs)
@@ -164,7 +164,7 @@ def clear_false_start(plan: Plan, folder: Path) -> bool:
     record = read_record(folder)
     if record.attributes["status"] != "failed" or len(record.tables["train"]):
         return False
-    if is_same(plan.folder, folder) or (folder / "checkpoints").exists():
+    if is_same_path(plan.folder, folder) or (folder / "checkpoints").exists():
         return False
     for name, digest in record.attributes["code"].items():
         if (folder / name).exists() and code_digest(folder / name) == digest:

@@ -30,7 +30,7 @@ from pipetrain.records.record import (
     columns_of,
 )
 from pipetrain.toolkit import atomic_write
-from pipetrain.toolkit.disk_errors import FileInUse, patiently
+from pipetrain.toolkit.disk_errors import FileInUse, retry_while_in_use
 from pipetrain.toolkit.files import sync
 
 _LEAST_SECONDS_BETWEEN_PUBLISHES = 5.0
@@ -222,7 +222,7 @@ def publish_leftovers(folder: Path) -> bool:
 
 def _remove(journal_path: Path) -> None:
     with suppress(PermissionError):  # A reader has it open. It adds nothing to stats.h5 now.
-        patiently(journal_path.unlink, seconds=1)
+        retry_while_in_use(journal_path.unlink, seconds=1)
 
 
 def _next_turn(started: float) -> float:

@@ -31,7 +31,7 @@ from pipetrain.records.sweep import paused_at, score_at, weights_step
 from pipetrain.sweeps.data import DataChanged, KeptData, refuse_other_data
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.sweeps.source import PlanLoader
-from pipetrain.toolkit.disk_errors import disk_fault, in_words
+from pipetrain.toolkit.disk_errors import explain_disk_error, find_disk_error
 from pipetrain.training.building.optimizers import training_builder
 from pipetrain.training.launch import train_plan
 from pipetrain.training.loop import NonFiniteLoss
@@ -197,9 +197,11 @@ def _failure(error: Exception, has_started: bool, has_begun: bool) -> Result:
         traceback.print_exception(error)
     cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
     cause = " ".join([cause, *getattr(error, "__notes__", ())])
-    if fault := _in_chain(error, disk_fault):
+    if fault := _in_chain(error, find_disk_error):
         advice = " What was written is intact; mend that, and give the same command again."
-        return Result("halt", error=RunFailed(str(in_words(fault, fault.filename, advice))))
+        return Result(
+            "halt", error=RunFailed(str(explain_disk_error(fault, fault.filename, advice)))
+        )
     if _in_chain(error, _is_crash):
         return Result("crashed", cause)
     if has_started:

@@ -9,7 +9,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
 from pipetrain.tables import times
 from pipetrain.tables.sheet import Column
-from pipetrain.toolkit.labels import looks_like_date
+from pipetrain.toolkit.column_names import looks_like_date
 
 _MONTH_WORD = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _YEAR_FIRST = r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}"

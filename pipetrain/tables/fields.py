@@ -11,7 +11,7 @@ import pandas as pd
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
 from pipetrain.tables.read import Kind, read_table
-from pipetrain.toolkit.labels import is_date_name, is_group_name, is_id_name, loose_name
+from pipetrain.toolkit.column_names import is_date_name, is_group_name, is_id_name, loose_name
 
 _MAY_BE_TIME = re.compile(r"date|time|day|_at$", re.IGNORECASE)
 _MAX_EXACT_INTEGER = 2**53

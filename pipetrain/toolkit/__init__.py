@@ -11,11 +11,17 @@ from pipetrain.api.losses import LossInfo, LossKind, loss_info, loss_kind
 from pipetrain.api.reading import ReadingRule, Rule, reading_version, trained_task
 from pipetrain.api.restoring import weights_from_checkpoint
 from pipetrain.toolkit.best import Best
-from pipetrain.toolkit.checksums import is_intact, store_checksum
+from pipetrain.toolkit.caches import file_stamp, is_intact, locked_cache, store_checksum
+from pipetrain.toolkit.column_names import (
+    is_date_name,
+    is_group_name,
+    is_id_name,
+    loose_name,
+)
 from pipetrain.toolkit.cores import usable_cores
 from pipetrain.toolkit.disk_errors import quoted
-from pipetrain.toolkit.ensembles import ensemble_outcome
-from pipetrain.toolkit.files import atomic_files, atomic_write, file_stamp, locked_cache
+from pipetrain.toolkit.escaping import escape_controls, escape_formula
+from pipetrain.toolkit.files import atomic_files, atomic_write
 from pipetrain.toolkit.hashing import hash_rows
 from pipetrain.toolkit.images import (
     adopt_normalization,
@@ -24,31 +30,23 @@ from pipetrain.toolkit.images import (
     image_grid,
     label_font,
 )
-from pipetrain.toolkit.labels import (
-    encode_labels,
-    is_date_name,
-    is_group_name,
-    is_id_name,
-    list_classes,
-    loose_name,
-)
+from pipetrain.toolkit.losses import cross_entropy_denominator, ensemble_outcome
 from pipetrain.toolkit.models import (
     caller,
     check_widths,
-    cross_entropy_denominator,
     matches_pattern,
 )
 from pipetrain.toolkit.output_guard import OutputGuard
 from pipetrain.toolkit.split_columns import starter_split
-from pipetrain.toolkit.spreadsheets import escape_formula
 from pipetrain.toolkit.targets import (
     check_target_scale,
+    encode_labels,
     expected_task,
     ignored_label,
     labels_as_written,
+    list_classes,
     target_form,
 )
-from pipetrain.toolkit.terminal import escape_controls
 from pipetrain.toolkit.walk import list_data, walk_data
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Keeping the best score, for savers and schedules."""
+"""Tracks the best value of a monitored metric, for savers and schedules."""
 
 from collections.abc import Iterable, Mapping
 
@@ -11,7 +11,7 @@ _LOSS = Monitor("min loss")
 
 
 class Best:
-    """The best `value` that a monitored metric has had, or None before the first.
+    """The best `value` that a monitored metric has had, or None before the first value.
 
     With `break_ties`, an equal value with a lower loss is a new best too. Accuracy on a small
     split soon stops rising, and the first weights to get there are the least trained.
@@ -44,7 +44,7 @@ class Best:
         return f"{'max' if monitor.higher_is_better else 'min'} {monitor.split}.{monitor.name}"
 
     def is_in(self, state: Mapping[str, object]) -> bool:
-        """Whether a saved state still counts: a resume may change the monitor, or the loss."""
+        """Whether a saved state is still valid: a resume may change the monitor, or the loss."""
         return self.key in state and not loss_has_changed()
 
     def state_dict(self) -> dict[str, float | None]:

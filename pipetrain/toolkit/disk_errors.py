@@ -1,4 +1,4 @@
-"""What a disk can refuse, and the plain words for it. Not part of the public toolkit."""
+"""Explains failed writes: a full or read-only disk, a file in use, a URL. Not public."""
 
 import errno
 import os
@@ -16,10 +16,10 @@ from pipetrain.api.errors import InputError, RunFailed
 
 Result = TypeVar("Result")
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-ELSEWHERE = " Choose another place with --out."
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+CHOOSE_OTHER_OUT = " Choose another place with --out."
 _PAUSE_SECONDS = 0.05
-# A scheme, a chain of them as in "zip::s3:", or scp's "user@host:". One letter is a drive.
+# A scheme, a chain of them as in "zip::s3:", or scp's "user@host:". A single letter is a drive.
 _REMOTE = re.compile(r"[A-Za-z][\w+.:@-]+:[/\\]")
 
 
@@ -27,8 +27,8 @@ class FileInUse(PermissionError):
     """Windows, and folders shared from it, will not replace or delete a file that is open."""
 
 
-def patiently(action: Callable[[], Result], seconds: float) -> Result:
-    """Outwait whoever has the file open for a moment, such as a reader or a virus scanner."""
+def retry_while_in_use(action: Callable[[], Result], seconds: float) -> Result:
+    """Retries for `seconds` while a reader or a virus scanner has the file open."""
     for _ in range(round(seconds / _PAUSE_SECONDS)):
         try:
             return action()
@@ -37,23 +37,25 @@ def patiently(action: Callable[[], Result], seconds: float) -> Result:
     return action()
 
 
-def disk_fault(error: BaseException | None) -> OSError | None:
-    """The full disk, read-only disk or file in use that is behind an error, if one is."""
+def find_disk_error(error: BaseException | None) -> OSError | None:
+    """The OSError of a full disk, read-only disk or file in use in an error's chain, if any."""
     if not isinstance(error, Exception):
         return None
     if isinstance(error, OSError):
-        if isinstance(error, FileInUse) or error.errno in (*NO_ROOM, errno.EROFS):
+        if isinstance(error, FileInUse) or error.errno in (*DISK_FULL, errno.EROFS):
             return error
         if str(error.strerror).startswith("No usable temporary directory"):
             return OSError(errno.ENOSPC, "all are full or read-only", "a temporary folder")
-    # Libraries raise errors of their own over it.
-    return disk_fault(error.__cause__ or error.__context__)
+    # Libraries wrap the OSError in their own exceptions.
+    return find_disk_error(error.__cause__ or error.__context__)
 
 
-def in_words(fault: OSError, path: object = None, advice: str = "") -> InputError | RunFailed:
-    """A full disk is a failure. Anything else is a place that the user should not have chosen."""
+def explain_disk_error(
+    fault: OSError, path: object = None, advice: str = ""
+) -> InputError | RunFailed:
+    """The error to show: RunFailed for a full disk, and otherwise InputError about the path."""
     path = path or fault.filename or "a file"
-    if fault.errno in NO_ROOM:
+    if fault.errno in DISK_FULL:
         return RunFailed(f"There is no room left for {path} ({fault.strerror}).{advice}")
     if isinstance(fault, FileInUse):
         return InputError(f"{fault.filename} cannot be replaced: {fault.strerror}.{advice}")
@@ -65,30 +67,30 @@ def in_words(fault: OSError, path: object = None, advice: str = "") -> InputErro
 
 @contextmanager
 def writing(path: Path, advice: str = "") -> Iterator[None]:
-    """Put a failure to write the file or folder `path` into plain words."""
+    """Explains a failure to write the file or folder `path`, and adds the `advice`."""
     try:
         yield
     except (InputError, RunFailed):
         raise
     except Exception as error:
-        fault = disk_fault(error)
+        fault = find_disk_error(error)
         if fault is None and isinstance(error, OSError) and isinstance(error.filename, str | Path):
-            named, own = Path(error.filename).absolute(), path.absolute()
-            fault = error if named.is_relative_to(own) or own.is_relative_to(named) else None
+            named, target = Path(error.filename).absolute(), path.absolute()
+            fault = error if named.is_relative_to(target) or target.is_relative_to(named) else None
         if fault is None:
             raise
-        raise in_words(fault, path, advice) from error
+        raise explain_disk_error(fault, path, advice) from error
 
 
 def quoted(path: Path) -> str:
-    """For a command that the user is to type."""
+    """The path, quoted for a command that the user is to type."""
     return subprocess.list2cmdline([path]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def local_path(out: str | os.PathLike[str], name: str) -> Path:
     """Refuses a URL, which would become a local folder such as "s3:" and be lost with the machine.
 
-    `name` is the argument's, for the message.
+    `name` names the argument in the message.
     """
     # Not os.fspath, since for that a cloud library's path downloads what it names.
     if _REMOTE.match(f"{out}/"):

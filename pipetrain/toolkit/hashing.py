@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_VALUES_AT_ONCE = 2**18
+_VALUES_PER_BLOCK = 2**18
 
 
 def hash_rows(values: Any) -> NDArray[np.uint64]:
@@ -20,22 +20,22 @@ def hash_rows(values: Any) -> NDArray[np.uint64]:
     import numpy as np
 
     if isinstance(values, list | tuple) and values and isinstance(values[0], str):
-        return _of_texts(values)  # NumPy would pad each to the length of the longest.
+        return _hash_texts(values)  # NumPy would pad each to the length of the longest.
     array = np.asarray(values)
     if array.dtype.kind in "OUST":
-        return _of_texts(array.tolist())
+        return _hash_texts(array.tolist())
     hashes = np.empty(len(array), np.uint64)
-    step = max(_VALUES_AT_ONCE * len(array) // max(array.size, 1), 1)
+    step = max(_VALUES_PER_BLOCK * len(array) // max(array.size, 1), 1)
     for start in range(0, len(array), step):
         words = _as_words(array[start : start + step])
         # A sum of words times odd constants is a universal hash, and one quick product in NumPy.
-        factors = mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-        hashes[start : start + step] = mixed(words.astype(np.uint64) @ factors)
+        factors = mix64(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+        hashes[start : start + step] = mix64(words.astype(np.uint64) @ factors)
     return hashes
 
 
-def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's last stage, after which every bit depends on every bit that went in."""
+def mix64(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finalizer, after which every output bit depends on every input bit."""
     import numpy as np
 
     numbers = numbers + np.uint64(0x9E3779B97F4A7C15)
@@ -60,7 +60,7 @@ def _as_words(rows: NDArray[Any]) -> NDArray[np.uint32]:
     return raw.view("<u4")
 
 
-def _of_texts(texts: Any) -> NDArray[np.uint64]:
+def _hash_texts(texts: Any) -> NDArray[np.uint64]:
     import numpy as np
 
     def digest(text: object) -> bytes:

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 _GAP = 2
-_LINE = 13
-_LEAST_SIDE, _LEAST_CAPTIONED_SIDE, _LONGEST_SIDE = 56, 112, 256
+_LINE_HEIGHT = 13
+_MIN_SIDE, _MIN_CAPTIONED_SIDE, _MAX_SIDE = 56, 112, 256
 _ANNOTATED_SIDE = 320
-_NOT_FINITE = (255, 0, 255)
-_LONGEST_CAPTION = 60
+_NOT_FINITE_COLOR = (255, 0, 255)
+_MAX_CAPTION = 60
 
 
 @runtime_checkable
@@ -40,13 +40,14 @@ def adopt_normalization(
 ) -> None:
     """Has the images normalised as a pretrained model expects, on the scale 0..1.
 
-    The data's preprocess does it if it can. If not, the model does it to inputs that are uint8.
+    The data's preprocessor normalises them if it can. If not, the model normalises uint8 inputs.
     """
     if data.input_shape is None or len(data.input_shape) != 3:
         raise InputError(f"this model takes images, but the inputs' shape is {data.input_shape}")
     channels = data.input_shape[0]
     mean, std = (
-        list(each) if len(each) == channels else [fmean(each)] * channels for each in (mean, std)
+        list(values) if len(values) == channels else [fmean(values)] * channels
+        for values in (mean, std)
     )
     if isinstance(data.preprocess, _Normalizer):
         data.preprocess.adopt(mean, std)
@@ -61,8 +62,8 @@ def _normalize_bytes(
 
     if inputs[0].dtype != torch.uint8:
         return None
-    moments = torch.tensor([mean, std], device=inputs[0].device)[:, :, None, None]
-    return (inputs[0] / 255 - moments[0]) / moments[1]
+    mean_std = torch.tensor([mean, std], device=inputs[0].device)[:, :, None, None]
+    return (inputs[0] / 255 - mean_std[0]) / mean_std[1]
 
 
 def first_images(value: Any) -> Tensor | None:
@@ -72,8 +73,8 @@ def first_images(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value if value.ndim == 4 and value.shape[1] in (1, 3) else None
     if isinstance(value, Mapping | tuple | list):
-        found = map(first_images, value.values() if isinstance(value, Mapping) else value)
-        return next((each for each in found if each is not None), None)
+        candidates = map(first_images, value.values() if isinstance(value, Mapping) else value)
+        return next((images for images in candidates if images is not None), None)
     return None
 
 
@@ -93,35 +94,37 @@ def image_grid(
     from PIL import Image, ImageDraw
 
     pixels = as_pixels(images, data, like)
-    annotated = None if annotate is None else annotate(_to_draw_on(pixels))
+    annotated = None if annotate is None else annotate(_resized_for_annotation(pixels))
     pixels = pixels if annotated is None else annotated.permute(0, 2, 3, 1).contiguous()
     count, height, width, _ = pixels.shape
     longest = max(height, width)
-    least = _LEAST_CAPTIONED_SIDE if captions else _LEAST_SIDE
-    zoom = min(math.ceil(least / longest), _LONGEST_SIDE / longest) if annotated is None else 1
+    min_side = _MIN_CAPTIONED_SIDE if captions else _MIN_SIDE
+    zoom = min(math.ceil(min_side / longest), _MAX_SIDE / longest) if annotated is None else 1
     size = (max(1, round(width * zoom)), max(1, round(height * zoom)))
     resampling = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.BOX
-    cell_width = max(size[0], least if captions else 0) + _GAP
-    cell_height = size[1] + _GAP + max((len(lines) * _LINE + 4 for lines in captions), default=0)
+    cell_width = max(size[0], min_side if captions else 0) + _GAP
+    cell_height = (
+        size[1] + _GAP + max((len(lines) * _LINE_HEIGHT + 4 for lines in captions), default=0)
+    )
     columns = math.ceil(math.sqrt(count if annotated is None else count * height / width))
     columns = min(columns, count)
     rows = math.ceil(count / columns)
     page = Image.new("RGB", (columns * cell_width + _GAP, rows * cell_height + _GAP), "white")
-    pen, font = ImageDraw.Draw(page), label_font()
+    draw, font = ImageDraw.Draw(page), label_font()
     for position, image in enumerate(pixels):
         row, column = divmod(position, columns)
         left, top = column * cell_width + _GAP, row * cell_height + _GAP
         page.paste(Image.fromarray(image.numpy()).resize(size, resampling), (left, top))
         for number, line in enumerate(captions[position] if captions else ()):
-            text = " ".join(line[-_LONGEST_CAPTION:].split())
+            text = " ".join(line[-_MAX_CAPTION:].split())
             while font.getlength(text) > cell_width - _GAP:
                 text = f"…{text[2:]}"  # The end of a file's path says the most.
-            pen.text((left, top + size[1] + number * _LINE), text, fill="black", font=font)
+            draw.text((left, top + size[1] + number * _LINE_HEIGHT), text, fill="black", font=font)
     return page
 
 
-def _to_draw_on(pixels: Tensor) -> Tensor:
-    """At a size where lines and words can be made out, with the channels first."""
+def _resized_for_annotation(pixels: Tensor) -> Tensor:
+    """The images with channels first, at a size where lines and words are legible."""
     from torch.nn import functional
 
     zoom = _ANNOTATED_SIDE / max(pixels.shape[1:3])
@@ -130,12 +133,12 @@ def _to_draw_on(pixels: Tensor) -> Tensor:
 
 
 def label_font() -> FreeTypeFont:
-    """The font of captions. Pillow's own has no accented letters, and names of classes do."""
+    """The font of captions. Pillow's default lacks the accented letters that class names have."""
     import matplotlib
     from PIL import ImageFont
 
     file = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
-    return ImageFont.truetype(file, _LINE - 3)
+    return ImageFont.truetype(file, _LINE_HEIGHT - 3)
 
 
 def class_color(number: int) -> tuple[int, int, int]:
@@ -143,7 +146,7 @@ def class_color(number: int) -> tuple[int, int, int]:
     from matplotlib import colormaps
 
     page, place = divmod(number % 60, 20)
-    # Each of these maps has shades of one colour side by side, so the strong ones are taken first.
+    # Each of these maps has shades of one colour side by side, so the strongest are taken first.
     shades = 4 if page else 2
     shade, hue = divmod(place, 20 // shades)
     color = colormaps[("tab20", "tab20b", "tab20c")[page]](hue * shades + shade, bytes=True)
@@ -163,7 +166,7 @@ def as_pixels(images: Tensor, data: DataInfo, like: Tensor | None) -> Tensor:
         scaled = _stretched(images, like.detach().float().cpu())
     levels = (scaled.nan_to_num().clamp(0, 1) * 255).round().byte()
     pixels = levels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous()
-    pixels[~images.isfinite().all(1)] = pixels.new_tensor(_NOT_FINITE)
+    pixels[~images.isfinite().all(1)] = pixels.new_tensor(_NOT_FINITE_COLOR)
     return pixels
 
 

@@ -1,4 +1,4 @@
-"""A folder's list of the files in it that pipetrain wrote, which tells them from the user's.
+"""The manifest of a folder: the files that pipetrain wrote there, as opposed to the user's.
 
 Each line is a JSON pair of a name and a checksum. Lines are only added, and before their file is in
 place, so neither a kill nor a second process can leave a file unlisted.
@@ -12,13 +12,14 @@ from pathlib import Path
 MANIFEST = ".pipetrain-outputs"
 WHOLE_FOLDER = (".", "")
 """The entry of a folder that pipetrain made for its output."""
+_BYTES_PER_BLOCK = 1 << 20
 
 
 def read_manifest(folder: Path) -> set[tuple[str, str]]:
     entries = set()
     with suppress(OSError):
         for line in (folder / MANIFEST).read_bytes().splitlines():
-            with suppress(ValueError, TypeError):  # A kill may have cut it short.
+            with suppress(ValueError, TypeError):  # A kill may have cut the line short.
                 name, digest = json.loads(line)
                 entries.add((name, digest))
     return entries
@@ -29,3 +30,13 @@ def add_to_manifest(folder: Path, entries: Iterable[tuple[str, str]]) -> None:
         with (folder / MANIFEST).open("ab") as file:
             # The line break comes first, so that a line that was cut short spoils no other.
             file.write("".join(f"\n{json.dumps(entry)}" for entry in sorted(new)).encode())
+
+
+def checksum(file: Path) -> str:
+    import xxhash
+
+    digest = xxhash.xxh3_128()
+    with file.open("rb", buffering=0) as stream:
+        while block := stream.read(_BYTES_PER_BLOCK):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Sizing and calling a model, picking its parameters by name, and counting its loss's targets."""
+"""Sizing and calling a model, and picking its parameters by name."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
 _BY_TYPE = "type:"
-_MOST_WEIGHTS = 5_000_000_000
+_MAX_WEIGHTS = 5_000_000_000
 
 
 def check_widths(widths: Sequence[int], *, times: int = 1, option: str) -> None:
@@ -24,9 +24,9 @@ def check_widths(widths: Sequence[int], *, times: int = 1, option: str) -> None:
     Each layer has `times` weights for each pair of an input and an output, as 9 for a 3x3 kernel.
     """
     count = times * sum(inputs * outputs for inputs, outputs in pairwise(widths))
-    if count > _MOST_WEIGHTS and Rule.SIZE_LIMITS.applies():
+    if count > _MAX_WEIGHTS and Rule.SIZE_LIMITS.applies():
         raise InputError(
-            f"these sizes come to {count:,} weights, and the limit is {_MOST_WEIGHTS:,}; make the "
+            f"these sizes come to {count:,} weights, and the limit is {_MAX_WEIGHTS:,}; make the "
             "layers narrower or fewer",
             option=option,
         )
@@ -38,19 +38,23 @@ def caller(model: nn.Module) -> Callable[[Any], Any]:
 
     parameters = inspect.signature(model.forward).parameters
     required = [
-        each
-        for each in parameters.values()
-        if each.default is each.empty
-        and each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        parameter
+        for parameter in parameters.values()
+        if parameter.default is parameter.empty
+        and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
     takes_one = len(required) == 1
-    takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_any_keyword = any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    )
 
     def names_parameters(keys: Mapping[str, Any]) -> bool:
         return required[0].name in keys and (takes_any_keyword or keys.keys() <= parameters.keys())
 
-    positional = [each for each in parameters.values() if each.kind < each.KEYWORD_ONLY]
-    has_rest = any(each.kind is each.VAR_POSITIONAL for each in positional)
+    positional = [
+        parameter for parameter in parameters.values() if parameter.kind < parameter.KEYWORD_ONLY
+    ]
+    takes_var_args = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in positional)
     unpacks = None if takes_one else True
 
     def whole_or_unpacked(inputs: Sequence[Any]) -> Any:
@@ -60,7 +64,7 @@ def caller(model: nn.Module) -> Callable[[Any], Any]:
         try:
             output, unpacks = model(inputs), False
         except (TypeError, AttributeError):
-            if len(inputs) > len(positional) and not has_rest:
+            if len(inputs) > len(positional) and not takes_var_args:
                 raise
             torch.set_rng_state(rng_state)
             output, unpacks = model(*inputs), True
@@ -79,18 +83,20 @@ def caller(model: nn.Module) -> Callable[[Any], Any]:
 def matches_pattern(pattern: str, name: str, models: Collection[str]) -> bool:
     """Whether the parameter or module `name`, which starts with its model's, matches `pattern`.
 
-    A module's name covers all beneath it. The pattern may leave out the model's name, but one that
-    starts with any of `models` never means a layer of another model. "type:LayerNorm" matches the
-    layers of a class and their own parameters, and needs `models` to map names to modules.
+    A module's name covers its submodules. A pattern may omit the model's name, but if it starts
+    with one of `models`, it matches that model alone. "type:LayerNorm" matches the layers of a
+    class and their direct parameters, and needs `models` to map names to modules.
     """
     # A model's own name may hold a dot, as "losses.main" does.
-    model = next((each for each in models if name.startswith(f"{each}.")), None)
+    model = next((prefix for prefix in models if name.startswith(f"{prefix}.")), None)
     inner = name.partition(".")[2] if model is None else name.removeprefix(f"{model}.")
     if pattern.startswith(_BY_TYPE) and isinstance(models, Mapping) and model is not None:
         wanted = pattern.removeprefix(_BY_TYPE).strip()
-        return any(fnmatchcase(each, wanted) for each in _type_names(models[model], inner))
+        return any(
+            fnmatchcase(type_name, wanted) for type_name in _type_names(models[model], inner)
+        )
     names = [name] if pattern.partition(".")[0] in models else [name, inner]
-    return any(fnmatchcase(each, pattern) or fnmatchcase(each, f"{pattern}.*") for each in names)
+    return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*") for path in names)
 
 
 def _type_names(model: nn.Module, path: str) -> list[str]:
@@ -103,15 +109,5 @@ def _type_names(model: nn.Module, path: str) -> list[str]:
         if not isinstance(child, nn.Module):
             break
         layer = child
-    kind = getattr(layer, "cls_to_become", None) or type(layer)  # What a lazy layer will be.
-    return [base.__name__ for base in kind.__mro__]
-
-
-def cross_entropy_denominator(
-    target: Tensor, weight: Tensor | None = None, ignore_index: int = -100
-) -> Tensor | int:
-    """What cross-entropy's mean divides by: the total weight of the targets that it counts."""
-    if target.is_floating_point():
-        return len(target)
-    counted = target != ignore_index
-    return (counted if weight is None else weight[target.long() * counted] * counted).sum()
+    layer_type = getattr(layer, "cls_to_become", None) or type(layer)  # What a lazy layer will be.
+    return [base.__name__ for base in layer_type.__mro__]

@@ -10,18 +10,24 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 from pipetrain.api.errors import InputError
-from pipetrain.toolkit.checksums import checksum
-from pipetrain.toolkit.data_paths import Source, is_same, is_within, linked_from, paths_in, real
+from pipetrain.toolkit.data_paths import (
+    Source,
+    is_same_path,
+    is_within,
+    linked_from,
+    paths_in,
+    real_path,
+)
 from pipetrain.toolkit.disk_errors import local_path, writing
 from pipetrain.toolkit.files import atomic_files, atomic_write, rename
-from pipetrain.toolkit.manifest import WHOLE_FOLDER, add_to_manifest, read_manifest
+from pipetrain.toolkit.manifest import WHOLE_FOLDER, add_to_manifest, checksum, read_manifest
 from pipetrain.toolkit.walk import is_run, is_sweep, walk_data
 
 _RUN_FILES = ("*.h5", "*.journal", "*.json", "*.toml", "log.jsonl", "checkpoints", "code")
 
 
 class OutputGuard:
-    """A place for a command's output. Making one raises InputError if `out` is no such place.
+    """A place for a command's output. The constructor raises InputError if `out` is unsafe.
 
     Each of `runs` is a run's folder, or its stored pipeline. `inputs` are other paths that the
     command reads. With `only_own`, a file is replaced only if it is as pipetrain wrote it.
@@ -31,28 +37,28 @@ class OutputGuard:
         self, out: Path, *runs: Source, inputs: Sequence[Path] = (), only_own: bool = False
     ) -> None:
         self.out = local_path(out, "--out")
-        self._homes = [Path.cwd(), *(run for run in runs if isinstance(run, Path))]
-        self._listed = cache(read_manifest)
+        self._project_folders = [Path.cwd(), *(run for run in runs if isinstance(run, Path))]
+        self._manifest = cache(read_manifest)
         data, weights = paths_in(runs, "data"), paths_in(runs, "models")
         # Data that has moved may be anywhere, so any file that is there already may be part of it.
-        self._moved = [path for path in data if not os.path.exists(path)]  # noqa: PTH110
+        self._moved_data = [path for path in data if not os.path.exists(path)]  # noqa: PTH110
         with writing(self.out):
             for path in inputs:
-                if is_same(self.out, path):
+                if is_same_path(self.out, path):
                     self._refuse("would overwrite the input")
             for path in weights:
-                if is_same(self.out, path):
+                if is_same_path(self.out, path):
                     self._refuse("would overwrite what the run's model is made from")
             for path in data:
                 self._check_data(path)
             depth = self._depth_in_run()
-            if depth == 1:  # No folder of data is a run's, but a table may lie in one.
-                may_be_users = any(path.suffix == self.out.suffix for path in self._moved)
+            if depth == 1:  # A run's folder is never a data folder, but it may hold a table.
+                may_be_users = any(path.suffix == self.out.suffix for path in self._moved_data)
             else:
-                is_among = any(is_within(self.out, path) for path in (*data, *weights, *inputs))
+                is_in_inputs = any(is_within(self.out, path) for path in (*data, *weights, *inputs))
                 # In a copy of the project, the run still names the original's data.
-                is_namesake = any(path.name in real(self.out).parts for path in data)
-                may_be_users = depth > 1 or is_among or is_namesake or bool(self._moved)
+                has_data_name = any(path.name in real_path(self.out).parts for path in data)
+                may_be_users = depth > 1 or is_in_inputs or has_data_name or bool(self._moved_data)
             self._only_own = only_own or may_be_users
             self.check_file(self.out)
 
@@ -60,7 +66,7 @@ class OutputGuard:
         """Refuse to replace a file that may be the user's."""
         if not (self._only_own and os.path.isfile(path) and path.stat().st_size):  # noqa: PTH113
             return
-        listed = self._listed(path.parent)
+        listed = self._manifest(path.parent)
         if (path.name, checksum(path)) not in listed:
             was_ours = any(name == path.name for name, _ in listed)
             cause = "you have edited" if was_ours else "is not on record as pipetrain's output"
@@ -75,7 +81,7 @@ class OutputGuard:
             with atomic_write(self.out) as file:
                 yield file
                 file.flush()
-                self._claim([(Path(file.name), self.out)])
+                self._add_to_manifests([(Path(file.name), self.out)])
 
     @contextmanager
     def files(self) -> Iterator[Path]:
@@ -83,7 +89,9 @@ class OutputGuard:
         self.out.parent.mkdir(parents=True, exist_ok=True)
         with atomic_files(self.out.parent) as scratch:
             yield scratch
-            self._claim([(file, self.out.with_name(file.name)) for file in scratch.iterdir()])
+            self._add_to_manifests(
+                [(file, self.out.with_name(file.name)) for file in scratch.iterdir()]
+            )
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
@@ -92,7 +100,7 @@ class OutputGuard:
         with writing(out):
             is_new = not out.exists()
             is_ours = WHOLE_FOLDER in read_manifest(out) or not _holds_files(out)
-            if not is_ours and self._moved:
+            if not is_ours and self._moved_data:
                 self._refuse("holds other files, which may be the run's data since that has moved")
             scratch = out / f".{uuid.uuid4().hex[:12]}.tmp"
             scratch.mkdir(parents=True)
@@ -101,7 +109,7 @@ class OutputGuard:
                     yield inner
                 files = sorted(filter(Path.is_file, scratch.rglob("*")))
                 moves = [(file, out / file.relative_to(scratch)) for file in files]
-                self._claim(moves)
+                self._add_to_manifests(moves)
                 if is_ours and moves:
                     add_to_manifest(out, [WHOLE_FOLDER])
                 for file, path in moves:
@@ -112,41 +120,46 @@ class OutputGuard:
                     with suppress(OSError):
                         out.rmdir()  # If nothing was written.
 
-    def _claim(self, moves: Sequence[tuple[Path, Path]]) -> None:
-        """List new files under the names that they are to get, if all those may be replaced."""
+    def _add_to_manifests(self, moves: Sequence[tuple[Path, Path]]) -> None:
+        """Lists new files under their final names, after checking that each may be replaced."""
         if not self._only_own:
             return
-        self._listed.cache_clear()
+        self._manifest.cache_clear()
         entries: dict[Path, list[tuple[str, str]]] = {}
         for file, path in moves:
             self.check_file(path)
             entries.setdefault(path.parent, []).append((path.name, checksum(file)))
         for folder in entries:
-            if not real(folder).is_relative_to(real(self.out)) and folder != self.out.parent:
+            if (
+                not real_path(folder).is_relative_to(real_path(self.out))
+                and folder != self.out.parent
+            ):
                 self._refuse(f"holds a link, so {folder} lies outside it")
         for folder, listed in entries.items():
             folder.mkdir(parents=True, exist_ok=True)
             add_to_manifest(folder, listed)
 
     def _check_data(self, data: Path) -> None:
-        if is_same(self.out, data):
+        if is_same_path(self.out, data):
             self._refuse("is the run's data")
         is_inside = is_within(self.out, data)
         links = [target for target in linked_from(data) if is_within(self.out, target)]
         if not (os.path.isdir(data) and (is_inside or links)):  # noqa: PTH112
             return
         # After `init --data .` the data shares its folder with the pipeline and the runs.
-        if any(is_within(it, data) for it in self._homes) or any(data.glob("*.toml")):
+        if any(is_within(folder, data) for folder in self._project_folders) or any(
+            data.glob("*.toml")
+        ):
             out = self.out.absolute()
-            nearest = next(it for it in (out, *out.parents) if it.is_dir())
-            is_free = is_same(nearest, data) or is_same(nearest, data / "runs")
+            nearest = next(folder for folder in (out, *out.parents) if folder.is_dir())
+            is_free = is_same_path(nearest, data) or is_same_path(nearest, data / "runs")
             if not any(map(Path.is_file, links)) and (is_free or not _holds_data(nearest)):
                 return
         self._refuse(f"lies in the run's data, {data}")
 
     def _depth_in_run(self) -> int:
-        """1 directly in a run's folder, and 0 outside any. It refuses the run's own files."""
-        out = real(self.out)
+        """How deep `out` lies in a run's folder, or 0 outside any. Refuses the run's own files."""
+        out = real_path(self.out)
         for folder in (folder for folder in out.parents if is_run(folder) or is_sweep(folder)):
             parts = out.relative_to(folder).parts
             if any(map(Path(parts[0].casefold()).match, _RUN_FILES)):
@@ -159,11 +172,11 @@ class OutputGuard:
 
 
 def _holds_files(folder: Path) -> bool:
-    return folder.is_dir() and any(not it.name.startswith(".") for it in folder.iterdir())
+    return folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir())
 
 
 def _holds_data(folder: Path) -> bool:
-    for each in (real(folder), *real(folder).parents):
-        if is_run(each) or is_sweep(each) or WHOLE_FOLDER in read_manifest(each):
+    for ancestor in (real_path(folder), *real_path(folder).parents):
+        if is_run(ancestor) or is_sweep(ancestor) or WHOLE_FOLDER in read_manifest(ancestor):
             return False
     return any(walk_data(folder))

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reads_runs_before
-from pipetrain.toolkit.checksums import checksum
-from pipetrain.toolkit.manifest import MANIFEST, WHOLE_FOLDER, read_manifest
+from pipetrain.toolkit.manifest import MANIFEST, WHOLE_FOLDER, checksum, read_manifest
 
-_RECORD = {"stats.h5", "stats.journal"}
-_OF_TRAINING = ("log.jsonl", "pipeline.toml", "stats.origin.json")
+_RECORD_FILES = {"stats.h5", "stats.journal"}
+_TRAINING_FILES = ("log.jsonl", "pipeline.toml", "stats.origin.json")
 _SCHEMA = "pipeline.schema.json"
 
 
@@ -23,19 +22,19 @@ def list_data(folder: Path) -> list[Path]:
     That is a run, a sweep, an evaluation, a cache, and whatever a command wrote to its `--out`.
     """
     try:
-        found = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise InputError(f"{folder} cannot be listed: {error.strerror}") from error
-    own = _own_files(folder, {entry.name for entry in found})
+    outputs = _output_files(folder, {entry.name for entry in entries})
     return [
         folder / entry.name
-        for entry in found
-        if entry.name not in own and not (_is_folder(entry) and _is_output(folder / entry.name))
+        for entry in entries
+        if entry.name not in outputs and not (_is_folder(entry) and _is_output(folder / entry.name))
     ]
 
 
 def walk_data(folder: Path) -> Iterator[Path]:
-    """The files that `list_data` leads to, in order. Hidden ones and linked folders are skipped."""
+    """The files that `list_data` leads to, in order. Skips hidden files and linked folders."""
     for path in list_data(folder):
         if path.name.startswith("."):
             continue
@@ -64,41 +63,41 @@ def is_sweep(folder: Path) -> bool:
     return False
 
 
-def _own_files(folder: Path, names: set[str]) -> set[str]:
-    own = {MANIFEST}
+def _output_files(folder: Path, names: set[str]) -> set[str]:
+    outputs = {MANIFEST}
     # An evaluation is just its record, which may have been put among the user's files.
-    if names & _RECORD and reads_runs_before() is None and is_run(folder):
-        own |= _RECORD
+    if names & _RECORD_FILES and reads_runs_before() is None and is_run(folder):
+        outputs |= _RECORD_FILES
     if _SCHEMA in names and reads_runs_before() is None:
-        own |= {_SCHEMA, "pipeline.toml"}
+        outputs |= {_SCHEMA, "pipeline.toml"}
     if MANIFEST in names and WHOLE_FOLDER not in (listed := read_manifest(folder)):
         for name in {name for name, _ in listed if name in names}:
             with suppress(OSError):
                 if (name, checksum(folder / name)) in listed:
-                    own.add(name)
-    return own
+                    outputs.add(name)
+    return outputs
 
 
 def _is_output(folder: Path) -> bool:
     if WHOLE_FOLDER in read_manifest(folder):
         return True
     before = reads_runs_before()
-    if is_run(folder) and any(_has(folder, name) for name in _OF_TRAINING):
+    if is_run(folder) and any(_has(folder, name) for name in _TRAINING_FILES):
         return before is None or (_started(folder) or before) >= before
     return (before is None and is_sweep(folder)) or _holds_only_output(folder)
 
 
 def _holds_only_output(folder: Path) -> bool:
-    """As runs/ does. It stops at the first file, so it costs little in a folder of data."""
+    """Whether the folder is like runs/. It stops at the first data file, so it is quick."""
     is_empty = True
-    with suppress(OSError), os.scandir(folder) as found:
-        for entry in found:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
             if entry.name.startswith("."):
                 continue
             if entry.is_dir(follow_symlinks=False):
                 is_output = _is_output(folder / entry.name)
             else:
-                is_output = entry.name in _RECORD and is_run(folder)
+                is_output = entry.name in _RECORD_FILES and is_run(folder)
             if not is_output:
                 return False
             is_empty = False
@@ -107,8 +106,8 @@ def _holds_only_output(folder: Path) -> bool:
 
 def _started(folder: Path) -> datetime | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        about = json.loads((folder / "stats.origin.json").read_bytes())
-        return datetime.fromisoformat(about["started"])
+        origin = json.loads((folder / "stats.origin.json").read_bytes())
+        return datetime.fromisoformat(origin["started"])
     import h5py
 
     with (

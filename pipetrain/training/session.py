@@ -23,7 +23,7 @@ from pipetrain.records.log import Log
 from pipetrain.records.origin import write_origin
 from pipetrain.records.record import Record
 from pipetrain.records.splits import write_splits
-from pipetrain.toolkit.disk_errors import disk_fault
+from pipetrain.toolkit.disk_errors import find_disk_error
 from pipetrain.torch_utils.modes import set_flags
 from pipetrain.training.building.build_run import build_run
 from pipetrain.training.building.optimizers import training_builder
@@ -268,7 +268,7 @@ def _explaining(folder: Path, strategy: Strategy, state: RunState | None = None)
     except (InputError, RunFailed):
         raise
     except Exception as error:
-        if disk_fault(error):  # Only the caller knows whether there is a run to resume.
+        if find_disk_error(error):  # Only the caller knows whether there is a run to resume.
             raise
         if lost := strategy.explain(error):
             raise RunFailed(f"{lost}. The run can be resumed.") from error

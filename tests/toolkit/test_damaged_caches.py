@@ -13,7 +13,7 @@ from pipeline_kit import in_empty_folder, write  # noqa: F401
 
 from pipetrain.builtin.core.data import arrays
 from pipetrain.builtin.vision import data as vision
-from pipetrain.toolkit import checksums, is_intact, store_checksum
+from pipetrain.toolkit import caches, is_intact, store_checksum
 
 CACHE = Path("cache")
 
@@ -36,7 +36,10 @@ def packed_arrays():
 
 
 def seen(dataset):
-    keys = {name: torch.tensor(np.array(it).view("i8")) for name, it in dataset.sample_keys.items()}
+    keys = {
+        name: torch.tensor(np.array(hashes).view("i8"))
+        for name, hashes in dataset.sample_keys.items()
+    }
     return dataset.fingerprint, (everything(dataset), keys)
 
 
@@ -52,7 +55,9 @@ def flip(file, share):
 def test_a_damaged_cache_is_made_again(source, capsys):
     read = source()
     fingerprint, expected = seen(read())
-    files = [it for it in sorted(CACHE.rglob("[!.]*")) if it.is_file() and it.stat().st_size]
+    files = [
+        path for path in sorted(CACHE.rglob("[!.]*")) if path.is_file() and path.stat().st_size
+    ]
     assert len(files) >= 2
     for file in files:
         for share in (0, 0.13, 0.5, 1):
@@ -67,7 +72,7 @@ def test_a_damaged_cache_is_made_again(source, capsys):
 
 
 def test_a_large_file_is_read_again_only_after_a_write(monkeypatch):
-    monkeypatch.setattr(checksums, "_ALWAYS_READ_BYTES", 2)
+    monkeypatch.setattr(caches, "_ALWAYS_READ_BYTES", 2)
     store_checksum(file := Path(write("large", "content")))
     assert is_intact(file)
     assert is_intact(file, pytest.fail)

@@ -59,7 +59,7 @@ def test_each_source_and_variant_has_a_cache_of_its_own_that_is_locked_while_in_
             folders.append(folder)
             with pytest.raises(Timeout):
                 FileLock(folder / "lock").acquire(timeout=0)
-    assert [folders.index(each) for each in folders] == [0, 0, 2, 3]
+    assert [folders.index(folder) for folder in folders] == [0, 0, 2, 3]
 
 
 def test_a_cache_that_cannot_be_written_names_the_option(tmp_path):

@@ -55,5 +55,7 @@ def test_a_grid_shows_each_image_and_marks_what_is_not_finite():
 
 
 def test_captions_tell_accented_letters_apart():
-    grids = [image_grid(torch.zeros(1, 3, 8, 8), DataInfo(), captions=[[each]]) for each in "öéж"]
+    grids = [
+        image_grid(torch.zeros(1, 3, 8, 8), DataInfo(), captions=[[letter]]) for letter in "öéж"
+    ]
     assert len({grid.tobytes() for grid in grids}) == 3

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipetrain.data.splits.groups import Numbers, count_different
 from pipetrain.records.splits import Hashes
-from pipetrain.toolkit.hashing import mixed
+from pipetrain.toolkit.hashing import mix64
 
 _LEAST_SHARE_REPEATED = 0.2
 _MOST_CATEGORIES = 32
@@ -61,7 +61,7 @@ def _chance_of_a_repeat(columns: Sequence[Hashes], different: int) -> float:
 
 def _halves(columns: Sequence[Hashes]) -> Iterator[tuple[Hashes, Hashes]]:
     """The columns before each cut and those after it, where neither side tells the rows apart."""
-    sums = np.cumsum([mixed(each + np.uint64(at)) for at, each in enumerate(columns)], axis=0)
+    sums = np.cumsum([mix64(each + np.uint64(at)) for at, each in enumerate(columns)], axis=0)
     for before in sums[:-1]:
         after = sums[-1] - before
         if 2 * max(count_different(before), count_different(after)) <= len(before):
@@ -72,4 +72,4 @@ def _targets_differ(inputs: Hashes, different: int, targets: Hashes | None) -> b
     """Copies share their target, and different samples with one input often do not."""
     if targets is None:
         return False
-    return count_different(mixed(inputs) ^ targets) >= different * (1 + _LEAST_SHARE_REPEATED)
+    return count_different(mix64(inputs) ^ targets) >= different * (1 + _LEAST_SHARE_REPEATED)

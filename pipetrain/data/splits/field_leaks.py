@@ -16,7 +16,7 @@ from pipetrain.data.splits.split_choice import dates_of, ids_of, unique_ids_of
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN
-from pipetrain.toolkit.split_columns import numbered
+from pipetrain.toolkit.split_columns import integer_codes
 
 _EXAMPLES = 3
 
@@ -83,11 +83,11 @@ def _shared(assignment: Assignment, name: str | int) -> dict[str, Any]:
         parts.append(np.full(len(each), -1))
         if name == sample_hashes.group_by or has_field(each, name):
             with suppress(InputError):
-                numbers, different = numbered(whole_field(each, name))
+                numbers, different = integer_codes(whole_field(each, name))
                 parts[-1] = np.where(numbers < 0, -1, numbers + len(texts))[each.rows.numpy()]
                 texts += different
     # Each of the data's splits has numbered its values by itself.
-    same, values = numbered(texts)
+    same, values = integer_codes(texts)
     ids = np.append(same, -1)[np.concatenate(parts)]
     in_train = np.isin(ids, ids[split == TRAIN]) & (ids >= 0)
     found = {}

@@ -13,9 +13,9 @@ from pipetrain.data.samples import Collator, IndexedSplit
 from pipetrain.data.splits.groups import Numbers
 from pipetrain.pipeline.settings import Position
 from pipetrain.records.splits import Hashes
-from pipetrain.toolkit.hashing import hash_rows, mixed
-from pipetrain.toolkit.labels import is_person_name
-from pipetrain.toolkit.split_columns import as_series, numbered, time_ranks
+from pipetrain.toolkit.column_names import is_person_name
+from pipetrain.toolkit.hashing import hash_rows, mix64
+from pipetrain.toolkit.split_columns import as_series, integer_codes, time_ranks
 
 COPY_OF = "copy_of"
 """The field by which a dataset says which samples were made from one original."""
@@ -79,7 +79,7 @@ def field_hashes(samples: IndexedSplit, field: Position, required: bool = True) 
     rows = samples.rows.numpy()
     numbers, hashes = np.full(len(rows), -1), np.zeros(len(rows), np.uint64)
     if required or has_field(samples, field):
-        numbers, different = numbered(whole_field(samples, field))
+        numbers, different = integer_codes(whole_field(samples, field))
         numbers = numbers[rows]
         hashes = np.append(hash_rows(different), np.uint64(0))[numbers]
     missing = np.flatnonzero(numbers < 0)
@@ -87,7 +87,7 @@ def field_hashes(samples: IndexedSplit, field: Position, required: bool = True) 
         raise InputError(f'no sample has a "{field}"', option="split.group")
     # The same place in another file is another sample.
     salt = hash_rows([f"{len(rows)} {hashes.sum()} {samples.name(int(rows[0]))}"])
-    hashes[missing] = mixed(missing.astype(np.uint64) ^ salt)
+    hashes[missing] = mix64(missing.astype(np.uint64) ^ salt)
     return hashes
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pipetrain.data.splits.groups import Numbers, among, count_different
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes, Mask, Samples
-from pipetrain.toolkit.hashing import mixed
+from pipetrain.toolkit.hashing import mix64
 
 _EXAMPLES = 3
 _MOST_COPIES_ON_AVERAGE = 4
@@ -153,7 +153,7 @@ def _names(samples: Samples) -> Hashes:
 def _joined(*columns: Hashes) -> Hashes:
     total = columns[0]
     for column in columns[1:]:
-        total = mixed(total) ^ column
+        total = mix64(total) ^ column
     return total
 
 

@@ -28,7 +28,7 @@ from pipetrain.data.splits.torchvision_keys import torchvision_keys
 from pipetrain.pipeline.settings import Position
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN, Codes, Hashes, Samples, encode_names
-from pipetrain.toolkit.hashing import hash_rows, mixed
+from pipetrain.toolkit.hashing import hash_rows, mix64
 from pipetrain.torch_utils import nested
 
 Split = IndexedSplit | StreamSplit
@@ -226,7 +226,7 @@ class SampleHashes:
             if id(each.dataset) not in of_dataset:
                 total = of_dataset[id(each.dataset)] = np.zeros(len(each.dataset), np.uint64)
                 for name in parts:  # A sum, so the parts' order is no matter.
-                    total += mixed(_of_items(keys[name], each.dataset) ^ hash_rows([name]))
+                    total += mix64(_of_items(keys[name], each.dataset) ^ hash_rows([name]))
         splits = self.indexed.values()
         return np.concatenate([of_dataset[id(it.dataset)][it.rows.numpy()] for it in splits])
 

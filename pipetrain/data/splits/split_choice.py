@@ -24,7 +24,7 @@ from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN, StoredSplits
 from pipetrain.toolkit.split_columns import (
-    Candidate,
+    SplitCandidate,
     also_in_train,
     as_series,
     find_dates,
@@ -62,14 +62,14 @@ def choose_fields(
     # Where nothing is carved, a date may only be the reason why the data's own splits share ids.
     dates = [] if settings.time is False or not (parts or ids) else dates_of(train, parts)
     if dates and not parts:
-        ids, dates = [replace(each, doubt=_SHARED) for each in ids], []
+        ids, dates = [replace(each, caveat=_SHARED) for each in ids], []
     earlier = own or parent
     # In next month's file an id may not repeat, though it repeats those that were trained on.
     group = _group_of(earlier.stored, train) if earlier and settings.group is None else None
     if group is not None and (own or not (ids or dates)):
         return replace(default, group=group)
     found = [*ids, *dates] if settings.shuffle or not parts else _in_the_datas_order(ids, dates)
-    if len(found) == 1 and found[0].doubt is None:
+    if len(found) == 1 and found[0].caveat is None:
         name = found[0].name
         return replace(default, time=name) if dates else replace(default, group=name)
     if found and own is None:
@@ -77,14 +77,14 @@ def choose_fields(
     return stated
 
 
-def _ids(sample_hashes: SampleHashes, parts: int) -> list[Candidate]:
+def _ids(sample_hashes: SampleHashes, parts: int) -> list[SplitCandidate]:
     """Those that would otherwise be in two splits."""
     repeating = ids_of(sample_hashes, parts)
     if repeating or len(sample_hashes.indexed) < 2:
         return [each for each in repeating if parts or _is_shared(sample_hashes, each.name)]
     # Each file may number its rows by itself, so these are not used unasked.
     unique = unique_ids_of(sample_hashes)
-    return [replace(it, doubt=_SHARED) for it in unique if _is_shared(sample_hashes, it.name)]
+    return [replace(it, caveat=_SHARED) for it in unique if _is_shared(sample_hashes, it.name)]
 
 
 def _is_shared(sample_hashes: SampleHashes, field: str) -> bool:
@@ -100,11 +100,11 @@ def _is_shared(sample_hashes: SampleHashes, field: str) -> bool:
     return False
 
 
-def unique_ids_of(sample_hashes: SampleHashes) -> list[Candidate]:
+def unique_ids_of(sample_hashes: SampleHashes) -> list[SplitCandidate]:
     return unique_ids(_Fields.of(sample_hashes, "train"))
 
 
-def ids_of(sample_hashes: SampleHashes, parts: int = 2) -> list[Candidate]:
+def ids_of(sample_hashes: SampleHashes, parts: int = 2) -> list[SplitCandidate]:
     """The ids that repeat in the data's train split."""
     train = sample_hashes.indexed["train"]
 
@@ -119,7 +119,7 @@ def ids_of(sample_hashes: SampleHashes, parts: int = 2) -> list[Candidate]:
     return find_ids(_Fields.of(sample_hashes, "train"), labels, parts, copies)
 
 
-def dates_of(samples: IndexedSplit, parts: int = 2) -> list[Candidate]:
+def dates_of(samples: IndexedSplit, parts: int = 2) -> list[SplitCandidate]:
     return find_dates(_Fields(samples), parts)
 
 
@@ -157,22 +157,24 @@ def _group_of(stored: StoredSplits | None, train: IndexedSplit) -> str | int | N
     return group if group is not None and has_field(train, group) else None
 
 
-def _in_the_datas_order(ids: Sequence[Candidate], dates: Sequence[Candidate]) -> list[Candidate]:
+def _in_the_datas_order(
+    ids: Sequence[SplitCandidate], dates: Sequence[SplitCandidate]
+) -> list[SplitCandidate]:
     """With `shuffle = false`, a date that the rows are sorted by is the one that is meant."""
     for each in dates:
-        if each.numbers is not None and not each.has_gaps and (np.diff(each.numbers) >= 0).all():
-            return [replace(each, doubt=None)]
+        if each.codes is not None and not each.has_gaps and (np.diff(each.codes) >= 0).all():
+            return [replace(each, caveat=None)]
     doubt = "is an id whose rows lie apart, so to keep them together would undo shuffle = false"
-    return [*(replace(it, doubt=doubt) if _lies_apart(it) else it for it in ids), *dates]
+    return [*(replace(it, caveat=doubt) if _lies_apart(it) else it for it in ids), *dates]
 
 
-def _lies_apart(candidate: Candidate) -> bool:
+def _lies_apart(candidate: SplitCandidate) -> bool:
     # Ids are numbered in the order in which they first occur.
-    numbers = candidate.numbers
+    numbers = candidate.codes
     return numbers is not None and bool((np.diff(numbers[numbers >= 0]) < 0).any())
 
 
-def _question(found: Sequence[Candidate]) -> Iterator[str]:
+def _question(found: Sequence[SplitCandidate]) -> Iterator[str]:
     yield (
         f"it is not clear how to split the samples: {'; '.join(map(str, found))}. Say so with "
         "split.time or split.group. Under [split], add one of these:"
@@ -181,7 +183,7 @@ def _question(found: Sequence[Candidate]) -> Iterator[str]:
         aim = f'samples with a new "{each.name}"'
         if each.key == "time":
             aim = "the latest samples" + ", and leave out those with none" * each.has_gaps
-            aim += ", once they can be read" * (each.numbers is None)
+            aim += ", once they can be read" * (each.codes is None)
         yield f'  {each.key} = "{each.name}"  # hold out {aim}'
     yield "or, if the samples have nothing to do with each other:"
     yield from (f"  {key} = false" for key in sorted({each.key for each in found}))

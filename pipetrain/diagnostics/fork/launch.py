@@ -34,7 +34,7 @@ from pipetrain.records.record import STATS_FILE, Record
 from pipetrain.records.run import Run
 from pipetrain.records.stretches import Stretch, stretch_of, stretches
 from pipetrain.records.writer import Writer
-from pipetrain.toolkit.disk_errors import ELSEWHERE, local_path, writing
+from pipetrain.toolkit.disk_errors import CHOOSE_OTHER_OUT, local_path, writing
 from pipetrain.toolkit.files import rename
 from pipetrain.training.launch import pause_span, resume
 from pipetrain.training.saving.changes import refuse_fixed
@@ -141,7 +141,7 @@ def _staged(out: Path, source: Path) -> Iterator[Path]:
         raise InputError(f"{out} is in the parent's folder, which a fork leaves alone")
     run_folder.refuse_to_touch_data(out, source)
     staging = out / _STAGING
-    with run_folder.claimed(out), writing(out, ELSEWHERE):
+    with run_folder.claimed(out), writing(out, CHOOSE_OTHER_OUT):
         if (out / run_folder.PIPELINE_FILE).exists() and (staging / STATS_FILE).exists():
             _move_in(staging, out)  # A kill came in the middle of that.
         if has_record(out):
