@@ -11,7 +11,7 @@ from image_kit import everything, pets
 from photo_kit import write_masks
 from pipeline_kit import in_empty_folder, write  # noqa: F401
 
-from pipetrain.builtin.core.data import arrays
+from pipetrain.builtin.core.data.arrays import arrays
 from pipetrain.builtin.vision import data as vision
 from pipetrain.toolkit import caches, is_intact, store_checksum
 

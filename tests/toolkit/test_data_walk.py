@@ -69,7 +69,7 @@ def test_pictures_of_a_run_are_no_class_and_no_input(capsys):
 
 
 def test_a_runs_arrays_are_not_listed():
-    from pipetrain.builtin.core.data.array_files import list_arrays
+    from pipetrain.builtin.core.data.arrays.files import list_arrays
 
     shutil.copytree(STORED / "reading-2/text", "data/train")
     for name in ("x", "y", "train/x"):
