@@ -122,7 +122,7 @@ def _folder(samples, path):
 def _texts(samples, path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("pipetrain_huggingface")
-    words = np.array([[f"w{at}x{level}" for level in range(8)] for at in range(FEATURES)])
+    words = np.array([[f"w{index}x{level}" for level in range(8)] for index in range(FEATURES)])
     folder, path = path.parent / "bert", path.with_suffix(".csv")
     if not folder.exists():
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words.flatten().tolist()]
@@ -222,7 +222,9 @@ def score(name, truth, answers, positive=None):
     if truth.ndim > 1:
         names = [column.removeprefix("p_") for column in answers.filter(regex="^p_")]
         names = LABELS if set(names) == set(LABELS) else names
-        found = np.array([[it in row.split(";") for it in names] for row in answers["prediction"]])
+        found = np.array(
+            [[name in row.split(";") for name in names] for row in answers["prediction"]]
+        )
         if name == "accuracy":
             return 1 - metrics.hamming_loss(truth, found)
         return metrics.f1_score(truth, found, average="macro")

@@ -157,7 +157,7 @@ def _classes(kind, draw, wrap):
 
 def _own_binary_loss(wrap):
     def loss(output, target):
-        scores = UNWRAPS.get(wrap, lambda it: it)(output)
+        scores = UNWRAPS.get(wrap, lambda plain: plain)(output)
         return functional.binary_cross_entropy(scores.flatten(), target.float().flatten())
 
     return loss
@@ -165,7 +165,7 @@ def _own_binary_loss(wrap):
 
 def _own_class_loss(wrap, axis, void):
     def loss(output, target):
-        scores = UNWRAPS.get(wrap, lambda it: it)(output)
+        scores = UNWRAPS.get(wrap, lambda plain: plain)(output)
         scores = scores[None] if scores.ndim == target.ndim else scores
         logs = scores.log().movedim(axis, 1)
         return functional.nll_loss(logs, target.long(), ignore_index=void, reduction="sum")
@@ -201,9 +201,9 @@ def _class_scores(logits, labels, counted):
     logits, true, count = logits[counted], labels[counted].numpy(), logits.shape[-1]
     guess = logits.argmax(1).numpy()
     # Log-odds rank as probabilities do, and do not round to 1.
-    rest = [logits[:, torch.arange(count) != at].logsumexp(1) for at in range(count)]
+    rest = [logits[:, torch.arange(count) != label].logsumexp(1) for label in range(count)]
     odds = (logits - torch.stack(rest, 1)).numpy()
-    pairs = [(true == at, odds[:, at]) for at in range(count)]
+    pairs = [(true == label, odds[:, label]) for label in range(count)]
     expected = {"accuracy": sk.accuracy_score(true, guess)} | _from_counts(true, guess)
     if count == 2:  # Unless an average is asked for, scores are those of the second class.
         of_second = _from_counts(true, guess, labels=[1])
@@ -240,7 +240,7 @@ def _numbers(kind, draw, wrap):
     inputs = inputs.reshape(_SIZE, 1) if kind == "regression" else inputs
     target = target.to(draw.choice([torch.float32, torch.float64, torch.int64]))
     columns = 3 if kind == "columns" else 1
-    true, guess = (each.double().reshape(-1, columns) for each in (target, inputs))
+    true, guess = (values.double().reshape(-1, columns) for values in (target, inputs))
     expected = {
         "mae": sk.mean_absolute_error(true, guess),
         "mse": sk.mean_squared_error(true, guess),

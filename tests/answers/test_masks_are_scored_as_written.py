@@ -49,7 +49,7 @@ def save_photos(kind, count=16):
 @pytest.mark.parametrize(
     ("kind", "loss"),
     [
-        *((kind, it) for kind in KINDS for it in ("cross_entropy", "dice")),
+        *((kind, loss) for kind in KINDS for loss in ("cross_entropy", "dice")),
         ("black and white", "bce"),
     ],
 )
@@ -70,7 +70,9 @@ def test_the_iou_on_record_is_that_of_the_predicted_masks(kind, loss, capsys):
     listed = as_written(printed(capsys, "records", "run", "--table", "splits"))
     stems = [Path(name).stem for name in listed["name"][listed["split"] == "test"]]
     truth = np.concatenate([truths[stem].flatten() for stem in stems])
-    found = np.concatenate([np.array(Image.open(f"answers/{it}.png")).flatten() for it in stems])
+    found = np.concatenate(
+        [np.array(Image.open(f"answers/{stem}.png")).flatten() for stem in stems]
+    )
     average = "binary" if kind == "black and white" else "macro"
     right = jaccard_score(truth[truth != VOID], found[truth != VOID], average=average)
     assert run.summary["test"]["iou"].item() == pytest.approx(right, abs=1e-6)

@@ -20,7 +20,7 @@ CROSS_ENTROPY = {"use": "cross_entropy"}
 RELATED = {
     "copies": (Samples(EXACT, COINS[ORIGIN]), list(SOURCES)),
     "patient_id": (
-        Samples(NEAR, COINS[ORIGIN], {"patient_id": [f"P{it}" for it in ORIGIN]}),
+        Samples(NEAR, COINS[ORIGIN], {"patient_id": [f"P{origin}" for origin in ORIGIN]}),
         ["table", "labelled", "texts"],
     ),
     "subject": (
@@ -29,7 +29,9 @@ RELATED = {
     ),
     "roboflow": (
         Samples(
-            NEAR, COINS[ORIGIN], stems=[f"{it}_png.rf.{n:032x}" for n, it in enumerate(ORIGIN)]
+            NEAR,
+            COINS[ORIGIN],
+            stems=[f"{origin}_png.rf.{n:032x}" for n, origin in enumerate(ORIGIN)],
         ),
         ["folder", "labelled"],
     ),
@@ -47,7 +49,8 @@ def assert_at_chance(capsys, run, independent):
 
 
 @pytest.mark.parametrize(
-    ("relation", "source"), [(name, it) for name, (_, sources) in RELATED.items() for it in sources]
+    ("relation", "source"),
+    [(name, source) for name, (_, sources) in RELATED.items() for source in sources],
 )
 def test_related_samples_stay_in_one_split(relation, source, capsys):
     samples, source = RELATED[relation][0], SOURCES[source]

@@ -136,7 +136,7 @@ def test_classes_come_back_as_written(source, y, loss, capsys):
 
 def test_torchs_binary_loss_takes_blended_classes():
     data, loader = labelled(FLAGS)[0], {"augment": [{"use": "vision.mixup"}]}
-    ours, torchs = (train(data, it, loader=loader) for it in ("bce", nn.BCEWithLogitsLoss()))
+    ours, torchs = (train(data, loss, loader=loader) for loss in ("bce", nn.BCEWithLogitsLoss()))
     assert list(torchs.train["loss"]) == pytest.approx(list(ours.train["loss"]))
 
 
@@ -152,7 +152,7 @@ def test_only_a_loss_of_distances_gets_a_standardised_target(source, is_declared
     y = X[:, 0] * 5 + 100
     train(source(y)[0], loss_kind("error")(loss) if is_declared else loss)
     wanted = (y[60:] - y[:60].mean()) / y[:60].std() if is_declared else y[60:]
-    given = torch.cat([each for each in seen if len(each) > 1][-2:])
+    given = torch.cat([batch for batch in seen if len(batch) > 1][-2:])
     np.testing.assert_allclose(given, wanted, rtol=1e-4, atol=1e-4)
 
 
@@ -172,7 +172,10 @@ TEXT = np.array(["low", "mid", "high"])[GRADES % 3]
 @pytest.mark.parametrize(
     ("source", "y", "loss", "stated", "cause"),
     [
-        *((it, TEXT, "mse", {}, r"texts.* losses\.main\.use") for it in (table, arrays, folder)),
+        *(
+            (source, TEXT, "mse", {}, r"texts.* losses\.main\.use")
+            for source in (table, arrays, folder)
+        ),
         (table, GRADES, "mse", {"task": "classification"}, r"data\.task.* takes numbers"),
         (arrays, GRADES, "cross_entropy", {"task": "regression"}, r"data\.task.* takes classes"),
         (table, X[:, 0], "cross_entropy", {}, "takes classes"),

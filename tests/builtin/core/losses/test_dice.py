@@ -27,7 +27,9 @@ def test_each_sample_has_the_loss_and_gradient_of_the_library(mode, width, ignor
         [other(*pair) for pair in zip(output.split(1), target.split(1), strict=True)]
     )
     torch.testing.assert_close(ours.per_sample(output, target), wanted)
-    gradients = [torch.autograd.grad(it, output)[0] for it in (ours(output, target), wanted.mean())]
+    gradients = [
+        torch.autograd.grad(loss, output)[0] for loss in (ours(output, target), wanted.mean())
+    ]
     torch.testing.assert_close(*gradients)
 
 

@@ -83,7 +83,7 @@ def test_each_member_is_a_plain_mlp_of_scaled_shared_weights():
 
 
 @pytest.mark.parametrize(
-    ("outputs", "probabilities"), [(None, lambda it: it.softmax(-1)), (1, torch.sigmoid)]
+    ("outputs", "probabilities"), [(None, lambda logits: logits.softmax(-1)), (1, torch.sigmoid)]
 )
 def test_the_answer_for_classes_is_the_mean_of_the_probabilities(outputs, probabilities):
     model = tabm(class_data(), outputs=outputs, **OPTIONS)
@@ -97,7 +97,7 @@ def test_it_learns_from_the_members_losses_and_records_the_ensembles():
     torch.manual_seed(run.pipeline["run"]["seed"])
     model = tabm(class_data(), **OPTIONS)
     optimizer, rows = torch.optim.SGD(model.parameters(), lr=0.1), []
-    for inputs, targets in zip(*(each.split(8) for each in points(50).tensors), strict=True):
+    for inputs, targets in zip(*(tensor.split(8) for tensor in points(50).tensors), strict=True):
         answer, members = model(inputs, with_members=True)
         loss = functional.cross_entropy(members.flatten(0, 1), targets.repeat(3))
         rows.append([functional.cross_entropy(answer, targets).item(), loss.item()])
@@ -161,7 +161,7 @@ def test_micro_batches_train_alike_under_a_weighted_loss():
     torch.testing.assert_close(weights(parts), weights(whole))
 
 
-def test_the_task_still_sees_what_a_loss_of_ones_own_does():
+def test_the_task_still_sees_what_a_custom_loss_does():
     def poisson(output, target):
         return (output.exp() - target * output).mean()
 
@@ -180,7 +180,7 @@ def test_a_loss_may_be_a_sum_and_what_it_publishes_is_about_the_ensemble():
     assert (train.members_loss / train.loss).between(1, 1.2).all()
 
 
-def test_a_step_of_ones_own_can_train_it_as_the_default_does():
+def test_a_custom_step_can_train_it_as_the_default_does():
     def step(run: pipetrain.RunView):
         def objective(batch):
             answers = run.models["main"](batch.input, with_members=True)

@@ -28,11 +28,11 @@ def test_a_real_kernel_shows_one_picture_that_is_updated_in_place(tmp_path):
         "run = pipetrain.resume(run.folder, overrides={'run.length': '20 steps'})",
         "print(*run.last_batch.output.shape)",
     ]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in cells])
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in cells])
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
     for cell, step in zip(notebook.cells, (10, 20), strict=False):
-        (shown,) = [each.data for each in cell.outputs if each.get("name") != "stderr"]
+        (shown,) = [output.data for output in cell.outputs if output.get("name") != "stderr"]
         # It was first drawn after one epoch, so this is an update.
         assert f"step {step}  finished" in shown["text/plain"]
         assert "data wait" in shown["text/plain"]
@@ -55,8 +55,8 @@ def test_a_long_curve_is_thinned_to_exact_means_and_keeps_its_spike():
     rows["step"], rows["loss"] = np.arange(1, 6401), np.random.default_rng(0).random(6400)
     rows["loss"][77] = 50
     buckets = Buckets()
-    for some in np.array_split(rows, 37):
-        buckets.add(some)
+    for block in np.array_split(rows, 37):
+        buckets.add(block)
     points, expected = buckets.points(), rows["loss"].reshape(400, 16)
     np.testing.assert_allclose(points["loss"], expected.mean(1), rtol=1e-6)
     np.testing.assert_array_equal(points["high"], expected.max(1))

@@ -50,7 +50,7 @@ def test_one_cycle_gives_torchs_very_rates(steps, pct_start):
     run = FakeRun(length=Span(f"{steps} steps"))
     ours = rates(run, [OneCycle(optimizer_of(), run, pct_start=pct_start)], steps)
     assert ours == torch_values(
-        lambda each: lr_scheduler.OneCycleLR(each, LR, steps, pct_start=pct_start), steps
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, LR, steps, pct_start=pct_start), steps
     )
 
 
@@ -63,7 +63,9 @@ def test_one_cycle_moves_momentum_as_torch_does(kind, key):
     for run.step in range(100):
         schedule.before_step()
         ours.append(optimizer.param_groups[0][key])
-    assert ours == torch_values(lambda each: lr_scheduler.OneCycleLR(each, LR, 100), 100, key, kind)
+    assert ours == torch_values(
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, LR, 100), 100, key, kind
+    )
 
 
 def test_one_cycle_can_leave_momentum_alone():
@@ -106,11 +108,11 @@ def warmup_then_cosine(optimizer):
     [
         (
             lambda run: [Warmup(run, over=Span("160 samples"), start_factor=0.1)],
-            lambda each: lr_scheduler.LinearLR(each, 0.1, total_iters=20),
+            lambda optimizer: lr_scheduler.LinearLR(optimizer, 0.1, total_iters=20),
         ),
         (
             lambda run: [Cosine(run, min_lr=0.01)],
-            lambda each: lr_scheduler.CosineAnnealingLR(each, 100, eta_min=0.01),
+            lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 100, eta_min=0.01),
         ),
         (
             lambda run: [Warmup(run, over=Span("2 epochs")), Cosine(run, after=Span("2 epochs"))],
@@ -125,15 +127,15 @@ def warmup_then_cosine(optimizer):
         ),
         (
             lambda run: [Linear(run, until=Span("5 epochs"), end_factor=0.2)],
-            lambda each: lr_scheduler.LinearLR(each, 1.0, 0.2, total_iters=50),
+            lambda optimizer: lr_scheduler.LinearLR(optimizer, 1.0, 0.2, total_iters=50),
         ),
         (
             lambda run: [Decay(run, every=Span("0.1 epochs"), factor=0.9)],
-            lambda each: lr_scheduler.StepLR(each, 1, 0.9),
+            lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9),
         ),
         (
             lambda run: [Decay(run, at=[Span("3 epochs"), Span("45 steps")])],
-            lambda each: lr_scheduler.MultiStepLR(each, [30, 45]),
+            lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [30, 45]),
         ),
     ],
     ids=["warmup", "cosine", "both", "both-by-time", "linear", "every", "milestones"],

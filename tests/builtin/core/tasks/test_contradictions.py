@@ -83,7 +83,7 @@ def test_a_loss_that_only_looks_like_broadcasting_trains(loss):
     assert len(pipetrain.train(echoing(torch.randn(12, 1), torch.randn(12), loss)).train) == 1
 
 
-def test_a_step_of_ones_own_may_not_broadcast_either():
+def test_a_custom_step_may_not_broadcast_either():
     model = nn.Linear(4, 1)
 
     def step(batch, update):

@@ -78,7 +78,7 @@ class Trainer:
 def test_the_losses_are_those_of_a_plain_loop(make, precision):
     inputs, targets = torch.randn(24, 3), torch.arange(24) % 3
     batches = zip(inputs.split(8), targets.split(8), strict=True)
-    expected = [float(each) for each in itertools.starmap(make(), batches)]
+    expected = [float(loss) for loss in itertools.starmap(make(), batches)]
     loader = {"batch_size": 8, "shuffle": False}
     pipeline = echoing(inputs, targets, make(), loader=loader, run={"precision": precision})
     run = pipetrain.train(pipeline)

@@ -101,7 +101,7 @@ def test_the_part_of_a_tuple_is_the_one_that_the_loss_uses():
     ],
     ids=["margin", "by hand", "weighted", "temperature"],
 )
-def test_other_losses_of_ones_own_keep_their_accuracy(loss):
+def test_other_custom_losses_keep_their_accuracy(loss):
     inputs, targets = torch.randn(24, 3), torch.arange(24) % 3
     run = pipetrain.train(echoing(inputs, targets, loss))
     assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
@@ -117,7 +117,7 @@ def test_whole_numbers_under_an_error_are_predicted_as_numbers(loss):
     assert scores_of(run)["mae"] == pytest.approx(sk.mean_absolute_error(targets, answers))
 
 
-def test_outputs_fitted_to_minus_one_and_one_part_at_zero():
+def test_outputs_fitted_to_minus_one_and_one_have_their_threshold_at_zero():
     inputs, targets = torch.randn(40, 1), 2.0 * (torch.arange(40) % 2) - 1
     run = pipetrain.train(echoing(inputs, targets, "mse", ["accuracy"], Echo(torch.tanh)))
     assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.sign()))
@@ -145,7 +145,7 @@ def test_pos_weight_weights_the_positive_class(positive, task):
     ],
     ids=["mse", "by hand", "l1"],
 )
-def test_outputs_fitted_to_0_and_1_part_at_a_half_and_keep_their_order_beyond_them(loss):
+def test_outputs_fitted_to_0_and_1_are_cut_at_a_half_and_keep_their_order_beyond_them(loss):
     inputs, targets = torch.randn(60, 1), torch.arange(60) % 2
     run = pipetrain.train(echoing(inputs, targets, loss, ["accuracy", "auroc"]))
     expected = [sk.accuracy_score(targets, inputs > 0.5), sk.roc_auc_score(targets, inputs)]

@@ -80,7 +80,7 @@ def test_predict_gives_no_classes_until_the_reading_is_stated(capsys, tmp_path):
     }
     run = pipetrain.train(pipeline)
     assert command(capsys, "predict", run.folder, "rows.csv", "--out", "raw.csv")[0] == 0
-    assert list(pd.read_csv("raw.csv").columns[1:]) == [f"prediction_{at}" for at in range(3)]
+    assert list(pd.read_csv("raw.csv").columns[1:]) == [f"prediction_{n}" for n in range(3)]
     stated = ("--set", "task.outputs=logits", "--out", "classes.csv")
     assert command(capsys, "predict", run.folder, "rows.csv", *stated)[0] == 0
     assert set(pd.read_csv("classes.csv")["prediction"]) <= {"x", "y", "z"}
