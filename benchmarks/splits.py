@@ -22,7 +22,8 @@ from pipetrain.data.splits.inherited import InheritedData
 from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.data.splits.split_choice import choose_fields
 from pipetrain.pipeline.settings import SplitSettings
-from pipetrain.records.splits import SPLITS_FILE, write_splits
+from pipetrain.records.paths import SPLITS_FILE
+from pipetrain.records.splits import write_splits
 
 
 @contextmanager

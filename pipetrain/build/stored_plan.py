@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError
-from pipetrain.checkpoints.files import FOLDER
 from pipetrain.host import unmet
 from pipetrain.pipeline.load import PipelineError, load_plan
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.overrides import dropped_by
 from pipetrain.pipeline.plan import Plan
-from pipetrain.records import run_folder
 from pipetrain.records.origin import read_attributes
+from pipetrain.records.paths import CHECKPOINTS_FOLDER, PIPELINE_FILE, STATS_FILE
 from pipetrain.records.reader import has_record
 
 Location = str | os.PathLike[str]
@@ -26,9 +25,9 @@ latest_live_objects: dict[Path, Mapping[str, Any]] = {}
 
 def existing_run(location: Location) -> Path:
     folder = Path(location).expanduser().absolute()
-    has_weights = (folder / run_folder.PIPELINE_FILE).is_file() and (folder / FOLDER).is_dir()
+    has_weights = (folder / PIPELINE_FILE).is_file() and (folder / CHECKPOINTS_FOLDER).is_dir()
     if not has_record(folder) and not has_weights:
-        raise InputError(f"{location} is not a run's folder: it has no stats.h5")
+        raise InputError(f"{location} is not a run's folder: it has no {STATS_FILE}")
     return folder
 
 
@@ -43,7 +42,7 @@ def stored_plan(
     settings = [overrides] if isinstance(overrides, str) else overrides
     try:
         return load_plan(
-            folder / run_folder.PIPELINE_FILE,
+            folder / PIPELINE_FILE,
             {**kept, **settings} if isinstance(settings, Mapping) else [kept, *settings],
         )
     except PipelineError as error:

@@ -20,12 +20,17 @@ import torch
 from pipetrain.api.errors import InputError, choices
 from pipetrain.checkpoints.copies import on_cpu
 from pipetrain.checkpoints.encoding import FORMAT_VERSION
+from pipetrain.records.paths import (
+    CHECKPOINTS_FOLDER,
+    checkpoint_files,
+    checkpoint_path,
+    checkpoints_with_staged_file,
+    staged_path,
+)
 from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import FileInUse, retry_while_in_use
 from pipetrain.toolkit.files import rename
 
-FOLDER = "checkpoints"
-LAST = f"{FOLDER}/last.pt"
 _BYTES_AT_ONCE = 64 << 20
 
 
@@ -45,7 +50,7 @@ def duplicate(source: Path, path: Path, cancelled: Event | None = None) -> bool:
 
 def part_hard_links(folder: Path) -> None:
     """Earlier releases gave one file several names."""
-    for path in sorted((folder / FOLDER).glob("*.pt")):
+    for path in checkpoint_files(folder):
         if path.is_file() and newest(path).stat().st_nlink > 1:
             duplicate(path, path)
 
@@ -57,7 +62,7 @@ def _place(path: Path, make: Callable[[Path], None]) -> bool:
         with suppress(FileInUse):
             make(path)
             return True
-    make(_waiting(path))
+    make(staged_path(path))
     return _put_in_place(path)
 
 
@@ -99,23 +104,18 @@ def _copy_in_kernel(original: BinaryIO, file: BinaryIO, cancelled: Event) -> int
     return copied
 
 
-def _waiting(path: Path) -> Path:
-    return path.with_name(f"{path.name}.new")
-
-
 def newest(path: Path) -> Path:
-    return _waiting(path) if _waiting(path).exists() else path
+    return staged_path(path) if staged_path(path).exists() else path
 
 
 def put_in_place(folder: Path) -> list[Path]:
     """Rename the run's waiting checkpoints. Gives the files that are still in use."""
-    paths = [each.with_suffix("") for each in (folder / FOLDER).glob("*.pt.new")]
-    return [path for path in paths if not _put_in_place(path)]
+    return [path for path in checkpoints_with_staged_file(folder) if not _put_in_place(path)]
 
 
 def _put_in_place(path: Path) -> bool:
     with suppress(FileInUse):
-        rename(_waiting(path), path, patience=0)
+        rename(staged_path(path), path, patience=0)
         return True
     return False
 
@@ -159,9 +159,8 @@ def peek(path: Path) -> dict[str, Any] | None:
 
 def find(folder: Path, name: str | Path) -> Path:
     """`last`, `best`, another file name in the run's checkpoints, or a path."""
-    stored = folder / FOLDER
-    for path in (stored / f"{name}.pt", stored / name, Path(name)):
+    for path in (checkpoint_path(folder, name), folder / CHECKPOINTS_FOLDER / name, Path(name)):
         if path.is_file():
             return path
-    hint = choices(path.stem for path in stored.glob("*.pt"))
+    hint = choices(path.stem for path in checkpoint_files(folder))
     raise InputError(f'{folder} has no checkpoint "{name}"; {hint}')

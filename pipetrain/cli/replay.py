@@ -11,6 +11,7 @@ import typer
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.cli.output import JsonFlag, SetOption, emit, out_file, out_option
 from pipetrain.cli.training import RunArgument, only_result_on_stdout
+from pipetrain.records.paths import IMAGES_FOLDER
 from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def replay(
         result, picture = replay.replay(folder, step, overrides or ())
     path = None
     if picture is not None:
-        path = out or folder.expanduser() / "images" / f"replay-{step:08d}.png"
+        path = out or folder.expanduser() / IMAGES_FOLDER / f"replay-{step:08d}.png"
         try:
             with out_file(path) if guard is None else guard.file() as file:
                 picture.save(file, "PNG")

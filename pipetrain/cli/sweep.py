@@ -8,6 +8,7 @@ import typer
 
 from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
 from pipetrain.cli.training import PipelineArgument, only_result_on_stdout
+from pipetrain.records.paths import BEST_PIPELINE_FILE
 
 JobsOption = Annotated[
     int | None,
@@ -38,7 +39,6 @@ def sweep(
     """Train the pipeline's [sweep]: a grid or a search, over seeds and folds."""
     from pipetrain.analysis import showing
     from pipetrain.analysis.opening import open_selection
-    from pipetrain.records.sweep import BEST_FILE
     from pipetrain.sweeps import pool
     from pipetrain.sweeps.launch import run_sweep
     from pipetrain.sweeps.sbatch import sbatch_options
@@ -51,7 +51,7 @@ def sweep(
     )
     with only_result_on_stdout(as_json):
         sweep_state = run_sweep(pipeline, overrides or (), out, make_executor)
-    selection, best = open_selection([out]), out / BEST_FILE
+    selection, best = open_selection([out]), out / BEST_PIPELINE_FILE
     has_winner = sweep_state.winner is not None
     if as_json:
         found = {"best": best.absolute() if has_winner else None}

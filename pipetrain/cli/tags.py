@@ -8,6 +8,7 @@ import typer
 
 from pipetrain.api.errors import InputError
 from pipetrain.cli.output import JsonFlag, echo, emit
+from pipetrain.records.paths import STATS_FILE
 
 Marked = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or a sweep's.")]
 
@@ -45,7 +46,6 @@ def note(
 
 def _folder(run: Path) -> Path:
     from pipetrain.records.reader import has_record
-    from pipetrain.records.record import STATS_FILE
     from pipetrain.records.sweep import is_sweep
 
     folder = run.parent if run.name == STATS_FILE else run

@@ -14,6 +14,7 @@ from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
 from pipetrain.cli.predictions import with_warning, write_csv
 from pipetrain.cli.streams import use_utf8
 from pipetrain.cli.training import RunArgument, last_summary, only_result_on_stdout
+from pipetrain.records.paths import EXPORT_FILE
 from pipetrain.toolkit.disk_errors import CHOOSE_OTHER_OUT, writing
 
 if TYPE_CHECKING:
@@ -144,7 +145,7 @@ def export(
     """Write a trained model for use elsewhere, and check the file against it."""
     from pipetrain.inference import export
 
-    out = out or folder / "model.safetensors"
+    out = out or folder / EXPORT_FILE
     with only_result_on_stdout(as_json):
         trained = _open(folder, checkpoint, overrides, on_cpu=True)
         with writing(out, CHOOSE_OTHER_OUT):

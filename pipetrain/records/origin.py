@@ -11,11 +11,9 @@ from typing import Any
 
 from pipetrain.records import run_folder, weights
 from pipetrain.records.log import Log
+from pipetrain.records.paths import ORIGIN_FILE, SPLITS_FILE
 from pipetrain.records.reader import Unreadable, read_record
-from pipetrain.records.splits import SPLITS_FILE
 from pipetrain.toolkit.disk_errors import FileInUse
-
-ORIGIN_FILE = "stats.origin.json"
 
 
 def write_origin(folder: Path, attributes: Mapping[str, Any]) -> None:

@@ -9,16 +9,9 @@ from typing import BinaryIO
 from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
 from pipetrain.records import hdf5, journal
-from pipetrain.records.record import (
-    FORMAT_VERSION,
-    JOURNAL_FILE,
-    SPLITS,
-    STATS_FILE,
-    TABLES,
-    Record,
-    joined,
-)
-from pipetrain.records.sweep import TRIALS_FOLDER, is_sweep
+from pipetrain.records.paths import JOURNAL_FILE, STATS_FILE, TRIALS_FOLDER
+from pipetrain.records.record import FORMAT_VERSION, SPLITS, TABLES, Record, joined
+from pipetrain.records.sweep import is_sweep
 from pipetrain.toolkit.disk_errors import retry_while_in_use
 
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tomli
 
+from pipetrain.records.paths import STATS_FILE
 from pipetrain.records.process import is_alive
 from pipetrain.records.reader import read_record, record_files
-from pipetrain.records.record import SPLITS, STATS_FILE, Record
+from pipetrain.records.record import SPLITS, Record
 from pipetrain.records.samples import ATTRIBUTE, PICTURES, as_columns
 from pipetrain.records.tags import TagsAndNote, read_tags
 from pipetrain.records.weights import RunWeights, run_weights

@@ -12,8 +12,15 @@ from filelock import FileLock, Timeout
 
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.pipeline.plan import Plan
+from pipetrain.records.paths import (
+    CHECKPOINTS_FOLDER,
+    LOCK_FILE,
+    LOG_FILE,
+    PIPELINE_FILE,
+    SPLITS_FILE,
+)
 from pipetrain.records.reader import has_record, read_record, record_files
-from pipetrain.records.splits import SPLITS_FILE, is_splits_file
+from pipetrain.records.splits import is_splits_file
 from pipetrain.toolkit import OutputGuard, atomic_write
 from pipetrain.toolkit.data_paths import Source, is_same_path, is_within, paths_in
 from pipetrain.toolkit.disk_errors import (
@@ -25,10 +32,6 @@ from pipetrain.toolkit.disk_errors import (
     writing,
 )
 from pipetrain.toolkit.walk import is_run, is_sweep
-
-PIPELINE_FILE = "pipeline.toml"
-LOG_FILE = "log.jsonl"
-_LOCK_FILE = ".lock"
 
 
 def new_folder(name: str) -> Path:
@@ -57,7 +60,7 @@ def _create(folder: Path, exist_ok: bool) -> None:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Be the folder's only writer. The system frees the lock however the process ends."""
-    lock = FileLock(folder / _LOCK_FILE, blocking=False)
+    lock = FileLock(folder / LOCK_FILE, blocking=False)
     try:
         _create(folder, exist_ok=True)
         lock.acquire()
@@ -78,7 +81,7 @@ def claimed(folder: Path) -> Iterator[None]:
         unused = not has_record(folder)
         if unused:
             with suppress(OSError):  # Windows refuses, and there the release deletes it.
-                (folder / _LOCK_FILE).unlink()
+                (folder / LOCK_FILE).unlink()
         lock.release()
         if unused:
             with suppress(OSError):
@@ -125,7 +128,7 @@ def resume_command(folder: Path) -> str:
 def refuse_to_overwrite(folder: Path) -> None:
     if has_record(folder):
         raise InputError(f"{folder} already holds a run; add --resume, or choose another folder")
-    for name in (PIPELINE_FILE, "checkpoints"):
+    for name in (PIPELINE_FILE, CHECKPOINTS_FOLDER):
         if (folder / name).exists():
             raise InputError(f"a run would overwrite {folder / name}; choose another folder")
     # Our own is left by a run that never reached its first step.
@@ -164,7 +167,7 @@ def clear_false_start(plan: Plan, folder: Path) -> bool:
     record = read_record(folder)
     if record.attributes["status"] != "failed" or len(record.tables["train"]):
         return False
-    if is_same_path(plan.folder, folder) or (folder / "checkpoints").exists():
+    if is_same_path(plan.folder, folder) or (folder / CHECKPOINTS_FOLDER).exists():
         return False
     for name, digest in record.attributes["code"].items():
         if (folder / name).exists() and code_digest(folder / name) == digest:

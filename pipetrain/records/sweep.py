@@ -15,9 +15,9 @@ from pydantic import TypeAdapter
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
 from pipetrain.api.span import Span
+from pipetrain.records.paths import BEST_CHECKPOINT
 from pipetrain.records.process import is_alive
 from pipetrain.records.record import Record, columns_of
-from pipetrain.records.weights import BEST_FILE as BEST_WEIGHTS
 from pipetrain.records.weights import run_weights
 from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import quoted
@@ -258,7 +258,7 @@ def weights_step(record: Record, until: int | None = None) -> int | None:
     if until is None or weights.step <= until:
         return weights.step
     saves = (event for event in record.events if event["kind"] == "checkpoint")
-    bests = [event["step"] for event in saves if event["detail"].get("path") == BEST_WEIGHTS]
+    bests = [event["step"] for event in saves if event["detail"].get("path") == BEST_CHECKPOINT]
     return max((step for step in bests if step <= until), default=until)
 
 

@@ -7,12 +7,11 @@ from typing import Any
 import tomli
 
 from pipetrain.api.monitor import Monitor
+from pipetrain.records.paths import BEST_CHECKPOINT, LAST_CHECKPOINT
 from pipetrain.records.record import Record, columns_of
 
 ATTRIBUTE = "best_weights"
 """The `step`, `monitor` and `value` of best.pt. It is empty while no best counts."""
-
-BEST_FILE, LAST_FILE = "checkpoints/best.pt", "checkpoints/last.pt"
 
 
 @dataclass(frozen=True)
@@ -28,15 +27,15 @@ class RunWeights:
 
     @property
     def is_best(self) -> bool:
-        return self.file == BEST_FILE
+        return self.file == BEST_CHECKPOINT
 
 
 def run_weights(record: Record) -> RunWeights:
     """As the record stands, whether the run is live, paused, killed or finished."""
     if best := best_weights(record):
-        return RunWeights(best["step"], BEST_FILE, best["monitor"], best["value"])
+        return RunWeights(best["step"], BEST_CHECKPOINT, best["monitor"], best["value"])
     if points := record.attributes.get("resume_points"):
-        return RunWeights(max(points.values()), LAST_FILE)
+        return RunWeights(max(points.values()), LAST_CHECKPOINT)
     return RunWeights(len(record.tables["train"]), None)
 
 
@@ -76,7 +75,7 @@ def _step_of_best(record: Record, pipeline: Mapping[str, Any]) -> int | None:
     step = None
     for event in record.events:
         kind, detail = event["kind"], event["detail"]
-        if kind == "checkpoint" and detail.get("path") == BEST_FILE:
+        if kind == "checkpoint" and detail.get("path") == BEST_CHECKPOINT:
             step = event["step"]
         elif kind == "resume" and step is not None and step > event["step"]:
             step = None

@@ -19,16 +19,10 @@ from numpy.typing import ArrayLike
 from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
 from pipetrain.records import hdf5, journal
+from pipetrain.records.paths import JOURNAL_FILE, STATS_FILE
 from pipetrain.records.process import this_process
 from pipetrain.records.reader import latest_revision, read_record
-from pipetrain.records.record import (
-    FORMAT_VERSION,
-    JOURNAL_FILE,
-    STATS_FILE,
-    TABLES,
-    Record,
-    columns_of,
-)
+from pipetrain.records.record import FORMAT_VERSION, TABLES, Record, columns_of
 from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import FileInUse, retry_while_in_use
 from pipetrain.toolkit.files import sync

@@ -9,6 +9,7 @@ from pipetrain.checkpoints.encoding import decode
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.inference.models import TrainedRun
 from pipetrain.records import run_folder
+from pipetrain.records.paths import EVALUATIONS_FOLDER
 from pipetrain.records.record import Record
 from pipetrain.records.run import Run, open_run
 from pipetrain.training import held_out
@@ -39,7 +40,7 @@ def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[
     attributes |= {"pipeline": state.pipeline, "checkpoint": str(trained.path)}
     attributes |= {"held_out": scored.held_out, "notes": scored.notes}
     name = f"{split}-{trained.path.stem}"
-    folder = out or run_folder.numbered_folder(state.folder / "evaluations", name)
+    folder = out or run_folder.numbered_folder(state.folder / EVALUATIONS_FOLDER, name)
     with run_folder.evaluating_into(folder):
         Session(state, StartingPoint(Record(attributes))).evaluate(split, folder)
     return split, open_run(folder)

@@ -29,6 +29,7 @@ from pipetrain.pipeline.load import dump, load_plan
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
+from pipetrain.records.paths import PIPELINE_FILE, REQUEUED_PIPELINE_FILE
 from pipetrain.records.reader import Unreadable, has_record, read_record
 from pipetrain.records.record import Record
 from pipetrain.records.run import LastBatch, Run, open_run
@@ -126,10 +127,10 @@ def resume_folder(
         def claim() -> Path:
             folder = existing_run(location)
             stack.enter_context(run_folder.claimed(folder))
-            if not (folder / run_folder.PIPELINE_FILE).exists():
+            if not (folder / PIPELINE_FILE).exists():
                 text = read_record(folder).attributes["pipeline"]
                 with writing(folder):
-                    run_folder.write(folder / run_folder.PIPELINE_FILE, text.encode())
+                    run_folder.write(folder / PIPELINE_FILE, text.encode())
             return folder
 
         folder, log = strategy.on_rank0(claim), _log(strategy, quiet)
@@ -148,7 +149,7 @@ def _with_copied_code(plan: Plan, folder: Path, log: Log) -> Plan:
         return plan
     log.say(f"{edited[0]} has changed since the run began. The run goes on with its own copy.")
     # Its place in the folder is what makes it load the copies.
-    file = folder / ".requeued.toml"
+    file = folder / REQUEUED_PIPELINE_FILE
     with writing(folder):
         run_folder.copy_code(plan, folder)
         run_folder.write(file, dump(plan.resolved).encode())

@@ -21,6 +21,7 @@ from pipetrain.pipeline.plan import Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
 from pipetrain.records.origin import write_origin
+from pipetrain.records.paths import LOG_FILE, PIPELINE_FILE
 from pipetrain.records.record import Record
 from pipetrain.records.splits import write_splits
 from pipetrain.toolkit.disk_errors import find_disk_error
@@ -188,8 +189,8 @@ class Session:
     def _begin(self) -> None:
         state, start = self.state, self._start
         pipeline = start.record.attributes["pipeline"]
-        run_folder.write(state.folder / run_folder.PIPELINE_FILE, pipeline.encode())
-        state.log.write_to(state.folder / run_folder.LOG_FILE)
+        run_folder.write(state.folder / PIPELINE_FILE, pipeline.encode())
+        state.log.write_to(state.folder / LOG_FILE)
         for kind, detail in start.events:
             self._record.event(kind, **detail)
         self._record.flush()
@@ -226,11 +227,11 @@ class Session:
         cause = f"{type(error).__name__}: {error}"
         state.log.note("error", "error", exc_info=error)
         if strategy.explain(error):
-            cause = f"another process was killed, or failed as {run_folder.LOG_FILE} says"
+            cause = f"another process was killed, or failed as {LOG_FILE} says"
         elif not strategy.is_rank0 and not isinstance(error, _SEEN_BY_ALL_RANKS):
             # Rank 0 cannot know the cause, so this rank adds it to the log itself.
             log = Log()
-            log.write_to(state.folder / run_folder.LOG_FILE)
+            log.write_to(state.folder / LOG_FILE)
             log.note("error", "error", exc_info=error, process=strategy.rank)
         with suppress(OSError):
             self._close("failed", "failed", error=cause)

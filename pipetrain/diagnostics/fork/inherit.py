@@ -10,10 +10,16 @@ from typing import Any
 from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
 from pipetrain.checkpoints import files as checkpoints
-from pipetrain.diagnostics.fork.rebuild import BRANCH_POINT, State
+from pipetrain.diagnostics.fork.rebuild import State
 from pipetrain.diagnostics.replay.history import checkpoints_before, events_up_to
 from pipetrain.diagnostics.replay.scratch import Scratch, copy_checkpoint
 from pipetrain.records import weights
+from pipetrain.records.paths import (
+    BEST_CHECKPOINT,
+    CHECKPOINT_SUFFIX,
+    CHECKPOINTS_FOLDER,
+    FORK_CHECKPOINT,
+)
 from pipetrain.records.record import Record, joined
 from pipetrain.records.splits import read_splits, write_splits
 from pipetrain.records.stretches import stretch_of
@@ -33,9 +39,9 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
     kept = {key: each for key, each in components.items() if not key.startswith("reporters.")}
     saved: dict[str, Any] = state.saved | {"run_id": run_id, "components": kept}
     bests, notes = _take_bests(scratch, replace(parent, events=events), saved, folder)
-    if saved.get("best") and bests.get(weights.BEST_FILE) != saved["best"]["step"]:
+    if saved.get("best") and bests.get(BEST_CHECKPOINT) != saved["best"]["step"]:
         saved["best"] = {}
-    checkpoints.write(folder / BRANCH_POINT, saved)
+    checkpoints.write(folder / FORK_CHECKPOINT, saved)
 
     attributes = stretch_of(scratch.history, step).attributes | {
         "name": name,
@@ -44,7 +50,7 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
         "status": "paused",
         "pipeline": saved["pipeline"],
         "progress": saved["progress"],
-        "resume_points": {BRANCH_POINT: step},
+        "resume_points": {FORK_CHECKPOINT: step},
     }
     attributes.pop("reopened_at", None)
     if saved["rows_before_end"] is not None and len(parent.tables["train"]) > step:
@@ -56,7 +62,7 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
     )
     if weights.ATTRIBUTE in attributes:
         best.set_in(record, saved.get("best", {}))
-    add_event(record, "checkpoint", path=BRANCH_POINT, reason="request", seconds=0.0)
+    add_event(record, "checkpoint", path=FORK_CHECKPOINT, reason="request", seconds=0.0)
     return record, notes
 
 
@@ -99,8 +105,8 @@ def _take_bests(
     for key, scores in saved["components"].items():
         if not (key.startswith("savers.") and isinstance(scores, dict)):
             continue
-        for file in [each for each in scores if str(each).endswith(".pt")]:
-            name = f"{checkpoints.FOLDER}/{file}"
+        for file in [each for each in scores if str(each).endswith(CHECKPOINT_SUFFIX)]:
+            name = f"{CHECKPOINTS_FOLDER}/{file}"
             if found := _best_of(scratch, name, steps.get(name)):
                 checkpoints.write(folder / name, found | {"run_id": saved["run_id"]})
                 taken[name] = found["step"]

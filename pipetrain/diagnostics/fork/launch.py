@@ -29,8 +29,9 @@ from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
+from pipetrain.records.paths import CODE_FOLDER, FORK_STAGING_FOLDER, PIPELINE_FILE, STATS_FILE
 from pipetrain.records.reader import has_record, read_record
-from pipetrain.records.record import STATS_FILE, Record
+from pipetrain.records.record import Record
 from pipetrain.records.run import Run
 from pipetrain.records.stretches import Stretch, stretch_of, stretches
 from pipetrain.records.writer import Writer
@@ -39,7 +40,6 @@ from pipetrain.toolkit.files import rename
 from pipetrain.training.launch import pause_span, resume
 from pipetrain.training.saving.changes import refuse_fixed
 
-_STAGING = ".fork.tmp"
 _CHANGED_BY_TRAINING = ("models", "losses", "optimizers", "schedules", "step")
 
 
@@ -129,7 +129,7 @@ def branch(
         add_event(record, "fork", **origin)
         run_folder.copy_code(plan, staging)
         pipeline = dump(without_unstated(plan))
-        run_folder.write(staging / run_folder.PIPELINE_FILE, pipeline.encode())
+        run_folder.write(staging / PIPELINE_FILE, pipeline.encode())
         Writer(staging, record).close("paused")
     return Branch(out, parent, changes, plan.live)
 
@@ -140,15 +140,15 @@ def _staged(out: Path, source: Path) -> Iterator[Path]:
     if out.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{out} is in the parent's folder, which a fork leaves alone")
     run_folder.refuse_to_touch_data(out, source)
-    staging = out / _STAGING
+    staging = out / FORK_STAGING_FOLDER
     with run_folder.claimed(out), writing(out, CHOOSE_OTHER_OUT):
-        if (out / run_folder.PIPELINE_FILE).exists() and (staging / STATS_FILE).exists():
+        if (out / PIPELINE_FILE).exists() and (staging / STATS_FILE).exists():
             _move_in(staging, out)  # A kill came in the middle of that.
         if has_record(out):
             advice = f"choose another folder, or go on with: {run_folder.resume_command(out)}"
             raise InputError(f"{out} already holds a run; {advice}")
         run_folder.refuse_to_overwrite(out)
-        if (out / "code").exists():
+        if (out / CODE_FOLDER).exists():
             raise InputError(f"a fork would overwrite {out / 'code'}; choose another folder")
         shutil.rmtree(staging, ignore_errors=True)
         try:
@@ -161,7 +161,7 @@ def _staged(out: Path, source: Path) -> Iterator[Path]:
 
 def _move_in(staging: Path, out: Path) -> None:
     """The pipeline goes first, to show that this has begun. The record, which makes a run, last."""
-    order = {run_folder.PIPELINE_FILE: -1, STATS_FILE: 1}
+    order = {PIPELINE_FILE: -1, STATS_FILE: 1}
     for path in sorted(staging.iterdir(), key=lambda each: order.get(each.name, 0)):
         rename(path, out / path.name)
     staging.rmdir()
@@ -185,7 +185,7 @@ def _plan(
     latest = {name: history[-1].pipeline.get(name) for name in ("data", "reporters")}
     tables = stretch_of(history, step + 1).pipeline | latest
     pipeline = dump({name: table for name, table in tables.items() if table})
-    run_folder.write(staging / run_folder.PIPELINE_FILE, pipeline.encode())
+    run_folder.write(staging / PIPELINE_FILE, pipeline.encode())
     plan = stored_plan(staging, overrides, live)
     changes = changes_since(pipeline, plan)
     refuse_fixed(plan, changes, forking=True)

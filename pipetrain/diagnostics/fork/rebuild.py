@@ -17,12 +17,12 @@ from pipetrain.diagnostics.replay.scratch import Probe, Scratch
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records.log import Log
+from pipetrain.records.paths import FORK_CHECKPOINT
 from pipetrain.records.record import Record
 from pipetrain.records.stretches import Stretch, stretch_of
 from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
 
-BRANCH_POINT = f"{checkpoints.FOLDER}/fork.pt"
 _MOST_STEPS_NAMED = 8
 
 
@@ -56,7 +56,7 @@ def state_after(
         # Another count may round the weights otherwise, and too slightly for a loss to show it.
         return replace(plan, run=replace(plan.run, threads=stretch.attributes.get("threads")))
 
-    stretch, file = stretch_of(scratch.history, step), scratch.folder / BRANCH_POINT
+    stretch, file = stretch_of(scratch.history, step), scratch.folder / FORK_CHECKPOINT
     if step == 0:
         _save_start(scratch.open(plan_for(stretch)).state, file)
     else:
@@ -109,7 +109,7 @@ class _SavesAt(Probe):
     def save(self, snapshot: Snapshot, rows: Rows, summaries: Any) -> None:
         super().save(snapshot, rows, summaries)
         if self.run.step == self._step:
-            snapshot.write(Path(BRANCH_POINT), resume_point=False)
+            snapshot.write(Path(FORK_CHECKPOINT), resume_point=False)
 
 
 def _save_start(state: RunState, file: Path) -> None:

@@ -17,10 +17,10 @@ from torch.profiler import ProfilerActivity
 from pipetrain.api.span import Span
 from pipetrain.diagnostics.profile.result import Profile, slowest_operators
 from pipetrain.diagnostics.profile.stages import LOADING, RECORDING, REST, Stages
+from pipetrain.records.paths import PROFILES_FOLDER
 from pipetrain.torch_utils import rng
 from pipetrain.training.loop import Loop
 
-FOLDER = "profiles"
 _WARM_UP_STEPS, _STEPS = 5, 20
 _CPU, _CUDA, _XPU = ProfilerActivity.CPU, ProfilerActivity.CUDA, ProfilerActivity.XPU
 
@@ -149,7 +149,7 @@ class Profiler:
         self._report(result)
 
     def _write(self, profile: torch.profiler.profile, name: str) -> Path | None:
-        path = self._state.folder / FOLDER / name
+        path = self._state.folder / PROFILES_FOLDER / name
         try:
             path.parent.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipetrain.checkpoints.files import LAST
+from pipetrain.records.paths import LAST_CHECKPOINT
 from pipetrain.records.record import Record
 
 
@@ -16,7 +16,7 @@ def checkpoints_before(record: Record, step: int) -> list[tuple[int, str]]:
         elif event["kind"] == "resume":
             written = {path: at for path, at in written.items() if at <= event["step"]}
     if written:  # It may be a link, of which no event tells.
-        written.setdefault(LAST, max(written.values()))
+        written.setdefault(LAST_CHECKPOINT, max(written.values()))
     return sorted(((at, path) for path, at in written.items() if at < step), reverse=True)
 
 
@@ -32,7 +32,7 @@ def events_up_to(record: Record, step: int, written: str | None) -> list[dict[st
             index
             for index, event in enumerate(events)
             if (event["kind"], event["step"]) == ("checkpoint", step)
-            and written in (LAST, event["detail"].get("path"))
+            and written in (LAST_CHECKPOINT, event["detail"].get("path"))
         ]
     first = max(origins, default=0)
     end = next((index for index in resumes if index > first), None)

@@ -22,9 +22,15 @@ from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
+from pipetrain.records.paths import (
+    CHECKPOINTS_FOLDER,
+    CODE_FOLDER,
+    LAST_CHECKPOINT,
+    PIPELINE_FILE,
+    SPLITS_FILE,
+)
 from pipetrain.records.reader import read_record
 from pipetrain.records.record import Record
-from pipetrain.records.splits import SPLITS_FILE
 from pipetrain.records.stretches import Stretch, stretches
 from pipetrain.torch_utils import rng
 from pipetrain.training.loop import FlushClock, NonFiniteLoss
@@ -47,7 +53,7 @@ class Probe:
 
     def save(self, snapshot: Snapshot, rows: Rows, summaries: Any) -> None:
         if snapshot.reason == "end":  # The run was later made longer, and goes on from here.
-            snapshot.write(Path(checkpoints.LAST))
+            snapshot.write(Path(LAST_CHECKPOINT))
 
 
 class Scratch:
@@ -62,7 +68,7 @@ class Scratch:
         """Those that have been trained again."""
         self.history = stretches(record)
         self._so_far: Record | None = None
-        (folder / checkpoints.FOLDER).mkdir(parents=True)
+        (folder / CHECKPOINTS_FOLDER).mkdir(parents=True)
         copy_code(source, folder)
         if (source / SPLITS_FILE).is_file():
             shutil.copyfile(source / SPLITS_FILE, folder / SPLITS_FILE)
@@ -75,7 +81,7 @@ class Scratch:
 
     def take_checkpoint(self, before: int) -> dict[str, Any] | None:
         """Start from the latest sound one, if there is any."""
-        copy, record = self.folder / checkpoints.LAST, self.record
+        copy, record = self.folder / LAST_CHECKPOINT, self.record
         for at, name in checkpoints_before(record, before):
             saved = copy_checkpoint(self.source / name, copy, record, at)
             if saved is not None and self.can_go_on_from(saved):
@@ -98,7 +104,7 @@ class Scratch:
         # The data is the same throughout, and the latest pipeline knows where it has moved to.
         pipeline = stretch.pipeline | {"data": self.history[-1].pipeline["data"]}
         tables = {name: table for name, table in pipeline.items() if table and name not in left_out}
-        file = self.folder / run_folder.PIPELINE_FILE
+        file = self.folder / PIPELINE_FILE
         file.write_text(dump(tables), encoding="utf-8")
         plan = load_plan(file, overrides)
 
@@ -151,7 +157,7 @@ class Scratch:
 
 def copy_code(source: Path, folder: Path) -> None:
     """File by file, since the copy of a read-only folder must not be read-only."""
-    for file in (source / "code").rglob("*"):
+    for file in (source / CODE_FOLDER).rglob("*"):
         if file.is_file():
             run_folder.write(folder / file.relative_to(source), file.read_bytes())
 

@@ -14,18 +14,19 @@ from pipetrain.checkpoints import files as checkpoints
 from pipetrain.checkpoints.best import file_of_step, read_best
 from pipetrain.checkpoints.encoding import encode
 from pipetrain.pipeline.changes import Change
-from pipetrain.records.record import Record
-from pipetrain.records.weights import (
-    ATTRIBUTE,
-    BEST_FILE,
-    best_weights,
-    changes_the_loss,
+from pipetrain.records.paths import (
+    BEST_CHECKPOINT,
+    CHECKPOINT_SUFFIX,
+    damaged_path,
+    former_best_path,
 )
+from pipetrain.records.record import Record
+from pipetrain.records.weights import ATTRIBUTE, best_weights, changes_the_loss
 from pipetrain.toolkit.files import rename
 from pipetrain.training.saving.loss_code import loss_digests
 from pipetrain.training.state import RunState
 
-_NAME = Path(BEST_FILE).name
+_NAME = Path(BEST_CHECKPOINT).name
 
 
 def has_new_loss(state: RunState, saved: Mapping[str, Any], changes: Sequence[Change]) -> bool:
@@ -52,14 +53,14 @@ class StartingBest:
         """What best.pt holds instead is kept, under a name that nothing takes by default."""
         if self.is_in_place:
             return
-        path = folder / BEST_FILE
+        path = folder / BEST_CHECKPOINT
         if path.exists():
             former = checkpoints.peek(path)
-            name = _former_name(former["step"]) if former else f"{_NAME}.damaged"
-            if self.source == path.with_name(name):
-                name = f"{_NAME}.damaged"
+            kept = former_best_path(folder, former["step"]) if former else damaged_path(path)
+            if self.source == kept:
+                kept = damaged_path(path)
             for file in dict.fromkeys([path, checkpoints.newest(path)]):
-                rename(file, path.with_name(name))
+                rename(file, kept)
         if self.source is not None:
             checkpoints.duplicate(self.source, path)
 
@@ -86,7 +87,7 @@ def starting_best(
     try:
         if read_best(state.folder, best, run_id)["step"] == step:
             return StartingBest(best)
-        problem = f"{state.folder / BEST_FILE} is of a later step"
+        problem = f"{state.folder / BEST_CHECKPOINT} is of a later step"
     except checkpoints.Damaged as error:
         problem = str(error)
     if source := file_of_step(state.folder, step, run_id):
@@ -111,10 +112,6 @@ def set_in(record: Record, best: Mapping[str, Any]) -> None:
         record.samples.pop("best/valid", None)
 
 
-def _former_name(step: int) -> str:
-    return f"former-best-{step:08d}.pt"
-
-
 def _state_of(state: RunState, key: str) -> Any:
     saver = state.stateful().get(key)
     return {} if saver is None else encode(saver.state_dict(), key)
@@ -127,4 +124,4 @@ def _score_in(saver_state: Any) -> str:
 
 
 def _is_file_name(key: object) -> bool:
-    return str(key).endswith(".pt")
+    return str(key).endswith(CHECKPOINT_SUFFIX)

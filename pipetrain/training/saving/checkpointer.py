@@ -14,8 +14,8 @@ from torch.nn.parameter import is_lazy
 from pipetrain.api.errors import RunFailed
 from pipetrain.api.protocols import Rows, Summary
 from pipetrain.api.span import Span
-from pipetrain.checkpoints import files as checkpoints
 from pipetrain.records import weights
+from pipetrain.records.paths import BEST_CHECKPOINT, LAST_CHECKPOINT
 from pipetrain.torch_utils.nested import stored_values
 from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.reporting.reporters import Observer, Reporters, observing
@@ -83,7 +83,7 @@ class Checkpointer:
         self._call(dict.fromkeys(self.active, "end"))
         # A last.pt from an earlier stop would be taken for the trained model, so it is replaced.
         if self._resume_point is None and (
-            self._best or (self._state.folder / checkpoints.LAST).exists()
+            self._best or (self._state.folder / LAST_CHECKPOINT).exists()
         ):
             self.write_last()
         self.writer.finish()
@@ -122,14 +122,14 @@ class Checkpointer:
         A caller that is inside `observing` passes `before`, the `rng_and_modes` from outside it.
         """
         if self.holds_best:  # A resume starts the test again, from the checkpoint of the end.
-            return self._resume_point or self._state.folder / checkpoints.LAST
+            return self._resume_point or self._state.folder / LAST_CHECKPOINT
         self._resume_point = None
         self._call(dict.fromkeys(self.active, "request"), before)
         self.writer.finish()
         return self._resume_point or self.write_last(before)
 
     def write_last(self, before: Mapping[str, Any] | None = None) -> Path:
-        path = self._state.folder / checkpoints.LAST
+        path = self._state.folder / LAST_CHECKPOINT
         if self._state.strategy.is_rank0:
             with self._state.in_stage("save"):
                 before = before or contents.rng_and_modes(self._state)
@@ -180,7 +180,7 @@ class Checkpointer:
             "loss_code": self._loss_code,
         }
         if self._best is not None:
-            if weights.BEST_FILE in names:
+            if BEST_CHECKPOINT in names:
                 monitor, value = score or (None, None)
                 self._best = {"step": progress.step, "monitor": monitor, "value": value}
                 self._best["saver"] = snapshot.saver.partition(".")[2]

@@ -16,7 +16,7 @@ from pipetrain.checkpoints.other_device import load_state
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Ref
 from pipetrain.records.log import Log
-from pipetrain.records.weights import BEST_FILE
+from pipetrain.records.paths import BEST_CHECKPOINT
 from pipetrain.torch_utils import rng
 from pipetrain.training.state import RunState
 
@@ -52,7 +52,7 @@ def take_averages(state: RunState) -> None:
 
 def _read_on_every_rank(state: RunState, best: Mapping[str, Any], run_id: str) -> dict[str, Any]:
     strategy, read = state.strategy, partial(_read, state, best, run_id)
-    if not all(strategy.all_gather((state.folder / BEST_FILE).exists())):
+    if not all(strategy.all_gather((state.folder / BEST_CHECKPOINT).exists())):
         return strategy.on_rank0(read)  # The machines need not share a disk.
     with strategy.fail_together():
         return read()
@@ -71,7 +71,7 @@ def _read(state: RunState, best: Mapping[str, Any], run_id: str) -> dict[str, An
 
 
 def _load_weights(state: RunState, saved: Mapping[str, Any]) -> None:
-    source = str(state.folder / BEST_FILE)
+    source = str(state.folder / BEST_CHECKPOINT)
     try:
         weights = evaluation_weights(state, saved, source)
     except InputError:

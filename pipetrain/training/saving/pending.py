@@ -12,6 +12,7 @@ from typing import Any
 
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.records import weights
+from pipetrain.records.paths import BEST_CHECKPOINT
 from pipetrain.records.record import Record
 
 ATTRIBUTE = "pending_checkpoint"
@@ -77,6 +78,6 @@ def settled(folder: Path, record: Record) -> Record:
             attributes["resume_points"] = pending.added_to(points, path)
             if path not in recorded:
                 events.append(pending.event(path, {"seconds": 0}))
-            if path == weights.BEST_FILE and "best" in saved:
+            if path == BEST_CHECKPOINT and "best" in saved:
                 attributes[weights.ATTRIBUTE] = saved["best"]
     return replace(record, attributes=attributes, events=events)

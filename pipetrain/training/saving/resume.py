@@ -18,7 +18,8 @@ from pipetrain.data.splits.fingerprint import fingerprint
 from pipetrain.data.splits.history import History
 from pipetrain.pipeline.changes import changes_since
 from pipetrain.records import run_folder
-from pipetrain.records.record import JOURNAL_FILE, STATS_FILE, Record
+from pipetrain.records.paths import JOURNAL_FILE, LAST_CHECKPOINT, STATS_FILE
+from pipetrain.records.record import Record
 from pipetrain.records.splits import StoredSplits
 from pipetrain.training.reporting import provenance
 from pipetrain.training.saving import best, live_objects, pending, set_aside
@@ -150,9 +151,9 @@ def with_current_code(state: RunState, start: StartingPoint) -> Record:
 
 def _latest_checkpoint(builder: Builder, start: StartingPoint) -> dict[str, Any] | None:
     points: dict[str, int] = start.record.attributes.get("resume_points", {})
-    latest = _usable(builder, start, checkpoints.LAST)
+    latest = _usable(builder, start, LAST_CHECKPOINT)
     for name in sorted(points, key=points.__getitem__, reverse=True):
-        if name != checkpoints.LAST and (latest is None or points[name] > latest["step"]):
+        if name != LAST_CHECKPOINT and (latest is None or points[name] > latest["step"]):
             latest = _usable(builder, start, name) or latest
     return latest
 

@@ -1,6 +1,5 @@
 """Checkpoints that a resume cannot go on from, and would write over. They are moved instead."""
 
-import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +7,13 @@ from typing import Any
 
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.records.log import Log
+from pipetrain.records.paths import (
+    LAST_CHECKPOINT,
+    checkpoint_files,
+    damaged_path,
+    next_set_aside_folder,
+    partial_checkpoint_files,
+)
 from pipetrain.records.record import Record
 from pipetrain.toolkit.files import rename
 
@@ -22,9 +28,9 @@ def in_the_way(folder: Path, record: Record, step: int, damaged: Sequence[Path])
     """The sound checkpoints that training on from `step` may never bring back."""
     points = record.attributes.get("resume_points", {})
     found = []
-    for path in sorted((folder / checkpoints.FOLDER).glob("*.pt")):
+    for path in checkpoint_files(folder):
         name = path.relative_to(folder).as_posix()
-        if path in damaged or (name != checkpoints.LAST and points.get(name, step + 1) <= step):
+        if path in damaged or (name != LAST_CHECKPOINT and points.get(name, step + 1) <= step):
             continue
         if (saved := checkpoints.peek(path)) is None:
             continue  # It may be a file of another saver's, with weights alone.
@@ -39,23 +45,21 @@ def with_other_names(folder: Path, damaged: Sequence[Path]) -> list[Path]:
     files = [checkpoints.newest(path) for path in damaged]
     links = [
         path
-        for path in sorted((folder / checkpoints.FOLDER).glob("*.pt"))
+        for path in checkpoint_files(folder)
         if path.exists() and any(map(checkpoints.newest(path).samefile, files))
     ]
     return list(dict.fromkeys([*damaged, *links]))
 
 
 def clear_the_way(folder: Path, damaged: Sequence[Path], sound: Sequence[Path], log: Log) -> None:
-    stored = folder / checkpoints.FOLDER
     # A kill cut these short, and their names may not come again.
-    for leftover in (*stored.glob(".*.tmp"), *stored.glob(".*.link")):
+    for leftover in partial_checkpoint_files(folder):
         with suppress(PermissionError):  # Windows keeps a link while its file is open.
             leftover.unlink()
     for path in damaged:
-        rename(checkpoints.newest(path), path.with_name(f"{path.name}.damaged"))
+        rename(checkpoints.newest(path), damaged_path(path))
     if sound:
-        places = (stored / f"set-aside-{number}" for number in itertools.count(1))
-        aside = next(place for place in places if not place.exists())
+        aside = next_set_aside_folder(folder)
         aside.mkdir()
         for path in sound:
             for file in {path, checkpoints.newest(path)}:

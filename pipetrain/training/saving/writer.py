@@ -16,6 +16,7 @@ from typing import Any
 from pipetrain.checkpoints import copies
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.records import weights
+from pipetrain.records.paths import BEST_CHECKPOINT, staged_path
 from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.saving.pending import ATTRIBUTE, Pending
 from pipetrain.training.state import RunState
@@ -145,7 +146,7 @@ class CheckpointWriter:
             points = pending.added_to(self._points, name)
             self._points = {each: at for each, at in points.items() if (folder / each).exists()}
             done: dict[str, Any] = {ATTRIBUTE: {}} if name == pending.paths[-1] else {}
-            if name == weights.BEST_FILE and "best" in saved:
+            if name == BEST_CHECKPOINT and "best" in saved:
                 done[weights.ATTRIBUTE] = saved["best"]
             self._record.writer.write_now([event], resume_points=self._points, **done)
             write.events.append(event)
@@ -187,7 +188,8 @@ class CheckpointWriter:
                 self._in_use.add(name)
                 log.say(
                     f"{self._state.folder / name} is open in another program. Until it can be "
-                    f"replaced, the newer checkpoint is {Path(name).name}.new, which pipetrain "
+                    f"replaced, the newer checkpoint is {staged_path(Path(name)).name}, which "
+                    "pipetrain "
                     "reads in its place.",
                     "warning",
                 )
