@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from pipetrain import DataInfo
 from pipetrain.builtin.shared import SPLIT_OF
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.image_index import ImageIndex
-from pipetrain.builtin.vision.data.label_folder import LabelFolder
-from pipetrain.builtin.vision.data.mask_folder import MaskPreprocess
-from pipetrain.builtin.vision.data.mask_painting import BACKGROUND, paint_regions
-from pipetrain.builtin.vision.data.mask_records import turn_upright
-from pipetrain.builtin.vision.data.mask_targets import DrawnMasks
-from pipetrain.builtin.vision.data.photo_splits import Subset, assign_splits, splits_in
+from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
+from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
+from pipetrain.builtin.vision.data.label_files.splits import Subset, assign_splits, splits_in
+from pipetrain.builtin.vision.data.label_files.yolo_settings import YoloSettings, read_yolo_settings
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos, PhotoSizes
-from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
+from pipetrain.builtin.vision.data.segmentation.load import MaskPreprocess
+from pipetrain.builtin.vision.data.segmentation.painting import BACKGROUND, paint_regions
+from pipetrain.builtin.vision.data.segmentation.records import turn_upright
+from pipetrain.builtin.vision.data.segmentation.targets import DrawnMasks
 from pipetrain.builtin.vision.starters import mask_starter
 
 __all__ = [

@@ -12,10 +12,10 @@ from pipetrain.builtin.shared import by_name, first_few
 from pipetrain.builtin.shared.image_files import DamagedImage, contents, images_under
 from pipetrain.builtin.shared.label_lists import find_separator
 from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.folder_layout import find_layout
-from pipetrain.builtin.vision.data.image_index import ImageIndex
-from pipetrain.builtin.vision.data.mask_pairs import MASK_ENDING
+from pipetrain.builtin.vision.data.class_folders.layout import find_layout
+from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
+from pipetrain.builtin.vision.data.segmentation.layouts.pairs import MASK_ENDING
 from pipetrain.toolkit import list_data, starter_split
 
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
@@ -91,7 +91,7 @@ def masks(
     """
     data, has_valid = {"use": "vision.masks", "root": Path("photos"), **(options or {})}, False
     if path is not None:
-        from pipetrain.builtin.vision.data.mask_layout import read_layout
+        from pipetrain.builtin.vision.data.segmentation.layouts.read import read_layout
 
         path = path.parent if path.suffix.lower() in (".yaml", ".yml") and path.is_file() else path
         if not _has_masks(path):
@@ -124,7 +124,7 @@ def _has_images(folder: Path) -> bool:
 
 
 def _has_masks(root: Path) -> bool:
-    from pipetrain.builtin.vision.data.mask_layout import has_masks
+    from pipetrain.builtin.vision.data.segmentation.layouts.read import has_masks
 
     return root.is_dir() and has_masks(root)
 

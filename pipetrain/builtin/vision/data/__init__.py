@@ -35,12 +35,12 @@ def pipetrain_data() -> Factories[Data]:
 @hookimpl
 def pipetrain_preprocessors() -> dict[str, str]:
     # Runs store these names, so they never change.
-    measured = "pipetrain.builtin.vision.data.measured_images"
+    measured = "pipetrain.builtin.vision.data.regression_preprocess"
     return {
         "photos": "pipetrain.builtin.vision.data.photos:PhotoPreprocess",
         "measured_photos": f"{measured}:MeasuredPhotoPreprocess",
         "measured_images": f"{measured}:MeasuredImagePreprocess",
-        "masked_photos": "pipetrain.builtin.vision.data.mask_folder:MaskPreprocess",
+        "masked_photos": "pipetrain.builtin.vision.data.segmentation.load:MaskPreprocess",
     }
 
 
@@ -110,7 +110,7 @@ def folder(
     """
     mean, std = _stated(normalize, mean, std)
 
-    from pipetrain.builtin.vision.data.image_folder import load
+    from pipetrain.builtin.vision.data.class_folders.load import load
 
     shape = (1 if grayscale else 3, *height_and_width(size))
     return load(
@@ -166,8 +166,8 @@ def labelled(
             "it is used only when `target` is one column of labels", option="separator"
         )
 
-    from pipetrain.builtin.vision.data.faults import Faults
-    from pipetrain.builtin.vision.data.labelled_table import Tables, load
+    from pipetrain.builtin.vision.data.label_files.faults import Faults
+    from pipetrain.builtin.vision.data.label_table.load import Tables, load
 
     paths = {"train": labels, "valid": valid, "test": test}
     given = {split: path for split, path in paths.items() if path is not None}
@@ -231,10 +231,10 @@ def masks(
     if ignored is not None and abs(ignored) > _MOST_SHORT:
         raise InputError(f"set void = {ignored} here, and remove ignore_index from the pipeline")
 
-    from pipetrain.builtin.vision.data.faults import Faults
-    from pipetrain.builtin.vision.data.mask_classes import Meanings
-    from pipetrain.builtin.vision.data.mask_folder import MaskPreprocess, load
-    from pipetrain.builtin.vision.data.mask_layout import read_layout
+    from pipetrain.builtin.vision.data.label_files.faults import Faults
+    from pipetrain.builtin.vision.data.segmentation.classes import Meanings
+    from pipetrain.builtin.vision.data.segmentation.layouts.read import read_layout
+    from pipetrain.builtin.vision.data.segmentation.load import MaskPreprocess, load
 
     shape = (1 if grayscale else 3, *height_and_width(size))
     preprocess = _preprocess(MaskPreprocess, shape, mean, std)

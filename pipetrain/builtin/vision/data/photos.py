@@ -16,10 +16,10 @@ from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, decode, heade
 from pipetrain.builtin.shared.image_files import printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
-from pipetrain.builtin.vision.data.cached_images import CachedImages
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.folder_levels import fit_levels
-from pipetrain.builtin.vision.data.image_cache import cached
+from pipetrain.builtin.vision.data.cache.dataset import CachedImages
+from pipetrain.builtin.vision.data.cache.levels import fit_levels
+from pipetrain.builtin.vision.data.cache.store import cached
+from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.toolkit import Rule
 
 

@@ -15,7 +15,6 @@ from torchvision.transforms.v2 import functional
 from pipetrain import InputError
 from pipetrain.builtin.shared.image_arrays import channels_first
 from pipetrain.builtin.shared.image_decoding import fit_image
-from pipetrain.builtin.vision.data import Name
 from pipetrain.toolkit import Rule
 
 _USUAL_PHOTO_SIZE = (224, 224)
@@ -41,7 +40,7 @@ _WHOLE: Splits = {"train": {}}
 _TWO = _named(train="train", test="test")
 _THREE = _named(train="train", valid="val", test="test")
 
-CATALOGUE: Mapping[Name, DatasetSpec] = {
+CATALOGUE: Mapping[str, DatasetSpec] = {
     "MNIST": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
     "FashionMNIST": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
     "KMNIST": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
@@ -87,7 +86,7 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
 
 
 def load(
-    name: Name,
+    name: str,
     root: Path,
     download: bool,
     size: tuple[int, int] | None,

@@ -10,7 +10,9 @@ from image_kit import everything, pets, write_images
 from PIL import Image
 
 from pipetrain import InputError
-from pipetrain.builtin.vision.data import folder, image_cache, image_folder
+from pipetrain.builtin.vision.data import folder
+from pipetrain.builtin.vision.data.cache import store
+from pipetrain.builtin.vision.data.class_folders import load
 
 FORK = multiprocessing.get_context("fork")
 
@@ -23,8 +25,8 @@ def root(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """Grows by one for each image that is decoded."""
-    calls, decode = [], image_folder.decode
-    monkeypatch.setattr(image_folder, "decode", lambda *given: calls.append(1) or decode(*given))
+    calls, decode = [], load.decode
+    monkeypatch.setattr(load, "decode", lambda *given: calls.append(1) or decode(*given))
     return calls
 
 
@@ -83,7 +85,7 @@ def test_a_running_dataset_is_not_disturbed_and_stale_images_do_not_pile_up(root
 
 
 def test_a_kill_loses_only_the_images_in_hand(root, decoded, monkeypatch):
-    monkeypatch.setattr(image_cache, "_MOST_IMAGES_AT_ONCE", 4)
+    monkeypatch.setattr(store, "_MOST_IMAGES_AT_ONCE", 4)
 
     def killed_at_the_third_sync():
         syncs = iter([False, False, True])
@@ -120,7 +122,7 @@ def test_processes_that_start_together_decode_each_image_once(root):
     for child in children:
         child.join()
     assert [child.exitcode for child in children] == [0, 0, 0]
-    assert cache_file(root, "index").stat().st_size == 16 * image_cache._ENTRY.itemsize
+    assert cache_file(root, "index").stat().st_size == 16 * store._ENTRY.itemsize
 
 
 def test_nothing_is_written_beside_the_images(root, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from pipetrain.builtin.shared import batch_memory
 from pipetrain.builtin.shared.image_decoding import DEPTHS
 from pipetrain.builtin.shared.image_levels import Levels
 from pipetrain.builtin.shared.mapped_array import MappedArray
-from pipetrain.builtin.vision.data.image_cache import image_at
+from pipetrain.builtin.vision.data.cache.store import image_at
 
 
 class CachedImages:

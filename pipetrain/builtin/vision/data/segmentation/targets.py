@@ -14,8 +14,8 @@ from pipetrain.builtin.shared import batch_memory
 from pipetrain.builtin.shared.image_decoding import Decoded
 from pipetrain.builtin.shared.image_files import DamagedImage
 from pipetrain.builtin.shared.mapped_array import MappedArray
-from pipetrain.builtin.vision.data.image_cache import cached
-from pipetrain.builtin.vision.data.mask_records import (
+from pipetrain.builtin.vision.data.cache.store import cached
+from pipetrain.builtin.vision.data.segmentation.records import (
     FORMAT,
     GREY,
     MOST_VALUES,

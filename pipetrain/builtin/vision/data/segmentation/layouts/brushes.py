@@ -13,10 +13,10 @@ from xxhash import xxh3_128_hexdigest
 import pipetrain
 from pipetrain import InputError
 from pipetrain.builtin.shared.image_files import SUFFIXES, DamagedImage, contents
-from pipetrain.builtin.vision.data.image_index import ImageIndex
-from pipetrain.builtin.vision.data.label_folder import LabelFolder
-from pipetrain.builtin.vision.data.mask_painting import BACKGROUND, paint_regions
-from pipetrain.builtin.vision.data.mask_records import MOST_VALUES, read_mask
+from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
+from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
+from pipetrain.builtin.vision.data.segmentation.painting import BACKGROUND, paint_regions
+from pipetrain.builtin.vision.data.segmentation.records import MOST_VALUES, read_mask
 from pipetrain.toolkit import list_classes
 
 # The tag is the name of the labelling control, and the last number counts a label's regions.

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from pipetrain import InputError
-from pipetrain.builtin.vision.data.label_folder import LabelFolder, endings
-from pipetrain.builtin.vision.data.photo_splits import (
+from pipetrain.builtin.vision.data.label_files.folder import LabelFolder, endings
+from pipetrain.builtin.vision.data.label_files.splits import (
     Subset,
     cannot_place,
     listed_images,

@@ -11,8 +11,8 @@ import numpy as np
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.vision.data.mask_classes import Legend, Meanings, ValueTable
-from pipetrain.builtin.vision.data.mask_edges import (
+from pipetrain.builtin.vision.data.segmentation.classes import Legend, Meanings, ValueTable
+from pipetrain.builtin.vision.data.segmentation.edges import (
     NEAR,
     coordinates,
     distances,
@@ -20,7 +20,13 @@ from pipetrain.builtin.vision.data.mask_edges import (
     sharpened,
     without_strays,
 )
-from pipetrain.builtin.vision.data.mask_records import COLOUR, GREY, PALETTE, Mask, MaskRecord
+from pipetrain.builtin.vision.data.segmentation.records import (
+    COLOUR,
+    GREY,
+    PALETTE,
+    Mask,
+    MaskRecord,
+)
 
 _WHITE = 255
 _LEAST_BLENDS = 3

@@ -8,9 +8,14 @@ from typing import Literal, NamedTuple
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import SPLIT_OF
-from pipetrain.builtin.vision.data.label_folder import LabelFolder
-from pipetrain.builtin.vision.data.mask_pairs import MASK_ENDING, MASK_FOLDERS, PHOTO_FOLDERS, Files
-from pipetrain.builtin.vision.data.photo_splits import splits_in
+from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
+from pipetrain.builtin.vision.data.label_files.splits import splits_in
+from pipetrain.builtin.vision.data.segmentation.layouts.pairs import (
+    MASK_ENDING,
+    MASK_FOLDERS,
+    PHOTO_FOLDERS,
+    Files,
+)
 
 _PHOTO_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(PHOTO_FOLDERS)})(?![a-z])")
 _MASK_WORDS = (*MASK_FOLDERS, "ann", "gt")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.image_index import ImageIndex
+from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 
 PHOTO_FOLDERS = ("images", "image", "imgs", "img")
 MASK_FOLDERS = ("masks", "mask", "labels", "annotations")

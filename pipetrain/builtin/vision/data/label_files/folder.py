@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipetrain import InputError
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.image_index import ImageIndex, folded
+from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex, folded
 
 _MOST_BYTES, _HEAD_BYTES = 2**31, 4096
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pipetrain.builtin.shared import SPLIT_OF
 from pipetrain.builtin.shared.image_files import entries
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.image_index import ImageIndex
-from pipetrain.builtin.vision.data.mask_pairs import (
+from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
+from pipetrain.builtin.vision.data.segmentation.layouts.pairs import (
     MASK_FOLDERS,
     PHOTO_FOLDERS,
     Pair,

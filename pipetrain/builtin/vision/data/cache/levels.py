@@ -8,7 +8,7 @@ import numpy as np
 from pipetrain import InputError
 from pipetrain.builtin.shared.image_decoding import DEPTHS
 from pipetrain.builtin.shared.image_levels import Levels
-from pipetrain.builtin.vision.data.image_cache import image_at
+from pipetrain.builtin.vision.data.cache.store import image_at
 from pipetrain.toolkit import Rule
 
 _IMAGES_LOOKED_AT = 32

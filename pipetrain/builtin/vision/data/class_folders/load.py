@@ -17,11 +17,11 @@ from pipetrain.builtin.shared.image_decoding import decode
 from pipetrain.builtin.shared.image_files import about_other_formats, printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
-from pipetrain.builtin.vision.data.cached_images import CachedImages
-from pipetrain.builtin.vision.data.folder_layout import find_layout
-from pipetrain.builtin.vision.data.folder_levels import fit_levels
-from pipetrain.builtin.vision.data.image_cache import cached
-from pipetrain.builtin.vision.data.measured_images import MeasuredImagePreprocess
+from pipetrain.builtin.vision.data.cache.dataset import CachedImages
+from pipetrain.builtin.vision.data.cache.levels import fit_levels
+from pipetrain.builtin.vision.data.cache.store import cached
+from pipetrain.builtin.vision.data.class_folders.layout import find_layout
+from pipetrain.builtin.vision.data.regression_preprocess import MeasuredImagePreprocess
 from pipetrain.toolkit import Rule, expected_task, target_form
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]+)?")

@@ -8,15 +8,15 @@ from typing import Any
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.builtin.vision.data.label_folder import LabelFolder
-from pipetrain.builtin.vision.data.mask_classes import (
+from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
+from pipetrain.builtin.vision.data.segmentation.classes import (
     VOID,
     Declared,
     ValueTable,
     is_void_name,
     value_table,
 )
-from pipetrain.builtin.vision.data.mask_painting import BACKGROUND
+from pipetrain.builtin.vision.data.segmentation.painting import BACKGROUND
 
 _Listed = list[tuple[str, int | None]]
 _MOST_BYTES = 2**21

@@ -10,11 +10,12 @@ import numpy as np
 from pipetrain import Data, InputError
 from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, Decoded
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.image_cache import cached
-from pipetrain.builtin.vision.data.mask_classes import VOID, Legend, Meanings, choose_legend
-from pipetrain.builtin.vision.data.mask_layout import Layout
-from pipetrain.builtin.vision.data.mask_records import (
+from pipetrain.builtin.vision.data.cache.store import cached
+from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
+from pipetrain.builtin.vision.data.segmentation.classes import VOID, Legend, Meanings, choose_legend
+from pipetrain.builtin.vision.data.segmentation.layouts.read import Layout
+from pipetrain.builtin.vision.data.segmentation.records import (
     FORMAT,
     GREY,
     MOST_VALUES,
@@ -23,9 +24,12 @@ from pipetrain.builtin.vision.data.mask_records import (
     encode,
     read_mask,
 )
-from pipetrain.builtin.vision.data.mask_survey import Mending, choose_mending, jpegs_are_spoilt
-from pipetrain.builtin.vision.data.mask_targets import Masks
-from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
+from pipetrain.builtin.vision.data.segmentation.stray_values import (
+    Mending,
+    choose_mending,
+    jpegs_are_spoilt,
+)
+from pipetrain.builtin.vision.data.segmentation.targets import Masks
 from pipetrain.toolkit import Rule
 
 Exif = Literal["upright", "stored"] | None

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.vision.data.mask_records import (
+from pipetrain.builtin.vision.data.segmentation.records import (
     COLOUR,
     GREY,
     ONE_GREY,

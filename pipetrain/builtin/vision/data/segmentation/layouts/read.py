@@ -10,22 +10,27 @@ from typing import TYPE_CHECKING, Literal
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.label_folder import LabelFolder
-from pipetrain.builtin.vision.data.mask_brushes import Brushes, brush_files
-from pipetrain.builtin.vision.data.mask_class_files import (
+from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
+from pipetrain.builtin.vision.data.label_files.splits import splits_in
+from pipetrain.builtin.vision.data.label_files.yolo_settings import YoloSettings, read_yolo_settings
+from pipetrain.builtin.vision.data.segmentation.classes import Declared
+from pipetrain.builtin.vision.data.segmentation.layouts.brushes import Brushes, brush_files
+from pipetrain.builtin.vision.data.segmentation.layouts.class_files import (
     CITYSCAPES,
     PASCAL_VOC,
     declared_in,
     of_ultralytics,
 )
-from pipetrain.builtin.vision.data.mask_classes import Declared
-from pipetrain.builtin.vision.data.mask_exports import Finder, Twins
-from pipetrain.builtin.vision.data.mask_layout_2 import stored_pairs
-from pipetrain.builtin.vision.data.mask_pairs import MASK_FOLDERS, Pair, paired
-from pipetrain.builtin.vision.data.mask_splits import MaskFolder, Splits, in_splits, own_subsets
-from pipetrain.builtin.vision.data.photo_splits import splits_in
-from pipetrain.builtin.vision.data.yolo_settings import YoloSettings, read_yolo_settings
+from pipetrain.builtin.vision.data.segmentation.layouts.exports import Finder, Twins
+from pipetrain.builtin.vision.data.segmentation.layouts.pairs import MASK_FOLDERS, Pair, paired
+from pipetrain.builtin.vision.data.segmentation.layouts.splits import (
+    MaskFolder,
+    Splits,
+    in_splits,
+    own_subsets,
+)
+from pipetrain.builtin.vision.data.segmentation.layouts.version_2 import stored_pairs
 from pipetrain.toolkit import Rule
 
 if TYPE_CHECKING:

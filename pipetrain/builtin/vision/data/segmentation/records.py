@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, Decoded, reading, upright_size
 from pipetrain.builtin.shared.image_files import DamagedImage
-from pipetrain.builtin.vision.data.mask_edges import measure
+from pipetrain.builtin.vision.data.segmentation.edges import measure
 
 GREY, PALETTE, COLOUR = range(3)
 ONE_GREY = 0x010101

@@ -9,17 +9,17 @@ from typing import Any
 
 from pipetrain import InputError
 from pipetrain.builtin.shared.image_files import SUFFIXES
-from pipetrain.builtin.vision.data.faults import Faults
-from pipetrain.builtin.vision.data.image_index import ImageIndex
-from pipetrain.builtin.vision.data.label_folder import LabelFolder
-from pipetrain.builtin.vision.data.mask_exports import Twins
-from pipetrain.builtin.vision.data.mask_pairs import Pair
-from pipetrain.builtin.vision.data.photo_splits import (
+from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
+from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
+from pipetrain.builtin.vision.data.label_files.splits import (
     Subset,
     assign_splits,
     listed_images,
     splits_in,
 )
+from pipetrain.builtin.vision.data.segmentation.layouts.exports import Twins
+from pipetrain.builtin.vision.data.segmentation.layouts.pairs import Pair
 
 Splits = Mapping[Any, str | Sequence[str]] | None
 

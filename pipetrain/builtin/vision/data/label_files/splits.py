@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import SPLIT_OF, first_few
-from pipetrain.builtin.vision.data.label_folder import LabelFolder
+from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
 
 Entry = tuple[str, str]
 """A photo, and the file that has its labels."""

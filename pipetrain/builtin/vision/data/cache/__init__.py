@@ -1,0 +1,1 @@
+"""Decoded images on disk, and the dataset that reads them."""

@@ -1,0 +1,1 @@
+"""`vision.folder`: a folder of images for each class."""

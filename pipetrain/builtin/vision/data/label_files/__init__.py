@@ -1,0 +1,1 @@
+"""What the readers of label files share: finding images and splits, and reporting faults."""

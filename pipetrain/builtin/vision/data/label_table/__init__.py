@@ -1,0 +1,1 @@
+"""`vision.labelled`: photos whose labels are in a table."""

@@ -1,0 +1,1 @@
+"""`vision.masks`: photos with a segmentation mask for each."""
