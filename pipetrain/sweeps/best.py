@@ -7,8 +7,9 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import LATEST
 from pipetrain.pipeline.load import dump
 from pipetrain.records import run_folder
+from pipetrain.records.paths import BEST_PIPELINE_FILE, TRIALS_FOLDER
 from pipetrain.records.reader import has_record, read_record
-from pipetrain.records.sweep import BEST_FILE, TRIALS_FOLDER, SweepState
+from pipetrain.records.sweep import SweepState
 
 
 def write_best(folder: Path, sweep_state: SweepState) -> None:
@@ -18,7 +19,7 @@ def write_best(folder: Path, sweep_state: SweepState) -> None:
     if not (runs := list(filter(has_record, folds))):
         raise InputError(
             f"trial {winner.number} has won, but its runs have gone from "
-            f"{folder / TRIALS_FOLDER}, so {BEST_FILE} cannot be written; put them back"
+            f"{folder / TRIALS_FOLDER}, so {BEST_PIPELINE_FILE} cannot be written; put them back"
         )
     # Of backtests, the last trains on the most and the latest.
     run = max(runs, key=folds.__getitem__) if _is_split_by_time(runs[0]) else runs[0]
@@ -29,7 +30,7 @@ def write_best(folder: Path, sweep_state: SweepState) -> None:
     if sweep_state.reading_version != LATEST:
         claim = f"{run.name} was trained from it under an earlier release's defaults"
     heading = f"# Trial {winner.number}, which won the sweep. {claim}.\n\n"
-    run_folder.write(folder / BEST_FILE, (heading + dump(tables(record))).encode())
+    run_folder.write(folder / BEST_PIPELINE_FILE, (heading + dump(tables(record))).encode())
 
 
 def _is_split_by_time(run: Path) -> bool:

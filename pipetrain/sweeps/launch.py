@@ -17,22 +17,15 @@ from pipetrain.data.loading.stalls import STOP_SIGNALS
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.sweep import Sweep, load_sweep
 from pipetrain.records import run_folder
+from pipetrain.records.paths import BEST_PIPELINE_FILE, CODE_FOLDER, OUTPUT_FOLDER, TRIALS_FOLDER
 from pipetrain.records.process import this_process
 from pipetrain.records.reader import has_record, read_record
-from pipetrain.records.sweep import (
-    BEST_FILE,
-    TRIALS_FOLDER,
-    SweepState,
-    is_sweep,
-    read_sweep,
-    write_sweep,
-)
+from pipetrain.records.sweep import SweepState, is_sweep, read_sweep, write_sweep
 from pipetrain.sweeps.best import write_best
 from pipetrain.sweeps.display import Display
 from pipetrain.sweeps.jobs import Executor
 from pipetrain.sweeps.search import Search
 from pipetrain.sweeps.source import Source, refuse_changes, settings_of
-from pipetrain.sweeps.worker import OUTPUT_FOLDER
 from pipetrain.toolkit.disk_errors import writing
 
 _AGAIN = "Give the same command again to go on."
@@ -119,7 +112,7 @@ def _open_sweep_state(folder: Path, sweep: Sweep, source: Source) -> SweepState:
 def _refuse_to_overwrite(folder: Path, has_code: bool) -> None:
     if has_record(folder):
         raise InputError(f"{folder} holds a run; choose another folder for the sweep")
-    for name in (BEST_FILE, TRIALS_FOLDER, *(["code"] if has_code else [])):
+    for name in (BEST_PIPELINE_FILE, TRIALS_FOLDER, *([CODE_FOLDER] if has_code else [])):
         if (folder / name).exists():
             raise InputError(f"a sweep would overwrite {folder / name}; choose another folder")
 

@@ -21,15 +21,9 @@ from pipetrain.analysis.wording import counted, listed
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
 from pipetrain.pipeline.sweep import Sweep
+from pipetrain.records.paths import BEST_PIPELINE_FILE, TRIALS_FOLDER
 from pipetrain.records.reader import has_record, read_record
-from pipetrain.records.sweep import (
-    BEST_FILE,
-    TRIALS_FOLDER,
-    SweepState,
-    Trial,
-    TrialRun,
-    write_sweep,
-)
+from pipetrain.records.sweep import SweepState, Trial, TrialRun, write_sweep
 from pipetrain.sweeps.display import Display
 from pipetrain.sweeps.jobs import Executor, Job, Result, data_options, sample_options
 from pipetrain.sweeps.runs import new_runs, run_options
@@ -192,7 +186,9 @@ class Search:
         if not self._has_worked:
             self._has_worked = True
             self._check_data()
-            (self._folder / BEST_FILE).unlink(missing_ok=True)  # It may not be the winner now.
+            (self._folder / BEST_PIPELINE_FILE).unlink(
+                missing_ok=True
+            )  # It may not be the winner now.
         self._write(changed=True)
 
     def _check_data(self) -> None:

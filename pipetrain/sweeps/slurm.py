@@ -18,11 +18,10 @@ from typing import Any
 
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.pipeline.plan import Plan
+from pipetrain.records.paths import SLURM_FOLDER
 from pipetrain.sweeps import sbatch, worker
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.toolkit import escape_controls
-
-SLURM_FOLDER = "slurm"
 
 _MOST_IN_AN_ARRAY = 1000  # Slurm's default limit.
 _SECONDS_BETWEEN_LOOKS = 1, 20

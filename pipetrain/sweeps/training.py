@@ -25,6 +25,7 @@ from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
+from pipetrain.records.paths import CODE_FOLDER
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.record import Record, columns_of
 from pipetrain.records.sweep import paused_at, score_at, weights_step
@@ -184,7 +185,7 @@ def _remarks(record: Record) -> Iterator[str]:
 def _was_altered(record: Record, plan: Plan) -> bool:
     """A change with no table in its key is of the environment, such as the version of torch."""
     keys = [event["detail"]["key"] for event in record.events if event["kind"] == "change"]
-    in_pipeline = (*(f"{table}." for table in plan.resolved), "code/")
+    in_pipeline = (*(f"{table}." for table in plan.resolved), f"{CODE_FOLDER}/")
     return any(key.startswith(in_pipeline) and not key.startswith(_HARMLESS) for key in keys)
 
 

@@ -21,12 +21,12 @@ from typing import TYPE_CHECKING, Any
 
 from pipetrain.api.reading import reading_as
 from pipetrain.distributed import orphans
+from pipetrain.records.paths import OUTPUT_FOLDER
 from pipetrain.sweeps.jobs import Job, Result
 
 if TYPE_CHECKING:
     from pipetrain.sweeps.data import KeptData
 
-OUTPUT_FOLDER = "output"
 SECONDS_TO_SAVE = 30
 
 # Slow to import, and known to leave training as it is. Once a job has used one, the next has it.
