@@ -42,7 +42,8 @@ def fit(
         source = {"ref": "models.main"} if train is module else {"use": lambda: train}
         given = {"source": source, "valid": valid}
     pipeline = {
-        "data": {"use": "lightning.data"} | {k: it for k, it in given.items() if it is not None},
+        "data": {"use": "lightning.data"}
+        | {option: value for option, value in given.items() if value is not None},
         "model": module,
         "optimizer": {"use": "lightning.optimizer"},
         "step": {"use": "lightning.steps"},
@@ -55,7 +56,7 @@ def fit(
 def _keys(overrides: Mapping[str, Any] | Sequence[str]) -> Iterator[str]:
     for key in overrides:
         if isinstance(overrides, Mapping) and isinstance(overrides[key], Mapping):
-            yield from (f"{key}.{each}" for each in _keys(overrides[key]))
+            yield from (f"{key}.{inner}" for inner in _keys(overrides[key]))
         else:
             yield key.partition("=")[0].strip()
 
@@ -77,12 +78,12 @@ def data(
 
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise InputError("a LightningModule in several processes is not supported")
-    feed = Source(source, {"train": train, "valid": valid, "test": test})
-    return feed.load(Trainer(run, feed))
+    data_source = Source(source, {"train": train, "valid": valid, "test": test})
+    return data_source.load(Trainer(run, data_source))
 
 
 def optimizer(params: Any, run: RunView) -> Optimizer:
-    """Those that the module's `configure_optimizers` gives. Their schedulers come with them."""
+    """The optimizers and schedulers that the module's `configure_optimizers` gives."""
     tables = run.pipeline["optimizers"]
     if len(tables) > 1 or any(table.keys() - {"use"} for table in tables.values()):
         raise InputError("the module configures its optimizer, so write one table with `use` alone")
@@ -128,7 +129,7 @@ def _predict(
     return predict(run, batches, data_option)
 
 
-# Lightning leaves a layer that is in evaluation mode so, whether or not it is frozen.
+# Lightning leaves a layer in evaluation mode if it starts so, whether or not it is frozen.
 vars(steps).update(keeps_modes=True, restore_models=_restore_models, predict=_predict)
 
 

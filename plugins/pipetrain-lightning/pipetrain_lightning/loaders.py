@@ -1,4 +1,4 @@
-"""The data's side: its hooks in Lightning's order, and loaders that make their own batches."""
+"""Calls the data hooks in Lightning's order, and gives the host the user's own loaders."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from pipetrain import Batch, Data, InputError
+from pipetrain_lightning.combined_loaders import CombinedLoaders, flatten_loaders
 from pipetrain_lightning.hooks import (
-    STEPS,
-    defines,
+    STEP_METHODS,
     is_lightning,
+    overrides_hook,
     refuse_unsupported,
-    require_loader_index,
+    require_dataloader_idx,
 )
 from pipetrain_lightning.rules import LightningRule
-from pipetrain_lightning.several_loaders import SeveralLoaders, flattened
 
-_HOOKS = {
+_LOADER_HOOKS = {
     "train": "train_dataloader",
     "valid": "val_dataloader",
     "test": "test_dataloader",
@@ -32,7 +32,7 @@ _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_
 class Source:
     """A data module, the module itself, or loaders by split.
 
-    It changes no batch. It is the data's preprocess so that it reaches the step and checkpoints.
+    It changes no batch, and is the data's preprocessor only to reach the step and checkpoints.
     """
 
     trainer: Any
@@ -44,8 +44,10 @@ class Source:
         self.datamodule = None if is_lightning(owner, "LightningModule") else owner
         self.saved: Mapping[str, Any] = {}
         """The state that was loaded last."""
-        self._loaders = {split: it for split, it in (given or {}).items() if it is not None}
-        self._as_set_up: dict[str, Any] = {}
+        self._loaders = {
+            split: loader for split, loader in (given or {}).items() if loader is not None
+        }
+        self._attributes_after_setup: dict[str, Any] = {}
 
     def __call__(self, batch: Batch) -> Batch:
         return batch
@@ -65,20 +67,23 @@ class Source:
         if not LightningRule.OWN_LOADERS.applies():
             return self._batched_by_the_host()
         self.set_up("fit")
-        train = self.as_one("train")
-        valid = self.as_one("valid") if self._is_used("valid") else None
-        self._as_set_up = _numbers_and_text(self.datamodule)
+        train = self.host_loader("train")
+        valid = self.host_loader("valid") if self._is_used("valid") else None
+        self._attributes_after_setup = _scalar_attributes(self.datamodule)
         load_test = self._load_test if self._is_used("test") else None
         unused = [
             split for split in ("valid", "test") if self.has(split) and not self._is_used(split)
         ]
-        notes = [f"The module has no {STEPS[it]}, so there is no {it} split." for it in unused]
+        notes = [
+            f"The module has no {STEP_METHODS[split]}, so there is no {split} split."
+            for split in unused
+        ]
         return Data(
             train, valid, preprocess=self, notes=notes, keep_loaders=True, load_test=load_test
         )
 
     def set_up(self, fn: str) -> None:
-        """For "fit", "test" or "predict"."""
+        """Calls `prepare_data` and `setup` for the stage "fit", "test" or "predict"."""
         with self.trainer.outside_loop(fn):
             for owner in self._owners:
                 owner.prepare_data()
@@ -92,44 +97,52 @@ class Source:
                 owner.teardown(stage=fn)
 
     def has(self, split: str) -> bool:
-        is_defined = self._asked is not None and defines(self._asked, _HOOKS[split])
+        is_defined = self._loader_provider is not None and overrides_hook(
+            self._loader_provider, _LOADER_HOOKS[split]
+        )
         return is_defined or split in self._loaders
 
     def loader(self, split: str) -> Any:
-        """The user's own object, or None. Its hook is called once."""
+        """What the split's hook returned, or None. The hook is called only once."""
         if split not in self._loaders and self.has(split):
             with self.trainer.outside_loop("fit" if split == "train" else split):
-                self._loaders[split] = getattr(self._asked, _HOOKS[split])()
+                self._loaders[split] = getattr(self._loader_provider, _LOADER_HOOKS[split])()
         return self._loaders.get(split)
 
     def loaders(self, split: str) -> list[Any]:
-        """Those in what its hook gave."""
-        return flattened(self.loader(split))
+        """The split's loaders as a flat list."""
+        return flatten_loaders(self.loader(split))
 
     def transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         """The batch as the module's step gets it."""
         module = self.trainer.lightning_module
         before, move, after = (
-            getattr(self.datamodule if name in self.own_transfers else module, name)
+            getattr(self.datamodule if name in self.datamodule_transfers else module, name)
             for name in _TRANSFERS
         )
         batch = before(batch, dataloader_idx)
         return after(move(batch, module.device, dataloader_idx), dataloader_idx)
 
     @cached_property
-    def own_transfers(self) -> list[str]:
-        """The data module's hooks, which take the place of the module's."""
+    def datamodule_transfers(self) -> list[str]:
+        """The data module's transfer hooks, which take the place of the module's."""
         return [
-            it for it in _TRANSFERS if self.datamodule is not None and defines(self.datamodule, it)
+            hook
+            for hook in _TRANSFERS
+            if self.datamodule is not None and overrides_hook(self.datamodule, hook)
         ]
 
     def state_dict(self) -> dict[str, Any]:
         if self.datamodule is None or not LightningRule.OWN_LOADERS.applies():
             return {}
-        now = _numbers_and_text(self.datamodule)
-        changed = {name: it for name, it in now.items() if self._as_set_up.get(name) != it}
+        current = _scalar_attributes(self.datamodule)
+        changed = {
+            name: value
+            for name, value in current.items()
+            if self._attributes_after_setup.get(name) != value
+        }
         own = self.datamodule.state_dict()
-        return {"own": own, "attributes": changed, "transfers": self.own_transfers}
+        return {"own": own, "attributes": changed, "transfers": self.datamodule_transfers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved = state
@@ -139,34 +152,38 @@ class Source:
                 self.datamodule.load_state_dict(state["own"])
 
     @property
-    def _asked(self) -> Any:
+    def _loader_provider(self) -> Any:
         """Lightning asks the module for a loader that it was not given. Stored runs did not."""
         is_open = self.owner is None and LightningRule.OWN_LOADERS.applies()
         return self.trainer.lightning_module if is_open else self.owner
 
     @property
     def _owners(self) -> list[Any]:
-        return [it for it in (self.datamodule, self.trainer.lightning_module) if it is not None]
+        return [
+            owner for owner in (self.datamodule, self.trainer.lightning_module) if owner is not None
+        ]
 
     def _is_used(self, split: str) -> bool:
         """Lightning asks for no loader whose step the module lacks."""
-        return self.has(split) and defines(self.trainer.lightning_module, STEPS[split])
+        return self.has(split) and overrides_hook(
+            self.trainer.lightning_module, STEP_METHODS[split]
+        )
 
     def _load_test(self) -> Any:
         self.set_up("test")
-        if (loader := self.as_one("test")) is None:
+        if (loader := self.host_loader("test")) is None:
             self.teardown("test")
         return loader
 
-    def as_one(self, split: str) -> Any:
-        """The split's loader for the host, or None."""
+    def host_loader(self, split: str) -> Any:
+        """The split's loaders as a single loader for the host, or None."""
         loaders, given = self.loaders(split), self.loader(split)
         # In training, even a list of one loader gives lists of batches.
         if len(loaders) > 1 or (split == "train" and loaders and loaders[0] is not given):
-            several = SeveralLoaders(given, split, self.trainer)
-            if several.mode == "sequential":
-                require_loader_index(self.trainer.lightning_module, STEPS[split])
-            return several
+            combined = CombinedLoaders(given, split, self.trainer)
+            if combined.mode == "sequential":
+                require_dataloader_idx(self.trainer.lightning_module, STEP_METHODS[split])
+            return combined
         if split == "train" and not loaders:
             raise InputError("train_dataloader gave no loader")
         return loaders[0] if loaders else None
@@ -177,31 +194,37 @@ class Source:
             with self.trainer.outside_loop("fit"):
                 self.owner.prepare_data()
         for fn, splits in (("fit", ("train", "valid")), ("test", ("test",))):
-            if self.owner is not None and any(defines(self.owner, _HOOKS[it]) for it in splits):
+            if self.owner is not None and any(
+                overrides_hook(self.owner, _LOADER_HOOKS[split]) for split in splits
+            ):
                 with self.trainer.outside_loop(fn):
                     self.owner.setup(stage=fn)
-            loaders |= {split: self.as_one(split) for split in splits}
+            loaders |= {split: self.host_loader(split) for split in splits}
         whole: dict[str, Any] = {
-            key: _as_whole(it) for key, it in loaders.items() if it is not None
+            key: _with_whole_batches(loader)
+            for key, loader in loaders.items()
+            if loader is not None
         }
         return Data(**whole, preprocess=self)
 
 
-def _numbers_and_text(datamodule: Any) -> dict[str, Any]:
-    """Its attributes of these types. A hook may set one, and a resume does not call that again."""
-    held = {} if datamodule is None else vars(datamodule)
-    return {name: it for name, it in held.items() if type(it) in (bool, int, float, str)}
+def _scalar_attributes(datamodule: Any) -> dict[str, Any]:
+    """The numbers and strings that a hook may have set, since a resume does not call it again."""
+    attributes = {} if datamodule is None else vars(datamodule)
+    return {
+        name: value for name, value in attributes.items() if type(value) in (bool, int, float, str)
+    }
 
 
 # The rest is for runs from before reading version 3.
 
 
-def _whole(collate: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
+def _collate_whole(collate: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
     return Batch(collate(items), None, len(items))
 
 
 @dataclass
-class _Tensors:
+class _TensorBatches:
     """The rows of a TensorDataset, indexed a whole batch at a time."""
 
     tensors: list[Tensor]
@@ -211,32 +234,32 @@ class _Tensors:
         return len(self.tensors[0])
 
     def __getitem__(self, index: int) -> list[Tensor]:
-        return [each[index] for each in self.tensors]
+        return [tensor[index] for tensor in self.tensors]
 
     @property
     def sample_keys(self) -> dict[str, Tensor]:
         if len(self.tensors) == 2:  # An input and its target.
             return {"tensor 0": self.tensors[0], "target": self.tensors[1]}
-        return {f"tensor {at}": each for at, each in enumerate(self.tensors)}
+        return {f"tensor {position}": tensor for position, tensor in enumerate(self.tensors)}
 
     def get_batch(self, indices: Tensor, seeds: Sequence[int]) -> Batch:
         return Batch(
-            [each.index_select(0, indices.to(each.device)) for each in self.tensors],
+            [tensor.index_select(0, indices.to(tensor.device)) for tensor in self.tensors],
             None,
             len(indices),
         )
 
 
-def _as_whole(loader: DataLoader[Any]) -> DataLoader[Any]:
+def _with_whole_batches(loader: DataLoader[Any]) -> DataLoader[Any]:
     whole = copy.copy(loader)
-    whole.collate_fn = partial(_whole, loader.collate_fn)
+    whole.collate_fn = partial(_collate_whole, loader.collate_fn)
     if loader.collate_fn is default_collate and (tensors := _tensors_of(loader.dataset)):
         # A DataLoader refuses another dataset once it is made.
-        vars(whole).update(dataset=_Tensors(tensors), num_workers=0)
+        vars(whole).update(dataset=_TensorBatches(tensors), num_workers=0)
     return whole
 
 
 def _tensors_of(dataset: Any) -> list[Tensor] | None:
     if type(dataset) is Subset and (inner := _tensors_of(dataset.dataset)):
-        return [each[list(map(int, dataset.indices))] for each in inner]
+        return [tensor[list(map(int, dataset.indices))] for tensor in inner]
     return list(dataset.tensors) if type(dataset) is TensorDataset else None

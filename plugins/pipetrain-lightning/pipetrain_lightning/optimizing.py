@@ -10,19 +10,19 @@ from torch.optim import Optimizer
 
 import pipetrain
 from pipetrain import InputError, RunView
-from pipetrain_lightning.hooks import defines
+from pipetrain_lightning.hooks import overrides_hook
 from pipetrain_lightning.trainer import Trainer
 
-# These leave the learning rate alone.
-_FIT_BESIDE_SCHEDULERS = ("early_stop", "converged", "ema", "freeze")
-_AROUND_THE_UPDATE = (
+# These schedules leave the learning rate alone.
+_COMPATIBLE_SCHEDULES = ("early_stop", "converged", "ema", "freeze")
+_UPDATE_HOOKS = (
     *("on_before_backward", "backward", "on_after_backward", "on_before_optimizer_step"),
     *("configure_gradient_clipping", "clip_gradients", "optimizer_step"),
 )
 
 
-class Part(NamedTuple):
-    """Of a batch that `loader.micro_batch_size` cuts up. By default, the whole."""
+class MicroBatch(NamedTuple):
+    """A micro-batch's share of its batch, and its place in it. The default is a whole batch."""
 
     share: float = 1.0
     is_first: bool = True
@@ -34,82 +34,96 @@ def optimizer_for_host(trainer: Trainer, run: RunView) -> Optimizer:
     if not optimizers or type(optimizers[0]).__name__ == "_MockOptimizer":
         raise InputError("configure_optimizers gave no optimizer, which is not supported")
     for name, table in run.pipeline.get("schedules", {}).items():
-        if trainer.lr_scheduler_configs and table["use"] not in _FIT_BESIDE_SCHEDULERS:
+        if trainer.lr_scheduler_configs and table["use"] not in _COMPATIBLE_SCHEDULES:
             raise InputError(f"schedules.{name} would undo the module's own scheduler; remove one")
-    return optimizers[0] if len(optimizers) == 1 else _Several(optimizers)
+    return optimizers[0] if len(optimizers) == 1 else _CombinedOptimizer(optimizers)
 
 
-class _Several(Optimizer):
-    """A module's optimizers as the pipeline's one, which the host saves, and never steps."""
+class _CombinedOptimizer(Optimizer):
+    """Presents a module's optimizers as one, which the host saves and never steps."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self.defaults = optimizers, {}
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return [group for each in self._optimizers for group in each.param_groups]
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     @property
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        return {key: value for each in self._optimizers for key, value in each.state.items()}
+        return {
+            key: value for optimizer in self._optimizers for key, value in optimizer.state.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizers": [each.state_dict() for each in self._optimizers]}
+        return {"optimizers": [optimizer.state_dict() for optimizer in self._optimizers]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for each, saved in zip(self._optimizers, state_dict["optimizers"], strict=True):
-            each.load_state_dict(saved)
+        for optimizer, saved in zip(self._optimizers, state_dict["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
 
 
 class Optimization:
-    """Runs `training_step` with all that Lightning puts around it."""
+    """Runs `training_step` with the backward pass, clipping and hooks that Lightning adds."""
 
-    def __init__(self, trainer: Trainer, has_parts: bool) -> None:
+    def __init__(self, trainer: Trainer, has_micro_batches: bool) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._strategy = strategy = trainer.strategy
         self._optimizers = list(strategy.optimizers)
-        self._schedulers = [each.scheduler for each in strategy.lr_scheduler_configs]
-        self.has_plateaus = any(it.reduce_on_plateau for it in strategy.lr_scheduler_configs)
+        self._schedulers = [config.scheduler for config in strategy.lr_scheduler_configs]
+        self.has_plateaus = any(
+            config.reduce_on_plateau for config in strategy.lr_scheduler_configs
+        )
         # Lightning's calls to hooks that do nothing would take a seventh of a small model's step.
-        has_hooks = any(defines(self._module, hook) for hook in _AROUND_THE_UPDATE)
-        self._is_plain = not (has_hooks or trainer.gradient_clip_val or trainer.scaler)
+        has_hooks = any(overrides_hook(self._module, hook) for hook in _UPDATE_HOOKS)
+        self._skips_hooks = not (has_hooks or trainer.gradient_clip_val or trainer.scaler)
         trainer.precision_plugin.clip_grad_by_norm = _clip_and_record
         self.is_accumulating = False
         """Whether the latest batch has left its gradients for a later one to step on."""
         self.loss: Tensor | None = None
-        """The latest batch's: the first that its step returned, or else passed to backward."""
+        """The first loss that the latest batch's step returned, or else passed to backward."""
         if not self._module.automatic_optimization:
-            if trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1 or has_parts:
+            if (
+                trainer.gradient_clip_val
+                or trainer.accumulate_grad_batches > 1
+                or has_micro_batches
+            ):
                 raise InputError(
                     "with manual optimisation the module clips and accumulates by itself; remove "
                     "run.clip_norm, step.accumulate_grad_batches and loader.micro_batch_size"
                 )
-            self._backward, strategy.backward = strategy.backward, self._noting_backward
+            self._backward, strategy.backward = strategy.backward, self._recording_backward
 
     @property
     def reads_old_gradients(self) -> bool:
         """Whether the next batch may depend on the gradients that the parameters hold."""
-        is_by_hand = not self._module.automatic_optimization
+        is_manual = not self._module.automatic_optimization
         hooks = ("optimizer_zero_grad", "on_before_zero_grad")
-        return self.is_accumulating or is_by_hand or any(defines(self._module, it) for it in hooks)
+        return (
+            self.is_accumulating
+            or is_manual
+            or any(overrides_hook(self._module, hook) for hook in hooks)
+        )
 
-    def run(self, step: Callable[[], Any], index: int, part: Part) -> dict[str, Any]:
+    def run(self, step: Callable[[], Any], index: int, micro_batch: MicroBatch) -> dict[str, Any]:
         """Gives the `outputs` for `on_train_batch_end`."""
         self.loss = None
-        for number, optimizer in enumerate(self._optimizers[1:], 1):  # The host has the first's.
+        for number, optimizer in enumerate(self._optimizers[1:], 1):  # The host logs the first.
             if (rate := optimizer.param_groups[0].get("lr")) is not None:
                 pipetrain.publish(f"optimizer_{number}_lr", rate)
         is_automatic = self._module.automatic_optimization
-        outputs = self._automatic(step, index, part) if is_automatic else self._manual(step)
-        schedulers = [each.scheduler for each in self._strategy.lr_scheduler_configs]
+        outputs = self._automatic(step, index, micro_batch) if is_automatic else self._manual(step)
+        schedulers = [config.scheduler for config in self._strategy.lr_scheduler_configs]
         if self._strategy.optimizers != self._optimizers or schedulers != self._schedulers:
             raise InputError("replacing optimizers or schedulers in training is not supported")
         return outputs
 
-    def _automatic(self, step: Callable[[], Any], index: int, part: Part) -> dict[str, Any]:
+    def _automatic(
+        self, step: Callable[[], Any], index: int, micro_batch: MicroBatch
+    ) -> dict[str, Any]:
         trainer, module, optimizer = self._trainer, self._module, self._optimizers[0]
         every, results = trainer.accumulate_grad_batches, []
-        divisor = every / part.share
+        divisor = every / micro_batch.share
 
         def closure() -> Tensor | None:
             with torch.enable_grad():
@@ -123,10 +137,10 @@ class Optimization:
                     self.loss = loss.detach() if self.loss is None else self.loss
                     loss = loss / divisor if divisor > 1 else loss
                     outputs["loss"] = loss.detach().clone()
-                if index % every == 0 and part.is_first:
+                if index % every == 0 and micro_batch.is_first:
                     module.on_before_zero_grad(optimizer)
                     module.optimizer_zero_grad(trainer.current_epoch, index, optimizer)
-                if loss is not None and self._is_plain:
+                if loss is not None and self._skips_hooks:
                     loss.backward()
                 elif loss is not None:
                     self._strategy.backward(loss, optimizer)
@@ -134,10 +148,10 @@ class Optimization:
             return outputs.get("loss")
 
         is_due = (index + 1) % every == 0 or trainer.is_last_batch
-        self.is_accumulating = not (is_due and part.is_last)
+        self.is_accumulating = not (is_due and micro_batch.is_last)
         if self.is_accumulating:
             closure()
-        elif self._is_plain:
+        elif self._skips_hooks:
             optimizer.step(closure=closure)
         else:
             wrapped = self._strategy._lightning_optimizers[0]
@@ -148,14 +162,14 @@ class Optimization:
         return results[-1]
 
     def _manual(self, step: Callable[[], Any]) -> dict[str, Any]:
-        # As in Lightning, only steps inside training_step count, and it may switch that off.
+        # As in Lightning, only steps inside training_step count, unless the module unhooks them.
         wrapped, outputs = self._strategy._lightning_optimizers, {}
-        for each in wrapped:
-            each._on_after_step = self._count_step
+        for optimizer in wrapped:
+            optimizer._on_after_step = self._count_step
         with suppress(StopIteration):
             outputs = _as_dict(step())
-        for each in wrapped:
-            each._on_after_step = lambda: None
+        for optimizer in wrapped:
+            optimizer._on_after_step = lambda: None
         if isinstance(outputs.get("loss"), Tensor):
             outputs["loss"] = loss = outputs["loss"].detach()
             self.loss = loss if loss.numel() == 1 else self.loss
@@ -164,20 +178,20 @@ class Optimization:
     def _count_step(self) -> None:
         self._trainer.global_step += 1
 
-    def _noting_backward(self, loss: Tensor, *arguments: Any, **options: Any) -> Any:
+    def _recording_backward(self, loss: Tensor, *arguments: Any, **options: Any) -> Any:
         if self.loss is None and loss.numel() == 1:
             self.loss = loss.detach().clone()
         return self._backward(loss, *arguments, **options)
 
     def step_schedulers(self, interval: str, number: int, plateaus: bool) -> None:
-        """Those of one kind that are due at the end of the batch or epoch `number`, from 1."""
+        """Steps the plateau schedulers, or the others, if due after batch or epoch `number`."""
         if self._module.automatic_optimization and not (
             interval == "step" and self.is_accumulating
         ):
-            for each in self._strategy.lr_scheduler_configs:
-                is_due = each.interval == interval and number % each.frequency == 0
-                if is_due and each.reduce_on_plateau == plateaus:
-                    self.step_scheduler(each)
+            for config in self._strategy.lr_scheduler_configs:
+                is_due = config.interval == interval and number % config.frequency == 0
+                if is_due and config.reduce_on_plateau == plateaus:
+                    self.step_scheduler(config)
 
     def step_scheduler(self, config: Any) -> None:
         value = None
@@ -194,7 +208,7 @@ class Optimization:
 
 
 def _clip_and_record(optimizer: Optimizer, clip_val: float) -> None:
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     pipetrain.publish("grad_norm_before_clip", torch.nn.utils.clip_grad_norm_(parameters, clip_val))
 
 

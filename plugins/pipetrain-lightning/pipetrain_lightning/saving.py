@@ -1,4 +1,4 @@
-"""What a checkpoint holds of a module besides its weights, and how that comes back."""
+"""Saves and restores a module's state besides its weights: attributes, hparams and hooks."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -9,32 +9,39 @@ import numpy as np
 from torch import Tensor
 
 from pipetrain import RunView
-from pipetrain_lightning.hooks import base_of, defines
-from pipetrain_lightning.trainer import NeedsData, Trainer, module_of
+from pipetrain_lightning.hooks import base_of, overrides_hook
+from pipetrain_lightning.trainer import Trainer
+from pipetrain_lightning.trainer_attributes import NeedsData, module_of
 
 
 def attributes_of(module: Any) -> dict[str, Any]:
-    """Modules gather a pass's outputs in lists, and a stop may come in the middle of one."""
-    theirs = _their_attributes(base_of(module))
-    return {name: it for name, it in vars(module).items() if name not in theirs and _is_plain(it)}
+    """The module's plain attributes, such as a list of outputs that a stop left half full."""
+    builtin = _lightning_attributes(base_of(module))
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in builtin and _is_plain(value)
+    }
 
 
 def settings_of(run: RunView) -> dict[str, Any]:
     """The module's `hparams`, which a hook may change, and the options that it was built with."""
-    held = module_of(run).hparams
-    hparams = held.items() if isinstance(held, dict) else ()  # Reading OmegaConf's may fail.
+    hparams = module_of(run).hparams
+    items = hparams.items() if isinstance(hparams, dict) else ()  # Reading OmegaConf's may fail.
     return {
-        "hparams": {name: it for name, it in hparams if _is_plain(it)},
+        "hparams": {name: value for name, value in items if _is_plain(value)},
         "options": _options(run),
     }
 
 
 def load_attributes(run: RunView, state: Mapping[str, Any]) -> None:
-    """An option that is set anew, as for `predict`, wins over what is saved under its name."""
-    module, now = module_of(run), _options(run)
-    then = state.get("options", now)
-    changed = {name for name in now if now[name] != then.get(name)}
-    vars(module).update({key: it for key, it in state["attributes"].items() if key not in changed})
+    """Restores attributes and hparams, except those whose option has changed, as for `predict`."""
+    module, options = module_of(run), _options(run)
+    saved_options = state.get("options", options)
+    changed = {name for name in options if options[name] != saved_options.get(name)}
+    vars(module).update(
+        {key: value for key, value in state["attributes"].items() if key not in changed}
+    )
     for name, value in state.get("hparams", {}).items():
         if name not in changed:
             module.hparams[name] = value
@@ -48,10 +55,12 @@ def _options(run: RunView) -> dict[str, str]:
 def on_save(trainer: Trainer) -> dict[str, Any] | None:
     """What `on_save_checkpoint` adds to a checkpoint like Lightning's, or changes in it."""
     module = trainer.lightning_module
-    if not (defines(module, "on_save_checkpoint") or defines(module, "on_load_checkpoint")):
+    if not (
+        overrides_hook(module, "on_save_checkpoint") or overrides_hook(module, "on_load_checkpoint")
+    ):
         return None
     checkpoint = _checkpoint(trainer)
-    given = {key: (value, _shallow(value)) for key, value in checkpoint.items()}
+    given = {key: (value, _entry_ids(value)) for key, value in checkpoint.items()}
     try:
         with trainer.attached():
             module.on_save_checkpoint(checkpoint)
@@ -65,14 +74,16 @@ def on_save(trainer: Trainer) -> dict[str, Any] | None:
         if key in ("epoch", "global_step")
         or key not in given
         or value is not given[key][0]
-        or _shallow(value) != given[key][1]
+        or _entry_ids(value) != given[key][1]
     }
 
 
-def on_load(trainer: Trainer, added: Mapping[str, Any] | None, **own: Any) -> None:
+def on_load(trainer: Trainer, added: Mapping[str, Any] | None, **entries: Any) -> None:
     if added is not None:
         with trainer.attached():
-            trainer.lightning_module.on_load_checkpoint(_checkpoint(trainer) | own | dict(added))
+            trainer.lightning_module.on_load_checkpoint(
+                _checkpoint(trainer) | entries | dict(added)
+            )
 
 
 def restore_models(
@@ -111,17 +122,17 @@ def _checkpoint(trainer: Trainer) -> dict[str, Any]:
         "pytorch-lightning_version": trainer.package.__version__,
         "state_dict": module.state_dict(),
         "callbacks": {},
-        "optimizer_states": [each.state_dict() for each in trainer.optimizers],
-        "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+        "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
+        "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
     } | ({"hyper_parameters": dict(module.hparams)} if module.hparams else {})
 
 
-def _shallow(value: Any) -> Any:
-    return {key: id(each) for key, each in value.items()} if isinstance(value, dict) else None
+def _entry_ids(value: Any) -> Any:
+    return {key: id(item) for key, item in value.items()} if isinstance(value, dict) else None
 
 
 @cache
-def _their_attributes(base: type) -> set[str]:
+def _lightning_attributes(base: type) -> set[str]:
     return {*vars(base()), "_hparams", "_hparams_initial", "_hparams_name"}
 
 

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from pipetrain import Batch, InputError, Outcome, RunView, Update
 from pipetrain_lightning import saving
-from pipetrain_lightning.hooks import STEPS, defines, takes_index
+from pipetrain_lightning.combined_loaders import SequentialBatch
+from pipetrain_lightning.hooks import STEP_METHODS, overrides_hook, takes_batch_idx
 from pipetrain_lightning.loaders import Source
-from pipetrain_lightning.optimizing import Optimization, Part
+from pipetrain_lightning.optimizing import MicroBatch, Optimization
 from pipetrain_lightning.rules import LightningRule
-from pipetrain_lightning.several_loaders import FromSeveral
-from pipetrain_lightning.trainer import EPOCH, Trainer
+from pipetrain_lightning.trainer import Trainer
+from pipetrain_lightning.trainer_attributes import EPOCH
 
-WORDS = {"train": "train", "valid": "validation", "test": "test"}
+HOOK_PREFIXES = {"train": "train", "valid": "validation", "test": "test"}
 
 
 def trainer_of(run: RunView) -> Trainer:
@@ -29,10 +30,7 @@ def trainer_of(run: RunView) -> Trainer:
 
 
 class Steps:
-    """It has the host's `LoopHooks`, and updates the weights itself.
-
-    The host is only told each batch's loss.
-    """
+    """Implements `LoopHooks`, and updates the weights itself. The host gets only the loss."""
 
     def __init__(self, run: RunView, logger: Any = None) -> None:
         if run.losses or len(run.optimizers) > 1:
@@ -48,27 +46,31 @@ class Steps:
             run.log(
                 "The pipeline's [optimizer] is used, and not the module's configure_optimizers."
             )
-        self._has_parts = bool(run.pipeline["loader"].get("micro_batch_size"))
-        self.optimization = Optimization(trainer, self._has_parts)
-        self.takes_index = {split: takes_index(self.module, name) for split, name in STEPS.items()}
+        self._has_micro_batches = bool(run.pipeline["loader"].get("micro_batch_size"))
+        self.optimization = Optimization(trainer, self._has_micro_batches)
+        self.takes_batch_idx = {
+            split: takes_batch_idx(self.module, name) for split, name in STEP_METHODS.items()
+        }
         """For each split, whether its step takes the batch's index. None if it has no step."""
-        if self.takes_index["train"] is None:
+        if self.takes_batch_idx["train"] is None:
             raise InputError("the module defines no training_step")
-        for split in run.data.sizes.keys() & STEPS.keys():
-            if self.takes_index[split] is None:
-                run.log(f"The module has no {STEPS[split]}, so the {split} split gets no scores.")
+        for split in run.data.sizes.keys() & STEP_METHODS.keys():
+            if self.takes_batch_idx[split] is None:
+                run.log(
+                    f"The module has no {STEP_METHODS[split]}, so the {split} split gets no scores."
+                )
         self._begun_epoch: int | None = None
         self._plateau_batch: int | None = None
         """The number of a batch whose plateau schedulers wait for the validation after it."""
         self._modes: dict[str, bool] | None = None
-        """Each layer's from before the evaluation under way."""
+        """Each layer's training flag from before the current evaluation."""
         self._evaluates_with_grad = self._has_ended = False
-        self._as_built = _flags(self.module)
-        # Before a checkpoint is loaded, so that on a resume it cannot undo what that holds.
+        self._initial_flags = _flags(self.module)
+        # Before a checkpoint is loaded, so that the hooks cannot undo its state.
         trainer.start_training()
 
     def enter(self, split: str, is_new_step: bool = False) -> None:
-        """Lightning counts an epoch as done only after its validation and its last hook."""
+        """Sets the stage and the epoch. Lightning ends an epoch only after its validation."""
         run = self.run
         self.trainer.enter(split)
         if is_new_step:
@@ -77,9 +79,9 @@ class Steps:
             self.trainer.current_epoch = run.epoch - (split != "test")
 
     def begin_pass(self, split: str) -> None:
-        if self.takes_index[split] is None:
+        if self.takes_batch_idx[split] is None:
             return
-        module, word = self.module, WORDS[split]
+        module, prefix = self.module, HOOK_PREFIXES[split]
         self.enter(split, is_new_step=split == "train")
         with self.trainer.attached():
             if split == "train":
@@ -88,16 +90,18 @@ class Steps:
                     self._begun_epoch = self.trainer.current_epoch
                     module.on_train_epoch_start()
                 return
-            self.trainer.book.discard(split)
+            self.trainer.logged.discard(split)
             if split == "test":
                 module.zero_grad()
             elif not self.optimization.is_accumulating:
                 with torch.enable_grad():
                     module.on_validation_model_zero_grad()
-            self._modes = self._modes or {name: it.training for name, it in module.named_modules()}
+            self._modes = self._modes or {
+                name: layer.training for name, layer in module.named_modules()
+            }
             with torch.no_grad():
                 for hook in ("model_eval", "start", "epoch_start"):
-                    getattr(module, f"on_{word}_{hook}")()
+                    getattr(module, f"on_{prefix}_{hook}")()
                 self._evaluates_with_grad = torch.is_grad_enabled()
 
     def begin_batch(self, split: str, is_last: bool) -> None:
@@ -107,54 +111,56 @@ class Steps:
 
     def __call__(self, batch: Batch, update: Update) -> None:
         split, trainer = update.split, self.trainer
-        if self.takes_index[split] is None:
+        if self.takes_batch_idx[split] is None:
             return
         self.enter(split, update.training)
         with trainer.attached():
-            if update.training and self._has_parts and not trainer.should_stop:
-                self._train_in_parts(batch, update)
+            if update.training and self._has_micro_batches and not trainer.should_stop:
+                self._train_micro_batches(batch, update)
                 return
             if update.training:
-                loss = self._train(batch, update.index, Part())
+                loss = self._train(batch, update.index, MicroBatch())
             else:
                 with torch.set_grad_enabled(self._evaluates_with_grad):
                     loss = self._evaluate(split, batch, update.index)
-        trainer.book.end_batch()
+        trainer.logged.end_batch()
         if loss is not None:
             losses = {"main": loss.detach().reshape(())}
             update(lambda _: Outcome(losses), optimizers=())
 
-    def _train_in_parts(self, batch: Batch, update: Update) -> None:
-        """The module sees each micro-batch as a batch, and they add up to the whole's gradient."""
+    def _train_micro_batches(self, batch: Batch, update: Update) -> None:
+        """The module sees each micro-batch as a batch, and their gradients are accumulated."""
         trainer, ends_epoch, done = self.trainer, self.trainer.is_last_batch, 0
 
-        def train(some: Batch) -> Outcome:
+        def train(samples: Batch) -> Outcome:
             nonlocal done
-            part = Part(some.size / batch.size, done == 0, done + some.size == batch.size)
-            done += some.size
-            trainer.is_last_batch = ends_epoch and part.is_last
+            micro_batch = MicroBatch(
+                samples.size / batch.size, done == 0, done + samples.size == batch.size
+            )
+            done += samples.size
+            trainer.is_last_batch = ends_epoch and micro_batch.is_last
             # Lightning autocasts the step alone, and not the backward pass or the update.
             with torch.autocast(self.run.device.type, enabled=False):
-                loss = self._train(some, update.index, part)
-            trainer.book.end_batch()
+                loss = self._train(samples, update.index, micro_batch)
+            trainer.logged.end_batch()
             return Outcome({} if loss is None else {"main": loss})
 
         update(train, optimizers=())
 
-    def _train(self, batch: Batch, index: int, part: Part) -> Tensor | None:
+    def _train(self, batch: Batch, index: int, micro_batch: MicroBatch) -> Tensor | None:
         trainer, module, optimization = self.trainer, self.module, self.optimization
-        # If it was set at the epoch's start, Lightning has no such batch.
-        if trainer.should_stop and part.is_first:
+        # If should_stop was set at the epoch's start, Lightning trains no batch.
+        if trainer.should_stop and micro_batch.is_first:
             trainer.is_last_batch = False
             return None
         given, outputs, loss = trainer.source.transfer(batch.input), None, None
-        trainer.book.begin_batch(given, batch.size)
+        trainer.logged.begin_batch(given, batch.size)
         if given is not None:
             if module.on_train_batch_start(given, index) == -1:
                 raise InputError("ending an epoch from on_train_batch_start is not supported")
-            arguments = (given, index) if self.takes_index["train"] else (given,)
+            arguments = (given, index) if self.takes_batch_idx["train"] else (given,)
             step = partial(trainer.strategy.training_step, *arguments)
-            outputs = optimization.run(step, index, part)
+            outputs = optimization.run(step, index, micro_batch)
             loss = optimization.loss
         optimization.step_schedulers("step", index + 1, plateaus=False)
         if trainer.is_last_batch:
@@ -164,29 +170,29 @@ class Steps:
         return loss
 
     def _evaluate(self, split: str, batch: Batch, index: int) -> Tensor | None:
-        trainer, module, word = self.trainer, self.module, WORDS[split]
+        trainer, module, prefix = self.trainer, self.module, HOOK_PREFIXES[split]
         if split == "train" and not module.automatic_optimization:
             raise InputError("with manual optimisation, training_step cannot run without training")
         given = batch.input
-        of_loader: list[int] = []
-        if isinstance(given, FromSeveral):
-            given, index, *of_loader = given
-        given = trainer.source.transfer(given, *of_loader)
-        trainer.book.begin_batch(given, batch.size, *of_loader)
-        getattr(module, f"on_{word}_batch_start")(given, index, *of_loader)
-        arguments = (given, index) if self.takes_index[split] else (given,)
-        returned = getattr(trainer.strategy, STEPS[split])(*arguments, *of_loader)
+        loader_args: list[int] = []
+        if isinstance(given, SequentialBatch):
+            given, index, *loader_args = given
+        given = trainer.source.transfer(given, *loader_args)
+        trainer.logged.begin_batch(given, batch.size, *loader_args)
+        getattr(module, f"on_{prefix}_batch_start")(given, index, *loader_args)
+        arguments = (given, index) if self.takes_batch_idx[split] else (given,)
+        returned = getattr(trainer.strategy, STEP_METHODS[split])(*arguments, *loader_args)
         if split == "train" and isinstance(returned, Tensor):
             returned = {"loss": returned}
-        getattr(module, f"on_{word}_batch_end")(returned, given, index, *of_loader)
-        if split != "train" and trainer.book.loss is not None:
-            return trainer.book.loss
+        getattr(module, f"on_{prefix}_batch_end")(returned, given, index, *loader_args)
+        if split != "train" and trainer.logged.loss is not None:
+            return trainer.logged.loss
         # Lightning gives a bare value no meaning, and it may be an accuracy.
         loss = returned.get("loss") if isinstance(returned, Mapping) else None
         return loss if isinstance(loss, Tensor) and not loss.ndim else None
 
     def end_pass(self, split: str) -> dict[str, float]:
-        if self.takes_index[split] is None:
+        if self.takes_batch_idx[split] is None:
             return {}
         return self._end_epoch() if split == "train" else self._end_evaluation(split)
 
@@ -195,25 +201,25 @@ class Steps:
         self._step_plateaus()
         self.enter("train")
         with trainer.attached():
-            trainer.book.before_last_hook("train")
+            trainer.logged.before_epoch_end("train")
             self.module.on_train_epoch_end()
-            values = trainer.book.close("train", may_go_on=not is_whole)
+            values = trainer.logged.close("train", may_go_on=not is_whole)
             if is_whole:
                 self.optimization.step_schedulers("epoch", self.run.epoch, plateaus=True)
         return values
 
     def _end_evaluation(self, split: str) -> dict[str, float]:
-        trainer, module, word = self.trainer, self.module, WORDS[split]
+        trainer, module, prefix = self.trainer, self.module, HOOK_PREFIXES[split]
         self.enter(split)
         with trainer.attached(), torch.set_grad_enabled(self._evaluates_with_grad):
             trainer.may_lack_validation = False
-            trainer.book.before_last_hook(split)
-            getattr(module, f"on_{word}_epoch_end")()
-            values = trainer.book.close(split, resets=False)
-            getattr(module, f"on_{word}_end")()
-            trainer.book.reset_metrics()
+            trainer.logged.before_epoch_end(split)
+            getattr(module, f"on_{prefix}_epoch_end")()
+            values = trainer.logged.close(split, resets=False)
+            getattr(module, f"on_{prefix}_end")()
+            trainer.logged.reset_metrics()
             modes, self._modes = self._modes or {}, None
-            if defines(module, hook := f"on_{word}_model_train"):
+            if overrides_hook(module, hook := f"on_{prefix}_model_train"):
                 getattr(module, hook)()
             else:
                 for name, layer in module.named_modules():
@@ -246,30 +252,32 @@ class Steps:
         with torch.enable_grad():
             self.trainer.source.teardown(stage)
         for logger in self.trainer.loggers:
-            if vars(logger).get("_experiment", logger) is not None:  # Or it would make a folder.
+            if vars(logger).get("_experiment", logger) is not None:  # Else it makes a folder.
                 logger.finalize("success")
 
     def state_dict(self) -> dict[str, Any]:
         trainer, optimization = self.trainer, self.optimization
-        held = self.module.named_parameters() if optimization.reads_old_gradients else ()
+        parameters = self.module.named_parameters() if optimization.reads_old_gradients else ()
         return self.module_state() | {
-            **{name: vars(trainer)[name] for name in _OF_TRAINER},
-            **{name[1:]: vars(self)[name] for name in _OF_STEP},
+            **{name: vars(trainer)[name] for name in _SAVED_TRAINER_ATTRIBUTES},
+            **{name[1:]: vars(self)[name] for name in _SAVED_STEP_ATTRIBUTES},
             **saving.settings_of(self.run),
             "epoch": self.run.epoch,
             "is_accumulating": optimization.is_accumulating,
-            "gradients": {name: it.grad for name, it in held if it.grad is not None},
+            "gradients": {
+                name: parameter.grad for name, parameter in parameters if parameter.grad is not None
+            },
             "scaler": trainer.precision_plugin.state_dict(),
             "checkpoint": saving.on_save(trainer),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         trainer = self.trainer
-        # A checkpoint has how these differ from before on_train_start, which has run again.
-        for owner, name, flag in self._as_built:
+        # A checkpoint stores flags relative to the built model, and on_train_start has run again.
+        for owner, name, flag in self._initial_flags:
             setattr(owner, name, flag)
-        vars(trainer).update({name: state[name] for name in _OF_TRAINER})
-        vars(self).update({name: state[name[1:]] for name in _OF_STEP})
+        vars(trainer).update({name: state[name] for name in _SAVED_TRAINER_ATTRIBUTES})
+        vars(self).update({name: state[name[1:]] for name in _SAVED_STEP_ATTRIBUTES})
         self.optimization.is_accumulating = state["is_accumulating"]
         for name, parameter in self.module.named_parameters():
             saved = state["gradients"].get(name)
@@ -280,27 +288,40 @@ class Steps:
         self.load_module_state(state)
 
     def module_state(self) -> dict[str, Any]:
-        """The part that runs of every release have."""
+        """The part of the state that runs of every release have."""
         return {
-            "schedulers": [it.scheduler.state_dict() for it in self.trainer.lr_scheduler_configs],
-            "logbook": self.trainer.book.state_dict(),
+            "schedulers": [
+                config.scheduler.state_dict() for config in self.trainer.lr_scheduler_configs
+            ],
+            "logbook": self.trainer.logged.state_dict(),
             "attributes": saving.attributes_of(self.module),
         }
 
     def load_module_state(self, state: Mapping[str, Any]) -> None:
-        for each, saved in zip(self.trainer.lr_scheduler_configs, state["schedulers"], strict=True):
-            each.scheduler.load_state_dict(saved)
-        self.trainer.book.load_state_dict(state["logbook"])
+        for config, saved in zip(
+            self.trainer.lr_scheduler_configs, state["schedulers"], strict=True
+        ):
+            config.scheduler.load_state_dict(saved)
+        self.trainer.logged.load_state_dict(state["logbook"])
         saving.load_attributes(self.run, state)
 
 
-_OF_TRAINER = (
+# These names are keys of checkpoints.
+_SAVED_TRAINER_ATTRIBUTES = (
     *("global_step", "current_epoch", "is_last_batch", "should_stop"),
     *("accumulate_grad_batches", "layer_hooks"),
 )
-_OF_STEP = ("_begun_epoch", "_plateau_batch", "_modes", "_evaluates_with_grad", "_has_ended")
+_SAVED_STEP_ATTRIBUTES = (
+    "_begun_epoch",
+    "_plateau_batch",
+    "_modes",
+    "_evaluates_with_grad",
+    "_has_ended",
+)
 
 
 def _flags(module: Any) -> list[tuple[Any, str, bool]]:
-    modes = [(each, "training", each.training) for each in module.modules()]
-    return modes + [(each, "requires_grad", each.requires_grad) for each in module.parameters()]
+    modes = [(layer, "training", layer.training) for layer in module.modules()]
+    return modes + [
+        (parameter, "requires_grad", parameter.requires_grad) for parameter in module.parameters()
+    ]

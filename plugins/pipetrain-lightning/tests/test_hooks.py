@@ -76,14 +76,14 @@ class Manual(Logging):
             optimizer.zero_grad()
 
     def configure_optimizers(self):
-        return [torch.optim.SGD(self.layers[at].parameters(), 0.1) for at in (0, 3)]
+        return [torch.optim.SGD(self.layers[position].parameters(), 0.1) for position in (0, 3)]
 
 
 def described(value):
     if isinstance(value, torch.Tensor):
         return value.sum().item()
     if isinstance(value, dict):
-        return {key: described(each) for key, each in value.items()}
+        return {key: described(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(described, value))
     if isinstance(value, int | float | str | None):
@@ -104,7 +104,7 @@ def talking(base, names, calls):
             seen += [trainer.global_step, module.training, takes_gradients]
             if name.endswith(("epoch_end", "batch_end", "train_end", "validation_end")):
                 seen += [trainer.callback_metrics, trainer.is_last_batch]
-                seen += [each.param_groups[0]["lr"] for each in trainer.optimizers]
+                seen += [optimizer.param_groups[0]["lr"] for optimizer in trainer.optimizers]
             if trainer.testing and "_end" in name:  # Trainer.test starts with no values.
                 seen = seen[:6]
             calls.append((base.__name__, name, described([*given.values()][1:] + seen)))
@@ -139,10 +139,12 @@ def test_every_hook_comes_in_lightnings_order_and_sees_the_same(kind, options, o
     trainer.test(*given, verbose=False)
     fit(*pair(ours), out="run", overrides={"run.length": "2 epochs", **overrides})
     if "check_val_every_n_epoch" in options:  # Lightning asks for that loader only when it is due.
-        ours, theirs = ([it for it in each if it[1] != "val_dataloader"] for each in (ours, theirs))
+        ours, theirs = (
+            [call for call in calls if call[1] != "val_dataloader"] for calls in (ours, theirs)
+        )
     assert len(theirs) > 200
-    for at, call in enumerate(theirs):
-        assert ours[at] == call, theirs[at - 3 : at]
+    for position, call in enumerate(theirs):
+        assert ours[position] == call, theirs[position - 3 : position]
     assert len(ours) == len(theirs)
 
 
@@ -343,6 +345,8 @@ def test_what_a_module_sends_to_its_logger_arrives():
     fit(sends(), loader(slice(10)), out="a", overrides={"step.logger": logger})
     assert "7.0" in Path("own/lightning_logs/version_0/metrics.csv").read_text()
     fit(sends(), loader(slice(10)), out="b")
-    assert any(b"sent" in it.read_bytes() for it in Path("b/lightning_logs/version_0").iterdir())
+    assert any(
+        b"sent" in file.read_bytes() for file in Path("b/lightning_logs/version_0").iterdir()
+    )
     fit(Classifier(), loader(slice(10)), out="c")
     assert not Path("c/lightning_logs").exists()

@@ -41,7 +41,9 @@ class Line(lightning.LightningModule):
 
 
 def train(way, folder, overrides=None, **options):
-    train, valid, test = (DataLoader(TensorDataset(torch.arange(4.0) + at), 4) for at in (0, 9, 19))
+    train, valid, test = (
+        DataLoader(TensorDataset(torch.arange(4.0) + start), 4) for start in (0, 9, 19)
+    )
     module = Line(way)
     overrides = {"run.length": "6 epochs", "data.test": test, **(overrides or {})}
     return module, fit(module, train, valid, out=folder / "run", overrides=overrides, **options)

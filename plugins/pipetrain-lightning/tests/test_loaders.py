@@ -82,7 +82,9 @@ class Buckets(data.Sampler):
         return 4
 
     def __iter__(self):
-        self.batches = [self.batches[at] for at in torch.randperm(4, generator=self.generator)]
+        self.batches = [
+            self.batches[position] for position in torch.randperm(4, generator=self.generator)
+        ]
         return iter(self.batches)
 
 
@@ -341,7 +343,7 @@ def test_the_pipelines_batch_size_and_split_apply_to_the_loader():
     overrides = {"loader.batch_size": 3, "split.valid": 2}
     run = fit(module := Listener(), DataLoader(Numbers(), 5), out="run", overrides=overrides)
     assert (run.train["size"].tolist(), run.valid["size"].tolist()) == ([3, 3, 2], [2])
-    numbers = [int(number) for *_, (_, ((_, some), _)) in module.seen for number in some]
+    numbers = [int(number) for *_, (_, ((_, rows), _)) in module.seen for number in rows]
     assert sorted(numbers) == list(range(10))
     loader = DataLoader(Numbers(), batch_sampler=Buckets())
     with pytest.raises(InputError, match=r"loader\.batch_size"):

@@ -45,7 +45,9 @@ class Adversarial(Classifier):
             self.lr_schedulers().step()
 
     def configure_optimizers(self):
-        optimizers = [torch.optim.Adam(it.parameters(), 0.1) for it in (self.maker, self.critic)]
+        optimizers = [
+            torch.optim.Adam(network.parameters(), 0.1) for network in (self.maker, self.critic)
+        ]
         return optimizers, [lr_scheduler.StepLR(optimizers[1], 1, 0.5)]
 
 
@@ -159,7 +161,7 @@ def test_a_skipped_batch_is_a_row_with_no_loss():
 def test_the_norm_before_clipping_is_on_record():
     run = fit(Classifier(), loader(slice(5)), out="run", overrides={"run.clip_norm": 0.01})
     (module := Classifier()).loss(next(iter(loader(slice(5))))).backward()
-    norm = torch.cat([each.grad.flatten() for each in module.parameters()]).norm()
+    norm = torch.cat([parameter.grad.flatten() for parameter in module.parameters()]).norm()
     assert run.train["grad_norm_before_clip"].item() == pytest.approx(norm.item())
 
 

@@ -116,7 +116,7 @@ def test_several_loaders_and_an_answer_in_parts(capsys):
     theirs = [batch for loader in trained("Pairs", kind="pairs") for batch in loader]
     rows, _ = table(capsys)
     assert list(rows.index) == ["0/0", "0/1", "0/2", "1/0", "1/1"]
-    assert_close(rows.filter(like="scores_"), torch.cat([it["scores"] for it in theirs]))
+    assert_close(rows.filter(like="scores_"), torch.cat([answer["scores"] for answer in theirs]))
     assert rows["best"].tolist() == [name for batch in theirs for name in batch["best"]]
     assert rows["loader"].tolist() == [0, 0, 0, 1, 1]
     assert json.loads(command(capsys, "predict", "run", "--json")[1])[3]["name"] == "1/0"

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from pipetrain_lightning.hooks import is_lightning
 
 
-class FromSeveral(NamedTuple):
-    """A batch of one of the loaders that are gone through in turn."""
+class SequentialBatch(NamedTuple):
+    """A batch of one of several loaders that are iterated one after another."""
 
     batch: Any
     batch_idx: int
     dataloader_idx: int
 
 
-class SeveralLoaders:
-    """By default training draws from all at once, and an evaluation takes them in turn."""
+class CombinedLoaders:
+    """By default training draws from all loaders at once, and an evaluation from each in turn."""
 
     def __init__(self, given: Any, split: str, trainer: Any) -> None:
         self.mode = "max_size_cycle" if split == "train" else "sequential"
@@ -27,25 +27,26 @@ class SeveralLoaders:
         self._trainer = weakref.ref(trainer)
 
     def __len__(self) -> int:
-        lengths = [len(loader) for loader in flattened(self.loaders)]
+        lengths = [len(loader) for loader in flatten_loaders(self.loaders)]
         if self.mode == "sequential":
             return sum(lengths)
         return min(lengths) if self.mode == "min_size" else max(lengths)
 
     def __iter__(self) -> Iterator[Any]:
         trainer: Any = self._trainer()
-        for loader in flattened(self.loaders) if self._sets_epoch else ():
-            if hasattr(getattr(loader, "sampler", None), "set_epoch"):
-                loader.sampler.set_epoch(trainer.current_epoch)
+        if self._sets_epoch:
+            for loader in flatten_loaders(self.loaders):
+                if hasattr(getattr(loader, "sampler", None), "set_epoch"):
+                    loader.sampler.set_epoch(trainer.current_epoch)
         combined = trainer.package.utilities.CombinedLoader(self.loaders, self.mode)
         for batch, index, number in combined:
-            yield FromSeveral(batch, index, number) if self.mode == "sequential" else batch
+            yield SequentialBatch(batch, index, number) if self.mode == "sequential" else batch
 
 
-def flattened(given: Any) -> list[Any]:
+def flatten_loaders(given: Any) -> list[Any]:
     if is_lightning(given, "CombinedLoader"):
         return list(given.flattened)
     if isinstance(given, list | tuple | dict):
         items = given.values() if isinstance(given, dict) else given
-        return [loader for item in items for loader in flattened(item)]
+        return [loader for item in items for loader in flatten_loaders(item)]
     return [] if given is None else [given]

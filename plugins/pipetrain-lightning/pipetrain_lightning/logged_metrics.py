@@ -21,35 +21,35 @@ _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min":
 
 
 def column_for(name: str) -> str:
-    """The records keep some names for themselves, and take few other signs than letters."""
+    """The column for a logged name, which avoids reserved names and unsupported characters."""
     name = re.sub(r"[^\w./-]", "_", name)
     return f"logged_{name}" if _RESERVED.fullmatch(name) else name
 
 
-class Logbook:
+class LoggedMetrics:
     """Keeps each pass's totals, and the latest values for `trainer.callback_metrics`."""
 
     def __init__(self, module: nn.Module, tables: Mapping[str, Mapping[str, Any]]) -> None:
-        """The pipeline has `tables` for some metrics, whose columns are the host's."""
+        """`tables` are the pipeline's metrics, whose columns the host fills."""
         self._module, self._tables = module, tables
         self._batch_size_of = package_of(module).utilities.data.extract_batch_size
         self.split = "train"
         self.loss: Tensor | None = None
         """What the latest batch has logged under the name of a loss."""
-        self.only_totals_of: Collection[str] | None = None
-        """Runs from before version 3 leave most means to the host, and keep these besides."""
+        self.stored_run_totals: Collection[str] | None = None
+        """In a run from before version 3, the names to total here. The host averages the rest."""
         self._batch: Any = None
         self._size: int | None = None
-        """Of the batch in hand, and None between batches."""
+        """The size of the current batch, and None between batches."""
         self._weight = 0
         self._suffix = ""
-        """What tells the batch's loader from the split's others."""
+        """Added to each name where the split has several loaders."""
         self._latest: dict[str, Tensor] = {}
         self._totals: dict[str, dict[str, list[Any]]] = {}
         """By split and name: the reduction, the total or a metric's path, on_epoch, the weight."""
         self._forked: set[str] = set()
         """The names that are logged both by step and by epoch."""
-        self._settled: dict[str, Tensor] = {}
+        self._evaluation_values: dict[str, Tensor] = {}
         self._is_ending = False
         self._paths: dict[int, str] = {}
         self._to_reset: list[str] = []
@@ -78,12 +78,12 @@ class Logbook:
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        """It has Lightning's signature. The arguments for displays and processes change nothing."""
+        """Has Lightning's signature. The arguments for displays and processes are ignored."""
         in_batch = self._size is not None
         name += self._suffix if in_batch and add_dataloader_idx else ""
-        by_default = in_batch and self.split == "train"
-        on_step = by_default if on_step is None else on_step
-        on_epoch = not by_default if on_epoch is None else on_epoch
+        is_training_batch = in_batch and self.split == "train"
+        on_step = is_training_batch if on_step is None else on_step
+        on_epoch = not is_training_batch if on_epoch is None else on_epoch
         column, totals = column_for(name), self._totals.setdefault(self.split, {})
         in_rows = in_batch and column not in self._tables
         if isinstance(value, Metric):
@@ -92,17 +92,26 @@ class Logbook:
             if in_rows and value is not None:
                 pipetrain.publish(column, value)
         else:
-            how, value = _reduction(name, reduce_fx), _one_number(name, value)
+            reduction, value = _reduction(name, reduce_fx), _as_scalar(name, value)
             if in_rows:
-                pipetrain.publish(column, value, reduce="sum" if how == "sum" else "mean")
+                pipetrain.publish(column, value, reduce="sum" if reduction == "sum" else "mean")
             if in_batch and _LOSS.fullmatch(name):
                 self.loss = value
-            if self.only_totals_of is None:
-                if on_epoch or not in_rows or how in ("max", "min"):
-                    weight = batch_size or (self._size_for_lightning() if how == "mean" else 1)
-                    _add(totals, name, how, value, weight, on_epoch)
-            elif not in_rows or how in ("max", "min") or batch_size or name in self.only_totals_of:
-                _add(totals, name, how, value.float(), batch_size or self._size or 1, on_epoch)
+            if self.stored_run_totals is None:
+                if on_epoch or not in_rows or reduction in ("max", "min"):
+                    weight = batch_size or (
+                        self._inferred_batch_size() if reduction == "mean" else 1
+                    )
+                    _accumulate(totals, name, reduction, value, weight, on_epoch)
+            elif (
+                not in_rows
+                or reduction in ("max", "min")
+                or batch_size
+                or name in self.stored_run_totals
+            ):
+                _accumulate(
+                    totals, name, reduction, value.float(), batch_size or self._size or 1, on_epoch
+                )
         if on_step and on_epoch:
             self._forked.add(name)
         if on_step and self.split == "train" and isinstance(value, Tensor):
@@ -110,43 +119,47 @@ class Logbook:
             if on_epoch:
                 self._latest[f"{name}_step"] = value
 
-    def _size_for_lightning(self) -> int:
-        """It takes the length of the batch's first tensor."""
+    def _inferred_batch_size(self) -> int:
+        """The size that Lightning infers, which is the length of the batch's first tensor."""
         if not self._weight and self._batch is not None:
             with suppress(Exception):  # A batch with no tensor.
                 self._weight = self._batch_size_of(self._batch)
         return 1 if self._size is None else self._weight or self._size
 
     def _metrics(self) -> dict[str, Metric]:
-        return {path: it for path, it in self._module.named_modules() if isinstance(it, Metric)}
+        return {
+            path: layer for path, layer in self._module.named_modules() if isinstance(layer, Metric)
+        }
 
     def _metric_at(self, path: str) -> Metric:
         return cast(Metric, self._module.get_submodule(path))
 
     def _path_of(self, name: str, metric: Metric) -> str:
         if id(metric) not in self._paths:
-            self._paths = {id(each): path for path, each in self._metrics().items()}
+            self._paths = {id(known): path for path, known in self._metrics().items()}
         if id(metric) not in self._paths:
             raise InputError(f'the metric logged as "{name}" must be an attribute of the module')
         return self._paths[id(metric)]
 
     def _values(self, split: str, only_on_epoch: bool = False) -> dict[str, Tensor]:
-        found = {}
-        for name, (how, value, on_epoch, *weight) in self._totals.get(split, {}).items():
+        values = {}
+        for name, (reduction, value, on_epoch, *weight) in self._totals.get(split, {}).items():
             if only_on_epoch and not on_epoch:
                 continue
-            if how == "metric":
+            if reduction == "metric":
                 value = self._metric_at(value).compute()
                 if not isinstance(value, Tensor) or value.numel() != 1:
                     raise InputError(f'the metric logged as "{name}" does not compute one number')
-            elif how == "mean":
-                value = (value if self.only_totals_of is None else value.cpu().double()) / weight[0]
-            found[name] = value
+            elif reduction == "mean":
+                value = (
+                    value if self.stored_run_totals is None else value.cpu().double()
+                ) / weight[0]
+            values[name] = value
             if on_epoch:
                 self._latest[name] = value
-                if name in self._forked or self.only_totals_of is not None:
+                if name in self._forked or self.stored_run_totals is not None:
                     self._latest[f"{name}_epoch"] = value
-        return found
+        return values
 
     def callback_metrics(self) -> dict[str, Tensor]:
         if self._is_ending:
@@ -154,39 +167,41 @@ class Logbook:
         return self._latest
 
     def logged_metrics(self) -> dict[str, Tensor]:
-        return {key: it for key, it in self.callback_metrics().items() if key not in self._forked}
+        return {
+            key: value for key, value in self.callback_metrics().items() if key not in self._forked
+        }
 
     def discard(self, split: str) -> None:
         self._totals.pop(split, None)
 
-    def before_last_hook(self, split: str) -> None:
-        """Lightning computes an evaluation's values before that hook, and an epoch's on demand."""
+    def before_epoch_end(self, split: str) -> None:
+        """Lightning computes an evaluation's values before this hook, and an epoch's on demand."""
         self._is_ending = True
         if split != "train":
-            self._settled = self._values(split)
-            self._take_metrics(self._totals.pop(split, {}))
+            self._evaluation_values = self._values(split)
+            self._queue_resets(self._totals.pop(split, {}))
 
     def close(self, split: str, resets: bool = True, may_go_on: bool = False) -> dict[str, float]:
         """The pass's values by column. An epoch that was cut short `may_go_on` in a longer run."""
-        values, self._settled = self._settled | self._values(split), {}
+        values, self._evaluation_values = self._evaluation_values | self._values(split), {}
         self._is_ending = False
         if not may_go_on:
-            self._take_metrics(self._totals.pop(split, {}))
+            self._queue_resets(self._totals.pop(split, {}))
         if resets:
             self.reset_metrics()
-        found = {column_for(name): float(value) for name, value in values.items()}
+        columns = {column_for(name): float(value) for name, value in values.items()}
         for column, table in self._tables.items():
             if table["use"] == "lightning.logged" and table.get("name") in values:
-                found[column] = float(values[table["name"]])
+                columns[column] = float(values[table["name"]])
         losses = [float(value) for name, value in values.items() if _LOSS.fullmatch(name)]
-        has_loss = losses and split != "train" and self.only_totals_of is None
-        return found | ({"loss": losses[-1]} if has_loss else {})
+        has_loss = losses and split != "train" and self.stored_run_totals is None
+        return columns | ({"loss": losses[-1]} if has_loss else {})
 
-    def _take_metrics(self, totals: Mapping[str, list[Any]]) -> None:
-        self._to_reset += [path for how, path, *_ in totals.values() if how == "metric"]
+    def _queue_resets(self, totals: Mapping[str, list[Any]]) -> None:
+        self._to_reset += [path for reduction, path, *_ in totals.values() if reduction == "metric"]
 
     def reset_metrics(self) -> None:
-        """As in Lightning, those that the closed pass has logged."""
+        """Resets the metrics that the closed pass has logged, as Lightning does."""
         while self._to_reset:
             self._metric_at(self._to_reset.pop()).reset()
 
@@ -197,8 +212,8 @@ class Logbook:
             "totals": self._totals,
             "latest": self._latest,
             "forked": sorted(self._forked),
-            "sums": {path: each.metric_state for path, each in metrics.items()},
-            "updates": {path: each.update_count for path, each in metrics.items()},
+            "sums": {path: metric.metric_state for path, metric in metrics.items()},
+            "updates": {path: metric.update_count for path, metric in metrics.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -212,13 +227,13 @@ class Logbook:
 
 
 def _reduction(name: str, reduce_fx: Any) -> str:
-    how = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
-    if how is None:
+    reduction = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
+    if reduction is None:
         raise InputError(f'"{name}" is logged with reduce_fx={reduce_fx!r}, which is not supported')
-    return how
+    return reduction
 
 
-def _one_number(name: str, value: Any) -> Tensor:
+def _as_scalar(name: str, value: Any) -> Tensor:
     if isinstance(value, Mapping | list | tuple | str | None):
         raise InputError(f'"{name}" is logged as a {type(value).__name__}, not as one number')
     number = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
@@ -229,13 +244,18 @@ def _one_number(name: str, value: Any) -> Tensor:
     return number.reshape(()).to(dtype, copy=True)
 
 
-def _add(
-    totals: dict[str, list[Any]], name: str, how: str, value: Tensor, weight: int, on_epoch: bool
+def _accumulate(
+    totals: dict[str, list[Any]],
+    name: str,
+    reduction: str,
+    value: Tensor,
+    weight: int,
+    on_epoch: bool,
 ) -> None:
-    value = value * weight if how == "mean" else value
-    if (entry := totals.get(name)) is None or entry[0] != how:
-        totals[name] = [how, value, on_epoch, weight]
+    value = value * weight if reduction == "mean" else value
+    if (entry := totals.get(name)) is None or entry[0] != reduction:
+        totals[name] = [reduction, value, on_epoch, weight]
         return
-    join = {"max": torch.maximum, "min": torch.minimum}.get(how, torch.add)
+    combine = {"max": torch.maximum, "min": torch.minimum}.get(reduction, torch.add)
     total = entry[1] if value.is_cpu else entry[1].to(value.device)
-    entry[1], entry[3] = join(total, value), entry[3] + weight
+    entry[1], entry[3] = combine(total, value), entry[3] + weight
