@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pipetrain.analysis.options import using
 from pipetrain.analysis.scores import history, scores_at
 from pipetrain.api.monitor import Monitor
+from pipetrain.records.paths import CHECKPOINT_SUFFIX, CHECKPOINTS_FOLDER
 from pipetrain.records.record import Record, columns_of
 from pipetrain.records.weights import run_weights
 
-_FILE = re.compile(r"checkpoints/(.+)\.pt")
+_FILE = re.compile(rf"{CHECKPOINTS_FOLDER}/(.+){re.escape(CHECKPOINT_SUFFIX)}")
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipetrain.api.errors import InputError
+from pipetrain.records.paths import TRIALS_FOLDER
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.record import Record
 from pipetrain.records.run import Run, open_run, path_of, record_of, tags_of
 from pipetrain.records.samples import ATTRIBUTE
-from pipetrain.records.sweep import TRIALS_FOLDER, SweepState, is_sweep, read_sweep
+from pipetrain.records.sweep import SweepState, is_sweep, read_sweep
 from pipetrain.records.tags import TagsAndNote, read_tags
 
 Source = str | os.PathLike[str] | Run

@@ -22,6 +22,7 @@ from pipetrain.dashboard.images import is_saved_image
 from pipetrain.dashboard.library import Library, Unknown
 from pipetrain.dashboard.page import as_json, page, plotly_js
 from pipetrain.dashboard.run_page import errors_page, run_page
+from pipetrain.records.paths import IMAGES_FOLDER
 from pipetrain.records.tags import change_tags
 
 _MOST_BYTES = 1 << 20
@@ -114,7 +115,7 @@ class Answers:
     def image(self, request: Request) -> Response:
         asked = request.query_params
         folder, name = (
-            self._library.run(asked.get("key", "")).path / "images",
+            self._library.run(asked.get("key", "")).path / IMAGES_FOLDER,
             asked.get("name", ""),
         )
         if not is_saved_image(folder, name):

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pipetrain.records.record import JOURNAL_FILE, STATS_FILE
-from pipetrain.records.sweep import SWEEP_FILE, TRIALS_FOLDER
+from pipetrain.records.paths import JOURNAL_FILE, STATS_FILE, SWEEP_FILE, TRIALS_FOLDER
 
 MOST_FOLDERS, _MOST_DEPTH = 50_000, 8
 # A folder's time may be this coarse, so a listing made sooner after it could miss a change.

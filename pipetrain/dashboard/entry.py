@@ -15,11 +15,10 @@ from pipetrain.analysis.overview import Overview, overviews
 from pipetrain.analysis.scores import scores
 from pipetrain.api.errors import InputError
 from pipetrain.records.following import FollowedRecord, ReadRows
+from pipetrain.records.paths import SPLITS_FILE, TAGS_FILE
 from pipetrain.records.reader import read_record
 from pipetrain.records.record import Record
 from pipetrain.records.run import Run, is_being_written, record_of
-from pipetrain.records.splits import SPLITS_FILE
-from pipetrain.records.tags import TAGS_FILE
 
 # Findings need all of a run's rows in memory.
 _MOST_STEPS_EXAMINED = 500_000

@@ -10,8 +10,9 @@ from typing import TypeVar
 from pipetrain.api.errors import InputError
 from pipetrain.dashboard.discovery import MOST_FOLDERS, Finder
 from pipetrain.dashboard.entry import Entry
-from pipetrain.records.sweep import SWEEP_FILE, SweepState, read_sweep
-from pipetrain.records.tags import TAGS_FILE, TagsAndNote, read_tags
+from pipetrain.records.paths import SWEEP_FILE, TAGS_FILE
+from pipetrain.records.sweep import SweepState, read_sweep
+from pipetrain.records.tags import TagsAndNote, read_tags
 
 T = TypeVar("T")
 

@@ -13,6 +13,7 @@ from pipetrain.dashboard.images import data_url
 from pipetrain.dashboard.library import Library, SweepEntry
 from pipetrain.dashboard.page import page
 from pipetrain.dashboard.run_page import errors_page, run_page
+from pipetrain.records.paths import IMAGES_FOLDER
 from pipetrain.records.run import path_of, record_of
 
 # These keep the page near 10 MB at most, half of which is plotly.js.
@@ -67,7 +68,7 @@ def _embed_images(entry: Entry, details: dict[str, Any], budget: int) -> None:
     kept = []
     for image in details["images"]:
         with suppress(OSError):
-            url = data_url(entry.path / "images" / image["name"])
+            url = data_url(entry.path / IMAGES_FOLDER / image["name"])
             if len(url) <= budget:
                 budget -= len(url)
                 kept.append(image | {"url": url})

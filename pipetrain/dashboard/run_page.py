@@ -21,6 +21,7 @@ from pipetrain.dashboard.curves import column_names
 from pipetrain.dashboard.entry import Entry
 from pipetrain.dashboard.images import latest_images, latest_texts
 from pipetrain.dashboard.library import Library
+from pipetrain.records.paths import IMAGES_FOLDER, TEXTS_FOLDER
 from pipetrain.records.record import SPLITS, Record
 from pipetrain.records.run import record_of
 from pipetrain.records.samples import PICTURES
@@ -51,7 +52,7 @@ Json = dict[str, Any]
 def run_page(library: Library, entry: Entry) -> Json:
     overview, record, sweep = entry.overview, record_of(entry.run), library.sweep_of(entry)
     events = [event for event in record.events if event["kind"] != "checkpoint"][-_MOST_EVENTS:]
-    images, more_images = latest_images(entry.path / "images")
+    images, more_images = latest_images(entry.path / IMAGES_FOLDER)
     facts = {key: it for key, it in overview.facts().items() if key not in ("tags", "note")}
     return {
         **{name: getattr(overview, name) for name in ("status", "tags", "note", "notes", "steps")},
@@ -72,7 +73,7 @@ def run_page(library: Library, entry: Entry) -> Json:
         "replay": f"pipetrain replay {quoted(Path(entry.path))} --step",
         "images": [{"name": name} for name in images],
         "more_images": more_images,
-        "texts": latest_texts(entry.path / "texts"),
+        "texts": latest_texts(entry.path / TEXTS_FOLDER),
         "pipeline": record.attributes.get("pipeline", ""),
         "provenance": list(_provenance(record.attributes)),
         "events": [[f"{it['step']:,}", it["kind"], _describe(it["detail"])] for it in events],

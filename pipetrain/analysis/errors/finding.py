@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from pipetrain.analysis.checkpoints import kept_checkpoints
 from pipetrain.analysis.errors.reading import Table
 from pipetrain.api.errors import InputError, suggest
+from pipetrain.records.paths import CHECKPOINT_SUFFIX, EVALUATIONS_FOLDER
 from pipetrain.records.reader import read_record
 from pipetrain.records.record import SPLITS, Record, columns_of
 from pipetrain.records.samples import ATTRIBUTE, table_key
@@ -31,7 +32,7 @@ def find_table(
     if split is not None and split not in SPLITS:
         raise InputError(f'--split: there is no "{split}"; {suggest(split, SPLITS)}')
     is_default = checkpoint is None
-    checkpoint = (checkpoint or default_checkpoint(record)).removesuffix(".pt")
+    checkpoint = (checkpoint or default_checkpoint(record)).removesuffix(CHECKPOINT_SUFFIX)
     splits = [split] if split else ["valid", "test", "train"]
     for each in splits:
         if found := in_record(record, each, checkpoint):
@@ -93,7 +94,7 @@ def _step_of(record: Record, checkpoint: str) -> int | None:
 
 def _evaluated(path: Path, record: Record, split: str, checkpoint: str) -> Iterator[Found]:
     """By `pipetrain evaluate`, on the same data and while that checkpoint had the same step."""
-    for folder in sorted((path / "evaluations").glob(f"{split}-*")):
+    for folder in sorted((path / EVALUATIONS_FOLDER).glob(f"{split}-*")):
         with suppress(InputError):
             other = read_record(folder, with_batches=False)
             found = in_record(other, split, checkpoint)
