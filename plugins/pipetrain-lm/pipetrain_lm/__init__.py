@@ -141,16 +141,18 @@ def chats(
 
     from pipetrain_lm import chat_data, chat_records, chat_template, stored_chats
 
-    is_stored = not LanguageModelRule.CHAT_FORMATS.applies()
-    split_by = list(chat_records.texts_in(dict(run.pipeline.get("split", {}))))
-    form = stored_chats.StoredFormat if is_stored else chat_records.ChatFormat
-    is_pretrained = all(it["use"] == "lm.pretrained" for it in run.pipeline["models"].values())
+    is_stored_run = not LanguageModelRule.CHAT_FORMATS.applies()
+    split_by = list(chat_records.strings_in(dict(run.pipeline.get("split", {}))))
+    format_class = stored_chats.StoredFormat if is_stored_run else chat_records.ChatFormat
+    is_pretrained = all(
+        table["use"] == "lm.pretrained" for table in run.pipeline["models"].values()
+    )
     options = chat_data.Options(
-        form=form(keys or {}, roles or {}, ignore or (), split_by),
+        form=format_class(keys or {}, roles or {}, ignore or (), split_by),
         tokenizer=str(source),
         model=_tokenizer_source(run, None, None) if is_pretrained else None,
         template=template,
-        date=stored_chats.first_day(run) if is_stored else chat_template.DATE,
+        date=stored_chats.first_day(run) if is_stored_run else chat_template.DATE,
         max_length=max_length,
         truncate=truncate,
         trust_template=trust_template,
@@ -158,15 +160,21 @@ def chats(
         encoding=encoding,
     )
     given = {"train": path, "valid": valid, "test": test}
-    files = {split: [it] if isinstance(it, Path) else it for split, it in given.items() if it}
+    files = {
+        split: [paths] if isinstance(paths, Path) else paths
+        for split, paths in given.items()
+        if paths
+    }
     return chat_data.load(files, options)
 
 
 def _tokenizer_source(run: RunView, name: str | None, folder: Path | None) -> str | None:
     if name is not None and folder is not None:
         raise InputError("set it or `tokenizer_folder`, but not both", option="tokenizer")
-    models = (it for it in run.pipeline["models"].values() if it["use"] == "lm.pretrained")
-    source = name or folder or next((it.get("name") or it.get("folder") for it in models), None)
+    models = (table for table in run.pipeline["models"].values() if table["use"] == "lm.pretrained")
+    source = (
+        name or folder or next((table.get("name") or table.get("folder") for table in models), None)
+    )
     return None if source is None else str(source)
 
 
@@ -249,7 +257,7 @@ def samples(
 
 
 def task(data: DataInfo) -> Task:
-    """The next token, at each position that is trained. The plugin's data comes with it."""
+    """Next-token prediction at each trained position. The plugin's data brings this task."""
     from pipetrain_lm.next_token import NextToken
     from pipetrain_lm.preprocess import tokens_of
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from pipetrain import Batch, Data, InputError
 from pipetrain.toolkit import hash_rows
 from pipetrain_lm import hub, text_files
-from pipetrain_lm.chat_files import Faults, Placed, read_chats
-from pipetrain_lm.chat_records import BadChat, ChatFormat, as_columns
+from pipetrain_lm.chat_files import Faults, LocatedChat, read_chats
+from pipetrain_lm.chat_records import ChatFormat, InvalidChat, as_columns
 from pipetrain_lm.chat_template import PLAIN, ChatTemplate
 from pipetrain_lm.chat_tokens import ChatEncoder
 from pipetrain_lm.chat_turns import TurnFinder
@@ -27,12 +27,12 @@ from pipetrain_lm.rules import LanguageModelRule
 from pipetrain_lm.stored_chats import StoredTurnFinder
 from pipetrain_lm.vocabularies import Pretrained
 
-_LONGEST_RUN_SHOWN, _MOST_RUNS_SHOWN = 400, 12
+_MAX_RUN_SHOWN, _MAX_RUNS_SHOWN = 400, 12
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Those of `lm.chats`. `model` names the pretrained model, if the run has no other."""
+    """The options of `lm.chats`. `model` names the pretrained model, if the run has no other."""
 
     form: ChatFormat
     tokenizer: str
@@ -54,8 +54,8 @@ class Chats:
     """
 
     tokens: list[np.ndarray] = field(default_factory=list)
-    places: list[np.ndarray] = field(default_factory=list)
-    """Of each chat's trained tokens."""
+    positions: list[np.ndarray] = field(default_factory=list)
+    """The positions of each chat's trained tokens."""
     keys: list[int] = field(default_factory=list)
     fields: list[dict[str, Any]] = field(default_factory=list)
     gives_sizes: bool = False
@@ -67,7 +67,7 @@ class Chats:
 
     @property
     def token_counts(self) -> list[int]:
-        return list(map(len, self.places))
+        return list(map(len, self.positions))
 
     @property
     def sample_keys(self) -> dict[str, np.ndarray]:
@@ -80,63 +80,72 @@ class Chats:
     @property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for part in itertools.chain(self.tokens, self.places):
+        for part in itertools.chain(self.tokens, self.positions):
             digest.update(len(part).to_bytes(4) + part.tobytes())
         return digest.hexdigest()
 
     def get_batch(self, indices: Tensor) -> Batch:
-        chats = [(self.tokens[at], self.places[at]) for at in indices.tolist()]
+        chats = [(self.tokens[index], self.positions[index]) for index in indices.tolist()]
         # A lone target would be taken for the class of its sample.
-        most = max(2, *(len(places) for _, places in chats))
-        lengths = np.array([places[-1] for _, places in chats], np.int64)
-        inputs, positions = (
+        width = max(2, *(len(positions) for _, positions in chats))
+        lengths = np.array([positions[-1] for _, positions in chats], np.int64)
+        inputs, predicting = (
             np.zeros((len(chats), lengths.max()), np.int64),
-            np.full((len(chats), most), -1),
+            np.full((len(chats), width), -1),
         )
-        targets = np.full((len(chats), most), IGNORED)
-        for row, (tokens, places) in enumerate(chats):
-            inputs[row, : places[-1]] = tokens[: places[-1]]
-            positions[row, : len(places)], targets[row, : len(places)] = places - 1, tokens[places]
-        named = {"input_ids": inputs, "lengths": lengths, "positions": positions}
-        given: dict[str, Any] = {name: torch.from_numpy(each) for name, each in named.items()}
+        targets = np.full((len(chats), width), IGNORED)
+        for row, (tokens, positions) in enumerate(chats):
+            inputs[row, : positions[-1]] = tokens[: positions[-1]]
+            predicting[row, : len(positions)], targets[row, : len(positions)] = (
+                positions - 1,
+                tokens[positions],
+            )
+        arrays = {"input_ids": inputs, "lengths": lengths, "positions": predicting}
+        given: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
         if self.gives_sizes:
-            given["sizes"] = np.stack([lengths, (positions >= 0).sum(1)], 1)
+            given["sizes"] = np.stack([lengths, (predicting >= 0).sum(1)], 1)
         return Batch(given, torch.from_numpy(targets), len(chats))
 
 
 def load(files: Mapping[str, Sequence[Path]], options: Options) -> Data:
     # A faulty file is refused before transformers takes its seconds to load.
     faults = {split: Faults(options.skip_faulty) for split in files}
-    found, notes = read_chats(files, options.encoding, options.form, faults)
+    chats_by_split, notes = read_chats(files, options.encoding, options.form, faults)
     vocabulary = Pretrained(options.tokenizer)
     template = _template(vocabulary, options, notes)
     # Stored runs took whatever the template made of a chat, and cut it unasked.
     is_stored = not LanguageModelRule.CHAT_CHECKS.applies()
-    chats = (each.chat for split in found.values() for each in split)
+    chats = (located.chat for split in chats_by_split.values() for located in split)
     if not (is_stored or options.trust_template) and (added := template.extend(chats)):
         notes.append(f"The chat template is extended by what it lacks: {'; '.join(added)}.")
     finder = (StoredTurnFinder if is_stored else TurnFinder)(template, options.trust_template)
     context = min(options.max_length, vocabulary.tokenizer.model_max_length)
-    kept = Tokens(vocabulary, context, True, template.text)
-    end = None if is_stored else _prepare_to_stop(kept, template, finder, options.model, notes)
+    preprocess = Tokens(vocabulary, context, True, template.text)
+    end = (
+        None if is_stored else _prepare_to_stop(preprocess, template, finder, options.model, notes)
+    )
     encoder = ChatEncoder(vocabulary.tokenizer, finder, context, end)
     splits: dict[str, Any] = {}
     names = {}
-    for split, placed in found.items():
-        read = _Split(options.truncate or is_stored, options.max_length, faults[split])
-        for each in placed:
-            read.add(each, encoder)
-        notes += read.finish(files[split], context)
-        read.chats.gives_sizes = options.model is not None
-        splits[split], names[split] = read.chats, read.names
+    for split, split_chats in chats_by_split.items():
+        builder = _SplitBuilder(options.truncate or is_stored, options.max_length, faults[split])
+        for located in split_chats:
+            builder.add(located, encoder)
+        notes += builder.finish(files[split], context)
+        builder.chats.gives_sizes = options.model is not None
+        splits[split], names[split] = builder.chats, builder.names
     # The prompt of a chat that is left out may be far too long. Stored runs took it even so.
-    first = next(it.chat for it in found["train"] if is_stored or it.name == names["train"][0])
-    kept.first_prompt = first.messages[max(first.trained[0] - 1, 0)]["content"]
-    kept.stops = sorted(encoder.stops)
+    first = next(
+        located.chat
+        for located in chats_by_split["train"]
+        if is_stored or located.name == names["train"][0]
+    )
+    preprocess.first_prompt = first.messages[max(first.trained[0] - 1, 0)]["content"]
+    preprocess.stops = sorted(encoder.stops)
     train: Chats = splits["train"]
-    shown = _marked(train.tokens[0], train.places[0], vocabulary, end)
+    shown = _with_trained_marked(train.tokens[0], train.positions[0], vocabulary, end)
     notes.append(f"The model is trained on what [[ ]] marks, as in {names['train'][0]}:\n{shown}")
-    return Data(**splits, sample_names=names, preprocess=kept, notes=notes)
+    return Data(**splits, sample_names=names, preprocess=preprocess, notes=notes)
 
 
 def _template(vocabulary: Pretrained, options: Options, notes: list[str]) -> ChatTemplate:
@@ -154,68 +163,76 @@ def _template(vocabulary: Pretrained, options: Options, notes: list[str]) -> Cha
 
 
 def _prepare_to_stop(
-    kept: Tokens, template: ChatTemplate, finder: TurnFinder, model: str | None, notes: list[str]
+    preprocess: Tokens,
+    template: ChatTemplate,
+    finder: TurnFinder,
+    model: str | None,
+    notes: list[str],
 ) -> int | None:
-    """Tells `kept` which tokens the model may have to learn. Gives one to end each chat with.
+    """Records the tokens that the model may have to learn, and gives an end token for each chat.
 
     A base model ends a text with another token than its template ends a turn with. An adapter is
     loaded with the base model's settings, so it stops only if it writes that token too.
     """
     tokenizer, source = template.tokenizer, template.source()
-    kept.date = template.date.isoformat() if template.date else None
+    preprocess.date = template.date.isoformat() if template.date else None
     if finder.stop is None:
         return None
     stop = tokenizer.convert_tokens_to_ids(finder.stop)
     added = tokenizer.added_tokens_decoder
-    spelt = (number for number, it in added.items() if it.content.strip() and it.content in source)
-    kept.control_tokens = sorted({stop, *spelt})
+    in_template = (
+        number
+        for number, token in added.items()
+        if token.content.strip() and token.content in source
+    )
+    preprocess.control_tokens = sorted({stop, *in_template})
     ends = [] if model is None else hub.end_tokens(model)
-    if stop in ends or not (ends := [it for it in ends if it in added]):
+    if stop in ends or not (ends := [token_id for token_id in ends if token_id in added]):
         return None
     end = tokenizer.eos_token_id if tokenizer.eos_token_id in ends else ends[0]
-    kept.new_stops = sorted([stop, end])
+    preprocess.new_stops = sorted([stop, end])
     notes.append(
         f"The model does not know {finder.stop} as an end, so it learns that token, and to follow "
-        f"the last of a chat with its own {kept.vocabulary.decode([end])}."
+        f"the last of a chat with its own {preprocess.vocabulary.decode([end])}."
     )
     return int(end)
 
 
-class _Split:
-    """Gathers a split's chats, and counts what becomes of them."""
+class _SplitBuilder:
+    """Collects a split's chats, and counts those that are truncated or left out."""
 
     def __init__(self, truncates: bool, max_length: int, faults: Faults) -> None:
         self.chats, self.names = Chats(), list[str]()
         self._truncates, self._max_length, self._faults = truncates, max_length, faults
-        self._cut: list[Placed] = []
-        self._longest = self._lost = self._empty = self._restored = self._open = 0
+        self._truncated: list[LocatedChat] = []
+        self._longest = self._lost = self._empty = self._restored = self._trailing = 0
 
-    def add(self, placed: Placed, encoder: ChatEncoder) -> None:
-        chat = placed.chat
+    def add(self, located: LocatedChat, encoder: ChatEncoder) -> None:
+        chat = located.chat
         try:
             encoded = encoder.encode(chat)
-        except BadChat as error:
-            self._faults.add(placed.file, placed.place, error)
+        except InvalidChat as error:
+            self._faults.add(located.file, located.place, error)
             return
         if encoded.lost:
-            self._cut.append(placed)
-            self._longest = max(self._longest, encoded.needs)
+            self._truncated.append(located)
+            self._longest = max(self._longest, encoded.needed_length)
             self._lost += encoded.lost
-        if not len(encoded.places):
+        if not len(encoded.positions):
             self._empty += 1
             return
         self._restored += encoded.is_restored
-        self._open += chat.trained[-1] < len(chat.messages) - 1
+        self._trailing += chat.trained[-1] < len(chat.messages) - 1
         self.chats.tokens.append(encoded.tokens)
-        self.chats.places.append(encoded.places)
+        self.chats.positions.append(encoded.positions)
         self.chats.keys.append(int(hash_rows([json.dumps(chat.messages + chat.tools)])[0]))
         self.chats.fields.append(chat.fields)
-        self.names.append(placed.name)
+        self.names.append(located.name)
 
     def finish(self, files: Sequence[Path], context: int) -> list[str]:
-        """Stops at what the user has not allowed, and otherwise gives the notes."""
+        """Raises for faulty or overlong chats unless the options allow them. Gives the notes."""
         self._faults.check()
-        chats, cut = self.chats, self._cut
+        chats, cut = self.chats, self._truncated
         truncated = f"None is truncated at {context:,} tokens."
         if cut and not self._truncates:
             more = "Raise max_length, if the model takes that many, or set"
@@ -241,21 +258,28 @@ class _Split:
         )
         if self._restored:
             note += f" In {self._restored:,}, reasoning that the chat template drops is put back."
-        if self._open:
-            note += f" {self._open:,} go on after their last trained turn, which teaches nothing."
+        if self._trailing:
+            note += f" {self._trailing:,} go on after their last trained turn, "
+            note += "which teaches nothing."
         return [note, *self._faults.notes()]
 
 
-def _marked(tokens: np.ndarray, places: np.ndarray, vocabulary: Pretrained, end: int | None) -> str:
-    trained, parts = set(map(int, places)), []
+def _with_trained_marked(
+    tokens: np.ndarray, positions: np.ndarray, vocabulary: Pretrained, end: int | None
+) -> str:
+    trained, parts = set(map(int, positions)), []
     # The end token is no part of the turn before it.
-    runs = itertools.groupby(range(len(tokens)), lambda at: (at in trained, tokens[at] == end))
+    runs = itertools.groupby(
+        range(len(tokens)), lambda position: (position in trained, tokens[position] == end)
+    )
     for (is_trained, _), run in runs:
         text = vocabulary.decode(tokens[list(run)].tolist())
-        if len(text) > _LONGEST_RUN_SHOWN:
-            text = f"{text[: _LONGEST_RUN_SHOWN // 2]} … {text[-_LONGEST_RUN_SHOWN // 2 :]}"
-        text = "".join(each if each.isprintable() or each == "\n" else " " for each in text)
+        if len(text) > _MAX_RUN_SHOWN:
+            text = f"{text[: _MAX_RUN_SHOWN // 2]} … {text[-_MAX_RUN_SHOWN // 2 :]}"
+        text = "".join(
+            character if character.isprintable() or character == "\n" else " " for character in text
+        )
         parts.append(f"[[{text}]]" if is_trained else text)
-    if len(parts) > _MOST_RUNS_SHOWN:
-        parts[_MOST_RUNS_SHOWN - 2 : -2] = ["\n…\n"]
+    if len(parts) > _MAX_RUNS_SHOWN:
+        parts[_MAX_RUNS_SHOWN - 2 : -2] = ["\n…\n"]
     return "".join(parts).rstrip()

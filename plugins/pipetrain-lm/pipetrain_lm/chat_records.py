@@ -13,7 +13,7 @@ from pipetrain.toolkit import is_date_name, is_group_name
 
 Message = dict[str, Any]
 
-MOST_MESSAGES, MOST_CHARACTERS = 10_000, 20_000_000
+MAX_MESSAGES, MAX_CHARACTERS = 10_000, 20_000_000
 
 # The names that each key of `data.keys` has in published datasets.
 USUAL_KEYS = {
@@ -39,18 +39,18 @@ _ROLES = {
 }
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?")
-_LONGEST_ID, _MOST_KEYS = 100, 1000
+_MAX_ID, _MAX_KEYS = 100, 1000
 
 
-class BadChat(Exception):
-    """The message is the cause, and the caller adds the place."""
+class InvalidChat(Exception):
+    """A record cannot be trained on. The message is the cause, and the caller adds the place."""
 
 
-class NoAnswer(BadChat):
-    """A chat that is whole, but has nothing to learn. ShareGPT has many."""
+class NoAnswer(InvalidChat):
+    """A valid chat with no assistant turn to train on. ShareGPT has many."""
 
 
-class RepeatsKey(dict[str, Any]):
+class DuplicateKeyObject(dict[str, Any]):
     """A JSON object that has lost a value, since it gives `key` twice."""
 
     key = ""
@@ -62,14 +62,14 @@ class Chat:
 
     messages: list[Message] = field(default_factory=list)
     trained: list[int] = field(default_factory=list)
-    """The places of the messages to learn."""
+    """The indices of the messages to train on."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=dict)
     """The record's other keys, for `[split]`."""
     unused: dict[str, None] = field(default_factory=dict)
     """The keys and kinds of part that are not in the messages."""
     unread: dict[str, str] = field(default_factory=dict)
-    """Those of them that the user has yet to rule on, each with what it is."""
+    """The unused keys that hold text and are not in `ignore`, each with a description."""
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,12 @@ class ChatFormat:
     @cached_property
     def names(self) -> dict[str, list[str]]:
         """For each slot of `keys`, the keys that may fill it."""
-        stated, ignored = set(map(_folded, texts_in(dict(self.keys)))), map(_folded, self.ignore)
+        stated, ignored = set(map(_folded, strings_in(dict(self.keys)))), map(_folded, self.ignore)
         # A record's "content" may be ignored, but a message's never is.
         taken = stated | (set(ignored) - {*USUAL_KEYS["role"], *USUAL_KEYS["content"]})
         return {
-            slot: list(texts_in(self.keys.get(slot))) or [it for it in usual if it not in taken]
+            slot: list(strings_in(self.keys.get(slot)))
+            or [name for name in usual if name not in taken]
             for slot, usual in USUAL_KEYS.items()
         }
 
@@ -96,43 +97,43 @@ class ChatFormat:
         try:
             return _Parser(self).parse(record)
         except RecursionError:
-            raise BadChat("it is nested too deep") from None
+            raise InvalidChat("it is nested too deep") from None
 
 
 def as_columns(fields: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    names = dict.fromkeys(name for each in fields for name in each)
-    if len(names) > _MOST_KEYS:
-        raise InputError(f"the chats have over {_MOST_KEYS:,} different keys beside their messages")
-    return {name: [each.get(name) for each in fields] for name in names}
+    names = dict.fromkeys(name for record in fields for name in record)
+    if len(names) > _MAX_KEYS:
+        raise InputError(f"the chats have over {_MAX_KEYS:,} different keys beside their messages")
+    return {name: [record.get(name) for record in fields] for name in names}
 
 
-def texts_in(value: Any) -> Iterator[str]:
-    """Every string at any depth, but for the keys."""
+def strings_in(value: Any) -> Iterator[str]:
+    """Every string at any depth, except a dict's keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(each)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
 
 
-class _Object:
+class _JsonObject:
     """A record or a message. Its keys match in any letter case, and each is taken once."""
 
     def __init__(self, given: Any, name: str) -> None:
         if not isinstance(given, dict):
-            raise BadChat(f"{name} is {_kind(given)}, and not a JSON object")
+            raise InvalidChat(f"{name} is {_type_name(given)}, and not a JSON object")
         self.name, self.given = name, given
-        self.left = {_folded(key): key for key in given}
-        if isinstance(given, RepeatsKey) or len(self.left) < len(given):
-            repeats = (key for key in given if self.left[_folded(key)] != key)
-            key = given.key if isinstance(given, RepeatsKey) else next(repeats)
-            raise BadChat(f'{name} has the key "{key:.40}" twice')
+        self.remaining = {_folded(key): key for key in given}
+        if isinstance(given, DuplicateKeyObject) or len(self.remaining) < len(given):
+            repeats = (key for key in given if self.remaining[_folded(key)] != key)
+            key = given.key if isinstance(given, DuplicateKeyObject) else next(repeats)
+            raise InvalidChat(f'{name} has the key "{key:.40}" twice')
 
-    def among(self, names: Collection[str]) -> list[str]:
-        return [self.left[name] for name in map(_folded, names) if name in self.left]
+    def keys_among(self, names: Collection[str]) -> list[str]:
+        return [self.remaining[name] for name in map(_folded, names) if name in self.remaining]
 
     def take(self, key: str) -> Any:
-        self.left.pop(_folded(key), None)
+        self.remaining.pop(_folded(key), None)
         return self.given[key]
 
 
@@ -145,7 +146,7 @@ class _Parser:
         self._calls = 0
 
     def parse(self, given: Any) -> Chat:
-        chat, record = self._chat, _Object(given, "it")
+        chat, record = self._chat, _JsonObject(given, "it")
         key = self._key(record, "system")
         if system := key and self._text(record.take(key), f'"{key}"'):
             self._add("system", system)
@@ -155,74 +156,84 @@ class _Parser:
         else:
             self._pair(record)
         if key := self._key(record, "tools"):
-            chat.tools = [_tool(each) for each in _listed(record.take(key), f'"{key}"')]
+            chat.tools = [_tool(tool) for tool in _as_list(record.take(key), f'"{key}"')]
         if system and chat.messages[:1] == chat.messages[1:2]:  # It is a message as well as a key.
             del chat.messages[0]
-            chat.trained = [at - 1 for at in chat.trained]
+            chat.trained = [turn - 1 for turn in chat.trained]
         if not chat.trained:
             raise NoAnswer("it has no turn of the assistant to train on")
         _check_text([chat.messages, chat.tools])
         if "label" not in self._ignored and _is_unwanted(record):
-            raise BadChat(
+            raise InvalidChat(
                 'its "label" is false, which marks an answer to avoid; if it means something '
                 'else, set ignore = ["label"] under [data]'
             )
-        for key in record.left.values():
+        for key in record.remaining.values():
             if isinstance(value := given[key], str | int | float):
                 chat.fields[key] = value
-            self._leave(key, value, f'the key "{key:.40}"', self._repeats_the_chat(key, value))
+            self._leave_out(key, value, f'the key "{key:.40}"', self._repeats_the_chat(key, value))
         return chat
 
-    def _key(self, within: _Object, slot: str) -> str | None:
+    def _key(self, container: _JsonObject, slot: str) -> str | None:
         """The key that fills a slot, if there is one and it is not null."""
-        found = [key for key in within.among(self._names[slot]) if not _is_null(within.given[key])]
-        found = [key for key in found if within.given[key] not in ("", [])] or found[:1]
-        for other in found[1:]:
-            if within.take(other) != within.given[found[0]]:
-                raise BadChat(
-                    f'{within.name} has both "{found[0]}" and "{other}"; say which to use, as in '
-                    f'keys.{slot} = "{found[0]}" under [data]'
+        keys = [
+            key
+            for key in container.keys_among(self._names[slot])
+            if not _is_null(container.given[key])
+        ]
+        keys = [key for key in keys if container.given[key] not in ("", [])] or keys[:1]
+        for other in keys[1:]:
+            if container.take(other) != container.given[keys[0]]:
+                raise InvalidChat(
+                    f'{container.name} has both "{keys[0]}" and "{other}"; say which to use, as in '
+                    f'keys.{slot} = "{keys[0]}" under [data]'
                 )
-        return next(iter(found), None)
+        return next(iter(keys), None)
 
-    def _lacks(self, within: _Object, slot: str) -> BadChat:
+    def _missing_error(self, container: _JsonObject, slot: str) -> InvalidChat:
         stated = self._form.keys.get(slot)
         names = self._names[slot]
-        if nulls := within.among(names):
-            return BadChat(f'{within.name} has null as its "{nulls[0]}"')
-        found = ", ".join(map(repr, within.given))[:200] or "no key"
+        if nulls := container.keys_among(names):
+            return InvalidChat(f'{container.name} has null as its "{nulls[0]}"')
+        present = ", ".join(map(repr, container.given))[:200] or "no key"
         if stated:
-            return BadChat(f'{within.name} lacks "{names[0]}" of keys.{slot}, and has {found}')
+            return InvalidChat(
+                f'{container.name} lacks "{names[0]}" of keys.{slot}, and has {present}'
+            )
         slots = "keys.prompt and keys.completion, or keys.messages"
         slots = f"keys.{slot}" if slot in ("role", "content") else slots
-        return BadChat(f'{within.name} has no "{slot}", but {found}; set {slots} under [data]')
+        return InvalidChat(
+            f'{container.name} has no "{slot}", but {present}; set {slots} under [data]'
+        )
 
-    def _pair(self, record: _Object) -> None:
+    def _pair(self, record: _JsonObject) -> None:
         """A prompt and a completion, each a text or a list of messages."""
         if isinstance(stated := self._form.keys.get("prompt"), list):
-            if absent := [name for name in stated if not record.among([name])]:
-                raise BadChat(f'it lacks "{absent[0]}" of keys.prompt')
-            asked = [key for key in record.among(stated) if not _is_null(record.given[key])]
+            if absent := [name for name in stated if not record.keys_among([name])]:
+                raise InvalidChat(f'it lacks "{absent[0]}" of keys.prompt')
+            prompt_keys = [
+                key for key in record.keys_among(stated) if not _is_null(record.given[key])
+            ]
         else:
-            asked = [key] if (key := self._key(record, "prompt")) else []
-        is_lacking = not asked and (stated or record.among(self._names["prompt"]))
+            prompt_keys = [key] if (key := self._key(record, "prompt")) else []
+        is_lacking = not prompt_keys and (stated or record.keys_among(self._names["prompt"]))
         if key := self._key(record, "input"):
-            asked.append(key)
-        if is_lacking or not asked:
-            is_null = not stated and record.among(self._names["messages"])
-            raise self._lacks(record, "messages" if is_null else "prompt")
+            prompt_keys.append(key)
+        if is_lacking or not prompt_keys:
+            is_null = not stated and record.keys_among(self._names["messages"])
+            raise self._missing_error(record, "messages" if is_null else "prompt")
         if (answer := self._key(record, "completion")) is None:
-            raise self._lacks(record, "completion")
+            raise self._missing_error(record, "completion")
         if key := self._key(record, "history"):
-            for pair in _listed(record.take(key), f'"{key}"'):
+            for pair in _as_list(record.take(key), f'"{key}"'):
                 if not (isinstance(pair, list) and len(pair) == 2):
-                    raise BadChat(f'"{key}" is not a list of pairs of a prompt and its answer')
+                    raise InvalidChat(f'"{key}" is not a list of pairs of a prompt and its answer')
                 self._add("user", self._text(pair[0], f'"{key}"'))
                 self._add("assistant", self._text(pair[1], f'"{key}"'))
-        if _is_messages(record.given[asked[0]]):
-            self._messages(record.take(asked[0]), asked[0], trains=False)
+        if _is_messages(record.given[prompt_keys[0]]):
+            self._messages(record.take(prompt_keys[0]), prompt_keys[0], trains=False)
         else:
-            texts = (self._text(record.take(key), f'"{key}"') for key in asked)
+            texts = (self._text(record.take(key), f'"{key}"') for key in prompt_keys)
             self._add("user", "\n\n".join(filter(None, texts)))
         if _is_messages(record.given[answer]):
             self._messages(record.take(answer), answer)
@@ -231,19 +242,19 @@ class _Parser:
 
     def _messages(self, given: Any, key: str, trains: bool = True) -> None:
         if not isinstance(given, list):
-            raise BadChat(f'"{key}" is {_kind(given)}, and not a list of messages')
-        if len(given) > MOST_MESSAGES:
-            raise _too_many()
-        for number, each in enumerate(given, 1):
-            self._message(_Object(each, f"message {number}"), trains)
+            raise InvalidChat(f'"{key}" is {_type_name(given)}, and not a list of messages')
+        if len(given) > MAX_MESSAGES:
+            raise _too_many_messages()
+        for number, message in enumerate(given, 1):
+            self._message(_JsonObject(message, f"message {number}"), trains)
 
-    def _message(self, message: _Object, trains: bool) -> None:
+    def _message(self, message: _JsonObject, trains: bool) -> None:
         name = message.name
         if (key := self._key(message, "role")) is None:
-            raise self._lacks(message, "role")
+            raise self._missing_error(message, "role")
         written = str(message.take(key))
         if (role := self._roles.get(_folded(written))) is None:
-            raise BadChat(
+            raise InvalidChat(
                 f"{name} has the role {written!r:.40}; say whose it is under [data], as in "
                 f'roles."{written:.40}" = "user"'
             )
@@ -252,11 +263,11 @@ class _Parser:
             return
         weight = message.take(key) if (key := self._key(message, "weight")) else 1
         if weight not in (0, 1):
-            raise BadChat(f'{name} has a "{key}" other than 0 or 1')
+            raise InvalidChat(f'{name} has a "{key}" other than 0 or 1')
         key = self._key(message, "content")
-        says_more = message.among([*USUAL_KEYS["tool_calls"], *USUAL_KEYS["reasoning"]])
-        if key is None and not (role == "assistant" and any(map(message.given.get, says_more))):
-            raise self._lacks(message, "content")
+        other_parts = message.keys_among([*USUAL_KEYS["tool_calls"], *USUAL_KEYS["reasoning"]])
+        if key is None and not (role == "assistant" and any(map(message.given.get, other_parts))):
+            raise self._missing_error(message, "content")
         content = message.take(key) if key else ""
         where, trains = f'the "{key}" of {name}', trains and weight == 1
         if role == "assistant":
@@ -264,54 +275,56 @@ class _Parser:
         elif role == "tool_call":
             self._add("assistant", "", trains, tool_calls=self._tool_calls(content, where))
         elif role == "tool":
-            self._result(content, where, message)
+            self._tool_result(content, where, message)
         else:
             self._add(role, self._text(content, where))
-        for key in message.left.values():
+        for key in message.remaining.values():
             value = message.given[key]
-            self._leave(key, value, f'the key "{key:.40}" of {name}', value == content)
+            self._leave_out(key, value, f'the key "{key:.40}" of {name}', value == content)
 
-    def _answer(self, content: Any, where: str, within: _Object, trains: bool) -> None:
+    def _answer(self, content: Any, where: str, container: _JsonObject, trains: bool) -> None:
         thoughts: list[str] = []
         calls: list[dict[str, Any]] = []
         text = self._text(content, where, thoughts, calls)
-        if key := self._key(within, "reasoning"):
-            thoughts.append(self._text(within.take(key), f'"{key}"'))
-        if key := self._key(within, "tool_calls"):
-            calls += self._tool_calls(within.take(key), f'"{key}" in {within.name}')
+        if key := self._key(container, "reasoning"):
+            thoughts.append(self._text(container.take(key), f'"{key}"'))
+        if key := self._key(container, "tool_calls"):
+            calls += self._tool_calls(container.take(key), f'"{key}" in {container.name}')
         more: dict[str, Any] = {"tool_calls": calls} if calls else {}
         if reasoning := "".join(thoughts):
-            more |= dict.fromkeys(USUAL_KEYS["reasoning"], reasoning)  # Templates differ in it.
-        ignores_calls = any(map(within.given.get, within.among(USUAL_KEYS["tool_calls"])))
+            more |= dict.fromkeys(USUAL_KEYS["reasoning"], reasoning)  # Templates' keys differ.
+        ignores_calls = any(
+            map(container.given.get, container.keys_among(USUAL_KEYS["tool_calls"]))
+        )
         if text or more or not ignores_calls:  # Or else nothing is left of the message.
             self._add("assistant", text, trains, **more)
 
     def _tool_calls(self, given: Any, where: str) -> list[dict[str, Any]]:
         calls = []
-        for each in _listed(given, where):
-            called = each.get("function", each) if isinstance(each, dict) else None
+        for call in _as_list(given, where):
+            called = call.get("function", call) if isinstance(call, dict) else None
             if not (isinstance(called, dict) and isinstance(called.get("name"), str)):
-                raise BadChat(f'{where} is not a tool call, with a "name" and "arguments"')
+                raise InvalidChat(f'{where} is not a tool call, with a "name" and "arguments"')
             stated = next((key for key in ("arguments", "parameters") if key in called), "")
             arguments = _from_json(called.get(stated) or {}, f'the "arguments" of {where}')
             if not isinstance(arguments, dict):
-                raise BadChat(f'the "arguments" of {where} are not a JSON object')
-            for key, value in (each | called).items():
+                raise InvalidChat(f'the "arguments" of {where} are not a JSON object')
+            for key, value in (call | called).items():
                 if key not in ("id", "type", "function", "name", stated):
-                    self._leave(key, value, f'the key "{key:.40}" of a tool call')
+                    self._leave_out(key, value, f'the key "{key:.40}" of a tool call')
             self._calls += 1
             # Mistral's templates want an id, of nine characters.
-            number = str(each.get("id") or f"call{self._calls:05d}")
+            call_id = str(call.get("id") or f"call{self._calls:05d}")
             function = {"name": called["name"], "arguments": arguments}
-            calls.append({"id": number, "type": "function", "function": function})
+            calls.append({"id": call_id, "type": "function", "function": function})
         return calls
 
-    def _result(self, content: Any, where: str, message: _Object) -> None:
-        """A result that does not say which call it answers is that of the next one."""
+    def _tool_result(self, content: Any, where: str, message: _JsonObject) -> None:
+        """Adds a tool's result. Without a call's id, it answers the next unanswered call."""
         is_data = isinstance(content, dict | list | float) and not _is_parts(content)
         text = json.dumps(content, ensure_ascii=False) if is_data else self._text(content, where)
         stated = {
-            _folded(key): message.take(key) for key in message.among(["tool_call_id", "name"])
+            _folded(key): message.take(key) for key in message.keys_among(["tool_call_id", "name"])
         }
         link = {key: str(value) for key, value in stated.items() if value}
         if self._unanswered and "tool_call_id" not in link:
@@ -326,16 +339,16 @@ class _Parser:
         thoughts: list[str] | None = None,
         calls: list[dict[str, Any]] | None = None,
     ) -> str:
-        """Of a text or a list of parts. The assistant's may hold `thoughts` and `calls` too."""
+        """The text of a string or a list of parts. Also fills `thoughts` and `calls`, if given."""
         if isinstance(content, str) or (type(content) in (int, float) and not _is_null(content)):
             return str(content)
         if not _is_parts(content):
-            raise BadChat(f"{where} is {_kind(content)}, and not text")
+            raise InvalidChat(f"{where} is {_type_name(content)}, and not text")
         texts = []
-        for each in content:
-            part = {"type": "text", "text": each} if isinstance(each, str) else dict(each)
+        for item in content:
+            part = {"type": "text", "text": item} if isinstance(item, str) else dict(item)
             kind = str(part.pop("type", "text"))
-            key = next((it for it in ("text", "value", kind) if part.get(it) is not None), "")
+            key = next((name for name in ("text", "value", kind) if part.get(name) is not None), "")
             value, is_wanted = part.pop(key, None), _folded(kind) not in self._ignored
             if kind in _TEXT_PARTS:
                 texts.append(self._text(value, f"a text part of {where}"))
@@ -344,33 +357,33 @@ class _Parser:
             elif kind == "tool_call" and calls is not None and is_wanted:
                 calls += self._tool_calls(value, f"a part of {where}")
             else:
-                self._leave(kind, kind, f'a part of the type "{kind:.40}"')
+                self._leave_out(kind, kind, f'a part of the type "{kind:.40}"')
                 continue
             for key, value in part.items():
-                self._leave(key, value, f'the key "{key:.40}" of a part')
+                self._leave_out(key, value, f'the key "{key:.40}" of a part')
         return "".join(texts)
 
     def _add(self, role: str, content: str, trains: bool = True, **more: Any) -> None:
         chat = self._chat
-        if len(chat.messages) == MOST_MESSAGES:
-            raise _too_many()
+        if len(chat.messages) == MAX_MESSAGES:
+            raise _too_many_messages()
         if role == "assistant":
             self._unanswered = more.get("tool_calls", [])[::-1]
             chat.trained += [len(chat.messages)] * trains
         chat.messages.append({"role": role, "content": content, **more})
 
-    def _leave(self, name: str, value: Any, what: str, is_repeat: bool = False) -> None:
-        """Only what holds no text, or none of its own, is left out unasked."""
+    def _leave_out(self, name: str, value: Any, what: str, is_repeat: bool = False) -> None:
+        """Notes an unused value. If it has text that the chat lacks, the user must ignore it."""
         if value in (None, "", [], {}):
             return
         self._chat.unused[name] = None
         is_ruled_on = _folded(name) in self._ignored or name in self._form.split_by
-        holds_text = any(map(str.strip, texts_in(value)))
+        holds_text = any(map(str.strip, strings_in(value)))
         if holds_text and not (is_ruled_on or is_repeat or _is_id_or_date(name, value)):
             self._chat.unread.setdefault(name, what)
 
     def _repeats_the_chat(self, key: str, value: Any) -> bool:
-        """As UltraChat's "prompt" does, and Alpaca's "text", which has its usual preamble too."""
+        """Whether a value repeats a message, as UltraChat's "prompt" and Alpaca's "text" do."""
         if not isinstance(value, str) or not value.strip():
             return False
         text = value.strip()
@@ -380,44 +393,44 @@ class _Parser:
 
     @cached_property
     def _first_texts(self) -> set[str]:
-        return {each["content"].strip() for each in self._chat.messages[:3]}
+        return {message["content"].strip() for message in self._chat.messages[:3]}
 
 
-def _is_unwanted(record: _Object) -> bool:
-    """As in data for KTO. A CSV file has the label as text."""
-    return any(str(record.given[key]).lower() == "false" for key in record.among(["label"]))
+def _is_unwanted(record: _JsonObject) -> bool:
+    """Whether the label is false, as in data for KTO. A CSV file has the label as text."""
+    return any(str(record.given[key]).lower() == "false" for key in record.keys_among(["label"]))
 
 
 def _is_id_or_date(name: str, value: Any) -> bool:
-    if not isinstance(value, str) or len(value) > _LONGEST_ID:
+    if not isinstance(value, str) or len(value) > _MAX_ID:
         return False
     is_id = is_group_name(name) and len(value.split()) == 1
     return is_id or bool(_ISO_DATE.fullmatch(value)) or (is_date_name(name) and value[0].isdigit())
 
 
 def _check_text(value: Any) -> None:
-    texts = list(texts_in(value))
-    if sum(map(len, texts)) > MOST_CHARACTERS:
-        raise BadChat(f"it has over {MOST_CHARACTERS:,} characters; split it")
+    texts = list(strings_in(value))
+    if sum(map(len, texts)) > MAX_CHARACTERS:
+        raise InvalidChat(f"it has over {MAX_CHARACTERS:,} characters; split it")
     try:
         "".join(texts).encode()
     except UnicodeError:
-        raise BadChat("it has half of a character, such as \\ud83d") from None
+        raise InvalidChat("it has half of a character, such as \\ud83d") from None
 
 
-def _too_many() -> BadChat:
-    return BadChat(f"it has over {MOST_MESSAGES:,} messages; split it")
+def _too_many_messages() -> InvalidChat:
+    return InvalidChat(f"it has over {MAX_MESSAGES:,} messages; split it")
 
 
 def _tool(given: Any) -> dict[str, Any]:
     function = given.get("function", given) if isinstance(given, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise BadChat('each of its tools must be a JSON object with a "name"')
+        raise InvalidChat('each of its tools must be a JSON object with a "name"')
     return given if "function" in given else {"type": "function", "function": function}
 
 
 def _is_messages(value: Any) -> bool:
-    has_objects = isinstance(value, list) and all(isinstance(each, dict) for each in value)
+    has_objects = isinstance(value, list) and all(isinstance(item, dict) for item in value)
     return has_objects and not (value and _is_parts(value))
 
 
@@ -425,8 +438,8 @@ def _is_parts(value: Any) -> bool:
     if not isinstance(value, list):
         return False
     # Several plain strings may be alternatives, such as the answers that a quiz accepts.
-    is_mixed = len(value) < 2 or not all(isinstance(each, str) for each in value)
-    return is_mixed and all(isinstance(each, str) or _is_part(each) for each in value)
+    is_mixed = len(value) < 2 or not all(isinstance(item, str) for item in value)
+    return is_mixed and all(isinstance(item, str) or _is_part(item) for item in value)
 
 
 def _is_part(value: Any) -> bool:
@@ -448,10 +461,10 @@ def _from_json(value: Any, where: str) -> Any:
     try:
         return json.loads(value.strip() or "[]")
     except ValueError:
-        raise BadChat(f"{where} is text that is not valid JSON") from None
+        raise InvalidChat(f"{where} is text that is not valid JSON") from None
 
 
-def _listed(value: Any, where: str) -> list[Any]:
+def _as_list(value: Any, where: str) -> list[Any]:
     value = _from_json(value, where)
     return value if isinstance(value, list) else [value]
 
@@ -460,7 +473,12 @@ def _folded(name: str) -> str:
     return name.strip().lower()
 
 
-def _kind(value: Any) -> str:
+def _type_name(value: Any) -> str:
     kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
-    kinds |= {RepeatsKey: "an object", int: "a number", float: "a number", type(None): "null"}
+    kinds |= {
+        DuplicateKeyObject: "an object",
+        int: "a number",
+        float: "a number",
+        type(None): "null",
+    }
     return kinds.get(type(value), f"of the type {type(value).__name__}")

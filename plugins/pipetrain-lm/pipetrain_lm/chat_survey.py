@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 from pipetrain import InputError
 from pipetrain.toolkit import list_data, starter_split
 from pipetrain_lm import chat_files
-from pipetrain_lm.chat_records import BadChat, Chat, ChatFormat, NoAnswer, as_columns
+from pipetrain_lm.chat_records import Chat, ChatFormat, InvalidChat, NoAnswer, as_columns
 
 _SUFFIXES = (*chat_files.JSON_SUFFIXES, *chat_files.PARQUET_SUFFIXES, *chat_files.CSV_SUFFIXES)
-_LINES = (".jsonl", ".ndjson")
+_JSON_LINES = (".jsonl", ".ndjson")
 # The hub names its files as in train-00000-of-00002.parquet.
 _SPLIT_FILE = re.compile(r"(train|val|valid|validation|dev|test)(-\d+-of-\d+(-\w+)?)?")
-_OPTIONS = {"train": "path", "test": "test"}
-# A chat about a picture teaches nonsense without it, so these are left for the run to stop at.
+_OPTION_BY_SPLIT = {"train": "path", "test": "test"}
+# A chat about a picture teaches nonsense without it, so these keys are never ignored for the user.
 _MEDIA = re.compile(r"image|video|audio|file", re.IGNORECASE)
 _RECORDS_TRIED = 20
-_USUAL_LENGTH, _MODELS_LENGTH = 2048, 8192
-_TOKENS_A_CHAT = 60
+_DEFAULT_LENGTH, _MODEL_MAX_LENGTH = 2048, 8192
+_TOKENS_PER_CHAT = 60
 
 
 class Survey(NamedTuple):
@@ -32,33 +32,37 @@ class Survey(NamedTuple):
 
 
 def survey(path: Path, options: Mapping[str, Any]) -> Survey | None:
-    """None if it is not a file of chats, or a folder that has such files named for their splits."""
+    """None unless `path` is a file of chats, or a folder of such files named for their splits."""
     files = _in_folder(path) if path.is_dir() else {"path": [path]}
     form = ChatFormat(options.get("keys", {}), options.get("roles", {}), options.get("ignore", ()))
     encoding = options.get("encoding", "utf-8")
     if "path" not in files or not _holds_chats(files["path"][0], encoding, form):
         return None
-    data: dict[str, Any] = {option: it[0] if len(it) == 1 else it for option, it in files.items()}
+    data: dict[str, Any] = {
+        option: paths[0] if len(paths) == 1 else paths for option, paths in files.items()
+    }
     fields: dict[str, list[dict[str, Any]]] = {option: [] for option in files}
     unread: dict[str, None] = {}
-    faults: set[type[BadChat]] = set()
+    faults: set[type[InvalidChat]] = set()
     longest = 0
     for option, paths in files.items():
-        for record in (it for file in paths for it in chat_files.records(file, encoding, form)):
+        for record in (
+            record for file in paths for record in chat_files.records(file, encoding, form)
+        ):
             try:
                 chat = record.parse(form)
-            except BadChat as error:  # The run names the records that cannot be read.
+            except InvalidChat as error:  # The run names the records that cannot be read.
                 faults.add(type(error))
                 continue
             fields[option].append(chat.fields)
             unread |= dict.fromkeys(chat.unread)
-            longest = max(longest, _most_tokens(chat))
+            longest = max(longest, _token_bound(chat))
     if not fields["path"]:
         _refuse(files["path"][0], encoding, form)
-    columns = {option: as_columns(each) for option, each in fields.items()}
+    columns = {option: as_columns(rows) for option, rows in fields.items()}
     split = starter_split(columns.pop("path"), None, list(columns.values()))
     comments = []
-    if ignored := [it for it in unread if it not in split.values() and not _MEDIA.search(it)]:
+    if ignored := [key for key in unread if key not in split.values() and not _MEDIA.search(key)]:
         data["ignore"] = [*form.ignore, *ignored]
         comments.append(
             "The text under the keys in `ignore` is not trained on. If the model needs some, name "
@@ -67,9 +71,9 @@ def survey(path: Path, options: Mapping[str, Any]) -> Survey | None:
     if faults == {NoAnswer} and not {"chosen", "rejected"} & unread.keys():
         data["skip_faulty"] = True
         comments.append("Some chats have no turn of the assistant. The run names them.")
-    if longest > _USUAL_LENGTH:
-        data["max_length"] = _MODELS_LENGTH
-    if longest > _MODELS_LENGTH:
+    if longest > _DEFAULT_LENGTH:
+        data["max_length"] = _MODEL_MAX_LENGTH
+    if longest > _MODEL_MAX_LENGTH:
         data["truncate"] = True
         comments.append("A chat that is longer than the model takes is cut, and the run counts it.")
     data = ({"#": "\n".join(comments)} if comments else {}) | data
@@ -81,7 +85,7 @@ def _refuse(file: Path, encoding: str, form: ChatFormat) -> None:
     for record in chat_files.records(file, encoding, form):
         try:
             record.parse(form)
-        except BadChat as error:
+        except InvalidChat as error:
             option = "keys.NAME" if "keys." in str(error) else None
             raise InputError(f"{file}, {record.place}: {error}", option=option) from None
     raise InputError(f"{file} has no chat")
@@ -92,12 +96,14 @@ def _in_folder(folder: Path) -> dict[str, list[Path]]:
     files: dict[str, list[Path]] = {}
     for file in list_data(folder / "data" if (folder / "data").is_dir() else folder):
         if file.suffix.lower() in _SUFFIXES and (named := _SPLIT_FILE.fullmatch(file.stem.lower())):
-            files.setdefault(_OPTIONS.get(named[1], "valid"), []).append(file)
+            files.setdefault(_OPTION_BY_SPLIT.get(named[1], "valid"), []).append(file)
     # The same chats in two formats would be trained on twice.
     suffix = next((file.suffix for file in files.get("path", ())), None)
-    alike = {option: [it for it in paths if it.suffix == suffix] for option, paths in files.items()}
+    same_format = {
+        option: [path for path in paths if path.suffix == suffix] for option, paths in files.items()
+    }
     order = ("path", "valid", "test")
-    return {option: alike[option] or files[option] for option in order if option in files}
+    return {option: same_format[option] or files[option] for option in order if option in files}
 
 
 def _holds_chats(file: Path, encoding: str, form: ChatFormat) -> bool:
@@ -105,14 +111,14 @@ def _holds_chats(file: Path, encoding: str, form: ChatFormat) -> bool:
         return False
     with suppress(InputError):
         for record in itertools.islice(chat_files.records(file, encoding, form), _RECORDS_TRIED):
-            with suppress(BadChat):
+            with suppress(InvalidChat):
                 # A table of numbers may have columns named input and output.
                 if any(map(str.isalpha, record.parse(form).messages[0]["content"])):
                     return True
-    return file.suffix.lower() in _LINES or bool(form.keys)
+    return file.suffix.lower() in _JSON_LINES or bool(form.keys)
 
 
-def _most_tokens(chat: Chat) -> int:
-    """No token is shorter than a byte, and the keys stand for what the template adds."""
+def _token_bound(chat: Chat) -> int:
+    """An upper bound: no token is shorter than a byte, and the keys stand in for the template."""
     size = len(repr(chat.messages + chat.tools).encode())
-    return size + _TOKENS_A_CHAT
+    return size + _TOKENS_PER_CHAT

@@ -1,4 +1,4 @@
-"""Renders chats with a model's template, always alike, and extends it by what it cannot show."""
+"""Renders chats deterministically, and extends a template that drops parts of them."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from pipetrain import InputError
-from pipetrain_lm.chat_records import USUAL_KEYS, BadChat, Chat, Message
+from pipetrain_lm.chat_records import USUAL_KEYS, Chat, InvalidChat, Message
 
 # What a template that prints the date is told, so that a run's tokens do not depend on the day.
 DATE = datetime(2026, 1, 1, tzinfo=UTC)
@@ -33,11 +33,14 @@ class ChatTemplate:
         return str(self.tokenizer.get_chat_template(self.text, list(tools) or None))
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Any] = (), to_answer: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] = (),
+        add_generation_prompt: bool = False,
     ) -> str:
         source = self.source(tools)
         if self.date is not None and "strftime_now" in source:
-            source = _clock(self.date) + source
+            source = _fixed_clock_macro(self.date) + source
         # Jinja's `random` and `lipsum` draw from Python's generator.
         draws = self.date == DATE and ("random" in source or "lipsum" in source)
         if state := draws and random.getstate():
@@ -48,12 +51,12 @@ class ChatTemplate:
                 tools=list(tools) or None,
                 chat_template=source,
                 tokenize=False,
-                add_generation_prompt=to_answer,
+                add_generation_prompt=add_generation_prompt,
             )
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"the chat template is not valid Jinja: {error.message}") from None
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
-            raise BadChat(f"the chat template refuses it: {error!s:.300}") from None
+            raise InvalidChat(f"the chat template refuses it: {error!s:.300}") from None
         finally:
             if state:
                 random.setstate(state)
@@ -63,53 +66,55 @@ class ChatTemplate:
         """Renders a made-up chat, or gives "" if the template refuses it."""
         # A few templates insist on a system message.
         for opening in ([], [{"role": "system", "content": "Be brief."}]):
-            with suppress(BadChat):
+            with suppress(InvalidChat):
                 return self.render([*opening, *messages], tools)
         return ""
 
     def extend(self, chats: Iterable[Chat]) -> list[str]:
-        """Adds whatever these chats have and the template drops. Gives a line on each addition.
+        """Extends the template by what it drops of these chats, and describes each addition.
 
         The additions are Jinja, so that the saved tokenizer prompts the model as it was trained.
         """
         needed = {feature for chat in chats for feature in _features(chat)}
         tools = [_TOOL] if "tools" in needed else []
         added: dict[str, str] = {}
-        own = self.source(tools)
-        for feature, (messages, _, says) in _EXTENSIONS.items():
-            given = {"tools": [_SHOWN_TOOL], "tool_calls": tools, "tool": tools}.get(feature, [])
-            if feature in needed and _SHOWN not in self.probe(messages, given):
-                added[feature] = says
-                self.text = _preamble(added) + own
+        original = self.source(tools)
+        for feature, (messages, _, description) in _EXTENSIONS.items():
+            given = {"tools": [_MARKED_TOOL], "tool_calls": tools, "tool": tools}.get(feature, [])
+            if feature in needed and _MARKER not in self.probe(messages, given):
+                added[feature] = description
+                self.text = _preamble(added) + original
         return list(added.values())
 
 
 def with_reasoning(message: Message) -> str:
-    """Its content, as a template that is extended by reasoning shows it."""
+    """The message's content, as a template that is extended by reasoning renders it."""
     reasoning = message.get("reasoning_content")
     return (f"<think>\n{reasoning}\n</think>\n\n" if reasoning else "") + str(message["content"])
 
 
 @cache
-def _clock(date: datetime) -> str:
+def _fixed_clock_macro(date: datetime) -> str:
     """A macro that hides transformers' `strftime_now`, since a template is handed no functions."""
     codes = {"%%": "\0", "%s": str(int(date.timestamp()))}
     for letter in "aAbBcCdDefFgGhHIjmMnprRStTuUVwWxXyYzZ":
         codes[f"%{letter}"] = text = date.strftime(f"%{letter}")
         codes[f"%-{letter}"] = text.lstrip("0 ") or "0"
-    replaced = "".join(f" | replace({json.dumps(k)}, {json.dumps(v)})" for k, v in codes.items())
+    replaced = "".join(
+        f" | replace({json.dumps(code)}, {json.dumps(value)})" for code, value in codes.items()
+    )
     last = ' | replace("\\u0000", "%")'
     return "{% macro strftime_now(format) %}{{ format" + replaced + last + " }}{% endmacro %}\n"
 
 
 def _features(chat: Chat) -> set[str]:
-    found = {each for message in chat.messages for each in (message["role"], *message)}
-    found |= {"tools"} if chat.tools else set()
-    return found | ({"system"} if found & {"developer", "tools"} else set())
+    features = {feature for message in chat.messages for feature in (message["role"], *message)}
+    features |= {"tools"} if chat.tools else set()
+    return features | ({"system"} if features & {"developer", "tools"} else set())
 
 
 def _preamble(features: Collection[str]) -> str:
-    """The system message goes last, since others add to it."""
+    """The Jinja for these features. The system message goes last, since others add to it."""
     ordered = sorted(features, key=lambda feature: feature == "system")
     return "".join(_EXTENSIONS[feature][1] for feature in ordered)
 
@@ -131,14 +136,14 @@ def _without(*keys: str) -> str:
     return f"message.items() | rejectattr(0, 'in', {list(keys)}) | list"
 
 
-_SHOWN = "shown_0451"
+_MARKER = "shown_0451"
 _USER, _ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "Any."}}}
 _TOOL: dict[str, Any] = {
     "type": "function",
     "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS},
 }
-_SHOWN_TOOL = {"type": "function", "function": _TOOL["function"] | {"name": _SHOWN}}
+_MARKED_TOOL = {"type": "function", "function": _TOOL["function"] | {"name": _MARKER}}
 
 
 def _call(argument: str) -> Message:
@@ -147,13 +152,13 @@ def _call(argument: str) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-_RESULT = {"role": "tool", "content": _SHOWN, "tool_call_id": "call00001", "name": "look"}
-_THOUGHT = dict.fromkeys(USUAL_KEYS["reasoning"], _SHOWN)
+_RESULT = {"role": "tool", "content": _MARKER, "tool_call_id": "call00001", "name": "look"}
+_THOUGHT = dict.fromkeys(USUAL_KEYS["reasoning"], _MARKER)
 
 # For each feature: a chat that shows whether a template has it, the Jinja that adds it, and a line.
 _EXTENSIONS: dict[str, tuple[list[Message], str, str]] = {
     "system": (
-        [{"role": "system", "content": _SHOWN}, _USER, _ANSWER],
+        [{"role": "system", "content": _MARKER}, _USER, _ANSWER],
         "{%- if messages[0].role == 'system' %}\n"
         "{%- set asked = messages[1:2] | selectattr('role', 'eq', 'user') | list %}\n"
         "{%- set text = (messages[:1] + asked) | map(attribute='content') | select"
@@ -164,7 +169,7 @@ _EXTENSIONS: dict[str, tuple[list[Message], str, str]] = {
         "a system message opens the user's first message",
     ),
     "developer": (
-        [{"role": "developer", "content": _SHOWN}, _USER, _ANSWER],
+        [{"role": "developer", "content": _MARKER}, _USER, _ANSWER],
         _rewriting("message.role == 'developer'", "dict(message, role='system')"),
         "a developer's message is a system message",
     ),
@@ -190,7 +195,7 @@ _EXTENSIONS: dict[str, tuple[list[Message], str, str]] = {
         "reasoning opens an answer, in <think>",
     ),
     "tool_calls": (
-        [_USER, _call(_SHOWN)],
+        [_USER, _call(_MARKER)],
         _rewriting(
             "message.tool_calls",
             f"dict({_without('tool_calls')}, content=new.text)",

@@ -8,20 +8,20 @@ from pipetrain_lm.chat_records import Chat
 from pipetrain_lm.chat_turns import TurnFinder
 
 # A tokenizer takes hundreds of bytes for each character, so it gets no more than is needed.
-_CHARACTERS_AT_FIRST = 2**17
+_INITIAL_CHARACTERS = 2**17
 # The last few tokens of a text that was cut may differ from those of the whole.
 _SPARE_TOKENS = 256
 
 
 class Encoded(NamedTuple):
-    """The tokens that fit, and the `places` of those that are trained."""
+    """The tokens that fit, and the `positions` of those that are trained."""
 
     tokens: np.ndarray
-    places: np.ndarray
+    positions: np.ndarray
     lost: int
     """The characters of trained turns that do not fit."""
-    needs: int
-    """At least how many tokens would hold them."""
+    needed_length: int
+    """A lower bound on the tokens that would hold all trained turns."""
     is_restored: bool
 
 
@@ -41,22 +41,27 @@ class ChatEncoder:
             last = ends.searchsorted(end)
             is_trained[min(ends.searchsorted(start, side="right"), last) : last + 1] = True
         is_trained[0] = False  # Nothing comes before it to predict it from.
-        needs = min(int(ends.searchsorted(spans[-1][1])) + 1, len(tokens))
-        fits = int(ends[self._context - 1]) if needs > self._context else len(text)
-        lost = sum(max(end - max(start, fits), 0) for start, end in spans)
+        needed_length = min(int(ends.searchsorted(spans[-1][1])) + 1, len(tokens))
+        kept_length = int(ends[self._context - 1]) if needed_length > self._context else len(text)
+        lost = sum(max(end - max(start, kept_length), 0) for start, end in spans)
         self.stops.update(self._tokenizer.convert_tokens_to_ids(list(stops)))
-        tokens, places = tokens[: self._context], np.flatnonzero(is_trained[: self._context])
+        tokens, positions = tokens[: self._context], np.flatnonzero(is_trained[: self._context])
         if self._end is not None and not lost:
-            tokens, places = np.append(tokens[:needs], self._end), np.append(places, needs)
-        return Encoded(tokens.astype(np.int32), places.astype(np.int32), lost, needs, is_restored)
+            tokens, positions = (
+                np.append(tokens[:needed_length], self._end),
+                np.append(positions, needed_length),
+            )
+        return Encoded(
+            tokens.astype(np.int32), positions.astype(np.int32), lost, needed_length, is_restored
+        )
 
     def _tokenize(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """All that may fit, and where in the text each token ends."""
-        length = _CHARACTERS_AT_FIRST
+        """The tokens that may fit the context, and where in the text each ends."""
+        length = _INITIAL_CHARACTERS
         while True:
-            found = self._tokenizer(
+            encoding = self._tokenizer(
                 text[:length], add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
-            if length >= len(text) or len(found.input_ids) > self._context + _SPARE_TOKENS:
-                return np.array(found.input_ids), np.array(found.offset_mapping)[:, 1].copy()
+            if length >= len(text) or len(encoding.input_ids) > self._context + _SPARE_TOKENS:
+                return np.array(encoding.input_ids), np.array(encoding.offset_mapping)[:, 1].copy()
             length *= 2

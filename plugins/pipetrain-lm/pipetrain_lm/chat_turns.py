@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from pipetrain_lm.chat_records import USUAL_KEYS, BadChat, Chat, Message, texts_in
+from pipetrain_lm.chat_records import USUAL_KEYS, Chat, InvalidChat, Message, strings_in
 from pipetrain_lm.chat_template import ChatTemplate, with_reasoning
 
-# Digits pass through any filter that a template applies. The message's place follows them.
+# Digits pass through any filter that a template applies. The message's index follows them.
 _ANCHOR = "730194658286"
 _ANCHORS = re.compile(_ANCHOR + r"([0-9]{5})")
 # Templates look for these at the end of a prompt: </tool_response>, /no_think.
@@ -23,7 +23,7 @@ _LAST_TAG = re.compile(r"(</\w+>|/\w+)\Z")
 _PIECES = re.compile(r"<[^<>]*>|\w+|.", re.DOTALL)
 _EXCERPT = 200
 # Each search takes a pass over the text, and a tool call may have any number of arguments.
-_MOST_SOUGHT = 100
+_MAX_SEARCHES = 100
 _ASKED, _ANSWERED = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": _ANCHOR}
 
 NO_STOP = (
@@ -40,37 +40,39 @@ class Turns(NamedTuple):
     stops: set[str]
     """The tokens at which the model is to stop writing."""
     is_restored: bool = False
-    """Whether it has text that the template had dropped."""
+    """Whether text that the template had dropped was put back."""
 
 
 class _Rendering:
-    """A chat's text, and the place in it of each message's anchor."""
+    """A chat's rendered text, and the offset in it of each message's anchor."""
 
     def __init__(self, anchored: str) -> None:
         parts = _ANCHORS.split(anchored)
-        self.text, self._places, place = "".join(parts[::2]), [0], 0
+        self.text, self._offsets, offset = "".join(parts[::2]), [0], 0
         self.anchors: dict[int, int] = {}
         for part, number in zip(parts[::2], parts[1::2], strict=False):
-            place += len(part)
+            offset += len(part)
             if int(number) not in self.anchors:
-                self.anchors[int(number)] = place
-                self._places.append(place)
-        self._places.append(len(self.text))
+                self.anchors[int(number)] = offset
+                self._offsets.append(offset)
+        self._offsets.append(len(self.text))
 
     def around(self, number: int) -> tuple[int, int]:
-        """From the anchor before a message's own to the one after it."""
-        anchor, places = self.anchors[number], self._places
-        before, after = bisect.bisect_left(places, anchor), bisect.bisect_right(places, anchor)
-        return places[max(before - 1, 0)], places[min(after, len(places) - 1)]
+        """The span from the previous message's anchor to the next message's."""
+        anchor, offsets = self.anchors[number], self._offsets
+        before, after = bisect.bisect_left(offsets, anchor), bisect.bisect_right(offsets, anchor)
+        return offsets[max(before - 1, 0)], offsets[min(after, len(offsets) - 1)]
 
 
 class TurnFinder:
-    """With `trusts`, a chat is what the template makes of it, even if that lacks some text."""
+    """With `trusts_template`, a chat is whatever the template renders, even if text is lost."""
 
-    def __init__(self, template: ChatTemplate, trusts: bool = False) -> None:
-        self._template, self._trusts = template, trusts
+    def __init__(self, template: ChatTemplate, trusts_template: bool = False) -> None:
+        self._template, self._trusts_template = template, trusts_template
         added = template.tokenizer.added_tokens_decoder.values()
-        special = {it.content for it in added if it.special} | {template.tokenizer.eos_token}
+        special = {token.content for token in added if token.special} | {
+            template.tokenizer.eos_token
+        }
         longest_first = sorted(filter(None, special), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -84,7 +86,7 @@ class TurnFinder:
         return self._special_after_anchor([_ASKED, _ANSWERED, _ASKED])[:1]
 
     @cached_property
-    def _within_turns(self) -> set[str]:
+    def _mid_turn_tokens(self) -> set[str]:
         """gpt-oss ends its reasoning with the token that its template ends earlier answers with."""
         thought = dict.fromkeys(USUAL_KEYS["reasoning"], _ANCHOR)
         text = self._template.probe([_ASKED, _ANSWERED | thought])
@@ -99,30 +101,32 @@ class TurnFinder:
         text = self._template.render(messages, chat.tools)
         whole = self._anchored(messages, chat.tools)
         if whole.text != text:
-            raise BadChat(
+            raise InvalidChat(
                 "the chat template changes the text around a message by what that holds, so the "
                 "assistant's turns cannot be found; give another `template`"
             )
         if self.stop is None:
-            raise BadChat(NO_STOP)
-        if not self._trusts:
+            raise InvalidChat(NO_STOP)
+        if not self._trusts_template:
             _check_context(chat, whole)
         pieces, spans, stops, done, growth = [], [], {self.stop}, 0, 0
         is_restored = False
         for turn, window in _windows(messages):
             message = messages[turn]
             if turn not in whole.anchors or (turn and turn - 1 not in whole.anchors):
-                if turn in trained or not self._trusts:
-                    raise _dropped(messages, turn - (turn in whole.anchors), may_trust=False)
+                if turn in trained or not self._trusts_template:
+                    raise _dropped_error(messages, turn - (turn in whole.anchors), may_trust=False)
                 continue
             start, end, stop = self._span(whole, turn, message, window, chat.tools)
             # Templates strip reasoning from all turns but the last, and may end them otherwise.
             after = max(whole.anchors.get(turn - 1, 0), done)
-            is_cut = not self._trusts and _lacks(text[after:end], _texts(message))
-            if is_cut or (not self._trusts and turn in trained and stop in self._within_turns):
+            is_cut = not self._trusts_template and _lacks(text[after:end], _texts(message))
+            if is_cut or (
+                not self._trusts_template and turn in trained and stop in self._mid_turn_tokens
+            ):
                 is_restored |= is_cut
-                if (last := self._as_last(message, window, chat.tools)) is None:
-                    raise _dropped(messages, turn)
+                if (last := self._render_as_last(message, window, chat.tools)) is None:
+                    raise _dropped_error(messages, turn)
                 # The turn before may have been replaced, up to its stop token.
                 prompt = last[0].removeprefix(text[whole.anchors[turn - 1] : done])
                 pieces += [text[done:after], prompt, last[1]]
@@ -132,18 +136,21 @@ class TurnFinder:
                 start += growth
             if turn in trained:
                 spans.append((start, end + growth))
-                stops |= {stop} - self._within_turns
+                stops |= {stop} - self._mid_turn_tokens
         return Turns("".join([*pieces, text[done:]]), spans, stops, is_restored)
 
     def _anchored(
-        self, messages: Sequence[Message], tools: Sequence[Any], to_answer: bool = False
+        self, messages: Sequence[Message], tools: Sequence[Any], add_generation_prompt: bool = False
     ) -> _Rendering:
-        roles = [*(each["role"] for each in messages[1:]), "assistant" if to_answer else ""]
-        marked = [
-            _with_anchor(each, number, "assistant" in (each["role"], roles[number]))
-            for number, each in enumerate(messages)
+        roles = [
+            *(message["role"] for message in messages[1:]),
+            "assistant" if add_generation_prompt else "",
         ]
-        return _Rendering(self._template.render(marked, tools, to_answer))
+        marked = [
+            _with_anchor(message, number, "assistant" in (message["role"], roles[number]))
+            for number, message in enumerate(messages)
+        ]
+        return _Rendering(self._template.render(marked, tools, add_generation_prompt))
 
     def _span(
         self,
@@ -156,29 +163,29 @@ class TurnFinder:
         """Where a turn starts and ends in `whole`, and its stop token."""
         text, anchor, after = whole.text, whole.anchors[turn], whole.anchors.get(turn - 1, 0)
         if window:
-            asked = self._anchored(window, tools[:1], to_answer=True)
+            asked = self._anchored(window, tools[:1], add_generation_prompt=True)
             prompt = asked.text[asked.anchors.get(len(window) - 1, len(asked.text)) :]
         else:
             prompt = self._template.render([message | {"content": _ANCHOR}], tools)
             prompt = prompt.partition(_ANCHOR)[0]
         # The model must also write whatever the template puts between its prompt and the content.
-        start = after + _shared(prompt, text[after:anchor])
+        start = after + _common_prefix_length(prompt, text[after:anchor])
         content = message["content"].strip()
         is_plain = message.keys() == {"role", "content"} and text.endswith(content, after, anchor)
         if start - after < len(prompt) and is_plain:
             start = anchor - len(content)
-        found = list(self._special.finditer(text, anchor, whole.around(turn)[1]))
+        matches = list(self._special.finditer(text, anchor, whole.around(turn)[1]))
         if "tool_calls" in message:
             # Its arguments may have special tokens, and it may end in one of its own.
             alone = self._anchored([*window, message], tools[:1])
             closing = self._special.findall(alone.text, alone.anchors.get(len(window), 0))
             ends = [self.stop] if self.stop in closing else closing[-1:]
-            found = [each for each in found if each[0] in ends + self._earlier_stop]
-        if not found:
-            raise BadChat(NO_STOP)
-        return start, found[0].end(), found[0][0]
+            matches = [match for match in matches if match[0] in ends + self._earlier_stop]
+        if not matches:
+            raise InvalidChat(NO_STOP)
+        return start, matches[0].end(), matches[0][0]
 
-    def _as_last(
+    def _render_as_last(
         self, message: Message, window: list[Message], tools: list[Any]
     ) -> tuple[str, str] | None:
         """The end of a turn's prompt, and the whole turn, as they are when the model writes it."""
@@ -198,17 +205,19 @@ class TurnFinder:
 
 def _windows(messages: Sequence[Message]) -> Iterator[tuple[int, list[Message]]]:
     """Each of the assistant's turns, with the few messages that decide how it is prompted."""
-    opening = [_excerpt(each) for each in messages[:1] if each["role"] in ("system", "developer")]
+    opening = [
+        _excerpt(message) for message in messages[:1] if message["role"] in ("system", "developer")
+    ]
     question: list[Message] = []
     first = len(opening)
-    for at, message in enumerate(messages):
+    for position, message in enumerate(messages):
         if message["role"] == "user":
-            question, first = [], at
+            question, first = [], position
         elif message["role"] == "assistant":
-            yield at, [*opening, *question, *messages[first:at]]
+            yield position, [*opening, *question, *messages[first:position]]
             if messages[first]["role"] == "user":
                 question = [_excerpt(messages[first])]
-            first = at
+            first = position
 
 
 def _excerpt(message: Message) -> Message:
@@ -217,7 +226,7 @@ def _excerpt(message: Message) -> Message:
 
 
 def _with_anchor(message: Message, number: int, is_needed: bool) -> Message:
-    """It goes at the end of the text, but inside any spaces, which a template may trim."""
+    """The anchor goes at the end of the text, before any spaces, which a template may trim."""
     anchor, content = f"{_ANCHOR}{number:05d}", message["content"]
     if calls := message.get("tool_calls"):
         function = calls[-1]["function"] | {"name": calls[-1]["function"]["name"] + anchor}
@@ -230,12 +239,12 @@ def _with_anchor(message: Message, number: int, is_needed: bool) -> Message:
     return message | {"content": kept + anchor + content[len(kept) :]}
 
 
-def _shared(prompt: str, text: str) -> int:
-    """The length of their common start, in whole words and tags."""
+def _common_prefix_length(prompt: str, text: str) -> int:
+    """Counts only whole words and tags."""
     if text.startswith(prompt):
         return len(prompt)
     pieces = _PIECES.finditer(prompt)
-    return next(each.start() for each in pieces if not text.startswith(each[0], each.start()))
+    return next(piece.start() for piece in pieces if not text.startswith(piece[0], piece.start()))
 
 
 def _check_context(chat: Chat, whole: _Rendering) -> None:
@@ -243,22 +252,27 @@ def _check_context(chat: Chat, whole: _Rendering) -> None:
         if message["role"] != "assistant" and message["content"].strip():
             is_shown = number in whole.anchors
             if not is_shown or _lacks(whole.text[slice(*whole.around(number))], _texts(message)):
-                raise _dropped(chat.messages, number)
+                raise _dropped_error(chat.messages, number)
     functions = [tool["function"] for tool in chat.tools]
     if _lacks(
-        whole.text, list(texts_in([[it["name"], it.get("description")] for it in functions]))
+        whole.text,
+        list(
+            strings_in([[function["name"], function.get("description")] for function in functions])
+        ),
     ):
-        raise BadChat(f"the chat template drops some of its tools; {_TRUST}")
+        raise InvalidChat(f"the chat template drops some of its tools; {_TRUST}")
 
 
 def _texts(message: Message) -> list[str]:
-    calls = [each["function"] for each in message.get("tool_calls", ())]
-    return [message["content"], message.get("reasoning_content", ""), *texts_in(calls)]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return [message["content"], message.get("reasoning_content", ""), *strings_in(calls)]
 
 
 def _lacks(rendered: str, texts: Sequence[str]) -> bool:
-    """Templates change the spaces in a text, and may write it as a string of JSON or Python."""
-    if not (doubtful := [text for text in texts[:_MOST_SOUGHT] if text.strip() not in rendered]):
+    """Whether a text is missing, allowing for changed spaces and for JSON or Python quoting."""
+    if not (
+        not_verbatim := [text for text in texts[:_MAX_SEARCHES] if text.strip() not in rendered]
+    ):
         return False
     squeezed = "".join(rendered.split())
 
@@ -267,14 +281,16 @@ def _lacks(rendered: str, texts: Sequence[str]) -> bool:
         for quoted in (json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text)):
             yield quoted[1:-1]
 
-    return not all(any("".join(it.split()) in squeezed for it in forms(text)) for text in doubtful)
+    return not all(
+        any("".join(form.split()) in squeezed for form in forms(text)) for text in not_verbatim
+    )
 
 
 _TRUST = "give another `template`, or set trust_template = true under [data] to do without that"
 
 
-def _dropped(messages: Sequence[Message], number: int, may_trust: bool = True) -> BadChat:
+def _dropped_error(messages: Sequence[Message], number: int, may_trust: bool = True) -> InvalidChat:
     message = messages[number]
     which = f"the {message['role']}'s message {''.join(_texts(message)).strip()[:30]!r}"
     advice = _TRUST if may_trust else "give another `template`"
-    return BadChat(f"the chat template drops text from {which}; {advice}")
+    return InvalidChat(f"the chat template drops text from {which}; {advice}")

@@ -54,9 +54,9 @@ def generate(
     """Have a trained language model continue a text, or answer a question."""
     import torch
 
-    from pipetrain_lm.sampling import Writing
+    from pipetrain_lm.sampling import Generation
 
-    model = _model(folder, checkpoint, overrides)
+    model = _load_model(folder, checkpoint, overrides)
     if torch.cuda.is_available() and pipetrain.open_run(folder).attributes["device"].startswith(
         "cuda"
     ):
@@ -65,19 +65,21 @@ def generate(
         raise InputError("the model was trained on chats; ask it something, with --prompt")
     if temperature is None:
         temperature = 0.0 if model.tokens.is_chat else 0.8
-    writing = Writing(model, model.tokens, prompt, max_tokens, temperature, seed, top_k, system)
+    generation = Generation(
+        model, model.tokens, prompt, max_tokens, temperature, seed, top_k, system
+    )
     if as_json:
-        text = "".join(writing)
-        typer.echo(json.dumps({"prompt": prompt, "text": text, "stopped": writing.stopped}))
+        text = "".join(generation)
+        typer.echo(json.dumps({"prompt": prompt, "text": text, "stopped": generation.stopped}))
         return
-    waiting = "" if model.tokens.is_chat else prompt
-    for piece in writing:
+    pending = "" if model.tokens.is_chat else prompt
+    for piece in generation:
         # A model may write anything, and a terminal would obey its control characters.
-        shown = escape_controls(waiting + piece) if sys.stdout.isatty() else waiting + piece
+        shown = escape_controls(pending + piece) if sys.stdout.isatty() else pending + piece
         print(shown, end="", flush=True)
-        waiting = ""
+        pending = ""
     print()
-    if model.tokens.is_chat and not writing.stopped:
+    if model.tokens.is_chat and not generation.stopped:
         typer.echo(f"It was cut off after {max_tokens:,} tokens; see --max-tokens.", err=True)
 
 
@@ -97,7 +99,7 @@ def save_pretrained(
     from pipetrain_lm import saving
     from pipetrain_lm.causal_model import CausalModel
 
-    trained = _model(folder, checkpoint, overrides)
+    trained = _load_model(folder, checkpoint, overrides)
     if not isinstance(trained, CausalModel):
         raise InputError(
             'only the model "lm.pretrained" can be saved in that format; use pipetrain export'
@@ -126,17 +128,19 @@ def save_pretrained(
         raise InputError(f"{out} cannot be written: {error.strerror}") from error
     loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
     result = {"path": str(out), "adapter": is_adapter, "difference": difference}
-    said = (
+    message = (
         f"Wrote {out}, which {loader} loads. Its logits differ from the run's by {difference:.2g} "
         "of the largest."
     )
     if is_adapter and trained.rows is not None:
-        learnt = " ".join(trained.tokens.vocabulary.decode([it]) for it in trained.rows.tokens)
-        said += f" It has embeddings for {learnt}; for a server that takes none, use --merged."
-    typer.echo(json.dumps(result) if as_json else escape_controls(said))
+        learnt = " ".join(
+            trained.tokens.vocabulary.decode([token]) for token in trained.rows.tokens
+        )
+        message += f" It has embeddings for {learnt}; for a server that takes none, use --merged."
+    typer.echo(json.dumps(result) if as_json else escape_controls(message))
 
 
-def _model(folder: Path, checkpoint: str | None, overrides: list[str] | None) -> Any:
+def _load_model(folder: Path, checkpoint: str | None, overrides: list[str] | None) -> Any:
     from pipetrain_lm.preprocess import Tokens
 
     model = pipetrain.load_model(folder, checkpoint=checkpoint, overrides=overrides)

@@ -8,8 +8,8 @@ from pipetrain import InputError
 
 
 @contextmanager
-def without_bars() -> Iterator[None]:
-    """They would break up the run's display."""
+def without_progress_bars() -> Iterator[None]:
+    """Hides transformers' progress bars, which would break up the run's display."""
     from transformers.utils import logging
 
     enabled = logging.is_progress_bar_enabled()
@@ -22,11 +22,11 @@ def without_bars() -> Iterator[None]:
 
 
 def load(kind: str, source: str, **options: Any) -> Any:
-    """`kind` names one of transformers' Auto classes. They take seconds to import."""
+    """`kind` names one of transformers' Auto classes, which take seconds to import."""
     import transformers
 
     try:
-        with without_bars():
+        with without_progress_bars():
             return getattr(transformers, kind).from_pretrained(
                 source, trust_remote_code=False, **options
             )
@@ -35,7 +35,7 @@ def load(kind: str, source: str, **options: Any) -> Any:
 
 
 def end_tokens(source: str) -> list[int]:
-    """Those at which transformers' `generate` stops for this model."""
+    """The tokens at which transformers' `generate` stops for this model."""
     try:
         config = load("GenerationConfig", source)
     except InputError:

@@ -62,8 +62,8 @@ class NextToken(Task):
         return (logits.movedim(-1, 1) if takes else logits), target
 
     def chance_perplexity(self, targets: Iterable[Any]) -> float | None:
-        """That of always giving the tokens' frequencies."""
-        tokens = np.concatenate([each[each != IGNORED].cpu().numpy() for each in targets])
+        """The perplexity of always predicting the tokens' frequencies."""
+        tokens = np.concatenate([target[target != IGNORED].cpu().numpy() for target in targets])
         shares = np.unique(tokens, return_counts=True)[1] / max(len(tokens), 1)
         return float(np.exp(-(shares * np.log(shares)).sum())) if len(tokens) else None
 
@@ -72,7 +72,10 @@ class NextToken(Task):
         return counted.sum(1)
 
     def name_targets(self, target: Any, size: int) -> list[Any]:
-        return [self._vocabulary.decode([it for it in row if it >= 0]) for row in target.tolist()]
+        return [
+            self._vocabulary.decode([token for token in row if token >= 0])
+            for row in target.tolist()
+        ]
 
     def sample_records(
         self, output: Any, target: Any, size: int, training: bool
@@ -83,10 +86,10 @@ class NextToken(Task):
 def _is_nll(losses: Mapping[str, Tensor], scores: Tensor, target: Tensor) -> bool:
     if scores.shape[:2] != target.shape:
         return False
-    own = scores.detach().gather(2, target.clamp(min=0)[..., None])[..., 0]
-    value = -float(own[target != IGNORED].float().mean())
+    target_scores = scores.detach().gather(2, target.clamp(min=0)[..., None])[..., 0]
+    value = -float(target_scores[target != IGNORED].float().mean())
     return any(
-        math.isclose(float(it.detach().sum()), value, rel_tol=1e-3) for it in losses.values()
+        math.isclose(float(loss.detach().sum()), value, rel_tol=1e-3) for loss in losses.values()
     )
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from pipetrain.toolkit import hash_rows
 from pipetrain_lm.token_cache import Corpus
 
-_TOKENS_AT_ONCE = 2**18
+_TOKENS_PER_BLOCK = 2**18
 _FILTER_BITS = 24
-_MOST_IN_A_TOY_TEXT = 1024
+_MAX_PASSAGES_IF_REPETITIVE = 1024
 # An odd factor for each doubling of a passage's length.
 _FACTORS = hash_rows(np.arange(6)) | np.uint64(1)
 
@@ -27,12 +27,12 @@ class Passages:
         self.corpus = corpus
         # Each corpus numbers its characters in its own way.
         symbols = [*map(ord, corpus.characters)] or range(vocabulary_size)
-        self._of_token = hash_rows(np.array(symbols, np.int64))
+        self._token_hashes = hash_rows(np.array(symbols, np.int64))
         self._factors = _FACTORS if corpus.characters or corpus.dtype == "u1" else _FACTORS[:5]
         self.length = 2 ** len(self._factors)
 
     def keys(self, starts: np.ndarray, size: int) -> np.ndarray:
-        """For stretches of `size` tokens. Two share a key only if they share whole blocks."""
+        """A key for each span of `size` tokens. Two spans share a key only if they share blocks."""
         sums = np.append(np.uint64(0), self._blocks.cumsum())
         stops = (-(-(starts + size) // self.length)).clip(max=len(self._blocks))
         keys: np.ndarray = sums[stops] - sums[starts // self.length]
@@ -49,24 +49,26 @@ class Passages:
         # A search is slow, so a table of the hashes' first bits rules most of them out.
         known, may_be_known = blocks[order], np.zeros(2**_FILTER_BITS, bool)
         may_be_known[known >> shift] = True
-        for start in part[::_TOKENS_AT_ONCE]:
-            hashes = self._rolling(start, min(start + _TOKENS_AT_ONCE + self.length - 1, part.stop))
-            places = np.flatnonzero(may_be_known[hashes >> shift])
-            at = known.searchsorted(hashes[places]).clip(max=len(known) - 1)
-            same = known[at] == hashes[places]
-            yield start + places[same], (first + order[at[same]]) * self.length
+        for start in part[::_TOKENS_PER_BLOCK]:
+            hashes = self._rolling(
+                start, min(start + _TOKENS_PER_BLOCK + self.length - 1, part.stop)
+            )
+            offsets = np.flatnonzero(may_be_known[hashes >> shift])
+            nearest = known.searchsorted(hashes[offsets]).clip(max=len(known) - 1)
+            same = known[nearest] == hashes[offsets]
+            yield start + offsets[same], (first + order[nearest[same]]) * self.length
 
     @cached_property
-    def has_few(self) -> bool:
-        """Whether it repeats a few lines over and over, so that any new text would too."""
+    def is_repetitive(self) -> bool:
+        """Whether the text repeats a few lines over and over, so that any new text would too."""
         count = self.corpus.count
         starts = range(0, count, max(count // 8, 2**13))
         hashes = np.concatenate([self._rolling(start, start + 2**13) for start in starts])
-        different = len(np.unique(hashes))
-        return different <= _MOST_IN_A_TOY_TEXT and len(hashes) > 4 * different
+        distinct = len(np.unique(hashes))
+        return distinct <= _MAX_PASSAGES_IF_REPETITIVE and len(hashes) > 4 * distinct
 
     def without_repeated_end(self, share: float) -> int:
-        """The text's length, less copies at its end that would fill half of that share of it."""
+        """The text's length without repeats at its end that are over half of `share` of it long."""
         tokens, end, size = self.corpus.tokens, self.corpus.count, 2 * self.length
         while end > 2 * size:
             wanted = re.compile(re.escape(tokens[end - size : end].tobytes()))
@@ -74,7 +76,7 @@ class Passages:
             if found is None or found.end() % tokens.itemsize:
                 break
             earlier_end = found.end() // tokens.itemsize
-            length = _common_end(tokens[:earlier_end], tokens[earlier_end:end])
+            length = _common_suffix_length(tokens[:earlier_end], tokens[earlier_end:end])
             if length < share * end / 2:
                 break
             end -= length
@@ -83,8 +85,8 @@ class Passages:
     @cached_property
     def _blocks(self) -> np.ndarray:
         blocks = []
-        for start in range(0, self.corpus.count, _TOKENS_AT_ONCE):
-            hashes = self._of_token.take(self.corpus.tokens[start : start + _TOKENS_AT_ONCE])
+        for start in range(0, self.corpus.count, _TOKENS_PER_BLOCK):
+            hashes = self._token_hashes.take(self.corpus.tokens[start : start + _TOKENS_PER_BLOCK])
             hashes = np.pad(hashes, (0, -len(hashes) % self.length))
             for factor in self._factors:
                 hashes = hashes[0::2] * factor + hashes[1::2]
@@ -92,17 +94,17 @@ class Passages:
         return np.concatenate(blocks)
 
     def _rolling(self, start: int, stop: int) -> np.ndarray:
-        """The hash of each passage between these places."""
-        hashes: np.ndarray = self._of_token.take(self.corpus.tokens[start:stop])
+        """The hash of each passage between these offsets."""
+        hashes: np.ndarray = self._token_hashes.take(self.corpus.tokens[start:stop])
         for level, factor in enumerate(self._factors):
             hashes = hashes[: -(2**level)] * factor + hashes[2**level :]
         return hashes
 
 
-def _common_end(one: np.ndarray, other: np.ndarray) -> int:
-    most = min(len(one), len(other))
-    for start in range(0, most, _TOKENS_AT_ONCE):
-        back = slice(start, min(start + _TOKENS_AT_ONCE, most))
-        if len(differ := np.flatnonzero(one[::-1][back] != other[::-1][back])):
+def _common_suffix_length(tokens: np.ndarray, other: np.ndarray) -> int:
+    limit = min(len(tokens), len(other))
+    for start in range(0, limit, _TOKENS_PER_BLOCK):
+        back = slice(start, min(start + _TOKENS_PER_BLOCK, limit))
+        if len(differ := np.flatnonzero(tokens[::-1][back] != other[::-1][back])):
             return start + int(differ[0])
-    return most
+    return limit

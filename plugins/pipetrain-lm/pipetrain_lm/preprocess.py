@@ -10,7 +10,7 @@ from pipetrain_lm.next_token import NextToken
 from pipetrain_lm.vocabularies import Bytes, Characters, Pretrained, Vocabulary, vocabulary_named
 
 # The checkpoints of stored runs, and of text, lack these.
-_OPTIONAL = ("date", "control_tokens", "new_stops")
+_OPTIONAL_KEYS = ("date", "control_tokens", "new_stops")
 
 
 @dataclass
@@ -26,11 +26,11 @@ class Tokens:
     """The tokens that end the assistant's turns."""
     first_prompt: str = "\n"
     date: str | None = None
-    """What the template takes for now, in ISO form."""
+    """The date that the template is told, in ISO form."""
     control_tokens: list[int] = field(default_factory=list)
     """The added tokens that the template writes, which a base model may never have trained."""
     new_stops: list[int] = field(default_factory=list)
-    """A stop token that the base model does not stop at, and the one that it does."""
+    """A stop token that the base model does not stop at, and the base model's own."""
 
     def __call__(self, batch: Batch) -> Batch:
         return batch
@@ -51,38 +51,40 @@ class Tokens:
         )
         return {
             "kind": "tokens",
-            "steps": [{"step": "tokenize", **self._of_vocabulary(), "how": how}],
+            "steps": [{"step": "tokenize", **self._vocabulary_state(), "how": how}],
         }
 
     def state_dict(self) -> dict[str, Any]:
-        state = {key: it for key, it in vars(self).items() if it or key not in _OPTIONAL}
+        state = {
+            key: value for key, value in vars(self).items() if value or key not in _OPTIONAL_KEYS
+        }
         del state["vocabulary"]
-        return state | self._of_vocabulary()
+        return state | self._vocabulary_state()
 
-    def _of_vocabulary(self) -> dict[str, Any]:
-        own = self.vocabulary
-        characters = own.characters if isinstance(own, Characters) else None
-        return {"source": own.source, "digest": own.digest, "characters": characters}
+    def _vocabulary_state(self) -> dict[str, Any]:
+        vocabulary = self.vocabulary
+        characters = vocabulary.characters if isinstance(vocabulary, Characters) else None
+        return {"source": vocabulary.source, "digest": vocabulary.digest, "characters": characters}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not self.context:  # One that the data made knows where its tokenizer is now.
+        if not self.context:  # Otherwise the data has set the tokenizer's current path.
             self.vocabulary = vocabulary_named(state["source"])
             vars(self).update({key: state[key] for key in vars(self) if key in state})
         self.inherit(state)
 
     def inherit(self, state: Mapping[str, Any]) -> None:
-        """Each token must keep the number that the weights know it by."""
-        own = self.vocabulary
-        if state.get("digest") != own.digest:
+        """Takes over the token ids of trained weights, and refuses another vocabulary."""
+        vocabulary = self.vocabulary
+        if state.get("digest") != vocabulary.digest:
             trained = state.get("source", "other data")
-            now = f'"{own.source}"' + " as it is now" * (own.source == trained)
+            now = f'"{vocabulary.source}"' + " as it is now" * (vocabulary.source == trained)
             raise InputError(f'the weights were trained on the tokens of "{trained}", not of {now}')
-        # The model must have a place for each token that the weights have learnt.
+        # The model must have a row for each token that the weights have learnt.
         self.control_tokens = sorted({*self.control_tokens, *state.get("control_tokens", ())})
         self.new_stops = sorted({*self.new_stops, *state.get("new_stops", ())})
-        if isinstance(own, Characters):
-            needed, own.characters = own.characters, state["characters"]
-            own.encode(needed)
+        if isinstance(vocabulary, Characters):
+            needed, vocabulary.characters = vocabulary.characters, state["characters"]
+            vocabulary.encode(needed)
 
     @property
     def tokenizer(self) -> Any:

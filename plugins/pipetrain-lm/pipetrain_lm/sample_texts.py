@@ -1,4 +1,4 @@
-"""The reporter that has the model write as training goes."""
+"""The reporter that generates sample texts during training."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import nn
 from pipetrain import Rows, RunView, Span
 from pipetrain.toolkit import atomic_write
 from pipetrain_lm.preprocess import tokens_of
-from pipetrain_lm.sampling import Writing
+from pipetrain_lm.sampling import Generation
 
 _NAME = re.compile(r"samples-(\d{8,})\.txt")
 
@@ -36,8 +36,8 @@ class SampleTexts:
     def start(self, step: int) -> None:
         self._intervals = int(self._run.passed(self.every))
         for file in self._path().parent.glob("*.txt"):
-            if (found := _NAME.fullmatch(file.name)) and int(found[1]) > step:
-                with suppress(FileNotFoundError, PermissionError):  # Windows keeps an open one.
+            if (match := _NAME.fullmatch(file.name)) and int(match[1]) > step:
+                with suppress(FileNotFoundError, PermissionError):  # Windows keeps open files.
                     file.unlink()
 
     def report(self, split: str, rows: Rows) -> None:
@@ -62,10 +62,10 @@ class SampleTexts:
 
     def _sample(self, prompt: str) -> str:
         tokens = self._tokens
-        writing = Writing(
+        generation = Generation(
             self._model, tokens, prompt, self._max_tokens, self._temperature, self._run.seed
         )
-        text = "".join(writing)
+        text = "".join(generation)
         if not tokens.is_chat:
             return prompt + text
-        return f"User: {prompt}\nAssistant: {text}" + ("" if writing.stopped else " [cut off]")
+        return f"User: {prompt}\nAssistant: {text}" + ("" if generation.stopped else " [cut off]")

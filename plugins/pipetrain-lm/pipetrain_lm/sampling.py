@@ -1,4 +1,4 @@
-"""Has a model write, a token at a time."""
+"""Generates text, a token at a time."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from pipetrain import InputError
 from pipetrain_lm.causal_model import CausalModel
-from pipetrain_lm.chat_records import BadChat, Chat
+from pipetrain_lm.chat_records import Chat, InvalidChat
 from pipetrain_lm.chat_template import ChatTemplate
 from pipetrain_lm.preprocess import Tokens
 
 
 @dataclass
-class Writing:
+class Generation:
     """One continuation of a prompt. A `temperature` of 0 always takes the likeliest token."""
 
     model: nn.Module
@@ -28,23 +28,21 @@ class Writing:
     top_k: int | None = None
     system: str | None = None
     stopped: bool = False
-    """Whether it has ended in a stop token, and not at `max_tokens`."""
+    """Whether the text has ended in a stop token, and not at `max_tokens`."""
 
     def __iter__(self) -> Iterator[str]:
         """Pieces of text, each as soon as it is whole."""
-        vocabulary, sequence = self.tokens.vocabulary, self._start()
-        scores_after, stops = (
-            self._scorer(),
-            {*self.tokens.stops, *self.tokens.new_stops, vocabulary.end},
-        )
+        vocabulary, sequence = self.tokens.vocabulary, self._prompt_tokens()
+        scores_after = self._scorer()
+        stops = {*self.tokens.stops, *self.tokens.new_stops, vocabulary.end}
         generator = torch.Generator().manual_seed(self.seed)
         # Some tokenizers drop the space before the first token that they are given.
         first = len(sequence) - (not self.tokens.is_chat)
-        text = said = vocabulary.decode(sequence[first:])
+        text = yielded = vocabulary.decode(sequence[first:])
         for _ in range(self.max_tokens):
             with torch.no_grad():
                 # A model may have spare outputs, for which there is no token.
-                token = self._draw(
+                token = self._sample(
                     scores_after(sequence)[: vocabulary.size].float().cpu(), generator
                 )
             if token in stops:
@@ -53,11 +51,11 @@ class Writing:
             sequence.append(token)
             text = vocabulary.decode(sequence[first:])
             if not text.endswith("\ufffd"):  # The rest of a character's bytes may yet come.
-                yield text[len(said) :]
-                said = text
-        yield text[len(said) :]
+                yield text[len(yielded) :]
+                yielded = text
+        yield text[len(yielded) :]
 
-    def _start(self) -> list[int]:
+    def _prompt_tokens(self) -> list[int]:
         tokens, vocabulary = self.tokens, self.tokens.vocabulary
         if not tokens.is_chat:
             if self.system is not None:
@@ -73,8 +71,8 @@ class Writing:
         try:
             if self.system and tokens.date:  # A stored run gets its template as it is.
                 template.extend([Chat(messages)])
-            text = template.render(messages, to_answer=True)
-        except BadChat as error:
+            text = template.render(messages, add_generation_prompt=True)
+        except InvalidChat as error:
             raise InputError(str(error)) from None
         return list(vocabulary.encode(text).tolist())
 
@@ -89,18 +87,18 @@ class Writing:
                 return scores[0, -1]
 
             return from_the_last_window
-        most = getattr(model.model.config, "max_position_embeddings", 2**30)
+        max_positions = getattr(model.model.config, "max_position_embeddings", 2**30)
         cache, cached, dropped = None, 0, 0
-        # transformers has renamed it. A model with neither is given all of the text each time.
-        names = inspect.signature(
+        # The cache's argument has two names. A model with neither gets the whole text each time.
+        signature = inspect.signature(
             getattr(model.model, "get_base_model", lambda: model.model)().forward
         )
-        key = "cache" if "cache" in names.parameters else "past_key_values"
+        key = "cache" if "cache" in signature.parameters else "past_key_values"
 
         def from_the_cache(sequence: list[int]) -> Tensor:
             nonlocal cache, cached, dropped
-            if len(sequence) - dropped > most:  # It starts again from the latest half.
-                cache, dropped = None, len(sequence) - most // 2
+            if len(sequence) - dropped > max_positions:  # Restart from the latest half.
+                cache, dropped = None, len(sequence) - max_positions // 2
             new = torch.tensor([sequence[dropped if cache is None else cached :]], device=device)
             output = model.model(
                 input_ids=new, use_cache=True, **({} if cache is None else {key: cache})
@@ -110,12 +108,12 @@ class Writing:
 
         return from_the_cache
 
-    def _draw(self, scores: Tensor, generator: torch.Generator) -> int:
+    def _sample(self, scores: Tensor, generator: torch.Generator) -> int:
         if not scores.max().isfinite():
             raise InputError("the model's scores are not finite; it has diverged")
         if not self.temperature:
             return int(scores.argmax())
         if self.top_k is not None and self.top_k < len(scores):
             scores = scores.where(scores >= scores.topk(self.top_k).values[-1], -torch.inf)
-        chances = ((scores.double() - scores.max()) / self.temperature).softmax(0)
-        return int(chances.multinomial(1, generator=generator))
+        probabilities = ((scores.double() - scores.max()) / self.temperature).softmax(0)
+        return int(probabilities.multinomial(1, generator=generator))

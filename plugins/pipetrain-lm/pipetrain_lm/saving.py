@@ -12,14 +12,14 @@ from torch.nn.utils import parametrize
 from pipetrain import RunFailed
 from pipetrain_lm import hub
 from pipetrain_lm.causal_model import CausalModel
-from pipetrain_lm.token_rows import TokenRows, has_adapter, layers_of
+from pipetrain_lm.token_embeddings import TrainableTokens, has_adapter, layers_of
 
 # Merged weights add in another order. In bfloat16, peft and transformers round some constants too.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 2e-2}
 
 
 def save(trained: CausalModel, folder: Path, merged: bool) -> float:
-    """Gives the largest change in a logit, as a share of the largest one. It uses `trained` up."""
+    """Gives the largest error of a reloaded logit, relative to the largest. Destroys `trained`."""
     tokens, model, rows = trained.tokens, trained.model, trained.rows
     dtype, has_adapters = model.dtype, hasattr(model, "merge_and_unload")
     text = tokens.vocabulary.encode(f"{tokens.first_prompt:.200} Two and two make 4.").tolist()
@@ -28,28 +28,29 @@ def save(trained: CausalModel, folder: Path, merged: bool) -> float:
     )
     example = example[:, : tokens.context]
     expected = _logits(model, example)
-    for hook in rows.hooks if rows else ():
-        hook.remove()
-    settings = model.generation_config
-    known = settings.eos_token_id
+    if rows:
+        for hook in rows.hooks:
+            hook.remove()
+    generation_config = model.generation_config
+    known = generation_config.eos_token_id
     known = [known] if isinstance(known, int) else known or []
-    settings.eos_token_id = list(dict.fromkeys([*known, *tokens.stops])) or None
+    generation_config.eos_token_id = list(dict.fromkeys([*known, *tokens.stops])) or None
     if tokens.template is not None:
         tokens.tokenizer.chat_template = tokens.template
     is_adapter = has_adapters and not merged
-    with hub.without_bars(), warnings.catch_warnings():
+    with hub.without_progress_bars(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|peft_config)")
         if is_adapter:
             adapter = model if rows is None else _with_trainable_tokens(model, rows)
             adapter.save_pretrained(folder, save_embedding_layers=False)
-            settings.save_pretrained(folder)
+            generation_config.save_pretrained(folder)
         else:
             (_merged(model, rows) if has_adapters else model).save_pretrained(folder)
         tokens.tokenizer.save_pretrained(folder)
-        # It is loaded as its user will, and two copies of a large model may not fit.
+        # The check loads the folder as a user would, and two copies of a model may not fit.
         model.to("meta")
-        found = _logits(_loaded(folder, is_adapter, dtype), example)
-    difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-6))
+        reloaded = _logits(_loaded(folder, is_adapter, dtype), example)
+    difference = float((reloaded - expected).abs().max() / expected.abs().max().clamp(min=1e-6))
     if not difference <= _TOLERANCES[dtype]:
         raise RunFailed(
             f"the {'merged' if merged else 'saved'} model differs from the trained one by "
@@ -89,11 +90,11 @@ def _loaded(folder: Path, is_adapter: bool, dtype: torch.dtype) -> Any:
     return AutoPeftModelForCausalLM.from_pretrained(str(folder), dtype=dtype)
 
 
-def _merged(model: Any, rows: TokenRows | None) -> Any:
+def _merged(model: Any, rows: TrainableTokens | None) -> Any:
     model.float()  # bfloat16 would round away much of a small update.
     embedding, head = layers_of(model).values()
     if embedding.weight is head.weight and any(map(has_adapter, (embedding, head))):
-        # An adapter on one of them must not reach the other.
+        # An adapter on one tied layer must not reach the other.
         layer = head.get_base_layer() if has_adapter(head) else head
         layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
         model.config.tie_word_embeddings = False
@@ -102,18 +103,20 @@ def _merged(model: Any, rows: TokenRows | None) -> Any:
     if rows is not None:
         for side in rows.sides:
             weight = layers_of(model)[side].weight
-            weight.data[rows.ids] = _changed(weight, rows, side)
+            weight.data[rows.ids] = _trained_rows(weight, rows, side)
     return model
 
 
-def _with_trainable_tokens(model: Any, rows: TokenRows) -> Any:
+def _with_trainable_tokens(model: Any, rows: TrainableTokens) -> Any:
     from peft import get_peft_model
 
     config = model.peft_config["default"]
-    adapters = {key: it for key, it in model.state_dict().items() if "lora_" in key}
+    adapters = {key: weight for key, weight in model.state_dict().items() if "lora_" in key}
     base = model.unload()
     layers, names = layers_of(base), {module: name for name, module in base.named_modules()}
-    values = {names[layers[it]]: _changed(layers[it].weight, rows, it) for it in rows.sides}
+    values = {
+        names[layers[side]]: _trained_rows(layers[side].weight, rows, side) for side in rows.sides
+    }
     indices = dict.fromkeys(values, rows.tokens)
     model = get_peft_model(base, dataclasses.replace(config, trainable_token_indices=indices))
     model.load_state_dict(adapters, strict=False)
@@ -122,5 +125,5 @@ def _with_trainable_tokens(model: Any, rows: TokenRows) -> Any:
     return model
 
 
-def _changed(weight: Tensor, rows: TokenRows, side: str) -> Tensor:
+def _trained_rows(weight: Tensor, rows: TrainableTokens, side: str) -> Tensor:
     return (weight[rows.ids].float() + rows.change(side)).detach()

@@ -15,21 +15,21 @@ from pipetrain.toolkit import atomic_write, file_stamp, is_intact, locked_cache,
 from pipetrain_lm import text_files
 from pipetrain_lm.vocabularies import Characters, Vocabulary
 
-# Raise it whenever this format or the result of tokenising changes.
+# Raise this whenever this format or the result of tokenising changes.
 _VERSION = 1
-_MOST_IN_TWO_BYTES = 2**16
+_MAX_IN_TWO_BYTES = 2**16
 
 
 @dataclass
 class Corpus:
-    """The tokens of some files, end to end. A loader's worker maps them for itself."""
+    """The tokens of some files, end to end. Each loader's worker maps the file anew."""
 
     file: Path
     dtype: str
     count: int
     digest: str
     characters: str
-    """If the tokens are characters: each of them, at the place that is its number."""
+    """If the tokens are characters, the characters in order of id."""
 
     def mapped(self) -> "Corpus":
         """Call it while the cache is locked, so that no other run can remove the file first."""
@@ -48,7 +48,7 @@ class Corpus:
         self.mapped()
 
 
-def tokenised(
+def tokenize_files(
     files: Sequence[Path], vocabulary: Vocabulary, encoding: str, cache: Path | None
 ) -> Corpus:
     paths = [file.resolve() for file in files]
@@ -56,23 +56,27 @@ def tokenised(
     stamp = hashlib.sha256(b"".join(map(file_stamp, paths))).hexdigest()[:32]
     with locked_cache(cache, paths[0], *variant) as folder:
         # Named by the files' state, so that a run that has the old tokens mapped keeps them.
-        file, about = folder / f"{stamp}.tokens", folder / f"{stamp}.json"
-        if is_intact(about) and is_intact(file):
-            return Corpus(file, **json.loads(about.read_bytes())).mapped()
+        file, metadata = folder / f"{stamp}.tokens", folder / f"{stamp}.json"
+        if is_intact(metadata) and is_intact(file):
+            return Corpus(file, **json.loads(metadata.read_bytes())).mapped()
         for old in [*folder.glob("*.json*"), *folder.glob("*.tokens*")]:
-            with suppress(PermissionError):  # Windows keeps one that is mapped.
+            with suppress(PermissionError):  # Windows keeps mapped files.
                 old.unlink()
         corpus = _write(files, vocabulary, encoding, file)
-        with atomic_write(about) as out:
-            out.write(json.dumps({k: v for k, v in vars(corpus).items() if k != "file"}).encode())
+        with atomic_write(metadata) as out:
+            out.write(
+                json.dumps(
+                    {key: value for key, value in vars(corpus).items() if key != "file"}
+                ).encode()
+            )
         store_checksum(file)
-        store_checksum(about)
+        store_checksum(metadata)
         return corpus.mapped()
 
 
 def _write(files: Sequence[Path], vocabulary: Vocabulary, encoding: str, path: Path) -> Corpus:
-    size = _MOST_IN_TWO_BYTES if isinstance(vocabulary, Characters) else vocabulary.size
-    dtype = "u1" if size <= 256 else "<u2" if size <= _MOST_IN_TWO_BYTES else "<u4"
+    size = _MAX_IN_TWO_BYTES if isinstance(vocabulary, Characters) else vocabulary.size
+    dtype = "u1" if size <= 256 else "<u2" if size <= _MAX_IN_TWO_BYTES else "<u4"
     digest, count, seen = hashlib.sha256(), 0, _SeenCharacters()
     encode = seen.encode if isinstance(vocabulary, Characters) else vocabulary.encode
 
@@ -103,9 +107,9 @@ class _SeenCharacters:
         new = np.unique(points[self._numbers[points] < 0])
         self._numbers[new] = len(self.characters) + np.arange(len(new))
         self.characters += "".join(map(chr, new.tolist()))
-        if len(self.characters) > _MOST_IN_TWO_BYTES:
+        if len(self.characters) > _MAX_IN_TWO_BYTES:
             raise InputError(
-                f'the text has over {_MOST_IN_TWO_BYTES:,} different characters; use "bytes"',
+                f'the text has over {_MAX_IN_TWO_BYTES:,} different characters; use "bytes"',
                 option="tokenizer",
             )
         return np.asarray(self._numbers[points])

@@ -18,7 +18,7 @@ class GPT(nn.Module):
         self.embedding = nn.Embedding(tokens.vocabulary.size, width)
         self.blocks = nn.ModuleList(_Block(width, heads, dropout) for _ in range(layers))
         self.head = nn.Linear(width, tokens.vocabulary.size, bias=False)
-        # It is normalised, so a small scale only makes it learn as fast as the other layers.
+        # The embedding is normalised, so a small scale only makes it learn as fast as the rest.
         nn.init.normal_(self.embedding.weight, std=0.1)
         nn.init.zeros_(self.head.weight)
 
@@ -50,17 +50,17 @@ class _Block(nn.Module):
         nn.init.zeros_(self.shrink.weight)
 
     def forward(self, hidden: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-        normal = _normalized(hidden)
+        normalized = _normalized(hidden)
         queries, keys, values = (
-            layer(normal).unflatten(2, (self._heads, -1))
+            layer(normalized).unflatten(2, (self._heads, -1))
             for layer in (self.query, self.key, self.value)
         )
         queries, keys = (
-            _rotated(_normalized(each), *rotation).type_as(values) for each in (queries, keys)
+            _rotated(_normalized(tensor), *rotation).type_as(values) for tensor in (queries, keys)
         )
-        queries, keys, values = (each.transpose(1, 2) for each in (queries, keys, values))
-        seen = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
-        hidden = hidden + self.dropout(self.mix(seen.transpose(1, 2).flatten(2)))
+        queries, keys, values = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
+        attended = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+        hidden = hidden + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
         active = self.expand(_normalized(hidden)).relu_()
         return hidden + self.dropout(self.shrink(active * active))  # type: ignore[no-any-return]
 

@@ -19,7 +19,7 @@ class Bytes:
     end: int | None = None
     """The token that ends a document."""
     start: Sequence[int] = ()
-    """What goes before one."""
+    """The tokens that begin a document."""
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(errors="replace"), np.uint8)
@@ -29,7 +29,7 @@ class Bytes:
 
 
 class Characters:
-    """Each different character of the text is a token."""
+    """Each distinct character of the text is a token."""
 
     source = digest = rules = "characters"
     end: int | None = None
@@ -65,7 +65,7 @@ class Pretrained:
 
     @cached_property
     def digest(self) -> str:
-        """The same for any two tokenizers whose numbers mean the same."""
+        """The same for any two tokenizers with the same ids for the same tokens."""
         tokens = sorted(self.tokenizer.get_vocab().items())
         return hashlib.sha256(repr(tokens).encode(errors="replace")).hexdigest()[:16]
 

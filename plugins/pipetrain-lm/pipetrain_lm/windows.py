@@ -16,16 +16,16 @@ from pipetrain_lm.next_token import IGNORED
 from pipetrain_lm.passages import Passages
 from pipetrain_lm.preprocess import Tokens
 from pipetrain_lm.rules import LanguageModelRule
-from pipetrain_lm.token_cache import tokenised
+from pipetrain_lm.token_cache import tokenize_files
 from pipetrain_lm.vocabularies import Characters, Vocabulary
 
 # A run holds a few numbers for each sample, so this keeps its memory from growing with the text.
-_MOST_WINDOWS = 2**20
-_MOST_SHARE_REPEATED = 0.1
+_MAX_WINDOWS = 2**20
+_MAX_SHARE_REPEATED = 0.1
 
 
 class Windows:
-    """Between them they predict every token of a `part` but its first, once. The last is padded."""
+    """Windows that together predict each token of `part` but its first. The last is padded."""
 
     follows_split = False
 
@@ -54,7 +54,7 @@ class Windows:
     @cached_property
     def sample_keys(self) -> np.ndarray:
         """A window that repeats an earlier split's text is a copy of the window that has it."""
-        if (self._earlier or [self])[0]._passages.has_few:
+        if (self._earlier or [self])[0]._passages.is_repetitive:
             return np.zeros(len(self), np.uint64)
         starts = self._part.start + self._stride * np.arange(len(self))
         keys = self._passages.keys(starts, self._stride + 1)
@@ -68,32 +68,36 @@ class Windows:
         return self._context
 
     def _copies_of(self, other: "Windows") -> tuple[np.ndarray, np.ndarray]:
-        """Which windows repeat its text, and for each of those a window of it that has the text."""
+        """Which windows repeat text of `other`, and for each the window of `other` that has it."""
         length, context = self._passages.length, self._context
         repeated, originals = np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
-        for starts, theirs in self._passages.repeats(self._part, other._passages, other._part):
+        for starts, other_starts in self._passages.repeats(
+            self._part, other._passages, other._part
+        ):
             if not len(starts):
                 continue
             # A repeat may reach almost a block further each way than the blocks that show it.
-            places = np.arange(
+            offsets = np.arange(
                 max(starts[0] - length + 1, self._part.start),
                 min(starts[-1] + 2 * length - 1, self._part.stop - 1),
             )
-            nearest = starts.searchsorted(places + length - 1, "right") - 1
-            inside = places < starts[nearest] + 2 * length - 1
-            windows = (places[inside] - self._part.start) // context
+            nearest = starts.searchsorted(offsets + length - 1, "right") - 1
+            inside = offsets < starts[nearest] + 2 * length - 1
+            windows = (offsets[inside] - self._part.start) // context
             np.add.at(repeated, windows, 1)
-            there = (theirs - starts)[nearest[inside]] + places[inside] - other._part.start
-            originals[windows] = (there // other._stride).clip(0, len(other) - 1)
-        return repeated > _MOST_SHARE_REPEATED * self.token_counts, originals
+            other_offsets = (
+                (other_starts - starts)[nearest[inside]] + offsets[inside] - other._part.start
+            )
+            originals[windows] = (other_offsets // other._stride).clip(0, len(other) - 1)
+        return repeated > _MAX_SHARE_REPEATED * self.token_counts, originals
 
     def get_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        return self._at(indices.numpy() * self._context)
+        return self._windows_at(indices.numpy() * self._context)
 
-    def _at(self, starts: np.ndarray) -> tuple[Tensor, Tensor]:
-        places = self._part.start + starts[:, None] + np.arange(self._context + 1)
-        tokens = self._renumbered(self._corpus.tokens[places.clip(max=self._part.stop - 1)])
-        targets = np.where(places[:, 1:] < self._part.stop, tokens[:, 1:], IGNORED)
+    def _windows_at(self, starts: np.ndarray) -> tuple[Tensor, Tensor]:
+        offsets = self._part.start + starts[:, None] + np.arange(self._context + 1)
+        tokens = self._renumbered(self._corpus.tokens[offsets.clip(max=self._part.stop - 1)])
+        targets = np.where(offsets[:, 1:] < self._part.stop, tokens[:, 1:], IGNORED)
         return torch.from_numpy(tokens[:, :-1].copy()), torch.from_numpy(targets)
 
     def _renumbered(self, tokens: np.ndarray) -> np.ndarray:
@@ -111,7 +115,7 @@ class RandomWindows(Windows):
     takes_seeds = True
 
     def __len__(self) -> int:
-        return min((len(self._part) - 1) // self._context, _MOST_WINDOWS)
+        return min((len(self._part) - 1) // self._context, _MAX_WINDOWS)
 
     @property
     def token_counts(self) -> np.ndarray:
@@ -119,17 +123,20 @@ class RandomWindows(Windows):
 
     @property
     def _stride(self) -> int:
-        is_whole = len(self) < _MOST_WINDOWS
+        is_whole = len(self) < _MAX_WINDOWS
         return self._context if is_whole else -(-len(self._part) // (len(self) + 1))
 
     def get_batch(self, indices: Tensor, seeds: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-        places, count = len(self._part) - self._context, len(self)
-        bounds = ((at * places // count, (at + 1) * places // count) for at in indices.tolist())
+        start_count, count = len(self._part) - self._context, len(self)
+        bounds = (
+            (index * start_count // count, (index + 1) * start_count // count)
+            for index in indices.tolist()
+        )
         starts = [
             random.Random(seed).randrange(low, max(high, low + 1))
             for (low, high), seed in zip(bounds, seeds, strict=True)
         ]
-        return self._at(np.array(starts))
+        return self._windows_at(np.array(starts))
 
 
 def load(
@@ -142,10 +149,12 @@ def load(
     notes: Sequence[str],
 ) -> Data:
     """`held_out` gives splits a share, or a number of windows, of the training text's end."""
-    corpora = {split: tokenised(each, vocabulary, encoding, cache) for split, each in files.items()}
+    corpora = {
+        split: tokenize_files(paths, vocabulary, encoding, cache) for split, paths in files.items()
+    }
     if isinstance(vocabulary, Characters):
         vocabulary.characters = "".join(
-            sorted({c for it in corpora.values() for c in it.characters})
+            sorted({character for corpus in corpora.values() for character in corpus.characters})
         )
     parts = {split: range(corpus.count) for split, corpus in corpora.items()}
     passages = {split: Passages(corpus, vocabulary.size) for split, corpus in corpora.items()}
@@ -154,9 +163,12 @@ def load(
         held_out
         and LanguageModelRule.DROP_REPEATED_END.applies()
         and total
-        and not passages["train"].has_few
+        and not passages["train"].is_repetitive
     ):
-        shares = (it * context / total if isinstance(it, int) else it for it in held_out.values())
+        shares = (
+            share * context / total if isinstance(share, int) else share
+            for share in held_out.values()
+        )
         if (kept := passages["train"].without_repeated_end(min(shares))) < total:
             left_out = f"Left out: the last {total - kept:,} tokens, which repeat earlier text."
             notes, total, parts["train"] = [*notes, left_out], kept, range(kept)
@@ -170,14 +182,16 @@ def load(
 
     splits: dict[str, Any] = {}
     for split in filter(parts.__contains__, ("train", "valid", "test")):
-        least = context + 1 if split == "train" else 2
-        if len(parts[split]) < least:
+        minimum = context + 1 if split == "train" else 2
+        if len(parts[split]) < minimum:
             raise InputError(
-                f"the {split} text has {len(parts[split]):,} tokens, and needs {least:,}; give "
+                f"the {split} text has {len(parts[split]):,} tokens, and needs {minimum:,}; give "
                 "more text, or a shorter `context`"
             )
-        kind = RandomWindows if split == "train" else Windows
-        splits[split] = kind(passages[split], parts[split], context, vocabulary, [*splits.values()])
+        dataset_class = RandomWindows if split == "train" else Windows
+        splits[split] = dataset_class(
+            passages[split], parts[split], context, vocabulary, [*splits.values()]
+        )
         splits[split].follows_split = split in held_out
     sizes = ", ".join(f"{split} {len(parts[split]):,}" for split in splits)
     notes = [

@@ -11,7 +11,7 @@ import tomli
 from chat_kit import CHATS, read, tiny_chat_model, trained_text, turns, whole_text
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
 from pipetrain_lm.chat_files import records
-from pipetrain_lm.chat_records import MOST_CHARACTERS, MOST_MESSAGES, BadChat, ChatFormat
+from pipetrain_lm.chat_records import MAX_CHARACTERS, MAX_MESSAGES, ChatFormat, InvalidChat
 from pyarrow import parquet
 
 import pipetrain
@@ -101,7 +101,9 @@ LAYOUTS = {
 def test_published_layouts_need_no_option(record, messages):
     chat = ChatFormat().parse(record)
     assert (chat.messages, chat.unread) == (messages, {})
-    assert chat.trained == [at for at, it in enumerate(messages) if it["role"] == "assistant"]
+    assert chat.trained == [
+        position for position, message in enumerate(messages) if message["role"] == "assistant"
+    ]
 
 
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"training": False}])
@@ -120,14 +122,17 @@ def test_options_map_other_keys_and_roles():
     record = {"story": "x", "Ask": "q", "gold": "a", "answer": 3}
     form = ChatFormat({"prompt": ["story", "ask"], "completion": "gold"})
     assert form.parse(record).messages == turns("x\n\nq", "a")
-    log = [{"who": it, "says": it[0]} for it in ("Caller", "note", "agent")]
+    log = [{"who": speaker, "says": speaker[0]} for speaker in ("Caller", "note", "agent")]
     keys = {"messages": "log", "role": "who", "content": "says"}
     form = ChatFormat(keys, {"caller": "user", "agent": "assistant", "note": "ignore"})
     assert form.parse({"log": log}).messages == turns("C", "a")
 
 
 def test_an_answer_that_is_labelled_as_unwanted_is_not_learnt(base):
-    rows = [{"prompt": "q", "completion": it, "label": it == "good"} for it in ("good", "bad")]
+    rows = [
+        {"prompt": "q", "completion": answer, "label": answer == "good"}
+        for answer in ("good", "bad")
+    ]
     write(CHATS, "\n".join(map(json.dumps, rows)))
     with pytest.raises(InputError, match='line 2: its "label" is false'):
         read(base)
@@ -145,7 +150,7 @@ def test_every_kind_of_file_gives_the_same_chats(base):
     write("objects.jsonl", "\n".join(json.dumps(row, indent=2) for row in rows))
     pd.DataFrame(rows).to_parquet("table.parquet")
     pd.DataFrame(rows).to_csv("table.CSV", index=False, sep=";", encoding="utf-8-sig")
-    files = [Path(it) for it in ("array.json", "lines.json", "objects.jsonl", "table.parquet")]
+    files = [Path(name) for name in ("array.json", "lines.json", "objects.jsonl", "table.parquet")]
     data = read(base, path=[*files, Path("table.CSV")])
     expected = [turns(rows[0]["instruction"], "NA"), turns("café\n\n007", "  rye;\n  bread\n")]
     rendered = data.preprocess.tokenizer.apply_chat_template(expected, tokenize=False)
@@ -155,11 +160,13 @@ def test_every_kind_of_file_gives_the_same_chats(base):
 
 def test_parquets_nulls_are_not_keys():
     other = {"name": "look", "arguments": {"for": "oats"}}
-    calls = [{"role": "assistant", "tool_calls": [{"function": it}]} for it in (LOOK, other)]
+    calls = [
+        {"role": "assistant", "tool_calls": [{"function": function}]} for function in (LOOK, other)
+    ]
     rows = [{"messages": [*turns("q"), call]} for call in calls]
     parquet.write_table(pa.Table.from_pylist(rows), "chats.parquet")
     found = records(Path("chats.parquet"), "utf-8", ChatFormat())
-    assert [it.parse(ChatFormat()).messages for it in found] == [
+    assert [record.parse(ChatFormat()).messages for record in found] == [
         ChatFormat().parse(row).messages for row in rows
     ]
 
@@ -179,7 +186,7 @@ def test_text_that_would_be_left_out_stops_the_run_until_it_is_ignored(base):
     ignore = json.loads(re.search(r"ignore = (\[.*?\])", str(caught.value))[1])
     assert ignore == ["hint", "image_url", "name"]
     data = read(base, split={"group": "shop"}, ignore=ignore)
-    assert trained_text(data) == [f"{it}<|im_end|>" for it in "abcd"]
+    assert trained_text(data) == [f"{letter}<|im_end|>" for letter in "abcd"]
     assert data.train.sample_fields["shop"] == [None, "North Street", None, None]
     assert all(f'"{key}"' in data.notes[0] for key in (*ignore, "id", "at", "score"))
 
@@ -228,10 +235,10 @@ def test_a_broken_array_is_named_by_its_line():
 
 
 def test_a_chat_past_the_limits_is_refused():
-    with pytest.raises(BadChat, match="over 10,000 messages"):
-        ChatFormat().parse({"messages": turns(*"a" * (MOST_MESSAGES + 1))})
-    with pytest.raises(BadChat, match="over 20,000,000 characters"):
-        ChatFormat().parse({"prompt": "a" * MOST_CHARACTERS, "completion": "b"})
+    with pytest.raises(InvalidChat, match="over 10,000 messages"):
+        ChatFormat().parse({"messages": turns(*"a" * (MAX_MESSAGES + 1))})
+    with pytest.raises(InvalidChat, match="over 20,000,000 characters"):
+        ChatFormat().parse({"prompt": "a" * MAX_CHARACTERS, "completion": "b"})
 
 
 def test_a_stored_run_passes_over_other_keys_and_cuts_long_chats(base):

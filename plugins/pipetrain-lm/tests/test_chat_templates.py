@@ -18,7 +18,7 @@ from chat_kit import (
 )
 from pipeline_kit import in_empty_folder, write  # noqa: F401
 from pipetrain_lm.chat_template import DATE, ChatTemplate
-from pipetrain_lm.token_cache import tokenised
+from pipetrain_lm.token_cache import tokenize_files
 from pipetrain_lm.vocabularies import Pretrained
 from training_kit import assert_same_run
 from transformers import AutoTokenizer
@@ -70,7 +70,8 @@ def test_reasoning_that_the_template_strips_is_trained(base, content):
 def test_a_key_of_reasoning_is_trained_in_the_templates_own_form(base):
     content = "('(' ~ message.thinking ~ ')' if loop.last and message.thinking) ~ message.content"
     chat = [
-        it | {"reasoning_content": "why"} if it["content"] in "ab" else it for it in turns(*"qa")
+        message | {"reasoning_content": "why"} if message["content"] in "ab" else message
+        for message in turns(*"qa")
     ]
     chat += [chat[1] | {"content": "b"}, *turns("r", "c")]
     data = read(base, {"messages": chat}, template=showing(content))
@@ -112,7 +113,7 @@ def test_a_template_gains_what_it_lacks_in_a_form_that_transformers_renders(base
     )
     render = data.preprocess.tokenizer.apply_chat_template
     assert whole_text(data) == [render(expected, tokenize=False)]
-    assert trained_text(data) == [END.join(it["content"] for it in expected[1::2]) + END]
+    assert trained_text(data) == [END.join(message["content"] for message in expected[1::2]) + END]
     saved = render(chat, tools=TOOLS, chat_template=data.preprocess.template, tokenize=False)
     assert whole_text(data) == [saved]
 
@@ -185,5 +186,5 @@ def test_the_token_cache_follows_a_change_of_the_tokenizers_rules(base):
         tokenizer.eos_token = end
         tokenizer.save_pretrained("own")
         book = Path("book.txt") if end != END else write("book.txt", "rye bread")
-        corpus = tokenised([book], Pretrained("own"), "utf-8", Path("cache"))
+        corpus = tokenize_files([book], Pretrained("own"), "utf-8", Path("cache"))
         assert tokenizer.decode(corpus.tokens) == f"rye bread{end}"

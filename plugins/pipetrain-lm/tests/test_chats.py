@@ -103,7 +103,7 @@ def test_smollm2s_template_has_no_mask_of_its_own():
 
 def test_a_long_chat_is_cut_only_if_asked_and_gets_no_stop(base):
     chats = [
-        {"messages": it} for it in (turns("a", "b"), turns("a", "z" * 50), turns("z" * 50, "b"))
+        {"messages": chat} for chat in (turns("a", "b"), turns("a", "z" * 50), turns("z" * 50, "b"))
     ]
     needed = len(
         AutoTokenizer.from_pretrained(base).apply_chat_template(chats[1]["messages"]).input_ids
@@ -217,7 +217,12 @@ def test_lora_resumes_bit_for_bit_from_a_checkpoint_of_adapters_alone(base):
 
 def test_a_tuned_model_gives_its_answer_and_stops_also_in_plain_transformers(base, capsys):
     taught = {"the oven": "is warm", "café": "tables fill"}
-    write(CHATS, "\n".join(json.dumps({"prompt": it, "completion": taught[it]}) for it in taught))
+    write(
+        CHATS,
+        "\n".join(
+            json.dumps({"prompt": question, "completion": taught[question]}) for question in taught
+        ),
+    )
     tables = chat_pipeline(base, CHATS, split={}, optimizer={"use": "adam", "lr": 0.02})
     tables["reporters"] = {"samples": {"use": "lm.samples", "temperature": 0, "every": "never"}}
     pipetrain.train(tables, out="run", overrides={"run.length": "30 steps", "model.lora": False})
@@ -227,7 +232,8 @@ def test_a_tuned_model_gives_its_answer_and_stops_also_in_plain_transformers(bas
     )
     output_of(capsys, "save-pretrained", "run")
     model, tokenizer = (
-        it.from_pretrained("run/pretrained") for it in (AutoModelForCausalLM, AutoTokenizer)
+        auto_class.from_pretrained("run/pretrained")
+        for auto_class in (AutoModelForCausalLM, AutoTokenizer)
     )
     for prompt, answer in taught.items():
         said = output_of(capsys, "generate", "run", "--prompt", prompt, "--json")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from pipeline_kit import in_empty_folder, write  # noqa: F401
-from pipetrain_lm.token_cache import tokenised
+from pipetrain_lm.token_cache import tokenize_files
 from pipetrain_lm.vocabularies import Characters
 from record_kit import command
 
@@ -31,14 +31,14 @@ def test_inits_pipeline_passes_a_dry_run(capsys):
     write("book.txt", TEXT)
     command(capsys, "init", "--data", "book.txt")
     small = ["model.layers=1", "model.width=32", "data.context=8", "data.cache=cache"]
-    flags = [flag for each in small for flag in ("--set", each)]
+    flags = [flag for override in small for flag in ("--set", override)]
     assert "fail" not in command(capsys, "run", "pipeline.toml", "--dry-run", *flags)
 
 
 @pytest.mark.parametrize("pattern", ["*.tokens", "*.json"])
 def test_a_damaged_token_cache_is_made_again(pattern):
     def read():
-        corpus = tokenised([Path("book.txt")], Characters(), "utf-8", Path("cache"))
+        corpus = tokenize_files([Path("book.txt")], Characters(), "utf-8", Path("cache"))
         return "".join(corpus.characters[token] for token in corpus.tokens)
 
     write("book.txt", TEXT)

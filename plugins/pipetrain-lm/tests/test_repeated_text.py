@@ -41,7 +41,7 @@ def scored_windows(run, split=None):
     decode = chosen.samples.dataset._vocabulary.decode
     windows = [row[row >= 0] for batch in chosen.samples.scan() for row in batch.target]
     assert chosen.held_out
-    return [decode(each.tolist()) for each in windows]
+    return [decode(window.tolist()) for window in windows]
 
 
 @pytest.mark.parametrize("tokenizer", ["characters", "bytes"])

@@ -55,7 +55,7 @@ def test_lora_teaches_a_stop_token_that_the_base_model_never_trained(is_tied, ca
         turns("the oven"), add_generation_prompt=True, return_tensors="pt"
     )
     written = [
-        it.generate(**asked, max_new_tokens=9)[0, asked.input_ids.shape[1] :] for it in forms
+        saved.generate(**asked, max_new_tokens=9)[0, asked.input_ids.shape[1] :] for saved in forms
     ]
     # peft takes the base model's settings, which know only its own end token.
     assert list(map(tokenizer.decode, written)) == ["rye<|stop|><|im_end|>", "rye<|stop|>"]

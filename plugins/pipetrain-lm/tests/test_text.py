@@ -102,7 +102,7 @@ def test_bad_text_is_named(content, words):
 def test_pieces_tokenise_as_the_whole_does(monkeypatch):
     from transformers import AutoTokenizer
 
-    monkeypatch.setattr(text_files, "_CHARACTERS_AT_ONCE", 70)
+    monkeypatch.setattr(text_files, "_CHARACTERS_PER_BLOCK", 70)
     tokenizer, held_out = (
         AutoTokenizer.from_pretrained(tiny_chat_model(Path("base"))),
         write("b.txt", TEXT),
@@ -128,7 +128,7 @@ def test_the_text_is_tokenised_once_and_never_copied(monkeypatch):
 
 @pytest.mark.parametrize("most", [2**20, 5])
 def test_training_windows_start_anywhere_and_never_reach_the_held_out_text(most, monkeypatch):
-    monkeypatch.setattr(windows, "_MOST_WINDOWS", most)
+    monkeypatch.setattr(windows, "_MAX_WINDOWS", most)
     train = read(write("a.txt", "".join(map(chr, range(0x100, 0x100 + 100))))).train
     indices = torch.arange(len(train)).repeat(200)
     inputs, targets = train.get_batch(indices, range(len(indices)))
@@ -151,7 +151,7 @@ def test_a_model_learns_the_text_and_its_scores_are_exact(capsys):
     totals = run.train["tokens"].cumsum()
     assert totals.iloc[-2] < 8000 <= totals.iloc[-1]
     assert list(run.summary["valid"]["step"]) == [
-        (totals < it).sum() + 1 for it in (3000, 6000, 8000)
+        (totals < count).sum() + 1 for count in (3000, 6000, 8000)
     ]
     assert run.train["lr"].iloc[-1] == pytest.approx(0.02 / len(run.train))
 
@@ -174,14 +174,14 @@ def test_a_model_learns_the_text_and_its_scores_are_exact(capsys):
         assert len(sample["target"]) == 16
         assert sample["target"] in TEXT
     texts = sorted(Path("run/texts").iterdir())
-    assert [int(it.stem[-8:]) for it in texts] == [(totals < 5000).sum() + 1, len(totals)]
+    assert [int(file.stem[-8:]) for file in texts] == [(totals < 5000).sum() + 1, len(totals)]
     assert texts[-1].read_text(encoding="utf-8") == "7 café tables\n"
     Path("a.txt").unlink()
     asked = ("generate", "run", "--prompt", "7 ca")
     assert output_of(capsys, *asked, "--temperature", "0", "--max-tokens", "9") == "7 café tables\n"
     drawn = [
-        output_of(capsys, *asked, "--temperature", "2", "--max-tokens", "40", "--seed", it)
-        for it in (1, 1, 2)
+        output_of(capsys, *asked, "--temperature", "2", "--max-tokens", "40", "--seed", seed)
+        for seed in (1, 1, 2)
     ]
     assert drawn[0] == drawn[1] != drawn[2]
     status, _, errors = command(capsys, "generate", "run", "--prompt", "Z")

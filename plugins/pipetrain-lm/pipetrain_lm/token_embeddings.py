@@ -14,22 +14,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# A cosine. SmolLM2's stop token has 0.9999 with a spare one before chat tuning, and 0.99 after.
-_ALIKE = 0.999
-_ROWS_AT_ONCE = 8192
+# SmolLM2's stop token has a cosine of 0.9999 with a spare token before tuning, and 0.99 after.
+_MAX_COSINE = 0.999
+_ROWS_PER_BLOCK = 8192
 
 
-def untrained(model: Any, tokens: Sequence[int]) -> list[int]:
-    """Those of `tokens` whose row in the head is zero, or nearly that of another token."""
+def untrained_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
+    """The `tokens` whose row in the head is zero, or nearly that of another token."""
     head = model.get_output_embeddings().weight.detach()
     tokens = [token for token in tokens if token < len(head)]
     if not tokens:
         return []
-    own = functional.normalize(head[tokens].float())
-    parts = head.split(_ROWS_AT_ONCE)
-    alike = sum((functional.normalize(part.float()) @ own.T > _ALIKE).sum(0) for part in parts)
+    rows = functional.normalize(head[tokens].float())
+    parts = head.split(_ROWS_PER_BLOCK)
+    similar = sum(
+        (functional.normalize(part.float()) @ rows.T > _MAX_COSINE).sum(0) for part in parts
+    )
     # A row is like itself, unless it is zero.
-    counts = torch.as_tensor(alike).tolist()
+    counts = torch.as_tensor(similar).tolist()
     return [token for token, count in zip(tokens, counts, strict=True) if count != 1]
 
 
@@ -37,7 +39,7 @@ def has_adapter(layer: nn.Module) -> bool:
     return hasattr(layer, "get_base_layer")
 
 
-class TokenRows(nn.Module):
+class TrainableTokens(nn.Module):
     """Adds a trained vector to each token's row in the embedding, "input", and the head, "output".
 
     A layer that has an adapter learns through that, and peft cannot save both for it.
@@ -68,7 +70,9 @@ class TokenRows(nn.Module):
 
     def _zeros(self, layer: Any) -> nn.ParameterDict:
         width = layer.weight.shape[1]
-        return nn.ParameterDict([(str(it), nn.Parameter(torch.zeros(width))) for it in self.tokens])
+        return nn.ParameterDict(
+            [(str(token), nn.Parameter(torch.zeros(width))) for token in self.tokens]
+        )
 
     def _embed(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         rows = self.change("input")
@@ -86,7 +90,7 @@ def layers_of(model: Any) -> dict[str, Any]:
     return {"input": model.get_input_embeddings(), "output": model.get_output_embeddings()}
 
 
-def _keep_new_rows(rows: TokenRows, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _keep_new_rows(rows: TrainableTokens, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """The parent of a warm start may not have had these tokens."""
     for name, row in rows.named_parameters():
         state.setdefault(prefix + name, row.detach())
