@@ -17,15 +17,15 @@ def discriminator_loss(*, label_smoothing: BelowOne = 0.0) -> Loss:
 
     def loss(logits: tuple[Tensor, Tensor], target: None) -> Tensor:
         real, fake = logits
-        return _against(real, 1 - label_smoothing) + _against(fake, 0)
+        return _bce(real, 1 - label_smoothing) + _bce(fake, 0)
 
     return loss
 
 
 def generator_loss() -> Loss:
     """Low when generated images pass for real: the non-saturating loss."""
-    return lambda fake, target: _against(fake, 1)
+    return lambda fake, target: _bce(fake, 1)
 
 
-def _against(logits: Tensor, label: float) -> Tensor:
+def _bce(logits: Tensor, label: float) -> Tensor:
     return functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, label))

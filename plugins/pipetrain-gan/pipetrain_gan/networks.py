@@ -11,7 +11,7 @@ from pipetrain import DataInfo, InputError
 from pipetrain.toolkit import check_widths
 
 Width = Annotated[int, Field(gt=0, le=4096)]
-_LEAST_SIDE = 4
+_MIN_SIDE = 4
 _LEAK = 0.2
 
 
@@ -73,7 +73,7 @@ def _pyramid(data: DataInfo, width: int) -> tuple[list[int], tuple[int, int]]:
         raise InputError(f"a DCGAN needs images; the inputs' shape is {data.input_shape}")
     colours, rows, columns = data.input_shape
     channels = [colours]
-    while rows % 2 == columns % 2 == 0 and min(rows, columns) >= 2 * _LEAST_SIDE:
+    while rows % 2 == columns % 2 == 0 and min(rows, columns) >= 2 * _MIN_SIDE:
         channels.append(width * 2 ** (len(channels) - 1))
         rows, columns = rows // 2, columns // 2
     if len(channels) == 1:

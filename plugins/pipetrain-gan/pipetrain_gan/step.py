@@ -27,23 +27,23 @@ class Adversarial:
         self._discriminator = run.models[DISCRIMINATOR]
 
     def __call__(self, batch: Batch, update: Update) -> Any:
-        update(self._tell_apart, optimizers=[DISCRIMINATOR])
-        return update(self._deceive, optimizers=[GENERATOR])
+        update(self._discriminator_objective, optimizers=[DISCRIMINATOR])
+        return update(self._generator_objective, optimizers=[GENERATOR])
 
-    def _tell_apart(self, batch: Batch) -> Outcome:
+    def _discriminator_objective(self, batch: Batch) -> Outcome:
         with torch.no_grad():
-            images = self._draw(batch.size)
+            images = self._generate(batch.size)
         real, fake = self._discriminator(batch.input), self._discriminator(images)
         pipetrain.publish("real_score", real.detach().sigmoid().mean())
         pipetrain.publish("fake_score", fake.detach().sigmoid().mean())
         return Outcome({DISCRIMINATOR: self._run.losses[DISCRIMINATOR]((real, fake), None)})
 
-    def _deceive(self, batch: Batch) -> Outcome:
-        images = self._draw(batch.size)
+    def _generator_objective(self, batch: Batch) -> Outcome:
+        images = self._generate(batch.size)
         loss = self._run.losses[GENERATOR](self._discriminator(images), None)
         return Outcome({GENERATOR: loss}, images)
 
-    def _draw(self, count: int) -> Tensor:
+    def _generate(self, count: int) -> Tensor:
         # The host seeds, saves and restores torch's global generators.
         noise = self._generator.example_input(count).to(self._run.device)
         images: Tensor = self._generator(noise)

@@ -57,7 +57,7 @@ def test_training_equals_a_plain_torch_loop(tmp_path):
     data = pipetrain.DataInfo(input_shape=(1, 8, 8))
     draw, judge = Generator(data, width=16), Discriminator(data, width=16)
     for_draw, for_judge = (
-        torch.optim.Adam(each.parameters(), 1e-3, (0.5, 0.999)) for each in (draw, judge)
+        torch.optim.Adam(network.parameters(), 1e-3, (0.5, 0.999)) for network in (draw, judge)
     )
     bce, ones = torch.nn.BCEWithLogitsLoss(), torch.ones(8)
 

@@ -55,14 +55,13 @@ def text(
     if target in (*columns, name_column):
         raise InputError(f'"{target}" cannot be both the target and an input', option="target")
 
-    from pipetrain_huggingface.data import load
-    from pipetrain_huggingface.target import form_of
+    from pipetrain_huggingface.data import choose_target_form, load
     from pipetrain_huggingface.texts import Texts
 
     texts = Texts(str(pretrained or pretrained_folder), columns, max_length, name_column, encoding)
     files = {"train": path, "valid": valid, "test": test}
     given = {split: file for split, file in files.items() if file is not None}
-    form = form_of(
+    form = choose_target_form(
         path,
         texts.kinds,
         target,

@@ -2,16 +2,25 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 import pipetrain
 from pipetrain import Batch, Data, InputError
-from pipetrain.toolkit import encode_labels, ignored_label, labels_as_written, list_classes
+from pipetrain.toolkit import (
+    encode_labels,
+    expected_task,
+    ignored_label,
+    labels_as_written,
+    list_classes,
+    target_form,
+)
 from pipetrain_huggingface.texts import Texts
 
 
@@ -23,7 +32,7 @@ class TextRows:
     ) -> None:
         self._texts, self._cells = texts, texts.cells(table)
         self.targets, self.sample_fields = targets, fields
-        self.sample_keys = {f"text {at}": cells for at, cells in enumerate(self._cells)}
+        self.sample_keys = {f"text {position}": cells for position, cells in enumerate(self._cells)}
         self.fingerprint = hashlib.sha256(
             repr([self._cells, targets.tolist()]).encode()
         ).hexdigest()
@@ -35,6 +44,36 @@ class TextRows:
         rows = indices.tolist()
         inputs = self._texts.encode([[cells[row] for row in rows] for cells in self._cells])
         return Batch(inputs, self.targets[indices], len(rows))
+
+
+def choose_target_form(
+    path: Path,
+    others: Mapping[str, Any],
+    target: str,
+    task: Literal["classification", "regression"] | None,
+    standardize: bool | None,
+    **reading: Any,
+) -> str:
+    """Asks the loss whether the target holds classes or numbers.
+
+    `others` has the kinds of the other columns, by which the header is found.
+    """
+
+    def distinct(kind: str) -> np.ndarray:
+        kinds: dict[str, Any] = dict.fromkeys(others, "skip") | {target: kind}
+        return np.asarray(pipetrain.read_table(path, kinds, **reading)[target].dropna().unique())
+
+    values = distinct("number" if task == "regression" else "category")
+    if (task or expected_task()) != "classification":
+        ignored = ignored_label(list_classes(map(str, values), by_number=False))
+        values = values[values != ignored]
+        with suppress(InputError):  # The target is text.
+            numbers = distinct("number")
+            values = numbers if ignored is None else numbers[numbers != int(ignored)]
+    if not len(values):
+        raise InputError(f'{path}: no row has both a text and a "{target}"')
+    place = f'{path}: the target, column "{target}",'
+    return target_form(values, place, usual="classification", task=task, standardize=standardize)
 
 
 def load(
@@ -77,8 +116,8 @@ def load(
     notes.append(f"Texts are cut at {texts.tokenizer.model_max_length:,} tokens.")
     splits: dict[str, Any] = {}
     for split, table in tables.items():
-        own = [*texts.columns, target]
-        fields = pipetrain.table_fields(table, files[split], own, **reading[split])
+        used = [*texts.columns, target]
+        fields = pipetrain.table_fields(table, files[split], used, **reading[split])
         targets = _targets(table[target], classes, files[split])
         splits[split] = TextRows(texts, table, targets, fields)
     names = {

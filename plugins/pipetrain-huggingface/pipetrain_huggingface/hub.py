@@ -12,7 +12,7 @@ from pipetrain import InputError
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Its bars would break up the run's display, and it warns of a head that is meant to be new."""
+    """Hides progress bars, and the warning about a head that is meant to be new."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(ERROR)
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]

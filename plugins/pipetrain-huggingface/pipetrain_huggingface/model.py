@@ -22,7 +22,7 @@ class Transformer(nn.Module):
         problem = "regression" if self._regression else "single_label_classification"
         if not self._regression and data.output_size == 1:  # As under `bce`: one logit.
             labels, problem = labels[1:], "multi_label_classification"
-        self.model, found = hub.load(
+        self.model, loading_info = hub.load(
             AutoModelForSequenceClassification,
             texts.source,
             id2label=dict(enumerate(labels)),
@@ -30,16 +30,16 @@ class Transformer(nn.Module):
             problem_type=problem,
             pad_token_id=texts.tokenizer.pad_token_id,
             dtype=torch.float32,
-            use_kernels=False,  # On a GPU it would download compiled code from the Hub, and run it.
+            use_kernels=False,  # On a GPU, True would run compiled code from the Hub.
             ignore_mismatched_sizes=True,  # A head for other classes is replaced.
             output_loading_info=True,
         )
         body = f"{self.model.base_model_prefix}."
-        lacking = [key for key in found["missing_keys"] if key.startswith(body)]
-        lacking += [key for key, *_ in found["mismatched_keys"] if key.startswith(body)]
-        if lacking := [key for key in lacking if ".pooler." not in key]:
-            raise InputError(f'"{texts.source}" has no fitting weights for {min(lacking)}')
-        self.train()  # It comes with dropout off.
+        missing = [key for key in loading_info["missing_keys"] if key.startswith(body)]
+        missing += [key for key, *_ in loading_info["mismatched_keys"] if key.startswith(body)]
+        if missing := [key for key in missing if ".pooler." not in key]:
+            raise InputError(f'"{texts.source}" has no fitting weights for {min(missing)}')
+        self.train()  # from_pretrained leaves it in evaluation mode.
 
     def forward(self, **tokens: Tensor) -> Tensor:
         scores: Tensor = self.model(**tokens).logits

@@ -25,13 +25,15 @@ class _Head(NamedTuple):
 
 
 def _head_of(model: nn.Module) -> _Head:
-    layers = [(name, it) for name, it in model.named_modules() if isinstance(it, nn.Linear)]
-    name, layer = [(name, it) for name, it in layers if it.out_features == 1][-1]
+    layers = [
+        (name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)
+    ]
+    name, layer = [(name, layer) for name, layer in layers if layer.out_features == 1][-1]
     return _Head(name, layer.bias is not None)
 
 
-def _misfit(head: _Head, texts: Texts, run: RunView) -> str | None:
-    """Why no change to the head's weights gives the target's units."""
+def _why_not_rescalable(head: _Head, texts: Texts, run: RunView) -> str | None:
+    """Why the head's weights cannot be rescaled to the target's units, if they cannot."""
     if (outputs := run.task.state_dict().get("outputs")) in ("logits", "logarithms", "log1p"):
         return f"under this loss the model gives {outputs}"
     return "this model's head has no bias" if texts.target_mean and not head.has_bias else None
@@ -64,7 +66,7 @@ class PretrainedSaver:
         if (
             head
             and HuggingFaceRule.SAVE_IN_TARGET_UNITS.applies()
-            and (why := _misfit(head, self._texts, self._run))
+            and (why := _why_not_rescalable(head, self._texts, self._run))
         ):
             raise InputError(
                 f"{why}, so a folder for from_pretrained could not answer in the target's units; "
@@ -82,15 +84,17 @@ class PretrainedSaver:
         if self._best is None:
             self._write(weights)
 
-    def _write(self, of_models: Weights) -> None:
-        weights = {key.removeprefix("model."): it for key, it in of_models[self._name].items()}
+    def _write(self, by_model: Weights) -> None:
+        weights = {
+            key.removeprefix("model."): weight for key, weight in by_model[self._name].items()
+        }
         config, head = copy.deepcopy(self._model.config), self._head
         if head is not None:
             mean, std = self._texts.target_mean, self._texts.target_std
             weights[f"{head.name}.weight"] = weights[f"{head.name}.weight"] * std
             if head.has_bias:
                 weights[f"{head.name}.bias"] = weights[f"{head.name}.bias"] * std + mean
-            # What is left to do, for programs that read these.
+            # The scaling that remains, for programs that read these keys.
             config.target_mean, config.target_std = 0.0 if head.has_bias else mean, 1.0
         folder = self._run.folder / self._folder
         folder.mkdir(exist_ok=True)

@@ -18,7 +18,7 @@ from pipetrain.toolkit import check_target_scale
 from pipetrain_huggingface import hub
 from pipetrain_huggingface.rules import HuggingFaceRule
 
-_PREDICTED_AT_ONCE = 32
+_PREDICT_BATCH_SIZE = 32
 
 
 @dataclass
@@ -90,8 +90,8 @@ class Texts:
             names = [str(number + 1) for number in range(len(table))]
         else:
             names = table[self.name_column].fillna("").tolist()
-        for start in range(0, len(table), _PREDICTED_AT_ONCE):
-            rows = slice(start, start + _PREDICTED_AT_ONCE)
+        for start in range(0, len(table), _PREDICT_BATCH_SIZE):
+            rows = slice(start, start + _PREDICT_BATCH_SIZE)
             part = names[rows], self.encode(self.cells(table.iloc[rows]))
             yield (*part, problems[rows]) if table.attrs["problems"] else part
 
@@ -113,7 +113,7 @@ class Texts:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_target_scale(_is_standardized(state), self.standardizes)
-        # One that the data factory made knows where the model is now, which may be a new place.
+        # The data factory's `source` wins, since the model's folder may have moved.
         vars(self).update({**state, "source": self.source or state["source"]})
 
 

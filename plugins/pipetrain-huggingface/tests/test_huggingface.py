@@ -154,7 +154,7 @@ def test_the_readme_leads_to_a_transformers_pipeline(tiny, tmp_path, monkeypatch
     shell, python = re.findall(r"```\w+\n(.*?)```", readme, re.DOTALL)
     train, predict = (line.split()[1:] for line in re.findall(r"(?m)^pipetrain .*", shell))
     local = ["drop=data.pretrained", f"data.pretrained_folder={tiny}", "run.length=2 steps"]
-    command(*train, *(f"--set={each}" for each in local))
+    command(*train, *(f"--set={override}" for override in local))
     assert len(command(*predict).splitlines()) == len(TICKETS) + 1
     exec(python, names := {"transformers": transformers})
     assert names["classify"](NEW[1])[0]["label"] in TEAMS
@@ -231,7 +231,9 @@ def test_a_column_that_is_no_input_decides_the_split(tiny, tmp_path, column):
     TICKETS.assign(**{column: values}).to_csv(tmp_path / "d.csv", index=False)
     tables = pipeline(tiny, "1 step", path=str(tmp_path / "d.csv"), date_format="%d/%m/%Y")
     listed = pipetrain.read_runs(pipetrain.train(tables, out=tmp_path / "run"), table="splits")
-    train, valid = (numbers[listed["index"][listed["split"] == it]] for it in ("train", "valid"))
+    train, valid = (
+        numbers[listed["index"][listed["split"] == split]] for split in ("train", "valid")
+    )
     assert len(valid)
     assert not set(train) & set(valid)
     assert (train.max() < valid.min()) == (column == "opened")

@@ -13,7 +13,7 @@ import typer
 import pipetrain
 from pipetrain import Reporter, RunView, Span
 from pipetrain.toolkit import Count, NonNegative, escape_controls
-from pipetrain_mlflow.settings import USUAL_ARTIFACTS, Settings, configure_mlflow
+from pipetrain_mlflow.settings import DEFAULT_ARTIFACTS, Settings, configure_mlflow
 
 
 def tracker(
@@ -22,7 +22,7 @@ def tracker(
     uri: str | None = None,
     experiment: str = "pipetrain",
     tags: dict[str, str] | None = None,
-    artifacts: tuple[str, ...] = USUAL_ARTIFACTS,
+    artifacts: tuple[str, ...] = DEFAULT_ARTIFACTS,
     stride: Count = 1,
     patience: NonNegative = 10.0,
     every: Span = Span("5 seconds"),
@@ -61,7 +61,7 @@ def sync(
 
     from pipetrain_mlflow.syncing import send_all
 
-    stated = {key: it for key, it in {"uri": uri, "experiment": experiment}.items() if it}
+    stated = {key: value for key, value in {"uri": uri, "experiment": experiment}.items() if value}
     results = []
     for folder, run_id in send_all(folders, stated):
         results.append({"path": str(folder), "mlflow_run_id": run_id})

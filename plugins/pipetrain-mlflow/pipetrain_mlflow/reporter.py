@@ -10,26 +10,26 @@ import pandas as pd
 
 from pipetrain import Rows, RunView, Span, Summary
 from pipetrain.toolkit import quoted
-from pipetrain_mlflow.sender import Behind, Sender, create_database
+from pipetrain_mlflow.sender import OutOfSync, Sender, create_database
 from pipetrain_mlflow.server import cause_of
 from pipetrain_mlflow.settings import Settings
 
-_MOST_WAITING = 1000
+_MAX_QUEUED = 1000
 _SECONDS_BETWEEN_TRIES = (1, 2, 5, 15, 30)
 
 
 class Tracker:
-    """What the server misses is never held for long, since the record has it."""
+    """Queues rows for the thread. A full queue is dropped, and later read from the record."""
 
     def __init__(self, run: RunView, settings: Settings, patience: float, every: Span) -> None:
         self.every, self._run, self._patience = every, run, patience
         self._uri = settings.uri
-        self._sender = Sender(run.folder, settings, self._note_answer)
-        self._waiting: deque[tuple[str, Any]] = deque()
+        self._sender = Sender(run.folder, settings, self._note_response)
+        self._queue: deque[tuple[str, Any]] = deque()
         self._wake, self._ending = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
-        self._is_behind, self._is_done, self._has_warned = True, False, False
-        self._status, self._fault, self._answered_at = "running", "", monotonic()
+        self._is_out_of_sync, self._is_done, self._has_warned = True, False, False
+        self._status, self._error, self._answered_at = "running", "", monotonic()
 
     def start(self, step: int) -> None:
         if not self._run.is_rehearsal:
@@ -40,22 +40,22 @@ class Tracker:
 
     def report(self, split: str, rows: Rows) -> None:
         if split == "train":
-            self._add("batches", rows)
+            self._enqueue("batches", rows)
 
     def summary(self, split: str, summary: Summary) -> None:
-        self._add(split, [dict(summary)])
+        self._enqueue(split, [dict(summary)])
 
-    def _add(self, series: str, rows: Any) -> None:
-        if len(self._waiting) >= _MOST_WAITING:
-            self._waiting.clear()
-            self._is_behind = True
-        self._waiting.append((series, rows))
+    def _enqueue(self, series: str, rows: Any) -> None:
+        if len(self._queue) >= _MAX_QUEUED:
+            self._queue.clear()
+            self._is_out_of_sync = True
+        self._queue.append((series, rows))
         self._wake.set()
-        if self._fault and not self._has_warned:
+        if self._error and not self._has_warned:
             self._has_warned = True
             self._run.warn(
                 "Nothing can be sent to MLflow for now. Training goes on. The cause is: "
-                f"{self._fault}"
+                f"{self._error}"
             )
 
     def end(self, status: str) -> None:
@@ -71,12 +71,12 @@ class Tracker:
             self._thread.join(left)
         advice = f"Send the rest with: pipetrain mlflow-sync {quoted(self._run.folder)}"
         if not self._is_done:
-            cause = self._fault or "it is too slow"
+            cause = self._error or "it is too slow"
             self._run.warn(f"MLflow does not have all of this run ({cause}). {advice}")
-        elif left_out := self._sender.left_out():
+        elif left_out := self._sender.describe_refused():
             self._run.warn(f"MLflow has this run, except for {left_out}. {advice}")
 
-    def _note_answer(self) -> None:
+    def _note_response(self) -> None:
         self._answered_at = monotonic()
 
     def _work(self) -> None:
@@ -86,37 +86,37 @@ class Tracker:
             self._wake.clear()
             try:
                 self._send(is_last)
-            except Exception as error:  # Whatever it is, it must not reach training.
-                self._is_behind = True
-                if not isinstance(error, Behind):
-                    self._fault = cause_of(error)
-                # The record is up to a second behind training, so after Behind it is read again.
-                if is_last and not (isinstance(error, Behind) and failures == 0):
+            except Exception as error:  # No error may reach training.
+                self._is_out_of_sync = True
+                if not isinstance(error, OutOfSync):
+                    self._error = cause_of(error)
+                # The record is up to a second behind training, so OutOfSync gets a second try.
+                if is_last and not (isinstance(error, OutOfSync) and failures == 0):
                     return
                 self._ending.wait(
                     _SECONDS_BETWEEN_TRIES[min(failures, len(_SECONDS_BETWEEN_TRIES) - 1)]
                 )
                 failures = 0 if self._ending.is_set() and not is_last else failures + 1
                 continue
-            failures, self._fault, self._is_done = 0, "", is_last
+            failures, self._error, self._is_done = 0, "", is_last
             if is_last:
                 return
             self._wake.wait()
 
     def _send(self, is_last: bool) -> None:
-        if self._is_behind:
-            self._is_behind = False
+        if self._is_out_of_sync:
+            self._is_out_of_sync = False
             self._sender.catch_up()
-        while self._waiting:
-            if self._is_behind:  # Rows were dropped meanwhile, and these would hide the gap.
-                raise Behind
-            series, rows = item = self._waiting.popleft()
+        while self._queue:
+            if self._is_out_of_sync:  # Rows were dropped meanwhile, and these would hide the gap.
+                raise OutOfSync
+            series, rows = item = self._queue.popleft()
             try:
                 self._sender.send(series, pd.DataFrame(rows))
             except BaseException:
-                self._waiting.appendleft(item)
+                self._queue.appendleft(item)
                 raise
         if is_last:
-            if self._sender.left_out():  # The server may take it by now.
+            if self._sender.describe_refused():  # The server may take it by now.
                 self._sender.catch_up()
             self._sender.finish(self._status)

@@ -1,4 +1,4 @@
-"""Sends one run's record to MLflow, from wherever the server has got to."""
+"""Sends the part of a run's record that the MLflow server lacks."""
 
 import hashlib
 import json
@@ -31,13 +31,13 @@ _STATUSES = {
     "paused": "SCHEDULED",
 }
 _PARENT = "mlflow.parentRunId"
-_NOW = "pipetrain.now."
-_MOST_METRICS = 990
+_CHANGED_PREFIX = "pipetrain.now."
+_MAX_METRICS = 990
 _TRIES_TO_CREATE = 4
 
 
-class Behind(Exception):
-    """The server lacks rows from before these, or has some that a resume has since replaced."""
+class OutOfSync(Exception):
+    """The server lacks earlier rows, or has rows that a resume has since replaced."""
 
 
 def runs_in(folder: Path) -> list[Path]:
@@ -55,28 +55,28 @@ def create_database(uri: str) -> None:
 
 
 class Sender:
-    """`on_answer` is called whenever the server has answered."""
+    """`on_response` is called whenever the server has answered."""
 
     server: ServerRun
-    """It is there once `catch_up` has found it."""
+    """Set by `catch_up`."""
 
     def __init__(
-        self, folder: Path, settings: Settings, on_answer: Callable[[], object] = bool
+        self, folder: Path, settings: Settings, on_response: Callable[[], object] = bool
     ) -> None:
-        self._folder, self._settings, self._on_answer = folder.absolute(), settings, on_answer
+        self._folder, self._settings, self._on_response = folder.absolute(), settings, on_response
 
     def catch_up(self) -> None:
         """Finds or makes MLflow's run, and sends all that the record has and the server lacks."""
         run = pipetrain.open_run(self._folder)
         self._client = MlflowClient(self._settings.uri)
         self._started = int(datetime.fromisoformat(run.attributes["started"]).timestamp() * 1000)
-        theirs = self._find_or_create(run)
-        self.server = server = ServerRun(self._client, theirs, self._on_answer)
-        if run.status == "running" and theirs.info.status != "RUNNING":
+        remote = self._find_or_create(run)
+        self.server = server = ServerRun(self._client, remote, self._on_response)
+        if run.status == "running" and remote.info.status != "RUNNING":
             server.set_status("RUNNING")
-        if _PARENT not in theirs.data.tags and (sweep := self._sweep()):
-            server.attempt("the sweep's run", lambda: self._nest(theirs.info.experiment_id, sweep))
-        self._send_options(run, theirs.data)
+        if _PARENT not in remote.data.tags and (sweep := self._sweep()):
+            server.attempt("the sweep's run", lambda: self._nest(remote.info.experiment_id, sweep))
+        self._send_options(run, remote.data)
         if self._were_replaced(run.train):
             # MLflow deletes no value, so the new ones are sent again with later times.
             resumes = run.events["step"][run.events["kind"] == "resume"]
@@ -96,16 +96,16 @@ class Sender:
             and len(rows)
             and (rows["step"].iloc[0] > last + 1 or self._were_replaced(rows))
         ):
-            raise Behind
+            raise OutOfSync
         rows = rows[rows["step"] > last]
         names = [name for name in rows if not _NOT_METRICS.fullmatch(name)]
         stride = self._settings.stride if is_batches else 1
-        at_once = max(_MOST_METRICS // max(len(names), 1), 1) * stride
-        for start in range(0, len(rows), at_once):
-            some = rows.iloc[start : start + at_once]
-            sent = self.server.sent | {series: int(some["step"].iloc[-1])}
-            sent |= {"loss": repr(float(some["loss"].iloc[-1]))} if is_batches else {}
-            self.server.log_metrics(self._metrics(series, some, names), sent)
+        chunk_size = max(_MAX_METRICS // max(len(names), 1), 1) * stride
+        for start in range(0, len(rows), chunk_size):
+            chunk = rows.iloc[start : start + chunk_size]
+            sent = self.server.sent | {series: int(chunk["step"].iloc[-1])}
+            sent |= {"loss": repr(float(chunk["loss"].iloc[-1]))} if is_batches else {}
+            self.server.log_metrics(self._metrics(series, chunk, names), sent)
 
     def finish(self, status: str) -> None:
         """Sends the files and the status."""
@@ -131,7 +131,7 @@ class Sender:
         if status != "running":
             self.server.set_status(_STATUSES.get(status, "KILLED"))
 
-    def left_out(self) -> str:
+    def describe_refused(self) -> str:
         """What the server has refused, in words."""
         if not (refused := self.server.refused):
             return ""
@@ -144,8 +144,8 @@ class Sender:
             return  # The record has yet to get rows that the reporter has had.
         for name in rows:
             if (key := key_for(f"{_SERIES[series]}/{name}")) in self.server.gaps:
-                lacking = rows[rows["step"].between(self.server.gaps[key], last)]
-                self.server.fill_gap(key, self._metrics(series, lacking, [name]))
+                missing = rows[rows["step"].between(self.server.gaps[key], last)]
+                self.server.fill_gap(key, self._metrics(series, missing, [name]))
 
     def _metrics(self, series: str, rows: pd.DataFrame, names: Sequence[Any]) -> list[Metric]:
         is_batches = series == "batches"
@@ -163,7 +163,7 @@ class Sender:
         return max(self._started + int(1000 * seconds), int(self.server.sent.get("not_before", 0)))
 
     def _were_replaced(self, rows: pd.DataFrame) -> bool:
-        """After a kill some steps are trained again, and with other options they come out anew."""
+        """Whether steps that the server has were trained again after a kill, with another loss."""
         sent = self.server.sent
         if "loss" not in sent or "loss" not in rows:
             return False
@@ -174,11 +174,13 @@ class Sender:
         """MLflow does not retry a request that creates. After looking again, that is safe."""
         name, run_id, is_up = self._settings.experiment, run.attributes["run_id"], False
         try:
-            found = self._client.get_experiment_by_name(name)
+            existing = self._client.get_experiment_by_name(name)
             is_up = True
-            self._on_answer()
+            self._on_response()
             # If another run has made it just now, this fails, and the next try finds it.
-            experiment = found.experiment_id if found else self._client.create_experiment(name)
+            experiment = (
+                existing.experiment_id if existing else self._client.create_experiment(name)
+            )
             return self._find(experiment, RUN_ID, run_id) or self._client.create_run(
                 experiment, self._started, {RUN_ID: run_id}, value_for(run.name)[:250]
             )
@@ -189,9 +191,9 @@ class Sender:
         return self._find_or_create(run, tries - 1)
 
     def _find(self, experiment: str, tag: str, value: str) -> Any:
-        found = self._client.search_runs([experiment], f"tags.`{tag}` = '{value}'", max_results=1)
-        self._on_answer()
-        return found[0] if found else None
+        matches = self._client.search_runs([experiment], f"tags.`{tag}` = '{value}'", max_results=1)
+        self._on_response()
+        return matches[0] if matches else None
 
     def _sweep(self) -> Path | None:
         trials = self._folder.parent
@@ -208,23 +210,27 @@ class Sender:
             self._client.set_terminated(parent.info.run_id)
         self._client.set_tag(self.server.run_id, _PARENT, parent.info.run_id)
 
-    def _send_options(self, run: pipetrain.Run, theirs: RunData) -> None:
-        known = theirs.params
-        tables = {key: it for key, it in run.pipeline.items() if key not in ("reporters", "drop")}
+    def _send_options(self, run: pipetrain.Run, remote: RunData) -> None:
+        known = remote.params
+        tables = {
+            key: table for key, table in run.pipeline.items() if key not in ("reporters", "drop")
+        }
         options = {key_for(key): value_for(value) for key, value in _flattened(tables)}
-        self.server.log_params({key: it for key, it in options.items() if key not in known})
+        self.server.log_params({key: value for key, value in options.items() if key not in known})
         # MLflow lets no parameter change, so what a resume has changed becomes a tag.
         tags = {
-            _NOW + key: it
-            for key, it in options.items()
-            if known.get(key, it) != it or key_for(_NOW + key) in theirs.tags
+            _CHANGED_PREFIX + key: value
+            for key, value in options.items()
+            if known.get(key, value) != value or key_for(_CHANGED_PREFIX + key) in remote.tags
         }
         with suppress(pipetrain.InputError):  # `show` says that marks.json is damaged.
             tags |= {"pipetrain.tags": ", ".join(run.tags), "pipetrain.note": run.note}
         tags |= {"pipetrain.status": run.status, "pipetrain.folder": str(self._folder)}
         if commit := run.attributes.get("git_commit"):
             tags["mlflow.source.git.commit"] = commit
-        stated = {key: it for key, it in self._settings.tags.items() if key not in (RUN_ID, SENT)}
+        stated = {
+            key: value for key, value in self._settings.tags.items() if key not in (RUN_ID, SENT)
+        }
         self.server.set_tags(tags | stated)
 
 

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from pipetrain import InputError
 
-USUAL_ARTIFACTS = ("pipeline.toml", "log.jsonl", "images/*", "texts/*")
+DEFAULT_ARTIFACTS = ("pipeline.toml", "log.jsonl", "images/*", "texts/*")
 
 
 def configure_mlflow(retries: int) -> None:
-    """Before MLflow is imported. What the user has set stays."""
+    """Sets MLflow's defaults, before it is imported. Variables that the user has set stay."""
     defaults = {
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -30,11 +30,11 @@ class Settings:
     uri: str = ""
     experiment: str = "pipetrain"
     tags: Mapping[str, str] = field(default_factory=dict)
-    artifacts: Sequence[str] = USUAL_ARTIFACTS
+    artifacts: Sequence[str] = DEFAULT_ARTIFACTS
     stride: int = 1
 
     def checked(self) -> "Settings":
-        """With the environment's server, if it names none."""
+        """The validated settings, with the environment's server if they name none."""
         if "@" in urlsplit(self.uri).netloc:
             raise InputError(
                 "a password here would be stored with the run; set MLFLOW_TRACKING_USERNAME and "

@@ -9,27 +9,27 @@ from typing import Any
 import pipetrain
 from pipetrain import InputError, RunFailed
 from pipetrain_mlflow.sender import Sender, runs_in
-from pipetrain_mlflow.server import FAULTS, cause_of
+from pipetrain_mlflow.server import SERVER_ERRORS, cause_of
 from pipetrain_mlflow.settings import Settings
 
-# Each costs all of MLflow's retries, and a sweep may have thousands of runs.
-_MOST_UNANSWERED = 2
+# An unanswered run costs all of MLflow's retries, and a sweep may have thousands of runs.
+_MAX_UNANSWERED = 2
 
 
 def send_all(given: Sequence[Path], stated: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
     """Each run that MLflow has in full, with its id there. It raises at the end for the others."""
-    if not (folders := [folder for each in given for folder in runs_in(each)]):
+    if not (folders := [folder for path in given for folder in runs_in(path)]):
         raise InputError("the sweep has no runs yet")
     mistakes, failures = [], []
     unanswered: Counter[str] = Counter()
     for folder in folders:
         try:
             run = pipetrain.open_run(folder)
-            settings = Settings(**_own_settings(run.pipeline) | dict(stated)).checked()
+            settings = Settings(**_settings_in(run.pipeline) | dict(stated)).checked()
         except InputError as error:
             mistakes.append(str(error))
             continue
-        if unanswered[settings.uri] >= _MOST_UNANSWERED:
+        if unanswered[settings.uri] >= _MAX_UNANSWERED:
             failures.append(f"{folder} was not sent, as the server does not answer")
             continue
         unanswered[settings.uri] += 1
@@ -37,10 +37,10 @@ def send_all(given: Sequence[Path], stated: Mapping[str, Any]) -> Iterator[tuple
         try:
             sender.catch_up()
             sender.finish(run.status)
-        except FAULTS as error:
+        except SERVER_ERRORS as error:
             failures.append(f"{folder} was not sent in full: {cause_of(error)}")
             continue
-        if left_out := sender.left_out():
+        if left_out := sender.describe_refused():
             failures.append(f"{folder} was sent, except for {left_out}")
         else:
             yield folder, sender.server.run_id
@@ -48,7 +48,11 @@ def send_all(given: Sequence[Path], stated: Mapping[str, Any]) -> Iterator[tuple
         raise RunFailed(problems) if failures else InputError(problems)
 
 
-def _own_settings(pipeline: Mapping[str, Any]) -> dict[str, Any]:
-    tables = (it for it in pipeline.get("reporters", {}).values() if it["use"] == "mlflow.tracker")
+def _settings_in(pipeline: Mapping[str, Any]) -> dict[str, Any]:
+    tables = (
+        table
+        for table in pipeline.get("reporters", {}).values()
+        if table["use"] == "mlflow.tracker"
+    )
     table: Mapping[str, Any] = next(tables, {})
     return {key: table[key] for key in vars(Settings()) if key in table}

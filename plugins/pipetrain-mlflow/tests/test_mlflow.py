@@ -111,12 +111,15 @@ def tracked(port, request):
 
 def history(client, theirs, name):
     found = client.get_metric_history(theirs.info.run_id, name)
-    return [(it.step, it.value) for it in sorted(found, key=lambda it: (it.step, it.timestamp))]
+    return [
+        (metric.step, metric.value)
+        for metric in sorted(found, key=lambda metric: (metric.step, metric.timestamp))
+    ]
 
 
 def assert_has_it_all_once(client, theirs, run):
     tables = {"train": run.train, "train_epoch": run.summary["train"]} | {
-        it: run.summary[it] for it in ("valid", "test")
+        split: run.summary[split] for split in ("valid", "test")
     }
     for series, rows in tables.items():
         for name in ("loss", "accuracy"):
@@ -128,12 +131,12 @@ def assert_has_it_all_once(client, theirs, run):
 
 def test_a_resume_continues_the_same_run(tracked, capsys, monkeypatch):
     table, client, runs = tracked
-    monkeypatch.setattr(sender, "_MOST_METRICS", 7)
+    monkeypatch.setattr(sender, "_MAX_METRICS", 7)
     settings = [f"--set=reporters.m.{key}={value}" for key, value in table.items()]
     output_of(capsys, "run", "p.toml", "--dry-run", *settings)
     overrides = {"reporters.m": table | {"tags": {"team": "a"}, "every": "2 steps"}}
     pipetrain.train("p.toml", out="run", overrides=overrides, until="7 steps")
-    assert [it.info.status for it in runs()] == ["SCHEDULED"]
+    assert [run.info.status for run in runs()] == ["SCHEDULED"]
     output_of(capsys, "tag", "run", "good")
     run = pipetrain.resume("run", overrides={"optimizer.lr": 0.2})
     output_of(capsys, "mlflow-sync", "run")
@@ -159,7 +162,7 @@ def test_an_artifact_may_be_a_folder(tracked):
     overrides = {"reporters.m": table | {"artifacts": ["checkpoints"]}}
     pipetrain.train("p.toml", out="run", overrides=overrides)
     sent = client.list_artifacts(runs()[0].info.run_id, "checkpoints")
-    assert {"checkpoints/best.pt", "checkpoints/last.pt"} <= {each.path for each in sent}
+    assert {"checkpoints/best.pt", "checkpoints/last.pt"} <= {artifact.path for artifact in sent}
 
 
 def test_trials_that_start_at_once_all_reach_a_new_sqlite_file(capsys):
@@ -168,7 +171,7 @@ def test_trials_that_start_at_once_all_reach_a_new_sqlite_file(capsys):
     output_of(capsys, "sweep", "p.toml", "--out", "sweep", "--jobs", "2")
     client = sender.MlflowClient(f"sqlite:///{Path('new.db').absolute()}")
     runs = client.search_runs([client.get_experiment_by_name("pipetrain").experiment_id])
-    assert {it.info.run_name: it.info.status for it in runs} == dict.fromkeys(
+    assert {run.info.run_name: run.info.status for run in runs} == dict.fromkeys(
         ["sweep", "001-seed0", "001-seed1"], "FINISHED"
     )
 
@@ -187,7 +190,7 @@ def test_the_artifact_weights_is_the_checkpoint_that_was_tested(tracked):
     overrides = {"reporters.m": table | {"artifacts": ["weights"]}}
     pipetrain.train("p.toml", out="run", overrides=overrides)
     sent = client.list_artifacts(runs()[0].info.run_id, "checkpoints")
-    assert [each.path for each in sent] == ["checkpoints/best.pt"]
+    assert [artifact.path for artifact in sent] == ["checkpoints/best.pt"]
 
 
 @pytest.mark.parametrize("lr", [0.1, 0.3])
@@ -240,7 +243,7 @@ def test_a_server_that_comes_back_gets_what_it_missed(tracked, monkeypatch):
             is_back.set()
 
     monkeypatch.setattr(sender.MlflowClient, "log_batch", flaky)
-    monkeypatch.setattr(reporter, "_MOST_WAITING", 4)
+    monkeypatch.setattr(reporter, "_MAX_QUEUED", 4)
     run = pipetrain.train(
         "p.toml", overrides={"reporters.m": table | {"every": "1 step"}, "reporters.mend": mend}
     )
@@ -255,9 +258,11 @@ def test_a_sweeps_trials_are_nested(tracked, capsys, monkeypatch):
     write("p.toml", f'{PIPELINE}    sweep.values."optimizer.lr" = [0.1, 0.2]')
     output_of(capsys, "sweep", "p.toml", "--out", "search", *settings)
     assert len(output_of(capsys, "mlflow-sync", "search", "--json")) == 2
-    (parent,) = (it for it in runs() if it.info.run_name == "search")
-    trials = [it for it in runs() if it.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
-    assert sorted(it.data.params["optimizers.main.lr"] for it in trials) == ["0.1", "0.2"]
+    (parent,) = (run for run in runs() if run.info.run_name == "search")
+    trials = [
+        run for run in runs() if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id
+    ]
+    assert sorted(trial.data.params["optimizers.main.lr"] for trial in trials) == ["0.1", "0.2"]
     assert len(runs()) == 3
 
 
@@ -312,7 +317,11 @@ class ByClass:
 def test_every_cleaned_name_is_one_that_mlflow_takes():
     from mlflow.utils.validation import _validate_metric
 
-    odd = ["".join(it) for size in range(6) for it in itertools.product("a./(", repeat=size)]
+    odd = [
+        "".join(characters)
+        for size in range(6)
+        for characters in itertools.product("a./(", repeat=size)
+    ]
     odd += ["a\n", "\udc80", "x" * 241 + "/..", "x" * 240 + "/.(" * 9, *ODD_NAMES]
     for name in odd:
         _validate_metric(names.key_for(name), 0.0, 0, 0)
@@ -338,9 +347,9 @@ def test_odd_names_are_all_sent_and_kept_apart(tracked, capsys):
     output_of(capsys, "mlflow-sync", "run")
     (theirs,) = runs()
     assert_has_it_all_once(client, theirs, run)
-    metrics = [it for key, it in theirs.data.metrics.items() if key.startswith("valid/each")]
+    metrics = [value for key, value in theirs.data.metrics.items() if key.startswith("valid/each")]
     assert sorted(metrics) == list(range(len(ODD_NAMES)))
-    params = [it for key, it in theirs.data.params.items() if key.startswith("models.main.")]
+    params = [value for key, value in theirs.data.params.items() if key.startswith("models.main.")]
     assert sorted(params) == sorted([*odd.values(), "nested", "./code/own.py:net"])
     assert set(odd.values()) <= set(theirs.data.tags.values())
     sent = Path(client.download_artifacts(theirs.info.run_id, "odd", "."))
@@ -351,7 +360,9 @@ def test_odd_names_are_all_sent_and_kept_apart(tracked, capsys):
 def test_what_the_server_refuses_is_named_and_can_be_sent_later(tracked, proxy, capsys, status):
     table, client, runs = tracked
     refused = [b'"key": "train/accuracy"', b"run.seed", b'"team"', b"/pipeline.toml"]
-    proxy.refuse = lambda path, body: any(it in path.encode() + body for it in refused) and status
+    proxy.refuse = lambda path, body: (
+        any(text in path.encode() + body for text in refused) and status
+    )
     tracker = table | {"uri": proxy.uri, "tags": {"team": "a", "kept": "b"}, "every": "5 steps"}
     run = pipetrain.train("p.toml", out="run", overrides={"reporters.m": tracker})
     assert (
@@ -361,7 +372,9 @@ def test_what_the_server_refuses_is_named_and_can_be_sent_later(tracked, proxy, 
     assert (theirs.info.status, theirs.data.tags["kept"]) == ("FINISHED", "b")
     assert len(history(client, theirs, "train/loss")) == len(run.train)
     assert "run.length" in theirs.data.params
-    assert [each.path for each in client.list_artifacts(theirs.info.run_id)] == ["log.jsonl"]
+    assert [artifact.path for artifact in client.list_artifacts(theirs.info.run_id)] == [
+        "log.jsonl"
+    ]
     assert command(capsys, "mlflow-sync", "run")[0] == 1
 
     refused.clear()
@@ -424,8 +437,8 @@ def test_a_summary_with_no_metric_in_a_folder_with_no_grandparent(tracked, monke
 def test_the_readme(tracked, capsys):
     table, client, _ = tracked
     texts = [
-        it.text.replace("http://127.0.0.1:5000", table["uri"])
-        for it in examples_on(Path(__file__).parents[1] / "README.md")
+        example.text.replace("http://127.0.0.1:5000", table["uri"])
+        for example in examples_on(Path(__file__).parents[1] / "README.md")
     ]
     _, reporters, syncing = texts
     runs = [

@@ -18,7 +18,7 @@ _COUNTERS = ("step", "batch", "size", "samples", "time")
 
 
 class Board:
-    """`batches` has a point for each step, and is purged back on a resume.
+    """Writes TensorBoard runs. `batches` has a point for each step, and is purged on a resume.
 
     The other runs are small, and are written afresh: a purge goes by step, and so would keep the
     closing validation and test of a run that has since been made longer.
@@ -49,11 +49,11 @@ class Board:
                 shutil.rmtree(self._folder / name)
         record = pipetrain.open_run(self._run.folder)
         batches = self._folder / "batches"
-        goes_on = batches.exists()
-        if goes_on:
+        is_resumed = batches.exists()
+        if is_resumed:
             time.sleep(1 - time.time() % 1)  # Event files are ordered by their second of creation.
         self._writers["batches"] = _open(str(batches), purge_step=step + 1)
-        if not goes_on:  # The reporter may have been added on this resume.
+        if not is_resumed:  # The reporter may have been added on this resume.
             self._add_rows(record.train.to_records(index=False))
         for split in _SPLITS:
             for summary in record.summary[split].to_dict("records"):

@@ -15,7 +15,7 @@ from pipetrain import RunView
 from pipetrain_tensorboard.figures import are_images, in_unit_range, model_fed_by_data
 
 _THUMBNAIL_SIDE = 32
-_MOST_TABLE_ROWS = 10_000
+_MAX_TABLE_ROWS = 10_000
 
 
 class RecentSamples:
@@ -41,7 +41,7 @@ class RecentSamples:
         for model_name, model in run.models.items():
             for name, layer in model.named_modules(prefix=model_name):
                 if isinstance(layer, nn.Embedding):
-                    table = layer.weight[:_MOST_TABLE_ROWS].detach().float()
+                    table = layer.weight[:_MAX_TABLE_ROWS].detach().float()
                     writer.add_embedding(table, global_step=run.step, tag=_as_tag(name))
 
     def write(self, writer: SummaryWriter, run: RunView) -> None:
@@ -59,7 +59,7 @@ class RecentSamples:
 
 
 def _as_tag(name: str) -> str:
-    """It names a folder, and stands unescaped between quotes in the projector's file."""
+    """A tag names a folder, and stands unescaped between quotes in the projector's file."""
     cleaned = re.sub(r"[^\w. -]", "_", name)[:60]
     return name if cleaned == name else f"{cleaned}-{zlib.crc32(ascii(name).encode()):08x}"
 
@@ -88,6 +88,9 @@ def _thumbnails(inputs: Tensor) -> Tensor | None:
 
 
 def _labels(targets: Sequence[Any] | None, size: int) -> list[str]:
-    names = (f"{it:g}" if isinstance(it, float) else str(it or "") for it in targets or [""] * size)
+    names = (
+        f"{target:g}" if isinstance(target, float) else str(target or "")
+        for target in targets or [""] * size
+    )
     # The labels' file has one line a sample, and tabs would start new columns.
     return [" ".join(name.split()) or "-" for name in names]

@@ -13,7 +13,7 @@ from torchvision.utils import make_grid
 
 from pipetrain import RunView
 
-_MOST_IMAGES = 64
+_MAX_IMAGES = 64
 
 
 def add_histograms(writer: SummaryWriter, run: RunView) -> None:
@@ -31,7 +31,7 @@ def add_images(writer: SummaryWriter, run: RunView) -> None:
     assert run.batch is not None
     for tag, value in (("inputs", run.batch.input), ("outputs", run.output)):
         if are_images(value):
-            images = in_unit_range(value[:_MOST_IMAGES])
+            images = in_unit_range(value[:_MAX_IMAGES])
             grid = make_grid(images, nrow=math.ceil(math.sqrt(len(images))), pad_value=1)
             writer.add_image(tag, grid, run.step)
 
@@ -39,9 +39,11 @@ def add_images(writer: SummaryWriter, run: RunView) -> None:
 def add_parameter_counts(writer: SummaryWriter, run: RunView) -> None:
     lines = ["| model | parameters | trainable |", "|---|--:|--:|"]
     for name, model in run.models.items():
-        parameters = [each for each in model.parameters() if not is_lazy(each)]
-        trainable = sum(each.numel() for each in parameters if each.requires_grad)
-        lines.append(f"| `{name}` | {sum(each.numel() for each in parameters):,} | {trainable:,} |")
+        parameters = [parameter for parameter in model.parameters() if not is_lazy(parameter)]
+        trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        lines.append(
+            f"| `{name}` | {sum(parameter.numel() for parameter in parameters):,} | {trainable:,} |"
+        )
     writer.add_text("parameters", "\n".join(lines), run.step)
 
 
@@ -54,7 +56,7 @@ def add_graph(writer: SummaryWriter, run: RunView) -> None:
 
 
 def model_fed_by_data(run: RunView) -> nn.Module:
-    """The first, leaving aside those that state an input of their own, as a generator does."""
+    """The first model that has no `example_input`, which a generator has."""
     models = list(run.models.values())
     return next((model for model in models if not hasattr(model, "example_input")), models[0])
 

@@ -36,7 +36,7 @@ def assert_scalars_equal_the_record(run):
     for name, table in tables.items():
         board = read(run, name)
         for column in {"loss", "accuracy", "lr"} & set(table):
-            points = [(each.step, each.value) for each in board.Scalars(column)]
+            points = [(event.step, event.value) for event in board.Scalars(column)]
             assert points == list(zip(table["step"], table[column], strict=True)), (name, column)
 
 
@@ -66,7 +66,7 @@ def test_histograms_are_of_the_weights_after_each_epoch(run):
 
 def test_the_inputs_are_drawn_as_a_grid(run):
     images = read(run, "batches").Images("inputs")
-    assert [each.step for each in images] == [4, 8]
+    assert [image.step for image in images] == [4, 8]
     assert Image.open(io.BytesIO(images[-1].encoded_image_string)).size == (32, 32)
 
 
@@ -81,10 +81,10 @@ def test_embeddings_are_what_the_last_layer_takes(run):
     folder = run.folder / "tensorboard/model/00008/samples"
     points = torch.from_numpy(np.loadtxt(folder / "tensors.tsv", dtype="f4"))[-8:]
     model = pipetrain.load_model(run.folder)
-    head = [each for each in model.modules() if isinstance(each, torch.nn.Linear)][-1]
+    head = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
     torch.testing.assert_close(head(points), model(run.last_batch.input))
     labels = (folder / "metadata.tsv").read_text().split()[-8:]
-    assert labels == [str(each) for each in run.last_batch.target.tolist()]
+    assert labels == [str(label) for label in run.last_batch.target.tolist()]
 
 
 @pytest.mark.slow
@@ -102,7 +102,7 @@ def test_steps_trained_twice_are_shown_once(tmp_path):
             file.unlink()
     run = pipetrain.resume(tmp_path, overrides={"run.length": "9 steps", "optimizer.lr": 0.1})
     assert_scalars_equal_the_record(run)
-    assert [each.step for each in read(run, "batches").Images("inputs")] == [4, 8]
+    assert [image.step for image in read(run, "batches").Images("inputs")] == [4, 8]
 
 
 @pytest.mark.slow
@@ -150,5 +150,5 @@ def test_embedding_tables_with_odd_names_can_be_projected(tmp_path):
     run = pipetrain.train(pipeline(4) | {"model": model}, out=tmp_path / "run")
     folder = run.folder / "tensorboard" / "model"
     listed = text_format.Parse((folder / "projector_config.pbtxt").read_text(), ProjectorConfig())
-    files = {folder / each.tensor_path for each in listed.embeddings}
+    files = {folder / embedding.tensor_path for embedding in listed.embeddings}
     assert (len(files), all(file.is_file() for file in files)) == (len(names) + 1, True)
