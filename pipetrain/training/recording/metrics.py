@@ -14,11 +14,10 @@ from pipetrain.api.errors import InputError
 from pipetrain.build.current_task import CurrentTask
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.torch_utils import nested
+from pipetrain.training.recording.full_size import TargetPair, step_target
 
 Tally = tuple[NDArray[Any], NDArray[np.float64], NDArray[np.float64]]
 """For each sample: its row, its sum and its count."""
-FullSize = Sequence[Tensor] | None
-"""Each sample's target from before it was resized, if a held-out dataset has that."""
 
 _MOST_HELD_VALUES = 2**18
 
@@ -26,24 +25,23 @@ _MOST_HELD_VALUES = 2**18
 class HeldOutputs:
     """Keeps small outputs for a while, so that one call can serve hundreds of batches.
 
-    That call is `use(output, target, rows, size, full_size)`, for batches of one `size` with a row
-    each.
+    That call is `use(output, target, rows, size)`, for batches of one `size` with a row each.
     """
 
-    def __init__(self, use: Callable[[Any, Any, Sequence[int], int, FullSize], None]) -> None:
+    def __init__(self, use: Callable[[Any, Any, Sequence[int], int], None]) -> None:
         self._use = use
         self._held: list[tuple[int, Tensor, Tensor]] = []
         self._values = 0
         self._shapes: tuple[Any, ...] = ()
 
-    def add(self, output: Any, target: Any, size: int, row: int, full_size: FullSize) -> None:
-        is_plain = isinstance(output, Tensor) and isinstance(target, Tensor) and full_size is None
+    def add(self, output: Any, target: Any, size: int, row: int) -> None:
+        is_plain = isinstance(output, Tensor) and isinstance(target, Tensor)
         shapes = (output.shape, target.shape) if is_plain else None
         if shapes != self._shapes:
             self.release()
             # Other batches cannot be stacked end to end.
             if shapes is None or any(shape[:1] != (size,) for shape in shapes):
-                self._use(_in_full_precision(output), target, [row], size, full_size)
+                self._use(_in_full_precision(output), target, [row], size)
                 return
             self._shapes = shapes
         self._held.append((row, output, target))
@@ -56,7 +54,7 @@ class HeldOutputs:
             rows, outputs, targets = zip(*self._held, strict=True)
             self._held, self._values = [], 0
             output = outputs[0] if len(rows) == 1 else torch.cat(outputs)
-            self._use(_in_full_precision(output), torch.cat(targets), rows, len(targets[0]), None)
+            self._use(_in_full_precision(output), torch.cat(targets), rows, len(targets[0]))
 
 
 class Metrics:
@@ -118,7 +116,7 @@ class Metrics:
                     part.distributed_available_fn = bool
 
     def observe(
-        self, output: Any, target: Any, size: int, row: int, full_size: FullSize
+        self, output: Any, target: Any, size: int, row: int
     ) -> Sequence[tuple[str, Any, Any]]:
         """Gives the name, value and weight of those that are computed batch by batch."""
         if output is None:
@@ -126,43 +124,40 @@ class Metrics:
         if self._task is not self._current.task:
             self._follow_task()
         if self._untried:
-            self._try_defaults(output, target)
+            self._try_defaults(output, step_target(target))
         if self._tallied or self._counted:
-            self._held.add(output, target, size, row, full_size)
+            self._held.add(output, target, size, row)
         if not (self._each_batch or self._plain):
             return ()
         output = _in_full_precision(output)
         if self._each_batch:
-            inputs = {
-                name: self._condensed(name, output, target, full_size) for name in self._each_batch
-            }
+            inputs = {name: self._condensed(name, output, target) for name in self._each_batch}
             if self._strategy.world_size == 1:
                 self._update_whole_pass(inputs)
             else:
                 self._ungathered.append((row, {name: list(it) for name, it in inputs.items()}))
+        in_parts = isinstance(target, TargetPair)
         return [
-            self._plain_value(name, *pair, size if full_size is None else len(pair[1]))
+            self._plain_value(name, *pair, len(pair[1]) if in_parts else size)
             for name in self._plain
-            for pair in self._inputs(name, output, target, full_size)
+            for pair in self._inputs(name, output, target)
         ]
 
-    def _inputs(
-        self, name: str, output: Any, target: Any, full_size: FullSize = None
-    ) -> Iterable[tuple[Any, Any]]:
-        """One pair for the batch or, at full size, pairs for its parts."""
+    def _inputs(self, name: str, output: Any, target: Any) -> Iterable[tuple[Any, Any]]:
+        """What a metric is given: one pair for the batch, or a pair for each of its parts."""
         if name in self._raw:
-            return [(output, target)]
-        metric, task = self.by_name[name], self._task
-        parts = None if full_size is None else task.full_size_inputs(metric, output, full_size)
-        return [task.metric_inputs(metric, output, target)] if parts is None else parts
+            return [(output, step_target(target))]
+        if isinstance(target, TargetPair):
+            return target.metric_inputs(self._task, self.by_name[name], output)
+        return [self._task.metric_inputs(self.by_name[name], output, target)]
 
     def _plain_value(self, name: str, output: Any, target: Any, size: int) -> tuple[str, Any, Any]:
         metric = self._plain[name]
         weight = metric.denominator(target) if hasattr(metric, "denominator") else size
         return name, _one_number(name, metric(output, target)), weight
 
-    def _condensed(self, name: str, output: Any, target: Any, full_size: FullSize) -> Iterable[Any]:
-        metric, pairs = self._whole_pass[name], self._inputs(name, output, target, full_size)
+    def _condensed(self, name: str, output: Any, target: Any) -> Iterable[Any]:
+        metric, pairs = self._whole_pass[name], self._inputs(name, output, target)
         return starmap(metric.condense, pairs) if hasattr(metric, "condense") else pairs
 
     def _update_whole_pass(self, inputs: Mapping[str, Iterable[Any]]) -> None:
@@ -188,15 +183,11 @@ class Metrics:
                 self._log(f"{name} is not recorded, since it does not fit the output: {error}")
         self._untried = []
 
-    def _tally(
-        self, output: Any, target: Any, rows: Sequence[int], size: int, full_size: FullSize
-    ) -> None:
+    def _tally(self, output: Any, target: Any, rows: Sequence[int], size: int) -> None:
         for name in self._counted:
-            self._update_whole_pass({name: self._condensed(name, output, target, full_size)})
+            self._update_whole_pass({name: self._condensed(name, output, target)})
         for name, metric in self._tallied.items():
-            for sums, counts in starmap(
-                metric.tally, self._inputs(name, output, target, full_size)
-            ):
+            for sums, counts in starmap(metric.tally, self._inputs(name, output, target)):
                 self._tallies[name].append((np.repeat(rows, len(sums) // len(rows)), sums, counts))
 
     def from_mean(self, name: str, mean: Any) -> Any:

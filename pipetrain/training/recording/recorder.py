@@ -126,12 +126,13 @@ class Recorder:
                 self._append(self._terms, denominator_key, weighted, weight, "loss")
 
     def record_metrics(self, output: Any, target: Any, size: int) -> None:
-        row, source = len(self._rows), self._full_size
-        full_size = None if source is None or output is None else source.take(self.batches, size)
-        for name, value, weight in self.metrics.observe(output, target, size, row, full_size):
+        row = len(self._rows)
+        if self._full_size is not None and output is not None:
+            target = self._full_size.pair(target, self.batches, size)
+        for name, value, weight in self.metrics.observe(output, target, size, row):
             self.record(name, value, weight, "mean")
         if self._samples is not None and self._samples.why_not is None and output is not None:
-            self._samples.held.add(output, target, size, row, full_size)
+            self._samples.held.add(output, target, size, row)
 
     def publish(self, name: str, value: Tensor | float, size: int | None, kind: Kind) -> None:
         """Record a component's value for `size` samples, or with None for the whole batch."""

@@ -15,7 +15,8 @@ from pipetrain.build.current_task import CurrentTask
 from pipetrain.data.loading.loader import BatchLoader
 from pipetrain.torch_utils import nested, rng
 from pipetrain.torch_utils.own_generators import has_state
-from pipetrain.training.recording.metrics import FullSize, HeldOutputs
+from pipetrain.training.recording.full_size import TargetPair
+from pipetrain.training.recording.metrics import HeldOutputs
 from pipetrain.training.recording.sample_table import Columns, SampleTable
 
 # Beyond these, records cost enough that they are kept only with run.sample_records = true.
@@ -48,9 +49,7 @@ class SampleRecorder:
         self._blocks: list[dict[str, Any]] = []
         self._order: tuple[int, NDArray[np.int64]] = (-1, np.empty(0, np.int64))
 
-    def _describe(
-        self, output: Any, target: Any, rows: Sequence[int], size: int, full_size: FullSize
-    ) -> None:
+    def _describe(self, output: Any, target: Any, rows: Sequence[int], size: int) -> None:
         count = len(rows) * size
         if self.why_not is not None:
             return
@@ -60,7 +59,7 @@ class SampleRecorder:
             return
         try:
             with torch.no_grad(), columns.collecting(None):
-                found = self._columns(output, target, count, full_size)
+                found = self._columns(output, target, count)
         except Exception as error:
             self.why_not = f"the task could not describe them ({type(error).__name__}: {error})"
             return
@@ -71,12 +70,13 @@ class SampleRecorder:
         else:
             self._blocks.append(found | {"row": np.repeat(rows, size)})
 
-    def _columns(self, output: Any, target: Any, count: int, full_size: FullSize) -> dict[str, Any]:
+    def _columns(self, output: Any, target: Any, count: int) -> dict[str, Any]:
         task, loss = self._task.task, self._loss
-        found: dict[str, Any] = (
-            {} if full_size is None else {**task.full_size_records(output, full_size)}
-        )
-        found = found or dict(task.sample_records(output, target, count, self._training))
+        found: dict[str, Any]
+        if isinstance(target, TargetPair):
+            found, target = dict(target.sample_records(task, output)), target.resized
+        else:
+            found = dict(task.sample_records(output, target, count, self._training))
         losses = None if loss is None else task.sample_losses(loss, output, target)
         if losses is None and hasattr(loss, "per_sample"):
             losses = loss.per_sample(output, target)
