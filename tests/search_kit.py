@@ -9,6 +9,7 @@ from training_kit import assert_same_run
 import pipetrain
 from pipetrain.records.sweep import read_sweep
 from pipetrain.sweeps.launch import run_sweep
+from pipetrain.sweeps.training import run_job
 
 BASE = """
 [run]
@@ -66,7 +67,7 @@ class Here:
 
     def run(self, jobs):
         for job in jobs:
-            yield job, job.run()
+            yield job, run_job(job)
 
     def close(self):
         pass

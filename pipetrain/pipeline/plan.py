@@ -87,8 +87,8 @@ class Plan:
     """Every span among the settings and options."""
     limit_samples: int | None = None
     """In a dry run or a verification, the most samples to use of each split."""
-    prepare_data: Callable[..., Any] | None = None
-    """In a sweep, takes the place of `build_run.prepare_data`, so that trials can share it."""
+    check_data: Callable[[Any], None] | None = None
+    """Gets the `PreparedData` before anything is built on it. A sweep refuses changed data so."""
 
     def with_sections(self, **sections: Mapping[str, Component]) -> "Plan":
         return replace(self, sections={**self.sections, **sections})

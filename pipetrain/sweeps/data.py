@@ -1,98 +1,21 @@
-"""The data of a sweep's runs: prepared once for many of them, and the same for all."""
+"""Checks that the runs which a sweep compares get the same samples."""
 
-import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import tomli
-import torch
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.losses import LossInfo
-from pipetrain.api.reading import reading_version
-from pipetrain.build.builder import Builder
-from pipetrain.build.data import prepare_data
-from pipetrain.build.loss_info import loss_info_for_data
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.splits.history import History
-from pipetrain.distributed.strategy import Strategy
-from pipetrain.pipeline.plan import Component, Plan, Ref
-from pipetrain.pipeline.preprocessors import stable_name
-from pipetrain.records.log import Log
+from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records.origin import read_attributes
 from pipetrain.records.reader import Unreadable, has_record
-from pipetrain.sweeps.jobs import Job
-from pipetrain.sweeps.source import PlanLoader
-from pipetrain.torch_utils import rng
-from pipetrain.training.building.optimizers import training_builder
 
 
 class DataChanged(InputError):
     """A run would get other samples than the runs that it is compared with."""
-
-
-@dataclass(frozen=True)
-class KeptData:
-    """A process's state once it has prepared the data. Each job gets a fork of that process."""
-
-    loader: PlanLoader
-    prepared: PreparedData
-    components: Mapping[Component, Any]
-    generators: dict[str, Any]
-    positions: Mapping[int, int]
-    """Of the files that the data has open, by descriptor, since forks move them for each other."""
-    loss_info: LossInfo
-    """It has decided whether the targets are numbered, kept or standardised."""
-
-    @classmethod
-    def prepare(cls, job: Job) -> "KeptData | None":
-        """None if a fork would not get what a new process does. This one is then spoilt."""
-        os.chdir(job.source.working_folder)
-        files, others = _open_files(), _not_for_forks()
-        loader = job.source.loader()
-        job.source.refuse_edits()
-        plan = loader.plan(job.options)
-        # A fork of a process that has used OpenMP's threads hangs.
-        if plan.run.threads != 1 or plan.run.weights or any(map(_sees_the_run, _parts(plan))):
-            return None
-        builder = training_builder(plan, job.folder, Log(quiet=True), Strategy())
-        with builder.switches.applied():
-            prepared = prepare_data(builder)
-        generators = rng.get_state()
-        # Each of these keeps what it has worked out, and every run asks for both.
-        prepared.assignment.to_store(run_id="")
-        stable_name(plan, type(prepared.info.preprocess))
-        if _not_for_forks() != others or torch.get_num_threads() != 1:
-            return None
-        positions = {number: at for number, at in _open_files().items() if number not in files}
-        return cls(
-            loader, prepared, builder.components, generators, positions, loss_info_for_data(plan)
-        )
-
-    def take(self, builder: Builder) -> PreparedData | None:
-        if self.prepared.reading_version != reading_version():  # An earlier release began the run.
-            return None
-        if self.loss_info != loss_info_for_data(builder.plan):
-            return None
-        builder.components.update(self.components)
-        rng.set_state(self.generators)
-        for descriptor, position in self.positions.items():
-            os.lseek(descriptor, position, os.SEEK_SET)
-        return self.prepared
-
-
-def _open_files() -> dict[int, int]:
-    return {file.fd: file.position for file in psutil.Process().open_files()}
-
-
-def _not_for_forks() -> tuple[int, int, bool]:
-    """Threads do not reach a fork, and sockets, pipes and shared memory would be common to all."""
-    shared = psutil.Process().num_fds() - len(_open_files())
-    return threading.active_count(), shared, torch.cuda.is_initialized()
 
 
 def _parts(plan: Plan) -> Iterator[Any]:
@@ -103,10 +26,6 @@ def _parts(plan: Plan) -> Iterator[Any]:
         inner = part.options if isinstance(part, Component) else part
         if type(inner) in (list, tuple, dict):
             waiting += inner.values() if isinstance(inner, dict) else inner
-
-
-def _sees_the_run(part: Any) -> bool:
-    return isinstance(part, Ref) or (isinstance(part, Component) and bool(part.injected))
 
 
 def _target_readers(pipeline: Mapping[str, Any]) -> list[str]:

@@ -64,21 +64,6 @@ class Job:
     reading_version: int = LATEST
     """The sweep's."""
 
-    def run(self) -> Result:
-        """In this process, which should be a new one and do nothing else.
-
-        After a signal the run saves, and KeyboardInterrupt or SystemExit is raised.
-        """
-        from pipetrain.sweeps.training import run_job
-
-        return run_job(self)
-
-    @property
-    def data_key(self) -> str:
-        """Jobs that share it have the same prepared data, and import the same code."""
-        named = {key: value for key, value in self.options.items() if ":" in str(value)}
-        return repr(data_options(self.options) | named)
-
 
 class Executor(Protocol):
     """Has jobs run somewhere. Nothing that a sweep decides depends on where, or in what order."""

@@ -42,7 +42,9 @@ class _Worker:
         self.job: Job | None = None
 
     def start(self, job: Job) -> None:
-        self.busy = self.pool.submit(worker.do if self.can_fork.result() else worker.do_here, job)
+        self.busy = self.pool.submit(
+            worker.run_in_fork if self.can_fork.result() else worker.run_here, job
+        )
         self.job = job
 
     def processes(self) -> list[psutil.Process]:
@@ -64,8 +66,7 @@ class LocalExecutor:
         self._false_starts = 0
 
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Result] | None]:
-        # Jobs with the same data follow each other, so that a worker prepares it once.
-        waiting = deque(sorted(jobs, key=lambda job: job.data_key))
+        waiting = deque(jobs)
         while waiting or any(each.job for each in self._workers.values()):
             self._hand_out(waiting)
             busy: dict[Future[Any], int] = {

@@ -209,7 +209,7 @@ def _in_a_slurm_job(job: Job) -> Result:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     logging.getLogger("submitit").setLevel(logging.ERROR)  # Or every run would seem to print.
-    return worker.do_here(job)
+    return worker.run_here(job)
 
 
 def _stored_result(submitted: Any) -> Result | None:

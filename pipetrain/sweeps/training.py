@@ -4,9 +4,10 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,8 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.reading import Rule, reading_as
 from pipetrain.api.span import Span
-from pipetrain.build.builder import Builder
 from pipetrain.build.data import prepare_data
 from pipetrain.data import audit
-from pipetrain.data.prepare import PreparedData
 from pipetrain.data.split_digests import split_digests
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Plan
@@ -29,7 +28,7 @@ from pipetrain.records.paths import CODE_FOLDER
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.record import Record, columns_of
 from pipetrain.records.sweep import paused_at, score_at, weights_step
-from pipetrain.sweeps.data import DataChanged, KeptData, refuse_other_data
+from pipetrain.sweeps.data import DataChanged, refuse_other_data
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.toolkit.disk_errors import explain_disk_error, find_disk_error
@@ -63,14 +62,18 @@ class _Watcher:
         pass
 
 
-def run_job(job: Job, kept: KeptData | None = None) -> Result:
+def run_job(job: Job) -> Result:
+    """Run the job in this process, which should be a new one and do nothing else.
+
+    After a signal the run saves, and KeyboardInterrupt or SystemExit is raised.
+    """
     with reading_as({"reading_version": job.reading_version}):
-        return _run(job, kept)
+        return _run(job)
 
 
-def _run(job: Job, kept: KeptData | None) -> Result:
+def _run(job: Job) -> Result:
     os.chdir(job.source.working_folder)
-    loader, watcher = kept.loader if kept else job.source.loader(), _Watcher()
+    loader, watcher = job.source.loader(), _Watcher()
     try:
         job.source.refuse_edits()
         if job.only_check and not job.peers:
@@ -83,7 +86,7 @@ def _run(job: Job, kept: KeptData | None) -> Result:
     except InputError as error:
         return Result("halt", error=InputError(str(error)))
     try:
-        plan = _for_the_job(loader.plan(job.options), job, kept, watcher)
+        plan = _for_the_job(loader.plan(job.options), job, watcher)
         train_plan(plan, job.folder, resume=True, until=job.until, quiet=True)
     except Exception as error:
         return _failure(error, watcher.has_started, has_begun)
@@ -127,13 +130,8 @@ def _samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
     return None
 
 
-def _for_the_job(plan: Plan, job: Job, kept: KeptData | None, watcher: _Watcher) -> Plan:
+def _for_the_job(plan: Plan, job: Job, watcher: _Watcher) -> Plan:
     """Nothing of this is stored, so the run's own pipeline is an ordinary one."""
-
-    def prepare(builder: Builder, classes: Sequence[str] | None, inherited: Any) -> PreparedData:
-        prepared = (kept and kept.take(builder)) or prepare_data(builder, classes, inherited)
-        refuse_other_data(plan, prepared, job.peers)
-        return prepared
 
     def locate(key: str) -> str:
         return plan.locate("sweep.monitor" if key.startswith(_WATCHER) else key)
@@ -141,7 +139,8 @@ def _for_the_job(plan: Plan, job: Job, kept: KeptData | None, watcher: _Watcher)
     options = {"monitor": Monitor(job.monitor)}
     reporter = {_WATCHER.partition(".")[2]: Component(_WATCHER, "sweep", watcher.build, options)}
     watched = plan.with_sections(reporters={**plan.sections["reporters"], **reporter})
-    return replace(watched, prepare_data=prepare, locate=locate)
+    check_data = partial(refuse_other_data, plan, peers=job.peers)
+    return replace(watched, check_data=check_data, locate=locate)
 
 
 def _scored(job: Job, plan: Plan) -> Result:

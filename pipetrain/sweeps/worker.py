@@ -1,10 +1,6 @@
-"""What a worker process does. It never trains: each job runs in a fork of it, which then ends.
+"""A sweep's worker process. It imports torch once, and runs each job in a fork of itself.
 
-    worker             has imported torch
-      data's process   has prepared the data for one `Job.data_key`
-        job's process  trains one run
-
-So a job starts warm, and nothing that it changes or allocates outlives it.
+So a job starts quickly, and nothing that the job changes or allocates outlives it.
 """
 
 import gc
@@ -13,23 +9,23 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TypeVar
 
-from pipetrain.api.reading import reading_as
 from pipetrain.distributed import orphans
 from pipetrain.records.paths import OUTPUT_FOLDER
 from pipetrain.sweeps.jobs import Job, Result
 
-if TYPE_CHECKING:
-    from pipetrain.sweeps.data import KeptData
+T = TypeVar("T")
 
 SECONDS_TO_SAVE = 30
 
-# Slow to import, and known to leave training as it is. Once a job has used one, the next has it.
+# Libraries that are slow to import, and whose import does not affect training. Once a job has
+# imported one of their modules, the worker imports it too, so that later forks have it.
 _LIBRARIES = (
     *("torch", "torchvision", "torchmetrics", "timm", "transformers", "numpy", "scipy"),
     *("pandas", "pyarrow", "sklearn", "PIL", "loky", "pipetrain"),
@@ -38,14 +34,11 @@ _LIBRARIES = (
 _LOCAL_CODE = "pipetrain.pipeline.local_code."
 
 _on_gpu = False
-_shares_data = True
-_wanted: list[str] = []
-_data_process: "tuple[str, _Fork] | None" = None
-_kept: "KeptData | None" = None
+_modules_to_preload: list[str] = []
 
 
-class Died(Exception):
-    """A fork has ended without an answer."""
+class _ForkDied(Exception):
+    """A fork has ended without returning a result."""
 
 
 def environment(threads: int) -> dict[str, str]:
@@ -62,77 +55,31 @@ def begin(parent: int) -> None:
 
 
 def warm_up(may_fork: bool, on_gpu: bool) -> bool:
-    """Says whether jobs can run in forks. If not, this process can do only one."""
+    """Import torch, and return whether jobs can run in forks. If not, a worker runs one job."""
     global _on_gpu
     _on_gpu = on_gpu
     import_module("pipetrain.sweeps.training")
     if not may_fork:
         return False
     import_module("pipetrain.torch_utils.compat").import_compiler()
-    with closing(_Fork()) as fork:
-        return not on_gpu or bool(fork.call(_can_use_cuda))
+    return not on_gpu or _call_in_fork(_can_use_cuda)
 
 
-def do(job: Job) -> Result:
-    global _data_process
+def run_in_fork(job: Job) -> Result:
     try:
-        if _on_gpu or job.only_check or not _shares_data:
-            return _in_a_fork(job)
-        if _data_process is None or _data_process[0] != job.data_key:
-            _drop_data()
-            _data_process = job.data_key, _Fork()
-            if not _keeps(_data_process[1], job):
-                _drop_data()
-                return _in_a_fork(job)
-        result: Result = _data_process[1].call(_in_a_fork, job)
-    except Died as death:
-        _drop_data()
+        return _call_in_fork(partial(run_here, job))
+    except _ForkDied as death:
         return Result("crashed", str(death))
-    return result
 
 
-def do_here(job: Job) -> Result:
+def run_here(job: Job) -> Result:
     from pipetrain.sweeps.training import run_job
 
     with _output_to(job.folder.parents[1] / OUTPUT_FOLDER / f"{job.folder.name}.txt"):
         try:
-            return run_job(job, _kept)
+            return run_job(job)
         except (KeyboardInterrupt, SystemExit):
             return Result("crashed", "its process was told to stop")
-
-
-def _in_a_fork(job: Job) -> Result:
-    with closing(_Fork()) as fork:
-        try:
-            result: Result = fork.call(do_here, job)
-        except Died as death:
-            return Result("crashed", str(death))
-    return result
-
-
-def _keeps(fork: "_Fork", job: Job) -> bool:
-    global _shares_data
-    answer = fork.call(_keep_data, job)
-    _shares_data = answer is not False
-    return bool(answer)
-
-
-def _keep_data(job: Job) -> bool | None:
-    """Whether such data can be kept, or None after an error, which the job will meet and report."""
-    from pipetrain.sweeps.data import KeptData
-
-    global _kept
-    with suppress(Exception, SystemExit), reading_as({"reading_version": job.reading_version}):
-        _kept = KeptData.prepare(job)
-        return _kept is not None
-    return None
-
-
-def _drop_data() -> None:
-    global _data_process
-    if _data_process is not None:
-        _data_process[1].close()
-    _data_process = None
 
 
 def _can_use_cuda() -> bool:
@@ -160,49 +107,44 @@ def _output_to(path: Path) -> Iterator[None]:
                 path.unlink()
 
 
-class _Fork:
-    """A copy of this process, which calls functions on request until it is closed."""
-
-    def __init__(self) -> None:
-        while _wanted and not _on_gpu:
-            with suppress(Exception):
-                import_module(_wanted.pop(0))
-        gc.freeze()  # Or the copy's first collection would touch, and so copy, every object.
-        context = multiprocessing.get_context("fork")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=self._serve, args=(theirs, os.getpid()))
-        self._process.start()
-        theirs.close()
-
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with suppress(EOFError, OSError):
-            self._pipe.send((function, arguments))
-            # Its own children may hold the pipe open after it has died.
-            while not self._pipe.poll(0.5) and self._process.is_alive():
+def _call_in_fork(function: Callable[[], T]) -> T:
+    # On a GPU nothing is preloaded, since an import may start the driver, which a fork cannot use.
+    while _modules_to_preload and not _on_gpu:
+        with suppress(Exception):
+            import_module(_modules_to_preload.pop(0))
+    gc.freeze()  # Or the fork's first collection would touch, and so copy, every object.
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    fork = context.Process(target=_send_result, args=(function, receiver, sender, os.getpid()))
+    fork.start()
+    sender.close()
+    try:
+        with receiver, suppress(EOFError, OSError):
+            # The fork's own children may hold the pipe open after it has died.
+            while not receiver.poll(0.5) and fork.is_alive():
                 pass
-            if self._pipe.poll():
-                answer, imported = self._pipe.recv()
-                _wanted.extend(name for name in imported if name not in sys.modules)
-                return answer
-        self.close()
-        raise Died(how_it_died(self._process.exitcode))
+            if receiver.poll():
+                result: T
+                result, imported = receiver.recv()
+                _modules_to_preload.extend(imported)
+                return result
+    finally:
+        fork.join(SECONDS_TO_SAVE)
+        fork.kill()
+    raise _ForkDied(how_it_died(fork.exitcode))
 
-    def close(self) -> None:
-        self._pipe.close()
-        self._process.join(SECONDS_TO_SAVE)
-        self._process.kill()
 
-    def _serve(self, pipe: Connection, parent: int) -> None:
-        self._pipe.close()
-        orphans.end_with(parent, SECONDS_TO_SAVE)
-        known = set(sys.modules)
-        with suppress(EOFError, BrokenPipeError, ConnectionResetError):
-            while True:
-                function, arguments = pipe.recv()
-                answer = function(*arguments)
-                new = [name for name in list(sys.modules) if name not in known]
-                known.update(new)
-                pipe.send((answer, list(filter(_is_library, new))))
+def _send_result(
+    function: Callable[[], object], receiver: Connection, sender: Connection, parent: int
+) -> None:
+    """In the fork, call the function, and send its result with the libraries that it imported."""
+    receiver.close()  # So that sending fails, and does not block, if the worker has died.
+    orphans.end_with(parent, SECONDS_TO_SAVE)
+    inherited = set(sys.modules)
+    result = function()
+    imported = [name for name in list(sys.modules) if name not in inherited and _is_library(name)]
+    with suppress(BrokenPipeError):
+        sender.send((result, imported))
 
 
 def _is_library(module: str) -> bool:
