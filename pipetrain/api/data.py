@@ -1,13 +1,21 @@
+# mypy: disable-error-code="empty-body"
 """What a data factory returns, and what other components learn about it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import StateMethods, members_of, optional_attribute, optional_method
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike
+    from torch import Tensor
 
 TaskKind = Literal["classification", "regression"]
 
@@ -20,37 +28,173 @@ class Batch(NamedTuple):
     size: int
 
 
+class NewSamples(NamedTuple):
+    """What a preprocessor's `read` yields: one batch for `predict`, in stored form."""
+
+    names: Sequence[str]
+    input: Any
+    problems: Sequence[str | None] | None = None
+    """For each sample, None or the reason why it cannot be answered."""
+    sizes: Sequence[tuple[int, int]] | None = None
+    """Each sample's height and width before it was resized, if the answers are for that size."""
+
+
 class Preprocess(Protocol):
     """Turns stored samples into what the model takes, each sample by itself.
 
-    Optional methods:
-
-    - `fit(batches)` sees the training split once, after `[split]` has carved it.
-    - `state_dict()` and `load_state_dict(state)` keep what was fitted with the run.
-    - `inherit(state)` follows `fit` in a warm start, in place of `load_state_dict`. It puts any new
-      inputs after the parent's, and may return lines for the user.
-    - `read(path)` yields `(names, input)` pairs of new samples, in stored form, for `predict`.
-      Its other parameters get the `[data]` options of those names that `--set` has changed.
-    - `open_array(path)` gives the array of new samples in a file other than a .npy, or None.
-    - `from_array(rows)` gives `(input, problems)` for some rows of such an array.
-    - `recipe()` says in JSON values how raw data becomes the model's input, for `export`.
-    - `restore(output)` puts a regression's output back into the target's own units.
-    - `default_task(run, **options)` gives the task of a pipeline whose `[task]` has no `use`.
+    `PreprocessMethods` lists what else it may have.
     """
 
     def __call__(self, batch: Batch, /) -> Batch: ...
+
+
+class PreprocessMethods(StateMethods):
+    """The optional members of a preprocessor."""
+
+    @optional_method
+    def fit(self, batches: Iterable[Batch], /) -> object:
+        """Sees the training split once, on the CPU, after `[split]` has been applied."""
+
+    @optional_method
+    def inherit(self, parent_state: Any, /) -> Iterable[str] | None:
+        """In a warm start, follows `fit` in place of `load_state_dict`.
+
+        It puts any new inputs after the parent's, and may return lines for the user.
+        """
+
+    @optional_method
+    def read(
+        self, path: Path, /, *args: Any, **options: Any
+    ) -> Iterable[NewSamples | tuple[Any, ...]]:
+        """Yields the `NewSamples` in a file or folder, or tuples of their first fields.
+
+        Its other parameters get the `[data]` options of those names that `--set` has changed.
+        """
+
+    @optional_method
+    def open_array(self, path: Path, /, *args: Any, **options: Any) -> Any:
+        """Gives the array in a file other than a .npy, or None if it holds none.
+
+        Its other parameters get the `[data]` options of those names.
+        """
+
+    @optional_method
+    def from_array(self, rows: np.ndarray, /) -> tuple[Tensor, Sequence[str | None]]:
+        """Converts rows of an array that `predict` got to `(input, problems)`."""
+
+    @optional_method
+    def recipe(self) -> Mapping[str, Any]:
+        """Says in JSON values how raw data becomes the model's input, for `export`."""
+
+    @optional_method
+    def restore(self, output: Tensor, /) -> Tensor:
+        """Puts a regression's output back into the target's original units."""
+
+    @optional_method
+    def default_task(self, run: Any, /, *args: Any, **options: Any) -> Any:
+        """Gives the `Task` of a pipeline whose `[task]` has no `use`."""
+
+    @optional_attribute
+    def ignore_index(self) -> int:
+        """The label that the data gives to targets that count in no score."""
+
+    @optional_attribute
+    def number_inputs(self) -> Sequence[int]:
+        """The positions of the inputs that are numbers, and not one-hot categories."""
+
+    @optional_method
+    def placement(self, file: Path, /) -> tuple[tuple[int, int], tuple[int, int, int, int]] | None:
+        """Gives an image's size, and the box in the image that the model sees."""
+
+    @optional_attribute
+    def whole(self) -> bool:
+        """Whether the model sees the whole of each image, and not a crop."""
+
+
+class DatasetMethods(StateMethods):
+    """The optional members of a dataset that is read by index."""
+
+    @optional_method
+    def get_batch(self, indices: Tensor, /, *seeds: Any, **options: Any) -> Any:
+        """Gives a whole collated batch, and is called in place of indexing."""
+
+    @optional_attribute
+    def takes_seeds(self) -> bool:
+        """Whether `get_batch` also gets a seed for each sample.
+
+        The dataset must then draw from no global generator.
+        """
+
+    @optional_attribute
+    def prefers_workers(self) -> bool:
+        """Whether `get_batch` is slow enough to be called in loader workers by default."""
+
+    @optional_attribute
+    def targets(self) -> Any:
+        """Every sample's target, so that the dataset need not be read through to learn them."""
+
+    @optional_attribute
+    def classes(self) -> Iterable[object]:
+        """The names of the classes, if `Data.classes` does not give them."""
+
+    @optional_attribute
+    def fingerprint(self) -> str:
+        """A string that changes whenever the dataset's content does."""
+
+    @optional_attribute
+    def sample_keys(self) -> Any:
+        """An array with a row that identifies each sample, or a dict of such arrays."""
+
+    @optional_attribute
+    def sample_fields(self) -> Mapping[str, Any]:
+        """By name, a value for each sample, for `split.group` and `split.time`."""
+
+    @optional_attribute
+    def follows_split(self) -> bool:
+        """Whether the factory has itself made this held-out split as `[split]` asked."""
+
+    @optional_attribute
+    def token_counts(self) -> ArrayLike:
+        """Each sample's number of tokens to predict."""
+
+    @optional_method
+    def in_float64(self) -> Any:
+        """Gives the same dataset without rounding to float32, for a float64 model."""
+
+    @optional_method
+    def full_size_targets(self, indices: Tensor, /) -> Sequence[Tensor]:
+        """Lists the targets as they were before they were resized."""
+
+
+class StreamMethods(StateMethods):
+    """The optional members of a dataset that can only be iterated."""
+
+    @optional_method
+    def set_epoch(self, epoch: int, /) -> object:
+        """Is called before each pass. Epochs count from 0."""
+
+    @optional_method
+    def set_shard(self, rank: int, world_size: int, /) -> object:
+        """Tells the stream to give only that process's part."""
+
+    @optional_attribute
+    def shards_by_worker(self) -> bool:
+        """Whether the stream divides itself among loader workers, by `get_worker_info`."""
+
+    @optional_attribute
+    def classes(self) -> Iterable[object]:
+        """The names of the classes, if `Data.classes` does not give them."""
+
+    @optional_attribute
+    def fingerprint(self) -> str:
+        """A string that changes whenever the stream's content does."""
 
 
 @dataclass(frozen=True)
 class Data:
     """The splits, with whatever else is known about them.
 
-    A dataset with `get_batch(indices)` is asked for whole batches, and one with `targets` is not
-    read through just to learn its labels. `fingerprint`, if it has one, stands for its content.
-    Its `sample_keys` identify each sample, and `sample_fields` hold values such as `split.group`.
-    `full_size_targets(indices)` lists the targets as they were before they were resized.
-    `token_counts` has each sample's number of tokens to predict. With `takes_seeds`, `get_batch`
-    also gets a seed for each sample, and must draw from those and from no global generator.
+    Each split is a dataset, which may have `DatasetMethods`, or a stream, with `StreamMethods`.
     """
 
     train: Any
@@ -83,10 +227,11 @@ class Data:
         if not isinstance(given, Mapping):
             given = {} if given is None else {"train": [str(name) for name in given]}
         # An array or a column of a table is as good as a list.
-        names = {
-            key: each.tolist() if hasattr(each, "tolist") else each for key, each in given.items()
+        by_split = {
+            split: names.tolist() if hasattr(names, "tolist") else names
+            for split, names in given.items()
         }
-        object.__setattr__(self, "sample_names", names)
+        object.__setattr__(self, "sample_names", by_split)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +253,11 @@ class DataInfo:
     preprocess: Preprocess | None = None
     output_shape: tuple[int, ...] | None = None
     """What the task wants of a model, unless that is a score a class or the target's own shape."""
+
+    @property
+    def preprocess_methods(self) -> PreprocessMethods:
+        """The preprocessor's optional members. All are None if there is no preprocessor."""
+        return members_of(self.preprocess, PreprocessMethods)
 
     @property
     def num_classes(self) -> int:

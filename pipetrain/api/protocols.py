@@ -1,6 +1,8 @@
+# mypy: disable-error-code="empty-body"
 """What each stage's component looks like. No base class is needed: the shape is enough.
 
-A component with `state_dict` and `load_state_dict` is saved and restored.
+A `Protocol` has a stage's required members. The `...Methods` class after it declares the optional
+ones, as `members.py` explains.
 """
 
 from __future__ import annotations
@@ -9,7 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from pipetrain.api.data import Batch
+from pipetrain.api.data import Batch, TaskKind
+from pipetrain.api.losses import LossKind
+from pipetrain.api.members import StateMethods, optional_attribute, optional_method
 from pipetrain.api.span import Span
 
 if TYPE_CHECKING:
@@ -23,6 +27,8 @@ else:
 
 Summary: TypeAlias = Mapping[str, float]
 """The exact values over one epoch or evaluation, with its `step`, `epoch` and `size`."""
+Weights: TypeAlias = Mapping[str, Mapping[str, "torch.Tensor"]]
+"""`{model name: state dict}`."""
 
 _Built = TypeVar("_Built")
 # Not a Mapping: mypy would then take a mix of classes for plain `type`, which builds anything.
@@ -33,14 +39,62 @@ A plain function may be the component itself.
 """
 
 
-class Loss(Protocol):
-    """Gives a mean over samples.
+class FactoryMethods:
+    """The optional members of a factory, which are read before anything is built."""
 
-    If it divides by something else, such as the targets not ignored, `denominator(target)` says
-    by what. `per_sample(output, target)` may give what it would be for each sample alone.
-    """
+    @optional_attribute
+    def loss_kind(self) -> LossKind:
+        """Of a loss's factory: what the loss takes for a target."""
+
+    @optional_attribute
+    def task(self) -> TaskKind:
+        """Of a metric's factory: the only kind of task that the metric is for."""
+
+    @optional_attribute
+    def applies_losses(self) -> bool:
+        """Of a step's factory: whether the step gives every loss the output and the target."""
+
+    @optional_attribute
+    def keeps_modes(self) -> bool:
+        """Of a step's factory: whether layers that come in evaluation mode stay in it."""
+
+
+class ModelMethods:
+    """The optional members of a model."""
+
+    @optional_method
+    def example_input(self, size: int, /) -> Any:
+        """Makes a batch of inputs, for a model that the data does not feed."""
+
+    @optional_attribute
+    def saves_frozen_weights(self) -> bool:
+        """False lets checkpoints leave out frozen weights. The factory must load them again."""
+
+    @optional_attribute
+    def is_ensemble(self) -> bool:
+        """Whether `model(input, with_members=True)` gives the output and its members' outputs."""
+
+
+class Loss(Protocol):
+    """Gives a mean over samples."""
 
     def __call__(self, output: Any, target: Any, /) -> torch.Tensor: ...
+
+
+class LossMethods(StateMethods):
+    """The optional members of a loss."""
+
+    @optional_method
+    def denominator(self, target: Any, /) -> torch.Tensor | float:
+        """Gives what the mean divides by, if not the number of samples."""
+
+    @optional_method
+    def per_sample(self, output: Any, target: Any, /) -> torch.Tensor:
+        """Gives what the loss would be for each sample alone."""
+
+    @optional_attribute
+    def ignore_index(self) -> int:
+        """The label of the targets that the loss leaves out."""
 
 
 class _BatchMetric(Protocol):
@@ -70,17 +124,69 @@ else:
         """
 
 
+class MetricMethods(StateMethods):
+    """The optional members of a metric."""
+
+    @optional_method
+    def tally(self, output: Any, target: Any, /) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives a sum and a count for each sample, of many batches at once."""
+
+    @optional_method
+    def from_mean(self, mean: Any, /) -> Any:
+        """Turns the mean of a `tally` into the metric's value, as RMSE's root does."""
+
+    @optional_method
+    def compute(self) -> Any:
+        """Gives the value of a whole pass. Such a metric also has `update` and `reset`."""
+
+    @optional_method
+    def condense(self, output: Any, target: Any, /) -> tuple[Any, Any]:
+        """Gives the smaller pair that `update` needs."""
+
+    @optional_method
+    def denominator(self, target: Any, /) -> torch.Tensor | float:
+        """Gives what a batch's mean divides by, if not the number of samples."""
+
+    @optional_attribute
+    def higher_is_better(self) -> bool:
+        """The direction in which the metric improves."""
+
+    @optional_attribute
+    def takes(self) -> str:
+        """The form of input that it asks the task for, such as "logits", "scores" or "values"."""
+
+    @optional_attribute
+    def ignore_index(self) -> int:
+        """A label that this metric leaves out, whatever the task does."""
+
+
 class Transform(Protocol):
     """Augments a whole batch, drawing from `generator` (which is on the CPU) alone.
 
     A plain callable, such as a torchvision transform, is applied to each sample's input instead.
-
-    If it has `for_samples(indices, epoch)`, each batch goes to the transform that this returns.
-    It is told the samples' places in the data's own split, and the epoch, from 1. A stream has no
-    such places, so there it is not called.
     """
 
     def transform_batch(self, batch: Batch, generator: torch.Generator, /) -> Batch: ...
+
+
+class TransformMethods(StateMethods):
+    """The optional members of a transform."""
+
+    @optional_method
+    def transform_batch(self, batch: Batch, generator: torch.Generator, /) -> Batch:
+        """As in `Transform`. A plain callable lacks it."""
+
+    @optional_method
+    def for_samples(self, indices: torch.Tensor, epoch: int, /) -> Transform:
+        """Gives the transform for one batch.
+
+        `indices` are positions in the data's split, and `epoch` counts from 1. It is not called for
+        a stream.
+        """
+
+    @optional_attribute
+    def mixes_samples(self) -> bool:
+        """Whether it blends or reorders samples, so that no loss belongs to a single sample."""
 
 
 class Outcome(NamedTuple):
@@ -120,18 +226,28 @@ class Update(Protocol):
 
 
 class Step(Protocol):
-    """What one batch does: calls `update` once or more, and returns the output.
-
-    A step that only hands back the output of its nth update may say so with `returns_update = n`.
-    The outputs of micro-batches then need not all be kept.
-
-    Its `end_pass(split)`, if it has one, may give numbers for the summary of an epoch or an
-    evaluation. Its `end_training()` is called before the last checkpoint and the test.
-
-    If its factory has `keeps_modes = True`, layers that come in evaluation mode stay in it.
-    """
+    """What one batch does: calls `update` once or more, and returns the output."""
 
     def __call__(self, batch: Batch, update: Update, /) -> Any: ...
+
+
+class StepMethods(StateMethods):
+    """The optional members of a step. `LoopHooks` has more, which come all together."""
+
+    @optional_attribute
+    def returns_update(self) -> int:
+        """n, if the step only returns the output of its nth update.
+
+        The outputs of micro-batches then need not all be kept.
+        """
+
+    @optional_method
+    def end_pass(self, split: str, /) -> Mapping[str, float] | None:
+        """May give numbers for the summary of an epoch or an evaluation."""
+
+    @optional_method
+    def end_training(self) -> object:
+        """Is called before the last checkpoint and the test."""
 
 
 class _BeforeStep(Protocol):
@@ -139,23 +255,19 @@ class _BeforeStep(Protocol):
 
 
 class _AfterStep(Protocol):
-    def after_step(self) -> str | None:
-        """A string ends the run, and is the reason."""
+    def after_step(self) -> str | None: ...
 
 
 class _AfterPass(Protocol):
-    def summary(self, split: str, summary: Summary, /) -> str | None:
-        """After each epoch and each validation. A string ends the run, and is the reason."""
+    def summary(self, split: str, summary: Summary, /) -> str | None: ...
 
 
 class _Rate(Protocol):
-    def rate(self, lr: float, /) -> float:
-        """The rate for the coming step, given what it would otherwise be."""
+    def rate(self, lr: float, /) -> float: ...
 
 
 class _EvaluationWeights(Protocol):
-    def evaluation_weights(self) -> Mapping[str, Mapping[str, torch.Tensor]]:
-        """`{model name: state dict}` to evaluate and export in place of the trained weights."""
+    def evaluation_weights(self) -> Weights: ...
 
 
 if TYPE_CHECKING:
@@ -173,51 +285,62 @@ else:
         """Alters training. It has one or more of `ScheduleMethods`, or is a torch scheduler."""
 
 
-class Reporter(Protocol):
-    """Observes. Rows that wait are also handed over before a summary or a checkpoint.
+class ScheduleMethods(StateMethods):
+    """The members of a schedule, which needs only one of them."""
 
-    `ReporterMethods` lists what else it may have.
-    """
+    @optional_method
+    def before_step(self) -> None:
+        """Is called before each training step."""
+
+    @optional_method
+    def after_step(self) -> str | None:
+        """Is called after each training step. A string ends the run, and is the reason."""
+
+    @optional_method
+    def summary(self, split: str, summary: Summary, /) -> str | None:
+        """Follows each epoch and each validation. A string ends the run."""
+
+    @optional_method
+    def rate(self, lr: float, /) -> float:
+        """Gives the coming step's learning rate, from what it would otherwise be."""
+
+    @optional_method
+    def evaluation_weights(self) -> Weights:
+        """Gives the weights to evaluate and export in place of the trained ones."""
+
+
+class Reporter(Protocol):
+    """Observes the run. It gets every row once, and all rows before a summary or a checkpoint."""
 
     def report(self, split: str, rows: Rows, /) -> None: ...
 
 
-# A protocol cannot say "if there is such a method, it must look like this". A base class can, so
-# these two are there for those who want that checked. At run time they are empty.
+class ReporterMethods(StateMethods):
+    """The optional members of a reporter."""
 
+    @optional_method
+    def report(self, split: str, rows: Rows, /) -> None:
+        """As in `Reporter`. A plain function lacks it, and is called itself."""
 
-class ScheduleMethods:
-    """An optional base class, with which a type checker tests every method of a schedule."""
+    @optional_attribute
+    def every(self) -> Span:
+        """The interval between calls of `report`, by default one second."""
 
-    if TYPE_CHECKING:
+    @optional_method
+    def start(self, step: int, /) -> None:
+        """Gets the step that training goes on from. Discard what later steps wrote."""
 
-        def before_step(self) -> None: ...
-        def after_step(self) -> str | None: ...
-        def summary(self, split: str, summary: Summary, /) -> str | None: ...
-        def rate(self, lr: float, /) -> float: ...
-        def evaluation_weights(self) -> Mapping[str, Mapping[str, torch.Tensor]]: ...
-        def state_dict(self) -> Mapping[str, Any]: ...
-        def load_state_dict(self, state: Any, /) -> None: ...
+    @optional_method
+    def summary(self, split: str, summary: Summary, /) -> None:
+        """Gets the exact values over an epoch or an evaluation."""
 
+    @optional_method
+    def pause(self) -> None:
+        """Is called before the terminal is used for a question."""
 
-class ReporterMethods:
-    """An optional base class, with which a type checker tests a reporter's optional methods."""
-
-    if TYPE_CHECKING:
-        every: Span
-        """Its interval, by default one second."""
-
-        def start(self, step: int, /) -> None:
-            """Anything written for later steps should be discarded."""
-
-        def summary(self, split: str, summary: Summary, /) -> None: ...
-
-        def pause(self) -> None:
-            """The terminal is about to be used for a question."""
-
-        def end(self, status: str, /) -> None: ...
-        def state_dict(self) -> Mapping[str, Any]: ...
-        def load_state_dict(self, state: Any, /) -> None: ...
+    @optional_method
+    def end(self, status: str, /) -> None:
+        """Gets "finished", "paused", "interrupted" or "failed"."""
 
 
 class Snapshot(Protocol):
@@ -245,19 +368,29 @@ class Snapshot(Protocol):
         says why.
         """
 
-    def weights(self) -> Mapping[str, Mapping[str, torch.Tensor]]:
+    def weights(self) -> Weights:
         """Each model's state dict as it is evaluated, for savers with a format of their own."""
 
 
 class Saver(Protocol):
-    """Decides when and where to save. `every`, a Span, is its interval (by default never).
+    """Decides when and where to save.
 
     It gets the training rows, and the `(split, summary)` pairs, since its last call.
-    If its `writes_in_background` is true, a write may end after its call, and `then` may be called
-    from another thread. Its `save_weights(weights)`, if it has one, is called at the end with each
-    model's state dict as it is tested: the best, where the run has one.
     """
 
     def save(
         self, snapshot: Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]], /
     ) -> None: ...
+
+
+class SaverMethods(StateMethods):
+    """The optional members of a saver."""
+
+    save: Callable[[Snapshot, Rows, Sequence[tuple[str, Summary]]], None] | None
+    """As in `Saver`. A plain function lacks it, and is called itself."""
+    every: Span | None
+    """The interval between calls of `save`, by default never."""
+    writes_in_background: bool | None
+    """Whether a write may end after `save` has returned, and call `then` from another thread."""
+    save_weights: Callable[[Weights], None] | None
+    """`save_weights(weights)` is called at the end with the weights that are tested."""
