@@ -122,7 +122,7 @@ def by_hand(journal: Path, root: Path) -> None:
 
 
 def with_optuna(pipeline: Path, root: Path) -> Any:
-    from pipetrain.pipeline.sweep import load_sweep
+    from pipetrain.pipeline.sweep.load import load_sweep
     from pipetrain.sweeps.sampling import Sampler
 
     study = study_in(journal := pipeline.with_name("optuna.log"))

@@ -11,7 +11,7 @@ from pipetrain.host import Host
 from pipetrain.pipeline.catalogue import ComponentEntry, OptionEntry, as_toml, catalogue, options_of
 from pipetrain.pipeline.docstrings import details_of, summary_of
 from pipetrain.pipeline.load import SETTINGS
-from pipetrain.pipeline.sweep import Halving, SweepSettings
+from pipetrain.pipeline.sweep.settings import Halving, SweepSettings
 
 ROOT = Path(__file__).parents[1]
 GENERATED = "This page is generated from the code by `python docs/write_components.py`."

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO, Literal
 
 import typer
 
-import pipetrain
 from pipetrain.api.errors import InputError
 from pipetrain.cli.output import JsonFlag, echo, emit, out_option
 from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
     from pipetrain.analysis.opening import Selection
+    from pipetrain.records.run import Run
 
 Runs = Annotated[
     list[Path], typer.Argument(metavar="RUN...", help="Runs' folders, or their stats.h5 files.")
@@ -158,10 +158,11 @@ def records(
 ) -> None:
     """Give every row of one table, as CSV or Parquet."""
     from pipetrain.analysis import tables
+    from pipetrain.records.run import open_run
 
     if out is not None and as_json:
         raise InputError("--json prints and --out writes a file; give one of them")
-    opened = pipetrain.open_run(run)
+    opened = open_run(run)
     columns = tables.table_columns(opened, table)
     if as_json:
         emit(columns, as_json, "")
@@ -203,7 +204,7 @@ def _suffix(out: Path, *allowed: str) -> str:
     return suffix
 
 
-def _guard(out: Path, runs: "Sequence[pipetrain.Run]", only_own: bool = False) -> OutputGuard:
+def _guard(out: Path, runs: "Sequence[Run]", only_own: bool = False) -> OutputGuard:
     pipelines = (run.attributes.get("pipeline", "") for run in runs)
     return OutputGuard(out, *pipelines, *(run.folder for run in runs), only_own=only_own)
 

@@ -33,7 +33,7 @@ def check(
 
 def _mistakes_in(path: Path, overrides: list[str]) -> list[str]:
     from pipetrain.pipeline.load import PipelineError
-    from pipetrain.pipeline.sweep_checks import check_pipeline
+    from pipetrain.pipeline.sweep.load import check_pipeline
 
     try:
         # What the user's code prints on import must not spoil the JSON.

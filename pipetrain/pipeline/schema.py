@@ -18,7 +18,7 @@ from pipetrain.pipeline.load import SETTINGS
 from pipetrain.pipeline.merge import DEFAULT_TABLES
 from pipetrain.pipeline.plan import SECTIONS
 from pipetrain.pipeline.signature import Option, read_signature, stages_in
-from pipetrain.pipeline.sweep import Halving, SweepSettings
+from pipetrain.pipeline.sweep.settings import Halving, SweepSettings
 from pipetrain.pipeline.tree import as_toml_value
 from pipetrain.pipeline.validation import Slot, checkable
 

@@ -14,7 +14,6 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
-import pipetrain
 from pipetrain.api.data import Data, DataInfo
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.reading import Rule
@@ -37,13 +36,15 @@ STAGE_OF_CLASS = {
 }
 # How many arguments the host passes when a plain function is itself the component.
 _ARGUMENTS = {"transforms": 1, "losses": 2, "metrics": 2, "reporters": 2, "steps": 2, "savers": 3}
+# Python has imported the root package before this module, which only reads its public names.
+_ROOT = sys.modules["pipetrain"]
 # Names that mean the same everywhere, even if they were imported under TYPE_CHECKING.
 _WELL_KNOWN = {
     **{name: getattr(typing, name) for name in ("Annotated", "Any", "Literal", "Optional")},
     **{name: getattr(collections.abc, name) for name in ("Callable", "Mapping", "Sequence")},
-    **{name: value for name, value in vars(pipetrain).items() if name in pipetrain.__all__},
+    **{name: value for name, value in vars(_ROOT).items() if name in _ROOT.__all__},
     "Path": Path,
-    "pipetrain": pipetrain,
+    "pipetrain": _ROOT,
 }
 
 

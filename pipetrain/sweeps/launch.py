@@ -15,7 +15,8 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.reading import LATEST, reading_as
 from pipetrain.data.loading.stalls import STOP_SIGNALS
 from pipetrain.pipeline.plan import Plan
-from pipetrain.pipeline.sweep import Sweep, load_sweep
+from pipetrain.pipeline.sweep.load import load_sweep
+from pipetrain.pipeline.sweep.settings import Sweep
 from pipetrain.records import run_folder
 from pipetrain.records.paths import BEST_PIPELINE_FILE, CODE_FOLDER, OUTPUT_FOLDER, TRIALS_FOLDER
 from pipetrain.records.process import this_process

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pipetrain.analysis.options import flattened
 from pipetrain.api.monitor import Monitor
-from pipetrain.pipeline.sweep import Sweep
+from pipetrain.pipeline.sweep.settings import Sweep
 from pipetrain.records.sweep import Trial, TrialRun
 
 

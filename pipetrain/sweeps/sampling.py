@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.pipeline.sweep import MOST_TRIALS, Range, Sweep
+from pipetrain.pipeline.sweep.settings import MOST_TRIALS, Range, Sweep
 from pipetrain.records.sweep import Trial
 from pipetrain.sweeps.source import as_stored
 

@@ -20,7 +20,7 @@ from pipetrain.analysis.options import differing
 from pipetrain.analysis.wording import counted, listed
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
-from pipetrain.pipeline.sweep import Sweep
+from pipetrain.pipeline.sweep.settings import Sweep
 from pipetrain.records.paths import BEST_PIPELINE_FILE, TRIALS_FOLDER
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.sweep import SweepState, Trial, TrialRun, write_sweep

@@ -15,7 +15,7 @@ from pipetrain.pipeline.load import Draft
 from pipetrain.pipeline.merge import Layers, default_tree, merged_tree, read_layers
 from pipetrain.pipeline.mistakes import Mistakes
 from pipetrain.pipeline.plan import Plan
-from pipetrain.pipeline.sweep import Range, Sweep
+from pipetrain.pipeline.sweep.settings import Range, Sweep
 from pipetrain.pipeline.tree import plain
 from pipetrain.records.run_folder import code_digest
 

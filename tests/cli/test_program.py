@@ -14,7 +14,7 @@ def make_check_raise(error, monkeypatch):
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr("pipetrain.pipeline.sweep_checks.check_pipeline", fail)
+    monkeypatch.setattr("pipetrain.pipeline.sweep.load.check_pipeline", fail)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ import pytest
 from pipeline_kit import command, mistake, overlay, with_model, write
 
 from pipetrain.api.reading import reading_as
-from pipetrain.pipeline import merge, sweep_checks
+from pipetrain.pipeline import merge
 from pipetrain.pipeline.load import load_plan
-from pipetrain.pipeline.sweep import load_sweep
+from pipetrain.pipeline.sweep import load as sweep_load
+from pipetrain.pipeline.sweep.load import load_sweep
 from pipetrain.sweeps.sampling import Sampler
 
 
@@ -49,7 +50,7 @@ TOO_LARGE = {
 def test_a_large_sweep_is_refused_before_a_trial_is_checked(
     settings, values, problem, capsys, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(sweep_checks, "_trials_to_check", None)
+    monkeypatch.setattr(sweep_load, "_trials_to_check", None)
     path = swept(settings, values)
     for words in (["check", path], ["sweep", path, "--out=out"]):
         status, _, errors = command(capsys, *words)

@@ -7,7 +7,8 @@ from pipeline_kit import command, overlay, with_model, write
 
 from pipetrain import InputError
 from pipetrain.pipeline.load import PipelineError, load_plan
-from pipetrain.pipeline.sweep import Range, load_sweep
+from pipetrain.pipeline.sweep.load import load_sweep
+from pipetrain.pipeline.sweep.settings import Range
 
 RATES = '"optimizer.lr" = [0.1, 0.2]'
 

@@ -15,7 +15,7 @@ from pipetrain.host import Host
 from pipetrain.pipeline.catalogue import options_of
 from pipetrain.pipeline.docstrings import meanings_of
 from pipetrain.pipeline.load import SETTINGS
-from pipetrain.pipeline.sweep import Halving, SweepSettings
+from pipetrain.pipeline.sweep.settings import Halving, SweepSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
 GUIDE = (DOCS / "plugins.md").read_text(encoding="utf-8")

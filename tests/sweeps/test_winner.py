@@ -14,7 +14,7 @@ from training_kit import assert_same_run
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.pipeline.sweep import load_sweep
+from pipetrain.pipeline.sweep.load import load_sweep
 from pipetrain.records.sweep import read_sweep
 
 pytestmark = pytest.mark.slow

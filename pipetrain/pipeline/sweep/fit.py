@@ -6,8 +6,8 @@ from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
 from pipetrain.pipeline.options import Checked
 from pipetrain.pipeline.plan import Component
-from pipetrain.pipeline.sweep import Halving
-from pipetrain.pipeline.sweep_values import is_multiple
+from pipetrain.pipeline.sweep.settings import Halving
+from pipetrain.pipeline.sweep.values import is_multiple
 
 VISION_SETS_WITH_VALID = {
     "Country211", "DTD", "FGVCAircraft", "Flowers102", "ImageNet", "Imagenette", "Places365",

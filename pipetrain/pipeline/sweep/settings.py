@@ -3,15 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from pipetrain.api.errors import InputError
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
-from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.plan import Plan
 
 MOST_TRIALS = 10_000
@@ -86,16 +83,3 @@ class Sweep(SweepSettings):
         """How many the lists make, or None if there is a range."""
         lists = [each for each in self.values.values() if isinstance(each, list)]
         return math.prod(map(len, lists)) if len(lists) == len(self.values) else None
-
-
-def load_sweep(source: Path | str | Mapping[str, Any], overrides: Overrides = ()) -> Sweep:
-    """Read and check a pipeline and its sweep. Raises PipelineError with every mistake."""
-    from pipetrain.pipeline.sweep_checks import check_pipeline
-
-    sweep = check_pipeline(source, overrides)
-    if sweep is None:
-        raise InputError(
-            f"{'the pipeline' if isinstance(source, Mapping) else source} has nothing to sweep; "
-            "add a [sweep] table with seeds or values, or folds to [split]"
-        )
-    return sweep

@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pipetrain.api.errors import suggest
+from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.reading import Rule
 from pipetrain.pipeline.load import Draft
@@ -14,11 +14,11 @@ from pipetrain.pipeline.mistakes import Mistakes, Origin
 from pipetrain.pipeline.options import FAULTY
 from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.signature import read_signature
-from pipetrain.pipeline.sweep import Halving, Sweep, SweepSettings
-from pipetrain.pipeline.sweep_fit import misfits
-from pipetrain.pipeline.sweep_monitor import incomparable, own_monitor
-from pipetrain.pipeline.sweep_size import check_size
-from pipetrain.pipeline.sweep_values import Swept, read_values
+from pipetrain.pipeline.sweep.fit import misfits
+from pipetrain.pipeline.sweep.monitor import incomparable, own_monitor
+from pipetrain.pipeline.sweep.settings import Halving, Sweep, SweepSettings
+from pipetrain.pipeline.sweep.size import check_size
+from pipetrain.pipeline.sweep.values import Swept, read_values
 from pipetrain.pipeline.tree import Node
 from pipetrain.pipeline.validation import shown
 
@@ -30,6 +30,17 @@ _HINTS = {
     "metric": 'did you mean "monitor"?',
     "direction": 'each metric knows which way is better, or you can write monitor = "max score"',
 }
+
+
+def load_sweep(source: Source, overrides: Overrides = ()) -> Sweep:
+    """Read and check a pipeline and its sweep. Raises PipelineError with every mistake."""
+    sweep = check_pipeline(source, overrides)
+    if sweep is None:
+        raise InputError(
+            f"{'the pipeline' if isinstance(source, Mapping) else source} has nothing to sweep; "
+            "add a [sweep] table with seeds or values, or folds to [split]"
+        )
+    return sweep
 
 
 def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:

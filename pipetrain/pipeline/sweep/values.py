@@ -16,7 +16,7 @@ from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.mistakes import Mistakes
 from pipetrain.pipeline.overrides import RANGE_KEYS, comma_separated, guess
 from pipetrain.pipeline.read import named_file
-from pipetrain.pipeline.sweep import Range
+from pipetrain.pipeline.sweep.settings import Range
 from pipetrain.pipeline.tree import Node, as_toml_value, plain, to_node
 from pipetrain.pipeline.validation import shown
 

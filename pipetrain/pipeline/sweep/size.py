@@ -7,8 +7,8 @@ from typing import Any
 from pipetrain.api.reading import Rule
 from pipetrain.pipeline.load import Draft
 from pipetrain.pipeline.mistakes import Mistakes
-from pipetrain.pipeline.sweep import MOST_RUNS, MOST_TRIALS, Halving
-from pipetrain.pipeline.sweep_values import MOST_CHECKS, Swept
+from pipetrain.pipeline.sweep.settings import MOST_RUNS, MOST_TRIALS, Halving
+from pipetrain.pipeline.sweep.values import MOST_CHECKS, Swept
 from pipetrain.pipeline.tree import count_values
 
 MOST_VALUES_CHECKED = 5_000_000

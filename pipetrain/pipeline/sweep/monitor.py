@@ -7,7 +7,7 @@ from typing import Any
 
 from pipetrain.api.monitor import Monitor
 from pipetrain.pipeline.merge import plural_key
-from pipetrain.pipeline.sweep_values import KeyPath, Swept
+from pipetrain.pipeline.sweep.values import KeyPath, Swept
 from pipetrain.pipeline.tree import Node, plain
 
 _OTHER_MONITOR = 'set a monitor in [sweep] that means the same in every trial, such as "accuracy"'

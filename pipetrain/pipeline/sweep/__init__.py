@@ -1,0 +1,1 @@
+"""Reads and checks the [sweep] table of a pipeline. The package `sweeps` runs the search."""
