@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipetrain.api.data import NewSamples
 from pipetrain.api.errors import InputError
 from pipetrain.data.stored_input import StoredInput
 from pipetrain.inference.models import TrainedRun
 from pipetrain.pipeline.preprocessors import stable_name
 
 Problems = list[str | None]
-Part = tuple[Sequence[str], Any] | tuple[Sequence[str], Any, Problems]
-"""Some samples' names and inputs, and perhaps for each a reason why it cannot be answered."""
 
 _KEEP_THE_FORM = ("arrays", "numeric_columns")
 _MOST_CHANNELS = 4
@@ -29,7 +28,7 @@ _OTHER_SCALE = 16
 _LEAST_VALUES_TO_BE_FAINT = 16
 
 
-def read_array(array: Any, source: Path, trained: TrainedRun) -> Iterator[Part]:
+def read_array(array: Any, source: Path, trained: TrainedRun) -> Iterator[NewSamples]:
     """`array` has a shape and a dtype, and can be sliced. Rows are named by number, from 0."""
     if array.dtype.kind not in "biuf":
         held = "text" if array.dtype.kind in "US" else array.dtype
@@ -48,7 +47,7 @@ def read_array(array: Any, source: Path, trained: TrainedRun) -> Iterator[Part]:
     for start in starts:
         inputs, problems = rows.convert(array[start : start + size])
         names = [str(start + row) for row in range(len(problems))]
-        yield (names, inputs, problems) if any(problems) else (names, inputs)
+        yield NewSamples(names, inputs, problems)
 
 
 class _Converter:
@@ -56,7 +55,7 @@ class _Converter:
 
     def __init__(self, source: Path, trained: TrainedRun) -> None:
         info = trained.builder.view.data
-        self._source, self._own = source, getattr(info.preprocess, "from_array", None)
+        self._source, self._own = source, info.preprocess_methods.from_array
         self._is_plain = (
             info.preprocess is None
             or stable_name(trained.builder.plan, type(info.preprocess)) in _KEEP_THE_FORM

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.api.errors import InputError, RunFailed, choices
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import ModelMethods
 from pipetrain.api.reading import reading_as
 from pipetrain.build.float_types import cast_to_model_dtype, input_floats
 from pipetrain.build.units_hook import ToTargetUnits
@@ -54,7 +56,7 @@ def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
         "task": trained.saved.get("task"),
         "output": last_step,
         # A model that the data does not feed, such as a generator, states its own input.
-        "recipe": None if hasattr(module, "example_input") else _recipe(trained),
+        "recipe": None if members_of(module, ModelMethods).example_input else _recipe(trained),
         "preprocess": nested.map_tensors(
             Tensor.tolist, trained.saved["components"].get(PREPROCESS_KEY)
         ),
@@ -77,7 +79,7 @@ def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
 
 def _fold_into_weights(trained: TrainedRun, module: nn.Module, hook: ToTargetUnits) -> str | None:
     """Gives what is left for the user's code to do, if anything is."""
-    restore = getattr(trained.builder.view.data.preprocess, "restore", None)
+    restore = trained.builder.view.data.preprocess_methods.restore
     if restore is not None:
         example = _example(trained, module, _SAMPLES_CHECKED)
         output = main_output(module, hook, example)
@@ -99,15 +101,15 @@ def _fold_into_weights(trained: TrainedRun, module: nn.Module, hook: ToTargetUni
 
 
 def _recipe(trained: TrainedRun) -> Any:
-    preprocess = trained.builder.view.data.preprocess
-    if preprocess is not None and hasattr(preprocess, "recipe"):
+    info = trained.builder.view.data
+    if (describe := info.preprocess_methods.recipe) is not None:
         with reading_as(trained.attributes):
-            recipe = nested.map_tensors(Tensor.tolist, preprocess.recipe())
+            recipe = nested.map_tensors(Tensor.tolist, describe())
         if isinstance(recipe, dict) and trained.builder.task.task.to_target_units() is not None:
             recipe.pop("output", None)  # The file answers in the target's units by itself.
         return recipe
     how = "Make a batch of samples as the pipeline's dataset and [loader] do"
-    if preprocess is not None:
+    if info.preprocess is not None:
         name = trained.attributes["preprocess"]
         how += f", and pass it through {name}, whose state is under preprocess"
     return {"kind": "custom", "steps": [{"step": "custom", "how": f"{how}."}]}
@@ -116,8 +118,8 @@ def _recipe(trained: TrainedRun) -> Any:
 def _example(trained: TrainedRun, module: nn.Module, size: int) -> Any:
     """Noise will do for a plain float input. Any other needs real samples."""
     info = trained.builder.view.data
-    if hasattr(module, "example_input"):
-        return module.example_input(size)  # type: ignore[operator]
+    if (example_input := members_of(module, ModelMethods).example_input) is not None:
+        return example_input(size)
     is_time_first = trained.attributes.get("stored_input", {}).get("is_time_first")
     floats = input_floats(trained.builder)
     if info.input_shape is not None and floats and not is_time_first:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from pipetrain.api.data import DataInfo
+from pipetrain.api.data import DataInfo, NewSamples
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_as
-from pipetrain.inference.arrays import Part, read_array
+from pipetrain.inference.arrays import read_array
 from pipetrain.inference.models import TrainedRun
 from pipetrain.pipeline.changes import changes_since
 from pipetrain.toolkit import caller
@@ -41,7 +41,7 @@ def call_model(module: nn.Module, inputs: Any, info: DataInfo, source: Path) -> 
         raise
 
 
-def read_inputs(source: Path, trained: TrainedRun) -> Iterator[Part]:
+def read_inputs(source: Path, trained: TrainedRun) -> Iterator[NewSamples]:
     parts = _read(source, trained)
     # With no start date, even a stored run takes no run's folder for samples.
     attributes = trained.attributes | {"started": None}
@@ -54,12 +54,13 @@ def read_inputs(source: Path, trained: TrainedRun) -> Iterator[Part]:
         yield part
 
 
-def _read(source: Path, trained: TrainedRun) -> Iterator[Part]:
-    preprocess = trained.builder.view.data.preprocess
+def _read(source: Path, trained: TrainedRun) -> Iterator[NewSamples]:
+    read = trained.builder.view.data.preprocess_methods.read
     if (array := _open_array(source, trained)) is not None:
         yield from read_array(array, source, trained)
-    elif preprocess is not None and hasattr(preprocess, "read"):
-        yield from preprocess.read(source, **_reading_options(trained, preprocess.read))
+    elif read is not None:
+        # A user's `read` may yield plain tuples of the first two or three fields.
+        yield from (NewSamples(*part) for part in read(source, **_reading_options(trained, read)))
     else:
         raise InputError(
             f"{source}: this run's data does not say how to read new files; give a .npy array "
@@ -74,7 +75,7 @@ def _open_array(source: Path, trained: TrainedRun) -> Any:
             return np.lib.format.open_memmap(source, mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"{source} cannot be read as an array of numbers: {error}") from None
-    opener = getattr(trained.builder.view.data.preprocess, "open_array", None)
+    opener = trained.builder.view.data.preprocess_methods.open_array
     if opener is None:
         return None
     taken = inspect.signature(opener).parameters.keys() - {"path"}

@@ -105,7 +105,7 @@ def answers(trained: TrainedRun, source: Path, model: str | None) -> Iterator[An
         return nested.map_tensors(widened, output) if dtype else output
 
     other_heads = OtherHeads(forward)
-    for names, stored, *of_input in read_inputs(source, trained):
+    for names, stored, input_problems, sizes in read_inputs(source, trained):
         with torch.no_grad():
             batch = to_device(Batch(stored, None, len(names)))
         # Where the checkpoint has no task, autograd's graph tells what the model ends in.
@@ -118,13 +118,12 @@ def answers(trained: TrainedRun, source: Path, model: str | None) -> Iterator[An
         problems = [
             problem or (_NOT_FINITE if is_bad else None)
             for problem, is_bad in zip(
-                of_input[0] if of_input else [None] * len(names),
+                [None] * len(names) if input_problems is None else input_problems,
                 _not_finite(output, len(names)),
                 strict=True,
             )
         ]
-        sizes: Any = of_input[1] if len(of_input) > 1 else None
-        if sizes is None and getattr(info.preprocess, "whole", False):
+        if sizes is None and info.preprocess_methods.whole:
             sizes = [stored.shape[-2:]] * len(names)  # Arrays come at the model's size.
         task = current.task
         if task.to_target_units() is not None:

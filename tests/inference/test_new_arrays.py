@@ -44,9 +44,9 @@ def read(trained, array=None, file="new.npy"):
         np.save(file, array)
     finish = ToDevice(torch.device("cpu"), trained.builder.view.data.preprocess)
     inputs, problems = [], []
-    for names, stored, *rest in read_inputs(Path(file), trained):
+    for names, stored, found, _ in read_inputs(Path(file), trained):
         inputs.append(finish(pipetrain.Batch(stored, None, len(names))).input)
-        problems += rest[0] if rest else [None] * len(names)
+        problems += found
     return torch.cat(inputs), problems
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pipetrain import Batch, InputError
+from pipetrain import Batch, InputError, NewSamples
 from pipetrain.builtin.shared import batch_memory
 from pipetrain.builtin.shared.image_arrays import images_from
 from pipetrain.builtin.shared.image_decoding import Decoded, decode, upright_size
@@ -93,7 +93,7 @@ class ImagePreprocess:
             scaled.sub_(mean).div_(std)
         return Batch(result, batch.target, batch.size)
 
-    def read(self, path: Path) -> Iterator[tuple[Any, ...]]:
+    def read(self, path: Path) -> Iterator[NewSamples]:
         """One image, or all those under a folder, named by their paths from it."""
         if self.shape[0] not in (1, 3):
             raise InputError(
@@ -111,10 +111,8 @@ class ImagePreprocess:
                 raise InputError(f"{files[0]} cannot be read for this model: {problems[0]}")
             stored = [self.levels.stored(image.pixels, image.depth) for image in images]
             inputs = torch.from_numpy(np.stack(stored)).permute(0, 3, 1, 2)
-            if self.whole:
-                yield names, inputs, list(problems), [(it.height, it.width) for it in images]
-            else:
-                yield (names, inputs, list(problems)) if any(problems) else (names, inputs)
+            sizes = [(image.height, image.width) for image in images] if self.whole else None
+            yield NewSamples(names, inputs, list(problems), sizes)
 
     def placement(self, file: Path) -> tuple[tuple[int, int], tuple[int, int, int, int]] | None:
         """A cropped image's upright size, and the box in it that the model sees."""

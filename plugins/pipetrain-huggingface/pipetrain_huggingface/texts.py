@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 import pipetrain
-from pipetrain import Batch
+from pipetrain import Batch, NewSamples
 from pipetrain.toolkit import check_target_scale
 from pipetrain_huggingface import hub
 from pipetrain_huggingface.rules import HuggingFaceRule
@@ -80,8 +80,8 @@ class Texts:
     def restore(self, output: Tensor) -> Tensor:
         return output * self.target_std + self.target_mean
 
-    def read(self, path: Path) -> Iterator[tuple[Any, ...]]:
-        """The names and tokens of new rows, and their problems if any row has one."""
+    def read(self, path: Path) -> Iterator[NewSamples]:
+        """The rows of a new table, as tokens."""
         table = pipetrain.read_table(path, self.kinds, encoding=self.encoding, by_row=True)
         for note in table.attrs["notes"]:
             logging.getLogger(__name__).warning(note)
@@ -92,8 +92,7 @@ class Texts:
             names = table[self.name_column].fillna("").tolist()
         for start in range(0, len(table), _PREDICT_BATCH_SIZE):
             rows = slice(start, start + _PREDICT_BATCH_SIZE)
-            part = names[rows], self.encode(self.cells(table.iloc[rows]))
-            yield (*part, problems[rows]) if table.attrs["problems"] else part
+            yield NewSamples(names[rows], self.encode(self.cells(table.iloc[rows])), problems[rows])
 
     def recipe(self) -> dict[str, Any]:
         step = {

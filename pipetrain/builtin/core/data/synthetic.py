@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import pipetrain
-from pipetrain import Batch
+from pipetrain import Batch, NewSamples
 from pipetrain.toolkit import Rule
 
 Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
@@ -78,8 +78,8 @@ class NumericColumns:
     def __call__(self, batch: Batch) -> Batch:
         return batch
 
-    def read(self, path: Path) -> Iterator[tuple[Any, ...]]:
-        """The rows of a table, named by their numbers from 1, and any problems with them."""
+    def read(self, path: Path) -> Iterator[NewSamples]:
+        """The rows of a table, named by their numbers from 1."""
         kinds: dict[str, Any] = dict.fromkeys(self.columns, "number")
         # There was no training file, so new ones are taken to be like a plain CSV.
         like = {"separator": ",", "columns": {}} if Rule.TRAINING_FILE_FORMAT.applies() else None
@@ -93,11 +93,11 @@ class NumericColumns:
             place = f'row {row}, column "{self.columns[column]}"'
             problems.setdefault(row, f"{place}: the model needs a finite number here")
         names = [str(index + 1) for index in range(len(table))]
-        parts: list[Any] = [names, values.nan_to_num(0, 0, 0)]
-        if problems:
-            parts.append([problems.get(row) for row in table.index])
+        inputs = values.nan_to_num(0, 0, 0)
+        row_problems = list(map(problems.get, table.index))
         for start in range(0, len(table), _ROWS_PER_READ):
-            yield tuple(part[start : start + _ROWS_PER_READ] for part in parts)
+            rows = slice(start, start + _ROWS_PER_READ)
+            yield NewSamples(names[rows], inputs[rows], row_problems[rows])
 
     def recipe(self) -> dict[str, Any]:
         how = "Take these columns in this order, as float32, with no scaling."

@@ -94,7 +94,8 @@ def test_every_level_is_kept_in_training_and_in_new_files(tmp_path, low, high, d
         np.testing.assert_allclose(pixels(data), expected, atol=1e-6)
     reloaded = ImagePreprocess()
     reloaded.load_state_dict(data.preprocess.state_dict())
-    ((_, new),) = reloaded.read(root / "a" / f"0{suffix}")
+    ((_, new, problems, _),) = reloaded.read(root / "a" / f"0{suffix}")
+    assert not any(problems)
     assert new.equal(everything(data.train)[0][:1])
 
 
@@ -177,7 +178,7 @@ def test_missing_pixels_and_a_stretched_scale_are_noted_and_levels_can_be_stated
 def test_a_new_image_on_another_scale_gets_a_reason(tmp_path, trained, new, problem):
     preprocess = opened(saved(tmp_path / "photos", noise(*trained))).preprocess
     images = [noise(*trained, seed=1)[0], noise(*new)[0]]
-    ((_, _, problems),) = preprocess.read(saved(tmp_path / "new", images))
+    ((_, _, problems, _),) = preprocess.read(saved(tmp_path / "new", images))
     assert problems[0] is None
     assert problem in problems[1]
 
@@ -188,7 +189,8 @@ def test_a_run_from_before_keeps_its_bytes(tmp_path):
     opened(root)  # Its cache must not serve the older reading.
     with reading_as({}):
         data = opened(root)
-        ((_, new),) = data.preprocess.read(root)
+        ((_, new, problems, _),) = data.preprocess.read(root)
+        assert not any(problems)
     assert pixels(data).tolist() == new[:, 0].tolist() == (images / 257).round().tolist()
 
 

@@ -56,7 +56,8 @@ def test_images_of_any_mode_and_size_are_fitted_and_strays_skipped(tmp_path, cha
         grey.convert(mode).save(tmp_path / f"{mode}.TIFF")
     grey.quantize().save(tmp_path / "palette.png")
     Image.fromarray(np.full((2, 2), 100 * 257, np.uint16)).save(tmp_path / "deep.png")
-    ((names, batch),) = ImagePreprocess((channels, 4, 6)).read(tmp_path)
+    ((names, batch, problems, _),) = ImagePreprocess((channels, 4, 6)).read(tmp_path)
+    assert not any(problems)
     assert names == ["CMYK.TIFF", "L.TIFF", "RGBA.TIFF", "deep.png", "palette.png"]
     assert batch.equal(torch.full((5, channels, 4, 6), 100, dtype=torch.uint8))
 
@@ -65,7 +66,7 @@ def test_images_in_another_format_are_not_left_out_in_silence(tmp_path, capsys):
     Image.new("L", (2, 2)).save(tmp_path / "a.png")
     for name in ("b.HEIC", "._b.HEIC", "notes.txt"):
         (tmp_path / name).touch()
-    ((names, _),) = ImagePreprocess((1, 2, 2)).read(tmp_path)
+    ((names, *_),) = ImagePreprocess((1, 2, 2)).read(tmp_path)
     assert names == ["a.png"]
     assert "Left out 1 image(s) in a format that is not read (.heic)" in capsys.readouterr().err
 
@@ -74,7 +75,8 @@ def test_exif_rotation_is_applied(tmp_path):
     upright, exif = np.arange(6, dtype=np.uint8).reshape(2, 3), Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(upright)).save(tmp_path / "photo.png", exif=exif)
-    ((names, batch),) = ImagePreprocess((1, 2, 3)).read(tmp_path / "photo.png")
+    ((names, batch, problems, _),) = ImagePreprocess((1, 2, 3)).read(tmp_path / "photo.png")
+    assert not any(problems)
     assert (names, batch[0, 0].tolist()) == (["photo.png"], upright.tolist())
 
 
@@ -89,6 +91,6 @@ def test_a_damaged_image_and_an_empty_folder_are_named(tmp_path):
 def test_among_other_images_a_damaged_one_costs_only_its_own_row(tmp_path):
     Image.new("L", (2, 2), 7).save(tmp_path / "good.png")
     (tmp_path / "torn.png").touch()
-    ((names, batch, problems),) = ImagePreprocess((1, 2, 2)).read(tmp_path)
+    ((names, batch, problems, _),) = ImagePreprocess((1, 2, 2)).read(tmp_path)
     assert (names, batch[0].unique().tolist()) == (["good.png", "torn.png"], [7])
     assert problems == [None, "it is not a readable image: it is empty"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import pipetrain
-from pipetrain import Batch, InputError
+from pipetrain import Batch, InputError, NewSamples
 from pipetrain.builtin.core.data.table import warm_start
 from pipetrain.builtin.core.data.table.encoders import (
     ENCODERS,
@@ -166,8 +166,8 @@ class TablePreprocess:
         date_format: str | None = None,
         time_format: str | None = None,
         sheet: str | None = None,
-    ) -> Iterator[tuple[Any, ...]]:
-        """The names and stored inputs of new rows, and their problems if any row has one."""
+    ) -> Iterator[NewSamples]:
+        """The rows of a new table, read as the training table was."""
         named = {} if self._name_column is None else {self._name_column: "text"}
         kinds: dict[str, Any] = self._columns | named
         stated = {"encoding": encoding, "decimal": decimal, "date_format": date_format}
@@ -189,11 +189,11 @@ class TablePreprocess:
         for line in [*notes, *self._warnings(kept, path)]:
             logging.getLogger(__name__).warning(escape_controls(line))
         blanked = kept.reindex(table.index) if problems else table
-        parts: list[Any] = [names, store_inputs(blanked, self._columns, path)]
-        if problems:
-            parts.append([problems.get(row) for row in table.index])
+        inputs = store_inputs(blanked, self._columns, path)
+        row_problems = list(map(problems.get, table.index))
         for start in range(0, len(table), _ROWS_PER_READ):
-            yield tuple(part[start : start + _ROWS_PER_READ] for part in parts)
+            rows = slice(start, start + _ROWS_PER_READ)
+            yield NewSamples(names[rows], inputs[rows], row_problems[rows])
 
     def _warnings(self, table: pd.DataFrame, path: Path) -> Iterator[str]:
         for encoder in self._encoders:

@@ -235,6 +235,9 @@ def test_a_new_row_may_lack_every_value_of_a_column(write):
     path = write(n=[1, 3], c=[*"ab"], day=["2024-01-01", "2024-01-03"], y=[*"pq"])
     data = table(path=path, target="y")
     prepared(data)
-    ((names, stored),) = data.preprocess.read(write("new.csv", k=["k"], n=None, c=None, day=None))
+    ((names, stored, problems, _),) = data.preprocess.read(
+        write("new.csv", k=["k"], n=None, c=None, day=None)
+    )
+    assert not any(problems)
     assert names == ["1"]
     assert data.preprocess(Batch(stored, None, 1)).input.tolist() == [[0] * 6]

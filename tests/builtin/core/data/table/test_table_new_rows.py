@@ -39,10 +39,9 @@ def trained(write):
         preprocess.load_state_dict(data.preprocess.state_dict())
 
         def read(new, **stated):
-            ((names, stored, *problems),) = preprocess.read(write(new, "new.csv"), **stated)
+            ((names, stored, reasons, _),) = preprocess.read(write(new, "new.csv"), **stated)
             assert names == [str(number + 1) for number in range(len(stored))]
             values = join_float64(stored[:, 0]).tolist()
-            reasons = problems[0] if problems else [None] * len(values)
             return [reason or value for reason, value in zip(reasons, values, strict=True)]
 
         return read
@@ -97,7 +96,7 @@ def test_each_row_has_its_values_or_its_reason(trained):
 
 
 def test_a_gap_in_a_new_row_of_random_table_costs_that_row_alone(write):
-    ((names, values, problems),) = NumericColumns(["a", "b"]).read(write("a,b\n1,\n,\n3,4\n"))
+    ((names, values, problems, _),) = NumericColumns(["a", "b"]).read(write("a,b\n1,\n,\n3,4\n"))
     assert (names, values[2].tolist()) == (["1", "2", "3"], [3, 4])
     assert problems == [
         'row 2, column "b": the model needs a finite number here',
