@@ -11,75 +11,44 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pipetrain.api.data import Batch, DataInfo
+from pipetrain.api.data import DataInfo
 from pipetrain.api.errors import InputError, choices
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.reading import Rule
 from pipetrain.api.restoring import restoring
 from pipetrain.build import units_hook
-from pipetrain.build.current_task import CurrentTask
-from pipetrain.build.devices import choose_device, move_module
+from pipetrain.build.devices import prepare_for_mps
 from pipetrain.build.error_context import error_context, title
-from pipetrain.build.progress import Progress
-from pipetrain.build.view import RunParts, View
+from pipetrain.build.parameter_groups import parameter_groups
+from pipetrain.build.parts import RunParts
+from pipetrain.build.torch_schedule import TorchSchedule
+from pipetrain.build.view import View
 from pipetrain.checkpoints import frozen
-from pipetrain.data.prepare import PreparedData
-from pipetrain.data.token_counts import TokenCounts
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Plan, Ref
 from pipetrain.pipeline.signature import is_torchs
 from pipetrain.records.log import Log
 from pipetrain.torch_utils import rng
-from pipetrain.torch_utils.modes import Flags, flags_of
-from pipetrain.torch_utils.switches import TorchSwitches
+from pipetrain.torch_utils.modes import flags_of
+
+SCHEDULE_METHODS = ("before_step", "after_step", "summary", "rate", "evaluation_weights")
 
 
 class Builder(RunParts):
-    """Builds each component once, filling in nested components, references and the host's types.
+    """Builds each component once, filling in nested components, refs and the host's types.
 
-    It lasts only until `build_run` has made the `RunState`. Until then the factories' view shows
-    what it has built so far.
+    A component is built when it is first asked for, so a ref builds its table ahead of its turn.
     """
 
-    data: PreparedData | None = None
-    batch: Batch | None = None
-    output = None
-    restored_models: Collection[str] = ()
-    """Those whose weights a checkpoint is about to replace."""
-    task: CurrentTask
-    """It is built straight after the data."""
-
     def __init__(self, plan: Plan, folder: Path, log: Log, strategy: Strategy) -> None:
-        self.plan, self.folder, self.log, self.strategy = plan, folder, log, strategy
-        self.device = choose_device(plan, strategy)
-        self.switches = TorchSwitches(plan, self.device)
-        self.step_losses: dict[str, Any] = {}
-        """The losses as components see them, where that is not as they were built."""
-        self.monitors: dict[str, Monitor] = {}
-        self.view, self.progress = View(self, self.monitors, self.step_losses), Progress()
-        self.data_info: DataInfo | None = None
-        self.epoch_samples: int | None = None
-        self.epoch_batches: int | None = None
-        self.token_counts: Mapping[str, TokenCounts | None] = {}
-        self.models: dict[str, nn.Module] = {}
-        self.losses: dict[str, Any] = {}
-        self.optimizers: dict[str, Optimizer] = {}
-        self.components: dict[Component, Any] = {}
-        self.initial_flags: dict[str, Flags] = {}
-        self.frozen_digests: dict[str, frozen.Digests] = {}
-        self.directions: dict[str, bool | None] = {}
-        self.monitored: dict[tuple[str, str], str] = {}
-        self.makers: dict[str, Callable[[Builder, Component], Any]] = {
-            "models": Builder._model,
-            "losses": partial(Builder.build, fits=callable, wanted="a callable (output, target)"),
-            "metrics": Builder.metric,
-            "reporters": partial(Builder._observer, method="report"),
-            "savers": partial(Builder._observer, method="save"),
-        }
-        """How each section's tables are built. Training adds optimizers and schedules."""
-        self._named: dict[Ref, Any] = {}
-        self.came_in_eval: dict[str, set[nn.Module]] = {}
-        self._draws_after_models: dict[str, Any] | None = None
+        super().__init__(plan, folder, log, strategy)
+        self.view = View(self, self._build_models_for_data)
+        self.restored_models: Collection[str] = ()
+        """The names of the models whose weights a checkpoint is about to replace."""
+        self.built_in_eval_mode: dict[str, set[nn.Module]] = {}
+        """For each model, the layers that its factory left in evaluation mode."""
+        self._tables: dict[Ref, Any] = {}
+        self._rng_after_models: dict[str, Any] | None = None
 
     def build(
         self,
@@ -105,7 +74,7 @@ class Builder(RunParts):
             raise InputError(f"{self.plan.locate(component.key)}: {given}, not {wanted}")
         if isinstance(built, nn.Module) and component.section not in ("data", "loader"):
             with error_context(self.plan, component):
-                move_module(built, self.device)
+                self._place(built, component.section)
         self.components[component] = built
         return built
 
@@ -124,23 +93,43 @@ class Builder(RunParts):
                 raise
             raise InputError(f'"{component.use}" refuses its options: {error}') from error
 
+    def _place(self, module: nn.Module, section: str) -> None:
+        """Done as each module is built, since the next factory may call it on the device."""
+        if self.device.type == "mps":
+            prepare_for_mps(module)
+        if section == "models":
+            self.strategy.place(module, self.device)
+        else:
+            module.to(self.device)
+
     def build_models(self) -> None:
         # From here the generators run as after `torch.manual_seed(seed)` in a plain script.
-        if self._draws_after_models is not None:
-            rng.set_state(self._draws_after_models, self.device)
+        if self._rng_after_models is not None:
+            rng.set_state(self._rng_after_models, self.device)
             for name, model in self.models.items():  # The data may have added layers.
-                move_module(model, self.device)
+                self._place(model, "models")
                 self.initial_flags[name] = flags_of(model)
             return
         rng.seed_globals(self.plan.run.seed, self.device)
         self.models.update(self.section("models"))
 
-    def build_models_early(self) -> None:
-        """For a data factory that asks for them. Every component gets the draws that it would."""
+    def _build_models_for_data(self) -> None:
+        """For a data factory that reads `run.models`. No component's random numbers change."""
         if self.data_info is None and not self.models:
             with rng.fork_rng(self.device):
                 self.build_models()
-                self._draws_after_models = rng.get_state(self.device)
+                self._rng_after_models = rng.get_state(self.device)
+
+    def distribute(self, section: str) -> None:
+        """Hands a section's modules to the strategy, which may replace their parameters."""
+        new = {
+            key: built
+            for name, built in self.section(section).items()
+            if isinstance(built, nn.Module) and (key := f"{section}.{name}") not in self.attached
+        }
+        if new:
+            self.strategy.attach(new, self.plan, self.device)
+            self.attached |= new
 
     def section(self, section: str) -> dict[str, Any]:
         return {name: self.table(Ref(section, name)) for name in self.plan.sections[section]}
@@ -153,20 +142,36 @@ class Builder(RunParts):
         return copy.deepcopy(built) if hasattr(built, "compute") and component.live else built
 
     def table(self, ref: Ref) -> Any:
-        if ref not in self._named:
-            make = self.makers.get(ref.section, Builder._outside_training)
-            self._named[ref] = make(self, self.plan.sections[ref.section][ref.name])
-        return self._named[ref]
+        if ref not in self._tables:
+            self._tables[ref] = self._build_table(self.plan.sections[ref.section][ref.name])
+        return self._tables[ref]
+
+    def _build_table(self, component: Component) -> Any:
+        match component.section:
+            case "models":
+                return self._model(component)
+            case "losses":
+                return self.build(component, fits=callable, wanted="a callable (output, target)")
+            case "metrics":
+                return self.metric(component)
+            case "optimizers":
+                return self._optimizer(component)
+            case "schedules":
+                return self._schedule(component)
+            case "reporters":
+                return self._observer(component, "report")
+            case _:
+                return self._observer(component, "save")
 
     def _model(self, component: Component) -> Any:
         built = self.build(component, fits=is_a(nn.Module), wanted="a torch.nn.Module")
-        if hasattr(self, "task"):  # A model that the data refers to is built before the task.
+        if self.has_task:  # A model that the data refers to is built before the task.
             units_hook.take_off(built, self.task.task)
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
         step_keeps_modes = getattr(self.plan.step.factory, "keeps_modes", False)
         keeps_modes = step_keeps_modes or not Rule.TRAIN_MODE_AT_BUILD.applies()
         if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):
-            self.came_in_eval[component.name] = in_eval
+            self.built_in_eval_mode[component.name] = in_eval
         if not (keeps_modes and built.training):
             built.train()
         self.initial_flags[component.name] = flags_of(built)
@@ -176,14 +181,49 @@ class Builder(RunParts):
             self.frozen_digests[component.name] = digests
         return built
 
-    def _outside_training(self, component: Component) -> Any:
-        """A model or the data may refer to a schedule, such as one that anneals a temperature."""
-        if component.bound:
+    def _optimizer(self, component: Component) -> Any:
+        # A loss may have parameters too, such as a learnt temperature.
+        losses = {f"losses.{name}": loss for name, loss in self.section("losses").items()}
+        modules = self.section("models") | {
+            key: loss for key, loss in losses.items() if isinstance(loss, nn.Module)
+        }
+        # Done already, unless a ref from the data, the task or a metric builds this one early.
+        self.distribute("models")
+        self.distribute("losses")
+        with error_context(self.plan, component):
+            first = [parameter_groups(modules, component.settings)] if component.bound else []
+        return self.build(component, *first, fits=is_a(Optimizer), wanted="an optimizer")
+
+    def optimizers_driven_by(self, schedule: Component) -> list[str]:
+        """The optimizer that a schedule names or shares its name with, or else all of them."""
+        names = list(self.plan.sections["optimizers"])
+        namesake = schedule.name if schedule.name in names and schedule.name != "main" else None
+        stated = schedule.settings.get("optimizer", namesake)
+        return [stated] if stated else names
+
+    def _schedule(self, component: Component) -> Any:
+        driven = self.optimizers_driven_by(component)
+        if component.bound and len(driven) > 1:
             raise InputError(
-                f"{self.plan.locate(component.key)}: the data or the task refers to it, but it "
-                "needs an optimizer, which only training has; replace that ref with --set"
+                f'{self.plan.locate(component.key)}: say which it drives, with optimizer = "..."; '
+                f"{choices(driven)}"
             )
-        return self.build(component)
+        first = [self.table(Ref("optimizers", driven[0]))] if component.bound else []
+        wanted = f"a torch scheduler or an object with one of {', '.join(SCHEDULE_METHODS)}"
+        built = self.build(
+            component, *first, fits=has_any("step", *SCHEDULE_METHODS), wanted=wanted
+        )
+        if not has_any(*SCHEDULE_METHODS)(built):
+            with error_context(self.plan, component):
+                schedule = TorchSchedule(built, component.settings.get("every"), self.view)
+            self.components[component] = schedule
+            return schedule
+        is_used = {"every": False, "optimizer": component.bound or hasattr(built, "rate")}
+        for key in component.settings:
+            if not is_used[key]:
+                place = self.plan.locate(f"{component.key}.{key}")
+                raise InputError(f'{place}: "{component.use}" makes no use of it; remove it')
+        return built
 
     def _observer(self, component: Component, method: str) -> Any:
         wanted = f"an object with a {method} method"

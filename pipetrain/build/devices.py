@@ -1,4 +1,4 @@
-"""Chooses the device, and puts modules on it."""
+"""Chooses the device."""
 
 import logging
 import os
@@ -45,15 +45,13 @@ def choose_device(plan: Plan, strategy: Strategy) -> torch.device:
     return device
 
 
-def move_module(module: nn.Module, device: torch.device) -> None:
-    if device.type == "mps":
-        for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-            if tensor.dtype == torch.float64:
-                raise InputError(f'{name} is float64, which MPS lacks; set run.device = "cpu"')
-            if not is_lazy(tensor) and tensor.ndim > 3:
-                # With channels last, BatchNorm's gradients are wrong (pytorch/pytorch#175189).
-                tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-    module.to(device)
+def prepare_for_mps(module: nn.Module) -> None:
+    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+        if tensor.dtype == torch.float64:
+            raise InputError(f'{name} is float64, which MPS lacks; set run.device = "cpu"')
+        if not is_lazy(tensor) and tensor.ndim > 3:
+            # With channels last, BatchNorm's gradients are wrong (pytorch/pytorch#175189).
+            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 
 
 def _has_kernels(device: torch.device) -> bool:

@@ -36,7 +36,7 @@ def cast_to_model_dtype(
     has_halves = builder.plan.run.precision != "fp32" or _weight_types(builder) & set(HALF_TYPES)
     if has_halves and Rule.FLOAT32_LOSSES.applies(data.reading_version):
         losses = builder.losses.items()
-        builder.step_losses.update({name: in_float32(it, builder.device) for name, it in losses})
+        builder.float32_losses.update({name: in_float32(it, builder.device) for name, it in losses})
     return converted
 
 

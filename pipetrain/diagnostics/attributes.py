@@ -28,10 +28,12 @@ def attributes(state: RunState) -> dict[str, str]:
     """A digest of each value that a component holds, by where it holds it."""
     parts = {
         component: built
-        for component, built in state.components.items()
+        for component, built in state.parts.components.items()
         if component.section not in ("reporters", "metrics", "optimizers")
     }
-    seen = {id(built) for built in state.components.values()} | {id(state.data_info.preprocess)}
+    seen = {id(built) for built in state.parts.components.values()} | {
+        id(state.view.data.preprocess)
+    }
     return {
         f'{component.key} ("{component.use}"): {path.lstrip(".")}': digest
         for component, built in parts.items()

@@ -117,9 +117,9 @@ def _train(session: Session, result: DryRun) -> None:
     for key, raised in session.reporters.failures.items():
         raised.add_note(f"Raised in {key}")
         result.fail("report", raised)
-    if state.output is not None:
-        result.batch["output"] = shapes(state.output)
-    if mismatch := class_mismatch(state, state.output):
+    if state.parts.output is not None:
+        result.batch["output"] = shapes(state.parts.output)
+    if mismatch := class_mismatch(state, state.parts.output):
         result.fail("train", InputError(mismatch))
     result.parameters = {
         name: {

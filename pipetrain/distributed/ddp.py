@@ -58,7 +58,7 @@ class DDPStrategy(Strategy):
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.is_rank0 = self.rank == 0
         self._local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        self._modules: Mapping[str, nn.Module] = {}
+        self._modules: dict[str, nn.Module] = {}
         self._device, self._sync_batch_norm = rng.CPU, False
         self._has_lazy_modules = False
         self._norms: list[SyncedNorm] = []
@@ -116,9 +116,11 @@ class DDPStrategy(Strategy):
         return RankSharding(self.rank, self.world_size, smallest, *layouts)
 
     def attach(self, modules: Mapping[str, nn.Module], plan: Plan, device: torch.device) -> None:
-        self._modules, self._device = modules, device
-        self._sync_batch_norm = plan.run.sync_batch_norm
-        for key, module in modules.items() if device.type == "cpu" else ():
+        self._modules |= modules
+        self._device, self._sync_batch_norm = device, plan.run.sync_batch_norm
+        if device.type != "cpu":
+            return
+        for key, module in modules.items():
             if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
                 raise InputError(
                     f"{plan.locate(key)}: torch's SyncBatchNorm needs GPUs. Use ordinary BatchNorm "

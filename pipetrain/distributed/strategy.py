@@ -117,8 +117,16 @@ class Strategy:
     def sharding(self, batch_size: int, training: bool) -> Sharding:
         return Sharding()
 
+    def place(self, model: nn.Module, device: torch.device) -> None:
+        """Moves a newly built model to the device. To shard it first, leave that to `attach`."""
+        model.to(device)
+
     def attach(self, modules: Mapping[str, nn.Module], plan: Plan, device: torch.device) -> None:
-        """Take charge of the models, and of losses that are modules."""
+        """Takes over the models, and in a second call any losses that are modules.
+
+        It may replace their parameters, since no optimizer holds them yet. It must make no
+        collective call, since another rank may have failed to build. Use `sync_modules` for those.
+        """
 
     def sync_modules(self) -> None:
         """Make every rank's copy of them the same, before a pass."""

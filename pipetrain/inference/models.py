@@ -16,9 +16,9 @@ from pipetrain.api.reading import reading_as
 from pipetrain.api.step_hooks import RestoresModels
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import BuiltData, build_data
+from pipetrain.build.parts import RunParts
 from pipetrain.build.stored_plan import Location, Overrides, existing_run, stored_plan
 from pipetrain.build.task import build_task
-from pipetrain.build.view import RunParts
 from pipetrain.build.weights import evaluation_weights, load_weights
 from pipetrain.checkpoints.best import open_checkpoint
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode, whole_models
@@ -118,7 +118,7 @@ class TrainedRun:
         builder = self.builder
         if builder.data_info is None:
             builder.data_info = DataInfo(**self.saved["data"], preprocess=self._preprocess())
-        if not hasattr(builder, "task"):
+        if not builder.has_task:
             with reading_as(self.attributes):
                 build_task(builder, None)
         builder.task.restore(self.saved.get("task"))

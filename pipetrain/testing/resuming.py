@@ -72,7 +72,7 @@ def check_state(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
 
 
 def _half_stateful(state: RunState) -> Iterator[str]:
-    for component, built in state.components.items():
+    for component, built in state.parts.components.items():
         # A task's state comes back through `restored`.
         for has, lacks in () if component.key == "task" else (_STATE_METHODS, _STATE_METHODS[::-1]):
             if hasattr(built, has) and not hasattr(built, lacks):

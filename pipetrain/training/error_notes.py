@@ -42,7 +42,7 @@ def add_error_context(state: RunState, error: BaseException) -> None:
         if is_torchs and _takes_numbers(state, culprit, _tensors_passed(frame)):
             raise InputError(
                 f"{state.plan.locate(culprit.key)}: it takes one output for each target, but the "
-                f"targets were read as {state.data_info.num_classes:,} classes, with an output for "
+                f"targets were read as {state.view.data.num_classes:,} classes, with an output for "
                 'each. If they are amounts, set data.task = "regression", or task.use for data '
                 "without that option. For two classes, give the model one output, as model.outputs "
                 "= 1 does"
@@ -59,7 +59,7 @@ def add_error_context(state: RunState, error: BaseException) -> None:
 
 def _takes_numbers(state: RunState, culprit: Component, given: list[Tensor]) -> bool:
     """Whether a loss that failed on the first scores of classes works on one number a target."""
-    info = state.data_info
+    info = state.view.data
     if culprit.section != "losses" or state.progress.step or info.task != "classification":
         return False
     if len(given) != 2 or loss_info_of(state.plan).kinds.get(culprit.name) != "unknown":
@@ -69,7 +69,7 @@ def _takes_numbers(state: RunState, culprit: Component, given: list[Tensor]) -> 
         return False
     for one in (output.detach()[..., 0], output.detach()[..., :1]):
         with suppress(Exception):
-            state.losses[culprit.name](one, target.to(output.dtype))
+            state.parts.losses[culprit.name](one, target.to(output.dtype))
             return True
     return False
 
@@ -81,7 +81,7 @@ def components_entered(state: RunState, error: BaseException) -> list[tuple[Comp
         *(KeptLoader._passes, KeptLoader._begin),
     )
     owners = {id(reader.__code__): state.plan.data for reader in readers}
-    for component, built in state.components.items():
+    for component, built in state.parts.components.items():
         function = getattr(component.factory if component.direct else built, "__code__", None)
         for each in (built, function, getattr(built, "scheduler", None)):
             if each is not None:
@@ -117,7 +117,7 @@ def _what_it_was_given(state: RunState, culprit: Component, given: list[Tensor])
 
 def class_mismatch(state: RunState, output: Any) -> str | None:
     """Too many outputs raise no error in torch, and too few only when a late class comes up."""
-    info, sections = state.data_info, state.plan.sections
+    info, sections = state.view.data, state.plan.sections
     uses = {loss.use.replace("<live> ", "torch.nn:") for loss in sections["losses"].values()}
     scores = isinstance(output, Tensor) and output.ndim > 1 and uses & _CLASS_LOSSES
     if not scores or info.task != "classification" or info.target_shape is None:

@@ -14,7 +14,6 @@ from pipetrain.records.record import Record
 from pipetrain.records.run import Run, open_run
 from pipetrain.training import held_out
 from pipetrain.training.building.build_run import build_run
-from pipetrain.training.building.optimizers import add_training_makers
 from pipetrain.training.reporting import provenance
 from pipetrain.training.saving.final_weights import POSITION
 from pipetrain.training.saving.resume import StartingPoint
@@ -33,7 +32,6 @@ def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[
         )
     if out is not None:
         run_folder.refuse_to_touch_data(out, trained.builder.folder, trained.builder.plan.resolved)
-    add_training_makers(trained.builder)
     scored = held_out.choose(trained, split)
     split, state = scored.split, _restored(trained, scored)
     attributes = provenance.origin(state) | provenance.environment(state)
@@ -59,9 +57,9 @@ def _restored(trained: TrainedRun, scored: held_out.Scored) -> RunState:
     data = BuiltData(prepared, loaders | {scored.split: loader})
     state = build_run(builder, data, training=False)
     state.task.restore(saved.get("task"))
-    trained.load_weights(state)
+    trained.load_weights(state.parts)
     _restore_datasets(trained, state)
-    for component, built in state.components.items():
+    for component, built in state.parts.components.items():
         if component.section in ("losses", "step", "schedules"):
             trained.restore(component.key, built)
     for name in POSITION:

@@ -248,7 +248,7 @@ def _train(
                 f"Stopped and saved after step {state.progress.step}. "
                 f"Go on with: {run_folder.resume_command(folder)}{state.strategy.resume_flags()}"
             )
-    if state.batch is None:
+    if state.parts.batch is None:
         return None
-    parts = (state.batch.input, state.batch.target, state.output)
+    parts = (state.parts.batch.input, state.parts.batch.target, state.parts.output)
     return LastBatch(*nested.map_tensors(Tensor.cpu, parts))

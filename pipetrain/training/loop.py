@@ -144,8 +144,9 @@ class Loop:
 
         Says whether it is time to flush, and whether the batch was the last of its pass.
         """
-        state, recorder, progress = self.state, sink.recorder, self.state.progress
-        seed, number = state.plan.run.seed, recorder.batches + 1
+        state, parts, recorder = self.state, self.state.parts, sink.recorder
+        progress, strategy = parts.progress, parts.strategy
+        seed, number = parts.plan.run.seed, recorder.batches + 1
         if (hooks := self._hooks) and number == 1:
             hooks.begin_pass(recorder.split)
         start = recorder.now()
@@ -158,11 +159,11 @@ class Loop:
             rates = state.schedules.before_step()
         else:
             rates = []
-            rng.seed_globals(rng.derive(seed, recorder.split, number), state.device)
+            rng.seed_globals(rng.derive(seed, recorder.split, number), parts.device)
         seed_key = (seed, progress.step if training else recorder.split, recorder.batches)
-        size = state.strategy.begin_batch(batch, seed_key, t_data)
-        state.batch, state.output = batch, state.updater.run_step(batch, sink, training)
-        state.strategy.end_batch()
+        size = strategy.begin_batch(batch, seed_key, t_data)
+        parts.batch, parts.output = batch, state.updater.run_step(batch, sink, training)
+        strategy.end_batch()
         stop_reason = None
         if recorder.tokens is not None:
             tokens = recorder.count_tokens(progress.whole_epochs if training else 0)
@@ -232,7 +233,7 @@ class Loop:
 
     def evaluate(self, split: str) -> None:
         state, recorder = self.state, self.state.recorders[split]
-        trained_on = (state.batch, state.output)
+        trained_on = (state.parts.batch, state.parts.output)
         with state.in_stage(split):
             while not self._evaluate_batches(recorder):
                 self._obey_signals()
@@ -240,7 +241,7 @@ class Loop:
                 state.log.say(f"The {split} loss is not finite at step {state.progress.step}.")
             self._summarise(split, closing=state.progress.validation != "due")
         recorder.new_pass()
-        state.batch, state.output = trained_on
+        state.parts.batch, state.parts.output = trained_on
 
     def _evaluate_batches(self, recorder: Recorder) -> bool:
         """The rest of a pass. Gives False if a signal cut it short."""

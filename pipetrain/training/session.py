@@ -9,6 +9,7 @@ from pathlib import Path
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
+from pipetrain.build.builder import Builder
 from pipetrain.build.data import build_data
 from pipetrain.build.progress import Progress
 from pipetrain.data.audit import about_split, audit
@@ -27,7 +28,6 @@ from pipetrain.records.splits import write_splits
 from pipetrain.toolkit.disk_errors import find_disk_error
 from pipetrain.torch_utils.modes import set_flags
 from pipetrain.training.building.build_run import build_run
-from pipetrain.training.building.optimizers import training_builder
 from pipetrain.training.error_notes import add_error_context
 from pipetrain.training.lockstep_clock import LockstepClock
 from pipetrain.training.loop import FlushClock, Loop, NonFiniteLoss
@@ -90,7 +90,7 @@ class Session:
             ExitStack() as stack,
         ):
             with strategy.fail_together():
-                builder = training_builder(strategy.local_plan(plan), folder, log, strategy)
+                builder = Builder(strategy.local_plan(plan), folder, log, strategy)
                 stack.enter_context(builder.switches.applied())
                 parent = None if record else warm_start.Parent.open(plan)
                 inherited = (
@@ -132,7 +132,7 @@ class Session:
         with (
             _explaining(state.folder, strategy, state),
             reading_as({"reading_version": state.data.reading_version}),
-            state.switches.applied(state.modules().values()),
+            state.parts.switches.applied(state.modules().values()),
             self._signals.listening(),
             sharing_cores(),
         ):
@@ -174,7 +174,7 @@ class Session:
         with (
             _explaining(folder, self.state.strategy, self.state),
             reading_as({"reading_version": self.state.data.reading_version}),
-            self.state.switches.applied(),
+            self.state.parts.switches.applied(),
             sharing_cores(),
         ):
             self._record.open(folder, self._start.record)
@@ -243,7 +243,7 @@ class Session:
             state.close_loaders()
             # The caller's own model goes back as it came, and a resume freezes it again.
             for name, model in state.models.items():
-                set_flags(model, state.initial_flags[name])
+                set_flags(model, state.parts.initial_flags[name])
             options = live_objects.recorded_options(state, self._start.record.attributes)
             record.writer.set(progress=asdict(state.progress), live_optimizers=options)
             record.system.stop()

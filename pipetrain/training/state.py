@@ -9,68 +9,77 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.errors import InputError, choices
 from pipetrain.build.current_task import CurrentTask
+from pipetrain.build.parts import RunParts
 from pipetrain.build.progress import Progress
-from pipetrain.build.view import RunParts, View
+from pipetrain.build.view import View
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.late_test import with_test
 from pipetrain.data.loading.loader import BatchLoader
 from pipetrain.data.prepare import Loader, PreparedData
-from pipetrain.data.token_counts import TokenCounts
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.load import dump
-from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.pipeline.plan import Plan
 from pipetrain.records.log import Log
-from pipetrain.torch_utils.modes import Flags
-from pipetrain.torch_utils.switches import TorchSwitches
 from pipetrain.training.recording.recorder import Recorder
 from pipetrain.training.step.schedules import Schedules
 from pipetrain.training.step.update import Updater
 
 
-@dataclass(kw_only=True, eq=False)
-class RunState(RunParts):
-    """A run's built parts and its progress. `build_run` makes it whole; a `Session` runs it."""
+@dataclass(eq=False)
+class RunState:
+    """The built parts, and what training adds to them. `build_run` makes it for a `Session`."""
 
-    plan: Plan
-    folder: Path
-    device: torch.device
-    switches: TorchSwitches
-    log: Log
-    strategy: Strategy
+    parts: RunParts
     view: View
-    progress: Progress
-    data: PreparedData
-    data_info: DataInfo
-    task: CurrentTask
-    epoch_samples: int | None
-    epoch_batches: int | None
-    token_counts: Mapping[str, TokenCounts | None]
     loaders: dict[str, Loader]
     recorders: Mapping[str, Recorder]
-    models: dict[str, nn.Module]
-    losses: Mapping[str, Any]
-    optimizers: Mapping[str, torch.optim.Optimizer]
     schedules: Schedules
     updater: Updater
-    components: Mapping[Component, Any]
-    """Everything that a factory has built, nested components included."""
-    initial_flags: Mapping[str, Flags]
-    """Each model's training modes and `requires_grad` as built, before any schedule acted."""
-    frozen_digests: Mapping[str, Mapping[str, str]]
-    """For each model that says so, of the weights that its checkpoints may leave out."""
-    directions: Mapping[str, bool | None]
-    """For each metric in use, whether higher is better."""
-    monitored: Mapping[tuple[str, str], str]
-    """Where the pipeline asks to watch each split and name."""
-    batch: Batch | None = None
-    output: Any = None
     stage: str = "train"
     """The split being evaluated, "save", or else "train". After an error, where it happened."""
     on_test_loaded: Callable[[], None] = lambda: None
+
+    # Short names for the parts that are used throughout.
+
+    @property
+    def plan(self) -> Plan:
+        return self.parts.plan
+
+    @property
+    def folder(self) -> Path:
+        return self.parts.folder
+
+    @property
+    def device(self) -> torch.device:
+        return self.parts.device
+
+    @property
+    def log(self) -> Log:
+        return self.parts.log
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.parts.strategy
+
+    @property
+    def progress(self) -> Progress:
+        return self.parts.progress
+
+    @property
+    def task(self) -> CurrentTask:
+        return self.parts.task
+
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        return self.parts.models
+
+    @property
+    def data(self) -> PreparedData:
+        assert self.parts.data is not None
+        return self.parts.data
 
     @contextmanager
     def in_stage(self, stage: str) -> Iterator[None]:
@@ -83,23 +92,16 @@ class RunState(RunParts):
         """The resolved pipeline, as the record and checkpoints store it."""
         return dump(self.plan.resolved)
 
-    @property
-    def minimises_one_loss(self) -> bool:
-        return not self.updater.has_separate_objectives
-
-    @property
-    def loss_weights(self) -> list[dict[str, float]]:
-        latest = self.updater.latest_weights
-        return [{name: float(factor) for name, factor in weights.items()} for weights in latest]
-
     def section(self, section: str) -> dict[str, Any]:
-        return {name: self.components[each] for name, each in self.plan.sections[section].items()}
+        return {
+            name: self.parts.components[each] for name, each in self.plan.sections[section].items()
+        }
 
     def modules(self) -> dict[str, nn.Module]:
         """The models by name, and by key any loss or step that is a module too."""
         return self.models | {
             component.key: built
-            for component, built in self.components.items()
+            for component, built in self.parts.components.items()
             if isinstance(built, nn.Module) and component.section in ("losses", "step")
         }
 
@@ -107,7 +109,7 @@ class RunState(RunParts):
         """What has state to save besides the models and optimizers, by its key in a checkpoint."""
         found = {
             component.key: built
-            for component, built in self.components.items()
+            for component, built in self.parts.components.items()
             if component.section not in ("models", "optimizers", "metrics", "task")
         }
         for name, loader in self.loaders.items():
@@ -116,7 +118,7 @@ class RunState(RunParts):
                 del found["data"]
             found[f"data:{name}"] = dataset if isinstance(loader, BatchLoader) else loader
         found |= {f"records:{name}": recorder for name, recorder in self.recorders.items()}
-        found |= {PREPROCESS_KEY: self.data_info.preprocess, "run:scaler": self.updater.scaler}
+        found |= {PREPROCESS_KEY: self.view.data.preprocess, "run:scaler": self.updater.scaler}
         return {
             key: each
             for key, each in found.items()
@@ -128,7 +130,7 @@ class RunState(RunParts):
         loader = self.loaders.get(split)
         if isinstance(loader, KeptLoader) and not loader.is_open:
             with self.in_stage(split):
-                self.data = with_test(self.data, self.plan)
+                self.parts.data = with_test(self.data, self.plan)
                 self.on_test_loaded()
             if split in self.data.splits:
                 loader.open(self.data.splits[split])
@@ -142,6 +144,6 @@ class RunState(RunParts):
                 loader.close()
 
     def require_monitored(self, split: str, summary: Mapping[str, float]) -> None:
-        for (watched, name), place in self.monitored.items():
+        for (watched, name), place in self.parts.monitored.items():
             if watched == split and name not in summary:
                 raise InputError(f'{place}: "{name}" gave no single number; {choices(summary)}')

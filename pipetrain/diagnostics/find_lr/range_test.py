@@ -59,7 +59,9 @@ def range_test(plan: Plan, rates: Sequence[float]) -> RangeTest:
         rows = read_record(folder).tables["train"]
     column, losses = _losses(rows)
     used = np.array(rates[: len(rows)])
-    return RangeTest(used, losses, column, ramp.stated, diverged, len(session.state.optimizers) > 1)
+    return RangeTest(
+        used, losses, column, ramp.stated, diverged, len(session.state.parts.optimizers) > 1
+    )
 
 
 def _with_ramp(plan: Plan, ramp: "_Ramp", steps: int) -> Plan:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import reading_as
+from pipetrain.build.builder import Builder
 from pipetrain.build.data import build_data
 from pipetrain.checkpoints.encoding import encode
 from pipetrain.distributed.strategy import Strategy
@@ -19,7 +20,6 @@ from pipetrain.records.log import Log
 from pipetrain.records.record import Record
 from pipetrain.torch_utils import nested, rng
 from pipetrain.training.building.build_run import build_run
-from pipetrain.training.building.optimizers import training_builder
 from pipetrain.training.saving import warm_start
 from pipetrain.training.saving.changes import HELD_BY_STATE, refuse
 from pipetrain.training.session import Session
@@ -111,9 +111,7 @@ def _undone(state: RunState, unchanged: Plan, keys: Sequence[str], record: Recor
 
 
 def _as_built(plan: Plan, folder: Path, record: Record) -> RunState:
-    builder = training_builder(
-        plan.with_sections(reporters={}, savers={}), folder, Log(True), Strategy()
-    )
+    builder = Builder(plan.with_sections(reporters={}, savers={}), folder, Log(True), Strategy())
     builder.restored_models = plan.sections["models"].keys()  # No weights need be fetched.
     with reading_as(record.attributes), builder.switches.applied():
         inherited = warm_start.inherited_on_resume(plan, folder, record)

@@ -45,7 +45,7 @@ def known_causes(scratch: Scratch, state: RunState) -> list[str]:
 
 
 def _differences(scratch: Scratch, state: RunState) -> Iterator[str]:
-    with state.switches.applied():
+    with state.parts.switches.applied():
         environment = provenance.environment(state)
     for stretch in scratch.stretches:
         for key, now in environment.items():

@@ -34,7 +34,7 @@ def draw(
 
     captions = [_caption(each) for each in worst]
     return image_grid(
-        images[positions], state.data_info, like=images, captions=captions, annotate=annotate
+        images[positions], state.view.data, like=images, captions=captions, annotate=annotate
     )
 
 

@@ -61,7 +61,7 @@ def score_in_batch(state: RunState, batch: Batch, row: np.void) -> list[Scored] 
         return None
     (loss,), (samples, axis) = losses, each_sample(state, batch)
     rows = (slice(at, at + 1) for at in range(batch.size))
-    whole = nested.map_tensors(widened, state.output)
+    whole = nested.map_tensors(widened, state.parts.output)
     outputs = [nested.cut(whole, each, batch.size, axis) for each in rows]
     try:
         with torch.no_grad(), state.updater.autocast:

@@ -61,9 +61,9 @@ def replay(
     with Scratch.of(folder, record) as scratch:
         state, rows = _train_up_to(scratch, step, overrides)
         row = rows[step - 1]
-        batch = state.batch
+        batch = state.parts.batch
         assert batch is not None
-        with state.switches.applied():
+        with state.parts.switches.applied():
             scored, scores, notes = _score(state, batch, row)
         samples = replay_samples.describe(state, batch, row, scores)
     names = confirm.shared_losses(recorded, rows)

@@ -25,13 +25,13 @@ from pipetrain.training.state import RunState
 
 def origin(state: RunState) -> dict[str, Any]:
     """What is fixed when the run starts."""
-    data = describe(state.data_info)
-    kind = type(state.data_info.preprocess)
+    data = describe(state.view.data)
+    kind = type(state.view.data.preprocess)
     is_own = kind is not NoneType and not is_registered(state.plan, kind)
     stored = stored_input(state.data.splits["train"])
     return {
         "preprocess": "" if kind is NoneType else stable_name(state.plan, kind),
-        "preprocess_settings": settings_of(state.data_info.preprocess) if is_own else {},
+        "preprocess_settings": settings_of(state.view.data.preprocess) if is_own else {},
         "stored_input": asdict(stored) if stored else {},
         "name": state.view.name,
         "run_id": uuid.uuid4().hex,
@@ -47,7 +47,7 @@ def origin(state: RunState) -> dict[str, Any]:
         "parameters": {name: count_parameters(model) for name, model in state.models.items()},
         "suits_bf16": suits_bf16(state.device, state.models.values()),
         "counts_tokens": state.progress.tokens is not None,
-        "directions": {name: up for name, up in state.directions.items() if up is not None},
+        "directions": {name: up for name, up in state.parts.directions.items() if up is not None},
     }
 
 

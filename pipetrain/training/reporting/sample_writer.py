@@ -85,12 +85,12 @@ class SampleWriter:
                 own_loss.append(split)
         names = list(map(str, task.class_names()))
         about: dict[str, Any] = {"classes": names, "positive": task.positive}
-        if hasattr(self._state.data_info.preprocess, "restore"):
+        if hasattr(self._state.view.data.preprocess, "restore"):
             about["scaled_loss"] = True
         return about | {"own_loss": own_loss, "missing": missing}
 
     def _put_pictures(self, may_be_slow: bool) -> None:
-        shape = self._state.data_info.input_shape or ()
+        shape = self._state.view.data.input_shape or ()
         kept: dict[tuple[str, int], NDArray[np.uint8]] = {}
         for key, (_, rows) in self._tables.items() if len(shape) == 3 else ():
             split = key.rpartition("/")[2]

@@ -7,12 +7,12 @@ from typing import Any
 from torch import optim
 
 from pipetrain.api.errors import InputError
+from pipetrain.build.torch_schedule import TorchSchedule
 from pipetrain.pipeline.changes import Change
 from pipetrain.pipeline.plan import Plan
 from pipetrain.torch_utils import rng
 from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
-from pipetrain.training.step.schedules import TorchSchedule
 
 _MAY_CHANGE_ON_RESUME = {
     "run": "length validate_every device compile precision clip_norm sync_batch_norm tf32 "
@@ -56,7 +56,7 @@ def _may_change(plan: Plan, change: Change) -> bool:
 
 def restore_with(state: RunState, saved: Mapping[str, Any], changes: Sequence[Change]) -> None:
     """Restore a checkpoint without letting its state undo the changes."""
-    optimizers = state.optimizers
+    optimizers = state.parts.optimizers
     built = {
         name: [dict(group) for group in each.param_groups] for name, each in optimizers.items()
     }
@@ -111,7 +111,7 @@ def _release_momenta(
     if bound - tables or not (has_gone or bound):
         return []
     released = []
-    for name, optimizer in state.optimizers.items():
+    for name, optimizer in state.parts.optimizers.items():
         for group, fresh in zip(optimizer.param_groups, built[name], strict=False):
             stated = {option: fresh[option] for option in _MOMENTA if option in fresh}
             if any(group[option] != value for option, value in stated.items()):
@@ -123,10 +123,10 @@ def _release_momenta(
 def _set_in_groups(
     state: RunState, name: str, built: Sequence[Mapping[str, Any]], change: Change
 ) -> str | None:
-    groups, option = state.optimizers[name].param_groups, change.option
+    groups, option = state.parts.optimizers[name].param_groups, change.option
     if len(groups) != len(built) or option not in built[0]:
         return _FIXED
-    if _shaped_the_state(state.optimizers[name], change):
+    if _shaped_the_state(state.parts.optimizers[name], change):
         return "the optimizer has made its state with the old value, and cannot take another"
     if option == "lr":
         if "initial_lr" in groups[0]:

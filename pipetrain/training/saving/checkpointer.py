@@ -65,7 +65,7 @@ class Checkpointer:
     def summary(self, split: str, summary: Summary) -> None:
         """Call it before the reporters and schedules hear of the summary."""
         self._summaries.append((split, MappingProxyType(summary)))
-        if any(map(_may_read_checkpoints, self._state.components.values())):
+        if any(map(_may_read_checkpoints, self._state.parts.components.values())):
             self.writer.finish()
 
     def save_if_due(self, due: Collection[str]) -> None:

@@ -20,7 +20,7 @@ def rng_and_modes(state: RunState) -> dict[str, Any]:
         "random": rng.get_state(state.device),
         # A schedule may have switched these once, and would not do it again.
         "modes": {
-            name: flags_changed(model, state.initial_flags[name])
+            name: flags_changed(model, state.parts.initial_flags[name])
             for name, model in state.models.items()
         },
     }
@@ -37,7 +37,7 @@ def capture(state: RunState, before: Mapping[str, Any]) -> dict[str, Any]:
         },
         "optimizers": {
             name: encode(optimizer.state_dict(), f"optimizers.{name}", tag_devices=False)
-            for name, optimizer in state.optimizers.items()
+            for name, optimizer in state.parts.optimizers.items()
         },
         "components": {
             key: encode(each.state_dict(), key) for key, each in state.stateful().items()
@@ -45,7 +45,7 @@ def capture(state: RunState, before: Mapping[str, Any]) -> dict[str, Any]:
         "progress": asdict(state.progress),
         "random": encode(before["random"], "run"),
         "modes": before["modes"],
-        "data": describe(state.data_info),
+        "data": describe(state.view.data),
     }
     if state.task.settled:
         saved["task"] = encode(state.task.stored(), "task")
@@ -53,8 +53,8 @@ def capture(state: RunState, before: Mapping[str, Any]) -> dict[str, Any]:
         saved["evaluation_models"] = {
             name: _weights(state, name, each) for name, each in weights.items()
         }
-    if state.frozen_digests:
-        saved["frozen_digests"] = dict(state.frozen_digests)
+    if state.parts.frozen_digests:
+        saved["frozen_digests"] = dict(state.parts.frozen_digests)
     return saved
 
 
@@ -65,15 +65,15 @@ def restore(state: RunState, saved: Mapping[str, Any], skip: Collection[str], mo
         if name != "tokens":
             setattr(state.progress, name, value)
     # They follow from the position, and a resume may be the first to need them.
-    if (counts := state.token_counts.get("train")) is not None:
+    if (counts := state.parts.token_counts.get("train")) is not None:
         stored = saved["progress"].get("tokens")
         state.progress.tokens = stored or counts.before(
             state.progress.whole_epochs, state.progress.batch
         )
     state.task.restore(saved.get("task"))
-    weights = whole_weights(state, saved, saved["models"], "the checkpoint")
-    load_weights(state, weights, "the checkpoint")
-    for name, optimizer in state.optimizers.items():
+    weights = whole_weights(state.parts, saved, saved["models"], "the checkpoint")
+    load_weights(state.parts, weights, "the checkpoint")
+    for name, optimizer in state.parts.optimizers.items():
         optimizer.load_state_dict(decode(saved["optimizers"][name], device))
         place_optimizer_state(optimizer)
     for key, component in state.stateful().items():
@@ -86,7 +86,7 @@ def restore(state: RunState, saved: Mapping[str, Any], skip: Collection[str], mo
 
 
 def _weights(state: RunState, model: str, weights: Mapping[str, Any]) -> Any:
-    kept = frozen.left_out(weights, state.frozen_digests.get(model, {}))
+    kept = frozen.left_out(weights, state.parts.frozen_digests.get(model, {}))
     return map_state_dict(
         kept, lambda key, item: encode(item, f"models.{model}.{key}", tag_devices=False)
     )

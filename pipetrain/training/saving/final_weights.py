@@ -32,7 +32,7 @@ def at_the_best(state: RunState, best: Mapping[str, Any], run_id: str) -> Iterat
     for component in _scoring_components(state):
         if component.key in saved["components"]:
             restored = decode(saved["components"][component.key], device)
-            load_state(state.components[component], restored, device)
+            load_state(state.parts.components[component], restored, device)
     at_end = replace(state.progress)
     for name in POSITION:
         setattr(state.progress, name, saved["progress"][name])
@@ -73,20 +73,20 @@ def _read(state: RunState, best: Mapping[str, Any], run_id: str) -> dict[str, An
 def _load_weights(state: RunState, saved: Mapping[str, Any]) -> None:
     source = str(state.folder / BEST_CHECKPOINT)
     try:
-        weights = evaluation_weights(state, saved, source)
+        weights = evaluation_weights(state.parts, saved, source)
     except InputError:
         # It leaves out weights that were frozen then, and have been trained since.
         builder = Builder(state.plan, state.folder, Log(quiet=True), Strategy())
-        builder.data, builder.data_info, builder.task = state.data, state.data_info, state.task
+        builder.data, builder.data_info, builder.task = state.data, state.view.data, state.task
         with rng.fork_rng(state.device):
             builder.build_models()
         weights = evaluation_weights(builder, saved, source)
-    load_weights(state, weights, source)
+    load_weights(state.parts, weights, source)
 
 
 def _scoring_components(state: RunState) -> list[Component]:
     """The losses and the step, with any schedule that they or the models refer to."""
-    users = [it for it in state.components if it.section in ("models", "losses", "step")]
+    users = [it for it in state.parts.components if it.section in ("models", "losses", "step")]
     schedules = state.plan.sections["schedules"]
     refs = [ref for user in users for ref in _refs_in(user.options) if ref.section == "schedules"]
     return [it for it in users if it.section != "models"] + [schedules[ref.name] for ref in refs]

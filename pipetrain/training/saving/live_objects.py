@@ -27,7 +27,7 @@ def optimizer_options(state: RunState) -> dict[str, dict[str, str]]:
             option: ", ".join(str(group.get(option)) for group in optimizer.param_groups)
             for option in optimizer.defaults
         }
-        for name, optimizer in state.optimizers.items()
+        for name, optimizer in state.parts.optimizers.items()
         if f"optimizers.{name}" in state.plan.live
     }
 

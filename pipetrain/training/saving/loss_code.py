@@ -19,7 +19,7 @@ def loss_digests(state: RunState) -> dict[str, str]:
     """By the component's key."""
     plan, digests = state.plan, {}
     watched = set(_watched_metrics(plan.resolved))
-    for component in state.components:
+    for component in state.parts.components:
         file, _, attribute = component.use.removeprefix("./").rpartition(":")
         is_scoring = component.section in ("losses", "step") or component.key in watched
         if file not in plan.code.files or not (is_scoring or component.section == "models"):

@@ -88,7 +88,7 @@ def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
     record, saved, start.saved = start.record, start.saved, None
     say, attributes = state.log.say, record.attributes
     if attributes["data_fingerprint"] != state.data.fingerprint:
-        state.data = _as_before_training(state, saved)
+        state.parts.data = _as_before_training(state, saved)
     if attributes["data_fingerprint"] != state.data.fingerprint:
         raise _data_has_changed(state, record)
     changes = changes_since(saved["pipeline"] if saved else attributes["pipeline"], state.plan)

@@ -65,13 +65,13 @@ class Parent:
 
     def load_into(self, state: RunState) -> list[str]:
         """Gives the models these weights, and says what became of any that did not fit."""
-        weights = evaluation_weights(state, self.saved, str(self.path))
+        weights = evaluation_weights(state.parts, self.saved, str(self.path))
         shared = list(weights)
-        growth, lines = Growth.between(self.saved.get("data", {}), state.data_info), []
+        growth, lines = Growth.between(self.saved.get("data", {}), state.view.data), []
         for name in shared if carries_meaning() else ():
             weights[name], said = fitted_to(state.models[name], weights[name], growth)
             lines += [f"In {name}, {line}" for line in said]
-        load_weights(state, weights, str(self.path), is_own=False)
+        load_weights(state.parts, weights, str(self.path), is_own=False)
         return [f"Starting {', '.join(shared)} from the weights in {self.path}.", *lines]
 
 

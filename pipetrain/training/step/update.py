@@ -1,6 +1,6 @@
 """Takes one batch through the step: micro-batches, precision, clipping and the optimizers."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.protocols import Outcome, Step
 from pipetrain.api.reading import Rule
-from pipetrain.build.current_task import CurrentTask, keep_gradients
-from pipetrain.distributed.strategy import ForwardResult, MicroBatch, Strategy
+from pipetrain.build.current_task import keep_gradients
+from pipetrain.build.parts import RunParts
+from pipetrain.distributed.strategy import ForwardResult, MicroBatch
 from pipetrain.pipeline.merge import DEFAULT_STEP
-from pipetrain.pipeline.plan import Plan
 from pipetrain.torch_utils import compat, nested
 from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES
 from pipetrain.torch_utils.index_checks import checking_indices
@@ -64,19 +63,10 @@ class PublishSink:
 class Updater:
     """Holds what is the same for every batch: the step, the optimizers and the run's settings."""
 
-    def __init__(
-        self,
-        step: Step,
-        task: CurrentTask,
-        modules: Collection[nn.Module],
-        losses: Mapping[str, Any],
-        optimizers: Mapping[str, Optimizer],
-        plan: Plan,
-        device: torch.device,
-        strategy: Strategy,
-        cuda_graphs: bool,
-    ) -> None:
-        self.step, self.task, self.strategy = step, task, strategy
+    def __init__(self, step: Step, parts: RunParts, cuda_graphs: bool) -> None:
+        plan, device, strategy = parts.plan, parts.device, parts.strategy
+        modules, losses, optimizers = parts.attached.values(), parts.losses, parts.optimizers
+        self.step, self.task, self.strategy, self._parts = step, parts.task, strategy, parts
         self.returns_update: int | None = getattr(step, "returns_update", None)
         self.settings, self._modules, self._device = plan.run, modules, device
         self.micro_batch_size = plan.loader.micro_batch_size if strategy.layout.can_cut else None
@@ -98,9 +88,6 @@ class Updater:
         self._optimizers, self.cuda_graphs = optimizers, cuda_graphs
         self._sparse_tables = sparse_tables(modules)
         self._sets: dict[tuple[str, ...] | None, OptimizerSet] = {}
-        self.has_separate_objectives = False
-        """Whether a step of its own has updated only some of the optimizers, as a GAN's does."""
-        self.latest_weights: Sequence[Mapping[str, float]] = ()
         self._totals_a_weighted_loss = Rule.TOTAL_LOSS.applies()
         self.shares_overflow = (
             bool(self.scaler and plan.run.clip_norm) and Rule.SHARED_OVERFLOW.applies()
@@ -130,7 +117,7 @@ class Updater:
         output = output.detach() if type(output) is Tensor else nested.detached(output)
         if self.cuda_graphs:
             output = nested.map_tensors(Tensor.clone, output)
-        self.latest_weights = update.weights
+        self._parts.loss_weights = update.weights
         if counted:
             if self.task.is_watching:
                 self.task.watch(batch.target)
@@ -155,7 +142,7 @@ class Updater:
                     hint = suggest(name, self._optimizers)
                     raise InputError(f"step: there is no [optimizers.{name}]; {hint}")
             some = len(chosen) < len(self._optimizers)
-            self.has_separate_objectives |= some and bool(chosen) and self._is_own_step
+            self._parts.has_separate_objectives |= some and bool(chosen) and self._is_own_step
             self._sets[key] = OptimizerSet(
                 [self._optimizers[name] for name in chosen],
                 others=self._parameters if some or not self._is_own_step else (),

@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 from pipetrain import InputError
-from pipetrain.training.building.parameter_groups import parameter_groups
+from pipetrain.build.parameter_groups import parameter_groups
 
 
 class PreNorm(nn.Sequential):
