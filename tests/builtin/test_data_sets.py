@@ -11,7 +11,7 @@ from PIL import Image
 from pipetrain import Batch, InputError
 from pipetrain.api.reading import reading_as
 from pipetrain.builtin.core.data import random_images, random_table
-from pipetrain.builtin.vision.data import Name, dataset
+from pipetrain.builtin.vision.data import DatasetName, dataset
 from pipetrain.builtin.vision.data.torchvision_datasets import CATALOGUE
 
 
@@ -153,7 +153,7 @@ def test_a_missing_file_is_named_with_the_remedy(root):
     assert error.value.option == "root"
 
 
-@pytest.mark.parametrize("name", get_args(Name))
+@pytest.mark.parametrize("name", get_args(DatasetName))
 def test_every_listed_set_is_looked_for_without_downloading(tmp_path, name):
     assert name in CATALOGUE
     with pytest.raises(InputError, match=f"{name} cannot be read from|install that package"):

@@ -20,6 +20,12 @@ class DamagedImage(Exception):
     """A file that cannot be decoded. The message is the cause, and the caller adds the path."""
 
 
+def require_folder(root: Path) -> None:
+    if not root.is_dir():
+        fault = "is not a folder" if root.exists() else "does not exist"
+        raise InputError(f"{root} {fault}", option="root")
+
+
 def entries(folder: Path, skipped: list[Path]) -> tuple[list[Path], list[Path]]:
     """The folders and the images directly inside, by name. The rest is added to `skipped`."""
     folders: list[Path] = []

@@ -13,18 +13,18 @@ from pipetrain.toolkit import Finite, Positive
 if TYPE_CHECKING:
     from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 
-Name = Literal[
+DatasetName = Literal[
     "MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST", "USPS", "SEMEION", "CIFAR10", "CIFAR100",
     "SVHN", "STL10", "Caltech101", "Caltech256", "Country211", "DTD", "EuroSAT", "FGVCAircraft",
     "Flowers102", "Food101", "GTSRB", "ImageNet", "Imagenette", "OxfordIIITPet", "Places365",
     "RenderedSST2", "StanfordCars", "SUN397",
 ]  # fmt: skip
 
-_Moment = float | list[float] | None
+_ChannelValues = float | list[float] | None
 _Preprocess = TypeVar("_Preprocess", bound="ImagePreprocess")
 _Byte = Annotated[int, Field(ge=0, le=255)]
 MaskValue = int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")] | tuple[_Byte, _Byte, _Byte]
-_MOST_SHORT = 2**15 - 1
+_INT16_MAX = 2**15 - 1
 
 
 @hookimpl
@@ -46,7 +46,7 @@ def pipetrain_preprocessors() -> dict[str, str]:
 
 def dataset(
     *,
-    name: Name,
+    name: DatasetName,
     root: Path = Path("data"),
     download: bool = False,
     variant: Literal["balanced", "byclass", "bymerge", "digits", "letters", "mnist"] | None = None,
@@ -67,7 +67,7 @@ def dataset(
     """
     if variant is not None and name != "EMNIST":
         raise InputError(f"{name} has no variants; EMNIST alone does", option="variant")
-    mean, std = _stated(normalize, mean, std)
+    mean, std = _stated_moments(normalize, mean, std)
 
     from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
     from pipetrain.builtin.vision.data.torchvision_datasets import load
@@ -108,13 +108,18 @@ def folder(
             pretrained model's own, or else the training split's.
         std: The standard deviation, likewise.
     """
-    mean, std = _stated(normalize, mean, std)
+    mean, std = _stated_moments(normalize, mean, std)
 
     from pipetrain.builtin.vision.data.class_folders.load import load
 
     shape = (1 if grayscale else 3, *height_and_width(size))
     return load(
-        root, shape, lambda kind: _preprocess(kind, shape, mean, std), cache, skip_damaged, levels
+        root,
+        shape,
+        lambda preprocess_class: _preprocess(preprocess_class, shape, mean, std),
+        cache,
+        skip_damaged,
+        levels,
     )
 
 
@@ -155,7 +160,7 @@ def labelled(
         separator: The text between several labels in one cell.
         skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
     """
-    mean, std = _stated(normalize, mean, std)
+    mean, std = _stated_moments(normalize, mean, std)
     columns = [target] if isinstance(target, str) else target
     if file in columns or len(set(columns)) < len(columns):
         raise InputError(
@@ -167,17 +172,22 @@ def labelled(
         )
 
     from pipetrain.builtin.vision.data.label_files.faults import Faults
-    from pipetrain.builtin.vision.data.label_table.load import Tables, load
+    from pipetrain.builtin.vision.data.label_table.load import LabelTables, load
 
     paths = {"train": labels, "valid": valid, "test": test}
     given = {split: path for split, path in paths.items() if path is not None}
-    reading = {"sheet": sheet, "encoding": encoding, "decimal": decimal, "date_format": date_format}
-    tables = Tables(given, file, columns, separator, task, standardize, reading)
+    read_options = {
+        "sheet": sheet,
+        "encoding": encoding,
+        "decimal": decimal,
+        "date_format": date_format,
+    }
+    tables = LabelTables(given, file, columns, separator, task, standardize, read_options)
     shape = (1 if grayscale else 3, *height_and_width(size))
     return load(
         root,
         tables,
-        lambda kind: _preprocess(kind, shape, mean, std),
+        lambda preprocess_class: _preprocess(preprocess_class, shape, mean, std),
         cache,
         levels,
         Faults(skip_faulty),
@@ -189,7 +199,7 @@ def masks(
     *,
     root: Path,
     size: ImageSize = 256,
-    classes: Annotated[int, Field(ge=2, le=_MOST_SHORT)]
+    classes: Annotated[int, Field(ge=2, le=_INT16_MAX)]
     | list[str]
     | dict[str, MaskValue]
     | None = None,
@@ -222,13 +232,13 @@ def masks(
         exif: Whether masks were drawn on photos as EXIF turns them, or as they are stored.
         skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
     """
-    mean, std = _stated(normalize, mean, std)
+    mean, std = _stated_moments(normalize, mean, std)
     if isinstance(classes, list) and len(set(classes)) < len(classes):
         raise InputError("give each class a name of its own", option="classes")
     tables = [run.pipeline.get("task", {}), *run.pipeline.get("losses", {}).values()]
     stated = (table.get("ignore_index") for table in tables)
-    ignored = next((it for it in stated if isinstance(it, int) and it != -100), None)
-    if ignored is not None and abs(ignored) > _MOST_SHORT:
+    ignored = next((index for index in stated if isinstance(index, int) and index != -100), None)
+    if ignored is not None and abs(ignored) > _INT16_MAX:
         raise InputError(f"set void = {ignored} here, and remove ignore_index from the pipeline")
 
     from pipetrain.builtin.vision.data.label_files.faults import Faults
@@ -243,7 +253,9 @@ def masks(
     return load(root, layout, meanings, exif, preprocess, cache, levels, faults)
 
 
-def _stated(normalize: bool, mean: _Moment, std: _Moment) -> tuple[_Moment, _Moment]:
+def _stated_moments(
+    normalize: bool, mean: _ChannelValues, std: _ChannelValues
+) -> tuple[_ChannelValues, _ChannelValues]:
     if normalize:
         return mean, std
     if mean is not None or std is not None:
@@ -252,14 +264,17 @@ def _stated(normalize: bool, mean: _Moment, std: _Moment) -> tuple[_Moment, _Mom
 
 
 def _preprocess(
-    kind: type[_Preprocess], shape: Sequence[int], mean: _Moment, std: _Moment
+    preprocess_class: type[_Preprocess],
+    shape: Sequence[int],
+    mean: _ChannelValues,
+    std: _ChannelValues,
 ) -> _Preprocess:
-    return kind(
+    return preprocess_class(
         shape, _for_each_channel(mean, shape[0], "mean"), _for_each_channel(std, shape[0], "std")
     )
 
 
-def _for_each_channel(value: _Moment, channels: int, option: str) -> Sequence[float]:
+def _for_each_channel(value: _ChannelValues, channels: int, option: str) -> Sequence[float]:
     if value is None:
         return ()
     if not isinstance(value, list):

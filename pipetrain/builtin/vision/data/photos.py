@@ -18,7 +18,7 @@ from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
 from pipetrain.builtin.vision.data.cache.dataset import CachedImages
 from pipetrain.builtin.vision.data.cache.levels import fit_levels
-from pipetrain.builtin.vision.data.cache.store import cached
+from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.toolkit import Rule
 
@@ -103,7 +103,7 @@ class Photos(PhotoSizes):
     ) -> None:
         self._files, self._shape, self._faults = files, tuple(shape), faults
         read = partial(decode, shape=self._shape, keep_depth=True, whole=True)
-        self._store = cached(root.resolve(), files, self._shape, cache, read, "whole")
+        self._store = decode_cached(root.resolve(), files, self._shape, cache, read, "whole")
         entries = self._store.entries
         self.sizes = np.stack([entries["height"], entries["width"]], axis=1)
         self.orientations = entries["orientation"]

@@ -2,11 +2,9 @@
 
 import json
 import posixpath
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -54,7 +52,7 @@ class Folder(LabelFolder):
             return super().image(name, near, prefer)
         except LookupError:
             path = name.replace("\\", "/")
-            if len(found := self.renamed(stem_of(path))) != 1:
+            if len(found := self.uploads(path)) != 1:
                 raise
             # val/1.jpg is gone, and train/1.jpg is another photo.
             wanted, own = (splits_in(parent_of(it)) for it in (path, found[0]))
@@ -62,19 +60,9 @@ class Folder(LabelFolder):
                 raise
             return found[0]
 
-    def renamed(self, stem: str) -> list[str]:
-        """The images that Label Studio knows by this stem. It puts a code before an upload's."""
-        stem = folded(unquote(stem)).replace(" ", "_")
-        bare = re.sub(r"^([0-9a-f]{8}__)?([0-9a-f]{8}-)?", "", stem)
-        return self._by_upload_name.get(stem) or self._by_upload_name.get(bare, [])
-
-    @cached_property
-    def _by_upload_name(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for file in self.images.files:
-            stem = re.sub(r"^[0-9a-f]{8}__", "", folded(stem_of(file)))
-            found.setdefault(stem.replace(" ", "_"), []).append(file)
-        return found
+    def uploads(self, file: str) -> list[str]:
+        """The images that Label Studio knows by this file's stem, which it may have URL-encoded."""
+        return self.images.find_uploads(unquote(stem_of(file)))
 
     def json(self, file: str) -> Any:
         text = self.text(file)

@@ -76,7 +76,7 @@ class _Index:
             lambda file: self._likeliest(_bare(file)),
             self._in_twin_folder,
             self._by_stem,
-            lambda file: [] if folder.has_image(file) else folder.renamed(stem_of(file)),
+            lambda file: [] if folder.has_image(file) else folder.uploads(file),
         ]
 
     def _likeliest_of(self, key: object) -> list[str]:

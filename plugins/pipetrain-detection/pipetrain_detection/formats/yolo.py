@@ -44,7 +44,7 @@ def label_files(folder: Folder) -> list[str]:
 
 
 def _has_image(folder: Folder, file: str) -> bool:
-    return folder.has_image(file) or bool(folder.renamed(stem_of(file)))
+    return folder.has_image(file) or bool(folder.uploads(file))
 
 
 def _is_other(file: str) -> bool:

@@ -85,7 +85,7 @@ def test_a_running_dataset_is_not_disturbed_and_stale_images_do_not_pile_up(root
 
 
 def test_a_kill_loses_only_the_images_in_hand(root, decoded, monkeypatch):
-    monkeypatch.setattr(store, "_MOST_IMAGES_AT_ONCE", 4)
+    monkeypatch.setattr(store, "_MAX_CHUNK_IMAGES", 4)
 
     def killed_at_the_third_sync():
         syncs = iter([False, False, True])

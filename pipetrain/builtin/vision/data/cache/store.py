@@ -1,10 +1,10 @@
-"""Keeps a folder's images decoded, in a file that is mapped into memory.
+"""Keeps a folder's decoded images in a memory-mapped file.
 
-`pixels` is a row of equal slots, and `index` says which file each was made from. An image of bytes
-takes one slot, a deep one four for its float32 levels, and a mask as many as it needs. Both files
-only grow, so a run that has the pixels mapped is never disturbed by another. Pixels are synced
-before the index names them, so a kill loses only the images that were being decoded. The
-index has checksums of itself and of the pixels, and a cache that fails them is made again.
+The file `pixels` is an array of equal slots, and the file `index` says which source each image came
+from. A uint8 image takes one slot, a float32 image four, and a mask as many as it needs. Both files
+only grow, so a run that has the pixels mapped is never disturbed by another run. Pixels are synced
+before the index lists them, so a kill loses only the images that were being decoded. The index has
+checksums of its entries and of the pixels, and a cache that fails them is rebuilt.
 """
 
 import errno
@@ -28,7 +28,7 @@ from pipetrain.builtin.shared.image_files import DamagedImage, contents
 from pipetrain.builtin.shared.mapped_array import MappedArray
 from pipetrain.toolkit import file_stamp, hash_rows, is_intact, locked_cache, usable_cores
 
-# Raise it whenever this format or the result of decoding changes.
+# Raise the version whenever this format or the result of decoding changes.
 _VERSION = 4
 _KEY_BYTES = 16
 _ENTRY = np.dtype(
@@ -48,33 +48,33 @@ _ENTRY = np.dtype(
         ("entry_checksum", "<u8"),
     ]
 )
-_OF_IMAGE = ["slot", "slots", *Decoded._fields[1:], "pixels_checksum"]
-_DEEP_SLOTS = 4
-_MOST_BYTES_AT_ONCE = 2**25
-_MOST_IMAGES_AT_ONCE = 512
-_MOST_THREADS = 16
+_IMAGE_FIELDS = ["slot", "slots", *Decoded._fields[1:], "pixels_checksum"]
+_FLOAT32_SLOTS = 4
+_MAX_CHUNK_BYTES = 2**25
+_MAX_CHUNK_IMAGES = 512
+_MAX_THREADS = 16
 
 
 @dataclass(frozen=True)
 class DecodedImages:
-    """The cached pixels, and where to find each file that was asked for among them."""
+    """The cached pixels, and where each requested file lies in them."""
 
     pixels: MappedArray
     """Of shape (slots, height, width, channels)."""
     entries: np.ndarray
-    """For each file: its first `slot` and its count of `slots`, a digest of its bytes as `content`,
-    the place of its `depth` in DEPTHS, and the other fields of `Decoded`."""
+    """For each file: its first `slot`, its number of `slots`, the digest of its `content`, the
+    index of its `depth` in DEPTHS, and the other fields of `Decoded`."""
     damaged: dict[int, str]
-    """The position of each file that has no slot, and why."""
+    """Why a file could not be decoded, by the file's position."""
 
 
 def image_at(pixels: np.ndarray, slot: int, depth: int) -> np.ndarray:
     if not depth:
         return np.asarray(pixels[slot])
-    return pixels[slot : slot + _DEEP_SLOTS].ravel().view(np.float32).reshape(pixels.shape[1:])
+    return pixels[slot : slot + _FLOAT32_SLOTS].ravel().view(np.float32).reshape(pixels.shape[1:])
 
 
-def cached(
+def decode_cached(
     root: Path,
     files: Sequence[str | bytes],
     shape: tuple[int, ...],
@@ -82,17 +82,17 @@ def cached(
     decode: Callable[[bytes], Decoded],
     variant: object,
 ) -> DecodedImages:
-    """Decodes those of the files under `root` that are new or have changed.
+    """Looks up `files`, which lie under `root`, and decodes those that are new or have changed.
 
-    `variant` tells apart the ways to `decode` at one shape, since each has its own cache. Bytes
-    in place of a file's name are its content.
+    Each `variant` of `decode` gets a separate cache. An item of `files` may also be the content
+    itself, as bytes.
     """
     channels, height, width = shape
     with locked_cache(cache, root, shape, variant, _VERSION) as folder:
         store = _Store(folder, shape, decode, len(files))
         entries = np.zeros(len(files), _ENTRY)
         for position, file in enumerate(files):
-            with suppress(OSError):  # Reading it will say what is wrong.
+            with suppress(OSError):  # The error is reported when the file is read.
                 stamp = _digest(file) if isinstance(file, bytes) else file_stamp(root / file)
                 entries["stamp"][position] = stamp
         damaged = store.fill(root, files, entries, store.look_up(entries))
@@ -106,7 +106,7 @@ def _digest(content: bytes) -> bytes:
 
 
 def _checksums(entries: np.ndarray) -> np.ndarray:
-    """Of each entry's bytes, but for the last field, which holds the result."""
+    """Hashes each entry without its last field, which stores the result."""
     return hash_rows(entries.view(np.uint8).reshape(len(entries), _ENTRY.itemsize)[:, :-8])
 
 
@@ -114,40 +114,44 @@ class _Store:
     """The cache's two files, `pixels` and `index`, while this process holds their lock."""
 
     def __init__(
-        self, folder: Path, shape: tuple[int, ...], decode: Callable[[bytes], Decoded], wanted: int
+        self,
+        folder: Path,
+        shape: tuple[int, ...],
+        decode: Callable[[bytes], Decoded],
+        file_count: int,
     ) -> None:
         self.pixels, self._index = folder / "pixels", folder / "index"
         self._slot_bytes, self._decode = math.prod(shape), decode
         self._known = np.empty(0, _ENTRY)
         if self._index.exists() and self.pixels.exists():
-            whole = self._index.stat().st_size // _ENTRY.itemsize
-            self._known = np.fromfile(self._index, _ENTRY, whole)
+            entry_count = self._index.stat().st_size // _ENTRY.itemsize
+            self._known = np.fromfile(self._index, _ENTRY, entry_count)
             # The image of a damaged entry is decoded again, like a new one.
             self._known = self._known[self._known["entry_checksum"] == _checksums(self._known)]
-            if len(self._known) < whole:
+            if len(self._known) < entry_count:
                 self._known.tofile(self._index)
         ends = self._known["slot"] + self._known["slots"]
-        self.slots, images = int(ends.max(initial=0)), len(np.unique(ends))
-        mostly_stale = images > 2 * wanted or len(self._known) > 8 * wanted
-        is_sound = self.slots and self.pixels.stat().st_size >= self._end
-        is_sound = is_sound and is_intact(self.pixels, self._match_checksums)
-        if mostly_stale or not is_sound:
-            # Removed and not emptied, since another run may have the pixels mapped. Windows then
-            # refuses, and they are cleared another time.
+        self.slots, image_count = int(ends.max(initial=0)), len(np.unique(ends))
+        mostly_stale = image_count > 2 * file_count or len(self._known) > 8 * file_count
+        is_valid = self.slots and self.pixels.stat().st_size >= self._end
+        is_valid = is_valid and is_intact(self.pixels, self._checksums_match)
+        if mostly_stale or not is_valid:
+            # Unlinked and not truncated, since another run may have the pixels mapped. Windows
+            # refuses in that case, and a later run removes the file.
             with suppress(PermissionError):
                 self.pixels.unlink(missing_ok=True)
-            if not (is_sound and self.pixels.exists()):
+            if not (is_valid and self.pixels.exists()):
                 self._index.write_bytes(b"")
                 self.pixels.touch()
-                self._known, images = self._known[:0], 0
+                self._known, image_count = self._known[:0], 0
                 self.slots = math.ceil(self.pixels.stat().st_size / self._slot_bytes)
-        self._require_room(wanted - images)
+        self._require_disk_space(file_count - image_count)
 
     @property
     def _end(self) -> int:
         return self.slots * self._slot_bytes
 
-    def _match_checksums(self) -> bool:
+    def _checksums_match(self) -> bool:
         images = self._known[np.unique(self._known["slot"], return_index=True)[1]]
         pixels = np.memmap(self.pixels, np.uint8, "r", shape=(self._end,)).data
         size = self._slot_bytes
@@ -156,19 +160,19 @@ class _Store:
             for slot, slots, expected in images[["slot", "slots", "pixels_checksum"]].tolist()
         )
 
-    def _require_room(self, images: int) -> None:
+    def _require_disk_space(self, images: int) -> None:
         needed, free = images * self._slot_bytes, shutil.disk_usage(self.pixels.parent).free
         if needed > free:
             sizes = f"the images need {decimal(needed)}, and the disk has {decimal(free)} free"
             raise OSError(errno.ENOSPC, sizes)
 
     def look_up(self, entries: np.ndarray) -> np.ndarray:
-        """Completes the entries whose stamps are known, and gives the positions of the others."""
+        """Fills in the entries of unchanged files, and returns the positions of the others."""
         if not len(self._known):
             return np.arange(len(entries))
         known = self._known[self._known["stamp"].argsort()]
         nearest = known[known["stamp"].searchsorted(entries["stamp"]).clip(max=len(known) - 1)]
-        # A file that could not be stamped has zeros.
+        # The stamp of a file that could not be read is all zeros.
         blank = np.void(_KEY_BYTES)
         found = (nearest["stamp"] == entries["stamp"]) & (entries["stamp"] != blank)
         entries[found] = nearest[found]
@@ -177,37 +181,38 @@ class _Store:
     def fill(
         self, root: Path, files: Sequence[str | bytes], entries: np.ndarray, positions: np.ndarray
     ) -> dict[int, str]:
+        """Decodes and stores the files at `positions`. Returns why any could not be decoded."""
         damaged: dict[int, str] = {}
         if not len(positions):
             return damaged
         # A file that was only touched or renamed is read again, but keeps its slot.
-        place_of = {key: place for place, key in enumerate(self._known["content"].tolist())}
-        images, known_images = entries[_OF_IMAGE], self._known[_OF_IMAGE]
+        row_of = {key: row for row, key in enumerate(self._known["content"].tolist())}
+        images, known_images = entries[_IMAGE_FIELDS], self._known[_IMAGE_FIELDS]
 
         def read(position: int) -> Decoded | None:
             try:
                 file = files[position]
                 content = file if isinstance(file, bytes) else contents(root / file)
                 entries["content"][position] = key = _digest(content)
-                if key not in place_of:
+                if key not in row_of:
                     return self._decode(content)
-                images[position] = known_images[place_of[key]]
+                images[position] = known_images[row_of[key]]
             except DamagedImage as error:
                 damaged[position] = str(error)
             return None
 
-        threads = min(usable_cores(), _MOST_THREADS)
-        at_once = min(max(_MOST_BYTES_AT_ONCE // self._slot_bytes, threads), _MOST_IMAGES_AT_ONCE)
-        # Threads will do, since Pillow decodes and resizes without the interpreter's lock.
+        threads = min(usable_cores(), _MAX_THREADS)
+        chunk_size = min(max(_MAX_CHUNK_BYTES // self._slot_bytes, threads), _MAX_CHUNK_IMAGES)
+        # Threads are enough, since Pillow releases the GIL while it decodes and resizes.
         with (
             ThreadPoolExecutor(threads) as pool,
             progress_bar("Decoding images", len(positions)) as advance,
         ):
-            for start in range(0, len(positions), at_once):
-                some = positions[start : start + at_once].tolist()
+            for start in range(0, len(positions), chunk_size):
+                chunk = positions[start : start + chunk_size].tolist()
                 with self.pixels.open("r+b") as pixels:
                     pixels.seek(self._end)
-                    for position, image in zip(some, pool.map(read, some), strict=True):
+                    for position, image in zip(chunk, pool.map(read, chunk), strict=True):
                         if image is not None:
                             slots = math.ceil(image.pixels.nbytes / self._slot_bytes)
                             content = image.pixels.tobytes().ljust(slots * self._slot_bytes)
@@ -218,10 +223,12 @@ class _Store:
                         advance(1)
                     pixels.flush()
                     os.fsync(pixels.fileno())
-                self._record(entries[[each for each in some if each not in damaged]])
+                self._append_to_index(
+                    entries[[position for position in chunk if position not in damaged]]
+                )
         return dict(sorted(damaged.items()))
 
-    def _record(self, entries: np.ndarray) -> None:
+    def _append_to_index(self, entries: np.ndarray) -> None:
         entries["entry_checksum"] = _checksums(entries)
         with self._index.open("r+b") as index:
             # A kill may have left part of an entry at the end.

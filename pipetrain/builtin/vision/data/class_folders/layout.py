@@ -7,27 +7,31 @@ from pathlib import Path
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import SPLIT_OF
-from pipetrain.builtin.shared.image_files import SUFFIXES, entries, images_under, printable
+from pipetrain.builtin.shared.image_files import (
+    SUFFIXES,
+    entries,
+    images_under,
+    printable,
+    require_folder,
+)
 from pipetrain.toolkit import expected_task
 
 
 @dataclass
-class Layout:
-    """The splits, classes and images that were found in a folder, and what was skipped."""
+class ClassLayout:
+    """The splits, classes and images of a folder, and the paths that were skipped."""
 
     splits: dict[str, dict[str, list[str]]] = field(default_factory=dict)
-    """For each split and class, the paths of its images from the root."""
+    """By split and then by class, the paths of the images, relative to the root."""
     skipped: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def find_layout(root: Path) -> Layout:
-    if not root.is_dir():
-        fault = "is not a folder" if root.exists() else "does not exist"
-        raise InputError(f"{root} {fault}", option="root")
-    layout = Layout()
+def find_layout(root: Path) -> ClassLayout:
+    require_folder(root)
+    layout = ClassLayout()
     for split, folder in _split_folders(root, layout.skipped).items():
-        classes = _classes(root, folder, layout.skipped)
+        classes = _class_files(root, folder, layout.skipped)
         if classes:
             layout.splits[split] = classes
         elif split == "train":
@@ -48,50 +52,52 @@ def find_layout(root: Path) -> Layout:
 def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
     strays: list[Path] = []
     folders, images = entries(root, strays)
-    named: dict[str, list[Path]] = {}
+    by_split: dict[str, list[Path]] = {}
     for folder in folders:
-        named.setdefault(SPLIT_OF.get(folder.name.lower(), ""), []).append(folder)
-    others = named.pop("", [])
+        by_split.setdefault(SPLIT_OF.get(folder.name.lower(), ""), []).append(folder)
+    others = by_split.pop("", [])
     # Beside "bus" and "car", a folder "train" that holds images itself is a class.
-    if not named or (others and not any(map(_holds_classes, named.get("train", ())))):
+    if not by_split or (others and not any(map(_has_class_folders, by_split.get("train", ())))):
         return {"train": root}
-    if "train" not in named:
+    if "train" not in by_split:
         raise InputError(f"{root} has {folders[0].name}/ but no train/ folder", option="root")
-    for split, (first, *more) in named.items():
+    for split, (first, *more) in by_split.items():
         if more:
             raise InputError(
                 f"{first} and {more[0]} would both be the {split} split; keep one", option="root"
             )
     skipped += strays + images + others
-    return {split: named[split][0] for split in ("train", "valid", "test") if split in named}
+    return {split: by_split[split][0] for split in ("train", "valid", "test") if split in by_split}
 
 
-def _holds_classes(folder: Path) -> bool:
+def _has_class_folders(folder: Path) -> bool:
     folders, images = entries(folder, skipped=[])
     return len(folders) > len(images)
 
 
-def _classes(root: Path, folder: Path, skipped: list[Path]) -> dict[str, list[str]]:
+def _class_files(root: Path, folder: Path, skipped: list[Path]) -> dict[str, list[str]]:
     folders, loose = entries(folder, skipped)
     skipped += loose
     classes: dict[str, list[str]] = {}
-    for each in folders:
-        if files := [file.relative_to(root).as_posix() for file in images_under(each, skipped)]:
+    for class_folder in folders:
+        if files := [
+            file.relative_to(root).as_posix() for file in images_under(class_folder, skipped)
+        ]:
             # macOS writes "é" as two characters, and other systems as one.
-            name = unicodedata.normalize("NFC", printable(each.name))
+            name = unicodedata.normalize("NFC", printable(class_folder.name))
             classes.setdefault(name, []).extend(files)
         else:
-            skipped.append(each)
+            skipped.append(class_folder)
     return dict(sorted(classes.items()))
 
 
-def _require_train_classes(root: Path, layout: Layout) -> None:
+def _require_train_classes(root: Path, layout: ClassLayout) -> None:
     train = layout.splits["train"]
     for classes in layout.splits.values():
         for name, files in classes.items():
             if name not in train:
                 folder = root.joinpath(*Path(files[0]).parts[:2])
-                close = [each for each in train if each.casefold() == name.casefold()]
+                close = [known for known in train if known.casefold() == name.casefold()]
                 advice = f'rename it "{close[0]}"' if close else "add some, or remove this folder"
                 raise InputError(
                     f"{folder} is a class that train has no images of; {advice}", option="root"

@@ -19,7 +19,7 @@ from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
 from pipetrain.builtin.vision.data.cache.dataset import CachedImages
 from pipetrain.builtin.vision.data.cache.levels import fit_levels
-from pipetrain.builtin.vision.data.cache.store import cached
+from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.class_folders.layout import find_layout
 from pipetrain.builtin.vision.data.regression_preprocess import MeasuredImagePreprocess
 from pipetrain.toolkit import Rule, expected_task, target_form
@@ -52,7 +52,9 @@ def load(
         spans[split] = start, len(files)
 
     keep_depth = Rule.IMAGE_BIT_DEPTH.applies()
-    store = cached(root, files, shape, cache, lambda it: decode(it, shape, keep_depth), keep_depth)
+    store = decode_cached(
+        root, files, shape, cache, lambda it: decode(it, shape, keep_depth), keep_depth
+    )
     damaged = {printable(files[position]): why for position, why in store.damaged.items()}
     if damaged and not skip_damaged:
         raise InputError(_about_damage(root, damaged), option="root")

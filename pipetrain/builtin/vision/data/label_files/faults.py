@@ -1,13 +1,13 @@
-"""Collects what is wrong with labelled photos, so that one run names all of it."""
+"""Collects the faults in labelled data, so that one error can name them all."""
 
 from pipetrain import InputError
 from pipetrain.builtin.shared.image_files import printable
 
-_MOST_IN_AN_ERROR, _MOST_IN_A_NOTE = 20, 5
+_MAX_IN_AN_ERROR, _MAX_IN_A_NOTE = 20, 5
 
 
 class Faults:
-    """Faults that stop a run unless it is to `skip` them, and remarks that are only noted."""
+    """Faults stop the run, unless `skip` is true. Remarks only become notes."""
 
     def __init__(self, skip: bool) -> None:
         self._skip = skip
@@ -15,29 +15,29 @@ class Faults:
         self._remarks: dict[str, list[str]] = {}
 
     def add(self, place: object, cause: str) -> None:
-        """`place` is a file, with its line or row. The caller leaves out what is at fault."""
+        """Records a fault at `place`: a file, with its line or row. The caller skips the item."""
         self._faults.append(printable(f"{place}: {cause}"))
 
     def remark(self, place: object, heading: str) -> None:
-        """The places under one `heading` make one note."""
+        """Records a harmless finding. All places under one `heading` make one note."""
         self._remarks.setdefault(heading, []).append(printable(str(place)))
 
     def notes(self) -> list[str]:
-        """Lines for `Data.notes`. It raises InputError if there are faults that are not skipped."""
+        """The lines for `Data.notes`. Raises InputError if there are faults and `skip` is off."""
         faults = self._faults
         if faults and not self._skip:
             head = (
-                f"the data has {len(faults):,} fault(s); mend them, or set skip_faulty = true to "
+                f"the data has {len(faults):,} fault(s); fix them, or set skip_faulty = true to "
                 "leave out what is at fault"
             )
-            raise InputError("\n  ".join([head, *_some(faults, _MOST_IN_AN_ERROR)]))
-        every = {"Left out for their faults": faults} | self._remarks
+            raise InputError("\n  ".join([head, *truncated(faults, _MAX_IN_AN_ERROR)]))
+        by_heading = {"Left out for their faults": faults} | self._remarks
         return [
-            f"{heading} ({len(places):,}): {'; '.join(_some(places, _MOST_IN_A_NOTE))}."
-            for heading, places in every.items()
+            f"{heading} ({len(places):,}): {'; '.join(truncated(places, _MAX_IN_A_NOTE))}."
+            for heading, places in by_heading.items()
             if places
         ]
 
 
-def _some(lines: list[str], most: int) -> list[str]:
-    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more"]
+def truncated(lines: list[str], limit: int) -> list[str]:
+    return lines if len(lines) <= limit else [*lines[:limit], f"and {len(lines) - limit:,} more"]

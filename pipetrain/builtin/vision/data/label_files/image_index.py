@@ -1,5 +1,6 @@
 """Finds the image that a table or a label file names, however it spells the name."""
 
+import posixpath
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -9,31 +10,35 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.shared.image_files import SUFFIXES, about_other_formats, images_under
+from pipetrain.builtin.shared.image_files import (
+    SUFFIXES,
+    about_other_formats,
+    images_under,
+    require_folder,
+)
 
-_MOST_NAMED = 4
+_MAX_MATCHES = 4
+# Label Studio puts eight hex digits before the name of an upload, and again in some exports.
+_UPLOAD_PREFIX, _EXPORT_PREFIX = re.compile(r"^[0-9a-f]{8}-"), re.compile(r"^[0-9a-f]{8}__")
 
 
 class ImageIndex:
-    """The images under a folder. `files` has their paths from it, in order, with / in them."""
+    """The images under a folder. `files` lists their relative POSIX paths, in order."""
 
     def __init__(self, folder: Path) -> None:
-        if not folder.is_dir():
-            fault = "is not a folder" if folder.exists() else "does not exist"
-            raise InputError(f"{folder} {fault}", option="root")
+        require_folder(folder)
         skipped: list[Path] = []
-        self.files = [it.relative_to(folder).as_posix() for it in images_under(folder, skipped)]
-        visible = (it for it in skipped if not it.name.startswith(".") and it.is_file())
-        self.others = [it.relative_to(folder).as_posix() for it in visible]
-        """The files that are no images, but for hidden ones."""
+        self.files = [path.relative_to(folder).as_posix() for path in images_under(folder, skipped)]
+        visible = (path for path in skipped if not path.name.startswith(".") and path.is_file())
+        self.others = [path.relative_to(folder).as_posix() for path in visible]
+        """The files that are neither images nor hidden."""
         self.notes = about_other_formats(skipped)
         self._index()
 
     @classmethod
     def of(cls, files: Sequence[str]) -> "ImageIndex":
-        """Of these names, with no look at the disk."""
+        """An index of these paths, made without reading the disk."""
         index = cls.__new__(cls)
         index.files, index.others, index.notes = list(files), [], []
         index._index()
@@ -44,22 +49,22 @@ class ImageIndex:
         for file in self.files:
             self._by_stem.setdefault(folded(PurePosixPath(file).stem), []).append(file)
         self._paths = set(self.files)
-        self._namesakes: dict[str, _Namesakes] = {}
+        self._same_stem: dict[str, _SameStem] = {}
 
     def find(self, name: str, prefer: Callable[[str], bool] = bool) -> str:
-        """The file that is meant. Raises LookupError with the cause if there is not just one.
+        """The file that `name` refers to. Raises LookupError unless exactly one fits.
 
-        Among several that fit, it takes the one that `prefer` is true of. Its answers are kept, so
-        pass the same function each time.
+        Among several matches, those that `prefer` accepts win. Its results are cached, so pass the
+        same function each time.
         """
         name = name.strip().replace("\\", "/").removeprefix("./")
         if name in self._paths:
             return name
         stem = folded(_without_suffix(name).rpartition("/")[2])
-        namesakes = self._namesakes.get(stem) or _Namesakes(self._by_stem.get(stem, []))
-        if len(namesakes.files) > 1:
-            self._namesakes[stem] = namesakes
-        found = namesakes.matches(name, prefer)
+        same_stem = self._same_stem.get(stem) or _SameStem(self._by_stem.get(stem, []))
+        if len(same_stem.files) > 1:
+            self._same_stem[stem] = same_stem
+        found = same_stem.matches(name, prefer)
         if len(found) > 1:
             raise LookupError(f"{name!r:.200} could be any of {first_few(found, 3)}")
         if not found:
@@ -67,24 +72,34 @@ class ImageIndex:
         return found[0]
 
     def find_url(self, url: str) -> str:
-        """As `find`, for the address that a web tool such as Label Studio has for a photo."""
-        name = unquote(url.partition("?d=")[2] or url.partition("?")[0])
-        # Label Studio puts eight hex digits before an upload's name, and makes its spaces _.
-        last = name.replace("\\", "/").rpartition("/")[2]
-        original = re.sub(r"^[0-9a-f]{8}-", "", last)
-        for spelling in name, last, original:
+        """Like `find`, for a photo's URL in a web tool such as Label Studio."""
+        path = unquote(url.partition("?d=")[2] or url.partition("?")[0])
+        name = posixpath.basename(path.replace("\\", "/"))
+        original = _UPLOAD_PREFIX.sub("", name)
+        for spelling in path, name, original:
             with suppress(LookupError):
                 return self.find(spelling)
-        return self.find(self._with_spaces.get(original, original))
+        names = map(posixpath.basename, self.find_uploads(stem_of(original)))
+        by_upload_name = {name.replace(" ", "_"): name for name in names if " " in name}
+        return self.find(by_upload_name.get(original, original))
+
+    def find_uploads(self, stem: str) -> list[str]:
+        """The images that Label Studio knows by this stem: with a prefix, and _ for a space."""
+        stem, by_stem = folded(stem).replace(" ", "_"), self._by_upload_stem
+        original = _UPLOAD_PREFIX.sub("", _EXPORT_PREFIX.sub("", stem))
+        return by_stem.get(stem) or by_stem.get(original, [])
 
     @cached_property
-    def _with_spaces(self) -> dict[str, str]:
-        names = (file.rpartition("/")[2] for file in self.files)
-        return {name.replace(" ", "_"): name for name in names if " " in name}
+    def _by_upload_stem(self) -> dict[str, list[str]]:
+        by_stem: dict[str, list[str]] = {}
+        for file in self.files:
+            stem = _EXPORT_PREFIX.sub("", folded(stem_of(file)))
+            by_stem.setdefault(stem.replace(" ", "_"), []).append(file)
+        return by_stem
 
 
-class _Namesakes:
-    """Files with one stem, indexed by the ends of their paths so that none is searched for."""
+class _SameStem:
+    """Files that share a stem, indexed by the tails of their paths so that a lookup is O(1)."""
 
     def __init__(self, files: Sequence[str]) -> None:
         self.files = files
@@ -93,48 +108,49 @@ class _Namesakes:
         self._depth = max((file.count("/") for file in files), default=0) + 1
 
     def matches(self, name: str, prefer: Callable[[str], bool]) -> list[str]:
-        """The first few that fit, by the strictest reading under which any does."""
-        for groups in self._readings(name):
+        """The first few files that fit `name`, under the strictest rule that finds any."""
+        for groups in self._candidates(name):
             if groups := [group for group in groups if group]:
-                preferred = [it for group in groups for it in self._first_preferred(group, prefer)]
-                found = preferred or [it for group in groups for it in group[:_MOST_NAMED]]
+                found = [file for group in groups for file in self._first_preferred(group, prefer)]
+                found = found or [file for group in groups for file in group[:_MAX_MATCHES]]
                 return sorted(set(found))
         return []
 
-    def _readings(self, name: str) -> Iterator[list[list[str]]]:
-        for spelt in (str, folded):
+    def _candidates(self, name: str) -> Iterator[list[list[str]]]:
+        """For each rule, from the strictest to the loosest, the groups of files that fit."""
+        for normalize in (str, folded):
             # Photos are often converted after they were labelled.
-            for cut in (str, _without_suffix):
-                wanted, (by_path, by_end) = spelt(cut(name)), self._index(spelt, cut)
-                if cut is _without_suffix:
+            for trim in (str, _without_suffix):
+                wanted, (by_path, by_tail) = normalize(trim(name)), self._index(normalize, trim)
+                if trim is _without_suffix:
                     yield [by_path.get(wanted, [])]
                 # A name may lack some folders, or have more, from the machine it was labelled on.
-                shorter = (by_path.get(end, []) for end in _ends(wanted, self._depth))
-                yield [by_end.get(wanted, []), *shorter]
+                shorter = (by_path.get(tail, []) for tail in _path_tails(wanted, self._depth))
+                yield [by_tail.get(wanted, []), *shorter]
 
     def _index(
-        self, spelt: Callable[[str], str], cut: Callable[[str], str]
+        self, normalize: Callable[[str], str], trim: Callable[[str], str]
     ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-        if (spelt, cut) not in self._indexes:
-            by_path, by_end = self._indexes[spelt, cut] = {}, {}
+        if (normalize, trim) not in self._indexes:
+            by_path, by_tail = self._indexes[normalize, trim] = {}, {}
             for file in self.files:
-                path = spelt(cut(file))
+                path = normalize(trim(file))
                 by_path.setdefault(path, []).append(file)
-                for end in _ends(path, self._depth):
-                    by_end.setdefault(end, []).append(file)
-        return self._indexes[spelt, cut]
+                for tail in _path_tails(path, self._depth):
+                    by_tail.setdefault(tail, []).append(file)
+        return self._indexes[normalize, trim]
 
     def _first_preferred(self, group: list[str], prefer: Callable[[str], bool]) -> list[str]:
         key = id(group), prefer  # The indexes keep every group alive.
         if key not in self._preferred:
-            self._preferred[key] = list(islice(filter(prefer, group), _MOST_NAMED))
+            self._preferred[key] = list(islice(filter(prefer, group), _MAX_MATCHES))
         return self._preferred[key]
 
 
-def _ends(path: str, most: int) -> list[str]:
-    """Such as "c", "b/c" and "a/b/c", up to `most` parts."""
-    parts = path.rsplit("/", most)[-most:]
-    return ["/".join(parts[at:]) for at in range(len(parts))]
+def _path_tails(path: str, max_parts: int) -> list[str]:
+    """For "a/b/c": "a/b/c", "b/c" and "c", with at most `max_parts` parts each."""
+    parts = path.rsplit("/", max_parts)[-max_parts:]
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def _without_suffix(name: str) -> str:
@@ -142,4 +158,9 @@ def _without_suffix(name: str) -> str:
 
 
 def folded(name: str) -> str:
+    """Ignores letter case, and how an accent is encoded."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def stem_of(file: str) -> str:
+    return posixpath.splitext(posixpath.basename(file))[0]

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.shared.label_lists import find_separator
 from pipetrain.builtin.shared.table_targets import TargetColumn, Task, about_scale, as_labels
+from pipetrain.builtin.vision.data.label_table.separator import find_separator
 from pipetrain.toolkit import (
     Rule,
     expected_task,
@@ -23,16 +23,16 @@ from pipetrain.toolkit import (
 )
 
 _FLAGS = dict.fromkeys(("0", "false", "no"), 0.0) | dict.fromkeys(("1", "true", "yes"), 1.0)
-_MOST_LABELS, _MOST_LISTED = 100_000, 12
-_MOST_CELLS = 2**30
+_MAX_LABELS, _MAX_LISTED = 100_000, 12
+_MAX_CELLS = 2**30
 
 Problems = dict[Any, str]
-"""By the row's number."""
+"""What is wrong with each faulty row, by the row's number."""
 
 
 @dataclass(frozen=True)
 class LabelColumns:
-    """What the training table's `columns` hold. `classes` is None for numbers."""
+    """How a table's target `columns` are read. `classes` is None for a regression."""
 
     columns: Sequence[str]
     separator: str | None
@@ -50,14 +50,15 @@ class LabelColumns:
         standardize: bool | None,
         path: Path,
     ) -> "LabelColumns":
+        """Decides from the training table, which lies at `path`."""
         first = train[columns[0]].dropna()
         if separator is not None:
             classes = list_classes(name for cell in first for name in _split(cell, separator))
-            if not 0 < len(classes) <= _MOST_LABELS or len(classes) * len(train) > _MOST_CELLS:
+            if not 0 < len(classes) <= _MAX_LABELS or len(classes) * len(train) > _MAX_CELLS:
                 raise InputError(
                     f'{path}: column "{columns[0]}" has {len(classes):,} different labels in '
-                    f"{len(train):,} rows; there must be 1 to {_MOST_LABELS:,} labels, and "
-                    f"labels times rows may be at most {_MOST_CELLS:,}",
+                    f"{len(train):,} rows; there must be 1 to {_MAX_LABELS:,} labels, and "
+                    f"labels times rows may be at most {_MAX_CELLS:,}",
                     option="separator",
                 )
             return cls(columns, separator, classes)
@@ -67,10 +68,12 @@ class LabelColumns:
             column = TargetColumn.of(first, path, task, standardize)
             return cls(columns, None, column.classes, column.is_standardized, column.ignored)
         # A few odd cells among zeros and ones are mistakes, and do not make it a regression.
-        shares = [_flags(train[name].dropna()).notna().mean() for name in columns]
-        are_numbers = all(train[name].dtype.kind == "f" for name in columns) and min(shares) < 0.5
+        flag_fractions = [_as_flags(train[name].dropna()).notna().mean() for name in columns]
+        are_numbers = (
+            all(train[name].dtype.kind == "f" for name in columns) and min(flag_fractions) < 0.5
+        )
         if (task or expected_task()) == "regression" or (task is None and are_numbers):
-            distinct, place = _distinct(train, columns), f"{path}: the target"
+            distinct, place = _distinct_values(train, columns), f"{path}: the target"
             form = target_form(
                 distinct, place, usual="regression", task=task, standardize=standardize
             )
@@ -82,28 +85,28 @@ class LabelColumns:
     def is_multilabel(self) -> bool:
         return self.classes is not None and (self.separator is not None or len(self.columns) > 1)
 
-    def in_words(self) -> str:
-        named = ", ".join(f'"{name}"' for name in self.columns[:_MOST_LISTED])
+    def describe(self) -> str:
+        named = ", ".join(f'"{name}"' for name in self.columns[:_MAX_LISTED])
         if self.classes is None:
             return f"Regression of {named}. {about_scale(self.is_standardized)}"
-        count, listed = len(self.classes), first_few(self.classes, _MOST_LISTED)
+        count, listed = len(self.classes), first_few(self.classes, _MAX_LISTED)
         if self.is_multilabel:
             return f"Each photo has any of {count:,} labels: {listed}."
         return f"Classification of {named} into {count:,} classes: {listed}."
 
     def encode(self, table: pd.DataFrame) -> tuple[Tensor, Problems]:
-        """A target for every row. That of a row with a problem means nothing."""
+        """A target for every row, and the faulty rows, whose targets are meaningless."""
         if self.separator is not None:
             return self._from_lists(table[self.columns[0]], self.separator)
         problems: Problems = {}
         encoded = []
         for name in self.columns:
             cells = table[name]
-            values, wanted = self._values(cells.dropna())
+            values, expected = self._values(cells.dropna())
             encoded.append(values.reindex(cells.index))
             for row, cell in cells[encoded[-1].isna()].items():
                 shown = f"{cell:g}" if isinstance(cell, float) else f"{cell!r:.60}"
-                cause = "has no label" if pd.isna(cell) else f"has {shown}, which is not {wanted}"
+                cause = "has no label" if pd.isna(cell) else f"has {shown}, which is not {expected}"
                 problems.setdefault(row, f'column "{name}" {cause}')
         targets = torch.tensor(np.nan_to_num(np.stack(encoded, axis=1))).squeeze(1)
         return (
@@ -112,13 +115,12 @@ class LabelColumns:
         )
 
     def _values(self, cells: "pd.Series[Any]") -> tuple["pd.Series[float]", str]:
-        """NaN for a cell that does not hold what is wanted, and what that is."""
+        """The cells as floats, with NaN for an invalid one, and what a valid cell holds."""
         if self.classes is None:
-            return cells.where(
-                cells.abs() < np.finfo(np.float32).max
-            ), "a number that float32 holds"
+            fits = cells.abs() < np.finfo(np.float32).max
+            return cells.where(fits), "a number that float32 holds"
         if self.is_multilabel:
-            return _flags(cells), "0 or 1"
+            return _as_flags(cells), "0 or 1"
         numbers = {name: float(number) for number, name in enumerate(self.classes)}
         if self.ignored is not None:
             numbers[self.ignored] = float(self.ignored)
@@ -138,7 +140,7 @@ class LabelColumns:
 
 
 def _refuse_lists(cells: "pd.Series[Any]", path: Path) -> None:
-    """Each combination of labels would become a class of its own."""
+    """Refuses cells that list several labels, as each combination would become a class."""
     if (
         cells.dtype != "category"
         or not Rule.LABEL_LIST_CHECK.applies()
@@ -156,8 +158,8 @@ def _refuse_lists(cells: "pd.Series[Any]", path: Path) -> None:
         )
 
 
-def _distinct(table: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
-    """The different values of these columns, or of those among them that hold text."""
+def _distinct_values(table: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """The distinct values of the columns. If any column holds text, only those that do count."""
     cells = [table[name].dropna().drop_duplicates() for name in columns]
     texts = [column for column in cells if column.dtype.kind != "f"]
     return np.unique(np.concatenate([np.asarray(column) for column in texts or cells]))
@@ -167,5 +169,5 @@ def _split(cell: str, separator: str) -> list[str]:
     return list(filter(None, map(str.strip, cell.split(separator.strip() or None))))
 
 
-def _flags(cells: "pd.Series[Any]") -> "pd.Series[float]":
+def _as_flags(cells: "pd.Series[Any]") -> "pd.Series[float]":
     return as_labels(cells).str.lower().map(_FLAGS).astype(float)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,8 +23,8 @@ from pipetrain.toolkit import Rule, expected_task, labels_as_written, loose_name
 
 
 @dataclass(frozen=True)
-class Tables:
-    """What the pipeline says about the tables, of which there is one for each split."""
+class LabelTables:
+    """The options of `vision.labelled` that concern its tables, one for each split."""
 
     paths: Mapping[str, Path]
     file: str
@@ -32,18 +32,18 @@ class Tables:
     separator: str | None
     task: Task
     standardize: bool | None
-    reading: Mapping[str, Any]
+    read_options: Mapping[str, Any]
 
-    def read(self, split: str, kinds: Mapping[str, Any], **more: Any) -> pd.DataFrame:
-        reading = {**self.reading, **more}
-        if split != "train":
-            reading["sheet"] = None
-        return pipetrain.read_table(self.paths[split], {self.file: "text", **kinds}, **reading)
+    def read(self, split: str, kinds: Mapping[str, Any], like: Any = None) -> pd.DataFrame:
+        kinds = {self.file: "text", **kinds}
+        return pipetrain.read_table(self.paths[split], kinds, like=like, **self._options(split))
 
     def fields(self, split: str, table: pd.DataFrame) -> Mapping[str, Any]:
-        reading = {**self.reading} | ({} if split == "train" else {"sheet": None})
-        own = [self.file, *self.columns]
-        return pipetrain.table_fields(table, self.paths[split], own, **reading)
+        used = [self.file, *self.columns]
+        return pipetrain.table_fields(table, self.paths[split], used, **self._options(split))
+
+    def _options(self, split: str) -> Mapping[str, Any]:
+        return self.read_options if split == "train" else {**self.read_options, "sheet": None}
 
     def read_all(self) -> tuple[dict[str, pd.DataFrame], LabelColumns]:
         kind = {"classification": "category", "regression": "number", None: "auto"}[self.task]
@@ -53,67 +53,58 @@ class Tables:
         has_codes = kind == "auto" and form["columns"].get(first, {}).get("codes")
         is_one_label = self.separator is None and len(self.columns) == 1
         if has_codes and is_one_label and _are_classes(train[first].dropna()):
-            # As labels, 007 is not 7.
+            # Read again as labels, so that 007 and 7 are different classes.
             return replace(self, task="classification").read_all()
         labels = LabelColumns.of(
             train, self.columns, self.separator, self.task, self.standardize, self.paths["train"]
         )
         if kind == "auto" and self.separator is None:
-            kinds = {it: "number" if train[it].dtype.kind == "f" else "category" for it in kinds}
-        others = {it: self.read(it, kinds, like=form) for it in self.paths if it != "train"}
+            kinds = {
+                name: "number" if train[name].dtype.kind == "f" else "category" for name in kinds
+            }
+        others = {
+            split: self.read(split, kinds, like=form) for split in self.paths if split != "train"
+        }
         return {"train": train} | others, labels
+
+
+class _Sample(NamedTuple):
+    split: str
+    row: Any
+    target: torch.Tensor
 
 
 def load(
     root: Path,
-    tables: Tables,
+    tables: LabelTables,
     make_preprocess: Callable[[type[PhotoPreprocess]], PhotoPreprocess],
     cache: Path | None,
     levels: tuple[float, float] | None,
     faults: Faults,
 ) -> Data:
     index = ImageIndex(root)
-    read, labels = tables.read_all()
-    files: list[str] = []
-    places: list[tuple[str, Any]] = []
-    first_seen: dict[str, int] = {}
-    targets: list[torch.Tensor] = []
-    for split, table in read.items():
-        encoded, problems = labels.encode(table)
-        for target, (row, name) in zip(encoded, table[tables.file].fillna("").items(), strict=True):
-            place = f"{tables.paths[split].name}, row {row}"
-            try:
-                file = index.find(name)
-            except LookupError as error:
-                faults.add(place, f"{error} in {root}" if name else "it names no image")
-                continue
-            if row in problems:
-                faults.add(place, problems[row])
-            elif (earlier := first_seen.setdefault(file, len(files))) == len(files):
-                files.append(file)
-                places.append((split, row))
-                targets.append(target)
-            elif places[earlier][0] == split and torch.equal(targets[earlier], target):
-                faults.remark(place, "Rows that repeat an earlier one are left out")
-            else:
-                other = f"{tables.paths[places[earlier][0]].name}, row {places[earlier][1]}"
-                faults.add(place, f"{file} is also in {other}; give each image one row")
-    if not files:
+    frames, labels = tables.read_all()
+    samples = _match_rows(root, index, tables, frames, labels, faults)
+    if not samples:
         raise InputError(" ".join(["no row is left to train on.", *faults.notes()]))
 
-    notes = [labels.in_words(), *(it for table in read.values() for it in table.attrs["notes"])]
-    if unused := [file for file in index.files if file not in first_seen]:
+    notes = [
+        labels.describe(),
+        *(note for table in frames.values() for note in table.attrs["notes"]),
+    ]
+    if unused := [file for file in index.files if file not in samples]:
         notes.append(
             f"{len(unused):,} image(s) have no row and are not used, such as {unused[0]!r}."
         )
-    every, rows = torch.stack(targets), np.array([row for _, row in places])
+    splits, row_numbers, sample_targets = zip(*samples.values(), strict=True)
+    rows, targets = np.array(row_numbers), torch.stack(sample_targets)
 
     def fields(positions: np.ndarray) -> Mapping[str, Any]:
-        split = places[positions[0]][0]
+        split = splits[positions[0]]
         # A stored run's groups are hashes of the cells as labels.
         if not Rule.TYPED_SAMPLE_FIELDS.applies():
-            return LazyFields(partial(_column, tables, split, rows[positions]))
-        return tables.fields(split, read[split].loc[rows[positions]])
+            return LazyFields(partial(_read_field, tables, split, rows[positions]))
+        return tables.fields(split, frames[split].loc[rows[positions]])
 
     preprocess = make_preprocess(
         MeasuredPhotoPreprocess if labels.classes is None else PhotoPreprocess
@@ -122,11 +113,11 @@ def load(
     if isinstance(preprocess, MeasuredPhotoPreprocess):
         preprocess.standardizes = labels.is_standardized
     elif classes is not None and not labels.is_multilabel:
-        written = read["train"].attrs["form"]["columns"].get(tables.columns[0], {})
+        written = frames["train"].attrs["form"]["columns"].get(tables.columns[0], {})
         classes = labels_as_written(classes, written)
-    return Photos(root, files, preprocess.shape, cache, faults).data(
-        {split: [at for at, place in enumerate(places) if place[0] == split] for split in read},
-        lambda positions: every[positions],
+    return Photos(root, list(samples), preprocess.shape, cache, faults).data(
+        {split: np.flatnonzero(np.array(splits) == split).tolist() for split in frames},
+        lambda positions: targets[positions],
         preprocess,
         classes=classes,
         levels=levels,
@@ -135,12 +126,43 @@ def load(
     )
 
 
+def _match_rows(
+    root: Path,
+    index: ImageIndex,
+    tables: LabelTables,
+    frames: Mapping[str, pd.DataFrame],
+    labels: LabelColumns,
+    faults: Faults,
+) -> dict[str, _Sample]:
+    """The row of each photo, by the photo's path. Faulty and repeated rows are left out."""
+    samples: dict[str, _Sample] = {}
+    for split, table in frames.items():
+        targets, problems = labels.encode(table)
+        for target, (row, name) in zip(targets, table[tables.file].fillna("").items(), strict=True):
+            location = f"{tables.paths[split].name}, row {row}"
+            try:
+                file = index.find(name)
+            except LookupError as error:
+                faults.add(location, f"{error} in {root}" if name else "it names no image")
+                continue
+            if row in problems:
+                faults.add(location, problems[row])
+            elif (earlier := samples.get(file)) is None:
+                samples[file] = _Sample(split, row, target)
+            elif earlier.split == split and torch.equal(earlier.target, target):
+                faults.remark(location, "Rows that repeat an earlier one are left out")
+            else:
+                other = f"{tables.paths[earlier.split].name}, row {earlier.row}"
+                faults.add(location, f"{file} is also in {other}; give each image one row")
+    return samples
+
+
 def _are_classes(codes: "pd.Series[float]") -> bool:
     expected = expected_task()
     return looks_like_classes(codes) if expected is None else expected == "classification"
 
 
-def _column(tables: Tables, split: str, rows: np.ndarray, name: str) -> "pd.Series[Any]":
+def _read_field(tables: LabelTables, split: str, rows: np.ndarray, name: str) -> "pd.Series[Any]":
     if loose_name(name) == loose_name(tables.file):
         return tables.read(split, {})[tables.file].reindex(rows)
     try:

@@ -10,7 +10,7 @@ import numpy as np
 from pipetrain import Data, InputError
 from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, Decoded
-from pipetrain.builtin.vision.data.cache.store import cached
+from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
 from pipetrain.builtin.vision.data.segmentation.classes import VOID, Legend, Meanings, choose_legend
@@ -130,7 +130,7 @@ class _MaskFiles:
 
         files = [pair.source or pair.mask for pair in self.pairs]
         shape, variant = (1, *self._size), (FORMAT, takes_blends, mending)
-        self.store = store = cached(
+        self.store = store = decode_cached(
             self._root.resolve(), files, shape, self._cache, decode, variant
         )
         self.records: dict[int, MaskRecord] = {}

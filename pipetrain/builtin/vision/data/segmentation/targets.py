@@ -14,7 +14,7 @@ from pipetrain.builtin.shared import batch_memory
 from pipetrain.builtin.shared.image_decoding import Decoded
 from pipetrain.builtin.shared.image_files import DamagedImage
 from pipetrain.builtin.shared.mapped_array import MappedArray
-from pipetrain.builtin.vision.data.cache.store import cached
+from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.segmentation.records import (
     FORMAT,
     GREY,
@@ -89,7 +89,9 @@ class DrawnMasks:
             return encode(Mask(GREY, pixels), size)
 
         contents = list(sources.values())
-        self._store = cached(root.resolve(), contents, (1, *size), cache, decode, (FORMAT, variant))
+        self._store = decode_cached(
+            root.resolve(), contents, (1, *size), cache, decode, (FORMAT, variant)
+        )
         self._rows = {position: row for row, position in enumerate(sources)}
         self.damaged: dict[int, str] = {
             position: self._store.damaged[row]
