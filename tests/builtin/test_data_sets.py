@@ -42,7 +42,8 @@ def test_absurd_sizes_are_refused():
 
 def test_new_rows_are_read_by_their_headings(tmp_path):
     (tmp_path / "new.csv").write_bytes(b"\xef\xbb\xbf X2 ,note,x1\r\n2,a,1\r\n\r\n-4.5,b,3e0\r\n")
-    ((names, rows),) = random_table(features=2).preprocess.read(tmp_path / "new.csv")
+    ((names, rows, problems, _),) = random_table(features=2).preprocess.read(tmp_path / "new.csv")
+    assert not any(problems)
     assert (names, rows.tolist()) == (["1", "2"], [[1, 2], [3, -4.5]])
 
 
@@ -56,7 +57,7 @@ def test_new_rows_are_read_by_their_headings(tmp_path):
 )
 def test_a_bad_row_is_named(tmp_path, text, cause):
     (tmp_path / "new.csv").write_text(text)
-    ((_, _, problems),) = random_table(features=2).preprocess.read(tmp_path / "new.csv")
+    ((_, _, problems, _),) = random_table(features=2).preprocess.read(tmp_path / "new.csv")
     assert cause in problems[-1]
 
 
