@@ -15,6 +15,7 @@ from torch import distributed as dist
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
+from pipetrain.api.members import is_stateful
 from pipetrain.api.reading import Rule
 from pipetrain.api.task import FirstStep
 from pipetrain.distributed.strategy import Strategy
@@ -88,7 +89,7 @@ class Probing:
                 undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
                 dist.group.WORLD = None
             for component in components:
-                if hasattr(component, "state_dict") and not isinstance(component, nn.Module):
+                if not isinstance(component, nn.Module) and is_stateful(component):
                     undo.callback(component.load_state_dict, copy.deepcopy(component.state_dict()))
                 else:
                     restore_later(component, undo)

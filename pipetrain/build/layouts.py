@@ -8,6 +8,7 @@ from typing import Any
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
+from pipetrain.api.members import is_stateful
 from pipetrain.api.task import Task
 from pipetrain.build.builder import Builder
 from pipetrain.data.prepare import PreparedData
@@ -75,8 +76,8 @@ def _repeated(split: Split, count: int) -> Batch:
 @contextmanager
 def _unchanged(*components: Any) -> Iterator[None]:
     """A look at the data must not advance whatever counts its own calls."""
-    stateful = [each for each in components if has_state(each) and hasattr(each, "load_state_dict")]
-    states = [copy.deepcopy(each.state_dict()) for each in stateful]
+    stateful = [part for part in components if has_state(part) and is_stateful(part)]
+    states = [copy.deepcopy(part.state_dict()) for part in stateful]
     yield
-    for each, state in zip(stateful, states, strict=True):
-        each.load_state_dict(state)
+    for part, state in zip(stateful, states, strict=True):
+        part.load_state_dict(state)

@@ -5,6 +5,8 @@ from typing import Any, get_args
 
 from pipetrain.api.data import TaskKind
 from pipetrain.api.losses import LossInfo, LossKind
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import FactoryMethods, LossMethods
 from pipetrain.data.samples import Collator
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.pipeline.signature import is_torchs, unwrapped
@@ -23,9 +25,9 @@ _KIND_OF: dict[str, LossKind] = {
 
 def loss_info_of(plan: Plan) -> LossInfo:
     kinds = {name: _kind(_source(plan, loss)) for name, loss in plan.sections["losses"].items()}
-    applied = getattr(_source(plan, plan.step), "applies_losses", False)
+    applied = bool(members_of(_source(plan, plan.step), FactoryMethods).applies_losses)
     metrics = [metric for metric in plan.sections["metrics"].values() if not metric.implicit]
-    tasks = {getattr(metric.factory, "task", None) for metric in metrics}
+    tasks = {members_of(metric.factory, FactoryMethods).task for metric in metrics}
     scored = frozenset(task for task in get_args(TaskKind) if task in tasks)
     return LossInfo(kinds, applied, plan.task.use, _ignore_index(plan), scored)
 
@@ -40,7 +42,9 @@ def loss_info_for_data(plan: Plan) -> LossInfo:
 
 def _ignore_index(plan: Plan) -> int | None:
     labels = [
-        part.options.get("ignore_index", getattr(plan.live.get(part.key), "ignore_index", None))
+        part.options.get(
+            "ignore_index", members_of(plan.live.get(part.key), LossMethods).ignore_index
+        )
         for part in (plan.task, *plan.sections["losses"].values())
     ]
     # torch's default, -100, gives way to a label that was chosen.
@@ -56,4 +60,4 @@ def _source(plan: Plan, component: Component) -> Any:
 def _kind(loss: Any) -> LossKind:
     # The name of a user's own loss proves nothing, and nor does its base class.
     name = getattr(loss, "__name__", type(loss).__name__) if is_torchs(loss) else ""
-    return getattr(loss, "loss_kind", _KIND_OF.get(name, "unknown"))
+    return members_of(loss, FactoryMethods).loss_kind or _KIND_OF.get(name, "unknown")

@@ -9,6 +9,8 @@ import xxhash
 from torch import Tensor, nn
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import ModelMethods
 from pipetrain.checkpoints.copies import is_plain
 
 Digests = Mapping[str, str]
@@ -21,7 +23,7 @@ _on_gpus: dict[tuple[int, ...], str] = {}
 
 def digests_as_built(model: nn.Module) -> Digests:
     """Of the parameters that its checkpoints may leave out, by their keys in its state dict."""
-    if getattr(model, "saves_frozen_weights", True):
+    if members_of(model, ModelMethods).saves_frozen_weights in (None, True):
         return {}
     return {
         key: _digest(each, is_as_built=True)

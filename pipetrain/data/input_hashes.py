@@ -119,7 +119,7 @@ class _Reader:
             augmented = hashes is None
         if hashes is None:
             hashes = self._with_equal_draws(samples.rows)
-        return InputHashes(hashes, augmented or (samples.takes_seeds and self._uses_seeds(hashes)))
+        return InputHashes(hashes, augmented or self._uses_seeds(hashes))
 
     def _in_batches(self, before: bytes) -> Hashes | None:
         hashes, shapes = [], None
@@ -151,6 +151,8 @@ class _Reader:
         return np.concatenate(hashes)
 
     def _uses_seeds(self, hashes: Hashes) -> bool:
+        if not self._samples.methods.takes_seeds:
+            return False
         rows = self._samples.rows[:8]
         again = [hash_batch(self._inputs(row, 1 + at), 1) for at, row in enumerate(rows.split(1))]
         return not np.array_equal(np.concatenate(again), hashes[:8])

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipetrain.api.members import StateMethods, members_of
+
 _DEEPEST = 5
 _LONGEST_LITERAL = 1000
 # Longer text may be a key or a password, which does not belong in a run's record.
@@ -34,7 +36,7 @@ def apply_settings(preprocess: object, settings: Mapping[str, str]) -> None:
 
 
 def has_settings(preprocess: object, settings: Mapping[str, str]) -> bool:
-    if hasattr(preprocess, "load_state_dict"):
+    if members_of(preprocess, StateMethods).load_state_dict is not None:
         # What it lacks even with its state is taken to be a cache, or of use only in `fit`.
         return settings_of(preprocess).items() <= settings.items()
     return settings_of(preprocess) == settings

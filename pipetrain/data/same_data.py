@@ -59,6 +59,6 @@ def _built(data: PreparedData) -> _Built:
     if any(each.can_shard for each in streams):
         len(data.info.classes)  # They are counted now, while every rank still sees all samples.
     # A stream has no fingerprint, but its first sample shows what preprocessing was fitted on.
-    is_fitted = data.splits["train"].size is None and hasattr(data.info.preprocess, "fit")
+    is_fitted = data.splits["train"].size is None and data.info.preprocess_methods.fit
     contents = data.fingerprint, digest_of(data.example) if is_fitted else 0
     return _Built(dict(data.info.sizes), describe(data.info).get("classes"), contents)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from pipetrain.api.data import Batch
+from pipetrain.api.data import Batch, DatasetMethods
 from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.members import members_of
 from pipetrain.pipeline.settings import Position
 from pipetrain.torch_utils import nested, rng
 
@@ -137,13 +138,13 @@ class IndexedSplit:
     def size(self) -> int:
         return len(self.rows)
 
-    @property
-    def is_whole_batch(self) -> bool:
-        return self._held is not None or hasattr(self.dataset, "get_batch")
+    @cached_property
+    def methods(self) -> DatasetMethods:
+        return members_of(self.dataset, DatasetMethods)
 
     @property
-    def takes_seeds(self) -> bool:
-        return getattr(self.dataset, "takes_seeds", False)
+    def is_whole_batch(self) -> bool:
+        return self._held is not None or self.methods.get_batch is not None
 
     def name(self, row: int) -> str:
         return f"sample {row}" if self.names is None else self.names[row]
@@ -180,11 +181,11 @@ class IndexedSplit:
         """Items of the dataset. Each draws from generators set to its own seed."""
         if self._held is not None:
             return self.collator.pick([nested.take(each, rows) for each in self._held], len(rows))
-        if self.takes_seeds:
+        if self.methods.takes_seeds:
             return self.collator.pick(self.dataset.get_batch(rows, seeds), len(rows))
         reseed(seeds[0])
-        if hasattr(self.dataset, "get_batch"):
-            return self.collator.pick(self.dataset.get_batch(rows), len(rows))
+        if (get_batch := self.methods.get_batch) is not None:
+            return self.collator.pick(get_batch(rows), len(rows))
         if getattr(self.dataset, "__getitems__", None):
             return self.collator.stack(self.dataset.__getitems__(rows.tolist()))
         items = []
@@ -213,7 +214,9 @@ class IndexedSplit:
             stated = self.collator.pick(self.tensors, len(self.dataset)).target
             return stated.cpu()[self.rows] if isinstance(stated, Tensor) else None
         try:
-            stated = torch.as_tensor(self.dataset.targets)[self.rows]
+            if (targets := self.methods.targets) is None:
+                return None
+            stated = torch.as_tensor(targets)[self.rows]
             stated = self.collator.relabel(stated) if self.collator.relabel else stated
         except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
             return None

@@ -30,7 +30,7 @@ class StoredInput:
 
 def stored_input(train: IndexedSplit | StreamSplit) -> StoredInput | None:
     """None if the input is not one tensor, or if looking would advance the dataset's own state."""
-    if hasattr(train.dataset, "state_dict"):
+    if train.methods.state_dict is not None:
         return None
     first = train.first().input
     if not isinstance(first, Tensor) or first.is_complex() or first.layout != torch.strided:

@@ -22,8 +22,10 @@ class TokenCounts:
     @classmethod
     def of(cls, loader: Loader, task: Task, plan: Plan) -> "TokenCounts | None":
         """Unless the dataset states them they cost a pass, and wait for a span to need them."""
-        stated = getattr(loader.samples.dataset, "token_counts", None)
-        if stated is not None and isinstance(loader, BatchLoader):
+        if (
+            isinstance(loader, BatchLoader)
+            and (stated := loader.samples.methods.token_counts) is not None
+        ):
             return cls(loader, np.asarray(stated)[loader.samples.rows.numpy()])
         if (span := next((each for each in plan.spans if each.unit == "tokens"), None)) is None:
             return None

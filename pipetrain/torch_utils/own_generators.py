@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipetrain.api.data import StreamMethods
+from pipetrain.api.members import members_of
 from pipetrain.api.reading import Rule
 from pipetrain.torch_utils import rng
 
@@ -71,7 +73,7 @@ class OwnGenerators:
 def about_own_generators(dataset: Any, is_stream: bool) -> list[str]:
     """Notes for the start of a run."""
     matters = (
-        getattr(dataset, "shards_by_worker", False)
+        members_of(dataset, StreamMethods).shards_by_worker
         if is_stream
         else Rule.SEED_DATASET_GENERATORS.applies()
     )

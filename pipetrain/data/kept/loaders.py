@@ -27,6 +27,7 @@ from torch.utils.data import (
 
 from pipetrain.api.data import Batch, Data
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import is_stateful
 from pipetrain.data.loading.attribute_changes import AttributeChanges
 from pipetrain.data.loading.data_loaders import TAKEN_OVER
 from pipetrain.data.samples import Collator, IndexedSplit
@@ -214,7 +215,7 @@ class Kept:
             loader.collate_fn,
             self.sampler if self.has_batch_size else loader.batch_sampler,
         )
-        return [it for it in owners if has_state(it) and hasattr(it, "load_state_dict")]
+        return [owner for owner in owners if has_state(owner) and is_stateful(owner)]
 
     @cached_property
     def rows(self) -> Tensor:

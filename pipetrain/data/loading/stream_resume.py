@@ -15,7 +15,9 @@ import numpy as np
 from torch import Tensor
 
 from pipetrain.api import columns
+from pipetrain.api.data import StreamMethods
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import members_of
 from pipetrain.data.input_hashes import as_array
 from pipetrain.torch_utils import nested, rng
 
@@ -84,8 +86,8 @@ class Restart:
     def rewind(self) -> None:
         if self.state is not None:
             self.load(self.state)
-        if hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(self.epoch)
+        if (set_epoch := members_of(self.stream, StreamMethods).set_epoch) is not None:
+            set_epoch(self.epoch)
             if self.number:  # That may have rewound it.
                 self.load(self.state)
         if self.has_ended:

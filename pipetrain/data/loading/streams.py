@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
-from pipetrain.api.data import Batch
+from pipetrain.api.data import Batch, DatasetMethods, StreamMethods
 from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.members import members_of
 from pipetrain.api.reading import Rule
 from pipetrain.data.loading import stream_parts, workers
-from pipetrain.data.loading.loader import ToDevice, augmented, forward, publishing
+from pipetrain.data.loading.loader import Augmentation, ToDevice, augmented, forward, publishing
 from pipetrain.data.loading.stalls import waiting_for_data
 from pipetrain.data.loading.stream_parts import Piece, digest_of
 from pipetrain.data.loading.stream_resume import (
@@ -40,7 +41,7 @@ _SCAN_BATCH = 256
 
 
 def is_stream(dataset: Any) -> bool:
-    indexable = hasattr(dataset, "__getitem__") or hasattr(dataset, "get_batch")
+    indexable = hasattr(dataset, "__getitem__") or members_of(dataset, DatasetMethods).get_batch
     return isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not indexable)
 
 
@@ -62,13 +63,17 @@ class StreamSplit:
     size: ClassVar[None] = None
     stated_targets: ClassVar[None] = None
 
+    @cached_property
+    def methods(self) -> StreamMethods:
+        return members_of(self.dataset, StreamMethods)
+
     @property
     def saves_state(self) -> bool:
-        return hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
+        return self.methods.state_dict is not None and self.methods.load_state_dict is not None
 
     @property
     def can_shard(self) -> bool:
-        return hasattr(self.dataset, "set_shard")
+        return self.methods.set_shard is not None
 
     @property
     def is_one_shot(self) -> bool:
@@ -161,6 +166,7 @@ class StreamLoader:
 
     def __post_init__(self) -> None:
         self._state = self.samples.state()
+        self._augmentations = list(map(Augmentation.of, self.augment))
         self._ranks = self.sharding if isinstance(self.sharding, RankSharding) else None
         self._shard, self._shards = 0, 1
         if self._ranks is not None and self.samples.can_shard:
@@ -262,9 +268,9 @@ class StreamLoader:
             first, skipped = restart.number, first - restart.number
             with waiting_for_data():
                 restart.rewind()
-        elif hasattr(self.samples.dataset, "set_epoch"):
+        elif (set_epoch := self.samples.methods.set_epoch) is not None:
             with waiting_for_data():
-                self.samples.dataset.set_epoch(epoch)
+                set_epoch(epoch)
             if first:  # That may have rewound it.
                 self._rewind()
         if first and self._has_ended:  # Resumed while the other ranks finish their shards.
@@ -347,7 +353,7 @@ class StreamLoader:
         with own.forked(seed):
             batch = self.samples.collator.stack(bare.batch.input)
             digest = digest_of(batch, thorough=is_first) if self._ranks else 0
-            return bare._replace(batch=augmented(batch, self.augment, seed), digest=digest)
+            return bare._replace(batch=augmented(batch, self._augmentations, seed), digest=digest)
 
 
 def _for_later(assemble: Callable[[], Piece]) -> Callable[[Any], Piece]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from pipetrain.api.data import Batch
+from pipetrain.api.data import Batch, DatasetMethods
 from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.members import members_of
 from pipetrain.data.samples import Collator, IndexedSplit
 from pipetrain.data.splits.groups import Numbers
 from pipetrain.pipeline.settings import Position
@@ -35,8 +36,8 @@ class SplitFields:
 
 def stated_fields(dataset: Any) -> Mapping[str, Any]:
     """By name, a value for each item of the dataset."""
-    if (own := getattr(dataset, "sample_fields", None)) is not None:
-        return cast("Mapping[str, Any]", own)
+    if (own := members_of(dataset, DatasetMethods).sample_fields) is not None:
+        return own
     if type(dataset) is Subset and (whole := stated_fields(dataset.dataset)):
         indices = list(map(int, dataset.indices))
         return {name: as_series(values).iloc[indices] for name, values in whole.items()}

@@ -19,7 +19,7 @@ def fingerprint(splits: Mapping[str, IndexedSplit | StreamSplit]) -> str:
     digest = hashlib.sha256()
     hashed: set[int] = set()
     for name, samples in splits.items():
-        stated = getattr(samples.dataset, "fingerprint", None)
+        stated = samples.methods.fingerprint
         if isinstance(samples, StreamSplit):
             digest.update(f"{name} {stated}".encode())
             continue

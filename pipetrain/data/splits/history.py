@@ -143,7 +143,7 @@ class History:
             return None
         nothing, doubt = np.zeros(len(split), bool), self._doubt
         for name, each in sample_hashes.given.items():
-            if name not in sample_hashes.indexed and not hasattr(each.dataset, "fingerprint"):
+            if name not in sample_hashes.indexed and each.methods.fingerprint is None:
                 doubt = doubt or "a stream with no `fingerprint` may have changed unnoticed"
         if self.stored is None:
             return SampleMatch(split, nothing, doubt=doubt)

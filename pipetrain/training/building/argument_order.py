@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import MetricMethods
 from pipetrain.build.builder import Builder
 from pipetrain.pipeline.plan import Component
 from pipetrain.pipeline.signature import unwrapped
@@ -18,7 +20,8 @@ from pipetrain.training.recording.sklearn_metrics import (
 
 def ordered_metric(builder: Builder, component: Component, metric: Any) -> Any:
     place = builder.plan.locate(component.key)
-    if hasattr(metric, "tally") or hasattr(metric, "compute"):
+    methods = members_of(metric, MetricMethods)
+    if methods.tally or methods.compute:
         return metric
     if (answer := answer_of(metric)) is not None:
         return SklearnMetric(metric, answer, builder.task, place, builder.log.say)

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import MetricMethods
 from pipetrain.api.reading import Rule
 from pipetrain.build.builder import Builder
 from pipetrain.pipeline.merge import DEFAULT_TABLES
@@ -29,7 +31,7 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
     raw = [
         name
         for name, metric in stated.items()
-        if not hasattr(metric, "takes") and (old_units or section[name].injected)
+        if members_of(metric, MetricMethods).takes is None and (old_units or section[name].injected)
     ]
     dropped = {DEFAULT_TABLES["metrics"]} - section.keys()
     # The default table stands for all the task's metrics.
@@ -40,11 +42,14 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
         stated, raw, dropped, builder.task, log, builder.strategy, pooled, builder.device
     )
     builder.directions |= {
-        name: getattr(metric, "higher_is_better", None) for name, metric in metrics.by_name.items()
+        name: members_of(metric, MetricMethods).higher_is_better
+        for name, metric in metrics.by_name.items()
     }
     return metrics
 
 
 def _is_plain_function(metric: Any) -> bool:
     """An object may count its calls, and a `denominator` states that the value is a mean."""
-    return inspect.isroutine(unwrapped(metric)) and not hasattr(metric, "denominator")
+    return (
+        inspect.isroutine(unwrapped(metric)) and not members_of(metric, MetricMethods).denominator
+    )

@@ -1,5 +1,7 @@
 """Decides which splits get a record of each sample."""
 
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import TransformMethods
 from pipetrain.build.builder import Builder
 from pipetrain.build.layouts import keeps_order
 from pipetrain.data.kept.batches import KeptLoader
@@ -22,7 +24,7 @@ def sample_recorder(builder: Builder, loader: Loader, training: bool) -> SampleR
         return f"the split has over {MOST_SAMPLES:,} samples; {INSIST}"
     if training and is_own_step and not wanted:
         return f"the pipeline's own step may blend or reorder its samples. If it does not, {INSIST}"
-    if any(getattr(each, "mixes_samples", False) for each in loader.augment):
+    if any(members_of(transform, TransformMethods).mixes_samples for transform in loader.augment):
         return "an augmentation blends the samples, so no loss belongs to a single sample"
     if not keeps_order(loader.samples):
         return "the collate function or adapter does not give a batch's samples first and in order"

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import MetricMethods
 from pipetrain.build.current_task import CurrentTask
 from pipetrain.pipeline.signature import unwrapped
 
@@ -228,7 +230,7 @@ def _labels(names: Sequence[str], positive: int) -> NDArray[Any]:
 def _direction(function: Any) -> bool | None:
     """scikit-learn's names tell: a score is to be raised, and an error or a loss to be lowered."""
     if not is_sklearns(function):
-        return getattr(unwrapped(function), "higher_is_better", None)
+        return members_of(unwrapped(function), MetricMethods).higher_is_better
     ending = unwrapped(function).__name__.rpartition("_")[2]
     if ending in ("score", "corrcoef"):
         return True

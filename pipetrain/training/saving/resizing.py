@@ -33,7 +33,7 @@ class Growth:
         inputs = None
         old, new = list(then.get("input_shape") or ()), list(now.input_shape or ())
         # Only a preprocessor with `inherit` promises to put new inputs last.
-        if len(old) == len(new) == 1 and old[0] != new[0] and hasattr(now.preprocess, "inherit"):
+        if len(old) == len(new) == 1 and old[0] != new[0] and now.preprocess_methods.inherit:
             inputs = old[0], new[0]
         known = list(then.get("classes", ()))
         classes = list(now.classes) if known else []

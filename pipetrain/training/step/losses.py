@@ -8,14 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import LossMethods
 from pipetrain.pipeline.signature import is_torchs
 from pipetrain.toolkit import cross_entropy_denominator
 
 
 def denominator_of(loss: Any) -> Callable[[Any], Any] | None:
     """What a loss's mean divides by, if that may not be the number of samples."""
-    if hasattr(loss, "denominator"):
-        return loss.denominator  # type: ignore[no-any-return]
+    if (denominator := members_of(loss, LossMethods).denominator) is not None:
+        return denominator
     function = loss.func if isinstance(loss, partial) else loss
     is_function = function is functional.cross_entropy or function is functional.nll_loss
     if not (is_function or isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)) or is_a_sum(loss):

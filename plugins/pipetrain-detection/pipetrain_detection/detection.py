@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipetrain import DataInfo, InputError, Metric, Move, Task
+from pipetrain import DataInfo, InputError, Metric, MetricMethods, Move, Task, members_of
 from pipetrain_detection import pictures
 from pipetrain_detection.center_model import decode
 from pipetrain_detection.geometry import STEPS_IN_A_PIXEL, area, in_pixels
@@ -74,7 +74,7 @@ class Detection(Task):
             found, true = self._in_pixels(output, target, self.threshold)
             self._report_limits(found["labels"].shape[1], true["labels"].shape[1])
             return found, true
-        if hasattr(metric, "takes"):
+        if members_of(metric, MetricMethods).takes is not None:
             raise InputError('that metric is not for boxes; "detection.map" is')
         found, true = self._in_pixels(output, target, self.threshold)
         return each_photo(found), each_photo(true)

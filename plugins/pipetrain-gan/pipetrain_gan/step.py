@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import pipetrain
-from pipetrain import Batch, InputError, Outcome, RunView, Update
+from pipetrain import Batch, InputError, ModelMethods, Outcome, RunView, Update, members_of
 
 GENERATOR, DISCRIMINATOR = "generator", "discriminator"
 
@@ -21,9 +21,10 @@ class Adversarial:
                 if name not in present:
                     raise InputError(f"this step needs a table [{section}.{name}]")
         self._run = run
-        self._generator: Any = run.models[GENERATOR]
-        if not hasattr(self._generator, "example_input"):
+        self._generator = run.models[GENERATOR]
+        if (draw_noise := members_of(self._generator, ModelMethods).example_input) is None:
             raise InputError(f"[models.{GENERATOR}] needs an example_input(size) that draws noise")
+        self._draw_noise = draw_noise
         self._discriminator = run.models[DISCRIMINATOR]
 
     def __call__(self, batch: Batch, update: Update) -> Any:
@@ -45,6 +46,6 @@ class Adversarial:
 
     def _generate(self, count: int) -> Tensor:
         # The host seeds, saves and restores torch's global generators.
-        noise = self._generator.example_input(count).to(self._run.device)
+        noise = self._draw_noise(count).to(self._run.device)
         images: Tensor = self._generator(noise)
         return images

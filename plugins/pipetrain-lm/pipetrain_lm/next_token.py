@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from pipetrain import Batch, DataInfo, InputError, Metric, Task
+from pipetrain import Batch, DataInfo, InputError, Metric, MetricMethods, Task, members_of
 from pipetrain_lm.vocabularies import Vocabulary
 
 IGNORED = -100
@@ -55,7 +55,7 @@ class NextToken(Task):
         return {"perplexity": Perplexity()}
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
-        takes = getattr(metric, "takes", None)
+        takes = members_of(metric, MetricMethods).takes
         if takes == "values":
             raise InputError("that metric is for numbers, and the targets are tokens")
         logits = output if isinstance(output, Tensor) else output["logits"]

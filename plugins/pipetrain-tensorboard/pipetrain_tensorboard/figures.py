@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.tensorboard import SummaryWriter
 from torchvision.utils import make_grid
 
-from pipetrain import RunView
+from pipetrain import ModelMethods, RunView, members_of
 
 _MAX_IMAGES = 64
 
@@ -58,7 +58,8 @@ def add_graph(writer: SummaryWriter, run: RunView) -> None:
 def model_fed_by_data(run: RunView) -> nn.Module:
     """The first model that has no `example_input`, which a generator has."""
     models = list(run.models.values())
-    return next((model for model in models if not hasattr(model, "example_input")), models[0])
+    fed_by_data = (model for model in models if not members_of(model, ModelMethods).example_input)
+    return next(fed_by_data, models[0])
 
 
 def are_images(value: Any) -> bool:

@@ -97,7 +97,8 @@ def tabm(
         raise InputError("tabm takes one tensor for each sample; choose it with [loader] input")
     inputs, shape = math.prod(data.input_shape), output_shape(data, outputs)
     # Only a table can tell its numbers from its categories, which gain nothing by an embedding.
-    numbers = getattr(data.preprocess, "number_inputs", range(inputs))
+    if (numbers := data.preprocess_methods.number_inputs) is None:
+        numbers = range(inputs)
     if len(numbers) * embedding > _MAX_EMBEDDED:
         raise InputError(
             f"{len(numbers):,} numbers would become {len(numbers) * embedding:,} values, and the "

@@ -9,7 +9,17 @@ from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 import pipetrain
-from pipetrain import Batch, InputError, LossName, ModelName, OptimizerName, Outcome, RunView
+from pipetrain import (
+    Batch,
+    InputError,
+    LossName,
+    ModelMethods,
+    ModelName,
+    OptimizerName,
+    Outcome,
+    RunView,
+    members_of,
+)
 from pipetrain.toolkit import Finite, caller, ensemble_outcome
 
 _NOT_EMPTY = Field(min_length=1)
@@ -82,7 +92,7 @@ def _objective(
     chain: Sequence[tuple[Any, Callable[[Any], Any]]], losses: Mapping[str, Any]
 ) -> Callable[[Batch], Outcome]:
     last = chain[-1][0]
-    ensemble: Any = last if getattr(last, "is_ensemble", False) else None
+    ensemble: Any = last if members_of(last, ModelMethods).is_ensemble else None
 
     def objective(batch: Batch) -> Outcome:
         output = batch.input

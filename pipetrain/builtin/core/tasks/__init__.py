@@ -85,9 +85,9 @@ tokens = _factory("tokens", "A class for each position.", "ignore_index", "class
 
 
 def _task(use: str | None, run: RunView, **options: Any) -> Task:
-    if use is None and hasattr(run.data.preprocess, "default_task"):
+    if use is None and (of_data := run.data.preprocess_methods.default_task) is not None:
         stated = {name: value for name, value in options.items() if value is not None}
-        return _default_task_of_data(run, stated)
+        return _default_task_of_data(of_data, run, stated)
 
     from pipetrain.builtin.core.tasks.chooser import initial_task
     from pipetrain.builtin.core.tasks.options import Options
@@ -95,8 +95,9 @@ def _task(use: str | None, run: RunView, **options: Any) -> Task:
     return initial_task(run, Options(use, **options))
 
 
-def _default_task_of_data(run: RunView, options: dict[str, Any]) -> Task:
-    factory: Callable[..., Task] = run.data.preprocess.default_task  # type: ignore[union-attr]
+def _default_task_of_data(
+    factory: Callable[..., Task], run: RunView, options: dict[str, Any]
+) -> Task:
     for name in options.keys() - inspect.signature(factory).parameters.keys():
         raise InputError("the task that comes with this data has no such option", option=name)
     return factory(run, **options)

@@ -7,7 +7,17 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from pipetrain import DataInfo, FirstStep, InputError, Metric, Move, Targets, Task
+from pipetrain import (
+    DataInfo,
+    FirstStep,
+    InputError,
+    Metric,
+    MetricMethods,
+    Move,
+    Targets,
+    Task,
+    members_of,
+)
 from pipetrain.builtin.core import outputs
 from pipetrain.builtin.core.tasks.hints import TaskHints
 from pipetrain.builtin.core.tasks.options import UNKNOWN, Options
@@ -104,7 +114,7 @@ class BuiltInTask(Task):
         return 1 if (self.options.class_axis or usual) == 1 else -1
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
-        takes = getattr(metric, "takes", None)
+        takes = members_of(metric, MetricMethods).takes
         if self.options.outputs == UNKNOWN and (takes or torchmetrics_domain(metric)):
             raise InputError(f"a metric cannot be computed, since {UNCONFIRMED}")
         if takes == "values":
@@ -127,7 +137,7 @@ class BuiltInTask(Task):
         """Target values as floats, with any standardisation undone."""
         if not (values.is_floating_point() or values.is_complex()):
             values = values.float()
-        restore = getattr(self.data.preprocess, "restore", None)
+        restore = self.data.preprocess_methods.restore
         return values if restore is None else restore(values)
 
     def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
@@ -167,7 +177,7 @@ class NoTask(BuiltInTask):
         return "none, so outputs and targets are passed on as they are"
 
     def to_target_units(self) -> Callable[[Tensor], Tensor] | None:
-        return getattr(self.data.preprocess, "restore", None)
+        return self.data.preprocess_methods.restore
 
 
 def torchmetrics_domain(metric: Any) -> str | None:

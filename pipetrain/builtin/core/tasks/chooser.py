@@ -42,7 +42,7 @@ _BUILT_IN_METRICS = {*CLASS_METRICS, "mae", "mse", "rmse", "r2"}
 def initial_task(run: RunView, stated: Options) -> BuiltInTask:
     """The first guess, from the pipeline and one sample."""
     # Data that marks its own void pixels states the label, as [task] would.
-    void_label = getattr(run.data.preprocess, "ignore_index", None)
+    void_label = run.data.preprocess_methods.ignore_index
     stated, hints = stated.with_defaults(Options(ignore_index=void_label)), gather_hints(run)
     if (label := stated.ignore_index) is not None:
         of_loss = hints.ignore_index

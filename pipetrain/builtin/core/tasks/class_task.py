@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import Metric, Move
+from pipetrain import Metric, MetricMethods, Move, members_of
 from pipetrain.builtin.core import outputs
 from pipetrain.builtin.core.metrics.sample_means import Accuracy
 from pipetrain.builtin.core.tasks.base import BuiltInTask, Chooser, move_pixels, torchmetrics_domain
@@ -40,7 +40,7 @@ class ClassTask(BuiltInTask, ABC):
         return {"accuracy": Accuracy(1, None)}
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
-        if getattr(metric, "takes", None) == "values":
+        if members_of(metric, MetricMethods).takes == "values":
             return super().metric_inputs(metric, output, target)
         if not self._is_class_metric(metric):
             return output, target
@@ -48,7 +48,7 @@ class ClassTask(BuiltInTask, ABC):
         return self._class_metric_inputs(metric, *self.logits(main, outputs.tensor_target(target)))
 
     def _is_class_metric(self, metric: Metric) -> bool:
-        takes = getattr(metric, "takes", None)
+        takes = members_of(metric, MetricMethods).takes
         return takes != "values" and (
             takes is not None or torchmetrics_domain(metric) == "classification"
         )
@@ -56,7 +56,7 @@ class ClassTask(BuiltInTask, ABC):
     def _class_metric_inputs(
         self, metric: Metric, logits: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        takes = getattr(metric, "takes", None)
+        takes = members_of(metric, MetricMethods).takes
         if takes is None:
             return _for_torchmetrics(metric, logits, labels, self.positive)
         return self._apply_threshold(logits) if takes == "scores" else logits, labels
@@ -162,7 +162,7 @@ def _for_torchmetrics(
         probabilities, labels = logits.softmax(1)[:, positive], (labels == positive).long()
     else:
         probabilities = logits.softmax(1)
-    if getattr(metric, "ignore_index", None) is None:
+    if members_of(metric, MetricMethods).ignore_index is None:
         metric.ignore_index = DEFAULT_IGNORE_INDEX
     return probabilities.float(), labels.masked_fill(ignored, metric.ignore_index)
 

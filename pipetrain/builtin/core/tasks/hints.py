@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pipetrain import DataInfo, RunView, TargetFacts
+from pipetrain import DataInfo, LossMethods, RunView, TargetFacts, members_of
 from pipetrain.builtin.core.outputs import model_inputs
 from pipetrain.builtin.core.tasks.options import DEFAULT_IGNORE_INDEX, WHITE
 from pipetrain.toolkit import Rule, loss_info, reading_version
@@ -92,7 +92,7 @@ def gather_hints(run: RunView) -> TaskHints:
     losses = pipeline.get("losses", {})
     kinds = set(info.kinds.values()) if info.applied else set()
     ignored = _ignore_indices(losses)
-    ignored += [getattr(loss, "ignore_index", None) for loss in run.losses.values()]
+    ignored += [members_of(loss, LossMethods).ignore_index for loss in run.losses.values()]
     ignored = [label for label in ignored if isinstance(label, int)]
     if kinds - {"overlap"} == {"classes"} or kinds == {"overlap"}:
         ignored.append(DEFAULT_IGNORE_INDEX)

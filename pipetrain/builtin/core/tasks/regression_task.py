@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import DataInfo, InputError, Metric, Move
+from pipetrain import DataInfo, InputError, Metric, MetricMethods, Move, members_of
 from pipetrain.builtin.core import outputs
 from pipetrain.builtin.core.tasks import sample_records
 from pipetrain.builtin.core.tasks.base import BuiltInTask, move_pixels, torchmetrics_domain
@@ -59,14 +59,14 @@ class Regression(BuiltInTask):
         if self.data.task == "classification" and self.hints.is_label_encoded:
             first, step = _spacing(self.hints.class_names)
             return lambda output: self._predicted_values(output) * step + first
-        is_scaled = hasattr(self.data.preprocess, "restore")
+        is_scaled = self.data.preprocess_methods.restore is not None
         return (
             self._predicted_values if is_scaled or self.options.outputs in _INVERSE_LINKS else None
         )
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
         domain = torchmetrics_domain(metric)
-        if hasattr(metric, "takes") or (self.options.outputs == UNKNOWN and domain):
+        if members_of(metric, MetricMethods).takes or (self.options.outputs == UNKNOWN and domain):
             return super().metric_inputs(metric, output, target)
         if domain in ("regression", "image") and isinstance(target, Tensor):
             main = self.main_output(output, target)
@@ -78,7 +78,7 @@ class Regression(BuiltInTask):
                 return output, target.to(output.dtype)
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             return output, target
-        if hasattr(self.data.preprocess, "restore"):
+        if self.data.preprocess_methods.restore is not None:
             output, target = self.unscaled(output), self.unscaled(target)
         if output.shape != target.shape and outputs.is_elementwise(output, target):
             # Only a function is probed, since an object may count its calls.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import Metric
+from pipetrain import Metric, MetricMethods, members_of
 from pipetrain.builtin.core.tasks.classification_task import Tokens
 from pipetrain.builtin.core.tasks.sample_records import class_counts, for_counts
 from pipetrain.builtin.shared import mask_pictures
@@ -31,7 +31,8 @@ class Segmentation(Tokens):
     ) -> Iterable[tuple[Any, Any]] | None:
         if not self._is_class_metric(metric):
             return None
-        pools_pixels = hasattr(metric, "tally") or hasattr(metric, "compute")
+        methods = members_of(metric, MetricMethods)
+        pools_pixels = bool(methods.tally or methods.compute)
         samples = zip(self._prediction_logits(output, len(targets)), targets, strict=True)
         return (
             self._class_metric_inputs(metric, *pair)
