@@ -146,6 +146,10 @@ class IndexedSplit:
     def is_whole_batch(self) -> bool:
         return self._held is not None or self.methods.get_batch is not None
 
+    @property
+    def takes_seeds(self) -> bool:
+        return bool(self.methods.takes_seeds)
+
     def name(self, row: int) -> str:
         return f"sample {row}" if self.names is None else self.names[row]
 

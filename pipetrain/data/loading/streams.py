@@ -17,7 +17,7 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.members import members_of
 from pipetrain.api.reading import Rule
 from pipetrain.data.loading import stream_parts, workers
-from pipetrain.data.loading.loader import Augmentation, ToDevice, augmented, forward, publishing
+from pipetrain.data.loading.loader import ToDevice, augmented, forward, publishing
 from pipetrain.data.loading.stalls import waiting_for_data
 from pipetrain.data.loading.stream_parts import Piece, digest_of
 from pipetrain.data.loading.stream_resume import (
@@ -166,7 +166,6 @@ class StreamLoader:
 
     def __post_init__(self) -> None:
         self._state = self.samples.state()
-        self._augmentations = list(map(Augmentation.of, self.augment))
         self._ranks = self.sharding if isinstance(self.sharding, RankSharding) else None
         self._shard, self._shards = 0, 1
         if self._ranks is not None and self.samples.can_shard:
@@ -353,7 +352,7 @@ class StreamLoader:
         with own.forked(seed):
             batch = self.samples.collator.stack(bare.batch.input)
             digest = digest_of(batch, thorough=is_first) if self._ranks else 0
-            return bare._replace(batch=augmented(batch, self._augmentations, seed), digest=digest)
+            return bare._replace(batch=augmented(batch, self.augment, seed), digest=digest)
 
 
 def _for_later(assemble: Callable[[], Piece]) -> Callable[[Any], Piece]:
