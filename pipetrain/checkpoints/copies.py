@@ -4,7 +4,7 @@ import copy
 import mmap
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.checkpoints.memory import spare_memory
+from pipetrain.torch_utils.nested import tensors_in
 
 _ALIGNMENT = 64
 # Linux's advice, by number since Python does not name the second. Huge pages are quicker to touch
@@ -61,7 +62,7 @@ class Buffer:
 
 def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
     """So that the file also loads on a machine without the device. Nothing else is copied."""
-    if all(tensor.is_cpu for tensor in _tensors(state)):
+    if all(tensor.is_cpu for tensor in tensors_in(state)):
         return state
     return _copied(state, Tensor.cpu, Tensor.cpu)
 
@@ -83,7 +84,7 @@ def _copied(
     state: dict[str, Any], plain: Callable[[Tensor], Tensor], other: Callable[[Tensor], Tensor]
 ) -> dict[str, Any]:
     """Tensors that share memory, as tied weights do, share it in the copy and so in the file."""
-    copies = {id(each): other(each) for each in _tensors(state) if not is_plain(each)}
+    copies = {id(each): other(each) for each in tensors_in(state) if not is_plain(each)}
     for group in _sharing_memory(state):
         span = _span(group)
         copied = plain(span)
@@ -97,7 +98,7 @@ def _copied(
 
 def _sharing_memory(state: dict[str, Any]) -> list[list[Tensor]]:
     groups = defaultdict(list)
-    for each in filter(is_plain, _tensors(state)):
+    for each in filter(is_plain, tensors_in(state)):
         storage = each.untyped_storage()
         groups[each.device, storage.data_ptr(), storage.nbytes(), each.dtype].append(each)
     return list(groups.values())
@@ -116,11 +117,3 @@ def _span(group: Sequence[Tensor]) -> Tensor:
 
 def _padded(span: Tensor) -> int:
     return span.nbytes + -span.nbytes % _ALIGNMENT
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple | set):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)

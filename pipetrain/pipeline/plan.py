@@ -1,6 +1,6 @@
 """A checked pipeline: what to build, with every option typed and every default filled in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +51,19 @@ class Component:
     @property
     def name(self) -> str:
         return self.key.partition(".")[2]
+
+
+def nested_parts(value: Any) -> Iterator[Component | Ref]:
+    """Each component and ref in an option's value, also inside those components' own options."""
+    if isinstance(value, Component | Ref):
+        yield value
+    if isinstance(value, Component):
+        value = value.options
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from nested_parts(item)
 
 
 @dataclass(frozen=True)

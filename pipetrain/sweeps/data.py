@@ -1,6 +1,6 @@
 """Checks that the runs which a sweep compares get the same samples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +9,13 @@ import tomli
 from pipetrain.api.errors import InputError
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.splits.history import History
-from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.pipeline.plan import Component, Plan, nested_parts
 from pipetrain.records.origin import read_attributes
 from pipetrain.records.reader import Unreadable, has_record
 
 
 class DataChanged(InputError):
     """A run would get other samples than the runs that it is compared with."""
-
-
-def _parts(plan: Plan) -> Iterator[Any]:
-    """The components that make the data, and all their options at any depth."""
-    waiting: list[Any] = [plan.data, plan.loader.collate, plan.loader.adapter]
-    while waiting:
-        yield (part := waiting.pop())
-        inner = part.options if isinstance(part, Component) else part
-        if type(inner) in (list, tuple, dict):
-            waiting += inner.values() if isinstance(inner, dict) else inner
 
 
 def _target_readers(pipeline: Mapping[str, Any]) -> list[str]:
@@ -40,7 +30,7 @@ def refuse_other_data(plan: Plan, prepared: PreparedData, peers: Sequence[Path])
     # What a user's own code or a generator gives may follow the seed. What a plugin reads does not.
     follows_seed = not paths or any(
         isinstance(part, Component) and (":" in part.use or "<" in part.use or part.injected)
-        for part in _parts(plan)
+        for part in nested_parts([plan.data, plan.loader.collate, plan.loader.adapter])
     )
     for peer in filter(has_record, peers):
         try:

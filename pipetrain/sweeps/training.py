@@ -17,6 +17,7 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.reading import Rule, reading_as
 from pipetrain.api.span import Span
+from pipetrain.build.builder import Builder
 from pipetrain.build.data import prepare_data
 from pipetrain.data import audit
 from pipetrain.data.split_digests import split_digests
@@ -32,7 +33,6 @@ from pipetrain.sweeps.data import DataChanged, refuse_other_data
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.toolkit.disk_errors import explain_disk_error, find_disk_error
-from pipetrain.training.building.optimizers import training_builder
 from pipetrain.training.launch import train_plan
 from pipetrain.training.loop import NonFiniteLoss
 from pipetrain.training.saving.warm_start import inherited_on_resume
@@ -107,7 +107,7 @@ def _wait_for_the_folder(folder: Path) -> None:
 def _check_data(job: Job, plan: Plan) -> None:
     record, builder = (
         read_record(job.folder),
-        training_builder(plan, job.folder, Log(True), Strategy()),
+        Builder(plan, job.folder, Log(True), Strategy()),
     )
     with reading_as(record.attributes), builder.switches.applied():
         prepared = prepare_data(builder, None, inherited_on_resume(plan, job.folder, record))
@@ -119,7 +119,7 @@ def _samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
     with suppress(Exception):
         plan = loader.plan(job.options)
         if not plan.run.weights:
-            builder = training_builder(plan, job.folder, Log(True), Strategy())
+            builder = Builder(plan, job.folder, Log(True), Strategy())
             with builder.switches.applied():
                 prepared = prepare_data(builder)
             return {

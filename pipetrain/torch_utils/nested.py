@@ -49,9 +49,12 @@ def as_floats(value: Any, dtype: torch.dtype) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
+    """The tensors at any depth, in the order in which `map_tensors` visits them."""
+    if isinstance(value, Tensor):
+        return [value]
+    if _is_container(value):
+        return [tensor for item in _items(value) for tensor in tensors_in(item)]
+    return []
 
 
 def cut(value: Any, rows: slice | list[int], size: int, axis: int = 0) -> Any:

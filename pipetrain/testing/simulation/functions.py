@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from pipetrain.testing.simulation.gpu import Gpu, tensors_in
+from pipetrain.testing.simulation.gpu import Gpu
 from pipetrain.testing.simulation.waits import function_wait
 from pipetrain.torch_utils import compat
+from pipetrain.torch_utils.nested import tensors_in
 
 _CPU = torch.device("cpu")
 _FROM_VALUES = ("tensor", "as_tensor", "asarray", "new_tensor")

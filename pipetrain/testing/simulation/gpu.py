@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from pipetrain.torch_utils import compat
+from pipetrain.torch_utils.nested import tensors_in
 
 T = TypeVar("T")
 
@@ -82,12 +83,3 @@ def drawing_from(generator: torch.Generator) -> Iterator[None]:
     finally:
         generator.set_state(torch.get_rng_state())
         torch.set_rng_state(own)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Unlike `nested`, it rebuilds no container, so it takes torch's own tuples too."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.testing.simulation.gpu import Gpu, drawing_from, tensors_in
+from pipetrain.testing.simulation.gpu import Gpu, drawing_from
 from pipetrain.testing.simulation.waits import INDEXING, kernel_wait
+from pipetrain.torch_utils.nested import tensors_in
 
 # They take lengths that lie on the host, or only change which memory a tensor looks at.
 _MAY_MIX = ("_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "set_")
@@ -18,7 +19,7 @@ _NOISY = ("nll_loss2d_forward", "grid_sampler_2d_backward", "_adaptive_avg_pool2
 
 
 def run_operator(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name, tensors = operator.overloadpacket.__name__, list(tensors_in((args, kwargs)))
+    name, tensors = operator.overloadpacket.__name__, tensors_in((args, kwargs))
     if name == "copy_":
         if gpu.holds(args[0]) != gpu.holds(args[1]) and not any(args[2:]) and args[0].numel():
             gpu.sync("a blocking copy between the CPU and the GPU")

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.testing.simulation.gpu import Gpu, tensors_in
+from pipetrain.testing.simulation.gpu import Gpu
+from pipetrain.torch_utils.nested import tensors_in
 
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
 _MASKS = (torch.bool, torch.uint8)
@@ -59,7 +60,7 @@ def function_wait(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
 
 
 def _indexing_wait(gpu: Gpu, name: str, args: Any) -> str | None:
-    indices = list(tensors_in(args[1]))
+    indices = tensors_in(args[1])
     masks = [each for each in indices if each.dtype in _MASKS and gpu.holds(each)]
     if "put" in name and not gpu.holds(args[2]):
         if len(masks) == len(indices) == 1 and not any(args[3:4]):
