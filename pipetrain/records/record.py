@@ -10,8 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 from pipetrain.api.protocols import Rows
 
 FORMAT_VERSION = 1
-STATS_FILE = "stats.h5"
-JOURNAL_FILE = "stats.journal"
 SPLITS = ("train", "valid", "test")
 
 _COUNTERS = ("step", "epoch", "batch", "size", "samples")

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from pipetrain.api.errors import InputError
 from pipetrain.records.hdf5 import DAMAGE, new_file
+from pipetrain.records.paths import SPLITS_FILE
 from pipetrain.records.record import SPLITS
 from pipetrain.toolkit import atomic_write
 
-SPLITS_FILE = "splits.h5"
 FORMAT_VERSION = 1
 UNUSED, TRAIN, VALID, TEST = -1, 0, 1, 2
 

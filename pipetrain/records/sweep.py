@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
 from pipetrain.api.span import Span
-from pipetrain.records.paths import BEST_CHECKPOINT
+from pipetrain.records.paths import BEST_CHECKPOINT, SWEEP_BACKUP_FILE, SWEEP_FILE, TRIALS_FOLDER
 from pipetrain.records.process import is_alive
 from pipetrain.records.record import Record, columns_of
 from pipetrain.records.weights import run_weights
@@ -23,10 +23,6 @@ from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import quoted
 
 SWEEP_FORMAT_VERSION = 1
-SWEEP_FILE = "sweep.json"
-BACKUP_FILE = "sweep.backup.json"
-TRIALS_FOLDER = "trials"
-BEST_FILE = "best.toml"
 
 _ROUNDING = 1e-9
 
@@ -144,14 +140,14 @@ class SweepState:
 
 
 def is_sweep(folder: Path) -> bool:
-    has_backup = (folder / BACKUP_FILE).is_file() and (folder / TRIALS_FOLDER).is_dir()
+    has_backup = (folder / SWEEP_BACKUP_FILE).is_file() and (folder / TRIALS_FOLDER).is_dir()
     return has_backup or (folder / SWEEP_FILE).is_file()
 
 
 def write_sweep(folder: Path, sweep_state: SweepState, *, with_backup: bool = False) -> None:
     content = {"format_version": SWEEP_FORMAT_VERSION, **asdict(sweep_state)}
     text = json.dumps(content, indent=1, default=str).encode()
-    for name in [BACKUP_FILE, SWEEP_FILE] if with_backup else [SWEEP_FILE]:
+    for name in [SWEEP_BACKUP_FILE, SWEEP_FILE] if with_backup else [SWEEP_FILE]:
         with atomic_write(folder / name) as file:
             file.write(text)
 
@@ -169,7 +165,7 @@ def read_sweep(folder: Path) -> SweepState:
         return _read(folder / SWEEP_FILE)
     except _Damaged as damage:
         try:
-            sweep_state = _read(folder / BACKUP_FILE)
+            sweep_state = _read(folder / SWEEP_BACKUP_FILE)
         except InputError:
             raise InputError(
                 f"{damage}. Put a sound copy back, or start the sweep again in another folder. "
@@ -177,8 +173,8 @@ def read_sweep(folder: Path) -> SweepState:
                 f"{quoted(folder / TRIALS_FOLDER)}"
             ) from None
     sweep_state.notes.append(
-        f"{SWEEP_FILE} is damaged or missing, so this is from {BACKUP_FILE}, which may lack the "
-        "latest trials. Give the sweep's command again to rebuild it from the runs."
+        f"{SWEEP_FILE} is damaged or missing, so this is from {SWEEP_BACKUP_FILE}, which may "
+        "lack the latest trials. Give the sweep's command again to rebuild it from the runs."
     )
     return sweep_state
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipetrain.api.errors import InputError
+from pipetrain.records.paths import TAGS_FILE, TAGS_LOCK_FILE
 from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import writing
 
-TAGS_FILE = "marks.json"
 _LONGEST_TAG, _MOST_TAGS, _LONGEST_NOTE = 60, 100, 10_000
 
 
@@ -50,7 +50,7 @@ def change_tags(
     if note is not None and len(note) > _LONGEST_NOTE:
         raise InputError(f"a note may have {_LONGEST_NOTE:,} characters, not {len(note):,}")
     try:
-        with writing(folder), FileLock(folder / f".{TAGS_FILE}.lock", timeout=10):
+        with writing(folder), FileLock(folder / TAGS_LOCK_FILE, timeout=10):
             old, removed = read_tags(folder), set(map(_plain, remove))
             tags: dict[str, str] = {}
             for tag in (*old.tags, *added):
