@@ -126,7 +126,7 @@ def _best_of(scratch: Scratch, name: str, step: int | None) -> dict[str, Any] | 
         return None
     if (scratch.folder / name).exists():
         return checkpoints.read(scratch.folder / name)
-    record, copy = scratch.record, scratch.folder / "copy.pt"
+    record, copy = scratch.record, scratch.folder / f"copy{CHECKPOINT_SUFFIX}"
     files = [
         scratch.source / each for at, each in checkpoints_before(record, step + 1) if at == step
     ]

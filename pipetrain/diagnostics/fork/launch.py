@@ -149,7 +149,7 @@ def _staged(out: Path, source: Path) -> Iterator[Path]:
             raise InputError(f"{out} already holds a run; {advice}")
         run_folder.refuse_to_overwrite(out)
         if (out / CODE_FOLDER).exists():
-            raise InputError(f"a fork would overwrite {out / 'code'}; choose another folder")
+            raise InputError(f"a fork would overwrite {out / CODE_FOLDER}; choose another folder")
         shutil.rmtree(staging, ignore_errors=True)
         try:
             yield staging

@@ -8,8 +8,6 @@ from pipetrain.build.builder import Builder
 from pipetrain.torch_utils.modes import flags_of, keep_frozen_layers
 from pipetrain.training.step.optimizer_set import needs_closure, parameters_of
 
-training_builder = Builder
-
 
 def build_optimizers(builder: Builder) -> None:
     """A layer that no optimizer trains is frozen, and stays in evaluation mode if built so."""
