@@ -18,7 +18,7 @@ from cleanlab.rank import get_label_quality_scores
 from torchvision.datasets import FashionMNIST
 
 import pipetrain
-from pipetrain.analysis.errors import errors_of
+from pipetrain.analysis.errors import read_errors
 from pipetrain.training.recording import samples
 from pipetrain.training.reporting import sample_writer
 
@@ -73,7 +73,7 @@ def main(root: str, folder: Path) -> None:
     run = train("whole")
     seconds, own = run.train["time"].iloc[-1], sum(spent)
     print(f"The records took {own / 5 * 1000:.0f} ms an epoch, {own / seconds:.1%} of training.")
-    suspects = errors_of(run.folder, None, "last", CHANGED).suspects
+    suspects = read_errors(run.folder, None, "last", CHANGED).suspects
     suggested = [int(each["prediction"]) for each in suspects]
     report("pipetrain", [each["index"] for each in suspects], suggested, seconds)
 

@@ -55,7 +55,7 @@ from pipetrain.api.view import RunView
 from pipetrain.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from pipetrain.analysis.tables import read_runs
+    from pipetrain.analysis.output.tables import read_runs
     from pipetrain.diagnostics.fork.launch import fork
     from pipetrain.inference.models import load_model
     from pipetrain.records.run import Run, open_run
@@ -131,7 +131,7 @@ __all__ = [
 _LAZY = {
     "Run": "pipetrain.records.run",
     "open_run": "pipetrain.records.run",
-    "read_runs": "pipetrain.analysis.tables",
+    "read_runs": "pipetrain.analysis.output.tables",
     "read_table": "pipetrain.tables.read",
     "table_fields": "pipetrain.tables.fields",
     "train": "pipetrain.training.launch",

@@ -1,1 +1,1 @@
-"""Answers from records: summaries, findings, comparisons and pictures. No torch."""
+"""Answers questions from runs' records. Nothing here imports torch."""

@@ -1,30 +1,31 @@
-"""Columns as curves that are small enough to draw."""
+"""Turns a record's columns into curves that are small enough to draw, for `plot` and the web."""
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipetrain.analysis.losses import broken_row
-from pipetrain.analysis.scores import is_loss, is_rate
+from pipetrain.analysis.run.audit import HELD_OUT
+from pipetrain.analysis.run.loss import first_non_finite_row
+from pipetrain.analysis.run.scores import is_learning_rate
 from pipetrain.api.protocols import Rows
-from pipetrain.records.record import Record, columns_of, is_timing
+from pipetrain.records.record import SPLITS, Record, columns_of, is_timing
 
 Axis = Literal["step", "samples", "time"]
-AXIS_TITLES = {"step": "step", "samples": "samples", "time": "time (s)"}
-MOST_MARKERS = 60
-# Okabe and Ito's colours, which stay distinct to colour-blind eyes.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 
-_TABLES = {
+SOURCE_TABLES = {
     "train": ("train", "summary/train"),
     "valid": ("summary/valid",),
     "test": ("summary/test",),
     "system": ("system",),
 }
+"""For each source, the tables in which to look for a column. The first that has it is drawn."""
+MIN_LENGTH_TO_SMOOTH = 100
 _SMOOTH_POINTS = 1000
 
 Values = NDArray[Any]
@@ -44,63 +45,90 @@ class Curve:
     """It is the rest of one such run, after another has ended."""
 
 
-def column_names(record: Record) -> list[str]:
-    """Every name that `curves` takes: "loss" for all sources, or "valid.loss" for one."""
-    names: dict[str, None] = {}
-    for source, tables in _TABLES.items():
-        for table in tables:
-            for column in columns_of(record.tables[table]):
-                names |= dict.fromkeys([column, f"{source}.{column}"])
-    return list(names)
+@dataclass(frozen=True)
+class CurveQuery:
+    """What to draw of a run: a column from `low` to `high` on the axis, in at most `points`."""
+
+    column: str
+    sources: tuple[str, ...] = SPLITS
+    axis: Axis = "step"
+    low: float = -math.inf
+    high: float = math.inf
+    points: int = 2000
+    window: int | None = None
+    """The number of steps to smooth training batches over. By default, 2% of the curve."""
+
+    def row_range(self, rows: Any, key: Callable[[Any], Any] | None = None) -> tuple[int, int]:
+        """The start and stop of the rows in range, and one more at each end to reach the edges."""
+        start, stop = 0, len(rows)
+        if self.low > -math.inf:
+            start = max(bisect.bisect_left(rows, self.low, key=key) - 1, 0)
+        if self.high < math.inf:
+            stop = min(bisect.bisect_right(rows, self.high, key=key) + 1, stop)
+        return start, stop
 
 
-def curves(
-    record: Record, name: str, axis: Axis, points: int, window: int | None = None
+def run_curves(
+    record: Record, query: CurveQuery, batch_curve: Callable[[], Curve | None] | None = None
 ) -> list[Curve]:
-    """At most `points` each. Training rows are smoothed over `window` steps, by default 2%."""
-    prefix, _, column = name.partition(".")
-    sources = [prefix] if column and prefix in _TABLES else list(_TABLES)
-    column = column if len(sources) == 1 else name
-    found = []
-    for source in sources:
-        tables = [table for table in _TABLES[source] if column in columns_of(record.tables[table])]
+    """A curve for each source that has finite values in the column.
+
+    `batch_curve` gives the curve of the training batches, if `record` does not hold them all.
+    """
+    curves = []
+    for source in query.sources:
         # A pass's times and sizes are totals, which do not belong on a batch's scale.
-        is_total = source in ("valid", "test") and (column == "size" or is_timing(column))
-        if not tables or (is_total and len(sources) > 1):
+        is_total = source in HELD_OUT and (query.column == "size" or is_timing(query.column))
+        if is_total and len(query.sources) > 1:
             continue
-        rows = record.tables[tables[0]]
-        x, y = _positions(record, rows, axis), rows[column]
-        if not (finite := np.isfinite(y)).all():
-            x, y = x[finite], y[finite]
-        is_noisy = tables[0] == "train" and not is_rate(column)
-        width = len(y) // 50 if window is None else min(window, len(y))
-        if len(y):
-            smooth = smoothed(x, y, width) if is_noisy and width > 1 else None
-            found.append(Curve(source, *thinned(x, y, points), smooth))
-    return found
+        for table in SOURCE_TABLES[source]:
+            if query.column in columns_of(record.tables[table]):
+                if table == "train" and batch_curve:
+                    curves.append(batch_curve())
+                else:
+                    curves.append(_table_curve(record, source, table, query))
+                break
+    return [curve for curve in curves if curve]
 
 
-def colour(run: int, run_count: int, source: str) -> str:
-    """Colour tells runs apart, or else the splits of a lone run."""
-    index = run if run_count > 1 else {"valid": 1, "test": 2}.get(source, 0)
-    return _COLOURS[index % len(_COLOURS)]
+def mean_curves(runs: Sequence[Sequence[Curve]], points: int) -> list[Curve]:
+    """For each source, the mean and band of the runs' curves. A lone run's are unchanged."""
+    if len(runs) == 1:
+        return list(runs[0])
+    by_source: dict[str, list[Curve]] = {}
+    for curve in chain(*runs):
+        by_source.setdefault(curve.source, []).append(curve)
+    return [mean for curves in by_source.values() for mean in _mean_and_tails(curves, points)]
 
 
-def first_bad_loss(record: Record, axis: Axis) -> float | None:
+def smooth_batches(
+    query: CurveQuery, x: Values, y: Values, min_length: int = MIN_LENGTH_TO_SMOOTH
+) -> tuple[Values, Values] | None:
+    """The line to draw over noisy batches. None for a short curve, or a learning rate."""
+    if query.window is None:
+        window, is_long = len(y) // 50, len(y) >= min_length
+    else:
+        window = min(query.window, len(y))
+        is_long = window > 1
+    return moving_average(x, y, window) if is_long and not is_learning_rate(query.column) else None
+
+
+def first_non_finite_loss(record: Record, axis: Axis) -> float | None:
     """Where the training or validation loss first was not finite, which no curve can show."""
-    passes, row = record.tables["summary/valid"], broken_row(record)
+    passes, row = record.tables["summary/valid"], first_non_finite_row(record)
     places = [*_positions(record, passes[~np.isfinite(passes["loss"])], axis)]
     places += [] if row is None else [row[axis]]
     return float(min(places)) if places else None
 
 
-def suits_log_scale(name: str, drawn: Sequence[Curve]) -> bool:
-    """A loss does, unless it goes below zero. Exact zeros fall off the bottom of the chart."""
-    positive = all(curve.y.min() >= 0 and curve.y.max() > 0 for curve in drawn)
-    return bool(drawn) and positive and is_loss(name.rpartition(".")[2])
+def branch_point(record: Record, axis: Axis) -> float | None:
+    """The place on the axis of the last step that a fork shares with its parent."""
+    if not (origin := record.attributes.get("forked_from")):
+        return None
+    return float(record.tables["train"][axis][origin["step"] - 1]) if origin["step"] else 0.0
 
 
-def thinned(x: Values, y: Values, points: int) -> tuple[Values, Values]:
+def downsample(x: Values, y: Values, points: int) -> tuple[Values, Values]:
     """The ends, and the lowest and highest point of each stretch, so that every spike stays."""
     if len(y) <= points:
         return x, y
@@ -112,7 +140,7 @@ def thinned(x: Values, y: Values, points: int) -> tuple[Values, Values]:
     return x[kept], y[kept]
 
 
-def smoothed(x: Values, y: Values, window: int) -> tuple[Values, Values]:
+def moving_average(x: Values, y: Values, window: int) -> tuple[Values, Values]:
     """A centred mean over about `window` points, narrowing at the start to follow a steep fall."""
     width = math.ceil(len(y) / _SMOOTH_POINTS)
     starts = np.arange(0, len(y), width)
@@ -124,8 +152,45 @@ def smoothed(x: Values, y: Values, window: int) -> tuple[Values, Values]:
     return x_sums / counts, np.array([y_sums[span].sum() / counts[span].sum() for span in spans])
 
 
+def _table_curve(record: Record, source: str, table: str, query: CurveQuery) -> Curve | None:
+    rows = record.tables[table]
+    x, y = _positions(record, rows, query.axis), rows[query.column]
+    if not (finite := np.isfinite(y)).all():
+        x, y = x[finite], y[finite]
+    in_range = slice(*query.row_range(x))
+    x, y = x[in_range], y[in_range]
+    if not len(y):
+        return None
+    smooth = smooth_batches(query, x, y) if table == "train" else None
+    return Curve(source, *downsample(x, y, query.points), smooth)
+
+
 def _positions(record: Record, rows: Rows, axis: Axis) -> Values:
     if axis in columns_of(rows):
         return rows[axis]
     seen = np.append(0, record.tables["train"]["samples"])
     return seen.take(rows["step"], mode="clip")
+
+
+def _mean_and_tails(runs: Sequence[Curve], points: int) -> list[Curve]:
+    """The mean stops where the shortest run does, since that of the rest would jump."""
+    source, lines = runs[0].source, [run.smooth or (run.x, run.y) for run in runs]
+    tails = []
+    if len({len(x) for x, _ in lines}) == 1:
+        # Folds differ in size, so the same pass may fall on slightly different steps.
+        x, ys = np.mean([x for x, _ in lines], axis=0), np.array([y for _, y in lines], np.float64)
+    else:
+        start, end = max(x[0] for x, _ in lines), min(x[-1] for x, _ in lines)
+        x = min((x for x, _ in lines), key=lambda x: x[-1])
+        x = x[x >= start]
+        ys = np.array([np.interp(x, *line) for line in lines])
+        for own_x, own_y in lines:
+            if own_x[-1] > end:
+                rest = slice(max(np.searchsorted(own_x, end, "right") - 1, 0), None)
+                tail = downsample(own_x[rest], own_y[rest], points)
+                tails.append(Curve(source, *tail, None, is_tail=True))
+    if not len(x):
+        return tails
+    kept, mean = downsample(np.arange(len(x)), ys.mean(axis=0), points)
+    band = ys.min(axis=0)[kept], ys.max(axis=0)[kept]
+    return [Curve(source, x[kept], mean, None, band), *tails]

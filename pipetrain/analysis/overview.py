@@ -1,27 +1,26 @@
 """A run in a few numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pipetrain.analysis.checkpoints import Weights, last_weights, own_weights, weights_notes
-from pipetrain.analysis.comparability import loss_changes
-from pipetrain.analysis.credit import change_notes
-from pipetrain.analysis.doubts import doubts, split_fact
 from pipetrain.analysis.findings import Finding, find
-from pipetrain.analysis.findings.baselines import Baseline, baselines
-from pipetrain.analysis.findings.ending import error_of
-from pipetrain.analysis.losses import rows_with_loss
-from pipetrain.analysis.opening import readable_tags, with_samples
-from pipetrain.analysis.options import labels
-from pipetrain.analysis.scores import Score, scores
-from pipetrain.analysis.timing import time_spent, usual_steps
-from pipetrain.analysis.verdict import unchecked, verdict
-from pipetrain.analysis.wording import counted, duration, memory, number
+from pipetrain.analysis.findings.baselines import Baseline, baselines, results, scored_splits
+from pipetrain.analysis.findings.failures import error_of
+from pipetrain.analysis.findings.score_drops import fall_of
+from pipetrain.analysis.formatting import duration, join_words, memory, number, pluralize
+from pipetrain.analysis.run.audit import describe_split, held_out_warnings, latest_audit
+from pipetrain.analysis.run.loss import loss_change_notes, loss_edits, rows_with_loss
+from pipetrain.analysis.run.option_changes import option_change_notes
+from pipetrain.analysis.run.options import run_labels
+from pipetrain.analysis.run.scores import Score, scores
+from pipetrain.analysis.run.timing import time_spent, unprofiled_steps
+from pipetrain.analysis.run.weights import Weights, last_weights, selected_weights, weights_notes
+from pipetrain.analysis.selection import tags_or_error, with_samples
 from pipetrain.api.protocols import Rows
-from pipetrain.records.record import SPLITS, columns_of
+from pipetrain.records.record import SPLITS, Record, columns_of
 from pipetrain.records.run import Run, path_of
 
 _RECENT_STEPS = 100
@@ -62,8 +61,8 @@ class Overview:
 
     def facts(self) -> dict[str, str]:
         """The headline figures in words, leaving out those that are unknown."""
-        length = [counted(self.steps, "step"), counted(self.samples, "sample")]
-        length += [counted(self.tokens, "token")] if self.tokens else []
+        length = [pluralize(self.steps, "step"), pluralize(self.samples, "sample")]
+        length += [pluralize(self.tokens, "token")] if self.tokens else []
         tokens = f", {number(self.tokens_per_second)} tokens/s" if self.tokens_per_second else ""
         speed, peak, gpu = self.samples_per_second, self.peak_memory_mib, self.peak_gpu_memory_mib
         facts = {
@@ -87,7 +86,7 @@ class Overview:
         """What is said in place of findings, if there is any training to judge."""
         if self.findings or not self.steps:
             return None
-        return verdict(self.unchecked, self.baselines, self.status == "finished")
+        return _verdict(self.unchecked, self.baselines, self.status == "finished")
 
     def score_table(self) -> list[list[str]]:
         """A column for the run's own weights, and one for the last if those are others."""
@@ -106,7 +105,7 @@ class Overview:
 
 
 def overviews(runs: Sequence[Run]) -> list[Overview]:
-    return [_overview(run, label) for run, label in zip(runs, labels(runs), strict=True)]
+    return [_overview(run, label) for run, label in zip(runs, run_labels(runs), strict=True)]
 
 
 def metric_names(runs: Sequence[Overview]) -> list[str]:
@@ -117,21 +116,25 @@ def metric_names(runs: Sequence[Overview]) -> list[str]:
 def _overview(run: Run, label: str) -> Overview:
     record = with_samples(run)
     train, spent = record.tables["train"], time_spent(record)
-    samples, usual = int(train["size"].sum()), usual_steps(record)
+    samples, usual = int(train["size"].sum()), unprofiled_steps(record)
     busy = float(np.nansum(usual["t_batch"]))
     with_loss = rows_with_loss(record)
     recent = min(_RECENT_STEPS, max(1, len(with_loss) // 10))
     task = run.attributes.get("task")
-    weights = own_weights(record)
-    notes = [*(task or {}).get("assumed", ()), *doubts(record), *weights_notes(record, weights)]
-    notes += [*loss_changes(record), *change_notes(record, weights.step)]
+    weights = selected_weights(record)
+    notes = [
+        *(task or {}).get("assumed", ()),
+        *held_out_warnings(record),
+        *weights_notes(record, weights),
+    ]
+    notes += [*loss_change_notes(record), *option_change_notes(record, weights.step)]
     with np.errstate(all="ignore"):  # A diverged run overflows.
         constants = baselines(record)
     has_tokens = record.attributes.get("counts_tokens") and "tokens" in columns_of(train)
     # A run that began to count on a resume has no total on record.
     total = train["tokens"].sum() if has_tokens else np.nan
     tokens = int(total) if np.isfinite(total) else None
-    marks = readable_tags(run)
+    marks = tags_or_error(run)
     return Overview(
         name=label,
         path=str(path_of(run)),
@@ -154,9 +157,9 @@ def _overview(run: Run, label: str) -> Overview:
         last=last_weights(record),
         baselines=constants,
         findings=find(record),
-        unchecked=list(unchecked(record, constants)),
+        unchecked=list(_unchecked(record, constants)),
         task=task,
-        split=split_fact(record),
+        split=describe_split(record),
         notes=notes,
         tags=marks.tags,
         note=marks.note,
@@ -171,3 +174,33 @@ def _peak(system: Rows, column: str) -> float | None:
     if column not in columns_of(system):
         return None
     return float(np.nanmax(system[column], initial=0))
+
+
+def _unchecked(record: Record, baselines: Sequence[Baseline]) -> Iterator[str]:
+    """A clause for each thing that stands in the way of "Nothing looks wrong"."""
+    scored, found = scored_splits(record), results(baselines)
+    if not scored:
+        yield "there is no held-out score of these weights"
+    elif latest_audit(record) is None:
+        yield "there is no audit of the splits"
+    elif any(held_out_warnings(record)):
+        yield "the scores are not shown to be held out"
+    if unknown := [split for split in scored if split not in found]:
+        yield f"what a constant answer scores on {join_words(unknown)} is not known"
+    if close := [split for split in scored if found.get(split, "better") != "better"]:
+        yield f"on {join_words(close)}, the score cannot be told from a constant answer's"
+    if (record.attributes.get("task") or {}).get("assumed"):
+        yield "see what is said of the task"
+    if edits := loss_edits(record):
+        yield f"the loss was changed after step {edits[-1][0]}, so its rise and fall are not judged"
+    if (fall := fall_of(record)) and not fall.is_clear:
+        yield f"{fall}, which so few samples cannot tell from noise"
+
+
+def _verdict(gaps: Sequence[str], baselines: Sequence[Baseline], is_finished: bool) -> str:
+    so_far = "" if is_finished else " so far"
+    beaten = [it for it, result in results(baselines).items() if result == "better"]
+    checked = f"the {join_words(beaten)} answers beat a constant one" if beaten else ""
+    if not gaps:
+        return f"Nothing looks wrong{so_far}. The audit found no leak, and {checked}."
+    return f"No fault was found{so_far}{checked and ', and '}{checked}. But {'; '.join(gaps)}."

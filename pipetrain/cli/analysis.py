@@ -15,7 +15,7 @@ from pipetrain.cli.output import JsonFlag, echo, emit, out_option
 from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
-    from pipetrain.analysis.opening import Selection
+    from pipetrain.analysis.selection import Selection
     from pipetrain.records.run import Run
 
 Runs = Annotated[
@@ -52,36 +52,36 @@ def show(
     as_json: JsonFlag = False,
 ) -> None:
     """Summarise a run and say what went wrong in it, or rank many runs or a sweep's trials."""
-    from pipetrain.analysis import showing
+    from pipetrain.analysis.output.show import show_json, show_text
 
     def look() -> "tuple[Selection, str]":
         selection = _select(runs, tags or ())
-        return selection, showing.as_text(selection, sort, separate)
+        return selection, show_text(selection, sort, separate)
 
     if watch and as_json:
         raise InputError("--json prints one result and --watch many; give one of them")
     if watch:
-        from pipetrain.analysis import watching
+        from pipetrain.cli.watch import watch_runs
 
-        watching.watch(runs, look)
+        watch_runs(runs, look)
     elif as_json:
-        emit(showing.as_json(_select(runs, tags or ()), sort), as_json, "")
+        emit(show_json(_select(runs, tags or ()), sort), as_json, "")
     else:
         echo(look()[1])
 
 
 def compare(runs: Runs, as_json: JsonFlag = False) -> None:
     """List how runs differ, and the first step at which each differs from the first run."""
-    from pipetrain.analysis import text
-    from pipetrain.analysis.compare import compare
-    from pipetrain.analysis.opening import open_readable
+    from pipetrain.analysis.comparison.differences import compare
+    from pipetrain.analysis.output.compare import comparison_text
+    from pipetrain.analysis.selection import open_readable
 
     if len(runs) < 2:
         raise InputError("compare needs at least two runs; `pipetrain show` summarises one")
     opened, unreadable = open_readable(runs, least=2)
     _name_unreadable(unreadable)
     result = compare(opened)
-    emit(asdict(result) | {"unreadable": unreadable}, as_json, text.comparison(result))
+    emit(asdict(result) | {"unreadable": unreadable}, as_json, comparison_text(result))
 
 
 def plot(
@@ -113,8 +113,8 @@ def plot(
     separate: SeparateFlag = False,
 ) -> None:
     """Draw columns of one or more runs, raw and smoothed."""
-    from pipetrain.analysis.leaderboard import leaderboard
-    from pipetrain.analysis.plot import plot
+    from pipetrain.analysis.comparison.leaderboard import leaderboard
+    from pipetrain.analysis.output.plot import plot
 
     suffix = _suffix(out, ".png", ".svg", ".pdf")
     selection = _with_runs(runs)
@@ -157,7 +157,7 @@ def records(
     as_json: JsonFlag = False,
 ) -> None:
     """Give every row of one table, as CSV or Parquet."""
-    from pipetrain.analysis import tables
+    from pipetrain.analysis.output import tables
     from pipetrain.records.run import open_run
 
     if out is not None and as_json:
@@ -179,7 +179,7 @@ def records(
 
 
 def _select(paths: Sequence[Path], tags: Sequence[str] = ()) -> "Selection":
-    from pipetrain.analysis.opening import open_selection
+    from pipetrain.analysis.selection import open_selection
 
     selection = open_selection(paths, tags)
     _name_unreadable(selection.unreadable)

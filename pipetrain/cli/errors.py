@@ -24,7 +24,8 @@ def errors(
     as_json: JsonFlag = False,
 ) -> None:
     """Say which classes and samples a model gets wrong, and which training labels look wrong."""
-    from pipetrain.analysis.errors import errors_of, text
+    from pipetrain.analysis.errors import read_errors
+    from pipetrain.analysis.output.errors import errors_text
 
-    found = errors_of(run, split, checkpoint, count)
-    emit(asdict(found), as_json, "" if as_json else text.as_text(found))
+    found = read_errors(run, split, checkpoint, count)
+    emit(asdict(found), as_json, "" if as_json else errors_text(found))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, BinaryIO
 
 import typer
 
-from pipetrain.analysis.strict_json import strict
+from pipetrain.analysis.formatting import json_safe
 from pipetrain.toolkit import atomic_write, escape_controls
 from pipetrain.toolkit.disk_errors import local_path, writing
 
@@ -46,7 +46,7 @@ def out_file(out: Path) -> Iterator[BinaryIO]:
 def emit(result: Any, as_json: bool, text: str) -> None:
     """Print `text` for a person, or `result` as strict JSON."""
     if as_json:
-        typer.echo(json.dumps(strict(result), indent=2, allow_nan=False, default=str))
+        typer.echo(json.dumps(json_safe(result), indent=2, allow_nan=False, default=str))
     elif text:
         echo(text)
 

@@ -96,7 +96,7 @@ def _listing(result: Replay) -> list[str]:
 
 
 def _cell(value: object) -> str:
-    from pipetrain.analysis.wording import number
+    from pipetrain.analysis.formatting import number
 
     if isinstance(value, float):
         return number(value)

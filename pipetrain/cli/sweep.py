@@ -37,8 +37,8 @@ def sweep(
     as_json: JsonFlag = False,
 ) -> None:
     """Train the pipeline's [sweep]: a grid or a search, over seeds and folds."""
-    from pipetrain.analysis import showing
-    from pipetrain.analysis.opening import open_selection
+    from pipetrain.analysis.output.show import show_json, show_text
+    from pipetrain.analysis.selection import open_selection
     from pipetrain.sweeps import pool
     from pipetrain.sweeps.launch import run_sweep
     from pipetrain.sweeps.sbatch import sbatch_options
@@ -55,9 +55,9 @@ def sweep(
     has_winner = sweep_state.winner is not None
     if as_json:
         found = {"best": best.absolute() if has_winner else None}
-        emit(showing.as_json(selection, None) | found, as_json, "")
+        emit(show_json(selection, None) | found, as_json, "")
     else:
-        leaderboard = showing.as_text(selection, None, separate=False)
+        leaderboard = show_text(selection, None, separate=False)
         echo(f"{leaderboard}\n\nThe winning pipeline is {best}" if has_winner else leaderboard)
     if not has_winner:
         raise typer.Exit(1)

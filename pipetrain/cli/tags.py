@@ -35,7 +35,7 @@ def note(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a note on a run, in place of any that it had."""
-    from pipetrain.analysis.wording import printable
+    from pipetrain.analysis.formatting import printable
     from pipetrain.records.tags import change_tags, read_tags
 
     folder = _folder(run)

@@ -14,9 +14,10 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
+from pipetrain.analysis.curves import CurveQuery
 from pipetrain.api.errors import InputError
 from pipetrain.dashboard import listing
-from pipetrain.dashboard.curves import Wanted, drawing
+from pipetrain.dashboard.charts import chart_data, chart_query
 from pipetrain.dashboard.guard import Guard
 from pipetrain.dashboard.images import is_saved_image
 from pipetrain.dashboard.library import Library, Unknown
@@ -91,16 +92,16 @@ class Answers:
 
     def curves(self, asked: _Curves) -> str:
         low, high = sorted(asked.range or (-math.inf, math.inf))
-        wanted = Wanted(asked.column, asked.axis, low, high, asked.points)
-        return as_json([self._series(each, wanted) for each in asked.series])
+        query = chart_query(asked.column, axis=asked.axis, low=low, high=high, points=asked.points)
+        return as_json([self._series(each, query) for each in asked.series])
 
-    def _series(self, asked: _Series, wanted: Wanted) -> dict[str, Any] | None:
+    def _series(self, asked: _Series, query: CurveQuery) -> dict[str, Any] | None:
         try:
             entries = list(map(self._library.run, asked.keys))
-            version = str(hash((wanted, *(entry.version for entry in entries))))
+            version = str(hash((query, *(entry.version for entry in entries))))
             if version == asked.known:
                 return None
-            return drawing(entries, wanted) | {"version": version}
+            return chart_data(entries, query) | {"version": version}
         except InputError:  # Its row says what is wrong.
             return {"curves": [], "marks": []}
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from threading import RLock
 
-from pipetrain.analysis.checkpoints import last_weights, own_weights
-from pipetrain.analysis.findings import ending
-from pipetrain.analysis.opening import hide_test, readable_tags
+from pipetrain.analysis.findings import failures
 from pipetrain.analysis.overview import Overview, overviews
-from pipetrain.analysis.scores import scores
+from pipetrain.analysis.run.scores import scores
+from pipetrain.analysis.run.weights import last_weights, selected_weights
+from pipetrain.analysis.selection import hide_test, tags_or_error
 from pipetrain.api.errors import InputError
 from pipetrain.records.following import FollowedRecord, ReadRows
 from pipetrain.records.paths import SPLITS_FILE, TAGS_FILE
@@ -112,7 +112,7 @@ class Entry:
 
     def _overview(self, run: Run) -> Overview:
         """A live run's findings are worked out only now and then, to leave it the cores."""
-        record, steps, marks = record_of(run), self.followed.steps, readable_tags(run)
+        record, steps, marks = record_of(run), self.followed.steps, tags_or_error(run)
         phase = (run.status, self.followed.generation, self.hides_test, steps > 0)
         self._is_behind = True
         if self._examined is None or self._examined[0] != phase or self._is_due():
@@ -129,7 +129,7 @@ class Entry:
             samples=int(latest["samples"].max(initial=0)),
             seconds=max(self._examined[1].seconds, float(latest["time"].max(initial=0))),
             metrics=scores(record),
-            weights=own_weights(record),
+            weights=selected_weights(record),
             last=last_weights(record),
             tags=marks.tags,
             note=marks.note,
@@ -147,7 +147,7 @@ class Entry:
         )
         return replace(
             brief,
-            findings=list(filter(None, [ending.failure(record_of(run))])),
+            findings=list(filter(None, [failures.failure(record_of(run))])),
             time_spent={},
             samples_per_second=None,
             notes=[*brief.notes, note],

@@ -1,4 +1,4 @@
-"""Choosing which of a run's saved pictures and texts go into the page."""
+"""A run's images and texts, for its page. This is the only module here that handles pixels."""
 
 import base64
 import io
@@ -9,6 +9,9 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from PIL import Image
+
+from pipetrain.records.record import SPLITS, Record
+from pipetrain.records.samples import PICTURES
 
 _PICTURES = (".png", ".gif")
 _MOST_IMAGES, _MOST_TEXTS, _LONGEST_TEXT = 12, 6, 8000
@@ -49,13 +52,30 @@ def is_saved_image(folder: Path, name: str, suffixes: tuple[str, ...] = _PICTURE
     return path.is_relative_to(inside) and path.resolve() == path and path.is_file()
 
 
-def data_url(path: Path) -> str:
-    """A grid of photos is many times smaller as WebP, and keeps its size in pixels."""
+def thumbnail_url(record: Record, split: str | None, index: int) -> str | None:
+    """The record's thumbnail of one sample as a data URL, if it has one."""
+    if PICTURES not in record.samples or split not in SPLITS:
+        return None
+    _, rows = record.samples[PICTURES]
+    rows = rows[(rows["split"] == SPLITS.index(split)) & (rows["index"] == index)]
+    return _webp_url(Image.fromarray(rows["pixels"][0]), quality=90) if len(rows) else None
+
+
+def file_url(path: Path) -> str:
+    """An image file as a data URL. A large PNG becomes a WebP with the same size in pixels."""
     content, kind = path.read_bytes(), path.suffix[1:]
-    if len(content) > _MOST_BYTES_AS_THEY_ARE and kind == "png":
-        with Image.open(path) as image:
-            image.save(file := io.BytesIO(), "WEBP", quality=80)
-        content, kind = file.getvalue(), "webp"
+    if len(content) <= _MOST_BYTES_AS_THEY_ARE or kind != "png":
+        return _data_url(content, kind)
+    with Image.open(path) as image:
+        return _webp_url(image, quality=80)
+
+
+def _webp_url(image: Image.Image, quality: int) -> str:
+    image.save(file := io.BytesIO(), "WEBP", quality=quality)
+    return _data_url(file.getvalue(), "webp")
+
+
+def _data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 

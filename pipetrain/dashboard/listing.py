@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipetrain.analysis import leaderboard_text
-from pipetrain.analysis.comparability import comparability_keys
-from pipetrain.analysis.groups import estimate
-from pipetrain.analysis.leaderboard import Leaderboard, leaderboard
-from pipetrain.analysis.opening import Selection
-from pipetrain.analysis.options import brief_texts, telling
+from pipetrain.analysis.comparison.comparability import comparability_keys
+from pipetrain.analysis.comparison.groups import option_columns
+from pipetrain.analysis.comparison.intervals import estimate
+from pipetrain.analysis.comparison.leaderboard import Leaderboard, leaderboard
+from pipetrain.analysis.comparison.ranking import is_healthy, rank
+from pipetrain.analysis.formatting import duration, number
+from pipetrain.analysis.output.leaderboard import leaderboard_notes, leaderboard_tables
 from pipetrain.analysis.overview import metric_names
-from pipetrain.analysis.ranking import is_sound, rank
-from pipetrain.analysis.text import credited_options, metrics_to_show, order_of
-from pipetrain.analysis.wording import duration, number
-from pipetrain.dashboard.curves import column_names
+from pipetrain.analysis.run.options import informative_differences, short_option_texts
+from pipetrain.analysis.selection import Selection
+from pipetrain.dashboard.charts import column_names
 from pipetrain.dashboard.entry import Entry
 from pipetrain.dashboard.library import Library, SweepEntry
 from pipetrain.records.run import record_of
@@ -30,10 +30,10 @@ def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Jso
     known = metric_names(overviews)
     sort = sort if sort in known else None
     ranking = rank(runs, sort, overviews)
-    metrics = metrics_to_show(ranking)[:_MOST_METRICS]
-    given = credited_options(ranking)
-    differing = list(telling(given).items())[:_MOST_OPTIONS]
-    texts = {key: brief_texts(values) for key, values in differing}
+    metrics = ranking.shown_metrics()[:_MOST_METRICS]
+    given = ranking.options()
+    differing = list(informative_differences(given).items())[:_MOST_OPTIONS]
+    texts = {key: short_option_texts(values) for key, values in differing}
     records = [record_of(each.run) for each in ranking.entries]
     keys = {name: comparability_keys(records, name) for name in metrics}
     numbers: dict[str, int] = {}
@@ -53,7 +53,7 @@ def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Jso
                 "leagues": {
                     name: numbers.setdefault(it, len(numbers))
                     for name, it in rivals.items()
-                    if is_sound(overview)
+                    if is_healthy(overview)
                 },
                 "options": {key: [given[at].get(key), texts[key][at]] for key in texts},
                 "findings": [finding.title for finding in overview.findings],
@@ -71,7 +71,7 @@ def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Jso
         "options": list(texts),
         "ranked_by": ranking.metric,
         "rankings": known,
-        "order": order_of(ranking) if ranking.metric and len(runs) > 1 else "",
+        "order": ranking.describe_order() if ranking.metric and len(runs) > 1 else "",
         "notes": [*library.notes, *ranking.notes],
     }
 
@@ -80,9 +80,9 @@ def of_sweep(sweep: SweepEntry) -> Json:
     """Its trials' scores come from its account, and are there before its runs have been read."""
     readable = [entry for entry in sweep.runs if entry.version and entry.problem is None]
     ranked = leaderboard(Selection([entry.run for entry in readable], sweep=sweep.sweep_state))
-    texts, trials = leaderboard_text.option_columns(ranked.groups), []
+    texts, trials = option_columns(ranked.groups), []
     for at, group in enumerate(ranked.groups):
-        score = estimate(group.outcomes).mean if group.scored else None
+        score = estimate(group.run_scores).mean if group.scored else None
         values = {key: [group.options.get(key), column[at]] for key, column in texts.items()}
         stage = ranked.sweep.stage_of(group.trial) if ranked.sweep and group.trial else None
         trials.append({"name": group.name, "score": score, "stage": stage, "options": values})
@@ -106,8 +106,8 @@ def _common(readable: Sequence[Entry], entries: Sequence[Entry], ranked: Leaderb
     ]
     return {
         "groups": groups if ranked.has_repeats else [],
-        "standings": leaderboard_text.tables(ranked, most_rows=None) if ranked.has_repeats else [],
-        "verdict": leaderboard_text.sentences(ranked, most_rows=None) if ranked.has_repeats else [],
+        "standings": leaderboard_tables(ranked, most_rows=None) if ranked.has_repeats else [],
+        "verdict": leaderboard_notes(ranked, most_rows=None) if ranked.has_repeats else [],
         "columns": list(dict.fromkeys(name for each in names for name in each)),
         "running": [entry.key for entry in readable if entry.run.status == "running"],
         "damaged": [{"key": it.key, "problem": it.problem} for it in entries if it.problem],

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from pipetrain.analysis.strict_json import strict
+from pipetrain.analysis.formatting import json_safe
 
 # In the order in which they need each other.
 _SCRIPTS = ("dom", "view", "source", "charts", "marks", "runs", "sweep", "errors", "run", "main")
@@ -40,7 +40,7 @@ def page(title: str, saved: dict[str, Any] | None = None) -> str:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(strict(value), allow_nan=False, default=str, separators=(",", ":"))
+    return json.dumps(json_safe(value), allow_nan=False, default=str, separators=(",", ":"))
 
 
 @cache

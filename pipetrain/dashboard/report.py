@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from pipetrain.analysis.opening import Selection
-from pipetrain.analysis.options import labels
-from pipetrain.dashboard import curves, listing
+from pipetrain.analysis.run.options import run_labels
+from pipetrain.analysis.selection import Selection
+from pipetrain.dashboard import listing
+from pipetrain.dashboard.charts import SYSTEM_PREFIX, chart_data, chart_query, column_names
 from pipetrain.dashboard.entry import Entry
-from pipetrain.dashboard.images import data_url
+from pipetrain.dashboard.images import file_url
 from pipetrain.dashboard.library import Library, SweepEntry
 from pipetrain.dashboard.page import page
 from pipetrain.dashboard.run_page import errors_page, run_page
@@ -48,7 +49,7 @@ def render(selection: Selection, separate: bool) -> str:
 
 def _library(selection: Selection) -> tuple[Library, SweepEntry | None]:
     library = Library(None)
-    for key, run in zip(labels(selection.runs), selection.runs, strict=True):
+    for key, run in zip(run_labels(selection.runs), selection.runs, strict=True):
         entry = library.runs[key] = Entry(key, path_of(run), follows_links=True)
         entry.hides_test = not len(record_of(run).tables["summary/test"])
         entry.examines_any_length = True
@@ -68,7 +69,7 @@ def _embed_images(entry: Entry, details: dict[str, Any], budget: int) -> None:
     kept = []
     for image in details["images"]:
         with suppress(OSError):
-            url = data_url(entry.path / IMAGES_FOLDER / image["name"])
+            url = file_url(entry.path / IMAGES_FOLDER / image["name"])
             if len(url) <= budget:
                 budget -= len(url)
                 kept.append(image | {"url": url})
@@ -80,7 +81,7 @@ def _curves(library: Library, every: Sequence[list[str]]) -> dict[str, dict[str,
     """By the keys of their runs, as the page writes that list, and then by column."""
     wanted = {}
     for keys in every:
-        names = curves.column_names(record_of(library.runs[keys[0]].run))
+        names = column_names(record_of(library.runs[keys[0]].run))
         kinds = ["learning"] if len(keys) > 1 else list(names)
         wanted[tuple(keys)] = [name for kind in kinds for name in names[kind][:_MOST_COLUMNS]]
     share = _POINTS_IN_ALL // max(sum(map(len, wanted.values())), 1)
@@ -88,11 +89,11 @@ def _curves(library: Library, every: Sequence[list[str]]) -> dict[str, dict[str,
     for members, columns in wanted.items():
         entries = [library.runs[key] for key in members]
         found[json.dumps(members, ensure_ascii=False, separators=(",", ":"))] = {
-            name: curves.drawing(entries, curves.Wanted(name, _axis(name), points=points))
+            name: chart_data(entries, chart_query(name, axis=_axis(name), points=points))
             for name in columns
         }
     return found
 
 
 def _axis(column: str) -> Any:
-    return "time" if column.startswith("system.") else "step"
+    return "time" if column.startswith(SYSTEM_PREFIX) else "step"

@@ -1,30 +1,28 @@
 """What the page of one run shows, apart from its curves."""
 
-import base64
-import io
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from pipetrain.analysis.errors import errors_in, text
+from pipetrain.analysis.errors import analyse_errors
 from pipetrain.analysis.errors.classes import confusion
-from pipetrain.analysis.errors.finding import Found, default_checkpoint, in_record
-from pipetrain.analysis.options import flattened, option_text
-from pipetrain.analysis.timing import ACTIVITIES
-from pipetrain.analysis.wording import duration, listed
+from pipetrain.analysis.errors.lookup import SamplesOfPass, default_checkpoint, find_in_record
+from pipetrain.analysis.formatting import duration, join_words
+from pipetrain.analysis.output.errors import errors_headline, figure_sections, sample_sections
+from pipetrain.analysis.run.options import flatten, option_text
+from pipetrain.analysis.run.timing import ACTIVITIES
 from pipetrain.api.errors import InputError
-from pipetrain.dashboard.curves import column_names
+from pipetrain.dashboard.charts import column_names
 from pipetrain.dashboard.entry import Entry
-from pipetrain.dashboard.images import latest_images, latest_texts
+from pipetrain.dashboard.images import latest_images, latest_texts, thumbnail_url
 from pipetrain.dashboard.library import Library
+from pipetrain.records import builtin_names
 from pipetrain.records.paths import IMAGES_FOLDER, TEXTS_FOLDER
 from pipetrain.records.record import SPLITS, Record
 from pipetrain.records.run import record_of
-from pipetrain.records.samples import PICTURES
 from pipetrain.toolkit.disk_errors import quoted
 
 _MOST_EVENTS, _MOST_CLASSES, _SAMPLES_LISTED, _LONGEST_TEXT = 100, 40, 16, 500
@@ -89,9 +87,9 @@ def errors_page(entry: Entry) -> Json:
         (found.split, found.step): found
         for checkpoint in reversed(checkpoints)
         for split in SPLITS
-        if (found := in_record(record, split, checkpoint))
+        if (found := find_in_record(record, split, checkpoint))
     }
-    chosen: list[Found | None] = [
+    chosen: list[SamplesOfPass | None] = [
         *sorted(tables.values(), key=lambda it: (SPLITS.index(it.split), it.checkpoint != own))
     ]
     try:
@@ -106,8 +104,8 @@ def errors_page(entry: Entry) -> Json:
     }
 
 
-def _view(record: Record, found: Found | None) -> Json:
-    errors = errors_in(record, found, _SAMPLES_LISTED)
+def _view(record: Record, found: SamplesOfPass | None) -> Json:
+    errors = analyse_errors(record, found, _SAMPLES_LISTED)
     matrix = None
     if found and found.table.kind == "classes":
         names, counts, count = confusion(found.table, _MOST_CLASSES)
@@ -115,26 +113,17 @@ def _view(record: Record, found: Found | None) -> Json:
     lists = {"worst": (errors.split, errors.worst), "suspects": ("train", errors.suspects)}
     return {
         "label": f"{errors.split}, {errors.checkpoint} weights" if found else "training",
-        "headline": text.headline(errors),
-        "figures": [each._asdict() for each in text.figures(errors)],
+        "headline": errors_headline(errors),
+        "figures": [each._asdict() for each in figure_sections(errors)],
         "samples": [
-            section._asdict() | {"pictures": [_picture(record, split, it["index"]) for it in each]}
-            for name, section in text.samples(errors).items()
+            section._asdict()
+            | {"pictures": [thumbnail_url(record, split, it["index"]) for it in each]}
+            for name, section in sample_sections(errors).items()
             for split, each in [lists[name]]
         ],
         "confusion": matrix,
         "notes": errors.notes,
     }
-
-
-def _picture(record: Record, split: str | None, index: int) -> str | None:
-    if PICTURES not in record.samples or split not in SPLITS:
-        return None
-    rows = record.samples[PICTURES][1]
-    for row in rows[(rows["split"] == SPLITS.index(split)) & (rows["index"] == index)]:
-        Image.fromarray(row["pixels"]).save(file := io.BytesIO(), "WEBP", quality=90)
-        return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
-    return None
 
 
 def _matrices(record: Record) -> list[Json]:
@@ -143,7 +132,7 @@ def _matrices(record: Record) -> list[Json]:
     for key, (step, counts) in record.arrays.items():
         is_square = counts.ndim == 2 and counts.shape[0] == counts.shape[1]
         is_named = is_square and len(counts) == len(record.classes)
-        if is_named or (is_square and "confusion" in key):
+        if is_named or (is_square and builtin_names.CONFUSION_METRIC in key):
             mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
             kept = np.sort(np.argsort(mistakes)[-_MOST_CLASSES:])
             names = [record.classes[at] if is_named else str(at) for at in kept]
@@ -161,16 +150,16 @@ def _matrix(title: str, names: list[str], counts: Any, count: int) -> Json:
 def _provenance(attributes: Mapping[str, Any]) -> Iterator[list[str]]:
     data = attributes.get("data", {})
     found = {title: attributes.get(key) for key, title in _PROVENANCE.items()}
-    found |= {"samples": data.get("sizes"), "classes": listed(data.get("classes") or [])}
+    found |= {"samples": data.get("sizes"), "classes": join_words(data.get("classes") or [])}
     found["input shape"] = " by ".join(map(str, data.get("input_shape") or ()))
     yield from ([title, _describe(value)] for title, value in found.items() if value)
 
 
 def _describe(value: Any) -> str:
     if isinstance(value, Mapping):
-        parts = flattened(value).items()
+        parts = flatten(value).items()
         value = "; ".join(f"{key}: {_describe(each)}" for key, each in parts if each is not None)
     elif isinstance(value, list):
-        value = listed(list(map(_describe, value)))
+        value = join_words(list(map(_describe, value)))
     words = f"{value:,}" if type(value) is int else option_text(value)
     return words if len(words) <= _LONGEST_TEXT else f"{words[:_LONGEST_TEXT]}…"

@@ -7,6 +7,7 @@ from typing import Any
 import tomli
 
 from pipetrain.api.monitor import Monitor
+from pipetrain.records.builtin_names import CHECKPOINT_SAVER
 from pipetrain.records.paths import BEST_CHECKPOINT, LAST_CHECKPOINT
 from pipetrain.records.record import Record, columns_of
 
@@ -47,7 +48,7 @@ def best_weights(record: Record) -> dict[str, Any]:
         return dict(record.attributes[ATTRIBUTE])
     pipeline = tomli.loads(record.attributes.get("pipeline", ""))
     step, savers = _step_of_best(record, pipeline), pipeline.get("savers", {}).values()
-    stated = next((it.get("monitor") for it in savers if it["use"] == "checkpoint"), None)
+    stated = next((it.get("monitor") for it in savers if it["use"] == CHECKPOINT_SAVER), None)
     if step is None or stated == [] or (stated is None and not _had_whole_loss(record, pipeline)):
         return {}
     monitor = Monitor((stated[0] if isinstance(stated, list) else stated) or "loss")
@@ -61,7 +62,7 @@ def best_weights(record: Record) -> dict[str, Any]:
 def uses_its_best(pipeline: str) -> bool:
     """False if the saver is told to keep best.pt only on the side."""
     savers = tomli.loads(pipeline).get("savers", {}) if "use_best = false" in pipeline else {}
-    return all(it.get("use_best", True) for it in savers.values() if it["use"] == "checkpoint")
+    return all(it.get("use_best", True) for it in savers.values() if it["use"] == CHECKPOINT_SAVER)
 
 
 def changes_the_loss(key: str) -> bool:

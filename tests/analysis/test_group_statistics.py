@@ -4,17 +4,23 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pipetrain.analysis.groups import Outcome, difference, estimate, told_apart, verdict
+from pipetrain.analysis.comparison.intervals import (
+    RunScore,
+    differ_significantly,
+    difference,
+    estimate,
+    significance_notes,
+)
 
 
 def seeds(scores, first=0):
-    return [Outcome(float(score), seed) for seed, score in enumerate(scores, first)]
+    return [RunScore(float(score), seed) for seed, score in enumerate(scores, first)]
 
 
 def crossed(scores, first=0):
     """A row for each fold, and a column for each seed."""
     return [
-        Outcome(float(score), first + seed, fold + 1)
+        RunScore(float(score), first + seed, fold + 1)
         for (fold, seed), score in np.ndenumerate(np.array(scores))
     ]
 
@@ -52,7 +58,7 @@ def test_more_seeds_in_the_same_folds_are_not_more_samples():
 
 
 def test_a_fold_with_more_runs_weighs_no_more():
-    assert estimate([Outcome(0.0, 0, 1), Outcome(0.0, 1, 1), Outcome(1.0, 0, 2)]).mean == 0.5
+    assert estimate([RunScore(0.0, 0, 1), RunScore(0.0, 1, 1), RunScore(1.0, 0, 2)]).mean == 0.5
 
 
 def test_shared_seeds_are_compared_in_pairs_and_others_by_welch():
@@ -64,11 +70,13 @@ def test_shared_seeds_are_compared_in_pairs_and_others_by_welch():
 
 def test_a_hard_fold_cancels_out_even_with_other_seeds():
     hard, lead = np.array([[0.6], [0.9], [0.7], [0.8], [0.5]]), [[0.02], [0.021]] * 2 + [[0.019]]
-    assert told_apart(crossed(hard + lead), crossed(hard, first=7))
+    assert differ_significantly(crossed(hard + lead), crossed(hard, first=7))
 
 
 def test_a_gap_with_no_spread_tells_nothing():
-    assert not told_apart(seeds(np.float32([0.92, 0.86])), seeds(np.float32([0.90, 0.84])))
+    assert not differ_significantly(
+        seeds(np.float32([0.92, 0.86])), seeds(np.float32([0.90, 0.84]))
+    )
 
 
 @pytest.mark.slow
@@ -99,15 +107,15 @@ def test_the_best_of_equals_is_seldom_called_better(groups, lead, low, high):
         scores = random.normal(size=(groups, 3))
         scores[0] += lead
         ranked = sorted(scores, key=np.mean, reverse=True)
-        said = verdict({str(place): seeds(each) for place, each in enumerate(ranked)})
+        said = significance_notes({str(place): seeds(each) for place, each in enumerate(ranked)})
         claims.append("is better than" in said[0])
     assert low <= np.mean(claims) <= high
 
 
 def test_the_verdict_names_the_close_rivals_and_warns_of_the_best_of_many():
     groups = {"a": seeds(A), "b": seeds(A[::-1]), "c": seeds([0.1, 0.2, 0.1, 0.2])}
-    close, biased = verdict(groups)
+    close, biased = significance_notes(groups)
     assert close.startswith("a cannot be told apart from b,")
     assert "best of 3" in biased
-    assert verdict(groups, fresh=True) == [close]
-    assert "one run" in verdict({"a": seeds([0.9]), "b": seeds([0.1])})[0]
+    assert significance_notes(groups, fresh=True) == [close]
+    assert "one run" in significance_notes({"a": seeds([0.9]), "b": seeds([0.1])})[0]

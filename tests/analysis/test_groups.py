@@ -11,9 +11,9 @@ from scipy import stats
 from training_kit import points, small
 
 import pipetrain
-from pipetrain.analysis.leaderboard import leaderboard
-from pipetrain.analysis.opening import open_selection
-from pipetrain.analysis.plot import plot
+from pipetrain.analysis.comparison.leaderboard import leaderboard
+from pipetrain.analysis.output.plot import plot
+from pipetrain.analysis.selection import open_selection
 from pipetrain.records.record import make_rows
 from pipetrain.records.sweep import SweepState, Trial, TrialRun, write_sweep
 

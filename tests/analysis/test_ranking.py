@@ -7,8 +7,8 @@ from record_kit import STEP, as_json, command, healthy_loss, made_up, save, with
 from training_kit import points, small
 
 import pipetrain
-from pipetrain.analysis.plot import plot
-from pipetrain.analysis.wording import duration, number
+from pipetrain.analysis.formatting import duration, number
+from pipetrain.analysis.output.plot import plot
 from pipetrain.records.record import joined, make_rows
 
 

@@ -5,7 +5,7 @@ import pytest
 from record_kit import made_up
 
 from pipetrain.dashboard import envelope
-from pipetrain.dashboard.curves import Wanted, drawing
+from pipetrain.dashboard.charts import chart_data, chart_query
 from pipetrain.dashboard.entry import Entry
 from pipetrain.records.following import FollowedRecord
 from pipetrain.records.reader import read_record
@@ -79,8 +79,10 @@ def test_a_zoom_by_time_sharpens_to_single_batches_and_the_system_has_no_zigzag(
     record.tables["system"] = np.concatenate([system[:30], system[20:]])
     Writer(tmp_path, record).close("finished")
     (entry := Entry("run", tmp_path, follows_links=False)).refresh()
-    train = drawing([entry], Wanted("loss", "time", 2.005, 2.505))["curves"][0]
+    train = chart_data([entry], chart_query("loss", axis="time", low=2.005, high=2.505))["curves"][
+        0
+    ]
     assert train["y"] == pytest.approx(record.tables["train"]["loss"][199:251], rel=1e-5)
-    [memory] = drawing([entry], Wanted("system.process_memory_mib", "time"))["curves"]
+    [memory] = chart_data([entry], chart_query("system.process_memory_mib", axis="time"))["curves"]
     assert (np.diff(memory["x"]) >= 0).all()
     assert len(memory["x"]) >= len(system)

@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 from training_kit import points, small
 
 import pipetrain
-from pipetrain.analysis import tables
+from pipetrain.analysis.output import tables
 from pipetrain.cli.predictions import write_csv
 from pipetrain.toolkit import escape_formula
 

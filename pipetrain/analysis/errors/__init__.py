@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipetrain.analysis.errors import classes, probabilities, residuals
-from pipetrain.analysis.errors.finding import Found, find_table
-from pipetrain.analysis.errors.reading import Table
+from pipetrain.analysis.errors.lookup import SamplesOfPass, find_samples
+from pipetrain.analysis.errors.sample_table import SampleTable
 from pipetrain.api.errors import InputError
 from pipetrain.records.reader import read_record
 from pipetrain.records.record import Record
@@ -38,18 +38,18 @@ class Errors:
     notes: list[str] = field(default_factory=list)
 
 
-def errors_of(path: Path, split: str | None, checkpoint: str | None, count: int) -> Errors:
+def read_errors(path: Path, split: str | None, checkpoint: str | None, count: int) -> Errors:
     record = read_record(path, with_batches=False)
-    return errors_in(record, find_table(path, record, split, checkpoint), count)
+    return analyse_errors(record, find_samples(path, record, split, checkpoint), count)
 
 
-def errors_in(record: Record, found: Found | None, count: int) -> Errors:
+def analyse_errors(record: Record, found: SamplesOfPass | None, count: int) -> Errors:
     """With no held-out table there may still be training's."""
     result = Errors() if found is None else _of_one_pass(found, count)
     about = record.attributes.get(ATTRIBUTE, {})
     step, rows = record.samples.get("train", (0, None))
     if rows is not None and "visits" in (rows.dtype.names or ()):
-        result.suspects = Table(rows, about).worst(count)
+        result.suspects = SampleTable(rows, about).worst(count)
         result.notes += _doubts(record, step, rows["visits"])
     elif found is None:
         raise InputError(_without_any(record))
@@ -58,7 +58,7 @@ def errors_in(record: Record, found: Found | None, count: int) -> Errors:
     return result
 
 
-def _of_one_pass(found: Found, count: int) -> Errors:
+def _of_one_pass(found: SamplesOfPass, count: int) -> Errors:
     table = found.table
     result = Errors(found.split, found.checkpoint, found.step, len(table.rows), table.wrong())
     result.classes, result.confused = classes.by_class(table), classes.confused(table, count)

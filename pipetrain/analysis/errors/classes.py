@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipetrain.analysis.errors.reading import Table
+from pipetrain.analysis.errors.sample_table import SampleTable
 
 
-def by_class(table: Table) -> list[dict[str, Any]]:
+def by_class(table: SampleTable) -> list[dict[str, Any]]:
     """For masks and sequences the counts are of pixels or positions, pooled over the samples."""
     if table.kind == "classes":
         names, target, prediction = table.classes
@@ -25,29 +25,29 @@ def by_class(table: Table) -> list[dict[str, Any]]:
         return []
     names = table.classes[0] if table.kind == "classes" else table.names(len(counts[0]))
     return [
-        {"name": name, **figures(support, predicted, right), "support": support}
-        | ({"iou": share(right, support + predicted - right)} if table.kind == "counts" else {})
+        {"name": name, **precision_recall_f1(support, predicted, right), "support": support}
+        | ({"iou": _ratio(right, support + predicted - right)} if table.kind == "counts" else {})
         for name, support, predicted, right in zip(
             names, *(each.tolist() for each in counts), strict=False
         )
     ]
 
 
-def figures(support: int, predicted: int, right: int) -> dict[str, float | None]:
+def precision_recall_f1(support: int, predicted: int, right: int) -> dict[str, float | None]:
     return {
-        "precision": share(right, predicted),
-        "recall": share(right, support),
-        "f1": share(2 * right, support + predicted),
+        "precision": _ratio(right, predicted),
+        "recall": _ratio(right, support),
+        "f1": _ratio(2 * right, support + predicted),
     }
 
 
-def share(part: float, whole: float) -> float | None:
+def _ratio(part: float, whole: float) -> float | None:
     """None for a share of nothing, where a 0 would pass for a bad score."""
     return part / whole if whole else None
 
 
-def confused(table: Table, count: int) -> list[dict[str, Any]]:
-    """The commonest mistakes. `share` is of the samples with that target."""
+def confused(table: SampleTable, count: int) -> list[dict[str, Any]]:
+    """The commonest mistakes. `_ratio` is of the samples with that target."""
     if table.kind != "classes":
         return []
     names, target, prediction = table.classes
@@ -65,7 +65,7 @@ def confused(table: Table, count: int) -> list[dict[str, Any]]:
     ]
 
 
-def confusion(table: Table, most: int) -> tuple[list[str], NDArray[np.int64], int]:
+def confusion(table: SampleTable, most: int) -> tuple[list[str], NDArray[np.int64], int]:
     """The names and the matrix of the `most` confused classes, and how many there are in all."""
     names, target, prediction = table.classes
     is_wrong = target != prediction

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipetrain.analysis.errors.classes import figures
-from pipetrain.analysis.errors.reading import Table
+from pipetrain.analysis.errors.classes import precision_recall_f1
+from pipetrain.analysis.errors.sample_table import SampleTable
 
 _BINS = 10
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -15,7 +15,7 @@ _Claims = tuple[str, NDArray[Any], NDArray[np.bool_]]
 """What the probabilities are of, their values, and whether each came true."""
 
 
-def calibration(table: Table) -> dict[str, Any] | None:
+def calibration(table: SampleTable) -> dict[str, Any] | None:
     """`error` is the mean gap between a bin's probability and how often it came true."""
     if (claims := _yes_or_no(table) or _of_predictions(table)) is None:
         return None
@@ -31,7 +31,7 @@ def calibration(table: Table) -> dict[str, Any] | None:
     return {"of": subject, "error": float(np.abs(sums - hits).sum() / len(claimed)), "bins": bins}
 
 
-def thresholds(table: Table) -> list[dict[str, Any]]:
+def thresholds(table: SampleTable) -> list[dict[str, Any]]:
     if (claims := _yes_or_no(table)) is None:
         return []
     _, claimed, is_true = claims
@@ -41,12 +41,12 @@ def thresholds(table: Table) -> list[dict[str, Any]]:
         support, predicted, right = (
             int(each.sum()) for each in (is_true, chosen, is_true & chosen)
         )
-        scores = figures(support, predicted, right)
+        scores = precision_recall_f1(support, predicted, right)
         found.append({"threshold": threshold, **scores, "predicted": predicted})
     return found
 
 
-def _yes_or_no(table: Table) -> _Claims | None:
+def _yes_or_no(table: SampleTable) -> _Claims | None:
     """For two classes, about the positive one. Several labels are pooled."""
     if "probabilities" not in table.columns or table.kind not in ("classes", "labels"):
         return None
@@ -60,7 +60,7 @@ def _yes_or_no(table: Table) -> _Claims | None:
     return _usable(subject, claimed[:, positive], target == positive, target >= 0)
 
 
-def _of_predictions(table: Table) -> _Claims | None:
+def _of_predictions(table: SampleTable) -> _Claims | None:
     if table.kind != "classes" or "confidence" not in table.columns:
         return None
     target = table.rows["target"]

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipetrain.analysis.errors.reading import Table
+from pipetrain.analysis.errors.sample_table import SampleTable
 
 _PERCENTILES = (5, 25, 50, 75, 95)
 _BINS = 5
 
 
-def by_output(table: Table) -> list[dict[str, Any]]:
+def by_output(table: SampleTable) -> list[dict[str, Any]]:
     """`bins` cut the samples into fifths by their predictions, which shows a bias at either end."""
     if table.kind != "numbers":
         return []

@@ -9,13 +9,11 @@ import numpy as np
 
 from pipetrain.analysis.findings import (
     collapse,
-    ending,
-    leaks,
-    learning,
-    quality,
+    failures,
+    loss_curve,
+    poor_scores,
     resources,
-    setback,
-    speed,
+    score_drops,
 )
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.records.record import Record
@@ -23,27 +21,27 @@ from pipetrain.records.record import Record
 __all__ = ["Finding", "find"]
 
 # These need no training rows, which a run that failed at once and an evaluation both lack.
-_ENDING_CHECKS = (ending.failure, ending.non_finite, ending.undefined, leaks.leak)
+_ENDING_CHECKS = (failures.failure, failures.non_finite, failures.undefined, failures.leak)
 _TRAINING_CHECKS = (
-    learning.divergence,
+    loss_curve.divergence,
     collapse.collapse,
-    quality.mismatch,
-    quality.lagging_average,
-    quality.guessing,
-    setback.setback,
-    setback.passed_over,
-    learning.spikes,
-    learning.overfitting,
-    learning.worsening,
-    learning.plateau,
+    poor_scores.mismatch,
+    poor_scores.lagging_average,
+    poor_scores.guessing,
+    score_drops.setback,
+    score_drops.passed_over,
+    loss_curve.spikes,
+    loss_curve.overfitting,
+    loss_curve.worsening,
+    loss_curve.plateau,
     resources.slow_data,
     resources.straggler,
     resources.slow_validation,
     resources.slow_saving,
     resources.stalls,
     resources.growing_memory,
-    speed.contention,
-    speed.full_precision,
+    resources.contention,
+    resources.full_precision,
 )
 # A finding hides those that are only its symptoms, whose advice would mislead.
 _SYMPTOMS = {

@@ -4,17 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.analysis.losses import blocks, rows_with_loss, starting_loss, steady_steps
-from pipetrain.analysis.options import components, option_text, tables, using
-from pipetrain.analysis.wording import listed, number
+from pipetrain.analysis.formatting import join_words, number
+from pipetrain.analysis.run.loss import blocks, rows_with_loss, starting_loss, steps_for_mean
+from pipetrain.analysis.run.options import components, components_using, option_text, setting
+from pipetrain.records import builtin_names
 from pipetrain.records.record import Record
 from pipetrain.records.weights import run_weights
-
-
-def setting(record: Record, key: str) -> Any:
-    """The value of a key of [run], [split] or [loader], or None."""
-    table, _, name = key.partition(".")
-    return tables(record).get(table, {}).get(name)
 
 
 def now(key: str, value: Any) -> str:
@@ -39,7 +34,7 @@ def to_steady(record: Record, step: int) -> str:
     """What to change, when training became unstable at about this step."""
     train = record.tables["train"]
     rates = train["lr"][: step + 1 + len(train) // 10]
-    warms_up = using(record, "schedules", "warmup", "one_cycle")
+    warms_up = components_using(record, "schedules", *builtin_names.WARMUP_SCHEDULES)
     if not warms_up and len(rates) and rates.max() > 2 * rates[0] > 0:
         return (
             f"The learning rate had been raised from {number(rates[0])} to {number(rates.max())} "
@@ -52,7 +47,7 @@ def to_steady(record: Record, step: int) -> str:
     remedies.append(f"{'lower' if clips else 'set'} {current(record, 'run.clip_norm')}")
     if setting(record, "run.precision") == "fp16":
         remedies.append('set run.precision to "bf16"')
-    return f"{listed(remedies, 'or')}."
+    return f"{join_words(remedies, 'or')}."
 
 
 def to_learn(record: Record) -> str:
@@ -62,25 +57,25 @@ def to_learn(record: Record) -> str:
         return "Check that the step gives a loss."
     rates, start = train["lr"], starting_loss(train)
     usual = float(np.median(rates[len(rates) // 4 :]))
-    means = blocks(train["loss"], 4 * steady_steps(train)).mean(axis=1)
+    means = blocks(train["loss"], 4 * steps_for_mean(train)).mean(axis=1)
     if len(means) and means.max() > start + abs(start):
         return (
             f"The loss rose as high as {number(means.max())} on the way, so the steps are too "
-            f"large. {to_steady(record, int(means.argmax()) * 4 * steady_steps(train))}"
+            f"large. {to_steady(record, int(means.argmax()) * 4 * steps_for_mean(train))}"
         )
     if usual < rates.max() / 20:
         return (
             f"A schedule held the learning rate at {number(usual)} or less for much of the run, "
             f"down from {number(rates.max())}; let it fall later."
         )
-    # Adam and its kin move each weight by about the rate, whatever the size of the gradient.
-    is_adaptive = using(record, "optimizers", "adam", "adamw", "rmsprop")
+    is_adaptive = components_using(record, "optimizers", *builtin_names.ADAPTIVE_OPTIMIZERS)
     if rates.max() >= (0.05 if is_adaptive else 1):
         way = "lower"
     else:
         way = "higher" if rates.max() <= 1e-5 else "higher or lower"
     frozen = "".join(
-        f" {key} freezes part of the model." for key in using(record, "schedules", "freeze")
+        f" {key} freezes part of the model."
+        for key in components_using(record, "schedules", builtin_names.FREEZE_SCHEDULE)
     )
     return (
         f"Make {rate(record)} ten times {way}, or try a larger model or a longer run, and check "
@@ -95,14 +90,14 @@ def to_regularise(record: Record) -> str:
         for key, table in components(record, section).items():
             if option in table:
                 remedies.append(f"a higher {now(f'{key}.{option}', table[option])}")
-    # The built-in augmentations are for images.
-    if len(record.attributes.get("data", {}).get("input_shape") or ()) == 3:
+    input_shape = record.attributes.get("data", {}).get("input_shape") or ()
+    if len(input_shape) == builtin_names.AUGMENTED_INPUT_NDIM:
         remedies.append(
             f"{'a stronger ' if setting(record, 'loader.augment') else ''}loader.augment"
         )
-    stops = using(record, "schedules", "early_stop")
+    stops = components_using(record, "schedules", builtin_names.EARLY_STOP_SCHEDULE)
     ending = "" if stops else " An early_stop schedule would end the run sooner."
-    return f"To overfit less, try {listed(remedies, 'or')}.{ending}"
+    return f"To overfit less, try {join_words(remedies, 'or')}.{ending}"
 
 
 def about_best(record: Record) -> str:

@@ -8,12 +8,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pipetrain.analysis.checkpoints import own_weights
-from pipetrain.analysis.doubts import HELD_OUT
-from pipetrain.analysis.errors.reading import Table
+from pipetrain.analysis.errors.sample_table import SampleTable
 from pipetrain.analysis.findings.chance import Chance, chance_of
-from pipetrain.analysis.options import components
+from pipetrain.analysis.run.audit import HELD_OUT
+from pipetrain.analysis.run.options import components
+from pipetrain.analysis.run.weights import selected_weights
 from pipetrain.api.protocols import Rows
+from pipetrain.records import builtin_names
 from pipetrain.records.record import Record, columns_of
 from pipetrain.records.samples import ATTRIBUTE, table_key
 
@@ -42,7 +43,7 @@ _Measured = tuple[Chance, float, float]
 
 def baselines(record: Record) -> list[Baseline]:
     """From the records of the samples, or else from a metric whose level by chance is known."""
-    step = own_weights(record).step
+    step = selected_weights(record).step
     if scored := scored_splits(record):
         return [each for split in scored for each in _baselines(record, split, step)]
     passes = record.tables["summary/train"]
@@ -53,7 +54,7 @@ def baselines(record: Record) -> list[Baseline]:
 
 def scored_splits(record: Record) -> list[str]:
     """The held-out splits on which the run's own weights have a score."""
-    found = {name.partition(".")[0] for name in own_weights(record).metrics}
+    found = {name.partition(".")[0] for name in selected_weights(record).metrics}
     return [split for split in HELD_OUT if split in found]
 
 
@@ -98,7 +99,7 @@ def _of_tokens(record: Record, split: str, row: np.void) -> list[Baseline]:
     loss = next(iter(components(record, "losses").values()), {})
     if "perplexity" in (row.dtype.names or ()):
         score = float(row["perplexity"])
-    elif loss.get("use") == "cross_entropy" and not loss.get("label_smoothing"):
+    elif loss.get("use") == builtin_names.CROSS_ENTROPY_LOSS and not loss.get("label_smoothing"):
         score = float(np.exp(row["loss"]))
     else:
         return []
@@ -114,7 +115,7 @@ def _of_samples(record: Record, split: str, step: int) -> Iterator[_Measured]:
     rows = next((rows for at, rows in tables if at == step), None)
     if rows is None or not len(rows) or "visits" in columns_of(rows):
         return
-    table = Table(rows, record.attributes.get(ATTRIBUTE, {}))
+    table = SampleTable(rows, record.attributes.get(ATTRIBUTE, {}))
     sampled = (record.attributes.get("task") or {}).get("chance_accuracy")
     if table.kind == "classes":
         names, target, prediction = table.classes

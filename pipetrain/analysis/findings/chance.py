@@ -3,13 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from pipetrain.analysis.doubts import audit_of
-from pipetrain.analysis.findings.advice import setting
-from pipetrain.analysis.options import components
-from pipetrain.analysis.wording import number
+from pipetrain.analysis.formatting import number
+from pipetrain.analysis.run.audit import latest_audit
+from pipetrain.analysis.run.options import components, setting
+from pipetrain.records import builtin_names
 from pipetrain.records.record import Record, columns_of
-
-_ONE_CLASS_EACH = ("classification", "segmentation", "tokens")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def task_of(record: Record) -> str | None:
 
 def class_shares(record: Record) -> list[float]:
     """Each class's share of the training samples, taken as even if they were not counted."""
-    if counts := (audit_of(record) or {}).get("class_counts"):
+    if counts := (latest_audit(record) or {}).get("class_counts"):
         return [count / max(sum(counts.values()), 1) for count in counts.values()]
     return [1 / len(record.classes) for _ in record.classes]
 
@@ -56,17 +54,17 @@ def chance_of(record: Record) -> Chance | None:
     sampled = (record.attributes.get("task") or {}).get("chance_accuracy")
     if sampled is not None and sampled < 1 and not _is_balanced(record):
         known.append(Chance("accuracy", sampled, "always giving the commonest answer"))
-    elif task in _ONE_CLASS_EACH and len(shares) > 1 and max(shares) < 1:
+    elif task in builtin_names.SINGLE_LABEL_TASKS and len(shares) > 1 and max(shares) < 1:
         is_even = max(shares) < 1.1 / len(shares)
         # Balanced training aims for even answers, which may well score below the commonest class.
         if is_even or _is_balanced(record):
             known.append(Chance("accuracy", 1 / len(shares), "a blind guess"))
         else:
             known.append(Chance("accuracy", max(shares), "always giving the commonest class"))
-    if task in (*_ONE_CLASS_EACH, "multilabel"):
+    if task in (*builtin_names.SINGLE_LABEL_TASKS, builtin_names.MULTILABEL_TASK):
         # With a rare class, a good model's accuracy is hardly above the commonest class's share.
         known.insert(0, Chance("auroc", 0.5, "a blind guess"))
-    if task == "segmentation":
+    if task == builtin_names.SEGMENTATION_TASK:
         # With two classes these may score the positive one alone, however rare it is.
         count = len(shares) or record.attributes["task"].get("state", {}).get("width") or 0
         if count > 2:
@@ -75,12 +73,12 @@ def chance_of(record: Record) -> Chance | None:
         else:
             levels = {"iou": 0.0, "dice": 0.0}
         known[:0] = [Chance(name, level, "a blind guess") for name, level in levels.items()]
-    if task == "multilabel":
+    if task == builtin_names.MULTILABEL_TASK:
         known.append(Chance("accuracy", 0.5, "a blind guess"))
         if sampled is not None:
             share = 1 - sampled  # Of the samples that have a label, if labels are rare.
             known.append(Chance("f1", 2 * share / (1 + share), "always giving every label"))
-    if task in ("regression", "image_to_image"):
+    if task in builtin_names.REGRESSION_TASKS:
         known.append(Chance("r2", 0.0, "always giving the mean"))
     columns = columns_of(record.tables["summary/train"])
     return next((chance for chance in known if chance.metric in columns), None)
@@ -88,5 +86,5 @@ def chance_of(record: Record) -> Chance | None:
 
 def _is_balanced(record: Record) -> bool:
     losses = components(record, "losses").values()
-    weighted = any("weight" in loss or "pos_weight" in loss for loss in losses)
+    weighted = any(builtin_names.CLASS_WEIGHT_OPTIONS & set(loss) for loss in losses)
     return weighted or bool(setting(record, "loader.balance"))

@@ -4,18 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipetrain.analysis.findings.advice import about_best, setting, to_steady
+from pipetrain.analysis.findings.advice import about_best, to_steady
 from pipetrain.analysis.findings.chance import Chance, chance_of
 from pipetrain.analysis.findings.finding import Finding
-from pipetrain.analysis.losses import (
+from pipetrain.analysis.formatting import number
+from pipetrain.analysis.run.loss import (
     blocks,
-    broken_row,
+    first_non_finite_row,
     is_adversarial,
     loss_curve,
     starting_loss,
-    steady_steps,
+    steps_for_mean,
 )
-from pipetrain.analysis.wording import number
+from pipetrain.analysis.run.options import setting
 from pipetrain.api.protocols import Rows
 from pipetrain.records.record import Record, columns_of, make_rows
 
@@ -37,7 +38,7 @@ class _Fall:
 
 
 def collapse(record: Record) -> Finding | None:
-    if broken_row(record) is not None:
+    if first_non_finite_row(record) is not None:
         return None
     if (chance := chance_of(record)) is None:
         in_training, held_out = _loss_fall(record), None
@@ -71,7 +72,7 @@ def _stretches(record: Record, metric: str) -> Rows:
     train = record.tables["train"]
     if metric not in columns_of(train) or not len(train):
         return record.tables["summary/train"]
-    width = max(len(train) // 100, 4 * steady_steps(train))
+    width = max(len(train) // 100, 4 * steps_for_mean(train))
     steps, sizes, scores = (
         blocks(train[name][len(train) % width :], width) for name in ("step", "size", metric)
     )
@@ -105,7 +106,7 @@ def _has_held(passes: Rows, fall: _Fall, chance: Chance) -> bool:
 def _loss_fall(record: Record) -> _Fall | None:
     """With no score to go by: a loss that had fallen by a third, and is back near its start."""
     train = loss_curve(record)
-    width = max(len(train) // 20, 4 * steady_steps(train), 3)
+    width = max(len(train) // 20, 4 * steps_for_mean(train), 3)
     if (
         len(train) < 3 * width
         or is_adversarial(train)

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.analysis.checkpoints import monitor_of
-from pipetrain.analysis.findings.advice import current, now, setting
+from pipetrain.analysis.findings.advice import current, now
 from pipetrain.analysis.findings.finding import Finding
-from pipetrain.analysis.options import components, using
-from pipetrain.analysis.timing import time_spent, usual_steps
-from pipetrain.analysis.wording import counted, duration, listed, memory, steps_listed
+from pipetrain.analysis.formatting import duration, join_steps, join_words, memory, pluralize
+from pipetrain.analysis.run.options import components, components_using, setting
+from pipetrain.analysis.run.timing import time_spent, unprofiled_steps
+from pipetrain.analysis.run.weights import best_monitor
 from pipetrain.api.protocols import Rows
+from pipetrain.records import builtin_names, core_waits
 from pipetrain.records.record import Record, columns_of
 
 # Less than this is not worth anyone's attention, whatever share of the run it is.
@@ -20,6 +21,10 @@ _NOTABLE_WAIT_SECONDS, _NOTABLE_CHORE_SECONDS = 1.0, 5.0
 _STALL_SECONDS, _STALL_FACTOR = 0.5, 20
 _WARM_UP_STEPS = 3
 _STRAGGLER_SHARE = 0.15
+# In a quicker step, the casts to bf16 cost as much as they save.
+_HEAVY_STEP_SECONDS = 0.015
+_NOTABLE_COMPUTE_SECONDS = 60
+
 _NOTABLE_MIB = 50
 _MEMORIES = {
     "process_heap_mib": "The process's memory",
@@ -29,7 +34,7 @@ _MEMORIES = {
 
 
 def slow_data(record: Record) -> Finding | None:
-    train = usual_steps(record)
+    train = unprofiled_steps(record)
     waits, batches = train["t_data"], train["t_batch"]
     # The longest wait is left out, since one long wait is a start-up or a stall.
     waiting, total = waits.sum() - waits.max(), batches.sum() - waits.max()
@@ -45,7 +50,7 @@ def slow_data(record: Record) -> Finding | None:
 
 
 def straggler(record: Record) -> Finding | None:
-    train = usual_steps(record)
+    train = unprofiled_steps(record)
     # A run may have been resumed with another number of processes, so take the latest.
     ranks = range(record.attributes.get("processes", 1))
     if len(ranks) < 2 or f"t_rank{ranks[-1]}" not in columns_of(train):
@@ -77,7 +82,7 @@ def slow_validation(record: Record) -> Finding | None:
     return Finding(
         "slow_validation",
         "Validation takes much of the time",
-        f"{counted(count, 'evaluation')} took {share}.",
+        f"{pluralize(count, 'evaluation')} took {share}.",
         f"Lengthen {current(record, 'run.validate_every')}, or validate on fewer samples.",
     )
 
@@ -91,14 +96,14 @@ def slow_saving(record: Record) -> Finding | None:
     return Finding(
         "slow_saving",
         "Saving takes much of the time",
-        f"{counted(len(saves), 'checkpoint')} took {share}.",
+        f"{pluralize(len(saves), 'checkpoint')} took {share}.",
         f"{_to_save_in_background(record)}{_to_save_less(record, saves)}A faster disk for the "
         "run's folder would help.",
     )
 
 
 def stalls(record: Record) -> Finding | None:
-    train = usual_steps(record)
+    train = unprofiled_steps(record)
     slow = train[train["t_batch"] > _STALL_SECONDS]
     if not len(slow):
         return None
@@ -119,7 +124,7 @@ def stalls(record: Record) -> Finding | None:
     )
     if len(slow) > 1:
         total = duration(slow["t_batch"].sum())
-        evidence += f" The stalls, {total} in all, are at {steps_listed(slow['step'].tolist())}."
+        evidence += f" The stalls, {total} in all, are at {join_steps(slow['step'].tolist())}."
     if was_waiting:
         workers = current(record, "loader.workers")
         advice = (
@@ -129,7 +134,7 @@ def stalls(record: Record) -> Finding | None:
         advice = "Look for other jobs on the machine, or swapping."
         if setting(record, "run.compile"):
             advice += " With run.compile, each new shape compiles again."
-    title = f"Training had {counted(len(slow), 'stall')}"
+    title = f"Training had {pluralize(len(slow), 'stall')}"
     return Finding("stall", title, evidence, advice, int(worst["step"]))
 
 
@@ -159,6 +164,32 @@ def growing_memory(record: Record) -> Finding | None:
     return None
 
 
+def contention(record: Record) -> Finding | None:
+    samples, threads = record.tables["system"], record.attributes.get("threads", 1)
+    if (evidence := core_waits.contention(samples, threads)) is None:
+        return None
+    remedy = core_waits.remedy(samples, threads)
+    return Finding("contention", "The run was short of cores", evidence, remedy)
+
+
+def full_precision(record: Record) -> Finding | None:
+    if not record.attributes.get("suits_bf16") or setting(record, "run.precision") != "fp32":
+        return None
+    train = record.tables["train"]
+    computing = train["t_batch"] - train["t_data"]
+    usual = float(np.median(computing))
+    if usual < _HEAVY_STEP_SECONDS or computing.sum() < _NOTABLE_COMPUTE_SECONDS:
+        return None
+    return Finding(
+        "full_precision",
+        "bf16 would probably be faster",
+        f"Computing in float32 took {duration(usual)} a step and {duration(computing.sum())} in "
+        "all, on a device that has instructions for bf16.",
+        "Try --set run.precision=bf16, and compare the scores, since outputs then keep only about "
+        "three digits.",
+    )
+
+
 def _to_load_faster(record: Record) -> str:
     system = record.tables["system"]
     remedies = ["Do costly preprocessing once, beforehand"]
@@ -172,21 +203,21 @@ def _to_load_faster(record: Record) -> str:
         remedies.append(f"raise {current(record, 'loader.workers')}")
     if setting(record, "loader.augment"):
         remedies.append("lighten loader.augment")
-    return f"{listed(remedies, 'or')}."
+    return f"{join_words(remedies, 'or')}."
 
 
 def _to_save_in_background(record: Record) -> str:
-    savers = using(record, "savers", "checkpoint")
+    savers = components_using(record, "savers", builtin_names.CHECKPOINT_SAVER)
     off = [f"{key}.background" for key, each in savers.items() if each.get("background") is False]
-    return f"Set {listed(off)} = true, so that training goes on meanwhile. " if off else ""
+    return f"Set {join_words(off)} = true, so that training goes on meanwhile. " if off else ""
 
 
 def _to_save_less(record: Record, saves: Sequence[Mapping[str, Any]]) -> str:
     """Sentences about whatever caused most of the saves."""
     reasons = Counter(save["detail"].get("reason") for save in saves)
     reason, savers = reasons.most_common(1)[0][0], components(record, "savers")
-    default = next(iter(using(record, "savers", "checkpoint")), None)
-    if reason == "summary" and default and (metric := monitor_of(record)):
+    default = next(iter(components_using(record, "savers", builtin_names.CHECKPOINT_SAVER)), None)
+    if reason == "summary" and default and (metric := best_monitor(record)):
         fewer = f"Lengthen {current(record, 'run.validate_every')}, or keep"
         return (
             f"Most came from a new best {metric}. "
@@ -198,7 +229,7 @@ def _to_save_less(record: Record, saves: Sequence[Mapping[str, Any]]) -> str:
         for key, saver in savers.items()
         if saver.get("every", "never") != "never"
     ]
-    return f"Lengthen {listed(intervals, 'or')}. " if reason == "interval" and intervals else ""
+    return f"Lengthen {join_words(intervals, 'or')}. " if reason == "interval" and intervals else ""
 
 
 def _large_share(record: Record, activity: str, least: float) -> str | None:

@@ -23,7 +23,7 @@ from training_kit import (
 )
 
 import pipetrain
-from pipetrain.analysis.checkpoints import kept_checkpoints
+from pipetrain.analysis.run.weights import kept_checkpoints
 from pipetrain.checkpoints import copies
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.records.reader import read_record

@@ -28,7 +28,7 @@ from training_kit import (
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.analysis.checkpoints import kept_checkpoints
+from pipetrain.analysis.run.weights import kept_checkpoints
 from pipetrain.records.reader import read_record
 from pipetrain.training.saving import writer
 

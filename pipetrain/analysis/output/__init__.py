@@ -1,0 +1,1 @@
+"""What the analysis commands print or write: text, JSON, tables and plots."""

@@ -1,0 +1,1 @@
+"""Facts that are read from one run's record: options, scores, weights, loss, audit and timing."""

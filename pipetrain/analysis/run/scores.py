@@ -1,0 +1,113 @@
+"""Each metric over a run's passes, under names such as "valid.loss"."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipetrain.analysis.run.options import flat_options
+from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.protocols import Rows
+from pipetrain.records import builtin_names
+from pipetrain.records.record import FIXED_COLUMNS, SPLITS, Record, columns_of, is_timing
+
+
+@dataclass(frozen=True)
+class Score:
+    """One metric over a run's passes. There is no best if its direction is unknown."""
+
+    final: float
+    final_step: int
+    higher_is_better: bool | None
+    best: float | None
+    best_step: int | None
+
+
+def scores(record: Record) -> dict[str, Score]:
+    directions = (
+        builtin_names.HIGHER_IS_BETTER
+        | _monitored(record)
+        | record.attributes.get("directions", {})
+    )
+    found = {}
+    for split in SPLITS:
+        passes = record.tables[f"summary/{split}"]
+        for name in _metrics(record, split, passes):
+            higher = directions.get(name, False if is_loss(name) else None)
+            found[f"{split}.{name}"] = _score(passes, name, higher)
+    return found
+
+
+def resolve_metric(
+    wanted: str | None, runs: Sequence[Mapping[str, Score]]
+) -> tuple[str | None, bool | None]:
+    """The full name of the metric to sort by, by default the loss, and whether higher is better."""
+    short = wanted or "loss"
+    for name in (short, f"valid.{short}", f"train.{short}", f"test.{short}"):
+        if directions := [run[name].higher_is_better for run in runs if name in run]:
+            return name, next((each for each in directions if each is not None), None)
+    if wanted is None:
+        return None, None
+    known = list(dict.fromkeys(name for run in runs for name in run))
+    raise InputError(f'--sort: no run has the metric "{wanted}"; {suggest(wanted, known)}')
+
+
+def history(record: Record, metric: str) -> dict[int, float]:
+    """A metric's value in each pass, by step. It is empty if the run lacks the metric."""
+    split, _, name = metric.partition(".")
+    passes = record.tables[f"summary/{split}"]
+    if name not in _metrics(record, split, passes):
+        return {}
+    return dict(zip(passes["step"].tolist(), passes[name].tolist(), strict=True))
+
+
+def scores_at(record: Record, step: int) -> dict[str, float]:
+    """What was measured at one step, and so of one set of weights."""
+    found: dict[str, float] = {}
+    for split in SPLITS:
+        passes = record.tables[f"summary/{split}"]
+        passes = passes[passes["step"] == step]
+        found |= {
+            f"{split}.{name}": float(passes[name][-1]) for name in _metrics(record, split, passes)
+        }
+    return found
+
+
+def is_metric(column: str) -> bool:
+    if column in FIXED_COLUMNS:
+        return column in ("loss", "accuracy")
+    return not (is_timing(column) or is_learning_rate(column))
+
+
+def is_learning_rate(column: str) -> bool:
+    return column == "lr" or column.startswith("lr_")
+
+
+def is_loss(column: str) -> bool:
+    return column == "loss" or column.startswith("loss_")
+
+
+def _metrics(record: Record, split: str, passes: Rows) -> list[str]:
+    left_out = ["loss"] * record.attributes.get(f"{split}_has_no_loss", False)
+    left_out += ["tokens"] * record.attributes.get("counts_tokens", False)
+    names = filter(is_metric, columns_of(passes)) if len(passes) else ()
+    return [name for name in names if name not in left_out]
+
+
+def _monitored(record: Record) -> dict[str, bool]:
+    """The directions that the pipeline states, as in monitor = "max score"."""
+    stated = {}
+    for value in (each for key, each in flat_options(record).items() if key.endswith(".monitor")):
+        for text in value if isinstance(value, list) else [value]:
+            if str(text).startswith(("max ", "min ")):
+                stated[text.split()[-1].rpartition(".")[2]] = text.startswith("max")
+    return stated
+
+
+def _score(passes: Rows, name: str, higher: bool | None) -> Score:
+    final = float(passes[name][-1]), int(passes["step"][-1])
+    finite = passes[np.isfinite(passes[name])]
+    if higher is None or not len(finite):
+        return Score(*final, higher, None, None)
+    best = finite[finite[name].argmax() if higher else finite[name].argmin()]
+    return Score(*final, higher, float(best[name]), int(best["step"]))

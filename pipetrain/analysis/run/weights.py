@@ -1,0 +1,95 @@
+"""Which weights a run has kept, as far as its record tells."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pipetrain.analysis.run.options import components_using
+from pipetrain.analysis.run.scores import history, scores_at
+from pipetrain.api.monitor import Monitor
+from pipetrain.records import builtin_names
+from pipetrain.records.paths import CHECKPOINT_SUFFIX, CHECKPOINTS_FOLDER
+from pipetrain.records.record import Record, columns_of
+from pipetrain.records.weights import run_weights
+
+_FILE = re.compile(rf"{CHECKPOINTS_FOLDER}/(.+){re.escape(CHECKPOINT_SUFFIX)}")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A run's weights at one step, and their scores. `checkpoint` is None if they were not kept."""
+
+    checkpoint: str | None
+    step: int
+    metrics: dict[str, float]
+    monitor: str | None = None
+    """What chose them, if they are the best."""
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [self.checkpoint, f"step {self.step}"]))
+
+
+def kept_checkpoints(record: Record) -> dict[str, int]:
+    """The step of each, under the name that `--checkpoint` takes."""
+    kept = {}
+    for event in record.events:
+        if event["kind"] == "checkpoint" and (path := event["detail"].get("path")):
+            name = match[1] if (match := _FILE.fullmatch(path)) else path
+            # The default saver's newest numbered file is last.pt too, and it prunes the others.
+            kept["last" if re.fullmatch(r"step-\d+", name) else name] = event["step"]
+    return kept
+
+
+def selected_weights(record: Record) -> Weights:
+    """Those that `predict` and `export` use: the best, or with no best the last."""
+    chosen = run_weights(record)
+    if not chosen.is_best:
+        return last_weights(record)
+    metrics = scores_at(record, chosen.step)
+    # A finished run that is made longer drops its closing validation.
+    if chosen.monitor and chosen.value is not None:
+        metrics.setdefault(chosen.monitor, chosen.value)
+    return Weights("best", chosen.step, metrics, chosen.monitor)
+
+
+def last_weights(record: Record) -> Weights:
+    """The latest that were scored. A run that has trained on since may not have kept them."""
+    steps = (record.tables[f"summary/{split}"]["step"] for split in ("valid", "train", "test"))
+    trained = record.tables["train"]["step"].max(initial=0)
+    step = int(next((each[-1] for each in steps if len(each)), trained))
+    is_kept = kept_checkpoints(record).get("last") == step
+    return Weights("last" if is_kept else None, step, scores_at(record, step))
+
+
+def best_monitor(record: Record) -> str | None:
+    """What chooses best.pt, such as "valid.loss", also in a run that has no finite score."""
+    if monitor := run_weights(record).monitor:
+        return monitor
+    for saver in components_using(record, "savers", builtin_names.CHECKPOINT_SAVER).values():
+        stated = saver.get("monitor", "loss")
+        for each in map(Monitor, [stated] if isinstance(stated, str) else stated):
+            return f"{each.split}.{each.name}"
+    return None
+
+
+def default_metric(records: Sequence[Record]) -> str | None:
+    """What ranks runs: the monitor that they all share, or else the whole loss. None is "loss"."""
+    monitors = {run_weights(record).monitor for record in records} - {None}
+    totals = [
+        "loss_total" in columns_of(passes)
+        for record in records
+        if len(passes := record.tables["summary/valid"])
+    ]
+    if len(monitors) == 1 and any(history(record, str(*monitors)) for record in records):
+        return monitors.pop()
+    return "valid.loss_total" if totals and all(totals) else None
+
+
+def weights_notes(record: Record, weights: Weights) -> Iterator[str]:
+    """Earlier releases tested the last weights, whichever were the best."""
+    tests = record.tables["summary/test"]["step"]
+    if len(tests) and tests[-1] != weights.step:
+        yield (
+            "The test on record is of the last weights, and not of the best, which the run stands "
+            "for. `pipetrain evaluate RUN --split test` tests those."
+        )
