@@ -13,7 +13,15 @@ from torch.optim import Optimizer
 
 from pipetrain.api.data import DataInfo
 from pipetrain.api.errors import InputError, choices
+from pipetrain.api.members import members_of
 from pipetrain.api.monitor import Monitor
+from pipetrain.api.protocols import (
+    FactoryMethods,
+    MetricMethods,
+    ReporterMethods,
+    SaverMethods,
+    ScheduleMethods,
+)
 from pipetrain.api.reading import Rule
 from pipetrain.api.restoring import restoring
 from pipetrain.build import units_hook
@@ -31,7 +39,7 @@ from pipetrain.records.log import Log
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.modes import flags_of
 
-SCHEDULE_METHODS = ("before_step", "after_step", "summary", "rate", "evaluation_weights")
+_SCHEDULE_METHODS = "before_step, after_step, summary, rate, evaluation_weights"
 
 
 class Builder(RunParts):
@@ -136,10 +144,9 @@ class Builder(RunParts):
 
     def metric(self, component: Component) -> Any:
         """A new one at each call, since every split needs its own."""
-        built = self.build(
-            component, fits=has_any("__call__", "tally", "compute"), wanted="a metric"
-        )
-        return copy.deepcopy(built) if hasattr(built, "compute") and component.live else built
+        built = self.build(component, fits=_is_metric, wanted="a metric")
+        accumulates = members_of(built, MetricMethods).compute is not None
+        return copy.deepcopy(built) if accumulates and component.live else built
 
     def table(self, ref: Ref) -> Any:
         if ref not in self._tables:
@@ -159,16 +166,16 @@ class Builder(RunParts):
             case "schedules":
                 return self._schedule(component)
             case "reporters":
-                return self._observer(component, "report")
+                return self._observer(component, "report", _is_reporter)
             case _:
-                return self._observer(component, "save")
+                return self._observer(component, "save", _is_saver)
 
     def _model(self, component: Component) -> Any:
         built = self.build(component, fits=is_a(nn.Module), wanted="a torch.nn.Module")
         if self.has_task:  # A model that the data refers to is built before the task.
             units_hook.take_off(built, self.task.task)
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
-        step_keeps_modes = getattr(self.plan.step.factory, "keeps_modes", False)
+        step_keeps_modes = members_of(self.plan.step.factory, FactoryMethods).keeps_modes
         keeps_modes = step_keeps_modes or not Rule.TRAIN_MODE_AT_BUILD.applies()
         if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):
             self.built_in_eval_mode[component.name] = in_eval
@@ -209,26 +216,25 @@ class Builder(RunParts):
                 f"{choices(driven)}"
             )
         first = [self.table(Ref("optimizers", driven[0]))] if component.bound else []
-        wanted = f"a torch scheduler or an object with one of {', '.join(SCHEDULE_METHODS)}"
-        built = self.build(
-            component, *first, fits=has_any("step", *SCHEDULE_METHODS), wanted=wanted
-        )
-        if not has_any(*SCHEDULE_METHODS)(built):
+        wanted = f"a torch scheduler or an object with one of {_SCHEDULE_METHODS}"
+        built = self.build(component, *first, fits=_is_schedule, wanted=wanted)
+        if not _has_schedule_methods(built):
             with error_context(self.plan, component):
                 schedule = TorchSchedule(built, component.settings.get("every"), self.view)
             self.components[component] = schedule
             return schedule
-        is_used = {"every": False, "optimizer": component.bound or hasattr(built, "rate")}
+        sets_rates = members_of(built, ScheduleMethods).rate is not None
+        is_used = {"every": False, "optimizer": component.bound or sets_rates}
         for key in component.settings:
             if not is_used[key]:
                 place = self.plan.locate(f"{component.key}.{key}")
                 raise InputError(f'{place}: "{component.use}" makes no use of it; remove it')
         return built
 
-    def _observer(self, component: Component, method: str) -> Any:
+    def _observer(self, component: Component, method: str, fits: Callable[[Any], bool]) -> Any:
         wanted = f"an object with a {method} method"
         with rng.fork_rng(self.device), self.strategy.hide_process_group():
-            return self.build(component, fits=has_any(method, "__call__"), wanted=wanted)
+            return self.build(component, fits=fits, wanted=wanted)
 
     def _value(self, value: Any, key: str) -> Any:
         if isinstance(value, Component):
@@ -282,8 +288,27 @@ def _with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> A
     return bound
 
 
-def has_any(*methods: str) -> Callable[[Any], bool]:
-    return lambda built: any(hasattr(built, method) for method in methods)
+def _is_metric(built: Any) -> bool:
+    methods = members_of(built, MetricMethods)
+    return callable(built) or bool(methods.tally or methods.compute)
+
+
+def _is_reporter(built: Any) -> bool:
+    return callable(built) or members_of(built, ReporterMethods).report is not None
+
+
+def _is_saver(built: Any) -> bool:
+    return callable(built) or members_of(built, SaverMethods).save is not None
+
+
+def _is_schedule(built: Any) -> bool:
+    """Anything with a `step` method is taken for a torch scheduler."""
+    return _has_schedule_methods(built) or hasattr(built, "step")
+
+
+def _has_schedule_methods(built: Any) -> bool:
+    has = members_of(built, ScheduleMethods)
+    return any((has.before_step, has.after_step, has.summary, has.rate, has.evaluation_weights))
 
 
 def is_a(kind: type) -> Callable[[Any], bool]:

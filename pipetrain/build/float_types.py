@@ -140,11 +140,10 @@ def _in_type(dtype: torch.dtype, loss: nn.Module, arguments: Any) -> Any:
 
 def _unrounded(splits: Mapping[str, Split]) -> dict[str, Split]:
     """A dataset that rounds its file's numbers to float32 may offer `in_float64()`."""
-    datasets = {id(each.dataset): each.dataset for each in splits.values()}
-    exact = {key: it.in_float64() for key, it in datasets.items() if hasattr(it, "in_float64")}
-    return {
-        name: replace(each, dataset=exact.get(id(each.dataset), each.dataset))
-        if isinstance(each, IndexedSplit)
-        else each
-        for name, each in splits.items()
-    }
+    found, exact = dict(splits), dict[int, Any]()
+    for name, split in splits.items():
+        if isinstance(split, IndexedSplit) and (in_float64 := split.methods.in_float64):
+            if id(split.dataset) not in exact:  # Splits may share a dataset.
+                exact[id(split.dataset)] = in_float64()
+            found[name] = replace(split, dataset=exact[id(split.dataset)])
+    return found

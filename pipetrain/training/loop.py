@@ -9,6 +9,7 @@ import torch
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
+from pipetrain.api.members import has_state
 from pipetrain.api.span import Span
 from pipetrain.api.step_hooks import LoopHooks
 from pipetrain.build.progress import Progress, Timetable
@@ -17,7 +18,6 @@ from pipetrain.data.loading.streams import StreamLoader
 from pipetrain.data.prepare import Loader
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.modes import evaluating, swapped_weights
-from pipetrain.torch_utils.own_generators import has_state
 from pipetrain.training.recording.recorder import Recorder, Row
 from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.reporting.reporters import Reporters, observing
@@ -219,7 +219,8 @@ class Loop:
         if needs_summary and state.recorders["train"].batches:
             self._summarise("train", closing=True)
         self._validate_if_due()
-        getattr(state.updater.step, "end_training", lambda: None)()
+        if (end_training := state.updater.step_methods.end_training) is not None:
+            end_training()
         checkpointer.save_at_end()
         with checkpointer.final_weights():
             if state.open_split("test"):
@@ -283,7 +284,7 @@ class Loop:
     def _summarise(self, split: str, closing: bool = False) -> None:
         """Schedules do not hear of a `closing` summary, which a longer run would not have had."""
         state, progress = self.state, self.state.progress
-        end_pass = getattr(state.updater.step, "end_pass", lambda split: None)
+        end_pass = state.updater.step_methods.end_pass or (lambda split: None)
         with self._evaluating(split) if self._hooks and split != "train" else nullcontext():
             of_step = end_pass(split) or {}
         summary = self.record.summarise(state.recorders[split], of_step)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from pipetrain.api.errors import InputError, choices
+from pipetrain.api.members import is_stateful
 from pipetrain.build.current_task import CurrentTask
 from pipetrain.build.parts import RunParts
 from pipetrain.build.progress import Progress
@@ -119,11 +120,7 @@ class RunState:
             found[f"data:{name}"] = dataset if isinstance(loader, BatchLoader) else loader
         found |= {f"records:{name}": recorder for name, recorder in self.recorders.items()}
         found |= {PREPROCESS_KEY: self.view.data.preprocess, "run:scaler": self.updater.scaler}
-        return {
-            key: each
-            for key, each in found.items()
-            if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
-        }
+        return {key: part for key, part in found.items() if is_stateful(part)}
 
     def open_split(self, split: str) -> bool:
         """Whether the data has it. A test split may be loaded only now."""

@@ -51,7 +51,7 @@ class FullSizeTargets:
             return None
         collator = loader.samples.collator
         is_own = collator.adapter is None and collator.target in (None, 1) and not collator.input
-        has_them = hasattr(loader.samples.dataset, "full_size_targets")
+        has_them = loader.samples.methods.full_size_targets is not None
         return cls(loader) if has_them and is_own else None
 
     def pair(self, target: Any, batch: int, count: int) -> TargetPair:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import MetricMethods
 from pipetrain.build.current_task import CurrentTask
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.torch_utils import nested
@@ -94,17 +96,23 @@ class Metrics:
 
     def _sort(self, metrics: dict[str, Any]) -> None:
         self.by_name = metrics
-        self._tallied = {name: each for name, each in metrics.items() if hasattr(each, "tally")}
-        rest = {name: each for name, each in metrics.items() if name not in self._tallied}
-        self._whole_pass = {name: each for name, each in rest.items() if hasattr(each, "compute")}
-        self._plain = {name: each for name, each in rest.items() if name not in self._whole_pass}
+        methods = {name: members_of(metric, MetricMethods) for name, metric in metrics.items()}
+        self._tallied = {name: metrics[name] for name in metrics if methods[name].tally}
+        rest = [name for name in metrics if name not in self._tallied]
+        self._plain = {name: metrics[name] for name in rest if not methods[name].compute}
+        self._whole_pass = {name: metrics[name] for name in rest if name not in self._plain}
+        self._denominators = {name: methods[name].denominator for name in self._plain}
         self._whole_pass |= self._pooled
+        methods |= {
+            name: members_of(pooled, MetricMethods) for name, pooled in self._pooled.items()
+        }
+        self._methods = methods
+        self._condensers = {name: methods[name].condense for name in self._whole_pass}
         # Counts of classes are the same however batches are joined, so they wait with the tallies.
         self._counted = [
             name
-            for name, metric in self._whole_pass.items()
-            if getattr(metric, "takes", None) == "scores"
-            if hasattr(metric, "condense") and self._strategy.world_size == 1
+            for name, condense in self._condensers.items()
+            if condense and methods[name].takes == "scores" and self._strategy.world_size == 1
         ]
         self._each_batch = [name for name in self._whole_pass if name not in self._counted]
         for metric in self._whole_pass.values():
@@ -152,13 +160,13 @@ class Metrics:
         return [self._task.metric_inputs(self.by_name[name], output, target)]
 
     def _plain_value(self, name: str, output: Any, target: Any, size: int) -> tuple[str, Any, Any]:
-        metric = self._plain[name]
-        weight = metric.denominator(target) if hasattr(metric, "denominator") else size
+        metric, denominator = self._plain[name], self._denominators[name]
+        weight = size if denominator is None else denominator(target)
         return name, _one_number(name, metric(output, target)), weight
 
     def _condensed(self, name: str, output: Any, target: Any) -> Iterable[Any]:
-        metric, pairs = self._whole_pass[name], self._inputs(name, output, target)
-        return starmap(metric.condense, pairs) if hasattr(metric, "condense") else pairs
+        condense, pairs = self._condensers[name], self._inputs(name, output, target)
+        return pairs if condense is None else starmap(condense, pairs)
 
     def _update_whole_pass(self, inputs: Mapping[str, Iterable[Any]]) -> None:
         for name, pairs in inputs.items():
@@ -192,7 +200,7 @@ class Metrics:
 
     def from_mean(self, name: str, mean: Any) -> Any:
         """A column's value, where that is a function of a mean, as RMSE is."""
-        function = getattr(self._tallied.get(name), "from_mean", None)
+        function = self._methods[name].from_mean if name in self._tallied else None
         return mean if function is None else function(mean)
 
     def take_tallies(self) -> dict[str, Tally]:
@@ -227,8 +235,11 @@ class Metrics:
             metric.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        every = (self.by_name | self._whole_pass).items()
-        states = {name: each.state_dict() for name, each in every if hasattr(each, "state_dict")}
+        states = {
+            name: state_dict()
+            for name, methods in self._methods.items()
+            if (state_dict := methods.state_dict) is not None
+        }
         return {"updated": self._updated, "states": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipetrain.api import columns
-from pipetrain.api.protocols import Rows
+from pipetrain.api.members import has_state, members_of
+from pipetrain.api.protocols import LossMethods, Rows
 from pipetrain.build.current_task import CurrentTask
 from pipetrain.data.loading.loader import BatchLoader
 from pipetrain.torch_utils import nested, rng
-from pipetrain.torch_utils.own_generators import has_state
 from pipetrain.training.recording.full_size import TargetPair
 from pipetrain.training.recording.metrics import HeldOutputs
 from pipetrain.training.recording.sample_table import Columns, SampleTable
@@ -45,6 +45,7 @@ class SampleRecorder:
         self.has_own_loss = False
         """Whether the column `loss` is the pipeline's, and not the task's usual one."""
         self._task, self._loss, self._training, self._insists = task, loss, training, insists
+        self._loss_methods = members_of(loss, LossMethods)
         self.held = HeldOutputs(self._describe)
         self._blocks: list[dict[str, Any]] = []
         self._order: tuple[int, NDArray[np.int64]] = (-1, np.empty(0, np.int64))
@@ -78,8 +79,8 @@ class SampleRecorder:
         else:
             found = dict(task.sample_records(output, target, count, self._training))
         losses = None if loss is None else task.sample_losses(loss, output, target)
-        if losses is None and hasattr(loss, "per_sample"):
-            losses = loss.per_sample(output, target)
+        if losses is None and (per_sample := self._loss_methods.per_sample) is not None:
+            losses = per_sample(output, target)
         if losses is None and "loss" not in found and self._may_call_loss():
             losses = self._one_at_a_time(output, target, count)
         if losses is not None:

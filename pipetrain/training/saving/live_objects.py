@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pipetrain.api.members import has_state
 from pipetrain.build.stored_plan import latest_live_objects
 from pipetrain.pipeline.changes import Change
 from pipetrain.training.state import RunState
@@ -14,10 +15,7 @@ from pipetrain.training.state import RunState
 
 def have_state(state: RunState) -> bool:
     """Whether any has state. Training changes it in place, so only a checkpoint keeps step 0."""
-    return any(
-        hasattr(each, "state_dict") and not isinstance(each, type) and each.state_dict()
-        for each in state.plan.live.values()
-    )
+    return any(not isinstance(live, type) and has_state(live) for live in state.plan.live.values())
 
 
 def optimizer_options(state: RunState) -> dict[str, dict[str, str]]:

@@ -1,16 +1,19 @@
 """Calls the schedules, which are the only components that alter training as it goes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.protocols import Summary
-from pipetrain.build.builder import SCHEDULE_METHODS
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import ScheduleMethods, Summary
 from pipetrain.distributed.strategy import Strategy
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Schedules:
@@ -27,21 +30,19 @@ class Schedules:
         strategy: Strategy,
     ) -> None:
         """`drives` names the optimizers that each schedule applies to."""
-        self._methods = {
-            method: [
-                strategy.publish_once(getattr(each, method))
-                for each in schedules.values()
-                if hasattr(each, method)
-            ]
-            for method in SCHEDULE_METHODS
-        }
+
+        def present(found: Iterable[Callable[P, T] | None]) -> list[Callable[P, T]]:
+            return [strategy.publish_once(method) for method in found if method is not None]
+
+        by_name = {name: members_of(built, ScheduleMethods) for name, built in schedules.items()}
+        every = by_name.values()
+        self._before_step = present(schedule.before_step for schedule in every)
+        self._after_step = present(schedule.after_step for schedule in every)
+        self._summary = present(schedule.summary for schedule in every)
+        self._evaluation_weights = present(schedule.evaluation_weights for schedule in every)
         self._optimizers = optimizers
         self._rate_methods = {
-            optimizer: [
-                strategy.publish_once(schedule.rate)
-                for name, schedule in schedules.items()
-                if hasattr(schedule, "rate") and optimizer in drives[name]
-            ]
+            optimizer: present(by_name[name].rate for name in by_name if optimizer in drives[name])
             for optimizer in optimizers
         }
         self._group_counts = {name: len(each.param_groups) for name, each in optimizers.items()}
@@ -54,7 +55,7 @@ class Schedules:
 
     def before_step(self) -> list[float]:
         """Set the coming step's rates, and give that of each optimizer's first group."""
-        for method in self._methods["before_step"]:
+        for method in self._before_step:
             method()
         rates = []
         for name, optimizer in self._optimizers.items():
@@ -75,17 +76,17 @@ class Schedules:
         while self._base_rates:
             group, group["lr"] = self._base_rates.pop()
         reason = None
-        for method in self._methods["after_step"]:
+        for method in self._after_step:
             reason = _reason(method()) or reason
         return reason
 
     def summary(self, split: str, summary: Summary) -> str | None:
-        reasons = [_reason(method(split, summary)) for method in self._methods["summary"]]
+        reasons = [_reason(method(split, summary)) for method in self._summary]
         return next(filter(None, reasons), None)
 
     def evaluation_weights(self) -> dict[str, Mapping[str, Tensor]]:
         weights: dict[str, Mapping[str, Tensor]] = {}
-        for method in self._methods["evaluation_weights"]:
+        for method in self._evaluation_weights:
             weights |= method()
         return weights
 

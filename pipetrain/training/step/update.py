@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.api.protocols import Outcome, Step
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import Outcome, Step, StepMethods
 from pipetrain.api.reading import Rule
 from pipetrain.build.current_task import keep_gradients
 from pipetrain.build.parts import RunParts
@@ -67,7 +68,8 @@ class Updater:
         plan, device, strategy = parts.plan, parts.device, parts.strategy
         modules, losses, optimizers = parts.attached.values(), parts.losses, parts.optimizers
         self.step, self.task, self.strategy, self._parts = step, parts.task, strategy, parts
-        self.returns_update: int | None = getattr(step, "returns_update", None)
+        self.step_methods = members_of(step, StepMethods)
+        self.returns_update = self.step_methods.returns_update
         self.settings, self._modules, self._device = plan.run, modules, device
         self.micro_batch_size = plan.loader.micro_batch_size if strategy.layout.can_cut else None
         dtype = AUTOCAST_TYPES.get(plan.run.precision)
