@@ -242,15 +242,15 @@ def masks(
         raise InputError(f"set void = {ignored} here, and remove ignore_index from the pipeline")
 
     from pipetrain.builtin.vision.data.label_files.faults import Faults
-    from pipetrain.builtin.vision.data.segmentation.classes import Meanings
+    from pipetrain.builtin.vision.data.segmentation.classes import ClassOptions
     from pipetrain.builtin.vision.data.segmentation.layouts.read import read_layout
     from pipetrain.builtin.vision.data.segmentation.load import MaskPreprocess, load
 
     shape = (1 if grayscale else 3, *height_and_width(size))
     preprocess = _preprocess(MaskPreprocess, shape, mean, std)
-    faults, meanings = Faults(skip_faulty), Meanings(classes, void, ignored, edges)
+    faults, class_options = Faults(skip_faulty), ClassOptions(classes, void, ignored, edges)
     layout = read_layout(root, splits, classes is not None, faults)
-    return load(root, layout, meanings, exif, preprocess, cache, levels, faults)
+    return load(root, layout, class_options, exif, preprocess, cache, levels, faults)
 
 
 def _stated_moments(

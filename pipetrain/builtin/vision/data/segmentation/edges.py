@@ -1,6 +1,6 @@
-"""Works on one mask's pixels: measures where its values lie, and gives blended ones a class.
+"""Pixel operations on one mask: counts kinds of pixels, and gives blended pixels a class.
 
-A value is a grey level or class number, or with `by_colour` a colour as 0xRRGGBB.
+A value is a grey level or a class number, or with `by_color` a colour packed as 0xRRGGBB.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,18 +11,18 @@ import numpy as np
 from pipetrain.builtin.shared.image_decoding import LUMA
 from pipetrain.builtin.shared.image_files import DamagedImage
 
-NEAR = 24
+TOLERANCE = 24
 """JPEG and sharpening move a level or a colour by up to this much."""
 
-_RAYS = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
-_WIDEST_EDGE = 12
-_LEAST_PATCH = 4
+_DIRECTIONS = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
+_MAX_EDGE_WIDTH = 12
+_MIN_PATCH_PIXELS = 4
 
 
-def coordinates(values: np.ndarray | Sequence[int], by_colour: bool) -> np.ndarray:
-    """With a further axis, of red, green and blue, or of the one level."""
+def coordinates(values: np.ndarray | Sequence[int], by_color: bool) -> np.ndarray:
+    """The values as points, with a last axis of red, green and blue, or of the grey level."""
     column = np.asarray(values, np.int32)[..., None]
-    return column >> np.array([16, 8, 0]) & 255 if by_colour else column
+    return column >> np.array([16, 8, 0]) & 255 if by_color else column
 
 
 def distances(points: np.ndarray, others: np.ndarray, nth: int = 1) -> np.ndarray:
@@ -32,29 +32,32 @@ def distances(points: np.ndarray, others: np.ndarray, nth: int = 1) -> np.ndarra
     return np.asarray(KDTree(others).query(points, k=[nth])[0][:, 0])
 
 
-def measure(
-    places: np.ndarray, values: np.ndarray, counts: np.ndarray, by_colour: bool
+def count_pixel_kinds(
+    indices: np.ndarray, values: np.ndarray, counts: np.ndarray, by_color: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each of the `values`, which `places` index: how many of its `counts` are of three kinds.
+    """For each of the `values`, how many of its pixels are solid, joined and between.
 
-    Solid pixels have four neighbours of their own value. Joined ones have one at least, diagonals
-    included. Those between lie on a slope from one neighbour to the opposite one, as a blend does.
+    `indices` is the mask as indices into `values`, and `counts` has each value's pixel count. A
+    solid pixel has the same value as its four neighbours. A joined pixel shares it with at least
+    one of its eight neighbours. A pixel is between if its value lies between those of two opposite
+    neighbours, as a blend's does.
     """
-    rows, columns = np.divmod(np.flatnonzero(~_is_solid(places)), places.shape[1])
-    own, padded = places[rows, columns], np.pad(places, 1, "reflect")
+    rows, columns = np.divmod(np.flatnonzero(~_is_solid(indices)), indices.shape[1])
+    center, padded = indices[rows, columns], np.pad(indices, 1, "reflect")
     around = {
-        (down, across): padded[rows + 1 + down, columns + 1 + across] for down, across in _RAYS
+        (down, across): padded[rows + 1 + down, columns + 1 + across]
+        for down, across in _DIRECTIONS
     }
-    is_joined = np.any([other == own for other in around.values()], axis=0)
-    points, is_between = coordinates(values, by_colour), np.zeros(len(own), bool)
+    is_joined = np.any([neighbor == center for neighbor in around.values()], axis=0)
+    points, is_between = coordinates(values, by_color), np.zeros(len(center), bool)
     for down, across in (0, 1), (1, 0):
         before, after = around[down, across], around[-down, -across]
-        rises = np.sign(points[own] - points[before]) * np.sign(points[after] - points[own])
-        is_between |= (before != own) & (after != own) & (rises >= 0).all(-1)
+        rises = np.sign(points[center] - points[before]) * np.sign(points[after] - points[center])
+        is_between |= (before != center) & (after != center) & (rises >= 0).all(-1)
     joined, between = (
-        np.bincount(own[it], minlength=len(values)) for it in (is_joined, is_between)
+        np.bincount(center[selected], minlength=len(values)) for selected in (is_joined, is_between)
     )
-    solid = counts - np.bincount(own, minlength=len(values))
+    solid = counts - np.bincount(center, minlength=len(values))
     return solid, solid + joined, between
 
 
@@ -64,8 +67,8 @@ def _is_solid(pixels: np.ndarray) -> np.ndarray:
     return np.asarray(np.all([side == pixels for side in sides], axis=0))
 
 
-def without_strays(pixels: np.ndarray, strays: Collection[int]) -> np.ndarray:
-    """A stray pixel takes the value of the nearest pixel that is not one."""
+def replace_strays(pixels: np.ndarray, strays: Collection[int]) -> np.ndarray:
+    """Gives each pixel with a stray value the value of the nearest other pixel."""
     from scipy.ndimage import distance_transform_edt
 
     is_stray = np.isin(pixels, list(strays))
@@ -75,84 +78,90 @@ def without_strays(pixels: np.ndarray, strays: Collection[int]) -> np.ndarray:
     return np.asarray(pixels[rows, columns])
 
 
-def sharpened(pixels: np.ndarray, pure: Sequence[int], by_colour: bool) -> np.ndarray:
-    """Gives every pixel one of the `pure` values.
+def snap_to_classes(pixels: np.ndarray, class_values: Sequence[int], by_color: bool) -> np.ndarray:
+    """Gives every pixel one of the `class_values`.
 
-    The nearest value would not do: halfway from 0 to 255 lies 128, which would make a halo of
-    another class. So a pixel on an edge chooses among the classes around it.
+    Taking the nearest value is not enough: an edge between 0 and 255 passes through 128, which
+    would draw a halo of that class. So a pixel on an edge chooses among the classes around it.
     """
     from scipy.spatial import KDTree
 
-    found, places = np.unique(pixels, return_inverse=True)
-    places = places.reshape(pixels.shape)
-    points, targets = coordinates(found, by_colour), coordinates(pure, by_colour)
-    # The quarter sends a level that is halfway between two to the lighter one.
-    misses, nearest = KDTree(targets).query(points + 0.25)
-    if (misses <= NEAR)[places].mean() < 0.4:
+    distinct, indices = np.unique(pixels, return_inverse=True)
+    indices = indices.reshape(pixels.shape)
+    points, class_points = coordinates(distinct, by_color), coordinates(class_values, by_color)
+    # Adding a quarter breaks a tie between two classes in favour of the lighter.
+    errors, nearest = KDTree(class_points).query(points + 0.25)
+    if (errors <= TOLERANCE)[indices].mean() < 0.4:
         raise DamagedImage("most of its pixels are of no class, as a photo's would be")
-    chosen = nearest[places]
-    if len(pure) > 2:
-        gaps = distances(targets, targets, nth=2)
-        is_close = misses <= np.minimum(NEAR, gaps[nearest] / 4).clip(min=0.5)
-        labels = np.where(is_close, nearest, -1)[places]
-        # No blend gives the darkest or lightest of each channel, so a thin line of it is sure.
-        is_extreme = ((targets == targets.min(0)) | (targets == targets.max(0))).all(1)
+    chosen = nearest[indices]
+    if len(class_values) > 2:
+        gaps = distances(class_points, class_points, nth=2)
+        is_close = errors <= np.minimum(TOLERANCE, gaps[nearest] / 4).clip(min=0.5)
+        labels = np.where(is_close, nearest, -1)[indices]
+        # No blend is darkest or lightest in every channel, so even a thin line of that is a class.
+        is_extreme = (
+            (class_points == class_points.min(0)) | (class_points == class_points.max(0))
+        ).all(1)
         labels[~_is_solid(labels) & ~is_extreme[labels]] = -1
         edges = np.nonzero(labels < 0)
-        own, around = places[edges], _classes_around(labels, *edges)
-        chosen[edges] = _likeliest(points[own], around, targets, nearest[own])
-    return np.asarray(np.take(pure, chosen), np.int32)
+        edge_indices, around = indices[edges], _classes_around(labels, *edges)
+        chosen[edges] = _likeliest_class(
+            points[edge_indices], around, class_points, nearest[edge_indices]
+        )
+    return np.asarray(np.take(class_values, chosen), np.int32)
 
 
-def foreign_colours(pixels: np.ndarray, pure: Sequence[int], is_lossy: bool) -> list[int]:
-    """Those in patches that no blend of the `pure` colours gives, as a small class would have."""
+def unexplained_colors(
+    pixels: np.ndarray, class_values: Sequence[int], is_lossy: bool
+) -> list[int]:
+    """The colours of patches that no blend of the classes gives. They may be a small class."""
     from scipy.ndimage import label
     from scipy.spatial import ConvexHull
 
-    found, places = np.unique(pixels, return_inverse=True)
-    ends = coordinates(pure, True).astype(np.float64)
+    distinct, indices = np.unique(pixels, return_inverse=True)
+    corners = coordinates(class_values, True).astype(np.float64)
     if is_lossy:
         # JPEG blurs hue more than brightness, so each hue occurs at each brightness.
-        brightness = ends @ np.array(LUMA)
+        brightness = corners @ np.array(LUMA)
         shifts = (np.array([brightness.min(), brightness.max()])[:, None] - brightness)[..., None]
-        ends = np.vstack([ends, *(ends + shifts).clip(0, 255)])
-    # Blends fill the hull of the pure colours. A cube around each keeps it from being flat.
-    cube = NEAR / 2 * np.array(list(product((-1, 1), repeat=3)))
-    faces = ConvexHull((ends[:, None] + cube).reshape(-1, 3)).equations
-    points, outside = coordinates(found, True), np.zeros(len(found))
+        corners = np.vstack([corners, *(corners + shifts).clip(0, 255)])
+    # Blends fill the convex hull of the classes. A cube around each class gives the hull a volume.
+    cube = TOLERANCE / 2 * np.array(list(product((-1, 1), repeat=3)))
+    faces = ConvexHull((corners[:, None] + cube).reshape(-1, 3)).equations
+    points, outside = coordinates(distinct, True), np.zeros(len(distinct))
     for face in faces:
         outside = np.maximum(outside, points @ face[:3] + face[3])
-    is_foreign = (outside > NEAR)[places.reshape(pixels.shape)]
-    patches = label(is_foreign, np.ones((3, 3)))[0]
-    is_foreign &= (np.bincount(patches.ravel()) >= _LEAST_PATCH)[patches]
-    return list(np.unique(pixels[is_foreign]).tolist())
+    is_unexplained = (outside > TOLERANCE)[indices.reshape(pixels.shape)]
+    patches = label(is_unexplained, np.ones((3, 3)))[0]
+    is_unexplained &= (np.bincount(patches.ravel()) >= _MIN_PATCH_PIXELS)[patches]
+    return list(np.unique(pixels[is_unexplained]).tolist())
 
 
 def _classes_around(labels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """For each of these pixels, the first label that is met in each direction, or -1."""
-    padded = np.pad(labels, _WIDEST_EDGE, constant_values=-1)
-    around = np.full((len(rows), len(_RAYS)), -1, np.int32)
-    for met, (down, across) in zip(around.T, _RAYS, strict=True):
-        left = np.arange(len(rows))
-        for step in range(1, _WIDEST_EDGE + 1):
-            met[left] = padded[
-                rows[left] + _WIDEST_EDGE + step * down,
-                columns[left] + _WIDEST_EDGE + step * across,
+    """For each given pixel, the first label in each of the eight directions, or -1."""
+    padded = np.pad(labels, _MAX_EDGE_WIDTH, constant_values=-1)
+    around = np.full((len(rows), len(_DIRECTIONS)), -1, np.int32)
+    for met, (down, across) in zip(around.T, _DIRECTIONS, strict=True):
+        searching = np.arange(len(rows))
+        for step in range(1, _MAX_EDGE_WIDTH + 1):
+            met[searching] = padded[
+                rows[searching] + _MAX_EDGE_WIDTH + step * down,
+                columns[searching] + _MAX_EDGE_WIDTH + step * across,
             ]
-            left = left[met[left] < 0]
+            searching = searching[met[searching] < 0]
     return around
 
 
-def _likeliest(
-    points: np.ndarray, around: np.ndarray, targets: np.ndarray, nearest: np.ndarray
+def _likeliest_class(
+    points: np.ndarray, around: np.ndarray, class_points: np.ndarray, nearest: np.ndarray
 ) -> np.ndarray:
-    """The closest of the classes around, unless the `nearest` of all explains a pixel better."""
+    """The closest class `around` each pixel, unless the `nearest` overall fits it better."""
     rows = np.arange(len(points))
-    # A direction in which nothing was met repeats another.
+    # A direction without a class takes that of another direction.
     other = around.max(axis=1)
     around = np.where(around < 0, np.where(other < 0, nearest, other)[:, None], around)
-    options = targets[around].astype(np.float32)
-    closest = around[rows, np.linalg.norm(options - points[:, None], axis=2).argmin(axis=1)]
-    unexplained = np.linalg.norm(points - points.clip(options.min(1), options.max(1)), axis=1)
-    from_nearest = np.linalg.norm(points - targets[nearest], axis=1)
+    candidates = class_points[around].astype(np.float32)
+    closest = around[rows, np.linalg.norm(candidates - points[:, None], axis=2).argmin(axis=1)]
+    unexplained = np.linalg.norm(points - points.clip(candidates.min(1), candidates.max(1)), axis=1)
+    from_nearest = np.linalg.norm(points - class_points[nearest], axis=1)
     return np.where(from_nearest < unexplained, nearest, closest)

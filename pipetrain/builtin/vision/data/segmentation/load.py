@@ -13,28 +13,16 @@ from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, Decoded
 from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
-from pipetrain.builtin.vision.data.segmentation.classes import VOID, Legend, Meanings, choose_legend
-from pipetrain.builtin.vision.data.segmentation.layouts.read import Layout
-from pipetrain.builtin.vision.data.segmentation.records import (
-    FORMAT,
-    GREY,
-    MOST_VALUES,
-    Mask,
-    MaskRecord,
-    encode,
-    read_mask,
-)
-from pipetrain.builtin.vision.data.segmentation.stray_values import (
-    Mending,
-    choose_mending,
-    jpegs_are_spoilt,
-)
-from pipetrain.builtin.vision.data.segmentation.targets import Masks
+from pipetrain.builtin.vision.data.segmentation import classes, records, stray_values
+from pipetrain.builtin.vision.data.segmentation.classes import VOID, ClassOptions, LabelMap
+from pipetrain.builtin.vision.data.segmentation.layouts.read import MaskLayout
+from pipetrain.builtin.vision.data.segmentation.records import Mask, MaskKind, MaskRecord
+from pipetrain.builtin.vision.data.segmentation.targets import MaskTargets
 from pipetrain.toolkit import Rule
 
 Exif = Literal["upright", "stored"] | None
 
-_USUAL_IGNORE_INDEX = -100
+_DEFAULT_IGNORE_INDEX = -100
 _IS_JPEG = "it is a JPEG, which changes the values of pixels; save masks as PNG"
 
 
@@ -55,158 +43,167 @@ class MaskPreprocess(PhotoPreprocess):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        if self.ignore_index is None:  # Data that has void pixels by now has set its own.
+        if self.ignore_index is None:  # Otherwise the current data has void pixels, and decides.
             self.ignore_index = state["ignore_index"]
 
 
 def load(
     root: Path,
-    layout: Layout,
-    meanings: Meanings,
+    layout: MaskLayout,
+    options: ClassOptions,
     exif: Exif,
     preprocess: MaskPreprocess,
     cache: Path | None,
     levels: tuple[float, float] | None,
     faults: Faults,
 ) -> Data:
-    pairs, meanings = layout.pairs, replace(meanings, declared=layout.declared)
+    pairs, options = layout.pairs, replace(options, declared=layout.declared)
     photos = Photos(root, [pair.photo for pair in pairs], preprocess.shape, cache, faults)
     files = _MaskFiles(root, layout, preprocess.shape[1:], cache, faults)
-    turns = _turns(photos, files, exif or layout.exif)
-    files.drop([at for at in files.records if not turns[at]])
-    _require_train(files)
-    notes = files.mend(meanings)
-    train = _require_train(files)
-    legend = choose_legend(list(files.records.values()), train, meanings)
-    void = _USUAL_IGNORE_INDEX if meanings.ignore_index is None else meanings.ignore_index
-    labels = {}
-    for at, record in files.records.items():
-        if problem := _problem(record, legend):
-            faults.add(pairs[at].mask, problem)
+    orientations = _mask_orientations(photos, files, exif or layout.exif)
+    files.drop([position for position in files.records if not orientations[position]])
+    files.require_train()
+    notes = files.repair(options)
+    train = files.require_train()
+    label_map = classes.choose_label_map([*files.records.values()], train, options)
+    void = _DEFAULT_IGNORE_INDEX if options.ignore_index is None else options.ignore_index
+    labels: dict[int, np.ndarray] = {}
+    splits: dict[str, list[int]] = {}
+    for position, record in files.records.items():
+        values = label_map.reader.values_of(record)
+        if fault := _mask_fault(values, record.is_lossy, label_map):
+            faults.add(pairs[position].mask, fault)
             continue
-        found = np.array([legend.labels[value] for value in legend.values_of(record)], np.int32)
-        labels[at] = np.where(found == VOID, void, found).astype(np.int16)
-        if VOID in found:
+        numbers = np.array([label_map.labels[value] for value in values], np.int32)
+        labels[position] = np.where(numbers == VOID, void, numbers).astype(np.int16)
+        splits.setdefault(pairs[position].split, []).append(position)
+        if VOID in numbers:
             preprocess.ignore_index = void
 
-    splits: dict[str, list[int]] = {}
-    for at in labels:
-        splits.setdefault(pairs[at].split, []).append(at)
-    # Cityscapes keeps its test labels to itself, and ships blank masks in their place.
-    is_blank = "test" in splits and all((labels[at] == void).all() for at in splits["test"])
-    if is_blank and Rule.VOID_MASK_CHECKS.applies():
+    # Cityscapes withholds its test labels, and ships blank masks instead.
+    are_blank = [(labels[position] == void).all() for position in splits.get("test", ())]
+    if are_blank and all(are_blank) and Rule.VOID_MASK_CHECKS.applies():
         del splits["test"]
         notes.append("The test split's masks are all void, so it is not used.")
-    store = files.store
+
+    def targets(positions: np.ndarray) -> MaskTargets:
+        store, chosen = files.store, [labels[position] for position in positions]
+        return MaskTargets(store.pixels, store.entries[positions], orientations[positions], chosen)
+
+    notes = [label_map.note, *notes, *layout.notes]
     return photos.data(
-        splits,
-        lambda kept: Masks(
-            store.pixels, store.entries[kept], turns[kept], [labels[at] for at in kept]
-        ),
-        preprocess,
-        classes=legend.names,
-        levels=levels,
-        notes=[legend.note, *notes, *layout.notes],
+        splits, targets, preprocess, classes=label_map.names, levels=levels, notes=notes
     )
 
 
 class _MaskFiles:
-    """A layout's masks in the cache. `records` has those that are not at fault, by position."""
+    """A layout's masks in the cache. `records` has the masks without faults, by position."""
 
     def __init__(
-        self, root: Path, layout: Layout, size: Sequence[int], cache: Path | None, faults: Faults
+        self,
+        root: Path,
+        layout: MaskLayout,
+        size: Sequence[int],
+        cache: Path | None,
+        faults: Faults,
     ) -> None:
         self.pairs, self.faults = layout.pairs, faults
         self._root, self._layout, self._size, self._cache = root, layout, size, cache
         self._read(range(len(self.pairs)), None)
 
-    def _read(self, positions: Iterable[int], mending: Mending | None) -> None:
-        takes_blends = Rule.MASK_EDGE_REPAIR.applies()
+    def _read(self, positions: Iterable[int], repair: stray_values.MaskRepair | None) -> None:
+        allow_blends = Rule.MASK_EDGE_REPAIR.applies()
         draw = self._layout.draw
 
         def decode(content: bytes) -> Decoded:
-            mask = Mask(GREY, draw(content)) if draw else read_mask(content, takes_blends)
-            return encode(mending(mask) if mending else mask, self._size)
+            if draw:
+                mask = Mask(MaskKind.GRAY, draw(content))
+            else:
+                mask = records.read_mask(content, allow_blends)
+            return records.encode_mask(repair(mask) if repair else mask, self._size)
 
         files = [pair.source or pair.mask for pair in self.pairs]
-        shape, variant = (1, *self._size), (FORMAT, takes_blends, mending)
+        shape, variant = (1, *self._size), (records.RECORD_FORMAT, allow_blends, repair)
         self.store = store = decode_cached(
             self._root.resolve(), files, shape, self._cache, decode, variant
         )
         self.records: dict[int, MaskRecord] = {}
-        for at in positions:
-            if at in store.damaged:
-                self.drop([at], f"it cannot be read as a mask: {store.damaged[at]}")
+        for position in positions:
+            if position in store.damaged:
+                self.drop([position], f"it cannot be read as a mask: {store.damaged[position]}")
             else:
-                self.records[at] = MaskRecord(store.pixels.array, store.entries[at])
+                self.records[position] = MaskRecord(store.pixels.array, store.entries[position])
 
     def drop(self, positions: Iterable[int], cause: str | None = None) -> None:
-        for at in positions:
-            self.records.pop(at, None)
+        for position in positions:
+            self.records.pop(position, None)
             if cause:
-                self.faults.add(self.pairs[at].mask, cause)
+                self.faults.add(self.pairs[position].mask, cause)
 
-    def mend(self, meanings: Meanings) -> list[str]:
-        """Reads the masks again if they have smoothed edges or stray pixels, and says so."""
-        mending = None
-        if Rule.MASK_EDGE_REPAIR.applies() and meanings.edges != "exact" and not self._layout.draw:
-            lossy = [at for at, record in self.records.items() if record.is_lossy]
-            if lossy and jpegs_are_spoilt(list(self.records.values()), meanings):
+    def require_train(self) -> list[MaskRecord]:
+        """The training split's masks, of which there must be some."""
+        items = self.records.items()
+        train = [record for position, record in items if self.pairs[position].split == "train"]
+        if not train:
+            notes = self.faults.notes()
+            raise InputError(" ".join(["no photo with a mask is left to train on.", *notes]))
+        return train
+
+    def repair(self, options: ClassOptions) -> list[str]:
+        """Decodes the masks again if they have smoothed edges or stray pixels. Returns a note."""
+        repair = None
+        if Rule.MASK_EDGE_REPAIR.applies() and options.edges != "exact" and not self._layout.draw:
+            lossy = [position for position, record in self.records.items() if record.is_lossy]
+            if lossy and stray_values.jpeg_has_merged_classes([*self.records.values()], options):
                 self.drop(lossy, _IS_JPEG)
-            _require_train(self)
-            if mending := choose_mending(list(self.records.values()), meanings):
-                self._read(list(self.records), mending)
-        too_many = [at for at, record in self.records.items() if not record.is_whole]
-        self.drop(too_many, f"it has over {MOST_VALUES} different values")
-        return [mending.describe()] if mending else []
+            self.require_train()
+            if repair := stray_values.choose_repair([*self.records.values()], options):
+                self._read(list(self.records), repair)
+        too_many = [position for position, record in self.records.items() if not record.is_complete]
+        self.drop(too_many, f"it has over {records.MAX_VALUES} different values")
+        return [repair.describe()] if repair else []
 
 
-def _require_train(files: _MaskFiles) -> list[MaskRecord]:
-    train = [record for at, record in files.records.items() if files.pairs[at].split == "train"]
-    if not train:
-        said = files.faults.notes()
-        raise InputError(" ".join(["no photo with a mask is left to train on.", *said]))
-    return train
-
-
-def _turns(photos: Photos, files: _MaskFiles, exif: Exif) -> np.ndarray:
-    """The EXIF orientation that each mask needs to stand upright, or 0 if it is at fault."""
+def _mask_orientations(photos: Photos, files: _MaskFiles, exif: Exif) -> np.ndarray:
+    """The EXIF orientation that turns each mask upright, or 0 for a mask with a fault."""
     entries = files.store.entries
-    sizes, own = np.stack([entries["height"], entries["width"]], axis=1), entries["orientation"]
-    # A mask with a tag of its own has been turned by that.
-    is_tagged, fits = own > 1, (sizes == photos.sizes).all(1)
+    sizes, tags = np.stack([entries["height"], entries["width"]], axis=1), entries["orientation"]
+    # A mask with an EXIF tag was turned upright when it was decoded.
+    is_tagged, fits = tags > 1, (sizes == photos.sizes).all(1)
     if not Rule.EXIF_CHECKS.applies():
-        turns, is_doubtful = photos.turns(sizes, exif), np.zeros(len(sizes), bool)
+        turns, is_ambiguous = photos.turns(sizes, exif), np.zeros(len(sizes), bool)
         turns[is_tagged & fits] = 1
     else:
-        # They show nothing of how the others were drawn, and nor does a size that fits no photo.
-        is_apart = is_tagged | ~sizes.all(1)
-        turns = photos.turns(np.where(is_apart[:, None], photos.sizes + 1, sizes), exif)
-        is_shown = np.isin(own, QUARTER_TURNS) & (sizes[:, 0] != sizes[:, 1])
-        is_sure = (own == photos.orientations) | is_shown | (exif == "upright")
-        is_doubtful = is_tagged & fits & ~is_sure
+        # Tagged and unreadable masks must not decide for the others, so they get a size that
+        # does not fit their photos.
+        is_uninformative = is_tagged | ~sizes.all(1)
+        turns = photos.turns(np.where(is_uninformative[:, None], photos.sizes + 1, sizes), exif)
+        size_confirms = np.isin(tags, QUARTER_TURNS) & (sizes[:, 0] != sizes[:, 1])
+        is_sure = (tags == photos.orientations) | size_confirms | (exif == "upright")
+        is_ambiguous = is_tagged & fits & ~is_sure
         turns[is_tagged] = (fits & is_sure)[is_tagged]
-    for at in files.records:
-        pair = files.pairs[at]
-        if is_doubtful[at]:
+    for position in files.records:
+        pair = files.pairs[position]
+        if is_ambiguous[position]:
             cause = (
                 f"its EXIF tag turns it otherwise than {pair.photo}; remove the tag, or set exif = "
                 '"upright" if the two agree as a viewer shows them'
             )
             files.faults.add(pair.mask, cause)
-        elif not turns[at] and photos.sizes[at].all():
-            has, wanted = (f"{width}x{height}" for height, width in (sizes[at], photos.sizes[at]))
-            files.faults.add(pair.mask, f"it is {has} pixels, but {pair.photo} is {wanted}")
+        elif not turns[position] and photos.sizes[position].all():
+            mask_size, photo_size = (
+                f"{width}x{height}" for height, width in (sizes[position], photos.sizes[position])
+            )
+            files.faults.add(
+                pair.mask, f"it is {mask_size} pixels, but {pair.photo} is {photo_size}"
+            )
     return turns
 
 
-def _problem(record: MaskRecord, legend: Legend) -> str | None:
-    values = legend.values_of(record)
-    if record.is_lossy and not legend.is_blurred and not set(values) <= {0, 255}:
+def _mask_fault(values: Sequence[int], is_lossy: int, label_map: LabelMap) -> str | None:
+    if is_lossy and not label_map.is_thresholded and not set(values) <= {0, 255}:
         return _IS_JPEG
-    if unknown := [legend.shown(value) for value in values if value not in legend.labels]:
-        return (
-            f"it has the unknown class {first_few(unknown, 5)}; add that to `classes`, or set "
-            "`void` to it"
-        )
+    if unknown := [value for value in values if value not in label_map.labels]:
+        listed = first_few(list(map(label_map.reader.format, unknown)), 5)
+        return f"it has the unknown class {listed}; add that to `classes`, or set `void` to it"
     return None

@@ -9,30 +9,28 @@ BACKGROUND = "background"
 
 
 def paint_regions(regions: Iterable[tuple[int, np.ndarray]], in_order: bool = False) -> np.ndarray:
-    """Each region is a class number, and which of the photo's pixels it covers. Give one at least.
+    """Paints one or more regions, each a class number and a boolean array of the pixels it covers.
 
     Where regions overlap, the smallest wins, so that no object is hidden by the ground that it
-    stands on. If they are `in_order`, the last one does.
+    stands on. With `in_order`, the last one wins.
     """
     mask: np.ndarray = np.zeros((), np.int32)
     areas = mask
-    for at, (number, covered) in enumerate(regions):
-        if not at:
-            mask, areas = (
-                np.zeros(covered.shape, np.int32),
-                np.full(covered.shape, 2**31 - 1, np.int32),
-            )
+    for index, (number, covered) in enumerate(regions):
+        if index == 0:
+            mask = np.zeros(covered.shape, np.int32)
+            areas = np.full(covered.shape, 2**31 - 1, np.int32)
         if covered.shape != mask.shape:
             raise ValueError("its regions are for photos of different sizes")
         rows, columns = (np.flatnonzero(covered.any(axis)) for axis in (1, 0))
         if not len(rows):
             continue
-        # A photo of cells has thousands of small regions.
+        # Only the region's bounding box is touched, since a photo of cells has thousands.
         window = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-        chosen = covered[window]
+        painted = covered[window]
         if not in_order:
-            area = np.count_nonzero(chosen)
-            chosen = chosen & (area <= areas[window])
-            areas[window][chosen] = area
-        mask[window][chosen] = number
+            area = np.count_nonzero(painted)
+            painted = painted & (area <= areas[window])
+            areas[window][painted] = area
+        mask[window][painted] = number
     return mask.astype(np.uint8) if mask.max() < 256 else mask

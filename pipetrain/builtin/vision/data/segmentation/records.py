@@ -1,12 +1,13 @@
-"""A mask as the cache holds it: the values that occur in it, and which of them each pixel has.
+"""A mask as the cache stores it: its distinct values, and each pixel's index among them.
 
-So the cache does not depend on which value is which class. A record has these parts in turn: a
-header, the table of values, the pixels at the model's size, the same for a mask that has yet to be
-turned by a quarter, and the pixels at the mask's own size, compressed.
+The cache thus does not depend on which value is which class. A record has, in order: a header, the
+table of values, the indices at the model's size, the same with height and width swapped for a mask
+that EXIF may still rotate, and the compressed indices at the mask's full size.
 """
 
 import zlib
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -14,134 +15,152 @@ from PIL import Image, ImageOps
 
 from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, Decoded, reading, upright_size
 from pipetrain.builtin.shared.image_files import DamagedImage
-from pipetrain.builtin.vision.data.segmentation.edges import measure
+from pipetrain.builtin.vision.data.segmentation.edges import count_pixel_kinds
 
-GREY, PALETTE, COLOUR = range(3)
-ONE_GREY = 0x010101
-"""A colour is 0xRRGGBB, so that of a grey level is the level times this."""
+GRAY_STEP = 0x010101
+"""Colours are packed as 0xRRGGBB, so a grey level times this is its colour."""
+WHITE = 255
 
-FORMAT = "masks", 2
-"""Names the cache. Raise the number whenever a record changes."""
-BLENDED = "it was probably saved as JPEG or resized with blending, which masks must not be"
+RECORD_FORMAT = "masks", 2
+"""Part of the cache's key. Raise the number whenever the layout of a record changes."""
+_PROBABLY_BLENDED = (
+    "it was probably saved as JPEG or resized with blending, which masks must not be"
+)
 
 _HEADER = np.dtype(
     [("kind", "u1"), ("is_lossy", "?"), ("is_whole", "?"), ("values", "<u2"), ("compressed", "<u4")]
 )
 _COUNTS = ("pixels", "solid", "joined", "between")
-_VALUE = np.dtype([("number", "<i4"), ("colour", "<i4"), *((name, "<i8") for name in _COUNTS)])
-MOST_VALUES = 256
+_VALUE = np.dtype([("number", "<i4"), ("color", "<i4"), *((name, "<i8") for name in _COUNTS)])
+MAX_VALUES = 256
+
+
+class MaskKind(IntEnum):
+    """Whether a mask's pixels are grey levels, palette indices or colours."""
+
+    GRAY, PALETTE, COLOR = range(3)
 
 
 class Mask(NamedTuple):
-    """`pixels` are grey levels, places in the `palette`, or colours, as `kind` says."""
+    """A decoded mask."""
 
-    kind: int
+    kind: MaskKind
     pixels: np.ndarray
     palette: np.ndarray | None = None
     is_lossy: bool = False
     orientation: int = 1
 
-    def colours_of(self, values: np.ndarray) -> np.ndarray:
+    def colors_of(self, values: np.ndarray) -> np.ndarray:
         if self.palette is not None:
             return np.asarray(self.palette[values])
-        return values if self.kind == COLOUR else values.clip(0, 255).astype(np.int32) * ONE_GREY
+        if self.kind == MaskKind.COLOR:
+            return values
+        return values.clip(0, 255).astype(np.int32) * GRAY_STEP
 
 
-def read_mask(content: bytes, takes_blends: bool) -> Mask:
-    """Upright, if the file has an EXIF tag of its own."""
+def read_mask(content: bytes, allow_blends: bool) -> Mask:
+    """Decodes a mask file, and applies the file's EXIF rotation."""
     with reading(content) as file:
-        about = file.format == "JPEG", upright_size(file)["orientation"]
+        details = file.format == "JPEG", upright_size(file)["orientation"]
         image = ImageOps.exif_transpose(file)
         if image.mode in ("P", "PA"):
-            palette = _packed(np.array(image.getpalette() or [], np.uint8).reshape(-1, 3))
-            return Mask(PALETTE, np.asarray(image.getchannel(0)), np.pad(palette, (0, 256)), *about)
+            palette = _pack_rgb(np.array(image.getpalette() or [], np.uint8).reshape(-1, 3))
+            indices = np.asarray(image.getchannel(0))
+            return Mask(MaskKind.PALETTE, indices, np.pad(palette, (0, 256)), *details)
         if image.mode in ("1", "L"):
-            return Mask(GREY, np.asarray(image.convert("L")), None, *about)
+            return Mask(MaskKind.GRAY, np.asarray(image.convert("L")), None, *details)
         if image.mode.startswith(("I", "F")):
             numbers = np.asarray(image)
             if not ((np.abs(numbers) < 2**31) & (numbers == numbers.round())).all():
-                raise DamagedImage(f"its values are not all whole numbers; {BLENDED}")
-            return Mask(GREY, numbers.astype(np.int32), None, *about)
+                raise DamagedImage(f"its values are not all whole numbers; {_PROBABLY_BLENDED}")
+            return Mask(MaskKind.GRAY, numbers.astype(np.int32), None, *details)
         pixels = np.asarray(image.convert("RGBA"))
-    # What is transparent has not been painted, and counts as black. A soft edge is cut halfway.
+    # Transparent pixels are unpainted and count as black. Soft edges are cut at half the alpha.
     alpha = pixels[..., 3]
-    colours = _packed(pixels) * (alpha > (alpha.max() // 2 if takes_blends else 0))
-    if not takes_blends and (count := len(np.unique(colours))) > MOST_VALUES:
-        raise DamagedImage(f"it has {count:,} different values; {BLENDED}")
-    return Mask(COLOUR, colours, None, *about)
+    colors = _pack_rgb(pixels) * (alpha > (alpha.max() // 2 if allow_blends else 0))
+    if not allow_blends and (count := len(np.unique(colors))) > MAX_VALUES:
+        raise DamagedImage(f"it has {count:,} different values; {_PROBABLY_BLENDED}")
+    return Mask(MaskKind.COLOR, colors, None, *details)
 
 
-def encode(mask: Mask, size: Sequence[int]) -> Decoded:
-    """Of too many values it keeps the commonest, and the record says that it is not whole."""
-    found, counts, places = _distinct(mask.pixels)
-    values, colours = np.zeros(len(found), _VALUE), mask.colours_of(found)
-    values["number"] = found & 255 if mask.kind == COLOUR else found
-    values["colour"], values["pixels"] = colours, counts
-    measured = measure(places, found if mask.kind == GREY else colours, counts, mask.kind != GREY)
-    values["solid"], values["joined"], values["between"] = measured
-    is_grey = mask.kind == COLOUR and (values["number"] * ONE_GREY == found).all()
-    if len(values) > MOST_VALUES:
-        values = values[np.sort(np.argsort(-counts, kind="stable")[:MOST_VALUES])]
+def encode_mask(mask: Mask, size: Sequence[int]) -> Decoded:
+    """Makes the record. Beyond MAX_VALUES it keeps the commonest, and is not `is_complete`."""
+    distinct, counts, indices = _distinct(mask.pixels)
+    values, colors = np.zeros(len(distinct), _VALUE), mask.colors_of(distinct)
+    kind, by_color = mask.kind, mask.kind != MaskKind.GRAY
+    values["number"] = distinct & 255 if kind == MaskKind.COLOR else distinct
+    values["color"], values["pixels"] = colors, counts
+    values["solid"], values["joined"], values["between"] = count_pixel_kinds(
+        indices, colors if by_color else distinct, counts, by_color
+    )
+    if kind == MaskKind.COLOR and (values["number"] * GRAY_STEP == distinct).all():
+        kind = MaskKind.GRAY
+    if len(values) > MAX_VALUES:
+        values = values[np.sort(np.argsort(-counts, kind="stable")[:MAX_VALUES])]
         if 2 * values["pixels"].sum() < counts.sum():
-            raise DamagedImage(f"it has {len(found):,} different values, as a photo would")
-    places = places.astype(np.uint8, copy=False)
-    compressed = zlib.compress(places.tobytes(), level=1)
-    about = mask.is_lossy, len(values) == len(found), len(values), len(compressed)
-    header = np.array((GREY if is_grey else mask.kind, *about), _HEADER)
-    image = Image.fromarray(places)
-    small = [
-        image.resize((across, down), Image.Resampling.NEAREST)
-        for down, across in (size, size[::-1])
+            raise DamagedImage(f"it has {len(distinct):,} different values, as a photo would")
+    indices = indices.astype(np.uint8, copy=False)
+    compressed = zlib.compress(indices.tobytes(), level=1)
+    is_complete = len(values) == len(distinct)
+    header = np.array((kind, mask.is_lossy, is_complete, len(values), len(compressed)), _HEADER)
+    image = Image.fromarray(indices)
+    resized = [
+        image.resize((width, height), Image.Resampling.NEAREST).tobytes()
+        for height, width in (size, size[::-1])
     ]
-    parts = [header.tobytes(), values.tobytes(), *(each.tobytes() for each in small), compressed]
+    parts = [header.tobytes(), values.tobytes(), *resized, compressed]
     record = np.frombuffer(b"".join(parts), np.uint8)
     return Decoded(record, height=image.height, width=image.width, orientation=mask.orientation)
 
 
 def _distinct(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The values in order, the count of each, and each pixel's place among them."""
+    """The sorted distinct values, the count of each, and each pixel's index among them."""
     if pixels.dtype == np.uint8:
         counts = np.array(Image.fromarray(pixels).histogram())
-        found = np.flatnonzero(counts)
-        return found, counts[found], (np.cumsum(counts > 0) - 1).astype(np.uint8)[pixels]
-    found, counts = np.unique(pixels, return_counts=True)
-    return found, counts, found.searchsorted(pixels).astype(np.min_scalar_type(len(found)))
+        distinct = np.flatnonzero(counts)
+        return distinct, counts[distinct], (np.cumsum(counts > 0) - 1).astype(np.uint8)[pixels]
+    distinct, counts = np.unique(pixels, return_counts=True)
+    return distinct, counts, distinct.searchsorted(pixels).astype(np.min_scalar_type(len(distinct)))
 
 
-def _packed(pixels: np.ndarray) -> np.ndarray:
-    red, green, blue = (pixels[..., at].astype(np.int32) for at in range(3))
+def _pack_rgb(pixels: np.ndarray) -> np.ndarray:
+    red, green, blue = (pixels[..., channel].astype(np.int32) for channel in range(3))
     return np.asarray(red << 16 | green << 8 | blue)
 
 
 class MaskRecord:
-    """Reads one record. `entry` is the cache's, and `pixels` all its slots."""
+    """A view of one record, given all `pixels` of the cache and the record's `entry`."""
 
     def __init__(self, pixels: np.ndarray, entry: np.void) -> None:
-        self._size, self._own_size = pixels.shape[1:3], (int(entry["height"]), int(entry["width"]))
+        self._size, self._full_size = pixels.shape[1:3], (int(entry["height"]), int(entry["width"]))
         record = pixels[entry["slot"] : entry["slot"] + entry["slots"]].ravel()
         header = record[: _HEADER.itemsize].view(_HEADER)[0]
-        self.kind, self.is_lossy, self.is_whole, count, self._compressed = map(int, header.tolist())
+        self.kind, self.is_lossy, self.is_complete, count, self._compressed = map(
+            int, header.tolist()
+        )
         end = _HEADER.itemsize + count * _VALUE.itemsize
         self.values: np.ndarray = record[_HEADER.itemsize : end].view(_VALUE)
-        """Each one's `number`, `colour` and count of `pixels`, and what `measure` counts."""
+        """For each value: `number`, `color`, `pixels`, and the counts of `count_pixel_kinds`."""
         self._rest = record[end:]
 
-    def small(self, orientation: int) -> np.ndarray:
-        """Each pixel's place in `values`, at the model's size."""
+    def at_model_size(self, orientation: int) -> np.ndarray:
+        """Each pixel's index in `values`, upright."""
         (height, width), is_turned = self._size, orientation in QUARTER_TURNS
-        places = self._rest[is_turned * height * width :][: height * width]
+        indices = self._rest[is_turned * height * width :][: height * width]
         return turn_upright(
-            places.reshape((width, height) if is_turned else self._size), orientation
+            indices.reshape((width, height) if is_turned else self._size), orientation
         )
 
     def full_size(self, orientation: int) -> np.ndarray:
         compressed = self._rest[2 * self._size[0] * self._size[1] :][: self._compressed]
-        places = np.frombuffer(zlib.decompress(compressed.data), np.uint8)
-        return turn_upright(places.reshape(self._own_size), orientation)
+        indices = np.frombuffer(zlib.decompress(compressed.data), np.uint8)
+        return turn_upright(indices.reshape(self._full_size), orientation)
 
 
-def turn_upright(places: np.ndarray, orientation: int) -> np.ndarray:
-    """Turns a picture of shape (height, width) as EXIF's orientation of that number says."""
-    places = places.T if orientation in QUARTER_TURNS else places
-    down, across = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
-    return places[::down, ::across]
+def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Rotates and flips an array of shape (height, width) as an EXIF orientation says."""
+    pixels = pixels.T if orientation in QUARTER_TURNS else pixels
+    row_step, column_step = (
+        -1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7))
+    )
+    return pixels[::row_step, ::column_step]

@@ -1,7 +1,7 @@
-"""Tells the values that stand for classes from smoothed edges and stray pixels.
+"""Tells the values of classes from those of smoothed edges and stray pixels.
 
-It goes by each value's share of solid pixels, and not by how rare the value is: a class covers
-areas, however small, while a blend lies only on edges and a stray pixel lies alone.
+The test is a value's fraction of solid pixels, and not its rarity: a class covers areas, however
+small, while a blend lies only on edges and a stray pixel lies alone.
 """
 
 from collections.abc import Sequence
@@ -11,142 +11,130 @@ import numpy as np
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.vision.data.segmentation.classes import Legend, Meanings, ValueTable
-from pipetrain.builtin.vision.data.segmentation.edges import (
-    NEAR,
-    coordinates,
-    distances,
-    foreign_colours,
-    sharpened,
-    without_strays,
-)
-from pipetrain.builtin.vision.data.segmentation.records import (
-    COLOUR,
-    GREY,
-    PALETTE,
-    Mask,
-    MaskRecord,
-)
+from pipetrain.builtin.vision.data.segmentation import edges
+from pipetrain.builtin.vision.data.segmentation.classes import ClassOptions, ValueReader, ValueTable
+from pipetrain.builtin.vision.data.segmentation.edges import TOLERANCE, coordinates, distances
+from pipetrain.builtin.vision.data.segmentation.records import WHITE, Mask, MaskKind, MaskRecord
 
-_WHITE = 255
-_LEAST_BLENDS = 3
-_MOST_IN_A_SPECK, _LEAST_LINE = 3, 8
-_MOST_STRAY_SHARE = 0.002
-_MOST_PURE = 256
-_MOST_HALO_SHARE, _LEAST_HALO = 0.1, 100
+_MIN_BLENDS = 3
+_MAX_SPECK_PIXELS, _MIN_LINE_PIXELS = 3, 8
+_MAX_STRAY_FRACTION = 0.002
+_MAX_CLASSES = 256
+_MAX_HALO_FRACTION, _MIN_HALO_PIXELS = 0.1, 100
 _IN_PATCHES = "in small patches or lines, as a rare class or as smoothing would"
 
 
 @dataclass(frozen=True)
-class Mending:
-    """What is done to every mask's values before they are read as classes."""
+class MaskRepair:
+    """Removes smoothed edges or stray pixels from a mask, before its values become classes."""
 
-    reader: Legend
-    pure: tuple[int, ...] = ()
-    """If edges are smoothed, the values that they lie between."""
+    reader: ValueReader
+    class_values: tuple[int, ...] = ()
+    """If edges are smoothed, the values that every pixel is snapped to."""
     is_stated: bool = False
-    """Whether those are known to be all."""
+    """Whether the pipeline or the export lists the `class_values`, so that none is missing."""
     hides_blends: bool = False
-    """Whether a blend may be one of them, as the 1 between a 0 and a 2 is."""
+    """Whether a blend may equal a class's value, as the 1 between a 0 and a 2 does."""
     strays: tuple[int, ...] = ()
 
     def __call__(self, mask: Mask) -> Mask:
-        pixels, by_colour = self.reader.pixels_of(mask), self.reader.by_colour
-        if self.pure:
-            if self.hides_blends or not np.isin(pixels, self.pure).all():
-                if by_colour and not self.is_stated:
-                    self._require_known(pixels, mask.is_lossy)
-                pixels = sharpened(pixels, self.pure, by_colour)
-        else:
-            pixels = without_strays(pixels, self.strays)
-        return Mask(COLOUR if by_colour else GREY, pixels, orientation=mask.orientation)
+        pixels, by_color = self.reader.pixels_of(mask), self.reader.by_color
+        if not self.class_values:
+            pixels = edges.replace_strays(pixels, self.strays)
+        elif self.hides_blends or not np.isin(pixels, self.class_values).all():
+            if by_color and not self.is_stated:
+                self._require_known(pixels, mask.is_lossy)
+            pixels = edges.snap_to_classes(pixels, self.class_values, by_color)
+        kind = MaskKind.COLOR if by_color else MaskKind.GRAY
+        return Mask(kind, pixels, orientation=mask.orientation)
 
     def _require_known(self, pixels: np.ndarray, is_lossy: bool) -> None:
-        if foreign := foreign_colours(pixels, self.pure, is_lossy):
-            raise _doubt(self.reader, self.pure, foreign, _IN_PATCHES)
+        if unknown := edges.unexplained_colors(pixels, self.class_values, is_lossy):
+            raise _ambiguity(self.reader, self.class_values, unknown, _IN_PATCHES)
 
     def describe(self) -> str:
-        if self.pure:
+        if self.class_values:
             advice = " So do those of a very thin class, unless `classes` gives its value."
             return (
                 "The masks have smoothed edges, whose pixels go to the nearest class beside them."
                 + advice * (not self.is_stated)
             )
-        listed = first_few([self.reader.shown(value) for value in self.strays], 8)
+        listed = first_few([self.reader.format(value) for value in self.strays], 8)
         return (
             f"Only lone pixels have {listed}, and take their neighbours' class. If that is a "
             "class, add it to `classes`."
         )
 
 
-def choose_mending(masks: Sequence[MaskRecord], meanings: Meanings) -> Mending | None:
-    reader = meanings.reader(masks)
-    mending = _Survey(masks, reader, meanings).mending()
-    if mending and mending.pure and not reader.by_colour and not reader.grey_palettes:
-        by_colour = replace(reader, by_colour=True)
-        if any(mask.kind == PALETTE for mask in masks):  # Places in a palette do not blend.
-            return _Survey(masks, by_colour, meanings).mending()
-    return mending
+def choose_repair(masks: Sequence[MaskRecord], options: ClassOptions) -> MaskRepair | None:
+    reader = options.reader(masks)
+    repair = _ValueStatistics(masks, reader, options).repair()
+    if repair and repair.class_values and not reader.by_color and not reader.gray_palettes:
+        by_color = replace(reader, by_color=True)
+        if any(mask.kind == MaskKind.PALETTE for mask in masks):  # Palette indices do not blend.
+            return _ValueStatistics(masks, by_color, options).repair()
+    return repair
 
 
-class _Survey:
-    """The values of a set of masks, with their counts from `measure` summed over it."""
+class _ValueStatistics:
+    """Each distinct value's counts from `count_pixel_kinds`, summed over a set of masks."""
 
-    def __init__(self, masks: Sequence[MaskRecord], reader: Legend, meanings: Meanings) -> None:
-        self._reader, self._masks, self._edges = reader, masks, meanings.edges
-        self._each = each = np.concatenate([mask.values for mask in masks])
-        read = np.concatenate([reader.values_of(mask) for mask in masks])
-        self.values, self._places = np.unique(read, return_inverse=True)
+    def __init__(
+        self, masks: Sequence[MaskRecord], reader: ValueReader, options: ClassOptions
+    ) -> None:
+        self._reader, self._masks, self._edges = reader, masks, options.edges
+        self._per_mask = per_mask = np.concatenate([mask.values for mask in masks])
+        values = np.concatenate([reader.values_of(mask) for mask in masks])
+        self.values, self._indices = np.unique(values, return_inverse=True)
         self.pixels, self.solid, self.joined, self.between = (
-            np.bincount(self._places, each[kind])
+            np.bincount(self._indices, per_mask[kind])
             for kind in ("pixels", "solid", "joined", "between")
         )
-        self._points = coordinates(self.values, reader.by_colour)
+        self._points = coordinates(self.values, reader.by_color)
         self._is_area = (5 * self.solid >= self.pixels) & (self.solid > 0)
         self._is_blend = ~self._is_area & (4 * self.between >= self.pixels)
         self._is_lossy = any(mask.is_lossy for mask in masks)
-        stated = meanings.stated(reader)
-        self._is_table = isinstance(stated, ValueTable)
-        self._count = len(stated.names if isinstance(stated, ValueTable) else stated or ())
-        ignored = set() if reader.by_colour else {meanings.ignore_index}
-        self._voids = set(self.values.tolist()) & (meanings.voids(reader) | ignored)
-        self._known = _values_in(stated) | self._voids
+        stated = options.stated(reader)
+        self._has_table = isinstance(stated, ValueTable)
+        self._class_count = len(stated.names if isinstance(stated, ValueTable) else stated or ())
+        ignored = set() if reader.by_color else {options.ignore_index}
+        self._voids = set(self.values.tolist()) & (options.void_values(reader) | ignored)
+        self._known = _stated_values(stated) | self._voids
         """The values that are stated to have a meaning."""
         self._is_known = np.isin(self.values, list(self._known))
 
-    def mending(self) -> Mending | None:
+    def repair(self) -> MaskRepair | None:
         if not self._is_area.any() and not self._is_lossy:
             return None  # Nothing has edges.
         blends = self._is_blend & ~self._is_known
-        if self._are_numbers(self.values[self._is_area]) and self._is_area.sum() > 1:
-            # Within a numbering, a value that lies on edges is a class of thin things.
-            in_use = self.values[self._is_area & (self.values != _WHITE)]
+        if self._are_class_numbers(self.values[self._is_area]) and self._is_area.sum() > 1:
+            # Among class numbers, a value that lies only on edges is a class of thin objects.
+            in_use = self.values[self._is_area & (self.values != WHITE)]
             is_dense = 2 * len(in_use) > in_use.max()
-            blends &= self.values >= max(self._count, in_use.max() * is_dense)
-        is_smoothed = self._is_lossy or self._edges == "smoothed" or blends.sum() >= _LEAST_BLENDS
+            blends &= self.values >= max(self._class_count, in_use.max() * is_dense)
+        is_smoothed = self._is_lossy or self._edges == "smoothed" or blends.sum() >= _MIN_BLENDS
         if is_smoothed or self._has_edge_level(blends):
             hides_blends = self._edges == "smoothed"
-            return Mending(self._reader, self._pure(), self._is_table, hides_blends)
+            return MaskRepair(self._reader, self._class_values(), self._has_table, hides_blends)
         self._require_no_halos()
         strays = self._strays()
-        return Mending(self._reader, strays=strays) if strays else None
+        return MaskRepair(self._reader, strays=strays) if strays else None
 
     def _has_edge_level(self, blends: np.ndarray) -> bool:
-        """One or two values that only ever lie between others may be a blend, or a border class."""
-        doubtful = blends & (2 * self.between >= self.pixels) & self._in_a_mask("joined", 4)
-        if not doubtful.any() or self._are_numbers(self.values[~doubtful]):
+        """Whether one or two values that lie only between others are blends, and not borders."""
+        ambiguous = blends & (2 * self.between >= self.pixels) & self._any_mask_has("joined", 4)
+        if not ambiguous.any() or self._are_class_numbers(self.values[~ambiguous]):
             return False
-        if not self._count:
-            raise self._doubt(
-                doubtful, "only on edges, as a class of borders or as smoothing would"
-            )
-        return self._is_table or self._count < len(self.values) - len(self._voids)
+        if not self._class_count:
+            where = "only on edges, as a class of borders or as smoothing would"
+            raise self._ambiguity(ambiguous, where)
+        return self._has_table or self._class_count < len(self.values) - len(self._voids)
 
     def _require_no_halos(self) -> None:
-        """Blended, class numbers give other class numbers, so only where they lie shows it."""
+        """Stops at blended class numbers, which show only as thin lines between other classes."""
         on_edges = (self.pixels - self.solid).sum()
-        if self.between[self._is_area].sum() > max(_MOST_HALO_SHARE * on_edges, _LEAST_HALO):
-            worst = self._reader.shown(int(self.values[(self.between * self._is_area).argmax()]))
+        if self.between[self._is_area].sum() > max(_MAX_HALO_FRACTION * on_edges, _MIN_HALO_PIXELS):
+            worst = self._reader.format(int(self.values[(self.between * self._is_area).argmax()]))
             raise InputError(
                 f"in the masks, thin lines of values such as {worst} run between other classes, as "
                 'they do after resizing with blending; set edges = "smoothed" to give those pixels '
@@ -155,102 +143,106 @@ class _Survey:
             )
 
     def _strays(self) -> tuple[int, ...]:
-        # Where dirt is plentiful, some of it touches by chance.
+        # Where stray pixels are many, some of them touch by chance.
         is_scattered = (self.solid == 0) & (3 * self.joined <= 2 * self.pixels)
-        is_speck = is_scattered | ~self._in_a_mask("joined", _MOST_IN_A_SPECK + 1)
+        is_speck = is_scattered | ~self._any_mask_has("joined", _MAX_SPECK_PIXELS + 1)
         is_speck &= ~self._is_known
-        is_speck &= self.pixels <= max(_MOST_STRAY_SHARE * self.pixels.sum(), 1)
+        is_speck &= self.pixels <= max(_MAX_STRAY_FRACTION * self.pixels.sum(), 1)
         others = self.values[~is_speck]
-        if len(others) < 2 and not self._is_table:
+        if len(others) < 2 and not self._has_table:
             return ()
         last = None
-        if self._are_numbers(others) and not self._is_table:
-            # The numbering has a place for these already.
-            last = max(others[others != _WHITE].max(), self._count - 1)
+        if self._are_class_numbers(others) and not self._has_table:
+            # A rare value below the last class number is a class.
+            last = max(others[others != WHITE].max(), self._class_count - 1)
             is_speck &= self.values > last
-        elif not self._is_table and len(others) - len(self._voids) < self._count:
+        elif not self._has_table and len(others) - len(self._voids) < self._class_count:
             return ()
         # Points, such as the centres of cells, can be a class too.
-        doubtful = is_speck & (np.bincount(self._places) >= max(3, len(self._masks) / 2))
+        ambiguous = is_speck & (np.bincount(self._indices) >= max(3, len(self._masks) / 2))
         if last is not None:
-            doubtful &= self.values == last + 1
+            ambiguous &= self.values == last + 1
         else:
-            doubtful &= self._distances(others, self._points) > NEAR
-        if doubtful.any() and not self._count:
-            raise self._doubt(doubtful, "in lone pixels, as a class of points or as dirt would")
+            ambiguous &= self._distances(others, self._points) > TOLERANCE
+        if ambiguous.any() and not self._class_count:
+            where = "in lone pixels, as a class of points or as dirt would"
+            raise self._ambiguity(ambiguous, where)
         return tuple(self.values[is_speck].tolist())
 
-    def _pure(self) -> tuple[int, ...]:
-        pure = sorted(self._known)
+    def _class_values(self) -> tuple[int, ...]:
+        """The stated values and those that fill areas, without near copies of either."""
+        classes = sorted(self._known)
         is_flat = (2 * self.solid >= self.pixels) & (not self._is_lossy)
-        for at in sorted(np.flatnonzero(self._is_area), key=lambda at: -self.solid[at]):
-            distance = self._distances(pure, self._points[at : at + 1])[0]
-            if distance > NEAR or (distance and is_flat[at] and not self._is_table):
-                pure.append(int(self.values[at]))
-            if len(pure) > len(self._known) + _MOST_PURE:
-                raise InputError(f"the masks have over {_MOST_PURE} values, and blends of them")
-        if self._is_table:
-            return tuple(sorted(pure))
-        if self._are_numbers(np.array(pure)) and (np.diff(sorted(pure)) <= NEAR).any():
-            # A class of thin things is near the others here, and yet no blend.
-            is_drawn = self._is_area | ~self._is_blend & self._in_a_mask("joined", 4)
-            pure += self.values[is_drawn & (self.values <= max({*pure} - {_WHITE}))].tolist()
-        elif not self._reader.by_colour:
-            pure = self._with_black_and_white(pure)
-        self._require_explained(pure := sorted({*pure}))
-        return tuple(pure)
+        for index in sorted(np.flatnonzero(self._is_area), key=lambda index: -self.solid[index]):
+            distance = self._distances(classes, self._points[index : index + 1])[0]
+            if distance > TOLERANCE or (distance and is_flat[index] and not self._has_table):
+                classes.append(int(self.values[index]))
+            if len(classes) > len(self._known) + _MAX_CLASSES:
+                raise InputError(f"the masks have over {_MAX_CLASSES} values, and blends of them")
+        if self._has_table:
+            return tuple(sorted(classes))
+        are_close = (np.diff(sorted(classes)) <= TOLERANCE).any()
+        if are_close and self._are_class_numbers(np.array(classes)):
+            # Between close class numbers, a thin class would be taken for a blend.
+            is_drawn = self._is_area | ~self._is_blend & self._any_mask_has("joined", 4)
+            classes += self.values[is_drawn & (self.values <= max({*classes} - {WHITE}))].tolist()
+        elif not self._reader.by_color:
+            classes = self._with_black_and_white(classes)
+        self._require_explained(classes := sorted({*classes}))
+        return tuple(classes)
 
     def _with_black_and_white(self, levels: list[int]) -> list[int]:
-        """JPEG shifts them a little, and smoothing leaves a thin white line nothing solid."""
+        """Restores 0 and 255, which JPEG shifts, and which smoothing takes from a thin line."""
         if len(levels) == 1:
-            levels = [
-                *levels,
-                *(end for end in (0, _WHITE) if abs(end - levels[0]) > _WHITE - NEAR),
-            ]
-            if len(levels) == 1 or np.abs(self.values - levels[-1]).min() > 2 * NEAR:
-                raise self._doubt(self._is_blend, "on edges, and no second value fills an area")
-        ends = {level: end for level in levels for end in (0, _WHITE) if abs(level - end) <= 4}
+            opposite = (end for end in (0, WHITE) if abs(end - levels[0]) > WHITE - TOLERANCE)
+            levels = [*levels, *opposite]
+            if len(levels) == 1 or np.abs(self.values - levels[-1]).min() > 2 * TOLERANCE:
+                raise self._ambiguity(self._is_blend, "on edges, and no second value fills an area")
+        ends = {level: end for level in levels for end in (0, WHITE) if abs(level - end) <= 4}
         return [ends.get(level, level) for level in levels]
 
-    def _require_explained(self, pure: Sequence[int]) -> None:
-        """A small or thin class has too few solid pixels to stand out among the blends."""
-        is_far = self._distances(pure, self._points) > 2 * NEAR
-        each = self._each
-        is_patch = (each["solid"] >= 4) & (5 * each["solid"] >= each["pixels"])
-        doubtful = is_far & (np.bincount(self._places, is_patch) > 0)
-        if not self._reader.by_colour:
+    def _require_explained(self, classes: Sequence[int]) -> None:
+        """Stops at a value that may be a class too small or thin to stand out among the blends."""
+        is_far = self._distances(classes, self._points) > 2 * TOLERANCE
+        per_mask = self._per_mask
+        is_patch = (per_mask["solid"] >= 4) & (5 * per_mask["solid"] >= per_mask["pixels"])
+        ambiguous = is_far & (np.bincount(self._indices, is_patch) > 0)
+        if not self._reader.by_color:
             # No blend lies outside the levels that it joins, though sharpening overshoots a little.
-            slack = max(2 * NEAR, (pure[-1] - pure[0]) / 3)
-            is_outside = (self.values < pure[0] - slack) | (self.values > pure[-1] + slack)
-            owners = np.repeat(range(len(self._masks)), [len(it.values) for it in self._masks])
-            in_each_mask = np.bincount(owners, each["pixels"] * is_outside[self._places])
-            doubtful |= is_outside & (in_each_mask.max() >= _LEAST_LINE)
-        if doubtful.any() or len(pure) < 2:
-            raise self._doubt(doubtful if doubtful.any() else is_far, _IN_PATCHES, pure)
+            slack = max(2 * TOLERANCE, (classes[-1] - classes[0]) / 3)
+            is_outside = (self.values < classes[0] - slack) | (self.values > classes[-1] + slack)
+            owners = np.repeat(range(len(self._masks)), [len(mask.values) for mask in self._masks])
+            in_each_mask = np.bincount(owners, per_mask["pixels"] * is_outside[self._indices])
+            ambiguous |= is_outside & (in_each_mask.max() >= _MIN_LINE_PIXELS)
+        if ambiguous.any() or len(classes) < 2:
+            raise self._ambiguity(ambiguous if ambiguous.any() else is_far, _IN_PATCHES, classes)
 
     def _distances(self, values: Sequence[int] | np.ndarray, points: np.ndarray) -> np.ndarray:
-        return distances(points, coordinates(values, self._reader.by_colour))
+        return distances(points, coordinates(values, self._reader.by_color))
 
-    def _in_a_mask(self, kind: str, least: int) -> np.ndarray:
-        """For each value, whether some one mask has so many of its pixels of that kind."""
-        return np.bincount(self._places, self._each[kind] >= least) > 0
+    def _any_mask_has(self, kind: str, count: int) -> np.ndarray:
+        """For each value, whether any single mask has at least `count` pixels of this kind."""
+        return np.bincount(self._indices, self._per_mask[kind] >= count) > 0
 
-    def _are_numbers(self, values: np.ndarray) -> bool:
-        """Whether they count classes, and are not a few levels far apart."""
-        small = values[values != _WHITE]
-        if self._reader.by_colour or not len(small) or set(values.tolist()) == {0, _WHITE}:
+    def _are_class_numbers(self, values: np.ndarray) -> bool:
+        """Whether the values number the classes, instead of being a few distant grey levels."""
+        not_white = values[values != WHITE]
+        if self._reader.by_color or not len(not_white) or set(values.tolist()) == {0, WHITE}:
             return False
-        return bool(small.max() < max(32, 4 * len(small)))
+        return bool(not_white.max() < max(32, 4 * len(not_white)))
 
-    def _doubt(self, chosen: np.ndarray, where: str, pure: Sequence[int] = ()) -> InputError:
-        doubtful = self.values[chosen][np.argsort(-self.solid[chosen], kind="stable")].tolist()
-        return _doubt(self._reader, pure or self.values[self._is_area].tolist(), doubtful, where)
+    def _ambiguity(self, chosen: np.ndarray, where: str, classes: Sequence[int] = ()) -> InputError:
+        ambiguous = self.values[chosen][np.argsort(-self.solid[chosen], kind="stable")].tolist()
+        certain = classes or self.values[self._is_area].tolist()
+        return _ambiguity(self._reader, certain, ambiguous, where)
 
 
-def _doubt(reader: Legend, sure: Sequence[int], others: Sequence[int], where: str) -> InputError:
-    areas, rest = ([reader.shown(value) for value in it] for it in (sure, others))
+def _ambiguity(
+    reader: ValueReader, certain: Sequence[int], others: Sequence[int], where: str
+) -> InputError:
+    areas, rest = ([reader.format(value) for value in values] for values in (certain, others))
     first = (areas or rest)[0]
-    example = f'"{first}"' if reader.by_colour else first
+    example = f'"{first}"' if reader.by_color else first
     return InputError(
         f"the masks have {first_few(areas, 40)} in areas, and {first_few(rest, 5)} {where}; give "
         f"each class its value, as in classes = {{ ground = {example}, ... }}",
@@ -258,25 +250,25 @@ def _doubt(reader: Legend, sure: Sequence[int], others: Sequence[int], where: st
     )
 
 
-def _values_in(stated: Sequence[str] | ValueTable | None) -> set[int]:
+def _stated_values(stated: Sequence[str] | ValueTable | None) -> set[int]:
     return set(stated.labels) if isinstance(stated, ValueTable) else set()
 
 
-def jpegs_are_spoilt(masks: Sequence[MaskRecord], meanings: Meanings) -> bool:
-    """Whether classes lie so close together that JPEG's changes have mixed them for good."""
-    reader = meanings.reader(masks)
-    kept = _values_in(meanings.stated(reader))
+def jpeg_has_merged_classes(masks: Sequence[MaskRecord], options: ClassOptions) -> bool:
+    """Whether class values lie so close together that JPEG's errors cannot be undone."""
+    reader = options.reader(masks)
+    known = _stated_values(options.stated(reader))
     for mask in masks:
-        own, values = mask.values, np.array(reader.values_of(mask))
-        # JPEG leaves flat blocks of a class's value off by one, but few beside its right value.
-        areas = values[(2 * own["solid"] >= own["pixels"]) & (own["solid"] >= 64)]
+        counts, values = mask.values, np.array(reader.values_of(mask))
+        # JPEG can shift a whole flat block by one, but rarely next to the unshifted value.
+        areas = values[(2 * counts["solid"] >= counts["pixels"]) & (counts["solid"] >= 64)]
         if not mask.is_lossy:
-            kept.update(areas.tolist())
-        elif not reader.by_colour and _has_near_pair(areas[areas < _WHITE - NEAR], False):
+            known.update(areas.tolist())
+        elif not reader.by_color and _has_near_pair(areas[areas < WHITE - TOLERANCE], False):
             return True
-    return _has_near_pair(np.array(sorted(kept)), reader.by_colour)
+    return _has_near_pair(np.array(sorted(known)), reader.by_color)
 
 
-def _has_near_pair(values: np.ndarray, by_colour: bool) -> bool:
-    points = coordinates(values, by_colour)
-    return bool((distances(points, points, nth=2) <= NEAR).any())
+def _has_near_pair(values: np.ndarray, by_color: bool) -> bool:
+    points = coordinates(values, by_color)
+    return bool((distances(points, points, nth=2) <= TOLERANCE).any())

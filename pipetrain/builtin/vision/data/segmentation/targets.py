@@ -1,4 +1,4 @@
-"""Masks in the cache, at two sizes, as the targets of a dataset of photos."""
+"""Cached masks as a dataset's targets, at the model's size and at full size."""
 
 import zlib
 from collections import Counter
@@ -15,19 +15,13 @@ from pipetrain.builtin.shared.image_decoding import Decoded
 from pipetrain.builtin.shared.image_files import DamagedImage
 from pipetrain.builtin.shared.mapped_array import MappedArray
 from pipetrain.builtin.vision.data.cache.store import decode_cached
-from pipetrain.builtin.vision.data.segmentation.records import (
-    FORMAT,
-    GREY,
-    MOST_VALUES,
-    Mask,
-    MaskRecord,
-    encode,
-)
+from pipetrain.builtin.vision.data.segmentation import records
+from pipetrain.builtin.vision.data.segmentation.records import Mask, MaskKind, MaskRecord
 
 
 @dataclass(frozen=True)
-class Masks:
-    """One split's masks. `labels` has, for each, the class number of each of its values."""
+class MaskTargets:
+    """One split's masks. For each mask, `labels` has the class number of each distinct value."""
 
     pixels: MappedArray
     entries: np.ndarray
@@ -36,38 +30,37 @@ class Masks:
 
     @property
     def keys(self) -> np.ndarray:
-        """They change with a mask's file, and with what its values stand for."""
+        """A row for each mask, which changes with its file and with the classes of its values."""
         files = self.entries["content"].copy().view("<u8").reshape(-1, 2)
-        meanings = [zlib.crc32(each.tobytes()) for each in self.labels]
-        return np.column_stack([files, np.array(meanings, np.uint64)])
+        classes = [zlib.crc32(labels.tobytes()) for labels in self.labels]
+        return np.column_stack([files, np.array(classes, np.uint64)])
 
     def get_batch(self, indices: Tensor) -> Tensor:
-        # Short integers are quicker to augment, and the loader widens them afterwards.
+        # int16 is quicker to augment, and the loader converts it to int64 afterwards.
         shape = (len(indices), *self.pixels.array.shape[1:3])
         masks = batch_memory.empty(shape, torch.int16, indices.device)
         for mask, row in zip(masks.numpy(), indices.tolist(), strict=True):
-            places = self._record(row).small(self.orientations[row])
-            self.labels[row].take(places, out=mask, mode="clip")
+            value_indices = self._record(row).at_model_size(self.orientations[row])
+            self.labels[row].take(value_indices, out=mask, mode="clip")
         return masks
 
     def full_size_targets(self, indices: Tensor) -> list[Tensor]:
-        return [
-            torch.from_numpy(
-                self.labels[row].take(self._record(row).full_size(self.orientations[row]))
-            )
-            for row in indices.tolist()
-        ]
+        masks = []
+        for row in indices.tolist():
+            value_indices = self._record(row).full_size(self.orientations[row])
+            masks.append(torch.from_numpy(self.labels[row].take(value_indices)))
+        return masks
 
     def _record(self, row: int) -> MaskRecord:
         return MaskRecord(self.pixels.array, self.entries[row])
 
 
 class DrawnMasks:
-    """Masks that are drawn from other labels, and kept in the cache for the data under `root`.
+    """Masks that are drawn from other labels, such as polygons, and kept in the image cache.
 
-    `sources` has a few bytes for each photo's position, from which alone `draw` makes the upright
-    photo's class numbers. `draw` runs in threads, and raises ValueError if the labels are damaged.
-    `variant` must change whenever the same bytes would be drawn differently.
+    `sources` maps a photo's position to bytes, from which alone `draw` makes the class numbers of
+    the upright photo. `draw` runs in threads, and raises ValueError for damaged labels. `variant`
+    must change whenever the same bytes would be drawn differently.
     """
 
     def __init__(
@@ -84,13 +77,13 @@ class DrawnMasks:
                 pixels = draw(source)
             except ValueError as error:
                 raise DamagedImage(str(error)) from error
-            if pixels.dtype != np.uint8 and len(np.unique(pixels)) > MOST_VALUES:
-                raise DamagedImage(f"one mask may have up to {MOST_VALUES} classes")
-            return encode(Mask(GREY, pixels), size)
+            if pixels.dtype != np.uint8 and len(np.unique(pixels)) > records.MAX_VALUES:
+                raise DamagedImage(f"one mask may have up to {records.MAX_VALUES} classes")
+            return records.encode_mask(Mask(MaskKind.GRAY, pixels), size)
 
         contents = list(sources.values())
         self._store = decode_cached(
-            root.resolve(), contents, (1, *size), cache, decode, (FORMAT, variant)
+            root.resolve(), contents, (1, *size), cache, decode, (records.RECORD_FORMAT, variant)
         )
         self._rows = {position: row for row, position in enumerate(sources)}
         self.damaged: dict[int, str] = {
@@ -98,20 +91,20 @@ class DrawnMasks:
             for position, row in self._rows.items()
             if row in self._store.damaged
         }
-        """The position of each mask that cannot be drawn, and why."""
+        """Why a mask cannot be drawn, by its position."""
 
     def pixel_counts(self, positions: Sequence[int]) -> Counter[int]:
-        """Of each class number, in these masks."""
+        """The number of pixels of each class in these masks."""
         counts: Counter[int] = Counter()
         for position in positions:
             counts.update(dict(self._values(position)[["number", "pixels"]].tolist()))
         return counts
 
-    def targets(self, positions: np.ndarray) -> Masks:
-        """For `Photos.data`."""
+    def targets(self, positions: np.ndarray) -> MaskTargets:
+        """The targets of these photos. Pass this method to `Photos.data`."""
         entries = self._store.entries[[self._rows[position] for position in positions]]
         labels = [self._values(position)["number"].astype(np.int16) for position in positions]
-        return Masks(self._store.pixels, entries, np.ones(len(entries), int), labels)
+        return MaskTargets(self._store.pixels, entries, np.ones(len(entries), int), labels)
 
     def _values(self, position: int) -> np.ndarray:
         entry = self._store.entries[self._rows[position]]

@@ -1,4 +1,4 @@
-"""Label Studio's brush labels as PNG or NumPy files, of which each holds one region of one task."""
+"""Label Studio's brush labels as PNG or NumPy files. Each file holds one region of one task."""
 
 import io
 import json
@@ -16,7 +16,7 @@ from pipetrain.builtin.shared.image_files import SUFFIXES, DamagedImage, content
 from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
 from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 from pipetrain.builtin.vision.data.segmentation.painting import BACKGROUND, paint_regions
-from pipetrain.builtin.vision.data.segmentation.records import MOST_VALUES, read_mask
+from pipetrain.builtin.vision.data.segmentation.records import MAX_VALUES, read_mask
 from pipetrain.toolkit import list_classes
 
 # The tag is the name of the labelling control, and the last number counts a label's regions.
@@ -32,22 +32,27 @@ def brush_files(index: ImageIndex) -> list[str]:
 
 
 class Brushes:
-    """`sources` has, for each labelled photo, its first file and the bytes that `draw` takes."""
+    """`sources` maps each labelled photo to its first file and the bytes that `draw` takes."""
 
     def __init__(self, folder: LabelFolder) -> None:
         self._root = root = folder.root
         index = folder.images
-        regions = {file: found for file in brush_files(index) if (found := _NAME.search(file))}
-        labels = list_classes({found["label"] for found in regions.values()} - {BACKGROUND})
+        regions = {file: match for file in brush_files(index) if (match := _NAME.search(file))}
+        labels = list_classes({match["label"] for match in regions.values()} - {BACKGROUND})
         self.classes = [BACKGROUND, *labels]
-        if len(self.classes) > MOST_VALUES:
-            raise InputError(f"{root} has brushes of over {MOST_VALUES - 1} labels", option="root")
+        if len(self.classes) > MAX_VALUES:
+            raise InputError(f"{root} has brushes of over {MAX_VALUES - 1} labels", option="root")
         self.photos = ImageIndex.of([file for file in index.files if file not in regions])
         tasks: dict[str, list[str]] = {}
-        for file, found in regions.items():
-            tasks.setdefault(found["task"], []).append(file)
-        urls, numbers = _task_urls(folder), {name: at for at, name in enumerate(self.classes)}
-        if not self.photos.files or not (urls or any("task-" in it for it in self.photos.files)):
+        for file, match in regions.items():
+            tasks.setdefault(match["task"], []).append(file)
+        urls, numbers = (
+            _task_urls(folder),
+            {name: number for number, name in enumerate(self.classes)},
+        )
+        if not self.photos.files or not (
+            urls or any("task-" in photo for photo in self.photos.files)
+        ):
             raise InputError(
                 f"{root} has Label Studio's brush files, which hold neither the photos nor their "
                 "names; put the photos there, with the project's export as JSON-MIN or CSV",
@@ -61,7 +66,9 @@ class Brushes:
                 photo = self._photo(task, urls.get(task, ()))
                 if photo in self.sources:
                     raise LookupError(f"{photo} has a mask already, {self.sources[photo][0]}")
-                parts = [(numbers[regions[it]["label"]], it, self._digest(it)) for it in files]
+                parts = [
+                    (numbers[regions[file]["label"]], file, self._digest(file)) for file in files
+                ]
             except (LookupError, DamagedImage) as error:
                 folder.faults.add(files[0], str(error))
             else:
@@ -87,8 +94,8 @@ class Brushes:
     def _painted(self, file: str) -> np.ndarray:
         content = contents(self._root / file)
         if file.lower().endswith(".png"):
-            mask = read_mask(content, takes_blends=True)
-            alpha = mask.colours_of(mask.pixels) & 255
+            mask = read_mask(content, allow_blends=True)
+            alpha = mask.colors_of(mask.pixels) & 255
         else:
             try:
                 alpha = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
@@ -101,12 +108,14 @@ class Brushes:
 
 
 def _task_urls(folder: LabelFolder) -> dict[str, list[str]]:
-    """For each task's id, its values that look like a photo's address."""
+    """By task id, the task's values that look like the URL of a photo."""
     urls: dict[str, list[str]] = {}
     for file in folder.files(".json", ".csv"):
         for task in _tasks(folder, file):
             data = task["data"] if isinstance(task.get("data"), dict) else task
-            found = [it for it in data.values() if isinstance(it, str) and _is_photo(it)]
+            found = [
+                value for value in data.values() if isinstance(value, str) and _is_photo(value)
+            ]
             if found and urls.setdefault(str(task.get("id")), found) != found:
                 raise InputError(
                     f"{folder.root} has exports of several projects; keep one", option="root"
@@ -128,4 +137,4 @@ def _tasks(folder: LabelFolder, file: str) -> list[dict[str, Any]]:
             tasks = json.loads(folder.read(file))
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON: {error}") from None
-    return [it for it in tasks if isinstance(it, dict)] if isinstance(tasks, list) else []
+    return [task for task in tasks if isinstance(task, dict)] if isinstance(tasks, list) else []

@@ -14,32 +14,32 @@ from pipetrain.builtin.vision.data.segmentation.layouts.pairs import (
     MASK_ENDING,
     MASK_FOLDERS,
     PHOTO_FOLDERS,
-    Files,
+    NamedImages,
 )
 
 _PHOTO_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(PHOTO_FOLDERS)})(?![a-z])")
 _MASK_WORDS = (*MASK_FOLDERS, "ann", "gt")
 # CamVid has train/ beside trainannot/, and others have train_masks/.
 _MASK_SUFFIXES = ("annot", *(f"{mark}{name}" for name in MASK_FOLDERS for mark in "_-"))
-_BESIDE = re.compile(r"(.+)[_.-]mask\.[^./]+", re.IGNORECASE)
+_MASK_NAME = re.compile(r"(.+)[_.-]mask\.[^./]+", re.IGNORECASE)
 _CITYSCAPES_PHOTO = re.compile(r"_leftImg8bit(?=\.[^./]+$)", re.IGNORECASE)
 
 
-class Twins(NamedTuple):
-    """Photos, and the masks that may be theirs."""
+class MaskSource(NamedTuple):
+    """A folder of photos, the folder of their masks, and the kind of layout they are in."""
 
-    photos: Files
-    masks: Files
+    photos: NamedImages
+    masks: NamedImages
     kind: Literal["folders", "beside", "voc", "camvid", "cityscapes"] = "folders"
 
     @property
     def has_unlabelled(self) -> bool:
-        """Whether the tool exports the photos that nobody has labelled too."""
+        """Whether the tool also exports photos that nobody has labelled."""
         return self.kind in ("voc", "camvid", "cityscapes")
 
 
-class Finder:
-    """`masks_dir` is the name that an Ultralytics data.yaml gives the folder of masks."""
+class LayoutFinder:
+    """Tries each known layout. `masks_dir` is the masks' folder in an Ultralytics data.yaml."""
 
     def __init__(self, folder: LabelFolder, masks_dir: str | None = None) -> None:
         self._folder, self._images = folder, set(folder.images.files)
@@ -50,34 +50,41 @@ class Finder:
 
     @cached_property
     def _folders(self) -> dict[str, str]:
-        """Those that have images in or under them, by their paths in lower case."""
+        """The folders with images in or under them, by their paths in lower case."""
         found: dict[str, str] = {}
         for path in self._by_folder:
             while path and path.lower() not in found:
                 found[path.lower()], path = path, dirname(path)
         return dict(sorted(found.items()))
 
-    def twins(self, by_colour: bool = False) -> list[Twins]:
-        """Of the first layout that is there. Cityscapes has masks of numbers, and in colour."""
-        for layout in self._voc(), self._cityscapes(by_colour), self._apart(), self._beside():
+    def sources(self, by_color: bool = False) -> list[MaskSource]:
+        """Those of the first layout that fits. `by_color` picks Cityscapes' coloured masks."""
+        for layout in (
+            self._voc(),
+            self._cityscapes(by_color),
+            self._in_sibling_folders(),
+            self._in_one_folder(),
+        ):
             if found := list(layout):
                 return found
         return []
 
-    def _files(self, folder: str) -> Files:
-        paths = (it for it in self._folder.at(folder) if it in self._images)
-        return Files(
-            folder, {it[len(folder) + 1 :]: it for it in paths if it.startswith(folder + "/")}
-        )
+    def _files(self, folder: str) -> NamedImages:
+        prefix = f"{folder}/"
+        images = filter(self._images.__contains__, self._folder.at(folder))
+        paths = {path.removeprefix(prefix): path for path in images if path.startswith(prefix)}
+        return NamedImages(folder, paths)
 
     def _named(self, name: str) -> list[str]:
         return [path for lower, path in self._folders.items() if basename(lower) == name]
 
     def _sibling(self, path: str, *names: str) -> str | None:
-        paths = (normpath(join(dirname(path), it)).lower() for it in names)
-        return next(
-            (self._folders[it] for it in paths if it in self._folders and it != path.lower()), None
-        )
+        """The first folder beside `path` that has one of these names."""
+        for name in names:
+            sibling = normpath(join(dirname(path), name)).lower()
+            if sibling in self._folders and sibling != path.lower():
+                return self._folders[sibling]
+        return None
 
     def _no_photos(self, masks: str, name: str) -> InputError:
         return InputError(
@@ -86,71 +93,80 @@ class Finder:
             option="root",
         )
 
-    def _voc(self) -> Iterator[Twins]:
-        """Also CVAT's "Segmentation mask". VOCdevkit has such a folder for each year."""
+    def _voc(self) -> Iterator[MaskSource]:
+        """Pascal VOC, which has a folder for each year, and CVAT's "Segmentation mask"."""
         for masks in self._named("segmentationclass"):
             if not (photos := self._sibling(masks, "jpegimages", *PHOTO_FOLDERS)):
                 raise self._no_photos(masks, "JPEGImages")
-            yield Twins(self._files(photos), self._files(masks), "voc")
+            yield MaskSource(self._files(photos), self._files(masks), "voc")
 
-    def _cityscapes(self, by_colour: bool) -> Iterator[Twins]:
+    def _cityscapes(self, by_color: bool) -> Iterator[MaskSource]:
         for folder in self._named("gtfine"):
             # Cityscapes' two archives are often unpacked into a folder each.
             photos = self._sibling(folder, "leftimg8bit", "imgsfine/leftimg8bit")
             if not (photos := photos or next(iter(self._named("leftimg8bit")), None)):
                 raise self._no_photos(folder, "leftImg8bit")
-            ending = f"_gtfine_{'color' if by_colour else 'labelids'}.png"
+            ending = f"_gtfine_{'color' if by_color else 'labelids'}.png"
             paths = self._files(folder).paths.items()
             masks = {
-                f"{name[: -len(ending)]}.png": it
-                for name, it in paths
+                f"{name[: -len(ending)]}.png": path
+                for name, path in paths
                 if name.lower().endswith(ending)
             }
             names = {
-                _CITYSCAPES_PHOTO.sub("", name): it
-                for name, it in self._files(photos).paths.items()
+                _CITYSCAPES_PHOTO.sub("", name): path
+                for name, path in self._files(photos).paths.items()
             }
-            yield Twins(Files(photos, names), Files(folder, masks), "cityscapes")
+            yield MaskSource(NamedImages(photos, names), NamedImages(folder, masks), "cityscapes")
 
-    def _apart(self) -> Iterator[Twins]:
+    def _in_sibling_folders(self) -> Iterator[MaskSource]:
         taken: set[str] = set()
         for lower, photos in self._folders.items():
             name = basename(lower)
             if dirname(photos) in taken or photos in taken:
                 taken.add(photos)
                 continue
-            swapped = (it.join(_PHOTO_WORD.split(name)) for it in self._mask_names)
-            # face/ and face_mask/ are classes.
+            swapped = (word.join(_PHOTO_WORD.split(name)) for word in self._mask_names)
+            # Only a split's name takes a suffix like _mask: face/ and face_mask/ are classes.
             suffixes = _MASK_SUFFIXES if splits_in(name) else _MASK_SUFFIXES[:1]
-            if masks := self._sibling(photos, *swapped, *(name + it for it in suffixes)):
+            if masks := self._sibling(photos, *swapped, *(name + suffix for suffix in suffixes)):
                 taken |= {photos, masks}
-                kind: Literal["camvid", "folders"] = (
-                    "camvid" if masks.lower() == f"{lower}annot" else "folders"
-                )
-                yield Twins(*_spelt_alike(self._files(photos), self._files(masks)), kind)
+                photo_files = self._files(photos)
+                mask_files = _with_same_split_names(photo_files, self._files(masks))
+                is_camvid = masks.lower() == f"{lower}annot"
+                yield MaskSource(photo_files, mask_files, "camvid" if is_camvid else "folders")
 
-    def _beside(self) -> Iterator[Twins]:
-        """As Roboflow's NAME_mask.png. A photo of a face mask has no twin without that ending."""
-        found, count = [], 0
+    def _in_one_folder(self) -> Iterator[MaskSource]:
+        """Roboflow's NAME_mask.png. Enough must pair up, as face_mask.jpg may just be a photo."""
+        found, pair_count = [], 0
         for folder, files in self._by_folder.items():
             names = {basename(file): file for file in files}
-            masks = {name: it for name, it in names.items() if _BESIDE.fullmatch(name)}
-            photos = {name: it for name, it in names.items() if name not in masks}
+            masks = {name: file for name, file in names.items() if _MASK_NAME.fullmatch(name)}
+            photos = {name: file for name, file in names.items() if name not in masks}
             stems = {name.rpartition(".")[0] for name in photos} | photos.keys()
-            count += sum(MASK_ENDING.sub("", name.rpartition(".")[0]) in stems for name in masks)
+            pair_count += sum(
+                MASK_ENDING.sub("", name.rpartition(".")[0]) in stems for name in masks
+            )
             if masks:
-                found.append(Twins(Files(folder, photos), Files(folder, masks), "beside"))
-        if 10 * count > len(self._images):
+                found.append(
+                    MaskSource(NamedImages(folder, photos), NamedImages(folder, masks), "beside")
+                )
+        if 10 * pair_count > len(self._images):
             yield from found
 
 
-def _spelt_alike(photos: Files, masks: Files) -> tuple[Files, Files]:
-    """So that masks/valid/ goes with images/val/."""
-    own, theirs = (
-        {name.partition("/")[0] for name in it.paths if "/" in name} for it in (photos, masks)
+def _with_same_split_names(photos: NamedImages, masks: NamedImages) -> NamedImages:
+    """The masks, with their splits' folders named as the photos': valid/ as val/, for example."""
+    photo_folders, mask_folders = (
+        {name.partition("/")[0] for name in images.paths if "/" in name}
+        for images in (photos, masks)
     )
-    spelt = {SPLIT_OF[it.lower()]: it for it in sorted(own - theirs) if it.lower() in SPLIT_OF}
-    renamed = {it: spelt.get(SPLIT_OF.get(it.lower(), ""), it) for it in theirs - own}
-    parts = ((name.partition("/"), path) for name, path in masks.paths.items())
-    paths = {renamed.get(first, first) + slash + rest: path for (first, slash, rest), path in parts}
-    return photos, masks._replace(paths=paths)
+    unmatched = sorted(photo_folders - mask_folders)
+    by_split = {SPLIT_OF[name.lower()]: name for name in unmatched if name.lower() in SPLIT_OF}
+    paths = {}
+    for name, path in masks.paths.items():
+        folder, slash, rest = name.partition("/")
+        if folder in mask_folders and folder not in photo_folders:
+            folder = by_split.get(SPLIT_OF.get(folder.lower(), ""), folder)
+        paths[folder + slash + rest] = path
+    return masks._replace(paths=paths)

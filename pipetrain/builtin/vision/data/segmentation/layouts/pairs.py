@@ -13,8 +13,8 @@ MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
 MASK_ENDING = re.compile(r"[_. -](masks?|labels?|gt|seg|segmentation|l)$", re.IGNORECASE)
 
 
-class Pair(NamedTuple):
-    """The paths are from the root. A mask that has to be drawn has its `source`."""
+class MaskPair(NamedTuple):
+    """A photo and its mask, by their paths. A mask that must be drawn has its `source`."""
 
     split: str
     photo: str
@@ -22,23 +22,23 @@ class Pair(NamedTuple):
     source: bytes | None = None
 
 
-class Files(NamedTuple):
-    """Images in a folder: for the name that each is paired by, its path from the root."""
+class NamedImages(NamedTuple):
+    """The images of a folder. `paths` maps the name that each is paired by to its path."""
 
     folder: str
     paths: Mapping[str, str]
 
     @property
-    def shown(self) -> str:
+    def display_name(self) -> str:
         return f"{self.folder or '.'}/"
 
 
-def files_of(folder: str, names: list[str]) -> Files:
-    return Files(folder, {name: posixpath.join(folder, name) for name in names})
+def named_images(folder: str, names: list[str]) -> NamedImages:
+    return NamedImages(folder, {name: posixpath.join(folder, name) for name in names})
 
 
-def paired(photos: Files, masks: Files, faults: Faults) -> dict[str, str]:
-    """The mask of each photo that has one."""
+def pair_by_name(photos: NamedImages, masks: NamedImages, faults: Faults) -> dict[str, str]:
+    """The mask of each photo that has one. A mask without a photo is a fault."""
     index, mask_of = ImageIndex.of(list(photos.paths)), dict[str, str]()
     for mask, path in masks.paths.items():
         stem = mask.rpartition(".")[0]
@@ -55,6 +55,7 @@ def paired(photos: Files, masks: Files, faults: Faults) -> dict[str, str]:
         else:
             is_missing = causes[0].startswith("there is no")
             faults.add(
-                path, f"{photos.shown} has no image of that name" if is_missing else causes[0]
+                path,
+                f"{photos.display_name} has no image of that name" if is_missing else causes[0],
             )
     return {photos.paths[photo]: masks.paths[mask] for photo, mask in mask_of.items()}

@@ -1,4 +1,4 @@
-"""Puts photos with masks in their splits, by the subsets and lists of their layout."""
+"""Assigns photos with masks to splits, by the subsets and lists of their layout."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,8 +18,8 @@ from pipetrain.builtin.vision.data.label_files.splits import (
     listed_images,
     splits_in,
 )
-from pipetrain.builtin.vision.data.segmentation.layouts.exports import Twins
-from pipetrain.builtin.vision.data.segmentation.layouts.pairs import Pair
+from pipetrain.builtin.vision.data.segmentation.layouts.exports import MaskSource
+from pipetrain.builtin.vision.data.segmentation.layouts.pairs import MaskPair
 
 Splits = Mapping[Any, str | Sequence[str]] | None
 
@@ -29,26 +29,27 @@ _FIRST_COLUMN = re.compile(rf'(.+?(?:{"|".join(map(re.escape, SUFFIXES))}))["\s,
 
 
 class MaskFolder(LabelFolder):
-    """A split's list names photos here, and never the masks, which have the same names."""
+    """Resolves the names in a split's list to photos, and never to their like-named masks."""
 
     def __init__(self, root: Path, faults: Faults) -> None:
         super().__init__(root, faults)
         self.set_photos(self.images.files)
 
-    def set_photos(self, photos: Sequence[str], years: Iterable[Twins] = ()) -> None:
+    def set_photos(self, photos: Sequence[str], voc_years: Iterable[MaskSource] = ()) -> None:
+        """Says which images are photos. In Pascal VOC, each year's lists name that year's alone."""
         self._photos = ImageIndex.of(photos)
-        self._years = {
-            f"{dirname(it.photos.folder)}/imagesets/".lstrip("/").lower(): it.photos for it in years
-        }
-        self._indexes = {lists: ImageIndex.of(list(it.paths)) for lists, it in self._years.items()}
+        self._years: dict[str, tuple[Mapping[str, str], ImageIndex]] = {}
+        for year in voc_years:
+            lists = f"{dirname(year.photos.folder)}/imagesets/".lstrip("/").lower()
+            self._years[lists] = year.photos.paths, ImageIndex.of(list(year.photos.paths))
 
     def image(
         self, name: str, near: Iterable[str] = (), prefer: Callable[[str], bool] = bool
     ) -> str:
         name, near = self._first_column(name), list(near)
-        for lists, photos in self._years.items():
-            if any(f"{it}/".lower().startswith(lists) for it in near):
-                return photos.paths[self._indexes[lists].find(name)]
+        for lists, (paths, index) in self._years.items():
+            if any(f"{folder}/".lower().startswith(lists) for folder in near):
+                return paths[index.find(name)]
         for folder in near:
             with suppress(LookupError):
                 if (path := self._photos.find(f"{folder}/{name}")).startswith(f"{folder}/"):
@@ -59,70 +60,72 @@ class MaskFolder(LabelFolder):
         return super().has_image(self._first_column(file))
 
     def _first_column(self, line: str) -> str:
-        """CamVid's lists have the mask after the photo, and Oxford's pets their class numbers."""
+        """The photo on a line. CamVid's lists add the mask, and Oxford Pets' add numbers."""
         found = _FIRST_COLUMN.match(line[:4096])
         if not found and not super().has_image(line):
             found = _BEFORE_NUMBERS.match(line[:4096])
         return found[1] if found else line
 
     def files(self, *suffixes: str) -> list[str]:
-        """Pascal VOC has lists for its other tasks too."""
+        """Leaves out Pascal VOC's lists, most of which are for its other tasks."""
         return [
-            it for it in super().files(*suffixes) if not it.lower().startswith(tuple(self._years))
+            file
+            for file in super().files(*suffixes)
+            if not file.lower().startswith(tuple(self._years))
         ]
 
 
-def own_subsets(folder: MaskFolder, twins: Sequence[Twins], are_placed: bool) -> list[Subset]:
-    """Those that the layout has, whatever their names. Folders that name a split need none."""
+def layout_subsets(
+    folder: MaskFolder, sources: Sequence[MaskSource], has_splits_option: bool
+) -> list[Subset]:
+    """The layout's folders or lists as subsets. Folders that name their splits need none."""
     groups: dict[str, list[str]] = {}
-    for each in twins:
-        if each.kind == "voc":
+    for source in sources:
+        if source.kind == "voc":
             continue
-        for name, photo in each.photos.paths.items():
-            group = (
-                name.partition("/")[0]
-                if each.kind == "cityscapes" and "/" in name
-                else each.photos.folder
-            )
-            groups.setdefault("." if each.kind == "beside" else group, []).append(photo)
-    if groups:
-        return (
-            []
-            if any(map(splits_in, groups)) and not are_placed
-            else [Subset(*it) for it in groups.items()]
-        )
-    subsets = []
-    for each in twins:
-        lists = join(dirname(each.photos.folder), "ImageSets")
-        # Main also has a list for each class, such as cat_train.txt.
-        main = [
-            it
-            for it in folder.at(f"{lists}/Main")
-            if not re.search(r"\s-?[01]\s*$", folder.head(it).decode("latin-1").partition("\n")[0])
-        ]
-        loose = [it for it in folder.at(lists) if it.count("/") == lists.count("/") + 1]
-        for file in next(
-            filter(None, map(_texts, (folder.at(f"{lists}/Segmentation"), loose, main))), []
-        ):
-            subsets.append(Subset(basename(file)[:-4], listed_images(folder, file), file))
-    return subsets
+        for name, photo in source.photos.paths.items():
+            group = "." if source.kind == "beside" else source.photos.folder
+            if source.kind == "cityscapes" and "/" in name:
+                group = name.partition("/")[0]
+            groups.setdefault(group, []).append(photo)
+    if not groups:
+        lists = (file for source in sources for file in _voc_lists(folder, source))
+        return [Subset(basename(file)[:-4], listed_images(folder, file), file) for file in lists]
+    if any(map(splits_in, groups)) and not has_splits_option:
+        return []
+    return [Subset(name, photos) for name, photos in groups.items()]
 
 
-def _texts(files: Sequence[str]) -> list[str]:
-    return [file for file in files if file.lower().endswith(".txt")]
+def _voc_lists(folder: MaskFolder, source: MaskSource) -> list[str]:
+    """The lists in ImageSets/Segmentation, or else in ImageSets, or else in ImageSets/Main."""
+    lists = join(dirname(source.photos.folder), "ImageSets")
+    loose = [file for file in folder.at(lists) if file.count("/") == lists.count("/") + 1]
+    # Main also has a list for each class, such as cat_train.txt, with a flag on each line.
+    main = [
+        file
+        for file in folder.at(f"{lists}/Main")
+        if not re.search(r"\s-?[01]\s*$", folder.head(file).decode("latin-1").partition("\n")[0])
+    ]
+    for files in folder.at(f"{lists}/Segmentation"), loose, main:
+        if texts := [file for file in files if file.lower().endswith(".txt")]:
+            return texts
+    return []
 
 
-def in_splits(
-    folder: MaskFolder, pairs: Sequence[Pair], subsets: Sequence[Subset], splits: Splits
-) -> list[Pair]:
+def assign_pairs(
+    folder: MaskFolder, pairs: Sequence[MaskPair], subsets: Sequence[Subset], splits: Splits
+) -> list[MaskPair]:
+    """The pairs that are in a split, sorted by split and then as their photos are listed."""
     if not pairs:
         raise InputError(" ".join(["no photo has a mask.", *folder.faults.notes()]), option="root")
-    places = splits and {key: [it] if isinstance(it, str) else it for key, it in splits.items()}
-    split_of = assign_splits(folder, [(it.photo, it.mask) for it in pairs], subsets, places)
-    placed = [
-        it._replace(split=split_of[it.photo, it.mask])
-        for it in pairs
-        if (it.photo, it.mask) in split_of
+    stated = splits and {
+        split: [paths] if isinstance(paths, str) else paths for split, paths in splits.items()
+    }
+    split_of = assign_splits(folder, [(pair.photo, pair.mask) for pair in pairs], subsets, stated)
+    assigned = [
+        pair._replace(split=split_of[pair.photo, pair.mask])
+        for pair in pairs
+        if (pair.photo, pair.mask) in split_of
     ]
-    order = {file: at for at, file in enumerate(folder.images.files)}
-    return sorted(placed, key=lambda pair: (_SPLITS.index(pair.split), order[pair.photo]))
+    order = {file: position for position, file in enumerate(folder.images.files)}
+    return sorted(assigned, key=lambda pair: (_SPLITS.index(pair.split), order[pair.photo]))

@@ -1,4 +1,4 @@
-"""The photos and masks of a run that began with reading version 1 or 2, in its splits."""
+"""Pairs photos and masks as reading versions 1 and 2 did. Stored runs depend on its results."""
 
 from pathlib import Path
 
@@ -9,14 +9,14 @@ from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 from pipetrain.builtin.vision.data.segmentation.layouts.pairs import (
     MASK_FOLDERS,
     PHOTO_FOLDERS,
-    Pair,
-    files_of,
-    paired,
+    MaskPair,
+    named_images,
+    pair_by_name,
 )
 
 
-def stored_pairs(root: Path, faults: Faults) -> tuple[list[Pair], list[str]] | None:
-    """Also gives notes on what is not used. None if the folder has no layout of those versions."""
+def stored_pairs(root: Path, faults: Faults) -> tuple[list[MaskPair], list[str]] | None:
+    """The pairs, and notes on unused files. None if those versions did not know the layout."""
     pairs, notes, folders = [], [], _split_folders(root)
     if folders.get("train", (root, None))[1] is None:
         return None
@@ -27,27 +27,27 @@ def stored_pairs(root: Path, faults: Faults) -> tuple[list[Pair], list[str]] | N
             continue
         indexes = {folder: ImageIndex(folder) for folder in (photo_folder, mask_folder)}
         photos, masks = (
-            files_of(folder.relative_to(root).as_posix(), index.files)
+            named_images(folder.relative_to(root).as_posix(), index.files)
             for folder, index in indexes.items()
         )
-        mask_of = paired(photos, masks, faults)
+        mask_of = pair_by_name(photos, masks, faults)
         for photo in photos.paths.values():
             if photo in mask_of:
-                pairs.append(Pair(split, photo, mask_of[photo]))
+                pairs.append(MaskPair(split, photo, mask_of[photo]))
             else:
-                faults.add(photo, f"{masks.shown} has no mask of that name")
+                faults.add(photo, f"{masks.display_name} has no mask of that name")
         notes += [note for index in indexes.values() for note in index.notes]
     return pairs, notes
 
 
 def _split_folders(root: Path) -> dict[str, tuple[Path, Path | None]]:
-    """The splits lie above images/ and masks/, or inside both, or there are none."""
+    """Each split's folders of photos and of masks. Splits lie above or inside those, if any."""
     photos, masks = _child(root, PHOTO_FOLDERS), _child(root, MASK_FOLDERS)
     if photos is None:
-        # A split with no images/ of its own is one of unlabelled photos.
+        # A split without an images/ folder holds unlabelled photos.
         return {
-            split: (own, _child(folder, MASK_FOLDERS))
-            if (own := _child(folder, PHOTO_FOLDERS))
+            split: (images, _child(folder, MASK_FOLDERS))
+            if (images := _child(folder, PHOTO_FOLDERS))
             else (folder, None)
             for split, folder in _splits_in(root).items()
         }
@@ -57,10 +57,10 @@ def _split_folders(root: Path) -> dict[str, tuple[Path, Path | None]]:
 
 
 def _child(folder: Path, names: tuple[str, ...]) -> Path | None:
-    children = {each.name.lower(): each for each in entries(folder, [])[0]}
+    children = {child.name.lower(): child for child in entries(folder, [])[0]}
     return next((children[name] for name in names if name in children), None)
 
 
 def _splits_in(folder: Path) -> dict[str, Path]:
-    found = {SPLIT_OF.get(each.name.lower()): each for each in entries(folder, [])[0]}
+    found = {SPLIT_OF.get(child.name.lower()): child for child in entries(folder, [])[0]}
     return {split: found[split] for split in ("train", "valid", "test") if split in found}
