@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pipetrain.analysis.options import tables
+from pipetrain.analysis.run.options import pipeline_tables
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import LATEST
 from pipetrain.pipeline.load import dump
@@ -30,7 +30,9 @@ def write_best(folder: Path, sweep_state: SweepState) -> None:
     if sweep_state.reading_version != LATEST:
         claim = f"{run.name} was trained from it under an earlier release's defaults"
     heading = f"# Trial {winner.number}, which won the sweep. {claim}.\n\n"
-    run_folder.write(folder / BEST_PIPELINE_FILE, (heading + dump(tables(record))).encode())
+    run_folder.write(
+        folder / BEST_PIPELINE_FILE, (heading + dump(pipeline_tables(record))).encode()
+    )
 
 
 def _is_split_by_time(run: Path) -> bool:

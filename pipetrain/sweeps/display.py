@@ -9,8 +9,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from pipetrain.analysis.options import option_text
-from pipetrain.analysis.wording import duration, number, printable
+from pipetrain.analysis.formatting import duration, number, printable
+from pipetrain.analysis.run.options import option_text
 from pipetrain.records.sweep import SweepState, Trial, TrialRun
 
 _MOST_SHOWN = 8

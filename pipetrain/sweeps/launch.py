@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from pipetrain.analysis.leaderboard import leaderboard
-from pipetrain.analysis.opening import Selection, open_trials
-from pipetrain.analysis.wording import counted, listed
+from pipetrain.analysis.comparison.leaderboard import leaderboard
+from pipetrain.analysis.formatting import join_words, pluralize
+from pipetrain.analysis.selection import Selection, open_trials
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.reading import LATEST, reading_as
 from pipetrain.data.loading.stalls import STOP_SIGNALS
@@ -128,7 +128,7 @@ def _has_trained(folder: Path, sweep_state: SweepState) -> bool:
 
 def _notes(folder: Path, sweep: Sweep, sweep_state: SweepState) -> Iterator[str]:
     if sweep.trials and len(sweep_state.trials) < sweep.trials:
-        yield f"The values allow only {counted(len(sweep_state.trials), 'different trial')}."
+        yield f"The values allow only {pluralize(len(sweep_state.trials), 'different trial')}."
     crashed = [
         trial.number
         for trial in sweep_state.trials
@@ -136,7 +136,7 @@ def _notes(folder: Path, sweep: Sweep, sweep_state: SweepState) -> Iterator[str]
     ]
     if crashed:
         yield (
-            f"The same command will try trial {listed(crashed)} again, in case the fault lay with "
+            f"The same command will try trial {join_words(crashed)} again, in case the fault lay with "
             "the machine. The winner may then change."
         )
     if any((folder / OUTPUT_FOLDER).glob("*.txt")):

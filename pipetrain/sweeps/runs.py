@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pipetrain.analysis.options import flattened
+from pipetrain.analysis.run.options import flatten
 from pipetrain.api.monitor import Monitor
 from pipetrain.pipeline.sweep.settings import Sweep
 from pipetrain.records.sweep import Trial, TrialRun
@@ -10,7 +10,7 @@ from pipetrain.records.sweep import Trial, TrialRun
 
 def new_runs(sweep: Sweep, trial: Trial, role: Literal["search", "confirm"]) -> list[TrialRun]:
     """Those that it lacks. Seeds count up from the pipeline's, and are the same for all trials."""
-    first = flattened(trial.options).get("run.seed", sweep.plan.run.seed)
+    first = flatten(trial.options).get("run.seed", sweep.plan.run.seed)
     offsets = range(1 if sweep.halving else sweep.seeds)
     if role == "confirm":
         offsets = range(1, sweep.seeds + 1)

@@ -15,9 +15,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from pipetrain.analysis.comparability import sample_keys
-from pipetrain.analysis.options import differing
-from pipetrain.analysis.wording import counted, listed
+from pipetrain.analysis.comparison.comparability import sample_keys
+from pipetrain.analysis.formatting import join_words, pluralize
+from pipetrain.analysis.run.options import differing_values
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.span import Span
 from pipetrain.pipeline.sweep.settings import Sweep
@@ -282,8 +282,8 @@ class Search:
 
     def _title(self, trials: Sequence[Trial], until: Span | None, role: str) -> str:
         if role == "confirm":
-            return f"{counted(len(trials), 'finalist')} on {self._sweep.seeds} new seeds"
-        who = counted(len(trials), "trial")
+            return f"{pluralize(len(trials), 'finalist')} on {self._sweep.seeds} new seeds"
+        who = pluralize(len(trials), "trial")
         if len(trials) < self._sampler.count and (not until or until == self._span(0)):
             who = f"Trials {trials[0].number} to {trials[-1].number} of {self._sampler.count}"
         length = self._sweep.plan.run.length
@@ -291,7 +291,7 @@ class Search:
 
 
 def _other_samples(sweep: Sweep, monitor: str, options: Sequence[Mapping[str, Any]]) -> str:
-    keys = listed(list(differing(options)))
+    keys = join_words(list(differing_values(options)))
     return (
         f"{sweep.plan.locate('sweep.values')}: with these values of {keys}, "
         f"{monitor} would be of other samples or in other units in each trial, so none could win. "

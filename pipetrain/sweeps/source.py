@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipetrain.analysis.options import flattened, option_text
+from pipetrain.analysis.run.options import flatten, option_text
 from pipetrain.api.errors import InputError
 from pipetrain.pipeline.factories import FactoryFinder
 from pipetrain.pipeline.load import Draft
@@ -48,7 +48,7 @@ class PlanLoader:
         tables = plain(merged_tree(self._layers, defaults, mistakes))
         mistakes.raise_any()
         tables.pop("sweep", None)
-        return flattened(as_stored(tables))
+        return flatten(as_stored(tables))
 
 
 @dataclass(frozen=True)
