@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pipetrain import Batch, InputError, NewSamples
+from pipetrain import Batch, InputError, NewSamples, PreprocessMethods
 from pipetrain.builtin.shared import batch_memory
 from pipetrain.builtin.shared.image_arrays import images_from
 from pipetrain.builtin.shared.image_decoding import Decoded, decode, upright_size
@@ -24,7 +24,7 @@ _READ_AT_ONCE, _WHOLE_PHOTOS_AT_ONCE = 64, 8
 _MOST_VALUES_FITTED = 2**28
 
 
-class ImagePreprocess:
+class ImagePreprocess(PreprocessMethods):
     """Normalises each channel of images of `shape`, which come as uint8 or as floats from 0 to 1.
 
     A `mean` or `std` that is not stated is a pretrained model's, or else fitted on the training

@@ -1,7 +1,7 @@
 import pipetrain
 
 
-class Spread:
+class Spread(pipetrain.ReporterMethods):
     """Says how far apart the losses of the latest training batches are."""
 
     def __init__(

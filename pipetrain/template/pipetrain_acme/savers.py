@@ -7,7 +7,7 @@ import pipetrain
 from pipetrain.toolkit import Best, atomic_write
 
 
-class BestWeights:
+class BestWeights(pipetrain.SaverMethods):
     """Keeps the models' weights at their best by `monitor`, in best-weights.pt."""
 
     def __init__(

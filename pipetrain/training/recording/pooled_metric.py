@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipetrain.api.protocols import MetricMethods
+
 _MOST_VALUES_A_SAMPLE, _MOST_VALUES = 2**12, 2**25
 
 
-class PooledMetric:
+class PooledMetric(MetricMethods):
     """Keeps what the function was given. Where that is too much, it gives nothing."""
 
     def __init__(self, function: Callable[[Any, Any], Any], device: torch.device) -> None:

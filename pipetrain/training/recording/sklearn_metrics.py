@@ -62,7 +62,7 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-class SklearnMetric:
+class SklearnMetric(MetricMethods):
     """Keeps a pass's targets and answers, on their device, and calls the function at its end."""
 
     def __init__(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipetrain import InputError
+from pipetrain import InputError, LossMethods
 from pipetrain_detection.center_model import cell_boxes
 from pipetrain_detection.geometry import generalized_iou
 
@@ -19,7 +19,7 @@ _LEAST_BELL = 0.01
 _MOST_VALUES_AT_ONCE = 2**22
 
 
-class CenterLoss:
+class CenterLoss(LossMethods):
     """A mean over the batch's objects. A photo without any counts as having one."""
 
     def __init__(self, box_weight: float) -> None:

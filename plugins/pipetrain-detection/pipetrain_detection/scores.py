@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchmetrics import detection
 
+from pipetrain import MetricMethods
 from pipetrain_detection.geometry import area, iou, overlap
 from pipetrain_detection.preprocess import COCO_MAX_BOXES
 
@@ -29,7 +30,7 @@ def each_photo(objects: Objects) -> list[Objects]:
     ]
 
 
-class MeanAveragePrecision:
+class MeanAveragePrecision(MetricMethods):
     """Keeps a pass's boxes where they are, so that no batch waits for the device."""
 
     higher_is_better = True
@@ -74,7 +75,7 @@ class MeanAveragePrecision:
         self._batches = list(state["batches"])
 
 
-class CroppedOut:
+class CroppedOut(MetricMethods):
     """How many boxes augmentation has dropped in a pass. No value for one that moved no photo."""
 
     higher_is_better = False

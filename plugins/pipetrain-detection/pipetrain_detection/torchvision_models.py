@@ -11,7 +11,7 @@ from torch.nn import functional
 from torchvision.models.detection import FasterRCNN
 from torchvision.ops import FrozenBatchNorm2d
 
-from pipetrain import Batch, InputError, Outcome, RunView, Update
+from pipetrain import Batch, InputError, Outcome, RunView, StepMethods, Update
 from pipetrain.toolkit import adopt_normalization, weights_from_checkpoint
 from pipetrain.vision import torchvision_weights
 from pipetrain_detection.rules import DetectionRule
@@ -66,7 +66,7 @@ class Detector(nn.Module):
         )
 
 
-class OwnLosses:
+class OwnLosses(StepMethods):
     """Trains a model that is called as `Detector` is."""
 
     returns_update = 1

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from pipetrain import DataInfo, InputError
+from pipetrain import DataInfo, InputError, ModelMethods
 from pipetrain.toolkit import check_widths
 
 Width = Annotated[int, Field(gt=0, le=4096)]
@@ -15,7 +15,7 @@ _MIN_SIDE = 4
 _LEAK = 0.2
 
 
-class Generator(nn.Module):
+class Generator(nn.Module, ModelMethods):
     """Turns `latent_size` random numbers into an image with values from -1 to 1.
 
     Args:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from pipetrain import InputError, Monitor, Rows, RunView, Snapshot, Span, Summary
+from pipetrain import InputError, Monitor, Rows, RunView, SaverMethods, Snapshot, Span, Summary
 from pipetrain.toolkit import Best, atomic_files
 from pipetrain_huggingface import hub
 from pipetrain_huggingface.model import Transformer
@@ -39,7 +39,7 @@ def _why_not_rescalable(head: _Head, texts: Texts, run: RunView) -> str | None:
     return "this model's head has no bias" if texts.target_mean and not head.has_bias else None
 
 
-class PretrainedSaver:
+class PretrainedSaver(SaverMethods):
     """Keeps a folder for `from_pretrained` with the run's weights, or the best by a monitor."""
 
     def __init__(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pipetrain
-from pipetrain import Batch, Data, InputError, Metric, Predicted, RunView, Span, Step
+from pipetrain import Batch, Data, InputError, Metric, MetricMethods, Predicted, RunView, Span, Step
 from pipetrain.toolkit import Count
 from pipetrain_lightning.rules import LightningRule
 
@@ -133,7 +133,7 @@ def _predict(
 vars(steps).update(keeps_modes=True, restore_models=_restore_models, predict=_predict)
 
 
-class Logged:
+class Logged(MetricMethods):
     """Lets a saver or a schedule watch what the module logs, by this table's name.
 
     Args:

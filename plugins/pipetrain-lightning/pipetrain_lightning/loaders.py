@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from pipetrain import Batch, Data, InputError
+from pipetrain import Batch, Data, DatasetMethods, InputError, PreprocessMethods
 from pipetrain_lightning.combined_loaders import CombinedLoaders, flatten_loaders
 from pipetrain_lightning.hooks import (
     STEP_METHODS,
@@ -29,7 +29,7 @@ _LOADER_HOOKS = {
 _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-class Source:
+class Source(PreprocessMethods):
     """A data module, the module itself, or loaders by split.
 
     It changes no batch, and is the data's preprocessor only to reach the step and checkpoints.
@@ -224,7 +224,7 @@ def _collate_whole(collate: Callable[[list[Any]], Any], items: list[Any]) -> Bat
 
 
 @dataclass
-class _TensorBatches:
+class _TensorBatches(DatasetMethods):
     """The rows of a TensorDataset, indexed a whole batch at a time."""
 
     tensors: list[Tensor]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import Batch, InputError, Outcome, RunView, Update
+from pipetrain import Batch, InputError, Outcome, RunView, StepMethods, Update
 from pipetrain_lightning import saving
 from pipetrain_lightning.combined_loaders import SequentialBatch
 from pipetrain_lightning.hooks import STEP_METHODS, overrides_hook, takes_batch_idx
@@ -29,7 +29,7 @@ def trainer_of(run: RunView) -> Trainer:
     return trainer
 
 
-class Steps:
+class Steps(StepMethods):
     """Implements `LoopHooks`, and updates the weights itself. The host gets only the loss."""
 
     def __init__(self, run: RunView, logger: Any = None) -> None:

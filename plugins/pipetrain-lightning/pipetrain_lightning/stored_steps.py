@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import Batch, InputError, Outcome, Update
+from pipetrain import Batch, InputError, Outcome, StepMethods, Update
 from pipetrain_lightning.hooks import STEP_METHODS
 from pipetrain_lightning.stepping import HOOK_PREFIXES, Steps
 from pipetrain_lightning.trainer_attributes import EPOCH
 
 
-class StoredSteps:
+class StoredSteps(StepMethods):
     """Does not implement `LoopHooks`, so the host switches between training and evaluation mode."""
 
     def __init__(self, steps: Steps) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipetrain import InputError, RunView
+from pipetrain import InputError, ModelMethods, RunView
 from pipetrain_lm import hub
 from pipetrain_lm.packing import known_packing, pack, to_device
 from pipetrain_lm.preprocess import Tokens, tokens_of
@@ -18,7 +18,7 @@ from pipetrain_lm.vocabularies import Pretrained
 _DEFAULT_RANK = 8
 
 
-class CausalModel(nn.Module):
+class CausalModel(nn.Module, ModelMethods):
     """Gives scores for the next token at every position, or only at `positions` (-1 for none)."""
 
     def __init__(self, model: Any, tokens: Tokens, packs: bool) -> None:

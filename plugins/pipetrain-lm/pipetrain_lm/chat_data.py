@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipetrain import Batch, Data, InputError
+from pipetrain import Batch, Data, DatasetMethods, InputError
 from pipetrain.toolkit import hash_rows
 from pipetrain_lm import hub, text_files
 from pipetrain_lm.chat_files import Faults, LocatedChat, read_chats
@@ -47,7 +47,7 @@ class Options:
 
 
 @dataclass
-class Chats:
+class Chats(DatasetMethods):
     """A batch's input has `input_ids`, their `lengths`, and the `positions` that predict a target.
 
     The target has only the trained tokens, so that no scores need be computed for the others.

@@ -93,7 +93,7 @@ def _is_nll(losses: Mapping[str, Tensor], scores: Tensor, target: Tensor) -> boo
     )
 
 
-class Perplexity:
+class Perplexity(MetricMethods):
     """The exponential of the mean cross-entropy over all tokens that count, without smoothing."""
 
     higher_is_better = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pipetrain import Batch, DataInfo, InputError, RunView, Task
+from pipetrain import Batch, DataInfo, InputError, PreprocessMethods, RunView, Task
 from pipetrain_lm.next_token import NextToken
 from pipetrain_lm.vocabularies import Bytes, Characters, Pretrained, Vocabulary, vocabulary_named
 
@@ -14,7 +14,7 @@ _OPTIONAL_KEYS = ("date", "control_tokens", "new_stops")
 
 
 @dataclass
-class Tokens:
+class Tokens(PreprocessMethods):
     """The vocabulary, and how the training samples were framed."""
 
     vocabulary: Vocabulary = field(default_factory=Bytes)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
-from pipetrain import Rows, RunView, Span
+from pipetrain import ReporterMethods, Rows, RunView, Span
 from pipetrain.toolkit import atomic_write
 from pipetrain_lm.preprocess import tokens_of
 from pipetrain_lm.sampling import Generation
@@ -15,7 +15,7 @@ from pipetrain_lm.sampling import Generation
 _NAME = re.compile(r"samples-(\d{8,})\.txt")
 
 
-class SampleTexts:
+class SampleTexts(ReporterMethods):
     """Writes a file at each interval and at the end, always with the same random draws."""
 
     def __init__(
@@ -27,7 +27,8 @@ class SampleTexts:
         temperature: float,
         every: Span,
     ) -> None:
-        self.every, self._run, self._model, self._tokens = every, run, model, tokens_of(run.data)
+        self.every: Span = every
+        self._run, self._model, self._tokens = run, model, tokens_of(run.data)
         self._prompts = prompts or [self._tokens.first_prompt]
         self._max_tokens, self._temperature, self._intervals = max_tokens, temperature, 0
         for prompt in self._prompts:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipetrain import Data, InputError
+from pipetrain import Data, DatasetMethods, InputError
 from pipetrain_lm.next_token import IGNORED
 from pipetrain_lm.passages import Passages
 from pipetrain_lm.preprocess import Tokens
@@ -24,7 +24,7 @@ _MAX_WINDOWS = 2**20
 _MAX_SHARE_REPEATED = 0.1
 
 
-class Windows:
+class Windows(DatasetMethods):
     """Windows that together predict each token of `part` but its first. The last is padded."""
 
     follows_split = False

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from pipetrain import Rows, RunView, Span, Summary
+from pipetrain import ReporterMethods, Rows, RunView, Span, Summary
 from pipetrain.toolkit import quoted
 from pipetrain_mlflow.sender import OutOfSync, Sender, create_database
 from pipetrain_mlflow.server import cause_of
@@ -18,7 +18,7 @@ _MAX_QUEUED = 1000
 _SECONDS_BETWEEN_TRIES = (1, 2, 5, 15, 30)
 
 
-class Tracker:
+class Tracker(ReporterMethods):
     """Queues rows for the thread. A full queue is dropped, and later read from the record."""
 
     def __init__(self, run: RunView, settings: Settings, patience: float, every: Span) -> None:

@@ -9,7 +9,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary as Values
 from torch.utils.tensorboard import SummaryWriter
 
 import pipetrain
-from pipetrain import Rows, RunView, Span, Summary
+from pipetrain import ReporterMethods, Rows, RunView, Span, Summary
 from pipetrain_tensorboard import figures
 from pipetrain_tensorboard.embeddings import RecentSamples
 
@@ -17,7 +17,7 @@ _SPLITS = ("train", "valid", "test")
 _COUNTERS = ("step", "batch", "size", "samples", "time")
 
 
-class Board:
+class Board(ReporterMethods):
     """Writes TensorBoard runs. `batches` has a point for each step, and is purged on a resume.
 
     The other runs are small, and are written afresh: a purge goes by step, and so would keep the

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import pipetrain
-from pipetrain import Batch, NewSamples
+from pipetrain import Batch, NewSamples, PreprocessMethods
 from pipetrain.toolkit import Rule
 
 Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
@@ -69,7 +69,7 @@ def _splits(sizes: Mapping[str, int], draw: Draw, source: torch.Generator) -> di
     }
 
 
-class NumericColumns:
+class NumericColumns(PreprocessMethods):
     """The preprocess of `random_table`. It keeps the columns' names, to read new rows by."""
 
     def __init__(self, columns: Sequence[str] = ()) -> None:

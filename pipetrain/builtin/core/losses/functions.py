@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipetrain import RunView
+from pipetrain import LossMethods, RunView
 from pipetrain.builtin.core import outputs
 from pipetrain.builtin.core.tasks.base import BuiltInTask
 from pipetrain.builtin.core.tasks.class_task import ClassTask
@@ -41,7 +41,7 @@ def needs_label_decoding(run: RunView) -> bool:
     return not is_plain or facts.has_nan or bool(task.options.white)
 
 
-class TaskLoss:
+class TaskLoss(LossMethods):
     """The base of the built-in losses. The task picks the output's part and decodes the labels."""
 
     def __init__(self, run: RunView, function: Function) -> None:
@@ -228,7 +228,7 @@ class WeightedClassLoss(ClassLoss):
     ) -> None:
         super().__init__(run, function)
         self._weights = None if weights is None else torch.tensor(weights, dtype=torch.float32)
-        self.ignore_index = ignore_index
+        self.ignore_index: int = ignore_index
 
     def __call__(self, output: Any, target: Any) -> Tensor:
         scores, labels = _deterministic_layout(*self._aligned(output, self._decoded(target)))

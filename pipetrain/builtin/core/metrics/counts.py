@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipetrain import RunView
+from pipetrain import MetricMethods, RunView
 from pipetrain.builtin.core.metrics.sample_means import mask_label, predicted
 from pipetrain.toolkit import Rule
 
@@ -34,7 +34,7 @@ class Predictions(NamedTuple):
     is_multilabel: bool
 
 
-class _CountMetric:
+class _CountMetric(MetricMethods):
     takes = "scores"
 
     def __init__(self, ignore_index: int) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipetrain import MetricMethods
 from pipetrain.builtin.core.outputs import to_float64
 
 
-class R2:
+class R2(MetricMethods):
     """Each column of the target is scored by itself. An image's values are all one column."""
 
     higher_is_better = True

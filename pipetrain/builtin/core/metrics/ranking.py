@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import RunView
+from pipetrain import MetricMethods, RunView
 from pipetrain.builtin.core.metrics.sample_means import mask_label
 from pipetrain.builtin.core.outputs import to_float64
 
@@ -15,7 +15,7 @@ Area = Callable[[Tensor, Tensor], float | None]
 """From the true and the false positives at each threshold, highest first. None if undefined."""
 
 
-class Ranking:
+class Ranking(MetricMethods):
     """Ranks by log-odds, since the probabilities of a confident model round to 0 and 1."""
 
     higher_is_better = True

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipetrain import InputError
+from pipetrain import InputError, MetricMethods
 
 _MAX_VALUES_AT_ONCE = 2**22
 
 
-class _SumOverCount:
+class _SumOverCount(MetricMethods):
     def tally(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
@@ -40,7 +40,7 @@ class Accuracy(_SumOverCount):
         return _sample_sums(hits & counted), _sample_sums(counted)
 
 
-class Perplexity:
+class Perplexity(MetricMethods):
     """Tallies the cross-entropy, without smoothing or class weights."""
 
     higher_is_better = False

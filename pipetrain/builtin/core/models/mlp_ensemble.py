@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipetrain import ModelMethods
 from pipetrain.builtin.core.models.mlp_and_cnn import ACTIVATIONS
 from pipetrain.builtin.shared.layers import as_float
 
 _FREQUENCIES = 16
 
 
-class TabM(nn.Module):
+class TabM(nn.Module, ModelMethods):
     """Gives the ensemble's output. The default step also asks for the members', to train them."""
 
     is_ensemble = True

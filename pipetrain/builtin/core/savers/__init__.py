@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pipetrain
-from pipetrain import InputError, Monitor, Rows, RunView, Snapshot, Span, Summary
+from pipetrain import InputError, Monitor, Rows, RunView, SaverMethods, Snapshot, Span, Summary
 from pipetrain.toolkit import Best, Count, Rule
 
 _STEP_FILE = re.compile(r"step-(\d+)\.pt")
@@ -19,7 +19,7 @@ def pipetrain_savers() -> pipetrain.Factories[pipetrain.Saver]:
     return {"checkpoint": Checkpoint}
 
 
-class Checkpoint:
+class Checkpoint(SaverMethods):
     """Keeps the latest checkpoints, and the best ones.
 
     Args:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipetrain import ModelName, RunView
+from pipetrain import ModelName, RunView, ScheduleMethods
 from pipetrain.toolkit import BelowOne, Rule
 
 Weights = dict[str, Any]
 
 
-class Ema:
+class Ema(ScheduleMethods):
     """Evaluates and exports a moving average of the weights and buffers, in place of the latest.
 
     Args:

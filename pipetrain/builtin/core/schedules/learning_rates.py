@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from pipetrain import InputError, RunView, Span
+from pipetrain import InputError, RunView, ScheduleMethods, Span
 from pipetrain.toolkit import BelowOne, NonNegative, Positive, Probability
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 
-class OneCycle:
+class OneCycle(ScheduleMethods):
     """Rises to the optimizer's rate, then falls almost to zero, as torch's OneCycleLR does.
 
     The cycle takes the span `over`, by default the whole run. The other options are torch's.
@@ -68,7 +68,7 @@ class OneCycle:
         return _cosine(middle, last, min((position - peak) / (end - peak), 1.0))
 
 
-class Warmup:
+class Warmup(ScheduleMethods):
     """Raises the rate in a straight line from `start_factor` of itself, `over` a span."""
 
     def __init__(self, run: RunView, *, over: Span, start_factor: Probability = 0.01) -> None:
@@ -79,7 +79,7 @@ class Warmup:
         return lr if done == 1 else lr * (self._start_factor + (1 - self._start_factor) * done)
 
 
-class Cosine:
+class Cosine(ScheduleMethods):
     """Lowers the rate along a half cosine.
 
     Args:
@@ -104,7 +104,7 @@ class Cosine:
         return _cosine(lr, min(self._min_lr, lr), done)
 
 
-class Linear:
+class Linear(ScheduleMethods):
     """Takes the rate straight to `end_factor` of itself, between `after` and `until`."""
 
     def __init__(
@@ -123,7 +123,7 @@ class Linear:
         return lr * (1 + (self._end_factor - 1) * done)
 
 
-class Decay:
+class Decay(ScheduleMethods):
     """Multiplies the rate by `factor`, `every` so often or `at` each of some points."""
 
     def __init__(
@@ -147,7 +147,7 @@ class Decay:
         return lr * self._factor ** sum(reached(self._run, point) for point in self._points)
 
 
-class SetRate:
+class SetRate(ScheduleMethods):
     """Sets the rate to `lr` from the point `at` on."""
 
     def __init__(self, run: RunView, *, at: Span, lr: NonNegative) -> None:

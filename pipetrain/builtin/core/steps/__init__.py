@@ -18,6 +18,7 @@ from pipetrain import (
     OptimizerName,
     Outcome,
     RunView,
+    StepMethods,
     members_of,
 )
 from pipetrain.toolkit import Finite, caller, ensemble_outcome
@@ -39,7 +40,7 @@ class UpdateTable(TypedDict, total=False):
     weights: dict[LossName, Finite]
 
 
-class Supervised:
+class Supervised(StepMethods):
     """Passes the input through the models in turn, and minimises the sum of the losses.
 
     Args:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 from torchvision.transforms.v2 import functional
 
-from pipetrain import InputError
+from pipetrain import DatasetMethods, InputError
 from pipetrain.builtin.shared.image_arrays import channels_first
 from pipetrain.builtin.shared.image_decoding import fit_image
 from pipetrain.toolkit import Rule
@@ -71,11 +71,12 @@ CATALOGUE: Mapping[str, DatasetSpec] = {
 }
 
 
-class ImageFiles(Dataset[tuple[Tensor, int]]):
+class ImageFiles(Dataset[tuple[Tensor, int]], DatasetMethods):
     """A set that decodes a file for each sample."""
 
     def __init__(self, source: Any, targets: Tensor, size: tuple[int, int]) -> None:
-        self.source, self.targets, self.shape = source, targets, (3, *size)
+        self.source, self.shape = source, (3, *size)
+        self.targets: Tensor = targets
 
     def __len__(self) -> int:
         return len(self.targets)

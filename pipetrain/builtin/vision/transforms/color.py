@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from pipetrain import Batch, InputError
+from pipetrain import Batch, InputError, TransformMethods
 from pipetrain.builtin.shared import batch_memory
 from pipetrain.builtin.vision.transforms.batch_ops import images_of, to_device_of, uniform
 
@@ -16,7 +16,7 @@ _FROM_YIQ = _TO_YIQ.inverse()
 
 
 @dataclass(frozen=True)
-class ColorJitter:
+class ColorJitter(TransformMethods):
     """Changes the brightness, contrast, saturation and hue of each image at random."""
 
     brightness: float

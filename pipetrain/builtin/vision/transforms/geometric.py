@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Generator, Tensor
 
-from pipetrain import Batch, InputError, Move, Task
+from pipetrain import Batch, InputError, Move, Task, TransformMethods
 from pipetrain.builtin.vision.transforms import batch_ops
 from pipetrain.builtin.vision.transforms.moves import Mirror, Shift, Zoom
 
 
 @dataclass(frozen=True)
-class RandomCrop:
+class RandomCrop(TransformMethods):
     """Pads each image, and crops it back to its size at a random place."""
 
     task: Task
@@ -28,7 +28,7 @@ class RandomCrop:
 
 
 @dataclass(frozen=True)
-class Flip:
+class Flip(TransformMethods):
     """Mirrors each image along `dimension` with probability `p`."""
 
     task: Task
@@ -41,7 +41,7 @@ class Flip:
 
 
 @dataclass(frozen=True)
-class AlternatingFlip:
+class AlternatingFlip(TransformMethods):
     """Mirrors each sample in every other epoch, so that two epochs show it both ways."""
 
     task: Task
@@ -65,7 +65,7 @@ class AlternatingFlip:
 
 
 @dataclass(frozen=True)
-class Cutout:
+class Cutout(TransformMethods):
     """Blacks out a patch of each image with probability `p`."""
 
     height: int
@@ -82,7 +82,7 @@ class Cutout:
 
 
 @dataclass(frozen=True)
-class ResizedCrop:
+class ResizedCrop(TransformMethods):
     """Enlarges a random part of each image to the image's size."""
 
     task: Task

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from pipetrain import Batch, InputError, Task
+from pipetrain import Batch, InputError, Task, TransformMethods
 from pipetrain.builtin.shared import batch_memory
 from pipetrain.builtin.vision.transforms import batch_ops
 from pipetrain.builtin.vision.transforms.moves import Paste
 
 
 @dataclass(frozen=True)
-class _Mixing:
+class _Mixing(TransformMethods):
     """What MixUp and CutMix share: drawing partners, and mixing the targets."""
 
     mixes_samples = True

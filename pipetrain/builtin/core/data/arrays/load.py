@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from pipetrain import Data, InputError
+from pipetrain import Data, DatasetMethods, InputError
 from pipetrain.builtin.core.data.arrays import files, sample_info
 from pipetrain.builtin.core.data.arrays.files import Reader, StoredArray
 from pipetrain.builtin.core.data.arrays.preprocess import ArrayImagePreprocess, ArrayPreprocess
@@ -44,7 +44,7 @@ class _TensorReader:
         return channels_first(values) if self.images else values
 
 
-class ArraysInMemory(TensorDataset):
+class ArraysInMemory(TensorDataset, DatasetMethods):
     """A split whose arrays are read whole into tensors."""
 
     def __init__(self, readers: list[_TensorReader]) -> None:
@@ -67,7 +67,7 @@ class ArraysInMemory(TensorDataset):
         return sample_info.sample_keys(self.tensors[0], hash_rows(self.tensors[0]))
 
 
-class ArraysOnDisk:
+class ArraysOnDisk(DatasetMethods):
     """A split whose rows are read from its files for each batch."""
 
     prefers_workers = True

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import Batch, InputError
+from pipetrain import Batch, InputError, PreprocessMethods
 from pipetrain.builtin.core.data.arrays.selection import NewSamples, find_new_samples
 from pipetrain.builtin.shared.image_arrays import channels_first
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 
 
-class _OpensArrays:
+class _OpensArrays(PreprocessMethods):
     """Lets `predict` take every kind of file that `arrays` trains on."""
 
     def open_array(

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 import pipetrain
+from pipetrain import DatasetMethods
 from pipetrain.builtin.core.data.table.encoders import fields, kind_of, store_inputs
 from pipetrain.toolkit import loose_name
 
 
-class TableRows(TensorDataset):
+class TableRows(TensorDataset, DatasetMethods):
     """The stored inputs and targets. `reading` has the options that `table` was read with."""
 
     def __init__(

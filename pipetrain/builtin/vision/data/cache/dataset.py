@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipetrain import DatasetMethods
 from pipetrain.builtin.shared import batch_memory
 from pipetrain.builtin.shared.image_decoding import DEPTHS
 from pipetrain.builtin.shared.image_levels import Levels
@@ -14,7 +15,7 @@ from pipetrain.builtin.shared.mapped_array import MappedArray
 from pipetrain.builtin.vision.data.cache.store import image_at
 
 
-class CachedImages:
+class CachedImages(DatasetMethods):
     """`targets` is a tensor, or an object whose `get_batch(indices)` gives those of a batch."""
 
     def __init__(
