@@ -18,6 +18,7 @@ from pipetrain.api.data import (
     PreprocessMethods,
     StreamMethods,
 )
+from pipetrain.api.domain import Domain
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.members import members_of
 from pipetrain.api.monitor import Monitor
@@ -50,7 +51,7 @@ from pipetrain.api.protocols import (
 from pipetrain.api.span import Span
 from pipetrain.api.step_hooks import LoopHooks, RestoresModels
 from pipetrain.api.targets import TargetFacts, Targets
-from pipetrain.api.task import FirstStep, Move, Task
+from pipetrain.api.task import AnswerFile, FirstStep, Move, Task
 from pipetrain.api.view import RunView
 from pipetrain.hookspecs import hookimpl
 
@@ -64,10 +65,12 @@ if TYPE_CHECKING:
     from pipetrain.training.launch import resume, train
 
 __all__ = [
+    "AnswerFile",
     "Batch",
     "Data",
     "DataInfo",
     "DatasetMethods",
+    "Domain",
     "Factories",
     "FactoryMethods",
     "FirstStep",

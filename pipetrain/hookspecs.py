@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from pipetrain.api.data import Data
+    from pipetrain.api.domain import Domain
     from pipetrain.api.protocols import (
         Factories,
         Loss,
@@ -62,6 +63,12 @@ def pipetrain_preprocessors() -> dict[str, str]:
 
     Runs then store the name, so they still predict after the class has moved.
     """
+    raise NotImplementedError
+
+
+@hookspec
+def pipetrain_domains() -> dict[str, Domain]:
+    """`{name: Domain}`. The host asks these whatever depends on the kind of data."""
     raise NotImplementedError
 
 

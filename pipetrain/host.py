@@ -12,6 +12,7 @@ from typing import Any
 import pluggy
 
 from pipetrain import hookspecs
+from pipetrain.api.domain import Domain
 from pipetrain.api.errors import InputError, suggest
 
 CORE = "core"
@@ -34,6 +35,7 @@ class Plugin:
     commands: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     starters: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """By the name that `init --kind` takes."""
+    domains: Mapping[str, Domain] = field(default_factory=dict)
     problem: str | None = None
 
     @property
@@ -192,7 +194,8 @@ def read_plugin(module: object, namespace: str, distribution: str, version: str)
     paths = offered("preprocessors", '"module:Class"', lambda it: isinstance(it, str) and ":" in it)
     commands = offered("commands", "function", callable)
     starters = offered("starters", "function", callable)
-    return Plugin(namespace, distribution, version, factories, paths, commands, starters)
+    domains = offered("domains", "Domain()", lambda value: isinstance(value, Domain))
+    return Plugin(namespace, distribution, version, factories, paths, commands, starters, domains)
 
 
 def unmet(origins: Iterable[str]) -> Iterator[str]:

@@ -177,6 +177,13 @@ class TransformMethods(StateMethods):
         """As in `Transform`. A plain callable lacks it."""
 
     @optional_method
+    def transform_samples(self, batch: Batch, /) -> Batch:
+        """Transforms the inputs and targets, one sample at a time and on the CPU.
+
+        Unlike `transform_batch`, it draws from the global generators, which the host seeds.
+        """
+
+    @optional_method
     def for_samples(self, indices: torch.Tensor, epoch: int, /) -> Transform:
         """Gives the transform for one batch.
 

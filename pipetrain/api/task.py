@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pipetrain.api.errors import InputError
 
@@ -45,6 +46,16 @@ class FirstStep:
     gives the loss and its gradient there, or None. A step of the user's own has no probes."""
     eval_output: Any = None
     """The output in evaluation mode, if the model has its own code for that or is compiled."""
+
+
+class AnswerFile(NamedTuple):
+    """One sample's answer as the content of a file."""
+
+    suffix: str
+    """Of the file's name, such as ".png"."""
+    content: bytes
+    note: str | None = None
+    """A sentence for the user. `predict` prints it once, with the number of files that have it."""
 
 
 class Task:
@@ -129,7 +140,14 @@ class Task:
         return None
 
     def prediction_arrays(self, output: Any, size: int) -> Tensor | None:
-        """For `predict --out FOLDER`: a mask of class numbers or another array for each sample."""
+        """For `predict --out FOLDER`: an array for each sample, along the first axis."""
+        return None
+
+    def answer_file(self, answer: Tensor, source: Path, data: DataInfo) -> AnswerFile | None:
+        """The file for one sample's array. `source` is the file that the sample was read from.
+
+        With None, a `Domain` may choose the format, and otherwise it is a .npy.
+        """
         return None
 
     def name_targets(self, target: Any, size: int) -> list[Any] | None:

@@ -1,6 +1,7 @@
 """Calls the data's factory, and builds the splits and their loaders."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from pipetrain.api import columns
 from pipetrain.api.data import Data
+from pipetrain.api.domain import first_answer
 from pipetrain.api.errors import InputError
 from pipetrain.api.losses import training_for
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import TransformMethods
 from pipetrain.build.builder import Builder
 from pipetrain.build.error_context import error_context
 from pipetrain.build.layouts import set_layouts
@@ -19,16 +24,16 @@ from pipetrain.build.task import with_task
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.kept.loaders import keep_loaders
 from pipetrain.data.loading.data_loaders import with_settings, without_loaders
-from pipetrain.data.loading.loader import is_whole_batch
-from pipetrain.data.loading.torchvision_moves import moving_targets
 from pipetrain.data.prepare import Loader, PreparedData, as_data, prepare
 from pipetrain.data.samples import Collator
 from pipetrain.data.splits.history import History
 from pipetrain.data.splits.inherited import InheritedData
 from pipetrain.data.token_counts import TokenCounts
 from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.pipeline.plugins import domains_of
 from pipetrain.records.reader import has_record
 from pipetrain.torch_utils import rng
+from pipetrain.torch_utils.own_generators import OwnGenerators
 
 
 class BuiltData(NamedTuple):
@@ -106,7 +111,15 @@ def prepare_data(
             data, kept, adopted = keep_loaders(data, plan)
         collator = Collator(loader.input, loader.target, collate or data.collate, adapter)
         with kept.looking() if kept else nullcontext():
-            prepared = prepare(data, collator, plan.split, builder.device, known_classes, inherited)
+            prepared = prepare(
+                data,
+                collator,
+                plan.split,
+                builder.device,
+                known_classes,
+                inherited,
+                domains_of(plan),
+            )
             if kept and kept.load_test:
                 _ = prepared.assignment.sample_hashes.inputs  # Hashed before any hook changes them.
     if kept is not None:
@@ -138,15 +151,39 @@ def _moved_data_hint(plan: Plan) -> Iterator[None]:
 
 def _transform(builder: Builder, component: Any, follows: bool) -> Any:
     """A target that `follows` is taken from the input afterwards, so it cannot stay behind."""
-    wanted = "a callable or an object with transform_batch"
+
+    def gets_batches(transform: Any) -> bool:
+        methods = members_of(transform, TransformMethods)
+        return methods.transform_batch is not None or methods.transform_samples is not None
+
     built = builder.build(
-        component, fits=lambda it: is_whole_batch(it) or callable(it), wanted=wanted
+        component,
+        fits=lambda transform: gets_batches(transform) or callable(transform),
+        wanted="a callable or an object with transform_batch",
     )
-    if is_whole_batch(built) or not builder.view.task.moves_target:
+    task = builder.view.task
+    if gets_batches(built) or not task.moves_target:
         return built
     with error_context(builder.plan, component):
         assert builder.data is not None
-        first = builder.data.splits["train"].first().input
-        image = first[0] if isinstance(first, Tensor) else None
+        inputs = builder.data.splits["train"].first().input
+        example = inputs[0] if isinstance(inputs, Tensor) else None
         notes = None if follows else builder.task.notes
-        return moving_targets(built, builder.view.task, notes, image)
+        replacement = first_answer(
+            domain.with_target(built, task, example=example, seeded=_seeded, notes=notes)
+            for domain in domains_of(builder.plan)
+        )
+    return built if replacement is None else replacement
+
+
+def _seeded(transform: Any) -> Callable[[Tensor, int], Tensor]:
+    """A copy of the transform that draws from a given seed, and leaves no trace in the run."""
+    transform = copy.deepcopy(transform)
+    generators = OwnGenerators([transform])
+
+    def call(value: Tensor, seed: int) -> Tensor:
+        with rng.fork_rng(seed=seed), generators.forked(seed), columns.collecting(None):
+            result: Tensor = transform(value)
+        return result
+
+    return call

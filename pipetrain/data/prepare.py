@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.api.data import Batch, Data, DataInfo, TaskKind
+from pipetrain.api.domain import Domain
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.reading import Rule, reading_version
 from pipetrain.data.kept.batches import KeptLoader
@@ -190,6 +191,7 @@ def prepare(
     device: torch.device,
     known_classes: Sequence[str] | None = None,
     inherited: InheritedData | None = None,
+    domains: Sequence[Domain] = (),
 ) -> PreparedData:
     """`known_classes`, from an earlier attempt, saves reading the data through to count them."""
     given = {
@@ -209,7 +211,9 @@ def prepare(
     stated = [str(name) for name in stated] if stated is not None and has_names else None
 
     inherited = inherited or InheritedData()
-    sample_hashes = SampleHashes(given, labelled and stored.target.numel() == 1, stated)
+    sample_hashes = SampleHashes(
+        given, labelled and stored.target.numel() == 1, stated, domains=domains
+    )
     sample_hashes.split_by = choose_fields(sample_hashes, settings, inherited.own, inherited.parent)
     assignment = assign(sample_hashes, settings, inherited)
     splits = sample_hashes.apply(assignment.split)

@@ -4,11 +4,10 @@ It has one of the forms that `use` takes: "images", "./code/parts.py:Scale" or "
 """
 
 import sys
-from functools import cache
 from importlib import import_module
 
-from pipetrain.host import Host
 from pipetrain.pipeline.plan import Plan
+from pipetrain.pipeline.plugins import plugins_of
 
 # Runs from before the names were stable hold these paths.
 _FORMER_PATHS = {
@@ -49,21 +48,6 @@ def find_class(plan: Plan, stored: str) -> type | None:
 
 
 def _registered(plan: Plan) -> dict[str, str]:
-    built_in, names = _built_in()
-    if not (others := plan.plugins.keys() - built_in):
-        return names
-    host = Host()
-    return names | _names(host, [each for each in host.namespaces if each in others])
-
-
-@cache
-def _built_in() -> tuple[list[str], dict[str, str]]:
-    """Their namespaces and names. Finding plugins reads every distribution's metadata."""
-    host = Host()
-    namespaces = host.builtin_namespaces
-    return namespaces, _names(host, namespaces)
-
-
-def _names(host: Host, namespaces: list[str]) -> dict[str, str]:
-    plugins = map(host.plugin, namespaces)
-    return {name: path for each in plugins for name, path in each.preprocessors.items()}
+    return {
+        name: path for plugin in plugins_of(plan) for name, path in plugin.preprocessors.items()
+    }

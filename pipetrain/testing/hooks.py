@@ -46,7 +46,7 @@ def check_hooks(namespace: str) -> None:
     ]
     plugin = Host().plugin(namespace)
     faults += _command_faults(plugin)
-    if not (offered or plugin.commands or plugin.starters):
+    if not (offered or plugin.commands or plugin.starters or plugin.domains):
         faults.append("it offers no component; its entry point must name the module with the hooks")
     refuse(f'The plugin "{namespace}" ({plugin.origin}) is not sound', faults)
 

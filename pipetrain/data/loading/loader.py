@@ -18,11 +18,12 @@ from torch import Tensor, nn
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch, Preprocess
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import TransformMethods
 from pipetrain.data.loading import workers
 from pipetrain.data.loading.attribute_changes import AttributeChanges
 from pipetrain.data.loading.gpu_rows import KeptRows
 from pipetrain.data.loading.stalls import waiting_for_data
-from pipetrain.data.loading.torchvision_moves import MovingTargets
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.distributed.strategy import Sharding
 from pipetrain.torch_utils import cuda, nested, rng
@@ -384,8 +385,8 @@ def augmented(batch: Batch, transforms: Sequence[Any], seed: int) -> Batch:
             batch = transform.transform_batch(batch, generator)
         else:
             with rng.fork_rng(seed=rng.derive(seed, position)):
-                if isinstance(transform, MovingTargets):
-                    batch = transform.transform_samples(batch)
+                if transform_samples := members_of(transform, TransformMethods).transform_samples:
+                    batch = transform_samples(batch)
                 else:
                     batch = batch._replace(input=torch.stack(list(map(transform, batch.input))))
     return batch

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipetrain.api.domain import Domain, first_answer
 from pipetrain.api.errors import InputError
 from pipetrain.data.input_hashes import (
     CannotHashError,
@@ -24,7 +25,6 @@ from pipetrain.data.samples import IndexedSplit
 from pipetrain.data.splits.few_inputs import has_few_inputs
 from pipetrain.data.splits.fields import SplitFields, field_hashes, original_hashes
 from pipetrain.data.splits.groups import Numbers
-from pipetrain.data.splits.torchvision_keys import torchvision_keys
 from pipetrain.pipeline.settings import Position
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN, Codes, Hashes, Samples, encode_names
@@ -48,9 +48,11 @@ class SampleHashes:
         labelled: bool,
         classes: Sequence[str] | None = None,
         group_by: Position | None = None,
+        domains: Sequence[Domain] = (),
     ) -> None:
         """The data is `labelled` if each sample has one class."""
         self.given, self.labelled, self._classes = given, labelled, classes
+        self._domains = domains
         self.split_by = SplitFields(group_by)
         """What `choose_fields` finds takes its place, before `groups` is read."""
         self.indexed = {n: each for n, each in given.items() if isinstance(each, IndexedSplit)}
@@ -71,7 +73,9 @@ class SampleHashes:
 
     def with_test(self, test: Split) -> "SampleHashes":
         """The earlier splits keep the hashes that they have, though training may change them."""
-        later = SampleHashes({**self.given, "test": test}, self.labelled, self._classes)
+        later = SampleHashes(
+            {**self.given, "test": test}, self.labelled, self._classes, domains=self._domains
+        )
         later.split_by, known = self.split_by, vars(self).get("_read")
         is_new = all(test.dataset is not each.dataset for each in self.given.values())
         if isinstance(known, list) and isinstance(test, IndexedSplit) and is_new:
@@ -175,7 +179,7 @@ class SampleHashes:
     @cached_property
     def _keys(self) -> list[Mapping[str, Any]]:
         datasets = {id(each.dataset): each for each in self.indexed.values()}
-        keys = {key: _keys_of(each) for key, each in datasets.items()}
+        keys = {key: _keys_of(each, self._domains) for key, each in datasets.items()}
         return [keys[id(each.dataset)] for each in self.indexed.values()]
 
     @cached_property
@@ -258,12 +262,12 @@ class SampleHashes:
         return np.concatenate(hashes) if hashes else None
 
 
-def _keys_of(samples: IndexedSplit) -> Mapping[str, Any]:
+def _keys_of(samples: IndexedSplit, domains: Sequence[Domain]) -> Mapping[str, Any]:
     """By name, arrays with a row for each item of the dataset."""
     if (stated := getattr(samples.dataset, "sample_keys", None)) is not None:
         return stated if isinstance(stated, Mapping) else {"sample_keys": stated}
     if samples.tensors is None or samples.collator.adapter is not None:
-        return torchvision_keys(samples.dataset)
+        return first_answer(domain.sample_keys(samples.dataset) for domain in domains) or {}
     inputs = nested.tensors_in(samples.collator.pick(samples.tensors, 0).input)
     return {
         f"input {at} ({str(each.dtype).removeprefix('torch.')} {list(each.shape[1:])})": each

@@ -21,20 +21,24 @@ _FILE_LISTS = ("samples", "_samples", "_image_files", "_images")
 
 def torchvision_keys(dataset: Any) -> Mapping[str, Any]:
     """Nothing for any other dataset, or for a subclass that makes its items in its own way."""
-    owner = next((it for it in type(dataset).__mro__ if "__getitem__" in vars(it)), object)
+    owner = next((base for base in type(dataset).__mro__ if "__getitem__" in vars(base)), object)
     if not owner.__module__.startswith("torchvision.datasets."):
         return {}
-    held = vars(dataset)
-    if isinstance(data := held.get("data"), np.ndarray | Tensor) and len(data) == len(dataset):
+    attributes = vars(dataset)
+    if isinstance(data := attributes.get("data"), np.ndarray | Tensor) and len(data) == len(
+        dataset
+    ):
         return {f"images {list(data.shape[1:])}": data}
-    for listed in (held.get(name, ()) for name in _FILE_LISTS):
+    for listed in (attributes.get(name, ()) for name in _FILE_LISTS):
         if len(listed) == len(dataset) <= _MOST_FILES:
             with suppress(OSError, TypeError):  # A bad file fails in its step.
-                return _of_files([it[0] if isinstance(it, tuple | list) else it for it in listed])
+                return _file_digests(
+                    [row[0] if isinstance(row, tuple | list) else row for row in listed]
+                )
     return {}
 
 
-def _of_files(files: list[Any]) -> Mapping[str, Any]:
+def _file_digests(files: list[Any]) -> Mapping[str, Any]:
     measured = files[:: len(files) // 100 + 1]
     if np.mean(list(map(os.path.getsize, measured))) * len(files) > _MOST_BYTES:
         return {}

@@ -10,11 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipetrain.api.data import Batch
-from pipetrain.api.errors import InputError
-from pipetrain.api.reading import Rule
-from pipetrain.api.task import Task
-from pipetrain.data.loading.pixel_probe import moves_pixels
+from pipetrain import Batch, InputError, Task
 
 Pair = tuple[Any, Tensor]
 
@@ -57,10 +53,10 @@ class _Move:
     moved_inputs: Tensor | None = None
 
     def images(self, images: Tensor) -> Tensor:
-        return self._moved([_as_target(each, None) for each in images])
+        return self._moved([_as_target(image, None) for image in images])
 
     def masks(self, masks: Tensor, fill: int) -> Tensor:
-        return self._moved([_as_target(each, fill) for each in masks])
+        return self._moved([_as_target(mask, fill) for mask in masks])
 
     def boxes(self, boxes: Tensor) -> Tensor:
         from torchvision.tv_tensors import BoundingBoxes
@@ -69,7 +65,7 @@ class _Move:
             return boxes.new_tensor([images.shape[-1], images.shape[-2]] * 2)
 
         form = {"format": "XYXY", "canvas_size": self.inputs.shape[-2:], "clamping_mode": None}
-        moved = self._moved([BoundingBoxes(each, **form) for each in boxes * sides(self.inputs)])
+        moved = self._moved([BoundingBoxes(rows, **form) for rows in boxes * sides(self.inputs)])
         assert self.moved_inputs is not None
         return moved / sides(self.moved_inputs)
 
@@ -78,67 +74,53 @@ class _Move:
         pairs = zip(self.inputs, targets, strict=True)
         inputs, moved = zip(*map(self.transform, pairs), strict=True)
         self.moved_inputs = torch.stack(inputs)
-        return torch.stack([each.as_subclass(Tensor) for each in moved])
+        return torch.stack([target.as_subclass(Tensor) for target in moved])
 
 
-def moving_targets(transform: Any, task: Task, notes: list[str] | None, image: Any) -> Any:
-    """The transform itself, if nothing in it is known to move pixels.
+def with_moving_target(
+    transform: Any, task: Task, check_input_only: Callable[[Any], None]
+) -> MovingTargets | None:
+    """None if no part of the transform is known to move pixels.
 
-    `image` is one input. `notes` is None if the target is the input, and cannot stay behind.
+    `check_input_only` is called with each part that is the user's own code.
     """
     moves: list[str] = []
 
     def paired(part: Any) -> Callable[[Pair], Pair]:
-        name, is_theirs = type(part).__name__, type(part).__module__.startswith("torchvision.")
+        name, is_torchvision = type(part).__name__, type(part).__module__.startswith("torchvision.")
         if type(part) is nn.Sequential:
-            return partial(_in_turn, [paired(each) for each in part])
-        if is_theirs and name in _CONTAINERS:
+            return partial(_compose, [paired(child) for child in part])
+        if is_torchvision and name in _CONTAINERS:
             container: Callable[[Pair], Pair] = copy.copy(part)
-            vars(container)["transforms"] = [paired(each) for each in part.transforms]
+            vars(container)["transforms"] = [paired(child) for child in part.transforms]
             return container
-        if is_theirs and name in _GEOMETRIC:
+        if is_torchvision and name in _GEOMETRIC:
             moves.append(name)
-            return partial(_together, _as_v2(part))
-        if is_theirs and name in _CANNOT_MOVE_TARGETS:
+            return partial(_input_and_target, _as_v2(part))
+        if is_torchvision and name in _CANNOT_MOVE_TARGETS:
             raise InputError(
                 f"{name} rotates and shifts the input, but cannot move the target with it; use "
                 "RandomAffine and ColorJitter"
             )
-        if notes is not None and (not is_theirs or name == "Lambda"):
-            notes.extend(_check_input_alone(part, image))
-        return partial(_input_alone, part)
+        if not is_torchvision or name == "Lambda":
+            check_input_only(part)
+        return partial(_input_only, part)
 
     whole = paired(transform)
-    return MovingTargets(whole, task) if moves else transform
+    return MovingTargets(whole, task) if moves else None
 
 
-def _check_input_alone(transform: Any, image: Any) -> list[str]:
-    name = getattr(transform, "__name__", type(transform).__name__)
-    moves = moves_pixels(transform, image) if Rule.INPUT_ONLY_AUGMENTATION_CHECK.applies() else None
-    if moves:
-        raise InputError(
-            f"{name} moves pixels, but is given the input alone, so the target would stay behind. "
-            "Use one of the vision plugin's or torchvision's transforms, or give it transform_batch"
-        )
-    if moves is False:
-        return []
-    return [
-        f"The augmentation {name} is given the input alone. If it moves pixels, the target stays "
-        "behind: give it transform_batch."
-    ]
-
-
-def _in_turn(parts: list[Callable[[Pair], Pair]], pair: Pair) -> Pair:
+def _compose(parts: list[Callable[[Pair], Pair]], pair: Pair) -> Pair:
     for part in parts:
         pair = part(pair)
     return pair
 
 
-def _input_alone(transform: Any, pair: Pair) -> Pair:
+def _input_only(transform: Any, pair: Pair) -> Pair:
     return transform(pair[0]), pair[1]
 
 
-def _together(transform: Any, pair: Pair) -> Pair:
+def _input_and_target(transform: Any, pair: Pair) -> Pair:
     from torchvision.transforms.v2.functional import get_size
 
     name, sizes = type(transform).__name__, [get_size(each) for each in pair]
@@ -152,7 +134,7 @@ def _together(transform: Any, pair: Pair) -> Pair:
 
 
 def _as_v2(transform: Any) -> Any:
-    """torchvision's first transforms take one image. Their namesakes in v2 take a pair."""
+    """torchvision's v1 transforms take one image. Those of the same name in v2 take a pair."""
     from torchvision.transforms import v2
 
     if isinstance(transform, v2.Transform):
@@ -170,7 +152,7 @@ def _as_target(values: Tensor, fill: int | None) -> Tensor:
 
 @cache
 def _target_type() -> Any:
-    """A mask that is padded with its own label, or without one an image that is only moved."""
+    """A tv_tensor for targets: a mask that is padded with its `label`, or with none an image."""
     from torchvision import tv_tensors
     from torchvision.transforms.v2 import functional
 
