@@ -106,9 +106,13 @@ class PreprocessMethods(StateMethods):
     def placement(self, file: Path, /) -> tuple[tuple[int, int], tuple[int, int, int, int]] | None:
         """Gives an image's size, and the box in the image that the model sees."""
 
+    @optional_method
+    def default_sizes(self, input: Any, /) -> Sequence[tuple[int, int]] | None:
+        """Gives `NewSamples.sizes` for a batch that came without, as an array's rows do."""
+
     @optional_attribute
-    def whole(self) -> bool:
-        """Whether the model sees the whole of each image, and not a crop."""
+    def keeps_shape(self) -> bool:
+        """Whether it neither reshapes samples nor fills in NaN, so `predict` may check both."""
 
 
 class DatasetMethods(StateMethods):
@@ -204,6 +208,8 @@ class Data:
     task: TaskKind | None = None
     """By default, integer targets are classes."""
     classes: Sequence[str] | None = None
+    class_key: str = "labels"
+    """Where a target that is a dict has its class numbers, which a warm start renumbers."""
     sample_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each split, a file name or row label for each sample. A plain list is train's."""
     collate: Callable[[list[Any]], Any] | None = None

@@ -47,6 +47,10 @@ class FactoryMethods:
         """Of a loss's factory: what the loss takes for a target."""
 
     @optional_attribute
+    def scores_each_class(self) -> bool:
+        """Of a loss's factory: whether the model must give exactly one output for each class."""
+
+    @optional_attribute
     def task(self) -> TaskKind:
         """Of a metric's factory: the only kind of task that the metric is for."""
 
@@ -57,6 +61,22 @@ class FactoryMethods:
     @optional_attribute
     def keeps_modes(self) -> bool:
         """Of a step's factory: whether layers that come in evaluation mode stay in it."""
+
+    @optional_attribute
+    def freezes_parameters(self) -> bool:
+        """Of a schedule's factory: whether it chooses what is trained, so `find-lr` keeps it."""
+
+    @optional_attribute
+    def shows_progress(self) -> bool:
+        """Of a reporter's factory: whether it only shows progress, so a quiet run leaves it out."""
+
+    @optional_attribute
+    def target_form(self) -> Literal["columns", "amounts"]:
+        """Of a task's factory, if its targets are not class numbers: what a warm start renumbers.
+
+        "columns" is a value for each class, and "amounts" is numbers that the data may have listed
+        as classes. The task's `state_dict` then has the classes' names under "names".
+        """
 
 
 class ModelMethods:
@@ -307,6 +327,10 @@ class ScheduleMethods(StateMethods):
     def summary(self, split: str, summary: Summary, /) -> str | None:
         """Follows each epoch and each validation. A string ends the run."""
 
+    @optional_attribute
+    def reads_checkpoints(self) -> bool:
+        """False says that `summary` opens no checkpoint, so it need not wait for one's write."""
+
     @optional_method
     def rate(self, lr: float, /) -> float:
         """Gives the coming step's learning rate, from what it would otherwise be."""
@@ -340,6 +364,10 @@ class ReporterMethods(StateMethods):
     @optional_method
     def summary(self, split: str, summary: Summary, /) -> None:
         """Gets the exact values over an epoch or an evaluation."""
+
+    @optional_attribute
+    def reads_checkpoints(self) -> bool:
+        """False says that `summary` opens no checkpoint, so it need not wait for one's write."""
 
     @optional_method
     def pause(self) -> None:

@@ -27,6 +27,8 @@ _DOCUMENTED_INTERVALS: dict[type, str] = {
 class TorchSchedule:
     """Steps a torch scheduler at an interval; ReduceLROnPlateau, with each validation loss."""
 
+    reads_checkpoints = False
+
     def __init__(self, scheduler: Any, every: Span | None, run: RunView) -> None:
         self.scheduler = scheduler
         self._every, self._run = _interval(scheduler, every), run

@@ -48,7 +48,7 @@ def replay(
         path = out or folder.expanduser() / IMAGES_FOLDER / f"replay-{step:08d}.png"
         try:
             with out_file(path) if guard is None else guard.file() as file:
-                picture.save(file, "PNG")
+                file.write(picture)
         except (InputError, RunFailed) as error:
             # The list took as long as training to make, so it is printed all the same.
             result.notes.append(f"{error} For the picture, choose an --out.")

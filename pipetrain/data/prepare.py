@@ -218,7 +218,9 @@ def prepare(
     assignment = assign(sample_hashes, settings, inherited)
     splits = sample_hashes.apply(assignment.split)
     digest, said = fingerprint(splits), [*assignment.about_parent]
-    if stated is not None and (order := inherited.class_order(stated, stored.target, labelled)):
+    if stated is not None and (
+        order := inherited.class_order(stated, stored.target, labelled, data.class_key)
+    ):
         stated, splits = order.classes, order.applied_to(splits)
         stored = stored._replace(target=order(stored.target))
         said.append(order.describe())

@@ -17,11 +17,9 @@ from pipetrain.api.data import NewSamples
 from pipetrain.api.errors import InputError
 from pipetrain.data.stored_input import StoredInput
 from pipetrain.inference.models import TrainedRun
-from pipetrain.pipeline.preprocessors import stable_name
 
 Problems = list[str | None]
 
-_KEEP_THE_FORM = ("arrays", "numeric_columns")
 _MOST_CHANNELS = 4
 # Values this many times those of training are in other units, as bytes are beside 0..1.
 _OTHER_SCALE = 16
@@ -56,10 +54,7 @@ class _Converter:
     def __init__(self, source: Path, trained: TrainedRun) -> None:
         info = trained.builder.view.data
         self._source, self._own = source, info.preprocess_methods.from_array
-        self._is_plain = (
-            info.preprocess is None
-            or stable_name(trained.builder.plan, type(info.preprocess)) in _KEEP_THE_FORM
-        )
+        self._is_plain = info.preprocess is None or bool(info.preprocess_methods.keeps_shape)
         self._form: StoredInput | None = None
         if recorded := trained.attributes.get("stored_input"):
             self._form = StoredInput(**recorded)

@@ -24,7 +24,7 @@ from pipetrain.checkpoints.best import open_checkpoint
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode, whole_models
 from pipetrain.checkpoints.other_device import load_state
 from pipetrain.data.splits.history import History, history_of
-from pipetrain.data.splits.inherited import InheritedData, classes_and_task
+from pipetrain.data.splits.inherited import InheritedData, classes_and_task, target_form_of
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.inference.preprocessor import rebuild_preprocess
 from pipetrain.inference.target_units import in_target_units
@@ -97,11 +97,13 @@ class TrainedRun:
             return []
 
         same_splits = self.builder.plan.split == self.history.settings
+        classes, task = classes_and_task(self.builder.plan, self.saved)
         inherited = InheritedData(
             own=self.history if same_splits else None,
             only_evaluates=True,
             after_fit=restore,
-            **classes_and_task(self.saved),
+            classes=classes,
+            target_form=target_form_of(self.builder.plan, task),
         )
         with reading_as(self.attributes):
             return build_data(self.builder, training=False, inherited=inherited)

@@ -123,8 +123,8 @@ def answers(trained: TrainedRun, source: Path, model: str | None) -> Iterator[An
                 strict=True,
             )
         ]
-        if sizes is None and info.preprocess_methods.whole:
-            sizes = [stored.shape[-2:]] * len(names)  # Arrays come at the model's size.
+        if sizes is None and (default_sizes := info.preprocess_methods.default_sizes):
+            sizes = default_sizes(stored)
         task = current.task
         if task.to_target_units() is not None:
             hook = to_target_units(builder, model)

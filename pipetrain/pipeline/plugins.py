@@ -3,7 +3,7 @@
 from functools import cache
 
 from pipetrain.api.domain import Domain
-from pipetrain.host import Host, Plugin
+from pipetrain.host import Factory, Host, Plugin
 from pipetrain.pipeline.plan import Plan
 
 
@@ -18,6 +18,11 @@ def plugins_of(plan: Plan) -> list[Plugin]:
 
 def domains_of(plan: Plan) -> list[Domain]:
     return [domain for plugin in plugins_of(plan) for domain in plugin.domains.values()]
+
+
+def task_factory(plan: Plan, name: str) -> Factory | None:
+    tasks = (plugin.factories.get("tasks", {}) for plugin in plugins_of(plan))
+    return next((factories[name] for factories in tasks if name in factories), None)
 
 
 @cache

@@ -25,6 +25,7 @@ from pipetrain.toolkit.files import atomic_files, atomic_write
 from pipetrain.toolkit.hashing import hash_rows
 from pipetrain.toolkit.images import (
     adopt_normalization,
+    as_pixels,
     class_color,
     first_images,
     image_grid,
@@ -77,6 +78,7 @@ __all__ = [
     "Seed",
     "Whole",
     "adopt_normalization",
+    "as_pixels",
     "atomic_files",
     "atomic_write",
     "caller",

@@ -1,6 +1,6 @@
 """Computes losses in float32 in a run of 16-bit floats, whose three digits would hide progress."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,12 @@ from pipetrain.torch_utils import nested
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 HALF_TYPES = (torch.bfloat16, torch.float16)
+
+
+def autocast_for(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """The context that a model runs in under `run.precision`. It can be entered many times."""
+    dtype = AUTOCAST_TYPES.get(precision)
+    return torch.autocast(device.type, dtype) if dtype else nullcontext()
 
 
 def in_float32(loss: Any, device: torch.device) -> Any:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import FactoryMethods
 from pipetrain.build.error_context import explain_devices, raised_in
 from pipetrain.build.loss_info import loss_info_of
 from pipetrain.data.kept.batches import KeptLoader
@@ -20,7 +22,7 @@ from pipetrain.pipeline.plan import Component
 from pipetrain.torch_utils import nested
 from pipetrain.training.state import RunState
 
-_CLASS_LOSSES = {"cross_entropy", "nll", "torch.nn:CrossEntropyLoss", "torch.nn:NLLLoss"}
+_TORCH_CLASS_LOSSES = {"torch.nn:CrossEntropyLoss", "torch.nn:NLLLoss"}
 _OUT_OF_MEMORY = (
     "To need less of the GPU's memory, resume with a smaller loader.micro_batch_size or, for data "
     "that is tensors in memory, with loader.keep_on_gpu = false."
@@ -118,8 +120,8 @@ def _what_it_was_given(state: RunState, culprit: Component, given: list[Tensor])
 def class_mismatch(state: RunState, output: Any) -> str | None:
     """Too many outputs raise no error in torch, and too few only when a late class comes up."""
     info, sections = state.view.data, state.plan.sections
-    uses = {loss.use.replace("<live> ", "torch.nn:") for loss in sections["losses"].values()}
-    scores = isinstance(output, Tensor) and output.ndim > 1 and uses & _CLASS_LOSSES
+    has_class_loss = any(map(_scores_each_class, sections["losses"].values()))
+    scores = isinstance(output, Tensor) and output.ndim > 1 and has_class_loss
     if not scores or info.task != "classification" or info.target_shape is None:
         return None
     # The classes lie along the dimension that the target does not have.
@@ -132,6 +134,11 @@ def class_mismatch(state: RunState, output: Any) -> str | None:
         f"{_named(model)} gives {width:,} outputs, but {_named(state.plan.data)} has "
         f"{info.num_classes:,} classes."
     )
+
+
+def _scores_each_class(loss: Component) -> bool:
+    is_torchs = loss.use.replace("<live> ", "torch.nn:") in _TORCH_CLASS_LOSSES
+    return is_torchs or bool(members_of(loss.factory, FactoryMethods).scores_each_class)
 
 
 def shapes(value: Any) -> str:

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import FactoryMethods
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.build.progress import Progress
@@ -226,7 +228,11 @@ def _train(
     if log.quiet and strategy.is_rank0:
         # The stored pipeline keeps them, so a later attempt need not be quiet.
         reporters = plan.sections["reporters"]
-        others = {name: each for name, each in reporters.items() if each.use != "progress"}
+        others = {
+            name: reporter
+            for name, reporter in reporters.items()
+            if not members_of(reporter.factory, FactoryMethods).shows_progress
+        }
         plan = plan.with_sections(reporters=others)
     hooks = CallersHooks(plan.live.values())
     try:

@@ -114,6 +114,10 @@ class ImagePreprocess(PreprocessMethods):
             sizes = [(image.height, image.width) for image in images] if self.whole else None
             yield NewSamples(names, inputs, list(problems), sizes)
 
+    def default_sizes(self, images: torch.Tensor) -> list[tuple[int, int]] | None:
+        """Arrays come at the model's size."""
+        return [(images.shape[-2], images.shape[-1])] * len(images) if self.whole else None
+
     def placement(self, file: Path) -> tuple[tuple[int, int], tuple[int, int, int, int]] | None:
         """A cropped image's upright size, and the box in it that the model sees."""
         if self.whole:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipetrain import Domain, Task, hookimpl
+from pipetrain import AnswerFile, Batch, DataInfo, Domain, Task, hookimpl
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 
@@ -17,7 +19,7 @@ def pipetrain_domains() -> dict[str, Domain]:
 
 
 class Images(Domain):
-    """Each method imports its code only once the data may be images."""
+    """The methods import their code when called, so that `pipetrain check` loads no torch."""
 
     def sample_keys(self, dataset: Any) -> Mapping[str, Any] | None:
         from pipetrain.builtin.vision.data.torchvision_keys import torchvision_keys
@@ -41,3 +43,30 @@ class Images(Domain):
                 notes.extend(check_input_only(part, example, seeded))
 
         return with_moving_target(transform, task, check)
+
+    def thumbnailer(self, data: DataInfo) -> Callable[[Batch], Sequence[np.ndarray]] | None:
+        if len(data.input_shape or ()) != 3:
+            return None
+        from pipetrain.builtin.vision.reporters.sample_pictures import thumbnails
+
+        return thumbnails
+
+    def draw_samples(
+        self,
+        data: DataInfo,
+        task: Task,
+        batch: Batch,
+        *,
+        captions: Mapping[int, Sequence[str]],
+        outputs: Sequence[Any],
+        targets: Sequence[Any],
+    ) -> bytes | None:
+        from pipetrain.builtin.vision.reporters.sample_pictures import captioned_grid
+
+        return captioned_grid(data, task, batch, captions, outputs, targets)
+
+    def answer_file(self, answer: Tensor, source: Path, data: DataInfo) -> AnswerFile | None:
+        """A mask is a PNG even if its task, such as a user's own, does not say so."""
+        from pipetrain.builtin.shared.mask_files import mask_file
+
+        return mask_file(answer, source, data)

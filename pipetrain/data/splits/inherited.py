@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 
 from pipetrain.api.errors import InputError, first_few
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import FactoryMethods
 from pipetrain.data.splits.history import History
 from pipetrain.data.splits.sample_hashes import Split
+from pipetrain.pipeline.plan import Plan
+from pipetrain.pipeline.plugins import task_factory
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class ClassOrder:
     own: Sequence[str]
     by_column: bool
     """Whether a target has a value for each class, and not a class's number."""
+    class_key: str | None = None
+    """Where a target that is a dict has its class numbers."""
 
     @cached_property
     def classes(self) -> list[str]:
@@ -33,8 +39,8 @@ class ClassOrder:
         return torch.tensor([number_of[name] for name in self.own])
 
     def __call__(self, target: Any) -> Any:
-        if _has_labels(target):
-            return {**target, "labels": self(target["labels"])}
+        if _has_class_numbers(target, self.class_key):
+            return {**target, self.class_key: self(target[self.class_key])}
         numbers = self._numbers.to(target.device, non_blocking=target.is_cuda)
         if self.by_column:
             wider = target.new_zeros(len(target), len(self.classes), *target.shape[2:])
@@ -71,8 +77,8 @@ class InheritedData:
     """Whether no weights will be trained, so that `evaluate` picks the samples to score."""
     classes: Sequence[str] = ()
     """In the order of the weights' outputs."""
-    task: str | None = None
-    """The name of the weights' task, if their checkpoint has one."""
+    target_form: str | None = None
+    """That of the weights' task, from `target_form_of`."""
     after_fit: Callable[[Any], Sequence[str]] = lambda preprocess: ()
     """Gives the preprocessor the state that the weights expect. Returns lines for the user."""
 
@@ -82,24 +88,27 @@ class InheritedData:
         numbers = [str(number) for number in range(len(self.classes))]
         return len(numbers) if numbers == list(self.classes) else 0
 
-    def class_order(self, own: Sequence[str], target: Any, numbered: bool) -> ClassOrder | None:
+    def class_order(
+        self, own: Sequence[str], target: Any, numbered: bool, class_key: str
+    ) -> ClassOrder | None:
         """None if the data's own order stands, as it does when no class is one of the weights'.
 
         `target` is a batch's, and `numbered` says that it holds whole numbers.
         """
-        if self.task == "regression" and numbered and self.classes:
+        if self.target_form == "amounts" and numbered and self.classes:
             return self._order_of_counts(own)
         known = set(self.classes)
         by_column = isinstance(target, Tensor) and target.shape[1:2] == (len(own),)
         if by_column and numbered:
             # A row of zeros and ones, or a sequence that happens to be as long as the classes.
-            by_column = self.task == "multilabel" if self.task else bool((target <= 1).all())
+            form = self.target_form
+            by_column = form == "columns" if form else bool((target <= 1).all())
         # Some sets give two classes one name, as ImageNet does with "crane".
         ambiguous = len(known) < len(self.classes) or len(set(own)) < len(own)
         if list(own) == list(self.classes) or known.isdisjoint(own) or ambiguous:
             return None
-        is_by_class = numbered or by_column or _has_labels(target)
-        return ClassOrder(self.classes, own, by_column) if is_by_class else None
+        is_by_class = numbered or by_column or _has_class_numbers(target, class_key)
+        return ClassOrder(self.classes, own, by_column, class_key) if is_by_class else None
 
     def _order_of_counts(self, own: Sequence[str]) -> ClassOrder | None:
         """The data has made classes of its counts, and the weights were fitted to their numbers."""
@@ -116,15 +125,22 @@ class InheritedData:
         )
 
 
-def _has_labels(target: Any) -> bool:
-    """Whether it is a dict with class numbers under "labels", as the boxes of a detector are."""
-    labels = target.get("labels") if isinstance(target, Mapping) else None
-    return isinstance(labels, Tensor) and not labels.is_floating_point()
+def _has_class_numbers(target: Any, key: str | None) -> bool:
+    numbers = target.get(key) if isinstance(target, Mapping) else None
+    return isinstance(numbers, Tensor) and not numbers.is_floating_point()
 
 
-def classes_and_task(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Those two of `InheritedData`, from a checkpoint."""
-    task = saved.get("task") or {"use": None, "state": {}}
-    # Names that the data does not give as classes are with the task.
-    names = task["state"].get("names", ()) if task["use"] in ("multilabel", "regression") else ()
-    return {"classes": list(saved.get("data", {}).get("classes") or names), "task": task["use"]}
+def target_form_of(plan: Plan, task: str | None) -> str | None:
+    """The `target_form` that a task's factory declares, or else "numbers". None without a task."""
+    if not task:
+        return None
+    return members_of(task_factory(plan, task), FactoryMethods).target_form or "numbers"
+
+
+def classes_and_task(plan: Plan, checkpoint: Mapping[str, Any]) -> tuple[list[str], str | None]:
+    """A checkpoint's classes, in the order of its outputs, and the name of its task."""
+    task = checkpoint.get("task") or {"use": None, "state": {}}
+    classes = checkpoint.get("data", {}).get("classes")
+    if not classes and target_form_of(plan, task["use"]) in ("columns", "amounts"):
+        classes = task["state"].get("names")
+    return list(classes or ()), task["use"]

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.api.protocols import Rows
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import FactoryMethods, Rows
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
 from pipetrain.diagnostics.short_plan import quiet_session
@@ -70,7 +71,11 @@ def _with_ramp(plan: Plan, ramp: "_Ramp", steps: int) -> Plan:
         return {_NAME: Component(key, "find-lr", ramp.attach, injected={"run": RunView})}
 
     # Which layers train is a part of the problem. The other schedules would blur the rate's effect.
-    kept = {name: each for name, each in plan.sections["schedules"].items() if each.use == "freeze"}
+    kept = {
+        name: schedule
+        for name, schedule in plan.sections["schedules"].items()
+        if members_of(schedule.factory, FactoryMethods).freezes_parameters
+    }
     run = replace(plan.run, length=Span(f"{steps} steps"), validate_every=Span("never"))
     return replace(plan, run=run).with_sections(
         schedules=kept | table("schedules"), reporters=table("reporters"), savers={}

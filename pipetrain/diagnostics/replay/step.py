@@ -5,22 +5,24 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from pipetrain.api.data import Batch
+from pipetrain.api.domain import first_answer
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.protocols import Rows
 from pipetrain.build.stored_plan import Location, existing_run
 from pipetrain.diagnostics.replay import confirm
 from pipetrain.diagnostics.replay import samples as replay_samples
-from pipetrain.diagnostics.replay.picture import draw
 from pipetrain.diagnostics.replay.samples import Sample, Scored
 from pipetrain.diagnostics.replay.scratch import Probe, Scratch
+from pipetrain.pipeline.plugins import domains_of
 from pipetrain.records.log import Log
 from pipetrain.records.reader import read_record
 from pipetrain.training.state import RunState
+
+_MOST_DRAWN = 64
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Replay:
 
 def replay(
     location: Location, step: int, overrides: Sequence[str] = ()
-) -> tuple[Replay, Image | None]:
-    """Writes nothing in the run's folder. Also gives a picture, if the samples are images."""
+) -> tuple[Replay, bytes | None]:
+    """Writes nothing in the run's folder. Also gives a PNG of the samples, if a domain draws one."""
     folder = existing_run(location)
     record = read_record(folder)
     recorded = record.tables["train"]
@@ -82,7 +84,7 @@ def replay(
         notes=[*notes, *_diagnosis(state, row, samples)],
         samples=samples,
     )
-    return result, draw(state, batch, samples, scores)
+    return result, _draw(state, batch, samples, scores)
 
 
 def _train_up_to(scratch: Scratch, step: int, overrides: Sequence[str]) -> tuple[RunState, Rows]:
@@ -164,3 +166,27 @@ def _diagnosis(state: RunState, row: np.void, samples: Sequence[Sample]) -> Iter
             "Every sample fails, so look at the rate or the preprocessing, and not at a single "
             "sample."
         )
+
+
+def _draw(
+    state: RunState, batch: Batch, samples: Sequence[Sample], scores: Sequence[Scored]
+) -> bytes | None:
+    """`samples` are worst first, and `scores` are in the batch's order."""
+    captions = {sample.position: _caption(sample) for sample in samples[:_MOST_DRAWN]}
+    outputs = [score.output for score in scores]
+    targets = [sample.target for sample in replay_samples.each_sample(state, batch)[0]]
+    data, task = state.view.data, state.view.task
+    return first_answer(
+        domain.draw_samples(data, task, batch, captions=captions, outputs=outputs, targets=targets)
+        for domain in domains_of(state.plan)
+    )
+
+
+def _caption(sample: Sample) -> list[str]:
+    fields = {"loss": sample.loss, "is": sample.target, "got": sample.prediction}
+    lines = [
+        f"{label} {value:.4g}" if isinstance(value, float) else f"{label} {value}"
+        for label, value in fields.items()
+        if value is not None
+    ]
+    return [sample.name or f"#{sample.index}", *lines]

@@ -3,7 +3,7 @@
 The pictures are stored so that a run can be looked at without its data or its code.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 from time import monotonic
@@ -12,21 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 
 from pipetrain.api import columns
-from pipetrain.api.data import DataInfo
+from pipetrain.api.data import Batch
+from pipetrain.api.domain import first_answer
 from pipetrain.api.protocols import Rows
 from pipetrain.data.samples import IndexedSplit
+from pipetrain.pipeline.plugins import domains_of
 from pipetrain.records.record import SPLITS, Record
 from pipetrain.records.samples import ATTRIBUTE, PICTURES, table_key, worst_first
 from pipetrain.records.writer import Writer
-from pipetrain.toolkit.images import as_pixels, first_images
 from pipetrain.torch_utils.own_generators import has_state
 from pipetrain.training.recording.samples import SampleRecorder
 from pipetrain.training.state import RunState
 
-_PICTURES_A_TABLE, _LONGEST_SIDE = 16, 96
+Thumbnailer = Callable[[Batch], Sequence[NDArray[np.uint8]]]
+
+_PICTURES_A_TABLE = 16
 _LEAST_SECONDS_BETWEEN, _SHARE_OF_TIME, _BYTES_A_SECOND = 10.0, 0.004, 200_000
 
 
@@ -38,6 +40,9 @@ class SampleWriter:
         self._tables = {key: each for key, each in record.samples.items() if key != PICTURES}
         self._about = record.attributes.get(ATTRIBUTE)
         self._pictures: dict[tuple[str, int], NDArray[np.uint8]] = {}
+        self._thumbnailer = first_answer(
+            domain.thumbnailer(state.view.data) for domain in domains_of(state.plan)
+        )
         self._due = monotonic() + _LEAST_SECONDS_BETWEEN
 
     def end_of_pass(self, split: str) -> None:
@@ -60,8 +65,9 @@ class SampleWriter:
         """Only if it `may_be_slow` are pictures read from a dataset of the user's own."""
         if self._state.recorders["train"].training:
             self._put_table("train")
-        with suppress(Exception):  # Not every input of that shape is an image.
-            self._put_pictures(may_be_slow)
+        if self._thumbnailer is not None:
+            with suppress(Exception):  # A sample that cannot be drawn must not stop the run.
+                self._put_pictures(self._thumbnailer, may_be_slow)
 
     def _put_table(self, split: str) -> None:
         samples = self._state.recorders[split].samples
@@ -89,16 +95,15 @@ class SampleWriter:
             about["scaled_loss"] = True
         return about | {"own_loss": own_loss, "missing": missing}
 
-    def _put_pictures(self, may_be_slow: bool) -> None:
-        shape = self._state.view.data.input_shape or ()
+    def _put_pictures(self, thumbnailer: Thumbnailer, may_be_slow: bool) -> None:
         kept: dict[tuple[str, int], NDArray[np.uint8]] = {}
-        for key, (_, rows) in self._tables.items() if len(shape) == 3 else ():
+        for key, (_, rows) in self._tables.items():
             split = key.rpartition("/")[2]
             samples = self._state.data.splits.get(split)
             if isinstance(samples, IndexedSplit) and (may_be_slow or samples.is_whole_batch):
                 indices = rows["index"][worst_first(rows, _PICTURES_A_TABLE)].tolist()
                 if new := [index for index in indices if (split, index) not in self._pictures]:
-                    pairs = zip(new, _thumbnails(samples, new), strict=False)
+                    pairs = zip(new, _thumbnails(thumbnailer, samples, new), strict=False)
                     self._pictures |= {(split, index): each for index, each in pairs}
                 wanted = ((split, index) for index in indices)
                 kept |= {each: self._pictures[each] for each in wanted if each in self._pictures}
@@ -110,15 +115,10 @@ class SampleWriter:
             self._writer.put_samples(PICTURES, self._state.progress.step, np.array(entries, kind))
 
 
-def _thumbnails(samples: IndexedSplit, indices: list[int]) -> list[NDArray[np.uint8]]:
+def _thumbnails(
+    thumbnailer: Thumbnailer, samples: IndexedSplit, indices: list[int]
+) -> Sequence[NDArray[np.uint8]]:
     if any(map(has_state, (samples.dataset, samples.collator.collate, samples.collator.adapter))):
         return []
     with columns.collecting(None):
-        images = first_images(samples.peek(torch.tensor(indices)).input)
-    if images is None or len(images) != len(indices):
-        return []
-    images = images / 255 if images.dtype == torch.uint8 else images
-    pictures = [Image.fromarray(each) for each in as_pixels(images, DataInfo(), images).numpy()]
-    for picture in pictures:
-        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    return list(map(np.asarray, pictures))
+        return thumbnailer(samples.peek(torch.tensor(indices)))

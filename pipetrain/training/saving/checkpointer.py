@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from pipetrain.api.errors import RunFailed
-from pipetrain.api.protocols import Rows, Summary
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import ReporterMethods, Rows, Summary
 from pipetrain.api.span import Span
 from pipetrain.records import weights
 from pipetrain.records.paths import BEST_CHECKPOINT, LAST_CHECKPOINT
@@ -232,8 +233,8 @@ def _evaluated_weights(state: RunState) -> Weights:
 
 def _may_read_checkpoints(component: object) -> bool:
     """At a summary, a user's reporter may upload the best so far, and a schedule go back to it."""
-    is_built_in = type(component).__module__.startswith("pipetrain.")
-    return not is_built_in and hasattr(component, "summary")
+    methods = members_of(component, ReporterMethods)  # A schedule has the same two members.
+    return methods.summary is not None and methods.reads_checkpoints is not False
 
 
 def _is_ruined(tensor: Tensor) -> bool:

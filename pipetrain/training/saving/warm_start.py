@@ -16,7 +16,7 @@ from pipetrain.checkpoints import files as checkpoints
 from pipetrain.checkpoints.best import open_checkpoint
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode
 from pipetrain.data.splits.history import History, history_of
-from pipetrain.data.splits.inherited import InheritedData, classes_and_task
+from pipetrain.data.splits.inherited import InheritedData, classes_and_task, target_form_of
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.preprocessors import stable_name
 from pipetrain.records.record import Record
@@ -31,6 +31,8 @@ class Parent:
     path: Path
     saved: Mapping[str, Any]
     history: History
+    classes: list[str]
+    task: str | None
 
     @classmethod
     def open(cls, plan: Plan) -> "Parent | None":
@@ -50,13 +52,14 @@ class Parent:
                 raise InputError(f"no model here has the name of one in {path}; {known}")
         except InputError as error:
             raise InputError(f"{plan.locate('run.weights')}: {error}") from None
-        return cls(path, saved, history_of(path, saved))
+        return cls(path, saved, history_of(path, saved), *classes_and_task(plan, saved))
 
     @property
     def meaning(self) -> bytes:
         """What the weights' inputs and outputs stand for. The run keeps it for its resumes."""
         meaning = {
-            **classes_and_task(self.saved),
+            "classes": self.classes,
+            "task": self.task,
             "preprocess": self.history.attributes.get("preprocess"),
             "state": self.saved.get("components", {}).get(PREPROCESS_KEY),
         }
@@ -100,7 +103,8 @@ def carries_meaning() -> bool:
 def _meant(plan: Plan, stored: bytes) -> InheritedData:
     meaning = torch.load(io.BytesIO(stored), weights_only=True)
     after_fit = partial(_inherit, plan, meaning)
-    return InheritedData(classes=meaning["classes"], task=meaning.get("task"), after_fit=after_fit)
+    form = target_form_of(plan, meaning.get("task"))
+    return InheritedData(classes=meaning["classes"], target_form=form, after_fit=after_fit)
 
 
 def _inherit(plan: Plan, meaning: Mapping[str, Any], preprocess: Any) -> Sequence[str]:

@@ -72,6 +72,8 @@ def _splits(sizes: Mapping[str, int], draw: Draw, source: torch.Generator) -> di
 class NumericColumns(PreprocessMethods):
     """The preprocess of `random_table`. It keeps the columns' names, to read new rows by."""
 
+    keeps_shape = True
+
     def __init__(self, columns: Sequence[str] = ()) -> None:
         self.columns = list(columns)
 

@@ -55,6 +55,9 @@ def nll(
     return _class_loss(function, run, weight, ignore_index)
 
 
+cross_entropy.scores_each_class = nll.scores_each_class = True  # type: ignore[attr-defined]
+
+
 @loss_kind("binary")
 def bce(run: RunView, *, pos_weight: Positive | None = None) -> Loss:
     """Binary cross-entropy of logits, one for each target value.

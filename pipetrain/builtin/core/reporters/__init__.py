@@ -26,6 +26,9 @@ def progress(run: RunView, *, every: Span | None = None) -> Reporter:
     return Bar(run, every) if is_terminal else Lines(run, every)
 
 
+progress.shows_progress = True  # type: ignore[attr-defined]
+
+
 def csv(run: RunView, *, every: Span = Span("1 second")) -> Reporter:
     """Keeps each table of batches or summaries as a file under the run's csv/."""
     from pipetrain.builtin.core.reporters.csv_and_jsonl import Csv

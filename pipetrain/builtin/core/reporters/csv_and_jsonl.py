@@ -40,6 +40,7 @@ class _TextTables:
     Files are changed in place, which `tail -f` follows and Windows allows under most readers.
     """
 
+    reads_checkpoints = False
     suffix: str
 
     def __init__(self, run: RunView, every: Span) -> None:

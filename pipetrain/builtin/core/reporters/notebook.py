@@ -64,6 +64,8 @@ class Buckets:
 class Curves:
     """Redraws the loss and the time of a batch in a notebook's cell."""
 
+    reads_checkpoints = False
+
     def __init__(self, run: RunView, every: Span | None) -> None:
         self.every = every or Span("1 second")
         self._run, self._stats, self._buckets = run, ProgressStats(run), Buckets()

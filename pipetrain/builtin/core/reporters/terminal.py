@@ -26,6 +26,8 @@ def _printable(text: str) -> str:
 class _Display:
     """What the bar and the plain lines share: printing the summary of each pass."""
 
+    reads_checkpoints = False
+
     def __init__(self, run: RunView, every: Span) -> None:
         self.every = every
         self._run, self._stats = run, ProgressStats(run)

@@ -30,6 +30,8 @@ class Freeze:
         until: When they thaw. By default they never do.
     """
 
+    freezes_parameters = True
+
     def __init__(
         self,
         run: RunView,

@@ -13,6 +13,8 @@ from pipetrain.toolkit import Best, Count, NonNegative, Positive, Whole
 class _Patience:
     """The base of schedules that count the passes since a metric last improved."""
 
+    reads_checkpoints = False
+
     def __init__(self, monitor: Monitor, min_delta: float) -> None:
         self._best = Best(monitor, min_delta)
         self._waited = 0
@@ -91,6 +93,8 @@ class Converged:
 
     The change is relative, from one pass to the next.
     """
+
+    reads_checkpoints = False
 
     def __init__(
         self,

@@ -1,15 +1,17 @@
 """The task with a class for each pixel. It scores and predicts at each photo's original size."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipetrain import Metric, MetricMethods, members_of
+from pipetrain import AnswerFile, DataInfo, Metric, MetricMethods, members_of
 from pipetrain.builtin.core.tasks.classification_task import Tokens
 from pipetrain.builtin.core.tasks.sample_records import class_counts, for_counts
 from pipetrain.builtin.shared import mask_pictures
+from pipetrain.builtin.shared.mask_files import mask_file
 from pipetrain.builtin.shared.resized_scores import resized
 
 
@@ -25,6 +27,9 @@ class Segmentation(Tokens):
 
     def prediction_arrays(self, output: Any, size: int) -> Tensor:
         return self._predicted_classes(output, size)
+
+    def answer_file(self, answer: Tensor, source: Path, data: DataInfo) -> AnswerFile | None:
+        return mask_file(answer, source, data)
 
     def full_size_inputs(
         self, metric: Metric, output: Any, targets: Sequence[Tensor]

@@ -21,6 +21,8 @@ _FRAME_MS, _LAST_FRAME_MS = 200, 2000
 class InputGrid:
     """Draws the latest inputs as a PNG at each interval, and makes a GIF of those at the end."""
 
+    reads_checkpoints = False
+
     def __init__(
         self, run: RunView, name: str, count: int, every: Span, split: str = "train"
     ) -> None:

@@ -25,6 +25,8 @@ class _OpensArrays(PreprocessMethods):
 class ArrayPreprocess(_OpensArrays):
     """Keeps bytes, and gives other integers as int64 and anything else as float32."""
 
+    keeps_shape = True
+
     def __init__(self, shape: Sequence[int] = (), dtype: str = "float32") -> None:
         self.load_state_dict({"shape": shape, "dtype": dtype})
 
