@@ -421,11 +421,20 @@ class Saver(Protocol):
 class SaverMethods(StateMethods):
     """The optional members of a saver."""
 
-    save: Callable[[Snapshot, Rows, Sequence[tuple[str, Summary]]], None] | None
-    """As in `Saver`. A plain function lacks it, and is called itself."""
-    every: Span | None
-    """The interval between calls of `save`, by default never."""
-    writes_in_background: bool | None
-    """Whether a write may end after `save` has returned, and call `then` from another thread."""
-    save_weights: Callable[[Weights], None] | None
-    """`save_weights(weights)` is called at the end with the weights that are tested."""
+    @optional_method
+    def save(
+        self, snapshot: Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]], /
+    ) -> None:
+        """As in `Saver`. A plain function lacks it, and is called itself."""
+
+    @optional_attribute
+    def every(self) -> Span:
+        """The interval between calls of `save`, by default never."""
+
+    @optional_attribute
+    def writes_in_background(self) -> bool:
+        """Whether a write may end after `save` returns, and call `then` from another thread."""
+
+    @optional_method
+    def save_weights(self, weights: Weights, /) -> None:
+        """Is called at the end with the weights that are tested."""
