@@ -53,7 +53,7 @@ class Replay:
 def replay(
     location: Location, step: int, overrides: Sequence[str] = ()
 ) -> tuple[Replay, bytes | None]:
-    """Writes nothing in the run's folder. Also gives a PNG of the samples, if a domain draws one."""
+    """Writes nothing in the run's folder. The bytes are a PNG of the samples, or None."""
     folder = existing_run(location)
     record = read_record(folder)
     recorded = record.tables["train"]
