@@ -9,7 +9,7 @@ from training_kit import assert_same_run
 import pipetrain
 from pipetrain.records.sweep import read_sweep
 from pipetrain.sweeps.launch import run_sweep
-from pipetrain.sweeps.training import run_job
+from pipetrain.sweeps.run_job import run_job
 
 BASE = """
 [run]

@@ -1,1 +1,5 @@
-"""Sweeps. `search.py` decides what to train, and an `Executor` of `jobs.py` has it trained."""
+"""Runs a sweep: many trials of one pipeline, over options, seeds and folds.
+
+`launch.py` opens the sweep's folder, and `search.py` decides which `Job`s to run. An `Executor`
+runs them, on this machine (`pool.py`) or on a cluster (`slurm.py`), each through `run_job.py`.
+"""

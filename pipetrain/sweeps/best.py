@@ -13,7 +13,7 @@ from pipetrain.records.sweep import SweepState
 
 
 def write_best(folder: Path, sweep_state: SweepState) -> None:
-    """From the record of the winner's first run, so that it repeats that run bit for bit."""
+    """Take the pipeline from a run's record, so that best.toml repeats that run bit for bit."""
     winner = next(trial for trial in sweep_state.trials if trial.number == sweep_state.winner)
     folds = {folder / TRIALS_FOLDER / run.name: run.fold or 0 for run in winner.runs}
     if not (runs := list(filter(has_record, folds))):
@@ -21,7 +21,7 @@ def write_best(folder: Path, sweep_state: SweepState) -> None:
             f"trial {winner.number} has won, but its runs have gone from "
             f"{folder / TRIALS_FOLDER}, so {BEST_PIPELINE_FILE} cannot be written; put them back"
         )
-    # Of backtests, the last trains on the most and the latest.
+    # When folds are backtests, the last fold trains on the most data, and on the newest.
     run = max(runs, key=folds.__getitem__) if _is_split_by_time(runs[0]) else runs[0]
     record = read_record(run)
     for name in record.attributes["code"]:
@@ -37,4 +37,4 @@ def write_best(folder: Path, sweep_state: SweepState) -> None:
 
 def _is_split_by_time(run: Path) -> bool:
     audits = (event["detail"] for event in read_record(run).events if event["kind"] == "audit")
-    return any((each.get("split_by") or {}).get("time") for each in audits)
+    return any((audit.get("split_by") or {}).get("time") for audit in audits)

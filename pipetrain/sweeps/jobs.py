@@ -1,4 +1,4 @@
-"""The work that a sweep hands out, and what it asks of whoever does it."""
+"""`Job`, its `Result`, and the `Executor` protocol that runs jobs."""
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from pipetrain.api.span import Span
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.sweeps.source import Source
 
-_AFTER_THE_DATA = (
+# Keys that cannot change the data, its splits or its preprocessing.
+_NON_DATA_KEYS = (
     *("models", "losses", "optimizers", "schedules", "metrics", "reporters", "savers"),
     *("task", "step", "run.length", "run.validate_every", "run.clip_norm", "run.precision"),
     *("loader.batch_size", "loader.micro_batch_size", "loader.augment", "loader.balance"),
@@ -20,12 +21,12 @@ _AFTER_THE_DATA = (
 
 @dataclass(frozen=True)
 class Result:
-    """What came of a job."""
+    """How a job ended."""
 
     kind: Literal["done", "failed", "unstarted", "crashed", "halt"]
     """
     - "failed": the run itself is at fault, and would fail again.
-    - "unstarted": it could not be built. The next command tries again, in case that is mended.
+    - "unstarted": it could not be built. The next command tries again, in case that is fixed.
     - "crashed": its process died or ran out of memory. It is tried again at once.
     - "halt": the whole sweep must stop, with `error`.
     """
@@ -39,20 +40,20 @@ class Result:
     samples: Mapping[str, Any] | None = None
     """After `only_check`, the attributes by which the run's record will describe its samples."""
     error: InputError | RunFailed | None = None
-    remarks: Sequence[str] = ()
+    notes: Sequence[str] = ()
     """What `pipetrain run` would have said about the data, such as a leak between the splits."""
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Bring the run in `folder` as far as `until`, or to its end, and say what it scored there.
+    """Train the run in `folder` up to `until`, or to its end, and report its score there.
 
-    It can be pickled, run on any machine that shares the files, and run again after any kill.
+    A job can be pickled, run on any machine that shares the files, and run again after any kill.
     """
 
     source: Source
     options: Mapping[str, Any]
-    """The trial's, with this run's seed, fold and threads."""
+    """The trial's options, with this run's seed, fold and threads."""
     folder: Path
     monitor: str
     """As in "valid.accuracy", after "max" or "min" if the sweep states that."""
@@ -62,31 +63,31 @@ class Job:
     only_check: bool = False
     """Prepare the data, compare it with the peers', and train nothing."""
     reading_version: int = LATEST
-    """The sweep's."""
+    """The reading version that the sweep began with."""
 
 
 class Executor(Protocol):
-    """Has jobs run somewhere. Nothing that a sweep decides depends on where, or in what order."""
+    """Runs jobs. No decision of a sweep depends on where they run, or in what order."""
 
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Result] | None]:
-        """Each job with its result as it ends, and None about once a second while none does.
+        """Yield each job with its result as it ends, and None about once a second in between.
 
         A job whose process dies has the result "crashed".
         """
 
     def close(self) -> None:
-        """Have the runs under way save and stop, and free everything."""
+        """Make the running jobs save and stop, and release all resources."""
 
 
 def data_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that may change the data, its splits or its preprocessing."""
-    return {key: value for key, value in options.items() if not _is_under(key, _AFTER_THE_DATA)}
+    """The options that may change the data, its splits or its preprocessing."""
+    return {key: value for key, value in options.items() if not _is_under(key, _NON_DATA_KEYS)}
 
 
 def sample_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that may change which samples are scored."""
+    """The options that may change which samples are scored."""
     return {key: value for key, value in options.items() if _is_under(key, ("data", "split"))}
 
 
 def _is_under(key: str, tables: Sequence[str]) -> bool:
-    return f"{'.'.join(plural_key(key))}.".startswith(tuple(f"{each}." for each in tables))
+    return f"{'.'.join(plural_key(key))}.".startswith(tuple(f"{table}." for table in tables))

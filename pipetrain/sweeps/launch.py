@@ -1,4 +1,4 @@
-"""Begins a sweep in a folder or goes on with it, and closes its account however it ends."""
+"""Starts or resumes a sweep in a folder, and writes its final status however it ends."""
 
 import shutil
 import signal
@@ -29,7 +29,7 @@ from pipetrain.sweeps.search import Search
 from pipetrain.sweeps.source import Source, refuse_changes, settings_of
 from pipetrain.toolkit.disk_errors import writing
 
-_AGAIN = "Give the same command again to go on."
+_RESUME_HINT = "Give the same command again to go on."
 
 
 def run_sweep(
@@ -41,13 +41,16 @@ def run_sweep(
         sweep = load_sweep(pipeline, overrides)
         source = Source.of(pipeline, overrides, sweep)
     run_folder.refuse_to_touch_data(out, sweep.plan.resolved)
-    with run_folder.claimed(folder), writing(folder, f" What was written is intact. {_AGAIN}"):
+    with (
+        run_folder.claimed(folder),
+        writing(folder, f" What was written is intact. {_RESUME_HINT}"),
+    ):
         sweep_state = _open_sweep_state(folder, sweep, source)
         sweep_state.status, sweep_state.process, sweep_state.notes = "running", this_process(), []
         write_sweep(folder, sweep_state, with_backup=True)
         try:
             with (
-                _exiting_at_signals(),
+                _exit_on_signals(),
                 closing(Display(sweep_state)) as display,
                 closing(make_executor(sweep.plan)) as executor,
             ):
@@ -62,7 +65,7 @@ def run_sweep(
             with suppress(OSError):
                 write_sweep(folder, sweep_state, with_backup=True)
             if sweep_state.status == "paused":
-                print(f"The sweep has stopped. {_AGAIN}", file=sys.stderr)
+                print(f"The sweep has stopped. {_RESUME_HINT}", file=sys.stderr)
             raise
         sweep_state.status = "finished" if has_scores else "failed"
         with suppress(OSError):
@@ -76,14 +79,14 @@ def run_sweep(
 
 
 def _reading_version(folder: Path) -> int:
-    """A sweep that has trained goes on under the rules that it began with."""
+    """A sweep that has trained anything keeps the reading version that it began with."""
     if is_sweep(folder) and (sweep_state := read_sweep(folder)).reading_version != LATEST:
         return sweep_state.reading_version if _has_trained(folder, sweep_state) else LATEST
     return LATEST
 
 
 def _are_comparable(folder: Path, sweep_state: SweepState) -> bool:
-    """By the records, which show what no key does, such as a model with a loss of its own."""
+    """Ask the records, which show what the pipeline cannot, such as a model that adds a loss."""
     if sweep_state.ranks_last_weights or len(sweep_state.trials) < 2:
         return True
     runs, _ = open_trials(folder, sweep_state)
@@ -99,7 +102,7 @@ def _open_sweep_state(folder: Path, sweep: Sweep, source: Source) -> SweepState:
         refuse_changes(sweep_state.pipeline, pipeline, sweep_state.code, code)
         sweep_state.pipeline = pipeline
         return sweep_state
-    else:  # Nothing is lost, and a mistake in the pipeline may have been mended.
+    else:  # Nothing is lost, and a mistake in the pipeline may have been fixed.
         for run in (run for trial in sweep_state.trials for run in trial.runs):
             shutil.rmtree(folder / TRIALS_FOLDER / run.name, ignore_errors=True)
     return SweepState(
@@ -121,7 +124,7 @@ def _refuse_to_overwrite(folder: Path, has_code: bool) -> None:
 def _has_trained(folder: Path, sweep_state: SweepState) -> bool:
     if any(run.scores for trial in sweep_state.trials for run in trial.runs):
         return True
-    # After a kill, the folder may hold runs that the account has not heard of.
+    # After a kill, the folder may hold runs that sweep.json does not list yet.
     runs = filter(has_record, (folder / TRIALS_FOLDER).glob("*"))
     return any(len(read_record(run).tables["train"]) for run in runs)
 
@@ -136,26 +139,26 @@ def _notes(folder: Path, sweep: Sweep, sweep_state: SweepState) -> Iterator[str]
     ]
     if crashed:
         yield (
-            f"The same command will try trial {join_words(crashed)} again, in case the fault lay with "
-            "the machine. The winner may then change."
+            f"The same command will try trial {join_words(crashed)} again, in case the fault lay "
+            "with the machine. The winner may then change."
         )
     if any((folder / OUTPUT_FOLDER).glob("*.txt")):
         yield f"What the runs printed, with any tracebacks, is in the sweep's {OUTPUT_FOLDER}/."
 
 
 @contextmanager
-def _exiting_at_signals() -> Iterator[None]:
-    """As Ctrl-C does, so that the executor is closed and its runs save."""
+def _exit_on_signals() -> Iterator[None]:
+    """Raise SystemExit at a stop signal, so that the executor is closed and its runs save."""
 
-    def leave(number: int, _frame: object) -> None:
+    def raise_exit(number: int, _frame: object) -> None:
         raise SystemExit(128 + number)
 
     in_main = threading.current_thread() is threading.main_thread()
     numbers = [
-        each for each in STOP_SIGNALS if in_main and signal.getsignal(each) == signal.SIG_DFL
+        number for number in STOP_SIGNALS if in_main and signal.getsignal(number) == signal.SIG_DFL
     ]
     for number in numbers:
-        signal.signal(number, leave)
+        signal.signal(number, raise_exit)
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from pipetrain.records.sweep import Trial, TrialRun
 
 
 def new_runs(sweep: Sweep, trial: Trial, role: Literal["search", "confirm"]) -> list[TrialRun]:
-    """Those that it lacks. Seeds count up from the pipeline's, and are the same for all trials."""
+    """The runs that the trial lacks. Seeds count up from run.seed, the same for all trials."""
     first = flatten(trial.options).get("run.seed", sweep.plan.run.seed)
     offsets = range(1 if sweep.halving else sweep.seeds)
     if role == "confirm":
@@ -29,13 +29,13 @@ def _name(trial: Trial, seed: int, fold: int | None) -> str:
 
 
 def run_options(sweep: Sweep, trial: Trial, run: TrialRun) -> dict[str, Any]:
-    """Overrides that make the pipeline this run's. Its threads are fixed, as they change bits."""
+    """The overrides for one run. The number of threads is fixed, since it affects rounding."""
     options = {"run.threads": sweep.plan.run.threads or 1, **trial.options, "run.seed": run.seed}
     return options | ({"split.fold": run.fold} if run.fold else {}) | _monitor_option(sweep)
 
 
 def _monitor_option(sweep: Sweep) -> dict[str, Any]:
-    """Has best.pt chosen by what ranks the trials. The saver's other monitors come after it."""
+    """Put the sweep's monitor first among the saver's, so that it also chooses best.pt."""
     ours = sweep.monitor
     savers = sweep.plan.resolved.get("savers", {}) if sweep.sets_monitor else {}
     for name, saver in savers.items():

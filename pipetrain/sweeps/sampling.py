@@ -14,11 +14,11 @@ from pipetrain.sweeps.source import as_stored
 WAVE = 8
 """TPE draws this many trials from one history, so this many can train at once."""
 
-_TRIES_FOR_TPE = 3
+_TPE_ATTEMPTS = 3
 
 
 class Sampler:
-    """A grid, or Optuna's samplers. No two trials get the same options."""
+    """Draws options from a grid, or with Optuna. No two trials get the same options."""
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
@@ -26,14 +26,14 @@ class Sampler:
             key: values if isinstance(values, Range) else _distinct(values)
             for key, values in sweep.values.items()
         }
-        # Capped, since the product of a few fine ranges is past what a float holds.
-        size = math.prod(int(min(_size(each), MOST_TRIALS)) for each in self._space.values())
+        # Capped, since the product of a few fine ranges would overflow a float.
+        size = math.prod(int(min(_size(values), MOST_TRIALS)) for values in self._space.values())
         self.count = min(sweep.trials or size, size)
-        self._learns = sweep.trials is not None and sweep.sampler == "tpe"
+        self._uses_tpe = sweep.trials is not None and sweep.sampler == "tpe"
 
     def waves(self) -> list[range]:
-        """The trials' numbers. A wave is drawn once all before it have a score."""
-        numbers, size = range(1, self.count + 1), WAVE if self._learns else self.count
+        """The trials' numbers. A wave is drawn once all earlier waves have scores."""
+        numbers, size = range(1, self.count + 1), WAVE if self._uses_tpe else self.count
         return [numbers[start : start + size] for start in range(0, self.count, size)]
 
     def draw(
@@ -45,7 +45,7 @@ class Sampler:
         """
         numbers = [number for number in wave if number > len(known)]
         if self._sweep.trials is None:
-            lists = [each for each in self._space.values() if isinstance(each, list)]
+            lists = [values for values in self._space.values() if isinstance(values, list)]
             grid = [dict(zip(self._space, row, strict=True)) for row in itertools.product(*lists)]
             return [grid[number - 1] for number in numbers]
 
@@ -70,9 +70,9 @@ class Sampler:
             study.enqueue_trial(self._params(options))
             return study.ask(space)
 
-        for trial in known if self._learns else ():
+        for trial in known if self._uses_tpe else ():
             added = add(trial.options)
-            # Those of this wave stay untold, and TPE keeps its distance from them.
+            # This wave's trials stay running, so TPE's constant liar avoids their values.
             if trial.number in objectives:
                 study.tell(added, objectives[trial.number])
         taken, drawn = {repr(trial.options) for trial in known}, []
@@ -80,28 +80,28 @@ class Sampler:
             for attempt in itertools.count():
                 study.sampler = self._sampler(number, attempt)
                 asked = study.ask(space)
-                # It is added again as rounded, which is how a later command will know it.
+                # The trial is added again with rounded values, as a later command will see it.
                 study.tell(asked, state=optuna.trial.TrialState.FAIL)
                 if repr(options := self._options(asked.params)) not in taken:
                     break
-            if self._learns:
+            if self._uses_tpe:
                 add(options)
             taken.add(repr(options))
             drawn.append(options)
         return drawn
 
     def _sampler(self, number: int, attempt: int) -> Any:
-        """A new one each time, since one that went on would start again after a kill."""
+        """A new sampler for each draw, since a sampler's state would not survive a kill."""
         from optuna import samplers
 
         seeds = np.random.SeedSequence([self._sweep.plan.run.seed, number, attempt])
         seed = int(seeds.generate_state(1)[0])
-        if self._learns and number > WAVE and attempt < _TRIES_FOR_TPE:
+        if self._uses_tpe and number > WAVE and attempt < _TPE_ATTEMPTS:
             return samplers.TPESampler(seed=seed, n_startup_trials=0, constant_liar=True)
         return samplers.RandomSampler(seed)
 
     def _params(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Optuna knows a choice by its position, since it takes no arrays or tables."""
+        """Optuna's parameters. A choice is its position, as Optuna takes no arrays or tables."""
         return {
             key: options[key]
             if isinstance(values, Range)
@@ -128,7 +128,7 @@ def _distinct(choices: Sequence[Any]) -> list[Any]:
 
 
 def _digits(values: Range) -> int:
-    """Enough for 100,000 values, even in a range as narrow as 0.999 to 0.9999."""
+    """Enough digits for 100,000 values, even in a range as narrow as 0.999 to 0.9999."""
     largest, width = max(abs(values.low), abs(values.high)), values.high - values.low
     return min(6 + round(math.log10(largest / width)), 17) if width else 17
 

@@ -1,4 +1,4 @@
-"""What a user may ask of `sbatch`, and how that text gets into a job's script unchanged."""
+"""Checks the user's `sbatch` options, and gets their text into a job's script unchanged."""
 
 import os
 import re
@@ -17,12 +17,12 @@ Options = Mapping[str, str | bool]
 # bytes that are not UTF-8.
 _NOT_TEXT = r"\x00-\x1f\x7f\ud800-\udfff"
 _SETTING = re.compile(rf"(?:--)?([a-z][a-z0-9_-]+)(?:=([^{_NOT_TEXT}]+))?")
-_ONE_PROCESS = ("nodes", "ntasks", "ntasks_per_node", "ntasks_per_gpu", "ntasks_per_core")
-_THE_SWEEPS_OWN = (
+_MULTI_PROCESS = ("nodes", "ntasks", "ntasks_per_node", "ntasks_per_gpu", "ntasks_per_core")
+_RESERVED = (
     *("array", "error", "job_name", "output", "parsable", "quiet", "test_only", "wait", "wrap"),
 )
 # The variables that sbatch reads for an option, where they are not just SBATCH_ and its name.
-_VARIABLES = {
+_ENVIRONMENT_NAMES = {
     "array": ("SBATCH_ARRAY_INX",),
     "clusters": ("SLURM_CLUSTERS", "SBATCH_CLUSTERS"),
     "mem": ("SBATCH_MEM_PER_NODE",),
@@ -31,7 +31,7 @@ _VARIABLES = {
 
 
 def sbatch_options(settings: Sequence[str], folder: Path) -> Options:
-    """From the values of `--slurm`. It also checks that jobs can be submitted here."""
+    """Parse the values of `--slurm`, and check that jobs can be submitted from this machine."""
     options: dict[str, str | bool] = {}
     for setting in settings:
         if not (match := _SETTING.fullmatch(setting.strip())):
@@ -40,22 +40,22 @@ def sbatch_options(settings: Sequence[str], folder: Path) -> Options:
                 "partition=gpu"
             )
         written, key = match[1], match[1].replace("-", "_")
-        # sbatch takes the start of an option's name for the option.
-        if any(each.startswith(key) for each in _ONE_PROCESS):
+        # sbatch accepts any prefix of an option's name.
+        if any(option.startswith(key) for option in _MULTI_PROCESS):
             raise InputError(f"--slurm {written}: each run of a sweep is one process; leave it out")
-        if any(each.startswith(key) for each in _THE_SWEEPS_OWN):
+        if any(option.startswith(key) for option in _RESERVED):
             raise InputError(
                 f"--slurm {written}: the sweep needs that option for itself; leave it out"
             )
         options["clusters" if key == "cluster" else key] = match[2] or True
-    for name in _VARIABLES["clusters"]:
+    for name in _ENVIRONMENT_NAMES["clusters"]:
         if os.environ.get(name):
             options.setdefault("clusters", os.environ[name])
-    # In the path of a log, Slurm gives % and \ meanings of its own.
-    if odd := re.search(rf"[%\\{_NOT_TEXT}]", str(folder.absolute())):
+    # In the path of a log, % and \ are special to Slurm.
+    if special := re.search(rf"[%\\{_NOT_TEXT}]", str(folder.absolute())):
         raise InputError(
             f"--out {str(folder.absolute())!r}: Slurm cannot write to a path that holds "
-            f"{odd[0]!r}; choose another folder"
+            f"{special[0]!r}; choose another folder"
         )
     if find_spec("submitit") is None:
         raise InputError("--slurm needs submitit: pip install submitit")
@@ -65,7 +65,7 @@ def sbatch_options(settings: Sequence[str], folder: Path) -> Options:
     return options
 
 
-def for_script(options: Options) -> Options:
+def escape_for_script(options: Options) -> Options:
     """submitit quotes as for a shell, but sbatch takes a backslash for an escape in quotes too."""
     return {
         key: value.replace("\\", "\\\\") if isinstance(value, str) else value
@@ -74,10 +74,12 @@ def for_script(options: Options) -> Options:
 
 
 @contextmanager
-def script_prevailing(options: Options) -> Iterator[None]:
+def hide_overriding_variables(options: Options) -> Iterator[None]:
     """Hide the environment variables that sbatch would obey in place of the script's lines."""
-    keys = (*options, *_THE_SWEEPS_OWN)
-    names = {name for key in keys for name in _VARIABLES.get(key, [f"SBATCH_{key.upper()}"])}
+    keys = (*options, *_RESERVED)
+    names = {
+        name for key in keys for name in _ENVIRONMENT_NAMES.get(key, [f"SBATCH_{key.upper()}"])
+    }
     hidden = {name: os.environ.pop(name) for name in names & os.environ.keys()}
     try:
         yield

@@ -1,7 +1,7 @@
 """Decides what to train, by trial number and score alone.
 
-Every command goes through the whole search from its start. A score that the account has is not
-trained for again, so the same code begins a sweep, goes on with it and extends it.
+Every command replays the whole search from its start, and trains only for the scores that the
+`SweepState` lacks. So the same code starts a sweep, resumes it and extends it.
 """
 
 import math
@@ -31,13 +31,13 @@ from pipetrain.sweeps.sampling import Sampler
 from pipetrain.sweeps.source import Source
 
 _TRIES_TOGETHER, _TRIES_ALONE = 2, 2
-_MOST_PEERS = 3
-# Another machine takes a silent account for a killed sweep's.
-_MOST_SILENT_SECONDS = 60
+_MAX_PEERS = 3
+# If sweep.json is not rewritten for long, another machine takes the sweep for killed.
+_HEARTBEAT_SECONDS = 60
 
 
 class Search:
-    """Brings an account to its end, and keeps it written."""
+    """Runs a sweep to its end, updating the `SweepState` and writing it to sweep.json."""
 
     def __init__(
         self,
@@ -51,11 +51,11 @@ class Search:
         self._sweep, self._source, self._folder = sweep, source, folder
         self._sweep_state, self._executor, self._display = sweep_state, executor, display
         self._sampler = Sampler(sweep)
-        self._mistakes: list[InputError | RunFailed | None] = []
-        """For each run that could not be built in this command, the user's mistake if it was."""
+        self._build_errors: list[InputError | RunFailed | None] = []
+        """For each run that this command could not build, the error if it is the user's."""
         self._samples: dict[str, Mapping[str, Any] | None] = {}
-        """What the data is like under each choice of its options."""
-        self._has_worked = self._is_stale = False
+        """The description of the samples, for each choice of the data's options."""
+        self._has_submitted = self._is_stale = False
         self._written_at, self._seconds_to_write = 0.0, 0.0
 
     def run(self) -> None:
@@ -68,48 +68,56 @@ class Search:
         for wave in self._sampler.waves():
             if len(sweep_state.trials) < wave[-1]:
                 self._draw(wave)
-            self._refuse_other_samples(sweep_state.trials[: wave.stop - 1])
+            self._check_same_samples(sweep_state.trials[: wave.stop - 1])
             self._train_to_rung(sweep_state.trials[wave.start - 1 : wave.stop - 1], 0)
-            self._stop_if_none_starts()
+            self._stop_if_no_run_started()
         if finalists := self._halve(sweep_state.trials, 0):
             sweep_state.winner = finalists[0].number
 
     def _draw(self, wave: range) -> None:
         trials = self._sweep_state.trials
-        objectives = {it.number: self._objective(it) for it in trials[: wave.start - 1]}
+        objectives = {trial.number: self._objective(trial) for trial in trials[: wave.start - 1]}
         for options in self._sampler.draw(wave, trials, objectives):
             trials.append(Trial(number=len(trials) + 1, options=options))
 
-    def _refuse_other_samples(self, trials: Sequence[Trial]) -> None:
-        """Before any of a wave trains. Data options that keep the scored samples may be swept."""
+    def _check_same_samples(self, trials: Sequence[Trial]) -> None:
+        """Before a wave trains, refuse swept data options that change the scored samples."""
         if self._sweep_state.ranks_last_weights or all(trial.runs for trial in trials):
             return
-        kinds = {repr(sample_options(trial.options)): trial for trial in reversed(trials)}
-        if len(kinds) < 2:
+        by_data = {repr(sample_options(trial.options)): trial for trial in reversed(trials)}
+        if len(by_data) < 2:
             return
         jobs = {}
-        for kind, trial in kinds.items():
-            if kind not in self._samples:
+        for data_key, trial in by_data.items():
+            if data_key not in self._samples:
                 first = [*trial.runs, *new_runs(self._sweep, trial, "search")][0]
-                jobs[replace(self._job(trial, first, None, []), only_check=True)] = kind
-        self._display.begin("Checking that the trials are scored on the same samples", len(jobs))
-        for job, result in self._results(list(jobs)):
+                jobs[replace(self._job(trial, first, None, []), only_check=True)] = data_key
+        self._display.start_stage(
+            "Checking that the trials are scored on the same samples", len(jobs)
+        )
+        for job, result in self._run_with_retries(list(jobs)):
             self._samples[jobs[job]] = result.samples
-        known = {kinds[kind].number: each for kind, each in self._samples.items() if each}
+        known = {
+            by_data[data_key].number: samples
+            for data_key, samples in self._samples.items()
+            if samples
+        }
         keys = sample_keys(list(known.values()), self._sweep_state.monitor)
         if len(set(keys)) > 1:
             options = [sample_options(trials[number - 1].options) for number in known]
-            raise InputError(_other_samples(self._sweep, self._sweep_state.monitor, options))
+            raise InputError(
+                _different_samples_message(self._sweep, self._sweep_state.monitor, options)
+            )
 
-    def _stop_if_none_starts(self) -> None:
-        """Then the fault is the pipeline's, such as a missing file, and not one of its values."""
+    def _stop_if_no_run_started(self) -> None:
+        """If all runs fail alike, the pipeline is at fault, such as with a missing file."""
         runs = [run for trial in self._sweep_state.trials for run in trial.runs]
-        if len(self._mistakes) == len(runs) and len({run.cause for run in runs}) == 1:
-            raise self._mistakes[0] or RunFailed(f"No trial could start: {runs[0].cause}")
+        if len(self._build_errors) == len(runs) and len({run.cause for run in runs}) == 1:
+            raise self._build_errors[0] or RunFailed(f"No trial could start: {runs[0].cause}")
 
-    def _halve(self, entrants: Sequence[Trial], rung: int) -> list[Trial]:
-        """The finalists among trials that have been brought to a rung, best first."""
-        ranked, halving = self._ranked(entrants), self._sweep.halving
+    def _halve(self, trials: Sequence[Trial], rung: int) -> list[Trial]:
+        """Promote trials from this rung to the end, and return the finalists, best first."""
+        ranked, halving = self._ranked(trials), self._sweep.halving
         confirms = halving is not None and self._sweep.seeds > 1
         if halving is None or all(trial.has_ended for trial in ranked):
             if confirms:
@@ -117,8 +125,8 @@ class Search:
             for trial in (ranked := self._ranked(ranked)):
                 trial.status = "finished"
             return ranked
-        # New seeds can tell whether the winner is better only if it has a rival.
-        count = max(len(entrants) // halving.factor, 2 if confirms else 1)
+        # Confirming on new seeds needs at least two finalists to compare.
+        count = max(len(trials) // halving.factor, 2 if confirms else 1)
         for trial in ranked:
             trial.status = "cut"
         # If all that are promoted fail, the next best get their turn.
@@ -131,11 +139,11 @@ class Search:
 
     def _ranked(self, trials: Sequence[Trial]) -> list[Trial]:
         return sorted(
-            (it for it in trials if it.status != "failed"), key=self._sweep_state.rank_key
+            (trial for trial in trials if trial.status != "failed"), key=self._sweep_state.rank_key
         )
 
     def _objective(self, trial: Trial) -> float:
-        """At the first rung and seed, so that more seeds later do not change what was drawn."""
+        """TPE's value to minimise. It uses only the first seed, so seeds can be added later."""
         scores = [run.score(0) for run in trial.runs if run.seed == trial.runs[0].seed]
         if None in scores:
             return math.inf
@@ -145,8 +153,8 @@ class Search:
     def _train_to_rung(
         self, trials: Sequence[Trial], rung: int, role: Literal["search", "confirm"] = "search"
     ) -> None:
-        """Have the trials' runs of that role score at a rung, or fail."""
-        sweep_state, until = self._sweep_state, self._span(rung) if role == "search" else None
+        """Train the trials' runs of this role until each has a score at the rung, or has failed."""
+        sweep_state, until = self._sweep_state, self._rung_span(rung) if role == "search" else None
         if until and rung == len(sweep_state.rungs):
             sweep_state.rungs.append(str(until))
         for trial in trials:
@@ -157,34 +165,32 @@ class Search:
             for run in trial.runs:
                 if run.role == role and run.score(rung) is None and run.cause is None:
                     work[self._job(trial, run, until, peers()(trial, run))] = trial, run
-            _settle(trial, rung, role)
+            _update_trial(trial, rung, role)
         if not work:
             return
-        self._begin_work()
-        self._display.begin(self._title(trials, until, role), len(work))
-        for job, result in self._results(list(work)):
+        self._before_submitting()
+        self._display.start_stage(self._title(trials, until, role), len(work))
+        for job, result in self._run_with_retries(list(work)):
             trial, run = work[job]
             if result.score is not None:
                 run.scores.append(result.score)
-                run.finished, sweep_state.higher_is_better = (
-                    result.finished,
-                    result.higher_is_better,
-                )
+                run.finished = result.finished
+                sweep_state.higher_is_better = result.higher_is_better
                 if result.column == f"{sweep_state.monitor}_total":  # The loss has several terms.
                     sweep_state.monitor = result.column
             else:
                 run.cause, run.crashed = result.cause, result.kind != "failed"
             if result.kind == "unstarted":
-                self._mistakes.append(result.error)
-            if _settle(trial, rung, role):
-                self._display.judged(trial)
+                self._build_errors.append(result.error)
+            if _update_trial(trial, rung, role):
+                self._display.trial_ended(trial)
             self._write(changed=True)
-            self._display.remark(result.remarks)
-            self._display.ended(trial, run)
+            self._display.show_notes(result.notes)
+            self._display.run_ended(trial, run)
 
-    def _begin_work(self) -> None:
-        if not self._has_worked:
-            self._has_worked = True
+    def _before_submitting(self) -> None:
+        if not self._has_submitted:
+            self._has_submitted = True
             self._check_data()
             (self._folder / BEST_PIPELINE_FILE).unlink(
                 missing_ok=True
@@ -192,31 +198,31 @@ class Search:
         self._write(changed=True)
 
     def _check_data(self) -> None:
-        """A run compares its data with its kin's, but where a data option is swept it has none."""
+        """If a data option is swept, a run may have no peer to compare with. So check one here."""
         scored = [
             (trial, run) for trial in self._sweep_state.trials for run in trial.runs if run.scores
         ]
-        kept = [(trial, run) for trial, run in scored if has_record(self._folder_of(run))]
-        if not kept or not data_options(self._sweep.values):
+        on_disk = [(trial, run) for trial, run in scored if has_record(self._folder_of(run))]
+        if not on_disk or not data_options(self._sweep.values):
             return
-        trial, run = kept[0]
+        trial, run = on_disk[0]
         job = replace(self._job(trial, run, None, [self._folder_of(run)]), only_check=True)
-        self._display.begin("Checking that the data is unchanged", 1)
-        for _, result in self._results([job]):
+        self._display.start_stage("Checking that the data is unchanged", 1)
+        for _, result in self._run_with_retries([job]):
             if result.kind != "done":
                 raise RunFailed(f"The data could not be checked: {result.cause}")
 
     def _write(self, changed: bool) -> None:
-        """A long account is written less often. What a kill loses of it is in the runs' records."""
+        """A large state is written less often. What a kill loses is recovered from the runs."""
         began = time.monotonic()
         self._is_stale |= changed
-        pause = 20 * self._seconds_to_write if self._is_stale else _MOST_SILENT_SECONDS
+        pause = 20 * self._seconds_to_write if self._is_stale else _HEARTBEAT_SECONDS
         if began - self._written_at >= pause:
             write_sweep(self._folder, self._sweep_state)
             self._is_stale, self._written_at = False, time.monotonic()
             self._seconds_to_write = self._written_at - began
 
-    def _results(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
+    def _run_with_retries(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
         """A job that crashes is tried again, and at last alone, in case memory was short."""
         crashes: Counter[Job] = Counter()
         saved: dict[Job, int] = {}
@@ -227,7 +233,7 @@ class Search:
             waiting = [job for job in waiting if job not in taken]
             for job, result in self._run(batch):
                 if result.kind == "crashed":
-                    # A run that gets further each time is being killed, and is not at fault.
+                    # A run that gets further each time is not at fault, so its count starts again.
                     step = _saved_step(job)
                     crashes[job] = 1 if step > saved.get(job, 0) else crashes[job] + 1
                     saved[job] = max(step, saved.get(job, 0))
@@ -238,43 +244,44 @@ class Search:
                 yield job, result
 
     def _run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
-        with closing(self._executor.run(jobs)) as ends:
-            for end in ends:
+        with closing(self._executor.run(jobs)) as events:
+            for event in events:
                 self._display.refresh()
                 self._write(changed=False)
-                if end and end[1].kind == "halt" and end[1].error:
-                    raise end[1].error
-                if end:
-                    yield end
+                if event and event[1].kind == "halt" and event[1].error:
+                    raise event[1].error
+                if event:
+                    yield event
 
-    def _span(self, rung: int) -> Span | None:
+    def _rung_span(self, rung: int) -> Span | None:
         if (halving := self._sweep.halving) is None:
             return None
         count = halving.first.count * halving.factor**rung
         return Span(f"{count:.15g} {halving.first.unit}") if rung else halving.first
 
     def _peers(self) -> Callable[[Trial, TrialRun], list[Path]]:
-        """For a run, the first few with the same data options. Its own fold's compare quickest."""
+        """A function that gives a run's peers: the first few runs with the same data options.
+
+        Runs of the same fold come first, since they are the quickest to compare.
+        """
 
         def keys(trial: Trial, run: TrialRun) -> list[tuple[object, ...]]:
-            return [(_kin(trial), *each) for each in [("fold", run.fold), (), ("seed", run.seed)]]
+            data = _data_key(trial)
+            return [(data, "fold", run.fold), (data,), (data, "seed", run.seed)]
 
         first: dict[tuple[object, ...], list[Path]] = {}
         for trial in self._sweep_state.trials:
             for run in trial.runs:
                 for key in keys(trial, run):
-                    if len(folders := first.setdefault(key, [])) < _MOST_PEERS:
+                    if len(folders := first.setdefault(key, [])) < _MAX_PEERS:
                         folders.append(self._folder_of(run))
         return lambda trial, run: [folder for key in keys(trial, run) for folder in first[key]]
 
     def _job(self, trial: Trial, run: TrialRun, until: Span | None, peers: list[Path]) -> Job:
         monitor, options = self._sweep.monitor, run_options(self._sweep, trial, run)
         direction = {True: "max ", False: "min ", None: ""}[monitor.higher_is_better]
-        text, version = (
-            f"{direction}{monitor.split}.{monitor.name}",
-            self._sweep_state.reading_version,
-        )
-        folder = self._folder_of(run)
+        text = f"{direction}{monitor.split}.{monitor.name}"
+        folder, version = self._folder_of(run), self._sweep_state.reading_version
         return Job(self._source, options, folder, text, until, peers, reading_version=version)
 
     def _folder_of(self, run: TrialRun) -> Path:
@@ -284,13 +291,15 @@ class Search:
         if role == "confirm":
             return f"{pluralize(len(trials), 'finalist')} on {self._sweep.seeds} new seeds"
         who = pluralize(len(trials), "trial")
-        if len(trials) < self._sampler.count and (not until or until == self._span(0)):
+        if len(trials) < self._sampler.count and (not until or until == self._rung_span(0)):
             who = f"Trials {trials[0].number} to {trials[-1].number} of {self._sampler.count}"
         length = self._sweep.plan.run.length
         return f"{who}, to {until if until and until.count < length.count else 'the end'}"
 
 
-def _other_samples(sweep: Sweep, monitor: str, options: Sequence[Mapping[str, Any]]) -> str:
+def _different_samples_message(
+    sweep: Sweep, monitor: str, options: Sequence[Mapping[str, Any]]
+) -> str:
     keys = join_words(list(differing_values(options)))
     return (
         f"{sweep.plan.locate('sweep.values')}: with these values of {keys}, "
@@ -301,18 +310,21 @@ def _other_samples(sweep: Sweep, monitor: str, options: Sequence[Mapping[str, An
     )
 
 
-def _settle(trial: Trial, rung: int, role: str) -> bool:
-    """Once all its runs have come that far, a trial is judged there. One failure is the trial's."""
-    lacking = []
-    # The last is the likeliest to be still to come.
+def _update_trial(trial: Trial, rung: int, role: str) -> bool:
+    """Move the trial to the rung if all its runs have ended there, and return whether they have.
+
+    One failed run fails the trial.
+    """
+    failed = []
+    # The last run is the likeliest to be unfinished, which ends the loop early.
     for run in reversed(trial.runs):
         if run.role == role and run.score(rung) is None:
             if not run.cause:
                 return False
-            lacking.append(run)
+            failed.append(run)
     trial.rung, trial.confirmed = rung, role == "confirm"
-    if lacking:
-        trial.status, trial.cause = "failed", lacking[-1].cause
+    if failed:
+        trial.status, trial.cause = "failed", failed[-1].cause
     return True
 
 
@@ -323,6 +335,6 @@ def _saved_step(job: Job) -> int:
     return 0
 
 
-def _kin(trial: Trial) -> str:
-    """Trials that share it have the same samples."""
+def _data_key(trial: Trial) -> str:
+    """Trials with the same key have the same samples."""
     return repr(data_options(trial.options))

@@ -1,4 +1,4 @@
-"""A sweep's pipeline in a form that any process can load, and whether it has changed."""
+"""A sweep's pipeline in a form that any process can load, and checks that it has not changed."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from pipetrain.pipeline.sweep.settings import Range, Sweep
 from pipetrain.pipeline.tree import plain
 from pipetrain.records.run_folder import code_digest
 
-_MAY_RISE = ("sweep.trials", "sweep.seeds")
+_MAY_INCREASE = ("sweep.trials", "sweep.seeds")
 
 
 class PlanLoader:
@@ -73,7 +73,7 @@ class Source:
         return cls(pipeline.expanduser(), overrides, Path.cwd(), loader.written(), code)
 
     def loader(self) -> PlanLoader:
-        """Only for a process whose working folder is `working_folder`."""
+        """The calling process must have `working_folder` as its working directory."""
         return PlanLoader(self.pipeline, self.overrides)
 
     def refuse_edits(self) -> None:
@@ -117,7 +117,7 @@ def settings_of(sweep: Sweep, monitor: str) -> dict[str, Any]:
 
 
 def as_stored(value: Any) -> Any:
-    """As it comes back from sweep.json."""
+    """The value as it would be read back from sweep.json."""
     return json.loads(json.dumps(value, default=str))
 
 
@@ -139,9 +139,11 @@ def refuse_changes(
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     for key in {**old, **new}:
-        was, now = old.get(key), new.get(key)
-        has_risen = key in _MAY_RISE and was and now and now > was
+        before, after = old.get(key), new.get(key)
+        has_increased = key in _MAY_INCREASE and before and after and after > before
         # As text too, since NaN does not equal itself.
-        if was != now and option_text(was) != option_text(now) and not has_risen:
-            then, since = ("unset" if it is None else option_text(it) for it in (was, now))
-            yield f"{key} was {then} and is now {since}"
+        if before != after and option_text(before) != option_text(after) and not has_increased:
+            old_text, new_text = (
+                "unset" if value is None else option_text(value) for value in (before, after)
+            )
+            yield f"{key} was {old_text} and is now {new_text}"

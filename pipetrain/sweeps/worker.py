@@ -42,13 +42,13 @@ class _ForkDied(Exception):
 
 
 def environment(threads: int) -> dict[str, str]:
-    """Fixed, so that NumPy's sums and the order of a set of strings are the same in all workers."""
+    """Variables that make NumPy's sums, and the order of a set of strings, equal in all workers."""
     limits = {f"{library}_NUM_THREADS": str(threads) for library in ("OMP", "MKL", "OPENBLAS")}
     return limits | {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
 
 
-def begin(parent: int) -> None:
-    # A terminal sends Ctrl-C to every process. Only a run that is training should heed it.
+def initialize(parent: int) -> None:
+    # A terminal sends Ctrl-C to every process. Only a run that is training should handle it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # The standard output is for the sweep's result.
     orphans.end_with(parent, SECONDS_TO_SAVE)
@@ -58,7 +58,7 @@ def warm_up(may_fork: bool, on_gpu: bool) -> bool:
     """Import torch, and return whether jobs can run in forks. If not, a worker runs one job."""
     global _on_gpu
     _on_gpu = on_gpu
-    import_module("pipetrain.sweeps.training")
+    import_module("pipetrain.sweeps.run_job")
     if not may_fork:
         return False
     import_module("pipetrain.torch_utils.compat").import_compiler()
@@ -73,9 +73,9 @@ def run_in_fork(job: Job) -> Result:
 
 
 def run_here(job: Job) -> Result:
-    from pipetrain.sweeps.training import run_job
+    from pipetrain.sweeps.run_job import run_job
 
-    with _output_to(job.folder.parents[1] / OUTPUT_FOLDER / f"{job.folder.name}.txt"):
+    with _redirect_output(job.folder.parents[1] / OUTPUT_FOLDER / f"{job.folder.name}.txt"):
         try:
             return run_job(job)
         except (KeyboardInterrupt, SystemExit):
@@ -83,7 +83,7 @@ def run_here(job: Job) -> Result:
 
 
 def _can_use_cuda() -> bool:
-    """A fork cannot, if some import has started the driver."""
+    """A fork cannot use CUDA if an import has started the driver before the fork."""
     with suppress(Exception):
         import_module("torch").cuda.init()
         return True
@@ -91,8 +91,8 @@ def _can_use_cuda() -> bool:
 
 
 @contextmanager
-def _output_to(path: Path) -> Iterator[None]:
-    """Whatever the run prints, from Python or from C, for the rest of this process."""
+def _redirect_output(path: Path) -> Iterator[None]:
+    """Send stdout and stderr, from Python and from C, to a file for the rest of this process."""
     with suppress(OSError):  # If the disk is at fault, the run will say so.
         path.parent.mkdir(exist_ok=True)
         with path.open("ab") as file:
@@ -131,7 +131,7 @@ def _call_in_fork(function: Callable[[], T]) -> T:
     finally:
         fork.join(SECONDS_TO_SAVE)
         fork.kill()
-    raise _ForkDied(how_it_died(fork.exitcode))
+    raise _ForkDied(describe_death(fork.exitcode))
 
 
 def _send_result(
@@ -151,7 +151,7 @@ def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES and not module.startswith(_LOCAL_CODE)
 
 
-def how_it_died(code: int | None) -> str:
+def describe_death(code: int | None) -> str:
     if code is None or code == -9:
         return "its process was killed, perhaps for lack of memory"
     how = f"the signal {signal.strsignal(-code)!r}" if code < 0 else f"exit status {code}"

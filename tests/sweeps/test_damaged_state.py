@@ -18,7 +18,7 @@ def truncate(path):
 
 
 @pytest.mark.slow
-def test_it_is_rebuilt_from_the_runs(capsys, monkeypatch):
+def test_a_damaged_state_is_rebuilt_from_the_runs(capsys, monkeypatch):
     pipeline(HALVING)
     run = Here.run
 
@@ -29,11 +29,11 @@ def test_it_is_rebuilt_from_the_runs(capsys, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(Here, "run", keeping_the_first_backup)
         sweep_here()
-    shutil.copytree("out", "sound")
+    shutil.copytree("out", "intact")
     truncate("out/sweep.json")
     status, shown, _ = command(capsys, "show", "out")
     assert (status, "sweep.json is damaged" in shown) == (0, True)
-    assert read_sweep(Path("out")).winner == read_sweep(Path("sound")).winner
+    assert read_sweep(Path("out")).winner == read_sweep(Path("intact")).winner
     assert not [path for path in walk_data(Path()) if path.parts[0] == "out"]
 
     shutil.copy("first", "out/sweep.backup.json")  # As a kill leaves it.
@@ -41,7 +41,7 @@ def test_it_is_rebuilt_from_the_runs(capsys, monkeypatch):
     with pytest.raises(InputError, match=r"optimizers\.main\.momentum was unset"):
         sweep_here("optimizer.momentum=0.5")
     assert not sweep_here().notes
-    assert_same_sweep("out", "sound")
+    assert_same_sweep("out", "intact")
 
 
 def test_without_a_backup_the_message_says_what_to_do(capsys):
@@ -56,16 +56,16 @@ def test_without_a_backup_the_message_says_what_to_do(capsys):
 
 
 @pytest.mark.slow
-def test_one_that_is_deleted_or_has_wrong_values_is_rebuilt_too(capsys):
+def test_a_deleted_or_invalid_state_is_rebuilt_too(capsys):
     pipeline("sweep.seeds = 2\nrun.length = '1 epoch'")
     sweep_here()
-    shutil.copytree("out", "sound")
+    shutil.copytree("out", "intact")
     file = Path("out/sweep.json")
-    sound = json.loads(file.read_text())
-    wrong = [json.dumps(sound | {key: None}) for key in ("monitor", "notes", "pipeline", "trials")]
+    intact = json.loads(file.read_text())
+    wrong = [json.dumps(intact | {key: None}) for key in ("monitor", "notes", "pipeline", "trials")]
     for text in [None, "[" * 100_000, *wrong]:
         file.unlink() if text is None else file.write_text(text)
         status, shown, _ = command(capsys, "show", "out")
         assert (status, "sweep.json is damaged" in shown) == (0, True)
         sweep_here()
-        assert_same_sweep("out", "sound")
+        assert_same_sweep("out", "intact")

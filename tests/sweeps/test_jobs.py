@@ -74,7 +74,7 @@ def test_grouped_cross_validation_over_seeds_needs_no_python(capsys):
         patients = frozenset(splits["index"][splits["split"] == "valid"] // 4)
         assert patients.isdisjoint(splits["index"][splits["split"] == "train"] // 4)
         held_out.setdefault(folder.name[-1], set()).add(patients)
-    assert sorted(each for (fold,) in held_out.values() for each in fold) == list(range(15))
+    assert sorted(patient for (fold,) in held_out.values() for patient in fold) == list(range(15))
     [group] = json.loads(printed)["groups"]
     assert len(scores) == 15
     assert (group["mean"], group["sd"]) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
@@ -106,7 +106,7 @@ def test_a_sweep_in_which_every_trial_fails_has_no_winner():
     assert (read_sweep(Path("out")).status, Path("out/best.toml").exists()) == ("failed", False)
 
 
-def test_a_mistake_that_stops_every_run_is_the_users_and_can_be_mended(capsys):
+def test_a_mistake_that_stops_every_run_is_the_users_and_can_be_fixed(capsys):
     write("rows.csv", "x,y\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(20)))
     pipeline(
         f'data = {{ use = "table", path = "rows.csv", target = "z" }}\nsplit.valid = 4\n{TWO_RATES}'
@@ -143,7 +143,7 @@ def test_an_edit_while_it_runs_stops_the_sweep(monkeypatch):
     write("other.py", NET)
     pipeline('sweep.values."model.use" = ["./net.py:net", "./other.py:net"]')
     monkeypatch.setattr(
-        "pipetrain.sweeps.display.Display.ended", lambda *_: write("other.py", NET * 2)
+        "pipetrain.sweeps.display.Display.run_ended", lambda *_: write("other.py", NET * 2)
     )
     with pytest.raises(InputError, match=r"other\.py has been edited"):
         sweep_here()
@@ -182,11 +182,13 @@ def test_a_run_that_was_resumed_by_hand_keeps_its_place_unless_it_was_changed():
     pipeline(HALVING)
     whole = sweep_here("sweep.trials=8", out="whole")
     cut = {trial.number: trial.rung for trial in sweep_here("sweep.trials=3").trials}
-    name = next(t.runs[0].name for t in whole.trials[:3] if t.rung > cut[t.number])
+    name = next(trial.runs[0].name for trial in whole.trials[:3] if trial.rung > cut[trial.number])
     shutil.copytree("out", "changed")
     pipetrain.resume(f"out/trials/{name}", quiet=True)
     extended = sweep_here("sweep.trials=8")
-    assert [t.scores for t in extended.leaderboard()] == [t.scores for t in whole.leaderboard()]
+    assert [trial.scores for trial in extended.leaderboard()] == [
+        trial.scores for trial in whole.leaderboard()
+    ]
 
     pipetrain.resume(f"changed/trials/{name}", overrides={"optimizer.lr": 0.5}, quiet=True)
     with pytest.raises(InputError, match="was resumed with other options"):

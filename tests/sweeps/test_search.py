@@ -43,7 +43,7 @@ class Killed(BaseException):
     pass
 
 
-class MadeUp:
+class FakeExecutor:
     """Ends its jobs in any order, and is killed with some `chance` before each."""
 
     def __init__(self, seed=0, chance=0.0, fault=lambda job, epochs: None):
@@ -57,10 +57,10 @@ class MadeUp:
                 raise Killed
             yield None
             epochs = min(job.until.count, 27) if job.until else 27
-            made_up = score(
+            fake_score = score(
                 job.options, int(epochs), job.options["run.seed"], job.options.get("split.fold")
             )
-            done = Result("done", score=made_up, finished=epochs == 27, higher_is_better=True)
+            done = Result("done", score=fake_score, finished=epochs == 27, higher_is_better=True)
             yield job, self.fault(job, epochs) or done
 
     def close(self):
@@ -68,7 +68,7 @@ class MadeUp:
 
 
 def sweep(*overrides, out="out", executor=None):
-    executor = executor or MadeUp()
+    executor = executor or FakeExecutor()
     while True:
         with suppress(Killed):
             return run_sweep(Path("sweep.toml"), overrides, Path(out), lambda _: executor)
@@ -115,11 +115,11 @@ def test_halving_promotes_as_a_plain_loop_does():
 def test_the_winner_is_chosen_on_new_seeds_alone():
     def lucky_once(job, epochs):
         is_first = job.options["run.seed"] == 0
-        made_up = job.options["optimizer.lr"] * (1 if is_first else -1)
-        return Result("done", score=made_up, finished=epochs == 27, higher_is_better=True)
+        fake_score = job.options["optimizer.lr"] * (1 if is_first else -1)
+        return Result("done", score=fake_score, finished=epochs == 27, higher_is_better=True)
 
     pipeline(SEARCH)
-    sweep_state = sweep("sweep.seeds=3", executor=MadeUp(fault=lucky_once))
+    sweep_state = sweep("sweep.seeds=3", executor=FakeExecutor(fault=lucky_once))
     second, first = sorted(sweep_state.trials, key=lambda trial: trial.options["optimizer.lr"])[-2:]
     assert sweep_state.leaderboard()[:2] == [second, first]
     assert sweep_state.winner == second.number
@@ -131,9 +131,9 @@ def test_the_winner_is_chosen_on_new_seeds_alone():
 def test_kills_and_the_order_of_arrival_change_nothing(sampler):
     pipeline(SEARCH)
     settings = (f"sweep.sampler={sampler}", "sweep.seeds=2")
-    unbroken = sweep(*settings, executor=MadeUp(fault=diverging))
+    unbroken = sweep(*settings, executor=FakeExecutor(fault=diverging))
     assert any(trial.status == "failed" for trial in unbroken.trials)
-    killed = sweep(*settings, out="killed", executor=MadeUp(1, 0.3, diverging))
+    killed = sweep(*settings, out="killed", executor=FakeExecutor(1, 0.3, diverging))
     assert decisions(killed) == decisions(unbroken) == decisions(read_sweep(Path("killed")))
 
 
@@ -141,14 +141,12 @@ def test_kills_and_the_order_of_arrival_change_nothing(sampler):
 def test_raising_trials_gives_the_search_that_the_higher_number_would_have():
     pipeline(SEARCH)
     sweep("sweep.trials=11")
-    extended, whole = sweep(executor=(executor := MadeUp())), sweep(out="whole")
-    for ours, theirs in zip(extended.leaderboard(), whole.leaderboard(), strict=True):
-        assert (ours.number, ours.options, ours.status) == (
-            theirs.number,
-            theirs.options,
-            theirs.status,
-        )
-        assert (ours.rung, ours.scores) == (theirs.rung, theirs.scores)
+    extended, whole = sweep(executor=(executor := FakeExecutor())), sweep(out="whole")
+    for extended_trial, whole_trial in zip(
+        extended.leaderboard(), whole.leaderboard(), strict=True
+    ):
+        for name in ("number", "options", "status", "rung", "scores"):
+            assert getattr(extended_trial, name) == getattr(whole_trial, name)
     assert executor.batches[0] == [f"{number:03d}-seed0" for number in range(12, 17)]
 
 
@@ -183,7 +181,7 @@ def test_when_all_that_are_promoted_fail_the_next_best_get_their_turn():
         is_leader = job.folder.name == first[0].runs[0].name
         return Result("failed", "it diverged") if is_leader and epochs > 3 else None
 
-    sweep_state = sweep("sweep.trials=3", out="failing", executor=MadeUp(fault=fault))
+    sweep_state = sweep("sweep.trials=3", out="failing", executor=FakeExecutor(fault=fault))
     assert sweep_state.winner == first[1].number
     assert (sweep_state.leaderboard()[-1].number, sweep_state.leaderboard()[-1].cause) == (
         first[0].number,
@@ -199,7 +197,7 @@ def crashing(name, times):
             return Result("crashed", "it was killed")
         return None
 
-    return MadeUp(fault=fault)
+    return FakeExecutor(fault=fault)
 
 
 def test_a_crash_is_tried_again_and_then_recorded_until_the_next_command():
@@ -217,8 +215,9 @@ def test_a_crash_is_tried_again_and_then_recorded_until_the_next_command():
     assert "will try trial 2 again" in sweep_state.notes[0]
     # Trial 3 has meanwhile gone further in its place, which is not held for it or against it.
     again = sweep("sweep.trials=3", out="b")
-    assert [(it.number, it.status, it.scores) for it in again.leaderboard()] == [
-        (it.number, it.status, it.scores) for it in read_sweep(Path("out")).leaderboard()
+    assert [(trial.number, trial.status, trial.scores) for trial in again.leaderboard()] == [
+        (trial.number, trial.status, trial.scores)
+        for trial in read_sweep(Path("out")).leaderboard()
     ]
 
 
@@ -236,6 +235,9 @@ def test_each_line_names_the_trial_that_leads_so_far(capsys):
     sweep()
     lines = re.findall(r"(\d+)-seed0 .*trial (\d+) leads", capsys.readouterr().err)
     ended = [int(number) for number, _ in lines]
-    places = {at + 1: (-score({"optimizer.lr": lr}, 27), at) for at, lr in enumerate(rates)}
+    places = {
+        position + 1: (-score({"optimizer.lr": lr}, 27), position)
+        for position, lr in enumerate(rates)
+    }
     leaders = [min(ended[: count + 1], key=places.get) for count in range(len(rates))]
     assert [int(leader) for _, leader in lines] == leaders

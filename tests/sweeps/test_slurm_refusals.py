@@ -1,4 +1,4 @@
-"""`sweep --slurm` when Slurm refuses or lies elsewhere, against a stand-in with its own clock."""
+"""`sweep --slurm` when Slurm refuses or is remote, against a fake with its own clock."""
 
 import pickle
 import re
@@ -45,7 +45,9 @@ class Cluster:
         self.script = text
         assert self.name is None or f"#SBATCH --clusters={self.name}\n" in text
         array = re.search(r"--array=0-(\d+)", text)
-        ids = [f"{number}_{at}" for at in range(int(array[1]) + 1)] if array else [str(number)]
+        ids = (
+            [f"{number}_{index}" for index in range(int(array[1]) + 1)] if array else [str(number)]
+        )
         refusal = self.refuse("sbatch", len(ids))
         if refusal in (None, TIMED_OUT):
             self.queue |= dict.fromkeys(ids, self.now + (30 if refusal is None else 10_000))
@@ -65,8 +67,8 @@ class Cluster:
 
     def refusing(self, name, refusal, calls):
         """The calls of one command with these numbers, counted from 1."""
-        self.refuse = lambda it, _: (
-            refusal if it == name and self.calls.count(it) in calls else None
+        self.refuse = lambda called, _: (
+            refusal if called == name and self.calls.count(called) in calls else None
         )
 
 
@@ -78,7 +80,9 @@ def cluster(monkeypatch):
     monkeypatch.setattr(
         slurm, "subprocess", SimpleNamespace(**vars(subprocess) | {"run": cluster.run})
     )
-    monkeypatch.setattr(utils.CommandFunction, "__call__", lambda it: cluster.sbatch(it.command[1]))
+    monkeypatch.setattr(
+        utils.CommandFunction, "__call__", lambda function: cluster.sbatch(function.command[1])
+    )
     monkeypatch.setattr("submitit.core.core.PicklingExecutor._throttle", lambda _: None)
     monkeypatch.setattr("shutil.which", lambda name: name)
     monkeypatch.setattr("pipetrain.sweeps.launch.write_best", lambda *_: None)

@@ -47,9 +47,11 @@ def rows(name="rows.csv", seed=0):
 def test_the_monitor_chooses_the_weights_whose_score_ranks_a_trial(stated):
     pipeline(OVERFITS)
     sweep_state = sweep_here(f"{stated}=accuracy")
-    passes = [run_of(it.runs[0].name).summary["valid"] for it in sweep_state.trials]
-    assert [trial.mean for trial in sweep_state.trials] == [it["accuracy"].max() for it in passes]
-    assert any(it["accuracy"].max() > it["accuracy"].iloc[-1] for it in passes)
+    passes = [run_of(trial.runs[0].name).summary["valid"] for trial in sweep_state.trials]
+    assert [trial.mean for trial in sweep_state.trials] == [
+        valid["accuracy"].max() for valid in passes
+    ]
+    assert any(valid["accuracy"].max() > valid["accuracy"].iloc[-1] for valid in passes)
     for trial in sweep_state.trials:
         run = run_of(trial.runs[0].name)
         step = torch.load(run.folder / "checkpoints/best.pt")["step"]
@@ -63,9 +65,11 @@ def test_the_default_monitor_is_the_whole_loss():
     write("small.py", "def loss(output, target):\n    return output.square().mean()\n")
     pipeline(f'losses.small.use = "./small.py:loss"\n{OVERFITS}')
     sweep_state = sweep_here("run.length=3 epochs")
-    totals = [run_of(it.runs[0].name).summary["valid"]["loss_total"] for it in sweep_state.trials]
+    totals = [
+        run_of(trial.runs[0].name).summary["valid"]["loss_total"] for trial in sweep_state.trials
+    ]
     assert sweep_state.monitor == "valid.loss_total"
-    assert [trial.mean for trial in sweep_state.trials] == [each.min() for each in totals]
+    assert [trial.mean for trial in sweep_state.trials] == [losses.min() for losses in totals]
     assert sweep_here("run.length=3 epochs").winner == sweep_state.winner
 
 
@@ -81,9 +85,9 @@ def test_the_default_monitor_is_the_whole_loss():
     ],
 )
 def test_a_value_that_redefines_the_score_is_a_mistake(settings, problem):
-    torchs = 'loss.use = "torch.nn:CrossEntropyLoss"\n' * ("sum" in settings)
+    torch_loss = 'loss.use = "torch.nn:CrossEntropyLoss"\n' * ("sum" in settings)
     with pytest.raises(InputError, match=f"sweep.values.* changes {problem}"):
-        load_sweep(pipeline(torchs + settings))
+        load_sweep(pipeline(torch_loss + settings))
 
 
 @pytest.mark.parametrize(

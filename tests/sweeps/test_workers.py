@@ -93,7 +93,7 @@ def test_kills_stops_and_the_number_of_jobs_change_no_bit(capsys):
 
     sweep, workers = held_at(8, jobs=1)
     sweep.terminate()
-    wait_until(lambda: sum(have_ended([each]) for each in workers))
+    wait_until(lambda: sum(have_ended([worker]) for worker in workers))
     Path("hold-8").unlink()
     assert "Give the same command again" in sweep.communicate()[0]
     assert (sweep.returncode, read_sweep(Path("out")).status) == (128 + signal.SIGTERM, "paused")

@@ -1,4 +1,4 @@
-"""Does one job: trains the run as `pipetrain run --resume --until` would, and reads its score."""
+"""Runs one job: trains the run as `pipetrain run --resume --until` would, and reads its score."""
 
 import math
 import os
@@ -29,30 +29,37 @@ from pipetrain.records.paths import CODE_FOLDER
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.record import Record, columns_of
 from pipetrain.records.sweep import paused_at, score_at, weights_step
-from pipetrain.sweeps.data import DataChanged, refuse_other_data
 from pipetrain.sweeps.jobs import Job, Result
+from pipetrain.sweeps.same_data import DataChanged, check_same_data
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.toolkit.disk_errors import explain_disk_error, find_disk_error
 from pipetrain.training.launch import train_plan
 from pipetrain.training.loop import NonFiniteLoss
 from pipetrain.training.saving.warm_start import inherited_on_resume
 
-_SECONDS_FOR_AN_ORPHAN = 60
-_HARMLESS = ("data.", "reporters.", "savers.", "run.device", "run.weights", "loader.workers")
-_WATCHER = "reporters.(sweep)"
-_SIGNS_OF_A_CRASH = (
+_LOCK_TIMEOUT = 60
+_HARMLESS_CHANGES = (
+    "data.",
+    "reporters.",
+    "savers.",
+    "run.device",
+    "run.weights",
+    "loader.workers",
+)
+_REPORTER_KEY = "reporters.(sweep)"
+_CRASH_MESSAGES = (
     *("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc"),
     *("is killed by signal", "exited unexpectedly", "cuda error"),
 )
 
 
-class _Watcher:
-    """A reporter that notes when training starts. Building it has the host check the monitor."""
+class _StartReporter:
+    """Records whether training started. Its `monitor` option makes the host check the monitor."""
 
     every = Span("never")
     has_started = False
 
-    def build(self, monitor: Monitor) -> "_Watcher":
+    def build(self, monitor: Monitor) -> "_StartReporter":
         return self
 
     def start(self, step: int) -> None:
@@ -73,29 +80,29 @@ def run_job(job: Job) -> Result:
 
 def _run(job: Job) -> Result:
     os.chdir(job.source.working_folder)
-    loader, watcher = job.source.loader(), _Watcher()
+    loader, start_reporter = job.source.loader(), _StartReporter()
     try:
         job.source.refuse_edits()
         if job.only_check and not job.peers:
-            return Result("done", samples=_samples(job, loader))
+            return Result("done", samples=_describe_samples(job, loader))
         if job.only_check:
             _check_data(job, loader.plan(job.options))
             return Result("done")
-        _wait_for_the_folder(job.folder)
-        has_begun = has_record(job.folder) and len(read_record(job.folder).tables["train"]) > 0
+        _wait_for_lock(job.folder)
+        has_trained = has_record(job.folder) and len(read_record(job.folder).tables["train"]) > 0
     except InputError as error:
         return Result("halt", error=InputError(str(error)))
     try:
-        plan = _for_the_job(loader.plan(job.options), job, watcher)
+        plan = _job_plan(loader.plan(job.options), job, start_reporter)
         train_plan(plan, job.folder, resume=True, until=job.until, quiet=True)
     except Exception as error:
-        return _failure(error, watcher.has_started, has_begun)
-    return _scored(job, plan)
+        return _classify_error(error, start_reporter.has_started, has_trained)
+    return _read_score(job, plan)
 
 
-def _wait_for_the_folder(folder: Path) -> None:
+def _wait_for_lock(folder: Path) -> None:
     """A worker of a sweep that was killed a moment ago may still be saving this run."""
-    deadline = time.monotonic() + _SECONDS_FOR_AN_ORPHAN
+    deadline = time.monotonic() + _LOCK_TIMEOUT
     while folder.is_dir() and time.monotonic() < deadline:
         with suppress(InputError), run_folder.claimed(folder):
             return
@@ -105,21 +112,19 @@ def _wait_for_the_folder(folder: Path) -> None:
 
 
 def _check_data(job: Job, plan: Plan) -> None:
-    record, builder = (
-        read_record(job.folder),
-        Builder(plan, job.folder, Log(True), Strategy()),
-    )
+    record = read_record(job.folder)
+    builder = Builder(plan, job.folder, Log(quiet=True), Strategy())
     with reading_as(record.attributes), builder.switches.applied():
         prepared = prepare_data(builder, None, inherited_on_resume(plan, job.folder, record))
-        refuse_other_data(plan, prepared, job.peers)
+        check_same_data(plan, prepared, job.peers)
 
 
-def _samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
-    """None where only the run can tell: in a warm start, and after an error that it will report."""
+def _describe_samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
+    """None for a warm start, and after an error, which the run itself will meet and report."""
     with suppress(Exception):
         plan = loader.plan(job.options)
         if not plan.run.weights:
-            builder = Builder(plan, job.folder, Log(True), Strategy())
+            builder = Builder(plan, job.folder, Log(quiet=True), Strategy())
             with builder.switches.applied():
                 prepared = prepare_data(builder)
             return {
@@ -130,20 +135,24 @@ def _samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
     return None
 
 
-def _for_the_job(plan: Plan, job: Job, watcher: _Watcher) -> Plan:
-    """Nothing of this is stored, so the run's own pipeline is an ordinary one."""
+def _job_plan(plan: Plan, job: Job, start_reporter: _StartReporter) -> Plan:
+    """Add the sweep's checks. They are not stored, so the run's pipeline is an ordinary one."""
 
     def locate(key: str) -> str:
-        return plan.locate("sweep.monitor" if key.startswith(_WATCHER) else key)
+        return plan.locate("sweep.monitor" if key.startswith(_REPORTER_KEY) else key)
 
     options = {"monitor": Monitor(job.monitor)}
-    reporter = {_WATCHER.partition(".")[2]: Component(_WATCHER, "sweep", watcher.build, options)}
-    watched = plan.with_sections(reporters={**plan.sections["reporters"], **reporter})
-    check_data = partial(refuse_other_data, plan, peers=job.peers)
-    return replace(watched, check_data=check_data, locate=locate)
+    reporter = {
+        _REPORTER_KEY.partition(".")[2]: Component(
+            _REPORTER_KEY, "sweep", start_reporter.build, options
+        )
+    }
+    plan_with_reporter = plan.with_sections(reporters={**plan.sections["reporters"], **reporter})
+    check_data = partial(check_same_data, plan, peers=job.peers)
+    return replace(plan_with_reporter, check_data=check_data, locate=locate)
 
 
-def _scored(job: Job, plan: Plan) -> Result:
+def _read_score(job: Job, plan: Plan) -> Result:
     record, monitor = read_record(job.folder), Monitor(job.monitor)
     if _was_altered(record, plan):
         problem = (
@@ -162,18 +171,18 @@ def _scored(job: Job, plan: Plan) -> Result:
     higher = monitor.higher_is_better
     if higher is None:
         higher = record.attributes["directions"][monitor.name]
-    remarks = list(_remarks(record))
+    notes = list(_notes(record))
     return Result(
         "done",
         score=score,
         finished=step is None,
         higher_is_better=higher,
         column=name,
-        remarks=remarks,
+        notes=notes,
     )
 
 
-def _remarks(record: Record) -> Iterator[str]:
+def _notes(record: Record) -> Iterator[str]:
     for event in record.events:
         if event["kind"] == "note":
             yield event["detail"]["message"]
@@ -182,41 +191,44 @@ def _remarks(record: Record) -> Iterator[str]:
 
 
 def _was_altered(record: Record, plan: Plan) -> bool:
-    """A change with no table in its key is of the environment, such as the version of torch."""
+    """Whether a user resumed the run with other options. A new version of torch does not count."""
     keys = [event["detail"]["key"] for event in record.events if event["kind"] == "change"]
     in_pipeline = (*(f"{table}." for table in plan.resolved), f"{CODE_FOLDER}/")
-    return any(key.startswith(in_pipeline) and not key.startswith(_HARMLESS) for key in keys)
+    return any(
+        key.startswith(in_pipeline) and not key.startswith(_HARMLESS_CHANGES) for key in keys
+    )
 
 
-def _failure(error: Exception, has_started: bool, has_begun: bool) -> Result:
-    """Whose fault it is: the run's, the machine's, or the user's who changed something."""
+def _classify_error(error: Exception, has_started: bool, has_trained: bool) -> Result:
+    """Blame the error on the run, on the machine, or on a change that the user made."""
     if isinstance(error, NonFiniteLoss):
         return Result("failed", f"it diverged: {str(error).partition('. ')[0]}")
-    is_ours = isinstance(error, InputError | RunFailed)
-    if not is_ours:
+    is_expected = isinstance(error, InputError | RunFailed)
+    if not is_expected:
         traceback.print_exception(error)
-    cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    cause = str(error) if is_expected else f"{type(error).__name__}: {error}"
     cause = " ".join([cause, *getattr(error, "__notes__", ())])
-    if fault := _in_chain(error, find_disk_error):
-        advice = " What was written is intact; mend that, and give the same command again."
+    if fault := _find_cause(error, find_disk_error):
+        advice = " What was written is intact; fix that, and give the same command again."
         return Result(
             "halt", error=RunFailed(str(explain_disk_error(fault, fault.filename, advice)))
         )
-    if _in_chain(error, _is_crash):
+    if _find_cause(error, _is_crash):
         return Result("crashed", cause)
     if has_started:
         return Result("failed", cause)
-    if isinstance(error, DataChanged) or (has_begun and isinstance(error, InputError)):
+    if isinstance(error, DataChanged) or (has_trained and isinstance(error, InputError)):
         return Result("halt", error=InputError(cause))
-    return Result("unstarted", cause, error=InputError(cause) if is_ours else None)
+    return Result("unstarted", cause, error=InputError(cause) if is_expected else None)
 
 
 def _is_crash(error: BaseException) -> bool:
-    is_passing = isinstance(error, MemoryError | torch.OutOfMemoryError | ConnectionError)
-    return is_passing or any(sign in str(error).lower() for sign in _SIGNS_OF_A_CRASH)
+    is_transient = isinstance(error, MemoryError | torch.OutOfMemoryError | ConnectionError)
+    return is_transient or any(sign in str(error).lower() for sign in _CRASH_MESSAGES)
 
 
-def _in_chain(error: BaseException | None, test: Callable[[Any], Any]) -> Any:
+def _find_cause(error: BaseException | None, test: Callable[[Any], Any]) -> Any:
+    """The first true result of `test` along the error's chain of causes."""
     while error is not None and not test(error):
         error = error.__cause__
     return error and test(error)
