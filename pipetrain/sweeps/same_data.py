@@ -47,8 +47,9 @@ def check_same_data(plan: Plan, prepared: PreparedData, peers: Sequence[Path]) -
             return
         match = History.read(peer, attributes).recognise(prepared.assignment.sample_hashes)
         if changes := match.changes:
+            where = ", ".join(paths) or "the data"
             raise DataChanged(
-                f"The data has changed since {peer.name} began. In {', '.join(paths) or 'the data'}: "
+                f"The data has changed since {peer.name} began. In {where}: "
                 f"{'; '.join(changes)}. Put it back to go on, or start a new sweep in another "
                 "folder."
             )
