@@ -5,7 +5,6 @@ The factories import torch only when they are called, which keeps `pipetrain che
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -14,8 +13,9 @@ from pydantic import Field
 import pipetrain
 from pipetrain import Data, DataInfo, InputError, Loss, Metric, RunView, Step, Task
 from pipetrain.toolkit import Count, Finite, NonNegative
-from pipetrain_detection import masks
 from pipetrain_detection.options import (
+    DEFAULT_THRESHOLD,
+    MAX_DETECTIONS,
     Counted,
     Exif,
     Format,
@@ -26,14 +26,13 @@ from pipetrain_detection.options import (
     Splits,
     YoloColumns,
 )
+from pipetrain_detection.starters import Starters
 
 if TYPE_CHECKING:
     from torch import nn
 
-MOST_FOUND_BOXES = 3000
-
-_Share = Annotated[float, Field(gt=0, lt=1)]
-_MostBoxes = Annotated[int, Field(gt=0, le=MOST_FOUND_BOXES)]
+_Fraction = Annotated[float, Field(gt=0, lt=1)]
+_MaxBoxes = Annotated[int, Field(gt=0, le=MAX_DETECTIONS)]
 _TorchvisionName = Literal[
     "fasterrcnn_mobilenet_v3_large_320_fpn", "fasterrcnn_mobilenet_v3_large_fpn",
     "fasterrcnn_resnet50_fpn", "fasterrcnn_resnet50_fpn_v2", "fcos_resnet50_fpn",
@@ -68,14 +67,14 @@ def boxes(
     Args:
         root: The folder that has the photos and their labels.
         size: The pixels on each side, or [height, width].
-        format: By default it is told from the files.
+        format: By default it is detected from the files.
         classes: All the classes, in order. By default they are those that have boxes, by name.
         labels: The files or folders to read, by their paths from `root`, if it has several sets.
         splits: For `train`, `valid` and `test`: folders, lists of photos or label files, by their
             paths from `root`, or the names of subsets. By default the data's own splits are used.
         yolo_columns: What follows the class on a line, as in `["box", "confidence"]`.
-        annotator: Whose labels count where Label Studio has several: an id, an address or "latest".
-        exif: Whether photos that EXIF turns were labelled as a viewer shows them, or as stored.
+        annotator: Whose labels count where Label Studio has several: an id, an email or "latest".
+        exif: Whether photos that EXIF rotates were labelled as a viewer shows them, or as stored.
         namesakes: Whether classes with one name and different ids are one class.
         crowds: Whether COCO's crowds count as objects. By default they are ignored, as in COCO,
             but count in CVAT's exports, where they are its painted masks.
@@ -87,17 +86,65 @@ def boxes(
     )
 
     from pipetrain.vision import Faults
-    from pipetrain_detection.data import load
+    from pipetrain_detection.box_data import load
     from pipetrain_detection.formats import read_labels
 
     faults = Faults(skip_faulty)
-    shape = (3, size, size) if isinstance(size, int) else (3, *size)
-    return load(read_labels(root, options, faults), shape, cache, levels, faults)
+    return load(read_labels(root, options, faults), _shape(3, size), cache, levels, faults)
 
 
-def task(run: RunView, *, threshold: _Share = 0.05) -> Task:
-    """Boxes with classes. One with a confidence below `threshold` is not scored or predicted."""
-    from pipetrain_detection.detection import Detection
+def masks(
+    *,
+    root: Path,
+    size: Pixels | tuple[Pixels, Pixels] = 256,
+    format: Format | None = None,
+    classes: Annotated[list[str], Field(min_length=1)] | None = None,
+    overlap: Literal["smaller", "later"] | None = None,
+    plain_boxes: Literal["fill", "skip"] | None = None,
+    labels: Places | None = None,
+    splits: Splits | None = None,
+    yolo_columns: YoloColumns | None = None,
+    annotator: int | str | None = None,
+    exif: Exif | None = None,
+    namesakes: Namesakes | None = None,
+    grayscale: bool = False,
+    skip_faulty: bool = False,
+    cache: Path | None = None,
+    levels: tuple[Finite, Finite] | None = None,
+) -> Data:
+    """Photos with polygons or brush strokes, drawn into a mask of classes for each.
+
+    It trains, scores and predicts as `vision.masks` does. Class 0 is "background", which is where
+    nothing is drawn. The other options are those of `detection.boxes`.
+
+    Args:
+        classes: The classes after the background, in order. By default they are those that have
+            objects, by name.
+        overlap: Which of two objects gets the pixels that they share. The default is the later one
+            in CVAT's XML, whose layers are in order, and otherwise the smaller one.
+        plain_boxes: Whether an object that has only a box fills it, or is left as background.
+        grayscale: Whether to give one channel instead of three.
+    """
+    options = LabelOptions(
+        format, classes, labels, splits, yolo_columns, annotator, exif, namesakes
+    )
+
+    from pipetrain.vision import Faults
+    from pipetrain_detection.formats import read_labels
+    from pipetrain_detection.mask_data import load
+
+    faults, shape = Faults(skip_faulty), _shape(1 if grayscale else 3, size)
+    found = read_labels(root, options, faults)
+    return load(found, overlap, plain_boxes, shape, cache, levels, faults)
+
+
+def _shape(channels: int, size: int | tuple[int, int]) -> tuple[int, ...]:
+    return (channels, size, size) if isinstance(size, int) else (channels, *size)
+
+
+def task(run: RunView, *, threshold: _Fraction = DEFAULT_THRESHOLD) -> Task:
+    """Boxes with classes. A box with a confidence below `threshold` is not scored or predicted."""
+    from pipetrain_detection.box_task import Detection
 
     return Detection(run.data.classes, threshold, run.log)
 
@@ -111,7 +158,7 @@ def centers(
     stages: Annotated[int, Field(ge=2, le=6)] | None = None,
     stride: Literal[4, 8, 16] = 8,
     width: Count = 64,
-    max_boxes: _MostBoxes | None = None,
+    max_boxes: _MaxBoxes | None = None,
 ) -> nn.Module:
     """A small, fast detector on one of timm's encoders, which finds the centre of each object.
 
@@ -119,8 +166,8 @@ def centers(
         encoder: The name of one of timm's models.
         pretrained: Whether the encoder starts from its weights on the Hugging Face hub.
         weights: A local file to take the encoder's weights from instead.
-        stages: Keeps only so many of the encoder's first stages.
-        stride: It looks for a centre in every so many pixels.
+        stages: How many of the encoder's first stages to keep. The default is all.
+        stride: The side, in pixels, of each cell that can hold one object's centre.
         width: The channels of the head.
         max_boxes: The most boxes that it gives for one photo. By default 100, or twice the objects
             of the fullest photo if that has more.
@@ -131,8 +178,8 @@ def centers(
 
     options = {} if stages is None else {"out_indices": tuple(range(stages))}
     features = timm_encoder(data, encoder, pretrained, weights, **options)
-    most = max_boxes or default_max_boxes(data)
-    return CenterDetector(features, data.num_classes, stride, width, most)
+    limit = max_boxes or default_max_boxes(data)
+    return CenterDetector(features, data.num_classes, stride, width, limit)
 
 
 def center_loss(*, box_weight: NonNegative = 5.0) -> Loss:
@@ -149,7 +196,7 @@ def torchvision(
     pretrained: bool = True,
     weights: Path | None = None,
     freeze_first_blocks: bool = True,
-    max_boxes: _MostBoxes | None = None,
+    max_boxes: _MaxBoxes | None = None,
 ) -> nn.Module:
     """One of torchvision's detectors, with its COCO weights and a new head for the classes.
 
@@ -157,7 +204,7 @@ def torchvision(
 
     Args:
         weights: A local file to take the weights from, instead of downloading them.
-        freeze_first_blocks: Whether those of a pretrained backbone stay fixed, as in torchvision.
+        freeze_first_blocks: Whether to freeze a pretrained backbone's start, as torchvision does.
         max_boxes: The most boxes that it gives for one photo. By default 100, or twice the objects
             of the fullest photo if that has more.
     """
@@ -171,8 +218,8 @@ def torchvision(
     from pipetrain_detection.preprocess import default_max_boxes
     from pipetrain_detection.torchvision_models import build
 
-    most = max_boxes or default_max_boxes(run.data)
-    return build(run, name, pretrained, weights, freeze_first_blocks, most)
+    limit = max_boxes or default_max_boxes(run.data)
+    return build(run, name, pretrained, weights, freeze_first_blocks, limit)
 
 
 def own_losses(run: RunView) -> Step:
@@ -185,65 +232,22 @@ def own_losses(run: RunView) -> Step:
     return OwnLosses(*run.models.values())
 
 
-def mean_average_precision(*, iou: _Share | None = None) -> Metric:
+def mean_average_precision(*, iou: _Fraction | None = None) -> Metric:
     """COCO's mAP at one IoU, or by default averaged over those from 0.5 to 0.95."""
-    from pipetrain_detection.scores import MeanAveragePrecision
+    from pipetrain_detection.metrics import MeanAveragePrecision
 
     return MeanAveragePrecision(iou)
 
 
-def starter(
-    path: Path | None, target: str | None, options: Mapping[str, Any] | None = None
-) -> dict[str, Any] | None:
-    """Finds objects in photos, from the labels of YOLO, COCO, Pascal VOC, CVAT or Label Studio.
-
-    It fetches the encoder's weights once. Under [data], set `size` to about the photos' own shape.
-    """
-    options = dict(options or {})
-    if path is not None and path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".data"):
-        path, options = path.parent, {"labels": path.name} | options
-    data = {"use": "detection.boxes", "root": path or Path("photos"), "size": [288, 384]}
-    # A folder of photos with boxes may also look like one of classes, or have a table in it.
-    priority, has_valid = 1, False
-    if path is not None:
-        from pipetrain_detection.formats import survey
-        from pipetrain_detection.placing import require_known_turns
-
-        if (labels := survey(path, options)) is None:
-            return None
-        has_valid = any(photo.split == "valid" for photo in labels.photos)
-        require_known_turns(labels)
-        if labels.are_painted():
-            priority = -2
-    augment = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
-    return {
-        "priority": priority,
-        "run": {"length": "24 epochs", "validate_every": "4 epochs"},
-        "data": data | options,
-        **({} if has_valid else {"split": {"valid": 0.2}}),
-        "loader": {
-            "#": "A crop drops a box of which less than a quarter stays in view.",
-            "batch_size": 8,
-            "augment": augment,
-        },
-        "model": {"use": "detection.centers", "encoder": "mobilenetv4_conv_small.e2400_r224_in1k"},
-        "loss": {"use": "detection.centers"},
-        "optimizer": {"use": "muon", "lr": 0.005},
-        "schedule": {"use": "one_cycle"},
-        "metrics": {"map50": {"use": "detection.map", "iou": 0.5}},
-        "savers": {"checkpoint": {"monitor": "map50"}},
-        "reporters": {"pictures": {"use": "vision.grid", "show": "outputs", "split": "valid"}},
-    }
-
-
 @pipetrain.hookimpl
 def pipetrain_starters() -> pipetrain.Factories[dict[str, Any] | None]:
-    return {"boxes": starter, "masks": masks.starter}
+    starters = Starters()
+    return {"boxes": starters.boxes, "masks": starters.masks}
 
 
 @pipetrain.hookimpl
 def pipetrain_data() -> pipetrain.Factories[Data]:
-    return {"boxes": boxes, "masks": masks.masks}
+    return {"boxes": boxes, "masks": masks}
 
 
 @pipetrain.hookimpl

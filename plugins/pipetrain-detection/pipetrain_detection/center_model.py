@@ -13,16 +13,16 @@ from torch.nn import functional
 from pipetrain import InputError
 from pipetrain_detection.geometry import iou
 
-# At first a centre is this likely in any cell, so that the many empty ones do not swamp the loss.
-_FIRST_SCORE = 0.02
-_LARGEST_LOG_DISTANCE = 8
+# The prior of a centre in any cell. It keeps the many empty cells from swamping the first losses.
+_INITIAL_SCORE = 0.02
+_MAX_LOG_DISTANCE = 8
 _DUPLICATE_IOU = 0.6
 
 
 class CenterDetector(nn.Module):
-    """Gives "maps": a logit for each class, then the logarithms of four distances to the sides.
+    """Returns "maps": for each cell a logit per class, then four log distances to the sides.
 
-    In evaluation it also gives the "boxes", "scores" and "labels" that they stand for.
+    In evaluation it also returns the decoded "boxes", "scores" and "labels".
     """
 
     def __init__(self, encoder: Any, classes: int, stride: int, width: int, max_boxes: int) -> None:
@@ -30,21 +30,29 @@ class CenterDetector(nn.Module):
         reductions, channels = encoder.feature_info.reduction(), encoder.feature_info.channels()
         if stride not in reductions:
             raise InputError(f"the encoder has maps at the strides {reductions}", option="stride")
-        self.encoder, self._first, self._max_boxes = encoder, reductions.index(stride), max_boxes
+        self.encoder, self._first_stage, self._max_boxes = (
+            encoder,
+            reductions.index(stride),
+            max_boxes,
+        )
         self._is_channels_last = getattr(encoder, "output_fmt", None) == "NHWC"
-        self.laterals = nn.ModuleList(_layer(each, width, 1) for each in channels[self._first :])
+        self.laterals = nn.ModuleList(
+            _layer(depth, width, 1) for depth in channels[self._first_stage :]
+        )
         self.merges = nn.ModuleList(_layer(width, width, 3) for _ in self.laterals[1:])
         self.trunk = _layer(width, width, 3)
         self.centers, self.sides = nn.Conv2d(width, classes, 1), nn.Conv2d(width, 4, 1)
-        for head, bias in ((self.centers, math.log(_FIRST_SCORE)), (self.sides, 1.0)):
+        for head, bias in ((self.centers, math.log(_INITIAL_SCORE)), (self.sides, 1.0)):
             nn.init.normal_(head.weight, std=0.01)
             nn.init.constant_(head.bias, bias)  # type: ignore[arg-type]
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        found = self.encoder(images)[self._first :]
-        found = [each.permute(0, 3, 1, 2) for each in found] if self._is_channels_last else found
-        *finer, merged = (layer(each) for layer, each in zip(self.laterals, found, strict=True))
+        stages = self.encoder(images)[self._first_stage :]
+        stages = (
+            [stage.permute(0, 3, 1, 2) for stage in stages] if self._is_channels_last else stages
+        )
+        *finer, merged = (layer(stage) for layer, stage in zip(self.laterals, stages, strict=True))
         for merge, features in zip(self.merges, reversed(finer), strict=True):
             merged = merge(features + functional.interpolate(merged, features.shape[2:]))
         features = self.trunk(merged)
@@ -55,15 +63,15 @@ class CenterDetector(nn.Module):
         return {"maps": maps} | ({} if self.training else decode(maps.detach(), self._max_boxes))
 
 
-def _layer(inputs: int, outputs: int, side: int) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, side, padding=side // 2, bias=False)
+def _layer(inputs: int, outputs: int, kernel_size: int) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, kernel_size, padding=kernel_size // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
 def cell_boxes(maps: Tensor) -> Tensor:
-    """The box that each cell proposes, as (photos, cells, 4) in shares of the sides."""
+    """The box that each cell proposes, as (photos, cells, 4) in coordinates from 0 to 1."""
     height, width = maps.shape[2:]
-    left, up, right, down = maps[:, -4:].clamp(max=_LARGEST_LOG_DISTANCE).exp().unbind(1)
+    left, up, right, down = maps[:, -4:].clamp(max=_MAX_LOG_DISTANCE).exp().unbind(1)
     x = torch.arange(width, device=maps.device) + 0.5
     y = torch.arange(height, device=maps.device)[:, None] + 0.5
     corners = [(x - left) / width, (y - up) / height, (x + right) / width, (y + down) / height]
@@ -71,17 +79,17 @@ def cell_boxes(maps: Tensor) -> Tensor:
 
 
 def decode(maps: Tensor, max_boxes: int) -> dict[str, Tensor]:
-    """The highest peaks, best first. One that repeats a better one's box has the score 0."""
+    """The highest peaks, best first. A duplicate of a better peak's box gets the score 0."""
     logits, cells = maps[:, :-4], maps.shape[2] * maps.shape[3]
     is_peak = logits == functional.max_pool2d(logits, 3, stride=1, padding=1)
     peaks = (logits.sigmoid() * is_peak).flatten(1)
-    scores, places = peaks.topk(min(max_boxes, peaks.shape[1]), dim=1)
-    labels = places // cells
-    boxes = cell_boxes(maps).gather(1, (places % cells)[..., None].expand(-1, -1, 4)).clamp(0, 1)
-    alike = (labels[:, :, None] == labels[:, None]) & (scores[:, :, None] > scores[:, None])
-    repeats = (alike & (iou(boxes[:, :, None], boxes[:, None]) > _DUPLICATE_IOU)).any(1)
-    scores = scores * ~repeats
-    # Places without a box hold zeros, so that it does not matter which of them were picked.
+    scores, indices = peaks.topk(min(max_boxes, peaks.shape[1]), dim=1)
+    labels = indices // cells
+    boxes = cell_boxes(maps).gather(1, (indices % cells)[..., None].expand(-1, -1, 4)).clamp(0, 1)
+    is_outranked = (labels[:, :, None] == labels[:, None]) & (scores[:, :, None] > scores[:, None])
+    is_duplicate = (is_outranked & (iou(boxes[:, :, None], boxes[:, None]) > _DUPLICATE_IOU)).any(1)
+    scores = scores * ~is_duplicate
+    # Unused rows hold zeros, so that the result does not depend on how topk breaks ties.
     return {
         "boxes": boxes * (scores > 0)[..., None],
         "scores": scores,

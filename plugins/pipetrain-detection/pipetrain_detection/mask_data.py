@@ -17,17 +17,17 @@ from pipetrain.vision import (
     paint_regions,
     turn_upright,
 )
-from pipetrain_detection.formats.labels import Box, Labels, around, shown
+from pipetrain_detection.formats.labels import Box, Labels, bounding_box, resolve
 from pipetrain_detection.formats.outlines import BrushRle, CocoRle, CvatRle, Outline, Polygons
-from pipetrain_detection.mask_drawing import pixels_of
-from pipetrain_detection.placing import placed
+from pipetrain_detection.mask_drawing import rasterize
+from pipetrain_detection.upright import upright_labels
 
 # Change it whenever the same outlines would give other pixels.
-_CACHE = "outlines 1"
-_KINDS: dict[str, type[Outline]] = {
-    it.__name__: it for it in (Polygons, CocoRle, CvatRle, BrushRle)
+_CACHE_VARIANT = "outlines 1"
+_OUTLINE_TYPES: dict[str, type[Outline]] = {
+    kind.__name__: kind for kind in (Polygons, CocoRle, CvatRle, BrushRle)
 }
-_MOST_CLASSES, _MOST_LISTED = 32_000, 12
+_MAX_CLASSES, _MAX_LISTED = 32_000, 12
 
 
 def load(
@@ -40,43 +40,45 @@ def load(
     faults: Faults,
 ) -> Data:
     entries = labels.photos
-    photos, boxes, turns = placed(labels, shape, cache, faults)
-    objects = {at: list(_outlined(each, plain_boxes)) for at, each in boxes.items()}
-    classes = _classes(labels, objects)
+    photos, by_photo, orientations = upright_labels(labels, shape, cache, faults, polygons=True)
+    for boxes in by_photo.values():
+        boxes[:] = _outlined(boxes, plain_boxes)
+    classes = _classes(labels, by_photo)
     numbers = {name: number for number, name in enumerate(classes)}
     sources = {}
-    for at, each in objects.items():
+    for position, boxes in by_photo.items():
+        size = photos.sizes[position].tolist()
+        faulty = [(box, cause) for box in boxes if (cause := _fault(box, numbers, size))]
+        for box, cause in faulty:
+            faults.add(resolve(box.location), cause)
         # Leaving out one object would teach its pixels as background, so its photo goes too.
-        if problems := [
-            (it, cause) for it in each if (cause := _problem(it, numbers, photos.sizes[at]))
-        ]:
-            for box, cause in problems:
-                faults.add(shown(box.place), cause)
+        if faulty:
             continue
-        has_layers = labels.tool == "cvat" and entries[at].source.lower().endswith(".xml")
+        has_layers = labels.tool == "cvat" and entries[position].source.lower().endswith(".xml")
         in_order = overlap == "later" or (overlap is None and has_layers)
-        regions = [(numbers[it.name], type(it.outline).__name__, it.outline) for it in each]
-        source = photos.sizes[at].tolist(), int(turns[at]), in_order, regions
-        sources[at] = json.dumps(source).encode()
-    masks = DrawnMasks(labels.root, sources, _draw, shape[1:], cache, _CACHE)
+        regions = [(numbers[box.name], type(box.outline).__name__, box.outline) for box in boxes]
+        source = size, int(orientations[position]), in_order, regions
+        sources[position] = json.dumps(source).encode()
+    masks = DrawnMasks(labels.root, sources, _draw, shape[1:], cache, _CACHE_VARIANT)
     splits: dict[str, list[int]] = {"train": [], "valid": [], "test": []}
-    for at in sources:
-        if at in masks.damaged:
-            faults.add(shown(entries[at].place) or entries[at].file, masks.damaged[at])
+    for position in sources:
+        entry = entries[position]
+        if position in masks.damaged:
+            faults.add(resolve(entry.location) or entry.file, masks.damaged[position])
         else:
-            splits[str(entries[at].split)].append(at)
+            splits[str(entry.split)].append(position)
     counts = masks.pixel_counts(splits["train"])
     if counts.keys() <= {0}:
         raise InputError(
             " ".join(["no object is left to train on.", *faults.notes()]), option="root"
         )
     listed = [
-        f"{name} {counts[at] / counts.total():.1%}"
-        for at, name in enumerate(classes[:_MOST_LISTED])
+        f"{name} {counts[number] / counts.total():.1%}"
+        for number, name in enumerate(classes[:_MAX_LISTED])
     ]
     note = (
         f"The masks have {len(classes):,} classes, numbered from 0, with these shares of train's "
-        f"pixels: {', '.join(listed)}{', ...' * (len(classes) > _MOST_LISTED)}."
+        f"pixels: {', '.join(listed)}{', ...' * (len(classes) > _MAX_LISTED)}."
     )
     return photos.data(
         splits,
@@ -89,6 +91,7 @@ def load(
 
 
 def _outlined(boxes: Sequence[Box], plain_boxes: str | None) -> Iterator[Box]:
+    """The objects with outlines. `plain_boxes` says what becomes of an object without one."""
     for box in boxes:
         if box.outline is not None:
             yield box
@@ -97,29 +100,27 @@ def _outlined(boxes: Sequence[Box], plain_boxes: str | None) -> Iterator[Box]:
             yield box._replace(outline=Polygons([(x1, y1, x2, y1, x2, y2, x1, y2)]))
         elif plain_boxes is None:
             raise InputError(
-                f"{shown(box.place)}: this {box.name!r:.60} has a box and no outline; set "
+                f"{resolve(box.location)}: this {box.name!r:.60} has a box and no outline; set "
                 'plain_boxes = "fill" to paint such boxes whole, or "skip" to leave them out',
                 option="plain_boxes",
             )
 
 
 def _classes(labels: Labels, objects: Mapping[int, Sequence[Box]]) -> list[str]:
-    trained = {
-        it.name for at in objects if labels.photos[at].split == "train" for it in objects[at]
-    }
-    found = {it.name for each in objects.values() for it in each} & {*(labels.declared or trained)}
+    known = labels.declared or labels.trained_classes(objects)
+    found = {box.name for boxes in objects.values() for box in boxes} & {*known}
     classes = list(dict.fromkeys([BACKGROUND, *(labels.options.classes or list_classes(found))]))
-    if len(classes) > _MOST_CLASSES:
-        raise InputError(f"it takes up to {_MOST_CLASSES:,} classes", option="classes")
+    if len(classes) > _MAX_CLASSES:
+        raise InputError(f"it takes up to {_MAX_CLASSES:,} classes", option="classes")
     return classes
 
 
-def _problem(box: Box, numbers: Mapping[str, int], size: np.ndarray) -> str | None:
+def _fault(box: Box, numbers: Mapping[str, int], size: Sequence[int]) -> str | None:
     if box.name not in numbers:
         return f"{box.name!r:.60} is an unknown class; list it in `classes`"
     if isinstance(box.outline, Polygons) and any(box.outline.parts):
-        x1, y1, x2, y2 = around(*box.outline.parts)
-        height, width = size.tolist()
+        x1, y1, x2, y2 = bounding_box(*box.outline.parts)
+        height, width = size
         inside = max(min(x2, width) - max(x1, 0), 0) * max(min(y2, height) - max(y1, 0), 0)
         if 2 * inside < (x2 - x1) * (y2 - y1):
             return f"its polygon lies mostly outside its image of {width}x{height} pixels"
@@ -131,13 +132,14 @@ def _draw(source: bytes) -> np.ndarray:
     stored = (width, height) if orientation >= 5 else (height, width)
 
     def covered(outline: Outline) -> np.ndarray:
-        # Polygons have been turned already.
+        # Polygons are upright already.
         if isinstance(outline, Polygons):
-            return pixels_of(outline, height, width)
-        return turn_upright(pixels_of(outline, *stored), orientation)
+            return rasterize(outline, height, width)
+        return turn_upright(rasterize(outline, *stored), orientation)
 
     if not regions:
         return np.zeros((height, width), np.uint8)
     return paint_regions(
-        ((number, covered(_KINDS[kind](*parts))) for number, kind, parts in regions), in_order
+        ((number, covered(_OUTLINE_TYPES[kind](*parts))) for number, kind, parts in regions),
+        in_order,
     )

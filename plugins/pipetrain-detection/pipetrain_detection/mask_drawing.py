@@ -1,4 +1,4 @@
-"""Turns an object's outline into pixels. A damaged one raises ValueError with the cause."""
+"""Rasterises an object's outline. A damaged outline raises ValueError with the cause."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ from faster_coco_eval.core import mask as coco  # type: ignore[import-untyped]
 
 from pipetrain_detection.formats.outlines import BrushRle, CocoRle, CvatRle, Outline, Polygons
 
-_MOST_PIXELS = 2**28
-_MOST_POLYGON_LENGTH = 2**22
+_MAX_PIXELS = 2**28
+_MAX_POLYGON_LENGTH = 2**22
 
 
-def pixels_of(outline: Outline, height: int, width: int) -> np.ndarray:
-    """Which pixels of a photo of this size it covers."""
+def rasterize(outline: Outline, height: int, width: int) -> np.ndarray:
+    """A boolean array of the pixels that the outline covers, in a photo of this size."""
     if isinstance(outline, Polygons):
         return _polygon_pixels(outline, height, width)
     if isinstance(outline, CvatRle):
@@ -21,7 +21,7 @@ def pixels_of(outline: Outline, height: int, width: int) -> np.ndarray:
         raise ValueError(
             f"it is for {outline.width}x{outline.height} pixels, and not {width}x{height}"
         )
-    return brush_pixels(outline) if isinstance(outline, BrushRle) else _coco_pixels(outline)
+    return _brush_pixels(outline) if isinstance(outline, BrushRle) else _coco_pixels(outline)
 
 
 def _polygon_pixels(outline: Polygons, height: int, width: int) -> np.ndarray:
@@ -29,22 +29,24 @@ def _polygon_pixels(outline: Polygons, height: int, width: int) -> np.ndarray:
     parts = [np.array(part, np.float64) for part in outline.parts if len(part) >= 6]
     if any(len(part) % 2 or not np.isfinite(part).all() for part in parts):
         raise ValueError("its polygon is not pairs of numbers")
-    # COCO's code walks along the edges, and keeps every step.
-    length = sum(np.abs(np.diff(it.reshape(-1, 2), axis=0, prepend=0)).sum() for it in parts)
-    if length > _MOST_POLYGON_LENGTH:
-        raise ValueError(f"its polygon's edges are over {_MOST_POLYGON_LENGTH:,} pixels long")
+    # COCO's code stores every pixel along the edges, so their length bounds its memory.
+    length = sum(np.abs(np.diff(part.reshape(-1, 2), axis=0, prepend=0)).sum() for part in parts)
+    if length > _MAX_POLYGON_LENGTH:
+        raise ValueError(f"its polygon's edges are over {_MAX_POLYGON_LENGTH:,} pixels long")
     if not parts:
         return np.zeros((height, width), bool)
-    coded = coco.frPyObjects([part.tolist() for part in parts], height, width)
-    return np.asarray(coco.decode(coco.merge(coded))).view(bool)
+    encoded = coco.frPyObjects([part.tolist() for part in parts], height, width)
+    return np.asarray(coco.decode(coco.merge(encoded))).view(bool)
 
 
 def _coco_pixels(outline: CocoRle) -> np.ndarray:
-    counts = _unpacked(outline.counts) if isinstance(outline.counts, str) else outline.counts
+    counts = (
+        _decompress_counts(outline.counts) if isinstance(outline.counts, str) else outline.counts
+    )
     return _from_runs(counts, outline.width, outline.height).T
 
 
-def _unpacked(text: str) -> list[int]:
+def _decompress_counts(text: str) -> list[int]:
     """COCO's own decoder does not say if the runs fall short of the photo, or exceed it."""
     counts: list[int] = []
     value = shift = 0
@@ -66,25 +68,28 @@ def _window_pixels(outline: CvatRle, height: int, width: int) -> np.ndarray:
     top, left = max(outline.top, 0), max(outline.left, 0)
     window = window[top - outline.top :, left - outline.left :]
     pixels = np.zeros((height, width), bool)
-    place = pixels[top:, left:][: window.shape[0], : window.shape[1]]
-    place[:] = window[: place.shape[0], : place.shape[1]]
+    destination = pixels[top:, left:][: window.shape[0], : window.shape[1]]
+    destination[:] = window[: destination.shape[0], : destination.shape[1]]
     return pixels
 
 
 def _from_runs(counts: Sequence[int], rows: int, columns: int) -> np.ndarray:
-    """The runs are of background and of the object in turn."""
+    """The runs alternate between background and object."""
     _require_size(rows, columns)
-    if not all(isinstance(it, int) and it >= 0 for it in counts) or sum(counts) != rows * columns:
+    if (
+        not all(isinstance(run, int) and run >= 0 for run in counts)
+        or sum(counts) != rows * columns
+    ):
         raise ValueError(f"its run lengths do not add up to its {rows * columns:,} pixels")
     return np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(rows, columns)
 
 
 def _require_size(rows: int, columns: int) -> None:
-    if min(rows, columns) < 1 or rows * columns > _MOST_PIXELS:
-        raise ValueError(f"it must have 1 to {_MOST_PIXELS:,} pixels")
+    if min(rows, columns) < 1 or rows * columns > _MAX_PIXELS:
+        raise ValueError(f"it must have 1 to {_MAX_PIXELS:,} pixels")
 
 
-def brush_pixels(outline: BrushRle) -> np.ndarray:
+def _brush_pixels(outline: BrushRle) -> np.ndarray:
     """Label Studio packs RGBA bytes as @thi.ng/rle-pack does. The alpha says what is painted."""
     _require_size(outline.height, outline.width)
     try:
@@ -98,7 +103,7 @@ def brush_pixels(outline: BrushRle) -> np.ndarray:
     return np.asarray(alphas > alphas.max() // 2).reshape(outline.height, outline.width)
 
 
-def _brush_runs(packed: bytes, wanted: int) -> tuple[list[int], list[int]]:
+def _brush_runs(packed: bytes, expected_bytes: int) -> tuple[list[int], list[int]]:
     bits, position = f"{int.from_bytes(packed):0{8 * len(packed)}b}", 0
 
     def read(count: int) -> int:
@@ -110,13 +115,13 @@ def _brush_runs(packed: bytes, wanted: int) -> tuple[list[int], list[int]]:
     widths = [read(4) + 1 for _ in range(4)]
     values: list[int] = []
     lengths: list[int] = []
-    left = total
-    while left > 0:
+    remaining = total
+    while remaining > 0:
         is_repeated, length = read(1), read(widths[read(2)]) + 1
         # Label Studio's own decoder lets the last run overhang.
-        length, left = min(length, left), left - length
+        length, remaining = min(length, remaining), remaining - length
         values += [read(word) for _ in range(1 if is_repeated else length)]
         lengths += [length] if is_repeated else [1] * length
-    if total != wanted:
+    if total != expected_bytes:
         raise ValueError(total)
     return values, lengths

@@ -1,4 +1,4 @@
-"""What a user can say about labels, where the files themselves leave a doubt."""
+"""The option types and limits that the factories share with the torch code. Imports no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from pipetrain import InputError
+
+DEFAULT_THRESHOLD = 0.05
+MAX_DETECTIONS = 3000
+COCO_MAX_BOXES = 100
+"""How many boxes of each class pycocotools scores in a photo, unless its `maxDets` is set."""
 
 Pixels = Annotated[int, Field(gt=0, le=16_384)]
 Format = Literal["yolo", "coco", "voc", "cvat", "label_studio", "yolo_keras"]
@@ -21,7 +26,7 @@ Counted = Literal["count", "ignore"]
 
 @dataclass(frozen=True)
 class LabelOptions:
-    """The options of `detection.boxes` that concern its labels. Its docstring explains them."""
+    """The options that say how to read labels. The docstring of `boxes` explains them."""
 
     format: Format | None = None
     classes: Sequence[str] | None = None
@@ -38,7 +43,7 @@ class LabelOptions:
         if self.classes is not None and len(set(self.classes)) < len(self.classes):
             raise InputError("give each class a name of its own", option="classes")
         if (columns := self.yolo_columns) is not None:
-            shapes = [it for it in columns if it not in ("confidence", "track")]
+            shapes = [column for column in columns if column not in ("confidence", "track")]
             is_known = shapes in (["box"], ["polygon"], ["box", "keypoints"])
             if not is_known or len(set(columns)) < len(columns):
                 raise InputError(
@@ -47,5 +52,5 @@ class LabelOptions:
                 )
 
 
-def each_of(places: Places | None) -> list[str]:
+def as_list(places: Places | None) -> list[str]:
     return [places] if isinstance(places, str) else list(places or ())

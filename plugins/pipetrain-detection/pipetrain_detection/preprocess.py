@@ -5,30 +5,29 @@ from typing import Any
 
 from pipetrain import DataInfo, InputError, RunView, Task
 from pipetrain.vision import PhotoPreprocess
-from pipetrain_detection import MOST_FOUND_BOXES, task
-
-COCO_MAX_BOXES = 100
-"""What pycocotools scores of each class in a photo, unless its `maxDets` is set."""
+from pipetrain_detection.box_task import Detection
+from pipetrain_detection.options import COCO_MAX_BOXES, DEFAULT_THRESHOLD, MAX_DETECTIONS
 
 
 class BoxPreprocess(PhotoPreprocess):
-    """Also gives a pipeline without a [task] the one for boxes."""
+    """Also supplies the detection task to a pipeline that has no [task]."""
 
-    def __init__(self, shape: Sequence[int] = (), most_objects: int = 0) -> None:
+    def __init__(self, shape: Sequence[int] = (), max_objects: int = 0) -> None:
         super().__init__(shape)
-        self.most_objects = most_objects
-        """In one photo. It is saved, since `predict` builds the detector without the data."""
+        self.max_objects = max_objects
+        """The most objects in one photo. Saved, as `predict` builds the model without the data."""
 
     def state_dict(self) -> dict[str, Any]:
-        is_dense = self.most_objects > COCO_MAX_BOXES
-        return super().state_dict() | ({"most_objects": self.most_objects} if is_dense else {})
+        is_dense = self.max_objects > COCO_MAX_BOXES
+        return super().state_dict() | ({"most_objects": self.max_objects} if is_dense else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.most_objects = state.get("most_objects", 0)
+        self.max_objects = state.get("most_objects", 0)
 
     def default_task(self, run: RunView, threshold: float | None = None) -> Task:
-        return task(run) if threshold is None else task(run, threshold=threshold)
+        threshold = DEFAULT_THRESHOLD if threshold is None else threshold
+        return Detection(run.data.classes, threshold, run.log)
 
     def recipe(self) -> dict[str, Any]:
         how = (
@@ -40,11 +39,11 @@ class BoxPreprocess(PhotoPreprocess):
 
 def default_max_boxes(data: DataInfo) -> int:
     """COCO's limit, or for denser photos enough for every object and as many false boxes."""
-    most = data.preprocess.most_objects if isinstance(data.preprocess, BoxPreprocess) else 0
-    if most > MOST_FOUND_BOXES:
+    count = data.preprocess.max_objects if isinstance(data.preprocess, BoxPreprocess) else 0
+    if count > MAX_DETECTIONS:
         raise InputError(
-            f"a photo has {most:,} objects, and a detector finds at most {MOST_FOUND_BOXES:,}; cut "
+            f"a photo has {count:,} objects, and a detector finds at most {MAX_DETECTIONS:,}; cut "
             "the photos into tiles, or set max_boxes to accept the misses",
             option="max_boxes",
         )
-    return COCO_MAX_BOXES if most <= COCO_MAX_BOXES else min(2 * most, MOST_FOUND_BOXES)
+    return COCO_MAX_BOXES if count <= COCO_MAX_BOXES else min(2 * count, MAX_DETECTIONS)

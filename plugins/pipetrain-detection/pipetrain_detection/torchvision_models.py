@@ -1,4 +1,4 @@
-"""torchvision's detectors, behind the task's padded targets and outputs, and their step."""
+"""Adapts torchvision's detectors to the task's padded targets and outputs, and trains them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,18 +17,18 @@ from pipetrain.vision import torchvision_weights
 from pipetrain_detection.rules import DetectionRule
 
 _CLASS_LAYERS = ("roi_heads.box_predictor.", "head.classification_head.")
-# By a word of the model's name, the first part of its backbone that torchvision fine-tunes.
+# The first layer of the backbone that torchvision fine-tunes, by a part of the model's name.
 _FIRST_TRAINED = {
     "resnet50": "body.layer2.",
     "fasterrcnn_mobilenet": "body.7.",
     "vgg16": "features.5.",
 }
-# Their published weights were trained with no epsilon in the frozen BatchNorm layers.
+# These models' published weights were trained with no epsilon in the frozen BatchNorm layers.
 _WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 
 
 class Detector(nn.Module):
-    """Given targets it gives its losses, and otherwise the boxes that it finds."""
+    """Returns the losses if it is given targets, and otherwise the predicted boxes."""
 
     def __init__(self, model: nn.Module, max_boxes: int) -> None:
         super().__init__()
@@ -41,17 +41,17 @@ class Detector(nn.Module):
         if target is not None:
             is_object = (target["labels"] >= 0) & ~target["is_crowd"]
             # torchvision keeps the label 0 for the background.
-            wanted = [
+            targets = [
                 {"boxes": boxes[kept] * sides, "labels": labels[kept] + 1}
                 for boxes, labels, kept in zip(
                     target["boxes"], target["labels"], is_object, strict=True
                 )
             ]
-            losses = self.model(list(images), wanted)
+            losses = self.model(list(images), targets)
             return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
-        found = self.model(list(images))
+        predictions = self.model(list(images))
         boxes, scores, labels = (
-            torch.stack([self._padded(each[key]) for each in found])
+            torch.stack([self._padded(photo[key]) for photo in predictions])
             for key in ("boxes", "scores", "labels")
         )
         return {
@@ -86,30 +86,30 @@ class OwnLosses(StepMethods):
 def build(
     run: RunView, name: str, pretrained: bool, file: Path | None, freezes: bool, max_boxes: int
 ) -> Detector:
-    data, is_trained = run.data, pretrained or file is not None
+    data, is_pretrained = run.data, pretrained or file is not None
     model: Any = torchvision.models.get_model(
         name, weights=None, weights_backbone=None, num_classes=data.num_classes + 1
     )
     # The photos come normalised, and at their size. An SSD resizes them to its own all the same.
     transform, sides = model.transform, (data.input_shape or (0, 0))[-2:]
     detector = Detector(model, max_boxes)
-    if is_trained:
+    if is_pretrained:
         adopt_normalization(detector, data, transform.image_mean, transform.image_std)
     transform.image_mean, transform.image_std = [0.0] * 3, [1.0] * 3
     transform.min_size, transform.max_size = (min(sides),), max(sides)
     head = getattr(model, "roi_heads", model)
     head.score_thresh, head.detections_per_img = getattr(run.task, "threshold", 0.0), max_boxes
-    if is_trained and not (name.startswith("ssd") or name.endswith("_v2")):
+    if is_pretrained and not (name.startswith("ssd") or name.endswith("_v2")):
         _freeze_norms(model.backbone)
     if DetectionRule.TORCHVISION_SETUP.applies():
         _allow_candidates(model, max_boxes)
-        if is_trained and freezes:
+        if is_pretrained and freezes:
             _freeze_first_blocks(model.backbone, name)
-        if is_trained and name in _WITHOUT_EPS:
+        if is_pretrained and name in _WITHOUT_EPS:
             for norm in model.modules():
                 if isinstance(norm, FrozenBatchNorm2d):
                     norm.eps = 0.0
-    if is_trained and not weights_from_checkpoint():
+    if is_pretrained and not weights_from_checkpoint():
         _load(model, torchvision_weights(name, file), file or name)
     return detector
 
@@ -142,11 +142,11 @@ def _freeze_norms(module: nn.Module) -> None:
 
 
 def _load(model: nn.Module, state: Any, source: object) -> None:
-    """Every weight must fit, except that the layers with a size for the classes stay new."""
-    own = model.state_dict()
+    """Every weight must fit, except in the layers whose size depends on the classes."""
+    initial = model.state_dict()
     for key, value in list(state.items()):
-        if key.startswith(_CLASS_LAYERS) and key in own and own[key].shape != value.shape:
-            state[key] = own[key]
+        if key.startswith(_CLASS_LAYERS) and key in initial and initial[key].shape != value.shape:
+            state[key] = initial[key]
     try:
         model.load_state_dict(state)
     except RuntimeError as error:

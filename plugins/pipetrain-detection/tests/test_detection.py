@@ -18,7 +18,7 @@ from photo_kit import NAMES, output_of, predicted
 from PIL import Image
 from pipeline_kit import in_empty_folder, write  # noqa: F401
 from pipetrain_detection.center_targets import paint
-from pipetrain_detection.scores import MeanAveragePrecision, count_matches
+from pipetrain_detection.metrics import MeanAveragePrecision, count_matches
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 

@@ -10,7 +10,7 @@ import torch
 from photo_kit import COLOURS, as_stored, output_of, save
 from PIL import Image
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
-from pipetrain_detection.masks import masks
+from pipetrain_detection import masks
 from pycocotools import mask as coco
 from sklearn.metrics import jaccard_score
 

@@ -1,4 +1,4 @@
-"""Tells which format a folder's labels are in, and reads them."""
+"""Detects the format of a folder's labels, and reads them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -8,9 +8,9 @@ from typing import Any
 from pipetrain import InputError
 from pipetrain.vision import Faults, assign_splits
 from pipetrain_detection.formats import coco, cvat, label_studio, version_2, voc, yolo, yolo_keras
-from pipetrain_detection.formats.folder import Folder, few, stem_of
-from pipetrain_detection.formats.labels import Labelled, Labels, shown
-from pipetrain_detection.options import LabelOptions, each_of
+from pipetrain_detection.formats.folder import ExportFolder, quoted, stem_of
+from pipetrain_detection.formats.labels import LabelledPhoto, Labels, resolve
+from pipetrain_detection.options import LabelOptions, as_list
 from pipetrain_detection.rules import DetectionRule
 
 _FORMATS = {
@@ -23,34 +23,41 @@ _FORMATS = {
 }
 
 
-def survey(root: Path, options: Mapping[str, Any]) -> Labels | None:
-    """For a starter, with its data's `options`: the labels, or None if there are none.
+def preview_labels(root: Path, options: Mapping[str, Any]) -> Labels | None:
+    """Reads the labels for a starter, with the `options` of [data]. None if there are none.
 
-    It raises InputError where they could mean two things. Faults are left for the run to name.
+    Raises InputError where the labels are ambiguous. Faults are left for the run to report.
     """
-    if not root.is_dir():
+    names = {field.name for field in fields(LabelOptions)} & options.keys()
+    label_options = LabelOptions(**{name: options[name] for name in names})
+    folder = ExportFolder(root, Faults(skip=True), label_options)
+    if not folder.images.files:
         return None
-    own = {it.name: options[it.name] for it in fields(LabelOptions) if it.name in options}
-    folder = Folder(root, Faults(skip=True), LabelOptions(**own))
-    if not (folder.images.files and any(each.label_files(folder) for each in _FORMATS.values())):
+    found = _label_files(folder, label_options.format)
+    # Labels in another format than the stated one are an error, which _read reports.
+    if not found and not (label_options.format and _label_files(folder, None)):
         return None
-    return replace(_read(folder), options=folder.options)
+    return replace(_read(folder, found), options=label_options)
 
 
 def read_labels(root: Path, options: LabelOptions, faults: Faults) -> Labels:
-    """Each photo comes once, with its split, in order of name, which all formats share."""
-    folder = Folder(root, faults, options)
+    """Each photo appears once, with its split. All formats sort the photos by name."""
+    folder = ExportFolder(root, faults, options)
     # A stored run keeps the photos, boxes and splits that it began with.
     stored = None if DetectionRule.TOOL_EXPORTS.applies() else version_2.read(folder)
-    labels = stored or _read(folder)
+    labels = stored or _read(folder, _label_files(folder, options.format))
     labels.notes, labels.options = [*labels.notes, *folder.images.notes], options
     return labels
 
 
-def _read(folder: Folder) -> Labels:
+def _label_files(folder: ExportFolder, format: str | None) -> dict[str, list[str]]:
+    """The folder's label files by their format, in the given format or in all."""
+    tried = [format] if format else _FORMATS
+    return {name: files for name in tried if (files := _FORMATS[name].label_files(folder))}
+
+
+def _read(folder: ExportFolder, found: Mapping[str, list[str]]) -> Labels:
     root, format = folder.root, folder.options.format
-    tried = [format] if format else list(_FORMATS)
-    found = {name: files for name in tried if (files := _FORMATS[name].label_files(folder))}
     if not folder.images.files:
         raise InputError(
             f"{root} has no photos; export the labels with their images, or copy those into it",
@@ -70,21 +77,25 @@ def _read(folder: Folder) -> Labels:
         )
     ((name, files),) = found.items()
     labels: Labels = _FORMATS[name].read(folder, files)
-    each_photo = _in_splits(folder, labels).values()
-    labels.photos = [photo for entries in each_photo if (photo := _one_of(folder, entries))]
-    labels.photos.sort(key=lambda it: (stem_of(it.file), it.file))
-    _name_namesakes(folder, labels)
+    by_photo = _assign_splits(folder, labels).values()
+    labels.photos = [photo for entries in by_photo if (photo := _choose_entry(folder, entries))]
+    labels.photos.sort(key=lambda photo: (stem_of(photo.file), photo.file))
+    _resolve_namesakes(folder, labels)
     return labels
 
 
-def _in_splits(folder: Folder, labels: Labels) -> dict[str, list[Labelled]]:
-    """The entries of each photo that is used."""
+def _assign_splits(folder: ExportFolder, labels: Labels) -> dict[str, list[LabelledPhoto]]:
+    """Sets each entry's split. Returns the entries of each photo that is used."""
     stated = folder.options.splits
-    places = None if stated is None else {str(key): each_of(it) for key, it in stated.items()}
+    places = (
+        None
+        if stated is None
+        else {str(split): as_list(places) for split, places in stated.items()}
+    )
     entries = [(photo.file, photo.source) for photo in labels.photos]
     splits = assign_splits(folder, entries, labels.subsets, places)
-    has_boxes = {splits.get((it.file, it.source)) for it in labels.photos if it.boxes}
-    found: dict[str, list[Labelled]] = {}
+    has_boxes = {splits.get((photo.file, photo.source)) for photo in labels.photos if photo.boxes}
+    found: dict[str, list[LabelledPhoto]] = {}
     for photo in labels.photos:
         photo.split = splits.get((photo.file, photo.source))
         if photo.split == "train" or (photo.split and photo.split in has_boxes):
@@ -96,38 +107,38 @@ def _in_splits(folder: Folder, labels: Labels) -> dict[str, list[Labelled]]:
     return found
 
 
-def _one_of(folder: Folder, entries: Sequence[Labelled]) -> Labelled | None:
-    """Of the entries for one photo. Those of several people come with the latest first."""
-    first, wanted = entries[0], folder.options.annotator
-    if len(entries) == 1 or len(set(map(_drawn, entries))) == 1:
+def _choose_entry(folder: ExportFolder, entries: Sequence[LabelledPhoto]) -> LabelledPhoto | None:
+    """Picks among a photo's entries. Those of several annotators are sorted latest first."""
+    first, annotator = entries[0], folder.options.annotator
+    if len(entries) == 1 or len(set(map(_box_set, entries))) == 1:
         return first
-    if other := next((it for it in entries if it.source != first.source), None):
+    if other := next((entry for entry in entries if entry.source != first.source), None):
         raise InputError(
             f"{first.file} has two sets of labels, in {first.source} and {other.source}; name the "
             f'files to read, as in labels = ["{first.source}"]',
             option="labels",
         )
     if first.annotator is None:
-        cause = f"{first.file} has labels already, in {shown(first.place)}"
-        folder.faults.add(shown(entries[1].place), cause)
+        cause = f"{first.file} has labels already, in {resolve(first.location)}"
+        folder.faults.add(resolve(entries[1].location), cause)
         return None
     for entry in entries:
-        if wanted == "latest" or str(wanted) in (entry.annotator or ()):
+        if annotator == "latest" or str(annotator) in (entry.annotator or ()):
             return entry
     known = [name for entry in entries for name in entry.annotator or ()]
     raise InputError(
         f"{first.file} was labelled {len(entries)} times in {first.source}; say whose labels "
-        f'count, with annotator = "latest"{f" or one of {few(known)}" if known else ""}',
+        f'count, with annotator = "latest"{f" or one of {quoted(known)}" if known else ""}',
         option="annotator",
     )
 
 
-def _drawn(photo: Labelled) -> frozenset[str]:
-    return frozenset(repr(box._replace(place="")) for box in photo.boxes)
+def _box_set(photo: LabelledPhoto) -> frozenset[str]:
+    return frozenset(repr(box._replace(location="")) for box in photo.boxes)
 
 
-def _name_namesakes(folder: Folder, labels: Labels) -> None:
-    """Classes that share a name get it back if just one has boxes, or if they are to merge."""
+def _resolve_namesakes(folder: ExportFolder, labels: Labels) -> None:
+    """Restores a name that classes share, if only one has boxes or they are to be merged."""
     if not folder.namesakes:
         return
     in_use: dict[str, list[str]] = {}
@@ -137,12 +148,14 @@ def _name_namesakes(folder: Folder, labels: Labels) -> None:
     clashes = {shared: names for shared, names in in_use.items() if len(names) > 1}
     if clashes and folder.options.namesakes is None:
         raise InputError(
-            f"the classes {few(next(iter(clashes.values())))} have one name and different ids; "
+            f"the classes {quoted(next(iter(clashes.values())))} have one name and different ids; "
             'set namesakes = "merge" to make one class of them, or "apart"',
             option="namesakes",
         )
     apart = clashes if folder.options.namesakes == "apart" else {}
-    shared = {own: name for own, name in folder.namesakes.items() if name not in apart}
+    shared = {
+        unique_name: name for unique_name, name in folder.namesakes.items() if name not in apart
+    }
     for photo in labels.photos:
-        photo.boxes = [it._replace(name=shared.get(it.name, it.name)) for it in photo.boxes]
+        photo.boxes = [box._replace(name=shared.get(box.name, box.name)) for box in photo.boxes]
     labels.declared = {shared.get(name, name) for name in labels.declared or ()}

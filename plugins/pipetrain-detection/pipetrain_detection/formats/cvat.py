@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 from lxml import etree
 
 from pipetrain import InputError
-from pipetrain_detection.formats.folder import Folder, parent_of, stem_of
+from pipetrain_detection.formats.folder import ExportFolder, parent_of, stem_of
 from pipetrain_detection.formats.labels import (
     NO_AREA,
     Box,
-    Labelled,
+    LabelledPhoto,
     Labels,
-    around,
-    ellipse,
-    number,
-    polygon,
+    bounding_box,
+    ellipse_box,
+    parse_length,
+    parse_number,
+    polygon_box,
+    resolve,
     rotated,
-    shown,
-    side,
     subsets_of,
 )
 from pipetrain_detection.formats.outlines import CvatRle, Polygons
@@ -35,11 +35,11 @@ class _Shape(NamedTuple):
     layer: float
 
 
-def label_files(folder: Folder) -> list[str]:
+def label_files(folder: ExportFolder) -> list[str]:
     return [file for file in folder.label_files(".xml") if _START.search(folder.head(file))]
 
 
-def read(folder: Folder, files: Sequence[str]) -> Labels:
+def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
     photos = []
     declared: list[str] = []
     for file in files:
@@ -52,77 +52,85 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
                 f'{folder.root / file} has tracks, as "CVAT for video" does; export the task as '
                 '"CVAT for images"'
             )
-        declared += [(it.text or "").strip() for it in tree.iterfind("meta/*/labels/label/name")]
-        of_the_task = tree.findtext("meta/task/subset") or tree.findtext("meta/job/subset")
+        declared += [
+            (name.text or "").strip() for name in tree.iterfind("meta/*/labels/label/name")
+        ]
+        task_subset = tree.findtext("meta/task/subset") or tree.findtext("meta/job/subset")
         for entry in tree.iterfind("image"):
-            place = f"{file}, line {entry.sourceline}"
-            subset = entry.get("subset") or of_the_task or "default"
+            location = f"{file}, line {entry.sourceline}"
+            subset = entry.get("subset") or task_subset or "default"
             folders = (f"images/{subset}", f"images/{stem_of(file)}", "images", subset, "")
             try:
-                near = [posixpath.join(parent_of(file), it) for it in folders]
+                near = [posixpath.join(parent_of(file), path) for path in folders]
                 image = folder.image(entry.get("name", ""), near)
             except LookupError as error:
-                folder.faults.add(place, str(error))
+                folder.faults.add(location, str(error))
                 continue
-            size = side(entry.get("height")), side(entry.get("width"))
-            photos.append(Labelled(image, None, _boxes(folder, file, entry), size, place, file))
+            size = parse_length(entry.get("height")), parse_length(entry.get("width"))
+            photos.append(
+                LabelledPhoto(image, None, _boxes(folder, file, entry), size, location, file)
+            )
             # Only in a project is "default" a subset among others.
             if subset != "default" or entry.get("task_id") is not None:
                 photos[-1].subset = subset
     return Labels(folder.root, photos, declared or None, subsets=subsets_of(photos), tool="cvat")
 
 
-def _boxes(folder: Folder, file: str, image: Any) -> list[Box]:
-    """From back to front."""
+def _boxes(folder: ExportFolder, file: str, image: Any) -> list[Box]:
+    """An image's objects, from the lowest layer to the highest."""
     groups: dict[object, list[_Shape]] = {}
-    for at, shape in enumerate(image.iterchildren(etree.Element)):
-        place = f"{file}, line {shape.sourceline}"
+    for index, shape in enumerate(image.iterchildren(etree.Element)):
+        location = f"{file}, line {shape.sourceline}"
         if shape.tag not in _SHAPES:
             if shape.tag != "tag":
-                folder.faults.remark(place, NO_AREA)
+                folder.faults.remark(location, NO_AREA)
             continue
         try:
-            box, layer = _box(shape, place), number(shape.get("z_order", 0))
+            box, layer = _box(shape, location), parse_number(shape.get("z_order", 0))
         except ValueError:
-            folder.faults.add(place, f"the {shape.tag} lacks its label, or one of its numbers")
+            folder.faults.add(location, f"the {shape.tag} lacks its label, or one of its numbers")
             continue
-        key = at if shape.get("group_id", "0") == "0" else (shape.get("group_id"), box.name)
+        key = index if shape.get("group_id", "0") == "0" else (shape.get("group_id"), box.name)
         groups.setdefault(key, []).append(_Shape(shape.tag, box, layer))
-    objects = [it for group in groups.values() for it in _joined(folder, group)]
-    return [it.box for it in sorted(objects, key=lambda it: it.layer)]
+    objects = [shape for group in groups.values() for shape in _merge_group(folder, group)]
+    return [shape.box for shape in sorted(objects, key=lambda shape: shape.layer)]
 
 
-def _joined(folder: Folder, group: list[_Shape]) -> list[_Shape]:
+def _merge_group(folder: ExportFolder, group: list[_Shape]) -> list[_Shape]:
     """A group's outlines and their box are one object, as in CVAT's COCO export.
 
     Boxes alone stay apart, as in its YOLO and VOC exports, and so do several painted masks.
     """
-    drawn = [it for it in group if it.tag != "box"]
-    polygons = [it.box.outline for it in drawn if isinstance(it.box.outline, Polygons)]
+    drawn = [shape for shape in group if shape.tag != "box"]
+    polygons = [shape.box.outline for shape in drawn if isinstance(shape.box.outline, Polygons)]
     if len(group) == 1 or not drawn or len(drawn) > max(len(polygons), 1):
         return group
-    box = drawn[0].box._replace(corners=around(*(it.box.corners for it in group)))
+    box = drawn[0].box._replace(corners=bounding_box(*(shape.box.corners for shape in group)))
     if polygons:
-        box = box._replace(outline=Polygons([part for it in polygons for part in it.parts]))
-    folder.faults.remark(shown(box.place), "Grouped shapes of one label count as one object")
+        box = box._replace(
+            outline=Polygons([part for outline in polygons for part in outline.parts])
+        )
+    folder.faults.remark(resolve(box.location), "Grouped shapes of one label count as one object")
     return [drawn[0]._replace(box=box)]
 
 
-def _box(shape: Any, place: str) -> Box:
+def _box(shape: Any, location: str) -> Box:
     def numbers(*keys: str) -> tuple[float, ...]:
-        return tuple(number(shape.get(key)) for key in keys)
+        return tuple(parse_number(shape.get(key)) for key in keys)
 
     if not (name := shape.get("label", "").strip()):
         raise ValueError
     if shape.tag == "polygon":
-        return polygon(name, list(map(number, re.split("[,;]", shape.get("points", "")))), place)
+        return polygon_box(
+            name, list(map(parse_number, re.split("[,;]", shape.get("points", "")))), location
+        )
     if shape.tag == "mask":
         left, top, width, height = map(int, numbers("left", "top", "width", "height"))
         runs = CvatRle(list(map(int, shape.get("rle", "").split(","))), left, top, height, width)
-        return Box(name, (left, top, left + width, top + height), place, outline=runs)
+        return Box(name, (left, top, left + width, top + height), location, outline=runs)
     if shape.tag == "ellipse":
-        x, y, across, down = numbers("cx", "cy", "rx", "ry")
-        box = ellipse(name, x, y, across, down, place)
+        x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
+        box = ellipse_box(name, x, y, rx, ry, location)
     else:
-        box = Box(name, numbers("xtl", "ytl", "xbr", "ybr"), place)
-    return rotated(box, number(shape.get("rotation", 0)))
+        box = Box(name, numbers("xtl", "ytl", "xbr", "ybr"), location)
+    return rotated(box, parse_number(shape.get("rotation", 0)))

@@ -13,50 +13,52 @@ from lxml import etree
 
 from pipetrain import InputError
 from pipetrain.vision import Faults, LabelFolder, splits_in
-from pipetrain_detection.options import LabelOptions, each_of
+from pipetrain_detection.options import LabelOptions, as_list
 
-MOST_BYTES_FOR_A_PHOTO = 2**24
+MAX_BYTES_PER_PHOTO = 2**24
 _CLASS_LISTS = ("classes.txt", "_classes.txt", "labels.txt")
 _SETTINGS = (".yaml", ".yml", ".data", ".names", ".labels", *_CLASS_LISTS)
 
 
-class Folder(LabelFolder):
-    """With the user's `options`, of which `labels` narrows the files that are read."""
+class ExportFolder(LabelFolder):
+    """A tool's export, with the user's `options`. The option `labels` limits what is read."""
 
     def __init__(self, root: Path, faults: Faults, options: LabelOptions) -> None:
         super().__init__(root, faults)
         self.options = options
         self.namesakes: dict[str, str] = {}
-        """The shared name of each class that `class_names` gave one of its own."""
+        """For each unique name that `class_names` made up, the name that its class shares."""
         self._chosen: set[str] = set()
-        for place in each_of(options.labels):
-            if not (found := self.at(place)):
-                raise InputError(f"{root} has no file or folder {place!r:.200}", option="labels")
+        for path in as_list(options.labels):
+            if not (found := self.at(path)):
+                raise InputError(f"{root} has no file or folder {path!r:.200}", option="labels")
             self._chosen.update(found)
-        self._has_chosen_labels = not all(it.lower().endswith(_SETTINGS) for it in self._chosen)
+        self._has_chosen_labels = not all(file.lower().endswith(_SETTINGS) for file in self._chosen)
 
     def label_files(self, suffix: str) -> list[str]:
-        """Those that the option `labels` allows."""
+        """The files with this suffix that the option `labels` allows."""
         files = self.files(suffix)
-        return [it for it in files if it in self._chosen] if self._has_chosen_labels else files
+        return (
+            [file for file in files if file in self._chosen] if self._has_chosen_labels else files
+        )
 
     def preferred(self, files: list[str]) -> list[str]:
-        """Those that the option `labels` names, if it names any."""
+        """The files that the option `labels` names, or all if it names none of them."""
         return [file for file in files if file in self._chosen] or files
 
     def image(
         self, name: str, near: Iterable[str] = (), prefer: Callable[[str], bool] = bool
     ) -> str:
-        """Failing the path, the only image with that name will do."""
+        """If no image has the path, takes the only one that has the name."""
         try:
             return super().image(name, near, prefer)
         except LookupError:
             path = name.replace("\\", "/")
             if len(found := self.uploads(path)) != 1:
                 raise
-            # val/1.jpg is gone, and train/1.jpg is another photo.
-            wanted, own = (splits_in(parent_of(it)) for it in (path, found[0]))
-            if wanted and own and wanted != own:
+            # If val/1.jpg is missing, train/1.jpg is a different photo.
+            stated, actual = (splits_in(parent_of(file)) for file in (path, found[0]))
+            if stated and actual and stated != actual:
                 raise
             return found[0]
 
@@ -71,20 +73,20 @@ class Folder(LabelFolder):
         except (ValueError, RecursionError) as error:
             raise InputError(f"{self.root / file} is not valid JSON: {error}") from None
 
-    def xml(self, file: str, most: int = 2**31) -> Any:
-        """Its root, with tags in lower case and without namespaces. Raises XMLSyntaxError."""
-        # Entities are left as they are, so a file can reach no other and cannot swell.
+    def xml(self, file: str, max_bytes: int = 2**31) -> Any:
+        """The root element, with tags in lower case and no namespaces. Raises XMLSyntaxError."""
+        # Entities are not resolved, so a file can neither read another nor exhaust the memory.
         parser = etree.XMLParser(resolve_entities=False, remove_comments=True)
-        tree = etree.fromstring(self.read(file, most).lstrip(), parser)
+        tree = etree.fromstring(self.read(file, max_bytes).lstrip(), parser)
         for element in tree.iter(etree.Element):
             if (tag := element.tag.rpartition("}")[2].lower()) != element.tag:
                 element.tag = tag
         return tree
 
     def class_list(self, files: list[str] | None = None) -> dict[int, str]:
-        """From a file with a name on each line, as labelImg and Darknet write."""
+        """The classes in a file with one name on each line, as labelImg and Darknet write it."""
         if files is None:
-            usual = [it for it in self.files(".txt") if name_of(it).lower() in _CLASS_LISTS]
+            usual = [file for file in self.files(".txt") if name_of(file).lower() in _CLASS_LISTS]
             files = self.preferred([*usual, *self.files(".names", ".labels")])
         texts = {file: self.text(file, 2**20).rstrip() for file in files}
         lists = {tuple(map(str.strip, text.splitlines())): file for file, text in texts.items()}
@@ -98,11 +100,11 @@ class Folder(LabelFolder):
         return {number: name for number, name in enumerate(next(iter(lists), ())) if name}
 
     def class_names(self, names: Mapping[Any, str]) -> dict[Any, str]:
-        """By id. Classes that share a name are told apart, until their boxes are known."""
+        """Makes the names unique, by adding the id to each name that several classes share."""
         counts = Counter(names.values())
-        own = {key: f"{name} ({key})" for key, name in names.items() if counts[name] > 1}
-        self.namesakes |= {name: names[key] for key, name in own.items()}
-        return {**names, **own}
+        unique = {key: f"{name} ({key})" for key, name in names.items() if counts[name] > 1}
+        self.namesakes |= {name: names[key] for key, name in unique.items()}
+        return {**names, **unique}
 
 
 def folded(name: str) -> str:
@@ -128,6 +130,6 @@ def by_folder(files: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def few(names: Sequence[str]) -> str:
+def quoted(names: Sequence[str]) -> str:
     more = f" and {len(names) - 4:,} more" * (len(names) > 4)
     return ", ".join(f"{name!r:.200}" for name in names[:4]) + more

@@ -2,22 +2,23 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from pipetrain import InputError
-from pipetrain_detection.formats.folder import Folder, parent_of
+from pipetrain_detection.formats.folder import ExportFolder, parent_of
 from pipetrain_detection.formats.labels import (
     NO_AREA,
     Box,
-    Labelled,
+    LabelledPhoto,
     Labels,
-    ellipse,
-    number,
-    polygon,
+    ellipse_box,
+    parse_length,
+    parse_number,
+    polygon_box,
     rotated,
-    side,
-    subset_in,
+    stated_subset,
     subsets_of,
 )
 from pipetrain_detection.formats.outlines import BrushRle, Polygons
@@ -34,21 +35,25 @@ class _Annotation(NamedTuple):
     regions: list[Mapping[str, Any]] | None
     """None if nobody has labelled the task."""
     annotator: Any
-    place: str
+    location: str
 
 
-def label_files(folder: Folder) -> list[str]:
-    lists = (it for it in folder.label_files(".json") if b"[" in folder.head(it).partition(b"{")[0])
+def label_files(folder: ExportFolder) -> list[str]:
+    lists = (
+        file for file in folder.label_files(".json") if b"[" in folder.head(file).partition(b"{")[0]
+    )
     return [file for file in lists if '"original_width"' in folder.text(file)]
 
 
-def read(folder: Folder, files: Sequence[str]) -> Labels:
-    photos: list[Labelled] = []
+def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
+    photos: list[LabelledPhoto] = []
     for file in files:
         try:
-            found = [it for task in folder.json(file) for it in _annotations(file, task)]
-            found.sort(key=lambda it: it.time, reverse=True)
-            photos += [photo for it in found if (photo := _photo(folder, file, it))]
+            found = [
+                annotation for task in folder.json(file) for annotation in _annotations(file, task)
+            ]
+            found.sort(key=lambda annotation: annotation.time, reverse=True)
+            photos += [photo for annotation in found if (photo := _photo(folder, file, annotation))]
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"an entry lacks {error}" if isinstance(error, KeyError) else str(error)
             raise InputError(f"{folder.root / file} is not Label Studio's JSON: {cause}") from None
@@ -57,68 +62,86 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
 
 
 def _annotations(file: str, task: Mapping[str, Any]) -> Iterator[_Annotation]:
-    place = f"{file}, task {task.get('id')!r:.60}"
+    location = f"{file}, task {task.get('id')!r:.60}"
     if not isinstance(task.get("data"), dict):  # JSON-MIN has an entry for each annotation.
-        values = (it for each in task.values() if isinstance(each, list) for it in each)
-        regions: Any = [it for it in values if isinstance(it, dict) and "original_width" in it]
+        values = (
+            item
+            for annotation in task.values()
+            if isinstance(annotation, list)
+            for item in annotation
+        )
+        regions: Any = [
+            item for item in values if isinstance(item, dict) and "original_width" in item
+        ]
         regions = regions if regions or task.get("annotation_id") is not None else None
-        yield _Annotation(str(task.get("created_at")), task, regions, task.get("annotator"), place)
+        yield _Annotation(
+            str(task.get("created_at")), task, regions, task.get("annotator"), location
+        )
         return
-    every = task.get("annotations") or task.get("completions") or []
-    done = [it for it in every if not (it.get("was_cancelled") or it.get("skipped"))]
+    annotations = task.get("annotations") or task.get("completions") or []
+    done = [
+        annotation
+        for annotation in annotations
+        if not (annotation.get("was_cancelled") or annotation.get("skipped"))
+    ]
     if not done:
-        yield _Annotation("", task["data"], None, None, place)
-    for each in [it for it in done if it.get("ground_truth")] or done:
-        regions = [it | it["value"] for it in each.get("result") or () if "value" in it]
-        time = str(each.get("created_at"))
-        yield _Annotation(time, task["data"], regions, each.get("completed_by"), place)
+        yield _Annotation("", task["data"], None, None, location)
+    for value in [annotation for annotation in done if annotation.get("ground_truth")] or done:
+        regions = [
+            result | result["value"] for result in value.get("result") or () if "value" in result
+        ]
+        time = str(value.get("created_at"))
+        yield _Annotation(time, task["data"], regions, value.get("completed_by"), location)
 
 
-def _photo(folder: Folder, file: str, annotation: _Annotation) -> Labelled | None:
-    _, data, regions, who, place = annotation
+def _photo(folder: ExportFolder, file: str, annotation: _Annotation) -> LabelledPhoto | None:
+    _, data, regions, author, location = annotation
     if regions is None:
-        folder.faults.remark(place, "Tasks that were skipped, or not yet labelled, are not used")
+        folder.faults.remark(location, "Tasks that were skipped, or not yet labelled, are not used")
         return None
     try:
         image = _image(folder, file, data)
     except LookupError as error:
-        folder.faults.add(place, str(error))
+        folder.faults.add(location, str(error))
         return None
     # With <Rectangle> and <Labels> apart, one region is listed under each.
     by_geometry: dict[str, dict[str, Any]] = {}
     for region in regions:
         if geometry := [region[key] for key in _GEOMETRY if key in region]:
             merged = by_geometry.setdefault(repr(geometry), {**region, "names": {}})
-            names = (it for key in region if key.endswith("labels") for it in region[key])
+            names = (name for key in region if key.endswith("labels") for name in region[key])
             merged["names"] |= dict.fromkeys(str(name).strip() for name in names)
-        elif "original_width" in region and (kinds := [it for it in region if "labels" in it]):
+        elif "original_width" in region and (kinds := [key for key in region if "labels" in key]):
             cause = "is not read; rectangles, polygons, ellipses and brush strokes are"
-            folder.faults.add(place, f"a region of the kind {kinds[0]!r:.60} {cause}")
+            folder.faults.add(location, f"a region of the kind {kinds[0]!r:.60} {cause}")
     boxes, size = [], (0, 0)
     for region in by_geometry.values():
-        size = side(region.get("original_height")), side(region.get("original_width"))
+        size = (
+            parse_length(region.get("original_height")),
+            parse_length(region.get("original_width")),
+        )
         try:
-            box = _box(region, place, *size)
+            box = _box(region, location, *size)
         except ValueError:
-            folder.faults.add(place, "a region lacks its size, or one of its numbers")
+            folder.faults.add(location, "a region lacks its size, or one of its numbers")
             continue
         if box is None:
-            folder.faults.remark(place, NO_AREA)
+            folder.faults.remark(location, NO_AREA)
         elif not region["names"]:
-            folder.faults.add(place, "a region has no label")
+            folder.faults.add(location, "a region has no label")
         else:
             boxes += [box._replace(name=name) for name in region["names"]]
-    known = [who.get("id"), who.get("email")] if isinstance(who, dict) else [who]
-    # It writes a size of 1 for a photo that had not loaded yet.
+    known = [author.get("id"), author.get("email")] if isinstance(author, dict) else [author]
+    # Label Studio writes a size of 1 for a photo that had not loaded yet.
     size = size if min(size) > 1 else (0, 0)
-    annotator = [str(it) for it in known if it]
-    return Labelled(image, None, boxes, size, place, file, annotator, subset_in(data))
+    annotator = [str(identifier) for identifier in known if identifier]
+    return LabelledPhoto(image, None, boxes, size, location, file, annotator, stated_subset(data))
 
 
-def _image(folder: Folder, file: str, data: Mapping[str, Any]) -> str:
-    """Its key is the user's own choice. Its value is an upload, a local file or a URL."""
-    urls = (it.partition("?d=")[2] or it for it in data.values() if isinstance(it, str))
-    paths = [path for it in urls if _IMAGE.search(path := unquote(it.partition("?")[0]))]
+def _image(folder: ExportFolder, file: str, data: Mapping[str, Any]) -> str:
+    """The image that a task's data names, under any key: an upload, a local file or a URL."""
+    urls = (value.partition("?d=")[2] or value for value in data.values() if isinstance(value, str))
+    paths = [path for url in urls if _IMAGE.search(path := unquote(url.partition("?")[0]))]
     if not paths:
         raise LookupError("its data must name one image")
     images = set()
@@ -133,30 +156,30 @@ def _image(folder: Folder, file: str, data: Mapping[str, Any]) -> str:
     return images.pop()
 
 
-def _box(region: Mapping[str, Any], place: str, height: int, width: int) -> Box | None:
-    """In shares, and as yet without a name."""
+def _box(region: Mapping[str, Any], location: str, height: int, width: int) -> Box | None:
+    """The region as a box without a name, in normalised coordinates. None if it has no area."""
 
     def pixels(*keys: str) -> list[float]:
-        return [
-            number(region.get(key)) * (width, height)[at % 2] / 100 for at, key in enumerate(keys)
-        ]
+        sides = cycle((width, height))
+        return [parse_number(region.get(key)) * next(sides) / 100 for key in keys]
 
     if not (height and width):
         raise ValueError
     if "rle" in region:
-        return Box("", (), place, outline=BrushRle(region["rle"], height, width))
+        return Box("", (), location, outline=BrushRle(region["rle"], height, width))
     if "points" in region:
-        return polygon("", [number(it) / 100 for x, y in region["points"] for it in (x, y)], place)
+        percents = [parse_number(value) for x, y in region["points"] for value in (x, y)]
+        return polygon_box("", [percent / 100 for percent in percents], location)
     if "radiusX" in region:
         x, y, across, down = pixels("x", "y", "radiusX", "radiusY")
-        box = ellipse("", x, y, across, down, place)
+        box = ellipse_box("", x, y, across, down, location)
     elif "height" in region:
         x, y, across, down = pixels("x", "y", "width", "height")
-        box = Box("", (x, y, x + across, y + down), place)
+        box = Box("", (x, y, x + across, y + down), location)
     else:
         return None
-    # A rectangle turns about its first corner, and an ellipse about its centre.
-    box = rotated(box, number(region.get("rotation") or 0), (x, y))
+    # A rectangle rotates about its first corner, and an ellipse about its centre.
+    box = rotated(box, parse_number(region.get("rotation") or 0), (x, y))
     points = box.outline.parts[0] if isinstance(box.outline, Polygons) else box.corners
-    shares = tuple(it / (width, height)[at % 2] for at, it in enumerate(points))
-    return polygon("", shares, place) if box.outline else Box("", shares, place)
+    normalized = tuple(value / side for value, side in zip(points, cycle((width, height))))
+    return polygon_box("", normalized, location) if box.outline else Box("", normalized, location)

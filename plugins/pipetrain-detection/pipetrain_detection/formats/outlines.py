@@ -1,4 +1,7 @@
-"""An object's outline, as its label file has it. Nothing here is decoded or checked."""
+"""An object's outline, as its label file has it. Nothing here is decoded or checked.
+
+The names of these classes and the order of their fields are part of the masks' fingerprints.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +14,7 @@ class Polygons(NamedTuple):
 
 
 class CocoRle(NamedTuple):
-    """Runs down the columns of the whole photo. A text is pycocotools' compressed form."""
+    """Run lengths down the columns of the photo. A string is pycocotools' compressed form."""
 
     counts: Sequence[int] | str
     height: int
@@ -19,7 +22,7 @@ class CocoRle(NamedTuple):
 
 
 class CvatRle(NamedTuple):
-    """Runs along the rows of a window of the photo. The first run is of background."""
+    """Run lengths along the rows of a window of the photo, starting with the background."""
 
     counts: Sequence[int]
     left: int
@@ -29,7 +32,7 @@ class CvatRle(NamedTuple):
 
 
 class BrushRle(NamedTuple):
-    """Label Studio's brush: the bytes of its own coding of an RGBA picture."""
+    """Label Studio's brush: an RGBA picture in that tool's run-length encoding."""
 
     data: Sequence[int]
     height: int

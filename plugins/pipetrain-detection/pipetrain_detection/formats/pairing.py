@@ -9,12 +9,12 @@ from pathlib import PurePosixPath
 from pipetrain import InputError
 from pipetrain.vision import splits_in
 from pipetrain_detection.formats.folder import (
-    MOST_BYTES_FOR_A_PHOTO,
-    Folder,
+    MAX_BYTES_PER_PHOTO,
+    ExportFolder,
     by_folder,
-    few,
     folded,
     parent_of,
+    quoted,
     stem_of,
 )
 
@@ -22,88 +22,91 @@ _MASKS = re.compile(r"(^|/)(segmentation(class|object)\w*|masks?)/", re.IGNORECA
 _PHOTOS = re.compile(r"(^|/)(jpeg)?images/", re.IGNORECASE)
 
 
-def paired(folder: Folder, files: Sequence[str]) -> dict[str, str]:
-    """Each photo's label file. A file with no photo is a fault.
+def pair_label_files(folder: ExportFolder, files: Sequence[str]) -> dict[str, str]:
+    """Each photo's label file. A label file with no photo, or with several, is a fault.
 
-    So is one with several. If they differ only in their suffix, each of them gets "".
+    If the several photos differ only in their suffix, each of them maps to "".
     """
     index, pairs = _Index(folder), dict[str, str]()
-    for together in by_folder(files).values():
-        # One rule serves a whole folder, so a file whose photo is gone takes no other's.
-        tried = ([rule(file) for file in together] for rule in index.rules)
-        found: list[list[str]] = next(filter(any, tried), [[]] * len(together))
-        for file, images in zip(together, found, strict=True):
+    for siblings in by_folder(files).values():
+        # One rule serves a whole folder, so a file whose photo is missing cannot take another.
+        tried = ([rule(file) for file in siblings] for rule in index.rules)
+        found: list[list[str]] = next(filter(any, tried), [[]] * len(siblings))
+        for file, images in zip(siblings, found, strict=True):
             if not images:
                 folder.faults.add(file, "it has no image")
             elif len(images) > 1:
-                folder.faults.add(file, f"it could be for any of {few(images)}")
-                if _bare(images[0]) == _bare(images[-1]):
+                folder.faults.add(file, f"it could be for any of {quoted(images)}")
+                if _path_stem(images[0]) == _path_stem(images[-1]):
                     pairs |= dict.fromkeys(images, "")
             elif (other := pairs.setdefault(images[0], file)) not in (file, ""):
                 _check_same(folder, images[0], other, file)
     return pairs
 
 
-def _check_same(folder: Folder, image: str, *files: str) -> None:
-    one, other = (folder.read(file, MOST_BYTES_FOR_A_PHOTO).split() for file in files)
-    if one != other:
-        # The widest folder that has the first alone, so that the advice keeps its other splits.
+def _check_same(folder: ExportFolder, image: str, *files: str) -> None:
+    first, second = (folder.read(file, MAX_BYTES_PER_PHOTO).split() for file in files)
+    if first != second:
+        # Suggest the topmost folder that has only the first file, to keep its other splits.
         parents = map(str, reversed(PurePosixPath(files[0]).parents[:-1]))
-        own = next((it for it in parents if not files[1].startswith(f"{it}/")), None)
+        suggested = next(
+            (parent for parent in parents if not files[1].startswith(f"{parent}/")), None
+        )
         raise InputError(
             f"{image} has two sets of labels, {' and '.join(files)}; name all the folders to read, "
-            f'as in labels = ["{own or parent_of(files[1])}"]',
+            f'as in labels = ["{suggested or parent_of(files[1])}"]',
             option="labels",
         )
 
 
 class _Index:
-    """`rules` give a label file's photos, from the strictest to the loosest."""
+    """Each of the `rules` finds a label file's photos. They go from strictest to loosest."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: ExportFolder) -> None:
         self._folder = folder
         self._by_key: dict[object, list[str]] = {}
         for image in folder.images.files:
-            path, stem = _bare(image), folded(stem_of(image))
+            path, stem = _path_stem(image), folded(stem_of(image))
             split = splits_in(parent_of(image))
             # A mask is never taken for the photo of a label file in another folder.
-            loose = () if _MASKS.search(image) else (*_twins(path), (stem,), (split, stem))
+            loose = () if _MASKS.search(image) else (*_wildcard_paths(path), (stem,), (split, stem))
             for key in (path, *loose):
                 self._by_key.setdefault(key, []).append(image)
-        self._likeliest = cache(self._likeliest_of)
+        self._lookup = cache(self._uncached_lookup)
         self.rules: list[Callable[[str], list[str]]] = [
-            lambda file: self._likeliest(re.sub(r"^(.*/)?labels/", r"\1images/", _bare(file))),
-            lambda file: self._likeliest(_bare(file)),
-            self._in_twin_folder,
+            lambda file: self._lookup(re.sub(r"^(.*/)?labels/", r"\1images/", _path_stem(file))),
+            lambda file: self._lookup(_path_stem(file)),
+            self._in_parallel_folder,
             self._by_stem,
             lambda file: [] if folder.has_image(file) else folder.uploads(file),
         ]
 
-    def _likeliest_of(self, key: object) -> list[str]:
-        """Previews often have the photos' names."""
+    def _uncached_lookup(self, key: object) -> list[str]:
+        """Prefers images in a folder of photos, since previews often have the same names."""
         found = self._by_key.get(key, [])
         return list(filter(_PHOTOS.search, found)) or found
 
-    def _in_twin_folder(self, file: str) -> list[str]:
-        """As Annotations/a/1.xml is for JPEGImages/a/1.jpg."""
-        found = list(filter(None, map(self._likeliest, _twins(_bare(file)))))
-        return next((it for it in found if _PHOTOS.search(it[0])), found[0] if found else [])
+    def _in_parallel_folder(self, file: str) -> list[str]:
+        """Pairs Annotations/a/1.xml with JPEGImages/a/1.jpg, for example."""
+        found = list(filter(None, map(self._lookup, _wildcard_paths(_path_stem(file)))))
+        return next(
+            (images for images in found if _PHOTOS.search(images[0])), found[0] if found else []
+        )
 
     def _by_stem(self, file: str) -> list[str]:
         stem, splits = folded(stem_of(file)), splits_in(parent_of(file))
         if not splits:
-            return self._likeliest((stem,))
-        return self._likeliest((splits, stem)) or self._likeliest((frozenset(), stem))
+            return self._lookup((stem,))
+        return self._lookup((splits, stem)) or self._lookup((frozenset(), stem))
 
 
-def _bare(file: str) -> str:
+def _path_stem(file: str) -> str:
     return folded(posixpath.splitext(file)[0])
 
 
-def _twins(path: str) -> Iterator[str]:
-    """With each folder in turn left open, but for the split that it names."""
+def _wildcard_paths(path: str) -> Iterator[str]:
+    """The path with each folder in turn replaced by a wildcard, which keeps the folder's split."""
     parts = path.split("/")
-    for at in reversed(range(len(parts) - 1)):
-        yield "/".join(
-            [*parts[:at], "\0" + "".join(sorted(splits_in(parts[at]))), *parts[at + 1 :]]
-        )
+    for depth in reversed(range(len(parts) - 1)):
+        wildcard = "\0" + "".join(sorted(splits_in(parts[depth])))
+        yield "/".join([*parts[:depth], wildcard, *parts[depth + 1 :]])

@@ -7,21 +7,21 @@ from itertools import islice
 from pipetrain.vision import Subset, read_yolo_settings, splits_in
 from pipetrain_detection.formats import yolo_lines
 from pipetrain_detection.formats.folder import (
-    MOST_BYTES_FOR_A_PHOTO,
-    Folder,
+    MAX_BYTES_PER_PHOTO,
+    ExportFolder,
     by_folder,
     name_of,
     parent_of,
     stem_of,
 )
 from pipetrain_detection.formats.labels import (
-    MOST_BOXES_IN_A_PHOTO,
+    MAX_BOXES_PER_PHOTO,
     TOO_MANY_BOXES,
-    Labelled,
+    LabelledPhoto,
     Labels,
-    side,
+    parse_length,
 )
-from pipetrain_detection.formats.pairing import paired
+from pipetrain_detection.formats.pairing import pair_label_files
 
 _LABELS = re.compile(r"(^|/)(labels|labeltxt|obj_[^/]*_data)(/|$)", re.IGNORECASE)
 _NUMBERS = re.compile(rb"([\s,;]+-?[0-9.][0-9.e-]{0,30}){4}")
@@ -29,32 +29,35 @@ _OTHER_FILES = re.compile(r"_?(classes|labels|labelmap|notes|readme.*|license.*)
 _LINE = re.compile(r"\S[^\r\n]*")
 
 
-def label_files(folder: Folder) -> list[str]:
-    """All of a folder that has any, so that those without a photo are noticed."""
+def label_files(folder: ExportFolder) -> list[str]:
+    """Takes every text file of a folder that has any labels, to notice those without photos."""
     found = []
     for parent, files in by_folder(folder.label_files(".txt")).items():
         is_named = _LABELS.search(parent) is not None
-        own = [it for it in files if _has_image(folder, it)]
-        others = [it for it in files if not _has_image(folder, it) and not _is_other(it)]
-        heads = (folder.head(file) for file in (own + others if is_named else own))
+        with_image = [file for file in files if _has_image(folder, file)]
+        others = [file for file in files if not _has_image(folder, file) and not _is_other(file)]
+        candidates = with_image + others if is_named else with_image
+        heads = map(folder.head, candidates)
         # Captions lie beside photos too.
         if any(not head.strip() or _NUMBERS.search(head) for head in heads):
-            found += own + [it for it in others if parent or _NUMBERS.search(folder.head(it))]
+            found += with_image + [
+                file for file in others if parent or _NUMBERS.search(folder.head(file))
+            ]
     return found
 
 
-def _has_image(folder: Folder, file: str) -> bool:
+def _has_image(folder: ExportFolder, file: str) -> bool:
     return folder.has_image(file) or bool(folder.uploads(file))
 
 
 def _is_other(file: str) -> bool:
-    """A list of classes or of a split's photos, or notes."""
+    """Whether a text file holds class names, a split's list or notes, instead of labels."""
     stem = stem_of(file)
     return bool(_OTHER_FILES.fullmatch(stem) or (splits_in(stem) and not re.search(r"\d$", stem)))
 
 
-def read(folder: Folder, files: Sequence[str]) -> Labels:
-    pairs, candidates = paired(folder, files), folder.files(".yaml", ".yml", ".data")
+def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
+    pairs, candidates = pair_label_files(folder, files), folder.files(".yaml", ".yml", ".data")
     settings = read_yolo_settings(
         folder, pairs, folder.preferred(candidates), folder.options.splits is None
     )
@@ -62,7 +65,7 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
     names = settings.names or studio or folder.class_list()
     names = folder.class_names(names or dict(enumerate(folder.options.classes or ())))
     photos = _photos(folder, pairs, settings.subsets)
-    is_dota = all("labeltxt" in it.source.lower().split("/") for it in photos if it.source)
+    is_dota = all("labeltxt" in photo.source.lower().split("/") for photo in photos if photo.source)
     is_yaml = settings.file.lower().endswith((".yaml", ".yml"))
     if is_dota:
         _read_dota(folder, photos)
@@ -72,7 +75,7 @@ def read(folder: Folder, files: Sequence[str]) -> Labels:
         folder.root,
         photos,
         None if is_dota else [*names.values()] or None,
-        are_shares=not is_dota,
+        is_normalized=not is_dota,
         subsets=settings.subsets,
         tool=_tool(files, is_yaml, bool(studio)),
     )
@@ -86,48 +89,60 @@ def _tool(files: Sequence[str], has_yaml: bool, is_label_studio: bool) -> str | 
     return "cvat" if any(re.search(r"(^|/)obj_[^/]+_data/", file) for file in files) else None
 
 
-def _label_studio_classes(folder: Folder) -> dict[int, str]:
-    """Its classes.txt is out of order where classes were given numbers."""
+def _label_studio_classes(folder: ExportFolder) -> dict[int, str]:
+    """From notes.json, since Label Studio's classes.txt ignores the classes' ids."""
     for file in folder.files("notes.json"):
         match name_of(file) == "notes.json" and folder.json(file):
             case {"info": {"contributor": "Label Studio"}, "categories": list(categories)}:
-                listed = (it for it in categories if isinstance(it, dict) and "name" in it)
-                return {it["id"]: str(it["name"]) for it in listed if isinstance(it.get("id"), int)}
+                listed = (
+                    entry for entry in categories if isinstance(entry, dict) and "name" in entry
+                )
+                return {
+                    entry["id"]: str(entry["name"])
+                    for entry in listed
+                    if isinstance(entry.get("id"), int)
+                }
     return {}
 
 
-def _photos(folder: Folder, pairs: Mapping[str, str], subsets: Sequence[Subset]) -> list[Labelled]:
+def _photos(
+    folder: ExportFolder, pairs: Mapping[str, str], subsets: Sequence[Subset]
+) -> list[LabelledPhoto]:
     """An image without a file has no objects, if others of its folder or subset have files."""
     labelled = set(map(parent_of, pairs))
-    stated = {it for each in subsets if pairs.keys() & each.images for it in each.images}
+    stated = {
+        image for subset in subsets if pairs.keys() & subset.images for image in subset.images
+    }
     photos = []
     for image in folder.images.files:
         if pairs.get(image) == "":
             continue
         if image in pairs:
-            photos.append(Labelled(image, None, place=pairs[image], source=pairs[image]))
+            photos.append(LabelledPhoto(image, None, location=pairs[image], source=pairs[image]))
         elif parent_of(image) in labelled or image in stated:
             folder.faults.remark(image, "Images without a label file are taken to have no objects")
-            photos.append(Labelled(image, None))
+            photos.append(LabelledPhoto(image, None))
         else:
             folder.faults.remark(image, "Images in folders without any labels are not used")
     return photos
 
 
 def _keypoints(keys: Mapping[str, object]) -> int | None:
-    """How many numbers follow each box."""
+    """How many keypoint numbers follow each box, if the settings say."""
     match keys.get("kpt_shape"):
         case [str(count), str(numbers)]:
-            return side(count) * side(numbers)
+            return parse_length(count) * parse_length(numbers)
     return None
 
 
-def _lines(folder: Folder, photos: list[Labelled]) -> Iterator[tuple[Labelled, str, str]]:
-    """Each line's photo, place and text. A photo with too many is taken out of `photos`."""
+def _lines(
+    folder: ExportFolder, photos: list[LabelledPhoto]
+) -> Iterator[tuple[LabelledPhoto, str, str]]:
+    """Each line's photo, location and text. Removes photos with too many boxes from `photos`."""
     kept = []
     for photo in photos:
-        text = folder.text(photo.source, MOST_BYTES_FOR_A_PHOTO) if photo.source else ""
-        if next(islice(_LINE.finditer(text), MOST_BOXES_IN_A_PHOTO, None), None):
+        text = folder.text(photo.source, MAX_BYTES_PER_PHOTO) if photo.source else ""
+        if next(islice(_LINE.finditer(text), MAX_BOXES_PER_PHOTO, None), None):
             folder.faults.add(photo.file, TOO_MANY_BOXES)
             continue
         kept.append(photo)
@@ -138,43 +153,41 @@ def _lines(folder: Folder, photos: list[Labelled]) -> Iterator[tuple[Labelled, s
 
 
 def _read_boxes(
-    folder: Folder,
-    photos: list[Labelled],
+    folder: ExportFolder,
+    photos: list[LabelledPhoto],
     names: Mapping[int, str],
     keypoints: int | None,
     is_stated: bool,
 ) -> None:
     found = []
-    for photo, place, text in _lines(folder, photos):
+    for photo, location, text in _lines(folder, photos):
         try:
-            found.append((photo, yolo_lines.parsed(place, text)))
+            found.append((photo, yolo_lines.parse_line(location, text)))
         except ValueError:
             cause = "is not a class number, a centre's x and y, a width and a height"
-            folder.faults.add(place, f"{text[:80]!r} {cause}")
-    columns = folder.options.yolo_columns or yolo_lines.columns_of(
+            folder.faults.add(location, f"{text[:80]!r} {cause}")
+    columns = folder.options.yolo_columns or yolo_lines.infer_columns(
         [line for _, line in found], keypoints, is_stated
     )
     last = max(names, default=0)
     for photo, line in found:
         if names and line.label not in names:
-            folder.faults.add(
-                line.place, f"class {line.label} is unknown; the names go up to {last}"
-            )
+            cause = f"class {line.label} is unknown; the names go up to {last}"
+            folder.faults.add(line.location, cause)
             continue
         try:
             name = names.get(line.label, str(line.label))
             photo.boxes.append(yolo_lines.box_of(line, name, columns))
         except ValueError:
-            folder.faults.add(
-                line.place, f"its numbers do not fit yolo_columns: {', '.join(columns)}"
-            )
+            cause = f"its numbers do not fit yolo_columns: {', '.join(columns)}"
+            folder.faults.add(line.location, cause)
 
 
-def _read_dota(folder: Folder, photos: list[Labelled]) -> None:
+def _read_dota(folder: ExportFolder, photos: list[LabelledPhoto]) -> None:
     """The labelTxt/ of DOTA, which Roboflow writes for YOLOv5's oriented boxes."""
-    for photo, place, text in _lines(folder, photos):
+    for photo, location, text in _lines(folder, photos):
         try:
             if not text.startswith(("imagesource:", "gsd:")):
-                photo.boxes.append(yolo_lines.dota_box(place, text))
+                photo.boxes.append(yolo_lines.dota_box(location, text))
         except ValueError:
-            folder.faults.add(place, f"{text[:80]!r} is not four corners and a class")
+            folder.faults.add(location, f"{text[:80]!r} is not four corners and a class")

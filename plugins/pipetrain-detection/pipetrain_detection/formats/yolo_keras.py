@@ -3,35 +3,37 @@
 import re
 from collections.abc import Sequence
 
-from pipetrain_detection.formats.folder import Folder, name_of, parent_of
-from pipetrain_detection.formats.labels import Box, Labelled, Labels, number, subsets_of
+from pipetrain_detection.formats.folder import ExportFolder, name_of, parent_of
+from pipetrain_detection.formats.labels import Box, LabelledPhoto, Labels, parse_number, subsets_of
 
 
-def label_files(folder: Folder) -> list[str]:
-    return [it for it in folder.label_files(".txt") if name_of(it).lower() == "_annotations.txt"]
+def label_files(folder: ExportFolder) -> list[str]:
+    return [
+        file for file in folder.label_files(".txt") if name_of(file).lower() == "_annotations.txt"
+    ]
 
 
-def read(folder: Folder, files: Sequence[str]) -> Labels:
+def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
     stated = dict(enumerate(folder.options.classes or ()))
     names = folder.class_names(folder.class_list(folder.files("_classes.txt")) or stated)
     photos = []
     for file in files:
-        for place, line in folder.lines(file):
+        for location, line in folder.lines(file):
             name, *words = re.split(r"\s(?=[-0-9.]+,)", line)
             try:
                 image = folder.image(name, [parent_of(file)])
-                boxes = [_box(word, names, place) for word in words]
+                boxes = [_box(word, names, location) for word in words]
             except LookupError as error:
-                folder.faults.add(place, str(error))
+                folder.faults.add(location, str(error))
             except ValueError:
-                folder.faults.add(place, "each box must be x1,y1,x2,y2 and a known class number")
+                folder.faults.add(location, "each box must be x1,y1,x2,y2 and a known class number")
             else:
-                photos.append(Labelled(image, None, boxes, place=place, source=file))
+                photos.append(LabelledPhoto(image, None, boxes, location=location, source=file))
     return Labels(folder.root, photos, [*names.values()] or None, subsets=subsets_of(photos))
 
 
-def _box(word: str, names: dict[int, str], place: str) -> Box:
-    x1, y1, x2, y2, value = map(number, word.split(","))
+def _box(word: str, names: dict[int, str], location: str) -> Box:
+    x1, y1, x2, y2, value = map(parse_number, word.split(","))
     if (label := int(value)) != value or (names and label not in names):
         raise ValueError
-    return Box(names.get(label, str(label)), (x1, y1, x2, y2), place)
+    return Box(names.get(label, str(label)), (x1, y1, x2, y2), location)

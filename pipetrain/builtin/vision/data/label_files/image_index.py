@@ -121,12 +121,12 @@ class _SameStem:
         for normalize in (str, folded):
             # Photos are often converted after they were labelled.
             for trim in (str, _without_suffix):
-                wanted, (by_path, by_tail) = normalize(trim(name)), self._index(normalize, trim)
+                key, (by_path, by_tail) = normalize(trim(name)), self._index(normalize, trim)
                 if trim is _without_suffix:
-                    yield [by_path.get(wanted, [])]
+                    yield [by_path.get(key, [])]
                 # A name may lack some folders, or have more, from the machine it was labelled on.
-                shorter = (by_path.get(tail, []) for tail in _path_tails(wanted, self._depth))
-                yield [by_tail.get(wanted, []), *shorter]
+                shorter = (by_path.get(tail, []) for tail in _path_tails(key, self._depth))
+                yield [by_tail.get(key, []), *shorter]
 
     def _index(
         self, normalize: Callable[[str], str], trim: Callable[[str], str]

@@ -105,8 +105,8 @@ class LabelColumns:
             values, expected = self._values(cells.dropna())
             encoded.append(values.reindex(cells.index))
             for row, cell in cells[encoded[-1].isna()].items():
-                shown = f"{cell:g}" if isinstance(cell, float) else f"{cell!r:.60}"
-                cause = "has no label" if pd.isna(cell) else f"has {shown}, which is not {expected}"
+                text = f"{cell:g}" if isinstance(cell, float) else f"{cell!r:.60}"
+                cause = "has no label" if pd.isna(cell) else f"has {text}, which is not {expected}"
                 problems.setdefault(row, f'column "{name}" {cause}')
         targets = torch.tensor(np.nan_to_num(np.stack(encoded, axis=1))).squeeze(1)
         return (

@@ -1,19 +1,21 @@
-"""What the names of files said of their splits and classes."""
+"""How these versions read splits and classes from file names."""
 
 import re
 from pathlib import PurePosixPath
 
 from pipetrain import InputError
 from pipetrain.vision import split_named
-from pipetrain_detection.formats.folder import Folder, stem_of
+from pipetrain_detection.formats.folder import ExportFolder, stem_of
 
 
-def stems(folder: Folder) -> set[str]:
+def stems(folder: ExportFolder) -> set[str]:
     return {stem_of(file).casefold() for file in folder.images.files}
 
 
-def class_list(folder: Folder) -> list[str] | None:
-    usual = [it for it in folder.files(".txt") if stem_of(it).lower() in ("classes", "labels")]
+def class_list(folder: ExportFolder) -> list[str] | None:
+    usual = [
+        file for file in folder.files(".txt") if stem_of(file).lower() in ("classes", "labels")
+    ]
     files = [*usual, *folder.files(".names", ".labels")]
     lists = {tuple(line for _, line in folder.lines(file)): file for file in files}
     if len(lists) > 1:

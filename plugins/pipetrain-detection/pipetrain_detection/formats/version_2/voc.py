@@ -8,23 +8,23 @@ from typing import Any
 from lxml import etree
 
 from pipetrain.vision import split_named
-from pipetrain_detection.formats.folder import Folder, stem_of
-from pipetrain_detection.formats.labels import Box, Labelled, Labels, side
+from pipetrain_detection.formats.folder import ExportFolder, stem_of
+from pipetrain_detection.formats.labels import Box, LabelledPhoto, Labels, parse_length
 from pipetrain_detection.formats.version_2.names import class_list, folder_split, stems
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def label_files(folder: Folder) -> list[str]:
+def label_files(folder: ExportFolder) -> list[str]:
     known = stems(folder)
     files = folder.files(".xml")
-    folders = {PurePosixPath(it).parent for it in files if stem_of(it).casefold() in known}
+    folders = {PurePosixPath(file).parent for file in files if stem_of(file).casefold() in known}
     return [file for file in files if PurePosixPath(file).parent in folders]
 
 
-def read(folder: Folder, files: Sequence[str], classes: Sequence[str] | None) -> Labels:
+def read(folder: ExportFolder, files: Sequence[str], classes: Sequence[str] | None) -> Labels:
     listed, faults = _listed_splits(folder), folder.faults
-    photos: list[Labelled] = []
+    photos: list[LabelledPhoto] = []
     found, difficult = set(), 0
     for file in files:
         stem = stem_of(file)
@@ -33,17 +33,20 @@ def read(folder: Folder, files: Sequence[str], classes: Sequence[str] | None) ->
             continue
         try:
             found.add(image := _image_of(folder, file))
-            # Entities are left as they are, so a file can reach no other and cannot swell.
+            # Entities are not resolved, so a file can neither read another nor exhaust the memory.
             tree = etree.fromstring(folder.read(file), etree.XMLParser(resolve_entities=False))
         except LookupError as error:
             faults.add(file, str(error))
         except etree.XMLSyntaxError as error:
             faults.add(f"{file}, line {error.lineno}", f"it is not valid XML: {error.msg}")
         else:
-            size = side(tree.findtext("size/height")), side(tree.findtext("size/width"))
+            size = (
+                parse_length(tree.findtext("size/height")),
+                parse_length(tree.findtext("size/width")),
+            )
             split = listed[stem][0] if listed else folder_split(image)
-            photos.append(Labelled(image, split, _boxes(folder, file, tree), size, file))
-            difficult += sum(each.text == "1" for each in tree.iterfind("object/difficult"))
+            photos.append(LabelledPhoto(image, split, _boxes(folder, file, tree), size, file))
+            difficult += sum(flag.text == "1" for flag in tree.iterfind("object/difficult"))
     if listed:
         for stem in sorted(listed.keys() - set(map(stem_of, files))):
             faults.add(listed[stem][1], f"there is no {stem}.xml")
@@ -56,8 +59,8 @@ def read(folder: Folder, files: Sequence[str], classes: Sequence[str] | None) ->
     return Labels(folder.root, photos, class_list(folder), notes=notes if difficult else [])
 
 
-def _image_of(folder: Folder, file: str) -> str:
-    """By the file's own name, since the one inside it is often out of date."""
+def _image_of(folder: ExportFolder, file: str) -> str:
+    """Goes by the XML file's name, since the <filename> inside it is often out of date."""
 
     def is_likely(image: str) -> bool:
         # VOC itself has masks of the same names.
@@ -70,7 +73,7 @@ def _image_of(folder: Folder, file: str) -> str:
         return folder.images.find(stem_of(file), is_likely)
 
 
-def _listed_splits(folder: Folder) -> dict[str, tuple[str, str]]:
+def _listed_splits(folder: ExportFolder) -> dict[str, tuple[str, str]]:
     """For each stem, its split and the line that says so."""
     lists = {
         stem_of(file).lower(): file
@@ -80,28 +83,28 @@ def _listed_splits(folder: Folder) -> dict[str, tuple[str, str]]:
     by_split = {split: file for name, file in lists.items() if (split := split_named(name))}
     listed: dict[str, tuple[str, str]] = {}
     for split in filter(by_split.__contains__, ("train", "valid", "test")):
-        for place, stem in folder.lines(by_split[split]):
-            if listed.setdefault(stem, (split, place))[0] != split:
-                folder.faults.remark(place, "Images that are in two splits stay in the first")
+        for location, stem in folder.lines(by_split[split]):
+            if listed.setdefault(stem, (split, location))[0] != split:
+                folder.faults.remark(location, "Images that are in two splits stay in the first")
     if "train" not in by_split and "trainval" in lists:
         listed = {
-            stem: ("train", place) for place, stem in folder.lines(lists["trainval"])
+            stem: ("train", location) for location, stem in folder.lines(lists["trainval"])
         } | listed
     return listed
 
 
-def _boxes(folder: Folder, file: str, tree: Any) -> list[Box]:
+def _boxes(folder: ExportFolder, file: str, tree: Any) -> list[Box]:
     boxes = []
     for entry in tree.iterfind("object"):
-        place, name = f"{file}, line {entry.sourceline}", entry.findtext("name", "").strip()
+        location, name = f"{file}, line {entry.sourceline}", entry.findtext("name", "").strip()
         try:
             texts = (entry.findtext(f"bndbox/{key}", "") for key in _CORNERS)
             corners = tuple(float(text.replace(",", ".")) for text in texts)
         except ValueError:
             corners = (math.nan,)
         if name and all(map(math.isfinite, corners)):
-            boxes.append(Box(name, corners, place))
+            boxes.append(Box(name, corners, location))
         else:
             cause = f"the object needs a name, and a bndbox with numbers for {', '.join(_CORNERS)}"
-            folder.faults.add(place, cause)
+            folder.faults.add(location, cause)
     return boxes

@@ -10,30 +10,30 @@ import yaml
 
 from pipetrain import InputError
 from pipetrain.vision import split_named
-from pipetrain_detection.formats.folder import Folder, stem_of
-from pipetrain_detection.formats.labels import Box, Labelled, Labels
+from pipetrain_detection.formats.folder import ExportFolder, stem_of
+from pipetrain_detection.formats.labels import Box, LabelledPhoto, Labels
 from pipetrain_detection.formats.version_2.names import class_list, folder_split, stems
 
 
-def label_files(folder: Folder) -> list[str]:
+def label_files(folder: ExportFolder) -> list[str]:
     known = stems(folder)
     return [file for file in folder.files(".txt") if stem_of(file).casefold() in known]
 
 
-def read(folder: Folder, files: Sequence[str], classes: Sequence[str] | None) -> Labels:
+def read(folder: ExportFolder, files: Sequence[str], classes: Sequence[str] | None) -> Labels:
     settings = _settings(folder)
     names = _names(settings) or dict(enumerate(class_list(folder) or classes or ()))
     splits = _stated_splits(folder, settings)
     unclaimed = {file.casefold(): file for file in folder.files(".txt")}
     texts, photos = dict(unclaimed), []
     for image in folder.images.files:
-        photo = Labelled(image, splits.get(image) if splits else folder_split(image))
+        photo = LabelledPhoto(image, splits.get(image) if splits else folder_split(image))
         beside = str(PurePosixPath(image).with_suffix(".txt")).casefold()
-        # The last folder named images has a twin named labels.
+        # Labels may lie in a parallel tree, with the last images/ replaced by labels/.
         apart = re.sub(r"^(.*/)?images/", r"\1labels/", beside)
         if (file := texts.get(apart) or texts.get(beside)) is not None:
             unclaimed.pop(file.casefold(), None)
-            photo.place = file
+            photo.location = file
             photo.boxes = _boxes(folder, file, names, "kpt_shape" in settings)
         photos.append(photo)
     labelled = {file.rpartition("/")[0] for file in files} - {""}
@@ -44,15 +44,15 @@ def read(folder: Folder, files: Sequence[str], classes: Sequence[str] | None) ->
     return Labels(folder.root, _with_labels(photos, folder), [*names.values()] or None, True)
 
 
-def _with_labels(photos: list[Labelled], folder: Folder) -> list[Labelled]:
+def _with_labels(photos: list[LabelledPhoto], folder: ExportFolder) -> list[LabelledPhoto]:
     """In YOLO, an image without a file has no objects. A folder without any is not labelled."""
-    labelled = {PurePosixPath(photo.file).parent for photo in photos if photo.place}
+    labelled = {PurePosixPath(photo.file).parent for photo in photos if photo.location}
     kept = []
     for photo in photos:
         if PurePosixPath(photo.file).parent not in labelled:
             folder.faults.remark(photo.file, "Images in folders without any labels are not used")
             continue
-        if not photo.place:
+        if not photo.location:
             folder.faults.remark(
                 photo.file, "Images without a label file are taken to have no objects"
             )
@@ -60,10 +60,10 @@ def _with_labels(photos: list[Labelled], folder: Folder) -> list[Labelled]:
     return kept
 
 
-def _settings(folder: Folder) -> Mapping[str, Any]:
+def _settings(folder: ExportFolder) -> Mapping[str, Any]:
     """What data.yaml holds, under whichever name."""
     for file in sorted(
-        folder.files(".yaml", ".yml"), key=lambda it: (it.count("/"), stem_of(it) != "data")
+        folder.files(".yaml", ".yml"), key=lambda file: (file.count("/"), stem_of(file) != "data")
     ):
         try:
             found = yaml.safe_load(folder.read(file))
@@ -78,28 +78,30 @@ def _settings(folder: Folder) -> Mapping[str, Any]:
 def _names(settings: Mapping[str, Any]) -> dict[int, str]:
     names = settings.get("names", [])
     pairs = names.items() if isinstance(names, dict) else enumerate(names)
-    found = {int(it): name for it, name in pairs if str(it).isdecimal() and isinstance(name, str)}
+    found = {
+        int(key): name for key, name in pairs if str(key).isdecimal() and isinstance(name, str)
+    }
     if len(found) != len(names) or isinstance(names, str):
         raise InputError("`names` in the YAML file must list the classes, or number them from 0")
     return found
 
 
-def _stated_splits(folder: Folder, settings: Mapping[str, Any]) -> dict[str, str]:
+def _stated_splits(folder: ExportFolder, settings: Mapping[str, Any]) -> dict[str, str]:
     """The split of each image, by the folders or the lists of files that the YAML file names."""
     splits: dict[str, str] = {}
-    for key in sorted(filter(split_named, settings), key=lambda it: split_named(it) != "train"):
+    for key in sorted(filter(split_named, settings), key=lambda key: split_named(key) != "train"):
         places = settings[key] if isinstance(settings[key], list) else [settings[key]]
-        for place in filter(None, places):
-            for image in _images_at(folder, str(place)):
+        for path in filter(None, places):
+            for image in _images_at(folder, str(path)):
                 split = str(split_named(key))
                 if splits.setdefault(image, split) != split:
                     folder.faults.remark(image, "Images that are in two splits stay in the first")
     return splits if "train" in splits.values() else {}
 
 
-def _images_at(folder: Folder, place: str) -> list[str]:
+def _images_at(folder: ExportFolder, stated: str) -> list[str]:
     """Such paths often start on another machine, so their first folders may be dropped."""
-    parts = [part for part in place.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    parts = [part for part in stated.replace("\\", "/").split("/") if part not in ("", ".", "..")]
     lists = folder.files(".txt")
     for start in range(len(parts)):
         path = "/".join(parts[start:])
@@ -118,19 +120,23 @@ def _images_at(folder: Folder, place: str) -> list[str]:
     return []
 
 
-def _boxes(folder: Folder, file: str, names: Mapping[int, str], has_keypoints: bool) -> list[Box]:
+def _boxes(
+    folder: ExportFolder, file: str, names: Mapping[int, str], has_keypoints: bool
+) -> list[Box]:
     boxes = []
-    for place, line in folder.lines(file):
+    for location, line in folder.lines(file):
         try:
             number, corners = _parsed(line, has_keypoints)
         except ValueError:
             cause = f"{line!r:.80} is not a class number, a centre's x and y, a width and a height"
-            folder.faults.add(place, cause)
+            folder.faults.add(location, cause)
             continue
         if names and number not in names:
-            folder.faults.add(place, f"class {number} is unknown; the names go up to {max(names)}")
+            folder.faults.add(
+                location, f"class {number} is unknown; the names go up to {max(names)}"
+            )
         else:
-            boxes.append(Box(names.get(number, str(number)), corners, place))
+            boxes.append(Box(names.get(number, str(number)), corners, location))
     return boxes
 
 
@@ -138,13 +144,15 @@ def _parsed(line: str, has_keypoints: bool) -> tuple[int, tuple[float, ...]]:
     words = line.replace(";", " ").split()
     # Between spaces, a comma is a decimal mark.
     words = (
-        line.split(",") if len(words) == 1 else [it.rstrip(",").replace(",", ".") for it in words]
+        line.split(",")
+        if len(words) == 1
+        else [word.rstrip(",").replace(",", ".") for word in words]
     )
     number, *values = map(float, words)
     if not (number.is_integer() and number >= 0 and all(map(math.isfinite, values))):
         raise ValueError
     if len(values) >= 6 and len(values) % 2 == 0 and not has_keypoints:  # An outline's points.
-        across, down = values[::2], values[1::2]
-        return int(number), (min(across), min(down), max(across), max(down))
+        xs, ys = values[::2], values[1::2]
+        return int(number), (min(xs), min(ys), max(xs), max(ys))
     x, y, width, height = values[:4] if has_keypoints else values
     return int(number), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
