@@ -1,7 +1,7 @@
 """`pipetrain.table_fields`: a table's columns as a dataset's `sample_fields`."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from os import PathLike
 from typing import Any
@@ -12,6 +12,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
 from pipetrain.tables.read import Kind, read_table
 from pipetrain.toolkit.column_names import is_date_name, is_group_name, is_id_name, loose_name
+from pipetrain.toolkit.lazy_fields import LazyFields
 
 _MAY_BE_TIME = re.compile(r"date|time|day|_at$", re.IGNORECASE)
 _MAX_EXACT_INTEGER = 2**53
@@ -26,10 +27,13 @@ def table_fields(
     It lists the file's ids and dates, whether they were read or not, except the columns to
     `ignore`, such as the target. Any other column is read when it is asked for.
     """
-    return _TableFields(table, path, {loose_name(name) for name in ignore}, reading)
+    reader = _FieldReader(table, path, {loose_name(name) for name in ignore}, reading)
+    return LazyFields(reader.field, reader.listed)
 
 
-class _TableFields(Mapping[str, Any]):
+class _FieldReader:
+    """Takes a field from the table where its column will do, and otherwise from the file."""
+
     def __init__(
         self,
         table: pd.DataFrame,
@@ -46,7 +50,7 @@ class _TableFields(Mapping[str, Any]):
         forms = (reading.get("like") or table.attrs.get("form", {})).get("columns", {})
         timed = [*table.attrs["timed"], *(name for name in forms if forms[name].get("time"))]
         self._timed = set(map(loose_name, timed)) if self._is_typed else set()
-        self._names: dict[str, None] = {}
+        self.listed: dict[str, None] = {}
         self._values: dict[str, Any] = {}
         for heading in table.attrs["headings"]:
             name = self._column_names.get(loose_name(heading), heading)
@@ -57,25 +61,19 @@ class _TableFields(Mapping[str, Any]):
             may_be_date = is_date_name(name) and (values is None or values.dtype.kind == "f")
             may_be_date = may_be_date and loose_name(name) not in self._timed
             if (is_group_name(name) or is_date or may_be_date) and loose_name(name) not in ignored:
-                self._names[name] = None
+                self.listed[name] = None
         if self._is_typed and (row_dates := table.attrs["row_dates"]):
-            self._names[_ROW_DATES] = None
+            self.listed[_ROW_DATES] = None
             self._values[_ROW_DATES] = pd.Series(row_dates).reindex(self._rows)
         for name, form in forms.items():
             if self._is_typed and form.get("codes") and is_group_name(name):
                 self._values.pop(name, None)  # 007 is to be the same id in every file.
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._values and name in self._names:
+    def field(self, name: str) -> Any:
+        if name not in self._values and name in self.listed:
             # One read gives all the listed fields, unless one of them has a fault.
             with suppress(InputError):
-                self._read(
-                    {
-                        listed: self._kind(listed)
-                        for listed in self._names
-                        if listed not in self._values
-                    }
-                )
+                self._read({key: self._kind(key) for key in self.listed if key not in self._values})
         if name not in self._values:
             try:
                 self._read({name: self._kind(name)})
@@ -87,15 +85,6 @@ class _TableFields(Mapping[str, Any]):
                 except InputError:
                     raise InputError(str(error), option="split.group") from None
         return self._values[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
     def _is_reusable(self, name: str, values: "pd.Series[Any]") -> bool:
         """Whether the column as the table has it can serve as a field, with no second read."""

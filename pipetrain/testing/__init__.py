@@ -4,15 +4,13 @@ A `pipeline` is a file or a dict, and `overrides` are as for `pipetrain.train`. 
 length, it is trained for a dozen steps on a few batches, in a temporary folder.
 """
 
-from collections.abc import Iterator
-from typing import Any
-
 from pipetrain.build.stored_plan import Overrides
 from pipetrain.testing.devices import check_device, simulated_gpu
 from pipetrain.testing.hooks import check_hooks, offered_by
 from pipetrain.testing.observers import check_reporters
 from pipetrain.testing.resuming import check_resume, check_state
 from pipetrain.testing.short_runs import Pipeline, fresh_plan
+from pipetrain.toolkit import component_tables
 
 __all__ = [
     "check_device",
@@ -29,7 +27,8 @@ def check_plugin(namespace: str, *pipelines: Pipeline, overrides: Overrides = ()
     """Every check but `check_device`, on pipelines that between them use all its components."""
     __tracebackhide__ = True
     check_hooks(namespace)
-    used = {use for each in pipelines for use in _uses(fresh_plan(each, overrides).resolved)}
+    resolved = [fresh_plan(pipeline, overrides).resolved for pipeline in pipelines]
+    used = {table["use"] for table in component_tables(resolved)}
     if unused := sorted({use for _, use, _ in offered_by(namespace)} - used):
         raise AssertionError(
             f"No pipeline uses {', '.join(unused)}; give check_plugin one that does."
@@ -38,13 +37,3 @@ def check_plugin(namespace: str, *pipelines: Pipeline, overrides: Overrides = ()
         check_state(pipeline, overrides=overrides)
         check_resume(pipeline, overrides=overrides)
         check_reporters(pipeline, overrides=overrides)
-
-
-def _uses(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        if "use" in value:
-            yield value["use"]
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _uses(item)

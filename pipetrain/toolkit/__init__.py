@@ -7,6 +7,7 @@ until a function needs it, so that `pipetrain check` stays quick.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pipetrain.api.errors import first_few
 from pipetrain.api.losses import LossInfo, LossKind, loss_info, loss_kind
 from pipetrain.api.reading import ReadingRule, Rule, reading_version, trained_task
 from pipetrain.api.restoring import weights_from_checkpoint
@@ -31,6 +32,7 @@ from pipetrain.toolkit.images import (
     image_grid,
     label_font,
 )
+from pipetrain.toolkit.lazy_fields import LazyFields
 from pipetrain.toolkit.losses import cross_entropy_denominator, ensemble_outcome
 from pipetrain.toolkit.models import (
     caller,
@@ -38,6 +40,7 @@ from pipetrain.toolkit.models import (
     matches_pattern,
 )
 from pipetrain.toolkit.output_guard import OutputGuard
+from pipetrain.toolkit.pipelines import component_tables
 from pipetrain.toolkit.split_columns import starter_split
 from pipetrain.toolkit.targets import (
     check_target_scale,
@@ -67,6 +70,7 @@ __all__ = [
     "Best",
     "Count",
     "Finite",
+    "LazyFields",
     "LossInfo",
     "LossKind",
     "NonNegative",
@@ -85,6 +89,7 @@ __all__ = [
     "check_target_scale",
     "check_widths",
     "class_color",
+    "component_tables",
     "cross_entropy_denominator",
     "encode_labels",
     "ensemble_outcome",
@@ -92,6 +97,7 @@ __all__ = [
     "escape_formula",
     "expected_task",
     "file_stamp",
+    "first_few",
     "first_images",
     "hash_rows",
     "ignored_label",

@@ -2,14 +2,14 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, TypeVar
 
 from pydantic import Field
 
 from pipetrain import DataInfo, Factories, InputError
-from pipetrain.toolkit import escape_controls
+from pipetrain.toolkit import escape_controls, first_few
 
 Built = TypeVar("Built")
 Pixels = Annotated[int, Field(gt=0, le=16_384)]
@@ -46,10 +46,6 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
 def by_name(*factories: Callable[..., Built]) -> Factories[Built]:
     """A hook's result, for factories whose names in Python are those that `use` takes."""
     return {factory.__name__: factory for factory in factories}
-
-
-def first_few(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def spelt_alike(names: Iterable[str]) -> list[str]:

@@ -2,37 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from pipetrain.toolkit import LazyFields
+
 _ROBOFLOW_NAME = re.compile(r"([^/]+?)\.rf\.[0-9A-Za-z]+[^/]*$")
-
-
-class LazyFields(Mapping[str, Any]):
-    """It lists the fields that `[split]` should look at, and reads any that is asked for."""
-
-    def __init__(
-        self,
-        read: Callable[[str], Any],
-        listed: Iterable[str] = (),
-        at_hand: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._read, self._values = read, dict(at_hand or {})
-        self._names = list(dict.fromkeys([*self._values, *listed]))
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._values:
-            self._values[name] = self._read(name)
-        return self._values[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def saved_again(entries: Iterable[Any]) -> set[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pipetrain
 from pipetrain import Factories, InputError, hookimpl
-from pipetrain.builtin.shared import by_name, first_few
+from pipetrain.builtin.shared import by_name
 from pipetrain.builtin.shared.image_files import DamagedImage, contents, images_under
 from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
 from pipetrain.builtin.vision.data.class_folders.layout import find_layout
@@ -16,7 +16,7 @@ from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_table.separator import find_separator
 from pipetrain.builtin.vision.data.segmentation.layouts.pairs import MASK_ENDING
-from pipetrain.toolkit import list_data, starter_split
+from pipetrain.toolkit import first_few, list_data, starter_split
 
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
 _ROWS_TRIED, _MOST_MASK_COLOURS = 20, 32

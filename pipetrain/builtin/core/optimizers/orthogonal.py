@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import first_few
+from pipetrain.toolkit import first_few
 
 # The coefficients of the polynomial that takes every singular value near 1 in the fewest steps.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

@@ -16,8 +16,7 @@ from pipetrain.builtin.core.tasks import sample_records
 from pipetrain.builtin.core.tasks.class_task import ClassTask, join_names
 from pipetrain.builtin.core.tasks.options import WHITE
 from pipetrain.builtin.core.tasks.sample_records import MAX_CLASS_COLUMNS
-from pipetrain.builtin.shared import first_few
-from pipetrain.toolkit import Rule
+from pipetrain.toolkit import Rule, first_few
 
 _YES = re.compile(r"\+(ve)?|\+?1(\.0*)?|true|yes|pos(itive)?|present|foreground", re.I)
 _NO = re.compile(r"-1?|0(\.0*)?|false|neg(ative)?|absent|background|none|no[nt]?([ _-].*)?", re.I)

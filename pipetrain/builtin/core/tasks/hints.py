@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from torch import Tensor
 
 from pipetrain import DataInfo, LossMethods, RunView, TargetFacts, members_of
 from pipetrain.builtin.core.outputs import model_inputs
 from pipetrain.builtin.core.tasks.options import DEFAULT_IGNORE_INDEX, WHITE
-from pipetrain.toolkit import Rule, loss_info, reading_version
+from pipetrain.toolkit import Rule, component_tables, loss_info, reading_version
 
 BUILT_IN_LOSSES = {"cross_entropy", "nll", "bce", "dice", "mse", "l1", "huber"}
 CLASS_METRICS = {
@@ -91,7 +90,7 @@ def gather_hints(run: RunView) -> TaskHints:
     pipeline, info = run.pipeline, loss_info()
     losses = pipeline.get("losses", {})
     kinds = set(info.kinds.values()) if info.applied else set()
-    ignored = _ignore_indices(losses)
+    ignored = [table.get("ignore_index") for table in component_tables(losses)]
     ignored += [members_of(loss, LossMethods).ignore_index for loss in run.losses.values()]
     ignored = [label for label in ignored if isinstance(label, int)]
     if kinds - {"overlap"} == {"classes"} or kinds == {"overlap"}:
@@ -117,10 +116,3 @@ def gather_hints(run: RunView) -> TaskHints:
         target_is_input=any(target is given for given in model_inputs(run.batch)),
         facts=hints.facts.with_batch(target),
     )
-
-
-def _ignore_indices(value: Any) -> list[Any]:
-    """The `ignore_index` of each loss's table, including a loss nested in another's options."""
-    found = [value.get("ignore_index")] if isinstance(value, Mapping) and "use" in value else []
-    items = value.values() if isinstance(value, Mapping) else value if type(value) is list else ()
-    return found + [label for item in items for label in _ignore_indices(item)]

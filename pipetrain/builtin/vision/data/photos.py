@@ -15,12 +15,12 @@ from pipetrain.builtin.shared import about_alike_classes
 from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, decode, header_of
 from pipetrain.builtin.shared.image_files import printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
-from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
+from pipetrain.builtin.shared.sample_fields import saved_again, with_originals
 from pipetrain.builtin.vision.data.cache.dataset import CachedImages
 from pipetrain.builtin.vision.data.cache.levels import fit_levels
 from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.label_files.faults import Faults
-from pipetrain.toolkit import Rule
+from pipetrain.toolkit import LazyFields, Rule
 
 
 class PhotoPreprocess(ImagePreprocess):

@@ -12,11 +12,12 @@ from torch import Tensor
 from pipetrain import InputError
 from pipetrain.builtin.core.data.arrays.files import StoredArray, list_arrays
 from pipetrain.builtin.core.data.arrays.selection import split_and_base
-from pipetrain.builtin.shared import first_few, progress_bar
-from pipetrain.builtin.shared.sample_fields import LazyFields
+from pipetrain.builtin.shared import progress_bar
 from pipetrain.toolkit import (
+    LazyFields,
     atomic_write,
     file_stamp,
+    first_few,
     hash_rows,
     is_date_name,
     is_group_name,

@@ -11,8 +11,8 @@ import numpy as np
 
 from pipetrain import InputError
 from pipetrain.builtin.core.data.arrays.files import Reader, StoredArray, holds_arrays, list_arrays
-from pipetrain.builtin.shared import SPLIT_OF, first_few
-from pipetrain.toolkit import escape_controls
+from pipetrain.builtin.shared import SPLIT_OF
+from pipetrain.toolkit import escape_controls, first_few
 
 _DEFAULT_NAMES = {
     "input": ("x", "input", "inputs", "image", "images", "features", "data"),

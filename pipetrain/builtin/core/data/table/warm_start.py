@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipetrain.builtin.core.data.table.encoders import Encoder, Input, from_state, model_inputs
-from pipetrain.builtin.shared import first_few
-from pipetrain.toolkit import loose_name
+from pipetrain.toolkit import first_few, loose_name
 
 UNUSED: Input = ("", "")
 """An input that is always 0, and only keeps the later inputs in their places."""

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 
 from pipetrain import Data, InputError
-from pipetrain.builtin.shared import about_alike_classes, first_few
+from pipetrain.builtin.shared import about_alike_classes
 from pipetrain.builtin.shared.image_decoding import decode
 from pipetrain.builtin.shared.image_files import about_other_formats, printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
-from pipetrain.builtin.shared.sample_fields import LazyFields, saved_again, with_originals
+from pipetrain.builtin.shared.sample_fields import saved_again, with_originals
 from pipetrain.builtin.vision.data.cache.dataset import CachedImages
 from pipetrain.builtin.vision.data.cache.levels import fit_levels
 from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.class_folders.layout import find_layout
 from pipetrain.builtin.vision.data.regression_preprocess import MeasuredImagePreprocess
-from pipetrain.toolkit import Rule, expected_task, target_form
+from pipetrain.toolkit import LazyFields, Rule, expected_task, first_few, target_form
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]+)?")
 _MOST_NAMED = 8

@@ -8,9 +8,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import SPLIT_OF, first_few
+from pipetrain.builtin.shared import SPLIT_OF
 from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
 from pipetrain.builtin.vision.data.label_files.image_index import stem_of
+from pipetrain.toolkit import first_few
 
 Entry = tuple[str, str]
 """A photo, and the file that has its labels."""

@@ -12,14 +12,13 @@ import torch
 
 import pipetrain
 from pipetrain import Data, InputError
-from pipetrain.builtin.shared.sample_fields import LazyFields
 from pipetrain.builtin.shared.table_targets import Task, looks_like_classes
 from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_table.columns import LabelColumns
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
 from pipetrain.builtin.vision.data.regression_preprocess import MeasuredPhotoPreprocess
-from pipetrain.toolkit import Rule, expected_task, labels_as_written, loose_name
+from pipetrain.toolkit import LazyFields, Rule, expected_task, labels_as_written, loose_name
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Literal
 import numpy as np
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.vision.data.segmentation.records import (
     GRAY_STEP,
     WHITE,
@@ -16,7 +15,7 @@ from pipetrain.builtin.vision.data.segmentation.records import (
     MaskKind,
     MaskRecord,
 )
-from pipetrain.toolkit import Rule
+from pipetrain.toolkit import Rule, first_few
 
 Value = int | str | Sequence[int]
 """A number, "#rrggbb" or [red, green, blue]."""

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from pipetrain import Data, InputError
-from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, Decoded
 from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.label_files.faults import Faults
@@ -18,7 +17,7 @@ from pipetrain.builtin.vision.data.segmentation.classes import VOID, ClassOption
 from pipetrain.builtin.vision.data.segmentation.layouts.read import MaskLayout
 from pipetrain.builtin.vision.data.segmentation.records import Mask, MaskKind, MaskRecord
 from pipetrain.builtin.vision.data.segmentation.targets import MaskTargets
-from pipetrain.toolkit import Rule
+from pipetrain.toolkit import Rule, first_few
 
 Exif = Literal["upright", "stored"] | None
 

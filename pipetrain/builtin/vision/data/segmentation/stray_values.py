@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.vision.data.segmentation import edges
 from pipetrain.builtin.vision.data.segmentation.classes import ClassOptions, ValueReader, ValueTable
 from pipetrain.builtin.vision.data.segmentation.edges import TOLERANCE, coordinates, distances
 from pipetrain.builtin.vision.data.segmentation.records import WHITE, Mask, MaskKind, MaskRecord
+from pipetrain.toolkit import first_few
 
 _MIN_BLENDS = 3
 _MAX_SPECK_PIXELS, _MIN_LINE_PIXELS = 3, 8

@@ -9,7 +9,6 @@ from posixpath import dirname
 from typing import TYPE_CHECKING, Literal
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
 from pipetrain.builtin.vision.data.label_files.splits import splits_in
@@ -35,7 +34,7 @@ from pipetrain.builtin.vision.data.segmentation.layouts.splits import (
     layout_subsets,
 )
 from pipetrain.builtin.vision.data.segmentation.layouts.version_2 import stored_pairs
-from pipetrain.toolkit import Rule
+from pipetrain.toolkit import Rule, first_few
 
 if TYPE_CHECKING:
     import numpy as np
