@@ -115,7 +115,23 @@ class PreprocessMethods(StateMethods):
         """Whether it neither reshapes samples nor fills in NaN, so `predict` may check both."""
 
 
-class DatasetMethods(StateMethods):
+class _SplitMethods(StateMethods):
+    """The optional members that datasets and streams share."""
+
+    @optional_attribute
+    def classes(self) -> Iterable[object]:
+        """The names of the classes, if `Data.classes` does not give them."""
+
+    @optional_attribute
+    def fingerprint(self) -> str:
+        """A string that changes whenever the dataset's content does."""
+
+    @optional_attribute
+    def follows_split(self) -> bool:
+        """Whether the factory has itself made this held-out split as `[split]` asked."""
+
+
+class DatasetMethods(_SplitMethods):
     """The optional members of a dataset that is read by index."""
 
     @optional_method
@@ -138,24 +154,12 @@ class DatasetMethods(StateMethods):
         """Every sample's target, so that the dataset need not be read through to learn them."""
 
     @optional_attribute
-    def classes(self) -> Iterable[object]:
-        """The names of the classes, if `Data.classes` does not give them."""
-
-    @optional_attribute
-    def fingerprint(self) -> str:
-        """A string that changes whenever the dataset's content does."""
-
-    @optional_attribute
     def sample_keys(self) -> Any:
         """An array with a row that identifies each sample, or a dict of such arrays."""
 
     @optional_attribute
     def sample_fields(self) -> Mapping[str, Any]:
         """By name, a value for each sample, for `split.group` and `split.time`."""
-
-    @optional_attribute
-    def follows_split(self) -> bool:
-        """Whether the factory has itself made this held-out split as `[split]` asked."""
 
     @optional_attribute
     def token_counts(self) -> ArrayLike:
@@ -170,7 +174,7 @@ class DatasetMethods(StateMethods):
         """Lists the targets as they were before they were resized."""
 
 
-class StreamMethods(StateMethods):
+class StreamMethods(_SplitMethods):
     """The optional members of a dataset that can only be iterated."""
 
     @optional_method
@@ -184,14 +188,6 @@ class StreamMethods(StateMethods):
     @optional_attribute
     def shards_by_worker(self) -> bool:
         """Whether the stream divides itself among loader workers, by `get_worker_info`."""
-
-    @optional_attribute
-    def classes(self) -> Iterable[object]:
-        """The names of the classes, if `Data.classes` does not give them."""
-
-    @optional_attribute
-    def fingerprint(self) -> str:
-        """A string that changes whenever the stream's content does."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from pipetrain.api.protocols import (
     FactoryMethods,
     MetricMethods,
     ReporterMethods,
+    SaverMethods,
     ScheduleMethods,
 )
 from pipetrain.api.reading import Rule
@@ -297,7 +298,7 @@ def _is_reporter(built: Any) -> bool:
 
 
 def _is_saver(built: Any) -> bool:
-    return callable(built) or hasattr(built, "save")
+    return callable(built) or members_of(built, SaverMethods).save is not None
 
 
 def _is_schedule(built: Any) -> bool:

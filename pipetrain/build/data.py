@@ -21,10 +21,10 @@ from pipetrain.build.error_context import error_context
 from pipetrain.build.layouts import set_layouts
 from pipetrain.build.loss_info import loss_info_for_data
 from pipetrain.build.task import with_task
-from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.kept.loaders import keep_loaders
 from pipetrain.data.loading.data_loaders import with_settings, without_loaders
-from pipetrain.data.prepare import Loader, PreparedData, as_data, prepare
+from pipetrain.data.loading.loader import Loader
+from pipetrain.data.prepare import PreparedData, as_data, prepare
 from pipetrain.data.samples import Collator
 from pipetrain.data.splits.history import History
 from pipetrain.data.splits.inherited import InheritedData
@@ -72,9 +72,8 @@ def build_data(
         builder.epoch_samples = loaders["train"].epoch_samples
         builder.epoch_batches = loaders["train"].epoch_batches
     view = builder.view
-    for each in loaders.values():
-        if isinstance(each, KeptLoader):
-            each.epochs_begun = lambda: view.epoch
+    for split_loader in loaders.values():
+        split_loader.follow_epochs(lambda: view.epoch)
     builder.token_counts = {
         split: TokenCounts.of(each, builder.view.task, plan) for split, each in loaders.items()
     }

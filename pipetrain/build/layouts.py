@@ -8,15 +8,13 @@ from typing import Any
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
-from pipetrain.api.members import is_stateful
+from pipetrain.api.members import has_state, is_stateful
 from pipetrain.api.task import Task
 from pipetrain.build.builder import Builder
 from pipetrain.data.prepare import PreparedData
-from pipetrain.data.samples import IndexedSplit, spread
-from pipetrain.data.splits.sample_hashes import Split
+from pipetrain.data.samples import IndexedSplit, Split, spread
 from pipetrain.torch_utils import nested, rng
 from pipetrain.torch_utils.layout import Layout
-from pipetrain.torch_utils.own_generators import has_state
 
 _SAMPLES_TRIED = 16
 

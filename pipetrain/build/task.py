@@ -13,7 +13,7 @@ from pipetrain.build.error_context import error_context
 from pipetrain.build.first_step import Probing
 from pipetrain.build.loss_info import loss_info_of
 from pipetrain.data.prepare import OnDemand, PreparedData
-from pipetrain.data.splits.sample_hashes import Split
+from pipetrain.data.samples import Split
 from pipetrain.data.targets import DataTargets
 
 

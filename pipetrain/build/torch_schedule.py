@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.monitor import Monitor
-from pipetrain.api.protocols import Summary
+from pipetrain.api.protocols import ScheduleMethods, Summary
 from pipetrain.api.reading import Rule
 from pipetrain.api.restoring import loss_has_changed
 from pipetrain.api.span import Span
@@ -24,7 +24,7 @@ _DOCUMENTED_INTERVALS: dict[type, str] = {
 }
 
 
-class TorchSchedule:
+class TorchSchedule(ScheduleMethods):
     """Steps a torch scheduler at an interval; ReduceLROnPlateau, with each validation loss."""
 
     reads_checkpoints = False

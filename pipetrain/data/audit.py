@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipetrain.data.loading.streams import HEAD_SAMPLES, StreamSplit
 from pipetrain.data.prepare import PreparedData
-from pipetrain.data.samples import IndexedSplit
+from pipetrain.data.samples import HEAD_SAMPLES, IndexedSplit, Split, StreamSplit
 from pipetrain.data.splits import field_leaks, overlap
 from pipetrain.data.splits.assignment import Assignment
-from pipetrain.data.splits.sample_hashes import SampleHashes, Split
+from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN

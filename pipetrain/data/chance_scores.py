@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from pipetrain.api import columns
+from pipetrain.api.members import has_state
 from pipetrain.api.reading import Rule
 from pipetrain.api.task import Task
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.samples import IndexedSplit, spread
 from pipetrain.torch_utils import nested
-from pipetrain.torch_utils.own_generators import has_state
 
 _MOST_INPUT_VALUES_SAMPLED = 2**24
 

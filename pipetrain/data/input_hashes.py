@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import has_state
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.records.splits import Hashes
 from pipetrain.toolkit.hashing import hash_rows, mix64
 from pipetrain.torch_utils import nested, rng
-from pipetrain.torch_utils.own_generators import OwnGenerators, has_state
+from pipetrain.torch_utils.own_generators import OwnGenerators
 
 MOST_SAMPLES = 50_000
 _MOST_VALUES = 2**27

@@ -10,30 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.api.data import Batch, Data, DataInfo, TaskKind
+from pipetrain.api.data import Batch, Data, DataInfo, PreprocessMethods, TaskKind
 from pipetrain.api.domain import Domain
 from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.members import has_state, members_of
 from pipetrain.api.reading import Rule, reading_version
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.kept.loaders import KeptLoaders
 from pipetrain.data.loading import workers
 from pipetrain.data.loading.loader import BatchLoader, ToDevice, is_whole_batch, publishing
+from pipetrain.data.loading.loader import Loader as Loader
 from pipetrain.data.loading.stream_resume import digest_of_item
-from pipetrain.data.loading.streams import StreamLoader, StreamSplit, is_stream
-from pipetrain.data.samples import Collator, IndexedSplit
+from pipetrain.data.loading.streams import StreamLoader
+from pipetrain.data.samples import Collator, IndexedSplit, Split, StreamSplit, is_stream
 from pipetrain.data.splits.assignment import Assignment, assign
 from pipetrain.data.splits.fingerprint import fingerprint
 from pipetrain.data.splits.inherited import InheritedData
-from pipetrain.data.splits.sample_hashes import SampleHashes, Split
+from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.data.splits.split_choice import choose_fields
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings, SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.torch_utils import rng
-from pipetrain.torch_utils.own_generators import about_own_generators, has_state
-
-Loader = BatchLoader | StreamLoader | KeptLoader
+from pipetrain.torch_utils.own_generators import about_own_generators
 
 _MOST_CLASSES = 10_000_000
 
@@ -109,7 +109,7 @@ class PreparedData:
     def training_samples(self, count: int, plan: Plan) -> Batch:
         loader = self.sampled(count).loader("train", plan, Strategy())
         with rng.fork_rng(self.to_device.device), publishing():
-            return replace(loader, batch_size=count).first_batch()
+            return loader.replace(batch_size=count).first_batch()
 
     def loader(
         self, split: str, plan: Plan, strategy: Strategy, augment: Sequence[Any] | None = None
@@ -202,13 +202,13 @@ def prepare(
     stored = given["train"].first()
     task = "regression" if collator.target_is_input else _task(stored.target, data.task)
     labelled = task == "classification" and _is_integer(stored.target)
-    stated = (
-        getattr(given["train"].dataset, "classes", None) if data.classes is None else data.classes
-    )
+    names = given["train"].methods.classes if data.classes is None else data.classes
     # Beside float targets, the task may find that they name labels.
     may_be_labels = data.classes is not None and task is not None and not collator.target_is_input
     has_names = task == "classification" or may_be_labels
-    stated = [str(name) for name in stated] if stated is not None and has_names else None
+    stated: Sequence[str] | None = None
+    if names is not None and has_names:
+        stated = [str(name) for name in names]
 
     inherited = inherited or InheritedData()
     sample_hashes = SampleHashes(
@@ -230,9 +230,9 @@ def prepare(
 
     if data.after_split is not None and isinstance(train, IndexedSplit):
         notes += data.after_split(train.rows) or ()
-    if data.preprocess is not None and hasattr(data.preprocess, "fit"):
+    if (fit := members_of(data.preprocess, PreprocessMethods).fit) is not None:
         # Shuffled, so that a fit that stops early has not seen only the first classes.
-        data.preprocess.fit((train.shuffled() if isinstance(train, IndexedSplit) else train).scan())
+        fit((train.shuffled() if isinstance(train, IndexedSplit) else train).scan())
     said += inherited.after_fit(data.preprocess)
     to_device = ToDevice(device, data.preprocess, collator.target_is_input, labelled)
     example = to_device(stored)
@@ -350,16 +350,12 @@ def _worker_count(samples: Split, loader: LoaderSettings, augment: Sequence[Any]
         return 0
     asked = workers.default_count() if loader.workers == "auto" else loader.workers
     if isinstance(samples, StreamSplit):
-        if getattr(dataset, "shards_by_worker", False):
+        if samples.methods.shards_by_worker:
             return asked
         return 0 if samples.is_one_shot or loader.workers == "auto" else min(asked, 1)
     if loader.workers != "auto":
         return asked
     in_memory = samples.is_whole_batch or isinstance(dataset, list | tuple | Tensor)
-    if (
-        in_memory
-        and all(map(is_whole_batch, augment))
-        and not getattr(dataset, "prefers_workers", False)
-    ):
+    if in_memory and all(map(is_whole_batch, augment)) and not samples.methods.prefers_workers:
         return 0
     return min(asked, (len(samples) - 1) // loader.batch_size)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
 from pipetrain.data.loading.stream_parts import digest_of
-from pipetrain.data.loading.streams import StreamSplit
 from pipetrain.data.prepare import PreparedData, describe
+from pipetrain.data.samples import StreamSplit
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
 

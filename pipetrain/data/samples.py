@@ -1,20 +1,25 @@
-"""One split's samples, read by index as batches in stored form."""
+"""One split's samples, from a dataset or a stream, read as batches in stored form."""
 
+import copy
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
-from pipetrain.api.data import Batch, DatasetMethods
+from pipetrain.api.data import Batch, DatasetMethods, StreamMethods
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.members import members_of
+from pipetrain.api.reading import Rule
 from pipetrain.pipeline.settings import Position
 from pipetrain.torch_utils import nested, rng
 
+HEAD_SAMPLES = 4096
+"""How many samples stand for a stream when classes are counted or preprocessing is fitted."""
 _TARGET_KEYS = ("target", "label", "labels")
 _SCAN_BATCH = 256
 
@@ -146,10 +151,6 @@ class IndexedSplit:
     def is_whole_batch(self) -> bool:
         return self._held is not None or self.methods.get_batch is not None
 
-    @property
-    def takes_seeds(self) -> bool:
-        return bool(self.methods.takes_seeds)
-
     def name(self, row: int) -> str:
         return f"sample {row}" if self.names is None else self.names[row]
 
@@ -236,6 +237,108 @@ class IndexedSplit:
         if self.stated_targets is not None:
             return self.stated_targets.flatten().long()
         return torch.cat([batch.target.flatten().long() for batch in self.scan()])
+
+
+def is_stream(dataset: Any) -> bool:
+    indexable = hasattr(dataset, "__getitem__") or members_of(dataset, DatasetMethods).get_batch
+    return isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not indexable)
+
+
+@dataclass(frozen=True)
+class StreamSplit:
+    """A split that is an iterable, with ways to look at its start without losing any sample."""
+
+    dataset: Any
+    collator: Collator
+    most: int | None = None
+    """A short run's limit on the samples of one pass."""
+    _ahead: list[tuple[list[Any], Iterator[Any]]] = field(default_factory=list)
+    """What looking ahead has taken, and the iterator that it came from. The source may be one
+    that cannot start again, so the first pass goes on from these."""
+    _loaded: list[Any] = field(default_factory=list)
+    """The state that was loaded, until the stream is read or divided."""
+    _heads: set[int] = field(default_factory=set)
+
+    size: ClassVar[None] = None
+    stated_targets: ClassVar[None] = None
+
+    @cached_property
+    def methods(self) -> StreamMethods:
+        return members_of(self.dataset, StreamMethods)
+
+    @property
+    def saves_state(self) -> bool:
+        return self.methods.state_dict is not None and self.methods.load_state_dict is not None
+
+    @property
+    def can_shard(self) -> bool:
+        return self.methods.set_shard is not None
+
+    @property
+    def is_one_shot(self) -> bool:
+        return isinstance(self.dataset, Iterator) and not isinstance(self.dataset, IterableDataset)
+
+    @property
+    def was_scanned(self) -> bool:
+        return HEAD_SAMPLES in self._heads
+
+    def items(self) -> Iterator[Any]:
+        self._loaded.clear()
+        taken, rest = self._ahead.pop() if self._ahead else ([], iter(self.dataset))
+        return itertools.chain(taken, rest)
+
+    def head(self, count: int) -> list[Any]:
+        """The first items, which the first pass will still get."""
+        self._heads.add(count)
+        with rng.fork_rng(seed=0):
+            if self.saves_state:
+                state = self.state()
+                items = list(itertools.islice(self.dataset, count))
+                self.load(state)
+                return items
+            if not self._ahead:
+                self._ahead.append(([], iter(self.dataset)))
+            taken, rest = self._ahead[0]
+            taken.extend(itertools.islice(rest, max(count - len(taken), 0)))
+            return taken[:count]
+
+    def start_anew(self) -> None:
+        if not self.is_one_shot:
+            self._ahead.clear()
+
+    def set_shard(self, rank: int, world_size: int) -> None:
+        self.start_anew()
+        self._loaded.clear()
+        self.dataset.set_shard(rank, world_size)
+
+    def load(self, state: Any) -> None:
+        self.dataset.load_state_dict(copy.deepcopy(state))
+        if Rule.EXACT_STREAM_RESUME.applies():
+            self._loaded[:] = [state]
+
+    def state(self) -> Any:
+        # Hugging Face's streams give the state of their last pass until the next one begins.
+        if self._loaded:
+            return self._loaded[0]
+        return copy.deepcopy(self.dataset.state_dict()) if self.saves_state else None
+
+    def first(self) -> Batch:
+        return self.collator.stack(self.head(1))
+
+    def sampled(self, most: int) -> "StreamSplit":
+        return replace(self, most=most)
+
+    def scan(self) -> Iterator[Batch]:
+        items = self.head(HEAD_SAMPLES)
+        for start in range(0, len(items), _SCAN_BATCH):
+            yield self.collator.stack(items[start : start + _SCAN_BATCH])
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return torch.cat([batch.target.flatten().long() for batch in self.scan()])
+
+
+Split = IndexedSplit | StreamSplit
 
 
 def spread(size: int, most: int) -> Tensor:

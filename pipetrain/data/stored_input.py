@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipetrain.data.loading.streams import StreamSplit
-from pipetrain.data.samples import IndexedSplit, spread
+from pipetrain.data.samples import IndexedSplit, StreamSplit, spread
 
 _PROBED_SAMPLES = 32
 _MOST_PROBED_VALUES = 2**22

@@ -9,13 +9,11 @@ from torch import Tensor
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
+from pipetrain.api.members import has_state
 from pipetrain.api.targets import TargetFacts
-from pipetrain.data.loading.streams import StreamSplit
 from pipetrain.data.prepare import PreparedData
-from pipetrain.data.samples import IndexedSplit, spread
-from pipetrain.data.splits.sample_hashes import Split
+from pipetrain.data.samples import IndexedSplit, Split, StreamSplit, spread
 from pipetrain.torch_utils import nested, rng
-from pipetrain.torch_utils.own_generators import has_state
 
 _MOST_VALUES_AT_HAND = 2**28
 _MOST_VALUES_READ = 2**24

@@ -7,8 +7,7 @@ import torch
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.task import Task
-from pipetrain.data.loading.loader import BatchLoader
-from pipetrain.data.prepare import Loader
+from pipetrain.data.loading.loader import BatchLoader, Loader
 from pipetrain.pipeline.plan import Plan
 
 
@@ -22,23 +21,21 @@ class TokenCounts:
     @classmethod
     def of(cls, loader: Loader, task: Task, plan: Plan) -> "TokenCounts | None":
         """Unless the dataset states them they cost a pass, and wait for a span to need them."""
-        if (
-            isinstance(loader, BatchLoader)
-            and (stated := loader.samples.methods.token_counts) is not None
-        ):
-            return cls(loader, np.asarray(stated)[loader.samples.rows.numpy()])
+        indexed = loader.by_index
+        if indexed is not None and (stated := indexed.samples.methods.token_counts) is not None:
+            return cls(indexed, np.asarray(stated)[indexed.samples.rows.numpy()])
         if (span := next((each for each in plan.spans if each.unit == "tokens"), None)) is None:
             return None
-        if not isinstance(loader, BatchLoader):
+        if indexed is None:
             raise InputError(f'"{span}": the tokens of a stream are not counted; give steps')
         counts = []
-        for batch in loader.samples.scan():
-            if (found := task.count_tokens(loader.to_device(batch))) is None:
+        for batch in indexed.samples.scan():
+            if (found := task.count_tokens(indexed.to_device(batch))) is None:
                 raise InputError(
                     f'"{span}": the task "{task.name}" does not count tokens; give steps or epochs'
                 )
             counts.append(found.cpu())
-        return cls(loader, torch.cat(counts).numpy())
+        return cls(indexed, torch.cat(counts).numpy())
 
     @cached_property
     def of_every_sample(self) -> int | None:

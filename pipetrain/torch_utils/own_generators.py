@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from pipetrain.api.data import StreamMethods
+from pipetrain.api.members import has_state as has_state
 from pipetrain.api.members import members_of
 from pipetrain.api.reading import Rule
 from pipetrain.torch_utils import rng
@@ -85,10 +86,6 @@ def about_own_generators(dataset: Any, is_stream: bool) -> list[str]:
         "The stream's own random generator gives the same draws in every worker. For draws that "
         "differ, use the global generators of torch, NumPy or Python."
     ]
-
-
-def has_state(component: Any) -> bool:
-    return hasattr(component, "state_dict") and bool(component.state_dict())
 
 
 def _state_of(generator: Any) -> Any:

@@ -16,8 +16,8 @@ from pipetrain.build.error_context import explain_devices, raised_in
 from pipetrain.build.loss_info import loss_info_of
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.loading.loader import BatchLoader
-from pipetrain.data.loading.streams import StreamLoader, StreamSplit
-from pipetrain.data.samples import IndexedSplit
+from pipetrain.data.loading.streams import StreamLoader
+from pipetrain.data.samples import IndexedSplit, StreamSplit
 from pipetrain.pipeline.plan import Component
 from pipetrain.torch_utils import nested
 from pipetrain.training.state import RunState

@@ -6,7 +6,6 @@ from pathlib import Path
 from pipetrain.api.errors import InputError
 from pipetrain.build.data import BuiltData
 from pipetrain.checkpoints.encoding import decode
-from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.inference.models import TrainedRun
 from pipetrain.records import run_folder
 from pipetrain.records.paths import EVALUATIONS_FOLDER
@@ -71,5 +70,5 @@ def _restore_datasets(trained: TrainedRun, state: RunState) -> None:
     """What training had set on the datasets of the data's own loaders."""
     for split, loader in state.loaders.items():
         saved = trained.saved["components"].get(f"data:{split}")
-        if isinstance(loader, KeptLoader) and saved:
+        if loader.makes_own_batches and saved:
             loader.load_attributes(decode(saved, state.device))

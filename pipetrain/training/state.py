@@ -16,10 +16,9 @@ from pipetrain.build.parts import RunParts
 from pipetrain.build.progress import Progress
 from pipetrain.build.view import View
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY
-from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.late_test import with_test
-from pipetrain.data.loading.loader import BatchLoader
-from pipetrain.data.prepare import Loader, PreparedData
+from pipetrain.data.loading.loader import Loader
+from pipetrain.data.prepare import PreparedData
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
@@ -114,10 +113,9 @@ class RunState:
             if component.section not in ("models", "optimizers", "metrics", "task")
         }
         for name, loader in self.loaders.items():
-            dataset = loader.samples.dataset
-            if found.get("data") is dataset:
+            if found.get("data") is loader.samples.dataset:
                 del found["data"]
-            found[f"data:{name}"] = dataset if isinstance(loader, BatchLoader) else loader
+            found[f"data:{name}"] = loader.stateful
         found |= {f"records:{name}": recorder for name, recorder in self.recorders.items()}
         found |= {PREPROCESS_KEY: self.view.data.preprocess, "run:scaler": self.updater.scaler}
         return {key: part for key, part in found.items() if is_stateful(part)}
@@ -125,7 +123,7 @@ class RunState:
     def open_split(self, split: str) -> bool:
         """Whether the data has it. A test split may be loaded only now."""
         loader = self.loaders.get(split)
-        if isinstance(loader, KeptLoader) and not loader.is_open:
+        if loader is not None and not loader.is_open:
             with self.in_stage(split):
                 self.parts.data = with_test(self.data, self.plan)
                 self.on_test_loaded()
@@ -137,8 +135,7 @@ class RunState:
 
     def close_loaders(self) -> None:
         for loader in self.loaders.values():
-            if isinstance(loader, KeptLoader):
-                loader.close()
+            loader.close()
 
     def require_monitored(self, split: str, summary: Mapping[str, float]) -> None:
         for (watched, name), place in self.parts.monitored.items():

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import pipetrain
-
 PLUGIN = Path(__file__).with_name("typed_plugin.py")
 
 
@@ -25,8 +23,3 @@ def test_mypy_finds_each_wrong_component_and_passes_the_right_ones(tmp_path, myp
     found = {each["line"] for each in said if each["severity"] == "error"}
     lines = enumerate(PLUGIN.read_text().splitlines(), 1)
     assert found == {number for number, line in lines if line.endswith("# wrong")}, done.stdout
-
-
-def test_the_optional_base_classes_add_no_method_for_the_host_to_call():
-    names = dir(pipetrain.ReporterMethods) + dir(pipetrain.ScheduleMethods)
-    assert [name for name in names if not name.startswith("_")] == []

@@ -175,6 +175,23 @@ def pipetrain_reporters() -> Factories[pipetrain.Reporter]:
     }
 
 
+class Windows(pipetrain.DatasetMethods):
+    takes_seeds = "yes"  # wrong
+
+    @property
+    def token_counts(self) -> list[int]:
+        return [1]
+
+    def in_float64(self, copy: bool) -> "Windows":  # wrong
+        return self
+
+
+def weight(loss: pipetrain.Loss, target: torch.Tensor) -> object:
+    methods = pipetrain.members_of(loss, pipetrain.LossMethods)
+    methods.denominator(target)  # wrong
+    return methods.denominator(target) if methods.denominator else len(target)
+
+
 class Saver:
     def save(
         self, snapshot: pipetrain.Snapshot, rows: Rows, summaries: Sequence[tuple[str, Summary]]

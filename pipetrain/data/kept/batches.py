@@ -31,17 +31,16 @@ from pipetrain.data.kept.reading import (
 )
 from pipetrain.data.loading import workers
 from pipetrain.data.loading.attribute_changes import Place
-from pipetrain.data.loading.loader import Published, forward, publishing
+from pipetrain.data.loading.loader import Loader, Published, forward, publishing
 from pipetrain.data.loading.stalls import waiting_for_data
-from pipetrain.data.samples import IndexedSplit
-from pipetrain.data.splits.sample_hashes import Split
+from pipetrain.data.samples import IndexedSplit, Split
 from pipetrain.torch_utils import rng
 
 _Pass = Generator[tuple[Batch, bool]]
 
 
 @dataclass
-class KeptLoader:
+class KeptLoader(Loader):
     """The batches of one of the data's own loaders. They are neither moved nor converted."""
 
     split: str
@@ -55,7 +54,7 @@ class KeptLoader:
     """A short run's limit on the samples of one pass."""
     epochs_begun: Callable[[], int] = field(default=lambda: 1)
 
-    augment: ClassVar[Sequence[Any]] = ()
+    makes_own_batches: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._workers: workers.Pool | None = None
@@ -74,11 +73,12 @@ class KeptLoader:
         return self._counts[1]
 
     def rows_of(self, batch: int) -> list[int] | None:
-        """The samples of a batch of the pass in hand, which is counted from 0."""
         return self._kept.rows[list(self._order[batch])].tolist() if self._order else None
 
+    def follow_epochs(self, epochs_begun: Callable[[], int]) -> None:
+        self.epochs_begun = epochs_begun
+
     def open(self, samples: Split) -> None:
-        """For a split that the data gives only when its turn has come."""
         self.samples = samples
         if self._waiting is not None:
             self.load_state_dict(self._waiting)
@@ -101,7 +101,6 @@ class KeptLoader:
             self.loaders.changes.originals |= state["originals"]
 
     def load_attributes(self, state: dict[str, Any]) -> None:
-        """What the run's code had set on the data, for a pass outside training."""
         self.loaders.changes.load(state["now"]["attributes"])
         self._began = state["began"]  # Lasting workers had the data as it was when they began.
 
@@ -114,7 +113,6 @@ class KeptLoader:
             return with_size(next(iter(kept.loader)))
 
     def batches(self, epoch: int = 0, batch: int = 0) -> _Pass:
-        """From this position on, each batch and whether it ends its epoch."""
         is_at_start = not (batch or (self.repeat and epoch))
         # Workers start at once, and so read while the step begins its pass.
         is_eager = is_at_start and (self._worker_count or self._kept.length is None)

@@ -27,7 +27,7 @@ from torch.utils.data import (
 
 from pipetrain.api.data import Batch, Data
 from pipetrain.api.errors import InputError
-from pipetrain.api.members import is_stateful
+from pipetrain.api.members import has_state, is_stateful
 from pipetrain.data.loading.attribute_changes import AttributeChanges
 from pipetrain.data.loading.data_loaders import TAKEN_OVER
 from pipetrain.data.samples import Collator, IndexedSplit
@@ -37,7 +37,7 @@ from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.torch_utils import rng
-from pipetrain.torch_utils.own_generators import OwnGenerators, has_state
+from pipetrain.torch_utils.own_generators import OwnGenerators
 
 _NOT_HEEDED = ("balance", "augment", "collate", "adapter", "input", "target")
 

@@ -6,11 +6,12 @@ loader has no state: it can start anywhere, and workers change nothing.
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -18,16 +19,16 @@ from torch import Tensor, nn
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch, Preprocess
-from pipetrain.api.members import members_of
+from pipetrain.api.members import has_state, members_of
 from pipetrain.api.protocols import TransformMethods
 from pipetrain.data.loading import workers
 from pipetrain.data.loading.attribute_changes import AttributeChanges
 from pipetrain.data.loading.gpu_rows import KeptRows
 from pipetrain.data.loading.stalls import waiting_for_data
-from pipetrain.data.samples import IndexedSplit
+from pipetrain.data.samples import IndexedSplit, Split
 from pipetrain.distributed.strategy import Sharding
 from pipetrain.torch_utils import cuda, nested, rng
-from pipetrain.torch_utils.own_generators import OwnGenerators, has_state
+from pipetrain.torch_utils.own_generators import OwnGenerators
 from pipetrain.torch_utils.reachable_state import is_users_code
 
 Published = list[tuple[str, float, columns.Kind]]
@@ -94,8 +95,81 @@ class ToDevice:
         return tensor.to(self.device, dtype, non_blocking=kind == "cuda")
 
 
+class Loader(ABC):
+    """What the host may ask of any split's loader. Every subclass is a dataclass."""
+
+    split: str
+    samples: Split
+    batch_size: int
+    augment: Sequence[Any] = ()
+    makes_own_batches: ClassVar[bool] = False
+    """Whether the data's own DataLoader makes the batches, which are then passed on unchanged."""
+
+    @property
+    @abstractmethod
+    def epoch_samples(self) -> int | None:
+        """None if that is not known, as for a stream."""
+
+    @property
+    @abstractmethod
+    def epoch_batches(self) -> int | None:
+        """None if that is not known."""
+
+    @abstractmethod
+    def batches(self, epoch: int = 0, batch: int = 0) -> Generator[tuple[Batch, bool]]:
+        """From this position on, each batch and whether it ends its epoch."""
+
+    @abstractmethod
+    def first_batch(self) -> Batch:
+        """A batch for checks and examples, read without affecting any pass."""
+
+    def replace(self, **fields: Any) -> Self:
+        loader: Any = self
+        return cast("Self", replace(loader, **fields))
+
+    @property
+    def by_index(self) -> "BatchLoader | None":
+        """The loader itself, if the host chooses the samples of each batch by their indices."""
+        return None
+
+    def rows_of(self, batch: int) -> list[int] | None:
+        """The samples that the data's own sampler drew for a batch of the current pass, from 0."""
+        return None
+
+    @property
+    def stateful(self) -> object:
+        """The object whose state a checkpoint keeps for this split."""
+        return self
+
+    def can_drop_batch(self, world_size: int) -> bool:
+        """Whether a run that drops a half-read batch can still be saved exactly."""
+        # The other ranks would be in the middle of the step already.
+        readers = self.samples.dataset, self.samples.collator.collate, *self.augment
+        return world_size == 1 and not any(map(has_state, readers))
+
+    def follow_epochs(self, epochs_begun: Callable[[], int]) -> None:
+        """Tells a loader that reads one pass at a time how to learn the run's epoch."""
+        return
+
+    def load_attributes(self, state: dict[str, Any]) -> None:
+        """For a pass outside training, restores what the run's code had set on the data."""
+        return
+
+    @property
+    def is_open(self) -> bool:
+        """False until a split that the data loads on demand has been given to `open`."""
+        return True
+
+    def open(self, samples: Split) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Ends any workers that outlast a pass."""
+        return
+
+
 @dataclass(frozen=True)
-class BatchLoader:
+class BatchLoader(Loader):
     """The batches of an indexed split: gathered from tensors in memory, or read from a dataset."""
 
     split: str
@@ -125,6 +199,14 @@ class BatchLoader:
     def epoch_batches(self) -> int:
         return math.ceil(self.epoch_samples / self.batch_size)
 
+    @property
+    def by_index(self) -> Self:
+        return self
+
+    @property
+    def stateful(self) -> object:
+        return self.samples.dataset
+
     def rows(self, epoch: int) -> Tensor:
         """The dataset's indices in the order of one epoch, counted from 0."""
         return self.samples.rows[self.positions(epoch)]
@@ -139,7 +221,6 @@ class BatchLoader:
         return torch.arange(self.epoch_samples)
 
     def batches(self, epoch: int = 0, batch: int = 0) -> Generator[tuple[Batch, bool]]:
-        """From this position on, each batch and whether it ends its epoch."""
         epochs = itertools.count(epoch) if self.repeat else [epoch]
         starts = ((number, batch if number == epoch else 0) for number in epochs)
         source = self._from_dataset if self._tensors is None else self._from_memory
@@ -289,7 +370,9 @@ class BatchLoader:
         mine = slice(own.start, own.stop)
         read = partial(self.samples.read, reseed=self._of_dataset.seed_with_globals)
         with (
-            nullcontext() if self.samples.takes_seeds and not self.augment else rng.fork_rng(),
+            nullcontext()
+            if self.samples.methods.takes_seeds and not self.augment
+            else rng.fork_rng(),
             self._of_dataset.forked(),
             publishing() as published,
             waiting_for_data(),
@@ -311,18 +394,22 @@ class BatchLoader:
             return batch
         seed = rng.derive(self.seed, "augment", epoch, number)
         with self._of_transforms.forked(seed):
-            transforms = [self._for_batch(each, epoch, number) for each in self.augment]
-            return self.sharding.publish_once(augmented)(batch, transforms, seed)
+            chosen = [self._for_batch(step, epoch, number) for step in self._augmentations]
+            return self.sharding.publish_once(augmented)(batch, chosen, seed)
 
-    def _for_batch(self, transform: Any, epoch: int, number: int) -> Any:
-        if not follows_samples(transform):
-            return transform
+    @cached_property
+    def _augmentations(self) -> list["Augmentation"]:
+        return list(map(Augmentation.of, self.augment))
+
+    def _for_batch(self, augmentation: "Augmentation", epoch: int, number: int) -> "Augmentation":
+        if augmentation.for_samples is None:
+            return augmentation
         if epoch not in self._latest_order:
             self._latest_order.clear()
             self._latest_order[epoch] = self.rows(epoch)
         start = number * self.batch_size
         indices = self._latest_order[epoch][start : start + self.batch_size]
-        return transform.for_samples(indices, epoch + 1)
+        return Augmentation.of(augmentation.for_samples(indices, epoch + 1))
 
     @cached_property
     def _latest_order(self) -> dict[int, Tensor]:
@@ -370,25 +457,35 @@ def forward(published: Published) -> None:
 
 
 def is_whole_batch(transform: Any) -> bool:
-    return hasattr(transform, "transform_batch")
+    return members_of(transform, TransformMethods).transform_batch is not None
 
 
-def follows_samples(transform: Any) -> bool:
-    """Whether it asks which samples a batch holds, and in which epoch."""
-    return is_whole_batch(transform) and hasattr(transform, "for_samples")
+class Augmentation(NamedTuple):
+    """One transform of `loader.augment`, with its optional methods."""
+
+    transform: Any
+    transform_batch: Callable[[Batch, torch.Generator], Batch] | None
+    transform_samples: Callable[[Batch], Batch] | None
+    for_samples: Callable[[Tensor, int], Any] | None
+
+    @classmethod
+    def of(cls, transform: Any) -> "Augmentation":
+        methods = members_of(transform, TransformMethods)
+        for_samples = methods.for_samples if methods.transform_batch else None
+        return cls(transform, methods.transform_batch, methods.transform_samples, for_samples)
 
 
-def augmented(batch: Batch, transforms: Sequence[Any], seed: int) -> Batch:
+def augmented(batch: Batch, augmentations: Sequence[Augmentation], seed: int) -> Batch:
     generator = torch.Generator().manual_seed(seed)
-    for position, transform in enumerate(transforms):
-        if is_whole_batch(transform):
-            batch = transform.transform_batch(batch, generator)
-        else:
-            with rng.fork_rng(seed=rng.derive(seed, position)):
-                if transform_samples := members_of(transform, TransformMethods).transform_samples:
-                    batch = transform_samples(batch)
-                else:
-                    batch = batch._replace(input=torch.stack(list(map(transform, batch.input))))
+    for position, (transform, transform_batch, transform_samples, _) in enumerate(augmentations):
+        if transform_batch is not None:
+            batch = transform_batch(batch, generator)
+            continue
+        with rng.fork_rng(seed=rng.derive(seed, position)):
+            if transform_samples is not None:
+                batch = transform_samples(batch)
+            else:
+                batch = batch._replace(input=torch.stack(list(map(transform, batch.input))))
     return batch
 
 

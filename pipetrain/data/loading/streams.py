@@ -1,23 +1,26 @@
 """Iterable datasets, whose length is unknown and whose samples can only be taken in turn."""
 
-import copy
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
-from pipetrain.api.data import Batch, DatasetMethods, StreamMethods
+from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.api.members import members_of
-from pipetrain.api.reading import Rule
+from pipetrain.api.members import has_state
 from pipetrain.data.loading import stream_parts, workers
-from pipetrain.data.loading.loader import ToDevice, augmented, forward, publishing
+from pipetrain.data.loading.loader import (
+    Augmentation,
+    Loader,
+    ToDevice,
+    augmented,
+    forward,
+    publishing,
+)
 from pipetrain.data.loading.stalls import waiting_for_data
 from pipetrain.data.loading.stream_parts import Piece, digest_of
 from pipetrain.data.loading.stream_resume import (
@@ -29,118 +32,15 @@ from pipetrain.data.loading.stream_resume import (
     is_position,
     own_state,
 )
-from pipetrain.data.samples import Collator
+from pipetrain.data.samples import StreamSplit as StreamSplit
 from pipetrain.distributed.sharding import RankSharding
 from pipetrain.distributed.strategy import Sharding
 from pipetrain.torch_utils import cuda, rng
-from pipetrain.torch_utils.own_generators import OwnGenerators, has_state
-
-HEAD_SAMPLES = 4096
-"""How many samples stand for a stream when classes are counted or preprocessing is fitted."""
-_SCAN_BATCH = 256
-
-
-def is_stream(dataset: Any) -> bool:
-    indexable = hasattr(dataset, "__getitem__") or members_of(dataset, DatasetMethods).get_batch
-    return isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not indexable)
-
-
-@dataclass(frozen=True)
-class StreamSplit:
-    """A split that is an iterable, with ways to look at its start without losing any sample."""
-
-    dataset: Any
-    collator: Collator
-    most: int | None = None
-    """A short run's limit on the samples of one pass."""
-    _ahead: list[tuple[list[Any], Iterator[Any]]] = field(default_factory=list)
-    """What looking ahead has taken, and the iterator that it came from. The source may be one
-    that cannot start again, so the first pass goes on from these."""
-    _loaded: list[Any] = field(default_factory=list)
-    """The state that was loaded, until the stream is read or divided."""
-    _heads: set[int] = field(default_factory=set)
-
-    size: ClassVar[None] = None
-    stated_targets: ClassVar[None] = None
-
-    @cached_property
-    def methods(self) -> StreamMethods:
-        return members_of(self.dataset, StreamMethods)
-
-    @property
-    def saves_state(self) -> bool:
-        return self.methods.state_dict is not None and self.methods.load_state_dict is not None
-
-    @property
-    def can_shard(self) -> bool:
-        return self.methods.set_shard is not None
-
-    @property
-    def is_one_shot(self) -> bool:
-        return isinstance(self.dataset, Iterator) and not isinstance(self.dataset, IterableDataset)
-
-    @property
-    def was_scanned(self) -> bool:
-        return HEAD_SAMPLES in self._heads
-
-    def items(self) -> Iterator[Any]:
-        self._loaded.clear()
-        taken, rest = self._ahead.pop() if self._ahead else ([], iter(self.dataset))
-        return itertools.chain(taken, rest)
-
-    def head(self, count: int) -> list[Any]:
-        """The first items, which the first pass will still get."""
-        self._heads.add(count)
-        with rng.fork_rng(seed=0):
-            if self.saves_state:
-                state = self.state()
-                items = list(itertools.islice(self.dataset, count))
-                self.load(state)
-                return items
-            if not self._ahead:
-                self._ahead.append(([], iter(self.dataset)))
-            taken, rest = self._ahead[0]
-            taken.extend(itertools.islice(rest, max(count - len(taken), 0)))
-            return taken[:count]
-
-    def start_anew(self) -> None:
-        if not self.is_one_shot:
-            self._ahead.clear()
-
-    def set_shard(self, rank: int, world_size: int) -> None:
-        self.start_anew()
-        self._loaded.clear()
-        self.dataset.set_shard(rank, world_size)
-
-    def load(self, state: Any) -> None:
-        self.dataset.load_state_dict(copy.deepcopy(state))
-        if Rule.EXACT_STREAM_RESUME.applies():
-            self._loaded[:] = [state]
-
-    def state(self) -> Any:
-        # Hugging Face's streams give the state of their last pass until the next one begins.
-        if self._loaded:
-            return self._loaded[0]
-        return copy.deepcopy(self.dataset.state_dict()) if self.saves_state else None
-
-    def first(self) -> Batch:
-        return self.collator.stack(self.head(1))
-
-    def sampled(self, most: int) -> "StreamSplit":
-        return replace(self, most=most)
-
-    def scan(self) -> Iterator[Batch]:
-        items = self.head(HEAD_SAMPLES)
-        for start in range(0, len(items), _SCAN_BATCH):
-            yield self.collator.stack(items[start : start + _SCAN_BATCH])
-
-    @cached_property
-    def labels(self) -> Tensor:
-        return torch.cat([batch.target.flatten().long() for batch in self.scan()])
+from pipetrain.torch_utils.own_generators import OwnGenerators
 
 
 @dataclass
-class StreamLoader:
+class StreamLoader(Loader):
     """The batches of a stream. One worker at most reads it, so that no sample comes twice.
 
     A dataset that divides itself by `get_worker_info` says so with `shards_by_worker = True`. One
@@ -166,6 +66,7 @@ class StreamLoader:
 
     def __post_init__(self) -> None:
         self._state = self.samples.state()
+        self._augmentations = list(map(Augmentation.of, self.augment))
         self._ranks = self.sharding if isinstance(self.sharding, RankSharding) else None
         self._shard, self._shards = 0, 1
         if self._ranks is not None and self.samples.can_shard:
@@ -207,6 +108,10 @@ class StreamLoader:
             stream = self.samples
             self._restart = find_restart(stream.dataset, stream.load, self._state, self.first_item)
         self._rewind()
+
+    def can_drop_batch(self, world_size: int) -> bool:
+        # The loader keeps the stream's state, and the ranks agree before each batch.
+        return not any(map(has_state, (self.samples.collator.collate, *self.augment)))
 
     def first_batch(self) -> Batch:
         return self.to_device(self.samples.collator.stack(self.samples.head(self.batch_size)))
@@ -352,7 +257,7 @@ class StreamLoader:
         with own.forked(seed):
             batch = self.samples.collator.stack(bare.batch.input)
             digest = digest_of(batch, thorough=is_first) if self._ranks else 0
-            return bare._replace(batch=augmented(batch, self.augment, seed), digest=digest)
+            return bare._replace(batch=augmented(batch, self._augmentations, seed), digest=digest)
 
 
 def _for_later(assemble: Callable[[], Piece]) -> Callable[[Any], Piece]:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.data.loading.streams import StreamSplit
-from pipetrain.data.samples import IndexedSplit, spread
+from pipetrain.data.samples import IndexedSplit, StreamSplit, spread
 from pipetrain.torch_utils import nested
 
 _PROBED_SAMPLES = 32

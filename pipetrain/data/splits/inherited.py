@@ -12,8 +12,8 @@ from torch import Tensor
 from pipetrain.api.errors import InputError, first_few
 from pipetrain.api.members import members_of
 from pipetrain.api.protocols import FactoryMethods
+from pipetrain.data.samples import Split
 from pipetrain.data.splits.history import History
-from pipetrain.data.splits.sample_hashes import Split
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.plugins import task_factory
 

@@ -20,8 +20,8 @@ from pipetrain.data.input_hashes import (
     read_columns,
     read_hashes,
 )
-from pipetrain.data.loading.streams import StreamSplit
-from pipetrain.data.samples import IndexedSplit
+from pipetrain.data.samples import IndexedSplit, StreamSplit
+from pipetrain.data.samples import Split as Split
 from pipetrain.data.splits.few_inputs import has_few_inputs
 from pipetrain.data.splits.fields import SplitFields, field_hashes, original_hashes
 from pipetrain.data.splits.groups import Numbers
@@ -30,8 +30,6 @@ from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN, Codes, Hashes, Samples, encode_names
 from pipetrain.toolkit.hashing import hash_rows, mix64
 from pipetrain.torch_utils import nested
-
-Split = IndexedSplit | StreamSplit
 
 _AS_READ = ["the input as it is read"]
 
@@ -264,7 +262,7 @@ class SampleHashes:
 
 def _keys_of(samples: IndexedSplit, domains: Sequence[Domain]) -> Mapping[str, Any]:
     """By name, arrays with a row for each item of the dataset."""
-    if (stated := getattr(samples.dataset, "sample_keys", None)) is not None:
+    if (stated := samples.methods.sample_keys) is not None:
         return stated if isinstance(stated, Mapping) else {"sample_keys": stated}
     if samples.tensors is None or samples.collator.adapter is not None:
         return first_answer(domain.sample_keys(samples.dataset) for domain in domains) or {}

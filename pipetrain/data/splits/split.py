@@ -134,7 +134,7 @@ class SplitMaker:
             name = SPLITS[code]
             if share is not None and name in given and not (code == VALID and settings.folds):
                 # Data that cannot be carved at random, such as a text, may obey [split] itself.
-                if not getattr(given[name].dataset, "follows_split", False):
+                if not given[name].methods.follows_split:
                     self.notes.append(
                         f"The data has its own {name} split, so split.{name} is not used."
                     )

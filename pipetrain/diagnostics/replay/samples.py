@@ -14,7 +14,6 @@ from pipetrain.api.data import Batch
 from pipetrain.api.protocols import Outcome
 from pipetrain.api.task import Task
 from pipetrain.build.layouts import measure_layouts
-from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.torch_utils import nested, rng
 from pipetrain.torch_utils.float32_losses import widened
 from pipetrain.torch_utils.modes import evaluating
@@ -145,13 +144,11 @@ def _sort_key(sample: Sample) -> tuple[bool, float]:
 
 
 def _identities(state: RunState, row: np.void) -> tuple[Sequence[int], Sequence[str] | None]:
-    loader: Any = state.loaders["train"]
+    loader = state.loaders["train"]
     size, first = int(row["size"]), (int(row["batch"]) - 1) * state.plan.loader.batch_size
-    if isinstance(loader, KeptLoader) and (rows := loader.rows_of(int(row["batch"]) - 1)):
-        return rows, None
-    if not hasattr(loader, "rows"):
-        return range(first, first + size), None
-    return loader.rows(int(row["epoch"]) - 1)[first : first + size].tolist(), loader.samples.names
+    if (indexed := loader.by_index) is None:
+        return loader.rows_of(int(row["batch"]) - 1) or range(first, first + size), None
+    return indexed.rows(int(row["epoch"]) - 1)[first : first + size].tolist(), indexed.samples.names
 
 
 def _target(target: Any, task: Task) -> Any:

@@ -4,7 +4,7 @@ from pipetrain.api.reading import Rule, reading_as
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import BuiltData
 from pipetrain.build.float_types import cast_to_model_dtype
-from pipetrain.data.prepare import Loader
+from pipetrain.data.loading.loader import Loader
 from pipetrain.data.token_counts import TokenCounts
 from pipetrain.torch_utils import compat, cuda
 from pipetrain.training.building.build_losses import adapt_losses

@@ -4,9 +4,7 @@ from pipetrain.api.members import members_of
 from pipetrain.api.protocols import TransformMethods
 from pipetrain.build.builder import Builder
 from pipetrain.build.layouts import keeps_order
-from pipetrain.data.kept.batches import KeptLoader
-from pipetrain.data.loading.loader import BatchLoader
-from pipetrain.data.prepare import Loader
+from pipetrain.data.loading.loader import Loader
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.training.recording.samples import INSIST, MOST_SAMPLES, SampleRecorder
 
@@ -16,20 +14,20 @@ def sample_recorder(builder: Builder, loader: Loader, training: bool) -> SampleR
     wanted, is_own_step = builder.plan.run.sample_records, builder.plan.step.use != DEFAULT_STEP
     if wanted is False:
         return "run.sample_records is false"
-    if isinstance(loader, KeptLoader):
+    if loader.makes_own_batches:
         return "the data's own loaders make the batches"
-    if not isinstance(loader, BatchLoader):
+    if (indexed := loader.by_index) is None:
         return "the samples of a stream have no places"
-    if not wanted and len(loader.samples) > MOST_SAMPLES:
+    if not wanted and len(indexed.samples) > MOST_SAMPLES:
         return f"the split has over {MOST_SAMPLES:,} samples; {INSIST}"
     if training and is_own_step and not wanted:
         return f"the pipeline's own step may blend or reorder its samples. If it does not, {INSIST}"
-    if any(members_of(transform, TransformMethods).mixes_samples for transform in loader.augment):
+    if any(members_of(transform, TransformMethods).mixes_samples for transform in indexed.augment):
         return "an augmentation blends the samples, so no loss belongs to a single sample"
-    if not keeps_order(loader.samples):
+    if not keeps_order(indexed.samples):
         return "the collate function or adapter does not give a batch's samples first and in order"
     loss = None
     if not is_own_step:  # The output is that of the last update.
         update = (builder.plan.step.options.get("updates") or [{}])[-1]
         loss = builder.losses[next(iter(update.get("losses", builder.losses)))]
-    return SampleRecorder(loader, builder.task, loss, training, insists=bool(wanted))
+    return SampleRecorder(indexed, builder.task, loss, training, insists=bool(wanted))

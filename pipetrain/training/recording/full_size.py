@@ -11,8 +11,7 @@ from torch import Tensor
 
 from pipetrain.api.protocols import Metric
 from pipetrain.api.task import Task
-from pipetrain.data.loading.loader import BatchLoader
-from pipetrain.data.prepare import Loader
+from pipetrain.data.loading.loader import BatchLoader, Loader
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,12 @@ class FullSizeTargets:
     @classmethod
     def of(cls, loader: Loader) -> "FullSizeTargets | None":
         """None if the dataset has none, or if [loader] makes something else the target."""
-        if not isinstance(loader, BatchLoader):
+        if (indexed := loader.by_index) is None:
             return None
-        collator = loader.samples.collator
+        collator = indexed.samples.collator
         is_own = collator.adapter is None and collator.target in (None, 1) and not collator.input
-        has_them = loader.samples.methods.full_size_targets is not None
-        return cls(loader) if has_them and is_own else None
+        has_them = indexed.samples.methods.full_size_targets is not None
+        return cls(indexed) if has_them and is_own else None
 
     def pair(self, target: Any, batch: int, count: int) -> TargetPair:
         """`target` is that of this rank's next `count` samples of a batch, counted from 0."""

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.domain import first_answer
+from pipetrain.api.members import has_state
 from pipetrain.api.protocols import Rows
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.pipeline.plugins import domains_of
 from pipetrain.records.record import SPLITS, Record
 from pipetrain.records.samples import ATTRIBUTE, PICTURES, table_key, worst_first
 from pipetrain.records.writer import Writer
-from pipetrain.torch_utils.own_generators import has_state
 from pipetrain.training.recording.samples import SampleRecorder
 from pipetrain.training.state import RunState
 
@@ -91,7 +91,7 @@ class SampleWriter:
                 own_loss.append(split)
         names = list(map(str, task.class_names()))
         about: dict[str, Any] = {"classes": names, "positive": task.positive}
-        if hasattr(self._state.view.data.preprocess, "restore"):
+        if self._state.view.data.preprocess_methods.restore is not None:
             about["scaled_loss"] = True
         return about | {"own_loss": own_loss, "missing": missing}
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from pipetrain.api.data import PreprocessMethods
 from pipetrain.api.errors import InputError, choices
+from pipetrain.api.members import members_of
 from pipetrain.api.reading import Rule
 from pipetrain.build.weights import evaluation_weights, load_weights
 from pipetrain.checkpoints import files as checkpoints
@@ -108,15 +110,16 @@ def _meant(plan: Plan, stored: bytes) -> InheritedData:
 
 
 def _inherit(plan: Plan, meaning: Mapping[str, Any], preprocess: Any) -> Sequence[str]:
-    if meaning["state"] is None or not hasattr(preprocess, "fit"):
+    methods = members_of(preprocess, PreprocessMethods)
+    if meaning["state"] is None or methods.fit is None:
         return ()
     state = decode(meaning["state"], torch.device("cpu"))
-    own = preprocess.state_dict() if hasattr(preprocess, "state_dict") else None
+    own = None if methods.state_dict is None else methods.state_dict()
     # A checkpoint that has left its folder does not name its preprocessor, so the keys must do.
     alike = isinstance(own, Mapping) and isinstance(state, Mapping) and state.keys() <= own.keys()
     if not (alike or meaning["preprocess"] == stable_name(plan, type(preprocess))):
         return ["The weights had another kind of preprocessing, so this one is fitted anew."]
-    if hasattr(preprocess, "inherit"):
-        return list(preprocess.inherit(state) or ())
+    if methods.inherit is not None:
+        return list(methods.inherit(state) or ())
     preprocess.load_state_dict(state)
     return ["The preprocessing is that of the weights, and is not fitted anew."]

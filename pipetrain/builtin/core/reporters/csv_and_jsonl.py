@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import pipetrain
-from pipetrain import Rows, RunView, Span, Summary
+from pipetrain import ReporterMethods, Rows, RunView, Span, Summary
 from pipetrain.toolkit import escape_formula
 
 _SPLITS = ("train", "valid", "test")
@@ -34,7 +34,7 @@ class _File:
     waiting: list[Rows] = field(default_factory=list)
 
 
-class _TextTables:
+class _TextTables(ReporterMethods):
     """A reporter that keeps each table of the record as a text file, in a subclass's format.
 
     Files are changed in place, which `tail -f` follows and Windows allows under most readers.

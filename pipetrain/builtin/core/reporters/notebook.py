@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 import pipetrain
-from pipetrain import Rows, RunView, Span, Summary
+from pipetrain import ReporterMethods, Rows, RunView, Span, Summary
 from pipetrain.builtin.core.reporters.progress_stats import ProgressStats, position, summary_line
 
 _MAX_POINTS = 400
@@ -61,7 +61,7 @@ class Buckets:
             values[..., half:] = empty
 
 
-class Curves:
+class Curves(ReporterMethods):
     """Redraws the loss and the time of a batch in a notebook's cell."""
 
     reads_checkpoints = False

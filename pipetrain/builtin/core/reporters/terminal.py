@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from pipetrain import Rows, RunView, Span, Summary
+from pipetrain import ReporterMethods, Rows, RunView, Span, Summary
 from pipetrain.builtin.core.reporters.progress_stats import ProgressStats, position, summary_line
 
 _SECONDS_BETWEEN_LINES = 10
@@ -23,7 +23,7 @@ def _printable(text: str) -> str:
     return printable.encode(encoding, "replace").decode(encoding)
 
 
-class _Display:
+class _Display(ReporterMethods):
     """What the bar and the plain lines share: printing the summary of each pass."""
 
     reads_checkpoints = False

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, ref
 
-from pipetrain import InputError, RunView, Span
+from pipetrain import InputError, RunView, ScheduleMethods, Span
 from pipetrain.builtin.core.schedules.learning_rates import reached
 from pipetrain.toolkit import Rule, matches_pattern
 
@@ -21,7 +21,7 @@ _freeze_counts: WeakKeyDictionary[nn.Module, tuple[ref[RunView], Counter[int]]] 
 )
 
 
-class Freeze:
+class Freeze(ScheduleMethods):
     """Freezes the layers that match `patterns`, with their BatchNorm statistics.
 
     Args:

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from pipetrain import Monitor, RunView, Summary
+from pipetrain import Monitor, RunView, ScheduleMethods, Summary
 from pipetrain.toolkit import Best, Count, NonNegative, Positive, Whole
 
 
-class _Patience:
+class _Patience(ScheduleMethods):
     """The base of schedules that count the passes since a metric last improved."""
 
     reads_checkpoints = False
@@ -88,7 +88,7 @@ class EarlyStop(_Patience):
         return self._out_of_patience(self._patience, split, summary)
 
 
-class Converged:
+class Converged(ScheduleMethods):
     """Ends the run when a metric's mean over `window` passes changes by `tolerance` or less.
 
     The change is relative, from one pass to the next.

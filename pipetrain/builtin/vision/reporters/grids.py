@@ -11,14 +11,24 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from pipetrain import Batch, InputError, Rows, RunView, Span, Summary
+from pipetrain import (
+    Batch,
+    InputError,
+    ModelMethods,
+    ReporterMethods,
+    Rows,
+    RunView,
+    Span,
+    Summary,
+    members_of,
+)
 from pipetrain.toolkit import atomic_write, first_images, image_grid
 
 _MOST_FRAMES = 100
 _FRAME_MS, _LAST_FRAME_MS = 200, 2000
 
 
-class InputGrid:
+class InputGrid(ReporterMethods):
     """Draws the latest inputs as a PNG at each interval, and makes a GIF of those at the end."""
 
     reads_checkpoints = False
@@ -26,7 +36,8 @@ class InputGrid:
     def __init__(
         self, run: RunView, name: str, count: int, every: Span, split: str = "train"
     ) -> None:
-        self.every, self._split = every, split
+        self.every: Span = every
+        self._split = split
         self._run, self._name, self._count = run, name, count
         self._folder = run.folder / "images"
         self._animation = self._folder / f"{name}.gif"
@@ -140,11 +151,11 @@ class SampleGrid(InputGrid):
         super().__init__(run, name, count, every)
         self._models = _chain(run.models, model)
         self._input: Any = None
-        first: Any = self._models[0]
-        self._from_data = not hasattr(first, "example_input")
-        if not self._from_data:
+        example_input = members_of(self._models[0], ModelMethods).example_input
+        self._from_data = example_input is None
+        if example_input is not None:
             torch.manual_seed(run.seed)  # The host keeps a reporter's draws from training.
-            self._input = first.example_input(count)
+            self._input = example_input(count)
 
     def _draw(self, batch: Batch) -> Image.Image:
         if self._input is None:
@@ -196,7 +207,7 @@ def _chain(models: Mapping[str, nn.Module], name: str | None) -> list[nn.Module]
     """The model named, or the one that states its own input, or else all of them in turn."""
     if name is not None:
         return [models[name]]
-    stating = [model for model in models.values() if hasattr(model, "example_input")]
+    stating = [model for model in models.values() if members_of(model, ModelMethods).example_input]
     if len(stating) > 1:
         raise InputError(f"say which to draw from: {', '.join(models)}", option="model")
     return stating or list(models.values())
