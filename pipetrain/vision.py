@@ -67,6 +67,6 @@ def torchvision_weights(name: str, file: Path | None = None) -> dict[str, Tensor
     """The state dict in a local file, or else torchvision's best for the model `name`."""
     from torchvision.models import get_model_weights
 
-    from pipetrain.builtin.vision.models.pretrained_weights import of_torchvision
+    from pipetrain.builtin.vision.models.pretrained_weights import torchvision_state
 
-    return of_torchvision(get_model_weights(name).DEFAULT, file)
+    return torchvision_state(get_model_weights(name).DEFAULT, file)

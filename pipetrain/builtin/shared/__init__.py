@@ -15,7 +15,7 @@ Built = TypeVar("Built")
 Pixels = Annotated[int, Field(gt=0, le=16_384)]
 ImageSize = Pixels | tuple[Pixels, Pixels]
 
-# The names that people give to their splits.
+# The split that each common name of a folder or a file stands for.
 SPLIT_OF = {
     "train": "train",
     "training": "train",
@@ -29,7 +29,7 @@ SPLIT_OF = {
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar for slow loading, shown on a terminal only. Gives the function that advances it."""
+    """A bar for slow loading, shown only on a terminal. Yields the function that advances it."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
@@ -48,15 +48,15 @@ def by_name(*factories: Callable[..., Built]) -> Factories[Built]:
     return {factory.__name__: factory for factory in factories}
 
 
-def spelt_alike(names: Iterable[str]) -> list[str]:
-    """Those that differ from another only in letter case, letter form or a final full stop."""
+def similar_names(names: Iterable[str]) -> list[str]:
+    """The names that differ from another only in case, Unicode form or a final full stop."""
     loose = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names}
     counts = Counter(loose.values())
     return sorted((name for name, key in loose.items() if counts[key] > 1), key=str.casefold)
 
 
-def about_alike_classes(classes: Iterable[str]) -> list[str]:
-    alike = first_few([f'"{name}"' for name in spelt_alike(classes)], 8)
+def similar_class_notes(classes: Iterable[str]) -> list[str]:
+    alike = first_few([f'"{name}"' for name in similar_names(classes)], 8)
     return [f"Some classes are spelt alike but kept apart: {alike}."] if alike else []
 
 
@@ -75,7 +75,7 @@ def image_shape(data: DataInfo) -> tuple[int, int, int]:
 
 
 def output_shape(data: DataInfo, outputs: int | None) -> tuple[int, ...]:
-    """Of one sample: `outputs` numbers, or else what the task asks for."""
+    """The shape of one sample's output: `outputs` numbers, or else what the task needs."""
     if outputs is not None:
         return (outputs,)
     if data.output_shape is not None:

@@ -6,9 +6,7 @@ import numpy as np
 import torch
 
 from pipetrain import InputError
-from pipetrain.builtin.shared.image_levels import Levels
-
-_OVERSHOOT = 0.1
+from pipetrain.builtin.shared.image_levels import OVERSHOOT, Levels
 
 
 def channels_first(images: torch.Tensor) -> torch.Tensor:
@@ -20,24 +18,24 @@ def channels_first(images: torch.Tensor) -> torch.Tensor:
     return images
 
 
-def images_from(
+def images_from_array(
     rows: np.ndarray, shape: Sequence[int], levels: Levels
 ) -> tuple[torch.Tensor, list[str | None]]:
-    """New samples as floats from 0 to 1, and for each a reason if its scale cannot be told."""
-    images = _laid_out(rows, tuple(shape))
+    """New samples as floats from 0 to 1, and for each the problem with its scale, if any."""
+    images = _as_nchw(rows, tuple(shape))
     flat = images.reshape(len(images), -1)
     extremes = zip(flat.min(1).tolist(), flat.max(1).tolist(), strict=True)
     is_float = images.dtype.kind in "fb"
-    if levels.is_deep:
+    if levels.is_high_depth:
         depth = "8-bit" if images.dtype == np.uint8 else "float" if is_float else "integer"
         scaled = levels.scaled(images, depth)
-        problems = [levels.problem(depth, *each) for each in extremes]
+        problems = [levels.problem(depth, low, high) for low, high in extremes]
     else:
         scaled = images.astype(np.float32) if is_float else levels.scaled(images, "8-bit")
-        least, most = (-_OVERSHOOT, 1 + _OVERSHOOT) if is_float else (0, 255)
+        minimum, maximum = (-OVERSHOOT, 1 + OVERSHOOT) if is_float else (0, 255)
         problems = [
             None
-            if least <= low and high <= most
+            if minimum <= low and high <= maximum
             else f"it has {images.dtype} values from {low:g} to {high:g}, but an image is integers "
             "from 0 to 255 or floats from 0 to 1"
             for low, high in extremes
@@ -45,7 +43,7 @@ def images_from(
     return torch.from_numpy(scaled), problems
 
 
-def _laid_out(rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _as_nchw(rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     channels, height, width = shape
     if rows.shape[1:] == shape:
         return rows

@@ -1,4 +1,4 @@
-"""Decodes an image file at the model's size: to bytes, or if it is deeper to its own levels."""
+"""Decodes an image file at the model's size: to uint8, or to float32 if it has more than 8 bits."""
 
 import io
 import struct
@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from pipetrain.builtin.shared.image_depth import deep_levels
+from pipetrain.builtin.shared.image_depth import high_depth_levels
 from pipetrain.builtin.shared.image_files import DamagedImage
 
 DEPTHS = ("8-bit", "integer", "float")
-"""What a file's pixels are. The last two are deep: they can hold more than 256 levels."""
+"""The types of a file's pixels. The last two are high-depth: they have more than 256 levels."""
 LUMA = (0.299, 0.587, 0.114)
 NO_DATA = 1e30
 """Rasters mark a missing pixel with NaN, or with a number near the end of float32's range."""
 QUARTER_TURNS = (5, 6, 7, 8)
-"""Those of EXIF's orientations that swap the width and the height."""
+"""The EXIF orientations that swap the width and the height."""
 
 # Pillow goes by content and not by suffix, and some of its other formats run outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
@@ -31,43 +31,45 @@ _UNREADABLE = (
 _Fit = Callable[[Image.Image, Sequence[int]], np.ndarray]
 
 
-class Decoded(NamedTuple):
+class DecodedImage(NamedTuple):
     """An image at the model's size, and what its file held."""
 
     pixels: np.ndarray
-    """Of shape (height, width, channels): uint8, or for a deep image float32 in its own units."""
+    """Shape (height, width, channels). uint8, or for a high-depth image its levels as float32."""
     depth: str = "8-bit"
     lowest: float = 0
     highest: float = 255
     has_gaps: bool = False
     height: int = 0
-    """This and `width` are the file's own, upright."""
+    """With `width`, the upright image's original size."""
     width: int = 0
     orientation: int = 1
-    """EXIF's number for how the stored pixels were turned upright. 1 is "not at all"."""
+    """The EXIF orientation that was applied to the stored pixels. 1 means none."""
 
 
-def decode(content: bytes, shape: Sequence[int], keep_depth: bool, whole: bool = False) -> Decoded:
-    """Stretched to `shape` if `whole`, and otherwise scaled to cover it and cropped.
+def decode(
+    content: bytes, shape: Sequence[int], keep_depth: bool, stretch: bool = False
+) -> DecodedImage:
+    """With `stretch`, resizes the whole image to `shape`. Otherwise crops it about its centre.
 
-    Without `keep_depth`, every image becomes bytes, as in reading version 1.
+    Without `keep_depth`, every image becomes uint8, as in reading version 1.
     """
-    fit = _stretch if whole else _cover
-    with reading(content) as image:
+    fit = _stretch if stretch else _center_crop
+    with open_image(content) as image:
         # Loading a TIFF removes its EXIF tag, while looking for a PNG's loads it at 8 bits.
-        own = upright_size(image) if image.format == "TIFF" else None
-        levels = deep_levels(image, partial(_opened, content)) if keep_depth else None
-        own = own or upright_size(image)
+        header = upright_size(image) if image.format == "TIFF" else None
+        levels = high_depth_levels(image, partial(_opened, content)) if keep_depth else None
+        header = header or upright_size(image)
         if levels is not None:
-            return _fit_levels(levels, shape, fit)._replace(**own)
+            return _fit_levels(levels, shape, fit)._replace(**header)
         # A large JPEG decodes at a half to an eighth of its size in a fraction of the time.
         image.draft(None, (2 * max(shape[1:]),) * 2)
-        return Decoded(fit_image(image, shape, fit))._replace(**own)
+        return DecodedImage(fit_image(image, shape, fit))._replace(**header)
 
 
 @contextmanager
-def reading(content: bytes) -> Iterator[ImageFile.ImageFile]:
-    """Whatever Pillow raises about the file in this block becomes a DamagedImage."""
+def open_image(content: bytes) -> Iterator[ImageFile.ImageFile]:
+    """Opens an image. Pillow's errors about the file inside this block become DamagedImage."""
     try:
         with _opened(content) as image:
             yield image
@@ -91,8 +93,8 @@ def upright_size(image: Image.Image) -> dict[str, Any]:
     return {"height": height, "width": width, "orientation": known}
 
 
-def header_of(path: Path) -> dict[str, Any]:
-    """Its `upright_size`, found without decoding it. The sides are 0 if that cannot be done."""
+def read_header(path: Path) -> dict[str, Any]:
+    """The file's `upright_size`, without decoding it. The sides are 0 if they cannot be read."""
     with suppress(*_UNREADABLE):
         if path.is_file():
             with Image.open(path, formats=_FORMATS) as image:
@@ -111,7 +113,7 @@ def _why_unidentified(content: bytes) -> str:
     return "it is in no known format" if content else "it is empty"
 
 
-def _cover(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+def _center_crop(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     return np.array(ImageOps.fit(image, (shape[2], shape[1]), Image.Resampling.BILINEAR))
 
 
@@ -119,8 +121,8 @@ def _stretch(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     return np.array(image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR))
 
 
-def fit_image(image: Image.Image, shape: Sequence[int], fit: _Fit = _cover) -> np.ndarray:
-    """Upright and at `shape` (channels, height, width), by default cropped about its centre."""
+def fit_image(image: Image.Image, shape: Sequence[int], fit: _Fit = _center_crop) -> np.ndarray:
+    """The image upright, as uint8, and resized to `shape` (channels, height, width) by `fit`."""
     channels, height, width = shape
     image = _opaque_8_bit(ImageOps.exif_transpose(image)).convert("L" if channels == 1 else "RGB")
     return fit(image, shape).reshape(height, width, channels)
@@ -137,7 +139,7 @@ def _opaque_8_bit(image: Image.Image) -> Image.Image:
     return image
 
 
-def _fit_levels(levels: np.ndarray, shape: Sequence[int], fit: _Fit) -> Decoded:
+def _fit_levels(levels: np.ndarray, shape: Sequence[int], fit: _Fit) -> DecodedImage:
     depth = "float" if levels.dtype.kind == "f" else "integer"
     levels = levels.astype(np.float32)
     known = np.abs(levels) < NO_DATA
@@ -149,4 +151,4 @@ def _fit_levels(levels: np.ndarray, shape: Sequence[int], fit: _Fit) -> Decoded:
         levels = levels @ np.array(LUMA, np.float32)[:, None]
     planes = [fit(Image.fromarray(plane), shape) for plane in levels.transpose(2, 0, 1)]
     pixels = np.stack(planes * (shape[0] // len(planes)), axis=-1)
-    return Decoded(pixels, depth, lowest, highest, not known.all())
+    return DecodedImage(pixels, depth, lowest, highest, not known.all())

@@ -11,20 +11,20 @@ from PIL.ExifTags import Base as Tag
 
 from pipetrain.builtin.shared.image_files import DamagedImage
 
-_16_BIT_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
+_16_BIT_COLOR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
 # libtiff hands over samples in this machine's byte order, and Pillow would swap these again.
 _NATIVE_ORDER = {"F;32BF": "F;32NF", "I;32BS": "I;32NS", "I;16BS": "I;16NS"}
 _FAINT = 15  # The largest high byte of twelve bits.
 _WHITE_IS_ZERO, _SIGNED, _SEPARATE_PLANES = 0, 2, 2
 
 
-def deep_levels(
-    image: ImageFile.ImageFile, opened: Callable[[], ImageFile.ImageFile]
+def high_depth_levels(
+    image: ImageFile.ImageFile, reopen: Callable[[], ImageFile.ImageFile]
 ) -> np.ndarray | None:
-    """Upright, of shape (height, width, 1 or 3). None for an image of 8 bits or fewer."""
+    """The upright pixels, of shape (height, width, 1 or 3). None for 8 bits or fewer."""
     tags = dict(getattr(image, "tag_v2", {}))
     if image.mode.startswith(("I", "F")) or _SIGNED in tags.get(Tag.SampleFormat, ()):
-        return _grey_levels(image, tags)[:, :, None]
+        return _gray_levels(image, tags)[:, :, None]
     bits = tags.get(Tag.BitsPerSample, ())
     if tags.get(Tag.PlanarConfiguration) == _SEPARATE_PLANES and 16 in bits:
         # Pillow reads these only if they are compressed, and then only their high bytes.
@@ -33,12 +33,12 @@ def deep_levels(
         raise DamagedImage(
             "it has 16-bit colour in separate planes, which is not read; save it interleaved"
         )
-    found = _16_BIT_COLOUR.fullmatch(_raw_mode(image))
+    found = _16_BIT_COLOR.fullmatch(_raw_mode(image))
     if found is None:
         return None
 
     def unpacked(raw_mode: str) -> np.ndarray:
-        with opened() as again:
+        with reopen() as again:
             again.tile = [_with_raw_mode(tile, raw_mode) for tile in again.tile]
             return np.asarray(ImageOps.exif_transpose(again)).astype(np.uint16)
 
@@ -49,19 +49,21 @@ def deep_levels(
         four_bytes = unpacked("RGBA")
         high, low = four_bytes[:, :, ::2], four_bytes[:, :, 1::2]
     else:
-        is_big = order == "B" or (order == "N" and sys.byteorder == "big")
-        high, low = (unpacked(f"{bands};16{each}") for each in ("BL" if is_big else "LB"))
+        is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
+        high, low = (
+            unpacked(f"{bands};16{byte_order}") for byte_order in ("BL" if is_big_endian else "LB")
+        )
     levels: np.ndarray = high << 8 | low
     if not bands.endswith("A"):
         return levels[:, :, :3]
-    colour, alpha = levels[:, :, :-1], levels[:, :, -1:] / 65535
+    color, alpha = levels[:, :, :-1], levels[:, :, -1:] / 65535
     # A camera that has 12 bits may write an opaque alpha as 4095.
     if alpha.min() == alpha.max() > 0:
-        return colour
-    return np.asarray((colour * alpha + 65535 * (1 - alpha)).round(), np.uint16)
+        return color
+    return np.asarray((color * alpha + 65535 * (1 - alpha)).round(), np.uint16)
 
 
-def _grey_levels(image: ImageFile.ImageFile, tags: Mapping[int, Any]) -> np.ndarray:
+def _gray_levels(image: ImageFile.ImageFile, tags: Mapping[int, Any]) -> np.ndarray:
     if _raw_mode(image) in _NATIVE_ORDER and image.tile[0].codec_name == "libtiff":
         image.tile = [_with_raw_mode(image.tile[0], _NATIVE_ORDER[_raw_mode(image)])]
     levels = np.asarray(ImageOps.exif_transpose(image))

@@ -26,8 +26,8 @@ def require_folder(root: Path) -> None:
         raise InputError(f"{root} {fault}", option="root")
 
 
-def entries(folder: Path, skipped: list[Path]) -> tuple[list[Path], list[Path]]:
-    """The folders and the images directly inside, by name. The rest is added to `skipped`."""
+def list_folder(folder: Path, skipped: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The subfolders and the images in `folder`, sorted. Adds everything else to `skipped`."""
     folders: list[Path] = []
     images: list[Path] = []
     for path in list_data(folder):
@@ -43,32 +43,32 @@ def entries(folder: Path, skipped: list[Path]) -> tuple[list[Path], list[Path]]:
 
 def _is_above(link: Path, folder: Path) -> bool:
     target = link.resolve()
-    return any(each.resolve().is_relative_to(target) for each in (folder, *folder.parents))
+    return any(parent.resolve().is_relative_to(target) for parent in (folder, *folder.parents))
 
 
 def images_under(folder: Path, skipped: list[Path]) -> Iterator[Path]:
-    folders, images = entries(folder, skipped)
+    folders, images = list_folder(folder, skipped)
     yield from images
-    for each in folders:
-        yield from images_under(each, skipped)
+    for subfolder in folders:
+        yield from images_under(subfolder, skipped)
 
 
 def find_images(path: Path) -> list[Path]:
-    """One image, or all those under a folder."""
+    """The image at `path`, or all images under it if it is a folder."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
     skipped: list[Path] = []
     files = list(images_under(path, skipped))
-    for note in about_other_formats(skipped):
+    for note in other_format_notes(skipped):
         print(escape_controls(note), file=sys.stderr)
     if not files:
         raise InputError(f"{path} holds no images ({', '.join(SUFFIXES)})")
     return files
 
 
-def about_other_formats(skipped: Sequence[Path]) -> list[str]:
+def other_format_notes(skipped: Sequence[Path]) -> list[str]:
     """A note on images that were skipped for their format, such as a phone's .heic files."""
     images = [
         path
@@ -83,11 +83,11 @@ def about_other_formats(skipped: Sequence[Path]) -> list[str]:
 
 
 def printable(name: str) -> str:
-    """A file's name need not be UTF-8, but the log and the records must be."""
+    """Escapes the bytes of a file's name that are not UTF-8, for the log and the records."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def contents(path: Path) -> bytes:
+def read_image_bytes(path: Path) -> bytes:
     try:
         if not path.is_file():
             raise DamagedImage("it leads to no file")

@@ -1,4 +1,4 @@
-"""How an image file becomes the model's input, told so that another program can do the same."""
+"""Describes how an image file becomes the model's input, so that another program can do it too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def image_recipe(
     std: Sequence[float],
     levels: Levels,
     keep_depth: bool,
-    whole: bool = False,
+    stretch: bool = False,
 ) -> dict[str, Any]:
     channels, height, width = shape
     steps: list[dict[str, Any]] = [
@@ -50,13 +50,13 @@ def image_recipe(
             "width": width,
             "method": "bilinear",
             "antialias": True,
-            "crop": None if whole else "center",
-            "how": _STRETCH if whole else _CROP,
+            "crop": None if stretch else "center",
+            "how": _STRETCH if stretch else _CROP,
         },
         {
             "step": "scale",
             "divide_by": 255,
-            "deep": _deep(levels, keep_depth),
+            "deep": _high_depth_recipe(levels, keep_depth),
             "how": "Divide 8-bit values by divide_by, as float32. For an image of more bits, "
             "see deep.",
         },
@@ -71,19 +71,19 @@ def image_recipe(
     return {"kind": "image", "steps": steps}
 
 
-def _deep(levels: Levels, keep_depth: bool) -> dict[str, Any]:
+def _high_depth_recipe(levels: Levels, keep_depth: bool) -> dict[str, Any]:
     if not keep_depth:
         return {
             "how": "Before the step convert, round grey levels times 255 / white to bytes, "
             "clipping. White is 65535 for integers; for floats it is 1 if no pixel is above 1, and "
             "otherwise 255. Of 16-bit colour, take the high byte."
         }
-    own = dict.fromkeys(FULL_RANGE, (levels.black, levels.white))
-    ranges = own if levels.is_deep else FULL_RANGE
+    fitted = dict.fromkeys(FULL_RANGE, (levels.black, levels.white))
+    ranges = fitted if levels.is_high_depth else FULL_RANGE
     return {
         **{depth: {"black": black, "white": white} for depth, (black, white) in ranges.items()},
-        "clip": levels.clip or not levels.is_deep,
-        "round": not levels.is_deep,
+        "clip": levels.clip or not levels.is_high_depth,
+        "round": not levels.is_high_depth,
         "how": "Keep the file's own levels as float32 through the steps above, resizing each "
         f"channel in Pillow's mode F. A pixel that is NaN or beyond {NO_DATA:g} either way first "
         "takes the image's lowest level. Then take (level - black) / (white - black), with those "

@@ -10,7 +10,7 @@ from pipetrain import RunFailed
 
 
 class MappedArray:
-    """Read-only. Its pickle holds only where to find it."""
+    """A read-only memory map. Its pickle holds the file's location, and none of the data."""
 
     def __init__(
         self,

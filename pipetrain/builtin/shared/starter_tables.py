@@ -7,7 +7,7 @@ from pipetrain import InputError
 
 Tables = dict[str, Any]
 Score = Literal["accuracy", "f1", "mae", "iou"]
-"""For classes, several labels, numbers and masks."""
+"""The metric for classification, multi-label data, regression and segmentation."""
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".parquet", ".pq")
 

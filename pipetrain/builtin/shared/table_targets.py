@@ -17,7 +17,7 @@ Task = Literal["classification", "regression"] | None
 
 @dataclass(frozen=True)
 class TargetColumn:
-    """What a run makes of a column."""
+    """How a run reads a target column: as classes, or as numbers."""
 
     classes: list[str] | None
     """None for a regression."""
@@ -34,11 +34,11 @@ class TargetColumn:
         standardize: bool | None = None,
         are_labels: bool = False,
     ) -> "TargetColumn":
-        """With `are_labels`, texts are classes however many."""
-        place, is_new = f'{path}: the target, column "{values.name}",', trained_task() is None
+        """With `are_labels`, texts are classes even if most rows have a different one."""
+        subject, is_new = f'{path}: the target, column "{values.name}",', trained_task() is None
         if values.dtype.kind == "M":
             raise InputError(
-                f"{place} holds dates; it must hold numbers or classes", option="target"
+                f"{subject} holds dates; it must hold numbers or classes", option="target"
             )
         distinct = values.drop_duplicates()
         usual: Literal["classification", "regression"] = (
@@ -50,17 +50,17 @@ class TargetColumn:
             distinct = distinct[as_labels(distinct) != ignored]
         if len(distinct) < 1 + is_new:
             raise InputError(
-                f"{place} has one value only, so nothing can be learnt", option="target"
+                f"{subject} has one value only, so nothing can be learnt", option="target"
             )
         form = target_form(
-            np.asarray(distinct), place, usual=usual, task=task, standardize=standardize
+            np.asarray(distinct), subject, usual=usual, task=task, standardize=standardize
         )
         if form != "classes":
             return cls(None, form == "standardized", ignored)
         if is_new and not (task or are_labels) and mostly_distinct(values):
             found = "numbers" if values.dtype.kind == "f" else "texts"
             raise InputError(
-                f"{place} has {len(distinct):,} different {found} in {len(values):,} rows; if "
+                f"{subject} has {len(distinct):,} different {found} in {len(values):,} rows; if "
                 'these are classes, set task = "classification"',
                 option="target",
             )
@@ -72,11 +72,6 @@ class TargetColumn:
         return as_labels(values) == self.ignored
 
 
-def classes_of(values: "pd.Series[Any]", task: Task, path: Path) -> list[str] | None:
-    """Their names, or None for a regression."""
-    return TargetColumn.of(values, path, task).classes
-
-
 def looks_like_classes(values: "pd.Series[Any]") -> bool:
     if values.dtype.kind != "f":
         return True
@@ -86,17 +81,19 @@ def looks_like_classes(values: "pd.Series[Any]") -> bool:
     return repeated and bool((values == values.round()).all())
 
 
-def about_scale(is_standardized: bool) -> str:
+def describe_scale(is_standardized: bool) -> str:
     return f"The loss is on the {'standardised target' if is_standardized else 'target as it is'}."
 
 
 def as_labels(values: "pd.Series[Any]") -> "pd.Series[str]":
     if values.dtype.kind == "f":
-        return values.map({value: _spelt(value) for value in values.dropna().unique().tolist()})
+        return values.map(
+            {value: _format_number(value) for value in values.dropna().unique().tolist()}
+        )
     return values.astype("str")
 
 
-def _spelt(number: float) -> str:
+def _format_number(number: float) -> str:
     return f"{number + 0:.17g}" if number.is_integer() else repr(number)
 
 

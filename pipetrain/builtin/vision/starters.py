@@ -9,7 +9,7 @@ from typing import Any
 import pipetrain
 from pipetrain import Factories, InputError, hookimpl
 from pipetrain.builtin.shared import by_name
-from pipetrain.builtin.shared.image_files import DamagedImage, contents, images_under
+from pipetrain.builtin.shared.image_files import DamagedImage, images_under, read_image_bytes
 from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
 from pipetrain.builtin.vision.data.class_folders.layout import find_layout
 from pipetrain.builtin.vision.data.label_files.faults import Faults
@@ -63,7 +63,7 @@ def _from_table(path: Path, labels: Path, target: str | None, data: Tables) -> T
     if target is None:
         raise needs_target(labels)
 
-    from pipetrain.builtin.shared.table_targets import classes_of
+    from pipetrain.builtin.shared.table_targets import TargetColumn
 
     file = _file_column(labels, target, ImageIndex(path))
     data |= {"root": path, "labels": labels, "file": file}
@@ -75,7 +75,7 @@ def _from_table(path: Path, labels: Path, target: str | None, data: Tables) -> T
         data["separator"] = separator
         moves = _moves(_AUGMENT[1:], written)
         return supervised(data, {"use": "cnn"}, "f1", starter_split(fields), **moves)
-    if (classes := classes_of(cells, None, labels)) is None:
+    if (classes := TargetColumn.of(cells, labels).classes) is None:
         return supervised(data, {"use": "cnn"}, "mae", starter_split(fields))
     split = starter_split(fields, table[target])
     return supervised(data, {"use": "cnn"}, "accuracy", split, **_moves(_AUGMENT[1:], classes))
@@ -142,7 +142,7 @@ def _classes(root: Path) -> dict[str, list[str]] | None:
 
 def _require_no_masks(root: Path, classes: Mapping[str, Sequence[str]]) -> None:
     """Whatever their folders are called, masks have their photos' names, and few colours."""
-    from pipetrain.builtin.shared.image_decoding import reading
+    from pipetrain.builtin.shared.image_decoding import open_image
 
     names = {
         frozenset(MASK_ENDING.sub("", Path(it).stem) for it in each) for each in classes.values()
@@ -151,7 +151,7 @@ def _require_no_masks(root: Path, classes: Mapping[str, Sequence[str]]) -> None:
         return
     has_few_colours = {}
     for name, files in classes.items():
-        with suppress(DamagedImage), reading(contents(root / files[0])) as image:
+        with suppress(DamagedImage), open_image(read_image_bytes(root / files[0])) as image:
             has_few_colours[name] = image.convert("RGB").getcolors(_MOST_MASK_COLOURS) is not None
     if len(set(has_few_colours.values())) > 1:
         masks, photos = (

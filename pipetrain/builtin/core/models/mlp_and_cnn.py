@@ -7,7 +7,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from pipetrain.builtin.shared.layers import as_float, pool_down, quickest_layout, shaped
+from pipetrain.builtin.shared.layers import (
+    append_avg_pool,
+    as_float,
+    fastest_memory_format,
+    reshape_outputs,
+)
 from pipetrain.toolkit import check_widths
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -51,7 +56,7 @@ class MLP(nn.Module):
         rows = as_float(inputs)
         if rows.ndim != 2:  # Rows may be sparse, and those cannot be reshaped.
             rows = rows.reshape(inputs.shape[0], -1)
-        return shaped(self.head(self.body(rows)), self.output_shape)
+        return reshape_outputs(self.head(self.body(rows)), self.output_shape)
 
 
 class CNN(nn.Module):
@@ -80,7 +85,7 @@ class CNN(nn.Module):
             )
             self.body.append(block)
             sides = [math.ceil(side / 2) for side in sides]
-        sides = pool_down(self.body, sides)
+        sides = append_avg_pool(self.body, sides)
         features = channels[-1] * math.prod(sides)
         check_widths([features, hidden, math.prod(output_shape)], option="hidden")
         self.head = nn.Sequential(
@@ -94,5 +99,5 @@ class CNN(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.body(quickest_layout(as_float(images)))
-        return shaped(self.head(features), self.output_shape)
+        features = self.body(fastest_memory_format(as_float(images)))
+        return reshape_outputs(self.head(features), self.output_shape)

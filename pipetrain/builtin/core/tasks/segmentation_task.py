@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from pipetrain import AnswerFile, DataInfo, Metric, MetricMethods, members_of
+from pipetrain.builtin.core.tasks import mask_pictures
 from pipetrain.builtin.core.tasks.classification_task import Tokens
+from pipetrain.builtin.core.tasks.resized_scores import resized
 from pipetrain.builtin.core.tasks.sample_records import class_counts, for_counts
-from pipetrain.builtin.shared import mask_pictures
 from pipetrain.builtin.shared.mask_files import mask_file
-from pipetrain.builtin.shared.resized_scores import resized
 
 
 class Segmentation(Tokens):

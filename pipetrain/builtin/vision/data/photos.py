@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from pipetrain import Data, InputError
-from pipetrain.builtin.shared import about_alike_classes
-from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, decode, header_of
+from pipetrain.builtin.shared import similar_class_notes
+from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, decode, read_header
 from pipetrain.builtin.shared.image_files import printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import saved_again, with_originals
@@ -26,7 +26,7 @@ from pipetrain.toolkit import LazyFields, Rule
 class PhotoPreprocess(ImagePreprocess):
     """Normalises photos of `shape` (channels, height, width), and reads new ones for `predict`."""
 
-    whole = True
+    stretch = True
 
 
 class PhotoSizes:
@@ -39,7 +39,7 @@ class PhotoSizes:
 
     def __init__(self, root: Path, files: Sequence[str], faults: Faults) -> None:
         self._files, self._faults = files, faults
-        headers = [header_of(root / file) for file in files]
+        headers = [read_header(root / file) for file in files]
         self.sizes = np.array([(it["height"], it["width"]) for it in headers], int).reshape(-1, 2)
         self.orientations = np.array([it["orientation"] for it in headers], int)
 
@@ -102,7 +102,7 @@ class Photos(PhotoSizes):
         faults: Faults,
     ) -> None:
         self._files, self._shape, self._faults = files, tuple(shape), faults
-        read = partial(decode, shape=self._shape, keep_depth=True, whole=True)
+        read = partial(decode, shape=self._shape, keep_depth=True, stretch=True)
         self._store = decode_cached(root.resolve(), files, self._shape, cache, read, "whole")
         entries = self._store.entries
         self.sizes = np.stack([entries["height"], entries["width"]], axis=1)
@@ -159,7 +159,7 @@ class Photos(PhotoSizes):
             classes=classes,
             sample_names=names,
             preprocess=preprocess,
-            notes=[*notes, *said, *about_levels, *about_alike_classes(classes or ())],
+            notes=[*notes, *said, *about_levels, *similar_class_notes(classes or ())],
             after_split=after_split,
         )
 

@@ -71,7 +71,7 @@ class MeasuredPhotoPreprocess(PhotoPreprocess):
 class MeasuredImagePreprocess(MeasuredPhotoPreprocess):
     """The same, for images that are cropped about their centres."""
 
-    whole = False
+    stretch = False
 
 
 def _is_standardized(moments: Tensor) -> bool:

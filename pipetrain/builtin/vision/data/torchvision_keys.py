@@ -13,34 +13,32 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-_MOST_FILES = 200_000
-_MOST_BYTES = 2**31
+_MAX_FILES = 200_000
+_MAX_BYTES = 2**31
 # Where torchvision's datasets list their images, as paths or as (path, label).
 _FILE_LISTS = ("samples", "_samples", "_image_files", "_images")
 
 
 def torchvision_keys(dataset: Any) -> Mapping[str, Any]:
-    """Nothing for any other dataset, or for a subclass that makes its items in its own way."""
+    """Empty for any other dataset, and for a subclass that overrides `__getitem__`."""
     owner = next((base for base in type(dataset).__mro__ if "__getitem__" in vars(base)), object)
     if not owner.__module__.startswith("torchvision.datasets."):
         return {}
     attributes = vars(dataset)
-    if isinstance(data := attributes.get("data"), np.ndarray | Tensor) and len(data) == len(
-        dataset
-    ):
+    data = attributes.get("data")
+    if isinstance(data, np.ndarray | Tensor) and len(data) == len(dataset):
         return {f"images {list(data.shape[1:])}": data}
     for listed in (attributes.get(name, ()) for name in _FILE_LISTS):
-        if len(listed) == len(dataset) <= _MOST_FILES:
+        if len(listed) == len(dataset) <= _MAX_FILES:
             with suppress(OSError, TypeError):  # A bad file fails in its step.
-                return _file_digests(
-                    [row[0] if isinstance(row, tuple | list) else row for row in listed]
-                )
+                files = [row[0] if isinstance(row, tuple | list) else row for row in listed]
+                return _file_digests(files)
     return {}
 
 
 def _file_digests(files: list[Any]) -> Mapping[str, Any]:
-    measured = files[:: len(files) // 100 + 1]
-    if np.mean(list(map(os.path.getsize, measured))) * len(files) > _MOST_BYTES:
+    sample = files[:: len(files) // 100 + 1]
+    if np.mean(list(map(os.path.getsize, sample))) * len(files) > _MAX_BYTES:
         return {}
     digests = [hashlib.sha256(Path(file).read_bytes()).digest()[:8] for file in files]
     return {"file digest": np.frombuffer(b"".join(digests), "<u8")}

@@ -22,7 +22,7 @@ _Architecture = Literal[
     "unet", "unetplusplus", "fpn", "linknet", "deeplabv3", "deeplabv3plus", "manet", "pan",
     "pspnet", "segformer", "upernet",
 ]  # fmt: skip
-_VALUES_TO_WHITEN_BY = 2_000_000
+_WHITENING_SAMPLE_VALUES = 2_000_000
 
 
 @hookimpl
@@ -41,12 +41,14 @@ def fast_cnn(
     shape = image_shape(run.data)
     if min(shape[1:]) < 2:
         raise InputError(f"this model takes images of 2 by 2 pixels or more, not {shape[1:]}")
-    check_widths([shape[0], *(it for block in blocks for it in block)], times=9, option="blocks")
+    check_widths(
+        [shape[0], *(width for block in blocks for width in block)], times=9, option="blocks"
+    )
 
     from pipetrain.builtin.vision.models.whitened_cnn import FastCNN
 
     network = FastCNN(shape, output_shape(run.data, outputs), blocks)
-    count = max(_VALUES_TO_WHITEN_BY // math.prod(shape), 16)
+    count = max(_WHITENING_SAMPLE_VALUES // math.prod(shape), 16)
     if not weights_from_checkpoint() and (batch := run.training_samples(count)):
         network.whitening.fit(batch.input)
     return network

@@ -1,4 +1,4 @@
-"""Puts pretrained weights into a model whose channels and classes may differ from theirs."""
+"""Loads pretrained weights into a model whose input channels and classes may differ from theirs."""
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +18,9 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 
 def comes_from_checkpoint(data: DataInfo) -> bool:
-    """Whether a trained run is being loaded, so that the first weights would only be replaced."""
-    is_used = isinstance(data.preprocess, ImagePreprocess) and data.preprocess.restored
-    return is_used or weights_from_checkpoint()
+    """Whether a checkpoint will replace the weights, so that none need be fetched."""
+    is_restored = isinstance(data.preprocess, ImagePreprocess) and data.preprocess.restored
+    return is_restored or weights_from_checkpoint()
 
 
 @contextmanager
@@ -53,7 +53,9 @@ def read(file: Path) -> dict[str, Tensor]:
         ) from error
     if isinstance(state, Mapping):
         state = next((state[key] for key in _WRAPPERS if key in state), state)
-    if not (isinstance(state, Mapping) and all(isinstance(v, Tensor) for v in state.values())):
+    if not (
+        isinstance(state, Mapping) and all(isinstance(value, Tensor) for value in state.values())
+    ):
         raise InputError(
             f"{file} holds no state dict; for a pipetrain checkpoint, set [run] weights",
             option="weights",
@@ -61,8 +63,8 @@ def read(file: Path) -> dict[str, Tensor]:
     return {str(key).removeprefix("module."): value for key, value in state.items()}
 
 
-def of_torchvision(published: Any, file: Path | None) -> dict[str, Tensor]:
-    """`published` is one of torchvision's `Weights`, which are downloaded if there is no file."""
+def torchvision_state(published: Any, file: Path | None) -> dict[str, Tensor]:
+    """Reads `file`, or without one downloads `published`, a member of a `Weights` enum."""
     if file is not None:
         return read(file)
     with downloading(published.url):
@@ -72,27 +74,27 @@ def of_torchvision(published: Any, file: Path | None) -> dict[str, Tensor]:
 def load(
     model: nn.Module, state: Mapping[str, Tensor], heads: Sequence[str], source: object
 ) -> None:
-    """Every weight must be there and fit, except that a head of another shape stays new."""
-    own, in_head = model.state_dict(), tuple(f"{head}." for head in heads)
-    stem = next((key for key, value in own.items() if value.ndim == 4), None)
-    faults = [f"{key} is not in the model" for key in state if key not in own]
-    for key, wanted in own.items():
+    """Every weight must be present and fit, except that a head of another shape stays new."""
+    merged, in_head = model.state_dict(), tuple(f"{head}." for head in heads)
+    stem = next((key for key, value in merged.items() if value.ndim == 4), None)
+    faults = [f"{key} is not in the model" for key in state if key not in merged]
+    for key, initial in merged.items():
         found = state.get(key)
         if key == stem and found is not None and found.ndim == 4:
-            found = _for_channels(found, wanted.shape[1])
-        if found is not None and found.shape == wanted.shape:
-            own[key] = found
+            found = _for_channels(found, initial.shape[1])
+        if found is not None and found.shape == initial.shape:
+            merged[key] = found
         elif not (key.startswith(in_head) or key.endswith("num_batches_tracked")):
             if found is None:
                 faults.append(f"{key} is missing")
             else:
-                faults.append(f"{key} has shape {list(found.shape)}, not {list(wanted.shape)}")
+                faults.append(f"{key} has shape {list(found.shape)}, not {list(initial.shape)}")
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise InputError(
             f"{source} does not fit this model: {'; '.join(faults[:3])}{more}", option="weights"
         )
-    model.load_state_dict(own)
+    model.load_state_dict(merged)
 
 
 def _for_channels(kernel: Tensor, channels: int) -> Tensor:

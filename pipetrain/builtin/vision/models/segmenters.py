@@ -1,4 +1,4 @@
-"""Fits one of segmentation_models.pytorch's networks to the data, under that library's keys."""
+"""Builds a network of segmentation_models.pytorch for the data, with that library's keys."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +26,7 @@ def build(
     outputs: int,
     options: Mapping[str, Any],
 ) -> nn.Module:
-    trained: Any = build_encoder(data, encoder, pretrained, weights)
+    pretrained_encoder: Any = build_encoder(data, encoder, pretrained, weights)
 
     class Segmenter(smp.MODEL_ARCHITECTURES_MAPPING[architecture]):  # type: ignore[misc]
         """Takes images of any size, where the library wants multiples of 32."""
@@ -36,7 +36,7 @@ def build(
             images = images if images.is_floating_point() else images / 255
             padded = functional.pad(images, [0, -width % _STRIDE, 0, -height % _STRIDE])
             scores: Tensor = super().forward(padded)
-            if scores.shape[2:] != padded.shape[2:]:  # Some do not allow for a shallow encoder.
+            if scores.shape[2:] != padded.shape[2:]:  # As with a shallow encoder.
                 scores = functional.interpolate(scores, padded.shape[2:], mode="bilinear")
             # Each loss and metric would otherwise make its own copy with the classes first.
             return scores[:, :, :height, :width].contiguous()
@@ -55,9 +55,9 @@ def build(
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{architecture} cannot be built on {encoder}: {error}") from error
     # A shallower encoder has only the first of the layers.
-    state, own = trained.state_dict(), model.encoder.model
-    own.load_state_dict({key: state[key] for key in own.state_dict()})
+    state, backbone = pretrained_encoder.state_dict(), model.encoder.model
+    backbone.load_state_dict({key: state[key] for key in backbone.state_dict()})
     if pretrained or weights is not None:
-        config = trained.pretrained_cfg
+        config = pretrained_encoder.pretrained_cfg
         adopt_normalization(model, data, config["mean"], config["std"])
     return model.to(memory_format=torch.channels_last).train()  # type: ignore[no-any-return]

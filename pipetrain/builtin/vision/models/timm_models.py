@@ -21,10 +21,10 @@ from pipetrain.toolkit import adopt_normalization
 
 
 def build(
-    name: str, data: DataInfo, output_shape: tuple[int, ...], published: bool, file: Path | None
+    name: str, data: DataInfo, output_shape: tuple[int, ...], pretrained: bool, file: Path | None
 ) -> nn.Module:
     shape = image_shape(data)
-    fetch = published and file is None and not pretrained_weights.comes_from_checkpoint(data)
+    fetch = pretrained and file is None and not pretrained_weights.comes_from_checkpoint(data)
     _require_known(name, fetch)
     arguments: dict[str, Any] = {"in_chans": shape[0], "num_classes": math.prod(output_shape)}
     with pretrained_weights.downloading(name):
@@ -34,13 +34,13 @@ def build(
         arguments["img_size"] = shape[1:]
         with explain_size_errors(name, shape):
             model = timm.create_model(name, **arguments)
-    if published and file is None:
+    if pretrained and file is None:
         # Also without fetching, so that whatever is built next draws the same random numbers.
         with pretrained_weights.downloading(name):
             model = timm.create_model(name, pretrained=fetch, **arguments)
     if file is not None and not pretrained_weights.comes_from_checkpoint(data):
         _load_file(model, file)
-    if published or file is not None:
+    if pretrained or file is not None:
         adopt_normalization(model, data, config["mean"], config["std"])
     return finish(model, name, shape, output_shape)
 
@@ -64,8 +64,8 @@ def build_encoder(
     data: DataInfo, name: str, pretrained: bool, weights: Path | None, **options: Any
 ) -> nn.Module:
     channels = image_shape(data)[0]
-    is_needed = not pretrained_weights.comes_from_checkpoint(data)
-    _require_known(name, pretrained and weights is None and is_needed)
+    needs_weights = not pretrained_weights.comes_from_checkpoint(data)
+    _require_known(name, pretrained and weights is None and needs_weights)
     create = partial(timm.create_model, name, features_only=True, in_chans=channels, **options)
     try:
         encoder: Any = create()
@@ -73,12 +73,12 @@ def build_encoder(
         raise InputError(f"timm cannot make an encoder of {name}: {error}") from error
     # Whatever is built next must draw the same random numbers, with or without these weights.
     with torch.random.fork_rng(devices=[]), _quietly():
-        if weights is not None and is_needed:
-            whole: Any = timm.create_model(name)
-            _load_file(whole, weights)
-            state = {"state_dict": whole.state_dict()}
+        if weights is not None and needs_weights:
+            classifier: Any = timm.create_model(name)
+            _load_file(classifier, weights)
+            state = {"state_dict": classifier.state_dict()}
             encoder = create(pretrained=True, pretrained_cfg_overlay=state)
-        elif pretrained and is_needed:
+        elif pretrained and needs_weights:
             with pretrained_weights.downloading(name):
                 encoder = create(pretrained=True)
     if pretrained or weights is not None:

@@ -26,7 +26,7 @@ _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 def build(
     name: str, input_shape: tuple[int, int, int], output_shape: tuple[int, ...], small_images: bool
 ) -> nn.Module:
-    name = _known(name)
+    name = _checked_name(name)
     channels, height, width = input_shape
     if small_images and name.startswith(("vit", "maxvit")):
         raise InputError(f"{name} has no stem for small images", option="small_images")
@@ -55,7 +55,7 @@ def finish(
     """Tries the model on one image, and adds hooks to scale uint8 and to reshape the output."""
     with explain_size_errors(name, input_shape), torch.no_grad():
         model.eval()(torch.zeros(1, *input_shape))
-    model.register_forward_pre_hook(_scale_bytes)
+    model.register_forward_pre_hook(_scale_uint8)
     if len(output_shape) != 1:
         model.register_forward_hook(partial(_reshape, output_shape))
     # Convolutions are faster with channels last, and their outputs keep that layout.
@@ -67,7 +67,7 @@ def pretrain(
     model: nn.Module, name: str, data: DataInfo, version: bool | str, file: Path | None
 ) -> None:
     name = name.lower()
-    published = _published(name, version)
+    published = _published_weights(name, version)
     if name in _WITH_AUXILIARY_HEADS:
         # torchvision's pretrained forms convert their input to this scale themselves.
         adopt_normalization(model, data, [0.5] * 3, [0.5] * 3)
@@ -75,7 +75,7 @@ def pretrain(
         adopt_normalization(model, data, published.transforms().mean, published.transforms().std)
     if pretrained_weights.comes_from_checkpoint(data):
         return
-    state = pretrained_weights.of_torchvision(published, file)
+    state = pretrained_weights.torchvision_state(published, file)
     state = {
         # DenseNet's published files write "norm.1" for "norm1".
         re.sub(r"(denselayer\d+\.\w+)\.([12])\.", r"\1\2.", key): value
@@ -88,18 +88,18 @@ def pretrain(
     pretrained_weights.load(model, state, [head], file or published.url)
 
 
-def _published(name: str, version: bool | str) -> Any:
+def _published_weights(name: str, version: bool | str) -> Any:
     versions = torchvision.models.get_model_weights(name).__members__
-    wanted = version.upper() if isinstance(version, str) else "DEFAULT"
-    if wanted not in versions:
+    key = version.upper() if isinstance(version, str) else "DEFAULT"
+    if key not in versions:
         raise InputError(
             f'{name} has no weights "{version}"; choose from true, {", ".join(versions)}',
             option="pretrained",
         )
-    return versions[wanted]
+    return versions[key]
 
 
-def _known(name: str) -> str:
+def _checked_name(name: str) -> str:
     names = torchvision.models.list_models(torchvision.models)
     if name.lower() not in names:
         closest = ", ".join(difflib.get_close_matches(name.lower(), names, cutoff=0))
@@ -137,7 +137,7 @@ def _layers(model: nn.Module, kind: type[Layer]) -> list[tuple[str, Layer]]:
     return [(path, layer) for path, layer in model.named_modules() if isinstance(layer, kind)]
 
 
-def _scale_bytes(model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+def _scale_uint8(model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
     return inputs[0] / 255 if inputs[0].dtype == torch.uint8 else None
 
 

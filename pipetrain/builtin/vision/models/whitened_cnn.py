@@ -7,14 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipetrain.builtin.shared.layers import as_float, pool_down, quickest_layout, shaped
+from pipetrain.builtin.shared.layers import (
+    append_avg_pool,
+    as_float,
+    fastest_memory_format,
+    reshape_outputs,
+)
 
 _PATCH = 2
-# Of the patches' mean variance. It keeps a direction with none, as in grey photos, from blowing up.
+# A fraction of the mean variance. It keeps a constant direction, as in grey photos, finite.
 _VARIANCE_FLOOR = 5e-4
 # The weights change quickly in a short run, so BatchNorm's statistics must follow quickly too.
 _NORM_MOMENTUM = 0.4
-# Over the number of features, this scales the outputs so that the filters' rate suits the head.
+# The outputs are scaled by this over the number of features, so that one rate suits all layers.
 _OUTPUT_GAIN = 240
 
 
@@ -41,7 +46,9 @@ class Whitening(nn.Module):
         self.bias.copy_(-filters @ patches.mean(0))
 
     def forward(self, images: Tensor) -> Tensor:
-        return quickest_layout(functional.conv2d(as_float(images), self.weight, self.bias).relu_())
+        return fastest_memory_format(
+            functional.conv2d(as_float(images), self.weight, self.bias).relu_()
+        )
 
 
 class FastCNN(nn.Module):
@@ -61,7 +68,7 @@ class FastCNN(nn.Module):
                 depth = width
             self.body.append(block)
             sides = [math.ceil(side / 2) for side in sides]
-        sides = pool_down(self.body, sides)
+        sides = append_avg_pool(self.body, sides)
         self.head = nn.Linear(depth * math.prod(sides), math.prod(output_shape))
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
@@ -71,12 +78,12 @@ class FastCNN(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         features = self.body(self.whitening(images)).permute(0, 2, 3, 1).flatten(1)
         outputs: Tensor = self.head(features) * (_OUTPUT_GAIN / self.head.in_features)
-        return shaped(outputs, self.output_shape)
+        return reshape_outputs(outputs, self.output_shape)
 
 
 def _layer(inputs: int, outputs: int, pools: bool) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-    # It starts by passing its input on, so that depth does not slow the first steps.
+    # Starting as the identity keeps depth from slowing the first steps.
     nn.init.dirac_(convolution.weight.detach()[:inputs])
     norm = nn.BatchNorm2d(outputs, momentum=_NORM_MOMENTUM)
     norm.weight.requires_grad = False  # The next layer's filters can do the scaling.

@@ -10,8 +10,9 @@ from pipetrain.toolkit import Positive, Probability
 
 _Fraction = Annotated[float, Field(gt=0, le=1)]
 _Alpha = Annotated[float, Field(ge=0.01, le=1000)]
-# A prime, so that no regular order of the data lines up with it.
-_COINS = 65_537
+# The alternating flip repeats its pattern after this many samples. A prime, so that no regular
+# order of the data lines up with it.
+_FLIP_PERIOD = 65_537
 
 
 @hookimpl
@@ -56,7 +57,7 @@ def flip(
     dimension = 3 if direction == "horizontal" else 2
     if not alternate:
         return Flip(run.task, p, dimension)
-    coins = torch.rand(2, _COINS, generator=torch.Generator().manual_seed(run.seed))
+    coins = torch.rand(2, _FLIP_PERIOD, generator=torch.Generator().manual_seed(run.seed))
     return AlternatingFlip(run.task, dimension, coins[dimension - 2] < 0.5)
 
 
@@ -76,8 +77,8 @@ def resized_crop(
     """Enlarges a random part of each image to the image's size.
 
     Args:
-        scale: The least and the most of the image's area that the part may have.
-        ratio: The bounds of the part's shape, relative to the image's own.
+        scale: The smallest and largest fraction of the image's area that the part may have.
+        ratio: The bounds of the part's aspect ratio, relative to the image's own.
     """
     for option, (low, high) in (("scale", scale), ("ratio", ratio)):
         if low > high:
@@ -109,11 +110,11 @@ def color_jitter(
 def mixup(run: RunView, *, alpha: _Alpha = 0.2, p: Probability = 1.0) -> Transform:
     """Blends each sample, with probability `p`, with another of its batch, and their targets too.
 
-    The shares are drawn from Beta(`alpha`, `alpha`).
+    The mixing weights are drawn from Beta(`alpha`, `alpha`).
     """
     from pipetrain.builtin.vision.transforms.mixup_and_cutmix import MixUp
 
-    return MixUp(_mixing(run), alpha, p)
+    return MixUp(_task_for_mixing(run), alpha, p)
 
 
 def cutmix(run: RunView, *, alpha: _Alpha = 1.0, p: Probability = 1.0) -> Transform:
@@ -123,10 +124,10 @@ def cutmix(run: RunView, *, alpha: _Alpha = 1.0, p: Probability = 1.0) -> Transf
     """
     from pipetrain.builtin.vision.transforms.mixup_and_cutmix import CutMix
 
-    return CutMix(_mixing(run), alpha, p)
+    return CutMix(_task_for_mixing(run), alpha, p)
 
 
-def _mixing(run: RunView) -> Task:
+def _task_for_mixing(run: RunView) -> Task:
     if not run.task.moves_target:
-        len(run.data.classes)  # They are counted now, so that no worker has to.
+        len(run.data.classes)  # Counts the classes before workers start, so that none has to.
     return run.task

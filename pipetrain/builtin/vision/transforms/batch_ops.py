@@ -6,12 +6,12 @@ from torch import Generator, Tensor
 from pipetrain import Batch, InputError
 from pipetrain.builtin.shared import batch_memory
 
-_PIXELS_WORTH_A_CALL = 48 * 48
+_MIN_LOOP_PIXELS = 48 * 48
 
 
-def one_by_one(images: Tensor) -> bool:
-    """Whether a CPU loop over the images is faster than one batched call: if they are large."""
-    return images.is_cpu and images.shape[2] * images.shape[3] >= _PIXELS_WORTH_A_CALL
+def is_loop_faster(images: Tensor) -> bool:
+    """Whether a loop over the images beats one batched call: for large images on the CPU."""
+    return images.is_cpu and images.shape[2] * images.shape[3] >= _MIN_LOOP_PIXELS
 
 
 def suits_numpy(images: Tensor) -> bool:
@@ -29,7 +29,7 @@ def empty_like(images: Tensor) -> Tensor:
 
 
 def to_dtype_of(images: Tensor, floats: Tensor) -> Tensor:
-    """`floats`, which it may overwrite, in the type of `images`."""
+    """Casts `floats` to the type of `images`. May round `floats` in place."""
     return (floats if images.is_floating_point() else floats.round_()).to(images.dtype)
 
 

@@ -32,16 +32,15 @@ class ColorJitter(TransformMethods):
             raise InputError(f"color_jitter takes grey or RGB images, not {channels} channels")
         chosen = torch.rand(count, generator=generator) < self.p
         brightness, contrast, saturation, hue = (
-            (uniform(count, -most, most, generator) * chosen)[:, None, None]
-            for most in (self.brightness, self.contrast, self.saturation, self.hue)
+            (uniform(count, -amount, amount, generator) * chosen)[:, None, None]
+            for amount in (self.brightness, self.contrast, self.saturation, self.hue)
         )
         tint = _tint(1 + saturation, hue) if channels == 3 else torch.ones(count, 1, 1)
         luma = _TO_YIQ[0] if channels == 3 else torch.ones(1)
-        of_pixel = (1 + brightness) * (1 + contrast) * tint
-        of_mean = -(1 + brightness) * contrast * luma
-        return batch._replace(
-            input=_recoloured(images, to_device_of(images, of_pixel), to_device_of(images, of_mean))
-        )
+        pixel_matrix = (1 + brightness) * (1 + contrast) * tint
+        mean_matrix = -(1 + brightness) * contrast * luma
+        matrices = to_device_of(images, pixel_matrix), to_device_of(images, mean_matrix)
+        return batch._replace(input=_apply_matrices(images, *matrices))
 
 
 def _tint(saturation: Tensor, turns: Tensor) -> Tensor:
@@ -52,15 +51,17 @@ def _tint(saturation: Tensor, turns: Tensor) -> Tensor:
     return torch.eye(3) + (saturation * turned - chroma)
 
 
-def _recoloured(images: Tensor, of_pixel: Tensor, of_mean: Tensor) -> Tensor:
+def _apply_matrices(images: Tensor, pixel_matrix: Tensor, mean_matrix: Tensor) -> Tensor:
     """Each pixel becomes `of_pixel @ pixel + of_mean @ the image's mean colour`."""
     result = batch_memory.empty(images.shape, images.dtype, images.device)
-    for into, some, matrix, weights in batch_memory.chunks(result, images, of_pixel, of_mean):
-        pixels = some.contiguous().flatten(2).float()
+    for out, chunk, matrix, weights in batch_memory.chunks(
+        result, images, pixel_matrix, mean_matrix
+    ):
+        pixels = chunk.contiguous().flatten(2).float()
         pixels = torch.bmm(matrix, pixels).add_(weights @ pixels.mean(2, keepdim=True))
         if images.is_floating_point():
-            into.copy_(pixels.clamp_(0, 1).view_as(into))
+            out.copy_(pixels.clamp_(0, 1).view_as(out))
         else:
-            # By way of int16, since torch turns floats into bytes one at a time.
-            into.copy_(pixels.clamp_(0, 255).round_().short().view_as(into))
+            # Through int16, since torch's cast from float to uint8 is not vectorised.
+            out.copy_(pixels.clamp_(0, 255).round_().short().view_as(out))
     return result

@@ -47,7 +47,7 @@ class AlternatingFlip(TransformMethods):
     task: Task
     dimension: int
     mirrored_first: Tensor
-    """For each place in the data, repeating, whether it is mirrored in odd epochs."""
+    """Whether a sample is mirrored in odd epochs, by its index modulo this tensor's length."""
     chosen: Tensor | None = None
 
     def for_samples(self, indices: Tensor, epoch: int) -> "AlternatingFlip":
@@ -58,7 +58,7 @@ class AlternatingFlip(TransformMethods):
         count = len(batch_ops.images_of(batch))
         if self.chosen is None or len(self.chosen) != count:
             raise InputError(
-                "alternating flips must know each image's place in the data, so they take "
+                "alternating flips must know each image's index in the data, so they take "
                 "neither a stream nor a batch whose images are not its samples"
             )
         return _moved(batch, Mirror(self.chosen, self.dimension), self.task)
@@ -92,12 +92,12 @@ class ResizedCrop(TransformMethods):
     def transform_batch(self, batch: Batch, generator: Generator) -> Batch:
         count, _, height, width = batch_ops.images_of(batch).shape
         area = batch_ops.uniform(count, *self.scale, generator)
-        # The stretch is drawn among those at which a part of that area still fits.
-        most = -area.log()
-        low, high = (torch.tensor(math.log(bound)).clamp(-most, most) for bound in self.ratio)
+        # Only aspect ratios at which a crop of that area fits are drawn.
+        limit = -area.log()
+        low, high = (torch.tensor(math.log(bound)).clamp(-limit, limit) for bound in self.ratio)
         stretch = low.lerp(high, torch.rand(count, generator=generator)).exp()
-        rows = _place((area / stretch).sqrt(), height, generator)
-        columns = _place((area * stretch).sqrt(), width, generator)
+        rows = _crop_span((area / stretch).sqrt(), height, generator)
+        columns = _crop_span((area * stretch).sqrt(), width, generator)
         return _moved(batch, Zoom(rows, columns, (height, width)), self.task)
 
 
@@ -105,8 +105,8 @@ def _moved(batch: Batch, move: Move, task: Task) -> Batch:
     return Batch(move.images(batch.input), task.move_target(batch.target, move), batch.size)
 
 
-def _place(share: Tensor, side: int, generator: Generator) -> Tensor:
+def _crop_span(fraction: Tensor, side: int, generator: Generator) -> Tensor:
     """For each image, the start and the length of its crop along a side of `side` pixels."""
-    length = (share * side).round().clamp(1, side)
-    start = (torch.rand(len(share), generator=generator) * (side - length + 1)).floor()
+    length = (fraction * side).round().clamp(1, side)
+    start = (torch.rand(len(fraction), generator=generator) * (side - length + 1)).floor()
     return torch.stack([start, length], dim=1).long()

@@ -1,4 +1,4 @@
-"""MixUp and CutMix, with a partner and a share of its own for each sample."""
+"""MixUp and CutMix, with a separate partner and mixing weight for each sample."""
 
 from dataclasses import dataclass
 
@@ -23,20 +23,20 @@ class _Mixing(TransformMethods):
     p: float
 
     def _draw(self, count: int, generator: Generator) -> tuple[Tensor, Tensor]:
-        """Each sample's partner, which is never itself, and the share to take from it."""
+        """Each sample's partner, which is another sample, and the partner's weight."""
         order = torch.randperm(count, generator=generator)
         partners = order.roll(1)[order.argsort()]
         # torch's Beta distribution takes no generator.
         numpy = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
-        shares = numpy.beta(self.alpha, self.alpha, count) * (numpy.random(count) < self.p)
-        return partners, torch.from_numpy(shares).float()
+        weights = numpy.beta(self.alpha, self.alpha, count) * (numpy.random(count) < self.p)
+        return partners, torch.from_numpy(weights).float()
 
-    def _mixed(self, target: object, partners: Tensor, shares: Tensor) -> Tensor | None:
+    def _mixed(self, target: object, partners: Tensor, weights: Tensor) -> Tensor | None:
         if target is None:
             return None
         floats = self.task.mixable(target)
         others = floats[batch_ops.to_device_of(floats, partners)]
-        return floats.lerp(others, _for_each(floats, shares))
+        return floats.lerp(others, _broadcastable(floats, weights))
 
 
 class MixUp(_Mixing):
@@ -48,14 +48,17 @@ class MixUp(_Mixing):
             inputs.is_floating_point() or inputs.dtype == torch.uint8
         ):
             raise InputError("mixup takes inputs that are one tensor of floats or of uint8")
-        partners, shares = self._draw(len(inputs), generator)
+        partners, weights = self._draw(len(inputs), generator)
         result = batch_ops.empty_like(inputs) if inputs.ndim == 4 else torch.empty_like(inputs)
-        for into, own, others, share in batch_memory.chunks(
-            result, inputs, batch_ops.to_device_of(inputs, partners), _for_each(inputs, shares)
+        for out, chunk, others, weight in batch_memory.chunks(
+            result,
+            inputs,
+            batch_ops.to_device_of(inputs, partners),
+            _broadcastable(inputs, weights),
         ):
-            blend = own.float().lerp(inputs[others].float(), share)
-            into.copy_(batch_ops.to_dtype_of(inputs, blend))
-        return Batch(result, self._mixed(batch.target, partners, shares), batch.size)
+            blend = chunk.float().lerp(inputs[others].float(), weight)
+            out.copy_(batch_ops.to_dtype_of(inputs, blend))
+        return Batch(result, self._mixed(batch.target, partners, weights), batch.size)
 
 
 class CutMix(_Mixing):
@@ -64,20 +67,20 @@ class CutMix(_Mixing):
     def transform_batch(self, batch: Batch, generator: Generator) -> Batch:
         images = batch_ops.images_of(batch)
         count, _, height, width = images.shape
-        partners, shares = self._draw(count, generator)
+        partners, weights = self._draw(count, generator)
         rows, columns = (
-            batch_ops.patch_bounds((shares.sqrt() * side).round().long(), side, generator)
+            batch_ops.patch_bounds((weights.sqrt() * side).round().long(), side, generator)
             for side in (height, width)
         )
         paste = Paste(partners, rows, columns, (height, width))
         if self.task.moves_target:
             target = self.task.move_target(batch.target, paste)
         else:
-            # The patch may overhang the edge, so the target goes by what was really pasted.
+            # The patch may overhang the edge, so the target is mixed by the area that was pasted.
             pasted = (rows.diff() * columns.diff())[:, 0] / (height * width)
             target = self._mixed(batch.target, partners, pasted)
         return Batch(paste.images(images), target, batch.size)
 
 
-def _for_each(samples: Tensor, shares: Tensor) -> Tensor:
-    return batch_ops.to_device_of(samples, shares).view(-1, *[1] * (samples.ndim - 1))
+def _broadcastable(samples: Tensor, weights: Tensor) -> Tensor:
+    return batch_ops.to_device_of(samples, weights).view(-1, *[1] * (samples.ndim - 1))

@@ -1,6 +1,6 @@
-"""Geometric changes that have been drawn for a batch, and apply to its inputs and targets alike.
+"""Geometric transforms whose random parameters are drawn, to apply to inputs and targets alike.
 
-A target may have another resolution than its input. Places are then taken in proportion.
+A target may have another resolution than its input. Positions are then scaled in proportion.
 """
 
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ class Mirror:
     dimension: int
 
     def images(self, images: Tensor) -> Tensor:
-        if batch_ops.one_by_one(images):
+        if batch_ops.is_loop_faster(images):
             result = batch_ops.empty_like(images)
-            for into, image, flip in zip(
+            for out, image, flip in zip(
                 result.split(1), images.split(1), self.chosen.tolist(), strict=True
             ):
-                into.copy_(image.flip(self.dimension) if flip else image)
+                out.copy_(image.flip(self.dimension) if flip else image)
             return result
         if batch_ops.suits_numpy(images):
             result, flags = images.clone(memory_format=torch.contiguous_format), self.chosen.numpy()
@@ -51,7 +51,7 @@ class Mirror:
 
 @dataclass(frozen=True)
 class Shift:
-    """Pads images of `size`, and crops each back to that from its own top and left corner."""
+    """Pads images of `size`, and crops each back to `size` from its top and left in `corners`."""
 
     corners: Tensor
     padding: int
@@ -73,7 +73,7 @@ class Shift:
         if masks.shape[2:] == self.size and masks.dtype != torch.bool:
             return self.images(masks, fill)
         points = _grid(masks, *self._points(masks))
-        # Sampling pads with zeros, so the labels are moved to where `fill` is zero.
+        # grid_sample pads with zeros, so the labels are offset to make `fill` zero.
         moved = functional.grid_sample(
             masks.float() - fill, points, "nearest", _GRID_PADDING[self.mode], align_corners=False
         )
@@ -83,7 +83,7 @@ class Shift:
         if self.mode == "reflect":
             raise InputError('reflected objects would have no boxes; use padding_mode = "constant"')
         top, left = (self.corners - self.padding) / torch.tensor(self.size)[:, None]
-        return boxes - _for_boxes(boxes, left, top)
+        return boxes - _per_corner(boxes, left, top)
 
     def _in_numpy(self, images: Tensor) -> Tensor:
         count, channels, height, width = images.shape
@@ -96,8 +96,8 @@ class Shift:
 
     def _points(self, images: Tensor) -> tuple[Tensor, Tensor]:
         y, x = (
-            ((torch.arange(own) + 0.5) / own + (corner[:, None] - self.padding) / side) * 2 - 1
-            for corner, side, own in zip(self.corners, self.size, images.shape[2:], strict=True)
+            ((torch.arange(count) + 0.5) / count + (corner[:, None] - self.padding) / side) * 2 - 1
+            for corner, side, count in zip(self.corners, self.size, images.shape[2:], strict=True)
         )
         return y, x
 
@@ -111,24 +111,26 @@ class Zoom:
     size: tuple[int, int]
 
     def images(self, images: Tensor) -> Tensor:
-        if images.shape[2:] == self.size and batch_ops.one_by_one(images) and _is_usual(images):
-            return self._each_image(images)
+        can_interpolate = images.is_floating_point() or images.dtype == torch.uint8
+        if images.shape[2:] == self.size and can_interpolate and batch_ops.is_loop_faster(images):
+            return self._in_a_loop(images)
         y, x = (
             # Where `interpolate` would sample, from -1 to 1 across the whole image.
-            (start + centres.clamp(min=0.5).minimum(length - 0.5)) * 2 / side - 1
-            for start, length, centres, side in self._sides(images)
+            (start + centers.clamp(min=0.5).minimum(length - 0.5)) * 2 / side - 1
+            for start, length, centers, side in self._sides(images)
         )
         return _bilinear(images, y, x, "zeros")
 
     def masks(self, masks: Tensor, fill: int) -> Tensor:
         y, x = (
-            batch_ops.to_device_of(masks, (start + centres).long().clamp(max=side - 1))
-            for start, _, centres, side in self._sides(masks)
+            batch_ops.to_device_of(masks, (start + centers).long().clamp(max=side - 1))
+            for start, _, centers, side in self._sides(masks)
         )
-        if batch_ops.one_by_one(masks) and not masks.is_floating_point():
+        if batch_ops.is_loop_faster(masks) and not masks.is_floating_point():
             result = batch_ops.empty_like(masks)
-            for into, mask, down, across in zip(result, masks, y, x, strict=True):
-                mask.numpy()[:, down.numpy()].take(across.numpy(), 2, into.numpy(), mode="clip")
+            for out, mask, row_indices, column_indices in zip(result, masks, y, x, strict=True):
+                picked = mask.numpy()[:, row_indices.numpy()]
+                picked.take(column_indices.numpy(), 2, out.numpy(), mode="clip")
             return result
         count, channels, height, width = masks.shape
         rows = masks.gather(2, y[:, None, :, None].expand(count, channels, height, width))
@@ -136,25 +138,26 @@ class Zoom:
 
     def boxes(self, boxes: Tensor) -> Tensor:
         (top, height), (left, width) = self.rows.T / self.size[0], self.columns.T / self.size[1]
-        return (boxes - _for_boxes(boxes, left, top)) / _for_boxes(boxes, width, height)
+        return (boxes - _per_corner(boxes, left, top)) / _per_corner(boxes, width, height)
 
     def _sides(self, images: Tensor) -> list[tuple[Tensor, Tensor, Tensor, int]]:
         """For each side: the parts' starts and lengths, and the new pixels' centres within them."""
         sides = []
-        for crops, of_input, side in zip(
+        for crops, input_side, side in zip(
             (self.rows, self.columns), self.size, images.shape[2:], strict=True
         ):
-            start, length = (crops if side == of_input else crops * side / of_input).split(1, dim=1)
+            scaled = crops if side == input_side else crops * side / input_side
+            start, length = scaled.split(1, dim=1)
             sides.append((start, length, (torch.arange(side) + 0.5) * length / side, side))
         return sides
 
-    def _each_image(self, images: Tensor) -> Tensor:
+    def _in_a_loop(self, images: Tensor) -> Tensor:
         result = batch_ops.empty_like(images)
-        for into, image, (top, height), (left, width) in zip(
+        for out, image, (top, height), (left, width) in zip(
             result.split(1), images.split(1), self.rows.tolist(), self.columns.tolist(), strict=True
         ):
             part = image[:, :, top : top + height, left : left + width]
-            into.copy_(functional.interpolate(part, self.size, mode="bilinear"))
+            out.copy_(functional.interpolate(part, self.size, mode="bilinear"))
         return result
 
 
@@ -169,19 +172,19 @@ class Paste:
 
     def images(self, images: Tensor) -> Tensor:
         rows, columns = (
-            bounds if own == side else (bounds * own / side).round().long()
-            for bounds, side, own in zip(
+            bounds if count == side else (bounds * count / side).round().long()
+            for bounds, side, count in zip(
                 (self.rows, self.columns), self.size, images.shape[2:], strict=True
             )
         )
-        if not batch_ops.one_by_one(images):
+        if not batch_ops.is_loop_faster(images):
             others = images[batch_ops.to_device_of(images, self.partners)]
             return torch.where(batch_ops.patch_mask(images, rows, columns), others, images)
         result = batch_ops.empty_like(images).copy_(images)
-        for into, partner, (top, bottom), (left, right) in zip(
+        for out, partner, (top, bottom), (left, right) in zip(
             result, self.partners.tolist(), rows.tolist(), columns.tolist(), strict=True
         ):
-            into[:, top:bottom, left:right] = images[partner, :, top:bottom, left:right]
+            out[:, top:bottom, left:right] = images[partner, :, top:bottom, left:right]
         return result
 
     def masks(self, masks: Tensor, fill: int) -> Tensor:
@@ -191,14 +194,9 @@ class Paste:
         raise InputError("cutmix would hide some objects and add others, so it takes no boxes")
 
 
-def _for_boxes(boxes: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def _per_corner(boxes: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """A value along each axis for each image, laid out like the corners of its boxes."""
     return batch_ops.to_device_of(boxes, torch.stack([x, y, x, y], dim=1))[:, None]
-
-
-def _is_usual(images: Tensor) -> bool:
-    """Whether `interpolate` takes their type."""
-    return images.is_floating_point() or images.dtype == torch.uint8
 
 
 def _grid(images: Tensor, y: Tensor, x: Tensor) -> Tensor:

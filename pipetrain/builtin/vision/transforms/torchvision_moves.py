@@ -106,8 +106,8 @@ def with_moving_target(
             check_input_only(part)
         return partial(_input_only, part)
 
-    whole = paired(transform)
-    return MovingTargets(whole, task) if moves else None
+    combined = paired(transform)
+    return MovingTargets(combined, task) if moves else None
 
 
 def _compose(parts: list[Callable[[Pair], Pair]], pair: Pair) -> Pair:
@@ -123,7 +123,7 @@ def _input_only(transform: Any, pair: Pair) -> Pair:
 def _input_and_target(transform: Any, pair: Pair) -> Pair:
     from torchvision.transforms.v2.functional import get_size
 
-    name, sizes = type(transform).__name__, [get_size(each) for each in pair]
+    name, sizes = type(transform).__name__, [get_size(item) for item in pair]
     if sizes[0] != sizes[1] and not name.endswith("Flip"):
         raise InputError(
             f"loader.augment: {name} needs a target of the input's size, but they are {sizes[1]} "
@@ -152,7 +152,7 @@ def _as_target(values: Tensor, fill: int | None) -> Tensor:
 
 @cache
 def _target_type() -> Any:
-    """A tv_tensor for targets: a mask that is padded with its `label`, or with none an image."""
+    """A tv_tensor for targets: a mask that is padded with its `label`, or an image if None."""
     from torchvision import tv_tensors
     from torchvision.transforms.v2 import functional
 
@@ -161,9 +161,8 @@ def _target_type() -> Any:
 
     def kernel(function: Any, target: Any, *arguments: Any, **options: Any) -> Tensor:
         label = vars(target)["label"]
-        if "fill" in options and (
-            label is not None or not isinstance(options["fill"], int | float)
-        ):
+        is_number = isinstance(options.get("fill"), int | float)
+        if "fill" in options and (label is not None or not is_number):
             options["fill"] = label or 0
         kind = tv_tensors.Image if label is None else tv_tensors.Mask
         return _as_target(function(target.as_subclass(kind), *arguments, **options), label)

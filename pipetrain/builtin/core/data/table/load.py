@@ -15,12 +15,12 @@ from pipetrain.builtin.core.data.table.encoders import kind_of
 from pipetrain.builtin.core.data.table.preprocess import TablePreprocess
 from pipetrain.builtin.core.data.table.storage import store_numbers
 from pipetrain.builtin.core.data.table.unused_columns import why_unused
-from pipetrain.builtin.shared import spelt_alike
+from pipetrain.builtin.shared import similar_names
 from pipetrain.builtin.shared.table_targets import (
     TargetColumn,
     Task,
-    about_scale,
     as_labels,
+    describe_scale,
     mostly_distinct,
 )
 from pipetrain.toolkit import (
@@ -208,7 +208,7 @@ def _task_note(
     target: str, classes: Sequence[str] | None, is_standardized: bool, task: Task
 ) -> str:
     if classes is None:
-        return f'Regression of "{target}". {about_scale(is_standardized)}'
+        return f'Regression of "{target}". {describe_scale(is_standardized)}'
     note = f'Classification of "{target}" into {len(classes):,} classes: {_listed(classes)}.'
     is_guessed = classes[0] in ("0", "0.0") and len(classes) > 2 and not (task or expected_task())
     return f'{note} If they are amounts, set data.task = "regression".' if is_guessed else note
@@ -250,7 +250,7 @@ def _category_notes(
         labels = pd.Series(table[name].dropna().unique()).astype("str")
         if name in inputs and len(labels) > limit:
             yield f'"{name}" has {len(labels):,} categories; the {limit:,} commonest are encoded.'
-        if alike := spelt_alike(labels):
+        if alike := similar_names(labels):
             yield f'"{name}" has values that are spelt alike but kept apart: {_listed(alike)}.'
         numbers = list(labels[labels.str.fullmatch(r"[+-]?[0-9][0-9.,]*")])
         if numbers and name in inputs and name not in stated:

@@ -49,7 +49,7 @@ class CachedImages(DatasetMethods):
 
     def get_batch(self, indices: Tensor) -> tuple[Tensor, Any]:
         rows, targets = indices.numpy(), self._targets
-        if self._levels.is_deep or self._depths[rows].any():
+        if self._levels.is_high_depth or self._depths[rows].any():
             images = torch.from_numpy(np.stack([self._stored(row) for row in rows]))
         else:
             stored = self._pixels.array

@@ -20,7 +20,7 @@ def fit_levels(
 ) -> tuple[Levels, list[str], Callable[[Any], list[str]] | None]:
     """The levels, their notes and `Data.after_split`, from each split's entries in the cache."""
     levels, notes = _fit(pixels, splits, splits["train"], stated)
-    if stated is not None or not levels.is_deep or not Rule.LEVELS_AFTER_SPLIT.applies():
+    if stated is not None or not levels.is_high_depth or not Rule.LEVELS_AFTER_SPLIT.applies():
         return levels, notes, None
 
     def after_split(indices: Any) -> list[str]:

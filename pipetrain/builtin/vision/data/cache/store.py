@@ -23,8 +23,8 @@ from rich.filesize import decimal
 from xxhash import xxh3_64_intdigest
 
 from pipetrain.builtin.shared import progress_bar
-from pipetrain.builtin.shared.image_decoding import DEPTHS, Decoded
-from pipetrain.builtin.shared.image_files import DamagedImage, contents
+from pipetrain.builtin.shared.image_decoding import DEPTHS, DecodedImage
+from pipetrain.builtin.shared.image_files import DamagedImage, read_image_bytes
 from pipetrain.builtin.shared.mapped_array import MappedArray
 from pipetrain.toolkit import file_stamp, hash_rows, is_intact, locked_cache, usable_cores
 
@@ -48,7 +48,7 @@ _ENTRY = np.dtype(
         ("entry_checksum", "<u8"),
     ]
 )
-_IMAGE_FIELDS = ["slot", "slots", *Decoded._fields[1:], "pixels_checksum"]
+_IMAGE_FIELDS = ["slot", "slots", *DecodedImage._fields[1:], "pixels_checksum"]
 _FLOAT32_SLOTS = 4
 _MAX_CHUNK_BYTES = 2**25
 _MAX_CHUNK_IMAGES = 512
@@ -63,7 +63,7 @@ class DecodedImages:
     """Of shape (slots, height, width, channels)."""
     entries: np.ndarray
     """For each file: its first `slot`, its number of `slots`, the digest of its `content`, the
-    index of its `depth` in DEPTHS, and the other fields of `Decoded`."""
+    index of its `depth` in DEPTHS, and the other fields of `DecodedImage`."""
     damaged: dict[int, str]
     """Why a file could not be decoded, by the file's position."""
 
@@ -79,7 +79,7 @@ def decode_cached(
     files: Sequence[str | bytes],
     shape: tuple[int, ...],
     cache: Path | None,
-    decode: Callable[[bytes], Decoded],
+    decode: Callable[[bytes], DecodedImage],
     variant: object,
 ) -> DecodedImages:
     """Looks up `files`, which lie under `root`, and decodes those that are new or have changed.
@@ -117,7 +117,7 @@ class _Store:
         self,
         folder: Path,
         shape: tuple[int, ...],
-        decode: Callable[[bytes], Decoded],
+        decode: Callable[[bytes], DecodedImage],
         file_count: int,
     ) -> None:
         self.pixels, self._index = folder / "pixels", folder / "index"
@@ -189,10 +189,10 @@ class _Store:
         row_of = {key: row for row, key in enumerate(self._known["content"].tolist())}
         images, known_images = entries[_IMAGE_FIELDS], self._known[_IMAGE_FIELDS]
 
-        def read(position: int) -> Decoded | None:
+        def read(position: int) -> DecodedImage | None:
             try:
                 file = files[position]
-                content = file if isinstance(file, bytes) else contents(root / file)
+                content = file if isinstance(file, bytes) else read_image_bytes(root / file)
                 entries["content"][position] = key = _digest(content)
                 if key not in row_of:
                     return self._decode(content)

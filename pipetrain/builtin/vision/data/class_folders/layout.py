@@ -9,8 +9,8 @@ from pipetrain import InputError
 from pipetrain.builtin.shared import SPLIT_OF
 from pipetrain.builtin.shared.image_files import (
     SUFFIXES,
-    entries,
     images_under,
+    list_folder,
     printable,
     require_folder,
 )
@@ -51,7 +51,7 @@ def find_layout(root: Path) -> ClassLayout:
 
 def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
     strays: list[Path] = []
-    folders, images = entries(root, strays)
+    folders, images = list_folder(root, strays)
     by_split: dict[str, list[Path]] = {}
     for folder in folders:
         by_split.setdefault(SPLIT_OF.get(folder.name.lower(), ""), []).append(folder)
@@ -71,12 +71,12 @@ def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
 
 
 def _has_class_folders(folder: Path) -> bool:
-    folders, images = entries(folder, skipped=[])
+    folders, images = list_folder(folder, skipped=[])
     return len(folders) > len(images)
 
 
 def _class_files(root: Path, folder: Path, skipped: list[Path]) -> dict[str, list[str]]:
-    folders, loose = entries(folder, skipped)
+    folders, loose = list_folder(folder, skipped)
     skipped += loose
     classes: dict[str, list[str]] = {}
     for class_folder in folders:

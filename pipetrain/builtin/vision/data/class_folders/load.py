@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from pipetrain import Data, InputError
-from pipetrain.builtin.shared import about_alike_classes
+from pipetrain.builtin.shared import similar_class_notes
 from pipetrain.builtin.shared.image_decoding import decode
-from pipetrain.builtin.shared.image_files import about_other_formats, printable
+from pipetrain.builtin.shared.image_files import other_format_notes, printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.shared.sample_fields import saved_again, with_originals
 from pipetrain.builtin.vision.data.cache.dataset import CachedImages
@@ -87,7 +87,7 @@ def load(
             ),
         )
     notes = [*layout.notes, *_about_skipped(root, layout.skipped)]
-    notes += about_other_formats(layout.skipped) + about_levels + about_alike_classes(label_of)
+    notes += other_format_notes(layout.skipped) + about_levels + similar_class_notes(label_of)
     if damaged:
         notes.append(
             f"Skipped {len(damaged)} damaged image(s): {first_few(list(damaged), _MOST_NAMED)}."

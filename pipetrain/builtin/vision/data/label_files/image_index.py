@@ -13,8 +13,8 @@ from urllib.parse import unquote
 from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.image_files import (
     SUFFIXES,
-    about_other_formats,
     images_under,
+    other_format_notes,
     require_folder,
 )
 
@@ -33,7 +33,7 @@ class ImageIndex:
         visible = (path for path in skipped if not path.name.startswith(".") and path.is_file())
         self.others = [path.relative_to(folder).as_posix() for path in visible]
         """The files that are neither images nor hidden."""
-        self.notes = about_other_formats(skipped)
+        self.notes = other_format_notes(skipped)
         self._index()
 
     @classmethod

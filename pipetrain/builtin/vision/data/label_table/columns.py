@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pipetrain import InputError
 from pipetrain.builtin.shared import first_few
-from pipetrain.builtin.shared.table_targets import TargetColumn, Task, about_scale, as_labels
+from pipetrain.builtin.shared.table_targets import TargetColumn, Task, as_labels, describe_scale
 from pipetrain.builtin.vision.data.label_table.separator import find_separator
 from pipetrain.toolkit import (
     Rule,
@@ -88,7 +88,7 @@ class LabelColumns:
     def describe(self) -> str:
         named = ", ".join(f'"{name}"' for name in self.columns[:_MAX_LISTED])
         if self.classes is None:
-            return f"Regression of {named}. {about_scale(self.is_standardized)}"
+            return f"Regression of {named}. {describe_scale(self.is_standardized)}"
         count, listed = len(self.classes), first_few(self.classes, _MAX_LISTED)
         if self.is_multilabel:
             return f"Each photo has any of {count:,} labels: {listed}."

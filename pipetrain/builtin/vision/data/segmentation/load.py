@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pipetrain import Data, InputError
-from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, Decoded
+from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, DecodedImage
 from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
@@ -114,7 +114,7 @@ class _MaskFiles:
         allow_blends = Rule.MASK_EDGE_REPAIR.applies()
         draw = self._layout.draw
 
-        def decode(content: bytes) -> Decoded:
+        def decode(content: bytes) -> DecodedImage:
             if draw:
                 mask = Mask(MaskKind.GRAY, draw(content))
             else:

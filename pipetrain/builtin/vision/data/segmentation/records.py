@@ -13,7 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, Decoded, reading, upright_size
+from pipetrain.builtin.shared.image_decoding import (
+    QUARTER_TURNS,
+    DecodedImage,
+    open_image,
+    upright_size,
+)
 from pipetrain.builtin.shared.image_files import DamagedImage
 from pipetrain.builtin.vision.data.segmentation.edges import count_pixel_kinds
 
@@ -60,7 +65,7 @@ class Mask(NamedTuple):
 
 def read_mask(content: bytes, allow_blends: bool) -> Mask:
     """Decodes a mask file, and applies the file's EXIF rotation."""
-    with reading(content) as file:
+    with open_image(content) as file:
         details = file.format == "JPEG", upright_size(file)["orientation"]
         image = ImageOps.exif_transpose(file)
         if image.mode in ("P", "PA"):
@@ -83,7 +88,7 @@ def read_mask(content: bytes, allow_blends: bool) -> Mask:
     return Mask(MaskKind.COLOR, colors, None, *details)
 
 
-def encode_mask(mask: Mask, size: Sequence[int]) -> Decoded:
+def encode_mask(mask: Mask, size: Sequence[int]) -> DecodedImage:
     """Makes the record. Beyond MAX_VALUES it keeps the commonest, and is not `is_complete`."""
     distinct, counts, indices = _distinct(mask.pixels)
     values, colors = np.zeros(len(distinct), _VALUE), mask.colors_of(distinct)
@@ -110,7 +115,9 @@ def encode_mask(mask: Mask, size: Sequence[int]) -> Decoded:
     ]
     parts = [header.tobytes(), values.tobytes(), *resized, compressed]
     record = np.frombuffer(b"".join(parts), np.uint8)
-    return Decoded(record, height=image.height, width=image.width, orientation=mask.orientation)
+    return DecodedImage(
+        record, height=image.height, width=image.width, orientation=mask.orientation
+    )
 
 
 def _distinct(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

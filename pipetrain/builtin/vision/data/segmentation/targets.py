@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.builtin.shared import batch_memory
-from pipetrain.builtin.shared.image_decoding import Decoded
+from pipetrain.builtin.shared.image_decoding import DecodedImage
 from pipetrain.builtin.shared.image_files import DamagedImage
 from pipetrain.builtin.shared.mapped_array import MappedArray
 from pipetrain.builtin.vision.data.cache.store import decode_cached
@@ -72,7 +72,7 @@ class DrawnMasks:
         cache: Path | None,
         variant: str,
     ) -> None:
-        def decode(source: bytes) -> Decoded:
+        def decode(source: bytes) -> DecodedImage:
             try:
                 pixels = draw(source)
             except ValueError as error:

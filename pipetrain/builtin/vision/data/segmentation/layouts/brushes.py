@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.builtin.shared.image_files import SUFFIXES, DamagedImage, contents
+from pipetrain.builtin.shared.image_files import SUFFIXES, DamagedImage, read_image_bytes
 from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
 from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 from pipetrain.builtin.vision.data.segmentation.painting import BACKGROUND, paint_regions
@@ -81,7 +81,7 @@ class Brushes:
         return self.photos.find_url(urls[-1] if urls else f"task-{task}")
 
     def _digest(self, file: str) -> str:
-        return xxh3_128_hexdigest(contents(self._root / file))
+        return xxh3_128_hexdigest(read_image_bytes(self._root / file))
 
     def draw(self, source: bytes) -> np.ndarray:
         parts = json.loads(source)
@@ -92,7 +92,7 @@ class Brushes:
             raise DamagedImage(str(error)) from error
 
     def _painted(self, file: str) -> np.ndarray:
-        content = contents(self._root / file)
+        content = read_image_bytes(self._root / file)
         if file.lower().endswith(".png"):
             mask = read_mask(content, allow_blends=True)
             alpha = mask.colors_of(mask.pixels) & 255

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pipetrain.builtin.shared import SPLIT_OF
-from pipetrain.builtin.shared.image_files import entries
+from pipetrain.builtin.shared.image_files import list_folder
 from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 from pipetrain.builtin.vision.data.segmentation.layouts.pairs import (
@@ -57,10 +57,10 @@ def _split_folders(root: Path) -> dict[str, tuple[Path, Path | None]]:
 
 
 def _child(folder: Path, names: tuple[str, ...]) -> Path | None:
-    children = {child.name.lower(): child for child in entries(folder, [])[0]}
+    children = {child.name.lower(): child for child in list_folder(folder, [])[0]}
     return next((children[name] for name in names if name in children), None)
 
 
 def _splits_in(folder: Path) -> dict[str, Path]:
-    found = {SPLIT_OF.get(child.name.lower()): child for child in entries(folder, [])[0]}
+    found = {SPLIT_OF.get(child.name.lower()): child for child in list_folder(folder, [])[0]}
     return {split: found[split] for split in ("train", "valid", "test") if split in found}

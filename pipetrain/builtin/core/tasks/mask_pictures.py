@@ -11,17 +11,17 @@ from torch import Tensor
 from pipetrain.toolkit import class_color, label_font
 
 _OPACITY = 0.7
-_LEAST_NAMED_SHARE = 0.01
+_MIN_NAMED_FRACTION = 0.01
 
 
 def side_by_side(images: Tensor, masks: Sequence[Tensor], names: Sequence[str]) -> Tensor:
-    """Each photo, and to its right the same under each of its masks. What is ignored is black."""
+    """Each photo, followed by copies overlaid with each of its masks. Void pixels are black."""
     colors = np.array([*map(class_color, range(len(names))), (0, 0, 0)], np.uint8)
     pictures = []
-    for at, image in enumerate(images.permute(0, 2, 3, 1).numpy()):
+    for index, image in enumerate(images.permute(0, 2, 3, 1).numpy()):
         photo = Image.fromarray(image)
-        panels = [photo, *(_painted(photo, each[at].numpy(), colors, names) for each in masks)]
-        pictures.append(np.hstack([np.asarray(each) for each in panels]))
+        panels = [photo, *(_painted(photo, batch[index].numpy(), colors, names) for batch in masks)]
+        pictures.append(np.hstack([np.asarray(panel) for panel in panels]))
     return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
 
 
@@ -34,12 +34,12 @@ def _painted(
     picture = Image.blend(photo, Image.fromarray(colors[mask]), _OPACITY)
     pen, font = ImageDraw.Draw(picture), label_font()
     labels, counts = np.unique(mask[mask >= 0], return_counts=True)
-    for label in labels[counts >= _LEAST_NAMED_SHARE * mask.size]:
+    for label in labels[counts >= _MIN_NAMED_FRACTION * mask.size]:
         # The name goes at the point that lies deepest inside the class.
         depth = ndimage.distance_transform_cdt(np.pad(mask == label, 1))[1:-1, 1:-1]
         y, x = divmod(int(depth.argmax()), mask.shape[1])
         name = " ".join(names[label][:30].split())
         half = font.getlength(name) / 2
-        place = (min(max(x, half), picture.width - half), y)
-        pen.text(place, name, "white", font, anchor="mm", stroke_width=1, stroke_fill="black")
+        origin = (min(max(x, half), picture.width - half), y)
+        pen.text(origin, name, "white", font, anchor="mm", stroke_width=1, stroke_fill="black")
     return picture
