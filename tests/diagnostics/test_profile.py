@@ -185,6 +185,19 @@ def test_on_a_gpu_each_stage_waits_for_it(kind):
     assert "waited for the GPU" in str(profile)
 
 
+def test_without_the_kernels_times_it_gives_the_cpus(monkeypatch):
+    activities = {torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA}
+    real = torch.profiler.profile
+    monkeypatch.setattr(torch.profiler, "supported_activities", lambda: activities)
+    monkeypatch.setattr(
+        torch.profiler, "profile", lambda activities: real(activities=activities[:1])
+    )
+    with simulated_gpu(allow_syncs=True):
+        _, profile = profiled(small())
+    assert profile.operators[0]["seconds"] > 0
+    assert "the CPU's alone" in str(profile)
+
+
 @pytest.mark.slow
 def test_torchs_own_log_lines_are_not_shown():
     # In a new process, since the first use of torch's profiler fixes its log level.

@@ -207,7 +207,9 @@ def test_workers_survive_garbage_that_holds_cuda_tensors():
     assert len(run.train) == 2
 
 
-def test_a_profile_has_the_kernels_times(capfd):
-    arguments = "run", hard_pipeline(), "--profile", "--json", "--set=run.length=30 steps"
-    profile = json.loads(command(capfd, *arguments)[1])["profile"]
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_profile_has_the_kernels_times(workers, capfd):
+    flags = "--profile", "--json", "--set=run.length=30 steps", f"--set=loader.workers={workers}"
+    profile = json.loads(command(capfd, "run", hard_pipeline(), *flags)[1])["profile"]
+    assert profile["notes"][-1].endswith("The operators' times are the GPU's.")
     assert 0 < sum(operator["seconds"] for operator in profile["operators"]) < profile["seconds"]

@@ -124,6 +124,9 @@ class Profiler:
         self._loop.clock.origin += perf_counter() - start
 
     def stop(self) -> None:
+        if self._on_gpu:
+            # torch 2.11 drops every kernel's record if collection is off when the profiler stops.
+            self._collect(True)
         self._undo.close()
         self._profile = None
 
@@ -136,6 +139,9 @@ class Profiler:
         warm = self._warm_up_seconds[1:]  # The first has the costs of starting.
         with self._off_the_clock():
             self.stop()
+            averages = profile.key_averages()
+            # CUPTI, which times the kernels, may be missing or lack permission.
+            self._on_gpu &= any(operator.self_device_time_total for operator in averages)
             result = Profile(
                 first_step=first,
                 last_step=last,
@@ -143,7 +149,7 @@ class Profiler:
                 seconds_before=statistics.median(warm) if warm else None,
                 stages=stages,
                 trace=self._write(profile, f"steps-{first}-{last}.json"),
-                operators=slowest_operators(profile.key_averages(), count, self._on_gpu),
+                operators=slowest_operators(averages, count, self._on_gpu),
                 notes=list(self._notes()),
             )
         self._report(result)
