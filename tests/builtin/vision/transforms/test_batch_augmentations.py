@@ -59,7 +59,7 @@ def test_type_layout_and_kernel_change_nothing_but_rounding(name, channels, monk
     assert not through(ALL[name], images / 255, seed=1).input.equal(expected.input)
     state = torch.get_rng_state()
     for threshold in (0, 10**9):
-        monkeypatch.setattr(batch_ops, "_PIXELS_WORTH_A_CALL", threshold)
+        monkeypatch.setattr(batch_ops, "_MIN_LOOP_PIXELS", threshold)
         for stored in (images, images.contiguous(memory_format=torch.channels_last)):
             found = through(ALL[name], stored)
             torch.testing.assert_close(found.input / 255, expected.input, rtol=0, atol=1.1 / 255)

@@ -10,13 +10,13 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.image_files import (
     SUFFIXES,
     images_under,
     other_format_notes,
     require_folder,
 )
+from pipetrain.toolkit import first_few
 
 _MAX_MATCHES = 4
 # Label Studio puts eight hex digits before the name of an upload, and again in some exports.

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from pipetrain import InputError
-from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.table_targets import TargetColumn, Task, as_labels, describe_scale
 from pipetrain.builtin.vision.data.label_table.separator import find_separator
 from pipetrain.toolkit import (
     Rule,
     expected_task,
+    first_few,
     list_classes,
     target_form,
     trained_task,
