@@ -7,10 +7,12 @@ called, as under a custom step, only the first batch's gradient and value can te
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from pipetrain import InputError
 from pipetrain.builtin.core import outputs
@@ -18,6 +20,7 @@ from pipetrain.builtin.core.tasks import autograd_graph as graph
 from pipetrain.builtin.core.tasks.class_task import ClassTask
 from pipetrain.builtin.core.tasks.first_output import FirstOutput, Probe
 from pipetrain.builtin.core.tasks.options import DEFAULT_IGNORE_INDEX, WHITE, Options, is_explicit
+from pipetrain.toolkit import Rule
 
 _MAX_PROBE_BATCHES = 16
 _Loss = Callable[..., Tensor]
@@ -81,11 +84,55 @@ def confirm_classes(first: FirstOutput, task: ClassTask) -> Options | None:
         results = ((target, probe(undecided, target)) for target in _made_up_targets(first, task))
         gradients = ((target, None if result is None else result[1]) for target, result in results)
         if (untrained := _untrained_labels(task, gradients, None)) is not None:
-            # Sequences and masks have padding. A whole sample's class may just have the weight 0.
-            has_padding = task.name != "classification"
-            unclear = {label for label in untrained if label < width and not has_padding}
-            return _with_ignored_label(task, untrained, unclear - {first.declared_ignore_index})
+            unclear = {
+                label
+                for label in untrained - {first.declared_ignore_index}
+                if label < width and not _is_padding(label, first, task, probe, undecided)
+            }
+            if not task.is_strict and task.hints.follows(Rule.TASK_CHECKS):
+                untrained -= unclear  # Where the run may not stop, the class is scored.
+            return _with_ignored_label(task, untrained, unclear)
     return None if probes or (lacks_sigmoid and form == "logits") else _by_first_batch(first, task)
+
+
+def _is_padding(
+    label: int, first: FirstOutput, task: ClassTask, probe: Probe, output: Tensor
+) -> bool:
+    """Whether a label that gets no gradient is padding, and not a class with the weight 0."""
+    if task.name == "classification":
+        return False
+    targets = _made_up_targets(first, task)
+    target = next(made for made in targets if (task.logits(output, made)[1] == label).any())
+    weights = _ClassWeights()
+    with weights:
+        result = probe(output, target)
+    if result is None or label in weights.zero_weighted:
+        return False
+    # A loss that skips those positions is blind to a NaN there. Multiplying by 0 keeps the NaN.
+    is_untrained = (result[1] == 0).all(task.class_axis(output), keepdim=True)
+    result = probe(output.masked_fill(is_untrained, torch.nan), target)
+    if result is not None and math.isfinite(result[0]):
+        return True
+    # A factor of 0 may be a mask or a weight. Padding lies only at the ends of a sequence.
+    labels = task.logits(output, first.target)[1]
+    is_real = (labels != label) & (labels >= 0)
+    is_inside = is_real.cummax(-1)[0] & is_real.flip(-1).cummax(-1)[0].flip(-1)
+    return task.name == "tokens" and not (is_inside & (labels == label)).any()
+
+
+class _ClassWeights(TorchFunctionMode):
+    """Notes the classes that get the `weight` 0 in a call to torch's cross-entropy."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.zero_weighted: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        takes_weights = func in (functional.cross_entropy, functional.nll_loss)
+        if takes_weights and (weight := kwargs.get("weight")) is not None:
+            self.zero_weighted.update((weight == 0).nonzero().flatten().tolist())
+        return func(*args, **kwargs)
 
 
 def _by_first_batch(first: FirstOutput, task: ClassTask) -> Options | None:
@@ -173,9 +220,12 @@ def _with_ignored_label(task: ClassTask, untrained: set[int], unclear: set[int])
     unclear = unclear - {WHITE} if may_have_void else unclear
     if unclear and task.is_strict and task.stated.ignore_index is None:
         (label,) = unclear
+        # A loss that has an `ignore_index` must agree with the task.
+        key = "the key" if task.hints.ignore_index is None else "the loss's ignore_index"
         raise InputError(
-            f"task.ignore_index: the loss seems not to train the label {label}. Set it to {label} "
-            f"to leave that label out of the scores, or to {DEFAULT_IGNORE_INDEX} to count it"
+            f"task.ignore_index: the loss seems not to train the label {label}. Set this key to "
+            f"{DEFAULT_IGNORE_INDEX} to count that label in the scores, or {key} to {label} to "
+            "leave it out"
         )
     # Masks that were not all read may yet have the usual label of void pixels.
     usual = WHITE if may_have_void and not task.hints.facts.complete else task.ignore_index

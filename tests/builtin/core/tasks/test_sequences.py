@@ -95,3 +95,73 @@ def test_targets_that_repeat_the_input_are_refused_until_the_shift_is_stated():
     true = functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
     assert (scores_of(run)["loss"], said(run)) == (pytest.approx(true.item(), rel=1e-5), "")
     assert scores_of(pipetrain.train(pipeline | {"task": {"shift": False}}))["accuracy"] == 1
+
+
+ZERO_FOR_CLASS_2 = torch.tensor([1.0, 2, 0])
+
+
+def weighted_by_hand(output, target):
+    losses = functional.cross_entropy(output, target, reduction="none")
+    return (losses * ZERO_FOR_CLASS_2[target]).mean()
+
+
+@pytest.mark.parametrize("positions", [(7,), (4, 5)], ids=["sequence", "mask"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out, target: functional.cross_entropy(out, target, ZERO_FOR_CLASS_2),
+        lambda out, target: functional.nll_loss(out.log_softmax(1), target, ZERO_FOR_CLASS_2),
+        weighted_by_hand,
+    ],
+    ids=["cross_entropy", "nll_loss", "by hand"],
+)
+def test_a_class_with_the_weight_0_is_not_taken_for_padding(loss, positions):
+    inputs, targets = torch.randn(16, 3, *positions), torch.randint(3, (16, *positions))
+    pipeline, is_right = echoing(inputs, targets, loss), (inputs.argmax(1) == targets).float()
+    with pytest.raises(pipetrain.InputError, match=r"task\.ignore_index: .* the label 2"):
+        pipetrain.train(pipeline)
+    for task, scored in (
+        ({"ignore_index": 2}, is_right[targets != 2]),
+        ({"ignore_index": -100}, is_right),
+        ({"strict": False}, is_right),
+    ):
+        run = pipetrain.train(pipeline | {"task": task})
+        assert scores_of(run)["accuracy"] == pytest.approx(scored.mean().item())
+
+
+def test_torchs_weight_shows_a_class_that_the_first_batch_lacks():
+    inputs, targets = torch.randn(16, 3, 7), torch.randint(2, (16, 7))
+    targets[8:, -1] = 2
+    loss, loader = nn.CrossEntropyLoss(ZERO_FOR_CLASS_2), {"batch_size": 4, "shuffle": False}
+    with pytest.raises(pipetrain.InputError, match=r"task\.ignore_index: .* loss's ignore_index"):
+        pipetrain.train(echoing(inputs, targets, loss, loader=loader))
+    is_right = (inputs.argmax(1) == targets).float()
+    run = pipetrain.train(echoing(inputs, targets, loss, task={"ignore_index": -100}))
+    assert scores_of(run)["accuracy"] == pytest.approx(is_right.mean().item())
+    loss.ignore_index = 2
+    run = pipetrain.train(echoing(inputs, targets, loss))
+    assert scores_of(run)["accuracy"] == pytest.approx(is_right[targets != 2].mean().item())
+
+
+@pytest.mark.parametrize("padded", [slice(5, None), slice(2)], ids=["right", "left"])
+def test_padding_that_a_loss_multiplies_by_a_mask_needs_no_key(padded):
+    inputs, targets = torch.randn(16, 3, 7), torch.randint(1, 3, (16, 7))
+    targets[::2, padded] = 0
+
+    def loss(output, target):
+        return (functional.cross_entropy(output, target, reduction="none") * (target != 0)).mean()
+
+    run = pipetrain.train(echoing(inputs, targets, loss))
+    right = (inputs.argmax(1) == targets)[targets != 0].float().mean()
+    assert scores_of(run)["accuracy"] == pytest.approx(right.item())
+
+
+def test_void_pixels_that_a_loss_skips_need_no_key():
+    inputs, targets = torch.randn(16, 3, 4, 5), torch.randint(3, (16, 4, 5))
+
+    def loss(output, target):
+        return functional.cross_entropy(output, target, reduction="none")[target != 0].mean()
+
+    run = pipetrain.train(echoing(inputs, targets, loss))
+    right = (inputs.argmax(1) == targets)[targets != 0].float().mean()
+    assert scores_of(run)["accuracy"] == pytest.approx(right.item())
