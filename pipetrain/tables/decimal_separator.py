@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -12,7 +13,7 @@ from pipetrain.tables.sheet import Sheet
 
 _AMBIGUOUS = 'may have decimals or thousands; set the decimal separator, decimal = "." or ","'
 # By the separator of cells. Semicolons come from the countries where 1.234 is over a thousand.
-_USUAL_DECIMAL = {",": ".", ";": ","}
+_USUAL_DECIMAL: dict[str, DecimalSeparator] = {",": ".", ";": ","}
 
 
 class DecimalChoice(NamedTuple):
@@ -32,14 +33,29 @@ class DecimalChooser:
     like: Mapping[str, Any]
 
     def by_column(self, notes: list[str]) -> Iterator[tuple[str, DecimalChoice]]:
-        """The separator that a column shows, or else the other columns, or the training file."""
-        shown = {numbers.evident_decimal for numbers in self.numeric.values()} - {None}
+        """The separator that a column shows, or else that of the training file.
+
+        Other columns are weak evidence, since 1,2 may be a list and 1.2 a version. They count if
+        their separator has changed since training. Otherwise they can only confirm what the
+        separator of cells suggests, and never make 1.234 a number over a thousand.
+        """
+        evident = {name: numbers.evident_decimal for name, numbers in self.numeric.items()}
+        shown = {decimal for decimal in evident.values() if decimal}
+        usual = _USUAL_DECIMAL.get(self.sheet.separator or "")
+        proven = {
+            decimal
+            for name, decimal in evident.items()
+            if decimal
+            and (self._trusts_any_column or self._trained(name) == other_decimal(decimal))
+        }
         for name, numbers in self.numeric.items():
-            decimal = numbers.evident_decimal or (next(iter(shown)) if len(shown) == 1 else None)
+            decimal = evident[name] or (next(iter(proven)) if len(proven) == 1 else None)
             decimal = decimal or self._trained_if_plausible(name)
+            if decimal is None and shown == {usual} and (usual == "." or numbers.has_comma.any()):
+                decimal = usual
             if decimal is None and numbers.ambiguous.any():
                 decimal, reason = ".", "as no cell shows which is meant"
-                self._refuse_ambiguous(numbers, numbers.ambiguous, point_is_usual=not shown)
+                self._refuse_ambiguous(numbers, numbers.ambiguous, point_is_usual="," not in shown)
                 if numbers.column.problems is not None:
                     notes += _assumption_note(numbers, numbers.ambiguous, decimal, reason)
             yield name, DecimalChoice(decimal)
@@ -53,7 +69,7 @@ class DecimalChooser:
         expected: dict[str, DecimalSeparator] = {
             name: self._trained(name) or "." for name in columns
         }
-        is_usual = "," not in expected.values() and self.sheet.separator != ";"
+        is_usual = "," not in expected.values() and self._may_assume_point
         if is_usual and all(numbers.is_plain for numbers in columns.values()):
             yield from ((name, DecimalChoice(self._trained(name))) for name in columns)
             return
@@ -70,7 +86,7 @@ class DecimalChooser:
             ambiguous, trained = numbers.ambiguous, self._trained(name)
             is_contrary, agrees = contrary_rows[ambiguous.index], agreeing_rows[ambiguous.index]
             overruled = ambiguous & is_contrary & ~agrees & rows_decide
-            undecided = ambiguous & ~is_contrary & ~agrees
+            undecided = ambiguous & ~is_contrary & ~(agrees & self._trusts_any_column)
             numbers.column.refuse(ambiguous & is_contrary & ~overruled, _AMBIGUOUS)
             if self._trained_if_plausible(name) is None:
                 self._refuse_ambiguous(numbers, undecided, point_is_usual=trained is None)
@@ -79,6 +95,16 @@ class DecimalChooser:
                 notes += _assumption_note(numbers, undecided, expected[name], reason)
             switched = need_other[name] | overruled
             yield name, DecimalChoice(trained, switched if switched.any() else None)
+
+    @property
+    def _trusts_any_column(self) -> bool:
+        return not Rule.DECIMAL_BY_OWN_COLUMN.applies()
+
+    @cached_property
+    def _may_assume_point(self) -> bool:
+        """Whether neither semicolons nor the training file suggest a decimal comma."""
+        trained = map(self._trained_if_plausible, self.like.get("columns", {}))
+        return self.sheet.separator != ";" and (self._trusts_any_column or "," not in trained)
 
     def _rows_with(self, cell_masks: Iterable["pd.Series[bool]"]) -> "pd.Series[bool]":
         rows = pd.Series(False, self.sheet.rows)
@@ -100,7 +126,7 @@ class DecimalChooser:
     def _refuse_ambiguous(
         self, numbers: NumberColumn, ambiguous: "pd.Series[bool]", point_is_usual: bool
     ) -> None:
-        if point_is_usual and self.sheet.separator != ";":
+        if point_is_usual and self._may_assume_point:
             ambiguous = ambiguous & numbers.has_comma
         numbers.column.refuse(ambiguous, _AMBIGUOUS, "decimal")
 

@@ -27,7 +27,12 @@ from pipetrain.tables.sheet import (
 
 
 def open_delimited(
-    path: Path, wanted: Collection[str], encoding: str, preferred: str | None, problems: Problems
+    path: Path,
+    wanted: Collection[str],
+    encoding: str,
+    preferred: str | None,
+    multiline: bool | None,
+    problems: Problems,
 ) -> Sheet:
     source, (text, utf8) = str(path), _decoded(path, encoding)
     # The separator is the one that makes a header of the wanted names; the first wins a tie.
@@ -43,7 +48,7 @@ def open_delimited(
     width = header.width(source)
     if sheet := _open_with_pyarrow(source, Splitter(text, separator), utf8, header):
         return sheet
-    rows = CheckedRows(source, Splitter(text, separator), width, problems)
+    rows = CheckedRows(source, Splitter(text, separator), width, problems, multiline)
     length = None
     if problems is not None:
         # Rows are compared with the commonest length, since the first row may be the faulty one.

@@ -23,6 +23,7 @@ def open_sheet(
     sheet: str | None,
     encoding: str,
     separator: str | None,
+    multiline: bool | None,
     problems: Problems,
 ) -> Sheet:
     """`separator` is preferred where the header fits several separators."""
@@ -45,7 +46,7 @@ def open_sheet(
     if suffix in _PARQUET:
         with _explaining_damage(path, "Parquet"):
             return open_parquet(path, wanted)
-    return open_delimited(path, wanted, encoding, separator, problems)
+    return open_delimited(path, wanted, encoding, separator, multiline, problems)
 
 
 def _check_size(path: Path, size: int) -> None:

@@ -181,7 +181,8 @@ class NumberColumn:
         if switched is not None:
             fits = fits.mask(switched, self._fits[other])
         self.column.refuse(
-            ~fits & self._fits[other], f'is not a number with "{decimal}" as decimal separator'
+            ~fits & self._fits[other],
+            f'is not a number with "{decimal}" as decimal separator; correct it{advice}',
         )
         self.column.refuse_mixed(~fits, "is not a number", advice)
         digits = self._stripped.where(fits)

@@ -35,6 +35,7 @@ def read_table(
     others: Kind = "skip",
     sheet: str | None = None,
     encoding: str = "utf-8",
+    multiline: bool | None = None,
     decimal: DecimalSeparator | None = None,
     date_format: str | None = None,
     time_format: TimeFormat | None = None,
@@ -67,7 +68,9 @@ def read_table(
         raise ValueError(f"{unknown.pop()!r} is not a kind of column; {choices(get_args(Kind))}")
     like = like or {}
     problems: Problems = _SharedDict() if by_row else None
-    opened = open_sheet(Path(path), list(columns), sheet, encoding, like.get("separator"), problems)
+    opened = open_sheet(
+        Path(path), list(columns), sheet, encoding, like.get("separator"), multiline, problems
+    )
     notes = list(opened.notes)
     chosen = _select_columns(opened, columns, others)
     _check_unnamed(opened, notes)

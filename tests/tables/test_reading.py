@@ -179,7 +179,8 @@ def test_three_digits_after_a_separator_are_not_guessed_at(column, read):
     assert column(["1.234"], separator=",") == [1.234]
     assert column(["1.234"], decimal=",") == [1234]
     assert column(["1,234"], decimal=",") == [1.234]
-    assert read("x;y\n1.234;0,5\n", {"x": "auto"}, others="auto")["x"].tolist() == [1234]
+    assert read("x;y\n1,234;0,5\n", {"x": "auto"}, others="auto")["x"].tolist() == [1.234]
+    assert read('x,y\n"1,234",0.5\n', {"x": "auto"}, others="auto")["x"].tolist() == [1234]
 
 
 @pytest.mark.slow

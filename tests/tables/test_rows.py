@@ -71,7 +71,8 @@ def test_a_cell_may_still_span_lines(read, cell, separator):
 
 def test_lines_that_could_be_rows_or_one_cell_are_pointed_out(read):
     assert read('name\n"a\nb"\nc\n').attrs["notes"] == [
-        "t.csv: rows with a quoted cell of several lines that could be rows: 1, from row 2."
+        "t.csv: rows with a quoted cell of several lines that could be rows: 1, from row 2; "
+        "`multiline` says whether a cell may have several lines."
     ]
 
 

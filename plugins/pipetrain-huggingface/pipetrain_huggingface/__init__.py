@@ -32,6 +32,7 @@ def text(
     name_column: str | None = None,
     sheet: str | None = None,
     encoding: str = "utf-8",
+    multiline: bool | None = None,
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
 ) -> Data:
@@ -58,7 +59,8 @@ def text(
     from pipetrain_huggingface.data import choose_target_form, load
     from pipetrain_huggingface.texts import Texts
 
-    texts = Texts(str(pretrained or pretrained_folder), columns, max_length, name_column, encoding)
+    source = str(pretrained or pretrained_folder)
+    texts = Texts(source, columns, max_length, name_column, encoding, multiline)
     files = {"train": path, "valid": valid, "test": test}
     given = {split: file for split, file in files.items() if file is not None}
     form = choose_target_form(
@@ -69,6 +71,7 @@ def text(
         standardize,
         sheet=sheet,
         encoding=encoding,
+        multiline=multiline,
         decimal=decimal,
     )
     texts.standardizes = form == "standardized"

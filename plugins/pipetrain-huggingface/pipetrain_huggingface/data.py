@@ -88,7 +88,12 @@ def load(
     kinds = texts.kinds
     kinds[target] = "category" if task == "classification" else "number"
     tables, notes = {}, []
-    shared = {"encoding": texts.encoding, "decimal": decimal, "date_format": date_format}
+    shared = {
+        "encoding": texts.encoding,
+        "multiline": texts.multiline,
+        "decimal": decimal,
+        "date_format": date_format,
+    }
     reading: dict[str, Any] = dict.fromkeys(files, shared) | {"train": shared | {"sheet": sheet}}
     for split, path in files.items():
         table = pipetrain.read_table(path, kinds, **reading[split])

@@ -30,6 +30,7 @@ class Texts:
     max_length: int = 0
     name_column: str | None = None
     encoding: str = "utf-8"
+    multiline: bool | None = None
     target_mean: float = 0.0
     target_std: float = 1.0
     standardizes = True  # Not a field, so not in the state: the loss decides it.
@@ -80,9 +81,12 @@ class Texts:
     def restore(self, output: Tensor) -> Tensor:
         return output * self.target_std + self.target_mean
 
-    def read(self, path: Path) -> Iterator[NewSamples]:
+    def read(self, path: Path, multiline: bool | None = None) -> Iterator[NewSamples]:
         """The rows of a new table, as tokens."""
-        table = pipetrain.read_table(path, self.kinds, encoding=self.encoding, by_row=True)
+        multiline = self.multiline if multiline is None else multiline
+        table = pipetrain.read_table(
+            path, self.kinds, encoding=self.encoding, multiline=multiline, by_row=True
+        )
         for note in table.attrs["notes"]:
             logging.getLogger(__name__).warning(note)
         problems = list(map(table.attrs["problems"].get, table.index))
@@ -108,7 +112,10 @@ class Texts:
         return {"kind": "text", "steps": [step], "output": output}
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        state = asdict(self)
+        if self.multiline is None:  # A stored run's state has no such key.
+            del state["multiline"]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_target_scale(_is_standardized(state), self.standardizes)

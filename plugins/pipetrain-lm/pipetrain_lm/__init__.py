@@ -114,6 +114,7 @@ def chats(
     max_length: _Length = 2048,
     truncate: bool = False,
     encoding: str = "utf-8",
+    multiline: bool | None = None,
 ) -> Data:
     """Chats, or prompts and completions, in JSON, Parquet or CSV. Only the assistant is trained.
 
@@ -134,6 +135,7 @@ def chats(
         trust_template: Whether to train on just what the template renders, even if it drops text.
         max_length: The most tokens in a chat.
         truncate: Whether to cut a longer chat, instead of stopping.
+        multiline: Whether a quoted cell of a CSV file may have several lines, as for `table`.
     """
     source = _tokenizer_source(run, tokenizer, tokenizer_folder)
     if source in (None, "characters", "bytes"):
@@ -148,7 +150,7 @@ def chats(
         table["use"] == "lm.pretrained" for table in run.pipeline["models"].values()
     )
     options = chat_data.Options(
-        form=format_class(keys or {}, roles or {}, ignore or (), split_by),
+        form=format_class(keys or {}, roles or {}, ignore or (), split_by, multiline),
         tokenizer=str(source),
         model=_tokenizer_source(run, None, None) if is_pretrained else None,
         template=template,

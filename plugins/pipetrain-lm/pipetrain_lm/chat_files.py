@@ -221,7 +221,11 @@ def _read_csv(file: Path, encoding: str, form: ChatFormat, notes: list[str]) -> 
     ):
         try:
             table = pipetrain.read_table(
-                file, {name: "verbatim"}, others="verbatim", encoding=encoding
+                file,
+                {name: "verbatim"},
+                others="verbatim",
+                encoding=encoding,
+                multiline=form.multiline,
             )
         except InputError as error:
             errors.append(error)

@@ -80,6 +80,7 @@ class ChatFormat:
     roles: Mapping[str, str] = field(default_factory=dict)
     ignore: Sequence[str] = ()
     split_by: Sequence[str] = ()
+    multiline: bool | None = None
 
     @cached_property
     def names(self) -> dict[str, list[str]]:

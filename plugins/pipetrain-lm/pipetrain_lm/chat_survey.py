@@ -34,7 +34,12 @@ class Survey(NamedTuple):
 def survey(path: Path, options: Mapping[str, Any]) -> Survey | None:
     """None unless `path` is a file of chats, or a folder of such files named for their splits."""
     files = _in_folder(path) if path.is_dir() else {"path": [path]}
-    form = ChatFormat(options.get("keys", {}), options.get("roles", {}), options.get("ignore", ()))
+    form = ChatFormat(
+        options.get("keys", {}),
+        options.get("roles", {}),
+        options.get("ignore", ()),
+        multiline=options.get("multiline"),
+    )
     encoding = options.get("encoding", "utf-8")
     if "path" not in files or not _holds_chats(files["path"][0], encoding, form):
         return None

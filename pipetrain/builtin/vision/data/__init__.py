@@ -137,6 +137,7 @@ def labelled(
     test: Path | None = None,
     sheet: str | None = None,
     encoding: str = "utf-8",
+    multiline: bool | None = None,
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
     grayscale: bool = False,
@@ -179,6 +180,7 @@ def labelled(
     read_options = {
         "sheet": sheet,
         "encoding": encoding,
+        "multiline": multiline,
         "decimal": decimal,
         "date_format": date_format,
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -25,6 +25,7 @@ def table(
     missing: Sequence[str] = (),
     sheet: str | None = None,
     encoding: str = "utf-8",
+    multiline: bool | None = None,
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
     time_format: Literal["h:mm", "m:ss"] | None = None,
@@ -48,7 +49,9 @@ def table(
         sheet: The workbook's sheet to read. The default is the one that has the columns.
         encoding: The encoding of a text file, such as "cp1252" or "utf-16". A UTF-8 BOM overrides
             it.
-        decimal: The decimal mark. By default it is worked out from the cells.
+        multiline: Whether a quoted cell of a text file may have several lines. By default it may,
+            unless the lines look like rows. With false, a quote that encloses no cell is text.
+        decimal: The decimal separator. By default it is worked out from the cells.
         date_format: How dates are written, in strptime's notation, such as "%d/%m/%Y". By default
             the order of day and month is worked out from the cells.
         time_format: What a duration or time such as 1:30 means. Times are read as seconds.
@@ -58,7 +61,8 @@ def table(
     files = {"train": path, "valid": valid, "test": test}
     given = {split: file for split, file in files.items() if file is not None}
     roles = ColumnRoles(target, task, columns, exclude, categories, name_column, standardize)
-    formats = {"encoding": encoding, "decimal": decimal, "date_format": date_format}
-    if time_format is not None:  # Checkpoints hold these, and a stored run's have no such key.
-        formats["time_format"] = time_format
+    formats: dict[str, Any] = {"encoding": encoding, "decimal": decimal, "date_format": date_format}
+    # Checkpoints hold these options, and those of a stored run lack the next two.
+    later_options = {"time_format": time_format, "multiline": multiline}
+    formats |= {name: value for name, value in later_options.items() if value is not None}
     return load(given, roles, sheet, {**formats, "missing": list(missing)}, max_categories)

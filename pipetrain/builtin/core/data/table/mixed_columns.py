@@ -11,7 +11,15 @@ from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.table_targets import mostly_distinct
 from pipetrain.toolkit import loose_name
 
-_READ_OPTIONS = ("sheet", "encoding", "decimal", "date_format", "time_format", "missing")
+_READ_OPTIONS = (
+    "sheet",
+    "encoding",
+    "multiline",
+    "decimal",
+    "date_format",
+    "time_format",
+    "missing",
+)
 _FEW_VALUES = 20
 _MAX_PLACEHOLDERS = 5
 _RARE = 0.05

@@ -166,6 +166,7 @@ class TablePreprocess:
         date_format: str | None = None,
         time_format: str | None = None,
         sheet: str | None = None,
+        multiline: bool | None = None,
     ) -> Iterator[NewSamples]:
         """The rows of a new table, read as the training table was."""
         named = {} if self._name_column is None else {self._name_column: "text"}
@@ -174,6 +175,8 @@ class TablePreprocess:
         stated["time_format"] = time_format
         reading: dict[str, Any] = self._reading | {"sheet": sheet or None}
         reading.update((name, value) for name, value in stated.items() if value)
+        if multiline is not None:
+            reading["multiline"] = multiline
         table = pipetrain.read_table(path, kinds, by_row=True, **reading)
         notes, problems = table.attrs["notes"], table.attrs["problems"]
         table.attrs = {}

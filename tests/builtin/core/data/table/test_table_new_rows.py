@@ -15,7 +15,7 @@ from pipetrain.builtin.core.data.table.preprocess import TablePreprocess
 from pipetrain.builtin.core.data.table.storage import join_float64
 from pipetrain.cli import app
 
-GERMAN = "area\trooms\ty\n1.000\t2\tp\n1.025\t2,5\tq\n"
+GERMAN = "area\trooms\ty\n1.000\t2\tp\n1.025,5\t2,5\tq\n"
 RELEASED = {"reading_version": 1}
 
 
@@ -111,7 +111,9 @@ def test_a_percentage_that_lost_its_sign_is_not_taken_for_a_hundred_times_more(t
     assert "has no %" in reason
 
 
-def test_validation_rows_take_the_training_files_mark_unless_they_show_their_own(write):
+def test_validation_rows_take_the_training_files_decimal_separator_unless_they_show_their_own(
+    write,
+):
     def area(text):
         data = table(path=write(GERMAN), target="y", valid=write(text, "v.tsv"))
         return join_float64(data.valid.tensors[0][0, 0]).item()
@@ -122,7 +124,9 @@ def test_validation_rows_take_the_training_files_mark_unless_they_show_their_own
         assert area("area\trooms\ty\n1.500\t2\tp\n") == 1.5
 
 
-def test_an_earlier_run_takes_the_mark_from_the_new_file_and_says_when_it_guesses(trained, caplog):
+def test_an_earlier_run_takes_the_decimal_separator_from_the_new_file_and_says_when_it_guesses(
+    trained, caplog
+):
     with reading_as(RELEASED):
         read = trained(GERMAN)
         assert read("area\trooms\n1.500\t2\n1.525\t2,5\n") == [1500, 1525]
