@@ -39,10 +39,11 @@ class Curve:
     x: Values
     y: Values
     smooth: tuple[Values, Values] | None
+    """The x and y of the moving average, for a noisy curve."""
     band: tuple[Values, Values] | None = None
     """For the mean of several runs, their lowest and highest values."""
     is_tail: bool = False
-    """It is the rest of one such run, after another has ended."""
+    """Whether this is the rest of one run, past the end of a mean of several."""
 
 
 @dataclass(frozen=True)
@@ -114,28 +115,28 @@ def smooth_batches(
 
 
 def first_non_finite_loss(record: Record, axis: Axis) -> float | None:
-    """Where the training or validation loss first was not finite, which no curve can show."""
+    """Where on the axis the training or validation loss first was not finite."""
     passes, row = record.tables["summary/valid"], first_non_finite_row(record)
-    places = [*_positions(record, passes[~np.isfinite(passes["loss"])], axis)]
-    places += [] if row is None else [row[axis]]
-    return float(min(places)) if places else None
+    positions = [*_positions(record, passes[~np.isfinite(passes["loss"])], axis)]
+    positions += [] if row is None else [row[axis]]
+    return float(min(positions)) if positions else None
 
 
 def branch_point(record: Record, axis: Axis) -> float | None:
-    """The place on the axis of the last step that a fork shares with its parent."""
+    """Where on the axis the last step lies that a fork shares with its parent."""
     if not (origin := record.attributes.get("forked_from")):
         return None
     return float(record.tables["train"][axis][origin["step"] - 1]) if origin["step"] else 0.0
 
 
 def downsample(x: Values, y: Values, points: int) -> tuple[Values, Values]:
-    """The ends, and the lowest and highest point of each stretch, so that every spike stays."""
+    """Keeps the ends and each block's lowest and highest point, so that no spike is lost."""
     if len(y) <= points:
         return x, y
     width = math.ceil(len(y) / (points // 2 - 1))
-    stretches = np.pad(y, (0, -len(y) % width), mode="edge").reshape(-1, width)
+    blocks = np.pad(y, (0, -len(y) % width), mode="edge").reshape(-1, width)
     starts = np.arange(0, len(y), width)
-    extremes = starts + stretches.argmin(axis=1), starts + stretches.argmax(axis=1)
+    extremes = starts + blocks.argmin(axis=1), starts + blocks.argmax(axis=1)
     kept = np.unique(np.concatenate([*extremes, [0, len(y) - 1]]))
     return x[kept], y[kept]
 
@@ -147,8 +148,8 @@ def moving_average(x: Values, y: Values, window: int) -> tuple[Values, Values]:
     counts = np.diff(starts, append=len(y))
     x_sums, y_sums = (np.add.reduceat(values, starts, dtype=np.float64) for values in (x, y))
     # Not a running sum, in which one huge spike's rounding error would spoil all later points.
-    reaches = np.minimum(np.arange(len(starts)), window // width // 2)
-    spans = [slice(middle - reach, middle + reach + 1) for middle, reach in enumerate(reaches)]
+    radii = np.minimum(np.arange(len(starts)), window // width // 2)
+    spans = [slice(middle - radius, middle + radius + 1) for middle, radius in enumerate(radii)]
     return x_sums / counts, np.array([y_sums[span].sum() / counts[span].sum() for span in spans])
 
 
@@ -173,7 +174,7 @@ def _positions(record: Record, rows: Rows, axis: Axis) -> Values:
 
 
 def _mean_and_tails(runs: Sequence[Curve], points: int) -> list[Curve]:
-    """The mean stops where the shortest run does, since that of the rest would jump."""
+    """The mean ends with the shortest run, where it would jump. Longer runs continue as tails."""
     source, lines = runs[0].source, [run.smooth or (run.x, run.y) for run in runs]
     tails = []
     if len({len(x) for x, _ in lines}) == 1:
@@ -184,10 +185,10 @@ def _mean_and_tails(runs: Sequence[Curve], points: int) -> list[Curve]:
         x = min((x for x, _ in lines), key=lambda x: x[-1])
         x = x[x >= start]
         ys = np.array([np.interp(x, *line) for line in lines])
-        for own_x, own_y in lines:
-            if own_x[-1] > end:
-                rest = slice(max(np.searchsorted(own_x, end, "right") - 1, 0), None)
-                tail = downsample(own_x[rest], own_y[rest], points)
+        for run_x, run_y in lines:
+            if run_x[-1] > end:
+                rest = slice(max(np.searchsorted(run_x, end, "right") - 1, 0), None)
+                tail = downsample(run_x[rest], run_y[rest], points)
                 tails.append(Curve(source, *tail, None, is_tail=True))
     if not len(x):
         return tails

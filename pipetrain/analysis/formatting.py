@@ -1,10 +1,10 @@
-"""Numbers and names as people read them."""
+"""Formats numbers, durations and lists for people, and any value for JSON."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 
 def number(value: float | None) -> str:
@@ -26,7 +26,7 @@ def memory(mib: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters in a name could steer a terminal, or spoil an SVG file."""
+    """Replaces control characters, which could steer a terminal or corrupt an SVG file."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 
@@ -36,19 +36,19 @@ def pluralize(count: int, noun: str) -> str:
 
 def join_words(items: Sequence[object], last: str = "and") -> str:
     """As in "a, b and c", or for a long list "a, b, c, d, e and 7 more"."""
-    words = list(map(str, items[:_MOST_LISTED]))
-    if len(items) > _MOST_LISTED:
-        words.append(f"{len(items) - _MOST_LISTED:,} more")
+    words = list(map(str, items[:_MAX_LISTED]))
+    if len(items) > _MAX_LISTED:
+        words.append(f"{len(items) - _MAX_LISTED:,} more")
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def join_steps(steps: Sequence[int]) -> str:
-    words = join_words(steps) if len(steps) > _MOST_LISTED else ", ".join(map(str, steps))
+    words = join_words(steps) if len(steps) > _MAX_LISTED else ", ".join(map(str, steps))
     return f"step {words}" if len(steps) == 1 else f"steps {words}"
 
 
 def json_safe(value: Any) -> Any:
-    """NumPy's and torch's values as Python's, with null for the numbers that JSON lacks."""
+    """Converts NumPy's and torch's values to Python's, and NaN and infinities to None."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, float):

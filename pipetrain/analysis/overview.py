@@ -1,4 +1,4 @@
-"""A run in a few numbers."""
+"""The summary of one run that `show` and the dashboard give."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 
 from pipetrain.analysis.findings import Finding, find
-from pipetrain.analysis.findings.baselines import Baseline, baselines, results, scored_splits
-from pipetrain.analysis.findings.failures import error_of
-from pipetrain.analysis.findings.score_drops import fall_of
+from pipetrain.analysis.findings.baselines import (
+    Baseline,
+    baselines,
+    results_by_split,
+    scored_splits,
+)
+from pipetrain.analysis.findings.failures import failure_message
+from pipetrain.analysis.findings.score_drops import find_drop
 from pipetrain.analysis.formatting import duration, join_words, memory, number, pluralize
 from pipetrain.analysis.run.audit import describe_split, held_out_warnings, latest_audit
 from pipetrain.analysis.run.loss import loss_change_notes, loss_edits, rows_with_loss
@@ -48,7 +53,7 @@ class Overview:
     time_spent: dict[str, float]
     metrics: dict[str, Score]
     weights: Weights
-    """Those that the run stands for."""
+    """The weights that `predict` and `export` use."""
     last: Weights
     baselines: list[Baseline]
     findings: list[Finding]
@@ -83,23 +88,34 @@ class Overview:
         return {name: str(text) for name, text in facts.items() if text}
 
     def verdict(self) -> str | None:
-        """What is said in place of findings, if there is any training to judge."""
+        """What to say of a run that has trained and has no findings."""
         if self.findings or not self.steps:
             return None
         return _verdict(self.unchecked, self.baselines, self.status == "finished")
 
     def score_table(self) -> list[list[str]]:
-        """A column for the run's own weights, and one for the last if those are others."""
-        columns = [self.weights] + [self.last] * (self.last.step != self.weights.step)
-        names = [name for name in self.metrics if any(name in it.metrics for it in columns)]
-        rows = [[name, *(number(it.metrics.get(name)) for it in columns)] for name in names]
+        """A column for the selected weights, and one for the last weights if those differ."""
+        columns = (
+            [self.weights] if self.last.step == self.weights.step else [self.weights, self.last]
+        )
+        names = [
+            name for name in self.metrics if any(name in weights.metrics for weights in columns)
+        ]
+        rows = [
+            [name, *(number(weights.metrics.get(name)) for weights in columns)] for name in names
+        ]
         return [["metric", *map(str, columns)], *rows]
 
     def baseline_table(self) -> list[list[str]]:
         rows = [
-            [f"{it.split} {it.measure}", number(it.score), number(it.constant), it.answer]
-            for it in self.baselines
-            if it.step == self.weights.step
+            [
+                f"{baseline.split} {baseline.measure}",
+                number(baseline.score),
+                number(baseline.constant),
+                baseline.answer,
+            ]
+            for baseline in self.baselines
+            if baseline.step == self.weights.step
         ]
         return [["against a constant", "model", "constant", ""], *rows]
 
@@ -116,8 +132,8 @@ def metric_names(runs: Sequence[Overview]) -> list[str]:
 def _overview(run: Run, label: str) -> Overview:
     record = with_samples(run)
     train, spent = record.tables["train"], time_spent(record)
-    samples, usual = int(train["size"].sum()), unprofiled_steps(record)
-    busy = float(np.nansum(usual["t_batch"]))
+    samples, unprofiled = int(train["size"].sum()), unprofiled_steps(record)
+    busy = float(np.nansum(unprofiled["t_batch"]))
     with_loss = rows_with_loss(record)
     recent = min(_RECENT_STEPS, max(1, len(with_loss) // 10))
     task = run.attributes.get("task")
@@ -131,23 +147,23 @@ def _overview(run: Run, label: str) -> Overview:
     with np.errstate(all="ignore"):  # A diverged run overflows.
         constants = baselines(record)
     has_tokens = record.attributes.get("counts_tokens") and "tokens" in columns_of(train)
-    # A run that began to count on a resume has no total on record.
+    # The sum is NaN if the run only began to count tokens at a resume.
     total = train["tokens"].sum() if has_tokens else np.nan
     tokens = int(total) if np.isfinite(total) else None
-    marks = tags_or_error(run)
+    tagged = tags_or_error(run)
     return Overview(
         name=label,
         path=str(path_of(run)),
         status=run.status,
-        error=error_of(record),
+        error=failure_message(record),
         device=run.attributes.get("device"),
         steps=len(train),
         epochs=int(train["epoch"].max(initial=0)),
         samples=samples,
         seconds=sum(spent.values()),
-        samples_per_second=int(usual["size"].sum()) / busy if busy else None,
+        samples_per_second=int(unprofiled["size"].sum()) / busy if busy else None,
         tokens=tokens,
-        tokens_per_second=float(usual["tokens"].sum()) / busy if tokens and busy else None,
+        tokens_per_second=float(unprofiled["tokens"].sum()) / busy if tokens and busy else None,
         recent_loss=_mean_loss(with_loss[-recent:]),
         peak_memory_mib=_peak(record.tables["system"], "process_memory_mib"),
         peak_gpu_memory_mib=_peak(record.tables["system"], "gpu_memory_mib"),
@@ -161,8 +177,8 @@ def _overview(run: Run, label: str) -> Overview:
         task=task,
         split=describe_split(record),
         notes=notes,
-        tags=marks.tags,
-        note=marks.note,
+        tags=tagged.tags,
+        note=tagged.note,
     )
 
 
@@ -177,30 +193,32 @@ def _peak(system: Rows, column: str) -> float | None:
 
 
 def _unchecked(record: Record, baselines: Sequence[Baseline]) -> Iterator[str]:
-    """A clause for each thing that stands in the way of "Nothing looks wrong"."""
-    scored, found = scored_splits(record), results(baselines)
+    """A clause for each reason not to say "Nothing looks wrong"."""
+    scored, by_split = scored_splits(record), results_by_split(baselines)
     if not scored:
         yield "there is no held-out score of these weights"
     elif latest_audit(record) is None:
         yield "there is no audit of the splits"
     elif any(held_out_warnings(record)):
         yield "the scores are not shown to be held out"
-    if unknown := [split for split in scored if split not in found]:
+    if unknown := [split for split in scored if split not in by_split]:
         yield f"what a constant answer scores on {join_words(unknown)} is not known"
-    if close := [split for split in scored if found.get(split, "better") != "better"]:
+    if close := [split for split in scored if by_split.get(split, "better") != "better"]:
         yield f"on {join_words(close)}, the score cannot be told from a constant answer's"
     if (record.attributes.get("task") or {}).get("assumed"):
-        yield "see what is said of the task"
+        yield "see the notes on the task"
     if edits := loss_edits(record):
         yield f"the loss was changed after step {edits[-1][0]}, so its rise and fall are not judged"
-    if (fall := fall_of(record)) and not fall.is_clear:
+    if (fall := find_drop(record)) and not fall.is_clear:
         yield f"{fall}, which so few samples cannot tell from noise"
 
 
-def _verdict(gaps: Sequence[str], baselines: Sequence[Baseline], is_finished: bool) -> str:
+def _verdict(unchecked: Sequence[str], baselines: Sequence[Baseline], is_finished: bool) -> str:
     so_far = "" if is_finished else " so far"
-    beaten = [it for it, result in results(baselines).items() if result == "better"]
+    beaten = [split for split, result in results_by_split(baselines).items() if result == "better"]
     checked = f"the {join_words(beaten)} answers beat a constant one" if beaten else ""
-    if not gaps:
+    if not unchecked:
         return f"Nothing looks wrong{so_far}. The audit found no leak, and {checked}."
-    return f"No fault was found{so_far}{checked and ', and '}{checked}. But {'; '.join(gaps)}."
+    return (
+        f"No problem was found{so_far}{checked and ', and '}{checked}. But {'; '.join(unchecked)}."
+    )

@@ -1,4 +1,4 @@
-"""Opening many runs, of which a few may be damaged."""
+"""Opens the runs that a command was given, and sets aside those that are damaged."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from pipetrain.records.samples import ATTRIBUTE
 from pipetrain.records.sweep import SweepState, is_sweep, read_sweep
 from pipetrain.records.tags import TagsAndNote, read_tags
 
-Source = str | os.PathLike[str] | Run
+RunSource = str | os.PathLike[str] | Run
 
 
 @dataclass
@@ -24,41 +24,42 @@ class Selection:
 
     runs: list[Run] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
-    """For each path that does not open, why."""
+    """The error of each path that does not open."""
     sweep: SweepState | None = None
-    """If all that was given is one sweep's folder."""
+    """The sweep's state, if the only source was a sweep's folder."""
 
 
-def open_selection(sources: Iterable[Source], tags: Sequence[str] = ()) -> Selection:
+def open_selection(sources: Iterable[RunSource], tags: Sequence[str] = ()) -> Selection:
     """Each source is a run, a sweep's folder, or a folder that holds runs or sweeps.
 
     Only runs with all the `tags` are kept. A sweep's own tags count for each of its runs.
     """
-    found, members = Selection(), [each for source in sources for each in _members(source)]
-    for member in members:
-        if isinstance(member, Run) or not _is_sweep(Path(member)):
-            runs, unreadable = open_readable([member], least=0)
+    selection = Selection()
+    expanded = [inner for source in sources for inner in _expand(source)]
+    for source in expanded:
+        if isinstance(source, Run) or not _is_sweep(Path(source)):
+            runs, unreadable = open_readable([source], at_least=0)
         else:
             try:
-                sweep_state = read_sweep(Path(member))
+                sweep_state = read_sweep(Path(source))
             except InputError as error:
-                found.unreadable[os.fspath(member)] = str(error)
+                selection.unreadable[os.fspath(source)] = str(error)
                 continue
-            runs, unreadable = open_trials(Path(member), sweep_state)
-            found.sweep = sweep_state if len(members) == 1 else None
-        if tags and (isinstance(member, Run) or not read_tags(Path(member)).has(tags)):
-            runs, found.sweep = [run for run in runs if tags_of(run).has(tags)], None
-        found.runs += runs
-        found.unreadable |= unreadable
-    if tags and not found.runs:
+            runs, unreadable = open_trials(Path(source), sweep_state)
+            selection.sweep = sweep_state if len(expanded) == 1 else None
+        if tags and (isinstance(source, Run) or not read_tags(Path(source)).has(tags)):
+            runs, selection.sweep = [run for run in runs if tags_of(run).has(tags)], None
+        selection.runs += runs
+        selection.unreadable |= unreadable
+    if tags and not selection.runs:
         raise InputError(f"no run has the tag {' and '.join(map(repr, tags))}")
-    if members and not found.runs and found.sweep is None:
-        raise InputError("\n".join(found.unreadable.values()) or "no run has begun yet")
-    return found
+    if expanded and not selection.runs and selection.sweep is None:
+        raise InputError("\n".join(selection.unreadable.values()) or "no run has begun yet")
+    return selection
 
 
 def tags_or_error(run: Run) -> TagsAndNote:
-    """If they are damaged, the note says so, and the run can still be looked at."""
+    """A run's tags and note. If their file is damaged, the error takes the note's place."""
     try:
         return tags_of(run)
     except InputError as error:
@@ -66,7 +67,10 @@ def tags_or_error(run: Run) -> TagsAndNote:
 
 
 def with_samples(run: Run) -> Record:
-    """A run is opened without them. They are not kept, since many runs' may not fit in memory."""
+    """The run's record with its per-sample tables.
+
+    They are read anew each time, since those of many runs may not fit in memory.
+    """
     record = record_of(run)
     if ATTRIBUTE in record.attributes and not record.samples:
         with suppress(InputError):
@@ -74,10 +78,10 @@ def with_samples(run: Run) -> Record:
     return record
 
 
-def open_readable(runs: Iterable[Source], least: int = 1) -> tuple[list[Run], dict[str, str]]:
-    """The runs that open, and for each other path why it does not.
+def open_readable(runs: Iterable[RunSource], at_least: int = 1) -> tuple[list[Run], dict[str, str]]:
+    """The runs that open, and the error of each path that does not.
 
-    It is an error if a path does not exist, or if fewer than `least` runs are left.
+    Raises if a path does not exist, or if fewer than `at_least` runs are left.
     """
     opened, unreadable = [], {}
     for run in runs:
@@ -90,23 +94,23 @@ def open_readable(runs: Iterable[Source], least: int = 1) -> tuple[list[Run], di
             if not Path(run).exists():
                 raise
             unreadable[os.fspath(run)] = str(error)
-    if unreadable and len(opened) < least:
+    if unreadable and len(opened) < at_least:
         raise InputError("\n".join(unreadable.values()))
     return opened, unreadable
 
 
-def _members(source: Source) -> list[Source]:
-    """The runs and sweeps in a folder that is itself neither."""
+def _expand(source: RunSource) -> list[RunSource]:
+    """The runs and sweeps inside a folder that is itself neither, or else the source alone."""
     if isinstance(source, Run):
         return [source]
     folder = Path(source)
     try:
         if not folder.is_dir() or has_record(folder) or is_sweep(folder):
             return [source]
-        inside = [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]
+        inside = [child for child in sorted(folder.iterdir()) if not child.name.startswith(".")]
     except OSError:
         return [source]  # Opening it will say what is wrong.
-    return [each for each in inside if _may_hold_runs(each)] or [source]
+    return [child for child in inside if _may_be_run_or_sweep(child)] or [source]
 
 
 def _is_sweep(folder: Path) -> bool:
@@ -116,7 +120,7 @@ def _is_sweep(folder: Path) -> bool:
         return False
 
 
-def _may_hold_runs(folder: Path) -> bool:
+def _may_be_run_or_sweep(folder: Path) -> bool:
     try:
         return has_record(folder) or is_sweep(folder)
     except OSError:
@@ -124,12 +128,17 @@ def _may_hold_runs(folder: Path) -> bool:
 
 
 def open_trials(folder: Path, sweep_state: SweepState) -> tuple[list[Run], dict[str, str]]:
-    """Only the winner keeps its test scores, so that nobody chooses among trials by them."""
+    """Opens a sweep's runs.
+
+    Only the winner keeps its test scores, so that nobody chooses among trials by them.
+    """
     runs: list[Run] = []
     unreadable: dict[str, str] = {}
     for trial in sweep_state.trials:
         paths = [folder / TRIALS_FOLDER / run.name for run in trial.runs]
-        opened, damaged = open_readable([it for it in paths if _may_hold_runs(it)], least=0)
+        opened, damaged = open_readable(
+            [path for path in paths if _may_be_run_or_sweep(path)], at_least=0
+        )
         if trial.number != sweep_state.winner:
             for run in opened:
                 hide_test(record_of(run))
@@ -140,5 +149,7 @@ def open_trials(folder: Path, sweep_state: SweepState) -> tuple[list[Run], dict[
 
 def hide_test(record: Record) -> None:
     record.tables |= {key: record.tables[key][:0] for key in ("test", "summary/test")}
-    record.arrays = {key: it for key, it in record.arrays.items() if not key.startswith("test/")}
+    record.arrays = {
+        key: array for key, array in record.arrays.items() if not key.startswith("test/")
+    }
     record.samples.pop("test", None)

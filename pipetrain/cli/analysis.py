@@ -78,7 +78,7 @@ def compare(runs: Runs, as_json: JsonFlag = False) -> None:
 
     if len(runs) < 2:
         raise InputError("compare needs at least two runs; `pipetrain show` summarises one")
-    opened, unreadable = open_readable(runs, least=2)
+    opened, unreadable = open_readable(runs, at_least=2)
     _name_unreadable(unreadable)
     result = compare(opened)
     emit(asdict(result) | {"unreadable": unreadable}, as_json, comparison_text(result))

@@ -1,7 +1,8 @@
-"""The addresses that the page asks, and their answers. They are private, and may change."""
+"""The routes that the page requests, and their handlers. They are private, and may change."""
 
 import math
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -18,143 +19,142 @@ from pipetrain.analysis.curves import CurveQuery
 from pipetrain.api.errors import InputError
 from pipetrain.dashboard import listing
 from pipetrain.dashboard.charts import chart_data, chart_query
-from pipetrain.dashboard.guard import Guard
+from pipetrain.dashboard.guard import AccessGuard
 from pipetrain.dashboard.images import is_saved_image
-from pipetrain.dashboard.library import Library, Unknown
 from pipetrain.dashboard.page import as_json, page, plotly_js
+from pipetrain.dashboard.registry import NotFound, Registry
 from pipetrain.dashboard.run_page import errors_page, run_page
 from pipetrain.records.paths import IMAGES_FOLDER
 from pipetrain.records.tags import change_tags
 
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 
 
-class _Table(BaseModel):
+class _TableRequest(BaseModel):
     sweep: str | None = None
     sort: str | None = None
     known: str | None = None
-    """The version that the page has."""
+    """The version that the page already has. If that is current, the response is null."""
 
 
-class _Run(BaseModel):
+class _RunRequest(BaseModel):
     key: str
 
 
-class _Series(BaseModel):
+class _SeriesRequest(BaseModel):
     keys: Annotated[list[str], Field(min_length=1, max_length=1000)]
     known: str | None = None
 
 
-class _Curves(BaseModel, allow_inf_nan=False):
-    series: Annotated[list[_Series], Field(max_length=100)]
+class _CurvesRequest(BaseModel, allow_inf_nan=False):
+    series: Annotated[list[_SeriesRequest], Field(max_length=100)]
     column: str
     axis: Literal["step", "time"] = "step"
     range: tuple[float, float] | None = None
     points: Annotated[int, Field(ge=100, le=10_000)] = 2000
 
 
-class _Marks(_Run):
+class _TagsRequest(_RunRequest):
     add: list[str] = []
     remove: list[str] = []
     note: str | None = None
 
 
-class Answers:
-    """Each method runs in a thread of the server's, and gives JSON."""
+class _Handlers:
+    """Each method runs in one of the server's threads, and returns JSON."""
 
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         self._latest_table: tuple[str, str] = ("", "")
 
-    def table(self, asked: _Table) -> str:
-        library = self._library
-        entries = library.refresh(asked.sweep)
-        versions = [(it.key, it.version) for it in entries]
-        versions += [(it.key, it.version) for it in library.sweeps.values()]
-        version = str(hash((asked.sweep, asked.sort, *versions)))
-        if version == asked.known:
+    def table(self, request: _TableRequest) -> str:
+        registry = self._registry
+        entries = registry.refresh(request.sweep)
+        versions = [(entry.key, entry.version) for entry in entries]
+        versions += [(sweep.key, sweep.version) for sweep in registry.sweeps.values()]
+        version = str(hash((request.sweep, request.sort, *versions)))
+        if version == request.known:
             return as_json(None)
         if (latest := self._latest_table)[0] != version:
-            if asked.sweep is None:
-                table = listing.of_runs(library, entries, asked.sort)
-            elif (sweep := library.sweep(asked.sweep)).problem is None:
-                table = listing.of_sweep(sweep)
+            if request.sweep is None:
+                table = listing.runs_table(registry, entries, request.sort)
+            elif (sweep := registry.sweep(request.sweep)).problem is None:
+                table = listing.sweep_table(sweep)
             else:
                 raise InputError(sweep.problem)
             self._latest_table = latest = version, as_json(table | {"version": version})
         return latest[1]
 
-    def run(self, asked: _Run) -> str:
-        return as_json(run_page(self._library, self._library.run(asked.key)))
+    def run(self, request: _RunRequest) -> str:
+        return as_json(run_page(self._registry, self._registry.run(request.key)))
 
-    def errors(self, asked: _Run) -> str:
-        return as_json(errors_page(self._library.run(asked.key)))
+    def errors(self, request: _RunRequest) -> str:
+        return as_json(errors_page(self._registry.run(request.key)))
 
-    def curves(self, asked: _Curves) -> str:
-        low, high = sorted(asked.range or (-math.inf, math.inf))
-        query = chart_query(asked.column, axis=asked.axis, low=low, high=high, points=asked.points)
-        return as_json([self._series(each, query) for each in asked.series])
+    def curves(self, request: _CurvesRequest) -> str:
+        low, high = sorted(request.range or (-math.inf, math.inf))
+        query = chart_query(
+            request.column, axis=request.axis, low=low, high=high, points=request.points
+        )
+        return as_json([self._series(series, query) for series in request.series])
 
-    def _series(self, asked: _Series, query: CurveQuery) -> dict[str, Any] | None:
+    def _series(self, request: _SeriesRequest, query: CurveQuery) -> dict[str, Any] | None:
         try:
-            entries = list(map(self._library.run, asked.keys))
+            entries = list(map(self._registry.run, request.keys))
             version = str(hash((query, *(entry.version for entry in entries))))
-            if version == asked.known:
+            if version == request.known:
                 return None
             return chart_data(entries, query) | {"version": version}
-        except InputError:  # Its row says what is wrong.
-            return {"curves": [], "marks": []}
+        except InputError:  # The run's row in the table says what is wrong.
+            return {"curves": [], "markers": []}
 
-    def marks(self, asked: _Marks) -> str:
-        library = self._library
-        marked = library.sweeps.get(asked.key) or library.run(asked.key)
-        if marked.problem is not None:
-            raise InputError(marked.problem)
-        marks = change_tags(marked.path, asked.add, asked.remove, asked.note)
-        return as_json({"tags": marks.tags, "note": marks.note})
+    def tags(self, request: _TagsRequest) -> str:
+        entry = self._registry.sweeps.get(request.key) or self._registry.run(request.key)
+        if entry.problem is not None:
+            raise InputError(entry.problem)
+        return as_json(asdict(change_tags(entry.path, request.add, request.remove, request.note)))
 
     def image(self, request: Request) -> Response:
-        asked = request.query_params
-        folder, name = (
-            self._library.run(asked.get("key", "")).path / IMAGES_FOLDER,
-            asked.get("name", ""),
-        )
+        folder = self._registry.run(request.query_params.get("key", "")).path / IMAGES_FOLDER
+        name = request.query_params.get("name", "")
         if not is_saved_image(folder, name):
-            raise Unknown("There is no such image.")
+            raise NotFound("There is no such image.")
         return FileResponse(folder / name)
 
 
-def application(library: Library, title: str, guard: Guard) -> Starlette:
-    answers = Answers(library)
+def application(registry: Registry, title: str, guard: AccessGuard) -> Starlette:
+    handlers = _Handlers(registry)
     methods: dict[str, tuple[Callable[[Any], str], type[BaseModel]]] = {
-        "table": (answers.table, _Table),
-        "run": (answers.run, _Run),
-        "errors": (answers.errors, _Run),
-        "curves": (answers.curves, _Curves),
-        "marks": (answers.marks, _Marks),
+        "table": (handlers.table, _TableRequest),
+        "run": (handlers.run, _RunRequest),
+        "errors": (handlers.errors, _RunRequest),
+        "curves": (handlers.curves, _CurvesRequest),
+        "tags": (handlers.tags, _TagsRequest),
     }
-    kept = {"Cache-Control": "max-age=3600"}
+    cached = {"Cache-Control": "max-age=3600"}
     routes = [
         Route(
             "/", lambda _: Response(page(title).encode(errors="replace"), media_type="text/html")
         ),
-        Route("/plotly.js", lambda _: Response(plotly_js(), 200, kept, "text/javascript")),
-        Route("/image", answers.image),
+        Route("/plotly.js", lambda _: Response(plotly_js(), 200, cached, "text/javascript")),
+        Route("/image", handlers.image),
         *(
-            Route(f"/api/{name}", _posted(*each), methods=["POST"])
-            for name, each in methods.items()
+            Route(f"/api/{name}", _json_endpoint(handler, model), methods=["POST"])
+            for name, (handler, model) in methods.items()
         ),
     ]
-    refusals = {Unknown: 404, InputError: 400, ValidationError: 400}
+    statuses = {NotFound: 404, InputError: 400, ValidationError: 400}
     return Starlette(
         routes=routes,
         middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)],
-        exception_handlers={kind: partial(_refuse, status) for kind, status in refusals.items()},
+        exception_handlers={
+            kind: partial(_error_response, status) for kind, status in statuses.items()
+        },
     )
 
 
-def _posted(
-    answer: Callable[[Any], str], model: type[BaseModel]
+def _json_endpoint(
+    handler: Callable[[Any], str], model: type[BaseModel]
 ) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         # A form on another site cannot send this type, even from a browser that names no origin.
@@ -162,13 +162,13 @@ def _posted(
             raise InputError("The request must be JSON.")
         body = b""
         async for part in request.stream():
-            if len(body := body + part) > _MOST_BYTES:
-                raise InputError(f"A request may have {_MOST_BYTES:,} bytes.")
-        text = await run_in_threadpool(answer, model.model_validate_json(body))
+            if len(body := body + part) > _MAX_BYTES:
+                raise InputError(f"A request may have {_MAX_BYTES:,} bytes.")
+        text = await run_in_threadpool(handler, model.model_validate_json(body))
         return Response(text, media_type="application/json")
 
     return endpoint
 
 
-def _refuse(status: int, _: Request, error: Exception) -> Response:
+def _error_response(status: int, _: Request, error: Exception) -> Response:
     return Response(as_json({"problem": str(error)}), status, media_type="application/json")

@@ -21,7 +21,7 @@ from pipetrain.analysis.curves import (
 from pipetrain.analysis.run.scores import is_learning_rate, is_loss, is_metric
 from pipetrain.api.protocols import Rows
 from pipetrain.dashboard import envelope
-from pipetrain.dashboard.entry import Entry
+from pipetrain.dashboard.run_entry import RunEntry
 from pipetrain.records.record import SPLITS, Record, columns_of, is_timing
 from pipetrain.records.run import record_of
 
@@ -29,6 +29,7 @@ SYSTEM_PREFIX = "system."
 
 
 def column_names(record: Record) -> dict[str, list[str]]:
+    """The columns that can be drawn, by the section of the page that shows them."""
     tables = ("train", "summary/train", "summary/valid", "summary/test")
     names = dict.fromkeys(name for table in tables for name in columns_of(record.tables[table]))
     system = [name for name in columns_of(record.tables["system"]) if name not in ("step", "time")]
@@ -45,16 +46,16 @@ def chart_query(name: str, **options: Any) -> CurveQuery:
     return CurveQuery(name.removeprefix(SYSTEM_PREFIX), sources, **options)
 
 
-def chart_data(entries: Sequence[Entry], query: CurveQuery) -> dict[str, Any]:
+def chart_data(entries: Sequence[RunEntry], query: CurveQuery) -> dict[str, Any]:
     """The curves of one run, or the mean and band of several."""
     curves = mean_curves([_curves(entry, query) for entry in entries], query.points)
     return {
         "curves": [_as_json(curve, query.points) for curve in curves],
-        "marks": [marker for entry in entries for marker in _marks(entry, query)],
+        "markers": [marker for entry in entries for marker in _markers(entry, query)],
     }
 
 
-def _curves(entry: Entry, query: CurveQuery) -> list[Curve]:
+def _curves(entry: RunEntry, query: CurveQuery) -> list[Curve]:
     record = record_of(entry.run)
     if "system" in query.sources:
         system = _latest_attempt(record.tables["system"], query.axis)
@@ -63,14 +64,14 @@ def _curves(entry: Entry, query: CurveQuery) -> list[Curve]:
 
 
 def _latest_attempt(system: Rows, axis: str) -> Rows:
-    """Without the samples of steps that a resume went back over, which would draw a zigzag."""
+    """Drops the samples of steps that a resume trained again, which would draw a zigzag."""
     kept = np.ones(len(system), bool)
     for name in {"time", axis}:
         kept &= system[name] <= np.minimum.accumulate(system[name][::-1])[::-1]
     return system[kept]
 
 
-def _batch_curve(entry: Entry, query: CurveQuery) -> Curve | None:
+def _batch_curve(entry: RunEntry, query: CurveQuery) -> Curve | None:
     """The dashboard keeps no batches in memory, so it draws them from block summaries."""
     with entry.rows() as read:
 
@@ -90,33 +91,35 @@ def _batch_curve(entry: Entry, query: CurveQuery) -> Curve | None:
 
 
 @lru_cache(maxsize=128)
-def _envelope(entry: Entry, generation: int, column: str, axis: str) -> envelope.Envelope:
+def _envelope(entry: RunEntry, generation: int, column: str, axis: str) -> envelope.Envelope:
     return envelope.Envelope(column, axis)
 
 
-def _marks(entry: Entry, query: CurveQuery) -> list[dict[str, Any]]:
-    record, marks = record_of(entry.run), []
-    has_broken = any(it.kind in ("divergence", "non_finite") for it in entry.overview.findings)
-    if is_loss(query.column) and (has_broken or entry.run.status == "failed"):
-        place = first_non_finite_loss(record, query.axis)
-        marks.append({"x": place, "text": "not finite", "is_broken": True})
-    for event in [each for each in record.events if each["kind"] == "fork"][-1:]:
-        marks.append({"x": event[query.axis], "text": f"{entry.key} branches"})
-    return [mark for mark in marks if mark["x"] is not None]
+def _markers(entry: RunEntry, query: CurveQuery) -> list[dict[str, Any]]:
+    record, markers = record_of(entry.run), []
+    has_diverged = any(
+        finding.kind in ("divergence", "non_finite") for finding in entry.overview.findings
+    )
+    if is_loss(query.column) and (has_diverged or entry.run.status == "failed"):
+        position = first_non_finite_loss(record, query.axis)
+        markers.append({"x": position, "text": "not finite", "is_divergence": True})
+    if forks := [event for event in record.events if event["kind"] == "fork"]:
+        markers.append({"x": forks[-1][query.axis], "text": f"{entry.key} branches"})
+    return [marker for marker in markers if marker["x"] is not None]
 
 
 def _as_json(curve: Curve, points: int) -> dict[str, Any]:
-    found = {"source": curve.source, "x": _places_of(curve.x), "y": _rounded(curve.y)}
-    found |= {"tail": curve.is_tail}
+    data = {"source": curve.source, "x": _rounded_positions(curve.x), "y": _rounded(curve.y)}
+    data |= {"tail": curve.is_tail}
     if curve.smooth is not None:
         x, y = downsample(*curve.smooth, max(points // 4, 8))
-        found["smooth"] = {"x": _places_of(x), "y": _rounded(y)}
+        data["smooth"] = {"x": _rounded_positions(x), "y": _rounded(y)}
     if curve.band is not None:
-        found["band"] = list(map(_rounded, curve.band))
-    return found
+        data["band"] = list(map(_rounded, curve.band))
+    return data
 
 
-def _places_of(x: Values) -> Any:
+def _rounded_positions(x: Values) -> Any:
     return x.astype(np.int64).tolist() if (x % 1 == 0).all() else x.round(6).tolist()
 
 

@@ -13,38 +13,41 @@ from PIL import Image
 from pipetrain.records.record import SPLITS, Record
 from pipetrain.records.samples import PICTURES
 
-_PICTURES = (".png", ".gif")
-_MOST_IMAGES, _MOST_TEXTS, _LONGEST_TEXT = 12, 6, 8000
-_MOST_BYTES_AS_THEY_ARE = 200_000
+_IMAGE_SUFFIXES = (".png", ".gif")
+_MAX_IMAGES, _MAX_TEXTS, _MAX_TEXT_LENGTH = 12, 6, 8000
+_MAX_PNG_BYTES = 200_000
 
 
 def latest_images(folder: Path) -> tuple[list[str], int]:
     """The latest PNG and GIF files of each series, by their paths, and how many more there are."""
-    names = _newest_first(folder, _PICTURES)
-    return names[:_MOST_IMAGES], len(names[_MOST_IMAGES:])
+    names = _newest_first(folder, _IMAGE_SUFFIXES)
+    return names[:_MAX_IMAGES], len(names[_MAX_IMAGES:])
 
 
 def latest_texts(folder: Path) -> list[dict[str, str]]:
     """The `name` and the start of the `text` of the latest .txt files of each series."""
     texts = []
-    for name in _newest_first(folder, (".txt",))[:_MOST_TEXTS]:
+    for name in _newest_first(folder, (".txt",))[:_MAX_TEXTS]:
         # A resume removes those of later steps, perhaps just now.
         with suppress(OSError), (folder / name).open(encoding="utf-8", errors="replace") as file:
-            texts.append({"name": name, "text": file.read(_LONGEST_TEXT)})
+            texts.append({"name": name, "text": file.read(_MAX_TEXT_LENGTH)})
     return texts
 
 
 def _newest_first(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """A series is the files whose names differ only in digits. The series take turns."""
+    if folder.is_symlink():
+        return []
     series: dict[str, list[str]] = defaultdict(list)
-    for path in () if folder.is_symlink() else folder.rglob("*"):
+    for path in folder.rglob("*"):
         if is_saved_image(folder, name := path.relative_to(folder).as_posix(), suffixes):
             series[re.sub(r"\d+", "", name)].append(name)
     newest_first = (sorted(series[key], key=_numbers, reverse=True) for key in sorted(series))
     return list(filter(None, chain(*zip_longest(*newest_first))))
 
 
-def is_saved_image(folder: Path, name: str, suffixes: tuple[str, ...] = _PICTURES) -> bool:
-    """A link could draw a file from elsewhere into a page that gets passed around."""
+def is_saved_image(folder: Path, name: str, suffixes: tuple[str, ...] = _IMAGE_SUFFIXES) -> bool:
+    """Refuses a symlink, which could pull a file from elsewhere into a shared page."""
     if "\0" in name or Path(name).suffix not in suffixes:
         return False
     inside = folder.parent.resolve() / folder.name
@@ -64,7 +67,7 @@ def thumbnail_url(record: Record, split: str | None, index: int) -> str | None:
 def file_url(path: Path) -> str:
     """An image file as a data URL. A large PNG becomes a WebP with the same size in pixels."""
     content, kind = path.read_bytes(), path.suffix[1:]
-    if len(content) <= _MOST_BYTES_AS_THEY_ARE or kind != "png":
+    if len(content) <= _MAX_PNG_BYTES or kind != "png":
         return _data_url(content, kind)
     with Image.open(path) as image:
         return _webp_url(image, quality=80)

@@ -1,4 +1,4 @@
-"""The table of a folder's runs or a sweep's trials, with what may be drawn of them."""
+"""The data of the table of a folder's runs, or of a sweep's trials."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,76 +14,77 @@ from pipetrain.analysis.overview import metric_names
 from pipetrain.analysis.run.options import informative_differences, short_option_texts
 from pipetrain.analysis.selection import Selection
 from pipetrain.dashboard.charts import column_names
-from pipetrain.dashboard.entry import Entry
-from pipetrain.dashboard.library import Library, SweepEntry
+from pipetrain.dashboard.registry import Registry, SweepEntry
+from pipetrain.dashboard.run_entry import RunEntry
 from pipetrain.records.run import record_of
 
-_MOST_METRICS, _MOST_OPTIONS = 12, 24
+_MAX_METRICS, _MAX_OPTIONS = 12, 24
 
 Json = dict[str, Any]
 
 
-def of_runs(library: Library, entries: Sequence[Entry], sort: str | None) -> Json:
-    """In the order of `show`, and with its figures."""
-    readable = [entry for entry in entries if entry.version and entry.problem is None]
-    runs, overviews = [it.run for it in readable], [it.overview for it in readable]
-    known = metric_names(overviews)
-    sort = sort if sort in known else None
+def runs_table(registry: Registry, entries: Sequence[RunEntry], sort: str | None) -> Json:
+    """The runs in the order of `show`, and with the same figures."""
+    readable = _readable(entries)
+    runs, overviews = [entry.run for entry in readable], [entry.overview for entry in readable]
+    sortable = metric_names(overviews)
+    sort = sort if sort in sortable else None
     ranking = rank(runs, sort, overviews)
-    metrics = ranking.shown_metrics()[:_MOST_METRICS]
-    given = ranking.options()
-    differing = list(informative_differences(given).items())[:_MOST_OPTIONS]
+    metrics, options = ranking.shown_metrics()[:_MAX_METRICS], ranking.options()
+    differing = list(informative_differences(options).items())[:_MAX_OPTIONS]
     texts = {key: short_option_texts(values) for key, values in differing}
-    records = [record_of(each.run) for each in ranking.entries]
+    records = [record_of(row.run) for row in ranking.rows]
     keys = {name: comparability_keys(records, name) for name in metrics}
-    numbers: dict[str, int] = {}
+    set_numbers: dict[str, int] = {}
     rows = []
-    for at, each in enumerate(ranking.entries):
-        overview, weights = each.overview, each.weights
-        rivals = {name: keys[name][at] for name in metrics if name in weights.metrics}
+    for index, row in enumerate(ranking.rows):
+        overview, weights = row.overview, row.weights
+        scores = {name: weights.metrics[name] for name in metrics if name in weights.metrics}
         rows.append(
             {
                 **{name: getattr(overview, name) for name in ("status", "steps", "tags", "note")},
                 "key": overview.name,
                 "time": [overview.seconds, duration(overview.seconds)],
-                "started": each.run.attributes.get("started", ""),
+                "started": row.run.attributes.get("started", ""),
                 "weights": [weights.step, str(weights)],
-                "metrics": {name: _figure(weights.metrics[name]) for name in rivals},
-                # Only the sound, finished runs of one league compete for the marks of the best.
-                "leagues": {
-                    name: numbers.setdefault(it, len(numbers))
-                    for name, it in rivals.items()
+                "metrics": {name: [score, number(score)] for name, score in scores.items()},
+                # Runs with the same number for a metric compete for its highlight.
+                "comparable_sets": {
+                    name: set_numbers.setdefault(keys[name][index], len(set_numbers))
+                    for name in scores
                     if is_healthy(overview)
                 },
-                "options": {key: [given[at].get(key), texts[key][at]] for key in texts},
+                "options": {key: [options[index].get(key), texts[key][index]] for key in texts},
                 "findings": [finding.title for finding in overview.findings],
             }
         )
     # Grouping many runs takes a while, and finds nothing unless some seeds or folds differ.
-    has_repeats = len({(each.get("run.seed"), each.get("split.fold")) for each in given}) > 1
+    has_repeats = len({(run.get("run.seed"), run.get("split.fold")) for run in options}) > 1
     ranked = leaderboard(Selection(runs), sort) if has_repeats else leaderboard(Selection())
     return _common(readable, entries, ranked) | {
-        "rows": rows + [_sweep_row(each) for each in library.sweeps.values()],
+        "rows": rows + [_sweep_row(sweep) for sweep in registry.sweeps.values()],
         "metrics": {
-            name: next(it.metrics[name].higher_is_better for it in overviews if name in it.metrics)
+            name: next(
+                run.metrics[name].higher_is_better for run in overviews if name in run.metrics
+            )
             for name in metrics
         },
         "options": list(texts),
         "ranked_by": ranking.metric,
-        "rankings": known,
+        "rankings": sortable,
         "order": ranking.describe_order() if ranking.metric and len(runs) > 1 else "",
-        "notes": [*library.notes, *ranking.notes],
+        "notes": [*registry.notes, *ranking.notes],
     }
 
 
-def of_sweep(sweep: SweepEntry) -> Json:
-    """Its trials' scores come from its account, and are there before its runs have been read."""
-    readable = [entry for entry in sweep.runs if entry.version and entry.problem is None]
+def sweep_table(sweep: SweepEntry) -> Json:
+    """The trials' scores come from sweep.json, so they show before the runs have been read."""
+    readable = _readable(sweep.runs)
     ranked = leaderboard(Selection([entry.run for entry in readable], sweep=sweep.sweep_state))
     texts, trials = option_columns(ranked.groups), []
-    for at, group in enumerate(ranked.groups):
+    for index, group in enumerate(ranked.groups):
         score = estimate(group.run_scores).mean if group.scored else None
-        values = {key: [group.options.get(key), column[at]] for key, column in texts.items()}
+        values = {key: [group.options.get(key), column[index]] for key, column in texts.items()}
         stage = ranked.sweep.stage_of(group.trial) if ranked.sweep and group.trial else None
         trials.append({"name": group.name, "score": score, "stage": stage, "options": values})
     return _common(readable, sweep.runs, ranked) | {
@@ -93,24 +94,30 @@ def of_sweep(sweep: SweepEntry) -> Json:
     }
 
 
-def _common(readable: Sequence[Entry], entries: Sequence[Entry], ranked: Leaderboard) -> Json:
+def _readable(entries: Sequence[RunEntry]) -> list[RunEntry]:
+    return [entry for entry in entries if entry.version and entry.problem is None]
+
+
+def _common(readable: Sequence[RunEntry], entries: Sequence[RunEntry], ranked: Leaderboard) -> Json:
     keys = {id(entry.run): entry.key for entry in readable}
-    names = [column_names(record_of(entry.run))["learning"] for entry in readable]
+    columns = [column_names(record_of(entry.run))["learning"] for entry in readable]
     groups = [
         {
             "name": group.name,
             "drawn": [keys[id(run)] for run in group.runs if id(run) in keys],
-            "runs": [keys[id(it.run)] for it in group.members if id(it.run) in keys],
+            "runs": [keys[id(member.run)] for member in group.members if id(member.run) in keys],
         }
         for group in ranked.groups
     ]
     return {
         "groups": groups if ranked.has_repeats else [],
-        "standings": leaderboard_tables(ranked, most_rows=None) if ranked.has_repeats else [],
-        "verdict": leaderboard_notes(ranked, most_rows=None) if ranked.has_repeats else [],
-        "columns": list(dict.fromkeys(name for each in names for name in each)),
+        "leaderboard": leaderboard_tables(ranked, max_rows=None) if ranked.has_repeats else [],
+        "leaderboard_notes": leaderboard_notes(ranked, max_rows=None) if ranked.has_repeats else [],
+        "columns": list(dict.fromkeys(name for run_columns in columns for name in run_columns)),
         "running": [entry.key for entry in readable if entry.run.status == "running"],
-        "damaged": [{"key": it.key, "problem": it.problem} for it in entries if it.problem],
+        "damaged": [
+            {"key": entry.key, "problem": entry.problem} for entry in entries if entry.problem
+        ],
         "unread": sum(not entry.version for entry in entries),
     }
 
@@ -126,10 +133,6 @@ def _sweep_row(sweep: SweepEntry) -> Json:
             summary += (
                 f"; trial {leader.number} {verb} with {sweep_state.monitor} {number(leader.mean)}"
             )
-    marks = {"tags": sweep.marks.tags, "note": sweep.marks.note}
+    tagged = {"tags": sweep.tagged.tags, "note": sweep.tagged.note}
     status = sweep_state.status if sweep_state else "damaged"
-    return {"key": sweep.key, "is_sweep": True, "status": status, "summary": summary, **marks}
-
-
-def _figure(value: float) -> list[Any]:
-    return [value, number(value)]
+    return {"key": sweep.key, "is_sweep": True, "status": status, "summary": summary, **tagged}

@@ -11,31 +11,31 @@ import jinja2
 
 from pipetrain.analysis.formatting import json_safe
 
-# In the order in which they need each other.
-_SCRIPTS = ("dom", "view", "source", "charts", "marks", "runs", "sweep", "errors", "run", "main")
+# In dependency order.
+_SCRIPTS = ("dom", "view", "source", "charts", "tags", "runs", "sweep", "errors", "run", "main")
 _NONE = "'none'"
 
 
 def page(title: str, saved: dict[str, Any] | None = None) -> str:
-    """With `saved` answers it needs no server, and holds plotly.js too."""
-    script = "\n".join(['"use strict";', *(_text(f"{name}.js") for name in _SCRIPTS)])
+    """The HTML. With `saved` responses it is a report, which needs no server."""
+    script = "\n".join(['"use strict";', *(_web_file(f"{name}.js") for name in _SCRIPTS)])
     plotly = None if saved is None else plotly_js()
-    own = "'self'" if saved is None else ""
+    origin = "'self'" if saved is None else ""
     scripts = " ".join(map(_digest, filter(None, [script, plotly])))
     policy = (
-        f"default-src 'none'; script-src {own} {scripts}; style-src 'unsafe-inline'; "
-        f"img-src {own} data: blob:; connect-src {own or _NONE}; "
+        f"default-src 'none'; script-src {origin} {scripts}; style-src 'unsafe-inline'; "
+        f"img-src {origin} data: blob:; connect-src {origin or _NONE}; "
         "base-uri 'none'; form-action 'none'"
     )
-    template = jinja2.Environment(autoescape=True).from_string(_text("page.html"))
-    answers = as_json(saved).replace("<", "\\u003c")
+    template = jinja2.Environment(autoescape=True).from_string(_web_file("page.html"))
+    saved_json = as_json(saved).replace("<", "\\u003c")
     return template.render(
         title=title,
         policy=policy,
-        style=_text("style.css"),
+        style=_web_file("style.css"),
         script=script,
         plotly=plotly,
-        saved=answers,
+        saved=saved_json,
     )
 
 
@@ -50,7 +50,7 @@ def plotly_js() -> str:
     return str(get_plotlyjs())
 
 
-def _text(name: str) -> str:
+def _web_file(name: str) -> str:
     return (files(__package__) / "web" / name).read_text("utf-8")
 
 

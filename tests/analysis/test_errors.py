@@ -30,7 +30,9 @@ NOISY = X + RANDOM.normal(size=X.shape)
 
 def trained(capsys, y, loss, **overrides):
     """Gives the validation rows, with `predict`'s columns."""
-    table = pd.DataFrame(X, columns=list("abc")).assign(y=y, id=[f"={at}" for at in range(300)])
+    table = pd.DataFrame(X, columns=list("abc")).assign(
+        y=y, id=[f"={index}" for index in range(300)]
+    )
     table.to_csv("rows.csv", index=False)
     pipetrain.train(write("p.toml", PIPELINE.format(loss=loss)), out="run", overrides=overrides)
     command(capsys, "predict", "run", "rows.csv", "--out", "answers.csv")
@@ -39,9 +41,9 @@ def trained(capsys, y, loss, **overrides):
     return answers.loc[splits["index"][splits["split"] == "valid"]]
 
 
-def assert_figures(found, expected):
+def assert_figures(rows, expected):
     for name, values in zip(("precision", "recall", "f1", "support"), expected, strict=True):
-        assert [np.nan if it[name] is None else it[name] for it in found] == pytest.approx(
+        assert [np.nan if entry[name] is None else entry[name] for entry in rows] == pytest.approx(
             list(values), nan_ok=True
         )
 
@@ -50,24 +52,29 @@ def test_classes_pairs_and_the_worst_samples(capsys):
     y = np.array(["cat", "dog", "émeu"])[NOISY.argmax(1)]
     y[::50] = "rare"
     rows = trained(capsys, y, "cross_entropy")
-    found = as_json(capsys, "errors", "run", "--count", 4)
-    names = [each["name"] for each in found["classes"]]
+    errors = as_json(capsys, "errors", "run", "--count", 4)
+    names = [row["name"] for row in errors["classes"]]
     pair = rows["y"], rows["prediction"]
     assert_figures(
-        found["classes"],
+        errors["classes"],
         metrics.precision_recall_fscore_support(*pair, labels=names, zero_division=np.nan),
     )
-    assert found["classes"][names.index("rare")]["precision"] is None
+    assert errors["classes"][names.index("rare")]["precision"] is None
     mistakes = rows[rows["y"] != rows["prediction"]].groupby(["y", "prediction"]).size()
-    assert found["wrong"] == mistakes.sum()
-    assert [it["count"] for it in found["confused"]] == list(mistakes.nlargest(4))
-    assert all(mistakes[it["target"], it["prediction"]] == it["count"] for it in found["confused"])
+    assert errors["wrong"] == mistakes.sum()
+    assert [pair["count"] for pair in errors["confused"]] == list(mistakes.nlargest(4))
+    assert all(
+        mistakes[pair["target"], pair["prediction"]] == pair["count"] for pair in errors["confused"]
+    )
     rows["loss"] = [-np.log(row[f"p_{row['y']}"]) for _, row in rows.iterrows()]
     worst = rows.nlargest(4, "loss").reset_index(names="at")
     assert [
-        [it[key] for key in ("index", "name", "target", "prediction")] for it in found["worst"]
+        [sample[key] for key in ("index", "name", "target", "prediction")]
+        for sample in errors["worst"]
     ] == (worst[["at", "id", "y", "prediction"]].values.tolist())
-    assert [it["loss"] for it in found["worst"]] == pytest.approx(list(worst["loss"]), rel=1e-4)
+    assert [sample["loss"] for sample in errors["worst"]] == pytest.approx(
+        list(worst["loss"]), rel=1e-4
+    )
     assert worst["id"][0] in command(capsys, "errors", "run")
     assert "\"'=" in command(capsys, "records", "run", "--table", "samples/valid")
 
@@ -76,29 +83,29 @@ def test_classes_pairs_and_the_worst_samples(capsys):
 def test_calibration_and_thresholds_are_about_the_positive_class(capsys, loss):
     task = {"task": {"use": "classification", "positive": "ill", "threshold": 0.3}}
     rows = trained(capsys, np.where(NOISY[:, 0] > 0.5, "ill", "well"), loss, **task)
-    found, truth = as_json(capsys, "errors", "run"), rows["y"] == "ill"
+    errors, truth = as_json(capsys, "errors", "run"), rows["y"] == "ill"
     observed, claimed = calibration_curve(truth, rows["p_ill"], n_bins=10)
-    bins = pd.DataFrame(found["calibration"]["bins"])
+    bins = pd.DataFrame(errors["calibration"]["bins"])
     np.testing.assert_allclose(bins[["observed", "probability"]].T, [observed, claimed], atol=1e-6)
     gap = np.average(abs(observed - claimed), weights=bins["count"])
-    assert found["calibration"]["error"] == pytest.approx(gap, rel=1e-4)
-    for row in found["thresholds"]:
+    assert errors["calibration"]["error"] == pytest.approx(gap, rel=1e-4)
+    for row in errors["thresholds"]:
         chosen = rows["p_ill"] > row["threshold"]
         assert row["recall"] == pytest.approx(metrics.recall_score(truth, chosen))
         assert row["f1"] == pytest.approx(metrics.f1_score(truth, chosen))
-    at_own = next(row for row in found["thresholds"] if row["threshold"] == 0.3)
-    assert found["classes"][0]["recall"] == at_own["recall"]
+    at_own = next(row for row in errors["thresholds"] if row["threshold"] == 0.3)
+    assert errors["classes"][0]["recall"] == at_own["recall"]
 
 
 def test_residuals_are_in_the_targets_own_units(capsys):
     rows = trained(capsys, 1e9 + 1000 * NOISY[:, 0], "mse")
-    found = as_json(capsys, "errors", "run")
-    [residuals], gaps = found["residuals"], rows["y"] - rows["prediction"]
+    errors = as_json(capsys, "errors", "run")
+    [residuals], gaps = errors["residuals"], rows["y"] - rows["prediction"]
     pair = rows["y"], rows["prediction"]
     assert residuals["rmse"] == pytest.approx(metrics.root_mean_squared_error(*pair), rel=1e-5)
     assert residuals["mean"] == pytest.approx(gaps.mean(), abs=0.01)
     assert residuals["percentiles"]["95"] == pytest.approx(gaps.quantile(0.95), abs=0.01)
-    assert found["worst"][0]["index"] == gaps.abs().idxmax()
+    assert errors["worst"][0]["index"] == gaps.abs().idxmax()
     assert "Residuals by prediction" in command(capsys, "errors", "run")
 
 
@@ -107,12 +114,12 @@ def test_several_labels(capsys):
     tables = small(data={"train": data, "valid": data}, loss={"use": "bce"})
     chances = pipetrain.load_model(pipetrain.train(tables, out="run").folder)(data.tensors[0])
     chances, truth = chances.sigmoid().detach().numpy(), NOISY > 0.5
-    found = as_json(capsys, "errors", "run")
+    errors = as_json(capsys, "errors", "run")
     expected = metrics.precision_recall_fscore_support(truth, chances > 0.5, zero_division=np.nan)
-    assert_figures(found["classes"], expected)
-    row = found["thresholds"][3]
+    assert_figures(errors["classes"], expected)
+    row = errors["thresholds"][3]
     assert row["f1"] == pytest.approx(metrics.f1_score(truth, chances > 0.3, average="micro"))
-    worst = found["worst"][0]
+    worst = errors["worst"][0]
     assert worst["target"] == ";".join(map(str, np.flatnonzero(truth[worst["index"]])))
 
 
@@ -127,7 +134,7 @@ def test_masks_pool_their_pixels(capsys):
     pair = masks[masks != 255], net(inputs).argmax(1)[masks != 255]
     classes = as_json(capsys, "errors", "run")["classes"]
     assert_figures(classes, metrics.precision_recall_fscore_support(*pair, zero_division=np.nan))
-    assert [it["iou"] for it in classes] == pytest.approx(
+    assert [row["iou"] for row in classes] == pytest.approx(
         metrics.jaccard_score(*pair, average=None)
     )
 
@@ -139,14 +146,14 @@ def test_changed_labels_are_the_suspects_and_their_true_ones_are_suggested(capsy
     given[changed] = (true[changed] + 2) % 4
     tables = small(run={"length": "8 epochs"}, data={"train": TensorDataset(inputs, given)})
     pipetrain.train(tables, out="run", overrides={"model.hidden": [], "optimizer.lr": 0.5})
-    found = as_json(capsys, "errors", "run", "--count", 4)
-    assert {it["index"]: it["prediction"] for it in found["suspects"]} == {
-        at: str(int(true[at])) for at in changed
+    errors = as_json(capsys, "errors", "run", "--count", 4)
+    assert {sample["index"]: sample["prediction"] for sample in errors["suspects"]} == {
+        index: str(int(true[index])) for index in changed
     }
-    assert (found["classes"], found["worst"]) == ([], [])
+    assert (errors["classes"], errors["worst"]) == ([], [])
 
 
-def test_the_best_weights_are_examined_and_the_test_of_the_last_comes_from_evaluate(capsys):
+def test_the_best_weights_are_analysed_and_the_test_of_the_last_comes_from_evaluate(capsys):
     trained(capsys, NOISY.argmax(1), "cross_entropy", **{"savers.checkpoint.monitor": "max loss"})
     best = as_json(capsys, "errors", "run")
     passes = pipetrain.open_run("run").summary["valid"].set_index("step")
@@ -158,10 +165,10 @@ def test_the_best_weights_are_examined_and_the_test_of_the_last_comes_from_evalu
         capsys, "errors", "run", *flags, status=2
     )
     command(capsys, "evaluate", "run", *flags)
-    found = as_json(capsys, "errors", "run", *flags)
+    errors = as_json(capsys, "errors", "run", *flags)
     scored = pipetrain.open_run("run/evaluations/test-last").summary["test"]
-    assert found["step"] == passes.index[-1]
-    assert 1 - found["wrong"] / found["samples"] == pytest.approx(scored["accuracy"].item())
+    assert errors["step"] == passes.index[-1]
+    assert 1 - errors["wrong"] / errors["samples"] == pytest.approx(scored["accuracy"].item())
 
 
 def test_mistakes_and_runs_without_records_are_explained(tmp_path, capsys):

@@ -75,15 +75,19 @@ def test_the_docs_name_every_table_column_and_attribute():
 def test_healthy_runs_have_no_finding_about_their_loss(capsys):
     for run in as_json(capsys, "show", "runs/first", "runs/second")["runs"]:
         # A busy test machine really can stall.
-        assert {each["kind"] for each in run["findings"]} <= {"stall", "slow_saving", "contention"}
+        assert {finding["kind"] for finding in run["findings"]} <= {
+            "stall",
+            "slow_saving",
+            "contention",
+        }
 
 
 @pytest.mark.slow
-def test_the_same_pipeline_never_parts_and_another_rate_does_at_once(tmp_path, capsys):
+def test_the_same_pipeline_never_differs_and_another_rate_does_at_once(tmp_path, capsys):
     pipetrain.train(pipeline(), out=tmp_path / "again")
     result = as_json(capsys, "compare", "runs/first", tmp_path / "again", "runs/second")
     assert result["options"] == {"optimizer.lr": [0.01, 0.01, 0.03]}
-    assert [(each["step"], each["values"]) for each in result["partings"]] == [
+    assert [(difference["step"], difference["values"]) for difference in result["partings"]] == [
         (None, {}),
         (1, {"lr": [0.01, 0.03]}),
     ]
@@ -100,7 +104,9 @@ def test_a_planted_sample_shows_as_a_spike_at_its_step(tmp_path, capsys):
     )
     pipetrain.train(planted, out=tmp_path / "run")
     (run,) = as_json(capsys, "show", tmp_path / "run")["runs"]
-    assert ("spike", 2000 // 32 + 1) in [(each["kind"], each["step"]) for each in run["findings"]]
+    assert ("spike", 2000 // 32 + 1) in [
+        (finding["kind"], finding["step"]) for finding in run["findings"]
+    ]
 
 
 def rare_targets(kind):
@@ -113,7 +119,7 @@ def rare_targets(kind):
 
 @pytest.mark.parametrize("by_sample", [False, True])
 @pytest.mark.parametrize("kind", ["multilabel", "segmentation", "tokens"])
-def test_a_model_that_only_gives_the_commonest_answer_is_at_chance(kind, by_sample, capsys):
+def test_a_model_that_only_gives_the_most_common_answer_is_at_chance(kind, by_sample, capsys):
     inputs, targets = rare_targets(kind)
     inputs, targets = (inputs[:64], targets[:64]) if by_sample else (inputs, targets)
     loss = "bce" if kind == "multilabel" else "cross_entropy"
@@ -126,7 +132,7 @@ def test_a_model_that_only_gives_the_commonest_answer_is_at_chance(kind, by_samp
         task = run.attributes["task"]
         assert (task["use"], task["chance_accuracy"]) == (kind, pytest.approx(common))
         [shown] = as_json(capsys, "show", run.folder)["runs"]
-        return [each["kind"] for each in shown["findings"]]
+        return [finding["kind"] for finding in shown["findings"]]
 
     common = (targets == 0).float().mean().item()
     always_zero = -inputs.abs() if kind == "multilabel" else inputs.sort(1, descending=True)[0]

@@ -81,9 +81,9 @@ class Page:
     def value(self, expression):
         helpers = """
             const all = (selector) => [...document.querySelectorAll(selector)];
-            const texts = (selector) => all(selector).map((each) => each.textContent);
+            const texts = (selector) => all(selector).map((node) => node.textContent);
             const loss = all("[data-column=loss]")[0];
-            const names = () => [...new Set(loss.data.map((it) => it.name).filter(Boolean))];
+            const names = () => [...new Set(loss.data.map((trace) => trace.name).filter(Boolean))];
         """
         return self.browser.execute_script(f"{helpers} return {expression}")
 
@@ -99,7 +99,7 @@ class Page:
         self.value("loss.scrollIntoView({block: 'center'})")
         offsets = self.value(
             f"[[loss._fullLayout.xaxis, {x}], [loss._fullLayout.yaxis, {y}]]"
-            ".map(([axis, at]) => axis.d2p(at) - axis._length / 2)"
+            ".map(([axis, value]) => axis.d2p(value) - axis._length / 2)"
         )
         area = self.value("loss.querySelector('.nsewdrag')")
         return webdriver.ActionChains(self.browser, 50).move_to_element_with_offset(area, *offsets)
@@ -133,9 +133,9 @@ def test_the_table_sorts_filters_tags_and_hides_and_its_address_keeps_all_that(p
     assert page.value("loss.data.some((trace) => trace.fill)")
     best = min(
         ("seed0", "seed1"),
-        key=lambda it: pipetrain.open_run(runs / it).summary["valid"]["loss"].min(),
+        key=lambda name: pipetrain.open_run(runs / name).summary["valid"]["loss"].min(),
     )
-    stars = "all('.chip.best').map((it) => it.closest('tr').dataset.key)"
+    stars = "all('.chip.best').map((chip) => chip.closest('tr').dataset.key)"
     assert page.value(stars) == []  # Some of the runs have other data.
     page.open(f"{url}#filter=-photos+-odd")
     assert page.until(f"{stars}.join()") == best
@@ -149,14 +149,14 @@ def test_the_table_sorts_filters_tags_and_hides_and_its_address_keeps_all_that(p
     assert pipetrain.open_run(runs / "photos").tags == ["mine", MARKUP]
     page.click("[data-key=diverged] input")
     page.until("!names().includes('diverged train')")
-    page.value("all('th button').find((it) => it.textContent == 'steps')").click()
+    page.value("all('th button').find((th) => th.textContent == 'steps')").click()
     page.value("all('[type=search]')[0]").send_keys("-tag:mine -search")
     expected = ["diverged", "seed0", "seed1", ODD]
     for _ in ("as it is", "and from its address"):
         page.until("all('#runs tbody tr').length == 4 && names().length == 4")
-        keys = page.value("all('#runs tbody tr').map((it) => it.dataset.key)")
+        keys = page.value("all('#runs tbody tr').map((row) => row.dataset.key)")
         assert (keys[0], keys[-1], sorted(keys)) == ("diverged", ODD, sorted(expected))
-        assert page.value("all('#runs .off').map((it) => it.dataset.key)") == ["diverged"]
+        assert page.value("all('#runs .off').map((row) => row.dataset.key)") == ["diverged"]
         assert page.value("all('#made, i, main a[href=\"#a\"]')") == []
         page.open(page.browser.current_url)
 
@@ -198,20 +198,20 @@ def test_a_failed_run_says_why_and_where(page, url):
 
 def test_photos_on_a_phone_in_the_dark(page, url, runs):
     page.open(f"{url}#run=photos&theme=dark", width=390)
-    page.until("all('.cards img').length && all('img').every((it) => it.naturalWidth)")
+    page.until("all('.cards img').length && all('img').every((img) => img.naturalWidth)")
     worst = pipetrain.open_run(runs / "photos").samples["valid"].nlargest(1, "loss")["name"].item()
     assert worst in page.value("texts('.cards figcaption')[0]")
     brightness = page.value(
         """(() => {
             const pen = new OffscreenCanvas(32, 32).getContext("2d");
             pen.drawImage(all(".cards img")[0], 0, 0);
-            const values = pen.getImageData(0, 0, 32, 32).data.filter((_, at) => at % 4 < 3);
+            const values = pen.getImageData(0, 0, 32, 32).data.filter((_, index) => index % 4 < 3);
             return values.reduce((sum, value) => sum + value, 0) / values.length;
         })()"""
     )
     assert brightness == pytest.approx(np.mean(Image.open(runs.parent / "photos" / worst)), abs=3)
-    assert page.value("texts('.matrix tbody th')") == [f"kind {at:02}" for at in range(12)]
-    assert page.value("all('.pictures img').map((it) => it.width == it.naturalWidth)")[0]
+    assert page.value("texts('.matrix tbody th')") == [f"kind {index:02}" for index in range(12)]
+    assert page.value("all('.pictures img').map((img) => img.width == img.naturalWidth)")[0]
     assert page.value("document.documentElement.scrollWidth") == 390
     assert page.until("loss.layout")["dragmode"] is False
     assert page.value("getComputedStyle(document.body).backgroundColor") == "rgb(19, 24, 29)"
@@ -222,7 +222,7 @@ def test_a_sweep_has_score_against_option_and_only_its_winners_test(page, url, r
     page.click("[data-key=search] a")
     page.until("texts('h2').includes('Score against each option')")
     drawn = page.until(
-        "all('.chart')[0].data.flatMap(({ x, y }) => x.map((it, at) => [it, y[at]]))"
+        "all('.chart')[0].data.flatMap(({ x, y }) => x.map((lr, row) => [lr, y[row]]))"
     )
     trials = map(pipetrain.open_run, (runs / "search/trials").iterdir())
     expected = [[run.train["lr"].iloc[0], run.summary["valid"]["loss"].min()] for run in trials]
@@ -233,7 +233,7 @@ def test_a_sweep_has_score_against_option_and_only_its_winners_test(page, url, r
 
 def test_no_colour_comes_twice(page, url):
     page.open(url)
-    assert page.value("new Set([...Array(100).keys()].map((it) => colour(it))).size") == 100
+    assert page.value("new Set([...Array(100).keys()].map((index) => colour(index))).size") == 100
 
 
 def test_a_live_run_that_is_killed_and_resumed_draws_one_line(page, tmp_path, monkeypatch):
@@ -245,7 +245,7 @@ def test_a_live_run_that_is_killed_and_resumed_draws_one_line(page, tmp_path, mo
     Path("hold-499").touch()
     with serving("runs") as url:
         page.open(url)
-        page.until("texts('p').some((it) => it.includes('no runs here yet'))")
+        page.until("texts('p').some((text) => text.includes('no runs here yet'))")
         with start(
             "run", "sweep.toml", "--out=runs/live", "--set=savers.checkpoint.keep=all"
         ) as run:

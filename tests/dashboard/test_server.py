@@ -48,17 +48,17 @@ def url(folder):
         yield url
 
 
-def test_the_table_is_shows_and_a_damaged_run_spoils_only_its_row(url, folder, capsys):
+def test_the_table_matches_show_and_a_damaged_run_spoils_only_its_row(url, folder, capsys):
     table = ask(url, "table")
     keys = ["other loss", "b", "deep/er/a"]
     assert [row["key"] for row in table["rows"]] == keys
     shown = as_json(capsys, "show", *(folder / key for key in reversed(keys)))["runs"]
     for row, run in zip(table["rows"], shown, strict=True):
         assert row["metrics"]["valid.loss"][0] == run["ranked"]["metrics"]["valid.loss"]
-    first, second, third = (row["leagues"] for row in table["rows"])
+    first, second, third = (row["comparable_sets"] for row in table["rows"])
     assert first["valid.loss"] != second["valid.loss"] == third["valid.loss"]
     assert first["valid.accuracy"] == second["valid.accuracy"]
-    assert [each["key"] for each in table["damaged"]] == ["cut", "linked file", "stored elsewhere"]
+    assert [run["key"] for run in table["damaged"]] == ["cut", "linked file", "stored elsewhere"]
     assert ask(url, "table", known=table["version"]) is None
 
 
@@ -80,12 +80,12 @@ def test_nothing_outside_the_folder_is_served(url, folder, path):
 
 
 def test_a_runs_own_texts_are_shown_newest_first(url):
-    assert [it["text"] for it in ask(url, "run", key="b")["texts"]] == ["<b>10</b>", "<b>9</b>"]
+    assert [text["text"] for text in ask(url, "run", key="b")["texts"]] == ["<b>10</b>", "<b>9</b>"]
 
 
 @pytest.mark.parametrize("key", ["../private", "linked", "linked file", "stored elsewhere"])
-def test_no_run_outside_the_folder_is_read_or_marked(url, folder, key):
-    for name in ("run", "errors", "marks"):
+def test_no_run_outside_the_folder_is_read_or_tagged(url, folder, key):
+    for name in ("run", "errors", "tags"):
         assert fetch(url, f"/api/{name}", {"key": key, "note": "x"})[0] in (400, 404)
     assert ask(url, "curves", series=[{"keys": [key]}], column="loss")[0]["curves"] == []
     assert not list(folder.parent.rglob("marks.json"))

@@ -6,7 +6,7 @@ from record_kit import made_up
 
 from pipetrain.dashboard import envelope
 from pipetrain.dashboard.charts import chart_data, chart_query
-from pipetrain.dashboard.entry import Entry
+from pipetrain.dashboard.run_entry import RunEntry
 from pipetrain.records.following import FollowedRecord
 from pipetrain.records.reader import read_record
 from pipetrain.records.record import Record, make_rows
@@ -15,9 +15,9 @@ from pipetrain.records.writer import Writer
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_zoom_has_the_extremes_and_the_mean_of_just_its_rows(seed, monkeypatch):
-    for name, value in (("_LEAST_WIDTH", 2), ("_MOST_BLOCKS", 65), ("_LEAST_BLOCKS_A_ZOOM", 8)):
+    for name, value in (("_MIN_WIDTH", 2), ("_MAX_BLOCKS", 65), ("_MIN_BLOCKS_PER_ZOOM", 8)):
         monkeypatch.setattr(envelope, name, value)
-    monkeypatch.setattr(envelope, "_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(envelope, "_ROWS_PER_READ", 50)
     random = np.random.default_rng(seed)
     loss = random.standard_cauchy(3000)
     loss[random.random(3000) < 0.1], loss[700:900], loss[1500] = np.nan, np.nan, np.inf
@@ -27,7 +27,9 @@ def test_any_zoom_has_the_extremes_and_the_mean_of_just_its_rows(seed, monkeypat
     )
     for steps in np.sort(random.integers(1, 3000, 40)):
         start, stop = np.sort(random.integers(0, steps + 1, 2))
-        blocks = summary.between(lambda a, b: rows[a:b], steps, start, stop, most=20)
+        blocks = summary.between(
+            lambda low, high: rows[low:high], steps, start, stop, max_blocks=20
+        )
         inside = rows[start:stop][np.isfinite(loss[start:stop])]
         assert len(blocks) <= 23
         assert blocks[:, envelope.COUNT].sum() == len(inside)
@@ -78,7 +80,7 @@ def test_a_zoom_by_time_sharpens_to_single_batches_and_the_system_has_no_zigzag(
     system = record.tables["system"]
     record.tables["system"] = np.concatenate([system[:30], system[20:]])
     Writer(tmp_path, record).close("finished")
-    (entry := Entry("run", tmp_path, follows_links=False)).refresh()
+    (entry := RunEntry("run", tmp_path, follows_links=False)).refresh()
     train = chart_data([entry], chart_query("loss", axis="time", low=2.005, high=2.505))["curves"][
         0
     ]

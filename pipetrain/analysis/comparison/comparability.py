@@ -1,4 +1,4 @@
-"""Whether runs' scores measure the same thing, so that one can be called better than another."""
+"""Decides whether runs' scores measure the same thing, and so can be compared."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,38 +21,54 @@ from pipetrain.records.record import Record, columns_of
 def caveats(records: Mapping[str, Record], metrics: Sequence[str]) -> list[str]:
     """A sentence for each reason why `metrics`, as in "valid.loss", cannot be compared."""
     keys = _data_keys(list(records.values()), metrics[0] if metrics else "valid.loss")
-    one_of = dict(zip(keys, records.values(), strict=True))
-    data = {name: _data(one_of[key]) for name, key in zip(records, keys, strict=True)}
+    record_by_key = dict(zip(keys, records.values(), strict=True))
+    data = {
+        name: _data_description(record_by_key[key]) for name, key in zip(records, keys, strict=True)
+    }
     notes = [
         _caveat("The data", "no score can", data),
-        _caveat("The task", "no score can", {name: _task(each) for name, each in records.items()}),
+        _caveat(
+            "The task",
+            "no score can",
+            {name: _task_description(record) for name, record in records.items()},
+        ),
     ]
     for column in dict.fromkeys(re.sub(r"^(train|valid|test)\.", "", name) for name in metrics):
-        definitions = {name: _definition(each, column) for name, each in records.items()}
+        definitions = {name: _metric_definition(record, column) for name, record in records.items()}
         notes.append(_caveat(f"The definition of {column}", "it cannot", definitions))
     if any(is_loss(name.rpartition(".")[2]) for name in metrics):
         notes += [
-            f"{name}: {note}" for name, each in records.items() for note in loss_change_notes(each)
+            f"{name}: {note}"
+            for name, record in records.items()
+            for note in loss_change_notes(record)
         ]
     return list(filter(None, notes))
 
 
 def comparability_keys(records: Sequence[Record], metric: str) -> list[str]:
-    """A key for each run, which is the same where their values of this metric can be compared."""
+    """A key for each run. Runs with equal keys can be compared by this metric."""
     column = metric.partition(".")[2]
     return [
-        repr([data, _task(it), _definition(it, column), is_loss(column) and loss_change_notes(it)])
-        for it, data in zip(records, _data_keys(records, metric), strict=True)
+        repr(
+            [
+                data,
+                _task_description(record),
+                _metric_definition(record, column),
+                is_loss(column) and loss_change_notes(record),
+            ]
+        )
+        for record, data in zip(records, _data_keys(records, metric), strict=True)
     ]
 
 
 def sample_keys(runs: Sequence[Mapping[str, Any]], metric: str) -> list[str]:
-    """From each run's attributes, a key that is the same where `metric` is of the same samples.
+    """A key for each run's attributes. Equal keys mean that `metric` is of the same samples.
 
-    Any one kind of digest can show that, so the kind that tells the fewest apart is used.
+    A match in any one kind of digest proves that, so the kind with the fewest distinct keys is
+    used.
     """
     split, _, column = metric.partition(".")
-    # Numbers are standardised by the training samples, which gives their loss its units.
+    # Regression targets are standardised by the training samples, which sets the loss's units.
     is_scaled = is_loss(column) and any(
         run.get("data", {}).get("task") == "regression" for run in runs
     )
@@ -60,13 +76,19 @@ def sample_keys(runs: Sequence[Mapping[str, Any]], metric: str) -> list[str]:
     kinds = [[repr(run.get("data_fingerprint")) for run in runs]]
     for kind in ("content", "origin"):
         with suppress(KeyError):
-            kinds.append([repr([run["split_digests"][it][kind] for it in splits]) for run in runs])
+            kinds.append(
+                [repr([run["split_digests"][name][kind] for name in splits]) for run in runs]
+            )
     return min(kinds, key=lambda keys: len(set(keys)))
 
 
-def _caveat(what: str, so: str, descriptions: Mapping[str, dict[str, Any] | None]) -> str | None:
-    """Names the keys that differ and the groups of runs that agree. None takes no part."""
-    known = {name: each for name, each in descriptions.items() if each is not None}
+def _caveat(
+    subject: str, consequence: str, descriptions: Mapping[str, dict[str, Any] | None]
+) -> str | None:
+    """A sentence on which keys differ and which runs agree. A run described by None is skipped."""
+    known = {
+        name: description for name, description in descriptions.items() if description is not None
+    }
     groups: dict[str, list[str]] = {}
     for name, description in known.items():
         groups.setdefault(repr(sorted(description.items())), []).append(name)
@@ -74,18 +96,18 @@ def _caveat(what: str, so: str, descriptions: Mapping[str, dict[str, Any] | None
     if not keys:
         return None
     sides = join_words([f"({join_words(names)})" for names in groups.values()])
-    return f"{what} differs in {join_words(keys)}, so {so} be compared between {sides}."
+    return f"{subject} differs in {join_words(keys)}, so {consequence} be compared between {sides}."
 
 
 def _data_keys(records: Sequence[Record], metric: str) -> list[str]:
     samples = sample_keys([record.attributes for record in records], metric)
     return [
-        repr(_data(record, metric.partition(".")[0]) | {"data_fingerprint": key})
+        repr(_data_description(record, metric.partition(".")[0]) | {"data_fingerprint": key})
         for record, key in zip(records, samples, strict=True)
     ]
 
 
-def _data(record: Record, split: str | None = None) -> dict[str, Any]:
+def _data_description(record: Record, split: str | None = None) -> dict[str, Any]:
     pipeline = pipeline_tables(record)
     data, loader = pipeline.get("data", {}), pipeline.get("loader", {})
     described = {
@@ -99,17 +121,17 @@ def _data(record: Record, split: str | None = None) -> dict[str, Any]:
     return flatten(described)
 
 
-def _task(record: Record) -> dict[str, Any] | None:
+def _task_description(record: Record) -> dict[str, Any] | None:
     task, stated = record.attributes.get("task"), pipeline_tables(record).get("task", {})
     if not task:
         return None  # The record is from before tasks were stored.
-    # Only some losses have torch's default, which no class has for its number.
+    # -100 is torch's default, which only some losses state. No class has that index.
     ignored = None if task.get("ignore_index") == -100 else task.get("ignore_index")
     described = {"use": task.get("use"), "ignore_index": ignored}
     return flatten(described | {"positive": stated.get("positive")}, "task.")
 
 
-def _definition(record: Record, column: str) -> dict[str, Any] | None:
+def _metric_definition(record: Record, column: str) -> dict[str, Any] | None:
     """The options that decide what a column measures, or None if the run has no such metric."""
     if is_loss(column):
         parts = components(record, "losses")
@@ -119,13 +141,13 @@ def _definition(record: Record, column: str) -> dict[str, Any] | None:
             terms = sorted(filter(is_loss, columns_of(record.tables["summary/train"])))
             parts |= {"step": step, "losses": {"terms": terms}}
         elif column == "loss":
-            # A loss's name is no part of its meaning. With none, the step or the model makes it.
+            # A loss's name does not matter. Without a loss, the step or the model computes it.
             parts = {"loss": next(iter(parts.values()))} if parts else {"step": step}
         else:
             wanted = f"losses.{column.removeprefix('loss_')}"
             parts = {key: table for key, table in parts.items() if key == wanted}
-        if (scaled := pipeline_tables(record).get("data", {}).get("standardize")) is not None:
-            parts["data"] = {"standardize": scaled}
+        if (standardize := pipeline_tables(record).get("data", {}).get("standardize")) is not None:
+            parts["data"] = {"standardize": standardize}
         if any(table.get("reduction") == "sum" for table in parts.values()):
             parts["loader"] = {
                 "batch_size": pipeline_tables(record).get("loader", {}).get("batch_size")
@@ -134,10 +156,10 @@ def _definition(record: Record, column: str) -> dict[str, Any] | None:
         key = f"metrics.{column}"
         table = components(record, "metrics").get(key, builtin_names.DEFAULT_METRICS.get(column))
         parts = {key: table} if table else {}
-    return flatten(parts) | _code(record, parts.values()) if parts else None
+    return flatten(parts) | _code_hashes(record, parts.values()) if parts else None
 
 
-def _code(record: Record, parts: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+def _code_hashes(record: Record, parts: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """The hashes of the local files that these components come from."""
     files = [str(table.get("use")).rpartition(":")[0] for table in parts]
     hashes = record.attributes.get("code", {})

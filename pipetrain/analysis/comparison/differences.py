@@ -1,4 +1,4 @@
-"""How runs differ."""
+"""Finds how runs differ: in options, versions, data, scores and training rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.analysis.comparison.comparability import caveats
-from pipetrain.analysis.comparison.ranking import failure_notes, per_run_notes
+from pipetrain.analysis.comparison.ranking import per_run_notes, unhealthy_notes
 from pipetrain.analysis.formatting import pluralize
 from pipetrain.analysis.overview import metric_names, overviews
 from pipetrain.analysis.run.option_changes import option_history
@@ -18,11 +18,11 @@ from pipetrain.api.protocols import Rows
 from pipetrain.records.record import Record, columns_of, is_timing
 from pipetrain.records.run import Run, record_of
 
-_VERSIONS = (
+_VERSION_ATTRIBUTES = (
     *("python_version", "torch_version", "pipetrain_version"),
     *("plugins", "device", "processes", "threads", "git_commit", "code"),
 )
-_DATA = ("data_fingerprint", "data", "task")
+_DATA_ATTRIBUTES = ("data_fingerprint", "data", "task")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Fork:
 
 
 @dataclass(frozen=True)
-class Parting:
+class FirstDifference:
     """Where a run's training rows first differ from the first run's. `step` is None if nowhere."""
 
     run: str
@@ -50,8 +50,8 @@ class Parting:
         if self.step is None:
             shared = pluralize(self.shared_steps, "step")
             return f"{first} and {self.run} are identical, timings aside, for {shared}."
-        values = [f"{name} {a} against {b}" for name, (a, b) in self.values.items()]
-        return f"{first} and {self.run} part at step {self.step}: {'; '.join(values)}."
+        values = [f"{name} {ours} against {theirs}" for name, (ours, theirs) in self.values.items()]
+        return f"{first} and {self.run} first differ at step {self.step}: {'; '.join(values)}."
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Comparison:
     metrics: dict[str, list[Score | None]]
     weights: list[Weights]
     forks: list[Fork]
-    partings: list[Parting]
+    partings: list[FirstDifference]
     notes: list[str]
 
 
@@ -77,12 +77,12 @@ def compare(runs: Sequence[Run]) -> Comparison:
         runs=names,
         options=differing_values(
             [
-                option_history(record_of(run), it.weights.step)
-                for run, it in zip(runs, summaries, strict=True)
+                option_history(record_of(run), summary.weights.step)
+                for run, summary in zip(runs, summaries, strict=True)
             ]
         ),
-        versions=_differing_attributes(runs, _VERSIONS),
-        data=_differing_attributes(runs, _DATA),
+        versions=_differing_attributes(runs, _VERSION_ATTRIBUTES),
+        data=_differing_attributes(runs, _DATA_ATTRIBUTES),
         metrics={
             name: [summary.metrics.get(name) for summary in summaries]
             for name in metric_names(summaries)
@@ -90,18 +90,19 @@ def compare(runs: Sequence[Run]) -> Comparison:
         weights=[summary.weights for summary in summaries],
         forks=_forks(records),
         partings=[
-            _parting(name, first, other) for name, other in zip(names[1:], others, strict=True)
+            _first_difference(name, first, other)
+            for name, other in zip(names[1:], others, strict=True)
         ],
         notes=[
             *caveats(records, metric_names(summaries)),
-            *failure_notes(summaries),
+            *unhealthy_notes(summaries),
             *per_run_notes(records, summaries),
         ],
     )
 
 
 def _forks(records: Mapping[str, Record]) -> list[Fork]:
-    """A parent that is among the runs goes by its label there, and any other by its folder."""
+    """A parent is named by its label if it is among the runs, and otherwise by its path."""
     labels = {record.attributes.get("run_id"): label for label, record in records.items()}
     return [
         Fork(label, labels.get(origin["run_id"], origin["path"]), origin["step"])
@@ -116,7 +117,7 @@ def _differing_attributes(runs: Sequence[Run], names: Sequence[str]) -> dict[str
     )
 
 
-def _parting(name: str, first: Rows, other: Rows) -> Parting:
+def _first_difference(name: str, first: Rows, other: Rows) -> FirstDifference:
     shared = min(len(first), len(other))
     first_differences = {}
     for column in columns_of(first):
@@ -126,16 +127,16 @@ def _parting(name: str, first: Rows, other: Rows) -> Parting:
             if differs.any():
                 first_differences[column] = int(differs.argmax())
     if not first_differences:
-        return Parting(name, shared, None, {})
+        return FirstDifference(name, shared, None, {})
     row = min(first_differences.values())
     values = {
         column: [_shortest(first[column][row]), _shortest(other[column][row])]
         for column, index in first_differences.items()
         if index == row
     }
-    return Parting(name, shared, int(first["step"][row]), values)
+    return FirstDifference(name, shared, int(first["step"][row]), values)
 
 
 def _shortest(value: np.number[Any]) -> float:
-    """With no more digits than tell it from the next float32."""
+    """The value with just enough digits to tell it from the next float32."""
     return int(value) if isinstance(value, np.integer) else float(str(value))

@@ -1,4 +1,4 @@
-"""Groups of runs from best to worst, with what may be said of the leader."""
+"""Ranks groups of runs from best to worst, with notes on how far to trust the leader."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from pipetrain.analysis.comparison.comparability import caveats
 from pipetrain.analysis.comparison.groups import Group, group_runs
 from pipetrain.analysis.comparison.intervals import Estimate, RunScore, estimate, significance_notes
-from pipetrain.analysis.findings.poor_scores import guessing
+from pipetrain.analysis.findings.poor_scores import at_chance
 from pipetrain.analysis.formatting import join_words
 from pipetrain.analysis.run.audit import describe_leaks, held_out_warnings
 from pipetrain.analysis.run.options import flat_options
@@ -20,7 +20,7 @@ from pipetrain.records.record import Record
 from pipetrain.records.run import record_of
 from pipetrain.records.sweep import SweepState, score_at
 
-_MOST_CAUSES = 5
+_MAX_CAUSES = 5
 
 
 @dataclass(frozen=True)
@@ -34,24 +34,28 @@ class Leaderboard:
 
     @property
     def has_repeats(self) -> bool:
-        """Whether the groups say more than a list of the runs would."""
-        sizes = (len({(m.seed, m.fold) for m in group.members}) for group in self.groups)
+        """Whether this is a sweep, or some group has several seeds or folds."""
+        sizes = (
+            len({(member.seed, member.fold) for member in group.members}) for group in self.groups
+        )
         return self.sweep is not None or any(size > 1 for size in sizes)
 
     def caveats(self, metrics: Sequence[str]) -> list[str]:
         """Why these metrics cannot be compared between groups, fold for fold."""
-        folds: dict[int | None, dict[str, Record]] = {}
-        sets: dict[str, set[int | None]] = {}
+        records_by_fold: dict[int | None, dict[str, Record]] = {}
+        folds_by_group: dict[str, set[int | None]] = {}
         for group in self.groups:
             for member in group.scored:
-                sets.setdefault(group.name, set()).add(member.fold)
-            # Each group's lowest seed, which all trials have, since data may follow the seed.
+                folds_by_group.setdefault(group.name, set()).add(member.fold)
+            # The data may depend on the seed, so compare the lowest seed, which all trials have.
             for member in sorted(group.members, key=lambda member: -member.seed):
-                if member.run and member.fold in sets.get(group.name, ()):
-                    folds.setdefault(member.fold, {})[group.name] = record_of(member.run)
-        notes = [note for records in folds.values() for note in caveats(records, metrics)]
-        leader = next(iter(sets), "")
-        if others := [name for name in sets if sets[name] != sets[leader]]:
+                if member.run and member.fold in folds_by_group.get(group.name, ()):
+                    records_by_fold.setdefault(member.fold, {})[group.name] = record_of(member.run)
+        notes = [note for records in records_by_fold.values() for note in caveats(records, metrics)]
+        leader = next(iter(folds_by_group), "")
+        if others := [
+            name for name in folds_by_group if folds_by_group[name] != folds_by_group[leader]
+        ]:
             notes.append(
                 f"{join_words(others)}: The folds are not those of {leader}, so the scores cannot "
                 "be compared."
@@ -59,12 +63,12 @@ class Leaderboard:
         return list(dict.fromkeys(notes))
 
     def notes(self) -> list[str]:
-        notes = _sweep_notes(self.sweep) if self.sweep else _gaps(self.groups)
+        notes = _sweep_notes(self.sweep) if self.sweep else _group_notes(self.groups)
         if self.groups and self.groups[0].runs:
             notes += self._leader_notes(self.groups[0])
         caveats = self.caveats([self.metric])
         if self.metric.startswith("test.") and len(self.groups) > 1:
-            caveats.append("A group that is chosen by its test score has no honest test score.")
+            caveats.append("A group that is chosen by its test score has no unbiased test score.")
         return notes + (caveats or self._significance_notes())
 
     def _leader_notes(self, leader: Group) -> Iterator[str]:
@@ -73,7 +77,7 @@ class Leaderboard:
         yield from held_out_warnings(record)
         if not self.sweep:
             yield from weights_notes(record, selected_weights(record))
-        elif self.sweep.winner and (finding := guessing(with_samples(leader.runs[0]))):
+        elif self.sweep.winner and (finding := at_chance(with_samples(leader.runs[0]))):
             yield f"{leader.name}: {finding.title}. {finding.evidence}"
 
     def _significance_notes(self) -> list[str]:
@@ -83,13 +87,13 @@ class Leaderboard:
         if self.sweep and self.sweep.winner is None:
             return []
         leader = scored[0]
-        rivals = {group.name: group.run_scores for group in scored if group.tier == leader.tier}
+        same_tier = {group.name: group.run_scores for group in scored if group.tier == leader.tier}
         fresh = leader.trial is not None and leader.trial.confirmed
-        return significance_notes(rivals, fresh, tried=len(scored))
+        return significance_notes(same_tier, fresh, tried=len(scored))
 
 
 def leaderboard(selection: Selection, wanted: str | None = None) -> Leaderboard:
-    """By how far each group has come, and then by the mean score of its runs' weights."""
+    """Sorts the groups by how far they have trained, and then by their mean score."""
     sweep_state = selection.sweep
     if sweep_state and wanted is None:
         metric, higher = sweep_state.monitor, sweep_state.higher_is_better
@@ -102,31 +106,31 @@ def leaderboard(selection: Selection, wanted: str | None = None) -> Leaderboard:
     if sweep_state and metric == sweep_state.monitor:
         higher = sweep_state.higher_is_better
 
-    def place(group: Group) -> tuple[Any, ...]:
+    def sort_key(group: Group) -> tuple[Any, ...]:
         if not group.scored:
             return (True, group.status == "failed")
         mean = estimate(group.run_scores).mean
         return (False, *group.tier, -mean if higher else mean)
 
     return Leaderboard(
-        metric, higher, sorted(group_runs(selection, metric), key=place), sweep_state
+        metric, higher, sorted(group_runs(selection, metric), key=sort_key), sweep_state
     )
 
 
 def estimates(group: Group) -> dict[str, Estimate]:
-    """Of every metric that each of the runs in the group's mean has a finite value for."""
+    """The group's estimate of each metric that is finite in all the runs of its mean."""
     records = [record_of(member.run) for member in group.scored if member.run]
     if not records or len(records) < len(group.scored):
         return {}
-    found = {}
+    by_metric = {}
     for name in scores(records[0]):
         run_scores = [
             RunScore(score_at(record, name, member.weights_step), member.seed, member.fold)
             for member, record in zip(group.scored, records, strict=True)
         ]
-        if all(math.isfinite(each.score) for each in run_scores):
-            found[name] = estimate(run_scores)
-    return found
+        if all(math.isfinite(run.score) for run in run_scores):
+            by_metric[name] = estimate(run_scores)
+    return by_metric
 
 
 def group_as_json(group: Group) -> dict[str, Any]:
@@ -142,7 +146,9 @@ def group_as_json(group: Group) -> dict[str, Any]:
         "scores": [member.score for member in counted],
         "steps": [member.weights_step for member in counted],
         **{key: figures.get(key) for key in ("mean", "sd", "interval")},
-        "metrics": {name: asdict(each) for name, each in estimates(group).items()},
+        "metrics": {
+            name: asdict(metric_estimate) for name, metric_estimate in estimates(group).items()
+        },
         "trial": group.trial and group.trial.number,
         "cause": group.trial and group.trial.cause,
     }
@@ -152,11 +158,11 @@ def _sweep_notes(sweep_state: SweepState) -> list[str]:
     notes = []
     failed: dict[str | None, list[int]] = {}
     if sweep_state.status == "running":
-        notes.append("The sweep is still running, so the standings may change.")
+        notes.append("The sweep is still running, so the ranking may change.")
     elif sweep_state.status in ("paused", "killed"):
         notes.append(
             f"The sweep was {sweep_state.status} before its end. The same `pipetrain sweep` "
-            "command goes on with it."
+            "command continues it."
         )
     elif sweep_state.is_incomparable:
         notes.append("The sweep names no winner, since its trials' scores cannot be compared.")
@@ -175,22 +181,24 @@ def _sweep_notes(sweep_state: SweepState) -> list[str]:
     for trial in sweep_state.trials:
         if trial.status == "failed":
             failed.setdefault(trial.cause, []).append(trial.number)
-    for cause, numbers in list(failed.items())[:_MOST_CAUSES]:
+    for cause, numbers in list(failed.items())[:_MAX_CAUSES]:
         notes.append(f"trial{'s' * (len(numbers) > 1)} {join_words(numbers)} failed: {cause}")
-    if len(failed) > _MOST_CAUSES:
+    if len(failed) > _MAX_CAUSES:
         notes.append("`pipetrain show --json` has the cause of every failure.")
     return [*notes, *sweep_state.notes]
 
 
-def _gaps(groups: Sequence[Group]) -> list[str]:
-    """What the means leave out, and why some groups are no rivals of the others."""
+def _group_notes(groups: Sequence[Group]) -> list[str]:
+    """Sentences on the runs that the means leave out, and on groups that are not comparable."""
     notes = []
     for group in groups:
-        if lacking := [member.name for member in group.members if member.score is None]:
+        if unscored := [member.name for member in group.members if member.score is None]:
             if group.scored:
-                bias = " The mean of the rest flatters it." if group.status == "failed" else ""
+                bias = (
+                    " The mean of the rest is too optimistic." if group.status == "failed" else ""
+                )
                 notes.append(
-                    f"{group.name}: {join_words(lacking)} did not finish with a score.{bias}"
+                    f"{group.name}: {join_words(unscored)} did not finish with a score.{bias}"
                 )
             else:
                 notes.append(f"{group.name}: There is no score that all its runs have reached.")

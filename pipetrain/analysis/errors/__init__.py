@@ -1,4 +1,4 @@
-"""Where a model is wrong, from the records of its samples."""
+"""Finds where a model is wrong, from the per-sample tables of a run's record."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -43,36 +43,36 @@ def read_errors(path: Path, split: str | None, checkpoint: str | None, count: in
     return analyse_errors(record, find_samples(path, record, split, checkpoint), count)
 
 
-def analyse_errors(record: Record, found: SamplesOfPass | None, count: int) -> Errors:
-    """With no held-out table there may still be training's."""
-    result = Errors() if found is None else _of_one_pass(found, count)
-    about = record.attributes.get(ATTRIBUTE, {})
+def analyse_errors(record: Record, samples: SamplesOfPass | None, count: int) -> Errors:
+    """The errors of one pass, if `samples` are given, and the suspect training labels."""
+    result = Errors() if samples is None else _errors_of_pass(samples, count)
+    metadata = record.attributes.get(ATTRIBUTE, {})
     step, rows = record.samples.get("train", (0, None))
     if rows is not None and "visits" in (rows.dtype.names or ()):
-        result.suspects = SampleTable(rows, about).worst(count)
-        result.notes += _doubts(record, step, rows["visits"])
-    elif found is None:
-        raise InputError(_without_any(record))
-    elif why := about.get("missing", {}).get("train"):
-        result.notes.append(f"The training samples are not on record: {why}.")
+        result.suspects = SampleTable(rows, metadata).worst(count)
+        result.notes += _suspect_notes(record, step, rows["visits"])
+    elif samples is None:
+        raise InputError(_no_samples_message(record))
+    elif reason := metadata.get("missing", {}).get("train"):
+        result.notes.append(f"The training samples are not on record: {reason}.")
     return result
 
 
-def _of_one_pass(found: SamplesOfPass, count: int) -> Errors:
-    table = found.table
-    result = Errors(found.split, found.checkpoint, found.step, len(table.rows), table.wrong())
+def _errors_of_pass(samples: SamplesOfPass, count: int) -> Errors:
+    table = samples.table
+    result = Errors(samples.split, samples.checkpoint, samples.step, len(table.rows), table.wrong())
     result.classes, result.confused = classes.by_class(table), classes.confused(table, count)
     result.calibration = probabilities.calibration(table)
     result.thresholds = probabilities.thresholds(table)
     result.residuals, result.worst = residuals.by_output(table), table.worst(count)
-    result.notes = list(found.notes)
-    if "loss" in table.columns and found.split not in table.about.get("own_loss", ()):
+    result.notes = list(samples.notes)
+    if "loss" in table.columns and samples.split not in table.metadata.get("own_loss", ()):
         result.notes.append(
             "The pipeline's loss gives no value for a single sample, so the loss here is the "
             "task's usual one: cross-entropy for classes, squared error for numbers, and the "
             "count of mistakes for boxes."
         )
-    elif table.kind == "numbers" and table.about.get("scaled_loss"):
+    elif table.kind == "numbers" and table.metadata.get("scaled_loss"):
         result.notes.append(
             "The loss is on the target as the data scales it for the model. All else is in the "
             "target's own units."
@@ -80,8 +80,8 @@ def _of_one_pass(found: SamplesOfPass, count: int) -> Errors:
     return result
 
 
-def _doubts(record: Record, step: int, visits: NDArray[np.int32]) -> Iterator[str]:
-    """What the training samples' means leave out."""
+def _suspect_notes(record: Record, step: int, visits: NDArray[np.int32]) -> Iterator[str]:
+    """Sentences on the steps that the training samples' mean losses leave out."""
     progress = record.attributes.get("progress", {})
     if record.attributes["status"] == "running" or step < progress.get("step", 0):
         yield f"The training samples' means are of the steps up to {step:,}."
@@ -94,7 +94,7 @@ def _doubts(record: Record, step: int, visits: NDArray[np.int32]) -> Iterator[st
         )
 
 
-def _without_any(record: Record) -> str:
+def _no_samples_message(record: Record) -> str:
     if ATTRIBUTE not in record.attributes and record.attributes["status"] != "running":
         return "the run has no records of its samples; `pipetrain evaluate RUN` makes them"
     reasons = set(record.attributes.get(ATTRIBUTE, {}).get("missing", {}).values())

@@ -1,4 +1,4 @@
-"""Finds the table of one split under one checkpoint's weights."""
+"""Finds the per-sample table of a given split and checkpoint, in a run or its evaluations."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +18,8 @@ from pipetrain.toolkit.disk_errors import quoted
 
 @dataclass(frozen=True)
 class SamplesOfPass:
+    """The per-sample table of one pass, and the weights that it was made with."""
+
     table: SampleTable
     split: str
     checkpoint: str
@@ -28,26 +30,26 @@ class SamplesOfPass:
 def find_samples(
     path: Path, record: Record, split: str | None, checkpoint: str | None
 ) -> SamplesOfPass | None:
-    """By default of valid, or else of test. None if nothing was asked for and neither is there."""
+    """By default the valid samples, or else the test. None if none were named and none exist."""
     if split is not None and split not in SPLITS:
         raise InputError(f'--split: there is no "{split}"; {suggest(split, SPLITS)}')
     is_default = checkpoint is None
     checkpoint = (checkpoint or default_checkpoint(record)).removesuffix(CHECKPOINT_SUFFIX)
     splits = [split] if split else ["valid", "test", "train"]
-    for each in splits:
-        if found := find_in_record(record, each, checkpoint):
-            return found
-    for each in splits:
-        if found := next(_evaluated(path, record, each, checkpoint), None):
-            return found
+    for candidate in splits:
+        if samples := find_in_record(record, candidate, checkpoint):
+            return samples
+    for candidate in splits:
+        if samples := next(_find_in_evaluations(path, record, candidate, checkpoint), None):
+            return samples
     if split is None and (is_default or checkpoint == "last"):
         return None
     sizes = record.attributes.get("data", {}).get("sizes", {})
     if split and sizes and split not in sizes:
         raise InputError(f"--split {split}: the run has only {' and '.join(sizes)}")
-    if why := record.attributes.get(ATTRIBUTE, {}).get("missing", {}).get(splits[0]):
-        raise InputError(f"the {splits[0]} samples are not on record: {why}")
-    if _step_of(record, checkpoint) is None and checkpoint != "last":
+    if reason := record.attributes.get(ATTRIBUTE, {}).get("missing", {}).get(splits[0]):
+        raise InputError(f"the {splits[0]} samples are not on record: {reason}")
+    if _checkpoint_step(record, checkpoint) is None and checkpoint != "last":
         hint = suggest(checkpoint, kept_checkpoints(record))
         raise InputError(f'--checkpoint: the run has no "{checkpoint}"; {hint}')
     options = f"--split {splits[0]} --checkpoint {quoted(Path(checkpoint))}"
@@ -63,43 +65,54 @@ def default_checkpoint(record: Record) -> str:
 
 
 def find_in_record(record: Record, split: str, checkpoint: str) -> SamplesOfPass | None:
-    about, wanted = record.attributes.get(ATTRIBUTE, {}), _step_of(record, checkpoint)
+    metadata, wanted_step = (
+        record.attributes.get(ATTRIBUTE, {}),
+        _checkpoint_step(record, checkpoint),
+    )
     passes = record.tables[f"summary/{split}"]["step"]
     for key in dict.fromkeys([table_key(split, checkpoint), split]):
         step, rows = record.samples.get(key, (0, None))
-        # Training's own table is of no one set of weights. A run made longer drops its last passes.
+        # The table with `visits` averages over many weights. Extending a run drops its last passes.
         if rows is None or "visits" in columns_of(rows) or step not in passes:
             continue
-        if "checkpoint" in record.attributes:  # It is the record of one evaluation.
-            own = PureWindowsPath(record.attributes["checkpoint"]).stem
-            if checkpoint in ("last", own):
-                return SamplesOfPass(SampleTable(rows, about), split, own, step)
+        if "checkpoint" in record.attributes:  # The record is from `pipetrain evaluate`.
+            evaluated = PureWindowsPath(record.attributes["checkpoint"]).stem
+            if checkpoint in ("last", evaluated):
+                return SamplesOfPass(SampleTable(rows, metadata), split, evaluated, step)
         elif checkpoint == "last":
             if split == "test" and step < record.attributes.get("progress", {}).get("step", 0):
-                continue  # It is of the best weights.
-            is_behind = max(wanted or 0, passes[-1]) > step
+                continue  # The test used the best weights.
+            is_behind = max(wanted_step or 0, passes[-1]) > step
             note = f"The run has trained on since this pass, at step {step:,}."
             return SamplesOfPass(
-                SampleTable(rows, about), split, checkpoint, step, (note,) * bool(is_behind)
+                SampleTable(rows, metadata), split, checkpoint, step, (note,) if is_behind else ()
             )
-        elif step == wanted:
-            return SamplesOfPass(SampleTable(rows, about), split, checkpoint, step)
+        elif step == wanted_step:
+            return SamplesOfPass(SampleTable(rows, metadata), split, checkpoint, step)
     return None
 
 
-def _step_of(record: Record, checkpoint: str) -> int | None:
+def _checkpoint_step(record: Record, checkpoint: str) -> int | None:
     if checkpoint == "best" and (weights := run_weights(record)).is_best:
         return weights.step
     number = checkpoint.removeprefix("step-")
     return int(number) if number.isdecimal() else kept_checkpoints(record).get(checkpoint)
 
 
-def _evaluated(path: Path, record: Record, split: str, checkpoint: str) -> Iterator[SamplesOfPass]:
-    """By `pipetrain evaluate`, on the same data and while that checkpoint had the same step."""
+def _find_in_evaluations(
+    path: Path, record: Record, split: str, checkpoint: str
+) -> Iterator[SamplesOfPass]:
+    """Tables from `pipetrain evaluate`, on the same data and with the checkpoint's current step."""
     for folder in sorted((path / EVALUATIONS_FOLDER).glob(f"{split}-*")):
         with suppress(InputError):
-            other = read_record(folder, with_batches=False)
-            found = find_in_record(other, split, checkpoint)
-            fingerprints = {each.attributes.get("data_fingerprint") for each in (record, other)}
-            if found and found.step == _step_of(record, checkpoint) and len(fingerprints) == 1:
-                yield found
+            evaluation = read_record(folder, with_batches=False)
+            samples = find_in_record(evaluation, split, checkpoint)
+            fingerprints = {
+                source.attributes.get("data_fingerprint") for source in (record, evaluation)
+            }
+            if (
+                samples
+                and samples.step == _checkpoint_step(record, checkpoint)
+                and len(fingerprints) == 1
+            ):
+                yield samples

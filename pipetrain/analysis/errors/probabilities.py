@@ -1,4 +1,4 @@
-"""Whether a model's probabilities can be believed, and what other thresholds would give."""
+"""How well a classifier is calibrated, and its scores at other thresholds."""
 
 from typing import Any
 
@@ -11,66 +11,74 @@ from pipetrain.analysis.errors.sample_table import SampleTable
 _BINS = 10
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
-_Claims = tuple[str, NDArray[Any], NDArray[np.bool_]]
+_Forecasts = tuple[str, NDArray[Any], NDArray[np.bool_]]
 """What the probabilities are of, their values, and whether each came true."""
 
 
 def calibration(table: SampleTable) -> dict[str, Any] | None:
     """`error` is the mean gap between a bin's probability and how often it came true."""
-    if (claims := _yes_or_no(table) or _of_predictions(table)) is None:
+    if (forecasts := _binary_forecasts(table) or _top_class_forecasts(table)) is None:
         return None
-    subject, claimed, is_true = claims
+    subject, probabilities, is_true = forecasts
     # A probability on an edge belongs to the bin below, as in scikit-learn.
-    places = np.searchsorted(np.arange(1, _BINS) / _BINS, claimed)
-    counts, sums, hits = (np.bincount(places, each, _BINS) for each in (None, claimed, is_true))
+    bin_indices = np.searchsorted(np.arange(1, _BINS) / _BINS, probabilities)
+    counts, sums, hits = (
+        np.bincount(bin_indices, weights, _BINS) for weights in (None, probabilities, is_true)
+    )
     bins = [
-        {"low": at / _BINS, "high": (at + 1) / _BINS, "count": int(counts[at])}
-        | {"probability": sums[at] / counts[at], "observed": hits[at] / counts[at]}
-        for at in np.flatnonzero(counts).tolist()
+        {"low": index / _BINS, "high": (index + 1) / _BINS, "count": int(counts[index])}
+        | {"probability": sums[index] / counts[index], "observed": hits[index] / counts[index]}
+        for index in np.flatnonzero(counts).tolist()
     ]
-    return {"of": subject, "error": float(np.abs(sums - hits).sum() / len(claimed)), "bins": bins}
+    return {
+        "of": subject,
+        "error": float(np.abs(sums - hits).sum() / len(probabilities)),
+        "bins": bins,
+    }
 
 
 def thresholds(table: SampleTable) -> list[dict[str, Any]]:
-    if (claims := _yes_or_no(table)) is None:
+    if (forecasts := _binary_forecasts(table)) is None:
         return []
-    _, claimed, is_true = claims
-    found = []
+    _, probabilities, is_true = forecasts
+    rows = []
     for threshold in _THRESHOLDS:
-        chosen = claimed > threshold
+        chosen = probabilities > threshold
         support, predicted, right = (
-            int(each.sum()) for each in (is_true, chosen, is_true & chosen)
+            int(mask.sum()) for mask in (is_true, chosen, is_true & chosen)
         )
         scores = precision_recall_f1(support, predicted, right)
-        found.append({"threshold": threshold, **scores, "predicted": predicted})
-    return found
+        rows.append({"threshold": threshold, **scores, "predicted": predicted})
+    return rows
 
 
-def _yes_or_no(table: SampleTable) -> _Claims | None:
-    """For two classes, about the positive one. Several labels are pooled."""
+def _binary_forecasts(table: SampleTable) -> _Forecasts | None:
+    """The probabilities of the positive one of two classes, or of all labels pooled."""
     if "probabilities" not in table.columns or table.kind not in ("classes", "labels"):
         return None
-    target, claimed = table.rows["target"], table.rows["probabilities"]
+    target, probabilities = table.rows["target"], table.rows["probabilities"]
     if table.kind == "labels":
-        return _usable("each label", claimed, target == 1, target >= 0)
-    if claimed.shape[1:] != (2,) or target.dtype.kind == "S":
+        return _finite_forecasts("each label", probabilities, target == 1, target >= 0)
+    if probabilities.shape[1:] != (2,) or target.dtype.kind == "S":
         return None
-    positive = 1 if table.about.get("positive") is None else table.about["positive"]
+    positive = 1 if table.metadata.get("positive") is None else table.metadata["positive"]
     subject = f'"{table.names(2)[positive]}"'
-    return _usable(subject, claimed[:, positive], target == positive, target >= 0)
+    return _finite_forecasts(subject, probabilities[:, positive], target == positive, target >= 0)
 
 
-def _of_predictions(table: SampleTable) -> _Claims | None:
+def _top_class_forecasts(table: SampleTable) -> _Forecasts | None:
     if table.kind != "classes" or "confidence" not in table.columns:
         return None
     target = table.rows["target"]
     counted = np.ones(len(target), bool) if target.dtype.kind == "S" else target >= 0
     is_right = target == table.rows["prediction"]
-    return _usable("the predicted class", table.rows["confidence"], is_right, counted)
+    return _finite_forecasts("the predicted class", table.rows["confidence"], is_right, counted)
 
 
-def _usable(subject: str, claimed: Any, is_true: Any, counted: Any) -> _Claims | None:
+def _finite_forecasts(
+    subject: str, probabilities: Any, is_true: Any, counted: Any
+) -> _Forecasts | None:
     """A model that gives NaN has no probabilities to judge."""
-    claimed = claimed[counted].astype(np.float64)
-    is_usable = len(claimed) > 0 and np.isfinite(claimed).all()
-    return (subject, claimed, is_true[counted]) if is_usable else None
+    probabilities = probabilities[counted].astype(np.float64)
+    is_usable = len(probabilities) > 0 and np.isfinite(probabilities).all()
+    return (subject, probabilities, is_true[counted]) if is_usable else None

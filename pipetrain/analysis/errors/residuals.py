@@ -1,4 +1,4 @@
-"""A regression's residuals, which are the targets less the predictions."""
+"""A regression's residuals, which are the targets minus the predictions."""
 
 from typing import Any
 
@@ -16,23 +16,26 @@ def by_output(table: SampleTable) -> list[dict[str, Any]]:
     if table.kind != "numbers":
         return []
     size = len(table.rows)
-    columns = (table.rows[it].reshape(size, -1).T.astype(float) for it in ("target", "prediction"))
-    found = []
+    columns = (
+        table.rows[name].reshape(size, -1).T.astype(float) for name in ("target", "prediction")
+    )
+    outputs = []
     with np.errstate(all="ignore"):  # A diverged model's are not finite.
         for output, (target, prediction) in enumerate(zip(*columns, strict=True)):
             residuals = target - prediction
             spread = np.percentile(residuals, _PERCENTILES).tolist()
             bins = [
-                {"low": prediction[part[0]], "high": prediction[part[-1]]} | _sizes(residuals[part])
+                {"low": prediction[part[0]], "high": prediction[part[-1]]}
+                | _statistics(residuals[part])
                 for part in np.array_split(prediction.argsort(kind="stable"), min(_BINS, size))
             ]
             percentiles = dict(zip(map(str, _PERCENTILES), spread, strict=True))
             details = {"percentiles": percentiles, "bins": bins}
-            found.append({"output": output, **_sizes(residuals), **details})
-    return found
+            outputs.append({"output": output, **_statistics(residuals), **details})
+    return outputs
 
 
-def _sizes(residuals: NDArray[np.float64]) -> dict[str, float]:
+def _statistics(residuals: NDArray[np.float64]) -> dict[str, float]:
     return {
         "count": len(residuals),
         "mean": float(residuals.mean()),

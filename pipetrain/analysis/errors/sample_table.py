@@ -1,4 +1,4 @@
-"""What a table's columns mean. It goes by their names and shapes, so any task's will do."""
+"""Interprets a per-sample table by its columns' names and shapes, whatever task wrote it."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,14 +13,14 @@ from pipetrain.records.samples import texts, worst_first
 
 Kind = Literal["classes", "labels", "counts", "matches", "numbers", "other"]
 
-_MOST_UNNAMED_CLASSES = 1000
+_MAX_UNNAMED_CLASSES = 1000
 
 
 class SampleTable:
-    """`about` is the record's attribute `sample_records`."""
+    """One row for each sample. `metadata` is the record's attribute `sample_records`."""
 
-    def __init__(self, rows: Rows, about: Mapping[str, Any]) -> None:
-        self.rows, self.about, self.columns = rows, about, columns_of(rows)
+    def __init__(self, rows: Rows, metadata: Mapping[str, Any]) -> None:
+        self.rows, self.metadata, self.columns = rows, metadata, columns_of(rows)
 
     @cached_property
     def kind(self) -> Kind:
@@ -38,27 +38,30 @@ class SampleTable:
             return "numbers"
         if target.ndim > 1:
             return "labels" if "probabilities" in self.columns else "other"
-        is_few = self._is_numbered or len(np.union1d(target, prediction)) <= _MOST_UNNAMED_CLASSES
+        is_few = (
+            self._has_class_indices or len(np.union1d(target, prediction)) <= _MAX_UNNAMED_CLASSES
+        )
         return "classes" if is_few else "other"
 
     @cached_property
-    def _is_numbered(self) -> bool:
-        return bool(self.about.get("classes")) and self.rows["prediction"].dtype.kind in "iub"
+    def _has_class_indices(self) -> bool:
+        return bool(self.metadata.get("classes")) and self.rows["prediction"].dtype.kind in "iub"
 
     @cached_property
     def classes(self) -> tuple[list[str], NDArray[Any], NDArray[Any]]:
-        """The names, and the numbers of the targets that count and of their predictions."""
+        """The class names, and the indices of the targets and predictions that are not ignored."""
         target, prediction = self.rows["target"], self.rows["prediction"]
-        if self._is_numbered:
+        if self._has_class_indices:
             counted, count = target >= 0, int(max(target.max(), prediction.max())) + 1
             return self.names(count), target[counted].astype(int), prediction[counted].astype(int)
-        values, numbers = np.unique(np.stack([target, prediction]), return_inverse=True)
-        target, prediction = numbers.reshape(2, -1)
+        values, indices = np.unique(np.stack([target, prediction]), return_inverse=True)
+        target, prediction = indices.reshape(2, -1)
         return list(map(str, texts(values))), target, prediction
 
-    def names(self, least: int) -> list[str]:
-        named = list(self.about.get("classes", ()))
-        return [*named, *map(str, range(len(named), least))]
+    def names(self, count: int) -> list[str]:
+        """The class names, padded with numbers to at least this many."""
+        named = list(self.metadata.get("classes", ()))
+        return [*named, *map(str, range(len(named), count))]
 
     def wrong(self) -> int | None:
         """How many samples have a wrong class, or any wrong label."""
@@ -72,7 +75,7 @@ class SampleTable:
     def worst(self, count: int) -> list[dict[str, Any]]:
         rows = self.rows[worst_first(self.rows, count)]
         indices = rows["index"].tolist()
-        found: dict[str, list[Any]] = {
+        columns: dict[str, list[Any]] = {
             "index": indices,
             "name": texts(rows["name"])
             if "name" in self.columns
@@ -81,11 +84,16 @@ class SampleTable:
             "prediction": self._describe(rows, "prediction"),
             "loss": rows["loss"].tolist() if "loss" in self.columns else [None] * len(rows),
         }
-        found |= {it: rows[it].tolist() for it in ("confidence", "accuracy") if it in self.columns}
+        columns |= {
+            name: rows[name].tolist() for name in ("confidence", "accuracy") if name in self.columns
+        }
         if self.kind == "matches":
-            found["missed"] = (rows["support"] - rows["matched"]).sum(1).tolist()
-            found["spurious"] = (rows["predicted"] - rows["matched"]).sum(1).tolist()
-        return [dict(zip(found, each, strict=True)) for each in zip(*found.values(), strict=True)]
+            columns["missed"] = (rows["support"] - rows["matched"]).sum(1).tolist()
+            columns["spurious"] = (rows["predicted"] - rows["matched"]).sum(1).tolist()
+        return [
+            dict(zip(columns, values, strict=True))
+            for values in zip(*columns.values(), strict=True)
+        ]
 
     def _describe(self, rows: Rows, column: str) -> list[Any]:
         if column not in self.columns:
@@ -94,7 +102,7 @@ class SampleTable:
         if self.kind == "labels":
             names = np.array(self.names(values.shape[1])[: values.shape[1]], object)
             return [";".join(names[row == 1]) for row in values]
-        if self.kind == "classes" and self._is_numbered:
+        if self.kind == "classes" and self._has_class_indices:
             known = self.classes[0]
-            return [None if number < 0 else known[number] for number in values.tolist()]
+            return [None if index < 0 else known[index] for index in values.tolist()]
         return texts(values)

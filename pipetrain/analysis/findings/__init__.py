@@ -21,15 +21,20 @@ from pipetrain.records.record import Record
 __all__ = ["Finding", "find"]
 
 # These need no training rows, which a run that failed at once and an evaluation both lack.
-_ENDING_CHECKS = (failures.failure, failures.non_finite, failures.undefined, failures.leak)
+_GENERAL_CHECKS = (
+    failures.failure,
+    failures.non_finite_loss,
+    failures.undefined_score,
+    failures.leak,
+)
 _TRAINING_CHECKS = (
     loss_curve.divergence,
     collapse.collapse,
     poor_scores.mismatch,
     poor_scores.lagging_average,
-    poor_scores.guessing,
+    poor_scores.at_chance,
     score_drops.setback,
-    score_drops.passed_over,
+    score_drops.better_weights,
     loss_curve.spikes,
     loss_curve.overfitting,
     loss_curve.worsening,
@@ -59,12 +64,14 @@ _SYMPTOMS = {
 
 
 def find(record: Record) -> list[Finding]:
-    checks = [*_ENDING_CHECKS, *(_TRAINING_CHECKS if len(record.tables["train"]) else ())]
+    checks = list(_GENERAL_CHECKS)
+    if len(record.tables["train"]):
+        checks += _TRAINING_CHECKS
     with np.errstate(all="ignore"):  # A diverged run overflows.
-        found = {finding.kind: finding for check in checks if (finding := check(record))}
-    hidden = {symptom for kind in found for symptom in _SYMPTOMS.get(kind, ())}
-    if "divergence" in found and (fall := found.pop("collapse", None)):
-        rise = found["divergence"]
-        evidence = f"{fall.evidence} {rise.evidence}"
-        found["divergence"] = replace(rise, title=fall.title, evidence=evidence)
-    return [finding for kind, finding in found.items() if kind not in hidden]
+        by_kind = {finding.kind: finding for check in checks if (finding := check(record))}
+    hidden = {symptom for kind in by_kind for symptom in _SYMPTOMS.get(kind, ())}
+    if "divergence" in by_kind and (collapsed := by_kind.pop("collapse", None)):
+        diverged = by_kind["divergence"]
+        evidence = f"{collapsed.evidence} {diverged.evidence}"
+        by_kind["divergence"] = replace(diverged, title=collapsed.title, evidence=evidence)
+    return [finding for kind, finding in by_kind.items() if kind not in hidden]

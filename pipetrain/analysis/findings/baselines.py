@@ -1,4 +1,4 @@
-"""A run's held-out answers against the best constant answer, whichever metrics it names."""
+"""Compares a run's held-out scores with those of the best constant prediction."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pipetrain.analysis.errors.sample_table import SampleTable
 from pipetrain.analysis.findings.chance import Chance, chance_of
 from pipetrain.analysis.run.audit import HELD_OUT
-from pipetrain.analysis.run.options import components
+from pipetrain.analysis.run.options import first_loss
 from pipetrain.analysis.run.weights import selected_weights
 from pipetrain.api.protocols import Rows
 from pipetrain.records import builtin_names
@@ -20,7 +20,7 @@ from pipetrain.records.samples import ATTRIBUTE, table_key
 
 Result = Literal["better", "unclear", "no better"]
 _RESULTS: tuple[Result, ...] = ("no better", "unclear", "better")
-_COMMONEST = "always giving the commonest class"
+_MAJORITY_CLASS = "always giving the most common class"
 
 
 @dataclass(frozen=True)
@@ -34,69 +34,77 @@ class Baseline:
     constant: float
     answer: str
     result: Result
-    """It is "unclear" within the noise of so few samples."""
+    """"unclear" means a lead that is within the sampling noise."""
 
 
-# A measure with what a constant scores by it, the model's score, and the samples that it rests on.
-_Measured = tuple[Chance, float, float]
+# A metric's chance level, the model's score, and the number of samples behind that score.
+_Measurement = tuple[Chance, float, float]
 
 
 def baselines(record: Record) -> list[Baseline]:
-    """From the records of the samples, or else from a metric whose level by chance is known."""
+    """From the per-sample tables, or else from a metric whose chance level is known."""
     step = selected_weights(record).step
     if scored := scored_splits(record):
-        return [each for split in scored for each in _baselines(record, split, step)]
+        return [baseline for split in scored for baseline in _split_baselines(record, split, step)]
     passes = record.tables["summary/train"]
     # A run that ends just after an epoch closes with a pass of too few samples to judge by.
     steps = passes["step"][passes["size"] * 2 >= passes["size"].max(initial=0)].tolist()
-    return _baselines(record, "train", step if step in steps else steps[-1]) if steps else []
+    return _split_baselines(record, "train", step if step in steps else steps[-1]) if steps else []
 
 
 def scored_splits(record: Record) -> list[str]:
-    """The held-out splits on which the run's own weights have a score."""
-    found = {name.partition(".")[0] for name in selected_weights(record).metrics}
-    return [split for split in HELD_OUT if split in found]
+    """The held-out splits on which the run's selected weights have a score."""
+    splits = {name.partition(".")[0] for name in selected_weights(record).metrics}
+    return [split for split in HELD_OUT if split in splits]
 
 
-def results(found: Sequence[Baseline]) -> dict[str, Result]:
-    """By split. One measure is enough, as a model that finds a rare class may lose accuracy."""
-    places: dict[str, int] = {}
-    for each in found:
-        places[each.split] = max(places.get(each.split, 0), _RESULTS.index(each.result))
-    return {split: _RESULTS[place] for split, place in places.items()}
+def results_by_split(compared: Sequence[Baseline]) -> dict[str, Result]:
+    """Each split's best result, since a model that finds a rare class may lose accuracy."""
+    best: dict[str, int] = {}
+    for baseline in compared:
+        best[baseline.split] = max(best.get(baseline.split, 0), _RESULTS.index(baseline.result))
+    return {split: _RESULTS[index] for split, index in best.items()}
 
 
-def _baselines(record: Record, split: str, step: int) -> list[Baseline]:
+def _split_baselines(record: Record, split: str, step: int) -> list[Baseline]:
     passes = record.tables[f"summary/{split}"]
-    # There is none if the best was the closing validation of a run that was then made longer.
+    # There is no such row if the best was the closing validation of a run that was extended.
     rows = passes[passes["step"] == step][-1:]
-    measured = [*_of_samples(record, split, step)] or [
-        each for row in rows for each in _of_summary(record, row)
+    measured = [*_measure_samples(record, split, step)] or [
+        measurement for row in rows for measurement in _measure_summary(record, row)
     ]
     return [
-        Baseline(split, step, it.metric, score, it.level, it.guess, _result(it, score, count))
-        for it, score, count in measured
+        Baseline(
+            split,
+            step,
+            chance.metric,
+            score,
+            chance.level,
+            chance.guess,
+            _result(chance, score, count),
+        )
+        for chance, score, count in measured
         if math.isfinite(score)
-    ] or [each for row in rows for each in _of_tokens(record, split, row)]
+    ] or [baseline for row in rows for baseline in _perplexity_baselines(record, split, row)]
 
 
 def _result(chance: Chance, score: float, samples: float) -> Result:
-    if chance.metric == "mae":  # It is judged as r2 is, by the share of the error that is gone.
+    if chance.metric == "mae":  # Judged like r2, by the share of the error that is removed.
         chance, score = replace(chance, level=0.0), 1 - score / chance.level
     if chance.is_matched_by(score, samples):
         return "no better"
     return "better" if score > chance.level + 2 * chance.error(samples) else "unclear"
 
 
-def _of_summary(record: Record, row: np.void) -> Iterator[_Measured]:
+def _measure_summary(record: Record, row: np.void) -> Iterator[_Measurement]:
     chance = chance_of(record)
     if chance and chance.metric in (row.dtype.names or ()):
         yield chance, float(row[chance.metric]), int(row["size"])
 
 
-def _of_tokens(record: Record, split: str, row: np.void) -> list[Baseline]:
+def _perplexity_baselines(record: Record, split: str, row: np.void) -> list[Baseline]:
     level = (record.attributes.get("task") or {}).get("chance_perplexity")
-    loss = next(iter(components(record, "losses").values()), {})
+    loss = first_loss(record)
     if "perplexity" in (row.dtype.names or ()):
         score = float(row["perplexity"])
     elif loss.get("use") == builtin_names.CROSS_ENTROPY_LOSS and not loss.get("label_smoothing"):
@@ -110,9 +118,9 @@ def _of_tokens(record: Record, split: str, row: np.void) -> list[Baseline]:
     return [Baseline(split, int(row["step"]), "perplexity", score, level, answer, result)]
 
 
-def _of_samples(record: Record, split: str, step: int) -> Iterator[_Measured]:
+def _measure_samples(record: Record, split: str, step: int) -> Iterator[_Measurement]:
     tables = (record.samples.get(key, (None, None)) for key in (table_key(split, "best"), split))
-    rows = next((rows for at, rows in tables if at == step), None)
+    rows = next((rows for table_step, rows in tables if table_step == step), None)
     if rows is None or not len(rows) or "visits" in columns_of(rows):
         return
     table = SampleTable(rows, record.attributes.get(ATTRIBUTE, {}))
@@ -120,53 +128,53 @@ def _of_samples(record: Record, split: str, step: int) -> Iterator[_Measured]:
     if table.kind == "classes":
         names, target, prediction = table.classes
         support, right = (
-            np.bincount(each, minlength=len(names))
-            for each in (target, target[target == prediction])
+            np.bincount(indices, minlength=len(names))
+            for indices in (target, target[target == prediction])
         )
-        yield from _of_classes(support, right, support, len(target))
+        yield from _measure_classes(support, right, support, len(target))
     elif table.kind == "counts":
         # Otherwise a position has several labels, and the counts lack how many have none.
         if (rows["support"].sum(1) == rows["predicted"].sum(1)).all():
             support, right = (rows[name].sum(0, dtype=float) for name in ("support", "right"))
-            yield from _of_classes(support, right, (rows["support"] > 0).sum(0), len(rows))
+            yield from _measure_classes(support, right, (rows["support"] > 0).sum(0), len(rows))
     elif table.kind == "labels":
-        yield from _of_labels(rows["target"], rows["prediction"])
+        yield from _measure_labels(rows["target"], rows["prediction"])
     elif table.kind == "numbers":
-        yield from _of_numbers(rows)
+        yield from _measure_numbers(rows)
     elif "accuracy" in table.columns and sampled is not None and sampled < 1:
-        chance = Chance("accuracy", sampled, "always giving the commonest answer")
+        chance = Chance("accuracy", sampled, "always giving the most common answer")
         yield chance, float(np.nanmean(rows["accuracy"])), len(rows)
 
 
-def _of_classes(
+def _measure_classes(
     support: NDArray[Any], right: NDArray[Any], samples_with: NDArray[Any], samples: int
-) -> Iterator[_Measured]:
+) -> Iterator[_Measurement]:
     """`support` and `right` count samples or positions, and `samples_with` each class's samples."""
     present = support > 0
     if (count := int(present.sum())) < 2:
         return
     total = support.sum()
     yield (
-        Chance("accuracy", float(support.max() / total), _COMMONEST),
+        Chance("accuracy", float(support.max() / total), _MAJORITY_CLASS),
         float(right.sum() / total),
         samples,
     )
     recall = float((right[present] / support[present]).mean())
     chance = Chance("balanced accuracy", 1 / count, "always giving one class")
-    yield chance, recall, _effective(samples_with[present])
+    yield chance, recall, _effective_size(samples_with[present])
 
 
-def _of_labels(target: NDArray[Any], prediction: NDArray[Any]) -> Iterator[_Measured]:
-    """Plain accuracy would pass a model that finds nothing."""
+def _measure_labels(target: NDArray[Any], prediction: NDArray[Any]) -> Iterator[_Measurement]:
+    """Uses balanced accuracy, since plain accuracy would pass a model that finds no label."""
     support = np.stack([(target == value).sum(0) for value in (0, 1)])
     right = np.stack([((target == value) & (prediction == value)).sum(0) for value in (0, 1)])
     if (varies := support.all(0)).any():
         support, right = support[:, varies], right[:, varies]
         chance = Chance("balanced accuracy", 0.5, "always giving the same labels")
-        yield chance, float((right / support).mean()), _effective(support)
+        yield chance, float((right / support).mean()), _effective_size(support)
 
 
-def _of_numbers(rows: Rows) -> Iterator[_Measured]:
+def _measure_numbers(rows: Rows) -> Iterator[_Measurement]:
     target, prediction = (
         rows[name].reshape(len(rows), -1).astype(float) for name in ("target", "prediction")
     )
@@ -184,6 +192,6 @@ def _of_numbers(rows: Rows) -> Iterator[_Measured]:
     yield Chance("mae", level, "always giving the median"), mae, len(rows)
 
 
-def _effective(support: NDArray[Any]) -> float:
+def _effective_size(support: NDArray[Any]) -> float:
     """The number of samples on which a plain share is as noisy as the mean of these recalls."""
     return float(support.size**2 / (1 / support).sum())

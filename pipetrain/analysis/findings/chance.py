@@ -12,7 +12,7 @@ from pipetrain.records.record import Record, columns_of
 
 @dataclass(frozen=True)
 class Chance:
-    """A metric whose perfect score is 1, and the `level` that `guess` reaches."""
+    """The `level` that `guess` scores in a metric whose perfect score is 1."""
 
     metric: str
     level: float
@@ -34,7 +34,7 @@ class Chance:
 
 
 def task_of(record: Record) -> str | None:
-    """Records from before tasks were stored know only classification and regression."""
+    """The task's name. Older records have only the data's "classification" or "regression"."""
     attributes = record.attributes
     task: str | None = (attributes.get("task") or {}).get("use")
     return task or attributes.get("data", {}).get("task")
@@ -48,22 +48,24 @@ def class_shares(record: Record) -> list[float]:
 
 
 def chance_of(record: Record) -> Chance | None:
-    """For the most telling metric that the run has. None if none fits its task."""
+    """The chance level of the run's most informative metric. None if no metric suits its task."""
     task, shares = task_of(record), class_shares(record)
-    known = []
+    candidates = []
     sampled = (record.attributes.get("task") or {}).get("chance_accuracy")
     if sampled is not None and sampled < 1 and not _is_balanced(record):
-        known.append(Chance("accuracy", sampled, "always giving the commonest answer"))
+        candidates.append(Chance("accuracy", sampled, "always giving the most common answer"))
     elif task in builtin_names.SINGLE_LABEL_TASKS and len(shares) > 1 and max(shares) < 1:
         is_even = max(shares) < 1.1 / len(shares)
-        # Balanced training aims for even answers, which may well score below the commonest class.
+        # Balanced training aims for even answers, which may well score below the most common class.
         if is_even or _is_balanced(record):
-            known.append(Chance("accuracy", 1 / len(shares), "a blind guess"))
+            candidates.append(Chance("accuracy", 1 / len(shares), "a blind guess"))
         else:
-            known.append(Chance("accuracy", max(shares), "always giving the commonest class"))
+            candidates.append(
+                Chance("accuracy", max(shares), "always giving the most common class")
+            )
     if task in (*builtin_names.SINGLE_LABEL_TASKS, builtin_names.MULTILABEL_TASK):
-        # With a rare class, a good model's accuracy is hardly above the commonest class's share.
-        known.insert(0, Chance("auroc", 0.5, "a blind guess"))
+        # With a rare class, a good model's accuracy is hardly above the most common class's share.
+        candidates.insert(0, Chance("auroc", 0.5, "a blind guess"))
     if task == builtin_names.SEGMENTATION_TASK:
         # With two classes these may score the positive one alone, however rare it is.
         count = len(shares) or record.attributes["task"].get("state", {}).get("width") or 0
@@ -72,16 +74,16 @@ def chance_of(record: Record) -> Chance | None:
             levels = {"iou": max((sampled or 1) / count, 1 / (2 * count - 1)), "dice": 1 / count}
         else:
             levels = {"iou": 0.0, "dice": 0.0}
-        known[:0] = [Chance(name, level, "a blind guess") for name, level in levels.items()]
+        candidates[:0] = [Chance(name, level, "a blind guess") for name, level in levels.items()]
     if task == builtin_names.MULTILABEL_TASK:
-        known.append(Chance("accuracy", 0.5, "a blind guess"))
+        candidates.append(Chance("accuracy", 0.5, "a blind guess"))
         if sampled is not None:
-            share = 1 - sampled  # Of the samples that have a label, if labels are rare.
-            known.append(Chance("f1", 2 * share / (1 + share), "always giving every label"))
+            share = 1 - sampled  # How often a label is set, if labels are rare.
+            candidates.append(Chance("f1", 2 * share / (1 + share), "always giving every label"))
     if task in builtin_names.REGRESSION_TASKS:
-        known.append(Chance("r2", 0.0, "always giving the mean"))
+        candidates.append(Chance("r2", 0.0, "always giving the mean"))
     columns = columns_of(record.tables["summary/train"])
-    return next((chance for chance in known if chance.metric in columns), None)
+    return next((chance for chance in candidates if chance.metric in columns), None)
 
 
 def _is_balanced(record: Record) -> bool:

@@ -1,10 +1,10 @@
-"""The finding for a model that had learned, and then lost most of it."""
+"""The finding for a model that learned, and then lost most of what it had gained."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipetrain.analysis.findings.advice import about_best, to_steady
+from pipetrain.analysis.findings.advice import best_weights_note, stability_advice
 from pipetrain.analysis.findings.chance import Chance, chance_of
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.formatting import number
@@ -22,7 +22,7 @@ from pipetrain.records.record import Record, columns_of, make_rows
 
 
 @dataclass(frozen=True)
-class _Fall:
+class _Drop:
     """A score that had been at `peak` by `step`, and ended at `last`."""
 
     name: str
@@ -41,18 +41,18 @@ def collapse(record: Record) -> Finding | None:
     if first_non_finite_row(record) is not None:
         return None
     if (chance := chance_of(record)) is None:
-        in_training, held_out = _loss_fall(record), None
+        in_training, held_out = _loss_drop(record), None
     else:
         passes = record.tables["summary/valid"]
-        held_out = _score_fall("valid", passes, chance)
-        in_training = _score_fall("train", _stretches(record, chance.metric), chance)
-        if in_training and not held_out and _has_held(passes, in_training, chance):
+        held_out = _score_drop("valid", passes, chance)
+        in_training = _score_drop("train", _block_means(record, chance.metric), chance)
+        if in_training and not held_out and _validation_held(passes, in_training, chance):
             return None  # The last batches were merely hard ones.
-    fall = held_out or in_training
-    if fall is None:
+    drop = held_out or in_training
+    if drop is None:
         return None
     remedy = (
-        to_steady(record, in_training.step)
+        stability_advice(record, in_training.step)
         if in_training
         else "The training score held, so this is overfitting, or something that acts only in "
         "evaluation, such as BatchNorm's running statistics."
@@ -60,15 +60,15 @@ def collapse(record: Record) -> Finding | None:
     return Finding(
         "collapse",
         "The model learned, and then collapsed",
-        f"{fall}; {chance}." if chance else f"{fall}, about where it began or worse.",
+        f"{drop}; {chance}." if chance else f"{drop}, about where it began or worse.",
         # If no validation saw the peak, the best checkpoint is from after the fall.
-        (about_best(record) if held_out or not chance else "") + remedy,
-        fall.step,
+        (best_weights_note(record) if held_out or not chance else "") + remedy,
+        drop.step,
     )
 
 
-def _stretches(record: Record, metric: str) -> Rows:
-    """The training score over stretches of steps, which show a peak that an epoch would hide."""
+def _block_means(record: Record, metric: str) -> Rows:
+    """The training score over blocks of steps, which show a peak that an epoch's mean hides."""
     train = record.tables["train"]
     if metric not in columns_of(train) or not len(train):
         return record.tables["summary/train"]
@@ -80,31 +80,31 @@ def _stretches(record: Record, metric: str) -> Rows:
     return make_rows({"step": steps[:, -1], "size": sizes.sum(axis=1), metric: means})
 
 
-def _score_fall(split: str, rows: Rows, chance: Chance) -> _Fall | None:
+def _score_drop(split: str, rows: Rows, chance: Chance) -> _Drop | None:
     if chance.metric not in columns_of(rows):
         return None
     rows = rows[np.isfinite(rows[chance.metric])]
     if len(rows) < 2:
         return None
     peak, last = rows[rows[chance.metric].argmax()], rows[-1]
-    gain, loss = peak[chance.metric] - chance.level, peak[chance.metric] - last[chance.metric]
+    gain, lost = peak[chance.metric] - chance.level, peak[chance.metric] - last[chance.metric]
     noise = 5 * chance.error(min(peak["size"], last["size"]))
-    if gain < max((1 - chance.level) / 5, noise) or loss < max(gain * 2 / 3, noise):
+    if gain < max((1 - chance.level) / 5, noise) or lost < max(gain * 2 / 3, noise):
         return None
     name = f"{split}.{chance.metric}"
-    return _Fall(name, float(peak[chance.metric]), int(peak["step"]), float(last[chance.metric]))
+    return _Drop(name, float(peak[chance.metric]), int(peak["step"]), float(last[chance.metric]))
 
 
-def _has_held(passes: Rows, fall: _Fall, chance: Chance) -> bool:
+def _validation_held(passes: Rows, drop: _Drop, chance: Chance) -> bool:
     """Whether validation, since the peak, has kept half of what training had gained."""
-    later = passes[passes["step"] > fall.step]
+    later = passes[passes["step"] > drop.step]
     if not len(later) or chance.metric not in columns_of(later):
         return False
-    return bool(later[chance.metric][-1] > (fall.peak + chance.level) / 2)
+    return bool(later[chance.metric][-1] > (drop.peak + chance.level) / 2)
 
 
-def _loss_fall(record: Record) -> _Fall | None:
-    """With no score to go by: a loss that had fallen by a third, and is back near its start."""
+def _loss_drop(record: Record) -> _Drop | None:
+    """For a run with no usable metric: a loss that fell by a third, and is back near its start."""
     train = loss_curve(record)
     width = max(len(train) // 20, 4 * steps_for_mean(train), 3)
     if (
@@ -121,4 +121,4 @@ def _loss_fall(record: Record) -> _Fall | None:
     if not (gain > abs(start) / 3 and last - lowest > max(gain * 2 / 3, 3 * scatter)):
         return None
     step = train["step"][len(train) % width :][(levels.argmin() + 1) * width - 1]
-    return _Fall("The training loss", float(lowest), int(step), float(last))
+    return _Drop("The training loss", float(lowest), int(step), float(last))

@@ -1,10 +1,15 @@
-"""Findings about the loss."""
+"""Findings about the shape of the loss curve."""
 
 import math
 
 import numpy as np
 
-from pipetrain.analysis.findings.advice import about_best, to_learn, to_regularise, to_steady
+from pipetrain.analysis.findings.advice import (
+    best_weights_note,
+    overfitting_advice,
+    stability_advice,
+    underfitting_advice,
+)
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.formatting import join_steps, number, pluralize
 from pipetrain.analysis.run.loss import (
@@ -25,7 +30,7 @@ def divergence(record: Record) -> Finding | None:
             "The loss stopped being a finite number",
             f"It was {first['loss']} at step {first['step']}.",
             f"Look for a bad sample with `pipetrain replay RUN --step {first['step']}`. "
-            + to_steady(record, int(first["step"])),
+            + stability_advice(record, int(first["step"])),
             int(first["step"]),
         )
     train = loss_curve(record)
@@ -45,7 +50,7 @@ def divergence(record: Record) -> Finding | None:
         "The loss rose and did not come back",
         f"The loss had been down at {number(lowest)}, rose from about step {step}, and was "
         f"{number(last)} over the last {width:,} steps.",
-        about_best(record) + to_steady(record, step),
+        best_weights_note(record) + stability_advice(record, step),
         step,
     )
 
@@ -61,16 +66,16 @@ def spikes(record: Record) -> Finding | None:
     later = train[width:]
     excess = later["loss"] - usual.repeat(width)[: len(later)]
     noise = np.maximum(8 * (high - usual), np.abs(usual)).repeat(width)[: len(later)]
-    found = np.flatnonzero(np.isfinite(excess) & (excess > noise))
+    rows = np.flatnonzero(np.isfinite(excess) & (excess > noise))
     # Late in training the usual loss is tiny, and one hard sample in a small batch towers over it.
-    notable = abs(starting_loss(train)) * np.maximum(0.5, 8 / later["size"][found])
-    found = found[excess[found] > notable]
+    notable = abs(starting_loss(train)) * np.maximum(0.5, 8 / later["size"][rows])
+    rows = rows[excess[rows] > notable]
     # A rise that lasts to the end is divergence.
-    recovered = np.median(train["loss"][-width:]) - usual[found // width] < excess[found] / 2
-    found = found[recovered]
-    if not len(found):
+    recovered = np.median(train["loss"][-width:]) - usual[rows // width] < excess[rows] / 2
+    rows = rows[recovered]
+    if not len(rows):
         return None
-    onsets = found[np.diff(found, prepend=-2) > 1]
+    onsets = rows[np.diff(rows, prepend=-2) > 1]
     worst = onsets[excess[onsets].argmax()]
     step = int(later["step"][worst])
     evidence = (
@@ -84,7 +89,7 @@ def spikes(record: Record) -> Finding | None:
         f"The loss had {pluralize(len(onsets), 'spike')}",
         evidence,
         f"List that batch's samples with `pipetrain replay RUN --step {step}`. They may be "
-        f"sound, and the step too large. {to_steady(record, step)}",
+        f"fine, and the update too large. {stability_advice(record, step)}",
         step,
     )
 
@@ -99,17 +104,17 @@ def overfitting(record: Record) -> Finding | None:
     if not rise > max(0.15 * abs(best["loss"]), 0.02 * abs(starting_loss(train))):
         return None
     width = max(len(train) // 20, steps_for_mean(train))
-    then = train["loss"][: max(best["step"], 1)][-width:].mean()
-    now = train["loss"][-width:].mean()
-    if not now < then - 0.1 * abs(then):
+    loss_at_best = train["loss"][: max(best["step"], 1)][-width:].mean()
+    final_loss = train["loss"][-width:].mean()
+    if not final_loss < loss_at_best - 0.1 * abs(loss_at_best):
         return None
     return Finding(
         "overfitting",
         "The model is overfitting",
         f"The validation loss rose from {number(best['loss'])} at step {best['step']} to "
-        f"{number(passes['loss'][-1])}, while the training loss fell from {number(then)} to "
-        f"{number(now)}.",
-        about_best(record) + to_regularise(record),
+        f"{number(passes['loss'][-1])}, while the training loss fell from "
+        f"{number(loss_at_best)} to {number(final_loss)}.",
+        best_weights_note(record) + overfitting_advice(record),
         int(best["step"]),
     )
 
@@ -128,7 +133,7 @@ def worsening(record: Record) -> Finding | None:
         "The validation loss ended far above its best",
         f"It rose from {number(best['loss'])} at step {best['step']} to {number(last)}, which is "
         f"above the {number(starting_loss(train))} that training began with.",
-        about_best(record) + to_steady(record, int(passes["step"][-1])),
+        best_weights_note(record) + stability_advice(record, int(passes["step"][-1])),
         int(best["step"]),
     )
 
@@ -143,27 +148,29 @@ def plateau(record: Record) -> Finding | None:
         blocks(part, steps_for_mean(train)).mean(axis=1)
         for part in (train["loss"][quarter : 2 * quarter], train["loss"][-quarter:])
     )
-    start, then, now = starting_loss(train), np.median(earlier), np.median(recent)
+    start, earlier_loss, final_loss = starting_loss(train), np.median(earlier), np.median(recent)
     uncertainty = recent.std() / math.sqrt(len(recent))
-    is_flat = abs(then - now) < max(0.01 * now, min(3 * uncertainty, 0.02 * now))
+    is_flat = abs(earlier_loss - final_loss) < max(
+        0.01 * final_loss, min(3 * uncertainty, 0.02 * final_loss)
+    )
     # A wrecked classifier's loss may still be falling, but only back to that of a blind guess.
     classes = len(record.classes)
-    is_guessing = classes > 1 and now > max(0.95 * start, 0.98 * math.log(classes))
+    is_guessing = classes > 1 and final_loss > max(0.95 * start, 0.98 * math.log(classes))
     # A loss that lies flat far below its start has converged, which is no fault.
-    if not ((is_flat or is_guessing) and 0 < start / 3 < now < 1.5 * start):
+    if not ((is_flat or is_guessing) and 0 < start / 3 < final_loss < 1.5 * start):
         return None
     step = int(train["step"][quarter])
     passes = record.tables["summary/valid"]
     valid = passes["loss"][passes["step"] > step]
     if len(valid) > 1 and valid[-1] < 0.98 * min(valid[0], start):
         return None
-    has_fallen = bool(now < 0.95 * start)
+    has_fallen = bool(final_loss < 0.95 * start)
     return Finding(
         "plateau",
         "The loss is on a plateau" if has_fallen else "The model is not learning",
-        f"The loss began at {number(start)}. It was about {number(then)} over the {quarter:,} "
-        f"steps from step {step}, and {number(now)} over the last {quarter:,}.",
-        to_learn(record)
+        f"The loss began at {number(start)}. It was about {number(earlier_loss)} over the "
+        f"{quarter:,} steps from step {step}, and {number(final_loss)} over the last {quarter:,}.",
+        underfitting_advice(record)
         + (" If this loss is good enough, train for less time." if has_fallen else ""),
         step,
     )

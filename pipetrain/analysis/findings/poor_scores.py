@@ -1,32 +1,36 @@
-"""Findings about the scores: near chance, at odds with the loss, or of a stale average."""
+"""Findings about poor scores: near chance, at odds with the loss, or from a lagging EMA."""
 
 import math
 
 import numpy as np
 
-from pipetrain.analysis.findings.advice import now, to_learn
-from pipetrain.analysis.findings.baselines import baselines, results
+from pipetrain.analysis.findings.advice import underfitting_advice, with_value
+from pipetrain.analysis.findings.baselines import baselines, results_by_split
 from pipetrain.analysis.findings.chance import Chance, chance_of, class_shares, task_of
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.formatting import number, pluralize
 from pipetrain.analysis.run.loss import rows_with_loss, starting_loss, steps_for_mean
-from pipetrain.analysis.run.options import components, components_using, pipeline_tables
+from pipetrain.analysis.run.options import components, components_using, first_loss, pipeline_tables
 from pipetrain.api.reading import Rule, stored_version
 from pipetrain.records import builtin_names
 from pipetrain.records.record import Record, columns_of
 
-# A run that is still going may be at chance for this long without comment.
+# An unfinished run may be at chance for this many steps without a finding.
 _EARLY_STEPS = 200
 
 
 def mismatch(record: Record) -> Finding | None:
     chance = chance_of(record)
     for split, row in _latest_passes(record).items():
-        if chance and _is_at_chance(row, chance) and _is_low(record, float(row["loss"]), chance):
+        if (
+            chance
+            and _is_at_chance(row, chance)
+            and _loss_beats_chance(record, float(row["loss"]), chance)
+        ):
             name, remark = chance.metric, str(chance)
-        elif _is_impossible(record, row):
+        elif _loss_too_low_for_accuracy(record, row):
             name, remark = "accuracy", "so many mistakes would cost a higher loss"
-        elif chance is None and _has_stood_still(record, row):
+        elif chance is None and _accuracy_is_stuck(record, row):
             name, remark = "accuracy", "the loss has fallen, but accuracy is where it began"
         else:
             continue
@@ -43,18 +47,18 @@ def mismatch(record: Record) -> Finding | None:
     return None
 
 
-def guessing(record: Record) -> Finding | None:
-    found, steps = baselines(record), len(record.tables["train"])
-    judged = results(found)
+def at_chance(record: Record) -> Finding | None:
+    compared, steps = baselines(record), len(record.tables["train"])
+    judged = results_by_split(compared)
     failed = [split for split, result in judged.items() if result == "no better"]
     if not failed or (record.attributes.get("status") != "finished" and steps < _EARLY_STEPS):
         return None
-    poor = [next(each for each in found if each.split == split) for split in failed]
+    poor = [next(baseline for baseline in compared if baseline.split == split) for split in failed]
     first, split = poor[0], failed[0]
     evidence = " ".join(
-        f"{it.split}.{it.measure} is {number(it.score)}; {it.answer} scores about "
-        f"{number(it.constant)}."
-        for it in poor
+        f"{baseline.split}.{baseline.measure} is {number(baseline.score)}; "
+        f"{baseline.answer} scores about {number(baseline.constant)}."
+        for baseline in poor
     )
     epoch = _latest_passes(record).get("train")
     is_known = epoch is not None and first.measure in (epoch.dtype.names or ())
@@ -67,7 +71,7 @@ def guessing(record: Record) -> Finding | None:
     elif 1 >= trained > (1 + first.constant) / 2:
         evidence += f" train.{first.measure} is {number(trained)}."
         advice = (
-            f"What it learned does not carry over. Check that the {split} samples are labelled "
+            f"The model does not generalise. Check that the {split} samples are labelled "
             "and prepared like the others, and that the inputs say something about the targets."
         )
     elif first.measure == "accuracy" and first.constant > 0.8:
@@ -77,7 +81,7 @@ def guessing(record: Record) -> Finding | None:
             "task.threshold."
         )
     else:
-        advice = to_learn(record)
+        advice = underfitting_advice(record)
     title = "The model does little or no better than chance"
     return Finding("chance", title, evidence, advice, first.step)
 
@@ -110,7 +114,7 @@ def lagging_average(record: Record) -> Finding | None:
             "lagging_average",
             "The averaged weights lag far behind the trained ones",
             evidence,
-            f"Set {key}.warmup = true, or lower {now(f'{key}.decay', ema['decay'])} to "
+            f"Set {key}.warmup = true, or lower {with_value(f'{key}.decay', ema['decay'])} to "
             f"{max(1 - 10 / steps, 0):.3g}.",
         )
     return None
@@ -131,13 +135,13 @@ def _is_at_chance(row: np.void, chance: Chance) -> bool:
 
 
 def _is_plain_cross_entropy(record: Record) -> bool:
-    loss = next(iter(components(record, "losses").values()), {})
+    loss = first_loss(record)
     return loss.get(
         "use"
     ) in builtin_names.LOG_LOSSES and not builtin_names.CLASS_WEIGHT_OPTIONS & set(loss)
 
 
-def _is_low(record: Record, loss: float, chance: Chance) -> bool:
+def _loss_beats_chance(record: Record, loss: float, chance: Chance) -> bool:
     """Whether a model that only guesses could not have this loss."""
     shares, train = class_shares(record), rows_with_loss(record)
     if task_of(record) not in builtin_names.CLASSIFICATION_TASKS or not shares:
@@ -149,7 +153,7 @@ def _is_low(record: Record, loss: float, chance: Chance) -> bool:
     return max(shares) < 0.8 and len(train) > 0 and loss < min(starting_loss(train), entropy) / 3
 
 
-def _is_impossible(record: Record, row: np.void) -> bool:
+def _loss_too_low_for_accuracy(record: Record, row: np.void) -> bool:
     """A wrong answer gives the right one a probability under a half, so it costs ln 2 or more."""
     default = builtin_names.DEFAULT_METRICS["accuracy"]
     metric = components(record, "metrics").get("metrics.accuracy", default)
@@ -164,8 +168,8 @@ def _is_impossible(record: Record, row: np.void) -> bool:
     return wrong > 0.05 and float(row["loss"]) < wrong * math.log(2) / 2
 
 
-def _has_stood_still(record: Record, row: np.void) -> bool:
-    """Where chance is unknown, the untrained model stands in for it."""
+def _accuracy_is_stuck(record: Record, row: np.void) -> bool:
+    """Where the chance level is unknown, the untrained model's accuracy takes its place."""
     train = rows_with_loss(record)
     if not len(train) or "accuracy" not in set(columns_of(train)) & set(row.dtype.names or ()):
         return False

@@ -1,4 +1,4 @@
-"""Findings about time and memory."""
+"""Findings about a run's use of time, memory and cores."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.analysis.findings.advice import current, now
+from pipetrain.analysis.findings.advice import with_setting, with_value
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.formatting import duration, join_steps, join_words, memory, pluralize
 from pipetrain.analysis.run.options import components, components_using, setting
@@ -17,7 +17,7 @@ from pipetrain.records import builtin_names, core_waits
 from pipetrain.records.record import Record, columns_of
 
 # Less than this is not worth anyone's attention, whatever share of the run it is.
-_NOTABLE_WAIT_SECONDS, _NOTABLE_CHORE_SECONDS = 1.0, 5.0
+_NOTABLE_WAIT_SECONDS, _NOTABLE_OVERHEAD_SECONDS = 1.0, 5.0
 _STALL_SECONDS, _STALL_FACTOR = 0.5, 20
 _WARM_UP_STEPS = 3
 _STRAGGLER_SHARE = 0.15
@@ -45,7 +45,7 @@ def slow_data(record: Record) -> Finding | None:
         "Training mostly waits for data",
         f"Waiting took {duration(waits.sum())} of the {duration(batches.sum())} spent on training "
         f"batches ({waits.sum() / batches.sum():.0%}), or {duration(waits.mean())} a batch.",
-        _to_load_faster(record),
+        _loading_advice(record),
     )
 
 
@@ -55,11 +55,11 @@ def straggler(record: Record) -> Finding | None:
     ranks = range(record.attributes.get("processes", 1))
     if len(ranks) < 2 or f"t_rank{ranks[-1]}" not in columns_of(train):
         return None
-    own = np.stack([train[f"t_rank{rank}"] for rank in ranks])
-    shared = ~np.isnan(own).any(axis=0)
+    rank_times = np.stack([train[f"t_rank{rank}"] for rank in ranks])
+    shared = ~np.isnan(rank_times).any(axis=0)
     if not shared.any():
         return None
-    typical = np.median(own[:, shared], axis=1)
+    typical = np.median(rank_times[:, shared], axis=1)
     slowest = int(typical.argmax())
     others = np.median(np.delete(typical, slowest))
     lost = (typical[slowest] - others) * shared.sum()
@@ -76,28 +76,28 @@ def straggler(record: Record) -> Finding | None:
 
 def slow_validation(record: Record) -> Finding | None:
     count = len(record.tables["summary/valid"])
-    share = _large_share(record, "valid", 0.4)
+    share = _describe_large_share(record, "valid", 0.4)
     if share is None or count < 2:
         return None
     return Finding(
         "slow_validation",
         "Validation takes much of the time",
         f"{pluralize(count, 'evaluation')} took {share}.",
-        f"Lengthen {current(record, 'run.validate_every')}, or validate on fewer samples.",
+        f"Lengthen {with_setting(record, 'run.validate_every')}, or validate on fewer samples.",
     )
 
 
 def slow_saving(record: Record) -> Finding | None:
     events = [event for event in record.events if event["kind"] == "checkpoint"]
     saves = [event for event in events if not {"copy_of", "link_to"} & event["detail"].keys()]
-    share = _large_share(record, "save", 0.3)
+    share = _describe_large_share(record, "save", 0.3)
     if share is None or len(saves) < 3:
         return None
     return Finding(
         "slow_saving",
         "Saving takes much of the time",
         f"{pluralize(len(saves), 'checkpoint')} took {share}.",
-        f"{_to_save_in_background(record)}{_to_save_less(record, saves)}A faster disk for the "
+        f"{_background_advice(record)}{_save_frequency_advice(record, saves)}A faster disk for the "
         "run's folder would help.",
     )
 
@@ -111,9 +111,9 @@ def stalls(record: Record) -> Finding | None:
     slow = slow[slow["t_batch"] > _STALL_FACTOR * usual]
     slow = slow[~np.isin(slow["step"], _warm_up_steps(record))]
     # Each epoch may have to start its workers, so its first batch is compared with the others'.
-    openings = train["t_batch"][train["batch"] == 1]
-    if len(openings):
-        slow = slow[(slow["batch"] != 1) | (slow["t_batch"] > 3 * np.median(openings))]
+    first_batches = train["t_batch"][train["batch"] == 1]
+    if len(first_batches):
+        slow = slow[(slow["batch"] != 1) | (slow["t_batch"] > 3 * np.median(first_batches))]
     if not len(slow):
         return None
     worst = slow[slow["t_batch"].argmax()]
@@ -126,7 +126,7 @@ def stalls(record: Record) -> Finding | None:
         total = duration(slow["t_batch"].sum())
         evidence += f" The stalls, {total} in all, are at {join_steps(slow['step'].tolist())}."
     if was_waiting:
-        workers = current(record, "loader.workers")
+        workers = with_setting(record, "loader.workers")
         advice = (
             f"Look for a slow disk or network, or a huge sample. More {workers} hide short waits."
         )
@@ -169,7 +169,7 @@ def contention(record: Record) -> Finding | None:
     if (evidence := core_waits.contention(samples, threads)) is None:
         return None
     remedy = core_waits.remedy(samples, threads)
-    return Finding("contention", "The run was short of cores", evidence, remedy)
+    return Finding("contention", "The run had too few CPU cores", evidence, remedy)
 
 
 def full_precision(record: Record) -> Finding | None:
@@ -190,7 +190,7 @@ def full_precision(record: Record) -> Finding | None:
     )
 
 
-def _to_load_faster(record: Record) -> str:
+def _loading_advice(record: Record) -> str:
     system = record.tables["system"]
     remedies = ["Do costly preprocessing once, beforehand"]
     # More workers are no help once every core is busy.
@@ -200,42 +200,42 @@ def _to_load_faster(record: Record) -> str:
     ):
         remedies.append("use a machine with more cores, since these were all busy")
     else:
-        remedies.append(f"raise {current(record, 'loader.workers')}")
+        remedies.append(f"raise {with_setting(record, 'loader.workers')}")
     if setting(record, "loader.augment"):
         remedies.append("lighten loader.augment")
     return f"{join_words(remedies, 'or')}."
 
 
-def _to_save_in_background(record: Record) -> str:
+def _background_advice(record: Record) -> str:
     savers = components_using(record, "savers", builtin_names.CHECKPOINT_SAVER)
-    off = [f"{key}.background" for key, each in savers.items() if each.get("background") is False]
-    return f"Set {join_words(off)} = true, so that training goes on meanwhile. " if off else ""
+    off = [f"{key}.background" for key, saver in savers.items() if saver.get("background") is False]
+    return f"Set {join_words(off)} = true, so that training does not wait. " if off else ""
 
 
-def _to_save_less(record: Record, saves: Sequence[Mapping[str, Any]]) -> str:
+def _save_frequency_advice(record: Record, saves: Sequence[Mapping[str, Any]]) -> str:
     """Sentences about whatever caused most of the saves."""
     reasons = Counter(save["detail"].get("reason") for save in saves)
     reason, savers = reasons.most_common(1)[0][0], components(record, "savers")
     default = next(iter(components_using(record, "savers", builtin_names.CHECKPOINT_SAVER)), None)
     if reason == "summary" and default and (metric := best_monitor(record)):
-        fewer = f"Lengthen {current(record, 'run.validate_every')}, or keep"
+        fewer = f"Lengthen {with_setting(record, 'run.validate_every')}, or keep"
         return (
             f"Most came from a new best {metric}. "
             f"{fewer if metric.startswith('valid.') else 'Keep'} no best with "
             f"{default}.monitor = []. "
         )
     intervals = [
-        now(f"{key}.every", saver["every"])
+        with_value(f"{key}.every", saver["every"])
         for key, saver in savers.items()
         if saver.get("every", "never") != "never"
     ]
     return f"Lengthen {join_words(intervals, 'or')}. " if reason == "interval" and intervals else ""
 
 
-def _large_share(record: Record, activity: str, least: float) -> str | None:
+def _describe_large_share(record: Record, activity: str, min_share: float) -> str | None:
     spent = time_spent(record)
     seconds, total = spent[activity], sum(spent.values())
-    if seconds <= max(_NOTABLE_CHORE_SECONDS, least * total):
+    if seconds <= max(_NOTABLE_OVERHEAD_SECONDS, min_share * total):
         return None
     return f"{duration(seconds)} of the run's {duration(total)} ({seconds / total:.0%})"
 

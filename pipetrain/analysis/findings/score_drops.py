@@ -1,11 +1,11 @@
-"""Findings for a validation score that is well below what it has been."""
+"""Findings for a validation score that is well below an earlier one."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipetrain.analysis.findings.advice import about_best, rate
+from pipetrain.analysis.findings.advice import best_weights_note, describe_lr
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.formatting import number
 from pipetrain.analysis.run.options import components_using
@@ -16,20 +16,20 @@ from pipetrain.records.record import Record, columns_of
 from pipetrain.records.sweep import paused_at
 from pipetrain.records.weights import run_weights
 
-_LEAST_FALL = 0.05
+_MIN_DROP = 0.05
 
 
 @dataclass(frozen=True)
-class Fall:
-    """From `peak` at `step` to `last`. `thaw` is the step of a thaw that came between."""
+class Drop:
+    """A score that went from `peak` at `step` to `last`, perhaps across an unfreezing of layers."""
 
     name: str
     peak: float
     step: int
     last: float
     is_clear: bool
-    """Whether it is more than the noise of so few samples."""
-    thaw: int | None
+    """Whether the drop is larger than the sampling noise."""
+    unfreeze_step: int | None
 
     def __str__(self) -> str:
         return (
@@ -39,20 +39,26 @@ class Fall:
 
 
 def setback(record: Record) -> Finding | None:
-    if (fall := fall_of(record)) is None or not fall.is_clear:
+    if (drop := find_drop(record)) is None or not drop.is_clear:
         return None
-    if fall.thaw is None:
+    if drop.unfreeze_step is None:
         title, cause = "The validation score fell back", ""
-        remedy = f"Stop sooner, or let {rate(record)} fall towards the end."
+        remedy = f"Stop sooner, or let {describe_lr(record)} decay towards the end."
     else:
-        title, cause = "The score fell after a thaw", f" Layers thawed after step {fall.thaw}."
-        remedy = f"Give them a lower rate than {rate(record)} in `groups`, or keep them frozen."
-    kind = "setback" if fall.thaw is None else "thaw"
-    return Finding(kind, title, f"{fall}.{cause}", about_best(record) + remedy, fall.step)
+        title, cause = (
+            "The score fell after unfreezing",
+            f" Layers were unfrozen after step {drop.unfreeze_step}.",
+        )
+        remedy = (
+            f"Give them a lower learning rate than {describe_lr(record)} in `groups`, or keep "
+            "them frozen."
+        )
+    kind = "setback" if drop.unfreeze_step is None else "thaw"
+    return Finding(kind, title, f"{drop}.{cause}", best_weights_note(record) + remedy, drop.step)
 
 
-def passed_over(record: Record) -> Finding | None:
-    """The loss often turns upwards while the answers still improve."""
+def better_weights(record: Record) -> Finding | None:
+    """The loss, which chose the best weights, often rises while the predictions still improve."""
     weights, passes = run_weights(record), record.tables["summary/valid"]
     if not is_loss((weights.monitor or "").partition(".")[2]):
         return None
@@ -61,46 +67,57 @@ def passed_over(record: Record) -> Finding | None:
         name for name in builtin_names.UNIT_SCORES if name in columns_of(passes) and len(chosen)
     ):
         # As if the chosen pass had come last.
-        if (fall := _fall(np.concatenate([passes, chosen]), name, None)) and fall.is_clear:
+        if (drop := _drop(np.concatenate([passes, chosen]), name, None)) and drop.is_clear:
             return Finding(
                 "monitor",
                 f"Other weights had a better {name}",
-                f"valid.{name} was {number(fall.peak)} at step {fall.step}. The weights of step "
-                f"{weights.step}, the best by {weights.monitor}, have {number(fall.last)}.",
+                f"valid.{name} was {number(drop.peak)} at step {drop.step}. The weights of step "
+                f"{weights.step}, the best by {weights.monitor}, have {number(drop.last)}.",
                 f'To have it choose the weights, set savers.checkpoint.monitor = "{name}".',
-                fall.step,
+                drop.step,
             )
     return None
 
 
-def fall_of(record: Record) -> Fall | None:
-    """A clear one if there is any, and one across a thaw before any other."""
+def find_drop(record: Record) -> Drop | None:
+    """The drop to report. A clear drop is preferred, and then one after an unfreezing."""
     passes = record.tables["summary/valid"]
     names = [name for name in builtin_names.UNIT_SCORES if name in columns_of(passes)]
     spans = (
         table.get("until")
         for table in components_using(record, "schedules", builtin_names.FREEZE_SCHEDULE).values()
     )
-    thaws: list[int | None] = [step for span in spans if (step := paused_at(record, span))]
-    falls = [_fall(passes, name, thaw) for thaw in thaws for name in names or ["loss"]]
+    unfreeze_steps: list[int | None] = [step for span in spans if (step := paused_at(record, span))]
+    drops = [
+        _drop(passes, name, unfreeze_step)
+        for unfreeze_step in unfreeze_steps
+        for name in names or ["loss"]
+    ]
     # While the loss is at its lowest, a lower score is only the noise of a threshold.
     if len(passes) and passes["loss"][-1] > passes["loss"].min():
-        falls += [_fall(passes, name, None) for name in names]
-    return max(filter(None, falls), key=lambda fall: fall.is_clear, default=None)
+        drops += [_drop(passes, name, None) for name in names]
+    return max(filter(None, drops), key=lambda drop: drop.is_clear, default=None)
 
 
-def _fall(passes: Rows, name: str, thaw: int | None) -> Fall | None:
+def _drop(passes: Rows, name: str, unfreeze_step: int | None) -> Drop | None:
     passes = passes[np.isfinite(passes[name])]
-    before = passes if thaw is None else passes[passes["step"] <= thaw][-1:]
+    before = passes if unfreeze_step is None else passes[passes["step"] <= unfreeze_step][-1:]
     if not len(before):
         return None
     best, last = before[before[name].argmax()], float(passes[name][-1])
     peak, step = float(best[name]), int(best["step"])
     if name == "loss":
-        return Fall(name, peak, step, last, True, thaw) if last > 1.25 * peak > 0 else None
-    if peak - last <= _LEAST_FALL:
+        return Drop(name, peak, step, last, True, unfreeze_step) if last > 1.25 * peak > 0 else None
+    if peak - last <= _MIN_DROP:
         return None
     level = min(max((peak + last) / 2, 0.05), 0.95)
     error = math.sqrt(level * (1 - level) / max(int(best["size"]), 1))
-    # The highest of many passes has had luck, which the one before a thaw has not.
-    return Fall(name, peak, step, last, peak - last > (3 if thaw is None else 2) * error, thaw)
+    # The highest of many passes is biased upwards. The pass before an unfreezing is not.
+    return Drop(
+        name,
+        peak,
+        step,
+        last,
+        peak - last > (3 if unfreeze_step is None else 2) * error,
+        unfreeze_step,
+    )

@@ -23,9 +23,9 @@ def comparison_text(result: Comparison) -> str:
             same.append(title)
     rows.append(["weights", *map(str, result.weights)])
     for name in result.metrics:
-        if any(name in each.metrics for each in result.weights):
-            rows.append([name, *(number(each.metrics.get(name)) for each in result.weights)])
+        if any(name in weights.metrics for weights in result.weights):
+            rows.append([name, *(number(weights.metrics.get(name)) for weights in result.weights)])
     sentences = [f"No difference in: {', '.join(same)}."] if same else []
     sentences += [fork.sentence() for fork in result.forks]
-    sentences += [parting.sentence(result.runs[0]) for parting in result.partings]
+    sentences += [difference.sentence(result.runs[0]) for difference in result.partings]
     return "\n".join([format_table(rows), "", *map(paragraph, [*sentences, *result.notes])])

@@ -7,96 +7,104 @@ from pipetrain.analysis.errors import Errors
 from pipetrain.analysis.formatting import number, pluralize
 from pipetrain.analysis.output.terminal import format_table, paragraph
 
-_MOST_CLASSES, _MOST_PAIRS, _MOST_VALUES = 40, 10, 6
+_MAX_CLASSES, _MAX_PAIRS, _MAX_VALUES = 40, 10, 6
 
-Entries = Sequence[Mapping[str, Any]]
+_Entries = Sequence[Mapping[str, Any]]
 
 
 class Section(NamedTuple):
-    """The first row holds the headings."""
+    """A titled table, whose first row holds the headings."""
 
     title: str
     rows: list[list[str]]
 
 
-def errors_text(found: Errors) -> str:
-    sections = [*figure_sections(found), *sample_sections(found).values()]
+def errors_text(errors: Errors) -> str:
+    sections = [*figure_sections(errors), *sample_sections(errors).values()]
     parts = [f"{paragraph(title)}\n{format_table(rows)}" for title, rows in sections]
-    return "\n\n".join([paragraph(errors_headline(found)), *parts, *map(paragraph, found.notes)])
+    return "\n\n".join([paragraph(errors_headline(errors)), *parts, *map(paragraph, errors.notes)])
 
 
-def errors_headline(found: Errors) -> str:
-    if found.split is None:
+def errors_headline(errors: Errors) -> str:
+    if errors.split is None:
         return "No held-out samples are on record."
-    weights = f"the {found.checkpoint} weights, at step {found.step:,}"
-    wrong = "" if found.wrong is None else f" {found.wrong:,} of them are wrong."
-    return f"{pluralize(found.samples, f'{found.split} sample')} under {weights}.{wrong}"
+    weights = f"the {errors.checkpoint} weights, at step {errors.step:,}"
+    wrong = "" if errors.wrong is None else f" {errors.wrong:,} of them are wrong."
+    return f"{pluralize(errors.samples, f'{errors.split} sample')} under {weights}.{wrong}"
 
 
-def figure_sections(found: Errors) -> Iterator[Section]:
-    if classes := found.classes:
+def figure_sections(errors: Errors) -> Iterator[Section]:
+    if classes := errors.classes:
         title = "Each class, by pixel or position" if "iou" in classes[0] else "Each class"
-        if len(classes) > _MOST_CLASSES:
-            title = f"The {_MOST_CLASSES} classes with the lowest F1, of {len(classes):,}"
-            scored = [each for each in classes if each["f1"] is not None]
-            classes = sorted(scored, key=lambda each: each["f1"])[:_MOST_CLASSES]
+        if len(classes) > _MAX_CLASSES:
+            title = f"The {_MAX_CLASSES} classes with the lowest F1, of {len(classes):,}"
+            scored = [entry for entry in classes if entry["f1"] is not None]
+            classes = sorted(scored, key=lambda entry: entry["f1"])[:_MAX_CLASSES]
         yield _section(title, classes, name="class")
-    if found.confused:
+    if errors.confused:
         yield _section(
-            "The commonest mistakes", found.confused[:_MOST_PAIRS], prediction="taken for"
+            "The most common mistakes", errors.confused[:_MAX_PAIRS], prediction="taken for"
         )
-    if found.calibration:
-        subject, error = found.calibration["of"], number(found.calibration["error"])
+    if errors.calibration:
+        subject, error = errors.calibration["of"], number(errors.calibration["error"])
         title = f"Calibration: the probability of {subject} is off by {error} on average"
-        yield _section(title, found.calibration["bins"], low="from", high="to")
-    if found.thresholds and found.calibration:
-        yield _section(f"Thresholds on the probability of {subject}", found.thresholds)
-    if found.residuals:
-        left_out = {"percentiles", "bins", "count", *["output"] * (len(found.residuals) == 1)}
+        yield _section(title, errors.calibration["bins"], low="from", high="to")
+    if errors.thresholds and errors.calibration:
+        yield _section(f"Thresholds on the probability of {subject}", errors.thresholds)
+    if errors.residuals:
+        left_out = {"percentiles", "bins", "count"}
+        if len(errors.residuals) == 1:
+            left_out.add("output")
         outputs = [
-            {key: value for key, value in each.items() if key not in left_out}
-            | {f"{share}%": value for share, value in each["percentiles"].items()}
-            for each in found.residuals
+            {key: value for key, value in output.items() if key not in left_out}
+            | {f"{share}%": value for share, value in output["percentiles"].items()}
+            for output in errors.residuals
         ]
-        yield _section("Residuals: the target less the prediction", outputs)
-    if len(found.residuals) == 1:
-        yield _section("Residuals by prediction", found.residuals[0]["bins"], low="from", high="to")
+        yield _section("Residuals: the target minus the prediction", outputs)
+    if len(errors.residuals) == 1:
+        yield _section(
+            "Residuals by prediction", errors.residuals[0]["bins"], low="from", high="to"
+        )
 
 
-def sample_sections(found: Errors) -> dict[str, Section]:
-    """Under "worst" and "suspects", with a row for each of those."""
+def sample_sections(errors: Errors) -> dict[str, Section]:
+    """The tables "worst" and "suspects", each with a row for every sample of that list."""
     sections = {}
-    if found.worst:
-        sections["worst"] = _section(f"The worst {found.split} samples", _brief(found.worst))
-    if suspects := found.suspects:
+    if errors.worst:
+        sections["worst"] = _section(
+            f"The worst {errors.split} samples", _without_empty_columns(errors.worst)
+        )
+    if suspects := errors.suspects:
         has_labels = suspects[0]["target"] is not None
         subject = "labels most likely to be wrong" if has_labels else "samples that fit worst"
         # Where the model agrees with a label, it has nothing else to suggest.
         disputed = [
-            it | {"prediction": None} if it["prediction"] == it["target"] else it for it in suspects
+            sample | {"prediction": None} if sample["prediction"] == sample["target"] else sample
+            for sample in suspects
         ]
         title = f"The training {subject}, by their mean loss over the run"
-        sections["suspects"] = _section(title, _brief(disputed), prediction="suggested")
+        sections["suspects"] = _section(
+            title, _without_empty_columns(disputed), prediction="suggested"
+        )
     return sections
 
 
-def _brief(entries: Entries) -> Entries:
-    """Without the columns that say nothing."""
-    empty = {key for key in entries[0] if all(each[key] is None for each in entries)}
-    if all(each["name"] == f"sample {each['index']}" for each in entries):
+def _without_empty_columns(entries: _Entries) -> _Entries:
+    empty = {key for key in entries[0] if all(entry[key] is None for entry in entries)}
+    if all(entry["name"] == f"sample {entry['index']}" for entry in entries):
         empty.add("name")
-    return [{key: it for key, it in each.items() if key not in empty} for each in entries]
+    return [{key: value for key, value in entry.items() if key not in empty} for entry in entries]
 
 
-def _section(title: str, entries: Entries, **headings: str) -> Section:
-    rows = [[_cell(key, value) for key, value in each.items()] for each in entries]
+def _section(title: str, entries: _Entries, **headings: str) -> Section:
+    rows = [[_cell(key, value) for key, value in entry.items()] for entry in entries]
     return Section(title, [[headings.get(key, key) for key in entries[0]], *rows])
 
 
 def _cell(key: str, value: Any) -> str:
     if isinstance(value, list):
-        more = ["…"] * (len(value) > _MOST_VALUES)
-        return " ".join([*(_cell(key, each) for each in value[:_MOST_VALUES]), *more])
+        more = ["…"] if len(value) > _MAX_VALUES else []
+        return " ".join([*(_cell(key, item) for item in value[:_MAX_VALUES]), *more])
     if isinstance(value, int):
         return str(value) if key == "index" else f"{value:,}"
     return (value or "(none)") if isinstance(value, str) else number(value)

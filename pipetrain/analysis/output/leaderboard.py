@@ -1,4 +1,4 @@
-"""A leaderboard as tables and sentences, for the terminal and the report."""
+"""A leaderboard as tables and sentences, for the terminal and the dashboard."""
 
 import textwrap
 from collections.abc import Sequence
@@ -9,22 +9,23 @@ from pipetrain.analysis.comparison.leaderboard import Leaderboard, estimates
 from pipetrain.analysis.formatting import number
 from pipetrain.analysis.output.terminal import format_table, paragraph
 from pipetrain.analysis.overview import Overview
+from pipetrain.analysis.run.scores import describe_direction
 from pipetrain.records.record import SPLITS
 
-_MOST_ROWS, _LONGEST_NOTE = 50, 60
+_MAX_ROWS, _MAX_NOTE_LENGTH = 50, 60
 
 Table = list[Sequence[str]]
 
 
 def leaderboard_text(ranked: Leaderboard, runs: Sequence[Overview] = ()) -> str:
-    """With a row for each of `runs`, if any are given."""
+    """The tables and notes, after a table of `runs` if any are given."""
     parts = [format_table(_run_table(ranked, runs))] if runs else []
     parts += map(format_table, leaderboard_tables(ranked))
     return "\n\n".join([*parts, *map(paragraph, leaderboard_notes(ranked))])
 
 
-def leaderboard_tables(ranked: Leaderboard, most_rows: int | None = _MOST_ROWS) -> list[Table]:
-    """One of the groups, and one of all the leader's metrics if the scores can be compared."""
+def leaderboard_tables(ranked: Leaderboard, max_rows: int | None = _MAX_ROWS) -> list[Table]:
+    """A table of the groups, and one of the leader's metrics if the scores can be compared."""
     if not ranked.groups:
         return []
     leader = ranked.groups[0]
@@ -33,14 +34,12 @@ def leaderboard_tables(ranked: Leaderboard, most_rows: int | None = _MOST_ROWS) 
         [name, *_figures(figures[name])]
         for name in sorted(figures, key=lambda name: SPLITS.index(name.partition(".")[0]))
     ]
-    found = [_group_table(ranked, most_rows), [[leader.name, "mean", "sd", "95% interval"], *rows]]
-    return [_without_empty_columns(each) for each in found if len(each) > 1]
+    tables = [_group_table(ranked, max_rows), [[leader.name, "mean", "sd", "95% interval"], *rows]]
+    return [_without_empty_columns(table) for table in tables if len(table) > 1]
 
 
-def leaderboard_notes(ranked: Leaderboard, most_rows: int | None = _MOST_ROWS) -> list[str]:
-    order = "highest first" if ranked.higher_is_better else "lowest first"
-    if ranked.higher_is_better is None:
-        order += ", since nothing says which way is better"
+def leaderboard_notes(ranked: Leaderboard, max_rows: int | None = _MAX_ROWS) -> list[str]:
+    order = describe_direction(ranked.higher_is_better)
     notes = []
     if any(group.scored for group in ranked.groups):
         lead = f"Sorted by the mean {ranked.metric}, {order}. " if len(ranked.groups) > 1 else ""
@@ -51,7 +50,7 @@ def leaderboard_notes(ranked: Leaderboard, most_rows: int | None = _MOST_ROWS) -
                 "with --checkpoint last"
             )
         notes.append(f"{lead}Each run counts with {weights}.")
-    if most_rows and (more := len(ranked.groups) - most_rows) > 0:
+    if max_rows and (more := len(ranked.groups) - max_rows) > 0:
         notes.append(f"`pipetrain show --json` has the other {more:,}.")
     if ranked.sweep and ranked.sweep.winner and ranked.metric != ranked.sweep.monitor:
         notes.append(
@@ -61,16 +60,16 @@ def leaderboard_notes(ranked: Leaderboard, most_rows: int | None = _MOST_ROWS) -
 
 
 def tag_columns(runs: Sequence[Overview]) -> dict[str, list[str]]:
-    """Those that any of the runs has a value for."""
+    """The columns "tags" and "note", each only if some run has a value for it."""
     columns = {
         "tags": [", ".join(run.tags) for run in runs],
-        "note": [textwrap.shorten(run.note, _LONGEST_NOTE, placeholder="…") for run in runs],
+        "note": [textwrap.shorten(run.note, _MAX_NOTE_LENGTH, placeholder="…") for run in runs],
     }
-    return {name: [it or "-" for it in cells] for name, cells in columns.items() if any(cells)}
+    return {name: [cell or "-" for cell in cells] for name, cells in columns.items() if any(cells)}
 
 
-def _group_table(ranked: Leaderboard, most_rows: int | None) -> Table:
-    groups = ranked.groups[:most_rows]
+def _group_table(ranked: Leaderboard, max_rows: int | None) -> Table:
+    groups = ranked.groups[:max_rows]
     options = option_columns(groups)
     rows: Table = [["", "status", "runs", "steps", ranked.metric, "sd", "95% interval", *options]]
     for index, group in enumerate(groups):
@@ -89,20 +88,20 @@ def _run_table(ranked: Leaderboard, runs: Sequence[Overview]) -> Table:
     for member in (member for group in ranked.groups for member in group.members):
         run = named[member.name]
         score = run.weights.metrics.get(ranked.metric)
-        place = [str(member.seed), str(member.fold or "-"), run.status, f"{run.steps:,}"]
-        findings = ", ".join(each.kind for each in run.findings) or "-"
-        rows.append([run.name, *place, number(score), findings])
-    marks = tag_columns([named[row[0]] for row in rows[1:]])
-    for heading, cells in marks.items():
-        rows = [[*row, cell] for row, cell in zip(rows, [heading, *cells], strict=True)]
+        cells = [str(member.seed), str(member.fold or "-"), run.status, f"{run.steps:,}"]
+        findings = ", ".join(finding.kind for finding in run.findings) or "-"
+        rows.append([run.name, *cells, number(score), findings])
+    tags = tag_columns([named[row[0]] for row in rows[1:]])
+    for heading, column in tags.items():
+        rows = [[*row, cell] for row, cell in zip(rows, [heading, *column], strict=True)]
     return _without_empty_columns(rows)
 
 
-def _figures(found: Estimate) -> list[str]:
-    interval = " to ".join(map(number, found.interval)) if found.interval else "-"
+def _figures(score: Estimate) -> list[str]:
+    interval = " to ".join(map(number, score.interval)) if score.interval else "-"
     return [
-        number(found.mean),
-        "-" if found.sd is None else number(float(f"{found.sd:.2g}")),
+        number(score.mean),
+        "-" if score.sd is None else number(float(f"{score.sd:.2g}")),
         interval,
     ]
 

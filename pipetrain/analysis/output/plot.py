@@ -1,4 +1,4 @@
-"""A picture of some columns of some runs, one panel a column."""
+"""Draws columns of runs with matplotlib, one panel for each column."""
 
 import sys
 import textwrap
@@ -32,16 +32,16 @@ from pipetrain.records.record import Record, columns_of
 from pipetrain.records.run import Run, record_of
 
 _AXIS_TITLES = {"step": "step", "samples": "samples", "time": "time (s)"}
-_MOST_MARKERS = 60
+_MAX_MARKERS = 60
 # Okabe and Ito's colours, which stay distinct to colour-blind eyes.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-_MOST_COLOURED, _GREY = 6, "#b8bec4"
+_MAX_COLOURED, _GREY = 6, "#b8bec4"
 _BAND_NOTE = (
     "A line is the mean of a group's runs, and its band goes from the lowest to the highest."
 )
-_LONGEST_LABEL = 70
+_MAX_LABEL_LENGTH = 70
 _POINTS = 3000
-_MOST_PANELS = 24
+_MAX_PANELS = 24
 _NOTE_WIDTH = 115
 _STYLES: dict[str, dict[str, Any]] = {
     "train": {},
@@ -53,19 +53,19 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class _Series:
-    """What is drawn in one colour: a run, or a group of runs. It is number `place` of `count`."""
+    """A run or a group of runs, drawn in one colour. It is number `index` of `count` series."""
 
     label: str
     records: Sequence[Record]
-    place: int
+    index: int
     count: int
     is_minor: bool = False
     """A group behind the leaders is grey, and does not set the scale."""
 
     def colour(self, source: str) -> str:
         """Colour tells series apart, or else the splits of a lone series."""
-        index = self.place if self.count > 1 else {"valid": 1, "test": 2}.get(source, 0)
-        return _GREY if self.is_minor else _COLOURS[index % len(_COLOURS)]
+        slot = self.index if self.count > 1 else {"valid": 1, "test": 2}.get(source, 0)
+        return _GREY if self.is_minor else _COLOURS[slot % len(_COLOURS)]
 
     def legend_label(self, source: str) -> str:
         return f"{self.label} {source}" if self.count > 1 else source
@@ -87,77 +87,83 @@ def plot(
 ) -> Figure:
     """With `ranked`, its groups are drawn in place of their runs."""
     known = {name for run in runs for name in _column_names(record_of(run))}
-    columns = columns or _usual_columns(known, ranked)
+    columns = columns or _default_columns(known, ranked)
     for name in columns:
         if name not in known:
             raise InputError(f'--y: no run has the column "{name}"; {suggest(name, known)}')
-    if len(columns) > _MOST_PANELS:
-        raise InputError(f"--y: a plot holds at most {_MOST_PANELS} columns")
+    if len(columns) > _MAX_PANELS:
+        raise InputError(f"--y: a plot holds at most {_MAX_PANELS} columns")
 
     records = {label: record_of(run) for label, run in zip(run_labels(runs), runs, strict=True)}
-    everything = _group_series(ranked) if ranked else _run_series(records)
+    all_series = _group_series(ranked) if ranked else _run_series(records)
     # The names of groups are long, so they go above the panels.
-    is_keyed = ranked is not None and len(everything) > 1
-    height = 1 + 2.6 * len(columns) + is_keyed
+    has_top_legend = ranked is not None and len(all_series) > 1
+    height = 1 + 2.6 * len(columns) + has_top_legend
     figure = Figure(figsize=(9, height), dpi=130, layout="constrained")
     panels = figure.subplots(len(columns), sharex=True, squeeze=False)[:, 0]
-    legend: dict[str, Any] = {each.label: _key(each.colour("")) for each in everything if is_keyed}
+    legend: dict[str, Any] = {
+        series.label: _legend_handle(series.colour("")) for series in all_series if has_top_legend
+    }
     for panel, name in zip(panels, columns, strict=True):
         query, drawn = _query(name, axis, window), []
-        for each in everything:
-            for curve in each.curves(query):
-                line = _draw(panel, curve, each.colour(curve.source), each.is_minor)
-                if is_keyed:
-                    legend[curve.source] = _key("black", **_STYLES[curve.source])
+        for series in all_series:
+            for curve in series.curves(query):
+                line = _draw(panel, curve, series.colour(curve.source), series.is_minor)
+                if has_top_legend:
+                    legend[curve.source] = _legend_handle("black", **_STYLES[curve.source])
                 elif not curve.is_tail:
-                    legend[each.legend_label(curve.source)] = line
-                drawn += [] if each.is_minor else [curve]
-            for record in () if each.is_minor else each.records:
+                    legend[series.legend_label(curve.source)] = line
+                if not series.is_minor:
+                    drawn.append(curve)
+            if series.is_minor:
+                continue
+            for record in series.records:
                 if (bad := first_non_finite_loss(record, axis)) is not None:
                     legend["loss not finite"] = panel.axvline(bad, color="crimson", linestyle=":")
                 if (branch := branch_point(record, axis)) is not None:
-                    mark = panel.axvline(branch, color=each.colour("train"), linestyle="-.")
-                    legend[f"{each.label} branches"] = mark
-        _finish(panel, name, _suits_log_scale(name, drawn) if log is None else log)
+                    line = panel.axvline(branch, color=series.colour("train"), linestyle="-.")
+                    legend[f"{series.label} branches"] = line
+        _style_panel(panel, name, _suits_log_scale(name, drawn) if log is None else log)
     panels[-1].set_xlabel(_AXIS_TITLES[axis])
-    if len(everything) == 1:
-        panels[0].set_title(_literal(everything[0].label), loc="left")
+    if len(all_series) == 1:
+        panels[0].set_title(_escape(all_series[0].label), loc="left")
     notes = ranked.caveats(columns) if ranked else caveats(records, columns)
-    if any(len(each.records) > 1 for each in everything):
+    if any(len(series.records) > 1 for series in all_series):
         notes.insert(0, _BAND_NOTE)
     if notes:
-        # In the picture itself, since that is what gets passed around.
-        lines = [_literal(line) for note in notes for line in textwrap.wrap(note, _NOTE_WIDTH)]
+        # The notes go in the figure itself, since that is what gets passed around.
+        lines = [_escape(line) for note in notes for line in textwrap.wrap(note, _NOTE_WIDTH)]
         figure.supxlabel("\n".join(lines), x=0.01, ha="left", size="small")
-    place: dict[str, Any] = {"loc": "outside right upper"}
-    if is_keyed:
-        place = {"loc": "outside upper left", "ncols": 2, "fontsize": "small"}
-    figure.legend(legend.values(), [*map(_literal, legend)], frameon=False, **place)
+    legend_options: dict[str, Any] = {"loc": "outside right upper"}
+    if has_top_legend:
+        legend_options = {"loc": "outside upper left", "ncols": 2, "fontsize": "small"}
+    figure.legend(legend.values(), [*map(_escape, legend)], frameon=False, **legend_options)
     return figure
 
 
 def _run_series(records: Mapping[str, Record]) -> list[_Series]:
     return [
-        _Series(label, [record], place, len(records))
-        for place, (label, record) in enumerate(records.items())
+        _Series(label, [record], index, len(records))
+        for index, (label, record) in enumerate(records.items())
     ]
 
 
 def _group_series(ranked: Leaderboard) -> list[_Series]:
-    """Best first."""
+    """The groups, best first. Only the leaders get a colour and a label of their own."""
     groups = [group for group in ranked.groups if group.runs]
-    coloured = ([group for group in groups if group.scored] or groups)[:_MOST_COLOURED]
-    options, found = option_columns(coloured), []
-    for place, group in enumerate(groups):
-        if is_minor := place >= len(coloured):
+    coloured = ([group for group in groups if group.scored] or groups)[:_MAX_COLOURED]
+    options, series = option_columns(coloured), []
+    for index, group in enumerate(groups):
+        if is_minor := index >= len(coloured):
             label = pluralize(len(groups) - len(coloured), "other")
         else:
             status = "" if group.status == "finished" else f" ({group.status})"
-            values = ", ".join(f"{key}={column[place]}" for key, column in options.items())
+            values = ", ".join(f"{key}={column[index]}" for key, column in options.items())
             label = f"{group.name}{status}{': ' if values else ''}{values}"
-            label = label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"
-        found.append(_Series(label, [*map(record_of, group.runs)], place, len(groups), is_minor))
-    return found
+            if len(label) > _MAX_LABEL_LENGTH:
+                label = f"{label[: _MAX_LABEL_LENGTH - 1]}…"
+        series.append(_Series(label, [*map(record_of, group.runs)], index, len(groups), is_minor))
+    return series
 
 
 def _column_names(record: Record) -> set[str]:
@@ -179,12 +185,12 @@ def _query(name: str, axis: Axis, window: int | None) -> CurveQuery:
 
 
 def _suits_log_scale(name: str, drawn: Sequence[Curve]) -> bool:
-    """A loss does, unless it goes below zero. Exact zeros fall off the bottom of the chart."""
+    """True for a loss that is never negative. Exact zeros fall off the bottom of the chart."""
     positive = all(curve.y.min() >= 0 and curve.y.max() > 0 for curve in drawn)
     return bool(drawn) and positive and is_loss(name.rpartition(".")[2])
 
 
-def _usual_columns(known: set[str], ranked: Leaderboard | None) -> list[str]:
+def _default_columns(known: set[str], ranked: Leaderboard | None) -> list[str]:
     """The loss and any accuracy. A sweep has too many curves for all splits at once."""
     names = ["loss", "accuracy"]
     if ranked and ranked.sweep and len(ranked.groups) > 1:
@@ -194,13 +200,13 @@ def _usual_columns(known: set[str], ranked: Leaderboard | None) -> list[str]:
     return [name for name in names if name in known]
 
 
-def _key(colour: str, **style: Any) -> Line2D:
+def _legend_handle(colour: str, **style: Any) -> Line2D:
     return Line2D([], [], color=colour, **style)
 
 
 def _draw(panel: Axes, curve: Curve, colour: str, is_minor: bool) -> Any:
     style = {"color": colour, "linewidth": 1.5, **_STYLES[curve.source]}
-    if len(curve.x) > _MOST_MARKERS:
+    if len(curve.x) > _MAX_MARKERS:
         style["marker"] = ""
     elif len(curve.x) == 1:
         style.setdefault("marker", "o")
@@ -219,23 +225,23 @@ def _draw(panel: Axes, curve: Curve, colour: str, is_minor: bool) -> Any:
     return panel.plot(*curve.smooth, **style)[0]
 
 
-def _finish(panel: Axes, name: str, log: bool) -> None:
+def _style_panel(panel: Axes, name: str, log: bool) -> None:
     if log:
         panel.set_yscale("log", nonpositive="mask")
-        panel.yaxis.set_major_formatter(_PlainLog())
-        panel.yaxis.set_minor_formatter(_PlainLog(minor_thresholds=(2, 0.5)))
-    panel.set_ylabel(_literal(name))
+        panel.yaxis.set_major_formatter(_PlainLogFormatter())
+        panel.yaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(2, 0.5)))
+    panel.set_ylabel(_escape(name))
     panel.grid(alpha=0.25)
     panel.spines[["top", "right"]].set_visible(False)
 
 
-class _PlainLog(LogFormatter):
+class _PlainLogFormatter(LogFormatter):
     """Labels the same ticks as matplotlib would, but as 0.3 and not as a power of ten."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
         return f"{x:g}" if super().__call__(x, pos) else ""
 
 
-def _literal(text: str) -> str:
+def _escape(text: str) -> str:
     """Keep matplotlib from reading text as a formula."""
     return printable(text).replace("$", r"\$")

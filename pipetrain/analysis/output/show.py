@@ -1,4 +1,4 @@
-"""Overviews and comparisons as plain text for a terminal."""
+"""What `show` prints for a run, many runs, groups of runs or a sweep."""
 
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +15,7 @@ from pipetrain.analysis.run.timing import ACTIVITIES
 from pipetrain.analysis.selection import Selection
 from pipetrain.records.run import record_of
 
-_MOST_METRIC_COLUMNS = 12
+_MAX_METRIC_COLUMNS = 12
 
 
 def show_text(selection: Selection, sort: str | None, separate: bool) -> str:
@@ -24,37 +24,39 @@ def show_text(selection: Selection, sort: str | None, separate: bool) -> str:
         return leaderboard_text(ranked, () if selection.sweep else overviews(runs))
     if len(runs) == 1 and not selection.unreadable:
         return _run_text(overviews(runs)[0])
-    return _ranking_text(rank(runs, _sorted_by(ranked, sort)))
+    return _ranking_text(rank(runs, _sort_metric(ranked, sort)))
 
 
 def show_json(selection: Selection, sort: str | None) -> dict[str, Any]:
     ranked, sweep_state = leaderboard(selection, sort), selection.sweep
-    ranking = rank(selection.runs, _sorted_by(ranked, sort))
-    entries = ranking.entries
+    ranking = rank(selection.runs, _sort_metric(ranked, sort))
+    rows = ranking.rows
     if sweep_state:
         names = (member.name for group in ranked.groups for member in group.members)
-        places = {name: place for place, name in enumerate(names)}
-        entries = sorted(entries, key=lambda entry: places.get(entry.overview.name, len(places)))
-    notes = [] if sweep_state else ranking.notes
+        positions = {name: position for position, name in enumerate(names)}
+        rows = sorted(rows, key=lambda row: positions.get(row.overview.name, len(positions)))
+    notes = [] if sweep_state else list(ranking.notes)
+    if ranked.has_repeats:
+        notes += ranked.notes()
     return {
         "runs": [
-            asdict(each.overview)
+            asdict(row.overview)
             | {
-                "options": options_at(record_of(each.run), each.weights.step or 1),
-                "ranked": asdict(each.weights),
+                "options": options_at(record_of(row.run), row.weights.step or 1),
+                "ranked": asdict(row.weights),
             }
-            for each in entries
+            for row in rows
         ],
         "groups": list(map(group_as_json, ranked.groups)),
         "sorted_by": ranked.metric if sweep_state else ranking.metric,
-        "notes": list(dict.fromkeys([*notes, *(ranked.notes() if ranked.has_repeats else ())])),
+        "notes": list(dict.fromkeys(notes)),
         "unreadable": selection.unreadable,
         "sweep": sweep_state and {"status": sweep_state.status, "winner": sweep_state.winner},
     }
 
 
-def _sorted_by(ranked: Leaderboard, sort: str | None) -> str | None:
-    """A sweep's runs go by its monitor, once one of them has a value for it."""
+def _sort_metric(ranked: Leaderboard, sort: str | None) -> str | None:
+    """A sweep's runs are sorted by its monitor, once one of them has a value for that."""
     has_value = any(member.run for group in ranked.groups for member in group.scored)
     return ranked.metric if ranked.sweep and has_value else sort
 
@@ -82,23 +84,25 @@ def _run_text(run: Overview) -> str:
 
 def _ranking_text(ranking: Ranking) -> str:
     """One row a run, with the options that differ."""
-    runs = [entry.overview for entry in ranking.entries]
-    weights = [entry.weights for entry in ranking.entries]
+    runs = [row.overview for row in ranking.rows]
+    weights = [row.weights for row in ranking.rows]
     columns = {"run": [run.name for run in runs]}
     if any(run.status != "finished" for run in runs):
         columns["status"] = [run.status for run in runs]
     columns["steps"] = [f"{run.steps:,}" for run in runs]
     columns["time"] = [duration(run.seconds) for run in runs]
-    columns["checkpoint"] = [str(each) for each in weights]
+    columns["checkpoint"] = [str(selected) for selected in weights]
     metrics = ranking.shown_metrics()
-    for name in metrics[:_MOST_METRIC_COLUMNS]:
-        columns[name] = [number(each.metrics.get(name)) for each in weights]
+    for name in metrics[:_MAX_METRIC_COLUMNS]:
+        columns[name] = [number(selected.metrics.get(name)) for selected in weights]
     for key, values in informative_differences(ranking.options()).items():
         columns[key] = short_option_texts(values)
-    columns["findings"] = [", ".join(each.kind for each in run.findings) or "-" for run in runs]
+    columns["findings"] = [
+        ", ".join(finding.kind for finding in run.findings) or "-" for run in runs
+    ]
     columns |= tag_columns(runs)
     notes = [ranking.describe_order(), *ranking.notes] if ranking.metric else []
-    if left_out := metrics[_MOST_METRIC_COLUMNS:]:
+    if left_out := metrics[_MAX_METRIC_COLUMNS:]:
         notes.append(f"--json also has {join_words(left_out)}.")
     rows = [list(columns), *zip(*columns.values(), strict=True)]
     return "\n\n".join([format_table(rows), *map(paragraph, notes)])

@@ -32,7 +32,7 @@ def read_runs(
     table: str = "train",
     tags: str | Iterable[str] = (),
 ) -> pd.DataFrame:
-    """One table of many runs, or of a sweep's, with columns that say whose each row is.
+    """One table of many runs, or of a sweep's, with columns that identify each row's run.
 
     `table` is a path in stats.h5, such as "summary/valid". The columns added are `run`, `group`,
     `status`, `in_mean`, `weights_step`, `data_fingerprint`, `tags`, `note` and one for each option,
@@ -45,37 +45,38 @@ def read_runs(
         runs = [runs]
     selection = open_selection(runs, [tags] if isinstance(tags, str) else list(tags))
     opened = selection.runs
-    for why in selection.unreadable.values():
-        warnings.warn(escape_controls(f"Left out {why}"), stacklevel=2)
+    for problem in selection.unreadable.values():
+        warnings.warn(escape_controls(f"Left out {problem}"), stacklevel=2)
     if not opened:
         raise InputError("read_runs was given no runs")
     frames = [pd.DataFrame(table_columns(run, table)) for run in opened]
     names = run_labels(opened)
-    places = {
+    membership = {
         member.name: {"group": group.name, "in_mean": member.score is not None}
         for group in leaderboard(selection).groups
         for member in group.members
     }
     cells: list[dict[str, Any]] = []
-    owners = []
+    row_cells = []
     for name, run, frame in zip(names, opened, frames, strict=True):
         record = record_of(run)
-        shared = places[name] | _cells(run)
-        # A row of cells for each stretch between changes. A table with no steps is the weights'.
+        shared = membership[name] | _run_cells(run)
+        # One row of cells for each span between option changes. A table without a step column
+        # gets the options of the selected weights.
         ends = sorted({change.step for change in option_changes(record)})
         steps = frame["step"] if "step" in frame else [shared["weights_step"]] * len(frame)
-        owners.append(len(cells) + np.searchsorted(ends, np.asarray(steps)))
+        row_cells.append(len(cells) + np.searchsorted(ends, np.asarray(steps)))
         cells += [shared | _as_cells(options_at(record, end)) for end in [*ends, math.inf]]
     settings = pd.DataFrame(cells)
     # As categories, text costs a byte a row.
     texts = settings.select_dtypes(exclude=["number", "bool"]).columns
     settings = settings.astype(dict.fromkeys(texts, "category"))
-    owner = np.repeat(np.arange(len(opened)), [len(frame) for frame in frames])
-    settings = settings.take(np.concatenate(owners)).reset_index(drop=True)
+    row_runs = np.repeat(np.arange(len(opened)), [len(frame) for frame in frames])
+    settings = settings.take(np.concatenate(row_cells)).reset_index(drop=True)
     rows = pd.concat(frames, ignore_index=True)
     # A metric that is named "group" or "status" keeps its name.
     settings = settings.drop(columns=rows.columns, errors="ignore")
-    run_column = pd.DataFrame({"run": pd.Categorical(names, categories=names).take(owner)})
+    run_column = pd.DataFrame({"run": pd.Categorical(names, categories=names).take(row_runs)})
     return pd.concat([run_column, rows, settings], axis=1)
 
 
@@ -92,15 +93,17 @@ def table_columns(run: Run, table: str) -> dict[str, Any]:
     if name == "splits":
         return split_columns(read_splits(run.folder, record.attributes.get("run_id", "")).samples)
     if name.startswith("samples/"):
-        return _samples(run, name.removeprefix("samples/"))
+        return _sample_columns(run, name.removeprefix("samples/"))
     if name not in TABLES:
-        hint = suggest(name, [*TABLES, "events", "splits", *(f"samples/{it}" for it in SPLITS)])
+        hint = suggest(
+            name, [*TABLES, "events", "splits", *(f"samples/{split}" for split in SPLITS)]
+        )
         raise InputError(f'no table is named "{table}"; {hint}')
     rows = record.tables[name]
     return {column: rows[column] for column in columns_of(rows)}
 
 
-def _samples(run: Run, key: str) -> dict[str, Any]:
+def _sample_columns(run: Run, key: str) -> dict[str, Any]:
     tables = sample_columns(run)
     if key == "test" and not len(record_of(run).tables["summary/test"]):
         return {}  # Of a sweep, only the winner has test scores.
@@ -125,14 +128,14 @@ def write_parquet(columns: dict[str, Any], file: BinaryIO) -> None:
     pyarrow.parquet.write_table(pyarrow.table(columns), file)
 
 
-def _cells(run: Run) -> dict[str, Any]:
+def _run_cells(run: Run) -> dict[str, Any]:
     fingerprint = run.attributes.get("data_fingerprint")
-    marks = tags_or_error(run)
+    tagged = tags_or_error(run)
     values = {"weights_step": selected_weights(record_of(run)).step, "status": run.status}
     return values | {
         "data_fingerprint": fingerprint,
-        "tags": ", ".join(marks.tags),
-        "note": marks.note,
+        "tags": ", ".join(tagged.tags),
+        "note": tagged.note,
     }
 
 

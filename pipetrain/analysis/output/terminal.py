@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from pipetrain.analysis.formatting import printable
 
-_WIDTH, _LEAST_WIDTH = 100, 60
+_WIDTH, _MIN_WIDTH = 100, 60
 _GAP = "  "
 
 
@@ -24,18 +24,18 @@ def paragraph(text: str, indent: str = "") -> str:
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
-    """Columns that do not fit go on below, beside the first again. A long cell takes more lines."""
-    room = _width()
+    """Columns that do not fit continue in a table below, which repeats the first column."""
+    available = _width()
     first, *others = zip_longest(*([*map(printable, row)] for row in rows), fillvalue="")
-    first_width = min(max(map(len, first)), room // 2)
-    room -= first_width
-    parts, left = [[(first, first_width)]], room
+    first_width = min(max(map(len, first)), available // 2)
+    available -= first_width
+    parts, remaining = [[(first, first_width)]], available
     for column in others:
-        width = min(max(map(len, column)), room - len(_GAP))
-        if width + len(_GAP) > left:
-            parts, left = [*parts, [(first, first_width)]], room
+        width = min(max(map(len, column)), available - len(_GAP))
+        if width + len(_GAP) > remaining:
+            parts, remaining = [*parts, [(first, first_width)]], available
         parts[-1].append((column, width))
-        left -= width + len(_GAP)
+        remaining -= width + len(_GAP)
     return "\n\n".join("\n".join(_lines(part)).rstrip() for part in parts)
 
 
@@ -51,5 +51,5 @@ def _lines(columns: Sequence[tuple[Sequence[str], int]]) -> Iterator[str]:
 
 
 def _width() -> int:
-    """A pipe or a file always gets the same text."""
-    return max(shutil.get_terminal_size().columns, _LEAST_WIDTH) if sys.stdout.isatty() else _WIDTH
+    """The terminal's width. It is fixed for a pipe or a file, which always get the same text."""
+    return max(shutil.get_terminal_size().columns, _MIN_WIDTH) if sys.stdout.isatty() else _WIDTH

@@ -1,4 +1,4 @@
-"""What a run's audit found about its splits, or could not find out."""
+"""What the audit of a run's splits found, and what it could not check."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,21 +10,22 @@ HELD_OUT = ("valid", "test")
 
 
 def latest_audit(record: Record) -> Mapping[str, Any] | None:
-    """The latest. A test split that is loaded after training brings a second one."""
+    """The last audit event. A test split that is loaded after training adds a second one."""
     audits = [event["detail"] for event in record.events if event["kind"] == "audit"]
     return audits[-1] if audits else None
 
 
 def describe_leaks(record: Record) -> Iterator[str]:
-    """A sentence for each way in which held-out samples are known to be tied to train's."""
+    """A sentence for each known leak between train and a held-out split."""
     audit = latest_audit(record) or {}
     copies = {} if audit.get("few_inputs") else audit.get("also_in_train", {})
-    for split, found in copies.items():
-        if found and found["count"]:
-            yield f"{found['count']:,} of the {split} samples are also in train."
+    for split, shared in copies.items():
+        if shared and shared["count"]:
+            yield f"{shared['count']:,} of the {split} samples are also in train."
     for name, splits in audit.get("shared_ids", {}).items():
-        for split, found in splits.items():
-            yield f'{found["count"]:,} of the {split} samples have a "{name}" that is in train too.'
+        for split, shared in splits.items():
+            count = shared["count"]
+            yield f'{count:,} of the {split} samples have a "{name}" that is in train too.'
     if dates := audit.get("shuffled_dates"):
         yield (
             f"The rows have a date ({join_words(dates)}) and were split at random, so the model "
@@ -36,15 +37,15 @@ def describe_leaks(record: Record) -> Iterator[str]:
 
 
 def describe_split(record: Record) -> str:
-    """What kept samples together or in order, and how many the audit took out."""
+    """The group or time column of the split, and how many samples the audit left out."""
     audit = latest_audit(record) or {}
     by = audit.get("split_by") or {}
     parts = [f'by time, on "{by["time"]}"'] if by.get("time") is not None else []
     parts += [f'in groups by "{by["group"]}"'] if by.get("group") is not None else []
     parts += [
-        f"{found['count']:,} left out of {split}, as {why}"
+        f"{left_out['count']:,} left out of {split}, as {reason}"
         for split, reasons in audit.get("left_out", {}).items()
-        for why, found in reasons.items()
+        for reason, left_out in reasons.items()
     ]
     return "; ".join(parts)
 
@@ -54,14 +55,15 @@ def held_out_warnings(record: Record) -> Iterator[str]:
     if record.attributes.get("held_out") is False:  # The record is of one `evaluate`.
         notes = record.attributes.get("notes", ())
         yield " ".join(["The scores are not shown to be held out.", *notes])
-    splits: dict[str, list[str]] = {}
-    for split, why in _reasons(record).items():
-        splits.setdefault(why, []).append(split)
-    for why, each in splits.items():
-        yield f"The {join_words(each)} scores are not shown to be held out: {why}."
+    splits_by_reason: dict[str, list[str]] = {}
+    for split, reason in _unverified_splits(record).items():
+        splits_by_reason.setdefault(reason, []).append(split)
+    for reason, splits in splits_by_reason.items():
+        yield f"The {join_words(splits)} scores are not shown to be held out: {reason}."
 
 
-def _reasons(record: Record) -> Mapping[str, str]:
+def _unverified_splits(record: Record) -> Mapping[str, str]:
+    """For each split that is not shown to be held out, the reason."""
     audit, sizes = latest_audit(record), record.attributes.get("data", {}).get("sizes", {})
     if audit is None:
         return {}

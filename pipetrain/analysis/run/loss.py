@@ -1,4 +1,7 @@
-"""Reading the training loss. One that broke and one that a batch lacks are both stored as NaN."""
+"""Reads the training loss.
+
+NaN has two meanings here: the loss diverged, or the batch had no loss at all.
+"""
 
 import math
 from typing import Any
@@ -11,7 +14,7 @@ from pipetrain.api.protocols import Rows
 from pipetrain.records.record import Record, columns_of
 
 # A mean over fewer samples than this says little about the level of the loss.
-_STEADY_SAMPLES = 64
+_SAMPLES_FOR_MEAN = 64
 
 
 def rows_with_loss(record: Record) -> Rows:
@@ -21,14 +24,16 @@ def rows_with_loss(record: Record) -> Rows:
 
 
 def loss_curve(record: Record) -> Rows:
-    """The rows whose rise and fall say how training went: none, if the loss was redefined."""
+    """The rows by which to judge the loss's trend: none, if the loss was redefined part-way."""
     return record.tables["train"][:0] if loss_edits(record) else rows_with_loss(record)
 
 
 def loss_edits(record: Record) -> list[tuple[int, str]]:
     """The step and the name of each option or file of a loss that changed part-way."""
-    events = [it for it in record.events if it["kind"] == "change" and it["step"]]
-    uses = [str(it.get("use")) for it in components(record, "losses").values()] if events else []
+    events = [event for event in record.events if event["kind"] == "change" and event["step"]]
+    if not events:
+        return []
+    uses = [str(loss.get("use")) for loss in components(record, "losses").values()]
     return [
         (event["step"], key)
         for event in events
@@ -48,8 +53,9 @@ def loss_change_notes(record: Record) -> list[str]:
 def first_non_finite_row(record: Record) -> np.void | None:
     """The training row from which the loss was never finite again.
 
-    Training stops at a broken loss, so an earlier NaN means a batch with no loss, as when all its
-    targets are ignored. If a run has such batches, a NaN at its end counts only if the run failed.
+    Training stops when the loss diverges, so an earlier NaN means a batch with no loss, as when all
+    its targets are ignored. If a run has such batches, a NaN at its end counts only if the run
+    failed.
     """
     train = record.tables["train"]
     finite = np.flatnonzero(np.isfinite(train["loss"]))
@@ -62,11 +68,13 @@ def first_non_finite_row(record: Record) -> np.void | None:
 
 
 def blocks(values: NDArray[Any], width: int) -> NDArray[Any]:
+    """The values in rows of `width`, without the remainder."""
     return values[: len(values) // width * width].reshape(-1, width)
 
 
 def steps_for_mean(train: Rows) -> int:
-    return math.ceil(_STEADY_SAMPLES / max(train["size"][:1].sum(), 1))
+    """How many steps it takes for a mean of the loss to be reliable."""
+    return math.ceil(_SAMPLES_FOR_MEAN / max(train["size"][:1].sum(), 1))
 
 
 def starting_loss(train: Rows) -> float:

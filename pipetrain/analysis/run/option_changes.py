@@ -1,4 +1,4 @@
-"""Which options earned a score, since a resume or a fork may change them part-way."""
+"""Finds the options that a score was trained under, since a resume or a fork may change them."""
 
 import math
 from collections.abc import Iterator
@@ -15,8 +15,9 @@ from pipetrain.analysis.run.options import (
 from pipetrain.records.record import Record
 from pipetrain.records.stretches import stretches
 
-# These say how long and where a run trains, and what watches it. Its data can only have moved.
-_NO_CREDIT = (
+# These say how long and where a run trains, and what observes it, so they do not explain a score.
+# A change under [data] can only be a new path to the same data.
+_IGNORED_KEYS = (
     *("run.length", "run.device", "run.threads", "loader.workers"),
     *("data.", "reporters.", "savers.", "drop"),
 )
@@ -34,38 +35,45 @@ class OptionChange(NamedTuple):
 def option_changes(record: Record) -> list[OptionChange]:
     if not any(event["kind"] == "change" for event in record.events):
         return []
-    stages = [(it.after, flatten(with_singulars(it.pipeline))) for it in stretches(record)]
+    stages = [
+        (stretch.after, flatten(with_singulars(stretch.pipeline))) for stretch in stretches(record)
+    ]
     return [
         OptionChange(step, key, old, new)
         for (_, before), (step, after) in pairwise(stages)
         for key, (old, new) in differing_values([before, after]).items()
-        if not key.startswith(_NO_CREDIT)
+        if not key.startswith(_IGNORED_KEYS)
     ]
 
 
 def options_at(record: Record, step: float) -> dict[str, Any]:
-    """Those under which that step was trained."""
+    """The options that this step was trained under."""
     later = [change for change in option_changes(record) if change.step >= step]
     options = flat_options(record) | {change.key: change.old for change in reversed(later)}
     return {key: value for key, value in options.items() if value is not None}
 
 
 def option_history(record: Record, step: float = math.inf) -> dict[str, Any]:
-    """To show beside that step's scores. One that had several values reads "0.1 then 0.01"."""
+    """The options to show beside this step's scores. A changed one reads "0.1 then 0.01"."""
     values: dict[str, list[Any]] = {}
     for change in option_changes(record):
         if change.step < step:
             values.setdefault(change.key, [change.old]).append(change.new)
-    mixed = {key: " then ".join(map(option_text, each)) for key, each in values.items()}
+    mixed = {key: " then ".join(map(option_text, series)) for key, series in values.items()}
     return options_at(record, step) | mixed
 
 
 def option_change_notes(record: Record, step: int) -> Iterator[str]:
-    """A sentence for each step at which options changed, about the scores of the given step."""
+    """A sentence for each change of options, which says how it bears on this step's scores."""
     by_step: dict[int, list[str]] = {}
     for change in option_changes(record):
-        old, new = ("unset" if it is None else option_text(it) for it in (change.old, change.new))
+        old, new = (
+            "unset" if value is None else option_text(value) for value in (change.old, change.new)
+        )
         by_step.setdefault(change.step, []).append(f"{change.key} from {old} to {new}")
-    for at, changes in by_step.items():
-        credit = "were earned before that" if step <= at else "owe something to both"
-        yield f"Changed after step {at}: {', '.join(changes)}. The scores of step {step} {credit}."
+    for change_step, changes in by_step.items():
+        relation = "are from before that" if step <= change_step else "depend on both settings"
+        yield (
+            f"Changed after step {change_step}: {', '.join(changes)}. "
+            f"The scores of step {step} {relation}."
+        )

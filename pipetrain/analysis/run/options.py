@@ -1,4 +1,4 @@
-"""What sets runs apart: their labels, and their options under dotted keys."""
+"""Reads a run's options from its stored pipeline, and finds those in which runs differ."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,11 @@ from pipetrain.records.record import Record
 from pipetrain.records.run import Run, path_of
 
 _SINGULAR = {plural: singular for singular, plural in PLURALS.items()}
-_MOST_REMEMBERED = 4096
+_CACHE_SIZE = 4096
 
 
 def run_labels(runs: Sequence[Run]) -> list[str]:
-    """The shortest kind of name that tells these runs apart."""
+    """A label for each run: the shortest form of name or path that tells them all apart."""
     paths = [path_of(run) for run in runs]
     for names in (
         [run.name for run in runs],
@@ -30,25 +30,27 @@ def run_labels(runs: Sequence[Run]) -> list[str]:
 
 
 def flat_options(record: Record) -> dict[str, Any]:
-    return dict(_flat(record.attributes.get("pipeline", "")))
+    """The pipeline by dotted keys, as `--set` takes them: "optimizer.lr" for a lone optimizer."""
+    return dict(_parse_flat(record.attributes.get("pipeline", "")))
 
 
-@lru_cache(maxsize=_MOST_REMEMBERED)
-def _flat(pipeline: str) -> Mapping[str, Any]:
-    return flatten(_parsed(pipeline))
+@lru_cache(maxsize=_CACHE_SIZE)
+def _parse_flat(pipeline: str) -> Mapping[str, Any]:
+    return flatten(_parse(pipeline))
 
 
 def pipeline_tables(record: Record) -> Mapping[str, Any]:
     """The pipeline's top-level tables, with a lone component under its section's singular."""
-    return _parsed(record.attributes.get("pipeline", ""))
+    return _parse(record.attributes.get("pipeline", ""))
 
 
-@lru_cache(maxsize=_MOST_REMEMBERED)
-def _parsed(pipeline: str) -> Mapping[str, Any]:
+@lru_cache(maxsize=_CACHE_SIZE)
+def _parse(pipeline: str) -> Mapping[str, Any]:
     return with_singulars(tomli.loads(pipeline))
 
 
 def with_singulars(pipeline: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Renames each section that has only a "main" table, such as optimizers to optimizer."""
     sections = {}
     for name, section in pipeline.items():
         if name in _SINGULAR and list(section) == ["main"]:
@@ -72,9 +74,14 @@ def components(record: Record, section: str) -> dict[str, dict[str, Any]]:
 
 
 def components_using(record: Record, section: str, *names: str) -> dict[str, dict[str, Any]]:
-    """Those `components` whose `use` is one of `names`."""
-    found = components(record, section)
-    return {key: table for key, table in found.items() if table.get("use") in names}
+    """The `components` of a section whose `use` is one of `names`."""
+    tables = components(record, section)
+    return {key: table for key, table in tables.items() if table.get("use") in names}
+
+
+def first_loss(record: Record) -> dict[str, Any]:
+    """The table of the loss that fills the `loss` column. It is empty if there is none."""
+    return next(iter(components(record, "losses").values()), {})
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -88,23 +95,23 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differing_values(tables: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """Each table's value, or None, for the keys on which they do not all agree."""
+    """For each key on which the tables disagree, every table's value, or None if it lacks one."""
     keys = dict.fromkeys(key for table in tables for key in table)
     values = {key: [table.get(key) for table in tables] for key in keys}
     return {key: row for key, row in values.items() if any(value != row[0] for value in row[1:])}
 
 
 def informative_differences(runs_options: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """The differing options, less those that merely come with a different component."""
+    """The `differing_values`, without options that differ only because their component does."""
     different = differing_values(runs_options)
 
     def is_implied(key: str) -> bool:
         use = f"{key.rpartition('.')[0]}.use"
         if key == use or use not in different or None not in different[key]:
             return False
-        first_of_each: dict[str, Any] = {}
+        value_by_component: dict[str, Any] = {}
         pairs = zip(different[use], different[key], strict=True)
-        return all(first_of_each.setdefault(name, value) == value for name, value in pairs)
+        return all(value_by_component.setdefault(name, value) == value for name, value in pairs)
 
     return {key: values for key, values in different.items() if not is_implied(key)}
 
@@ -116,13 +123,13 @@ def option_text(value: Any) -> str:
 
 
 def short_option_texts(values: Sequence[Any]) -> list[str]:
-    """Components in an array go by their names, if those tell the runs apart."""
+    """Each value as text. A list of components is shortened to their names, if that is enough."""
     whole = list(map(option_text, values))
-    names = [_names(value) or text for value, text in zip(values, whole, strict=True)]
+    names = [_component_names(value) or text for value, text in zip(values, whole, strict=True)]
     return names if len(set(names)) == len(set(whole)) else whole
 
 
-def _names(value: Any) -> str | None:
-    if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
-        return "+".join(str(each.get("use", each)) for each in value)
+def _component_names(value: Any) -> str | None:
+    if isinstance(value, list) and all(isinstance(table, Mapping) for table in value):
+        return "+".join(str(table.get("use", table)) for table in value)
     return None

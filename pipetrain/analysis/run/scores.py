@@ -1,4 +1,4 @@
-"""Each metric over a run's passes, under names such as "valid.loss"."""
+"""A run's metrics over its passes, under names such as "valid.loss"."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from pipetrain.records.record import FIXED_COLUMNS, SPLITS, Record, columns_of, 
 
 @dataclass(frozen=True)
 class Score:
-    """One metric over a run's passes. There is no best if its direction is unknown."""
+    """One metric's final and best values. There is no best if its direction is unknown."""
 
     final: float
     final_step: int
@@ -26,16 +26,16 @@ class Score:
 def scores(record: Record) -> dict[str, Score]:
     directions = (
         builtin_names.HIGHER_IS_BETTER
-        | _monitored(record)
+        | _stated_directions(record)
         | record.attributes.get("directions", {})
     )
-    found = {}
+    by_name = {}
     for split in SPLITS:
         passes = record.tables[f"summary/{split}"]
-        for name in _metrics(record, split, passes):
+        for name in _metric_columns(record, split, passes):
             higher = directions.get(name, False if is_loss(name) else None)
-            found[f"{split}.{name}"] = _score(passes, name, higher)
-    return found
+            by_name[f"{split}.{name}"] = _score(passes, name, higher)
+    return by_name
 
 
 def resolve_metric(
@@ -45,32 +45,39 @@ def resolve_metric(
     short = wanted or "loss"
     for name in (short, f"valid.{short}", f"train.{short}", f"test.{short}"):
         if directions := [run[name].higher_is_better for run in runs if name in run]:
-            return name, next((each for each in directions if each is not None), None)
+            return name, next((higher for higher in directions if higher is not None), None)
     if wanted is None:
         return None, None
     known = list(dict.fromkeys(name for run in runs for name in run))
     raise InputError(f'--sort: no run has the metric "{wanted}"; {suggest(wanted, known)}')
 
 
+def describe_direction(higher_is_better: bool | None) -> str:
+    if higher_is_better is None:
+        return "lowest first, since nothing says which way is better"
+    return "highest first" if higher_is_better else "lowest first"
+
+
 def history(record: Record, metric: str) -> dict[int, float]:
     """A metric's value in each pass, by step. It is empty if the run lacks the metric."""
     split, _, name = metric.partition(".")
     passes = record.tables[f"summary/{split}"]
-    if name not in _metrics(record, split, passes):
+    if name not in _metric_columns(record, split, passes):
         return {}
     return dict(zip(passes["step"].tolist(), passes[name].tolist(), strict=True))
 
 
 def scores_at(record: Record, step: int) -> dict[str, float]:
-    """What was measured at one step, and so of one set of weights."""
-    found: dict[str, float] = {}
+    """Every metric that was measured at this step, and so with the same weights."""
+    by_name: dict[str, float] = {}
     for split in SPLITS:
         passes = record.tables[f"summary/{split}"]
         passes = passes[passes["step"] == step]
-        found |= {
-            f"{split}.{name}": float(passes[name][-1]) for name in _metrics(record, split, passes)
+        by_name |= {
+            f"{split}.{name}": float(passes[name][-1])
+            for name in _metric_columns(record, split, passes)
         }
-    return found
+    return by_name
 
 
 def is_metric(column: str) -> bool:
@@ -87,17 +94,21 @@ def is_loss(column: str) -> bool:
     return column == "loss" or column.startswith("loss_")
 
 
-def _metrics(record: Record, split: str, passes: Rows) -> list[str]:
-    left_out = ["loss"] * record.attributes.get(f"{split}_has_no_loss", False)
-    left_out += ["tokens"] * record.attributes.get("counts_tokens", False)
-    names = filter(is_metric, columns_of(passes)) if len(passes) else ()
-    return [name for name in names if name not in left_out]
+def _metric_columns(record: Record, split: str, passes: Rows) -> list[str]:
+    if not len(passes):
+        return []
+    is_left_out = {
+        "loss": record.attributes.get(f"{split}_has_no_loss"),
+        "tokens": record.attributes.get("counts_tokens"),
+    }
+    return [name for name in columns_of(passes) if is_metric(name) and not is_left_out.get(name)]
 
 
-def _monitored(record: Record) -> dict[str, bool]:
+def _stated_directions(record: Record) -> dict[str, bool]:
     """The directions that the pipeline states, as in monitor = "max score"."""
     stated = {}
-    for value in (each for key, each in flat_options(record).items() if key.endswith(".monitor")):
+    monitors = (value for key, value in flat_options(record).items() if key.endswith(".monitor"))
+    for value in monitors:
         for text in value if isinstance(value, list) else [value]:
             if str(text).startswith(("max ", "min ")):
                 stated[text.split()[-1].rpartition(".")[2]] = text.startswith("max")

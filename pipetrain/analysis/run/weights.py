@@ -1,4 +1,4 @@
-"""Which weights a run has kept, as far as its record tells."""
+"""Which checkpoints a run has kept, and their scores, according to its record."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -23,14 +23,14 @@ class Weights:
     step: int
     metrics: dict[str, float]
     monitor: str | None = None
-    """What chose them, if they are the best."""
+    """The metric that chose these weights, if they are the best."""
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.checkpoint, f"step {self.step}"]))
 
 
 def kept_checkpoints(record: Record) -> dict[str, int]:
-    """The step of each, under the name that `--checkpoint` takes."""
+    """Each checkpoint's step, by the name that `--checkpoint` takes."""
     kept = {}
     for event in record.events:
         if event["kind"] == "checkpoint" and (path := event["detail"].get("path")):
@@ -41,39 +41,40 @@ def kept_checkpoints(record: Record) -> dict[str, int]:
 
 
 def selected_weights(record: Record) -> Weights:
-    """Those that `predict` and `export` use: the best, or with no best the last."""
+    """The weights that `predict` and `export` use: the best, or the last if there is no best."""
     chosen = run_weights(record)
     if not chosen.is_best:
         return last_weights(record)
     metrics = scores_at(record, chosen.step)
-    # A finished run that is made longer drops its closing validation.
+    # Extending a finished run drops its closing validation, which may have been the best.
     if chosen.monitor and chosen.value is not None:
         metrics.setdefault(chosen.monitor, chosen.value)
     return Weights("best", chosen.step, metrics, chosen.monitor)
 
 
 def last_weights(record: Record) -> Weights:
-    """The latest that were scored. A run that has trained on since may not have kept them."""
+    """The latest weights that were scored. A run that trained further may not have kept them."""
     steps = (record.tables[f"summary/{split}"]["step"] for split in ("valid", "train", "test"))
     trained = record.tables["train"]["step"].max(initial=0)
-    step = int(next((each[-1] for each in steps if len(each)), trained))
+    step = int(next((split_steps[-1] for split_steps in steps if len(split_steps)), trained))
     is_kept = kept_checkpoints(record).get("last") == step
     return Weights("last" if is_kept else None, step, scores_at(record, step))
 
 
 def best_monitor(record: Record) -> str | None:
-    """What chooses best.pt, such as "valid.loss", also in a run that has no finite score."""
+    """The metric that chooses best.pt, such as "valid.loss", even if no score is finite yet."""
     if monitor := run_weights(record).monitor:
         return monitor
     for saver in components_using(record, "savers", builtin_names.CHECKPOINT_SAVER).values():
         stated = saver.get("monitor", "loss")
-        for each in map(Monitor, [stated] if isinstance(stated, str) else stated):
-            return f"{each.split}.{each.name}"
+        if stated:
+            first = Monitor(stated if isinstance(stated, str) else stated[0])
+            return f"{first.split}.{first.name}"
     return None
 
 
 def default_metric(records: Sequence[Record]) -> str | None:
-    """What ranks runs: the monitor that they all share, or else the whole loss. None is "loss"."""
+    """The metric to rank by: the runs' shared monitor, or their total loss. None means "loss"."""
     monitors = {run_weights(record).monitor for record in records} - {None}
     totals = [
         "loss_total" in columns_of(passes)
@@ -86,10 +87,10 @@ def default_metric(records: Sequence[Record]) -> str | None:
 
 
 def weights_notes(record: Record, weights: Weights) -> Iterator[str]:
-    """Earlier releases tested the last weights, whichever were the best."""
+    """A warning if the test is not of `weights`: earlier releases always tested the last ones."""
     tests = record.tables["summary/test"]["step"]
     if len(tests) and tests[-1] != weights.step:
         yield (
-            "The test on record is of the last weights, and not of the best, which the run stands "
-            "for. `pipetrain evaluate RUN --split test` tests those."
+            "The test on record is of the last weights, and not of the best, which `predict` and "
+            "`export` use. `pipetrain evaluate RUN --split test` tests the best."
         )

@@ -1,7 +1,7 @@
 // Curves, drawn by plotly.js. The legend and the controls are plain elements above them.
 
-const MOST_SERIES = 12;
-const MOST_CHARTS = 24;
+const MAX_SERIES = 12;
+const MAX_CHARTS = 24;
 const HUES = [
   [205, 75],
   [22, 85],
@@ -17,7 +17,7 @@ const HUES = [
 const SPLITS = ["train", "valid", "test"];
 const colourNumbers = new Map();
 
-/** Past the first ten, each hue is a golden angle from the one before, so none comes again. */
+/** Past the first ten, each hue is a golden angle from the one before, so that none repeats. */
 function colour(number, opacity = 1) {
   const [hue, saturation] = HUES[number] ?? [Math.round((number * 137.508 + 100) % 360), 45];
   const lightness = (view.isDark ? 62 : 42) + (number in HUES ? 0 : 12 * ((number % 2) * 2 - 1));
@@ -34,8 +34,8 @@ function swatch(number) {
   return el("span.swatch", { style: `background: ${colour(number)}` });
 }
 
-/** plotly.js follows links and other tags in its labels. */
-function literal(text) {
+/** plotly.js would render links and other tags in its labels. */
+function escapeLabel(text) {
   return String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
@@ -45,7 +45,7 @@ function draw(element, traces, { xaxis, yaxis, ...layout }) {
     style.getPropertyValue(`--${name}`),
   );
   const axis = { automargin: true, gridcolor: rule, zeroline: false, minorloglabels: "complete" };
-  const usual = {
+  const defaults = {
     font: { family: "system-ui, sans-serif", color: ink },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
@@ -59,17 +59,17 @@ function draw(element, traces, { xaxis, yaxis, ...layout }) {
     yaxis: { ...axis, fixedrange: true, nticks: 6, exponentformat: "e", ...yaxis },
   };
   const config = { responsive: true, displayModeBar: false, showTips: false, doubleClick: false };
-  return Plotly.react(element, traces, { ...usual, ...layout }, config);
+  return Plotly.react(element, traces, { ...defaults, ...layout }, config);
 }
 
-function tracesOf(series, curve) {
+function curveTraces(series, curve) {
   const number = series.colour ?? Math.max(SPLITS.indexOf(curve.source), 0);
   const isPass = curve.source === "valid" || curve.source === "test";
   const hasMarkers = curve.x.length === 1 || (!curve.tail && curve.x.length <= 60);
   const line = {
     x: curve.x,
     y: curve.y,
-    name: literal(`${series.name} ${curve.source}`),
+    name: escapeLabel(`${series.name} ${curve.source}`),
     meta: { replays: curve.source === "train" && series.keys.length === 1 && series.keys[0] },
     mode: hasMarkers ? "lines+markers" : "lines",
     line: { color: colour(number), width: curve.tail ? 1 : 2, dash: isPass ? "dot" : "solid" },
@@ -94,7 +94,7 @@ function tracesOf(series, curve) {
     mode: "lines",
     line: { color: colour(number, 0.4), width: 1, simplify: false },
   };
-  // The mean answers no pointer, so that a click is always on a real batch.
+  // The mean ignores the pointer, so that a click is always on a real batch.
   return [batches, { ...curve.smooth, mode: "lines", line: line.line, hoverinfo: "skip" }];
 }
 
@@ -106,47 +106,50 @@ class Chart {
     this.plot = el("div.chart", { "data-column": column });
     const caption = el("figcaption", column.replace(/^system\./, ""));
     this.element = el(column === "loss" ? "figure.wide" : "figure", caption, this.plot);
-    this.answers = new Map();
+    this.responses = new Map();
     const watch = (entries) => {
       this.isNear = entries.at(-1).isIntersecting;
-      if (this.isNear) wake();
+      if (this.isNear) requestUpdate();
     };
     new IntersectionObserver(watch, { rootMargin: "400px" }).observe(this.element);
   }
 
-  async update(every) {
+  async update(allSeries) {
     if (!this.isNear && !saved) return;
     const axis = this.isSystem || (!saved && view.get("axis") === "time") ? "time" : "step";
     const range = this.isSystem ? null : view.range;
-    const names = every.map(({ keys }) => JSON.stringify(keys));
-    const series = every.map(({ keys }, at) => ({
+    const names = allSeries.map(({ keys }) => JSON.stringify(keys));
+    const series = allSeries.map(({ keys }, index) => ({
       keys,
-      known: this.answers.get(names[at])?.version,
+      known: this.responses.get(names[index])?.version,
     }));
-    const points = Math.max(Math.round(6000 / Math.max(every.length, 3)), 500);
-    const news = await source.curves({ series, column: this.column, axis, range, points });
-    const answers = news.map((answer, at) => answer ?? this.answers.get(names[at]));
-    this.answers = new Map(names.map((name, at) => [name, answers[at]]));
-    const versions = answers.map((answer) => answer.version);
-    const state = JSON.stringify([every, versions, range, view.isDark, view.get("scale")]);
+    const points = Math.max(Math.round(6000 / Math.max(allSeries.length, 3)), 500);
+    const changed = await source.curves({ series, column: this.column, axis, range, points });
+    const responses = changed.map(
+      (response, index) => response ?? this.responses.get(names[index]),
+    );
+    this.responses = new Map(names.map((name, index) => [name, responses[index]]));
+    const versions = responses.map((response) => response.version);
+    const state = JSON.stringify([allSeries, versions, range, view.isDark, view.get("scale")]);
     if (state !== this.state && !this.plot.matches(":active") && this.plot.isConnected) {
-      await this.redraw(every, answers, axis, range);
+      await this.redraw(allSeries, responses, axis, range);
       this.state = state;
     }
   }
 
-  async redraw(every, answers, axis, range) {
-    const traces = every.flatMap((series, at) =>
-      answers[at].curves.flatMap((it) => tracesOf(series, it)),
+  async redraw(allSeries, responses, axis, range) {
+    const traces = allSeries.flatMap((series, index) =>
+      responses[index].curves.flatMap((curve) => curveTraces(series, curve)),
     );
     const isLoss = /^loss(_|$)/.test(this.column) && view.get("scale") !== "linear";
-    const isLog = isLoss && traces.every(({ y }) => y.every((it) => it >= 0) && y.some(Boolean));
-    const shapes = answers
-      .flatMap(({ marks }) => marks)
+    const isLog =
+      isLoss && traces.every(({ y }) => y.every((value) => value >= 0) && y.some(Boolean));
+    const shapes = responses
+      .flatMap(({ markers }) => markers)
       .map(({ x, text }) => ({
         ...{ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1 },
         line: { color: "grey", dash: "dash", width: 1.5 },
-        label: { text: literal(text), textposition: "end", yanchor: "top", xanchor: "right" },
+        label: { text: escapeLabel(text), textposition: "end", yanchor: "top", xanchor: "right" },
       }));
     const title = { text: axis === "time" ? "seconds" : "step", standoff: 4 };
     await draw(this.plot, traces, {
@@ -154,7 +157,7 @@ class Chart {
       yaxis: {
         type: isLog ? "log" : "linear",
         rangemode: this.isSystem || /^lr(_|$)/.test(this.column) ? "tozero" : "normal",
-        ...soundRange(answers, isLog),
+        ...rangeWithoutDiverged(responses, isLog),
       },
       shapes,
     });
@@ -174,12 +177,18 @@ class Chart {
 }
 
 /** A run that blew up would flatten all the others, so it leaves the chart at the top. */
-function soundRange(answers, isLog) {
-  const sound = answers.filter(({ marks }) => !marks.some((mark) => mark.is_broken));
-  const values = sound.flatMap(({ curves }) => curves.flatMap((it) => (it.band ?? it.y).flat()));
-  const places = isLog ? values.filter(Boolean).map(Math.log10) : values;
-  if (sound.length === answers.length || !places.length) return { autorange: true };
-  const [low, high] = [Math.min, Math.max].map((pick) => places.reduce((a, b) => pick(a, b)));
+function rangeWithoutDiverged(responses, isLog) {
+  const healthy = responses.filter(
+    ({ markers }) => !markers.some((marker) => marker.is_divergence),
+  );
+  const values = healthy.flatMap(({ curves }) =>
+    curves.flatMap((curve) => (curve.band ?? curve.y).flat()),
+  );
+  const positions = isLog ? values.filter(Boolean).map(Math.log10) : values;
+  if (healthy.length === responses.length || !positions.length) return { autorange: true };
+  const [low, high] = [Math.min, Math.max].map((pick) =>
+    positions.reduce((extreme, value) => pick(extreme, value)),
+  );
   const margin = (high - low) / 10 || 1;
   return { autorange: false, range: [low - margin, high + margin] };
 }
@@ -224,7 +233,7 @@ async function offerReplay(key, step) {
   document.querySelector("main").append(offer);
 }
 
-/** A chart for each column. A series has the `keys` of its runs, a `name`, and perhaps a `colour`. */
+/** A chart for each column. A series has its runs' `keys`, a `name`, and perhaps a `colour`. */
 class Charts {
   constructor() {
     this.charts = new Map();
@@ -232,14 +241,14 @@ class Charts {
     this.element = el("div", this.grid, this.rest);
   }
 
-  async update(every, columns) {
-    const shown = columns.slice(0, MOST_CHARTS);
+  async update(allSeries, columns) {
+    const shown = columns.slice(0, MAX_CHARTS);
     for (const column of shown)
       if (!this.charts.has(column)) this.charts.set(column, new Chart(column));
-    refill(this.grid, shown, () => shown.map((column) => this.charts.get(column).element));
-    const rest = columns.slice(MOST_CHARTS);
+    fillIfChanged(this.grid, shown, () => shown.map((column) => this.charts.get(column).element));
+    const rest = columns.slice(MAX_CHARTS);
     this.rest.textContent = rest.length ? `There is no room for ${rest.join(", ")}.` : "";
-    await Promise.all(shown.map((column) => this.charts.get(column).update(every)));
+    await Promise.all(shown.map((column) => this.charts.get(column).update(allSeries)));
   }
 }
 
@@ -259,10 +268,10 @@ class Curves {
   }
 
   async update(wanted, columns, hasGroups = false) {
-    const every = wanted.slice(0, MOST_SERIES);
+    const allSeries = wanted.slice(0, MAX_SERIES);
     this.element.hidden = !columns.length;
     const settings = ["axis", "scale", "separate"].map((name) => view.get(name));
-    refill(this.controls, [settings, hasGroups], () => [
+    fillIfChanged(this.controls, [settings, hasGroups], () => [
       zoomButtons(this.charts.element),
       !saved &&
         menu("By", ["step", "time"], settings[0], (axis) =>
@@ -277,22 +286,22 @@ class Curves {
           (choice) => view.set({ separate: choice === "apart" ? "yes" : "no" }),
         ),
     ]);
-    refill(this.legend, [every, wanted.length, view.isDark], () => [
-      every.map(legendEntries),
-      wanted.length > every.length &&
+    fillIfChanged(this.legend, [allSeries, wanted.length, view.isDark], () => [
+      allSeries.map(legendEntries),
+      wanted.length > allSeries.length &&
         el(
           "span.faint",
-          `The first ${every.length} of ${wanted.length.toLocaleString("en")} are drawn.`,
+          `The first ${allSeries.length} of ${wanted.length.toLocaleString("en")} are drawn.`,
         ),
     ]);
     this.help.textContent = [
-      "Training is solid, validation dotted, and the test a star. Faint lines are single batches, or each",
-      "stretch's highest and lowest. Drag to zoom, and click a batch to replay it.",
-      every.some(({ keys }) => keys.length > 1)
+      "Training is solid, validation dotted, and the test a star. Faint lines are single",
+      "batches, or each block's extremes. Drag to zoom, and click a batch to replay it.",
+      allSeries.some(({ keys }) => keys.length > 1)
         ? "A band goes from a group's lowest run to its highest."
         : "",
     ].join(" ");
-    await this.charts.update(every, columns);
+    await this.charts.update(allSeries, columns);
   }
 }
 
@@ -309,24 +318,26 @@ function isSeparate() {
 }
 
 /** What to draw of the runs with these keys, in their order. */
-function seriesOf(keys, { groups, running, sweep }) {
-  const order = new Map(keys.map((key, at) => [key, at]));
-  const alone = (key) => ({ name: nameOf(key), keys: [key], members: [key] });
+function seriesToDraw(keys, { groups, running, sweep }) {
+  const order = new Map(keys.map((key, index) => [key, index]));
+  const alone = (key) => ({ name: displayName(key), keys: [key], members: [key] });
   const grouped = groups.flatMap(({ name, drawn, runs }) => {
-    const [shown, others] = [drawn, runs.filter((key) => !drawn.includes(key))].map((each) =>
-      each.filter((key) => order.has(key)),
+    const [shown, others] = [drawn, runs.filter((key) => !drawn.includes(key))].map((members) =>
+      members.filter((key) => order.has(key)),
     );
-    const isOne = shown.length > 0 && source.has(shown) && !isSeparate();
+    const isGrouped = shown.length > 0 && source.has(shown) && !isSeparate();
     // A run that is not in its group's mean, such as one still going, is drawn by itself.
     const apart = others.filter((key) => isSeparate() || !sweep || running.includes(key));
     return [
-      ...(isOne ? [{ name, keys: shown, members: runs }] : shown.map(alone)),
+      ...(isGrouped ? [{ name, keys: shown, members: runs }] : shown.map(alone)),
       ...apart.map(alone),
     ];
   });
-  const place = ({ keys }) => Math.min(...keys.map((key) => order.get(key)));
-  const every = (groups.length ? grouped : keys.map(alone)).filter((each) => source.has(each.keys));
-  every.sort((one, other) => place(one) - place(other));
-  for (const series of every.slice(0, MOST_SERIES)) series.colour = colourNumber(series.name);
-  return every;
+  const position = ({ keys }) => Math.min(...keys.map((key) => order.get(key)));
+  const allSeries = (groups.length ? grouped : keys.map(alone)).filter(({ keys }) =>
+    source.has(keys),
+  );
+  allSeries.sort((left, right) => position(left) - position(right));
+  for (const series of allSeries.slice(0, MAX_SERIES)) series.colour = colourNumber(series.name);
+  return allSeries;
 }

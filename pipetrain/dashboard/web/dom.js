@@ -15,12 +15,12 @@ function el(selector, ...parts) {
 
 /** Replaces the children. Lists are flattened, and what is empty or false is left out. */
 function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((each) => each || each === 0));
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
   return element;
 }
 
 /** Builds the children anew only if `data` has changed, which keeps selections and scrolling. */
-function refill(element, data, build) {
+function fillIfChanged(element, data, build) {
   const signature = JSON.stringify(data);
   if (element.signature !== signature) fill(element, build(data));
   element.signature = signature;
@@ -59,15 +59,15 @@ function paragraphs(selector, texts) {
 }
 
 function menu(label, choices, chosen, choose) {
-  const options = choices.map((each) => el("option", { selected: each === chosen }, each));
+  const options = choices.map((choice) => el("option", { selected: choice === chosen }, choice));
   const select = el("select", { onchange: () => choose(choices[select.selectedIndex]) }, options);
   return el("label", el("span.faint", `${label} `), select);
 }
 
-function statusOf(status) {
+function renderStatus(status) {
   return el("span", { class: `status-${status}` }, status);
 }
 
-function counted(count, noun) {
+function pluralize(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }

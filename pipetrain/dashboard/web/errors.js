@@ -1,8 +1,8 @@
-// Where a run's model is wrong: figures, the confusion matrix, and samples with their pictures.
+// Where a run's model is wrong: figures, the confusion matrix, and samples with their thumbnails.
 
-function errorsOf({ views, why_none, matrices }) {
+function renderErrors({ views, why_none, matrices }) {
   const chosen = views.find(({ label }) => label === view.get("errors")) ?? views[0];
-  const others = el("div.grid.block", matrices.map(matrixOf));
+  const others = el("div.grid.block", matrices.map(renderMatrix));
   if (!chosen) return [el("p.faint", why_none), others];
   const tab = ({ label }) =>
     el(
@@ -18,49 +18,49 @@ function errorsOf({ views, why_none, matrices }) {
     views.length > 1 && el("div.bar", views.map(tab)),
     el("p", chosen.headline),
     paragraphs("p.faint", chosen.notes),
-    chosen.samples.map(samplesOf),
+    chosen.samples.map(renderSamples),
     el(
       "div.grid.block",
-      chosen.confusion && matrixOf(chosen.confusion),
+      chosen.confusion && renderMatrix(chosen.confusion),
       chosen.figures.map(figure),
     ),
     others,
   ];
 }
 
-function samplesOf({ title, rows, pictures }) {
+function renderSamples({ title, rows, thumbnails }) {
   const [headings, ...samples] = rows;
-  const card = (cells, at) => {
+  const card = (cells, index) => {
     const lines = cells.map(
       (text, column) => text !== "-" && el("div", el("span.faint", `${headings[column]} `), text),
     );
     return el(
       "figure",
-      pictures[at] && el("img", { src: pictures[at], alt: "" }),
+      thumbnails[index] && el("img", { src: thumbnails[index], alt: "" }),
       el("figcaption", lines),
     );
   };
   return el(
     "div.block",
     el("h3", title),
-    pictures.some(Boolean) ? el("div.cards", samples.map(card)) : table(rows),
+    thumbnails.some(Boolean) ? el("div.cards", samples.map(card)) : table(rows),
   );
 }
 
 /** A table and not a chart, so that every row has its name at any size. */
-function matrixOf({ title, names, counts }) {
-  const row = (cells, at) => {
+function renderMatrix({ title, names, counts }) {
+  const row = (cells, index) => {
     const total = cells.reduce((sum, count) => sum + count, 0) || 1;
     const cell = (count, column) => {
-      const shade = colour(column === at ? 0 : 1, 0.6 * Math.sqrt(Math.max(count / total, 0)));
-      const hint = `${names[at]} taken for ${names[column]}: ${count}`;
+      const shade = colour(column === index ? 0 : 1, 0.6 * Math.sqrt(Math.max(count / total, 0)));
+      const hint = `${names[index]} taken for ${names[column]}: ${count}`;
       return el(
         "td",
         { style: `background: ${shade}`, title: hint },
         count ? String(Number(count.toFixed(2))) : "",
       );
     };
-    return el("tr", el("th", { scope: "row", title: names[at] }, names[at]), cells.map(cell));
+    return el("tr", el("th", { scope: "row", title: names[index] }, names[index]), cells.map(cell));
   };
   const head = el(
     "thead",

@@ -1,14 +1,14 @@
 // Shows the page that the address names, and keeps it current.
 
-const MILLISECONDS_BETWEEN_LOOKS = 400;
+const POLL_MILLISECONDS = 400;
 
 let page, pageName, timer, isUpdating;
-/** Whether the reader has done something since the last update began. */
-let isWoken = false;
-let isWanted = false;
+/** Whether the update in progress was caused by the user, and not by the timer. */
+let isUserUpdate = false;
+let isUpdateWanted = false;
 
-function wake() {
-  isWanted = true;
+function requestUpdate() {
+  isUpdateWanted = true;
   update();
 }
 
@@ -33,40 +33,40 @@ function showHeader() {
   const [, key] = target();
   const title = document.body.dataset.title;
   const sweep = page.sweep && page.sweep !== "." && page.sweep !== saved?.sweep ? page.sweep : null;
-  refill(document.getElementById("crumbs"), [key, sweep], () => [
+  fillIfChanged(document.getElementById("crumbs"), [key, sweep], () => [
     el("strong", "pipetrain"),
     pageLink({}, title),
     sweep && pageLink({ sweep }, sweep),
   ]);
-  document.title = `${key ? nameOf(key) : title} · pipetrain`;
+  document.title = `${key ? displayName(key) : title} · pipetrain`;
   document.documentElement.dataset.theme = view.isDark ? "dark" : "light";
   document.getElementById("theme").textContent = view.isDark ? "Light" : "Dark";
 }
 
-/** One at a time, so that a slow answer cannot overtake a newer one. */
+/** One at a time, so that a slow response cannot overtake a newer one. */
 async function update() {
   if (isUpdating) return;
   clearTimeout(timer);
-  [isUpdating, isWoken, isWanted] = [true, isWanted, false];
+  [isUpdating, isUserUpdate, isUpdateWanted] = [true, isUpdateWanted, false];
   let problem = "";
   try {
     showTarget();
     showHeader();
-    if (isWoken || !document.hidden) await page.update();
+    if (isUserUpdate || !document.hidden) await page.update();
     showHeader();
   } catch (error) {
     problem = error.message;
   }
   document.getElementById("problem").textContent = problem;
   isUpdating = false;
-  if (isWanted) update();
-  else if (!saved) timer = setTimeout(update, MILLISECONDS_BETWEEN_LOOKS);
+  if (isUpdateWanted) update();
+  else if (!saved) timer = setTimeout(update, POLL_MILLISECONDS);
 }
 
 document.getElementById("theme").onclick = () =>
   view.set({ theme: view.isDark ? "light" : "dark" });
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", wake);
-addEventListener("hashchange", wake);
-// A chart is not drawn anew under a pressed button, which would break off a drag.
-addEventListener("pointerup", () => saved && setTimeout(wake));
-wake();
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", requestUpdate);
+addEventListener("hashchange", requestUpdate);
+// A chart is not redrawn while a mouse button is down, which would interrupt a drag.
+addEventListener("pointerup", () => saved && setTimeout(requestUpdate));
+requestUpdate();

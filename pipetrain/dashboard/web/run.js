@@ -46,11 +46,14 @@ class RunPage {
   async update() {
     const [run, parts] = [await source.run(this.key), this.parts];
     this.sweep = run.sweep;
-    refill(parts.top, [run.tags, run.note], () => [el("h1", nameOf(run.key)), marksOf(run)]);
-    refill(parts.figures, [run.facts, run.metrics, run.baselines, run.notes], () => {
+    fillIfChanged(parts.top, [run.tags, run.note], () => [
+      el("h1", displayName(run.key)),
+      renderTagsAndNote(run),
+    ]);
+    fillIfChanged(parts.figures, [run.facts, run.metrics, run.baselines, run.notes], () => {
       const fact = ([name, text]) => [
         name,
-        name === "status" ? [statusOf(run.status), text.slice(run.status.length)] : text,
+        name === "status" ? [renderStatus(run.status), text.slice(run.status.length)] : text,
       ];
       const scores = [run.metrics, run.baselines].map((rows) => rows.length > 1 && table(rows));
       return [
@@ -58,7 +61,7 @@ class RunPage {
         paragraphs("p.faint", run.notes),
       ];
     });
-    refill(parts.findings, [run.findings, run.verdict], () => [
+    fillIfChanged(parts.findings, [run.findings, run.verdict], () => [
       run.findings.map(({ title, evidence, advice }) =>
         el("div.finding", el("strong", title), el("p", evidence), el("p.faint", advice)),
       ),
@@ -66,18 +69,18 @@ class RunPage {
         el(
           "p",
           run.verdict ??
-            (run.steps ? "It has not been examined." : "There is no training to judge."),
+            (run.steps ? "It has not been analysed." : "There is no training to judge."),
         ),
     ]);
-    refill(parts.images, [run.images, run.more_images], () => imagesOf(run));
-    refill(parts.texts, run.texts, textsOf);
-    refill(parts.time, run.time, () => el("div.scroll", pairs(run.time.map(shareOf))));
-    refill(parts.pipeline, run.pipeline, (text) => el("pre.tall", text));
-    refill(parts.provenance, run.provenance, pairs);
-    refill(parts.events, run.events, pairs);
+    fillIfChanged(parts.images, [run.images, run.more_images], () => renderImages(run));
+    fillIfChanged(parts.texts, run.texts, renderTexts);
+    fillIfChanged(parts.time, run.time, () => el("div.scroll", pairs(run.time.map(renderShare))));
+    fillIfChanged(parts.pipeline, run.pipeline, (text) => el("pre.tall", text));
+    fillIfChanged(parts.provenance, run.provenance, pairs);
+    fillIfChanged(parts.events, run.events, pairs);
     this.systemSection.hidden = !run.columns.system.length;
 
-    const series = [{ name: nameOf(run.key), keys: [run.key] }];
+    const series = [{ name: displayName(run.key), keys: [run.key] }];
     await Promise.all([
       this.curves.update(series, run.steps || run.passes ? run.columns.learning : []),
       this.timing.update(series, run.steps ? run.columns.timing : []),
@@ -86,37 +89,36 @@ class RunPage {
     ]);
   }
 
-  /** They change only after a pass, and take a while to work out. */
+  /** The errors change only after a pass, and are slow to compute, so they are fetched rarely. */
   async updateErrors({ status, passes }) {
-    const isRested =
-      !this.askedAt || performance.now() > this.askedAt + 1000 * SECONDS_BETWEEN_ERRORS;
+    const isDue = !this.askedAt || performance.now() > this.askedAt + 1000 * SECONDS_BETWEEN_ERRORS;
     const isEmpty = !this.errors?.views.length;
-    if (status !== this.status || (passes !== this.passes && (isRested || isEmpty))) {
+    if (status !== this.status || (passes !== this.passes && (isDue || isEmpty))) {
       this.errors = await source.errors(this.key);
       [this.status, this.passes, this.askedAt] = [status, passes, performance.now()];
     }
-    refill(this.parts.errors, [this.askedAt, view.get("errors"), view.isDark], () =>
-      errorsOf(this.errors),
+    fillIfChanged(this.parts.errors, [this.askedAt, view.get("errors"), view.isDark], () =>
+      renderErrors(this.errors),
     );
   }
 }
 
-function shareOf([activity, share, seconds]) {
+function renderShare([activity, share, seconds]) {
   const bar = el("span.share", { style: `width: ${share * 9}rem` });
   return [activity, seconds, `${Math.round(100 * share)}%`, bar];
 }
 
-function textsOf(texts) {
+function renderTexts(texts) {
   const figure = ({ name, text }) => el("figure", el("figcaption", name), el("pre.wrapped", text));
   return texts.length > 0 && [el("h2", "Texts"), el("div.grid", texts.map(figure))];
 }
 
-function imagesOf({ key, images, more_images }) {
+function renderImages({ key, images, more_images }) {
   const figure = (image) =>
     el(
       "figure",
       el("figcaption", image.name),
-      el("div.scroll", el("img", { src: source.imageOf(key, image), alt: image.name })),
+      el("div.scroll", el("img", { src: source.imageUrl(key, image), alt: image.name })),
     );
   return (
     images.length + more_images > 0 && [

@@ -1,12 +1,12 @@
 // The page of all runs: a table to sort and filter, and their curves.
 
-const ROWS_AT_ONCE = 1000;
+const ROWS_PER_PAGE = 1000;
 
-/** Keeps a table's data current. With many runs that is slow, so it is asked for less often. */
+/** Keeps a table's data current. The slower the server responds, the less often it asks. */
 class TableFeed {
   async update(question) {
     const text = JSON.stringify(question);
-    if (text === this.question && performance.now() < this.due && !isWoken) return this.data;
+    if (text === this.question && performance.now() < this.due && !isUserUpdate) return this.data;
     const started = performance.now();
     this.data = (await source.table({ ...question, known: this.data?.version })) ?? this.data;
     this.question = text;
@@ -15,7 +15,7 @@ class TableFeed {
   }
 }
 
-function columnsOf(data) {
+function tableColumns(data) {
   const pair = (title, read, minor) => ({
     title,
     minor,
@@ -40,7 +40,7 @@ function columnsOf(data) {
 /** Every word must be there. "tag:NAME" asks for a tag, and a "-" in front for the opposite. */
 function matches(row, query) {
   const options = Object.entries(row.options ?? {}).map(([key, [, text]]) => `${key}=${text}`);
-  const words = [nameOf(row.key), row.status, row.note, row.tags, options, row.findings ?? []];
+  const words = [displayName(row.key), row.status, row.note, row.tags, options, row.findings ?? []];
   const text = words.flat().join("\n").toLowerCase();
   return (query.toLowerCase().match(/(?:[^\s"]|"[^"]*"?)+/g) ?? []).every((term) => {
     const [, not, isTag, word] = term.replaceAll('"', "").match(/^(-?)(tag:)?(.*)$/);
@@ -55,33 +55,35 @@ function sortedBy(rows, column, sign) {
   const isBlank = (value) => value == null || value === "";
   const collator = new Intl.Collator("en", { numeric: true });
   return rows.toSorted((...pair) => {
-    const [one, other] = pair.map(column.value);
-    if (isBlank(one) || isBlank(other)) return isBlank(one) - isBlank(other);
-    const areNumbers = typeof one === "number" && typeof other === "number";
+    const [left, right] = pair.map(column.value);
+    if (isBlank(left) || isBlank(right)) return isBlank(left) - isBlank(right);
+    const areNumbers = typeof left === "number" && typeof right === "number";
     return (
       sign *
-      (areNumbers ? one - other : collator.compare(JSON.stringify(one), JSON.stringify(other)))
+      (areNumbers ? left - right : collator.compare(JSON.stringify(left), JSON.stringify(right)))
     );
   });
 }
 
 /** For each run, the metrics in which it is the best of two or more that can be compared. */
-function bestsOf(rows, directions) {
+function bestMetrics(rows, directions) {
   const bests = new Map(rows.map((row) => [row.key, []]));
   for (const [name, higher] of Object.entries(directions)) {
-    const rivals = rows.filter(
-      (row) => higher != null && name in (row.leagues ?? {}) && row.metrics[name][0] != null,
+    const candidates = rows.filter(
+      (row) =>
+        higher != null && name in (row.comparable_sets ?? {}) && row.metrics[name][0] != null,
     );
-    for (const league of Map.groupBy(rivals, (row) => row.leagues[name]).values()) {
-      const best = (higher ? Math.max : Math.min)(...league.map((row) => row.metrics[name][0]));
-      const leaders = league.filter((row) => row.metrics[name][0] === best);
-      if (leaders.length < league.length) for (const row of leaders) bests.get(row.key).push(name);
+    for (const comparable of Map.groupBy(candidates, (row) => row.comparable_sets[name]).values()) {
+      const best = (higher ? Math.max : Math.min)(...comparable.map((row) => row.metrics[name][0]));
+      const leaders = comparable.filter((row) => row.metrics[name][0] === best);
+      if (leaders.length < comparable.length)
+        for (const row of leaders) bests.get(row.key).push(name);
     }
   }
   return bests;
 }
 
-function showBox(keys, label, hidden) {
+function visibilityCheckbox(keys, label, hidden) {
   const checked = keys.some((key) => !hidden.has(key));
   const onchange = () => view.show(keys, !checked);
   return el(
@@ -90,7 +92,7 @@ function showBox(keys, label, hidden) {
   );
 }
 
-function runLink(key, text = nameOf(key)) {
+function runLink(key, text = displayName(key)) {
   return source.has([key]) ? pageLink({ run: key }, text) : el("span", text);
 }
 
@@ -112,11 +114,11 @@ function pageLink(target, text) {
 
 class RunsPage {
   constructor() {
-    [this.feed, this.curves, this.rows, this.most] = [
+    [this.feed, this.curves, this.rows, this.maxRows] = [
       new TableFeed(),
       new Curves(),
       new Map(),
-      ROWS_AT_ONCE,
+      ROWS_PER_PAGE,
     ];
     const oninput = () => view.set({ filter: this.filter.value });
     const placeholder = "Filter: a name, tag:baseline, lr=0.01, -failed";
@@ -142,53 +144,53 @@ class RunsPage {
     if (data.rows.length === 1 && data.rows[0].key === "." && !saved) {
       return view.set({ [data.rows[0].is_sweep ? "sweep" : "run"]: "." });
     }
-    const state = JSON.stringify([data.version, location.hash, view.isDark, this.most]);
+    const state = JSON.stringify([data.version, location.hash, view.isDark, this.maxRows]);
     if (state !== this.state) this.series = this.render(data);
     this.state = state;
     await this.curves.update(this.series, data.columns, data.groups.length > 0);
   }
 
   render(data) {
-    const [columns, hidden, query] = [columnsOf(data), view.hidden, view.get("filter") ?? ""];
+    const [columns, hidden, query] = [tableColumns(data), view.hidden, view.get("filter") ?? ""];
     if (this.filter.value !== query) this.filter.value = query;
     const sort = columns.find(({ title }) => title === view.get("sort"));
     const found = data.rows.filter((row) => matches(row, query));
     // Until a heading is clicked, what is happening now comes first.
-    const byLife = { value: (row) => (row.status === "running" ? 0 : row.is_sweep ? 1 : 2) };
-    const rows = sortedBy(found, sort ?? byLife, sort && view.get("order") === "down" ? -1 : 1);
+    const byActivity = { value: (row) => (row.status === "running" ? 0 : row.is_sweep ? 1 : 2) };
+    const rows = sortedBy(found, sort ?? byActivity, sort && view.get("order") === "down" ? -1 : 1);
     const shown = rows.filter((row) => !row.is_sweep && !hidden.has(row.key));
-    const bests = bestsOf(shown, data.metrics);
+    const bests = bestMetrics(shown, data.metrics);
     // The star names one winner, which runs that cannot be compared do not have.
-    const leagues = new Set(shown.map((row) => row.leagues[data.ranked_by]));
-    leagues.delete(undefined);
+    const comparableSets = new Set(shown.map((row) => row.comparable_sets[data.ranked_by]));
+    comparableSets.delete(undefined);
     const titles = columns.map(({ title }) => title);
 
-    refill(this.head, [titles, sort?.title, view.get("order"), data.metrics], () => [
+    fillIfChanged(this.head, [titles, sort?.title, view.get("order"), data.metrics], () => [
       columns.map((column) => this.heading(column, column === sort, data.metrics[column.metric])),
       el("th.minor", "notes"),
     ]);
     const [earlier, later] = [this.rows, (this.rows = new Map())];
-    const elements = rows.slice(0, this.most).map((row) => {
-      const marks = {
+    const elements = rows.slice(0, this.maxRows).map((row) => {
+      const highlights = {
         isHidden: hidden.has(row.key),
         bests: bests.get(row.key) ?? [],
-        rankedBy: leagues.size === 1 ? data.ranked_by : null,
+        rankedBy: comparableSets.size === 1 ? data.ranked_by : null,
       };
-      const signature = JSON.stringify([row, titles, marks]);
-      later.set(signature, earlier.get(signature) ?? this.row(row, columns, marks, hidden));
+      const signature = JSON.stringify([row, titles, highlights]);
+      later.set(signature, earlier.get(signature) ?? this.row(row, columns, highlights, hidden));
       return later.get(signature);
     });
-    keepOnly(this.body, [
+    syncChildren(this.body, [
       ...elements,
-      ...data.damaged.map((each) => damagedRow(each, columns.length)),
+      ...data.damaged.map((run) => damagedRow(run, columns.length)),
     ]);
     this.renderAround(data, rows.length, hidden.size);
-    refill(
+    fillIfChanged(
       this.groups,
-      [data.standings, data.verdict, data.groups, [...hidden]],
-      () => data.groups.length > 0 && [el("h2", "Seeds and folds"), standingsOf(data)],
+      [data.leaderboard, data.leaderboard_notes, data.groups, [...hidden]],
+      () => data.groups.length > 0 && [el("h2", "Seeds and folds"), renderLeaderboard(data)],
     );
-    return seriesOf(
+    return seriesToDraw(
       shown.map((row) => row.key),
       data,
     );
@@ -196,28 +198,33 @@ class RunsPage {
 
   renderAround(data, count, hiddenCount) {
     const total = data.rows.length;
-    refill(
+    fillIfChanged(
       this.controls,
-      [data.rankings, data.ranked_by, count, total, hiddenCount, data.unread, this.most],
+      [data.rankings, data.ranked_by, count, total, hiddenCount, data.unread, this.maxRows],
       () => [
         !saved &&
           data.ranked_by &&
           menu("Rank by", data.rankings, data.ranked_by, (rank) => view.set({ rank, sort: null })),
         el(
           "span.faint",
-          count === total ? counted(total, "row") : `${count} of ${counted(total, "row")}`,
+          count === total ? pluralize(total, "row") : `${count} of ${pluralize(total, "row")}`,
         ),
-        data.unread > 0 && el("span.status-running", `Reading ${counted(data.unread, "more run")}`),
+        data.unread > 0 &&
+          el("span.status-running", `Reading ${pluralize(data.unread, "more run")}`),
         hiddenCount > 0 &&
           el("button", { onclick: () => view.set({ hide: null }) }, `Show ${hiddenCount} hidden`),
-        count > this.most &&
-          el("button", { onclick: () => ((this.most += ROWS_AT_ONCE), wake()) }, "List more"),
+        count > this.maxRows &&
+          el(
+            "button",
+            { onclick: () => ((this.maxRows += ROWS_PER_PAGE), requestUpdate()) },
+            "List more",
+          ),
       ],
     );
     const green =
-      "A green figure is the best among the sound, finished runs that it can be compared with.";
+      "A green figure is the best among the healthy, finished runs that it can be compared with.";
     const order = data.order && `${data.order.replace("Sorted", "Ranked")} ${green}`;
-    refill(
+    fillIfChanged(
       this.notes,
       [order, data.notes, total + data.unread + data.damaged.length > 0],
       ([, , hasAny]) => [
@@ -239,9 +246,9 @@ class RunsPage {
   row(row, columns, { isHidden, bests, rankedBy }, hidden) {
     const pick = (tag) => view.set({ filter: /\s/.test(tag) ? `tag:"${tag}"` : `tag:${tag}` });
     const name = row.is_sweep
-      ? [el("span.chip", "sweep"), pageLink({ sweep: row.key }, nameOf(row.key))]
+      ? [el("span.chip", "sweep"), pageLink({ sweep: row.key }, displayName(row.key))]
       : [
-          showBox([row.key], row.key, hidden),
+          visibilityCheckbox([row.key], row.key, hidden),
           runLink(row.key),
           bests.includes(rankedBy) && el("span.chip.best", "★ best"),
         ];
@@ -260,8 +267,8 @@ class RunsPage {
     return el(
       isHidden ? "tr.off" : "tr",
       { "data-key": row.key },
-      el("td", name, " ", tagsOf(row, pick)),
-      el("td", statusOf(row.status)),
+      el("td", name, " ", renderTags(row, pick)),
+      el("td", renderStatus(row.status)),
       row.is_sweep
         ? el("td", { colspan: columns.length - 2 }, row.summary)
         : columns.slice(2).map(cell),
@@ -272,11 +279,17 @@ class RunsPage {
 
 function damagedRow({ key, problem }, width) {
   const cause = el("td.prose", { colspan: width - 1 }, `Left out ${problem}`);
-  return el("tr", { "data-key": key }, el("td", nameOf(key)), el("td", statusOf("damaged")), cause);
+  return el(
+    "tr",
+    { "data-key": key },
+    el("td", displayName(key)),
+    el("td", renderStatus("damaged")),
+    cause,
+  );
 }
 
 /** Moves as few children as it can, so that a click on one that stays is not lost. */
-function keepOnly(parent, children) {
+function syncChildren(parent, children) {
   const wanted = new Set(children);
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
   let next = parent.firstChild;

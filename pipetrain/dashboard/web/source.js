@@ -1,10 +1,10 @@
-// Where the answers come from: the server, or those that a report was saved with.
+// Where the responses come from: the server, or those that a report was saved with.
 
 const saved = JSON.parse(document.getElementById("saved").textContent);
 
-async function ask(name, question) {
+async function ask(name, body) {
   const headers = { "Content-Type": "application/json" };
-  const request = { method: "POST", headers, body: JSON.stringify(question) };
+  const request = { method: "POST", headers, body: JSON.stringify(body) };
   const response = await fetch(`api/${name}`, request).catch(() => {
     throw new Error("The dashboard is not answering, so nothing here is current.");
   });
@@ -15,13 +15,13 @@ async function ask(name, question) {
 
 // `table` and `curves` give null for what has not changed since the version that is `known`.
 const liveSource = {
-  table: (question) => ask("table", question),
+  table: (body) => ask("table", body),
   run: (key) => ask("run", { key }),
   errors: (key) => ask("errors", { key }),
-  curves: (question) => ask("curves", question),
-  marks: (change) => ask("marks", change),
+  curves: (body) => ask("curves", body),
+  tags: (change) => ask("tags", change),
   has: () => true,
-  imageOf: (key, { name }) => `image?${new URLSearchParams({ key, name })}`,
+  imageUrl: (key, { name }) => `image?${new URLSearchParams({ key, name })}`,
 };
 
 const savedSource = {
@@ -30,17 +30,17 @@ const savedSource = {
   errors: async (key) => savedFor(saved.errors, key),
   curves: async ({ series, column, range }) =>
     series.map(({ keys }) => {
-      const { curves = [], marks = [] } = saved.curves[JSON.stringify(keys)][column] ?? {};
-      return { marks, curves: curves.map((curve) => (range ? within(curve, range) : curve)) };
+      const { curves = [], markers = [] } = saved.curves[JSON.stringify(keys)][column] ?? {};
+      return { markers, curves: curves.map((curve) => (range ? within(curve, range) : curve)) };
     }),
   has: (keys) => JSON.stringify(keys) in saved.curves,
-  imageOf: (_, { url }) => url,
+  imageUrl: (_, { url }) => url,
 };
 
 const source = saved ? savedSource : liveSource;
 
-function savedFor(answers, key) {
-  if (Object.hasOwn(answers, key)) return answers[key];
+function savedFor(responses, key) {
+  if (Object.hasOwn(responses, key)) return responses[key];
   throw new Error(`This report has no page for ${key}.`);
 }
 

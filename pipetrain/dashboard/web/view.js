@@ -1,4 +1,4 @@
-// What is being looked at. All of it lies after the # of the address, so a link restores it.
+// The state of the view. All of it is in the URL's fragment, so a link restores it.
 
 const view = {
   get all() {
@@ -23,7 +23,7 @@ const view = {
     const all = this.all;
     for (const [name, value] of Object.entries(changes)) {
       all.delete(name);
-      for (const each of [value].flat()) if (each) all.append(name, each);
+      for (const item of [value].flat()) if (item) all.append(name, item);
     }
     return `#${all}`;
   },
@@ -51,6 +51,6 @@ const view = {
 };
 
 /** A key is a path from the dashboard's folder, which is "." itself. */
-function nameOf(key) {
+function displayName(key) {
   return key === "." ? document.body.dataset.title : key;
 }

@@ -1,4 +1,4 @@
-"""Many runs side by side: whose weights a row describes, and which runs are rivals."""
+"""Many runs side by side: whose weights a row describes, and which runs are comparable."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def runs(tmp_path_factory):
 
 
 def saved(tmp_path, *records):
-    return [save(tmp_path / each.attributes["name"], each) for each in records]
+    return [save(tmp_path / record.attributes["name"], record) for record in records]
 
 
 def with_metric(record, name, values):
@@ -93,13 +93,13 @@ DIFFERENCES = [
 
 
 @pytest.mark.parametrize(("key", "ours", "theirs", "our_facts", "their_facts"), DIFFERENCES)
-def test_runs_that_are_no_rivals_get_a_note(
+def test_runs_that_are_not_comparable_get_a_note(
     tmp_path, capsys, key, ours, theirs, our_facts, their_facts
 ):
-    a, b = with_tables(made_up("a"), ours), with_tables(made_up("b"), theirs)
-    a.attributes |= our_facts
-    b.attributes |= their_facts
-    folders = saved(tmp_path, a, b)
+    first, second = with_tables(made_up("a"), ours), with_tables(made_up("b"), theirs)
+    first.attributes |= our_facts
+    second.attributes |= their_facts
+    folders = saved(tmp_path, first, second)
     for name in ("show", "compare"):
         notes = as_json(capsys, name, *folders)["notes"]
         assert [f"differs in {key}," in note for note in notes] == ([True] if key else [])

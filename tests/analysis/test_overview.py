@@ -51,7 +51,9 @@ def trained(kind, shuffled=None):
 def test_a_test_score_no_better_than_a_constants_is_a_finding(kind, capsys):
     assert "Nothing looks wrong" in shown(capsys, trained(kind)[0].folder)
     (run,) = as_json(capsys, "show", trained(kind, shuffled="test")[0].folder)["runs"]
-    assert [(it["kind"], it["evidence"][:5]) for it in run["findings"]] == [("chance", "test.")]
+    assert [(finding["kind"], finding["evidence"][:5]) for finding in run["findings"]] == [
+        ("chance", "test.")
+    ]
 
 
 @pytest.mark.parametrize("kind", ["classes", "numbers"])
@@ -67,11 +69,11 @@ def test_the_scores_and_the_constants_are_scikit_learns(kind, capsys):
         scorers = [metrics.r2_score, metrics.mean_absolute_error]
         constants = [dummy.DummyRegressor(strategy=name) for name in ("mean", "median")]
     expected = [
-        (scorer(targets, answers), scorer(targets, it.fit(inputs, targets).predict(inputs)))
-        for scorer, it in zip(scorers, constants, strict=True)
+        (scorer(targets, answers), scorer(targets, baseline.fit(inputs, targets).predict(inputs)))
+        for scorer, baseline in zip(scorers, constants, strict=True)
     ]
     found = as_json(capsys, "show", run.folder)["runs"][0]["baselines"]
-    ours = [(it["score"], it["constant"]) for it in found if it["split"] == "test"]
+    ours = [(row["score"], row["constant"]) for row in found if row["split"] == "test"]
     np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 
@@ -106,7 +108,7 @@ CLEAN = {"also_in_train": {"valid": {"count": 0}}}
         (CLEAN | {"doubts": {"valid": "it is a stream"}}, "held out: it is a stream"),
     ],
 )
-def test_the_audits_doubts_are_repeated(audit, words, tmp_path, capsys):
+def test_the_audits_warnings_are_repeated(audit, words, tmp_path, capsys):
     record = made_up()
     record.attributes["data"] |= {"task": "classification", "sizes": {"train": 9, "valid": 9}}
     record.tables["summary/train"] = record.tables["summary/valid"]
@@ -122,16 +124,16 @@ def test_an_evaluation_on_trained_samples_says_so(capsys):
     assert "not shown to be held out" in shown(capsys, *run.folder.glob("evaluations/*"))
 
 
-def test_a_thaw_that_costs_accuracy_is_a_finding():
+def test_unfreezing_that_costs_accuracy_is_a_finding():
     accuracy = [0.7, 0.8, 0.85, 0.88, 0.9, 0.6, 0.7, 0.75, 0.78, 0.79]
     freeze = "[schedules.main]\nuse = 'freeze'\nuntil = '500 steps'"
     (finding,) = find(with_tables(made_up(valid_accuracy=accuracy), freeze))
     assert (finding.kind, finding.step) == ("thaw", 500)
     assert "from 0.9 at step 500 to 0.79" in finding.evidence
     losses = [1, 0.7, 0.5, 0.4, 0.3, 0.5, 0.4, 0.35, 0.33, 0.32]
-    assert [it.kind for it in find(made_up(valid_accuracy=accuracy, valid_loss=losses))] == [
-        "setback"
-    ]
+    assert [
+        finding.kind for finding in find(made_up(valid_accuracy=accuracy, valid_loss=losses))
+    ] == ["setback"]
 
 
 def test_best_weights_that_answer_far_worse_than_others_did_are_a_finding():
@@ -150,12 +152,12 @@ def test_a_language_model_is_held_against_the_tokens_frequencies(perplexity, kin
         [record.tables["summary/valid"]], ["perplexity"]
     )
     passes["perplexity"] = perplexity
-    assert [it.kind for it in find(record)] == kinds
+    assert [finding.kind for finding in find(record)] == kinds
 
 
 @pytest.mark.parametrize(("rate", "cell"), [(50.0, "0.1"), (0.2, "0.1 then 0.2")])
 @pytest.mark.parametrize("how", ["resume", "fork"])
-def test_a_score_is_credited_to_the_rate_that_earned_it(how, rate, cell, capsys):
+def test_a_score_is_shown_with_the_rate_that_it_was_trained_under(how, rate, cell, capsys):
     pipeline = small(run={"length": "4 epochs"}, data={"use": "random_table", "train": 56})
     pipetrain.train(pipeline, out="other", overrides={"optimizer.lr": 0.01})
     if how == "resume":
@@ -184,7 +186,7 @@ def test_a_groups_mean_is_of_the_best_weights_with_all_metrics_from_that_step(ca
         for seed in (0, 1)
     ]
     passes = [run.summary["valid"] for run in runs]
-    best = [each.loc[each["loss"].idxmin()] for each in passes]
+    best = [summary.loc[summary["loss"].idxmin()] for summary in passes]
     assert any(row["step"] < 56 for row in best)
     (group,) = as_json(capsys, "show", *(run.folder for run in runs))["groups"]
     for name in ("loss", "accuracy"):
@@ -242,11 +244,11 @@ def test_outliers_do_not_make_a_good_regression_no_better_than_chance(capsys):
         optimizer={"use": "adam", "lr": 0.1},
     )
     (run,) = as_json(capsys, "show", pipetrain.train(pipeline).folder)["runs"]
-    assert {it["measure"]: it["result"] for it in run["baselines"]} == {
+    assert {baseline["measure"]: baseline["result"] for baseline in run["baselines"]} == {
         "r2": "no better",
         "mae": "better",
     }
-    assert "chance" not in [it["kind"] for it in run["findings"]]
+    assert "chance" not in [finding["kind"] for finding in run["findings"]]
 
 
 @pytest.mark.parametrize("change", ["option", "code"])

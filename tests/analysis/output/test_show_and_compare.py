@@ -99,7 +99,9 @@ def test_compare_finds_the_first_step_that_differs_by_one_bit(tmp_path, capsys):
     records = first, second, slower.rewound({"train": 300}, 300)
     folders = [save(tmp_path / record.attributes["name"], record) for record in records]
     result = as_json(capsys, "compare", *folders)
-    assert [(each["step"], each["shared_steps"]) for each in result["partings"]] == [
+    assert [
+        (difference["step"], difference["shared_steps"]) for difference in result["partings"]
+    ] == [
         (417, 1000),
         (None, 300),
     ]
@@ -107,7 +109,7 @@ def test_compare_finds_the_first_step_that_differs_by_one_bit(tmp_path, capsys):
     assert result["versions"] == {"torch_version": ["2.11.0", "2.12.0", "2.11.0"]}
     assert result["data"] == {"data_fingerprint": [None, "abc", None]}
     text = command(capsys, "compare", *folders)
-    assert "a and b part at step 417: loss" in text
+    assert "a and b first differ at step 417: loss" in text
     assert "a and c are identical" in text
 
 

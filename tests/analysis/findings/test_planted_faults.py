@@ -19,7 +19,7 @@ def findings(tmp_path):
     return of
 
 
-def at(step, value, usual):
+def planted(step, value, usual):
     return np.where(np.isin(STEP, step), value, usual)
 
 
@@ -37,15 +37,15 @@ HEALTHY = {
     "negative loss": {"loss": healthy_loss() - 2},
     "slow and steady": {"loss": 2 - STEP / 5000 + RNG.normal(0, 0.05, STEPS)},
     "warm restarts": {"loss": healthy_loss() * (1.5 - STEP % 330 / 660)},
-    "batches without a loss": {"loss": at([5, 500, STEPS], np.nan, healthy_loss())},
+    "batches without a loss": {"loss": planted([5, 500, STEPS], np.nan, healthy_loss())},
     "short last batches": {
-        "size": at(STEP[99::100], 1, 64),
-        "loss": at(700, 9, healthy_loss()),
-        "t_batch": at(100, 3, 0.01),
+        "size": planted(STEP[99::100], 1, 64),
+        "loss": planted(700, 9, healthy_loss()),
+        "t_batch": planted(100, 3, 0.01),
     },
-    "compiling at first": {"t_batch": at([1, 2], 30, 0.01)},
-    "slow first batch": {"t_batch": at(1, 30, 0.01), "t_data": at(1, 29.9, 0.001)},
-    "workers start each epoch": {"t_batch": at(STEP[::100], 0.6, 0.02)},
+    "compiling at first": {"t_batch": planted([1, 2], 30, 0.01)},
+    "slow first batch": {"t_batch": planted(1, 30, 0.01), "t_data": planted(1, 29.9, 0.001)},
+    "workers start each epoch": {"t_batch": planted(STEP[::100], 0.6, 0.02)},
     "slow steps": {"t_batch": RNG.uniform(1, 3, STEPS)},
     "noisy validation": {
         "valid_loss": [1, 0.6, 0.5, 0.4, 0.3, 0.4, 0.31, 0.4, 0.32, 0.5],
@@ -76,14 +76,14 @@ def test_the_start_of_a_healthy_run_raises_no_alarm(findings, steps):
 
 
 FAULTS = [
-    ("spike", 640, "6 at step 640", {"loss": at(640, 6, healthy_loss())}),
-    ("spike", 90, "1e+30", {"loss": at(90, 1e30, healthy_loss())}),
-    ("spike", STEPS, "9 at step", {"loss": at(STEPS, 9, healthy_loss())}),
-    ("spike", 730, "steps 330, 730", {"loss": at([330, 730, 731], 7, healthy_loss())}),
-    ("divergence", 701, "nan at step 701", {"loss": at(STEP[700:], np.nan, healthy_loss())}),
+    ("spike", 640, "6 at step 640", {"loss": planted(640, 6, healthy_loss())}),
+    ("spike", 90, "1e+30", {"loss": planted(90, 1e30, healthy_loss())}),
+    ("spike", STEPS, "9 at step", {"loss": planted(STEPS, 9, healthy_loss())}),
+    ("spike", 730, "steps 330, 730", {"loss": planted([330, 730, 731], 7, healthy_loss())}),
+    ("divergence", 701, "nan at step 701", {"loss": planted(STEP[700:], np.nan, healthy_loss())}),
     ("divergence", 1, "inf at step 1", {"loss": np.inf}),
-    ("divergence", 600, "was 2.4", {"loss": at(STEP[600:], 2.4, healthy_loss())}),
-    ("divergence", 1, "was 1e+20", {"loss": at(1, 2.3, 1e20)}),
+    ("divergence", 600, "was 2.4", {"loss": planted(STEP[600:], 2.4, healthy_loss())}),
+    ("divergence", 1, "was 1e+20", {"loss": planted(1, 2.3, 1e20)}),
     (
         "overfitting",
         400,
@@ -93,8 +93,13 @@ FAULTS = [
     ("plateau", 251, "2.3", {"loss": RNG.normal(2.3, 0.01, STEPS), "valid_loss": 2.3}),
     ("plateau", 251, "1.5", {"loss": 1.5 + np.exp(-STEP / 30), "valid_loss": 1.5}),
     ("slow_data", None, "(80%)", {"t_data": 0.008}),
-    ("stall", 450, "2.0 s, mostly computing", {"t_batch": at(450, 2, 0.01)}),
-    ("stall", 301, "waiting", {"t_batch": at(301, 60, 0.01), "t_data": at(301, 59, 0.001)}),
+    ("stall", 450, "2.0 s, mostly computing", {"t_batch": planted(450, 2, 0.01)}),
+    (
+        "stall",
+        301,
+        "waiting",
+        {"t_batch": planted(301, 60, 0.01), "t_data": planted(301, 59, 0.001)},
+    ),
     ("growing_memory", 275, "890 MiB", {"memory": 500 + 10 * np.arange(40)}),
 ]
 
@@ -107,7 +112,7 @@ def test_a_planted_fault_is_the_one_finding(findings, kind, step, evidence, chan
 
 
 def test_a_model_wrecked_by_a_high_rate_is_not_learning(findings):
-    record = made_up(loss=at(STEP[200::70], 1e9, RNG.normal(2.3, 0.01, STEPS)), valid_loss=2.3)
+    record = made_up(loss=planted(STEP[200::70], 1e9, RNG.normal(2.3, 0.01, STEPS)), valid_loss=2.3)
     titles = [finding.title for finding in findings(record)]
     assert titles == ["The loss had 12 spikes", "The model is not learning"]
 
@@ -123,7 +128,9 @@ def test_a_leak_in_workers_is_found_though_they_have_ended(findings):
     record = made_up()
     heap = np.append(500 + 20 * STEP[:19], 0)
     record.tables["system"] = make_rows({"step": STEP[::50], "workers_heap_mib": heap})
-    assert [each.title for each in findings(record)] == ["The loader workers' memory keeps growing"]
+    assert [finding.title for finding in findings(record)] == [
+        "The loader workers' memory keeps growing"
+    ]
 
 
 def test_slow_validation_and_saving_are_found(findings):
@@ -138,11 +145,13 @@ def test_slow_validation_and_saving_are_found(findings):
 
 
 def test_a_resumed_process_may_warm_up_again(findings):
-    record = made_up(t_batch=at(501, 5, 0.01), memory=np.tile(np.minimum(STEP[:20], 5) * 200, 2))
+    record = made_up(
+        t_batch=planted(501, 5, 0.01), memory=np.tile(np.minimum(STEP[:20], 5) * 200, 2)
+    )
     record.events.append({"step": 500, "time": 5.0, "kind": "resume", "detail": {}})
     assert findings(record) == []
 
 
 def test_a_failed_runs_last_nan_counts_even_among_gaps(findings):
-    record = made_up(loss=at([5, STEPS], np.nan, healthy_loss()))
+    record = made_up(loss=planted([5, STEPS], np.nan, healthy_loss()))
     assert [finding.step for finding in findings(record, "failed")] == [STEPS]

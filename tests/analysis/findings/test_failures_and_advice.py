@@ -45,7 +45,7 @@ def event(kind, step=1, **detail):
 
 def learning_findings(capsys, run):
     (shown,) = as_json(capsys, "show", run.folder)["runs"]
-    return {each["kind"]: each for each in shown["findings"] if each["kind"] != "stall"}
+    return {finding["kind"]: finding for finding in shown["findings"] if finding["kind"] != "stall"}
 
 
 def test_weights_that_a_finite_loss_ruined_are_a_finding(tmp_path, capsys):
@@ -69,7 +69,7 @@ def test_a_run_that_died_says_so_however_well_it_was_going(status, kind, steps):
     record.events.append(event("checkpoint", 300, path="checkpoints/step-00000300.pt"))
     (finding,) = find(record)
     assert (finding.kind, finding.step) == (kind, steps)
-    assert "goes on from step 300" in finding.advice
+    assert "continues from step 300" in finding.advice
 
 
 @pytest.mark.slow
@@ -78,7 +78,7 @@ def test_the_report_passes_the_same_verdicts(tmp_path, capsys):
     command(capsys, "report", *folders, "--out", tmp_path / "report.html")
     page = saved_in(tmp_path / "report.html")["runs"]
     assert page["a"]["findings"][0]["title"] == "The run failed"
-    assert [each["verdict"] for each in page.values()] == [None, None]
+    assert [details["verdict"] for details in page.values()] == [None, None]
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -155,18 +155,18 @@ def test_a_short_closing_pass_is_not_taken_for_the_models_score():
     assert kinds(record) == []
 
 
-def test_chance_with_uneven_classes_is_the_commonest_ones_share():
+def test_chance_with_uneven_classes_is_the_most_common_ones_share():
     record = scored("classification", "accuracy", 0.95, 0.95, classes=2)
     assert kinds(record) == []
     record.events.append(event("audit", class_counts={"0": 950, "1": 50}))
     (finding,) = find(record)
-    assert "commonest class scores about 0.95" in finding.evidence
+    assert "most common class scores about 0.95" in finding.evidence
     assert kinds(with_tables(record, "[loader]\nbalance = true")) == []
 
 
 def test_a_model_that_only_memorises_is_told_from_one_that_learns_nothing():
     (finding,) = find(scored("classification", "accuracy", 1.0, 0.1, valid_loss=2.3))
-    assert "does not carry over" in finding.advice
+    assert "does not generalise" in finding.advice
 
 
 def test_a_loss_too_low_for_its_mistakes_is_a_mismatch():
@@ -221,16 +221,16 @@ def test_a_validation_loss_that_ends_above_the_start_is_a_finding():
     ]
 
 
-def test_an_average_with_no_warmup_lags_on_a_short_run_and_its_advice_mends_that(tmp_path, capsys):
+def test_an_average_with_no_warmup_lags_on_a_short_run_and_its_advice_fixes_that(tmp_path, capsys):
     pipeline = small(run={"length": "15 epochs"}, schedule={"use": "ema", "warmup": False})
     run = pipetrain.train(pipeline, out=tmp_path / "default")
     finding = learning_findings(capsys, run)["lagging_average"]
     assert f"{torch.tensor(0.999).pow(104):.0%} of the average" in finding["evidence"]
     assert finding["advice"].endswith("schedule.decay (now 0.999) to 0.905.")
     for key, value in {"schedule.warmup": True, "schedule.decay": 0.905}.items():
-        mended = pipetrain.train(pipeline, out=tmp_path / key, overrides={key: value})
-        assert learning_findings(capsys, mended) == {}
-        assert mended.summary["valid"].loss.iloc[-1] < run.summary["valid"].loss.iloc[-1] * 0.7
+        fixed = pipetrain.train(pipeline, out=tmp_path / key, overrides={key: value})
+        assert learning_findings(capsys, fixed) == {}
+        assert fixed.summary["valid"].loss.iloc[-1] < run.summary["valid"].loss.iloc[-1] * 0.7
 
 
 RISES = {"loss": np.where(STEP > 300, 9, healthy_loss())}
@@ -295,4 +295,4 @@ def test_keeping_no_best_ends_the_saves_that_new_bests_cause(tmp_path):
         small(run={"validate_every": "1 step"}, savers=savers), out=tmp_path / "a"
     )
     saves = run.events.detail[run.events.kind == "checkpoint"]
-    assert [each["reason"] for each in saves if "copy_of" not in each] == ["end"]
+    assert [save["reason"] for save in saves if "copy_of" not in save] == ["end"]

@@ -1,4 +1,4 @@
-"""One run as the dashboard knows it: read again only when its files have changed."""
+"""The dashboard's cached view of one run, which is read again only when its files change."""
 
 import os
 import time
@@ -21,23 +21,23 @@ from pipetrain.records.record import Record
 from pipetrain.records.run import Run, is_being_written, record_of
 
 # Findings need all of a run's rows in memory.
-_MOST_STEPS_EXAMINED = 500_000
-_LEAST_SECONDS_BETWEEN_FINDINGS, _SHARE_OF_TIME = 3.0, 0.02
+_MAX_STEPS_ANALYSED = 500_000
+_MIN_SECONDS_BETWEEN_FINDINGS, _SHARE_OF_TIME = 3.0, 0.02
 
 
-class Entry:
-    """If the run cannot be read it has a `problem`, and else a `run` and an `overview`."""
+class RunEntry:
+    """Has a `run` and an `overview`, or a `problem` if the run cannot be read."""
 
     run: Run
-    """With only its latest batches."""
+    """Its record holds only the latest batches."""
     overview: Overview
 
     def __init__(self, key: str, path: Path, follows_links: bool) -> None:
         self.key, self.path, self.followed = key, path, FollowedRecord(path)
         self.problem: str | None = None
         self.version = 0
-        """It is 0 until the run has been read, and changes whenever the run does."""
-        self.hides_test = self.examines_any_length = False
+        """0 until the run has been read. It changes whenever the run does."""
+        self.hides_test = self.analyses_any_length = False
         self._follows_links, self._lock = follows_links, RLock()
         self._files = [
             *map(str, self.followed.files),
@@ -45,25 +45,25 @@ class Entry:
             f"{path}/{SPLITS_FILE}",
         ]
         self._state: object = None
-        self._examined: tuple[object, Overview] | None = None
-        self._examine_at, self._is_behind = 0.0, False
+        self._analysed: tuple[object, Overview] | None = None
+        self._next_analysis, self._has_stale_findings = 0.0, False
 
     @property
-    def is_examined(self) -> bool:
-        return self.examines_any_length or self.followed.steps <= _MOST_STEPS_EXAMINED
+    def is_analysed(self) -> bool:
+        return self.analyses_any_length or self.followed.steps <= _MAX_STEPS_ANALYSED
 
     def refresh(self) -> None:
         with self._lock:
             state = [*map(_stamp, self._files), self._status(), self.hides_test]
-            if state == self._state and not (self._is_behind and self._is_due()):
+            if state == self._state and not (self._has_stale_findings and self._is_due()):
                 return
             try:
                 self._read()
                 self.problem = None
-            except Exception as error:  # Whatever is wrong with one run must spare the others.
-                known = isinstance(error, InputError)
+            except Exception as error:  # One damaged run must not take down the others.
+                is_expected = isinstance(error, InputError)
                 self.problem = (
-                    str(error) if known else f"{self.path}: it cannot be read ({error!r})"
+                    str(error) if is_expected else f"{self.path}: it cannot be read ({error!r})"
                 )
             self._state = [*state[:-2], self._status(), self.hides_test]
             self.version = max(self.version + 1, time.time_ns() // 1000)
@@ -75,8 +75,8 @@ class Entry:
             with self.followed.opened() as read:
                 yield read
 
-    def whole(self, with_batches: bool) -> Record:
-        """Read anew: with all of its batches, or else with its samples."""
+    def read_anew(self, with_batches: bool) -> Record:
+        """The record from disk: with all its batches, or else with its per-sample tables."""
         self._refuse_links()
         record = read_record(self.path, with_samples=not with_batches, with_batches=with_batches)
         if self.hides_test:
@@ -84,7 +84,9 @@ class Entry:
         return record
 
     def _refuse_links(self) -> None:
-        for file in () if self._follows_links else self._files:
+        if self._follows_links:
+            return
+        for file in self._files:
             if Path(file).is_symlink():
                 raise InputError(f"{file} is a link, and the dashboard follows none")
 
@@ -95,7 +97,7 @@ class Entry:
         return "killed" if is_dead else status
 
     def _read(self) -> None:
-        for _ in range(2):  # A run that seems dead may have ended in good order just now.
+        for _ in range(2):  # A run that seems dead may have ended normally just now.
             with self.rows():
                 if (status := self._status()) != "killed":
                     break
@@ -108,41 +110,41 @@ class Entry:
         self.run, self.overview = run, self._overview(run)
 
     def _is_due(self) -> bool:
-        return time.monotonic() >= self._examine_at
+        return time.monotonic() >= self._next_analysis
 
     def _overview(self, run: Run) -> Overview:
-        """A live run's findings are worked out only now and then, to leave it the cores."""
-        record, steps, marks = record_of(run), self.followed.steps, tags_or_error(run)
+        """A live run's findings are recomputed only now and then, to leave the CPU to training."""
+        record, steps, tagged = record_of(run), self.followed.steps, tags_or_error(run)
         phase = (run.status, self.followed.generation, self.hides_test, steps > 0)
-        self._is_behind = True
-        if self._examined is None or self._examined[0] != phase or self._is_due():
+        self._has_stale_findings = True
+        if self._analysed is None or self._analysed[0] != phase or self._is_due():
             started = time.monotonic()
-            self._examined, self._is_behind = (phase, self._examine(run)), False
+            self._analysed, self._has_stale_findings = (phase, self._analyse(run)), False
             pause = (time.monotonic() - started) / _SHARE_OF_TIME
-            self._examine_at = started + max(_LEAST_SECONDS_BETWEEN_FINDINGS, pause)
+            self._next_analysis = started + max(_MIN_SECONDS_BETWEEN_FINDINGS, pause)
         latest = record.tables["train"][-1:]
         return replace(
-            self._examined[1],
+            self._analysed[1],
             name=self.key,
             steps=steps,
             epochs=int(latest["epoch"].max(initial=0)),
             samples=int(latest["samples"].max(initial=0)),
-            seconds=max(self._examined[1].seconds, float(latest["time"].max(initial=0))),
+            seconds=max(self._analysed[1].seconds, float(latest["time"].max(initial=0))),
             metrics=scores(record),
             weights=selected_weights(record),
             last=last_weights(record),
-            tags=marks.tags,
-            note=marks.note,
+            tags=tagged.tags,
+            note=tagged.note,
         )
 
-    def _examine(self, run: Run) -> Overview:
-        if self.is_examined:
-            record = self.whole(with_batches=True)
+    def _analyse(self, run: Run) -> Overview:
+        if self.is_analysed:
+            record = self.read_anew(with_batches=True)
             record.attributes["status"] = run.status
             return overviews([Run(self.followed.files[0], record)])[0]
         [brief] = overviews([run])
         note = (
-            f"A run of over {_MOST_STEPS_EXAMINED:,} steps is not examined here. `pipetrain show` "
+            f"A run of over {_MAX_STEPS_ANALYSED:,} steps is not analysed here. `pipetrain show` "
             "gives its findings and where its time went."
         )
         return replace(

@@ -18,7 +18,7 @@ def samples(percent, workers=0):
     )
 
 
-def found(percent=(0, 0), threads=4, precision="fp32", suits=False, **columns):
+def findings(percent=(0, 0), threads=4, precision="fp32", suits=False, **columns):
     record = made_up(**columns)
     record.tables["system"] = samples(percent)
     record.attributes |= {"threads": threads, "suits_bf16": suits}
@@ -27,7 +27,7 @@ def found(percent=(0, 0), threads=4, precision="fp32", suits=False, **columns):
 
 
 def test_contention_is_named_with_its_remedy():
-    (finding,) = found([0] * 6 + [50] * 5)
+    (finding,) = findings([0] * 6 + [50] * 5)
     assert finding.evidence == (
         "For 5 of 10 seconds, the run's 4 threads spent 50% of the time waiting for a free core."
     )
@@ -38,22 +38,22 @@ def test_contention_is_named_with_its_remedy():
     ("percent", "threads"), [([10] * 40, 4), ([0] * 35 + [90] * 5, 4), ([50] * 20, 1)]
 )
 def test_light_or_brief_contention_is_not(percent, threads):
-    assert found(percent, threads) == []
+    assert findings(percent, threads) == []
 
 
 def test_a_run_is_told_of_contention_once():
     watch, rows = ContentionWatch(), samples([60] * 8, workers=100)
-    told = [watch.update(rows[at : at + 1], threads=2) for at in range(8)]
-    assert [at for at, news in enumerate(told) if news] == [3]
+    told = [watch.update(rows[index : index + 1], threads=2) for index in range(8)]
+    assert [index for index, news in enumerate(told) if news] == [3]
     assert "loader.workers" in told[3]
 
 
 def test_bf16_is_suggested_only_where_it_would_pay():
     heavy = {"suits": True, "t_batch": 0.1}
-    assert [each.kind for each in found(**heavy)] == ["full_precision"]
+    assert [finding.kind for finding in findings(**heavy)] == ["full_precision"]
     for change in ({"suits": False}, {"precision": "bf16"}, {"t_batch": 0.01}):
-        assert found(**heavy | change) == []
-    assert [each.kind for each in found([50] * 9, **heavy)] == ["contention"]
+        assert findings(**heavy | change) == []
+    assert [finding.kind for finding in findings([50] * 9, **heavy)] == ["contention"]
 
 
 def test_bf16_suits_only_layers_and_processors_that_gain(monkeypatch):

@@ -1,37 +1,14 @@
 import numpy as np
-import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from record_kit import STEP, command, healthy_loss, made_up, save
 
 import pipetrain
-from pipetrain.analysis.curves import downsample, moving_average
 from pipetrain.analysis.output.plot import plot
 
 
 @pytest.fixture
 def folder(tmp_path):
     return save(tmp_path / "run", made_up())
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.integers(1, 5000), st.integers(4, 300), st.floats(0, 1))
-def test_thinning_keeps_the_ends_and_any_spike(count, points, place):
-    x, y = np.arange(count), np.random.default_rng(count).random(count)
-    spike = int(place * (count - 1))
-    y[spike] = 9
-    thin_x, thin_y = downsample(x, y, points)
-    assert len(thin_x) <= points
-    assert {0, spike, y.argmin(), count - 1} <= set(thin_x)
-    assert np.array_equal(thin_y, y[thin_x])
-
-
-def test_smoothing_is_a_centred_mean_that_forgets_a_huge_spike():
-    y = healthy_loss()
-    y[100] = 1e30
-    expected = pd.Series(y[200:]).rolling(21, center=True, min_periods=1).mean()
-    assert moving_average(STEP, y, 21)[1][210:] == pytest.approx(expected[10:].to_numpy())
 
 
 def test_the_default_plot_has_raw_smoothed_and_validation_curves(folder):

@@ -40,7 +40,7 @@ def seeds(folder, name, finals, **options):
         run(folder, f"{name}-{seed}", final, seed, **options)
 
 
-def said(capsys, *arguments):
+def shown(capsys, *arguments):
     return " ".join(command(capsys, "show", *arguments).split())
 
 
@@ -60,9 +60,9 @@ def test_seeds_are_grouped_best_first_with_students_interval(tmp_path, capsys):
     interval = stats.ttest_1samp([0.3, 0.4, 0.36], 0).confidence_interval()
     assert best["interval"] == pytest.approx(interval)
     assert best["metrics"]["test.loss"]["mean"] == pytest.approx(5 - best["mean"])
-    assert "b-* is better than a-*" in said(capsys, tmp_path)
-    assert "Sorted by valid.loss" in said(capsys, tmp_path, "--separate")
-    assert "no honest test score" in said(capsys, tmp_path, "--sort", "test.loss")
+    assert "b-* is better than a-*" in shown(capsys, tmp_path)
+    assert "Sorted by valid.loss" in shown(capsys, tmp_path, "--separate")
+    assert "no unbiased test score" in shown(capsys, tmp_path, "--sort", "test.loss")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_run_that_was_changed_on_the_way_is_not_one_that_began_so(tmp_path, ca
     assert len(as_json(capsys, "show", tmp_path)["groups"]) == 2
 
 
-def test_unfinished_and_failed_runs_are_no_equals_of_finished_ones(tmp_path, capsys):
+def test_unfinished_and_failed_runs_rank_after_finished_ones(tmp_path, capsys):
     seeds(tmp_path, "whole", [2.0, 2.1], lr=0.1)
     run(tmp_path, "whole-2", 0.0, seed=2, lr=0.1, epochs=9, status="paused")
     seeds(tmp_path, "short", [0.1, 0.2], lr=0.2, epochs=8, status="paused")
@@ -103,9 +103,9 @@ def test_unfinished_and_failed_runs_are_no_equals_of_finished_ones(tmp_path, cap
     assert (short["status"], short["steps"]) == ("paused", [800, 800])
     assert (lucky["status"], lucky["left_out"]) == ("failed", ["lucky-2"])
     assert uneven["mean"] is None
-    assert [each["status"] for each in result["runs"][:5]] == ["finished"] * 4 + ["paused"]
-    text = said(capsys, tmp_path)
-    assert "flatters" in text
+    assert [run["status"] for run in result["runs"][:5]] == ["finished"] * 4 + ["paused"]
+    text = shown(capsys, tmp_path)
+    assert "too optimistic" in text
     assert "is better than" not in text
 
 
@@ -118,11 +118,13 @@ def test_real_folds_and_seeds_are_one_group_unless_the_data_changed(tmp_path, ca
     runs = [train(f"{seed}-{fold}", seed, fold) for seed in (0, 1) for fold in (1, 2, 3)]
     result = as_json(capsys, "show", tmp_path)
     [group] = result["groups"]
-    assert group["mean"] == pytest.approx(np.mean([r.summary["valid"].loss.iloc[-1] for r in runs]))
-    assert "differs" not in said(capsys, tmp_path)
+    assert group["mean"] == pytest.approx(
+        np.mean([run.summary["valid"].loss.iloc[-1] for run in runs])
+    )
+    assert "differs" not in shown(capsys, tmp_path)
     train("edited", 2, 1, data_seed=5)
-    assert [len(each["runs"]) for each in as_json(capsys, "show", tmp_path)["groups"]] == [6, 1]
-    assert "The mean is of 1 of the 3 folds" in said(capsys, tmp_path)
+    assert [len(group["runs"]) for group in as_json(capsys, "show", tmp_path)["groups"]] == [6, 1]
+    assert "The mean is of 1 of the 3 folds" in shown(capsys, tmp_path)
 
 
 def test_a_band_spans_the_runs_around_their_mean(tmp_path):
@@ -172,17 +174,19 @@ def sweep(tmp_path):
     return folder, sweep_state
 
 
-def test_a_sweep_is_ranked_as_its_account_says(sweep, capsys):
+def test_a_sweep_is_ranked_as_its_state_says(sweep, capsys):
     folder, sweep_state = sweep
     result = as_json(capsys, "show", folder)
     groups = result["groups"]
-    assert [each["trial"] for each in groups] == [each.number for each in sweep_state.leaderboard()]
-    assert [each["mean"] for each in groups] == pytest.approx([0.375, 0.55, 0.1, None])
+    assert [group["trial"] for group in groups] == [
+        trial.number for trial in sweep_state.leaderboard()
+    ]
+    assert [group["mean"] for group in groups] == pytest.approx([0.375, 0.55, 0.1, None])
     assert (groups[0]["runs"], groups[0]["left_out"]) == (["002-seed1", "002-seed2"], ["002-seed0"])
-    assert [each["steps"][0] for each in groups] == [1000, 1000, 100, None]
+    assert [group["steps"][0] for group in groups] == [1000, 1000, 100, None]
     assert result["runs"][0]["name"].startswith("002")
     assert result["sweep"] == {"status": "finished", "winner": 2}
-    text = said(capsys, folder)
+    text = shown(capsys, folder)
     assert "trial 2 cannot be told apart from trial 1" in text
     assert "trial 4 failed: the loss is <nan>" in text
 
@@ -190,10 +194,8 @@ def test_a_sweep_is_ranked_as_its_account_says(sweep, capsys):
 def test_only_a_sweeps_winner_has_test_scores(sweep, capsys):
     folder, _ = sweep
     result = as_json(capsys, "show", folder)
-    assert {each["name"][:3] for each in result["runs"] if "test.loss" in each["metrics"]} == {
-        "002"
-    }
-    assert ["test.loss" in each["metrics"] for each in result["groups"]] == [True] + [False] * 3
+    assert {run["name"][:3] for run in result["runs"] if "test.loss" in run["metrics"]} == {"002"}
+    assert ["test.loss" in group["metrics"] for group in result["groups"]] == [True] + [False] * 3
     assert set(pipetrain.read_runs(folder, table="summary/test").group) == {"trial 2"}
     assert "no part" in command(capsys, "show", folder, "--sort", "test.loss", status=2)
 
@@ -206,7 +208,7 @@ def test_a_trial_is_judged_at_its_rung_though_a_run_is_past_it(sweep, capsys):
     write_sweep(folder, sweep_state)
     group = as_json(capsys, "show", folder, "--sort", "accuracy")["groups"][1]
     assert (group["trial"], group["steps"], group["mean"]) == (1, [300], pytest.approx(0.3))
-    text = said(capsys, folder)
+    text = shown(capsys, folder)
     assert "paused before its end" in text
     assert "told apart" not in text
 
@@ -215,7 +217,7 @@ def test_a_sweep_shows_without_its_runs(sweep, capsys):
     folder, _ = sweep
     (folder / "trials").rename(folder / "moved")
     assert as_json(capsys, "show", folder)["groups"][0]["mean"] == pytest.approx(0.375)
-    assert "0.375" in said(capsys, folder, "--separate")
+    assert "0.375" in shown(capsys, folder, "--separate")
     assert "no runs" in command(capsys, "plot", folder, "--out", folder / "p.png", status=2)
     (folder / "sweep.json").write_text("{")
     assert "damaged" in command(capsys, "show", folder, status=2)
@@ -237,6 +239,6 @@ def test_a_sweeps_plot_and_report_lead_with_the_winner(sweep, capsys):
     command(capsys, "report", folder, "--out", folder / "report.html")
     saved = saved_in(folder / "report.html")
     leader = json.dumps(saved["table"]["groups"][0]["drawn"], separators=(",", ":"))
-    assert "0.375" in saved["table"]["standings"][0][1]
+    assert "0.375" in saved["table"]["leaderboard"][0][1]
     assert all("band" in curve for curve in saved["curves"][leader]["loss"]["curves"])
-    assert "the loss is <nan>" in " ".join(saved["table"]["verdict"])
+    assert "the loss is <nan>" in " ".join(saved["table"]["leaderboard_notes"])

@@ -18,7 +18,10 @@ def test_tags_and_notes_are_shown_and_filtered_by_and_leave_the_record_alone(run
     command(capsys, "tag", second / "stats.h5", "wide net", "old")
     command(capsys, "tag", second, "OLD", "--remove")
     command(capsys, "note", first, "Fewer layers.\n\x1b[2J")
-    assert [pipetrain.open_run(it).tags for it in runs] == [["Baseline", "wide net"], ["wide net"]]
+    assert [pipetrain.open_run(run).tags for run in runs] == [
+        ["Baseline", "wide net"],
+        ["wide net"],
+    ]
     for shown in (command(capsys, "show", first), command(capsys, "show", first.parent)):
         assert ("Baseline, wide net" in shown, "Fewer layers." in shown) == (True, True)
         assert "\x1b" not in shown
@@ -31,13 +34,13 @@ def test_tags_and_notes_are_shown_and_filtered_by_and_leave_the_record_alone(run
     assert (pipetrain.open_run(first).note, (first / "stats.h5").read_bytes()) == ("", before)
 
 
-def test_bad_marks_are_refused_and_damaged_ones_are_kept(runs, capsys):
+def test_bad_tags_are_refused_and_damaged_ones_are_kept(runs, capsys):
     assert "one by one" in command(capsys, "tag", runs[0], "a,b", status=2)
     assert "not the folder of a run" in command(capsys, "note", runs[0].parent, "x", status=2)
-    (marks := runs[0] / "marks.json").write_text('{"tags": "a"}')
+    (file := runs[0] / "marks.json").write_text('{"tags": "a"}')
     assert "mend it or delete it" in command(capsys, "tag", runs[0], "b", status=2)
     assert "marks.json cannot be read" in as_json(capsys, "show", runs[0])["runs"][0]["note"]
-    assert marks.read_text() == '{"tags": "a"}'
+    assert file.read_text() == '{"tags": "a"}'
 
 
 def test_watch_prints_each_change_and_ends_with_the_run(tmp_path, capsys, monkeypatch):

@@ -1,20 +1,20 @@
 // Tags and notes: showing them, and the dialog that changes them.
 
-function tagsOf(marked, pick) {
+function renderTags(entry, pick) {
   const chip = (tag) =>
     pick ? el("button.chip", { onclick: () => pick(tag) }, tag) : el("span.chip", tag);
-  const edit = { title: "Change its tags and note", onclick: () => editMarks(marked) };
+  const edit = { title: "Change its tags and note", onclick: () => editTags(entry) };
   return [
-    marked.tags.map(chip),
+    entry.tags.map(chip),
     !saved && el("button.chip.faint.edit", edit, pick ? "+" : "Tags and note"),
   ];
 }
 
-function marksOf(marked) {
-  return [el("p", tagsOf(marked)), marked.note && el("p.note-text", marked.note)];
+function renderTagsAndNote(entry) {
+  return [el("p", renderTags(entry)), entry.note && el("p.note-text", entry.note)];
 }
 
-function editMarks({ key, tags, note }) {
+function editTags({ key, tags, note }) {
   const [tagsField, noteField] = [
     el("input", { value: tags.join(", ") }),
     el("textarea", { rows: 4 }, note),
@@ -31,14 +31,14 @@ function editMarks({ key, tags, note }) {
       key,
       add: wanted.filter((tag) => !tags.includes(tag)),
       remove: tags.filter(
-        (tag) => !wanted.some((each) => each.toLowerCase() === tag.toLowerCase()),
+        (tag) => !wanted.some((kept) => kept.toLowerCase() === tag.toLowerCase()),
       ),
       note: noteField.value === note ? null : noteField.value,
     };
     try {
-      await source.marks(change);
+      await source.tags(change);
       dialog.close();
-      wake();
+      requestUpdate();
     } catch (error) {
       problem.textContent = error.message;
     }
@@ -47,7 +47,7 @@ function editMarks({ key, tags, note }) {
   const form = el(
     "form",
     { onsubmit: save },
-    el("h3", nameOf(key)),
+    el("h3", displayName(key)),
     el("label", "Tags, with commas between", tagsField),
     el("label", "Note", noteField),
     problem,

@@ -107,12 +107,14 @@ def test_the_best_of_equals_is_seldom_called_better(groups, lead, low, high):
         scores = random.normal(size=(groups, 3))
         scores[0] += lead
         ranked = sorted(scores, key=np.mean, reverse=True)
-        said = significance_notes({str(place): seeds(each) for place, each in enumerate(ranked)})
+        said = significance_notes(
+            {str(place): seeds(scores_of_group) for place, scores_of_group in enumerate(ranked)}
+        )
         claims.append("is better than" in said[0])
     assert low <= np.mean(claims) <= high
 
 
-def test_the_verdict_names_the_close_rivals_and_warns_of_the_best_of_many():
+def test_the_notes_name_the_close_groups_and_warn_of_the_best_of_many():
     groups = {"a": seeds(A), "b": seeds(A[::-1]), "c": seeds([0.1, 0.2, 0.1, 0.2])}
     close, biased = significance_notes(groups)
     assert close.startswith("a cannot be told apart from b,")
