@@ -50,9 +50,7 @@ def build_data(
     inherited: InheritedData | None = None,
 ) -> BuiltData:
     """Without `training`, the train split too is read once, in order and without augmentation."""
-    prepared = prepare_data(builder, known_classes, inherited)
-    if builder.plan.check_data:
-        builder.plan.check_data(prepared)
+    prepared = (builder.plan.prepare_data or prepare_data)(builder, known_classes, inherited)
     builder.plan = with_settings(builder.plan, prepared.loader_settings)
     plan, loader = builder.plan, builder.plan.loader
     builder.data = prepared = with_task(builder, prepared)

@@ -100,8 +100,13 @@ class Plan:
     """Every span among the settings and options."""
     limit_samples: int | None = None
     """In a dry run or a verification, the most samples to use of each split."""
-    check_data: Callable[[Any], None] | None = None
-    """Gets the `PreparedData` before anything is built on it. A sweep refuses changed data so."""
+    prepare_data: Callable[..., Any] | None = None
+    """Replaces `prepare_data` of build/data.py, so that a sweep can share and check the data."""
+
+    @property
+    def data_parts(self) -> list[Component | Ref]:
+        """The components that make the samples and batches, with those nested in their options."""
+        return list(nested_parts([self.data, self.loader.collate, self.loader.adapter]))
 
     def with_sections(self, **sections: Mapping[str, Component]) -> "Plan":
         return replace(self, sections={**self.sections, **sections})

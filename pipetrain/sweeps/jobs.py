@@ -65,6 +65,12 @@ class Job:
     reading_version: int = LATEST
     """The reading version that the sweep began with."""
 
+    @property
+    def data_key(self) -> str:
+        """Jobs with the same key have the same prepared data, and import the same code."""
+        code = {key: value for key, value in self.options.items() if ":" in str(value)}
+        return repr(data_options(self.options) | code)
+
 
 class Executor(Protocol):
     """Runs jobs. No decision of a sweep depends on where they run, or in what order."""

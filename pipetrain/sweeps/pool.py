@@ -16,6 +16,7 @@ from pipetrain.api.errors import RunFailed
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records.system import nvidia_gpus
 from pipetrain.sweeps import worker as worker_process
+from pipetrain.sweeps.forks import SECONDS_TO_SAVE, describe_death
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.toolkit import usable_cores
 
@@ -67,7 +68,8 @@ class LocalExecutor:
         self._failed_starts = 0
 
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Result] | None]:
-        waiting = deque(jobs)
+        # Jobs with the same data follow each other, so that a worker prepares it once.
+        waiting = deque(sorted(jobs, key=lambda job: job.data_key))
         while waiting or any(worker.job for worker in self._workers.values()):
             self._dispatch(waiting)
             busy: dict[Future[Any], int] = {
@@ -105,9 +107,7 @@ class LocalExecutor:
             return None
         if error:
             killed = isinstance(error, BrokenExecutor)
-            return job, Result(
-                "crashed", worker_process.describe_death(None) if killed else repr(error)
-            )
+            return job, Result("crashed", describe_death(None) if killed else repr(error))
         result = future.result()
         assert isinstance(result, Result)
         return job, result
@@ -138,8 +138,8 @@ def _stop_and_save(workers: Sequence[_Worker]) -> None:
         for process in [*forks, *(main for worker in direct for main in worker.processes()[:1])]:
             with suppress(psutil.Error):
                 process.terminate()
-    deadline = time.monotonic() + worker_process.SECONDS_TO_SAVE
-    wait([worker.busy for worker in direct], worker_process.SECONDS_TO_SAVE)  # type: ignore[misc]
+    deadline = time.monotonic() + SECONDS_TO_SAVE
+    wait([worker.busy for worker in direct], SECONDS_TO_SAVE)  # type: ignore[misc]
     for fork in forks:
         with suppress(psutil.Error):
             while fork.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:

@@ -4,10 +4,9 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from pipetrain.api.span import Span
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import prepare_data
 from pipetrain.data import audit
+from pipetrain.data.prepare import PreparedData
 from pipetrain.data.split_digests import split_digests
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Plan
@@ -31,6 +31,7 @@ from pipetrain.records.record import Record, columns_of
 from pipetrain.records.sweep import paused_at, score_at, weights_step
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.sweeps.same_data import DataChanged, check_same_data
+from pipetrain.sweeps.shared_data import SharedData
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.toolkit.disk_errors import explain_disk_error, find_disk_error
 from pipetrain.training.launch import train_plan
@@ -69,18 +70,19 @@ class _StartReporter:
         pass
 
 
-def run_job(job: Job) -> Result:
+def run_job(job: Job, shared_data: SharedData | None = None) -> Result:
     """Run the job in this process, which should be a new one and do nothing else.
 
     After a signal the run saves, and KeyboardInterrupt or SystemExit is raised.
     """
     with reading_as({"reading_version": job.reading_version}):
-        return _run(job)
+        return _run(job, shared_data)
 
 
-def _run(job: Job) -> Result:
+def _run(job: Job, shared_data: SharedData | None) -> Result:
     os.chdir(job.source.working_folder)
-    loader, start_reporter = job.source.loader(), _StartReporter()
+    loader = shared_data.loader if shared_data else job.source.loader()
+    start_reporter = _StartReporter()
     try:
         job.source.refuse_edits()
         if job.only_check and not job.peers:
@@ -93,7 +95,7 @@ def _run(job: Job) -> Result:
     except InputError as error:
         return Result("halt", error=InputError(str(error)))
     try:
-        plan = _job_plan(loader.plan(job.options), job, start_reporter)
+        plan = _job_plan(loader.plan(job.options), job, shared_data, start_reporter)
         train_plan(plan, job.folder, resume=True, until=job.until, quiet=True)
     except Exception as error:
         return _classify_error(error, start_reporter.has_started, has_trained)
@@ -135,21 +137,24 @@ def _describe_samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
     return None
 
 
-def _job_plan(plan: Plan, job: Job, start_reporter: _StartReporter) -> Plan:
+def _job_plan(
+    plan: Plan, job: Job, shared_data: SharedData | None, start_reporter: _StartReporter
+) -> Plan:
     """Add the sweep's checks. They are not stored, so the run's pipeline is an ordinary one."""
+
+    def prepare(builder: Builder, classes: Sequence[str] | None, inherited: Any) -> PreparedData:
+        prepared = shared_data.adopt(builder) if shared_data else None
+        prepared = prepared or prepare_data(builder, classes, inherited)
+        check_same_data(plan, prepared, job.peers)
+        return prepared
 
     def locate(key: str) -> str:
         return plan.locate("sweep.monitor" if key.startswith(_REPORTER_KEY) else key)
 
-    options = {"monitor": Monitor(job.monitor)}
-    reporter = {
-        _REPORTER_KEY.partition(".")[2]: Component(
-            _REPORTER_KEY, "sweep", start_reporter.build, options
-        )
-    }
-    plan_with_reporter = plan.with_sections(reporters={**plan.sections["reporters"], **reporter})
-    check_data = partial(check_same_data, plan, peers=job.peers)
-    return replace(plan_with_reporter, check_data=check_data, locate=locate)
+    monitor = {"monitor": Monitor(job.monitor)}
+    reporter = Component(_REPORTER_KEY, "sweep", start_reporter.build, monitor)
+    reporters = {**plan.sections["reporters"], reporter.name: reporter}
+    return replace(plan.with_sections(reporters=reporters), prepare_data=prepare, locate=locate)
 
 
 def _read_score(job: Job, plan: Plan) -> Result:

@@ -10,7 +10,7 @@ from pipetrain.api.errors import InputError
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.splits.history import History
 from pipetrain.pipeline.merge import DEFAULT_TASK
-from pipetrain.pipeline.plan import Component, Plan, nested_parts
+from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records.origin import read_attributes
 from pipetrain.records.reader import Unreadable, has_record
 
@@ -31,7 +31,7 @@ def check_same_data(plan: Plan, prepared: PreparedData, peers: Sequence[Path]) -
     # Generated data, or data from the user's code, may depend on the seed. A plugin's files do not.
     may_depend_on_seed = not paths or any(
         isinstance(part, Component) and (":" in part.use or "<" in part.use or part.injected)
-        for part in nested_parts([plan.data, plan.loader.collate, plan.loader.adapter])
+        for part in plan.data_parts
     )
     for peer in filter(has_record, peers):
         try:

@@ -1,44 +1,37 @@
-"""A sweep's worker process. It imports torch once, and runs each job in a fork of itself.
+"""A sweep's worker process. It never trains: each job runs in a fork, which then ends.
 
-So a job starts quickly, and nothing that the job changes or allocates outlives it.
+    worker           has imported torch
+      data process   has prepared the data for one `Job.data_key`, where it can be shared
+        job process  trains one run
+
+So a job starts quickly, and nothing that the job changes or allocates outlives it. The data has a
+process of its own so that the user's code, which preparing it imports, never enters the worker.
 """
 
-import gc
-import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from importlib import import_module
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
+from pipetrain.api.reading import reading_as
 from pipetrain.distributed import orphans
 from pipetrain.records.paths import OUTPUT_FOLDER
+from pipetrain.sweeps.forks import SECONDS_TO_SAVE, Fork, ForkDied
 from pipetrain.sweeps.jobs import Job, Result
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from pipetrain.sweeps.shared_data import SharedData
 
-SECONDS_TO_SAVE = 30
-
-# Libraries that are slow to import, and whose import does not affect training. Once a job has
-# imported one of their modules, the worker imports it too, so that later forks have it.
-_LIBRARIES = (
-    *("torch", "torchvision", "torchmetrics", "timm", "transformers", "numpy", "scipy"),
-    *("pandas", "pyarrow", "sklearn", "PIL", "loky", "pipetrain"),
-    *sys.stdlib_module_names,
-)
-_LOCAL_CODE = "pipetrain.pipeline.local_code."
-
+# The worker's state.
 _on_gpu = False
-_modules_to_preload: list[str] = []
-
-
-class _ForkDied(Exception):
-    """A fork has ended without returning a result."""
+_can_share_data = True
+_data_process: tuple[str, Fork] | None = None
+# Set only in the data process, and so in its forks.
+_shared_data: "SharedData | None" = None
 
 
 def environment(threads: int) -> dict[str, str]:
@@ -62,14 +55,18 @@ def warm_up(may_fork: bool, on_gpu: bool) -> bool:
     if not may_fork:
         return False
     import_module("pipetrain.torch_utils.compat").import_compiler()
-    return not on_gpu or _call_in_fork(_can_use_cuda)
+    with closing(_new_fork()) as fork:
+        return not on_gpu or fork.call(_can_use_cuda)
 
 
 def run_in_fork(job: Job) -> Result:
     try:
-        return _call_in_fork(partial(run_here, job))
-    except _ForkDied as death:
+        if data_process := _data_process_for(job):
+            return data_process.call(_run_in_new_fork, job)
+    except ForkDied as death:
+        _close_data_process()
         return Result("crashed", str(death))
+    return _run_in_new_fork(job)
 
 
 def run_here(job: Job) -> Result:
@@ -77,9 +74,56 @@ def run_here(job: Job) -> Result:
 
     with _redirect_output(job.folder.parents[1] / OUTPUT_FOLDER / f"{job.folder.name}.txt"):
         try:
-            return run_job(job)
+            return run_job(job, _shared_data)
         except (KeyboardInterrupt, SystemExit):
             return Result("crashed", "its process was told to stop")
+
+
+def _new_fork() -> Fork:
+    # An import may start the CUDA driver, which a fork then cannot use.
+    return Fork(preload=not _on_gpu)
+
+
+def _run_in_new_fork(job: Job) -> Result:
+    with closing(_new_fork()) as fork:
+        try:
+            return fork.call(run_here, job)
+        except ForkDied as death:
+            return Result("crashed", str(death))
+
+
+def _data_process_for(job: Job) -> Fork | None:
+    """The process that holds the job's prepared data, or None if the job must prepare its own."""
+    global _data_process, _can_share_data
+    if _on_gpu or job.only_check or not _can_share_data:
+        return None
+    if _data_process is None or _data_process[0] != job.data_key:
+        _close_data_process()
+        _data_process = job.data_key, _new_fork()
+        is_shared = _data_process[1].call(_prepare_shared_data, job)
+        _can_share_data = is_shared is not False
+        if not is_shared:
+            _close_data_process()
+            return None
+    return _data_process[1]
+
+
+def _prepare_shared_data(job: Job) -> bool | None:
+    """Whether the data can be shared. None after an error, which the job will meet and report."""
+    from pipetrain.sweeps.shared_data import SharedData
+
+    global _shared_data
+    with suppress(Exception, SystemExit), reading_as({"reading_version": job.reading_version}):
+        _shared_data = SharedData.prepare(job)
+        return _shared_data is not None
+    return None
+
+
+def _close_data_process() -> None:
+    global _data_process
+    if _data_process is not None:
+        _data_process[1].close()
+    _data_process = None
 
 
 def _can_use_cuda() -> bool:
@@ -105,54 +149,3 @@ def _redirect_output(path: Path) -> Iterator[None]:
             sys.stdout.flush()
             if not path.stat().st_size:
                 path.unlink()
-
-
-def _call_in_fork(function: Callable[[], T]) -> T:
-    # On a GPU nothing is preloaded, since an import may start the driver, which a fork cannot use.
-    while _modules_to_preload and not _on_gpu:
-        with suppress(Exception):
-            import_module(_modules_to_preload.pop(0))
-    gc.freeze()  # Or the fork's first collection would touch, and so copy, every object.
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    fork = context.Process(target=_send_result, args=(function, receiver, sender, os.getpid()))
-    fork.start()
-    sender.close()
-    try:
-        with receiver, suppress(EOFError, OSError):
-            # The fork's own children may hold the pipe open after it has died.
-            while not receiver.poll(0.5) and fork.is_alive():
-                pass
-            if receiver.poll():
-                result: T
-                result, imported = receiver.recv()
-                _modules_to_preload.extend(imported)
-                return result
-    finally:
-        fork.join(SECONDS_TO_SAVE)
-        fork.kill()
-    raise _ForkDied(describe_death(fork.exitcode))
-
-
-def _send_result(
-    function: Callable[[], object], receiver: Connection, sender: Connection, parent: int
-) -> None:
-    """In the fork, call the function, and send its result with the libraries that it imported."""
-    receiver.close()  # So that sending fails, and does not block, if the worker has died.
-    orphans.end_with(parent, SECONDS_TO_SAVE)
-    inherited = set(sys.modules)
-    result = function()
-    imported = [name for name in list(sys.modules) if name not in inherited and _is_library(name)]
-    with suppress(BrokenPipeError):
-        sender.send((result, imported))
-
-
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES and not module.startswith(_LOCAL_CODE)
-
-
-def describe_death(code: int | None) -> str:
-    if code is None or code == -9:
-        return "its process was killed, perhaps for lack of memory"
-    how = f"the signal {signal.strsignal(-code)!r}" if code < 0 else f"exit status {code}"
-    return f"its process ended with {how}"

@@ -25,6 +25,8 @@ import os, signal, torch
 from torch.utils.data import TensorDataset
 built = []
 def data():
+    with open("prepared.txt", "a") as file:
+        file.write("once\\n")
     x = torch.randn(48, 4)
     built.append(x)
     return {"train": TensorDataset(x[:32], x[:32, :3].argmax(1)),
@@ -110,7 +112,7 @@ def test_kills_stops_and_the_number_of_jobs_change_no_bit(capsys):
 
 @on_linux
 @pytest.mark.slow
-def test_a_warm_worker_leaks_nothing_and_outlives_a_death(capsys):
+def test_a_warm_worker_prepares_data_once_leaks_nothing_and_outlives_a_death(capsys):
     write("untidy.py", UNTIDY)
     pipeline("""
         data.use = "./untidy.py:data"
@@ -121,6 +123,7 @@ def test_a_warm_worker_leaks_nothing_and_outlives_a_death(capsys):
     status, printed, errors = command(capsys, "sweep", "sweep.toml", "--out", "out", "--jobs", 1)
     Path("spoil").unlink()
     assert status == 0, errors
+    assert Path("prepared.txt").read_text() == "once\n"
     assert "trial 2 failed: its process was killed" in printed
     assert Path("out/output/003-seed0.txt").read_text() == "building b\n"
     plain = pipetrain.train("sweep.toml", quiet=True)
