@@ -7,9 +7,8 @@ from typing import Any
 import pandas as pd
 
 import pipetrain
-from pipetrain.builtin.shared import first_few
 from pipetrain.builtin.shared.table_targets import mostly_distinct
-from pipetrain.toolkit import loose_name
+from pipetrain.toolkit import first_few, loose_name
 
 _READ_OPTIONS = (
     "sheet",
