@@ -58,7 +58,7 @@ from pipetrain.hookspecs import hookimpl
 if TYPE_CHECKING:
     from pipetrain.analysis.output.tables import read_runs
     from pipetrain.diagnostics.fork.launch import fork
-    from pipetrain.inference.models import load_model
+    from pipetrain.inference.trained_run import load_model
     from pipetrain.records.run import Run, open_run
     from pipetrain.tables.fields import table_fields
     from pipetrain.tables.read import read_table
@@ -140,7 +140,7 @@ _LAZY = {
     "train": "pipetrain.training.launch",
     "resume": "pipetrain.training.launch",
     "fork": "pipetrain.diagnostics.fork.launch",
-    "load_model": "pipetrain.inference.models",
+    "load_model": "pipetrain.inference.trained_run",
 }
 
 if not TYPE_CHECKING:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 import pipetrain
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.training import evaluate as evaluation
 from pipetrain.training import held_out
 

@@ -18,7 +18,7 @@ from pipetrain.records.paths import EXPORT_FILE
 from pipetrain.toolkit.disk_errors import CHOOSE_OTHER_OUT, writing
 
 if TYPE_CHECKING:
-    from pipetrain.inference.models import TrainedRun
+    from pipetrain.inference.trained_run import TrainedRun
 
 CheckpointOption = Annotated[
     str | None,
@@ -158,6 +158,6 @@ def export(
 def _open(
     folder: Path, checkpoint: str | None, overrides: list[str] | None, on_cpu: bool = False
 ) -> "TrainedRun":
-    from pipetrain.inference.models import TrainedRun
+    from pipetrain.inference.trained_run import TrainedRun
 
     return TrainedRun.open(folder, checkpoint, overrides, on_cpu)

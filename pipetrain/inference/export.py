@@ -22,8 +22,7 @@ from pipetrain.checkpoints.encoding import PREPROCESS_KEY
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.inference.export_formats import WRITERS
 from pipetrain.inference.export_weights import changes_values, fold_scale, main_output
-from pipetrain.inference.models import TrainedRun
-from pipetrain.inference.target_units import in_target_units, to_target_units
+from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.toolkit import OutputGuard, caller
 from pipetrain.torch_utils import nested
 
@@ -42,19 +41,19 @@ def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
     builder = trained.builder
     guard = OutputGuard(out, builder.folder, builder.plan.resolved)
     module, data = trained.module(model).cpu(), trained.saved["data"]
-    last_step = None
-    if suffix != ".safetensors":
-        module = in_target_units(module, builder, model)
-    elif (hook := to_target_units(builder, model)) is not None:
+    output_note, hook = None, trained.units_hook(model)
+    if hook is not None and suffix == ".safetensors":
         with torch.no_grad():
-            last_step = _fold_into_weights(trained, module, hook)
-    about = {
+            output_note = _fold_into_weights(trained, module, hook)
+    elif hook is not None:
+        module.register_forward_hook(hook)
+    metadata = {
         "step": trained.saved["step"],
         "input_shape": data["input_shape"],
         "input_dtype": data.get("input_dtype"),
         "classes": data.get("classes"),
         "task": trained.saved.get("task"),
-        "output": last_step,
+        "output": output_note,
         # A model that the data does not feed, such as a generator, states its own input.
         "recipe": None if members_of(module, ModelMethods).example_input else _recipe(trained),
         "preprocess": nested.map_tensors(
@@ -67,18 +66,18 @@ def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
             module,
             lambda size: _example(trained, module, size),
             scratch / out.name,
-            json.dumps(about),
+            json.dumps(metadata),
         )
         if not difference <= _TOLERANCE:
             raise RunFailed(
                 f"the exported model differs from the trained one by {difference:.3g} of its "
                 f"largest output, so {out} was not written"
             )
-    return {"path": out, "difference": difference, **about}
+    return {"path": out, "difference": difference, **metadata}
 
 
 def _fold_into_weights(trained: TrainedRun, module: nn.Module, hook: ToTargetUnits) -> str | None:
-    """Gives what is left for the user's code to do, if anything is."""
+    """Makes the weights answer in the target's units, or gives a note on what they answer in."""
     restore = trained.builder.view.data.preprocess_methods.restore
     if restore is not None:
         example = _example(trained, module, _SAMPLES_CHECKED)
@@ -93,7 +92,7 @@ def _fold_into_weights(trained: TrainedRun, module: nn.Module, hook: ToTargetUni
                 "scaling of the target, so it would not answer in the target's units; give an "
                 "--out that ends in .pt2 or .onnx"
             )
-    # These are the outputs that the user's own loss takes, as a classifier's logits are.
+    # The file then gives what the loss takes, as a classifier's file gives logits.
     return (
         f"The model gives {hook.task.state_dict().get('outputs')}, as in training. A .pt2 or .onnx "
         "ends with the step from those to the target's values."
@@ -116,7 +115,7 @@ def _recipe(trained: TrainedRun) -> Any:
 
 
 def _example(trained: TrainedRun, module: nn.Module, size: int) -> Any:
-    """Noise will do for a plain float input. Any other needs real samples."""
+    """A batch of inputs: noise for a plain float tensor, and otherwise training samples."""
     info = trained.builder.view.data
     if (example_input := members_of(module, ModelMethods).example_input) is not None:
         return example_input(size)
@@ -126,29 +125,29 @@ def _example(trained: TrainedRun, module: nn.Module, size: int) -> Any:
         dtype = floats.to_complex() if "complex" in str(info.input_dtype) else floats
         generator = torch.Generator().manual_seed(size)
         return torch.randn(size, *info.input_shape, generator=generator).to(dtype)
-    # A batch of that size, and not part of a larger one, since its samples may lie along any axis.
+    # A larger batch is not sliced, since its samples may lie along any axis.
     _, loaders = cast_to_model_dtype(trained.builder, *trained.data)
 
     def inputs(size: int) -> Any:
         batch = replace(loaders["train"], batch_size=size).first_batch()
         return nested.map_tensors(Tensor.cpu, batch.input)
 
-    if isinstance(loaders["train"], KeptLoader):  # Its batches hold their targets too.
+    if isinstance(loaders["train"], KeptLoader):  # Such batches hold the targets too.
         with suppress(Exception):
-            caller(module)(_asked_for(module, inputs(_SAMPLES_CHECKED)))
-            return _asked_for(module, inputs(size))
+            caller(module)(_forward_arguments(module, inputs(_SAMPLES_CHECKED)))
+            return _forward_arguments(module, inputs(size))
     return inputs(size)
 
 
-def _asked_for(module: nn.Module, batch: Any) -> Any:
-    """Of a dict, the keys that `forward` names. Of a list, as many parts as it requires."""
+def _forward_arguments(module: nn.Module, batch: Any) -> Any:
+    """A dict's keys that `forward` names, or as many of a list's items as `forward` requires."""
     parameters = inspect.signature(module.forward).parameters
     if isinstance(batch, Mapping):
         return {name: batch[name] for name in batch if name in parameters}
     if not isinstance(batch, list | tuple):
         return batch
     required = sum(
-        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
-        for each in parameters.values()
+        parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        for parameter in parameters.values()
     )
     return batch[0] if required == 1 else batch[:required]

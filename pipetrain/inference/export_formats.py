@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from pipetrain.api.errors import InputError
+from pipetrain.inference.export_weights import restoring_buffers
 from pipetrain.toolkit import caller
 from pipetrain.torch_utils import compat, modes, nested, rng
 
@@ -24,115 +25,110 @@ Example = Callable[[int], Any]
 """Gives the model's input for a batch of that many samples."""
 
 
-class _Positional(nn.Module):
+class _FlatInputs(nn.Module):
     """Gives every model one calling convention for tracing: a flat list of tensors."""
 
     def __init__(self, model: nn.Module, example: Any) -> None:
         super().__init__()
         self.model = model
-        self._call, self._form = (
-            caller(model),
-            nested.map_tensors(lambda _: torch.empty(0), example),
-        )
+        self._call = caller(model)
+        self._structure = nested.map_tensors(lambda _: torch.empty(0), example)
 
     def forward(self, *tensors: Tensor) -> Any:
         given = list(tensors)
-        output = self._call(nested.map_tensors(lambda _: given.pop(0), self._form))
-        # The file must load where the output's own class is not known.
+        output = self._call(nested.map_tensors(lambda _: given.pop(0), self._structure))
+        # The file must load where the output's class cannot be imported.
         return vars(output) if is_dataclass(output) and not isinstance(output, Mapping) else output
 
 
-def _write_safetensors(module: nn.Module, example: Example, path: Path, about: str) -> float:
-    weights, metadata, others = {}, {"format": "pt", "pipetrain": about}, {}
-    for key, each in module.state_dict().items():
-        if nested.is_sparse(each):
-            entries = each.to_sparse_coo().coalesce()
+def _write_safetensors(module: nn.Module, example: Example, path: Path, metadata: str) -> float:
+    weights, header, extra_state = {}, {"format": "pt", "pipetrain": metadata}, {}
+    for key, value in module.state_dict().items():
+        if nested.is_sparse(value):
+            entries = value.to_sparse_coo().coalesce()
             weights[f"{key}.indices"], weights[f"{key}.values"] = (
                 entries.indices(),
                 entries.values(),
             )
-            weights[f"{key}.shape"] = torch.tensor(each.shape)
-        elif not isinstance(each, Tensor):
-            others[key] = nested.map_tensors(Tensor.tolist, each)
-        elif not is_lazy(each):
+            weights[f"{key}.shape"] = torch.tensor(value.shape)
+        elif not isinstance(value, Tensor):
+            extra_state[key] = nested.map_tensors(Tensor.tolist, value)
+        elif not is_lazy(value):
             # The format has no complex128.
-            weights[key] = torch.view_as_real(each) if each.dtype == torch.complex128 else each
-    if others:
-        metadata["extra_state"] = json.dumps(others, default=str)
-    copies = {key: each.clone().contiguous() for key, each in weights.items()}
-    safetensors.torch.save_file(copies, path, metadata=metadata)
+            weights[key] = torch.view_as_real(value) if value.dtype == torch.complex128 else value
+    if extra_state:
+        header["extra_state"] = json.dumps(extra_state, default=str)
+    copies = {key: value.clone().contiguous() for key, value in weights.items()}
+    safetensors.torch.save_file(copies, path, metadata=header)
     # Equal weights give equal outputs, and need no input that the model accepts.
     stored = safetensors.torch.load_file(path)
     return _difference(weights, [stored[key] for key in weights])
 
 
-def _write_program(module: nn.Module, example: Example, path: Path, about: str) -> float:
-    traced_on, fresh = example(2), example(3)
-    with _explained(path):
-        expected, _ = _output(module, fresh)
-        program = _traced(module, traced_on, fresh)
+def _write_program(module: nn.Module, example: Example, path: Path, metadata: str) -> float:
+    traced_on, checked_on = example(2), example(3)
+    with _explaining_errors(path):
+        expected, _ = _output(module, checked_on)
+        program = _traced(module, traced_on, checked_on)
         # Through memory, since torch's own writer aborts the process if the disk is full.
-        torch.export.save(program, content := io.BytesIO(), extra_files={"pipetrain.json": about})
+        torch.export.save(
+            program, content := io.BytesIO(), extra_files={"pipetrain.json": metadata}
+        )
         path.write_bytes(content.getbuffer())
         with path.open("rb") as file:
             loaded = torch.export.load(file).module()
         with rng.fork_rng(seed=0):
-            return _difference(expected, loaded(*nested.tensors_in(fresh)))
+            return _difference(expected, loaded(*nested.tensors_in(checked_on)))
 
 
-def _write_onnx(module: nn.Module, example: Example, path: Path, about: str) -> float:
+def _write_onnx(module: nn.Module, example: Example, path: Path, metadata: str) -> float:
     import onnxruntime
 
-    traced_on, fresh = example(2), example(3)
-    with _explained(path):
-        expected, is_random = _output(module, fresh)
+    traced_on, checked_on = example(2), example(3)
+    with _explaining_errors(path):
+        expected, is_random = _output(module, checked_on)
     if is_random:
         raise InputError(
             "the model draws random numbers in evaluation mode, and ONNX would draw others, so the "
             "file cannot be checked; export a .pt2, or draw only when self.training is true"
         )
-    names = _names("input", fresh)
+    names = _names("input", checked_on)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with _explained(path):
+    with _explaining_errors(path):
         program = torch.onnx.export(
-            _traced(module, traced_on, fresh),
+            _traced(module, traced_on, checked_on),
             input_names=names,
             output_names=_names("output", expected, taken=names),
             dynamo=True,
             verbose=False,
         )
         assert program is not None
-        program.model.metadata_props["pipetrain"] = about
+        program.model.metadata_props["pipetrain"] = metadata
         program.save(path)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        feed = dict(zip(names, map(Tensor.numpy, nested.tensors_in(fresh)), strict=True))
-        return _difference(expected, [torch.from_numpy(each) for each in session.run(None, feed)])
+        feed = dict(zip(names, map(Tensor.numpy, nested.tensors_in(checked_on)), strict=True))
+        return _difference(expected, [torch.from_numpy(array) for array in session.run(None, feed)])
 
 
 def _names(stem: str, value: Any, taken: Sequence[str] = ()) -> list[str]:
-    """`stem` for one tensor. For several, the keys of a dict of them, or else numbered stems."""
+    """ONNX's names: `stem` for one tensor, the keys for a dict, and else `stem_0`, `stem_1`..."""
     count = len(nested.tensors_in(value))
     if count == 1:
         return [stem]
     if isinstance(value, Mapping) and all(
-        isinstance(each, Tensor) and key not in taken for key, each in value.items()
+        isinstance(item, Tensor) and key not in taken for key, item in value.items()
     ):
         return list(map(str, value))
     return [f"{stem}_{number}" for number in range(count)]
 
 
 def _output(module: nn.Module, inputs: Any) -> tuple[Any, bool]:
-    """Under seed 0, and whether it depends on the seed, as that of a VAE does."""
+    """The output under seed 0, and whether it depends on torch's seed, as a VAE's does."""
 
     def seeded(seed: int, torch_seed: int) -> Any:
-        # A model may carry state from call to call in its buffers, which an export can do too.
-        before = {name: it.clone() for name, it in module.named_buffers() if not is_lazy(it)}
-        with rng.fork_rng(seed=seed):
+        with restoring_buffers(module), rng.fork_rng(seed=seed):
             torch.default_generator.manual_seed(torch_seed)
-            output = nested.map_tensors(Tensor.clone, caller(module)(inputs))
-        for name, each in module.named_buffers():
-            each.data = before.get(name, each)
-        return output
+            return nested.map_tensors(Tensor.clone, caller(module)(inputs))
 
     output = seeded(0, 0)
     if not nested.tensors_in(output):
@@ -149,11 +145,11 @@ def _output(module: nn.Module, inputs: Any) -> tuple[Any, bool]:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    """Not every model can be traced, and torch says so in many types of error."""
+def _explaining_errors(path: Path) -> Iterator[None]:
+    """Turns the many errors with which torch refuses to trace a model into one `InputError`."""
     try:
         with warnings.catch_warnings(), compat.unchecked_distributions():
-            warnings.simplefilter("ignore")  # They are about torch's own insides.
+            warnings.simplefilter("ignore")  # They are about torch's internals.
             yield
     except (OSError, InputError):
         raise
@@ -166,32 +162,36 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _traced(module: nn.Module, example: Any, other: Any) -> torch.export.ExportedProgram:
-    """Any batch size, and for integer inputs such as tokens, any length that the model allows."""
+    """Traces for any batch size and, with integer inputs such as tokens, for any length."""
     tensors = tuple(nested.tensors_in(example))
     dynamic = tuple(
         {
             axis: torch.export.Dim.AUTO
-            for axis, (size, other_size) in enumerate(zip(one.shape, two.shape, strict=True))
-            if axis == 0 or size != other_size or not one.is_floating_point()
+            for axis, (size, other_size) in enumerate(
+                zip(tensor.shape, other_tensor.shape, strict=True)
+            )
+            if axis == 0 or size != other_size or not tensor.is_floating_point()
         }
-        for one, two in zip(tensors, nested.tensors_in(other), strict=True)
+        for tensor, other_tensor in zip(tensors, nested.tensors_in(other), strict=True)
     )
     plain = modes.copy_of(module).to(memory_format=torch.contiguous_format)
     return torch.export.export(
-        _Positional(plain, example).eval(), tensors, dynamic_shapes=(dynamic,)
+        _FlatInputs(plain, example).eval(), tensors, dynamic_shapes=(dynamic,)
     )
 
 
-def _difference(expected: Any, found: Any) -> float:
-    pairs = zip(nested.tensors_in(expected), nested.tensors_in(found), strict=True)
-    return float(torch.tensor([0, *(_gap(a, b) for a, b in pairs if a.numel())]).max())
+def _difference(expected: Any, actual: Any) -> float:
+    pairs = zip(nested.tensors_in(expected), nested.tensors_in(actual), strict=True)
+    return float(
+        torch.tensor([0, *(_relative_error(*pair) for pair in pairs if pair[0].numel())]).max()
+    )
 
 
-def _gap(expected: Tensor, found: Tensor) -> float:
-    """The largest difference, as a share of the largest value that is finite."""
+def _relative_error(expected: Tensor, actual: Tensor) -> float:
+    """The largest difference, relative to the largest finite value."""
     dtype = torch.promote_types(expected.dtype, torch.float64)
-    expected, found = expected.to_dense().to(dtype), found.to_dense().to(dtype)
-    gap = torch.where(expected == found, 0, expected - found).abs().max()
+    expected, actual = expected.to_dense().to(dtype), actual.to_dense().to(dtype)
+    gap = torch.where(expected == actual, 0, expected - actual).abs().max()
     return float(gap / expected.abs().nan_to_num(posinf=0).max().clamp(min=1e-6))
 
 

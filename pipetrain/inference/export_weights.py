@@ -1,9 +1,12 @@
 """Folds the target's scale into a model's last layer, for a file that holds only weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from pipetrain.build.units_hook import ToTargetUnits
 from pipetrain.toolkit import caller
@@ -22,7 +25,7 @@ def changes_values(convert: Any, like: Tensor) -> bool:
 
 
 def fold_scale(module: nn.Module, hook: ToTargetUnits, example: Any) -> bool:
-    """Change a layer's weight and bias so that the module answers as it would with the hook.
+    """Changes a layer's weight and bias so that the module answers as it would with the hook.
 
     Gives False, and changes nothing, if that cannot be done exactly.
     """
@@ -35,18 +38,22 @@ def fold_scale(module: nn.Module, hook: ToTargetUnits, example: Any) -> bool:
     return any(_fold_into(layer, scale, mean, module, hook, example) for layer in layers)
 
 
-def main_output(module: nn.Module, hook: ToTargetUnits, example: Any) -> Any:
-    # A model may carry state from call to call in its buffers.
-    before = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    with rng.fork_rng(seed=0):
-        output = hook.task.main_output(caller(module)(example))
+@contextmanager
+def restoring_buffers(module: nn.Module) -> Iterator[None]:
+    """Undoes a call's effect on a model that carries state from call to call in its buffers."""
+    before = {name: value.clone() for name, value in module.named_buffers() if not is_lazy(value)}
+    yield
     for name, buffer in module.named_buffers():
         buffer.data = before.get(name, buffer)
-    return output
+
+
+def main_output(module: nn.Module, hook: ToTargetUnits, example: Any) -> Any:
+    with restoring_buffers(module), rng.fork_rng(seed=0):
+        return hook.task.main_output(caller(module)(example))
 
 
 def _layers_called(module: nn.Module, hook: ToTargetUnits, example: Any) -> list[nn.Module]:
-    """Those with a weight and a bias, in the order in which they finish."""
+    """The layers with a weight and a bias, in the order in which their calls end."""
     called: list[nn.Module] = []
     handles = [
         layer.register_forward_hook(lambda layer, *_: called.append(layer))
@@ -67,7 +74,7 @@ def _fold_into(
     if scale.numel() > 1 and not scale.numel() == len(weight) == bias.numel():
         return False
     new_weight = (weight * row_scale.reshape(-1, *[1] * (weight.ndim - 1))).to(weight.dtype)
-    for shift in reversed(_SHIFTS):  # The last leaves the layer as it is to stay.
+    for shift in reversed(_SHIFTS):  # 0 comes last, and leaves the final weights in place.
         layer.weight.data, layer.bias.data = weight, bias + shift
         expected = hook.convert(main_output(module, hook, example))
         layer.weight.data = new_weight

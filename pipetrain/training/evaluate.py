@@ -6,7 +6,7 @@ from pathlib import Path
 from pipetrain.api.errors import InputError
 from pipetrain.build.data import BuiltData
 from pipetrain.checkpoints.encoding import decode
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.records import run_folder
 from pipetrain.records.paths import EVALUATIONS_FOLDER
 from pipetrain.records.record import Record

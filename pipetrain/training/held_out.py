@@ -17,7 +17,7 @@ from pipetrain.data.splits.fields import field_times
 from pipetrain.data.splits.history import History, SampleMatch, enough_are_sure
 from pipetrain.data.splits.sample_hashes import SampleHashes, Split
 from pipetrain.data.splits.split import SplitMaker
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Mask

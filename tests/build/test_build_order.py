@@ -11,7 +11,7 @@ from training_kit import assert_same_run
 
 import pipetrain
 from pipetrain.distributed.strategy import Strategy
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.training import launch
 
 CODE = """

@@ -18,7 +18,7 @@ from training_kit import checkpoint, points, small
 import pipetrain
 from pipetrain.builtin.core.data import random_images
 from pipetrain.inference.export import export
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 
 IMAGES = """
 [run]

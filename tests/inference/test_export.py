@@ -19,8 +19,8 @@ from training_kit import small
 import pipetrain
 from pipetrain import InputError
 from pipetrain.inference.export import export
-from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.predict import Predictions
+from pipetrain.inference.trained_run import TrainedRun
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ import pipetrain
 from pipetrain import InputError
 from pipetrain.data.loading.loader import ToDevice
 from pipetrain.inference.inputs import read_inputs
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(256, size=(12, 6, 5, 3), dtype=np.uint8)

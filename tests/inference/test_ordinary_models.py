@@ -20,8 +20,8 @@ from pipetrain.diagnostics.dry_run import try_stages
 from pipetrain.diagnostics.replay.step import replay
 from pipetrain.diagnostics.verify import verify_resume
 from pipetrain.inference.export import export
-from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.predict import Predictions
+from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.pipeline.load import load_plan
 from pipetrain.testing import check_device
 

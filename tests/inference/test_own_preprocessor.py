@@ -7,7 +7,7 @@ import torch
 from pipeline_kit import overlay, write
 
 import pipetrain
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 
 PARTS = """
 import pathlib, torch, pipetrain

@@ -18,7 +18,7 @@ from record_kit import as_json, command
 
 import pipetrain
 from pipetrain.inference.inputs import read_inputs
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 
 PARTS = """
 import pipetrain, torch

@@ -20,7 +20,7 @@ from pipetrain.build.parts import RunParts
 from pipetrain.distributed.strategy import ForwardResult, MicroBatch
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.torch_utils import compat, nested
-from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES
+from pipetrain.torch_utils.float32_losses import autocast_for
 from pipetrain.torch_utils.index_checks import checking_indices
 from pipetrain.training.recording.recorder import LossTerm, Recorder
 from pipetrain.training.step.losses import denominator_of, is_a_sum, one_number, summed
@@ -72,9 +72,8 @@ class Updater:
         self.returns_update = self.step_methods.returns_update
         self.settings, self._modules, self._device = plan.run, modules, device
         self.micro_batch_size = plan.loader.micro_batch_size if strategy.layout.can_cut else None
-        dtype = AUTOCAST_TYPES.get(plan.run.precision)
-        self.autocast = torch.autocast(device.type, dtype) if dtype else nullcontext()
-        self.scaler = torch.amp.GradScaler(device.type) if dtype is torch.float16 else None
+        self.autocast = autocast_for(plan.run.precision, device)
+        self.scaler = torch.amp.GradScaler(device.type) if plan.run.precision == "fp16" else None
         stated = {name: denominator_of(loss) for name, loss in losses.items()}
         self.denominators = {name: each for name, each in stated.items() if each is not None}
         self._parameters = list(nn.ModuleList(modules).parameters())

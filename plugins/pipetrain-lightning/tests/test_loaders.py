@@ -18,7 +18,7 @@ from training_kit import assert_same_run
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.inference.models import TrainedRun
+from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.testing import simulated_gpu
 from pipetrain.training.evaluate import evaluate
 

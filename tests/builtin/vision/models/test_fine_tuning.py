@@ -19,8 +19,8 @@ from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.vision import models
 from pipetrain.builtin.vision.data import folder
 from pipetrain.inference.export import export
-from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.predict import Predictions
+from pipetrain.inference.trained_run import TrainedRun
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 SMALL = "test_resnet.r160_in1k"  # Its normalisation is 0.5 and 0.5.

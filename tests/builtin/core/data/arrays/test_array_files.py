@@ -8,8 +8,8 @@ import torch
 import pipetrain
 from pipetrain import Batch, InputError
 from pipetrain.builtin.core.data.arrays import arrays, files, load
-from pipetrain.inference.models import TrainedRun
 from pipetrain.inference.predict import Predictions
+from pipetrain.inference.trained_run import TrainedRun
 
 X = np.random.default_rng(0).normal(size=(24, 5))
 Y = np.arange(24) % 3

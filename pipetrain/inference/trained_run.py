@@ -1,7 +1,10 @@
-"""A run's models as a checkpoint holds them, rebuilt without the training data."""
+"""Rebuilds a run's preprocessor, task and models from a checkpoint, without the training data."""
 
 import copy
+import inspect
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,17 +22,18 @@ from pipetrain.build.data import BuiltData, build_data
 from pipetrain.build.parts import RunParts
 from pipetrain.build.stored_plan import Location, Overrides, existing_run, stored_plan
 from pipetrain.build.task import build_task
+from pipetrain.build.units_hook import ToTargetUnits
 from pipetrain.build.weights import evaluation_weights, load_weights
 from pipetrain.checkpoints.best import open_checkpoint
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode, whole_models
 from pipetrain.checkpoints.other_device import load_state
+from pipetrain.data.preprocess_settings import apply_settings, has_settings
 from pipetrain.data.splits.history import History, history_of
 from pipetrain.data.splits.inherited import InheritedData, classes_and_task, target_form_of
 from pipetrain.distributed.strategy import Strategy
-from pipetrain.inference.preprocessor import rebuild_preprocess
-from pipetrain.inference.target_units import in_target_units
 from pipetrain.pipeline.merge import DEFAULT_STEP
-from pipetrain.pipeline.plan import SECTIONS
+from pipetrain.pipeline.plan import SECTIONS, Component
+from pipetrain.pipeline.preprocessors import find_class, is_registered
 from pipetrain.pipeline.tree import LIVE
 from pipetrain.records.log import Log
 from pipetrain.records.origin import attributes_for_weights
@@ -50,7 +54,10 @@ def load_model(
     """
     with rng.fork_rng():
         trained = TrainedRun.open(folder, checkpoint, overrides, on_cpu=True)
-        return in_target_units(trained.module(model), trained.builder, model)
+        module = trained.module(model)
+        if (hook := trained.units_hook(model)) is not None:
+            module.register_forward_hook(hook)
+        return module
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,11 @@ class TrainedRun:
 
     builder: Builder
     path: Path
+    """The checkpoint's file."""
     saved: dict[str, Any]
+    """The checkpoint's content."""
     attributes: dict[str, Any]
+    """Those of the run's record."""
 
     @classmethod
     def open(
@@ -70,17 +80,17 @@ class TrainedRun:
         overrides: Overrides | None,
         on_cpu: bool = False,
     ) -> "TrainedRun":
-        """With `on_cpu`, no GPU is touched: not its memory, its generator or which is current."""
+        """With `on_cpu`, no GPU's memory or generator is touched, nor the current device."""
         folder = existing_run(location)
         path, saved = open_checkpoint(folder, checkpoint)
         attributes = attributes_for_weights(folder, saved)
         plan = stored_plan(folder, overrides, _stand_ins(attributes["pipeline"]))
-        # The device that trained it need not be here; --set run.device still chooses one.
+        # This machine may lack the run's device, so only --set run.device names one.
         device = plan.run.device if _sets_device(overrides or ()) else "auto"
         device = "cpu" if on_cpu else device
         models = {
-            name: replace(each, factory=_copying(each.factory)) if each.key in plan.live else each
-            for name, each in plan.sections["models"].items()
+            name: _copied(model) if model.key in plan.live else model
+            for name, model in plan.sections["models"].items()
         }
         plan = replace(plan, run=replace(plan.run, device=device, compile=False))
         plan = plan.with_sections(models=models, reporters={}, savers={})
@@ -110,13 +120,13 @@ class TrainedRun:
 
     @cached_property
     def history(self) -> History:
-        """Of the run that wrote the checkpoint, which a path may name from another's folder."""
+        """The splits of the run that wrote the checkpoint, which may be another than this run."""
         if self.saved.get("run_id") == self.attributes["run_id"]:
             return History.read(self.builder.folder, self.attributes)
         return history_of(self.path, self.saved)
 
     def module(self, name: str | None) -> nn.Module:
-        """The model of that name, or else all that the default step chains."""
+        """The model of that name or, with None, the chain of models that the default step calls."""
         builder = self.builder
         if builder.data_info is None:
             builder.data_info = DataInfo(**self.saved["data"], preprocess=self._preprocess())
@@ -140,39 +150,81 @@ class TrainedRun:
         if step.use != DEFAULT_STEP:
             raise InputError(f"say which model to use, with --model; {choices(models)}")
         chain = nn.Sequential()
-        for each in names:
-            chain.add_module(each, models[each])
+        for link in names:
+            chain.add_module(link, models[link])
         return chain.eval()
+
+    def units_hook(self, name: str | None) -> ToTargetUnits | None:
+        """What makes `module(name)` answer in the target's units. None if nothing is needed."""
+        builder = self.builder
+        task, step = builder.task.task, builder.plan.step
+        if (convert := task.to_target_units()) is None:
+            return None
+        if name is None or name == [*(step.options.get("models") or builder.models)][-1]:
+            return ToTargetUnits(task, convert, None)
+        if step.use == DEFAULT_STEP:
+            return None  # This model feeds the next one, as an encoder does.
+        return ToTargetUnits(task, convert, math.prod(builder.view.data.target_shape or ()))
 
     def load_weights(self, state: RunParts) -> None:
         source = str(self.path)
         load_weights(state, evaluation_weights(state, self.saved, source), source)
 
     def restore(self, key: str, component: Any) -> None:
+        """Loads the checkpoint's state into a component, if it has any under that key."""
         if key in self.saved["components"]:
             device = self.builder.device
             saved = decode(self.saved["components"][key], device)
-            if key == PREPROCESS_KEY:  # Before `fit` it may have no state to compare with.
+            if key == PREPROCESS_KEY:  # Before `fit`, it may have no state to compare with.
                 component.load_state_dict(saved)
             else:
                 load_state(component, saved, device)
 
     def _preprocess(self) -> Preprocess | None:
-        return rebuild_preprocess(
-            self.builder.plan,
-            self.attributes,
-            restore=lambda preprocess: self.restore(PREPROCESS_KEY, preprocess),
-            from_data=lambda: self.data.prepared.info.preprocess,
-        )
+        """Made without the training data wherever that is known to give the same preprocessor."""
+        # The record names the class. A checkpoint must never choose what code runs.
+        if not (class_name := self.attributes.get("preprocess")):
+            return None
+        kind = find_class(self.builder.plan, class_name)
+        default: Preprocess | None = None
+        # Only the data's factory can make a function, or a class that needs arguments.
+        with suppress(TypeError):
+            default = kind() if kind else None
+        if default is not None and self._restores_fully(default):
+            return default
+        try:
+            preprocess = self.data.prepared.info.preprocess
+        except Exception as error:
+            if default is None:
+                raise
+            raise InputError(
+                f"{class_name} may have had other arguments in training than its defaults, and "
+                f"only the data's factory knows them, but that fails: {error}. If the data has "
+                "moved, say where with --set data.OPTION=PATH"
+            ) from error
+        self.restore(PREPROCESS_KEY, preprocess)
+        return preprocess
+
+    def _restores_fully(self, preprocess: Preprocess) -> bool:
+        """Gives a new preprocessor its stored settings and state, and says if that is all of it."""
+        kind, settings = type(preprocess), self.attributes.get("preprocess_settings")
+        apply_settings(preprocess, settings or {})
+        self.restore(PREPROCESS_KEY, preprocess)
+        if is_registered(self.builder.plan, kind):
+            return True
+        if settings is None:  # The run is from before settings were recorded.
+            return not inspect.signature(kind).parameters
+        return has_settings(preprocess, settings)
 
 
 def _sets_device(overrides: Overrides) -> bool:
-    nested = isinstance(overrides, Mapping) and "device" in overrides.get("run", ())
-    return nested or any(each.partition("=")[0].strip() == "run.device" for each in overrides)
+    keys = (override.partition("=")[0].strip() for override in overrides)
+    in_table = isinstance(overrides, Mapping) and "device" in overrides.get("run", ())
+    return in_table or "run.device" in keys
 
 
 def _stand_ins(pipeline: str) -> dict[str, Any]:
-    """Using a model needs few of its run's live objects, so only those that are used complain."""
+    """Overrides for the run's live objects, which raise an error only if they are built."""
 
     def absent(key: str) -> Callable[..., NoReturn]:
         def factory(*_: Any, **__: Any) -> NoReturn:
@@ -190,6 +242,6 @@ def _stand_ins(pipeline: str) -> dict[str, Any]:
     return {f"{key}.use": absent(key) for key in live}
 
 
-def _copying(factory: Any) -> Any:
+def _copied(model: Component) -> Component:
     """Loading a checkpoint must not change a model that the caller still holds."""
-    return lambda: copy.deepcopy(factory())
+    return replace(model, factory=lambda: copy.deepcopy(model.factory()))

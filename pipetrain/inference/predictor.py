@@ -1,0 +1,170 @@
+"""Gives a trained model's answers for a batch of new samples, prepared as in training."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipetrain.api.data import Batch, NewSamples
+from pipetrain.api.errors import InputError
+from pipetrain.api.task import Task
+from pipetrain.build.error_context import explain_devices
+from pipetrain.build.float_types import input_floats
+from pipetrain.data.loading.loader import ToDevice
+from pipetrain.inference.extra_outputs import ExtraOutputs, NamedValues, as_columns
+from pipetrain.inference.trained_run import TrainedRun
+from pipetrain.toolkit import caller
+from pipetrain.torch_utils import nested
+from pipetrain.torch_utils.float32_losses import autocast_for, widened
+from pipetrain.torch_utils.index_checks import checking_indices
+
+NOT_FINITE = "the model's output is not finite"
+
+
+class Answers(NamedTuple):
+    """The model's output for one batch, and the task that says what the output means."""
+
+    names: Sequence[str]
+    output: Any
+    task: Task
+    problems: Sequence[str | None]
+    """For each sample, None or the reason why its part of the output means nothing."""
+    extras: Sequence[NamedValues]
+    """For each sample, the parts of the output that the task does not use."""
+    full_size: Iterable[Tensor | Mapping[str, Sequence[Any]]] | None
+    """The task's `full_size_predictions`, if the samples came with their sizes."""
+
+
+class Predictor:
+    """A run's preprocessor, model and task, ready to be called with batches of new samples."""
+
+    def __init__(self, trained: TrainedRun, model_name: str | None) -> None:
+        self._trained, self._model_name = trained, model_name
+        self._module = trained.module(model_name)
+        self._builder = builder = trained.builder
+        self._data = builder.view.data
+        self._preprocess = ToDevice(
+            builder.device, self._data.preprocess, input_floats=input_floats(builder)
+        )
+        if model_name not in (None, list(builder.models)[-1]):
+            builder.task.settled = False  # The checkpoint's task is about the last model's output.
+        # The run's precision gives the scores on record. Another kind of device rounds differently
+        # anyway, and may be slow in 16 bits.
+        is_same_kind = trained.attributes.get("device", "").startswith(builder.device.type)
+        self._precision = builder.plan.run.precision if is_same_kind else "fp32"
+        self._extra_outputs = ExtraOutputs()
+
+    def __call__(self, samples: NewSamples, source: Path) -> Answers:
+        """`source` is where the samples are from, for error messages."""
+        count, current_task = len(samples.names), self._builder.task
+        forward = partial(self._forward, source=source)
+        with torch.no_grad(), advice_on_devices():
+            batch = self._preprocess(Batch(samples.input, None, count))
+        # A task that is not settled reads autograd's graph to find the model's last activation.
+        output = forward(batch.input, with_graph=not current_task.settled)
+        if not current_task.settled:
+            current_task.settle(batch, output, {})
+            for note in current_task.task.assumed:
+                self._builder.log.say(note)
+        output = nested.detached(output)
+        task = self._task_for(output)
+        problems = _problems(samples, output)
+        extras = self._extra_outputs.by_sample(task, forward, batch, output)
+        sizes = samples.sizes
+        if sizes is None and (default_sizes := self._data.preprocess_methods.default_sizes):
+            sizes = default_sizes(samples.input)
+        full_size = task.full_size_predictions(output, sizes) if sizes else None
+        return Answers(samples.names, output, task, problems, extras, full_size)
+
+    def _forward(self, inputs: Any, source: Path, with_graph: bool = False) -> Any:
+        with (
+            torch.set_grad_enabled(with_graph),
+            self._builder.switches.applied(),
+            autocast_for(self._precision, self._builder.device),
+            advice_on_devices(),
+        ):
+            output = self._call_model(inputs, source)
+        return output if self._precision == "fp32" else nested.map_tensors(widened, output)
+
+    def _call_model(self, inputs: Any, source: Path) -> Any:
+        """Blames the input for an error if its shape or its indices are unlike the training's."""
+        module, trained_shape = self._module, self._data.input_shape
+        holds_indices = isinstance(inputs, Tensor) and not inputs.is_floating_point()
+        try:
+            with checking_indices(inputs.device, [module]) if holds_indices else nullcontext():
+                return caller(module)(inputs)
+        except (RuntimeError, ValueError) as error:
+            # The shape is not checked beforehand, since many models take inputs of any size.
+            if isinstance(inputs, Tensor) and inputs.shape[1:] != trained_shape:
+                raise InputError(
+                    f"{source} holds samples of shape {list(inputs.shape[1:])}, but the model was "
+                    f"trained on {list(trained_shape or ())}"
+                ) from error
+            raise
+        except IndexError as error:
+            if holds_indices:
+                raise InputError(
+                    f"{source} holds numbers from {inputs.min()} to {inputs.max()}, and the model "
+                    f"does not know them all: {error}"
+                ) from error
+            raise
+
+    def _task_for(self, output: Any) -> Task:
+        """The run's task, unless that would rescale an output that is not the target."""
+        task = self._builder.task.task
+        if task.to_target_units() is None:
+            return task
+        hook = self._trained.units_hook(self._model_name)
+        return task if hook and hook.fits(task.main_output(output)) else _RawOutput(task)
+
+
+@contextmanager
+def advice_on_devices() -> Iterator[None]:
+    """Adds training's advice to an error about tensors on different devices."""
+    try:
+        yield
+    except RuntimeError as error:
+        explain_devices(error)
+        raise
+
+
+class _RawOutput(Task):
+    """Gives the output as it is, for a model such as an encoder, whose output is no target."""
+
+    name = "none"
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def main_output(self, output: Any) -> Any:
+        return self._task.main_output(output)
+
+    def prediction_arrays(self, output: Any, size: int) -> Tensor:
+        main: Tensor = self.main_output(output)
+        return main if len(main) == size else main[None]
+
+    def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
+        rows = self.main_output(output).reshape(size, -1)
+        return [as_columns({"prediction": row}) for row in rows]
+
+
+def _problems(samples: NewSamples, output: Any) -> list[str | None]:
+    """Each sample's problem in reading, or else that its output is not finite.
+
+    Minus infinity beside finite values is allowed: it is the logit of a class that is ruled out.
+    """
+    count = len(samples.names)
+    not_finite = torch.zeros(count, dtype=torch.bool)
+    for tensor in nested.tensors_in(output):
+        if tensor.is_floating_point() and tensor.numel() and tensor.numel() % count == 0:
+            not_finite |= ~(tensor.reshape(count, -1).amax(1).abs() < math.inf).cpu()
+    in_reading = [None] * count if samples.problems is None else samples.problems
+    return [
+        problem or (NOT_FINITE if is_bad else None)
+        for problem, is_bad in zip(in_reading, not_finite.tolist(), strict=True)
+    ]
