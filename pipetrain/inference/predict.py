@@ -1,7 +1,7 @@
 """`predict`: the answers for a file or folder of new samples, as the rows of a table."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,6 @@ from pipetrain.inference.extra_outputs import as_columns
 from pipetrain.inference.inputs import read_inputs
 from pipetrain.inference.predictor import NOT_FINITE, Answers, Predictor
 from pipetrain.inference.trained_run import TrainedRun
-
-Columns = Mapping[str, Sequence[Any]]
 
 
 def answer_batches(trained: TrainedRun, source: Path, model: str | None) -> Iterator[Answers]:
@@ -41,7 +39,7 @@ class Predictions:
             self.samples += len(answers.names)
             for name, columns, extras, problem in zip(
                 answers.names,
-                _columns_by_sample(answers),
+                answers.columns(),
                 answers.extras,
                 answers.problems,
                 strict=True,
@@ -62,17 +60,6 @@ class Predictions:
                     }
                 else:
                     yield from ({"name": name, **row, **constants} for row in rows)
-
-
-def _columns_by_sample(answers: Answers) -> Iterator[Columns]:
-    if answers.full_size is None:
-        for row in answers.task.predictions(answers.output, len(answers.names)):
-            yield {column: (value,) for column, value in row.items()}
-        return
-    for answer in answers.full_size:
-        if not isinstance(answer, Mapping):
-            raise InputError("each answer is an array, and does not fit a table; give --out FOLDER")
-        yield answer
 
 
 def _is_not_finite(row: Mapping[str, Any]) -> bool:

@@ -10,14 +10,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from pipetrain.api.domain import first_answer
 from pipetrain.api.errors import InputError
 from pipetrain.api.task import AnswerFile
 from pipetrain.inference.extra_outputs import NamedValues, as_array
 from pipetrain.inference.predict import answer_batches
-from pipetrain.inference.predictor import Answers
 from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.pipeline.plugins import domains_of
 from pipetrain.toolkit import OutputGuard
@@ -41,8 +39,13 @@ def write_files(
         for answers in answer_batches(trained, source, model):
             data = trained.builder.view.data
             for name, array, extras, problem in zip(
-                answers.names, _arrays(answers, out), answers.extras, answers.problems, strict=True
+                answers.names, answers.arrays(), answers.extras, answers.problems, strict=True
             ):
+                if array is None:
+                    raise InputError(
+                        f"--out {out}: the name must end in .csv, since the task is "
+                        f"{answers.task.name}"
+                    )
                 if problem:
                     yield {"name": name, "path": None, "problem": problem}
                     continue
@@ -92,18 +95,6 @@ def _writing_into(
 
     with guard.folder() as scratch:
         yield write
-
-
-def _arrays(answers: Answers, out: Path) -> Iterator[Tensor]:
-    arrays: Iterable[Any] | None = answers.full_size
-    if arrays is None:
-        arrays = answers.task.prediction_arrays(answers.output, len(answers.names))
-    for array in [None] if arrays is None else arrays:
-        if not isinstance(array, Tensor):
-            raise InputError(
-                f"--out {out}: the name must end in .csv, since the task is {answers.task.name}"
-            )
-        yield array
 
 
 def _npy(value: Any, part: str | None = None) -> AnswerFile:

@@ -36,8 +36,29 @@ class Answers(NamedTuple):
     """For each sample, None or the reason why its part of the output means nothing."""
     extras: Sequence[NamedValues]
     """For each sample, the parts of the output that the task does not use."""
-    full_size: Iterable[Tensor | Mapping[str, Sequence[Any]]] | None
-    """The task's `full_size_predictions`, if the samples came with their sizes."""
+    sizes: Sequence[tuple[int, int]] | None
+    """As in `NewSamples`."""
+
+    def columns(self) -> Iterator[Mapping[str, Sequence[Any]]]:
+        """Each sample's answer as the columns of a table, which may have any number of rows."""
+        if (answers := self._at_full_size()) is None:
+            rows = self.task.predictions(self.output, len(self.names))
+            answers = ({column: (value,) for column, value in row.items()} for row in rows)
+        for answer in answers:
+            if not isinstance(answer, Mapping):
+                raise InputError("an array of answers does not fit a table; give --out FOLDER")
+            yield answer
+
+    def arrays(self) -> Iterator[Tensor | None]:
+        """Each sample's answer as an array, or None if the task gives only columns."""
+        answers: Iterable[Any] | None = self._at_full_size()
+        if answers is None:
+            answers = self.task.prediction_arrays(self.output, len(self.names))
+        for answer in [None] * len(self.names) if answers is None else answers:
+            yield answer if isinstance(answer, Tensor) else None
+
+    def _at_full_size(self) -> Iterable[Tensor | Mapping[str, Sequence[Any]]] | None:
+        return self.task.full_size_predictions(self.output, self.sizes) if self.sizes else None
 
 
 class Predictor:
@@ -78,8 +99,7 @@ class Predictor:
         sizes = samples.sizes
         if sizes is None and (default_sizes := self._data.preprocess_methods.default_sizes):
             sizes = default_sizes(samples.input)
-        full_size = task.full_size_predictions(output, sizes) if sizes else None
-        return Answers(samples.names, output, task, problems, extras, full_size)
+        return Answers(samples.names, output, task, problems, extras, sizes)
 
     def _forward(self, inputs: Any, source: Path, with_graph: bool = False) -> Any:
         with (

@@ -1,0 +1,183 @@
+"""The host names no built-in and imports no image library. Plugins can do what built-ins do."""
+
+import ast
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pipeline_kit import command, in_empty_folder, install  # noqa: F401
+from training_kit import small
+
+import pipetrain
+from pipetrain.host import Host
+from pipetrain.records.reader import read_record
+from pipetrain.records.samples import PICTURES
+
+# The fixtures are imported, which ruff takes for a second definition where a test asks for one.
+# ruff: noqa: F811
+
+PACKAGE = Path(pipetrain.__file__).parent
+NOT_THE_HOST = ("builtin/", "vision.py", "template/")
+
+IMAGE_LIBRARIES = {"PIL", "torchvision", "timm", "cv2"}
+MAY_IMPORT_THEM = {
+    "dashboard/": "it serves the pictures that a run has stored",
+    "toolkit/images.py": "it has public helpers for plugins, which the host does not call",
+}
+
+# These are also the host's own words: a kind of task, a unit of spans, an event or a key.
+COMMON_WORDS = {"auto", "classification", "regression", "tokens", "checkpoint", "progress"}
+MAY_NAME_BUILT_INS = {
+    "analysis/": "it gives advice on stored runs without loading their plugins",
+    "dashboard/": "it has JSON keys of the same names",
+    "records/": "it reads stored runs, and has groups and folders of the same names",
+    "pipeline/merge.py": "it has the default tables",
+    "pipeline/changes.py": "it reads stored pipelines",
+    "pipeline/preprocessors.py": "it maps the class paths in stored runs to today's names",
+    "pipeline/catalogue.py": 'it uses "table" for a TOML table',
+    "pipeline/starter_options.py": "it fills out a pipeline so that [data] can be checked",
+    "pipeline/sweep/": "it checks a sweep before anything is built",
+    "toolkit/targets.py": "it tells data sources what the built-in tasks expect",
+    "torch_utils/index_checks.py": "it names a function of torch",
+    "testing/simulation/": "it names functions of torch",
+}
+
+
+def host_nodes(exceptions):
+    for file in sorted(PACKAGE.rglob("*.py")):
+        path = file.relative_to(PACKAGE).as_posix()
+        if not path.startswith((*NOT_THE_HOST, *exceptions)):
+            yield from ((path, node) for node in ast.walk(ast.parse(file.read_bytes())))
+
+
+def imported_modules(node):
+    if isinstance(node, ast.ImportFrom):
+        return [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def test_the_host_imports_no_image_library():
+    found = {
+        (path, module)
+        for path, node in host_nodes(MAY_IMPORT_THEM)
+        for module in imported_modules(node)
+        if module.partition(".")[0] in IMAGE_LIBRARIES
+    }
+    assert found == set()
+
+
+def test_the_host_calls_none_of_the_toolkits_image_helpers():
+    tree = ast.parse((PACKAGE / "toolkit/images.py").read_bytes())
+    names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+    helpers = {f"pipetrain.toolkit.{name}" for name in ["images", *names]}
+    found = {
+        (path, module)
+        for path, node in host_nodes(["toolkit/__init__.py"])
+        for module in helpers.intersection(imported_modules(node))
+    }
+    assert found == set()
+
+
+def test_the_host_names_no_built_in():
+    host, names = Host(), set()
+    for plugin in map(host.plugin, host.namespaces):
+        names.update(plugin.preprocessors, plugin.starters, *plugin.factories.values())
+    assert {"freeze", "vision.flip", "numeric_columns"} <= names
+    found = {
+        (path, node.value)
+        for path, node in host_nodes(MAY_NAME_BUILT_INS)
+        if isinstance(node, ast.Constant) and node.value in names - COMMON_WORDS
+    }
+    assert found == set()
+
+
+@pytest.mark.parametrize("path", MAY_IMPORT_THEM | MAY_NAME_BUILT_INS)
+def test_an_exception_names_a_part_of_the_package(path):
+    assert (PACKAGE / path).exists()
+
+
+SOUNDS = """
+import numpy, pipetrain, torch
+
+class Sounds(pipetrain.Domain):
+    def sample_keys(self, dataset):
+        return {"clip": numpy.array([clip for _, _, clip in dataset])}
+
+    def thumbnailer(self, data):
+        return lambda batch: [numpy.full((2, 5, 3), 7, "u1")] * batch.size
+
+    def draw_samples(self, data, task, batch, *, captions, outputs, targets):
+        return f"{len(captions)} {len(outputs)} {len(targets)}".encode()
+
+    def answer_file(self, answer, source, data):
+        return pipetrain.AnswerFile(".wav", b"RIFF")
+
+class Waves(pipetrain.Task):
+    def prediction_arrays(self, output, size):
+        return output
+
+@pipetrain.hookimpl
+def pipetrain_tasks():
+    return {"waves": Waves}
+
+@pipetrain.hookimpl
+def pipetrain_domains():
+    return {"sounds": Sounds()}
+"""
+
+CLIPS = """
+import torch
+
+def clips():
+    def split(numbers):
+        return [(torch.randn(4), number % 3, number) for number in numbers]
+    return {"train": split(range(16)), "valid": split(range(13, 24))}
+"""
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_plugins_domain_is_asked_only_if_the_pipeline_uses_that_plugin(install, capsys, is_used):
+    install("acme-sounds", "sounds", SOUNDS)
+    Path("clips.py").write_text(CLIPS)
+    task = {"use": "sounds.waves" if is_used else "auto"}
+    tables = small(data={"use": "./clips.py:clips"}, model={"use": "mlp"}, task=task)
+    run = pipetrain.train(tables, out="run")
+
+    # Only the keys show that three clips are in both splits.
+    assert run.summary["valid"]["size"].iloc[-1] == (8 if is_used else 11)
+    samples = read_record(Path("run")).samples
+    assert (PICTURES in samples) == is_used
+    command(capsys, "replay", "run", "--step", "1", "--out", "batch.png")
+    assert Path("batch.png").exists() == is_used
+    if is_used:
+        assert (samples[PICTURES][1]["pixels"] == 7).all()
+        assert Path("batch.png").read_bytes() == b"8 8 8"
+        np.save("new.npy", np.zeros((1, 4), np.float32))
+        command(capsys, "predict", "run", "new.npy", "--out", "answers")
+        assert Path("answers/0.wav").read_bytes() == b"RIFF"
+
+
+def test_a_hook_that_gives_a_class_in_place_of_a_domain_is_explained(install):
+    install("acme-sounds", "sounds", SOUNDS.replace("Sounds()}", "Sounds}"))
+    assert "pipetrain_domains must return {name: Domain()}" in Host().plugin("sounds").problem
+
+
+def test_a_warm_start_renumbers_the_classes_under_a_datasets_own_key():
+    seen = []
+
+    def data(classes):
+        samples = [(torch.zeros(4), {"kinds": torch.tensor(0)})] * 8
+        return pipetrain.Data(samples, task="classification", classes=classes, class_key="kinds")
+
+    def loss(output, target):
+        seen.append(target["kinds"][0].item())
+        return output.square().mean()
+
+    def train(out, classes, **overrides):
+        tables = small(data=data(classes), model=torch.nn.Linear(4, 2), loss=loss)
+        pipetrain.train(tables, out=out, overrides=overrides)
+        return seen[-1]
+
+    assert train("parent", ["cat", "dog"]) == 0
+    assert train("child", ["dog", "cat"], **{"run.weights": "parent"}) == 1
