@@ -4,7 +4,7 @@ Its parameters alone cannot tell, since it may convert its input itself. So a co
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from pipetrain.data.splits.sample_hashes import Split
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.toolkit import caller
 from pipetrain.torch_utils import modes, nested, rng
-from pipetrain.torch_utils.float32_losses import HALF_TYPES, autocast_for, in_float32
+from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES, HALF_TYPES, in_float32
 
 # These refuse an output of another type than their target's or their weights'.
 _STRICT_LOSSES = (nn.BCELoss, nn.HuberLoss, nn.CrossEntropyLoss, nn.NLLLoss)
@@ -102,7 +102,8 @@ def _choose(
 
 
 def _try(builder: Builder, models: Sequence[nn.Module], inputs: Any) -> Any:
-    autocast = autocast_for(builder.plan.run.precision, builder.device)
+    dtype = AUTOCAST_TYPES.get(builder.plan.run.precision)
+    autocast = torch.autocast(builder.device.type, dtype) if dtype else nullcontext()
     inputs = nested.map_tensors(Tensor.clone, inputs)
     with rng.fork_rng(builder.device), torch.no_grad(), autocast, columns.collecting(None):
         for model in models:

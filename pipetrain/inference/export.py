@@ -4,7 +4,6 @@ import inspect
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,6 @@ from pipetrain.api.reading import reading_as
 from pipetrain.build.float_types import cast_to_model_dtype, input_floats
 from pipetrain.build.units_hook import ToTargetUnits
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY
-from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.inference.export_formats import WRITERS
 from pipetrain.inference.export_weights import changes_values, fold_scale, main_output
 from pipetrain.inference.trained_run import TrainedRun
@@ -129,10 +127,10 @@ def _example(trained: TrainedRun, module: nn.Module, size: int) -> Any:
     _, loaders = cast_to_model_dtype(trained.builder, *trained.data)
 
     def inputs(size: int) -> Any:
-        batch = replace(loaders["train"], batch_size=size).first_batch()
+        batch = loaders["train"].replace(batch_size=size).first_batch()
         return nested.map_tensors(Tensor.cpu, batch.input)
 
-    if isinstance(loaders["train"], KeptLoader):  # Such batches hold the targets too.
+    if loaders["train"].makes_own_batches:  # Such batches hold the targets too.
         with suppress(Exception):
             caller(module)(_forward_arguments(module, inputs(_SAMPLES_CHECKED)))
             return _forward_arguments(module, inputs(size))

@@ -9,13 +9,13 @@ from pipetrain.api.errors import InputError, choices, first_few
 from pipetrain.api.reading import reading_as
 from pipetrain.data.audit import id_doubts
 from pipetrain.data.late_test import with_test
-from pipetrain.data.samples import IndexedSplit
+from pipetrain.data.samples import IndexedSplit, Split
 from pipetrain.data.splits import overlap
 from pipetrain.data.splits.assignment import Assignment
 from pipetrain.data.splits.field_leaks import field_leaks
 from pipetrain.data.splits.fields import field_times
 from pipetrain.data.splits.history import History, SampleMatch, enough_are_sure
-from pipetrain.data.splits.sample_hashes import SampleHashes, Split
+from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.data.splits.split import SplitMaker
 from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.pipeline.settings import SplitSettings
