@@ -102,7 +102,7 @@ def test_no_command_is_in_its_own_way(windows, capsys):
 
 
 def test_a_reader_of_the_record_stops_nothing(windows, held, capsys, monkeypatch):
-    monkeypatch.setattr(writer_module, "_next_turn", lambda started: 0)
+    monkeypatch.setattr(writer_module, "_next_due", lambda started: 0)
     hold = at_step(2, lambda: held.enter_context(h5py.File("run/stats.h5")))
     paused = pipetrain.train(small(), out="run", overrides=hold, until="4 steps")
     assert (paused.status, len(paused.train)) == ("paused", 4)

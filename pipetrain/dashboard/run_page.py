@@ -140,7 +140,7 @@ def _metric_matrices(record: Record) -> list[Json]:
     for key, (step, counts) in record.arrays.items():
         is_square = counts.ndim == 2 and counts.shape[0] == counts.shape[1]
         is_named = is_square and len(counts) == len(record.classes)
-        if is_named or (is_square and builtin_names.CONFUSION_METRIC in key):
+        if is_named or (is_square and builtin_names.CONFUSION_KEYWORD in key):
             mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
             kept = np.sort(np.argsort(mistakes)[-_MAX_CLASSES:])
             names = [record.classes[index] if is_named else str(index) for index in kept]

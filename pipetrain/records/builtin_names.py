@@ -35,7 +35,8 @@ REGRESSION_TASKS = ("regression", "image_to_image")
 # field's usual ones, and apply to a user's own metric too.
 DEFAULT_METRICS = {"accuracy": {"use": "accuracy", "top_k": 1}}
 """A run may have these columns without a table for them."""
-CONFUSION_METRIC = "confusion"
+CONFUSION_KEYWORD = "confusion"
+"""A square array whose name contains this is drawn as a confusion matrix."""
 UNIT_SCORES = ("accuracy", "f1", "iou", "dice", "auroc", "average_precision", "r2")
 """Each is 1 at best, so a drop of a given size means much the same in all."""
 HIGHER_IS_BETTER = {

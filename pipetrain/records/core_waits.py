@@ -1,4 +1,4 @@
-"""How long this process waits for a free core, and when that is worth telling the user."""
+"""Measures how long this process waits for a CPU core, and says when that slows a run."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,18 +11,18 @@ from pipetrain.records.record import columns_of, joined
 COLUMN = "cpu_wait_percent"
 _THREADS = Path("/proc/self/task")
 _CONTENDED_PERCENT = 20
-_SAMPLES_WATCHED = 100
+_WINDOW_SAMPLES = 100
 
 
 class CoreWaits:
-    """Reads Linux's account of how long each thread ran, and how long it waited for a core."""
+    """Reads from Linux's scheduler how long each thread ran, and how long it waited to run."""
 
     def __init__(self) -> None:
-        self._before = _nanoseconds()
+        self._before = _schedstats()
 
     def percent(self) -> float | None:
-        """The waits' share of both since the last call. None on other systems."""
-        now = _nanoseconds()
+        """Waiting as a share of running and waiting, since the last call. None except on Linux."""
+        now = _schedstats()
         changes = [now[thread] - self._before[thread] for thread in now.keys() & self._before]
         self._before = now
         if not changes:
@@ -31,7 +31,8 @@ class CoreWaits:
         return float(100 * waited / max(ran + waited, 1))
 
 
-def _nanoseconds() -> dict[str, np.ndarray]:
+def _schedstats() -> dict[str, np.ndarray]:
+    """For each thread, the nanoseconds that it has run and waited."""
     threads = {}
     for file in _THREADS.glob("*/schedstat"):
         with suppress(OSError):  # Threads come and go.
@@ -40,42 +41,45 @@ def _nanoseconds() -> dict[str, np.ndarray]:
 
 
 def contention(samples: Rows, threads: int) -> str | None:
-    """Describes how a run's system samples were short of cores, if they notably were."""
+    """A sentence on how long the system `samples` waited for a core, if that was notable."""
     if COLUMN not in columns_of(samples):
         return None
     seconds, percent = np.diff(samples["time"]).clip(0), samples[COLUMN][1:]
-    short = percent > _CONTENDED_PERCENT
-    # One thread loses no more than its fair share, so that is only worth a word in a longer run.
-    if seconds[short].sum() < max(3 if threads > 1 else 30, seconds.sum() / 4):
+    is_contended = percent > _CONTENDED_PERCENT
+    # One thread loses no more than its fair share, which only matters in a longer run.
+    if seconds[is_contended].sum() < max(3 if threads > 1 else 30, seconds.sum() / 4):
         return None
-    usual = np.average(percent[short], weights=seconds[short])
+    mean_percent = np.average(percent[is_contended], weights=seconds[is_contended])
+    who = f"{threads} threads" if threads > 1 else "one thread"
     return (
-        f"For {seconds[short].sum():,.0f} of {seconds.sum():,.0f} seconds, the run's "
-        f"{f'{threads} threads' if threads > 1 else 'one thread'} spent {usual:.0f}% of the time "
+        f"For {seconds[is_contended].sum():,.0f} of {seconds.sum():,.0f} seconds, the run's "
+        f"{who} spent {mean_percent:.0f}% of the time "
         "waiting for a free core."
     )
 
 
 def remedy(samples: Rows, threads: int) -> str:
-    steps = ["Stop other work on the machine"]
+    remedies = ["Stop other work on the machine"]
     if threads > 1:
-        steps.append(f"divide the cores among the jobs, as with --set run.threads={threads // 2}")
+        remedies.append(
+            f"divide the cores among the jobs, as with --set run.threads={threads // 2}"
+        )
     if (samples["workers_heap_mib"] > 0).any():
-        steps.append("lower loader.workers, since the workers need cores too")
-    return f"{', or '.join(steps)}."
+        remedies.append("lower loader.workers, since the workers need cores too")
+    return f"{', or '.join(remedies)}."
 
 
 class ContentionWatch:
-    """Follows a run's latest system samples, to tell of contention once."""
+    """Follows a run's latest system samples, and reports contention at most once."""
 
     def __init__(self) -> None:
         self._latest: list[Rows] = []
-        self._has_told = False
+        self._has_reported = False
 
     def update(self, samples: Rows, threads: int) -> str | None:
-        latest = joined([*self._latest, samples])[-_SAMPLES_WATCHED:]
+        latest = joined([*self._latest, samples])[-_WINDOW_SAMPLES:]
         self._latest = [latest]
-        if self._has_told or not (found := contention(latest, threads)):
+        if self._has_reported or not (evidence := contention(latest, threads)):
             return None
-        self._has_told = True
-        return f"{found} {remedy(latest, threads)}"
+        self._has_reported = True
+        return f"{evidence} {remedy(latest, threads)}"

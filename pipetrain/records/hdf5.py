@@ -36,7 +36,7 @@ def write(
     rest = Record()
     with new_file(file) as root:
         tables = {
-            name: _Table(root.create_dataset(name, (count,), row_type(columns)))
+            name: _TableWriter(root.create_dataset(name, (count,), row_type(columns)))
             for name, (count, columns) in shapes.items()
         }
         for frame in frames:
@@ -78,10 +78,10 @@ def read_attributes(file: BinaryIO) -> dict[str, Any]:
 def read(file: BinaryIO, tables: Iterable[str], with_samples: bool) -> Record:
     record = Record(read_attributes(file))
     with h5py.File(file, "r") as root:
-        record.tables = {name: own(root[name])[:] for name in tables}
+        record.tables = {name: require_internal(root[name])[:] for name in tables}
         record.events = [
             {"step": step, "time": time, "kind": kind.decode(), "detail": json.loads(detail)}
-            for step, time, kind, detail in own(root["events"])[:].tolist()
+            for step, time, kind, detail in require_internal(root["events"])[:].tolist()
         ]
         record.arrays = _arrays_in(root["arrays"])
         if with_samples and "samples" in root:
@@ -89,28 +89,31 @@ def read(file: BinaryIO, tables: Iterable[str], with_samples: bool) -> Record:
     return record
 
 
-def own(dataset: Any) -> Any:
-    """HDF5 lets a dataset stand for the bytes of any other file, which a record must not show."""
+def require_internal(dataset: Any) -> Any:
+    """Refuses an external or virtual dataset, which could expose the bytes of any other file."""
     if dataset.external or dataset.is_virtual:
         raise ValueError(f"{dataset.name} lies in another file")
     return dataset
 
 
 def _arrays_in(group: Any) -> dict[str, tuple[int, Any]]:
-    found = {}
+    arrays = {}
 
     def keep(path: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset):
-            found[item.attrs.get("key", path)] = (int(item.attrs["step"]), own(item)[...])
+            arrays[item.attrs.get("key", path)] = (
+                int(item.attrs["step"]),
+                require_internal(item)[...],
+            )
 
     group.visititems(keep)
-    return found
+    return arrays
 
 
 class _DeferredErrors:
-    """A file that keeps its first error until HDF5 is done with it.
+    """A file wrapper that holds back its first error until HDF5 has finished.
 
-    HDF5 goes on calling a file that has failed, which garbles the error and leaves it half open.
+    HDF5 keeps calling a file that has failed, which garbles the error and leaves it half open.
     """
 
     def __init__(self, file: BinaryIO) -> None:
@@ -141,7 +144,7 @@ class _DeferredErrors:
         return 0
 
 
-class _Table:
+class _TableWriter:
     """Fills a dataset in large writes, because each call to h5py is slow."""
 
     def __init__(self, dataset: Any) -> None:

@@ -1,7 +1,7 @@
 """The append-only file from which stats.h5 is published.
 
 It holds a header and then frames, each with a checksum, so a torn last frame is simply not read.
-A *revision* is a place in a run's history: the header's base plus a byte offset in the journal.
+A *revision* is a position in a run's history: the header's base plus a byte offset in the journal.
 A new journal, written for each attempt and to compact the old one, starts above every earlier
 revision. stats.h5 notes the revision that it has reached, which tells a reader what it lacks.
 """
@@ -24,8 +24,8 @@ from pipetrain.records.record import Record, columns_of, joined, row_type
 _MAGIC = b"pipetrain-log-1\n"
 _HEADER = struct.Struct("<16sQ")  # magic, base revision
 _PREFIX = struct.Struct("<IQI")  # length of the label, length of the payload, CRC of both
-_ROWS_A_FRAME = 1 << 16
-_BYTES_A_MERGED_FRAME = 1 << 17
+_ROWS_PER_FRAME = 1 << 16
+_BYTES_PER_MERGED_FRAME = 1 << 17
 
 
 class Frame(NamedTuple):
@@ -76,8 +76,8 @@ def samples_frame(key: str, step: int, rows: Rows) -> bytes:
 def record_frames(record: Record) -> Iterator[bytes]:
     yield attributes_frame(record.attributes)
     for table, rows in record.tables.items():
-        for start in range(0, max(len(rows), 1), _ROWS_A_FRAME):
-            yield rows_frame(table, rows[start : start + _ROWS_A_FRAME])
+        for start in range(0, max(len(rows), 1), _ROWS_PER_FRAME):
+            yield rows_frame(table, rows[start : start + _ROWS_PER_FRAME])
     yield from map(event_frame, record.events)
     for key, (step, array) in record.arrays.items():
         yield array_frame(key, step, array)
@@ -103,7 +103,7 @@ def compacted(old: Iterable[Frame]) -> Iterator[bytes]:
         if frame.kind == "rows":
             blocks[frame.key].append(frame.value)
             sizes[frame.key] += frame.value.nbytes
-            if sizes[frame.key] >= _BYTES_A_MERGED_FRAME:
+            if sizes[frame.key] >= _BYTES_PER_MERGED_FRAME:
                 del sizes[frame.key]
                 yield rows_frame(frame.key, joined(blocks.pop(frame.key)))
     rest.tables = {table: joined(rows) for table, rows in blocks.items()}
@@ -137,7 +137,7 @@ def frames(file: BinaryIO, after: int = 0) -> Iterator[Frame]:
 
 
 def whole_frames(file: BinaryIO, end: int) -> Iterator[Frame]:
-    """Every frame, for a writer that knows the offset at which they `end`."""
+    """Every frame. Raises if they stop short of `end`, the offset that the writer has reached."""
     span = revisions(file)
     reached = _HEADER.size
     for frame in frames(file):
@@ -174,8 +174,8 @@ def _read_label(label: bytes) -> tuple[Any, str, Any]:
 
 
 def _json(value: Any) -> bytes:
-    return json.dumps(value, default=_plain).encode()
+    return json.dumps(value, default=_to_builtin).encode()
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)

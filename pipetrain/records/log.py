@@ -1,4 +1,4 @@
-"""`log.jsonl`, and the few lines that are also said to the user."""
+"""A run's `log.jsonl`, and the few lines of it that are also printed."""
 
 import sys
 from contextlib import suppress
@@ -9,7 +9,7 @@ import structlog
 
 from pipetrain.toolkit import escape_controls
 
-_MOST_WAITING = 1000
+_MAX_WAITING = 1000
 
 
 class Log:
@@ -19,11 +19,11 @@ class Log:
     """
 
     def __init__(self, quiet: bool = False, warns: bool = False) -> None:
-        """With `warns`, even a quiet one prints warnings and errors."""
+        """With `warns`, even a quiet log prints warnings and errors."""
         self.quiet, self._warns = quiet, warns
         self._path: Path | None = None
         self._waiting: list[str] = []
-        # Its own processors leave the structlog configuration of the user's program alone.
+        # Private processors leave the user's own structlog configuration alone.
         self._logger = structlog.BoundLogger(
             structlog.ReturnLogger(),
             [
@@ -40,7 +40,7 @@ class Log:
         self._write()
 
     def note(self, event: str, level: str = "info", /, **fields: Any) -> None:
-        if len(self._waiting) < _MOST_WAITING:
+        if len(self._waiting) < _MAX_WAITING:
             self._waiting.append(getattr(self._logger, level)(event, **fields) + "\n")
         self._write()
 

@@ -1,6 +1,7 @@
-"""A spare copy of the record's attributes, so that the weights do not depend on `stats.h5`.
+"""A backup of the record's attributes, so that the weights are usable without `stats.h5`.
 
-Checkpoints cannot hold it: it names the preprocessor's class, and they must never choose code.
+A checkpoint cannot hold them: they name the preprocessor's class, and a checkpoint must never
+decide which code is run.
 """
 
 import json
@@ -19,12 +20,12 @@ from pipetrain.toolkit.disk_errors import FileInUse
 def write_origin(folder: Path, attributes: Mapping[str, Any]) -> None:
     changing = ("resume_points", weights.ATTRIBUTE)
     kept = {name: value for name, value in attributes.items() if name not in changing}
-    with suppress(FileInUse):  # An earlier attempt's will do.
+    with suppress(FileInUse):  # The copy from an earlier attempt will do.
         run_folder.write(folder / ORIGIN_FILE, json.dumps(kept, default=str).encode())
 
 
 def read_attributes(folder: Path) -> dict[str, Any]:
-    """The record's, or the copy of them."""
+    """The record's attributes, or their backup if the record cannot be read."""
     try:
         return read_record(folder).attributes
     except Unreadable:
@@ -34,7 +35,7 @@ def read_attributes(folder: Path) -> dict[str, Any]:
 
 
 def attributes_for_weights(folder: Path, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """What it takes to use the checkpoint `saved`, whatever has become of the record."""
+    """The attributes needed to use the checkpoint `saved`, even if the record is lost."""
     try:
         return read_attributes(folder)
     except Unreadable as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-_SILENCE_SECONDS = 600
+_MAX_SILENCE_SECONDS = 600
 # A start time is counted from the boot time, which moves when the clock is corrected.
 _START_TOLERANCE_SECONDS = 5
 
@@ -18,8 +18,9 @@ def this_process() -> dict[str, Any]:
 
 
 def is_alive(writer: Mapping[str, Any], last_write: float) -> bool:
+    """A writer on another host counts as alive if it has written recently."""
     if writer.get("host") != socket.gethostname():
-        return time.time() - last_write < _SILENCE_SECONDS
+        return time.time() - last_write < _MAX_SILENCE_SECONDS
     try:
         process = psutil.Process(writer["pid"])
         same = abs(process.create_time() - writer["started"]) < _START_TOLERANCE_SECONDS

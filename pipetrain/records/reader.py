@@ -24,7 +24,7 @@ def has_record(folder: Path) -> bool:
 
 
 def record_files(path: Path) -> list[Path]:
-    """The HDF5 file that `path` stands for, and then its journal, if it may have one."""
+    """The path of a run's HDF5 file, and then that of its journal if it can have one."""
     stats = path / STATS_FILE if path.is_dir() else path
     return [stats, stats.with_name(JOURNAL_FILE)] if stats.name == STATS_FILE else [stats]
 
@@ -34,20 +34,23 @@ def read_record(path: str | Path, with_samples: bool = True, with_batches: bool 
     stats, *journals = record_files(Path(path))
     tables = [name for name in TABLES if with_batches or name not in SPLITS]
     with ExitStack() as stack:
-        # Opened first: a run that ends meanwhile removes it, but only after publishing it all.
-        log = open_journal(journals[0], stack) if journals else None
+        # The journal is opened first: a run that ends removes it, but only after publishing it.
+        journal_file = open_journal(journals[0], stack) if journals else None
         try:
             record = _read_published(stats, tables, with_samples)
         except Unreadable:
-            if log is None:
+            if journal_file is None:
                 raise
             record = Record()
         reached = record.attributes.pop("revision", 0)
-        if log is not None:
-            if reached < journal.revisions(log).start:  # It was published by an earlier attempt.
+        if journal_file is not None:
+            # Ignore a stats.h5 that an earlier attempt published.
+            if reached < journal.revisions(journal_file).start:
                 record = Record()
-            frames = journal.frames(log, after=reached)
-            extend(record, (it for it in frames if it.kind != "rows" or it.key in tables))
+            frames = journal.frames(journal_file, after=reached)
+            extend(
+                record, (frame for frame in frames if frame.kind != "rows" or frame.key in tables)
+            )
     extend(record, ())
     check_version(stats, record.attributes.get("format_version"))
     record.samples = record.samples if with_samples else {}
@@ -114,7 +117,7 @@ def check_version(path: Path, version: object) -> None:
 
 
 def extend(record: Record, frames: Iterable[journal.Frame]) -> None:
-    """Afterwards the record has every table."""
+    """Applies the frames to `record`, and adds an empty table for any that it lacks."""
     blocks: dict[str, list[Rows]] = defaultdict(list)
     for frame in frames:
         if frame.kind == "rows":

@@ -47,15 +47,15 @@ class Record:
         return list(self.attributes.get("data", {}).get("classes") or [])
 
     def rewound(self, counts: Mapping[str, int], step: int) -> "Record":
-        """As it was at a checkpoint. System samples and events stay, because they did happen."""
+        """The record as it was at a checkpoint, but with all its system samples and events."""
         tables = {
             name: rows if name == "system" else rows[: counts.get(name, 0)]
             for name, rows in self.tables.items()
         }
 
-        def is_kept(key: str, at: int) -> bool:
-            # A test comes after the last checkpoint, though it has the step of the best.
-            return at <= step and key.partition("/")[0] != "test"
+        def is_kept(key: str, stored_step: int) -> bool:
+            # The test runs after the last checkpoint, though it has the best checkpoint's step.
+            return stored_step <= step and key.partition("/")[0] != "test"
 
         arrays = {key: stored for key, stored in self.arrays.items() if is_kept(key, stored[0])}
         samples = {key: stored for key, stored in self.samples.items() if is_kept(key, stored[0])}

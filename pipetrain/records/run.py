@@ -29,7 +29,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     record = read_record(path, with_samples=False)
     files = record_files(path.resolve() if path.is_dir() else path.absolute())
     if record.attributes.get("status") == "running" and not is_being_written(record, files):
-        # It may have ended in good order since the first reading.
+        # It may have ended normally since the first reading.
         record = read_record(path, with_samples=False)
         if record.attributes["status"] == "running" and not is_being_written(record, files):
             record.attributes["status"] = "killed"
@@ -72,7 +72,7 @@ class Run:
         self._file = file
         self._record = record
         self.last_batch: LastBatch | None = None
-        """Of training, on the CPU, if this came from a call that trained."""
+        """The last training batch, on the CPU, if a call that trained returned this object."""
 
     @property
     def folder(self) -> Path:
@@ -131,14 +131,14 @@ class Run:
 
     @cached_property
     def samples(self) -> dict[str, pd.DataFrame]:
-        """One row a sample, under keys such as "valid" and "best/valid". Read at its first use."""
+        """One row a sample, under keys such as "valid" and "best/valid". Read on first use."""
         import pandas as pd
 
-        return {key: pd.DataFrame(each) for key, each in sample_columns(self).items()}
+        return {key: pd.DataFrame(columns) for key, columns in sample_columns(self).items()}
 
     @property
     def weights(self) -> RunWeights:
-        """The `step` and `file` of those that are tested and used, and what chose them."""
+        """The `step` and `file` of the weights that are tested and used, and what chose them."""
         return run_weights(self._record)
 
     @property

@@ -1,4 +1,4 @@
-"""A run's folder: where it is, who may write to it, and its copy of the pipeline."""
+"""Creates and locks a run's folder, guards what is in it, and copies the pipeline's code there."""
 
 import hashlib
 import itertools
@@ -59,7 +59,7 @@ def _create(folder: Path, exist_ok: bool) -> None:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer. The system frees the lock however the process ends."""
+    """Locks the folder for this process. The system frees the lock however the process ends."""
     lock = FileLock(folder / LOCK_FILE, blocking=False)
     try:
         _create(folder, exist_ok=True)
@@ -72,7 +72,7 @@ def claimed(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder} is a file, or under one; a run needs a folder") from None
     except OSError as error:
         has_run = os.path.isfile(folder / PIPELINE_FILE)  # noqa: PTH113  Path's own may raise.
-        advice = " To go on with it, copy it elsewhere." if has_run else CHOOSE_OTHER_OUT
+        advice = " To resume it, copy it elsewhere." if has_run else CHOOSE_OTHER_OUT
         raise explain_disk_error(error, folder, advice) from None
     try:
         yield
@@ -80,7 +80,7 @@ def claimed(folder: Path) -> Iterator[None]:
         # A run that was refused before it began leaves nothing behind.
         unused = not has_record(folder)
         if unused:
-            with suppress(OSError):  # Windows refuses, and there the release deletes it.
+            with suppress(OSError):  # Windows refuses, but deletes it on release.
                 (folder / LOCK_FILE).unlink()
         lock.release()
         if unused:
@@ -96,18 +96,22 @@ def training_into(folder: Path) -> Iterator[None]:
     except (InputError, RunFailed):
         raise
     except Exception as error:
-        if (fault := find_disk_error(error)) is None:
+        if (disk_error := find_disk_error(error)) is None:
             raise
-        remedy = "make room" if fault.errno in DISK_FULL else "mend that"
-        advice = f" What was written is intact; {remedy}, then go on with: {resume_command(folder)}"
+        remedy = "make room" if disk_error.errno in DISK_FULL else "fix that"
+        advice = (
+            f" What was written is intact; {remedy}, then resume with: {resume_command(folder)}"
+        )
         if not has_record(folder):
             advice = f" The run has not begun; {remedy}, then start it again."
-        raise RunFailed(str(explain_disk_error(fault, fault.filename or folder, advice))) from error
+        raise RunFailed(
+            str(explain_disk_error(disk_error, disk_error.filename or folder, advice))
+        ) from error
 
 
 @contextmanager
 def evaluating_into(folder: Path) -> Iterator[None]:
-    """Claim a folder for an evaluation. One that the disk cuts short leaves nothing in the way."""
+    """Locks a folder for an evaluation, and removes a record that a disk error cut short."""
     with claimed(folder), writing(folder, CHOOSE_OTHER_OUT):
         if has_record(folder):
             raise InputError(f"{folder} already holds a record; choose another folder")
@@ -131,7 +135,7 @@ def refuse_to_overwrite(folder: Path) -> None:
     for name in (PIPELINE_FILE, CHECKPOINTS_FOLDER):
         if (folder / name).exists():
             raise InputError(f"a run would overwrite {folder / name}; choose another folder")
-    # Our own is left by a run that never reached its first step.
+    # A valid splits file is left by a run that never reached its first step, and may be replaced.
     if (path := folder / SPLITS_FILE).exists() and not is_splits_file(path):
         raise InputError(f"a run would overwrite {path}; choose another folder")
 
@@ -153,7 +157,7 @@ def refuse_to_mix(plan: Plan, folder: Path) -> None:
     for source in edited_since_copied(plan, folder):
         raise InputError(f"{folder} holds another copy of {source.name}; choose another folder")
     if (folder / LOG_FILE).exists():
-        return  # What is there is left from a start that failed.
+        return  # The files there are left from a start that failed.
     # A reporter or saver writes into a subfolder that is named after it, or by one of its options.
     for observer in (*plan.sections["reporters"].values(), *plan.sections["savers"].values()):
         names = {observer.use.partition(".")[0], *map(str, observer.options.values())}
@@ -182,7 +186,7 @@ def code_digest(file: Path) -> str:
 
 
 def copy_code(plan: Plan, folder: Path) -> dict[str, str]:
-    """Copies that exist already are kept. Gives a digest of each."""
+    """Copies the pipeline's local files, but keeps existing copies. Returns a digest of each."""
     digests = {}
     for name, source in plan.code.files.items():
         copy = folder / name

@@ -18,7 +18,7 @@ def table_key(split: str, checkpoint: str) -> str:
 
 
 def worst_first(rows: Rows, count: int) -> NDArray[Any]:
-    """The places of the highest losses, with NaN above all. Without a loss, of the mistakes."""
+    """The indices of the highest losses, with NaN first. Without a loss, those of the mistakes."""
     if "loss" in columns_of(rows):
         sort_key = np.where(np.isnan(rows["loss"]), np.inf, rows["loss"])
         return np.argsort(-sort_key, kind="stable")[:count]
@@ -36,14 +36,14 @@ def texts(values: NDArray[Any]) -> list[Any]:
 
 
 def as_columns(rows: Rows, classes: Sequence[str]) -> dict[str, Any]:
-    """Flat, for a DataFrame or a file. A value for each class gets a column for each."""
-    found: dict[str, Any] = {}
+    """One-dimensional columns, for a DataFrame or a file. A vector gets a column per element."""
+    columns: dict[str, Any] = {}
     for name in columns_of(rows):
         values = rows[name]
         if values.ndim == 1:
-            found[name] = np.array(texts(values), object) if values.dtype.kind == "S" else values
+            columns[name] = np.array(texts(values), object) if values.dtype.kind == "S" else values
             continue
         parts = values.reshape(len(rows), -1).T
         suffixes = classes if len(set(classes)) == len(parts) else range(len(parts))
-        found |= {f"{name}_{suffix}": part for suffix, part in zip(suffixes, parts, strict=True)}
-    return found
+        columns |= {f"{name}_{suffix}": part for suffix, part in zip(suffixes, parts, strict=True)}
+    return columns

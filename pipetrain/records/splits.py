@@ -29,8 +29,8 @@ Mask = NDArray[np.bool_]
 
 _COLUMNS = ("source", "index", "split", "inherited", "name", "input", "target", "group", "unsure")
 _ATTRIBUTES = ("parts", "group_by", "identified_by")
-_ROWS_A_CHUNK = 2**16
-_MOST_PADDING = 64
+_ROWS_PER_CHUNK = 2**16
+_MAX_PADDING = 64
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,16 @@ class Samples:
     """The data's own split that the sample lies in."""
     index: NDArray[np.int64]
     split: Codes
-    """Where the run put it."""
+    """The split that the run put the sample in."""
     inherited: Mask
-    """Whether the run's first weights had been trained on it."""
+    """Whether the run's initial weights had been trained on the sample."""
     name: NDArray[Any] | None = None
     """As UTF-8 bytes."""
     input: Hashes | None = None
     target: Hashes | None = None
     group: Hashes | None = None
     unsure: Mask | None = None
-    """Whether it is held out, but may be an edit of one that the first weights were trained on."""
+    """Whether it is held out, but may be an edit of a sample that the initial weights saw."""
     parts: Sequence[str] = ()
     """What `input` was made from, such as a table's columns."""
     group_by: str | int | None = None
@@ -62,13 +62,13 @@ class Samples:
 
     @property
     def used_as(self) -> Codes:
-        """The split, where whatever the weights have ever trained on counts as train."""
+        """Each sample's split, but train for any that the weights were ever trained on."""
         return np.where(self.inherited, TRAIN, self.split).astype(np.int8)
 
     def select(self, rows: NDArray[Any]) -> "Samples":
         columns: dict[str, Any] = {name: getattr(self, name) for name in _COLUMNS}
         return replace(
-            self, **{name: each[rows] for name, each in columns.items() if each is not None}
+            self, **{name: values[rows] for name, values in columns.items() if values is not None}
         )
 
     def names(self) -> list[str]:
@@ -84,18 +84,18 @@ class StoredSplits:
     run_id: str
     samples: Samples
     earlier: Sequence[Samples] = ()
-    """Samples that this run's data lacks, and that its first weights had been trained on."""
+    """Samples that this run's data lacks, and that its initial weights had been trained on."""
     parent: bytes | None = None
     """In a warm start, the parent's classes and preprocessing, as `torch.save` writes them."""
 
 
 def encode_names(names: Sequence[object]) -> NDArray[Any]:
-    """At a fixed width, which is many times quicker to write, unless a few are very long."""
+    """As fixed-width bytes, which are many times quicker to write, unless a few are very long."""
     texts: list[Any] = list(map(str, names))
     if not "".join(texts).isascii():  # NumPy encodes ASCII by itself, and far more quickly.
         texts = [text.encode(errors="backslashreplace") for text in texts]
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-    if lengths.max() <= lengths.mean() + _MOST_PADDING:
+    if lengths.max() <= lengths.mean() + _MAX_PADDING:
         return np.array(texts, f"S{max(lengths.max(), 1)}")
     encoded = (str(name).encode(errors="backslashreplace") for name in names)
     return np.array([name.replace(b"\0", b"\\x00") for name in encoded], object)
@@ -129,10 +129,12 @@ def read_splits(folder: Path, run_id: str) -> StoredSplits:
             if root.attrs["format_version"] > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer pipetrain")
             if root.attrs["run_id"] != run_id:
-                raise InputError(f"{path} is another run's")
+                raise InputError(f"{path} belongs to another run")
             earlier = [root["earlier"][str(number)] for number in range(len(root["earlier"]))]
             parent = root["parent"][:].tobytes() if "parent" in root else None
-            return StoredSplits(run_id, _table(root["samples"]), [*map(_table, earlier)], parent)
+            return StoredSplits(
+                run_id, _read_table(root["samples"]), [*map(_read_table, earlier)], parent
+            )
     except InputError:
         raise
     except DAMAGE as error:
@@ -163,10 +165,10 @@ def _write_table(group: Any, samples: Samples) -> None:
         else:
             # Hashes do not compress. Shuffling the bytes is what makes the rest shrink.
             packing = {"compression": 1, "shuffle": True} if name not in ("input", "group") else {}
-            chunks = (min(len(values), _ROWS_A_CHUNK),)
+            chunks = (min(len(values), _ROWS_PER_CHUNK),)
             group.create_dataset(name, data=values, chunks=chunks, fletcher32=True, **packing)
 
 
-def _table(group: Any) -> Samples:
+def _read_table(group: Any) -> Samples:
     columns = {name: group[name][:] for name in _COLUMNS if name in group}
     return Samples(**columns, **{name: json.loads(group.attrs[name]) for name in _ATTRIBUTES})

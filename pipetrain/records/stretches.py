@@ -32,23 +32,23 @@ class _Attempt:
 def stretches(record: Record) -> list[Stretch]:
     """In order. The record has the latest pipeline, so the others come from undoing its changes."""
     pipeline, attributes = tomli.loads(record.attributes.get("pipeline", "")), record.attributes
-    found: list[Stretch] = []
+    latest_first: list[Stretch] = []
     resumed_at = math.inf  # The earliest step that a later attempt went back to.
     for attempt in reversed(_attempts(record)):
         has_rows = attempt.after < resumed_at
         if has_rows:
-            found.append(Stretch(attempt.after, pipeline, attributes))
+            latest_first.append(Stretch(attempt.after, pipeline, attributes))
         # Changes to options are stated against the checkpoint that a resume went back to.
         if has_rows or resumed_at in attempt.checkpoint_steps:
             pipeline = _pipeline_before(attempt, pipeline, attributes)
         resumed_at = min(resumed_at, attempt.after)
         attributes = _attributes_before(attempt, attributes)
-    return found[::-1]
+    return latest_first[::-1]
 
 
 def stretch_of(history: Sequence[Stretch], step: int) -> Stretch:
     """The one that trained a step, or would train it next."""
-    return next((each for each in reversed(history) if each.after < step), history[0])
+    return next((stretch for stretch in reversed(history) if stretch.after < step), history[0])
 
 
 def _attempts(record: Record) -> list[_Attempt]:
@@ -76,11 +76,11 @@ def _pipeline_before(
     earlier = copy.deepcopy(pipeline)
     for change in attempt.changes:
         if change["key"] not in attributes and change["key"] not in attributes.get("code", {}):
-            _put(earlier, change["key"].split("."), change["old"])
-    return dict(_pruned(earlier))
+            _set_nested(earlier, change["key"].split("."), change["old"])
+    return dict(_without_none(earlier))
 
 
-def _put(table: Any, path: list[str], value: Any) -> None:
+def _set_nested(table: Any, path: list[str], value: Any) -> None:
     key: Any = path[0]
     if isinstance(table, list):
         key = int(key)
@@ -90,13 +90,13 @@ def _put(table: Any, path: list[str], value: Any) -> None:
     if len(path) == 1:
         table[key] = value
     else:
-        _put(table[key], path[1:], value)
+        _set_nested(table[key], path[1:], value)
 
 
-def _pruned(value: Any) -> Any:
-    """None stands for a key or an item that was not there."""
+def _without_none(value: Any) -> Any:
+    """Drops each None, which marks a key or an item that was absent."""
     if isinstance(value, dict):
-        return {key: _pruned(item) for key, item in value.items() if item is not None}
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_pruned(item) for item in value if item is not None]
+        return [_without_none(item) for item in value if item is not None]
     return value

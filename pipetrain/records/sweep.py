@@ -1,4 +1,4 @@
-"""The account of a sweep, `DIR/sweep.json`, and how a run's score is read from its record."""
+"""A sweep's state, `DIR/sweep.json`, and how a run's score is read from its record."""
 
 import json
 import math
@@ -39,7 +39,7 @@ class TrialRun:
     scores: list[float] = field(default_factory=list)
     """The monitor at each rung that the run has reached. A "confirm" run has only its end."""
     finished: bool = False
-    """Whether it has trained to its end. Its last score then stands for every later rung."""
+    """Whether it has trained to its end. Its last score then counts at every later rung."""
     cause: str | None = None
     """Why it failed, if it did."""
     crashed: bool = False
@@ -59,11 +59,11 @@ class Trial:
     """From 1."""
     options: dict[str, Any]
     status: Literal["running", "cut", "finished", "failed"] = "running"
-    """It is "running" until it is decided, and "cut" if halving left it paused at `rung`."""
+    """"running" until the trial is decided, and "cut" if halving left it paused at `rung`."""
     rung: int = 0
     """The rung that it is judged at, from 0. Without halving there is only one."""
     confirmed: bool = False
-    """It is a finalist, judged by its "confirm" runs alone."""
+    """Whether it is a finalist, which is judged by its "confirm" runs alone."""
     cause: str | None = None
     runs: list[TrialRun] = field(default_factory=list)
 
@@ -73,7 +73,7 @@ class Trial:
 
     @property
     def scores(self) -> list[float]:
-        """Of the runs in `judged_by`. It is empty until they all have one."""
+        """The scores of the runs in `judged_by`, or none until all those runs have one."""
         scores = [run.score(self.rung) for run in self.judged_by]
         known = [score for score in scores if score is not None]
         return known if len(known) == len(scores) else []
@@ -95,9 +95,9 @@ class SweepState:
     monitor: str
     """The summaries' column with its split, as in "valid.accuracy" or "valid.loss_total"."""
     reading_version: int = 2
-    """That of all its runs, even those that a later release begins."""
+    """The reading version of all its runs, even those that a later release begins."""
     higher_is_better: bool | None = None
-    """None until a run has said."""
+    """None until a run has recorded the monitor's direction."""
     status: Literal["running", "paused", "finished", "failed", "killed"] = "running"
     rungs: list[str] = field(default_factory=list)
     """The span of each rung of halving so far. The last may lie beyond the runs' end."""
@@ -105,7 +105,7 @@ class SweepState:
     winner: int | None = None
     """A trial's number. A finished sweep has none if its scores cannot be compared."""
     notes: list[str] = field(default_factory=list)
-    """What a reader of the standings must know."""
+    """What a reader of the leaderboard must know."""
     pipeline: dict[str, Any] = field(default_factory=dict)
     """Each written value by its dotted key, [sweep] included, to tell if one changes."""
     code: dict[str, str] = field(default_factory=dict)
@@ -114,7 +114,7 @@ class SweepState:
 
     @property
     def ranks_last_weights(self) -> bool:
-        """As sweeps did before a run stood for its best."""
+        """An older sweep ranks its runs by their last weights, and not by their best."""
         return not Rule.BEST_WEIGHTS.applies(self.reading_version)
 
     @property
@@ -122,7 +122,7 @@ class SweepState:
         return self.status == "finished" and self.winner is None
 
     def stage_of(self, trial: Trial) -> str:
-        """When its score was taken. Scores of different stages are of runs of different lengths."""
+        """When a trial's score was taken. Scores of different stages are not comparable."""
         if trial.confirmed:
             return "new seeds"
         return "the end" if trial.has_ended or not self.rungs else self.rungs[trial.rung]
@@ -168,7 +168,7 @@ def read_sweep(folder: Path) -> SweepState:
             sweep_state = _read(folder / SWEEP_BACKUP_FILE)
         except InputError:
             raise InputError(
-                f"{damage}. Put a sound copy back, or start the sweep again in another folder. "
+                f"{damage}. Restore an intact copy, or start the sweep again in another folder. "
                 f"Its runs are intact, and can be compared with: pipetrain show "
                 f"{quoted(folder / TRIALS_FOLDER)}"
             ) from None
@@ -187,10 +187,11 @@ def _read(path: Path) -> SweepState:
                 f"{path}: the sweep has format {version}, and this pipetrain reads up to "
                 f"{SWEEP_FORMAT_VERSION}; upgrade pipetrain"
             )
-        sweep_state = _accounts().validate_python(content)  # It passes over a later release's keys.
-        if sweep_state.status == "running" and not is_alive(
-            sweep_state.process, path.stat().st_mtime
-        ):
+        sweep_state = _state_adapter().validate_python(
+            content
+        )  # This ignores a later release's keys.
+        is_running = sweep_state.status == "running"
+        if is_running and not is_alive(sweep_state.process, path.stat().st_mtime):
             sweep_state.status = "killed"
     except InputError:
         raise
@@ -204,7 +205,7 @@ def _read(path: Path) -> SweepState:
 
 
 @cache
-def _accounts() -> TypeAdapter[SweepState]:
+def _state_adapter() -> TypeAdapter[SweepState]:
     return TypeAdapter(SweepState)
 
 
@@ -216,19 +217,19 @@ def paused_at(record: Record, until: str | None) -> int | None:
     if until is None:
         return None
     rows, span = record.tables["train"], Span(until)
-    reached = rows["step"][_amounts(record, span.unit) >= span.count]
+    reached = rows["step"][_progress_in(record, span.unit) >= span.count]
     # A rung falls at the end of a pass, which a stream reaches only with its epoch.
     passes = (record.tables[f"summary/{split}"]["step"] for split in ("train", "valid"))
-    steps = [int(step) for each in passes for step in each if len(reached) and step >= reached[0]]
+    steps = [int(step) for ends in passes for step in ends if len(reached) and step >= reached[0]]
     pauses = (event for event in record.events if event["kind"] == "pause")
-    steps += [each["step"] for each in pauses if each["detail"].get("until") == until]
+    steps += [pause["step"] for pause in pauses if pause["detail"].get("until") == until]
     step = min(steps, default=None)
     is_last = step == rows["step"].max(initial=0)
     return None if is_last and record.attributes["status"] == "finished" else step
 
 
-def _amounts(record: Record, unit: str) -> NDArray[Any]:
-    """How far the run had come after each step."""
+def _progress_in(record: Record, unit: str) -> NDArray[Any]:
+    """How far the run had come after each step, in a span's unit."""
     rows = record.tables["train"]
     if unit == "tokens" and "tokens" in (rows.dtype.names or ()):
         return np.nancumsum(rows["tokens"])

@@ -16,7 +16,7 @@ from pipetrain.records import core_waits
 from pipetrain.records.record import joined, make_rows
 
 # The pause between samples starts short, so that short runs get some, and then grows.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _PAUSE_GROWTH = 0.5, 5.0, 1.05
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS, _PAUSE_GROWTH = 0.5, 5.0, 1.05
 _MIB = 2**20
 
 
@@ -60,17 +60,17 @@ class SystemSampler:
             if (percent := waits.percent()) is not None:
                 values[core_waits.COLUMN] = percent
             self._samples.append((monotonic(), values))
-            pause = min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE_SECONDS)
+            pause = min(pause * _PAUSE_GROWTH, _MAX_PAUSE_SECONDS)
 
     def _sample(self) -> dict[str, float]:
-        machine, own = psutil.virtual_memory(), self._process.memory_info()
+        machine, process = psutil.virtual_memory(), self._process.memory_info()
         workers = 0
         for child in self._process.children():
             with suppress(psutil.Error):  # Workers come and go.
                 workers += _heap(child.memory_info())
         return {
-            "process_memory_mib": own.rss / _MIB,
-            "process_heap_mib": _heap(own) / _MIB,
+            "process_memory_mib": process.rss / _MIB,
+            "process_heap_mib": _heap(process) / _MIB,
             "workers_heap_mib": workers / _MIB,
             "machine_memory_mib": (machine.total - machine.available) / _MIB,
             "process_cpu_percent": self._process.cpu_percent(),
@@ -79,12 +79,12 @@ class SystemSampler:
 
 
 def _heap(memory: Any) -> int:
-    """Resident memory less mapped files, which would look like a leak. Only Linux reports them."""
+    """Resident memory without mapped files, which would look like a leak. Only Linux has those."""
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def nvidia_gpus() -> list[str]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, as it names them. This needs no CUDA and no torch."""
+    """The visible GPUs, named as in CUDA_VISIBLE_DEVICES. This needs neither CUDA nor torch."""
     import pynvml
 
     try:

@@ -1,4 +1,4 @@
-"""Which weights a run stands for: those that are tested, evaluated, predicted with and exported."""
+"""Selects a run's weights: those that are tested, evaluated, predicted with and exported."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from pipetrain.records.paths import BEST_CHECKPOINT, LAST_CHECKPOINT
 from pipetrain.records.record import Record, columns_of
 
 ATTRIBUTE = "best_weights"
-"""The `step`, `monitor` and `value` of best.pt. It is empty while no best counts."""
+"""The `step`, `monitor` and `value` of best.pt. It is empty while there is no best."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class RunWeights:
 
 
 def run_weights(record: Record) -> RunWeights:
-    """As the record stands, whether the run is live, paused, killed or finished."""
+    """The weights that the record selects now, whether the run is live, paused or has ended."""
     if best := best_weights(record):
         return RunWeights(best["step"], BEST_CHECKPOINT, best["monitor"], best["value"])
     if points := record.attributes.get("resume_points"):
@@ -41,14 +41,16 @@ def run_weights(record: Record) -> RunWeights:
 
 
 def best_weights(record: Record) -> dict[str, Any]:
-    """The attribute, which for a run of an earlier release is worked out from its events."""
+    """The record's `best_weights`. For a run of an earlier release, they come from its events."""
     if not uses_its_best(record.attributes.get("pipeline", "")):
         return {}
     if ATTRIBUTE in record.attributes:
         return dict(record.attributes[ATTRIBUTE])
     pipeline = tomli.loads(record.attributes.get("pipeline", ""))
     step, savers = _step_of_best(record, pipeline), pipeline.get("savers", {}).values()
-    stated = next((it.get("monitor") for it in savers if it["use"] == CHECKPOINT_SAVER), None)
+    stated = next(
+        (saver.get("monitor") for saver in savers if saver["use"] == CHECKPOINT_SAVER), None
+    )
     if step is None or stated == [] or (stated is None and not _had_whole_loss(record, pipeline)):
         return {}
     monitor = Monitor((stated[0] if isinstance(stated, list) else stated) or "loss")
@@ -60,9 +62,11 @@ def best_weights(record: Record) -> dict[str, Any]:
 
 
 def uses_its_best(pipeline: str) -> bool:
-    """False if the saver is told to keep best.pt only on the side."""
+    """False if the saver has `use_best = false`: best.pt is then kept, but not selected."""
     savers = tomli.loads(pipeline).get("savers", {}) if "use_best = false" in pipeline else {}
-    return all(it.get("use_best", True) for it in savers.values() if it["use"] == CHECKPOINT_SAVER)
+    return all(
+        saver.get("use_best", True) for saver in savers.values() if saver["use"] == CHECKPOINT_SAVER
+    )
 
 
 def changes_the_loss(key: str) -> bool:
@@ -71,7 +75,7 @@ def changes_the_loss(key: str) -> bool:
 
 
 def _step_of_best(record: Record, pipeline: Mapping[str, Any]) -> int | None:
-    """None if a resume went back from it, or changed the loss or the monitor after it."""
+    """The step of best.pt. None if a resume went back before it, or changed how it is scored."""
     uses = [table["use"] for table in pipeline.get("losses", {}).values()]
     step = None
     for event in record.events:
@@ -89,6 +93,6 @@ def _step_of_best(record: Record, pipeline: Mapping[str, Any]) -> int | None:
 
 
 def _had_whole_loss(record: Record, pipeline: Mapping[str, Any]) -> bool:
-    """The default monitor was the first loss, or whatever number a step of its own gave."""
+    """Whether an old run's default monitor, which was its first loss, was its total loss too."""
     is_only_loss = "loss_total" not in columns_of(record.tables["summary/valid"])
     return is_only_loss and bool(pipeline.get("losses"))

@@ -27,15 +27,15 @@ from pipetrain.toolkit import atomic_write
 from pipetrain.toolkit.disk_errors import FileInUse, retry_while_in_use
 from pipetrain.toolkit.files import sync
 
-_LEAST_SECONDS_BETWEEN_PUBLISHES = 5.0
+_MIN_SECONDS_BETWEEN_PUBLISHES = 5.0
 _SHARE_FOR_PUBLISHING = 0.004
 _SLACK_BYTES = 1 << 20
 # HDF5 describes a table's columns in at most 64 KiB, at a cost for each beyond its name.
-_DESCRIPTION_BYTES, _BYTES_A_COLUMN = 65_000, 60
+_DESCRIPTION_BYTES, _BYTES_PER_COLUMN = 65_000, 60
 
 
 class Writer:
-    """Adds to a run's record, going on from `record`. The caller holds the folder's lock."""
+    """Appends to a run's record, starting from `record`. The caller holds the folder's lock."""
 
     def __init__(self, folder: Path, record: Record) -> None:
         self.folder = folder
@@ -51,8 +51,14 @@ class Writer:
         for table, rows in record.tables.items():
             self._count(table, rows)
 
-        own = {"format_version": FORMAT_VERSION, "status": "running", "process": this_process()}
-        frames = journal.record_frames(replace(record, attributes=record.attributes | own))
+        writer_attributes = {
+            "format_version": FORMAT_VERSION,
+            "status": "running",
+            "process": this_process(),
+        }
+        frames = journal.record_frames(
+            replace(record, attributes=record.attributes | writer_attributes)
+        )
         self._write_journal(latest_revision(folder) + 1, frames)
         self._base, self._compaction_due = 0, 0.0
         self._open_journal()
@@ -88,7 +94,7 @@ class Writer:
         self._waiting_arrays[f"/samples/{key}"] = journal.samples_frame(key, step, rows)
 
     def write_now(self, events: Iterable[Mapping[str, Any]], **attributes: Any) -> None:
-        """Make just these safe from a kill. It is the one method that another thread may call."""
+        """Writes just these to the journal at once. It is the only thread-safe method."""
         with self._journal_lock:
             for frame in (*map(journal.event_frame, events), journal.attributes_frame(attributes)):
                 self._write(frame)
@@ -97,7 +103,7 @@ class Writer:
         """Make everything so far safe from a kill, and publish stats.h5 if that is due."""
         with self._journal_lock:
             self._write_waiting()
-            if self._end > self._most_bytes and monotonic() >= self._compaction_due:
+            if self._end > self._max_bytes and monotonic() >= self._compaction_due:
                 self._compact()
             if monotonic() >= self._publish_due:
                 self._publish()
@@ -117,7 +123,8 @@ class Writer:
         with self._journal_lock, self._journal:
             try:
                 self._write_waiting()
-                # The journal has the status only if it must: a kill would leave stats.h5 behind.
+                # The status goes to the journal only if publishing fails. Otherwise a kill
+                # could leave a finished run with a stale stats.h5.
                 self._publish(status=status)
                 if not self.is_published:
                     self._write(journal.attributes_frame({"status": status}))
@@ -133,7 +140,7 @@ class Writer:
 
     def _count(self, table: str, rows: Rows) -> None:
         columns = self._columns[table] | dict.fromkeys(columns_of(rows))
-        if sum(len(name.encode()) + _BYTES_A_COLUMN for name in columns) > _DESCRIPTION_BYTES:
+        if sum(len(name.encode()) + _BYTES_PER_COLUMN for name in columns) > _DESCRIPTION_BYTES:
             raise InputError(
                 f"/{table} would have {len(columns)} columns, and HDF5 holds about 800 with "
                 "short names; record fewer values"
@@ -167,7 +174,7 @@ class Writer:
         if span.start != self._base:
             self._base, self._end = span.start, len(span)
             # Compacting once it has doubled keeps the cost in proportion to what is written.
-            self._most_bytes = 2 * self._end + _SLACK_BYTES
+            self._max_bytes = 2 * self._end + _SLACK_BYTES
 
     def _compact(self) -> None:
         started = monotonic()
@@ -176,7 +183,7 @@ class Writer:
             with closing(self._frames()) as frames:
                 self._write_journal(self._base + self._end + 1, journal.compacted(frames))
         except FileInUse:
-            self._compaction_due = _next_turn(started)
+            self._compaction_due = _next_due(started)
         finally:
             self._open_journal()
 
@@ -189,7 +196,7 @@ class Writer:
             with closing(self._frames()) as frames, atomic_write(self._stats_path) as file:
                 hdf5.write(file, frames, shapes, attributes)
             self.is_published = True
-        self._publish_due = _next_turn(started)
+        self._publish_due = _next_due(started)
 
     def _frames(self) -> Generator[journal.Frame]:
         """The file is closed after the last, in time for it to be replaced."""
@@ -204,10 +211,10 @@ def publish_leftovers(folder: Path) -> bool:
         return True
     record = read_record(folder)
     shapes = {name: (len(rows), columns_of(rows)) for name, rows in record.tables.items()}
-    own = {"revision": latest_revision(folder)}
+    writer_attributes = {"revision": latest_revision(folder)}
     try:
         with atomic_write(folder / STATS_FILE) as file:
-            hdf5.write(file, journal.parts(record), shapes, own)
+            hdf5.write(file, journal.parts(record), shapes, writer_attributes)
     except FileInUse:
         return False
     _remove(journal_path)
@@ -215,11 +222,11 @@ def publish_leftovers(folder: Path) -> bool:
 
 
 def _remove(journal_path: Path) -> None:
-    with suppress(PermissionError):  # A reader has it open. It adds nothing to stats.h5 now.
+    with suppress(PermissionError):  # A reader has it open. stats.h5 has all that it holds.
         retry_while_in_use(journal_path.unlink, seconds=1)
 
 
-def _next_turn(started: float) -> float:
+def _next_due(started: float) -> float:
     """When a job that began at `started`, and has just ended, may be done again."""
     ended = monotonic()
-    return ended + max(_LEAST_SECONDS_BETWEEN_PUBLISHES, (ended - started) / _SHARE_FOR_PUBLISHING)
+    return ended + max(_MIN_SECONDS_BETWEEN_PUBLISHES, (ended - started) / _SHARE_FOR_PUBLISHING)

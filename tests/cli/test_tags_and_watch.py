@@ -38,7 +38,7 @@ def test_bad_tags_are_refused_and_damaged_ones_are_kept(runs, capsys):
     assert "one by one" in command(capsys, "tag", runs[0], "a,b", status=2)
     assert "not the folder of a run" in command(capsys, "note", runs[0].parent, "x", status=2)
     (file := runs[0] / "marks.json").write_text('{"tags": "a"}')
-    assert "mend it or delete it" in command(capsys, "tag", runs[0], "b", status=2)
+    assert "fix it or delete it" in command(capsys, "tag", runs[0], "b", status=2)
     assert "marks.json cannot be read" in as_json(capsys, "show", runs[0])["runs"][0]["note"]
     assert file.read_text() == '{"tags": "a"}'
 

@@ -76,7 +76,7 @@ def check_and_resume(folder, safe_steps):
     record = read_record(folder) if has_record(folder) else Record()
     rows = record.tables.get("train", make_rows({"step": [], "loss": []}))
     assert len(rows) >= safe_steps
-    assert rows[["step", "loss"]].tolist() == [(n, n / 2) for n in range(1, len(rows) + 1)]
+    assert rows[["step", "loss"]].tolist() == [(step, step / 2) for step in range(1, len(rows) + 1)]
     if safe_steps or (folder / "stats.h5").exists():
         with h5py.File(folder / "stats.h5") as file:
             published = file["train"][:]["step"].tolist()
@@ -91,7 +91,7 @@ def check_and_resume(folder, safe_steps):
 @pytest.fixture(autouse=True)
 def quick_and_repeatable(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr(writer_module, "_LEAST_SECONDS_BETWEEN_PUBLISHES", 1e9)
+    monkeypatch.setattr(writer_module, "_MIN_SECONDS_BETWEEN_PUBLISHES", 1e9)
 
 
 @pytest.mark.slow

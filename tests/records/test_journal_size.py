@@ -21,7 +21,7 @@ WIDE = {f"a_column_with_a_long_name_{number}": 1.0 for number in range(30)}
 @pytest.fixture(autouse=True)
 def little_slack(monkeypatch):
     monkeypatch.setattr(writer_module, "_SLACK_BYTES", SLACK)
-    monkeypatch.setattr(writer_module, "_LEAST_SECONDS_BETWEEN_PUBLISHES", 1e9)
+    monkeypatch.setattr(writer_module, "_MIN_SECONDS_BETWEEN_PUBLISHES", 1e9)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
@@ -33,7 +33,9 @@ def size(path):
     "add",
     [
         lambda writer, step: writer.put_array("valid/matrix", step, np.full((60, 60), step)),
-        lambda writer, step: writer.set(points={f"step-{n}.pt": n for n in range(5 * step)}),
+        lambda writer, step: writer.set(
+            points={f"step-{saved}.pt": saved for saved in range(5 * step)}
+        ),
         lambda writer, step: writer.append("valid", make_rows({"step": [step], **WIDE})),
     ],
     ids=["array", "attribute", "single rows"],
@@ -61,7 +63,7 @@ def test_the_journal_is_compacted_and_loses_nothing(tmp_path, add):
     assert len(run.attributes.get("points", range(1500))) == 1500
 
 
-def test_a_damaged_journal_is_not_compacted_into_a_shorter_sound_one(tmp_path):
+def test_a_damaged_journal_is_not_compacted_into_a_shorter_valid_one(tmp_path):
     writer = Writer(tmp_path, Record())
     writer.append("train", make_rows({"step": [1, 2]}))
     writer.flush()

@@ -26,7 +26,7 @@ def steps(first, last, **more):
 
 @pytest.fixture
 def publish_always(monkeypatch):
-    monkeypatch.setattr(writer_module, "_LEAST_SECONDS_BETWEEN_PUBLISHES", 0)
+    monkeypatch.setattr(writer_module, "_MIN_SECONDS_BETWEEN_PUBLISHES", 0)
     monkeypatch.setattr(writer_module, "_SHARE_FOR_PUBLISHING", float("inf"))
 
 
@@ -176,7 +176,7 @@ def test_the_journal_makes_up_for_a_damaged_file(tmp_path, writer):
 
 
 @pytest.mark.parametrize("tail", [bytes(100), b"\xff" * 100])
-def test_rubbish_after_the_last_frame_is_ignored(tmp_path, writer, tail):
+def test_garbage_after_the_last_frame_is_ignored(tmp_path, writer, tail):
     writer.append("train", steps(1, 2))
     writer.flush()
     with (tmp_path / "stats.journal").open("ab") as journal:
@@ -184,7 +184,7 @@ def test_rubbish_after_the_last_frame_is_ignored(tmp_path, writer, tail):
     assert len(pipetrain.open_run(tmp_path).train) == 2
 
 
-def test_a_damaged_journal_never_replaces_a_sound_file(tmp_path, writer):
+def test_a_damaged_journal_never_replaces_an_intact_file(tmp_path, writer):
     writer.append("train", steps(1, 2))
     writer.flush()
     with (tmp_path / "stats.journal").open("r+b") as journal:

@@ -60,7 +60,7 @@ def test_any_name_comes_back(odd):
     assert list(pipetrain.read_runs(run, table="splits")["name"]) == list(map(str, names))
 
 
-def test_unchanged_data_is_carved_as_the_first_release_carved_it():
+def test_unchanged_data_is_split_as_the_first_release_split_it():
     data = TensorDataset(torch.arange(24.0)[:, None], torch.arange(24) % 5 % 3)
     split = {"valid": 0.25, "test": 3, "subset": 20, "train": 0.5, "seed": 7}
     rows = pipetrain.read_runs(
