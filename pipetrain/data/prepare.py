@@ -1,4 +1,4 @@
-"""From what a data factory returned to loaders, and to the DataInfo that other components see."""
+"""Turns what a data factory returned into splits, loaders and the components' `DataInfo`."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,9 +16,9 @@ from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.members import has_state, members_of
 from pipetrain.api.reading import Rule, reading_version
 from pipetrain.data.kept.batches import KeptLoader
-from pipetrain.data.kept.loaders import KeptLoaders
+from pipetrain.data.kept.loaders import AS_READ, KeptLoaders
 from pipetrain.data.loading import workers
-from pipetrain.data.loading.loader import BatchLoader, ToDevice, is_whole_batch, publishing
+from pipetrain.data.loading.loader import BatchLoader, ToDevice, is_batch_transform, publishing
 from pipetrain.data.loading.loader import Loader as Loader
 from pipetrain.data.loading.stream_resume import digest_of_item
 from pipetrain.data.loading.streams import StreamLoader
@@ -35,11 +35,11 @@ from pipetrain.records.record import SPLITS
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.own_generators import about_own_generators
 
-_MOST_CLASSES = 10_000_000
+_MAX_CLASSES = 10_000_000
 
 
 class OnDemand(Sequence[Any]):
-    """A sequence that may cost a pass over the data, and so waits until a component reads it."""
+    """A sequence that may cost a pass over the data, and so is computed on first use."""
 
     def __init__(self, compute: Callable[[], list[Any]]) -> None:
         self._compute = compute
@@ -68,13 +68,13 @@ class OnDemand(Sequence[Any]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A loader's worker gets only what has been read already."""
+        """A loader's worker gets the items only if they are already computed."""
         return list, (self._items if self.known else [],)
 
 
 @dataclass(frozen=True)
 class PreparedData:
-    """The carved splits, with their fitted preprocessing and what is known about them."""
+    """The splits, with their fitted preprocessing and what is known about them."""
 
     splits: Mapping[str, Split]
     to_device: ToDevice
@@ -83,27 +83,27 @@ class PreparedData:
     notes: Sequence[str]
     assignment: Assignment
     inherited_notes: Sequence[str]
-    """What was taken over from weights that exist already."""
+    """Lines about what a warm start took over from the parent's weights."""
     example: Batch
     """The first training sample, as the model gets it."""
     reading_version: int = field(default_factory=reading_version, kw_only=True)
     loader_settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
-    """What [loader] takes over from a DataLoader."""
+    """The values for [loader] that come from the data's DataLoader."""
     kept: KeptLoaders | None = field(default=None, kw_only=True)
     """The data's own loaders, if they make the batches."""
-    most: int | None = field(default=None, kw_only=True)
-    """The samples after which a pass of theirs ends, in a short run."""
+    max_samples: int | None = field(default=None, kw_only=True)
+    """In a short run, the number of samples after which a pass of the kept loaders ends."""
 
-    def sampled(self, most: int) -> "PreparedData":
+    def sampled(self, max_samples: int) -> "PreparedData":
         """For a short run: a few samples from all over each split."""
         if self.kept is not None:
-            return replace(self, most=most)
+            return replace(self, max_samples=max_samples)
         return replace(
-            self, splits={name: each.sampled(most) for name, each in self.splits.items()}
+            self, splits={name: split.sampled(max_samples) for name, split in self.splits.items()}
         )
 
     def looking(self) -> AbstractContextManager[None]:
-        """For reading samples outside a pass, which must not advance the data's own loaders."""
+        """Wrap reads outside a pass in this, so that they do not advance the data's own loaders."""
         return self.kept.looking() if self.kept else nullcontext()
 
     def training_samples(self, count: int, plan: Plan) -> Batch:
@@ -114,56 +114,61 @@ class PreparedData:
     def loader(
         self, split: str, plan: Plan, strategy: Strategy, augment: Sequence[Any] | None = None
     ) -> Loader:
-        """For training if `augment` is given, even empty, and otherwise one plain pass."""
-        loader, training = plan.loader, augment is not None
+        """A training loader if `augment` is given, even if it is empty.
+
+        Otherwise one plain pass.
+        """
+        settings, training = plan.loader, augment is not None
         if self.kept is not None:
             # Train's samples stand in for a test split that is still to be loaded.
             samples, device = self.splits.get(split, self.splits["train"]), self.to_device.device
-            size, seed = loader.batch_size, plan.run.seed
-            return KeptLoader(split, samples, self.kept, size, seed, device, training, self.most)
+            size, seed = settings.batch_size, plan.run.seed
+            return KeptLoader(
+                split, samples, self.kept, size, seed, device, training, self.max_samples
+            )
         samples = self.splits[split]
         if (
             training
-            and loader.balance
+            and settings.balance
             and (isinstance(samples, StreamSplit) or not self._has_labels)
         ):
             raise InputError(
                 "it needs a dataset of known length with one class for each sample",
                 option="loader.balance",
             )
-        if training and loader.drop_last and (samples.size or math.inf) < loader.batch_size:
+        if training and settings.drop_last and (samples.size or math.inf) < settings.batch_size:
             raise InputError(
                 f"it leaves no batch: there are {samples.size} training samples, and batch_size is "
-                f"{loader.batch_size}",
+                f"{settings.batch_size}",
                 option="loader.drop_last",
             )
-        shared: dict[str, Any] = {
+        options: dict[str, Any] = {
             "to_device": self.to_device,
-            "batch_size": loader.batch_size,
+            "batch_size": settings.batch_size,
             "seed": plan.run.seed,
             "repeat": training,
-            "drop_last": training and loader.drop_last,
+            "drop_last": training and settings.drop_last,
             "augment": augment or (),
-            "workers": _worker_count(samples, loader, augment or ()),
+            "workers": _worker_count(samples, settings, augment or ()),
             "seeds_own_generators": Rule.SEED_DATASET_GENERATORS.applies(self.reading_version),
-            "sharding": strategy.sharding(loader.batch_size, training),
+            "sharding": strategy.sharding(settings.batch_size, training),
         }
         if isinstance(samples, StreamSplit):
-            checks = training and Rule.EXACT_STREAM_RESUME.applies(self.reading_version)
-            first_item = digest_of_item(samples.head(1)) if checks else None
-            return StreamLoader(split, samples, first_item=first_item, **shared)
-        shuffle, balance = training and loader.shuffle, training and loader.balance
-        shared |= {"shuffle": shuffle, "balance": balance, "keep_on_gpu": loader.keep_on_gpu}
-        shared["sees_changes"] = Rule.LOADER_SEES_CHANGES.applies(self.reading_version)
-        # Where no workers would do it, the thread that feeds the GPU must not.
+            checks_resume = training and Rule.EXACT_STREAM_RESUME.applies(self.reading_version)
+            first_item = digest_of_item(samples.head(1)) if checks_resume else None
+            return StreamLoader(split, samples, first_item=first_item, **options)
+        shuffle, balance = training and settings.shuffle, training and settings.balance
+        options |= {"shuffle": shuffle, "balance": balance, "keep_on_gpu": settings.keep_on_gpu}
+        options["sees_changes"] = Rule.LOADER_SEES_CHANGES.applies(self.reading_version)
+        # Without workers, the thread that feeds the GPU would spend its time augmenting.
         on_gpu = (
             Rule.AUGMENT_ON_GPU.applies(self.reading_version)
             and self.to_device.device.type == "cuda"
             and bool(augment)
-            and all(map(is_whole_batch, augment or ()))
-            and not _worker_count(samples, replace(loader, workers="auto"), augment or ())
+            and all(map(is_batch_transform, augment or ()))
+            and not _worker_count(samples, replace(settings, workers="auto"), augment or ())
         )
-        return BatchLoader(split, samples, augments_on_gpu=on_gpu, **shared)
+        return BatchLoader(split, samples, augments_on_gpu=on_gpu, **options)
 
     @property
     def _has_labels(self) -> bool:
@@ -193,37 +198,39 @@ def prepare(
     inherited: InheritedData | None = None,
     domains: Sequence[Domain] = (),
 ) -> PreparedData:
-    """`known_classes`, from an earlier attempt, saves reading the data through to count them."""
-    given = {
+    """`known_classes`, from before a resume, saves a pass over the data to find the classes."""
+    source_splits = {
         name: as_split(name, getattr(data, name), collator, data.sample_names.get(name))
         for name in SPLITS
         if getattr(data, name) is not None
     }
-    stored = given["train"].first()
-    task = "regression" if collator.target_is_input else _task(stored.target, data.task)
-    labelled = task == "classification" and _is_integer(stored.target)
-    names = given["train"].methods.classes if data.classes is None else data.classes
-    # Beside float targets, the task may find that they name labels.
+    first = source_splits["train"].first()
+    task = "regression" if collator.target_is_input else _task(first.target, data.task)
+    labelled = task == "classification" and _is_integer(first.target)
+    listed_classes = (
+        source_splits["train"].methods.classes if data.classes is None else data.classes
+    )
+    # With float targets, the task may find that the classes name the labels.
     may_be_labels = data.classes is not None and task is not None and not collator.target_is_input
     has_names = task == "classification" or may_be_labels
-    stated: Sequence[str] | None = None
-    if names is not None and has_names:
-        stated = [str(name) for name in names]
+    class_names: Sequence[str] | None = None
+    if listed_classes is not None and has_names:
+        class_names = [str(name) for name in listed_classes]
 
     inherited = inherited or InheritedData()
     sample_hashes = SampleHashes(
-        given, labelled and stored.target.numel() == 1, stated, domains=domains
+        source_splits, labelled and first.target.numel() == 1, class_names, domains=domains
     )
     sample_hashes.split_by = choose_fields(sample_hashes, settings, inherited.own, inherited.parent)
     assignment = assign(sample_hashes, settings, inherited)
     splits = sample_hashes.apply(assignment.split)
-    digest, said = fingerprint(splits), [*assignment.about_parent]
-    if stated is not None and (
-        order := inherited.class_order(stated, stored.target, labelled, data.class_key)
+    digest, inherited_notes = fingerprint(splits), [*assignment.parent_notes]
+    if class_names is not None and (
+        order := inherited.class_order(class_names, first.target, labelled, data.class_key)
     ):
-        stated, splits = order.classes, order.applied_to(splits)
-        stored = stored._replace(target=order(stored.target))
-        said.append(order.describe())
+        class_names, splits = order.classes, order.applied_to(splits)
+        first = first._replace(target=order(first.target))
+        inherited_notes.append(order.describe())
     train = splits["train"]
     notes = [*data.notes, *assignment.notes]
     notes += about_own_generators(train.dataset, isinstance(train, StreamSplit))
@@ -233,22 +240,22 @@ def prepare(
     if (fit := members_of(data.preprocess, PreprocessMethods).fit) is not None:
         # Shuffled, so that a fit that stops early has not seen only the first classes.
         fit((train.shuffled() if isinstance(train, IndexedSplit) else train).scan())
-    said += inherited.after_fit(data.preprocess)
+    inherited_notes += inherited.after_fit(data.preprocess)
     to_device = ToDevice(device, data.preprocess, collator.target_is_input, labelled)
-    example = to_device(stored)
+    example = to_device(first)
 
     classes: Sequence[str] = ()
     counts: Sequence[int] = ()
     if task == "classification":
-        stated = known_classes if stated is None else stated
-        if stated is not None:
-            classes = [str(name) for name in stated]
+        class_names = known_classes if class_names is None else class_names
+        if class_names is not None:
+            classes = [str(name) for name in class_names]
         elif labelled:
-            classes = OnDemand(lambda: _numbered_classes(given, inherited.numbered_classes))
+            classes = OnDemand(lambda: _numbered_classes(source_splits, inherited.numbered_classes))
         else:
             classes = [str(number) for number in range(max(2, example.target.numel()))]
-    elif stated is not None:
-        classes = stated
+    elif class_names is not None:
+        classes = class_names
     if labelled:
         counts = OnDemand(lambda: _class_counts(train, len(classes)))
     info = DataInfo(
@@ -262,7 +269,33 @@ def prepare(
         sizes={name: samples.size for name, samples in splits.items()},
         preprocess=data.preprocess,
     )
-    return PreparedData(splits, to_device, info, digest, notes, assignment, said, example)
+    return PreparedData(
+        splits, to_device, info, digest, notes, assignment, inherited_notes, example
+    )
+
+
+def with_test(data: PreparedData, plan: Plan) -> PreparedData:
+    """Loads and audits the test split of `Data(load_test=...)`, once training has ended.
+
+    The result has no test split if the data gave none, or if train has all of its samples.
+    """
+    kept = data.kept
+    if kept is None or kept.load_test is None:
+        return data
+    load, kept.load_test = kept.load_test, None
+    # A separate seed gives a resume and `evaluate` the same samples.
+    with rng.fork_rng(data.to_device.device, seed=rng.derive(plan.run.seed, "load test")):
+        if (loader := load()) is None:
+            return data
+        test = as_split("test", kept.add({"test": loader})["test"], AS_READ, None)
+        sample_hashes = data.assignment.sample_hashes.with_test(test)
+        inherited = InheritedData(parent=kept.parent, only_evaluates=True)
+        with kept.looking():
+            assignment = assign(sample_hashes, plan.split, inherited)
+    assigned = sample_hashes.apply(assignment.split)
+    splits = {**data.splits, **({"test": assigned["test"]} if "test" in assigned else {})}
+    info = replace(data.info, sizes={name: samples.size for name, samples in splits.items()})
+    return replace(data, splits=splits, info=info, assignment=assignment)
 
 
 def describe(info: DataInfo) -> dict[str, Any]:
@@ -302,14 +335,14 @@ def as_split(name: str, dataset: Any, collator: Collator, names: Sequence[str] |
     return split
 
 
-def _task(target: Any, stated: TaskKind | None) -> TaskKind | None:
+def _task(target: Any, declared: TaskKind | None) -> TaskKind | None:
     if target is None:
         return None
-    return stated or ("classification" if _is_integer(target) else "regression")
+    return declared or ("classification" if _is_integer(target) else "regression")
 
 
 def _known_non_negative(split: Split) -> bool:
-    return split.stated_targets is not None and not (split.stated_targets < 0).any()
+    return split.listed_targets is not None and not (split.listed_targets < 0).any()
 
 
 def _is_integer(target: Any) -> bool:
@@ -326,7 +359,7 @@ def _dtype(value: Any) -> str | None:
 
 def _numbered_classes(splits: Mapping[str, Split], at_least: int) -> list[str]:
     largest = max(int(samples.labels.max()) for samples in splits.values())
-    if largest >= _MOST_CLASSES:
+    if largest >= _MAX_CLASSES:
         raise InputError(
             f"integer targets are taken as classes numbered from 0, but one is {largest:,}; "
             "for a regression, make them floats"
@@ -335,27 +368,32 @@ def _numbered_classes(splits: Mapping[str, Split], at_least: int) -> list[str]:
 
 
 def _class_counts(split: Split, classes: int) -> list[int]:
-    # All of a set's masks may not fit in memory.
+    # Large targets, such as masks, may not all fit in memory at once.
     is_large = isinstance(split, IndexedSplit) and split.first().target.ndim > 2
     counts = torch.zeros(classes, dtype=torch.int64)
-    for labels in (each.target.flatten() for each in split.scan()) if is_large else [split.labels]:
+    for labels in (
+        (batch.target.flatten() for batch in split.scan()) if is_large else [split.labels]
+    ):
         counts += labels[(labels >= 0) & (labels < classes)].long().bincount(minlength=classes)
     return counts.tolist()
 
 
 def _worker_count(samples: Split, loader: LoaderSettings, augment: Sequence[Any]) -> int:
     dataset = samples.dataset
-    if any(has_state(each) for each in (dataset, *augment, samples.collator.collate)):
+    if any(has_state(reader) for reader in (dataset, *augment, samples.collator.collate)):
         # A worker would change its own copy of the state, out of a checkpoint's reach.
         return 0
-    asked = workers.default_count() if loader.workers == "auto" else loader.workers
+    requested = workers.default_count() if loader.workers == "auto" else loader.workers
     if isinstance(samples, StreamSplit):
         if samples.methods.shards_by_worker:
-            return asked
-        return 0 if samples.is_one_shot or loader.workers == "auto" else min(asked, 1)
+            return requested
+        return 0 if samples.is_one_shot or loader.workers == "auto" else min(requested, 1)
     if loader.workers != "auto":
-        return asked
-    in_memory = samples.is_whole_batch or isinstance(dataset, list | tuple | Tensor)
-    if in_memory and all(map(is_whole_batch, augment)) and not samples.methods.prefers_workers:
+        return requested
+    if (
+        samples.is_in_memory
+        and all(map(is_batch_transform, augment))
+        and not samples.methods.prefers_workers
+    ):
         return 0
-    return min(asked, (len(samples) - 1) // loader.batch_size)
+    return min(requested, (len(samples) - 1) // loader.batch_size)

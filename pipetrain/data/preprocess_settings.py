@@ -1,4 +1,4 @@
-"""A record of a preprocessor's attributes, by which `predict` rebuilds it without the data.
+"""Records a preprocessor's attributes, so that `predict` can rebuild it without the data.
 
 Calling its class gives the default arguments, and the data factory may have passed others.
 """
@@ -17,19 +17,19 @@ import torch
 
 from pipetrain.api.members import StateMethods, members_of
 
-_DEEPEST = 5
-_LONGEST_LITERAL = 1000
+_MAX_DEPTH = 5
+_MAX_LITERAL_LENGTH = 1000
 # Longer text may be a key or a password, which does not belong in a run's record.
-_LONGEST_TEXT = 16
+_MAX_TEXT_LENGTH = 16
 
 
 def settings_of(preprocess: object) -> dict[str, str]:
-    """Each attribute as a Python literal if it is a small one, or else as "#" and a digest."""
+    """Each attribute as a Python literal if it is small, or else as "#" and a digest."""
     return {name: _setting(value) for name, value in _attributes(preprocess).items()}
 
 
 def apply_settings(preprocess: object, settings: Mapping[str, str]) -> None:
-    """Sets those of its attributes whose values are on record."""
+    """Sets each attribute whose value was recorded as a literal."""
     for name in _attributes(preprocess).keys() & settings.keys():
         with suppress(ValueError, SyntaxError):  # A digest, or a number such as inf.
             object.__setattr__(preprocess, name, ast.literal_eval(settings[name]))
@@ -37,32 +37,37 @@ def apply_settings(preprocess: object, settings: Mapping[str, str]) -> None:
 
 def has_settings(preprocess: object, settings: Mapping[str, str]) -> bool:
     if members_of(preprocess, StateMethods).load_state_dict is not None:
-        # What it lacks even with its state is taken to be a cache, or of use only in `fit`.
+        # An attribute that is missing after the state is loaded is a cache, or is only for `fit`.
         return settings_of(preprocess).items() <= settings.items()
     return settings_of(preprocess) == settings
 
 
 def _setting(value: Any) -> str:
-    if _is_literal(value) and len(repr(value)) <= _LONGEST_LITERAL:
+    if _is_literal(value) and len(repr(value)) <= _MAX_LITERAL_LENGTH:
         return repr(value)
     try:
-        return f"#{_digest(value, _DEEPEST)[:16]}"
+        return f"#{_digest(value, _MAX_DEPTH)[:16]}"
     except Exception:
-        # It may be anything, and must not stop a run. This will match nothing.
+        # An odd attribute must not stop a run. A random digest matches no other.
         return f"#{uuid.uuid4().hex}"
 
 
 def _attributes(value: object) -> dict[str, Any]:
     state = object.__getstate__(value)  # With __slots__, it is a pair of dicts.
     parts = state if isinstance(state, tuple) else (state,)
-    return {name: each for part in parts if isinstance(part, dict) for name, each in part.items()}
+    return {
+        name: attribute
+        for part in parts
+        if isinstance(part, dict)
+        for name, attribute in part.items()
+    }
 
 
 def _is_literal(value: Any) -> bool:
     if type(value) in (list, tuple):
-        return len(value) <= _LONGEST_LITERAL and all(map(_is_literal, value))
+        return len(value) <= _MAX_LITERAL_LENGTH and all(map(_is_literal, value))
     if type(value) is str:
-        return len(value) <= _LONGEST_TEXT
+        return len(value) <= _MAX_TEXT_LENGTH
     return value is None or type(value) in (bool, int, float)
 
 
@@ -88,8 +93,8 @@ def _digest(value: Any, depth: int) -> str:
     elif isinstance(value, set | frozenset):
         content = sorted(_digest(item, depth - 1) for item in value)
     elif isinstance(value, FunctionType):
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
-        content = value.__qualname__, _digest(held, depth - 1)
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        content = value.__qualname__, _digest(closure, depth - 1)
     elif repr(value) == object.__repr__(value) or isinstance(value, torch.nn.Module):
         content = type(value).__qualname__, _digest(getattr(value, "__dict__", None), depth - 1)
     else:

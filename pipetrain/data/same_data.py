@@ -1,4 +1,4 @@
-"""Checks that the ranks of a job have built the same data, of which each takes its own part."""
+"""Checks that all ranks have built the same data, since each rank takes a part of every batch."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _ADVICE = (
 )
 
 
-class _Built(NamedTuple):
+class _DataSummary(NamedTuple):
     """What one rank knows of its data."""
 
     sizes: dict[str, int | None]
@@ -25,16 +25,16 @@ class _Built(NamedTuple):
 
 
 def compare_data(strategy: Strategy, plan: Plan, data: PreparedData) -> None:
-    """Other sizes would hang the job, other classes mislabel it, and other splits leak."""
+    """Different sizes would hang the job, classes would mislabel it, and splits would leak."""
     if strategy.world_size == 1:
         return
     with strategy.fail_together():
-        own = _built(data)
-    first, *others = strategy.all_gather(own)
+        local = _summarise(data)
+    first, *others = strategy.all_gather(local)
     with strategy.fail_together():
         for rank, other in enumerate(others, 1):
             for split in sorted(first.sizes.keys() | other.sizes.keys()):
-                sizes = [each.sizes.get(split, 0) for each in (first, other)]
+                sizes = [summary.sizes.get(split, 0) for summary in (first, other)]
                 if sizes[0] != sizes[1]:
                     raise InputError(
                         f"{plan.locate('data')}: the {split} split has {sizes[0]} samples in "
@@ -54,11 +54,12 @@ def compare_data(strategy: Strategy, plan: Plan, data: PreparedData) -> None:
                 )
 
 
-def _built(data: PreparedData) -> _Built:
-    streams = [each for each in data.splits.values() if isinstance(each, StreamSplit)]
-    if any(each.can_shard for each in streams):
-        len(data.info.classes)  # They are counted now, while every rank still sees all samples.
+def _summarise(data: PreparedData) -> _DataSummary:
+    streams = [split for split in data.splits.values() if isinstance(split, StreamSplit)]
+    if any(split.can_shard for split in streams):
+        # Count the classes before sharding, while every rank sees all samples.
+        len(data.info.classes)
     # A stream has no fingerprint, but its first sample shows what preprocessing was fitted on.
     is_fitted = data.splits["train"].size is None and data.info.preprocess_methods.fit
     contents = data.fingerprint, digest_of(data.example) if is_fitted else 0
-    return _Built(dict(data.info.sizes), describe(data.info).get("classes"), contents)
+    return _DataSummary(dict(data.info.sizes), describe(data.info).get("classes"), contents)

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 
 from pipetrain.api.data import Batch, DatasetMethods, StreamMethods
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.api.members import members_of
+from pipetrain.api.members import has_state, members_of
 from pipetrain.api.reading import Rule
 from pipetrain.pipeline.settings import Position
 from pipetrain.torch_utils import nested, rng
@@ -26,14 +26,14 @@ _SCAN_BATCH = 256
 
 @dataclass(frozen=True)
 class Collator:
-    """Stacks items, and finds the input and the target in the result."""
+    """Stacks a dataset's items, and finds the input and the target in the result."""
 
     input: Position | list[Position] | None = None
     target: Position | bool | None = None
     collate: Callable[[list[Any]], Any] | None = None
     adapter: Callable[[Any], tuple[Any, Any]] | None = None
     relabel: Callable[[Tensor], Tensor] | None = None
-    """Renumbers the classes, where the weights have them in another order than the data."""
+    """Renumbers the classes, if the model's weights have them in another order than the data."""
 
     @property
     def target_is_input(self) -> bool:
@@ -53,6 +53,7 @@ class Collator:
         return self.pick(stacked, len(items))
 
     def pick(self, stacked: Any, size: int) -> Batch:
+        """Takes the input and the target from a batch that is already collated."""
         batch = self._picked(stacked, size)
         if nested.is_sparse(batch.target):  # Losses and metrics take no sparse tensors.
             batch = batch._replace(target=batch.target.to_dense())
@@ -66,7 +67,7 @@ class Collator:
         fields = stacked if isinstance(stacked, Mapping | tuple | list) else (stacked,)
         target = self._target_position(fields)
         if isinstance(self.input, list):
-            chosen = [_field(fields, at, "input") for at in self.input]
+            chosen = [_field(fields, position, "input") for position in self.input]
             by_key = isinstance(fields, Mapping)
             inputs = dict(zip(self.input, chosen, strict=True)) if by_key else tuple(chosen)
         elif self.input is not None:
@@ -88,14 +89,14 @@ class Collator:
 
 
 def _stacked(items: Sequence[Any]) -> Any:
-    """As torch's `default_collate`, which refuses sparse tensors."""
+    """Like torch's `default_collate`, but it also stacks sparse tensors."""
     first = items[0]
     if nested.is_sparse(first):
-        return torch.stack([each.to_sparse_coo() for each in items]).coalesce()
+        return torch.stack([item.to_sparse_coo() for item in items]).coalesce()
     if not any(map(nested.is_sparse, nested.tensors_in(first))):
         return default_collate(items)  # type: ignore[arg-type]
     keys = first if isinstance(first, Mapping) else range(len(first))
-    return nested.like(first, [_stacked([each[key] for each in items]) for key in keys])
+    return nested.like(first, [_stacked([item[key] for item in items]) for key in keys])
 
 
 def _field(fields: Any, position: Position, setting: str) -> Any:
@@ -114,21 +115,21 @@ def _field(fields: Any, position: Position, setting: str) -> Any:
 
 @dataclass(frozen=True)
 class IndexedSplit:
-    """Some rows of a dataset that can be indexed."""
+    """The rows of an indexable dataset that belong to one split."""
 
     dataset: Any
     rows: Tensor
-    """Which of the dataset's items belong to the split, in order."""
+    """The dataset's indices of the split's samples, in order."""
     collator: Collator
     names: Sequence[str] | None = None
-    """By the dataset's own index."""
+    """The samples' names, by the dataset's index."""
 
     @classmethod
     def of(
         cls, dataset: Any, collator: Collator, names: Sequence[str] | None = None
     ) -> "IndexedSplit":
         rows = torch.arange(len(dataset))
-        # Looking through a Subset keeps the data beneath it on the whole-batch path.
+        # Unwrapping a Subset lets the dataset inside it be read in whole batches.
         while type(dataset) is Subset and names is None:
             rows, dataset = (
                 torch.as_tensor(dataset.indices, dtype=torch.long)[rows],
@@ -149,7 +150,12 @@ class IndexedSplit:
 
     @property
     def is_whole_batch(self) -> bool:
-        return self._held is not None or self.methods.get_batch is not None
+        return self._dataset_tensors is not None or self.methods.get_batch is not None
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether reading a sample is cheap, since it needs no decoding."""
+        return self.is_whole_batch or isinstance(self.dataset, list | tuple | Tensor)
 
     def name(self, row: int) -> str:
         return f"sample {row}" if self.names is None else self.names[row]
@@ -157,35 +163,41 @@ class IndexedSplit:
     def first(self) -> Batch:
         return self.peek(self.rows[:1])
 
-    def sampled(self, most: int) -> "IndexedSplit":
-        return self.select(spread(len(self), most))
+    def sampled(self, max_samples: int) -> "IndexedSplit":
+        return self.select(spread(len(self), max_samples))
 
     def select(self, positions: Tensor) -> "IndexedSplit":
         if torch.equal(positions, torch.arange(len(self))):
-            return self  # It keeps the labels that it has already read.
+            return self  # This keeps the cached labels.
         return replace(self, rows=self.rows[positions])
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...] | None:
-        """The whole data set, where indexing these is the same as asking for its items."""
-        return None if any(map(nested.is_sparse, self._held or ())) else self._held
+        """The tensors of a TensorDataset, if indexing them equals reading its items."""
+        return (
+            None
+            if any(map(nested.is_sparse, self._dataset_tensors or ()))
+            else self._dataset_tensors
+        )
 
     @cached_property
     def item_fields(self) -> dict[Position, list[Any]]:
-        """Keeps the fields that cost a pass over the dataset's items."""
+        """A cache of the fields that cost a pass over the dataset's items."""
         return {}
 
     @cached_property
-    def _held(self) -> tuple[Tensor, ...] | None:
+    def _dataset_tensors(self) -> tuple[Tensor, ...] | None:
         plain = getattr(type(self.dataset), "__getitem__", None) is TensorDataset.__getitem__
         return self.dataset.tensors if plain and self.collator.collate is None else None
 
     def read(
         self, rows: Tensor, seeds: Sequence[int], reseed: Callable[[int], None] = rng.seed_globals
     ) -> Batch:
-        """Items of the dataset. Each draws from generators set to its own seed."""
-        if self._held is not None:
-            return self.collator.pick([nested.take(each, rows) for each in self._held], len(rows))
+        """Reads these rows as a batch. The global generators are seeded for each sample."""
+        if self._dataset_tensors is not None:
+            return self.collator.pick(
+                [nested.take(tensor, rows) for tensor in self._dataset_tensors], len(rows)
+            )
         if self.methods.takes_seeds:
             return self.collator.pick(self.dataset.get_batch(rows, seeds), len(rows))
         reseed(seeds[0])
@@ -200,7 +212,7 @@ class IndexedSplit:
         return self.collator.stack(items)
 
     def peek(self, rows: Tensor) -> Batch:
-        """The same items every time, with no effect on any generator."""
+        """Reads these rows repeatably, and leaves the global generators as they were."""
         if self.tensors is not None:
             return self.read(rows, ())
         with rng.fork_rng():
@@ -213,29 +225,29 @@ class IndexedSplit:
         return self.select(torch.randperm(len(self), generator=rng.generator("scan")))
 
     @cached_property
-    def stated_targets(self) -> Tensor | None:
-        """Every target of the split, if they can be had without reading the samples."""
+    def listed_targets(self) -> Tensor | None:
+        """Every target of the split, if the dataset gives them without reading its samples."""
         if self.tensors is not None and self.collator.adapter is None:
-            stated = self.collator.pick(self.tensors, len(self.dataset)).target
-            return stated.cpu()[self.rows] if isinstance(stated, Tensor) else None
+            targets = self.collator.pick(self.tensors, len(self.dataset)).target
+            return targets.cpu()[self.rows] if isinstance(targets, Tensor) else None
         try:
-            if (targets := self.methods.targets) is None:
+            if (listed := self.methods.targets) is None:
                 return None
-            stated = torch.as_tensor(targets)[self.rows]
-            stated = self.collator.relabel(stated) if self.collator.relabel else stated
+            targets = torch.as_tensor(listed)[self.rows]
+            targets = self.collator.relabel(targets) if self.collator.relabel else targets
         except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
             return None
-        # A target transform or [loader] may make something else of them.
+        # A target transform or [loader] may change the targets, so a few are checked.
         probes = spread(len(self), 8)
-        given = self.peek(self.rows[probes]).target
-        same = isinstance(given, Tensor) and given.tolist() == stated[probes].tolist()
-        return stated if same else None
+        read = self.peek(self.rows[probes]).target
+        agree = isinstance(read, Tensor) and read.tolist() == targets[probes].tolist()
+        return targets if agree else None
 
     @cached_property
     def labels(self) -> Tensor:
-        """Every class target of the split, flat."""
-        if self.stated_targets is not None:
-            return self.stated_targets.flatten().long()
+        """Every class target of the split, flattened."""
+        if self.listed_targets is not None:
+            return self.listed_targets.flatten().long()
         return torch.cat([batch.target.flatten().long() for batch in self.scan()])
 
 
@@ -246,21 +258,21 @@ def is_stream(dataset: Any) -> bool:
 
 @dataclass(frozen=True)
 class StreamSplit:
-    """A split that is an iterable, with ways to look at its start without losing any sample."""
+    """A split that is an iterable. Its first samples can be inspected without losing any."""
 
     dataset: Any
     collator: Collator
-    most: int | None = None
-    """A short run's limit on the samples of one pass."""
+    max_samples: int | None = None
+    """In a short run, the number of samples after which a pass ends."""
     _ahead: list[tuple[list[Any], Iterator[Any]]] = field(default_factory=list)
-    """What looking ahead has taken, and the iterator that it came from. The source may be one
-    that cannot start again, so the first pass goes on from these."""
+    """The items that `head` has taken, and their iterator. The first pass continues from these,
+    since the stream may be unable to restart."""
     _loaded: list[Any] = field(default_factory=list)
-    """The state that was loaded, until the stream is read or divided."""
-    _heads: set[int] = field(default_factory=set)
+    """The state that was last loaded, until the stream is read or sharded."""
+    _head_sizes: set[int] = field(default_factory=set)
 
     size: ClassVar[None] = None
-    stated_targets: ClassVar[None] = None
+    listed_targets: ClassVar[None] = None
 
     @cached_property
     def methods(self) -> StreamMethods:
@@ -280,7 +292,7 @@ class StreamSplit:
 
     @property
     def was_scanned(self) -> bool:
-        return HEAD_SAMPLES in self._heads
+        return HEAD_SAMPLES in self._head_sizes
 
     def items(self) -> Iterator[Any]:
         self._loaded.clear()
@@ -289,7 +301,7 @@ class StreamSplit:
 
     def head(self, count: int) -> list[Any]:
         """The first items, which the first pass will still get."""
-        self._heads.add(count)
+        self._head_sizes.add(count)
         with rng.fork_rng(seed=0):
             if self.saves_state:
                 state = self.state()
@@ -302,12 +314,12 @@ class StreamSplit:
             taken.extend(itertools.islice(rest, max(count - len(taken), 0)))
             return taken[:count]
 
-    def start_anew(self) -> None:
+    def restart(self) -> None:
         if not self.is_one_shot:
             self._ahead.clear()
 
     def set_shard(self, rank: int, world_size: int) -> None:
-        self.start_anew()
+        self.restart()
         self._loaded.clear()
         self.dataset.set_shard(rank, world_size)
 
@@ -325,8 +337,8 @@ class StreamSplit:
     def first(self) -> Batch:
         return self.collator.stack(self.head(1))
 
-    def sampled(self, most: int) -> "StreamSplit":
-        return replace(self, most=most)
+    def sampled(self, max_samples: int) -> "StreamSplit":
+        return replace(self, max_samples=max_samples)
 
     def scan(self) -> Iterator[Batch]:
         items = self.head(HEAD_SAMPLES)
@@ -341,7 +353,17 @@ class StreamSplit:
 Split = IndexedSplit | StreamSplit
 
 
-def spread(size: int, most: int) -> Tensor:
-    """Up to `most` evenly spaced positions."""
-    count = min(size, most)
+def readers(split: Split) -> tuple[Any, ...]:
+    """The user's objects that take part in reading a batch."""
+    return split.dataset, split.collator.collate, split.collator.adapter
+
+
+def has_stateful_reader(split: Split) -> bool:
+    """If so, inspecting the samples would advance that state, and so change training."""
+    return any(map(has_state, readers(split)))
+
+
+def spread(size: int, max_count: int) -> Tensor:
+    """Up to `max_count` evenly spaced positions."""
+    count = min(size, max_count)
     return torch.arange(count) * size // count

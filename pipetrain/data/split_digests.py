@@ -13,25 +13,25 @@ from pipetrain.records.record import SPLITS
 
 
 def split_digests(plan: Plan, data: PreparedData) -> dict[str, dict[str, str]]:
-    """By split, one of the samples' `content` and one of their `origin`, where these are known.
+    """By split, a digest of the samples' `content` and of their `origin`, where these are known.
 
-    The origin is their files, places and targets. It stays the same if other columns are chosen
-    as inputs, or images are resized.
+    The origin is the data's paths, and the samples' indices and targets. It stays the same if other
+    columns are chosen as inputs, or images are resized.
     """
-    samples, found = data.assignment.sample_hashes.samples, {}
-    paths = [str(each) for each in plan.data.options.values() if isinstance(each, Path)]
+    samples, by_split = data.assignment.sample_hashes.samples, {}
+    paths = [str(option) for option in plan.data.options.values() if isinstance(option, Path)]
     for code, split in enumerate(SPLITS):
         rows, digests = data.assignment.split == code, {}
         if samples.input is not None:
             digests["content"] = _digest(
-                it[rows] for it in (samples.input, samples.target) if it is not None
+                column[rows] for column in (samples.input, samples.target) if column is not None
             )
         if paths and samples.target is not None:
             columns = (samples.source, samples.index, samples.target)
-            digests["origin"] = _digest((it[rows] for it in columns), repr(paths))
+            digests["origin"] = _digest((column[rows] for column in columns), repr(paths))
         if rows.any() and digests:
-            found[split] = digests
-    return found
+            by_split[split] = digests
+    return by_split
 
 
 def _digest(columns: Iterable[NDArray[Any]], text: str = "") -> str:

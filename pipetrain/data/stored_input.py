@@ -1,4 +1,4 @@
-"""What the training inputs were before preprocessing, for `predict` to hold new arrays against."""
+"""Describes the training inputs before preprocessing, so that `predict` can check new arrays."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,14 @@ from torch import Tensor
 from pipetrain.data.samples import IndexedSplit, StreamSplit, spread
 
 _PROBED_SAMPLES = 32
-_MOST_PROBED_VALUES = 2**22
-# Data that was scaled or standardised has no far larger values among the samples not looked at.
+_MAX_PROBED_VALUES = 2**22
+# If the probed values are this small, the data is scaled, and the rest are not far larger.
 _LARGEST_SCALED = 8
 
 
 @dataclass(frozen=True)
 class StoredInput:
-    """A sample's type and shape. Its peak is the largest size of any of its values."""
+    """A sample's dtype and shape. A sample's peak is its largest absolute value."""
 
     dtype: str
     shape: list[int]
@@ -28,7 +28,7 @@ class StoredInput:
 
 
 def stored_input(train: IndexedSplit | StreamSplit) -> StoredInput | None:
-    """None if the input is not one tensor, or if looking would advance the dataset's own state."""
+    """None if the input is not one tensor, or if reading would advance the dataset's state."""
     if train.methods.state_dict is not None:
         return None
     first = train.first().input
@@ -39,12 +39,13 @@ def stored_input(train: IndexedSplit | StreamSplit) -> StoredInput | None:
         return StoredInput(dtype, shape, is_time_first=first.shape[1:2] == (1,))
     if isinstance(train, StreamSplit) or not first.numel():
         return StoredInput(dtype, shape)
-    at_once = max(_MOST_PROBED_VALUES // first.numel(), 1)
+    at_once = max(_MAX_PROBED_VALUES // first.numel(), 1)
     count = min(at_once, _PROBED_SAMPLES) if train.tensors is None else at_once
     try:
         inputs = train.peek(train.rows[spread(len(train), count)]).input
     except Exception:
-        # Samples of different shapes train in batches of one, and training reports a broken one.
+        # Samples of different shapes can train in batches of one, and training reports a broken
+        # sample.
         return StoredInput(dtype, shape)
     if not isinstance(inputs, Tensor):  # A collate function may give a list of such samples.
         return StoredInput(dtype, shape)

@@ -1,24 +1,27 @@
-"""The data's targets for the task to look through: all if that is cheap, or else a sample."""
+"""Scans the data's targets for the task: all of them if that is cheap, or else a sample."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from torch import Tensor
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.members import has_state
+from pipetrain.api.reading import Rule
 from pipetrain.api.targets import TargetFacts
+from pipetrain.api.task import Task
 from pipetrain.data.prepare import PreparedData
-from pipetrain.data.samples import IndexedSplit, Split, StreamSplit, spread
+from pipetrain.data.samples import IndexedSplit, Split, StreamSplit, has_stateful_reader, spread
 from pipetrain.torch_utils import nested, rng
 
-_MOST_VALUES_AT_HAND = 2**28
-_MOST_VALUES_READ = 2**24
+_MAX_LISTED_VALUES = 2**28
+_MAX_VALUES_READ = 2**24
 _VALUES_AT_ONCE = 2**22
-_FEWEST_SAMPLES, _MOST_ONE_BY_ONE = 32, 512
+_MIN_SAMPLES, _MAX_SLOW_SAMPLES = 32, 512
 
 
 class DataTargets:
@@ -28,20 +31,25 @@ class DataTargets:
         self._data, self._complete = data, True
 
     @cached_property
-    def _at_hand(self) -> bool:
+    def _are_listed(self) -> bool:
+        """Whether every dataset lists its targets, and preprocessing leaves them unchanged."""
         with suppress(Exception):
-            return all(map(self._are_as_stored, self._data.splits.values()))
+            return all(map(self._is_listed, self._data.splits.values()))
         return False
 
-    def _are_as_stored(self, split: Split) -> bool:
-        if not isinstance(split, IndexedSplit) or _has_state(split) or split.stated_targets is None:
+    def _is_listed(self, split: Split) -> bool:
+        if (
+            not isinstance(split, IndexedSplit)
+            or has_stateful_reader(split)
+            or split.listed_targets is None
+        ):
             return False
         if self._data.to_device.preprocess is None:
             return True
-        some = spread(len(split), 16)
-        given = self._preprocessed(partial(split.peek, split.rows[some])).float()
-        stored = split.stated_targets[some].float()
-        return given.shape == stored.shape and given.allclose(stored, equal_nan=True)
+        probes = spread(len(split), 16)
+        preprocessed = self._preprocessed(partial(split.peek, split.rows[probes])).float()
+        stored = split.listed_targets[probes].float()
+        return preprocessed.shape == stored.shape and preprocessed.allclose(stored, equal_nan=True)
 
     def facts(self) -> TargetFacts:
         facts = TargetFacts()
@@ -50,19 +58,19 @@ class DataTargets:
                 for target in self._batches(name, split):
                     facts = facts.with_batch(target)
         except Exception:
-            # A sample that cannot be read fails in its own step, where the error has its place.
+            # Training reads a broken sample again, and reports the error with its context.
             self._complete = False
         return replace(facts, complete=self._complete)
 
     def _batches(self, name: str, split: Split) -> Iterator[Tensor]:
-        if isinstance(split, IndexedSplit) and not _has_state(split):
-            yield from self._stated(split) if self._at_hand else self._read(split)
+        if isinstance(split, IndexedSplit) and not has_stateful_reader(split):
+            yield from self._listed(split) if self._are_listed else self._read(split)
             return
         self._complete = False
         collator = split.collator
         is_plain = not (has_state(collator.collate) or has_state(collator.adapter))
         if name == "train" and isinstance(split, StreamSplit) and is_plain:
-            head = split.head(self._most_samples(is_quick=False))
+            head = split.head(self._max_samples(is_quick=False))
             yield self._preprocessed(partial(collator.stack, head))
 
     def _preprocessed(self, read: Callable[[], Batch]) -> Tensor:
@@ -70,26 +78,44 @@ class DataTargets:
             target: Tensor = self._data.to_device(read()).target.cpu()
         return target
 
-    def _stated(self, split: IndexedSplit) -> Iterator[Tensor]:
-        assert split.stated_targets is not None
-        targets, width = split.stated_targets, max(split.stated_targets[0].numel(), 1)
-        rows = spread(len(targets), max(_MOST_VALUES_AT_HAND // width, _FEWEST_SAMPLES))
+    def _listed(self, split: IndexedSplit) -> Iterator[Tensor]:
+        assert split.listed_targets is not None
+        targets, width = split.listed_targets, max(split.listed_targets[0].numel(), 1)
+        rows = spread(len(targets), max(_MAX_LISTED_VALUES // width, _MIN_SAMPLES))
         self._complete &= len(rows) == len(targets)
-        return (targets[some] for some in rows.split(max(_VALUES_AT_ONCE // width, 1)))
+        return (targets[chunk] for chunk in rows.split(max(_VALUES_AT_ONCE // width, 1)))
 
     def _read(self, split: IndexedSplit) -> Iterator[Tensor]:
-        most = self._most_samples(split.is_whole_batch or isinstance(split.dataset, list | tuple))
-        rows = split.rows[spread(len(split), most)]
+        count = self._max_samples(split.is_whole_batch or isinstance(split.dataset, list | tuple))
+        rows = split.rows[spread(len(split), count)]
         self._complete &= len(rows) == len(split)
-        for some in rows.split(max(most // 16, 1)):
-            yield self._preprocessed(partial(split.peek, some))
+        for chunk in rows.split(max(count // 16, 1)):
+            yield self._preprocessed(partial(split.peek, chunk))
 
-    def _most_samples(self, is_quick: bool) -> int:
+    def _max_samples(self, is_quick: bool) -> int:
         values = sum(tensor.numel() for tensor in nested.tensors_in(self._data.example))
-        most = max(_MOST_VALUES_READ // max(values, 1), _FEWEST_SAMPLES)
-        return most if is_quick else min(most, _MOST_ONE_BY_ONE)
+        count = max(_MAX_VALUES_READ // max(values, 1), _MIN_SAMPLES)
+        return count if is_quick else min(count, _MAX_SLOW_SAMPLES)
 
 
-def _has_state(split: IndexedSplit) -> bool:
-    """Then a look at its samples would change training."""
-    return any(map(has_state, (split.dataset, split.collator.collate, split.collator.adapter)))
+def chance_scores(data: PreparedData, task: Task) -> dict[str, float | None]:
+    """What a constant answer scores on a sample of the train split, as a baseline for `show`."""
+    scorers = {"chance_accuracy": task.chance_accuracy, "chance_perplexity": task.chance_perplexity}
+    scores: dict[str, float | None] = dict.fromkeys(scorers)
+    train = data.splits["train"]
+    if not isinstance(train, IndexedSplit) or not Rule.CHANCE_SCORES.applies(data.reading_version):
+        return scores
+    if has_stateful_reader(train):
+        return scores
+    for name, scorer in scorers.items():
+        # Training reads a broken sample again, and reports the error with its context.
+        with columns.collecting(None), suppress(Exception):
+            scores[name] = scorer(_sampled_targets(data, train))
+    return scores
+
+
+def _sampled_targets(data: PreparedData, train: IndexedSplit) -> Iterator[Any]:
+    values = sum(tensor.numel() for tensor in nested.tensors_in(data.example.input))
+    count = min(_MAX_VALUES_READ // max(values, 1), 4096) if train.is_whole_batch else 0
+    rows = train.rows[spread(len(train), max(count, 64))]
+    yield from (train.peek(chunk).target for chunk in rows.split(max(count // 16, 4)))

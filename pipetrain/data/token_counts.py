@@ -1,4 +1,4 @@
-"""Counts each batch's tokens from its place in the epoch: no device or other rank is asked."""
+"""Counts each batch's tokens from its position in the epoch, with no device or rank to ask."""
 
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from pipetrain.pipeline.plan import Plan
 
 
 class TokenCounts:
-    """`counts` has the number of targets that count in each sample of the loader's split."""
+    """`counts` has the number of scored tokens in each sample of the loader's split."""
 
     def __init__(self, loader: BatchLoader, counts: np.ndarray) -> None:
         self._loader, self._counts = loader, counts
@@ -20,35 +20,35 @@ class TokenCounts:
 
     @classmethod
     def of(cls, loader: Loader, task: Task, plan: Plan) -> "TokenCounts | None":
-        """Unless the dataset states them they cost a pass, and wait for a span to need them."""
+        """If the dataset lacks `token_counts`, counting costs a pass, so a span must need it."""
         indexed = loader.by_index
-        if indexed is not None and (stated := indexed.samples.methods.token_counts) is not None:
-            return cls(indexed, np.asarray(stated)[indexed.samples.rows.numpy()])
-        if (span := next((each for each in plan.spans if each.unit == "tokens"), None)) is None:
+        if indexed is not None and (listed := indexed.samples.methods.token_counts) is not None:
+            return cls(indexed, np.asarray(listed)[indexed.samples.rows.numpy()])
+        if (span := next((span for span in plan.spans if span.unit == "tokens"), None)) is None:
             return None
         if indexed is None:
             raise InputError(f'"{span}": the tokens of a stream are not counted; give steps')
         counts = []
         for batch in indexed.samples.scan():
-            if (found := task.count_tokens(indexed.to_device(batch))) is None:
+            if (batch_counts := task.count_tokens(indexed.to_device(batch))) is None:
                 raise InputError(
                     f'"{span}": the task "{task.name}" does not count tokens; give steps or epochs'
                 )
-            counts.append(found.cpu())
+            counts.append(batch_counts.cpu())
         return cls(indexed, torch.cat(counts).numpy())
 
     @cached_property
     def of_every_sample(self) -> int | None:
-        """None if samples differ."""
+        """The number of tokens that every sample has, or None if they differ."""
         return int(self._counts[0]) if (self._counts == self._counts[0]).all() else None
 
     def in_batch(self, epoch: int, batch: int) -> int:
-        """Both are counted from 0."""
+        """`epoch` and `batch` count from 0."""
         return self._by_batch(epoch)[batch]
 
     def before(self, epoch: int, batch: int) -> int:
-        whole = sum(sum(self._by_batch(each)) for each in range(epoch))
-        return whole + sum(self._by_batch(epoch)[:batch])
+        in_earlier_epochs = sum(sum(self._by_batch(earlier)) for earlier in range(epoch))
+        return in_earlier_epochs + sum(self._by_batch(epoch)[:batch])
 
     def _by_batch(self, epoch: int) -> list[int]:
         if self._latest[0] != epoch:

@@ -93,7 +93,7 @@ def test_reading_leaves_every_generator_as_it_was():
 
 
 def test_a_dataset_with_state_or_too_many_samples_is_not_read():
-    stateful, huge = Items(None), Items(None, input_hashes.MOST_SAMPLES + 1)
+    stateful, huge = Items(None), Items(None, input_hashes.MAX_SAMPLES + 1)
     stateful.state_dict = lambda: {"count": 0}
     assert "state" in sample_hashes_of(train=stateful).why_no_inputs
     assert "too large" in sample_hashes_of(train=huge).why_no_inputs
@@ -153,7 +153,7 @@ def table(kind):
 )
 def test_categories_are_few_inputs(kind):
     sample_hashes = sample_hashes_of(train=TensorDataset(*map(torch.tensor, table(kind))))
-    assert sample_hashes.has_few_inputs
+    assert sample_hashes.is_low_cardinality
     assert sample_hashes.copies is None
 
 
@@ -161,4 +161,6 @@ def test_categories_are_few_inputs(kind):
     "kind", ["tenfold", "tenfold, one column", "tenfold answers", "ten labels each", "oversampled"]
 )
 def test_copies_are_not_few_inputs(kind):
-    assert not sample_hashes_of(train=TensorDataset(*map(torch.tensor, table(kind)))).has_few_inputs
+    assert not sample_hashes_of(
+        train=TensorDataset(*map(torch.tensor, table(kind)))
+    ).is_low_cardinality

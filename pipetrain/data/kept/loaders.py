@@ -1,4 +1,4 @@
-"""The loaders of `Data(keep_loaders=True)`: which samples each has, and how it batches them."""
+"""The loaders of `Data(keep_loaders=True)`: each loader's samples, and how it batches them."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sized
@@ -29,7 +29,7 @@ from pipetrain.api.data import Batch, Data
 from pipetrain.api.errors import InputError
 from pipetrain.api.members import has_state, is_stateful
 from pipetrain.data.loading.attribute_changes import AttributeChanges
-from pipetrain.data.loading.data_loaders import TAKEN_OVER
+from pipetrain.data.loading.data_loaders import DATALOADER_KEYS
 from pipetrain.data.samples import Collator, IndexedSplit
 from pipetrain.data.splits.history import History
 from pipetrain.pipeline.merge import DEFAULT_STEP
@@ -39,11 +39,11 @@ from pipetrain.records.record import SPLITS
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.own_generators import OwnGenerators
 
-_NOT_HEEDED = ("balance", "augment", "collate", "adapter", "input", "target")
+_UNSUPPORTED_KEYS = ("balance", "augment", "collate", "adapter", "input", "target")
 
 
 def _as_read(items: list[Any]) -> Batch:
-    """The splits are compared before their collate functions, which may differ or draw."""
+    """Splits are compared before their collate functions, which may differ or be random."""
     try:
         return Batch(default_collate(items), None, len(items))
     except (TypeError, RuntimeError, KeyError):
@@ -55,25 +55,25 @@ AS_READ = Collator(collate=_as_read)
 
 @dataclass
 class KeptLoaders:
-    """By split, with the settings that the pipeline puts in place of their own."""
+    """The data's loaders by split. `overrides` are the [loader] settings that replace theirs."""
 
-    stated: Mapping[str, Any]
+    overrides: Mapping[str, Any]
     load_test: Callable[[], Any] | None = None
-    """Until it has been called."""
+    """None once it has been called."""
     parent: History | None = None
-    """In a warm start, what the first weights were trained on."""
-    by_split: dict[str, "Kept"] = field(default_factory=dict)
+    """In a warm start, what the parent's weights were trained on."""
+    by_split: dict[str, "SourceLoader"] = field(default_factory=dict)
     changes: AttributeChanges = field(default_factory=AttributeChanges)
 
     def add(self, loaders: Mapping[str, Any]) -> dict[str, Any]:
-        """Gives the datasets that stand for them when the splits are compared."""
+        """Returns the datasets that stand for these loaders when the splits are compared."""
         for split, loader in loaders.items():
             if not hasattr(loader, "__iter__"):
                 raise InputError(f"its {split} split is a {type(loader).__name__}, not a loader")
-            self.by_split[split] = Kept(loader)
+            self.by_split[split] = SourceLoader(loader)
         for split in loaders:
             kept = self.by_split[split]
-            others = [it for it in self.by_split.values() if it is not kept]
+            others = [other for other in self.by_split.values() if other is not kept]
             kept.is_shared = any(other.dataset is kept.dataset for other in others)
             self.changes.watch(split, kept.loader)
         with self.looking():
@@ -81,7 +81,7 @@ class KeptLoaders:
 
     @contextmanager
     def looking(self) -> Iterator[None]:
-        """For the reads by which the splits are compared, which must leave no trace."""
+        """Undoes any change that reading samples in this block makes to the loaders' state."""
         states = [(kept, kept.state_dict()) for kept in self.by_split.values()]
         with self.changes.reading():
             yield
@@ -90,22 +90,29 @@ class KeptLoaders:
 
 
 def keep_loaders(data: Data, plan: Plan) -> tuple[Data, KeptLoaders, dict[str, Any]]:
-    """Also gives the settings to take over for [loader]. What the pipeline states there wins."""
+    """Also returns the train loader's settings, for the keys that [loader] does not set."""
     if plan.step.use == DEFAULT_STEP:
         raise InputError("keep_loaders leaves each batch as it was made, so it needs a [step]")
-    for key in _NOT_HEEDED:
+    for key in _UNSUPPORTED_KEYS:
         if getattr(plan.loader, key) not in (getattr(LoaderSettings(), key), []):
             raise InputError(
                 "the data's own loaders make the batches, so do this there", option=f"loader.{key}"
             )
-    stated = {key: getattr(plan.loader, key) for key in TAKEN_OVER if key in plan.stated_loader}
+    overrides = {
+        key: getattr(plan.loader, key) for key in DATALOADER_KEYS if key in plan.stated_loader
+    }
     # The samples that [split] holds out for the test take the place of the data's own.
-    kept, notes = KeptLoaders(stated, None if plan.split.test else data.load_test), list(data.notes)
-    datasets = kept.add({it: getattr(data, it) for it in SPLITS if getattr(data, it) is not None})
+    kept, notes = (
+        KeptLoaders(overrides, None if plan.split.test else data.load_test),
+        list(data.notes),
+    )
+    datasets = kept.add(
+        {split: getattr(data, split) for split in SPLITS if getattr(data, split) is not None}
+    )
     train = kept.by_split["train"]
-    if stated.get("workers") == "auto":
-        del stated["workers"]
-    for key, value in stated.items():
+    if overrides.get("workers") == "auto":
+        del overrides["workers"]
+    for key, value in overrides.items():
         if key not in train.settings:
             raise InputError(
                 "the train loader makes its batches in its own way, so set this there",
@@ -115,20 +122,20 @@ def keep_loaders(data: Data, plan: Plan) -> tuple[Data, KeptLoaders, dict[str, A
             notes.append(
                 f"loader.{key} is used, in place of the DataLoader's {train.settings[key]}."
             )
-    own = {key: getattr(plan.loader, key) for key in TAKEN_OVER} | train.settings
-    adopted = {key: value for key, value in own.items() if key not in plan.stated_loader}
+    settings = {key: getattr(plan.loader, key) for key in DATALOADER_KEYS} | train.settings
+    adopted = {key: value for key, value in settings.items() if key not in plan.stated_loader}
     return replace(data, **datasets, collate=_as_read, notes=notes), kept, adopted
 
 
-class Kept:
-    """One loader. If it is a DataLoader over numbered samples, the run knows which it draws."""
+class SourceLoader:
+    """One of the data's loaders. For a DataLoader with integer indices, it finds those drawn."""
 
     def __init__(self, loader: Any) -> None:
         self.loader, self.is_shared = loader, False
         self._sizes = torch.empty(0)
-        self.is_torchs = type(loader).__iter__ is DataLoader.__iter__
+        self.is_dataloader = type(loader).__iter__ is DataLoader.__iter__
         self.dataset: Any = loader.dataset if isinstance(loader, DataLoader) else loader
-        readers = (self.dataset, loader.collate_fn) if self.is_torchs else ()
+        readers = (self.dataset, loader.collate_fn) if self.is_dataloader else ()
         self.generators = OwnGenerators([*readers, loader])
 
     @cached_property
@@ -141,12 +148,20 @@ class Kept:
     @cached_property
     def is_indexed(self) -> bool:
         loader = self.loader
-        if not self.is_torchs or isinstance(self.dataset, IterableDataset) or self.length is None:
+        if (
+            not self.is_dataloader
+            or isinstance(self.dataset, IterableDataset)
+            or self.length is None
+        ):
             return False
         samplers = (loader.sampler, loader.batch_sampler)
-        if loader.batch_sampler is None or any(isinstance(it, Iterator) for it in samplers):
+        if loader.batch_sampler is None or any(
+            isinstance(sampler, Iterator) for sampler in samplers
+        ):
             return False
-        return isinstance(self.dataset, Sized) and (self._takes_all or self._draws is not None)
+        return isinstance(self.dataset, Sized) and (
+            self._draws_each_once or self._trial_draws is not None
+        )
 
     @property
     def has_batch_size(self) -> bool:
@@ -154,49 +169,54 @@ class Kept:
 
     @property
     def sampler(self) -> Any:
-        """Of single samples, or None."""
+        """The sampler of single indices, or None if there is only a batch sampler."""
         return self.loader.batch_sampler.sampler if self.has_batch_size else None
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Those of [loader] that it has."""
-        found = {"workers": self.loader.num_workers} if self.is_torchs else {}
+        """The loader's values for the keys of [loader]."""
+        settings = {"workers": self.loader.num_workers} if self.is_dataloader else {}
         if self.has_batch_size:
             batches = self.loader.batch_sampler
-            found |= {"batch_size": batches.batch_size, "drop_last": batches.drop_last}
-        if type(self.sampler) is SubsetRandomSampler or self._takes_all:
-            found["shuffle"] = type(self.sampler) is not SequentialSampler
-        return found
+            settings |= {"batch_size": batches.batch_size, "drop_last": batches.drop_last}
+        if type(self.sampler) is SubsetRandomSampler or self._draws_each_once:
+            settings["shuffle"] = type(self.sampler) is not SequentialSampler
+        return settings
 
     @cached_property
     def indices(self) -> Tensor:
-        """Those of its dataset that it may ever draw."""
-        if self._takes_all:
+        """The dataset's indices that the sampler may ever draw."""
+        if self._draws_each_once:
             return torch.arange(len(self.dataset))
         if type(self.sampler) is WeightedRandomSampler:
             return torch.nonzero(self.sampler.weights).flatten()
-        assert self._draws is not None
-        once, again = (each.unique() for each in self._draws)
-        # Each epoch has other samples. Only beside another split are they taken for a part of it.
-        if not torch.equal(once, again) and not self.is_shared:
+        assert self._trial_draws is not None
+        first, second = (drawn.unique() for drawn in self._trial_draws)
+        # The sampler draws other samples in each epoch. It is taken to cover the whole dataset,
+        # unless another split shares that dataset.
+        if not torch.equal(first, second) and not self.is_shared:
             return torch.arange(len(self.dataset))
-        either: Tensor = torch.cat([once, again]).unique()
+        either: Tensor = torch.cat([first, second]).unique()
         return either
 
-    def trial_order(self, wanted: set[int] | None, stated: Mapping[str, Any]) -> Tensor:
+    def batch_sizes(self, wanted: set[int] | None, overrides: Mapping[str, Any]) -> Tensor:
         """The sizes of an epoch's batches, with only the `wanted` indices."""
-        drawn = self.indices if self._takes_all or self._draws is None else self._draws[-1]
-        is_in = torch.isin(drawn, drawn if wanted is None else torch.tensor(list(wanted)))
+        drawn = (
+            self.indices
+            if self._draws_each_once or self._trial_draws is None
+            else self._trial_draws[-1]
+        )
+        is_wanted = torch.isin(drawn, drawn if wanted is None else torch.tensor(list(wanted)))
         if not self.has_batch_size:
-            sizes = torch.stack([some.sum() for some in is_in.split(self._sizes.tolist())])
+            sizes = torch.stack([batch.sum() for batch in is_wanted.split(self._sizes.tolist())])
             return sizes[sizes > 0]
-        settings = {**self.settings, **stated}
-        whole, rest = divmod(int(is_in.sum()), settings["batch_size"])
+        settings = {**self.settings, **overrides}
+        full_batches, rest = divmod(int(is_wanted.sum()), settings["batch_size"])
         last = [rest] if rest and not settings["drop_last"] else []
-        return torch.tensor([settings["batch_size"]] * whole + last)
+        return torch.tensor([settings["batch_size"]] * full_batches + last)
 
     def state_dict(self) -> dict[str, Any]:
-        states = [copy.deepcopy(it.state_dict()) for it in self._stateful]
+        states = [copy.deepcopy(owner.state_dict()) for owner in self._stateful]
         return {"generators": self.generators.get_state(), "states": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -206,7 +226,7 @@ class Kept:
 
     @cached_property
     def _stateful(self) -> list[Any]:
-        """A stream is read again from its start, so its place is of no use."""
+        """A stream has none, since a resume reads it again from its start."""
         if not self.is_indexed:
             return []
         loader, base = self.loader, IndexedSplit.of(self.dataset, AS_READ).dataset
@@ -219,20 +239,20 @@ class Kept:
 
     @cached_property
     def rows(self) -> Tensor:
-        """For each index of its dataset, the number that the run knows that sample by."""
+        """For each index of the loader's dataset, the index in the dataset under any Subset."""
         return IndexedSplit.of(self.dataset, AS_READ).rows
 
     @cached_property
     def samples(self) -> Any:
         if not self.is_indexed:
-            return Unread()
+            return _UnreadStream()
         base = IndexedSplit.of(self.dataset, AS_READ).dataset
         rows: Any = self.rows[self.indices]
-        return Subset(_Tensors(base) if type(base) is TensorDataset else base, rows)
+        return Subset(_KeyedTensors(base) if type(base) is TensorDataset else base, rows)
 
     @cached_property
-    def _takes_all(self) -> bool:
-        batches = self.loader.batch_sampler if self.is_torchs else None
+    def _draws_each_once(self) -> bool:
+        batches = self.loader.batch_sampler if self.is_dataloader else None
         if type(batches) is not BatchSampler or not isinstance(self.dataset, Sized):
             return False
         sampler: Any = batches.sampler
@@ -241,13 +261,15 @@ class Kept:
         return is_once_each and len(sampler) == len(sampler.data_source) == len(self.dataset)
 
     @cached_property
-    def _draws(self) -> list[Tensor] | None:
-        """The indices of two trial epochs, which leave no trace. None unless they are numbers."""
-        held = (self.dataset, IndexedSplit.of(self.dataset, AS_READ).dataset)
+    def _trial_draws(self) -> list[Tensor] | None:
+        """The indices of two trial epochs, drawn without side effects. None unless integers."""
+        datasets = (self.dataset, IndexedSplit.of(self.dataset, AS_READ).dataset)
         draws = []
         with rng.fork_rng(seed=0), self.generators.forked():
             try:
-                batches = copy.deepcopy(self.loader.batch_sampler, {id(it): it for it in held})
+                batches = copy.deepcopy(
+                    self.loader.batch_sampler, {id(dataset): dataset for dataset in datasets}
+                )
             except (TypeError, RuntimeError):
                 return None
             for _ in range(2):
@@ -255,23 +277,25 @@ class Kept:
                     drawn = [list(islice(batches.sampler, len(batches.sampler)))]  # type: ignore[arg-type]
                 else:
                     drawn = list(islice(batches, self.length))
-                    self._sizes = torch.tensor([len(some) for some in drawn], dtype=torch.long)
+                    self._sizes = torch.tensor([len(batch) for batch in drawn], dtype=torch.long)
                 flat = chain.from_iterable(drawn)
-                draws.append([it.tolist() if isinstance(it, Tensor) else it for it in flat])
+                draws.append(
+                    [index.tolist() if isinstance(index, Tensor) else index for index in flat]
+                )
         if not all(isinstance(index, Integral) for index in draws[0]):
             return None
-        return [torch.tensor(each, dtype=torch.long) for each in draws]
+        return [torch.tensor(epoch, dtype=torch.long) for epoch in draws]
 
 
-class Unread(IterableDataset[Any]):
-    """Stands for a loader that is only gone through. A look at its start could change it."""
+class _UnreadStream(IterableDataset[Any]):
+    """Stands for a loader that can only be iterated, since reading its start could change it."""
 
     def __iter__(self) -> Iterator[Any]:
         yield 0
 
 
 @dataclass(eq=False)
-class _Tensors(Dataset[Any]):
+class _KeyedTensors(Dataset[Any]):
     """Lets a TensorDataset be compared without reading its rows one by one."""
 
     dataset: TensorDataset
@@ -287,4 +311,4 @@ class _Tensors(Dataset[Any]):
         tensors = self.dataset.tensors
         if len(tensors) == 2:  # An input and its target.
             return {"tensor 0": tensors[0], "target": tensors[1]}
-        return {f"tensor {at}": each for at, each in enumerate(tensors)}
+        return {f"tensor {position}": tensor for position, tensor in enumerate(tensors)}

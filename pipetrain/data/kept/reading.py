@@ -15,7 +15,7 @@ from torch.utils.data import (
 )
 
 from pipetrain.api.data import Batch
-from pipetrain.data.kept.loaders import AS_READ, Kept
+from pipetrain.data.kept.loaders import AS_READ, SourceLoader
 from pipetrain.data.loading.loader import Published, publishing
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.torch_utils import nested, rng
@@ -36,7 +36,7 @@ class BatchReader:
         seed, indices = job
         rng.seed_globals(seed)
         if get_worker_info() is not None:
-            # Which worker reads a batch must change nothing.
+            # The result must not depend on which worker reads the batch.
             _generators_of(self).seed(seed)
         with publishing() as published:
             return self.batch(indices), published
@@ -51,7 +51,7 @@ class BatchReader:
 
 @dataclass
 class SeededPasses(IterableDataset[Any]):
-    """A stream in lasting workers, whose draws must not depend on the passes before a resume."""
+    """Seeds each pass of a stream in persistent workers, so that a resume gets the same draws."""
 
     stream: Any
     seed: int
@@ -61,41 +61,44 @@ class SeededPasses(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         worker, seed = get_worker_info(), rng.derive(self.seed, self.epoch)
         rng.seed_globals(rng.derive(seed, worker.id if worker else 0))
-        # Alike in every worker, since each may shuffle the whole before it takes its share.
+        # Every worker gets the same seed, since each may shuffle all samples before it takes its
+        # share.
         OwnGenerators([self.stream]).seed(seed)
         self.epoch += self.repeat
         items: Iterator[Any] = iter(self.stream)
         return items
 
 
-_found_in_worker: list[OwnGenerators] = []
+_worker_generators: list[OwnGenerators] = []
 
 
 def _generators_of(reader: BatchReader) -> OwnGenerators:
-    """Looked for in the worker, since its `worker_init_fn` may have made some."""
-    if not _found_in_worker:
-        _found_in_worker.append(OwnGenerators([reader.dataset, reader.collate]))
-    return _found_in_worker[0]
+    """They are found in the worker, since its `worker_init_fn` may have made some."""
+    if not _worker_generators:
+        _worker_generators.append(OwnGenerators([reader.dataset, reader.collate]))
+    return _worker_generators[0]
 
 
-def plain_tensors(kept: Kept) -> IndexedSplit | None:
-    """Where indexing a whole batch at a time gives what the loader would."""
-    if kept.loader.collate_fn is not default_collate or kept.loader.worker_init_fn is not None:
+def plain_tensors(source: SourceLoader) -> IndexedSplit | None:
+    """The loader's TensorDataset, if indexing it by whole batches gives what the loader would."""
+    if source.loader.collate_fn is not default_collate or source.loader.worker_init_fn is not None:
         return None
-    samples = IndexedSplit.of(kept.dataset, AS_READ)
+    samples = IndexedSplit.of(source.dataset, AS_READ)
     is_plain = type(samples.dataset) is TensorDataset
     return samples if is_plain and not any(map(nested.is_sparse, samples.dataset.tensors)) else None
 
 
-def gathered(samples: IndexedSplit, jobs: Sequence[Job]) -> Iterator[tuple[Batch, Published]]:
-    indices = np.fromiter(chain.from_iterable(some for _, some in jobs), np.int64)
+def gather_batches(samples: IndexedSplit, jobs: Sequence[Job]) -> Iterator[tuple[Batch, Published]]:
+    indices = np.fromiter(chain.from_iterable(batch for _, batch in jobs), np.int64)
     order = samples.rows[torch.from_numpy(indices)]
-    for rows in order.split([len(some) for _, some in jobs]):
-        tensors = [it.index_select(0, rows.to(it.device)) for it in samples.dataset.tensors]
+    for rows in order.split([len(batch) for _, batch in jobs]):
+        tensors = [
+            tensor.index_select(0, rows.to(tensor.device)) for tensor in samples.dataset.tensors
+        ]
         yield Batch(tensors, None, len(rows)), []
 
 
-def with_size(batch: Any) -> Batch:
-    """By its first tensor, or as a list of samples."""
-    sizes = (len(it) for it in nested.tensors_in(batch) if it.ndim)
+def sized_batch(batch: Any) -> Batch:
+    """The size is the length of the batch's first tensor, or of its list of samples."""
+    sizes = (len(tensor) for tensor in nested.tensors_in(batch) if tensor.ndim)
     return Batch(batch, None, next(sizes, len(batch) if isinstance(batch, list) else 1) or 1)

@@ -1,4 +1,4 @@
-"""Takes the datasets and settings out of torch's DataLoaders, since the host batches for itself."""
+"""Takes the datasets and settings out of torch's DataLoaders, since the host makes the batches."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,34 +13,40 @@ from pipetrain.api.errors import InputError
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records.record import SPLITS
 
-TAKEN_OVER = ("batch_size", "shuffle", "drop_last", "workers")
+DATALOADER_KEYS = ("batch_size", "shuffle", "drop_last", "workers")
 """The keys of [loader] that a DataLoader may set."""
 
 
 def without_loaders(data: Data, plan: Plan) -> tuple[Data, dict[str, Any]]:
-    """Also gives the settings to take over for [loader]. What the pipeline states there wins."""
-    loaders = {it: getattr(data, it) for it in SPLITS if isinstance(getattr(data, it), DataLoader)}
+    """Also returns the train loader's settings, for the keys that [loader] does not set."""
+    loaders = {
+        split: getattr(data, split)
+        for split in SPLITS
+        if isinstance(getattr(data, split), DataLoader)
+    }
     if not loaders:
         return data, {}
-    found = {split: _taken_apart(split, loader) for split, loader in loaders.items()}
-    own = found["train"][1] if "train" in found else {}
-    adopted = {key: value for key, value in own.items() if key not in plan.stated_loader}
-    used, notes = replace(plan.loader, **adopted), list(data.notes)
-    for key in own.keys() & plan.stated_loader:
-        if own[key] != getattr(used, key):
-            notes.append(f"loader.{key} is used, in place of the DataLoader's {own[key]}.")
-    for split, (_, settings) in found.items():
+    unwrapped = {split: _unwrap(split, loader) for split, loader in loaders.items()}
+    train_settings = unwrapped["train"][1] if "train" in unwrapped else {}
+    adopted = {key: value for key, value in train_settings.items() if key not in plan.stated_loader}
+    effective, notes = replace(plan.loader, **adopted), list(data.notes)
+    for key in train_settings.keys() & plan.stated_loader:
+        if train_settings[key] != getattr(effective, key):
+            notes.append(
+                f"loader.{key} is used, in place of the DataLoader's {train_settings[key]}."
+            )
+    for split, (_, settings) in unwrapped.items():
         if split != "train" and (
-            settings["batch_size"] != used.batch_size or settings["drop_last"]
+            settings["batch_size"] != effective.batch_size or settings["drop_last"]
         ):
-            notes.append(f"Every {split} sample is scored, in batches of {used.batch_size}.")
-    datasets = {split: dataset for split, (dataset, _) in found.items()}
+            notes.append(f"Every {split} sample is scored, in batches of {effective.batch_size}.")
+    datasets = {split: dataset for split, (dataset, _) in unwrapped.items()}
     collate = data.collate or _shared_collate(loaders)
     return replace(data, **datasets, collate=collate, notes=notes), adopted
 
 
 def with_settings(plan: Plan, adopted: Mapping[str, Any]) -> Plan:
-    """The stored pipeline leaves those keys out, so a resume takes them from the data again."""
+    """The stored pipeline omits the adopted keys, so a resume takes them from the data again."""
     table = {key: value for key, value in plan.resolved["loader"].items() if key not in adopted}
     return replace(
         plan, loader=replace(plan.loader, **adopted), resolved={**plan.resolved, "loader": table}
@@ -48,13 +54,13 @@ def with_settings(plan: Plan, adopted: Mapping[str, Any]) -> Plan:
 
 
 def without_unstated(plan: Plan) -> dict[str, Any]:
-    """A stored run's tables, without defaults for the keys that it takes from a DataLoader."""
-    unstated = set(TAKEN_OVER) - plan.stated_loader
+    """A stored run's tables, without the defaults of keys that come from a DataLoader."""
+    unstated = set(DATALOADER_KEYS) - plan.stated_loader
     table = {key: value for key, value in plan.resolved["loader"].items() if key not in unstated}
     return {**plan.resolved, "loader": table}
 
 
-def _taken_apart(split: str, loader: DataLoader[Any]) -> tuple[Any, dict[str, Any]]:
+def _unwrap(split: str, loader: DataLoader[Any]) -> tuple[Any, dict[str, Any]]:
     def refusal(what: str, advice: str) -> InputError:
         return InputError(f"the {split} DataLoader has {what}, which cannot be kept; {advice}")
 
@@ -88,13 +94,15 @@ def _taken_apart(split: str, loader: DataLoader[Any]) -> tuple[Any, dict[str, An
 
 
 def _shared_collate(loaders: Mapping[str, DataLoader[Any]]) -> Any:
-    def sample_hashes(function: Any) -> Any:
+    def comparable(function: Any) -> Any:
         is_partial = isinstance(function, partial)
         return (function.func, function.args, function.keywords) if is_partial else function
 
-    (first_split, first), *others = ((split, each.collate_fn) for split, each in loaders.items())
+    (first_split, first), *others = (
+        (split, loader.collate_fn) for split, loader in loaders.items()
+    )
     for split, other in others:
-        if sample_hashes(other) != sample_hashes(first):
+        if comparable(other) != comparable(first):
             raise InputError(
                 f"the {first_split} and {split} DataLoaders have different collate_fn, and a run "
                 "has one; give both the same, and put augmentation in the dataset or loader.augment"

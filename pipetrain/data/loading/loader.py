@@ -1,7 +1,7 @@
-"""Delivers a split's batches, ready for the model.
+"""The loaders' interface, and the loader of an indexed split.
 
-The order is a function of (seed, epoch) and every draw a function of (seed, epoch, batch), so a
-loader has no state: it can start anywhere, and workers change nothing.
+Its order is a function of (seed, epoch), and every draw a function of (seed, epoch, batch). So it
+has no state: it can start anywhere, and the number of workers changes nothing.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from pipetrain.api.members import has_state, members_of
 from pipetrain.api.protocols import TransformMethods
 from pipetrain.data.loading import workers
 from pipetrain.data.loading.attribute_changes import AttributeChanges
-from pipetrain.data.loading.gpu_rows import KeptRows
+from pipetrain.data.loading.gpu_rows import GpuRows
 from pipetrain.data.loading.stalls import waiting_for_data
 from pipetrain.data.samples import IndexedSplit, Split
 from pipetrain.distributed.strategy import Sharding
@@ -33,7 +33,7 @@ from pipetrain.torch_utils.reachable_state import is_users_code
 
 Published = list[tuple[str, float, columns.Kind]]
 _Block = tuple[Any, int, int, int]
-"""Some batches in one piece, their epoch, the first one's number, and how many of them to skip."""
+"""Several batches in one piece, their epoch, the first batch's number, and how many to skip."""
 
 # Small batches are gathered and preprocessed together, in blocks that still fit the CPU's cache.
 _BLOCK_VALUES = 2**17
@@ -56,7 +56,8 @@ class ToDevice:
     target_is_input: bool = False
     class_targets: bool = False
     input_floats: torch.dtype | None = None
-    """Set for a model that needs its input in this type. The targets' floats then get theirs."""
+    """Set if the model needs its float inputs in this dtype. Float targets then get
+    `target_floats`."""
     target_floats: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
@@ -66,11 +67,9 @@ class ToDevice:
     def __call__(self, batch: Batch) -> Batch:
         inputs, targets, size = batch
         if type(inputs) is Tensor and type(targets) is Tensor:
-            batch = Batch(self._place(inputs), self._place(targets), size)
+            batch = Batch(self._move(inputs), self._move(targets), size)
         else:
-            batch = nested.moved(
-                self._place, batch, None if self.device == rng.CPU else self.device
-            )
+            batch = nested.moved(self._move, batch, None if self.device == rng.CPU else self.device)
         if self.preprocess is not None:
             batch = self.preprocess(batch)
         if self.input_floats is not None:
@@ -84,8 +83,8 @@ class ToDevice:
             return batch._replace(target=target.long())
         return batch
 
-    def _place(self, tensor: Tensor) -> Tensor:
-        # NumPy's defaults are not what a model takes.
+    def _move(self, tensor: Tensor) -> Tensor:
+        # NumPy's default is float64, and a model's is not.
         is_rounded = tensor.dtype == torch.float64 and self.input_floats is not torch.float64
         dtype = torch.get_default_dtype() if is_rounded else tensor.dtype
         kind = self.device.type
@@ -188,7 +187,7 @@ class BatchLoader(Loader):
     keep_on_gpu: bool = True
     augments_on_gpu: bool = False
     sees_changes: bool = True
-    """Whether each epoch is read from the dataset as it then is."""
+    """Whether each epoch sees changes that the run's code has made to the dataset."""
 
     @cached_property
     def epoch_samples(self) -> int:
@@ -212,7 +211,7 @@ class BatchLoader(Loader):
         return self.samples.rows[self.positions(epoch)]
 
     def positions(self, epoch: int) -> Tensor:
-        """The same, as places in the split."""
+        """The same order, as positions in the split."""
         generator = rng.generator(self.seed, "order", epoch)
         if self.balance:
             return _balanced(self.samples.labels, generator)[: self.epoch_samples]
@@ -225,8 +224,8 @@ class BatchLoader(Loader):
         starts = ((number, batch if number == epoch else 0) for number in epochs)
         source = self._from_dataset if self._tensors is None else self._from_memory
         with closing(source(starts)) as ready:
-            for number, each in enumerate(ready, batch + 1):
-                yield each, number % self.epoch_batches == 0
+            for number, item in enumerate(ready, batch + 1):
+                yield item, number % self.epoch_batches == 0
 
     def first_batch(self) -> Batch:
         with closing(replace(self, workers=0, sharding=Sharding()).batches()) as batches:
@@ -234,30 +233,36 @@ class BatchLoader(Loader):
 
     @cached_property
     def _tensors(self) -> Sequence[Tensor] | None:
-        return self.samples.tensors if all(map(is_whole_batch, self.augment)) else None
+        return self.samples.tensors if all(map(is_batch_transform, self.augment)) else None
 
     @cached_property
-    def _on_gpu(self) -> KeptRows:
-        return KeptRows(self.samples.rows, self.to_device.device)
+    def _on_gpu(self) -> GpuRows:
+        return GpuRows(self.samples.rows, self.to_device.device)
 
     def _from_memory(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
-        span = self._block_batches()
+        block_batches = self._block_batches()
         may_keep = self.keep_on_gpu and self.to_device.device.type == "cuda"
         for start in starts:
             tensors: Any = self.samples.dataset.tensors if self.sees_changes else self._tensors
             resident = self._on_gpu.next_pass(tensors, self.sees_changes) if may_keep else None
-            yield from self._pass_from_memory(start, span, resident or tensors, bool(resident))
+            yield from self._pass_from_memory(
+                start, block_batches, resident or tensors, bool(resident)
+            )
 
     def _pass_from_memory(
-        self, start: tuple[int, int], span: int, tensors: Sequence[Tensor], is_resident: bool
+        self,
+        start: tuple[int, int],
+        block_batches: int,
+        tensors: Sequence[Tensor],
+        is_resident: bool,
     ) -> Generator[Batch]:
         size, sharding, device = self.batch_size, self.sharding, self.to_device.device
         order = self.positions(start[0]) if is_resident else self.rows(start[0])
         order = order.to(tensors[0].device, non_blocking=tensors[0].is_cuda)
-        in_blocks = partial(self._blocks, start, span, order)
+        in_blocks = partial(self._blocks, start, block_batches, order)
         if device.type == "cuda" and not is_resident:
-            # They are picked and augmented on the GPU all the same, where rounding may differ, so
-            # that the free memory changes no result.
+            # Collate and augment on the GPU, as cached rows are. Rounding differs between devices,
+            # and the free memory must not change a result.
             ahead = cuda.prefetched(in_blocks(partial(_select, tensors)), device)
             pick = self.samples.collator.pick
             blocks: Iterator[_Block] = (
@@ -268,7 +273,7 @@ class BatchLoader(Loader):
             blocks = in_blocks(self._gatherer(tensors))
         for block, epoch, number, skipped in blocks:
             block = self._augmented(block, epoch, number)
-            if span == 1:
+            if block_batches == 1:
                 yield sharding.shard_to_device(block, self.to_device)
             else:
                 batches = _in_batches(sharding.publish_once(self.to_device)(block), size)
@@ -277,21 +282,25 @@ class BatchLoader(Loader):
     def _blocks(
         self,
         start: tuple[int, int],
-        span: int,
+        block_batches: int,
         order: Tensor,
         gather: Callable[[Tensor], Any],
     ) -> Iterator[_Block]:
         size, (epoch, first) = self.batch_size, start
-        # Blocks always start at the same places, so a resume gets the very same memory layout.
-        for number in range(first - first % span, self.epoch_batches, span):
-            rows = order[number * size : (number + span) * size]
+        # Blocks always start at the same batches, so a resume gets the same memory layout.
+        for number in range(first - first % block_batches, self.epoch_batches, block_batches):
+            rows = order[number * size : (number + block_batches) * size]
             yield gather(rows), epoch, number, max(first - number, 0)
 
     def _gatherer(self, tensors: Sequence[Tensor]) -> Callable[[Tensor], Batch]:
         collator = self.samples.collator
-        x, y, _ = collator.pick(list(tensors), 0) if collator.adapter is None else (None, None, 0)
-        if isinstance(x, Tensor) and isinstance(y, Tensor):
-            return lambda rows: Batch(x.index_select(0, rows), y.index_select(0, rows), len(rows))
+        inputs, targets, _ = (
+            collator.pick(list(tensors), 0) if collator.adapter is None else (None, None, 0)
+        )
+        if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
+            return lambda rows: Batch(
+                inputs.index_select(0, rows), targets.index_select(0, rows), len(rows)
+            )
         return lambda rows: collator.pick(_select(tensors, rows), len(rows))
 
     def _block_batches(self) -> int:
@@ -304,7 +313,7 @@ class BatchLoader(Loader):
         return max(1, _BLOCK_VALUES // values)
 
     def _from_dataset(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
-        """Nothing that was read ahead, or by a worker's copy, outlives a change between epochs."""
+        """If the dataset changes between epochs, this drops prefetched batches and the workers."""
         if not (self.sees_changes and self.repeat):
             yield from self._read_all(starts)
             return
@@ -312,15 +321,18 @@ class BatchLoader(Loader):
         if self.workers:
             changes.watch("readers", self._readers)
         while True:
-            # Workers are slow to start, and all that a library's code reads can be watched.
-            lasts = self.workers and not changes.reaches(is_users_code)
-            later = ((number, 0) for number in itertools.count(epoch + 1)) if lasts else ()
+            # Workers are slow to start, so they persist unless the data runs user code, which may
+            # read state that cannot be watched.
+            workers_persist = self.workers and not changes.reaches(is_users_code)
+            later = (
+                ((number, 0) for number in itertools.count(epoch + 1)) if workers_persist else ()
+            )
             with closing(self._read_all(itertools.chain([(epoch, first)], later))) as batches:
                 is_current = True
                 while is_current:
                     yield from itertools.islice(batches, self.epoch_batches - first)
                     epoch, first = epoch + 1, 0
-                    is_current = not changes.note() and bool(lasts)
+                    is_current = not changes.detect() and bool(workers_persist)
 
     @property
     def _readers(self) -> list[Any]:
@@ -335,66 +347,68 @@ class BatchLoader(Loader):
         )
         if self.workers:
             pin = self.to_device.device.type == "cuda"
-            # Workers only read, and the preprocessor may be more than a spawned one can be sent.
+            # Workers only read, and the preprocessor may not be picklable.
             read = replace(self, to_device=ToDevice(rng.CPU))._read
             # Other ranks cannot stop and save until this one has joined their step.
             must_go_on = self.sharding.world_size > 1
             results = workers.map_in_workers(read, jobs, self.workers, pin, must_go_on)
         else:
             results = (self._read(job) for job in jobs)
-        # Reading ahead would put their own state ahead of the checkpoint.
+        # Prefetching would put a reader's state ahead of the checkpoint.
         readers = self.samples.dataset, self.samples.collator.collate, *self.augment
-        ahead = self.to_device.device.type == "cuda" and not any(map(has_state, readers))
+        prefetches = self.to_device.device.type == "cuda" and not any(map(has_state, readers))
         with closing(results):
-            placed = cuda.prefetched(results, self.to_device.device) if ahead else results
-            for batch, published, whole, place in placed:
+            placed = cuda.prefetched(results, self.to_device.device) if prefetches else results
+            for batch, published, global_size, position in placed:
                 if self.augments_on_gpu:
                     with rng.fork_rng(), publishing() as more:
-                        batch = self._augmented_part(self._placed(batch), whole, *place)
+                        batch = self._augmented_part(self._moved(batch), global_size, *position)
                     published = [*published, *more]
-                if not self.sharding.is_padding(whole):
+                if not self.sharding.is_padding(global_size):
                     forward(published)
-                yield self.sharding.to_device(batch, whole, self.to_device)
+                yield self.sharding.to_device(batch, global_size, self.to_device)
 
-    def _placed(self, batch: Batch) -> Batch:
+    def _moved(self, batch: Batch) -> Batch:
         """On the device, and still in stored form."""
         device = self.to_device.device
         return Batch(*nested.moved(lambda tensor: tensor.to(device, non_blocking=True), batch))
 
     def _read(self, job: _Job) -> tuple[Batch, Published, int, tuple[int, int]]:
-        """Runs in a worker, if there are any, so what it publishes travels with the batch."""
-        rows, whole = torch.tensor(job.rows), len(job.rows)
+        """May run in a worker, so the columns that it publishes travel with the batch."""
+        rows, global_size = torch.tensor(job.rows), len(job.rows)
         first = rng.derive(self.seed, "read", self.split, job.epoch, job.batch)
-        seeds = range(first, first + whole)
-        own = self.sharding.positions(whole)
-        mine = slice(own.start, own.stop)
-        read = partial(self.samples.read, reseed=self._of_dataset.seed_with_globals)
+        seeds = range(first, first + global_size)
+        positions = self.sharding.positions(global_size)
+        local = slice(positions.start, positions.stop)
+        read = partial(self.samples.read, reseed=self._dataset_generators.seed_with_globals)
         with (
             nullcontext()
             if self.samples.methods.takes_seeds and not self.augment
             else rng.fork_rng(),
-            self._of_dataset.forked(),
+            self._dataset_generators.forked(),
             publishing() as published,
             waiting_for_data(),
         ):
             if self.augment and self.samples.is_whole_batch:
                 batch = self.sharding.publish_once(read)(rows, seeds)
             else:
-                batch = read(rows[mine], seeds[mine])
+                batch = read(rows[local], seeds[local])
             if self.augment and not self.augments_on_gpu:
-                batch = self._augmented_part(batch, whole, job.epoch, job.batch)
-            return batch, published, whole, (job.epoch, job.batch)
+                batch = self._augmented_part(batch, global_size, job.epoch, job.batch)
+            return batch, published, global_size, (job.epoch, job.batch)
 
-    def _augmented_part(self, batch: Batch, whole: int, epoch: int, number: int) -> Batch:
+    def _augmented_part(self, batch: Batch, global_size: int, epoch: int, number: int) -> Batch:
         augment = partial(self._augmented, epoch=epoch, number=number)
-        return self.sharding.augment(batch, whole, augment)
+        return self.sharding.augment(batch, global_size, augment)
 
     def _augmented(self, batch: Batch, epoch: int, number: int) -> Batch:
         if not self.augment:
             return batch
         seed = rng.derive(self.seed, "augment", epoch, number)
-        with self._of_transforms.forked(seed):
-            chosen = [self._for_batch(step, epoch, number) for step in self._augmentations]
+        with self._transform_generators.forked(seed):
+            chosen = [
+                self._for_batch(augmentation, epoch, number) for augmentation in self._augmentations
+            ]
             return self.sharding.publish_once(augmented)(batch, chosen, seed)
 
     @cached_property
@@ -416,12 +430,12 @@ class BatchLoader(Loader):
         return {}
 
     @cached_property
-    def _of_dataset(self) -> OwnGenerators:
+    def _dataset_generators(self) -> OwnGenerators:
         owners = self.samples.dataset, self.samples.collator.collate
         return OwnGenerators(owners if self.seeds_own_generators else ())
 
     @cached_property
-    def _of_transforms(self) -> OwnGenerators:
+    def _transform_generators(self) -> OwnGenerators:
         return OwnGenerators(self.augment if self.seeds_own_generators else ())
 
 
@@ -430,14 +444,16 @@ def _select(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
 
 
 def _balanced(labels: Tensor, generator: torch.Generator) -> Tensor:
-    """As many samples as there are, the same number of each class, repeating few where it must."""
+    """An epoch's positions, with equally many of each class. Rare classes' samples repeat."""
     _, sizes = labels.unique(return_counts=True)
     members = labels.argsort(stable=True).split(sizes.tolist())
-    each = math.ceil(len(labels) / len(members))
+    per_class = math.ceil(len(labels) / len(members))
     drawn = torch.stack(
         [
-            ones[torch.randperm(len(ones), generator=generator)][torch.arange(each) % len(ones)]
-            for ones in members
+            of_class[torch.randperm(len(of_class), generator=generator)][
+                torch.arange(per_class) % len(of_class)
+            ]
+            for of_class in members
         ]
     )
     kept = drawn[torch.randperm(len(members), generator=generator)].T.flatten()[: len(labels)]
@@ -456,7 +472,7 @@ def forward(published: Published) -> None:
         columns.forward(name, value, kind)
 
 
-def is_whole_batch(transform: Any) -> bool:
+def is_batch_transform(transform: Any) -> bool:
     return members_of(transform, TransformMethods).transform_batch is not None
 
 

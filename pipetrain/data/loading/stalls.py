@@ -1,7 +1,7 @@
 """Gives up on a batch that does not come after a stop signal, so that the run can still end.
 
 An alarm raises `LoaderStalled` in the main thread, and only inside `waiting_for_data`. The loaders
-mark with that block the places where an exception leaves the run as it was after its last step.
+use that block where an exception leaves the run as it was after its last step.
 """
 
 import os
@@ -17,7 +17,7 @@ STOP_SIGNALS = [
 ]
 SECONDS_BEFORE_SAVING = 3.0
 SECONDS_BEFORE_FAILING = 20.0
-"""Where giving up loses work. torch's launcher kills its processes after 30."""
+"""For waits where giving up loses work. torchrun kills its processes after 30 seconds."""
 
 
 class LoaderStalled(BaseException):
@@ -25,7 +25,7 @@ class LoaderStalled(BaseException):
 
 
 class Watchdog:
-    """Allows each wait for data `seconds()`, once `is_stopping()`."""
+    """Once `is_stopping()` is true, limits each wait for data to `seconds()`."""
 
     def __init__(self, is_stopping: Callable[[], bool]) -> None:
         self.seconds: Callable[[], float] = lambda: SECONDS_BEFORE_FAILING
@@ -76,7 +76,7 @@ class Watchdog:
 
 
 _watchdogs: dict[tuple[int, int], Watchdog] = {}
-"""By process and thread, so that a forked worker does not take its parent's for its own."""
+"""By process and thread, so that a forked worker does not use its parent's watchdog."""
 
 
 def waiting_for_data(brief: bool = False) -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
-"""Keeps the ranks of a job in step on a stream, whose length none of them knows beforehand.
+"""Keeps the ranks of a job synchronised on a stream, whose length no rank knows beforehand.
 
-Before each batch they tell one another what they have. Otherwise a rank whose stream had ended, or
-whose loader hung, would leave the rest waiting for its gradients.
+Before each batch the ranks exchange what they have read. Otherwise a rank whose stream had ended,
+or whose loader hung, would leave the others waiting for its gradients.
 """
 
 import itertools
@@ -31,22 +31,22 @@ _ADVICE = (
 
 
 class StreamsDiffer(InputError):
-    """Every rank sees this before the same batch."""
+    """Every rank raises this before the same batch."""
 
 
-class Piece(NamedTuple):
+class StreamBatch(NamedTuple):
     """What one process has read of a stream for one batch."""
 
     batch: Batch
     published: Published
     state: Any = None
-    """The stream's own, after these samples."""
+    """The stream's state after these samples."""
     digest: int = 0
     is_last: bool = False
 
 
 def digest_of(batch: Batch, thorough: bool = True) -> int:
-    """Unless `thorough`, of a few hundred values, which costs next to nothing at any size."""
+    """Unless `thorough`, it covers a few hundred values, which is cheap at any size."""
     digest = 0
     for tensor in nested.tensors_in(batch):
         if tensor.layout == torch.strided and tensor.numel():
@@ -57,7 +57,7 @@ def digest_of(batch: Batch, thorough: bool = True) -> int:
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others of its next piece. The size is 0 if its stream has ended."""
+    """What a rank tells the others about its next batch. The size is 0 if its stream has ended."""
 
     size: int
     is_last: bool
@@ -65,10 +65,12 @@ class _Report(NamedTuple):
     state: Any
 
 
-def shared(sharding: RankSharding, split: str, pieces: Iterator[Piece]) -> Iterator[Piece]:
-    """Every rank reads the whole stream, so all must have the same."""
+def replicated(
+    sharding: RankSharding, split: str, fetches: Iterator[StreamBatch]
+) -> Iterator[StreamBatch]:
+    """For a stream that every rank reads in full. Checks that all ranks get the same batches."""
     while True:
-        piece, reports = _next_everywhere(pieces, None, with_state=False)
+        fetched, reports = _next_on_all_ranks(fetches, None, with_state=False)
         first = reports[0]
         for rank, other in enumerate(reports):
             if (other.size, other.is_last) != (first.size, first.is_last):
@@ -81,79 +83,82 @@ def shared(sharding: RankSharding, split: str, pieces: Iterator[Piece]) -> Itera
                     f"data: the {split} stream gives processes 0 and {rank} different samples, so "
                     f"some would be left out. {_ADVICE}"
                 )
-        if piece is None:
+        if fetched is None:
             return
-        yield piece
+        yield fetched
 
 
-def divided(
+def sharded(
     sharding: RankSharding,
     split: str,
-    pieces: Iterator[Piece],
+    fetches: Iterator[StreamBatch],
     state: Any,
     to_device: Callable[[Batch], Batch],
-) -> Iterator[Piece]:
-    """Every rank reads its own shard, and one that has run out pads until all have.
+) -> Iterator[StreamBatch]:
+    """For a stream of which each rank reads a shard. A rank that runs out pads until all have.
 
-    Gives pieces that are ready for the model, with each rank's `(state, has ended)` as their state.
+    The batches are ready for the model. Their `state` lists each rank's `(state, has ended)`.
     """
     for number in itertools.count():
-        piece, reports = _next_everywhere(pieces, state, with_state=True)
-        sizes = [each.size for each in reports]
+        fetched, reports = _next_on_all_ranks(fetches, state, with_state=True)
+        sizes = [report.size for report in reports]
         if not any(sizes):
             return
-        are_alike = not number and reports[0].digest and len({it.digest for it in reports}) == 1
+        are_alike = (
+            not number and reports[0].digest and len({report.digest for report in reports}) == 1
+        )
         if are_alike and Rule.SAME_DATA_CHECK.applies():
             raise StreamsDiffer(
                 f"data: the {split} stream gives every process the same samples, which would count "
                 "once for each. Let its set_shard divide them, or remove that method."
             )
-        state, is_padding = reports[sharding.rank].state, piece is None
+        state, is_padding = reports[sharding.rank].state, fetched is None
         if not all(sizes):
             lender = next(rank for rank, size in enumerate(sizes) if size)
-            piece = _lend(sharding, lender, piece)
-            # Rank 0's BatchNorm statistics are the ones kept, so it takes over the lender's turn.
+            fetched = _lend(sharding, lender, fetched)
+            # Only rank 0's BatchNorm statistics are saved, so it takes the lender's batch and the
+            # lender pads.
             if lender and sharding.rank in (0, lender):
                 is_padding = not is_padding
-        assert piece is not None
+        assert fetched is not None
         with columns.collecting(None) if is_padding else nullcontext():
-            forward(piece.published)
-            part = to_device(piece.batch)
-        yield piece._replace(
+            forward(fetched.published)
+            part = to_device(fetched.batch)
+        yield fetched._replace(
             batch=sharding.uneven_part(part, sizes, is_padding),
-            state=[(each.state, each.is_last) for each in reports],
-            is_last=all(each.is_last for each in reports),
+            state=[(report.state, report.is_last) for report in reports],
+            is_last=all(report.is_last for report in reports),
         )
 
 
-def _next_everywhere(
-    pieces: Iterator[Piece], state: Any, with_state: bool
-) -> tuple[Piece | None, list[_Report]]:
-    """`state` is this rank's so far. If any rank has given up on its loader, all do."""
-    piece, own = None, None
+def _next_on_all_ranks(
+    fetches: Iterator[StreamBatch], state: Any, with_state: bool
+) -> tuple[StreamBatch | None, list[_Report]]:
+    """`state` is this rank's latest. If any rank has given up on its loader, all ranks do."""
+    fetched, local = None, None
     try:
-        piece = next(pieces, None)
+        fetched = next(fetches, None)
     except LoaderStalled:
         pass
     else:
-        own = _Report(0, True, 0, state)
-        if piece is not None:
-            state = piece.state if with_state else None
-            own = _Report(piece.batch.size, piece.is_last, piece.digest, state)
-    reports = process_group.all_gather(own)
+        local = _Report(0, True, 0, state)
+        if fetched is not None:
+            state = fetched.state if with_state else None
+            local = _Report(fetched.batch.size, fetched.is_last, fetched.digest, state)
+    reports = process_group.all_gather(local)
     if not all(reports):
         raise LoaderStalled
-    return piece, [each for each in reports if each]
+    return fetched, [report for report in reports if report]
 
 
-def _lend(sharding: RankSharding, lender: int, own: Piece | None) -> Piece:
-    """Ranks with no samples get the lender's: all if rank 0 is to count them, or else two."""
+def _lend(sharding: RankSharding, lender: int, local: StreamBatch | None) -> StreamBatch:
+    """Gives the lender's samples to ranks that have none: all if rank 0 trains on them, or two."""
     lent = None
-    if own is not None and sharding.rank == lender:
-        batch = own.batch if lender else sharding.stored_layout.cut(own.batch, 0, 2)
-        lent = Piece(nested.map_tensors(Tensor.clone, batch), own.published)
-    received: Piece = process_group.broadcast(lent, lender)
-    return own or received
+    if local is not None and sharding.rank == lender:
+        batch = local.batch if lender else sharding.stored_layout.cut(local.batch, 0, 2)
+        lent = StreamBatch(nested.map_tensors(Tensor.clone, batch), local.published)
+    received: StreamBatch = process_group.broadcast(lent, lender)
+    return local or received
 
 
 def _describe(report: _Report) -> str:

@@ -1,8 +1,8 @@
-"""Gets a train stream back to where it was inside an epoch, whatever its `state_dict` is worth.
+"""Returns a train stream to its position inside an epoch, even if its `state_dict` is lossy.
 
-A stream may have no state, or one that loses samples: with a shuffle buffer it has the place in the
-source, but not the samples that were waiting. So a resume reads the last batch again from the state
-before it. If other samples come, it reads on from the epoch's start.
+A stream may have no state, or a state that loses samples: with a shuffle buffer it has the position
+in the source, but not the buffered samples. So a resume reads the last batch again from the state
+before it. If other samples come, the resume replays the epoch from its start.
 """
 
 import itertools
@@ -23,17 +23,17 @@ from pipetrain.torch_utils import nested, rng
 
 
 class LastBatch(TypedDict):
-    """How a batch was read."""
+    """How the latest batch was read."""
 
     number: int
     size: int
     seed: int
     digest: int
-    """Of its last item."""
+    """The digest of the batch's last item."""
 
 
-class Position(TypedDict):
-    """What a checkpoint has in place of the stream's own state, inside an epoch."""
+class StreamPosition(TypedDict):
+    """What a checkpoint inside an epoch holds in place of the stream's own state."""
 
     state: Any
     state_before: Any
@@ -44,16 +44,16 @@ class Position(TypedDict):
     """A digest of the first item that the stream gave when the run began."""
 
 
-def is_position(saved: Any) -> TypeGuard[Position]:
-    return isinstance(saved, dict) and saved.keys() == Position.__required_keys__
+def is_position(saved: Any) -> TypeGuard[StreamPosition]:
+    return isinstance(saved, dict) and saved.keys() == StreamPosition.__required_keys__
 
 
-def own_state(saved: Any) -> Any:
+def stream_state(saved: Any) -> Any:
     return saved["state"] if is_position(saved) else saved
 
 
 def digest_of_item(item: Any, digest: int = 0) -> int:
-    """Quick enough for every batch. It passes over objects that it does not know."""
+    """Quick enough for every batch. It skips objects of unknown types."""
     if isinstance(item, Tensor):
         item = as_array(nested.stored_values(item))
     if isinstance(item, Mapping):
@@ -61,40 +61,41 @@ def digest_of_item(item: Any, digest: int = 0) -> int:
     if isinstance(item, str | bytes | int | float | np.generic):
         return zlib.crc32(repr(item).encode(), digest)
     is_list = isinstance(item, tuple | list)
-    if is_list and all(type(each) in (int, float) for each in item):
+    if is_list and all(type(part) in (int, float) for part in item):
         return zlib.crc32(repr(item).encode(), digest)
     if hasattr(item, "__array_interface__") and (array := np.asarray(item)).dtype != object:
         return zlib.crc32(array.tobytes(), digest)
-    for each in item if is_list else ():
-        digest = digest_of_item(each, digest)
+    if is_list:
+        for part in item:
+            digest = digest_of_item(part, digest)
     return digest
 
 
 @dataclass(frozen=True)
-class Restart:
-    """A place in an epoch from which a stream gives the batches that it gave before."""
+class RestartPoint:
+    """A point in an epoch from which a stream gives the same batches again."""
 
     stream: Any
     load: Callable[[Any], None]
     epoch: int
     number: int
-    """Of the batch that comes next."""
+    """The number of the next batch."""
     state: Any
     has_ended: bool = False
-    """Whether the state is of the end of the epoch before, and so gives one empty pass."""
+    """Whether the state is from the end of the previous epoch, and so gives one empty pass."""
 
     def rewind(self) -> None:
         if self.state is not None:
             self.load(self.state)
         if (set_epoch := members_of(self.stream, StreamMethods).set_epoch) is not None:
             set_epoch(self.epoch)
-            if self.number:  # That may have rewound it.
+            if self.number:  # `set_epoch` may have rewound the stream.
                 self.load(self.state)
         if self.has_ended:
             list(itertools.islice(self.stream, 1))
 
     def digest(self, count: int, seed: int = 0) -> int | None:
-        """Of the item that comes after `count - 1` others, if one does."""
+        """The digest of the last of the next `count` items, or None if there are none."""
         with rng.fork_rng(seed=seed), columns.collecting(None):
             self.rewind()
             items = list(itertools.islice(self.stream, count))
@@ -102,23 +103,25 @@ class Restart:
 
 
 def find_restart(
-    stream: Any, load: Callable[[Any], None], position: Position, first_item: int | None
-) -> Restart | None:
-    """None for a stream that never repeats itself, such as a live feed. It simply goes on."""
-    last, begins_alike = position["last_batch"], position["first_item"] == first_item
-    start = Restart(stream, load, position["epoch"], 0, position["state_at_start"])
+    stream: Any, load: Callable[[Any], None], position: StreamPosition, first_item: int | None
+) -> RestartPoint | None:
+    """None for a stream that never repeats itself, such as a live feed, which simply continues."""
+    last, has_same_start = position["last_batch"], position["first_item"] == first_item
+    start = RestartPoint(stream, load, position["epoch"], 0, position["state_at_start"])
     if position["state"] is None:
-        return start if begins_alike else None
+        return start if has_same_start else None
     if start.digest(1) is None:
         start = replace(start, has_ended=True)
-    near = start
+    before_last = start
     if last["number"]:
-        near = Restart(stream, load, start.epoch, last["number"], position["state_before"])
-    if near.digest(last["size"], last["seed"]) == last["digest"]:
-        return near
+        before_last = RestartPoint(
+            stream, load, start.epoch, last["number"], position["state_before"]
+        )
+    if before_last.digest(last["size"], last["seed"]) == last["digest"]:
+        return before_last
     if start.digest(last["size"]) != start.digest(last["size"]):
         return None
-    if not begins_alike:
+    if not has_same_start:
         raise InputError(
             "data: the train stream has other samples or another order than before, so it cannot "
             "go on inside an epoch. If it shuffles, give that a seed. To keep the weights, start a "

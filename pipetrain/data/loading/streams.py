@@ -1,4 +1,4 @@
-"""Iterable datasets, whose length is unknown and whose samples can only be taken in turn."""
+"""The loader of an iterable dataset, whose length is unknown and which has no random access."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -22,15 +22,15 @@ from pipetrain.data.loading.loader import (
     publishing,
 )
 from pipetrain.data.loading.stalls import waiting_for_data
-from pipetrain.data.loading.stream_parts import Piece, digest_of
+from pipetrain.data.loading.stream_parts import StreamBatch, digest_of
 from pipetrain.data.loading.stream_resume import (
     LastBatch,
-    Position,
-    Restart,
+    RestartPoint,
+    StreamPosition,
     digest_of_item,
     find_restart,
     is_position,
-    own_state,
+    stream_state,
 )
 from pipetrain.data.samples import StreamSplit as StreamSplit
 from pipetrain.distributed.sharding import RankSharding
@@ -41,10 +41,10 @@ from pipetrain.torch_utils.own_generators import OwnGenerators
 
 @dataclass
 class StreamLoader(Loader):
-    """The batches of a stream. One worker at most reads it, so that no sample comes twice.
+    """The batches of a stream. At most one worker reads it, so that no sample comes twice.
 
-    A dataset that divides itself by `get_worker_info` says so with `shards_by_worker = True`. One
-    with `set_shard` is divided among the ranks of a job; of any other, every rank reads all.
+    With `shards_by_worker`, the stream divides itself among several workers. With `set_shard`, it
+    is divided among the ranks of a job. Otherwise every rank reads all of it.
     """
 
     split: str
@@ -59,7 +59,7 @@ class StreamLoader(Loader):
     sharding: Sharding = field(default_factory=Sharding)
     seeds_own_generators: bool = True
     first_item: int | None = None
-    """A digest of it. Without one, a resume relies on the stream's own state alone."""
+    """A digest of the stream's first item. Without it, a resume trusts the stream's state."""
 
     epoch_samples: ClassVar[None] = None
     epoch_batches: ClassVar[None] = None
@@ -71,11 +71,11 @@ class StreamLoader(Loader):
         self._shard, self._shards = 0, 1
         if self._ranks is not None and self.samples.can_shard:
             self._shard, self._shards = self._ranks.rank, self._ranks.world_size
-        self._is_divided = self._has_ended = False
-        # Were these to run on the batch read ahead, their state would be ahead of a checkpoint.
-        self._assembles_late = any(map(has_state, (self.samples.collator.collate, *self.augment)))
+        self._is_sharded = self._has_ended = False
+        # If these ran on the prefetched batch, their state would be ahead of the checkpoint.
+        self._collates_late = any(map(has_state, (self.samples.collator.collate, *self.augment)))
         self._states_by_shard: list[tuple[Any, bool]] | None = None
-        self._restart: Restart | None = None
+        self._restart: RestartPoint | None = None
         if self.batch_size < self._shards:
             raise InputError(
                 f"each of the {self._shards} processes needs a sample from its part of the stream",
@@ -83,7 +83,7 @@ class StreamLoader(Loader):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """The stream's state after the last batch delivered; it has itself been read further."""
+        """The stream's state after the last batch delivered, though it has been read further."""
         if self._shards == 1:
             return {"stream": self._state if self.repeat else None}
         has_states = self.samples.saves_state or self.first_item is not None
@@ -99,7 +99,7 @@ class StreamLoader(Loader):
             )
         if state["stream"] is None:
             return
-        self._divide()
+        self._apply_shard()
         self._state = state["stream"]
         if shards > 1:
             self._states_by_shard = state["stream"]
@@ -117,7 +117,7 @@ class StreamLoader(Loader):
         return self.to_device(self.samples.collator.stack(self.samples.head(self.batch_size)))
 
     def batches(self, epoch: int = 0, batch: int = 0) -> Generator[tuple[Batch, bool]]:
-        self._divide()
+        self._apply_shard()
         if not self.repeat:
             self._rewind()
             yield from self._pass(epoch, 0, skipped=batch)
@@ -126,10 +126,10 @@ class StreamLoader(Loader):
         # A state saved at the stream's very end gives one empty pass before it starts again.
         while empty_passes < 2:
             empty_passes += 1
-            with closing(self._pass(epoch, batch)) as whole:
-                for each in whole:
+            with closing(self._pass(epoch, batch)) as one_pass:
+                for item in one_pass:
                     empty_passes = 0
-                    yield each
+                    yield item
             if not empty_passes:
                 epoch, batch = epoch + 1, 0
         raise RunFailed(
@@ -137,36 +137,39 @@ class StreamLoader(Loader):
             "run.length to what it holds."
         )
 
-    def _divide(self) -> None:
-        """As late as can be, so that every rank has built its model from the same samples."""
-        if self._shards > 1 and not self._is_divided:
+    def _apply_shard(self) -> None:
+        """Called as late as possible, so that every rank builds its model from the same samples."""
+        if self._shards > 1 and not self._is_sharded:
             self.samples.set_shard(self._shard, self._shards)
-            self._state, self._is_divided = self.samples.state(), True
+            self._state, self._is_sharded = self.samples.state(), True
 
     def _rewind(self) -> None:
-        if (state := own_state(self._state)) is not None:
+        if (state := stream_state(self._state)) is not None:
             self.samples.load(state)
 
     def _pass(self, epoch: int, first: int, skipped: int = 0) -> Generator[tuple[Batch, bool]]:
-        with closing(self._pieces(epoch, first, skipped)) as pieces:
-            for piece in self._ready(pieces):
+        with closing(self._fetch(epoch, first, skipped)) as fetches:
+            for fetched in self._ready(fetches):
                 if self.repeat and self._shards > 1:
-                    self._states_by_shard, self._state = piece.state, piece.state[self._shard][0]
+                    self._states_by_shard, self._state = (
+                        fetched.state,
+                        fetched.state[self._shard][0],
+                    )
                 elif self.repeat:
-                    self._state = piece.state
-                yield piece.batch, piece.is_last
+                    self._state = fetched.state
+                yield fetched.batch, fetched.is_last
 
-    def _ready(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        """With this process's part of each batch, as the model gets it."""
+    def _ready(self, fetches: Iterator[StreamBatch]) -> Iterator[StreamBatch]:
+        """Each batch's part for this process, as the model gets it."""
         ranks, split, to_device = self._ranks, self.split, self.to_device
         if ranks is not None and self._shards > 1:
-            yield from stream_parts.divided(ranks, split, pieces, self._state, to_device)
+            yield from stream_parts.sharded(ranks, split, fetches, self._state, to_device)
             return
-        for piece in pieces if ranks is None else stream_parts.shared(ranks, split, pieces):
-            self.sharding.publish_once(forward)(piece.published)
-            yield piece._replace(batch=self.sharding.shard_to_device(piece.batch, to_device))
+        for fetched in fetches if ranks is None else stream_parts.replicated(ranks, split, fetches):
+            self.sharding.publish_once(forward)(fetched.published)
+            yield fetched._replace(batch=self.sharding.shard_to_device(fetched.batch, to_device))
 
-    def _pieces(self, epoch: int, first: int, skipped: int) -> Generator[Piece]:
+    def _fetch(self, epoch: int, first: int, skipped: int) -> Generator[StreamBatch]:
         restart, self._restart = self._restart, None
         if restart is not None:
             first, skipped = restart.number, first - restart.number
@@ -175,99 +178,107 @@ class StreamLoader(Loader):
         elif (set_epoch := self.samples.methods.set_epoch) is not None:
             with waiting_for_data():
                 set_epoch(epoch)
-            if first:  # That may have rewound it.
+            if first:  # `set_epoch` may have rewound the stream.
                 self._rewind()
         if first and self._has_ended:  # Resumed while the other ranks finish their shards.
             return
         if self.workers or epoch or self.split == "valid":
-            self.samples.start_anew()
+            self.samples.restart()
         if self.workers:
             pin = self.to_device.device.type == "cuda"
-            # Workers only read, and the preprocessor may be more than a spawned one can be sent.
+            # Workers only read, and the preprocessor may not be picklable.
             reader = partial(replace(self, to_device=ToDevice(rng.CPU))._read, epoch, first)
-            read = workers.iterate_in_workers(reader, self.workers, pin)
+            source = workers.iterate_in_workers(reader, self.workers, pin)
         else:
-            read = self._read(epoch, first)
+            source = self._read(epoch, first)
         upload = self._uploader()
-        with closing(read):
-            # Only by reading on can it be known that a batch is the last.
-            following = upload(next(itertools.islice(read, skipped, None), None))
+        with closing(source):
+            # Only reading ahead shows whether a batch is the last.
+            following = upload(next(itertools.islice(source, skipped, None), None))
             while following is not None:
-                piece, following = following, upload(next(read, None))
-                piece = piece if isinstance(piece, Piece) else piece()
+                fetched, following = following, upload(next(source, None))
+                fetched = fetched if isinstance(fetched, StreamBatch) else fetched()
                 if following is None:
-                    piece = piece._replace(state=self.samples.state(), is_last=True)
+                    fetched = fetched._replace(state=self.samples.state(), is_last=True)
                 elif self.first_item is not None:
-                    piece = piece._replace(state=self._position(epoch, *piece.state))
-                yield piece
+                    fetched = fetched._replace(state=self._position(epoch, *fetched.state))
+                yield fetched
 
-    def _position(self, epoch: int, state: Any, read: LastBatch) -> Position:
-        """After the batch that is about to be delivered."""
+    def _position(self, epoch: int, state: Any, last_batch: LastBatch) -> StreamPosition:
+        """The position after the batch that is about to be delivered."""
         assert self.first_item is not None
         before = self._state
-        return Position(
+        return StreamPosition(
             state=state,
-            state_before=own_state(before),
+            state_before=stream_state(before),
             state_at_start=before["state_at_start"] if is_position(before) else before,
             epoch=epoch,
-            last_batch=read,
+            last_batch=last_batch,
             first_item=self.first_item,
         )
 
     def _uploader(self) -> Callable[[Any], Any]:
-        """Copies each batch to a GPU as it is read. Ranks first cut or lend theirs on the CPU."""
+        """Copies each batch to the GPU as it is read. Ranks first cut theirs on the CPU."""
         device = self.to_device.device
-        if device.type != "cuda" or self._ranks is not None or self._assembles_late:
-            return lambda piece: piece
+        if device.type != "cuda" or self._ranks is not None or self._collates_late:
+            return lambda fetched: fetched
         copy: Callable[[Any], Any] = cuda.uploader(device)
-        return lambda piece: piece._replace(batch=copy(piece.batch)) if piece else copy(None)
+        return lambda fetched: (
+            fetched._replace(batch=copy(fetched.batch)) if fetched else copy(None)
+        )
 
-    def _read(self, epoch: int, first: int) -> Generator[Piece | Callable[[], Piece]]:
+    def _read(self, epoch: int, first: int) -> Generator[StreamBatch | Callable[[], StreamBatch]]:
         worker = info.id if (info := get_worker_info()) else 0
         stream, size = self.samples, len(range(self._shard, self.batch_size, self._shards))
-        left = None if stream.most is None else max(stream.most - first * size, 0)
+        left = None if stream.max_samples is None else max(stream.max_samples - first * size, 0)
         if info and epoch and self.repeat and self.seeds_own_generators:
-            # Each epoch's workers start from a fresh copy. They get one seed between them, since a
-            # stream may rely on every worker shuffling alike before it takes its share.
+            # Each epoch's workers start from a fresh copy. They share one seed, since a stream may
+            # rely on all workers shuffling alike before each takes its share.
             OwnGenerators([stream.dataset]).seed(rng.derive(self.seed, "stream", epoch))
-        each_batch = (stream.collator.collate, *self.augment)
-        own = OwnGenerators(each_batch if self.seeds_own_generators else ())
+        batch_functions = (stream.collator.collate, *self.augment)
+        generators = OwnGenerators(batch_functions if self.seeds_own_generators else ())
         with waiting_for_data():
             items = itertools.islice(stream.items(), left)
         is_checked = self.first_item is not None and stream.saves_state
         for number in itertools.count(first):
-            # All ranks read under one seed for the same reason, but augment under their own.
+            # All ranks read with one seed for the same reason, but each augments with another.
             seed = rng.derive(self.seed, "read", self.split, epoch, number, worker)
-            own_seed = rng.derive(seed, "shard", self._shard) if self._shards > 1 else seed
+            shard_seed = rng.derive(seed, "shard", self._shard) if self._shards > 1 else seed
             with rng.fork_rng(seed=seed), publishing() as published, waiting_for_data():
                 taken = list(itertools.islice(items, size))
                 if not taken or (self.drop_last and len(taken) < size):
                     return
                 digest = digest_of_item(taken[-1]) if is_checked else 0
-                bare = Piece(Batch(taken, None, len(taken)), published)
-                assemble = partial(self._assembled, bare, own, own_seed, number == first)
-                piece = _for_later(assemble) if self._assembles_late else assemble()
+                raw = StreamBatch(Batch(taken, None, len(taken)), published)
+                collate = partial(self._collated, raw, generators, shard_seed, number == first)
+                fetched = _deferred(collate) if self._collates_late else collate()
             state = stream.state()
             if self.first_item is not None:
                 state = state, LastBatch(number=number, size=len(taken), seed=seed, digest=digest)
-            yield piece._replace(state=state) if isinstance(piece, Piece) else partial(piece, state)
+            yield (
+                fetched._replace(state=state)
+                if isinstance(fetched, StreamBatch)
+                else partial(fetched, state)
+            )
 
-    def _assembled(self, bare: Piece, own: OwnGenerators, seed: int, is_first: bool) -> Piece:
-        """Collates and augments the samples, which `bare` has as a list in place of its input."""
-        with own.forked(seed):
-            batch = self.samples.collator.stack(bare.batch.input)
+    def _collated(
+        self, raw: StreamBatch, generators: OwnGenerators, seed: int, is_first: bool
+    ) -> StreamBatch:
+        """Collates and augments the samples, which `raw` has as a list in place of its input."""
+        with generators.forked(seed):
+            batch = self.samples.collator.stack(raw.batch.input)
             digest = digest_of(batch, thorough=is_first) if self._ranks else 0
-            return bare._replace(batch=augmented(batch, self._augmentations, seed), digest=digest)
+            return raw._replace(batch=augmented(batch, self._augmentations, seed), digest=digest)
 
 
-def _for_later(assemble: Callable[[], Piece]) -> Callable[[Any], Piece]:
-    """Takes the stream's state. Whenever it is called, it gets the draws that it would now."""
+def _deferred(collate: Callable[[], StreamBatch]) -> Callable[[Any], StreamBatch]:
+    """Defers `collate`, with the current random state. The result takes the stream's state."""
     draws = rng.get_state()
 
-    def later(state: Any) -> Piece:
+    def later(state: Any) -> StreamBatch:
         with rng.fork_rng(), publishing() as published, waiting_for_data():
             rng.set_state(draws)
-            piece = assemble()
-        return piece._replace(published=piece.published + published, state=state)
+            fetched = collate()
+        return fetched._replace(published=fetched.published + published, state=state)
 
     return later

@@ -23,18 +23,18 @@ from pipetrain.distributed import orphans
 from pipetrain.toolkit import usable_cores
 from pipetrain.torch_utils import compat, nested
 
-# Elsewhere a worker starts by importing the user's script again, which must be asked for.
+# On other systems a worker imports the user's script again, so the user must ask for workers.
 CAN_FORK = sys.platform == "linux"
-_MOST_BY_DEFAULT = 8
+_MAX_DEFAULT_WORKERS = 8
 _SECONDS_TO_END = 5.0
 
 
 def default_count() -> int:
-    return min(usable_cores(), _MOST_BY_DEFAULT) if CAN_FORK else 0
+    return min(usable_cores(), _MAX_DEFAULT_WORKERS) if CAN_FORK else 0
 
 
 class Pool:
-    """The workers of a DataLoader. They serve one pass, or all if they are `persistent_workers`."""
+    """A DataLoader's workers. They serve one pass, or every pass with `persistent_workers`."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
@@ -44,27 +44,27 @@ class Pool:
 
     @classmethod
     def of(cls, loader: DataLoader[Any], dataset: Any, count: int) -> "Pool":
-        """For going through a user's DataLoader as it is. `dataset` may wrap its own."""
-        own = copy.copy(loader)
-        vars(own)["dataset"] = dataset  # A DataLoader refuses another once it is made.
-        own.num_workers, own.prefetch_factor = count, loader.prefetch_factor or 2
-        own.worker_init_fn = partial(_serve_the_user, loader.worker_init_fn, loader.dataset)
-        return cls(own)
+        """For iterating a user's DataLoader as it is. `dataset` may wrap the loader's dataset."""
+        copied = copy.copy(loader)
+        vars(copied)["dataset"] = dataset  # A DataLoader refuses a new dataset once it is made.
+        copied.num_workers, copied.prefetch_factor = count, loader.prefetch_factor or 2
+        copied.worker_init_fn = partial(_init_user_worker, loader.worker_init_fn, loader.dataset)
+        return cls(copied)
 
     @classmethod
     def calling(
         cls, function: Callable[[Any], Any], like: DataLoader[Any], count: int, pin: bool, seed: int
     ) -> "Pool":
-        """For calling a function on each job, in workers such as a user's DataLoader has."""
+        """For calling a function on each job, in workers set up as those of `like` are."""
         loader = DataLoader(
-            _Calls(function),
+            _JobDataset(function),
             batch_size=None,
-            sampler=_Jobs(),
+            sampler=_JobSampler(),
             collate_fn=_pinnable if pin else _unchanged,
             num_workers=count,
             pin_memory=pin,
             timeout=like.timeout,
-            worker_init_fn=partial(_serve_the_user, like.worker_init_fn, like.dataset),
+            worker_init_fn=partial(_init_user_worker, like.worker_init_fn, like.dataset),
             multiprocessing_context=like.multiprocessing_context,
             generator=torch.Generator().manual_seed(seed),
             prefetch_factor=like.prefetch_factor,
@@ -74,7 +74,7 @@ class Pool:
 
     def start(self, jobs: Iterable[Any] = ()) -> Iterator[Any]:
         """The workers copy the dataset here, and not at the first item."""
-        if isinstance(self._loader.sampler, _Jobs):
+        if isinstance(self._loader.sampler, _JobSampler):
             self._loader.sampler[:] = jobs
         others = set(multiprocessing.active_children())
         self._items = _started(self._loader)
@@ -84,7 +84,7 @@ class Pool:
     def close(self) -> None:
         if self._items is not None:
             items, self._items = self._items, None
-            _end(items, self._processes, self._seconds_to_end)
+            _shut_down(items, self._processes, self._seconds_to_end)
 
     def _results(self, items: Iterator[Any]) -> Iterator[Any]:
         try:
@@ -107,7 +107,7 @@ def load(dataset: Dataset[Any], count: int, pin: bool, **options: Any) -> Genera
         collate_fn=_pinnable if pin else _unchanged,
         num_workers=count,
         pin_memory=pin,
-        worker_init_fn=_serve_the_run,
+        worker_init_fn=_init_worker,
         multiprocessing_context="fork" if CAN_FORK else "spawn",
         # Without its own generator, starting the workers would draw from the global one.
         generator=torch.Generator(),
@@ -119,12 +119,12 @@ def load(dataset: Dataset[Any], count: int, pin: bool, **options: Any) -> Genera
 
 def _started(loader: DataLoader[Any]) -> Iterator[Any]:
     if CAN_FORK:
-        with _stop_signals_held(), _garbage_collection_paused():
+        with _stop_signals_blocked(), _garbage_collection_paused():
             return iter(loader)
-    # The first lock starts a helper process of multiprocessing, which lets held signals through.
+    # The first lock starts a helper process of multiprocessing, which unblocks signals.
     multiprocessing.get_context("spawn").Lock()
     try:
-        with _stop_signals_held():
+        with _stop_signals_blocked():
             return iter(loader)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(
@@ -135,8 +135,8 @@ def _started(loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 @contextmanager
-def _stop_signals_held() -> Iterator[None]:
-    """A worker inherits this, so no signal kills it in the seconds before it can ignore them."""
+def _stop_signals_blocked() -> Iterator[None]:
+    """A worker inherits the blocked signals, so none kills it before it can ignore them."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -149,7 +149,7 @@ def _stop_signals_held() -> Iterator[None]:
 
 @contextmanager
 def _garbage_collection_paused() -> Iterator[None]:
-    """A worker inherits this too, and so frees nothing before `_serve_the_run`."""
+    """A worker inherits this too, and so frees nothing before `_init_worker`."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -159,7 +159,7 @@ def _garbage_collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _end(items: Iterator[Any], workers: Collection[BaseProcess], seconds: float) -> None:
+def _shut_down(items: Iterator[Any], workers: Collection[BaseProcess], seconds: float) -> None:
     """torch waits for each worker in turn, so those that hang are killed after `seconds` in all."""
 
     def kill() -> None:
@@ -184,7 +184,7 @@ def map_in_workers(
     """With `must_go_on`, this process does the jobs itself once it has given up on the workers."""
     jobs, unanswered = itertools.tee(jobs)
     try:
-        with closing(load(_Calls(function), count, pin, sampler=jobs)) as results:
+        with closing(load(_JobDataset(function), count, pin, sampler=jobs)) as results:
             for result in results:
                 next(unanswered)
                 yield result
@@ -197,11 +197,11 @@ def map_in_workers(
 def iterate_in_workers(
     function: Callable[[], Iterator[Any]], count: int, pin: bool
 ) -> Generator[Any]:
-    return load(_Iterates(function), count, pin)
+    return load(_GeneratorDataset(function), count, pin)
 
 
-class _Iterates(IterableDataset[Any]):
-    """Has each worker go through what a function yields."""
+class _GeneratorDataset(IterableDataset[Any]):
+    """Has each worker iterate over what a function yields."""
 
     def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
         self._function = function
@@ -210,11 +210,11 @@ class _Iterates(IterableDataset[Any]):
         return self._function()
 
 
-class _Jobs(list[Any]):
+class _JobSampler(list[Any]):
     """A sampler that is filled anew for each pass."""
 
 
-class _Calls(Dataset[Any]):
+class _JobDataset(Dataset[Any]):
     """Has the workers call a function on each job that the sampler gives."""
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
@@ -236,22 +236,24 @@ def _pinnable(item: Any) -> Any:
 
     if not any(map(is_expanded, nested.tensors_in(item))):
         return item
-    return nested.map_tensors(lambda it: it.contiguous() if is_expanded(it) else it, item)
+    return nested.map_tensors(
+        lambda tensor: tensor.contiguous() if is_expanded(tensor) else tensor, item
+    )
 
 
-def _serve_the_user(init: Callable[[int], None] | None, dataset: Any, worker: int) -> None:
-    _serve_the_run(worker)
-    # It is where `init` looks for its copy, and torch has frozen it.
+def _init_user_worker(init: Callable[[int], None] | None, dataset: Any, worker: int) -> None:
+    _init_worker(worker)
+    # `init` looks there for its copy of the dataset, and torch has frozen that object.
     object.__setattr__(get_worker_info(), "dataset", dataset)
     if init is not None:
         init(worker)
 
 
-def _serve_the_run(_worker: int) -> None:
+def _init_worker(_worker: int) -> None:
     # The parent's garbage may hold CUDA tensors, and freeing one aborts a forked process.
     gc.freeze()
     gc.enable()
-    # Terminals and job schedulers signal every process, and the step in hand must still finish.
+    # Terminals and job schedulers signal every process, and the current step must still finish.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "pthread_sigmask"):

@@ -1,4 +1,4 @@
-"""Decides each sample's split: by `[split]`, as the run stored it, or around a parent's samples."""
+"""Decides each sample's split: by `[split]`, as stored, or avoiding a parent's training samples."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,8 +23,8 @@ class Assignment:
     split: Codes
     notes: Sequence[str] = ()
     sample_match: SampleMatch | None = None
-    """In a warm start, what the parent made of these samples."""
-    about_parent: Sequence[str] = ()
+    """In a warm start, how the parent run used these samples."""
+    parent_notes: Sequence[str] = ()
     left_out: LeftOut = field(default_factory=dict)
 
     def to_store(self, run_id: str) -> StoredSplits:
@@ -46,37 +46,42 @@ def assign(
     if inherited.parent is None:
         result = Assignment(sample_hashes, split_maker.carve(), split_maker.notes)
     else:
-        result = _around_parent(sample_hashes, settings, split_maker, inherited.parent)
-    cleaned = leave_out(sample_hashes, result.split)
+        result = _assign_warm_start(sample_hashes, settings, split_maker, inherited.parent)
+    deduplicated = leave_out(sample_hashes, result.split)
     if not inherited.only_evaluates:
-        cleaned.require_samples(sample_hashes)
-    return replace(result, split=cleaned.split, left_out=cleaned.left_out)
+        deduplicated.require_samples(sample_hashes)
+    return replace(result, split=deduplicated.split, left_out=deduplicated.left_out)
 
 
-def _around_parent(
+def _assign_warm_start(
     sample_hashes: SampleHashes, settings: SplitSettings, split_maker: SplitMaker, parent: History
 ) -> Assignment:
     """Holds out no sample that the parent's weights have trained on."""
-    sample_match, asked = parent.recognise(sample_hashes), split_maker.carve()
-    was, split = sample_match.by_group(sample_hashes), asked.copy()
-    carved, unsure = sample_hashes.source == TRAIN, sample_match.unsure(sample_hashes)
-    sure = (was > TRAIN) & carved & ~unsure
-    if not split_maker.in_order and enough_are_sure(sure, (asked > TRAIN) & carved):
-        was[unsure & carved] = TRAIN
+    sample_match, requested = parent.recognise(sample_hashes), split_maker.carve()
+    earlier, split = sample_match.by_group(sample_hashes), requested.copy()
+    in_train, maybe_trained = sample_hashes.source == TRAIN, sample_match.unsure(sample_hashes)
+    unseen = (earlier > TRAIN) & in_train & ~maybe_trained
+    if not split_maker.in_order and enough_are_sure(unseen, (requested > TRAIN) & in_train):
+        earlier[maybe_trained & in_train] = TRAIN
     # On the parent's own data and splits, nothing needs to move.
-    if (leaks := (was == TRAIN) & (asked > TRAIN)).any():
-        if leaks[carved].any():
-            then = parent.settings
-            same_fold = (then.folds, then.fold or 1) == (settings.folds, settings.fold or 1)
+    if (leaks := (earlier == TRAIN) & (requested > TRAIN)).any():
+        if leaks[in_train].any():
+            parent_settings = parent.settings
+            same_fold = (parent_settings.folds, parent_settings.fold or 1) == (
+                settings.folds,
+                settings.fold or 1,
+            )
             same_fold = same_fold or not settings.folds
-            split = split_maker.carve_around(was, same_fold)
-        split[leaks & ~carved] = UNUSED
-    notes = list(_describe(sample_match, asked, split, leaks & ~unsure, leaks & unsure))
+            split = split_maker.make_unseen(earlier, same_fold)
+        split[leaks & ~in_train] = UNUSED
+    notes = list(
+        _describe(sample_match, requested, split, leaks & ~maybe_trained, leaks & maybe_trained)
+    )
     return Assignment(sample_hashes, split, split_maker.notes, sample_match, notes)
 
 
 def _describe(
-    sample_match: SampleMatch, asked: Codes, split: Codes, trained: Mask, unsure: Mask
+    sample_match: SampleMatch, requested: Codes, split: Codes, trained: Mask, maybe_trained: Mask
 ) -> Iterator[str]:
     if sample_match.changes and not sample_match.doubt:
         changes = "; ".join(sample_match.changes)
@@ -86,10 +91,10 @@ def _describe(
             f"The weights have trained on {trained.sum():,} of the samples that would be held "
             "out, or on their groups, so those samples are not held out."
         )
-    if unsure.any():
+    if maybe_trained.any():
         yield f"No new sample is held out: {sample_match.why_unsure}."
     for code in (VALID, TEST):
-        wanted, got = np.count_nonzero(asked == code), np.count_nonzero(split == code)
+        wanted, got = np.count_nonzero(requested == code), np.count_nonzero(split == code)
         if wanted and not got:
             yield f"That leaves no {SPLITS[code]} split. To get one, add new samples."
         elif got < wanted:

@@ -1,4 +1,4 @@
-"""What the data says about each sample besides its input and target, such as whose it is."""
+"""A sample's fields besides its input and target, such as a patient's id or a date."""
 
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from pipetrain.api.data import Batch, DatasetMethods
 from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.members import members_of
 from pipetrain.data.samples import Collator, IndexedSplit
-from pipetrain.data.splits.groups import Numbers
+from pipetrain.data.splits.groups import Ints
 from pipetrain.pipeline.settings import Position
 from pipetrain.records.splits import Hashes
 from pipetrain.toolkit.column_names import is_person_name
@@ -31,31 +31,32 @@ class SplitFields:
     is_default: bool = False
     """Whether they were found in the data, and not named in `[split]`."""
     is_binding: bool = True
-    """False for a run that has its split already, and may be scored on data of any shape."""
+    """False for a run that already has its splits, and may be evaluated on data that these cannot
+    divide."""
 
 
-def stated_fields(dataset: Any) -> Mapping[str, Any]:
+def listed_fields(dataset: Any) -> Mapping[str, Any]:
     """By name, a value for each item of the dataset."""
-    if (own := members_of(dataset, DatasetMethods).sample_fields) is not None:
-        return own
-    if type(dataset) is Subset and (whole := stated_fields(dataset.dataset)):
+    if (listed := members_of(dataset, DatasetMethods).sample_fields) is not None:
+        return listed
+    if type(dataset) is Subset and (inner := listed_fields(dataset.dataset)):
         indices = list(map(int, dataset.indices))
-        return {name: as_series(values).iloc[indices] for name, values in whole.items()}
+        return {name: as_series(values).iloc[indices] for name, values in inner.items()}
     joined: dict[str, list[Any]] = {}
     if type(dataset) is ConcatDataset:
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-            for name, values in stated_fields(part).items():
+            for name, values in listed_fields(part).items():
                 column = joined.setdefault(name, [None] * len(dataset))
                 column[end - len(values) : end] = as_series(values).tolist()
     return joined
 
 
 def ids_in_items(samples: IndexedSplit) -> list[str]:
-    """For a dataset with no `sample_fields`, its items' keys that are named for a person."""
-    if samples.is_whole_batch or stated_fields(samples.dataset):
+    """For a dataset with no `sample_fields`, the keys of its items that name a person's id."""
+    if samples.is_whole_batch or listed_fields(samples.dataset):
         return []
-    as_it_is = Collator(collate=lambda items: Batch(items[0], None, 1))
-    item = replace(samples, collator=as_it_is).first().input
+    uncollated = Collator(collate=lambda items: Batch(items[0], None, 1))
+    item = replace(samples, collator=uncollated).first().input
     if not isinstance(item, Mapping):
         return []
     named = (key for key in item if isinstance(key, str) and is_person_name(key))
@@ -67,43 +68,43 @@ def _is_one_value(value: Any) -> bool:
 
 
 def has_field(samples: IndexedSplit, field: Position) -> bool:
-    if field in stated_fields(samples.dataset):
+    if field in listed_fields(samples.dataset):
         return True
     return field != COPY_OF and field in ids_in_items(samples)
 
 
 def field_hashes(samples: IndexedSplit, field: Position, required: bool = True) -> Hashes:
-    """A hash of each sample's value, which is the same for 7, 7.0 and "7".
+    """A hash of each sample's value of the field, which is the same for 7, 7.0 and "7".
 
-    A sample without one gets a hash that no other has. If it is `required`, some must have one.
+    A sample with no value gets a unique hash. If the field is `required`, some sample must have it.
     """
     rows = samples.rows.numpy()
     numbers, hashes = np.full(len(rows), -1), np.zeros(len(rows), np.uint64)
     if required or has_field(samples, field):
-        numbers, different = integer_codes(whole_field(samples, field))
+        numbers, unique = integer_codes(dataset_field(samples, field))
         numbers = numbers[rows]
-        hashes = np.append(hash_rows(different), np.uint64(0))[numbers]
+        hashes = np.append(hash_rows(unique), np.uint64(0))[numbers]
     missing = np.flatnonzero(numbers < 0)
     if required and len(missing) == len(rows):
         raise InputError(f'no sample has a "{field}"', option="split.group")
-    # The same place in another file is another sample.
+    # The same position in another file is another sample.
     salt = hash_rows([f"{len(rows)} {hashes.sum()} {samples.name(int(rows[0]))}"])
     hashes[missing] = mix64(missing.astype(np.uint64) ^ salt)
     return hashes
 
 
 def original_hashes(splits: Iterable[IndexedSplit]) -> Hashes | None:
-    """Through these splits in turn, hashes that the copies of one original share."""
+    """For the samples of these splits in turn, a hash that the copies of one original share."""
     splits = list(splits)
-    if not any(COPY_OF in stated_fields(each.dataset) for each in splits):
+    if not any(COPY_OF in listed_fields(split.dataset) for split in splits):
         return None
-    return np.concatenate([field_hashes(each, COPY_OF, required=False) for each in splits])
+    return np.concatenate([field_hashes(split, COPY_OF, required=False) for split in splits])
 
 
-def field_times(samples: IndexedSplit, field: str) -> tuple[Numbers, Any]:
-    """Each sample's place in time, or -1 if it has none, and the moments in order."""
+def field_times(samples: IndexedSplit, field: str) -> tuple[Ints, Any]:
+    """Each sample's rank in time, or -1 if it has no time, and the distinct times in order."""
     try:
-        ranks, moments = time_ranks(whole_field(samples, field))
+        ranks, moments = time_ranks(dataset_field(samples, field))
     except InputError as error:
         raise InputError(str(error), option="split.time") from None
     if not len(moments):
@@ -111,9 +112,10 @@ def field_times(samples: IndexedSplit, field: str) -> tuple[Numbers, Any]:
     return ranks[samples.rows.numpy()], moments
 
 
-def whole_field(samples: IndexedSplit, field: Position) -> Any:
-    dataset, stated = samples.dataset, stated_fields(samples.dataset)
-    values = stated.get(field, getattr(dataset, field, None)) if isinstance(field, str) else None
+def dataset_field(samples: IndexedSplit, field: Position) -> Any:
+    """The field's value for every item of the dataset, including those outside the split."""
+    dataset, listed = samples.dataset, listed_fields(samples.dataset)
+    values = listed.get(field, getattr(dataset, field, None)) if isinstance(field, str) else None
     if isinstance(values, Sized) and not isinstance(values, str):
         if len(values) != len(dataset):
             raise InputError(
@@ -126,7 +128,7 @@ def whole_field(samples: IndexedSplit, field: Position) -> Any:
         try:
             return item[field]
         except (KeyError, IndexError, TypeError):
-            known = [*stated, *map(str, item if isinstance(item, Mapping) else ())]
+            known = [*listed, *map(str, item if isinstance(item, Mapping) else ())]
             hint = suggest(str(field), known) if known else "give the dataset `sample_fields`"
             raise InputError(f"the data has no {field!r}; {hint}", option="split.group") from None
 
@@ -134,15 +136,15 @@ def whole_field(samples: IndexedSplit, field: Position) -> Any:
         return of_item(samples.tensors)
     if field in samples.item_fields:
         return samples.item_fields[field]
-    # Only the items have it, so they are read through. A dataset with get_batch gives many at once.
+    # Only the items have the field, so all are read. A dataset with get_batch gives many at once.
     collator = Collator(
         collate=lambda items: Batch([of_item(item) for item in items], None, len(items)),
         adapter=lambda stacked: (of_item(stacked), None),
     )
     everything = replace(IndexedSplit.of(dataset, collator, names=()), names=None)
     samples.item_fields[field] = [
-        each.tolist() if hasattr(each, "tolist") else each
+        value.tolist() if hasattr(value, "tolist") else value
         for batch in everything.scan()
-        for each in batch.input
+        for value in batch.input
     ]
     return samples.item_fields[field]

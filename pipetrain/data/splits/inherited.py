@@ -1,4 +1,4 @@
-"""What a run's data takes over from weights that exist already, so that they keep their meaning."""
+"""What a run's data inherits from existing weights, so that their outputs keep their meaning."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,10 +20,10 @@ from pipetrain.pipeline.plugins import task_factory
 
 @dataclass(frozen=True)
 class ClassOrder:
-    """The weights' classes and then the new ones. It renumbers the data's targets to match."""
+    """The weights' classes, followed by any new classes. Calling it renumbers a target."""
 
     inherited: Sequence[str]
-    own: Sequence[str]
+    data_classes: Sequence[str]
     by_column: bool
     """Whether a target has a value for each class, and not a class's number."""
     class_key: str | None = None
@@ -31,12 +31,12 @@ class ClassOrder:
 
     @cached_property
     def classes(self) -> list[str]:
-        return list(dict.fromkeys([*self.inherited, *self.own]))
+        return list(dict.fromkeys([*self.inherited, *self.data_classes]))
 
     @cached_property
     def _numbers(self) -> Tensor:
         number_of = {name: number for number, name in enumerate(self.classes)}
-        return torch.tensor([number_of[name] for name in self.own])
+        return torch.tensor([number_of[name] for name in self.data_classes])
 
     def __call__(self, target: Any) -> Any:
         if _has_class_numbers(target, self.class_key):
@@ -52,73 +52,78 @@ class ClassOrder:
 
     def applied_to(self, splits: Mapping[str, Split]) -> dict[str, Split]:
         return {
-            name: replace(each, collator=replace(each.collator, relabel=self))
-            for name, each in splits.items()
+            name: replace(split, collator=replace(split.collator, relabel=self))
+            for name, split in splits.items()
         }
 
     def describe(self) -> str:
-        line, own = "The classes keep the order that the weights have them in.", set(self.own)
+        line, present = (
+            "The classes keep the order that the weights have them in.",
+            set(self.data_classes),
+        )
         if new := self.classes[len(self.inherited) :]:
             line += f" New, after those: {first_few(new)}."
-        if absent := [name for name in self.inherited if name not in own]:
+        if absent := [name for name in self.inherited if name not in present]:
             line += f" Kept, with no samples now: {first_few(absent)}."
         return line
 
 
 @dataclass(frozen=True, kw_only=True)
 class InheritedData:
-    """The default carries nothing, as for a new run with new weights."""
+    """The default inherits nothing, as for a new run with new weights."""
 
     own: History | None = None
-    """Of a run that has begun, whose stored splits are used again."""
+    """The history of a run that has already begun, whose stored splits are used again."""
     parent: History | None = None
-    """In a warm start, of the run whose training samples must not be held out."""
+    """In a warm start, the history of the run whose training samples must not be held out."""
     only_evaluates: bool = False
     """Whether no weights will be trained, so that `evaluate` picks the samples to score."""
     classes: Sequence[str] = ()
     """In the order of the weights' outputs."""
     target_form: str | None = None
-    """That of the weights' task, from `target_form_of`."""
+    """The `target_form_of` the weights' task."""
     after_fit: Callable[[Any], Sequence[str]] = lambda preprocess: ()
     """Gives the preprocessor the state that the weights expect. Returns lines for the user."""
 
     @property
     def numbered_classes(self) -> int:
-        """How many classes the weights have, if those are known by their numbers alone."""
+        """The number of the weights' classes if they are named 0, 1, 2 and so on, or else 0."""
         numbers = [str(number) for number in range(len(self.classes))]
         return len(numbers) if numbers == list(self.classes) else 0
 
     def class_order(
-        self, own: Sequence[str], target: Any, numbered: bool, class_key: str
+        self, data_classes: Sequence[str], target: Any, numbered: bool, class_key: str
     ) -> ClassOrder | None:
-        """None if the data's own order stands, as it does when no class is one of the weights'.
+        """None if the data's order of classes stands, as when the weights have none of its classes.
 
-        `target` is a batch's, and `numbered` says that it holds whole numbers.
+        `target` is a batch's target, and `numbered` says that it holds integers.
         """
         if self.target_form == "amounts" and numbered and self.classes:
-            return self._order_of_counts(own)
+            return self._order_of_counts(data_classes)
         known = set(self.classes)
-        by_column = isinstance(target, Tensor) and target.shape[1:2] == (len(own),)
+        by_column = isinstance(target, Tensor) and target.shape[1:2] == (len(data_classes),)
         if by_column and numbered:
             # A row of zeros and ones, or a sequence that happens to be as long as the classes.
             form = self.target_form
             by_column = form == "columns" if form else bool((target <= 1).all())
         # Some sets give two classes one name, as ImageNet does with "crane".
-        ambiguous = len(known) < len(self.classes) or len(set(own)) < len(own)
-        if list(own) == list(self.classes) or known.isdisjoint(own) or ambiguous:
+        ambiguous = len(known) < len(self.classes) or len(set(data_classes)) < len(data_classes)
+        if list(data_classes) == list(self.classes) or known.isdisjoint(data_classes) or ambiguous:
             return None
         is_by_class = numbered or by_column or _has_class_numbers(target, class_key)
-        return ClassOrder(self.classes, own, by_column, class_key) if is_by_class else None
+        return ClassOrder(self.classes, data_classes, by_column, class_key) if is_by_class else None
 
-    def _order_of_counts(self, own: Sequence[str]) -> ClassOrder | None:
-        """The data has made classes of its counts, and the weights were fitted to their numbers."""
-        if list(own) == list(self.classes):
+    def _order_of_counts(self, data_classes: Sequence[str]) -> ClassOrder | None:
+        """For counts that the data lists as classes, and that the weights regress on by number."""
+        if list(data_classes) == list(self.classes):
             return None
-        if set(own) <= set(self.classes):
-            return ClassOrder(self.classes, own, False)
-        if self.numbered_classes and all(re.fullmatch(r"0|[1-9][0-9]{0,4}", it) for it in own):
-            most = max(self.numbered_classes, *(int(name) + 1 for name in own))
-            return ClassOrder([str(number) for number in range(most)], own, False)
+        if set(data_classes) <= set(self.classes):
+            return ClassOrder(self.classes, data_classes, False)
+        if self.numbered_classes and all(
+            re.fullmatch(r"0|[1-9][0-9]{0,4}", name) for name in data_classes
+        ):
+            count = max(self.numbered_classes, *(int(name) + 1 for name in data_classes))
+            return ClassOrder([str(number) for number in range(count)], data_classes, False)
         raise InputError(
             "the weights were fitted to class numbers, and these targets have others; train with "
             'task = "regression" under [data]'

@@ -1,4 +1,4 @@
-"""Finds the samples that a run stored among the data as it is now, and says what has changed."""
+"""Finds a run's stored samples in the current data, and says what has changed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from pipetrain.data.splits.groups import Numbers, among, count_different
+from pipetrain.data.splits.groups import Ints, count_unique, isin
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes, Mask, Samples
 from pipetrain.toolkit.hashing import mix64
 
 _EXAMPLES = 3
-_MOST_COPIES_ON_AVERAGE = 4
+_MAX_MEAN_COPIES = 4
 _PHRASES = {
     "new": "new {}",
     "gone": "{} gone",
@@ -23,110 +23,118 @@ _PHRASES = {
 
 @dataclass(frozen=True)
 class Match:
-    """Two tables of samples, paired one to one as far as they go."""
+    """The stored and the current samples, paired one to one where possible."""
 
-    then: Samples
-    now: Samples
-    partner: Numbers
-    """For each sample now, its row in `then`, or -1."""
+    stored: Samples
+    current: Samples
+    partner: Ints
+    """For each current sample, its row in `stored`, or -1."""
 
     @cached_property
     def was(self) -> Codes:
-        """What each sample was used as. A copy of a sample counts as that sample."""
-        used_as = self.then.used_as
-        was = np.where(self.partner >= 0, used_as[self.partner], UNUSED).astype(np.int8)
-        old, new = (identifying(each, self.then.identified_by) for each in (self.then, self.now))
+        """Each current sample's earlier split. A copy of a sample counts as that sample."""
+        used_as = self.stored.used_as
+        earlier = np.where(self.partner >= 0, used_as[self.partner], UNUSED).astype(np.int8)
+        old, new = (
+            _identity_keys(samples, self.stored.identified_by)
+            for samples in (self.stored, self.current)
+        )
         if old is not None and new is not None:
             for code in (VALID, TEST, TRAIN):
-                was[among(new, old[used_as == code])] = code
-        return was
+                earlier[isin(new, old[used_as == code])] = code
+        return earlier
 
-    def were_unsure(self) -> Mask | bool:
-        then, now = self.then, self.now
-        if then.unsure is None or then.input is None or now.input is None:
+    def was_maybe_trained(self) -> Mask | bool:
+        stored, current = self.stored, self.current
+        if stored.unsure is None or stored.input is None or current.input is None:
             return False
-        return among(now.input, then.input[then.unsure])
+        return isin(current.input, stored.input[stored.unsure])
 
     def absent(self) -> Samples:
-        """Samples that were trained on, and whose content the data no longer has."""
-        gone = self.then.used_as == TRAIN
+        """The training samples whose content is not in the current data."""
+        gone = self.stored.used_as == TRAIN
         gone[self.partner[self.partner >= 0]] = False
-        old, new = (identifying(each, self.then.identified_by) for each in (self.then, self.now))
+        old, new = (
+            _identity_keys(samples, self.stored.identified_by)
+            for samples in (self.stored, self.current)
+        )
         if old is not None and new is not None:
-            gone &= ~among(old, new)
-        return self.then.select(gone)
+            gone &= ~isin(old, new)
+        return self.stored.select(gone)
 
     def changes(self) -> dict[str, Samples]:
         """The samples that each kind of change has touched."""
-        then, now, paired = self.then, self.now, self.partner >= 0
-        found = {
-            "new": now.select(~paired),
-            "gone": then.select(~np.isin(np.arange(len(then)), self.partner)),
-            "relabelled": now.select(paired & (_targets(now) != _targets(then)[self.partner])),
-            "moved": now.select(paired & (now.source != then.source[self.partner])),
+        stored, current, paired = self.stored, self.current, self.partner >= 0
+        by_kind = {
+            "new": current.select(~paired),
+            "gone": stored.select(~np.isin(np.arange(len(stored)), self.partner)),
+            "relabelled": current.select(
+                paired & (_targets(current) != _targets(stored)[self.partner])
+            ),
+            "moved": current.select(paired & (current.source != stored.source[self.partner])),
         }
-        return {kind: samples for kind, samples in found.items() if len(samples)}
+        return {kind: samples for kind, samples in by_kind.items() if len(samples)}
 
     def describe(self) -> Iterator[str]:
         for kind, samples in self.changes().items():
             noun = "sample" if len(samples) == 1 else "samples"
-            yield f"{len(samples):,} {_PHRASES[kind].format(noun)} ({examples(samples)})"
+            yield f"{len(samples):,} {_PHRASES[kind].format(noun)} ({_examples(samples)})"
         if (np.diff(self.partner[self.partner >= 0]) < 0).any():
             yield "another order"
 
 
-def match(then: Samples, now: Samples, taken: Mask | None = None) -> Match:
+def match(stored: Samples, current: Samples, taken: Mask | None = None) -> Match:
     """Pairs samples by content, so an edited sample is one that is gone and one that is new.
 
     The samples that are `taken` get no partner.
     """
-    if then.target is None or now.target is None:
-        then, now = replace(then, target=None), replace(now, target=None)
-    then = replace(then, identified_by=then.identified_by or _identified_by(then))
-    partner, unpaired = np.full(len(now), -1), np.ones(len(then), bool)
+    if stored.target is None or current.target is None:
+        stored, current = replace(stored, target=None), replace(current, target=None)
+    stored = replace(stored, identified_by=stored.identified_by or _identified_by(stored))
+    partner, unpaired = np.full(len(current), -1), np.ones(len(stored), bool)
 
-    def pairs(*columns: tuple[Hashes, Hashes]) -> tuple[Numbers, Numbers]:
+    def pairs(*columns: tuple[Hashes, Hashes]) -> tuple[Ints, Ints]:
         old = np.flatnonzero(unpaired)
         new = np.flatnonzero(partner < 0 if taken is None else (partner < 0) & ~taken)
         found = _one_to_one(
-            _joined(*(each[old] for each, _ in columns)),
-            _joined(*(each[new] for _, each in columns)),
+            _joined(*(column[old] for column, _ in columns)),
+            _joined(*(column[new] for _, column in columns)),
         )
         return old[found[found >= 0]], new[found >= 0]
 
-    names, targets = (_names(then), _names(now)), (_targets(then), _targets(now))
-    if then.input is not None and now.input is not None:
-        inputs = then.input, now.input
+    names, targets = (_names(stored), _names(current)), (_targets(stored), _targets(current))
+    if stored.input is not None and current.input is not None:
+        inputs = stored.input, current.input
         rounds = [(inputs, targets, names), (inputs, targets), (inputs, names), (inputs,)]
         so_far = []
-        for columns in rounds if then.identified_by == "input" else rounds[:-1]:
+        for columns in rounds if stored.identified_by == "input" else rounds[:-1]:
             old, new = pairs(*columns)
             partner[new], unpaired[old] = old, False
             so_far.append(partner.copy())
-        # Among few different inputs, another file's rows pair up by chance.
-        is_other = (partner < 0).any() and (then.used_as[unpaired] == TRAIN).any()
-        if then.identified_by == "place" and is_other:
-            partner = so_far[0]  # Those that kept their names too.
-    return Match(then, now, partner)
+        # With few distinct inputs, the rows of an unrelated file pair up by chance.
+        is_other = (partner < 0).any() and (stored.used_as[unpaired] == TRAIN).any()
+        if stored.identified_by == "place" and is_other:
+            partner = so_far[0]  # Keep only the pairs whose names agree too.
+    return Match(stored, current, partner)
 
 
 def _identified_by(samples: Samples) -> str:
-    """For a run that did not store it: "input", "input and target", or else "place"."""
+    """How samples are identified, for a run that did not store that."""
     for way in ("input", "input and target"):
-        keys = identifying(samples, way)
-        if keys is not None and count_different(keys) * _MOST_COPIES_ON_AVERAGE >= len(keys):
+        keys = _identity_keys(samples, way)
+        if keys is not None and count_unique(keys) * _MAX_MEAN_COPIES >= len(keys):
             return way
     return "place"
 
 
-def identifying(samples: Samples, way: str | None) -> Hashes | None:
+def _identity_keys(samples: Samples, identified_by: str | None) -> Hashes | None:
     """Hashes that only copies of one sample share."""
-    if samples.input is None or way == "place":
+    if samples.input is None or identified_by == "place":
         return None
-    return samples.input if way == "input" else _joined(samples.input, _targets(samples))
+    return samples.input if identified_by == "input" else _joined(samples.input, _targets(samples))
 
 
-def examples(samples: Samples) -> str:
+def _examples(samples: Samples) -> str:
     few = samples.select(np.arange(min(len(samples), _EXAMPLES)))
     names = [
         f"{name} of {SPLITS[source]}" if few.name is None else name[:80]
@@ -157,8 +165,8 @@ def _joined(*columns: Hashes) -> Hashes:
     return total
 
 
-def _one_to_one(old: Hashes, new: Hashes) -> Numbers:
-    """For each of `new`, a place in `old` or -1. The third copy of a key gets its third copy."""
+def _one_to_one(old: Hashes, new: Hashes) -> Ints:
+    """For each key of `new`, an index into `old` or -1. A key's nth copy gets its nth copy."""
     old_order, new_order = old.argsort(kind="stable"), new.argsort(kind="stable")
     old, new = old[old_order], new[new_order]
     places = old.searchsorted(new) + np.arange(len(new)) - new.searchsorted(new)

@@ -1,4 +1,4 @@
-"""Valid and test samples that train has too: leaves them out, or says why that cannot be shown."""
+"""Leaves out valid and test samples that train has too, or warns that it cannot check."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
 from pipetrain.data.splits.fields import has_field
-from pipetrain.data.splits.groups import among
+from pipetrain.data.splits.groups import isin
 from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes, Mask
@@ -28,7 +28,7 @@ LeftOut = Mapping[str, Mapping[str, Mapping[str, Any]]]
 
 
 @dataclass(frozen=True)
-class Cleaned:
+class Deduplicated:
     """Each sample's split, once no held-out split repeats an earlier one."""
 
     split: Codes
@@ -38,62 +38,66 @@ class Cleaned:
         for name, causes in self.left_out.items():
             if (self.split == SPLITS.index(name)).any():
                 continue
-            found = " ".join(_describe_cause(name, *each) for each in causes.items())
+            described = " ".join(_describe_cause(name, *cause) for cause in causes.items())
             advice = f"Remove them from train, or give other {name} samples"
             if GROUPS_OF_TRAIN in causes:
                 advice += (
                     f'. If the splits are meant to share their "{sample_hashes.group_by}", set '
                     "split.group = false"
                 )
-            raise InputError(f"no {name} sample is left to score. {found} {advice}")
+            raise InputError(f"no {name} sample is left to score. {described} {advice}")
 
 
-def leave_out(sample_hashes: SampleHashes, split: Codes) -> Cleaned:
-    """A sample is used in the first split that has it."""
+def leave_out(sample_hashes: SampleHashes, split: Codes) -> Deduplicated:
+    """Keeps each sample only in the first split that has it."""
     if not Rule.DROP_TRAIN_OVERLAP.applies():
-        return Cleaned(split)
+        return Deduplicated(split)
     split, left_out = split.copy(), dict[str, dict[str, Any]]()
     for code in (VALID, TEST):
         if is_train_itself(sample_hashes, SPLITS[code]):
             continue
         for cause, keys, earlier in _comparisons(sample_hashes, split, code):
-            held, others = split == code, split == earlier
-            found = sharing(keys, held, others)
+            held_out, others = split == code, split == earlier
+            shared = sharing(keys, held_out, others)
             # Many data sets have one held-out split, and give it as both. `doubts` says so.
-            if found.any() and not (cause == COPIES_OF_VALID and found[held].all()):
-                counted = count(sample_hashes, keys, found, others, cause)
+            if shared.any() and not (cause == COPIES_OF_VALID and shared[held_out].all()):
+                counted = count(sample_hashes, keys, shared, others, cause)
                 left_out.setdefault(SPLITS[code], {})[cause] = counted
-                split[found] = UNUSED
-    return Cleaned(split, left_out)
+                split[shared] = UNUSED
+    return Deduplicated(split, left_out)
 
 
 def doubts(sample_hashes: SampleHashes, split: Codes) -> dict[str, str]:
     """For each split whose score cannot be shown to be held out, the reason."""
-    found = {}
+    warnings = {}
     for code in (VALID, TEST):
-        name, held = SPLITS[code], split == code
-        if not held.any() and (name in sample_hashes.indexed or name not in sample_hashes.given):
+        name, held_out = SPLITS[code], split == code
+        if not held_out.any() and (
+            name in sample_hashes.indexed or name not in sample_hashes.source_splits
+        ):
             continue
-        if doubt := why_not_compared(sample_hashes, name, held) or _still_shared(
+        if warning := why_not_compared(sample_hashes, name, held_out) or _still_shared(
             sample_hashes, split, code
         ):
-            found[name] = doubt
-    return found
+            warnings[name] = warning
+    return warnings
 
 
-def why_not_compared(sample_hashes: SampleHashes, name: str, held: Mask) -> str | None:
-    """Why training samples, or their groups, would go unnoticed among these samples of a split."""
-    is_carved = held.any() and (sample_hashes.source[held] == TRAIN).all()
-    if not is_carved and is_train_itself(sample_hashes, name):
+def why_not_compared(sample_hashes: SampleHashes, name: str, held_out: Mask) -> str | None:
+    """Why training samples, or their groups, would go unnoticed among a split's samples."""
+    is_from_train = held_out.any() and (sample_hashes.source[held_out] == TRAIN).all()
+    if not is_from_train and is_train_itself(sample_hashes, name):
         return "it is the training data itself"
-    if "train" not in sample_hashes.indexed or not (is_carved or name in sample_hashes.indexed):
+    if "train" not in sample_hashes.indexed or not (is_from_train or name in sample_hashes.indexed):
         return "a stream's samples cannot all be compared with the other splits'"
-    group = sample_hashes.group_by if sample_hashes.split_by.is_default and not is_carved else None
+    group = (
+        sample_hashes.group_by if sample_hashes.split_by.is_default and not is_from_train else None
+    )
     if group is not None and not has_field(sample_hashes.indexed[name], group):
         return f'its samples have no "{group}", so they may be of groups that were trained on'
     if sample_hashes.why_no_inputs:
         cause = sample_hashes.why_no_inputs
-    elif not is_carved and not sample_hashes.is_comparable(name):
+    elif not is_from_train and not sample_hashes.is_comparable(name):
         cause = "a dataset augments them at random"
     else:
         return None
@@ -104,11 +108,14 @@ def why_not_compared(sample_hashes: SampleHashes, name: str, held: Mask) -> str 
 
 
 def is_train_itself(sample_hashes: SampleHashes, name: str) -> bool:
-    """Whether the data gives train again, whole and in order, as a trial of the code often does."""
-    if name not in sample_hashes.given:
+    """Whether this split is the whole train split in the same order, as in a quick test of code."""
+    if name not in sample_hashes.source_splits:
         return False
     if name not in sample_hashes.indexed or "train" not in sample_hashes.indexed:
-        return sample_hashes.given[name].dataset is sample_hashes.given["train"].dataset
+        return (
+            sample_hashes.source_splits[name].dataset
+            is sample_hashes.source_splits["train"].dataset
+        )
     if len(sample_hashes.indexed[name]) != len(sample_hashes.indexed["train"]):
         return False
     # Samples that are drawn at random, whatever their index, all have one hash.
@@ -118,33 +125,34 @@ def is_train_itself(sample_hashes: SampleHashes, name: str) -> bool:
 
 
 def same_samples(sample_hashes: SampleHashes) -> list[Hashes]:
-    """Samples that agree in any of these are copies of each other."""
+    """Columns of hashes. Samples that agree in any column are copies of each other."""
     keys = sample_hashes.items if sample_hashes.copies is None else sample_hashes.copies
     return [keys] if sample_hashes.originals is None else [keys, sample_hashes.originals]
 
 
 def sharing(keys: list[Hashes], samples: Mask, others: Mask) -> Mask:
-    """Those of `samples` that share a key with one of the `others`."""
-    found = np.zeros(len(samples), bool)
-    for each in keys:
-        found[samples] |= among(each[samples], each[others])
-    return found
+    """The `samples` that share a key with one of the `others`."""
+    shared = np.zeros(len(samples), bool)
+    for column in keys:
+        shared[samples] |= isin(column[samples], column[others])
+    return shared
 
 
 def count(
     sample_hashes: SampleHashes,
     keys: list[Hashes],
-    found: Mask,
+    shared: Mask,
     others: Mask,
     cause: str = COPIES_OF_TRAIN,
 ) -> dict[str, Any]:
+    """How many samples are `shared`, with a few examples."""
     examples = []
     relation = {COPIES_OF_VALID: "is valid's", GROUPS_OF_TRAIN: "goes with train's"}
-    for number in np.flatnonzero(found)[:_EXAMPLES]:
-        same = np.any([each == each[number] for each in keys], axis=0) & others
+    for number in np.flatnonzero(shared)[:_EXAMPLES]:
+        same = np.any([column == column[number] for column in keys], axis=0) & others
         link = relation.get(cause, "is train's")
         examples.append(f"{sample_hashes.name(number)} {link} {sample_hashes.name(same.argmax())}")
-    return {"count": int(found.sum()), "examples": examples}
+    return {"count": int(shared.sum()), "examples": examples}
 
 
 def describe(left_out: LeftOut) -> Iterator[str]:
@@ -174,8 +182,8 @@ def _comparisons(
 
 
 def _still_shared(sample_hashes: SampleHashes, split: Codes, code: int) -> str | None:
-    held = split == code
+    held_out = split == code
     for cause, keys, earlier in _comparisons(sample_hashes, split, code):
-        if shared := np.count_nonzero(sharing(keys, held, split == earlier)):
+        if shared := np.count_nonzero(sharing(keys, held_out, split == earlier)):
             return f"{shared:,} of its samples {_PHRASES[cause]}"
     return None

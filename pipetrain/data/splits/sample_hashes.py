@@ -1,4 +1,4 @@
-"""What each sample of the data is known by, wherever it lies: hashes of its content, and a name."""
+"""Identifies each sample, whatever its position, by hashes of its content and by a name."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,9 +22,9 @@ from pipetrain.data.input_hashes import (
 )
 from pipetrain.data.samples import IndexedSplit, StreamSplit
 from pipetrain.data.samples import Split as Split
-from pipetrain.data.splits.few_inputs import has_few_inputs
 from pipetrain.data.splits.fields import SplitFields, field_hashes, original_hashes
-from pipetrain.data.splits.groups import Numbers
+from pipetrain.data.splits.groups import Ints
+from pipetrain.data.splits.low_cardinality import is_low_cardinality
 from pipetrain.pipeline.settings import Position
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TRAIN, Codes, Hashes, Samples, encode_names
@@ -35,33 +35,35 @@ _AS_READ = ["the input as it is read"]
 
 
 class SampleHashes:
-    """The samples of the data's own splits, numbered through them in turn. A stream has none.
+    """The samples of the data's own splits, numbered consecutively. Streams are left out.
 
-    Nothing is hashed until it is needed, and only `inputs` may read a dataset through.
+    Nothing is hashed until it is needed, and only `inputs` may read a whole dataset.
     """
 
     def __init__(
         self,
-        given: Mapping[str, Split],
+        splits: Mapping[str, Split],
         labelled: bool,
         classes: Sequence[str] | None = None,
         group_by: Position | None = None,
         domains: Sequence[Domain] = (),
     ) -> None:
         """The data is `labelled` if each sample has one class."""
-        self.given, self.labelled, self._classes = given, labelled, classes
+        self.source_splits, self.labelled, self._classes = splits, labelled, classes
         self._domains = domains
         self.split_by = SplitFields(group_by)
-        """What `choose_fields` finds takes its place, before `groups` is read."""
-        self.indexed = {n: each for n, each in given.items() if isinstance(each, IndexedSplit)}
+        """The caller replaces it with the result of `choose_fields`, before `groups` is read."""
+        self.indexed = {
+            name: split for name, split in splits.items() if isinstance(split, IndexedSplit)
+        }
         codes = np.array([SPLITS.index(name) for name in self.indexed], np.int8)
-        self.source: Codes = codes.repeat([len(each) for each in self.indexed.values()])
+        self.source: Codes = codes.repeat([len(split) for split in self.indexed.values()])
 
     def apply(self, split: Codes) -> dict[str, Split]:
-        """The splits that these codes make. One that gets no sample is left out."""
+        """The splits that these codes describe. A split that gets no sample is left out."""
         result: dict[str, Split] = {}
         for code, name in enumerate(SPLITS):
-            if isinstance(stream := self.given.get(name), StreamSplit):
+            if isinstance(stream := self.source_splits.get(name), StreamSplit):
                 result[name] = stream
             for source, samples in self.indexed.items():
                 positions = np.flatnonzero(split[self.source == SPLITS.index(source)] == code)
@@ -70,12 +72,18 @@ class SampleHashes:
         return result
 
     def with_test(self, test: Split) -> "SampleHashes":
-        """The earlier splits keep the hashes that they have, though training may change them."""
+        """Adds a test split.
+
+        The others keep their hashes, though training may have changed them.
+        """
         later = SampleHashes(
-            {**self.given, "test": test}, self.labelled, self._classes, domains=self._domains
+            {**self.source_splits, "test": test},
+            self.labelled,
+            self._classes,
+            domains=self._domains,
         )
         later.split_by, known = self.split_by, vars(self).get("_read")
-        is_new = all(test.dataset is not each.dataset for each in self.given.values())
+        is_new = all(test.dataset is not split.dataset for split in self.source_splits.values())
         if isinstance(known, list) and isinstance(test, IndexedSplit) and is_new:
             with suppress(CannotHashError):
                 vars(later)["_read"] = known + read_hashes([test])
@@ -88,11 +96,12 @@ class SampleHashes:
 
     @cached_property
     def items(self) -> Hashes:
-        """Equal for the same item of the same dataset, which several splits may index."""
-        datasets = [id(each.dataset) for each in self.indexed.values()]
+        """Keys that are equal for the same item of the same dataset, which splits may share."""
+        datasets = [id(split.dataset) for split in self.indexed.values()]
         numbers = [
-            each.rows.numpy() % len(each.dataset) * len(SPLITS) + datasets.index(id(each.dataset))
-            for each in self.indexed.values()
+            split.rows.numpy() % len(split.dataset) * len(SPLITS)
+            + datasets.index(id(split.dataset))
+            for split in self.indexed.values()
         ]
         return np.concatenate([np.empty(0, np.int64), *numbers]).view(np.uint64)
 
@@ -100,7 +109,7 @@ class SampleHashes:
     def parts(self) -> list[str]:
         """The parts of an input that every split has keys for, such as a table's columns."""
         first, *others = self._keys if "train" in self.indexed else [{}]
-        return [name for name in first if name != "target" and all(name in k for k in others)]
+        return [name for name in first if name != "target" and all(name in keys for keys in others)]
 
     @property
     def group_by(self) -> Position | None:
@@ -111,7 +120,9 @@ class SampleHashes:
         if (field := self.group_by) is None or not self.indexed:
             return None
         required = not self.split_by.is_default
-        return np.concatenate([field_hashes(it, field, required) for it in self.indexed.values()])
+        return np.concatenate(
+            [field_hashes(split, field, required) for split in self.indexed.values()]
+        )
 
     @cached_property
     def originals(self) -> Hashes | None:
@@ -120,52 +131,54 @@ class SampleHashes:
 
     @cached_property
     def samples(self) -> Samples:
-        """With each sample in the data's own split."""
-        rows = [each.rows.numpy() for each in self.indexed.values()]
+        """The table of samples, with each sample in the split that the data gave it."""
+        rows = [split.rows.numpy() for split in self.indexed.values()]
         index = np.concatenate([np.empty(0, np.int64), *rows])
         samples = Samples(self.source, index, self.source, np.zeros(len(index), bool))
         samples = replace(samples, name=self._names(), group=self.groups, group_by=self.group_by)
-        inputs = self._stated_inputs if self.parts else None
+        inputs = self._keyed_inputs if self.parts else None
         return replace(samples, input=inputs, parts=self.parts, target=self.targets)
 
     @property
     def inputs(self) -> Hashes | None:
         """A hash of each sample's input. If there is none, `why_no_inputs` has the reason."""
-        return self._stated_inputs if self.parts else self._read_inputs
+        return self._keyed_inputs if self.parts else self._read_inputs
 
     @property
     def why_no_inputs(self) -> str | None:
         return None if self.parts or not isinstance(self._read, str) else self._read
 
     def is_comparable(self, name: str) -> bool:
-        """Whether a copy of a training sample in that split of the data would have its hash."""
+        """Whether a copy of a training sample in this split would get the same hash."""
         if self.indexed[name].dataset is self.indexed["train"].dataset:
             return True
         return not self._augmented & {"train", name}
 
     @cached_property
-    def has_few_inputs(self) -> bool:
+    def is_low_cardinality(self) -> bool:
         """Whether different samples often have one input, as in a table of a few categories."""
         if (inputs := self.inputs) is None:
             return False
-        return has_few_inputs(inputs, lambda: self.targets, self._columns)
+        return is_low_cardinality(inputs, lambda: self.targets, self._columns)
 
     @property
     def copies(self) -> Hashes | None:
-        """Hashes that only copies of one sample share. None if copies cannot be told."""
-        return None if self.has_few_inputs else self.inputs
+        """Hashes that only copies of one sample share. None if copies cannot be detected."""
+        return None if self.is_low_cardinality else self.inputs
 
     def to_store(self, split: Codes) -> Samples:
-        """No dataset is read through just for this."""
+        """The table for `splits.h5`. Inputs are read only if samples are held out."""
         samples = self.samples
         if not self.parts and (split > TRAIN).any():
-            samples = self.known_by(_AS_READ) or samples
+            samples = self.hashed_by(_AS_READ) or samples
         if samples.input is not None:
-            samples = replace(samples, identified_by="place" if self.has_few_inputs else "input")
+            samples = replace(
+                samples, identified_by="place" if self.is_low_cardinality else "input"
+            )
         return replace(samples, split=split)
 
-    def known_by(self, parts: Sequence[str]) -> Samples | None:
-        """As they would have been stored when the data had only these parts, if it has them."""
+    def hashed_by(self, parts: Sequence[str]) -> Samples | None:
+        """The table with inputs hashed by these parts alone, or None if the data lacks one."""
         if list(parts) == _AS_READ and self._read_inputs is not None:
             return replace(self.samples, input=self._read_inputs, parts=parts)
         if not parts or not set(parts) <= set(self.parts):
@@ -176,17 +189,17 @@ class SampleHashes:
 
     @cached_property
     def _keys(self) -> list[Mapping[str, Any]]:
-        datasets = {id(each.dataset): each for each in self.indexed.values()}
-        keys = {key: _keys_of(each, self._domains) for key, each in datasets.items()}
-        return [keys[id(each.dataset)] for each in self.indexed.values()]
+        datasets = {id(split.dataset): split for split in self.indexed.values()}
+        keys = {key: _keys_of(split, self._domains) for key, split in datasets.items()}
+        return [keys[id(split.dataset)] for split in self.indexed.values()]
 
     @cached_property
-    def _stated_inputs(self) -> Hashes:
+    def _keyed_inputs(self) -> Hashes:
         return self._hashed(self.parts)
 
     @cached_property
     def _read(self) -> list[InputHashes] | str:
-        """For each indexed split, or else why not."""
+        """Each indexed split's hashes of its inputs as read, or the reason why there are none."""
         try:
             return read_hashes(list(self.indexed.values())) or "the data is a stream"
         except CannotHashError as error:
@@ -196,60 +209,62 @@ class SampleHashes:
     def _read_inputs(self) -> Hashes | None:
         if isinstance(self._read, str):
             return None
-        return np.concatenate([each.hashes for each in self._read])
+        return np.concatenate([of_split.hashes for of_split in self._read])
 
     @property
     def _augmented(self) -> set[str]:
         if self.parts or isinstance(self._read, str):
             return set()
-        return {name for name, it in zip(self.indexed, self._read, strict=True) if it.augmented}
+        return {name for name, read in zip(self.indexed, self._read, strict=True) if read.augmented}
 
-    def _columns(self, numbers: Numbers) -> list[Hashes]:
+    def _columns(self, numbers: Ints) -> list[Hashes]:
         """Each column of these samples' inputs. There are none in a text or a large image."""
         if self._augmented:
             return []
         tables = []
-        for (name, each), keys in zip(self.indexed.items(), self._keys, strict=True):
+        for (name, split), keys in zip(self.indexed.items(), self._keys, strict=True):
             code = SPLITS.index(name)
             positions = numbers[self.source[numbers] == code] - self.source.searchsorted(code)
-            if not len(rows := each.rows[torch.from_numpy(positions)]):
+            if not len(rows := split.rows[torch.from_numpy(positions)]):
                 continue
             if self.parts and all(_is_column(keys[part]) for part in self.parts):
-                tables.append([_hashes(keys[part], each)[positions] for part in self.parts])
+                tables.append([_hashes(keys[part], split)[positions] for part in self.parts])
             else:
-                tables.append(read_columns(each, rows))
+                tables.append(read_columns(split, rows))
         if len({len(table) for table in tables}) > 1:
             return []
         return [np.concatenate(column) for column in zip(*tables, strict=True)]
 
     def _hashed(self, parts: Sequence[str]) -> Hashes:
         of_dataset: dict[int, Hashes] = {}
-        for keys, each in zip(self._keys, self.indexed.values(), strict=True):
-            if id(each.dataset) not in of_dataset:
-                total = of_dataset[id(each.dataset)] = np.zeros(len(each.dataset), np.uint64)
-                for name in parts:  # A sum, so the parts' order is no matter.
-                    total += mix64(_of_items(keys[name], each.dataset) ^ hash_rows([name]))
+        for keys, split in zip(self._keys, self.indexed.values(), strict=True):
+            if id(split.dataset) not in of_dataset:
+                total = of_dataset[id(split.dataset)] = np.zeros(len(split.dataset), np.uint64)
+                for name in parts:  # A sum, so that the parts' order does not matter.
+                    total += mix64(_item_hashes(keys[name], split.dataset) ^ hash_rows([name]))
         splits = self.indexed.values()
-        return np.concatenate([of_dataset[id(it.dataset)][it.rows.numpy()] for it in splits])
+        return np.concatenate(
+            [of_dataset[id(split.dataset)][split.rows.numpy()] for split in splits]
+        )
 
     def _names(self) -> NDArray[Any] | None:
-        if all(each.names is None for each in self.indexed.values()):
+        if all(split.names is None for split in self.indexed.values()):
             return None
         names: list[str] = []
-        for each in self.indexed.values():
-            named_in_order = each.names is not None and len(each.names) == len(each)
-            names += each.names or () if named_in_order else map(each.name, each.rows.tolist())
+        for split in self.indexed.values():
+            named_in_order = split.names is not None and len(split.names) == len(split)
+            names += split.names or () if named_in_order else map(split.name, split.rows.tolist())
         return encode_names(names)
 
     @cached_property
     def targets(self) -> Hashes | None:
-        """A class counts by its name, since a new class may change the others' numbers."""
+        """A hash of each target. A class is hashed by name, since a new class may renumber it."""
         hashes = []
-        for keys, each in zip(self._keys, self.indexed.values(), strict=True):
+        for keys, split in zip(self._keys, self.indexed.values(), strict=True):
             if "target" in keys:
-                hashes.append(_hashes(keys["target"], each))
+                hashes.append(_hashes(keys["target"], split))
                 continue
-            if (targets := each.stated_targets) is None:
+            if (targets := split.listed_targets) is None:
                 return None
             values = as_array(targets)
             hashes.append(hash_rows(values))
@@ -262,29 +277,33 @@ class SampleHashes:
 
 def _keys_of(samples: IndexedSplit, domains: Sequence[Domain]) -> Mapping[str, Any]:
     """By name, arrays with a row for each item of the dataset."""
-    if (stated := samples.methods.sample_keys) is not None:
-        return stated if isinstance(stated, Mapping) else {"sample_keys": stated}
+    if (listed := samples.methods.sample_keys) is not None:
+        return listed if isinstance(listed, Mapping) else {"sample_keys": listed}
     if samples.tensors is None or samples.collator.adapter is not None:
         return first_answer(domain.sample_keys(samples.dataset) for domain in domains) or {}
     inputs = nested.tensors_in(samples.collator.pick(samples.tensors, 0).input)
     return {
-        f"input {at} ({str(each.dtype).removeprefix('torch.')} {list(each.shape[1:])})": each
-        for at, each in enumerate(inputs)
-        if each.numel() and each.layout == torch.strided
+        f"input {number} ({_dtype_and_shape(tensor)})": tensor
+        for number, tensor in enumerate(inputs)
+        if tensor.numel() and tensor.layout == torch.strided
     }
 
 
+def _dtype_and_shape(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape[1:])}"
+
+
 def _is_column(keys: Any) -> bool:
-    """As a table's are, and unlike texts and digests."""
+    """Whether the keys are a table's column, and not texts or digests."""
     return isinstance(keys, Tensor) and keys.ndim == 1
 
 
 def _hashes(keys: Any, samples: IndexedSplit) -> Hashes:
-    rows: Numbers = samples.rows.numpy()
-    return _of_items(keys, samples.dataset)[rows]
+    rows: Ints = samples.rows.numpy()
+    return _item_hashes(keys, samples.dataset)[rows]
 
 
-def _of_items(keys: Any, dataset: Any) -> Hashes:
+def _item_hashes(keys: Any, dataset: Any) -> Hashes:
     if len(keys) != len(dataset):
         raise InputError(f"it has {len(keys):,} sample_keys for {len(dataset):,} samples")
     return hash_rows(as_array(keys) if isinstance(keys, Tensor) else keys)

@@ -8,14 +8,14 @@ import numpy as np
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
-from pipetrain.data.input_hashes import MOST_SAMPLES
+from pipetrain.data.input_hashes import MAX_SAMPLES
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.data.splits.fields import (
     SplitFields,
+    dataset_field,
     has_field,
     ids_in_items,
-    stated_fields,
-    whole_field,
+    listed_fields,
 )
 from pipetrain.data.splits.history import History
 from pipetrain.data.splits.overlap import is_train_itself, same_samples, sharing
@@ -41,11 +41,11 @@ def choose_fields(
     own: History | None,
     parent: History | None,
 ) -> SplitFields:
-    """`own` is of a run that has begun, and `parent` of the weights that a new one starts from."""
-    stated = SplitFields(settings.group_by, settings.time or None, is_binding=own is None)
-    parts = settings.count_parts(sample_hashes.given)
-    # To name one of the two says what the held-out samples are to test.
-    is_settled = stated.group is not None or stated.time is not None
+    """`own` is the history of a run that has begun, and `parent` that of a warm start's weights."""
+    configured = SplitFields(settings.group_by, settings.time or None, is_binding=own is None)
+    parts = settings.count_parts(sample_hashes.source_splits)
+    # Naming either field says what the held-out samples are meant to test.
+    is_settled = configured.group is not None or configured.time is not None
     holds_out = parts or len(sample_hashes.indexed) > 1
     if (
         is_settled
@@ -53,49 +53,58 @@ def choose_fields(
         or "train" not in sample_hashes.indexed
         or not Rule.SPLIT_BY_ID_OR_DATE.applies()
     ):
-        return stated
-    train, default = sample_hashes.indexed["train"], replace(stated, is_default=True)
-    if isinstance(fields := stated_fields(train.dataset), dict):
+        return configured
+    train, default = sample_hashes.indexed["train"], replace(configured, is_default=True)
+    if isinstance(fields := listed_fields(train.dataset), dict):
         for name in fields:
-            whole_field(train, name)  # Refuses one of the wrong length, which would be passed over.
+            # Refuses a field of the wrong length, which would be skipped in silence.
+            dataset_field(train, name)
     ids = [] if settings.group is False or (own and own.stored) else _ids(sample_hashes, parts)
-    # Where nothing is carved, a date may only be the reason why the data's own splits share ids.
+    # If nothing is held out of train, a date can only explain why the data's splits share ids.
     dates = [] if settings.time is False or not (parts or ids) else dates_of(train, parts)
     if dates and not parts:
-        ids, dates = [replace(each, caveat=_SHARED) for each in ids], []
+        ids, dates = [replace(candidate, caveat=_SHARED) for candidate in ids], []
     earlier = own or parent
-    # In next month's file an id may not repeat, though it repeats those that were trained on.
+    # In next month's file an id may be unique, and still be one that was trained on.
     group = _group_of(earlier.stored, train) if earlier and settings.group is None else None
     if group is not None and (own or not (ids or dates)):
         return replace(default, group=group)
-    found = [*ids, *dates] if settings.shuffle or not parts else _in_the_datas_order(ids, dates)
-    if len(found) == 1 and found[0].caveat is None:
-        name = found[0].name
+    candidates = [*ids, *dates] if settings.shuffle or not parts else _without_shuffling(ids, dates)
+    if len(candidates) == 1 and candidates[0].caveat is None:
+        name = candidates[0].name
         return replace(default, time=name) if dates else replace(default, group=name)
-    if found and own is None:
-        raise InputError("\n".join(_question(found)), option="split")
-    return stated
+    if candidates and own is None:
+        raise InputError("\n".join(_ask_user(candidates)), option="split")
+    return configured
 
 
 def _ids(sample_hashes: SampleHashes, parts: int) -> list[SplitCandidate]:
-    """Those that would otherwise be in two splits."""
+    """The ids whose samples would otherwise be in two splits."""
     repeating = ids_of(sample_hashes, parts)
     if repeating or len(sample_hashes.indexed) < 2:
-        return [each for each in repeating if parts or _is_shared(sample_hashes, each.name)]
-    # Each file may number its rows by itself, so these are not used unasked.
+        return [
+            candidate
+            for candidate in repeating
+            if parts or _is_shared(sample_hashes, candidate.name)
+        ]
+    # Each file may number its rows separately, so unique ids are not used without asking.
     unique = unique_ids_of(sample_hashes)
-    return [replace(it, caveat=_SHARED) for it in unique if _is_shared(sample_hashes, it.name)]
+    return [
+        replace(candidate, caveat=_SHARED)
+        for candidate in unique
+        if _is_shared(sample_hashes, candidate.name)
+    ]
 
 
 def _is_shared(sample_hashes: SampleHashes, field: str) -> bool:
-    """With the data's own valid or test split, by samples that are not left out as copies."""
+    """Whether the data's valid or test split shares this id with train, apart from copies."""
     train = _Fields.of(sample_hashes, "train")
     for name in sample_hashes.indexed.keys() - {"train"}:
         shared = also_in_train(field, train, _Fields.of(sample_hashes, name))
         if shared.any() and not is_train_itself(sample_hashes, name):
-            held = sample_hashes.source == SPLITS.index(name)
-            copies = sharing(same_samples(sample_hashes), held, sample_hashes.source == TRAIN)
-            if (shared & ~copies[held]).any():
+            held_out = sample_hashes.source == SPLITS.index(name)
+            copies = sharing(same_samples(sample_hashes), held_out, sample_hashes.source == TRAIN)
+            if (shared & ~copies[held_out]).any():
                 return True
     return False
 
@@ -109,11 +118,8 @@ def ids_of(sample_hashes: SampleHashes, parts: int = 2) -> list[SplitCandidate]:
     train = sample_hashes.indexed["train"]
 
     def copies() -> Any:
-        return (
-            None
-            if sample_hashes.copies is None
-            else sample_hashes.copies[sample_hashes.source == TRAIN]
-        )
+        hashes = sample_hashes.copies
+        return None if hashes is None else hashes[sample_hashes.source == TRAIN]
 
     labels = (lambda: train.labels) if sample_hashes.labelled else None
     return find_ids(_Fields.of(sample_hashes, "train"), labels, parts, copies)
@@ -128,14 +134,14 @@ class _Fields(Mapping[str, Any]):
 
     def __init__(self, samples: IndexedSplit, in_items: Sequence[str] = ()) -> None:
         self._samples = samples
-        stated = (name for name in stated_fields(samples.dataset) if isinstance(name, str))
+        stated = (name for name in listed_fields(samples.dataset) if isinstance(name, str))
         self._names = [*stated, *in_items]
 
     @classmethod
     def of(cls, sample_hashes: SampleHashes, split: str) -> "_Fields":
-        """With the ids among the items' keys, if the dataset is small enough to read through."""
+        """Includes the ids among the items' keys, if the dataset is small enough to read."""
         samples = sample_hashes.indexed[split]
-        is_small = len(samples.dataset) <= max(MOST_SAMPLES, len(sample_hashes.source))
+        is_small = len(samples.dataset) <= max(MAX_SAMPLES, len(sample_hashes.source))
         is_read = is_small and not sample_hashes.parts and sample_hashes.inputs is not None
         return cls(samples, ids_in_items(samples) if is_read else ())
 
@@ -143,7 +149,7 @@ class _Fields(Mapping[str, Any]):
         return name in self._names
 
     def __getitem__(self, name: str) -> Any:
-        return as_series(whole_field(self._samples, name)).iloc[self._samples.rows.numpy()]
+        return as_series(dataset_field(self._samples, name)).iloc[self._samples.rows.numpy()]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -157,33 +163,39 @@ def _group_of(stored: StoredSplits | None, train: IndexedSplit) -> str | int | N
     return group if group is not None and has_field(train, group) else None
 
 
-def _in_the_datas_order(
+def _without_shuffling(
     ids: Sequence[SplitCandidate], dates: Sequence[SplitCandidate]
 ) -> list[SplitCandidate]:
     """With `shuffle = false`, a date that the rows are sorted by is the one that is meant."""
-    for each in dates:
-        if each.codes is not None and not each.has_gaps and (np.diff(each.codes) >= 0).all():
-            return [replace(each, caveat=None)]
-    doubt = "is an id whose rows lie apart, so to keep them together would undo shuffle = false"
-    return [*(replace(it, caveat=doubt) if _lies_apart(it) else it for it in ids), *dates]
+    for date in dates:
+        if date.codes is not None and not date.has_gaps and (np.diff(date.codes) >= 0).all():
+            return [replace(date, caveat=None)]
+    caveat = "is an id whose rows lie apart, so to keep them together would undo shuffle = false"
+    return [
+        *(
+            replace(candidate, caveat=caveat) if _is_scattered(candidate) else candidate
+            for candidate in ids
+        ),
+        *dates,
+    ]
 
 
-def _lies_apart(candidate: SplitCandidate) -> bool:
+def _is_scattered(candidate: SplitCandidate) -> bool:
     # Ids are numbered in the order in which they first occur.
     numbers = candidate.codes
     return numbers is not None and bool((np.diff(numbers[numbers >= 0]) < 0).any())
 
 
-def _question(found: Sequence[SplitCandidate]) -> Iterator[str]:
+def _ask_user(candidates: Sequence[SplitCandidate]) -> Iterator[str]:
     yield (
-        f"it is not clear how to split the samples: {'; '.join(map(str, found))}. Say so with "
+        f"it is not clear how to split the samples: {'; '.join(map(str, candidates))}. Say so with "
         "split.time or split.group. Under [split], add one of these:"
     )
-    for each in found:
-        aim = f'samples with a new "{each.name}"'
-        if each.key == "time":
-            aim = "the latest samples" + ", and leave out those with none" * each.has_gaps
-            aim += ", once they can be read" * (each.codes is None)
-        yield f'  {each.key} = "{each.name}"  # hold out {aim}'
+    for candidate in candidates:
+        aim = f'samples with a new "{candidate.name}"'
+        if candidate.key == "time":
+            aim = "the latest samples" + ", and leave out those with none" * candidate.has_gaps
+            aim += ", once they can be read" * (candidate.codes is None)
+        yield f'  {candidate.key} = "{candidate.name}"  # hold out {aim}'
     yield "or, if the samples have nothing to do with each other:"
-    yield from (f"  {key} = false" for key in sorted({each.key for each in found}))
+    yield from (f"  {key} = false" for key in sorted({candidate.key for candidate in candidates}))

@@ -1,4 +1,4 @@
-"""Divides dated samples by time: train, then valid, then test. One moment is never cut in two."""
+"""Divides dated samples by time: train, then valid, then test. Equal times share a split."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,21 +8,21 @@ import numpy as np
 from pipetrain.api.errors import InputError
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.data.splits.fields import field_times
-from pipetrain.data.splits.groups import Numbers, count_different, cut
+from pipetrain.data.splits.groups import Ints, count_unique, cut
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Mask
 
 
 class Timeline:
-    """The samples of the data's train split, by the dates or numbers of one field."""
+    """The samples of the data's train split, ordered by the dates or numbers of one field."""
 
     def __init__(self, samples: IndexedSplit, field: str) -> None:
         self._samples, self._field = samples, field
         self._ranks, self._moments = field_times(samples, field)
 
-    def dated(self, pool: Numbers, notes: list[str]) -> Numbers:
-        """A sample with no date may be later than those held out, so it is not trained on."""
+    def dated(self, pool: Ints, notes: list[str]) -> Ints:
+        """Drops the samples with no date, since they may be later than the held-out samples."""
         undated = pool[self._ranks[pool] < 0]
         if len(undated):
             notes.append(
@@ -31,16 +31,16 @@ class Timeline:
             )
         return pool[self._ranks[pool] >= 0]
 
-    def in_order(self, pool: Numbers) -> Numbers:
+    def in_order(self, pool: Ints) -> Ints:
         return pool[self._ranks[pool].argsort(kind="stable")]
 
     def divide(
-        self, pool: Numbers, counts: Mapping[int, int], settings: SplitSettings
-    ) -> dict[int, Numbers]:
-        """The samples that are not for train. Folds are those of scikit-learn's TimeSeriesSplit."""
+        self, pool: Ints, counts: Mapping[int, int], settings: SplitSettings
+    ) -> dict[int, Ints]:
+        """The held-out samples, by split. Folds are those of scikit-learn's TimeSeriesSplit."""
         folds = settings.folds or 0
         shares = {code: count for code, count in counts.items() if not (folds and code == VALID)}
-        parts, moments = 1 + folds + len(shares), count_different(self._ranks[pool])
+        parts, moments = 1 + folds + len(shares), count_unique(self._ranks[pool])
         if moments < parts:
             raise InputError(
                 f'the samples have {moments} different "{self._field}", which cannot be divided '
@@ -50,34 +50,40 @@ class Timeline:
         rest = len(pool) - sum(shares.values())
         blocks = [rest // (folds + 1)] * folds
         _, *periods = self._cut(pool, [rest - sum(blocks), *blocks, *shares.values()])
-        held = dict(zip(shares, periods[folds:], strict=True))
+        held_out = dict(zip(shares, periods[folds:], strict=True))
         if folds:
             fold = settings.fold or 1
-            held[VALID] = periods[fold - 1]
-            held[UNUSED] = np.concatenate([pool[:0], *periods[fold:folds]])
-        return held
+            held_out[VALID] = periods[fold - 1]
+            held_out[UNUSED] = np.concatenate([pool[:0], *periods[fold:folds]])
+        return held_out
 
     def after(
-        self, trained: Mask, asked: Mapping[int, Numbers], pool: Numbers, settings: SplitSettings
-    ) -> dict[int, Numbers]:
-        """As `asked`, but only samples that are later than any of those that were `trained` on."""
-        codes = [code for code in (VALID, TEST) if code in asked]
-        members = np.concatenate([asked[code] for code in codes])
+        self,
+        trained: Mask,
+        requested: Mapping[int, Ints],
+        pool: Ints,
+        settings: SplitSettings,
+    ) -> dict[int, Ints]:
+        """Like `requested`, but only with samples that are later than all the `trained` samples."""
+        codes = [code for code in (VALID, TEST) if code in requested]
+        members = np.concatenate([requested[code] for code in codes])
         last = self._ranks[members[trained[members]]].max(initial=-1)
-        free = pool[self._ranks[pool] > last]
-        if settings.folds or last < 0 or count_different(self._ranks[free]) < len(codes):
-            return {code: each[self._ranks[each] > last] for code, each in asked.items()}
-        sizes = [round(len(asked[code]) * len(free) / len(members)) for code in codes]
-        return dict(zip(codes, self._cut(free, sizes), strict=True))
+        later = pool[self._ranks[pool] > last]
+        if settings.folds or last < 0 or count_unique(self._ranks[later]) < len(codes):
+            return {
+                code: samples[self._ranks[samples] > last] for code, samples in requested.items()
+            }
+        sizes = [round(len(requested[code]) * len(later) / len(members)) for code in codes]
+        return dict(zip(codes, self._cut(later, sizes), strict=True))
 
-    def describe(self, split: Codes, carved: Iterable[int]) -> str:
-        return f'Split by time, on "{self._field}": {self.spans(split, carved)}.'
+    def describe(self, split: Codes, held_out: Iterable[int]) -> str:
+        return f'Split by time, on "{self._field}": {self.spans(split, held_out)}.'
 
-    def spans(self, split: Codes, carved: Iterable[int]) -> str:
+    def spans(self, split: Codes, held_out: Iterable[int]) -> str:
         spans = []
-        for code in sorted({TRAIN, *carved}):
+        for code in sorted({TRAIN, *held_out}):
             if len(ranks := self._ranks[split[: len(self._ranks)] == code]):
-                first, last = (_shown(self._moments[it]) for it in (ranks.min(), ranks.max()))
+                first, last = (_shown(self._moments[rank]) for rank in (ranks.min(), ranks.max()))
                 spans.append(f"{SPLITS[code]} {first}" + f" to {last}" * (first != last))
         return ", ".join(spans)
 
@@ -98,7 +104,7 @@ class Timeline:
                 "that no training sample has. The model cannot get them right."
             )
 
-    def _cut(self, pool: Numbers, sizes: Sequence[int]) -> list[Numbers]:
+    def _cut(self, pool: Ints, sizes: Sequence[int]) -> list[Ints]:
         _, moments, counts = np.unique(self._ranks[pool], return_inverse=True, return_counts=True)
         parts = cut(counts, sizes)[moments]
         return [pool[parts == part] for part in range(len(sizes))]

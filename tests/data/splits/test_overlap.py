@@ -185,7 +185,7 @@ def test_a_split_that_is_given_twice_is_scored_but_not_as_held_out(splits, doubt
 
 
 def test_a_dataset_too_large_to_read_still_loses_its_shared_rows(monkeypatch):
-    monkeypatch.setattr(input_hashes, "MOST_SAMPLES", 20)
+    monkeypatch.setattr(input_hashes, "MAX_SAMPLES", 20)
     whole = Numbered(range(40))
     data = {"train": Subset(whole, range(30)), "valid": Subset(whole, range(25, 40))}
     run = pipetrain.train(pipeline(data, split={}))
@@ -224,7 +224,7 @@ def test_reading_a_dataset_through_changes_no_weight(monkeypatch):
         return pipetrain.train(pipeline({"train": Numbered(range(40), noise=0.1)}))
 
     compared = run()
-    monkeypatch.setattr(input_hashes, "MOST_SAMPLES", 0)
+    monkeypatch.setattr(input_hashes, "MAX_SAMPLES", 0)
     unread = run()
     assert_same_weights(*(pipetrain.load_model(each.folder) for each in (compared, unread)))
     assert (doubts(compared), list(doubts(unread))) == ({}, ["valid"])
