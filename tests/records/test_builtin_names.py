@@ -21,8 +21,8 @@ NAMED = {
     "tasks": [names.MULTILABEL_TASK, *names.SINGLE_LABEL_TASKS, *names.REGRESSION_TASKS],
     "metrics": [*names.DEFAULT_METRICS, *names.HIGHER_IS_BETTER],
 }
-# A kind of event, a kind of finding, an option of `ema`, a value of `DataInfo.task`, and a column.
-OTHER_MEANINGS = {"checkpoint", "plateau", "warmup", "regression", "tokens"}
+# A kind of event and one of finding, two options of `ema`, a `DataInfo.task`, and a column.
+OTHER_MEANINGS = {"checkpoint", "plateau", "warmup", "decay", "regression", "tokens"}
 
 
 def built_ins(*stages):
