@@ -84,7 +84,7 @@ def other_format_notes(skipped: Sequence[Path]) -> list[str]:
 
 def printable(name: str) -> str:
     """Escapes the bytes of a file's name that are not UTF-8, for the log and the records."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def read_image_bytes(path: Path) -> bytes:

@@ -1,10 +1,11 @@
-"""What `pipetrain init` writes for photos. A docstring becomes the file's header."""
+"""What `pipetrain init` writes for photos. A starter's docstring becomes the file's header."""
 
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pipetrain
 from pipetrain import Factories, InputError, hookimpl
@@ -12,35 +13,83 @@ from pipetrain.builtin.shared import by_name
 from pipetrain.builtin.shared.image_files import DamagedImage, images_under, read_image_bytes
 from pipetrain.builtin.shared.starter_tables import Tables, is_table, needs_target, supervised
 from pipetrain.builtin.vision.data.class_folders.layout import find_layout
-from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_table.separator import find_separator
 from pipetrain.builtin.vision.data.segmentation.layouts.pairs import MASK_ENDING
 from pipetrain.toolkit import first_few, list_data, starter_split
 
+if TYPE_CHECKING:
+    from pipetrain.builtin.vision.data.segmentation.layouts.splits import MaskFolder
+
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
-_ROWS_TRIED, _MOST_MASK_COLOURS = 20, 32
-_SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
+_SAMPLED_ROWS, _MAX_MASK_COLORS = 20, 32
+_LEFT_OR_RIGHT = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 
 
 @hookimpl
 def pipetrain_starters() -> Factories[Tables | None]:
-    return by_name(folder, labelled, masks)
+    starters = _FolderStarters()
+    return by_name(starters.folder, labelled, starters.masks)
 
 
-def folder(path: Path | None, target: str | None) -> Tables | None:
-    """Classifies photos that lie in a folder for each class.
+class _FolderStarters:
+    """For one `init`. Both starters look for masks in the folder, which is searched only once."""
 
-    With few photos, a pretrained model does far better. For that, set size = 224, and under
-    [model] use = "vision.timm" and name = "resnet18.a1_in1k". It needs the `timm` extra.
-    """
-    classes = {} if path is None else _classes(path)
-    if classes is None:
+    def __init__(self) -> None:
+        self._mask_folder = cache(_find_mask_folder)
+
+    def folder(self, path: Path | None, target: str | None) -> Tables | None:
+        """Classifies photos that lie in a folder for each class.
+
+        With few photos, a pretrained model does far better. For that, set size = 224, and under
+        [model] use = "vision.timm" and name = "resnet18.a1_in1k". It needs the `timm` extra.
+        """
+        classes = {} if path is None else self._classes(path)
+        if classes is None:
+            return None
+        if path is not None:
+            _require_no_masks(path, classes)
+        data = {"use": "vision.folder", "root": path or Path("photos"), "size": 64}
+        return supervised(data, {"use": "cnn"}, **_augmentation(_AUGMENT, list(classes)))
+
+    def _classes(self, root: Path) -> dict[str, list[str]] | None:
+        """Each class's images, or None if the subfolders are not classes."""
+        with suppress(InputError):
+            classes = find_layout(root).splits["train"]
+            # train2017/ and val2017/ are splits, and images/ and masks/ are no classes either.
+            are_splits = all(name.lower().startswith(("train", "val", "test")) for name in classes)
+            if len(classes) > 1 and not are_splits and self._mask_folder(root) is None:
+                return classes
         return None
-    if path is not None:
-        _require_no_masks(path, classes)
-    data = {"use": "vision.folder", "root": path or Path("photos"), "size": 64}
-    return supervised(data, {"use": "cnn"}, **_moves(_AUGMENT, list(classes)))
+
+    def masks(
+        self, path: Path | None, target: str | None, options: Mapping[str, Any] | None = None
+    ) -> Tables | None:
+        """Segments photos, from images/ beside masks/, or a labelling tool's export of masks.
+
+        It needs the `timm` extra, and fetches the encoder's weights once. Under [data], set `size`
+        to about the photos' own shape, and name the `classes` and the `void` value if the files do
+        not.
+        """
+        data, has_valid = {"use": "vision.masks", "root": Path("photos"), **(options or {})}, False
+        if path is not None:
+            from pipetrain.builtin.vision.data.segmentation.layouts.read import layout_of
+
+            is_yaml = path.suffix.lower() in (".yaml", ".yml") and path.is_file()
+            data["root"] = root = path.parent if is_yaml else path
+            if (folder := self._mask_folder(root)) is None:
+                return None
+            # Ambiguous splits raise an error here, while faults are left for the run to report.
+            layout = layout_of(folder, data.get("splits"), "classes" in data)
+            has_valid = any(pair.split == "valid" for pair in layout.pairs)
+        # Label Studio's brushes may look like arrays, and masks may have a table beside them.
+        return mask_starter(data, has_valid) | {"priority": 1}
+
+
+def _find_mask_folder(root: Path) -> "MaskFolder | None":
+    from pipetrain.builtin.vision.data.segmentation.layouts.read import find_mask_folder
+
+    return find_mask_folder(root) if root.is_dir() else None
 
 
 def labelled(path: Path | None, target: str | None) -> Tables | None:
@@ -53,7 +102,7 @@ def labelled(path: Path | None, target: str | None) -> Tables | None:
     if path is None:
         return supervised(data, {"use": "cnn"})
     tables = sorted(filter(is_table, list_data(path))) if path.is_dir() else []
-    if not tables or not _has_images(path):
+    if not tables or not any(images_under(path, skipped=[])):
         return None
     # With a --target, this is as likely as the masks or the boxes that the folder may have too.
     return _from_table(path, _training_table(tables), target, data) | {"priority": 1}
@@ -73,34 +122,14 @@ def _from_table(path: Path, labels: Path, target: str | None, data: Tables) -> T
     written = [] if cells.dtype.kind in "fM" else list(cells.unique())
     if separator := find_separator(written):
         data["separator"] = separator
-        moves = _moves(_AUGMENT[1:], written)
-        return supervised(data, {"use": "cnn"}, "f1", starter_split(fields), **moves)
+        augment = _augmentation(_AUGMENT[1:], written)
+        return supervised(data, {"use": "cnn"}, "f1", starter_split(fields), **augment)
     if (classes := TargetColumn.of(cells, labels).classes) is None:
         return supervised(data, {"use": "cnn"}, "mae", starter_split(fields))
     split = starter_split(fields, table[target])
-    return supervised(data, {"use": "cnn"}, "accuracy", split, **_moves(_AUGMENT[1:], classes))
-
-
-def masks(
-    path: Path | None, target: str | None, options: Mapping[str, Any] | None = None
-) -> Tables | None:
-    """Segments photos, from images/ beside masks/, or a labelling tool's export of masks.
-
-    It needs the `timm` extra, and fetches the encoder's weights once. Under [data], set `size` to
-    about the photos' own shape, and name the `classes` and the `void` value if the files do not.
-    """
-    data, has_valid = {"use": "vision.masks", "root": Path("photos"), **(options or {})}, False
-    if path is not None:
-        from pipetrain.builtin.vision.data.segmentation.layouts.read import read_layout
-
-        path = path.parent if path.suffix.lower() in (".yaml", ".yml") and path.is_file() else path
-        if not _has_masks(path):
-            return None
-        # It stops where the splits are in doubt, and leaves the faults for the run to name.
-        layout = read_layout(path, data.get("splits"), "classes" in data, Faults(skip=True))
-        data["root"], has_valid = path, any(pair.split == "valid" for pair in layout.pairs)
-    # Label Studio's brushes may look like arrays, and masks may have a table beside them.
-    return mask_starter(data, has_valid) | {"priority": 1}
+    return supervised(
+        data, {"use": "cnn"}, "accuracy", split, **_augmentation(_AUGMENT[1:], classes)
+    )
 
 
 def mask_starter(data: Mapping[str, Any], has_valid: bool) -> Tables:
@@ -113,50 +142,29 @@ def mask_starter(data: Mapping[str, Any], has_valid: bool) -> Tables:
     return tables | {"reporters": {"pictures": pictures}}
 
 
-def _moves(augment: list[Any], classes: Sequence[str]) -> Tables:
-    """No photo is moved whose label may say where something is, or which way it faces."""
+def _augmentation(augment: list[Any], classes: Sequence[str]) -> Tables:
+    """No augmentation if a label may say where something is, or which way it faces."""
     are_numbers = classes and all(re.fullmatch(r"[-+]?[0-9.]+", name) for name in classes)
-    return {} if are_numbers or any(map(_SIDE.search, classes)) else {"augment": augment}
-
-
-def _has_images(folder: Path) -> bool:
-    return any(images_under(folder, skipped=[]))
-
-
-def _has_masks(root: Path) -> bool:
-    from pipetrain.builtin.vision.data.segmentation.layouts.read import has_masks
-
-    return root.is_dir() and has_masks(root)
-
-
-def _classes(root: Path) -> dict[str, list[str]] | None:
-    """With the paths of each one's images."""
-    with suppress(InputError):
-        classes = find_layout(root).splits["train"]
-        # Folders such as train2017 and val2017 are splits, and images/ and masks/ are no classes.
-        are_splits = all(name.lower().startswith(("train", "val", "test")) for name in classes)
-        if len(classes) > 1 and not are_splits and not _has_masks(root):
-            return classes
-    return None
+    return {} if are_numbers or any(map(_LEFT_OR_RIGHT.search, classes)) else {"augment": augment}
 
 
 def _require_no_masks(root: Path, classes: Mapping[str, Sequence[str]]) -> None:
-    """Whatever their folders are called, masks have their photos' names, and few colours."""
+    """Refuses a "class" whose files have the names of another's, and only a few colours."""
     from pipetrain.builtin.shared.image_decoding import open_image
 
     names = {
-        frozenset(MASK_ENDING.sub("", Path(it).stem) for it in each) for each in classes.values()
+        frozenset(MASK_ENDING.sub("", Path(file).stem) for file in files)
+        for files in classes.values()
     }
     if len(names) > 1:
         return
-    has_few_colours = {}
+    has_few_colors = {}
     for name, files in classes.items():
         with suppress(DamagedImage), open_image(read_image_bytes(root / files[0])) as image:
-            has_few_colours[name] = image.convert("RGB").getcolors(_MOST_MASK_COLOURS) is not None
-    if len(set(has_few_colours.values())) > 1:
-        masks, photos = (
-            pick(has_few_colours, key=has_few_colours.__getitem__) for pick in (max, min)
-        )
+            has_few_colors[name] = image.convert("RGB").getcolors(_MAX_MASK_COLORS) is not None
+    if len(set(has_few_colors.values())) > 1:
+        masks = max(has_few_colors, key=has_few_colors.__getitem__)
+        photos = min(has_few_colors, key=has_few_colors.__getitem__)
         raise InputError(
             f"in {root}, {masks}/ seems to hold the masks of the photos in {photos}/; name those "
             "folders masks/ and images/. If they are classes, use --kind vision.folder without "
@@ -165,11 +173,12 @@ def _require_no_masks(root: Path, classes: Mapping[str, Sequence[str]]) -> None:
 
 
 def _training_table(tables: list[Path]) -> Path:
-    named = [each for each in tables if each.stem.lower().startswith("train")] or tables
+    named = [table for table in tables if table.stem.lower().startswith("train")] or tables
     if len(named) > 1:
+        listed = first_few([table.name for table in named], 4)
         raise InputError(
-            f"{named[0].parent} has several tables, {first_few([it.name for it in named], 4)}; "
-            "use --kind vision.labelled without --data, and name one in the pipeline"
+            f"{named[0].parent} has several tables, {listed}; use --kind vision.labelled without "
+            "--data, and name one in the pipeline"
         )
     return named[0]
 
@@ -177,7 +186,7 @@ def _training_table(tables: list[Path]) -> Path:
 def _file_column(labels: Path, target: str, index: ImageIndex) -> str:
     table = pipetrain.read_table(labels, {target: "auto"}, others="text")
     found = {
-        name: sum(_names_a_photo(cell, index) for cell in cells.dropna()[:_ROWS_TRIED])
+        name: sum(_names_a_photo(cell, index) for cell in cells.dropna()[:_SAMPLED_ROWS])
         for name, cells in table.drop(columns=target).items()
     }
     if not any(found.values()):

@@ -1,17 +1,15 @@
 """The data factories: torchvision's sets, and photos with their classes, labels or masks."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from pipetrain import Data, Factories, InputError, RunView, hookimpl
 from pipetrain.builtin.shared import ImageSize, by_name, height_and_width
+from pipetrain.builtin.vision.data.options import ImageOptions
 from pipetrain.toolkit import Finite, Positive
-
-if TYPE_CHECKING:
-    from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 
 DatasetName = Literal[
     "MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST", "USPS", "SEMEION", "CIFAR10", "CIFAR100",
@@ -20,8 +18,6 @@ DatasetName = Literal[
     "RenderedSST2", "StanfordCars", "SUN397",
 ]  # fmt: skip
 
-_ChannelValues = float | list[float] | None
-_Preprocess = TypeVar("_Preprocess", bound="ImagePreprocess")
 _Byte = Annotated[int, Field(ge=0, le=255)]
 MaskValue = int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")] | tuple[_Byte, _Byte, _Byte]
 _INT16_MAX = 2**15 - 1
@@ -35,11 +31,11 @@ def pipetrain_data() -> Factories[Data]:
 @hookimpl
 def pipetrain_preprocessors() -> dict[str, str]:
     # Runs store these names, so they never change.
-    measured = "pipetrain.builtin.vision.data.regression_preprocess"
+    regression = "pipetrain.builtin.vision.data.regression_preprocess"
     return {
         "photos": "pipetrain.builtin.vision.data.photos:PhotoPreprocess",
-        "measured_photos": f"{measured}:MeasuredPhotoPreprocess",
-        "measured_images": f"{measured}:MeasuredImagePreprocess",
+        "measured_photos": f"{regression}:RegressionPhotoPreprocess",
+        "measured_images": f"{regression}:RegressionImagePreprocess",
         "masked_photos": "pipetrain.builtin.vision.data.segmentation.load:MaskPreprocess",
     }
 
@@ -67,7 +63,7 @@ def dataset(
     """
     if variant is not None and name != "EMNIST":
         raise InputError(f"{name} has no variants; EMNIST alone does", option="variant")
-    mean, std = _stated_moments(normalize, mean, std)
+    options = ImageOptions((), normalize, mean, std)
 
     from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
     from pipetrain.builtin.vision.data.torchvision_datasets import load
@@ -75,7 +71,7 @@ def dataset(
     arguments = {"split": variant or "balanced"} if name == "EMNIST" else {}
     sides = None if size is None else height_and_width(size)
     splits, classes, shape = load(name, root, download, sides, arguments)
-    preprocess = _preprocess(ImagePreprocess, shape, mean, std)
+    preprocess = replace(options, shape=shape).build(ImagePreprocess)
     return Data(**splits, task="classification", classes=classes, preprocess=preprocess)
 
 
@@ -108,19 +104,11 @@ def folder(
             pretrained model's own, or else the training split's.
         std: The standard deviation, likewise.
     """
-    mean, std = _stated_moments(normalize, mean, std)
+    options = ImageOptions(_shape(grayscale, size), normalize, mean, std, cache, levels)
 
     from pipetrain.builtin.vision.data.class_folders.load import load
 
-    shape = (1 if grayscale else 3, *height_and_width(size))
-    return load(
-        root,
-        shape,
-        lambda preprocess_class: _preprocess(preprocess_class, shape, mean, std),
-        cache,
-        skip_damaged,
-        levels,
-    )
+    return load(root, options, skip_damaged)
 
 
 def labelled(
@@ -161,7 +149,7 @@ def labelled(
         separator: The text between several labels in one cell.
         skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
     """
-    mean, std = _stated_moments(normalize, mean, std)
+    options = ImageOptions(_shape(grayscale, size), normalize, mean, std, cache, levels)
     columns = [target] if isinstance(target, str) else target
     if file in columns or len(set(columns)) < len(columns):
         raise InputError(
@@ -185,15 +173,7 @@ def labelled(
         "date_format": date_format,
     }
     tables = LabelTables(given, file, columns, separator, task, standardize, read_options)
-    shape = (1 if grayscale else 3, *height_and_width(size))
-    return load(
-        root,
-        tables,
-        lambda preprocess_class: _preprocess(preprocess_class, shape, mean, std),
-        cache,
-        levels,
-        Faults(skip_faulty),
-    )
+    return load(root, tables, options, Faults(skip_faulty))
 
 
 def masks(
@@ -234,7 +214,7 @@ def masks(
         exif: Whether masks were drawn on photos as EXIF turns them, or as they are stored.
         skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
     """
-    mean, std = _stated_moments(normalize, mean, std)
+    options = ImageOptions(_shape(grayscale, size), normalize, mean, std, cache, levels)
     if isinstance(classes, list) and len(set(classes)) < len(classes):
         raise InputError("give each class a name of its own", option="classes")
     tables = [run.pipeline.get("task", {}), *run.pipeline.get("losses", {}).values()]
@@ -248,39 +228,11 @@ def masks(
     from pipetrain.builtin.vision.data.segmentation.layouts.read import read_layout
     from pipetrain.builtin.vision.data.segmentation.load import MaskPreprocess, load
 
-    shape = (1 if grayscale else 3, *height_and_width(size))
-    preprocess = _preprocess(MaskPreprocess, shape, mean, std)
+    preprocess = options.build(MaskPreprocess)
     faults, class_options = Faults(skip_faulty), ClassOptions(classes, void, ignored, edges)
     layout = read_layout(root, splits, classes is not None, faults)
-    return load(root, layout, class_options, exif, preprocess, cache, levels, faults)
+    return load(root, layout, class_options, exif, preprocess, options, faults)
 
 
-def _stated_moments(
-    normalize: bool, mean: _ChannelValues, std: _ChannelValues
-) -> tuple[_ChannelValues, _ChannelValues]:
-    if normalize:
-        return mean, std
-    if mean is not None or std is not None:
-        raise InputError("`mean` and `std` need normalize = true", option="normalize")
-    return 0.0, 1.0
-
-
-def _preprocess(
-    preprocess_class: type[_Preprocess],
-    shape: Sequence[int],
-    mean: _ChannelValues,
-    std: _ChannelValues,
-) -> _Preprocess:
-    return preprocess_class(
-        shape, _for_each_channel(mean, shape[0], "mean"), _for_each_channel(std, shape[0], "std")
-    )
-
-
-def _for_each_channel(value: _ChannelValues, channels: int, option: str) -> Sequence[float]:
-    if value is None:
-        return ()
-    if not isinstance(value, list):
-        return [value] * channels
-    if len(value) != channels:
-        raise InputError(f"{len(value)} values for images of {channels} channel(s)", option=option)
-    return value
+def _shape(grayscale: bool, size: ImageSize) -> tuple[int, ...]:
+    return 1 if grayscale else 3, *height_and_width(size)

@@ -11,23 +11,23 @@ from pipetrain.builtin.vision.data.photos import PhotoPreprocess
 from pipetrain.toolkit import check_target_scale
 
 
-class MeasuredPhotoPreprocess(PhotoPreprocess):
-    """Also standardises each photo's numbers, unless the loss needs them as they are."""
+class RegressionPhotoPreprocess(PhotoPreprocess):
+    """Also standardises the targets, unless the loss needs them as they are."""
 
     standardizes = True
     _target: Tensor = torch.tensor([0.0, 1.0])
-    """The mean and the std."""
+    """The targets' mean and standard deviation."""
 
     def fit(self, batches: Iterable[Batch]) -> None:
         targets: list[Tensor] = []
 
-        def noting(batch: Batch) -> Batch:
+        def collect(batch: Batch) -> Batch:
             targets.append(batch.target.double())
             return batch
 
-        noted = map(noting, batches)
-        super().fit(noted)
-        for _ in noted:  # The images' statistics may not have needed all of them.
+        collected = map(collect, batches)
+        super().fit(collected)
+        for _ in collected:  # The images' statistics may have stopped before the last batch.
             pass
         std, mean = torch.std_mean(torch.cat(targets), dim=0, correction=0)
         if not self.standardizes:
@@ -44,14 +44,14 @@ class MeasuredPhotoPreprocess(PhotoPreprocess):
         batch = super().__call__(batch)
         if batch.target is None:
             return batch
-        mean, std = self._beside(batch.target)
+        mean, std = self._moments_on(batch.target)
         return batch._replace(target=(batch.target - mean) / std)
 
     def restore(self, output: Tensor) -> Tensor:
-        mean, std = self._beside(output)
+        mean, std = self._moments_on(output)
         return torch.addcmul(mean, output, std)
 
-    def _beside(self, values: Tensor) -> Tensor:
+    def _moments_on(self, values: Tensor) -> Tensor:
         return self._target.to(values.device, non_blocking=values.is_cuda)
 
     def recipe(self) -> dict[str, Any]:
@@ -68,8 +68,8 @@ class MeasuredPhotoPreprocess(PhotoPreprocess):
         check_target_scale(_is_standardized(self._target), self.standardizes)
 
 
-class MeasuredImagePreprocess(MeasuredPhotoPreprocess):
-    """The same, for images that are cropped about their centres."""
+class RegressionImagePreprocess(RegressionPhotoPreprocess):
+    """The same for `vision.folder`, whose images are cropped about their centres."""
 
     stretch = False
 

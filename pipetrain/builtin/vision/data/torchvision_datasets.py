@@ -17,7 +17,7 @@ from pipetrain.builtin.shared.image_arrays import channels_first
 from pipetrain.builtin.shared.image_decoding import fit_image
 from pipetrain.toolkit import Rule
 
-_USUAL_PHOTO_SIZE = (224, 224)
+_DEFAULT_SIZE = (224, 224)
 _UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, AssertionError, pickle.PickleError)
 Splits = Mapping[str, Mapping[str, Any]]
 
@@ -32,13 +32,13 @@ class DatasetSpec(NamedTuple):
 
 
 def _named(**splits: str) -> Splits:
-    return {ours: {"split": theirs} for ours, theirs in splits.items()}
+    return {split: {"split": argument} for split, argument in splits.items()}
 
 
 _BY_FLAG: Splits = {"train": {"train": True}, "test": {"train": False}}
-_WHOLE: Splits = {"train": {}}
-_TWO = _named(train="train", test="test")
-_THREE = _named(train="train", valid="val", test="test")
+_TRAIN_ONLY: Splits = {"train": {}}
+_TRAIN_TEST = _named(train="train", test="test")
+_TRAIN_VAL_TEST = _named(train="train", valid="val", test="test")
 
 CATALOGUE: Mapping[str, DatasetSpec] = {
     "MNIST": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
@@ -47,32 +47,32 @@ CATALOGUE: Mapping[str, DatasetSpec] = {
     "EMNIST": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
     "QMNIST": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
     "USPS": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
-    "SEMEION": DatasetSpec(_WHOLE, "labels", in_memory=True),
+    "SEMEION": DatasetSpec(_TRAIN_ONLY, "labels", in_memory=True),
     "CIFAR10": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
     "CIFAR100": DatasetSpec(_BY_FLAG, "targets", in_memory=True),
-    "SVHN": DatasetSpec(_TWO, "labels", in_memory=True),
-    "STL10": DatasetSpec(_TWO, "labels", in_memory=True),
-    "Caltech101": DatasetSpec(_WHOLE, "y"),
-    "Caltech256": DatasetSpec(_WHOLE, "y"),
+    "SVHN": DatasetSpec(_TRAIN_TEST, "labels", in_memory=True),
+    "STL10": DatasetSpec(_TRAIN_TEST, "labels", in_memory=True),
+    "Caltech101": DatasetSpec(_TRAIN_ONLY, "y"),
+    "Caltech256": DatasetSpec(_TRAIN_ONLY, "y"),
     "Country211": DatasetSpec(_named(train="train", valid="valid", test="test"), "targets"),
-    "DTD": DatasetSpec(_THREE, "_labels"),
-    "EuroSAT": DatasetSpec(_WHOLE, "targets"),
-    "FGVCAircraft": DatasetSpec(_THREE, "_labels"),
-    "Flowers102": DatasetSpec(_THREE, "_labels"),
-    "Food101": DatasetSpec(_TWO, "_labels"),
-    "GTSRB": DatasetSpec(_TWO, "_samples"),
+    "DTD": DatasetSpec(_TRAIN_VAL_TEST, "_labels"),
+    "EuroSAT": DatasetSpec(_TRAIN_ONLY, "targets"),
+    "FGVCAircraft": DatasetSpec(_TRAIN_VAL_TEST, "_labels"),
+    "Flowers102": DatasetSpec(_TRAIN_VAL_TEST, "_labels"),
+    "Food101": DatasetSpec(_TRAIN_TEST, "_labels"),
+    "GTSRB": DatasetSpec(_TRAIN_TEST, "_samples"),
     "ImageNet": DatasetSpec(_named(train="train", valid="val"), "targets"),
     "Imagenette": DatasetSpec(_named(train="train", valid="val"), "_samples"),
     "OxfordIIITPet": DatasetSpec(_named(train="trainval", test="test"), "_labels"),
     "Places365": DatasetSpec(_named(train="train-standard", valid="val"), "targets"),
-    "RenderedSST2": DatasetSpec(_THREE, "_samples"),
-    "StanfordCars": DatasetSpec(_TWO, "_samples"),
-    "SUN397": DatasetSpec(_WHOLE, "_labels"),
+    "RenderedSST2": DatasetSpec(_TRAIN_VAL_TEST, "_samples"),
+    "StanfordCars": DatasetSpec(_TRAIN_TEST, "_samples"),
+    "SUN397": DatasetSpec(_TRAIN_ONLY, "_labels"),
 }
 
 
 class ImageFiles(Dataset[tuple[Tensor, int]], DatasetMethods):
-    """A set that decodes a file for each sample."""
+    """A dataset that decodes a file for each sample."""
 
     def __init__(self, source: Any, targets: Tensor, size: tuple[int, int]) -> None:
         self.source, self.shape = source, (3, *size)
@@ -105,7 +105,7 @@ def load(
             pixels = source.data.mT if is_transposed else source.data
             splits[split] = TensorDataset(_images(pixels, size), labels)
         else:
-            splits[split] = ImageFiles(source, labels, size or _USUAL_PHOTO_SIZE)
+            splits[split] = ImageFiles(source, labels, size or _DEFAULT_SIZE)
         if split == "train":
             classes = _class_names(source, labels)
     return splits, classes, tuple(splits["train"][0][0].shape)
@@ -136,11 +136,13 @@ def _open(name: str, root: Path, download: bool, arguments: dict[str, Any]) -> A
 
 
 def _missing_files(name: str, root: Path) -> str:
-    kind = getattr(torchvision.datasets, name)
+    dataset = getattr(torchvision.datasets, name)
     if name in ("MNIST", "FashionMNIST", "KMNIST"):
-        expected = [Path(name, "raw", Path(archive).stem) for archive, _ in kind.resources]
-    elif hasattr(kind, "train_list"):
-        expected = [Path(kind.base_folder, file) for file, _ in kind.train_list + kind.test_list]
+        expected = [Path(name, "raw", Path(archive).stem) for archive, _ in dataset.resources]
+    elif hasattr(dataset, "train_list"):
+        expected = [
+            Path(dataset.base_folder, file) for file, _ in dataset.train_list + dataset.test_list
+        ]
     else:
         expected = []
     missing = [file.as_posix() for file in expected if not (root / file).exists()]

@@ -24,7 +24,7 @@ from pipetrain import (
 )
 from pipetrain.toolkit import atomic_write, first_images, image_grid
 
-_MOST_FRAMES = 100
+_MAX_FRAMES = 100
 _FRAME_MS, _LAST_FRAME_MS = 200, 2000
 
 
@@ -45,8 +45,11 @@ class InputGrid(ReporterMethods):
 
     def start(self, step: int) -> None:
         self._intervals = int(self._run.passed(self.every))
-        for file in (self._animation, *(file for at, file in self._files().items() if at > step)):
-            with suppress(FileNotFoundError, PermissionError):  # Windows keeps one that is open.
+        for file in (
+            self._animation,
+            *(file for file_step, file in self._files().items() if file_step > step),
+        ):
+            with suppress(FileNotFoundError, PermissionError):  # Windows keeps an open file.
                 file.unlink()
 
     def report(self, split: str, rows: Rows) -> None:
@@ -68,7 +71,7 @@ class InputGrid(ReporterMethods):
         if status == "finished" and self._split == "train" and self._run.step not in self._files():
             self._write()
         if len(files := self._files()) > 1:
-            _animate([files[at] for at in sorted(files)], self._animation)
+            _animate([files[step] for step in sorted(files)], self._animation)
 
     def _files(self) -> dict[int, Path]:
         form = re.compile(rf"{re.escape(self._name)}-(\d{{8,}})\.png")
@@ -88,7 +91,7 @@ class InputGrid(ReporterMethods):
         return self._grid(batch.input, "the input", batch, annotate=annotate)
 
     def _annotate(self, output: Any, batch: Batch, images: Tensor) -> Tensor | None:
-        output, target = (_first(each, len(images)) for each in (output, batch.target))
+        output, target = (_first_samples(value, len(images)) for value in (output, batch.target))
         return self._run.task.annotate(images, output, target)
 
     def _grid(
@@ -103,8 +106,8 @@ class InputGrid(ReporterMethods):
         if images is None:
             raise InputError(f"{what} holds no images of shape (count, 1 or 3, height, width)")
         like = real if real is not None and real.shape[1] == images.shape[1] else None
-        shown, data = images[: self._count], self._run.data
-        return image_grid(shown, data, like=like, captions=captions, annotate=annotate)
+        selected, data = images[: self._count], self._run.data
+        return image_grid(selected, data, like=like, captions=captions, annotate=annotate)
 
     def _grid_of_output(self, output: Any, batch: Batch) -> Image.Image:
         drawn = self._run.task.draw(output, _count(output))
@@ -119,25 +122,18 @@ class OutputGrid(InputGrid):
     def _draw(self, batch: Batch) -> Image.Image:
         output, task, inputs = self._run.output, self._run.task, first_images(batch.input)
         if inputs is not None and self._annotates(inputs, batch):
-            shown = inputs if output is None else inputs[: _count(output)]
+            images = inputs if output is None else inputs[: _count(output)]
             annotate = partial(self._annotate, output, batch)
-            return self._grid(shown, "the input", batch, annotate=annotate)
-        wanted = (
-            None
-            if first_images(output) is not None
-            else task.name_targets(batch.target, batch.size)
-        )
-        if wanted is None:
+            return self._grid(images, "the input", batch, annotate=annotate)
+        has_images = first_images(output) is not None
+        targets = None if has_images else task.name_targets(batch.target, batch.size)
+        if targets is None:
             return self._grid_of_output(output, batch)
-        answers = [
-            row["prediction"] for row in task.predictions(output, min(_count(output), batch.size))
-        ]
-        captions = [
-            [f"got {_short(got)}", *([] if right in (got, None) else [f"but is {_short(right)}"])]
-            for got, right in zip(answers[: self._count], wanted, strict=False)
-        ]
-        shown = batch.input if inputs is None else inputs[: len(captions)]
-        return self._grid(shown, "the input", batch, captions)
+        rows = task.predictions(output, min(_count(output), batch.size))
+        answers = [row["prediction"] for row in rows]
+        captions = list(map(_caption, answers[: self._count], targets))
+        images = batch.input if inputs is None else inputs[: len(captions)]
+        return self._grid(images, "the input", batch, captions)
 
     def _annotates(self, inputs: Tensor, batch: Batch) -> bool:
         blank = torch.zeros(1, 3, *inputs.shape[2:], dtype=torch.uint8)
@@ -149,7 +145,7 @@ class SampleGrid(InputGrid):
 
     def __init__(self, run: RunView, name: str, count: int, every: Span, model: str | None) -> None:
         super().__init__(run, name, count, every)
-        self._models = _chain(run.models, model)
+        self._models = _models_to_run(run.models, model)
         self._input: Any = None
         example_input = members_of(self._models[0], ModelMethods).example_input
         self._from_data = example_input is None
@@ -163,7 +159,7 @@ class SampleGrid(InputGrid):
                 raise InputError("the input is not one tensor; give the model example_input(size)")
             self._input = batch.input[: self._count].clone()
         torch.manual_seed(self._run.seed)  # For a model that draws noise of its own.
-        output = _on(self._input, self._run.device)
+        output = _copy_to(self._input, self._run.device)
         first, *rest = self._models
         if isinstance(output, Mapping):
             output = first(**output)
@@ -182,28 +178,32 @@ class SampleGrid(InputGrid):
 
 
 def _count(output: Any) -> int:
-    """Of a large output only the first samples are kept, so it may have fewer than its batch."""
+    """The samples in an output. A large output is truncated, and has fewer than its batch."""
     if isinstance(output, Mapping | tuple | list):
-        return max(
-            map(_count, output.values() if isinstance(output, Mapping) else output), default=1
-        )
+        parts = output.values() if isinstance(output, Mapping) else output
+        return max(map(_count, parts), default=1)
     return len(output) if isinstance(output, Tensor) and output.ndim else 1
 
 
-def _first(value: Any, count: int) -> Any:
+def _first_samples(value: Any, count: int) -> Any:
     """The first samples of an output or a target."""
     if isinstance(value, Mapping):
-        return {key: _first(item, count) for key, item in value.items()}
+        return {key: _first_samples(item, count) for key, item in value.items()}
     if type(value) in (tuple, list):
-        return type(value)(_first(item, count) for item in value)
+        return type(value)(_first_samples(item, count) for item in value)
     return value[:count] if isinstance(value, Tensor) and value.ndim else value
 
 
-def _short(answer: Any) -> str:
+def _caption(answer: Any, target: Any) -> list[str]:
+    lines = [f"got {_format_answer(answer)}"]
+    return lines if target in (answer, None) else [*lines, f"but is {_format_answer(target)}"]
+
+
+def _format_answer(answer: Any) -> str:
     return answer or "nothing" if isinstance(answer, str) else f"{answer:.4g}"
 
 
-def _chain(models: Mapping[str, nn.Module], name: str | None) -> list[nn.Module]:
+def _models_to_run(models: Mapping[str, nn.Module], name: str | None) -> list[nn.Module]:
     """The model named, or the one that states its own input, or else all of them in turn."""
     if name is not None:
         return [models[name]]
@@ -213,27 +213,27 @@ def _chain(models: Mapping[str, nn.Module], name: str | None) -> list[nn.Module]
     return stating or list(models.values())
 
 
-def _on(value: Any, device: torch.device) -> Any:
+def _copy_to(value: Any, device: torch.device) -> Any:
     """A copy, since a model may change its input in place."""
     if isinstance(value, Mapping):
-        return {key: _on(item, device) for key, item in value.items()}
+        return {key: _copy_to(item, device) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return [_on(item, device) for item in value]
+        return [_copy_to(item, device) for item in value]
     return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
 def _animate(files: Sequence[Path], out: Path) -> None:
     """A GIF of the grids, or of evenly spaced ones among them, that rests on the last."""
-    count = min(len(files), _MOST_FRAMES)
+    count = min(len(files), _MAX_FRAMES)
     grids = []
     for position in torch.linspace(0, len(files) - 1, count).round().long().tolist():
         with Image.open(files[position]) as image:
             grids.append(image.convert("RGB"))
     # A short batch makes a smaller grid.
-    size = (max(each.width for each in grids), max(each.height for each in grids))
+    size = (max(grid.width for grid in grids), max(grid.height for grid in grids))
     frames = [Image.new("RGB", size, "white") for _ in grids]
-    for frame, each in zip(frames, grids, strict=True):
-        frame.paste(each)
+    for frame, grid in zip(frames, grids, strict=True):
+        frame.paste(grid)
     durations = [_FRAME_MS] * (count - 1) + [_LAST_FRAME_MS]
     with atomic_write(out) as file:
         rest = frames[1:]

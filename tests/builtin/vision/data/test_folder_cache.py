@@ -26,7 +26,12 @@ def root(tmp_path):
 def decoded(monkeypatch):
     """Grows by one for each image that is decoded."""
     calls, decode = [], load.decode
-    monkeypatch.setattr(load, "decode", lambda *given: calls.append(1) or decode(*given))
+
+    def counting(content, **options):
+        calls.append(1)
+        return decode(content, **options)
+
+    monkeypatch.setattr(load, "decode", counting)
     return calls
 
 

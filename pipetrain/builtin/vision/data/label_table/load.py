@@ -1,6 +1,6 @@
 """Photos that a table names, with their labels in its other columns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,9 @@ from pipetrain.builtin.shared.table_targets import Task, looks_like_classes
 from pipetrain.builtin.vision.data.label_files.faults import Faults
 from pipetrain.builtin.vision.data.label_files.image_index import ImageIndex
 from pipetrain.builtin.vision.data.label_table.columns import LabelColumns
+from pipetrain.builtin.vision.data.options import ImageOptions
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
-from pipetrain.builtin.vision.data.regression_preprocess import MeasuredPhotoPreprocess
+from pipetrain.builtin.vision.data.regression_preprocess import RegressionPhotoPreprocess
 from pipetrain.toolkit import LazyFields, Rule, expected_task, labels_as_written, loose_name
 
 
@@ -73,24 +74,15 @@ class _Sample(NamedTuple):
     target: torch.Tensor
 
 
-def load(
-    root: Path,
-    tables: LabelTables,
-    make_preprocess: Callable[[type[PhotoPreprocess]], PhotoPreprocess],
-    cache: Path | None,
-    levels: tuple[float, float] | None,
-    faults: Faults,
-) -> Data:
+def load(root: Path, tables: LabelTables, options: ImageOptions, faults: Faults) -> Data:
     index = ImageIndex(root)
     frames, labels = tables.read_all()
     samples = _match_rows(root, index, tables, frames, labels, faults)
     if not samples:
         raise InputError(" ".join(["no row is left to train on.", *faults.notes()]))
 
-    notes = [
-        labels.describe(),
-        *(note for table in frames.values() for note in table.attrs["notes"]),
-    ]
+    notes = [labels.describe()]
+    notes += [note for table in frames.values() for note in table.attrs["notes"]]
     if unused := [file for file in index.files if file not in samples]:
         notes.append(
             f"{len(unused):,} image(s) have no row and are not used, such as {unused[0]!r}."
@@ -105,21 +97,19 @@ def load(
             return LazyFields(partial(_read_field, tables, split, rows[positions]))
         return tables.fields(split, frames[split].loc[rows[positions]])
 
-    preprocess = make_preprocess(
-        MeasuredPhotoPreprocess if labels.classes is None else PhotoPreprocess
-    )
     classes = labels.classes
-    if isinstance(preprocess, MeasuredPhotoPreprocess):
+    preprocess = options.build(RegressionPhotoPreprocess if classes is None else PhotoPreprocess)
+    if isinstance(preprocess, RegressionPhotoPreprocess):
         preprocess.standardizes = labels.is_standardized
     elif classes is not None and not labels.is_multilabel:
         written = frames["train"].attrs["form"]["columns"].get(tables.columns[0], {})
         classes = labels_as_written(classes, written)
-    return Photos(root, list(samples), preprocess.shape, cache, faults).data(
+    return Photos(root, list(samples), options.shape, options.cache, faults).data(
         {split: np.flatnonzero(np.array(splits) == split).tolist() for split in frames},
         lambda positions: targets[positions],
         preprocess,
         classes=classes,
-        levels=levels,
+        levels=options.levels,
         fields=fields,
         notes=[*notes, *index.notes],
     )

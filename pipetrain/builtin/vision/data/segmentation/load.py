@@ -11,6 +11,7 @@ from pipetrain import Data, InputError
 from pipetrain.builtin.shared.image_decoding import QUARTER_TURNS, DecodedImage
 from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.label_files.faults import Faults
+from pipetrain.builtin.vision.data.options import ImageOptions
 from pipetrain.builtin.vision.data.photos import PhotoPreprocess, Photos
 from pipetrain.builtin.vision.data.segmentation import classes, records, stray_values
 from pipetrain.builtin.vision.data.segmentation.classes import VOID, ClassOptions, LabelMap
@@ -49,23 +50,23 @@ class MaskPreprocess(PhotoPreprocess):
 def load(
     root: Path,
     layout: MaskLayout,
-    options: ClassOptions,
+    class_options: ClassOptions,
     exif: Exif,
     preprocess: MaskPreprocess,
-    cache: Path | None,
-    levels: tuple[float, float] | None,
+    options: ImageOptions,
     faults: Faults,
 ) -> Data:
-    pairs, options = layout.pairs, replace(options, declared=layout.declared)
-    photos = Photos(root, [pair.photo for pair in pairs], preprocess.shape, cache, faults)
-    files = _MaskFiles(root, layout, preprocess.shape[1:], cache, faults)
+    pairs, class_options = layout.pairs, replace(class_options, declared=layout.declared)
+    photos = Photos(root, [pair.photo for pair in pairs], options.shape, options.cache, faults)
+    files = _MaskFiles(root, layout, options.shape[1:], options.cache, faults)
     orientations = _mask_orientations(photos, files, exif or layout.exif)
     files.drop([position for position in files.records if not orientations[position]])
     files.require_train()
-    notes = files.repair(options)
+    notes = files.repair(class_options)
     train = files.require_train()
-    label_map = classes.choose_label_map([*files.records.values()], train, options)
-    void = _DEFAULT_IGNORE_INDEX if options.ignore_index is None else options.ignore_index
+    label_map = classes.choose_label_map([*files.records.values()], train, class_options)
+    ignore_index = class_options.ignore_index
+    void = _DEFAULT_IGNORE_INDEX if ignore_index is None else ignore_index
     labels: dict[int, np.ndarray] = {}
     splits: dict[str, list[int]] = {}
     for position, record in files.records.items():
@@ -91,7 +92,7 @@ def load(
 
     notes = [label_map.note, *notes, *layout.notes]
     return photos.data(
-        splits, targets, preprocess, classes=label_map.names, levels=levels, notes=notes
+        splits, targets, preprocess, classes=label_map.names, levels=options.levels, notes=notes
     )
 
 

@@ -53,10 +53,10 @@ class MaskLayout:
     draw: "Callable[[bytes], np.ndarray] | None" = None
 
 
-def has_masks(root: Path) -> bool:
-    """Raises InputError for an export of masks that lacks its photos."""
+def find_mask_folder(root: Path) -> MaskFolder | None:
+    """None if it has no masks. Raises InputError for an export of masks that lacks its photos."""
     folder = MaskFolder(root, Faults(skip=True))
-    return bool(brush_files(folder.images) or _layout_finder(folder).sources())
+    return folder if brush_files(folder.images) or _layout_finder(folder).sources() else None
 
 
 def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -> MaskLayout:
@@ -68,7 +68,11 @@ def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -
         and (found := stored_pairs(root, faults))
     ):
         return MaskLayout(*found)
-    folder = MaskFolder(root, faults)
+    return layout_of(MaskFolder(root, faults), splits, has_classes)
+
+
+def layout_of(folder: MaskFolder, splits: Splits, has_classes: bool) -> MaskLayout:
+    """Like `read_layout`, for a folder that is listed already, and never as an old run read it."""
     if brush_files(folder.images):
         return _brush_layout(folder, splits)
     finder = _layout_finder(folder)
@@ -82,7 +86,7 @@ def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -
     folder.set_photos(photos, sources if kind == "voc" else ())
     mask_of: dict[str, str] = {}
     for source in sources:
-        mask_of |= _pair_source(source, faults)
+        mask_of |= _pair_source(source, folder.faults)
     settings = _yolo_settings(folder, mask_of, splits is None)
     if not has_classes and declared is None:
         declared = _implied_classes(sources, settings)
