@@ -1,4 +1,7 @@
-"""The `pipetrain` command: arguments and printing. Each command imports what it needs itself."""
+"""The `pipetrain` command: arguments and printing.
+
+Each command imports what it needs when it is called, so that start-up is quick and loads no torch.
+"""
 
 import sys
 import traceback
@@ -14,9 +17,8 @@ from pipetrain.cli import (
     analysis,
     check,
     dashboard,
-    errors,
     find_lr,
-    fork,
+    inference,
     init,
     new_plugin,
     plugins,
@@ -24,7 +26,6 @@ from pipetrain.cli import (
     sweep,
     tags,
     training,
-    using,
 )
 from pipetrain.cli.output import echo
 from pipetrain.cli.plugin_commands import add_plugin_commands
@@ -43,18 +44,18 @@ app.command()(init.init)
 app.command()(check.check)
 app.command()(training.run)
 app.command()(training.resume)
-app.command()(fork.fork)
+app.command()(training.fork)
 app.command()(find_lr.find_lr)
 app.command()(training.verify)
 app.command()(sweep.sweep)
-app.command()(using.evaluate)
-app.command()(using.predict)
-app.command()(using.export)
+app.command()(inference.evaluate)
+app.command()(inference.predict)
+app.command()(inference.export)
 app.command()(plugins.plugins)
 app.command()(plugins.schema)
 app.command()(new_plugin.new_plugin)
 app.command()(analysis.show)
-app.command()(errors.errors)
+app.command()(analysis.errors)
 app.command()(analysis.compare)
 app.command()(analysis.plot)
 app.command()(analysis.report)
@@ -83,9 +84,9 @@ def _program(
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit. An unexpected error keeps its traceback."""
-    with guarded_streams() as require_delivered:
+    with guarded_streams() as check_output_written:
         try:
-            _run(argv, require_delivered)
+            _run(argv, check_output_written)
         except InputError as error:
             echo("\n".join([str(error), *getattr(error, "__notes__", ())]), err=True)
             sys.exit(2)
@@ -103,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     sys.exit(0)
 
 
-def _run(argv: Sequence[str] | None, require_delivered: Callable[[], None]) -> None:
+def _run(argv: Sequence[str] | None, check_output_written: Callable[[], None]) -> None:
     program = cast(TyperGroup, typer.main.get_command(app))
     try:
         add_plugin_commands(program, sys.argv[1:] if argv is None else argv)
@@ -120,4 +121,4 @@ def _run(argv: Sequence[str] | None, require_delivered: Callable[[], None]) -> N
         if (fault := find_disk_error(error)) is None:
             raise
         raise explain_disk_error(fault) from error
-    require_delivered()
+    check_output_written()

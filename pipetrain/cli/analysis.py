@@ -1,4 +1,4 @@
-"""The commands that read records: show, compare, plot, report and records."""
+"""The commands that read records: show, errors, compare, plot, report and records."""
 
 import io
 import sys
@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO, Literal
 import typer
 
 from pipetrain.api.errors import InputError
-from pipetrain.cli.output import JsonFlag, echo, emit, out_option
+from pipetrain.cli.output import JsonFlag, echo, emit, out_option, require_suffix
 from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
     from pipetrain.analysis.selection import Selection
     from pipetrain.records.run import Run
 
+OneRun = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or its stats.h5.")]
 Runs = Annotated[
     list[Path], typer.Argument(metavar="RUN...", help="Runs' folders, or their stats.h5 files.")
 ]
-ManyRuns = Annotated[
+RunsOrFolders = Annotated[
     list[Path],
     typer.Argument(
         metavar="RUN...", help="A run's folder or stats.h5, a folder of runs, or a sweep's folder."
@@ -33,7 +34,7 @@ SeparateFlag = Annotated[
 
 
 def show(
-    runs: ManyRuns,
+    runs: RunsOrFolders,
     sort: Annotated[
         str | None,
         typer.Option(
@@ -47,14 +48,14 @@ def show(
         typer.Option("--tag", metavar="TAG", help="Only runs with this tag. May be repeated."),
     ] = None,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Keep it current until the runs stop, or Ctrl-C.")
+        bool, typer.Option("--watch", help="Refresh until the runs stop, or Ctrl-C.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Summarise a run and say what went wrong in it, or rank many runs or a sweep's trials."""
     from pipetrain.analysis.output.show import show_json, show_text
 
-    def look() -> "tuple[Selection, str]":
+    def render() -> "tuple[Selection, str]":
         selection = _select(runs, tags or ())
         return selection, show_text(selection, sort, separate)
 
@@ -63,11 +64,33 @@ def show(
     if watch:
         from pipetrain.cli.watch import watch_runs
 
-        watch_runs(runs, look)
+        watch_runs(runs, render)
     elif as_json:
         emit(show_json(_select(runs, tags or ()), sort), as_json, "")
     else:
-        echo(look()[1])
+        echo(render()[1])
+
+
+def errors(
+    run: OneRun,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="valid or test [default: valid, or else test]."),
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="best or last [default: best, or else last].")
+    ] = None,
+    count: Annotated[
+        int, typer.Option(metavar="N", min=0, help="How many of the worst samples to list.")
+    ] = 10,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say which classes and samples a model gets wrong, and which training labels look wrong."""
+    from pipetrain.analysis.errors import read_errors
+    from pipetrain.analysis.output.errors import errors_text
+
+    result = read_errors(run, split, checkpoint, count)
+    emit(asdict(result), as_json, "" if as_json else errors_text(result))
 
 
 def compare(runs: Runs, as_json: JsonFlag = False) -> None:
@@ -79,13 +102,13 @@ def compare(runs: Runs, as_json: JsonFlag = False) -> None:
     if len(runs) < 2:
         raise InputError("compare needs at least two runs; `pipetrain show` summarises one")
     opened, unreadable = open_readable(runs, at_least=2)
-    _name_unreadable(unreadable)
+    _warn_of_unreadable(unreadable)
     result = compare(opened)
     emit(asdict(result) | {"unreadable": unreadable}, as_json, comparison_text(result))
 
 
 def plot(
-    runs: ManyRuns,
+    runs: RunsOrFolders,
     out: Annotated[Path, out_option("FILE", "A .png, .svg or .pdf file.")],
     columns: Annotated[
         list[str] | None,
@@ -116,8 +139,8 @@ def plot(
     from pipetrain.analysis.comparison.leaderboard import leaderboard
     from pipetrain.analysis.output.plot import plot
 
-    suffix = _suffix(out, ".png", ".svg", ".pdf")
-    selection = _with_runs(runs)
+    suffix = require_suffix(out, ".png", ".svg", ".pdf")
+    selection = _select_with_runs(runs)
     groups = leaderboard(selection)
     guard = _guard(out, selection.runs)
     ranked = groups if groups.has_repeats and not separate else None
@@ -127,22 +150,22 @@ def plot(
 
 
 def report(
-    runs: ManyRuns,
+    runs: RunsOrFolders,
     out: Annotated[Path, out_option("FILE", "An .html file.")],
     separate: SeparateFlag = False,
 ) -> None:
     """Write one HTML page about one or more runs, which works offline."""
     from pipetrain.dashboard.report import render
 
-    _suffix(out, ".html", ".htm")
-    selection = _with_runs(runs)
+    require_suffix(out, ".html", ".htm")
+    selection = _select_with_runs(runs)
     guard, page = _guard(out, selection.runs), render(selection, separate)
     with _writing(guard) as file:
         file.write(page.encode(errors="replace"))
 
 
 def records(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or its stats.h5.")],
+    run: OneRun,
     table: Annotated[
         str,
         typer.Option(
@@ -156,7 +179,7 @@ def records(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Give every row of one table, as CSV or Parquet."""
+    """Export every row of one table, as CSV or Parquet."""
     from pipetrain.analysis.output import tables
     from pipetrain.records.run import open_run
 
@@ -172,8 +195,8 @@ def records(
     elif out is None:
         tables.write_csv(columns, typer.get_binary_stream("stdout"))
     else:
-        is_csv = _suffix(out, ".csv", ".parquet") == ".csv"
-        # A table that is there already may well be the data of some other run.
+        is_csv = require_suffix(out, ".csv", ".parquet") == ".csv"
+        # A table that is there already may be some other run's data.
         with _writing(_guard(out, [opened], only_own=True)) as file:
             (tables.write_csv if is_csv else tables.write_parquet)(columns, file)
 
@@ -182,26 +205,20 @@ def _select(paths: Sequence[Path], tags: Sequence[str] = ()) -> "Selection":
     from pipetrain.analysis.selection import open_selection
 
     selection = open_selection(paths, tags)
-    _name_unreadable(selection.unreadable)
+    _warn_of_unreadable(selection.unreadable)
     return selection
 
 
-def _with_runs(paths: Sequence[Path]) -> "Selection":
+def _select_with_runs(paths: Sequence[Path]) -> "Selection":
     selection = _select(paths)
     if not selection.runs:
         raise InputError(f"{paths[0]}: the sweep has no runs to draw yet")
     return selection
 
 
-def _name_unreadable(unreadable: Mapping[str, str]) -> None:
-    for why in unreadable.values():
-        echo(f"Left out {why}", err=True)
-
-
-def _suffix(out: Path, *allowed: str) -> str:
-    if (suffix := out.suffix.lower()) not in allowed:
-        raise InputError(f"--out {out}: the name must end in {' or '.join(allowed)}")
-    return suffix
+def _warn_of_unreadable(unreadable: Mapping[str, str]) -> None:
+    for problem in unreadable.values():
+        echo(f"Left out {problem}", err=True)
 
 
 def _guard(out: Path, runs: "Sequence[Run]", only_own: bool = False) -> OutputGuard:

@@ -18,16 +18,16 @@ def check(
 ) -> None:
     """Report every mistake in pipelines, without training.
 
-    It needs no data on disk. It does import the code that a pipeline names.
+    This needs no data on disk, but it does import the code that a pipeline names.
     """
-    found = [(path, _mistakes_in(path, overrides or [])) for path in pipelines]
+    checked = [(path, _mistakes_in(path, overrides or [])) for path in pipelines]
     emit(
-        [{"pipeline": str(path), "ok": not lines, "mistakes": lines} for path, lines in found],
+        [{"pipeline": str(path), "ok": not lines, "mistakes": lines} for path, lines in checked],
         as_json,
-        "\n".join(f"{path}: ok" for path, lines in found if not lines),
+        "\n".join(f"{path}: ok" for path, lines in checked if not lines),
     )
     # Pipelines that share a parent share its mistakes.
-    if mistakes := dict.fromkeys(line for _, lines in found for line in lines):
+    if mistakes := dict.fromkeys(line for _, lines in checked for line in lines):
         raise InputError("\n".join(mistakes))
 
 

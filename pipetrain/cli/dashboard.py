@@ -24,7 +24,8 @@ def dashboard(
         int | None, typer.Option(metavar="N", min=0, max=65535, help="By default, a free one.")
     ] = None,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Any but a loopback address needs a token.")
+        str,
+        typer.Option(metavar="ADDRESS", help="Where to listen. Off loopback, it needs a token."),
     ] = "127.0.0.1",
     no_open: Annotated[bool, typer.Option("--no-open", help="Do not start a browser.")] = False,
 ) -> None:
@@ -34,12 +35,12 @@ def dashboard(
     if not host.strip():
         raise InputError("--host is empty; give an address, such as 0.0.0.0 for all")
     folder = folder or Path("runs" if Path("runs").is_dir() else ".")
-    served = Dashboard(folder.expanduser(), host, port)
-    echo(f"The runs under {folder} are at {served.url}")
+    server = Dashboard(folder.expanduser(), host, port)
+    echo(f"The runs under {folder} are at {server.url}")
     if not no_open:
         # Some browsers return only when they are closed.
-        threading.Thread(target=webbrowser.open, args=[served.url], daemon=True).start()
+        threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
     if hasattr(os, "nice"):
-        os.nice(_NICENESS)  # Where cores are short, training comes first.
+        os.nice(_NICENESS)  # If cores are scarce, training comes first.
     with suppress(KeyboardInterrupt):
-        served.serve()
+        server.serve()

@@ -15,7 +15,7 @@ from pipetrain.cli.plugins import SCHEMA_FILE, schema_text
 # The template is a working plugin with the namespace "acme", so linters and mypy read it too.
 _TEMPLATE = Path(__file__).parents[1] / "template"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
-_LONGEST_NAME = 40
+_MAX_NAME_LENGTH = 40
 
 
 def new_plugin(
@@ -43,7 +43,7 @@ def new_plugin(
             with out_file(folder / relative) as file:
                 file.write(text.encode())
     except (InputError, RunFailed):
-        # It was empty, and half a plugin would be in the way of the next try.
+        # The folder was empty, and half a plugin would be in the way of the next try.
         shutil.rmtree(folder, ignore_errors=True)
         raise
     echo(
@@ -53,9 +53,9 @@ def new_plugin(
 
 
 def _namespace(name: str) -> str:
-    if len(name) > _LONGEST_NAME or not _NAME.fullmatch(name):
+    if len(name) > _MAX_NAME_LENGTH or not _NAME.fullmatch(name):
         raise InputError(
-            f"{name[:80]!r} cannot name a plugin; use up to {_LONGEST_NAME} letters and digits, "
+            f"{name[:80]!r} cannot name a plugin; use up to {_MAX_NAME_LENGTH} letters and digits, "
             "starting with a letter, with - or _ between words"
         )
     return name.lower().replace("-", "_").removeprefix("pipetrain_")

@@ -13,23 +13,25 @@ from pipetrain.host import Host, Plugin, clash
 
 def add_plugin_commands(program: TyperGroup, arguments: Sequence[str]) -> None:
     """Add the command that `arguments` ask for, and only the names of the others, for `--help`."""
-    wanted = next((each for each in arguments if not each.startswith("-")), None)
+    wanted = next((argument for argument in arguments if not argument.startswith("-")), None)
     if wanted in program.commands:
         return
     host = Host()
-    written = {namespace: host.written_commands(namespace) for namespace in host.namespaces}
-    for namespace, names in written.items():
+    names_in_source = {namespace: host.written_commands(namespace) for namespace in host.namespaces}
+    for namespace, names in names_in_source.items():
         for name in filter(None, names):
             if name != wanted and name not in program.commands:
                 program.add_command(TyperCommand(name, help=f'From the plugin "{namespace}".'))
-    if wanted and (plugin := _offering(wanted, host, written)):
+    if wanted and (plugin := _plugin_with_command(wanted, host, names_in_source)):
         program.add_command(plugin.command(wanted))
 
 
-def _offering(name: str, host: Host, written: dict[str, list[str | None]]) -> Plugin | None:
+def _plugin_with_command(
+    name: str, host: Host, names_in_source: dict[str, list[str | None]]
+) -> Plugin | None:
     """Try the plugins whose source has the name, then those that compute names, then the rest."""
-    likely = [namespace for namespace, names in written.items() if name in names]
-    computing = [namespace for namespace, names in written.items() if None in names]
+    likely = [namespace for namespace, names in names_in_source.items() if name in names]
+    computing = [namespace for namespace, names in names_in_source.items() if None in names]
     for namespaces in (likely, computing, host.namespaces):
         with redirect_stdout(sys.stderr):  # What a plugin prints on import is no part of a result.
             plugins = [host.plugin(namespace) for namespace in namespaces]
@@ -37,9 +39,9 @@ def _offering(name: str, host: Host, written: dict[str, list[str | None]]) -> Pl
             if problem := clash(name, offering):
                 raise InputError(problem)
             return offering[0]
-        complaints = "\n".join(plugin.complaint for plugin in plugins if plugin.problem)
-        if complaints and namespaces is likely:
-            raise InputError(complaints)
-    if complaints:
-        echo(complaints, err=True)
+        problems = "\n".join(plugin.complaint for plugin in plugins if plugin.problem)
+        if problems and namespaces is likely:
+            raise InputError(problems)
+    if problems:
+        echo(problems, err=True)
     return None

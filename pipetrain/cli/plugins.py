@@ -36,8 +36,8 @@ def plugins(
 
     # What a plugin prints on import must not spoil the JSON.
     with redirect_stdout(sys.stderr):
-        found = catalogue(name, cast(TyperGroup, context.find_root().command).commands)
-    emit(asdict(found), as_json, _as_text(found, in_detail=name is not None))
+        listing = catalogue(name, cast(TyperGroup, context.find_root().command).commands)
+    emit(asdict(listing), as_json, _as_text(listing, in_detail=name is not None))
 
 
 def schema() -> None:
@@ -58,16 +58,16 @@ def schema_text(*not_yet_installed: Plugin) -> str:
     return json.dumps(pipeline_schema([*installed, *not_yet_installed]), indent=1) + "\n"
 
 
-def _as_text(found: Catalogue, in_detail: bool) -> str:
+def _as_text(listing: Catalogue, in_detail: bool) -> str:
     lines = ["plugins"]
-    for plugin in found.plugins:
+    for plugin in listing.plugins:
         state = f"  BROKEN: {plugin.problem}" if plugin.problem else ""
         lines.append(f"  {plugin.namespace}  ({plugin.distribution} {plugin.version}){state}")
-    for stage, components in groupby(found.components, lambda component: component.stage):
+    for stage, components in groupby(listing.components, lambda component: component.stage):
         lines += ["", stage]
-        lines += [indent(_component(each, in_detail), "  ") for each in components]
-    lines += ["", "commands"] if found.commands else []
-    for command in found.commands:
+        lines += [indent(_component(component, in_detail), "  ") for component in components]
+    lines += ["", "commands"] if listing.commands else []
+    for command in listing.commands:
         about = f"UNAVAILABLE: {command.problem}" if command.problem else command.summary
         lines.append(f"  {command.name}  ({command.origin})  {about}".rstrip())
     return "\n".join(lines)
@@ -77,11 +77,16 @@ def _component(component: ComponentEntry, in_detail: bool) -> str:
     lines = [f"{component.name}  ({component.origin})  {component.summary}".rstrip()]
     if in_detail:
         lines += _wrapped(component.details, 4)
-        for each in component.options:
-            lines += [f"    {each.name}: {each.type}{_default(each)}", *_wrapped(each.meaning, 8)]
+        for option in component.options:
+            lines += [
+                f"    {option.name}: {option.type}{_default(option)}",
+                *_wrapped(option.meaning, 8),
+            ]
     elif component.options:
         # No-break spaces keep each option on one line.
-        brief = [(each.name + _default(each)).replace(" ", "\xa0") for each in component.options]
+        brief = [
+            (option.name + _default(option)).replace(" ", "\xa0") for option in component.options
+        ]
         lines.append(indent(fill(", ".join(brief), 92, break_on_hyphens=False), "    "))
     return "\n".join(lines).replace("\xa0", " ")
 

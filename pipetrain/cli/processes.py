@@ -26,7 +26,7 @@ NprocOption = Annotated[
 
 def launch(count: int, arguments: Sequence[object]) -> NoReturn:
     """Run `pipetrain ARGUMENTS` in `count` processes, and exit as they did."""
-    # A process that fails says why; the launcher's own account would bury that. On Windows and
+    # A process that fails says why; the launcher's own report would bury that. On Windows and
     # macOS it also warns as it is imported.
     logging.disable(logging.ERROR)
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -38,9 +38,14 @@ def launch(count: int, arguments: Sequence[object]) -> NoReturn:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     # The launcher reads "$" as the start of a macro.
-    command = ["-P", "-m", "pipetrain", *(str(each).replace("$", "$$") for each in arguments)]
+    command = [
+        "-P",
+        "-m",
+        "pipetrain",
+        *(str(argument).replace("$", "$$") for argument in arguments),
+    ]
     try:
-        with _meeting() as options:
+        with _rendezvous() as options:
             config = LaunchConfig(
                 min_nodes=1,
                 max_nodes=1,
@@ -55,24 +60,24 @@ def launch(count: int, arguments: Sequence[object]) -> NoReturn:
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as error:
-        statuses = {rank: each.exitcode for rank, each in error.failures.items()}
-        if cause := _silent_end(statuses):
+        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        if cause := _describe_signal_exit(statuses):
             raise RunFailed(f"{cause}, so the job has ended. It can be resumed.") from None
         sys.exit(max(1, *statuses.values()))
     sys.exit(0)
 
 
 @contextmanager
-def _meeting() -> Iterator[dict[str, Any]]:
-    """The launcher's options for where the processes meet, and for the signals that it hands on."""
+def _rendezvous() -> Iterator[dict[str, Any]]:
+    """The launcher's options for the rendezvous, and for the signals that it forwards."""
     if not _IS_WINDOWS:
         yield {"rdzv_endpoint": "127.0.0.1:0", "signals_to_handle": "SIGTERM,SIGINT,SIGHUP,SIGUSR1"}
         return
     # The launcher's TCP stores need libuv, which Windows' builds lack (pytorch/pytorch#148283).
     # So it keeps its own state in a file, and rank 0 serves the job's store without libuv.
     os.environ.update(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", USE_LIBUV="0")
-    # The console gives Ctrl-C to every process. Passed on, it would be their second, which exits
-    # without saving.
+    # The console gives Ctrl-C to every process. If the launcher forwarded it too, they would take
+    # it for a second Ctrl-C and exit without saving.
     signal.signal(signal.SIGINT, lambda *_: None)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         yield {
@@ -82,8 +87,8 @@ def _meeting() -> Iterator[dict[str, Any]]:
         }
 
 
-def _silent_end(statuses: Mapping[int, int]) -> str | None:
-    """A process that a signal ends cannot say why. SIGTERM is the launcher's own, to the rest."""
+def _describe_signal_exit(statuses: Mapping[int, int]) -> str | None:
+    """A process that a signal ends cannot say why. SIGTERM is how the launcher stops the rest."""
     for rank, status in statuses.items():
         if status == -_SIGKILL:
             return f"Process {rank} was killed, perhaps for lack of memory"

@@ -9,15 +9,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.cli.output import JsonFlag, SetOption, emit, out_file, out_option
-from pipetrain.cli.training import RunArgument, only_result_on_stdout
+from pipetrain.cli.output import (
+    JsonFlag,
+    RunArgument,
+    SetOption,
+    emit,
+    only_result_on_stdout,
+    out_file,
+    out_option,
+)
 from pipetrain.records.paths import IMAGES_FOLDER
 from pipetrain.toolkit import OutputGuard
 
 if TYPE_CHECKING:
     from pipetrain.diagnostics.replay.step import Replay
 
-_MOST_LISTED, _LONGEST_CELL = 20, 160
+_MAX_LISTED, _MAX_CELL_LENGTH = 20, 160
 _HOW_SCORED = {
     "in_batch": "Samples by their loss in this batch",
     "alone": "Samples by their loss when taken alone, in evaluation mode",
@@ -55,12 +62,12 @@ def replay(
             path = None
     elif out is not None:
         result.notes.append(f"The inputs are not images, so {out} was not written.")
-    lines = [*_verdict(result), "", *_listing(result), *result.notes]
+    lines = [*_confirmation(result), "", *_sample_table(result), *result.notes]
     text = "\n".join([*lines, *([f"The picture is {path}"] if path else [])])
     emit({"confirmed": result.confirmed, **asdict(result), "picture": path}, as_json, text)
 
 
-def _verdict(result: Replay) -> list[str]:
+def _confirmation(result: Replay) -> list[str]:
     source = f"{result.checkpoint} (step {result.from_step})" if result.checkpoint else "the start"
     lines = [
         f"Step {result.step} (epoch {result.epoch}, batch {result.batch}), rebuilt from {source}.",
@@ -79,8 +86,8 @@ def _verdict(result: Replay) -> list[str]:
     ]
 
 
-def _listing(result: Replay) -> list[str]:
-    shown = [asdict(each) for each in result.samples[:_MOST_LISTED]]
+def _sample_table(result: Replay) -> list[str]:
+    shown = [asdict(sample) for sample in result.samples[:_MAX_LISTED]]
     columns = [
         [key.replace("_", " "), *(_cell(sample[key]) for sample in shown)]
         for key in shown[0]
@@ -101,5 +108,5 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return number(value)
     text = "" if value is None else str(value).replace("\n", "\\n")
-    text = text if len(text) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 1]}…"
-    return "".join(each if each.isprintable() else "?" for each in text)
+    text = text if len(text) <= _MAX_CELL_LENGTH else f"{text[: _MAX_CELL_LENGTH - 1]}…"
+    return "".join(char if char.isprintable() else "?" for char in text)

@@ -6,8 +6,15 @@ from typing import Annotated
 
 import typer
 
-from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
-from pipetrain.cli.training import PipelineArgument, only_result_on_stdout
+from pipetrain.cli.output import (
+    JsonFlag,
+    PipelineArgument,
+    SetOption,
+    echo,
+    emit,
+    only_result_on_stdout,
+    out_option,
+)
 from pipetrain.records.paths import BEST_PIPELINE_FILE
 
 JobsOption = Annotated[
@@ -30,7 +37,7 @@ SlurmOption = Annotated[
 
 def sweep(
     pipeline: PipelineArgument,
-    out: Annotated[Path, out_option("DIR", "The sweep's folder. If it has begun, it goes on.")],
+    out: Annotated[Path, out_option("DIR", "The sweep's folder. A sweep in it is continued.")],
     overrides: SetOption = None,
     jobs: JobsOption = None,
     slurm: SlurmOption = None,
@@ -54,8 +61,8 @@ def sweep(
     selection, best = open_selection([out]), out / BEST_PIPELINE_FILE
     has_winner = sweep_state.winner is not None
     if as_json:
-        found = {"best": best.absolute() if has_winner else None}
-        emit(show_json(selection, None) | found, as_json, "")
+        best_path = {"best": best.absolute() if has_winner else None}
+        emit(show_json(selection, None) | best_path, as_json, "")
     else:
         leaderboard = show_text(selection, None, separate=False)
         echo(f"{leaderboard}\n\nThe winning pipeline is {best}" if has_winner else leaderboard)

@@ -10,31 +10,31 @@ from pipetrain.api.errors import InputError
 from pipetrain.cli.output import JsonFlag, echo, emit
 from pipetrain.records.paths import STATS_FILE
 
-Marked = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or a sweep's.")]
+RunOrSweep = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or a sweep's.")]
 
 
 def tag(
-    run: Marked,
+    run: RunOrSweep,
     tags: Annotated[list[str], typer.Argument(metavar="TAG...", help="As in baseline.")],
-    remove: Annotated[bool, typer.Option("--remove", help="Take these tags off.")] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove these tags.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Put tags on a run, by which `show`, `read_runs` and the dashboard can pick it out."""
+    """Add tags to a run, by which `show`, `read_runs` and the dashboard can filter."""
     from pipetrain.records.tags import change_tags, read_tags
 
     folder = _folder(run)
-    if remove and (absent := [each for each in tags if not read_tags(folder).has([each])]):
+    if remove and (absent := [name for name in tags if not read_tags(folder).has([name])]):
         echo(f'{run} did not have the tag "{absent[0]}".', err=True)
-    marks = change_tags(folder, remove=tags) if remove else change_tags(folder, add=tags)
-    emit(asdict(marks), as_json, f"Tags: {', '.join(marks.tags) or 'none'}")
+    tagged = change_tags(folder, remove=tags) if remove else change_tags(folder, add=tags)
+    emit(asdict(tagged), as_json, f"Tags: {', '.join(tagged.tags) or 'none'}")
 
 
 def note(
-    run: Marked,
+    run: RunOrSweep,
     text: Annotated[str, typer.Argument(metavar="TEXT", help='With "", the note is removed.')],
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a note on a run, in place of any that it had."""
+    """Set a run's note, replacing any earlier one."""
     from pipetrain.analysis.formatting import printable
     from pipetrain.records.tags import change_tags, read_tags
 

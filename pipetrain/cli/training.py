@@ -1,8 +1,7 @@
-"""`run`, `resume` and `verify`."""
+"""`run`, `resume`, `fork` and `verify`."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,18 +10,24 @@ import typer
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span
-from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
+from pipetrain.cli.output import (
+    JsonFlag,
+    PipelineArgument,
+    RunArgument,
+    SetOption,
+    echo,
+    emit,
+    only_result_on_stdout,
+    out_option,
+)
 from pipetrain.cli.processes import NprocOption, launch
 
 if TYPE_CHECKING:
     from pipetrain.diagnostics.profile.result import Profile
     from pipetrain.records.run import Run
 
-PipelineArgument = Annotated[Path, typer.Argument(help="A pipeline file.")]
-RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 
-
-def _span(text: str) -> Span:
+def _parse_span(text: str) -> Span:
     try:
         return Span(text)
     except ValueError as error:
@@ -32,7 +37,7 @@ def _span(text: str) -> Span:
 UntilOption = Annotated[
     Span | None,
     typer.Option(
-        parser=_span, metavar="SPAN", help='Pause once the run has come this far, as in "2 epochs".'
+        parser=_parse_span, metavar="SPAN", help='Pause after this much training, as in "2 epochs".'
     ),
 ]
 ProfileFlag = Annotated[
@@ -47,7 +52,7 @@ def run(
     ] = None,
     overrides: SetOption = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
+        bool, typer.Option("--resume", help="Resume the run in --out, if there is one.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Try every stage on a few samples, and keep nothing.")
@@ -79,13 +84,13 @@ def run(
 
     if nproc > 1:
         arguments = [pipeline, *(["--out", out] if out else []), *(["--resume"] if resume else [])]
-        launch(nproc, ["run", *arguments, *_flags(overrides, until, profile, as_json)])
+        launch(nproc, ["run", *arguments, *_forwarded_flags(overrides, until, profile, as_json)])
 
     from pipetrain.training.launch import train_plan
 
-    with only_result_on_stdout(as_json), _profiled(profile, until) as found:
+    with only_result_on_stdout(as_json), _profiled(profile, until) as profile_result:
         folder, _ = train_plan(plan, out, resume, until)
-    _emit_run(folder, found, as_json)
+    _emit_run(folder, profile_result, as_json)
 
 
 def resume(
@@ -96,15 +101,34 @@ def resume(
     nproc: NprocOption = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Go on with a run, from its latest sound checkpoint."""
+    """Continue a run from its latest valid checkpoint."""
     if nproc > 1:
-        launch(nproc, ["resume", folder, *_flags(overrides, until, profile, as_json)])
+        launch(nproc, ["resume", folder, *_forwarded_flags(overrides, until, profile, as_json)])
 
     from pipetrain.training.launch import resume_folder
 
-    with only_result_on_stdout(as_json), _profiled(profile, until) as found:
+    with only_result_on_stdout(as_json), _profiled(profile, until) as profile_result:
         folder, _ = resume_folder(folder, overrides, until)
-    _emit_run(folder, found, as_json)
+    _emit_run(folder, profile_result, as_json)
+
+
+def fork(
+    folder: RunArgument,
+    step: Annotated[int, typer.Option(metavar="N", help="The last step to share, from 0.")],
+    out: Annotated[Path, out_option("DIR", "The new run's folder.")],
+    overrides: SetOption = None,
+    until: UntilOption = None,
+    nproc: NprocOption = 1,
+    as_json: JsonFlag = False,
+) -> None:
+    """Start a new run from any step of another, and train it."""
+    from pipetrain.diagnostics.fork.launch import branch
+
+    with only_result_on_stdout(as_json):
+        forked = branch(folder, step, out, overrides, until)
+    resume(out, until=until, nproc=nproc, as_json=as_json)
+    with only_result_on_stdout(as_json):
+        forked.warn_if_in_vain()
 
 
 def verify(
@@ -126,10 +150,6 @@ def verify(
         raise typer.Exit(1)
 
 
-def only_result_on_stdout(as_json: bool) -> AbstractContextManager[object]:
-    return redirect_stdout(sys.stderr) if as_json else nullcontext()
-
-
 def last_summary(run: "Run", split: str) -> dict[str, Any]:
     from pipetrain.records.record import columns_of
     from pipetrain.records.run import record_of
@@ -138,32 +158,34 @@ def last_summary(run: "Run", split: str) -> dict[str, Any]:
     return {name: rows[name][-1] for name in columns_of(rows) if len(rows)}
 
 
-def _flags(
+def _forwarded_flags(
     overrides: list[str] | None, until: Span | None, profile: bool, as_json: bool
 ) -> list[str]:
-    flags = [f"--set={each}" for each in overrides or ()] + ([f"--until={until}"] if until else [])
-    return flags + ["--profile"] * profile + ["--json"] * as_json
+    flags = [f"--set={override}" for override in overrides or ()] + (
+        [f"--until={until}"] if until else []
+    )
+    return flags + (["--profile"] if profile else []) + (["--json"] if as_json else [])
 
 
 @contextmanager
 def _profiled(wanted: bool, until: Span | None) -> Iterator[dict[str, Any]]:
-    """Prints the profile once it is made, and gives what it adds to the command's result."""
+    """Prints the profile when it is ready, and yields the keys that it adds to the result."""
     if not wanted:
         yield {}
         return
     from pipetrain.diagnostics.profile.profiler import profiling
 
-    found: dict[str, Any] = {"profile": None}
+    result: dict[str, Any] = {"profile": None}
 
     def report(profile: "Profile") -> None:
-        found["profile"] = asdict(profile)
+        result["profile"] = asdict(profile)
         echo(f"\n{profile}\n")
 
     with profiling(until, report):
-        yield found
+        yield result
 
 
-def _emit_run(folder: Path, found: dict[str, Any], as_json: bool) -> None:
+def _emit_run(folder: Path, profile_result: dict[str, Any], as_json: bool) -> None:
     from pipetrain.distributed.ddp import choose_strategy
     from pipetrain.records.run import open_run, record_of
 
@@ -175,6 +197,6 @@ def _emit_run(folder: Path, found: dict[str, Any], as_json: bool) -> None:
     result = {"folder": run.folder, "status": run.status, "steps": steps}
     here = Path.cwd()
     shown = run.folder.relative_to(here) if run.folder.is_relative_to(here) else run.folder
-    if found == {"profile": None}:
+    if profile_result == {"profile": None}:
         echo("Nothing was profiled, since no step came after the warm-up.", err=True)
-    emit(result | summaries | found, as_json, f"The run is in {shown}")
+    emit(result | summaries | profile_result, as_json, f"The run is in {shown}")

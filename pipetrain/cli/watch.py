@@ -1,4 +1,4 @@
-"""`show --watch`: the same text, kept current."""
+"""`show --watch`: prints the text again whenever it changes."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,18 +13,18 @@ from pipetrain.records.reader import has_record
 from pipetrain.records.sweep import is_sweep
 from pipetrain.toolkit import escape_controls
 
-_LEAST_SECONDS_BETWEEN, _SHARE_OF_TIME = 1.0, 0.1
+_MIN_SECONDS_BETWEEN, _SHARE_OF_TIME = 1.0, 0.1
 
 
-def watch_runs(paths: Sequence[Path], look: Callable[[], tuple[Selection, str]]) -> None:
-    """Until the runs have stopped. A folder of runs may get more, so only Ctrl-C ends that."""
+def watch_runs(paths: Sequence[Path], render: Callable[[], tuple[Selection, str]]) -> None:
+    """Ends when the runs have stopped. A folder of runs may gain more, so only Ctrl-C ends that."""
     console, shown = Console(), None
-    may_grow = any(it.is_dir() and not (has_record(it) or is_sweep(it)) for it in paths)
+    may_grow = any(path.is_dir() and not (has_record(path) or is_sweep(path)) for path in paths)
     with suppress(KeyboardInterrupt):
         while True:
             started = time.monotonic()
             try:
-                selection, text = look()
+                selection, text = render()
                 is_over = not may_grow and not _is_running(selection)
             except InputError as error:
                 if shown is None and not may_grow:
@@ -37,9 +37,11 @@ def watch_runs(paths: Sequence[Path], look: Callable[[], tuple[Selection, str]])
             if is_over:
                 return
             # Reading a long record takes a core from the very run that is being watched.
-            time.sleep(max(_LEAST_SECONDS_BETWEEN, (time.monotonic() - started) / _SHARE_OF_TIME))
+            time.sleep(max(_MIN_SECONDS_BETWEEN, (time.monotonic() - started) / _SHARE_OF_TIME))
 
 
 def _is_running(selection: Selection) -> bool:
-    statuses = [selection.sweep.status] if selection.sweep else [it.status for it in selection.runs]
+    statuses = (
+        [selection.sweep.status] if selection.sweep else [run.status for run in selection.runs]
+    )
     return "running" in statuses

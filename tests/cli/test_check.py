@@ -6,7 +6,7 @@ import pytest
 from pipeline_kit import command, in_empty_folder, overlay, write  # noqa: F401
 
 
-def test_a_sound_pipeline_passes_without_its_data(capsys):
+def test_a_valid_pipeline_passes_without_its_data(capsys):
     path = overlay('[data]\nuse = "vision.dataset"\nname = "MNIST"\nroot = "nowhere"')
     assert command(capsys, "check", path) == (0, "p.toml: ok\n", "")
 

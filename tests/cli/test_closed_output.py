@@ -37,11 +37,11 @@ def broken_pipe():
 def status_of(line, stream=broken_pipe, names=("stdout", "stderr")):
     streams = {name: stream() for name in names}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:  # noqa: PT012
-        for name, each in streams.items():
-            patch.setattr(sys, name, each)
+        for name, opened in streams.items():
+            patch.setattr(sys, name, opened)
         main(line.split())
-    for each in filter(None, streams.values()):
-        each.close()  # As Python does when it exits, which must not fail.
+    for opened in filter(None, streams.values()):
+        opened.close()  # As Python does when it exits, which must not fail.
     return ended.value.code
 
 

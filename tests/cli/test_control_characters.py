@@ -38,7 +38,7 @@ def test_no_command_prints_a_control_character_of_the_data(capsys, monkeypatch):
             main(words)
         return "".join(capsys.readouterr())
 
-    rows = [f"{at},{RETITLE}{at % 3},same,{RETITLE * (at % 2)}k\n" for at in range(40)]
+    rows = [f"{row},{RETITLE}{row % 3},same,{RETITLE * (row % 2)}k\n" for row in range(40)]
     write("t.csv", f"x,a{RETITLE},b{RETITLE},y\n" + "".join(rows))
     write("p.toml", PIPELINE)
     run = f"run{RETITLE}"

@@ -21,7 +21,7 @@ SHAPES = ROOT / "pipelines/shapes"
 SMALL_ENCODER = {"model.encoder": "test_resnet", "model.pretrained": False, "data.size": 32}
 
 
-def test_init_writes_a_sound_pipeline_into_a_new_folder(capsys):
+def test_init_writes_a_valid_pipeline_into_a_new_folder(capsys):
     assert command(capsys, "init", "new/folder")[0] == 0
     assert load_plan("new/folder/pipeline.toml").run.length == Span("5 epochs")
 
@@ -46,7 +46,9 @@ def photos(*parts):
     """The generated pictures, with only these of their labels."""
     shutil.copytree(SHAPES, "my photos")
     for labels in ("labels.csv", "masks", "images/*.json"):
-        for path in () if labels in parts else Path("my photos").glob(labels):
+        if labels in parts:
+            continue
+        for path in Path("my photos").glob(labels):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     return "my photos"
 
@@ -78,7 +80,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("make", "target", "kind", "score", "smaller"), CASES)
-def test_init_tells_the_kind_of_data_and_its_pipeline_trains(
+def test_init_detects_the_kind_of_data_and_its_pipeline_trains(
     make, target, kind, score, smaller, capsys
 ):
     if kind not in installed_starters():
@@ -92,14 +94,14 @@ def test_init_tells_the_kind_of_data_and_its_pipeline_trains(
 
 
 @pytest.mark.slow
-def test_init_tells_chats_and_their_pipeline_trains(capsys):
+def test_init_detects_chats_and_their_pipeline_trains(capsys):
     pytest.importorskip("pipetrain_lm")
     write(
         "chats.jsonl",
         "".join(
-            f'{{"prompt": "{n}?", "completion": "{n}.", "user": {n % 5}, '
-            f'"at": "2024-01-{n + 10}"}}\n'
-            for n in range(20)
+            f'{{"prompt": "{row}?", "completion": "{row}.", "user": {row % 5}, '
+            f'"at": "2024-01-{row + 10}"}}\n'
+            for row in range(20)
         ),
     )
     assert "for lm.chats." in command(capsys, "init", "--data", "chats.jsonl")[1]

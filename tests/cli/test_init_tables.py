@@ -46,7 +46,11 @@ def with_odd(cell, values=ROWS * 1.5):
 @pytest.mark.parametrize(
     ("name", "columns", "options"),
     [
-        ("t.csv", {"x": [f"{'' if n % 4 else 'PC '}{170 + n}" for n in ROWS]}, {"exclude": ["x"]}),
+        (
+            "t.csv",
+            {"x": [f"{'' if row % 4 else 'PC '}{170 + row}" for row in ROWS]},
+            {"exclude": ["x"]},
+        ),
         ("t.csv", {"x": with_odd("3+", ROWS % 3)}, {"categories": ["x"]}),
         ("t.csv", {"y": with_odd("3+", ROWS % 3)}, {"categories": ["y"]}),
         (
@@ -55,7 +59,7 @@ def with_odd(cell, values=ROWS * 1.5):
             {"missing": ["#DIV/0!", "no data"]},
         ),
         ("t.csv", {"x": with_odd("no")}, {"exclude": ["x"]}),
-        ("t.parquet", {"x": [[n] for n in ROWS]}, {"exclude": ["x"]}),
+        ("t.parquet", {"x": [[row] for row in ROWS]}, {"exclude": ["x"]}),
     ],
 )
 def test_a_column_of_mixed_cells_is_settled_and_named(name, columns, options, capsys, caplog):
@@ -70,12 +74,12 @@ def test_a_column_of_mixed_cells_is_settled_and_named(name, columns, options, ca
     ("columns", "setting", "value"),
     [
         (
-            {"x": [f"0{n % 9 + 1}/0{n % 7 + 1}/2024" for n in ROWS]},
+            {"x": [f"0{row % 9 + 1}/0{row % 7 + 1}/2024" for row in ROWS]},
             "date_format=%d/%m/%Y",
             "%d/%m/%Y",
         ),
-        ({"a": ROWS, "x": [f"1,{n + 100}" for n in ROWS]}, "decimal=,", ","),
-        ({"y": [f"3:{n:02}" for n in ROWS]}, "time_format=m:ss", "m:ss"),
+        ({"a": ROWS, "x": [f"1,{row + 100}" for row in ROWS]}, "decimal=,", ","),
+        ({"y": [f"3:{row:02}" for row in ROWS]}, "time_format=m:ss", "m:ss"),
     ],
 )
 def test_what_has_two_meanings_is_asked_for_in_a_way_that_works(columns, setting, value, capsys):
@@ -130,17 +134,17 @@ def test_times_give_the_same_run_in_each_format(split, capsys):
     assert written(capsys, saved(**columns))["loss"]["use"] == "mse"
     found = []
     for name in ("t.csv", saved("t.parquet", **columns)):
-        settings = {"split.time": False} | {f"split.{key}": it for key, it in split.items()}
+        settings = {"split.time": False} | {f"split.{key}": value for key, value in split.items()}
         settings |= {"data.path": name, "data.exclude": list(split.values())}
         run = pipetrain.train("pipeline.toml", overrides=SHORT | settings)
-        found += [answers(capsys, run, each)["prediction"].tolist() for each in ("t.csv", name)]
-    assert all(each == found[0] for each in found)
+        found += [answers(capsys, run, file)["prediction"].tolist() for file in ("t.csv", name)]
+    assert all(predictions == found[0] for predictions in found)
     assert np.mean(found[0]) == pytest.approx(150, abs=60)
 
 
 def test_a_few_months_are_classes_as_written_and_a_time_of_day_is_no_date(capsys):
     months = np.array(["Mar 2024", "Apr 2024"])[ROWS % 2]
-    saved(y=months, time=[f"{9 + n % 5}:{n:02}" for n in ROWS])
+    saved(y=months, time=[f"{9 + row % 5}:{row:02}" for row in ROWS])
     assert written(capsys, "t.csv")["split"] == {"valid": 0.2}
     valid = saved("v.parquet", a=ROWS + 9, y=pd.to_datetime(months, format="%b %Y"), time="9:00")
     run = pipetrain.train("pipeline.toml", overrides=SHORT | {"data.valid": valid})
@@ -148,5 +152,5 @@ def test_a_few_months_are_classes_as_written_and_a_time_of_day_is_no_date(capsys
 
 
 def test_a_wide_table_gets_a_model_that_fits_in_memory(capsys):
-    saved(**{f"g{n}": ROWS % 3 for n in range(501)})
+    saved(**{f"g{row}": ROWS % 3 for row in range(501)})
     assert written(capsys, "t.csv")["model"]["use"] == "mlp"

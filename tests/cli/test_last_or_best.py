@@ -36,7 +36,7 @@ def test_the_default_is_the_best_and_never_the_last_in_its_place(capsys, argumen
         status, output, errors = command(capsys, name, "run", *rest, "--json", *flags)
         assert status == 0, errors
         if name == "export":
-            return [each.tolist() for each in load_file("run/model.safetensors").values()]
+            return [tensor.tolist() for tensor in load_file("run/model.safetensors").values()]
         return json.loads(output)["loss"] if name == "evaluate" else json.loads(output)
 
     assert result() == result("--checkpoint", "best") != result("--checkpoint", "last")

@@ -33,7 +33,7 @@ model.use = "./net.py:net"
 
 
 def contents(folder="."):
-    return {it: it.is_file() and it.read_bytes() for it in Path(folder).rglob("*")}
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
 def refusal(capsys, *arguments):

@@ -35,7 +35,9 @@ def without_the_repositorys_plugins(monkeypatch):
     found = metadata.entry_points
 
     def others(**selection):
-        return [it for it in found(**selection) if not it.dist.name.startswith("pipetrain-")]
+        return [
+            entry for entry in found(**selection) if not entry.dist.name.startswith("pipetrain-")
+        ]
 
     monkeypatch.setattr(metadata, "entry_points", others)
 
@@ -121,7 +123,9 @@ def test_a_name_that_two_plugins_offer_runs_neither(capsys, install):
     problem = 'a-tools and b-tools both offer the command "generate"; uninstall one'
     assert command(capsys, *GENERATE) == (2, "", f"{problem}\n")
     commands = json.loads(command(capsys, "plugins", "--json")[1])["commands"]
-    assert [each["problem"] for each in commands if each["name"] == "generate"] == [problem] * 2
+    assert [listed["problem"] for listed in commands if listed["name"] == "generate"] == [
+        problem
+    ] * 2
 
 
 def test_plugins_lists_commands_and_a_built_in_keeps_its_name(capsys, install):

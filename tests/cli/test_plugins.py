@@ -33,7 +33,7 @@ def test_a_component_is_listed_with_its_options_types_defaults_and_origin(capsys
 def test_an_options_meaning_reaches_the_listing_and_the_schema(capsys, install, section, meaning):
     install("acme-nets", "acme", re.sub(r"(?s)Args:.*layer\.", section, SOUND_PLUGIN))
     [wide] = json.loads(command(capsys, "plugins", "acme.wide", "--json")[1])["components"]
-    assert [each["meaning"] for each in wide["options"]] == ["", meaning]
+    assert [option["meaning"] for option in wide["options"]] == ["", meaning]
     schema = json.loads(command(capsys, "schema")[1])["definitions"]["models.acme.wide"]
     assert schema["properties"]["width"].get("description", "") == meaning
 

@@ -188,8 +188,8 @@ def test_an_export_is_as_readable_as_any_new_file(capsys):
 
 WITH_OUT = [
     name
-    for name, each in typer.main.get_command(app).commands.items()
-    if any("--out" in option.opts for option in each.params)
+    for name, subcommand in typer.main.get_command(app).commands.items()
+    if any("--out" in option.opts for option in subcommand.params)
 ]
 
 

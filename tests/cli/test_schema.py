@@ -120,7 +120,7 @@ def schema(capsys, install):
 @pytest.mark.slow
 @pytest.mark.usefixtures("schema")
 def test_files_that_check_accepts_are_accepted():
-    files = [write(f"good{at}.toml", HEAD + text) for at, text in enumerate(GOOD)]
+    files = [write(f"good{index}.toml", HEAD + text) for index, text in enumerate(GOOD)]
     for file in files:
         load_plan(file)
     assert lint(*files) == {}
@@ -129,7 +129,7 @@ def test_files_that_check_accepts_are_accepted():
 @pytest.mark.slow
 @pytest.mark.usefixtures("schema")
 def test_files_that_check_refuses_are_marked_on_the_line_at_fault():
-    files = [write(f"bad{at}.toml", HEAD + text) for at, text in enumerate(BAD)]
+    files = [write(f"bad{index}.toml", HEAD + text) for index, text in enumerate(BAD)]
     found = lint(*files)
     for file in files:
         assert mistakes(file)

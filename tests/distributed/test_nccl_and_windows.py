@@ -19,7 +19,7 @@ from training_kit import (
 )
 
 import pipetrain
-from pipetrain.cli.processes import _silent_end
+from pipetrain.cli.processes import _describe_signal_exit
 from pipetrain.distributed import process_group
 from pipetrain.distributed.ddp import DDPStrategy
 from pipetrain.testing import simulated_gpu
@@ -138,8 +138,8 @@ def test_only_a_dropped_connection_is_taken_for_another_process_ending(text, is_
 
 
 def test_a_crash_is_named_and_the_launchers_own_signal_is_not():
-    assert "Process 1 crashed" in _silent_end({0: -signal.SIGTERM, 1: -signal.SIGSEGV})
-    assert _silent_end({0: 1, 1: -signal.SIGTERM}) is None
+    assert "Process 1 crashed" in _describe_signal_exit({0: -signal.SIGTERM, 1: -signal.SIGSEGV})
+    assert _describe_signal_exit({0: 1, 1: -signal.SIGTERM}) is None
 
 
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, "cpu:gloo,cuda:nccl"), (False, "gloo")])

@@ -17,7 +17,7 @@ from training_kit import points, small
 
 import pipetrain
 from pipetrain.analysis.output import tables
-from pipetrain.cli.predictions import write_csv
+from pipetrain.cli.predictions_csv import write_csv
 from pipetrain.toolkit import escape_formula
 
 INPUTS = np.arange(20, dtype="f4").reshape(5, 4) / 10

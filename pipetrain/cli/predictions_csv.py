@@ -1,4 +1,4 @@
-"""Writes `predict`'s rows as CSV, and warns of samples that got no answer."""
+"""Writes `predict`'s rows as CSV, and warns of samples that got no prediction."""
 
 import csv
 import shutil
@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from pipetrain.cli.output import echo
+from pipetrain.inference.predict import Predictions
 from pipetrain.toolkit import escape_formula
 
-_LARGEST_CELL = 2**31 - 1
+_MAX_CELL_LENGTH = 2**31 - 1
 
 Row = Mapping[str, Any]
 
 
-def with_warning(rows: Iterable[Row]) -> Iterator[Row]:
+def warn_of_failures(rows: Iterable[Row]) -> Iterator[Row]:
+    """Passes the rows on, and then warns if any has a `problem`."""
     first, failed, count = None, 0, 0
     for row in rows:
         count += 1
@@ -22,15 +24,16 @@ def with_warning(rows: Iterable[Row]) -> Iterator[Row]:
             first, failed = first or row, failed + 1
         yield row
     if first is not None:
-        count = getattr(rows, "samples", count)  # A sample may have many rows, or none.
+        # A sample may have many rows, or none.
+        samples = rows.samples if isinstance(rows, Predictions) else count
         echo(
-            f"{failed:,} of {count:,} samples have no prediction. The first is {first['name']}: "
-            f"{first['problem']}",
+            f"{failed:,} of {samples:,} samples have no prediction. The first is "
+            f"{first['name']}: {first['problem']}",
             err=True,
         )
 
 
-def write_csv(rows: Iterable[Row], file: IO[str], usual_columns: Callable[[], list[str]]) -> int:
+def write_csv(rows: Iterable[Row], file: IO[str], default_columns: Callable[[], list[str]]) -> int:
     """Some columns, such as `problem`, are only in some rows, so the header is written last."""
     header: dict[str, None] = {}
     count, is_ragged, escaped = 0, False, None
@@ -40,7 +43,7 @@ def write_csv(rows: Iterable[Row], file: IO[str], usual_columns: Callable[[], li
             if not row.keys() <= header.keys():
                 header, is_ragged = header | dict.fromkeys(row), count > 0
             cells = [row.get(column) for column in header]
-            texts = [escape_formula(it) if isinstance(it, str) else it for it in cells]
+            texts = [escape_formula(cell) if isinstance(cell, str) else cell for cell in cells]
             if escaped is None:
                 pairs = zip(cells, texts, strict=True)
                 escaped = next((cell for cell, text in pairs if text is not cell), None)
@@ -48,10 +51,10 @@ def write_csv(rows: Iterable[Row], file: IO[str], usual_columns: Callable[[], li
             count += 1
         body.seek(0)
         write = _writer(file)
-        if columns := list(header) or usual_columns():
+        if columns := list(header) or default_columns():
             write(list(map(escape_formula, columns)))
         if is_ragged:
-            csv.field_size_limit(_LARGEST_CELL)
+            csv.field_size_limit(_MAX_CELL_LENGTH)
             for line in csv.reader(body):
                 write(line + [""] * (len(header) - len(line)))
         else:

@@ -10,10 +10,17 @@ import typer
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.predicting import Predicts
-from pipetrain.cli.output import JsonFlag, SetOption, echo, emit, out_option
-from pipetrain.cli.predictions import with_warning, write_csv
+from pipetrain.cli.output import (
+    JsonFlag,
+    RunArgument,
+    SetOption,
+    echo,
+    emit,
+    only_result_on_stdout,
+    out_option,
+)
 from pipetrain.cli.streams import use_utf8
-from pipetrain.cli.training import RunArgument, last_summary, only_result_on_stdout
+from pipetrain.cli.training import last_summary
 from pipetrain.records.paths import EXPORT_FILE
 from pipetrain.toolkit.disk_errors import CHOOSE_OTHER_OUT, writing
 
@@ -82,7 +89,8 @@ def predict(
     overrides: SetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Give a trained model's answers for new samples, as CSV."""
+    """Predict new samples with a trained model, and write the results as CSV."""
+    from pipetrain.cli.predictions_csv import warn_of_failures, write_csv
     from pipetrain.inference import predict, predict_files, step_predictions
 
     if out and source and out.exists() and source.exists() and out.samefile(source):
@@ -105,10 +113,10 @@ def predict(
     if out is not None and not is_table:
         files = write_files(out)
         with writing(out):
-            count = sum(row["path"] is not None for row in with_warning(files))
+            count = sum(row["path"] is not None for row in warn_of_failures(files))
         emit({"path": out, "rows": count}, as_json, f"Wrote {count:,} files to {out}")
         return
-    rows = with_warning(predictions)
+    rows = warn_of_failures(predictions)
     if out is not None:
         with predict_files.output_guard(trained, source, out).file() as file:
             text = io.TextIOWrapper(file, encoding="utf-8", newline="")
