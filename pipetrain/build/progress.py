@@ -1,9 +1,10 @@
-"""How far a run has come, and what falls due next: a validation, a save, the end."""
+"""How far a run has come, and what falls due next: a flush, a validation, a save, the end."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from time import perf_counter
+from typing import Literal, Protocol
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.span import Span, Unit
@@ -112,3 +113,57 @@ class Timetable:
         for key, span in self._spans.items():
             at = (self._counts[key] + 1 - _ROUNDING) * span.count
             self._soonest[span.unit] = min(self._soonest[span.unit], at)
+
+
+RankStatus = tuple[float, int | None, str | None]
+"""A rank's seconds, the signal that it has received, and its reason to stop."""
+
+
+class ReceivesSignals(Protocol):
+    received: int | None
+    """The number of a stop signal that has yet to be obeyed."""
+
+
+class FlushClock:
+    """Keeps the run's time, and asks for a flush once a second, at a signal and at a stop."""
+
+    _write_seconds = 1.0
+
+    def __init__(self, progress: Progress, signals: ReceivesSignals) -> None:
+        self._progress, self._signals = progress, signals
+        self._write_at = progress.seconds + self._write_seconds
+        self.restart()
+
+    @property
+    def signal(self) -> int | None:
+        """A signal that is to be obeyed now."""
+        return self._signals.received
+
+    def restart(self) -> None:
+        """Time since the last batch, such as that spent in the Ctrl-C menu, does not count."""
+        self.origin = perf_counter() - self._progress.seconds
+
+    def tick(self, now: float, stop_reason: str | None) -> bool:
+        """Called after each batch. Says whether to flush."""
+        progress = self._progress
+        progress.seconds = now - self.origin
+        if stop_reason:
+            progress.stop_reason = stop_reason
+        return progress.seconds >= self._write_at or bool(stop_reason or self._signals.received)
+
+    def is_time_to_write(self) -> bool:
+        """True about once a second, when flushed rows should reach the disk."""
+        due = self._progress.seconds >= self._write_at
+        if due:
+            self._write_at = self._progress.seconds + self._write_seconds
+        return due
+
+    def status(self) -> RankStatus | None:
+        """What the other ranks need to hear at a flush."""
+        return None
+
+    def sync_ranks(self, statuses: Sequence[RankStatus]) -> None:
+        """Agree with them on the time, and on whether to stop."""
+
+    def new_pass(self) -> None:
+        """The split changes, so the time that a batch takes must be measured again."""

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
 from typing import cast
 
@@ -87,7 +87,7 @@ class DDPStrategy(Strategy):
     def on_rank0(self, function: Callable[[], T]) -> T:
         with self.fail_together():
             result = function() if self.is_rank0 else None
-        return cast(T, self.all_gather(result)[0])
+        return cast(T, self.from_rank0(result))
 
     def local_rank0_first(self, function: Callable[[], T]) -> T:
         for goes_now in (self._local_rank == 0, self._local_rank != 0):
@@ -150,13 +150,11 @@ class DDPStrategy(Strategy):
     def publish_once(self, function: Callable[P, T]) -> Callable[P, T]:
         return RankSharding(self.rank, self.world_size).publish_once(function)
 
-    @contextmanager
-    def hide_process_group(self) -> Iterator[None]:
-        is_initialized, dist.is_initialized = dist.is_initialized, lambda: False
-        try:
-            yield
-        finally:
-            dist.is_initialized = is_initialized
+    def hide_process_group(self) -> AbstractContextManager[None]:
+        return _claiming_initialized(False)
+
+    def show_process_group(self) -> AbstractContextManager[None]:
+        return _claiming_initialized(True)
 
     def explain(self, error: BaseException) -> str | None:
         if _PEER_IS_GONE.search(str(error)):
@@ -282,3 +280,13 @@ class DDPStrategy(Strategy):
             modules = nn.ModuleList(self._modules.values())
             self._replicas[id(trained)] = trainable, Replica(modules, set(trained))
         return self._replicas[id(trained)][1]
+
+
+@contextmanager
+def _claiming_initialized(answer: bool) -> Iterator[None]:
+    """Libraries ask `dist.is_initialized()` before they make collective calls."""
+    is_initialized, dist.is_initialized = dist.is_initialized, lambda: answer
+    try:
+        yield
+    finally:
+        dist.is_initialized = is_initialized

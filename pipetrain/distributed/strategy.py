@@ -40,6 +40,8 @@ class ForwardResult(NamedTuple):
 Forward = Callable[[MicroBatch], ForwardResult]
 Backward = Callable[[Tensor], None]
 Denominators = Mapping[str, Callable[[Any], Any]]
+StateDicts = dict[str, dict[str, Any]]
+"""State dicts by name, under "models", "evaluation_models", "optimizers" and "components"."""
 
 
 class Sharding:
@@ -90,6 +92,9 @@ class Strategy:
     def all_gather(self, value: T) -> list[T]:
         return [value]
 
+    def from_rank0(self, value: T) -> T:
+        return self.all_gather(value)[0]
+
     def barrier(self) -> None:
         self.all_gather(None)
 
@@ -104,6 +109,14 @@ class Strategy:
     def local_rank0_first(self, function: Callable[[], T]) -> T:
         """One rank on each machine calls it first, so the others find its downloads and caches."""
         return function()
+
+    def gather_state(self, local: StateDicts) -> StateDicts:
+        """Turns each rank's state dicts into whole ones, for a checkpoint or `snapshot.weights()`.
+
+        Only rank 0's result is used. A strategy that shards gathers here, with collective calls.
+        It must not change the dicts in `local`, which may belong to the components.
+        """
+        return local
 
     # Setting up and ending a run.
 
@@ -140,6 +153,10 @@ class Strategy:
 
     def hide_process_group(self) -> AbstractContextManager[None]:
         """For what rank 0 does alone, where torchmetrics, say, would wait for the others."""
+        return nullcontext()
+
+    def show_process_group(self) -> AbstractContextManager[None]:
+        """Suspends `hide_process_group`, for work that all ranks do together."""
         return nullcontext()
 
     def explain(self, error: BaseException) -> str | None:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from time import perf_counter
 
-from pipetrain.build.progress import Progress
-from pipetrain.training.loop import FlushClock, RankStatus
+from pipetrain.build.progress import FlushClock, Progress, RankStatus
 from pipetrain.training.signals import Signals
 
 _SECONDS_BETWEEN_SYNCS = 1.0

@@ -1,8 +1,7 @@
 """The training loop. It knows nothing of models: the pipeline's step says what a batch does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
-from time import perf_counter
 from typing import Literal
 
 import torch
@@ -12,7 +11,7 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.members import has_state
 from pipetrain.api.span import Span
 from pipetrain.api.step_hooks import LoopHooks
-from pipetrain.build.progress import Progress, Timetable
+from pipetrain.build.progress import FlushClock, Timetable
 from pipetrain.data.loading import stalls
 from pipetrain.data.loading.streams import StreamLoader
 from pipetrain.data.prepare import Loader
@@ -34,55 +33,6 @@ class NonFiniteLoss(RunFailed):
     """The training loss is NaN or infinite. Every rank sees this at the same flush."""
 
 
-RankStatus = tuple[float, int | None, str | None]
-"""A rank's seconds, the signal that it has received, and its reason to stop."""
-
-
-class FlushClock:
-    """Keeps the run's time, and asks for a flush once a second, at a signal and at a stop."""
-
-    _write_seconds = 1.0
-
-    def __init__(self, progress: Progress, signals: Signals) -> None:
-        self._progress, self._signals = progress, signals
-        self._write_at = progress.seconds + self._write_seconds
-        self.restart()
-
-    @property
-    def signal(self) -> int | None:
-        """A signal that is to be obeyed now."""
-        return self._signals.received
-
-    def restart(self) -> None:
-        """Time since the last batch, such as that spent in the Ctrl-C menu, does not count."""
-        self.origin = perf_counter() - self._progress.seconds
-
-    def tick(self, now: float, stop_reason: str | None) -> bool:
-        """Called after each batch. Says whether to flush."""
-        progress = self._progress
-        progress.seconds = now - self.origin
-        if stop_reason:
-            progress.stop_reason = stop_reason
-        return progress.seconds >= self._write_at or bool(stop_reason or self._signals.received)
-
-    def is_time_to_write(self) -> bool:
-        """True about once a second, when flushed rows should reach the disk."""
-        due = self._progress.seconds >= self._write_at
-        if due:
-            self._write_at = self._progress.seconds + self._write_seconds
-        return due
-
-    def status(self) -> RankStatus | None:
-        """What the other ranks need to hear at a flush."""
-        return None
-
-    def sync_ranks(self, statuses: Sequence[RankStatus]) -> None:
-        """Agree with them on the time, and on whether to stop."""
-
-    def new_pass(self) -> None:
-        """The split changes, so the time that a batch takes must be measured again."""
-
-
 class Loop:
     """Runs batches, and decides when to flush, validate, report, save and stop."""
 
@@ -97,9 +47,10 @@ class Loop:
     ) -> None:
         self.state, self.record, self.reporters = state, record, reporters
         self.checkpointer, self.signals, self.clock = checkpointer, signals, clock
-        # Only rank 0 has reporters and savers, but every rank must flush at their intervals.
-        own = [{each.key: each.every for each in part.active} for part in (reporters, checkpointer)]
-        self._reporting, self._saving = state.strategy.all_gather(own)[0]
+        # Only rank 0 has reporters, but every rank must flush at their intervals.
+        self._reporting = state.strategy.from_rank0(
+            {reporter.key: reporter.every for reporter in reporters.active}
+        )
         self._can_give_up = {
             split: _can_give_up(loader, state.strategy.world_size)
             for split, loader in state.loaders.items()
@@ -110,7 +61,7 @@ class Loop:
     def train(self, until: Span, save: bool) -> Literal["finished", "paused"]:
         state, progress, settings = self.state, self.state.progress, self.state.plan.run
         own = {"end": settings.length, "pause": until, "validate": settings.validate_every}
-        timetable = Timetable(progress, own | self._reporting | self._saving)
+        timetable = Timetable(progress, own | self._reporting | self.checkpointer.intervals)
         batches = state.loaders["train"].batches(progress.whole_epochs, progress.batch)
         sink = PublishSink(state.recorders["train"])
         state.strategy.sync_modules()

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import build_data
-from pipetrain.build.progress import Progress
+from pipetrain.build.progress import FlushClock, Progress
 from pipetrain.data.audit import about_split, audit
 from pipetrain.data.chance_scores import chance_scores
 from pipetrain.data.loading.stream_parts import StreamsDiffer
@@ -30,7 +30,7 @@ from pipetrain.torch_utils.modes import set_flags
 from pipetrain.training.building.build_run import build_run
 from pipetrain.training.error_notes import add_error_context
 from pipetrain.training.lockstep_clock import LockstepClock
-from pipetrain.training.loop import FlushClock, Loop, NonFiniteLoss
+from pipetrain.training.loop import Loop, NonFiniteLoss
 from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.reporting.reporters import Reporters
 from pipetrain.training.saving import contents, live_objects, pending, resume, warm_start
@@ -41,8 +41,6 @@ from pipetrain.training.signals import Interrupted, Signals
 from pipetrain.training.state import RunState
 
 MakeClock = Callable[[Progress, Signals], FlushClock]
-
-_SEEN_BY_ALL_RANKS = (NonFiniteLoss, StreamsDiffer)
 
 
 class Session:
@@ -143,7 +141,11 @@ class Session:
                 self._record.open(state.folder, resume.with_current_code(state, self._start))
             try:
                 if strategy.is_rank0:
-                    self._begin()
+                    self._prepare_folder()
+                self._checkpointer.save_at_start()
+                if strategy.is_rank0:
+                    self._record.system.start()
+                    self.reporters.tell("start", state.progress.step)
                 with self._checkpointer.writer.finishing():
                     status = self._loop.train(until or Span("never"), save)
             except Interrupted as stop:
@@ -156,13 +158,11 @@ class Session:
             except KeyboardInterrupt:
                 self._close("interrupted", "stop", reason="a second Ctrl-C; nothing was saved")
                 raise
-            except _SEEN_BY_ALL_RANKS as error:
-                with strategy.fail_together():
+            except BaseException as error:
+                # Where all ranks fail, the others wait for rank 0 to close the record and say why.
+                with strategy.fail_together() if self._is_on_all_ranks(error) else nullcontext():
                     self._fail(error)
                     raise
-            except BaseException as error:
-                self._fail(error)
-                raise
             else:
                 self.stopped = status == "paused"
                 self._close(status, "pause" if self.stopped else None, until=str(until))
@@ -186,7 +186,7 @@ class Session:
                 self.state.close_loaders()
                 self._record.close(status)
 
-    def _begin(self) -> None:
+    def _prepare_folder(self) -> None:
         state, start = self.state, self._start
         pipeline = start.record.attributes["pipeline"]
         run_folder.write(state.folder / PIPELINE_FILE, pipeline.encode())
@@ -197,10 +197,6 @@ class Session:
         write_origin(state.folder, start.record.attributes)
         clear_the_way(state.folder, start.damaged, start.in_the_way, state.log)
         start.best_file.put_in_place(state.folder)
-        if state.progress.step == 0 and live_objects.have_state(state):
-            self._checkpointer.write_last()
-        self._record.system.start()
-        self.reporters.tell("start", state.progress.step)
 
     def _announce_task(self) -> None:
         """After the first forward pass, and before any row."""
@@ -221,6 +217,10 @@ class Session:
         for line in about_split(found, "test"):
             state.log.say(line)
 
+    def _is_on_all_ranks(self, error: BaseException) -> bool:
+        saving_failed = self._checkpointer.joint_capture.has_failed_together
+        return saving_failed or isinstance(error, NonFiniteLoss | StreamsDiffer)
+
     def _fail(self, error: BaseException) -> None:
         state, strategy = self.state, self.state.strategy
         add_error_context(state, error)
@@ -228,7 +228,7 @@ class Session:
         state.log.note("error", "error", exc_info=error)
         if strategy.explain(error):
             cause = f"another process was killed, or failed as {LOG_FILE} says"
-        elif not strategy.is_rank0 and not isinstance(error, _SEEN_BY_ALL_RANKS):
+        elif not strategy.is_rank0 and not self._is_on_all_ranks(error):
             # Rank 0 cannot know the cause, so this rank adds it to the log itself.
             log = Log()
             log.write_to(state.folder / LOG_FILE)

@@ -10,9 +10,9 @@ from torch.utils.data import TensorDataset
 from training_kit import assert_same_run, points, small, tensors_of
 
 import pipetrain
+from pipetrain.build.progress import FlushClock
 from pipetrain.testing import check_resume, simulated_gpu
 from pipetrain.torch_utils import cuda
-from pipetrain.training.loop import FlushClock
 
 
 def device_of(**run):

@@ -21,8 +21,7 @@ from training_kit import assert_same_run, each_batch, hard_pipeline, points, sma
 
 import pipetrain
 from pipetrain import Span
-from pipetrain.build.progress import Progress, Timetable, steps_in
-from pipetrain.training.loop import FlushClock
+from pipetrain.build.progress import FlushClock, Progress, Timetable, steps_in
 
 
 def net():

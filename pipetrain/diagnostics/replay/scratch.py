@@ -14,7 +14,7 @@ from pipetrain.api.protocols import Rows, Snapshot
 from pipetrain.api.reading import reading_as
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
-from pipetrain.build.progress import Progress
+from pipetrain.build.progress import FlushClock, Progress
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.diagnostics.replay.history import checkpoints_before
 from pipetrain.pipeline.load import dump, load_plan
@@ -33,7 +33,7 @@ from pipetrain.records.reader import read_record
 from pipetrain.records.record import Record
 from pipetrain.records.stretches import Stretch, stretches
 from pipetrain.torch_utils import rng
-from pipetrain.training.loop import FlushClock, NonFiniteLoss
+from pipetrain.training.loop import NonFiniteLoss
 from pipetrain.training.session import Session
 from pipetrain.training.signals import Signals
 

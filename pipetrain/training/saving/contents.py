@@ -2,20 +2,24 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from pipetrain.build.weights import load_weights, whole_weights
 from pipetrain.checkpoints import frozen
 from pipetrain.checkpoints.encoding import FORMAT_VERSION, decode, encode, map_state_dict
 from pipetrain.checkpoints.other_device import load_state, place_optimizer_state
 from pipetrain.data.prepare import describe
+from pipetrain.distributed.strategy import StateDicts
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.modes import flags_changed, set_flags
 from pipetrain.training.state import RunState
 
+Scope = Literal["models", "weights", "checkpoint"]
+"""The models as they are, those and their averages for evaluation, or all that is trained."""
+
 
 def rng_and_modes(state: RunState) -> dict[str, Any]:
-    """The state that is set aside while observers run, so it is read before they are called."""
+    """The state that `observing` replaces, so it must be read before a saver is called."""
     return {
         "random": rng.get_state(state.device),
         # A schedule may have switched these once, and would not do it again.
@@ -26,33 +30,55 @@ def rng_and_modes(state: RunState) -> dict[str, Any]:
     }
 
 
-def capture(state: RunState, before: Mapping[str, Any]) -> dict[str, Any]:
-    """`before` is what `rng_and_modes` gave. The tensors are the run's own, on their devices."""
+def local_state_dicts(state: RunState, scope: Scope) -> StateDicts:
+    """This rank's share of the state that a strategy may have sharded."""
+    local: StateDicts = {
+        "models": {name: model.state_dict() for name, model in state.models.items()}
+    }
+    if scope == "checkpoint":
+        optimizers = state.parts.optimizers
+        local["optimizers"] = {name: optimizers[name].state_dict() for name in optimizers}
+        local["components"] = {
+            key: component.state_dict()
+            for key, component in state.stateful().items()
+            if key.partition(".")[0] in ("losses", "step", "schedules")
+        }
+    if scope != "models":
+        local["evaluation_models"] = state.schedules.evaluation_weights()
+    return local
+
+
+def capture(
+    state: RunState, rng_and_modes: Mapping[str, Any], gathered: StateDicts | None = None
+) -> dict[str, Any]:
+    """A checkpoint's contents. The tensors are not copied, and stay on their devices.
+
+    `gathered` comes from `Strategy.gather_state`. Without it, this rank's own state is taken.
+    """
+    whole = gathered or local_state_dicts(state, "checkpoint")
+    trained = whole["components"]
     saved: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "reading_version": state.data.reading_version,
         "step": state.progress.step,
-        "models": {
-            name: _weights(state, name, model.state_dict()) for name, model in state.models.items()
-        },
+        "models": _encode_models(state, whole["models"]),
         "optimizers": {
-            name: encode(optimizer.state_dict(), f"optimizers.{name}", tag_devices=False)
-            for name, optimizer in state.parts.optimizers.items()
+            name: encode(state_dict, f"optimizers.{name}", tag_devices=False)
+            for name, state_dict in whole["optimizers"].items()
         },
         "components": {
-            key: encode(each.state_dict(), key) for key, each in state.stateful().items()
+            key: encode(trained[key] if key in trained else component.state_dict(), key)
+            for key, component in state.stateful().items()
         },
         "progress": asdict(state.progress),
-        "random": encode(before["random"], "run"),
-        "modes": before["modes"],
+        "random": encode(rng_and_modes["random"], "run"),
+        "modes": rng_and_modes["modes"],
         "data": describe(state.view.data),
     }
     if state.task.settled:
         saved["task"] = encode(state.task.stored(), "task")
-    if weights := state.schedules.evaluation_weights():
-        saved["evaluation_models"] = {
-            name: _weights(state, name, each) for name, each in weights.items()
-        }
+    if whole["evaluation_models"]:
+        saved["evaluation_models"] = _encode_models(state, whole["evaluation_models"])
     if state.parts.frozen_digests:
         saved["frozen_digests"] = dict(state.parts.frozen_digests)
     return saved
@@ -64,7 +90,7 @@ def restore(state: RunState, saved: Mapping[str, Any], skip: Collection[str], mo
     for name, value in saved["progress"].items():
         if name != "tokens":
             setattr(state.progress, name, value)
-    # They follow from the position, and a resume may be the first to need them.
+    # The token count follows from the position, for a checkpoint that did not store it.
     if (counts := state.parts.token_counts.get("train")) is not None:
         stored = saved["progress"].get("tokens")
         state.progress.tokens = stored or counts.before(
@@ -85,7 +111,11 @@ def restore(state: RunState, saved: Mapping[str, Any], skip: Collection[str], mo
     rng.set_state(decode(saved["random"], device), device)
 
 
-def _weights(state: RunState, model: str, weights: Mapping[str, Any]) -> Any:
+def _encode_models(state: RunState, models: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _encode_weights(state, name, weights) for name, weights in models.items()}
+
+
+def _encode_weights(state: RunState, model: str, weights: Mapping[str, Any]) -> Any:
     kept = frozen.left_out(weights, state.parts.frozen_digests.get(model, {}))
     return map_state_dict(
         kept, lambda key, item: encode(item, f"models.{model}.{key}", tag_devices=False)

@@ -14,7 +14,7 @@ from pipetrain.checkpoints.best import read_best
 from pipetrain.checkpoints.encoding import decode
 from pipetrain.checkpoints.other_device import load_state
 from pipetrain.distributed.strategy import Strategy
-from pipetrain.pipeline.plan import Component, Ref
+from pipetrain.pipeline.plan import Component, Ref, nested_parts
 from pipetrain.records.log import Log
 from pipetrain.records.paths import BEST_CHECKPOINT
 from pipetrain.torch_utils import rng
@@ -86,15 +86,15 @@ def _load_weights(state: RunState, saved: Mapping[str, Any]) -> None:
 
 def _scoring_components(state: RunState) -> list[Component]:
     """The losses and the step, with any schedule that they or the models refer to."""
-    users = [it for it in state.parts.components if it.section in ("models", "losses", "step")]
-    schedules = state.plan.sections["schedules"]
-    refs = [ref for user in users for ref in _refs_in(user.options) if ref.section == "schedules"]
-    return [it for it in users if it.section != "models"] + [schedules[ref.name] for ref in refs]
-
-
-def _refs_in(value: Any) -> Iterator[Ref]:
-    if isinstance(value, Ref):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _refs_in(item)
+    users = [
+        component
+        for component in state.parts.components
+        if component.section in ("models", "losses", "step")
+    ]
+    schedules = [
+        state.plan.sections["schedules"][part.name]
+        for user in users
+        for part in nested_parts(user.options)
+        if isinstance(part, Ref) and part.section == "schedules"
+    ]
+    return [user for user in users if user.section != "models"] + list(dict.fromkeys(schedules))
