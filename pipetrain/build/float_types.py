@@ -16,9 +16,9 @@ from torch.nn.parameter import is_lazy
 from pipetrain.api import columns
 from pipetrain.api.reading import Rule
 from pipetrain.build.builder import Builder
-from pipetrain.data.prepare import Loader, PreparedData
-from pipetrain.data.samples import IndexedSplit
-from pipetrain.data.splits.sample_hashes import Split
+from pipetrain.data.loading.loader import Loader
+from pipetrain.data.prepare import PreparedData
+from pipetrain.data.samples import IndexedSplit, Split
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.toolkit import caller
 from pipetrain.torch_utils import modes, nested, rng
@@ -65,7 +65,7 @@ def _converted(
         data, splits=splits, to_device=to_device, example=example, info=builder.view.data
     )
     return data, {
-        name: replace(each, samples=splits[name], to_device=to_device)  # type: ignore[arg-type]
+        name: each.replace(samples=splits[name], to_device=to_device)
         for name, each in loaders.items()
     }
 

@@ -8,13 +8,10 @@ import torch
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
-from pipetrain.api.members import has_state
 from pipetrain.api.span import Span
 from pipetrain.api.step_hooks import LoopHooks
 from pipetrain.build.progress import FlushClock, Timetable
 from pipetrain.data.loading import stalls
-from pipetrain.data.loading.streams import StreamLoader
-from pipetrain.data.prepare import Loader
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.modes import evaluating, swapped_weights
 from pipetrain.training.recording.recorder import Recorder, Row
@@ -52,7 +49,7 @@ class Loop:
             {reporter.key: reporter.every for reporter in reporters.active}
         )
         self._can_give_up = {
-            split: _can_give_up(loader, state.strategy.world_size)
+            split: loader.can_drop_batch(state.strategy.world_size)
             for split, loader in state.loaders.items()
         }
         self._hooks = state.updater.step if isinstance(state.updater.step, LoopHooks) else None
@@ -303,12 +300,3 @@ class Loop:
         if self.clock.signal:
             self.checkpointer.force_checkpoint()
             raise Interrupted(self.clock.signal)
-
-
-def _can_give_up(loader: Loader, world_size: int) -> bool:
-    """Whether a run that drops a half-read batch of this loader can still be saved exactly."""
-    readers = [*loader.augment, loader.samples.collator.collate]
-    if isinstance(loader, StreamLoader):  # It keeps the stream's state, and the ranks agree.
-        return not any(map(has_state, readers))
-    # The other ranks would be in the middle of the step already.
-    return world_size == 1 and not any(map(has_state, [loader.samples.dataset, *readers]))
