@@ -23,7 +23,6 @@ from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.members import members_of
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.names import LossName, ModelName, OptimizerName
-from pipetrain.api.predicting import Predicted, Predicts
 from pipetrain.api.protocols import (
     Factories,
     FactoryMethods,
@@ -49,7 +48,7 @@ from pipetrain.api.protocols import (
     Update,
 )
 from pipetrain.api.span import Span
-from pipetrain.api.step_hooks import LoopHooks, RestoresModels
+from pipetrain.api.step_hooks import LoopHooks, Predicted, Predicts, RestoresModels
 from pipetrain.api.targets import TargetFacts, Targets
 from pipetrain.api.task import AnswerFile, FirstStep, Move, Task
 from pipetrain.api.view import RunView

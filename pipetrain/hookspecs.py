@@ -1,7 +1,7 @@
 """One hook for each stage. Each returns `{name: factory}`.
 
 A factory's signature is its schema. The host fills parameters annotated `DataInfo` or `RunView`;
-all others are the options of its TOML table. The first line of its docstring describes it.
+all others are the options of its TOML table. The first line of its docstring is its summary.
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ def pipetrain_optimizers() -> Factories[torch.optim.Optimizer]:
 
 @hookspec
 def pipetrain_schedules() -> Factories[Schedule]:
-    """Factories of schedules or torch schedulers. A first parameter `optimizer` gets one.
+    """Factories of schedules or torch schedulers. A first parameter `optimizer` gets that.
 
     A schedule alters rates, weights or the run's end through any of `ScheduleMethods`.
     """

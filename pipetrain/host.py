@@ -73,29 +73,29 @@ class Host:
 
     @property
     def builtin_namespaces(self) -> list[str]:
-        return [name for name in self.namespaces if any(map(_is_ours, self._claims[name]))]
+        return [name for name in self.namespaces if any(map(_is_builtin, self._claims[name]))]
 
     def plugin(self, namespace: str) -> Plugin:
         return self.claimants(namespace)[0]
 
     def claimants(self, namespace: str) -> list[Plugin]:
-        """Every plugin that claims the namespace, with the one that holds it first."""
+        """Every plugin that claims the namespace. The first is the one that holds it."""
         if namespace not in self._loaded:
-            entries = sorted(self._claims[namespace], key=lambda entry: not _is_ours(entry))
-            rivals = " and ".join(sorted(_distribution(entry)[0] for entry in entries))
-            problem = f'{rivals} both claim the namespace "{namespace}"; uninstall one'
+            entries = sorted(self._claims[namespace], key=lambda entry: not _is_builtin(entry))
+            distributions = " and ".join(sorted(_distribution(entry)[0] for entry in entries))
+            problem = f'{distributions} both claim the namespace "{namespace}"; uninstall one'
             self._loaded[namespace] = [
                 _load(entry)
-                if len(entries) == 1 or _is_ours(entry)
+                if len(entries) == 1 or _is_builtin(entry)
                 else Plugin(namespace, *_distribution(entry), problem=problem)
                 for entry in entries
             ]
         return self._loaded[namespace]
 
     def written_commands(self, namespace: str) -> list[str | None]:
-        """The commands' names as the plugin's source writes them, found without importing it.
+        """The commands' names as the plugin's source spells them, found without importing it.
 
-        None stands for names that only an import can tell.
+        None stands for names that only an import can find.
         """
         source = _source(self._claims[namespace][0].module)
         if b"pipetrain_commands" not in source:
@@ -115,14 +115,14 @@ class Host:
 
 
 def clash(command: str, plugins: Sequence[Plugin]) -> str | None:
-    """What is wrong if more than one of the plugins offers the command."""
-    rivals = [plugin.distribution for plugin in plugins if command in plugin.commands]
-    problem = f'{" and ".join(rivals)} both offer the command "{command}"; uninstall one'
-    return problem if len(rivals) > 1 else None
+    """A message if more than one of the plugins offers the command."""
+    distributions = [plugin.distribution for plugin in plugins if command in plugin.commands]
+    problem = f'{" and ".join(distributions)} both offer the command "{command}"; uninstall one'
+    return problem if len(distributions) > 1 else None
 
 
 def _source(module: str) -> bytes:
-    """A module's source, or nothing if it has none to read. Not even its package is imported."""
+    """A module's source, or nothing if it has none. Not even its package is imported."""
     package, *parts = module.split(".")
     try:
         spec = util.find_spec(package)
@@ -139,7 +139,7 @@ def _distribution(entry: metadata.EntryPoint) -> tuple[str, str]:
     return fields["Name"], fields["Version"]
 
 
-def _is_ours(entry: metadata.EntryPoint) -> bool:
+def _is_builtin(entry: metadata.EntryPoint) -> bool:
     return _distribution(entry)[0] == "pipetrain"
 
 
@@ -147,23 +147,23 @@ def _load(entry: metadata.EntryPoint) -> Plugin:
     try:
         return read_plugin(entry.load(), entry.name, *_distribution(entry))
     except (Exception, SystemExit) as error:
-        problem = f"{type(error).__name__}: {error}{_place(error, entry.module)}"
+        problem = f"{type(error).__name__}: {error}{_error_location(error, entry.module)}"
         return Plugin(entry.name, *_distribution(entry), problem=problem)
 
 
-def _place(error: BaseException, module: str) -> str:
+def _error_location(error: BaseException, module: str) -> str:
     """The last line of the plugin's own code that the error passed through."""
     package = module.partition(".")[0]
-    places = [
+    locations = [
         f" (at {frame.f_code.co_filename}:{line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").partition(".")[0] == package
     ]
-    return places[-1] if places else ""
+    return locations[-1] if locations else ""
 
 
 def read_plugin(module: object, namespace: str, distribution: str, version: str) -> Plugin:
-    """Call a plugin's hooks. It has a manager to itself, so its faults stay its own."""
+    """Calls a plugin's hooks. Each plugin has its own manager, so a fault affects no other."""
     manager = pluggy.PluginManager("pipetrain")
     manager.add_hookspecs(hookspecs)
     manager.register(module, namespace)
@@ -180,7 +180,7 @@ def read_plugin(module: object, namespace: str, distribution: str, version: str)
     def offered(kind: str, wanted: str, fits: Callable[[Any], bool]) -> dict[str, Any]:
         hook = f"pipetrain_{kind}"
         found: dict[str, Any] = {}
-        # Called one by one, since pluggy would pass over a hook that forgot its `return`.
+        # Each is called separately, since pluggy would skip a hook that forgot its `return`.
         for implementation in getattr(manager.hook, hook).get_hookimpls():
             given = implementation.function()
             if not isinstance(given, Mapping) or not all(
@@ -191,14 +191,16 @@ def read_plugin(module: object, namespace: str, distribution: str, version: str)
         return found if kind == "commands" else {prefix + name: found[name] for name in found}
 
     factories = {stage: offered(stage, "factory", callable) for stage in hookspecs.STAGES}
-    paths = offered("preprocessors", '"module:Class"', lambda it: isinstance(it, str) and ":" in it)
+    paths = offered(
+        "preprocessors", '"module:Class"', lambda path: isinstance(path, str) and ":" in path
+    )
     commands = offered("commands", "function", callable)
     starters = offered("starters", "function", callable)
     domains = offered("domains", "Domain()", lambda value: isinstance(value, Domain))
     return Plugin(namespace, distribution, version, factories, paths, commands, starters, domains)
 
 
-def unmet(origins: Iterable[str]) -> Iterator[str]:
+def version_differences(origins: Iterable[str]) -> Iterator[str]:
     """How what is installed differs from the `Plugin.origin`s that a run recorded."""
     for origin in dict.fromkeys(origins):
         distribution, _, version = origin.rpartition(" ")

@@ -71,7 +71,7 @@ def warm_start(data, parent, out=None, **tables):
 
 def numbers_in(samples):
     """Read from the samples themselves, with no use of what the run stored."""
-    return [int(each.flatten()[0]) for batch in samples.scan() for each in batch.input]
+    return [int(sample.flatten()[0]) for batch in samples.scan() for sample in batch.input]
 
 
 def splits_of(run, data=None):

@@ -1,4 +1,4 @@
-"""How code anywhere in a model, loss or dataset adds to the row of the batch in hand.
+"""Lets code anywhere in a model, loss or dataset add a column to the current batch's row.
 
 Outside a run these calls do nothing, so the same module works in any program.
 """
@@ -65,6 +65,6 @@ def timed(name: str) -> Iterator[None]:
 
 
 def is_reserved(column: str) -> bool:
-    """Whether the host may have a column of this name, so that no metric or value can."""
+    """Whether the host may write a column of this name, so that no component may use it."""
     fixed = ("step", "epoch", "batch", "size", "loss", "lr", "samples", "time", "grad_norm")
     return column in fixed or column.startswith(("t_", "loss_", "lr_"))

@@ -207,20 +207,20 @@ class Data:
     class_key: str = "labels"
     """Where a target that is a dict has its class numbers, which a warm start renumbers."""
     sample_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For each split, a file name or row label for each sample. A plain list is train's."""
+    """By split, a file name or row label for each sample. A plain list is for train."""
     collate: Callable[[list[Any]], Any] | None = None
     preprocess: Preprocess | None = None
     notes: Sequence[str] = ()
     """Lines for the log and the records, such as which files were skipped."""
     after_split: Callable[[Any], Sequence[str] | None] | None = None
-    """For a dataset that fits something itself. It gets the indices of the samples of `train` that
-    `[split]` has left for training, before the preprocessor is fitted, and may give notes."""
+    """For a dataset that fits something itself. It gets the indices of `train` that `[split]` has
+    left for training, before the preprocessor is fitted. It may return notes."""
     keep_loaders: bool = False
-    """Each split is a DataLoader, or another iterable of batches, and makes its batches itself.
-    The step gets each as `batch.input`, just as it was made, and moves it to the device."""
+    """Whether each split is a DataLoader, or another iterable of batches, that makes its own
+    batches. The step gets each batch unchanged as `batch.input`, and moves it to the device."""
     load_test: Callable[[], Any] | None = None
-    """With `keep_loaders` and in place of `test`. It is called once training has ended, and gives
-    the test split's loader, or None."""
+    """Replaces `test`, with `keep_loaders`. It is called once training has ended, and gives the
+    test split's loader, or None."""
 
     def __post_init__(self) -> None:
         if self.load_test is not None and (self.test is not None or not self.keep_loaders):
@@ -249,12 +249,13 @@ class DataInfo:
     class_counts: Sequence[int] = ()
     """Training samples of each class."""
     may_ignore_targets: bool = False
-    """False if it is known that no class target is negative, the usual mark of one to leave out."""
+    """False if no class target is negative, which is the usual mark of a target to leave out."""
     sizes: Mapping[str, int | None] = field(default_factory=dict)
     """Samples in each split; None for a stream."""
     preprocess: Preprocess | None = None
     output_shape: tuple[int, ...] | None = None
-    """What the task wants of a model, unless that is a score a class or the target's own shape."""
+    """The output shape that the task wants, unless that is one score a class or the target's
+    shape."""
 
     @property
     def preprocess_methods(self) -> PreprocessMethods:

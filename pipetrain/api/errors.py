@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterable, Sequence
 
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 
 
 class InputError(ValueError):
@@ -26,8 +26,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """The closest known word as a question, or else a list of them."""
     by_lower_case = {name.lower(): name for name in known}
     # Two plugins may have a component of this name.
-    if len(namesakes := [it for it in by_lower_case.values() if it.endswith(f".{word}")]) > 1:
-        return f"did you mean {' or '.join(map(json.dumps, sorted(namesakes, key=len)))}?"
+    if len(qualified := [name for name in by_lower_case.values() if name.endswith(f".{word}")]) > 1:
+        return f"did you mean {' or '.join(map(json.dumps, sorted(qualified, key=len)))}?"
     for close in difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f'did you mean "{by_lower_case[close]}"?'
     for lower, name in by_lower_case.items():
@@ -39,11 +39,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def choices(known: Iterable[str]) -> str:
+    """A phrase that lists the known names."""
     names = sorted(known)
     if not names:
         return "there are none"
-    more = ", ..." if len(names) > _MOST_LISTED else ""
-    return f"choose from {', '.join(names[:_MOST_LISTED])}{more}"
+    more = ", ..." if len(names) > _MAX_LISTED else ""
+    return f"choose from {', '.join(names[:_MAX_LISTED])}{more}"
 
 
 def _initials(name: str) -> str:

@@ -1,4 +1,4 @@
-"""What a pipeline's losses take a target for. The data and the task are built before them."""
+"""What kind of target a pipeline's losses take. The data and the task, built first, ask this."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeVar
 from pipetrain.api.data import TaskKind
 
 LossKind = Literal["classes", "binary", "overlap", "error", "raw", "unknown"]
-"""What a loss takes for a target.
+"""The kind of target that a loss takes.
 
 - "classes": a class number or class probabilities, as cross-entropy does.
 - "binary": values from 0 to 1, with one score for each.
-- "overlap": either of those, as Dice does.
+- "overlap": either of the above, as Dice does.
 - "error": numbers, of which only the distance from the output counts. They may be standardised.
 - "raw": numbers that must keep their scale, such as Poisson counts.
 """
@@ -23,18 +23,18 @@ _Marked = TypeVar("_Marked", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class LossInfo:
-    """What the pipeline trains for. The default knows nothing, as in `pipetrain init`."""
+    """What the pipeline's losses and metrics say about the target. The default says nothing."""
 
     kinds: Mapping[str, LossKind] = field(default_factory=dict)
-    """Of each loss, by its table's name."""
+    """Each loss's kind, by the name of its table."""
     applied: bool = False
-    """Whether the step gives every loss the output and the target. Another may do anything."""
+    """Whether the step is known to call every loss with the output and the target."""
     task: str | None = None
     """The `use` of [task]. None where there is no pipeline."""
     ignore_index: int | None = None
-    """The label to leave out, as [task] or else a loss's table has it."""
+    """The label to leave out, from [task] or else from a loss's table."""
     scored: frozenset[TaskKind] = frozenset()
-    """The tasks that the stated metrics are for, where a metric's factory has a `task`."""
+    """The kinds of task that the pipeline's metrics are for, if their factories declare one."""
 
 
 _info: ContextVar[LossInfo | None] = ContextVar("loss_info", default=None)

@@ -30,9 +30,9 @@ class Monitor:
         self._text = match.group()
 
     def column(self, columns: Container[str]) -> str:
-        """The one of a summary's `columns` that it watches."""
-        is_whole = self.name == "loss" and "loss_total" in columns and Rule.TOTAL_LOSS.applies()
-        return "loss_total" if is_whole else self.name
+        """Which of a summary's `columns` this monitor watches."""
+        is_total = self.name == "loss" and "loss_total" in columns and Rule.TOTAL_LOSS.applies()
+        return "loss_total" if is_total else self.name
 
     def read(self, split: str, summary: Mapping[str, float]) -> float | None:
         """The watched value, or None if this summary is of another split."""

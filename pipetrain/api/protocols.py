@@ -62,6 +62,21 @@ class FactoryMethods:
     def keeps_modes(self) -> bool:
         """Of a step's factory: whether layers that come in evaluation mode stay in it."""
 
+    @optional_method
+    def has_valid_split(self, options: Mapping[str, Any], /) -> bool | None:
+        """Of a data factory: whether these options give a `valid` split, if they alone tell.
+
+        An option that is at fault is None. `check` can then refuse a sweep before any data is read.
+        """
+
+    @optional_attribute
+    def monitor_priority(self) -> int:
+        """Of a saver's or schedule's factory whose option `monitor` chooses the best weights.
+
+        A sweep's default monitor is that of the highest priority. A sweep passes its monitor on
+        to the first such saver.
+        """
+
     @optional_attribute
     def freezes_parameters(self) -> bool:
         """Of a schedule's factory: whether it chooses what is trained, so `find-lr` keeps it."""
@@ -228,11 +243,11 @@ class Update(Protocol):
 
     @property
     def split(self) -> str:
-        """That of the batch in hand."""
+        """The split of the current batch."""
 
     @property
     def index(self) -> int:
-        """The batch's place in its pass, from 0."""
+        """The batch's position in its pass, from 0."""
 
     @property
     def training(self) -> bool: ...
@@ -248,7 +263,7 @@ class Update(Protocol):
         """Record the objective's losses, step `optimizers` (all by default) on their weighted sum
         and return the output. In evaluation nothing is stepped.
 
-        The host sees to micro-batches, precision, clipping and other processes.
+        The host handles micro-batches, precision, clipping and other processes.
         """
 
 
@@ -383,10 +398,10 @@ class Snapshot(Protocol):
 
     @property
     def reason(self) -> Literal["interval", "summary", "request", "end"]:
-        """The saver's `every` came round, a pass ended, the run is stopping, or it is complete."""
+        """The saver's `every` has passed, a pass ended, the run is stopping, or it is complete."""
 
     def write(self, path: Path, *, resume_point: bool = True) -> None:
-        """Write it, atomically and synced. A resume starts from the latest sound resume point."""
+        """Write it, atomically and synced. A resume starts from the latest valid resume point."""
 
     def write_as(
         self,

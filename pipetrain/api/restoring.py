@@ -23,7 +23,7 @@ def restoring(is_restored: bool) -> Iterator[None]:
 
 
 def loss_has_changed() -> bool:
-    """In `load_state_dict`, whether the state's scores were earned under another loss."""
+    """In `load_state_dict`, whether the scores in the state were measured with another loss."""
     return _has_new_loss.get()
 
 

@@ -1,8 +1,9 @@
-"""For a step that stands in for another library's trainer, and so needs more of the loop."""
+"""Protocols for a step that replaces another library's trainer, such as Lightning's."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from pipetrain.api.data import Batch
 from pipetrain.api.view import RunView
 
 
@@ -10,15 +11,18 @@ from pipetrain.api.view import RunView
 class LoopHooks(Protocol):
     """A step with all of these methods switches the models' training modes itself.
 
-    Its epoch encloses the validation that falls on the epoch's last step, so `end_pass("train")`
-    and the epoch's summary come after that validation.
+    For such a step, a validation after an epoch's last step is part of that epoch. So
+    `end_pass("train")` and the epoch's summary come after that validation.
     """
 
     def begin_pass(self, split: str, /) -> None:
         """Before the first batch of an epoch or an evaluation is fetched."""
 
     def begin_batch(self, split: str, is_last: bool, /) -> None:
-        """Once a batch is fetched, and before the schedules. `is_last` is of its pass."""
+        """After a batch is fetched, and before the schedules.
+
+        `is_last` marks a pass's last batch.
+        """
 
     def end_pass(self, split: str, /) -> Mapping[str, float] | None:
         """May give numbers for the pass's summary."""
@@ -37,8 +41,32 @@ class RestoresModels(Protocol):
     def restore_models(
         self, run: RunView, state: Mapping[str, Any], build_data: Callable[[], object], /
     ) -> None:
-        """Adds them again where a run's models are rebuilt without the step, as by `load_model`.
+        """Adds those layers again when the models are rebuilt without the step, as in `load_model`.
 
-        It comes before the weights are loaded. `state` is the step's, from the checkpoint, and
-        `build_data` calls the data's factory.
+        It is called before the weights are loaded. `state` is the step's state in the checkpoint,
+        and `build_data` calls the data's factory.
+        """
+
+
+class Predicted(NamedTuple):
+    """The output for one batch of `size` samples: tensors, numbers and texts, in any containers."""
+
+    output: Any
+    size: int
+    part: str | None = None
+    """The name of the batch's set of samples, if there are several. Each is numbered separately."""
+
+
+@runtime_checkable
+class Predicts(Protocol):
+    """The factory of a step that predicts without `forward`. `predict` writes its outputs as is."""
+
+    def predict(
+        self, run: RunView, batches: Iterable[Batch] | None, data_option: Callable[[str], Any], /
+    ) -> Iterator[Predicted]:
+        """Yields the outputs for `batches`, or without them for the data's own new samples.
+
+        `run.models` have their trained weights. `data_option(name)` builds one option of `[data]`,
+        but not the data. Each `batch.input` is a tensor, or a list or dict of tensors, on the CPU
+        and as it was in its file.
         """

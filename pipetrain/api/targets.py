@@ -1,4 +1,4 @@
-"""What values a run's targets have, for its task to go by."""
+"""Statistics of a run's targets, from which its task is chosen."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
-_MOST_LABELS = 2**20
+_MAX_LABELS = 2**20
 
 
 @dataclass(frozen=True)
 class TargetFacts:
-    """Of the targets as the loss gets them. A NaN is in no count and no range."""
+    """Statistics of the targets as the loss gets them. NaNs are left out of counts and ranges."""
 
     counts: Counter[int] = field(default_factory=Counter)
-    """Of each label. It is empty unless all are whole numbers."""
+    """The count of each label. It is empty unless all targets are whole numbers."""
     low: float = math.inf
     high: float = -math.inf
     whole: bool = True
@@ -26,7 +26,8 @@ class TargetFacts:
     sums_to_one: bool = True
     """Whether every target is a row of probabilities."""
     largest_sum: float = 0
-    """Of a row of values from 0 to 1, along the first or the last axis, whichever gives less."""
+    """For targets from 0 to 1, the largest sum of a row, along the first or the last axis,
+    whichever is less."""
     complete: bool = False
     """False for a stream, and where only a sample of the data was read."""
 
@@ -40,13 +41,15 @@ class TargetFacts:
         if not len(values):
             return replace(self, has_nan=True)
         low, high = map(float, values.aminmax())
-        whole = self.whole and max(-low, high) < _MOST_LABELS
+        whole = self.whole and max(-low, high) < _MAX_LABELS
         whole = whole and (not values.is_floating_point() or values.equal(values.round()))
         counts: Counter[int] = Counter()
         if whole:
-            found = (values.long() - int(low)).bincount()
-            at = found.nonzero()[:, 0]
-            counts.update(dict(zip((at + int(low)).tolist(), found[at].tolist(), strict=True)))
+            histogram = (values.long() - int(low)).bincount()
+            present = histogram.nonzero()[:, 0]
+            counts.update(
+                dict(zip((present + int(low)).tolist(), histogram[present].tolist(), strict=True))
+            )
             counts.update(self.counts)
         sums_to_one, largest_sum = False, 0.0
         if target.ndim > 1 and target.shape[1] > 1 and low >= 0 and high <= 1:
@@ -68,4 +71,4 @@ class Targets(Protocol):
     """The targets of every split."""
 
     def facts(self) -> TargetFacts:
-        """Of all of them where that is cheap, and otherwise of a sample."""
+        """The statistics of all targets if that is cheap, and otherwise of a sample."""

@@ -29,12 +29,12 @@ class Move(Protocol):
         """No values are blended, and padding becomes `fill`."""
 
     def boxes(self, boxes: Tensor, /) -> Tensor:
-        """(count, boxes, 4) as x1, y1, x2, y2 in shares of the image's sides. None is clipped."""
+        """(count, boxes, 4) as x1, y1, x2, y2 in fractions of the image's sides, not clipped."""
 
 
 @dataclass(frozen=True)
 class FirstStep:
-    """The first batch and what the step made of it. Its callables change no state of the run."""
+    """The first batch, with its output and losses. Its callables change no state of the run."""
 
     batch: Batch
     output: Any
@@ -42,8 +42,8 @@ class FirstStep:
     probes: Mapping[str, Callable[[Tensor, Tensor, Tensor], tuple[float, Tensor] | None]] = field(
         default_factory=dict
     )
-    """By loss, `probe(part, value, target)` puts `value` in place of one tensor of the output. It
-    gives the loss and its gradient there, or None. A step of the user's own has no probes."""
+    """By loss name, `probe(part, value, target)` puts `value` in place of the output's tensor
+    `part`. It gives the loss and its gradient there, or None. A custom step has no probes."""
     eval_output: Any = None
     """The output in evaluation mode, if the model has its own code for that or is compiled."""
 
@@ -52,7 +52,7 @@ class AnswerFile(NamedTuple):
     """One sample's answer as the content of a file."""
 
     suffix: str
-    """Of the file's name, such as ".png"."""
+    """The suffix of the file's name, such as ".png"."""
     content: bytes
     note: str | None = None
     """A sentence for the user. `predict` prints it once, with the number of files that have it."""
@@ -65,7 +65,7 @@ class Task:
     ignore_index: int | None = None
     """The label of targets that count in no score. It is not one of the classes."""
     positive: int | None = None
-    """The class that precision, recall and the like are about, if it is only one."""
+    """The positive class of precision, recall and the like, if there is one."""
     moves_target = False
     """Whether geometric transforms have to call `move_target`."""
     assumed: Sequence[str] = ()
@@ -75,7 +75,7 @@ class Task:
         return self.name
 
     def with_targets(self, targets: Targets) -> Task:
-        """The task that has learnt what it needs from the targets. It is called before `adapt`."""
+        """Returns the task after it has inspected the targets. It is called before `adapt`."""
         return self
 
     def adapt(self, data: DataInfo) -> DataInfo:
@@ -83,20 +83,20 @@ class Task:
         return data
 
     def settle(self, batch: Batch, output: Any, losses: Mapping[str, Tensor]) -> Task:
-        """The task for the rest of the run, given its first batch and what the step made of it.
+        """Returns the task for the rest of the run, given the first batch, output and losses.
 
         After a backward pass, the output's tensors have their `grad`.
         """
         return self
 
     def examine(self, step: FirstStep) -> Task:
-        """In place of `settle`, for a task that needs more. An `InputError` stops every rank."""
+        """Replaces `settle` for a task that needs more. An `InputError` stops every rank."""
         return self.settle(step.batch, step.output, step.losses)
 
     def unexpected(self, target: Any) -> Tensor | None:
-        """Which of a batch's target values the task would misread. Any stops the run.
+        """A mask of the target values that the task would misread. Any such value stops the run.
 
-        After one None it is not asked again.
+        Once it has returned None, it is not called again.
         """
         return None
 
@@ -105,15 +105,15 @@ class Task:
         return {}
 
     def restored(self, state: Mapping[str, Any]) -> Task:
-        """The task that gave this `state_dict`. It is called in place of `settle`."""
+        """Returns the task that gave this `state_dict`. It is called in place of `settle`."""
         return self
 
     def default_metrics(self) -> dict[str, Metric]:
-        """New metrics, by column name, for what the pipeline does not name itself."""
+        """New metrics by column name, for the names that the pipeline does not use itself."""
         return {}
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
-        """What this metric is given. Its attribute `takes`, if it has one, asks for a form."""
+        """The arguments for this metric, in the form that its `takes` asks for, if it has one."""
         return output, target
 
     def chance_accuracy(self, targets: Iterable[Any]) -> float | None:
@@ -121,7 +121,7 @@ class Task:
         return None
 
     def chance_perplexity(self, targets: Iterable[Any]) -> float | None:
-        """As `chance_accuracy`, for a task that is scored by perplexity."""
+        """Like `chance_accuracy`, for a task that is scored by perplexity."""
         return None
 
     def predictions(self, output: Any, size: int) -> list[dict[str, Any]]:
@@ -129,13 +129,13 @@ class Task:
         raise InputError(f'the task "{self.name}" does not say how an output becomes a prediction')
 
     def main_output(self, output: Any) -> Any:
-        """The part of an output that `predictions` is about. `predict` adds the rest as it is."""
+        """The part of an output that `predictions` interprets. `predict` writes the rest as is."""
         return output
 
     def to_target_units(self) -> Callable[[Tensor], Tensor] | None:
-        """What turns the main output into the numbers that `predict` gives, if they differ.
+        """A function from the main output to the numbers that `predict` gives, if they differ.
 
-        `load_model` and `export` end the model with it, so torch must be able to trace it.
+        `load_model` and `export` append it to the model, so torch must be able to trace it.
         """
         return None
 
@@ -166,7 +166,7 @@ class Task:
         return None
 
     def sample_losses(self, loss: Loss, output: Any, target: Any) -> Tensor | None:
-        """Each sample's own loss. With None, the host calls `loss` on one sample at a time."""
+        """Each sample's loss. With None, the host calls `loss` on one sample at a time."""
         return None
 
     def sample_records(
@@ -178,23 +178,23 @@ class Task:
         """
         if training or type(self).predictions is Task.predictions:
             return {}
-        found = {"prediction": [row["prediction"] for row in self.predictions(output, size)]}
+        records = {"prediction": [row["prediction"] for row in self.predictions(output, size)]}
         named = self.name_targets(target, size)
         if named is None and getattr(target, "shape", None) in ((size,), (size, 1)):
             named = target.flatten().tolist()
-        return found if named is None else {"target": named} | found
+        return records if named is None else {"target": named} | records
 
     def full_size_inputs(
         self, metric: Metric, output: Any, targets: Sequence[Tensor]
     ) -> Iterable[tuple[Any, Any]] | None:
-        """In place of `metric_inputs`, where a held-out dataset has `full_size_targets`.
+        """Replaces `metric_inputs` if a held-out dataset has `full_size_targets`.
 
-        Each pair is one sample or, for a metric that pools a whole pass, part of one.
+        Each pair is one sample or, for a metric that accumulates over a pass, part of a sample.
         """
         return None
 
     def full_size_records(self, output: Any, targets: Sequence[Tensor]) -> Mapping[str, Tensor]:
-        """In place of `sample_records` for such a dataset, unless it is empty."""
+        """Replaces `sample_records` for such a dataset, unless the result is empty."""
         return {}
 
     def full_size_predictions(
@@ -207,11 +207,14 @@ class Task:
         return None
 
     def class_names(self) -> Sequence[str]:
-        """Of the class numbers in `sample_records`."""
+        """The names of the class numbers in `sample_records`."""
         return ()
 
     def count_tokens(self, batch: Batch) -> Tensor | None:
-        """How many of each sample's targets count, if they are tokens. Spans may be in those."""
+        """Each sample's number of scored tokens, if the targets are tokens.
+
+        Spans may count them.
+        """
         return None
 
     def class_axis(self, output: Tensor) -> int:
@@ -219,7 +222,10 @@ class Task:
         return 1
 
     def cut(self, batch: Batch, rows: slice) -> Batch | None:
-        """Some of a batch's samples. With None, the host undoes what the collate function did."""
+        """These rows of a batch.
+
+        With None, the host finds the samples' axis in each tensor itself.
+        """
         return None
 
     def move_target(self, target: Any, move: Move) -> Any:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class RunView(Protocol):
-    """Always current: keep it, and read it when you are called."""
+    """The run's current state. Keep the view, and read it whenever your component is called."""
 
     @property
     def name(self) -> str: ...
@@ -73,11 +73,11 @@ class RunView(Protocol):
 
     @property
     def monitors(self) -> Mapping[str, Monitor]:
-        """Those of the components built so far, by key, as in "schedules.main.monitor"."""
+        """The monitors of the components built so far, by a key like "schedules.main.monitor"."""
 
     @property
     def minimises_one_loss(self) -> bool:
-        """False once a step of its own has given optimizers separate objectives, as in a GAN."""
+        """False once a custom step has given its optimizers separate objectives, as in a GAN."""
 
     @property
     def loss_weights(self) -> list[dict[str, float]]:
@@ -85,7 +85,7 @@ class RunView(Protocol):
 
     @property
     def batch(self) -> Batch | None:
-        """The latest batch of the split in hand, as the model got it."""
+        """The latest batch of the current split, as the model got it."""
 
     @property
     def output(self) -> Any:
@@ -105,10 +105,10 @@ class RunView(Protocol):
         """How many times `span` has gone by: 0.5 half-way through it, 2.0 after two of them."""
 
     def steps_in(self, span: Span) -> int | None:
-        """The steps that `span` takes from the start; None if that cannot be known, as for time."""
+        """The number of steps in `span`, from the start. None if unknown, as for a span of time."""
 
     def log(self, message: str, **fields: Any) -> None:
         """Tell the user, and write a line of `log.jsonl`."""
 
     def warn(self, message: str, **fields: Any) -> None:
-        """As `log`, for something that has gone wrong. It is printed in a quiet run too."""
+        """Like `log`, for something that has gone wrong. It is printed in a quiet run too."""

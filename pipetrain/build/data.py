@@ -22,7 +22,7 @@ from pipetrain.build.layouts import set_layouts
 from pipetrain.build.loss_info import loss_info_for_data
 from pipetrain.build.task import with_task
 from pipetrain.data.kept.loaders import keep_loaders
-from pipetrain.data.loading.data_loaders import with_settings, without_loaders
+from pipetrain.data.loading.data_loaders import unwrap_dataloaders, with_loader_settings
 from pipetrain.data.loading.loader import Loader
 from pipetrain.data.prepare import PreparedData, as_data, prepare
 from pipetrain.data.samples import Collator
@@ -51,11 +51,11 @@ def build_data(
 ) -> BuiltData:
     """Without `training`, the train split too is read once, in order and without augmentation."""
     prepared = (builder.plan.prepare_data or prepare_data)(builder, known_classes, inherited)
-    builder.plan = with_settings(builder.plan, prepared.loader_settings)
+    builder.plan = with_loader_settings(builder.plan, prepared.loader_settings)
     plan, loader = builder.plan, builder.plan.loader
     builder.data = prepared = with_task(builder, prepared)
     if plan.limit_samples is not None:
-        prepared = prepared.sampled(plan.limit_samples)
+        prepared = prepared.subsampled(plan.limit_samples)
     if builder.strategy.world_size > 1 or loader.micro_batch_size is not None:
         set_layouts(builder, prepared)
     follows = prepared.splits["train"].collator.target_is_input
@@ -101,13 +101,13 @@ def prepare_data(
     with error_context(plan, plan.data):
         data, kept = as_data(built), None
         if not data.keep_loaders:
-            data, adopted = without_loaders(data, plan)
+            data, adopted = unwrap_dataloaders(data, plan)
         elif builder.strategy.world_size > 1:
             raise InputError("its own loaders make the batches, which takes a single process")
         else:
             data, kept, adopted = keep_loaders(data, plan)
         collator = Collator(loader.input, loader.target, collate or data.collate, adapter)
-        with kept.looking() if kept else nullcontext():
+        with kept.inspecting() if kept else nullcontext():
             prepared = prepare(
                 data,
                 collator,
@@ -130,7 +130,7 @@ def prepare_data(
 
 def _trained_on_before(inherited: InheritedData) -> History | None:
     """A warm start's own history includes its parent's."""
-    own = inherited.own
+    own = inherited.history
     return own if own is not None and "warm_start" in own.attributes else inherited.parent
 
 

@@ -12,7 +12,7 @@ from pipetrain.api.members import has_state, is_stateful
 from pipetrain.api.task import Task
 from pipetrain.build.builder import Builder
 from pipetrain.data.prepare import PreparedData
-from pipetrain.data.samples import IndexedSplit, Split, spread
+from pipetrain.data.samples import IndexedSplit, Split, evenly_spaced
 from pipetrain.torch_utils import nested, rng
 from pipetrain.torch_utils.layout import Layout
 
@@ -53,7 +53,7 @@ def keeps_order(split: IndexedSplit) -> bool:
     collate, adapter = split.collator.collate, split.collator.adapter
     if collate is None and adapter is None:
         return True
-    rows = split.rows[spread(len(split), _SAMPLES_TRIED)]
+    rows = split.rows[evenly_spaced(len(split), _SAMPLES_TRIED)]
     with _unchanged(split.dataset, collate, adapter), columns.collecting(None):
         try:
             layout = Layout.of(_repeated(split, 2), _repeated(split, 3))

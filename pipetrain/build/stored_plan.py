@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError
-from pipetrain.host import unmet
-from pipetrain.pipeline.load import PipelineError, load_plan
+from pipetrain.host import version_differences
+from pipetrain.pipeline.load import load_plan
 from pipetrain.pipeline.merge import plural_key
+from pipetrain.pipeline.mistakes import PipelineError
 from pipetrain.pipeline.overrides import dropped_by
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records.origin import read_attributes
@@ -49,4 +50,4 @@ def stored_plan(
         used = {}
         with suppress(InputError):
             used = read_attributes(folder).get("plugins", {})
-        raise PipelineError(*error.mistakes, *unmet(used.values())) from None
+        raise PipelineError(*error.mistakes, *version_differences(used.values())) from None

@@ -12,7 +12,7 @@ from pipetrain.build.current_task import CurrentTask
 from pipetrain.build.error_context import error_context
 from pipetrain.build.first_step import Probing
 from pipetrain.build.loss_info import loss_info_of
-from pipetrain.data.prepare import OnDemand, PreparedData
+from pipetrain.data.prepare import LazySequence, PreparedData
 from pipetrain.data.samples import Split
 from pipetrain.data.targets import DataTargets
 
@@ -57,7 +57,7 @@ def with_task(builder: Builder, prepared: PreparedData) -> PreparedData:
 
 def _without_label(info: DataInfo, splits: Iterable[Split], label: int | None) -> DataInfo:
     """Numbered classes run up to the largest label. One such as 255, far past the rest, is none."""
-    if label is None or label < 0 or not isinstance(info.classes, OnDemand):
+    if label is None or label < 0 or not isinstance(info.classes, LazySequence):
         return info
 
     def count() -> int:
@@ -66,6 +66,6 @@ def _without_label(info: DataInfo, splits: Iterable[Split], label: int | None) -
         others = max(int(each.labels.masked_fill(each.labels == label, 0).max()) for each in splits)
         return others + 1 if others + 1 < label else info.num_classes
 
-    classes = OnDemand(lambda: list(info.classes[: count()]))
-    counts = OnDemand(lambda: list(info.class_counts[: len(classes)]))
+    classes = LazySequence(lambda: list(info.classes[: count()]))
+    counts = LazySequence(lambda: list(info.class_counts[: len(classes)]))
     return replace(info, classes=classes, class_counts=counts)

@@ -122,7 +122,7 @@ class View:
 
     def steps_in(self, span: Span) -> int | None:
         parts, counts = self._parts, self._parts.token_counts.get("train")
-        sample_tokens = None if counts is None else counts.of_every_sample
+        sample_tokens = None if counts is None else counts.uniform_count
         if span.unit == "epochs":  # The data's own loader may make batches of several sizes.
             return steps_in(span, parts.epoch_batches, 1)
         return steps_in(span, parts.epoch_samples, parts.plan.loader.batch_size, sample_tokens)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipetrain.api.errors import InputError
-from pipetrain.api.predicting import Predicts
+from pipetrain.api.step_hooks import Predicts
 from pipetrain.cli.output import (
     JsonFlag,
     RunArgument,

@@ -17,7 +17,7 @@ _IMBALANCE_RATIO = 3
 
 def audit(data: PreparedData, settings: SplitSettings) -> dict[str, Any]:
     """The detail of the `audit` event. It leaves out a test split that is not yet loaded."""
-    with data.looking():
+    with data.inspecting():
         report = _audit(data, settings)
     report["also_in_train"] |= dict.fromkeys(data.info.sizes.keys() - data.splits.keys())
     return report
@@ -34,7 +34,7 @@ def _audit(data: PreparedData, settings: SplitSettings) -> dict[str, Any]:
         report["resumes_exactly"] = train.saves_state
     held_out = [name for name in data.splits if name != "train"]
     report |= _leaks(data.assignment, held_out) | field_leaks.field_leaks(data.assignment, settings)
-    report["doubts"] = id_doubts(report, settings) | report["doubts"]
+    report["doubts"] = shared_id_warnings(report, settings) | report["doubts"]
     for name, copies in _copies_in_streams(data.splits).items():
         report["also_in_train"][name] = copies
         report["doubts"][name] = (
@@ -44,7 +44,7 @@ def _audit(data: PreparedData, settings: SplitSettings) -> dict[str, Any]:
     return report
 
 
-def id_doubts(report: Mapping[str, Any], settings: SplitSettings) -> dict[str, str]:
+def shared_id_warnings(report: Mapping[str, Any], settings: SplitSettings) -> dict[str, str]:
     """By split, a warning about ids that train has too, unless `[split]` allows that."""
     if settings.group is not None or settings.time or (report.get("split_by") or {}).get("time"):
         return {}
@@ -112,15 +112,17 @@ def _labels_are_listed(splits: Mapping[str, Split]) -> bool:
 
 def _leaks(assignment: Assignment, held_out: list[str]) -> dict[str, Any]:
     sample_hashes, split = assignment.sample_hashes, assignment.split
-    warnings = overlap.doubts(sample_hashes, split)
+    warnings = overlap.leak_warnings(sample_hashes, split)
     if (sample_match := assignment.sample_match) is not None:
         suspect_splits = {
             SPLITS[code]
-            for code in {*split[sample_match.unsure(sample_hashes)].tolist()}
+            for code in {*split[sample_match.maybe_trained(sample_hashes)].tolist()}
             if code > TRAIN
         }
         for name in held_out:
-            if reason := sample_match.doubt or (name in suspect_splits and sample_match.why_unsure):
+            if reason := sample_match.warning or (
+                name in suspect_splits and sample_match.why_maybe_trained
+            ):
                 warnings.setdefault(
                     name, f"the first weights may have trained on its samples, since {reason}"
                 )
@@ -164,7 +166,7 @@ def _also_in_train(assignment: Assignment, name: str) -> dict[str, Any] | None:
     if not (held_out.any() and trained.any()):
         return None
     keys = [sample_hashes.items if sample_hashes.inputs is None else sample_hashes.inputs]
-    shared = overlap.sharing(keys, held_out, trained)
+    shared = overlap.sharing_a_key(keys, held_out, trained)
     if not shared.any() and overlap.why_not_compared(sample_hashes, name, held_out):
         return None
     return overlap.count(sample_hashes, keys, shared, trained)

@@ -9,7 +9,7 @@ from pipetrain.api.members import has_state
 from pipetrain.api.reading import Rule
 from pipetrain.api.task import Task
 from pipetrain.data.prepare import PreparedData
-from pipetrain.data.samples import IndexedSplit, spread
+from pipetrain.data.samples import IndexedSplit, evenly_spaced
 from pipetrain.torch_utils import nested
 
 _MOST_INPUT_VALUES_SAMPLED = 2**24
@@ -33,6 +33,8 @@ def chance_scores(data: PreparedData, task: Task) -> dict[str, float | None]:
 
 def _targets(data: PreparedData, train: IndexedSplit) -> Iterator[Any]:
     values = sum(tensor.numel() for tensor in nested.tensors_in(data.example.input))
-    most = min(_MOST_INPUT_VALUES_SAMPLED // max(values, 1), 4096) if train.is_whole_batch else 0
-    rows = train.rows[spread(len(train), max(most, 64))]
+    most = (
+        min(_MOST_INPUT_VALUES_SAMPLED // max(values, 1), 4096) if train.reads_whole_batches else 0
+    )
+    rows = train.rows[evenly_spaced(len(train), max(most, 64))]
     yield from (train.peek(some).target for some in rows.split(max(most // 16, 4)))

@@ -38,7 +38,7 @@ from pipetrain.torch_utils.own_generators import about_own_generators
 _MAX_CLASSES = 10_000_000
 
 
-class OnDemand(Sequence[Any]):
+class LazySequence(Sequence[Any]):
     """A sequence that may cost a pass over the data, and so is computed on first use."""
 
     def __init__(self, compute: Callable[[], list[Any]]) -> None:
@@ -49,7 +49,7 @@ class OnDemand(Sequence[Any]):
         return self._compute()
 
     @property
-    def known(self) -> bool:
+    def is_computed(self) -> bool:
         return "_items" in vars(self)
 
     def __len__(self) -> int:
@@ -64,12 +64,12 @@ class OnDemand(Sequence[Any]):
     def __repr__(self) -> str:
         return repr(self._items)
 
-    def __deepcopy__(self, memo: Any) -> "OnDemand":
+    def __deepcopy__(self, memo: Any) -> "LazySequence":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loader's worker gets the items only if they are already computed."""
-        return list, (self._items if self.known else [],)
+        return list, (self._items if self.is_computed else [],)
 
 
 @dataclass(frozen=True)
@@ -94,20 +94,21 @@ class PreparedData:
     max_samples: int | None = field(default=None, kw_only=True)
     """In a short run, the number of samples after which a pass of the kept loaders ends."""
 
-    def sampled(self, max_samples: int) -> "PreparedData":
+    def subsampled(self, max_samples: int) -> "PreparedData":
         """For a short run: a few samples from all over each split."""
         if self.kept is not None:
             return replace(self, max_samples=max_samples)
         return replace(
-            self, splits={name: split.sampled(max_samples) for name, split in self.splits.items()}
+            self,
+            splits={name: split.subsampled(max_samples) for name, split in self.splits.items()},
         )
 
-    def looking(self) -> AbstractContextManager[None]:
+    def inspecting(self) -> AbstractContextManager[None]:
         """Wrap reads outside a pass in this, so that they do not advance the data's own loaders."""
-        return self.kept.looking() if self.kept else nullcontext()
+        return self.kept.inspecting() if self.kept else nullcontext()
 
     def training_samples(self, count: int, plan: Plan) -> Batch:
-        loader = self.sampled(count).loader("train", plan, Strategy())
+        loader = self.subsampled(count).loader("train", plan, Strategy())
         with rng.fork_rng(self.to_device.device), publishing():
             return loader.replace(batch_size=count).first_batch()
 
@@ -221,7 +222,9 @@ def prepare(
     sample_hashes = SampleHashes(
         source_splits, labelled and first.target.numel() == 1, class_names, domains=domains
     )
-    sample_hashes.split_by = choose_fields(sample_hashes, settings, inherited.own, inherited.parent)
+    sample_hashes.split_by = choose_fields(
+        sample_hashes, settings, inherited.history, inherited.parent
+    )
     assignment = assign(sample_hashes, settings, inherited)
     splits = sample_hashes.apply(assignment.split)
     digest, inherited_notes = fingerprint(splits), [*assignment.parent_notes]
@@ -251,13 +254,15 @@ def prepare(
         if class_names is not None:
             classes = [str(name) for name in class_names]
         elif labelled:
-            classes = OnDemand(lambda: _numbered_classes(source_splits, inherited.numbered_classes))
+            classes = LazySequence(
+                lambda: _numbered_classes(source_splits, inherited.numbered_classes)
+            )
         else:
             classes = [str(number) for number in range(max(2, example.target.numel()))]
     elif class_names is not None:
         classes = class_names
     if labelled:
-        counts = OnDemand(lambda: _class_counts(train, len(classes)))
+        counts = LazySequence(lambda: _class_counts(train, len(classes)))
     info = DataInfo(
         input_shape=_shape(example.input),
         input_dtype=_dtype(example.input),
@@ -274,7 +279,7 @@ def prepare(
     )
 
 
-def with_test(data: PreparedData, plan: Plan) -> PreparedData:
+def load_late_test(data: PreparedData, plan: Plan) -> PreparedData:
     """Loads and audits the test split of `Data(load_test=...)`, once training has ended.
 
     The result has no test split if the data gave none, or if train has all of its samples.
@@ -290,7 +295,7 @@ def with_test(data: PreparedData, plan: Plan) -> PreparedData:
         test = as_split("test", kept.add({"test": loader})["test"], AS_READ, None)
         sample_hashes = data.assignment.sample_hashes.with_test(test)
         inherited = InheritedData(parent=kept.parent, only_evaluates=True)
-        with kept.looking():
+        with kept.inspecting():
             assignment = assign(sample_hashes, plan.split, inherited)
     assigned = sample_hashes.apply(assignment.split)
     splits = {**data.splits, **({"test": assigned["test"]} if "test" in assigned else {})}
@@ -301,9 +306,9 @@ def with_test(data: PreparedData, plan: Plan) -> PreparedData:
 def describe(info: DataInfo) -> dict[str, Any]:
     """As plain values, from which `DataInfo(**values)` is rebuilt without the data."""
     return {
-        name: list(value) if isinstance(value, OnDemand) else value
+        name: list(value) if isinstance(value, LazySequence) else value
         for name, value in vars(info).items()
-        if name != "preprocess" and not (isinstance(value, OnDemand) and not value.known)
+        if name != "preprocess" and not (isinstance(value, LazySequence) and not value.is_computed)
     }
 
 

@@ -149,13 +149,13 @@ class IndexedSplit:
         return members_of(self.dataset, DatasetMethods)
 
     @property
-    def is_whole_batch(self) -> bool:
+    def reads_whole_batches(self) -> bool:
         return self._dataset_tensors is not None or self.methods.get_batch is not None
 
     @property
     def is_in_memory(self) -> bool:
         """Whether reading a sample is cheap, since it needs no decoding."""
-        return self.is_whole_batch or isinstance(self.dataset, list | tuple | Tensor)
+        return self.reads_whole_batches or isinstance(self.dataset, list | tuple | Tensor)
 
     def name(self, row: int) -> str:
         return f"sample {row}" if self.names is None else self.names[row]
@@ -163,8 +163,8 @@ class IndexedSplit:
     def first(self) -> Batch:
         return self.peek(self.rows[:1])
 
-    def sampled(self, max_samples: int) -> "IndexedSplit":
-        return self.select(spread(len(self), max_samples))
+    def subsampled(self, max_samples: int) -> "IndexedSplit":
+        return self.select(evenly_spaced(len(self), max_samples))
 
     def select(self, positions: Tensor) -> "IndexedSplit":
         if torch.equal(positions, torch.arange(len(self))):
@@ -238,7 +238,7 @@ class IndexedSplit:
         except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
             return None
         # A target transform or [loader] may change the targets, so a few are checked.
-        probes = spread(len(self), 8)
+        probes = evenly_spaced(len(self), 8)
         read = self.peek(self.rows[probes]).target
         agree = isinstance(read, Tensor) and read.tolist() == targets[probes].tolist()
         return targets if agree else None
@@ -337,7 +337,7 @@ class StreamSplit:
     def first(self) -> Batch:
         return self.collator.stack(self.head(1))
 
-    def sampled(self, max_samples: int) -> "StreamSplit":
+    def subsampled(self, max_samples: int) -> "StreamSplit":
         return replace(self, max_samples=max_samples)
 
     def scan(self) -> Iterator[Batch]:
@@ -363,7 +363,7 @@ def has_stateful_reader(split: Split) -> bool:
     return any(map(has_state, readers(split)))
 
 
-def spread(size: int, max_count: int) -> Tensor:
+def evenly_spaced(size: int, max_count: int) -> Tensor:
     """Up to `max_count` evenly spaced positions."""
     count = min(size, max_count)
     return torch.arange(count) * size // count

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipetrain.data.samples import IndexedSplit, StreamSplit, spread
+from pipetrain.data.samples import IndexedSplit, StreamSplit, evenly_spaced
 
 _PROBED_SAMPLES = 32
 _MAX_PROBED_VALUES = 2**22
@@ -42,7 +42,7 @@ def stored_input(train: IndexedSplit | StreamSplit) -> StoredInput | None:
     at_once = max(_MAX_PROBED_VALUES // first.numel(), 1)
     count = min(at_once, _PROBED_SAMPLES) if train.tensors is None else at_once
     try:
-        inputs = train.peek(train.rows[spread(len(train), count)]).input
+        inputs = train.peek(train.rows[evenly_spaced(len(train), count)]).input
     except Exception:
         # Samples of different shapes can train in batches of one, and training reports a broken
         # sample.

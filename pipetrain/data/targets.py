@@ -15,7 +15,13 @@ from pipetrain.api.reading import Rule
 from pipetrain.api.targets import TargetFacts
 from pipetrain.api.task import Task
 from pipetrain.data.prepare import PreparedData
-from pipetrain.data.samples import IndexedSplit, Split, StreamSplit, has_stateful_reader, spread
+from pipetrain.data.samples import (
+    IndexedSplit,
+    Split,
+    StreamSplit,
+    evenly_spaced,
+    has_stateful_reader,
+)
 from pipetrain.torch_utils import nested, rng
 
 _MAX_LISTED_VALUES = 2**28
@@ -46,7 +52,7 @@ class DataTargets:
             return False
         if self._data.to_device.preprocess is None:
             return True
-        probes = spread(len(split), 16)
+        probes = evenly_spaced(len(split), 16)
         preprocessed = self._preprocessed(partial(split.peek, split.rows[probes])).float()
         stored = split.listed_targets[probes].float()
         return preprocessed.shape == stored.shape and preprocessed.allclose(stored, equal_nan=True)
@@ -81,13 +87,15 @@ class DataTargets:
     def _listed(self, split: IndexedSplit) -> Iterator[Tensor]:
         assert split.listed_targets is not None
         targets, width = split.listed_targets, max(split.listed_targets[0].numel(), 1)
-        rows = spread(len(targets), max(_MAX_LISTED_VALUES // width, _MIN_SAMPLES))
+        rows = evenly_spaced(len(targets), max(_MAX_LISTED_VALUES // width, _MIN_SAMPLES))
         self._complete &= len(rows) == len(targets)
         return (targets[chunk] for chunk in rows.split(max(_VALUES_AT_ONCE // width, 1)))
 
     def _read(self, split: IndexedSplit) -> Iterator[Tensor]:
-        count = self._max_samples(split.is_whole_batch or isinstance(split.dataset, list | tuple))
-        rows = split.rows[spread(len(split), count)]
+        count = self._max_samples(
+            split.reads_whole_batches or isinstance(split.dataset, list | tuple)
+        )
+        rows = split.rows[evenly_spaced(len(split), count)]
         self._complete &= len(rows) == len(split)
         for chunk in rows.split(max(count // 16, 1)):
             yield self._preprocessed(partial(split.peek, chunk))
@@ -116,6 +124,6 @@ def chance_scores(data: PreparedData, task: Task) -> dict[str, float | None]:
 
 def _sampled_targets(data: PreparedData, train: IndexedSplit) -> Iterator[Any]:
     values = sum(tensor.numel() for tensor in nested.tensors_in(data.example.input))
-    count = min(_MAX_VALUES_READ // max(values, 1), 4096) if train.is_whole_batch else 0
-    rows = train.rows[spread(len(train), max(count, 64))]
+    count = min(_MAX_VALUES_READ // max(values, 1), 4096) if train.reads_whole_batches else 0
+    rows = train.rows[evenly_spaced(len(train), max(count, 64))]
     yield from (train.peek(chunk).target for chunk in rows.split(max(count // 16, 4)))

@@ -38,7 +38,7 @@ class TokenCounts:
         return cls(indexed, torch.cat(counts).numpy())
 
     @cached_property
-    def of_every_sample(self) -> int | None:
+    def uniform_count(self) -> int | None:
         """The number of tokens that every sample has, or None if they differ."""
         return int(self._counts[0]) if (self._counts == self._counts[0]).all() else None
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError
-from pipetrain.api.predicting import Predicted, Predicts
+from pipetrain.api.step_hooks import Predicted, Predicts
 from pipetrain.inference.extra_outputs import NamedValues, as_columns, named_children
 from pipetrain.inference.predictor import advice_on_devices
 from pipetrain.inference.trained_run import TrainedRun

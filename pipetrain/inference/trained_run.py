@@ -109,7 +109,7 @@ class TrainedRun:
         same_splits = self.builder.plan.split == self.history.settings
         classes, task = classes_and_task(self.builder.plan, self.saved)
         inherited = InheritedData(
-            own=self.history if same_splits else None,
+            history=self.history if same_splits else None,
             only_evaluates=True,
             after_fit=restore,
             classes=classes,

@@ -7,14 +7,14 @@ import torch
 
 from pipetrain.api.errors import InputError, choices, first_few
 from pipetrain.api.reading import reading_as
-from pipetrain.data.audit import id_doubts
-from pipetrain.data.late_test import with_test
+from pipetrain.data.audit import shared_id_warnings
+from pipetrain.data.prepare import load_late_test
 from pipetrain.data.samples import IndexedSplit, Split
 from pipetrain.data.splits import overlap
 from pipetrain.data.splits.assignment import Assignment
 from pipetrain.data.splits.field_leaks import field_leaks
 from pipetrain.data.splits.fields import field_times
-from pipetrain.data.splits.history import History, SampleMatch, enough_are_sure
+from pipetrain.data.splits.history import History, SampleMatch, enough_are_unseen
 from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.data.splits.split import SplitMaker
 from pipetrain.inference.trained_run import TrainedRun
@@ -45,7 +45,7 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     as_trained = same_settings and not known.changes
     with reading_as(trained.attributes):
         codes = (
-            prepared.assignment.split if as_trained else SplitMaker(sample_hashes, settings).carve()
+            prepared.assignment.split if as_trained else SplitMaker(sample_hashes, settings).make()
         )
     if asked in (None, "test") and (late := _late_test(trained, known)) is not None:
         return late
@@ -58,16 +58,18 @@ def choose(trained: TrainedRun, asked: str | None) -> Scored:
     if known.changes:
         notes.append(f"The data has changed since training: {'; '.join(known.changes)}.")
     samples, code = splits[split], SPLITS.index(split)
-    chosen, trained_on, doubt = codes == code, code == TRAIN, known.doubt
+    chosen, trained_on, doubt = codes == code, code == TRAIN, known.warning
     if as_trained or not isinstance(samples, IndexedSplit):
-        doubt = doubt or (None if trained_on else overlap.doubts(sample_hashes, codes).get(split))
-        if not (trained_on or doubt) and (chosen & known.unsure(sample_hashes)).any():
-            doubt = known.why_unsure
+        doubt = doubt or (
+            None if trained_on else overlap.leak_warnings(sample_hashes, codes).get(split)
+        )
+        if not (trained_on or doubt) and (chosen & known.maybe_trained(sample_hashes)).any():
+            doubt = known.why_maybe_trained
         notes += _left_out_by_the_run(sample_hashes, codes, code, settings)
     else:
         as_stored = same_settings and history.stored is not None
         chosen = _reconsidered(chosen, code, known, sample_hashes, as_stored, asked is None)
-        trained_on = code == TRAIN and bool((known.was[chosen] == TRAIN).any())
+        trained_on = code == TRAIN and bool((known.earlier_split[chosen] == TRAIN).any())
         if not trained_on:
             chosen, unsure = _never_trained_on(chosen, code, known, sample_hashes, history, notes)
             if not chosen.any():
@@ -91,13 +93,13 @@ def _late_test(trained: TrainedRun, known: SampleMatch) -> Scored | None:
     """A test split that the data loads on demand, compared with its train split as that is now."""
     prepared = trained.data.prepared
     with reading_as(trained.attributes):
-        loaded = with_test(prepared, trained.builder.plan)
+        loaded = load_late_test(prepared, trained.builder.plan)
         if loaded is prepared or "test" not in loaded.splits:
             return None
         assignment = loaded.assignment
-        doubt = known.doubt or overlap.doubts(assignment.sample_hashes, assignment.split).get(
-            "test"
-        )
+        doubt = known.warning or overlap.leak_warnings(
+            assignment.sample_hashes, assignment.split
+        ).get("test")
     if known.changes:
         doubt = doubt or f"the data has changed since training: {'; '.join(known.changes)}"
     notes = list(overlap.describe({k: v for k, v in assignment.left_out.items() if k == "test"}))
@@ -113,12 +115,12 @@ def _about_ids(
     settings: SplitSettings,
 ) -> str | None:
     """The audit's doubt about ids that the chosen samples share with the trained ones."""
-    codes = np.select([chosen, known.was == TRAIN], [code, TRAIN], UNUSED).astype(np.int8)
+    codes = np.select([chosen, known.earlier_split == TRAIN], [code, TRAIN], UNUSED).astype(np.int8)
     if sample_hashes.split_by.time is not None or not (codes == TRAIN).any():
         return None
-    return id_doubts(field_leaks(Assignment(sample_hashes, codes), settings), settings).get(
-        SPLITS[code]
-    )
+    return shared_id_warnings(
+        field_leaks(Assignment(sample_hashes, codes), settings), settings
+    ).get(SPLITS[code])
 
 
 def _left_out_by_the_run(
@@ -145,7 +147,7 @@ def _reconsidered(
 
     The split is `implicit` if the user did not name it.
     """
-    was, in_pool = known.by_group(sample_hashes), sample_hashes.source == TRAIN
+    was, in_pool = known.earlier_split_by_group(sample_hashes), sample_hashes.source == TRAIN
     if not (as_stored and in_pool[carved].all()):
         return carved
     # A new sample of the other held-out split's groups belongs there.
@@ -172,34 +174,34 @@ def _never_trained_on(
             notes.append(f"Left out: {count:,} {what}.")
             chosen[samples] = False
 
-    trained = known.was == TRAIN
-    copies = overlap.sharing(overlap.same_samples(sample_hashes), chosen, trained)
+    trained = known.earlier_split == TRAIN
+    copies = overlap.sharing_a_key(overlap.copy_keys(sample_hashes), chosen, trained)
     leave_out(trained | copies, "that were trained on")
     leave_out(known.in_groups_of(TRAIN, sample_hashes), "of groups that were trained on")
     leave_out(_in_the_training_period(known, sample_hashes), "from the period that was trained on")
-    if code == TEST and (validated := chosen & (known.was == VALID)).any():
+    if code == TEST and (validated := chosen & (known.earlier_split == VALID)).any():
         if validated[chosen].all():
             doubt = "the run validated on these samples"
         else:
             leave_out(validated, "that the run validated on")
-    if (unsure := chosen & known.unsure(sample_hashes)).any():
+    if (unsure := chosen & known.maybe_trained(sample_hashes)).any():
         held_then = history.stored.samples.split == code if history.stored else wanted
-        if enough_are_sure(chosen & ~unsure, held_then):
-            leave_out(unsure, f"new, because {known.why_unsure}")
+        if enough_are_unseen(chosen & ~unsure, held_then):
+            leave_out(unsure, f"new, because {known.why_maybe_trained}")
         else:
             doubt = (
-                f"{known.why_unsure}. To score a new file, give it as data.test and leave the "
-                "training data as it was"
+                f"{known.why_maybe_trained}. To score a new file, give it as data.test and "
+                "leave the training data as it was"
             )
     return chosen, doubt
 
 
 def _in_the_training_period(known: SampleMatch, sample_hashes: SampleHashes) -> Mask:
     """In a split by time, new samples of the data's train split that are not after all trained."""
-    early, pool = np.zeros(len(known.was), bool), sample_hashes.source == TRAIN
+    early, pool = np.zeros(len(known.earlier_split), bool), sample_hashes.source == TRAIN
     if (time := sample_hashes.split_by.time) is not None:
         ranks, _ = field_times(sample_hashes.indexed["train"], time)
-        early[pool] = ranks <= ranks[known.was[pool] == TRAIN].max(initial=-1)
+        early[pool] = ranks <= ranks[known.earlier_split[pool] == TRAIN].max(initial=-1)
     return early & known.new
 
 

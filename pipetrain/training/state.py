@@ -16,9 +16,8 @@ from pipetrain.build.parts import RunParts
 from pipetrain.build.progress import Progress
 from pipetrain.build.view import View
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY
-from pipetrain.data.late_test import with_test
 from pipetrain.data.loading.loader import Loader
-from pipetrain.data.prepare import PreparedData
+from pipetrain.data.prepare import PreparedData, load_late_test
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
@@ -125,7 +124,7 @@ class RunState:
         loader = self.loaders.get(split)
         if loader is not None and not loader.is_open:
             with self.in_stage(split):
-                self.parts.data = with_test(self.data, self.plan)
+                self.parts.data = load_late_test(self.data, self.plan)
                 self.on_test_loaded()
             if split in self.data.splits:
                 loader.open(self.data.splits[split])

@@ -32,11 +32,11 @@ def numbered(labels):
     return TensorDataset(torch.arange(len(labels)).float()[:, None], torch.as_tensor(labels))
 
 
-def carved(labels, **options):
+def split_up(labels, **options):
     sample_hashes = SampleHashes(
         {"train": IndexedSplit.of(numbered(labels), Collator())}, labelled=True
     )
-    splits = sample_hashes.apply(SplitMaker(sample_hashes, SplitSettings(**options)).carve())
+    splits = sample_hashes.apply(SplitMaker(sample_hashes, SplitSettings(**options)).make())
     return {name: samples.rows.tolist() for name, samples in splits.items()}
 
 
@@ -60,7 +60,7 @@ def numbers_in(batches):
 @given(st.lists(st.integers(5, 80), min_size=2, max_size=6), st.integers(0, 9))
 def test_a_split_shares_out_every_sample_in_the_classes_proportions(sizes, seed):
     labels = np.repeat(range(len(sizes)), sizes)
-    rows = carved(labels, valid=0.2, test=0.1, seed=seed)
+    rows = split_up(labels, valid=0.2, test=0.1, seed=seed)
     assert sorted(rows["train"] + rows["valid"] + rows["test"]) == list(range(len(labels)))
     assert len(rows["valid"]) == round(0.2 * len(labels))
     for label, size in enumerate(sizes):
@@ -69,17 +69,19 @@ def test_a_split_shares_out_every_sample_in_the_classes_proportions(sizes, seed)
 
 def test_a_split_is_seeded_or_in_the_datas_own_order():
     labels = [0, 1] * 10
-    assert carved(labels, valid=4) == carved(labels, valid=4) != carved(labels, valid=4, seed=1)
-    assert carved(labels, train=3, valid=2, test=0.1, shuffle=False) == {
+    assert (
+        split_up(labels, valid=4) == split_up(labels, valid=4) != split_up(labels, valid=4, seed=1)
+    )
+    assert split_up(labels, train=3, valid=2, test=0.1, shuffle=False) == {
         "train": [0, 1, 2],
         "valid": [16, 17],
         "test": [18, 19],
     }
-    assert Counter(np.array(labels)[carved(labels, subset=0.5)["train"]]) == {0: 5, 1: 5}
+    assert Counter(np.array(labels)[split_up(labels, subset=0.5)["train"]]) == {0: 5, 1: 5}
 
 
 def test_a_class_of_one_sample_stays_in_train():
-    assert 20 in carved([0] * 20 + [1], valid=0.9)["train"]
+    assert 20 in split_up([0] * 20 + [1], valid=0.9)["train"]
 
 
 def test_shares_that_exceed_the_data_are_refused():
@@ -87,7 +89,7 @@ def test_shares_that_exceed_the_data_are_refused():
         pipetrain.train(small(data={"train": points(50)}, split={"valid": 0.5, "test": 0.5}))
 
 
-def test_preprocessing_is_fitted_on_the_carved_train_split_alone():
+def test_preprocessing_is_fitted_on_no_held_out_sample():
     class Remembers:
         def fit(self, batches):
             self.seen = sorted(numbers_in(list(batches)))
@@ -136,7 +138,7 @@ def test_draws_differ_by_sample_and_epoch_and_repeat_under_one_seed():
             return torch.tensor([torch.rand(()), np.random.rand()]).float(), 0
 
     pipeline = small(run={"length": "2 epochs"}, data={"train": Draws()}, loader={"workers": 2})
-    first, second = (torch.cat([each.input for each in batches_of(pipeline)]) for _ in range(2))
+    first, second = (torch.cat([batch.input for batch in batches_of(pipeline)]) for _ in range(2))
     assert first.unique().numel() == 96
     assert torch.equal(first, second)
 
@@ -148,8 +150,8 @@ def test_a_plain_transform_has_a_draw_for_each_sample_and_only_in_training():
 
     zeros = TensorDataset(torch.zeros(16, 1), torch.arange(16) % 2)
     pipeline = small(data={"train": zeros, "valid": zeros}, loader={"augment": [{"use": jitter}]})
-    assert torch.cat([each.input for each in batches_of(pipeline)]).unique().numel() == 16
-    assert not any(each.input.any() for each in batches_of(pipeline, "valid"))
+    assert torch.cat([batch.input for batch in batches_of(pipeline)]).unique().numel() == 16
+    assert not any(batch.input.any() for batch in batches_of(pipeline, "valid"))
 
 
 class Halves(nn.Linear):
@@ -162,7 +164,7 @@ def adapt(stacked):
 
 
 def collate(items):
-    return tuple(torch.stack([item[0][at] for item in items]) for at in (0, 1)), torch.stack(
+    return tuple(torch.stack([item[0][side] for item in items]) for side in (0, 1)), torch.stack(
         [y for _, y in items]
     )
 
@@ -331,7 +333,10 @@ def test_a_validation_resumed_partway_through_a_stream_publishes_each_sample_onc
 
 def test_the_audit_counts_classes_and_names_samples_that_leak(capsys):
     valid = TensorDataset(torch.tensor([[3.0], [99.0], [7.0]]), torch.tensor([0, 1, 1]))
-    names = {"train": [f"t{n}.png" for n in range(20)], "valid": ["a.png", "b.png", "c.png"]}
+    names = {
+        "train": [f"t{number}.png" for number in range(20)],
+        "valid": ["a.png", "b.png", "c.png"],
+    }
     data = pipetrain.Data(
         numbered([0] * 16 + [1] * 4), valid, classes=["cat", "dog"], sample_names=names
     )

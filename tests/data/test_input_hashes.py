@@ -45,12 +45,12 @@ def padded(items):
 def sample_hashes_of(collate=None, **datasets):
     collator = Collator(collate=collate)
     return SampleHashes(
-        {name: IndexedSplit.of(it, collator) for name, it in datasets.items()}, True
+        {name: IndexedSplit.of(dataset, collator) for name, dataset in datasets.items()}, True
     )
 
 
-def same_partition(one, other):
-    return np.array_equal(np.equal.outer(one, one), np.equal.outer(other, other))
+def same_partition(first, second):
+    return np.array_equal(np.equal.outer(first, first), np.equal.outer(second, second))
 
 
 def ragged(index):
@@ -63,13 +63,13 @@ def ragged(index):
         (TensorDataset(X, Y), None),
         (TensorDataset(X.to_sparse(), Y), None),
         (list(zip(X, Y, strict=True)), None),
-        (Items(lambda at: (X[at].numpy(), int(Y[at]))), None),
-        (Items(lambda at: {"x": X[at], "label": Y[at]}), None),
-        (Items(lambda at: (f"text {ORIGINAL[at]}", Y[at])), None),
-        (Subset(Items(lambda at: (X[at - 5], Y[at - 5]), 335), range(5, 335)), None),
+        (Items(lambda row: (X[row].numpy(), int(Y[row]))), None),
+        (Items(lambda row: {"x": X[row], "label": Y[row]}), None),
+        (Items(lambda row: (f"text {ORIGINAL[row]}", Y[row])), None),
+        (Subset(Items(lambda row: (X[row - 5], Y[row - 5]), 335), range(5, 335)), None),
         (Items(ragged), padded),
         (Items(ragged), None),
-        (Items(lambda at: (X[at] + torch.randn(4) * random.random(), Y[at])), None),
+        (Items(lambda row: (X[row] + torch.randn(4) * random.random(), Y[row])), None),
         (OwnNoise(), None),
     ],
 )
@@ -85,7 +85,7 @@ def test_a_list_is_compared_with_tensors():
 
 
 def test_reading_leaves_every_generator_as_it_was():
-    dataset, noisy = OwnNoise(), Items(lambda at: (X[at] + torch.randn(4), Y[at]))
+    dataset, noisy = OwnNoise(), Items(lambda row: (X[row] + torch.randn(4), Y[row]))
     before = torch.get_rng_state()
     assert sample_hashes_of(train=dataset, valid=noisy).inputs is not None
     assert torch.equal(torch.get_rng_state(), before)
@@ -104,13 +104,13 @@ def test_a_slow_machine_finds_the_same_copies(monkeypatch):
     with monkeypatch.context() as patched:
         for clock in ("monotonic", "perf_counter", "time"):
             patched.setattr(time, clock, hours.__next__)
-        hashes = sample_hashes_of(train=Items(lambda at: (X[at], Y[at]))).inputs
+        hashes = sample_hashes_of(train=Items(lambda row: (X[row], Y[row]))).inputs
     assert (hashes == hashes[ORIGINAL]).all()
     assert len(set(hashes)) == 300
 
 
 def test_noise_that_cannot_be_seeded_gives_no_hashes():
-    dataset = Items(lambda at: (X[at] + np.random.default_rng().normal(), Y[at]))
+    dataset = Items(lambda row: (X[row] + np.random.default_rng().normal(), Y[row]))
     assert sample_hashes_of(train=dataset).inputs is None
 
 
@@ -151,7 +151,7 @@ def table(kind):
         "equal",
     ],
 )
-def test_categories_are_few_inputs(kind):
+def test_a_table_of_categories_is_low_cardinality(kind):
     sample_hashes = sample_hashes_of(train=TensorDataset(*map(torch.tensor, table(kind))))
     assert sample_hashes.is_low_cardinality
     assert sample_hashes.copies is None
@@ -160,7 +160,7 @@ def test_categories_are_few_inputs(kind):
 @pytest.mark.parametrize(
     "kind", ["tenfold", "tenfold, one column", "tenfold answers", "ten labels each", "oversampled"]
 )
-def test_copies_are_not_few_inputs(kind):
+def test_a_table_with_copies_is_not_low_cardinality(kind):
     assert not sample_hashes_of(
         train=TensorDataset(*map(torch.tensor, table(kind)))
     ).is_low_cardinality

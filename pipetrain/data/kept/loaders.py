@@ -76,11 +76,11 @@ class KeptLoaders:
             others = [other for other in self.by_split.values() if other is not kept]
             kept.is_shared = any(other.dataset is kept.dataset for other in others)
             self.changes.watch(split, kept.loader)
-        with self.looking():
+        with self.inspecting():
             return {split: self.by_split[split].samples for split in loaders}
 
     @contextmanager
-    def looking(self) -> Iterator[None]:
+    def inspecting(self) -> Iterator[None]:
         """Undoes any change that reading samples in this block makes to the loaders' state."""
         states = [(kept, kept.state_dict()) for kept in self.by_split.values()]
         with self.changes.reading():

@@ -17,7 +17,7 @@ DATALOADER_KEYS = ("batch_size", "shuffle", "drop_last", "workers")
 """The keys of [loader] that a DataLoader may set."""
 
 
-def without_loaders(data: Data, plan: Plan) -> tuple[Data, dict[str, Any]]:
+def unwrap_dataloaders(data: Data, plan: Plan) -> tuple[Data, dict[str, Any]]:
     """Also returns the train loader's settings, for the keys that [loader] does not set."""
     loaders = {
         split: getattr(data, split)
@@ -45,7 +45,7 @@ def without_loaders(data: Data, plan: Plan) -> tuple[Data, dict[str, Any]]:
     return replace(data, **datasets, collate=collate, notes=notes), adopted
 
 
-def with_settings(plan: Plan, adopted: Mapping[str, Any]) -> Plan:
+def with_loader_settings(plan: Plan, adopted: Mapping[str, Any]) -> Plan:
     """The stored pipeline omits the adopted keys, so a resume takes them from the data again."""
     table = {key: value for key, value in plan.resolved["loader"].items() if key not in adopted}
     return replace(
@@ -53,7 +53,7 @@ def with_settings(plan: Plan, adopted: Mapping[str, Any]) -> Plan:
     )
 
 
-def without_unstated(plan: Plan) -> dict[str, Any]:
+def without_loader_defaults(plan: Plan) -> dict[str, Any]:
     """A stored run's tables, without the defaults of keys that come from a DataLoader."""
     unstated = set(DATALOADER_KEYS) - plan.stated_loader
     table = {key: value for key, value in plan.resolved["loader"].items() if key not in unstated}

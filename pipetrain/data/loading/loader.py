@@ -389,7 +389,7 @@ class BatchLoader(Loader):
             publishing() as published,
             waiting_for_data(),
         ):
-            if self.augment and self.samples.is_whole_batch:
+            if self.augment and self.samples.reads_whole_batches:
                 batch = self.sharding.publish_once(read)(rows, seeds)
             else:
                 batch = read(rows[local], seeds[local])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pipetrain.data.splits.history import History, SampleMatch, enough_are_sure
+from pipetrain.data.splits.history import History, SampleMatch, enough_are_unseen
 from pipetrain.data.splits.inherited import InheritedData
 from pipetrain.data.splits.overlap import LeftOut, leave_out
 from pipetrain.data.splits.sample_hashes import SampleHashes
@@ -31,8 +31,10 @@ class Assignment:
         samples = self.sample_hashes.to_store(self.split)
         if self.sample_match is None:
             return StoredSplits(run_id, samples)
-        samples = replace(samples, inherited=self.sample_match.was == TRAIN)
-        if (unsure := self.sample_match.unsure(self.sample_hashes) & (self.split > TRAIN)).any():
+        samples = replace(samples, inherited=self.sample_match.earlier_split == TRAIN)
+        if (
+            unsure := self.sample_match.maybe_trained(self.sample_hashes) & (self.split > TRAIN)
+        ).any():
             samples = replace(samples, unsure=unsure)
         return StoredSplits(run_id, samples, self.sample_match.absent)
 
@@ -40,11 +42,14 @@ class Assignment:
 def assign(
     sample_hashes: SampleHashes, settings: SplitSettings, inherited: InheritedData
 ) -> Assignment:
-    if inherited.own is not None and (stored := inherited.own.split_for(sample_hashes)) is not None:
+    if (
+        inherited.history is not None
+        and (stored := inherited.history.split_for(sample_hashes)) is not None
+    ):
         return Assignment(sample_hashes, stored)
     split_maker = SplitMaker(sample_hashes, settings)
     if inherited.parent is None:
-        result = Assignment(sample_hashes, split_maker.carve(), split_maker.notes)
+        result = Assignment(sample_hashes, split_maker.make(), split_maker.notes)
     else:
         result = _assign_warm_start(sample_hashes, settings, split_maker, inherited.parent)
     deduplicated = leave_out(sample_hashes, result.split)
@@ -57,11 +62,14 @@ def _assign_warm_start(
     sample_hashes: SampleHashes, settings: SplitSettings, split_maker: SplitMaker, parent: History
 ) -> Assignment:
     """Holds out no sample that the parent's weights have trained on."""
-    sample_match, requested = parent.recognise(sample_hashes), split_maker.carve()
-    earlier, split = sample_match.by_group(sample_hashes), requested.copy()
-    in_train, maybe_trained = sample_hashes.source == TRAIN, sample_match.unsure(sample_hashes)
+    sample_match, requested = parent.recognise(sample_hashes), split_maker.make()
+    earlier, split = sample_match.earlier_split_by_group(sample_hashes), requested.copy()
+    in_train, maybe_trained = (
+        sample_hashes.source == TRAIN,
+        sample_match.maybe_trained(sample_hashes),
+    )
     unseen = (earlier > TRAIN) & in_train & ~maybe_trained
-    if not split_maker.in_order and enough_are_sure(unseen, (requested > TRAIN) & in_train):
+    if not split_maker.in_order and enough_are_unseen(unseen, (requested > TRAIN) & in_train):
         earlier[maybe_trained & in_train] = TRAIN
     # On the parent's own data and splits, nothing needs to move.
     if (leaks := (earlier == TRAIN) & (requested > TRAIN)).any():
@@ -83,7 +91,7 @@ def _assign_warm_start(
 def _describe(
     sample_match: SampleMatch, requested: Codes, split: Codes, trained: Mask, maybe_trained: Mask
 ) -> Iterator[str]:
-    if sample_match.changes and not sample_match.doubt:
+    if sample_match.changes and not sample_match.warning:
         changes = "; ".join(sample_match.changes)
         yield f"The data has changed since the parent's training: {changes}."
     if trained.any():
@@ -92,7 +100,7 @@ def _describe(
             "out, or on their groups, so those samples are not held out."
         )
     if maybe_trained.any():
-        yield f"No new sample is held out: {sample_match.why_unsure}."
+        yield f"No new sample is held out: {sample_match.why_maybe_trained}."
     for code in (VALID, TEST):
         wanted, got = np.count_nonzero(requested == code), np.count_nonzero(split == code)
         if wanted and not got:

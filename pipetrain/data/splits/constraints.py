@@ -7,7 +7,7 @@ import numpy as np
 
 from pipetrain.api.errors import InputError
 from pipetrain.data.splits.groups import Ints, connected, count_unique, isin
-from pipetrain.data.splits.overlap import same_samples
+from pipetrain.data.splits.overlap import copy_keys
 from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.records.record import SPLITS
 from pipetrain.records.splits import TEST, TRAIN, UNUSED, VALID, Codes, Hashes
@@ -78,7 +78,7 @@ def find_constraints(
     """For a `pool` that is divided into this many `parts`, or by time if that is None."""
     groups, group = sample_hashes.groups, sample_hashes.group_by
     copies = [
-        hashes for hashes in same_samples(sample_hashes) if count_unique(hashes[pool]) < len(pool)
+        hashes for hashes in copy_keys(sample_hashes) if count_unique(hashes[pool]) < len(pool)
     ]
     keys = copies if groups is None else [groups, *copies]
     if parts is None:

@@ -53,7 +53,7 @@ def listed_fields(dataset: Any) -> Mapping[str, Any]:
 
 def ids_in_items(samples: IndexedSplit) -> list[str]:
     """For a dataset with no `sample_fields`, the keys of its items that name a person's id."""
-    if samples.is_whole_batch or listed_fields(samples.dataset):
+    if samples.reads_whole_batches or listed_fields(samples.dataset):
         return []
     uncollated = Collator(collate=lambda items: Batch(items[0], None, 1))
     item = replace(samples, collator=uncollated).first().input

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.data.samples import IndexedSplit, StreamSplit, spread
+from pipetrain.data.samples import IndexedSplit, StreamSplit, evenly_spaced
 from pipetrain.torch_utils import nested
 
 _PROBED_SAMPLES = 32
@@ -26,7 +26,7 @@ def fingerprint(splits: Mapping[str, IndexedSplit | StreamSplit]) -> str:
         if declared is not None:
             digest.update(str(declared).encode())
         elif samples.tensors is None:
-            probes = samples.rows[spread(len(samples), _PROBED_SAMPLES)]
+            probes = samples.rows[evenly_spaced(len(samples), _PROBED_SAMPLES)]
             once, again = (_digest(samples.peek(probes)) for _ in range(2))
             # A dataset with a generator of its own never gives the same samples twice.
             digest.update(once if once == again else b"")

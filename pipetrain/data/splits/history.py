@@ -36,37 +36,37 @@ from pipetrain.records.splits import (
 class SampleMatch:
     """How an earlier run and its ancestors used the samples of the current data."""
 
-    was: Codes
+    earlier_split: Codes
     """Each sample's earlier split. Whatever the weights ever trained on counts as train."""
     new: Mask
     changes: Sequence[str] = ()
     """Phrases that describe how the data has changed. Empty only if it is unchanged."""
     absent: Sequence[Samples] = ()
     """Samples that the weights trained on, and that the current data lacks."""
-    doubt: str | None = None
+    warning: str | None = None
     """Why the weights may have trained on more samples than are marked as train."""
 
     was_maybe_trained: Mask | bool = False
     """The samples that already might have been trained on when the run held them out."""
 
-    def unsure(self, sample_hashes: SampleHashes) -> Mask:
+    def maybe_trained(self, sample_hashes: SampleHashes) -> Mask:
         """Samples that may be edits of training samples, since some training samples are gone."""
-        unsure: Mask = (self.by_group(sample_hashes) == UNUSED) | (
-            self.was_maybe_trained & (self.was != TRAIN)
+        suspect: Mask = (self.earlier_split_by_group(sample_hashes) == UNUSED) | (
+            self.was_maybe_trained & (self.earlier_split != TRAIN)
         )
-        unsure &= bool(self.absent)
-        return unsure
+        suspect &= bool(self.absent)
+        return suspect
 
     @property
-    def why_unsure(self) -> str:
+    def why_maybe_trained(self) -> str:
         return (
             f"{sum(map(len, self.absent)):,} trained sample(s) are gone from the data, and the "
             "new ones may be those, edited or converted"
         )
 
-    def by_group(self, sample_hashes: SampleHashes) -> Codes:
+    def earlier_split_by_group(self, sample_hashes: SampleHashes) -> Codes:
         """Each sample's earlier split. A whole group gets one split, and train wins."""
-        earlier, in_train = self.was.copy(), sample_hashes.source == TRAIN
+        earlier, in_train = self.earlier_split.copy(), sample_hashes.source == TRAIN
         for code in (VALID, TEST, TRAIN):
             earlier[in_train & self.in_groups_of(code, sample_hashes)] = code
         return earlier
@@ -74,8 +74,8 @@ class SampleMatch:
     def in_groups_of(self, code: int, sample_hashes: SampleHashes) -> Mask:
         """The samples whose group had a sample in this split."""
         if (groups := sample_hashes.groups) is None:
-            return np.zeros(len(self.was), bool)
-        known = [groups[self.was == code]]
+            return np.zeros(len(self.earlier_split), bool)
+        known = [groups[self.earlier_split == code]]
         if code == TRAIN:
             comparable = (gone for gone in self.absent if gone.group_by == sample_hashes.group_by)
             known += [gone.group for gone in comparable if gone.group is not None]
@@ -118,11 +118,11 @@ class History:
 
         of_run, warning = _matched(self.stored.samples, sample_hashes)
         changes = [*(() if warning else of_run.describe())] or [self._describe_sizes(sample_hashes)]
-        earlier_split, absent = of_run.was.copy(), [of_run.absent()]
+        earlier_split, absent = of_run.earlier_split.copy(), [of_run.absent()]
         new = (of_run.partner < 0) & (earlier_split == UNUSED)
         for samples in self.stored.earlier:
             earlier, earlier_warning = _matched(samples, sample_hashes, taken=~new)
-            earlier_split[earlier.was == TRAIN] = TRAIN
+            earlier_split[earlier.earlier_split == TRAIN] = TRAIN
             new &= earlier_split == UNUSED
             absent.append(earlier.absent())
             warning = warning or earlier_warning
@@ -142,7 +142,7 @@ class History:
             # Unchanged data is always split in the same way, so no stored splits are needed.
             with suppress(InputError), reading_as(self.attributes):
                 split = leave_out(
-                    sample_hashes, SplitMaker(sample_hashes, self.settings).carve()
+                    sample_hashes, SplitMaker(sample_hashes, self.settings).make()
                 ).split
         if split is None:
             return None
@@ -153,7 +153,7 @@ class History:
             if name not in sample_hashes.indexed and samples.methods.fingerprint is None:
                 warning = warning or "a stream with no `fingerprint` may have changed unnoticed"
         if self.stored is None:
-            return SampleMatch(split, none_new, doubt=warning)
+            return SampleMatch(split, none_new, warning=warning)
         stored = self.stored.samples
         # The fingerprint of a user's dataset covers a few samples, and its keys cover them all.
         current = sample_hashes.hashed_by(stored.parts)
@@ -190,7 +190,7 @@ class History:
         return None
 
 
-def enough_are_sure(unseen: Mask, wanted: Mask) -> bool:
+def enough_are_unseen(unseen: Mask, wanted: Mask) -> bool:
     """Whether the samples that are surely unseen are at least half of those wanted."""
     return bool(unseen.any() and 2 * unseen.sum() >= wanted.sum())
 

@@ -72,7 +72,7 @@ class ClassOrder:
 class InheritedData:
     """The default inherits nothing, as for a new run with new weights."""
 
-    own: History | None = None
+    history: History | None = None
     """The history of a run that has already begun, whose stored splits are used again."""
     parent: History | None = None
     """In a warm start, the history of the run whose training samples must not be held out."""

@@ -31,7 +31,7 @@ class Match:
     """For each current sample, its row in `stored`, or -1."""
 
     @cached_property
-    def was(self) -> Codes:
+    def earlier_split(self) -> Codes:
         """Each current sample's earlier split. A copy of a sample counts as that sample."""
         used_as = self.stored.used_as
         earlier = np.where(self.partner >= 0, used_as[self.partner], UNUSED).astype(np.int8)

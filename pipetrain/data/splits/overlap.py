@@ -58,7 +58,7 @@ def leave_out(sample_hashes: SampleHashes, split: Codes) -> Deduplicated:
             continue
         for cause, keys, earlier in _comparisons(sample_hashes, split, code):
             held_out, others = split == code, split == earlier
-            shared = sharing(keys, held_out, others)
+            shared = sharing_a_key(keys, held_out, others)
             # Many data sets have one held-out split, and give it as both. `doubts` says so.
             if shared.any() and not (cause == COPIES_OF_VALID and shared[held_out].all()):
                 counted = count(sample_hashes, keys, shared, others, cause)
@@ -67,7 +67,7 @@ def leave_out(sample_hashes: SampleHashes, split: Codes) -> Deduplicated:
     return Deduplicated(split, left_out)
 
 
-def doubts(sample_hashes: SampleHashes, split: Codes) -> dict[str, str]:
+def leak_warnings(sample_hashes: SampleHashes, split: Codes) -> dict[str, str]:
     """For each split whose score cannot be shown to be held out, the reason."""
     warnings = {}
     for code in (VALID, TEST):
@@ -124,13 +124,13 @@ def is_train_itself(sample_hashes: SampleHashes, name: str) -> bool:
     return np.array_equal(keys[source == SPLITS.index(name)], keys[source == TRAIN])
 
 
-def same_samples(sample_hashes: SampleHashes) -> list[Hashes]:
+def copy_keys(sample_hashes: SampleHashes) -> list[Hashes]:
     """Columns of hashes. Samples that agree in any column are copies of each other."""
     keys = sample_hashes.items if sample_hashes.copies is None else sample_hashes.copies
     return [keys] if sample_hashes.originals is None else [keys, sample_hashes.originals]
 
 
-def sharing(keys: list[Hashes], samples: Mask, others: Mask) -> Mask:
+def sharing_a_key(keys: list[Hashes], samples: Mask, others: Mask) -> Mask:
     """The `samples` that share a key with one of the `others`."""
     shared = np.zeros(len(samples), bool)
     for column in keys:
@@ -174,16 +174,16 @@ def _comparisons(
     """Each cause of a leak, with the keys that show it and the split that has them."""
     if "train" not in sample_hashes.indexed or not (split == code).any():
         return
-    yield COPIES_OF_TRAIN, same_samples(sample_hashes), TRAIN
+    yield COPIES_OF_TRAIN, copy_keys(sample_hashes), TRAIN
     if sample_hashes.groups is not None:
         yield GROUPS_OF_TRAIN, [sample_hashes.groups], TRAIN
     if code == TEST and not is_train_itself(sample_hashes, "valid"):
-        yield COPIES_OF_VALID, same_samples(sample_hashes), VALID
+        yield COPIES_OF_VALID, copy_keys(sample_hashes), VALID
 
 
 def _still_shared(sample_hashes: SampleHashes, split: Codes, code: int) -> str | None:
     held_out = split == code
     for cause, keys, earlier in _comparisons(sample_hashes, split, code):
-        if shared := np.count_nonzero(sharing(keys, held_out, split == earlier)):
+        if shared := np.count_nonzero(sharing_a_key(keys, held_out, split == earlier)):
             return f"{shared:,} of its samples {_PHRASES[cause]}"
     return None

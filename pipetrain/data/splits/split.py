@@ -64,7 +64,8 @@ class SplitMaker:
         """Whether the held-out samples must be the latest."""
         return self._timeline is not None or not self._settings.shuffle
 
-    def carve(self) -> Codes:
+    def make(self) -> Codes:
+        """Each sample's split, as `[split]` asks."""
         if not self.counts and self._settings.train is None:
             return self._before_holding_out.copy()
         self._train_count()  # It refuses shares that exceed the data.

@@ -18,7 +18,7 @@ from pipetrain.data.splits.fields import (
     listed_fields,
 )
 from pipetrain.data.splits.history import History
-from pipetrain.data.splits.overlap import is_train_itself, same_samples, sharing
+from pipetrain.data.splits.overlap import copy_keys, is_train_itself, sharing_a_key
 from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.record import SPLITS
@@ -38,11 +38,11 @@ _SHARED = "is an id that the data's own valid or test split shares with train"
 def choose_fields(
     sample_hashes: SampleHashes,
     settings: SplitSettings,
-    own: History | None,
+    history: History | None,
     parent: History | None,
 ) -> SplitFields:
     """`own` is the history of a run that has begun, and `parent` that of a warm start's weights."""
-    configured = SplitFields(settings.group_by, settings.time or None, is_binding=own is None)
+    configured = SplitFields(settings.group_by, settings.time or None, is_binding=history is None)
     parts = settings.count_parts(sample_hashes.source_splits)
     # Naming either field says what the held-out samples are meant to test.
     is_settled = configured.group is not None or configured.time is not None
@@ -59,21 +59,25 @@ def choose_fields(
         for name in fields:
             # Refuses a field of the wrong length, which would be skipped in silence.
             dataset_field(train, name)
-    ids = [] if settings.group is False or (own and own.stored) else _ids(sample_hashes, parts)
+    ids = (
+        []
+        if settings.group is False or (history and history.stored)
+        else _ids(sample_hashes, parts)
+    )
     # If nothing is held out of train, a date can only explain why the data's splits share ids.
     dates = [] if settings.time is False or not (parts or ids) else dates_of(train, parts)
     if dates and not parts:
         ids, dates = [replace(candidate, caveat=_SHARED) for candidate in ids], []
-    earlier = own or parent
+    earlier = history or parent
     # In next month's file an id may be unique, and still be one that was trained on.
     group = _group_of(earlier.stored, train) if earlier and settings.group is None else None
-    if group is not None and (own or not (ids or dates)):
+    if group is not None and (history or not (ids or dates)):
         return replace(default, group=group)
     candidates = [*ids, *dates] if settings.shuffle or not parts else _without_shuffling(ids, dates)
     if len(candidates) == 1 and candidates[0].caveat is None:
         name = candidates[0].name
         return replace(default, time=name) if dates else replace(default, group=name)
-    if candidates and own is None:
+    if candidates and history is None:
         raise InputError("\n".join(_ask_user(candidates)), option="split")
     return configured
 
@@ -103,7 +107,9 @@ def _is_shared(sample_hashes: SampleHashes, field: str) -> bool:
         shared = also_in_train(field, train, _Fields.of(sample_hashes, name))
         if shared.any() and not is_train_itself(sample_hashes, name):
             held_out = sample_hashes.source == SPLITS.index(name)
-            copies = sharing(same_samples(sample_hashes), held_out, sample_hashes.source == TRAIN)
+            copies = sharing_a_key(
+                copy_keys(sample_hashes), held_out, sample_hashes.source == TRAIN
+            )
             if (shared & ~copies[held_out]).any():
                 return True
     return False

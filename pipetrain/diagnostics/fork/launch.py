@@ -18,7 +18,7 @@ from pipetrain.build.stored_plan import (
     latest_live_objects,
     stored_plan,
 )
-from pipetrain.data.loading.data_loaders import without_unstated
+from pipetrain.data.loading.data_loaders import without_loader_defaults
 from pipetrain.diagnostics.fork import overrides as changed
 from pipetrain.diagnostics.fork.inherit import add_event, inherit
 from pipetrain.diagnostics.fork.rebuild import state_after
@@ -128,7 +128,7 @@ def branch(
         record.attributes["forked_from"] = origin = known | {"path": str(source), "step": step}
         add_event(record, "fork", **origin)
         run_folder.copy_code(plan, staging)
-        pipeline = dump(without_unstated(plan))
+        pipeline = dump(without_loader_defaults(plan))
         run_folder.write(staging / PIPELINE_FILE, pipeline.encode())
         Writer(staging, record).close("paused")
     return Branch(out, parent, changes, plan.live)

@@ -100,7 +100,7 @@ class SampleWriter:
         for key, (_, rows) in self._tables.items():
             split = key.rpartition("/")[2]
             samples = self._state.data.splits.get(split)
-            if isinstance(samples, IndexedSplit) and (may_be_slow or samples.is_whole_batch):
+            if isinstance(samples, IndexedSplit) and (may_be_slow or samples.reads_whole_batches):
                 indices = rows["index"][worst_first(rows, _PICTURES_A_TABLE)].tolist()
                 if new := [index for index in indices if (split, index) not in self._pictures]:
                     pairs = zip(new, _thumbnails(thumbnailer, samples, new), strict=False)

@@ -51,7 +51,7 @@ class StartingPoint:
 
 def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
     about_weights = _take_first_weights(state, parent)
-    with state.data.looking():
+    with state.data.inspecting():
         attributes = provenance.origin(state) | provenance.environment(state)
     notes = [*state.data.inherited_notes, *about_weights, *state.data.notes]
     events = [("start", {}), *(("note", {"message": note}) for note in notes)]
@@ -68,7 +68,7 @@ def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
         attributes["warm_start"] = {
             "run_id": parent.saved.get("run_id"),
             "step": parent.saved.get("step"),
-            "doubt": assignment.sample_match.doubt,
+            "doubt": assignment.sample_match.warning,
         }
     events.append(("audit", found))
     for line in (*state.data.notes, *describe_audit(found)):
@@ -227,7 +227,7 @@ def _as_before_training(state: RunState, saved: Mapping[str, Any] | None) -> Pre
     originals = saved["components"]["data:train"]["originals"]
     data.kept.changes.load(decode(originals, state.device))
     _, *settings = data.fingerprint.partition(" ")
-    with data.looking():
+    with data.inspecting():
         return replace(data, fingerprint="".join([fingerprint(data.splits), *settings]))
 
 

@@ -91,10 +91,10 @@ def inherited_on_resume(plan: Plan, folder: Path, record: Record) -> InheritedDa
     """For a resume, which builds the data as the run's start did."""
     history = History.read(folder, record.attributes)
     if "warm_start" not in record.attributes:
-        return InheritedData(own=history)
+        return InheritedData(history=history)
     if history.stored is None or history.stored.parent is None:
         raise InputError(f"{history.why_not_stored}; a warm start cannot go on without that file")
-    return replace(_meant(plan, history.stored.parent), own=history)
+    return replace(_meant(plan, history.stored.parent), history=history)
 
 
 def carries_meaning() -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import pipetrain
-from pipetrain import Batch, Data, InputError
+from pipetrain import Batch, Data, DatasetMethods, InputError
 from pipetrain.toolkit import (
     encode_labels,
     expected_task,
@@ -24,14 +24,15 @@ from pipetrain.toolkit import (
 from pipetrain_huggingface.texts import Texts
 
 
-class TextRows:
+class TextRows(DatasetMethods):
     """Tokenises a batch when it is asked for, which costs little beside the model."""
 
     def __init__(
         self, texts: Texts, table: pd.DataFrame, targets: Tensor, fields: Mapping[str, Any]
     ) -> None:
         self._texts, self._cells = texts, texts.cells(table)
-        self.targets, self.sample_fields = targets, fields
+        self.targets: Tensor = targets
+        self.sample_fields = fields
         self.sample_keys = {f"text {position}": cells for position, cells in enumerate(self._cells)}
         self.fingerprint = hashlib.sha256(
             repr([self._cells, targets.tolist()]).encode()

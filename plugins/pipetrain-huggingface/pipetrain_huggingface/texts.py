@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 import pipetrain
-from pipetrain import Batch, NewSamples
+from pipetrain import Batch, NewSamples, PreprocessMethods
 from pipetrain.toolkit import check_target_scale
 from pipetrain_huggingface import hub
 from pipetrain_huggingface.rules import HuggingFaceRule
@@ -22,7 +22,7 @@ _PREDICT_BATCH_SIZE = 32
 
 
 @dataclass
-class Texts:
+class Texts(PreprocessMethods):
     """Reads and tokenises text columns, and standardises a regression's target."""
 
     source: str = ""

@@ -45,7 +45,7 @@ def inputs_by_step(dataset, change, gpu=False, **loader):
     )
     with simulated_gpu() if gpu else nullcontext():
         pipetrain.train(pipeline | {"step": {"use": make_step}})
-        return [float(each) for each in seen]
+        return [float(inputs) for inputs in seen]
 
 
 def zeros():

@@ -24,7 +24,7 @@ def on_gpu(pipeline, **options):
         return pipetrain.train(pipeline)
 
 
-def test_carved_splits_hold_each_sample_once(monkeypatch):
+def test_splits_of_one_dataset_cache_each_sample_once(monkeypatch):
     monkeypatch.setattr(gpu_rows, "_BYTES_AT_ONCE", 2**17)
     data, used = points(400, features=1000), []
     pipeline = small(
@@ -44,7 +44,7 @@ def test_carved_splits_hold_each_sample_once(monkeypatch):
     ("loader", "peak", "is_kept"),
     [({}, 0, True), ({}, 2**24, False), ({"keep_on_gpu": False}, 0, False)],
 )
-def test_data_is_kept_there_only_in_what_the_first_epoch_left_free(
+def test_data_is_cached_on_the_gpu_only_in_memory_that_the_first_epoch_left_free(
     loader, peak, is_kept, monkeypatch
 ):
     def look(run, *_):
@@ -94,11 +94,11 @@ class Expanded:
 
 
 @pytest.mark.parametrize("train", [points(50), list(points(50)), Stream(), Expanded()], ids=type)
-def test_what_is_not_kept_there_is_pinned_and_copied_ahead(train, monkeypatch):
+def test_data_that_is_not_cached_on_the_gpu_is_pinned_and_prefetched(train, monkeypatch):
     class Noting(nn.Linear):
         def forward(self, inputs):
             ahead.append(len(copied))
-            assert inputs.data_ptr() in [each.data_ptr() for each in copied]
+            assert inputs.data_ptr() in [copy.data_ptr() for copy in copied]
             return super().forward(inputs)
 
     ahead, copied = [], []
@@ -133,10 +133,10 @@ def test_reading_ahead_puts_no_state_ahead_of_a_checkpoint(wrap):
 
 
 @pytest.mark.parametrize("there", [(True, True), (True, False), (False, True)])
-def test_tensors_may_lie_there_already(there):
+def test_a_datasets_tensors_may_be_on_the_gpu_already(there):
     with simulated_gpu():
         tensors = zip(points(50).tensors, there, strict=True)
-        data = TensorDataset(*(each.cuda() if moved else each for each, moved in tensors))
+        data = TensorDataset(*(tensor.cuda() if moved else tensor for tensor, moved in tensors))
         run = pipetrain.train(small(data={"train": data}))
     assert_same_run(run, pipetrain.train(small(data={"train": points(50)})))
 
@@ -165,24 +165,26 @@ def test_packed_sequences_and_objects_that_move_themselves():
     assert_same_run(on_gpu(pipeline), pipetrain.train(pipeline), 1e-6)
 
 
-def test_a_tensor_that_was_left_behind_gets_the_fix():
+def test_a_tensor_left_on_the_cpu_is_reported_with_the_fix():
     def data():
         mean = torch.ones(4)
-        return pipetrain.Data(points(8), preprocess=lambda it: it._replace(input=it.input - mean))
+        return pipetrain.Data(
+            points(8), preprocess=lambda value: value._replace(input=value.input - mean)
+        )
 
     with pytest.raises(RuntimeError, match=r"\.to\(tensor\.device\)"):
         on_gpu(small(data={"use": data}))
 
 
 @pytest.mark.slow
-def test_workers_never_touch_it():
+def test_workers_never_touch_the_gpu():
     data = {"use": "random_images", "size": 4, "train": 20, "valid": 8, "test": 0}
     pipeline = small(data=data, loader={"workers": 1, "augment": [torch.neg]})
     assert_same_run(on_gpu(pipeline), pipetrain.train(pipeline))
 
 
 @pytest.mark.slow
-def test_the_manuals_transform_and_preprocessor_work_there():
+def test_the_manuals_transform_and_preprocessor_work_on_a_gpu():
     names = {"torch": torch}
     exec(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[0], names)
     data = {"use": lambda: pipetrain.Data(points(50), preprocess=names["Centre"]())}
@@ -210,7 +212,7 @@ def test_a_preprocessor_that_is_a_module_is_moved():
     assert_same_run(on_gpu(pipeline), pipetrain.train(pipeline))
 
 
-def test_a_warm_start_renumbers_classes_there_without_a_wait():
+def test_a_warm_start_renumbers_classes_on_the_gpu_without_a_sync():
     def named(*classes):
         return {"use": lambda: pipetrain.Data(points(50), classes=classes)}
 

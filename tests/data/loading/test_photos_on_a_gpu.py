@@ -43,7 +43,8 @@ def folder():
 
 def labelled():
     rows = [
-        f"{it.relative_to('pets').as_posix()},{it.stem}.5" for it in pets(Path("pets")).glob("*/*")
+        f"{file.relative_to('pets').as_posix()},{file.stem}.5"
+        for file in pets(Path("pets")).glob("*/*")
     ]
     write("ages.csv", "\n".join(["file,age", *sorted(rows)]))
     data = {"use": "vision.labelled", "labels": "ages.csv", "file": "file", "target": "age"}
@@ -76,7 +77,7 @@ def train(tables, where=None, device="cuda", **options):
 
 
 @pytest.mark.parametrize("source", [folder, labelled, masks, boxes, torchvisions])
-def test_they_are_augmented_there_and_a_resume_is_exact(source, monkeypatch):
+def test_photos_are_augmented_on_the_gpu_and_a_resume_is_exact(source, monkeypatch):
     monkeypatch.setattr(workers, "CAN_FORK", False)  # There are no workers by default.
     tables, where = source(), Where()
     with simulated_gpu():

@@ -59,7 +59,11 @@ def save_hdf5(path, **named):
 
 
 def table():
-    write("t.csv", "a,kind,y\n" + "".join(f"{n / 7},{'uv'[n % 2]},c{n % 3}\n" for n in range(40)))
+    write(
+        "t.csv",
+        "a,kind,y\n"
+        + "".join(f"{number / 7},{'uv'[number % 2]},c{number % 3}\n" for number in range(40)),
+    )
     return {"use": "table", "path": "t.csv", "target": "y"}
 
 
@@ -81,7 +85,11 @@ def unchanged(sample):
 
 
 def with_workers(name, count):
-    augment = [{"use": f"vision.{each}"} for each in AUGMENT if name in ("folder", "random_images")]
+    augment = [
+        {"use": f"vision.{transform}"}
+        for transform in AUGMENT
+        if name in ("folder", "random_images")
+    ]
     loader = {"workers": count, "augment": [*augment, unchanged]}
     return small(run={"length": "3 steps"}, data=BUILT_IN[name](), loader=loader)
 

@@ -21,17 +21,19 @@ from pipetrain.pipeline.settings import SplitSettings
 from pipetrain.records.splits import TEST, TRAIN, VALID
 
 
-def carved(labels, groups=None, **options):
+def split_up(labels, groups=None, **options):
     dataset = TensorDataset(torch.zeros(len(labels), 1), torch.as_tensor(labels))
     dataset.owner, group = groups, None if groups is None else "owner"
     sample_hashes = SampleHashes(
         {"train": IndexedSplit.of(dataset, Collator())}, True, group_by=group
     )
-    return SplitMaker(sample_hashes, SplitSettings(group=group, **options)).carve()
+    return SplitMaker(sample_hashes, SplitSettings(group=group, **options)).make()
 
 
 def folds_of(labels, count, groups=None, **options):
-    splits = (carved(labels, groups, folds=count, fold=n + 1, **options) for n in range(count))
+    splits = (
+        split_up(labels, groups, folds=count, fold=fold + 1, **options) for fold in range(count)
+    )
     return [np.flatnonzero(split == VALID) for split in splits]
 
 
@@ -83,27 +85,28 @@ def test_grouped_folds_are_at_least_as_even_as_scikit_learns(count):
 @pytest.mark.parametrize("seed", range(5))
 def test_shares_of_groups_have_the_sizes_and_proportions_asked_for(seed):
     labels, groups = patients(seed, 150)
-    split = carved(labels, groups, valid=0.2, test=0.1, seed=seed)
+    split = split_up(labels, groups, valid=0.2, test=0.1, seed=seed)
     parts = [split == code for code in (TRAIN, VALID, TEST)]
     assert sum(len(set(groups[part])) for part in parts) == 150
     shares = class_counts(labels, parts) / np.bincount(labels)
     assert np.abs(shares - np.array([[0.7], [0.2], [0.1]])).max() < 0.015
-    assert (split != carved(labels, groups, valid=0.2, test=0.1, seed=seed + 1)).mean() > 0.2
+    assert (split != split_up(labels, groups, valid=0.2, test=0.1, seed=seed + 1)).mean() > 0.2
 
 
 @pytest.mark.parametrize("grouped", [False, True])
 def test_every_fold_has_the_same_test_split(grouped):
     labels, groups = patients(0, 40)
-    one, other = (
-        carved(labels, groups if grouped else None, folds=3, fold=n, test=0.2) for n in (1, 3)
+    first, other = (
+        split_up(labels, groups if grouped else None, folds=3, fold=fold, test=0.2)
+        for fold in (1, 3)
     )
-    assert (one == TEST).any()
-    assert ((one == TEST) == (other == TEST)).all()
-    assert not ((one == VALID) & (other == VALID)).any()
+    assert (first == TEST).any()
+    assert ((first == TEST) == (other == TEST)).all()
+    assert not ((first == VALID) & (other == VALID)).any()
 
 
 def test_groups_without_a_shuffle_go_by_first_appearance():
-    split = carved([0] * 8, list("bbazaczz"), valid=0.5, shuffle=False)
+    split = split_up([0] * 8, list("bbazaczz"), valid=0.5, shuffle=False)
     assert split.tolist() == [TRAIN, TRAIN, TRAIN, VALID, TRAIN, VALID, VALID, VALID]
 
 
@@ -111,12 +114,15 @@ def test_groups_without_a_shuffle_go_by_first_appearance():
 def test_every_kind_of_data_keeps_its_groups_whole(kind):
     data, group = saved_as(kind, range(48)), "folder" if kind == "folder" else "patient"
     run = pipetrain.train(pipeline(data, split={"valid": 0.25, "group": group}))
-    train, valid = (set(map(patient, each)) for each in splits_of(run, data).values())
+    train, valid = (set(map(patient, members)) for members in splits_of(run, data).values())
     assert (len(train), len(valid), train & valid) == (9, 3, set())
 
 
 def test_a_key_of_the_items_can_be_the_group():
-    items = [{"x": torch.tensor([n / 1]), "label": n % 2, "who": f"p{n // 5}"} for n in range(20)]
+    items = [
+        {"x": torch.tensor([number / 1]), "label": number % 2, "who": f"p{number // 5}"}
+        for number in range(20)
+    ]
     split = {"valid": 0.25, "group": "who"}
     run = pipetrain.train(small(data={"train": items}, loader={"input": "x"}, split=split))
     rows = pipetrain.read_runs(run, table="splits")

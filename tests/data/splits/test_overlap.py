@@ -43,7 +43,7 @@ class Streamed(IterableDataset):
 
 def with_files(kind, train, **held_out):
     if kind == "dataset":
-        return {name: Numbered(each) for name, each in ({"train": train} | held_out).items()}
+        return {name: Numbered(frame) for name, frame in ({"train": train} | held_out).items()}
     if kind == "folder":
         for name, numbers in ({"train": train} | held_out).items():
             data = saved_as(kind, numbers)
@@ -57,7 +57,9 @@ def with_files(kind, train, **held_out):
 
 def left_out(run):
     found = audit(run)["left_out"]
-    return {(name, cause): it["count"] for name in found for cause, it in found[name].items()}
+    return {
+        (name, cause): detail["count"] for name in found for cause, detail in found[name].items()
+    }
 
 
 @pytest.mark.parametrize("kind", ["table", "folder", "dataset"])
@@ -103,7 +105,7 @@ def test_groups_of_train_are_left_out_of_the_datas_own_files():
         pipetrain.train(pipeline(data, split={"group": "patient"}))
 
 
-def test_patients_in_both_of_the_datas_files_are_left_out_with_nothing_to_carve():
+def test_patients_in_both_of_the_datas_files_are_left_out_without_a_split_table():
     data = with_files("table", range(30), test=range(30, 40))
     for split, first in (({}, 32), ({"group": False}, 30)):
         run = pipetrain.train(pipeline(data, split=split))
@@ -198,8 +200,8 @@ def test_a_dataset_too_large_to_read_still_loses_its_shared_rows(monkeypatch):
 def test_random_augmentation_hides_copies_in_another_dataset_and_the_record_says_so():
     data = {"train": Numbered(range(30), noise=0.1), "valid": Numbered(range(25, 40))}
     assert "augments them at random" in doubts(pipetrain.train(pipeline(data, split={})))["valid"]
-    for each in data.values():
-        each.sample_keys = each.numbers
+    for dataset in data.values():
+        dataset.sample_keys = dataset.numbers
     run = pipetrain.train(pipeline(data, split={}))
     assert (left_out(run), doubts(run)) == ({("valid", "copies of train"): 5}, {})
 
@@ -226,7 +228,7 @@ def test_reading_a_dataset_through_changes_no_weight(monkeypatch):
     compared = run()
     monkeypatch.setattr(input_hashes, "MAX_SAMPLES", 0)
     unread = run()
-    assert_same_weights(*(pipetrain.load_model(each.folder) for each in (compared, unread)))
+    assert_same_weights(*(pipetrain.load_model(trained.folder) for trained in (compared, unread)))
     assert (doubts(compared), list(doubts(unread))) == ({}, ["valid"])
 
 
@@ -245,7 +247,7 @@ def test_a_warm_start_holds_out_no_row_that_may_be_an_edited_one():
     assert not scored(run).held_out
 
 
-def test_a_warm_start_on_a_new_file_doubts_only_what_the_parent_did_not_hold_out():
+def test_a_warm_start_on_a_new_file_warns_only_of_what_the_parent_did_not_hold_out():
     first = pipetrain.train(pipeline(with_files("table", range(60), test=range(200, 220))))
     data, weights = with_files("table", range(100, 160), test=range(200, 220)), first.folder
     for _ in range(2):
@@ -260,7 +262,7 @@ def test_a_warm_start_on_a_new_file_doubts_only_what_the_parent_did_not_hold_out
 def test_a_copy_of_a_training_photo_is_left_out_though_its_mask_differs():
     write_masks(Path("d"), {"train": 4, "valid": 3})
     train, valid = (
-        sorted(it for it in Path("d").rglob("*.png") if {"images", name} <= {*it.parts})
+        sorted(file for file in Path("d").rglob("*.png") if {"images", name} <= {*file.parts})
         for name in ("train", "valid")
     )
     shutil.copy(train[0], valid[0])

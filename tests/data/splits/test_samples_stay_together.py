@@ -55,8 +55,8 @@ def test_every_kind_of_data_keeps_copies_together(kind):
         rows(date_of_birth=days(WHO), year=2000 + WHO, lap_time=30_000 + WHO),
         rows(candidate_salary=30_000 + WHO, steps_per_day=30_000 + WHO),
         rows(x0=WHO % 2, x1=WHO % 3, x2=np.arange(120) % 3),
-        rows(y=[f"c{it}" for it in WHO % 6], label_id=WHO % 6),
-        rows().drop(columns="y").assign(y=[f"c{it}" for it in WHO % 6], user=WHO % 6),
+        rows(y=[f"c{number}" for number in WHO % 6], label_id=WHO % 6),
+        rows().drop(columns="y").assign(y=[f"c{number}" for number in WHO % 6], user=WHO % 6),
     ],
 )
 def test_data_with_nothing_to_keep_together_is_split_as_it_always_was(frame, split):
@@ -94,9 +94,9 @@ def test_an_input_that_every_group_has_is_left_out_of_valid():
 )
 @pytest.mark.parametrize("role", ["input", "exclude", "columns", "name_column"])
 def test_rows_that_share_an_id_stay_together(name, role):
-    others = {f"{it}_id": range(120) for it in "abc"}
+    others = {f"{value}_id": range(120) for value in "abc"}
     options = {"exclude": [*others, name], "columns": ["x0"], "name_column": name}
-    frame = rows(**others, **{name: [f"P{it}" for it in WHO]})
+    frame = rows(**others, **{name: [f"P{value}" for value in WHO]})
     found = split_of(saved(frame, **{role: options[role]} if role in options else {}))
     assert (most_splits(WHO, found), (found == "valid").sum()) == (1, 30)
 
@@ -155,7 +155,7 @@ def photos(names):
 
 def test_photos_with_an_id_in_their_table_stay_together():
     files = [f"{number}.png" for number in range(40)]
-    photos(f"set/{it}" for it in files)
+    photos(f"set/{file}" for file in files)
     rows(40, file=files, Patient=WHO[:40] % 8).to_csv("d.csv", index=False)
     data = labelled(root=Path("set"), labels=Path("d.csv"), file="file", target="y", size=4)
     assert most_splits(WHO[:40] % 8, split_of(data)) == 1
@@ -164,8 +164,11 @@ def test_photos_with_an_id_in_their_table_stay_together():
 @pytest.mark.parametrize("kind", ["folder", "labelled"])
 def test_roboflows_copies_of_a_photo_stay_together(kind):
     shots = np.arange(36) // 3
-    files = [f"{'ab'[it % 2]}/s{it}_jpg.rf.{at:032x}.png" for at, it in enumerate(shots)]
-    photos(f"set/{it}" for it in files)
+    files = [
+        f"{'ab'[item % 2]}/s{item}_jpg.rf.{position:032x}.png"
+        for position, item in enumerate(shots)
+    ]
+    photos(f"set/{item}" for item in files)
     rows(36, file=files).to_csv("d.csv", index=False)
     options = {"labels": Path("d.csv"), "file": "file", "target": "y"} if kind != "folder" else {}
     data = {"folder": folder, "labelled": labelled}[kind](root=Path("set"), size=4, **options)
@@ -176,7 +179,7 @@ def test_roboflows_copies_of_a_photo_stay_together(kind):
 
 def test_a_dataset_can_say_which_samples_are_copies():
     dataset = TensorDataset(torch.arange(120.0)[:, None], torch.arange(120) % 2)
-    dataset.sample_fields = {"copy_of": [it if it < 10 else None for it in WHO]}
+    dataset.sample_fields = {"copy_of": [person if person < 10 else None for person in WHO]}
     found = split_of(dataset, group=False)
     assert most_splits(dataset.sample_fields["copy_of"], found) == 1
     assert set(found[WHO >= 10]) == {"train", "valid"}
@@ -226,8 +229,12 @@ def test_a_person_among_the_keys_of_the_items_is_an_id():
         def __len__(self):
             return 120
 
-        def __getitem__(self, at):
-            return {"x": torch.tensor([at / 7]), "label": at % 3, "patient_id": int(WHO[at])}
+        def __getitem__(self, index):
+            return {
+                "x": torch.tensor([index / 7]),
+                "label": index % 3,
+                "patient_id": int(WHO[index]),
+            }
 
     assert most_splits(WHO, split_of({"train": Visits()})) == 1
     assert most_splits(WHO, split_of({"train": Visits()}, group=False)) == 2

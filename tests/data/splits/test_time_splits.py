@@ -23,7 +23,7 @@ DAY = np.random.default_rng(1).permutation(120)
 
 def spans(moments, split):
     by_split = pd.Series(np.asarray(moments)).groupby(split)
-    return {name: (each.min(), each.max()) for name, each in by_split}
+    return {name: (dates.min(), dates.max()) for name, dates in by_split}
 
 
 IN_ORDER = {"train": (0, 77), "valid": (78, 107), "test": (108, 119)}
@@ -39,7 +39,7 @@ IN_ORDER = {"train": (0, 77), "valid": (78, 107), "test": (108, 119)}
         (days(DAY), {"categories": ["when"]}, {}),
         (days(DAY), {"columns": ["x0"], "path": "d.parquet"}, {}),
         (days(DAY).strftime("%d/%m/%Y"), {"exclude": ["when"], "date_format": "%d/%m/%Y"}, {}),
-        ([f"{2000 + it // 12}-{it % 12 + 1:02}" for it in DAY], {}, {}),
+        ([f"{2000 + day // 12}-{day % 12 + 1:02}" for day in DAY], {}, {}),
         (DAY - 20, {}, {"time": "when"}),
     ],
 )
@@ -49,7 +49,10 @@ def test_the_latest_rows_are_held_out_in_any_order(values, options, split):
 
 @pytest.mark.parametrize(
     "values",
-    [days(DAY).to_numpy(), [datetime.date(2024, 1, 1) + datetime.timedelta(int(it)) for it in DAY]],
+    [
+        days(DAY).to_numpy(),
+        [datetime.date(2024, 1, 1) + datetime.timedelta(int(day)) for day in DAY],
+    ],
 )
 def test_a_datasets_own_fields_have_dates(values):
     dataset = TensorDataset(torch.arange(120.0)[:, None], torch.arange(120) % 2)
@@ -72,7 +75,7 @@ def test_folds_are_scikit_learns_backtests(count, most):
 
 
 def test_every_backtest_has_the_same_test_split():
-    first, last = (split_of(rows(date=days(DAY)), folds=3, fold=it, test=20) for it in (1, 3))
+    first, last = (split_of(rows(date=days(DAY)), folds=3, fold=fold, test=20) for fold in (1, 3))
     assert spans(DAY, first)["test"] == spans(DAY, last)["test"] == (100, 119)
 
 

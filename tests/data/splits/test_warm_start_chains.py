@@ -18,8 +18,8 @@ SPLITS = [
 
 def changed(numbers, removed, unused, random):
     """Drops some, brings back some that were dropped, adds new ones, and may reorder them all."""
-    kept = [each for each in numbers if random.random() > random.choice([0, 0.1, 0.4])]
-    back = [each for each in removed if random.random() < 0.5]
+    kept = [number for number in numbers if random.random() > random.choice([0, 0.1, 0.4])]
+    back = [number for number in removed if random.random() < 0.5]
     added = [unused.pop() for _ in range(random.choice([3, 12, 30]))]
     removed[:] = sorted({*removed, *numbers} - {*kept, *back})
     result = [*kept, *back, *added]

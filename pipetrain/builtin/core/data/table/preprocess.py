@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import pipetrain
-from pipetrain import Batch, InputError, NewSamples
+from pipetrain import Batch, InputError, NewSamples, PreprocessMethods
 from pipetrain.builtin.core.data.table import warm_start
 from pipetrain.builtin.core.data.table.encoders import (
     ENCODERS,
@@ -41,7 +41,7 @@ class _Constants(NamedTuple):
     """After a warm start, each input's index among the encoded values. -1 gives a zero."""
 
 
-class TablePreprocess:
+class TablePreprocess(PreprocessMethods):
     """Encodes a row as standardised numbers, flags of missing ones, and one-hot categories."""
 
     def __init__(
