@@ -59,8 +59,7 @@ def _converted(
     splits = _unrounded(data.splits) if chosen is torch.float64 else data.splits
     example = data.example._replace(input=nested.as_floats(data.example.input, chosen))
     if isinstance(example.input, Tensor):
-        name = str(example.input.dtype).removeprefix("torch.")
-        builder.data_info = replace(builder.view.data, input_dtype=name)
+        builder.data_info = replace(builder.view.data, input_dtype=_name(example.input.dtype))
     data = replace(
         data, splits=splits, to_device=to_device, example=example, info=builder.view.data
     )
@@ -75,10 +74,46 @@ def input_floats(builder: Builder) -> torch.dtype | None:
     dtype: torch.dtype = getattr(torch, builder.view.data.input_dtype or "int64")
     if not (dtype.is_floating_point or dtype.is_complex):
         return None
-    # Autocast bridged any difference in training, and is not there afterwards.
+    # Autocast bridged any difference in training. Widening does the same without it. Rounding may
+    # not, since the model may use the input's digits before its first layer.
+    weights = _autocast_weight_type(builder)
+    return weights if weights and _holds(weights, dtype.to_real()) else dtype.to_real()
+
+
+def needs_autocast(builder: Builder) -> bool:
+    """Whether a trained run's input has more digits than its weights, and autocast bridged that."""
+    weights, inputs = _autocast_weight_type(builder), input_floats(builder)
+    return weights is not None and inputs is not None and weights != inputs
+
+
+def fit_without_autocast(builder: Builder, module: nn.Module, example: Tensor) -> Tensor:
+    """An export's example input. It is rounded to the weights' type only if `module` insists."""
+    if example.is_complex() or not needs_autocast(builder):
+        return example
+    with suppress(RuntimeError), rng.fork_rng(), torch.no_grad():
+        module(example.clone())
+        return example
+    weights = _weight_types(builder).pop()
+    builder.log.say(
+        f"An export has no autocast, so this one takes its input rounded to {_name(weights)}, "
+        f"though the run was scored on {_name(example.dtype)}. To avoid that, build the model in "
+        "float32 and leave the 16 bits to run.precision.",
+        "warning",
+    )
+    return example.to(weights)
+
+
+def _autocast_weight_type(builder: Builder) -> torch.dtype | None:
     weights = _weight_types(builder)
-    is_bridged = builder.plan.run.precision != "fp32" and len(weights) == 1
-    return weights.pop() if is_bridged else dtype.to_real()
+    return weights.pop() if builder.plan.run.precision != "fp32" and len(weights) == 1 else None
+
+
+def _holds(wide: torch.dtype, other: torch.dtype) -> bool:
+    return torch.promote_types(wide, other) == wide
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _choose(

@@ -15,7 +15,7 @@ from pipetrain.api.errors import InputError, RunFailed, choices
 from pipetrain.api.members import members_of
 from pipetrain.api.protocols import ModelMethods
 from pipetrain.api.reading import reading_as
-from pipetrain.build.float_types import cast_to_model_dtype, input_floats
+from pipetrain.build.float_types import cast_to_model_dtype, fit_without_autocast, input_floats
 from pipetrain.build.units_hook import ToTargetUnits
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY
 from pipetrain.inference.export_formats import WRITERS
@@ -122,7 +122,8 @@ def _example(trained: TrainedRun, module: nn.Module, size: int) -> Any:
     if info.input_shape is not None and floats and not is_time_first:
         dtype = floats.to_complex() if "complex" in str(info.input_dtype) else floats
         generator = torch.Generator().manual_seed(size)
-        return torch.randn(size, *info.input_shape, generator=generator).to(dtype)
+        noise = torch.randn(size, *info.input_shape, generator=generator).to(dtype)
+        return fit_without_autocast(trained.builder, module, noise)
     # A larger batch is not sliced, since its samples may lie along any axis.
     _, loaders = cast_to_model_dtype(trained.builder, *trained.data)
 

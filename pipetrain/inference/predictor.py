@@ -14,7 +14,7 @@ from pipetrain.api.data import Batch, NewSamples
 from pipetrain.api.errors import InputError
 from pipetrain.api.task import Task
 from pipetrain.build.error_context import explain_devices
-from pipetrain.build.float_types import input_floats
+from pipetrain.build.float_types import input_floats, needs_autocast
 from pipetrain.data.loading.loader import ToDevice
 from pipetrain.inference.extra_outputs import ExtraOutputs, NamedValues, as_columns
 from pipetrain.inference.trained_run import TrainedRun
@@ -77,7 +77,8 @@ class Predictor:
         # The run's precision gives the scores on record. Another kind of device rounds differently
         # anyway, and may be slow in 16 bits.
         is_same_kind = trained.attributes.get("device", "").startswith(builder.device.type)
-        self._precision = builder.plan.run.precision if is_same_kind else "fp32"
+        uses_autocast = is_same_kind or needs_autocast(builder)
+        self._precision = builder.plan.run.precision if uses_autocast else "fp32"
         self._extra_outputs = ExtraOutputs()
 
     def __call__(self, samples: NewSamples, source: Path) -> Answers:

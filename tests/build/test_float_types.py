@@ -3,8 +3,10 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from pipeline_kit import command, write
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
@@ -94,3 +96,60 @@ def test_a_model_that_converts_its_input_and_output_itself_is_left_to_do_so(dtyp
     plain_loop(plain, sgd(plain), data, loss=nn.HuberLoss())
     assert_same_weights(model, plain)
     assert model.calls == plain.calls
+
+
+SINE_MODEL = """
+import torch
+
+class Sine(torch.nn.Linear):
+    def __init__(self, converts: bool):
+        super().__init__(4, 2, dtype=torch.bfloat16)
+        self.converts = converts
+
+    def forward(self, inputs):
+        waves = (inputs.float() * 999).sin()
+        return super().forward(waves.bfloat16() if self.converts else waves + 0 * inputs)
+"""
+
+
+def train_on_sines(converts):
+    """Labels that only the input's last digits tell. Returns the run and the test labels."""
+    write("sine.py", SINE_MODEL)
+    inputs = np.random.default_rng(0).random((900, 4), dtype="f4")
+    labels = (np.sin(inputs[:, 0] * 999) > 0).astype(int)
+    train, test = slice(600), slice(600, None)
+    arrays = {"x_train": inputs[train], "x_test": inputs[test]}
+    np.savez("data.npz", **arrays, y_train=labels[train], y_test=labels[test])
+    np.save("new.npy", inputs[test])
+    pipeline = small(
+        run={"length": "3 epochs", "precision": "bf16"},
+        data={"use": "arrays", "path": "data.npz"},
+        model={"use": "./sine.py:Sine", "converts": converts},
+    )
+    return pipetrain.train(pipeline, out="run"), labels[test]
+
+
+@pytest.mark.parametrize("converts", [True, False])
+def test_predict_does_not_round_an_input_that_autocast_took_unrounded(converts, capsys):
+    run, labels = train_on_sines(converts)
+    assert command(capsys, "predict", "run", "new.npy", "--out", "new.csv")[0] == 0
+    accuracy = (pd.read_csv("new.csv")["prediction"] == labels).mean()
+    assert accuracy == pytest.approx(run.summary["test"]["accuracy"].item())
+    assert accuracy > 0.9
+
+
+def test_an_export_takes_the_unrounded_input_if_the_model_does(capsys):
+    run, labels = train_on_sines(converts=True)
+    assert command(capsys, "export", "run", "--out", "model.pt2")[0] == 0
+    program = torch.export.load("model.pt2")
+    assert program.example_inputs[0][0].dtype == SINGLE
+    scores = program.module()(torch.from_numpy(np.load("new.npy")))
+    accuracy = (scores.argmax(1).numpy() == labels).mean()
+    assert accuracy == pytest.approx(run.summary["test"]["accuracy"].item())
+
+
+def test_an_export_that_must_round_its_input_says_so(capsys):
+    model = {"use": "torch.nn:Linear", "in_features": 4, "out_features": 3, "dtype": "bfloat16"}
+    pipetrain.train(small(run={"precision": "bf16"}, model=model), out="run")
+    status, _, errors = command(capsys, "export", "run", "--out", "model.pt2")
+    assert (status, "rounded to bfloat16" in errors, "run.precision" in errors) == (0, True, True)
