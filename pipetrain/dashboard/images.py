@@ -28,7 +28,7 @@ def latest_texts(folder: Path) -> list[dict[str, str]]:
     """The `name` and the start of the `text` of the latest .txt files of each series."""
     texts = []
     for name in _newest_first(folder, (".txt",))[:_MAX_TEXTS]:
-        # A resume removes those of later steps, perhaps just now.
+        # A resume deletes the files of later steps, so this one may be gone.
         with suppress(OSError), (folder / name).open(encoding="utf-8", errors="replace") as file:
             texts.append({"name": name, "text": file.read(_MAX_TEXT_LENGTH)})
     return texts

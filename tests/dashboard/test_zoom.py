@@ -21,10 +21,8 @@ def test_any_zoom_has_the_extremes_and_the_mean_of_just_its_rows(seed, monkeypat
     random = np.random.default_rng(seed)
     loss = random.standard_cauchy(3000)
     loss[random.random(3000) < 0.1], loss[700:900], loss[1500] = np.nan, np.nan, np.inf
-    rows, summary = (
-        make_rows({"step": np.arange(1, 3001), "loss": loss}),
-        envelope.Envelope("loss", "step"),
-    )
+    rows = make_rows({"step": np.arange(1, 3001), "loss": loss})
+    summary = envelope.Envelope("loss", "step")
     for steps in np.sort(random.integers(1, 3000, 40)):
         start, stop = np.sort(random.integers(0, steps + 1, 2))
         blocks = summary.between(

@@ -117,7 +117,7 @@ def _data_description(record: Record, split: str | None = None) -> dict[str, Any
     }
     has_stream = None in record.attributes.get("data", {}).get("sizes", {}).values()
     if has_stream and split not in record.attributes.get("split_digests", {}):
-        described["data"] = data  # A stream is not read for its fingerprint.
+        described["data"] = data  # A stream's fingerprint says nothing of its content.
     return flatten(described)
 
 

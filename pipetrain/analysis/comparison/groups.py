@@ -152,7 +152,7 @@ def _judged_step(
 def _plain_group(
     name: str, differences: dict[str, Any], runs: dict[str, Run], metric: str
 ) -> Group:
-    """The mean is of the finished runs. With none, it is of all if they have trained as far."""
+    """The mean is of the finished runs, or if none has finished, of runs of equal length."""
     passes = {label: history(record_of(run), metric) for label, run in runs.items()}
     weights = {label: selected_weights(record_of(run)) for label, run in runs.items()}
     scores = {

@@ -65,30 +65,27 @@ def default_checkpoint(record: Record) -> str:
 
 
 def find_in_record(record: Record, split: str, checkpoint: str) -> SamplesOfPass | None:
-    metadata, wanted_step = (
-        record.attributes.get(ATTRIBUTE, {}),
-        _checkpoint_step(record, checkpoint),
-    )
+    metadata = record.attributes.get(ATTRIBUTE, {})
+    wanted_step = _checkpoint_step(record, checkpoint)
     passes = record.tables[f"summary/{split}"]["step"]
     for key in dict.fromkeys([table_key(split, checkpoint), split]):
         step, rows = record.samples.get(key, (0, None))
         # The table with `visits` averages over many weights. Extending a run drops its last passes.
         if rows is None or "visits" in columns_of(rows) or step not in passes:
             continue
+        table = SampleTable(rows, metadata)
         if "checkpoint" in record.attributes:  # The record is from `pipetrain evaluate`.
             evaluated = PureWindowsPath(record.attributes["checkpoint"]).stem
             if checkpoint in ("last", evaluated):
-                return SamplesOfPass(SampleTable(rows, metadata), split, evaluated, step)
+                return SamplesOfPass(table, split, evaluated, step)
         elif checkpoint == "last":
             if split == "test" and step < record.attributes.get("progress", {}).get("step", 0):
                 continue  # The test used the best weights.
             is_behind = max(wanted_step or 0, passes[-1]) > step
-            note = f"The run has trained on since this pass, at step {step:,}."
-            return SamplesOfPass(
-                SampleTable(rows, metadata), split, checkpoint, step, (note,) if is_behind else ()
-            )
+            note = f"The run has trained further since this pass, at step {step:,}."
+            return SamplesOfPass(table, split, checkpoint, step, (note,) if is_behind else ())
         elif step == wanted_step:
-            return SamplesOfPass(SampleTable(rows, metadata), split, checkpoint, step)
+            return SamplesOfPass(table, split, checkpoint, step)
     return None
 
 
@@ -103,16 +100,11 @@ def _find_in_evaluations(
     path: Path, record: Record, split: str, checkpoint: str
 ) -> Iterator[SamplesOfPass]:
     """Tables from `pipetrain evaluate`, on the same data and with the checkpoint's current step."""
+    fingerprint = record.attributes.get("data_fingerprint")
     for folder in sorted((path / EVALUATIONS_FOLDER).glob(f"{split}-*")):
         with suppress(InputError):
             evaluation = read_record(folder, with_batches=False)
             samples = find_in_record(evaluation, split, checkpoint)
-            fingerprints = {
-                source.attributes.get("data_fingerprint") for source in (record, evaluation)
-            }
-            if (
-                samples
-                and samples.step == _checkpoint_step(record, checkpoint)
-                and len(fingerprints) == 1
-            ):
+            is_same_data = evaluation.attributes.get("data_fingerprint") == fingerprint
+            if samples and is_same_data and samples.step == _checkpoint_step(record, checkpoint):
                 yield samples

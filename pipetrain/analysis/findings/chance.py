@@ -70,7 +70,7 @@ def chance_of(record: Record) -> Chance | None:
         # With two classes these may score the positive one alone, however rare it is.
         count = len(shares) or record.attributes["task"].get("state", {}).get("width") or 0
         if count > 2:
-            # The better of one class everywhere and of classes drawn at random.
+            # The higher of two scores: that of one class everywhere, and that of random classes.
             levels = {"iou": max((sampled or 1) / count, 1 / (2 * count - 1)), "dice": 1 / count}
         else:
             levels = {"iou": 0.0, "dice": 0.0}

@@ -92,7 +92,7 @@ def lagging_average(record: Record) -> Finding | None:
         return None
     steps = int(train["step"][-1])
     for key, ema in components_using(record, "schedules", builtin_names.EMA_SCHEDULE).items():
-        # The average starts as a copy of the weights after step 1. A warm-up soon forgets those.
+        # The average starts as a copy of the weights after step 1. A warm-up soon dilutes that.
         warms_up = ema.get("warmup", Rule.EMA_WARMUP.applies(stored_version(record.attributes)))
         share = 0.0 if warms_up else ema["decay"] ** (steps - 1)
         if share < 0.1:
@@ -154,7 +154,7 @@ def _loss_beats_chance(record: Record, loss: float, chance: Chance) -> bool:
 
 
 def _loss_too_low_for_accuracy(record: Record, row: np.void) -> bool:
-    """A wrong answer gives the right one a probability under a half, so it costs ln 2 or more."""
+    """Each mistake gives the true class a probability under 0.5, and so costs ln 2 or more."""
     default = builtin_names.DEFAULT_METRICS["accuracy"]
     metric = components(record, "metrics").get("metrics.accuracy", default)
     if (

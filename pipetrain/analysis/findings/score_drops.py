@@ -45,10 +45,8 @@ def setback(record: Record) -> Finding | None:
         title, cause = "The validation score fell back", ""
         remedy = f"Stop sooner, or let {describe_lr(record)} decay towards the end."
     else:
-        title, cause = (
-            "The score fell after unfreezing",
-            f" Layers were unfrozen after step {drop.unfreeze_step}.",
-        )
+        title = "The score fell after unfreezing"
+        cause = f" Layers were unfrozen after step {drop.unfreeze_step}."
         remedy = (
             f"Give them a lower learning rate than {describe_lr(record)} in `groups`, or keep "
             "them frozen."
@@ -63,9 +61,9 @@ def better_weights(record: Record) -> Finding | None:
     if not is_loss((weights.monitor or "").partition(".")[2]):
         return None
     chosen = passes[passes["step"] == weights.step][-1:]
-    for name in (
-        name for name in builtin_names.UNIT_SCORES if name in columns_of(passes) and len(chosen)
-    ):
+    if not len(chosen):
+        return None
+    for name in _unit_scores(passes):
         # As if the chosen pass had come last.
         if (drop := _drop(np.concatenate([passes, chosen]), name, None)) and drop.is_clear:
             return Finding(
@@ -82,21 +80,19 @@ def better_weights(record: Record) -> Finding | None:
 def find_drop(record: Record) -> Drop | None:
     """The drop to report. A clear drop is preferred, and then one after an unfreezing."""
     passes = record.tables["summary/valid"]
-    names = [name for name in builtin_names.UNIT_SCORES if name in columns_of(passes)]
-    spans = (
-        table.get("until")
-        for table in components_using(record, "schedules", builtin_names.FREEZE_SCHEDULE).values()
-    )
-    unfreeze_steps: list[int | None] = [step for span in spans if (step := paused_at(record, span))]
-    drops = [
-        _drop(passes, name, unfreeze_step)
-        for unfreeze_step in unfreeze_steps
-        for name in names or ["loss"]
-    ]
+    names = _unit_scores(passes)
+    drops = []
+    for freeze in components_using(record, "schedules", builtin_names.FREEZE_SCHEDULE).values():
+        if unfreeze_step := paused_at(record, freeze.get("until")):
+            drops += [_drop(passes, name, unfreeze_step) for name in names or ["loss"]]
     # While the loss is at its lowest, a lower score is only the noise of a threshold.
     if len(passes) and passes["loss"][-1] > passes["loss"].min():
         drops += [_drop(passes, name, None) for name in names]
     return max(filter(None, drops), key=lambda drop: drop.is_clear, default=None)
+
+
+def _unit_scores(passes: Rows) -> list[str]:
+    return [name for name in builtin_names.UNIT_SCORES if name in columns_of(passes)]
 
 
 def _drop(passes: Rows, name: str, unfreeze_step: int | None) -> Drop | None:
@@ -113,11 +109,5 @@ def _drop(passes: Rows, name: str, unfreeze_step: int | None) -> Drop | None:
     level = min(max((peak + last) / 2, 0.05), 0.95)
     error = math.sqrt(level * (1 - level) / max(int(best["size"]), 1))
     # The highest of many passes is biased upwards. The pass before an unfreezing is not.
-    return Drop(
-        name,
-        peak,
-        step,
-        last,
-        peak - last > (3 if unfreeze_step is None else 2) * error,
-        unfreeze_step,
-    )
+    is_clear = peak - last > (3 if unfreeze_step is None else 2) * error
+    return Drop(name, peak, step, last, is_clear, unfreeze_step)

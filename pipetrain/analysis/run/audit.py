@@ -52,7 +52,7 @@ def describe_split(record: Record) -> str:
 
 def held_out_warnings(record: Record) -> Iterator[str]:
     """A sentence for each reason why a score is not shown to be held out."""
-    if record.attributes.get("held_out") is False:  # The record is of one `evaluate`.
+    if record.attributes.get("held_out") is False:  # The record is from `pipetrain evaluate`.
         notes = record.attributes.get("notes", ())
         yield " ".join(["The scores are not shown to be held out.", *notes])
     splits_by_reason: dict[str, list[str]] = {}

@@ -35,7 +35,7 @@ def kept_checkpoints(record: Record) -> dict[str, int]:
     for event in record.events:
         if event["kind"] == "checkpoint" and (path := event["detail"].get("path")):
             name = match[1] if (match := _FILE.fullmatch(path)) else path
-            # The default saver's newest numbered file is last.pt too, and it prunes the others.
+            # The default saver keeps its newest numbered file as last.pt, and deletes the rest.
             kept["last" if re.fullmatch(r"step-\d+", name) else name] = event["step"]
     return kept
 
