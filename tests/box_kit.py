@@ -35,7 +35,9 @@ def as_yolo(root, images="images/{}", labels="labels/{}"):
 
 def coco_document(numbers):
     document = {"images": [], "annotations": []}
-    document["categories"] = [{"id": 10 * at, "name": name} for at, name in enumerate(NAMES)]
+    document["categories"] = [
+        {"id": 10 * number, "name": name} for number, name in enumerate(NAMES)
+    ]
     for number in reversed(numbers):
         pixels, objects = photo(number)
         height, width, _ = pixels.shape
@@ -89,7 +91,9 @@ def objects_of(data, split="train"):
     for _, target in map(getattr(data, split).__getitem__, range(len(getattr(data, split)))):
         corners = (target["boxes"] * target["size"].flip(0).repeat(2)).round(decimals=3).tolist()
         pairs = zip(target["labels"].tolist(), corners, strict=True)
-        found.append(sorted((NAMES.index(data.classes[it]), *box) for it, box in pairs if it >= 0))
+        found.append(
+            sorted((NAMES.index(data.classes[label]), *box) for label, box in pairs if label >= 0)
+        )
     return found
 
 

@@ -13,15 +13,17 @@ def write_images(root, *names, size=(12, 10)):
         path = root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         random = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
-        most = 100 if path.parent.name.startswith("d") else 256
-        Image.fromarray(random.integers(most, size=(size[1], size[0], 3), dtype=np.uint8)).save(
-            path
-        )
+        brightest = 100 if path.parent.name.startswith("d") else 256
+        Image.fromarray(
+            random.integers(brightest, size=(size[1], size[0], 3), dtype=np.uint8)
+        ).save(path)
     return root
 
 
 def pets(root, count=8):
-    return write_images(root, *(f"{kind}/{n}.png" for kind in ("cat", "dog") for n in range(count)))
+    return write_images(
+        root, *(f"{kind}/{number}.png" for kind in ("cat", "dog") for number in range(count))
+    )
 
 
 def everything(dataset):

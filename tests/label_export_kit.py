@@ -21,7 +21,9 @@ def yolo_text(number, form="{label} {x} {y} {width} {height}"):
     height, width, _ = pixels.shape
     lines = []
     for label, *corners in objects:
-        a, b, c, d = (it / side for it, side in zip(corners, [width, height] * 2, strict=True))
+        a, b, c, d = (
+            corner / side for corner, side in zip(corners, [width, height] * 2, strict=True)
+        )
         centre = {"x": (a + c) / 2, "y": (b + d) / 2, "width": c - a, "height": d - b}
         box = " ".join(map(str, centre.values()))
         outline = f"{a} {b} {c} {b} {c} {d} {a} {d}"
@@ -31,10 +33,10 @@ def yolo_text(number, form="{label} {x} {y} {width} {height}"):
 
 def write_yolo(images, labels, numbers, **form):
     """Gives the images' names."""
-    for at, number in enumerate(numbers):
-        save(images / f"{at}.png", photo(number)[0])
-        write(labels / f"{at}.txt", yolo_text(number, **form))
-    return [f"{at}.png" for at in range(len(numbers))]
+    for index, number in enumerate(numbers):
+        save(images / f"{index}.png", photo(number)[0])
+        write(labels / f"{index}.txt", yolo_text(number, **form))
+    return [f"{index}.png" for index in range(len(numbers))]
 
 
 def write_yaml(root, **keys):
@@ -46,7 +48,7 @@ def cvat_yolo(root, subsets=CVAT_NAMES):
     for split, name in subsets.items():
         folder = root / f"obj_{name}_data"
         images = write_yolo(folder, folder, SPLITS[split])
-        write(root / f"{name}.txt", "".join(f"data/{folder.name}/{it}\n" for it in images))
+        write(root / f"{name}.txt", "".join(f"data/{folder.name}/{image}\n" for image in images))
         lines.append(f"{name} = data/{name}.txt")
     write(root / "obj.data", "\n".join(lines))
     write(root / "obj.names", "\n".join(NAMES))
@@ -55,7 +57,7 @@ def cvat_yolo(root, subsets=CVAT_NAMES):
 def cvat_ultralytics(root, subsets=CVAT_NAMES):
     for split, name in subsets.items():
         images = write_yolo(root / "images" / name, root / "labels" / name, SPLITS[split])
-        write(root / f"{name}.txt", "".join(f"data/images/{name}/{it}\n" for it in images))
+        write(root / f"{name}.txt", "".join(f"data/images/{name}/{image}\n" for image in images))
     write_yaml(root, path=".", **{name: f"{name}.txt" for name in subsets.values()})
 
 
@@ -82,11 +84,11 @@ def write_voc(images, labels, numbers, names=None):
 
 
 def cvat_voc(root, subsets=CVAT_NAMES):
-    for at, (split, name) in enumerate(subsets.items()):
-        names = [f"clip {at}/{it}" for it in range(len(SPLITS[split]))]
+    for clip, (split, name) in enumerate(subsets.items()):
+        names = [f"clip {clip}/{frame}" for frame in range(len(SPLITS[split]))]
         write_voc(root / "JPEGImages", root / "Annotations", SPLITS[split], names)
         write(root / f"ImageSets/Main/{name}.txt", "\n".join(names))
-        write(root / f"ImageSets/Main/red_{name}.txt", "".join(f"{it}  1\n" for it in names))
+        write(root / f"ImageSets/Main/red_{name}.txt", "".join(f"{stem}  1\n" for stem in names))
     write(root / "labelmap.txt", "# label:color_rgb:parts:actions\nred:255,0,0::\n")
 
 
@@ -97,15 +99,15 @@ def cvat_xml(images, meta=""):
 def cvat_images(root, subsets=CVAT_NAMES):
     entries = []
     for split, name in subsets.items():
-        for at, number in enumerate(SPLITS[split]):
+        for index, number in enumerate(SPLITS[split]):
             pixels, objects = photo(number)
-            save(root / f"images/{name}/{at}.png", pixels)
+            save(root / f"images/{name}/{index}.png", pixels)
             shapes = "".join(
                 f'<box label="{NAMES[label]}" xtl="{a}" ytl="{b}" xbr="{c}" ybr="{d}"/>\n'
                 for label, a, b, c, d in objects
             )
             size = 'height="{}" width="{}"'.format(*pixels.shape)
-            entries.append(f'<image name="{at}.png" subset="{name}" {size}>{shapes}</image>')
+            entries.append(f'<image name="{index}.png" subset="{name}" {size}>{shapes}</image>')
     write(root / "annotations.xml", cvat_xml("".join(entries)))
 
 
@@ -113,7 +115,7 @@ def darknet(root):
     """One folder, lists from another machine, and a `valid` that is called test.txt."""
     images = write_yolo(root / "data/obj", root / "data/obj", ALL)
     for split, name in zip(SPLITS, ("train", "test", "final"), strict=True):
-        lines = (f"C:\\darknet\\data\\obj\\{images[it]}\r\n" for it in SPLITS[split])
+        lines = (f"C:\\darknet\\data\\obj\\{images[number]}\r\n" for number in SPLITS[split])
         write(root / f"data/{name}.txt", "".join(lines))
     keys = "train  = data/train.txt\nvalid= data/test.txt\ntest = data/final.txt\neval=coco\n"
     write(root / "data/obj.data", f"classes= 3\n{keys}names = data/obj.names\n")
@@ -124,7 +126,8 @@ def lists_alone(root):
     images = write_yolo(root / "JPEGImages", root / "labels", ALL)
     for split, numbers in SPLITS.items():
         write(
-            root / f"2007_{split}.txt", "".join(f"/x/JPEGImages/{images[it]}\n" for it in numbers)
+            root / f"2007_{split}.txt",
+            "".join(f"/x/JPEGImages/{images[number]}\n" for number in numbers),
         )
     write(root / "classes.txt", "\n".join(NAMES))
 
@@ -145,22 +148,24 @@ def roboflow_darknet(root):
 def roboflow_keras(root):
     for split, numbers in SPLITS.items():
         lines = []
-        for at, number in enumerate(numbers):
+        for index, number in enumerate(numbers):
             pixels, objects = photo(number)
-            save(root / split / f"a {at}.png", pixels)
+            save(root / split / f"a {index}.png", pixels)
             words = (",".join(map(str, (*corners, label))) for label, *corners in objects)
-            lines.append(" ".join([f"a {at}.png", *words]))
+            lines.append(" ".join([f"a {index}.png", *words]))
         write(root / split / "_annotations.txt", "\n".join(lines))
         write(root / split / "_classes.txt", "\n".join(NAMES))
 
 
 def roboflow_oriented(root):
     for split, numbers in SPLITS.items():
-        for at, number in enumerate(numbers):
+        for index, number in enumerate(numbers):
             pixels, objects = photo(number)
-            save(root / split / f"images/{at}.png", pixels)
-            lines = (f"{a} {b} {c} {b} {c} {d} {a} {d} {NAMES[it]} 0" for it, a, b, c, d in objects)
-            write(root / split / f"labelTxt/{at}.txt", "\n".join(lines))
+            save(root / split / f"images/{index}.png", pixels)
+            lines = (
+                f"{a} {b} {c} {b} {c} {d} {a} {d} {NAMES[label]} 0" for label, a, b, c, d in objects
+            )
+            write(root / split / f"labelTxt/{index}.txt", "\n".join(lines))
     write_yaml(
         root, path="../datasets/x", train="train/images", val="valid/images", test="test/images"
     )
@@ -168,7 +173,9 @@ def roboflow_oriented(root):
 
 def roboflow_coco(root):
     # Its first category is the project, which may have a class's name.
-    categories = [{"id": 10 * at, "name": name} for at, name in enumerate(["red", *NAMES[1:]])]
+    categories = [
+        {"id": 10 * index, "name": name} for index, name in enumerate(["red", *NAMES[1:]])
+    ]
     for split, numbers in SPLITS.items():
         file = root / split / "_annotations.coco.json"
         write_coco(file, root / split, numbers, categories=categories)
@@ -180,17 +187,17 @@ def roboflow_voc(root):
 
 
 def ultralytics_absolute(root):
-    places = {"train": root, "valid": root / "holdout", "test": root / "later"}
-    for split, place in places.items():
-        write_yolo(place / "images", place / "labels", SPLITS[split])
-    train, val, test = (str((it / "images").resolve()) for it in places.values())
+    folders = {"train": root, "valid": root / "holdout", "test": root / "later"}
+    for split, folder in folders.items():
+        write_yolo(folder / "images", folder / "labels", SPLITS[split])
+    train, val, test = (str((folder / "images").resolve()) for folder in folders.values())
     write_yaml(root, train=train, val=val, test=test)
 
 
 def ultralytics_lists(root):
     for name, numbers in {"a": range(3), "b": range(3, 6), "c": range(6, 9), "d": (9, 10)}.items():
         write_yolo(root / "images" / name, root / "labels" / name, numbers)
-    write(root / "lists/c.txt", "".join(f"./../images/c/{at}.png\n" for at in range(3)))
+    write(root / "lists/c.txt", "".join(f"./../images/c/{index}.png\n" for index in range(3)))
     train, test = ["images/a", "images\\b\\"], ["images/d/0.png", "images/d/1.png"]
     write_yaml(root, path="/content/my set", train=train, val="lists/c.txt", test=test)
 
@@ -210,13 +217,16 @@ def voc_devkit(root):
     for name, lists in years.items():
         year = root / "VOCdevkit" / name
         lists["trainval"] = [*lists["train"], *lists["val"]]
-        numbers = sorted({it for each in lists.values() for it in each})
+        numbers = sorted({number for listed in lists.values() for number in listed})
         write_voc(year / "JPEGImages", year / "Annotations", numbers)
         save(year / "SegmentationClass/0.png", photo(0)[0])
-        for split, each in lists.items():
-            stems = [str(numbers.index(it)) for it in each]
+        for split, listed in lists.items():
+            stems = [str(numbers.index(number)) for number in listed]
             write(year / f"ImageSets/Main/{split}.txt", "\n".join(stems))
-            write(year / f"ImageSets/Main/train_{split}.txt", "".join(f"{it} -1\n" for it in stems))
+            write(
+                year / f"ImageSets/Main/train_{split}.txt",
+                "".join(f"{stem} -1\n" for stem in stems),
+            )
 
 
 def regions(number):
@@ -243,7 +253,7 @@ def label_studio_json(root, minimal=False):
         save(root / f"photos/my {number}.png", photo(number)[0])
         data = {"image": f"/data/upload/7/0a1b2c3{number}-my_{number}.png"}
         if minimal:
-            found = [{**it, **it["value"]} for it in regions(number)]
+            found = [{**region, **region["value"]} for region in regions(number)]
             tasks.append(data | {"id": number, "annotation_id": number + 1, "label": found})
         else:
             tasks.append({"id": number, "data": data, "annotations": [{"result": regions(number)}]})
@@ -258,8 +268,8 @@ def label_studio_yolo(root):
     for number in SPLITS["train"]:
         save(root / f"images/{number}.png", photo(number)[0])
         write(root / f"labels/0a1b2c3{number}-{number}.txt", yolo_text(number))
-    categories = [{"id": at, "name": NAMES[at]} for at in (2, 0, 1)]
-    write(root / "classes.txt", "\n".join(it["name"] for it in categories))
+    categories = [{"id": index, "name": NAMES[index]} for index in (2, 0, 1)]
+    write(root / "classes.txt", "\n".join(category["name"] for category in categories))
     notes = {"categories": categories, "info": {"contributor": "Label Studio"}}
     write(root / "notes.json", json.dumps(notes))
 

@@ -11,21 +11,10 @@ from pipeline_kit import command
 NAMES = ["ground", "red", "green"]
 COLOURS = np.array([(30, 30, 60), (230, 40, 40), (40, 220, 60)], np.uint8)
 # What turns upright pixels into those that are stored under each of EXIF's orientations.
-_UNDO = dict(
-    zip(
-        range(2, 9),
-        [
-            "FLIP_LEFT_RIGHT",
-            "ROTATE_180",
-            "FLIP_TOP_BOTTOM",
-            "TRANSPOSE",
-            "ROTATE_90",
-            "TRANSVERSE",
-            "ROTATE_270",
-        ],
-        strict=True,
-    )
-)
+_UNDO = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_90",
+    7: "TRANSVERSE", 8: "ROTATE_270",
+}  # fmt: skip
 
 
 def scene(seed, size=None):

@@ -25,5 +25,5 @@ def test_each_box_is_either_trained_on_or_counted_as_cropped_out():
     tables["loader"]["augment"] = [{"use": "vision.resized_crop", "scale": [0.2, 0.4]}] * 2
     run = pipetrain.train(tables, out="run")
     (lost,) = run.summary["train"]["cropped_out"]
-    assert 0 < lost == sum(len(photo(it)[1]) for it in SPLITS["train"]) - watcher.kept
+    assert 0 < lost == sum(len(photo(number)[1]) for number in SPLITS["train"]) - watcher.kept
     assert "cropped_out" not in run.summary["valid"]

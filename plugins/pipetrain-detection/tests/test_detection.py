@@ -96,37 +96,37 @@ def test_scores_with_crowds_and_duplicates_are_those_of_pycocotools(seed):
     def entries(objects, key, name):
         return [
             {
-                "id": 100 * image + at + 1,
+                "id": 100 * image + row + 1,
                 "image_id": image,
-                "category_id": int(objects["labels"][image, at]),
+                "category_id": int(objects["labels"][image, row]),
             }
-            | {"bbox": [a, b, c - a, d - b], "area": 1, name: objects[key][image, at].item()}
-            for image, at in (objects["labels"] >= 0).nonzero().tolist()
-            for a, b, c, d in [objects["boxes"][image, at].tolist()]
+            | {"bbox": [a, b, c - a, d - b], "area": 1, name: objects[key][image, row].item()}
+            for image, row in (objects["labels"] >= 0).nonzero().tolist()
+            for a, b, c, d in [objects["boxes"][image, row].tolist()]
         ]
 
     document = {
-        "images": [{"id": it} for it in range(6)],
-        "categories": [{"id": it} for it in range(4)],
+        "images": [{"id": image} for image in range(6)],
+        "categories": [{"id": category} for category in range(4)],
     }
-    theirs = coco_scores(
+    reference = coco_scores(
         document | {"annotations": entries(true, "iscrowd", "iscrowd")},
         entries(found, "scores", "score"),
     )
-    for iou, wanted in zip((None, 0.5, 0.75), theirs.stats, strict=False):
+    for iou, expected in zip((None, 0.5, 0.75), reference.stats, strict=False):
         metric = MeanAveragePrecision(iou)
         metric.update(found, true)
-        assert metric.compute() == pytest.approx(wanted, abs=1e-6)
+        assert metric.compute() == pytest.approx(expected, abs=1e-6)
     counts = torch.zeros(3, 6, 4, dtype=torch.int32)
-    for each in theirs.evalImgs:
-        if each and each["aRng"] == theirs.params.areaRng[0]:
-            counted = ~each["dtIgnore"][0].astype(bool)
-            own = [
-                (each["gtIgnore"] == 0).sum(),
+    for result in reference.evalImgs:
+        if result and result["aRng"] == reference.params.areaRng[0]:
+            counted = ~result["dtIgnore"][0].astype(bool)
+            numbers = [
+                (result["gtIgnore"] == 0).sum(),
                 counted.sum(),
-                (each["dtMatches"][0][counted] > 0).sum(),
+                (result["dtMatches"][0][counted] > 0).sum(),
             ]
-            counts[:, each["image_id"], each["category_id"]] = torch.tensor(own)
+            counts[:, result["image_id"], result["category_id"]] = torch.tensor(numbers)
     assert torch.equal(torch.stack(count_matches(found, true, 4)), counts)
 
 
@@ -163,15 +163,18 @@ def test_a_detector_goes_through_the_whole_product(capsys):
         for row in rows
         for score, a, b, c, d in [map(float, list(row.values())[2:])]
     ]
-    theirs = coco_scores(coco_document(SPLITS["val"]), results).stats
-    assert [last["map"], last["map50"]] == pytest.approx(theirs[:2], abs=1e-6)
+    reference = coco_scores(coco_document(SPLITS["val"]), results).stats
+    assert [last["map"], last["map50"]] == pytest.approx(reference[:2], abs=1e-6)
     assert last["map50"] > 0.8
     nothing = output_of(
         capsys, "predict", "run", "set/images/val", "--set", "task.threshold=0.9999"
     )
     assert nothing == "name,prediction,confidence,x1,y1,x2,y2\n"
     errors = output_of(capsys, "errors", "run", "--json")
-    assert [(it["name"], it["support"]) for it in errors["classes"]] == [("green", 6), ("red", 6)]
+    assert [(row["name"], row["support"]) for row in errors["classes"]] == [
+        ("green", 6),
+        ("red", 6),
+    ]
     assert {"missed", "spurious"} < errors["worst"][0].keys()
     assert Image.open("run/images/outputs-00000045.png").width >= 2 * 320
     assert output_of(capsys, "replay", "run", "--step", "2", "--json")["scored"] == "in_batch"
@@ -203,10 +206,10 @@ def test_a_torchvision_detector_has_no_loss_in_evaluation(capsys):
     assert 0 <= run.summary["valid"].iloc[-1]["map50"] <= 1
     stem = "backbone.features.0.0.0.weight"
     assert torch.equal(pipetrain.load_model("run").model.state_dict()[stem], published[stem])
-    shown = output_of(capsys, "show", "run", "--json")["runs"][0]
-    assert "valid.map50" in shown["metrics"]
-    assert "valid.loss" not in shown["metrics"]
-    assert not shown["findings"]
+    summary = output_of(capsys, "show", "run", "--json")["runs"][0]
+    assert "valid.map50" in summary["metrics"]
+    assert "valid.loss" not in summary["metrics"]
+    assert not summary["findings"]
     height, width, _ = photo(12)[0].shape
     rows = predicted(capsys, "run", "set/JPEGImages/12.png")
     assert rows
@@ -217,7 +220,7 @@ def test_a_torchvision_detector_has_no_loss_in_evaluation(capsys):
 
 
 @pytest.mark.slow
-def test_the_plugin_is_sound(tmp_path):
+def test_the_plugin_passes_the_plugin_kit(tmp_path):
     tables = pipeline(as_coco(tmp_path / "set"))
     smaller = {"data": tables["data"], "model": tables["model"], "loader.batch_size": 4}
     check_hooks("detection")

@@ -43,13 +43,13 @@ def test_every_layout_gives_the_same_boxes(layout, folders):
     data = read(layout(Path("set"), *folders))
     assert data.classes == ["green", "red"]
     for split, numbers in zip(("train", "valid"), SPLITS.values(), strict=True):
-        assert objects_of(data, split) == [photo(it)[1] for it in sorted(numbers, key=str)]
+        assert objects_of(data, split) == [photo(number)[1] for number in sorted(numbers, key=str)]
 
 
 def test_the_three_formats_give_identical_runs():
     runs = [
-        pipetrain.train(pipeline(it(Path(it.__name__))), out=f"run-{it.__name__}")
-        for it in (as_yolo, as_coco, as_voc)
+        pipetrain.train(pipeline(layout(Path(layout.__name__))), out=f"run-{layout.__name__}")
+        for layout in (as_yolo, as_coco, as_voc)
     ]
     for run in runs[1:]:
         assert run.train["loss"].tolist() == runs[0].train["loss"].tolist()
@@ -90,7 +90,7 @@ def test_boxes_agree_with_photos_that_exif_turns(drawn_on):
         mask = np.asarray(as_stored(mask, orientation)) if drawn_on == "stored" else mask
         objects = [(label, *Image.fromarray(mask == label).getbbox()) for label in (1, 2)]
         write(f"set/{orientation}.xml", voc_text(*mask.shape, objects))
-    assert objects_of(read(Path("set"))) == [scene(it)[2] for it in range(1, 9)]
+    assert objects_of(read(Path("set"))) == [scene(seed)[2] for seed in range(1, 9)]
 
 
 def faults_of(root):

@@ -28,7 +28,7 @@ def polygons(number):
     """One for each class, in its own half of the photo. Every format spells eighths exactly."""
     random = np.random.default_rng(number)
     corners = np.array([[2, 2], [22, 2], [22, 22], [2, 22]]) + random.integers(0, 56, (2, 4, 2)) / 8
-    return [(points + np.array([32 * at, 0])) for at, points in enumerate(corners)]
+    return [(points + np.array([32 * index, 0])) for index, points in enumerate(corners)]
 
 
 def covered(points):
@@ -36,7 +36,9 @@ def covered(points):
 
 
 def truth(number):
-    return sum(covered(points) * np.uint8(at + 1) for at, points in enumerate(polygons(number)))
+    return sum(
+        covered(points) * np.uint8(index + 1) for index, points in enumerate(polygons(number))
+    )
 
 
 def runs(pixels):
@@ -54,20 +56,20 @@ def write_coco(split, objects, size=(HEIGHT, WIDTH)):
     """`objects` has, for each photo's number, pairs of a category and a segmentation."""
     document = {
         "images": [
-            {"id": it, "file_name": f"p{it}.png", "height": size[0], "width": size[1]}
-            for it in objects
+            {"id": number, "file_name": f"p{number}.png", "height": size[0], "width": size[1]}
+            for number in objects
         ],
-        "categories": [{"id": at + 1, "name": name} for at, name in enumerate(NAMES)],
+        "categories": [{"id": index + 1, "name": name} for index, name in enumerate(NAMES)],
         "annotations": [
             {
-                "id": 9 * number + at,
+                "id": 9 * number + index,
                 "image_id": number,
                 "category_id": category,
                 "bbox": [2, 2, 9, 9],
                 "segmentation": outline,
             }
-            for number, each in objects.items()
-            for at, (category, outline) in enumerate(each)
+            for number, outlines in objects.items()
+            for index, (category, outline) in enumerate(outlines)
         ],
     }
     write(ROOT / f"annotations/instances_{split}.json", json.dumps(document))
@@ -76,11 +78,16 @@ def write_coco(split, objects, size=(HEIGHT, WIDTH)):
 def coco_polygons(outline=lambda points: [points.ravel().tolist()]):
     photos()
     for split, numbers in SPLITS.items():
-        write_coco(split, {it: list(enumerate(map(outline, polygons(it)), 1)) for it in numbers})
+        write_coco(
+            split,
+            {number: list(enumerate(map(outline, polygons(number)), 1)) for number in numbers},
+        )
 
 
 def coco_runs():
-    coco_polygons(lambda it: {"counts": runs(covered(it).T.ravel()), "size": [HEIGHT, WIDTH]})
+    coco_polygons(
+        lambda points: {"counts": runs(covered(points).T.ravel()), "size": [HEIGHT, WIDTH]}
+    )
 
 
 def packed(pixels):
@@ -99,8 +106,11 @@ def yolo_segments():
     write(ROOT / "data.yaml", "train: images/train\nval: images/val\nnames: [cat, dog]\n")
     for split, numbers in SPLITS.items():
         for number in numbers:
-            shares = (it / [WIDTH, HEIGHT] for it in polygons(number))
-            lines = (" ".join(map(str, [at, *it.ravel()])) for at, it in enumerate(shares))
+            normalized = (points / [WIDTH, HEIGHT] for points in polygons(number))
+            lines = (
+                " ".join(map(str, [index, *points.ravel()]))
+                for index, points in enumerate(normalized)
+            )
             write(ROOT / f"labels/{split}/p{number}.txt", "\n".join(lines))
 
 
@@ -112,10 +122,10 @@ def cvat_polygon(name, points, layer=0):
 def cvat_polygons(shapes=lambda number: map(cvat_polygon, NAMES, polygons(number))):
     photos()
     images = (
-        f'<image id="{it}" name="p{it}.png" subset="{split}" width="{WIDTH}" height="{HEIGHT}">'
-        f"{''.join(shapes(it))}</image>"
+        f'<image id="{number}" name="p{number}.png" subset="{split}" width="{WIDTH}" '
+        f'height="{HEIGHT}">{"".join(shapes(number))}</image>'
         for split, numbers in SPLITS.items()
-        for it in numbers
+        for number in numbers
     )
     write(
         ROOT / "annotations.xml",
@@ -132,8 +142,8 @@ def cvat_strokes():
 
 
 def studio_polygons(
-    value=lambda name, it: {
-        "points": (100 * it / [WIDTH, HEIGHT]).tolist(),
+    value=lambda name, points: {
+        "points": (100 * points / [WIDTH, HEIGHT]).tolist(),
         "polygonlabels": [name],
     },
     kind="polygonlabels",
@@ -142,18 +152,18 @@ def studio_polygons(
     region = {"type": kind, "original_width": WIDTH, "original_height": HEIGHT, "from_name": "tag"}
     tasks = [
         {
-            "id": it,
-            "data": {"image": f"/data/upload/1/0a1b2c3d-p{it}.png"},
+            "id": number,
+            "data": {"image": f"/data/upload/1/0a1b2c3d-p{number}.png"},
             "annotations": [
                 {
                     "result": [
                         region | {"id": name, "value": value(name, points)}
-                        for name, points in zip(NAMES, polygons(it), strict=True)
+                        for name, points in zip(NAMES, polygons(number), strict=True)
                     ]
                 }
             ],
         }
-        for it in range(6)
+        for number in range(6)
     ]
     write(ROOT / "project.json", json.dumps(tasks))
 
@@ -162,14 +172,22 @@ def brush(pixels):
     """Every run is coded as a repeat, with the widest of the four lengths."""
     lengths = runs(pixels.ravel().repeat(4))
     bits = f"{4 * pixels.size:032b}{7:05b}{2:04b}{3:04b}{7:04b}{15:04b}"
-    bits += "".join(f"111{it - 1:016b}{at % 2 * 255:08b}" for at, it in enumerate(lengths) if it)
+    bits += "".join(
+        f"111{length - 1:016b}{index % 2 * 255:08b}"
+        for index, length in enumerate(lengths)
+        if length
+    )
     bits += "0" * (-len(bits) % 8)
     return list(int(bits, 2).to_bytes(len(bits) // 8))
 
 
 def studio_strokes():
     studio_polygons(
-        lambda name, it: {"format": "rle", "rle": brush(covered(it)), "brushlabels": [name]},
+        lambda name, points: {
+            "format": "rle",
+            "rle": brush(covered(points)),
+            "brushlabels": [name],
+        },
         "brushlabels",
     )
 
@@ -185,17 +203,20 @@ def drawn(dataset):
 @pytest.mark.parametrize(
     ("export", "usual"),
     [
-        *((it, "boxes") for it in (coco_polygons, coco_runs, coco_packed_runs, yolo_segments)),
-        *((it, "boxes") for it in (cvat_polygons, studio_polygons)),
-        *((it, "masks") for it in (cvat_strokes, studio_strokes)),
+        *(
+            (export, "boxes")
+            for export in (coco_polygons, coco_runs, coco_packed_runs, yolo_segments)
+        ),
+        *((export, "boxes") for export in (cvat_polygons, studio_polygons)),
+        *((export, "masks") for export in (cvat_strokes, studio_strokes)),
     ],
 )
 def test_every_format_gives_pycocotools_pixels_and_init_reaches_it(export, usual, capsys):
     export()
     data = read()
     assert data.classes == ["background", *NAMES]
-    assert (drawn(data.train) == [truth(it) for it in SPLITS["train"]]).all()
-    assert (drawn(data.valid) == [truth(it) for it in SPLITS["val"]]).all()
+    assert (drawn(data.train) == [truth(number) for number in SPLITS["train"]]).all()
+    assert (drawn(data.valid) == [truth(number) for number in SPLITS["val"]]).all()
     out = output_of(capsys, "init", "--data", ROOT)
     other = "masks" if usual == "boxes" else "boxes"
     assert f"for detection.{usual}." in out
@@ -221,21 +242,22 @@ def test_it_trains_scores_and_predicts_as_pictures_of_the_same_masks_do(capsys):
         "metrics": {"iou": {"use": "iou"}},
     }
     data = {"use": "vision.masks", "root": "pictures", "size": [16, 24], "cache": "cache"}
-    wanted = pipetrain.train(tables | {"data": data}, out="wanted")
+    reference = pipetrain.train(tables | {"data": data}, out="wanted")
     tables["data"] = data | {"use": "detection.masks", "root": "d"}
     pipetrain.train(tables, out="run", until="5 steps")
     run = pipetrain.resume("run")
-    assert run.train["loss"].tolist() == wanted.train["loss"].tolist()
+    assert run.train["loss"].tolist() == reference.train["loss"].tolist()
     output_of(capsys, "predict", "run", ROOT / "images/val", "--out", "answers")
-    answers = [np.asarray(Image.open(f"answers/p{it}.png")) for it in SPLITS["val"]]
+    answers = [np.asarray(Image.open(f"answers/p{number}.png")) for number in SPLITS["val"]]
     score = jaccard_score(
-        np.ravel([truth(it) for it in SPLITS["val"]]), np.ravel(answers), average="macro"
+        np.ravel([truth(number) for number in SPLITS["val"]]), np.ravel(answers), average="macro"
     )
     assert 0.5 < run.summary["valid"]["iou"].iloc[-1] == pytest.approx(score, abs=1e-6)
 
 
 SMALL, LARGE = (
-    np.array([[at, at], [30 - at, at], [30 - at, 30 - at], [at, 30 - at]]) for at in (10, 2)
+    np.array([[gap, gap], [30 - gap, gap], [30 - gap, 30 - gap], [gap, 30 - gap]])
+    for gap in (10, 2)
 )
 
 
@@ -251,7 +273,7 @@ def test_cvats_upper_layer_wins():
     assert drawn(read().train)[0, 15, 15] == 2
 
 
-def test_a_box_without_an_outline_needs_the_key():
+def test_a_box_without_an_outline_needs_plain_boxes():
     photos()
     write_coco("train", {0: [(1, []), (2, [SMALL.ravel().tolist()])]})
     with pytest.raises(InputError, match="has a box and no outline") as caught:
@@ -266,7 +288,9 @@ def test_runs_that_were_drawn_on_the_stored_photo_are_turned_with_it(orientation
     save(ROOT / "images/train/p0.png", COLOURS[truth(0)], orientation)
     stored = np.asarray(as_stored(truth(0), orientation))
     write_coco(
-        "train", {0: [(it, packed((stored == it).astype(np.uint8))) for it in (1, 2)]}, stored.shape
+        "train",
+        {0: [(label, packed((stored == label).astype(np.uint8))) for label in (1, 2)]},
+        stored.shape,
     )
     assert (drawn(read(exif="stored").train)[0] == truth(0)).all()
 

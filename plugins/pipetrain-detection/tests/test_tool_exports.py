@@ -11,6 +11,7 @@ from box_kit import objects_of, photo, read
 from label_export_kit import SPLITS
 from photo_kit import save
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
+from pipetrain_detection.formats import voc
 
 import pipetrain
 from pipetrain import InputError
@@ -25,7 +26,10 @@ def found(**options):
 
 
 def expected(**splits):
-    return {name: sorted(photo(it)[1] for it in each) for name, each in (splits or SPLITS).items()}
+    return {
+        name: sorted(photo(number)[1] for number in numbers)
+        for name, numbers in (splits or SPLITS).items()
+    }
 
 
 def refusal(option, **options):
@@ -145,14 +149,16 @@ def test_the_coco_file_that_was_split_may_lie_beside_its_parts():
     whole = json.loads((ROOT / "all.json").read_text())
     for split in ("train", "valid"):
         part = {
-            key: [it for it in whole[key] if it.get("image_id", it["id"]) in SPLITS[split]]
+            key: [
+                entry for entry in whole[key] if entry.get("image_id", entry["id"]) in SPLITS[split]
+            ]
             for key in ("images", "annotations")
         }
         write(ROOT / f"{split}.json", json.dumps(whole | part))
     assert found() == expected(train=SPLITS["train"], valid=SPLITS["valid"])
 
 
-def test_labels_whose_photos_are_gone_are_faults_and_take_no_namesake():
+def test_labels_of_missing_photos_are_faults_and_match_no_other_photo():
     kit.roboflow_yolo(ROOT)
     shutil.rmtree(ROOT / "test/images")
     (ROOT / "valid/images/0.png").unlink()
@@ -161,7 +167,7 @@ def test_labels_whose_photos_are_gone_are_faults_and_take_no_namesake():
     assert found(skip_faulty=True) == expected(train=SPLITS["train"], valid=[7, 8])
 
 
-def test_a_listed_photo_that_is_gone_takes_no_namesake_of_another_split():
+def test_a_missing_listed_photo_is_not_taken_from_another_split():
     kit.cvat_yolo(ROOT, {"train": "train", "valid": "valid"})
     for file in ROOT.glob("obj_valid_data/0.*"):
         file.unlink()
@@ -217,7 +223,7 @@ def test_windows_letter_case_and_litter_change_nothing():
 
 
 @pytest.mark.slow
-def test_init_asks_about_a_doubt_and_what_it_then_writes_runs(capsys):
+def test_init_asks_about_ambiguous_labels_and_what_it_then_writes_runs(capsys):
     kit.roboflow_yolo(ROOT, form="{label} {box} 0.9")
     status, _, err = command(capsys, "init", "--data", "set")
     assert status == 2
@@ -243,11 +249,25 @@ def test_init_asks_about_phone_photos_though_their_folders_look_like_classes(cap
 def test_init_takes_cvats_coco_export_of_painted_masks_for_masks(capsys):
     kit.write_coco(ROOT / "a.json", ROOT, [0])
     document = json.loads((ROOT / "a.json").read_text())
-    for each in document["annotations"]:
+    for annotation in document["annotations"]:
         runs = {"counts": [0, 9], "size": [3, 3]}
-        each |= {"iscrowd": 1, "segmentation": runs, "attributes": {"occluded": False}}
+        annotation |= {"iscrowd": 1, "segmentation": runs, "attributes": {"occluded": False}}
     write(ROOT / "a.json", json.dumps(document))
     assert "for detection.masks" in command(capsys, "init", "--data", "set")[1]
+
+
+def test_each_init_reads_the_labels_once_and_sees_what_has_changed(capsys, monkeypatch):
+    reads, read_voc = [], voc.read
+    monkeypatch.setattr(voc, "read", lambda *given: reads.append(1) or read_voc(*given))
+
+    def holds_some_out(out):
+        assert command(capsys, "init", out, "--data", "set")[0] == 0
+        return "split" in tomllib.loads(Path(out, "pipeline.toml").read_text())
+
+    kit.write_voc(ROOT / "train", ROOT / "train", SPLITS["train"])
+    assert (holds_some_out("first"), len(reads)) == (True, 1)
+    kit.write_voc(ROOT / "valid", ROOT / "valid", SPLITS["valid"])
+    assert (holds_some_out("second"), len(reads)) == (False, 2)
 
 
 def test_the_advice_on_two_sets_of_labels_keeps_every_split():

@@ -34,12 +34,12 @@ def built(name, **options):
 
 
 def trained(model):
-    return {name: each.requires_grad for name, each in model.named_parameters()}
+    return {name: parameter.requires_grad for name, parameter in model.named_parameters()}
 
 
 def norms(model):
     layers = model.named_modules()
-    return {name: (type(each), each.eps) for name, each in layers if hasattr(each, "eps")}
+    return {name: (type(layer), layer.eps) for name, layer in layers if hasattr(layer, "eps")}
 
 
 @pytest.mark.parametrize(
@@ -52,14 +52,17 @@ def norms(model):
     ],
 )
 def test_the_same_layers_train_with_the_same_norms(name):
-    ours, theirs = built(name)
-    assert trained(ours) == trained(theirs)
-    assert norms(ours) == norms(theirs)
+    detector, reference = built(name)
+    assert trained(detector) == trained(reference)
+    assert norms(detector) == norms(reference)
 
 
 def test_the_whole_backbone_can_train_and_proposals_do_not_undercut_max_boxes():
     name = "fasterrcnn_mobilenet_v3_large_320_fpn"
-    ours, theirs = built(name, freeze_first_blocks=False, max_boxes=400)
-    assert all(trained(ours).values())
-    assert not all(trained(theirs).values())
-    assert (theirs.eval().rpn.post_nms_top_n(), ours.eval().rpn.post_nms_top_n()) == (150, 400)
+    detector, reference = built(name, freeze_first_blocks=False, max_boxes=400)
+    assert all(trained(detector).values())
+    assert not all(trained(reference).values())
+    assert (reference.eval().rpn.post_nms_top_n(), detector.eval().rpn.post_nms_top_n()) == (
+        150,
+        400,
+    )

@@ -77,14 +77,15 @@ def test_published_weights_give_what_torchvision_gives(monkeypatch, name, argume
     state = source.state_dict()
     if name == "densenet121":
         state = {
-            re.sub(r"(layer\d+\.[a-z]+)(\d)(?!\.num)", r"\1.\2", key): v for key, v in state.items()
+            re.sub(r"(layer\d+\.[a-z]+)(\d)(?!\.num)", r"\1.\2", key): weight
+            for key, weight in state.items()
         }
     serve(monkeypatch, state)
-    theirs = torchvision.models.get_model(name, weights="DEFAULT").eval()
+    reference = torchvision.models.get_model(name, weights="DEFAULT").eval()
     data = info((3, 64, 64), classes=1000)
-    ours = models.model(data, name=name, pretrained=True)
-    expected = theirs(normalize(stored / 255, *IMAGENET))
-    torch.testing.assert_close(output(ours, data, stored), expected, rtol=1e-2, atol=1e-2)
+    built = models.model(data, name=name, pretrained=True)
+    expected = reference(normalize(stored / 255, *IMAGENET))
+    torch.testing.assert_close(output(built, data, stored), expected, rtol=1e-2, atol=1e-2)
     assert output(models.model(info(), name=name, pretrained=True), info(), stored).shape == (4, 2)
 
 
@@ -178,8 +179,8 @@ def test_the_example_keeps_the_backbone_frozen_and_then_trains_it(resnet, tmp_pa
 
     def moved():
         state = pipetrain.load_model(tmp_path / "run", checkpoint="last").state_dict()
-        body = {key: each for key, each in resnet[0].state_dict().items() if "fc" not in key}
-        return {not state[key].equal(each) for key, each in body.items()}
+        body = {key: weight for key, weight in resnet[0].state_dict().items() if "fc" not in key}
+        return {not state[key].equal(weight) for key, weight in body.items()}
 
     overrides |= {"run.length": "1 epoch", "schedules.rate.over": "6 epochs"}
     pipetrain.train(example, out=tmp_path / "run", overrides=overrides)
@@ -215,13 +216,13 @@ def test_a_resume_needs_the_first_weights_only_if_it_has_no_checkpoint(tmp_path,
     data = torch.utils.data.TensorDataset(images(8, 3, 32, 32), torch.arange(8) % 2)
     model = {"use": "vision.timm", "name": SMALL, "weights": "first.pth"}
     tables = small(data={"train": data}, model=model, run={"length": "2 steps"})
-    whole = pipetrain.train(tables, out="whole")
+    unbroken = pipetrain.train(tables, out="whole")
     for out in ("lost", "paused"):
         pipetrain.train(tables, out=out, until="1 step")
     for checkpoint in Path("lost/checkpoints").iterdir():
         checkpoint.write_bytes(b"damaged")
-    assert_same_run(pipetrain.train(tables, out="lost", resume=True), whole, splits=["train"])
+    assert_same_run(pipetrain.train(tables, out="lost", resume=True), unbroken, splits=["train"])
 
     Path("first.pth").unlink()
-    assert_same_run(pipetrain.train(tables, out="paused", resume=True), whole, splits=["train"])
+    assert_same_run(pipetrain.train(tables, out="paused", resume=True), unbroken, splits=["train"])
     assert not pipetrain.load_model("paused").training

@@ -75,15 +75,15 @@ def test_a_classifiers_answers_are_written_under_its_inputs(tmp_path):
 @pytest.mark.slow
 def test_samples_keep_one_input_even_across_a_resume(tmp_path):
     options = {"show": "samples", "every": "1 step"}
-    whole = pipetrain.train(pipeline(5, **options), out=tmp_path / "whole")
-    expected = unnormalised(pipetrain.load_model(whole.folder)(whole.last_batch.input))
-    drawn = tiles(whole.folder / "images/samples-00000005.png").float()
+    unbroken = pipetrain.train(pipeline(5, **options), out=tmp_path / "whole")
+    expected = unnormalised(pipetrain.load_model(unbroken.folder)(unbroken.last_batch.input))
+    drawn = tiles(unbroken.folder / "images/samples-00000005.png").float()
     torch.testing.assert_close(drawn, expected, rtol=0, atol=0.51)
 
     cut = pipetrain.train(pipeline(3, **options), out=tmp_path / "cut")
     (cut.folder / "images/samples-00000009.png").write_text("from a step that was lost")
     pipetrain.resume(cut.folder, overrides={"run.length": "5 steps"})
-    assert files(cut.folder) == files(whole.folder)
+    assert files(cut.folder) == files(unbroken.folder)
 
 
 def test_a_segmentation_shows_the_photo_the_truth_and_the_answer(tmp_path):
@@ -97,12 +97,12 @@ def test_a_segmentation_shows_the_photo_the_truth_and_the_answer(tmp_path):
     run = pipetrain.train(tables, out=tmp_path)
     picture = np.array(Image.open(tmp_path / "images/outputs-00000001.png"), float)
     # A corner of each of the first photo's cells, which the classes' names seldom reach.
-    places = GAP + (np.arange(7) * 320 / 7).astype(int) + 4
-    photo, *painted = (picture[np.ix_(places, places + 320 * panel)] for panel in range(3))
+    offsets = GAP + (np.arange(7) * 320 / 7).astype(int) + 4
+    photo, *painted = (picture[np.ix_(offsets, offsets + 320 * panel)] for panel in range(3))
     colours = np.array([class_color(number) for number in range(4)])
     _, truth, scores = run.last_batch
     answer = torch.nn.functional.interpolate(scores, 320, mode="bilinear")[0].argmax(0)
-    masks = truth[0], answer[places - GAP][:, places - GAP]
+    masks = truth[0], answer[offsets - GAP][:, offsets - GAP]
     for panel, mask in zip(painted, masks, strict=True):
         assert (np.abs(panel - 0.3 * photo - 0.7 * colours[mask]).max(2) < 2).mean() > 0.9
 

@@ -45,7 +45,7 @@ def test_each_image_is_mirrored_in_every_other_epoch_across_a_pause(data):
     seen = {}
     pipetrain.train(flipping(data, seen), out="run", until="11 steps")
     pipetrain.train(flipping(data, seen), out="run", resume=True)
-    ways = [tuple(each) for each in seen.values()]
+    ways = [tuple(flips) for flips in seen.values()]
     assert len(ways) == COUNT
     assert set(ways) == {(True, False, True), (False, True, False)}
     assert 15 < ways.count((True, False, True)) < 45

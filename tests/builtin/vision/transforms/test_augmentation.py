@@ -22,13 +22,14 @@ def distinct(images):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [("constant", "constant"), ("reflect", "reflect"), ("replicate", "edge")]
+    ("mode", "torchvision_mode"),
+    [("constant", "constant"), ("reflect", "reflect"), ("replicate", "edge")],
 )
-def test_crops_are_all_the_windows_of_the_padded_image(ours, theirs):
-    padded = functional.pad(IMAGE, [1], padding_mode=theirs)
+def test_crops_are_all_the_windows_of_the_padded_image(mode, torchvision_mode):
+    padded = functional.pad(IMAGE, [1], padding_mode=torchvision_mode)
     windows = [functional.crop(padded, top, left, 5, 6) for top in range(3) for left in range(3)]
     assert distinct(
-        copies_through(random_crop(run_on(), padding=1, padding_mode=ours))
+        copies_through(random_crop(run_on(), padding=1, padding_mode=mode))
     ) == distinct(windows)
 
 
@@ -58,6 +59,6 @@ def test_draws_come_from_the_given_generator_alone(transform):
     assert torch.get_rng_state().equal(before)
 
 
-def test_rows_are_refused():
+def test_a_batch_that_is_not_images_is_refused():
     with pytest.raises(InputError, match=r"not \(4, 3\)"):
         flip(run_on()).transform_batch(Batch(torch.zeros(4, 3), None, 4), torch.Generator())

@@ -84,7 +84,9 @@ def test_resized_crops_are_torchvisions_of_boxes_within_the_bounds():
     )
     boxes = []
     for crop in crops.input:
-        (top, left), (bottom, right) = (crop[:2, at, at].round().int().tolist() for at in (0, -1))
+        (top, left), (bottom, right) = (
+            crop[:2, corner, corner].round().int().tolist() for corner in (0, -1)
+        )
         boxes.append(box := (top, left, bottom - top + 1, right - left + 1))
         expected = functional.resized_crop(image, *box, [height, width], antialias=False)
         torch.testing.assert_close(crop, expected, rtol=0, atol=0.01)
@@ -114,7 +116,7 @@ def test_each_colour_change_is_torchvisions_with_a_factor_for_each_image(change)
 def test_hue_turns_both_ways_by_about_its_amount_and_keeps_the_luma():
     image = torch.tensor(colorsys.hsv_to_rgb(0.5, 0.3, 0.6)).view(1, 3, 1, 1)
     results = through(color_jitter(**NO_JITTER, hue=0.25), image.repeat(300, 1, 1, 1)).input
-    hues = [colorsys.rgb_to_hsv(*each.flatten().tolist())[0] for each in results]
+    hues = [colorsys.rgb_to_hsv(*pixel.flatten().tolist())[0] for pixel in results]
     assert (min(hues), max(hues)) == pytest.approx((0.25, 0.75), abs=0.05)
     grey = functional.rgb_to_grayscale
     assert (grey(results) - grey(image)).abs().max() < 1e-3
@@ -123,7 +125,7 @@ def test_hue_turns_both_ways_by_about_its_amount_and_keeps_the_luma():
 @pytest.mark.parametrize(
     "transform", [color_jitter(p=0.25), mixup(RUN, alpha=50, p=0.25)], ids=["jitter", "mixup"]
 )
-def test_p_is_the_share_of_images_that_change(transform):
+def test_p_is_the_fraction_of_images_that_change(transform):
     images = noise(800, 3, 4, 4)
     result = through(transform, images, torch.zeros(800, dtype=torch.long)).input
     assert (result != images).flatten(1).any(1).float().mean() == pytest.approx(0.25, abs=0.05)
@@ -140,11 +142,11 @@ def test_soft_targets_say_how_much_of_each_image_is_there(names):
     assert len(batch.target.diagonal().unique()) > COUNT / 3
 
 
-def test_mixup_shares_follow_the_beta_distribution_and_mix_amounts_too():
+def test_mixup_weights_follow_the_beta_distribution_and_mix_regression_targets():
     rows = torch.eye(2000)
     batch = through(mixup(run_on(DataInfo(task="regression")), alpha=2), rows, torch.arange(2000.0))
-    shares = batch.input.diagonal()
-    assert (shares.mean(), shares.var()) == pytest.approx((0.5, 1 / 20), rel=0.1)
+    weights = batch.input.diagonal()
+    assert (weights.mean(), weights.var()) == pytest.approx((0.5, 1 / 20), rel=0.1)
     torch.testing.assert_close(batch.target, batch.input @ torch.arange(2000.0))
 
 
@@ -180,7 +182,7 @@ def test_a_torchvision_transform_from_toml_draws_for_each_sample(tmp_path):
         1, (2, 3)
     )
     seen = torch.load(tmp_path / "seen.pt")
-    kept, inverted = ((seen == each).flatten(1).all(1) for each in (turned, 255 - turned))
+    kept, inverted = ((seen == candidate).flatten(1).all(1) for candidate in (turned, 255 - turned))
     assert (kept ^ inverted).all()
     assert 0 < kept.sum() < 16
 
@@ -189,9 +191,9 @@ def test_a_torchvision_transform_from_toml_draws_for_each_sample(tmp_path):
 def test_an_augmented_run_is_the_same_resumed_and_with_workers(tmp_path):
     uses = [f"vision.{name}" for name in ALL] + ["torchvision.transforms.v2:TrivialAugmentWide"]
     tables = pipeline(pets(tmp_path / "photos"), size=160, augment=[{"use": use} for use in uses])
-    whole = pipetrain.train(tables, out=tmp_path / "whole", overrides={"loader.workers": 0})
+    unbroken = pipetrain.train(tables, out=tmp_path / "whole", overrides={"loader.workers": 0})
     pipetrain.train(
         tables, out=tmp_path / "cut", overrides={"run.length": "3 steps", "loader.workers": 2}
     )
     cut = pipetrain.resume(tmp_path / "cut", overrides={"run.length": "4 steps"})
-    assert cut.train["loss"].tolist() == whole.train["loss"].tolist()
+    assert cut.train["loss"].tolist() == unbroken.train["loss"].tolist()

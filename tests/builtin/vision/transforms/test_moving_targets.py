@@ -21,8 +21,10 @@ HEIGHT, WIDTH, VOID = 12, 16, 255
 
 def coordinates(count=12, height=HEIGHT, width=WIDTH):
     """Each pixel holds its row, its column and its sample, counted from 1. Padding is 0."""
-    at = torch.meshgrid(*(torch.arange(1.0, n + 1) for n in (count, height, width)), indexing="ij")
-    return torch.stack([at[1], at[2], at[0]], dim=1)
+    grids = torch.meshgrid(
+        *(torch.arange(1.0, length + 1) for length in (count, height, width)), indexing="ij"
+    )
+    return torch.stack([grids[1], grids[2], grids[0]], dim=1)
 
 
 def random_masks(count=12, height=HEIGHT, width=WIDTH):
@@ -57,40 +59,43 @@ TARGETS = {"masks": random_masks, "images": lambda: random_masks()[:, None] / 3}
 
 @pytest.mark.parametrize("kind", TARGETS)
 @pytest.mark.parametrize("direction", ["horizontal", "vertical"])
-def test_flip(kind, direction):
+def test_flip_mirrors_the_target_with_its_input(kind, direction):
     inputs, targets = coordinates(), TARGETS[kind]()
     moved, found, _ = augmented(inputs, targets, [{"use": "vision.flip", "direction": direction}])
     flipped = (moved != inputs).flatten(1).any(1)
     assert 0 < flipped.sum() < len(inputs)
     flip = getattr(v2.functional, f"{direction}_flip")
-    for target, own, is_flipped in zip(targets, found, flipped, strict=True):
-        assert torch.equal(own, flip(as_target(target)) if is_flipped else target)
+    for target, moved_target, is_flipped in zip(targets, found, flipped, strict=True):
+        assert torch.equal(moved_target, flip(as_target(target)) if is_flipped else target)
 
 
 @pytest.mark.parametrize("kind", TARGETS)
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [("constant", "constant"), ("reflect", "reflect"), ("replicate", "edge")]
+    ("mode", "torchvision_mode"),
+    [("constant", "constant"), ("reflect", "reflect"), ("replicate", "edge")],
 )
-def test_random_crop_pads_masks_with_the_ignored_label(kind, ours, theirs):
+def test_random_crop_pads_masks_with_the_ignored_label(kind, mode, torchvision_mode):
     inputs, targets = coordinates(), TARGETS[kind]()
-    crop = {"use": "vision.random_crop", "padding": 3, "padding_mode": ours}
+    crop = {"use": "vision.random_crop", "padding": 3, "padding_mode": mode}
     task = {"ignore_index": VOID} if kind == "masks" else {}
     moved, found, _ = augmented(inputs, targets, [crop], **task)
-    for image, target, own in zip(moved, targets, found, strict=True):
-        top, left = (int(each) - 1 - 6 + 3 for each in image[:2, 6, 6])
-        padded = v2.functional.pad(as_target(target), [3], VOID if task else 0, theirs)
-        assert torch.equal(own, v2.functional.crop(padded, top, left, HEIGHT, WIDTH))
-    assert (found == VOID).any() == (kind == "masks" and ours == "constant")
+    for image, target, moved_target in zip(moved, targets, found, strict=True):
+        top, left = (int(value) - 1 - 6 + 3 for value in image[:2, 6, 6])
+        padded = v2.functional.pad(as_target(target), [3], VOID if task else 0, torchvision_mode)
+        assert torch.equal(moved_target, v2.functional.crop(padded, top, left, HEIGHT, WIDTH))
+    assert (found == VOID).any() == (kind == "masks" and mode == "constant")
 
 
 @pytest.mark.parametrize("kind", TARGETS)
-def test_resized_crop(kind):
+def test_resized_crop_crops_the_target_with_its_input(kind):
     inputs, targets = coordinates(), TARGETS[kind]()
     moved, found, _ = augmented(inputs, targets, [{"use": "vision.resized_crop"}])
     assert found.dtype == targets.dtype
     assert not torch.equal(found, targets)
-    for image, target, own in zip(moved, targets, found, strict=True):
-        (top, left), (bottom, right) = (image[:2, at, at].round().int().tolist() for at in (0, -1))
+    for image, target, moved_target in zip(moved, targets, found, strict=True):
+        (top, left), (bottom, right) = (
+            image[:2, corner, corner].round().int().tolist() for corner in (0, -1)
+        )
         part = v2.functional.crop(
             as_target(target), top - 1, left - 1, bottom - top + 1, right - left + 1
         )
@@ -98,7 +103,9 @@ def test_resized_crop(kind):
         mode = v2.InterpolationMode("nearest-exact" if kind == "masks" else "bilinear")
         part = part.as_subclass(torch.Tensor).reshape(1, *part.shape[-2:])
         expected = v2.functional.resize(part, [HEIGHT, WIDTH], mode, antialias=False)
-        torch.testing.assert_close(own, expected.reshape(own.shape), atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            moved_target, expected.reshape(moved_target.shape), atol=1e-5, rtol=0
+        )
 
 
 def test_cutmix_pastes_the_same_patch_of_the_mask():
@@ -118,7 +125,7 @@ def test_a_target_of_twice_the_resolution_moves_in_proportion(name):
     assert (functional.avg_pool2d(found, 2) - moved).abs().max() < 0.51
 
 
-THEIRS = {
+TORCHVISION = {
     "flip": lambda lib, fill: lib.RandomHorizontalFlip(),
     "crop": lambda lib, fill: lib.RandomCrop((HEIGHT, WIDTH), padding=3, **fill),
     "rotation": lambda lib, fill: lib.RandomRotation(40, **fill),
@@ -137,8 +144,8 @@ THEIRS = {
 
 @pytest.mark.parametrize("kind", TARGETS)
 @pytest.mark.parametrize("lib", [v1, v2], ids=["v1", "v2"])
-@pytest.mark.parametrize("name", THEIRS)
-def test_torchvisions_transforms(name, lib, kind, monkeypatch):
+@pytest.mark.parametrize("name", TORCHVISION)
+def test_torchvisions_transforms_move_the_target_as_for_tv_tensors(name, lib, kind, monkeypatch):
     inputs, targets, states = coordinates() / 20, TARGETS[kind](), []
     if name == "several" and kind == "images":
         inputs = inputs[:, :1]
@@ -150,11 +157,11 @@ def test_torchvisions_transforms(name, lib, kind, monkeypatch):
 
     monkeypatch.setattr(torch, "set_rng_state", set_rng_state)
     task = {"ignore_index": VOID} if kind == "masks" else {}
-    moved, found, _ = augmented(inputs, targets, [THEIRS[name](lib, {})], **task)
+    moved, found, _ = augmented(inputs, targets, [TORCHVISION[name](lib, {})], **task)
     monkeypatch.undo()
 
     fill = {"fill": {tv_tensors.Mask: VOID, "others": 0}}
-    reference = THEIRS[name](v2, fill)
+    reference = TORCHVISION[name](v2, fill)
     if name == "several":  # An image target is moved, but its colours are left alone.
         jitter = reference.transforms[1]
         reference.transforms[1] = lambda *pair: (jitter(pair[0]), pair[1])
@@ -177,7 +184,7 @@ def test_a_transform_that_cannot_move_the_target_is_refused():
 
 
 @pytest.mark.parametrize(
-    "own",
+    "function",
     [
         torch.fliplr,
         lambda image: image.flip(-1) if random.random() < 0.2 else image,
@@ -186,13 +193,13 @@ def test_a_transform_that_cannot_move_the_target_is_refused():
         lambda image: image.transpose(-1, -2),
     ],
 )
-def test_a_function_that_moves_pixels_and_leaves_the_target_behind_is_refused(own):
+def test_a_function_that_moves_pixels_and_leaves_the_target_behind_is_refused(function):
     with pytest.raises(InputError, match="moves pixels, but is given the input alone"):
-        augmented(coordinates(), random_masks(), [v2.Lambda(own)])
+        augmented(coordinates(), random_masks(), [v2.Lambda(function)])
 
 
 @pytest.mark.parametrize(
-    "own",
+    "function",
     [
         lambda image: image + torch.randn_like(image),
         lambda image: (image - image.mean()) / image.std(),
@@ -202,15 +209,15 @@ def test_a_function_that_moves_pixels_and_leaves_the_target_behind_is_refused(ow
         lambda image: v2.RandomErasing(p=1)(image),
     ],
 )
-def test_a_function_that_leaves_pixels_in_place_trains_with_no_note(own):
-    _, targets, run = augmented(coordinates(), random_masks(), [v2.Lambda(own)])
+def test_a_function_that_leaves_pixels_in_place_trains_with_no_note(function):
+    _, targets, run = augmented(coordinates(), random_masks(), [v2.Lambda(function)])
     assert torch.equal(targets, random_masks())
     assert "input alone" not in " ".join(run.attributes["task"]["assumed"])
 
 
 def test_a_function_whose_draws_cannot_be_repeated_is_named():
-    own = v2.Lambda(lambda image: image + random.SystemRandom().random())
-    *_, run = augmented(coordinates(), random_masks(), [own])
+    function = v2.Lambda(lambda image: image + random.SystemRandom().random())
+    *_, run = augmented(coordinates(), random_masks(), [function])
     assert "is given the input alone" in " ".join(run.attributes["task"]["assumed"])
 
 

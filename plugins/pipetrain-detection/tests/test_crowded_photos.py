@@ -23,15 +23,16 @@ DOTS = [(x + 1, y + 1) for x in range(0, SIDE, STEP) for y in range(0, SIDE, STE
 
 def dense(repeats=1, **model):
     """Photos of 144 dots."""
+    size = f"{DOT / SIDE} {DOT / SIDE}"
     for number, split in enumerate(["train", "train", "val"]):
         pixels = np.random.default_rng(number).integers(40, size=(SIDE, SIDE, 3), dtype=np.uint8)
         for x, y in DOTS:
             pixels[y : y + DOT, x : x + DOT] = 255
         save(Path(f"set/{split}/{number}.png"), pixels)
         lines = [
-            f"0 {(x + DOT / 2 + at / 8) / SIDE} {(y + DOT / 2) / SIDE} {DOT / SIDE} {DOT / SIDE}\n"
+            f"0 {(x + DOT / 2 + copy / 8) / SIDE} {(y + DOT / 2) / SIDE} {size}\n"
             for x, y in DOTS
-            for at in range(repeats)
+            for copy in range(repeats)
         ]
         write(f"set/{split}/{number}.txt", "".join(lines))
     tables = pipeline("set", loader={"batch_size": 2})
@@ -50,16 +51,16 @@ def predict(capsys, *more):
 
 
 def coco_map50(rows, max_dets):
-    one = {"image_id": 1, "category_id": 1}
+    ids = {"image_id": 1, "category_id": 1}
     truth = COCO()
     truth.dataset = {"info": {}, "images": [{"id": 1}], "categories": [{"id": 1}]}
     truth.dataset["annotations"] = [
-        one | {"id": at, "bbox": [*dot, DOT, DOT], "area": DOT**2, "iscrowd": 0}
-        for at, dot in enumerate(DOTS, 1)
+        ids | {"id": index, "bbox": [*dot, DOT, DOT], "area": DOT**2, "iscrowd": 0}
+        for index, dot in enumerate(DOTS, 1)
     ]
     truth.createIndex()
     results = [
-        one | {"bbox": [a, b, c - a, d - b], "score": score}
+        ids | {"bbox": [a, b, c - a, d - b], "score": score}
         for row in rows
         for score, a, b, c, d in [map(float, list(row.values())[2:])]
     ]
@@ -74,23 +75,23 @@ def test_by_default_every_object_can_be_found_and_the_run_says_how_map_differs(c
     score = pipetrain.train(dense(), out="run").summary["valid"]["map50"].iloc[-1]
     assert capsys.readouterr().err.count("mAP counts up to 288 boxes") == 1
     Path("set/train").rename("moved")  # `predict` must know the limit without the data.
-    rows, said = predict(capsys)
-    assert "max_boxes" not in said
+    rows, stderr = predict(capsys)
+    assert "max_boxes" not in stderr
     assert score == pytest.approx(coco_map50(rows, 288), abs=1e-6)
     assert score > 0.9
     assert coco_map50(rows, 100) < 0.71
-    rows, said = predict(capsys, "--set", "model.max_boxes=50")
+    rows, stderr = predict(capsys, "--set", "model.max_boxes=50")
     assert len(rows) == 50
-    assert "model.max_boxes" in said
+    assert "model.max_boxes" in stderr
 
 
 def test_a_stated_limit_below_a_photos_objects_is_named(capsys):
     tables = dense(max_boxes=100)
     tables["run"]["length"] = "1 step"
     pipetrain.train(tables, out="run")
-    said = capsys.readouterr().err
-    assert "Raise model.max_boxes" in said
-    assert "pycocotools" not in said
+    stderr = capsys.readouterr().err
+    assert "Raise model.max_boxes" in stderr
+    assert "pycocotools" not in stderr
 
 
 def test_more_objects_than_any_detector_gives_stop_the_run():

@@ -4,14 +4,14 @@ import pytest
 
 from pipetrain.vision import ImageIndex
 
-SCANS = ImageIndex.of([f"site{at % 2}/p{at}/scan.png" for at in range(50)])
+SCANS = ImageIndex.of([f"site{number % 2}/p{number}/scan.png" for number in range(50)])
 
 
 @pytest.mark.parametrize(
     "name",
     ["p7/scan.png", "C:\\data\\site1\\p7\\scan.png", "SITE1/P7/Scan.PNG", "p7/scan.jpg", "p7/scan"],
 )
-def test_a_namesake_is_found_by_its_folders(name):
+def test_files_with_one_name_are_told_apart_by_their_folders(name):
     assert SCANS.find(name) == "site1/p7/scan.png"
 
 
@@ -21,7 +21,7 @@ def test_a_name_that_fits_several_or_none_is_refused(name, cause):
         SCANS.find(name)
 
 
-def test_namesakes_are_looked_through_once():
+def test_repeated_lookups_call_prefer_once_for_each_file():
     asked = []
 
     def prefer(file):
@@ -40,5 +40,11 @@ def test_namesakes_are_looked_through_once():
         "https://example.org/set/a%20b.jpg?signature=1",
     ],
 )
-def test_label_studios_addresses_lead_to_the_photo(url):
+def test_label_studios_urls_lead_to_the_photo(url):
     assert ImageIndex.of(["photos/a b.jpg", "photos/b.jpg"]).find_url(url) == "photos/a b.jpg"
+
+
+@pytest.mark.parametrize("stem", ["a_b", "0a1b2c3d-A_B", "99ffee00__0a1b2c3d-a_b"])
+def test_label_studios_upload_names_lead_to_the_photo(stem):
+    index = ImageIndex.of(["photos/a b.jpg", "photos/b.jpg"])
+    assert index.find_uploads(stem) == ["photos/a b.jpg"]

@@ -30,12 +30,12 @@ def discs(classes, count=6):
 
 
 def write(drawn, values=None, change=lambda image: image, suffix=".png"):
-    for at, mask in enumerate(drawn):
+    for index, mask in enumerate(drawn):
         image = change(
             Image.fromarray(mask if values is None else np.array(values, np.uint8)[mask])
         )
-        save(Path(f"d/masks/{at}{suffix}"), image)
-        save(Path(f"d/images/{at}.png"), Image.new("L", image.size, at))
+        save(Path(f"d/masks/{index}{suffix}"), image)
+        save(Path(f"d/images/{index}.png"), Image.new("L", image.size, index))
 
 
 def read(**options):
@@ -64,11 +64,15 @@ def test_smoothed_edges_change_nothing(values, change, suffix):
     drawn = discs(len(values))
     write(drawn, values, change, suffix)
     # JPEG moves a colour by one, which may change the order of their codes.
-    stated = {f"c{at}": tuple(it) for at, it in enumerate(values)} if values is COLOURS else None
+    stated = (
+        {f"c{index}": tuple(color) for index, color in enumerate(values)}
+        if values is COLOURS
+        else None
+    )
     assert len(read()[0].classes) == len(values)
     found = read(classes=stated)[1]
-    wanted = np.stack(drawn).repeat(found.shape[1] // 96, 1).repeat(found.shape[1] // 96, 2)
-    assert (found != wanted).mean() < 0.003
+    expected = np.stack(drawn).repeat(found.shape[1] // 96, 1).repeat(found.shape[1] // 96, 2)
+    assert (found != expected).mean() < 0.003
 
 
 @pytest.mark.parametrize("options", [{}, {"classes": ["ground", "disc"]}])
@@ -76,11 +80,13 @@ def test_black_and_white_is_cut_at_the_middle(options):
     write(discs(2), BINARY, halved)
     data, found = read(**options)
     assert (len(data.classes), data.preprocess.ignore_index) == (2, None)
-    assert (found == [np.asarray(Image.open(f"d/masks/{at}.png")) >= 128 for at in range(6)]).all()
+    assert (
+        found == [np.asarray(Image.open(f"d/masks/{index}.png")) >= 128 for index in range(6)]
+    ).all()
 
 
 def test_an_edge_between_two_classes_is_no_halo_of_a_third():
-    drawn = [np.where(mask == at % 2 + 1, mask, 0) for at, mask in enumerate(discs(3))]
+    drawn = [np.where(mask == index % 2 + 1, mask, 0) for index, mask in enumerate(discs(3))]
     write(drawn, LEVELS, halved)
     assert [np.unique(mask).tolist() for mask in read()[1]] == [[0, 1], [0, 2]] * 3
 
@@ -105,7 +111,9 @@ def test_a_stray_pixel_changes_nothing(values, stray, is_counted):
     dirty[2][3, 3] = stray
     write(dirty)
     table = (
-        {f"c{at}": tuple(it) for at, it in enumerate(values)} if values is COLOURS else len(values)
+        {f"c{index}": tuple(color) for index, color in enumerate(values)}
+        if values is COLOURS
+        else len(values)
     )
     data, found = read(classes=table if is_counted else None)
     assert (len(data.classes), data.preprocess.ignore_index) == (len(values), None)
@@ -114,10 +122,10 @@ def test_a_stray_pixel_changes_nothing(values, stray, is_counted):
 
 
 @pytest.mark.parametrize("values", [[0, 1, 2, 3], [0, 80, 160, 240], COLOURS])
-@pytest.mark.parametrize("place", [np.s_[2:4, 2:4], np.s_[2, 2:30], (np.arange(7), np.arange(7))])
-def test_a_rare_or_thin_class_is_kept(values, place):
+@pytest.mark.parametrize("region", [np.s_[2:4, 2:4], np.s_[2, 2:30], (np.arange(7), np.arange(7))])
+def test_a_rare_or_thin_class_is_kept(values, region):
     drawn = discs(3)
-    drawn[0][place] = 3
+    drawn[0][region] = 3
     write(drawn, values)
     assert (read()[1] == drawn).all()
 
@@ -130,7 +138,7 @@ def test_a_small_class_among_smoothed_colours_stops_the_run():
     with pytest.raises(InputError, match="as a rare class or as smoothing") as caught:
         read()
     assert caught.value.option == "classes"
-    found = read(classes={f"c{at}": tuple(it) for at, it in enumerate(colours)})[1]
+    found = read(classes={f"c{index}": tuple(color) for index, color in enumerate(colours)})[1]
     assert (found[0, 1:3, 1:3] == 3).all()
 
 
@@ -176,8 +184,8 @@ def test_a_level_that_lies_only_on_edges_may_be_a_class():
     assert (read(classes=["out", "in"])[1] == (np.stack(drawn) > 0)).all()
 
 
-def test_blended_class_numbers_need_the_key():
-    drawn = [np.where(mask == at % 2 + 1, mask, 0) for at, mask in enumerate(discs(3))]
+def test_blended_class_numbers_need_the_edges_option():
+    drawn = [np.where(mask == index % 2 + 1, mask, 0) for index, mask in enumerate(discs(3))]
     write(drawn, NUMBERS, halved)
     with pytest.raises(InputError, match='set edges = "smoothed"'):
         read()
@@ -186,7 +194,7 @@ def test_blended_class_numbers_need_the_key():
 
 
 def test_white_is_not_taken_for_void_where_it_may_be_the_object():
-    write([mask * (255 if at % 2 else 1) for at, mask in enumerate(discs(2))])
+    write([mask * (255 if index % 2 else 1) for index, mask in enumerate(discs(2))])
     with pytest.raises(InputError, match="set void = 255"):
         read()
     assert read(void=255)[0].classes == ["0", "1"]

@@ -1,4 +1,4 @@
-"""Labels that could mean two things are asked about, and no box is dropped or turned unsaid."""
+"""Ambiguous labels stop the run, and no box is dropped or rotated without a note."""
 
 import json
 from pathlib import Path
@@ -114,9 +114,9 @@ def write_turned(orientation, drawn_on, stated, size=None, **more):
     masks = {"upright": mask, "stored": np.asarray(as_stored(mask, orientation))}
     document = coco_document([1]) | more
     document["images"][0] |= dict(zip(("height", "width"), masks[stated].shape, strict=True))
-    for each in document["annotations"]:
-        a, b, c, d = Image.fromarray(masks[drawn_on] == each["category_id"] // 10).getbbox()
-        each["bbox"] = [a, b, c - a, d - b]
+    for annotation in document["annotations"]:
+        a, b, c, d = Image.fromarray(masks[drawn_on] == annotation["category_id"] // 10).getbbox()
+        annotation["bbox"] = [a, b, c - a, d - b]
     write(ROOT / "result.json", json.dumps(document))
     return [objects]
 
@@ -168,8 +168,8 @@ def test_yolo_is_upright_if_its_tool_is_known():
 
 
 def task(*annotations, **more):
-    done = [{"result": result, "completed_by": at + 1, "created_at": f"2024-0{at + 1}"} | more
-            for at, result in enumerate(annotations)]  # fmt: skip
+    done = [{"result": result, "completed_by": index + 1, "created_at": f"2024-0{index + 1}"} | more
+            for index, result in enumerate(annotations)]  # fmt: skip
     return {"id": 1, "data": {"photo": "/data/local-files/?d=x%20y/a.png"}, "annotations": done}
 
 
@@ -221,7 +221,7 @@ def test_each_of_cvats_shapes_gives_a_box_or_a_note():
     data = read(ROOT)
     assert objects_of(data) == [[(1, 5, 7, 8, 9), (1, 40, 10, 60, 50), (2, 1, 1, 29, 19)]]
     assert any(
-        "enclose nothing are left out (1): annotations.xml, line 6" in it for it in data.notes
+        "enclose nothing are left out (1): annotations.xml, line 6" in note for note in data.notes
     )
 
 
@@ -243,7 +243,7 @@ def test_in_cvat_an_outline_and_its_box_are_one_object(shapes, boxes):
     write(ROOT / "annotations.xml", kit.cvat_xml(f'<image name="a">{shapes}</image>'))
     data = read(ROOT)
     assert objects_of(data) == [[(1, *box) for box in boxes]]
-    assert any(it.startswith("Grouped shapes") for it in data.notes) == (len(boxes) == 1)
+    assert any(note.startswith("Grouped shapes") for note in data.notes) == (len(boxes) == 1)
 
 
 def test_a_kind_of_region_that_is_not_read_is_a_fault():
@@ -270,7 +270,7 @@ def test_each_of_label_studios_regions_gives_one_box():
     )
     data = read(ROOT)
     assert objects_of(data) == [[(1, 10, 30, 30, 45), (1, 40, 24, 60, 36), (2, 10, 6, 90, 30)]]
-    assert any("not yet labelled, are not used (2)" in it for it in data.notes)
+    assert any("not yet labelled, are not used (2)" in note for note in data.notes)
 
 
 def test_several_annotators_are_asked_about():
@@ -302,7 +302,7 @@ def test_cvats_crowds_are_its_masks_and_count():
 def test_a_repeated_box_is_counted():
     blank()
     write(ROOT / "a.txt", "0 .5 .5 .1 .1\n1 .5 .5 .1 .1\n0 .5 .5 .1 .1")
-    assert any(it.startswith("1 box(es) repeat another") for it in read(ROOT).notes)
+    assert any(note.startswith("1 box(es) repeat another") for note in read(ROOT).notes)
 
 
 def test_difficult_boxes_count_unless_they_are_to_be_ignored():
@@ -315,10 +315,10 @@ def test_difficult_boxes_count_unless_they_are_to_be_ignored():
 def test_boxes_that_resizing_all_but_removes_are_counted():
     blank(height=320, width=480)
     write(ROOT / "a.xml", voc_text(320, 480, [(1, 0, 0, 19, 99), (1, 0, 0, 20, 20)]))
-    assert any(it.startswith("1 box(es) are under 2 pixels") for it in read(ROOT).notes)
+    assert any(note.startswith("1 box(es) are under 2 pixels") for note in read(ROOT).notes)
 
 
-ALIASES = "".join(f"a{at}: &a{at} [*a{at - 1}, *a{at - 1}]\n" for at in range(1, 60))
+ALIASES = "".join(f"a{index}: &a{index} [*a{index - 1}, *a{index - 1}]\n" for index in range(1, 60))
 
 
 @pytest.mark.parametrize(

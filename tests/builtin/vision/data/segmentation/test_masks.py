@@ -26,8 +26,8 @@ def read(root=ROOT, pipeline=None, **options):
     return masks(run, **{"root": root, "size": (16, 24), "cache": Path("cache")} | options)
 
 
-def own_masks(dataset):
-    return [each.numpy() for each in dataset.full_size_targets(torch.arange(len(dataset)))]
+def full_size_masks(dataset):
+    return [mask.numpy() for mask in dataset.full_size_targets(torch.arange(len(dataset)))]
 
 
 def pipeline(**tables):
@@ -53,7 +53,7 @@ def palette(mask):
     return image
 
 
-def own_palette(mask):
+def shuffled_palette(mask):
     """As a program that shrinks PNG files leaves it: in another order in each file."""
     order = np.random.default_rng(mask.sum()).permutation(3).astype(np.uint8)
     image = Image.fromarray(order[mask])
@@ -73,27 +73,29 @@ def own_palette(mask):
         (lambda mask: 9 - mask, {"a": 9, "b": 8, "c": 7}, ["a", "b", "c"]),
         (palette, NAMES, NAMES),
         (palette, TABLE, NAMES),
-        (own_palette, TABLE, NAMES),
+        (shuffled_palette, TABLE, NAMES),
         (COLOURS.__getitem__, TABLE, NAMES),
         (COLOURS.__getitem__, {"a": "#1e1e3c", "b": "#E62828", "c": "#28dc3c"}, ["a", "b", "c"]),
     ],
 )
 def test_every_way_to_save_a_mask_gives_the_same_labels(draw, classes, names):
-    wanted = list(write_masks(ROOT, {"train": 6}, draw)["train"].values())
+    expected = list(write_masks(ROOT, {"train": 6}, draw)["train"].values())
     data = read(classes=classes)
     assert data.classes == names
-    for at, (own, mask) in enumerate(zip(own_masks(data.train), wanted, strict=True)):
-        assert (own == mask).all()
+    for index, (full_size, mask) in enumerate(
+        zip(full_size_masks(data.train), expected, strict=True)
+    ):
+        assert (full_size == mask).all()
         small = Image.fromarray(mask).resize((24, 16), Image.Resampling.NEAREST)
-        assert (data.train[at][1].numpy() == np.asarray(small)).all()
+        assert (data.train[index][1].numpy() == np.asarray(small)).all()
 
 
-@pytest.mark.parametrize("draw", [COLOURS.__getitem__, own_palette])
+@pytest.mark.parametrize("draw", [COLOURS.__getitem__, shuffled_palette])
 def test_colours_without_names_are_classes_in_order(draw):
-    wanted = write_masks(ROOT, {"train": 6}, draw)["train"]["s0_0"]
+    expected = write_masks(ROOT, {"train": 6}, draw)["train"]["s0_0"]
     data = read()
     assert data.classes == ["#1e1e3c", "#28dc3c", "#e62828"]
-    assert (own_masks(data.train)[0] == np.array([0, 2, 1])[wanted]).all()
+    assert (full_size_masks(data.train)[0] == np.array([0, 2, 1])[expected]).all()
     with pytest.raises(InputError, match=r"in colour.*#1e1e3c, #28dc3c"):
         read(classes=NAMES)
 
@@ -105,7 +107,7 @@ def test_colours_without_names_are_classes_in_order(draw):
         (lambda mask: mask > 0, ".png"),
         (lambda mask: (mask > 0).astype(np.uint8) * 255, ".jpg"),
         (
-            lambda m: Image.fromarray((m > 0) * np.uint8(255)).filter(
+            lambda mask: Image.fromarray((mask > 0) * np.uint8(255)).filter(
                 ImageFilter.GaussianBlur(0.35)
             ),
             ".jpg",
@@ -113,11 +115,11 @@ def test_colours_without_names_are_classes_in_order(draw):
     ],
 )
 def test_black_and_white_masks_are_two_classes_and_no_void(draw, suffix):
-    wanted = write_masks(ROOT, {"train": 4}, draw, suffix)["train"].values()
+    expected = write_masks(ROOT, {"train": 4}, draw, suffix)["train"].values()
     data = read(classes=["ground", "thing"])
     assert data.preprocess.ignore_index is None
-    for own, mask in zip(own_masks(data.train), wanted, strict=True):
-        assert (own == (mask > 0)).all()
+    for full_size, mask in zip(full_size_masks(data.train), expected, strict=True):
+        assert (full_size == (mask > 0)).all()
 
 
 @pytest.mark.parametrize(
@@ -131,11 +133,13 @@ def test_black_and_white_masks_are_two_classes_and_no_void(draw, suffix):
     ],
 )
 def test_void_is_no_class(value, options, tables, label):
-    wanted = write_masks(ROOT, {"train": 2}, lambda mask: with_void(mask, value))["train"]["s0_0"]
+    expected = write_masks(ROOT, {"train": 2}, lambda mask: with_void(mask, value))["train"]["s0_0"]
     data = read(pipeline=tables, **options)
     assert len(data.classes) == 3
     assert data.preprocess.ignore_index == label
-    assert (own_masks(data.train)[0] == np.where(wanted == value, label, wanted.astype(int))).all()
+    assert (
+        full_size_masks(data.train)[0] == np.where(expected == value, label, expected.astype(int))
+    ).all()
     assert f"{value} marks void" in data.notes[0]
 
 
@@ -148,15 +152,15 @@ def test_void_is_no_class(value, options, tables, label):
         ("{split}/images/{name}.v2.png", "{split}/labels/{name}.v2.tif", ["train", "valid"]),
     ],
 )
-def test_layouts(photo, mask, splits):
+def test_each_layout_pairs_photos_with_their_masks(photo, mask, splits):
     for name, split in enumerate(["train", "train", "Val"]):
         pixels, labels, _ = scene(name)
         save(ROOT / photo.format(name=name, split=split), pixels)
         save(ROOT / mask.format(name=name, split=split), labels)
     data = read()
     assert list(data.sample_names) == splits
-    found = [each for split in splits for each in own_masks(getattr(data, split))]
-    assert [each.tolist() for each in found] == [scene(seed)[1].tolist() for seed in range(3)]
+    found = [labels for split in splits for labels in full_size_masks(getattr(data, split))]
+    assert [labels.tolist() for labels in found] == [scene(seed)[1].tolist() for seed in range(3)]
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -172,9 +176,9 @@ def test_masks_agree_with_photos_that_exif_turns(drawn_on, suffix):
             orientation if drawn_on == "own tag" else 1,
         )
     train = read(size=(32, 48)).train
-    for at, own in enumerate(own_masks(train)):
-        image, small = train[at]
-        assert (own == scene(at + 1, (32, 48))[1]).all()
+    for index, full_size in enumerate(full_size_masks(train)):
+        image, small = train[index]
+        assert (full_size == scene(index + 1, (32, 48))[1]).all()
         assert (image.permute(1, 2, 0).numpy() == COLOURS[small]).all()
 
 
@@ -207,15 +211,15 @@ def test_every_fault_is_named_before_training():
     assert any("Left out for their faults (7)" in note for note in data.notes)
 
 
-@pytest.mark.parametrize("case", ["plain", "bands", "micro-batches", "carved", "one score"])
+@pytest.mark.parametrize("case", ["plain", "bands", "micro-batches", "split off", "one score"])
 def test_scores_are_those_of_the_files_that_predict_writes(case, capsys, monkeypatch):
     def draw(mask):
         mask[:] = mask > 0 if case == "one score" else mask
         return with_void(mask)
 
-    truth = write_masks(ROOT, {"train": 12} | ({} if case == "carved" else {"valid": 7}), draw)
+    truth = write_masks(ROOT, {"train": 12} | ({} if case == "split off" else {"valid": 7}), draw)
     tables = pipeline()
-    tables["metrics"]["theirs"] = {
+    tables["metrics"]["torchmetrics"] = {
         "use": "torchmetrics.classification:MulticlassJaccardIndex",
         "num_classes": 2 if case == "one score" else 3,
     }
@@ -223,42 +227,45 @@ def test_scores_are_those_of_the_files_that_predict_writes(case, capsys, monkeyp
         monkeypatch.setattr(resized_scores, "_MAX_BAND_VALUES", 1000)
     elif case == "micro-batches":
         tables["loader"]["micro_batch_size"] = 3
-    elif case == "carved":
+    elif case == "split off":
         tables["split"] = {"valid": 0.4, "group": "prefix"}
     elif case == "one score":
         tables |= {"loss": {"use": "bce"}, "model": tables["model"] | {"out_channels": 1}}
     run = pipetrain.train(tables, out="run")
-    source = "train" if case == "carved" else "valid"
+    source = "train" if case == "split off" else "valid"
     output_of(capsys, "predict", "run", ROOT / source / "images", "--out", "masks")
     errors = output_of(capsys, "errors", "run", "--count", "99", "--json")
-    stems = [Path(each["name"]).stem for each in errors["worst"]]
-    if case == "carved":
+    stems = [Path(sample["name"]).stem for sample in errors["worst"]]
+    if case == "split off":
         assert len(stems) == 2 * len({stem.split("_")[0] for stem in stems}) < 12
     answers = {stem: np.asarray(Image.open(f"masks/{stem}.png")) for stem in stems}
     assert all(answers[stem].shape == truth[source][stem].shape for stem in stems)
     true, got = (
-        np.concatenate([it[stem].ravel() for stem in stems]) for it in (truth[source], answers)
+        np.concatenate([by_stem[stem].ravel() for stem in stems])
+        for by_stem in (truth[source], answers)
     )
     true, got = true[true != 255], got[true != 255]
     last = run.summary["valid"].iloc[-1]
     assert 0.5 < last["iou"] < 1
     average = "binary" if case == "one score" else "macro"
     assert last["iou"] == pytest.approx(jaccard_score(true, got, average=average), abs=1e-6)
-    assert last["theirs"] == pytest.approx(jaccard_score(true, got, average="macro"), abs=1e-6)
+    assert last["torchmetrics"] == pytest.approx(
+        jaccard_score(true, got, average="macro"), abs=1e-6
+    )
     assert last["dice"] == pytest.approx(f1_score(true, got, average=average), abs=1e-6)
     assert last["accuracy"] == pytest.approx(accuracy_score(true, got), abs=1e-6)
-    by_class = [each["iou"] for each in errors["classes"]]
+    by_class = [row["iou"] for row in errors["classes"]]
     assert by_class == pytest.approx(jaccard_score(true, got, average=None))
 
 
 @pytest.mark.parametrize("size", [(50, 31), (7, 40), (9, 12), (3, 5)])
-def test_bands_make_up_torchs_own_resizing(size, monkeypatch):
+def test_resizing_in_bands_equals_torchs_interpolate(size, monkeypatch):
     monkeypatch.setattr(resized_scores, "_MAX_BAND_VALUES", 2 * 4 * size[1])
     logits = torch.randn(4, 9, 12, generator=torch.Generator().manual_seed(0))
     bands = [band for _, band in resized_scores.resized(logits, size, in_bands=True)]
     assert len(bands) > 1
-    wanted = functional.interpolate(logits[None], size, mode="bilinear")
-    torch.testing.assert_close(torch.cat(bands, dim=2), wanted)
+    expected = functional.interpolate(logits[None], size, mode="bilinear")
+    torch.testing.assert_close(torch.cat(bands, dim=2), expected)
 
 
 def test_classes_in_another_order_are_scored_by_name(capsys):
@@ -286,13 +293,13 @@ def test_a_segmenter_goes_through_the_whole_product(capsys):
     )
     del tables["loss"]
     tables["loader"]["augment"] = [
-        {"use": f"vision.{it}"} for it in ("resized_crop", "random_crop", "flip")
+        {"use": f"vision.{name}"} for name in ("resized_crop", "random_crop", "flip")
     ]
-    whole = pipetrain.train(tables, out="whole")
+    unbroken = pipetrain.train(tables, out="whole")
     pipetrain.train(tables, out="run", until="3 steps")
     run = pipetrain.resume("run")
-    assert run.train["loss_total"].tolist() == whole.train["loss_total"].tolist()
-    assert run.summary["valid"]["iou"].tolist() == whole.summary["valid"]["iou"].tolist()
+    assert run.train["loss_total"].tolist() == unbroken.train["loss_total"].tolist()
+    assert run.summary["valid"]["iou"].tolist() == unbroken.summary["valid"]["iou"].tolist()
     # Three panels of 320 pixels for each photo.
     assert Image.open("run/images/outputs-valid-00000006.png").width == 3 * 320 + 4
     replayed = output_of(capsys, "replay", "run", "--step", "2", "--json")

@@ -59,7 +59,7 @@ def tiff(levels, photometric=1, planar=1):
     height, width, channels = levels.shape
     strips = np.moveaxis(levels, 2, 0) if planar == 2 else levels[None]
     strips = [
-        zlib.compress(each.astype(levels.dtype.newbyteorder(">")).tobytes()) for each in strips
+        zlib.compress(strip.astype(levels.dtype.newbyteorder(">")).tobytes()) for strip in strips
     ]
     sizes, kind = list(map(len, strips)), "uif".index(levels.dtype.kind) + 1
     tags = TiffImagePlugin.ImageFileDirectory_v2(prefix=b"MM")
@@ -109,7 +109,7 @@ def test_16_bit_colour_keeps_its_low_bytes(channels):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "uint16", "int32", "float32"])
-def test_a_tiff_of_another_byte_order_or_sign_gives_its_own_numbers(dtype):
+def test_big_endian_and_signed_tiffs_keep_their_values(dtype):
     levels = noise(0 if dtype == "uint16" else -100, 100, dtype)[0, :, :, None]
     assert decode(tiff(levels), (1, SIDE, SIDE), True).pixels.tolist() == levels.tolist()
 
@@ -132,15 +132,15 @@ def test_colour_in_separate_planes_is_read_as_bytes_unless_that_would_leave_it_d
 
 def test_the_statistics_of_floats_are_exact_whatever_the_batch_size():
     images = torch.rand(20, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-    one, other = ImagePreprocess((3, 4, 4)), ImagePreprocess((3, 4, 4))
-    one.fit(Batch(some, None, len(some)) for some in images.split(7))
-    other.fit([Batch(images, None, 20)])
-    assert one.state_dict() == other.state_dict()
-    assert one.mean == pytest.approx(images.double().numpy().mean((0, 2, 3)))
-    assert one.std == pytest.approx(images.double().numpy().std((0, 2, 3)))
+    batched, unbatched = ImagePreprocess((3, 4, 4)), ImagePreprocess((3, 4, 4))
+    batched.fit(Batch(chunk, None, len(chunk)) for chunk in images.split(7))
+    unbatched.fit([Batch(images, None, 20)])
+    assert batched.state_dict() == unbatched.state_dict()
+    assert batched.mean == pytest.approx(images.double().numpy().mean((0, 2, 3)))
+    assert batched.std == pytest.approx(images.double().numpy().std((0, 2, 3)))
 
 
-def test_beside_8_bit_images_a_deep_one_is_as_bright_as_it_is_meant_to_be(tmp_path):
+def test_a_12_bit_image_is_as_bright_as_its_8_bit_equivalent(tmp_path):
     root = saved(tmp_path / "photos", [np.full((SIDE, SIDE), 204, np.uint8)], ".png")
     saved(root, [np.full((SIDE, SIDE), 3276, np.uint16)], kind="b")
     assert pixels(opened(root)) == pytest.approx(0.8)
@@ -183,7 +183,7 @@ def test_a_new_image_on_another_scale_gets_a_reason(tmp_path, trained, new, prob
     assert problem in problems[1]
 
 
-def test_a_run_from_before_keeps_its_bytes(tmp_path):
+def test_a_run_of_reading_version_1_still_gets_uint8(tmp_path):
     images = noise(0, 4096, "uint16")
     root = saved(tmp_path / "photos", images)
     opened(root)  # Its cache must not serve the older reading.

@@ -15,6 +15,7 @@ from pipeline_kit import command, in_empty_folder, write  # noqa: F401
 from pipetrain import InputError
 from pipetrain.api.reading import reading_as
 from pipetrain.builtin.vision.data import masks
+from pipetrain.builtin.vision.data.segmentation.layouts import read as layouts
 
 ROOT = Path("d")
 SEEDS = {"train": [0, 1, 2], "valid": [3, 4], "test": [5]}
@@ -155,7 +156,7 @@ def test_an_export_keeps_its_own_splits_and_classes(export, capsys):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_export_survives_windows_and_macos(export, encoding):
     export()
-    for path in [it for it in ROOT.rglob("*") if it.is_file()]:
+    for path in [path for path in ROOT.rglob("*") if path.is_file()]:
         if path.suffix in (".txt", ".csv", ".yaml"):
             text = path.read_text().replace("\n", "\r\n")
             path.write_bytes(
@@ -186,13 +187,13 @@ def test_pascal_voc_has_its_own_lists_names_and_void():
     for name, seeds in {"train": "012", "val": "34", "trainval": "01234"}.items():
         write(
             year / f"ImageSets/Segmentation/{name}.txt",
-            "".join(f"2007_00000{it}\n" for it in seeds),
+            "".join(f"2007_00000{seed}\n" for seed in seeds),
         )
     write(year / "ImageSets/Main/train.txt", "2007_000003\n2007_000006\n")
     write(year / "ImageSets/Main/cat_val.txt", "2007_000000 -1\n")
     data = read()
     assert {
-        split: [Path(it).stem[-1] for it in names] for split, names in data.sample_names.items()
+        split: [Path(name).stem[-1] for name in names] for split, names in data.sample_names.items()
     } == {"train": list("012"), "valid": list("34")}
     assert (len(data.classes), data.classes[15]) == (21, "person")
     assert set(data.valid[0][1].unique().tolist()) == {0, 15, -100}
@@ -241,7 +242,7 @@ ODD = ("default", "batch 2", "holdout")
 @pytest.mark.parametrize(
     ("export", "places"),
     [
-        (lambda: cvat_masks(ODD), [f"ImageSets/Segmentation/{it}.txt" for it in ODD]),
+        (lambda: cvat_masks(ODD), [f"ImageSets/Segmentation/{name}.txt" for name in ODD]),
         (lambda: cityscapes(subsets=ODD), ODD),
         (lambda: scenes("{subset}/{name}.png", "{subset}annot/{name}.png", subsets=ODD), ODD),
         (
@@ -251,7 +252,7 @@ ODD = ("default", "batch 2", "holdout")
         (lambda: scenes("{subset}/{name}.png", "{subset}/{name}_mask.png", subsets=ODD), ODD),
     ],
 )
-def test_a_subset_that_cannot_be_placed_stops_the_run(export, places):
+def test_a_subset_whose_split_is_unclear_stops_the_run(export, places):
     export()
     with pytest.raises(InputError, match="may be for training or held out") as caught:
         read(classes=None, skip_faulty=True)
@@ -282,6 +283,17 @@ def test_a_list_in_another_form_stops_the_run(file, text):
     with pytest.raises(InputError, match=f"{file} seems to hold some photos out"):
         read()
     assert len(read(splits={"train": "."}).train) == 6
+
+
+def test_each_init_searches_for_masks_once_and_sees_what_has_changed(capsys, monkeypatch):
+    searches, search = [], layouts.MaskFolder
+    monkeypatch.setattr(layouts, "MaskFolder", lambda *given: searches.append(1) or search(*given))
+    scenes("images/{name}.png", "masks/{name}.png")
+    assert "for vision.masks" in command(capsys, "init", "first", "--data", ROOT)[1]
+    assert len(searches) == 1
+    (ROOT / "masks").rename(ROOT / "cats")
+    save(ROOT / "cats/other.png", scene(8)[0])
+    assert "for vision.folder" in command(capsys, "init", "second", "--data", ROOT)[1]
 
 
 def test_init_takes_no_folder_of_masks_for_a_class(capsys):
@@ -333,7 +345,7 @@ def test_outlines_are_sent_to_their_own_component():
 
 
 @pytest.mark.parametrize("exif", ["upright", "stored"])
-def test_a_square_photo_that_exif_turns_needs_the_key(exif):
+def test_a_rotated_square_photo_needs_the_exif_option(exif):
     pixels, mask, _ = scene(0, (32, 32))
     save(ROOT / "images/a.png", pixels, 6)
     save(ROOT / "masks/a.png", as_stored(mask, 6) if exif == "stored" else mask)
@@ -342,11 +354,11 @@ def test_a_square_photo_that_exif_turns_needs_the_key(exif):
     assert (read(exif=exif).train.full_size_targets(torch.arange(1))[0].numpy() == mask).all()
 
 
-@pytest.mark.parametrize(("of_photo", "of_mask"), [(1, 3), (6, 6)])
-def test_a_masks_own_tag_never_turns_it_against_its_photo(of_photo, of_mask):
+@pytest.mark.parametrize(("photo_tag", "mask_tag"), [(1, 3), (6, 6)])
+def test_a_masks_own_tag_never_turns_it_against_its_photo(photo_tag, mask_tag):
     """The mask is upright as it is stored, and has a tag that was copied from elsewhere."""
     pixels, mask, _ = scene(0)
-    save(ROOT / "images/a.png", pixels, of_photo)
-    save(ROOT / "masks/a.png", Image.fromarray(mask), of_mask)
+    save(ROOT / "images/a.png", pixels, photo_tag)
+    save(ROOT / "masks/a.png", Image.fromarray(mask), mask_tag)
     with pytest.raises(InputError, match=r"masks/a.png: (its EXIF tag|it is \d+x\d+ pixels)"):
         read()

@@ -21,7 +21,7 @@ def opened(root, **options):
     return folder(root=root, cache=root.parent / "cache", **{"size": 8} | options)
 
 
-def test_a_hidden_folder_is_no_class_and_strays_are_reported(root):
+def test_a_hidden_folder_is_no_class_and_skipped_files_are_reported(root):
     write_images(root, ".ipynb_checkpoints/a.png", "__MACOSX/cat/a.png", "loose.png")
     write_images(root, "cat/a.PNG", "cat/more/b.JpEg", "dog/c.bmp")
     (root / "empty").mkdir()
@@ -99,7 +99,7 @@ def test_links_are_followed_but_not_in_circles(root, tmp_path):
         (["train/cat/1.png", "val/Cat/1.png"], 'rename it "cat"'),
     ],
 )
-def test_a_layout_that_cannot_be_meant_is_refused(root, names, message):
+def test_an_invalid_layout_is_refused(root, names, message):
     with pytest.raises(InputError, match=message):
         opened(write_images(root, *names))
 

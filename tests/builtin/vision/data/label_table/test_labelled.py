@@ -37,7 +37,7 @@ def read(text, target="label", **options):
 def test_a_name_may_be_spelt_in_many_ways(names):
     files = ["a/007.jpg", "a/x.1.png", "b/Über.png"]
     write_images(ROOT, *files, "a/7.jpg")
-    data = read("file,label\n" + "".join(f"{name},{at % 2}\n" for at, name in enumerate(names)))
+    data = read("file,label\n" + "".join(f"{name},{row % 2}\n" for row, name in enumerate(names)))
     assert data.sample_names["train"] == files
     assert any("1 image(s) have no row" in note for note in data.notes)
 
@@ -71,7 +71,7 @@ def test_a_name_may_be_spelt_in_many_ways(names):
         ),
     ],
 )
-def test_targets(text, options, classes, targets):
+def test_each_form_of_label_gives_its_classes_and_targets(text, options, classes, targets):
     write_images(ROOT, "0.png", "1.png", "2.png")
     data = read(text, **options)
     assert data.classes == classes
@@ -82,9 +82,9 @@ def test_the_whole_photo_is_kept_and_stands_upright():
     pixels = np.random.default_rng(0).integers(256, size=(10, 40, 3), dtype=np.uint8)
     save(ROOT / "0.png", pixels)
     save(ROOT / "1.png", pixels, orientation=6)
-    wanted = np.asarray(Image.fromarray(pixels).resize((4, 4), Image.Resampling.BILINEAR))
+    expected = np.asarray(Image.fromarray(pixels).resize((4, 4), Image.Resampling.BILINEAR))
     for image in everything(read("file,label\n0,a\n1,b").train)[0]:
-        assert (image.permute(1, 2, 0).numpy() == wanted).all()
+        assert (image.permute(1, 2, 0).numpy() == expected).all()
 
 
 def test_every_fault_is_named_by_its_row():
@@ -114,10 +114,12 @@ def test_every_fault_is_named_by_its_row():
 def test_scores_are_those_of_what_predict_writes(kind, capsys):
     random = np.random.default_rng(0)
     colours = random.integers(256, size=(60, 3), dtype=np.uint8)
-    for at, colour in enumerate(colours):
-        save(ROOT / f"{at:03}.png", np.full((6, 9, 3), colour))
+    for number, colour in enumerate(colours):
+        save(ROOT / f"{number:03}.png", np.full((6, 9, 3), colour))
     flags = colours[:, :2] > 127
-    table = pd.DataFrame({"file": [f"{at:03}" for at in range(60)], "owner": np.arange(60) // 3})
+    table = pd.DataFrame(
+        {"file": [f"{number:03}" for number in range(60)], "owner": np.arange(60) // 3}
+    )
     table["class"] = np.where(flags[:, 0], "red", "dull")
     table["labels"] = ["|".join(np.array(["red", "green"])[row]) for row in flags]
     table["number"] = 5000 + 10.5 * colours[:, 0]
@@ -142,21 +144,24 @@ def test_scores_are_those_of_what_predict_writes(kind, capsys):
         "metrics": {"score": {"use": metric}},
     }
     score = pipetrain.train(tables, out="run").summary["valid"].iloc[-1]["score"]
-    held = [
-        it["index"] for it in output_of(capsys, "errors", "run", "--count", "99", "--json")["worst"]
+    held_out = [
+        sample["index"]
+        for sample in output_of(capsys, "errors", "run", "--count", "99", "--json")["worst"]
     ]
-    assert len(held) == 3 * table["owner"][held].nunique()
+    assert len(held_out) == 3 * table["owner"][held_out].nunique()
     Path("labels.csv").unlink()
     rows = predicted(capsys, "run", ROOT)
-    got = [rows[at]["prediction"] for at in held]
+    got = [rows[number]["prediction"] for number in held_out]
     if kind == "class":
-        assert 0.7 < score == pytest.approx(accuracy_score(table["class"][held], got))
+        assert 0.7 < score == pytest.approx(accuracy_score(table["class"][held_out], got))
     elif kind == "labels":
-        chosen = [[name in each.split(";") for name in ("red", "green")] for each in got]
-        assert 0.7 < score == pytest.approx(f1_score(flags[held], chosen, average="macro"))
+        chosen = [[name in answer.split(";") for name in ("red", "green")] for answer in got]
+        assert 0.7 < score == pytest.approx(f1_score(flags[held_out], chosen, average="macro"))
     else:
-        wanted = root_mean_squared_error(table["number"][held], torch.tensor(list(map(float, got))))
-        assert 200 > score == pytest.approx(wanted, rel=1e-3)
+        expected = root_mean_squared_error(
+            table["number"][held_out], torch.tensor(list(map(float, got)))
+        )
+        assert 200 > score == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("separator", [None, " "])

@@ -12,7 +12,7 @@ from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 
 def fitted(images, batch_size, **stated):
     preprocess = ImagePreprocess(images.shape[1:], **stated)
-    preprocess.fit(Batch(some, None, len(some)) for some in images.split(batch_size))
+    preprocess.fit(Batch(chunk, None, len(chunk)) for chunk in images.split(batch_size))
     return preprocess
 
 

@@ -70,7 +70,7 @@ def test_a_change_that_keeps_the_size_and_date_is_noticed(root):
     assert opened(root).fingerprint != before.fingerprint
 
 
-def test_the_fingerprint_follows_content_and_labels_but_not_place(root, tmp_path):
+def test_the_fingerprint_follows_content_and_labels_but_not_the_root(root, tmp_path):
     original = opened(root).fingerprint
     copy = shutil.copytree(root, tmp_path / "copy", copy_function=shutil.copy)
     assert opened(copy).fingerprint == original
@@ -89,7 +89,7 @@ def test_a_running_dataset_is_not_disturbed_and_stale_images_do_not_pile_up(root
     assert everything(running)[0].equal(before)
 
 
-def test_a_kill_loses_only_the_images_in_hand(root, decoded, monkeypatch):
+def test_a_kill_loses_only_the_chunk_being_decoded(root, decoded, monkeypatch):
     monkeypatch.setattr(store, "_MAX_CHUNK_IMAGES", 4)
 
     def killed_at_the_third_sync():
@@ -106,7 +106,7 @@ def test_a_kill_loses_only_the_images_in_hand(root, decoded, monkeypatch):
 
 @pytest.mark.parametrize("name", ["index", "pixels"])
 @pytest.mark.parametrize("kept", [None, 0, 0.03, 0.51, 0.99])
-def test_a_cache_that_is_cut_short_or_partly_deleted_is_mended(root, decoded, name, kept):
+def test_a_truncated_or_partly_deleted_cache_is_repaired(root, decoded, name, kept):
     opened(root)
     file = cache_file(root, name)
     if kept is None:
@@ -133,18 +133,18 @@ def test_processes_that_start_together_decode_each_image_once(root):
 def test_nothing_is_written_beside_the_images(root, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "mine"))
     folders = [root, *root.iterdir()]
-    for each in folders:
-        each.chmod(0o555)
+    for directory in folders:
+        directory.chmod(0o555)
     before = {path: path.stat().st_mtime_ns for path in [root, *root.rglob("*")]}
     for size in (4, 6):
         assert everything(folder(root=root, size=size).train)[0].shape == (16, 3, size, size)
     assert {path: path.stat().st_mtime_ns for path in [root, *root.rglob("*")]} == before
     assert len(list((tmp_path / "mine" / "pipetrain").iterdir())) == 2
-    for each in folders:
-        each.chmod(0o755)
+    for directory in folders:
+        directory.chmod(0o755)
 
 
-def test_a_cache_with_no_place_or_no_room_is_refused(root, tmp_path, monkeypatch):
+def test_an_unwritable_cache_or_a_full_disk_is_reported(root, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="set `cache` to another folder"):
         folder(root=root, cache=tmp_path / "file")
