@@ -92,7 +92,7 @@ class Host:
             ]
         return self._loaded[namespace]
 
-    def written_commands(self, namespace: str) -> list[str | None]:
+    def commands_in_source(self, namespace: str) -> list[str | None]:
         """The commands' names as the plugin's source spells them, found without importing it.
 
         None stands for names that only an import can find.
@@ -114,7 +114,7 @@ class Host:
         ] or [None]
 
 
-def clash(command: str, plugins: Sequence[Plugin]) -> str | None:
+def command_conflict(command: str, plugins: Sequence[Plugin]) -> str | None:
     """A message if more than one of the plugins offers the command."""
     distributions = [plugin.distribution for plugin in plugins if command in plugin.commands]
     problem = f'{" and ".join(distributions)} both offer the command "{command}"; uninstall one'

@@ -8,7 +8,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from pipetrain.api.errors import InputError
 from pipetrain.cli.output import echo
-from pipetrain.host import Host, Plugin, clash
+from pipetrain.host import Host, Plugin, command_conflict
 
 
 def add_plugin_commands(program: TyperGroup, arguments: Sequence[str]) -> None:
@@ -17,7 +17,9 @@ def add_plugin_commands(program: TyperGroup, arguments: Sequence[str]) -> None:
     if wanted in program.commands:
         return
     host = Host()
-    names_in_source = {namespace: host.written_commands(namespace) for namespace in host.namespaces}
+    names_in_source = {
+        namespace: host.commands_in_source(namespace) for namespace in host.namespaces
+    }
     for namespace, names in names_in_source.items():
         for name in filter(None, names):
             if name != wanted and name not in program.commands:
@@ -36,7 +38,7 @@ def _plugin_with_command(
         with redirect_stdout(sys.stderr):  # What a plugin prints on import is no part of a result.
             plugins = [host.plugin(namespace) for namespace in namespaces]
         if offering := [plugin for plugin in plugins if name in plugin.commands]:
-            if problem := clash(name, offering):
+            if problem := command_conflict(name, offering):
                 raise InputError(problem)
             return offering[0]
         problems = "\n".join(plugin.complaint for plugin in plugins if plugin.problem)

@@ -18,8 +18,13 @@ from pipetrain.api.reading import Rule, reading_version
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.kept.loaders import AS_READ, KeptLoaders
 from pipetrain.data.loading import workers
-from pipetrain.data.loading.loader import BatchLoader, ToDevice, is_batch_transform, publishing
-from pipetrain.data.loading.loader import Loader as Loader
+from pipetrain.data.loading.loader import (
+    BatchLoader,
+    Loader,
+    ToDevice,
+    is_batch_transform,
+    publishing,
+)
 from pipetrain.data.loading.stream_resume import digest_of_item
 from pipetrain.data.loading.streams import StreamLoader
 from pipetrain.data.samples import Collator, IndexedSplit, Split, StreamSplit, is_stream

@@ -12,7 +12,7 @@ from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
 from pipetrain.hookspecs import PLURALS, STAGES
-from pipetrain.host import CORE, Factory, Host, Plugin, clash
+from pipetrain.host import CORE, Factory, Host, Plugin, command_conflict
 from pipetrain.pipeline.components import host_keys
 from pipetrain.pipeline.docstrings import details_of, meanings_of, summary_of
 from pipetrain.pipeline.signature import (
@@ -125,7 +125,9 @@ def catalogue(name: str | None = None, own_commands: Collection[str] = ()) -> Ca
     in_use = {each.namespace for each in picked} | {name}
     taken = dict.fromkeys(own_commands, "pipetrain has its own command of this name; rename it")
     commands = [
-        CommandEntry(word, plugin.origin, summary_of(run), taken.get(word) or clash(word, plugins))
+        CommandEntry(
+            word, plugin.origin, summary_of(run), taken.get(word) or command_conflict(word, plugins)
+        )
         for plugin in plugins
         if name in (None, plugin.namespace)
         for word, run in plugin.commands.items()

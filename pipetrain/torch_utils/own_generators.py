@@ -17,8 +17,7 @@ import numpy as np
 import torch
 
 from pipetrain.api.data import StreamMethods
-from pipetrain.api.members import has_state as has_state
-from pipetrain.api.members import members_of
+from pipetrain.api.members import has_state, members_of
 from pipetrain.api.reading import Rule
 from pipetrain.torch_utils import rng
 

@@ -32,7 +32,7 @@ from pipetrain.data.loading.stream_resume import (
     is_position,
     stream_state,
 )
-from pipetrain.data.samples import StreamSplit as StreamSplit
+from pipetrain.data.samples import StreamSplit
 from pipetrain.distributed.sharding import RankSharding
 from pipetrain.distributed.strategy import Sharding
 from pipetrain.torch_utils import cuda, rng

@@ -20,8 +20,7 @@ from pipetrain.data.input_hashes import (
     read_columns,
     read_hashes,
 )
-from pipetrain.data.samples import IndexedSplit, StreamSplit
-from pipetrain.data.samples import Split as Split
+from pipetrain.data.samples import IndexedSplit, Split, StreamSplit
 from pipetrain.data.splits.fields import SplitFields, field_hashes, original_hashes
 from pipetrain.data.splits.groups import Ints
 from pipetrain.data.splits.low_cardinality import is_low_cardinality
