@@ -122,13 +122,13 @@ def fork(
     as_json: JsonFlag = False,
 ) -> None:
     """Start a new run from any step of another, and train it."""
-    from pipetrain.diagnostics.fork.launch import branch
+    from pipetrain.diagnostics.fork.launch import make_fork
 
     with only_result_on_stdout(as_json):
-        forked = branch(folder, step, out, overrides, until)
+        forked = make_fork(folder, step, out, overrides, until)
     resume(out, until=until, nproc=nproc, as_json=as_json)
     with only_result_on_stdout(as_json):
-        forked.warn_if_in_vain()
+        forked.warn_if_no_effect()
 
 
 def verify(

@@ -1,1 +1,1 @@
-"""Short runs in a temporary folder that answer a question."""
+"""`verify`, the dry run, `replay`, `fork`, `find-lr` and `--profile`."""

@@ -1,4 +1,4 @@
-"""Looks inside components, to find what a checkpoint did not bring back."""
+"""Hashes the components' attributes, to find state that a checkpoint did not restore."""
 
 import hashlib
 import random
@@ -19,24 +19,20 @@ from pipetrain.torch_utils.compat import MODULE_CONTAINERS
 from pipetrain.torch_utils.nested import stored_values
 from pipetrain.training.state import RunState
 
-_MOST_ITEMS = 256
-_MOST_DEPTH = 40
-_MOST_VALUES = 2**20
+_MAX_ITEMS = 256
+_MAX_DEPTH = 40
+_MAX_VALUES = 2**20
 
 
-def attributes(state: RunState) -> dict[str, str]:
-    """A digest of each value that a component holds, by where it holds it."""
-    parts = {
-        component: built
-        for component, built in state.parts.components.items()
-        if component.section not in ("reporters", "metrics", "optimizers")
-    }
-    seen = {id(built) for built in state.parts.components.values()} | {
-        id(state.view.data.preprocess)
-    }
+def attribute_digests(state: RunState) -> dict[str, str]:
+    """A digest of each value that a component holds, by the component and the attribute's path."""
+    components = state.parts.components
+    # A component that another refers to is listed only under its own key.
+    seen = set(map(id, [*components.values(), state.view.data.preprocess]))
     return {
         f'{component.key} ("{component.use}"): {path.lstrip(".")}': digest
-        for component, built in parts.items()
+        for component, built in components.items()
+        if component.section not in ("reporters", "metrics", "optimizers")
         for path, digest in _leaves(built, "", seen, 0)
     }
 
@@ -47,10 +43,10 @@ def _leaves(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple
     elif is_lazy(value):
         yield path, "lazy"
     elif isinstance(value, Tensor):
-        head = stored_values(value).detach().flatten()[:_MOST_VALUES].cpu().contiguous()
+        head = stored_values(value).detach().flatten()[:_MAX_VALUES].cpu().contiguous()
         yield path, hashlib.sha256(head.view(torch.uint8).numpy().data).hexdigest()
     elif isinstance(value, np.ndarray):
-        yield path, hashlib.sha256(value.flat[:_MOST_VALUES].tobytes()).hexdigest()
+        yield path, hashlib.sha256(value.flat[:_MAX_VALUES].tobytes()).hexdigest()
     elif isinstance(value, torch.Generator):
         yield from _leaves(value.get_state(), path, seen, depth)
     elif isinstance(value, np.random.Generator):
@@ -59,22 +55,22 @@ def _leaves(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple
         yield path, repr([np.asarray(part).tolist() for part in value.get_state()])
     elif isinstance(value, random.Random):
         yield path, repr(value.getstate())
-    elif depth < _MOST_DEPTH and (depth == 0 or id(value) not in seen):
+    elif depth < _MAX_DEPTH and (depth == 0 or id(value) not in seen):
         seen.add(id(value))
-        for name, item in _members(value):
-            inner = path if name in MODULE_CONTAINERS else f"{path}.{name}"
-            yield from _leaves(item, inner, seen, depth + 1)
+        for name, item in _children(value):
+            item_path = path if name in MODULE_CONTAINERS else f"{path}.{name}"
+            yield from _leaves(item, item_path, seen, depth + 1)
 
 
-def _members(value: Any) -> list[tuple[Any, Any]]:
-    # What is known of the data is read when first asked for, and is no component's state.
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    # `DataInfo` fills in lazily, and none of these is a component's state.
     if isinstance(value, View | DataInfo | ModuleType | type):
         return []
     if isinstance(value, FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         return [(name, cell.cell_contents) for name, cell in cells]
     if isinstance(value, Mapping):
-        return list(islice(value.items(), _MOST_ITEMS))
+        return list(islice(value.items(), _MAX_ITEMS))
     if isinstance(value, list | tuple | deque):
-        return [("length", len(value)), *islice(enumerate(value), _MOST_ITEMS)]
+        return [("length", len(value)), *islice(enumerate(value), _MAX_ITEMS)]
     return list(getattr(value, "__dict__", {}).items())

@@ -1,4 +1,4 @@
-"""Takes every stage through a few samples, in a temporary folder, and says which of them work."""
+"""`--dry-run`: runs every stage on a few samples, in a temporary folder, and says which work."""
 
 import tempfile
 from dataclasses import dataclass, field
@@ -78,7 +78,7 @@ def _describe_batch(state: RunState) -> dict[str, str]:
     described = {}
     for side in ("input", "target"):
         tensors = nested.tensors_in(getattr(batch, side))
-        described[side] = "; ".join(shapes(each) + _range(each) for each in tensors) or "none"
+        described[side] = "; ".join(shapes(part) + _range(part) for part in tensors) or "none"
     return described
 
 
@@ -101,7 +101,7 @@ def _train(session: Session, result: DryRun) -> None:
     record = read_record(state.folder)
     sections = state.plan.sections
     saved = any(event["kind"] == "checkpoint" for event in record.events)
-    evidence = {
+    used_and_worked = {
         "train": (True, state.view.step > 0),
         "validate": ("valid" in state.loaders, len(record.tables["summary/valid"])),
         "schedule": (sections["schedules"], state.view.step > 0),
@@ -110,7 +110,7 @@ def _train(session: Session, result: DryRun) -> None:
         "reload": (sections["savers"] and (saved or failure), False),
         "test": ("test" in state.loaders, len(record.tables["summary/test"])),
     }
-    for stage, (used, worked) in evidence.items():
+    for stage, (used, worked) in used_and_worked.items():
         result.stages[stage] = "unused" if not used else "pass" if worked else "not reached"
     if failure is not None:
         result.fail(_stage_of(state, failure), failure)
@@ -143,12 +143,17 @@ def _reload(session: Session, result: DryRun) -> None:
         result.stages["reload"] = "unused"
         return
     try:
-        again = Session.open(state.plan, state.folder, Log(quiet=True), record).state
-        for name, model in state.models.items() if again.view.step == state.view.step else ():
-            pairs = zip(model.parameters(), again.models[name].parameters(), strict=True)
-            if not all(nested.equal(*pair) for pair in pairs):
-                raise RunFailed(f"models.{name} came back from its checkpoint with other weights")
+        resumed = Session.open(state.plan, state.folder, Log(quiet=True), record).state
+        if resumed.view.step == state.view.step:
+            _require_same_weights(state, resumed)
     except Exception as error:
         result.fail("reload", error)
     else:
         result.stages["reload"] = "pass"
+
+
+def _require_same_weights(trained: RunState, resumed: RunState) -> None:
+    for name, model in trained.models.items():
+        pairs = zip(model.parameters(), resumed.models[name].parameters(), strict=True)
+        if not all(nested.equal(*pair) for pair in pairs):
+            raise RunFailed(f"models.{name} came back from its checkpoint with other weights")

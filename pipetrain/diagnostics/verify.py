@@ -1,11 +1,12 @@
 """Trains a few steps twice, once with a stop and a resume, and compares every bit.
 
-If they differ, it does so again with deterministic kernels, to tell noise from unsaved state.
+If the runs differ, both are repeated with deterministic kernels, to tell noise from unsaved state.
 """
 
 import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from pipetrain.api.span import Span
-from pipetrain.diagnostics.attributes import attributes
+from pipetrain.diagnostics.attributes import attribute_digests
 from pipetrain.diagnostics.short_plan import quiet_session, shortened
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records.reader import read_record
@@ -26,7 +27,7 @@ from pipetrain.training.state import RunState
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether the two runs were identical, and if not, where they part and what was lost."""
+    """Whether the two runs were identical, and if not, where they diverge and what was lost."""
 
     steps: int
     stopped_after: int
@@ -36,7 +37,7 @@ class Verdict:
     cause: Literal["kernels", "pipeline", "unknown"] | None = None
     """With "kernels", nothing differs under `run.deterministic`."""
     kernel: str | None = None
-    """One with no deterministic form, which leaves the cause unknown."""
+    """A kernel with no deterministic form, if that leaves the cause unknown."""
 
     @property
     def identical(self) -> bool:
@@ -46,10 +47,10 @@ class Verdict:
         return {"identical": self.identical, **asdict(self)}
 
     def __str__(self) -> str:
-        trial = f"{self.steps} steps, with and without a stop after step {self.stopped_after}"
+        compared = f"{self.steps} steps, with and without a stop after step {self.stopped_after}"
         if self.first_step is None:
-            return f"Identical: {trial}, gave the same records and weights, bit for bit."
-        lines = [f"Different: {trial}, part at step {self.first_step}: {self.difference}."]
+            return f"Identical: {compared}, gave the same records and weights, bit for bit."
+        lines = [f"Different: {compared}, part at step {self.first_step}: {self.difference}."]
         if self.cause == "kernels":
             lines.append(
                 "With deterministic kernels they are identical, so no state is lost: the device's "
@@ -83,17 +84,17 @@ class Verdict:
 
 def verify_resume(fresh_plan: Callable[[], Plan], steps: int) -> Verdict:
     """Each session loads the plan anew, so that local code starts as it would in a new process."""
-    usual = _compare(fresh_plan, steps)
-    if usual.identical or fresh_plan().run.deterministic:
-        return usual
+    verdict = _compare(fresh_plan, steps)
+    if verdict.identical or fresh_plan().run.deterministic:
+        return verdict
     try:
-        strict = _compare(fresh_plan, steps, deterministic=True)
+        deterministic = _compare(fresh_plan, steps, deterministic=True)
     except NoDeterministicKernel as error:
-        return replace(usual, cause="unknown", kernel=error.kernel)
-    if not strict.identical:
-        return strict  # Without the noise, it names the step at which the fault itself shows.
-    # What a process does only once, such as filling a cache, would be gone by now too.
-    return usual if _compare(fresh_plan, steps).identical else replace(usual, cause="kernels")
+        return replace(verdict, cause="unknown", kernel=error.kernel)
+    if not deterministic.identical:
+        return deterministic  # Without the noise, it has the step at which the fault shows.
+    # A third try rules out what a process does only once, such as filling a cache.
+    return verdict if _compare(fresh_plan, steps).identical else replace(verdict, cause="kernels")
 
 
 def _compare(fresh_plan: Callable[[], Plan], steps: int, **settings: Any) -> Verdict:
@@ -103,48 +104,52 @@ def _compare(fresh_plan: Callable[[], Plan], steps: int, **settings: Any) -> Ver
         return quiet_session(plan, folder, record)
 
     with tempfile.TemporaryDirectory() as scratch:
-        whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
-        unbroken = session(whole)
+        unbroken_folder, resumed_folder = Path(scratch, "unbroken"), Path(scratch, "resumed")
+        unbroken = session(unbroken_folder)
         unbroken.train()
 
-        stopped = session(broken)
+        stopped = session(resumed_folder)
         stopped.train(until=Span(f"{steps // 2} steps"))
-        before = attributes(stopped.state)
-        resumed = session(broken, read_record(broken))
-        after = attributes(resumed.state)
+        before = attribute_digests(stopped.state)
+        resumed = session(resumed_folder, read_record(resumed_folder))
+        after = attribute_digests(resumed.state)
         resumed.train()
-        found = _first_difference(read_record(whole), read_record(broken))
+        difference = _first_difference(read_record(unbroken_folder), read_record(resumed_folder))
 
-    done = unbroken.state.view.step
-    found = found or _weights_differ(unbroken.state, resumed.state, done)
-    if found is None:
-        return Verdict(done, stopped.state.view.step)
+    last_step = unbroken.state.view.step
+    difference = difference or _weights_differ(unbroken.state, resumed.state, last_step)
+    if difference is None:
+        return Verdict(last_step, stopped.state.view.step)
     lost = [key for key in before if before[key] != after.get(key)]
-    return Verdict(done, stopped.state.view.step, *found, lost[:10], "pipeline")
+    return Verdict(last_step, stopped.state.view.step, *difference, lost[:10], "pipeline")
 
 
-def _first_difference(one: Record, other: Record) -> tuple[int, str] | None:
-    found = []
-    for table in (name for name in one.tables if name != "system"):
-        rows, theirs = one.tables[table], other.tables[table]
+def _first_difference(unbroken: Record, resumed: Record) -> tuple[int, str] | None:
+    differences = []
+    for table in (name for name in unbroken.tables if name != "system"):
+        rows, resumed_rows = unbroken.tables[table], resumed.tables[table]
         for name in columns_of(rows):
             if name == "time" or is_timing(name):
                 continue
-            column = theirs[name] if name in columns_of(theirs) else np.full(len(theirs), np.nan)
-            for step, a, b in zip(rows["step"], rows[name], column, strict=False):
-                if a != b and not (np.isnan(a) and np.isnan(b)):
-                    found.append((int(step), f"{table} {name} is {a!s} and {b!s}"))
+            column = (
+                resumed_rows[name]
+                if name in columns_of(resumed_rows)
+                else np.full(len(resumed_rows), np.nan)
+            )
+            for step, first, second in zip(rows["step"], rows[name], column, strict=False):
+                if first != second and not (np.isnan(first) and np.isnan(second)):
+                    differences.append((int(step), f"{table} {name} is {first!s} and {second!s}"))
                     break
-        if len(rows) != len(theirs):
-            step = max(rows, theirs, key=len)["step"][min(len(rows), len(theirs))]
-            found.append((int(step), f"{table} has {len(rows)} rows and {len(theirs)}"))
-    return min(found, key=lambda each: each[0], default=None)
+        if len(rows) != len(resumed_rows):
+            step = max(rows, resumed_rows, key=len)["step"][min(len(rows), len(resumed_rows))]
+            differences.append((int(step), f"{table} has {len(rows)} rows and {len(resumed_rows)}"))
+    return min(differences, key=itemgetter(0), default=None)
 
 
-def _weights_differ(one: RunState, other: RunState, step: int) -> tuple[int, str] | None:
-    for name, model in one.models.items():
-        theirs = other.models[name].state_dict()
+def _weights_differ(unbroken: RunState, resumed: RunState, step: int) -> tuple[int, str] | None:
+    for name, model in unbroken.models.items():
+        resumed_weights = resumed.models[name].state_dict()
         for key, value in model.state_dict().items():
-            if isinstance(value, Tensor) and not nested.equal(value, theirs[key]):
+            if isinstance(value, Tensor) and not nested.equal(value, resumed_weights[key]):
                 return step, f"the final {key} of models.{name} differs"
     return None

@@ -24,7 +24,7 @@ __all__ = [
 
 
 def check_plugin(namespace: str, *pipelines: Pipeline, overrides: Overrides = ()) -> None:
-    """Every check but `check_device`, on pipelines that between them use all its components."""
+    """Every check but `check_device`, on pipelines that together use all its components."""
     __tracebackhide__ = True
     check_hooks(namespace)
     resolved = [fresh_plan(pipeline, overrides).resolved for pipeline in pipelines]

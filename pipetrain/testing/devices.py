@@ -13,14 +13,19 @@ from pipetrain.api.span import Span
 from pipetrain.build.stored_plan import Overrides
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.records.reader import has_record, read_record
-from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, short_plan
-from pipetrain.testing.simulation.gpu import Gpu
+from pipetrain.testing.short_runs import (
+    Pipeline,
+    assert_no_faults,
+    raise_reporter_errors,
+    short_plan,
+)
+from pipetrain.testing.simulation.gpu import SimulatedGpu
 from pipetrain.testing.simulation.runtime import installed
 from pipetrain.training.loop import Loop
 
 Kind = Literal["cuda", "mps"]
 
-# Each run's attempts: whether on the GPU, and up to which step. They stop inside an epoch.
+# For each run, its attempts as (on the GPU, last step). The stops fall inside an epoch.
 _RUNS: list[list[tuple[bool, int | None]]] = [
     [(True, 6), (True, 10), (False, None)],
     [(False, 2), (True, None)],
@@ -34,17 +39,17 @@ def simulated_gpu(
     """Inside, torch has one GPU of `memory` bytes, and `device = "auto"` picks it.
 
     Mixing devices raises an error, as on a real one. On leaving, it fails if a run's step has made
-    the host wait for a CUDA device. It gives those waits: how many, by place and cause.
+    the host wait for a CUDA device. It gives the number of waits, by place and cause.
     """
     __tracebackhide__ = True
     if kind not in ("cuda", "mps"):
         raise ValueError(f'the kind of GPU is "cuda" or "mps", not {kind!r}')
-    gpu = Gpu(kind, memory)
+    gpu = SimulatedGpu(kind, memory)
     with installed(gpu), _counting_syncs(gpu) if kind == "cuda" else nullcontext():
         yield gpu.syncs
     if not allow_syncs:
         faults = [f"{place} (in all, {count})" for place, count in gpu.syncs.items()]
-        refuse("A step makes the host wait for the GPU", faults)
+        assert_no_faults("A step makes the host wait for the GPU", faults)
 
 
 def check_device(
@@ -54,39 +59,39 @@ def check_device(
     __tracebackhide__ = True
     for attempts in _RUNS:
         with tempfile.TemporaryDirectory() as scratch:
-            done = "the start"
+            origin = "the start"
             for on_gpu, until in attempts:
                 device = kind if on_gpu else "cpu"
                 with simulated_gpu(kind, allow_syncs=allow_syncs) if on_gpu else nullcontext():
                     try:
-                        is_over = _attempt(pipeline, overrides, Path(scratch), device, until)
+                        is_finished = _attempt(pipeline, overrides, Path(scratch), device, until)
                     except Exception as error:
-                        raise AssertionError(f"On {device}, from {done}: {error}") from error
-                if is_over:
+                        raise AssertionError(f"On {device}, from {origin}: {error}") from error
+                if is_finished:
                     break
-                done = f"a checkpoint made on {device}"
+                origin = f"a checkpoint made on {device}"
 
 
 def _attempt(
     pipeline: Pipeline, overrides: Overrides, folder: Path, device: str, until: int | None
 ) -> bool:
     plan = short_plan(pipeline, overrides)
-    compiled = plan.run.compile and device != "cpu"  # There it would be real, and slow.
+    compiled = plan.run.compile and device != "cpu"  # The CPU would really compile.
     plan = replace(plan, run=replace(plan.run, device=device, compile=compiled))
     session = quiet_session(plan, folder, read_record(folder) if has_record(folder) else None)
     session.train(until=Span(f"{until} steps") if until else None)
-    raise_reporters_errors(session)
+    raise_reporter_errors(session)
     return not session.stopped
 
 
 @contextmanager
-def _counting_syncs(gpu: Gpu) -> Iterator[None]:
+def _counting_syncs(gpu: SimulatedGpu) -> Iterator[None]:
     """A split's first batch may wait, to settle the task and to upload what is constant."""
-    run_batch, begun = Loop._run_batch, WeakSet[Any]()
+    run_batch, started_splits = Loop._run_batch, WeakSet[Any]()
 
     def counted(loop: Loop, batches: Any, sink: Any, training: bool) -> Any:
-        gpu.counts_syncs = sink.recorder in begun
-        begun.add(sink.recorder)
+        gpu.counts_syncs = sink.recorder in started_splits
+        started_splits.add(sink.recorder)
         try:
             return run_batch(loop, batches, sink, training)
         finally:

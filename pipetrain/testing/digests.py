@@ -15,8 +15,8 @@ def digests(values: Mapping[str, Any]) -> Digests:
     return {path: digest for name, value in values.items() for path, digest in _leaves(value, name)}
 
 
-def differences(one: Digests, other: Digests) -> list[str]:
-    return [path for path in one | other if one.get(path) != other.get(path)]
+def differences(before: Digests, after: Digests) -> list[str]:
+    return [path for path in before | after if before.get(path) != after.get(path)]
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:

@@ -20,10 +20,10 @@ from pipetrain.pipeline.signature import (
 )
 from pipetrain.pipeline.tree import as_toml_value, to_node
 from pipetrain.pipeline.validation import Validator, explain
-from pipetrain.testing.short_runs import refuse
+from pipetrain.testing.short_runs import assert_no_faults
 
 
-class _AnyName(list[str]):
+class _ContainsAnyName(list[str]):
     """A default may name a model or a metric, and only a pipeline can say if there is one."""
 
     def __contains__(self, name: object) -> bool:
@@ -31,7 +31,7 @@ class _AnyName(list[str]):
 
 
 _CONTEXT: dict[str, list[str]] = dict.fromkeys(
-    ("models", "losses", "optimizers", "monitors"), _AnyName()
+    ("models", "losses", "optimizers", "monitors"), _ContainsAnyName()
 )
 
 
@@ -48,7 +48,7 @@ def check_hooks(namespace: str) -> None:
     faults += _command_faults(plugin)
     if not (offered or plugin.commands or plugin.starters or plugin.domains):
         faults.append("it offers no component; its entry point must name the module with the hooks")
-    refuse(f'The plugin "{namespace}" ({plugin.origin}) is not sound', faults)
+    assert_no_faults(f'The plugin "{namespace}" ({plugin.origin}) has faults', faults)
 
 
 def offered_by(namespace: str) -> list[tuple[str, str, Factory]]:
@@ -88,12 +88,12 @@ def _faults(stage: str, use: str, factory: Factory) -> Iterator[str]:
     parameters = list(inspect.signature(factory).parameters.values())
     if signature.bound and (not parameters or parameters[0].kind is parameters[0].KEYWORD_ONLY):
         yield "pipetrain fills its first parameter by position, so that must come before the *"
-    for each in parameters[signature.positional :]:
-        if each.kind is each.POSITIONAL_ONLY and each.default is each.empty:
-            yield f"{each.name} is passed by name, so it must come after the /"
-        elif each.name in signature.options:
-            option = signature.options[each.name]
-            yield from (f"{each.name} {fault}" for fault in _option_faults(each, option))
+    for parameter in parameters[signature.positional :]:
+        if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
+            yield f"{parameter.name} is passed by name, so it must come after the /"
+        elif parameter.name in signature.options:
+            option = signature.options[parameter.name]
+            yield from (f"{parameter.name} {fault}" for fault in _option_faults(parameter, option))
 
 
 def _option_faults(parameter: inspect.Parameter, option: Option) -> Iterator[str]:

@@ -1,7 +1,7 @@
-"""Checks that reporters and savers leave training alone.
+"""Checks that reporters and savers do not change training.
 
-The host gives them their own random numbers and evaluation mode. It cannot afford to guard the
-tensors that they reach through the run's view, so that is done here.
+The host gives them their own random numbers and evaluation mode. Guarding the tensors that they
+reach through the run's view would slow every run, so only this check does it.
 """
 
 import tempfile
@@ -17,7 +17,13 @@ from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.pipeline.plan import Component
 from pipetrain.records.reader import read_record
 from pipetrain.testing.digests import Digests, differences, digests
-from pipetrain.testing.short_runs import Pipeline, raise_reporters_errors, refuse, short_plan, title
+from pipetrain.testing.short_runs import (
+    Pipeline,
+    assert_no_faults,
+    raise_reporter_errors,
+    short_plan,
+    title,
+)
 from pipetrain.training.session import Session
 
 _MAIN_METHODS = {"reporters": "report", "savers": "save"}
@@ -29,7 +35,7 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
     """No reporter or saver fails, or changes the weights, gradients, optimizers or batch."""
     __tracebackhide__ = True
     plan = short_plan(pipeline, overrides)
-    observers = [each for section in _MAIN_METHODS for each in plan.sections[section].values()]
+    observers = [table for section in _MAIN_METHODS for table in plan.sections[section].values()]
     if not observers:
         return
     faults: dict[Component, str] = {}
@@ -54,16 +60,16 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
             observed.train()
         finally:
             # If the run failed too, what was changed is the likely cause.
-            refuse(_HEADING, list(faults.values()))
-        raise_reporters_errors(observed)
+            assert_no_faults(_HEADING, list(faults.values()))
+        raise_reporter_errors(observed)
 
         # A factory, or a hook that it puts on a model, acts outside the calls watched above.
         plan = short_plan(pipeline, overrides).with_sections(reporters={}, savers={})
-        alone = quiet_session(plan, Path(scratch, "alone"))
-        alone.train()
+        unobserved = quiet_session(plan, Path(scratch, "unobserved"))
+        unobserved.train()
         names = ", ".join(map(title, observers))
-        changed = differences(_result(alone), _result(observed))[:1]
-    refuse(_HEADING, [f"{path} differs with and without {names}" for path in changed])
+        changed = differences(_result(unobserved), _result(observed))[:1]
+    assert_no_faults(_HEADING, [f"{path} differs with and without {names}" for path in changed])
 
 
 def _watched(component: Component, main: str, guard: Callable[..., None]) -> Component:
@@ -82,8 +88,8 @@ class _Watched:
 
     def __getattr__(self, name: str) -> Any:
         is_plain_function = name == self._main and not hasattr(self._observer, name)
-        found = self._observer if is_plain_function else getattr(self._observer, name)
-        return partial(self._guard, found) if name in _METHODS else found
+        member = self._observer if is_plain_function else getattr(self._observer, name)
+        return partial(self._guard, member) if name in _METHODS else member
 
 
 def _training_state(run: RunView) -> Digests:
@@ -91,7 +97,9 @@ def _training_state(run: RunView) -> Digests:
     for name, model in run.models.items():
         parameters = dict(model.named_parameters())
         parts[f"the weights of models.{name}"] = parameters | dict(model.named_buffers())
-        parts[f"the gradient of models.{name}"] = {k: p.grad for k, p in parameters.items()}
+        parts[f"the gradient of models.{name}"] = {
+            key: parameter.grad for key, parameter in parameters.items()
+        }
         parts[f"requires_grad of models.{name}"] = {
             key: parameter.requires_grad for key, parameter in parameters.items()
         }
@@ -102,8 +110,8 @@ def _training_state(run: RunView) -> Digests:
     return digests(parts)
 
 
-def _result(done: Session) -> Digests:
-    run = done.state.view
+def _result(session: Session) -> Digests:
+    run = session.state.view
     rows = read_record(run.folder).tables["train"]
     return digests(
         {f"the loss at step {row['step']}": float(row["loss"]) for row in rows}

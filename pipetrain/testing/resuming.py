@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from pipetrain.api.errors import InputError
+from pipetrain.api.members import StateMethods, members_of
 from pipetrain.api.span import Span
 from pipetrain.build.stored_plan import Overrides
-from pipetrain.diagnostics.attributes import attributes
+from pipetrain.diagnostics.attributes import attribute_digests
 from pipetrain.diagnostics.short_plan import quiet_session
 from pipetrain.diagnostics.verify import verify_resume
 from pipetrain.records.reader import read_record
@@ -18,9 +19,9 @@ from pipetrain.testing.digests import Digests, differences, digests
 from pipetrain.testing.short_runs import (
     STEPS,
     Pipeline,
+    assert_no_faults,
     fresh_plan,
-    raise_reporters_errors,
-    refuse,
+    raise_reporter_errors,
     short_plan,
     title,
 )
@@ -32,7 +33,7 @@ _HEADING = "State does not survive a checkpoint"
 
 
 def check_resume(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
-    """A run that is stopped and resumed has the records and weights of one that is not."""
+    """A run that is stopped and resumed has the records and weights of an unbroken run."""
     __tracebackhide__ = True
     verdict = verify_resume(lambda: fresh_plan(pipeline, overrides), STEPS)
     if not verdict.identical and verdict.cause != "kernels":
@@ -40,19 +41,19 @@ def check_resume(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
 
 
 def check_state(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
-    """What each component saves comes back from a safe load, and the run then goes on."""
+    """Each component's state survives a `weights_only` load, and training then goes on."""
     __tracebackhide__ = True
     plan = short_plan(pipeline, overrides)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         try:
             stopped = quiet_session(plan, folder)
-            refuse(_HEADING, list(_half_stateful(stopped.state)))
-            at_first = attributes(stopped.state)
+            assert_no_faults(_HEADING, list(_half_stateful(stopped.state)))
+            initial = attribute_digests(stopped.state)
             stopped.train(until=Span(f"{STEPS // 2} steps"))
         except InputError as error:
             raise AssertionError(str(error)) from error
-        raise_reporters_errors(stopped)
+        raise_reporter_errors(stopped)
 
         record = read_record(folder)
         points: Mapping[str, int] = record.attributes.get("resume_points", {})
@@ -66,17 +67,21 @@ def check_state(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
             f"{path} is not what was saved; load_state_dict must restore all of state_dict"
             for path in differences(_component_states(saved), _component_states(loaded))
         ]
-        refuse(_HEADING, faults[:10] or list(_forgotten(at_first, stopped.state, resumed.state)))
+        assert_no_faults(
+            _HEADING,
+            faults[:10] or list(_unsaved_saver_state(initial, stopped.state, resumed.state)),
+        )
         resumed.train()
-        raise_reporters_errors(resumed)
+        raise_reporter_errors(resumed)
 
 
 def _half_stateful(state: RunState) -> Iterator[str]:
     for component, built in state.parts.components.items():
-        # A task's state comes back through `restored`.
-        for has, lacks in () if component.key == "task" else (_STATE_METHODS, _STATE_METHODS[::-1]):
-            if hasattr(built, has) and not hasattr(built, lacks):
-                yield f"{title(component)} has {has} but no {lacks}, so it is never restored"
+        methods = members_of(built, StateMethods)
+        saves, loads = methods.state_dict is not None, methods.load_state_dict is not None
+        if saves != loads and component.key != "task":  # A task has `restored` for loading.
+            has, lacks = _STATE_METHODS if saves else reversed(_STATE_METHODS)
+            yield f"{title(component)} has {has} but no {lacks}, so it is never restored"
 
 
 def _component_states(checkpoint: Mapping[str, Any]) -> Digests:
@@ -88,9 +93,11 @@ def _component_states(checkpoint: Mapping[str, Any]) -> Digests:
     return digests(named | checkpoint["components"])
 
 
-def _forgotten(at_first: Mapping[str, str], stopped: RunState, resumed: RunState) -> Iterator[str]:
+def _unsaved_saver_state(
+    initial: Mapping[str, str], stopped: RunState, resumed: RunState
+) -> Iterator[str]:
     """A saver that forgets its best score trains the same, so `check_resume` cannot see it."""
-    after = attributes(resumed)
-    for path, before in attributes(stopped).items():
-        if path.startswith("savers.") and before != after.get(path) == at_first.get(path):
+    after = attribute_digests(resumed)
+    for path, before in attribute_digests(stopped).items():
+        if path.startswith("savers.") and before != after.get(path) == initial.get(path):
             yield f"{path} starts anew on a resume; keep it with state_dict and load_state_dict"

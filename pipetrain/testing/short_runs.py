@@ -20,7 +20,7 @@ _INTERVALS = {"reporters": Span("1 step"), "savers": Span("5 steps")}
 
 
 def fresh_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
-    """Live objects are copied, so that no run starts from what another has trained."""
+    """Copies any live objects, so that no run starts from another's trained weights."""
     source = pipeline if isinstance(pipeline, Mapping) else Path(pipeline)
     plan = load_plan(*copy.deepcopy((source, overrides)))
     # The checks compare bits, which some of a GPU's kernels do not repeat.
@@ -28,7 +28,7 @@ def fresh_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
 
 
 def short_plan(pipeline: Pipeline, overrides: Overrides) -> Plan:
-    """A few steps, in which the reporters and savers that the pipeline names all come round."""
+    """A few steps, in which every reporter and saver that the pipeline names is called."""
     plan = fresh_plan(pipeline, overrides)
     observers = {
         section: {
@@ -47,11 +47,11 @@ def _at_interval(component: Component, every: Span) -> Component:
     return replace(component, settings={**component.settings, "every": every})
 
 
-def raise_reporters_errors(done: Session) -> None:
+def raise_reporter_errors(session: Session) -> None:
     """A real run only switches a failing reporter off."""
     __tracebackhide__ = True
-    for key, error in done.reporters.failures.items():
-        component = done.state.plan.sections["reporters"][key.partition(".")[2]]
+    for key, error in session.reporters.failures.items():
+        component = session.state.plan.sections["reporters"][key.partition(".")[2]]
         raise AssertionError(f"{title(component)} failed: {error!r}") from error
 
 
@@ -59,7 +59,7 @@ def title(component: Component) -> str:
     return f'{component.key} ("{component.use}")'
 
 
-def refuse(heading: str, faults: Sequence[str]) -> None:
+def assert_no_faults(heading: str, faults: Sequence[str]) -> None:
     __tracebackhide__ = True
     if faults:
         raise AssertionError("\n  ".join([f"{heading}:", *dict.fromkeys(faults)]))

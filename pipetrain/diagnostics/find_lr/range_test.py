@@ -15,18 +15,17 @@ from pipetrain.api.members import members_of
 from pipetrain.api.protocols import FactoryMethods, Rows
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
-from pipetrain.diagnostics.short_plan import quiet_session
-from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.diagnostics.short_plan import probe_table, quiet_session
+from pipetrain.pipeline.plan import Plan
 from pipetrain.records.reader import read_record
 from pipetrain.records.record import columns_of
 from pipetrain.torch_utils import nested, rng
 from pipetrain.training.loop import NonFiniteLoss
 from pipetrain.training.step.optimizer_set import parameters_of
 
-# No table can have this name, so it is free in every pipeline.
-_NAME = "(find-lr)"
 _STEPS_AVERAGED = 5
-_RISE_THAT_ENDS_IT = 3
+# The test ends once the loss has risen by this many times its first values.
+_MAX_RISE = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class RangeTest:
     rates: NDArray[np.float64]
     losses: NDArray[np.float64]
     column: str
-    """Of a run's record, "loss" or "loss_total"."""
+    """The record's column that `losses` is from: "loss" or "loss_total"."""
     stated: float
     """The pipeline's own rate."""
     diverged: bool
@@ -55,7 +54,7 @@ def range_test(plan: Plan, rates: Sequence[float]) -> RangeTest:
                 diverged = False
         except Exception:
             # Some losses raise an error for an output that is not a number.
-            if not ramp.has_ruined_the_weights():
+            if not ramp.has_non_finite_weights():
                 raise
         rows = read_record(folder).tables["train"]
     column, losses = _losses(rows)
@@ -66,11 +65,7 @@ def range_test(plan: Plan, rates: Sequence[float]) -> RangeTest:
 
 
 def _with_ramp(plan: Plan, ramp: "_Ramp", steps: int) -> Plan:
-    def table(section: str) -> dict[str, Component]:
-        key = f"{section}.{_NAME}"
-        return {_NAME: Component(key, "find-lr", ramp.attach, injected={"run": RunView})}
-
-    # Which layers train is a part of the problem. The other schedules would blur the rate's effect.
+    # The best rate depends on which layers train. Other schedules would blur the rate's effect.
     kept = {
         name: schedule
         for name, schedule in plan.sections["schedules"].items()
@@ -78,7 +73,9 @@ def _with_ramp(plan: Plan, ramp: "_Ramp", steps: int) -> Plan:
     }
     run = replace(plan.run, length=Span(f"{steps} steps"), validate_every=Span("never"))
     return replace(plan, run=run).with_sections(
-        schedules=kept | table("schedules"), reporters=table("reporters"), savers={}
+        schedules=kept | probe_table("schedules", "find-lr", ramp.attach),
+        reporters=probe_table("reporters", "find-lr", ramp.attach),
+        savers={},
     )
 
 
@@ -106,7 +103,9 @@ class _Ramp:
             if any(group.get("lr") is None for group in optimizer.param_groups):
                 raise InputError(f"optimizers.{name} has no learning rate to find")
         # A step may have schedulers of its own, which keep the stated rate as initial_lr.
-        groups = [group for each in run.optimizers.values() for group in each.param_groups]
+        groups = [
+            group for optimizer in run.optimizers.values() for group in optimizer.param_groups
+        ]
         self._stated = [(group, float(group.get("initial_lr", group["lr"]))) for group in groups]
         self.stated = self._stated[0][1] if groups else 0.0
         if not self.stated:
@@ -114,7 +113,7 @@ class _Ramp:
         return self
 
     def rate(self, lr: float) -> float:
-        """Every optimizer and group keeps its share of the first one's rate."""
+        """Every parameter group keeps its ratio to the first group's rate."""
         return self._rates[self._run.step] * (lr / self.stated)
 
     def report(self, split: str, rows: Rows) -> None:
@@ -127,11 +126,15 @@ class _Ramp:
             return
         first = self._losses[:_STEPS_AVERAGED]
         # Measured from the start, since a loss may be negative, or come close to zero.
-        limit = fmean(first) + _RISE_THAT_ENDS_IT * max(map(abs, first))
+        limit = fmean(first) + _MAX_RISE * max(map(abs, first))
         if min(self._losses[-_STEPS_AVERAGED:]) > limit:
             raise _Diverged
 
-    def has_ruined_the_weights(self) -> bool:
+    def has_non_finite_weights(self) -> bool:
         optimizers = self._run.optimizers.values()
-        weights = (nested.stored_values(it) for each in optimizers for it in parameters_of(each))
-        return self._run.step > 0 and not all(each.isfinite().all() for each in weights)
+        weights = (
+            nested.stored_values(parameter)
+            for optimizer in optimizers
+            for parameter in parameters_of(optimizer)
+        )
+        return self._run.step > 0 and not all(values.isfinite().all() for values in weights)

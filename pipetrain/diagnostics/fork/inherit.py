@@ -10,9 +10,9 @@ from typing import Any
 from pipetrain.api.errors import InputError
 from pipetrain.api.protocols import Rows
 from pipetrain.checkpoints import files as checkpoints
-from pipetrain.diagnostics.fork.rebuild import State
+from pipetrain.diagnostics.fork.rebuild import StepState
 from pipetrain.diagnostics.replay.history import checkpoints_before, events_up_to
-from pipetrain.diagnostics.replay.scratch import Scratch, copy_checkpoint
+from pipetrain.diagnostics.replay.run_copy import RunCopy, copy_checkpoint
 from pipetrain.records import weights
 from pipetrain.records.paths import (
     BEST_CHECKPOINT,
@@ -26,24 +26,26 @@ from pipetrain.records.stretches import stretch_of
 from pipetrain.training.saving import best
 
 
-def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Record, list[str]]:
-    """Writes the files into `folder`. Gives the record, and notes on what could not be had."""
-    parent, step, run_id = scratch.record, state.saved["step"], uuid.uuid4().hex
-    with suppress(InputError):  # As on a resume, only a warm start cannot do without them.
-        splits = read_splits(scratch.source, parent.attributes["run_id"])
+def inherit(
+    run_copy: RunCopy, state: StepState, folder: Path, name: str
+) -> tuple[Record, list[str]]:
+    """Writes the files into `folder`. Gives the record, and notes on missing checkpoints."""
+    parent, step, run_id = run_copy.record, state.saved["step"], uuid.uuid4().hex
+    with suppress(InputError):  # As on a resume, only a warm start needs the splits.
+        splits = read_splits(run_copy.source, parent.attributes["run_id"])
         write_splits(folder, replace(splits, run_id=run_id))
 
-    events = events_up_to(parent, step, state.written)
+    events = events_up_to(parent, step, state.checkpoint)
     # A reporter's state may say where the parent reports to, which the fork must leave alone.
     components = state.saved["components"]
-    kept = {key: each for key, each in components.items() if not key.startswith("reporters.")}
+    kept = {key: value for key, value in components.items() if not key.startswith("reporters.")}
     saved: dict[str, Any] = state.saved | {"run_id": run_id, "components": kept}
-    bests, notes = _take_bests(scratch, replace(parent, events=events), saved, folder)
+    bests, notes = _copy_best_checkpoints(run_copy, replace(parent, events=events), saved, folder)
     if saved.get("best") and bests.get(BEST_CHECKPOINT) != saved["best"]["step"]:
         saved["best"] = {}
     checkpoints.write(folder / FORK_CHECKPOINT, saved)
 
-    attributes = stretch_of(scratch.history, step).attributes | {
+    attributes = stretch_of(run_copy.history, step).attributes | {
         "name": name,
         "run_id": run_id,
         "started": datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -58,7 +60,7 @@ def inherit(scratch: Scratch, state: State, folder: Path, name: str) -> tuple[Re
     record = replace(
         _rows_up_to(parent, state),
         attributes=attributes,
-        events=[_without_lost_path(event, bests) for event in events],
+        events=[_without_missing_path(event, bests) for event in events],
     )
     if weights.ATTRIBUTE in attributes:
         best.set_in(record, saved.get("best", {}))
@@ -72,44 +74,44 @@ def add_event(record: Record, kind: str, **detail: Any) -> None:
     record.events.append(event)
 
 
-def _rows_up_to(parent: Record, state: State) -> Record:
-    """The parent's own, with its timings. If it was cut off in a validation, the rest are new."""
+def _rows_up_to(parent: Record, state: StepState) -> Record:
+    """The parent's rows, with their timings. Rebuilt rows complete an interrupted validation."""
     step, counts, rebuilt = state.saved["step"], state.saved["rows"], state.rebuilt or Record()
 
     def rows_of(table: str) -> Rows:
         rows = parent.tables[table]
         rows = rows[rows["step"] <= step] if step else rows[:0]
-        more = rebuilt.tables.get(table, rows)[len(rows) : counts.get(table, 0)].copy()
-        more["time"] = state.saved["progress"]["seconds"]
-        return joined([rows, more]) if len(more) else rows
+        missing = rebuilt.tables.get(table, rows)[len(rows) : counts.get(table, 0)].copy()
+        missing["time"] = state.saved["progress"]["seconds"]
+        return joined([rows, missing]) if len(missing) else rows
 
-    whole = replace(
+    completed = replace(
         parent,
         tables={table: rows_of(table) for table in parent.tables},
         arrays=parent.arrays | rebuilt.arrays,
         samples=parent.samples | rebuilt.samples,
     )
-    return whole.rewound(counts, step)
+    return completed.rewound(counts, step)
 
 
-def _take_bests(
-    scratch: Scratch, so_far: Record, saved: dict[str, Any], folder: Path
+def _copy_best_checkpoints(
+    run_copy: RunCopy, record: Record, saved: dict[str, Any], folder: Path
 ) -> tuple[dict[str, int], list[str]]:
-    """Gives the step of each file that was taken.
+    """Gives the step of each file that was copied, and notes on those that are gone.
 
     The default saver keeps each best score under its file's name. Where those weights are gone, it
     must forget the score too, or the fork might end with no best checkpoint at all.
     """
-    steps = {name: at for at, name in checkpoints_before(so_far, saved["step"] + 1)}
-    taken, notes = {}, []
+    steps = {name: step for step, name in checkpoints_before(record, saved["step"] + 1)}
+    copied, notes = {}, []
     for key, scores in saved["components"].items():
         if not (key.startswith("savers.") and isinstance(scores, dict)):
             continue
-        for file in [each for each in scores if str(each).endswith(CHECKPOINT_SUFFIX)]:
+        for file in [entry for entry in scores if str(entry).endswith(CHECKPOINT_SUFFIX)]:
             name = f"{CHECKPOINTS_FOLDER}/{file}"
-            if found := _best_of(scratch, name, steps.get(name)):
-                checkpoints.write(folder / name, found | {"run_id": saved["run_id"]})
-                taken[name] = found["step"]
+            if checkpoint := _find_best(run_copy, name, steps.get(name)):
+                checkpoints.write(folder / name, checkpoint | {"run_id": saved["run_id"]})
+                copied[name] = checkpoint["step"]
                 continue
             del scores[file]
             if name in steps:
@@ -117,24 +119,26 @@ def _take_bests(
                     f"The parent no longer has its {file} of step {steps[name]}, so the fork's "
                     f"will be the best after step {saved['step']}."
                 )
-    return taken, notes
+    return copied, notes
 
 
-def _best_of(scratch: Scratch, name: str, step: int | None) -> dict[str, Any] | None:
-    """It has just been trained again, or else any of the parent's files of that step will do."""
+def _find_best(run_copy: RunCopy, name: str, step: int | None) -> dict[str, Any] | None:
+    """The file that the rebuild wrote, or else any of the parent's checkpoints of that step."""
     if step is None:
         return None
-    if (scratch.folder / name).exists():
-        return checkpoints.read(scratch.folder / name)
-    record, copy = scratch.record, scratch.folder / f"copy{CHECKPOINT_SUFFIX}"
+    if (run_copy.folder / name).exists():
+        return checkpoints.read(run_copy.folder / name)
+    record, copy = run_copy.record, run_copy.folder / f"copy{CHECKPOINT_SUFFIX}"
     files = [
-        scratch.source / each for at, each in checkpoints_before(record, step + 1) if at == step
+        run_copy.source / path
+        for saved_at, path in checkpoints_before(record, step + 1)
+        if saved_at == step
     ]
     return next(filter(None, (copy_checkpoint(file, copy, record, step) for file in files)), None)
 
 
-def _without_lost_path(event: dict[str, Any], files: dict[str, int]) -> dict[str, Any]:
+def _without_missing_path(event: dict[str, Any], files: dict[str, int]) -> dict[str, Any]:
     detail = event["detail"]
     if event["kind"] != "checkpoint" or files.get(detail.get("path")) == event["step"]:
         return event
-    return event | {"detail": {key: each for key, each in detail.items() if key != "path"}}
+    return event | {"detail": {key: value for key, value in detail.items() if key != "path"}}

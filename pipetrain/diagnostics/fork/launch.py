@@ -1,4 +1,4 @@
-"""`pipetrain.fork`. It makes a paused run with an edited pipeline, and a plain resume follows."""
+"""`pipetrain.fork`. It makes a paused run with an edited pipeline, and then resumes that."""
 
 import copy
 import shutil
@@ -19,10 +19,10 @@ from pipetrain.build.stored_plan import (
     stored_plan,
 )
 from pipetrain.data.loading.data_loaders import without_loader_defaults
-from pipetrain.diagnostics.fork import overrides as changed
+from pipetrain.diagnostics.fork import overrides as fork_overrides
 from pipetrain.diagnostics.fork.inherit import add_event, inherit
 from pipetrain.diagnostics.fork.rebuild import state_after
-from pipetrain.diagnostics.replay.scratch import Scratch, copy_code
+from pipetrain.diagnostics.replay.run_copy import RunCopy, copy_code
 from pipetrain.distributed.ddp import choose_strategy
 from pipetrain.pipeline.changes import Change, changes_since, differences
 from pipetrain.pipeline.load import dump
@@ -58,20 +58,20 @@ def fork(
     arguments are as for `resume`. The run in `folder` is only read.
     """
     out, parent = local_path(out, "out"), existing_run(folder)
-    kept = latest_live_objects.get(parent)
+    parents_objects = latest_live_objects.get(parent)
     try:
-        made = branch(parent, step, out, overrides, pause_span(until), quiet)
-        run = resume(out, overrides=made.live, until=until, quiet=quiet)
+        paused = make_fork(parent, step, out, overrides, pause_span(until), quiet)
+        run = resume(out, overrides=paused.live, until=until, quiet=quiet)
     finally:
-        if kept is not None:  # For its next fork.
-            latest_live_objects[parent] = kept
-    made.warn_if_in_vain()
+        if parents_objects is not None:  # The parent's next fork needs them.
+            latest_live_objects[parent] = parents_objects
+    paused.warn_if_no_effect()
     return run
 
 
 @dataclass(frozen=True)
-class Branch:
-    """A fork that is paused where it leaves its parent."""
+class PausedFork:
+    """A new fork, which has not yet trained past the step that it shares with its parent."""
 
     folder: Path
     parent: Record
@@ -79,20 +79,22 @@ class Branch:
     live: Mapping[str, Any]
     """The live objects that its resume needs."""
 
-    def warn_if_in_vain(self) -> None:
-        """To be called once it has trained."""
-        if said := changed.without_effect(self.parent, read_record(self.folder), self.changes):
-            Log().say(said, "warning")
+    def warn_if_no_effect(self) -> None:
+        """Call this after the fork has trained."""
+        if warning := fork_overrides.no_effect_warning(
+            self.parent, read_record(self.folder), self.changes
+        ):
+            Log().say(warning, "warning")
 
 
-def branch(
+def make_fork(
     location: Location,
     step: int,
     out: Path,
     overrides: Overrides | None,
     until: Span | None,
     quiet: bool = False,
-) -> Branch:
+) -> PausedFork:
     if choose_strategy().world_size > 1:
         raise InputError("a fork is made in one process; pause it, and then resume it in several")
     source, log = existing_run(location), Log(quiet, warns=True)
@@ -104,34 +106,39 @@ def branch(
     with _staged(out, source) as staging:
         copy_code(source, staging)
         plan, changes = _plan(history, step, overrides, live, staging)
-        later, at = list(_later_changes(history, step)), step
-        if later and until is None and not any(map(changed.changes_training, changes)):
-            # To equal its parent it makes the same changes, and a resume would know nothing of
-            # those that are still to come. So it is rebuilt as far as the last of them.
-            at, later = later[-1][0], []
+        later, rebuilt_step = list(_later_changes(history, step)), step
+        if later and until is None and not any(map(fork_overrides.changes_training, changes)):
+            # A fork without changes must equal its parent, whose later changes a resume would not
+            # make. So the fork is rebuilt up to the last of those changes.
+            rebuilt_step, later = later[-1][0], []
             plan, changes = _plan(history, last, overrides, live, staging)
-        changed.refuse_paths_into(plan, source)
+        fork_overrides.refuse_paths_into(plan, source)
         run_folder.refuse_to_touch_data(out, plan.resolved)
 
-        needed = _for_the_rebuild(plan, changes) | live
-        with Scratch.of(source, parent) as scratch:
-            state = state_after(scratch, at, step, needed, log)
-            record, notes = inherit(scratch, state, staging, out.name)
+        locations = _overrides_for_rebuild(plan, changes) | live
+        with RunCopy.of(source, parent) as run_copy:
+            state = state_after(run_copy, rebuilt_step, step, locations, log)
+            record, notes = inherit(run_copy, state, staging, out.name)
         del state  # It is as large as the model, which is about to be built again.
-        changed.try_out(plan, stored_plan(staging, needed), changes, staging, record)
+        fork_overrides.check_effective(
+            plan, stored_plan(staging, locations), changes, staging, record
+        )
 
-        notes += [f"At step {n} the parent changed {c}, and the fork does not." for n, c in later]
+        notes += [
+            f"At step {changed_at} the parent changed {change}, and the fork does not."
+            for changed_at, change in later
+        ]
         for note in notes:
             log.say(note, "warning")
             add_event(record, "note", message=note)
-        known = {key: parent.attributes[key] for key in ("name", "run_id")}
-        record.attributes["forked_from"] = origin = known | {"path": str(source), "step": step}
+        identity = {key: parent.attributes[key] for key in ("name", "run_id")}
+        record.attributes["forked_from"] = origin = identity | {"path": str(source), "step": step}
         add_event(record, "fork", **origin)
         run_folder.copy_code(plan, staging)
         pipeline = dump(without_loader_defaults(plan))
         run_folder.write(staging / PIPELINE_FILE, pipeline.encode())
         Writer(staging, record).close("paused")
-    return Branch(out, parent, changes, plan.live)
+    return PausedFork(out, parent, changes, plan.live)
 
 
 @contextmanager
@@ -143,7 +150,7 @@ def _staged(out: Path, source: Path) -> Iterator[Path]:
     staging = out / FORK_STAGING_FOLDER
     with run_folder.claimed(out), writing(out, CHOOSE_OTHER_OUT):
         if (out / PIPELINE_FILE).exists() and (staging / STATS_FILE).exists():
-            _move_in(staging, out)  # A kill came in the middle of that.
+            _move_in(staging, out)  # An earlier fork was killed while it moved them.
         if has_record(out):
             advice = f"choose another folder, or go on with: {run_folder.resume_command(out)}"
             raise InputError(f"{out} already holds a run; {advice}")
@@ -160,17 +167,17 @@ def _staged(out: Path, source: Path) -> Iterator[Path]:
 
 
 def _move_in(staging: Path, out: Path) -> None:
-    """The pipeline goes first, to show that this has begun. The record, which makes a run, last."""
+    """The pipeline goes first, to mark the move as begun. The record, which makes a run, last."""
     order = {PIPELINE_FILE: -1, STATS_FILE: 1}
-    for path in sorted(staging.iterdir(), key=lambda each: order.get(each.name, 0)):
+    for path in sorted(staging.iterdir(), key=lambda file: order.get(file.name, 0)):
         rename(path, out / path.name)
     staging.rmdir()
 
 
 def _live_objects(source: Path) -> dict[str, Any]:
-    """The parent's, if this process trained it. Those that training changes are copied."""
+    """The parent's live objects, if this process trained it. Any that train are copied."""
     objects = dict(latest_live_objects.get(source, {}))
-    trained = {key: each for key, each in objects.items() if key.startswith(_CHANGED_BY_TRAINING)}
+    trained = {key: value for key, value in objects.items() if key.startswith(_CHANGED_BY_TRAINING)}
     return objects | copy.deepcopy(trained)
 
 
@@ -195,12 +202,12 @@ def _plan(
 def _later_changes(history: Sequence[Stretch], step: int) -> Iterator[tuple[int, Change]]:
     for before, stretch in pairwise(history):
         for change in differences("", before.pipeline, stretch.pipeline):
-            if stretch.after > step and changed.changes_training(change):
+            if stretch.after > step and fork_overrides.changes_training(change):
                 yield stretch.after, change
 
 
-def _for_the_rebuild(plan: Plan, changes: Sequence[Change]) -> dict[str, Any]:
-    """Of the overrides, those that only say where the parent's data and objects are now."""
+def _overrides_for_rebuild(plan: Plan, changes: Sequence[Change]) -> dict[str, Any]:
+    """The overrides that only say where the parent's data and live objects are."""
     replaced = tuple(f"{change.key}." for change in changes)
-    live = {key: each for key, each in plan.live.items() if not f"{key}.".startswith(replaced)}
+    live = {key: value for key, value in plan.live.items() if not f"{key}.".startswith(replaced)}
     return live | {change.key: change.new for change in changes if change.key.startswith("data.")}

@@ -1,4 +1,4 @@
-"""A fork's `--set`: each change takes effect, or is refused before there is a run to leave."""
+"""Checks a fork's `--set`: each change takes effect, or is refused before the fork is made."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,9 +25,8 @@ from pipetrain.training.saving.changes import HELD_BY_STATE, refuse
 from pipetrain.training.session import Session
 from pipetrain.training.state import RunState
 
-_NO_PART_IN_TRAINING = ("data.", "reporters.", "savers.")
-# These need not show in the training loss.
-_NOT_AIMED_AT_THE_LOSS = (
+_OUTSIDE_TRAINING = ("data.", "reporters.", "savers.")
+_NEED_NOT_CHANGE_THE_LOSS = (
     *("run.length", "run.validate_every", "run.device", "run.threads", "run.compile"),
     *("run.deterministic", "run.sample_records", "loader.workers", "loader.micro_batch_size"),
     *("run.cudnn_benchmark", "loader.keep_on_gpu"),
@@ -35,11 +34,11 @@ _NOT_AIMED_AT_THE_LOSS = (
 
 
 def changes_training(change: Change) -> bool:
-    return change.key != "drop" and not change.key.startswith(_NO_PART_IN_TRAINING)
+    return change.key != "drop" and not change.key.startswith(_OUTSIDE_TRAINING)
 
 
 def refuse_paths_into(plan: Plan, parent: Path) -> None:
-    """An observer that the pipeline points at the parent's folder would write there."""
+    """A reporter or saver that points at the parent's folder would write there."""
     for section in ("reporters", "savers"):
         for component in plan.sections[section].values():
             for name, value in component.options.items():
@@ -51,15 +50,18 @@ def refuse_paths_into(plan: Plan, parent: Path) -> None:
                     )
 
 
-def try_out(
+def check_effective(
     plan: Plan, unchanged: Plan, changes: Sequence[Change], folder: Path, record: Record
 ) -> None:
-    """Open the fork as its resume will, and refuse what that refuses or would let pass."""
+    """Opens the fork as its resume will, and refuses any change that would have no effect."""
     keys = [change.key for change in changes if changes_training(change)]
     with rng.fork_rng():
         state = _opened(plan, keys, folder, record)
         _refuse_past_the_end(state, keys)
-        refuse(plan, dict.fromkeys(_undone(state, unchanged, keys, record), HELD_BY_STATE))
+        refuse(
+            plan,
+            dict.fromkeys(_overwritten_by_state(state, unchanged, keys, record), HELD_BY_STATE),
+        )
 
 
 def _opened(plan: Plan, keys: Sequence[str], folder: Path, record: Record) -> RunState:
@@ -79,34 +81,36 @@ def _refuse_past_the_end(state: RunState, keys: Sequence[str]) -> None:
             f"{plan.locate('run.length')}: the parent is past {length} at step {progress.step}. "
             "A length counts from the run's start (run.length)."
         )
-    idle = [key for key in keys if key not in ("run.length", "run.device", "run.threads")]
-    if idle and (progress.stop_reason or progress.passed(length) >= 1):
+    unused = [key for key in keys if key not in ("run.length", "run.device", "run.threads")]
+    if unused and (progress.stop_reason or progress.passed(length) >= 1):
         raise InputError(
-            f"The run ends at step {progress.step}, so {', '.join(idle)} would have no effect; "
+            f"The run ends at step {progress.step}, so {', '.join(unused)} would have no effect; "
             "set a longer run.length, or fork at an earlier step"
         )
 
 
-def _undone(state: RunState, unchanged: Plan, keys: Sequence[str], record: Record) -> list[str]:
-    """The options that live on in a component's state, under whatever name and in whatever form.
+def _overwritten_by_state(
+    state: RunState, unchanged: Plan, keys: Sequence[str], record: Record
+) -> list[str]:
+    """The changed options whose old values a component's restored state would bring back.
 
-    Built with the old option and with the new, such a component starts from different states.
+    Such a component has different initial states when built with the old and the new option.
     """
     restored = _states(state)
-    owners = {key: [each for each in restored if key.startswith(f"{each}.")] for key in keys}
-    if not any(restored[owner] for each in owners.values() for owner in each):
+    owners = {key: [owner for owner in restored if key.startswith(f"{owner}.")] for key in keys}
+    if not any(restored[owner] for key in keys for owner in owners[key]):
         return []
     old, new = (
-        _states(_as_built(replace(each, run=unchanged.run), state.folder, record))
-        for each in (unchanged, state.plan)
+        _states(_as_built(replace(plan, run=unchanged.run), state.folder, record))
+        for plan in (unchanged, state.plan)
     )
     return [
         key
         for key in keys
         for owner in owners[key]
-        for place, value in new[owner].items()
-        if not _is_same(value, old.get(owner, {}).get(place, value))
-        and not _is_same(value, restored[owner].get(place, value))
+        for path, value in new[owner].items()
+        if not _is_same(value, old.get(owner, {}).get(path, value))
+        and not _is_same(value, restored[owner].get(path, value))
     ]
 
 
@@ -120,31 +124,35 @@ def _as_built(plan: Plan, folder: Path, record: Record) -> RunState:
 
 def _states(state: RunState) -> dict[str, dict[tuple[Any, ...], Any]]:
     return {
-        key: dict(_leaves((), encode(each.state_dict(), key)))
-        for key, each in state.stateful().items()
+        key: dict(_leaves((), encode(component.state_dict(), key)))
+        for key, component in state.stateful().items()
     }
 
 
-def _leaves(place: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _leaves(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves((*place, key), item)
+            yield from _leaves((*path, key), item)
     else:
-        yield place, value
+        yield path, value
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return one is other or nested.equal(one, other)
-    return repr(one) == repr(other)  # So that a NaN equals itself.
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first is second or nested.equal(first, second)
+    return repr(first) == repr(second)  # So that a NaN equals itself.
 
 
-def without_effect(parent: Record, fork: Record, changes: Sequence[Change]) -> str | None:
-    """A sentence, if the changes were applied and yet the fork has trained as its parent did.
+def no_effect_warning(parent: Record, fork: Record, changes: Sequence[Change]) -> str | None:
+    """A warning if the changes were applied, and yet the fork's losses equal its parent's.
 
     A limit that is never reached does that, and so does a warm-up that is over.
     """
-    keys = [c.key for c in changes if changes_training(c) and c.key not in _NOT_AIMED_AT_THE_LOSS]
+    keys = [
+        change.key
+        for change in changes
+        if changes_training(change) and change.key not in _NEED_NOT_CHANGE_THE_LOSS
+    ]
     step, last = fork.attributes["forked_from"]["step"], len(fork.tables["train"])
     # A change to an update first shows in the loss of the step after it.
     if not keys or last < step + 2 or last != len(parent.tables["train"]):

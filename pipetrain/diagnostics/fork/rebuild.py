@@ -1,4 +1,4 @@
-"""A run's whole state after any one of its steps: a checkpoint that it kept, or one made again."""
+"""Gets a run's state after any step, from a checkpoint or by training up to that step again."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from pipetrain.api.span import Span
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.diagnostics.replay import confirm
 from pipetrain.diagnostics.replay.history import checkpoints_before
-from pipetrain.diagnostics.replay.scratch import Probe, Scratch
+from pipetrain.diagnostics.replay.run_copy import Probe, RunCopy
 from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records.log import Log
@@ -23,80 +23,84 @@ from pipetrain.records.stretches import Stretch, stretch_of
 from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
 
-_MOST_STEPS_NAMED = 8
+_MAX_STEPS_LISTED = 8
 
 
 @dataclass(frozen=True)
-class State:
+class StepState:
     """What a checkpoint of one step holds."""
 
     saved: dict[str, Any]
-    written: str | None = None
-    """The run's own file, if it kept one of that step."""
+    checkpoint: str | None = None
+    """The name of the run's checkpoint of that step, if it kept one."""
     rebuilt: Record | None = None
     """Otherwise the record of the steps that were trained again."""
 
 
 def state_after(
-    scratch: Scratch, step: int, since: int, overrides: Mapping[str, Any], log: Log
-) -> State:
-    """It starts from no checkpoint later than step `since`."""
-    saved = scratch.take_checkpoint(before=since + 1)
+    run_copy: RunCopy, step: int, latest_start: int, overrides: Mapping[str, Any], log: Log
+) -> StepState:
+    """The state after `step`. Checkpoints later than `latest_start` are not used."""
+    saved = run_copy.take_checkpoint(before=latest_start + 1)
     if saved is not None and saved["step"] == step:
-        return State(saved, written=scratch.checkpoint)
+        return StepState(saved, checkpoint=run_copy.checkpoint)
     del saved  # It may be large, and the session reads its own.
-    last = _step_to_confirm_by(scratch, step)
+    last = _last_step_to_train(run_copy, step)
     probe = _SavesAt(step)
 
     def plan_for(stretch: Stretch) -> Plan:
-        plan = scratch.plan(stretch, overrides, probe, savers=True)
-        # One that is given a path would write outside the temporary folder.
-        savers = {name: it for name, it in plan.sections["savers"].items() if not _has_path(it)}
+        plan = run_copy.plan(stretch, overrides, probe, savers=True)
+        # A saver that is given a path would write outside the temporary folder.
+        savers = {
+            name: saver for name, saver in plan.sections["savers"].items() if not _has_path(saver)
+        }
         plan = plan.with_sections(savers=savers)
-        # Another count may round the weights otherwise, and too slightly for a loss to show it.
+        # Another thread count may change the weights by less than a loss would show.
         return replace(plan, run=replace(plan.run, threads=stretch.attributes.get("threads")))
 
-    stretch, file = stretch_of(scratch.history, step), scratch.folder / FORK_CHECKPOINT
+    stretch, file = stretch_of(run_copy.history, step), run_copy.folder / FORK_CHECKPOINT
     if step == 0:
-        _save_start(scratch.open(plan_for(stretch)).state, file)
+        _save_start(run_copy.open(plan_for(stretch)).state, file)
     else:
-        log.say(f"Training steps {scratch.after + 1} to {step} again, in a temporary folder.")
+        log.say(f"Training steps {run_copy.start_step + 1} to {step} again, in a temporary folder.")
     rebuilt = Record()
     if last:
         try:
-            session, rebuilt = scratch.train(last, plan_for, save=last == step)
+            session, rebuilt = run_copy.train(last, plan_for, save=last == step)
         except RunFailed as error:  # As when the weights are not finite by then.
-            raise _refusal(scratch, step, str(error).partition(". ")[0]) from None
-        _confirm(scratch, rebuilt, session.state, step, last)
+            raise _refusal(run_copy, step, str(error).partition(". ")[0]) from None
+        _confirm(run_copy, rebuilt, session.state, step, last)
         if step:
             log.say("Their losses equal the record's, bit for bit.")
     if not file.exists():
-        raise _refusal(scratch, step, "its loss was not finite, so there is no state to go on from")
+        raise _refusal(
+            run_copy, step, "its loss was not finite, so there is no state to go on from"
+        )
     saved = checkpoints.read(file)
-    if saved["progress"]["batch"] and not scratch.can_go_on_from(saved):
+    if saved["progress"]["batch"] and not run_copy.can_resume_from(saved):
         problem = (
             "the stream saves no position, so the fork would read it from its start again; give it "
             "state_dict and load_state_dict, or fork at the end of an epoch"
         )
-        raise _refusal(scratch, step, problem)
-    return State(saved | {"pipeline": dump(stretch.pipeline)}, rebuilt=rebuilt)
+        raise _refusal(run_copy, step, problem)
+    return StepState(saved | {"pipeline": dump(stretch.pipeline)}, rebuilt=rebuilt)
 
 
 def _has_path(saver: Component) -> bool:
-    return any(isinstance(each, Path) and each.is_absolute() for each in saver.options.values())
+    return any(isinstance(value, Path) and value.is_absolute() for value in saver.options.values())
 
 
-def _step_to_confirm_by(scratch: Scratch, step: int) -> int:
-    """The next, if it is on record, since only its loss shows what the step did to the weights."""
-    for stretch in scratch.history:
-        is_on_the_way = stretch is stretch_of(scratch.history, scratch.after + 1) or (
-            scratch.after < stretch.after < step
+def _last_step_to_train(run_copy: RunCopy, step: int) -> int:
+    """The next step, if it is on record, since only its loss confirms this step's update."""
+    for stretch in run_copy.history:
+        is_retrained = stretch is stretch_of(run_copy.history, run_copy.start_step + 1) or (
+            run_copy.start_step < stretch.after < step
         )
-        if step and is_on_the_way and (count := stretch.attributes.get("processes", 1)) > 1:
+        if step and is_retrained and (count := stretch.attributes.get("processes", 1)) > 1:
             problem = f"it trained in {count} processes, and a rebuild in one would differ"
-            raise _refusal(scratch, step, problem)
-    is_alone = stretch_of(scratch.history, step + 1).attributes.get("processes", 1) == 1
-    return step + 1 if is_alone and step < len(scratch.record.tables["train"]) else step
+            raise _refusal(run_copy, step, problem)
+    is_one_process = stretch_of(run_copy.history, step + 1).attributes.get("processes", 1) == 1
+    return step + 1 if is_one_process and step < len(run_copy.record.tables["train"]) else step
 
 
 class _SavesAt(Probe):
@@ -113,32 +117,32 @@ class _SavesAt(Probe):
 
 
 def _save_start(state: RunState, file: Path) -> None:
-    """No saver is called before step 1."""
+    """Writes the checkpoint of step 0, at which no saver is called."""
     saved = contents.capture(state, contents.rng_and_modes(state))
     checkpoints.write(file, saved | {"rows": {}, "rows_before_end": None})
 
 
-def _confirm(scratch: Scratch, rebuilt: Record, state: RunState, step: int, last: int) -> None:
+def _confirm(run_copy: RunCopy, rebuilt: Record, state: RunState, step: int, last: int) -> None:
     differences = [
-        confirm.first_difference(scratch.record.tables[table], rebuilt.tables[table])
+        confirm.first_difference(run_copy.record.tables[table], rebuilt.tables[table])
         for table in ("train", "summary/valid")
     ]
     trained = rebuilt.tables["train"]
     if len(trained) < last and np.isfinite(trained["loss"]).all():
         differences.append(len(trained) + 1)
-    if steps := [each for each in differences if each is not None]:
-        reasons = confirm.known_causes(scratch, state) or [confirm.NOT_REPEATABLE]
+    if steps := [found for found in differences if found is not None]:
+        reasons = confirm.known_causes(run_copy, state) or [confirm.NOT_REPEATABLE]
         lines = [
             f"when it is trained again, it differs from its record at step {min(steps)}",
             *reasons,
         ]
-        raise _refusal(scratch, step, "\n- ".join(lines))
+        raise _refusal(run_copy, step, "\n- ".join(lines))
 
 
-def _refusal(scratch: Scratch, step: int, problem: str) -> InputError:
-    written = checkpoints_before(scratch.record, len(scratch.record.tables["train"]) + 1)
-    kept = {at for at, name in written if (scratch.source / name).exists()}
-    nearest = sorted(sorted(kept, key=lambda at: abs(at - step))[:_MOST_STEPS_NAMED])
+def _refusal(run_copy: RunCopy, step: int, problem: str) -> InputError:
+    written = checkpoints_before(run_copy.record, len(run_copy.record.tables["train"]) + 1)
+    kept = {saved_at for saved_at, name in written if (run_copy.source / name).exists()}
+    nearest = sorted(sorted(kept, key=lambda saved_at: abs(saved_at - step))[:_MAX_STEPS_LISTED])
     steps = ", ".join(map(str, nearest))
     advice = f"\nThese steps have checkpoints, and need no rebuilding: {steps}." if kept else ""
-    return InputError(f"{scratch.source} cannot be forked at step {step}: {problem}.{advice}")
+    return InputError(f"{run_copy.source} cannot be forked at step {step}: {problem}.{advice}")

@@ -1,4 +1,4 @@
-"""Runs torch's profiler over a few steps of a run, which goes on as it would have anyway."""
+"""Runs torch's profiler over a few steps of a run, without changing its results."""
 
 import os
 import statistics
@@ -55,8 +55,10 @@ class Profiler:
         self._loop, self._state, self._report = loop, loop.state, report
         view = loop.state.view
         ends = [view.steps_in(span) for span in (view.length, until) if span is not None]
-        left = min([end - view.step for end in ends if end] + [_WARM_UP_STEPS + _STEPS])
-        self.steps = range(view.step + min(_WARM_UP_STEPS, left // 2) + 1, view.step + left + 1)
+        remaining = min([end - view.step for end in ends if end] + [_WARM_UP_STEPS + _STEPS])
+        self.steps = range(
+            view.step + min(_WARM_UP_STEPS, remaining // 2) + 1, view.step + remaining + 1
+        )
         self._stages = Stages(loop.state)
         self._warm_up_seconds: list[float] = []
         self._on_gpu = view.device.type == "cuda" and _CUDA in torch.profiler.supported_activities()
@@ -82,7 +84,7 @@ class Profiler:
         recorder = self._state.recorders["train"]
         local_sums = recorder.local_sums
 
-        def at_a_flush() -> Any:
+        def profiled_local_sums() -> Any:
             with self._collecting(RECORDING):
                 sums = local_sums()
             if self._state.progress.step == self.steps[-1]:
@@ -91,15 +93,15 @@ class Profiler:
             return sums
 
         self._loop.record.event("profile", first_step=self.steps[0], last_step=self.steps[-1])
-        with self._off_the_clock():
-            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop.
+        with self._excluded_from_run_time():
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise it logs each start and stop.
             activities = [_CPU, _CUDA] if self._on_gpu else [_CPU]
             self._profile = torch.profiler.profile(activities=activities)
             self._undo.enter_context(self._profile)
             self._collect(False)
         # A loader's worker that is forked meanwhile would collect for as long as it lives.
         register_after_fork(self, lambda profiler: profiler._collect(False))
-        self._undo.enter_context(patch.object(recorder, "local_sums", at_a_flush))
+        self._undo.enter_context(patch.object(recorder, "local_sums", profiled_local_sums))
 
     def _collect(self, on: bool) -> None:
         if self._profile is not None:
@@ -116,10 +118,10 @@ class Profiler:
             self._collect(False)
 
     @contextmanager
-    def _off_the_clock(self) -> Iterator[None]:
+    def _excluded_from_run_time(self) -> Iterator[None]:
         """Starting the profiler and reading its trace take seconds, which are not the run's."""
         start = perf_counter()
-        with rng.fork_rng():  # They import much, and any of that might draw random numbers.
+        with rng.fork_rng():  # Both import modules that may draw random numbers.
             yield
         self._loop.clock.origin += perf_counter() - start
 
@@ -136,8 +138,8 @@ class Profiler:
         first, last = self.steps[0], self._state.progress.step
         count = last - first + 1
         stages = {name: seconds / count for name, seconds in self._stages.seconds.items()}
-        warm = self._warm_up_seconds[1:]  # The first has the costs of starting.
-        with self._off_the_clock():
+        warm = self._warm_up_seconds[1:]  # The first step includes start-up costs.
+        with self._excluded_from_run_time():
             self.stop()
             averages = profile.key_averages()
             # CUPTI, which times the kernels, may be missing or lack permission.
@@ -161,7 +163,7 @@ class Profiler:
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 profile.export_chrome_trace(str(Path(scratch, name)))
                 Path(scratch, name).replace(path)
-        except (OSError, RuntimeError) as error:  # No reason to lose the run.
+        except (OSError, RuntimeError) as error:  # The run goes on without its trace.
             self._state.log.say(f"The trace could not be written to {path}: {error}", "warning")
             return None
         return path

@@ -1,6 +1,6 @@
 """Times the stages of a step, by wrapping the host's functions while that step runs.
 
-The loop has no marks of its own, so a step that is not profiled pays nothing for them.
+The loop itself has no timers for these stages, so a step that is not profiled costs no more.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,8 +23,8 @@ from pipetrain.training.step.schedules import Schedules
 from pipetrain.training.step.update import BatchUpdate
 
 LOADING, RECORDING, REST = "loading", "metrics and recording", "the rest"
-# A stage that begins inside another takes its time from it, so `loss` is an objective's time less
-# that of the models.
+# A nested stage's time is subtracted from the outer one, so `loss` is the objective's time less the
+# models'.
 _FUNCTIONS: dict[str, list[tuple[Any, str]]] = {
     LOADING: [],
     "augmentation": [(loader, "augmented"), (streams, "augmented")],
@@ -39,7 +39,7 @@ _FUNCTIONS: dict[str, list[tuple[Any, str]]] = {
 
 
 class Stages:
-    """Gives each moment to the innermost stage, and names the stages in the trace."""
+    """Charges elapsed time to the innermost open stage, and labels the stages in the trace."""
 
     def __init__(self, state: RunState) -> None:
         self.seconds = dict.fromkeys(_FUNCTIONS, 0.0)
@@ -50,12 +50,12 @@ class Stages:
     @contextmanager
     def stage(self, name: str, label: str | None = None) -> Iterator[None]:
         with record_function(label or name):
-            self._count()
+            self._charge()
             self._open.append(name)
             try:
                 yield
             finally:
-                self._count()
+                self._charge()
                 self._open.pop()
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,20 +72,20 @@ class Stages:
     def installed(self) -> Iterator[None]:
         plan = self._state.plan
         # A step of the user's may call a model's parts, and not the model itself.
-        has_parts = plan.step.use != DEFAULT_STEP and not plan.run.compile
+        wraps_submodules = plan.step.use != DEFAULT_STEP and not plan.run.compile
         models = torch.nn.ModuleList(self._state.models.values())
         with ExitStack() as stack:
             for name, functions in _FUNCTIONS.items():
                 for owner, attribute in functions:
                     timed = self.timed(name, getattr(owner, attribute))
                     stack.enter_context(patch.object(owner, attribute, timed))
-            for module in models.modules() if has_parts else models:
+            for module in models.modules() if wraps_submodules else models:
                 stack.enter_context(
                     compat.around_calls(module, lambda call: self.timed("forward", call))
                 )
             yield
 
-    def _count(self) -> None:
+    def _charge(self) -> None:
         # Otherwise a GPU's work would count for whichever later stage had to wait for it.
         if (device := self._state.device).type != "cpu":
             torch.get_device_module(device).synchronize()

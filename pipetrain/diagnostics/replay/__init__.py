@@ -1,1 +1,1 @@
-"""Rebuilds one step of a run."""
+"""`replay`: trains a copy of a run up to one step. `fork` uses the same copy."""

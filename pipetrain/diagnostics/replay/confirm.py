@@ -1,11 +1,11 @@
-"""Whether steps that were trained again are those on record, and why they may not be."""
+"""Compares steps that were trained again with the record, and lists why they may differ."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from pipetrain.api.protocols import Rows
-from pipetrain.diagnostics.replay.scratch import Scratch
+from pipetrain.diagnostics.replay.run_copy import RunCopy
 from pipetrain.records.record import columns_of
 from pipetrain.records.run_folder import code_digest
 from pipetrain.training.reporting import provenance
@@ -27,34 +27,36 @@ def shared_losses(recorded: Rows, replayed: Rows) -> list[str]:
 
 
 def first_difference(recorded: Rows, replayed: Rows) -> int | None:
-    """Of the steps that both have. All count: a NaN, or a loss that is stuck, matches by itself."""
-    steps, ours, theirs = np.intersect1d(recorded["step"], replayed["step"], return_indices=True)
+    """The first step whose losses differ. The last alone would not do: a NaN matches any NaN."""
+    steps, in_recorded, in_replayed = np.intersect1d(
+        recorded["step"], replayed["step"], return_indices=True
+    )
     same = np.ones(len(steps), bool)
     for name in shared_losses(recorded, replayed):
-        if name != "loss_total":  # It follows from the others, and may have been rounded otherwise.
-            pair = recorded[name][ours], replayed[name][theirs]
+        if name != "loss_total":  # A sum of the others, which may be rounded differently.
+            pair = recorded[name][in_recorded], replayed[name][in_replayed]
             same &= np.isclose(*pair, rtol=0, atol=0, equal_nan=True)
     return None if same.all() else int(steps[same.argmin()])
 
 
-def known_causes(scratch: Scratch, state: RunState) -> list[str]:
-    found = list(dict.fromkeys(_differences(scratch, state)))
-    if scratch.checkpoint is None and (weights := state.plan.run.weights):
-        found.append(f"the first weights come from {weights}, which may have changed")
-    return found
+def known_causes(run_copy: RunCopy, state: RunState) -> list[str]:
+    causes = list(dict.fromkeys(_environment_changes(run_copy, state)))
+    if run_copy.checkpoint is None and (weights := state.plan.run.weights):
+        causes.append(f"the first weights come from {weights}, which may have changed")
+    return causes
 
 
-def _differences(scratch: Scratch, state: RunState) -> Iterator[str]:
+def _environment_changes(run_copy: RunCopy, state: RunState) -> Iterator[str]:
     with state.parts.switches.applied():
         environment = provenance.environment(state)
-    for stretch in scratch.stretches:
-        for key, now in environment.items():
-            then = stretch.attributes.get(key)
-            if key == "plugins":  # Those of reporters and savers may not be loaded here.
-                then = {name: (then or {}).get(name) for name in now}
-            if then != now:
-                advice = f"; try OMP_NUM_THREADS={then}" if key == "threads" else ""
-                yield f"{key} was {then} and is {now} here{advice}"
+    for stretch in run_copy.retrained:
+        for key, current in environment.items():
+            recorded = stretch.attributes.get(key)
+            if key == "plugins":  # A replay loads none for reporters and savers.
+                recorded = {name: (recorded or {}).get(name) for name in current}
+            if recorded != current:
+                advice = f"; try OMP_NUM_THREADS={recorded}" if key == "threads" else ""
+                yield f"{key} was {recorded} and is {current} here{advice}"
         for name, digest in stretch.attributes.get("code", {}).items():
-            if name in state.plan.code.files and code_digest(scratch.source / name) != digest:
+            if name in state.plan.code.files and code_digest(run_copy.source / name) != digest:
                 yield f"{name} has been edited since"

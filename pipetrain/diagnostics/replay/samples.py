@@ -1,4 +1,4 @@
-"""The samples of a replayed batch: which they are, and what loss each has by itself."""
+"""The samples of a replayed batch: which they are, and each one's own loss."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -40,55 +40,55 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Scored:
+class SampleScore:
     """One sample's own loss and output."""
 
     loss: float | None
     output: Any
 
 
-def each_sample(state: RunState, batch: Batch) -> tuple[list[Batch], int]:
-    """The batch's samples, and the axis that they lie along."""
+def split_into_samples(state: RunState, batch: Batch) -> tuple[list[Batch], int]:
+    """A batch of one for each sample, and the axis that the samples lie along."""
     _, layout = measure_layouts(state.data, state.view.task)
-    return [layout.cut(batch, at, at + 1) for at in range(batch.size)], layout.axis
+    return [layout.cut(batch, row, row + 1) for row in range(batch.size)], layout.axis
 
 
-def score_in_batch(state: RunState, batch: Batch, row: np.void) -> list[Scored] | None:
-    """From the step's own output. None unless these losses are seen to make up the step's loss."""
+def score_in_batch(state: RunState, batch: Batch, row: np.void) -> list[SampleScore] | None:
+    """Scores the step's own output. None unless the samples' losses add up to the step's."""
     losses = list(state.view.losses.values())
     if len(losses) != 1 or "loss_total" in (row.dtype.names or ()) or not np.isfinite(row["loss"]):
         return None
-    (loss,), (samples, axis) = losses, each_sample(state, batch)
-    rows = (slice(at, at + 1) for at in range(batch.size))
-    whole = nested.map_tensors(widened, state.parts.output)
-    outputs = [nested.cut(whole, each, batch.size, axis) for each in rows]
+    (loss,), (samples, axis) = losses, split_into_samples(state, batch)
+    slices = (slice(index, index + 1) for index in range(batch.size))
+    batch_output = nested.map_tensors(widened, state.parts.output)
+    outputs = [nested.cut(batch_output, rows, batch.size, axis) for rows in slices]
     try:
         with torch.no_grad(), state.updater.autocast:
-            own = state.view.task.sample_losses(loss, whole, batch.target)
+            from_task = state.view.task.sample_losses(loss, batch_output, batch.target)
             pairs = zip(outputs, samples, strict=True)
             values = (
-                [float(loss(output, each.target)) for output, each in pairs]
-                if own is None
-                else own.tolist()
+                [float(loss(output, sample.target)) for output, sample in pairs]
+                if from_task is None
+                else from_task.tolist()
             )
     except Exception:
         return None  # The step calls its loss in a way of its own.
     denominator = denominator_of(loss) or (lambda target: 1)
-    weights = [float(denominator(each.target)) for each in samples]
+    weights = [float(denominator(sample.target)) for sample in samples]
     total = sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
     tolerance = 1e-4 if state.plan.run.precision == "fp32" else 1e-2
     if not math.isclose(total, row["loss"] * sum(weights), rel_tol=tolerance):
         return None
-    return list(map(Scored, values, outputs))
+    return list(map(SampleScore, values, outputs))
 
 
-def score_alone(state: RunState, batch: Batch) -> list[Scored]:
-    """Each through the step by itself, in evaluation mode, where no sample can spoil another."""
+def score_alone(state: RunState, batch: Batch) -> list[SampleScore]:
+    """Runs the step on each sample alone and in evaluation mode, so no sample affects another."""
     with evaluating(state.models):
-        return [_evaluate(state, sample) for sample in each_sample(state, batch)[0]]
+        return [_evaluate(state, sample) for sample in split_into_samples(state, batch)[0]]
 
 
-def _evaluate(state: RunState, sample: Batch) -> Scored:
+def _evaluate(state: RunState, sample: Batch) -> SampleScore:
     terms: list[float] = []
 
     def update(
@@ -107,17 +107,19 @@ def _evaluate(state: RunState, sample: Batch) -> Scored:
             add(name, loss)
         return output
 
-    # As the first batch of a pass, it might have the step begin an epoch.
+    # With index 0, the step might begin a new epoch.
     vars(update).update(split="train", index=1, training=False)
-    # Every sample meets the same noise, if the step draws any.
+    # Every sample gets the same noise, if the step draws any.
     with rng.fork_rng(state.device, seed=state.view.seed):
         output = state.updater.step(sample, update)  # type: ignore[arg-type]
-    return Scored(sum(terms) if terms else None, output)
+    return SampleScore(sum(terms) if terms else None, output)
 
 
-def describe(state: RunState, batch: Batch, row: np.void, scores: Sequence[Scored]) -> list[Sample]:
+def describe(
+    state: RunState, batch: Batch, row: np.void, scores: Sequence[SampleScore]
+) -> list[Sample]:
     """Worst first: values that are not finite, then the highest losses."""
-    indices, names = _identities(state, row)
+    indices, names = _indices_and_names(state, row)
     task = state.view.task
     samples = [
         Sample(
@@ -131,7 +133,7 @@ def describe(state: RunState, batch: Batch, row: np.void, scores: Sequence[Score
             problem=_problem(sample, score.loss),
         )
         for position, (index, sample, score) in enumerate(
-            zip(indices, each_sample(state, batch)[0], scores, strict=True)
+            zip(indices, split_into_samples(state, batch)[0], scores, strict=True)
         )
     ]
     return sorted(samples, key=_sort_key, reverse=True)
@@ -143,7 +145,7 @@ def _sort_key(sample: Sample) -> tuple[bool, float]:
     return has_bad_values, loss if math.isfinite(loss) else math.inf
 
 
-def _identities(state: RunState, row: np.void) -> tuple[Sequence[int], Sequence[str] | None]:
+def _indices_and_names(state: RunState, row: np.void) -> tuple[Sequence[int], Sequence[str] | None]:
     loader = state.loaders["train"]
     size, first = int(row["size"]), (int(row["batch"]) - 1) * state.plan.loader.batch_size
     if (indexed := loader.by_index) is None:
@@ -167,9 +169,9 @@ def _prediction(output: Any, target: Any, task: Task) -> str | float | None:
 
 def _largest(value: Any) -> float | None:
     tensors = [
-        nested.stored_values(it) for it in nested.tensors_in(value) if it.is_floating_point()
+        nested.stored_values(part) for part in nested.tensors_in(value) if part.is_floating_point()
     ]
-    largest = [float(each.abs().max()) for each in tensors if each.numel()]
+    largest = [float(tensor.abs().max()) for tensor in tensors if tensor.numel()]
     return float(np.max(largest)) if largest else None
 
 
@@ -181,4 +183,4 @@ def _problem(sample: Batch, loss: float | None) -> str | None:
 
 
 def _is_finite(value: Any) -> bool:
-    return all(nested.stored_values(each).isfinite().all() for each in nested.tensors_in(value))
+    return all(nested.stored_values(part).isfinite().all() for part in nested.tensors_in(value))

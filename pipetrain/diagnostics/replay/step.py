@@ -1,4 +1,4 @@
-"""`replay`: one recorded step again, checked against its row and taken apart by sample."""
+"""`replay`: repeats one step, checks its loss against the record, and scores its samples."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from pipetrain.api.protocols import Rows
 from pipetrain.build.stored_plan import Location, existing_run
 from pipetrain.diagnostics.replay import confirm
 from pipetrain.diagnostics.replay import samples as replay_samples
-from pipetrain.diagnostics.replay.samples import Sample, Scored
-from pipetrain.diagnostics.replay.scratch import Probe, Scratch
+from pipetrain.diagnostics.replay.run_copy import Probe, RunCopy
+from pipetrain.diagnostics.replay.samples import Sample, SampleScore
 from pipetrain.pipeline.plugins import domains_of
 from pipetrain.records.log import Log
 from pipetrain.records.reader import read_record
@@ -37,7 +37,7 @@ class Replay:
     recorded: dict[str, float]
     replayed: dict[str, float]
     first_difference: int | None
-    """The first step, of those trained again, whose losses differ from the record's."""
+    """The first retrained step whose losses differ from the record's."""
     reasons: list[str]
     """Why the loss is not confirmed, if it is not."""
     scored: str | None
@@ -60,8 +60,8 @@ def replay(
     if not 1 <= step <= len(recorded):
         held = f"steps 1 to {len(recorded)}" if len(recorded) else "no steps yet"
         raise InputError(f"--step {step}: {location} has {held}")
-    with Scratch.of(folder, record) as scratch:
-        state, rows = _train_up_to(scratch, step, overrides)
+    with RunCopy.of(folder, record) as run_copy:
+        state, rows = _train_up_to(run_copy, step, overrides)
         row = rows[step - 1]
         batch = state.parts.batch
         assert batch is not None
@@ -74,12 +74,12 @@ def replay(
         step=step,
         epoch=int(row["epoch"]),
         batch=int(row["batch"]),
-        from_step=scratch.after,
-        checkpoint=scratch.checkpoint,
+        from_step=run_copy.start_step,
+        checkpoint=run_copy.checkpoint,
         recorded={name: float(recorded[name][step - 1]) for name in names},
         replayed={name: float(row[name]) for name in names},
         first_difference=difference,
-        reasons=[] if difference is None else _reasons(scratch, state, overrides),
+        reasons=[] if difference is None else _reasons(run_copy, state, overrides),
         scored=scored,
         notes=[*notes, *_diagnosis(state, row, samples)],
         samples=samples,
@@ -87,14 +87,16 @@ def replay(
     return result, _draw(state, batch, samples, scores)
 
 
-def _train_up_to(scratch: Scratch, step: int, overrides: Sequence[str]) -> tuple[RunState, Rows]:
+def _train_up_to(run_copy: RunCopy, step: int, overrides: Sequence[str]) -> tuple[RunState, Rows]:
     """The state has the step's batch and output, and the weights from before the step."""
-    scratch.take_checkpoint(before=step)
-    Log().say(f"Training again from step {scratch.after + 1} to {step}, in a temporary folder.")
+    run_copy.take_checkpoint(before=step)
+    Log().say(
+        f"Training again from step {run_copy.start_step + 1} to {step}, in a temporary folder."
+    )
     probe = _WeightsBefore(step)
-    plan_for = partial(scratch.plan, overrides=overrides, probe=probe, savers=False)
-    session, again = scratch.train(step, plan_for, save=False)
-    if len(rows := again.tables["train"]) < step:
+    plan_for = partial(run_copy.plan, overrides=overrides, probe=probe, savers=False)
+    session, replayed = run_copy.train(step, plan_for, save=False)
+    if len(rows := replayed.tables["train"]) < step:
         raise RunFailed(
             f"Step {step} cannot be rebuilt: the replay took another course than the record, "
             f"and ended after step {len(rows)}. `pipetrain verify` looks for the cause."
@@ -131,37 +133,37 @@ def _weights(module: nn.Module) -> dict[str, Tensor]:
 
 def _score(
     state: RunState, batch: Batch, row: np.void
-) -> tuple[str | None, list[Scored], list[str]]:
+) -> tuple[str | None, list[SampleScore], list[str]]:
     if scores := replay_samples.score_in_batch(state, batch, row):
         return "in_batch", scores, []
     try:
         return "alone", replay_samples.score_alone(state, batch), []
     except Exception as error:
         note = f"The step cannot take one sample by itself ({type(error).__name__}: {error})."
-        return None, [Scored(None, None)] * batch.size, [note]
+        return None, [SampleScore(None, None)] * batch.size, [note]
 
 
-def _reasons(scratch: Scratch, state: RunState, overrides: Sequence[str]) -> list[str]:
-    found = confirm.known_causes(scratch, state)
+def _reasons(run_copy: RunCopy, state: RunState, overrides: Sequence[str]) -> list[str]:
+    reasons = confirm.known_causes(run_copy, state)
     if overrides:
-        found.append(f"--set changed the pipeline: {', '.join(overrides)}")
-    return found or [confirm.NOT_REPEATABLE]
+        reasons.append(f"--set changed the pipeline: {', '.join(overrides)}")
+    return reasons or [confirm.NOT_REPEATABLE]
 
 
 def _diagnosis(state: RunState, row: np.void, samples: Sequence[Sample]) -> Iterator[str]:
-    """For a loss that is not finite, and yet is not the fault of one sample."""
+    """Notes on a loss that is not finite, where no single sample is the cause."""
     if not state.recorders["train"].bad_loss:
         return
-    parameters = (each for model in state.models.values() for each in model.parameters())
-    spoilt = sum(sample.problem is not None for sample in samples)
-    if row["step"] > 1 and not all(each.isfinite().all() for each in parameters):
+    parameters = (weight for model in state.models.values() for weight in model.parameters())
+    bad_samples = sum(sample.problem is not None for sample in samples)
+    if row["step"] > 1 and not all(weight.isfinite().all() for weight in parameters):
         yield (
             "The weights were not finite before this step, so its samples are not to blame. "
             f"Replay step {row['step'] - 1}, whose update spoilt them."
         )
-    elif not spoilt:
+    elif not bad_samples:
         yield "No sample is at fault by itself. Try a lower rate, or run.clip_norm."
-    elif spoilt == len(samples) > 1:
+    elif bad_samples == len(samples) > 1:
         yield (
             "Every sample fails, so look at the rate or the preprocessing, and not at a single "
             "sample."
@@ -169,12 +171,12 @@ def _diagnosis(state: RunState, row: np.void, samples: Sequence[Sample]) -> Iter
 
 
 def _draw(
-    state: RunState, batch: Batch, samples: Sequence[Sample], scores: Sequence[Scored]
+    state: RunState, batch: Batch, samples: Sequence[Sample], scores: Sequence[SampleScore]
 ) -> bytes | None:
     """`samples` are worst first, and `scores` are in the batch's order."""
     captions = {sample.position: _caption(sample) for sample in samples[:_MOST_DRAWN]}
     outputs = [score.output for score in scores]
-    targets = [sample.target for sample in replay_samples.each_sample(state, batch)[0]]
+    targets = [sample.target for sample in replay_samples.split_into_samples(state, batch)[0]]
     data, task = state.view.data, state.view.task
     return first_answer(
         domain.draw_samples(data, task, batch, captions=captions, outputs=outputs, targets=targets)

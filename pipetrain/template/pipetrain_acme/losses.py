@@ -6,12 +6,12 @@ from pipetrain.toolkit import NonNegative
 
 
 def focal(*, gamma: NonNegative = 2.0) -> pipetrain.Loss:
-    """Cross-entropy that counts a sample for less the surer the model is of its class."""
+    """Focal loss: cross-entropy that down-weights the samples that are already classified well."""
 
     def loss(output: Tensor, target: Tensor) -> Tensor:
-        surprise = functional.cross_entropy(output, target, reduction="none")
+        cross_entropy = functional.cross_entropy(output, target, reduction="none")
         # At exactly zero, a power below one has no finite gradient.
-        doubt = (1 - (-surprise).exp()).clamp(min=1e-12)
-        return (doubt.pow(gamma) * surprise).mean()
+        error_probability = (1 - (-cross_entropy).exp()).clamp(min=1e-12)
+        return (error_probability.pow(gamma) * cross_entropy).mean()
 
     return loss

@@ -6,13 +6,13 @@ from pipetrain.testing import check_device, check_plugin
 PIPELINE = Path(__file__).parents[1] / "pipeline.toml"
 
 
-def test_the_plugin_is_sound() -> None:
-    """Its options are typed, it resumes exactly, and its observers leave training alone."""
+def test_the_plugin_passes_pipetrains_checks() -> None:
+    """Its options are typed, it resumes exactly, and its reporters do not change training."""
     check_plugin("acme", PIPELINE)
 
 
 def test_it_works_on_a_gpu() -> None:
-    """A simulated one: no tensor is on the wrong device, and no step waits."""
+    """On a simulated GPU, no tensor is on the wrong device and no step waits for the GPU."""
     check_device(PIPELINE)
 
 

@@ -1,6 +1,8 @@
-"""A GPU that is not there. Its tensors lie in the CPU's memory, so all numbers are real.
+"""A simulated GPU. Its tensors lie in the CPU's memory, so it computes real results.
 
-`gpu.py` knows which tensors count as being on it, `functions.py` makes them say so, `operators.py`
-holds them to a GPU's rules, `waits.py` says what makes the host wait, and `runtime.py` answers for
-`torch.cuda` and `torch.mps`.
+- `gpu.py` tracks which tensors count as being on the GPU.
+- `functions.py` fakes their `device`, and moves them with `to`, `cpu` and `cuda`.
+- `operators.py` enforces a GPU's rules in each kernel.
+- `syncs.py` lists the operations that synchronise the host with a CUDA device.
+- `runtime.py` replaces `torch.cuda` and `torch.mps`, and installs the rest.
 """

@@ -1,4 +1,4 @@
-"""What Python sees of the simulated GPU: where a tensor says that it is, and how it gets there."""
+"""The simulated GPU as Python sees it: a tensor's `device`, and the calls that move a tensor."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from pipetrain.testing.simulation.gpu import Gpu
-from pipetrain.testing.simulation.waits import function_wait
+from pipetrain.testing.simulation.gpu import SimulatedGpu
+from pipetrain.testing.simulation.syncs import function_sync
 from pipetrain.torch_utils import compat
 from pipetrain.torch_utils.nested import tensors_in
 
@@ -21,10 +21,10 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
 
 
-class Functions(TorchFunctionMode):
-    """Sees every call of torch from Python. torch itself is only ever asked for the CPU."""
+class FunctionMode(TorchFunctionMode):
+    """Intercepts every torch function, and passes it on with the CPU as its device."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: SimulatedGpu) -> None:
         self._gpu = gpu
 
     def __torch_function__(
@@ -46,26 +46,26 @@ class Functions(TorchFunctionMode):
 
     def _call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         gpu = self._gpu
-        here = any(map(gpu.holds, tensors_in((args, kwargs))))
-        asked = kwargs.get("device")
-        if _is_meta(asked):
+        on_gpu = any(map(gpu.holds, tensors_in((args, kwargs))))
+        requested = kwargs.get("device")
+        if _is_meta(requested):
             return func(*args, **kwargs)
         if name in ("as_tensor", "asarray") and isinstance(args[0], Tensor):
-            return self._on_to(func, *args, device=asked, dtype=kwargs.get("dtype"))
+            return self._on_to(func, *args, device=requested, dtype=kwargs.get("dtype"))
         if name in _FROM_VALUES:
             return self._from_values(name, func, args, kwargs)
-        if asked is not None:
-            was_here, here, kwargs["device"] = here, self._means_gpu(asked), _CPU
-            if was_here and not here:
+        if requested is not None:
+            was_on_gpu, on_gpu, kwargs["device"] = on_gpu, self._is_gpu(requested), _CPU
+            if was_on_gpu and not on_gpu:
                 with gpu.computing(False):
-                    return self._downloaded(func(*args, **kwargs))
-        if (generator := kwargs.get("generator")) and here != (generator.device != _CPU):
-            place = gpu.device if here else _CPU
+                    return self._marked_as_cpu(func(*args, **kwargs))
+        if (generator := kwargs.get("generator")) and on_gpu != (generator.device != _CPU):
+            place = gpu.device if on_gpu else _CPU
             raise RuntimeError(f"{name} on {place} cannot draw from a generator on another device")
-        if not here:
+        if not on_gpu:
             with gpu.computing(False):
                 return func(*args, **kwargs)
-        if cause := function_wait(name, args, kwargs):
+        if cause := function_sync(name, args, kwargs):
             gpu.sync(cause)
         with gpu.computing(True), ExitStack() as stack:
             if torch.is_autocast_enabled(gpu.device.type):
@@ -83,22 +83,22 @@ class Functions(TorchFunctionMode):
         if name in _RECURRENT and gpu.device.type == "cuda":
             _refuse_backward_in_eval(args, result[0])
         if name in _PACKING:
-            return result[0], self._downloaded(result[1])
-        return gpu.take(result) if asked is not None else result
+            return result[0], self._marked_as_cpu(result[1])
+        return gpu.adopt(result) if requested is not None else result
 
     def _from_values(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """As `torch.tensor`, which copies a tensor, and reads anything else on the host."""
         gpu, values = self._gpu, args[-1] if args else None
         like = args[0] if name == "new_tensor" else values
-        asked = kwargs.get("device")
-        is_like_here = isinstance(like, Tensor) and gpu.holds(like)
-        to_gpu = is_like_here if asked is None else self._means_gpu(asked)
+        requested = kwargs.get("device")
+        is_like_on_gpu = isinstance(like, Tensor) and gpu.holds(like)
+        to_gpu = is_like_on_gpu if requested is None else self._is_gpu(requested)
         if not isinstance(values, Tensor) and any(map(gpu.holds, tensors_in(values))):
             gpu.sync("a list of tensors, read one number at a time")
         with gpu.computing(False):
-            made: Tensor = func(*args, **kwargs | {"device": _CPU})
-        needs_gradient = made.requires_grad
-        return self._moved(made.detach(), to_gpu).requires_grad_(needs_gradient)
+            created: Tensor = func(*args, **kwargs | {"device": _CPU})
+        needs_gradient = created.requires_grad
+        return self._moved(created.detach(), to_gpu).requires_grad_(needs_gradient)
 
     def _as_cudnn(self, args: Any, stack: ExitStack) -> None:
         """Dropout between the layers draws from a generator that nobody can read or save."""
@@ -111,12 +111,16 @@ class Functions(TorchFunctionMode):
             stack.callback(setattr, gpu, "generator", gpu.generator)
             gpu.generator = gpu.rnn_generator
 
-    def _means_gpu(self, device: Any) -> bool:
-        own = self._gpu.device
-        asked = torch.device(own.type, device) if isinstance(device, int) else torch.device(device)
-        if asked.type != "cpu" and (asked.type != own.type or asked.index):
-            raise RuntimeError(f"there is no {asked}; the simulated GPU is {own}")
-        return asked.type != "cpu"
+    def _is_gpu(self, device: Any) -> bool:
+        simulated = self._gpu.device
+        requested = (
+            torch.device(simulated.type, device)
+            if isinstance(device, int)
+            else torch.device(device)
+        )
+        if requested.type != "cpu" and (requested.type != simulated.type or requested.index):
+            raise RuntimeError(f"there is no {requested}; the simulated GPU is {simulated}")
+        return requested.type != "cpu"
 
     def _moved(
         self,
@@ -132,18 +136,18 @@ class Functions(TorchFunctionMode):
         if crosses and not non_blocking and (is_lazy(tensor) or tensor.numel()):
             gpu.sync("a blocking copy to the GPU" if to_gpu else "a copy to the CPU")
         if crosses and not to_gpu:
-            # Through the source's own type, since the GPU may lack the one that is asked for.
-            tensor, crosses, copy = self._downloaded(tensor.to(copy=True)), False, False
+            # Through the source's dtype, since the GPU may lack the one that is asked for.
+            tensor, crosses, copy = self._marked_as_cpu(tensor.to(copy=True)), False, False
         dtype = dtype or tensor.dtype
         moved = tensor.to(dtype, copy=copy or crosses, memory_format=memory_format)
-        return gpu.take(moved) if to_gpu else moved
+        return gpu.adopt(moved) if to_gpu else moved
 
-    def _downloaded(self, fresh: Tensor) -> Tensor:
-        if (storage := compat.storage_of(fresh)) is not None:
+    def _marked_as_cpu(self, tensor: Tensor) -> Tensor:
+        if (storage := compat.storage_of(tensor)) is not None:
             self._gpu.storages.discard(storage)
-        return fresh
+        return tensor
 
-    # One for each method of a tensor that depends on where it is.
+    # `_on_NAME` replaces `Tensor.NAME`, for the methods that depend on the tensor's device.
 
     def _on_to(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         rest = list(args)
@@ -156,15 +160,19 @@ class Functions(TorchFunctionMode):
         device = rest.pop(0) if names_device else kwargs.get("device")
         if device is not None and _is_meta(device):
             return func(tensor, *args, **kwargs)
-        to_gpu = self._gpu.holds(tensor) if device is None else self._means_gpu(device)
-        options = {k: value for k, value in kwargs.items() if k != "device" and value is not None}
+        to_gpu = self._gpu.holds(tensor) if device is None else self._is_gpu(device)
+        options = {
+            key: value for key, value in kwargs.items() if key != "device" and value is not None
+        }
         return self._moved(tensor, to_gpu, *rest, **options)
 
     def _on_cpu(self, _: Any, tensor: Tensor, **options: Any) -> Tensor:
         return self._moved(tensor, False, **options)
 
-    def _on_cuda(self, _: Any, tensor: Tensor, device: Any = None, *rest: Any, **more: Any) -> Any:
-        return self._moved(tensor, self._means_gpu(device or "cuda"), None, *rest, **more)
+    def _on_cuda(
+        self, _: Any, tensor: Tensor, device: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        return self._moved(tensor, self._is_gpu(device or "cuda"), None, *rest, **options)
 
     def _on_type_as(self, _: Any, tensor: Tensor, other: Tensor) -> Tensor:
         return self._moved(tensor, self._gpu.holds(other), other.dtype)
@@ -188,7 +196,7 @@ class Functions(TorchFunctionMode):
 
     def _on___deepcopy__(self, func: Any, tensor: Tensor, memo: Any) -> Any:
         copied = func(tensor, memo)
-        return self._gpu.take(copied) if self._gpu.holds(tensor) else copied
+        return self._gpu.adopt(copied) if self._gpu.holds(tensor) else copied
 
     def _on_pin_memory(self, _: Any, tensor: Tensor, *ignored: Any) -> Tensor:
         if self._gpu.holds(tensor):
@@ -200,8 +208,8 @@ class Functions(TorchFunctionMode):
     def _on_is_pinned(self, _: Any, tensor: Tensor, *ignored: Any) -> bool:
         return compat.storage_of(tensor) in self._gpu.pinned
 
-    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """torch lifts a mode while it handles a call, yet autograd calls back to Python then."""
+    def wrapping(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Enters this mode again for autograd's callbacks, which torch calls with it lifted."""
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             with self:
@@ -210,16 +218,16 @@ class Functions(TorchFunctionMode):
         return watched
 
 
-def _dropout_and_mode(of_rnn: Any) -> tuple[float, bool]:
-    is_packed = isinstance(of_rnn[3], list)
-    return of_rnn[5 + is_packed], of_rnn[6 + is_packed]
+def _dropout_and_mode(rnn_args: Any) -> tuple[float, bool]:
+    is_packed = isinstance(rnn_args[3], list)
+    return rnn_args[5 + is_packed], rnn_args[6 + is_packed]
 
 
-def _refuse_backward_in_eval(of_rnn: Any, output: Tensor) -> None:
+def _refuse_backward_in_eval(rnn_args: Any, output: Tensor) -> None:
     def refuse(gradient: Tensor) -> None:
         raise RuntimeError("cuDNN's RNNs have a backward pass only in training mode")
 
-    if output.requires_grad and torch.backends.cudnn.enabled and not _dropout_and_mode(of_rnn)[1]:
+    if output.requires_grad and torch.backends.cudnn.enabled and not _dropout_and_mode(rnn_args)[1]:
         output.register_hook(refuse)
 
 

@@ -1,4 +1,4 @@
-"""The state of a simulated GPU: its memory, its random numbers, and the waits for it."""
+"""The state of a simulated GPU: its memory, its random numbers, and the host's syncs with it."""
 
 import os
 import traceback
@@ -17,11 +17,11 @@ from pipetrain.torch_utils.nested import tensors_in
 
 T = TypeVar("T")
 
-_NOT_THE_CALLER = (Path(torch.__file__).parent, Path(__file__).parent, Path(compat.__file__))
+_INTERNAL_PATHS = (Path(torch.__file__).parent, Path(__file__).parent, Path(compat.__file__))
 
 
-class Gpu:
-    """A tensor is on it if its storage is, so that views and `.data` follow by themselves."""
+class SimulatedGpu:
+    """A tensor is on the GPU if its storage is, so views and `.data` need no tracking."""
 
     def __init__(self, kind: str, memory: int) -> None:
         self.device, self.memory = torch.device(kind, 0), memory
@@ -30,17 +30,17 @@ class Gpu:
         self.syncs: Counter[str] = Counter()
         self.counts_syncs = False
         self.is_computing = False
-        """Inside a call that has its tensors here. What that makes from nothing is here too."""
+        """True inside a call on GPU tensors. Any tensor that the call creates is on the GPU."""
         self.generator = torch.Generator()
         self.rnn_generator: torch.Generator | None = None
-        """cuDNN's, which is seeded anew whenever `generator` has been set."""
+        """cuDNN's dropout generator, which is seeded again whenever `generator` is set."""
         self._process = os.getpid()
 
     def holds(self, tensor: Tensor) -> bool:
         return compat.storage_of(tensor) in self.storages
 
-    def take(self, value: T) -> T:
-        """From now on, the tensors in it are on the GPU."""
+    def adopt(self, value: T) -> T:
+        """Marks the tensors in `value` as being on the GPU."""
         for tensor in tensors_in(value):
             if os.getpid() != self._process:
                 raise RuntimeError("a forked process, such as a loader's worker, cannot use a GPU")
@@ -54,19 +54,21 @@ class Gpu:
         return max(0, self.memory - sum(storage.nbytes() for storage in self.storages))
 
     def sync(self, cause: str) -> None:
-        """The host waits here until the GPU has done all that it was given."""
+        """Counts a wait of the host for the GPU, under the line of the code that caused it."""
         if self.counts_syncs:
-            frames = ((f.f_code.co_filename, line) for f, line in traceback.walk_stack(None))
+            frames = (
+                (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)
+            )
             file, line = next(
                 (file, line)
                 for file, line in frames
-                if not any(map(Path(file).is_relative_to, _NOT_THE_CALLER))
+                if not any(map(Path(file).is_relative_to, _INTERNAL_PATHS))
             )
             self.syncs[f"{file}:{line}: {cause}"] += 1
 
     @contextmanager
-    def computing(self, here: bool) -> Iterator[None]:
-        outer, self.is_computing = self.is_computing, here
+    def computing(self, on_gpu: bool) -> Iterator[None]:
+        outer, self.is_computing = self.is_computing, on_gpu
         try:
             yield
         finally:
@@ -75,11 +77,11 @@ class Gpu:
 
 @contextmanager
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """The CPU's kernels use its global generator, so that stands in for a moment."""
-    own = torch.get_rng_state()
+    """CPU kernels draw from the global generator, so it gets `generator`'s state meanwhile."""
+    cpu_state = torch.get_rng_state()
     torch.set_rng_state(generator.get_state())
     try:
         yield
     finally:
         generator.set_state(torch.get_rng_state())
-        torch.set_rng_state(own)
+        torch.set_rng_state(cpu_state)

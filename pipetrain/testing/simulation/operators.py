@@ -6,19 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.testing.simulation.gpu import Gpu, drawing_from
-from pipetrain.testing.simulation.waits import INDEXING, kernel_wait
+from pipetrain.testing.simulation.gpu import SimulatedGpu, drawing_from
+from pipetrain.testing.simulation.syncs import INDEXING, kernel_sync
 from pipetrain.torch_utils.nested import tensors_in
 
-# They take lengths that lie on the host, or only change which memory a tensor looks at.
-_MAY_MIX = ("_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "set_")
-# Most others take a tensor with no dimensions from the host, as they would a number.
-_NO_NUMBERS = ("cat", "stack")
-# The commonest that CUDA has no deterministic form of.
-_NOISY = ("nll_loss2d_forward", "grid_sampler_2d_backward", "_adaptive_avg_pool2d_backward")
+# They take lengths that lie on the host, or only change a tensor's storage.
+_MAY_MIX_DEVICES = ("_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "set_")
+# Most other kernels accept a scalar tensor from the CPU.
+_REFUSE_CPU_SCALARS = ("cat", "stack")
+# The commonest kernels of which CUDA has no deterministic form.
+_NONDETERMINISTIC = (
+    "nll_loss2d_forward",
+    "grid_sampler_2d_backward",
+    "_adaptive_avg_pool2d_backward",
+)
 
 
-def run_operator(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_operator(gpu: SimulatedGpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, tensors = operator.overloadpacket.__name__, tensors_in((args, kwargs))
     if name == "copy_":
         if gpu.holds(args[0]) != gpu.holds(args[1]) and not any(args[2:]) and args[0].numel():
@@ -26,20 +30,20 @@ def run_operator(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> 
         return operator(*args, **kwargs)
     # The number in `x[i] = 1` stays on the host, and a list there does not.
     is_list = name == "lift_fresh" and tensors[0].ndim > 0
-    is_made = gpu.is_computing and (not tensors or is_list)
-    if not (is_made or any(map(gpu.holds, tensors))):
+    is_created = gpu.is_computing and (not tensors or is_list)
+    if not (is_created or any(map(gpu.holds, tensors))):
         return operator(*args, **kwargs)
 
     if name in INDEXING:
         _check_indexing(gpu, name, args[0], *tensors_in(args[2:3]))
-    elif not is_made and name not in _MAY_MIX:
+    elif not is_created and name not in _MAY_MIX_DEVICES:
         _refuse_mixed(gpu, name, tensors)
-    if is_made and is_list:
-        gpu.sync("a list of Python's copied to the GPU")
-    elif cause := kernel_wait(gpu, operator, args, kwargs):
+    if is_created and is_list:
+        gpu.sync("a Python list copied to the GPU")
+    elif cause := kernel_sync(gpu, operator, args, kwargs):
         gpu.sync(cause)
-    if gpu.device.type == "cuda" and name in _NOISY:
-        _refuse_noisy(name, args)
+    if gpu.device.type == "cuda" and name in _NONDETERMINISTIC:
+        _refuse_nondeterministic(name, args)
     if gpu.device.type == "cuda" and name.lstrip("_").startswith("upsample_bi"):
         _refuse_integers(name, args[0])
     if gpu.device.type == "mps" and name == "native_batch_norm_backward":
@@ -51,27 +55,27 @@ def run_operator(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> 
     with drawing_from(gpu.generator) if draws else nullcontext():
         result = operator(*args, **kwargs)
     if name.startswith("_foreach_") and name.endswith("_"):
-        gpu.take(args[0])  # It returns nothing, and a sparse tensor may have got new memory.
-    return gpu.take(result)
+        gpu.adopt(args[0])  # It returns nothing, and a sparse tensor may have got new memory.
+    return gpu.adopt(result)
 
 
-def _refuse_mixed(gpu: Gpu, name: str, tensors: list[Tensor]) -> None:
+def _refuse_mixed(gpu: SimulatedGpu, name: str, tensors: list[Tensor]) -> None:
     for position, tensor in enumerate(tensors):
         is_written = position == 0 and name.endswith("_")
-        if not gpu.holds(tensor) and (tensor.ndim or is_written or name in _NO_NUMBERS):
+        if not gpu.holds(tensor) and (tensor.ndim or is_written or name in _REFUSE_CPU_SCALARS):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {name} was given one of "
                 f"shape {list(tensor.shape)} on the CPU and another on {gpu.device}"
             )
 
 
-def _check_indexing(gpu: Gpu, name: str, tensor: Tensor, *values: Tensor) -> None:
+def _check_indexing(gpu: SimulatedGpu, name: str, tensor: Tensor, *values: Tensor) -> None:
     if not gpu.holds(tensor):
         raise RuntimeError(f"a tensor on the CPU cannot take indices or values on {gpu.device}")
     _refuse_mixed(gpu, name, [tensor, *values])
 
 
-def _refuse_noisy(name: str, args: Any) -> None:
+def _refuse_nondeterministic(name: str, args: Any) -> None:
     adds_nothing = name == "nll_loss2d_forward" and not args[3]  # reduction = "none"
     if torch.get_deterministic_debug_mode() == 2 and not adds_nothing:  # On, and not only to warn.
         raise RuntimeError(f"{name} does not have a deterministic implementation")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.testing.simulation.gpu import Gpu
+from pipetrain.testing.simulation.gpu import SimulatedGpu
 from pipetrain.torch_utils.nested import tensors_in
 
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
@@ -25,16 +25,16 @@ _READ_BACK = (
 )
 
 
-def kernel_wait(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
-    """Why this kernel waits, if it does. Some of its tensors are on the GPU."""
+def kernel_sync(gpu: SimulatedGpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    """Why a kernel with tensors on the GPU makes the host wait, or None if it does not."""
     name = operator.overloadpacket.__name__
     if name in INDEXING:
-        return _indexing_wait(gpu, name, args)
+        return _indexing_sync(gpu, name, args)
     if torch.Tag.data_dependent_output in operator.tags:
         return "a value read by Python, as in .item(), float() or an if"
     if torch.Tag.dynamic_output_shape in operator.tags or name in _ALSO_DYNAMIC:
-        is_told = kwargs.get("output_size") is not None
-        return None if is_told else f"{name}, whose result's shape depends on the values"
+        has_output_size = kwargs.get("output_size") is not None
+        return None if has_output_size else f"{name}, whose result's shape depends on the values"
     if name == "where" and not all(map(gpu.holds, tensors_in(args))):
         return "where, which copies a scalar tensor from the CPU; pass a Python number"
     if name in _READ_AS_NUMBERS and any(map(gpu.holds, tensors_in(args[_READ_AS_NUMBERS[name]]))):
@@ -46,8 +46,8 @@ def kernel_wait(gpu: Gpu, operator: Any, args: Any, kwargs: dict[str, Any]) -> s
     return f"{name}, which reads a result back" if name in _READ_BACK else None
 
 
-def function_wait(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
-    """The same for functions whose kernels do not show it, since a simulation gets other ones."""
+def function_sync(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
+    """As `kernel_sync`, for functions that run other kernels on the CPU than on CUDA."""
     if name == "one_hot" and kwargs.get("num_classes", (*args, -1)[1]) == -1:
         return "one_hot, which reads the largest label unless it is given num_classes"
     if name in ("prod", "cumprod") and torch.is_grad_enabled() and args and args[0].requires_grad:
@@ -59,20 +59,20 @@ def function_wait(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
     return None
 
 
-def _indexing_wait(gpu: Gpu, name: str, args: Any) -> str | None:
+def _indexing_sync(gpu: SimulatedGpu, name: str, args: Any) -> str | None:
     indices = tensors_in(args[1])
-    masks = [each for each in indices if each.dtype in _MASKS and gpu.holds(each)]
+    masks = [index for index in indices if index.dtype in _MASKS and gpu.holds(index)]
     if "put" in name and not gpu.holds(args[2]):
         if len(masks) == len(indices) == 1 and not any(args[3:4]):
             return None  # It becomes masked_fill, unless it accumulates.
         return "a number assigned by indices, which is first copied to the GPU"
     # A mask on the CPU is searched there, and copied through pinned memory.
-    if any(each.dtype not in _MASKS and not gpu.holds(each) for each in indices):
+    if any(index.dtype not in _MASKS and not gpu.holds(index) for index in indices):
         return "indices that lie on the CPU"
     return "indexing with a mask" if masks else None
 
 
-def _is_sorted_for_isin(elements: Any, among: Any) -> bool:
-    if not (isinstance(elements, Tensor) and isinstance(among, Tensor)):
+def _is_sorted_for_isin(elements: Any, test_elements: Any) -> bool:
+    if not (isinstance(elements, Tensor) and isinstance(test_elements, Tensor)):
         return False
-    return among.numel() >= int(10 * elements.numel() ** 0.145)
+    return test_elements.numel() >= int(10 * elements.numel() ** 0.145)

@@ -1,4 +1,4 @@
-"""Trains a run again in a temporary folder and through the ordinary loop, for replays and forks."""
+"""Trains a run again in a temporary folder and with the ordinary loop, for replays and forks."""
 
 import shutil
 import tempfile
@@ -17,9 +17,10 @@ from pipetrain.api.view import RunView
 from pipetrain.build.progress import FlushClock, Progress
 from pipetrain.checkpoints import files as checkpoints
 from pipetrain.diagnostics.replay.history import checkpoints_before
+from pipetrain.diagnostics.short_plan import probe_table
 from pipetrain.pipeline.load import dump, load_plan
 from pipetrain.pipeline.overrides import Overrides
-from pipetrain.pipeline.plan import Component, Plan
+from pipetrain.pipeline.plan import Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
 from pipetrain.records.paths import (
@@ -37,12 +38,9 @@ from pipetrain.training.loop import NonFiniteLoss
 from pipetrain.training.session import Session
 from pipetrain.training.signals import Signals
 
-# No table can have this name, so it is free in every pipeline.
-_PROBE = "(replay)"
-
 
 class Probe:
-    """The base of what watches a run being trained again. It is both a schedule and a saver."""
+    """The base class of objects that watch the copy train, as both a schedule and a saver."""
 
     def attach(self, run: RunView) -> "Probe":
         self.run = run
@@ -56,18 +54,18 @@ class Probe:
             snapshot.write(Path(LAST_CHECKPOINT))
 
 
-class Scratch:
+class RunCopy:
     """A temporary copy of the run in `source`, which is only ever read."""
 
     def __init__(self, source: Path, record: Record, folder: Path) -> None:
         self.source, self.record, self.folder = source, record, folder
-        self.after = 0
+        self.start_step = 0
         self.checkpoint: str | None = None
-        """The source's file that the copy starts from, which is of step `after`."""
-        self.stretches: list[Stretch] = []
-        """Those that have been trained again."""
+        """The source's file that the copy starts from, which is of step `start_step`."""
+        self.retrained: list[Stretch] = []
+        """The parts of `history` that the copy has trained again."""
         self.history = stretches(record)
-        self._so_far: Record | None = None
+        self._own_record: Record | None = None
         (folder / CHECKPOINTS_FOLDER).mkdir(parents=True)
         copy_code(source, folder)
         if (source / SPLITS_FILE).is_file():
@@ -75,31 +73,33 @@ class Scratch:
 
     @classmethod
     @contextmanager
-    def of(cls, source: Path, record: Record) -> Iterator["Scratch"]:
+    def of(cls, source: Path, record: Record) -> Iterator["RunCopy"]:
         with tempfile.TemporaryDirectory(prefix="pipetrain-replay-") as parent, rng.fork_rng():
             yield cls(source, record, Path(parent, source.name))
 
     def take_checkpoint(self, before: int) -> dict[str, Any] | None:
-        """Start from the latest sound one, if there is any."""
+        """Starts the copy from the latest valid checkpoint before that step, if any."""
         copy, record = self.folder / LAST_CHECKPOINT, self.record
-        for at, name in checkpoints_before(record, before):
-            saved = copy_checkpoint(self.source / name, copy, record, at)
-            if saved is not None and self.can_go_on_from(saved):
-                self.after, self.checkpoint = at, name
-                self._so_far = replace(record, attributes=record.attributes | {"resume_points": {}})
+        for step, name in checkpoints_before(record, before):
+            saved = copy_checkpoint(self.source / name, copy, record, step)
+            if saved is not None and self.can_resume_from(saved):
+                self.start_step, self.checkpoint = step, name
+                self._own_record = replace(
+                    record, attributes=record.attributes | {"resume_points": {}}
+                )
                 return saved
         copy.unlink(missing_ok=True)
         return None
 
-    def can_go_on_from(self, saved: Mapping[str, Any]) -> bool:
-        """A stream with no state starts again on a resume, so only where the run's did too."""
+    def can_resume_from(self, saved: Mapping[str, Any]) -> bool:
+        """A stateless stream restarts on a resume, so the copy resumes only where the run did."""
         if saved["data"]["sizes"]["train"] is not None:
             return True
-        was_resumed = any(each.after == saved["step"] for each in self.history)
+        was_resumed = any(stretch.after == saved["step"] for stretch in self.history)
         return was_resumed or saved["components"]["data:train"]["stream"] is not None
 
     def plan(self, stretch: Stretch, overrides: Overrides, probe: Probe, savers: bool) -> Plan:
-        """The stretch's pipeline, with the probe and no reporters, and perhaps without `savers`."""
+        """The stretch's pipeline with the probe, no reporters, and savers only if `savers`."""
         left_out = ("reporters",) if savers else ("reporters", "savers")
         # The data is the same throughout, and the latest pipeline knows where it has moved to.
         pipeline = stretch.pipeline | {"data": self.history[-1].pipeline["data"]}
@@ -107,29 +107,35 @@ class Scratch:
         file = self.folder / PIPELINE_FILE
         file.write_text(dump(tables), encoding="utf-8")
         plan = load_plan(file, overrides)
-
-        def probing(section: str) -> dict[str, Component]:
-            key = f"{section}.{_PROBE}"
-            return {_PROBE: Component(key, "replay", probe.attach, injected={"run": RunView})}
-
         plan = plan.with_sections(
-            schedules={**plan.sections["schedules"], **probing("schedules")},
+            schedules={
+                **plan.sections["schedules"],
+                **probe_table("schedules", "replay", probe.attach),
+            },
             reporters={},
             # The first saver is called last, so the probe's checkpoints have the others' new state.
-            savers={**probing("savers"), **(plan.sections["savers"] if savers else {})},
+            savers={
+                **probe_table("savers", "replay", probe.attach),
+                **(plan.sections["savers"] if savers else {}),
+            },
         )
         if any(str(override).startswith("run.device") for override in overrides):
             return plan
-        # The accelerator that trained it need not be here.
+        # This machine may lack the run's accelerator.
         device = "cpu" if stretch.attributes["device"] == "cpu" else "auto"
         return replace(plan, run=replace(plan.run, device=device))
 
     def open(self, plan: Plan) -> Session:
-        """A session that goes on from where the copy is."""
+        """A session that resumes the copy."""
         clock, attributes = partial(_RecordedClock, self.record), self.record.attributes
         with reading_as(attributes):
             session = Session.open(
-                plan, self.folder, Log(quiet=True), self._so_far, make_clock=clock, in_scratch=True
+                plan,
+                self.folder,
+                Log(quiet=True),
+                self._own_record,
+                make_clock=clock,
+                in_scratch=True,
             )
         if session.state.data.fingerprint != attributes["data_fingerprint"]:
             raise InputError(f"the data has changed since {self.source} was trained; put it back")
@@ -138,18 +144,18 @@ class Scratch:
     def train(
         self, step: int, plan_for: Callable[[Stretch], Plan], save: bool
     ) -> tuple[Session, Record]:
-        """Up to `step`, unless it ends sooner. Where the run was resumed, so is the copy."""
-        history = [each for each in self.history if each.after < step]
-        ends = [*(each.after for each in history[1:]), step]
+        """Trains up to `step`, unless it ends sooner, and resumes wherever the run was resumed."""
+        history = [stretch for stretch in self.history if stretch.after < step]
+        ends = [*(stretch.after for stretch in history[1:]), step]
         for stretch, end in zip(history, ends, strict=True):
-            if end <= self.after:
+            if end <= self.start_step:
                 continue
             session = self.open(plan_for(stretch))
             # A loss that is not finite may be just what was asked for.
             with suppress(NonFiniteLoss):
                 session.train(until=Span(f"{end} steps"), save=save or end < step)
-            self.stretches.append(stretch)
-            self._so_far = record = read_record(self.folder)
+            self.retrained.append(stretch)
+            self._own_record = record = read_record(self.folder)
             if len(record.tables["train"]) < end:
                 break
         return session, record
@@ -163,7 +169,7 @@ def copy_code(source: Path, folder: Path) -> None:
 
 
 def copy_checkpoint(file: Path, copy: Path, record: Record, step: int) -> dict[str, Any] | None:
-    """Gives it if it is sound, and the record's own of that step.
+    """Copies a checkpoint, and gives its content if it is valid and of this run and step.
 
     The copy is what is checked, since a live run may replace or prune the file at any moment.
     """
@@ -176,7 +182,7 @@ def copy_checkpoint(file: Path, copy: Path, record: Record, step: int) -> dict[s
 
 
 class _RecordedClock(FlushClock):
-    """Tells the record's time, so that whatever goes by the clock falls where it first did."""
+    """Replays the recorded times, so that intervals in seconds fall on the same steps."""
 
     def __init__(self, record: Record, progress: Progress, signals: Signals) -> None:
         super().__init__(progress, signals)
