@@ -67,6 +67,7 @@ class Rule(ReadingRule):
     # Splits and loading.
     SAMPLE_NAMES_CHECK = 2, "A split must have as many sample names as samples."
     SEED_DATASET_GENERATORS = 2, "A dataset's own random generator is seeded for each sample."
+    REFUSE_LOCKSTEP_GENERATORS = 3, "A dataset whose two generators draw alike stops the run."
     SKIP_OWN_OUTPUT = 3, "Runs, sweeps and evaluations inside a data folder are not data."
     SPLIT_BY_ID_OR_DATE = 3, "Ids, dates and duplicates decide the split without being named."
     DROP_TRAIN_OVERLAP = 3, "A sample that several splits have is used only in the first."

@@ -1,10 +1,11 @@
 """Random generators that a dataset or a transform keeps for itself.
 
 Each worker gets a copy of them, so left alone they would give every worker the same draws, and no
-checkpoint would hold their state. They are therefore seeded just as the global ones are.
+checkpoint would hold their state. They are therefore seeded just as the global generators are.
 """
 
 import itertools
+import pickle
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,30 +18,31 @@ import numpy as np
 import torch
 
 from pipetrain.api.data import StreamMethods
+from pipetrain.api.errors import InputError
 from pipetrain.api.members import has_state, members_of
 from pipetrain.api.reading import Rule
 from pipetrain.torch_utils import rng
 
-_DEEPEST = 6
-_MOST_ITEMS = 1000
-_MOST_VISITED = 20_000
+_MAX_DEPTH = 6
+_MAX_ITEMS = 1000
+_MAX_VISITED = 20_000
 
 
 class OwnGenerators:
-    """Those within reach of some objects. One that saves its own state is left to do so."""
+    """The generators that can be reached from `owners`. An owner with saved state is skipped."""
 
     def __init__(self, owners: Iterable[Any]) -> None:
-        self.found = _find([each for each in owners if not has_state(each)])
+        self.found = _find([owner for owner in owners if not has_state(owner)])
 
     def seed(self, seed: int) -> None:
         for position, generator in enumerate(self.found):
-            own = rng.derive(seed, "own", position)
+            derived = rng.derive(seed, "own", position)
             if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own).state
+                generator.bit_generator.state = type(generator.bit_generator)(derived).state
             elif isinstance(generator, torch.Generator):
-                generator.manual_seed(own)
+                generator.manual_seed(derived)
             else:
-                generator.seed(own % 2**32)
+                generator.seed(derived % 2**32)
 
     def seed_with_globals(self, seed: int) -> None:
         rng.seed_globals(seed)
@@ -48,7 +50,7 @@ class OwnGenerators:
 
     @contextmanager
     def forked(self, seed: int | None = None) -> Iterator[None]:
-        """Leaves them as they were, since the model may draw from one of them too."""
+        """Restore the generators after the block, since the model may draw from them too."""
         before = self.get_state()
         try:
             if seed is not None:
@@ -71,20 +73,44 @@ class OwnGenerators:
 
 
 def about_own_generators(dataset: Any, is_stream: bool) -> list[str]:
-    """Notes for the start of a run."""
+    """Notes for the start of a run. Raises InputError if seeding would spoil the samples."""
     matters = (
         members_of(dataset, StreamMethods).shards_by_worker
         if is_stream
         else Rule.SEED_DATASET_GENERATORS.applies()
     )
-    if not matters or not OwnGenerators([dataset]).found:
+    if not matters or not (generators := OwnGenerators([dataset])).found:
         return []
     if not is_stream:
+        if Rule.REFUSE_LOCKSTEP_GENERATORS.applies() and _draws_in_lockstep(dataset, generators):
+            raise InputError(
+                "the dataset has two random generators that give the same draws, as if to "
+                "transform an input and its target alike. pipetrain seeds each generator for "
+                "every sample, so their draws would differ. Draw once from one generator, and use "
+                "that draw for both. If the two need not agree, give them different seeds"
+            )
         return ["The dataset's own random generator is seeded from run.seed for every sample."]
     return [
         "The stream's own random generator gives the same draws in every worker. For draws that "
         "differ, use the global generators of torch, NumPy or Python."
     ]
+
+
+def _draws_in_lockstep(dataset: Any, generators: OwnGenerators) -> bool:
+    """Whether reading a sample takes two generators from one state to the same new state."""
+    before = list(map(_comparable_state, generators.found))
+    if len(set(before)) == len(before):
+        return False
+    with generators.forked(), rng.fork_rng():
+        dataset[0]
+        after = list(map(_comparable_state, generators.found))
+    moves = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
+    return len(set(moves)) < len(moves)
+
+
+def _comparable_state(generator: Any) -> bytes:
+    state = _state_of(generator)
+    return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
 
 
 def _state_of(generator: Any) -> Any:
@@ -101,17 +127,17 @@ def _is_generator(value: Any) -> bool:
 
 
 def _find(owners: Iterable[Any]) -> list[Any]:
-    """Nearest first, in an order that is the same in every process."""
+    """The generators, nearest first, in an order that is the same in every process."""
     found, seen = [], set[int]()
-    waiting = deque((each, 0) for each in owners)
-    while waiting and len(seen) < _MOST_VISITED:
+    waiting = deque((owner, 0) for owner in owners)
+    while waiting and len(seen) < _MAX_VISITED:
         value, depth = waiting.popleft()
         if id(value) not in seen:
             seen.add(id(value))
             if _is_generator(value):
                 found.append(value)
-            elif depth < _DEEPEST:
-                waiting.extend((each, depth + 1) for each in _held_by(value) if _may_hold(each))
+            elif depth < _MAX_DEPTH:
+                waiting.extend((held, depth + 1) for held in _held_by(value) if _may_hold(held))
     return found
 
 
@@ -124,10 +150,10 @@ def _held_by(value: Any) -> Iterator[Any]:
     if isinstance(value, FunctionType):
         named = (value.__globals__.get(name) for name in value.__code__.co_names)
         # Other globals are not followed, except helpers beside it: they lead into whole libraries.
-        for each in named:
-            is_helper = type(each) is FunctionType and each.__globals__ is value.__globals__
-            if is_helper or _is_generator(each):
-                yield each
+        for held in named:
+            is_helper = type(held) is FunctionType and held.__globals__ is value.__globals__
+            if is_helper or _is_generator(held):
+                yield held
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # It has no value yet.
                 yield cell.cell_contents
@@ -140,11 +166,11 @@ def _held_by(value: Any) -> Iterator[Any]:
             yield from vars(value).values()
         for kind in type(value).__mro__:
             yield from (
-                each
-                for name, each in vars(kind).items()
-                if (type(each) is FunctionType and name != "__init__") or _is_generator(each)
+                held
+                for name, held in vars(kind).items()
+                if (type(held) is FunctionType and name != "__init__") or _is_generator(held)
             )
         if isinstance(value, dict):
-            yield from itertools.islice(dict.values(value), _MOST_ITEMS)
+            yield from itertools.islice(dict.values(value), _MAX_ITEMS)
         elif type(value) in (list, tuple):
-            yield from itertools.islice(value, _MOST_ITEMS)
+            yield from itertools.islice(value, _MAX_ITEMS)

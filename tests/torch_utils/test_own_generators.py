@@ -78,6 +78,46 @@ def test_a_run_from_before_still_draws_from_the_datasets_own_seed():
     assert set(drawn.tolist()) < set(np.random.RandomState(0).rand(500).astype("float32").tolist())
 
 
+class Flipped:
+    """Flips the input with one generator, and the target with another."""
+
+    def __init__(self, generator, seeds):
+        self.generators = [generator(seed) for seed in seeds]
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        values = torch.arange(4.0) + index
+        return tuple(values.flip(0) if coin(source) else values for source in self.generators)
+
+
+def coin(source):
+    is_torch = isinstance(source, torch.Generator)
+    return (torch.rand((), generator=source) if is_torch else source.random()) < 0.5
+
+
+@pytest.mark.parametrize(
+    "generator",
+    [
+        np.random.default_rng,
+        np.random.RandomState,
+        random.Random,
+        lambda seed: torch.Generator().manual_seed(seed),
+    ],
+)
+def test_generators_that_keep_an_input_and_its_target_in_step_are_refused(generator):
+    def train(seeds):
+        tables = small(data={"train": Flipped(generator, seeds)}, loss={"use": "mse"})
+        return pipetrain.train(tables | {"model": torch.nn.Linear(4, 4)}, quiet=True)
+
+    with pytest.raises(pipetrain.InputError, match="two random generators that give the same"):
+        train(seeds=(0, 0))
+    assert train(seeds=(0, 1)).attributes["status"] == "finished"
+    with reading_as({"reading_version": 2}):
+        assert train(seeds=(0, 0)).attributes["status"] == "finished"
+
+
 class Shuffled(IterableDataset):
     """Every worker shuffles alike, and then takes its share."""
 
@@ -96,7 +136,7 @@ class Shuffled(IterableDataset):
 def test_a_streams_workers_stay_in_step_and_each_epoch_is_new():
     run, drawn = inputs_of(pipeline(Shuffled(), workers=2) | {"run": {"length": "6 steps"}})
     epochs = drawn.view(3, 16).tolist()
-    assert all(sorted(each) == list(range(16)) for each in epochs)
+    assert all(sorted(epoch) == list(range(16)) for epoch in epochs)
     assert len(set(map(tuple, epochs))) == 3
     assert "same draws in every worker" in str(events(run, "note"))
 
