@@ -1,4 +1,4 @@
-"""Every use of a name that torch keeps private. If one goes, its fallback costs only speed."""
+"""Every use of a name that torch keeps private. Each has a fallback that costs only speed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -12,53 +12,53 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 MODULE_CONTAINERS = ("_modules", "_buffers", "_parameters")
-"""Where a module keeps its parts. They only shorten paths in messages."""
+"""The attributes in which a module keeps its parts. Used only to shorten paths in messages."""
 
 _optimizers = import_module("torch.optim.optimizer")
 _CAPTURE_CHECK = "_accelerator_graph_capture_health_check"
 
 
 def step_optimizer(optimizer: Optimizer) -> None:
-    """Steps without two things that cost a small model a quarter of its time.
+    """`optimizer.step()`, without two overheads that cost a small model a quarter of its time.
 
-    One is torch's wrapper for hooks and the profiler, which is left out while nothing listens. The
-    other is its check for a capture of CUDA graphs, which looks for a driver in every step.
+    One is torch's wrapper for hooks and the profiler, which is skipped while neither is in use.
+    The other is its check for CUDA graph capture, which looks for a driver in every step.
     """
-    own, bare = vars(optimizer), _bare_step(optimizer)
-    own[_CAPTURE_CHECK] = _nothing
+    attributes, unwrapped = vars(optimizer), _unwrapped_step(optimizer)
+    attributes[_CAPTURE_CHECK] = _no_op
     try:
-        if bare is None:
+        if unwrapped is None:
             optimizer.step()
         else:
-            own["_opt_called"] = True  # All that a torch scheduler's own wrapper does.
-            bare(optimizer)
+            attributes["_opt_called"] = True  # All that a torch scheduler's own wrapper does.
+            unwrapped(optimizer)
     finally:
-        del own[_CAPTURE_CHECK]
+        del attributes[_CAPTURE_CHECK]
 
 
-def _bare_step(optimizer: Optimizer) -> Any:
+def _unwrapped_step(optimizer: Optimizer) -> Any:
     wrapped: Any = type(optimizer).step
     replacement = vars(optimizer).get("step")
     try:
-        is_watched = (
+        needs_wrapper = (
             optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _optimizers._global_optimizer_pre_hooks
             or _optimizers._global_optimizer_post_hooks
-            or (replacement and not _is_a_schedulers(replacement, wrapped))
+            or (replacement and not _is_scheduler_wrapper(replacement, wrapped))
             or not wrapped.__module__.startswith("torch.optim.")
             or torch._C._autograd._profiler_enabled()
         )
-        return None if is_watched else wrapped.__wrapped__
+        return None if needs_wrapper else wrapped.__wrapped__
     except AttributeError:
         return None
 
 
-def _is_a_schedulers(replacement: Any, step: Any) -> bool:
+def _is_scheduler_wrapper(replacement: Any, step: Any) -> bool:
     return bool(replacement._wrapped_by_lr_sched and replacement.__wrapped__ is step)
 
 
-def _nothing() -> None:
+def _no_op() -> None:
     pass
 
 
@@ -78,7 +78,7 @@ def compile_in_place(model: nn.Module, mode: str | None) -> None:
 
 @contextmanager
 def around_calls(module: nn.Module, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Has `wrap(call)` answer calls of the module. Unlike a hook, no compiler or copy sees it."""
+    """Route the module's calls through `wrap(call)`. Unlike a hook, no compiler or copy sees it."""
     compiled = getattr(module, "_compiled_call_impl", None)
     module._compiled_call_impl = wrap(compiled or getattr(module, "_call_impl", module.forward))
     try:
@@ -107,7 +107,7 @@ def shut_down_workers(iterator: Any) -> None:
 
 
 def times_written(tensor: torch.Tensor) -> int:
-    """Autograd's count of changes in place. 0 where it keeps none."""
+    """The tensor's version counter, which in-place operations raise. 0 if it has none."""
     with suppress(AttributeError, RuntimeError):
         return int(tensor._version)
     return 0
@@ -141,7 +141,7 @@ CUDA_HAS_STARTED = "_initialized"
 
 
 def intercepting(run: Callable[[Any, Any, dict[str, Any]], Any]) -> AbstractContextManager[Any]:
-    """Has `run(operator, args, kwargs)` called in place of each of torch's kernels."""
+    """A dispatch mode that calls `run(operator, args, kwargs)` in place of every kernel."""
     try:
         from torch.utils._python_dispatch import TorchDispatchMode
     except ImportError as error:
@@ -154,15 +154,15 @@ def intercepting(run: Callable[[Any, Any, dict[str, Any]], Any]) -> AbstractCont
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            with _unheard():
+            with _without_torch_function():
                 return run(op, args, kwargs or {})
 
     return Mode()  # type: ignore[no-untyped-call]
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """Of a sparse tensor, its values'. No mode or subclass hears of the question."""
-    with _unheard(), suppress(RuntimeError):
+    """The storage, bypassing modes and subclasses. A sparse tensor gives that of its values."""
+    with _without_torch_function(), suppress(RuntimeError):
         if tensor.layout == torch.strided:
             return tensor.untyped_storage()
         with getattr(torch._C, "_DisableTorchDispatch", nullcontext)():
@@ -172,7 +172,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 def around_backward(wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
     """Wraps the function that runs every backward pass."""
-    return _wrapping(torch.autograd, "_engine_run_backward", wrap)
+    return _patched(torch.autograd, "_engine_run_backward", wrap)
 
 
 def grouping_by(device_of: Callable[[torch.Tensor], torch.device]) -> AbstractContextManager[Any]:
@@ -184,14 +184,14 @@ def grouping_by(device_of: Callable[[torch.Tensor], torch.device]) -> AbstractCo
             for (_, dtype), (lists, indices) in group(*args).items()
         }
 
-    return _wrapping(torch._C, "_group_tensors_by_device_and_dtype", wrap)
+    return _patched(torch._C, "_group_tensors_by_device_and_dtype", wrap)
 
 
-def _unheard() -> AbstractContextManager[Any]:
+def _without_torch_function() -> AbstractContextManager[Any]:
     return getattr(torch._C, "DisableTorchFunction", nullcontext)()
 
 
-def _wrapping(owner: Any, name: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+def _patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
     from unittest.mock import patch
 
     found = getattr(owner, name, None)
@@ -199,6 +199,6 @@ def _wrapping(owner: Any, name: str, wrap: Callable[[Any], Any]) -> AbstractCont
 
 
 def import_compiler() -> None:
-    """It takes seconds, and torch does it by itself as soon as an optimizer is made."""
+    """Import torch._dynamo, which takes seconds. torch would do so when an optimizer is made."""
     with suppress(ImportError):
         import_module("torch._dynamo")

@@ -18,7 +18,9 @@ Flags = dict[str, dict[str, bool]]
 def flags_of(model: nn.Module) -> Flags:
     return {
         "training": {name: module.training for name, module in model.named_modules()},
-        "trainable": {name: each.requires_grad for name, each in model.named_parameters()},
+        "trainable": {
+            name: parameter.requires_grad for name, parameter in model.named_parameters()
+        },
     }
 
 
@@ -42,42 +44,42 @@ def keep_frozen_layers(
     in_eval: Container[nn.Module],
     trained: Container[Tensor],
     parent_trains: bool = True,
-    parent_woke: bool = False,
+    parent_was_switched: bool = False,
 ) -> None:
-    """After `train()`, puts the frozen parts that came `in_eval` back into evaluation mode.
+    """After `train()`, put frozen modules that were built `in_eval` back into evaluation mode.
 
-    A part is frozen if none of its parameters is `trained`, and a layer with none follows its
-    parent. Inside a part that came in evaluation mode as a whole and does train, only running
-    statistics are held, as by the `freeze` schedule. So dropout works around LoRA's adapters.
+    A module is frozen if none of its parameters is `trained`. A layer with no parameters follows
+    its parent. Inside a module that was built in evaluation mode but does train, only layers with
+    running statistics stay in that mode. So dropout stays active around LoRA's adapters.
     """
     parameters = list(module.parameters())
-    trains = any(each in trained for each in parameters) if parameters else parent_trains
+    trains = any(parameter in trained for parameter in parameters) if parameters else parent_trains
     has_statistics = "running_mean" in dict(module.named_buffers(recurse=False))
-    came_in_eval = module in in_eval
-    if came_in_eval and not trains and (has_statistics or not parent_woke):
+    built_in_eval = module in in_eval
+    if built_in_eval and not trains and (has_statistics or not parent_was_switched):
         module.training = False
-    woke = came_in_eval and (trains or parent_woke)
+    was_switched = built_in_eval and (trains or parent_was_switched)
     for child in module.children():
-        keep_frozen_layers(child, in_eval, trained, trains, woke)
+        keep_frozen_layers(child, in_eval, trained, trains, was_switched)
 
 
 def copy_of(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
-    """Also of one that keeps a computed tensor, as `weight_norm` does, which deepcopy refuses."""
-    kept = nested.tensors_in([list(vars(module).values()) for module in model.modules()])
-    memo = {id(each): each.detach().clone() for each in kept if not each.is_leaf}
-    return copy.deepcopy(model, memo | {id(each): each for each in shared})
+    """`deepcopy`, also for a model that holds a non-leaf tensor, as `weight_norm` makes it do."""
+    held = nested.tensors_in([list(vars(module).values()) for module in model.modules()])
+    memo = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    return copy.deepcopy(model, memo | {id(tensor): tensor for tensor in shared})
 
 
 def fit_buffers(
     model: nn.Module, state: Mapping[str, Any], device: torch.device | None = None
 ) -> None:
-    """Makes room for `state` in the buffers that grow in training, or begin as None."""
+    """Resize the buffers that grow in training, or begin as None, so that `state` can be loaded."""
     layers = dict(model.named_modules(remove_duplicate=False))
     for key, saved in state.items():
         path, _, name = key.rpartition(".")
-        own: Any = getattr(layers.get(path), name, False)
+        current: Any = getattr(layers.get(path), name, False)
         if type(saved) is Tensor and (
-            own is None or (type(own) is Tensor and own.shape != saved.shape)
+            current is None or (type(current) is Tensor and current.shape != saved.shape)
         ):
             with suppress(KeyError):  # It is no buffer, and loading says what is wrong.
                 layers[path].register_buffer(name, saved.to(device, copy=True))
@@ -85,8 +87,8 @@ def fit_buffers(
 
 @contextmanager
 def not_training(modules: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Only the flags change. A module's own `train` method, which may do more, is not called."""
-    modes = [(each, each.training) for module in modules.values() for each in module.modules()]
+    """Clear the `training` flags under `no_grad`, without calling any module's `train` method."""
+    modes = [(layer, layer.training) for module in modules.values() for layer in module.modules()]
     try:
         for module, _ in modes:
             module.training = False
@@ -102,14 +104,17 @@ def evaluating(
     modules: Mapping[str, nn.Module], weights: Mapping[str, Mapping[str, Tensor]] | None = None
 ) -> Iterator[None]:
     """Evaluation mode, with other weights if given. Afterwards every bit is as it was."""
-    # Such a method may fold adapters into the weights, and unfolding them would round.
-    own_train = [
-        name for name, module in modules.items() if any(map(_has_own_train, module.modules()))
+    # A custom `train` may merge adapters into the weights, and unmerging them would round.
+    with_custom_train = [
+        name for name, module in modules.items() if any(map(_overrides_train, module.modules()))
     ]
-    modes = {name: modules[name].training for name in own_train}
-    with not_training(modules), swapped_weights(modules, weights or {}, also_restored=own_train):
+    modes = {name: modules[name].training for name in with_custom_train}
+    with (
+        not_training(modules),
+        swapped_weights(modules, weights or {}, also_restored=with_custom_train),
+    ):
         try:
-            for name in own_train:
+            for name in with_custom_train:
                 modules[name].eval()
             yield
         finally:
@@ -124,7 +129,7 @@ def swapped_weights(
     weights: Mapping[str, Mapping[str, Tensor]],
     also_restored: Iterable[str] = (),
 ) -> Iterator[None]:
-    """Other weights, such as averages, in the modules for a while. It leaves the modes alone."""
+    """Load other weights, such as averages, for the block. The modes do not change."""
     names = {*weights, *also_restored}
     trained = {name: copy.deepcopy(modules[name].state_dict()) for name in names}
     try:
@@ -137,7 +142,7 @@ def swapped_weights(
             modules[name].load_state_dict(state)
 
 
-def _has_own_train(module: nn.Module) -> bool:
-    """transformers' own only swaps kernels, and its models are too large to copy for nothing."""
+def _overrides_train(module: nn.Module) -> bool:
+    """The override in transformers is ignored: it only swaps kernels, and its models are large."""
     train = type(module).train
     return train is not nn.Module.train and train.__module__ != "transformers.modeling_utils"

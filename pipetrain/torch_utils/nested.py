@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_SCALAR_TYPES = frozenset({int, float, bool, str, type(None)})
+
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
@@ -37,12 +39,12 @@ def detached(value: Any) -> Any:
 
 
 def as_floats(value: Any, dtype: torch.dtype) -> Any:
-    """Its floats in that type, and its complex numbers in the nearest."""
-    of_complex = torch.promote_types(dtype, torch.complex64)
+    """Cast floating-point tensors to `dtype`, and complex ones to the nearest complex type."""
+    complex_dtype = torch.promote_types(dtype, torch.complex64)
 
     def converted(tensor: Tensor) -> Tensor:
         if tensor.is_complex():
-            return tensor.to(of_complex)
+            return tensor.to(complex_dtype)
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     return map_tensors(converted, value)
@@ -58,10 +60,10 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def cut(value: Any, rows: slice | list[int], size: int, axis: int = 0) -> Any:
-    """Some of `size` samples, where no layout says how they lie: that is, of a model's output."""
+    """Select `rows` of `size` samples in a value that has no `Layout`, such as a model's output."""
     if isinstance(value, Tensor):
-        at = next((at for at in (axis, 0) if value.shape[at : at + 1] == (size,)), None)
-        return value if at is None else take(value, rows, at)
+        dim = next((dim for dim in (axis, 0) if value.shape[dim : dim + 1] == (size,)), None)
+        return value if dim is None else take(value, rows, dim)
     if _is_list_of_samples(value, size):
         return some_items(value, rows)
     if _is_container(value):
@@ -70,11 +72,11 @@ def cut(value: Any, rows: slice | list[int], size: int, axis: int = 0) -> Any:
 
 
 def take(values: Any, rows: slice | list[int] | Tensor, axis: int = 0) -> Any:
-    """Of an array or a tensor, also of a sparse one, which torch cannot index."""
+    """Index an array or tensor along `axis`. This also works for sparse tensors."""
     if not is_sparse(values):
         return values[(slice(None),) * axis + (rows,)]
-    places = torch.arange(values.shape[axis], device=values.device)[rows]
-    taken = values.to_sparse_coo().index_select(axis, places).coalesce()
+    indices = torch.arange(values.shape[axis], device=values.device)[rows]
+    taken = values.to_sparse_coo().index_select(axis, indices).coalesce()
     return taken.to_sparse(layout=values.layout)
 
 
@@ -83,17 +85,17 @@ def is_sparse(value: Any) -> bool:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """Of a sparse tensor, its entries. Any other is given back."""
+    """The stored values of a sparse tensor. A dense tensor is returned as it is."""
     return tensor.detach().to_sparse_coo().coalesce().values() if is_sparse(tensor) else tensor
 
 
-def equal(one: Tensor, other: Tensor) -> bool:
+def equal(first: Tensor, second: Tensor) -> bool:
     """As `torch.equal`, which takes no sparse tensors."""
-    if is_sparse(one) and is_sparse(other) and one.shape == other.shape:
+    if is_sparse(first) and is_sparse(second) and first.shape == second.shape:
         # Repeated entries are added up first, or their difference could round to more than 0.
-        difference = one.to_sparse_coo().coalesce() - other.to_sparse_coo().coalesce()
+        difference = first.to_sparse_coo().coalesce() - second.to_sparse_coo().coalesce()
         return not stored_values(difference).any()
-    return torch.equal(one, other)
+    return torch.equal(first, second)
 
 
 def some_items(items: Sequence[Any], rows: slice | list[int]) -> Sequence[Any]:
@@ -101,25 +103,26 @@ def some_items(items: Sequence[Any], rows: slice | list[int]) -> Sequence[Any]:
 
 
 def join(parts: Sequence[Any], sizes: Sequence[int], axis: int, has_lists: bool) -> Any:
-    """The outputs of a batch's parts as one. What is not by sample is taken from the last part.
+    """Concatenate the outputs of micro-batches. A value with no sample axis comes from the last.
 
-    `axis` is that of the batch's samples, and `has_lists` says that it holds lists of them.
+    `axis` is the batch's sample axis, and `has_lists` says that the batch holds lists of samples.
     """
     last, pairs = parts[-1], list(zip(parts, sizes, strict=True))
     if isinstance(last, Tensor):
         if any(size > 1 and not part.ndim for part, size in pairs):
             return last
         # A model that ends in squeeze() has dropped the axis from parts of one sample.
-        most = max(part.ndim for part in parts)
+        ndim = max(part.ndim for part in parts)
         if max(sizes) == 1 and last.ndim < 2 and last.shape != (1,):
-            most += 1
-        whole = [
-            part if part.ndim == most else part.unsqueeze(min(axis, part.ndim)) for part in parts
+            ndim += 1
+        unsqueezed = [
+            part if part.ndim == ndim else part.unsqueeze(min(axis, part.ndim)) for part in parts
         ]
         fits = all(
-            part.shape[axis : axis + 1] == (n,) for part, n in zip(whole, sizes, strict=True)
+            part.shape[axis : axis + 1] == (size,)
+            for part, size in zip(unsqueezed, sizes, strict=True)
         )
-        return torch.cat(whole, axis if fits else 0)
+        return torch.cat(unsqueezed, axis if fits else 0)
     is_list = has_lists and all(type(part) is list and len(part) == size for part, size in pairs)
     if is_list or all(map(_is_list_of_samples, parts, sizes)):
         return [sample for part in parts for sample in part]
@@ -143,6 +146,8 @@ def _is_list_of_samples(value: Any, size: int) -> bool:
 
 
 def _is_container(value: Any) -> bool:
+    if type(value) in _SCALAR_TYPES:  # For speed: a checkpoint holds thousands of these.
+        return False
     return isinstance(value, Mapping | tuple | list) or bool(_fields(value))
 
 

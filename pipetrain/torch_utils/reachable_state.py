@@ -1,4 +1,4 @@
-"""Puts back what a call to a component changes, such as a step counter or a queue of outputs."""
+"""Undoes what a trial call of a component changes, such as a step counter or a queue of outputs."""
 
 import inspect
 import random
@@ -17,26 +17,29 @@ from torch import Tensor, nn
 
 from pipetrain.torch_utils.own_generators import OwnGenerators
 
-_DEEPEST = 5
-_MOST_ITEMS = 100
-_MOST_VALUES = 2**22
+_MAX_DEPTH = 5
+_MAX_ITEMS = 100
+_MAX_TENSOR_SIZE = 2**22
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def restore_later(component: Any, undo: ExitStack) -> None:
-    """Its attributes, closures and globals, and what those hold, short of a library's objects."""
+    """Make `undo` restore the component's attributes, closures and globals, and what they hold.
+
+    The search does not enter the objects of installed libraries.
+    """
     waiting, seen = deque([(component, 0)]), dict[int, Any]()
     while waiting:
         value, depth = waiting.popleft()
-        if id(value) not in seen and depth <= _DEEPEST:
+        if id(value) not in seen and depth <= _MAX_DEPTH:
             seen[id(value)] = value
             if isinstance(value, nn.Module):
                 waiting.extendleft((layer, depth) for layer in value.children())
-            waiting.extend((each, depth + 1) for each in _save(value, value is component, undo))
+            waiting.extend((held, depth + 1) for held in _save(value, value is component, undo))
 
 
 def _save(value: Any, is_component: bool, undo: ExitStack) -> Iterable[Any]:
-    """Gives what it holds."""
+    """Register the value's restoration, and return the objects that it holds."""
     if isinstance(value, FunctionType):
         return _save_variables(value, undo)
     if isinstance(value, MethodType):
@@ -46,15 +49,15 @@ def _save(value: Any, is_component: bool, undo: ExitStack) -> Iterable[Any]:
     if isinstance(value, _GENERATORS):
         undo.enter_context(OwnGenerators([value]).forked())
     elif type(value) is Tensor:
-        # A larger one, outside a module, is data that is only looked up.
-        if value.numel() <= _MOST_VALUES:
+        # A larger tensor, outside a module, is data that is only looked up.
+        if value.numel() <= _MAX_TENSOR_SIZE:
             _save_tensor(value, undo)
     elif isinstance(value, dict):
         undo.callback(_refill_dict, value, dict(value))
-        return list(islice(value.values(), _MOST_ITEMS))
+        return list(islice(value.values(), _MAX_ITEMS))
     elif type(value) in (list, deque, tuple):
         undo.callback(_refill_sequence, value, list(value))
-        return list(islice(value, _MOST_ITEMS))
+        return list(islice(value, _MAX_ITEMS))
     elif (
         is_component
         or isinstance(value, nn.Module | SimpleNamespace)
@@ -75,7 +78,7 @@ def _save_attributes(holder: Any, undo: ExitStack) -> Iterator[Any]:
             elif value is not buffers:
                 yield value
     for kind in filter(_is_users_class, holder.__class__.__mro__):
-        methods = (each for name, each in vars(kind).items() if name != "__init__")
+        methods = (member for name, member in vars(kind).items() if name != "__init__")
         yield from filter(inspect.isfunction, methods)
 
 
@@ -85,7 +88,7 @@ def _save_variables(function: FunctionType, undo: ExitStack) -> Iterator[Any]:
             undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
             yield cell.cell_contents
     names = function.__globals__
-    if _is_users(str(names.get("__name__"))):
+    if _is_users_module(str(names.get("__name__"))):
         for name in names.keys() & function.__code__.co_names:
             undo.callback(names.__setitem__, name, names[name])
             yield names[name]
@@ -93,13 +96,13 @@ def _save_variables(function: FunctionType, undo: ExitStack) -> Iterator[Any]:
 
 
 def _save_tensor(tensor: Tensor, undo: ExitStack) -> None:
-    def put_back(saved: Tensor) -> None:
-        # One that has not changed may be mapped from a read-only file.
+    def restore(saved: Tensor) -> None:
+        # An unchanged tensor may be mapped from a read-only file.
         if not ((tensor == saved) | (saved != saved)).all():
             tensor.data.copy_(saved)
 
     if tensor.layout == torch.strided and tensor.is_contiguous() and not tensor.is_meta:
-        undo.callback(put_back, tensor.detach().clone())
+        undo.callback(restore, tensor.detach().clone())
 
 
 def _refill_dict(names: dict[Any, Any], saved: dict[Any, Any]) -> None:
@@ -124,11 +127,11 @@ def is_users_code(value: Any) -> bool:
 
 
 def _is_users_class(kind: type | FunctionType) -> bool:
-    return _is_users(str(kind.__module__))
+    return _is_users_module(str(kind.__module__))
 
 
-def _is_users(module: str) -> bool:
-    """Whether it is neither Python's, pipetrain's nor an installed library's."""
+def _is_users_module(module: str) -> bool:
+    """Whether the module is from neither the standard library, pipetrain nor an installed one."""
     path = str(getattr(sys.modules.get(module), "__file__", ""))
     package = module.partition(".")[0]
     is_installed = "site-packages" in path or "dist-packages" in path

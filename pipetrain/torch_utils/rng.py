@@ -70,8 +70,8 @@ def fork_rng(device: torch.device = CPU, seed: int | None = None) -> Iterator[No
 def repeatable_rnn_dropout(models: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
     """cuDNN's dropout between an RNN's layers has a generator that cannot be saved.
 
-    torch seeds it from CUDA's own after that has been set. Setting that before every call leaves
-    the hidden one no memory, at the price of a wait for the device.
+    torch reseeds it whenever CUDA's generator has been set. Setting CUDA's state before
+    every call therefore makes dropout repeatable, at the price of a wait for the device.
     """
 
     def reseed(layer: nn.Module, inputs: Any) -> None:
@@ -79,7 +79,7 @@ def repeatable_rnn_dropout(models: Iterable[nn.Module], device: torch.device) ->
             torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
 
     with ExitStack() as hooks:
-        for layer in (each for model in models for each in model.modules()):
+        for layer in (module for model in models for module in model.modules()):
             if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
                 hooks.enter_context(layer.register_forward_pre_hook(reseed))
         yield
