@@ -8,7 +8,8 @@ from textwrap import dedent
 import pytest
 
 from pipetrain.cli import main
-from pipetrain.pipeline.load import PipelineError, load_plan
+from pipetrain.pipeline.load import load_plan
+from pipetrain.pipeline.mistakes import PipelineError
 
 BASE = """\
 [data]

@@ -36,8 +36,6 @@ MAY_NAME_BUILT_INS = {
     "pipeline/changes.py": "it reads stored pipelines",
     "pipeline/preprocessors.py": "it maps the class paths in stored runs to today's names",
     "pipeline/catalogue.py": 'it uses "table" for a TOML table',
-    "pipeline/starter_options.py": "it fills out a pipeline so that [data] can be checked",
-    "pipeline/sweep/": "it checks a sweep before anything is built",
     "toolkit/targets.py": "it tells data sources what the built-in tasks expect",
     "torch_utils/index_checks.py": "it names a function of torch",
     "testing/simulation/": "it names functions of torch",

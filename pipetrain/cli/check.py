@@ -32,7 +32,7 @@ def check(
 
 
 def _mistakes_in(path: Path, overrides: list[str]) -> list[str]:
-    from pipetrain.pipeline.load import PipelineError
+    from pipetrain.pipeline.mistakes import PipelineError
     from pipetrain.pipeline.sweep.load import check_pipeline
 
     try:

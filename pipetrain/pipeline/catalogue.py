@@ -97,7 +97,7 @@ class Catalogue:
 
 
 def catalogue(name: str | None = None, own_commands: Collection[str] = ()) -> Catalogue:
-    """Everything installed, or what one namespace, stage or component's name picks."""
+    """Everything installed, or only the namespace, stage or component that `name` names."""
     host = Host()
     stage_named = PLURALS.get(name or "", name)
     if name is None or stage_named in STAGES:
@@ -113,24 +113,27 @@ def catalogue(name: str | None = None, own_commands: Collection[str] = ()) -> Ca
         for use, factory in plugin.factories.get(stage, {}).items()
     ]
     picked = [
-        each
-        for each in offered
-        if name in (None, each.namespace, each.name, f"{CORE}.{each.name}")
-        or stage_named == each.stage
+        entry
+        for entry in offered
+        if name in (None, entry.namespace, entry.name, f"{CORE}.{entry.name}")
+        or stage_named == entry.stage
     ]
     is_known = name in (None, *host.namespaces) or stage_named in STAGES
     if not (picked or is_known or any(plugin.problem for plugin in plugins)):
-        hint = suggest(str(name), [*host.namespaces, *STAGES, *(each.name for each in offered)])
+        hint = suggest(str(name), [*host.namespaces, *STAGES, *(entry.name for entry in offered)])
         raise InputError(f'"{name}" is not an installed namespace, stage or component; {hint}')
-    in_use = {each.namespace for each in picked} | {name}
+    in_use = {entry.namespace for entry in picked} | {name}
     taken = dict.fromkeys(own_commands, "pipetrain has its own command of this name; rename it")
     commands = [
         CommandEntry(
-            word, plugin.origin, summary_of(run), taken.get(word) or command_conflict(word, plugins)
+            command,
+            plugin.origin,
+            summary_of(function),
+            taken.get(command) or command_conflict(command, plugins),
         )
         for plugin in plugins
         if name in (None, plugin.namespace)
-        for word, run in plugin.commands.items()
+        for command, function in plugin.commands.items()
     ]
     return Catalogue(
         [
@@ -155,9 +158,11 @@ def as_toml(value: Any) -> str:
 def options_of(factory: Factory, stage: str | None = None) -> list[OptionEntry]:
     """A component's options, or those of a table of settings."""
     signature, meanings = read_signature(factory, stage), meanings_of(factory)
-    own = [_option(name, it, meanings.get(name, "")) for name, it in signature.options.items()]
+    options = [
+        _option(name, option, meanings.get(name, "")) for name, option in signature.options.items()
+    ]
     keys = host_keys(stage, signature) if stage else ()
-    return own + [OptionEntry(key, _HOST_KEY_TYPES[key]) for key in keys]
+    return options + [OptionEntry(key, _HOST_KEY_TYPES[key]) for key in keys]
 
 
 def _component(use: str, stage: str, factory: Factory, plugin: Plugin) -> ComponentEntry:
@@ -175,6 +180,7 @@ def _type_name(annotation: Any) -> str:
 
 
 def _member_name(member: Any) -> str:
+    """The type of one member of a union, as `pipetrain plugins` prints it."""
     kind, parts = get_origin(member) or member, get_args(member)
     if kind is Literal:
         return " | ".join(as_toml(as_toml_value(part)) for part in parts)

@@ -47,7 +47,7 @@ def changes_since(stored: str, plan: Plan) -> list[Change]:
 
 
 def _is_former_default(change: Change) -> bool:
-    """Format 1 wrote out average = "macro", which is what an average that is not set means."""
+    """Whether a stored run wrote out a default that is now expressed by leaving the key unset."""
     if change.option == "warmup" and (change.old, change.new) == (False, None):
         return not Rule.EMA_WARMUP.applies()
     if change == ("data.task", "classification", None):
@@ -56,8 +56,10 @@ def _is_former_default(change: Change) -> bool:
 
 
 def differences(key: str, old: Any, new: Any) -> Iterator[Change]:
+    """The changes under a key. A table whose `use` has changed is one change."""
     if all(
-        isinstance(side, list) and all(isinstance(x, dict) for x in side) for side in (old, new)
+        isinstance(side, list) and all(isinstance(item, dict) for item in side)
+        for side in (old, new)
     ):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if "." not in key:

@@ -12,18 +12,18 @@ from pipetrain.api.span import Span
 from pipetrain.pipeline.factories import FactoryFinder
 from pipetrain.pipeline.merge import plural_key
 from pipetrain.pipeline.mistakes import Mistakes, Origin
-from pipetrain.pipeline.options import FAULTY, Checked, OptionChecker, as_array, as_table
+from pipetrain.pipeline.options import INVALID, Checked, OptionChecker, as_array, as_table
 from pipetrain.pipeline.overrides import comma_separated
 from pipetrain.pipeline.plan import Component, Ref
 from pipetrain.pipeline.signature import Option, Signature, read_signature
-from pipetrain.pipeline.tree import DEEPEST, Live, Node, to_node
-from pipetrain.pipeline.validation import Validator, shown
+from pipetrain.pipeline.tree import MAX_DEPTH, Live, Node, to_node
+from pipetrain.pipeline.validation import Validator, describe_value
 
-MOST_REFS = 10_000
+MAX_REFS = 10_000
 
 
 def host_keys(stage: str | None, signature: Signature) -> list[str]:
-    """The keys of a component's table that are for the host, unless the factory has taken them."""
+    """The keys of a component's table that the host reads, unless the factory has such options."""
     keys = []
     if stage == "optimizers":
         keys += ["params", "groups"]
@@ -41,7 +41,7 @@ class ComponentChecker:
         self, names: Mapping[str, Sequence[str]], factories: FactoryFinder, mistakes: Mistakes
     ) -> None:
         """`names` are the tables of each section."""
-        self.options = OptionChecker(Validator(_context(names)), self._nested, mistakes)
+        self.options = OptionChecker(Validator(_known_names(names)), self._nested, mistakes)
         self.live: dict[str, Any] = {}
         self._factories, self._mistakes = factories, mistakes
         self._tables = {f"{section}.{name}" for section in names for name in names[section]}
@@ -52,15 +52,15 @@ class ComponentChecker:
         if isinstance(node.value, Live):
             return self._live_object(node.value, key)
         if "use" not in node.table:
-            self._mistakes.add(*_without_use(node))
-            return FAULTY
+            self._mistakes.add(*_missing_use(node))
+            return INVALID
         entries = dict(node.table)
         use = entries.pop("use")
         try:
             found = self._factories.find(use, stages)
         except InputError as error:
             self._mistakes.add(use.origin, str(error))
-            return FAULTY
+            return INVALID
         if isinstance(use.value, Live):
             self.live[f"{key}.use"] = found.factory
 
@@ -68,7 +68,7 @@ class ComponentChecker:
         for_host = host_keys(found.stage, signature)
         settings = as_table(
             {
-                name: self._setting(name, entries.pop(name), signature, key)
+                name: self._host_key(name, entries.pop(name), signature, key)
                 for name in for_host
                 if name in entries
             }
@@ -94,30 +94,30 @@ class ComponentChecker:
         try:
             tables = list(graphlib.TopologicalSorter(self._refs).static_order())
         except graphlib.CycleError as error:
-            circle = error.args[1][::-1]
+            cycle = error.args[1][::-1]
             self._mistakes.add(
-                self._refs[circle[0]][circle[1]],
-                f"the refs form a cycle, so none can be built first: {' -> '.join(circle)}",
+                self._refs[cycle[0]][cycle[1]],
+                f"the refs form a cycle, so none can be built first: {' -> '.join(cycle)}",
             )
             return
         if Rule.SIZE_LIMITS.applies():
             self._limit_refs(tables)
 
     def _limit_refs(self, tables: Sequence[str]) -> None:
-        """`tables` each come after those that they refer to."""
-        # A state dict lists a shared module once for each way to it, and those multiply.
+        """In `tables`, each table comes after the tables that it refers to."""
+        # A state dict lists a shared module once for each path to it, and the paths multiply.
         depths: Counter[str] = Counter()
-        ways: Counter[str] = Counter()
+        paths: Counter[str] = Counter()
         for table in tables:
             for target, origin in self._refs.get(table, {}).items():
                 depths[table] = max(depths[table], depths[target] + 1)
-                ways[table] += self._ref_counts[table, target] * (ways[target] + 1)
-                if depths[table] > DEEPEST:
-                    self._mistakes.stop(origin, f"refs may lead through at most {DEEPEST} tables")
-                if ways[table] > MOST_REFS:
+                paths[table] += self._ref_counts[table, target] * (paths[target] + 1)
+                if depths[table] > MAX_DEPTH:
+                    self._mistakes.stop(origin, f"refs may lead through at most {MAX_DEPTH} tables")
+                if paths[table] > MAX_REFS:
                     self._mistakes.stop(
                         origin,
-                        f"written out, [{table}] would hold over {MOST_REFS:,} refs; repeat the "
+                        f"written out, [{table}] would hold over {MAX_REFS:,} refs; repeat the "
                         "parts in a model of your own",
                     )
 
@@ -136,10 +136,10 @@ class ComponentChecker:
                 self._mistakes.add(other.origin, "a ref takes no options; set them in its table")
         if not isinstance(target.value, str):
             self._mistakes.add(target.origin, 'must name a table, as in ref = "models.main"')
-            return FAULTY
+            return INVALID
         table = ".".join(plural_key(target.value))
         if not self._exists(table, target.origin, section):
-            return FAULTY
+            return INVALID
         owner = ".".join(key.split(".")[:2])
         self._refs[owner][table] = target.origin
         self._ref_counts[owner, table] += 1
@@ -154,7 +154,7 @@ class ComponentChecker:
             self._mistakes.add(origin, f"there is no [{table}]; {suggest(table, known)}")
         return table in self._tables
 
-    def _setting(self, name: str, node: Node, signature: Signature, key: str) -> Checked:
+    def _host_key(self, name: str, node: Node, signature: Signature, key: str) -> Checked:
         key = f"{key}.{name}"
         if name == "every":
             return self.options.option(node, Option(Span), key)
@@ -164,16 +164,16 @@ class ComponentChecker:
             return as_array([self._params(item, key) for item in self._one_or_more(node)])
         groups = node.value if isinstance(node.value, list) else [node]
         return as_array(
-            [self._group(group, signature, f"{key}.{at}") for at, group in enumerate(groups)]
+            [self._group(group, signature, f"{key}.{index}") for index, group in enumerate(groups)]
         )
 
     def _optimizer_name(self, node: Node, key: str) -> Checked:
         if node.is_ref:
             ref = self._ref(node, key, "optimizers").value
-            return Checked(ref.name, ref.name) if ref else FAULTY
+            return Checked(ref.name, ref.name) if ref else INVALID
         if not isinstance(node.value, str):
-            self._mistakes.add(node.origin, f"must name an optimizer, not {shown(node)}")
-            return FAULTY
+            self._mistakes.add(node.origin, f"must name an optimizer, not {describe_value(node)}")
+            return INVALID
         name = node.value.removeprefix("optimizers.")
         self._exists(f"optimizers.{name}", node.origin, "optimizers")
         return Checked(name, name)
@@ -191,7 +191,8 @@ class ComponentChecker:
     def _pattern(self, node: Node) -> Checked:
         if not isinstance(node.value, str):
             self._mistakes.add(
-                node.origin, f'must be a pattern of names, as in "*.bias", not {shown(node)}'
+                node.origin,
+                f'must be a pattern of names, as in "*.bias", not {describe_value(node)}',
             )
         return Checked(node.value, node.value)
 
@@ -201,13 +202,13 @@ class ComponentChecker:
             self._mistakes.add(
                 node.origin, 'a group needs "match", as in { match = "*.bias", weight_decay = 0 }'
             )
-            return FAULTY
+            return INVALID
         match = as_array([self._pattern(item) for item in self._one_or_more(entries.pop("match"))])
         options = self.options.given(entries, signature, key, "the optimizer")
         return as_table({"match": match, **options})
 
 
-def _context(names: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+def _known_names(names: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     """What the option types `ModelName`, `LossName`, `OptimizerName` and `Monitor` may name."""
     each_loss = [f"loss_{name}" for name in names["losses"]] if len(names["losses"]) > 1 else []
     return {
@@ -216,10 +217,13 @@ def _context(names: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     }
 
 
-def _without_use(node: Node) -> tuple[Origin, str]:
+def _missing_use(node: Node) -> tuple[Origin, str]:
     if not isinstance(node.value, dict):
         name = node.value if isinstance(node.value, str) else "NAME"
-        return node.origin, f'must be a table, as in {{ use = "{name}" }}, not {shown(node)}'
+        return (
+            node.origin,
+            f'must be a table, as in {{ use = "{name}" }}, not {describe_value(node)}',
+        )
     for name, child in node.table.items():
         if name.lower() in ("use", "uses", "type", "class", "_target_"):
             return child.origin, 'the key that names a component is "use"'

@@ -1,4 +1,4 @@
-"""What a factory's docstring says of it and of its options, for listings and editors."""
+"""Reads a factory's description, and those of its options, from its docstring."""
 
 import inspect
 from collections.abc import Callable
@@ -20,9 +20,9 @@ def details_of(factory: Callable[..., Any]) -> str:
 
 
 def meanings_of(factory: Callable[..., Any]) -> dict[str, str]:
-    """What it says of each option, on one line. Google's, NumPy's and Sphinx's styles all do."""
+    """Each option's description, on one line. Google's, NumPy's and Sphinx's styles all work."""
     described = docstring_parser.parse(_docstring(factory)).params
-    return {each.arg_name: " ".join((each.description or "").split()) for each in described}
+    return {param.arg_name: " ".join((param.description or "").split()) for param in described}
 
 
 def _docstring(factory: Callable[..., Any]) -> str:

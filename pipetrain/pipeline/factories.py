@@ -23,7 +23,7 @@ from pipetrain.pipeline.tree import LIVE, Live, Node
 _FORMS = '"mlp", "vision.flip", "./net.py:Net" or "torch.optim:Adafactor"'
 
 
-class Found(NamedTuple):
+class FoundFactory(NamedTuple):
     """The factory that a `use` names."""
 
     factory: Callable[..., Any]
@@ -40,8 +40,8 @@ class FactoryFinder:
         self.plugins: dict[str, str] = {}
         self._host = Host()
 
-    def find(self, use: Node, stages: Collection[str]) -> Found:
-        """`stages` are those that would fit; none means any. Raises InputError."""
+    def find(self, use: Node, stages: Collection[str]) -> FoundFactory:
+        """The factory must be of one of `stages`, or of any if that is empty. Raises InputError."""
         found = self._find(use, stages)
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(found.factory, torch.nn.Module):
@@ -51,11 +51,11 @@ class FactoryFinder:
             )
         return found
 
-    def _find(self, use: Node, stages: Collection[str]) -> Found:
+    def _find(self, use: Node, stages: Collection[str]) -> FoundFactory:
         stage = next(iter(stages), None)
         name = use.value
         if isinstance(name, Live) and _is_factory(name.object):
-            return Found(name.object, str(name), stage)
+            return FoundFactory(name.object, str(name), stage)
         if not isinstance(name, str) or not name:
             raise InputError(f"must name a component, as in {_FORMS}")
         if not name.isprintable():
@@ -72,10 +72,12 @@ class FactoryFinder:
         source, _, attribute = name.rpartition(":")
         if source.endswith(".py"):
             module, copy = self._local(source, use.origin.folder)
-            return Found(_attribute(module, attribute, source), f"./{copy}:{attribute}", stage)
-        return Found(_attribute(self._installed(source), attribute, source), name, stage)
+            return FoundFactory(
+                _attribute(module, attribute, source), f"./{copy}:{attribute}", stage
+            )
+        return FoundFactory(_attribute(self._installed(source), attribute, source), name, stage)
 
-    def _registered(self, name: str, stages: Collection[str]) -> Found:
+    def _registered(self, name: str, stages: Collection[str]) -> FoundFactory:
         name = name.removeprefix(f"{CORE}.")
         namespace = name.partition(".")[0] if "." in name.strip(".") else CORE
         if namespace not in self._host.namespaces:
@@ -97,13 +99,13 @@ class FactoryFinder:
             hint = suggest(name, self._names(namespace, stages))
             raise InputError(f'"{name}" is not among the {kind}; {hint}')
         self.plugins[namespace] = plugin.origin
-        return Found(plugin.factories[fitting[0]][name], name, fitting[0])
+        return FoundFactory(plugin.factories[fitting[0]][name], name, fitting[0])
 
     def _names(self, namespace: str, stages: Collection[str]) -> list[str]:
         namespaces = self._host.builtin_namespaces if namespace == CORE else [namespace]
-        plugins = [self._host.plugin(each) for each in namespaces]
+        offered = [plugin.factories for plugin in map(self._host.plugin, namespaces)]
         return [
-            name for one in plugins for stage in stages for name in one.factories.get(stage, ())
+            name for by_stage in offered for stage in stages for name in by_stage.get(stage, ())
         ]
 
     def _no_plugin(self, name: str, namespace: str) -> str:
@@ -147,7 +149,7 @@ def _attribute(module: ModuleType, dotted: str, source: str) -> Callable[..., An
     found: Any = module
     for name in dotted.split("."):
         if not hasattr(found, name):
-            known = [key for key, it in vars(found).items() if callable(it) and key[0] != "_"]
+            known = [key for key, value in vars(found).items() if callable(value) and key[0] != "_"]
             raise InputError(f'{source} has no "{name}"; {suggest(name, known)}')
         found = getattr(found, name)
     if not callable(found):
@@ -157,7 +159,7 @@ def _attribute(module: ModuleType, dotted: str, source: str) -> Callable[..., An
 
 @contextmanager
 def _importing(source: str) -> Iterator[None]:
-    """Make a failed import a mistake, with the part of the traceback that is the user's."""
+    """Turn a failed import into an InputError, with only the user's part of the traceback."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -167,7 +169,9 @@ def _importing(source: str) -> Iterator[None]:
                 f'"./{source.rpartition(".")[2]}.py:NAME"'
             ) from None
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not _is_machinery(frame.filename)]
+        report.stack[:] = [
+            frame for frame in report.stack if not _is_import_machinery(frame.filename)
+        ]
         details = indent("".join(report.format()).rstrip(), "    ")
         if isinstance(error, SystemExit):
             details += (
@@ -177,6 +181,6 @@ def _importing(source: str) -> Iterator[None]:
         raise InputError(f"importing {source} failed:\n{details}") from None
 
 
-def _is_machinery(filename: str) -> bool:
-    ours = (__file__, local_code.__file__, importlib.__file__)
-    return filename in ours or filename.startswith("<frozen ")
+def _is_import_machinery(filename: str) -> bool:
+    machinery = (__file__, local_code.__file__, importlib.__file__)
+    return filename in machinery or filename.startswith("<frozen ")

@@ -22,21 +22,19 @@ from pipetrain.pipeline.merge import (
     merged_tree,
     read_layers,
 )
-from pipetrain.pipeline.mistakes import Mistakes, PipelineError
-from pipetrain.pipeline.options import FAULTY, Checked, as_table
+from pipetrain.pipeline.mistakes import Mistakes
+from pipetrain.pipeline.options import INVALID, Checked, as_table
 from pipetrain.pipeline.overrides import Overrides
-from pipetrain.pipeline.plan import SECTIONS, Plan
+from pipetrain.pipeline.plan import SECTIONS, Component, Plan
 from pipetrain.pipeline.settings import LoaderSettings, RunSettings, SplitSettings, conflicts
 from pipetrain.pipeline.signature import read_signature
 from pipetrain.pipeline.tree import Node
-from pipetrain.pipeline.validation import shown
-
-__all__ = ["Draft", "PipelineError", "dump", "load_plan"]
+from pipetrain.pipeline.validation import describe_value
 
 SETTINGS: dict[str, type] = {"run": RunSettings, "split": SplitSettings, "loader": LoaderSettings}
 
 _TABLES = ("run", "data", "task", "split", "loader", "step", *SECTIONS)
-_HOME_OF_SETTING = {
+_WHERE_KEYS_BELONG = {
     setting.name: f"{setting.name} in [{table}]"
     for table in ("split", "loader", "run")
     for setting in fields(SETTINGS[table])
@@ -57,8 +55,20 @@ def load_plan(source: Path | str | Mapping[str, Any], overrides: Overrides = ())
     return draft.plan()
 
 
+def load_data_table(table: Mapping[str, Any], overrides: Overrides) -> Component:
+    """Check a [data] table that has no pipeline around it yet. Raises PipelineError."""
+    mistakes = Mistakes()
+    layers = read_layers({"data": table}, overrides, mistakes)
+    tree = merged_tree(layers, default_tree(layers.origin), mistakes)
+    no_tables: dict[str, list[str]] = {section: [] for section in SECTIONS}
+    checker = ComponentChecker(no_tables, FactoryFinder(layers.origin.folder), mistakes)
+    data: Component = checker.component(tree.table["data"], "data", ["data"]).value
+    mistakes.raise_any()
+    return data
+
+
 class Draft:
-    """A pipeline that has been merged and checked, and that may have added to `mistakes`."""
+    """A merged and checked pipeline. Whatever is wrong with it has been added to `mistakes`."""
 
     def __init__(
         self, layers: Layers, mistakes: Mistakes, factories: FactoryFinder | None = None
@@ -85,7 +95,7 @@ class Draft:
         checker.check_refs()
 
     def plan(self) -> Plan:
-        """Only for a draft with no mistakes."""
+        """The draft must have no mistakes."""
         parts, tree = self.parts, self.tree
         return Plan(
             name=self._name,
@@ -103,17 +113,19 @@ class Draft:
             plugins=self.factories.plugins,
             live=self.checker.live,
             stated_loader=frozenset(tree.table["loader"].table if "loader" in tree.table else ()),
-            spans=[each for each in self.checker.options.typed.values() if isinstance(each, Span)],
+            spans=[
+                value for value in self.checker.options.typed.values() if isinstance(value, Span)
+            ],
             locate=lambda key: str(tree.nearest(key).origin),
         )
 
     def _component(self, node: Node | None, key: str, stage: str) -> Checked:
         if node is None:
-            return FAULTY
+            return INVALID
         checked = self.checker.component(node, key, [stage])
-        if checked is not FAULTY and node is self._defaults.nearest(key):
-            # The default metric is not written, or data with no classes would be refused later.
-            # Nor is the default task, which runs from before that stage do not have.
+        if checked is not INVALID and node is self._defaults.nearest(key):
+            # Written out, the default metric would count as stated, and be refused for data with
+            # no classes. The default task is left out too, since the oldest stored runs have none.
             written = None if stage in ("metrics", "tasks") else checked.written
             return Checked(replace(checked.value, implicit=True), written)
         return checked
@@ -130,8 +142,8 @@ def _check_outline(tree: Node, mistakes: Mistakes) -> None:
     for name, node in tree.table.items():
         if name == "extends":
             mistakes.add(node.origin, "cannot be overridden; write it in the pipeline")
-        elif name in _HOME_OF_SETTING and not node.table:
-            mistakes.add(node.origin, f"does not belong here; write {_HOME_OF_SETTING[name]}")
+        elif name in _WHERE_KEYS_BELONG and not node.table:
+            mistakes.add(node.origin, f"does not belong here; write {_WHERE_KEYS_BELONG[name]}")
         elif name not in (*_TABLES, "sweep"):
             hints.append(suggest(name, [*_TABLES, *PLURALS, "sweep", "extends", "drop"]))
             mistakes.add(node.origin, f"a pipeline has no such table; {hints[-1]}")
@@ -164,7 +176,7 @@ def _named_tables(tree: Node, section: str, mistakes: Mistakes) -> dict[str, Nod
 def _settings(tree: Node, table: str, checker: ComponentChecker, mistakes: Mistakes) -> Checked:
     node = tree.table.get(table, Node({}, tree.origin.child(table)))
     if not isinstance(node.value, dict):
-        mistakes.add(node.origin, f"must be a table, not {shown(node)}")
+        mistakes.add(node.origin, f"must be a table, not {describe_value(node)}")
     signature = read_signature(SETTINGS[table])
     stages = ["transforms"] if table == "loader" else []
     given = {}
@@ -172,8 +184,8 @@ def _settings(tree: Node, table: str, checker: ComponentChecker, mistakes: Mista
         if name in signature.options:
             option = signature.options[name]
             given[name] = checker.options.option(entry, option, f"{table}.{name}", stages)
-        elif name in _HOME_OF_SETTING:
-            mistakes.add(entry.origin, f"does not belong here; write {_HOME_OF_SETTING[name]}")
+        elif name in _WHERE_KEYS_BELONG:
+            mistakes.add(entry.origin, f"does not belong here; write {_WHERE_KEYS_BELONG[name]}")
         elif name in ("extends", "drop"):
             mistakes.add(entry.origin, "belongs at the top of the file, before any table")
         else:
@@ -185,7 +197,7 @@ def _settings(tree: Node, table: str, checker: ComponentChecker, mistakes: Mista
 
 
 def _resolved(parts: Mapping[str, Checked]) -> dict[str, Any]:
-    # A default table comes first. If not, it was dropped, and any table of its name is the user's.
+    # A default table is first in its section unless it was dropped. A later namesake is the user's.
     drop = [
         f"{section}.{name}"
         for section, name in DEFAULT_TABLES.items()

@@ -34,34 +34,34 @@ class LocalCode:
         """By the relative path of their copies in a run's folder."""
         self._home = home.resolve()
         self._load = next(_loads)
-        self._places: dict[Path, PurePosixPath] = {}
+        self._destinations: dict[Path, PurePosixPath] = {}
 
     def load(self, file: Path) -> tuple[ModuleType, str]:
         """The file's module, and the relative path of its copy."""
         file = file.parent.resolve() / file.name
         module = self._import(file.parent, [file.stem])
-        place = self._place(file.parent)
-        if str(place / file.name) not in self.files:
+        destination = self._destination(file.parent)
+        if str(destination / file.name) not in self.files:
             for source in _with_imports(file):
-                self.files[str(place / source.relative_to(file.parent).as_posix())] = source
-        return module, str(place / file.name)
+                self.files[str(destination / source.relative_to(file.parent).as_posix())] = source
+        return module, str(destination / file.name)
 
     def load_copy(self, copy: str) -> ModuleType:
         """The module of one of `files`, imported as the pipeline's own code would import it."""
         file = self.files[copy]
-        roots = [folder for folder in self._places if file.is_relative_to(folder)]
+        roots = [folder for folder in self._destinations if file.is_relative_to(folder)]
         root = max(roots, key=lambda folder: len(folder.parts))
         is_package = file.name == "__init__.py" and file.parent != root
         stem = file.parent if is_package else file.with_suffix("")
         return self._import(root, stem.relative_to(root).parts)
 
     def copy_of(self, module: str) -> str | None:
-        """Which of `files` holds a module, even one that was imported from a folder since moved."""
+        """The key in `files` of a module's source, even if its folder has since moved."""
         if not module.startswith(f"{__name__}."):
             return None
         stem = _locate(module)[1]
         sources = [stem.with_name(f"{stem.name}.py"), stem / "__init__.py"]
-        # Copies keep their places relative to each other, so the longest common ending tells.
+        # Copies keep their places relative to each other, so the longest common suffix wins.
         shared = {
             copy: sum(itertools.takewhile(bool, map(eq, file.parts[::-1], source.parts[::-1])))
             for copy, file in self.files.items()
@@ -75,23 +75,23 @@ class LocalCode:
         package = f"{__name__}.{os.fsencode(root).hex()}_{self._load}"
         return importlib.import_module(".".join([package, *names]))
 
-    def _place(self, folder: Path) -> PurePosixPath:
-        """Where a folder's files are copied to. A copy's own place is where it already is."""
-        if folder not in self._places:
+    def _destination(self, folder: Path) -> PurePosixPath:
+        """Where in a run's folder a folder's files are copied. Files in code/ keep their paths."""
+        if folder not in self._destinations:
             inside = folder.is_relative_to(self._home)
             parts = folder.relative_to(self._home).parts if inside else (f"_{folder.name}",)
-            place = PurePosixPath(_COPIES, *(parts[1:] if parts[:1] == (_COPIES,) else parts))
-            if place in self._places.values():
-                place /= f"_{len(self._places)}"
-            self._places[folder] = place
-        return self._places[folder]
+            destination = PurePosixPath(_COPIES, *(parts[1:] if parts[:1] == (_COPIES,) else parts))
+            if destination in self._destinations.values():
+                destination /= f"_{len(self._destinations)}"
+            self._destinations[folder] = destination
+        return self._destinations[folder]
 
 
 @contextmanager
 def without_arguments(script: str) -> Iterator[None]:
-    """Code that parses its command line on import gets its defaults, and not pipetrain's line.
+    """Code that parses its command line on import gets its defaults, and not pipetrain's flags.
 
-    If the program is a script of the user's, the line may well be meant for it, and stays.
+    If the program is the user's own script, the arguments may be meant for that code, and stay.
     """
     outer, program = sys.argv, Path(sys.argv[0] if sys.argv else "")
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(program.parts)

@@ -1,4 +1,4 @@
-"""Lays the defaults, a file's ancestors, the file and the overrides over one another."""
+"""Merges the defaults, a file's ancestors, the file and the overrides, in that order."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,8 @@ from pipetrain.pipeline.overrides import Overrides, comma_separated, entries, sp
 from pipetrain.pipeline.read import named_file, read_file
 from pipetrain.pipeline.tree import LIVE, Node, to_node
 
-MOST_PARENTS = 32
+MAX_ANCESTORS = 32
+# The only built-ins that a pipeline gets without naming them.
 DEFAULT_STEP = "supervised"
 DEFAULT_TASK = "auto"
 DEFAULT_TABLES = {"metrics": "accuracy", "reporters": "progress", "savers": "checkpoint"}
@@ -32,7 +33,7 @@ class Layers:
     name: str
     origin: Origin
     files: Sequence[Node]
-    """Its ancestors and then itself."""
+    """The file's ancestors, and then the file itself."""
     overrides: Sequence[Node] = ()
 
     def with_overrides(self, overrides: Overrides, mistakes: Mistakes) -> "Layers":
@@ -48,7 +49,7 @@ def read_layers(
     else:
         source = Path(source).expanduser()
         name, origin = source.stem, Origin(str(source), source.absolute().parent)
-    layers = Layers(name, origin, _lineage(source, origin, mistakes))
+    layers = Layers(name, origin, _read_with_ancestors(source, origin, mistakes))
     return layers.with_overrides(overrides, mistakes)
 
 
@@ -64,11 +65,14 @@ def merged_tree(layers: Layers, defaults: Node, mistakes: Mistakes) -> Node:
 
 
 def plural_key(key: str) -> list[str]:
+    """The names in a dotted key, with `model.x` as `models.main.x`."""
     first, *rest = split_key(key)
     return [PLURALS[first], "main", *rest] if first in PLURALS else [first, *rest]
 
 
-def _lineage(source: Path | Mapping[str, Any], origin: Origin, mistakes: Mistakes) -> list[Node]:
+def _read_with_ancestors(
+    source: Path | Mapping[str, Any], origin: Origin, mistakes: Mistakes
+) -> list[Node]:
     """The pipeline and its ancestors, outermost first."""
     if isinstance(source, Path):
         layers, seen = [read_file(source, None, mistakes)], [source.resolve()]
@@ -82,10 +86,10 @@ def _lineage(source: Path | Mapping[str, Any], origin: Origin, mistakes: Mistake
         parent = named_file(child.parent, extends.value)
         layers.append(read_file(parent, extends.origin, mistakes))
         if parent.resolve() in seen:
-            circle = " -> ".join(path.name for path in [*seen, parent])
-            mistakes.stop(extends.origin, f"the files extend each other in a cycle: {circle}")
-        if len(layers) - 1 > MOST_PARENTS:
-            mistakes.stop(extends.origin, f"a pipeline may have at most {MOST_PARENTS} ancestors")
+            cycle = " -> ".join(path.name for path in [*seen, parent])
+            mistakes.stop(extends.origin, f"the files extend each other in a cycle: {cycle}")
+        if len(layers) - 1 > MAX_ANCESTORS:
+            mistakes.stop(extends.origin, f"a pipeline may have at most {MAX_ANCESTORS} ancestors")
         seen.append(parent.resolve())
     return layers[::-1]
 
@@ -130,8 +134,8 @@ def _merge(parent: Node, child: Node, mistakes: Mistakes, *, inheriting: bool = 
         table[name] = (
             _merge(inherited, node, mistakes, inheriting=inheriting) if inherited else node
         )
-    keeps_place = "use" not in child.table and parent.origin.line
-    return Node(table, parent.origin if keeps_place else child.origin)
+    keeps_origin = "use" not in child.table and parent.origin.line
+    return Node(table, parent.origin if keeps_origin else child.origin)
 
 
 def _merge_positions(array: Node, changes: Node, mistakes: Mistakes, inheriting: bool) -> Node:
@@ -172,7 +176,7 @@ def _drop(tree: Node, layer: Node, mistakes: Mistakes) -> Node:
     if isinstance(drop.value, str):
         drop = to_node(comma_separated(drop.value), drop.origin)
     keys = drop.value if isinstance(drop.value, list) else [drop]
-    doomed: set[Node] = set()
+    dropped: set[Node] = set()
     parents: set[Node] = set()
     for key in keys:
         origin = replace(key.origin, key="drop")
@@ -188,16 +192,16 @@ def _drop(tree: Node, layer: Node, mistakes: Mistakes) -> Node:
             parents.add(node)
             node = node.children[name]
         else:
-            doomed.add(node)
-    return _without(tree, doomed, parents)
+            dropped.add(node)
+    return _without(tree, dropped, parents)
 
 
-def _without(node: Node, doomed: set[Node], parents: set[Node]) -> Node:
-    """Untouched branches stay the same objects, as `load_plan` tells defaults by identity."""
+def _without(node: Node, dropped: set[Node], parents: set[Node]) -> Node:
+    """Untouched branches stay the same objects, as `Draft` recognises defaults by identity."""
     kept = {
-        name: _without(child, doomed, parents) if child in parents else child
+        name: _without(child, dropped, parents) if child in parents else child
         for name, child in node.children.items()
-        if child not in doomed
+        if child not in dropped
     }
     if kept == node.children:
         return node

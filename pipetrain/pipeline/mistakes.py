@@ -6,8 +6,8 @@ from typing import NoReturn
 
 from pipetrain.api.errors import InputError
 
-MOST_MISTAKES = 100
-_LONGEST_KEY = 200
+MAX_MISTAKES = 100
+_MAX_KEY_LENGTH = 200
 
 
 class PipelineError(InputError):
@@ -33,7 +33,7 @@ class Origin:
     def child(self, name: str | int) -> "Origin":
         key = f"{self.key}.{name}" if self.key else str(name)
         # Every descendant holds a copy, so an absurdly long key is cut.
-        return Origin(self.source, self.folder, self.line, key[:_LONGEST_KEY])
+        return Origin(self.source, self.folder, self.line, key[:_MAX_KEY_LENGTH])
 
     def __str__(self) -> str:
         place = f"{self.source}:{self.line}" if self.line else self.source
@@ -49,8 +49,8 @@ class Mistakes:
 
     def add(self, origin: Origin, problem: str) -> None:
         self.found.append((origin, problem))
-        if len(self.found) >= MOST_MISTAKES:
-            raise PipelineError(*self._lines(), f"stopped after {MOST_MISTAKES} mistakes")
+        if len(self.found) >= MAX_MISTAKES:
+            raise PipelineError(*self._lines(), f"stopped after {MAX_MISTAKES} mistakes")
 
     def stop(self, origin: Origin, problem: str) -> NoReturn:
         """For a mistake that leaves the rest unreadable."""

@@ -13,7 +13,7 @@ from pipetrain.api.errors import suggest
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
 from pipetrain.pipeline.mistakes import Mistakes, Origin
-from pipetrain.pipeline.overrides import readings
+from pipetrain.pipeline.overrides import interpretations
 from pipetrain.pipeline.signature import REQUIRED, Option, Signature, stages_in
 from pipetrain.pipeline.tree import Node, as_toml_value, to_node
 from pipetrain.pipeline.validation import Validator, explain
@@ -23,12 +23,12 @@ class Checked(NamedTuple):
     """A checked value in its two forms."""
 
     value: Any
-    """What the factory gets. It is not to be used once a mistake has been found."""
+    """What the factory gets. It must not be used once a mistake has been found."""
     written: Any
-    """For the resolved pipeline; None where that leaves it out."""
+    """The TOML value for the resolved pipeline, or None to leave the key out."""
 
 
-FAULTY = Checked(None, None)
+INVALID = Checked(None, None)
 
 Nested = Callable[[Node, str, Sequence[str]], Checked]
 """Checks a component or a ref, given its key and the stages that would fit."""
@@ -52,7 +52,7 @@ class OptionChecker:
         self._validator, self._nested, self._mistakes = validator, nested, mistakes
         self.defaults: dict[str, Any] = {}
         self.typed: dict[Node, Any] = {}
-        """What each sound scalar was read as: 1 may be a float, and text an absolute path."""
+        """What each valid scalar was read as: 1 may be a float, and text an absolute path."""
 
     def given(
         self,
@@ -96,23 +96,25 @@ class OptionChecker:
             return Checked(None, None)
         stages = stages or stages_in(option.annotation)
         failures = []
-        for reading in readings(node, option):
+        for candidate in interpretations(node, option):
             try:
-                value = self._validator.validate(reading, option.annotation)
+                value = self._validator.validate(candidate, option.annotation)
             except ValidationError as error:
-                failures.append((error, reading))
+                failures.append((error, candidate))
                 continue
-            checked = self._finish(reading, value, key, stages)
+            checked = self._finish(candidate, value, key, stages)
             if option.annotation is Any and isinstance(option.default, float):
                 # With no annotation, only the default tells that the option takes fractions.
                 self.typed[node] = float(value) if type(value) is int else value
             if isinstance(option.default, tuple):
                 return checked._replace(value=_with_tuples(checked.value))
             return checked
-        for at, problem in explain(*min(failures, key=lambda failure: _is_no_array(failure[0]))):
-            self._mistakes.add(at.origin, problem)
+        for invalid_node, problem in explain(
+            *min(failures, key=lambda failure: _only_wants_array(failure[0]))
+        ):
+            self._mistakes.add(invalid_node.origin, problem)
         self._check_nested(node, key, stages)
-        return FAULTY
+        return INVALID
 
     def _default(self, option: Option, key: str, origin: Origin) -> Checked | None:
         """A default, read as if it were written, since the resolved pipeline will write it."""
@@ -128,8 +130,10 @@ class OptionChecker:
         return self.option(node, option, key)
 
     def _check_nested(self, node: Node, key: str, stages: Sequence[str]) -> None:
-        """One faulty item of an array does not hide the mistakes inside its neighbours."""
-        for name, child in {} if node.is_component else node.children.items():
+        """So that one invalid item of an array does not hide the mistakes in its neighbours."""
+        if node.is_component:
+            return
+        for name, child in node.children.items():
             if child.is_component or child.is_ref:
                 self._nested(child, f"{key}.{name}", stages)
 
@@ -146,7 +150,7 @@ class OptionChecker:
             return paths._replace(value=type(value)(paths.value))
 
         children = node.children
-        places = _places(value, children)
+        places = _locate_children(value, children)
         inner = {
             name: self._finish(
                 child, _item(value, places.get(name), child), f"{key}.{name}", stages
@@ -176,13 +180,13 @@ class OptionChecker:
                 "the path holds a control character, as a backslash in double quotes starts an "
                 "escape; put it in single quotes, as in 'C:\\data\\new'",
             )
-            return FAULTY
+            return INVALID
         # Unlike Path's methods, these leave links alone and take "~nobody" as a plain name.
         path = os.path.abspath(node.origin.folder / os.path.expanduser(text))  # noqa: PTH100, PTH111
         return Checked(Path(path), path)
 
 
-def _is_no_array(error: ValidationError) -> bool:
+def _only_wants_array(error: ValidationError) -> bool:
     return all(detail["type"] in ("list_type", "tuple_type") for detail in error.errors())
 
 
@@ -190,7 +194,7 @@ def _is_record(value: Any) -> bool:
     return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
 
 
-def _places(value: Any, children: Mapping[str, Node]) -> dict[str, Any]:
+def _locate_children(value: Any, children: Mapping[str, Node]) -> dict[str, Any]:
     """Where each child ended up in the validated value, as far as that can be told."""
     if isinstance(value, list | tuple) and len(value) == len(children):
         return {name: position for position, name in enumerate(children)}

@@ -12,7 +12,7 @@ import tomli
 
 from pipetrain.pipeline.mistakes import Mistakes, Origin, PipelineError
 from pipetrain.pipeline.signature import Option
-from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, to_node
+from pipetrain.pipeline.tree import MAX_DEPTH, TOO_DEEP, Node, to_node
 
 Overrides = Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
@@ -28,7 +28,9 @@ def entries(overrides: Overrides, source: str, mistakes: Mistakes) -> Iterator[N
         for key, value in overrides.items():
             # A node is one of a sweep's values, and keeps the line on which it was written.
             origin = Origin(source, Path.cwd(), key=str(key))
-            yield _rooted(value if isinstance(value, Node) else to_node(value, origin), origin.key)
+            yield _nest_under_key(
+                value if isinstance(value, Node) else to_node(value, origin), origin.key
+            )
         return
     for setting in [overrides] if isinstance(overrides, str) else overrides:
         if isinstance(setting, Mapping):
@@ -37,24 +39,24 @@ def entries(overrides: Overrides, source: str, mistakes: Mistakes) -> Iterator[N
         key, equals, text = (part.strip() for part in setting.partition("="))
         origin = Origin("--set", Path.cwd(), key=key)
         if equals and key:
-            yield _rooted(replace(to_node(guess(text), origin), text=text), key)
+            yield _nest_under_key(replace(to_node(guess(text), origin), text=text), key)
         else:
             mistakes.add(origin, "write KEY=VALUE, as in optimizer.lr=3e-4")
 
 
 def dropped_by(overrides: Overrides) -> list[str]:
-    """The keys that they remove. Mistakes in them are left for the merge to report."""
+    """The keys that the overrides drop. Any mistakes are left for the merge to report."""
     keys: list[str] = []
     for entry in entries(overrides, "overrides", Mistakes()):
         if drop := entry.table.get("drop"):
             if isinstance(drop.value, str):
                 keys += comma_separated(drop.value)
-            keys += [each.value for each in drop.children.values() if isinstance(each.value, str)]
+            keys += [key.value for key in drop.children.values() if isinstance(key.value, str)]
     return keys
 
 
 def guess(text: str) -> Any:
-    """What the text means where the option's type does not say."""
+    """The value that a `--set` text stands for, before the option's type is known."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if _WHOLE.fullmatch(text):
@@ -75,7 +77,7 @@ def comma_separated(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def readings(node: Node, option: Option) -> list[Node]:
+def interpretations(node: Node, option: Option) -> list[Node]:
     """What the node might mean, likeliest first. Only a `--set` has more than one meaning."""
     if node.text is None or node.table:
         return [node]
@@ -97,12 +99,12 @@ def split_key(key: str) -> list[str]:
     return key.split(".") if swept == key else ["sweep", "values", swept.replace('"', "")]
 
 
-def _rooted(leaf: Node, key: str) -> Node:
+def _nest_under_key(leaf: Node, key: str) -> Node:
     names = split_key(key)
     swept, _, last = names[-1].rpartition(".")
     if swept and last in RANGE_KEYS and isinstance(leaf.value, int | float):
         names[-1:] = swept, last
-    if len(names) > DEEPEST:
+    if len(names) > MAX_DEPTH:
         raise PipelineError(f"{leaf.origin}: {TOO_DEEP}")
     node = leaf
     while names:

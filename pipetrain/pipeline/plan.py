@@ -24,7 +24,7 @@ class Component:
     """A table with a `use`: the factory to call, and what to call it with."""
 
     key: str
-    """Where it stands, in plural form: `models.main`, `data`, `loader.augment.0`."""
+    """Its place in the pipeline, in plural form: `models.main`, `data`, `loader.augment.0`."""
     use: str
     factory: Callable[..., Any]
     """Takes `bound` by position, and `options` and `injected` by name."""
@@ -41,11 +41,11 @@ class Component:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Keys of the table that are for the host: `params`, `groups`, `optimizer`, `every`."""
     implicit: bool = False
-    """It comes from the defaults, and the pipeline says nothing about it."""
+    """Whether the table is a default that the pipeline does not mention."""
 
     @property
     def section(self) -> str:
-        """The top-level table that it stands in: `models`, `data`, `loader`."""
+        """The top-level table that holds the component: `models`, `data`, `loader`."""
         return self.key.partition(".")[0]
 
     @property

@@ -1,4 +1,4 @@
-"""The plugins that have a say in a run: those that its pipeline uses, and the built-in ones."""
+"""The plugins that take part in a run: the pipeline's plugins, and the built-ins."""
 
 from functools import cache
 

@@ -1,6 +1,6 @@
 """The name under which a run stores its preprocessor's class, and the way back to the class.
 
-It has one of the forms that `use` takes: "images", "./code/parts.py:Scale" or "package:Class".
+The name has one of the forms of `use`: "images", "./code/parts.py:Scale" or "package:Class".
 """
 
 import sys
@@ -23,11 +23,13 @@ def stable_name(plan: Plan, kind: type) -> str:
     if copy := plan.code.copy_of(kind.__module__):
         return f"./{copy}:{kind.__qualname__}"
     path = f"{kind.__module__}:{kind.__qualname__}"
-    return next((name for name, each in _registered(plan).items() if each == path), path)
+    return next(
+        (name for name, registered in _registered(plan).items() if registered == path), path
+    )
 
 
 def is_registered(plan: Plan, kind: type) -> bool:
-    """If so, its plugin promises that `load_state_dict` gives it all its settings."""
+    """A registered class's plugin promises that `load_state_dict` restores all its settings."""
     return stable_name(plan, kind) in _registered(plan)
 
 

@@ -10,9 +10,9 @@ import tomli
 
 from pipetrain.pipeline.lines import key_lines
 from pipetrain.pipeline.mistakes import Mistakes, Origin
-from pipetrain.pipeline.tree import DEEPEST, TOO_DEEP, Node, to_node
+from pipetrain.pipeline.tree import MAX_DEPTH, TOO_DEEP, Node, to_node
 
-LARGEST_FILE = 2**20
+MAX_FILE_BYTES = 2**20
 
 # Tried in order on the line that tomli refused.
 _CAUSES = [
@@ -42,12 +42,12 @@ def read_file(path: Path, named_by: Origin | None, mistakes: Mistakes) -> Node:
     origin = Origin(str(path), path.absolute().parent)
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         what = f'"{path}"' if named_by else "this file"
         mistakes.stop(named_by or origin, f"cannot read {what}: {error.strerror}")
-    if len(content) > LARGEST_FILE:
-        mistakes.stop(origin, f"a pipeline file may be at most {LARGEST_FILE // 2**20} MiB")
+    if len(content) > MAX_FILE_BYTES:
+        mistakes.stop(origin, f"a pipeline file may be at most {MAX_FILE_BYTES // 2**20} MiB")
     text = _decode(content, origin, mistakes)
     try:
         document = tomli.loads(text)
@@ -57,7 +57,7 @@ def read_file(path: Path, named_by: Origin | None, mistakes: Mistakes) -> Node:
         mistakes.stop(origin, TOO_DEEP)
     except ValueError:
         mistakes.stop(origin, "a number has too many digits")
-    if _is_deeper(document, DEEPEST):
+    if _is_deeper(document, MAX_DEPTH):
         mistakes.stop(origin, TOO_DEEP)
     return to_node(document, origin, key_lines(text))
 

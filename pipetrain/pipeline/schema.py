@@ -46,10 +46,10 @@ _WITHOUT_USE: Schema = {
     "properties": {"use": False},
     "additionalProperties": True,
 }
-# pydantic fails on a "$ref" that it did not make, so this mark is swapped for one afterwards.
-_SLOT_MARK: Schema = {"x-component": True}
-_STAND_INS = {
-    Slot: Annotated[Any, WithJsonSchema(_SLOT_MARK)],
+# pydantic fails on a "$ref" that it did not make, so this marker is swapped for one afterwards.
+_SLOT_MARKER: Schema = {"x-component": True}
+_SUBSTITUTES = {
+    Slot: Annotated[Any, WithJsonSchema(_SLOT_MARKER)],
     Span: Annotated[str, WithJsonSchema(_SPAN)],
 }
 
@@ -57,17 +57,21 @@ _STAND_INS = {
 def pipeline_schema(plugins: Sequence[Plugin]) -> Schema:
     writer = _Writer()
     for stage in STAGES:
-        offered = [each for plugin in plugins for each in plugin.factories.get(stage, {}).items()]
+        offered = [
+            named_factory
+            for plugin in plugins
+            for named_factory in plugin.factories.get(stage, {}).items()
+        ]
         writer.define_stage(stage, dict(offered))
     properties = {
-        "extends": _STRING | {"description": "The pipeline that this one is laid over."},
+        "extends": _STRING | {"description": "The pipeline that this one inherits from."},
         "drop": _one_or_more(_STRING) | {"description": "Inherited keys to remove."},
         **{table: writer.settings(table) for table in SETTINGS},
         "sweep": writer.sweep(),
-        "data": _defined("data"),
-        "task": _defined("tasks"),
-        "step": _defined("steps"),
-        **{singular: _defined(plural) for singular, plural in PLURALS.items()},
+        "data": _link("data"),
+        "task": _link("tasks"),
+        "step": _link("steps"),
+        **{singular: _link(plural) for singular, plural in PLURALS.items()},
         **{section: _section(section) for section in SECTIONS},
     }
     return {
@@ -81,8 +85,8 @@ def pipeline_schema(plugins: Sequence[Plugin]) -> Schema:
 def _section(section: str) -> Schema:
     """A section's default table has a `use` even where the file does not write one."""
     default = DEFAULT_TABLES.get(section)
-    known = {default: _defined(f"default-{section}")} if default else {}
-    return _table(known, others=_defined(section))
+    known = {default: _link(f"default-{section}")} if default else {}
+    return _table(known, others=_link(section))
 
 
 class _Writer:
@@ -95,7 +99,7 @@ class _Writer:
         """Editors complete from `anyOf`, but not from `if` and `then`."""
         for use, factory in factories.items():
             self.definitions[f"{stage}.{use}"] = self._component(stage, use, factory)
-        named = [*(_defined(f"{stage}.{use}") for use in factories), _CODE]
+        named = [*(_link(f"{stage}.{use}") for use in factories), _CODE]
         self.definitions[stage] = {"anyOf": [*named, _WITHOUT_USE]}
         if default := DEFAULT_TABLES.get(stage):
             implied: Schema = self.definitions[f"{stage}.{default}"] | {"required": []}
@@ -106,13 +110,13 @@ class _Writer:
         return _table(self._options(SETTINGS[table], table, stages=stages))
 
     def sweep(self) -> Schema:
-        settings, halving = (self._options(each, "sweep") for each in (SweepSettings, Halving))
+        settings, halving = (self._options(table, "sweep") for table in (SweepSettings, Halving))
         number = {"type": "number"}
-        a_range = _table(
+        value_range = _table(
             {"low": number, "high": number, "log": {"type": "boolean"}, "step": number}
         )
         choices = {"type": "array", "minItems": 1, "uniqueItems": True}
-        values = _table({}, others={"anyOf": [choices, a_range]})
+        values = _table({}, others={"anyOf": [choices, value_range]})
         return _table({**settings, "halving": _table(halving), "values": values})
 
     def _component(self, stage: str, use: str, factory: Factory) -> Schema:
@@ -132,7 +136,9 @@ class _Writer:
     def _options(
         self, factory: Factory, owner: str, stage: str | None = None, stages: Sequence[str] = ()
     ) -> dict[str, Schema]:
-        described = {name: {"description": it} for name, it in meanings_of(factory).items()}
+        described = {
+            name: {"description": meaning} for name, meaning in meanings_of(factory).items()
+        }
         return {
             name: self._value(option.annotation, f"{owner}.{name}", stages)
             | _default(option)
@@ -142,43 +148,45 @@ class _Writer:
 
     def _value(self, annotation: Any, key: str, stages: Sequence[str]) -> Schema:
         try:
-            schema: Schema = TypeAdapter(checkable(annotation, _STAND_INS)).json_schema(
+            schema: Schema = TypeAdapter(checkable(annotation, _SUBSTITUTES)).json_schema(
                 ref_template=f"#/definitions/{key}.{{model}}"
             )
         except Exception:
             # pydantic cannot describe every type, and one plugin's must not stop `init`.
             return _ANYTHING
         fitting = stages or stages_in(annotation)
-        component = [*map(_defined, fitting)] or [_table({"use": _STRING}, others=True)]
+        component = [*map(_link, fitting)] or [_table({"use": _STRING}, others=True)]
         slot = component[0] if len(component) == 1 else {"anyOf": component}
-        schema = _tidied(schema, slot)
+        schema = _to_draft_7(schema, slot)
         for name, definition in schema.pop("$defs", {}).items():
             self.definitions[f"{key}.{name}"] = definition
         return schema or _ANYTHING
 
 
-def _tidied(schema: Any, slot: Schema) -> Any:
+def _to_draft_7(schema: Any, slot: Schema) -> Any:
     """pydantic's schema in draft 7, which editors know best, and without null, which TOML lacks."""
     if isinstance(schema, list):
-        return [_tidied(each, slot) for each in schema if each != {"type": "null"}]
+        return [_to_draft_7(item, slot) for item in schema if item != {"type": "null"}]
     if not isinstance(schema, dict):
         return schema
-    if _SLOT_MARK.items() <= schema.items():
+    if _SLOT_MARKER.items() <= schema.items():
         return dict(slot)
-    tidy = {
-        "items" if key == "prefixItems" else key: _tidied(value, slot)
+    converted = {
+        "items" if key == "prefixItems" else key: _to_draft_7(value, slot)
         for key, value in schema.items()
-        if key != "default" or _can_be_shown(value)
+        if key != "default" or _is_json_value(value)
     }
-    return tidy.pop("anyOf")[0] | tidy if len(tidy.get("anyOf", ())) == 1 else tidy
+    return (
+        converted.pop("anyOf")[0] | converted if len(converted.get("anyOf", ())) == 1 else converted
+    )
 
 
 def _default(option: Option) -> Schema:
     value = as_toml_value(option.default)
-    return {"default": value} if _can_be_shown(value) else {}
+    return {"default": value} if _is_json_value(value) else {}
 
 
-def _can_be_shown(default: Any) -> bool:
+def _is_json_value(default: Any) -> bool:
     """JSON has no dates and no infinity, and TOML has no null."""
     try:
         return json.dumps(default, allow_nan=False) != "null"
@@ -194,7 +202,7 @@ def _one_or_more(item: Schema) -> Schema:
     return {"anyOf": [item, {"type": "array", "items": item}]}
 
 
-def _defined(name: str) -> Schema:
+def _link(name: str) -> Schema:
     return {"$ref": f"#/definitions/{name}"}
 
 

@@ -105,7 +105,7 @@ class SplitSettings:
 
 
 def conflicts(table: str, given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Keys that are sound by themselves but not together, each with its problem."""
+    """Keys that are valid alone but not together, each with its problem."""
     if table == "run" and given.get("cudnn_benchmark") and given.get("deterministic"):
         yield "cudnn_benchmark", "it gives other bits from run to run; remove it, or deterministic"
     if table == "split" and (fold := given.get("fold")):

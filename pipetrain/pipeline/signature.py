@@ -35,7 +35,14 @@ STAGE_OF_CLASS = {
     "Saver": "savers",
 }
 # How many arguments the host passes when a plain function is itself the component.
-_ARGUMENTS = {"transforms": 1, "losses": 2, "metrics": 2, "reporters": 2, "steps": 2, "savers": 3}
+_CALL_ARGUMENT_COUNTS = {
+    "transforms": 1,
+    "losses": 2,
+    "metrics": 2,
+    "reporters": 2,
+    "steps": 2,
+    "savers": 3,
+}
 # Python has imported the root package before this module, which only reads its public names.
 _ROOT = sys.modules["pipetrain"]
 # Names that mean the same everywhere, even if they were imported under TYPE_CHECKING.
@@ -75,9 +82,9 @@ class Signature:
     options: Mapping[str, Option]
     injected: Mapping[str, type]
     open_ended: bool
-    """It takes `**kwargs`."""
+    """The factory takes `**kwargs`."""
     bound: bool
-    """The host fills its first parameter, with the model's parameters or with an optimizer."""
+    """The host fills the first parameter, with the model's parameters or with an optimizer."""
     direct: bool
     """The function is itself the component, and is not called to make one."""
     positional: int
@@ -91,29 +98,31 @@ def read_signature(
 
     Without a pipeline, any parameter whose annotation TOML can fill counts as given.
     """
-    may_be_direct = stage in _ARGUMENTS and not _is_class(factory)
+    may_be_direct = stage in _CALL_ARGUMENT_COUNTS and not _is_class(factory)
     try:
         written = inspect.signature(factory)
     except (TypeError, ValueError):
         # A function written in C may have no signature to read.
         return Signature({}, {}, True, stage == "optimizers", may_be_direct, 0)
     parameters = list(written.parameters.values())
-    open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     scope = _scope(factory)
     named = [
-        each.replace(annotation=_corrected(factory, each) or _annotation(each, scope))
-        for each in parameters
-        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        parameter.replace(
+            annotation=_torch_correction(factory, parameter) or _annotation(parameter, scope)
+        )
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     ]
 
     if given is None:
-        given = [each.name for each in named if _can_be_written(each.annotation)]
+        given = [parameter.name for parameter in named if _fits_toml(parameter.annotation)]
     if may_be_direct and Rule.FACTORY_BY_RETURN_TYPE.applies():
-        returned = _evaluated(written.return_annotation, scope)
+        returned = _evaluate(written.return_annotation, scope)
         may_be_direct = not _is_component(returned, (stage, "models"))
 
-    count = _ARGUMENTS.get(stage or "", 0)
-    arguments = [each for each in named[:count] if _is_argument(each, given)]
+    count = _CALL_ARGUMENT_COUNTS.get(stage or "", 0)
+    arguments = [parameter for parameter in named[:count] if _is_argument(parameter, given)]
     first = named[0].name if named else None
     # Some of scikit-learn's metrics have a default for their second argument.
     is_score = first == "y_true" and first not in given and len(named) >= count
@@ -123,11 +132,11 @@ def read_signature(
     options: dict[str, Option] = {}
     injected: dict[str, type] = {}
     positional = count if direct else int(bound)
-    for each in named[positional:]:
-        if host_type := _host_type(each.annotation):
-            injected[each.name] = host_type
-        elif each.kind is not each.POSITIONAL_ONLY:
-            options[each.name] = Option(each.annotation, each.default)
+    for parameter in named[positional:]:
+        if host_type := _host_type(parameter.annotation):
+            injected[parameter.name] = host_type
+        elif parameter.kind is not parameter.POSITIONAL_ONLY:
+            options[parameter.name] = Option(parameter.annotation, parameter.default)
     return Signature(options, injected, open_ended, bound, direct, positional)
 
 
@@ -152,13 +161,13 @@ def stage_of_class(annotation: Any) -> str | None:
 
     A user's own protocol or base class called `Loss` counts too, but no class of plain values does.
     """
-    if not isinstance(annotation, type) or (annotation is not Data and _holds_values(annotation)):
+    if not isinstance(annotation, type) or (annotation is not Data and _is_value_class(annotation)):
         return None
     return STAGE_OF_CLASS.get(annotation.__name__)
 
 
-def _holds_values(cls: type) -> bool:
-    """Whether it is an enum, a dataclass or the like, whose objects cannot be called."""
+def _is_value_class(cls: type) -> bool:
+    """Whether the class is an enum, a dataclass or the like, whose objects cannot be called."""
     is_plain = is_dataclass(cls) or issubclass(cls, enum.Enum | BaseModel | dict | tuple | str)
     return is_plain and not any("__call__" in vars(base) for base in cls.__mro__)
 
@@ -176,7 +185,8 @@ def alternatives(annotation: Any) -> Iterator[Any]:
 
 
 def _host_type(annotation: Any) -> type | None:
-    return next((it for it in alternatives(annotation) if it is DataInfo or it is RunView), None)
+    members = alternatives(annotation)
+    return next((member for member in members if member is DataInfo or member is RunView), None)
 
 
 def _is_component(annotation: Any, stages: Collection[str | None]) -> bool:
@@ -184,22 +194,23 @@ def _is_component(annotation: Any, stages: Collection[str | None]) -> bool:
     return any(kind is collections.abc.Callable or stage_of_class(kind) in stages for kind in kinds)
 
 
-def _can_be_written(annotation: Any) -> bool:
-    """Whether it takes only components and plain values, such as `tuple[int, int]`."""
+def _fits_toml(annotation: Any) -> bool:
+    """Whether the annotation takes only components and plain values, such as `tuple[int, int]`."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return _can_be_written(parts[0])
+        return _fits_toml(parts[0])
     if origin is Literal or _is_component(
         annotation, ("models", "losses", "metrics", "transforms")
     ):
         return True
     if parts:
-        return all(part in (..., str, NoneType) or _can_be_written(part) for part in parts)
+        return all(part in (..., str, NoneType) or _fits_toml(part) for part in parts)
     is_choice = isinstance(annotation, type) and issubclass(annotation, enum.Enum)
     return is_choice or annotation in (int, float, bool, Path)
 
 
 def _is_argument(parameter: inspect.Parameter, given: Collection[str]) -> bool:
+    """Whether a plain function's parameter is one that the host passes, and not an option."""
     option_types = (int, float, bool, Path, Span, Monitor, DataInfo, RunView)
     if parameter.name != "split":
         option_types += (str,)  # type: ignore[assignment]
@@ -223,17 +234,19 @@ def _is_class(factory: Any) -> bool:
 def _scope(factory: Any) -> dict[str, Any]:
     """The globals of the module that wrote the signature."""
     factory = unwrapped(factory)
-    function = inspect.unwrap(vars(_maker(factory))["__init__"] if _is_class(factory) else factory)
+    function = inspect.unwrap(
+        vars(_init_owner(factory))["__init__"] if _is_class(factory) else factory
+    )
     module = sys.modules.get(getattr(factory, "__module__", ""))
     return {**(vars(module) if module else {}), **getattr(function, "__globals__", {})}
 
 
-def _maker(cls: type) -> type:
+def _init_owner(cls: type) -> type:
     return next(base for base in cls.__mro__ if "__init__" in vars(base))
 
 
-def _corrected(factory: Any, parameter: inspect.Parameter) -> Any:
-    """For the few of torch's parameters whose annotation says less than their docs."""
+def _torch_correction(factory: Any, parameter: inspect.Parameter) -> Any:
+    """The documented type of the few parameters that torch or torchvision annotate wrongly."""
     if not is_torchs(factory):
         return None
     if parameter.name == "dtype" and parameter.annotation is REQUIRED:
@@ -249,15 +262,15 @@ def _annotation(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
         if isinstance(parameter.default, Span | Monitor | enum.Enum):
             return type(parameter.default)
         return Path if isinstance(parameter.default, Path) else Any
-    return _evaluated(parameter.annotation, scope)
+    return _evaluate(parameter.annotation, scope)
 
 
-def _evaluated(annotation: Any, scope: dict[str, Any]) -> Any:
-    holder = SimpleNamespace(__annotations__={"it": annotation})
+def _evaluate(annotation: Any, scope: dict[str, Any]) -> Any:
+    holder = SimpleNamespace(__annotations__={"value": annotation})
     missing: dict[str, Any] = {}
     while True:
         try:
-            return typing.get_type_hints(holder, scope, missing, include_extras=True)["it"]
+            return typing.get_type_hints(holder, scope, missing, include_extras=True)["value"]
         except NameError as error:
             if not error.name or error.name in missing:
                 return Any

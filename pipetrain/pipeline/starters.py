@@ -1,4 +1,4 @@
-"""Asks the plugins' starters which of them knows some data, and writes its pipeline as TOML."""
+"""For `init`: finds the starter that recognises the user's data, and writes its pipeline."""
 
 import inspect
 import os
@@ -14,7 +14,7 @@ import tomli_w
 
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.host import Factory, Host
-from pipetrain.pipeline.starter_options import call_starter
+from pipetrain.pipeline.load import load_data_table
 from pipetrain.pipeline.tree import as_toml_value
 
 Tables = Mapping[str, Any]
@@ -25,7 +25,11 @@ _COMMENT = re.compile(r'^"#" = .*$', re.MULTILINE)
 
 def installed_starters() -> dict[str, Factory]:
     host = Host()
-    return {kind: it for name in host.namespaces for kind, it in host.plugin(name).starters.items()}
+    return {
+        kind: starter
+        for name in host.namespaces
+        for kind, starter in host.plugin(name).starters.items()
+    }
 
 
 def starter_text(
@@ -51,18 +55,18 @@ def starter_text(
     broken = []
     for name in [kind] if kind else starters:
         try:
-            if (tables := call_starter(starters[name], data, target, settings)) is not None:
+            if (tables := _call_starter(starters[name], data, target, settings)) is not None:
                 found[name] = _in_toml_values(None if data is None else folder, tables)
         except InputError as error:  # The data is of this kind, and something is wrong with it.
             found[name] = error
-        except Exception as error:  # It must not keep the other starters from the data.
+        except Exception as error:  # One broken starter must not stop the others.
             broken.append(f'the starter "{name}" failed: {type(error).__name__}: {error}')
     if not found and broken:
         raise InputError("\n".join(broken))
     if not found and kind:
-        raise InputError(f"{data} does not hold what {kind} takes. {_purpose(starters[kind])}")
+        raise InputError(f"{data} does not hold what {kind} takes. {_summary(starters[kind])}")
     if not found:
-        known = "".join(f"\n  {name}: {_purpose(each)}" for name, each in starters.items())
+        known = "".join(f"\n  {name}: {_summary(starter)}" for name, starter in starters.items())
         raise InputError(
             f"{data} holds no kind of data that is known here. Boxes and text need a plugin. "
             f"The installed kinds are:{known}"
@@ -70,18 +74,18 @@ def starter_text(
     priorities = {name: _priority(tables) for name, tables in found.items()}
     kind, *tied = (name for name in found if priorities[name] == max(priorities.values()))
     # Starters that read the same files raise the same error.
-    if any(
-        not isinstance(found[it], InputError) or str(found[it]) != str(found[kind]) for it in tied
-    ):
+    others = [found[name] for name in tied]
+    if any(not isinstance(other, InputError) or str(other) != str(found[kind]) for other in others):
         raise InputError(f"{data} fits several kinds; with --kind, {choices(found)}")
     if isinstance(tables := found.pop(kind), InputError):
         raise tables
-    if target is not None and not _holds(tables, target):
-        # It may have used the target in another form, as when it splits a list of columns.
+    if target is not None and not _contains(tables, target):
+        # The starter may have used the target in another form, as when it splits a list of columns.
         without = None
         with suppress(Exception):
             without = _in_toml_values(
-                None if data is None else folder, call_starter(starters[kind], data, None, settings)
+                None if data is None else folder,
+                _call_starter(starters[kind], data, None, settings),
             )
         if without == tables:
             raise InputError(f"{kind} takes no --target")
@@ -90,8 +94,64 @@ def starter_text(
     return kind, f"{_as_comment(inspect.getdoc(starters[kind]) or kind)}\n\n{text}", *found
 
 
+def _call_starter(
+    starter: Factory, path: Path | None, target: str | None, settings: Sequence[str]
+) -> Any:
+    """The starter's pipeline with these `--set`s in it, or None if it does not know the data."""
+    takes_options = "options" in inspect.signature(starter).parameters
+
+    def call(path: Path | None, options: Mapping[str, Any]) -> Any:
+        return starter(path, target, options=options) if takes_options else starter(path, target)
+
+    try:
+        options = _data_options(call(None, {}), settings) if settings else {}
+    except InputError:
+        # The options are at fault only if the data is of this starter's kind.
+        with suppress(InputError):
+            if call(path, {}) is None:
+                return None
+        raise
+    try:
+        tables = call(path, options)
+    except InputError as error:
+        names_key = error.option not in (None, "target") or " = " in str(error)
+        if not (takes_options and names_key):
+            raise
+        raise InputError(f"{error}\n{_set_hint(error.option)}", option=error.option) from None
+    if tables is None or takes_options or not options:
+        return tables
+    return {**tables, "data": {**tables["data"], **options}}
+
+
+def _data_options(blank: Mapping[str, Any], settings: Sequence[str]) -> dict[str, Any]:
+    """The checked and typed `--set` options. `blank` is the starter's pipeline for no data."""
+    names = []
+    for setting in settings:
+        table, _, key = setting.partition("=")[0].strip().partition(".")
+        if table != "data" or key in ("", "use", "path", "target"):
+            raise InputError(
+                f"--set {setting}: init takes only the options of the data, as in "
+                "data.encoding=cp1252; change the rest in the file that it writes"
+            )
+        names.append(key.partition(".")[0])
+    data = {key: value for key, value in blank["data"].items() if key != "#"}
+    options = load_data_table(data, settings).options
+    return {name: _relative_if_inside(options[name]) for name in names}
+
+
+def _relative_if_inside(value: Any) -> Any:
+    """A path below the working directory is written relative to the pipeline, as --data is."""
+    is_near = isinstance(value, Path) and value.is_relative_to(Path.cwd())
+    return value.relative_to(Path.cwd()) if is_near else value
+
+
+def _set_hint(option: str | None) -> str:
+    key = "KEY" if option in (None, "target") else option
+    return f"init takes a key of [data] as --set data.{key}=VALUE"
+
+
 def _priority(found: Tables | InputError) -> float:
-    """A starter that asks for a key has recognised the data, which counts for more than a fit."""
+    """A starter that asks for a key has recognised the data, which beats a plain match."""
     if isinstance(found, InputError):
         return 0 if found.option is None else 0.5
     return float(found.get("priority", 0))
@@ -104,14 +164,16 @@ def _as_comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in wrapped)
 
 
-def _purpose(starter: Factory) -> str:
+def _summary(starter: Factory) -> str:
     return (inspect.getdoc(starter) or "").partition("\n")[0]
 
 
-def _holds(value: Any, text: str) -> bool:
+def _contains(value: Any, text: str) -> bool:
     if isinstance(value, dict):
-        return any(_holds(each, text) for key, each in value.items() if key != "use")
-    return any(_holds(each, text) for each in value) if isinstance(value, list) else value == text
+        return any(_contains(item, text) for key, item in value.items() if key != "use")
+    return (
+        any(_contains(item, text) for item in value) if isinstance(value, list) else value == text
+    )
 
 
 def _in_toml_values(folder: Path | None, tables: Any) -> Tables:
@@ -125,9 +187,11 @@ def _in_toml_values(folder: Path | None, tables: Any) -> Tables:
 def _with_paths_from(folder: Path | None, value: Any) -> Any:
     """A pipeline's paths are relative to its file. A key whose value is None is left out."""
     if isinstance(value, Mapping):
-        return {key: _with_paths_from(folder, it) for key, it in value.items() if it is not None}
+        return {
+            key: _with_paths_from(folder, item) for key, item in value.items() if item is not None
+        }
     if isinstance(value, list | tuple):
-        return [_with_paths_from(folder, each) for each in value]
+        return [_with_paths_from(folder, item) for item in value]
     if not isinstance(value, Path):
         return value
     if folder is not None and not value.is_absolute():

@@ -16,9 +16,9 @@ from pipetrain.api.span import Span
 from pipetrain.pipeline.lines import KeyPath
 from pipetrain.pipeline.mistakes import Origin, PipelineError
 
-DEEPEST = 32
-TOO_DEEP = f"tables and arrays are nested more than {DEEPEST} deep"
-MOST_VALUES = 1_000_000
+MAX_DEPTH = 32
+TOO_DEEP = f"tables and arrays are nested more than {MAX_DEPTH} deep"
+MAX_VALUES = 1_000_000
 LIVE = "<live>"
 """How a resolved pipeline's `use` begins where a Python object stood."""
 
@@ -80,7 +80,7 @@ def to_node(
     """The tree of a TOML or Python value."""
     if lines and path in lines:
         origin = replace(origin, line=lines[path])
-    if len(path) > DEEPEST:
+    if len(path) > MAX_DEPTH:
         raise PipelineError(f"{origin}: {TOO_DEEP}")
 
     def branch(name: str | int, item: Any) -> Node:
@@ -89,9 +89,9 @@ def to_node(
     if origin.key == "data" and _is_live_data(value):
         return Node(Live(value), origin)
     # Python values may share parts, as YAML's aliases do, and so stand for a far larger tree.
-    if not path and lines is None and count_values(value) > MOST_VALUES:
+    if not path and lines is None and count_values(value) > MAX_VALUES:
         raise PipelineError(
-            f"{origin}: has over {MOST_VALUES:,} values; pass data as an array or a dataset"
+            f"{origin}: has over {MAX_VALUES:,} values; pass data as an array or a dataset"
         )
     if isinstance(value, Mapping):
         return Node({str(name): branch(str(name), item) for name, item in value.items()}, origin)
@@ -107,7 +107,7 @@ def count_values(value: Any) -> int:
     def count(value: Any, depth: int) -> int:
         value = value.value if isinstance(value, Node) else value
         is_array = _is_array(value) and not _is_list_of_samples(value)
-        if depth > DEEPEST or not (is_array or isinstance(value, Mapping)):
+        if depth > MAX_DEPTH or not (is_array or isinstance(value, Mapping)):
             return 1
         if id(value) not in counted:
             counted[id(value)] = value, 0  # It may hold itself.

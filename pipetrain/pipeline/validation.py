@@ -28,7 +28,7 @@ _CONTAINERS: dict[Any, Any] = {
     collections.abc.Mapping: dict,
     collections.abc.MutableMapping: dict,
 }
-_WANTED = {
+_EXPECTED = {
     "int_type": "a whole number",
     "float_type": "a number",
     "bool_type": "true or false",
@@ -59,6 +59,7 @@ def _component(value: Any) -> Any:
 
 
 Slot = Annotated[Any, PlainValidator(_component)]
+"""Stands in an annotation wherever a nested component or a ref may be written."""
 
 
 class Validator:
@@ -98,15 +99,15 @@ def _as_json(node: Node) -> Any:
 
 
 def checkable(
-    annotation: Any, stand_ins: Mapping[Any, Any] | None = None, written_forms: bool = True
+    annotation: Any, substitutes: Mapping[Any, Any] | None = None, written_forms: bool = True
 ) -> Any:
     """The annotation, with `Slot` wherever it wants what TOML cannot hold but a component can.
 
-    `stand_ins` take the place of `Slot` or of other classes. With `written_forms`, plain
-    values do for a tensor and the like too.
+    `substitutes` replace `Slot` or other classes. With `written_forms`, plain values are also
+    accepted for a tensor, an array or a dtype.
     """
-    stand_ins = stand_ins or {}
-    inner = functools.partial(checkable, stand_ins=stand_ins, written_forms=written_forms)
+    substitutes = substitutes or {}
+    inner = functools.partial(checkable, substitutes=substitutes, written_forms=written_forms)
     origin, parts = get_origin(annotation), get_args(annotation)
     if isinstance(annotation, Placeholder):
         return Any
@@ -119,15 +120,15 @@ def checkable(
     if container := _CONTAINERS.get(origin or annotation):
         return container[*map(inner, parts)] if parts else container
     if written_forms and (form := written_form(origin or annotation)):
-        return form | stand_ins.get(Slot, Slot)
+        return form | substitutes.get(Slot, Slot)
     if _takes_a_component(annotation):
-        return stand_ins.get(Slot, Slot)
+        return substitutes.get(Slot, Slot)
     if not isinstance(annotation, type):
         return annotation
     if annotation.__name__ in STAGE_OF_CLASS and not issubclass(annotation, Enum):
-        # A user's dataclass called `Data` takes a table, but older pipelines give it a component.
-        return annotation | stand_ins.get(Slot, Slot)
-    return stand_ins.get(annotation, annotation)
+        # A user's dataclass called `Data` takes a table, but stored runs may give it a component.
+        return annotation | substitutes.get(Slot, Slot)
+    return substitutes.get(annotation, annotation)
 
 
 def _takes_a_component(annotation: Any) -> bool:
@@ -142,24 +143,25 @@ def _takes_a_component(annotation: Any) -> bool:
 
 
 def explain(error: ValidationError, node: Node) -> Iterator[tuple[Node, str]]:
-    """One problem for each value at fault."""
+    """One problem for each invalid value."""
     by_node: dict[Node, list[ErrorDetails]] = defaultdict(list)
     ancestors: set[Node] = set()
     for detail in error.errors():
-        at = node
+        current = node
         # The location also holds the names of a union's members, which match no child.
         for step in map(str, detail["loc"]):
-            if step in at.children and not at.is_component:
-                ancestors.add(at)
-                at = at.children[step]
-        by_node[at].append(detail)
-    for at, details in by_node.items():
+            if step in current.children and not current.is_component:
+                ancestors.add(current)
+                current = current.children[step]
+        by_node[current].append(detail)
+    for current, details in by_node.items():
         # If a union's member fails on a part of the value, report that and not the other members.
-        if at not in ancestors or any(detail["type"] == "missing" for detail in details):
-            yield at, _problem(details, at)
+        if current not in ancestors or any(detail["type"] == "missing" for detail in details):
+            yield current, _problem(details, current)
 
 
-def shown(node: Node) -> str:
+def describe_value(node: Node) -> str:
+    """A short form of the value, for a message."""
     if isinstance(node.value, Live):
         return f"a {type(node.value.object).__name__} object"
     if isinstance(node.value, dict):
@@ -179,16 +181,18 @@ def _problem(details: list[ErrorDetails], node: Node) -> str:
             return "has too few items" if isinstance(place, int) else f'needs the key "{place}"'
         if detail["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             return "there is no such key; remove it"
-    wanted = " or ".join(dict.fromkeys(map(_wanted, details)))
-    return f"must be {wanted}, not {shown(node)}{_fix(details, node.value)}"
+    expected = " or ".join(dict.fromkeys(map(_expected, details)))
+    return f"must be {expected}, not {describe_value(node)}{_fix_hint(details, node.value)}"
 
 
-def _wanted(detail: ErrorDetails) -> str:
+def _expected(detail: ErrorDetails) -> str:
     context = detail.get("ctx", {})
     if detail["type"] == "string_pattern_mismatch":
         return _describe_pattern(context["pattern"])
-    if detail["type"] in _WANTED:
-        return _WANTED[detail["type"]].format(**context).replace("'", '"').replace("False", "false")
+    if detail["type"] in _EXPECTED:
+        return (
+            _EXPECTED[detail["type"]].format(**context).replace("'", '"').replace("False", "false")
+        )
     return detail["msg"].removeprefix("Input should be ")
 
 
@@ -201,7 +205,7 @@ def _describe_pattern(pattern: str) -> str:
     return f"text that matches {pattern}"
 
 
-def _fix(details: list[ErrorDetails], value: Any) -> str:
+def _fix_hint(details: list[ErrorDetails], value: Any) -> str:
     kinds = {detail["type"] for detail in details}
     if "int_type" in kinds and isinstance(value, float) and value.is_integer():
         return f"; write {value:.0f}"
@@ -218,6 +222,6 @@ def _fix(details: list[ErrorDetails], value: Any) -> str:
         return "; remove the quotes"
     if kinds == {"component"}:
         return f"; write {{ use = {json.dumps(value)} }}"
-    words = re.findall(r'"([^"]+)"', " ".join(map(_wanted, details)))
+    words = re.findall(r'"([^"]+)"', " ".join(map(_expected, details)))
     hint = suggest(value, words)
     return f"; {hint}" if hint.endswith("?") else ""

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pipetrain.analysis.run.options import flatten
 from pipetrain.api.monitor import Monitor
+from pipetrain.pipeline.sweep.monitor import monitor_priority
 from pipetrain.pipeline.sweep.settings import Sweep
 from pipetrain.records.sweep import Trial, TrialRun
 
@@ -36,12 +37,17 @@ def run_options(sweep: Sweep, trial: Trial, run: TrialRun) -> dict[str, Any]:
 
 def _monitor_option(sweep: Sweep) -> dict[str, Any]:
     """Put the sweep's monitor first among the saver's, so that it also chooses best.pt."""
-    ours = sweep.monitor
-    savers = sweep.plan.resolved.get("savers", {}) if sweep.sets_monitor else {}
-    for name, saver in savers.items():
-        stated = saver.get("monitor")
-        if saver["use"] == "checkpoint" and stated != []:  # That asks for the last weights.
-            theirs = map(Monitor, [stated] if isinstance(stated, str) else stated or ())
-            others = [str(it) for it in theirs if (it.split, it.name) != (ours.split, ours.name)]
-            return {f"savers.{name}.monitor": [str(ours), *others] if others else str(ours)}
+    if not sweep.sets_monitor:
+        return {}
+    monitor = sweep.monitor
+    for saver in filter(monitor_priority, sweep.plan.sections["savers"].values()):
+        stated = saver.options.get("monitor")
+        if stated == []:  # That asks for the last weights.
+            continue
+        others = [
+            str(other)
+            for other in ([stated] if isinstance(stated, Monitor) else stated or ())
+            if (other.split, other.name) != (monitor.split, monitor.name)
+        ]
+        return {f"{saver.key}.monitor": [str(monitor), *others] if others else str(monitor)}
     return {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.pipeline.sweep.settings import MOST_TRIALS, Range, Sweep
+from pipetrain.pipeline.sweep.settings import MAX_TRIALS, Range, Sweep
 from pipetrain.records.sweep import Trial
 from pipetrain.sweeps.source import as_stored
 
@@ -27,7 +27,7 @@ class Sampler:
             for key, values in sweep.values.items()
         }
         # Capped, since the product of a few fine ranges would overflow a float.
-        size = math.prod(int(min(_size(values), MOST_TRIALS)) for values in self._space.values())
+        size = math.prod(int(min(_size(values), MAX_TRIALS)) for values in self._space.values())
         self.count = min(sweep.trials or size, size)
         self._uses_tpe = sweep.trials is not None and sweep.sampler == "tpe"
 

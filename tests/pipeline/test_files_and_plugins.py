@@ -103,9 +103,9 @@ def reporters_factory(run: pipetrain.RunView, scale: int): return reporters_clas
 def savers_factory(run: pipetrain.RunView, scale: int): return savers_class(run, scale)
 
 def offered(stage):
-    found = {name: each for name, each in globals().items() if name.startswith(f"{stage}_")}
-    for each in found.values():
-        each.__doc__ = "Does its stage's work."
+    found = {name: value for name, value in globals().items() if name.startswith(f"{stage}_")}
+    for factory in found.values():
+        factory.__doc__ = "Does its stage's work."
     return found
 """
 HOOK = "@pipetrain.hookimpl\ndef pipetrain_{0}(): return offered('{0}')\n"
@@ -144,7 +144,7 @@ def test_the_hosts_arguments_are_not_listed_as_options(install, capsys):  # noqa
     install("demo-plugin", "demo", PLUGIN)
     check_hooks("demo")
     listed = json.loads(command(capsys, "plugins", "demo", "--json")[1])["components"]
-    names = {option["name"] for each in listed for option in each["options"]}
+    names = {option["name"] for entry in listed for option in entry["options"]}
     assert names == {"scale", "every", "optimizer", "params", "groups"}
 
 

@@ -73,7 +73,9 @@ def test_a_sweep_of_an_earlier_release_has_no_limit_on_its_runs():
 
 def test_the_file_is_read_once_for_all_its_choices(monkeypatch):
     read, read_file = [], merge.read_file
-    monkeypatch.setattr(merge, "read_file", lambda *it: read.append(it[0].name) or read_file(*it))
+    monkeypatch.setattr(
+        merge, "read_file", lambda path, *rest: read.append(path.name) or read_file(path, *rest)
+    )
     load_sweep(swept("", keys(1, choices(5))))
     assert read == ["p.toml", "base.toml"]
 

@@ -124,7 +124,7 @@ def net():
         (["train.py", "--width", "5"], 5),
     ],
 )
-def test_a_script_parses_only_a_command_line_that_may_be_meant_for_it(line, width, monkeypatch):
+def test_local_code_sees_the_command_line_only_in_the_users_own_script(line, width, monkeypatch):
     monkeypatch.setattr("sys.argv", list(line))
     write("main.py", SCRIPT % False)
     assert model_of(overlay('model.use = "./main.py:net"')).factory() == width

@@ -113,7 +113,7 @@ def test_the_required_tables_are_asked_for():
     assert [line.split(": ")[1] for line in found] == ["data", "model", "optimizer", "loss"]
 
 
-def test_a_step_of_ones_own_needs_no_loss():
+def test_a_custom_step_needs_no_loss():
     write("step.py", "def step(batch, update): ...")
     plan = load_plan(overlay('drop = ["loss"]\nstep.use = "./step.py:step"'))
     assert plan.sections["losses"] == {}

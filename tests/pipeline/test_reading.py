@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pipeline_kit import BASE, mistake, mistakes, overlay, write
 
 from pipetrain.pipeline.lines import key_lines
-from pipetrain.pipeline.load import PipelineError, load_plan
+from pipetrain.pipeline.load import load_plan
+from pipetrain.pipeline.mistakes import PipelineError
 
 TRICKY = '''\
 # a = 1 in a comment

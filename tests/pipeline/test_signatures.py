@@ -39,7 +39,7 @@ def test_a_default_that_names_no_table_is_a_mistake():
     assert "model.of: there is no [models.gen]" in mistake(with_model("of: ModelName = 'gen'"))
 
 
-def test_paths_are_made_whole_inside_records_and_sets(tmp_path):
+def test_paths_are_made_absolute_inside_dataclasses_and_sets(tmp_path):
     options = model_of(with_model("a: Source, b: set[Path]", "a.file = 'x'\nb = ['y']")).options
     assert (options["a"].file, options["b"]) == (tmp_path / "x", {tmp_path / "y"})
 
@@ -47,11 +47,11 @@ def test_paths_are_made_whole_inside_records_and_sets(tmp_path):
 @pytest.mark.parametrize(
     ("annotation", "value", "pick"),
     [
-        ("nn.Module", "{ use = 'cnn' }", lambda x: x),
-        ("torch.nn.Module | None", "{ use = 'cnn' }", lambda x: x),
-        ("Sequence[nn.Module]", "[{ use = 'cnn' }]", lambda x: x[0]),
-        ("dict[str, list[nn.Module]]", "{ a = [{ use = 'cnn' }] }", lambda x: x["a"][0]),
-        ("Any", "{ use = 'cnn' }", lambda x: x),
+        ("nn.Module", "{ use = 'cnn' }", lambda value: value),
+        ("torch.nn.Module | None", "{ use = 'cnn' }", lambda value: value),
+        ("Sequence[nn.Module]", "[{ use = 'cnn' }]", lambda value: value[0]),
+        ("dict[str, list[nn.Module]]", "{ a = [{ use = 'cnn' }] }", lambda value: value["a"][0]),
+        ("Any", "{ use = 'cnn' }", lambda value: value),
     ],
 )
 def test_a_component_may_stand_at_any_depth(annotation, value, pick):
@@ -74,7 +74,7 @@ def test_a_faulty_item_does_not_hide_its_neighbours_mistakes():
     assert len(mistakes(overlay("loader.augment = [1, { use = 'vision.flop' }]"))) == 2
 
 
-def test_refs_must_exist_and_not_go_round():
+def test_refs_must_exist_and_form_no_cycle():
     path = with_model("x: nn.Module", "x.ref = 'losses.main'")
     assert model_of(path).options["x"] == Ref("losses", "main")
     assert model_of(path, ["model.x.ref=loss"]).options["x"] == Ref("losses", "main")
@@ -193,7 +193,7 @@ def with_own_class(definition, annotation, value):
         "class {}(typing.NamedTuple):\n    rows: int",
     ],
 )
-def test_a_record_named_like_a_component_takes_a_table(name, definition):
+def test_a_value_class_named_like_a_component_takes_a_table(name, definition):
     path = with_own_class(definition.format(name), name, "{ rows = 3 }")
     value = model_of(path).options["x"]
     assert (type(value).__name__, value.rows) == (name, 3)
@@ -206,7 +206,7 @@ def test_an_enum_named_like_a_component_takes_its_choices():
     assert mistake(path, ["model.x=down"]).endswith('must be "up", not "down"')
 
 
-def test_a_records_name_says_nothing_of_the_components_inside_it():
+def test_the_name_of_a_dataclass_does_not_restrict_the_components_inside_it():
     definition = "@dataclasses.dataclass\nclass Step:\n    inner: typing.Any"
     path = with_own_class(definition, "Step", "{ inner = { use = 'cnn' } }")
     assert model_of(path).options["x"].inner.use == "cnn"

@@ -6,7 +6,8 @@ import pytest
 from pipeline_kit import command, overlay, with_model, write
 
 from pipetrain import InputError
-from pipetrain.pipeline.load import PipelineError, load_plan
+from pipetrain.pipeline.load import load_plan
+from pipetrain.pipeline.mistakes import PipelineError
 from pipetrain.pipeline.sweep.load import load_sweep
 from pipetrain.pipeline.sweep.settings import Range
 
@@ -139,6 +140,29 @@ def test_a_huge_grid_is_refused():
 def test_data_that_cannot_have_a_validation_split_is_refused():
     [found] = mistakes(swept(before='[data]\nuse = "table"\npath = "absent.csv"\ntarget = "y"'))
     assert "add valid = 0.1 or folds = 5" in found
+
+
+def test_any_data_factory_can_say_that_it_has_no_validation_split():
+    member = "rows.has_valid_split = lambda options: options['held'] > 0"
+    write("rows.py", f"def rows(held: int = 0): ...\n{member}")
+    path = swept(before='[data]\nuse = "./rows.py:rows"')
+    assert "no validation split" in mistakes(path)[0]
+    assert load_sweep(path, ["data.held=5"])
+
+
+def test_the_default_monitor_is_that_of_the_highest_priority():
+    source = "import pipetrain\nclass Stop:\n  def __init__(self, monitor: pipetrain.Monitor): ..."
+    write("stop.py", f"{source}\nclass First(Stop):\n  monitor_priority = 9")
+    tables = """
+        schedules.slower = { use = "plateau", monitor = "loss_total" }
+        schedules.stop = { use = "early_stop", monitor = "accuracy" }
+        schedules.own = { use = "./stop.py:Stop", monitor = "max loss" }
+    """
+    path = swept(before=tables)
+    assert str(load_sweep(path).monitor) == "accuracy"
+    assert str(load_sweep(path, ["drop=schedules.stop"]).monitor) == "loss_total"
+    first = ["schedules.own.use=./stop.py:First", "schedules.own.monitor=max loss"]
+    assert str(load_sweep(path, first).monitor) == "max loss"
 
 
 def test_set_changes_the_values_and_cannot_be_lost_to_them():

@@ -19,7 +19,7 @@ V2 = "torchvision.transforms.v2"
 
 
 @pytest.mark.parametrize("use", ["torch.nn:CrossEntropyLoss", "torch.nn.functional:cross_entropy"])
-def test_an_array_does_for_a_tensor(use):
+def test_an_array_is_accepted_for_a_tensor(use):
     model = nn.Linear(4, 3)
     plain, loss = copy.deepcopy(model), nn.CrossEntropyLoss(torch.tensor([1.0, 9.0, 1.0]))
     table, loader = {"use": use, "weight": [1, 9, 1]}, {"micro_batch_size": 3}

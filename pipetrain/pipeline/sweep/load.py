@@ -11,19 +11,19 @@ from pipetrain.api.reading import Rule
 from pipetrain.pipeline.load import Draft
 from pipetrain.pipeline.merge import plural_key, read_layers
 from pipetrain.pipeline.mistakes import Mistakes, Origin
-from pipetrain.pipeline.options import FAULTY
+from pipetrain.pipeline.options import INVALID
 from pipetrain.pipeline.overrides import Overrides
 from pipetrain.pipeline.signature import read_signature
-from pipetrain.pipeline.sweep.fit import misfits
-from pipetrain.pipeline.sweep.monitor import incomparable, own_monitor
+from pipetrain.pipeline.sweep.monitor import pipeline_monitor, why_incomparable
 from pipetrain.pipeline.sweep.settings import Halving, Sweep, SweepSettings
 from pipetrain.pipeline.sweep.size import check_size
-from pipetrain.pipeline.sweep.values import Swept, read_values
+from pipetrain.pipeline.sweep.validation_times import validation_problems
+from pipetrain.pipeline.sweep.values import SweptKey, read_values
 from pipetrain.pipeline.tree import Node
-from pipetrain.pipeline.validation import shown
+from pipetrain.pipeline.validation import describe_value
 
 Source = Path | str | Mapping[str, Any]
-Found = tuple[Origin, str]
+Mistake = tuple[Origin, str]
 
 _HINTS = {
     "folds": "write folds in [split], and the sweep trains each of them",
@@ -44,35 +44,35 @@ def load_sweep(source: Source, overrides: Overrides = ()) -> Sweep:
 
 
 def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
-    """The pipeline's sweep, if it has one. Raises PipelineError with the mistakes of both."""
+    """The pipeline's sweep, if it has one. Raises PipelineError with all mistakes."""
     mistakes = Mistakes()
     layers = read_layers(source, overrides, mistakes)
     draft = Draft(layers, mistakes)
     table = draft.tree.table.get("sweep")
-    is_new = Rule.SWEEP_SHARES_MONITOR.applies()
-    default = (own_monitor(draft.tree) if is_new else None) or Sweep.monitor
+    shares_monitor = Rule.SWEEP_SHARES_MONITOR.applies()
+    default = (pipeline_monitor(draft.parts) if shares_monitor else None) or Sweep.monitor
     if table is None:
         mistakes.raise_any()
         plan = draft.plan()
-        return Sweep(plan=plan, monitor=_directed(default)) if plan.split.folds else None
+        return Sweep(plan=plan, monitor=_with_direction(default)) if plan.split.folds else None
 
-    settings = _keys(table, "sweep", SweepSettings, draft, mistakes, ["halving", "values"])
+    settings = _check_keys(table, "sweep", SweepSettings, draft, mistakes, ["halving", "values"])
     is_stated = "monitor" in table.table
     if not is_stated:
         settings["monitor"] = default
     halving = None
     if node := table.table.get("halving"):
-        given = _keys(node, "sweep.halving", Halving, draft, mistakes)
+        given = _check_keys(node, "sweep.halving", Halving, draft, mistakes)
         halving = Halving(**given) if given.get("first") and given["factor"] else None
     values = read_values(table.table.get("values", Node({}, table.origin)), mistakes)
-    values = [each for each in values if _may_be_swept(each, draft, settings, mistakes)]
+    values = [swept for swept in values if _may_be_swept(swept, draft, settings, mistakes)]
     _check_search(table, values, mistakes)
     check_size(draft, values, settings, halving, mistakes)
-    if is_new and isinstance(monitor := settings.get("monitor"), Monitor):
-        for each in values:
-            if problem := incomparable(each, monitor, draft.tree):
-                mistakes.add(each.node.origin, problem)
-    may_watch_another = is_stated or any(each.path[0] in ("schedules", "drop") for each in values)
+    if shares_monitor and isinstance(monitor := settings.get("monitor"), Monitor):
+        for swept in values:
+            if problem := why_incomparable(swept, monitor, draft.tree):
+                mistakes.add(swept.node.origin, problem)
+    may_differ = is_stated or any(swept.path[0] in ("schedules", "drop") for swept in values)
 
     typed: dict[Node, Any] = {}
     seen, in_trials = set(mistakes.found), []
@@ -80,39 +80,39 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
         found = Mistakes()
         trial = Draft(layers.with_overrides(chosen, found), found, draft.factories)
         typed |= trial.checker.options.typed
-        for key, problem in misfits(trial.parts, settings.get("monitor"), halving):
+        for key, problem in validation_problems(trial.parts, settings.get("monitor"), halving):
             found.add(table.nearest(key).origin, problem)
         for origin, problem in found.found:
             if (origin, problem) not in seen:
                 seen.add((origin, problem))
-                in_trials.append((origin, problem + _with(varied, chosen, origin)))
-    for origin, problem in _once_for_a_key(in_trials, values):
+                in_trials.append((origin, problem + _trial_suffix(varied, chosen, origin)))
+    for origin, problem in _merge_per_key(in_trials, values):
         mistakes.add(origin, problem)
     mistakes.raise_any()
-    settings["monitor"] = _directed(settings["monitor"])
+    settings["monitor"] = _with_direction(settings["monitor"])
     return Sweep(
         **settings,
         # Afresh, since the trials have added their own code and plugins to the draft's.
         plan=Draft(layers, mistakes).plan() if values else draft.plan(),
-        sets_monitor=is_new and may_watch_another,
+        sets_monitor=shares_monitor and may_differ,
         halving=halving,
-        values={each.key: each.value(typed) for each in values},
+        values={swept.key: swept.value(typed) for swept in values},
     )
 
 
-def _keys(
+def _check_keys(
     node: Node, key: str, schema: type, draft: Draft, mistakes: Mistakes, others: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """A table's checked values, with None for those at fault. `others` are not for `schema`."""
+    """A table's checked values, with None for invalid ones. `others` are checked elsewhere."""
     if not isinstance(node.value, dict):
         example = ', as in { first = "1 epoch", factor = 3 }' if schema is Halving else ""
-        mistakes.add(node.origin, f"must be a table{example}, not {shown(node)}")
+        mistakes.add(node.origin, f"must be a table{example}, not {describe_value(node)}")
         return {}
     signature, options, given = read_signature(schema), draft.checker.options, {}
     for name, entry in node.table.items():
         if name == "monitor" and str(entry.value).rpartition(" ")[2].startswith("test."):
             mistakes.add(entry.origin, "the test split may play no part in choosing; use valid")
-            given[name] = FAULTY
+            given[name] = INVALID
         elif name in signature.options:
             given[name] = options.option(entry, signature.options[name], f"{key}.{name}")
         elif name not in others:
@@ -124,8 +124,8 @@ def _keys(
     return dict(options.completed(given, signature, key, node.origin, f"[{key}]").value)
 
 
-def _directed(monitor: Monitor) -> Monitor:
-    """A copy that knows that a loss should fall."""
+def _with_direction(monitor: Monitor) -> Monitor:
+    """A copy of the monitor, in which lower is better if it watches a loss."""
     monitor = Monitor(str(monitor))
     if monitor.higher_is_better is None and monitor.name.partition("_")[0] == "loss":
         monitor.higher_is_better = False
@@ -133,7 +133,7 @@ def _directed(monitor: Monitor) -> Monitor:
 
 
 def _may_be_swept(
-    swept: Swept, draft: Draft, settings: Mapping[str, Any], mistakes: Mistakes
+    swept: SweptKey, draft: Draft, settings: Mapping[str, Any], mistakes: Mistakes
 ) -> bool:
     leaves, written = swept.leaves, draft.tree.nearest(".".join(swept.path)).origin
     if swept.path[0] == "sweep":
@@ -153,11 +153,11 @@ def _may_be_swept(
     return False
 
 
-def _is_key(origin: Origin, swept: Swept) -> bool:
+def _is_key(origin: Origin, swept: SweptKey) -> bool:
     return tuple(plural_key(origin.key)) in swept.leaves
 
 
-def _check_search(table: Node, values: Sequence[Swept], mistakes: Mistakes) -> None:
+def _check_search(table: Node, values: Sequence[SweptKey], mistakes: Mistakes) -> None:
     """Whether `trials`, `sampler` and `halving` suit the values."""
     keys = table.table
     if not table.nearest("values").table or "values" not in keys:
@@ -165,48 +165,53 @@ def _check_search(table: Node, values: Sequence[Swept], mistakes: Mistakes) -> N
             if name in keys:
                 mistakes.add(keys[name].origin, "needs values to choose from; add [sweep.values]")
     elif "trials" not in keys:
-        for each in values:
-            if each.is_range:
-                mistakes.add(each.node.origin, "a range needs trials in [sweep], as in trials = 20")
-        if "sampler" in keys and not any(each.is_range for each in values):
+        for swept in values:
+            if swept.is_range:
+                mistakes.add(
+                    swept.node.origin, "a range needs trials in [sweep], as in trials = 20"
+                )
+        if "sampler" in keys and not any(swept.is_range for swept in values):
             mistakes.add(keys["sampler"].origin, "needs trials, or every combination is tried")
 
 
 def _trials_to_check(
-    values: Sequence[Swept], typed: Mapping[Node, Any]
+    values: Sequence[SweptKey], typed: Mapping[Node, Any]
 ) -> Iterator[tuple[list[str], dict[str, Node]]]:
     """The keys that vary, and all the values, of each trial that might show a new mistake.
 
-    An option's values are tried with each component that may get them, and with nothing else.
+    An option's values are combined with each component that may get them, and with no other key.
     """
-    first = {each.key: each.samples[0] for each in values}
+    first = {swept.key: swept.probes[0] for swept in values}
     yield [], first
     for swept in values:
-        together = swept.with_governors(values)
-        for samples in product(*(each.samples for each in together)):
-            chosen = first | {each.key: it for each, it in zip(together, samples, strict=True)}
+        group = {member.key: member.probes for member in swept.with_choosers(values)}
+        for probes in product(*group.values()):
+            chosen = first | dict(zip(group, probes, strict=True))
             if chosen != first:
-                yield [each.key for each in together], chosen
+                yield list(group), chosen
         # An option such as split.train takes 0.5 and 100, but not what lies between them.
-        if swept.is_range and {type(typed.get(each)) for each in swept.samples} == {int, float}:
-            low, high = (each.value for each in swept.samples[:2])
+        if swept.is_range and {type(typed.get(probe)) for probe in swept.probes} == {int, float}:
+            low, high = (probe.value for probe in swept.probes[:2])
             yield [swept.key], first | {swept.key: Node((low + high) / 2, swept.node.origin)}
 
 
-def _once_for_a_key(found: Sequence[Found], values: Sequence[Swept]) -> list[Found]:
-    """A problem that every choice of a key has, such as a misspelt name, is the key's."""
+def _merge_per_key(found: Sequence[Mistake], values: Sequence[SweptKey]) -> list[Mistake]:
+    """A problem that all choices of a key have, such as a misspelt name, is reported once."""
     known = set(found)
-    owners: dict[Any, Any] = {}
+    moved: dict[Mistake, Mistake] = {}
     for swept in values:
-        origins = [each.origin for each in swept.samples]
+        origins = [probe.origin for probe in swept.probes]
         for origin, problem in found:
-            if origin == origins[0] and all((each, problem) in known for each in origins):
-                owners |= {(each, problem): swept.node.origin for each in origins}
-    return list(dict.fromkeys((owners.get(each, each[0]), each[1]) for each in found))
+            if origin != origins[0]:
+                continue
+            at_each_choice = [(choice, problem) for choice in origins]
+            if known.issuperset(at_each_choice):
+                moved |= dict.fromkeys(at_each_choice, (swept.node.origin, problem))
+    return list(dict.fromkeys(moved.get(mistake, mistake) for mistake in found))
 
 
-def _with(varied: Sequence[str], chosen: Mapping[str, Node], origin: Origin) -> str:
-    """Names the trial, unless the mistake is in a value and so speaks for itself."""
+def _trial_suffix(varied: Sequence[str], chosen: Mapping[str, Node], origin: Origin) -> str:
+    """Names the trial's values, unless the mistake already points at one of them."""
     if not varied or origin.key.startswith("sweep.values."):
         return ""
-    return f" (with {', '.join(f'{key} = {shown(chosen[key])}' for key in varied)})"
+    return f" (with {', '.join(f'{key} = {describe_value(chosen[key])}' for key in varied)})"

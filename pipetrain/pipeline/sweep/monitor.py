@@ -1,41 +1,46 @@
-"""What ranks a sweep's trials, and which values would make their scores incomparable."""
+"""What ranks a sweep's trials, and which values would make their scores why_incomparable."""
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
 
+from pipetrain.api.members import members_of
 from pipetrain.api.monitor import Monitor
+from pipetrain.api.protocols import FactoryMethods
 from pipetrain.pipeline.merge import plural_key
-from pipetrain.pipeline.sweep.values import KeyPath, Swept
+from pipetrain.pipeline.options import Checked
+from pipetrain.pipeline.plan import Component
+from pipetrain.pipeline.sweep.values import KeyPath, SweptKey
 from pipetrain.pipeline.tree import Node, plain
 
 _OTHER_MONITOR = 'set a monitor in [sweep] that means the same in every trial, such as "accuracy"'
-_CHOOSERS = (("savers", "checkpoint"), ("schedules", "early_stop"), ("schedules", "plateau"))
+# Options that mean the same in every task that has them.
 _TASK_KEYS = [("task", name) for name in ("use", "ignore_index", "positive")]
 
 
-def own_monitor(tree: Node) -> Monitor | None:
-    """The one by which the pipeline chooses its best weights, if it names one."""
-    for section, use in _CHOOSERS:
-        for table in _tables(tree, section):
-            if str(table.get("use")).removeprefix("core.") != use:
-                continue
-            stated = table.get("monitor", "loss" if section == "schedules" else None)
-            first = stated[0] if isinstance(stated, list) and stated else stated
-            with suppress(ValueError):  # It is a mistake that has been reported.
-                monitor = Monitor(first) if isinstance(first, str) else None
-                if monitor and (section == "savers" or monitor.split == "valid"):
-                    return monitor
+def monitor_priority(component: Component) -> int:
+    """Above 0 if the component's option `monitor` chooses the run's best weights."""
+    return members_of(component.factory, FactoryMethods).monitor_priority or 0
+
+
+def pipeline_monitor(parts: Mapping[str, Checked]) -> Monitor | None:
+    """The monitor by which the pipeline chooses its best weights, if it has one."""
+    components = [*parts["savers"].value.values(), *parts["schedules"].value.values()]
+    choosers = [component for component in components if component and monitor_priority(component)]
+    for component in sorted(choosers, key=monitor_priority, reverse=True):
+        stated = component.options.get("monitor")
+        monitor = stated[0] if isinstance(stated, list) and stated else stated
+        is_saver = component.section == "savers"
+        if isinstance(monitor, Monitor) and (is_saver or monitor.split == "valid"):
+            return monitor
     return None
 
 
-def incomparable(swept: Swept, monitor: Monitor, tree: Node) -> str | None:
+def why_incomparable(swept: SweptKey, monitor: Monitor, tree: Node) -> str | None:
     """Why trials that differ in this key cannot be ranked, as far as the pipeline alone tells."""
     leaves = swept.leaves
     if swept.path == ("drop",):
-        choices = [it if isinstance(it, list) else [it] for it in map(plain, swept.samples)]
-        counts = Counter(key for each in choices for key in set(map(str, each)))
+        choices = [keys if isinstance(keys, list) else [keys] for keys in map(plain, swept.probes)]
+        counts = Counter(key for keys in choices for key in set(map(str, keys)))
         leaves |= {tuple(plural_key(key)) for key, count in counts.items() if count < len(choices)}
 
     def changes(*paths: KeyPath) -> bool:
@@ -43,7 +48,7 @@ def incomparable(swept: Swept, monitor: Monitor, tree: Node) -> str | None:
 
     if any(leaf[0] == "savers" and leaf[-1] == "monitor" for leaf in leaves):
         return "the monitor in [sweep] chooses every trial's best weights; remove this"
-    if not swept.is_range and len(swept.samples) < 2:
+    if not swept.is_range and len(swept.probes) < 2:
         return None
     if changes(*_TASK_KEYS, ("loader", "target")):
         return "changes what is scored, so no trial could win; give it one value, outside [sweep]"
@@ -55,13 +60,9 @@ def incomparable(swept: Swept, monitor: Monitor, tree: Node) -> str | None:
         changes_loss = changes(("losses", monitor.name.removeprefix("loss_")))
     else:
         return None
-    is_sum = any(table.get("reduction") == "sum" for table in _tables(tree, "losses"))
+    losses = tree.table["losses"].table.values() if "losses" in tree.table else ()
+    is_sum = any(loss.nearest("reduction").value == "sum" for loss in losses if loss.table)
     is_rescaled = changes(("data", "standardize")) or (is_sum and changes(("loader", "batch_size")))
     if changes_loss or is_rescaled:
         return f"changes the loss, by which trials are ranked; {_OTHER_MONITOR}"
     return None
-
-
-def _tables(tree: Node, section: str) -> list[Mapping[str, Any]]:
-    nodes = tree.table[section].table.values() if section in tree.table else ()
-    return [plain(node) for node in nodes if node.table]

@@ -11,9 +11,9 @@ from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
 from pipetrain.pipeline.plan import Plan
 
-MOST_TRIALS = 10_000
-MOST_SEEDS = 1000
-MOST_RUNS = 100_000
+MAX_TRIALS = 10_000
+MAX_SEEDS = 1000
+MAX_RUNS = 100_000
 
 _LOSS = Monitor("loss")
 
@@ -60,9 +60,9 @@ class SweepSettings:
     """
 
     monitor: Monitor = _LOSS
-    """Its direction is None unless it is written or is a loss's. A run records its metric's own."""
-    trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None
-    seeds: Annotated[int, Field(gt=0, le=MOST_SEEDS)] = 1
+    """Its direction is None unless it is stated or this is a loss. The runs then record it."""
+    trials: Annotated[int, Field(gt=0, le=MAX_TRIALS)] | None = None
+    seeds: Annotated[int, Field(gt=0, le=MAX_SEEDS)] = 1
     sampler: Literal["tpe", "random"] = "tpe"
 
 
@@ -71,15 +71,15 @@ class Sweep(SweepSettings):
     """A checked sweep. A trial is `load_plan(source, [*overrides, {KEY: VALUE, ...}])`."""
 
     plan: Plan
-    """The pipeline with none of the values, as `run` would train it."""
+    """The pipeline without the swept values, as `run` would train it."""
     sets_monitor: bool = False
-    """Whether a trial must be told the monitor, since by itself it might watch another."""
+    """Whether a trial's saver must be given the monitor, since its default might differ."""
     halving: Halving | None = None
     values: Mapping[str, list[Any] | Range] = field(default_factory=dict)
     """By dotted key, in the order written. A choice is any TOML value, with its paths absolute."""
 
     @property
     def combinations(self) -> int | None:
-        """How many the lists make, or None if there is a range."""
-        lists = [each for each in self.values.values() if isinstance(each, list)]
+        """The size of the grid, or None if a key has a range."""
+        lists = [choices for choices in self.values.values() if isinstance(choices, list)]
         return math.prod(map(len, lists)) if len(lists) == len(self.values) else None

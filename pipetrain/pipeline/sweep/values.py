@@ -18,24 +18,24 @@ from pipetrain.pipeline.overrides import RANGE_KEYS, comma_separated, guess
 from pipetrain.pipeline.read import named_file
 from pipetrain.pipeline.sweep.settings import Range
 from pipetrain.pipeline.tree import Node, as_toml_value, plain, to_node
-from pipetrain.pipeline.validation import shown
+from pipetrain.pipeline.validation import describe_value
 
-MOST_KEYS = 100
-MOST_CHOICES = 1000
-MOST_CHECKS = 10_000
-"""Of trials that `check` tries: about one for each choice."""
+MAX_KEYS = 100
+MAX_CHOICES = 1000
+MAX_CHECKS = 10_000
+"""The most trials that `check` tries, which is about one for each choice."""
 
 KeyPath = tuple[str, ...]
 _FORMS = "a list of choices, or a range such as { low = 0.1, high = 0.5 }"
 
 
 @dataclass(frozen=True, eq=False)
-class Swept:
+class SweptKey:
     """One key of [sweep.values]."""
 
     key: str
     node: Node
-    samples: list[Node]
+    probes: list[Node]
     """The values to try on the option: each choice, or a range's ends and first step."""
 
     @cached_property
@@ -46,51 +46,51 @@ class Swept:
     def is_range(self) -> bool:
         return isinstance(self.node.value, dict)
 
-    def governs(self, other: "Swept") -> bool:
-        """Whether it chooses the component of which `other` is an option."""
+    def chooses_component_of(self, other: "SweptKey") -> bool:
+        """Whether this key chooses the component of which `other` is an option."""
         table = self.path[:-1] if self.path[-1] == "use" else self.path
         return other is not self and other.path[: len(table)] == table
 
-    def with_governors(self, values: "Sequence[Swept]") -> "list[Swept]":
-        """The keys that must be tried in every combination to check this one."""
-        return [*(each for each in values if each.governs(self)), self]
+    def with_choosers(self, values: "Sequence[SweptKey]") -> "list[SweptKey]":
+        """The keys that choose this option's component, and then this key itself."""
+        return [*(swept for swept in values if swept.chooses_component_of(self)), self]
 
     @cached_property
     def leaves(self) -> frozenset[KeyPath]:
         """Every key that one of its values sets."""
-        return frozenset(leaf for each in self.samples for leaf in _leaves(each, self.path))
+        return frozenset(leaf for probe in self.probes for leaf in _leaves(probe, self.path))
 
     @cached_property
     def leaves_and_parents(self) -> frozenset[KeyPath]:
         return frozenset(leaf[: end + 1] for leaf in self.leaves for end in range(len(leaf)))
 
     def value(self, typed: Mapping[Node, Any]) -> list[Any] | Range:
-        """`typed` is what the option made of the samples."""
+        """`typed` has each probe as its option's type read it."""
         if not self.is_range:
-            return [_absolute(each, self.path[-1], typed) for each in self.samples]
-        whole = all(type(typed.get(each)) is int for each in self.samples)
+            return [_absolute(probe, self.path[-1], typed) for probe in self.probes]
+        whole = all(type(typed.get(probe)) is int for probe in self.probes)
         given = plain(self.node)
         log = given.pop("log", False)
         kind = int if whole else float
-        return Range(**{name: kind(each) for name, each in given.items()}, log=log, whole=whole)
+        return Range(**{name: kind(number) for name, number in given.items()}, log=log, whole=whole)
 
 
-def read_values(table: Node, mistakes: Mistakes) -> list[Swept]:
-    """The keys whose form is sound."""
+def read_values(table: Node, mistakes: Mistakes) -> list[SweptKey]:
+    """The keys that are well formed. The others are added to `mistakes`."""
     if not isinstance(table.value, dict):
-        mistakes.add(table.origin, f"must be a table, not {shown(table)}")
+        mistakes.add(table.origin, f"must be a table, not {describe_value(table)}")
     found = []
     choices = 0
     for key, node in table.table.items():
-        for each in _read(key, node, mistakes):
-            found.append(each)
-            choices += len(each.samples)
-            if len(found) > MOST_KEYS:
-                mistakes.stop(table.origin, f"a sweep may have at most {MOST_KEYS} keys")
-            if choices > MOST_CHECKS and Rule.SIZE_LIMITS.applies():
+        for swept in _read(key, node, mistakes):
+            found.append(swept)
+            choices += len(swept.probes)
+            if len(found) > MAX_KEYS:
+                mistakes.stop(table.origin, f"a sweep may have at most {MAX_KEYS} keys")
+            if choices > MAX_CHECKS and Rule.SIZE_LIMITS.applies():
                 mistakes.stop(
                     table.origin,
-                    f"the lists may have {MOST_CHECKS:,} choices in all; shorten them, or write "
+                    f"the lists may have {MAX_CHECKS:,} choices in all; shorten them, or write "
                     "a range",
                 )
     overlapping = set()
@@ -98,51 +98,55 @@ def read_values(table: Node, mistakes: Mistakes) -> list[Swept]:
         if first.leaves & second.leaves_and_parents or second.leaves & first.leaves_and_parents:
             mistakes.add(second.node.origin, f'overlaps with "{first.key}"; keep one of them')
             overlapping.add(second)
-    return [each for each in found if each not in overlapping]
+    return [swept for swept in found if swept not in overlapping]
 
 
-def _read(key: str, node: Node, mistakes: Mistakes) -> Iterator[Swept]:
+def _read(key: str, node: Node, mistakes: Mistakes) -> Iterator[SweptKey]:
     if node.text is not None and isinstance(node.value, str) and {",", "["} & set(node.text):
         node = to_node([guess(item) for item in comma_separated(node.text)], node.origin)
     if node.table.keys() in ({"values"}, {"choices"}):
         mistakes.add(node.origin, f'write the list itself, as in "{key}" = [...]')
         return
     inner = node.table.values()
-    if inner and all(isinstance(each.value, dict | list) for each in inner):
-        for name, each in node.table.items():
-            if not any(isinstance(deeper.value, dict | list) for deeper in each.table.values()):
-                mistakes.add(each.origin, f'put the whole key in quotes: "{key}.{name}" = ...')
-            yield from _read(f"{key}.{name}", each, mistakes)
+    if inner and all(isinstance(child.value, dict | list) for child in inner):
+        for name, child in node.table.items():
+            if not any(isinstance(deeper.value, dict | list) for deeper in child.table.values()):
+                mistakes.add(child.origin, f'put the whole key in quotes: "{key}.{name}" = ...')
+            yield from _read(f"{key}.{name}", child, mistakes)
         return
     if not all(key.split(".")):
         mistakes.add(node.origin, 'is not a key; write it as for --set, as in "optimizer.lr"')
     elif isinstance(node.value, list):
         if choices := _choices(node, mistakes):
-            yield Swept(key, node, choices)
+            yield SweptKey(key, node, choices)
     elif not isinstance(node.value, dict) or node.is_component:
         mistakes.add(
             node.origin,
-            f"must be {_FORMS}, not {shown(node)}; a value that stays the same belongs outside "
-            "[sweep]",
+            f"must be {_FORMS}, not {describe_value(node)}; a value that stays the same "
+            "belongs outside [sweep]",
         )
     elif ends := _range(node, mistakes):
-        yield Swept(key, node, ends)
+        yield SweptKey(key, node, ends)
 
 
 def _choices(node: Node, mistakes: Mistakes) -> list[Node]:
-    if not 0 < len(node.value) <= MOST_CHOICES:
-        mistakes.add(node.origin, f"must have 1 to {MOST_CHOICES} choices, not {len(node.value)}")
+    if not 0 < len(node.value) <= MAX_CHOICES:
+        mistakes.add(node.origin, f"must have 1 to {MAX_CHOICES} choices, not {len(node.value)}")
         return []
     distinct: dict[str, Node] = {}
     for choice in node.value:
         value = as_toml_value(plain(choice))
         if value is None:
-            mistakes.add(choice.origin, f"must be a value that TOML holds, not {shown(choice)}")
+            mistakes.add(
+                choice.origin, f"must be a value that TOML holds, not {describe_value(choice)}"
+            )
             continue
         # By way of JSON, 1 equals 1.0 but not true.
         same = json.loads(json.dumps(value, default=str), parse_int=_number)
         if distinct.setdefault(json.dumps(same, sort_keys=True), choice) is not choice:
-            mistakes.add(choice.origin, f"{shown(choice)} is listed twice; for repeats, use seeds")
+            mistakes.add(
+                choice.origin, f"{describe_value(choice)} is listed twice; for repeats, use seeds"
+            )
     return list(distinct.values())
 
 
@@ -158,9 +162,9 @@ def _range(node: Node, mistakes: Mistakes) -> list[Node]:
             mistakes.add(entry.origin, f"a range has no such key; {suggest(meant, RANGE_KEYS)}")
         elif name == "log":
             if not isinstance(entry.value, bool):
-                mistakes.add(entry.origin, f"must be true or false, not {shown(entry)}")
+                mistakes.add(entry.origin, f"must be true or false, not {describe_value(entry)}")
         elif type(entry.value) not in (int, float) or not abs(entry.value) < 1e300:
-            mistakes.add(entry.origin, f"must be a finite number, not {shown(entry)}")
+            mistakes.add(entry.origin, f"must be a finite number, not {describe_value(entry)}")
     if len(mistakes.found) > before:
         return []
     if not {"low", "high"} <= node.table.keys():
@@ -206,7 +210,7 @@ def _leaves(node: Node, path: KeyPath) -> Iterator[KeyPath]:
 
 
 def _absolute(node: Node, name: str, typed: Mapping[Node, Any]) -> Any:
-    """A choice that means the same from any folder."""
+    """The choice with absolute paths, so that it means the same from any folder."""
     if isinstance(node.value, dict):
         return {key: _absolute(child, key, typed) for key, child in node.value.items()}
     if isinstance(node.value, list):

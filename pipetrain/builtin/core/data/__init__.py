@@ -96,6 +96,10 @@ def random_table(
     )
 
 
+for _factory in (random_images, random_table, table.table):
+    vars(_factory).update(has_valid_split=lambda options: bool(options.get("valid")))
+
+
 def _refuse_if_huge(values: int) -> None:
     if values > _MAX_VALUES:
         raise InputError(

@@ -33,6 +33,8 @@ class Checkpoint(SaverMethods):
         background: Whether training goes on while a copy of a large state is written.
     """
 
+    monitor_priority = 3
+
     def __init__(
         self,
         run: RunView,

@@ -40,6 +40,8 @@ class _Patience(ScheduleMethods):
 class Plateau(_Patience):
     """Multiplies the rate by `factor` once more than `patience` passes bring no improvement."""
 
+    monitor_priority = 1
+
     def __init__(
         self,
         run: RunView,
@@ -73,6 +75,8 @@ class Plateau(_Patience):
 
 class EarlyStop(_Patience):
     """Ends the run after `patience` passes in a row that bring no improvement."""
+
+    monitor_priority = 2
 
     def __init__(
         self,

@@ -1,8 +1,9 @@
 """The data factories: torchvision's sets, and photos with their classes, labels or masks."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -17,6 +18,10 @@ DatasetName = Literal[
     "Flowers102", "Food101", "GTSRB", "ImageNet", "Imagenette", "OxfordIIITPet", "Places365",
     "RenderedSST2", "StanfordCars", "SUN397",
 ]  # fmt: skip
+_SETS_WITH_VALID = {
+    "Country211", "DTD", "FGVCAircraft", "Flowers102", "ImageNet", "Imagenette", "Places365",
+    "RenderedSST2",
+}  # fmt: skip
 
 _Byte = Annotated[int, Field(ge=0, le=255)]
 MaskValue = int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")] | tuple[_Byte, _Byte, _Byte]
@@ -73,6 +78,14 @@ def dataset(
     splits, classes, shape = load(name, root, download, sides, arguments)
     preprocess = replace(options, shape=shape).build(ImagePreprocess)
     return Data(**splits, task="classification", classes=classes, preprocess=preprocess)
+
+
+def _has_valid_split(options: Mapping[str, Any]) -> bool | None:
+    name = options.get("name")
+    return None if name is None else name in _SETS_WITH_VALID
+
+
+vars(dataset).update(has_valid_split=_has_valid_split)
 
 
 def folder(

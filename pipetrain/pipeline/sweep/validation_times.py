@@ -1,27 +1,28 @@
-"""Whether a trial will have a score when its sweep needs one."""
+"""Checks that a trial will have been validated by the time its sweep needs a score."""
 
 from collections.abc import Iterator, Mapping
 
+from pipetrain.api.members import members_of
 from pipetrain.api.monitor import Monitor
+from pipetrain.api.protocols import FactoryMethods
 from pipetrain.api.span import Span
 from pipetrain.pipeline.options import Checked
 from pipetrain.pipeline.plan import Component
 from pipetrain.pipeline.sweep.settings import Halving
 from pipetrain.pipeline.sweep.values import is_multiple
 
-VISION_SETS_WITH_VALID = {
-    "Country211", "DTD", "FGVCAircraft", "Flowers102", "ImageNet", "Imagenette", "Places365",
-    "RenderedSST2",
-}  # fmt: skip
 
-
-def misfits(
+def validation_problems(
     parts: Mapping[str, Checked], monitor: Monitor | None, halving: Halving | None
 ) -> Iterator[tuple[str, str]]:
-    """Each problem with its key in [sweep]. A value that is itself at fault is None."""
+    """Each problem, with its key in [sweep]. An invalid value arrives here as None."""
     run, split = parts["run"].value, parts["split"].value
     on_valid = monitor is not None and monitor.split == "valid"
-    if on_valid and not {"valid", "folds"} & split.keys() and _lacks_valid(parts["data"].value):
+    if (
+        on_valid
+        and not {"valid", "folds"} & split.keys()
+        and _lacks_valid_split(parts["data"].value)
+    ):
         yield (
             "monitor",
             "the data has no validation split on which to compare trials; add valid = 0.1 or "
@@ -51,10 +52,9 @@ def _falls_on(span: Span, every: Span) -> bool:
     return span.unit == every.unit and is_multiple(span.count, every.count)
 
 
-def _lacks_valid(data: Component | None) -> bool:
-    """Where the options tell. Other data is known only once it is read, as the sweep starts."""
+def _lacks_valid_split(data: Component | None) -> bool:
+    """True only if the factory can tell from its options. Otherwise the first run finds out."""
     if data is None:
         return False
-    if data.use == "vision.dataset":
-        return data.options.get("name") not in {None, *VISION_SETS_WITH_VALID}
-    return data.use in ("table", "random_table", "random_images") and not data.options.get("valid")
+    has_valid_split = members_of(data.factory, FactoryMethods).has_valid_split
+    return has_valid_split is not None and has_valid_split(data.options) is False
