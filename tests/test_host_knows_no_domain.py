@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 import torch
 from pipeline_kit import command, in_empty_folder, install  # noqa: F401
-from training_kit import small
+from training_kit import points, small
 
 import pipetrain
+from pipetrain.diagnostics.dry_run import try_stages
+from pipetrain.diagnostics.find_lr.range_test import range_test
 from pipetrain.host import Host
+from pipetrain.inference.inputs import read_inputs
+from pipetrain.inference.trained_run import TrainedRun
+from pipetrain.pipeline.load import load_plan
 from pipetrain.records.reader import read_record
 from pipetrain.records.samples import PICTURES
 
@@ -179,3 +184,55 @@ def test_a_warm_start_renumbers_the_classes_under_a_datasets_own_key():
 
     assert train("parent", ["cat", "dog"]) == 0
     assert train("child", ["dog", "cat"], **{"run.weights": "parent"}) == 1
+
+
+@pytest.mark.parametrize("shows_progress", [True, False])
+def test_a_quiet_run_leaves_out_any_reporter_that_shows_progress(shows_progress):
+    calls = []
+
+    class Bar:
+        def report(self, split, rows):
+            calls.append(split)
+
+    Bar.shows_progress = shows_progress
+    pipetrain.train(small(reporters={"bar": {"use": Bar}}), quiet=True)
+    assert bool(calls) != shows_progress
+
+
+@pytest.mark.parametrize("freezes_parameters", [True, False])
+def test_find_lr_keeps_any_schedule_that_freezes_parameters(freezes_parameters):
+    calls = []
+
+    class Thaw:
+        def before_step(self):
+            calls.append(1)
+
+    Thaw.freezes_parameters = freezes_parameters
+    range_test(load_plan(small(schedule={"use": Thaw})), [1e-3, 1e-2, 1e-1])
+    assert len(calls) == (3 if freezes_parameters else 0)
+
+
+@pytest.mark.parametrize("scores_each_class", [True, False])
+def test_a_dry_run_counts_the_outputs_for_any_loss_that_scores_each_class(scores_each_class):
+    class Loss(torch.nn.CrossEntropyLoss):
+        pass
+
+    Loss.scores_each_class = scores_each_class
+    error = try_stages(load_plan(small(model=torch.nn.Linear(4, 5), loss={"use": Loss}))).error
+    assert ("gives 5 outputs" in str(error)) == scores_each_class
+
+
+@pytest.mark.parametrize("keeps_shape", [True, False])
+def test_predict_reshapes_flat_rows_for_any_preprocessor_that_keeps_the_shape(keeps_shape):
+    class Halve:
+        def __call__(self, batch):
+            return batch._replace(input=batch.input / 2)
+
+    Halve.keeps_shape = keeps_shape
+    squares = [(inputs.view(2, 2), label) for inputs, label in points(8)]
+    pipetrain.train(small(data=pipetrain.Data(squares, preprocess=Halve())), out="run")
+    np.save("new.npy", points(3).tensors[0])
+    trained = TrainedRun.open("run", None, None)
+    trained.module(None)
+    (samples,) = read_inputs(Path("new.npy"), trained)
+    assert samples.input.shape == ((3, 2, 2) if keeps_shape else (3, 4))

@@ -86,11 +86,12 @@ class FactoryMethods:
         """Of a reporter's factory: whether it only shows progress, so a quiet run leaves it out."""
 
     @optional_attribute
-    def target_form(self) -> Literal["columns", "amounts"]:
+    def class_form(self) -> Literal["columns", "amounts"]:
         """Of a task's factory, if its targets are not class numbers: what a warm start renumbers.
 
         "columns" is a value for each class, and "amounts" is numbers that the data may have listed
-        as classes. The task's `state_dict` then has the classes' names under "names".
+        as classes. The task's `state_dict` then has the classes' names under "names". The
+        factory is found by the task's `name`, which must equal its `use`.
         """
 
 

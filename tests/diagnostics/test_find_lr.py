@@ -1,3 +1,5 @@
+"""`find-lr`: the range test, and the rate that it suggests."""
+
 import json
 import tempfile
 from pathlib import Path
@@ -62,7 +64,7 @@ def find_lr(capsys):
     return find_lr
 
 
-def test_its_losses_are_those_of_torchs_exponential_schedule_and_no_run_is_left(
+def test_the_losses_match_torchs_exponential_schedule_and_no_run_is_left(
     find_lr, tmp_path_factory, monkeypatch
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path_factory.mktemp("scratch")))
@@ -87,8 +89,8 @@ def test_the_flags_that_it_prints_keep_the_groups_in_proportion(find_lr, capsys)
     flags = find_lr(groups, "--start=1e-5").partition("Try: ")[2].splitlines()[0].split()
     assert command(capsys, "run", "p.toml", "--out=r", groups, *flags)[0] == 0
     saved = torch.load("r/checkpoints/last.pt", weights_only=True)
-    own, bias = (group["lr"] for group in saved["optimizers"]["main"]["param_groups"])
-    assert (own, bias) == pytest.approx((float(flags[1].partition("=")[2]), own / 10))
+    weight, bias = (group["lr"] for group in saved["optimizers"]["main"]["param_groups"])
+    assert (weight, bias) == pytest.approx((float(flags[1].partition("=")[2]), weight / 10))
 
 
 @pytest.mark.parametrize(
@@ -100,9 +102,9 @@ def test_the_flags_that_it_prints_keep_the_groups_in_proportion(find_lr, capsys)
     ],
 )
 def test_it_says_when_no_rate_can_be_suggested(find_lr, flags, why):
-    said = find_lr(*flags, "--out=plots/lr.svg")
-    assert why in said.partition("No rate can be suggested: ")[2]
-    assert "Try:" not in said
+    printed = find_lr(*flags, "--out=plots/lr.svg")
+    assert why in printed.partition("No rate can be suggested: ")[2]
+    assert "Try:" not in printed
     assert "No rate can be suggested" in Path("plots/lr.svg").read_text(encoding="utf-8")
 
 

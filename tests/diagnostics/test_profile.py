@@ -1,4 +1,4 @@
-"""`--profile` says truly where a step's time goes, and leaves the run as it would have been."""
+"""`--profile` measures where a step's time goes, and does not change the run."""
 
 import json
 import time
@@ -33,7 +33,7 @@ def as_json(capsys, *arguments):
 
 @pytest.fixture
 def spend(monkeypatch):
-    """Moves the clock of the stages on. Nothing else does, so their times are exact."""
+    """Advances the stages' clock. Nothing else does, so their times are exact."""
     now = [0.0]
     monkeypatch.setattr(stages, "perf_counter", lambda: now[0])
 
@@ -106,30 +106,35 @@ def test_each_stage_gets_the_time_that_its_own_code_took(spend):
 def test_the_run_has_the_same_bits_and_the_trace_has_its_training_steps_alone(capfd):
     longer = "run.length=30 steps"
     plain = pipetrain.train(hard_pipeline(), out="plain", overrides=[longer])
-    profile, said = as_json(capfd, "run", "hard.toml", "--out", "r", "--set", longer)
+    profile, printed = as_json(capfd, "run", "hard.toml", "--out", "r", "--set", longer)
     assert_same_run(pipetrain.open_run("r"), plain)
-    assert "Profile of steps 6 to 25" in said
+    assert "Profile of steps 6 to 25" in printed
     assert Path(profile["trace"]) == Path("r/profiles/steps-6-25.json").absolute()
-    names = [each["name"] for each in json.loads(Path(profile["trace"]).read_text())["traceEvents"]]
-    assert [each for each in names if each.startswith("step ")] == [
+    names = [
+        event["name"] for event in json.loads(Path(profile["trace"]).read_text())["traceEvents"]
+    ]
+    assert [name for name in names if name.startswith("step ")] == [
         f"step {number}" for number in range(6, 26)
     ]
     assert names.count("forward") == names.count("aten::batch_norm") == 20
-    assert 0 < sum(each["seconds"] for each in profile["operators"]) < profile["seconds"]
+    assert 0 < sum(operator["seconds"] for operator in profile["operators"]) < profile["seconds"]
 
 
-def test_it_fits_into_the_steps_that_a_pause_or_a_resume_leaves(capsys):
+def test_the_profile_fits_into_the_steps_that_a_pause_or_a_resume_leaves(capsys):
     run = "run", hard_pipeline(), "--out", "r", "--resume"
-    first, said = as_json(capsys, *run, "--until", "1 step")
+    first, printed = as_json(capsys, *run, "--until", "1 step")
     assert (first["first_step"], first["last_step"]) == (1, 1)
-    assert "no step to warm up with" in said
+    assert "no step to warm up with" in printed
     second, _ = as_json(capsys, *run, "--until", "5 steps")
     third, _ = as_json(capsys, "resume", "r")
-    assert [Path(each["trace"]).stem for each in (second, third)] == ["steps-4-5", "steps-11-16"]
+    assert [Path(profile["trace"]).stem for profile in (second, third)] == [
+        "steps-4-5",
+        "steps-11-16",
+    ]
     assert_same_run(pipetrain.open_run("r"), pipetrain.train("hard.toml", out="plain"))
-    nothing, said = as_json(capsys, *run)
+    nothing, printed = as_json(capsys, *run)
     assert nothing is None
-    assert "Nothing was profiled" in said
+    assert "Nothing was profiled" in printed
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -159,7 +164,9 @@ def test_show_leaves_the_profiled_steps_out_of_its_figures_and_findings(capsys):
     (shown,) = json.loads(command(capsys, "show", "profiled", "--json")[1])["runs"]
     others = run.train[~run.train.step.between(6, 25)]
     assert shown["samples_per_second"] == pytest.approx(others["size"].sum() / others.t_batch.sum())
-    assert 10 not in [each["step"] for each in shown["findings"] if each["kind"] == "stall"]
+    assert 10 not in [
+        finding["step"] for finding in shown["findings"] if finding["kind"] == "stall"
+    ]
 
 
 def test_a_trace_that_cannot_be_written_costs_only_the_trace(capsys):
@@ -177,7 +184,7 @@ def test_a_dry_run_is_refused(capsys):
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_on_a_gpu_each_stage_waits_for_it(kind):
+def test_each_stage_synchronises_a_gpu(kind):
     with simulated_gpu(kind, allow_syncs=True):
         run, profile = profiled(small())
     assert run.attributes["device"].startswith(kind)
@@ -185,7 +192,7 @@ def test_on_a_gpu_each_stage_waits_for_it(kind):
     assert "waited for the GPU" in str(profile)
 
 
-def test_without_the_kernels_times_it_gives_the_cpus(monkeypatch):
+def test_cpu_times_stand_in_for_missing_kernel_times(monkeypatch):
     activities = {torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA}
     real = torch.profiler.profile
     monkeypatch.setattr(torch.profiler, "supported_activities", lambda: activities)
@@ -201,5 +208,5 @@ def test_without_the_kernels_times_it_gives_the_cpus(monkeypatch):
 @pytest.mark.slow
 def test_torchs_own_log_lines_are_not_shown():
     # In a new process, since the first use of torch's profiler fixes its log level.
-    said = start("run", hard_pipeline(), "--profile").communicate()[0]
-    assert ("Profile of steps" in said, ".cpp" in said) == (True, False)
+    printed = start("run", hard_pipeline(), "--profile").communicate()[0]
+    assert ("Profile of steps" in printed, ".cpp" in printed) == (True, False)

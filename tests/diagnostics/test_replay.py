@@ -1,3 +1,5 @@
+"""`replay` repeats a recorded step bit for bit, and lists its samples by their loss."""
+
 import json
 import shutil
 import tomllib
@@ -69,7 +71,9 @@ class Counting(IterableDataset):
 def train(tmp_path):
     def train(**tables):
         (tmp_path / "parts.py").write_text(PARTS)
-        merged = {name: each for name, each in (tomllib.loads(PIPELINE) | tables).items() if each}
+        merged = {
+            name: table for name, table in (tomllib.loads(PIPELINE) | tables).items() if table
+        }
         (tmp_path / "pipeline.toml").write_text(tomli_w.dumps(merged))
         try:
             return pipetrain.train(tmp_path / "pipeline.toml", out=tmp_path / "run")
@@ -113,7 +117,7 @@ def assert_every_step_confirmed(run, replay):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("column", "confirmed"), [("loss_total", True), ("loss_extra", False)])
-def test_only_the_sum_of_the_losses_may_be_rounded_otherwise(train, replay, column, confirmed):
+def test_only_the_sum_of_the_losses_may_be_rounded_differently(train, replay, column, confirmed):
     loss = {"use": "cross_entropy"}
     run = train(loss=None, losses={"main": loss, "extra": loss})
     with h5py.File(run.folder / "stats.h5", "r+") as file:
@@ -124,7 +128,7 @@ def test_only_the_sum_of_the_losses_may_be_rounded_otherwise(train, replay, colu
 
 
 @pytest.mark.slow
-def test_it_starts_from_the_latest_sound_checkpoint_before_the_step(train, replay):
+def test_a_replay_starts_from_the_latest_valid_checkpoint_before_the_step(train, replay):
     run = train(savers={"checkpoint": {"every": "4 steps", "keep": "all", "monitor": []}})
     assert [replay(step)["from_step"] for step in (4, 5, 8, 12)] == [0, 4, 4, 8]
     (run.folder / "checkpoints/step-00000008.pt").write_bytes(b"torn")
@@ -132,14 +136,14 @@ def test_it_starts_from_the_latest_sound_checkpoint_before_the_step(train, repla
     assert (result["from_step"], result["confirmed"]) == (4, True)
 
 
-def test_the_samples_losses_make_up_the_steps(train, replay):
+def test_the_samples_losses_average_to_the_steps_loss(train, replay):
     run = train()
     samples = [replay(step)["samples"] for step in range(6, 11)]
-    assert sorted(each["index"] for batch in samples for each in batch) == list(range(40))
-    for each in samples[0]:
-        assert each["name"] == f"photos/{each['index']}.png"
-        assert each["target"] == ["dark", "light"][each["index"] % 2]
-    losses = [each["loss"] for each in samples[0]]
+    assert sorted(sample["index"] for batch in samples for sample in batch) == list(range(40))
+    for sample in samples[0]:
+        assert sample["name"] == f"photos/{sample['index']}.png"
+        assert sample["target"] == ["dark", "light"][sample["index"] % 2]
+    losses = [sample["loss"] for sample in samples[0]]
     assert losses == sorted(losses, reverse=True)
     assert sum(losses) / 8 == pytest.approx(run.train["loss"][5], rel=1e-5)
 
@@ -171,9 +175,11 @@ def test_a_nan_is_traced_to_its_sample_although_batch_norm_spreads_it(train, rep
     step = len(train(data=faulty("nan")).train)
     result = replay(step)
     assert result["confirmed"]
-    assert [each["problem"] for each in result["samples"]] == ["input is not finite"] + [None] * 7
+    assert [sample["problem"] for sample in result["samples"]] == ["input is not finite"] + [
+        None
+    ] * 7
     assert result["samples"][0]["name"] == "photos/17.png"
-    assert all(each["loss"] > 0 for each in result["samples"][1:])
+    assert all(sample["loss"] > 0 for sample in result["samples"][1:])
     with Image.open(result["picture"]) as picture:
         assert (255, 0, 255) in [colour for _, colour in picture.crop((0, 0, 114, 114)).getcolors()]
     text = command(step)
@@ -181,7 +187,7 @@ def test_a_nan_is_traced_to_its_sample_although_batch_norm_spreads_it(train, rep
     assert "photos/17.png" in text
 
 
-def test_weights_spoilt_by_the_step_before_are_not_blamed_on_samples(train, replay):
+def test_weights_ruined_by_the_step_before_are_not_blamed_on_samples(train, replay):
     train(loss={"use": "./parts.py:nan_gradient"})
     assert "Replay step 1" in replay(2)["notes"][0]
 
@@ -200,7 +206,7 @@ def test_options_changed_on_resumes_hold_from_where_they_were_changed(train, rep
 
 
 @pytest.mark.slow
-def test_a_course_that_a_resume_abandoned_is_left_out(train, replay):
+def test_steps_that_a_resume_discarded_are_left_out(train, replay):
     run = train(run={"length": "4 steps", "device": "cpu"})
     pipetrain.resume(run.folder, overrides={"run.length": "9 steps", "optimizer.lr": 0.5})
     for file in (run.folder / "checkpoints").iterdir():
@@ -244,7 +250,7 @@ def test_edited_code_and_other_threads_are_given_as_reasons(train, replay):
 
 
 @pytest.mark.slow
-def test_a_component_that_does_not_repeat_is_said_so(train, command):
+def test_a_component_that_does_not_repeat_is_given_as_the_reason(train, command):
     train(loss={"use": "./parts.py:by_the_clock"})
     text = command(3)
     assert "Not confirmed" in text
@@ -280,7 +286,7 @@ def test_nothing_is_written_in_the_run_but_the_picture(train, replay, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_picture_that_cannot_be_written_does_not_cost_the_answer(train, replay):
+def test_a_picture_that_cannot_be_written_still_leaves_the_listing(train, replay):
     (train().folder / "images").write_text("in the way")
     result = replay(7)
     assert (result["confirmed"], result["picture"]) == (True, None)
@@ -299,7 +305,7 @@ def test_a_live_run_can_be_replayed(train, replay):
     run = train(run={"length": "2 steps", "device": "cpu"})
     watcher = {"use": look, "every": "10 steps"}
     pipetrain.resume(run.folder, overrides={"run.length": "12 steps", "reporters.look": watcher})
-    assert [each["confirmed"] for each in results] == [True]
+    assert [result["confirmed"] for result in results] == [True]
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_verify_names_the_step_and_the_state_that_was_not_saved(capsys, fault):
 
 
 @pytest.mark.slow
-def test_verify_tells_a_pipeline_that_never_repeats_from_one_that_forgets(capsys):
+def test_verify_tells_nondeterminism_from_unsaved_state(capsys):
     status, output, _ = command(capsys, "verify", pipeline('fault = "rng"'))
     assert status == 1
     assert "part at step 1" in output

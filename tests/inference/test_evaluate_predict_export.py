@@ -124,9 +124,11 @@ def test_a_new_table_may_be_saved_differently_from_the_training_one(capsys):
 @pytest.mark.slow
 def test_each_exported_format_gives_the_models_outputs_at_any_batch_size(run, capsys):
     model, inputs = pipetrain.load_model("run"), torch.randn(5, 1, 16, 16)
-    about = result_of(capsys, "export", "run")
-    assert about["classes"] == [str(label) for label in range(10)]
-    torch.testing.assert_close(safetensors.torch.load_file(about["path"]), dict(model.state_dict()))
+    metadata = result_of(capsys, "export", "run")
+    assert metadata["classes"] == [str(label) for label in range(10)]
+    torch.testing.assert_close(
+        safetensors.torch.load_file(metadata["path"]), dict(model.state_dict())
+    )
 
     result_of(capsys, "export", "run", "--out", "model.pt2")
     torch.testing.assert_close(torch.export.load("model.pt2").module()(inputs), model(inputs))
@@ -142,13 +144,13 @@ def test_an_export_with_no_difference_is_called_exact(run, capsys):
     assert "matches the model exactly" in command(capsys, "export", "run")[1]
 
 
-class TwoFaced(nn.Linear):
+class DiffersWhenExported(nn.Linear):
     def forward(self, inputs):
         return super().forward(inputs) + torch.compiler.is_exporting()
 
 
 def test_an_export_that_differs_from_the_model_is_not_kept():
-    pipetrain.train(small(model=TwoFaced(4, 3)), out="run")
+    pipetrain.train(small(model=DiffersWhenExported(4, 3)), out="run")
     with pytest.raises(pipetrain.RunFailed, match="differs from the trained one"):
         export(TrainedRun.open("run", "last", None), Path("model.pt2"), None)
     assert not Path("model.pt2").exists()

@@ -22,7 +22,7 @@ from pipetrain.inference.export import export
 from pipetrain.inference.predict import Predictions
 from pipetrain.inference.trained_run import TrainedRun
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.separator.slow
 
 
 def exported(pipeline, name):
@@ -34,9 +34,9 @@ def exported(pipeline, name):
 def served(pipeline):
     """The model as a function of arrays, its metadata, and its recipe's steps by name."""
     session = onnxruntime.InferenceSession(exported(pipeline, "model.onnx"))
-    about = json.loads(session.get_modelmeta().custom_metadata_map["pipetrain"])
-    steps = {each["step"]: each for each in about["recipe"]["steps"]}
-    return lambda inputs: session.run(["output"], {"input": np.float32(inputs)})[0], about, steps
+    metadata = json.loads(session.get_modelmeta().custom_metadata_map["pipetrain"])
+    steps = {step["step"]: step for step in metadata["recipe"]["steps"]}
+    return lambda inputs: session.run(["output"], {"input": np.float32(inputs)})[0], metadata, steps
 
 
 def predicted(source):
@@ -62,7 +62,7 @@ def image_by_recipe(file, steps):
     return ((values - normalize["mean"]) / normalize["std"]).transpose(2, 0, 1)
 
 
-@pytest.mark.parametrize("is_deep", [False, True])
+@pytest.separator.parametrize("is_deep", [False, True])
 def test_the_recipe_leads_from_image_files_to_the_predictions(tmp_path, is_deep):
     random, exif = np.random.default_rng(0), Image.Exif()
     exif[0x0112] = 6
@@ -76,17 +76,17 @@ def test_the_recipe_leads_from_image_files_to_the_predictions(tmp_path, is_deep)
             pixels = random.integers(256, size=(*size, 3 + number // 4), dtype=np.uint8)
             suffix = ("jpg", "png")[number // 4]
         Image.fromarray(pixels).save(folder / f"{number}.{suffix}", exif=exif)
-    model, about, steps = served(image_kit.pipeline(root, size=[8, 12]))
+    model, metadata, steps = served(image_kit.pipeline(root, size=[8, 12]))
     rows = predicted(root)
     scores = model([image_by_recipe(root / row["name"], steps) for row in rows])
-    expected = [[row[f"p_{name}"] for name in about["classes"]] for row in rows]
+    expected = [[row[f"p_{name}"] for name in metadata["classes"]] for row in rows]
     np.testing.assert_allclose(torch.tensor(scores).softmax(1), expected, atol=1e-5)
 
 
 def row_by_recipe(cells, steps):
     options, row = steps["read"], dict(cells)
-    for name, mark in options["decimal"].items():
-        row[name] = float(row[name].replace(mark or ".", ".")) if row[name] else None
+    for name, separator in options["decimal"].items():
+        row[name] = float(row[name].replace(separator or ".", ".")) if row[name] else None
     for name in steps["split_dates"]["columns"]:
         date = datetime.strptime(row[name], options["date_format"]).replace(tzinfo=UTC)
         parts = {"month": date.month, "weekday": date.weekday(), "hour": date.hour}
@@ -94,13 +94,13 @@ def row_by_recipe(cells, steps):
         row[name] = date.timestamp()
     inputs = [
         0
-        if row[each["name"]] is None or not each["std"]
-        else (row[each["name"]] - each["mean"]) / each["std"]
-        for each in steps["standardize"]["columns"]
+        if row[column["name"]] is None or not column["std"]
+        else (row[column["name"]] - column["mean"]) / column["std"]
+        for column in steps["standardize"]["columns"]
     ]
     inputs += [row[name] is None for name in steps["flag_missing"]["columns"]]
-    for each in steps["one_hot"]["columns"]:
-        inputs += [row[each["name"]] == label for label in each["labels"]]
+    for column in steps["one_hot"]["columns"]:
+        inputs += [row[column["name"]] == label for label in column["labels"]]
     return inputs
 
 
@@ -113,10 +113,10 @@ def test_the_recipe_leads_from_a_table_to_the_predictions():
     Path("old.csv").write_text("\n".join(lines))
     Path("new.csv").write_text("\n".join([*lines[:9], "Wien;3,5;7;1/2/2031 23;"]))
     data = {"use": "table", "path": "old.csv", "target": "price", "date_format": "%d/%m/%Y %H"}
-    model, about, steps = served(small(data=data, loss={"use": "mse"}))
+    model, metadata, steps = served(small(data=data, loss={"use": "mse"}))
     with Path("new.csv").open() as file:
         outputs = model([row_by_recipe(row, steps) for row in csv.DictReader(file, delimiter=";")])
-    assert "output" not in about["recipe"]
+    assert "output" not in metadata["recipe"]
     expected = [row["prediction"] for row in predicted("new.csv")]
     np.testing.assert_allclose(outputs.ravel(), expected, rtol=1e-4)
 
@@ -126,9 +126,9 @@ def test_a_safetensors_file_has_the_metadata_and_ordinary_permissions():
     Path("plain").touch()
     assert file.stat().st_mode == Path("plain").stat().st_mode
     with safetensors.safe_open(file, "pt") as opened:
-        about = json.loads(opened.metadata()["pipetrain"])
-    assert (about["input_dtype"], about["recipe"]["kind"]) == ("float32", "custom")
-    assert about["task"] == torch.load("run/checkpoints/last.pt").get("task")
+        metadata = json.loads(opened.metadata()["pipetrain"])
+    assert (metadata["input_dtype"], metadata["recipe"]["kind"]) == ("float32", "custom")
+    assert metadata["task"] == torch.load("run/checkpoints/last.pt").get("task")
 
 
 class TwoInputs(nn.Linear):
@@ -139,7 +139,7 @@ class TwoInputs(nn.Linear):
 def test_several_inputs_are_named_by_their_keys():
     items = [{"left": torch.ones(4), "right": torch.ones(4), "label": n % 3} for n in range(9)]
     file = exported(small(data={"train": items}, model=TwoInputs(4, 3)), "model.onnx")
-    assert [each.name for each in onnxruntime.InferenceSession(file).get_inputs()] == [
+    assert [node.name for node in onnxruntime.InferenceSession(file).get_inputs()] == [
         "left",
         "right",
     ]
@@ -180,7 +180,7 @@ def test_a_model_that_samples_goes_on_sampling():
     assert not program(torch.ones(5, 4)).equal(program(torch.ones(5, 4)))
 
 
-@pytest.mark.parametrize(
+@pytest.separator.parametrize(
     ("kind", "name", "message"),
     [
         (Sampling, "model.onnx", "draws random numbers"),
@@ -199,7 +199,7 @@ class TimeFirst(nn.Linear):
         return super().forward(steps.float().cumsum(0)).mean(0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.separator.parametrize("dtype", [torch.float32, torch.int64])
 def test_time_first_batches_are_exported_and_never_misread(dtype):
     sequences = torch.arange(16 * 8 * 4).view(16, 8, 4).remainder(5).to(dtype)
     pipeline = small(

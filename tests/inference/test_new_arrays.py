@@ -20,13 +20,15 @@ PIXELS = RANDOM.integers(256, size=(12, 6, 5, 3), dtype=np.uint8)
 POINTS = RANDOM.integers(-40, 40, size=(12, 4)).astype(np.float32) / 8
 TOKENS = RANDOM.integers(9, size=(12, 4))
 LABELS = np.arange(12) % 2
-FIRST = PIXELS.transpose(0, 3, 1, 2)
+CHANNELS_FIRST = PIXELS.transpose(0, 3, 1, 2)
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    sources = {"floats": {"train": TensorDataset(torch.tensor(FIRST / 255), torch.tensor(LABELS))}}
+    sources = {
+        "floats": {"train": TensorDataset(torch.tensor(CHANNELS_FIRST / 255), torch.tensor(LABELS))}
+    }
     for name, inputs in {"images": PIXELS, "points": POINTS, "tokens": TOKENS}.items():
         np.savez(folder / f"{name}.npz", x=inputs, y=LABELS)
         sources[name] = {"use": "arrays", "path": str(folder / f"{name}.npz")}
@@ -42,28 +44,30 @@ def read(trained, array=None, file="new.npy"):
     """What the model would be given, and each row's problem."""
     if array is not None:
         np.save(file, array)
-    finish = ToDevice(torch.device("cpu"), trained.builder.view.data.preprocess)
+    preprocess = ToDevice(torch.device("cpu"), trained.builder.view.data.preprocess)
     inputs, problems = [], []
     for names, stored, found, _ in read_inputs(Path(file), trained):
-        inputs.append(finish(pipetrain.Batch(stored, None, len(names))).input)
+        inputs.append(preprocess(pipetrain.Batch(stored, None, len(names))).input)
         problems += found
     return torch.cat(inputs), problems
 
 
-STANDARDISED = (FIRST - FIRST.mean((0, 2, 3), keepdims=True)) / FIRST.std((0, 2, 3), keepdims=True)
+STANDARDISED = (
+    CHANNELS_FIRST - CHANNELS_FIRST.mean((0, 2, 3), keepdims=True)
+) / CHANNELS_FIRST.std((0, 2, 3), keepdims=True)
 
 
 @pytest.mark.parametrize(
     ("run", "array", "expected"),
     [
         ("images", PIXELS, STANDARDISED),
-        ("images", FIRST, STANDARDISED),
+        ("images", CHANNELS_FIRST, STANDARDISED),
         ("images", PIXELS.astype("int64"), STANDARDISED),
         ("images", PIXELS.astype(">u2"), STANDARDISED),
         ("images", PIXELS / 255, STANDARDISED),
         ("images", PIXELS[0], STANDARDISED[:1]),
-        ("floats", PIXELS / 255, FIRST / 255),
-        ("floats", FIRST.reshape(12, -1) / 255, FIRST / 255),
+        ("floats", PIXELS / 255, CHANNELS_FIRST / 255),
+        ("floats", CHANNELS_FIRST.reshape(12, -1) / 255, CHANNELS_FIRST / 255),
         ("points", POINTS.astype("float16"), POINTS),
         ("points", POINTS.astype(np.longdouble), POINTS),
         ("points", np.asfortranarray(POINTS.astype(">f8")), POINTS),
@@ -89,8 +93,8 @@ def test_the_same_samples_in_another_form_reach_the_model_alike(runs, run, array
         ("images", STANDARDISED, "floats from 0 to 1"),
         ("images", PIXELS[:, :4], r"shape \[4, 5, 3\]"),
         ("images", PIXELS[..., 0], r"shape \[6, 5\]"),
-        ("floats", FIRST, "scale it as the training inputs were"),
-        ("floats", FIRST.swapaxes(2, 3) / 255, r"shape \[3, 5, 6\]"),
+        ("floats", CHANNELS_FIRST, "scale it as the training inputs were"),
+        ("floats", CHANNELS_FIRST.swapaxes(2, 3) / 255, r"shape \[3, 5, 6\]"),
         ("points", POINTS * 1000, "scale it as the training inputs were"),
         ("points", POINTS.T, r"shape \[12\]"),
         ("points", POINTS[:0], "no samples"),

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 X, Y = points(20).tensors
 WORDS = (X.abs() * 3).long().clamp(max=8)
-SEQUENCES = [(X[at : at + 1 + at % 3], Y[at]) for at in range(18)]
+SEQUENCES = [(X[row : row + 1 + row % 3], Y[row]) for row in range(18)]
 
 
 class Tied(nn.Sequential):
@@ -175,7 +175,7 @@ TRACEABLE = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TRACEABLE)
-def test_it_resumes_exactly_and_its_export_gives_its_outputs(name):
+def test_a_model_resumes_exactly_and_its_export_gives_its_outputs(name):
     tables, inputs = TRACEABLE[name]
     run = trained(tables)
     export(run, Path("model.pt2"), None)
@@ -196,13 +196,15 @@ def test_it_resumes_exactly_and_its_export_gives_its_outputs(name):
     ],
     ids=["packed", "unused lazy layer", "growing buffers"],
 )
-def test_it_resumes_exactly_and_its_weights_are_exported(tables):
+def test_a_model_resumes_exactly_and_its_weights_are_exported(tables):
     run = trained(tables)
     export(run, Path("model.safetensors"), None)
     with safetensors.safe_open("model.safetensors", "pt") as file:
         stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     averages = run.saved["evaluation_models"]["main"]
-    torch.testing.assert_close(stored, {k: v for k, v in averages.items() if "spare" not in k})
+    torch.testing.assert_close(
+        stored, {key: value for key, value in averages.items() if "spare" not in key}
+    )
 
 
 @pytest.mark.slow
@@ -214,7 +216,7 @@ def test_a_sparse_buffer_and_extra_state_are_in_the_exported_weights():
     export(trained(pipeline(Graph)), Path("model.safetensors"), None)
     with safetensors.safe_open("model.safetensors", "pt") as file:
         indices, values, shape = (
-            file.get_tensor(f"links.{it}") for it in ("indices", "values", "shape")
+            file.get_tensor(f"links.{part}") for part in ("indices", "values", "shape")
         )
         assert json.loads(file.metadata()["extra_state"]) == {"_extra_state": {"version": 2}}
     links = torch.sparse_coo_tensor(indices, values, shape.tolist())
@@ -240,7 +242,7 @@ def test_a_step_on_sparse_inputs_is_replayed():
     run = pipetrain.train(small(data={"use": "./data.py:points"}))
     result = replay(run.folder, 2)[0]
     assert result.confirmed
-    assert {it.index: it.largest_input for it in result.samples} == {
+    assert {sample.index: sample.largest_input for sample in result.samples} == {
         row: float(X[row].relu().max()) or None for row in range(8, 16)
     }
 

@@ -36,7 +36,7 @@ def trained(arguments):
     return TrainedRun.open("run", "last", None)
 
 
-def of_zero(run):
+def preprocessed_zero(run):
     run.module(None)
     return run.builder.view.data.preprocess(pipetrain.Batch(torch.zeros(1, 2), None, 1)).input[0, 0]
 
@@ -44,7 +44,7 @@ def of_zero(run):
 def test_plain_arguments_need_no_data(caplog):
     run = trained("factor=5")
     Path("data-is-gone").touch()
-    assert of_zero(run) == -5
+    assert preprocessed_zero(run) == -5
     assert not caplog.text
 
 
@@ -52,16 +52,16 @@ def test_plain_arguments_need_no_data(caplog):
     ("arguments", "expected"), [("torch.tensor(5.0)", -5), ("then=lambda x: x + 8", 7)]
 )
 def test_other_arguments_come_from_the_data_factory(arguments, expected):
-    assert of_zero(trained(arguments)) == expected
+    assert preprocessed_zero(trained(arguments)) == expected
 
 
-def test_a_run_with_no_record_of_them_asks_the_data_factory_or_else_stops():
+def test_a_run_with_no_record_of_the_arguments_asks_the_data_factory_or_else_stops():
     run = trained("factor=5")
     del run.attributes["preprocess_settings"]
-    assert of_zero(run) == -5
+    assert preprocessed_zero(run) == -5
 
     run = TrainedRun.open("run", "last", None)
     del run.attributes["preprocess_settings"]
     Path("data-is-gone").touch()
     with pytest.raises(pipetrain.InputError, match="other arguments in training"):
-        of_zero(run)
+        preprocessed_zero(run)

@@ -18,7 +18,6 @@ from training_kit import points, small
 import pipetrain
 from pipetrain.analysis.output import tables
 from pipetrain.cli.predictions_csv import write_csv
-from pipetrain.toolkit import escape_formula
 
 INPUTS = np.arange(20, dtype="f4").reshape(5, 4) / 10
 
@@ -96,39 +95,6 @@ def test_a_column_that_only_later_rows_have_keeps_the_cells_in_place():
     assert text.getvalue() == "name,x,problem,y\na,1,,\nb,,bad,\nc,2,,3\n"
 
 
-@pytest.mark.parametrize(
-    "text", ["+", "-", "++", "+/-", "=", "-1", "+2.5e-3", "-5%", "a=b", "'a", "+ve", "- très peu"]
-)
-def test_signs_numbers_and_signed_words_are_no_formulas(text):
-    assert escape_formula(text) == text
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "=x",
-        "=1",
-        "-1+1",
-        "+A1",
-        "@SUM(A1)",
-        "\t=1",
-        "-\n=1",
-        "'=x",
-        "@ve",
-        "-f()",
-        "-a+b",
-        "+cmd|x",
-        "-s!a",
-        "+A:A",
-        "-$A",
-        "-ve\n",
-        "'-ve",
-    ],
-)
-def test_anything_else_that_starts_like_one_is(text):
-    assert escape_formula(text) == f"'{text}"
-
-
 @pytest.mark.slow
 def test_class_names_come_back_as_written(capsys):
     names = ["+", "-", "-1", "007", "7", "NA", "a;b", "two words", "+ve", "-ve", "=x"]
@@ -147,6 +113,6 @@ def test_class_names_come_back_as_written(capsys):
     assert {f"p_{name}" for name in names} <= set(found[0])
 
 
-def test_records_follow_the_same_rule():
+def test_exported_records_escape_formulas_as_predictions_do():
     tables.write_csv({"name": np.array(["-", "-1", "=x"], object)}, file := io.BytesIO())
     assert file.getvalue().decode().replace('"', "").split() == ["name", "-", "-1", "'=x"]

@@ -1,4 +1,4 @@
-"""What `predict`, `evaluate` and a warm start make of each task, and of a plugin's own."""
+"""`predict`, `evaluate` and warm starts, under each built-in task and a plugin's task."""
 
 import io
 from pathlib import Path
@@ -113,11 +113,11 @@ def test_probabilities_are_not_squashed_again_and_the_threshold_can_be_set(capsy
     two_sides()
     train(model={"use": "./code.py:sigmoid"}, loss={"use": "mse"}, task={"use": "classification"})
     rows = np.float32([[-2, 0, 0, 0], [0.3, 0, 0, 0], [3, 0, 0, 0]])
-    own = pipetrain.load_model("run")(torch.from_numpy(rows)).detach()[:, 0]
+    probabilities = pipetrain.load_model("run")(torch.from_numpy(rows)).detach()[:, 0]
     table, _ = predicted(capsys, rows)
     assert list(table["prediction"]) == [0, 1, 1]
-    np.testing.assert_allclose(table["p_1"], own, atol=1e-6)
-    stricter, _ = predicted(capsys, rows, f"--set=task.threshold={float(own[1:].mean())}")
+    np.testing.assert_allclose(table["p_1"], probabilities, atol=1e-6)
+    stricter, _ = predicted(capsys, rows, f"--set=task.threshold={float(probabilities[1:].mean())}")
     assert list(stricter["prediction"]) == [0, 0, 1]
 
 
@@ -144,8 +144,8 @@ def test_a_nan_gets_a_reason_in_place_of_an_answer(capsys, kind):
     train(**{"classes": {}, "labels": LABELS, "numbers": {"loss": {"use": "mse"}}}[kind])
     x[1, 2] = np.nan
     table, err = predicted(capsys, np.abs(x[:3]))
-    assert [each == "" for each in table["prediction"]] == [False, True, False]
-    assert [each != "" for each in table["problem"]] == [False, True, False]
+    assert [cell == "" for cell in table["prediction"]] == [False, True, False]
+    assert [cell != "" for cell in table["problem"]] == [False, True, False]
     assert "1 of 3 samples have no prediction" in err
 
 

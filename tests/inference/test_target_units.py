@@ -64,10 +64,10 @@ class Net(nn.Module):
             return {"out": self.last(x), "twice": 2 * x}
         return self.last(x).relu() if self.ending else self.last(x)
 """
-OWN = {"use": "./parts.py:Net"}
+CUSTOM_MODEL = {"use": "./parts.py:Net"}
 
 
-def train(data, model=OWN, loss="mse", **tables):
+def train(data, model=CUSTOM_MODEL, loss="mse", **tables):
     write("parts.py", PARTS)
     tables = {"run": {"length": "2 steps"}, "drop": ["reporters.progress"]} | tables
     tables |= {"data": data, "loss": {"use": loss}, "optimizer": {"use": "adam"}}
@@ -95,7 +95,7 @@ def photos():
     return data | {"target": "age", "size": 8, "cache": "cache"}, "photos"
 
 
-def own(preprocess=""):
+def custom_data(preprocess=""):
     np.save("new.npy", np.random.default_rng(0).random((5, 2), "f4"))
     return {"use": "./parts.py:data", "preprocess": preprocess}, "new.npy"
 
@@ -105,7 +105,7 @@ def inputs_and_answers(capsys, source):
     trained.module(None)
     names, stored, *_ = next(read_inputs(Path(source), trained))
     batch = pipetrain.Batch(stored, None, len(names))
-    batch = (trained.builder.view.data.preprocess or (lambda it: it))(batch)
+    batch = (trained.builder.view.data.preprocess or (lambda unchanged: unchanged))(batch)
     rows = pd.DataFrame(predicted(capsys, "run", source, "--checkpoint", "last"))
     return batch.input, rows.filter(like="prediction").astype(float).to_numpy()[: len(names)]
 
@@ -130,12 +130,12 @@ def from_weights(capsys):
 @pytest.mark.parametrize(
     ("source", "model"),
     [
-        (table, OWN),
-        (table, OWN | {"ending": "dict"}),
+        (table, CUSTOM_MODEL),
+        (table, CUSTOM_MODEL | {"ending": "dict"}),
         (table, {"use": "tabm"}),
         (arrays, {"use": "mlp"}),
         (photos, {"use": "cnn"}),
-        (lambda: own("Scaled"), OWN),
+        (lambda: custom_data("Scaled"), CUSTOM_MODEL),
     ],
 )
 @pytest.mark.slow
@@ -147,13 +147,13 @@ def test_a_scaled_target_comes_back_in_its_units(source, model, capsys):
     assert_same(pipetrain.load_model("run", checkpoint="last")(inputs), answers)
     assert_same(from_weights(capsys)(inputs), answers)
     with safetensors.safe_open("model.safetensors", "pt") as file:
-        about = json.loads(file.metadata()["pipetrain"])
-    assert about["output"] is None
-    assert "output" not in about["recipe"]
+        metadata = json.loads(file.metadata()["pipetrain"])
+    assert metadata["output"] is None
+    assert "output" not in metadata["recipe"]
 
 
 @pytest.mark.slow
-def test_traced_formats_do_too(capsys):
+def test_traced_formats_answer_in_the_targets_units(capsys):
     import onnxruntime
 
     data, new = table()
@@ -166,7 +166,7 @@ def test_traced_formats_do_too(capsys):
     assert_same(session.run(["output"], {"input": inputs.numpy()})[0], answers)
 
 
-def test_the_loaded_model_is_the_users_own(capsys):
+def test_the_loaded_model_keeps_its_class_and_survives_a_copy(capsys):
     data, new = table()
     train(data)
     inputs, answers = inputs_and_answers(capsys, new)
@@ -178,8 +178,8 @@ def test_the_loaded_model_is_the_users_own(capsys):
 
 @pytest.mark.parametrize(("preprocess", "ending"), [("Logged", ""), ("Scaled", "relu")])
 def test_weights_that_cannot_hold_the_scaling_are_refused(preprocess, ending, capsys):
-    data, new = own(preprocess)
-    train(data, OWN | {"ending": ending}, task={"strict": False})
+    data, new = custom_data(preprocess)
+    train(data, CUSTOM_MODEL | {"ending": ending}, task={"strict": False})
     inputs, answers = inputs_and_answers(capsys, new)
     assert_same(pipetrain.load_model("run", checkpoint="last")(inputs), answers)
     assert ".pt2 or .onnx" in command(capsys, "export", "run", status=2)
@@ -187,7 +187,7 @@ def test_weights_that_cannot_hold_the_scaling_are_refused(preprocess, ending, ca
 
 
 def test_restore_is_applied_without_a_task_too(capsys):
-    new = own()[1]
+    new = custom_data()[1]
     model = {"use": "torch.nn:Linear", "in_features": 2, "out_features": 2}
     train({"use": "./parts.py:by_name"}, model, "./parts.py:named_loss")
     assert pipetrain.open_run("run").attributes["task"]["use"] == "none"
@@ -197,7 +197,7 @@ def test_restore_is_applied_without_a_task_too(capsys):
 
 
 def test_the_sigmoid_of_a_regression_on_logits_is_applied(capsys):
-    data, new = own()
+    data, new = custom_data()
     train(data, loss="bce", task={"use": "regression"})
     inputs, answers = inputs_and_answers(capsys, new)
     plain = from_weights(capsys)
@@ -211,7 +211,7 @@ def test_an_encoders_output_is_not_scaled(capsys):
     models = {"encoder": linear | {"out_features": 2}, "head": linear | {"out_features": 1}}
     train(table()[0], None, models=models)
     inputs, answers = inputs_and_answers(capsys, "rows.csv")
-    encoder, head = (pipetrain.load_model("run", checkpoint="last", model=it) for it in models)
+    encoder, head = (pipetrain.load_model("run", checkpoint="last", model=name) for name in models)
     assert_same(head(encoder(inputs)), answers)
     rows = predicted(capsys, "run", "rows.csv", "--model", "encoder", "--checkpoint", "last")
     assert_same(encoder(inputs), pd.DataFrame(rows).drop(columns="name").astype(float).to_numpy())
@@ -234,5 +234,5 @@ def test_a_loaded_model_trains_on_and_still_answers_in_the_targets_units():
     run = pipetrain.train(again | {"optimizer": {"use": "sgd", "lr": 0}})
     standardised = (before[:, 0].numpy() - (50 * x + 900)) / (50 * x.std())
     assert run.train["loss"][0] == pytest.approx(np.mean(standardised**2), rel=1e-4)
-    for each in (model, pipetrain.load_model(run.folder)):
-        torch.testing.assert_close(each(inputs), before + 4100)
+    for loaded in (model, pipetrain.load_model(run.folder)):
+        torch.testing.assert_close(loaded(inputs), before + 4100)

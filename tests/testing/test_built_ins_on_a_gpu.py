@@ -21,13 +21,15 @@ def test_no_built_in_is_left_out(tmp_path):
     host, used = Host(), set()
     for tables in CASES.values():
         resolved = load_plan(BASE | tables).resolved
-        alone = {"data": "data", "tasks": "task", "steps": "step"}
-        for stage, _ in host.plugin("core").factories.items():
+        single_tables = {"data": "data", "tasks": "task", "steps": "step"}
+        for stage in host.plugin("core").factories:
             if stage == "transforms":
                 found = resolved["loader"].get("augment", ())
             else:
                 found = (
-                    [resolved[alone[stage]]] if stage in alone else resolved.get(stage, {}).values()
+                    [resolved[single_tables[stage]]]
+                    if stage in single_tables
+                    else resolved.get(stage, {}).values()
                 )
             used |= {(stage, table["use"]) for table in found}
     built_in = {
@@ -41,7 +43,7 @@ def test_no_built_in_is_left_out(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_they_train_and_resume_there_and_give_the_cpus_numbers(name, tmp_path):
+def test_built_ins_train_and_resume_on_a_gpu_with_the_cpus_numbers(name, tmp_path):
     write_data_files(tmp_path)
     pipeline, waits = BASE | CASES[name], name == "optimizers that wait"
     if name in WITH_STATE:
@@ -53,5 +55,5 @@ def test_they_train_and_resume_there_and_give_the_cpus_numbers(name, tmp_path):
         assert run.attributes["device"].startswith(kind)
         assert "reporter_failed" not in set(run.events["kind"])
         for split in ("train", "valid"):
-            found, wanted = (untimed(each.summary[split]) for each in (run, expected))
+            found, wanted = (untimed(trained.summary[split]) for trained in (run, expected))
             pd.testing.assert_frame_equal(found, wanted, rtol=1e-3, atol=1e-4)

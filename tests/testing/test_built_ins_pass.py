@@ -16,7 +16,7 @@ BUILT_IN = [
     for stage, factories in HOST.plugin(namespace).factories.items()
     for use in factories
 ]
-# A run costs far more than one of these, so each stage has them all in one.
+# A run costs far more than these components do, so all those of a stage share one run.
 TOGETHER = ("metrics", "optimizers", "transforms")
 
 SIZES = {"train": 14, "valid": 6, "test": 0}
@@ -48,7 +48,7 @@ def of_same_shape(shape, layer, loss, target):
     }
 
 
-# The options that put each to work within a dozen steps.
+# The options that put each built-in to work within a dozen steps.
 OPTIONS = {
     "data": {
         "random_images": {"size": 8, **SIZES},
@@ -120,8 +120,8 @@ OPTIONS = {
     "reporters": {"progress": {}, "csv": {}, "jsonl": {}, "vision.grid": {"count": 4}},
     "savers": {"checkpoint": {"monitor": ["loss", "accuracy"]}},
 }
-# The tables that some need changed around them.
-AROUND = {
+# The tables of BASE that a built-in needs replaced.
+OTHER_TABLES = {
     "nll": {"task": {"outputs": "logits"}},
     "bce": BINARY,
     "multilabel": of_same_shape((3,), "Linear", "bce", lambda x: x > 0),
@@ -141,11 +141,11 @@ def pipeline_with(stage, use):
         "tasks": {"task": table},
         "steps": {"step": table},
     }
-    return BASE | AROUND.get(use, {}) | places.get(stage, {stage: {"main": table}})
+    return BASE | OTHER_TABLES.get(use, {}) | places.get(stage, {stage: {"main": table}})
 
 
 @pytest.mark.parametrize("namespace", HOST.builtin_namespaces)
-def test_the_hooks_and_options_are_sound(namespace):
+def test_the_hooks_and_options_pass(namespace):
     testing.check_hooks(namespace)
 
 
@@ -155,12 +155,12 @@ def check(pipeline):
     testing.check_reporters(pipeline)
 
 
-def test_none_is_left_out():
+def test_no_built_in_is_left_out():
     assert [(stage, use) for stage, use in BUILT_IN if use not in OPTIONS[stage]] == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "use"), [it for it in BUILT_IN if it[0] not in TOGETHER])
+@pytest.mark.parametrize(("stage", "use"), [pair for pair in BUILT_IN if pair[0] not in TOGETHER])
 def test_state_resume_and_observers(stage, use, tmp_path):
     if stage == "data":
         write_data_files(tmp_path)
@@ -168,17 +168,17 @@ def test_state_resume_and_observers(stage, use, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("around", [{}, REGRESSION], ids=["classes", "numbers"])
-def test_the_metrics_side_by_side(around):
-    uses = [use for use in OPTIONS["metrics"] if AROUND.get(use, {}) == around]
-    check(BASE | around | {"metrics": {f"the_{use}": {"use": use} for use in uses}})
+@pytest.mark.parametrize("other_tables", [{}, REGRESSION], ids=["classes", "numbers"])
+def test_the_metrics_side_by_side(other_tables):
+    uses = [use for use in OPTIONS["metrics"] if OTHER_TABLES.get(use, {}) == other_tables]
+    check(BASE | other_tables | {"metrics": {f"the_{use}": {"use": use} for use in uses}})
 
 
 @pytest.mark.slow
 def test_the_optimizers_with_a_layer_each():
     uses = list(OPTIONS["optimizers"])
     model = {"use": "mlp", "hidden": [4] * len(uses), "activation": "tanh"}
-    tables = {use: {"use": use, "params": f"body.{2 * at}"} for at, use in enumerate(uses)}
+    tables = {use: {"use": use, "params": f"body.{2 * layer}"} for layer, use in enumerate(uses)}
     check(BASE | {"models": {"main": model}, "optimizers": tables})
 
 

@@ -1,4 +1,4 @@
-"""Each check passes a sound plugin, and fails one that has the fault that it looks for."""
+"""Each check passes a correct plugin, and fails one that has the fault that it looks for."""
 
 from textwrap import dedent
 
@@ -30,7 +30,7 @@ STATE = """
     def load_state_dict(self, state): self.count = state["count"]
 """
 HALVING = '''
-class It:
+class Part:
     """Lowers the rate with each step."""
     count = 0
     def rate(self, lr): return lr / (1 + self.count)
@@ -40,19 +40,19 @@ class It:
 
 @pytest.fixture
 def offer(install):  # noqa: F811
-    """Installs `It` as "acme.it", and gives a pipeline that uses it."""
+    """Installs `Part` as "acme.part", and gives a pipeline that uses it."""
 
-    def offer(stage, source, name="it"):
-        hook = f"@pipetrain.hookimpl\ndef pipetrain_{stage}(): return {{{name!r}: It}}\n"
+    def offer(stage, source, name="part"):
+        hook = f"@pipetrain.hookimpl\ndef pipetrain_{stage}(): return {{{name!r}: Part}}\n"
         install("acme-kit", "acme", f"{HEAD}{dedent(source)}\n{hook}")
-        return TINY | {stage: {"it": {"use": "acme.it"}}}
+        return TINY | {stage: {"part": {"use": "acme.part"}}}
 
     return offer
 
 
 def reporter(report="pass", init="pass", more=""):
     return f'''
-class It:
+class Part:
     """Watches."""
     def __init__(self, run: pipetrain.RunView):
         self.run, self.model = run, run.models["main"]
@@ -64,39 +64,39 @@ class It:
 '''
 
 
-def test_a_sound_plugin_passes(offer):
+def test_a_correct_plugin_passes(offer):
     testing.check_plugin("acme", offer("schedules", HALVING + STATE))
 
 
 def test_a_component_that_no_pipeline_uses_is_named(offer):
     offer("schedules", HALVING + STATE)
-    with pytest.raises(AssertionError, match=r"No pipeline uses acme\.it"):
+    with pytest.raises(AssertionError, match=r"No pipeline uses acme\.part"):
         testing.check_plugin("acme", TINY)
 
 
 @pytest.mark.parametrize(
     ("stage", "source", "fault"),
     [
-        ("models", "def It(): pass", "no docstring"),
-        ("models", "def It(data): 'Doc.'", "data has no annotation"),
-        ("models", "def It(width: int = 0.5): 'Doc.'", "width has a default .* whole number"),
-        ("models", "def It(cost: list[Decimal]): 'Doc.'", "Decimal is unknown at run time"),
-        ("models", "def It(use: str): 'Doc.'", "use is a key that pipelines keep"),
-        ("models", "def It(width: int, /): 'Doc.'", "width is passed by name"),
-        ("optimizers", "def It(*, lr: float): 'Doc.'", "first parameter by position"),
-        ("modles", "def It(): 'Doc.'", 'did you mean "pipetrain_models"'),
-        ("models", "It = 3", r"must return \{name: factory\}"),
+        ("models", "def Part(): pass", "no docstring"),
+        ("models", "def Part(data): 'Doc.'", "data has no annotation"),
+        ("models", "def Part(width: int = 0.5): 'Doc.'", "width has a default .* whole number"),
+        ("models", "def Part(cost: list[Decimal]): 'Doc.'", "Decimal is unknown at run time"),
+        ("models", "def Part(use: str): 'Doc.'", "use is a key that pipelines keep"),
+        ("models", "def Part(width: int, /): 'Doc.'", "width is passed by name"),
+        ("optimizers", "def Part(*, lr: float): 'Doc.'", "first parameter by position"),
+        ("modles", "def Part(): 'Doc.'", 'did you mean "pipetrain_models"'),
+        ("models", "Part = 3", r"must return \{name: factory\}"),
         ("models", "import not_installed", "not_installed"),
     ],
 )
-def test_unsound_hooks_and_options(offer, stage, source, fault):
+def test_faults_in_hooks_and_options_are_named(offer, stage, source, fault):
     offer(stage, source)
     with pytest.raises(AssertionError, match=rf"(?s)acme-kit 1\.2.*{fault}"):
         testing.check_hooks("acme")
 
 
 def test_a_name_that_use_cannot_take(offer):
-    offer("models", "def It(): 'Doc.'", name="a:b")
+    offer("models", "def Part(): 'Doc.'", name="a:b")
     with pytest.raises(AssertionError, match="cannot take this name"):
         testing.check_hooks("acme")
 
@@ -116,9 +116,9 @@ def test_a_plugin_that_is_missing_or_empty(install):  # noqa: F811
         (STATE.replace("self.count}", "threading.Lock()}"), "cannot hold .*lock"),
         (
             STATE.replace("self.count}", "self.count and random.Random()}"),
-            r"schedules.it\['count'\]: a checkpoint cannot hold .*Random",
+            r"schedules.part\['count'\]: a checkpoint cannot hold .*Random",
         ),
-        (STATE.replace('state["count"]', "0"), r"schedules.it\['count'\] is not what was saved"),
+        (STATE.replace('state["count"]', "0"), r"schedules.part\['count'\] is not what was saved"),
     ],
 )
 def test_state_that_does_not_survive(offer, methods, fault):
@@ -128,11 +128,11 @@ def test_state_that_does_not_survive(offer, methods, fault):
 
 def test_a_saver_that_forgets_on_a_resume(offer):
     saver = """
-    class It:
+    class Part:
         def __init__(self): self.count = 0
         def save(self, snapshot, rows, summaries): self.count += len(rows)
     """
-    with pytest.raises(AssertionError, match=r'savers.it \("acme.it"\): count starts anew'):
+    with pytest.raises(AssertionError, match=r'savers.part \("acme.part"\): count starts anew'):
         testing.check_state(offer("savers", saver))
 
 
@@ -143,8 +143,8 @@ def test_a_reporter_that_fails_only_on_a_resume(offer):
 
 
 @pytest.mark.slow
-def test_state_that_is_never_saved_spoils_the_resume(offer):
-    with pytest.raises(AssertionError, match=r'(?s)part at step 7.*"acme.it"\): count'):
+def test_state_that_is_never_saved_fails_the_resume_check(offer):
+    with pytest.raises(AssertionError, match=r'(?s)part at step 7.*"acme.part"\): count'):
         testing.check_resume(offer("schedules", HALVING))
 
 
@@ -168,15 +168,15 @@ def test_state_that_is_never_saved_spoils_the_resume(offer):
 def test_reporters_that_touch_training(offer, source, fault):
     with pytest.raises(AssertionError, match=fault) as caught:
         testing.check_reporters(offer("reporters", source))
-    assert 'reporters.it ("acme.it")' in str(caught.value)
+    assert 'reporters.part ("acme.part")' in str(caught.value)
 
 
 def test_a_saver_that_changes_the_weights(offer):
     saver = """
-    def It():
-        return lambda snapshot, *_: [each.zero_() for each in snapshot.weights()["main"].values()]
+    def Part():
+        return lambda snapshot, *_: [item.zero_() for item in snapshot.weights()["main"].values()]
     """
-    with pytest.raises(AssertionError, match=r"savers\.it .* changed the weights"):
+    with pytest.raises(AssertionError, match=r"savers\.part .* changed the weights"):
         testing.check_reporters(offer("savers", saver))
 
 
@@ -186,7 +186,7 @@ def test_a_reporter_may_draw_random_numbers_and_call_the_model(offer):
     testing.check_plugin("acme", offer("reporters", source))
 
 
-def test_a_live_model_is_copied_for_each_trial():
+def test_a_live_model_is_copied_for_each_run():
     model = torch.nn.Linear(10, 3)
     before = model.weight.clone()
     testing.check_resume(TINY | {"model": model})

@@ -34,27 +34,27 @@ def two_steps(action):
     return pipetrain.train(pipeline)
 
 
-def test_tensors_say_where_they_are_and_only_for_as_long_as_it_lasts():
+def test_tensors_report_their_device_only_inside_the_simulation():
     with simulated_gpu():
         host = torch.ones(2, 3)
-        there = host.to("cuda")
+        moved = host.to("cuda")
         stored = io.BytesIO()
         torch.save(host, stored)
         stored.seek(0)
-        on_it = [
-            *(there, there[0], there.data, there + 1, there.double(), there.new_zeros(0)),
-            *(host.cuda(), host.to(0), host.to(there), host.type_as(there), there.to_sparse()),
-            *(torch.eye(2, device=there.device), torch.tensor([1], device="cuda")),
-            *(copy.deepcopy(there), torch.load(stored, map_location="cuda")),
+        on_gpu = [
+            *(moved, moved[0], moved.data, moved + 1, moved.double(), moved.new_zeros(0)),
+            *(host.cuda(), host.to(0), host.to(moved), host.type_as(moved), moved.to_sparse()),
+            *(torch.eye(2, device=moved.device), torch.tensor([1], device="cuda")),
+            *(copy.deepcopy(moved), torch.load(stored, map_location="cuda")),
             *(nn.Linear(1, 1).to("cuda").weight, torch.zeros_like(host, device="cuda")),
         ]
-        assert [str(each.device) for each in on_it] == ["cuda:0"] * len(on_it)
-        off_it = [host, there.cpu(), there.to("cpu", torch.int8), there.new_ones(1, device="cpu")]
-        assert all(each.is_cpu and not each.is_cuda for each in off_it)
-        assert there.to("cuda") is there
-        there.cpu().zero_()
-        assert there.tolist() == host.tolist()
-    assert there.is_cpu
+        assert [str(tensor.device) for tensor in on_gpu] == ["cuda:0"] * len(on_gpu)
+        on_cpu = [host, moved.cpu(), moved.to("cpu", torch.int8), moved.new_ones(1, device="cpu")]
+        assert all(tensor.is_cpu and not tensor.is_cuda for tensor in on_cpu)
+        assert moved.to("cuda") is moved
+        moved.cpu().zero_()
+        assert moved.tolist() == host.tolist()
+    assert moved.is_cpu
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_mixing_devices_is_an_error(action):
         action_on("cuda")
 
 
-def test_so_it_is_in_a_backward_pass():
+def test_mixing_devices_in_a_backward_pass_is_an_error():
     with simulated_gpu():
         x = torch.ones(3, device="cuda", requires_grad=True)
         x.register_hook(lambda grad: grad * torch.ones(3))
@@ -151,7 +151,7 @@ class ManyLayers(nn.Module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_its_numbers_are_the_cpus(kind):
+def test_the_simulation_gives_the_cpus_numbers(kind):
     pipeline = small(
         model={"use": ManyLayers}, optimizer={"use": "sgd", "momentum": 0.5, "fused": False}
     )
@@ -161,19 +161,19 @@ def test_its_numbers_are_the_cpus(kind):
     assert_same_run(run, pipetrain.train(pipeline, overrides={"run.device": "cpu"}), 1e-5)
 
 
-def test_it_has_its_own_random_numbers_and_autocast():
+def test_the_gpu_has_its_own_random_numbers_and_autocast():
     with simulated_gpu():
         torch.manual_seed(3)
-        host, own = torch.get_rng_state(), torch.cuda.get_rng_state()
+        host, gpu_state = torch.get_rng_state(), torch.cuda.get_rng_state()
         x = torch.rand(2, 2, device="cuda")
         assert torch.equal(host, torch.get_rng_state())
-        torch.cuda.set_rng_state(own)
+        torch.cuda.set_rng_state(gpu_state)
         assert torch.equal(x, torch.rand(2, 2, device="cuda"))
         with torch.autocast("cuda", torch.bfloat16):
             assert ((x @ x).dtype, (x.cpu() @ x.cpu()).dtype) == (torch.bfloat16, torch.float32)
 
 
-def test_it_lacks_what_cuda_does():
+def test_kernels_that_cuda_lacks_are_refused():
     with simulated_gpu():
         images = torch.ones(1, 1, 2, 2, dtype=torch.uint8, device="cuda")
         functional.interpolate(images, 4)
@@ -198,8 +198,8 @@ class Centre:
     mean = None
 
     def __call__(self, output, target):
-        own = output.detach().mean(0)
-        self.mean = own if self.mean is None else self.mean.lerp(own, 0.1)
+        batch_mean = output.detach().mean(0)
+        self.mean = batch_mean if self.mean is None else self.mean.lerp(batch_mean, 0.1)
         return functional.cross_entropy(output - self.mean, target)
 
     def state_dict(self):
@@ -224,7 +224,7 @@ def test_check_device_says_what_failed(tables, message):
         check_device(small(**tables))
 
 
-def test_it_answers_what_scripts_and_libraries_ask_of_cuda():
+def test_the_simulation_answers_what_scripts_and_libraries_ask_of_cuda():
     with simulated_gpu(memory=2**20):
         assert isinstance(torch.cuda.current_stream(), torch.cuda.Stream | None)
         assert torch.cuda.get_device_properties(0).total_memory == 2**20

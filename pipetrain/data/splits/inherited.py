@@ -136,10 +136,10 @@ def _has_class_numbers(target: Any, key: str | None) -> bool:
 
 
 def target_form_of(plan: Plan, task: str | None) -> str | None:
-    """The `target_form` that a task's factory declares, or else "numbers". None without a task."""
+    """The `class_form` that a task's factory declares, or else "numbers". None without a task."""
     if not task:
         return None
-    return members_of(task_factory(plan, task), FactoryMethods).target_form or "numbers"
+    return members_of(task_factory(plan, task), FactoryMethods).class_form or "numbers"
 
 
 def classes_and_task(plan: Plan, checkpoint: Mapping[str, Any]) -> tuple[list[str], str | None]:

@@ -82,7 +82,7 @@ segmentation = _factory(
 )
 image_to_image = _factory("image_to_image", "An image for each sample, which moves with the input.")
 tokens = _factory("tokens", "A class for each position.", "ignore_index", "class_axis", "shift")
-multilabel.target_form, regression.target_form = "columns", "amounts"  # type: ignore[attr-defined]
+multilabel.class_form, regression.class_form = "columns", "amounts"  # type: ignore[attr-defined]
 
 
 def _task(use: str | None, run: RunView, **options: Any) -> Task:
