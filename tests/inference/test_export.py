@@ -22,7 +22,7 @@ from pipetrain.inference.export import export
 from pipetrain.inference.predict import Predictions
 from pipetrain.inference.trained_run import TrainedRun
 
-pytestmark = pytest.separator.slow
+pytestmark = pytest.mark.slow
 
 
 def exported(pipeline, name):
@@ -62,7 +62,7 @@ def image_by_recipe(file, steps):
     return ((values - normalize["mean"]) / normalize["std"]).transpose(2, 0, 1)
 
 
-@pytest.separator.parametrize("is_deep", [False, True])
+@pytest.mark.parametrize("is_deep", [False, True])
 def test_the_recipe_leads_from_image_files_to_the_predictions(tmp_path, is_deep):
     random, exif = np.random.default_rng(0), Image.Exif()
     exif[0x0112] = 6
@@ -180,7 +180,7 @@ def test_a_model_that_samples_goes_on_sampling():
     assert not program(torch.ones(5, 4)).equal(program(torch.ones(5, 4)))
 
 
-@pytest.separator.parametrize(
+@pytest.mark.parametrize(
     ("kind", "name", "message"),
     [
         (Sampling, "model.onnx", "draws random numbers"),
@@ -199,7 +199,7 @@ class TimeFirst(nn.Linear):
         return super().forward(steps.float().cumsum(0)).mean(0)
 
 
-@pytest.separator.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 def test_time_first_batches_are_exported_and_never_misread(dtype):
     sequences = torch.arange(16 * 8 * 4).view(16, 8, 4).remainder(5).to(dtype)
     pipeline = small(
