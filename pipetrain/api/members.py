@@ -15,6 +15,8 @@ time, mypy checks the members that it has.
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
 from typing import Any, Protocol, TypeGuard, TypeVar, cast
 
 _Declaration = TypeVar("_Declaration")
@@ -88,18 +90,15 @@ def has_state(component: object) -> bool:
 
 def _view_class(declaration: type) -> type:
     class View:
-        __slots__ = ("_component",)
+        __slots__ = ("_component", "_getattr")
 
         def __init__(self, component: object) -> None:
-            self._component = component
+            self._component, self._getattr = component, partial(getattr, component)
 
         def __reduce__(self) -> tuple[Any, ...]:
             return members_of, (self._component, declaration)
 
     for name in member_names(declaration):
-        setattr(View, name, _member(name))
+        # This is `getattr(component, name, None)` with no Python frame, since steps read members.
+        setattr(View, name, property(methodcaller("_getattr", name, None)))
     return _views.setdefault(declaration, View)
-
-
-def _member(name: str) -> property:
-    return property(lambda view: getattr(view._component, name, None))

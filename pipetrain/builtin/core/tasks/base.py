@@ -50,6 +50,7 @@ class BuiltInTask(Task):
     def __init__(self, chooser: Chooser, hints: TaskHints, options: Options) -> None:
         self._chooser, self.stated = chooser, chooser.stated
         self.hints, self.options = hints, options
+        self._metric_methods: dict[int, MetricMethods] = {}
 
     @property
     def data(self) -> DataInfo:
@@ -113,8 +114,13 @@ class BuiltInTask(Task):
         usual = -1 if self.name == "tokens" and self.hints.follows(Rule.TASK_SETS_SHAPES) else 1
         return 1 if (self.options.class_axis or usual) == 1 else -1
 
+    def _methods_of(self, metric: Metric) -> MetricMethods:
+        if id(metric) not in self._metric_methods:  # The view keeps the metric, and so its id.
+            self._metric_methods[id(metric)] = members_of(metric, MetricMethods)
+        return self._metric_methods[id(metric)]
+
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
-        takes = members_of(metric, MetricMethods).takes
+        takes = self._methods_of(metric).takes
         if self.options.outputs == UNKNOWN and (takes or torchmetrics_domain(metric)):
             raise InputError(f"a metric cannot be computed, since {UNCONFIRMED}")
         if takes == "values":

@@ -40,7 +40,7 @@ class ClassTask(BuiltInTask, ABC):
         return {"accuracy": Accuracy(1, None)}
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
-        if members_of(metric, MetricMethods).takes == "values":
+        if self._methods_of(metric).takes == "values":
             return super().metric_inputs(metric, output, target)
         if not self._is_class_metric(metric):
             return output, target
@@ -48,7 +48,7 @@ class ClassTask(BuiltInTask, ABC):
         return self._class_metric_inputs(metric, *self.logits(main, outputs.tensor_target(target)))
 
     def _is_class_metric(self, metric: Metric) -> bool:
-        takes = members_of(metric, MetricMethods).takes
+        takes = self._methods_of(metric).takes
         return takes != "values" and (
             takes is not None or torchmetrics_domain(metric) == "classification"
         )
@@ -56,7 +56,7 @@ class ClassTask(BuiltInTask, ABC):
     def _class_metric_inputs(
         self, metric: Metric, logits: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        takes = members_of(metric, MetricMethods).takes
+        takes = self._methods_of(metric).takes
         if takes is None:
             return _for_torchmetrics(metric, logits, labels, self.positive)
         return self._apply_threshold(logits) if takes == "scores" else logits, labels

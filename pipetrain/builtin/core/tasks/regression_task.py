@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain import DataInfo, InputError, Metric, MetricMethods, Move, members_of
+from pipetrain import DataInfo, InputError, Metric, Move
 from pipetrain.builtin.core import outputs
 from pipetrain.builtin.core.tasks import sample_records
 from pipetrain.builtin.core.tasks.base import BuiltInTask, move_pixels, torchmetrics_domain
@@ -66,7 +66,7 @@ class Regression(BuiltInTask):
 
     def metric_inputs(self, metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
         domain = torchmetrics_domain(metric)
-        if members_of(metric, MetricMethods).takes or (self.options.outputs == UNKNOWN and domain):
+        if self._methods_of(metric).takes or (self.options.outputs == UNKNOWN and domain):
             return super().metric_inputs(metric, output, target)
         if domain in ("regression", "image") and isinstance(target, Tensor):
             main = self.main_output(output, target)
