@@ -43,7 +43,7 @@ class Plugin:
         return f"{self.distribution} {self.version}"
 
     @property
-    def complaint(self) -> str:
+    def error_message(self) -> str:
         return f'the plugin "{self.namespace}" ({self.origin}) is broken: {self.problem}'
 
     def command(self, name: str) -> Any:

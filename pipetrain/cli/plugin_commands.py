@@ -41,7 +41,7 @@ def _plugin_with_command(
             if problem := command_conflict(name, offering):
                 raise InputError(problem)
             return offering[0]
-        problems = "\n".join(plugin.complaint for plugin in plugins if plugin.problem)
+        problems = "\n".join(plugin.error_message for plugin in plugins if plugin.problem)
         if problems and namespaces is likely:
             raise InputError(problems)
     if problems:

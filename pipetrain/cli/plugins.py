@@ -54,7 +54,7 @@ def schema_text(*not_yet_installed: Plugin) -> str:
         installed = [host.plugin(namespace) for namespace in host.namespaces]
     for plugin in installed:
         if plugin.problem:
-            echo(f"Left out of the schema: {plugin.complaint}", err=True)
+            echo(f"Left out of the schema: {plugin.error_message}", err=True)
     return json.dumps(pipeline_schema([*installed, *not_yet_installed]), indent=1) + "\n"
 
 

@@ -84,7 +84,7 @@ class FactoryFinder:
             raise InputError(self._no_plugin(name, namespace))
         plugin = self._host.plugin(namespace)
         if plugin.problem:
-            raise InputError(plugin.complaint)
+            raise InputError(plugin.error_message)
         offering = [stage for stage in STAGES if name in plugin.factories[stage]]
         fitting = [stage for stage in offering if stage in stages]
         if len(fitting) > 1:

@@ -47,7 +47,7 @@ def starter_text(
     if kind is not None and kind not in starters:
         host, namespace = Host(), kind.partition(".")[0]
         if namespace in host.namespaces and host.plugin(namespace).problem:
-            raise InputError(host.plugin(namespace).complaint)
+            raise InputError(host.plugin(namespace).error_message)
         raise InputError(f'--kind "{kind}" is not installed; {suggest(kind, starters)}')
     if data is not None and not data.exists():
         raise InputError(f"--data {data} does not exist")

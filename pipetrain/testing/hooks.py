@@ -62,7 +62,7 @@ def offered_by(namespace: str) -> list[tuple[str, str, Factory]]:
         )
     plugin = host.plugin(namespace)
     if plugin.problem:
-        raise AssertionError(plugin.complaint)
+        raise AssertionError(plugin.error_message)
     return [
         (stage, use, factory)
         for stage, factories in plugin.factories.items()

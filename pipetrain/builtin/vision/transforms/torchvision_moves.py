@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipetrain import Batch, InputError, Task
+from pipetrain import Batch, InputError, Task, TransformMethods
 
 Pair = tuple[Any, Tensor]
 
@@ -26,7 +26,7 @@ _FUNCTIONS += " perspective elastic"
 
 
 @dataclass(frozen=True)
-class MovingTargets:
+class MovingTargets(TransformMethods):
     """A transform of one sample at a time, which is given the target too."""
 
     transform: Callable[[Pair], Pair]
