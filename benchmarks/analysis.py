@@ -49,7 +49,7 @@ def write_run(folder: Path, rows: int) -> tuple[float, float]:
 
 
 def best_seconds(*arguments: object) -> float:
-    """Of a new Python process, from start to exit."""
+    """The shortest time of a new Python process, from start to exit."""
     times = []
     for _ in range(REPEATS):
         started = perf_counter()

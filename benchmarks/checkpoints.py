@@ -48,7 +48,7 @@ def train(millions: float, background: bool, folder: Path) -> dict:
             parts = (self.run.models["main"], self.run.optimizers["main"])
             started = perf_counter()
             with (folder / "bare.pt").open("wb") as file:
-                torch.save([each.state_dict() for each in parts], file)
+                torch.save([part.state_dict() for part in parts], file)
                 file.flush()
                 os.fsync(file.fileno())
             bare.append(perf_counter() - started)
@@ -79,7 +79,7 @@ def train(millions: float, background: bool, folder: Path) -> dict:
     }
     run = pipetrain.train(pipeline, out=folder / "run", quiet=True)
     details = run.events[run.events["kind"] == "checkpoint"]["detail"]
-    written = [each.get("background_seconds") for each in details if "copy_of" not in each]
+    written = [detail.get("background_seconds") for detail in details if "copy_of" not in detail]
     usual = median(steps["otherwise"])
     return {
         "pauses": pauses,
@@ -92,7 +92,7 @@ def train(millions: float, background: bool, folder: Path) -> dict:
 
 
 def measure(millions: str, mode: str) -> dict:
-    """In a process of its own, for the sake of its peak memory."""
+    """Trains in a new process, so that its peak memory can be measured."""
     command = [sys.executable, __file__, millions, mode]
     child = subprocess.Popen(command, stdout=subprocess.PIPE)
     printed = child.stdout.read()

@@ -102,7 +102,9 @@ def zooming(folder: Path, rows: int) -> None:
 
         ask(url, "table")
         first, widths = zoom(0, rows), np.geomspace(100, rows, ZOOMS)
-        seconds = [zoom(low, low + it) for it in widths for low in [random.uniform(0, rows - it)]]
+        seconds = [
+            zoom(low, low + width) for width in widths for low in [random.uniform(0, rows - width)]
+        ]
         memory = server.memory_info().rss / 2**20
     start = perf_counter()
     with h5py.File(folder / "stats.h5") as file:
@@ -136,7 +138,7 @@ def following(folder: Path, browser: webdriver.Chrome) -> None:
             turns.append((start - began, time.time() - began))
         browser.get("about:blank")
     train = pipetrain.open_run(folder / "live").train.set_index("step")
-    ages = [at - train["time"][step] for at, step in seen]
+    ages = [seen_at - train["time"][step] for seen_at, step in seen]
     print(f"The newest step on the page is {median(ages):.2f} s old, and at most {max(ages):.2f} s")
     speeds = [train["time"].between(*turn).sum() / (turn[1] - turn[0]) for turn in turns]
     print(f"While it is watched, a run has {sum(speeds[1::2]) / sum(speeds[::2]):.2f} of its speed")

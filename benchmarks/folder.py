@@ -111,17 +111,20 @@ def rate(loader: DataLoader) -> float:
 
 def compare(root: Path, size: int) -> str:
     """Rounds alternate between the two, so that a busy machine slows both."""
-    theirs = loaders(root, size)
-    for loader in theirs.values():
+    torch_loaders = loaders(root, size)
+    for loader in torch_loaders.values():
         rate(loader)
     rounds = [
-        (*train(root, size), *max((rate(loader), count) for count, loader in theirs.items()))
+        (*train(root, size), *max((rate(loader), count) for count, loader in torch_loaders.items()))
         for _ in range(ROUNDS)
     ]
-    ours, starts, best, workers = zip(*rounds, strict=True)
-    ratios = sorted(a / b for a, b in zip(ours, best, strict=True))
+    pipetrain_rates, starts, best, workers = zip(*rounds, strict=True)
+    ratios = sorted(
+        rate_of_pipetrain / rate_of_torch
+        for rate_of_pipetrain, rate_of_torch in zip(pipetrain_rates, best, strict=True)
+    )
     return (
-        f"{size:>6} {median(ours):>12,.0f} {median(best):>14,.0f} {median(workers):>8} "
+        f"{size:>6} {median(pipetrain_rates):>12,.0f} {median(best):>14,.0f} {median(workers):>8} "
         f"{median(ratios):>6.1f} {ratios[0]:>6.1f} to {ratios[-1]:<5.1f}"
         f"{starts[0]:>10.1f} s {median(starts[1:]):>10.1f} s"
     )

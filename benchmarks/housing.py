@@ -46,7 +46,7 @@ def main(path: Path, seeds: int) -> None:
             assert np.isclose(rmse, run.summary["test"]["rmse"].item(), rtol=1e-5)
             results.append(("tabm", rmse / UNIT, run.train["time"].max()))
             for name, known in [("train", ["train"]), ("train and valid", ["train", "valid"])]:
-                fitted, start = np.concatenate([rows[each] for each in known]), perf_counter()
+                fitted, start = np.concatenate([rows[split] for split in known]), perf_counter()
                 model = LGBMRegressor(random_state=seed, verbose=-1)
                 model.fit(inputs.loc[fitted], targets[fitted])
                 seconds = perf_counter() - start

@@ -36,7 +36,9 @@ def mean_iou(data: Path, run: Path) -> float:
     command("predict", run, data / "test" / "images", "--out", run / "masks")
     counts = np.zeros((CAMVID_CLASSES, CAMVID_CLASSES))
     for file in sorted((data / "test" / "masks").glob("*.png")):
-        true, got = (np.asarray(Image.open(it)).ravel() for it in (file, run / "masks" / file.name))
+        true, got = (
+            np.asarray(Image.open(path)).ravel() for path in (file, run / "masks" / file.name)
+        )
         known = true < CAMVID_CLASSES
         counts += confusion_matrix(true[known], got[known], labels=range(CAMVID_CLASSES))
     right = counts.diagonal()
@@ -58,9 +60,9 @@ def map50(data: Path, run: Path) -> float:
     )
     corners = [f"bndbox/{key}" for key in ("xmin", "ymin", "xmax", "ymax")]
     true = [
-        entry(stem, each.findtext("name"), *(float(each.findtext(key)) for key in corners))
+        entry(stem, element.findtext("name"), *(float(element.findtext(key)) for key in corners))
         for stem in stems
-        for each in ElementTree.parse(data / "Annotations" / f"{stem}.xml").findall("object")
+        for element in ElementTree.parse(data / "Annotations" / f"{stem}.xml").findall("object")
     ]
     found = [
         entry(Path(name).stem, prediction, *box) | {"score": confidence}
@@ -70,9 +72,9 @@ def map50(data: Path, run: Path) -> float:
     truth = COCO()
     truth.dataset = {
         "info": {},
-        "images": [{"id": at} for at in range(len(stems))],
-        "categories": [{"id": at} for at in range(len(classes))],
-        "annotations": [each | {"id": at} for at, each in enumerate(true, 1)],
+        "images": [{"id": index} for index in range(len(stems))],
+        "categories": [{"id": index} for index in range(len(classes))],
+        "annotations": [annotation | {"id": index} for index, annotation in enumerate(true, 1)],
     }
     with contextlib.redirect_stdout(io.StringIO()):
         truth.createIndex()

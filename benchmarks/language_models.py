@@ -64,11 +64,14 @@ class SmallGpt2(nn.Module):
 def recipe(text: str) -> tuple[float, float]:
     """4 layers, 12 windows of 64, AdamW at 1e-3 with a warm-up and a cosine, and clipping."""
     torch.manual_seed(0)
-    numbers = {character: at for at, character in enumerate(sorted(set(text)))}
-    tokens, cut = torch.tensor([numbers[each] for each in text]), int(0.9 * len(text))
+    numbers = {character: index for index, character in enumerate(sorted(set(text)))}
+    tokens, cut = torch.tensor([numbers[character] for character in text]), int(0.9 * len(text))
     model, windows = SmallGpt2(len(numbers)), tokens[:cut].unfold(0, CONTEXT + 1, 1)
     groups = [
-        {"params": [it for it in model.parameters() if it.ndim == ndim], "weight_decay": decay}
+        {
+            "params": [parameter for parameter in model.parameters() if parameter.ndim == ndim],
+            "weight_decay": decay,
+        }
         for ndim, decay in ((2, 0.1), (1, 0.0))
     ]
     optimizer, start = torch.optim.AdamW(groups, betas=(0.9, 0.99)), perf_counter()
@@ -82,7 +85,7 @@ def recipe(text: str) -> tuple[float, float]:
         optimizer.step()
     seconds, held_out = perf_counter() - start, tokens[cut:].unfold(0, CONTEXT + 1, CONTEXT)
     with torch.no_grad():
-        total = sum(float(model(some)) * len(some) for some in held_out.split(64))
+        total = sum(float(model(batch)) * len(batch) for batch in held_out.split(64))
     return seconds, total / len(held_out)
 
 
@@ -99,13 +102,18 @@ def scratch(path: Path, folder: Path) -> list[str]:
 
 def made_up_chats(text: str) -> list[list[dict[str, str]]]:
     """One speech asks and the next answers. A quarter of the chats go on for a second round."""
-    speeches = [each.partition("\n")[2] for each in text.split("\n\n")]
-    speeches, draws = [each for each in speeches if 10 < len(each) < 700], random.Random(0)
+    speeches = [paragraph.partition("\n")[2] for paragraph in text.split("\n\n")]
+    speeches, draws = [speech for speech in speeches if 10 < len(speech) < 700], random.Random(0)
     chats = []
     for _ in range(CHAT_BATCH * CHAT_STEPS):
         start, turns = draws.randrange(len(speeches) - 4), draws.choice([2, 2, 2, 4])
         said = enumerate(speeches[start : start + turns])
-        chats.append([{"role": ("user", "assistant")[at % 2], "content": it} for at, it in said])
+        chats.append(
+            [
+                {"role": ("user", "assistant")[turn % 2], "content": content}
+                for turn, content in said
+            ]
+        )
     return chats
 
 
@@ -118,9 +126,9 @@ def with_trainer(chats: list, folder: Path) -> tuple[float, int]:
     for messages in chats:
         tokens = tokenizer.apply_chat_template(messages)["input_ids"]
         labels = [-100] * len(tokens)
-        for at in range(1, len(messages), 2):
+        for turn in range(1, len(messages), 2):
             start = len(
-                tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True)[
+                tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)[
                     "input_ids"
                 ]
             )
@@ -152,24 +160,24 @@ def with_trainer(chats: list, folder: Path) -> tuple[float, int]:
         peft.get_peft_model(model, adapters), settings, collator, samples, callbacks=[Clock()]
     ).train()
     return ends[-1] - ends[0], sum(
-        it != -100 for each in samples[CHAT_BATCH:] for it in each["labels"]
+        label != -100 for sample in samples[CHAT_BATCH:] for label in sample["labels"]
     )
 
 
 def lora(path: Path, folder: Path) -> list[str]:
     chats, file = made_up_chats(path.read_text(encoding="utf-8")), folder / "chats.jsonl"
     file.write_text(
-        "".join(json.dumps({"messages": each}) + "\n" for each in chats), encoding="utf-8"
+        "".join(json.dumps({"messages": chat}) + "\n" for chat in chats), encoding="utf-8"
     )
     their_seconds, their_tokens = with_trainer(chats, folder / "trainer")
     overrides = {"data.path": str(file), "run.length": "1 epoch", "loader.batch_size": CHAT_BATCH}
     overrides |= {"loader.shuffle": False, "reporters.samples.max_tokens": 1}
     run = pipetrain.train(PIPELINES / "chats.toml", out=folder / "run", overrides=overrides)
     tokens, seconds = run.train[["tokens", "t_batch"]].iloc[1:].sum()
-    ours, theirs = tokens / seconds, their_tokens / their_seconds
+    rate, their_rate = tokens / seconds, their_tokens / their_seconds
     return [
-        f"Trainer: {their_tokens:,} trained tokens at {theirs:.1f} a second",
-        f"pipetrain: {tokens:,.0f} at {ours:.1f} a second, {ours / theirs:.2f} times as fast",
+        f"Trainer: {their_tokens:,} trained tokens at {their_rate:.1f} a second",
+        f"pipetrain: {tokens:,.0f} at {rate:.1f} a second, {rate / their_rate:.2f} times as fast",
         f"A checkpoint: {(run.folder / 'checkpoints' / 'last.pt').stat().st_size / 1e6:.1f} MB",
     ]
 

@@ -54,20 +54,20 @@ def floor_step_seconds(loader: DataLoader[Any]) -> float:
 def main() -> None:
     pairs, floors, loader = [], [], EXAMPLE["Spirals"]().train_dataloader()
     for _ in range(ROUNDS):
-        ours, theirs = Timed(), Timed()
+        with_pipetrain, with_trainer = Timed(), Timed()
         with tempfile.TemporaryDirectory() as out:
             overrides = {"run.length": f"{EPOCHS} epochs", "run.device": "cpu"}
-            pipetrain_lightning.fit(ours, loader, out=out, overrides=overrides)
+            pipetrain_lightning.fit(with_pipetrain, loader, out=out, overrides=overrides)
         bare = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        lightning.Trainer(max_epochs=EPOCHS, accelerator="cpu", **bare).fit(theirs, loader)
-        pairs.append((ours.step_seconds, theirs.step_seconds))
+        lightning.Trainer(max_epochs=EPOCHS, accelerator="cpu", **bare).fit(with_trainer, loader)
+        pairs.append((with_pipetrain.step_seconds, with_trainer.step_seconds))
         floors.append(floor_step_seconds(loader))
-    ratios = [theirs / ours for ours, theirs in pairs]
-    own, peer = (median(each) * 1e6 for each in zip(*pairs, strict=True))
+    ratios = [peer / own for own, peer in pairs]
+    own, peer = (median(seconds) * 1e6 for seconds in zip(*pairs, strict=True))
     print(f"pipetrain {own:.0f} µs a step, Lightning {peer:.0f} µs")
     print(f"the floor {median(floors) * 1e6:.0f} µs")
     print(f"{median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})")
-    own, peer = (min(each) * 1e6 for each in zip(*pairs, strict=True))
+    own, peer = (min(seconds) * 1e6 for seconds in zip(*pairs, strict=True))
     print(f"in the quickest turn of each, {own:.0f} µs and {peer:.0f} µs: {peer / own:.2f} times")
 
 

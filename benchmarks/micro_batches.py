@@ -53,8 +53,8 @@ def peak_mib(contestant: str, batch_size: int) -> float:
 def main() -> None:
     print("| Batch | pipetrain | Plain loop | Ratio |\n|---|---|---|---|")
     for batch_size in BATCH_SIZES:
-        ours, plain = (peak_mib(each, batch_size) for each in ("pipetrain", "plain"))
-        print(f"| {batch_size} | {ours:,.0f} MiB | {plain:,.0f} MiB | {ours / plain:.2f} |")
+        peak, plain = (peak_mib(contestant, batch_size) for contestant in ("pipetrain", "plain"))
+        print(f"| {batch_size} | {peak:,.0f} MiB | {plain:,.0f} MiB | {peak / plain:.2f} |")
 
 
 if __name__ == "__main__":

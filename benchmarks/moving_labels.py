@@ -52,7 +52,8 @@ class Boxes:
         self.root, self.stems = root, (root / "ImageSets/Main/train.txt").read_text().split()
         trees = (ElementTree.parse(root / "Annotations" / f"{stem}.xml") for stem in self.stems)
         self.boxes = [
-            [[float(it.text) for it in box] for box in tree.iter("bndbox")] for tree in trees
+            [[float(corner.text) for corner in box] for box in tree.iter("bndbox")]
+            for tree in trees
         ]
 
     def __len__(self) -> int:
@@ -73,7 +74,7 @@ def with_box_lists(items: list) -> tuple:
     return torch.stack(images), boxes
 
 
-def theirs(dataset: Masks | Boxes, workers: int) -> float:
+def dataloader_rate(dataset: Masks | Boxes, workers: int) -> float:
     collate = with_box_lists if isinstance(dataset, Boxes) else None
     loader = DataLoader(
         dataset,
@@ -90,7 +91,7 @@ def theirs(dataset: Masks | Boxes, workers: int) -> float:
     return len(dataset) / (perf_counter() - start)
 
 
-def ours(use: str, root: Path) -> float:
+def pipetrain_rate(use: str, root: Path) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         pipeline = {
             "run": {"length": "2 epochs", "validate_every": "never", "device": "cpu"},
@@ -111,11 +112,14 @@ def main(camvid: str, bccd: str) -> None:
     lines = []
     for use, kind, root in (("vision.masks", Masks, camvid), ("detection.boxes", Boxes, bccd)):
         rounds = [
-            (ours(use, Path(root)), max(theirs(kind(Path(root)), workers) for workers in (0, 2)))
+            (
+                pipetrain_rate(use, Path(root)),
+                max(dataloader_rate(kind(Path(root)), workers) for workers in (0, 2)),
+            )
             for _ in range(ROUNDS)
         ]
         own, peer = map(median, zip(*rounds, strict=True))
-        ratios = [one / other for one, other in rounds]
+        ratios = [own_rate / peer_rate for own_rate, peer_rate in rounds]
         lines.append(
             f"{use}: {own:,.0f} photos/s, against {peer:,.0f}: {median(ratios):.1f} times "
             f"({min(ratios):.1f} to {max(ratios):.1f})"

@@ -51,10 +51,10 @@ def measure(name: str, work: Work, repeats: int, with_loaders: bool) -> None:
     }
     for peer, train in PEERS.items():
         entries[f"{peer}, ready tensors"] = partial(train, work, ready)
-    for peer, train in PEERS.items() if with_loaders else ():
-        entries[f"{peer}, DataLoader, {workers} workers"] = partial(
-            train, work, loader(work, workers)
-        )
+    if with_loaders:
+        for peer, train in PEERS.items():
+            entry = f"{peer}, DataLoader, {workers} workers"
+            entries[entry] = partial(train, work, loader(work, workers))
     if workers:
         entries["by hand, DataLoader, 0 workers"] = partial(
             contestants.by_hand, work, loader(work, 0)
@@ -71,7 +71,7 @@ def measure(name: str, work: Work, repeats: int, with_loaders: bool) -> None:
     floor = median(seconds for seconds, _ in results["floor"])
     for entry, runs in results.items():
         times = [seconds for seconds, _ in runs]
-        last = [each for _, scores in runs for each in scores[-len(ready) // 4 :]]
+        last = [score for _, scores in runs for score in scores[-len(ready) // 4 :]]
         accuracy = f"{fmean(last):.3f}" if last else ""
         spread = f"{min(times):.2f} to {max(times):.2f}"
         print(

@@ -86,7 +86,7 @@ def inside_job(root: Path, scratch: Path, count: int) -> None:
 
 
 def ratio_with_interval(seconds: np.ndarray) -> str:
-    """Of the totals, so that what happens only now and then counts in full."""
+    """The ratio of the totals, so that rare costs such as a checkpoint count in full."""
     resampled = np.random.default_rng(0).choice(seconds, (2000, len(seconds))).sum(1)
     low, high = np.quantile(resampled[:, 0] / resampled[:, 1], [0.025, 0.975])
     return f"{seconds[:, 0].sum() / seconds[:, 1].sum():.3f} ({low:.3f} to {high:.3f})"
@@ -109,8 +109,8 @@ def main() -> None:
             command = [*launcher, __file__, *sys.argv[1:], "--scratch", scratch]
             subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
             seconds = np.array(json.loads(Path(scratch, "seconds.json").read_text()))
-        ours, theirs = seconds.mean(0) / TURN_STEPS * 1000
-        print(f"{count:9}{ours:22.1f}{theirs:20.1f}  {ratio_with_interval(seconds)}")
+        pipetrain_ms, by_hand_ms = seconds.mean(0) / TURN_STEPS * 1000
+        print(f"{count:9}{pipetrain_ms:22.1f}{by_hand_ms:20.1f}  {ratio_with_interval(seconds)}")
 
 
 if __name__ == "__main__":

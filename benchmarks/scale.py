@@ -49,8 +49,8 @@ def main() -> None:
             "check": ["-m", "pipetrain", "check", QUICKSTART],
             "show": ["-m", "pipetrain", "show", Path(scratch, "100000")],
         }
-        rounds = [{name: seconds(*each) for name, each in commands.items()} for _ in range(7)]
-    medians = {name: median(each[name] for each in rounds) for name in commands}
+        rounds = [{name: seconds(*words) for name, words in commands.items()} for _ in range(7)]
+    medians = {name: median(timings[name] for timings in rounds) for name in commands}
     for name, taken in medians.items():
         print(f"{name:14}{taken:6.2f} s{taken / medians['import torch']:6.2f} of import torch")
 

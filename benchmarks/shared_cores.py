@@ -36,7 +36,7 @@ def run_at_once(count, data, variables):
         if any([job.wait() for job in jobs]):  # noqa: C419
             sys.exit("a run failed")
         rows = [pipetrain.open_run(folder).train for folder in folders]
-        return max(each.time.iloc[-1] for each in rows), {each.loss.iloc[-1] for each in rows}
+        return max(train.time.iloc[-1] for train in rows), {train.loss.iloc[-1] for train in rows}
 
 
 def main(data, repeats=REPEATS):

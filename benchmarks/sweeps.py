@@ -35,7 +35,7 @@ sampler = "random"
 def sweep(pipeline: Path, name: str, jobs: int, *settings: str) -> Path:
     out = pipeline.with_name(name)
     command = [sys.executable, "-m", "pipetrain", "sweep", pipeline, "--out", out]
-    flags = [f"--jobs={jobs}", *(f"--set={each}" for each in settings)]
+    flags = [f"--jobs={jobs}", *(f"--set={setting}" for setting in settings)]
     subprocess.run([*command, *flags], check=True, capture_output=True)
     return out
 
@@ -98,7 +98,7 @@ def by_hand(journal: Path, root: Path) -> None:
         decay = trial.suggest_float("optimizer.weight_decay", 1e-6, 1e-2, log=True)
         torch.manual_seed(0)
         hidden = [nn.Linear(784, 256), nn.Linear(256, 128), nn.Linear(128, 100)]
-        layers = [layer for each in hidden for layer in (each, nn.ReLU())]
+        layers = [layer for linear in hidden for layer in (linear, nn.ReLU())]
         model = nn.Sequential(*layers, nn.Linear(100, 10))
         optimizer = torch.optim.Adam(model.parameters(), lr, weight_decay=decay, fused=True)
         steps = EPOCHS * len(train.split(128))

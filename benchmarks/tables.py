@@ -57,8 +57,12 @@ def main(rows: int) -> None:
         for name, table, quoting in tables(rows):
             table.to_csv(path, index=False, quoting=quoting)
             rounds = [(timed(read_table, path), timed(pd.read_csv, path)) for _ in range(ROUNDS)]
-            ours, theirs = np.min(rounds, axis=0)
-            figures = {"read_table": ours, "pandas": theirs, "ratio": ours / theirs}
+            own_times, pandas_times = np.min(rounds, axis=0)
+            figures = {
+                "read_table": own_times,
+                "pandas": pandas_times,
+                "ratio": own_times / pandas_times,
+            }
             cells = (f"{key} {wall:.2f} ({cpu:.2f})" for key, (wall, cpu) in figures.items())
             print(f"{name:34}", *cells, sep="  ")
 

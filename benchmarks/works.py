@@ -65,7 +65,7 @@ def _fashion(
 def mlp(root: Path, augment: bool = False) -> Work:
     def model() -> nn.Module:
         hidden = [nn.Linear(784, 256), nn.Linear(256, 128), nn.Linear(128, 100)]
-        layers = [layer for each in hidden for layer in (each, nn.ReLU())]
+        layers = [layer for linear_layer in hidden for layer in (linear_layer, nn.ReLU())]
         return nn.Sequential(nn.Flatten(), *layers, nn.Linear(100, 10))
 
     return _fashion(root, model, {"use": "mlp", "hidden": [256, 128, 100]}, augment=augment)

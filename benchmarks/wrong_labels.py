@@ -62,10 +62,10 @@ def main(root: str, folder: Path) -> None:
 
     def report(name: str, ranked: list[int], suggested: list[int], seconds: float) -> None:
         found = np.isin(ranked, changed)
-        mended = (true[ranked] == suggested)[found].mean()
+        right = (true[ranked] == suggested)[found].mean()
         print(
             f"{name:10}{found.mean():.1%} of the first {CHANGED:,} were changed, and for "
-            f"{mended:.1%} of those the suggestion is the true label; {seconds:.0f} s of training"
+            f"{right:.1%} of those the suggestion is the true label; {seconds:.0f} s of training"
         )
 
     recorder = [(samples.SampleRecorder, name) for name in ("_describe", "local_part", "add")]
@@ -74,8 +74,8 @@ def main(root: str, folder: Path) -> None:
     seconds, own = run.train["time"].iloc[-1], sum(spent)
     print(f"The records took {own / 5 * 1000:.0f} ms an epoch, {own / seconds:.1%} of training.")
     suspects = read_errors(run.folder, None, "last", CHANGED).suspects
-    suggested = [int(each["prediction"]) for each in suspects]
-    report("pipetrain", [each["index"] for each in suspects], suggested, seconds)
+    suggested = [int(suspect["prediction"]) for suspect in suspects]
+    report("pipetrain", [suspect["index"] for suspect in suspects], suggested, seconds)
 
     probabilities, times = np.zeros((len(true), CLASSES)), []
     for fold in range(1, FOLDS + 1):

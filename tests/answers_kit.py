@@ -63,7 +63,7 @@ def _arrays(samples, path):
     return {"use": "arrays", "path": path.with_suffix(".npz")}, path.with_suffix(".npy")
 
 
-_OWN_DATA = """
+_USER_CODE = """
 from pathlib import Path
 import numpy as np, torch
 
@@ -84,10 +84,10 @@ def tensors(path: Path):
 """
 
 
-def _own(factory):
+def _user_code(factory):
     def save(samples, path):
         data, inputs = _arrays(samples, path)
-        return data | {"use": f"{write('own_data.py', _OWN_DATA).absolute()}:{factory}"}, inputs
+        return data | {"use": f"{write('own_data.py', _USER_CODE).absolute()}:{factory}"}, inputs
 
     return save
 
@@ -149,7 +149,7 @@ class Source:
     lr: float = 0.01
 
     def rows_of(self, listed, samples):
-        """The places among `samples` of the rows of a table that pipetrain printed."""
+        """For each row of a table that pipetrain printed, its index in `samples`."""
         if not self.names_by_file:
             return listed["index"].astype(int).to_numpy()
         return np.array([samples.stems.index(Path(name).stem) for name in listed["name"]])
@@ -158,8 +158,8 @@ class Source:
 SOURCES = {
     "table": Source(_table),
     "arrays": Source(_arrays),
-    "tensors": Source(_own("tensors")),
-    "dataset": Source(_own("rows")),
+    "tensors": Source(_user_code("tensors")),
+    "dataset": Source(_user_code("rows")),
     "labelled": Source(_labelled, names_by_file=True),
     "folder": Source(_folder, names_by_file=True),
     "texts": Source(_texts, model={"use": "huggingface.transformer"}, lr=0.003),
@@ -194,7 +194,7 @@ def as_written(text):
 
 
 def split_rows(capsys, run, source, samples):
-    """By split, the places of its samples."""
+    """The indices of each split's samples."""
     listed = as_written(printed(capsys, "records", run.folder, "--table", "splits"))
     return {split: source.rows_of(rows, samples) for split, rows in listed.groupby("split")}
 
@@ -215,7 +215,7 @@ def evaluate(capsys, run):
 
 
 def score(name, truth, answers, positive=None):
-    """What scikit-learn makes of the raw labels and of `predict`'s table."""
+    """scikit-learn's score of `predict`'s table against the raw labels."""
     if name in ("mae", "r2"):
         numbers = answers.filter(regex="^prediction").astype(float).to_numpy().reshape(truth.shape)
         return {"mae": metrics.mean_absolute_error, "r2": metrics.r2_score}[name](truth, numbers)

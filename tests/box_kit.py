@@ -12,7 +12,7 @@ SPLITS = {"train": range(12), "val": range(12, 18)}
 
 
 def photo(number):
-    """The fourth has no objects."""
+    """The pixels and the objects. Photo 3 has no objects."""
     pixels, _, objects = scene(number)
     return (np.full_like(pixels, COLOURS[0]), []) if number == 3 else (pixels, objects)
 
@@ -25,9 +25,9 @@ def as_yolo(root, images="images/{}", labels="labels/{}"):
             height, width, _ = pixels.shape
             save(root / images.format(split) / f"{number}.png", pixels)
             lines = [
-                f"{label} {(a + c) / 2 / width:.6f} {(b + d) / 2 / height:.6f} "
-                f"{(c - a) / width:.6f} {(d - b) / height:.6f}\n"
-                for label, a, b, c, d in objects
+                f"{label} {(x1 + x2) / 2 / width:.6f} {(y1 + y2) / 2 / height:.6f} "
+                f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}\n"
+                for label, x1, y1, x2, y2 in objects
             ]
             write(root / labels.format(split) / f"{number}.txt", "".join(lines))
     return root
@@ -46,8 +46,8 @@ def coco_document(numbers):
         )
         document["annotations"] += [
             {"id": 10 * number + label, "image_id": number, "category_id": 10 * label, "iscrowd": 0}
-            | {"bbox": [a, b, c - a, d - b], "area": (c - a) * (d - b)}
-            for label, a, b, c, d in reversed(objects)
+            | {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
+            for label, x1, y1, x2, y2 in reversed(objects)
         ]
     return document
 

@@ -1,4 +1,4 @@
-"""Pipelines that between them use every built-in, for the tests on a real and a simulated GPU.
+"""Pipelines that between them use every built-in, for the plugin kit's checks and the GPU tests.
 
 A run costs far more than a component, so each pipeline holds as many as go together.
 """
@@ -21,22 +21,24 @@ BASE = {
 }
 
 
-def each(*names, **options):
-    """A table for each name."""
+def tables_for(*names, **options):
+    """A table for each `use`, given by position, or by keyword with its options."""
     tables = dict.fromkeys(names, {}) | options  # noqa: RUF024
     return {f"the_{use}": {"use": use, **table} for use, table in tables.items()}
 
 
 def augmented(*names, **options):
-    tables = each(*names, **options).values()
-    return BASE["loader"] | {"augment": [it | {"use": f"vision.{it['use']}"} for it in tables]}
+    tables = tables_for(*names, **options).values()
+    return BASE["loader"] | {
+        "augment": [table | {"use": f"vision.{table['use']}"} for table in tables]
+    }
 
 
 def optimizing(*names):
     """Each optimizer has a layer of its own."""
     layers = {name: {"params": f"body.{2 * number}"} for number, name in enumerate(names)}
     model = {"use": "mlp", "hidden": [4] * len(names), "activation": "tanh"}
-    return {"models": {"main": model}, "optimizers": each(**layers)}
+    return {"models": {"main": model}, "optimizers": tables_for(**layers)}
 
 
 def samples(inputs, targets):
@@ -61,9 +63,9 @@ CASES = {
         "task": {"use": "classification"},
         "run": BASE["run"] | {"clip_norm": 1.0},
         "loader": BASE["loader"] | {"micro_batch_size": 3, "balance": True},
-        "losses": each(cross_entropy={"weight": "balanced", "label_smoothing": 0.1}),
-        "metrics": each(*COUNTED, *RANKED, "perplexity", top_k={"k": 2}),
-        "schedules": each(
+        "losses": tables_for(cross_entropy={"weight": "balanced", "label_smoothing": 0.1}),
+        "metrics": tables_for(*COUNTED, *RANKED, "perplexity", top_k={"k": 2}),
+        "schedules": tables_for(
             *("one_cycle", "cosine", "linear"),
             warmup={"over": "9 steps"},
             decay={"every": "1 epoch"},
@@ -80,7 +82,7 @@ CASES = {
         "models": {"main": {"use": "cnn", "channels": [2, 2], "hidden": 4, "dropout": 0.0}},
         "loader": augmented(*MOVES, "color_jitter", "mixup", random_crop={}, cutout={"size": 2}),
         "drop": [],
-        "reporters": each("csv", "jsonl") | {"grid": {"use": "vision.grid", "count": 4}},
+        "reporters": tables_for("csv", "jsonl") | {"grid": {"use": "vision.grid", "count": 4}},
     },
     "optimizers": {
         "data": {"use": "arrays", "path": "arrays.npz"},
@@ -93,8 +95,8 @@ CASES = {
         "data": {"use": "table", "path": "table.csv", "target": "label"},
         "split": {"valid": 6},
         "models": {"main": {"use": "mlp", "hidden": [4], "outputs": 1}},
-        "losses": each(bce={"pos_weight": 2.0}),
-        "metrics": each(*ONE_OF_EACH_KIND),
+        "losses": tables_for(bce={"pos_weight": 2.0}),
+        "metrics": tables_for(*ONE_OF_EACH_KIND),
     },
     "ensemble": {
         "data": {"use": "table", "path": "table.csv", "target": "label"},
@@ -104,8 +106,8 @@ CASES = {
     "numbers": {
         "data": {"use": "random_table", "task": "regression", **SIZES},
         "task": {"use": "regression"},
-        "losses": each("mse", "l1", "huber"),
-        "metrics": each(*ERRORS),
+        "losses": tables_for("mse", "l1", "huber"),
+        "metrics": tables_for(*ERRORS),
     },
     "torchvision": {
         "data": {"use": "vision.dataset", "name": "MNIST", "root": "."},
@@ -130,8 +132,8 @@ CASES = {
         "data": {"use": "vision.labelled", "root": "images", "labels": "labels.csv", "file": "file"}
         | {"target": "age", "size": 8, "cache": "cache"},
         "split": {"valid": 6},
-        "losses": each("mse"),
-        "metrics": each("rmse"),
+        "losses": tables_for("mse"),
+        "metrics": tables_for("rmse"),
     },
     "masked photos": {
         "data": {"use": "vision.masks", "root": ".", "size": 6, "cache": "cache"},
@@ -141,38 +143,38 @@ CASES = {
             | {"options": {"encoder_depth": 2, "decoder_channels": [4, 4]}}
         },
         "loader": augmented("flip", random_crop={"padding": 2}),
-        "losses": each("dice", "cross_entropy"),
-        "metrics": each("iou"),
+        "losses": tables_for("dice", "cross_entropy"),
+        "metrics": tables_for("iou"),
         "reporters": {"grid": {"use": "vision.grid", "show": "outputs", "split": "valid"}},
         "run": {"length": "2 steps"},
     },
     "labels": {
         "data": samples(PHOTOS, WORDS % 2),
         "task": {"use": "multilabel"},
-        "losses": each("bce"),
-        "metrics": each(*ONE_OF_EACH_KIND),
+        "losses": tables_for("bce"),
+        "metrics": tables_for(*ONE_OF_EACH_KIND),
     },
     "masks": {
         "data": samples(PHOTOS, MASKS[:, ::2, ::2]),
         "task": {"use": "segmentation", "ignore_index": 255},
         "loader": augmented(*MOVES, random_crop={"padding": 2}),
         "models": pixels(3, stride=2),
-        "metrics": each(*ONE_OF_EACH_KIND),
+        "metrics": tables_for(*ONE_OF_EACH_KIND),
     },
     "pictures": {
         "data": samples(PHOTOS, 1 - PHOTOS),
         "task": {"use": "image_to_image"},
         "loader": augmented(*MOVES, "mixup", random_crop={"padding_mode": "reflect"}),
         "models": pixels(3),
-        "losses": each("l1"),
-        "metrics": each(*ERRORS),
+        "losses": tables_for("l1"),
+        "metrics": tables_for(*ERRORS),
         "reporters": {"grid": {"use": "vision.grid", "show": "outputs"}},
     },
     "words": {
         "data": samples(WORDS, WORDS.masked_fill(WORDS == 0, -100)),
         "task": {"use": "tokens", "shift": True},
         "models": {"main": {"use": lambda: nn.Sequential(nn.Embedding(7, 7), nn.LogSoftmax(-1))}},
-        "losses": each("nll"),
-        "metrics": each("perplexity", "accuracy", "top_k"),
+        "losses": tables_for("nll"),
+        "metrics": tables_for("perplexity", "accuracy", "top_k"),
     },
 }

@@ -62,7 +62,7 @@ def tiny_chat_model(folder, template=TEMPLATE, kind="Llama", spare=(), **setting
 
 
 def write_chats(path, count=14):
-    """Of one or two rounds, and of very different lengths."""
+    """Writes chats of one or two rounds, and of very different lengths."""
     draws = random.Random(0)
     chats = [
         [
@@ -71,7 +71,9 @@ def write_chats(path, count=14):
         ]
         for _ in range(count)
     ]
-    path.write_text("".join(json.dumps({"messages": it}) + "\n" for it in chats), encoding="utf-8")
+    path.write_text(
+        "".join(json.dumps({"messages": chat}) + "\n" for chat in chats), encoding="utf-8"
+    )
     return chats
 
 
@@ -89,7 +91,9 @@ def chat_pipeline(base, path, **tables):
 
 def turns(*contents):
     roles = ["user", "assistant"] * len(contents)
-    return [{"role": role, "content": it} for role, it in zip(roles, contents, strict=False)]
+    return [
+        {"role": role, "content": content} for role, content in zip(roles, contents, strict=False)
+    ]
 
 
 def read(tokenizer, *lines, path=CHATS, split=None, **options):
@@ -97,14 +101,14 @@ def read(tokenizer, *lines, path=CHATS, split=None, **options):
     import pipetrain_lm
 
     if lines:
-        text = "\n".join(it if isinstance(it, str) else json.dumps(it) for it in lines)
+        text = "\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines)
         path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     run = SimpleNamespace(pipeline={"models": {}, "split": split or {}}, folder=Path("run"))
     return pipetrain_lm.chats(run, path=path, tokenizer=str(tokenizer), **options)
 
 
 def whole_text(data):
-    return [data.preprocess.vocabulary.decode(each.tolist()) for each in data.train.tokens]
+    return [data.preprocess.vocabulary.decode(tokens.tolist()) for tokens in data.train.tokens]
 
 
 def trained_text(data):

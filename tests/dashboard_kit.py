@@ -1,4 +1,4 @@
-"""A dashboard in a thread, and ways to question it and a report."""
+"""Serves a dashboard in a thread, queries it, and reads the data saved in a report."""
 
 import json
 import re

@@ -20,7 +20,7 @@ _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 def _guard(patch, on_open, **on_call):
-    """Calls `on_open(path, writes)` before each opening, and the others before their namesakes."""
+    """Calls `on_open(path, writes)` before each open, and `on_call[name]` before `os.NAME`."""
 
     def guarded(real, check):
         def call(*arguments, **options):
@@ -142,7 +142,7 @@ def windows(monkeypatch):
         return file
 
     def removing_folder(folder, *arguments, real=tempfile.TemporaryDirectory.cleanup):
-        if_open(*(each for each in Path(folder.name).rglob("*") if each.is_file()))
+        if_open(*(path for path in Path(folder.name).rglob("*") if path.is_file()))
         real(folder, *arguments)
 
     _guard(monkeypatch, on_open, replace=if_open, rename=if_open, unlink=if_open, remove=if_open)

@@ -53,24 +53,26 @@ def _usual_names():
 
 @dataclass
 class Reader:
-    """Goes down a page in the working directory, with what its examples leave unsaid."""
+    """Runs a page's examples in order in the working directory, with the names that they assume."""
 
     capsys: object
     names: dict = field(default_factory=_usual_names)
     settings: dict = field(default_factory=dict)
-    """Laid over a TOML example, or over a pipeline of the repository that a command runs."""
+    """Overrides for a TOML example, or for a pipeline of the repository that a command runs."""
     run: pipetrain.Run | None = None
-    """Of the latest TOML example."""
+    """The run of the latest TOML example."""
     uncalled: set = field(default_factory=set)
     """The functions that Python examples have defined, and nothing has called yet."""
 
     def follow(self, example):
-        ways = {"toml": self._train, "python": self._execute, "sh": self._shell}
-        assert example.language in ways, f"mark this block as toml, python, sh or text: {example}"
-        ways[example.language](example.text)
+        runners = {"toml": self._train, "python": self._execute, "sh": self._shell}
+        assert example.language in runners, (
+            f"mark this block as toml, python, sh or text: {example}"
+        )
+        runners[example.language](example.text)
 
     def _train(self, text):
-        """A whole pipeline stands alone, and some tables are laid over pipeline.toml."""
+        """A whole pipeline is trained as it is. A fragment extends pipeline.toml."""
         if named := re.match(r"# (\w+\.toml)\n", text):  # A command after it uses the file.
             Path(named[1]).write_text(text)
             return

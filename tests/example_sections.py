@@ -1,4 +1,4 @@
-"""What the examples in each section of the documentation leave unsaid.
+"""The set-up and the checks for the examples in each section of the documentation.
 
 If an example needs files or names, or defines what something must call, give its section a function
 here. Up to `yield` it prepares, and after that it uses and checks the result.
@@ -363,8 +363,8 @@ def _(reader):
     assert prices.corr(predicted["prediction"]) > 0.8
 
 
-def own_code(place, name):
-    return write(name, examples_on(ROOT / "docs/own-code.md")[place].text)
+def own_code(index, name):
+    return write(name, examples_on(ROOT / "docs/own-code.md")[index].text)
 
 
 @section("docs/own-code.md", "Your own dataset and model")
@@ -378,7 +378,7 @@ def _(reader):
 
 @section("docs/own-code.md", "Coming from a plain loop")
 def _(reader):
-    train, valid = (torch.utils.data.DataLoader(points(20, seed=it), 5) for it in (0, 1))
+    train, valid = (torch.utils.data.DataLoader(points(20, seed=seed), 5) for seed in (0, 1))
     reader.names |= {"train_loader": train, "valid_loader": valid, "model": nn.Linear(4, 3)}
     yield
     assert len(reader.names["run"].train) == 12

@@ -8,7 +8,7 @@ from PIL import Image
 
 
 def write_images(root, *names, size=(12, 10)):
-    """Noise that depends on the name alone. Those of a class beginning with "d" are darker."""
+    """Noise that depends on the name alone. A class that begins with "d" is darker."""
     for name in names:
         path = root / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """The photos of box_kit, in the layouts that labelling tools export.
 
-Each function writes one into `root`. Every split numbers its photos from 0, as a video's frames
-are, wherever the tool allows it.
+Each function writes one layout into `root`. Wherever the tool allows it, every split numbers its
+photos from 0, like a video's frames.
 """
 
 import json
@@ -21,12 +21,12 @@ def yolo_text(number, form="{label} {x} {y} {width} {height}"):
     height, width, _ = pixels.shape
     lines = []
     for label, *corners in objects:
-        a, b, c, d = (
+        x1, y1, x2, y2 = (
             corner / side for corner, side in zip(corners, [width, height] * 2, strict=True)
         )
-        centre = {"x": (a + c) / 2, "y": (b + d) / 2, "width": c - a, "height": d - b}
+        centre = {"x": (x1 + x2) / 2, "y": (y1 + y2) / 2, "width": x2 - x1, "height": y2 - y1}
         box = " ".join(map(str, centre.values()))
-        outline = f"{a} {b} {c} {b} {c} {d} {a} {d}"
+        outline = f"{x1} {y1} {x2} {y1} {x2} {y2} {x1} {y2}"
         lines.append(form.format(label=label, box=box, outline=outline, **centre) + "\n")
     return "".join(lines)
 
@@ -103,8 +103,8 @@ def cvat_images(root, subsets=CVAT_NAMES):
             pixels, objects = photo(number)
             save(root / f"images/{name}/{index}.png", pixels)
             shapes = "".join(
-                f'<box label="{NAMES[label]}" xtl="{a}" ytl="{b}" xbr="{c}" ybr="{d}"/>\n'
-                for label, a, b, c, d in objects
+                f'<box label="{NAMES[label]}" xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"/>\n'
+                for label, x1, y1, x2, y2 in objects
             )
             size = 'height="{}" width="{}"'.format(*pixels.shape)
             entries.append(f'<image name="{index}.png" subset="{name}" {size}>{shapes}</image>')
@@ -163,7 +163,8 @@ def roboflow_oriented(root):
             pixels, objects = photo(number)
             save(root / split / f"images/{index}.png", pixels)
             lines = (
-                f"{a} {b} {c} {b} {c} {d} {a} {d} {NAMES[label]} 0" for label, a, b, c, d in objects
+                f"{x1} {y1} {x2} {y1} {x2} {y2} {x1} {y2} {NAMES[label]} 0"
+                for label, x1, y1, x2, y2 in objects
             )
             write(root / split / f"labelTxt/{index}.txt", "\n".join(lines))
     write_yaml(
@@ -238,11 +239,11 @@ def regions(number):
         size
         | {"type": "rectanglelabels", "from_name": "label", "to_name": "image"}
         | {
-            "value": {"x": 100 * a / width, "y": 100 * b / height, "rotation": 0}
-            | {"width": 100 * (c - a) / width, "height": 100 * (d - b) / height}
+            "value": {"x": 100 * x1 / width, "y": 100 * y1 / height, "rotation": 0}
+            | {"width": 100 * (x2 - x1) / width, "height": 100 * (y2 - y1) / height}
             | {"rectanglelabels": [NAMES[label]]}
         }
-        for label, a, b, c, d in objects
+        for label, x1, y1, x2, y2 in objects
     ]
 
 

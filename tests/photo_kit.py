@@ -36,7 +36,7 @@ def as_stored(pixels, orientation):
 
 
 def save(path, pixels, orientation=1):
-    """So that it shows as `pixels` once its EXIF tag has been obeyed."""
+    """Saves a photo that shows as `pixels` once its EXIF orientation is applied."""
     path.parent.mkdir(parents=True, exist_ok=True)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
@@ -45,7 +45,7 @@ def save(path, pixels, orientation=1):
 
 
 def write_masks(root, counts, draw=lambda mask: mask, suffix=".png"):
-    """Gives each split's masks. `draw` makes a file's pixels of one, and may change it."""
+    """Gives each split's masks. `draw` turns a mask into the file's pixels, and may change it."""
     masks, seeds = {}, iter(range(1000))
     for split, count in counts.items():
         for number in range(count):

@@ -31,7 +31,7 @@ def write(path, text):
 
 
 def overlay(text="", name="p.toml"):
-    """A pipeline in the working directory that extends a sound one. `text` starts on line 2."""
+    """A pipeline in the working directory that extends a valid one. `text` starts on line 2."""
     write(Path(name).with_name("base.toml"), BASE)
     return write(name, 'extends = "base.toml"\n' + dedent(text).lstrip("\n"))
 

@@ -74,7 +74,7 @@ def save(folder, record, status="finished"):
 
 
 def command(capsys, *arguments, status=0):
-    """What a command prints: its output, or its complaint if it is expected to fail."""
+    """What a command prints: its output, or its error if it is expected to fail."""
     capsys.readouterr()
     with pytest.raises(SystemExit) as ended:
         main(list(map(str, arguments)))

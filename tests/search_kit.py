@@ -85,9 +85,9 @@ def run_of(name, out="out"):
     return pipetrain.open_run(Path(out, "trials", name))
 
 
-def assert_same_sweep(one, other):
-    sweep_state = read_sweep(Path(one))
-    assert decisions(sweep_state) == decisions(read_sweep(Path(other)))
-    assert Path(one, "best.toml").read_text() == Path(other, "best.toml").read_text()
+def assert_same_sweep(folder, other_folder):
+    sweep_state = read_sweep(Path(folder))
+    assert decisions(sweep_state) == decisions(read_sweep(Path(other_folder)))
+    assert Path(folder, "best.toml").read_text() == Path(other_folder, "best.toml").read_text()
     for run in (run for trial in sweep_state.trials for run in trial.runs if not run.cause):
-        assert_same_run(run_of(run.name, one), run_of(run.name, other))
+        assert_same_run(run_of(run.name, folder), run_of(run.name, other_folder))

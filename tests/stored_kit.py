@@ -10,7 +10,7 @@ _DATA = {"masks": ("root", "masks"), "boxes": ("root", "boxes"), "text": ("path"
 
 
 def reading_2(name, folder):
-    """A copy of a run in `folder`, and the overrides that lead it to a copy of its data."""
+    """A copy of a run in `folder`, and the overrides that point it at a copy of its data."""
     data = shutil.copytree(_RUNS / "data", folder / "data", dirs_exist_ok=True)
     option, file = _DATA.get(name, ("path", "visits.csv"))
     moved = {f"data.{option}": data / file}

@@ -86,8 +86,10 @@ def test_the_examples_run(page, project, capsys, monkeypatch):
     assert not reader.uncalled, "nothing calls these; use them in a function for their section"
 
 
-def test_no_section_has_more_examples_than_its_own_test_knows_or_is_gone():
-    counts = pd.Series([(name_of(p), it.heading) for p in PAGES for it in examples_on(p)])
+def test_each_listed_section_exists_and_has_the_expected_number_of_examples():
+    counts = pd.Series(
+        [(name_of(page), example.heading) for page in PAGES for example in examples_on(page)]
+    )
     counts = counts.value_counts().to_dict()
     assert SECTIONS.keys() <= counts.keys()
     for (page, heading), (count, file) in ELSEWHERE.items():

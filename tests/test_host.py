@@ -26,12 +26,12 @@ def test_a_plugin_is_found_through_its_entry_point(install):
 
 def test_an_installed_plugin_is_inert_until_named(install, tmp_path):
     alone = load_plan(overlay())
-    sound = install("acme-nets", "acme", SOUND_PLUGIN)
+    module = install("acme-nets", "acme", SOUND_PLUGIN)
     install("bad-nets", "bad", "open('imported', 'w').close(); raise SystemExit(1)")
     beside = load_plan(overlay())
     assert (beside.resolved, beside.plugins) == (alone.resolved, alone.plugins)
     assert "acme" not in mistake(overlay('model.use = "wide"'))
-    assert sound not in sys.modules
+    assert module not in sys.modules
     assert not (tmp_path / "imported").exists()
 
 

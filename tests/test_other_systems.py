@@ -78,7 +78,7 @@ def test_the_imitation_refuses_what_windows_does(windows):
 
 
 @pytest.mark.slow
-def test_no_command_is_in_its_own_way(windows, capsys):
+def test_no_command_replaces_a_file_that_it_holds_open(windows, capsys):
     hard_pipeline()
     np.save("x.npy", np.zeros((3, 1, 4, 4), np.float32))
     reporters = [f"--set=reporters.{use}.use={use}" for use in ("csv", "jsonl")]
@@ -261,7 +261,7 @@ def test_a_command_to_type_has_windows_quotes(monkeypatch, capsys):
     assert 'my run" --split train' in errors
 
 
-def test_a_process_whose_parent_has_gone_may_save_though_windows_kill_would_end_it(monkeypatch):
+def test_an_orphaned_process_saves_before_it_exits_on_windows(monkeypatch):
     calls, gone = [], subprocess.Popen([sys.executable, "-c", ""])
     gone.wait()
     monkeypatch.setattr(orphans, "sys", SimpleNamespace(platform="win32"))

@@ -143,9 +143,9 @@ def weights(run, name="last"):
 
 
 def tensors_of(run):
-    """The weights, without what is no tensor, such as the place of a lazy layer's."""
+    """The weights, without entries that are not tensors, such as a lazy layer's placeholders."""
     return {
-        name: {key: each for key, each in state.items() if torch.is_tensor(each)}
+        name: {key: value for key, value in state.items() if torch.is_tensor(value)}
         for name, state in weights(run).items()
     }
 
@@ -161,16 +161,18 @@ def assert_same_run(run, other, tolerance=0, splits=("train", "valid", "test")):
         else {"check_exact": True}
     )
     for split in splits:
-        for one, two in (
+        for table, other_table in (
             (getattr(run, split), getattr(other, split)),
             (run.summary[split], other.summary[split]),
         ):
-            pd.testing.assert_frame_equal(untimed(one), untimed(two), check_like=True, **close)
+            pd.testing.assert_frame_equal(
+                untimed(table), untimed(other_table), check_like=True, **close
+            )
     torch.testing.assert_close(*map(tensors_of, (run, other)), rtol=tolerance, atol=tolerance)
     for key in run.samples.keys() & other.samples.keys() & set(splits):
         # Within a tolerance, a near tie may be predicted either way.
         kept = "^(index|visits|loss)$" if tolerance else "."
-        tables = (each.samples[key].filter(regex=kept) for each in (run, other))
+        tables = (compared.samples[key].filter(regex=kept) for compared in (run, other))
         pd.testing.assert_frame_equal(*tables, **close)
 
 
@@ -186,7 +188,7 @@ def assert_resumes_exactly(pipeline, length="8 steps", pause="4 steps"):
 
 def plain_loop(model, optimizer, data=None, size=8, loss=torch.nn.functional.cross_entropy):
     """One epoch as `small` trains it, with torch alone. Gives each batch's loss."""
-    parts, losses = [each.split(size) for each in (data or points(50)).tensors], []
+    parts, losses = [tensor.split(size) for tensor in (data or points(50)).tensors], []
     for inputs, targets in zip(*parts, strict=True):
 
         def closure(inputs=inputs, targets=targets):

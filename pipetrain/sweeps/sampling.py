@@ -70,11 +70,12 @@ class Sampler:
             study.enqueue_trial(self._params(options))
             return study.ask(space)
 
-        for trial in known if self._uses_tpe else ():
-            added = add(trial.options)
-            # This wave's trials stay running, so TPE's constant liar avoids their values.
-            if trial.number in objectives:
-                study.tell(added, objectives[trial.number])
+        if self._uses_tpe:
+            for trial in known:
+                added = add(trial.options)
+                # This wave's trials stay running, so TPE's constant liar avoids their values.
+                if trial.number in objectives:
+                    study.tell(added, objectives[trial.number])
         taken, drawn = {repr(trial.options) for trial in known}, []
         for number in numbers:
             for attempt in itertools.count():

@@ -106,3 +106,8 @@ def test_every_listed_set_is_looked_for_without_downloading(tmp_path, name):
     assert name in CATALOGUE
     with pytest.raises(InputError, match=f"{name} cannot be read from|install that package"):
         dataset(name=name, root=tmp_path)
+
+
+def test_check_knows_which_sets_have_a_validation_split():
+    for name, spec in CATALOGUE.items():
+        assert dataset.has_valid_split({"name": name}) == ("valid" in spec.splits), name
