@@ -18,7 +18,7 @@ def loader(rows, as_list=False, **options):
     return DataLoader(list(dataset) if as_list else dataset, 5, **options)
 
 
-def their_trainer(package=lightning, **options):
+def lightning_trainer(package=lightning, **options):
     for name in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     quiet = {

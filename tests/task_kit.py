@@ -261,7 +261,7 @@ def task_of(run):
     return run.attributes["task"]
 
 
-def said(run):
+def task_notes(run):
     return " ".join(task_of(run)["assumed"])
 
 

@@ -29,7 +29,7 @@ def net(data: pipetrain.DataInfo):
 
 
 def save_photos(kind, count=16):
-    """Noisy squares, at other sizes than the model's. Later ones may have void pixels."""
+    """Noisy squares, at other sizes than the model's. The second half may have void pixels."""
     rng, values, truths = np.random.default_rng(0), np.array(KINDS[kind], np.uint8), {}
     for number in range(count):
         truth = np.zeros(rng.integers(20, 30, 2), int)
@@ -74,6 +74,6 @@ def test_the_iou_on_record_is_that_of_the_predicted_masks(kind, loss, capsys):
         [np.array(Image.open(f"answers/{stem}.png")).flatten() for stem in stems]
     )
     average = "binary" if kind == "black and white" else "macro"
-    right = jaccard_score(truth[truth != VOID], found[truth != VOID], average=average)
-    assert run.summary["test"]["iou"].item() == pytest.approx(right, abs=1e-6)
-    assert right > 0.3
+    expected = jaccard_score(truth[truth != VOID], found[truth != VOID], average=average)
+    assert run.summary["test"]["iou"].item() == pytest.approx(expected, abs=1e-6)
+    assert expected > 0.3

@@ -11,27 +11,27 @@ pytestmark = pytest.mark.slow
 
 ORIGINALS, COPIES = 120, 3
 RNG = np.random.default_rng(3)
-COINS = RNG.permutation(ORIGINALS) % 2
+RANDOM_LABELS = RNG.permutation(ORIGINALS) % 2
 ORIGIN = RNG.permutation(ORIGINALS * COPIES) % ORIGINALS
 EXACT = levels(ORIGINALS)[ORIGIN]
 NEAR = (EXACT + RNG.integers(-4, 5, EXACT.shape)).clip(0, 255)
 CROSS_ENTROPY = {"use": "cross_entropy"}
 
 RELATED = {
-    "copies": (Samples(EXACT, COINS[ORIGIN]), list(SOURCES)),
+    "copies": (Samples(EXACT, RANDOM_LABELS[ORIGIN]), list(SOURCES)),
     "patient_id": (
-        Samples(NEAR, COINS[ORIGIN], {"patient_id": [f"P{origin}" for origin in ORIGIN]}),
+        Samples(NEAR, RANDOM_LABELS[ORIGIN], {"patient_id": [f"P{origin}" for origin in ORIGIN]}),
         ["table", "labelled", "texts"],
     ),
     "subject": (
-        Samples(NEAR, COINS[ORIGIN], {"subject": ORIGIN}),
+        Samples(NEAR, RANDOM_LABELS[ORIGIN], {"subject": ORIGIN}),
         ["table", "arrays", "labelled", "texts"],
     ),
     "roboflow": (
         Samples(
             NEAR,
-            COINS[ORIGIN],
-            stems=[f"{origin}_png.rf.{n:032x}" for n, origin in enumerate(ORIGIN)],
+            RANDOM_LABELS[ORIGIN],
+            stems=[f"{origin}_png.rf.{index:032x}" for index, origin in enumerate(ORIGIN)],
         ),
         ["folder", "labelled"],
     ),
@@ -39,13 +39,13 @@ RELATED = {
 
 
 def assert_at_chance(capsys, run, independent):
-    """Three standard errors above a half. The model has learnt its own samples by heart."""
-    most = 0.5 + 3 * 0.5 / np.sqrt(independent)
+    """Training is memorised, yet held-out accuracy is within three standard errors of 0.5."""
+    limit = 0.5 + 3 * 0.5 / np.sqrt(independent)
     epoch = run.summary["train"]["accuracy"].argmax()
-    assert run.summary["train"]["accuracy"][epoch] > 0.9 > most
-    assert run.summary["valid"]["accuracy"][epoch] < most
-    assert run.summary["test"]["accuracy"].item() < most
-    assert evaluate(capsys, run)["accuracy"] < most
+    assert run.summary["train"]["accuracy"][epoch] > 0.9 > limit
+    assert run.summary["valid"]["accuracy"][epoch] < limit
+    assert run.summary["test"]["accuracy"].item() < limit
+    assert evaluate(capsys, run)["accuracy"] < limit
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_row_counter_does_not_give_away_a_table_sorted_by_class(capsys):
     assert_at_chance(capsys, train(SOURCES["table"], samples, CROSS_ENTROPY, epochs=80), 32)
 
 
-def test_a_random_walk_cannot_be_told_from_its_date(capsys):
+def test_a_date_does_not_leak_a_random_walks_held_out_values(capsys):
     days = RNG.permutation(400)
     walk = np.random.default_rng(0).normal(size=400).cumsum()
     dates = pd.date_range("2024-01-01", periods=400)[days]

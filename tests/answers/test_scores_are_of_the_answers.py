@@ -36,7 +36,7 @@ TARGETS = {
 }
 POSITIVE = {"two words": "yes", "signs": "+", "0 and 1": "1", "-1 and 1": "1"}
 
-OWN_LOSSES = """
+CUSTOM_LOSSES = """
 from torch.nn import functional
 def over_classes(output, target):
     return functional.cross_entropy(output, target)
@@ -55,7 +55,7 @@ LOSSES = {
     "./losses.py:over_classes": {"words", "two words"},
     "./losses.py:squared": {"amounts", "shares"},
 }
-# Targets that a loss does not suit, and on which it has given wrong numbers or could.
+# By loss, the unsuited targets on which a wrong score is a risk.
 UNSUITED = {
     "cross_entropy": {"labels", "shares"},
     "bce": {"words", "grades", "amounts"},
@@ -89,15 +89,15 @@ def scores_for(target, loss):
 
 
 def assert_scores_are_of_the_answers(capsys, source, target, loss, **settings):
-    write("losses.py", OWN_LOSSES)
+    write("losses.py", CUSTOM_LOSSES)
     source, samples, names = SOURCES[source], Samples(X, TARGETS[target]), scores_for(target, loss)
     run = train(source, samples, {"use": loss}, names, **settings)
     held_out = samples[split_rows(capsys, run, source, samples)["test"]]
     answers, evaluated = predict(capsys, run, source, held_out), evaluate(capsys, run)
     for name in names:
-        right = pytest.approx(score(name, held_out.y, answers, POSITIVE.get(target)), abs=1e-4)
-        assert run.summary["test"][name].item() == right, name
-        assert evaluated[name] == right, name
+        expected = pytest.approx(score(name, held_out.y, answers, POSITIVE.get(target)), abs=1e-4)
+        assert run.summary["test"][name].item() == expected, name
+        assert evaluated[name] == expected, name
     assert evaluated["held_out"]
 
 
@@ -109,12 +109,14 @@ def test_a_loss_that_suits_the_target_gives_the_score_of_the_answers(source, tar
 @pytest.mark.parametrize(
     ("source", "target", "loss"), cases({"mse": {"amounts"}, "bce": {"shares"}})
 )
-def test_so_does_a_run_under_autocast(source, target, loss, capsys):
+def test_a_run_under_autocast_gives_the_score_of_the_answers(source, target, loss, capsys):
     assert_scores_are_of_the_answers(capsys, source, target, loss, precision="bf16")
 
 
 @pytest.mark.parametrize(("source", "target", "loss"), cases(UNSUITED))
-def test_any_other_loss_does_so_too_or_is_refused_with_a_key(source, target, loss, capsys):
+def test_an_unsuited_loss_gives_the_score_of_the_answers_or_names_a_key(
+    source, target, loss, capsys
+):
     try:
         assert_scores_are_of_the_answers(capsys, source, target, loss)
     except pipetrain.InputError as refusal:

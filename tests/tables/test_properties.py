@@ -43,7 +43,7 @@ def written(rows, separator, ending="\n", quoting=csv.QUOTE_MINIMAL):
 
 
 def random_file(rng):
-    """Mostly sound, with now and then an odd cell, an odd line or a stray character."""
+    """A mostly valid file, with now and then an odd cell, an odd line or a stray character."""
     names, count, odd = NAMES[: rng.randint(1, 3)], rng.randint(1, 6), rng.choice([0, 0, 0.15])
     columns = [random_cells(rng, rng.choice(FAMILIES), count, odd) for _ in names]
     rows = [names, *zip(*columns, strict=True)]
@@ -53,8 +53,8 @@ def random_file(rng):
     quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
     text = written(rows, rng.choice(",;\t|"), rng.choice(["\n", "\r\n", "\r"]), quoting)
     if rng.random() < 0.2:
-        at = rng.randint(0, len(text))
-        text = text[:at] + rng.choice('" ,\n\r\ufeff') + text[at:]
+        offset = rng.randint(0, len(text))
+        text = text[:offset] + rng.choice('" ,\n\r\ufeff') + text[offset:]
     kinds = ["auto"] * 8 + ["number", "date", "category", "text"]
     options = {"decimal": ",", "missing": ["1", "red"], "date_format": "%d/%m/%Y"}
     return (
@@ -99,7 +99,7 @@ def test_pyarrow_gives_the_results_and_errors_of_the_general_rules(tmp_path, mon
     assert all(taken[name] >= 10 for name in shortcuts), taken
 
 
-def test_pyarrow_takes_for_a_number_only_what_python_does():
+def test_pyarrow_parses_numbers_as_python_does():
     for characters in itertools.product(["", *"1+-.ex"], repeat=4):
         cell = "".join(characters)
         if (values := fast_path.numbers(pd.Series([cell], dtype="str"))) is not None:

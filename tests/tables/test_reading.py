@@ -74,7 +74,7 @@ def workbook(path, **sheets):
         CLEAN.replace("region,unit_price,label", " REGION ,Unit Price, Label"),
         CLEAN.replace("C,", "region,unit_price,label\nC,"),
         CLEAN + "Total,1232.75,\n",
-        "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+        "".join(f"{number or ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
     ],
 )
 def test_untidy_files_give_the_clean_files_result(read, text):
@@ -187,8 +187,10 @@ def test_three_digits_after_a_separator_are_not_guessed_at(column, read):
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.booleans())
 def test_any_float_comes_back_exactly(tmp_path_factory, numbers, comma):
-    path, mark = tmp_path_factory.mktemp("floats") / "t.csv", "," if comma else "."
-    pd.DataFrame({"k": "k", "x": [*numbers, 0.5]}).to_csv(path, sep=";", decimal=mark, index=False)
+    path, decimal = tmp_path_factory.mktemp("floats") / "t.csv", "," if comma else "."
+    pd.DataFrame({"k": "k", "x": [*numbers, 0.5]}).to_csv(
+        path, sep=";", decimal=decimal, index=False
+    )
     assert read_table(path, {"x": "auto"})["x"].tolist() == [*numbers, 0.5]
 
 

@@ -76,7 +76,7 @@ def test_lines_that_could_be_rows_or_one_cell_are_pointed_out(read):
     ]
 
 
-def test_by_row_a_stray_quote_costs_its_own_row_alone(read):
+def test_by_row_a_stray_quote_affects_only_its_row(read):
     table = read(STRAY, by_row=True)
     assert table["v"].tolist() == [1.5, 2.5, 3.5, 4.5]
     assert list(table.attrs["problems"]) == [2]
@@ -107,9 +107,12 @@ def test_a_label_that_says_total_is_no_row_of_totals(read):
 def test_a_row_number_that_no_sheet_can_have_is_refused(tmp_path):
     pd.DataFrame({"y": [1]}).to_excel(tmp_path / "a.xlsx", index=False)
     far = b'<row r="2000000000"><c r="A2000000000"/></row></sheetData>'
-    with zipfile.ZipFile(tmp_path / "a.xlsx") as a, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as b:
-        for name in a.namelist():
-            b.writestr(name, a.read(name).replace(b"</sheetData>", far))
+    with (
+        zipfile.ZipFile(tmp_path / "a.xlsx") as original,
+        zipfile.ZipFile(tmp_path / "b.xlsx", "w") as edited,
+    ):
+        for name in original.namelist():
+            edited.writestr(name, original.read(name).replace(b"</sheetData>", far))
     with pytest.raises(InputError, match="a row beyond 1,048,576"):
         read_table(tmp_path / "b.xlsx", {"y": "auto"})
 

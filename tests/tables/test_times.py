@@ -69,7 +69,7 @@ def test_over_a_day_under_a_clocks_format_is_still_a_duration(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cells", "meant"),
+    ("cells", "expected"),
     [
         (["1:30:00", "100:00:01", "-0:30:00"], ["90min", "100h1s", "-30min"]),
         (["1 day, 1:00:00", "-1 day, 23:00:00", "2 days"], ["25h", "-1h", "48h"]),
@@ -80,8 +80,8 @@ def test_over_a_day_under_a_clocks_format_is_still_a_duration(tmp_path):
         (["13:08", "9:05"], ["13h8min", "9h5min"]),
     ],
 )
-def test_times_are_read_as_people_write_them(read, cells, meant):
-    assert read(cells)["x"].tolist() == pd.to_timedelta(meant).total_seconds().tolist()
+def test_times_are_read_as_people_write_them(read, cells, expected):
+    assert read(cells)["x"].tolist() == pd.to_timedelta(expected).total_seconds().tolist()
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_labels_that_only_resemble_times_stay_labels(read, cells):
     assert read(cells)["x"].tolist() == cells
 
 
-def test_two_parts_among_three_are_not_guessed_at(read):
+def test_two_part_times_beside_three_part_times_need_time_format(read):
     with pytest.raises(InputError, match=r"row 2, .* minutes and seconds") as error:
         read(["59:30", "1:02:10"])
     assert error.value.option == "time_format"
@@ -144,7 +144,7 @@ DAYS = pd.to_datetime(["2012-02-01 00:00:00", "2012-12-31 13:05:07", "2013-09-10
         *("%a, %d %b %Y %H:%M:%S +0530", "%d.%m.%y", "%d.%m.%y %H:%M"),
     ],
 )
-def test_dates_with_one_reading_need_no_format(read, form):
+def test_unambiguous_dates_need_no_format(read, form):
     cells = DAYS.strftime(form)
     assert read(cells)["x"].tolist() == utc(cells, format=form.replace("+0530", "%z"))
 
@@ -159,7 +159,7 @@ def test_dates_with_one_reading_need_no_format(read, form):
         (["2024-01-02", "2024-02-02", "13/02/2024"], "row 2, .* swapped by a spreadsheet"),
     ],
 )
-def test_dates_with_two_readings_ask_for_their_format(read, cells, message):
+def test_ambiguous_dates_ask_for_their_format(read, cells, message):
     with pytest.raises(InputError, match=message) as error:
         read(cells)
     assert error.value.option == "date_format"
@@ -191,10 +191,10 @@ def test_a_lone_new_date_is_read_in_trainings_order(read, trained, new):
     assert new_rows(read, [trained], "date", [new]) == utc(["2024-02-01"])
 
 
-def test_a_new_date_in_another_order_or_an_unknown_one_gets_a_problem(read):
+def test_a_new_date_in_another_order_or_an_unknown_order_gets_a_problem(read):
     assert "not a date in the order" in new_rows(read, ["31/12/2012"], "date", ["12/31/2012"])[0]
-    clear, doubtful = new_rows(read, ["2012-12-31"], "date", ["31/12/2012", "01/02/2012"])
-    assert ([clear], "date_format" in doubtful) == (utc(["2012-12-31"]), True)
+    clear, ambiguous = new_rows(read, ["2012-12-31"], "date", ["31/12/2012", "01/02/2012"])
+    assert ([clear], "date_format" in ambiguous) == (utc(["2012-12-31"]), True)
 
 
 @pytest.mark.parametrize(

@@ -13,18 +13,20 @@ from pipetrain.api.reading import reading_as
 @pytest.fixture
 def book(tmp_path):
     def book(rows, *merges, edit=(b"", b"")):
-        made = openpyxl.Workbook()
+        workbook = openpyxl.Workbook()
         for row in rows:
-            made.active.append(row)
+            workbook.active.append(row)
         for merge in merges:
-            made.active.merge_cells(merge)
-        made.save(tmp_path / "a.xlsx")
+            workbook.active.merge_cells(merge)
+        workbook.save(tmp_path / "a.xlsx")
         with (
-            zipfile.ZipFile(tmp_path / "a.xlsx") as a,
-            zipfile.ZipFile(tmp_path / "t.xlsx", "w") as t,
+            zipfile.ZipFile(tmp_path / "a.xlsx") as original,
+            zipfile.ZipFile(tmp_path / "t.xlsx", "w") as edited,
         ):
-            for name in a.namelist():
-                t.writestr(name, a.read(name).replace(b"<v />", b"<v></v>").replace(*edit))
+            for name in original.namelist():
+                edited.writestr(
+                    name, original.read(name).replace(b"<v />", b"<v></v>").replace(*edit)
+                )
         return tmp_path / "t.xlsx"
 
     return book
@@ -81,7 +83,7 @@ FORMULAS = [["x", "y"], [1, 2], ["=B3*2", 3], [4, 5]]
 
 
 @pytest.mark.parametrize("value", [b"<v></v>", b"", b"<v>0</v>"])
-def test_a_formula_that_was_never_worked_out_is_refused_where_it_is_read(book, value):
+def test_a_formula_that_was_never_calculated_is_refused_where_it_is_read(book, value):
     path = book(FORMULAS, edit=(b"<v></v>", value))
     with pytest.raises(InputError, match=r"row 3, column \"x\": '=B3\*2' is a formula with no sa"):
         read(path)

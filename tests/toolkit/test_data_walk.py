@@ -51,7 +51,7 @@ def test_a_stored_run_still_reads_the_runs_that_came_before_it():
 
 
 @pytest.mark.slow
-def test_pictures_of_a_run_are_no_class_and_no_input(capsys):
+def test_images_that_a_run_wrote_are_not_read_as_data(capsys):
     root = pets(Path.cwd(), count=4)
     tables = pipeline(root, reporters={"grid": {"use": "vision.grid"}})
     tables["data"]["cache"] = "cache"

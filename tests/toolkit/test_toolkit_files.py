@@ -7,7 +7,7 @@ from pipetrain import InputError
 from pipetrain.toolkit import atomic_files, atomic_write, file_stamp, locked_cache
 
 
-def write_one(folder, fail=False):
+def write_to_handle(folder, fail=False):
     with atomic_write(folder / "file") as file:
         file.write(b"new")
         if fail:
@@ -21,7 +21,7 @@ def write_by_name(folder, fail=False):
             raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("write", [write_one, write_by_name])
+@pytest.mark.parametrize("write", [write_to_handle, write_by_name])
 def test_a_file_is_synced_before_its_rename_and_the_folder_after(tmp_path, monkeypatch, write):
     path, seen = tmp_path / "file", []
     path.write_bytes(b"old")
@@ -31,7 +31,7 @@ def test_a_file_is_synced_before_its_rename_and_the_folder_after(tmp_path, monke
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("write", [write_one, write_by_name])
+@pytest.mark.parametrize("write", [write_to_handle, write_by_name])
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, write):
     (tmp_path / "file").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt):
@@ -76,7 +76,7 @@ def test_a_cache_that_cannot_be_written_names_the_option(tmp_path):
 def test_files_get_the_permissions_of_any_new_file(tmp_path, mask):
     before = os.umask(mask)
     try:
-        write_one(tmp_path)
+        write_to_handle(tmp_path)
         with atomic_files(tmp_path) as scratch:
             (scratch / "private").touch(0o600)
     finally:

@@ -17,7 +17,7 @@ from pipetrain import InputError, Monitor, toolkit, vision
 PAGE = (Path(__file__).parents[2] / "docs" / "toolkit.md").read_text(encoding="utf-8")
 
 
-def test_importing_it_loads_no_large_library():
+def test_importing_the_toolkit_loads_no_large_library():
     libraries = "{'torch', 'numpy', 'pandas', 'pydantic', 'PIL', 'filelock'}"
     program = f"import sys, pipetrain.toolkit; print({libraries} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
@@ -56,7 +56,7 @@ def test_option_types_keep_to_their_bounds(name, good, bad):
         option.validate_python(bad)
 
 
-def test_the_best_comes_from_its_own_split_and_is_restored_for_its_own_metric():
+def test_best_follows_the_monitored_split_and_is_restored_only_for_the_same_monitor():
     best = toolkit.Best(Monitor("min loss"), min_delta=0.1)
     assert not best.update([("train", {"loss": 0.0}), ("valid", {"loss": math.nan})])
     assert best.update([("valid", {"loss": 1.0}), ("valid", {"loss": 2.0})])
@@ -78,7 +78,7 @@ def test_the_best_comes_from_its_own_split_and_is_restored_for_its_own_metric():
         ("head", ["head.bias"]),
     ],
 )
-def test_a_pattern_covers_what_is_beneath_it_and_a_models_name_means_that_model(pattern, matched):
+def test_a_pattern_matches_submodules_and_a_models_name_matches_only_that_model(pattern, matched):
     names, models = ["main.body.0.bias", "main.head.weight", "head.bias"], ["main", "head"]
     assert [name for name in names if toolkit.matches_pattern(pattern, name, models)] == matched
 
@@ -103,7 +103,7 @@ def test_the_denominator_is_what_torch_divides_by(weight, target):
     torch.testing.assert_close(mean, cross_entropy(output, target, **options))
 
 
-def test_labels_are_ordered_and_encoded_and_an_unknown_one_is_named_by_its_row(tmp_path):
+def test_labels_are_ordered_and_encoded_and_an_unknown_label_is_named_by_its_row(tmp_path):
     path = tmp_path / "rows.csv"
     path.write_text("y\na\n10\n2\n10\n")
     labels = pipetrain.read_table(path, {"y": "category"})["y"]

@@ -79,7 +79,7 @@ def tensor_target(target: Any) -> Tensor:
 
 
 def shapes_fit(output: Tensor, target: Tensor) -> bool:
-    """Whether the output has one number, or one score a class, for each target value."""
+    """Whether the output has one number, or one score per class, for each target value."""
     return is_elementwise(output, target) or bool(class_axes(output, target))
 
 

@@ -19,7 +19,7 @@ def images():
 
 
 def pipeline(steps):
-    """The shipped pipeline, on one batch of generated images at a steady rate."""
+    """The shipped pipeline, on one batch of generated images at a constant learning rate."""
     tables = tomllib.loads(PIPELINE.read_text())
     del tables["schedule"]
     return tables | {
@@ -33,9 +33,9 @@ def pipeline(steps):
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 48), (1, 8, 8)])
 def test_the_networks_fit_the_images(shape):
     data = pipetrain.DataInfo(input_shape=shape)
-    drawn = Generator(data, latent_size=5, width=2)(torch.randn(3, 5))
-    assert drawn.shape == (3, *shape)
-    assert Discriminator(data, width=2)(drawn).shape == (3,)
+    generated = Generator(data, latent_size=5, width=2)(torch.randn(3, 5))
+    assert generated.shape == (3, *shape)
+    assert Discriminator(data, width=2)(generated).shape == (3,)
 
 
 @pytest.mark.parametrize("shape", [(1, 27, 27), (10,), None])
@@ -44,7 +44,7 @@ def test_other_inputs_are_refused(shape):
         Generator(pipetrain.DataInfo(input_shape=shape))
 
 
-def test_the_losses_are_the_original_gans():
+def test_the_losses_are_those_of_the_original_gan_paper():
     real, fake = torch.tensor([0.8]).logit(), torch.tensor([0.3]).logit()
     assert discriminator_loss()((real, fake), None) == pytest.approx(-math.log(0.8 * 0.7))
     assert generator_loss()(fake, None) == pytest.approx(-math.log(0.3))
@@ -55,11 +55,12 @@ def test_training_equals_a_plain_torch_loop(tmp_path):
 
     torch.manual_seed(0)
     data = pipetrain.DataInfo(input_shape=(1, 8, 8))
-    draw, judge = Generator(data, width=16), Discriminator(data, width=16)
-    for_draw, for_judge = (
-        torch.optim.Adam(network.parameters(), 1e-3, (0.5, 0.999)) for network in (draw, judge)
+    generator, discriminator = Generator(data, width=16), Discriminator(data, width=16)
+    generator_optimizer, discriminator_optimizer = (
+        torch.optim.Adam(network.parameters(), 1e-3, (0.5, 0.999))
+        for network in (generator, discriminator)
     )
-    bce, ones = torch.nn.BCEWithLogitsLoss(), torch.ones(8)
+    bce, real_labels = torch.nn.BCEWithLogitsLoss(), torch.ones(8)
 
     def minimise(loss, optimizer):
         optimizer.zero_grad()
@@ -69,16 +70,18 @@ def test_training_equals_a_plain_torch_loop(tmp_path):
 
     assert len(rows) == 4
     for row in rows.itertuples():
-        real, fake = judge(IMAGES), judge(draw(torch.randn(8, 64)).detach())
+        real, fake = discriminator(IMAGES), discriminator(generator(torch.randn(8, 64)).detach())
         assert row.real_score == pytest.approx(real.sigmoid().mean().item(), rel=1e-4)
         assert row.loss_discriminator == minimise(
-            bce(real, ones * 0.9) + bce(fake, ones * 0), for_judge
+            bce(real, real_labels * 0.9) + bce(fake, real_labels * 0), discriminator_optimizer
         )
-        assert row.loss_generator == minimise(bce(judge(draw(torch.randn(8, 64))), ones), for_draw)
+        assert row.loss_generator == minimise(
+            bce(discriminator(generator(torch.randn(8, 64))), real_labels), generator_optimizer
+        )
 
 
 @pytest.mark.slow
-def test_grids_come_at_their_interval_and_a_resume_draws_the_same(tmp_path):
+def test_grids_come_at_their_interval_and_a_resume_writes_the_same_images(tmp_path):
     pipetrain.train(pipeline(5), out=tmp_path / "whole")
     pipetrain.train(pipeline(2), out=tmp_path / "cut")
     (tmp_path / "cut/images/samples-00000003.png").write_text("from a step that was lost")

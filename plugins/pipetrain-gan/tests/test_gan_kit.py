@@ -8,7 +8,7 @@ PIPELINE = Path(__file__).parents[1] / "pipelines" / "fashion-dcgan.toml"
 
 
 @pytest.mark.slow
-def test_the_plugin_is_sound():
+def test_the_plugin_passes_the_test_kit():
     smaller = {
         "data": {"use": "random_images", "train": 32, "valid": 8, "test": 0, "size": 8},
         "loader.batch_size": 8,

@@ -45,7 +45,7 @@ def tiny(tmp_path_factory):
 
 
 def pipeline(tiny, length="12 steps", **data):
-    """The shipped pipeline, on the tiny model at a steady rate."""
+    """The shipped pipeline, on the tiny model at a constant learning rate."""
     tables = tomllib.loads(PIPELINE.read_text())
     del tables["schedule"], tables["data"]["pretrained"]
     tables["run"] = {"length": length, "device": "cpu"}
@@ -77,7 +77,7 @@ def test_the_plugin_passes_the_test_kit(tiny):
 
 
 @pytest.mark.slow
-def test_on_a_gpu_it_downloads_no_kernels_and_adds_no_wait(tiny, monkeypatch, tmp_path):
+def test_a_gpu_run_downloads_no_kernels_and_adds_no_sync(tiny, monkeypatch, tmp_path):
     monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("it went online"))
     pipetrain.testing.check_device(pipeline(tiny), allow_syncs=True)
     with pipetrain.testing.simulated_gpu(allow_syncs=True) as syncs:
@@ -88,7 +88,7 @@ def test_on_a_gpu_it_downloads_no_kernels_and_adds_no_wait(tiny, monkeypatch, tm
     assert all(place.startswith(transformers.__path__[0]) for place in syncs)
 
 
-def test_a_batch_is_padded_to_its_longest_text_and_cut_to_the_models_limit(tiny, tmp_path):
+def test_a_batch_is_padded_to_its_longest_text_and_truncated_at_the_models_limit(tiny, tmp_path):
     path = tmp_path / "t.csv"
     path.write_text(f"Title\n\nq;a;y\nthe fan;hot;NA\nfan;;EU\n;;EU\n{'fan ' * 99};hot;EU\nfan;;\n")
     data = text(path=path, text="q", target="y", pretrained_folder=tiny)
@@ -101,6 +101,18 @@ def test_a_batch_is_padded_to_its_longest_text_and_cut_to_the_models_limit(tiny,
     assert pairs.get_batch(torch.tensor([0])).input["token_type_ids"].tolist() == [
         [0, 0, 0, 0, 1, 1]
     ]
+
+
+def test_multiline_settles_a_cell_whose_lines_look_like_rows_also_in_new_rows(tiny, tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text('q,y\n"fan,EU\nhot",NA\nthe fan,EU\n')
+    options = {"path": path, "text": "q", "target": "y", "pretrained_folder": tiny}
+    with pytest.raises(pipetrain.InputError, match="multiline = true"):
+        text(**options)
+    data = text(**options, multiline=True)
+    assert len(data.train) == 2
+    assert next(data.preprocess.read(path)).names == ["1", "2"]
+    assert next(data.preprocess.read(path, multiline=False)).names == ["1", "2", "3"]
 
 
 def test_training_equals_a_plain_transformers_loop(tiny, tmp_path):
@@ -137,7 +149,7 @@ def test_a_resume_writes_the_same_model(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_saved_folder_answers_as_predict_does(tiny, tmp_path):
+def test_the_saved_folder_gives_the_same_predictions(tiny, tmp_path):
     run = pipetrain.train(pipeline(tiny), out=tmp_path / "run")
     classify = transformers.pipeline("text-classification", str(run.folder / "pretrained"))
     for ours, theirs in zip(predictions(run, NEW), classify(NEW), strict=True):
@@ -176,7 +188,7 @@ def test_the_best_weights_are_kept_over_a_resume(tiny, tmp_path, has_own_monitor
 
 
 @pytest.mark.slow
-def test_a_regression_answers_in_the_targets_units(tiny, tmp_path):
+def test_a_regression_predicts_in_the_targets_units(tiny, tmp_path):
     hours = TICKETS.team.map({"billing": 1000.5, "delivery": 2000, "fault": 3000})
     TICKETS.assign(team=hours).to_csv(tmp_path / "t.csv", index=False)
     tables = pipeline(tiny, "10 epochs", path=str(tmp_path / "t.csv"), task="regression")

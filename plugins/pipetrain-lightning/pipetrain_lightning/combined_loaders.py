@@ -1,4 +1,4 @@
-"""A list or dict of loaders, or a `CombinedLoader`, as the one loader that a split has."""
+"""A list or dict of loaders, or a `CombinedLoader`, wrapped as a split's single loader."""
 
 import weakref
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pipetrain_lightning.hooks import is_lightning
 
 
 class SequentialBatch(NamedTuple):
-    """A batch of one of several loaders that are iterated one after another."""
+    """A batch from any of several loaders that are iterated in sequence."""
 
     batch: Any
     batch_idx: int

@@ -28,7 +28,7 @@ def package_of(module: Any) -> Any:
 
 
 def is_lightning(value: Any, name: str) -> bool:
-    """Whether it is an instance of Lightning's class `name`, from either of its two packages."""
+    """`isinstance` for Lightning's class `name`, from `lightning` or `pytorch_lightning`."""
     return any(cls.__name__ == name and _is_lightning_class(cls) for cls in type(value).__mro__)
 
 

@@ -32,7 +32,8 @@ _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_
 class Source(PreprocessMethods):
     """A data module, the module itself, or loaders by split.
 
-    It changes no batch, and is the data's preprocessor only to reach the step and checkpoints.
+    The source changes no batch. It is registered as the data's preprocessor, so that the step can
+    find it and checkpoints save it.
     """
 
     trainer: Any
@@ -141,8 +142,8 @@ class Source(PreprocessMethods):
             for name, value in current.items()
             if self._attributes_after_setup.get(name) != value
         }
-        own = self.datamodule.state_dict()
-        return {"own": own, "attributes": changed, "transfers": self.datamodule_transfers}
+        state = self.datamodule.state_dict()
+        return {"own": state, "attributes": changed, "transfers": self.datamodule_transfers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved = state
@@ -209,7 +210,7 @@ class Source(PreprocessMethods):
 
 
 def _scalar_attributes(datamodule: Any) -> dict[str, Any]:
-    """The numbers and strings that a hook may have set, since a resume does not call it again."""
+    """The numbers and strings that a hook may have set, since a resume skips that hook."""
     attributes = {} if datamodule is None else vars(datamodule)
     return {
         name: value for name, value in attributes.items() if type(value) in (bool, int, float, str)
@@ -228,7 +229,7 @@ class _TensorBatches(DatasetMethods):
     """The rows of a TensorDataset, indexed a whole batch at a time."""
 
     tensors: list[Tensor]
-    takes_seeds = True  # It draws nothing, so the host need not set the generators for it.
+    takes_seeds = True  # No random numbers are used, so the host need not seed the generators.
 
     def __len__(self) -> int:
         return len(self.tensors[0])

@@ -22,7 +22,7 @@ _UPDATE_HOOKS = (
 
 
 class MicroBatch(NamedTuple):
-    """A micro-batch's share of its batch, and its place in it. The default is a whole batch."""
+    """A micro-batch's share of the batch, and its position. The default is a whole batch."""
 
     share: float = 1.0
     is_first: bool = True
@@ -79,7 +79,7 @@ class Optimization:
         self._skips_hooks = not (has_hooks or trainer.gradient_clip_val or trainer.scaler)
         trainer.precision_plugin.clip_grad_by_norm = _clip_and_record
         self.is_accumulating = False
-        """Whether the latest batch has left its gradients for a later one to step on."""
+        """Whether the latest batch only accumulated gradients, with no optimizer step."""
         self.loss: Tensor | None = None
         """The first loss that the latest batch's step returned, or else passed to backward."""
         if not self._module.automatic_optimization:

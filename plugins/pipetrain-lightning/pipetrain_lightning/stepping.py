@@ -51,7 +51,7 @@ class Steps(StepMethods):
         self.takes_batch_idx = {
             split: takes_batch_idx(self.module, name) for split, name in STEP_METHODS.items()
         }
-        """For each split, whether its step takes the batch's index. None if it has no step."""
+        """By split, whether the module's step takes `batch_idx`. None if there is no such step."""
         if self.takes_batch_idx["train"] is None:
             raise InputError("the module defines no training_step")
         for split in run.data.sizes.keys() & STEP_METHODS.keys():
@@ -252,7 +252,7 @@ class Steps(StepMethods):
         with torch.enable_grad():
             self.trainer.source.teardown(stage)
         for logger in self.trainer.loggers:
-            if vars(logger).get("_experiment", logger) is not None:  # Else it makes a folder.
+            if vars(logger).get("_experiment", logger) is not None:  # Avoids making a folder.
                 logger.finalize("success")
 
     def state_dict(self) -> dict[str, Any]:

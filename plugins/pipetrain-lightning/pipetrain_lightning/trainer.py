@@ -1,4 +1,4 @@
-"""What a module finds as `self.trainer`. It calls the hooks that come outside the steps."""
+"""The module's `self.trainer`, which calls the hooks that come outside the steps."""
 
 import copy
 from collections.abc import Iterator

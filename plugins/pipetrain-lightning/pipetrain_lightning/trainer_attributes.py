@@ -41,7 +41,7 @@ def module_of(run: RunView) -> Any:
 
 
 class TrainerAttributes:
-    """Has the names and meanings of Lightning's Trainer. Any that it lacks is refused by name.
+    """The attributes of Lightning's Trainer. Reading an unsupported attribute is an error.
 
     `strategy` is Lightning's own, which calls the hooks around backward and an optimizer's step.
     `source` is the data's `Source`, or None where the module is rebuilt without the data.
@@ -258,7 +258,7 @@ class TrainerAttributes:
 
 
 def _default_logger(package: Any, run: RunView) -> Any:
-    """Lightning's own choice. It writes nothing until the module sends it something."""
+    """Lightning's default logger, which writes nothing until the module calls it."""
     try:
         return package.loggers.TensorBoardLogger(run.folder, flush_secs=5)
     except ModuleNotFoundError:

@@ -18,16 +18,16 @@ import torch
 from lightning_kit import Classifier, Splits
 
 class Cooling(Classifier):
-    def __init__(self, heat: float = 1.0, shift: float = 0.0):
+    def __init__(self, temperature: float = 1.0, shift: float = 0.0):
         super().__init__()
         self.save_hyperparameters()
         self.shift = shift
 
     def forward(self, points, mask=None):
-        return self.layers(points) / self.hparams.heat + self.shift
+        return self.layers(points) / self.hparams.temperature + self.shift
 
     def on_train_epoch_start(self):
-        self.hparams.heat /= 2
+        self.hparams.temperature /= 2
 
 class WholeBatch(Classifier):
     def forward(self, batch):
@@ -71,11 +71,11 @@ def test_what_a_hook_sets_in_hparams_is_saved_and_a_new_option_wins():
     pipetrain.train(pipeline("Cooling"), out="run", until="7 steps")
     pipetrain.train("p.toml", out="run", resume=True)
     module = pipetrain.load_model("run", checkpoint="last", overrides={"model.shift": 3.0})
-    assert (module.hparams.heat, module.hparams.shift, module.shift) == (0.25, 3, 3)
+    assert (module.hparams.temperature, module.hparams.shift, module.shift) == (0.25, 3, 3)
 
 
 @pytest.mark.parametrize(("name", "count"), [("Cooling", 1), ("WholeBatch", 2)])
-def test_an_export_takes_the_parts_of_a_batch_that_forward_does(name, count):
+def test_an_export_takes_the_same_arguments_as_forward(name, count):
     pipetrain.train(pipeline(name), out="run")
     command("export", "run", "--out", "model.pt2")
     parts = [POINTS, torch.zeros(len(POINTS), dtype=torch.long)][:count]

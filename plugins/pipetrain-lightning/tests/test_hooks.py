@@ -11,7 +11,7 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.core import hooks
-from lightning_kit import POINTS, Classifier, Splits, assert_same_weights, loader, their_trainer
+from lightning_kit import POINTS, Classifier, Splits, assert_same_weights, lightning_trainer, loader
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch import nn
@@ -79,26 +79,26 @@ class Manual(Logging):
         return [torch.optim.SGD(self.layers[position].parameters(), 0.1) for position in (0, 3)]
 
 
-def described(value):
+def describe(value):
     if isinstance(value, torch.Tensor):
         return value.sum().item()
     if isinstance(value, dict):
-        return {key: described(item) for key, item in value.items()}
+        return {key: describe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(described, value))
+        return list(map(describe, value))
     if isinstance(value, int | float | str | None):
         return value
     return "a closure" if callable(value) else type(value).__name__
 
 
-def talking(base, names, calls):
-    """Each hook notes its arguments and what it sees of the trainer, and then does its work."""
+def with_recorded_hooks(base, names, calls):
+    """A `base` whose hooks append their arguments and the trainer's state to `calls`."""
 
-    def saying(name):
+    def recording(name):
         def hook(self, *arguments, **options):
-            trainer, own = self.trainer, getattr(base, name)
+            trainer, original = self.trainer, getattr(base, name)
             module = trainer.lightning_module
-            given = inspect.signature(own).bind(self, *arguments, **options).arguments
+            given = inspect.signature(original).bind(self, *arguments, **options).arguments
             seen = [trainer.state.fn, trainer.state.stage, trainer.current_epoch]
             takes_gradients = name == "test_dataloader" or torch.is_grad_enabled()
             seen += [trainer.global_step, module.training, takes_gradients]
@@ -107,12 +107,12 @@ def talking(base, names, calls):
                 seen += [optimizer.param_groups[0]["lr"] for optimizer in trainer.optimizers]
             if trainer.testing and "_end" in name:  # Trainer.test starts with no values.
                 seen = seen[:6]
-            calls.append((base.__name__, name, described([*given.values()][1:] + seen)))
-            return own(self, *arguments, **options)
+            calls.append((base.__name__, name, describe([*given.values()][1:] + seen)))
+            return original(self, *arguments, **options)
 
         return hook
 
-    return type(base.__name__, (base,), {name: saying(name) for name in names})()
+    return type(base.__name__, (base,), {name: recording(name) for name in names})()
 
 
 @pytest.mark.slow
@@ -130,11 +130,13 @@ def talking(base, names, calls):
     ],
     ids=["automatic", "accumulating", "some validations", "manual"],
 )
-def test_every_hook_comes_in_lightnings_order_and_sees_the_same(kind, options, overrides):
+def test_every_hook_comes_in_lightnings_order_and_sees_the_same_state(kind, options, overrides):
     def pair(calls):
-        return talking(kind, MODULE_HOOKS, calls), talking(Splits, DATA_HOOKS, calls)
+        return with_recorded_hooks(kind, MODULE_HOOKS, calls), with_recorded_hooks(
+            Splits, DATA_HOOKS, calls
+        )
 
-    ours, theirs, trainer = [], [], their_trainer(max_epochs=2, **options)
+    ours, theirs, trainer = [], [], lightning_trainer(max_epochs=2, **options)
     trainer.fit(*(given := pair(theirs)))
     trainer.test(*given, verbose=False)
     fit(*pair(ours), out="run", overrides={"run.length": "2 epochs", **overrides})
@@ -154,7 +156,7 @@ def test_should_stop_ends_the_run_where_lightning_does(hook):
         self.trainer.should_stop = self.global_step >= 7
 
     ours, theirs = (type("Stops", (Classifier,), {hook: stop})() for _ in range(2))
-    (trainer := their_trainer(max_epochs=4)).fit(theirs, Splits())
+    (trainer := lightning_trainer(max_epochs=4)).fit(theirs, Splits())
     run = fit(ours, Splits(), out="run", overrides={"run.length": "4 epochs"})
     assert len(run.train) == trainer.global_step < 20
     assert run.summary["valid"]["loss"].iloc[-1] == trainer.callback_metrics["val_loss"].item()
@@ -168,13 +170,13 @@ def test_should_stop_at_an_epochs_start_lets_no_batch_train():
     ours, theirs = (
         type("Stops", (Classifier,), {"on_train_epoch_start": stop})() for _ in range(2)
     )
-    their_trainer(max_epochs=4).fit(theirs, Splits())
+    lightning_trainer(max_epochs=4).fit(theirs, Splits())
     fit(ours, Splits(), out="run", overrides={"run.length": "4 epochs"})
     assert_same_weights(ours, theirs)
 
 
 class Swapping(Logging):
-    """It validates with other weights, which its hooks put in and take out."""
+    """Swaps in other weights for validation, by means of hooks."""
 
     stop_at = None
 
@@ -208,8 +210,8 @@ def test_a_signal_inside_an_evaluation_changes_nothing(place, monkeypatch):
     assert_same_run(train("run", resume=True), whole)
 
 
-class Noisy(Classifier):
-    """Its validation uses the batch's statistics, and takes gradients."""
+class TrainModeValidation(Classifier):
+    """Validates with BatchNorm in training mode, and with gradients enabled."""
 
     def on_validation_model_eval(self):
         self.eval()
@@ -222,15 +224,19 @@ class Noisy(Classifier):
 
 
 def test_a_hook_may_choose_the_modes_of_an_evaluation():
-    ours, theirs, trainer = Noisy(), Noisy(), their_trainer(max_epochs=2)
+    ours, theirs, trainer = (
+        TrainModeValidation(),
+        TrainModeValidation(),
+        lightning_trainer(max_epochs=2),
+    )
     trainer.fit(theirs, Splits())
     run = fit(ours, Splits(), out="run", overrides={"run.length": "2 epochs"})
     assert run.summary["valid"]["slope"].iloc[-1] == trainer.callback_metrics["slope"].item()
     assert_same_weights(ours, theirs)
 
 
-class Late(Classifier):
-    """It makes its last layer in a hook, and anew each time."""
+class LateHead(Classifier):
+    """Creates the last layer in a hook, at every call of that hook."""
 
     def __init__(self, hook):
         super().__init__()
@@ -261,11 +267,13 @@ class Late(Classifier):
 @pytest.mark.slow
 @pytest.mark.parametrize("hook", ["setup", "from the data", "configure_model", "on_train_start"])
 def test_layers_that_a_hook_adds_are_trained_tested_and_loaded(hook):
-    ours, theirs, data = Late(hook), Late(hook), type("Data", (Splits,), {"classes": 3})
-    their_trainer(max_epochs=2).fit(theirs, data())
+    ours, theirs, data = LateHead(hook), LateHead(hook), type("Data", (Splits,), {"classes": 3})
+    lightning_trainer(max_epochs=2).fit(theirs, data())
     run = fit(ours, data(), out="run", overrides={"run.length": "2 epochs"})
     assert_same_weights(ours, theirs)
-    given = {"model": Late(hook)} | ({"data.source.use": data} if hook == "from the data" else {})
+    given = {"model": LateHead(hook)} | (
+        {"data.source.use": data} if hook == "from the data" else {}
+    )
     loaded = pipetrain.load_model("run", overrides=given)
     assert torch.equal(loaded(POINTS), theirs.eval()(POINTS))
     (whole,) = torch.utils.data.DataLoader(data().test_dataloader().dataset, 9)
@@ -290,7 +298,7 @@ def test_setup_comes_before_the_move_to_the_gpu_and_the_optimizer_after_it():
 
 
 class Averaging(Classifier):
-    """It validates with averaged weights, which only its checkpoint hooks can save."""
+    """Validates with averaged weights, which only the checkpoint hooks can save."""
 
     def __init__(self):
         super().__init__()
@@ -311,7 +319,7 @@ class Averaging(Classifier):
 
 
 @pytest.mark.slow
-def test_what_the_checkpoint_hooks_keep_comes_back():
+def test_state_from_the_checkpoint_hooks_is_restored():
     def train(out, **options):
         module = Averaging()
         return module, fit(
@@ -332,11 +340,11 @@ def test_a_module_of_the_package_pytorch_lightning_trains_too():
     ours.layers = Classifier().layers
     theirs = copy.deepcopy(ours)
     fit(ours, loader(slice(22)), out="run")
-    their_trainer(pytorch_lightning, max_epochs=1).fit(theirs, loader(slice(22)))
+    lightning_trainer(pytorch_lightning, max_epochs=1).fit(theirs, loader(slice(22)))
     assert_same_weights(ours, theirs)
 
 
-def test_what_a_module_sends_to_its_logger_arrives():
+def test_self_logger_writes_the_modules_metrics():
     def send(self):
         self.logger.log_metrics({"sent": 7.0})
 

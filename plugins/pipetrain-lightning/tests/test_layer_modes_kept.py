@@ -1,4 +1,4 @@
-"""Lightning leaves a layer that is in evaluation mode so, and the plugin gives its result."""
+"""A layer that starts in evaluation mode stays in that mode, as under Lightning."""
 
 import copy
 

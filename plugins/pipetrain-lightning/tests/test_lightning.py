@@ -5,7 +5,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning_kit import loader, their_trainer
+from lightning_kit import lightning_trainer, loader
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch import nn
@@ -78,12 +78,12 @@ class Points(lightning.LightningDataModule):
         return loader(self.rows)
 
 
-def plateau(monitor, **more):
+def plateau(monitor, **options):
     def configure(optimizer, trainer):
         scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5, threshold=0.2)
         return {
             "optimizer": optimizer,
-            "lr_scheduler": {"scheduler": scheduler, "monitor": monitor, **more},
+            "lr_scheduler": {"scheduler": scheduler, "monitor": monitor, **options},
         }
 
     return configure
@@ -109,8 +109,8 @@ def by_step(optimizer, trainer):
     ],
     ids=["none", "by epoch", "by step", "plateau", "on training", "on a hook's value"],
 )
-def test_losses_rates_and_logs_are_lightnings_own(configure):
-    theirs, trainer = Module(configure), their_trainer(max_epochs=4)
+def test_losses_rates_and_logs_equal_lightnings(configure):
+    theirs, trainer = Module(configure), lightning_trainer(max_epochs=4)
     trainer.fit(theirs, Points())
     logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
     ours = Module(configure)
@@ -150,7 +150,7 @@ def test_a_module_may_have_its_own_loaders():
 
 
 @pytest.mark.parametrize(
-    ("members", "words"),
+    ("members", "message"),
     [
         ({"configure_callbacks": lambda self: []}, "configure_callbacks"),
         ({"training_step": lambda self, dataloader_iter: None}, "dataloader_iter"),
@@ -180,12 +180,12 @@ def test_a_module_may_have_its_own_loaders():
         ),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(members, words):
-    with pytest.raises(InputError, match=words):
+def test_an_unsupported_feature_is_refused_by_name(members, message):
+    with pytest.raises(InputError, match=message):
         fit(type("Odd", (Module,), members)(), loader(slice(10)), out="run")
 
 
-def test_the_trainer_has_what_lightnings_has_and_lacks_what_that_lacks():
+def test_the_trainer_has_the_same_attributes_as_lightnings():
     class Asking(Module):
         def on_train_epoch_end(self):
             trainer = self.trainer
@@ -197,14 +197,14 @@ def test_the_trainer_has_what_lightnings_has_and_lacks_what_that_lacks():
             )
 
     theirs, ours = Asking(), Asking()
-    their_trainer(max_epochs=2, check_val_every_n_epoch=2).fit(theirs, Points())
+    lightning_trainer(max_epochs=2, check_val_every_n_epoch=2).fit(theirs, Points())
     overrides = {"run.length": "2 epochs", "run.validate_every": "2 epochs"}
     fit(ours, Points(), out="run", overrides=overrides)
     assert ours.answers[:3] == theirs.answers[:3]
     assert ours.answers[3] == pytest.approx(theirs.answers[3])
 
 
-def test_a_scheduler_that_watches_what_is_not_logged_is_refused():
+def test_a_scheduler_that_monitors_an_unlogged_value_is_refused():
     with pytest.raises(InputError, match='watches "val_lose"'):
         fit(Module(plateau("val_lose")), Points(), out="c")
 
@@ -221,7 +221,7 @@ def test_the_default_step_points_to_this_plugin(capsys):
 
 
 @pytest.mark.slow
-def test_the_plugin_is_sound():
+def test_the_plugin_passes_the_test_kit():
     check_hooks("lightning")
     for check in (check_state, check_resume):
         check(PIPELINE)

@@ -1,4 +1,4 @@
-"""Which of a module's values chooses its best weights."""
+"""Which logged or returned value selects a module's best weights."""
 
 import lightning
 import pytest
@@ -11,11 +11,15 @@ import pipetrain
 
 
 class Line(lightning.LightningModule):
-    """Its weight is 1 - 0.8 ** step, so at step 3 it is nearest to validation's 0.5."""
+    """The weight is 1 - 0.8 ** step, which is nearest to validation's target of 0.5 at step 3."""
 
-    def __init__(self, way):
+    def __init__(self, reporting):
         super().__init__()
-        self.way, self.weight, self.mean = way, torch.nn.Parameter(torch.zeros(())), MeanMetric()
+        self.reporting, self.weight, self.mean = (
+            reporting,
+            torch.nn.Parameter(torch.zeros(())),
+            MeanMetric(),
+        )
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -25,35 +29,36 @@ class Line(lightning.LightningModule):
 
     def validation_step(self, batch):
         loss = (self.weight - 0.5) ** 2
-        if self.way == "logged":
+        if self.reporting == "logged":
             self.log("val_loss", loss)
-        elif self.way == "metric":
+        elif self.reporting == "metric":
             self.mean.update(loss)
             self.log("val/loss", self.mean)
-        return {"loss": loss} if self.way == "dict" else self.weight
+        return {"loss": loss} if self.reporting == "dict" else self.weight
 
     def test_step(self, batch):
         self.log("weight", self.weight)
 
     def on_validation_epoch_end(self):
-        if self.way == "at the end":
+        if self.reporting == "at the end":
             self.log("val_loss", (self.weight - 0.5) ** 2)
 
 
-def train(way, folder, overrides=None, **options):
+def train(reporting, folder, overrides=None, **options):
     train, valid, test = (
         DataLoader(TensorDataset(torch.arange(4.0) + start), 4) for start in (0, 9, 19)
     )
-    module = Line(way)
+    module = Line(reporting)
     overrides = {"run.length": "6 epochs", "data.test": test, **(overrides or {})}
     return module, fit(module, train, valid, out=folder / "run", overrides=overrides, **options)
 
 
 @pytest.mark.parametrize(
-    ("way", "step"), [("logged", 3), ("metric", 3), ("dict", 3), ("at the end", 3), ("bare", 6)]
+    ("reporting", "step"),
+    [("logged", 3), ("metric", 3), ("dict", 3), ("at the end", 3), ("bare", 6)],
 )
-def test_only_what_is_called_a_loss_chooses_the_best(tmp_path, way, step):
-    module, run = train(way, tmp_path, {"savers.checkpoint.use_best": True})
+def test_only_a_value_named_loss_selects_the_best_weights(tmp_path, reporting, step):
+    module, run = train(reporting, tmp_path, {"savers.checkpoint.use_best": True})
     assert run.weights.step == step
     assert module.weight.item() == pytest.approx(1 - 0.8**step)
 
@@ -61,7 +66,7 @@ def test_only_what_is_called_a_loss_chooses_the_best(tmp_path, way, step):
 @pytest.mark.parametrize(
     "overrides", [{"savers.checkpoint.monitor": "loss"}, {"savers.checkpoint": {"monitor": "loss"}}]
 )
-def test_a_monitor_that_is_named_chooses_the_weights(tmp_path, overrides):
+def test_an_explicit_monitor_selects_the_weights(tmp_path, overrides):
     module, _ = train("logged", tmp_path, overrides)
     assert module.weight.item() == pytest.approx(1 - 0.8**3)
 

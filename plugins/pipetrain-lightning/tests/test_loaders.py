@@ -9,7 +9,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from lightning_kit import their_trainer
+from lightning_kit import lightning_trainer
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch.utils import data
@@ -45,7 +45,7 @@ class Numbers(data.Dataset):
         return Pair(np.float64(self.start + index + 2**-30), self.stage)
 
 
-class Noisy(Numbers):
+class OwnGenerator(Numbers):
     def __init__(self):
         super().__init__()
         self.generator = np.random.default_rng(3)
@@ -54,7 +54,7 @@ class Noisy(Numbers):
         return Pair(index + self.generator.random(), self.stage)
 
 
-class Drawing(Numbers):
+class GlobalRandom(Numbers):
     def __getitem__(self, index):
         return Pair(index + torch.rand(()), self.stage)
 
@@ -73,7 +73,7 @@ class Stream(data.IterableDataset):
 
 
 class Buckets(data.Sampler):
-    """It shuffles a list of its own, and its batches have several sizes."""
+    """A batch sampler with state: each pass reshuffles the previous order of uneven batches."""
 
     def __init__(self):
         self.batches, self.generator = [[0], [1, 2, 3], [4, 5], [6, 7, 8, 9]], seeded()
@@ -105,17 +105,17 @@ def shift(worker):
     data.get_worker_info().dataset.start += 100
 
 
-def described(batch):
+def describe(batch):
     if isinstance(batch, torch.Tensor):
         return str(batch.dtype), batch.tolist()
     if isinstance(batch, str | int | float):
         return batch
     parts = batch.values() if isinstance(batch, dict) else batch
-    return type(batch).__name__, [described(part) for part in parts]
+    return type(batch).__name__, [describe(part) for part in parts]
 
 
-class Listener(lightning.LightningModule):
-    """Notes its batches, and sets each pass's stage on the datasets."""
+class BatchRecorder(lightning.LightningModule):
+    """Records every batch, and sets the dataset's `stage` at the start of each epoch."""
 
     def __init__(self):
         super().__init__()
@@ -130,21 +130,21 @@ class Listener(lightning.LightningModule):
             loader.dataset.stage = self.current_epoch + 10
 
     def training_step(self, batch, batch_idx):
-        self.seen.append(("train", batch_idx, described(batch)))
+        self.seen.append(("train", batch_idx, describe(batch)))
         return self.weight**2
 
     def validation_step(self, batch, batch_idx):
-        self.seen.append(("valid", batch_idx, described(batch)))
+        self.seen.append(("valid", batch_idx, describe(batch)))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-class Tested(Listener):
+class Tested(BatchRecorder):
     __test__ = False
 
     def test_step(self, batch, batch_idx):
-        self.seen.append(("test", batch_idx, described(batch)))
+        self.seen.append(("test", batch_idx, describe(batch)))
 
 
 def held_out(size=3, **options):
@@ -190,23 +190,23 @@ LOADERS = {
     "weighted": weighted,
     "set_epoch": distributed,
     "batch sampler": lambda: (DataLoader(Numbers(), batch_sampler=Buckets()), held_out()),
-    "own generator": lambda: (DataLoader(Noisy(), 3), held_out()),
+    "own generator": lambda: (DataLoader(OwnGenerator(), 3), held_out()),
     "stream": lambda: (DataLoader(Stream(), 3), DataLoader(Stream(50), 4)),
     "own __iter__": lambda: (Doubling(Numbers(), 3, True, generator=seeded()), held_out()),
     "no batch_size": lambda: (DataLoader(Numbers(count=4), None), None),
     "no DataLoader": lambda: (Stream(), None),
     "workers": slow(lambda: with_workers(worker_init_fn=shift)),
-    "lasting workers": slow(lambda: with_workers(persistent_workers=True)),
+    "persistent workers": slow(lambda: with_workers(persistent_workers=True)),
     "stream in workers": slow(lambda: (DataLoader(Stream(), 3, num_workers=2), None)),
 }
 
 
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
 def test_the_batches_are_lightnings_also_after_a_resume(make):
-    their_trainer(max_epochs=3).fit(theirs := Listener(), *make())
+    lightning_trainer(max_epochs=3).fit(theirs := BatchRecorder(), *make())
     for until in ("1 step", "2 epochs", None):
         fit(
-            ours := Listener(),
+            ours := BatchRecorder(),
             *make(),
             out="run",
             overrides=EPOCHS,
@@ -217,22 +217,22 @@ def test_the_batches_are_lightnings_also_after_a_resume(make):
     assert not multiprocessing.active_children()
 
 
-class DrawingStream(data.IterableDataset):
+class GlobalRandomStream(data.IterableDataset):
     def __iter__(self):
-        return map(Drawing().__getitem__, range(10))
+        return map(GlobalRandom().__getitem__, range(10))
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: DataLoader(Drawing(), 3, shuffle=True),
-        slow(lambda: DataLoader(Drawing(), 3, shuffle=True, num_workers=2)),
-        slow(lambda: DataLoader(DrawingStream(), 3, num_workers=1, persistent_workers=True)),
+        lambda: DataLoader(GlobalRandom(), 3, shuffle=True),
+        slow(lambda: DataLoader(GlobalRandom(), 3, shuffle=True, num_workers=2)),
+        slow(lambda: DataLoader(GlobalRandomStream(), 3, num_workers=1, persistent_workers=True)),
     ],
 )
 def test_draws_from_the_global_generators_resume_exactly(make):
     def train(out, **options):
-        fit(module := Listener(), make(), out=out, overrides=EPOCHS, **options)
+        fit(module := BatchRecorder(), make(), out=out, overrides=EPOCHS, **options)
         return module.seen
 
     whole, _ = train("whole"), train("run", until="6 steps")
@@ -240,15 +240,15 @@ def test_draws_from_the_global_generators_resume_exactly(make):
     assert len({number for *_, (_, ((_, numbers), _)) in whole for number in numbers}) == 30
 
 
-def test_the_very_same_loaders_resume_though_a_hook_has_changed_them():
-    their_trainer(max_epochs=3).fit(theirs := Listener(), *LOADERS["shuffle"]())
-    ours, loaders = Listener(), LOADERS["shuffle"]()
+def test_the_same_loader_objects_resume_though_a_hook_has_changed_them():
+    lightning_trainer(max_epochs=3).fit(theirs := BatchRecorder(), *LOADERS["shuffle"]())
+    ours, loaders = BatchRecorder(), LOADERS["shuffle"]()
     fit(ours, *loaders, out="run", overrides=EPOCHS, until="7 steps")
     fit(ours, *loaders, out="run", overrides=EPOCHS, resume=True)
     assert ours.seen == theirs.seen
 
 
-def test_a_run_that_is_stopped_in_its_late_test_goes_on_there():
+def test_a_run_that_is_stopped_during_the_test_resumes_there():
     class Shuffled(Splits):
         def test_dataloader(self):
             return DataLoader(Numbers(90), 2, shuffle=True)
@@ -270,7 +270,7 @@ def test_a_run_that_is_stopped_in_its_late_test_goes_on_there():
     assert resumed.seen == whole.seen
 
 
-def test_a_resume_restores_no_half_of_a_cache():
+def test_a_resume_does_not_restore_half_of_a_datasets_cache():
     class Sharded(Numbers):
         shard = rows = None
 
@@ -279,9 +279,9 @@ def test_a_resume_restores_no_half_of_a_cache():
                 self.shard, self.rows = index // 5, Numbers(index // 5 * 5)
             return self.rows[index % 5]
 
-    their_trainer(max_epochs=3).fit(theirs := Listener(), DataLoader(Sharded(), 2))
-    fit(Listener(), DataLoader(Sharded(), 2), out="run", overrides=EPOCHS, until="6 steps")
-    fit(ours := Listener(), DataLoader(Sharded(), 2), out="run", overrides=EPOCHS, resume=True)
+    lightning_trainer(max_epochs=3).fit(theirs := BatchRecorder(), DataLoader(Sharded(), 2))
+    fit(BatchRecorder(), DataLoader(Sharded(), 2), out="run", overrides=EPOCHS, until="6 steps")
+    fit(ours := BatchRecorder(), DataLoader(Sharded(), 2), out="run", overrides=EPOCHS, resume=True)
     assert ours.seen == theirs.seen
 
 
@@ -303,7 +303,7 @@ class Transformed(Numbers):
 
 
 def replacing(make, epochs):
-    class Replacing(Listener):
+    class Replacing(BatchRecorder):
         def on_train_epoch_start(self):
             if self.current_epoch in epochs:
                 dataset = self.trainer.train_dataloader.dataset
@@ -326,9 +326,9 @@ def adding(dataset, epoch):
         (adding, [0], "1 epoch", True),
     ],
 )
-def test_a_resume_gets_back_a_transform_that_a_hook_set_or_stops(make, epochs, until, is_refused):
+def test_a_resume_restores_a_transform_that_a_hook_set_or_stops(make, epochs, until, is_refused):
     theirs, loader = replacing(make, epochs)
-    their_trainer(max_epochs=3).fit(theirs, loader)
+    lightning_trainer(max_epochs=3).fit(theirs, loader)
     fit(*replacing(make, epochs), out="run", overrides=EPOCHS, until=until)
     ours, loader = replacing(make, epochs)
     if is_refused:
@@ -341,18 +341,18 @@ def test_a_resume_gets_back_a_transform_that_a_hook_set_or_stops(make, epochs, u
 
 def test_the_pipelines_batch_size_and_split_apply_to_the_loader():
     overrides = {"loader.batch_size": 3, "split.valid": 2}
-    run = fit(module := Listener(), DataLoader(Numbers(), 5), out="run", overrides=overrides)
+    run = fit(module := BatchRecorder(), DataLoader(Numbers(), 5), out="run", overrides=overrides)
     assert (run.train["size"].tolist(), run.valid["size"].tolist()) == ([3, 3, 2], [2])
     numbers = [int(number) for *_, (_, ((_, rows), _)) in module.seen for number in rows]
     assert sorted(numbers) == list(range(10))
     loader = DataLoader(Numbers(), batch_sampler=Buckets())
     with pytest.raises(InputError, match=r"loader\.batch_size"):
-        fit(Listener(), loader, out="other", overrides=overrides)
+        fit(BatchRecorder(), loader, out="other", overrides=overrides)
 
 
 @pytest.mark.slow
 def test_batches_from_workers_reach_a_gpu_with_no_wait():
-    class Placed(Listener):
+    class Placed(BatchRecorder):
         def training_step(self, batch, batch_idx):
             self.seen.append((type(batch).__name__, batch["items"].device.type))
             return self.weight**2
@@ -366,7 +366,7 @@ def test_batches_from_workers_reach_a_gpu_with_no_wait():
 def test_validation_leaves_out_what_train_draws_from_the_same_dataset():
     rows = Numbers()
     valid = DataLoader(rows, batch_sampler=Buckets(), collate_fn=as_fields)
-    run = fit(Listener(), DataLoader(rows, 2, sampler=range(5)), valid, out="run")
+    run = fit(BatchRecorder(), DataLoader(rows, 2, sampler=range(5)), valid, out="run")
     assert sorted(run.valid["size"]) == [1, 4]
 
 
@@ -393,26 +393,28 @@ class Splits(lightning.LightningDataModule):
         return Pair(batch.number, batch.stage + self.count)
 
 
-def talking(base, hooks, said):
-    def saying(name):
+def with_recorded_hooks(base, hooks, calls):
+    def recording(name):
         def hook(self, *arguments, **options):
             stage = self.trainer.state.stage if "transfer" in name else options.get("stage")
-            said.append((base.__name__, name, self.trainer.state.fn, stage))
+            calls.append((base.__name__, name, self.trainer.state.fn, stage))
             return getattr(base, name)(self, *arguments, **options)
 
         return hook
 
-    return type("Talker", (base,), {name: saying(name) for name in hooks})()
+    return type("Recording", (base,), {name: recording(name) for name in hooks})()
 
 
 def test_the_data_hooks_come_in_lightnings_order():
-    def pair(said):
+    def pair(calls):
         hooks = [*DATA_HOOKS[:3], "configure_optimizers", "on_fit_start", "on_train_start"]
         hooks += ["on_train_batch_start", "on_fit_end", "on_test_start"]
         splits = type("Apart", (Splits,), {"test_dataloader": lambda self: DataLoader(Numbers(90))})
-        return talking(Tested, hooks, said), talking(splits, DATA_HOOKS, said)
+        return with_recorded_hooks(Tested, hooks, calls), with_recorded_hooks(
+            splits, DATA_HOOKS, calls
+        )
 
-    ours, theirs, trainer = [], [], their_trainer(max_epochs=3)
+    ours, theirs, trainer = [], [], lightning_trainer(max_epochs=3)
     trainer.fit(*(objects := pair(theirs)))
     trainer.test(*objects, verbose=False)
     fit(*pair(ours), out="run", overrides=EPOCHS)
@@ -433,14 +435,14 @@ def test_a_data_modules_state_and_attributes_survive_a_resume():
         def load_state_dict(self, state):
             self.total = state["total"]
 
-    their_trainer(max_epochs=3).fit(theirs := Listener(), Stateful())
-    fit(Listener(), Stateful(), out="run", overrides=EPOCHS, until="3 steps")
-    fit(ours := Listener(), Stateful(), out="run", overrides=EPOCHS, resume=True)
+    lightning_trainer(max_epochs=3).fit(theirs := BatchRecorder(), Stateful())
+    fit(BatchRecorder(), Stateful(), out="run", overrides=EPOCHS, until="3 steps")
+    fit(ours := BatchRecorder(), Stateful(), out="run", overrides=EPOCHS, resume=True)
     assert ours.seen == theirs.seen
 
 
 def test_evaluate_and_a_fork_have_the_data_as_the_hooks_left_it():
-    class Staging(Listener):
+    class Staging(BatchRecorder):
         def on_validation_epoch_start(self): ...
 
         def on_train_epoch_start(self):
@@ -463,15 +465,15 @@ def test_evaluate_and_a_fork_have_the_data_as_the_hooks_left_it():
 
 
 @pytest.mark.parametrize("until", [None, "1 step"])
-def test_the_late_test_leaves_out_what_the_first_weights_trained_on(until):
-    fit(Listener(), DataLoader(Numbers(5, 1)), held_out(), out="parent")
+def test_a_warm_start_leaves_its_parents_training_samples_out_of_the_test(until):
+    fit(BatchRecorder(), DataLoader(Numbers(5, 1)), held_out(), out="parent")
     run = fit(Tested(), Splits(), out="run", overrides={"run.weights": "parent"}, until=until)
     if until:
         run = fit(Tested(), Splits(), out="run", overrides={"run.weights": "parent"}, resume=True)
     assert run.test["size"].tolist() == [1]  # Of 2, 3, 4 and 5, train has the first two.
 
 
-def test_the_late_test_split_is_audited_in_the_run_and_by_evaluate():
+def test_a_test_split_from_setup_is_audited_in_the_run_and_by_evaluate():
     run = fit(Tested(), Splits(), out="run")
     audit = run.events[run.events["kind"] == "audit"]["detail"].iloc[-1]
     assert audit["left_out"]["test"]["copies of train"]["count"] == 2

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lightning_kit import Classifier, Splits, assert_same_weights, loader, their_trainer
+from lightning_kit import Classifier, Splits, assert_same_weights, lightning_trainer, loader
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch import nn
@@ -16,37 +16,36 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpe
 
 
 class Adversarial(Classifier):
-    """Its critic's gradients add up over two batches, which may lie in two epochs."""
+    """Accumulates the critic's gradients over two batches, which may lie in two epochs."""
 
     def __init__(self):
         super().__init__()
-        self.automatic_optimization, self.maker, self.critic = (
-            False,
-            nn.Linear(1, 4),
-            nn.Linear(4, 1),
-        )
+        self.automatic_optimization = False
+        self.generator, self.critic = nn.Linear(1, 4), nn.Linear(4, 1)
         self.batches = 0
 
     def training_step(self, batch):
-        (making, judging), noise = self.optimizers(), batch[0][:, :1]
-        self.toggle_optimizer(making)
-        making.zero_grad()
-        self.manual_backward(-self.critic(self.maker(noise)).tanh().mean())
-        self.clip_gradients(making, gradient_clip_val=0.1, gradient_clip_algorithm="value")
-        making.step()
-        self.untoggle_optimizer(making)
-        fake, real = self.critic(self.maker(noise).detach()), self.critic(batch[0])
+        (generator_optimizer, critic_optimizer), noise = self.optimizers(), batch[0][:, :1]
+        self.toggle_optimizer(generator_optimizer)
+        generator_optimizer.zero_grad()
+        self.manual_backward(-self.critic(self.generator(noise)).tanh().mean())
+        self.clip_gradients(
+            generator_optimizer, gradient_clip_val=0.1, gradient_clip_algorithm="value"
+        )
+        generator_optimizer.step()
+        self.untoggle_optimizer(generator_optimizer)
+        fake, real = self.critic(self.generator(noise).detach()), self.critic(batch[0])
         self.manual_backward((fake.tanh() - real.tanh()).mean())
         self.batches += 1
         if self.batches % 2 == 0:
-            judging.step()
-            judging.zero_grad()
+            critic_optimizer.step()
+            critic_optimizer.zero_grad()
         if self.trainer.is_last_batch:
             self.lr_schedulers().step()
 
     def configure_optimizers(self):
         optimizers = [
-            torch.optim.Adam(network.parameters(), 0.1) for network in (self.maker, self.critic)
+            torch.optim.Adam(network.parameters(), 0.1) for network in (self.generator, self.critic)
         ]
         return optimizers, [lr_scheduler.StepLR(optimizers[1], 1, 0.5)]
 
@@ -78,7 +77,7 @@ class LineSearch(Classifier):
         return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=2)
 
 
-class Closing(LineSearch):
+class ManualClosure(LineSearch):
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
@@ -99,7 +98,7 @@ class OneCycle(Classifier):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-class Thawing(Classifier):
+class Unfreezing(Classifier):
     def on_train_start(self):
         self.layers[:2].requires_grad_(False).eval()
 
@@ -109,12 +108,12 @@ class Thawing(Classifier):
 
 
 CASES = {
-    "thawing": (Thawing, {}, {}),
+    "unfreezing": (Unfreezing, {}, {}),
     "several optimizers": (Adversarial, {}, {}),
     "optimizer_step": (WarmingUp, {}, {}),
     "skipped batches": (Skipping, {}, {}),
     "automatic closure": (LineSearch, {}, {}),
-    "manual closure": (Closing, {}, {}),
+    "manual closure": (ManualClosure, {}, {}),
     "accumulation": (OneCycle, {"accumulate_grad_batches": 3}, {"step.accumulate_grad_batches": 3}),
     "bf16": (Adversarial, {"precision": "bf16-mixed"}, {"run.precision": "bf16"}),
 }
@@ -122,12 +121,12 @@ CASES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options", "overrides"), CASES.values(), ids=CASES)
-def test_the_weights_are_lightnings_with_and_without_a_stop(kind, options, overrides):
-    def train(out, **more):
+def test_the_weights_are_lightnings_with_and_without_a_resume(kind, options, overrides):
+    def train(out, **fit_options):
         settings = {"run.length": "3 epochs", **overrides}
-        return (module := kind()), fit(module, Splits(), out=out, overrides=settings, **more)
+        return (module := kind()), fit(module, Splits(), out=out, overrides=settings, **fit_options)
 
-    theirs, trainer = kind(), their_trainer(max_epochs=3, **options)
+    theirs, trainer = kind(), lightning_trainer(max_epochs=3, **options)
     trainer.fit(theirs, Splits())
     ours, whole = train("whole")
     assert_same_weights(ours, theirs)
@@ -143,7 +142,7 @@ def test_micro_batches_give_lightnings_weights_for_the_whole_batch(every):
     theirs, ours = Classifier(), Classifier()
     theirs.layers[1], ours.layers[1] = nn.Identity(), nn.Identity()  # BatchNorm sees only a part.
     options = {"accumulate_grad_batches": every, "gradient_clip_val": 0.5}
-    their_trainer(max_epochs=2, **options).fit(theirs, Splits())
+    lightning_trainer(max_epochs=2, **options).fit(theirs, Splits())
     sizes = []
     ours.on_train_batch_start = lambda batch, index: sizes.append(len(batch[0]))
     overrides = {"run.length": "2 epochs", "run.clip_norm": 0.5, "loader.micro_batch_size": 3}
@@ -158,25 +157,27 @@ def test_a_skipped_batch_is_a_row_with_no_loss():
     assert run.train["loss"].isna().tolist() == [True, False, False, True, False]
 
 
-def test_the_norm_before_clipping_is_on_record():
+def test_the_gradient_norm_before_clipping_is_recorded():
     run = fit(Classifier(), loader(slice(5)), out="run", overrides={"run.clip_norm": 0.01})
     (module := Classifier()).loss(next(iter(loader(slice(5))))).backward()
     norm = torch.cat([parameter.grad.flatten() for parameter in module.parameters()]).norm()
     assert run.train["grad_norm_before_clip"].item() == pytest.approx(norm.item())
 
 
-def test_each_optimizers_rate_is_on_record():
+def test_each_optimizers_learning_rate_is_recorded():
     run = fit(Adversarial(), loader(slice(10)), out="run", overrides={"run.length": "2 epochs"})
     assert run.train["lr"].tolist() == pytest.approx([0.1] * 4)
     assert run.train["optimizer_1_lr"].tolist() == pytest.approx([0.1, 0.1, 0.05, 0.05])
 
 
 @pytest.mark.slow
-def test_the_scale_of_fp16_survives_a_stop():
-    def train(out, **more):
+def test_the_fp16_loss_scale_survives_a_resume():
+    def train(out, **options):
         settings = {"run.length": "2 epochs", "run.precision": "fp16"}
-        module = type("Steep", (Classifier,), {"loss": lambda *it: Classifier.loss(*it) * 50})()
-        return module, fit(module, Splits(), out=out, overrides=settings, **more)
+        module = type(
+            "Steep", (Classifier,), {"loss": lambda *arguments: Classifier.loss(*arguments) * 50}
+        )()
+        return module, fit(module, Splits(), out=out, overrides=settings, **options)
 
     module, whole = train("whole")
     assert module.trainer.scaler.get_scale() < 2**14
@@ -192,12 +193,12 @@ def test_manual_optimisation_never_waits_for_the_gpu():
 
 
 @pytest.mark.parametrize(
-    ("kind", "key", "words"),
+    ("kind", "key", "message"),
     [
         (Adversarial, "loader.micro_batch_size", "and loader.micro_batch_size"),
         (Adversarial, "run.clip_norm", "remove run.clip_norm"),
     ],
 )
-def test_settings_that_would_not_give_lightnings_weights_are_refused(kind, key, words):
-    with pytest.raises(InputError, match=words):
+def test_settings_that_would_not_give_lightnings_weights_are_refused(kind, key, message):
+    with pytest.raises(InputError, match=message):
         fit(kind(), loader(slice(10)), out="run", overrides={key: 2})

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from lightning_kit import their_trainer
+from lightning_kit import lightning_trainer
 from pipeline_kit import command, in_empty_folder, write  # noqa: F401
 
 import pipetrain
@@ -36,7 +36,7 @@ class Pairs(Plain):
     def predict_step(self, batch, batch_idx, dataloader_idx=0):
         points, _ = batch
         scores = self(points)
-        names = [f"class {it}" for it in scores.argmax(1).tolist()]
+        names = [f"class {label}" for label in scores.argmax(1).tolist()]
         return {"scores": scores, "best": names, "loader": dataloader_idx}
 
 class First(Plain):
@@ -52,28 +52,30 @@ class Points(lightning.LightningDataModule):
     def predict_dataloader(self):
         if self.kind == "plain":
             return DataLoader(POINTS[:5], batch_size=2)
-        return [DataLoader(TensorDataset(it, it), batch_size=2) for it in POINTS[:5].split(3)]
+        parts = POINTS[:5].split(3)
+        return [DataLoader(TensorDataset(part, part), batch_size=2) for part in parts]
     def on_after_batch_transfer(self, batch, dataloader_idx):
         return 2 * batch if torch.is_tensor(batch) else [2 * batch[0], *batch[1:]]
 
-def talking(base, names):
-    def saying(name):
+def with_printed_hooks(base, names):
+    def printing(name):
         def hook(self, *arguments, **options):
             if self.trainer.state.fn == "predict":
                 print("hook", base.__name__, name, torch.is_inference_mode_enabled())
             return getattr(base, name)(self, *arguments, **options)
         return hook
-    return type("Talker", (base,), {name: saying(name) for name in names})
+    return type("Printing", (base,), {name: printing(name) for name in names})
 
 BOTH = ["prepare_data", "setup", "teardown"]
-ENDS = [f"on_predict_{it}{end}" for it in ("", "epoch_", "batch_") for end in ("start", "end")]
-Talker = talking(Plain, [*BOTH, *ENDS, "on_predict_model_eval", "predict_step"])
-Talking = talking(Points, [*BOTH, "predict_dataloader", "on_before_batch_transfer"])
+SPANS = ("", "epoch_", "batch_")
+ENDS = [f"on_predict_{span}{end}" for span in SPANS for end in ("start", "end")]
+PrintingModule = with_printed_hooks(Plain, [*BOTH, *ENDS, "on_predict_model_eval", "predict_step"])
+PrintingData = with_printed_hooks(Points, [*BOTH, "predict_dataloader", "on_before_batch_transfer"])
 """
 
 
 def trained(module, source="Points", kind="plain"):
-    """Gives what Trainer.predict gives with the run's weights."""
+    """Trains a run, and returns the result of `Trainer.predict` with the run's weights."""
     write("code.py", CODE)
     tables = {
         "data": {"use": "lightning.data", "source": {"use": f"./code.py:{source}", "kind": kind}},
@@ -85,7 +87,7 @@ def trained(module, source="Points", kind="plain"):
     checkpoint = {"state_dict": pipetrain.load_model("run").state_dict()}
     torch.save(checkpoint | {"pytorch-lightning_version": "2.0.0"}, "theirs.ckpt")
     code = runpy.run_path("code.py")
-    return their_trainer().predict(code[module](), code[source](kind), ckpt_path="theirs.ckpt")
+    return lightning_trainer().predict(code[module](), code[source](kind), ckpt_path="theirs.ckpt")
 
 
 def table(capsys, *arguments):
@@ -99,20 +101,22 @@ def assert_close(columns, expected):
     np.testing.assert_allclose(columns.to_numpy(), expected, rtol=1e-6)
 
 
-def test_forward_answers_by_default_and_the_hooks_come_in_lightnings_order(capsys):
-    theirs = torch.cat(trained("Talker", "Talking"))
-    said = [line for line in capsys.readouterr().out.splitlines() if line.startswith("hook")]
+def test_forward_predicts_by_default_and_the_hooks_come_in_lightnings_order(capsys):
+    theirs = torch.cat(trained("PrintingModule", "PrintingData"))
+    lightning_hooks = [
+        line for line in capsys.readouterr().out.splitlines() if line.startswith("hook")
+    ]
     rows, errors = table(capsys)
     assert list(rows) == ["prediction_0", "prediction_1", "prediction_2"]
     assert list(rows.index) == list("01234")
     assert_close(rows, theirs)
-    assert [line for line in errors.splitlines() if line.startswith("hook")] == said
+    assert [line for line in errors.splitlines() if line.startswith("hook")] == lightning_hooks
 
     assert not command(capsys, "predict", "run", "--out", "arrays")[0]
     np.testing.assert_array_equal(np.load("arrays/4.npy"), theirs[4])
 
 
-def test_several_loaders_and_an_answer_in_parts(capsys):
+def test_several_loaders_and_a_dict_of_predictions(capsys):
     theirs = [batch for loader in trained("Pairs", kind="pairs") for batch in loader]
     rows, _ = table(capsys)
     assert list(rows.index) == ["0/0", "0/1", "0/2", "1/0", "1/1"]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
-from lightning_kit import Classifier, Splits, assert_same_weights, loader, their_trainer
+from lightning_kit import Classifier, Splits, assert_same_weights, lightning_trainer, loader
 from pipeline_kit import in_empty_folder  # noqa: F401
 from pipetrain_lightning import fit
 from torch.utils.data import DistributedSampler
@@ -44,11 +44,13 @@ class Comparing(Classifier):
 
 @pytest.mark.slow
 def test_each_loader_has_its_own_calls_and_scores():
-    def train(out, **more):
+    def train(out, **options):
         module = Comparing()
-        return module, fit(module, Domains(), out=out, overrides={"run.length": "2 epochs"}, **more)
+        return module, fit(
+            module, Domains(), out=out, overrides={"run.length": "2 epochs"}, **options
+        )
 
-    theirs, trainer = Comparing(), their_trainer(max_epochs=2)
+    theirs, trainer = Comparing(), lightning_trainer(max_epochs=2)
     trainer.fit(theirs, Domains())
     logged = {"valid": dict(trainer.callback_metrics)}
     trainer.test(theirs, Domains(), verbose=False)
@@ -94,11 +96,11 @@ def test_training_draws_from_all_of_its_loaders_at_once(mode):
         }
         return CombinedLoader(loaders, mode) if mode else loaders
 
-    def train(out, **more):
+    def train(out, **options):
         module = Paired()
-        return module, fit(module, data(), out=out, overrides={"run.length": "3 epochs"}, **more)
+        return module, fit(module, data(), out=out, overrides={"run.length": "3 epochs"}, **options)
 
-    their_trainer(max_epochs=3).fit(theirs := Paired(), data())
+    lightning_trainer(max_epochs=3).fit(theirs := Paired(), data())
     ours, whole = train("whole")
     assert_same_weights(ours, theirs)
     assert len(whole.train) == ours.planned == theirs.planned

@@ -1,4 +1,4 @@
-"""A run from before reading version 3 goes on by the rules that it began with."""
+"""A run from before reading version 3 resumes under the rules of its own version."""
 
 import pytest
 from lightning_kit import LABELS, POINTS, Classifier, Splits
@@ -15,7 +15,7 @@ class Halving(Classifier):
 
 
 @pytest.mark.slow
-def test_its_epoch_ends_before_the_validation_and_the_host_makes_its_updates():
+def test_the_epoch_ends_before_validation_and_the_host_steps_the_optimizer():
     def train(out, **options):
         overrides = {"run.length": "2 epochs", "loader.micro_batch_size": 3, "run.clip_norm": 1.0}
         return (module := Halving()), fit(module, Splits(), out=out, overrides=overrides, **options)

@@ -113,7 +113,7 @@ def load(files: Mapping[str, Sequence[Path]], options: Options) -> Data:
     chats_by_split, notes = read_chats(files, options.encoding, options.form, faults)
     vocabulary = Pretrained(options.tokenizer)
     template = _template(vocabulary, options, notes)
-    # Stored runs took whatever the template made of a chat, and cut it unasked.
+    # Stored runs trust the template's rendering, and always truncate.
     is_stored = not LanguageModelRule.CHAT_CHECKS.applies()
     chats = (located.chat for split in chats_by_split.values() for located in split)
     if not (is_stored or options.trust_template) and (added := template.extend(chats)):
@@ -134,7 +134,7 @@ def load(files: Mapping[str, Sequence[Path]], options: Options) -> Data:
         notes += builder.finish(files[split], context)
         builder.chats.gives_sizes = options.model is not None
         splits[split], names[split] = builder.chats, builder.names
-    # The prompt of a chat that is left out may be far too long. Stored runs took it even so.
+    # The prompt of a chat that is left out may be far too long. Stored runs accept that.
     first = next(
         located.chat
         for located in chats_by_split["train"]
@@ -171,8 +171,8 @@ def _prepare_to_stop(
 ) -> int | None:
     """Records the tokens that the model may have to learn, and gives an end token for each chat.
 
-    A base model ends a text with another token than its template ends a turn with. An adapter is
-    loaded with the base model's settings, so it stops only if it writes that token too.
+    A base model's end-of-text token may differ from its template's end-of-turn token. An adapter is
+    loaded with the base model's settings, so generation stops only at the end-of-text token.
     """
     tokenizer, source = template.tokenizer, template.source()
     preprocess.date = template.date.isoformat() if template.date else None

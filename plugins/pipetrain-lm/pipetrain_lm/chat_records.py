@@ -113,7 +113,8 @@ def strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from strings_in(item)
 
 
@@ -158,7 +159,9 @@ class _Parser:
             self._pair(record)
         if key := self._key(record, "tools"):
             chat.tools = [_tool(tool) for tool in _as_list(record.take(key), f'"{key}"')]
-        if system and chat.messages[:1] == chat.messages[1:2]:  # It is a message as well as a key.
+        if (
+            system and chat.messages[:1] == chat.messages[1:2]
+        ):  # The value is a message as well as a key.
             del chat.messages[0]
             chat.trained = [turn - 1 for turn in chat.trained]
         if not chat.trained:
@@ -374,7 +377,7 @@ class _Parser:
         chat.messages.append({"role": role, "content": content, **more})
 
     def _leave_out(self, name: str, value: Any, what: str, is_repeat: bool = False) -> None:
-        """Notes an unused value. If it has text that the chat lacks, the user must ignore it."""
+        """Notes an unused value. Text that the chat lacks must be listed in `ignore`."""
         if value in (None, "", [], {}):
             return
         self._chat.unused[name] = None

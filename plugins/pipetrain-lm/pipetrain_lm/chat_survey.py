@@ -17,7 +17,7 @@ _JSON_LINES = (".jsonl", ".ndjson")
 # The hub names its files as in train-00000-of-00002.parquet.
 _SPLIT_FILE = re.compile(r"(train|val|valid|validation|dev|test)(-\d+-of-\d+(-\w+)?)?")
 _OPTION_BY_SPLIT = {"train": "path", "test": "test"}
-# A chat about a picture teaches nonsense without it, so these keys are never ignored for the user.
+# A chat is nonsense without the picture that it discusses, so `init` never ignores these keys.
 _MEDIA = re.compile(r"image|video|audio|file", re.IGNORECASE)
 _RECORDS_TRIED = 20
 _DEFAULT_LENGTH, _MODEL_MAX_LENGTH = 2048, 8192

@@ -71,7 +71,7 @@ class ChatTemplate:
         return ""
 
     def extend(self, chats: Iterable[Chat]) -> list[str]:
-        """Extends the template by what it drops of these chats, and describes each addition.
+        """Adds the features that these chats need to the template, and describes each addition.
 
         The additions are Jinja, so that the saved tokenizer prompts the model as it was trained.
         """
@@ -155,7 +155,7 @@ def _call(argument: str) -> Message:
 _RESULT = {"role": "tool", "content": _MARKER, "tool_call_id": "call00001", "name": "look"}
 _THOUGHT = dict.fromkeys(USUAL_KEYS["reasoning"], _MARKER)
 
-# For each feature: a chat that shows whether a template has it, the Jinja that adds it, and a line.
+# For each feature: a chat that tests for the feature, the Jinja that adds it, and a description.
 _EXTENSIONS: dict[str, tuple[list[Message], str, str]] = {
     "system": (
         [{"role": "system", "content": _MARKER}, _USER, _ANSWER],

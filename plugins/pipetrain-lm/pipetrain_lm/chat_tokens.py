@@ -1,4 +1,4 @@
-"""Tokenises a whole chat at once, as the model will meet it, and marks what is trained."""
+"""Tokenises a whole chat at once, as in generation, and marks the trained tokens."""
 
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class ChatEncoder:
         for start, end in spans:
             last = ends.searchsorted(end)
             is_trained[min(ends.searchsorted(start, side="right"), last) : last + 1] = True
-        is_trained[0] = False  # Nothing comes before it to predict it from.
+        is_trained[0] = False  # The first token cannot be predicted.
         needed_length = min(int(ends.searchsorted(spans[-1][1])) + 1, len(tokens))
         kept_length = int(ends[self._context - 1]) if needed_length > self._context else len(text)
         lost = sum(max(end - max(start, kept_length), 0) for start, end in spans)

@@ -176,7 +176,7 @@ class TurnFinder:
             start = anchor - len(content)
         matches = list(self._special.finditer(text, anchor, whole.around(turn)[1]))
         if "tool_calls" in message:
-            # Its arguments may have special tokens, and it may end in one of its own.
+            # A tool call may contain special tokens, and may have its own stop token.
             alone = self._anchored([*window, message], tools[:1])
             closing = self._special.findall(alone.text, alone.anchors.get(len(window), 0))
             ends = [self.stop] if self.stop in closing else closing[-1:]

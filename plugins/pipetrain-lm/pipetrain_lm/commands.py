@@ -107,7 +107,7 @@ def save_pretrained(
     model = trained.model
     has_adapters = hasattr(model, "merge_and_unload")
     is_adapter = has_adapters and not merged
-    # The default folder is the command's own. In any other, it replaces only what it wrote.
+    # Outside the default folder, only files that this command wrote are replaced.
     guard = None if out is None else OutputGuard(out, folder.expanduser())
     out = guard.out if guard else folder / ("adapter" if is_adapter else "pretrained")
     # transformers loads an adapter in preference to a whole model beside it.

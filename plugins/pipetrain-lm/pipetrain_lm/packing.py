@@ -40,7 +40,7 @@ def pack(input_ids: Tensor, lengths: Sequence[int], width: int) -> Packed:
             starts[chat] = len(sources)
             sources += range(chat * input_ids.shape[1], chat * input_ids.shape[1] + lengths[chat])
             positions += range(lengths[chat])
-        # Padding is a chat of its own, which nothing is predicted from.
+        # Padding is packed as one more chat, with no targets.
         positions += range(end - len(sources))
         sources += [0] * (end - len(sources))
     taken, position_ids = (
@@ -51,7 +51,7 @@ def pack(input_ids: Tensor, lengths: Sequence[int], width: int) -> Packed:
 
 @contextmanager
 def known_packing(is_packed: bool) -> Iterator[None]:
-    """Tells transformers whether rows are packed, which it would wait for the GPU to see."""
+    """Tells transformers whether rows are packed. Its own check would sync with the GPU."""
     from transformers import masking_utils
 
     def find(position_ids: Tensor) -> Tensor | None:

@@ -68,7 +68,7 @@ class Passages:
         return distinct <= _MAX_PASSAGES_IF_REPETITIVE and len(hashes) > 4 * distinct
 
     def without_repeated_end(self, share: float) -> int:
-        """The text's length without repeats at its end that are over half of `share` of it long."""
+        """The text's length less any trailing repeat longer than `share / 2` of the text."""
         tokens, end, size = self.corpus.tokens, self.corpus.count, 2 * self.length
         while end > 2 * size:
             wanted = re.compile(re.escape(tokens[end - size : end].tobytes()))

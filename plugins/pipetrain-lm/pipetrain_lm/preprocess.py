@@ -30,7 +30,7 @@ class Tokens(PreprocessMethods):
     control_tokens: list[int] = field(default_factory=list)
     """The added tokens that the template writes, which a base model may never have trained."""
     new_stops: list[int] = field(default_factory=list)
-    """A stop token that the base model does not stop at, and the base model's own."""
+    """A stop token that the base model does not stop at, and its end-of-text token."""
 
     def __call__(self, batch: Batch) -> Batch:
         return batch

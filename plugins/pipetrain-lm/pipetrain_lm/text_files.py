@@ -23,7 +23,8 @@ def find(
     split_of: dict[Path, str] = {}
     for split, paths in given.items():
         option = "path" if split == "train" else split
-        for path in [paths] if isinstance(paths, Path) else paths or ():
+        listed = [paths] if isinstance(paths, Path) else paths or ()
+        for path in listed:
             files = _files_under(path, pattern, skipped) if path.is_dir() else [path]
             if not path.exists() or not files:
                 wanted = pattern or " or ".join(_DEFAULT_SUFFIXES)
@@ -56,7 +57,8 @@ def read(file: Path, encoding: str, by_line: bool = False) -> Iterator[str]:
         codec = codecs.lookup(encoding).name
         with file.open(encoding="utf-8-sig" if codec == "utf-8" else codec) as text:
             blocks = iter(lambda: text.read(_CHARACTERS_PER_BLOCK), "")
-            for piece in text if by_line else _recut(blocks):
+            pieces = text if by_line else _recut(blocks)
+            for piece in pieces:
                 if "\0" in piece:
                     raise InputError(f"{file} {advice}")
                 yield piece

@@ -42,7 +42,7 @@ def has_adapter(layer: nn.Module) -> bool:
 class TrainableTokens(nn.Module):
     """Adds a trained vector to each token's row in the embedding, "input", and the head, "output".
 
-    A layer that has an adapter learns through that, and peft cannot save both for it.
+    A layer with a LoRA adapter is skipped, since peft cannot save both for one layer.
     """
 
     ids: Tensor

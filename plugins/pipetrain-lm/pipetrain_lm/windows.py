@@ -53,7 +53,7 @@ class Windows(DatasetMethods):
 
     @cached_property
     def sample_keys(self) -> np.ndarray:
-        """A window that repeats an earlier split's text is a copy of the window that has it."""
+        """A window that repeats an earlier split's text counts as a copy of the window there."""
         if (self._earlier or [self])[0]._passages.is_repetitive:
             return np.zeros(len(self), np.uint64)
         starts = self._part.start + self._stride * np.arange(len(self))
@@ -68,7 +68,7 @@ class Windows(DatasetMethods):
         return self._context
 
     def _copies_of(self, other: "Windows") -> tuple[np.ndarray, np.ndarray]:
-        """Which windows repeat text of `other`, and for each the window of `other` that has it."""
+        """Which windows repeat text of `other`, and the matching windows of `other`."""
         length, context = self._passages.length, self._context
         repeated, originals = np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
         for starts, other_starts in self._passages.repeats(

@@ -113,7 +113,7 @@ def test_a_turn_that_is_flagged_is_not_trained(flag):
     assert ChatFormat().parse({"messages": messages}).trained == [3]
 
 
-def test_a_packed_file_is_not_blamed_on_its_encoding():
+def test_a_compressed_file_is_not_blamed_on_its_encoding():
     with pytest.raises(InputError, match="unpack it"):
         records(Path("chats.jsonl.gz"), "utf-8", ChatFormat())
 
@@ -156,6 +156,14 @@ def test_every_kind_of_file_gives_the_same_chats(base):
     rendered = data.preprocess.tokenizer.apply_chat_template(expected, tokenize=False)
     assert whole_text(data) == rendered * 5
     assert data.sample_names["train"][1:3] == ["array.json:2", "lines.json:2"]
+
+
+def test_multiline_settles_a_csv_cell_whose_lines_look_like_rows(base):
+    write("chats.csv", 'prompt,completion\n"1,2\n3",4\n5,6\n')
+    with pytest.raises(InputError, match="multiline = true"):
+        read(base, path=Path("chats.csv"))
+    for multiline, count in ((True, 2), (False, 3)):
+        assert len(read(base, path=Path("chats.csv"), multiline=multiline).train) == count
 
 
 def test_parquets_nulls_are_not_keys():
@@ -219,10 +227,10 @@ FAULTS = {
 def test_each_faulty_record_is_named_with_its_cause_or_skipped(base):
     with pytest.raises(InputError, match="skip_faulty = true") as caught:
         read(base, {"messages": turns("a", "b")}, *FAULTS)
-    said = str(caught.value).splitlines()[1:]
-    for number, (line, words) in enumerate(zip(said, FAULTS.values(), strict=True), 2):
+    error_lines = str(caught.value).splitlines()[1:]
+    for number, (line, cause) in enumerate(zip(error_lines, FAULTS.values(), strict=True), 2):
         assert f"line {number}: " in line
-        assert words in line
+        assert cause in line
     data = read(base, skip_faulty=True)
     assert len(data.train) == 1
     assert f"{len(FAULTS)} in all are left out" in data.notes[1]
@@ -241,7 +249,7 @@ def test_a_chat_past_the_limits_is_refused():
         ChatFormat().parse({"prompt": "a" * MAX_CHARACTERS, "completion": "b"})
 
 
-def test_a_stored_run_passes_over_other_keys_and_cuts_long_chats(base):
+def test_a_stored_run_ignores_other_keys_and_truncates_long_chats(base):
     line = {"system": "s", "prompt": "q", "input": "i", "completion": "z" * 50}
     with reading_as({"reading_version": 2}):
         data = read(base, line, max_length=30)
@@ -264,7 +272,10 @@ def test_init_takes_a_folder_from_the_hub_with_its_splits_and_its_pipeline_runs(
     write("set/README.md", "About.")
     names = ["train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"]
     for name in names:
-        rows = [{"question": f"{name} {n}", "answer": "a", "source": "a book"} for n in range(5)]
+        rows = [
+            {"question": f"{name} {number}", "answer": "a", "source": "a book"}
+            for number in range(5)
+        ]
         pd.DataFrame(rows).to_parquet(f"set/data/{name}.parquet")
     data = written_by_init(capsys, "--data", "set")["data"]
     assert [*data["path"], data["test"]] == [f"set/data/{name}.parquet" for name in names]
@@ -275,7 +286,7 @@ def test_init_takes_a_folder_from_the_hub_with_its_splits_and_its_pipeline_runs(
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.csv"])
-def test_init_knows_alpaca_and_makes_room_for_long_chats(capsys, name):
+def test_init_recognises_alpaca_and_raises_max_length_for_long_chats(capsys, name):
     table = pd.DataFrame([{"instruction": "q", "input": "", "output": "rye " * 900}])
     write(name, table.to_json(orient="records") if "json" in name else table.to_csv(index=False))
     data = written_by_init(capsys, "--data", name)["data"]

@@ -45,7 +45,7 @@ def base(tmp_path_factory):
     return tiny_chat_model(tmp_path_factory.mktemp("base"), spare=["<|quote|>", "<|call|>"])
 
 
-def showing(content):
+def template_with(content):
     return write("own.jinja", TEMPLATE.replace("message.content", content))
 
 
@@ -59,22 +59,22 @@ def showing(content):
 )
 def test_reasoning_that_the_template_strips_is_trained(base, content):
     chat = turns("q", "<think>why</think>a", "r", "<think>how</think>b")
-    data = read(base, {"messages": chat}, template=showing(content))
+    data = read(base, {"messages": chat}, template=template_with(content))
     assert whole_text(data) == [data.preprocess.tokenizer.apply_chat_template(chat, tokenize=False)]
     assert trained_text(data) == [f"<think>why</think>a{END}<think>how</think>b{END}"]
     assert "put back" in data.notes[0]
-    trusted = read(base, template=showing(content), trust_template=True)
+    trusted = read(base, template=template_with(content), trust_template=True)
     assert trained_text(trusted)[0].startswith(f"a{END}")
 
 
-def test_a_key_of_reasoning_is_trained_in_the_templates_own_form(base):
+def test_reasoning_content_is_trained_in_the_templates_own_form(base):
     content = "('(' ~ message.thinking ~ ')' if loop.last and message.thinking) ~ message.content"
     chat = [
         message | {"reasoning_content": "why"} if message["content"] in "ab" else message
         for message in turns(*"qa")
     ]
     chat += [chat[1] | {"content": "b"}, *turns("r", "c")]
-    data = read(base, {"messages": chat}, template=showing(content))
+    data = read(base, {"messages": chat}, template=template_with(content))
     assert trained_text(data) == [f"(why)a{END}(why)b{END}c{END}"]
     assert whole_text(data)[0].count(END) == len(chat)
 
@@ -90,12 +90,14 @@ def test_a_templates_own_tool_calls_are_trained_up_to_their_own_stop(base):
     )
     data = read(base, {"messages": WITH_TOOLS, "tools": [TOOLS[0]["function"]]}, template=template)
     assert trained_text(data) == ["look<|quote|>café<|quote|>" * 2 + f"<|call|>a{END}"]
-    own = {"tools": TOOLS, "chat_template": template.read_text(), "tokenize": False}
-    assert whole_text(data) == [data.preprocess.tokenizer.apply_chat_template(WITH_TOOLS, **own)]
+    rendering = {"tools": TOOLS, "chat_template": template.read_text(), "tokenize": False}
+    assert whole_text(data) == [
+        data.preprocess.tokenizer.apply_chat_template(WITH_TOOLS, **rendering)
+    ]
     assert data.preprocess.stops == [1, 3]
 
 
-def test_a_template_gains_what_it_lacks_in_a_form_that_transformers_renders(base):
+def test_a_template_is_extended_by_missing_features_and_transformers_renders_it(base):
     strict = (
         "{% for m in messages if m.role != ['user', 'assistant'][messages.index(m) % 2] %}"
         "{{ raise_exception('Roles must alternate') }}{% endfor %}"
@@ -133,12 +135,12 @@ def test_a_template_gains_what_it_lacks_in_a_form_that_transformers_renders(base
 )
 def test_any_other_text_that_a_template_drops_stops_the_run(base, content, chat, lost):
     with pytest.raises(InputError, match=f"line 1: .*{lost or 'give another `template`'}"):
-        read(base, {"messages": chat}, template=showing(content))
+        read(base, {"messages": chat}, template=template_with(content))
     if lost:
-        assert len(read(base, template=showing(content), trust_template=True).train) == 1
+        assert len(read(base, template=template_with(content), trust_template=True).train) == 1
 
 
-def test_the_rendering_grows_in_step_with_a_chats_messages(base, monkeypatch):
+def test_rendering_takes_time_linear_in_the_number_of_messages(base, monkeypatch):
     render, rendered = ChatTemplate.render, []
 
     def counted(self, messages, *arguments, **options):
@@ -147,13 +149,15 @@ def test_the_rendering_grows_in_step_with_a_chats_messages(base, monkeypatch):
 
     monkeypatch.setattr(ChatTemplate, "render", counted)
     chat = [SYSTEM, *turns(*["q", "<think>why</think>a"] * 50), *WITH_TOOLS[2:] * 25]
-    template = showing("message.content if loop.last else message.content.split('</think>')[-1]")
+    template = template_with(
+        "message.content if loop.last else message.content.split('</think>')[-1]"
+    )
     data = read(base, {"messages": chat}, template=template, max_length=20_000)
     assert trained_text(data)[0].count("why") == 50
     assert sum(rendered) < 12 * len(chat)
 
 
-def test_a_template_is_told_one_date(base):
+def test_a_template_gets_a_fixed_date(base):
     form = "%d %b %Y, %A the %jth at %H:%M:%S.%f, 100%%d"
     template = ChatTemplate(AutoTokenizer.from_pretrained(base), "", DATE)
     template.text = "\n{% macro a() %}{{ strftime_now('" + form + "') }}{% endmacro %}{{ a() }}"

@@ -33,7 +33,7 @@ def base(tmp_path_factory):
 
 
 def test_only_the_assistant_is_trained_with_its_stop_token(base):
-    shouting = [{"Role": "User", "Content": "a"}, {"ROLE": "Assistant", "content": "b"}]
+    capitalised = [{"Role": "User", "Content": "a"}, {"ROLE": "Assistant", "content": "b"}]
     data = read(
         base,
         {
@@ -52,7 +52,7 @@ def test_only_the_assistant_is_trained_with_its_stop_token(base):
                 *turns("c", "d"),
             ]
         },
-        {"Messages": shouting},
+        {"Messages": capitalised},
     )
     assert trained_text(data) == [
         "rye<|im_end|>café<|im_end|>", "<|im_end|>", " d\n<|im_end|>", "d<|im_end|>", "b<|im_end|>",
@@ -76,7 +76,7 @@ def test_only_the_assistant_is_trained_with_its_stop_token(base):
     ],
     ids=["none", "trims", "last turn differs"],
 )
-def test_other_templates(template, trained):
+def test_the_assistants_turns_are_found_under_other_templates(template, trained):
     data = read(
         tiny_chat_model(Path("base"), template), {"messages": turns("a", "rye ", "b", "bread")}
     )
@@ -101,7 +101,7 @@ def test_smollm2s_template_has_no_mask_of_its_own():
     assert data.train.tokens[0].tolist() == tokenizer.apply_chat_template(chat)["input_ids"]
 
 
-def test_a_long_chat_is_cut_only_if_asked_and_gets_no_stop(base):
+def test_a_long_chat_is_truncated_only_if_asked_and_gets_no_stop_token(base):
     chats = [
         {"messages": chat} for chat in (turns("a", "b"), turns("a", "z" * 50), turns("z" * 50, "b"))
     ]
@@ -140,16 +140,16 @@ def test_packing_keeps_each_chat_whole_in_one_row(seed):
     draws = random.Random(seed)
     lengths = [draws.choice([1, 2, 30, 200, 900]) for _ in range(draws.randint(1, 12))]
     ids = torch.arange(len(lengths) * 900).view(-1, 900)
-    rows, places, starts = pack(ids, lengths, 64)
+    rows, positions, starts = pack(ids, lengths, 64)
     assert rows.numel() <= len(lengths) * max(lengths)
-    for own, length, start in zip(ids, lengths, starts.tolist(), strict=True):
-        row, at = divmod(start, rows.shape[1])
-        assert torch.equal(rows[row, at : at + length], own[:length])
-        assert places[row, at : at + length].tolist() == list(range(length))
+    for chat_ids, length, start in zip(ids, lengths, starts.tolist(), strict=True):
+        row, offset = divmod(start, rows.shape[1])
+        assert torch.equal(rows[row, offset : offset + length], chat_ids[:length])
+        assert positions[row, offset : offset + length].tolist() == list(range(length))
 
 
 def plain_loss(model, tokenizer, chats):
-    """transformers' own, a chat at a time, with the turns found by their opening tokens."""
+    """transformers' mean loss over the assistant's tokens, a chat at a time, and their count."""
     total = count = 0
     for chat in chats:
         tokens = tokenizer.apply_chat_template(chat)["input_ids"]
@@ -236,12 +236,12 @@ def test_a_tuned_model_gives_its_answer_and_stops_also_in_plain_transformers(bas
         for auto_class in (AutoModelForCausalLM, AutoTokenizer)
     )
     for prompt, answer in taught.items():
-        said = output_of(capsys, "generate", "run", "--prompt", prompt, "--json")
-        assert said == {"prompt": prompt, "text": answer, "stopped": True}
-        asked = tokenizer.apply_chat_template(
+        generated = output_of(capsys, "generate", "run", "--prompt", prompt, "--json")
+        assert generated == {"prompt": prompt, "text": answer, "stopped": True}
+        inputs = tokenizer.apply_chat_template(
             turns(prompt), add_generation_prompt=True, return_tensors="pt"
         )
-        written = model.generate(**asked, max_new_tokens=30)[0, asked["input_ids"].shape[1] :]
+        written = model.generate(**inputs, max_new_tokens=30)[0, inputs["input_ids"].shape[1] :]
         assert tokenizer.decode(written) == f"{answer}<|im_end|>"
 
     for _ in range(2):
@@ -252,7 +252,7 @@ def test_a_tuned_model_gives_its_answer_and_stops_also_in_plain_transformers(bas
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"),
+    ("overrides", "message"),
     [
         ({"model.lora": {"targets": ["q_proj", "vproj"]}}, 'no layer "vproj"'),
         ({"data.max_length": 9999}, "2,048 tokens at most"),
@@ -269,7 +269,7 @@ def test_a_tuned_model_gives_its_answer_and_stops_also_in_plain_transformers(bas
         ),
     ],
 )
-def test_what_would_train_wrongly_is_refused(base, overrides, words):
+def test_options_that_do_not_fit_the_model_are_refused(base, overrides, message):
     write_chats(CHATS)
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=message):
         pipetrain.train(chat_pipeline(base, CHATS), overrides=overrides)

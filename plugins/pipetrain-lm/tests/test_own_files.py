@@ -14,7 +14,7 @@ TEXT = "the quick brown fox jumps over the lazy dog\n" * 80
 
 
 @pytest.mark.slow
-def test_a_runs_samples_do_not_join_its_text(capsys):
+def test_generated_samples_are_not_read_as_training_text(capsys):
     write("book.txt", TEXT)
     command(capsys, "init", "--data", ".")
     small = {"model.layers": 1, "model.width": 32, "run.length": "2 steps", "data.context": 8}
@@ -36,7 +36,7 @@ def test_inits_pipeline_passes_a_dry_run(capsys):
 
 
 @pytest.mark.parametrize("pattern", ["*.tokens", "*.json"])
-def test_a_damaged_token_cache_is_made_again(pattern):
+def test_a_damaged_token_cache_is_rebuilt(pattern):
     def read():
         corpus = tokenize_files([Path("book.txt")], Characters(), "utf-8", Path("cache"))
         return "".join(corpus.characters[token] for token in corpus.tokens)

@@ -23,7 +23,7 @@ TOKENS = torch.arange(20)[None]
 
 
 def base_model(**settings):
-    """It has never trained its spare tokens, and its template ends a turn with one of them."""
+    """A model with untrained spare tokens, whose template ends a turn with such a token."""
     template = TEMPLATE.replace("<|im_end|>", "<|stop|>")
     folder = tiny_chat_model(Path("base").resolve(), template, spare=SPARE, **settings)
     model = AutoModelForCausalLM.from_pretrained(folder)
@@ -33,7 +33,7 @@ def base_model(**settings):
     return folder
 
 
-def saved_forms(capsys):
+def adapter_and_merged(capsys):
     output_of(capsys, "save-pretrained", "run")
     output_of(capsys, "save-pretrained", "run", "--merged")
     return [
@@ -48,16 +48,17 @@ def test_lora_teaches_a_stop_token_that_the_base_model_never_trained(is_tied, ca
     tables = chat_pipeline(base_model(tie_word_embeddings=is_tied), CHATS, split={})
     tables |= {"run": {"length": "25 steps"}, "optimizer": {"use": "adam", "lr": 0.03}}
     pipetrain.train(tables, out="run", overrides={"model.lora": 8})
-    said = output_of(capsys, "generate", "run", "--prompt", "the oven", "--json")
-    assert (said["text"], said["stopped"]) == ("rye", True)
-    forms, tokenizer = saved_forms(capsys), AutoTokenizer.from_pretrained("run/adapter")
-    asked = tokenizer.apply_chat_template(
+    generated = output_of(capsys, "generate", "run", "--prompt", "the oven", "--json")
+    assert (generated["text"], generated["stopped"]) == ("rye", True)
+    models, tokenizer = adapter_and_merged(capsys), AutoTokenizer.from_pretrained("run/adapter")
+    inputs = tokenizer.apply_chat_template(
         turns("the oven"), add_generation_prompt=True, return_tensors="pt"
     )
     written = [
-        saved.generate(**asked, max_new_tokens=9)[0, asked.input_ids.shape[1] :] for saved in forms
+        saved.generate(**inputs, max_new_tokens=9)[0, inputs.input_ids.shape[1] :]
+        for saved in models
     ]
-    # peft takes the base model's settings, which know only its own end token.
+    # peft takes the base model's generation_config, which lists only the base end token.
     assert list(map(tokenizer.decode, written)) == ["rye<|stop|><|im_end|>", "rye<|stop|>"]
 
 
@@ -71,13 +72,13 @@ def test_lora_teaches_a_stop_token_that_the_base_model_never_trained(is_tied, ca
         ("Gemma", True, ["q_proj"]),
     ],
 )
-def test_both_saved_forms_give_the_runs_logits(kind, is_tied, targets, capsys):
+def test_the_adapter_and_the_merged_model_give_the_runs_logits(kind, is_tied, targets, capsys):
     write_chats(CHATS, 4)
     base = base_model(kind=kind, tie_word_embeddings=is_tied, num_key_value_heads=2, head_dim=16)
     tables = chat_pipeline(base, CHATS, split={}, optimizer={"use": "adam", "lr": 0.03})
     pipetrain.train(tables, out="run", overrides={"model.lora": {"targets": targets}})
     expected = pipetrain.load_model("run")(TOKENS)
-    for model in saved_forms(capsys):
+    for model in adapter_and_merged(capsys):
         torch.testing.assert_close(model(input_ids=TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -86,7 +87,7 @@ def test_a_merge_that_differs_from_its_adapter_is_not_kept(dtype, capsys, monkey
     write_chats(CHATS, 4)
     tables = chat_pipeline(base_model(tie_word_embeddings=True), CHATS, split={})
     pipetrain.train(tables, out="run", overrides={"model.dtype": dtype})
-    assert saved_forms(capsys)[1].dtype == torch.float32
+    assert adapter_and_merged(capsys)[1].dtype == torch.float32
     monkeypatch.setattr(saving, "_merged", lambda model, rows: model.unload())
     status, _, errors = command(capsys, "save-pretrained", "run", "--merged", "--out", "merged")
     assert (status, "differs from the trained one" in errors) == (1, True)
@@ -106,14 +107,14 @@ def test_the_new_tokens_resume_exactly_and_join_a_warm_start_from_text():
 
 
 @pytest.mark.parametrize("packs", [True, False])
-def test_a_step_does_not_wait_for_the_gpu(packs):
+def test_a_step_on_chats_does_not_wait_for_the_gpu(packs):
     write_chats(CHATS)
     tables = chat_pipeline(base_model(), CHATS, run={"length": "3 steps", "device": "cuda"})
     with simulated_gpu():
         pipetrain.train(tables, overrides={"model.pack": packs, "loader.micro_batch_size": 4})
 
 
-def test_nor_does_a_step_on_plain_text():
+def test_a_step_on_plain_text_does_not_wait_for_the_gpu():
     write_chats(CHATS)
     text = {"use": "lm.text", "path": str(CHATS), "context": 8, "cache": "cache"}
     tables = chat_pipeline(base_model(), CHATS, run={"length": "2 steps", "device": "cuda"})

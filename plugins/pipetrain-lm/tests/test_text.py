@@ -1,4 +1,4 @@
-"""A model from scratch on a text."""
+"""Training a language model from scratch on a text."""
 
 import math
 import pickle
@@ -71,7 +71,7 @@ def test_the_last_tenth_is_held_out_whole(content, options):
     assert data.preprocess.vocabulary.characters == "".join(sorted(set(TEXT)))
 
 
-def test_shares_files_and_folders():
+def test_splits_come_from_fractions_files_or_folders():
     write("texts/b/2.md", TEXT[600:].replace("\n", "|"))
     write("texts/a.TXT", TEXT[:600].replace("\n", "|"))
     write("texts/picture.png", "x")
@@ -86,20 +86,20 @@ def test_shares_files_and_folders():
 
 
 @pytest.mark.parametrize(
-    ("content", "words"),
+    ("content", "message"),
     [
         (b"fine\nfine\ncaf\xe9", "line 3, is not utf-8"),
         (b"a\0b\0", "is not utf-8"),
         (b"", "has 0 tokens"),
     ],
 )
-def test_bad_text_is_named(content, words):
+def test_bad_text_is_named(content, message):
     Path("a.txt").write_bytes(content)
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=message):
         read(Path("a.txt"))
 
 
-def test_pieces_tokenise_as_the_whole_does(monkeypatch):
+def test_tokenising_in_blocks_equals_tokenising_the_whole_text(monkeypatch):
     from transformers import AutoTokenizer
 
     monkeypatch.setattr(text_files, "_CHARACTERS_PER_BLOCK", 70)
@@ -126,13 +126,15 @@ def test_the_text_is_tokenised_once_and_never_copied(monkeypatch):
     assert text_of(read(write("a.txt", TEXT * 40 + "end"))).endswith("end")
 
 
-@pytest.mark.parametrize("most", [2**20, 5])
-def test_training_windows_start_anywhere_and_never_reach_the_held_out_text(most, monkeypatch):
-    monkeypatch.setattr(windows, "_MAX_WINDOWS", most)
+@pytest.mark.parametrize("max_windows", [2**20, 5])
+def test_training_windows_start_anywhere_and_never_reach_the_held_out_text(
+    max_windows, monkeypatch
+):
+    monkeypatch.setattr(windows, "_MAX_WINDOWS", max_windows)
     train = read(write("a.txt", "".join(map(chr, range(0x100, 0x100 + 100))))).train
     indices = torch.arange(len(train)).repeat(200)
     inputs, targets = train.get_batch(indices, range(len(indices)))
-    assert len(train) == min(11, most)
+    assert len(train) == min(11, max_windows)
     assert torch.equal(targets, inputs + 1)
     assert set(inputs[:, 0].tolist()) == set(range(90 - 8))
 
@@ -159,7 +161,8 @@ def test_a_model_learns_the_text_and_its_scores_are_exact(capsys):
     tokens = torch.tensor(model.tokens.vocabulary.encode(TEXT[int(0.9 * len(TEXT)) :]))
     pairs = zip(tokens[:-1].split(16), tokens[1:].split(16), strict=True)
     total = sum(
-        functional.cross_entropy(model(x[None])[0], y, reduction="sum").item() for x, y in pairs
+        functional.cross_entropy(model(inputs[None])[0], targets, reduction="sum").item()
+        for inputs, targets in pairs
     )
     assert last["tokens"] == len(tokens) - 1
     assert last["loss"] == pytest.approx(total / last["tokens"], rel=1e-5)
@@ -168,7 +171,7 @@ def test_a_model_learns_the_text_and_its_scores_are_exact(capsys):
     shown = output_of(capsys, "show", "run", "--json")["runs"][0]
     assert shown["tokens_per_second"] == pytest.approx(totals.iloc[-1] / run.train["t_batch"].sum())
     assert set(shown["metrics"]) == {
-        f"{a}.{b}" for a in ("train", "valid") for b in ("loss", "perplexity")
+        f"{split}.{metric}" for split in ("train", "valid") for metric in ("loss", "perplexity")
     }
     for sample in output_of(capsys, "replay", "run", "--step", "2", "--json")["samples"]:
         assert len(sample["target"]) == 16
@@ -177,10 +180,13 @@ def test_a_model_learns_the_text_and_its_scores_are_exact(capsys):
     assert [int(file.stem[-8:]) for file in texts] == [(totals < 5000).sum() + 1, len(totals)]
     assert texts[-1].read_text(encoding="utf-8") == "7 café tables\n"
     Path("a.txt").unlink()
-    asked = ("generate", "run", "--prompt", "7 ca")
-    assert output_of(capsys, *asked, "--temperature", "0", "--max-tokens", "9") == "7 café tables\n"
+    arguments = ("generate", "run", "--prompt", "7 ca")
+    assert (
+        output_of(capsys, *arguments, "--temperature", "0", "--max-tokens", "9")
+        == "7 café tables\n"
+    )
     drawn = [
-        output_of(capsys, *asked, "--temperature", "2", "--max-tokens", "40", "--seed", seed)
+        output_of(capsys, *arguments, "--temperature", "2", "--max-tokens", "40", "--seed", seed)
         for seed in (1, 1, 2)
     ]
     assert drawn[0] == drawn[1] != drawn[2]
@@ -195,7 +201,7 @@ def test_a_context_as_long_as_the_vocabulary_keeps_the_classes_last():
     assert last["loss"] == pytest.approx(math.log(last["perplexity"]), rel=1e-5)
 
 
-def test_no_position_sees_a_later_one():
+def test_attention_is_causal():
     pipetrain.train(pipeline(), out="run")
     scores = pipetrain.load_model("run")(torch.tensor([[1, 2, 3, 4], [1, 2, 9, 4], [2, 1, 3, 4]]))
     assert torch.equal(scores[0, :2], scores[1, :2])
@@ -203,18 +209,21 @@ def test_no_position_sees_a_later_one():
     assert not torch.allclose(scores[0, 3], scores[2, 3])
 
 
-def test_a_warm_start_keeps_each_characters_number():
+def test_a_warm_start_keeps_each_characters_token_id():
     before = pipetrain.train(pipeline(), out="run").summary["valid"]["loss"].iloc[-1]
-    still = {"run": {"length": "1 step", "weights": "run"}, "optimizer": {"use": "sgd", "lr": 0.0}}
-    tables = pipeline("fill tables " * 9, **still)
+    no_learning = {
+        "run": {"length": "1 step", "weights": "run"},
+        "optimizer": {"use": "sgd", "lr": 0.0},
+    }
+    tables = pipeline("fill tables " * 9, **no_learning)
     tables["data"]["valid"] = str(write("b.txt", TEXT[int(0.9 * len(TEXT)) :]))
     assert pipetrain.train(tables).summary["valid"]["loss"].iloc[-1] == before
     with pytest.raises(InputError, match="no token for the character"):
-        pipetrain.train(pipeline("Q" + TEXT, **still))
+        pipetrain.train(pipeline("Q" + TEXT, **no_learning))
 
 
 @pytest.mark.slow
-def test_the_plugin_is_sound(tmp_path):
+def test_the_plugin_passes_the_test_kit(tmp_path):
     tables = pipeline("ROMEO:" + TEXT)
     tables["data"] |= {"path": str(tmp_path / "a.txt"), "cache": str(tmp_path / "cache")}
     smaller = {key: tables[key] for key in ("data", "model")} | {"reporters.samples.max_tokens": 3}

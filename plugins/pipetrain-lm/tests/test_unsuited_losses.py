@@ -9,16 +9,16 @@ import pipetrain
 
 
 @pytest.mark.parametrize(
-    ("ending", "loss", "words"),
+    ("last_layer", "loss", "message"),
     [
         (nn.Softmax(2), "cross_entropy", "gives probabilities"),
         (nn.Identity(), "nll", "expects log-probabilities"),
         (nn.LogSoftmax(2), "nll", None),
     ],
 )
-def test_the_output_must_be_what_the_loss_takes(ending, loss, words):
+def test_the_output_must_be_what_the_loss_takes(last_layer, loss, message):
     def model(data: pipetrain.DataInfo):
-        return nn.Sequential(nn.Embedding(data.output_size, data.output_size), ending)
+        return nn.Sequential(nn.Embedding(data.output_size, data.output_size), last_layer)
 
     torch.manual_seed(0)
     text = "".join(f"{number} tables fill\n" for number in range(60))
@@ -29,8 +29,8 @@ def test_the_output_must_be_what_the_loss_takes(ending, loss, words):
         "loss": {"use": loss},
         "optimizer": {"use": "adam"},
     }
-    if words is not None:
-        with pytest.raises(pipetrain.InputError, match=rf"{words}.*task\.strict = false"):
+    if message is not None:
+        with pytest.raises(pipetrain.InputError, match=rf"{message}.*task\.strict = false"):
             pipetrain.train(pipeline)
         pipeline["task"] = {"strict": False}
     assert "perplexity" in pipetrain.train(pipeline).train

@@ -117,6 +117,6 @@ class Tracker(ReporterMethods):
                 self._queue.appendleft(item)
                 raise
         if is_last:
-            if self._sender.describe_refused():  # The server may take it by now.
+            if self._sender.describe_refused():  # The server may have recovered.
                 self._sender.catch_up()
             self._sender.finish(self._status)

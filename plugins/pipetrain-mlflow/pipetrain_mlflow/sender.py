@@ -177,7 +177,7 @@ class Sender:
             existing = self._client.get_experiment_by_name(name)
             is_up = True
             self._on_response()
-            # If another run has made it just now, this fails, and the next try finds it.
+            # If another run creates the experiment first, this fails and the retry finds it.
             experiment = (
                 existing.experiment_id if existing else self._client.create_experiment(name)
             )

@@ -29,7 +29,7 @@ def cause_of(error: BaseException) -> str:
 
 
 class ServerRun:
-    """Its methods raise one of `SERVER_ERRORS` only if the server takes nothing at all."""
+    """The methods raise `SERVER_ERRORS` only if the server accepts no request at all."""
 
     def __init__(self, client: MlflowClient, run: Any, on_response: Callable[[], object]) -> None:
         self._client, self._on_response, tags = client, on_response, run.data.tags
@@ -39,7 +39,7 @@ class ServerRun:
         self.gaps: dict[str, int] = dict(
             json.loads(value) for key, value in tags.items() if key.startswith(_GAP)
         )
-        """The step from which the server lacks a metric that it has refused."""
+        """The first step at which the server refused a metric."""
         self.refused: dict[str, str] = {}
         """The cause for each thing that has been left out, such as "the tag team"."""
         self._own_tag = RunTag(RUN_ID, tags[RUN_ID])

@@ -1,4 +1,4 @@
-"""Where a run is sent, and what of it."""
+"""Where a run is sent, and with which tags and artifacts."""
 
 import os
 from collections.abc import Mapping, Sequence

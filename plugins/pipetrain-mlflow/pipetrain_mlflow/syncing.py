@@ -17,7 +17,7 @@ _MAX_UNANSWERED = 2
 
 
 def send_all(given: Sequence[Path], stated: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
-    """Each run that MLflow has in full, with its id there. It raises at the end for the others."""
+    """Yields each fully sent run with its MLflow id. Raises at the end if any other failed."""
     if not (folders := [folder for path in given for folder in runs_in(path)]):
         raise InputError("the sweep has no runs yet")
     mistakes, failures = [], []

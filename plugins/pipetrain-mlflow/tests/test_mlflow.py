@@ -1,4 +1,4 @@
-"""Against a real `mlflow server` on loopback."""
+"""The MLflow reporter and `mlflow-sync`, against a real `mlflow server` on loopback."""
 
 import contextlib
 import http.client
@@ -57,7 +57,7 @@ def free_port():
 @pytest.fixture(scope="module")
 def port(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
-    words = f"mlflow server --host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///runs.db"
+    command_line = f"mlflow server --host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///runs.db"
     quiet = {
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "DO_NOT_TRACK": "true",
@@ -65,7 +65,7 @@ def port(tmp_path_factory):
     }
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(
-            [sys.executable, "-m", *words.split()],
+            [sys.executable, "-m", *command_line.split()],
             cwd=folder,
             env=os.environ | quiet,
             stdout=log,
@@ -92,7 +92,7 @@ def port(tmp_path_factory):
 
 @pytest.fixture
 def tracked(port, request):
-    """The pipeline's table, a client, and a function that lists the test's own runs."""
+    """The reporter's options, a client, and a function that lists this test's MLflow runs."""
     table = {
         "use": "mlflow.tracker",
         "uri": f"http://127.0.0.1:{port}",
@@ -109,24 +109,24 @@ def tracked(port, request):
     )
 
 
-def history(client, theirs, name):
-    found = client.get_metric_history(theirs.info.run_id, name)
+def history(client, mlflow_run, name):
+    found = client.get_metric_history(mlflow_run.info.run_id, name)
     return [
         (metric.step, metric.value)
         for metric in sorted(found, key=lambda metric: (metric.step, metric.timestamp))
     ]
 
 
-def assert_has_it_all_once(client, theirs, run):
+def assert_each_value_sent_once(client, mlflow_run, run):
     tables = {"train": run.train, "train_epoch": run.summary["train"]} | {
         split: run.summary[split] for split in ("valid", "test")
     }
     for series, rows in tables.items():
         for name in ("loss", "accuracy"):
-            steps, values = zip(*history(client, theirs, f"{series}/{name}"), strict=True)
+            steps, values = zip(*history(client, mlflow_run, f"{series}/{name}"), strict=True)
             assert list(steps) == rows["step"].tolist()
             assert values == pytest.approx(rows[name].tolist(), rel=1e-6)
-    assert theirs.info.status == "FINISHED"
+    assert mlflow_run.info.status == "FINISHED"
 
 
 def test_a_resume_continues_the_same_run(tracked, capsys, monkeypatch):
@@ -140,12 +140,12 @@ def test_a_resume_continues_the_same_run(tracked, capsys, monkeypatch):
     output_of(capsys, "tag", "run", "good")
     run = pipetrain.resume("run", overrides={"optimizer.lr": 0.2})
     output_of(capsys, "mlflow-sync", "run")
-    (theirs,) = runs()
-    assert_has_it_all_once(client, theirs, run)
-    assert theirs.data.params["optimizers.main.lr"] == "0.1"
+    (mlflow_run,) = runs()
+    assert_each_value_sent_once(client, mlflow_run, run)
+    assert mlflow_run.data.params["optimizers.main.lr"] == "0.1"
     wanted = {"pipetrain.now.optimizers.main.lr": "0.2", "team": "a", "pipetrain.tags": "good"}
-    assert wanted.items() <= theirs.data.tags.items()
-    sent = Path(client.download_artifacts(theirs.info.run_id, "pipeline.toml", "."))
+    assert wanted.items() <= mlflow_run.data.tags.items()
+    sent = Path(client.download_artifacts(mlflow_run.info.run_id, "pipeline.toml", "."))
     assert sent.read_bytes() == Path("run/pipeline.toml").read_bytes()
 
 
@@ -176,7 +176,7 @@ def test_trials_that_start_at_once_all_reach_a_new_sqlite_file(capsys):
     )
 
 
-def test_a_quiet_run_says_what_is_left_with_a_command_that_works(capsys, monkeypatch):
+def test_a_quiet_run_that_was_not_sent_prints_a_working_sync_command(capsys, monkeypatch):
     write("p.toml", PIPELINE)
     monkeypatch.setattr(sender, "MlflowClient", Mock(side_effect=OSError("down")))
     overrides = {"reporters.m": {"use": "mlflow.tracker", "uri": "sqlite:///runs.db"}}
@@ -199,18 +199,19 @@ def test_steps_that_are_trained_again_are_sent_again_only_if_they_differ(tracked
     pipetrain.train("p.toml", out="run", overrides={"reporters.m": table}, until="6 steps")
     shutil.copytree("run", "before")
     pipetrain.resume("run", until="9 steps")
-    # As a kill leaves it: the server has steps from after the last checkpoint.
+    # As after a kill, the server has steps from after the last checkpoint.
     shutil.rmtree("run")
     Path("before").rename("run")
     run = pipetrain.resume("run", overrides={"optimizer.lr": lr})
-    (theirs,) = runs()
+    (mlflow_run,) = runs()
     if lr == 0.1:
-        assert_has_it_all_once(client, theirs, run)
+        assert_each_value_sent_once(client, mlflow_run, run)
     else:
         assert (
-            list(dict(history(client, theirs, "train/loss")).values()) == run.train["loss"].tolist()
+            list(dict(history(client, mlflow_run, "train/loss")).values())
+            == run.train["loss"].tolist()
         )
-        assert theirs.data.tags["pipetrain.trained_again_after_step"] == "6"
+        assert mlflow_run.data.tags["pipetrain.trained_again_after_step"] == "6"
 
 
 @pytest.mark.parametrize("fault", ["down", "silent"])
@@ -225,7 +226,7 @@ def test_a_server_that_fails_stops_nothing_and_is_sent_the_run_later(tracked, ca
     status, _, errors = command(capsys, "mlflow-sync", "run")
     assert (status, "was not sent in full" in errors) == (1, True)
     output_of(capsys, "mlflow-sync", "run", "--uri", table["uri"])
-    assert_has_it_all_once(client, *runs(), run)
+    assert_each_value_sent_once(client, *runs(), run)
 
 
 def test_a_server_that_comes_back_gets_what_it_missed(tracked, monkeypatch):
@@ -238,16 +239,17 @@ def test_a_server_that_comes_back_gets_what_it_missed(tracked, monkeypatch):
             raise ConnectionError("down")
         return log_batch(*arguments, **options)
 
-    def mend(split, rows):
+    def restore_server(split, rows):
         if split == "test":
             is_back.set()
 
     monkeypatch.setattr(sender.MlflowClient, "log_batch", flaky)
     monkeypatch.setattr(reporter, "_MAX_QUEUED", 4)
     run = pipetrain.train(
-        "p.toml", overrides={"reporters.m": table | {"every": "1 step"}, "reporters.mend": mend}
+        "p.toml",
+        overrides={"reporters.m": table | {"every": "1 step"}, "reporters.restore": restore_server},
     )
-    assert_has_it_all_once(client, *runs(), run)
+    assert_each_value_sent_once(client, *runs(), run)
     assert threading.main_thread() not in threads
 
 
@@ -268,7 +270,7 @@ def test_a_sweeps_trials_are_nested(tracked, capsys, monkeypatch):
 
 @pytest.fixture
 def proxy(port):
-    """Passes requests on, unless its `refuse(path, body)` gives a status."""
+    """Forwards each request to MLflow, unless `proxy.refuse(path, body)` returns a status."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
@@ -314,7 +316,7 @@ class ByClass:
         pass
 
 
-def test_every_cleaned_name_is_one_that_mlflow_takes():
+def test_mlflow_accepts_every_sanitised_name():
     from mlflow.utils.validation import _validate_metric
 
     odd = [
@@ -335,7 +337,7 @@ def test_odd_names_are_all_sent_and_kept_apart(tracked, capsys):
     odd = {name: str(number) for number, name in enumerate([*ODD_NAMES, "", "..", "a.b"])}
     overrides = {
         "model": {"use": "./own.py:net", "a": {"b": "nested"}, **odd},
-        "metrics.each": ByClass(),
+        "metrics.by_class": ByClass(),
         "reporters.m": table | {"tags": odd | {"pipetrain.sent": "x"}, "artifacts": ["odd/*"]},
     }
     run = pipetrain.train("p.toml", out="run", overrides=overrides)
@@ -345,14 +347,18 @@ def test_odd_names_are_all_sent_and_kept_apart(tracked, capsys):
         write(Path("run/odd", name), name)
     write("run/marks.json", "{")
     output_of(capsys, "mlflow-sync", "run")
-    (theirs,) = runs()
-    assert_has_it_all_once(client, theirs, run)
-    metrics = [value for key, value in theirs.data.metrics.items() if key.startswith("valid/each")]
+    (mlflow_run,) = runs()
+    assert_each_value_sent_once(client, mlflow_run, run)
+    metrics = [
+        value for key, value in mlflow_run.data.metrics.items() if key.startswith("valid/by_class")
+    ]
     assert sorted(metrics) == list(range(len(ODD_NAMES)))
-    params = [value for key, value in theirs.data.params.items() if key.startswith("models.main.")]
+    params = [
+        value for key, value in mlflow_run.data.params.items() if key.startswith("models.main.")
+    ]
     assert sorted(params) == sorted([*odd.values(), "nested", "./code/own.py:net"])
-    assert set(odd.values()) <= set(theirs.data.tags.values())
-    sent = Path(client.download_artifacts(theirs.info.run_id, "odd", "."))
+    assert set(odd.values()) <= set(mlflow_run.data.tags.values())
+    sent = Path(client.download_artifacts(mlflow_run.info.run_id, "odd", "."))
     assert sorted(map(Path.read_text, sent.iterdir())) == sorted(files)
 
 
@@ -368,21 +374,21 @@ def test_what_the_server_refuses_is_named_and_can_be_sent_later(tracked, proxy, 
     assert (
         "MLflow has this run, except for the param run.seed and 3 more" in capsys.readouterr().err
     )
-    (theirs,) = runs()
-    assert (theirs.info.status, theirs.data.tags["kept"]) == ("FINISHED", "b")
-    assert len(history(client, theirs, "train/loss")) == len(run.train)
-    assert "run.length" in theirs.data.params
-    assert [artifact.path for artifact in client.list_artifacts(theirs.info.run_id)] == [
+    (mlflow_run,) = runs()
+    assert (mlflow_run.info.status, mlflow_run.data.tags["kept"]) == ("FINISHED", "b")
+    assert len(history(client, mlflow_run, "train/loss")) == len(run.train)
+    assert "run.length" in mlflow_run.data.params
+    assert [artifact.path for artifact in client.list_artifacts(mlflow_run.info.run_id)] == [
         "log.jsonl"
     ]
     assert command(capsys, "mlflow-sync", "run")[0] == 1
 
     refused.clear()
     output_of(capsys, "mlflow-sync", "run")
-    (theirs,) = runs()
-    assert_has_it_all_once(client, theirs, run)
-    assert (theirs.data.tags["team"], theirs.data.params["run.seed"]) == ("a", "0")
-    assert not [key for key in theirs.data.tags if "refused" in key]
+    (mlflow_run,) = runs()
+    assert_each_value_sent_once(client, mlflow_run, run)
+    assert (mlflow_run.data.tags["team"], mlflow_run.data.params["run.seed"]) == ("a", "0")
+    assert not [key for key in mlflow_run.data.tags if "refused" in key]
 
 
 def test_any_one_request_may_be_refused(tracked, proxy, capsys):
@@ -394,21 +400,21 @@ def test_any_one_request_may_be_refused(tracked, proxy, capsys):
         name = f"{table['experiment']}{refused}"
         output_of(capsys, "mlflow-sync", "run", "--uri", proxy.uri, "--experiment", name)
         found = client.search_runs([client.get_experiment_by_name(name).experiment_id])
-        assert_has_it_all_once(client, *found, run)
+        assert_each_value_sent_once(client, *found, run)
         assert len(client.list_artifacts(found[0].info.run_id)) == 2
         if next(count) <= refused:
             break
     assert refused > 10
 
 
-def test_a_busy_server_is_asked_again_with_no_random_draw(tracked, proxy, capsys):
+def test_a_busy_server_is_retried_without_using_the_global_random_generator(tracked, proxy, capsys):
     table, client, runs = tracked
     run, statuses = pipetrain.train("p.toml", out="run"), {}
     proxy.refuse = lambda path, _: next(statuses.setdefault(path, iter([429, 503])), None)
     state = random.getstate()
     output_of(capsys, "mlflow-sync", "run", "--uri", proxy.uri, "--experiment", table["experiment"])
     assert random.getstate() == state
-    assert_has_it_all_once(client, *runs(), run)
+    assert_each_value_sent_once(client, *runs(), run)
 
 
 def test_a_run_that_cannot_be_read_stops_no_other(tracked, capsys):
@@ -418,10 +424,10 @@ def test_a_run_that_cannot_be_read_stops_no_other(tracked, capsys):
     flags = ["--uri", table["uri"], "--experiment", table["experiment"]]
     status, _, errors = command(capsys, "mlflow-sync", "broken", "run", *flags)
     assert (status, "broken" in errors) == (2, True)
-    assert_has_it_all_once(client, *runs(), run)
+    assert_each_value_sent_once(client, *runs(), run)
 
 
-def test_a_summary_with_no_metric_in_a_folder_with_no_grandparent(tracked, monkeypatch):
+def test_a_run_at_the_file_systems_root_with_an_empty_summary_is_sent(tracked, monkeypatch):
     table, _, runs = tracked
     run = pipetrain.train("p.toml", out="run")
     run.summary["valid"] = run.summary["valid"][["step", "epoch", "size", "time"]]
@@ -430,11 +436,11 @@ def test_a_summary_with_no_metric_in_a_folder_with_no_grandparent(tracked, monke
     at_the_root = sender.Sender(Path("/output"), settings)
     at_the_root.catch_up()
     at_the_root.finish("finished")
-    (theirs,) = runs()
-    assert (theirs.info.status, "test/loss" in theirs.data.metrics) == ("FINISHED", True)
+    (mlflow_run,) = runs()
+    assert (mlflow_run.info.status, "test/loss" in mlflow_run.data.metrics) == ("FINISHED", True)
 
 
-def test_the_readme(tracked, capsys):
+def test_the_readmes_examples_work(tracked, capsys):
     table, client, _ = tracked
     texts = [
         example.text.replace("http://127.0.0.1:5000", table["uri"])
@@ -447,5 +453,5 @@ def test_the_readme(tracked, capsys):
     ]
     output_of(capsys, *syncing.split()[1:])
     found = client.search_runs([client.get_experiment_by_name("photos").experiment_id])
-    for theirs, run in zip(found, runs, strict=True):
-        assert_has_it_all_once(client, theirs, run)
+    for mlflow_run, run in zip(found, runs, strict=True):
+        assert_each_value_sent_once(client, mlflow_run, run)

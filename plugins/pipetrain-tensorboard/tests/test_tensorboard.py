@@ -46,7 +46,7 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_plugin_is_sound():
+def test_the_plugin_passes_the_test_kit():
     check_plugin("tensorboard", pipeline(8))
     check_device(pipeline(8))
 
@@ -77,7 +77,7 @@ def test_the_graph_and_the_parameter_count_are_written(run):
     assert f"| {64 * 5 + 5 + 5 * 10 + 10} |" in text
 
 
-def test_embeddings_are_what_the_last_layer_takes(run):
+def test_embeddings_are_the_last_layers_inputs(run):
     folder = run.folder / "tensorboard/model/00008/samples"
     points = torch.from_numpy(np.loadtxt(folder / "tensors.tsv", dtype="f4"))[-8:]
     model = pipetrain.load_model(run.folder)
@@ -88,7 +88,7 @@ def test_embeddings_are_what_the_last_layer_takes(run):
 
 
 @pytest.mark.slow
-def test_a_longer_run_keeps_no_closing_rows(tmp_path):
+def test_extending_a_finished_run_drops_its_final_summaries(tmp_path):
     pipetrain.train(pipeline(6), out=tmp_path)
     assert_scalars_equal_the_record(pipetrain.resume(tmp_path, overrides={"run.length": "9 steps"}))
 
@@ -135,7 +135,7 @@ def test_each_extra_can_be_turned_off(tmp_path):
 
 
 @pytest.mark.parametrize("part", ["figures.add_histograms", "embeddings.RecentSamples.add"])
-def test_a_picture_that_fails_costs_nothing_else(part, tmp_path, monkeypatch, capsys):
+def test_a_failing_figure_does_not_stop_the_other_summaries(part, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(f"pipetrain_tensorboard.{part}", lambda *_: 1 / 0)
     run = pipetrain.train(pipeline(8), out=tmp_path / "run")
     assert_scalars_equal_the_record(run)

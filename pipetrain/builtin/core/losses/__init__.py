@@ -62,7 +62,7 @@ cross_entropy.scores_each_class = nll.scores_each_class = True  # type: ignore[a
 def bce(run: RunView, *, pos_weight: Positive | None = None) -> Loss:
     """Binary cross-entropy of logits, one for each target value.
 
-    It reads -1 and 1, or 0 and 255, as two classes, and leaves out the labels that the task does.
+    It reads -1 and 1, or 0 and 255, as two classes, and leaves out the task's ignored labels.
 
     Args:
         pos_weight: A weight for the task's positive class, or for each label that is on.
@@ -78,7 +78,7 @@ def bce(run: RunView, *, pos_weight: Positive | None = None) -> Loss:
 
 @loss_kind("overlap")
 def dice(run: RunView, *, smooth: NonNegative = 1.0) -> Loss:
-    """One less the soft Dice score of each sample's mask, averaged over the classes in that mask.
+    """1 minus the soft Dice score of each sample's mask, averaged over the classes in that mask.
 
     With one score for each pixel, or several labels, every label counts, present or not.
     """

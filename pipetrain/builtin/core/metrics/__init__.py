@@ -29,7 +29,7 @@ def top_k(*, k: Count = 5, ignore_index: int | None = None) -> Metric:
 
 
 def f1(run: RunView, *, average: Average = None, ignore_index: int = -100) -> Metric:
-    """The F1 score of the positive one of two classes. With more, or an `average`, of them all."""
+    """The positive class's F1 score. With over two classes or an `average`, that of all."""
     return _from_counts(run, "f1", average, ignore_index)
 
 

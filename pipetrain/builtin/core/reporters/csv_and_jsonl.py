@@ -30,7 +30,7 @@ class _File:
     columns: list[str]
     """In the record's order, so that a resumed run has the same file as an unbroken one."""
     written: list[str] | None = None
-    """The columns that the file has. None while it holds nothing of this attempt."""
+    """The columns that the file has. None until this attempt first writes to the file."""
     waiting: list[Rows] = field(default_factory=list)
 
 
@@ -184,6 +184,7 @@ def _stored_type(name: str) -> str:
 def _clear(path: Path) -> None:
     try:
         path.unlink()
-    except PermissionError:  # It is in use. If it is locked too, its first row will replace it.
+    except PermissionError:
+        # The file is in use. If it is also locked, the first write replaces it.
         with suppress(PermissionError):
             path.write_bytes(b"")

@@ -23,7 +23,7 @@ _NO = re.compile(r"-1?|0(\.0*)?|false|neg(ative)?|absent|background|none|no[nt]?
 
 
 class Classification(ClassTask):
-    """One class for each sample. The model gives a score a class or, for two classes, just one."""
+    """One class for each sample. The model gives a score per class, or one for two classes."""
 
     name = "classification"
     _position_axes = 0
@@ -137,7 +137,7 @@ class Classification(ClassTask):
         for best, probabilities in zip(chosen, logits.softmax(1).float().numpy(), strict=True):
             row = {"prediction": names[best], "confidence": probabilities[best]}
             if len(names) <= MAX_CLASS_COLUMNS:
-                row |= {f"p_{name}": p for name, p in zip(names, probabilities, strict=True)}
+                row |= zip((f"p_{name}" for name in names), probabilities, strict=True)
             rows.append(row)
         return rows
 

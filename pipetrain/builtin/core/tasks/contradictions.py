@@ -67,7 +67,8 @@ def _loss_problems(task: BuiltInTask, first: FirstOutput, guessed: Options) -> I
 def _loss_broadcasts(first: FirstOutput) -> bool:
     output, target, facts = first.output.detach(), first.target, first.hints.facts
     sizes = zip(output.shape[::-1], target.shape[::-1], strict=False)
-    may_broadcast = output.shape != target.shape and not any(1 != a != b != 1 for a, b in sizes)
+    clashes = any(1 != output_size != target_size != 1 for output_size, target_size in sizes)
+    may_broadcast = output.shape != target.shape and not clashes
     if not (
         may_broadcast and outputs.is_elementwise(output, target) and output.is_floating_point()
     ):

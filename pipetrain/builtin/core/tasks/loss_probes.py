@@ -161,7 +161,7 @@ def _by_first_batch(first: FirstOutput, task: ClassTask) -> Options | None:
 
 
 def _is_plausible(first: FirstOutput, form: str | None) -> bool:
-    """Whether one score a target can have this form, though no sigmoid is in sight."""
+    """Whether a single score per target can have this form, though no sigmoid was found."""
     if form == "probabilities":
         return first.hints.facts.high <= 1 and confirms_form(first, "values")
     is_linear = graph.last_operation(first.output) in graph.LINEAR_LAYERS

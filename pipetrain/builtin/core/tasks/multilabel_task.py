@@ -77,7 +77,7 @@ class Multilabel(ClassTask):
         rows = [{"prediction": text} for text in texts]
         if len(names) <= MAX_CLASS_COLUMNS:
             for row, probabilities in zip(rows, log_odds.sigmoid().float().numpy(), strict=True):
-                row |= {f"p_{name}": p for name, p in zip(names, probabilities, strict=True)}
+                row |= zip((f"p_{name}" for name in names), probabilities, strict=True)
         return rows
 
     def prediction_arrays(self, output: Any, size: int) -> Tensor | None:

@@ -39,7 +39,9 @@ def arrays(y):
 
 
 def _photos(y, root):
-    names = [f"{'train' if at < 60 else 'valid'}/{value}/{at}.png" for at, value in enumerate(y)]
+    names = [
+        f"{'train' if index < 60 else 'valid'}/{value}/{index}.png" for index, value in enumerate(y)
+    ]
     for name, row in zip(names, X, strict=True):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         levels = (row[:, None] * [30, 7, -5] + 128).astype(np.uint8)
@@ -72,8 +74,8 @@ def train(data, loss, **tables):
     return pipetrain.train(pipeline | tables, quiet=True)
 
 
-def answers(capsys, run, new):
-    """As written, in the order of the held-out samples."""
+def predictions(capsys, run, new):
+    """The predictions as text, in the order of the held-out samples."""
     capsys.readouterr()
     status, printed, errors = command(capsys, "predict", run.folder, new)
     assert status == 0, errors
@@ -109,8 +111,8 @@ def hinge(output, target):
 def test_the_recorded_error_is_that_of_the_predictions(source, y, loss, capsys):
     data, new = source(y)
     run = train(data, loss, metrics=MAE)
-    real = metrics.mean_absolute_error(y[60:], answers(capsys, run, new).astype(float))
-    assert score(run, "mae") == pytest.approx(real, rel=1e-4)
+    expected = metrics.mean_absolute_error(y[60:], predictions(capsys, run, new).astype(float))
+    assert score(run, "mae") == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +131,7 @@ def test_the_recorded_error_is_that_of_the_predictions(source, y, loss, capsys):
 def test_classes_come_back_as_written(source, y, loss, capsys):
     data, new = source(y)
     run = train(data, loss)
-    given = answers(capsys, run, new)
+    given = predictions(capsys, run, new)
     assert set(given) <= set(y.astype(str))
     assert score(run, "accuracy") == pytest.approx(np.mean(given == y[60:].astype(str)))
 
@@ -142,7 +144,7 @@ def test_torchs_binary_loss_takes_blended_classes():
 
 @pytest.mark.parametrize("source", [table, labelled])
 @pytest.mark.parametrize("is_declared", [False, True])
-def test_only_a_loss_of_distances_gets_a_standardised_target(source, is_declared):
+def test_only_a_loss_of_the_kind_error_gets_a_standardised_target(source, is_declared):
     seen = []
 
     def loss(output, target):
@@ -162,7 +164,7 @@ def test_the_ignored_label_is_no_class(source, capsys):
     data, new = source(y)
     run = train(data, {"use": "cross_entropy", "ignore_index": -1})
     assert run.attributes["data"]["classes"] == ["4", "5", "6", "7"]
-    hits = answers(capsys, run, new).astype(int) == y[60:]
+    hits = predictions(capsys, run, new).astype(int) == y[60:]
     assert score(run, "accuracy") == pytest.approx(hits[y[60:] >= 0].mean())
 
 
@@ -193,11 +195,11 @@ def test_a_contradiction_names_its_key(source, y, loss, stated, cause):
         train(source(y)[0] | stated, loss)
 
 
-def test_a_stated_task_settles_what_a_loss_of_the_users_leaves_open():
-    def own(output, target):
+def test_a_stated_task_settles_what_a_custom_loss_leaves_open():
+    def custom_loss(output, target):
         return nn.functional.cross_entropy(output, target)
 
-    run = train(table(GRADES)[0], own, task={"use": "classification", "outputs": "logits"})
+    run = train(table(GRADES)[0], custom_loss, task={"use": "classification", "outputs": "logits"})
     assert run.attributes["data"]["classes"] == ["4", "5", "6", "7"]
     with pytest.raises(InputError, match=r"task\.use asks for regression"):
         train(table(GRADES)[0], "cross_entropy", task={"use": "regression"})
@@ -211,17 +213,17 @@ def test_a_small_file_in_another_spelling_is_scored_by_the_runs_classes(capsys):
     moved = ["--set", "data.path=small.csv", "--set", "data.valid=other.csv", "--split", "train"]
     status, printed, errors = command(capsys, "evaluate", run.folder, *moved)
     assert status == 0, errors
-    real = np.mean(answers(capsys, run, "small.csv").astype(float) == small["y"])
-    assert f"accuracy {real:.4f}" in " ".join(printed.split())
+    expected = np.mean(predictions(capsys, run, "small.csv").astype(float) == small["y"])
+    assert f"accuracy {expected:.4f}" in " ".join(printed.split())
 
 
-def test_a_warm_start_for_a_loss_that_needs_the_raw_scale_drops_the_parents(capsys):
+def test_a_warm_start_for_a_loss_that_needs_the_raw_scale_drops_the_parents_scale(capsys):
     data, new = table(GRADES)
     parent = train(data, "mse")
     run = train(
         data, "torch.nn:PoissonNLLLoss", run={"length": "1 epoch", "weights": parent.folder}
     )
-    rates = answers(capsys, run, new).astype(float)
+    rates = predictions(capsys, run, new).astype(float)
     assert score(run, "loss") == pytest.approx(np.mean(rates - GRADES[60:] * np.log(rates)), 1e-4)
     changed = ["--set", "loss.use=torch.nn:PoissonNLLLoss"]
     status, _, errors = command(capsys, "evaluate", parent.folder, *changed)
@@ -240,7 +242,7 @@ def test_a_row_counter_is_no_input_unless_it_is_named(name):
     assert (inputs(), inputs(columns=[name, "age"])) == ({"age"}, {name, "age"})
 
 
-def test_a_stored_run_on_renumbered_grades_answers_in_grades(tmp_path, capsys):
+def test_a_stored_run_on_renumbered_grades_predicts_grades(tmp_path, capsys):
     run, moved = reading_2("grades-finished", tmp_path)
     grades = pd.read_csv(moved["data.path"])["grade"]
     listed = pd.read_csv(io.StringIO(command(capsys, "records", run, "--table", "splits")[1]))
@@ -254,7 +256,7 @@ def test_a_metric_of_classes_makes_two_values_classes_under_mse(capsys):
     accuracy = {"accuracy": {"use": "accuracy"}}
     data, new = table(FLAGS + 1)
     run = train(data, "mse", metrics=accuracy)
-    real = np.mean(answers(capsys, run, new).astype(int) == FLAGS[60:] + 1)
-    assert score(run, "accuracy") == pytest.approx(real)
+    expected = np.mean(predictions(capsys, run, new).astype(int) == FLAGS[60:] + 1)
+    assert score(run, "accuracy") == pytest.approx(expected)
     with pytest.raises(InputError, match="remove the metric"):
         train(table(GRADES)[0], "mse", metrics=accuracy)

@@ -29,7 +29,9 @@ def test_plain_cross_entropy_is_torchs_and_needs_no_denominator():
     weight=st.sampled_from([None, [0.1, 2.0, 0.5]]),
     smoothing=st.sampled_from([0.0, 0.2]),
 )
-def test_parts_weighted_by_their_denominators_give_torchs_whole(labels, weight, smoothing):
+def test_micro_batches_weighted_by_their_denominators_give_the_whole_batchs_loss(
+    labels, weight, smoothing
+):
     options = {"ignore_index": 255, "label_smoothing": smoothing}
     loss = losses.cross_entropy(run_on(), weight=weight, **options)
     target = torch.tensor([*labels, 1])
@@ -49,7 +51,9 @@ def test_data_that_may_hold_ignored_targets_gets_a_denominator(data):
 
 def test_balanced_weights_make_every_class_count_the_same():
     loss = losses.cross_entropy(run_on(class_data(counts=(90, 10))), weight="balanced")
-    totals = [loss.denominator(torch.full((n,), label)).item() for label, n in enumerate((90, 10))]
+    totals = [
+        loss.denominator(torch.full((count,), label)).item() for label, count in enumerate((90, 10))
+    ]
     assert totals == pytest.approx([50, 50])
 
 

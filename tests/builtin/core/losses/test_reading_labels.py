@@ -23,7 +23,7 @@ class Stream(IterableDataset):
 
 
 def stored(form, shape):
-    """Logits, the targets as the data has them, what they mean, and which of them count."""
+    """Logits, the stored targets, the same as zeros and ones, and a mask of those that count."""
     logits, truth = torch.randn(shape), (torch.rand(shape) < 0.4).float()
     truth[:4] = 0
     counted = torch.ones(shape, dtype=torch.bool)
@@ -47,7 +47,7 @@ def stored(form, shape):
         (255, (12, 1, 4, 4)),
     ],
 )
-def test_bce_is_torchs_over_the_labels_as_they_are_meant(form, shape, source):
+def test_bce_equals_torchs_on_the_decoded_labels(form, shape, source):
     logits, given, truth, counted = stored(form, shape)
     pipeline = echoing(logits, given, "bce", ["accuracy"], loader=IN_ORDER)
     if source != "tensors":
@@ -71,15 +71,18 @@ def test_dice_reads_masks_as_the_task_does(form):
     assert scores_of(run)["loss"] == pytest.approx(expected.mean().item())
 
 
-def test_an_error_leaves_out_labels_that_are_not_judged():
+def test_mse_leaves_out_ignored_labels():
     scores, given, truth, counted = stored(-1, (24, 3))
     run = pipetrain.train(echoing(scores, given, "mse", ["f1"], loader=IN_ORDER))
     assert scores_of(run)["loss"] == pytest.approx((scores - truth)[counted].square().mean().item())
 
 
-@pytest.mark.parametrize(("labels", "meant"), [((-1, 1), (0, 1)), ((0, 1, -1), (0, 1, -100))])
-def test_cross_entropy_takes_minus_one_for_a_class_or_for_no_label(labels, meant):
-    logits, (given, truth) = torch.randn(24, 2), torch.tensor([labels, meant]).repeat(1, 12)[:, :24]
+@pytest.mark.parametrize(("labels", "decoded"), [((-1, 1), (0, 1)), ((0, 1, -1), (0, 1, -100))])
+def test_cross_entropy_takes_minus_one_for_a_class_or_for_no_label(labels, decoded):
+    logits, (given, truth) = (
+        torch.randn(24, 2),
+        torch.tensor([labels, decoded]).repeat(1, 12)[:, :24],
+    )
     data = {split: list(zip(logits, given, strict=True)) for split in ("train", "valid")}
     found = scores_of(pipetrain.train(echoing(logits, given, "cross_entropy") | {"data": data}))
     right = sk.accuracy_score(truth[truth >= 0], logits.argmax(1)[truth >= 0])
@@ -103,7 +106,7 @@ def test_cross_entropy_takes_255_for_white_or_for_void_pixels(classes):
     assert list(found) == pytest.approx([functional.cross_entropy(logits, truth).item(), right])
 
 
-def test_an_error_of_two_classes_is_that_of_their_probabilities():
+def test_the_mse_metric_of_two_classes_is_the_brier_score():
     logits, given, truth, _ = stored("signed", (24, 1))
     brier = sk.brier_score_loss(truth[:, 0], logits[:, 0].sigmoid())
     assert scores_of(pipetrain.train(echoing(logits, given, "bce", ["mse"])))[

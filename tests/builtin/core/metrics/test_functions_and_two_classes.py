@@ -14,14 +14,14 @@ import pipetrain
 from pipetrain import Data, InputError
 from pipetrain.testing import simulated_gpu
 
-DRAWS = torch.Generator().manual_seed(0)
-SCORES, NOISE = torch.randn(2, 100, 3, generator=DRAWS)
+GENERATOR = torch.Generator().manual_seed(0)
+SCORES, NOISE = torch.randn(2, 100, 3, generator=GENERATOR)
 CLASSES = (SCORES + NOISE).argmax(1)
 RARE = (SCORES[:, 1] - SCORES[:, 0] + NOISE[:, 0] > 1).long()
 
 
-class Given(nn.Module):
-    """Its output is its input, whatever it learns."""
+class Identity(nn.Module):
+    """Returns the input, and has a parameter for the optimizer."""
 
     def __init__(self):
         super().__init__()
@@ -37,7 +37,7 @@ def pipeline(outputs, targets, loss, wanted, classes=None, **tables):
         "run": {"length": "1 epoch"},
         "data": Data(TensorDataset(outputs + 1e-3, targets), samples, classes=classes),
         "loader": {"batch_size": 16},
-        "model": Given(),
+        "model": Identity(),
         "loss": {"use": loss} if isinstance(loss, str) else loss,
         "optimizer": {"use": "sgd", "lr": 0.1},
         "metrics": wanted,
@@ -71,16 +71,16 @@ def test_two_class_scores_are_about_the_positive_class(shift):
     )
 
 
-def test_a_label_that_never_comes_up_counts_as_zero():
+def test_a_label_that_never_occurs_counts_as_zero():
     labels, logits = (SCORES + NOISE > 0).float(), SCORES.clone()
     labels[:, 2], logits[:, 2] = 0, -5
     right = metrics.f1_score(labels, logits > 0, average="macro", zero_division=0)
     assert scores(logits, labels, "bce", {"f1": {"use": "f1"}}) == pytest.approx({"f1": right})
 
 
-def test_scikit_learns_functions_get_the_positive_class_or_their_own():
+def test_scikit_learns_functions_get_the_tasks_positive_class_or_pos_label():
     logits, is_fraud = SCORES[:, :2], RARE == 0
-    chance, found = logits.softmax(1)[:, 0], logits.argmax(1) == 0
+    probability, found = logits.softmax(1)[:, 0], logits.argmax(1) == 0
     wanted = {
         "f": sklearns("f1_score"),
         "other": sklearns("recall_score", pos_label="legit"),
@@ -93,15 +93,15 @@ def test_scikit_learns_functions_get_the_positive_class_or_their_own():
         {
             "f": metrics.f1_score(is_fraud, found),
             "other": metrics.recall_score(~is_fraud, ~found),
-            "roc": metrics.roc_auc_score(is_fraud, chance),
-            "ap": metrics.average_precision_score(is_fraud, chance),
-            "log": metrics.log_loss(is_fraud, chance),
+            "roc": metrics.roc_auc_score(is_fraud, probability),
+            "ap": metrics.average_precision_score(is_fraud, probability),
+            "log": metrics.log_loss(is_fraud, probability),
         },
         rel=1e-5,
     )
 
 
-def test_numbered_classes_reach_a_function_as_their_own_numbers():
+def test_numbered_classes_reach_a_function_as_their_original_labels():
     labels = np.array([10, 2, 30])
     truth, found = labels[CLASSES], labels[SCORES.argmax(1)]
     wanted = {
@@ -134,7 +134,7 @@ def plain_r2(output, target):
     return 1 - (output - target).square().mean() / target.var(correction=0)
 
 
-def test_a_function_of_numbers_gets_the_whole_pass_in_its_own_order():
+def test_a_function_of_numbers_gets_the_whole_pass_in_its_argument_order():
     outputs, targets = SCORES[:, 0] + 10, SCORES[:, 0] + NOISE[:, 0] + 10
     relative = metrics.mean_absolute_percentage_error(targets, outputs)
     wanted = {"a": with_arrays, "t": with_tensors, "first": target_first, "plain": plain_r2}
@@ -173,7 +173,7 @@ class TargetFirst(nn.Module):
         (TargetFirst(), {"use": "f1"}, "target first"),
     ],
 )
-def test_a_function_that_cannot_be_called_rightly_is_refused(loss, metric, cause):
+def test_a_function_that_cannot_be_called_correctly_is_refused(loss, metric, cause):
     with pytest.raises(InputError, match=cause):
         scores(SCORES, CLASSES, loss, {"m": metric})
 

@@ -1,4 +1,4 @@
-"""What metrics from elsewhere are given, and in which units."""
+"""The arguments that third-party metrics get, and their units."""
 
 import numpy as np
 import pandas as pd
@@ -23,9 +23,9 @@ def test_every_metric_of_a_table_is_in_the_targets_own_units(capsys):
     table[:150].to_csv("train.csv", index=False)
     table[150:].to_csv("valid.csv", index=False)
     metrics = {name: {"use": name} for name in ("mae", "rmse", "r2")} | {
-        "their_rmse": {"use": "torchmetrics:MeanSquaredError", "squared": False},
+        "torchmetrics_rmse": {"use": "torchmetrics:MeanSquaredError", "squared": False},
         "mape": {"use": "torchmetrics:MeanAbsolutePercentageError"},
-        "their_r2": {"use": "torchmetrics:R2Score"},
+        "torchmetrics_r2": {"use": "torchmetrics:R2Score"},
         "worst": {"use": largest_error},
     }
     pipeline = {
@@ -37,25 +37,29 @@ def test_every_metric_of_a_table_is_in_the_targets_own_units(capsys):
     }
     run = pipetrain.train(pipeline, out="run")
     assert command(capsys, "predict", "run", "valid.csv", "--out", "answers.csv")[0] == 0
-    true, guess = table["y"][150:], pd.read_csv("answers.csv")["prediction"]
-    rmse, r2 = sk.mean_squared_error(true, guess) ** 0.5, sk.r2_score(true, guess)
-    expected = [sk.mean_absolute_error(true, guess), rmse, r2, rmse]
-    expected += [sk.mean_absolute_percentage_error(true, guess), r2, sk.max_error(true, guess)]
+    true, predicted = table["y"][150:], pd.read_csv("answers.csv")["prediction"]
+    rmse, r2 = sk.mean_squared_error(true, predicted) ** 0.5, sk.r2_score(true, predicted)
+    expected = [sk.mean_absolute_error(true, predicted), rmse, r2, rmse]
+    expected += [
+        sk.mean_absolute_percentage_error(true, predicted),
+        r2,
+        sk.max_error(true, predicted),
+    ]
     assert list(scores_of(run)[list(metrics)]) == pytest.approx(expected, rel=2e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 64])
-@pytest.mark.parametrize("ending", [None, torch.sigmoid])
-def test_torchmetrics_is_not_left_to_guess_logits_from_each_batch(batch_size, ending):
+@pytest.mark.parametrize("activation", [None, torch.sigmoid])
+def test_torchmetrics_is_not_left_to_guess_logits_from_each_batch(batch_size, activation):
     torch.manual_seed(0)
     logits, targets = torch.randn(40, 1), torch.randint(2, (40,))
     metrics = {
         "f1": {"use": "torchmetrics.classification:BinaryF1Score"},
         "auroc": {"use": "torchmetrics.classification:BinaryAUROC"},
     }
-    task = {"outputs": "probabilities"} if ending else {}
-    pipeline = echoing(logits, targets, "bce", metrics, Echo(ending), task=task)
+    task = {"outputs": "probabilities"} if activation else {}
+    pipeline = echoing(logits, targets, "bce", metrics, Echo(activation), task=task)
     run = pipetrain.train(pipeline | {"loader": {"batch_size": batch_size}})
     expected = [sk.f1_score(targets, logits > 0), sk.roc_auc_score(targets, logits)]
     assert list(scores_of(run)[["f1", "auroc"]]) == pytest.approx(expected)
@@ -70,19 +74,21 @@ def test_torchmetrics_leaves_out_what_the_loss_ignores():
         "iou": {"use": "torchmetrics.classification:MulticlassJaccardIndex", "num_classes": 3}
     }
     run = pipetrain.train(echoing(logits, masks, nn.CrossEntropyLoss(ignore_index=255), metrics))
-    true, guess = masks[:, 1:].flatten(), logits.argmax(1)[:, 1:].flatten()
-    assert scores_of(run)["iou"] == pytest.approx(sk.jaccard_score(true, guess, average="macro"))
+    true, predicted = masks[:, 1:].flatten(), logits.argmax(1)[:, 1:].flatten()
+    assert scores_of(run)["iou"] == pytest.approx(
+        sk.jaccard_score(true, predicted, average="macro")
+    )
 
 
-def test_a_metric_may_ignore_a_class_of_its_own():
+def test_a_metric_may_have_its_own_ignore_index():
     torch.manual_seed(0)
     logits, targets = torch.randn(60, 3), torch.randint(3, (60,))
     metrics = {name: {"use": name, "ignore_index": 0} for name in ("accuracy", "f1")}
     run = pipetrain.train(echoing(logits, targets, "cross_entropy", metrics))
-    true, guess = targets[targets > 0], logits.argmax(1)[targets > 0]
+    true, predicted = targets[targets > 0], logits.argmax(1)[targets > 0]
     expected = [
-        sk.accuracy_score(true, guess),
-        sk.f1_score(true, guess, labels=[1, 2], average="macro"),
+        sk.accuracy_score(true, predicted),
+        sk.f1_score(true, predicted, labels=[1, 2], average="macro"),
     ]
     assert list(scores_of(run)[["accuracy", "f1"]]) == pytest.approx(expected)
 

@@ -53,7 +53,7 @@ def on_table(target, loss, **tables):
     )
 
 
-def answers_for(capsys, run, file="v.csv"):
+def predictions_of(capsys, run, file="v.csv"):
     status, _, errors = command(capsys, "predict", str(run.folder), file, "--out", "answers.csv")
     assert status == 0, errors
     return pd.read_csv("answers.csv")
@@ -64,19 +64,19 @@ def test_each_member_is_a_plain_mlp_of_scaled_shared_weights():
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter)
     model, rows = model.requires_grad_(False), torch.randn(7, 5)
-    stem, waves, middle = model.stem, model.stem.embedding, model.body[2]
+    stem, periodic, middle = model.stem, model.stem.embedding, model.body[2]
     embedded = []
-    for at, column in enumerate(rows.asinh().T):
-        angles = 2 * torch.pi * torch.outer(column, waves.frequencies[at])
-        embedded.append(torch.hstack([angles.cos(), angles.sin()]) @ waves.weight[at])
-    embedded = (torch.hstack(embedded) + waves.bias.flatten()).relu()
+    for index, column in enumerate(rows.asinh().T):
+        angles = 2 * torch.pi * torch.outer(column, periodic.frequencies[index])
+        embedded.append(torch.hstack([angles.cos(), angles.sin()]) @ periodic.weight[index])
+    embedded = (torch.hstack(embedded) + periodic.bias.flatten()).relu()
     answer, members = model(rows, with_members=True)
-    for at, member in enumerate(members):
-        first = (rows.asinh() * stem.scale[:, at]) @ stem.weight.T + stem.bias[at]
-        first += (embedded * stem.embedded_scale[at]) @ stem.embedded_weight.T
-        matrix = torch.outer(middle.output_scale[at], middle.input_scale[at]) * middle.weight
-        second = (first.relu() @ matrix.T + middle.bias[at]).relu()
-        expected = second @ model.head.weight[:, at].T + model.head.bias[:, at]
+    for index, member in enumerate(members):
+        first = (rows.asinh() * stem.scale[:, index]) @ stem.weight.T + stem.bias[index]
+        first += (embedded * stem.embedded_scale[index]) @ stem.embedded_weight.T
+        matrix = torch.outer(middle.output_scale[index], middle.input_scale[index]) * middle.weight
+        second = (first.relu() @ matrix.T + middle.bias[index]).relu()
+        expected = second @ model.head.weight[:, index].T + model.head.bias[:, index]
         torch.testing.assert_close(member, expected, rtol=1e-3, atol=1e-3)
     assert members.shape == (3, 7, 2)
     torch.testing.assert_close(answer, members.mean(0))
@@ -92,7 +92,7 @@ def test_the_answer_for_classes_is_the_mean_of_the_probabilities(outputs, probab
     torch.testing.assert_close(probabilities(answer), probabilities(members).mean(0))
 
 
-def test_it_learns_from_the_members_losses_and_records_the_ensembles():
+def test_training_minimises_the_members_loss_and_records_the_ensembles_loss():
     run = pipetrain.train(small(model=MODEL))
     torch.manual_seed(run.pipeline["run"]["seed"])
     model = tabm(class_data(), **OPTIONS)
@@ -118,7 +118,7 @@ def test_the_scores_are_those_that_scikit_learn_gives_to_the_predictions(target,
     train, truth = write_table(), write_table("v.csv", ("red", "blue", "unseen"), 37)[target]
     metric = "rmse" if target == "price" else "accuracy"
     run = pipetrain.train(on_table(target, loss, metrics={"score": {"use": metric}}))
-    answers = answers_for(capsys, run)
+    answers = predictions_of(capsys, run)
     found = run.summary["valid"].set_index("step").loc[run.weights.step]
     if target == "price":
         score = metrics.root_mean_squared_error(truth, answers.prediction)
@@ -131,11 +131,14 @@ def test_the_scores_are_those_that_scikit_learn_gives_to_the_predictions(target,
 
 
 @pytest.mark.slow
-def test_it_resumes_exactly_and_exports(capsys):
+def test_tabm_resumes_exactly_and_exports(capsys):
     write_table(), write_table("v.csv")
     run = assert_resumes_exactly(on_table("dear", "bce"))
     model = pipetrain.load_model(run.folder)
-    assert model.stem.embedding.positions.tolist() == [0, 1]  # No flag of gaps, and no colour.
+    assert model.stem.embedding.positions.tolist() == [
+        0,
+        1,
+    ]  # Missing flags and categories are not embedded.
     assert command(capsys, "export", "paused", "--out", "m.onnx")[0] == 0
     for rows in (torch.randn(1, 6), torch.randn(9, 6)):
         (served,) = onnxruntime.InferenceSession("m.onnx").run(None, {"input": rows.numpy()})
@@ -147,10 +150,12 @@ def test_a_warm_start_with_a_new_category_begins_with_its_parents_answers(capsys
     write_table(), write_table("v.csv")
     parent = pipetrain.train(on_table("price", "mse"), out="parent")
     write_table(colours=("red", "green", "blue", "amber"), size=120)
-    still = {"run.weights": "parent", "run.length": "1 step", "optimizer.lr": 1e-12}
-    child = pipetrain.train(on_table("price", "mse"), overrides=still | {"drop": ["data.valid"]})
+    no_learning = {"run.weights": "parent", "run.length": "1 step", "optimizer.lr": 1e-12}
+    child = pipetrain.train(
+        on_table("price", "mse"), overrides=no_learning | {"drop": ["data.valid"]}
+    )
     assert not any("reset" in note["message"] for note in events(child, "note"))
-    pd.testing.assert_frame_equal(answers_for(capsys, child), answers_for(capsys, parent))
+    pd.testing.assert_frame_equal(predictions_of(capsys, child), predictions_of(capsys, parent))
 
 
 def test_micro_batches_train_alike_under_a_weighted_loss():
@@ -180,7 +185,7 @@ def test_a_loss_may_be_a_sum_and_what_it_publishes_is_about_the_ensemble():
     assert (train.members_loss / train.loss).between(1, 1.2).all()
 
 
-def test_a_custom_step_can_train_it_as_the_default_does():
+def test_a_custom_step_trains_tabm_as_the_default_step_does():
     def step(run: pipetrain.RunView):
         def objective(batch):
             answers = run.models["main"](batch.input, with_members=True)
@@ -188,12 +193,12 @@ def test_a_custom_step_can_train_it_as_the_default_does():
 
         return lambda batch, update: update(objective)
 
-    own = pipetrain.train(small(model=MODEL, step={"use": step}))
+    custom = pipetrain.train(small(model=MODEL, step={"use": step}))
     default = pipetrain.train(small(model=MODEL))
-    assert_same_run(own, default, splits=["train"])
+    assert_same_run(custom, default, splits=["train"])
 
 
-def test_too_many_embeddings_are_refused_with_the_way_out():
+def test_too_many_embeddings_are_refused_with_advice():
     wide = class_data(input_shape=(100, 100))
     with pytest.raises(InputError, match="write 0 for none"):
         tabm(wide)

@@ -34,11 +34,11 @@ def test_steps_are_those_of_torchs_muon_and_adamw(nesterov):
     hidden = [theirs[0].weight, theirs[2].weight]
     others = [theirs[0].bias, theirs[2].bias, *theirs[4].parameters()]
     descend(ours, [muon(ours, nesterov=nesterov)], inputs)
-    peers = [
+    references = [
         torch.optim.Muon(hidden, nesterov=nesterov, adjust_lr_fn="match_rms_adamw", **OPTIONS),
         torch.optim.AdamW(others, lr=0.02, betas=(0.9, 0.95), weight_decay=0.1),
     ]
-    descend(theirs, peers, inputs)
+    descend(theirs, references, inputs)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-3, rtol=0)
 
 
@@ -83,7 +83,7 @@ def test_embeddings_norms_and_a_tied_head_are_left_to_adamw():
     assert names == ["attention.in_proj_weight", "attention.out_proj.weight"]
 
 
-def test_a_run_says_what_goes_where_and_resumes_exactly(capsys):
+def test_a_run_reports_which_tensors_muon_takes_and_resumes_exactly(capsys):
     groups = [{"match": "body.0.weight", "orthogonalize": False}]
     pipeline = small(
         run={"length": "9 epochs"},
@@ -92,8 +92,8 @@ def test_a_run_says_what_goes_where_and_resumes_exactly(capsys):
         schedule={"use": "one_cycle"},
     )
     whole = pipetrain.train(pipeline, out="whole")
-    said = "Muon takes 1 of the 6 tensors, and AdamW the others, with body.0.weight, head.weight."
-    assert said in capsys.readouterr().err
+    note = "Muon takes 1 of the 6 tensors, and AdamW the others, with body.0.weight, head.weight."
+    assert note in capsys.readouterr().err
     assert whole.train["loss"].iloc[-5:].mean() < 0.7 * whole.train["loss"].iloc[0]
     pipetrain.train(pipeline, out="paused", until="8 steps")
     assert_same_run(whole, pipetrain.train(pipeline, out="paused", resume=True))

@@ -33,7 +33,7 @@ def test_a_real_kernel_shows_one_picture_that_is_updated_in_place(tmp_path):
 
     for cell, step in zip(notebook.cells, (10, 20), strict=False):
         (shown,) = [output.data for output in cell.outputs if output.get("name") != "stderr"]
-        # It was first drawn after one epoch, so this is an update.
+        # The picture was first drawn after one epoch, so this is an update.
         assert f"step {step}  finished" in shown["text/plain"]
         assert "data wait" in shown["text/plain"]
         assert "test " in shown["text/plain"]
@@ -50,7 +50,7 @@ def test_the_last_batch_is_that_of_the_last_training_step(tmp_path):
     assert pipetrain.open_run(tmp_path).last_batch is None
 
 
-def test_a_long_curve_is_thinned_to_exact_means_and_keeps_its_spike():
+def test_a_long_curve_is_downsampled_to_exact_means_and_keeps_its_spike():
     rows = np.zeros(6400, [("step", "i8"), ("loss", "f4"), ("t_data", "f8"), ("t_batch", "f8")])
     rows["step"], rows["loss"] = np.arange(1, 6401), np.random.default_rng(0).random(6400)
     rows["loss"][77] = 50

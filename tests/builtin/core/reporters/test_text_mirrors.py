@@ -40,7 +40,7 @@ def read_jsonl(path):
     return pd.DataFrame([json.loads(line, parse_constant=pytest.fail) for line in lines])
 
 
-def assert_mirrors_equal_the_record(run):
+def assert_files_equal_the_record(run):
     tables = {split: getattr(run, split) for split in run.summary}
     tables |= {f"summary-{split}": table for split, table in run.summary.items()}
     for name, table in tables.items():
@@ -57,17 +57,17 @@ def assert_mirrors_equal_the_record(run):
 def test_the_files_equal_the_record_with_a_column_that_comes_late(tmp_path):
     run = pipetrain.train(pipeline(10), out=tmp_path)
     assert run.train["late"].isna().sum() == 5
-    assert_mirrors_equal_the_record(run)
+    assert_files_equal_the_record(run)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("back_to", [2, 6, 7])
-def test_a_resume_doubles_no_row_and_keeps_no_closing_row(tmp_path, back_to):
+def test_a_resume_duplicates_no_row_and_drops_the_final_summaries(tmp_path, back_to):
     pipetrain.train(pipeline(7), out=tmp_path)
     for file in (tmp_path / "checkpoints").iterdir():
         if file.name != f"step-{back_to:08d}.pt":
             file.unlink()
-    assert_mirrors_equal_the_record(pipetrain.resume(tmp_path, overrides={"run.length": "9 steps"}))
+    assert_files_equal_the_record(pipetrain.resume(tmp_path, overrides={"run.length": "9 steps"}))
 
 
 @pytest.mark.slow
@@ -85,7 +85,7 @@ def test_a_resumed_run_has_the_files_of_an_unbroken_one(tmp_path, step):
     pipetrain.train(tables, out=tmp_path / "resumed", until=f"{step} steps")
     resumed = pipetrain.resume(tmp_path / "resumed")
     assert layout(resumed) == layout(pipetrain.train(tables, out=tmp_path / "unbroken"))
-    assert_mirrors_equal_the_record(resumed)
+    assert_files_equal_the_record(resumed)
 
 
 def test_a_failed_run_has_its_last_row_in_strict_json(tmp_path):
@@ -93,4 +93,4 @@ def test_a_failed_run_has_its_last_row_in_strict_json(tmp_path):
     with pytest.raises(pipetrain.RunFailed):
         pipetrain.train(tables, out=tmp_path)
     assert read_jsonl(tmp_path / "jsonl/train.jsonl")["loss"].tolist() == [None]
-    assert_mirrors_equal_the_record(pipetrain.open_run(tmp_path))
+    assert_files_equal_the_record(pipetrain.open_run(tmp_path))

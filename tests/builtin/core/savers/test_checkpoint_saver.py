@@ -98,7 +98,7 @@ def test_without_validation_a_summary_writes_nothing(run):
     assert save(run, Checkpoint(run), 1) == []
 
 
-def test_a_step_that_a_resume_went_back_from_pushes_out_no_sound_one(run):
+def test_a_later_checkpoint_from_an_abandoned_attempt_evicts_no_current_checkpoint(run):
     saver = Checkpoint(run, keep=1)
     save(run, saver, 50, "interval")
     save(run, saver, 20, "interval")

@@ -37,7 +37,7 @@ def changed_by_each_step(run, schedules, steps):
         optimizer.step()
         run.step += 1
         changes.append(
-            {key for key, now in model.state_dict().items() if not now.equal(before[key])}
+            {key for key, value in model.state_dict().items() if not value.equal(before[key])}
         )
     return changes
 
@@ -57,13 +57,13 @@ def test_freezing_biases_leaves_the_statistics_moving(run, model):
     assert changed == {key for key in model.state_dict() if not key.endswith("bias")}
 
 
-def test_one_schedule_does_not_thaw_what_another_holds(run):
+def test_one_schedule_does_not_unfreeze_what_another_freezes(run):
     schedules = [Freeze(run, patterns="body.1"), Freeze(run, patterns="body", until=Span("1 step"))]
     changed = changed_by_each_step(run, schedules, 2)[1]
     assert changed == {"body.0.weight", "body.0.bias", "head.weight", "head.bias"}
 
 
-def test_what_the_model_froze_itself_is_not_thawed(run, model):
+def test_what_the_model_froze_itself_stays_frozen(run, model):
     model.body[0].requires_grad_(False)
     changed = changed_by_each_step(run, [Freeze(run, patterns="body", until=Span("1 step"))], 2)[1]
     assert "body.1.weight" in changed
@@ -94,7 +94,7 @@ def test_the_average_equals_torchs_across_resumes_with_tied_weights(run, model):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.complex64])
-def test_the_average_is_right_in_any_type(dtype):
+def test_the_average_is_right_in_any_dtype(dtype):
     model = nn.Linear(1, 1, dtype=dtype)
     ema = Ema(FakeRun(models={"main": model}), warmup=False)
     for value in [1, *[2] * 500]:
@@ -104,7 +104,7 @@ def test_the_average_is_right_in_any_type(dtype):
     torch.testing.assert_close(ema.evaluation_weights()["main"]["bias"], expected)
 
 
-def test_what_has_no_average_is_taken_as_it_is(run, model):
+def test_buffers_that_cannot_be_averaged_are_copied(run, model):
     ema, inf = Ema(run, decay=0.5, warmup=False), torch.inf
     for step, extremes in enumerate(([-inf, inf, 0.0, 2.0], [-inf, 3.0, inf, 4.0]), 1):
         model.register_buffer("extremes", torch.tensor(extremes))

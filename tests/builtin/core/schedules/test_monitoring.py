@@ -54,7 +54,7 @@ def test_early_stop_waits_its_patience(options, values, expected):
     assert stopping_pass(lambda: EarlyStop(patience=2, **options), values) == expected
 
 
-def test_a_resume_that_watches_another_metric_starts_afresh():
+def test_a_resume_that_monitors_another_metric_starts_afresh():
     before = EarlyStop(patience=2)
     before.summary("valid", {"loss": 2.0})
     before.summary("valid", {"loss": 3.0})
@@ -70,7 +70,7 @@ def test_converged_goes_by_the_moving_average_not_by_single_passes():
 
 
 @pytest.mark.parametrize("use", ["early_stop", "plateau"])
-def test_watching_validation_needs_validation_data(tmp_path, use):
+def test_monitoring_validation_needs_validation_data(tmp_path, use):
     pipeline = {
         "data": [(torch.zeros(3), 0), (torch.ones(3), 1)],
         "model": torch.nn.Linear(3, 2),

@@ -46,7 +46,7 @@ def torch_values(make, steps, key="lr", kind=torch.optim.SGD):
 
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(steps=st.integers(6, 200), pct_start=st.floats(0.2, 0.8))
-def test_one_cycle_gives_torchs_very_rates(steps, pct_start):
+def test_one_cycle_gives_exactly_torchs_rates(steps, pct_start):
     run = FakeRun(length=Span(f"{steps} steps"))
     ours = rates(run, [OneCycle(optimizer_of(), run, pct_start=pct_start)], steps)
     assert ours == torch_values(

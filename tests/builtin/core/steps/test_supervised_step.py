@@ -14,19 +14,22 @@ def module(forward):
 
 
 def updates_of(run, inputs=3, **options):
-    batch, made = Batch(inputs, 1, 1), []
+    batch, updates = Batch(inputs, 1, 1), []
 
     def update(objective, *, optimizers=None, weights=None):
         outcome = objective(batch)
-        made.append((outcome.losses, optimizers, weights))
+        updates.append((outcome.losses, optimizers, weights))
         return outcome.output
 
-    return Supervised(run, **options)(batch, update), made
+    return Supervised(run, **options)(batch, update), updates
 
 
 @pytest.fixture
 def run():
-    models = {"double": module(lambda self, x: 2 * x), "next": module(lambda self, x: x + 1)}
+    models = {
+        "double": module(lambda self, inputs: 2 * inputs),
+        "next": module(lambda self, inputs: inputs + 1),
+    }
     return FakeRun(models=models, losses=LOSSES)
 
 
@@ -54,14 +57,14 @@ def test_a_weight_for_a_loss_that_is_left_out_is_refused(run):
 @pytest.mark.parametrize(
     ("forward", "inputs"),
     [
-        (lambda self, a, b: a - b, (5, 2)),
-        (lambda self, a, b: a - b, {"b": 2, "a": 5}),
-        (lambda self, a, b=0: a - b, {"b": 2, "a": 5}),
-        (lambda self, a=0, b=0: a - b, [5, 2]),
-        (lambda self, a, **rest: a - rest["b"], {"b": 2, "a": 5}),
+        (lambda self, left, right: left - right, (5, 2)),
+        (lambda self, left, right: left - right, {"right": 2, "left": 5}),
+        (lambda self, left, right=0: left - right, {"right": 2, "left": 5}),
+        (lambda self, left=0, right=0: left - right, [5, 2]),
+        (lambda self, left, **rest: left - rest["right"], {"right": 2, "left": 5}),
         (lambda self, pair: pair[0] - pair[1], (5, 2)),
-        (lambda self, a: a["a"] - a["b"], {"b": 2, "a": 5}),
-        (lambda self, x, scale=1: x.sum() * scale, torch.tensor([1, 2])),
+        (lambda self, pair: pair["left"] - pair["right"], {"right": 2, "left": 5}),
+        (lambda self, inputs, scale=1: inputs.sum() * scale, torch.tensor([1, 2])),
     ],
 )
 def test_inputs_are_unpacked_unless_forward_takes_them_whole(forward, inputs):

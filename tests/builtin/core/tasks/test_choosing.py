@@ -9,9 +9,9 @@ from task_kit import (
     clear_of_zero,
     echoing,
     learning,
-    said,
     scores_of,
     seeded,  # noqa: F401
+    task_notes,
     task_of,
 )
 from torch import nn
@@ -28,7 +28,7 @@ def test_the_task_is_printed_and_stored(capsys):
     run = pipetrain.train(pipeline)
     assert task_of(run)["description"] == "classification, 3 classes, from logits"
     assert f"Task: {task_of(run)['description']}" in capsys.readouterr().err
-    assert said(run) == ""
+    assert task_notes(run) == ""
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
@@ -104,13 +104,13 @@ def test_a_model_is_sized_without_the_void_label():
     assert len(weights(run)["main"]["bias"]) == 3
 
 
-def test_counts_under_an_error_are_a_regression():
+def test_counts_under_mse_are_a_regression():
     inputs, counts = torch.randn(20, 2), torch.arange(20) * 7
     run = pipetrain.train(echoing(inputs, counts, "mse", ["mae"], {"use": "mlp", "hidden": []}))
     assert task_of(run)["use"] == "regression"
     assert "accuracy" not in run.train
-    guess = pipetrain.load_model(run.folder)(inputs).detach()
-    assert scores_of(run)["mae"] == pytest.approx(sk.mean_absolute_error(counts, guess))
+    predicted = pipetrain.load_model(run.folder)(inputs).detach()
+    assert scores_of(run)["mae"] == pytest.approx(sk.mean_absolute_error(counts, predicted))
 
 
 def test_a_list_of_inputs_fills_optional_arguments_too():
@@ -133,16 +133,18 @@ def test_the_positive_class_and_its_threshold(width, positive, threshold):
     pipeline["data"] = pipetrain.Data(samples, samples, classes=["ill", "well"])
     pipeline["task"] = {"positive": positive} | ({"threshold": threshold} if threshold else {})
     well = inputs[:, 0].sigmoid() if width == 1 else inputs.softmax(1)[:, 1]
-    true, chance = (targets == 1, well) if positive == "well" else (targets == 0, 1 - well)
-    guess = chance > (threshold or 0.5)
-    expected = [score(true, guess) for score in (sk.f1_score, sk.precision_score, sk.recall_score)]
-    expected += [sk.roc_auc_score(true, chance), sk.average_precision_score(true, chance)]
+    true, probability = (targets == 1, well) if positive == "well" else (targets == 0, 1 - well)
+    predicted = probability > (threshold or 0.5)
+    expected = [
+        score(true, predicted) for score in (sk.f1_score, sk.precision_score, sk.recall_score)
+    ]
+    expected += [sk.roc_auc_score(true, probability), sk.average_precision_score(true, probability)]
     found = scores_of(pipetrain.train(pipeline))[[*names, "accuracy"]]
-    assert list(found) == pytest.approx([*expected, sk.accuracy_score(true, guess)])
+    assert list(found) == pytest.approx([*expected, sk.accuracy_score(true, predicted)])
 
 
 @pytest.mark.parametrize(
-    ("classes", "first_share", "positive", "words"),
+    ("classes", "first_share", "positive", "message"),
     [
         (["+ve", "-ve"], 0.8, 0, '"+ve" as the positive one,'),
         (["fraud", "legit"], 0.2, 0, '"fraud" as the positive one (the rarer)'),
@@ -154,19 +156,19 @@ def test_the_positive_class_and_its_threshold(width, positive, threshold):
         (["0.0", "1.0"], 0.2, 1, '"1.0" as the positive one,'),
     ],
 )
-def test_two_classes_are_scored_for_the_positive_one(classes, first_share, positive, words):
+def test_two_classes_are_scored_for_the_positive_class(classes, first_share, positive, message):
     inputs, targets = torch.randn(60, 2), (torch.arange(60) >= 60 * first_share).long()
     pipeline = echoing(inputs, targets, "cross_entropy", ["f1", "average_precision"])
     samples = TensorDataset(inputs, targets)
     run = pipetrain.train(pipeline | {"data": pipetrain.Data(samples, samples, classes=classes)})
-    true, chance = targets == positive, inputs.softmax(1)[:, positive]
-    expected = [sk.f1_score(true, chance > 0.5), sk.average_precision_score(true, chance)]
+    true, probability = targets == positive, inputs.softmax(1)[:, positive]
+    expected = [sk.f1_score(true, probability > 0.5), sk.average_precision_score(true, probability)]
     assert list(scores_of(run)[["f1", "average_precision"]]) == pytest.approx(expected)
-    assert words in task_of(run)["description"]
+    assert message in task_of(run)["description"]
 
 
 @pytest.mark.parametrize(
-    ("tables", "words"),
+    ("tables", "message"),
     [
         ({"task": {"positive": "cat"}}, 'no class "cat"'),
         ({"task": {"threshold": 0.3}}, "needs two classes, and the data has 3"),
@@ -178,13 +180,13 @@ def test_two_classes_are_scored_for_the_positive_one(classes, first_share, posit
         ({"task": {"output": "x"}, "model": Echo(wrap="dict")}, "has no 'x'"),
     ],
 )
-def test_what_cannot_be_right_is_refused(tables, words):
+def test_contradictory_options_are_refused(tables, message):
     pipeline = echoing(torch.randn(9, 3), torch.arange(9) % 3, "cross_entropy") | tables
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=message):
         pipetrain.train(pipeline)
 
 
-def test_working_the_task_out_changes_no_bit_of_training():
+def test_guessing_the_task_changes_no_bit_of_training():
     def run(**tables):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
@@ -195,16 +197,18 @@ def test_working_the_task_out_changes_no_bit_of_training():
     def accuracy(output, target):
         return (output.argmax(1) == target).float().mean()
 
-    unaware, aware = run(task=pipetrain.Task(), metrics={"own": accuracy}), run()
-    torch.testing.assert_close(weights(aware), weights(unaware), rtol=0, atol=0)
-    assert list(aware.train["accuracy"]) == list(unaware.train["own"])
-    assert_same_run(aware, run(task={"use": "classification", "outputs": "logits"}))
+    without_task, with_task = run(task=pipetrain.Task(), metrics={"own": accuracy}), run()
+    torch.testing.assert_close(weights(with_task), weights(without_task), rtol=0, atol=0)
+    assert list(with_task.train["accuracy"]) == list(without_task.train["own"])
+    assert_same_run(with_task, run(task={"use": "classification", "outputs": "logits"}))
 
 
 def test_a_diverged_model_is_never_right():
     inputs, targets = torch.randn(8, 3), torch.zeros(8).long()
     pipeline = echoing(inputs, targets, "cross_entropy", ["f1", "top_k", "confusion_matrix"])
-    pipeline["model"] = Echo(lambda x: x if torch.is_grad_enabled() else x * torch.nan)
+    pipeline["model"] = Echo(
+        lambda output: output if torch.is_grad_enabled() else output * torch.nan
+    )
     run = pipetrain.train(pipeline)
     assert list(scores_of(run)[["accuracy", "f1", "top_k"]]) == [0, 0, 0]
     assert not run.arrays["valid/confusion_matrix"].any()
@@ -224,7 +228,7 @@ def test_a_label_that_is_nan_counts_in_no_score():
 
 
 @pytest.mark.parametrize("form", ["0 and 255", "floats"])
-def test_masks_as_other_libraries_keep_them(form):
+def test_masks_in_other_libraries_formats_are_scored(form):
     inputs = torch.randn(8, 1 if form == "0 and 255" else 3, 6, 6)
     classes = (inputs > 0).long() if form == "0 and 255" else inputs.argmax(1, keepdim=True)
     masks = (classes * 255).byte() if form == "0 and 255" else classes.float()

@@ -32,24 +32,38 @@ def cases():
     tags = (torch.arange(72).view(24, 3) % 5 < 2).float()
     late_tags = functional.one_hot(classes).float()
     late_tags[-1] = 1
-    logits, logs, every = "expects logits", "expects log-probabilities", "every output with every"
+    logits, logs, broadcasts = (
+        "expects logits",
+        "expects log-probabilities",
+        "every output with every",
+    )
     return {
         "softmax": (classes, ending_in(nn.Softmax(1)), "cross_entropy", logits),
         "softmax, torch's": (classes, ending_in(nn.Softmax(1)), nn.CrossEntropyLoss(), logits),
         "softmax, wrapped": (
             *(classes, ending_in(nn.Softmax(1))),
-            *(lambda out, t: functional.cross_entropy(out, t, label_smoothing=0.1), logits),
+            *(
+                lambda output, target: functional.cross_entropy(
+                    output, target, label_smoothing=0.1
+                ),
+                logits,
+            ),
         ),
         "sigmoid": (tags, ending_in(nn.Sigmoid()), "bce", logits),
         "sigmoid, dice": (tags, ending_in(nn.Sigmoid()), "dice", logits),
         "nll": (classes, nn.Linear(4, 3), "nll", logs),
         "nll after a softmax": (classes, ending_in(nn.Softmax(1)), nn.NLLLoss(), logs),
-        "broadcast, class": (numbers, nn.Linear(4, 1), nn.L1Loss(), every),
-        "broadcast, function": (numbers, nn.Linear(4, 1), functional.mse_loss, every),
-        "broadcast, by hand": (numbers, nn.Linear(4, 1), lambda o, t: (o - t).abs().mean(), every),
+        "broadcast, class": (numbers, nn.Linear(4, 1), nn.L1Loss(), broadcasts),
+        "broadcast, function": (numbers, nn.Linear(4, 1), functional.mse_loss, broadcasts),
+        "broadcast, by hand": (
+            numbers,
+            nn.Linear(4, 1),
+            lambda output, target: (output - target).abs().mean(),
+            broadcasts,
+        ),
         "broadcast, hinge": (
             *(numbers.sign().long(), nn.Linear(4, 1)),
-            *(lambda out, t: (1 - out * t).relu().mean(), every),
+            *(lambda output, target: (1 - output * target).relu().mean(), broadcasts),
         ),
         "several labels": (late_tags, nn.Linear(4, 3), "cross_entropy", "several labels"),
         "evaluation": (tags, SigmoidInEvaluation(4, 3), "bce", "else in evaluation mode"),
@@ -60,11 +74,11 @@ def cases():
 
 @pytest.mark.parametrize("name", cases())
 def test_a_contradiction_stops_the_run_and_names_the_override(name):
-    targets, model, loss, words = cases()[name]
+    targets, model, loss, message = cases()[name]
     before = copy.deepcopy(model.state_dict())
     pipeline = learning(torch.randn(24, 4), targets, model, loss, loader={"batch_size": 8})
     pipeline["loader"]["shuffle"], pipeline["run"] = False, {"length": "2 steps"}
-    with pytest.raises(InputError, match=rf"{words}.*task\.strict = false"):
+    with pytest.raises(InputError, match=rf"{message}.*task\.strict = false"):
         pipetrain.train(pipeline)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert len(pipetrain.train(pipeline | {"task": {"strict": False}}).train) == 2
@@ -73,11 +87,13 @@ def test_a_contradiction_stops_the_run_and_names_the_override(name):
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda out, t: (out[:, 0] - t).square().mean(),
-        lambda out, t: ((out - out.T) * (t[:, None] - t).sign()).sigmoid().mean(),
-        lambda out, t: (out.mean() - t.mean()).square(),
+        lambda output, target: (output[:, 0] - target).square().mean(),
+        lambda output, target: (
+            ((output - output.T) * (target[:, None] - target).sign()).sigmoid().mean()
+        ),
+        lambda output, target: (output.mean() - target.mean()).square(),
     ],
-    ids=["sound", "pairs", "means"],
+    ids=["elementwise", "pairs", "means"],
 )
 def test_a_loss_that_only_looks_like_broadcasting_trains(loss):
     assert len(pipetrain.train(echoing(torch.randn(12, 1), torch.randn(12), loss)).train) == 1
@@ -97,7 +113,7 @@ def test_a_custom_step_may_not_broadcast_either():
         pipetrain.train(echoing(torch.randn(12, 4), torch.randn(12), "mse", model=model, step=step))
 
 
-def test_a_stated_shift_that_the_loss_does_not_make_is_refused():
+def test_a_stated_shift_that_the_loss_does_not_apply_is_refused():
     inputs, targets = torch.randn(8, 5, 7), torch.randint(5, (8, 7))
     with pytest.raises(InputError, match="the loss goes by shift = false"):
         pipetrain.train(echoing(inputs, targets, nn.CrossEntropyLoss(), task={"shift": True}))
@@ -112,7 +128,10 @@ def test_fewer_outputs_than_named_classes_are_refused():
 
 @pytest.mark.parametrize("layer", [nn.Sigmoid(), nn.ReLU(), nn.Softplus()])
 def test_a_model_that_is_never_negative_needs_a_target_that_is_not_standardised(layer):
-    write("rows.csv", "a,b,c,d,y\n" + "".join(f"{n % 7},{n % 5},1,2,{n / 31}\n" for n in range(30)))
+    write(
+        "rows.csv",
+        "a,b,c,d,y\n" + "".join(f"{row % 7},{row % 5},1,2,{row / 31}\n" for row in range(30)),
+    )
     data = {"use": "table", "path": "rows.csv", "target": "y"}
     pipeline = echoing(torch.ones(1), torch.ones(1), "mse", model=ending_in(layer, 1))
     with pytest.raises(InputError, match=r"below 0.*data\.standardize = false"):
@@ -120,7 +139,7 @@ def test_a_model_that_is_never_negative_needs_a_target_that_is_not_standardised(
     assert len(pipetrain.train(pipeline | {"data": data | {"standardize": False}}).train) == 1
 
 
-def test_trying_out_the_model_and_the_loss_changes_nothing():
+def test_probing_the_model_and_the_loss_changes_nothing():
     class Remembering(nn.Linear):
         carried = 0.0
 
@@ -166,7 +185,7 @@ def train(out, **tables):
 
 torch.manual_seed(0)
 samples = torch.utils.data.TensorDataset(torch.randn(101, 4), torch.arange(101) % 3)
-train("sound", data={"train": samples}, model=nn.Linear(4, 3), loss=exchanging)
+train("valid_loss", data={"train": samples}, model=nn.Linear(4, 3), loss=exchanging)
 try:
     train("late", data={"train": Late()}, model=nn.Linear(4, 1), loss={"use": "bce"})
 except pipetrain.InputError as error:
@@ -175,7 +194,7 @@ except pipetrain.InputError as error:
 
 
 @pytest.mark.slow
-def test_processes_settle_and_stop_together():
+def test_processes_choose_the_task_and_stop_together():
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     job = start(*options, write("job.py", JOB), module="torch.distributed.run")
     try:
@@ -183,5 +202,5 @@ def test_processes_settle_and_stop_together():
     finally:
         job.terminate()
     assert job.returncode == 0, output
-    assert "accuracy" in pipetrain.open_run("sound").train
+    assert "accuracy" in pipetrain.open_run("valid_loss").train
     assert all("has the target 0" in Path(rank).read_text() for rank in "01")

@@ -1,4 +1,4 @@
-"""Trying out a loss leaves no trace in its state, wherever it keeps that."""
+"""Probing a loss does not change its state, wherever the state is kept."""
 
 import itertools
 from collections import deque

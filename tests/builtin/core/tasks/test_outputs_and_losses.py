@@ -1,4 +1,4 @@
-"""What the outputs are taken to be, going by what the model ends in and the loss does."""
+"""The outputs' form is guessed from the model's last operation and from the loss."""
 
 import pytest
 import torch
@@ -9,9 +9,9 @@ from task_kit import (
     clear_of_zero,
     echoing,
     learning,
-    said,
     scores_of,
     seeded,  # noqa: F401
+    task_notes,
     task_of,
 )
 from torch import nn
@@ -21,13 +21,13 @@ import pipetrain
 
 
 class Hidden(torch.autograd.Function):
-    """Hides what the model ends in, as compiling it does."""
+    """Hides a final sigmoid from autograd's graph, as torch.compile does."""
 
-    forward = staticmethod(lambda context, x: x.sigmoid())
+    forward = staticmethod(lambda context, inputs: inputs.sigmoid())
     backward = staticmethod(lambda context, gradient: gradient)
 
 
-@pytest.mark.parametrize("ending", [torch.sigmoid, Hidden.apply])
+@pytest.mark.parametrize("activation", [torch.sigmoid, Hidden.apply])
 @pytest.mark.parametrize(
     "loss",
     [
@@ -37,10 +37,10 @@ class Hidden(torch.autograd.Function):
     ],
     ids=["bce", "by hand", "mse"],
 )
-def test_a_model_may_end_in_a_sigmoid(ending, loss):
+def test_a_model_may_end_in_a_sigmoid(activation, loss):
     inputs = clear_of_zero(40, 1)
     run = pipetrain.train(
-        echoing(inputs, (inputs[:, 0] > 0).long(), loss, ["accuracy"], Echo(ending))
+        echoing(inputs, (inputs[:, 0] > 0).long(), loss, ["accuracy"], Echo(activation))
     )
     assert (scores_of(run)["accuracy"], task_of(run)["outputs"]) == (1, "probabilities")
 
@@ -62,7 +62,7 @@ def test_stated_outputs_make_the_built_in_loss_right():
     pipeline = echoing(inputs, targets, "cross_entropy", model=Echo(nn.Softmax(1)))
     run = pipetrain.train(pipeline | {"task": {"outputs": "probabilities"}})
     assert scores_of(run)["loss"] == pytest.approx(functional.cross_entropy(inputs, targets).item())
-    assert said(run) == ""
+    assert task_notes(run) == ""
 
 
 def test_embeddings_get_no_accuracy():
@@ -71,12 +71,12 @@ def test_embeddings_get_no_accuracy():
 
     run = pipetrain.train(echoing(torch.randn(16, 8), torch.arange(16) % 3, contrastive))
     assert "accuracy" not in run.train
-    assert "Set task.outputs" in said(run)
+    assert "Set task.outputs" in task_notes(run)
 
 
 def test_the_part_of_a_tuple_is_the_one_that_the_loss_uses():
     inputs, targets = torch.randn(30, 3), torch.arange(30) % 3
-    model = Echo(lambda x: (-x, x))
+    model = Echo(lambda inputs: (-inputs, inputs))
 
     def loss(output, target):
         return functional.cross_entropy(output[1], target)
@@ -95,9 +95,11 @@ def test_the_part_of_a_tuple_is_the_one_that_the_loss_uses():
     "loss",
     [
         nn.MultiMarginLoss(),
-        lambda out, t: -(out.softmax(1) * functional.one_hot(t, 3)).sum(1).mean(),
-        lambda out, t: functional.cross_entropy(out, t, torch.tensor([1.0, 5.0, 0.2])),
-        lambda out, t: functional.cross_entropy(out / 0.1, t, label_smoothing=0.2),
+        lambda output, target: -(output.softmax(1) * functional.one_hot(target, 3)).sum(1).mean(),
+        lambda output, target: functional.cross_entropy(
+            output, target, torch.tensor([1.0, 5.0, 0.2])
+        ),
+        lambda output, target: functional.cross_entropy(output / 0.1, target, label_smoothing=0.2),
     ],
     ids=["margin", "by hand", "weighted", "temperature"],
 )
@@ -105,11 +107,11 @@ def test_other_custom_losses_keep_their_accuracy(loss):
     inputs, targets = torch.randn(24, 3), torch.arange(24) % 3
     run = pipetrain.train(echoing(inputs, targets, loss))
     assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
-    assert said(run) == ""
+    assert task_notes(run) == ""
 
 
 @pytest.mark.parametrize("loss", ["mse", nn.MSELoss(), nn.PoissonNLLLoss()])
-def test_whole_numbers_under_an_error_are_predicted_as_numbers(loss):
+def test_whole_numbers_under_a_regression_loss_are_predicted_as_numbers(loss):
     inputs, targets = torch.randn(20, 2), torch.arange(20) % 2
     run = pipetrain.train(echoing(inputs, targets, loss, ["mae"], {"use": "mlp", "hidden": []}))
     answers = pipetrain.load_model(run.folder)(inputs).detach()
@@ -128,10 +130,10 @@ def test_outputs_fitted_to_minus_one_and_one_have_their_threshold_at_zero():
 def test_pos_weight_weights_the_positive_class(positive, task):
     inputs, targets = torch.randn(30, 1), torch.arange(30) % 2
     loss, task = {"use": "bce", "pos_weight": 8}, task | {"positive": positive}
-    each = functional.binary_cross_entropy_with_logits(
+    losses = functional.binary_cross_entropy_with_logits(
         inputs[:, 0], 1.0 * targets, reduction="none"
     )
-    true = (each * torch.where(targets == positive, 8, 1)).mean()
+    true = (losses * torch.where(targets == positive, 8, 1)).mean()
     run = pipetrain.train(echoing(inputs, targets, loss, task=task))
     assert scores_of(run)["loss"] == pytest.approx(true.item())
 
@@ -160,6 +162,6 @@ def test_a_poisson_loss_has_its_outputs_scored_as_counts(logarithms):
     assert scores_of(run)["mae"] == pytest.approx(true)
 
 
-def test_a_summed_loss_is_named():
+def test_a_summed_loss_gets_a_warning():
     run = pipetrain.train(echoing(torch.randn(12), torch.randn(12), nn.MSELoss(reduction="sum")))
-    assert "depend on the batch size" in said(run)
+    assert "depend on the batch size" in task_notes(run)

@@ -7,9 +7,9 @@ from sklearn import metrics as sk
 from task_kit import (
     echoing,
     learning,
-    said,
     scores_of,
     seeded,  # noqa: F401
+    task_notes,
     task_of,
 )
 from torch import nn
@@ -33,12 +33,12 @@ def test_the_class_axis_can_be_stated(axis):
     inputs, targets = torch.randn(8, 5, 5), torch.randint(5, (8, 5))
     run = pipetrain.train(echoing(inputs, targets, "cross_entropy", task={"class_axis": axis}))
     true = functional.cross_entropy(inputs.movedim(axis, 1), targets)
-    assert (scores_of(run)["loss"], said(run)) == (pytest.approx(true.item()), "")
+    assert (scores_of(run)["loss"], task_notes(run)) == (pytest.approx(true.item()), "")
 
 
 @pytest.mark.parametrize("shift", [False, True])
 @pytest.mark.parametrize("axis", [1, -1])
-def test_a_users_own_loss_shows_the_axis_and_the_shift(axis, shift):
+def test_a_custom_loss_shows_the_axis_and_the_shift(axis, shift):
     inputs, targets = torch.randn(8, 5, 5), torch.randint(5, (8, 5))
 
     def lined_up(output, target):
@@ -65,9 +65,9 @@ def test_a_transformers_language_model_gets_the_perplexity_of_its_own_loss():
     pipeline["data"] = {"train": samples, "valid": samples}
     pipeline["loader"] = {"input": ["input_ids", "labels"], "target": "labels", "batch_size": 5}
     run = pipetrain.train(pipeline)
-    own = model.eval()(input_ids=text, labels=text)
-    right = (own.logits[:, :-1].argmax(2) == text[:, 1:]).float().mean()
-    assert scores_of(run)["perplexity"] == pytest.approx(own.loss.exp().item(), rel=1e-5)
+    reference = model.eval()(input_ids=text, labels=text)
+    right = (reference.logits[:, :-1].argmax(2) == text[:, 1:]).float().mean()
+    assert scores_of(run)["perplexity"] == pytest.approx(reference.loss.exp().item(), rel=1e-5)
     assert scores_of(run)["accuracy"] == pytest.approx(right.item())
 
 
@@ -93,7 +93,7 @@ def test_targets_that_repeat_the_input_are_refused_until_the_shift_is_stated():
         pipetrain.train(pipeline)
     run = pipetrain.train(pipeline | {"task": {"shift": True}})
     true = functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
-    assert (scores_of(run)["loss"], said(run)) == (pytest.approx(true.item(), rel=1e-5), "")
+    assert (scores_of(run)["loss"], task_notes(run)) == (pytest.approx(true.item(), rel=1e-5), "")
     assert scores_of(pipetrain.train(pipeline | {"task": {"shift": False}}))["accuracy"] == 1
 
 
@@ -109,8 +109,8 @@ def weighted_by_hand(output, target):
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda out, target: functional.cross_entropy(out, target, ZERO_FOR_CLASS_2),
-        lambda out, target: functional.nll_loss(out.log_softmax(1), target, ZERO_FOR_CLASS_2),
+        lambda output, target: functional.cross_entropy(output, target, ZERO_FOR_CLASS_2),
+        lambda output, target: functional.nll_loss(output.log_softmax(1), target, ZERO_FOR_CLASS_2),
         weighted_by_hand,
     ],
     ids=["cross_entropy", "nll_loss", "by hand"],

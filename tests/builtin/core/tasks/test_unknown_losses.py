@@ -1,4 +1,4 @@
-"""Under a loss that pipetrain does not know, a score needs a stated or confirmed reading."""
+"""Under a custom loss, a score needs the outputs' form to be stated or confirmed."""
 
 import pandas as pd
 import pytest
@@ -8,7 +8,7 @@ from pipeline_kit import (
     in_empty_folder,  # noqa: F401
 )
 from sklearn import metrics as sk
-from task_kit import Echo, echoing, said, scores_of, seeded, task_of  # noqa: F401
+from task_kit import Echo, echoing, scores_of, seeded, task_notes, task_of  # noqa: F401
 from torch import nn
 from torch.nn import functional
 
@@ -43,11 +43,11 @@ def contrastive(distance, same):
 @pytest.mark.parametrize(
     ("labels", "width", "loss"),
     [
-        ((1, 2), 3, lambda out, t: functional.cross_entropy(out, t - 1)),
-        ((0, 1, 2), 3, lambda out, t: functional.cross_entropy(-out, t)),
+        ((1, 2), 3, lambda output, target: functional.cross_entropy(output, target - 1)),
+        ((0, 1, 2), 3, lambda output, target: functional.cross_entropy(-output, target)),
         ((0, 1, 2) * 7 + (3,), 3, coral),
-        ((5, 9, 40), 3, lambda out, t: (out[:, 0] - t).square().mean()),
-        ((0, 1, 2), 3, lambda out, t: out.softmax(1).square().mean()),
+        ((5, 9, 40), 3, lambda output, target: (output[:, 0] - target).square().mean()),
+        ((0, 1, 2), 3, lambda output, target: output.softmax(1).square().mean()),
         ((0, 1), 1, contrastive),
     ],
     ids=["from one", "distances", "a late top grade", "counts", "no labels", "contrastive"],
@@ -56,19 +56,21 @@ def test_a_loss_that_reads_the_labels_in_its_own_way_gets_no_score(labels, width
     inputs, targets = torch.randn(24, width), torch.tensor(labels).repeat(24)[:24]
     run = pipetrain.train(echoing(inputs, targets, loss, loader=IN_ORDER))
     assert "accuracy" not in run.train
-    assert "Set task.outputs" in said(run)
+    assert "Set task.outputs" in task_notes(run)
     with pytest.raises(InputError, match=r"metrics\.f1: .*Set task\.outputs"):
         pipetrain.train(echoing(inputs, targets, loss, ["f1"], loader=IN_ORDER))
 
 
 @pytest.mark.parametrize("task", [{"outputs": "logits"}, {"use": "classification"}])
-def test_a_stated_reading_is_scored(task):
+def test_stated_outputs_are_scored(task):
     inputs, targets = torch.randn(24, 3), torch.arange(24) % 3
-    run = pipetrain.train(echoing(inputs, targets, lambda out, t: out.square().mean(), task=task))
+    run = pipetrain.train(
+        echoing(inputs, targets, lambda output, target: output.square().mean(), task=task)
+    )
     assert scores_of(run)["accuracy"] == pytest.approx(sk.accuracy_score(targets, inputs.argmax(1)))
 
 
-def test_predict_gives_no_classes_until_the_reading_is_stated(capsys, tmp_path):
+def test_predict_gives_no_classes_until_the_outputs_are_stated(capsys, tmp_path):
     rows = pd.DataFrame({"a": range(30), "kind": ["x", "y", "z"] * 10})
     rows.to_csv("rows.csv", index=False)
     (tmp_path / "own.py").write_text("def loss(output, target):\n    return output.square().mean()")
@@ -80,7 +82,7 @@ def test_predict_gives_no_classes_until_the_reading_is_stated(capsys, tmp_path):
     }
     run = pipetrain.train(pipeline)
     assert command(capsys, "predict", run.folder, "rows.csv", "--out", "raw.csv")[0] == 0
-    assert list(pd.read_csv("raw.csv").columns[1:]) == [f"prediction_{n}" for n in range(3)]
+    assert list(pd.read_csv("raw.csv").columns[1:]) == [f"prediction_{index}" for index in range(3)]
     stated = ("--set", "task.outputs=logits", "--out", "classes.csv")
     assert command(capsys, "predict", run.folder, "rows.csv", *stated)[0] == 0
     assert set(pd.read_csv("classes.csv")["prediction"]) <= {"x", "y", "z"}
@@ -89,13 +91,18 @@ def test_predict_gives_no_classes_until_the_reading_is_stated(capsys, tmp_path):
 @pytest.mark.parametrize(
     ("loss", "link"),
     [
-        (lambda out, t: (out - t).cosh().log().mean(), torch.clone),
-        (lambda out, t: torch.maximum(0.9 * (t - out), 0.1 * (out - t)).mean(), torch.clone),
-        (lambda out, t: functional.mse_loss(out.sigmoid(), t), torch.sigmoid),
-        (lambda out, t: (out.exp() - t * out).mean(), torch.exp),
-        (lambda out, t: functional.mse_loss(out, t.log1p()), torch.expm1),
-        (lambda out, t: functional.mse_loss(out, t * 100), None),
-        (lambda out, t: functional.mse_loss(out.tanh(), t), None),
+        (lambda output, target: (output - target).cosh().log().mean(), torch.clone),
+        (
+            lambda output, target: torch.maximum(
+                0.9 * (target - output), 0.1 * (output - target)
+            ).mean(),
+            torch.clone,
+        ),
+        (lambda output, target: functional.mse_loss(output.sigmoid(), target), torch.sigmoid),
+        (lambda output, target: (output.exp() - target * output).mean(), torch.exp),
+        (lambda output, target: functional.mse_loss(output, target.log1p()), torch.expm1),
+        (lambda output, target: functional.mse_loss(output, target * 100), None),
+        (lambda output, target: functional.mse_loss(output.tanh(), target), None),
     ],
     ids=["log-cosh", "pinball", "sigmoid", "poisson", "log1p", "scaled", "tanh"],
 )
@@ -114,8 +121,8 @@ def test_an_error_is_recorded_only_in_the_form_that_the_loss_fits(loss, link):
 @pytest.mark.parametrize(
     ("loss", "link"),
     [
-        (lambda out, t: functional.mse_loss(out, t.log1p()), torch.expm1),
-        (lambda out, t: (out.exp() - t * out).mean(), torch.exp),
+        (lambda output, target: functional.mse_loss(output, target.log1p()), torch.expm1),
+        (lambda output, target: (output.exp() - target * output).mean(), torch.exp),
     ],
     ids=["log1p", "poisson"],
 )
@@ -142,9 +149,9 @@ def test_a_transformers_model_that_takes_its_labels_is_scored(kind):
     config = transformers.BertConfig(vocab_size=10, num_hidden_layers=1, num_labels=width, **sizes)
     head = "Token" if kind == "tags" else "Sequence"
     model = getattr(transformers, f"BertFor{head}Classification")(config)
-    samples = [{"input_ids": a, "labels": b} for a, b in zip(text, labels, strict=True)]
-    asked = ["mae"] if kind == "numbers" else []
-    pipeline = echoing(text, labels, lambda output, target: output.loss, asked, model)
+    samples = [{"input_ids": ids, "labels": label} for ids, label in zip(text, labels, strict=True)]
+    metrics = ["mae"] if kind == "numbers" else []
+    pipeline = echoing(text, labels, lambda output, target: output.loss, metrics, model)
     pipeline["data"] = {"train": samples, "valid": samples}
     pipeline["loader"] = {"input": ["input_ids", "labels"], "target": "labels"}
     recorded = scores_of(pipetrain.train(pipeline))[metric]
@@ -159,7 +166,9 @@ def test_a_transformers_model_that_takes_its_labels_is_scored(kind):
 
 
 @pytest.mark.parametrize("largest", [1, 4])
-@pytest.mark.parametrize("loss", [nn.PoissonNLLLoss(), lambda out, t: (out.exp() - t * out).mean()])
+@pytest.mark.parametrize(
+    "loss", [nn.PoissonNLLLoss(), lambda output, target: (output.exp() - target * output).mean()]
+)
 def test_sparse_counts_are_not_several_labels(loss, largest):
     inputs, counts = torch.randn(40, 3), (torch.rand(40, 3) < 0.2).long()
     counts[-1, 0] = largest
@@ -171,9 +180,18 @@ def test_sparse_counts_are_not_several_labels(loss, largest):
 @pytest.mark.parametrize(
     ("losses", "is_confirmed"),
     [
-        (lambda out, t: [functional.cross_entropy(out, t, label_smoothing=0.1)], True),
-        (lambda out, t: [functional.cross_entropy(out, t), 50 * out[:, 0].square().mean()], True),
-        (lambda out, t: [functional.cross_entropy(-out, t)], False),
+        (
+            lambda output, target: [functional.cross_entropy(output, target, label_smoothing=0.1)],
+            True,
+        ),
+        (
+            lambda output, target: [
+                functional.cross_entropy(output, target),
+                50 * output[:, 0].square().mean(),
+            ],
+            True,
+        ),
+        (lambda output, target: [functional.cross_entropy(-output, target)], False),
     ],
     ids=["smoothed", "with another term", "distances"],
 )
@@ -193,15 +211,25 @@ def with_a_hopeless_class(loss, in_custom_step):
     inputs[targets == 2] = torch.tensor([30.0, 0, 0])
     if not in_custom_step:
         return echoing(inputs, targets, loss, loader=IN_ORDER)
-    step = custom_step(model, lambda out, t: [loss(out, t)])
+    step = custom_step(model, lambda output, target: [loss(output, target)])
     return echoing(inputs, targets, "mse", model=model, step=step, loader=IN_ORDER)
 
 
 @pytest.mark.parametrize(
     ("loss", "in_custom_step"),
     [
-        (lambda out, t: functional.cross_entropy(out, t, torch.tensor([1.0, 1, 0])), False),
-        (lambda out, t: functional.nll_loss(out.softmax(1).clamp(min=1e-7).log(), t), True),
+        (
+            lambda output, target: functional.cross_entropy(
+                output, target, torch.tensor([1.0, 1, 0])
+            ),
+            False,
+        ),
+        (
+            lambda output, target: functional.nll_loss(
+                output.softmax(1).clamp(min=1e-7).log(), target
+            ),
+            True,
+        ),
     ],
     ids=["weight 0", "clipped probabilities"],
 )
@@ -224,7 +252,9 @@ def test_the_ignore_index_that_a_loss_passes_to_torch_needs_no_key(in_custom_ste
 
 def test_a_class_that_a_custom_step_merges_is_not_taken_for_padding():
     targets, model = torch.tensor([0, 1, 2, 0] * 4 + [3] * 8), Echo()
-    step = custom_step(model, lambda out, t: [functional.cross_entropy(out, t.clamp(max=2))])
+    step = custom_step(
+        model, lambda output, target: [functional.cross_entropy(output, target.clamp(max=2))]
+    )
     pipeline = echoing(torch.randn(24, 3), targets, "mse", model=model, step=step, loader=IN_ORDER)
     with pytest.raises(InputError, match=r"task\.ignore_index: .* the label 3"):
         pipetrain.train(pipeline)

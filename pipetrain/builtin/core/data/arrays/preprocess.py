@@ -36,7 +36,7 @@ class ArrayPreprocess(_OpensArrays):
             raise _wrong_shape(batch.input, self.shape)
         if inputs.is_floating_point() and self.dtype != "float32":
             raise InputError(f"the samples are floats, but the model was trained on {self.dtype}")
-        if inputs.dtype == torch.float64:  # The host has rounded it, unless the model is so too.
+        if inputs.dtype == torch.float64:  # The host keeps float64 only for a float64 model.
             return batch._replace(input=inputs)
         return batch._replace(input=inputs.to(getattr(torch, self.dtype)))
 

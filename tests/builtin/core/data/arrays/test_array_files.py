@@ -17,12 +17,12 @@ FORMS = ["folder", "npz", "compressed", "hdf5"]
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def temporary_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-def written(place, form="npz", **named):
-    path = place / {"folder": "arrays", "hdf5": "data.h5"}.get(form, "data.npz")
+def written(folder, form="npz", **named):
+    path = folder / {"folder": "arrays", "hdf5": "data.h5"}.get(form, "data.npz")
     if form == "folder":
         for name, array in named.items():
             (path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -101,7 +101,7 @@ def test_inputs_without_targets_are_left_out_with_a_note(tmp_path):
     assert (data.test, data.notes) == (None, ['"x_test" has no targets, so it is not used.'])
 
 
-def spoilt(array, row, value):
+def with_value(array, row, value):
     array = array.astype(float)
     array[row] = value
     return array
@@ -121,23 +121,23 @@ def spoilt(array, row, value):
         ({"x": X, "y": Y, "x_val": X.astype("u1"), "y_val": Y}, {}, "uint8 values, but"),
         ({"x": X, "y": Y, "x_val": X, "y_val": Y + 1}, {}, "label 3 in row 2"),
         ({"x": X, "y": Y, "x_val": X, "y_val": Y.astype(str)}, {}, "label '0' in row 0"),
-        ({"x": spoilt(X, 17, np.nan), "y": Y}, {}, "nan in row 17"),
-        ({"x": X, "y": spoilt(Y, 3, 1e300)}, {"in_memory": False}, r"1e\+300 in row 3"),
-        ({"x": X, "y": spoilt(Y, 3, 0.5)}, {"task": "classification"}, "0.5 in row 3"),
+        ({"x": with_value(X, 17, np.nan), "y": Y}, {}, "nan in row 17"),
+        ({"x": X, "y": with_value(Y, 3, 1e300)}, {"in_memory": False}, r"1e\+300 in row 3"),
+        ({"x": X, "y": with_value(Y, 3, 0.5)}, {"task": "classification"}, "0.5 in row 3"),
         ({"x": X.astype(object), "y": Y}, {}, "Python objects"),
         ({"x": X.astype(complex), "y": Y}, {}, "not real numbers"),
         ({"x": X, "y": Y.astype(str)}, {"task": "regression"}, "not real numbers"),
         ({"x": X, "y": Y}, {"images": True}, "images are uint8"),
     ],
 )
-def test_arrays_that_cannot_be_meant_are_refused(tmp_path, monkeypatch, named, options, message):
+def test_invalid_arrays_are_refused(tmp_path, monkeypatch, named, options, message):
     monkeypatch.setattr(files, "_BYTES_PER_READ", 200)
     with pytest.raises(InputError, match=message):
         arrays(path=written(tmp_path, **named), **options)
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_file_that_is_cut_short_is_named(tmp_path, form):
+def test_a_truncated_file_is_named(tmp_path, form):
     path = written(tmp_path, form, x=X, y=Y)
     file = path / "x.npy" if form == "folder" else path
     file.write_bytes(file.read_bytes()[:-200])
@@ -146,7 +146,7 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_fingerprint_follows_content_and_is_worked_out_once(tmp_path, form, monkeypatch):
+def test_the_fingerprint_follows_content_and_is_computed_once(tmp_path, form, monkeypatch):
     path = written(tmp_path, form, x=X, y=Y)
     original = arrays(path=path, in_memory=False).train.fingerprint
     copy = (shutil.copytree if form == "folder" else shutil.copy)(path, tmp_path / "copy")
@@ -154,7 +154,7 @@ def test_the_fingerprint_follows_content_and_is_worked_out_once(tmp_path, form, 
     with monkeypatch.context() as patch:
         patch.delattr(files, "fingerprint")
         assert arrays(path=path, in_memory=False).train.fingerprint == original
-    changed = arrays(path=written(tmp_path, form, x=spoilt(X, 9, 4), y=Y), in_memory=False)
+    changed = arrays(path=written(tmp_path, form, x=with_value(X, 9, 4), y=Y), in_memory=False)
     assert changed.train.fingerprint != original
     assert rows(changed, [9]).input.tolist() == [[4] * 5]
 
@@ -163,14 +163,16 @@ def test_the_fingerprint_follows_content_and_is_worked_out_once(tmp_path, form, 
 @pytest.mark.parametrize("form", FORMS)
 def test_arrays_too_large_for_memory_train_the_same_in_workers(tmp_path, form, monkeypatch):
     path = written(tmp_path, form, x=X, y=Y)
-    held = pipetrain.train(pipeline(path), out=tmp_path / "held")
+    in_memory_run = pipetrain.train(pipeline(path), out=tmp_path / "held")
     monkeypatch.setattr(load, "_MAX_BYTES_IN_MEMORY", 100)
     dataset = arrays(path=path).train
     dataset.get_batch(torch.arange(3))
     assert dataset.prefers_workers
     assert not h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)
     read = pipetrain.train(pipeline(path), out=tmp_path / "read", overrides={"loader.workers": 2})
-    assert read.train["loss"].tolist() == pytest.approx(held.train["loss"].tolist(), rel=1e-6)
+    assert read.train["loss"].tolist() == pytest.approx(
+        in_memory_run.train["loss"].tolist(), rel=1e-6
+    )
 
 
 @pytest.mark.parametrize("shape", [(6, 8), (6, 8, 3), (3, 6, 8)])

@@ -63,7 +63,7 @@ def test_everything_is_fitted_on_the_training_rows_alone(write):
     assert "unseen" not in str(data.preprocess.state_dict())
 
 
-def test_a_large_offset_costs_no_precision(write):
+def test_a_large_offset_loses_no_precision(write):
     steps = np.arange(50.0)
     batch = prepared(table(path=write(t=1.7e12 + steps, y=1e9 + steps / 8), target="y"))
     expected = (steps - steps.mean()) / steps.std()
@@ -112,7 +112,11 @@ def test_rows_without_a_target_are_left_out_and_counted(write):
 def test_identifiers_and_free_text_are_left_out_unless_named(write):
     numbers = range(30)
     path = write(
-        userId=numbers, name=[f"n{n}" for n in numbers], void=None, grid=numbers, y=numbers
+        userId=numbers,
+        name=[f"n{number}" for number in numbers],
+        void=None,
+        grid=numbers,
+        y=numbers,
     )
 
     def inputs(**options):
@@ -128,7 +132,7 @@ def test_identifiers_and_free_text_are_left_out_unless_named(write):
     assert inputs(exclude=["GRID"], categories=["userId"]) == {"userId": "category"}
 
 
-def test_doubtful_categories_are_pointed_out(write):
+def test_suspicious_categories_are_pointed_out(write):
     path = write(c=["Red", "red", "blue", "blue", "4"], y=[*"ababa"])
     notes = "\n".join(table(path=path, target="y").notes)
     assert "spelt alike but kept apart: Red, red." in notes
@@ -150,7 +154,7 @@ def test_other_files_are_read_as_the_training_file_is(write):
         ({"y": None}, {}, "has no values"),
         ({"y": "a"}, {}, "one value only"),
         ({"y": "2024-01-01"}, {}, "holds dates"),
-        ({"y": [f"n{n}" for n in range(30)]}, {}, "30 different texts"),
+        ({"y": [f"n{number}" for number in range(30)]}, {}, "30 different texts"),
         ({"y": [*"ab"] * 15}, {"task": "regression"}, "row 2, .* is not a number"),
         ({"x": 1e38}, {}, "row 2, .* is beyond"),
         ({}, {"exclude": ["x"]}, "no column is left"),

@@ -16,7 +16,7 @@ from pipetrain.builtin.core.data.table.storage import join_float64
 from pipetrain.cli import app
 
 GERMAN = "area\trooms\ty\n1.000\t2\tp\n1.025,5\t2,5\tq\n"
-RELEASED = {"reading_version": 1}
+VERSION_1 = {"reading_version": 1}
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def write(tmp_path):
 
 @pytest.fixture
 def trained(write):
-    """Gives a reader of new text, with only what a checkpoint keeps: each row's first field."""
+    """Fits a table, and gives a function from new CSV text to each row's first value or problem."""
 
     def trained(text, **options):
         data = table(path=write(text), target="y", **options)
@@ -67,10 +67,10 @@ def test_a_file_in_another_convention_is_never_misread_in_silence(trained, caplo
     with reading_as({"reading_version": 2}):
         assert read(new)[::2] == [12.5, 1.125]
     assert read(new, decimal=".") == [12.5, 1.125, 1.125]
-    clear, doubtful, contradicted = read(new)
+    clear, ambiguous, contradicted = read(new)
     assert clear == 12.5
     assert "may have decimals or thousands" in contradicted
-    assert doubtful.startswith("row 3, column \"area\": '1.125' may have decimals or thousands")
+    assert ambiguous.startswith("row 3, column \"area\": '1.125' may have decimals or thousands")
     beside, alone = read("area\trooms\n1.125\t2.5\n1.125\t2\n")
     assert "may have decimals or thousands" in beside
     assert alone == 1125
@@ -95,7 +95,7 @@ def test_each_row_has_its_values_or_its_reason(trained):
         assert answer.startswith(expected) if isinstance(expected, str) else answer == expected
 
 
-def test_a_gap_in_a_new_row_of_random_table_costs_that_row_alone(write):
+def test_a_gap_in_a_new_row_of_random_table_affects_only_that_row(write):
     ((names, values, problems, _),) = NumericColumns(["a", "b"]).read(write("a,b\n1,\n,\n3,4\n"))
     assert (names, values[2].tolist()) == (["1", "2", "3"], [3, 4])
     assert problems == [
@@ -120,14 +120,14 @@ def test_validation_rows_take_the_training_files_decimal_separator_unless_they_s
 
     assert area("area\trooms\ty\n1.500\t2\tp\n") == 1500
     assert area("area\trooms\ty\n1.500\t2.5\tp\n") == 1.5
-    with reading_as(RELEASED):
+    with reading_as(VERSION_1):
         assert area("area\trooms\ty\n1.500\t2\tp\n") == 1.5
 
 
-def test_an_earlier_run_takes_the_decimal_separator_from_the_new_file_and_says_when_it_guesses(
+def test_a_stored_run_takes_the_decimal_separator_from_the_new_file_and_says_when_it_guesses(
     trained, caplog
 ):
-    with reading_as(RELEASED):
+    with reading_as(VERSION_1):
         read = trained(GERMAN)
         assert read("area\trooms\n1.500\t2\n1.525\t2,5\n") == [1500, 1525]
         assert not caplog.text
@@ -147,24 +147,24 @@ def test_labels_keep_their_spelling(write, labels):
     assert table(path=write("x,y\n1,01\n2,02\n"), target="y", task="regression").classes is None
 
 
-def test_an_earlier_run_keeps_its_classes_and_inputs(write):
+def test_a_stored_run_keeps_its_classes_and_inputs(write):
     path = write("patient_id,zip,y\n" + "1,01234,007\n2,20000,010\n" * 2)
     data = table(path=path, target="y")
     assert data.preprocess.state_dict()["columns"] == {"zip": "number"}
     assert "patient_id (an identifier that repeats" in "".join(data.notes)
     assert "though written like codes: zip." in "".join(data.notes)
-    with reading_as(RELEASED):
+    with reading_as(VERSION_1):
         data = table(path=path, target="y")
     assert data.classes == ["7", "10"]
     assert list(data.preprocess.state_dict()["columns"]) == ["patient_id", "zip"]
 
 
-def test_stray_quotes_lose_no_rows_but_an_earlier_run_keeps_its_samples(write):
+def test_stray_quotes_lose_no_rows_but_a_stored_run_keeps_its_samples(write):
     text = 'y,name,v\nhat,"Big one,1.5\ncap,b,2.5\nhat,c 24",3.5\ncap,d,4.5\n'
     assert len(table(path=write(text.replace(",", "\t")), target="y").train) == 4
     with pytest.raises(InputError, match="row 2: a quote opens here and closes in a later row"):
         table(path=write(text), target="y")
-    with reading_as(RELEASED):
+    with reading_as(VERSION_1):
         assert len(table(path=write(text), target="y").train) == 2
 
 
