@@ -112,7 +112,7 @@ def install(tmp_path, monkeypatch):
         sys.modules.pop(module, None)
 
 
-SOUND_PLUGIN = '''
+VALID_PLUGIN = '''
 import pipetrain
 
 def wide(data: pipetrain.DataInfo, *, depth: int, width: int = 512):

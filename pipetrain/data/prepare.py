@@ -38,7 +38,7 @@ from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings, SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.torch_utils import rng
-from pipetrain.torch_utils.own_generators import about_own_generators
+from pipetrain.torch_utils.own_generators import check_own_generators
 
 _MAX_CLASSES = 10_000_000
 
@@ -241,7 +241,7 @@ def prepare(
         inherited_notes.append(order.describe())
     train = splits["train"]
     notes = [*data.notes, *assignment.notes]
-    notes += about_own_generators(train.dataset, isinstance(train, StreamSplit))
+    notes += check_own_generators(train.dataset, isinstance(train, StreamSplit))
 
     if data.after_split is not None and isinstance(train, IndexedSplit):
         notes += data.after_split(train.rows) or ()

@@ -96,7 +96,7 @@ def _stacked(items: Sequence[Any]) -> Any:
     if not any(map(nested.is_sparse, nested.tensors_in(first))):
         return default_collate(items)  # type: ignore[arg-type]
     keys = first if isinstance(first, Mapping) else range(len(first))
-    return nested.like(first, [_stacked([item[key] for item in items]) for key in keys])
+    return nested.rebuild(first, [_stacked([item[key] for item in items]) for key in keys])
 
 
 def _field(fields: Any, position: Position, setting: str) -> Any:

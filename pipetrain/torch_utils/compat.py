@@ -77,7 +77,7 @@ def compile_in_place(model: nn.Module, mode: str | None) -> None:
 
 
 @contextmanager
-def around_calls(module: nn.Module, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def wrap_calls(module: nn.Module, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Route the module's calls through `wrap(call)`. Unlike a hook, no compiler or copy sees it."""
     compiled = getattr(module, "_compiled_call_impl", None)
     module._compiled_call_impl = wrap(compiled or getattr(module, "_call_impl", module.forward))
@@ -106,7 +106,7 @@ def shut_down_workers(iterator: Any) -> None:
             return
 
 
-def times_written(tensor: torch.Tensor) -> int:
+def version_counter(tensor: torch.Tensor) -> int:
     """The tensor's version counter, which in-place operations raise. 0 if it has none."""
     with suppress(AttributeError, RuntimeError):
         return int(tensor._version)
@@ -140,7 +140,9 @@ CUDA_HAS_STARTED = "_initialized"
 """Until `torch.cuda` has this set, activation checkpointing leaves its generator alone."""
 
 
-def intercepting(run: Callable[[Any, Any, dict[str, Any]], Any]) -> AbstractContextManager[Any]:
+def intercept_kernels(
+    run: Callable[[Any, Any, dict[str, Any]], Any],
+) -> AbstractContextManager[Any]:
     """A dispatch mode that calls `run(operator, args, kwargs)` in place of every kernel."""
     try:
         from torch.utils._python_dispatch import TorchDispatchMode
@@ -170,12 +172,14 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return None
 
 
-def around_backward(wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+def wrap_backward(wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
     """Wraps the function that runs every backward pass."""
     return _patched(torch.autograd, "_engine_run_backward", wrap)
 
 
-def grouping_by(device_of: Callable[[torch.Tensor], torch.device]) -> AbstractContextManager[Any]:
+def patch_device_grouping(
+    device_of: Callable[[torch.Tensor], torch.device],
+) -> AbstractContextManager[Any]:
     """Optimizers and clipping ask torch's C++ for their tensors' devices. This answers instead."""
 
     def wrap(group: Any) -> Any:

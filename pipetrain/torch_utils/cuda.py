@@ -19,7 +19,7 @@ from pipetrain.torch_utils import nested
 T = TypeVar("T")
 
 # Above this, launching kernels is a small part of a step, and graphs only cost memory.
-_MOST_PARAMETERS_FOR_GRAPHS = 20_000_000
+_MAX_PARAMETERS_FOR_GRAPHS = 20_000_000
 
 
 def is_usable() -> bool:
@@ -40,7 +40,7 @@ class DeviceClock:
         self._recorded = 0
 
     def mark(self) -> float:
-        """Record an event and give the CPU's time. Called at a batch's start, fetch and end."""
+        """Record an event and return the CPU's time. Called at a batch's start, fetch and end."""
         if self._recorded == len(self._events):
             self._events.append(torch.cuda.Event(enable_timing=True))
         self._events[self._recorded].record(self._stream)
@@ -48,7 +48,7 @@ class DeviceClock:
         return perf_counter()
 
     def take(self, batches: int) -> NDArray[np.float64]:
-        """`t_data` and `t_batch` of each. This waits for the device."""
+        """`t_data` and `t_batch` of each batch. This waits for the device."""
         events, self._recorded = self._events[: 3 * batches], 0
         events[-1].synchronize()
         milliseconds = [
@@ -59,9 +59,9 @@ class DeviceClock:
 
 
 def uploader(device: torch.device) -> Callable[[T], T]:
-    """Starts to copy a value's tensors on a side stream, while the GPU computes.
+    """A function that starts copying a value's tensors on a side stream, while the GPU computes.
 
-    What one call gives may be used once the next has been made, if only with None.
+    A call's result may be used only after the next call. To finish the last copy, pass None.
     """
     side, main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
@@ -100,7 +100,7 @@ def suits_graphs(
         and plan.loader.micro_batch_size is None
         and world_size == 1
     )
-    parameters = [each for model in models.values() for each in model.parameters()]
+    parameters = [parameter for model in models.values() for parameter in model.parameters()]
     if device.type != "cuda" or not one_pass or any(map(is_lazy, parameters)):
         return False  # A lazy module's size is not known yet.
-    return sum(each.numel() for each in parameters) <= _MOST_PARAMETERS_FOR_GRAPHS
+    return sum(parameter.numel() for parameter in parameters) <= _MAX_PARAMETERS_FOR_GRAPHS

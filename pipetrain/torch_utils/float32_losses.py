@@ -19,15 +19,18 @@ def autocast_for(precision: str, device: torch.device) -> AbstractContextManager
 
 
 def in_float32(loss: Any, device: torch.device) -> Any:
-    """A loss that is a network in 16 bits stays so, and one in 32 bits keeps any autocast."""
+    """Wrap a loss so that it computes in float32.
+
+    A loss with 16-bit parameters is left alone. A loss that is a network keeps any autocast.
+    """
     parameters = list(loss.parameters()) if isinstance(loss, nn.Module) else []
-    if any(each.dtype in HALF_TYPES for each in parameters):
+    if any(parameter.dtype in HALF_TYPES for parameter in parameters):
         return loss
     if isinstance(loss, nn.Module):
         for module in loss.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, widened(buffer))
-    is_network = any(each.ndim > 1 for each in parameters)
+    is_network = any(parameter.ndim > 1 for parameter in parameters)
     return _Float32Loss(loss, None if is_network else device.type)
 
 
@@ -36,7 +39,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 class _Float32Loss:
-    """In all but its call it is the loss itself, whose attributes a schedule may read and set."""
+    """A proxy for the loss. It forwards attributes, which a schedule may read and set."""
 
     __slots__ = ("_device_type", "_loss")
     _loss: Any
@@ -47,7 +50,7 @@ class _Float32Loss:
         object.__setattr__(self, "_device_type", device_type)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if any(each.dtype in HALF_TYPES for each in nested.tensors_in([arguments, options])):
+        if any(tensor.dtype in HALF_TYPES for tensor in nested.tensors_in([arguments, options])):
             arguments, options = nested.map_tensors(widened, (arguments, options))
         device_type = self._device_type
         with torch.autocast(device_type, enabled=False) if device_type else nullcontext():

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 def checking_indices(
     device: torch.device, modules: Iterable[nn.Module] = ()
 ) -> AbstractContextManager[Any]:
-    """`modules` are those that run in the block."""
+    """`modules` are the modules that will run in the block."""
     layers = (layer for module in modules for layer in module.modules())
     # Under any mode, torch's attention leaves its fast path for inference, and gives other numbers.
     has_fast_path = any(

@@ -75,11 +75,11 @@ class Layout:
                     value = nested.take(value, rows, axis)
             return value
         if layout == "items" and isinstance(value, tuple | list):
-            return nested.some_items(value, rows)
+            return nested.select_items(value, rows)
         if isinstance(value, Mapping) or (layout == "fields" and isinstance(value, tuple | list)):
             parts = _keyed(value).items()
             taken = [self._take((*path, key), part, rows, size) for key, part in parts]
-            return nested.like(value, taken)
+            return nested.rebuild(value, taken)
         return nested.cut(value, rows, size)
 
 

@@ -18,7 +18,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if _is_container(value):
-        return like(value, [map_tensors(function, item) for item in _items(value)])
+        return rebuild(value, [map_tensors(function, item) for item in _items(value)])
     return value
 
 
@@ -28,9 +28,9 @@ def moved(move: Callable[[Tensor], Tensor], value: Any, device: torch.device | N
         return move(value)
     if isinstance(value, PackedSequence):  # torch needs its lengths on the CPU.
         data, lengths, *orders = value
-        return like(value, [move(data), lengths, *map_tensors(move, orders)])
+        return rebuild(value, [move(data), lengths, *map_tensors(move, orders)])
     if _is_container(value):
-        return like(value, [moved(move, item, device) for item in _items(value)])
+        return rebuild(value, [moved(move, item, device) for item in _items(value)])
     return value.to(device) if device and callable(getattr(value, "to", None)) else value
 
 
@@ -65,9 +65,9 @@ def cut(value: Any, rows: slice | list[int], size: int, axis: int = 0) -> Any:
         dim = next((dim for dim in (axis, 0) if value.shape[dim : dim + 1] == (size,)), None)
         return value if dim is None else take(value, rows, dim)
     if _is_list_of_samples(value, size):
-        return some_items(value, rows)
+        return select_items(value, rows)
     if _is_container(value):
-        return like(value, [cut(item, rows, size, axis) for item in _items(value)])
+        return rebuild(value, [cut(item, rows, size, axis) for item in _items(value)])
     return value
 
 
@@ -98,7 +98,7 @@ def equal(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second)
 
 
-def some_items(items: Sequence[Any], rows: slice | list[int]) -> Sequence[Any]:
+def select_items(items: Sequence[Any], rows: slice | list[int]) -> Sequence[Any]:
     return items[rows] if isinstance(rows, slice) else [items[row] for row in rows]
 
 
@@ -128,7 +128,7 @@ def join(parts: Sequence[Any], sizes: Sequence[int], axis: int, has_lists: bool)
         return [sample for part in parts for sample in part]
     if _is_container(last):
         columns = zip(*map(_items, parts), strict=True)
-        return like(last, [join(column, sizes, axis, has_lists) for column in columns])
+        return rebuild(last, [join(column, sizes, axis, has_lists) for column in columns])
     return last
 
 
@@ -167,7 +167,7 @@ def _items(container: Any) -> Any:
     return [getattr(container, name) for name in _fields(container)]
 
 
-def like(container: Any, items: list[Any]) -> Any:
+def rebuild(container: Any, items: list[Any]) -> Any:
     """A container of the same kind and keys, with these items."""
     if isinstance(container, UserDict):  # Such as a tokenizer's, whose attributes a model may use.
         changed = copy.copy(container)

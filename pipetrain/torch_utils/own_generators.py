@@ -72,7 +72,7 @@ class OwnGenerators:
                 generator.set_state(state)
 
 
-def about_own_generators(dataset: Any, is_stream: bool) -> list[str]:
+def check_own_generators(dataset: Any, is_stream: bool) -> list[str]:
     """Notes for the start of a run. Raises InputError if seeding would spoil the samples."""
     matters = (
         members_of(dataset, StreamMethods).shards_by_worker

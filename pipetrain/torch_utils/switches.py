@@ -1,4 +1,4 @@
-"""torch's global switches for threads, determinism, cuDNN and TF32, set while a run computes."""
+"""torch's global flags for threads, determinism, cuDNN and TF32, set while a run computes."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ _BENCHMARK_IS_OFF = (
 
 
 class NoDeterministicKernel(InputError):
-    """`run.deterministic` is set, and torch cannot keep to it."""
+    """`run.deterministic` is set, and torch has no deterministic kernel for an operation."""
 
     kernel = ""
 
@@ -37,8 +37,8 @@ def _attribute(owner: Any, name: str) -> _Switch:
     return _Switch(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
 
 
-def _older(switch: _Switch, default: Any) -> _Switch:
-    """torch refuses to read these once only their newer forms have been set."""
+def _legacy(switch: _Switch, default: Any) -> _Switch:
+    """torch refuses to read a legacy flag once only its newer form has been set."""
 
     def read() -> Any:
         with suppress(RuntimeError):
@@ -66,20 +66,23 @@ def _thread_count(stated: int | None) -> int:
 
 
 def _tf32(allowed: bool) -> dict[_Switch, Any]:
-    """Libraries read either of torch's two sets of switches. The older also write the newer."""
+    """Libraries read either of torch's two sets of TF32 flags. A legacy flag also sets the new."""
     matmul = _Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
     kernels: Any = (cuda.matmul, cudnn.conv, cudnn.rnn)  # type: ignore[attr-defined]
     on_cpu = _attribute(mkldnn.matmul, "fp32_precision")  # type: ignore[attr-defined]
     return {
-        _older(matmul, "highest"): "high" if allowed else "highest",
-        _older(_attribute(cudnn, "allow_tf32"), True): allowed,
-        **{_attribute(each, "fp32_precision"): "tf32" if allowed else "ieee" for each in kernels},
+        _legacy(matmul, "highest"): "high" if allowed else "highest",
+        _legacy(_attribute(cudnn, "allow_tf32"), True): allowed,
+        **{
+            _attribute(kernel, "fp32_precision"): "tf32" if allowed else "ieee"
+            for kernel in kernels
+        },
         on_cpu: "none",
     }
 
 
 def _cudnn(may_vary: bool) -> dict[_Switch, Any]:
-    """Its fastest algorithms may give one seed several results."""
+    """cuDNN's fastest algorithms may give different results from one seed."""
     return {
         _attribute(cudnn, "benchmark"): may_vary,
         _attribute(cudnn, "deterministic"): not may_vary,
@@ -87,21 +90,21 @@ def _cudnn(may_vary: bool) -> dict[_Switch, Any]:
 
 
 class TorchSwitches:
-    """A run's values of the switches. Those that it has no opinion on are never touched."""
+    """A run's values of the flags. A flag that the run does not need is never touched."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._plan, self._device = plan, device
         run = plan.run
         self._values: dict[_Switch, Any] = {}
         self._stated: dict[_Switch, Any] = {}
-        """cuDNN's, if the pipeline has decided them. They outrank what a factory sets."""
+        """cuDNN's flags, if the pipeline states them. They override what a factory sets."""
         if (threads := _thread_count(run.threads)) != torch.get_num_threads():
             self._values[_THREADS] = threads
         if device.type == "cuda":
-            of_cudnn = _cudnn(may_vary=bool(run.cudnn_benchmark) and not run.deterministic)
-            self._values |= of_cudnn | ({} if run.tf32 is None else _tf32(run.tf32))
+            cudnn_values = _cudnn(may_vary=bool(run.cudnn_benchmark) and not run.deterministic)
+            self._values |= cudnn_values | ({} if run.tf32 is None else _tf32(run.tf32))
             if run.deterministic or run.cudnn_benchmark is not None:
-                self._stated = of_cudnn
+                self._stated = cudnn_values
             elif cudnn.benchmark:
                 logging.getLogger(__name__).warning(_BENCHMARK_IS_OFF)
         if run.deterministic:
@@ -109,7 +112,7 @@ class TorchSwitches:
 
     @contextmanager
     def applied(self, trained: Collection[nn.Module] = ()) -> Iterator[None]:
-        """What a component sets meanwhile, such as `cudnn.benchmark`, holds for this run alone."""
+        """Set the flags for the block. What a component sets in it holds for this run alone."""
         is_strict, outer = self._plan.run.deterministic, self._read()
         with ExitStack() as stack:
             stack.callback(_write, outer)
@@ -141,19 +144,21 @@ class TorchSwitches:
 @contextmanager
 def _backward_through_frozen_rnns(models: Iterable[nn.Module]) -> Iterator[None]:
     """cuDNN has no backward pass for an RNN in evaluation mode, so such a call goes without it."""
-    rnns = [it for model in models for it in model.modules() if isinstance(it, nn.RNNBase)]
     with ExitStack() as hooks:
-        for layer in (each for each in rnns if cudnn.enabled and not each.training):
-            hooks.enter_context(layer.register_forward_pre_hook(_cudnn_unless_backward))
-            hooks.enter_context(layer.register_forward_hook(_cudnn_again, always_call=True))
+        for layer in (module for model in models for module in model.modules()):
+            if isinstance(layer, nn.RNNBase) and cudnn.enabled and not layer.training:
+                hooks.enter_context(layer.register_forward_pre_hook(_cudnn_unless_backward))
+                hooks.enter_context(layer.register_forward_hook(_enable_cudnn, always_call=True))
         yield
 
 
 def _cudnn_unless_backward(layer: nn.Module, inputs: Any) -> None:
-    cudnn.enabled = layer.training or not any(it.requires_grad for it in nested.tensors_in(inputs))
+    cudnn.enabled = layer.training or not any(
+        tensor.requires_grad for tensor in nested.tensors_in(inputs)
+    )
 
 
-def _cudnn_again(*_: Any) -> None:
+def _enable_cudnn(*_: Any) -> None:
     cudnn.enabled = True
 
 

@@ -5,7 +5,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from pipeline_kit import SOUND_PLUGIN, command, install, write  # noqa: F401
+from pipeline_kit import VALID_PLUGIN, command, install, write  # noqa: F401
 
 from pipetrain.testing import check_hooks
 
@@ -48,7 +48,7 @@ def named(name):
 
 @pytest.mark.parametrize("source", [SOURCE, COMPUTED], ids=["written", "computed"])
 def test_a_command_runs_and_imports_no_other_plugin(capsys, install, source):
-    others = {install("a-nets", "a", SOUND_PLUGIN), install("b-tools", "b", named("other"))}
+    others = {install("a-nets", "a", VALID_PLUGIN), install("b-tools", "b", named("other"))}
     install("broken", "broken", named("third") + "1 / 0")
     install("text-tools", "text", "print('hello')\n" + source)
     assert command(capsys, *GENERATE) == (0, "runs/a abab\n", "hello\n")

@@ -2,13 +2,13 @@ import json
 import re
 
 import pytest
-from pipeline_kit import SOUND_PLUGIN, command, install  # noqa: F401
+from pipeline_kit import VALID_PLUGIN, command, install  # noqa: F401
 
 # ruff: noqa: F811
 
 
 def test_a_component_is_listed_with_its_options_types_defaults_and_origin(capsys, install):
-    install("acme-nets", "acme", SOUND_PLUGIN)
+    install("acme-nets", "acme", VALID_PLUGIN)
     status, out, _ = command(capsys, "plugins", "acme.wide")
     assert status == 0
     assert out.splitlines()[-6:] == [
@@ -31,7 +31,7 @@ def test_a_component_is_listed_with_its_options_types_defaults_and_origin(capsys
     ],
 )
 def test_an_options_meaning_reaches_the_listing_and_the_schema(capsys, install, section, meaning):
-    install("acme-nets", "acme", re.sub(r"(?s)Args:.*layer\.", section, SOUND_PLUGIN))
+    install("acme-nets", "acme", re.sub(r"(?s)Args:.*layer\.", section, VALID_PLUGIN))
     [wide] = json.loads(command(capsys, "plugins", "acme.wide", "--json")[1])["components"]
     assert [option["meaning"] for option in wide["options"]] == ["", meaning]
     schema = json.loads(command(capsys, "schema")[1])["definitions"]["models.acme.wide"]

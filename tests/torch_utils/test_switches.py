@@ -43,7 +43,7 @@ OFF = {"older tf32": (False, False), "precision": "highest", "tf32": ("ieee",) *
     ("settings", "changed"),
     [({}, {}), ({"tf32": True}, ON), ({"tf32": False, "deterministic": True}, OFF)],
 )
-def test_they_hold_in_every_forward_pass_and_are_put_back(settings, changed, monkeypatch):
+def test_the_flags_hold_in_every_forward_pass_and_are_restored(settings, changed, monkeypatch):
     monkeypatch.setattr(cudnn, "benchmark", True)
     before, seen = switches(), []
     with simulated_gpu():
@@ -53,7 +53,7 @@ def test_they_hold_in_every_forward_pass_and_are_put_back(settings, changed, mon
     assert switches() == before
 
 
-def test_the_cpu_leaves_cudas_alone_and_gives_the_same_numbers():
+def test_a_cpu_run_leaves_cudas_flags_alone_and_gives_the_same_numbers():
     before, seen = switches(), []
     pipetrain.train(small(model=Watching(seen), run={"tf32": True}))
     assert seen == [before] * 10
@@ -109,7 +109,7 @@ def test_a_caller_who_set_only_the_newer_switch_gets_it_back(request):
     assert (seen[0] | OFF, cuda.matmul.fp32_precision) == (seen[0], "tf32")
 
 
-def test_all_may_change_on_a_resume():
+def test_every_flag_may_change_on_a_resume():
     pipetrain.train(small(data={"use": "random_table", "train": 32}), out="run", until="2 steps")
     run = pipetrain.resume(
         "run",
@@ -161,7 +161,7 @@ def test_verify_tells_noise_from_unsaved_state(capsys):
 
     verdict = json.loads(verify("state", "--json")[1])
     assert (verdict["cause"], verdict["first_step"]) == ("pipeline", 3)
-    assert [each.rpartition(" ")[2] for each in verdict["suspects"]] == ["calls"]
+    assert [suspect.rpartition(" ")[2] for suspect in verdict["suspects"]] == ["calls"]
 
     output = verify("put state")[1]
     assert "no deterministic form of put_" in output

@@ -251,7 +251,7 @@ def _contents_of(container: Any) -> dict[Any, Any]:
 def _digest(value: Any) -> Any:
     """A value that a change in place alters. None if it is compared item by item, or not at all."""
     if isinstance(value, Tensor):
-        return compat.times_written(value)
+        return compat.version_counter(value)
     if type(value) is np.ndarray and value.nbytes <= _MAX_BYTES:
         return zlib.crc32(value.tobytes())
     if isinstance(value, set) or (isinstance(value, list | dict) and len(value) > _MAX_ITEMS):

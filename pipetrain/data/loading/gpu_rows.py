@@ -27,7 +27,7 @@ class GpuRows:
     def next_pass(self, tensors: Sequence[Tensor], may_change: bool) -> list[Tensor] | None:
         """Tensors that have changed since the last pass are copied again."""
         self._passes += 1
-        writes = [(id(tensor), compat.times_written(tensor)) for tensor in tensors]
+        writes = [(id(tensor), compat.version_counter(tensor)) for tensor in tensors]
         if self._passes == 2 or (self._passes > 2 and may_change and writes != self._writes):
             self._cached = None  # The old copy's memory then counts as free.
             self._cached = _uploaded(tensors, self._rows, self._device)

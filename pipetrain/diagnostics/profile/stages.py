@@ -81,7 +81,7 @@ class Stages:
                     stack.enter_context(patch.object(owner, attribute, timed))
             for module in models.modules() if wraps_submodules else models:
                 stack.enter_context(
-                    compat.around_calls(module, lambda call: self.timed("forward", call))
+                    compat.wrap_calls(module, lambda call: self.timed("forward", call))
                 )
             yield
 

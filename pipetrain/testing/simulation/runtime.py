@@ -42,14 +42,14 @@ def installed(gpu: SimulatedGpu) -> Iterator[None]:
         (torch.UntypedStorage, {"to": _storage_mover(gpu)}),
     ]
     with ExitStack() as stack:
-        stack.enter_context(compat.intercepting(partial(run_operator, gpu)))
+        stack.enter_context(compat.intercept_kernels(partial(run_operator, gpu)))
         for owner, values in replacements:
             stack.enter_context(patch.multiple(owner, create=True, **values))
         stack.enter_context(patch.dict(os.environ, {DEVICE_VARIABLE: "auto"}))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "'pin_memory' argument")
-        stack.enter_context(compat.grouping_by(lambda tensor: tensor.device))
-        stack.enter_context(compat.around_backward(functions.wrapping))
+        stack.enter_context(compat.patch_device_grouping(lambda tensor: tensor.device))
+        stack.enter_context(compat.wrap_backward(functions.wrapping))
         stack.enter_context(functions)
         yield
 
