@@ -73,11 +73,11 @@ def describe_audit(report: Mapping[str, Any]) -> Iterator[str]:
 
 def about_split(report: Mapping[str, Any], split: str) -> Iterator[str]:
     """The audit's lines for a split that was loaded after the others."""
-    left_out, doubts = (
+    left_out, warnings = (
         {name: detail for name, detail in report[key].items() if name == split}
         for key in ("left_out", "doubts")
     )
-    yield from _describe_leaks(left_out, doubts)
+    yield from _describe_leaks(left_out, warnings)
     if left_out and split not in report["sizes"]:
         yield f"No {split} sample is left to score."
 

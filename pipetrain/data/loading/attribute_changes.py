@@ -184,8 +184,8 @@ class AttributeChanges:
     def _digests(self) -> dict[AttributePath, Any]:
         return {
             (*path, key): digest
-            for path, _, held in self._containers
-            for key, value in held.items()
+            for path, _, contents in self._containers
+            for key, value in contents.items()
             if (digest := _digest(value)) is not None
         }
 

@@ -33,9 +33,10 @@ class Assignment:
             return StoredSplits(run_id, samples)
         samples = replace(samples, inherited=self.sample_match.earlier_split == TRAIN)
         if (
-            unsure := self.sample_match.maybe_trained(self.sample_hashes) & (self.split > TRAIN)
+            maybe_trained := self.sample_match.maybe_trained(self.sample_hashes)
+            & (self.split > TRAIN)
         ).any():
-            samples = replace(samples, unsure=unsure)
+            samples = replace(samples, unsure=maybe_trained)
         return StoredSplits(run_id, samples, self.sample_match.absent)
 
 

@@ -96,11 +96,11 @@ def match(stored: Samples, current: Samples, taken: Mask | None = None) -> Match
     def pairs(*columns: tuple[Hashes, Hashes]) -> tuple[Ints, Ints]:
         old = np.flatnonzero(unpaired)
         new = np.flatnonzero(partner < 0 if taken is None else (partner < 0) & ~taken)
-        found = _one_to_one(
+        partners = _one_to_one(
             _joined(*(column[old] for column, _ in columns)),
             _joined(*(column[new] for _, column in columns)),
         )
-        return old[found[found >= 0]], new[found >= 0]
+        return old[partners[partners >= 0]], new[partners >= 0]
 
     names, targets = (_names(stored), _names(current)), (_targets(stored), _targets(current))
     if stored.input is not None and current.input is not None:

@@ -157,15 +157,15 @@ def count(
 
 def describe(left_out: LeftOut) -> Iterator[str]:
     for name, causes in left_out.items():
-        for cause, found in causes.items():
-            yield f"Left out: {_describe_cause(name, cause, found)}"
+        for cause, detail in causes.items():
+            yield f"Left out: {_describe_cause(name, cause, detail)}"
         if name == "test":
             yield "Scores from elsewhere on this test set, such as a benchmark's, include them."
 
 
-def _describe_cause(name: str, cause: str, found: Mapping[str, Any]) -> str:
-    examples = "; ".join(found["examples"])
-    return f"{found['count']:,} of the {name} samples {_PHRASES[cause]} ({examples})."
+def _describe_cause(name: str, cause: str, detail: Mapping[str, Any]) -> str:
+    examples = "; ".join(detail["examples"])
+    return f"{detail['count']:,} of the {name} samples {_PHRASES[cause]} ({examples})."
 
 
 def _comparisons(

@@ -260,10 +260,10 @@ class SplitMaker:
 
 
 def _require_enough(order: Ints, groups: Hashes | None, parts: int) -> None:
-    found = len(order) if groups is None else count_unique(groups[order])
-    if found < parts:
+    count = len(order) if groups is None else count_unique(groups[order])
+    if count < parts:
         raise InputError(
-            f"the data's train split has {found} {'sample' if groups is None else 'group'}(s), "
+            f"the data's train split has {count} {'sample' if groups is None else 'group'}(s), "
             f"which cannot be divided into {parts} parts",
             option="split.folds" if groups is None else "split.group",
         )

@@ -140,8 +140,8 @@ class _Fields(Mapping[str, Any]):
 
     def __init__(self, samples: IndexedSplit, in_items: Sequence[str] = ()) -> None:
         self._samples = samples
-        stated = (name for name in listed_fields(samples.dataset) if isinstance(name, str))
-        self._names = [*stated, *in_items]
+        listed = (name for name in listed_fields(samples.dataset) if isinstance(name, str))
+        self._names = [*listed, *in_items]
 
     @classmethod
     def of(cls, sample_hashes: SampleHashes, split: str) -> "_Fields":
