@@ -81,7 +81,7 @@ def splits_of(run, data=None):
 
 
 def scored(run, split=None, data=None, **overrides):
-    return held_out.choose(_opened(run, data, overrides), split)
+    return held_out.choose_samples(_opened(run, data, overrides), split)
 
 
 def evaluated(run, split=None, data=None, **overrides):

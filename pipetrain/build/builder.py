@@ -1,4 +1,4 @@
-"""Calls the factories, and checks that each gave what its stage needs."""
+"""Calls the factories, and checks that each returns what its section needs."""
 
 import copy
 import inspect
@@ -26,7 +26,7 @@ from pipetrain.api.reading import Rule
 from pipetrain.api.restoring import restoring
 from pipetrain.build import units_hook
 from pipetrain.build.devices import prepare_for_mps
-from pipetrain.build.error_context import error_context, title
+from pipetrain.build.error_context import describe_component, error_context
 from pipetrain.build.parameter_groups import parameter_groups
 from pipetrain.build.parts import RunParts
 from pipetrain.build.torch_schedule import TorchSchedule
@@ -61,11 +61,11 @@ class Builder(RunParts):
     def build(
         self,
         component: Component,
-        *first: Any,
-        fits: Callable[[Any], bool] = lambda built: True,
-        wanted: str = "",
+        *arguments: Any,
+        is_valid: Callable[[Any], bool] = lambda built: True,
+        expected: str = "",
     ) -> Any:
-        """Call a factory. What it gives is refused unless it `fits`, as not being `wanted`."""
+        """Calls a factory. A result that fails `is_valid` is refused, as not being `expected`."""
         options = {
             name: self._value(value, f"{component.key}.{name}")
             for name, value in component.options.items()
@@ -74,12 +74,12 @@ class Builder(RunParts):
             for name, kind in component.injected.items():
                 options[name] = self.view.data if kind is DataInfo else self.view
             if not component.direct:
-                built = self._call(component, first, options)
+                built = self._call(component, arguments, options)
             else:
                 built = _with_options(component.factory, options)
-        if not fits(built):
-            given = f"{title(self.plan, component)} gave a {type(built).__name__}"
-            raise InputError(f"{self.plan.locate(component.key)}: {given}, not {wanted}")
+        if not is_valid(built):
+            given = f"{describe_component(self.plan, component)} gave a {type(built).__name__}"
+            raise InputError(f"{self.plan.locate(component.key)}: {given}, not {expected}")
         if isinstance(built, nn.Module) and component.section not in ("data", "loader"):
             with error_context(self.plan, component):
                 self._place(built, component.section)
@@ -87,15 +87,15 @@ class Builder(RunParts):
         return built
 
     def option(self, component: Component, name: str) -> Any:
-        """One of its options, built by itself. None if the table does not have it."""
+        """Builds a single option of a component. None if the table does not have it."""
         return self._value(component.options.get(name), f"{component.key}.{name}")
 
-    def _call(self, component: Component, first: Sequence[Any], options: dict[str, Any]) -> Any:
-        # Only for a model's own table: one nested in it may be kept out of the state dict.
+    def _call(self, component: Component, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        # Not for a component nested in a model, whose weights may not be in the state dict.
         is_restored = component.section == "models" and component.name in self.restored_models
         try:
             with restoring(is_restored):
-                return component.factory(*first, **options)
+                return component.factory(*arguments, **options)
         except (ValueError, TypeError, AssertionError) as error:
             if not is_torchs(component.factory) or isinstance(error, InputError):
                 raise
@@ -111,8 +111,8 @@ class Builder(RunParts):
             module.to(self.device)
 
     def build_models(self) -> None:
-        # From here the generators run as after `torch.manual_seed(seed)` in a plain script.
-        if self._rng_after_models is not None:
+        """Seeds first, so the models get the weights that a script with that seed gives them."""
+        if self._rng_after_models is not None:  # They were built for the data.
             rng.set_state(self._rng_after_models, self.device)
             for name, model in self.models.items():  # The data may have added layers.
                 self._place(model, "models")
@@ -143,8 +143,8 @@ class Builder(RunParts):
         return {name: self.table(Ref(section, name)) for name in self.plan.sections[section]}
 
     def metric(self, component: Component) -> Any:
-        """A new one at each call, since every split needs its own."""
-        built = self.build(component, fits=_is_metric, wanted="a metric")
+        """Builds a new metric at each call, since each split needs its own."""
+        built = self.build(component, is_valid=_is_metric, expected="a metric")
         accumulates = members_of(built, MetricMethods).compute is not None
         return copy.deepcopy(built) if accumulates and component.live else built
 
@@ -158,7 +158,9 @@ class Builder(RunParts):
             case "models":
                 return self._model(component)
             case "losses":
-                return self.build(component, fits=callable, wanted="a callable (output, target)")
+                return self.build(
+                    component, is_valid=callable, expected="a callable (output, target)"
+                )
             case "metrics":
                 return self.metric(component)
             case "optimizers":
@@ -171,20 +173,22 @@ class Builder(RunParts):
                 return self._observer(component, "save", _is_saver)
 
     def _model(self, component: Component) -> Any:
-        built = self.build(component, fits=is_a(nn.Module), wanted="a torch.nn.Module")
+        built = self.build(component, is_valid=is_a(nn.Module), expected="a torch.nn.Module")
         if self.has_task:  # A model that the data refers to is built before the task.
-            units_hook.take_off(built, self.task.task)
+            units_hook.remove_hook(built, self.task.task)
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
         step_keeps_modes = members_of(self.plan.step.factory, FactoryMethods).keeps_modes
         keeps_modes = step_keeps_modes or not Rule.TRAIN_MODE_AT_BUILD.applies()
-        if not keeps_modes and (in_eval := {it for it in built.modules() if not it.training}):
-            self.built_in_eval_mode[component.name] = in_eval
+        if not keeps_modes and (
+            eval_layers := {layer for layer in built.modules() if not layer.training}
+        ):
+            self.built_in_eval_mode[component.name] = eval_layers
         if not (keeps_modes and built.training):
             built.train()
         self.initial_flags[component.name] = flags_of(built)
-        # A factory that was told of a checkpoint may not have given its real first weights.
-        is_as_ever = component.name not in self.restored_models
-        if is_as_ever and (digests := frozen.digests_as_built(built)):
+        # A factory that knows of a checkpoint may have skipped loading its pretrained weights.
+        has_initial_weights = component.name not in self.restored_models
+        if has_initial_weights and (digests := frozen.digests_as_built(built)):
             self.frozen_digests[component.name] = digests
         return built
 
@@ -198,8 +202,8 @@ class Builder(RunParts):
         self.distribute("models")
         self.distribute("losses")
         with error_context(self.plan, component):
-            first = [parameter_groups(modules, component.settings)] if component.bound else []
-        return self.build(component, *first, fits=is_a(Optimizer), wanted="an optimizer")
+            arguments = [parameter_groups(modules, component.settings)] if component.bound else []
+        return self.build(component, *arguments, is_valid=is_a(Optimizer), expected="an optimizer")
 
     def optimizers_driven_by(self, schedule: Component) -> list[str]:
         """The optimizer that a schedule names or shares its name with, or else all of them."""
@@ -215,9 +219,9 @@ class Builder(RunParts):
                 f'{self.plan.locate(component.key)}: say which it drives, with optimizer = "..."; '
                 f"{choices(driven)}"
             )
-        first = [self.table(Ref("optimizers", driven[0]))] if component.bound else []
-        wanted = f"a torch scheduler or an object with one of {_SCHEDULE_METHODS}"
-        built = self.build(component, *first, fits=_is_schedule, wanted=wanted)
+        arguments = [self.table(Ref("optimizers", driven[0]))] if component.bound else []
+        expected = f"a torch scheduler or an object with one of {_SCHEDULE_METHODS}"
+        built = self.build(component, *arguments, is_valid=_is_schedule, expected=expected)
         if not _has_schedule_methods(built):
             with error_context(self.plan, component):
                 schedule = TorchSchedule(built, component.settings.get("every"), self.view)
@@ -231,10 +235,10 @@ class Builder(RunParts):
                 raise InputError(f'{place}: "{component.use}" makes no use of it; remove it')
         return built
 
-    def _observer(self, component: Component, method: str, fits: Callable[[Any], bool]) -> Any:
-        wanted = f"an object with a {method} method"
+    def _observer(self, component: Component, method: str, is_valid: Callable[[Any], bool]) -> Any:
+        expected = f"an object with a {method} method"
         with rng.fork_rng(self.device), self.strategy.hide_process_group():
-            return self.build(component, fits=fits, wanted=wanted)
+            return self.build(component, is_valid=is_valid, expected=expected)
 
     def _value(self, value: Any, key: str) -> Any:
         if isinstance(value, Component):
@@ -284,7 +288,9 @@ def _with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> A
         return function
     bound = partial(function, **options)
     if inspect.isfunction(function) and Rule.KEEP_FUNCTION_ATTRIBUTES.applies():
-        vars(bound).update({name: it for name, it in vars(function).items() if name[0] != "_"})
+        vars(bound).update(
+            {name: member for name, member in vars(function).items() if name[0] != "_"}
+        )
     return bound
 
 

@@ -58,8 +58,8 @@ def build_data(
         prepared = prepared.subsampled(plan.limit_samples)
     if builder.strategy.world_size > 1 or loader.micro_batch_size is not None:
         set_layouts(builder, prepared)
-    follows = prepared.splits["train"].collator.target_is_input
-    augment = [_transform(builder, each, follows) for each in loader.augment]
+    is_self_supervised = prepared.splits["train"].collator.target_is_input
+    augment = [_transform(builder, transform, is_self_supervised) for transform in loader.augment]
     with error_context(plan, plan.data):
         loaders = {
             split: prepared.loader(
@@ -73,7 +73,8 @@ def build_data(
     for split_loader in loaders.values():
         split_loader.follow_epochs(lambda: view.epoch)
     builder.token_counts = {
-        split: TokenCounts.of(each, builder.view.task, plan) for split, each in loaders.items()
+        split: TokenCounts.of(split_loader, builder.view.task, plan)
+        for split, split_loader in loaders.items()
     }
     builder.progress.tokens = None if builder.token_counts["train"] is None else 0
     return BuiltData(prepared, loaders)
@@ -84,15 +85,17 @@ def prepare_data(
     known_classes: Sequence[str] | None = None,
     inherited: InheritedData | None = None,
 ) -> PreparedData:
-    """Call the data's factory, carve the splits, and fit the preprocessing."""
+    """Calls the data's factory, makes the splits, and fits the preprocessing."""
     plan, loader = builder.plan, builder.plan.loader
     rng.seed_globals(plan.run.seed, builder.device)
     hint = _moved_data_hint(plan) if has_record(builder.folder) else nullcontext()
     with hint, training_for(loss_info_for_data(plan)):
         built = builder.build(
             plan.data,
-            fits=lambda it: isinstance(it, Data | Iterable) or hasattr(it, "__len__"),
-            wanted='a dataset, or splits as {"train": dataset, ...}',
+            is_valid=lambda result: (
+                isinstance(result, Data | Iterable) or hasattr(result, "__len__")
+            ),
+            expected='a dataset, or splits as {"train": dataset, ...}',
         )
     collate, adapter = (
         builder.build(part) if isinstance(part, Component) else part
@@ -146,8 +149,8 @@ def _moved_data_hint(plan: Plan) -> Iterator[None]:
         raise
 
 
-def _transform(builder: Builder, component: Any, follows: bool) -> Any:
-    """A target that `follows` is taken from the input afterwards, so it cannot stay behind."""
+def _transform(builder: Builder, component: Any, is_self_supervised: bool) -> Any:
+    """A self-supervised target is taken from the input afterwards, so it always follows it."""
 
     def gets_batches(transform: Any) -> bool:
         methods = members_of(transform, TransformMethods)
@@ -155,8 +158,8 @@ def _transform(builder: Builder, component: Any, follows: bool) -> Any:
 
     built = builder.build(
         component,
-        fits=lambda transform: gets_batches(transform) or callable(transform),
-        wanted="a callable or an object with transform_batch",
+        is_valid=lambda transform: gets_batches(transform) or callable(transform),
+        expected="a callable or an object with transform_batch",
     )
     task = builder.view.task
     if gets_batches(built) or not task.moves_target:
@@ -165,7 +168,7 @@ def _transform(builder: Builder, component: Any, follows: bool) -> Any:
         assert builder.data is not None
         inputs = builder.data.splits["train"].first().input
         example = inputs[0] if isinstance(inputs, Tensor) else None
-        notes = None if follows else builder.task.notes
+        notes = None if is_self_supervised else builder.task.notes
         replacement = first_answer(
             domain.with_target(built, task, example=example, seeded=_seeded, notes=notes)
             for domain in domains_of(builder.plan)

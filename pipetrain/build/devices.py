@@ -16,27 +16,27 @@ from pipetrain.records.system import nvidia_gpus
 from pipetrain.torch_utils import cuda
 
 DEVICE_VARIABLE = "PIPETRAIN_DEVICE"
-"""Says what "auto" means."""
+"""Sets the device that "auto" stands for."""
 
 
 def choose_device(plan: Plan, strategy: Strategy) -> torch.device:
     place = plan.locate("run.device")
-    if plan.run.device == "auto" and (stated := os.environ.get(DEVICE_VARIABLE)):
-        plan, place = replace(plan, run=replace(plan.run, device=stated)), DEVICE_VARIABLE
+    if plan.run.device == "auto" and (from_environment := os.environ.get(DEVICE_VARIABLE)):
+        plan, place = replace(plan, run=replace(plan.run, device=from_environment)), DEVICE_VARIABLE
     if plan.run.device == "cpu":  # Even to ask about CUDA starts its driver.
         return torch.device("cpu")
     # The count comes from NVML, which also sees GPUs that CUDA cannot use.
     seen, usable = torch.cuda.device_count(), cuda.is_usable()
-    present = [f"cuda:{index}" for index in range(seen if usable else 0)]
-    present += ["mps"] if torch.backends.mps.is_available() else []
-    present += ["cpu"]
-    asked = strategy.device_name(plan, present[0])
+    available = [f"cuda:{index}" for index in range(seen if usable else 0)]
+    available += ["mps"] if torch.backends.mps.is_available() else []
+    available += ["cpu"]
+    asked = strategy.device_name(plan, available[0])
     if seen and not usable and asked != "mps":
         return _without_gpu(plan, place, "its driver is too old for this torch, or does not work")
     if not torch.backends.cuda.is_built() and asked != "mps" and not seen and nvidia_gpus():
         return _without_gpu(plan, place, "it was built without CUDA, as PyPI's is for Windows")
-    if asked not in present:
-        raise InputError(f'{place}: this machine has no "{asked}"; it has {", ".join(present)}')
+    if asked not in available:
+        raise InputError(f'{place}: this machine has no "{asked}"; it has {", ".join(available)}')
     device = torch.device(asked)
     if device.type == "cuda":
         torch.cuda.set_device(device)

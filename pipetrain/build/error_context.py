@@ -9,7 +9,7 @@ from pipetrain.data.samples import IndexedSplit
 from pipetrain.pipeline.plan import Component, Plan
 
 
-def title(plan: Plan, component: Component) -> str:
+def describe_component(plan: Plan, component: Component) -> str:
     """`"acme.wide" (acme-pipetrain 1.0)`, with the distribution if it is a third party's."""
     origin = plan.plugins.get(component.use.partition(".")[0], "pipetrain ")
     return f'"{component.use}"' + ("" if origin.startswith("pipetrain ") else f" ({origin})")
@@ -17,7 +17,7 @@ def title(plan: Plan, component: Component) -> str:
 
 @contextmanager
 def error_context(plan: Plan, component: Component) -> Iterator[None]:
-    """For building: whatever is raised in this block is about `component`."""
+    """Attributes whatever this block raises to `component`."""
     try:
         yield
     except InputError as error:
@@ -44,4 +44,4 @@ def explain_devices(error: BaseException) -> None:
 
 
 def raised_in(plan: Plan, component: Component) -> str:
-    return f"Raised in {title(plan, component)}, at {plan.locate(component.key)}"
+    return f"Raised in {describe_component(plan, component)}, at {plan.locate(component.key)}"

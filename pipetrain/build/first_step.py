@@ -1,4 +1,4 @@
-"""Lets the task try out the losses and the models after the first batch, and leaves no trace."""
+"""Lets the task probe the losses and the models after the first batch, with no side effects."""
 
 import copy
 import inspect
@@ -24,13 +24,13 @@ from pipetrain.torch_utils.index_checks import checking_indices
 from pipetrain.torch_utils.modes import not_training
 from pipetrain.torch_utils.reachable_state import restore_later
 
-# Their layers give the same kind of output in both modes.
+# These packages' layers give the same kind of output in training and evaluation mode.
 _TRUSTED_PACKAGES = ("torch", "torchvision", "timm", "transformers", "pipetrain", "builtins")
 
 
 @dataclass(frozen=True)
-class Probing:
-    """`models` and `losses` are filled in as they are built."""
+class Prober:
+    """Makes the `FirstStep` that a task examines. Its dicts fill as the components are built."""
 
     models: Mapping[str, nn.Module]
     losses: Mapping[str, Any]
@@ -57,7 +57,7 @@ class Probing:
         value = value.detach().requires_grad_()
         output = nested.map_tensors(lambda old: value if old is part else old.detach(), output)
         # A loss that the model computed has no gradient here, and another may refuse the values.
-        with suppress(Exception), self._untouched([loss]), checking_indices(self.device):
+        with suppress(Exception), self._without_side_effects([loss]), checking_indices(self.device):
             total = loss(output, target).sum()
             return float(total.detach()), torch.autograd.grad(total, value)[0]
         return None
@@ -69,13 +69,18 @@ class Probing:
             return None
         eager = torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
         everything = [*self.models.values(), *self.losses.values()]
-        # If this fails, so will the first validation, where the error has its place.
-        with suppress(Exception), not_training(self.models), self._untouched(everything), eager:
+        # If this fails, so will the first validation, which reports the error properly.
+        with (
+            suppress(Exception),
+            not_training(self.models),
+            self._without_side_effects(everything),
+            eager,
+        ):
             return objective(batch)[1]
         return None
 
     @contextmanager
-    def _untouched(self, components: Iterable[Any]) -> Iterator[None]:
+    def _without_side_effects(self, components: Iterable[Any]) -> Iterator[None]:
         with (
             ExitStack() as undo,
             rng.fork_rng(self.device),
@@ -85,7 +90,7 @@ class Probing:
             torch.enable_grad(),
         ):
             if self.strategy.world_size > 1:
-                # Ranks try different things, so a collective has to fail and not to hang.
+                # Ranks make different probes, so a collective call must fail rather than hang.
                 undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
                 dist.group.WORLD = None
             for component in components:
@@ -96,11 +101,15 @@ class Probing:
             yield
 
 
-def _reads_mode(kind: type) -> bool:
-    """Whether the class has code of the user's that asks for `self.training`."""
-    own = [base for base in kind.__mro__ if base.__module__.split(".")[0] not in _TRUSTED_PACKAGES]
+def _reads_mode(layer_class: type) -> bool:
+    """Whether the user's code in this class reads `self.training`."""
+    custom = [
+        base
+        for base in layer_class.__mro__
+        if base.__module__.split(".")[0] not in _TRUSTED_PACKAGES
+    ]
     methods = [
-        method for base in own for method in vars(base).values() if inspect.isfunction(method)
+        method for base in custom for method in vars(base).values() if inspect.isfunction(method)
     ]
     inner = filter(inspect.isfunction, map(inspect.unwrap, methods))
     return any("training" in method.__code__.co_names for method in inner)

@@ -1,10 +1,11 @@
-"""Gives a model that is not in float32, or whose data is not, batches in a type that it takes.
+"""Casts the batches to a dtype that the models accept, where either is not in float32.
 
-Its parameters alone cannot tell, since it may convert its input itself. So a copy is tried.
+The parameters' dtype does not decide that, since a model may convert its input itself. So a copy
+of the model is tried on a sample.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from pipetrain.data.samples import IndexedSplit, Split
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.toolkit import caller
 from pipetrain.torch_utils import modes, nested, rng
-from pipetrain.torch_utils.float32_losses import AUTOCAST_TYPES, HALF_TYPES, in_float32
+from pipetrain.torch_utils.float32_losses import HALF_TYPES, autocast_for, in_float32
 
 # These refuse an output of another type than their target's or their weights'.
 _STRICT_LOSSES = (nn.BCELoss, nn.HuberLoss, nn.CrossEntropyLoss, nn.NLLLoss)
@@ -31,32 +32,35 @@ _STRICT_LOSSES = (nn.BCELoss, nn.HuberLoss, nn.CrossEntropyLoss, nn.NLLLoss)
 def cast_to_model_dtype(
     builder: Builder, data: PreparedData, loaders: Mapping[str, Loader]
 ) -> tuple[PreparedData, dict[str, Loader]]:
-    """The same data, if the models take it as it is. The step gets its losses in float32."""
-    converted = _converted(builder, data, loaders)
+    """Returns the data and loaders with the casts. Wraps 16-bit runs' losses in float32."""
+    converted = _convert_inputs(builder, data, loaders)
     has_halves = builder.plan.run.precision != "fp32" or _weight_types(builder) & set(HALF_TYPES)
     if has_halves and Rule.FLOAT32_LOSSES.applies(data.reading_version):
         losses = builder.losses.items()
-        builder.float32_losses.update({name: in_float32(it, builder.device) for name, it in losses})
+        builder.float32_losses.update(
+            {name: in_float32(loss, builder.device) for name, loss in losses}
+        )
     return converted
 
 
-def _converted(
+def _convert_inputs(
     builder: Builder, data: PreparedData, loaders: Mapping[str, Loader]
 ) -> tuple[PreparedData, dict[str, Loader]]:
-    usual = torch.get_default_dtype()
+    default = torch.get_default_dtype()
     weights = _weight_types(builder)
-    if data.kept is not None or weights | _float_types(data.example.input) <= {usual}:
+    if data.kept is not None or weights | _float_types(data.example.input) <= {default}:
         return data, dict(loaders)
-    chosen, output = _choose(builder, data, weights)
-    wide = torch.float64 if output is torch.float64 else usual
-    for loss in builder.losses.values() if builder.plan.run.precision == "fp32" else ():
-        if isinstance(loss, _STRICT_LOSSES) and output is not usual:
-            _widen(loss, data.example.target, output, wide)
+    chosen, output = _choose_dtypes(builder, data, weights)
+    wide = torch.float64 if output is torch.float64 else default
+    if builder.plan.run.precision == "fp32" and output is not default:
+        for loss in builder.losses.values():
+            if isinstance(loss, _STRICT_LOSSES):
+                _widen(loss, data.example.target, output, wide)
     if chosen is None:
         return data, dict(loaders)
 
     to_device = replace(data.to_device, input_floats=chosen, target_floats=wide)
-    splits = _unrounded(data.splits) if chosen is torch.float64 else data.splits
+    splits = _in_float64(data.splits) if chosen is torch.float64 else data.splits
     example = data.example._replace(input=nested.as_floats(data.example.input, chosen))
     if isinstance(example.input, Tensor):
         builder.data_info = replace(builder.view.data, input_dtype=_name(example.input.dtype))
@@ -64,8 +68,8 @@ def _converted(
         data, splits=splits, to_device=to_device, example=example, info=builder.view.data
     )
     return data, {
-        name: each.replace(samples=splits[name], to_device=to_device)
-        for name, each in loaders.items()
+        name: loader.replace(samples=splits[name], to_device=to_device)
+        for name, loader in loaders.items()
     }
 
 
@@ -116,11 +120,11 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _choose(
+def _choose_dtypes(
     builder: Builder, data: PreparedData, weights: set[torch.dtype]
 ) -> tuple[torch.dtype | None, torch.dtype | None]:
     """The type for the input, where None leaves it as it is, and that of the models' output."""
-    others = sorted(weights, key=lambda each: (-each.itemsize, str(each)))
+    others = sorted(weights, key=lambda weight_type: (-weight_type.itemsize, str(weight_type)))
     # float64 loses nothing, so it comes first, unless the run began before it could be had.
     is_double = weights == {torch.float64} and Rule.FLOAT64_INPUTS.applies(data.reading_version)
     candidates = [torch.float64, None] if is_double else [None, *others]
@@ -128,29 +132,34 @@ def _choose(
     names = builder.plan.step.options.get("models") or builder.models
     if builder.plan.step.use == DEFAULT_STEP and _float_types(inputs):
         for dtype in candidates:
-            with suppress(Exception):  # What is wrong with it will show in the first step.
+            with suppress(Exception):  # A real fault in the model shows in the first step.
                 converted = inputs if dtype is None else nested.as_floats(inputs, dtype)
-                output = _try(builder, [builder.models[name] for name in names], converted)
+                output = _trial_forward(
+                    builder, [builder.models[name] for name in names], converted
+                )
                 return dtype, min(_float_types(output), key=str, default=None)
-    # Nothing is known of how an own step calls its models, but it cannot mind more digits.
+    # How a custom step calls its models is unknown, but more precision does no harm.
     return candidates[0], others[0] if len(others) == 1 else None
 
 
-def _try(builder: Builder, models: Sequence[nn.Module], inputs: Any) -> Any:
-    dtype = AUTOCAST_TYPES.get(builder.plan.run.precision)
-    autocast = torch.autocast(builder.device.type, dtype) if dtype else nullcontext()
+def _trial_forward(builder: Builder, models: Sequence[nn.Module], inputs: Any) -> Any:
+    autocast = autocast_for(builder.plan.run.precision, builder.device)
     inputs = nested.map_tensors(Tensor.clone, inputs)
     with rng.fork_rng(builder.device), torch.no_grad(), autocast, columns.collecting(None):
         for model in models:
-            inputs = caller(_sharing_weights(model).eval())(inputs)
+            inputs = caller(_copy_sharing_weights(model).eval())(inputs)
     return inputs
 
 
-def _sharing_weights(model: nn.Module) -> nn.Module:
+def _copy_sharing_weights(model: nn.Module) -> nn.Module:
     """A copy, so that whatever a model remembers of its calls stays as it is."""
-    # A `train` method of its own may write to the weights.
-    may_write = any(type(each).train is not nn.Module.train for each in model.modules())
-    shared = [] if may_write else [each for each in model.parameters() if not is_lazy(each)]
+    # An overridden `train` method may write to the weights.
+    may_write = any(type(layer).train is not nn.Module.train for layer in model.modules())
+    shared = (
+        []
+        if may_write
+        else [parameter for parameter in model.parameters() if not is_lazy(parameter)]
+    )
     return modes.copy_of(model, shared)
 
 
@@ -159,21 +168,21 @@ def _weight_types(builder: Builder) -> set[torch.dtype]:
 
 
 def _float_types(value: Any) -> set[torch.dtype]:
-    types = (each.dtype for each in nested.tensors_in(value))
-    return {each.to_real() for each in types if each.is_floating_point or each.is_complex}
+    types = (tensor.dtype for tensor in nested.tensors_in(value))
+    return {dtype.to_real() for dtype in types if dtype.is_floating_point or dtype.is_complex}
 
 
 def _widen(loss: nn.Module, target: Any, output: torch.dtype | None, wide: torch.dtype) -> None:
     if _float_types([target, *loss.buffers()]) - {output}:
         loss.to(wide)
-        loss.register_forward_pre_hook(partial(_in_type, wide))
+        loss.register_forward_pre_hook(partial(_cast_arguments, wide))
 
 
-def _in_type(dtype: torch.dtype, loss: nn.Module, arguments: Any) -> Any:
+def _cast_arguments(dtype: torch.dtype, loss: nn.Module, arguments: Any) -> Any:
     return nested.as_floats(arguments, dtype)
 
 
-def _unrounded(splits: Mapping[str, Split]) -> dict[str, Split]:
+def _in_float64(splits: Mapping[str, Split]) -> dict[str, Split]:
     """A dataset that rounds its file's numbers to float32 may offer `in_float64()`."""
     found, exact = dict(splits), dict[int, Any]()
     for name, split in splits.items():

@@ -1,4 +1,4 @@
-"""Measures the layout of the data's batches, for whatever has to cut them."""
+"""Finds the axis along which a batch has its samples, for whatever has to split batches."""
 
 import copy
 from collections.abc import Iterator
@@ -31,18 +31,18 @@ def set_layouts(builder: Builder, data: PreparedData) -> None:
 
 
 def measure_layouts(data: PreparedData, task: Task) -> tuple[Layout, Layout]:
-    """Of batches as they are stored, and as the model gets them."""
+    """The layout of batches as they are stored, and as the model gets them."""
     train, to_device = data.splits["train"], data.to_device
     owners = (train.dataset, train.collator.collate, train.collator.adapter)
-    with _unchanged(*owners), rng.fork_rng(to_device.device):
+    with _restoring_state(*owners), rng.fork_rng(to_device.device):
         try:
             stored = [_repeated(train, count) for count in (2, 3)]
             layouts = [Layout.of(*stored), Layout.of(*map(to_device, stored))]
         except Exception:
             # A collate function may insist on pairs, say. Samples are then taken to come first.
             layouts = [Layout(), Layout()]
-    own_cut = None if type(task).cut is Task.cut else task.cut
-    return replace(layouts[0], task_cut=own_cut), replace(layouts[1], task_cut=own_cut)
+    task_cut = None if type(task).cut is Task.cut else task.cut
+    return replace(layouts[0], task_cut=task_cut), replace(layouts[1], task_cut=task_cut)
 
 
 def keeps_order(split: IndexedSplit) -> bool:
@@ -54,7 +54,7 @@ def keeps_order(split: IndexedSplit) -> bool:
     if collate is None and adapter is None:
         return True
     rows = split.rows[evenly_spaced(len(split), _SAMPLES_TRIED)]
-    with _unchanged(split.dataset, collate, adapter), columns.collecting(None):
+    with _restoring_state(split.dataset, collate, adapter), columns.collecting(None):
         try:
             layout = Layout.of(_repeated(split, 2), _repeated(split, 3))
             back = layout.take(split.peek(rows.flip(0)), list(range(len(rows)))[::-1])
@@ -72,7 +72,7 @@ def _repeated(split: Split, count: int) -> Batch:
 
 
 @contextmanager
-def _unchanged(*components: Any) -> Iterator[None]:
+def _restoring_state(*components: Any) -> Iterator[None]:
     """A look at the data must not advance whatever counts its own calls."""
     stateful = [part for part in components if has_state(part) and is_stateful(part)]
     states = [copy.deepcopy(part.state_dict()) for part in stateful]

@@ -48,8 +48,8 @@ def _ignore_index(plan: Plan) -> int | None:
         for part in (plan.task, *plan.sections["losses"].values())
     ]
     # torch's default, -100, gives way to a label that was chosen.
-    stated = [label for label in labels if isinstance(label, int)]
-    return min(stated, key=lambda label: label == -100, default=None)
+    integers = [label for label in labels if isinstance(label, int)]
+    return min(integers, key=lambda label: label == -100, default=None)
 
 
 def _source(plan: Plan, component: Component) -> Any:

@@ -20,7 +20,9 @@ def parameter_groups(models: Mapping[str, nn.Module], settings: Mapping[str, Any
         for name, parameter in model.named_parameters(remove_duplicate=False):
             names.setdefault(parameter, []).append(f"{model_name}.{name}")
     if "params" in settings:
-        patterns = [each.name if isinstance(each, Ref) else each for each in settings["params"]]
+        patterns = [
+            pattern.name if isinstance(pattern, Ref) else pattern for pattern in settings["params"]
+        ]
         names = _matching(names, patterns, "params", models)
     if not names:
         raise InputError("the models have no parameters to optimise")
@@ -48,22 +50,26 @@ def _matching(
     for pattern in patterns:
         matches = {
             parameter
-            for parameter, known in names.items()
-            if any(matches_pattern(pattern, name, models) for name in known)
+            for parameter, aliases in names.items()
+            if any(matches_pattern(pattern, name, models) for name in aliases)
         }
         if not matches:
             hint = _hint(pattern, names, models)
             raise InputError(f'"{pattern}" matches no parameter; {hint}', option=option)
         found |= matches
-    return {parameter: known for parameter, known in names.items() if parameter in found}
+    return {parameter: aliases for parameter, aliases in names.items() if parameter in found}
 
 
 def _hint(pattern: str, names: Mapping[Tensor, list[str]], models: Mapping[str, nn.Module]) -> str:
     layers = (layer for model in models.values() for layer in model.modules())
-    owners = (each for each in layers if any(own in names for own in each.parameters(False)))
+    owners = (
+        layer
+        for layer in layers
+        if any(parameter in names for parameter in layer.parameters(False))
+    )
     types = dict.fromkeys(f"type:{type(owner).__name__}" for owner in owners)
     as_type = f"type:{pattern.rpartition('.')[2]}"
     if as_type in types:
         return f'for the layers of that class, write "{as_type}"'
-    by_name = (known[0] for known in names.values())
+    by_name = (aliases[0] for aliases in names.values())
     return choices(types if pattern.startswith("type:") else by_name)

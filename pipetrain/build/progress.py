@@ -22,7 +22,7 @@ class Progress:
     seconds: float = 0.0
     whole_epochs: int = 0
     batch: int = 0
-    """Batches done of the epoch under way."""
+    """The number of batches done in the current epoch."""
     epochs: float = 0.0
     validation: Literal["due", "final"] | None = None
     """A validation that has yet to end: "due" by `validate_every`, or the run's "final" one."""
@@ -90,7 +90,7 @@ class Timetable:
         self._look_ahead()
 
     def any_due(self) -> bool:
-        """Cheap enough for every step. It may say yes a moment early, but never late."""
+        """Cheap enough for every step. It may return True a moment early, but never late."""
         progress, soonest = self._progress, self._soonest
         return (
             progress.seconds >= soonest["seconds"]
@@ -125,7 +125,10 @@ class ReceivesSignals(Protocol):
 
 
 class FlushClock:
-    """Keeps the run's time, and asks for a flush once a second, at a signal and at a stop."""
+    """Keeps the run's time, and asks for a flush once a second, at a signal and at a stop.
+
+    This class serves one process. `LockstepClock` fills in the methods that concern other ranks.
+    """
 
     _write_seconds = 1.0
 
@@ -144,7 +147,7 @@ class FlushClock:
         self.origin = perf_counter() - self._progress.seconds
 
     def tick(self, now: float, stop_reason: str | None) -> bool:
-        """Called after each batch. Says whether to flush."""
+        """Called after each batch. Returns whether to flush."""
         progress = self._progress
         progress.seconds = now - self.origin
         if stop_reason:
@@ -163,7 +166,7 @@ class FlushClock:
         return None
 
     def sync_ranks(self, statuses: Sequence[RankStatus]) -> None:
-        """Agree with them on the time, and on whether to stop."""
+        """Agrees with the other ranks on the time, and on whether to stop."""
 
     def new_pass(self) -> None:
         """The split changes, so the time that a batch takes must be measured again."""

@@ -39,7 +39,7 @@ def stored_plan(
     overrides = overrides or {}
     dropped = tuple(f"{'.'.join(plural_key(key))}." for key in dropped_by(overrides))
     objects = latest_live_objects.get(folder, stand_ins or {})
-    kept = {key: each for key, each in objects.items() if not f"{key}.".startswith(dropped)}
+    kept = {key: live for key, live in objects.items() if not f"{key}.".startswith(dropped)}
     settings = [overrides] if isinstance(overrides, str) else overrides
     try:
         return load_plan(

@@ -13,8 +13,8 @@ from pipetrain.api.restoring import loss_has_changed
 from pipetrain.api.span import Span
 from pipetrain.api.view import RunView
 
-# Only where torch's docs leave no doubt. The others count "iterations", which may be either, and a
-# subclass may count anything.
+# Only the schedulers whose docs name the unit. The others count "iterations", which may be batches
+# or epochs, and a subclass may count anything.
 _DOCUMENTED_INTERVALS: dict[type, str] = {
     lr_scheduler.StepLR: "1 epoch",
     lr_scheduler.MultiStepLR: "1 epoch",

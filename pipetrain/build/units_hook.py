@@ -27,7 +27,9 @@ class ToTargetUnits:
         main = self.task.main_output(output)
         if not self.fits(main):
             return output
-        return nested.map_tensors(lambda it: self.convert(it) if it is main else it, output)
+        return nested.map_tensors(
+            lambda tensor: self.convert(tensor) if tensor is main else tensor, output
+        )
 
     def fits(self, main: Any) -> bool:
         return isinstance(main, Tensor) and self.width in (None, math.prod(main.shape[1:]))
@@ -36,22 +38,22 @@ class ToTargetUnits:
         return self
 
 
-def take_off(model: nn.Module, task: Task) -> None:
-    """Unless the task takes outputs as they are, in which case they must be in those units."""
+def remove_hook(model: nn.Module, task: Task) -> None:
+    """Keeps the hook if the task takes outputs as they are, which must then be in those units."""
     if (keys := list(_hooks(model))) and task.to_target_units() is not None:
         for key in keys:
             del model._forward_hooks[key]
 
 
-class CallersHooks:
-    """Those of the models among a run's live objects, which get them back afterwards."""
+class LiveModelHooks:
+    """Remembers the hooks of a run's live models, to give them back after training."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
-        models = (each for each in objects if isinstance(each, nn.Module))
+        models = (live for live in objects if isinstance(live, nn.Module))
         self._hooks = {model: hook for model in models for hook in _hooks(model).values()}
 
-    def put_back(self, trained_for: Task | None) -> None:
-        """With the scaling of the new run, if it has got as far as training."""
+    def restore(self, trained_for: Task | None) -> None:
+        """Uses the new run's scaling, if that run has got as far as training."""
         for model, hook in self._hooks.items():
             if _hooks(model):
                 continue
@@ -62,4 +64,6 @@ class CallersHooks:
 
 
 def _hooks(model: nn.Module) -> dict[int, ToTargetUnits]:
-    return {key: it for key, it in model._forward_hooks.items() if isinstance(it, ToTargetUnits)}
+    return {
+        key: hook for key, hook in model._forward_hooks.items() if isinstance(hook, ToTargetUnits)
+    }

@@ -11,18 +11,19 @@ from pipetrain.torch_utils.modes import fit_buffers
 
 
 def evaluation_weights(parts: RunParts, saved: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """A whole state dict for each model that is both in the run and in the checkpoint."""
-    return whole_weights(
+    """A complete state dict, averaged if it has an average, for each model in the checkpoint."""
+    return complete_weights(
         parts, saved, {**saved["models"], **saved.get("evaluation_models", {})}, source
     )
 
 
-def whole_weights(
+def complete_weights(
     parts: RunParts, saved: Mapping[str, Any], weights: Mapping[str, Any], source: str
 ) -> dict[str, Any]:
+    """Adds the frozen weights that the checkpoint left out."""
     digests, locate = saved.get("frozen_digests", {}), parts.plan.locate
     return {
-        name: frozen.put_back(
+        name: frozen.with_frozen(
             weights[name], digests.get(name, {}), model, f"{locate(f'models.{name}')}: {source}"
         )
         for name, model in parts.models.items()
@@ -31,14 +32,14 @@ def whole_weights(
 
 
 def load_weights(
-    parts: RunParts, weights: Mapping[str, Any], source: str, is_own: bool = True
+    parts: RunParts, weights: Mapping[str, Any], source: str, resizes_buffers: bool = True
 ) -> None:
-    """Only the run's own weights may change the size of a buffer."""
+    """A warm start passes `resizes_buffers=False`, so another run's sizes are an error."""
     for name, model in parts.models.items():
         if name in weights:
             try:
                 decoded = map_state_dict(weights[name], lambda _, item: decode(item, parts.device))
-                if is_own:
+                if resizes_buffers:
                     fit_buffers(model, decoded, parts.device)
                 model.load_state_dict(decoded)
             except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Opens the checkpoint that a run stands for: its best, or else its last."""
+"""Opens a run's default checkpoint: its best, or else its last."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +14,7 @@ from pipetrain.records.weights import best_weights, uses_its_best
 
 
 def open_checkpoint(folder: Path, name: str | Path | None) -> tuple[Path, dict[str, Any]]:
-    """By default the run's best checkpoint, or its last if it has no best."""
+    """Without a `name`, the run's best checkpoint, or its last if it has no best."""
     best, run_id = _recorded_best(folder) if name is None else ({}, None)
     if best:
         try:
@@ -33,7 +33,7 @@ def open_checkpoint(folder: Path, name: str | Path | None) -> tuple[Path, dict[s
 
 
 def _recorded_best(folder: Path) -> tuple[Mapping[str, Any], str | None]:
-    """With the run's id. If the record is lost, the last checkpoint tells."""
+    """The run's best and its id: from the record or, if that is lost, from a checkpoint."""
     with suppress(Unreadable):
         record = read_record(folder, with_samples=False)
         return best_weights(record), record.attributes["run_id"]
@@ -44,13 +44,13 @@ def _recorded_best(folder: Path) -> tuple[Mapping[str, Any], str | None]:
     )
     if not uses_its_best(last.get("pipeline", "")):
         return {}, None
-    # A checkpoint of an earlier release does not say, so any best.pt counts.
-    unsaid = {"step": 0} if (folder / BEST_CHECKPOINT).exists() else {}
-    return last.get("best", unsaid), last.get("run_id")
+    # A checkpoint of an earlier release has no "best", so any best.pt counts.
+    fallback = {"step": 0} if (folder / BEST_CHECKPOINT).exists() else {}
+    return last.get("best", fallback), last.get("run_id")
 
 
 def read_best(folder: Path, best: Mapping[str, Any], run_id: str | None) -> dict[str, Any]:
-    """Raises Damaged unless best.pt is the one that `best` describes, or a live run's next."""
+    """Raises Damaged unless best.pt is the one that `best` describes, or a later best."""
     path = folder / BEST_CHECKPOINT
     if not path.is_file():
         raise checkpoints.Damaged(f"{path} is missing")

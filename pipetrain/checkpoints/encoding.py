@@ -1,4 +1,4 @@
-"""A checkpoint's values in a form that `torch.load(weights_only=True)` accepts, and back."""
+"""Converts a checkpoint's values to what `torch.load(weights_only=True)` accepts, and back."""
 
 import copy
 from collections import Counter, OrderedDict, deque
@@ -20,7 +20,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.
 
 
 def encode(value: Any, where: str, tag_devices: bool = True) -> Any:
-    """Common types that a safe load rejects are spelt out; any other is refused by name."""
+    """Common types that a safe load rejects become tagged dicts. Any other is refused by name."""
 
     def inner(item: Any, key: Any) -> Any:
         return encode(item, f"{where}[{key!r}]", tag_devices)
@@ -90,5 +90,5 @@ def map_state_dict(weights: Any, change: Callable[[str, Any], Any]) -> Any:
 
 
 def whole_models(saved: Mapping[str, Any]) -> set[str]:
-    """Those that need no first weights, as the checkpoint has all of theirs."""
+    """The models whose weights are all in the checkpoint, with no frozen ones left out."""
     return {name for name in saved["models"] if name not in saved.get("frozen_digests", ())}

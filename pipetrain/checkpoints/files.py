@@ -1,6 +1,7 @@
-"""Checkpoint files: written whole or not at all, and checked before they are believed.
+"""Checkpoint files: written atomically, and verified when they are read.
 
-Each name has a file of its own, so that whoever writes to one checkpoint changes no other.
+No two names share a file, so a program that edits one checkpoint changes no other. While another
+program has a checkpoint open, which on Windows blocks a rename, the new one is staged beside it.
 """
 
 import os
@@ -39,31 +40,31 @@ class Damaged(InputError):
 
 
 def write(path: Path, state: dict[str, Any], cancelled: Event | None = None) -> bool:
-    """Gives False if another program has `path` open. The checkpoint then waits beside it."""
-    return _place(path, partial(_save, on_cpu(state), cancelled or Event()))
+    """Returns False if another program has `path` open, so that the checkpoint is staged."""
+    return _write_or_stage(path, partial(_save, on_cpu(state), cancelled or Event()))
 
 
 def duplicate(source: Path, path: Path, cancelled: Event | None = None) -> bool:
-    """As `write`, of a checkpoint that is on disk."""
-    return _place(path, partial(_copy, newest(source), cancelled or Event()))
+    """As `write`, but copies a checkpoint that is on disk."""
+    return _write_or_stage(path, partial(_copy, newest(source), cancelled or Event()))
 
 
-def part_hard_links(folder: Path) -> None:
+def break_hard_links(folder: Path) -> None:
     """Earlier releases gave one file several names."""
     for path in checkpoint_files(folder):
         if path.is_file() and newest(path).stat().st_nlink > 1:
             duplicate(path, path)
 
 
-def _place(path: Path, make: Callable[[Path], None]) -> bool:
+def _write_or_stage(path: Path, make: Callable[[Path], None]) -> bool:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # One that waits is always the newer, so it is the one to replace.
+    # A staged file counts as the newer, so if there is one, it must be the file to replace.
     if newest(path) == path:
         with suppress(FileInUse):
             make(path)
             return True
     make(staged_path(path))
-    return _put_in_place(path)
+    return _rename_staged(path)
 
 
 def _save(state: dict[str, Any], cancelled: Event, path: Path) -> None:
@@ -93,7 +94,7 @@ def _copy(source: Path, cancelled: Event, path: Path) -> None:
 
 
 def _copy_in_kernel(original: BinaryIO, file: BinaryIO, cancelled: Event) -> int:
-    """Gives the bytes done. XFS, Btrfs and ZFS share the blocks, and NFS copies on the server."""
+    """Returns the bytes copied. XFS, Btrfs and ZFS share blocks, and NFS copies on the server."""
     copied = 0
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):  # Not every disk, or build of Python, has it.
@@ -105,15 +106,16 @@ def _copy_in_kernel(original: BinaryIO, file: BinaryIO, cancelled: Event) -> int
 
 
 def newest(path: Path) -> Path:
+    """The file to read for a checkpoint: its staged replacement, if there is one."""
     return staged_path(path) if staged_path(path).exists() else path
 
 
-def put_in_place(folder: Path) -> list[Path]:
-    """Rename the run's waiting checkpoints. Gives the files that are still in use."""
-    return [path for path in checkpoints_with_staged_file(folder) if not _put_in_place(path)]
+def rename_staged(folder: Path) -> list[Path]:
+    """Moves the run's staged checkpoints into place. Returns the files still in use."""
+    return [path for path in checkpoints_with_staged_file(folder) if not _rename_staged(path)]
 
 
-def _put_in_place(path: Path) -> bool:
+def _rename_staged(path: Path) -> bool:
     with suppress(FileInUse):
         rename(staged_path(path), path, patience=0)
         return True
@@ -150,7 +152,7 @@ def read(path: Path, only_small_values: bool = False) -> dict[str, Any]:
 
 
 def peek(path: Path) -> dict[str, Any] | None:
-    """For its small values. Gives None unless it is a checkpoint."""
+    """Reads a checkpoint's small values. Returns None if the file is no checkpoint."""
     for quickly in (True, False):  # Not every kind of tensor can be left unloaded.
         with suppress(Damaged):
             return read(path, only_small_values=quickly)
@@ -158,7 +160,7 @@ def peek(path: Path) -> dict[str, Any] | None:
 
 
 def find(folder: Path, name: str | Path) -> Path:
-    """`last`, `best`, another file name in the run's checkpoints, or a path."""
+    """Resolves `last`, `best`, another file name in the run's checkpoints, or a path."""
     for path in (checkpoint_path(folder, name), folder / CHECKPOINTS_FOLDER / name, Path(name)):
         if path.is_file():
             return path

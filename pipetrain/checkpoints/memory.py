@@ -30,14 +30,14 @@ def _left_in_control_groups(root: Path) -> Iterator[int]:
     for _, controller, name in (line.split(":", 2) for line in lines):
         if controller not in ("", "memory"):
             continue
-        own = Path(name.lstrip("/"))
+        path = Path(name.lstrip("/"))
         limit, use, cache = _V1 if controller else _V2
-        for group in (own, *own.parents):
+        for group in (path, *path.parents):
             folder = root / "sys/fs/cgroup" / controller / group
             with suppress(OSError, ValueError):  # It is not mounted here, or its limit is "max".
-                most, used, counts = (
-                    (folder / each).read_text(encoding="utf-8")
-                    for each in (limit, use, "memory.stat")
+                allowed, used, counts = (
+                    (folder / file).read_text(encoding="utf-8")
+                    for file in (limit, use, "memory.stat")
                 )
                 cached = sum(map(int, re.findall(cache, counts, re.MULTILINE)))
-                yield int(most) - int(used) + cached
+                yield int(allowed) - int(used) + cached

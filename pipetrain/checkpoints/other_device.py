@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 
 def load_state(component: Any, saved: Any, device: torch.device) -> None:
-    """A run on the CPU could not note which tensors belong on a GPU. The fresh state tells."""
+    """Places each saved tensor where the component has its own, which a CPU run cannot record."""
     component.load_state_dict(
         saved if device.type == "cpu" else _placed_like(saved, component.state_dict())
     )
@@ -27,13 +27,15 @@ def _placed_like(saved: Any, fresh: Any) -> Any:
 
 
 def place_optimizer_state(optimizer: Optimizer) -> None:
-    """Mends what torch's own `load_state_dict` leaves in the wrong place."""
+    """Fixes the layouts and devices that torch's `load_state_dict` gets wrong."""
     for parameter, state in optimizer.state.items():
-        for key, value in state.items() if isinstance(state, dict) else ():
+        if not isinstance(state, dict):
+            continue
+        for key, value in state.items():
             is_dense = isinstance(value, Tensor) and value.layout == torch.strided
             if is_dense and value.ndim > 3 and value.shape == parameter.shape:
-                # Fused kernels pair them by their order in memory, which MPS has its own way.
+                # Fused kernels pair state and parameter by memory order, which differs on MPS.
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
             elif key == "mu_product" and is_dense:
-                # NAdam's. On a GPU, reading it would make every step wait.
+                # NAdam reads this on the CPU, so on a GPU it would make every step wait.
                 state[key] = value.to(state["step"].device)

@@ -28,12 +28,12 @@ from pipetrain.distributed.strategy import (
     Strategy,
     T,
 )
-from pipetrain.distributed.sync_batch_norm import SyncedNorm, synchronise
+from pipetrain.distributed.sync_batch_norm import SyncedNorm, sync_batch_norms
 from pipetrain.pipeline.plan import Plan
 from pipetrain.torch_utils import cuda, rng
 from pipetrain.torch_utils.modes import not_training
 
-# gloo's words for a connection that the other end has dropped. Its time-outs, and all of NCCL's
+# gloo's messages for a connection that the other end has dropped. Its time-outs, and all of NCCL's
 # errors, may have any cause, so they are shown as they are.
 _PEER_IS_GONE = re.compile(
     r"gloo/transport.*(closed by peer|reset by peer|Broken pipe|Socket .*closed)"
@@ -41,7 +41,7 @@ _PEER_IS_GONE = re.compile(
 
 
 class PeerFailed(SystemExit):
-    """Another rank has failed, and is saying why."""
+    """Another rank has failed, and reports the error."""
 
 
 def choose_strategy() -> Strategy:
@@ -76,9 +76,9 @@ class DDPStrategy(Strategy):
             yield
         except Exception as error:
             failure = error
-        own = 0 if failure is None else 2 if isinstance(failure, InputError) else 1
+        local = 0 if failure is None else 2 if isinstance(failure, InputError) else 1
         statuses = [0] * self.world_size
-        dist.all_gather_object(statuses, own, group)
+        dist.all_gather_object(statuses, local, group)
         if failure is not None and not any(statuses[: self.rank]):
             raise failure
         if any(statuses):
@@ -90,9 +90,9 @@ class DDPStrategy(Strategy):
         return cast(T, self.from_rank0(result))
 
     def local_rank0_first(self, function: Callable[[], T]) -> T:
-        for goes_now in (self._local_rank == 0, self._local_rank != 0):
+        for is_turn in (self._local_rank == 0, self._local_rank != 0):
             with self.fail_together():
-                if goes_now:
+                if is_turn:
                     result = function()
         return result
 
@@ -134,13 +134,15 @@ class DDPStrategy(Strategy):
         if self._has_lazy_modules:
             return
         # A buffer whose size differs between the ranks is a cache, and is left alone.
-        own = {name: each.shape for name, each in tensors.items() if each.layout == torch.strided}
-        everyone = self.all_gather(own)
-        for name, shape in everyone[0].items():
-            if all(shapes.get(name) == shape for shapes in everyone):
+        local = {
+            name: tensor.shape for name, tensor in tensors.items() if tensor.layout == torch.strided
+        }
+        all_shapes = self.all_gather(local)
+        for name, shape in all_shapes[0].items():
+            if all(shapes.get(name) == shape for shapes in all_shapes):
                 process_group.copy_from_rank0(tensors[name])
         if self._sync_batch_norm and not self._norms:
-            self._norms = synchronise(modules)
+            self._norms = sync_batch_norms(modules)
 
     def detach(self) -> None:
         self._replicas.clear()
@@ -171,22 +173,22 @@ class DDPStrategy(Strategy):
         self._key = key
         if not self._has_lazy_modules:
             self._seed_by_rank()
-        self._record_own_time(t_data)
+        self._record_rank_time(t_data)
         return cast(RankBatch, batch).global_size
 
     def is_padding(self, batch: Batch) -> bool:
         return cast(RankBatch, batch).is_padding
 
-    def micro_batches(self, batch: Batch, most: int | None) -> list[MicroBatch]:
+    def micro_batches(self, batch: Batch, max_size: int | None) -> list[MicroBatch]:
         """Every rank makes the same number of passes, since each may hold a collective call."""
         assert isinstance(batch, RankBatch)
-        most = most or batch.largest_part
-        starts = range(0, batch.largest_part, most)
+        max_size = max_size or batch.largest_part
+        starts = range(0, batch.largest_part, max_size)
         parts = []
         for start in starts:
             counted = start < batch.size and not batch.is_padding
             # Padding has two samples if there are two, since BatchNorm refuses to train on one.
-            part = self.layout.cut(batch, *((start, start + most) if counted else (0, 2)))
+            part = self.layout.cut(batch, *((start, start + max_size) if counted else (0, 2)))
             # DistributedDataParallel averages the ranks' gradients, where their sum is wanted.
             parts.append(MicroBatch(part, counted, start == starts[-1], self.world_size * counted))
         return parts
@@ -198,10 +200,10 @@ class DDPStrategy(Strategy):
         if batch.target is None or not denominators or batch.global_target is not None:
             whole = Batch(None, batch.global_target, batch.global_size)
             return super().global_denominators(whole, denominators)
-        own = [each(batch.target) for each in denominators.values()]
+        local = [denominator(batch.target) for denominator in denominators.values()]
         # A blocking copy of a count from the host would wait for the device.
-        placed = [torch.as_tensor(each).to(self._device, non_blocking=True) for each in own]
-        counts = torch.stack([each.float() for each in placed])
+        placed = [torch.as_tensor(count).to(self._device, non_blocking=True) for count in local]
+        counts = torch.stack([count.float() for count in placed])
         counts *= not batch.is_padding
         dist.all_reduce(counts)
         return batch.global_size, dict(zip(denominators, counts, strict=True))
@@ -213,13 +215,15 @@ class DDPStrategy(Strategy):
             self._materialise_lazy_modules(part, forward)
         for norm in self._norms:
             norm.counted = part.counted
-        frozen = [each for each in trained if not each.requires_grad] if backward else []
+        frozen = (
+            [parameter for parameter in trained if not parameter.requires_grad] if backward else []
+        )
         results: list[ForwardResult] = []
 
         def timed_forward() -> Tensor:
             start = perf_counter()
             results.append(forward(part))
-            self._record_own_time(perf_counter() - start)
+            self._record_rank_time(perf_counter() - start)
             if any(parameter.requires_grad for parameter in frozen):
                 raise InputError(
                     "step: its objective or a model turned requires_grad on. With several "
@@ -231,19 +235,19 @@ class DDPStrategy(Strategy):
             timed_forward()
         else:
             replica = self._replica(trained)
-            (replica.exchange if part.is_last else replica.accumulate)(timed_forward, backward)
+            (replica.synchronize if part.is_last else replica.accumulate)(timed_forward, backward)
         return results[0]
 
     def step_optimizers(self, step: Callable[[], None], update_number: int) -> None:
-        self._seed_alike("optimizers", update_number)
+        self._seed_all_ranks_alike("optimizers", update_number)
         self.publish_once(step)()
         self._seed_by_rank(update_number)
 
     def end_batch(self) -> None:
-        self._seed_alike("schedules")
+        self._seed_all_ranks_alike("schedules")
 
-    def _record_own_time(self, seconds: float) -> None:
-        """Time spent working, as opposed to waiting for other ranks, shows up a straggler."""
+    def _record_rank_time(self, seconds: float) -> None:
+        """Records time spent working and not waiting for other ranks, to show up a straggler."""
         columns.forward(f"t_rank{self.rank}", seconds, "time")
 
     def _seed_by_rank(self, *purpose: int) -> None:
@@ -251,15 +255,17 @@ class DDPStrategy(Strategy):
 
         Seeds follow from the place in the run, so a checkpoint needs no other rank's generators.
         """
-        own = rng.derive(*self._key, self.rank, *purpose)
-        rng.seed_globals(own, self._device, python_seed=rng.derive(*self._key, "python", *purpose))
+        local = rng.derive(*self._key, self.rank, *purpose)
+        rng.seed_globals(
+            local, self._device, python_seed=rng.derive(*self._key, "python", *purpose)
+        )
 
-    def _seed_alike(self, *purpose: int | str) -> None:
+    def _seed_all_ranks_alike(self, *purpose: int | str) -> None:
         """For whatever changes the weights, which must stay the same on every rank."""
         rng.seed_globals(rng.derive(*self._key, *purpose), self._device)
 
     def _materialise_lazy_modules(self, part: MicroBatch, forward: Forward) -> None:
-        """Lazy modules make their parameters in a forward pass that leaves no other trace."""
+        """Makes the lazy modules' parameters, in a forward pass with no other effect."""
         with not_training(self._modules):
             forward(part._replace(counted=False))
         self.sync_modules()
@@ -273,7 +279,7 @@ class DDPStrategy(Strategy):
         self._seed_by_rank()
 
     def _replica(self, trained: list[Tensor]) -> Replica:
-        """One for each set of optimizers, made anew whenever layers freeze or thaw."""
+        """One for each set of optimizers, rebuilt whenever layers are frozen or unfrozen."""
         trainable = [parameter.requires_grad for parameter in trained]
         if self._replicas.get(id(trained), (None,))[0] != trainable:
             self._replicas.pop(id(trained), None)

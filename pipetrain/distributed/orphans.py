@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import psutil
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_POLL_SECONDS = 0.2
 
 
 def end_with(parent: int, seconds_to_save: float = 0) -> None:
-    """Once `parent` has ended, this process gets a SIGTERM and that long to obey it."""
+    """Once `parent` has ended, this process gets a SIGTERM and `seconds_to_save` to obey it."""
     threading.Thread(target=_watch, args=(parent, seconds_to_save), daemon=True).start()
 
 
@@ -21,7 +21,7 @@ def _watch(pid: int, seconds_to_save: float) -> None:
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
     if seconds_to_save:
         if sys.platform == "win32":  # There os.kill would end it without calling the handler.
             signal.raise_signal(signal.SIGTERM)

@@ -26,7 +26,7 @@ _LONGEST_SET_UP = timedelta(days=7)
 
 
 def join() -> bool:
-    """Says whether this process is one of several."""
+    """Returns whether this process is one of several."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "MASTER_ADDR" not in os.environ:
         return False
     _end_with_launcher()
@@ -56,7 +56,7 @@ def _end_with_launcher() -> None:
 
 
 def for_set_up() -> Any:
-    """A group that outwaits a download or the filling of a cache. A death still ends the wait."""
+    """A group whose timeout outlasts a download. The death of a rank still ends the wait."""
     return _gloo_group(dist.group.WORLD, _LONGEST_SET_UP) if _has_gloo() else None
 
 
@@ -72,12 +72,12 @@ def _gloo_group(_job: object, timeout: timedelta | None) -> Any:
 
 
 def all_gather(value: T) -> list[T]:
-    own = pickle.dumps(value)
-    pickles = _gather_small(own)
+    local = pickle.dumps(value)
+    pickles = _gather_small(local)
     if pickles is None:
         pickles = [b""] * dist.get_world_size()
-        dist.all_gather_object(pickles, own)
-    return [pickle.loads(each) for each in pickles]
+        dist.all_gather_object(pickles, local)
+    return [pickle.loads(pickled) for pickled in pickles]
 
 
 def broadcast(value: Any, source: int) -> Any:
@@ -87,15 +87,15 @@ def broadcast(value: Any, source: int) -> Any:
 
 
 def copy_from_rank0(tensor: Tensor) -> None:
-    """As contiguous bytes, since NCCL takes neither every layout nor every type."""
-    own = tensor.data
-    for axis, stride in enumerate(own.stride()):
+    """Broadcasts as contiguous bytes, since NCCL takes neither every layout nor every dtype."""
+    local = tensor.data
+    for axis, stride in enumerate(local.stride()):
         if stride == 0:  # An expanded axis cannot be written to, and repeats its first value.
-            own = own.narrow(axis, 0, min(own.shape[axis], 1))
-    dense = own.resolve_conj().contiguous()
+            local = local.narrow(axis, 0, min(local.shape[axis], 1))
+    dense = local.resolve_conj().contiguous()
     dist.broadcast(dense.as_strided([dense.numel()], [1]).view(torch.uint8), 0)
-    if dense is not own:
-        own.copy_(dense)
+    if dense is not local:
+        local.copy_(dense)
 
 
 def _has_gloo() -> bool:
@@ -103,16 +103,16 @@ def _has_gloo() -> bool:
     return "cpu:" in dist.get_backend_config()
 
 
-def _gather_small(own: bytes) -> list[bytes] | None:
+def _gather_small(local: bytes) -> list[bytes] | None:
     """One exchange of padded buffers, where torch takes two. None if some value does not fit."""
     if not _has_gloo():
         return None
-    padded = (own if len(own) <= _SMALL_BYTES else b"").ljust(_SMALL_BYTES, b"\0")
+    padded = (local if len(local) <= _SMALL_BYTES else b"").ljust(_SMALL_BYTES, b"\0")
     slot = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
     slots = [torch.empty_like(slot) for _ in range(dist.get_world_size())]
     dist.all_gather(slots, slot)
-    pickles = [each.numpy().tobytes() for each in slots]
-    return pickles if all(each[0] for each in pickles) else None
+    pickles = [received.numpy().tobytes() for received in slots]
+    return pickles if all(pickled[0] for pickled in pickles) else None
 
 
 def _name_of_this_attempt(store: Any, rank: int, size: int) -> str:
@@ -121,14 +121,14 @@ def _name_of_this_attempt(store: Any, rank: int, size: int) -> str:
     Its restart count differs from machine to machine, so rank 0 hands out a fresh name. Each
     process asks under a fresh name of its own, which no answer from before can match.
     """
-    own = uuid.uuid4().hex
+    local = uuid.uuid4().hex
     if rank:
-        store.set(f"pipetrain/asks/{rank}", own)
-        name: str = store.get(f"pipetrain/answer/{own}").decode()
+        store.set(f"pipetrain/asks/{rank}", local)
+        name: str = store.get(f"pipetrain/answer/{local}").decode()
         store.set(f"pipetrain/heard/{name}/{rank}", "yes")
         return name
     for other in range(1, size):
-        while not store.check([f"pipetrain/heard/{own}/{other}"]):
-            store.set(f"pipetrain/answer/{store.get(f'pipetrain/asks/{other}').decode()}", own)
+        while not store.check([f"pipetrain/heard/{local}/{other}"]):
+            store.set(f"pipetrain/answer/{store.get(f'pipetrain/asks/{other}').decode()}", local)
             time.sleep(0.005)
-    return own
+    return local

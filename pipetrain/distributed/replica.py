@@ -36,9 +36,9 @@ class Replica:
     """This rank's DistributedDataParallel for one set of `trained` parameters."""
 
     def __init__(self, modules: nn.Module, trained: Collection[Tensor]) -> None:
-        trainable = [each for each in modules.parameters() if each.requires_grad]
+        trainable = [parameter for parameter in modules.parameters() if parameter.requires_grad]
         # The last layers come first, as their gradients will.
-        self._parameters = [each for each in reversed(trainable) if each in trained]
+        self._parameters = [parameter for parameter in reversed(trainable) if parameter in trained]
         self._sparse = {
             layer.weight
             for layer in modules.modules()
@@ -47,14 +47,14 @@ class Replica:
         self._used = nn.Parameter(torch.zeros(len(self._parameters), device=trainable[0].device))
         """Its gradient has a 1 for each parameter that this process used."""
         self._awaited: set[int] = set()
-        self._missed_last_time: set[int] = set()
+        self._unused_last_time: set[int] = set()
         self._edges = [get_gradient_edge(parameter) for parameter in self._parameters]
         for index, node in enumerate(edge.node for edge in self._edges):
-            node.register_hook(partial(_strike_off, self._awaited, index))
+            node.register_hook(partial(_mark_ready, self._awaited, index))
             if self._parameters[index] in self._sparse:
-                node.register_prehook(_copied)
+                node.register_prehook(_cloned)
 
-        others = [each for each in trainable if each not in trained]
+        others = [parameter for parameter in trainable if parameter not in trained]
         for parameter in others:
             parameter.requires_grad_(False)
         wrapped = _ObjectiveModule(modules, self._used)
@@ -67,34 +67,36 @@ class Replica:
             self._parallel = wrap(wrapped)
         else:
             self._parallel = wrap(wrapped, broadcast_buffers=False, init_sync=False)
-            self._broadcast_by_hand = [n for n, _ in wrapped.named_buffers() if n not in local]
+            self._broadcast_by_hand = [
+                name for name, _ in wrapped.named_buffers() if name not in local
+            ]
         for parameter in others:
             parameter.requires_grad_(True)
         # torch lays out its buckets by the first pass, and the layout decides how sums round.
         # An empty pass gives the same layout after a resume as at the start.
-        self.exchange(partial(torch.zeros, ()), lambda total: None)
-        self._missed_last_time.clear()
+        self.synchronize(partial(torch.zeros, ()), lambda total: None)
+        self._unused_last_time.clear()
 
     def accumulate(self, forward: Forward, backward: Backward) -> None:
-        """A pass whose gradients stay in this process until the next `exchange`."""
+        """A pass whose gradients stay in this process until the next `synchronize`."""
         with self._parallel.no_sync():
             backward(self._forward(forward))
 
-    def exchange(self, forward: Forward, backward: Backward) -> None:
+    def synchronize(self, forward: Forward, backward: Backward) -> None:
         """An update's last pass. A parameter that no process used is left without a gradient."""
         total = self._forward(forward)
         self._awaited.update(range(len(self._parameters)))
-        # Buckets leave in order, so one that waits would hold the rest until the pass had ended.
-        foreseen = self._missed_again(total)
-        unused = self._give_zeros(foreseen)
+        # Buckets are reduced in order, so an unused parameter would delay all later buckets.
+        known_unused = self._still_unused(total)
+        unused = self._backward_zeros(known_unused)
         backward(total)
         unused += [
             index
             for index, parameter in enumerate(self._parameters)
             if parameter.grad is None and index not in self._awaited
         ]
-        self._missed_last_time = foreseen | self._awaited
-        unused += self._give_zeros(self._awaited)
+        self._unused_last_time = known_unused | self._awaited
+        unused += self._backward_zeros(self._awaited)
         for index in self._unused_everywhere(unused):
             self._parameters[index].grad = None
 
@@ -105,8 +107,8 @@ class Replica:
         total: Tensor = self._parallel(forward)
         return total
 
-    def _missed_again(self, total: Tensor) -> set[int]:
-        if not self._missed_last_time:
+    def _still_unused(self, total: Tensor) -> set[int]:
+        if not self._unused_last_time:
             return set()
         reached, waiting = set(), [total.grad_fn]
         while waiting:
@@ -116,17 +118,17 @@ class Replica:
             if node is not None and node not in reached:
                 reached.add(node)
                 waiting += [following for following, _ in node.next_functions]
-        return {each for each in self._missed_last_time if self._edges[each].node not in reached}
+        return {index for index in self._unused_last_time if self._edges[index].node not in reached}
 
-    def _give_zeros(self, indices: Iterable[int]) -> list[int]:
-        """Returns those that no earlier micro-batch had used either."""
+    def _backward_zeros(self, indices: Iterable[int]) -> list[int]:
+        """Sends zero gradients. Returns the indices that no earlier micro-batch had used either."""
         unused = []
         for index in sorted(indices):
             parameter = self._parameters[index]
             if parameter.grad is None:
                 unused.append(index)
             zeros = _sparse_zeros if parameter in self._sparse else torch.zeros_like
-            # Through its edge, for the pass itself may have frozen it.
+            # Through the gradient edge, since the pass itself may have frozen the parameter.
             torch.autograd.backward([self._edges[index]], [zeros(parameter)])
         return unused
 
@@ -145,26 +147,26 @@ class Replica:
 
 
 def _local_buffers(root: nn.Module) -> list[str]:
-    """Those not to broadcast. One that checkpoints leave out is a cache, whose size may differ."""
+    """The buffers not to broadcast. A non-persistent one is a cache, whose size may differ."""
     names = []
     for prefix, module in root.named_modules():
-        own = compat.non_persistent_buffers(module) | {
+        local = compat.non_persistent_buffers(module) | {
             name
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
             # The count's dtype would cost a further exchange.
             if name == "num_batches_tracked" or buffer.layout != torch.strided
         }
-        names += [f"{prefix}.{name}" for name in own]
+        names += [f"{prefix}.{name}" for name in local]
     return names
 
 
-def _strike_off(awaited: set[int], index: int, *_gradients: object) -> None:
+def _mark_ready(awaited: set[int], index: int, *_gradients: object) -> None:
     awaited.discard(index)
 
 
-def _copied(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+def _cloned(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     """torch averages a sparse gradient in place, though other layers' may share its memory."""
-    return tuple(None if each is None else each.clone() for each in gradients)
+    return tuple(None if gradient is None else gradient.clone() for gradient in gradients)
 
 
 def _sparse_zeros(table: Tensor) -> Tensor:

@@ -35,9 +35,9 @@ class RankSharding(Sharding):
     def positions(self, size: int) -> range:
         if self.is_padding(size):
             return range(min(size, self.smallest_part))
-        each, extra = divmod(size, self._parts(size))
-        start = self.rank * each + min(self.rank, extra)
-        return range(start, start + each + (self.rank < extra))
+        share, extra = divmod(size, self._parts(size))
+        start = self.rank * share + min(self.rank, extra)
+        return range(start, start + share + (self.rank < extra))
 
     def is_padding(self, size: int) -> bool:
         return self.rank >= self._parts(size)
@@ -52,39 +52,42 @@ class RankSharding(Sharding):
         """
         if part.size != size:
             start = self.positions(size).start
-            part = self.stored_layout.take(part, [(at - start) % part.size for at in range(size)])
-        return self._own(augment(part), self.stored_layout)
+            part = self.stored_layout.take(
+                part, [(position - start) % part.size for position in range(size)]
+            )
+        return self._local_part(augment(part), self.stored_layout)
 
     def shard_all(self, batches: list[Batch]) -> list[Batch]:
         return [
-            self._labelled(self._own(each, self.layout), each.size, each.target) for each in batches
+            self._rank_batch(self._local_part(batch, self.layout), batch.size, batch.target)
+            for batch in batches
         ]
 
     def shard_to_device(self, batch: Batch, to_device: Any) -> Batch:
         if to_device.preprocess is None:
             return self.shard_all([to_device(batch)])[0]
         # The other ranks' samples are not worth preprocessing.
-        return self.to_device(self._own(batch, self.stored_layout), batch.size, to_device)
+        return self.to_device(self._local_part(batch, self.stored_layout), batch.size, to_device)
 
     def to_device(self, part: Batch, size: int, to_device: Callable[[Batch], Batch]) -> Batch:
         once = self.publish_once(to_device) if self.is_padding(size) else to_device
-        return self._labelled(once(part), size, None)
+        return self._rank_batch(once(part), size, None)
 
     def uneven_part(self, part: Batch, sizes: list[int], is_padding: bool) -> RankBatch:
         """This rank's part of a batch to which each rank has brought one of `sizes`."""
-        own = self._labelled(part, sum(sizes), None)
-        own.largest_part, own.is_padding = max(sizes), is_padding
-        return own
+        local = self._rank_batch(part, sum(sizes), None)
+        local.largest_part, local.is_padding = max(sizes), is_padding
+        return local
 
     def _parts(self, size: int) -> int:
         return max(1, min(self.world_size, size // self.smallest_part))
 
-    def _own(self, batch: Batch, layout: Layout) -> Batch:
-        own = self.positions(batch.size)
-        return layout.cut(batch, own.start, own.stop)
+    def _local_part(self, batch: Batch, layout: Layout) -> Batch:
+        local = self.positions(batch.size)
+        return layout.cut(batch, local.start, local.stop)
 
-    def _labelled(self, part: Batch, size: int, global_target: Any) -> RankBatch:
-        own = RankBatch(*part)
-        own.global_size, own.largest_part = size, math.ceil(size / self._parts(size))
-        own.global_target, own.is_padding = global_target, self.is_padding(size)
-        return own
+    def _rank_batch(self, part: Batch, size: int, global_target: Any) -> RankBatch:
+        local = RankBatch(*part)
+        local.global_size, local.largest_part = size, math.ceil(size / self._parts(size))
+        local.global_target, local.is_padding = global_target, self.is_padding(size)
+        return local

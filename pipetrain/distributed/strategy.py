@@ -45,7 +45,7 @@ StateDicts = dict[str, dict[str, Any]]
 
 
 class Sharding:
-    """Says which samples of each batch this process takes: here, all. Loader workers get a copy."""
+    """Which samples of each batch this process takes: here, all. Loader workers get a copy."""
 
     world_size = 1
 
@@ -59,11 +59,11 @@ class Sharding:
         return function
 
     def augment(self, part: Batch, size: int, augment: Callable[[Batch], Batch]) -> Batch:
-        """Augment this process's samples of a batch of `size`."""
+        """Augments this process's samples of a batch of `size`."""
         return augment(part)
 
     def shard_all(self, batches: list[Batch]) -> list[Batch]:
-        """This process's part of each of some batches that are ready for the model."""
+        """This process's part of each batch. The batches are ready for the model."""
         return batches
 
     def shard_to_device(self, batch: Batch, to_device: Any) -> Batch:
@@ -71,7 +71,7 @@ class Sharding:
         return to_device(batch)  # type: ignore[no-any-return]
 
     def to_device(self, part: Batch, size: int, to_device: Callable[[Batch], Batch]) -> Batch:
-        """The same, where only this process's `positions` were read."""
+        """As `shard_to_device`, where only this process's `positions` were read."""
         return to_device(part)
 
 
@@ -85,9 +85,9 @@ class Strategy:
     is_rank0 = True
     """Rank 0 alone reports, saves and writes the record."""
     stored_layout = layout = Layout()
-    """Of batches as stored, and as the model gets them. Measured only if they are cut."""
+    """Of batches as stored, and as the model gets them. Measured only if batches are split."""
 
-    # Agreeing with the other ranks. Every rank must make each of these calls.
+    # Collective calls. Every rank must make each of these.
 
     def all_gather(self, value: T) -> list[T]:
         return [value]
@@ -103,11 +103,11 @@ class Strategy:
         return nullcontext()
 
     def on_rank0(self, function: Callable[[], T]) -> T:
-        """Call it on rank 0, and give every rank the result."""
+        """Calls `function` on rank 0, and returns its result on every rank."""
         return function()
 
     def local_rank0_first(self, function: Callable[[], T]) -> T:
-        """One rank on each machine calls it first, so the others find its downloads and caches."""
+        """One rank on each machine calls `function` first, so the rest find its downloads."""
         return function()
 
     def gather_state(self, local: StateDicts) -> StateDicts:
@@ -142,10 +142,10 @@ class Strategy:
         """
 
     def sync_modules(self) -> None:
-        """Make every rank's copy of them the same, before a pass."""
+        """Makes the attached modules the same on every rank. Called before each pass."""
 
     def detach(self) -> None:
-        """Leave them fit for use outside the run."""
+        """Leaves the attached modules fit for use outside the run."""
 
     def publish_once(self, function: Callable[P, T]) -> Callable[P, T]:
         """For work that every rank repeats: only rank 0's call publishes anything."""
@@ -160,7 +160,7 @@ class Strategy:
         return nullcontext()
 
     def explain(self, error: BaseException) -> str | None:
-        """What to report in its place, if the error only means that another rank has gone."""
+        """A message to show in place of `error`, if it only means that another rank has gone."""
         return None
 
     def resume_flags(self) -> str:
@@ -170,31 +170,35 @@ class Strategy:
     # One batch, in the order of the calls.
 
     def begin_batch(self, batch: Batch, key: Sequence[int | str], t_data: float) -> int:
-        """Gives the batch's size over all ranks. `key` is its place in the run, to seed by."""
+        """Returns the batch's size over all ranks. `key` is its place in the run, for seeds."""
         return batch.size
 
     def is_padding(self, batch: Batch) -> bool:
         """Whether a short batch left no samples for this rank, so that it repeats another's."""
         return False
 
-    def micro_batches(self, batch: Batch, most: int | None) -> list[MicroBatch]:
-        if most is None or batch.size <= most:
+    def micro_batches(self, batch: Batch, max_size: int | None) -> list[MicroBatch]:
+        if max_size is None or batch.size <= max_size:
             return [MicroBatch(batch)]
-        starts = range(0, batch.size, most)
-        return [MicroBatch(self.layout.cut(batch, start, start + most)) for start in starts]
+        starts = range(0, batch.size, max_size)
+        return [MicroBatch(self.layout.cut(batch, start, start + max_size)) for start in starts]
 
     def global_denominators(
         self, batch: Batch, denominators: Denominators
     ) -> tuple[int, Mapping[str, Tensor | int]]:
         """What the whole batch's means divide by: its size, and each loss's own denominator."""
-        stated = denominators.items() if batch.target is not None else ()
-        return batch.size, {name: each(batch.target) for name, each in stated}
+        applicable = denominators.items() if batch.target is not None else ()
+        return batch.size, {name: denominator(batch.target) for name, denominator in applicable}
 
     def forward_backward(
-        self, part: MicroBatch, forward: Forward, backward: Backward | None, trained: list[Tensor]
+        self,
+        micro_batch: MicroBatch,
+        forward: Forward,
+        backward: Backward | None,
+        trained: list[Tensor],
     ) -> ForwardResult:
         """`trained` are the parameters that this update steps."""
-        result = forward(part)
+        result = forward(micro_batch)
         if backward is not None:
             backward(result.loss)
         return result

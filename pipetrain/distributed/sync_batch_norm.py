@@ -28,7 +28,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        total: Tensor = _Sum.apply(gradient)  # Which a gradient penalty differentiates again.
+        total: Tensor = _Sum.apply(gradient)  # A gradient penalty differentiates this too.
         return total
 
 
@@ -80,12 +80,12 @@ class _OverAllRanks(TorchFunctionMode):
         eps: float,
     ) -> Tensor:
         channels = inputs.shape[1]
-        others = [0, *range(2, inputs.ndim)]
+        other_axes = [0, *range(2, inputs.ndim)]
         # Doubles, because the variance is a small difference of two large sums.
         wide = inputs.double()
         size = wide.new_full((channels,), inputs.numel() // channels)
-        own = torch.stack([size, wide.sum(others), wide.square().sum(others)])
-        sums = _Sum.apply(own * self._counted)
+        local = torch.stack([size, wide.sum(other_axes), wide.square().sum(other_axes)])
+        sums = _Sum.apply(local * self._counted)
         # Padding joins the backward exchange, but must send no gradient to other ranks' samples.
         count, total, squares = sums if self._counted else sums.detach() + 0 * sums
         mean = total / count
@@ -110,7 +110,7 @@ class _OverAllRanks(TorchFunctionMode):
         return outputs.to(inputs.dtype)
 
 
-def synchronise(model: nn.Module) -> list[SyncedNorm]:
+def sync_batch_norms(model: nn.Module) -> list[SyncedNorm]:
     norms = []
     for layer in model.modules():
         if isinstance(layer, _NORMS):

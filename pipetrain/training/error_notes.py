@@ -1,4 +1,4 @@
-"""Notes on an error in training: which component raised it, and what that was given."""
+"""Adds notes to an error in training: which component raised it, and with what inputs."""
 
 import inspect
 import traceback
@@ -34,14 +34,14 @@ _DEVICE_ASSERT = (
 
 
 def add_error_context(state: RunState, error: BaseException) -> None:
-    """For training: the traceback tells which component it was, so a healthy run pays nothing."""
+    """Finds the component from the traceback, so that a healthy run pays nothing."""
     notes = getattr(error, "__notes__", ())
     if any(note.startswith("Raised in ") for note in notes):
         return
     for culprit, frame in components_entered(state, error)[-1:]:
         # torch raises one of these for shapes that do not fit.
         is_torchs = type(error) in (RuntimeError, ValueError)
-        if is_torchs and _takes_numbers(state, culprit, _tensors_passed(frame)):
+        if is_torchs and _is_regression_loss(state, culprit, _tensors_passed(frame)):
             raise InputError(
                 f"{state.plan.locate(culprit.key)}: it takes one output for each target, but the "
                 f"targets were read as {state.view.data.num_classes:,} classes, with an output for "
@@ -50,7 +50,7 @@ def add_error_context(state: RunState, error: BaseException) -> None:
                 "= 1 does"
             ) from error
         error.add_note(raised_in(state.plan, culprit))
-        if mismatch := _what_it_was_given(state, culprit, _tensors_passed(frame)):
+        if mismatch := _describe_inputs(state, culprit, _tensors_passed(frame)):
             error.add_note(mismatch)
         explain_devices(error)
     if isinstance(error, torch.OutOfMemoryError) and _OUT_OF_MEMORY not in notes:
@@ -59,8 +59,8 @@ def add_error_context(state: RunState, error: BaseException) -> None:
         error.add_note(_DEVICE_ASSERT)
 
 
-def _takes_numbers(state: RunState, culprit: Component, given: list[Tensor]) -> bool:
-    """Whether a loss that failed on the first scores of classes works on one number a target."""
+def _is_regression_loss(state: RunState, culprit: Component, given: list[Tensor]) -> bool:
+    """Whether a loss that failed on the first batch's logits works with one output a target."""
     info = state.view.data
     if culprit.section != "losses" or state.progress.step or info.task != "classification":
         return False
@@ -69,15 +69,15 @@ def _takes_numbers(state: RunState, culprit: Component, given: list[Tensor]) -> 
     target, output = sorted(given, key=Tensor.is_floating_point)
     if target.is_floating_point() or output.shape != (*target.shape, info.num_classes):
         return False
-    for one in (output.detach()[..., 0], output.detach()[..., :1]):
+    for single_output in (output.detach()[..., 0], output.detach()[..., :1]):
         with suppress(Exception):
-            state.parts.losses[culprit.name](one, target.to(output.dtype))
+            state.parts.losses[culprit.name](single_output, target.to(output.dtype))
             return True
     return False
 
 
 def components_entered(state: RunState, error: BaseException) -> list[tuple[Component, FrameType]]:
-    """Those that the traceback passes through, outermost first, each with its first frame."""
+    """The components in the traceback, outermost first, each with its first frame."""
     readers = (
         *(BatchLoader.batches, StreamLoader.batches, IndexedSplit.read, StreamSplit.head),
         *(KeptLoader._passes, KeptLoader._begin),
@@ -85,9 +85,9 @@ def components_entered(state: RunState, error: BaseException) -> list[tuple[Comp
     owners = {id(reader.__code__): state.plan.data for reader in readers}
     for component, built in state.parts.components.items():
         function = getattr(component.factory if component.direct else built, "__code__", None)
-        for each in (built, function, getattr(built, "scheduler", None)):
-            if each is not None:
-                owners[id(each)] = component
+        for marker in (built, function, getattr(built, "scheduler", None)):
+            if marker is not None:
+                owners[id(marker)] = component
     entered: list[tuple[Component, FrameType]] = []
     for frame, _ in traceback.walk_tb(error.__traceback__):
         owner = owners.get(id(frame.f_locals.get("self"))) or owners.get(id(frame.f_code))
@@ -101,7 +101,7 @@ def _tensors_passed(frame: FrameType) -> list[Tensor]:
     return nested.tensors_in([values.get(name) for name in (*names, rest, keywords) if name])
 
 
-def _what_it_was_given(state: RunState, culprit: Component, given: list[Tensor]) -> str | None:
+def _describe_inputs(state: RunState, culprit: Component, given: list[Tensor]) -> str | None:
     models = list(state.plan.sections["models"].values())
     if not given or (state.progress.step > 0 and culprit in models):
         return None

@@ -14,12 +14,12 @@ from pipetrain.records.run import Run, open_run
 from pipetrain.training import held_out
 from pipetrain.training.building.build_run import build_run
 from pipetrain.training.reporting import provenance
-from pipetrain.training.saving.final_weights import POSITION
+from pipetrain.training.saving.final_weights import POSITION_FIELDS
 from pipetrain.training.saving.resume import StartingPoint
 from pipetrain.training.session import Session
 from pipetrain.training.state import RunState
 
-_ABOUT_CLASSES = ("classes", "class_counts", "output_shape")
+_CLASS_KEYS = ("classes", "class_counts", "output_shape")
 
 
 def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[str, Run]:
@@ -31,11 +31,11 @@ def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[
         )
     if out is not None:
         run_folder.refuse_to_touch_data(out, trained.builder.folder, trained.builder.plan.resolved)
-    scored = held_out.choose(trained, split)
-    split, state = scored.split, _restored(trained, scored)
+    chosen = held_out.choose_samples(trained, split)
+    split, state = chosen.split, _restored(trained, chosen)
     attributes = provenance.origin(state) | provenance.environment(state)
     attributes |= {"pipeline": state.pipeline, "checkpoint": str(trained.path)}
-    attributes |= {"held_out": scored.held_out, "notes": scored.notes}
+    attributes |= {"held_out": chosen.held_out, "notes": chosen.notes}
     name = f"{split}-{trained.path.stem}"
     folder = out or run_folder.numbered_folder(state.folder / EVALUATIONS_FOLDER, name)
     with run_folder.evaluating_into(folder):
@@ -43,17 +43,17 @@ def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[
     return split, open_run(folder)
 
 
-def _restored(trained: TrainedRun, scored: held_out.Scored) -> RunState:
-    """It has no schedules, since the checkpoint's weights are the averaged ones already."""
+def _restored(trained: TrainedRun, chosen: held_out.EvaluationSet) -> RunState:
+    """A state with no schedules, since the checkpoint's weights are already the averaged ones."""
     builder, saved, (prepared, loaders) = trained.builder, trained.saved, trained.data
     # The components are built for the classes that they were trained with.
-    as_trained = {key: saved["data"][key] for key in _ABOUT_CLASSES if key in saved["data"]}
-    sizes = {**prepared.info.sizes, scored.split: scored.samples.size}
+    as_trained = {key: saved["data"][key] for key in _CLASS_KEYS if key in saved["data"]}
+    sizes = {**prepared.info.sizes, chosen.split: chosen.samples.size}
     builder.data_info = replace(prepared.info, sizes=sizes, **as_trained)
-    splits = {**prepared.splits, scored.split: scored.samples}
+    splits = {**prepared.splits, chosen.split: chosen.samples}
     prepared = replace(prepared, splits=splits, info=builder.data_info)
-    loader = prepared.loader(scored.split, builder.plan, builder.strategy)
-    data = BuiltData(prepared, loaders | {scored.split: loader})
+    loader = prepared.loader(chosen.split, builder.plan, builder.strategy)
+    data = BuiltData(prepared, loaders | {chosen.split: loader})
     state = build_run(builder, data, training=False)
     state.task.restore(saved.get("task"))
     trained.load_weights(state.parts)
@@ -61,13 +61,13 @@ def _restored(trained: TrainedRun, scored: held_out.Scored) -> RunState:
     for component, built in state.parts.components.items():
         if component.section in ("losses", "step", "schedules"):
             trained.restore(component.key, built)
-    for name in POSITION:
+    for name in POSITION_FIELDS:
         setattr(state.progress, name, saved["progress"][name])
     return state
 
 
 def _restore_datasets(trained: TrainedRun, state: RunState) -> None:
-    """What training had set on the datasets of the data's own loaders."""
+    """Restores the attributes that training had set on the datasets of the data's own loaders."""
     for split, loader in state.loaders.items():
         saved = trained.saved["components"].get(f"data:{split}")
         if loader.makes_own_batches and saved:

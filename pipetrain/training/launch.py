@@ -22,8 +22,8 @@ from pipetrain.build.stored_plan import (
     latest_live_objects,
     stored_plan,
 )
-from pipetrain.build.units_hook import CallersHooks
-from pipetrain.checkpoints.files import put_in_place
+from pipetrain.build.units_hook import LiveModelHooks
+from pipetrain.checkpoints.files import rename_staged
 from pipetrain.distributed.ddp import choose_strategy
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.changes import Change, changes_since
@@ -31,7 +31,7 @@ from pipetrain.pipeline.load import dump, load_plan
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
-from pipetrain.records.paths import PIPELINE_FILE, REQUEUED_PIPELINE_FILE
+from pipetrain.records.paths import PIPELINE_FILE, REQUEUED_PIPELINE_FILE, staged_path
 from pipetrain.records.reader import Unreadable, has_record, read_record
 from pipetrain.records.record import Record
 from pipetrain.records.run import LastBatch, Run, open_run
@@ -145,12 +145,12 @@ def _log(strategy: Strategy, quiet: bool) -> Log:
 
 
 def _with_copied_code(plan: Plan, folder: Path, log: Log) -> Plan:
-    """A job that is requeued must not pick up edits that were meant for the next experiment."""
+    """The plan with the run's copy of the code, so a requeued job ignores later edits."""
     edited = run_folder.edited_since_copied(plan, folder)
     if not edited:
         return plan
     log.say(f"{edited[0]} has changed since the run began. The run goes on with its own copy.")
-    # Its place in the folder is what makes it load the copies.
+    # A pipeline file in the run's folder finds the copies by its relative paths.
     file = folder / REQUEUED_PIPELINE_FILE
     with writing(folder):
         run_folder.copy_code(plan, folder)
@@ -187,7 +187,7 @@ def _resume(
             )
     if finished:
         log.say(f"{folder} has finished already." + (f" Not applied: {keys}." if changes else ""))
-        strategy.on_rank0(partial(_catch_up, folder, log))
+        strategy.on_rank0(partial(_publish_leftovers, folder, log))
         return None
     return _train(plan, folder, log, record, strategy, until)
 
@@ -201,19 +201,20 @@ def _record_to_resume(folder: Path) -> Record:
         ) from None
 
 
-def _catch_up(folder: Path, log: Log) -> None:
+def _publish_leftovers(folder: Path, log: Log) -> None:
     """Replace the files that other programs had open when the run finished."""
     with writing(folder):
         if not publish_leftovers(folder):
             log.say(STATS_IN_USE.format(folder=folder), "warning")
-        for path in put_in_place(folder):
-            log.say(f"{path} is open in another program; {path.name}.new is newer.", "warning")
+        for path in rename_staged(folder):
+            newer = staged_path(path).name
+            log.say(f"{path} is open in another program; {newer} is newer.", "warning")
 
 
 def _has_more_to_do(plan: Plan, record: Record, changes: Sequence[Change]) -> bool:
     progress = Progress(**record.attributes["progress"])
     if plan.run.length.unit == "tokens" and progress.tokens is None:
-        return True  # They have yet to be counted.
+        return True  # The run has not counted its tokens yet.
     return moves_the_end(changes) and progress.passed(plan.run.length) < 1
 
 
@@ -226,7 +227,7 @@ def _train(
     until: Span | None,
 ) -> LastBatch | None:
     if log.quiet and strategy.is_rank0:
-        # The stored pipeline keeps them, so a later attempt need not be quiet.
+        # The stored pipeline keeps its progress reporter, so a resume need not be quiet.
         reporters = plan.sections["reporters"]
         others = {
             name: reporter
@@ -234,12 +235,12 @@ def _train(
             if not members_of(reporter.factory, FactoryMethods).shows_progress
         }
         plan = plan.with_sections(reporters=others)
-    hooks = CallersHooks(plan.live.values())
+    hooks = LiveModelHooks(plan.live.values())
     try:
         with run_folder.training_into(folder):
             session = Session.open(plan, folder, log, record, strategy=strategy)
     except BaseException:
-        hooks.put_back(None)
+        hooks.restore(None)
         raise
     state = session.state
     latest_live_objects.clear()
@@ -248,7 +249,7 @@ def _train(
         with run_folder.training_into(folder):
             session.train(until)
     finally:
-        hooks.put_back(state.task.task)
+        hooks.restore(state.task.task)
         if session.stopped:
             state.log.say(
                 f"Stopped and saved after step {state.progress.step}. "

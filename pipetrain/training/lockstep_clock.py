@@ -13,8 +13,8 @@ _MOST_BATCHES_BETWEEN_SYNCS = 200
 class LockstepClock(FlushClock):
     """Counts batches, since the ranks' own clocks would disagree about when to flush.
 
-    At each flush all take rank 0's time and any rank's signal, and work out the same number of
-    batches until the next.
+    At each flush every rank takes rank 0's time and any rank's signal. From those, all work out the
+    same number of batches until the next flush.
     """
 
     # A sync that comes a little early must not leave writing the record to the next one.

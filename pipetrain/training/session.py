@@ -35,7 +35,7 @@ from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.reporting.reporters import Reporters
 from pipetrain.training.saving import contents, live_objects, pending, resume, warm_start
 from pipetrain.training.saving.checkpointer import Checkpointer
-from pipetrain.training.saving.set_aside import clear_the_way
+from pipetrain.training.saving.set_aside import set_aside_checkpoints
 from pipetrain.training.shared_cores import sharing_cores
 from pipetrain.training.signals import Interrupted, Signals
 from pipetrain.training.state import RunState
@@ -79,11 +79,11 @@ class Session:
         make_clock: MakeClock | None = None,
         in_scratch: bool = False,
     ) -> "Session":
-        """Build a new run, or given its `record`, one that goes on from its latest checkpoint."""
+        """Builds a new run, or given its `record`, one that resumes from its latest checkpoint."""
         strategy = strategy or Strategy()
         classes = (record.attributes["data"].get("classes") or None) if record else None
         with (
-            _explaining(folder, strategy),
+            _explaining_errors(folder, strategy),
             reading_as(record.attributes if record else None),
             ExitStack() as stack,
         ):
@@ -100,17 +100,18 @@ class Session:
                 lambda: build_data(builder, classes, inherited=inherited)
             )
             compare_data(strategy, plan, data.prepared)
-            # Said at once, since they may explain why a component is refused.
-            for line in () if record else data.prepared.inherited_notes:
-                log.say(line)
             if record:
-                strategy.on_rank0(lambda: pending.finish(folder, record))
+                strategy.on_rank0(lambda: pending.complete_copies(folder, record))
+            else:
+                # Shown at once, since they may explain why a component is refused.
+                for line in data.prepared.inherited_notes:
+                    log.say(line)
             with strategy.fail_together():
                 found = resume.find_checkpoint(builder, record) if record else None
                 if found:
                     found.in_scratch = in_scratch
                 state = build_run(builder, data)
-                with _explaining(folder, strategy, state):
+                with _explaining_errors(folder, strategy, state):
                     # State that cannot be saved is refused now, and not at the first checkpoint.
                     contents.capture(state, contents.rng_and_modes(state))
                     start = (
@@ -128,7 +129,7 @@ class Session:
         """
         state, strategy = self.state, self.state.strategy
         with (
-            _explaining(state.folder, strategy, state),
+            _explaining_errors(state.folder, strategy, state),
             reading_as({"reading_version": state.data.reading_version}),
             state.parts.switches.applied(state.modules().values()),
             self._signals.listening(),
@@ -145,7 +146,7 @@ class Session:
                 self._checkpointer.save_at_start()
                 if strategy.is_rank0:
                     self._record.system.start()
-                    self.reporters.tell("start", state.progress.step)
+                    self.reporters.start(state.progress.step)
                 with self._checkpointer.writer.finishing():
                     status = self._loop.train(until or Span("never"), save)
             except Interrupted as stop:
@@ -172,7 +173,7 @@ class Session:
     def evaluate(self, split: str, folder: Path) -> None:
         """One pass over a split, into a record of its own in `folder`."""
         with (
-            _explaining(folder, self.state.strategy, self.state),
+            _explaining_errors(folder, self.state.strategy, self.state),
             reading_as({"reading_version": self.state.data.reading_version}),
             self.state.parts.switches.applied(),
             sharing_cores(),
@@ -195,11 +196,11 @@ class Session:
             self._record.event(kind, **detail)
         self._record.flush()
         write_origin(state.folder, start.record.attributes)
-        clear_the_way(state.folder, start.damaged, start.in_the_way, state.log)
-        start.best_file.put_in_place(state.folder)
+        set_aside_checkpoints(state.folder, start.damaged, start.to_set_aside, state.log)
+        start.best_file.repair_file(state.folder)
 
     def _announce_task(self) -> None:
-        """After the first forward pass, and before any row."""
+        """Called after the first forward pass, and before any row is recorded."""
         task = self.state.task.stored()
         if self.state.strategy.is_rank0:
             task |= chance_scores(self.state.data, self.state.task.task)
@@ -208,12 +209,12 @@ class Session:
             self.state.log.say(line)
 
     def _audit_test(self) -> None:
-        """The record's latest audit is the one that counts."""
+        """Audits again once a lazy test split is loaded. Readers use the record's latest audit."""
         state, data = self.state, self.state.data
         found = audit(data, state.plan.split)
         self._record.event("audit", **found)
-        about = self._start.record.attributes["data"] | {"sizes": found["sizes"]}
-        self._record.writer.set(data=about, split_digests=split_digests(state.plan, data))
+        description = self._start.record.attributes["data"] | {"sizes": found["sizes"]}
+        self._record.writer.set(data=description, split_digests=split_digests(state.plan, data))
         for line in about_split(found, "test"):
             state.log.say(line)
 
@@ -241,29 +242,32 @@ class Session:
         try:
             state.strategy.detach()
             state.close_loaders()
-            # The caller's own model goes back as it came, and a resume freezes it again.
+            # A live model gets back its modes and `requires_grad`. A resume sets them again.
             for name, model in state.models.items():
                 set_flags(model, state.parts.initial_flags[name])
             options = live_objects.recorded_options(state, self._start.record.attributes)
             record.writer.set(progress=asdict(state.progress), live_optimizers=options)
             record.system.stop()
             # With several ranks a flush would wait for the others, which may be gone.
-            for recorder in state.recorders.values() if state.strategy.world_size == 1 else ():
-                # Whatever stopped the run is the error to report, so keep what rows there are.
-                with suppress(Exception):
-                    self._loop.flush(recorder)
+            if state.strategy.world_size == 1:
+                for recorder in state.recorders.values():
+                    # The error that stopped the run is the one to report, not a second from here.
+                    with suppress(Exception):
+                        self._loop.flush(recorder)
             record.sample_system()
             if event is not None:
                 record.event(event, **detail)
-            self.reporters.tell("end", status)
+            self.reporters.end(status)
         finally:
             state.log.note("end", status=status, step=state.progress.step)
             record.close(status)
 
 
 @contextmanager
-def _explaining(folder: Path, strategy: Strategy, state: RunState | None = None) -> Iterator[None]:
-    """Put a lost rank into plain words, and name the component behind the rest."""
+def _explaining_errors(
+    folder: Path, strategy: Strategy, state: RunState | None = None
+) -> Iterator[None]:
+    """Explains the loss of another rank. For other errors, names the component behind them."""
     try:
         yield
     except (InputError, RunFailed):

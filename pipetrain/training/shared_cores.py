@@ -18,16 +18,16 @@ import torch
 
 from pipetrain.records.core_waits import CoreWaits
 
-# Of the time spent waiting for a core. They lie apart, so that the policy does not flap.
+# Shares of the time spent waiting for a core. The gap keeps the policy from flapping.
 _SLEEP_ABOVE_PERCENT, _SPIN_BELOW_PERCENT = 15, 8
-# The more threads there are, the longer a look at them takes.
+# The more threads there are, the longer it takes to sample them.
 _PAUSE_SECONDS, _PAUSE_SECONDS_A_THREAD = 0.2, 0.02
 _VALUES_FOR_SEVERAL_THREADS = 2**16
 
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
-    """A user's own choice of a wait policy is left alone."""
+    """Does nothing if the user has chosen a wait policy."""
     threads, waits = torch.get_num_threads(), CoreWaits()
     is_chosen = os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
     if threads == 1 or is_chosen or waits.percent() is None:

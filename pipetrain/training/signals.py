@@ -1,4 +1,4 @@
-"""Signals, which are noted when they come and obeyed when the step in hand has ended."""
+"""Catches stop signals, which the loop obeys once the current step has ended."""
 
 import pdb
 import signal
@@ -31,7 +31,7 @@ class Signals:
         self.received: int | None = None
         self.interactive = interactive
         self.watchdog = Watchdog(lambda: self.received is not None)
-        self._asking = False
+        self._is_reading_input = False
         self._received_at = 0.0
 
     @contextmanager
@@ -44,12 +44,12 @@ class Signals:
             if in_main
             and not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN)
         ]
-        before = {number: signal.signal(number, self._handle) for number in numbers}
+        previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             with self.watchdog.watching():
                 yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
@@ -60,19 +60,19 @@ class Signals:
             raise KeyboardInterrupt
         self.received, self._received_at = number, monotonic()
         self.watchdog.start_counting()
-        if self._asking:
+        if self._is_reading_input:
             raise EOFError
 
     @property
-    def can_ask(self) -> bool:
+    def can_show_menu(self) -> bool:
         at_terminal = self.interactive and sys.stdin is not None and sys.stdin.isatty()
         return at_terminal and self.received == signal.SIGINT
 
-    def ask(self, run: RunView, save: Callable[[], object]) -> None:
+    def show_menu(self, run: RunView, save: Callable[[], object]) -> None:
         """The Ctrl-C menu. Continuing clears the signal; quitting leaves it to be obeyed."""
         print(f"\nPaused after step {run.step}. Another Ctrl-C exits at once.", file=sys.stderr)
         while self.received == signal.SIGINT:
-            match self._answer():
+            match self._read_choice():
                 case "s" | "save":
                     print(escape_controls(f"Saved {save()}"), file=sys.stderr)
                 case "d" | "debug":
@@ -82,15 +82,15 @@ class Signals:
                 case "c" | "continue":
                     self.received = None
 
-    def _answer(self) -> str:
+    def _read_choice(self) -> str:
         print(_MENU, end="", file=sys.stderr, flush=True)
         try:
-            self._asking = True
+            self._is_reading_input = True
             return input().strip().lower()
         except EOFError:
             return "quit"
         finally:
-            self._asking = False
+            self._is_reading_input = False
 
 
 def _debug(run: RunView) -> None:

@@ -1,4 +1,4 @@
-"""Everything that a run consists of."""
+"""Everything that a run consists of while it trains."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -93,7 +93,8 @@ class RunState:
 
     def section(self, section: str) -> dict[str, Any]:
         return {
-            name: self.parts.components[each] for name, each in self.plan.sections[section].items()
+            name: self.parts.components[component]
+            for name, component in self.plan.sections[section].items()
         }
 
     def modules(self) -> dict[str, nn.Module]:
@@ -105,7 +106,7 @@ class RunState:
         }
 
     def stateful(self) -> dict[str, Any]:
-        """What has state to save besides the models and optimizers, by its key in a checkpoint."""
+        """The objects with state to save, other than models and optimizers, by checkpoint key."""
         found = {
             component.key: built
             for component, built in self.parts.components.items()
@@ -120,7 +121,7 @@ class RunState:
         return {key: part for key, part in found.items() if is_stateful(part)}
 
     def open_split(self, split: str) -> bool:
-        """Whether the data has it. A test split may be loaded only now."""
+        """Returns whether the data has the split. A lazy test split is loaded here."""
         loader = self.loaders.get(split)
         if loader is not None and not loader.is_open:
             with self.in_stage(split):
@@ -137,6 +138,7 @@ class RunState:
             loader.close()
 
     def require_monitored(self, split: str, summary: Mapping[str, float]) -> None:
+        """Refuses a summary that lacks a metric that a schedule or saver monitors."""
         for (watched, name), place in self.parts.monitored.items():
             if watched == split and name not in summary:
                 raise InputError(f'{place}: "{name}" gave no single number; {choices(summary)}')

@@ -106,9 +106,9 @@ def test_any_change_on_a_gpu_is_seen_even_behind_autograds_back(dtype, change, m
     model.base = torch.nn.Parameter(torch.arange(1, 13).view(3, 4).T.to(dtype), requires_grad=False)
     with simulated_gpu():
         digests = frozen.digests_as_built(model.cuda())
-        assert not frozen.left_out(model.state_dict(), digests)
+        assert not frozen.without_frozen(model.state_dict(), digests)
         model.base.data.copy_(change(model.base))
-        assert list(frozen.left_out(model.state_dict(), digests)) == ["base"]
+        assert list(frozen.without_frozen(model.state_dict(), digests)) == ["base"]
 
 
 def test_other_pretrained_weights_are_refused_and_nothing_is_lost(capsys):

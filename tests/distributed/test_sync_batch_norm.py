@@ -8,7 +8,7 @@ import torch.distributed as dist
 from timm.layers import BatchNormAct2d
 from torch import nn
 
-from pipetrain.distributed.sync_batch_norm import synchronise
+from pipetrain.distributed.sync_batch_norm import sync_batch_norms
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,7 +43,7 @@ LAYERS = {
 def test_outputs_gradients_and_statistics_are_the_layers_own(name):
     plain = nn.Sequential(nn.Conv2d(3, 3, 1), LAYERS[name]()).double()
     synced = copy.deepcopy(plain)
-    assert len(synchronise(synced)) == 1
+    assert len(sync_batch_norms(synced)) == 1
     inputs = torch.randn(2, 5, 3, 4, 4, dtype=torch.float64)
 
     def results(model):

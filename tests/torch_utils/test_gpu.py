@@ -118,9 +118,9 @@ def test_one_changed_value_of_a_frozen_weight_is_seen(dtype):
     model = nn.Linear(3000, 3000, bias=False).to("cuda", dtype).requires_grad_(False)
     model.saves_frozen_weights = False
     digests = frozen.digests_as_built(model)
-    assert not frozen.left_out(model.state_dict(), digests)
+    assert not frozen.without_frozen(model.state_dict(), digests)
     model.weight.data[-1, -1] += 1
-    assert frozen.left_out(model.state_dict(), digests)
+    assert frozen.without_frozen(model.state_dict(), digests)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

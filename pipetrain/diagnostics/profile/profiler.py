@@ -88,7 +88,7 @@ class Profiler:
             with self._collecting(RECORDING):
                 sums = local_sums()
             if self._state.progress.step == self.steps[-1]:
-                self._loop.reporters.tell("pause")
+                self._loop.reporters.pause()
                 self.finish()
             return sums
 

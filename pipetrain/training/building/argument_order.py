@@ -1,4 +1,4 @@
-"""Fits losses and metrics that take the target first to the order in which they are called."""
+"""Adapts losses and metrics that take the target first, where torch's take the output."""
 
 import inspect
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from pipetrain.pipeline.plan import Component
 from pipetrain.pipeline.signature import unwrapped
 from pipetrain.training.recording.sklearn_metrics import (
     SklearnMetric,
-    answer_of,
     is_sklearns,
+    prediction_kind,
     takes_target_first,
 )
 
@@ -23,8 +23,8 @@ def ordered_metric(builder: Builder, component: Component, metric: Any) -> Any:
     methods = members_of(metric, MetricMethods)
     if methods.tally or methods.compute:
         return metric
-    if (answer := answer_of(metric)) is not None:
-        return SklearnMetric(metric, answer, builder.task, place, builder.log.say)
+    if (kind := prediction_kind(metric)) is not None:
+        return SklearnMetric(metric, kind, builder.task, place, builder.log.say)
     if is_sklearns(metric):
         raise InputError(f"{place}: it is no function of (y_true, y_pred) or (y_true, y_score)")
     return _output_first(metric, place)
@@ -52,7 +52,7 @@ def _output_first(function: Any, place: str) -> Callable[..., Any]:
     def swapped(output: Any, target: Any) -> Any:
         return function(target, output)
 
-    # Such as `higher_is_better` and `denominator`.
+    # Keep members such as `higher_is_better` and `denominator`.
     vars(swapped).update(getattr(unwrapped(function), "__dict__", {}))
     vars(swapped).pop("__wrapped__", None)
     return swapped

@@ -4,16 +4,11 @@ from pipetrain.api.reading import Rule, reading_as
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import BuiltData
 from pipetrain.build.float_types import cast_to_model_dtype
-from pipetrain.data.loading.loader import Loader
-from pipetrain.data.token_counts import TokenCounts
 from pipetrain.torch_utils import compat, cuda
-from pipetrain.training.building.build_losses import adapt_losses
-from pipetrain.training.building.build_metrics import build_metrics
-from pipetrain.training.building.build_samples import sample_recorder
+from pipetrain.training.building.losses import adapt_losses
+from pipetrain.training.building.metrics import build_metrics
 from pipetrain.training.building.optimizers import build_optimizers
-from pipetrain.training.recording.full_size import FullSizeTargets
-from pipetrain.training.recording.metrics import Metrics
-from pipetrain.training.recording.recorder import Recorder
+from pipetrain.training.building.recorders import build_recorder
 from pipetrain.training.state import RunState
 from pipetrain.training.step.optimizer_set import needs_closure
 from pipetrain.training.step.schedules import Schedules
@@ -40,21 +35,21 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
     builder.distribute("losses")
     build_optimizers(builder)
 
-    step = builder.build(plan.step, fits=callable, wanted="a callable (batch, update)")
+    step = builder.build(plan.step, is_valid=callable, expected="a callable (batch, update)")
     cuda_graphs = plan.run.compile and _compile_models(builder)
     schedules = _build_schedules(builder, training)
     builder.section("reporters")
     builder.section("savers")
 
     recorders = {
-        split: _recorder(builder, split, loader, metrics[split], training)
+        split: build_recorder(builder, split, loader, metrics[split], training)
         for split, loader in loaders.items()
     }
     builder.data = prepared
     updater = Updater(step, builder, cuda_graphs)
     builder.task.notes += [
         f"losses.{name} is a sum over the batch, so its values depend on the batch size."
-        for name in sorted(updater.sums)
+        for name in sorted(updater.summed_losses)
     ]
     return RunState(builder, builder.view, loaders, recorders, schedules, updater)
 
@@ -74,28 +69,3 @@ def _build_schedules(builder: Builder, training: bool) -> Schedules:
     tables = builder.plan.sections["schedules"]
     driven = {name: builder.optimizers_driven_by(tables[name]) for name in schedules}
     return Schedules(schedules, driven, builder.optimizers, builder.strategy)
-
-
-def _recorder(
-    builder: Builder, split: str, loader: Loader, metrics: Metrics, training: bool
-) -> Recorder:
-    trains = training and split == "train"
-    samples = sample_recorder(builder, loader, trains)
-    full_size = None if trains else FullSizeTargets.of(loader)
-    if training:
-        tokens = builder.token_counts[split]
-    else:  # `evaluate` may score only some of a split's samples, through another loader.
-        tokens = TokenCounts.of(loader, builder.view.task, builder.plan)
-    monitors_total = any(name == "loss_total" for _, name in builder.monitored)
-    return Recorder(
-        split,
-        trains,
-        builder.plan,
-        metrics,
-        samples,
-        builder.strategy,
-        builder.device,
-        monitors_total,
-        full_size,
-        tokens,
-    )

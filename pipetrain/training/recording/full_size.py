@@ -49,9 +49,11 @@ class FullSizeTargets:
         if (indexed := loader.by_index) is None:
             return None
         collator = indexed.samples.collator
-        is_own = collator.adapter is None and collator.target in (None, 1) and not collator.input
-        has_them = indexed.samples.methods.full_size_targets is not None
-        return cls(indexed) if has_them and is_own else None
+        is_dataset_target = (
+            collator.adapter is None and collator.target in (None, 1) and not collator.input
+        )
+        has_full_size = indexed.samples.methods.full_size_targets is not None
+        return cls(indexed) if has_full_size and is_dataset_target else None
 
     def pair(self, target: Any, batch: int, count: int) -> TargetPair:
         """`target` is that of this rank's next `count` samples of a batch, counted from 0."""

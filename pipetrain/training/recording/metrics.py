@@ -24,15 +24,15 @@ Tally = tuple[NDArray[Any], NDArray[np.float64], NDArray[np.float64]]
 _MOST_HELD_VALUES = 2**18
 
 
-class HeldOutputs:
-    """Keeps small outputs for a while, so that one call can serve hundreds of batches.
+class OutputBuffer:
+    """Buffers small outputs, so that one call can serve hundreds of batches.
 
-    That call is `use(output, target, rows, size)`, for batches of one `size` with a row each.
+    That call is `consume(output, target, rows, size)`, for batches of one `size` with a row each.
     """
 
-    def __init__(self, use: Callable[[Any, Any, Sequence[int], int], None]) -> None:
-        self._use = use
-        self._held: list[tuple[int, Tensor, Tensor]] = []
+    def __init__(self, consume: Callable[[Any, Any, Sequence[int], int], None]) -> None:
+        self._consume = consume
+        self._batches: list[tuple[int, Tensor, Tensor]] = []
         self._values = 0
         self._shapes: tuple[Any, ...] = ()
 
@@ -41,26 +41,30 @@ class HeldOutputs:
         shapes = (output.shape, target.shape) if is_plain else None
         if shapes != self._shapes:
             self.release()
-            # Other batches cannot be stacked end to end.
+            # Only tensors with the samples along their first axis can be concatenated.
             if shapes is None or any(shape[:1] != (size,) for shape in shapes):
-                self._use(_in_full_precision(output), target, [row], size)
+                self._consume(_in_full_precision(output), target, [row], size)
                 return
             self._shapes = shapes
-        self._held.append((row, output, target))
+        self._batches.append((row, output, target))
         self._values += output.numel()
         if self._values > _MOST_HELD_VALUES:
             self.release()
 
     def release(self) -> None:
-        if self._held:
-            rows, outputs, targets = zip(*self._held, strict=True)
-            self._held, self._values = [], 0
+        if self._batches:
+            rows, outputs, targets = zip(*self._batches, strict=True)
+            self._batches, self._values = [], 0
             output = outputs[0] if len(rows) == 1 else torch.cat(outputs)
-            self._use(_in_full_precision(output), torch.cat(targets), rows, len(targets[0]))
+            self._consume(_in_full_precision(output), torch.cat(targets), rows, len(targets[0]))
 
 
 class Metrics:
-    """One split's metrics: tallied for many batches at once, over a whole pass, or plain."""
+    """One split's metrics, of three kinds.
+
+    A tallied metric gives a sum and a count for each sample, and serves many batches in one call. A
+    whole-pass metric has `update` and `compute`. A plain metric is called on each batch.
+    """
 
     def __init__(
         self,
@@ -75,26 +79,30 @@ class Metrics:
     ) -> None:
         """The task's defaults are added to `metrics`, except the `dropped` ones.
 
-        Those in `raw` get outputs and targets as they are, and the others what the task gives them.
+        Metrics in `raw` get the output and target as they are, and the rest as the task gives them.
         `pooled` has whole-pass forms of plain metrics, whose values replace their batches' means.
         """
-        self._stated, self._raw, self._dropped = metrics, raw, dropped
+        self._configured, self._raw, self._dropped = metrics, raw, dropped
         self._pooled, self._device = pooled, device
-        self._current, self._log, self._strategy = task, log, strategy
+        self._current_task, self._log, self._strategy = task, log, strategy
         self._ungathered: list[tuple[int, dict[str, Any]]] = []
         self._updated = False
-        self._held = HeldOutputs(self._tally)
+        self._buffer = OutputBuffer(self._tally)
         self._tallies: dict[str, list[tuple[NDArray[Any], Tensor, Tensor]]] = defaultdict(list)
         self._follow_task()
 
     def _follow_task(self) -> None:
-        self._task = self._current.task
-        taken = {*self._stated, *self._dropped}
-        defaults = {n: each for n, each in self._task.default_metrics().items() if n not in taken}
-        self._untried = list(defaults)
-        self._sort(defaults | dict(self._stated))
+        self._task = self._current_task.task
+        taken = {*self._configured, *self._dropped}
+        defaults = {
+            name: metric
+            for name, metric in self._task.default_metrics().items()
+            if name not in taken
+        }
+        self._unchecked_defaults = list(defaults)
+        self._classify(defaults | dict(self._configured))
 
-    def _sort(self, metrics: dict[str, Any]) -> None:
+    def _classify(self, metrics: dict[str, Any]) -> None:
         self.by_name = metrics
         methods = {name: members_of(metric, MetricMethods) for name, metric in metrics.items()}
         self._tallied = {name: metrics[name] for name in metrics if methods[name].tally}
@@ -108,7 +116,7 @@ class Metrics:
         }
         self._methods = methods
         self._condensers = {name: methods[name].condense for name in self._whole_pass}
-        # Counts of classes are the same however batches are joined, so they wait with the tallies.
+        # Class counts do not depend on how batches are joined, so these are buffered like tallies.
         self._counted = [
             name
             for name, condense in self._condensers.items()
@@ -116,25 +124,20 @@ class Metrics:
         ]
         self._each_batch = [name for name in self._whole_pass if name not in self._counted]
         for metric in self._whole_pass.values():
-            if hasattr(metric, "persistent"):
-                metric.persistent(True)  # Otherwise torchmetrics leaves its sums out of its state.
-            # Every process is shown every sample, so there is nothing for torchmetrics to gather.
-            for part in metric.modules() if hasattr(metric, "modules") else ():
-                if hasattr(part, "distributed_available_fn"):
-                    part.distributed_available_fn = bool
+            _adapt_torchmetrics(metric)
 
     def observe(
         self, output: Any, target: Any, size: int, row: int
     ) -> Sequence[tuple[str, Any, Any]]:
-        """Gives the name, value and weight of those that are computed batch by batch."""
+        """Returns the name, value and weight of each plain metric. The others come later."""
         if output is None:
             return ()
-        if self._task is not self._current.task:
+        if self._task is not self._current_task.task:
             self._follow_task()
-        if self._untried:
-            self._try_defaults(output, step_target(target))
+        if self._unchecked_defaults:
+            self._drop_unfit_defaults(output, step_target(target))
         if self._tallied or self._counted:
-            self._held.add(output, target, size, row)
+            self._buffer.add(output, target, size, row)
         if not (self._each_batch or self._plain):
             return ()
         output = _in_full_precision(output)
@@ -143,7 +146,9 @@ class Metrics:
             if self._strategy.world_size == 1:
                 self._update_whole_pass(inputs)
             else:
-                self._ungathered.append((row, {name: list(it) for name, it in inputs.items()}))
+                self._ungathered.append(
+                    (row, {name: list(pairs) for name, pairs in inputs.items()})
+                )
         in_parts = isinstance(target, TargetPair)
         return [
             self._plain_value(name, *pair, len(pair[1]) if in_parts else size)
@@ -152,7 +157,7 @@ class Metrics:
         ]
 
     def _inputs(self, name: str, output: Any, target: Any) -> Iterable[tuple[Any, Any]]:
-        """What a metric is given: one pair for the batch, or a pair for each of its parts."""
+        """A metric's (output, target) pairs: one for the batch, or one for each of its parts."""
         if name in self._raw:
             return [(output, step_target(target))]
         if isinstance(target, TargetPair):
@@ -175,21 +180,21 @@ class Metrics:
         self._updated = True
 
     def _gather_outputs(self) -> None:
-        own, self._ungathered = nested.map_tensors(Tensor.cpu, self._ungathered), []
-        everyone = [batch for batches in self._strategy.all_gather(own) for batch in batches]
-        for _, inputs in sorted(everyone, key=lambda batch: batch[0]):
+        local, self._ungathered = nested.map_tensors(Tensor.cpu, self._ungathered), []
+        gathered = [batch for batches in self._strategy.all_gather(local) for batch in batches]
+        for _, inputs in sorted(gathered, key=lambda batch: batch[0]):
             self._update_whole_pass(nested.moved(lambda tensor: tensor.to(self._device), inputs))
 
-    def _try_defaults(self, output: Any, target: Any) -> None:
-        """They were not asked for, so one that does not fit is left out."""
-        for name in filter(self._tallied.__contains__, self._untried):
+    def _drop_unfit_defaults(self, output: Any, target: Any) -> None:
+        """The user did not ask for the task's defaults, so one that fails is no error."""
+        for name in filter(self._tallied.__contains__, self._unchecked_defaults):
             try:
                 for pair in self._inputs(name, output, target):
                     self._tallied[name].tally(*pair)
             except Exception as error:
-                self._sort({key: each for key, each in self.by_name.items() if key != name})
+                self._classify({key: metric for key, metric in self.by_name.items() if key != name})
                 self._log(f"{name} is not recorded, since it does not fit the output: {error}")
-        self._untried = []
+        self._unchecked_defaults = []
 
     def _tally(self, output: Any, target: Any, rows: Sequence[int], size: int) -> None:
         for name in self._counted:
@@ -204,7 +209,7 @@ class Metrics:
         return mean if function is None else function(mean)
 
     def take_tallies(self) -> dict[str, Tally]:
-        self._held.release()
+        self._buffer.release()
         if self._whole_pass and self._strategy.world_size > 1:
             self._gather_outputs()
         tallies, self._tallies = self._tallies, defaultdict(list)
@@ -215,9 +220,11 @@ class Metrics:
         return taken
 
     def compute(self) -> tuple[dict[str, float], dict[str, NDArray[Any]]]:
-        """The whole-pass metrics: those that are one number, and those that are arrays."""
+        """The whole-pass metrics' scalars, and their arrays."""
+        if not self._updated:
+            return {}, {}
         results: dict[str, Tensor] = {}
-        for name, metric in self._whole_pass.items() if self._updated else ():
+        for name, metric in self._whole_pass.items():
             result = metric.compute()
             if isinstance(result, tuple | list):
                 result = dict(enumerate(result))
@@ -226,7 +233,7 @@ class Metrics:
                 results[name if part is None else _storable(f"{name}_{part}")] = _as_tensor(value)
         numbers = {name: float(value) for name, value in results.items() if value.numel() == 1}
         return numbers, {
-            name: each.numpy() for name, each in results.items() if name not in numbers
+            name: value.numpy() for name, value in results.items() if name not in numbers
         }
 
     def reset(self) -> None:
@@ -244,14 +251,25 @@ class Metrics:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._updated = state["updated"]
-        if self._task is not self._current.task:
+        if self._task is not self._current_task.task:
             self._follow_task()
         for name, saved in state["states"].items():
             metric = (self.by_name | self._whole_pass)[name]
             metric.load_state_dict(saved)
-            for part in metric.modules() if isinstance(metric, nn.Module) else ():
-                if isinstance(device := getattr(part, "device", None), torch.device):
-                    part.to(device)  # torchmetrics leaves its state where that was saved.
+            if isinstance(metric, nn.Module):
+                for module in metric.modules():
+                    if isinstance(device := getattr(module, "device", None), torch.device):
+                        module.to(device)  # torchmetrics leaves its state where that was saved.
+
+
+def _adapt_torchmetrics(metric: Any) -> None:
+    if hasattr(metric, "persistent"):
+        metric.persistent(True)  # Otherwise torchmetrics leaves its sums out of its state.
+    # Every process is shown every sample, so there is nothing for torchmetrics to gather.
+    if hasattr(metric, "modules"):
+        for module in metric.modules():
+            if hasattr(module, "distributed_available_fn"):
+                module.distributed_available_fn = bool
 
 
 def _one_number(name: str, value: Any) -> Tensor:
@@ -279,4 +297,6 @@ def _floats(blocks: Sequence[Tensor]) -> NDArray[np.float64]:
 
 def _in_full_precision(output: Any) -> Any:
     halves = (torch.float16, torch.bfloat16)
-    return nested.map_tensors(lambda it: it.float() if it.dtype in halves else it, output)
+    return nested.map_tensors(
+        lambda tensor: tensor.float() if tensor.dtype in halves else tensor, output
+    )

@@ -12,7 +12,7 @@ _MOST_VALUES_A_SAMPLE, _MOST_VALUES = 2**12, 2**25
 
 
 class PooledMetric(MetricMethods):
-    """Keeps what the function was given. Where that is too much, it gives nothing."""
+    """Keeps a pass's outputs and targets. If those are too large, it gives no value."""
 
     def __init__(self, function: Callable[[Any, Any], Any], device: torch.device) -> None:
         self._function, self._device = function, device
@@ -50,7 +50,9 @@ class PooledMetric(MetricMethods):
         if not self._pairs:
             return {}
         parts = zip(*self._pairs, strict=True)
-        return self._function(*(torch.cat([it.to(self._device) for it in part]) for part in parts))
+        return self._function(
+            *(torch.cat([batch.to(self._device) for batch in part]) for part in parts)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         pairs = None if self._pairs is None else [list(pair) for pair in self._pairs]

@@ -5,6 +5,7 @@ Recording a value only appends to a list. Tensors leave their device at a flush,
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ _MOST_COLUMNS = 500
 
 
 class Row(NamedTuple):
-    """What the loop itself knows of a batch. `local_size` counts this rank's samples."""
+    """The columns that the loop itself fills. `local_size` counts only this rank's samples."""
 
     step: int
     epoch: int
@@ -52,7 +53,7 @@ class LossTerm(NamedTuple):
     factor: float | None
     weight: Tensor | int
     denominator_key: str | None
-    """Names the mean that it belongs to, if that is not one over the batch's samples."""
+    """Groups the terms that share a denominator. None for a plain mean over the samples."""
 
 
 class LocalSums(NamedTuple):
@@ -88,14 +89,14 @@ class Recorder:
         full_size: FullSizeTargets | None = None,
         tokens: TokenCounts | None = None,
     ) -> None:
-        """Rows of `training` have rates. With `always_total`, a lone loss has a total too."""
+        """A `training` row has learning rates. `always_total` gives a single loss a total too."""
         self.split, self.training, self.metrics = split, training, metrics
         self.samples = samples
-        """Or the reason why single samples are not recorded."""
+        """Records each sample. A string is the reason why that is not done."""
         self._samples = samples if isinstance(samples, SampleRecorder) else None
         self._full_size, self.tokens = full_size, tokens
         self.batches = 0
-        """Batches of the pass under way."""
+        """The number of batches done in the current pass."""
         self.bad_loss: BadLoss | None = None
         self._device_clock = DeviceClock() if device.type == "cuda" else None
         self.now = perf_counter if self._device_clock is None else self._device_clock.mark
@@ -131,13 +132,17 @@ class Recorder:
             target = self._full_size.pair(target, self.batches, size)
         for name, value, weight in self.metrics.observe(output, target, size, row):
             self.record(name, value, weight, "mean")
-        if self._samples is not None and self._samples.why_not is None and output is not None:
-            self._samples.held.add(output, target, size, row)
+        if (
+            self._samples is not None
+            and self._samples.disabled_reason is None
+            and output is not None
+        ):
+            self._samples.buffer.add(output, target, size, row)
 
     def publish(self, name: str, value: Tensor | float, size: int | None, kind: Kind) -> None:
-        """Record a component's value for `size` samples, or with None for the whole batch."""
+        """Records a component's value for `size` samples, or with None for the whole batch."""
         if name not in self._published:
-            self._admit(name, kind)
+            self._check_published_name(name, kind)
         if isinstance(value, Tensor):
             if value.numel() != 1:
                 raise ValueError(f'"{name}" must be one number, not of shape {list(value.shape)}')
@@ -146,7 +151,7 @@ class Recorder:
         self.record(name, value, WHOLE_BATCH if size is None else size, kind)
 
     def count_tokens(self, epoch: int) -> int:
-        """Record and give those of the batch in hand, over all ranks. `epoch` is from 0."""
+        """Records and returns the current batch's tokens, over all ranks. `epoch` is from 0."""
         assert self.tokens is not None
         count = self.tokens.in_batch(epoch, self.batches)
         self.record("tokens", count * self._strategy.is_rank0, 1, "sum")
@@ -169,7 +174,7 @@ class Recorder:
         column.values.append(value)
         column.weights.append(weight)
 
-    def _admit(self, name: str, kind: Kind) -> None:
+    def _check_published_name(self, name: str, kind: Kind) -> None:
         taken = name in FIXED_COLUMNS or name in self.metrics.by_name
         taken = taken or (self.tokens is not None and name in ("tokens", TOKEN_RATE))
         if taken or (kind != "time" and is_reserved(name)):
@@ -181,7 +186,7 @@ class Recorder:
             raise InputError(f'"{name}" is past the limit of {_MOST_COLUMNS} published columns')
 
     def local_sums(self) -> LocalSums:
-        """Empty the buffers into this rank's sums for each finished row."""
+        """Empties the buffers into this rank's sums for each finished row."""
         if not self._rows:
             return LocalSums({}, {}, [])
         sizes = np.array([row.local_size for row in self._rows], np.float64)
@@ -208,7 +213,7 @@ class Recorder:
         columns = sums.merged(rank.columns for rank in ranks)
         if with_total := [row for rank in ranks for row in rank.rows_with_total]:
             terms = sums.merged(rank.terms for rank in ranks)
-            losses = {name: each for name, each in columns.items() if each.kind == "loss"}
+            losses = {name: column for name, column in columns.items() if column.kind == "loss"}
             total = sums.loss_total(terms, with_total, table["size"])
             columns = losses | {"loss_total": total} | columns if terms else columns
 
@@ -256,11 +261,11 @@ class Recorder:
         self._totals[name] = (total, divisor, column.kind)
 
     def _with_loss_names(self, values: dict[str, Any]) -> dict[str, Any]:
-        """`loss` is the first loss. When the pipeline has only that one, it is not repeated."""
+        """Names the first loss `loss`. If it is the only one, it gets no second column."""
         if self._first_loss is None:
             seen = (name for name in values if name.startswith("loss_"))
-            stated = self._losses[0] if self._losses else None
-            self._first_loss = stated if stated in values else next(seen, None)
+            configured = self._losses[0] if self._losses else None
+            self._first_loss = configured if configured in values else next(seen, None)
         first = self._first_loss
         if first is not None and first in values:
             values["loss"] = values.pop(first) if self._losses == [first] else values[first]
@@ -273,7 +278,7 @@ class Recorder:
             return values | {TOKEN_RATE: np.divide(values["tokens"], values["t_batch"])}
 
     def summary(self) -> tuple[dict[str, float], dict[str, NDArray[Any]]]:
-        """The numbers, and any arrays, of the pass so far. Flush first."""
+        """The scalars and the arrays that sum up the pass so far. Flush first."""
         numbers = {
             name: float(
                 self.metrics.from_mean(name, Sums(np.array(total), np.array(weight), kind).values())
@@ -310,8 +315,33 @@ class Recorder:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.batches, self._first_loss = state["batches"], state["first_loss"]
         self._totals = dict(state["totals"])
-        for entry in state["waiting"] if self._strategy.is_rank0 else ():
-            self.record(*entry)
+        if self._strategy.is_rank0:
+            for entry in state["waiting"]:
+                self.record(*entry)
         self.metrics.load_state_dict(state["metrics"])
         if self._samples is not None and state.get("samples"):
             self._samples.load_state_dict(state["samples"])
+
+
+@dataclass(eq=False)
+class PublishSink:
+    """Receives `pipetrain.publish`, `add_loss` and `timed` during one pass over a split.
+
+    Those functions are not told which micro-batch is running, so that is kept here.
+    """
+
+    recorder: Recorder
+    counted: bool = True
+    """False while a rank runs padding, whose values are dropped."""
+    size: int | None = None
+    """The current micro-batch's size. None outside an objective."""
+    added_losses: list[tuple[str, Tensor]] | None = None
+
+    def __call__(self, name: str, value: Tensor | float, kind: Kind) -> None:
+        if kind != "loss":
+            if self.counted or kind == "time":
+                self.recorder.publish(name, value, self.size, kind)
+        elif self.added_losses is not None:
+            if name == "total" or not isinstance(value, Tensor):
+                raise ValueError('add_loss takes a tensor, under any name but "total"')
+            self.added_losses.append((name, value))

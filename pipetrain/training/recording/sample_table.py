@@ -14,7 +14,7 @@ _MOST_TEXT_BYTES = 255
 
 
 class SampleTable:
-    """With `averages`, floats other than `target` are means. All else is from the latest visit."""
+    """With `averages`, each float but `target` is a mean. The rest is from the latest visit."""
 
     def __init__(self, size: int, averages: bool) -> None:
         self.visits = np.zeros(size, np.int32)
@@ -22,24 +22,26 @@ class SampleTable:
         self._columns: Columns = {}
         self._names: NDArray[Any] | None = None
 
-    def add(self, places: NDArray[np.int64], new: Columns, may_repeat: bool) -> bool:
-        """Sums grow in the order of the steps. Gives False if the columns are not as before."""
+    def add(self, positions: NDArray[np.int64], new: Columns, may_repeat: bool) -> bool:
+        """Adds samples in the order of the steps. Returns False if their columns have changed."""
         if not self._columns:
             self._columns = {name: self._empty(name, values) for name, values in new.items()}
-        shapes = [{key: it.shape[1:] for key, it in each.items()} for each in (new, self._columns)]
+        shapes = [
+            {key: array.shape[1:] for key, array in table.items()} for table in (new, self._columns)
+        ]
         if shapes[0] != shapes[1]:
             return False
-        np.add.at(self.visits, places, np.int32(1))
+        np.add.at(self.visits, positions, np.int32(1))
         for name, values in new.items():
             column = self._columns[name]
             if not self._is_summed(name, values):
                 if values.dtype != column.dtype:  # Text may be longer than any before.
                     column = self._columns[name] = column.astype(np.result_type(column, values))
-                column[places] = values
+                column[positions] = values
             elif may_repeat:
-                np.add.at(column, places, values)
+                np.add.at(column, positions, values)
             else:
-                column[places] = column.take(places, axis=0) + values
+                column[positions] = column.take(positions, axis=0) + values
         return True
 
     def _is_summed(self, name: str, values: NDArray[Any]) -> bool:
@@ -51,7 +53,7 @@ class SampleTable:
         return np.zeros((len(self.visits), *values.shape[1:]), dtype)
 
     def rows(self, indices: NDArray[np.int64], names: Sequence[str] | None) -> Rows:
-        """Of the samples that have been seen. `names` go by the data's own index."""
+        """A row for each sample that has been seen. `indices` are positions in `names`."""
         found: Columns = {"index": indices}
         if names is not None:
             if self._names is None:
@@ -62,12 +64,14 @@ class SampleTable:
                 values = (values.T / np.maximum(self.visits, 1).astype(values.dtype)).T
             found[name] = _as_bytes(values.tolist()) if values.dtype.kind == "U" else values
         if self._averages:
-            _predict_by_the_mean(found)
+            _predict_from_mean_probabilities(found)
             found["visits"] = self.visits
         for name in found.keys() & {"loss", "confidence"}:
             with np.errstate(over="ignore"):
                 found[name] = found[name].astype(np.float32)
-        rows = np.empty(len(indices), [(key, it.dtype, it.shape[1:]) for key, it in found.items()])
+        rows = np.empty(
+            len(indices), [(key, array.dtype, array.shape[1:]) for key, array in found.items()]
+        )
         for name, values in found.items():
             rows[name] = values
         return rows if self.visits.all() else rows[self.visits > 0]
@@ -81,8 +85,8 @@ class SampleTable:
             self._columns = {name: values.copy() for name, values in state["columns"].items()}
 
 
-def _predict_by_the_mean(found: Columns) -> None:
-    """By the end a model may have learnt a wrong label by heart, which it disputed for long."""
+def _predict_from_mean_probabilities(found: Columns) -> None:
+    """The latest prediction would hide a wrong label that the model has memorised by the end."""
     if "probabilities" in found and "prediction" in found and found["prediction"].ndim == 1:
         means = found.pop("probabilities")
         found["prediction"] = means.argmax(1).astype(found["prediction"].dtype)
@@ -90,8 +94,8 @@ def _predict_by_the_mean(found: Columns) -> None:
 
 
 def _as_bytes(texts: Sequence[object]) -> NDArray[Any]:
-    """As UTF-8 of one width. Of a very long text the end is kept, which in a path says the most."""
+    """Fixed-width UTF-8. A very long text keeps its end, which in a path says the most."""
     encoded = [str(text).encode(errors="backslashreplace") for text in texts]
-    most = _MOST_TEXT_BYTES
-    cut = [each if len(each) <= most else b"..." + each[3 - most :] for each in encoded]
+    limit = _MOST_TEXT_BYTES
+    cut = [text if len(text) <= limit else b"..." + text[3 - limit :] for text in encoded]
     return np.array(cut, f"S{max(map(len, cut), default=1) or 1}")

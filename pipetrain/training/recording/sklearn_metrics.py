@@ -20,10 +20,10 @@ from pipetrain.api.protocols import MetricMethods
 from pipetrain.build.current_task import CurrentTask
 from pipetrain.pipeline.signature import unwrapped
 
-Answer = Literal["predictions", "probabilities", "logits"]
+PredictionKind = Literal["predictions", "probabilities", "logits"]
 
-_TRUTHS = "y_true labels_true target targets label labels truth ground_truth actual true y gt"
-_ANSWERS: dict[str, Answer] = {
+_TARGET_NAMES = "y_true labels_true target targets label labels truth ground_truth actual true y gt"
+_PREDICTION_KINDS: dict[str, PredictionKind] = {
     **dict.fromkeys(("y_pred", "labels_pred"), "predictions"),
     **dict.fromkeys(("y_score", "y_scores", "y_prob", "y_proba", "probas_pred"), "probabilities"),
     "pred_decision": "logits",
@@ -36,17 +36,17 @@ def is_sklearns(function: Any) -> bool:
 
 
 def takes_target_first(function: Any) -> bool:
-    """Going by its parameters' names. pipetrain's own order is torch's: output, then target."""
+    """Judged by its parameters' names. pipetrain's order is torch's: output, then target."""
     first, second = _first_names(function)
-    return first in _TRUTHS.split() and second not in (*_TRUTHS.split(), "")
+    return first in _TARGET_NAMES.split() and second not in (*_TARGET_NAMES.split(), "")
 
 
-def answer_of(function: Any) -> Answer | None:
-    """What its second parameter holds, if it is named as scikit-learn names them."""
+def prediction_kind(function: Any) -> PredictionKind | None:
+    """What the function's second parameter holds, if it has one of scikit-learn's names."""
     names = _first_names(function)
     if is_sklearns(function) and names == ("y1", "y2"):  # Cohen's kappa.
         return "predictions"
-    return _ANSWERS.get(names[1]) if takes_target_first(function) else None
+    return _PREDICTION_KINDS.get(names[1]) if takes_target_first(function) else None
 
 
 def _first_names(function: Any) -> tuple[str, str]:
@@ -63,30 +63,30 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
 
 
 class SklearnMetric(MetricMethods):
-    """Keeps a pass's targets and answers, on their device, and calls the function at its end."""
+    """Keeps a pass's targets and outputs on their device, and calls the function at its end."""
 
     def __init__(
         self,
         function: Callable[..., Any],
-        answer: Answer,
+        kind: PredictionKind,
         task: CurrentTask,
         place: str,
         log: Callable[[str], None],
     ) -> None:
-        self._function, self._answer, self._current = function, answer, task
+        self._function, self._kind, self._current_task = function, kind, task
         self._place, self._log = place, log
         self.higher_is_better = _direction(function)
-        self._is_tried = self._has_failed = False
+        self._is_checked = self._has_failed = False
         self.reset()
 
     @property
     def takes(self) -> str:
-        if not self._current.task.class_names():
+        if not self._current_task.task.class_names():
             return "values"
-        return "scores" if self._answer == "predictions" else "logits"
+        return "scores" if self._kind == "predictions" else "logits"
 
     def reset(self) -> None:
-        self._answers: list[Tensor] = []
+        self._outputs: list[Tensor] = []
         self._targets: list[Tensor] = []
 
     def condense(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
@@ -100,50 +100,50 @@ class SklearnMetric(MetricMethods):
         target = target.movedim(1, -1).flatten(0, -2) if is_multilabel else target.flatten()
         if takes == "logits":
             return output.clone(), target
-        # A NaN is no answer.
+        # A NaN predicts no class.
         if is_multilabel:
             return (output > 0).long().masked_fill(output.isnan(), -1), target
         highest, classes = output.max(1)
         return classes.masked_fill(highest.isnan(), -1), target
 
-    def update(self, answers: Tensor, targets: Tensor) -> None:
-        if not self._is_tried:
-            self._try(answers, targets)
-        self._answers.append(answers)
+    def update(self, outputs: Tensor, targets: Tensor) -> None:
+        if not self._is_checked:
+            self._dry_run(outputs, targets)
+        self._outputs.append(outputs)
         self._targets.append(targets)
 
-    def _try(self, answers: Tensor, targets: Tensor) -> None:
-        """On made-up values of the same form, so that a misfit stops the run at its first step."""
-        self._is_tried, classes = True, len(self._current.task.class_names())
+    def _dry_run(self, outputs: Tensor, targets: Tensor) -> None:
+        """Calls the function on dummy values, so that a mismatch stops the run at step 1."""
+        self._is_checked, classes = True, len(self._current_task.task.class_names())
         steps = torch.arange(4 * (classes if targets.ndim == 1 else 2))
         if self.takes == "values":
             targets = (1 + steps.double() / 8)[:, None].repeat(1, targets.shape[1])
-            answers = targets.roll(1, 0)
+            outputs = targets.roll(1, 0)
         elif targets.ndim > 1:
             targets = (steps[:, None] + torch.arange(targets.shape[1])) % 2
-            answers = targets if self.takes == "scores" else targets - 0.5
+            outputs = targets if self.takes == "scores" else targets - 0.5
         else:
             targets = steps % classes
-            answers = targets if self.takes == "scores" else torch.eye(classes)[targets]
+            outputs = targets if self.takes == "scores" else torch.eye(classes)[targets]
         try:
-            np.asarray(self._score(answers, targets), dtype=float)
+            np.asarray(self._score(outputs, targets), dtype=float)
         except Exception as error:
-            given = "numbers" if self.takes == "values" else f"classes and {self._answer}"
+            given = "numbers" if self.takes == "values" else f"classes and {self._kind}"
             raise InputError(
                 f"{self._place}: it gives no score for arrays of {given}: {error!s:.200}"
             ) from error
 
     def compute(self) -> Any:
-        [answers], [targets] = _joined(self._answers), _joined(self._targets)
+        [outputs], [targets] = _joined(self._outputs), _joined(self._targets)
         if self.takes != "values":
             if targets.ndim > 1 and (targets < 0).any():
                 raise InputError(f"{self._place}: it cannot leave out single ignored labels")
             counted = targets >= 0 if targets.ndim == 1 else slice(None)
-            answers, targets = answers[counted], targets[counted]
-            if not len(targets) or (self.takes == "scores" and (answers < 0).any()):
+            outputs, targets = outputs[counted], targets[counted]
+            if not len(targets) or (self.takes == "scores" and (outputs < 0).any()):
                 return math.nan
         try:
-            score = np.asarray(self._score(answers, targets), dtype=float)
+            score = np.asarray(self._score(outputs, targets), dtype=float)
         except ValueError as error:  # Such as the logarithm of a prediction that is still negative.
             if not self._has_failed:
                 self._log(f"{self._place}: it is NaN for a pass that it refuses: {error}")
@@ -151,15 +151,15 @@ class SklearnMetric(MetricMethods):
             return math.nan
         return score if score.ndim else float(score)
 
-    def _score(self, answers: Tensor, targets: Tensor) -> Any:
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         options: dict[str, Any] = {}
         if self.takes == "values":
-            y_true, y_pred = (part.double().squeeze(1).numpy() for part in (targets, answers))
+            y_true, y_pred = (part.double().squeeze(1).numpy() for part in (targets, outputs))
         elif targets.ndim > 1:
-            answers = answers.double().sigmoid() if self._answer == "probabilities" else answers
-            y_true, y_pred = targets.numpy(), answers.numpy()
+            outputs = outputs.double().sigmoid() if self._kind == "probabilities" else outputs
+            y_true, y_pred = targets.numpy(), outputs.numpy()
         else:
-            y_true, y_pred, options = self._with_labels(answers, targets)
+            y_true, y_pred, options = self._with_labels(outputs, targets)
         call = partial(self._function, **options)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They would be about each pass's undefined scores.
@@ -171,9 +171,9 @@ class SklearnMetric(MetricMethods):
                 raise
 
     def _with_labels(
-        self, answers: Tensor, targets: Tensor
+        self, outputs: Tensor, targets: Tensor
     ) -> tuple[NDArray[Any], NDArray[Any], dict[str, Any]]:
-        task, parameters = self._current.task, _parameters(self._function)
+        task, parameters = self._current_task.task, _parameters(self._function)
         names = list(task.class_names())
         positive = 1 if task.positive is None else task.positive
         labels = _labels(names, positive)
@@ -181,35 +181,35 @@ class SklearnMetric(MetricMethods):
         # Without `pos_label`, a score is that of the greater label.
         scored, options = order[-1], {}
         if "pos_label" in parameters and len(names) == 2:
-            scored = self._stated_class(parameters["pos_label"].default, names, positive)
+            scored = self._positive_class(parameters["pos_label"].default, names, positive)
             options["pos_label"] = labels[scored].item()
         if self.takes == "scores":
-            return y_true, labels[answers.numpy()], options
-        logits = answers.double()
+            return y_true, labels[outputs.numpy()], options
+        logits = outputs.double()
         if len(names) == 2:
             log_odds = logits[:, scored] - logits[:, 1 - scored]
-            scores = log_odds.sigmoid() if self._answer == "probabilities" else log_odds
+            scores = log_odds.sigmoid() if self._kind == "probabilities" else log_odds
         else:
-            scores = (logits.softmax(1) if self._answer == "probabilities" else logits)[:, order]
+            scores = (logits.softmax(1) if self._kind == "probabilities" else logits)[:, order]
         if "labels" in parameters and parameters["labels"].default is None:
             options["labels"] = labels[order]  # A pass may lack a class.
         return y_true, scores.numpy(), options
 
-    def _stated_class(self, pos_label: Any, names: Sequence[str], positive: int) -> int:
+    def _positive_class(self, pos_label: Any, names: Sequence[str], positive: int) -> int:
         """The task's positive class, unless the pipeline has given the function its own."""
         if pos_label == _parameters(unwrapped(self._function))["pos_label"].default:
             return positive
-        spelt = [name.lower().removesuffix(".0") for name in names]
-        if (wanted := str(pos_label).lower().removesuffix(".0")) not in spelt:
+        normalised = [name.lower().removesuffix(".0") for name in names]
+        if (wanted := str(pos_label).lower().removesuffix(".0")) not in normalised:
             raise ValueError(f"pos_label is {pos_label!r}, and the classes are {', '.join(names)}")
-        return spelt.index(wanted)
+        return normalised.index(wanted)
 
     def state_dict(self) -> dict[str, Any]:
         # In one piece, since the pieces depend on when flushes came.
-        return {"answers": _joined(self._answers), "targets": _joined(self._targets)}
+        return {"answers": _joined(self._outputs), "targets": _joined(self._targets)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._answers, self._targets = list(state["answers"]), list(state["targets"])
+        self._outputs, self._targets = list(state["answers"]), list(state["targets"])
 
 
 def _joined(parts: Sequence[Tensor]) -> list[Tensor]:
@@ -217,7 +217,7 @@ def _joined(parts: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _labels(names: Sequence[str], positive: int) -> NDArray[Any]:
-    """Each class's own number, or else its position. Of two named classes, the positive is 1."""
+    """Each class's name as a number, or else its position. Of two classes, the positive is 1."""
     if all(map(_NUMBER.fullmatch, names)) and len(set(map(float, names))) == len(names):
         numbers = np.array(names, dtype=float)
         # scikit-learn takes fractions for measurements, and refuses them as classes.
@@ -228,7 +228,7 @@ def _labels(names: Sequence[str], positive: int) -> NDArray[Any]:
 
 
 def _direction(function: Any) -> bool | None:
-    """scikit-learn's names tell: a score is to be raised, and an error or a loss to be lowered."""
+    """In scikit-learn's names, a score is better higher, and an error or a loss lower."""
     if not is_sklearns(function):
         return members_of(unwrapped(function), MetricMethods).higher_is_better
     ending = unwrapped(function).__name__.rpartition("_")[2]

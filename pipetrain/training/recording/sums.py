@@ -28,8 +28,8 @@ class Sums(NamedTuple):
     @classmethod
     def by_row(cls, rows: Any, totals: Floats, divisors: Floats, kind: Kind, count: int) -> "Sums":
         # A step that raised leaves entries for a row that never ended.
-        parts = (np.bincount(rows, each, count)[:count] for each in (totals, divisors))
-        totals, divisors = (each.astype(np.float64, copy=False) for each in parts)
+        parts = (np.bincount(rows, values, count)[:count] for values in (totals, divisors))
+        totals, divisors = (part.astype(np.float64, copy=False) for part in parts)
         return cls(totals, divisors, kind)
 
     def values(self) -> Floats:
@@ -41,7 +41,7 @@ class Sums(NamedTuple):
 
 @dataclass(slots=True)
 class Column:
-    """Values that wait for a flush. A row may have several, one for each micro-batch, or none."""
+    """Values that wait for a flush. A row may have none, or one for each micro-batch."""
 
     kind: Kind
     rows: list[int] = field(default_factory=list)
@@ -52,8 +52,8 @@ class Column:
         rows, totals, weights = np.array(self.rows), floats(self.values), floats(self.weights)
         if (whole := weights == WHOLE_BATCH).any():
             # Several in one row, as from a dataset that publishes for each item, share its weight.
-            sharers = np.bincount(rows[whole])[rows[whole]]
-            weights[whole] = batch_sizes.take(rows[whole], mode="clip") / sharers
+            values_in_row = np.bincount(rows[whole])[rows[whole]]
+            weights[whole] = batch_sizes.take(rows[whole], mode="clip") / values_in_row
         if self.kind not in ("sum", "time"):
             totals = totals * weights
         return Sums.by_row(rows, totals, weights, self.kind, len(batch_sizes))
@@ -64,7 +64,7 @@ def merged(ranks: Iterable[Mapping[Key, Sums]]) -> dict[Key, Sums]:
     for columns in ranks:
         for name, sums in columns.items():
             known = result.setdefault(name, sums)
-            # Ranks spend their seconds side by side, so those are not added up.
+            # The ranks run in parallel, so their times are not added up.
             if known is not sums and sums.kind != "time":
                 with np.errstate(invalid="ignore"):
                     result[name] = Sums(known[0] + sums[0], known[1] + sums[1], sums.kind)
@@ -72,9 +72,9 @@ def merged(ranks: Iterable[Mapping[Key, Sums]]) -> dict[Key, Sums]:
 
 
 def loss_total(terms: Mapping[str | None, Sums], rows: Sequence[int], sizes: Floats) -> Sums:
-    """The weighted sum of the losses, in those rows. Only now are all ranks' denominators known.
+    """The weighted sum of the losses in `rows`, which needs the denominators of all ranks.
 
-    The terms under None are means over the samples, and each other is a mean of its own.
+    The terms under the key None are means over the samples. Each other key has its own denominator.
     """
     wanted = np.isin(np.arange(len(sizes)), rows)
     total = np.zeros(len(sizes))
@@ -96,6 +96,6 @@ def floats(values: Sequence[Any]) -> Floats:
 
 
 def add_in_order(start: float, values: Floats) -> float:
-    """One by one, so that the result does not depend on when the flushes came."""
+    """A sequential sum, so that the result does not depend on when the flushes came."""
     with np.errstate(invalid="ignore"):
         return float(np.concatenate(([start], values)).cumsum()[-1])

@@ -24,14 +24,16 @@ from pipetrain.training.state import RunState
 
 
 def origin(state: RunState) -> dict[str, Any]:
-    """What is fixed when the run starts."""
+    """The attributes that are fixed when the run starts."""
     data = describe(state.view.data)
-    kind = type(state.view.data.preprocess)
-    is_own = kind is not NoneType and not is_registered(state.plan, kind)
+    preprocess_class = type(state.view.data.preprocess)
+    is_custom = preprocess_class is not NoneType and not is_registered(state.plan, preprocess_class)
     stored = stored_input(state.data.splits["train"])
     return {
-        "preprocess": "" if kind is NoneType else stable_name(state.plan, kind),
-        "preprocess_settings": settings_of(state.view.data.preprocess) if is_own else {},
+        "preprocess": ""
+        if preprocess_class is NoneType
+        else stable_name(state.plan, preprocess_class),
+        "preprocess_settings": settings_of(state.view.data.preprocess) if is_custom else {},
         "stored_input": asdict(stored) if stored else {},
         "name": state.view.name,
         "run_id": uuid.uuid4().hex,
@@ -47,12 +49,16 @@ def origin(state: RunState) -> dict[str, Any]:
         "parameters": {name: count_parameters(model) for name, model in state.models.items()},
         "suits_bf16": suits_bf16(state.device, state.models.values()),
         "counts_tokens": state.progress.tokens is not None,
-        "directions": {name: up for name, up in state.parts.directions.items() if up is not None},
+        "directions": {
+            name: is_higher
+            for name, is_higher in state.parts.directions.items()
+            if is_higher is not None
+        },
     }
 
 
 def environment(state: RunState) -> dict[str, Any]:
-    """What may differ from one attempt to the next, and can change the last bits if it does."""
+    """The attributes that may differ after a resume, and can then change results slightly."""
     return {
         "python_version": platform.python_version(),
         "torch_version": str(torch.__version__),
@@ -65,12 +71,14 @@ def environment(state: RunState) -> dict[str, Any]:
 
 
 def count_parameters(model: nn.Module, trainable: bool = False) -> int:
-    counted = (each for each in model.parameters() if each.requires_grad or not trainable)
-    return sum(each.numel() for each in counted if not is_lazy(each))
+    counted = (
+        parameter for parameter in model.parameters() if parameter.requires_grad or not trainable
+    )
+    return sum(parameter.numel() for parameter in counted if not is_lazy(parameter))
 
 
 def _git_commit(folder: Path) -> str:
-    """Of the repository that holds the pipeline, ending in `-dirty` if it has edits."""
+    """The commit of the pipeline's repository, ending in `-dirty` if that has edits."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         result = subprocess.run(command, cwd=folder, capture_output=True, timeout=10)

@@ -1,4 +1,4 @@
-"""The run's side of `stats.h5`: rows, summaries and events, stamped with its progress."""
+"""Writes rows, summaries and events to the run's record, stamped with its progress."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ STATS_IN_USE = (
 )
 
 
-class NoWriter:
+class NullWriter:
     """Takes the writer's place on every rank but 0, and drops what it is given."""
 
     @property
@@ -38,14 +38,14 @@ class RecordWriter:
     """Adds to the record once `open` has been called, which only rank 0 does."""
 
     def __init__(self, state: RunState) -> None:
-        self.writer: Writer | NoWriter = NoWriter()
+        self.writer: Writer | NullWriter = NullWriter()
         self.system = SystemSampler(state.device.index if state.device.type == "cuda" else None)
         self.samples: SampleWriter | None = None
         self._state, self._progress, self._log = state, state.progress, state.log
         self._contention = ContentionWatch()
 
     def _step(self) -> int:
-        """The progress goes back to the best weights' step for the test, and the run does not."""
+        """The run's last step, also during the test, when the progress is at the best step."""
         return max(self._progress.step, self.writer.counts.get("train", 0))
 
     def open(self, folder: Path, record: Record) -> None:
@@ -76,10 +76,10 @@ class RecordWriter:
         self._log.note(kind, step=self._step(), **detail)
 
     def row_counts(self) -> dict[str, int]:
-        """Of the tables that a resume cuts back."""
+        """The lengths of the tables that a resume truncates."""
         return {table: rows for table, rows in self.writer.counts.items() if table != "system"}
 
-    def summarise(self, recorder: Recorder, of_step: Mapping[str, Any]) -> Summary:
+    def summarise(self, recorder: Recorder, step_values: Mapping[str, Any]) -> Summary:
         progress, split = self._progress, recorder.split
         numbers, arrays = recorder.summary()
         summary = {
@@ -87,9 +87,11 @@ class RecordWriter:
             "epoch": progress.epoch,
             "time": progress.seconds,
             **numbers,
-            **{name: float(value) for name, value in of_step.items()},
+            **{name: float(value) for name, value in step_values.items()},
         }
-        self.writer.append(f"summary/{split}", make_rows({k: [v] for k, v in summary.items()}))
+        self.writer.append(
+            f"summary/{split}", make_rows({name: [value] for name, value in summary.items()})
+        )
         if "loss" not in summary:  # Its column holds NaN, which must not be taken for a divergence.
             self.writer.set(**{f"{split}_has_no_loss": True})
         for name, array in arrays.items():

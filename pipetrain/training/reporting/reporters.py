@@ -1,42 +1,48 @@
-"""Hands every row to each reporter once, at its own interval, and keeps them from doing harm."""
+"""Hands every row to each reporter once, at its interval, and shields training from reporters."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from pipetrain.api import columns
-from pipetrain.api.protocols import Rows, Summary
+from pipetrain.api.members import members_of
+from pipetrain.api.protocols import ReporterMethods, Rows, SaverMethods, Summary
 from pipetrain.api.span import Span
-from pipetrain.pipeline.plan import Component
 from pipetrain.records.record import TABLES, joined
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.modes import not_training
 from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.state import RunState
 
+Methods = TypeVar("Methods", ReporterMethods, SaverMethods)
+
 
 @dataclass(eq=False)
-class Observer:
+class Observer(Generic[Methods]):
     """A reporter or a saver, with the rows that it has yet to see."""
 
     key: str
     component: Any
+    methods: Methods
     every: Span
     waiting: list[Rows] = field(default_factory=list)
 
     @classmethod
-    def all_of(cls, state: RunState, section: str, default: Span) -> list["Observer"]:
-        def interval(component: Component, built: Any) -> Span:
-            stated = component.settings.get("every") or component.options.get("every")
-            every = getattr(built, "every", None) if "every" not in component.settings else None
-            return next((each for each in (every, stated) if isinstance(each, Span)), default)
-
-        return [
-            cls(f"{section}.{name}", built, interval(state.plan.sections[section][name], built))
-            for name, built in state.section(section).items()
-        ]
+    def all_of(
+        cls, state: RunState, section: str, declaration: type[Methods], default: Span
+    ) -> list["Observer[Methods]"]:
+        observers = []
+        for name, built in state.section(section).items():
+            table, methods = state.plan.sections[section][name], members_of(built, declaration)
+            candidates = (
+                None if "every" in table.settings else methods.every,
+                table.settings.get("every") or table.options.get("every"),
+            )
+            every = next((span for span in candidates if isinstance(span, Span)), default)
+            observers.append(cls(f"{section}.{name}", built, methods, every))
+        return observers
 
     def take(self) -> Rows:
         rows = joined(self.waiting, TABLES["train"] if not self.waiting else ())
@@ -47,7 +53,7 @@ class Observer:
 
 @contextmanager
 def observing(state: RunState) -> Iterator[None]:
-    """An observer may draw random numbers and call the models; training will not notice."""
+    """Lets a reporter or saver draw random numbers and call the models, with no effect."""
 
     def timings_only(name: str, value: Any, kind: columns.Kind) -> None:
         if kind == "time":
@@ -67,7 +73,7 @@ class Reporters:
 
     def __init__(self, state: RunState, record: RecordWriter) -> None:
         self._state, self._record = state, record
-        self.active = Observer.all_of(state, "reporters", Span("1 second"))
+        self.active = Observer.all_of(state, "reporters", ReporterMethods, Span("1 second"))
         self.failures: dict[str, Exception] = {}
         self._split = "train"
 
@@ -81,20 +87,29 @@ class Reporters:
     def deliver(self, due: Collection[str] | None = None) -> None:
         for reporter in list(self.active):
             if reporter.waiting and (due is None or reporter.key in due):
-                method = getattr(reporter.component, "report", reporter.component)
+                method = reporter.methods.report or reporter.component
                 self._call(reporter, method, self._split, reporter.take())
 
-    def summary(self, split: str, summary: Summary) -> None:
-        self.tell("summary", split, MappingProxyType(summary))
+    def start(self, step: int) -> None:
+        self._call_all(lambda methods: methods.start, step)
 
-    def tell(self, method: str, *arguments: Any) -> None:
-        """Call one of the optional methods, once the rows that came before it are delivered."""
+    def summary(self, split: str, summary: Summary) -> None:
+        self._call_all(lambda methods: methods.summary, split, MappingProxyType(summary))
+
+    def pause(self) -> None:
+        self._call_all(lambda methods: methods.pause)
+
+    def end(self, status: str) -> None:
+        self._call_all(lambda methods: methods.end, status)
+
+    def _call_all(self, select: Callable[[ReporterMethods], object], *arguments: Any) -> None:
+        """Calls an optional method, once the rows that came before it are delivered."""
         self.deliver()
         for reporter in list(self.active):
-            if hasattr(reporter.component, method):
-                self._call(reporter, getattr(reporter.component, method), *arguments)
+            if (method := select(reporter.methods)) is not None:
+                self._call(reporter, method, *arguments)
 
-    def _call(self, reporter: Observer, method: Any, *arguments: Any) -> None:
+    def _call(self, reporter: Observer[ReporterMethods], method: Any, *arguments: Any) -> None:
         try:
             with observing(self._state):
                 method(*arguments)

@@ -1,6 +1,6 @@
-"""Takes the samples' tables to the record, with small pictures of the worst samples.
+"""Writes the per-sample tables to the record, with thumbnails of the worst samples.
 
-The pictures are stored so that a run can be looked at without its data or its code.
+The thumbnails are stored so that a run can be looked at without its data or its code.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -33,12 +33,12 @@ _LEAST_SECONDS_BETWEEN, _SHARE_OF_TIME, _BYTES_A_SECOND = 10.0, 0.004, 200_000
 
 
 class SampleWriter:
-    """Held-out tables are written after each pass, and the rest only now and then."""
+    """Writes an evaluation's table after each pass. Training's is large, so less often."""
 
     def __init__(self, state: RunState, writer: Writer, record: Record) -> None:
         self._state, self._writer = state, writer
-        self._tables = {key: each for key, each in record.samples.items() if key != PICTURES}
-        self._about = record.attributes.get(ATTRIBUTE)
+        self._tables = {key: table for key, table in record.samples.items() if key != PICTURES}
+        self._description = record.attributes.get(ATTRIBUTE)
         self._pictures: dict[tuple[str, int], NDArray[np.uint8]] = {}
         self._thumbnailer = first_answer(
             domain.thumbnailer(state.view.data) for domain in domains_of(state.plan)
@@ -62,7 +62,7 @@ class SampleWriter:
                 self._put(table_key("valid", name), rows)
 
     def catch_up(self, may_be_slow: bool) -> None:
-        """Only if it `may_be_slow` are pictures read from a dataset of the user's own."""
+        """Reads thumbnails from a user's own dataset only if the call `may_be_slow`."""
         if self._state.recorders["train"].training:
             self._put_table("train")
         if self._thumbnailer is not None:
@@ -73,27 +73,27 @@ class SampleWriter:
         samples = self._state.recorders[split].samples
         if isinstance(samples, SampleRecorder) and (rows := samples.rows()) is not None:
             self._put(split, rows)
-        if (about := self._described()) != self._about:
-            self._about = about
-            self._writer.set(**{ATTRIBUTE: about})
+        if (description := self._describe()) != self._description:
+            self._description = description
+            self._writer.set(**{ATTRIBUTE: description})
 
     def _put(self, key: str, rows: Rows) -> None:
         self._tables[key] = self._state.progress.step, rows
         self._writer.put_samples(key, *self._tables[key])
 
-    def _described(self) -> Mapping[str, Any]:
-        task, own_loss, missing = self._state.task.task, [], {}
+    def _describe(self) -> Mapping[str, Any]:
+        task, with_pipeline_loss, missing = self._state.task.task, [], {}
         for split, recorder in self._state.recorders.items():
             samples = recorder.samples
-            if why_not := samples if isinstance(samples, str) else samples.why_not:
-                missing[split] = why_not
-            elif isinstance(samples, SampleRecorder) and samples.has_own_loss:
-                own_loss.append(split)
+            if disabled_reason := samples if isinstance(samples, str) else samples.disabled_reason:
+                missing[split] = disabled_reason
+            elif isinstance(samples, SampleRecorder) and samples.has_pipeline_loss:
+                with_pipeline_loss.append(split)
         names = list(map(str, task.class_names()))
-        about: dict[str, Any] = {"classes": names, "positive": task.positive}
+        description: dict[str, Any] = {"classes": names, "positive": task.positive}
         if self._state.view.data.preprocess_methods.restore is not None:
-            about["scaled_loss"] = True
-        return about | {"own_loss": own_loss, "missing": missing}
+            description["scaled_loss"] = True
+        return description | {"own_loss": with_pipeline_loss, "missing": missing}
 
     def _put_pictures(self, thumbnailer: Thumbnailer, may_be_slow: bool) -> None:
         kept: dict[tuple[str, int], NDArray[np.uint8]] = {}
@@ -104,14 +104,18 @@ class SampleWriter:
                 indices = rows["index"][worst_first(rows, _PICTURES_A_TABLE)].tolist()
                 if new := [index for index in indices if (split, index) not in self._pictures]:
                     pairs = zip(new, _thumbnails(thumbnailer, samples, new), strict=False)
-                    self._pictures |= {(split, index): each for index, each in pairs}
+                    self._pictures |= {(split, index): picture for index, picture in pairs}
                 wanted = ((split, index) for index in indices)
-                kept |= {each: self._pictures[each] for each in wanted if each in self._pictures}
+                kept |= {
+                    sample: self._pictures[sample] for sample in wanted if sample in self._pictures
+                }
         self._pictures = kept
         if kept:
             size = next(iter(kept.values())).shape
             kind = [("split", "i1"), ("index", "<i8"), ("pixels", "u1", size)]
-            entries = [(SPLITS.index(split), index, it) for (split, index), it in kept.items()]
+            entries = [
+                (SPLITS.index(split), index, pixels) for (split, index), pixels in kept.items()
+            ]
             self._writer.put_samples(PICTURES, self._state.progress.step, np.array(entries, kind))
 
 

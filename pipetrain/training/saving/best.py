@@ -1,6 +1,6 @@
-"""best.pt: whether it still counts after a resume, and that it is there when it does.
+"""Decides whether best.pt still counts after a resume, and restores the file if it does.
 
-The record and every checkpoint describe it as in `records/weights.py`, with the key of its `saver`.
+The record and every checkpoint describe the best as in `records/weights.py`, plus its `saver`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ def has_new_loss(state: RunState, saved: Mapping[str, Any], changes: Sequence[Ch
     """Whether the loss's options, or its code or a monitor's, differ from a checkpoint's."""
     if not Rule.BEST_RESETS_WITH_LOSS.applies(state.data.reading_version):
         return False
-    # A live loss that is made anew with the same options is the same loss.
+    # A live loss that is created again with the same options is the same loss.
     if any(changes_the_loss(change.key) and change.old != change.new for change in changes):
         return True
     earlier = saved.get("loss_code", {})
@@ -42,16 +42,16 @@ def has_new_loss(state: RunState, saved: Mapping[str, Any], changes: Sequence[Ch
 
 @dataclass
 class StartingBest:
-    """The best that a resumed run goes on with, and what best.pt needs in order to match it."""
+    """The best that a resumed run starts with, and whether best.pt holds it."""
 
     best: dict[str, Any] = field(default_factory=dict)
-    is_in_place: bool = True
+    file_matches: bool = True
     source: Path | None = None
-    """Another file that has the same checkpoint."""
+    """Another file with that checkpoint, from which best.pt can be copied."""
 
-    def put_in_place(self, folder: Path) -> None:
-        """What best.pt holds instead is kept, under a name that nothing takes by default."""
-        if self.is_in_place:
+    def repair_file(self, folder: Path) -> None:
+        """A best.pt that does not match is kept, under a name that nothing reads by default."""
+        if self.file_matches:
             return
         path = folder / BEST_CHECKPOINT
         if path.exists():
@@ -68,10 +68,10 @@ class StartingBest:
 def starting_best(
     state: RunState, record: Record, saved: Mapping[str, Any], new_loss: bool, in_scratch: bool
 ) -> StartingBest:
-    """Call it on rank 0, once the savers have their state from the checkpoint `saved`."""
+    """Call this on rank 0, once the savers have their state from the checkpoint `saved`."""
     best, run_id = dict(saved.get("best", {})), record.attributes["run_id"]
     if not best:
-        return StartingBest(is_in_place=False)
+        return StartingBest(file_matches=False)
     saver, step = state.section("savers").get(best["saver"]), best["step"]
     key = f"savers.{best['saver']}"
     if (
@@ -81,8 +81,8 @@ def starting_best(
     ):
         what = "loss" if new_loss else "monitor"
         state.log.say(f"The {what} has changed, so the best of step {step} no longer counts.")
-        return StartingBest(is_in_place=False)
-    if in_scratch:  # It has none of the run's earlier files.
+        return StartingBest(file_matches=False)
+    if in_scratch:  # A scratch copy has none of the run's earlier files.
         return StartingBest(best)
     try:
         if read_best(state.folder, best, run_id)["step"] == step:
@@ -92,21 +92,21 @@ def starting_best(
         problem = str(error)
     if source := file_of_step(state.folder, step, run_id):
         state.log.say(f"{problem}. It is made again from {source.name}.", "warning")
-        return StartingBest(best, is_in_place=False, source=source)
+        return StartingBest(best, file_matches=False, source=source)
     if best == best_weights(record):
         raise InputError(
             f"{problem}, and it held the run's best weights, of step {step}. Put it back, or go "
             f"on without a best: --set {key}.monitor=[]"
         )
-    # The run has gone back from the step that replaced it, and will come to that step again.
-    if _NAME in (own := _state_of(state, key)):
-        saver.load_state_dict({name: each for name, each in own.items() if name != _NAME})
+    # The run has gone back to before the step that replaced best.pt, and will reach it again.
+    if _NAME in (saver_state := _state_of(state, key)):
+        saver.load_state_dict({name: score for name, score in saver_state.items() if name != _NAME})
     state.log.say(f"The best of step {step} is gone, so the next one takes its place.", "warning")
-    return StartingBest(is_in_place=False)
+    return StartingBest(file_matches=False)
 
 
 def set_in(record: Record, best: Mapping[str, Any]) -> None:
-    """Without a best, the record drops the samples' table that went with the former one."""
+    """Stores the best in the record. With none, the former best's per-sample table is dropped."""
     record.attributes[ATTRIBUTE] = dict(best)
     if not best:
         record.samples.pop("best/valid", None)

@@ -34,8 +34,12 @@ def moves_the_end(changes: Sequence[Change]) -> bool:
 
 
 def refuse_fixed(plan: Plan, changes: Sequence[Change], forking: bool = False) -> None:
-    """A fork may also take another seed, which would make a resumed run two runs in one."""
-    fixed = [c for c in changes if not (_may_change(plan, c) or (forking and c.key == _SEED))]
+    """Refuses the changes that a resume cannot apply. A fork may also change the seed."""
+    fixed = [
+        change
+        for change in changes
+        if not (_may_change(plan, change) or (forking and change.key == _SEED))
+    ]
     refuse(plan, {change.key: _FIXED_IN_FORK if forking else _FIXED for change in fixed})
 
 
@@ -55,14 +59,18 @@ def _may_change(plan: Plan, change: Change) -> bool:
 
 
 def restore_with(state: RunState, saved: Mapping[str, Any], changes: Sequence[Change]) -> None:
-    """Restore a checkpoint without letting its state undo the changes."""
+    """Restores a checkpoint without letting its state undo the changes."""
     optimizers = state.parts.optimizers
     built = {
-        name: [dict(group) for group in each.param_groups] for name, each in optimizers.items()
+        name: [dict(group) for group in optimizer.param_groups]
+        for name, optimizer in optimizers.items()
     }
-    refuse(state.plan, {c.key: why for c in changes if (why := _held_by_state(state, saved, c))})
+    refuse(
+        state.plan,
+        {change.key: why for change in changes if (why := _held_by_state(state, saved, change))},
+    )
     replaced = {change.key for change in changes}
-    # What a schedule froze is thawed if it has gone, or keeps state from which to freeze again.
+    # The saved modes are not restored if a schedule was removed, or will set them from its state.
     rescheduled = any(
         change.table in saved["components"] or (change.key == change.table and change.old)
         for change in changes
@@ -85,13 +93,14 @@ def restore_with(state: RunState, saved: Mapping[str, Any], changes: Sequence[Ch
 
 
 def _held_by_state(state: RunState, saved: Mapping[str, Any], change: Change) -> str | None:
-    kept = saved["components"].get(change.table)
-    kept = kept if isinstance(kept, dict) else {}
+    """The reason why the checkpoint's state would undo the change, if it would."""
+    saved_state = saved["components"].get(change.table)
+    saved_state = saved_state if isinstance(saved_state, dict) else {}
     if change.key.startswith("schedules."):
-        now = state.section("schedules").get(change.table.partition(".")[2])
-        if isinstance(now, TorchSchedule) or kept.keys() == {"stepped", "scheduler"}:
+        schedule = state.section("schedules").get(change.table.partition(".")[2])
+        if isinstance(schedule, TorchSchedule) or saved_state.keys() == {"stepped", "scheduler"}:
             return "a torch scheduler cannot change on a resume, though a built-in schedule can"
-    if change.key != change.table and change.option in kept:
+    if change.key != change.table and change.option in saved_state:
         return HELD_BY_STATE
     return None
 
@@ -99,23 +108,25 @@ def _held_by_state(state: RunState, saved: Mapping[str, Any], change: Change) ->
 def _release_momenta(
     state: RunState, built: Mapping[str, Sequence[Mapping[str, Any]]], changes: Sequence[Change]
 ) -> list[str]:
-    """A schedule that cycled the momentum, and does so no more, must not leave its last value.
+    """Resets the momentum that a removed or changed scheduler was cycling.
 
-    Gives the optimizers that have their own again.
+    Returns the names of the optimizers that got their configured momentum back.
     """
     changed = [change for change in changes if change.key.startswith("schedules.")]
     tables = {change.table for change in changed}
     # These are the schedules that are handed an optimizer.
-    bound = {each.key for each in state.plan.sections["schedules"].values() if each.bound}
-    has_gone = any(change.key == change.table and change.old for change in changed)
-    if bound - tables or not (has_gone or bound):
+    bound = {
+        schedule.key for schedule in state.plan.sections["schedules"].values() if schedule.bound
+    }
+    is_removed = any(change.key == change.table and change.old for change in changed)
+    if bound - tables or not (is_removed or bound):
         return []
     released = []
     for name, optimizer in state.parts.optimizers.items():
         for group, fresh in zip(optimizer.param_groups, built[name], strict=False):
-            stated = {option: fresh[option] for option in _MOMENTA if option in fresh}
-            if any(group[option] != value for option, value in stated.items()):
-                group.update(stated)
+            configured = {option: fresh[option] for option in _MOMENTA if option in fresh}
+            if any(group[option] != value for option, value in configured.items()):
+                group.update(configured)
                 released.append(name)
     return released
 
@@ -123,6 +134,7 @@ def _release_momenta(
 def _set_in_groups(
     state: RunState, name: str, built: Sequence[Mapping[str, Any]], change: Change
 ) -> str | None:
+    """Applies a changed option to an optimizer's groups. Returns the reason if it cannot."""
     groups, option = state.parts.optimizers[name].param_groups, change.option
     if len(groups) != len(built) or option not in built[0]:
         return _FIXED
@@ -132,7 +144,7 @@ def _set_in_groups(
         if "initial_lr" in groups[0]:
             return "a torch scheduler has taken over the rate; a built-in schedule would follow it"
         rates = [
-            [state.schedules.rate(name, each["lr"]) for each in side] for side in (groups, built)
+            [state.schedules.rate(name, group["lr"]) for group in side] for side in (groups, built)
         ]
         if rates[0] == rates[1] and any(rates[0]):
             return "it would have no effect, since a schedule or a group sets the rate by now"

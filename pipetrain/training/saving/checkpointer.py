@@ -21,10 +21,10 @@ from pipetrain.torch_utils.nested import stored_values
 from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.reporting.reporters import Observer, Reporters, observing
 from pipetrain.training.saving import contents, live_objects
-from pipetrain.training.saving.final_weights import at_the_best, take_averages
+from pipetrain.training.saving.final_weights import best_weights_loaded, load_averaged_weights
 from pipetrain.training.saving.joint_capture import JointCapture
 from pipetrain.training.saving.loss_code import loss_digests
-from pipetrain.training.saving.pending import Pending
+from pipetrain.training.saving.pending import PendingCheckpoint
 from pipetrain.training.saving.resume import StartingPoint
 from pipetrain.training.saving.writer import CheckpointWriter
 from pipetrain.training.state import RunState
@@ -43,7 +43,7 @@ class Checkpointer:
         self, state: RunState, record: RecordWriter, reporters: Reporters, start: StartingPoint
     ) -> None:
         # The default saver comes first in a pipeline. Called last, it saves the others' new state.
-        self._savers = Observer.all_of(state, "savers", Span("never"))[::-1]
+        self._savers = Observer.all_of(state, "savers", SaverMethods, Span("never"))[::-1]
         self.intervals = state.strategy.from_rank0(
             {saver.key: saver.every for saver in self._savers}
         )
@@ -137,14 +137,14 @@ class Checkpointer:
             score = f", by {best['monitor']} {best['value']:,.6g}" if best["monitor"] else ""
             state.log.say(f"The run's weights are its best, of step {best['step']}{score}.")
             self.holds_best = True
-            with at_the_best(state, best, run_id):
+            with best_weights_loaded(state, best, run_id):
                 self._save_weights(lambda: self.joint_capture.capture("models")["models"])
                 yield
             return
         self._save_weights(self.evaluation_weights)
         yield
         if best is not None:
-            take_averages(state)
+            load_averaged_weights(state)
 
     def _take_summaries(self) -> list[tuple[str, Summary]]:
         summaries, self._summaries = self._summaries, []
@@ -153,7 +153,7 @@ class Checkpointer:
     def _save_weights(self, capture: Callable[[], Weights]) -> None:
         def save() -> None:
             for saver in self._savers:
-                if save_weights := members_of(saver.component, SaverMethods).save_weights:
+                if save_weights := saver.methods.save_weights:
                     with self._state.in_stage("save"), observing(self._state):
                         save_weights(capture())
 
@@ -170,7 +170,7 @@ class Checkpointer:
         for saver in self._savers:
             if (reason := reasons.get(saver.key)) is None:
                 continue
-            methods = members_of(saver.component, SaverMethods)
+            methods = saver.methods
             if not methods.writes_in_background:  # It may count on the other savers' files, too.
                 self.writer.finish()
             # A run that stops or ends would wait for the write at once, so a copy would be wasted.
@@ -180,7 +180,7 @@ class Checkpointer:
             with self._state.in_stage("save"), observing(self._state):
                 (methods.save or saver.component)(snapshot, saver.take(), summaries)
         if reasons:
-            self.writer.put_in_place()
+            self.writer.rename_staged()
 
     def _write_last(self, rng_and_modes: RngAndModes | None = None) -> None:
         with self._state.in_stage("save"):
@@ -220,7 +220,9 @@ class Checkpointer:
                 self._best = {"step": progress.step, "monitor": monitor, "value": value}
                 self._best["saver"] = snapshot.saver_key.partition(".")[2]
             saved["best"] = self._best
-        pending = Pending(progress.step, progress.seconds, snapshot.reason, names, resume_name)
+        pending = PendingCheckpoint(
+            progress.step, progress.seconds, snapshot.reason, names, resume_name
+        )
         self.writer.write(saved, pending, then, snapshot.in_background, paused_at=started)
         if resume_name is not None:
             self._resume_point = state.folder / resume_name

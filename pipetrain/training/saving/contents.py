@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any, Literal
 
-from pipetrain.build.weights import load_weights, whole_weights
+from pipetrain.build.weights import complete_weights, load_weights
 from pipetrain.checkpoints import frozen
 from pipetrain.checkpoints.encoding import FORMAT_VERSION, decode, encode, map_state_dict
 from pipetrain.checkpoints.other_device import load_state, place_optimizer_state
@@ -85,7 +85,7 @@ def capture(
 
 
 def restore(state: RunState, saved: Mapping[str, Any], skip: Collection[str], modes: bool) -> None:
-    """The components whose keys are in `skip` were replaced, and start anew."""
+    """Skips the components in `skip`, which were replaced. `modes` restores the layers' flags."""
     device = state.device
     for name, value in saved["progress"].items():
         if name != "tokens":
@@ -97,7 +97,7 @@ def restore(state: RunState, saved: Mapping[str, Any], skip: Collection[str], mo
             state.progress.whole_epochs, state.progress.batch
         )
     state.task.restore(saved.get("task"))
-    weights = whole_weights(state.parts, saved, saved["models"], "the checkpoint")
+    weights = complete_weights(state.parts, saved, saved["models"], "the checkpoint")
     load_weights(state.parts, weights, "the checkpoint")
     for name, optimizer in state.parts.optimizers.items():
         optimizer.load_state_dict(decode(saved["optimizers"][name], device))
@@ -116,7 +116,7 @@ def _encode_models(state: RunState, models: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _encode_weights(state: RunState, model: str, weights: Mapping[str, Any]) -> Any:
-    kept = frozen.left_out(weights, state.parts.frozen_digests.get(model, {}))
+    kept = frozen.without_frozen(weights, state.parts.frozen_digests.get(model, {}))
     return map_state_dict(
         kept, lambda key, item: encode(item, f"models.{model}.{key}", tag_devices=False)
     )

@@ -20,13 +20,13 @@ from pipetrain.records.paths import BEST_CHECKPOINT
 from pipetrain.torch_utils import rng
 from pipetrain.training.state import RunState
 
-POSITION = ("step", "whole_epochs", "batch", "epochs", "samples")
+POSITION_FIELDS = ("step", "whole_epochs", "batch", "epochs", "samples")
 """The fields of `Progress` that a loss or a step may read while weights are scored."""
 
 
 @contextmanager
-def at_the_best(state: RunState, best: Mapping[str, Any], run_id: str) -> Iterator[None]:
-    """The models keep the best weights afterwards. Only the progress goes back to the end."""
+def best_weights_loaded(state: RunState, best: Mapping[str, Any], run_id: str) -> Iterator[None]:
+    """The models keep the best weights after the block. Only the progress is put back."""
     saved, device = _read_on_every_rank(state, best, run_id), state.device
     _load_weights(state, saved)
     for component in _scoring_components(state):
@@ -34,18 +34,18 @@ def at_the_best(state: RunState, best: Mapping[str, Any], run_id: str) -> Iterat
             restored = decode(saved["components"][component.key], device)
             load_state(state.parts.components[component], restored, device)
     at_end = replace(state.progress)
-    for name in POSITION:
+    for name in POSITION_FIELDS:
         setattr(state.progress, name, saved["progress"][name])
     del saved
     try:
         yield
     finally:
-        for name in POSITION:
+        for name in POSITION_FIELDS:
             setattr(state.progress, name, getattr(at_end, name))
 
 
-def take_averages(state: RunState) -> None:
-    """Where the last weights count, those that a schedule such as `ema` has for evaluation."""
+def load_averaged_weights(state: RunState) -> None:
+    """Loads the weights that a schedule such as `ema` keeps for evaluation, if any."""
     for name, weights in state.schedules.evaluation_weights().items():
         state.models[name].load_state_dict(weights)
 
@@ -75,7 +75,7 @@ def _load_weights(state: RunState, saved: Mapping[str, Any]) -> None:
     try:
         weights = evaluation_weights(state.parts, saved, source)
     except InputError:
-        # It leaves out weights that were frozen then, and have been trained since.
+        # The file lacks weights that were frozen then and are trained now, so build them again.
         builder = Builder(state.plan, state.folder, Log(quiet=True), Strategy())
         builder.data, builder.data_info, builder.task = state.data, state.view.data, state.task
         with rng.fork_rng(state.device):

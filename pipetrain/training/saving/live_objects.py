@@ -14,7 +14,7 @@ from pipetrain.training.state import RunState
 
 
 def have_state(state: RunState) -> bool:
-    """Whether any has state. Training changes it in place, so only a checkpoint keeps step 0."""
+    """Whether any live object has state, which training changes in place."""
     return any(not isinstance(live, type) and has_state(live) for live in state.plan.live.values())
 
 
@@ -31,9 +31,9 @@ def optimizer_options(state: RunState) -> dict[str, dict[str, str]]:
 
 
 def recorded_options(state: RunState, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Those options as they first were and as they are now, for the record."""
-    now = optimizer_options(state)
-    return {"first": attributes.get("live_optimizers", {}).get("first", now), "latest": now}
+    """The live optimizers' first and latest options, for the record."""
+    current = optimizer_options(state)
+    return {"first": attributes.get("live_optimizers", {}).get("first", current), "latest": current}
 
 
 def edits(state: RunState, attributes: Mapping[str, Any]) -> Iterator[Change]:
@@ -41,26 +41,29 @@ def edits(state: RunState, attributes: Mapping[str, Any]) -> Iterator[Change]:
     known = attributes.get("live_optimizers", {})
     for name, options in optimizer_options(state).items():
         for option, value in options.items():
-            # Built anew it is as it was at the start, and kept it is as training left it.
-            before = [each[name].get(option) for each in known.values() if name in each]
+            # A new optimizer has the first values, and a reused one those that training left.
+            before = [version[name].get(option) for version in known.values() if name in version]
             if before and value not in before:
                 yield Change(f"optimizers.{name}.{option}", before[-1], value)
     for key, earlier in latest_live_objects.get(state.folder, {}).items():
         replaced = state.plan.live.get(key, earlier) is not earlier
         if replaced and key.startswith("losses.") and not key.endswith(".use"):
-            yield Change(key, _described(earlier), _described(state.plan.live[key]))
+            yield Change(key, _describe(earlier), _describe(state.plan.live[key]))
 
 
-def _described(live: Any) -> str:
+def _describe(live: Any) -> str:
     """A module's repr leaves out its options, and a plain object's has only its address."""
     if isinstance(live, Tensor | partial) or not hasattr(live, "__dict__") or isfunction(live):
         return repr(live)
     buffers = dict(live.named_buffers()) if isinstance(live, nn.Module) else {}
     options: dict[str, Any] = {
-        name: each
-        for name, each in vars(live).items()
-        if isinstance(each, int | float | str) and name != "training" and name[0] != "_"
+        name: value
+        for name, value in vars(live).items()
+        if isinstance(value, int | float | str) and name != "training" and name[0] != "_"
     }
     # Other buffers may be a state that training has changed.
-    options |= {name: each.tolist() for name, each in buffers.items() if name.endswith("weight")}
-    return f"{type(live).__name__}({', '.join(f'{k}={it!r}' for k, it in options.items())})"
+    options |= {
+        name: buffer.tolist() for name, buffer in buffers.items() if name.endswith("weight")
+    }
+    arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
+    return f"{type(live).__name__}({arguments})"

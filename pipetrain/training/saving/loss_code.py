@@ -1,7 +1,7 @@
-"""Digests of the local code behind the loss and the monitored metrics.
+"""Hashes of the local code behind the loss and the monitored metrics.
 
-They cover only the definitions that those use, so that an edit to a comment, or to a reporter in
-the same file, does not cost a run its best.
+A hash covers only the definitions that the component uses, so an edit to a comment, or to a
+reporter in the same file, does not discard the run's best checkpoint.
 """
 
 import ast
@@ -16,7 +16,7 @@ from pipetrain.training.state import RunState
 
 
 def loss_digests(state: RunState) -> dict[str, str]:
-    """By the component's key."""
+    """The hashes, by each component's key."""
     plan, digests = state.plan, {}
     watched = set(_watched_metrics(plan.resolved))
     for component in state.parts.components:
@@ -24,7 +24,7 @@ def loss_digests(state: RunState) -> dict[str, str]:
         is_scoring = component.section in ("losses", "step") or component.key in watched
         if file not in plan.code.files or not (is_scoring or component.section == "models"):
             continue
-        source = "\n".join(_used(plan.code.files, file, attribute.partition(".")[0], set()))
+        source = "\n".join(_definitions(plan.code.files, file, attribute.partition(".")[0], set()))
         # A model may compute the loss, or a term of it.
         has_no_loss = plan.step.use != DEFAULT_STEP and not plan.sections["losses"]
         if is_scoring or has_no_loss or "add_loss" in source:
@@ -33,15 +33,15 @@ def loss_digests(state: RunState) -> dict[str, str]:
 
 
 def _watched_metrics(pipeline: Mapping[str, Any]) -> Iterator[str]:
-    """From the pipeline's text, on which all ranks agree, though only rank 0 builds savers."""
+    """Read from the pipeline's text, since only rank 0 builds the savers."""
     for section in ("savers", "schedules"):
         for table in pipeline.get(section, {}).values():
-            stated = table.get("monitor", [])
-            for text in stated if isinstance(stated, list) else [stated]:
+            monitors = table.get("monitor", [])
+            for text in monitors if isinstance(monitors, list) else [monitors]:
                 yield f"metrics.{re.split(r'[ .]', str(text))[-1]}"
 
 
-def _used(
+def _definitions(
     files: Mapping[str, Path], file: str, name: str | None, seen: set[tuple[str, int]]
 ) -> Iterator[str]:
     """The top-level statements that define `name`, or with None all, and those that they use."""
@@ -50,16 +50,16 @@ def _used(
     wanted = [name]
     while wanted:
         name = wanted.pop()
-        for at, statement in enumerate(statements):
-            if (file, at) in seen or not (name is None or {name, "*"} & defined[at]):
+        for index, statement in enumerate(statements):
+            if (file, index) in seen or not (name is None or {name, "*"} & defined[index]):
                 continue
-            seen.add((file, at))
+            seen.add((file, index))
             nodes = list(ast.walk(statement))
             wanted += [node.id for node in nodes if isinstance(node, ast.Name)]
             if not isinstance(statement, ast.Import | ast.ImportFrom):
                 yield ast.unparse(statement)
             for other, imported in _local_imports(files, nodes):
-                yield from _used(files, other, imported, seen)
+                yield from _definitions(files, other, imported, seen)
 
 
 def _defined_by(statement: ast.stmt) -> set[str]:

@@ -1,7 +1,7 @@
-"""A checkpoint that is on its way to the disk, and what the record says of it meanwhile.
+"""A checkpoint that is being written, and what the record says of it meanwhile.
 
-The record claims a file only once it is there. So that a kill in between loses neither a resume
-point nor the step of a best, the record first notes what is about to be written.
+The record lists a file only once it is on disk. It also notes what is about to be written, so that
+a kill between the two loses neither a resume point nor the step of a best.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ ATTRIBUTE = "pending_checkpoint"
 
 
 @dataclass
-class Pending:
+class PendingCheckpoint:
     """The record stores these fields by name. Paths are relative to the run's folder."""
 
     step: int
@@ -29,7 +29,7 @@ class Pending:
     resume_point: str | None
 
     def event(self, path: str, timings: Mapping[str, float]) -> dict[str, Any]:
-        """What the record says once `path` is there."""
+        """The event to record once `path` is on disk."""
         detail = {"path": path, "reason": self.reason}
         if path != self.paths[0]:
             detail["copy_of"] = self.paths[0]
@@ -40,11 +40,11 @@ class Pending:
         return points | {path: self.step} if path == self.resume_point else points
 
 
-def finish(folder: Path, record: Record) -> None:
-    """Make the copies that a kill cut short, so that best.pt is never ahead of the resume point."""
+def complete_copies(folder: Path, record: Record) -> None:
+    """Makes the copies that a kill cut short, so best.pt is never ahead of the resume point."""
     if not record.attributes.get(ATTRIBUTE):
         return
-    pending = Pending(**record.attributes[ATTRIBUTE])
+    pending = PendingCheckpoint(**record.attributes[ATTRIBUTE])
     first, *others = (folder / path for path in pending.paths)
     with suppress(checkpoints.Damaged):
         if _is_pending(checkpoints.read(first), pending, record):
@@ -52,19 +52,19 @@ def finish(folder: Path, record: Record) -> None:
                 checkpoints.duplicate(first, path)
 
 
-def _is_pending(saved: Mapping[str, Any], pending: Pending, record: Record) -> bool:
-    """An attempt that was gone back from may have left a file of the same step."""
-    own = (saved.get("run_id"), saved["step"], saved["progress"]["seconds"])
-    return own == (record.attributes["run_id"], pending.step, pending.time)
+def _is_pending(saved: Mapping[str, Any], pending: PendingCheckpoint, record: Record) -> bool:
+    """Compares the time too, since an abandoned attempt may have left a file of that step."""
+    identity = (saved.get("run_id"), saved["step"], saved["progress"]["seconds"])
+    return identity == (record.attributes["run_id"], pending.step, pending.time)
 
 
-def settled(folder: Path, record: Record) -> Record:
-    """With whatever reached the disk of a checkpoint that a kill kept from being recorded."""
+def with_finished_writes(folder: Path, record: Record) -> Record:
+    """The record, plus the files that reached the disk just before a kill."""
     if not record.attributes.get(ATTRIBUTE):
         return record
     attributes: dict[str, Any] = record.attributes | {ATTRIBUTE: {}}
     events = list(record.events)
-    pending = Pending(**record.attributes[ATTRIBUTE])
+    pending = PendingCheckpoint(**record.attributes[ATTRIBUTE])
     recorded = [
         event["detail"].get("path")
         for event in events

@@ -16,11 +16,11 @@ from pipetrain.api.data import DataInfo
 from pipetrain.api.errors import first_few
 
 Sizes = tuple[int, int]
-"""The parent's, and this run's."""
+"""The parent's size, and this run's."""
 
 
 @dataclass(frozen=True)
-class Growth:
+class SizeChange:
     """How the data has changed in size. Each field is None where it has not changed in that way."""
 
     inputs: Sizes | None = None
@@ -29,14 +29,14 @@ class Growth:
     """For classes that do not begin with the parent's, so that no output keeps its meaning."""
 
     @classmethod
-    def between(cls, then: Mapping[str, Any], now: DataInfo) -> "Growth":
+    def between(cls, parent: Mapping[str, Any], current: DataInfo) -> "SizeChange":
         inputs = None
-        old, new = list(then.get("input_shape") or ()), list(now.input_shape or ())
+        old, new = list(parent.get("input_shape") or ()), list(current.input_shape or ())
         # Only a preprocessor with `inherit` promises to put new inputs last.
-        if len(old) == len(new) == 1 and old[0] != new[0] and now.preprocess_methods.inherit:
+        if len(old) == len(new) == 1 and old[0] != new[0] and current.preprocess_methods.inherit:
             inputs = old[0], new[0]
-        known = list(then.get("classes", ()))
-        classes = list(now.classes) if known else []
+        known = list(parent.get("classes", ()))
+        classes = list(current.classes) if known else []
         if not classes or classes == known:
             return cls(inputs)
         sizes = len(known), len(classes)
@@ -47,30 +47,30 @@ class Growth:
         return cls(inputs) if unnamed and sizes[0] == sizes[1] else cls(inputs, None, sizes)
 
 
-def fitted_to(
-    model: nn.Module, weights: Mapping[str, Any], growth: Growth
+def resize_weights(
+    model: nn.Module, weights: Mapping[str, Any], change: SizeChange
 ) -> tuple[Mapping[str, Any], list[str]]:
-    """The weights to load, and what was done to them. Growth explains a misfit, or it is left."""
-    if growth == Growth():
+    """The weights to load, and messages on them. A tensor that cannot be extended is reset."""
+    if change == SizeChange():
         return weights, []
-    own = {
+    fresh_weights = {
         key: value
         for key, value in model.state_dict().items()
         if isinstance(weights.get(key), Tensor) and not is_lazy(value)
     }
-    misfits = [key for key, value in own.items() if value.shape != weights[key].shape]
-    if growth.other_classes and len(set(growth.other_classes)) == 1:
-        misfits += _output_layer(own, growth.other_classes[0])
+    mismatched = [key for key, value in fresh_weights.items() if value.shape != weights[key].shape]
+    if change.other_classes and len(set(change.other_classes)) == 1:
+        mismatched += _output_layer(fresh_weights, change.other_classes[0])
     result: Any = copy.copy(weights)
     extended: list[str] = []
     reset: list[str] = []
-    for key in dict.fromkeys(misfits):
-        longer = _extended(weights[key], own[key], growth)
-        result[key] = own[key] if longer is None else longer
+    for key in dict.fromkeys(mismatched):
+        longer = _extended(weights[key], fresh_weights[key], change)
+        result[key] = fresh_weights[key] if longer is None else longer
         (reset if longer is None else extended).append(key)
-    matrices = [key for key, value in own.items() if value.ndim > 1]
-    if set(matrices) <= set(reset) and not growth.other_classes:
-        return weights, []  # Nothing would be left of them, so this is another model.
+    matrices = [key for key, value in fresh_weights.items() if value.ndim > 1]
+    if set(matrices) <= set(reset) and not change.other_classes:
+        return weights, []  # No weight would be left, so this is another model.
 
     lines = []
     if extended:
@@ -80,25 +80,25 @@ def fitted_to(
     return result, lines
 
 
-def _extended(old: Tensor, fresh: Tensor, growth: Growth) -> Tensor | None:
+def _extended(old: Tensor, fresh: Tensor, change: SizeChange) -> Tensor | None:
     if old.ndim != fresh.ndim or old.shape == fresh.shape:
         return None
     result = fresh.clone()
     for axis, sizes in enumerate(zip(old.shape, fresh.shape, strict=True)):
         if sizes[0] != sizes[1]:
-            if sizes not in (growth.inputs, growth.classes) or sizes[0] > sizes[1]:
+            if sizes not in (change.inputs, change.classes) or sizes[0] > sizes[1]:
                 return None
-            if axis and sizes == growth.inputs:
-                # A new input has no say at first, so the model starts with the parent's answers.
+            if axis and sizes == change.inputs:
+                # New inputs get zero weights, so the model starts with the parent's predictions.
                 result.narrow(axis, sizes[0], sizes[1] - sizes[0]).zero_()
     result[tuple(map(slice, old.shape))] = old
     return result
 
 
-def _output_layer(own: Mapping[str, Tensor], classes: int) -> list[str]:
+def _output_layer(fresh_weights: Mapping[str, Tensor], classes: int) -> list[str]:
     """The last layer that has a row of weights for each class."""
-    for key in reversed(list(own)):
-        if own[key].ndim > 1 and len(own[key]) == classes:
+    for key in reversed(list(fresh_weights)):
+        if fresh_weights[key].ndim > 1 and len(fresh_weights[key]) == classes:
             layer = key.rpartition(".")[0]
-            return [each for each in own if each.rpartition(".")[0] == layer]
+            return [name for name in fresh_weights if name.rpartition(".")[0] == layer]
     return []

@@ -1,4 +1,4 @@
-"""Puts a built run where it starts from: the beginning, or its latest sound checkpoint."""
+"""Puts a built run at its starting point: step 0, or its latest valid checkpoint."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -30,30 +30,30 @@ from pipetrain.training.state import RunState
 
 @dataclass
 class StartingPoint:
-    """The record that a session goes on from, and what it has to add before its first step."""
+    """The record that a session continues, and what it must write before its first step."""
 
     record: Record
     events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     rows_before_end: dict[str, int] | None = None
     damaged: list[Path] = field(default_factory=list)
-    in_the_way: list[Path] = field(default_factory=list)
-    """Sound checkpoints that are to be set aside."""
+    to_set_aside: list[Path] = field(default_factory=list)
+    """Valid checkpoints that the run would overwrite."""
     ahead: tuple[Path, int] | None = None
     """The latest resume point whose rows the record lacks, with its step."""
     saved: dict[str, Any] | None = None
-    """The checkpoint to go on from, until it is restored."""
+    """The checkpoint to resume from, until it is restored."""
     splits: StoredSplits | None = None
-    """A new run's, which are still to be written."""
+    """A new run's splits, until they are written."""
     best_file: best.StartingBest = field(default_factory=best.StartingBest)
     in_scratch: bool = False
     """Whether it is a temporary copy of the run, for a replay or a fork."""
 
 
 def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
-    about_weights = _take_first_weights(state, parent)
+    weight_notes = _load_initial_weights(state, parent)
     with state.data.inspecting():
         attributes = provenance.origin(state) | provenance.environment(state)
-    notes = [*state.data.inherited_notes, *about_weights, *state.data.notes]
+    notes = [*state.data.inherited_notes, *weight_notes, *state.data.notes]
     events = [("start", {}), *(("note", {"message": note}) for note in notes)]
     start, assignment = StartingPoint(Record(attributes), events), state.data.assignment
     if Rule.BEST_WEIGHTS.applies(state.data.reading_version):
@@ -64,7 +64,7 @@ def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
         start.splits = assignment.to_store(attributes["run_id"])
         found = audit(state.data, state.plan.split)
     if parent is not None and assignment.sample_match is not None:
-        start.splits = replace(start.splits, parent=parent.meaning)
+        start.splits = replace(start.splits, parent=parent.schema)
         attributes["warm_start"] = {
             "run_id": parent.saved.get("run_id"),
             "step": parent.saved.get("step"),
@@ -77,8 +77,8 @@ def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:
 
 
 def find_checkpoint(builder: Builder, record: Record) -> StartingPoint:
-    """Before the models are built, so that those that it holds need no first weights."""
-    start = StartingPoint(pending.settled(builder.folder, record))
+    """Called before the models are built, so that they can skip loading pretrained weights."""
+    start = StartingPoint(pending.with_finished_writes(builder.folder, record))
     start.saved = _latest_checkpoint(builder, start)
     builder.restored_models = whole_models(start.saved) if start.saved else ()
     return start
@@ -88,7 +88,7 @@ def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
     record, saved, start.saved = start.record, start.saved, None
     say, attributes = state.log.say, record.attributes
     if attributes["data_fingerprint"] != state.data.fingerprint:
-        state.parts.data = _as_before_training(state, saved)
+        state.parts.data = _with_original_attributes(state, saved)
     if attributes["data_fingerprint"] != state.data.fingerprint:
         raise _data_has_changed(state, record)
     changes = changes_since(saved["pipeline"] if saved else attributes["pipeline"], state.plan)
@@ -97,7 +97,7 @@ def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
     new_loss = saved is not None and best.has_new_loss(state, saved, changes)
     if saved is None:
         _refuse_to_start_again(state, record, start)
-        _take_first_weights(state, Parent.open(state.plan))
+        _load_initial_weights(state, Parent.open(state.plan))
     else:
         with with_new_loss(new_loss):
             restore_with(state, saved, changes)
@@ -107,8 +107,10 @@ def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
 
     step = state.progress.step
     if state.strategy.is_rank0:
-        start.damaged = set_aside.with_other_names(state.folder, start.damaged)
-        start.in_the_way = set_aside.in_the_way(state.folder, record, step, start.damaged)
+        start.damaged = set_aside.with_hard_links(state.folder, start.damaged)
+        start.to_set_aside = set_aside.checkpoints_to_set_aside(
+            state.folder, record, step, start.damaged
+        )
     say(f"Resuming {state.view.name} " + (f"after step {step}." if step else "from the beginning."))
     start.record = record.rewound(counts, step)
     start.events.append(("resume", {"previous_status": attributes["status"]}))
@@ -126,13 +128,13 @@ def from_record(state: RunState, start: StartingPoint) -> StartingPoint:
     points = attributes.get("resume_points", {})
     start.record.attributes |= environment
     start.record.attributes["resume_points"] = {
-        name: at for name, at in points.items() if at <= step
+        name: saved_step for name, saved_step in points.items() if saved_step <= step
     }
     return start
 
 
 def with_current_code(state: RunState, start: StartingPoint) -> Record:
-    """Copy the local code into the run's folder, and note in the record what is now in use."""
+    """Copies the local code into the run's folder, and notes its hashes in the record."""
     attributes, code = start.record.attributes, run_folder.copy_code(state.plan, state.folder)
     for name, old in attributes.get("code", {}).items():
         if code.get(name, old) != old:
@@ -140,7 +142,9 @@ def with_current_code(state: RunState, start: StartingPoint) -> Record:
             start.events.append(("change", {"key": name, "old": old, "new": code[name]}))
     options = live_objects.recorded_options(state, attributes)
     attributes |= {"pipeline": state.pipeline, "code": code, "live_optimizers": options}
-    for source in state.plan.code.files.values() if "resume_points" not in attributes else ():
+    if "resume_points" in attributes:  # A resume has had the warning below.
+        return start.record
+    for source in state.plan.code.files.values():
         if b"__file__" in source.read_bytes():
             state.log.say(
                 f"{source.name} uses __file__, but a resume runs the copy in the run's folder. "
@@ -151,14 +155,14 @@ def with_current_code(state: RunState, start: StartingPoint) -> Record:
 
 def _latest_checkpoint(builder: Builder, start: StartingPoint) -> dict[str, Any] | None:
     points: dict[str, int] = start.record.attributes.get("resume_points", {})
-    latest = _usable(builder, start, LAST_CHECKPOINT)
+    latest = _read_if_usable(builder, start, LAST_CHECKPOINT)
     for name in sorted(points, key=points.__getitem__, reverse=True):
         if name != LAST_CHECKPOINT and (latest is None or points[name] > latest["step"]):
-            latest = _usable(builder, start, name) or latest
+            latest = _read_if_usable(builder, start, name) or latest
     return latest
 
 
-def _usable(builder: Builder, start: StartingPoint, name: str) -> dict[str, Any] | None:
+def _read_if_usable(builder: Builder, start: StartingPoint, name: str) -> dict[str, Any] | None:
     path = builder.folder / name
     if not path.exists():
         return None
@@ -180,7 +184,7 @@ def _usable(builder: Builder, start: StartingPoint, name: str) -> dict[str, Any]
 
 
 def _reopen(state: RunState, start: StartingPoint) -> dict[str, int] | None:
-    """Undo the closing of a run that now goes on, as if it had never ended."""
+    """Undoes the end of a finished run that is made longer. Returns the row counts to keep."""
     progress = state.progress
     counts = start.rows_before_end
     progress.stop_reason = None
@@ -212,15 +216,15 @@ def _refuse_to_start_again(state: RunState, record: Record, start: StartingPoint
         )
 
 
-def _take_first_weights(state: RunState, parent: Parent | None) -> list[str]:
+def _load_initial_weights(state: RunState, parent: Parent | None) -> list[str]:
     lines = parent.load_into(state) if parent else []
     for line in lines:
         state.log.say(line)
     return lines
 
 
-def _as_before_training(state: RunState, saved: Mapping[str, Any] | None) -> PreparedData:
-    """A dataset that was passed from Python still has what the run's own code set on it."""
+def _with_original_attributes(state: RunState, saved: Mapping[str, Any] | None) -> PreparedData:
+    """Undoes what the run's hooks had set on a live dataset, and fingerprints it again."""
     data = state.data
     if data.kept is None or saved is None:
         return data
@@ -236,7 +240,7 @@ def _data_has_changed(state: RunState, record: Record) -> InputError:
     changes = history.recognise(state.data.assignment.sample_hashes).changes or [
         "its splits differ"
     ]
-    paths = [str(each) for each in state.plan.data.options.values() if isinstance(each, Path)]
+    paths = [str(option) for option in state.plan.data.options.values() if isinstance(option, Path)]
     where = f"In {', '.join(paths)}" if paths else "Changed"
     return InputError(
         f"{state.plan.locate('data')}: the data has changed since the run began. {where}: "

@@ -1,4 +1,4 @@
-"""Checkpoints that a resume cannot go on from, and would write over. They are moved instead."""
+"""Moves aside the checkpoints that a resume cannot use and would otherwise overwrite."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,8 +24,10 @@ def lacks_rows(record: Record, saved: dict[str, Any]) -> bool:
     return any(len(record.tables[table]) < rows for table, rows in needed.items())
 
 
-def in_the_way(folder: Path, record: Record, step: int, damaged: Sequence[Path]) -> list[Path]:
-    """The sound checkpoints that training on from `step` may never bring back."""
+def checkpoints_to_set_aside(
+    folder: Path, record: Record, step: int, damaged: Sequence[Path]
+) -> list[Path]:
+    """The valid checkpoints that training on from `step` may never reproduce."""
     points = record.attributes.get("resume_points", {})
     found = []
     for path in checkpoint_files(folder):
@@ -33,15 +35,15 @@ def in_the_way(folder: Path, record: Record, step: int, damaged: Sequence[Path])
         if path in damaged or (name != LAST_CHECKPOINT and points.get(name, step + 1) <= step):
             continue
         if (saved := checkpoints.peek(path)) is None:
-            continue  # It may be a file of another saver's, with weights alone.
-        is_own = saved.get("run_id") == record.attributes["run_id"]
-        if not is_own or (saved["step"] > step and (damaged or lacks_rows(record, saved))):
+            continue  # Another saver's file, perhaps, with weights alone.
+        is_this_run = saved.get("run_id") == record.attributes["run_id"]
+        if not is_this_run or (saved["step"] > step and (damaged or lacks_rows(record, saved))):
             found.append(path)
     return found
 
 
-def with_other_names(folder: Path, damaged: Sequence[Path]) -> list[Path]:
-    """A hard link to a damaged checkpoint, as earlier releases made them, is damaged too."""
+def with_hard_links(folder: Path, damaged: Sequence[Path]) -> list[Path]:
+    """Adds the hard links to the damaged checkpoints, which earlier releases made."""
     files = [checkpoints.newest(path) for path in damaged]
     links = [
         path
@@ -51,20 +53,21 @@ def with_other_names(folder: Path, damaged: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys([*damaged, *links]))
 
 
-def clear_the_way(folder: Path, damaged: Sequence[Path], sound: Sequence[Path], log: Log) -> None:
-    # A kill cut these short, and their names may not come again.
+def set_aside_checkpoints(
+    folder: Path, damaged: Sequence[Path], valid: Sequence[Path], log: Log
+) -> None:
     for leftover in partial_checkpoint_files(folder):
         with suppress(PermissionError):  # Windows keeps a link while its file is open.
             leftover.unlink()
     for path in damaged:
         rename(checkpoints.newest(path), damaged_path(path))
-    if sound:
+    if valid:
         aside = next_set_aside_folder(folder)
         aside.mkdir()
-        for path in sound:
+        for path in valid:
             for file in {path, checkpoints.newest(path)}:
                 rename(file, aside / file.name)
-        names = ", ".join(path.name for path in sound)
+        names = ", ".join(path.name for path in valid)
         log.say(f"Moved {names} to {aside}, so that none is written over.", "warning")
-    checkpoints.put_in_place(folder)
-    checkpoints.part_hard_links(folder)
+    checkpoints.rename_staged(folder)
+    checkpoints.break_hard_links(folder)

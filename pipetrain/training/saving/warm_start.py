@@ -22,7 +22,7 @@ from pipetrain.data.splits.inherited import InheritedData, classes_and_task, tar
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.preprocessors import stable_name
 from pipetrain.records.record import Record
-from pipetrain.training.saving.resizing import Growth, fitted_to
+from pipetrain.training.saving.resizing import SizeChange, resize_weights
 from pipetrain.training.state import RunState
 
 
@@ -57,67 +57,66 @@ class Parent:
         return cls(path, saved, history_of(path, saved), *classes_and_task(plan, saved))
 
     @property
-    def meaning(self) -> bytes:
-        """What the weights' inputs and outputs stand for. The run keeps it for its resumes."""
-        meaning = {
+    def schema(self) -> bytes:
+        """What the weights' inputs and outputs stand for. The run stores it for its resumes."""
+        schema = {
             "classes": self.classes,
             "task": self.task,
             "preprocess": self.history.attributes.get("preprocess"),
             "state": self.saved.get("components", {}).get(PREPROCESS_KEY),
         }
-        torch.save(meaning, file := io.BytesIO())
+        torch.save(schema, file := io.BytesIO())
         return file.getvalue()
 
     def load_into(self, state: RunState) -> list[str]:
-        """Gives the models these weights, and says what became of any that did not fit."""
+        """Loads these weights into the models. Returns messages on those that did not fit."""
         weights = evaluation_weights(state.parts, self.saved, str(self.path))
         shared = list(weights)
-        growth, lines = Growth.between(self.saved.get("data", {}), state.view.data), []
-        for name in shared if carries_meaning() else ():
-            weights[name], said = fitted_to(state.models[name], weights[name], growth)
-            lines += [f"In {name}, {line}" for line in said]
-        load_weights(state.parts, weights, str(self.path), is_own=False)
+        size_change, lines = SizeChange.between(self.saved.get("data", {}), state.view.data), []
+        if Rule.WARM_START_INHERITS_DATA.applies():
+            for name in shared:
+                model = state.models[name]
+                weights[name], changes = resize_weights(model, weights[name], size_change)
+                lines += [f"In {name}, {line}" for line in changes]
+        load_weights(state.parts, weights, str(self.path), resizes_buffers=False)
         return [f"Starting {', '.join(shared)} from the weights in {self.path}.", *lines]
 
 
 def inherited_from_parent(plan: Plan, parent: Parent | None) -> InheritedData:
-    """For a new run."""
-    if parent is None or not carries_meaning():
+    """The classes, task and preprocessing that a new run takes from its initial weights."""
+    if parent is None or not Rule.WARM_START_INHERITS_DATA.applies():
         return InheritedData()
-    return replace(_meant(plan, parent.meaning), parent=parent.history)
+    return replace(_inherited_from(plan, parent.schema), parent=parent.history)
 
 
 def inherited_on_resume(plan: Plan, folder: Path, record: Record) -> InheritedData:
-    """For a resume, which builds the data as the run's start did."""
+    """The same for a resume, which builds the data as the run's start did."""
     history = History.read(folder, record.attributes)
     if "warm_start" not in record.attributes:
         return InheritedData(history=history)
     if history.stored is None or history.stored.parent is None:
         raise InputError(f"{history.why_not_stored}; a warm start cannot go on without that file")
-    return replace(_meant(plan, history.stored.parent), history=history)
+    return replace(_inherited_from(plan, history.stored.parent), history=history)
 
 
-def carries_meaning() -> bool:
-    """The first release loaded the weights alone, and its runs resume and replay as they ran."""
-    return Rule.WARM_START_INHERITS_DATA.applies()
+def _inherited_from(plan: Plan, stored: bytes) -> InheritedData:
+    schema = torch.load(io.BytesIO(stored), weights_only=True)
+    after_fit = partial(_inherit, plan, schema)
+    form = target_form_of(plan, schema.get("task"))
+    return InheritedData(classes=schema["classes"], target_form=form, after_fit=after_fit)
 
 
-def _meant(plan: Plan, stored: bytes) -> InheritedData:
-    meaning = torch.load(io.BytesIO(stored), weights_only=True)
-    after_fit = partial(_inherit, plan, meaning)
-    form = target_form_of(plan, meaning.get("task"))
-    return InheritedData(classes=meaning["classes"], target_form=form, after_fit=after_fit)
-
-
-def _inherit(plan: Plan, meaning: Mapping[str, Any], preprocess: Any) -> Sequence[str]:
+def _inherit(plan: Plan, schema: Mapping[str, Any], preprocess: Any) -> Sequence[str]:
     methods = members_of(preprocess, PreprocessMethods)
-    if meaning["state"] is None or methods.fit is None:
+    if schema["state"] is None or methods.fit is None:
         return ()
-    state = decode(meaning["state"], torch.device("cpu"))
-    own = None if methods.state_dict is None else methods.state_dict()
+    state = decode(schema["state"], torch.device("cpu"))
+    fresh = None if methods.state_dict is None else methods.state_dict()
     # A checkpoint that has left its folder does not name its preprocessor, so the keys must do.
-    alike = isinstance(own, Mapping) and isinstance(state, Mapping) and state.keys() <= own.keys()
-    if not (alike or meaning["preprocess"] == stable_name(plan, type(preprocess))):
+    keys_fit = (
+        isinstance(fresh, Mapping) and isinstance(state, Mapping) and state.keys() <= fresh.keys()
+    )
+    if not (keys_fit or schema["preprocess"] == stable_name(plan, type(preprocess))):
         return ["The weights had another kind of preprocessing, so this one is fitted anew."]
     if methods.inherit is not None:
         return list(methods.inherit(state) or ())

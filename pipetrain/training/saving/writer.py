@@ -1,7 +1,7 @@
-"""Takes checkpoints to the disk one at a time, in the background where that is possible.
+"""Writes checkpoints to the disk one at a time, in the background where that is possible.
 
-The background thread has its own copy of the state. It touches nothing of the run but the
-checkpoint's files and `Writer.write_now`.
+The background thread has a copy of the state. It touches nothing of the run but the checkpoint's
+files and `Writer.write_now`.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from pipetrain.checkpoints import files as checkpoints
 from pipetrain.records import weights
 from pipetrain.records.paths import BEST_CHECKPOINT, staged_path
 from pipetrain.training.reporting.record_writer import RecordWriter
-from pipetrain.training.saving.pending import ATTRIBUTE, Pending
+from pipetrain.training.saving.pending import ATTRIBUTE, PendingCheckpoint
 from pipetrain.training.state import RunState
 
 LEAST_BYTES_FOR_BACKGROUND = 4 << 20
@@ -26,14 +26,14 @@ LEAST_BYTES_FOR_BACKGROUND = 4 << 20
 
 
 class _Stopwatch:
-    """Tells how long training has waited for a write apart from how long the write has taken."""
+    """Measures how long training has waited for a write, and how long the write has taken."""
 
     def __init__(self, paused_at: float) -> None:
         self._lap_started = paused_at
         self._paused_at: float | None = paused_at
         self._earlier_pause, self._in_background = 0.0, False
 
-    def go_on_training(self) -> None:
+    def resume_training(self) -> None:
         self._earlier_pause = self.lap()["seconds"]
         self._paused_at, self._in_background = None, True
 
@@ -41,7 +41,7 @@ class _Stopwatch:
         self._paused_at = self._paused_at or perf_counter()
 
     def lap(self) -> dict[str, float]:
-        """The timings of an event, since the one before it."""
+        """The timings for one event, since the previous call."""
         paused_at, started, now = self._paused_at, self._lap_started, perf_counter()
         seconds = self._earlier_pause + now - max(paused_at or now, started)
         self._lap_started, self._earlier_pause = now, 0.0
@@ -53,7 +53,7 @@ class _Stopwatch:
 class _Write:
     """One checkpoint, under all of its names."""
 
-    pending: Pending
+    pending: PendingCheckpoint
     then: Callable[[], object] | None
     stopwatch: _Stopwatch
     cancelled: Event = field(default_factory=Event)
@@ -63,32 +63,32 @@ class _Write:
 
 
 class CheckpointWriter:
-    """Keeps the record in step with the files: its rows are synced first, and its claims follow."""
+    """Syncs the record's rows before writing a checkpoint, and lists it once it is on disk."""
 
     def __init__(self, state: RunState, record: RecordWriter, points: dict[str, int]) -> None:
         self._state, self._record, self._points = state, record, points
         self._buffer = copies.Buffer()
-        self._under_way: tuple[_Write, Future[None]] | None = None
+        self._in_flight: tuple[_Write, Future[None]] | None = None
         self._in_use: set[str] = set()
         self._has_lacked_memory = False
 
     def write(
         self,
         saved: dict[str, Any],
-        pending: Pending,
+        pending: PendingCheckpoint,
         then: Callable[[], object] | None,
         background: bool,
         paused_at: float,
     ) -> None:
         """Call `finish` first. `paused_at` is when training stopped for this checkpoint."""
-        assert self._under_way is None
+        assert self._in_flight is None
         write = _Write(pending, then, _Stopwatch(paused_at))
         self._record.writer.set(**{ATTRIBUTE: asdict(pending)})
         self._record.writer.sync()
         if background and (copied := self._copy(saved)):
-            write.stopwatch.go_on_training()
+            write.stopwatch.resume_training()
             thread = ThreadPoolExecutor(1, "pipetrain-checkpoint")
-            self._under_way = write, thread.submit(self._to_disk, write, copied)
+            self._in_flight = write, thread.submit(self._to_disk, write, copied)
             thread.shutdown(wait=False)
             return
         try:
@@ -97,18 +97,18 @@ class CheckpointWriter:
             self._log(write)
 
     def check(self) -> None:
-        """Raise the error of a write that has failed. It never waits."""
-        if self._under_way is not None and self._under_way[1].done():
+        """Raises the error of a background write that has failed. It never waits."""
+        if self._in_flight is not None and self._in_flight[1].done():
             self.finish()
 
     def finish(self) -> None:
-        """Wait for the write that is under way, and raise its error."""
-        if self._under_way is None:
+        """Waits for the background write, and raises its error."""
+        if self._in_flight is None:
             return
-        write, future = self._under_way
+        write, future = self._in_flight
         write.stopwatch.pause_training()
         wait([future])
-        self._under_way = None
+        self._in_flight = None
         self._log(write)
         with self._state.in_stage("save"):
             future.result()
@@ -120,17 +120,17 @@ class CheckpointWriter:
             yield
             self.finish()
         except KeyboardInterrupt:  # A second Ctrl-C, which saves nothing.
-            if self._under_way is not None:
-                self._under_way[0].cancelled.set()
+            if self._in_flight is not None:
+                self._in_flight[0].cancelled.set()
             raise
         finally:
             self._buffer.release()
             self._finish_after_an_error()
 
-    def put_in_place(self) -> None:
-        """Try again for the names that other programs had open."""
-        if self._in_use and self._under_way is None:
-            checkpoints.put_in_place(self._state.folder)
+    def rename_staged(self) -> None:
+        """Tries again to replace the files that other programs had open."""
+        if self._in_use and self._in_flight is None:
+            checkpoints.rename_staged(self._state.folder)
 
     def _to_disk(self, write: _Write, saved: dict[str, Any]) -> None:
         folder, pending = self._state.folder, write.pending
@@ -141,10 +141,10 @@ class CheckpointWriter:
             else:
                 is_in_place = checkpoints.duplicate(first, folder / name, write.cancelled)
             write.in_use += [] if is_in_place else [name]
-            # At once, so that a kill does not leave the record naming the step of the file before.
+            # Recorded at once, or after a kill the record would give this file's former step.
             event = pending.event(name, write.stopwatch.lap())
             points = pending.added_to(self._points, name)
-            self._points = {each: at for each, at in points.items() if (folder / each).exists()}
+            self._points = {file: step for file, step in points.items() if (folder / file).exists()}
             done: dict[str, Any] = {ATTRIBUTE: {}} if name == pending.paths[-1] else {}
             if name == BEST_CHECKPOINT and "best" in saved:
                 done[weights.ATTRIBUTE] = saved["best"]
@@ -154,10 +154,10 @@ class CheckpointWriter:
             write.then()
 
     def _finish_after_an_error(self) -> None:
-        """Whatever stopped the run is the error to report."""
-        if self._under_way is None:
+        """Only warns of a failed write, since the error that stopped the run matters more."""
+        if self._in_flight is None:
             return
-        write, stage = self._under_way[0], self._state.stage
+        write, stage = self._in_flight[0], self._state.stage
         try:
             self.finish()
         except Exception as error:

@@ -1,4 +1,4 @@
-"""What the host needs to know about a loss's value."""
+"""How a loss is reduced over a batch, and checks of its value."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,7 @@ def denominator_of(loss: Any) -> Callable[[Any], Any] | None:
 
 
 def is_a_sum(loss: Any) -> bool:
-    """Whether it is torch's or torchvision's, and adds its samples' losses up."""
+    """Whether the loss is torch's or torchvision's, with `reduction="sum"`."""
     return is_torchs(loss) and _option(loss, "reduction", None) == "sum"
 
 
@@ -40,7 +40,7 @@ def _option(loss: Any, name: str, default: Any) -> Any:
 
 
 def summed(terms: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
-    """Many layers may add to one term."""
+    """Adds up the terms of the same name, since many layers may call `add_loss` with it."""
     sums: dict[str, Tensor] = {}
     for name, value in terms:
         sums[name] = sums[name] + value if name in sums else value

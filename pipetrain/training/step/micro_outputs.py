@@ -1,4 +1,4 @@
-"""Gathers the outputs of a batch's micro-batches, within a bound on memory where it can."""
+"""Collects the outputs of a batch's micro-batches, within a bound on memory where possible."""
 
 import ctypes
 import sys
@@ -16,54 +16,59 @@ _VALUES_BETWEEN_TRIMS = 2**24
 
 
 class MicroOutputs:
-    """Joins them into the batch's output.
+    """Concatenates the micro-batches' outputs into the batch's output.
 
-    If it is given `score`, outputs that grow too large go to that part by part, and only the first
-    samples are kept.
+    Given `score`, outputs that grow too large are passed to it one micro-batch at a time, and only
+    the first samples are kept.
     """
 
     def __init__(self, layout: Layout, score: Callable[[Any, Any, int], None] | None) -> None:
         self.scored = False
         self._layout, self._score = layout, score
-        self._parts: list[tuple[Any, Batch]] = []
-        self._values = self._trimmed_at = 0
+        self._outputs: list[tuple[Any, Batch]] = []
+        self._value_count = self._trimmed_at = 0
         self._kept: Any = None
 
-    def add(self, output: Any, part: Batch) -> None:
-        self._parts.append((nested.detached(output), part))
-        self._values += sum(tensor.numel() for tensor in nested.tensors_in(output))
-        if self._score is None or self._values <= _MOST_VALUES_KEPT:
+    def add(self, output: Any, micro_batch: Batch) -> None:
+        self._outputs.append((nested.detached(output), micro_batch))
+        self._value_count += sum(tensor.numel() for tensor in nested.tensors_in(output))
+        if self._score is None or self._value_count <= _MOST_VALUES_KEPT:
             return
         if not self.scored:
             self._kept, self.scored = self._first_samples(), True
-        while self._parts:
-            output, part = self._parts.pop(0)
-            self._score(output, part.target, part.size)
-        if self._values - self._trimmed_at > _VALUES_BETWEEN_TRIMS:
-            self._trimmed_at = self._values
+        while self._outputs:
+            output, micro_batch = self._outputs.pop(0)
+            self._score(output, micro_batch.target, micro_batch.size)
+        if self._value_count - self._trimmed_at > _VALUES_BETWEEN_TRIMS:
+            self._trimmed_at = self._value_count
             _trim_heap()
 
     def result(self) -> Any:
-        return self._kept if self.scored else self._joined(self._parts)
+        return self._kept if self.scored else self._joined(self._outputs)
 
     def _first_samples(self) -> Any:
-        if len(self._parts) > 1:
-            return self._joined(self._parts[:-1])
-        output, part = self._parts[0]
-        rows = slice(max(1, part.size * _MOST_VALUES_KEPT // self._values))
+        if len(self._outputs) > 1:
+            return self._joined(self._outputs[:-1])
+        output, micro_batch = self._outputs[0]
+        rows = slice(max(1, micro_batch.size * _MOST_VALUES_KEPT // self._value_count))
         # A copy, since a slice would keep all of the output alive.
         return nested.map_tensors(
-            Tensor.clone, nested.cut(output, rows, part.size, self._layout.axis)
+            Tensor.clone, nested.cut(output, rows, micro_batch.size, self._layout.axis)
         )
 
-    def _joined(self, parts: list[tuple[Any, Batch]]) -> Any:
-        outputs, sizes = [output for output, _ in parts], [part.size for _, part in parts]
+    def _joined(self, pairs: list[tuple[Any, Batch]]) -> Any:
+        outputs, sizes = (
+            [output for output, _ in pairs],
+            [micro_batch.size for _, micro_batch in pairs],
+        )
         return nested.join(outputs, sizes, self._layout.axis, self._layout.has_lists)
 
 
 def _trim_heap() -> None:
-    """glibc puts each part's small results in the space of its freed output, so that the next
-    output no longer fits there. The unused rest of that space has to be handed back by hand.
+    """Returns freed memory to the system.
+
+    glibc puts each micro-batch's small results in the space of its freed output, so the next output
+    does not fit there, and the heap would keep growing.
     """
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

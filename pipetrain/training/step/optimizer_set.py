@@ -1,4 +1,4 @@
-"""The optimizers that one update steps: what they hold, and what some of them need."""
+"""The optimizers that one update steps, and the special cases among torch's optimizers."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -14,7 +14,7 @@ from pipetrain.torch_utils import compat, nested
 
 
 class OptimizerSet:
-    """`others` are the parameters that its updates must give no gradient."""
+    """`others` are the parameters that must get no gradient from this set's backward pass."""
 
     def __init__(
         self,
@@ -24,21 +24,27 @@ class OptimizerSet:
         norm_column: str,
     ) -> None:
         self.optimizers, self.norm_column = optimizers, norm_column
-        self.parameters = list(dict.fromkeys(p for one in optimizers for p in parameters_of(one)))
+        self.parameters = list(
+            dict.fromkeys(
+                parameter for optimizer in optimizers for parameter in parameters_of(optimizer)
+            )
+        )
         self.with_closure = list(filter(needs_closure, optimizers))
-        self.without_closure = [each for each in optimizers if each not in self.with_closure]
-        own = set(self.parameters)
-        self.others = [each for each in others if each not in own]
+        self.without_closure = [
+            optimizer for optimizer in optimizers if optimizer not in self.with_closure
+        ]
+        optimized = set(self.parameters)
+        self.others = [parameter for parameter in others if parameter not in optimized]
         self._sparse_tables = sparse_tables
-        self._needs_whole_backward: bool | None = None
+        self._needs_full_backward: bool | None = None
 
     @cached_property
     def to_densify(self) -> list[Tensor]:
-        """Those whose optimizer cannot take their sparse gradients. Read after a backward pass."""
+        """The parameters whose optimizer refuses their sparse gradients. Read after backward."""
         found: list[Tensor] = []
         for optimizer in self.optimizers:
             if isinstance(optimizer, SparseAdam) and not all(
-                g.is_sparse for g in _gradients(optimizer)
+                gradient.is_sparse for gradient in _gradients(optimizer)
             ):
                 raise InputError(
                     "optimizers: SparseAdam takes only embeddings with sparse=True; give it those "
@@ -46,21 +52,23 @@ class OptimizerSet:
                 )
             for group in optimizer.param_groups:
                 found += [] if _takes_sparse(optimizer, group) else group["params"]
-        return [it for it in found if it in self._sparse_tables or _has_sparse_gradient(it)]
+        return [
+            table for table in found if table in self._sparse_tables or _has_sparse_gradient(table)
+        ]
 
     def backward(self, loss: Tensor) -> None:
-        """For the set's own parameters alone."""
-        if trainable := [each for each in self.parameters if each.requires_grad]:
-            if self._needs_whole_backward is None:
+        """Accumulates gradients for this set's parameters alone."""
+        if trainable := [parameter for parameter in self.parameters if parameter.requires_grad]:
+            if self._needs_full_backward is None:
                 # A reentrant checkpoint hides parameters, which `inputs` would leave untrained.
-                self._needs_whole_backward = _hides_a_graph(loss)
-            if self._needs_whole_backward:
-                self._whole_backward(loss)
+                self._needs_full_backward = _hides_a_graph(loss)
+            if self._needs_full_backward:
+                self._full_backward(loss)
             else:
                 loss.backward(inputs=trainable)
 
-    def _whole_backward(self, loss: Tensor) -> None:
-        before = [each.grad for each in self.others]
+    def _full_backward(self, loss: Tensor) -> None:
+        before = [parameter.grad for parameter in self.others]
         for parameter in self.others:
             parameter.grad = None
         loss.backward()
@@ -68,13 +76,13 @@ class OptimizerSet:
             parameter.grad = gradient
 
     def unscale(self, scaler: GradScaler) -> list[Optimizer]:
-        """Take fp16's scale out of the gradients, and give the optimizers that have any."""
-        optimizers = [each for each in self.optimizers if _gradients(each)]
+        """Takes fp16's scale out of the gradients. Returns the optimizers that have gradients."""
+        optimizers = [optimizer for optimizer in self.optimizers if _gradients(optimizer)]
         for optimizer in optimizers:
             try:
                 scaler.unscale_(optimizer)
             except (ValueError, NotImplementedError):
-                if all(each.element_size() > 2 for each in _gradients(optimizer)):
+                if all(gradient.element_size() > 2 for gradient in _gradients(optimizer)):
                     raise
                 raise InputError(
                     'run.precision: "fp16" needs the trained weights in float32, and makes its own '
@@ -82,33 +90,37 @@ class OptimizerSet:
                 ) from None
         return optimizers
 
-    def clip(self, most: float) -> Tensor:
+    def clip(self, max_norm: float) -> Tensor:
         """As `clip_grad_norm_`, which in torch 2.11 fails on sparse gradients."""
         norm = self._norm()
-        nn.utils.clip_grads_with_norm_(self.parameters, most, norm)
+        nn.utils.clip_grads_with_norm_(self.parameters, max_norm, norm)
         return norm
 
     def share_overflow(self) -> None:
-        """Has all of them skip a step if one must, since clipping would spread its NaN to all."""
+        """Makes every optimizer skip the step if one overflowed: clipping would spread the NaN."""
         one_or_nan = self._norm() * 0 + 1
         for optimizer in self.optimizers:
             for gradient in _gradients(optimizer)[:1]:
                 gradient.mul_(one_or_nan)
 
     def _norm(self) -> Tensor:
-        gradients = [each.grad for each in self.parameters if each.grad is not None]
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norm: Tensor = nn.utils.get_total_norm([*map(nested.stored_values, gradients)])
         return norm
 
     def step_with_closure(self, loss: Tensor, evaluate: Callable[[], Tensor]) -> None:
-        """`loss` is that of the gradients at hand, and `evaluate` makes both anew."""
+        """`loss` goes with the current gradients, and `evaluate` computes both again."""
         # L-BFGS first asks about the weights as they are, unless another optimizer has moved them.
         known = [loss] if [*map(type, self.optimizers)] == [LBFGS] else []
         for optimizer in self.with_closure:
-            frozen = {it: it.clone() for it in parameters_of(optimizer) if not it.requires_grad}
+            frozen = {
+                parameter: parameter.clone()
+                for parameter in parameters_of(optimizer)
+                if not parameter.requires_grad
+            }
             optimizer.step(lambda: known.pop() if known else evaluate())  # type: ignore[arg-type, return-value]
             if not all(map(torch.equal, frozen, frozen.values())):
-                # Its history, from before they were frozen, has moved them. So it starts anew.
+                # The optimizer's history has moved frozen parameters, so discard it.
                 optimizer.state.clear()
                 for parameter, value in frozen.items():
                     parameter.copy_(value)
@@ -135,7 +147,7 @@ def sparse_tables(modules: Collection[nn.Module]) -> set[Tensor]:
 
 
 def _takes_sparse(optimizer: Optimizer, group: dict[str, object]) -> bool:
-    """An optimizer that is not torch's is left to speak for itself."""
+    """An optimizer from outside torch is given them, and may raise its own error."""
     if type(optimizer) in (SGD, Adagrad):
         return not (group.get("fused") or group.get("weight_decay"))
     return isinstance(optimizer, SparseAdam) or not type(optimizer).__module__.startswith("torch.")
@@ -146,22 +158,22 @@ def _has_sparse_gradient(parameter: Tensor) -> bool:
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+    return [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
 
 
 def misses_overflow(optimizer: Optimizer) -> bool:
-    """Whether its gradients have overflowed, where its fused kernel would not skip the step.
+    """Whether the gradients have overflowed, and the fused kernel would not skip the step.
 
-    On MPS, torch 2.11's take no notice (pytorch/pytorch#186360). Elsewhere SGD's skips a first
-    step, but keeps momentum that it never filled.
+    On MPS, torch 2.11's kernels ignore an overflow (pytorch/pytorch#186360). Elsewhere, SGD's skips
+    a first step, but keeps a momentum buffer that it never filled.
     """
     fused = [group for group in optimizer.param_groups if group.get("fused")]
     is_first = isinstance(optimizer, SGD) and not optimizer.state
-    is_on_mps = any(each.is_mps for group in fused for each in group["params"][:1])
+    is_on_mps = any(parameter.is_mps for group in fused for parameter in group["params"][:1])
     if not (is_on_mps or (is_first and any(group["momentum"] for group in fused))):
         return False
     values = map(nested.stored_values, _gradients(optimizer))
-    return not torch.stack([each.isfinite().all() for each in values]).all()
+    return not torch.stack([gradient.isfinite().all() for gradient in values]).all()
 
 
 def _hides_a_graph(loss: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Calls the schedules, which are the only components that alter training as it goes."""
+"""Calls the schedules, which are the only components that change training as it goes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -25,27 +25,29 @@ class Schedules:
     def __init__(
         self,
         schedules: Mapping[str, Any],
-        drives: Mapping[str, Sequence[str]],
+        driven: Mapping[str, Sequence[str]],
         optimizers: Mapping[str, Optimizer],
         strategy: Strategy,
     ) -> None:
-        """`drives` names the optimizers that each schedule applies to."""
+        """`driven` names the optimizers that each schedule applies to."""
 
         def present(found: Iterable[Callable[P, T] | None]) -> list[Callable[P, T]]:
             return [strategy.publish_once(method) for method in found if method is not None]
 
         by_name = {name: members_of(built, ScheduleMethods) for name, built in schedules.items()}
-        every = by_name.values()
-        self._before_step = present(schedule.before_step for schedule in every)
-        self._after_step = present(schedule.after_step for schedule in every)
-        self._summary = present(schedule.summary for schedule in every)
-        self._evaluation_weights = present(schedule.evaluation_weights for schedule in every)
+        methods = by_name.values()
+        self._before_step = present(schedule.before_step for schedule in methods)
+        self._after_step = present(schedule.after_step for schedule in methods)
+        self._summary = present(schedule.summary for schedule in methods)
+        self._evaluation_weights = present(schedule.evaluation_weights for schedule in methods)
         self._optimizers = optimizers
         self._rate_methods = {
-            optimizer: present(by_name[name].rate for name in by_name if optimizer in drives[name])
+            optimizer: present(by_name[name].rate for name in by_name if optimizer in driven[name])
             for optimizer in optimizers
         }
-        self._group_counts = {name: len(each.param_groups) for name, each in optimizers.items()}
+        self._group_counts = {
+            name: len(optimizer.param_groups) for name, optimizer in optimizers.items()
+        }
         self._base_rates: list[tuple[dict[str, Any], float]] = []
 
     def rate(self, optimizer: str, base: float) -> float:
@@ -54,7 +56,7 @@ class Schedules:
         return base
 
     def before_step(self) -> list[float]:
-        """Set the coming step's rates, and give that of each optimizer's first group."""
+        """Sets the coming step's learning rates. Returns that of each optimizer's first group."""
         for method in self._before_step:
             method()
         rates = []
@@ -64,15 +66,16 @@ class Schedules:
                     f"optimizers.{name}: its groups cannot change during a run; give it every "
                     'parameter from the start, and hold some back with the "freeze" schedule'
                 )
-            for group in optimizer.param_groups if self._rate_methods[name] else ():
-                self._base_rates.append((group, group["lr"]))
-                group["lr"] = self.rate(name, group["lr"])
+            if self._rate_methods[name]:
+                for group in optimizer.param_groups:
+                    self._base_rates.append((group, group["lr"]))
+                    group["lr"] = self.rate(name, group["lr"])
             rate = optimizer.param_groups[0].get("lr")
             rates.append(torch.nan if rate is None else float(rate))
         return rates
 
     def after_step(self) -> str | None:
-        """Gives a reason to end the run, if a schedule has one."""
+        """Returns a reason to end the run, if a schedule has one."""
         while self._base_rates:
             group, group["lr"] = self._base_rates.pop()
         reason = None

@@ -22,10 +22,12 @@ _NORMS = (
 
 
 class SingleSampleBatchNorm:
-    """Knows the run's BatchNorm layers, and whether a lone sample is the exception or the rule."""
+    """Patches the run's BatchNorm layers for one pass. It is false if there are none."""
 
     def __init__(self, modules: Collection[nn.Module], plan: Plan, strategy: Strategy) -> None:
-        layers = [each for one in modules for each in one.modules() if isinstance(each, _NORMS)]
+        layers = [
+            layer for module in modules for layer in module.modules() if isinstance(layer, _NORMS)
+        ]
         self._forwards = {layer: partial(_forward, layer) for layer in layers}
         self._strategy, self._refusal = strategy, _refusal(plan, strategy.world_size)
 
@@ -33,17 +35,25 @@ class SingleSampleBatchNorm:
         return bool(self._forwards)
 
     def forward_backward(
-        self, part: MicroBatch, forward: Forward, backward: Backward | None, trained: list[Tensor]
+        self,
+        micro_batch: MicroBatch,
+        forward: Forward,
+        backward: Backward | None,
+        trained: list[Tensor],
     ) -> ForwardResult:
-        """As the strategy's. If every pass had one sample, no statistics could ever be learnt."""
-        if part.batch.size > 1:
-            return self._strategy.forward_backward(part, forward, backward, trained)
-        # A layer with a `forward` of its own, as under sync_batch_norm, is left to that.
-        layers = [] if self._refusal else [it for it in self._forwards if "forward" not in vars(it)]
+        """As the strategy's. A run with one sample in every pass is refused."""
+        if micro_batch.batch.size > 1:
+            return self._strategy.forward_backward(micro_batch, forward, backward, trained)
+        # A layer whose `forward` is already patched, as under sync_batch_norm, is left alone.
+        layers = (
+            []
+            if self._refusal
+            else [layer for layer in self._forwards if "forward" not in vars(layer)]
+        )
         for layer in layers:
             layer.forward = self._forwards[layer]  # type: ignore[method-assign]
         try:
-            return self._strategy.forward_backward(part, forward, backward, trained)
+            return self._strategy.forward_backward(micro_batch, forward, backward, trained)
         except ValueError as error:
             if self._refusal and "more than 1 value per channel" in str(error):
                 raise InputError(self._refusal) from None
@@ -58,7 +68,7 @@ def _forward(layer: Any, inputs: Tensor, *rest: Any, **options: Any) -> Any:
     if inputs.numel() != inputs.shape[1]:
         return forward(inputs, *rest, **options)
     if layer.running_mean is None:
-        # It has only the batch to go by, and two copies of a value have the same mean as one.
+        # The layer has only batch statistics, and two copies of a value have the same mean as one.
         return forward(torch.cat([inputs, inputs]), *rest, **options)[:1]
     training, layer.training = layer.training, False
     try:

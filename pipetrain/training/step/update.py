@@ -1,9 +1,13 @@
-"""Takes one batch through the step: micro-batches, precision, clipping and the optimizers."""
+"""Takes one batch through the pipeline's step.
+
+`Updater.run_step` calls the step with the batch and a `BatchUpdate`. The step calls that with an
+objective, which runs forward and backward on each micro-batch, and then steps the optimizers.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,7 +26,7 @@ from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.torch_utils import compat, nested
 from pipetrain.torch_utils.float32_losses import autocast_for
 from pipetrain.torch_utils.index_checks import checking_indices
-from pipetrain.training.recording.recorder import LossTerm, Recorder
+from pipetrain.training.recording.recorder import LossTerm, PublishSink
 from pipetrain.training.step.losses import denominator_of, is_a_sum, one_number, summed
 from pipetrain.training.step.micro_outputs import MicroOutputs
 from pipetrain.training.step.optimizer_set import (
@@ -37,120 +41,115 @@ Objective = Callable[[Batch], Outcome]
 Weights = Mapping[str, float] | None
 
 
-@dataclass(eq=False)
-class PublishSink:
-    """Receives `pipetrain.publish`, `add_loss` and `timed` during one pass over a split.
-
-    Those functions are not told which micro-batch is running, so that is kept here.
-    """
-
-    recorder: Recorder
-    counted: bool = True
-    """False while a rank runs padding, whose values are dropped."""
-    size: int | None = None
-    """Of the micro-batch in hand; None outside an objective."""
-    added_losses: list[tuple[str, Tensor]] | None = None
-
-    def __call__(self, name: str, value: Tensor | float, kind: columns.Kind) -> None:
-        if kind != "loss":
-            if self.counted or kind == "time":
-                self.recorder.publish(name, value, self.size, kind)
-        elif self.added_losses is not None:
-            if name == "total" or not isinstance(value, Tensor):
-                raise ValueError('add_loss takes a tensor, under any name but "total"')
-            self.added_losses.append((name, value))
-
-
 class Updater:
     """Holds what is the same for every batch: the step, the optimizers and the run's settings."""
 
     def __init__(self, step: Step, parts: RunParts, cuda_graphs: bool) -> None:
         plan, device, strategy = parts.plan, parts.device, parts.strategy
-        modules, losses, optimizers = parts.attached.values(), parts.losses, parts.optimizers
-        self.step, self.task, self.strategy, self._parts = step, parts.task, strategy, parts
+        self.step, self.task, self.strategy, self.settings = step, parts.task, strategy, plan.run
         self.step_methods = members_of(step, StepMethods)
         self.returns_update = self.step_methods.returns_update
-        self.settings, self._modules, self._device = plan.run, modules, device
+        self.cuda_graphs = cuda_graphs
+        self._parts, self._modules = parts, parts.attached.values()
+        self._is_custom_step = plan.step.use != DEFAULT_STEP
+
         self.micro_batch_size = plan.loader.micro_batch_size if strategy.layout.can_cut else None
+        self.single_sample_runner = SingleSampleBatchNorm(self._modules, plan, strategy) or strategy
+        """Stands in for the strategy where BatchNorm would get a micro-batch of one sample."""
+
         self.autocast = autocast_for(plan.run.precision, device)
         self.scaler = torch.amp.GradScaler(device.type) if plan.run.precision == "fp16" else None
-        stated = {name: denominator_of(loss) for name, loss in losses.items()}
-        self.denominators = {name: each for name, each in stated.items() if each is not None}
-        self._parameters = list(nn.ModuleList(modules).parameters())
-        self._is_own_step = plan.step.use != DEFAULT_STEP
-        # A step of the user's may well divide a sum by the batch's size itself.
-        self.sums = set() if self._is_own_step else {it for it in losses if is_a_sum(losses[it])}
-        # It may also move parameters by hand, so under it they get each batch's gradient.
-        held = {each for optimizer in optimizers.values() for each in parameters_of(optimizer)}
-        self._by_hand = [it for it in self._parameters if self._is_own_step and it not in held]
-        lone = SingleSampleBatchNorm(modules, plan, strategy)
-        self.lone_samples = lone or strategy
-        """Runs a part as the strategy does, and sees to BatchNorm if that has one sample."""
-        self._optimizers, self.cuda_graphs = optimizers, cuda_graphs
-        self._sparse_tables = sparse_tables(modules)
-        self._sets: dict[tuple[str, ...] | None, OptimizerSet] = {}
-        self._totals_a_weighted_loss = Rule.TOTAL_LOSS.applies()
         self.shares_overflow = (
             bool(self.scaler and plan.run.clip_norm) and Rule.SHARED_OVERFLOW.applies()
         )
 
-    def collecting(self, sink: PublishSink) -> AbstractContextManager[None]:
-        # Traced, the recorder's growing lists would have the model compiled again at every step.
-        compiled = self.settings.compile
-        return columns.collecting(torch.compiler.disable(sink.__call__) if compiled else sink)
+        self.denominators = {
+            name: denominator
+            for name, loss in parts.losses.items()
+            if (denominator := denominator_of(loss)) is not None
+        }
+        self.summed_losses: set[str] = set()
+        """Those with `reduction="sum"`. A custom step may divide them by the batch size itself."""
+        if not self._is_custom_step:
+            self.summed_losses = {name for name, loss in parts.losses.items() if is_a_sum(loss)}
+        self._records_weighted_total = Rule.TOTAL_LOSS.applies()
+
+        self._parameters = list(nn.ModuleList(self._modules).parameters())
+        self._unoptimized: list[Tensor] = []
+        """A custom step may update these by hand, so they get a new gradient at each batch."""
+        if self._is_custom_step:
+            optimized = set(chain.from_iterable(map(parameters_of, parts.optimizers.values())))
+            self._unoptimized = [param for param in self._parameters if param not in optimized]
+        self._sparse_tables = sparse_tables(self._modules)
+        self._optimizer_sets: dict[tuple[str, ...] | None, OptimizerSet] = {}
 
     def run_step(self, batch: Batch, sink: PublishSink, training: bool) -> Any:
-        """Call the pipeline's step, record its losses and metrics, and give its output."""
+        """Calls the pipeline's step, records its losses and metrics, and returns its output."""
         update = BatchUpdate(self, batch, sink, training)
         sink.counted = counted = not self.strategy.is_padding(batch)
-        for parameter in self._by_hand if training else ():
-            parameter.grad = None
+        if training:
+            for parameter in self._unoptimized:
+                parameter.grad = None
         if self.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
+
         if self.task.settled:
             output = self.step(batch, update)
         else:
-            # The task reads autograd's graph, so even an evaluation needs one for this batch.
+            # The first batch settles the task, which reads autograd's graph even in an evaluation.
             with torch.enable_grad(), self._checking_indices():
                 output = self.step(batch, update)
             if not self.task.settled:
-                self.task.settle(*update.behind(output))
+                self.task.settle(*update.forward_pass_behind(output))
         output = output.detach() if type(output) is Tensor else nested.detached(output)
-        if self.cuda_graphs:
+        if self.cuda_graphs:  # The graph's next replay would overwrite the output.
             output = nested.map_tensors(Tensor.clone, output)
+
         self._parts.loss_weights = update.weights
         if counted:
-            if self.task.is_watching:
-                self.task.watch(batch.target)
-            is_weighted = bool(update.weights) and self._totals_a_weighted_loss
+            if self.task.checks_targets:
+                self.task.check_targets(batch.target)
+            is_weighted = bool(update.weights) and self._records_weighted_total
             sink.recorder.record_terms(update.terms, update.term_count > 1 or is_weighted)
             if not update.scored:
                 sink.recorder.record_metrics(output, batch.target, batch.size)
         sink.counted = True
         return output
 
+    def collecting(self, sink: PublishSink) -> AbstractContextManager[None]:
+        """Sends whatever components publish to `sink`."""
+        # If torch.compile traced the recorder, its growing lists would recompile every step.
+        compiled = self.settings.compile
+        return columns.collecting(torch.compiler.disable(sink.__call__) if compiled else sink)
+
     def _checking_indices(self) -> AbstractContextManager[Any]:
-        """A compiled model would be compiled twice, with the checks and without."""
-        modules, device = self._modules, self._device
-        return nullcontext() if self.settings.compile else checking_indices(device, modules)
+        """Not under torch.compile, which would compile twice: with the checks and without."""
+        if self.settings.compile:
+            return nullcontext()
+        return checking_indices(self._parts.device, self._modules)
 
     def optimizer_set(self, names: Sequence[str] | None) -> OptimizerSet:
+        """None stands for all the optimizers."""
         key = None if names is None else tuple(names)
-        if key not in self._sets:
-            chosen = list(self._optimizers) if key is None else list(key)
-            for name in chosen:
-                if name not in self._optimizers:
-                    hint = suggest(name, self._optimizers)
-                    raise InputError(f"step: there is no [optimizers.{name}]; {hint}")
-            some = len(chosen) < len(self._optimizers)
-            self._parts.has_separate_objectives |= some and bool(chosen) and self._is_own_step
-            self._sets[key] = OptimizerSet(
-                [self._optimizers[name] for name in chosen],
-                others=self._parameters if some or not self._is_own_step else (),
-                sparse_tables=self._sparse_tables,
-                norm_column="_".join(["grad_norm", *chosen]) if some else "grad_norm",
-            )
-        return self._sets[key]
+        if key not in self._optimizer_sets:
+            self._optimizer_sets[key] = self._new_optimizer_set(key)
+        return self._optimizer_sets[key]
+
+    def _new_optimizer_set(self, asked: Sequence[str] | None) -> OptimizerSet:
+        optimizers = self._parts.optimizers
+        names = list(optimizers if asked is None else asked)
+        for name in names:
+            if name not in optimizers:
+                hint = suggest(name, optimizers)
+                raise InputError(f"step: there is no [optimizers.{name}]; {hint}")
+        is_subset = len(names) < len(optimizers)
+        self._parts.has_separate_objectives |= is_subset and bool(names) and self._is_custom_step
+        return OptimizerSet(
+            [optimizers[name] for name in names],
+            others=self._parameters if is_subset or not self._is_custom_step else (),
+            sparse_tables=self._sparse_tables,
+            norm_column="_".join(["grad_norm", *names]) if is_subset else "grad_norm",
+        )
 
 
 class BatchUpdate:
@@ -162,12 +161,12 @@ class BatchUpdate:
         self.terms: list[LossTerm] = []
         self.term_count = self._calls = 0
         self.weights: list[Mapping[str, float]] = []
-        self._firsts: list[tuple[Any, Batch, ForwardResult]] = []
-        """Until the task is settled: what each call returned, and its first micro-batch."""
+        self._first_passes: list[tuple[Any, Batch, ForwardResult]] = []
+        """Until the task is settled: each call's result, with its first micro-batch and pass."""
         self.scored = False
-        """Whether the metrics have had the output already, part by part."""
+        """Whether the metrics have had the output already, one micro-batch at a time."""
         self._denominators: tuple[int, Mapping[str, Tensor | int]] | None = None
-        """Of the whole batch, if it is trained on in parts."""
+        """The whole batch's size and each loss's denominator, if the batch is split up."""
 
     def __call__(
         self,
@@ -177,75 +176,71 @@ class BatchUpdate:
         optimizers: Sequence[str] | None = None,
         weights: Weights = None,
     ) -> Any:
+        """Runs `objective` on the batch and, in training, takes one step. Returns the output."""
         updater, strategy, batch = self._updater, self._updater.strategy, self._batch
-        chosen = updater.optimizer_set(optimizers)
+        optimizer_set = updater.optimizer_set(optimizers)
+        micro_batches = strategy.micro_batches(batch, updater.micro_batch_size)
         if weights:
             self.weights.append(dict(weights))
-        parts = strategy.micro_batches(batch, updater.micro_batch_size)
+
+        # Zero the gradients.
         forward, backward = partial(self._forward, objective, weights, True), None
-        if self.training and chosen.optimizers:
-            backward = partial(self._backward, chosen)
-            for parameter in chosen.parameters:
+        if self.training and optimizer_set.optimizers:
+            backward = partial(self._backward, optimizer_set)
+            for parameter in optimizer_set.parameters:
                 parameter.grad = None
-            if parts[0].batch is not batch and self._denominators is None:
+            if micro_batches[0].batch is not batch and self._denominators is None:
                 self._denominators = strategy.global_denominators(batch, updater.denominators)
 
-        is_returned = updater.returns_update == self._calls + 1
-        outputs = self._micro_outputs(is_returned) if len(parts) > 1 else None
-        most_terms, shares = 0, []
-        for part in parts:
-            runner = strategy if part.batch.size > 1 else updater.lone_samples
-            result = runner.forward_backward(part, forward, backward, chosen.parameters)
-            if chosen.with_closure:
-                shares.append(result.loss.detach())
-            most_terms = max(most_terms, result.term_count)
-            if not updater.task.settled and part is parts[0]:
-                first = part.batch, result
-                if is_returned:
-                    updater.task.settle(part.batch, result.output, result.losses, objective)
+        # Run forward and backward on each micro-batch.
+        is_step_output = updater.returns_update == self._calls + 1
+        outputs = self._micro_outputs(is_step_output) if len(micro_batches) > 1 else None
+        term_count, micro_losses = 0, []
+        for micro_batch in micro_batches:
+            runner = strategy if micro_batch.batch.size > 1 else updater.single_sample_runner
+            result = runner.forward_backward(
+                micro_batch, forward, backward, optimizer_set.parameters
+            )
+            term_count = max(term_count, result.term_count)
+            if optimizer_set.with_closure:
+                micro_losses.append(result.loss.detach())
+            if not updater.task.settled and micro_batch is micro_batches[0]:
+                first_pass = micro_batch.batch, result
+                if is_step_output:
+                    updater.task.settle(micro_batch.batch, result.output, result.losses, objective)
             if outputs is not None:
-                if part.counted or part is parts[0]:
-                    outputs.add(result.output, part.batch)
-                del result  # Or it would take up memory all through the next part.
-        self.term_count += most_terms
+                if micro_batch.counted or micro_batch is micro_batches[0]:
+                    outputs.add(result.output, micro_batch.batch)
+                del result  # Or it would take up memory all through the next micro-batch.
+        self.term_count += term_count
         self._calls += 1
+
+        # Step the optimizers.
         if backward is not None:
-            strategy.step_optimizers(partial(self._step_optimizers, chosen), self._calls)
-            if chosen.with_closure:
-                again = partial(self._again, objective, weights, parts, chosen)
-                step = partial(chosen.step_with_closure, self._whole_loss(shares), again)
+            strategy.step_optimizers(partial(self._step_optimizers, optimizer_set), self._calls)
+            if optimizer_set.with_closure:
+                closure = partial(self._closure, objective, weights, micro_batches, optimizer_set)
+                loss = self._global_loss(micro_losses)
+                step = partial(optimizer_set.step_with_closure, loss, closure)
                 strategy.step_optimizers(step, self._calls)
-        self.scored = outputs is not None and is_returned and outputs.scored
-        returned = result.output if outputs is None else outputs.result()
+
+        self.scored = outputs is not None and is_step_output and outputs.scored
+        output = result.output if outputs is None else outputs.result()
         if not updater.task.settled:
-            self._firsts.append((returned, *first))
-        return returned
-
-    def behind(self, output: Any) -> tuple[Batch, Any, Mapping[str, Tensor]]:
-        """The samples, output and losses of the forward pass that the step's output came from."""
-        for returned, batch, result in self._firsts:
-            if returned is output:
-                return batch, result.output, result.losses
-        losses = (loss for *_, result in self._firsts for loss in result.losses.values())
-        return self._batch, output, {str(at): loss for at, loss in enumerate(losses)}
-
-    def _micro_outputs(self, is_returned: bool) -> MicroOutputs:
-        layout = self._updater.strategy.layout
-        if self._updater.returns_update is None:
-            return MicroOutputs(layout, None)  # The step may need all of the output.
-        is_scored = is_returned and self._sink.counted
-        return MicroOutputs(layout, self._sink.recorder.record_metrics if is_scored else _drop)
+            self._first_passes.append((output, *first_pass))
+        return output
 
     def _forward(
-        self, objective: Objective, weights: Weights, is_recorded: bool, part: MicroBatch
+        self, objective: Objective, weights: Weights, is_recorded: bool, micro_batch: MicroBatch
     ) -> ForwardResult:
-        """Record each of the objective's losses, and add them up as they are to be minimised."""
-        updater, sink, (_, target, size) = self._updater, self._sink, part.batch
+        """Calls the objective, records each of its losses, and adds up the loss to minimise."""
+        updater, sink, (_, target, size) = self._updater, self._sink, micro_batch.batch
         added: list[tuple[str, Tensor]] = []
-        is_recorded, counted = is_recorded and part.counted, sink.counted
+        is_recorded, counted = is_recorded and micro_batch.counted, sink.counted
+        # The sink attributes whatever the objective publishes to this micro-batch.
         sink.counted, sink.size, sink.added_losses = is_recorded, size, added
         with updater.autocast:
-            losses, output = objective(part.batch)
+            losses, output = objective(micro_batch.batch)
         sink.counted, sink.size, sink.added_losses = counted, None, None
         if not updater.task.settled:
             keep_gradients(output)
@@ -254,8 +249,8 @@ class BatchUpdate:
         for name, loss in (*losses.items(), *summed(added)) if added else losses.items():
             if not isinstance(loss, Tensor) or loss.ndim:
                 loss = one_number(name, loss)
-            if name in updater.sums and part.batch is not self._batch:
-                # From here on parts are averaged, so each must stand for the whole batch.
+            if name in updater.summed_losses and micro_batch.batch is not self._batch:
+                # Micro-batches are averaged below, so scale this sum up to the whole batch.
                 loss = loss * (updater.strategy.global_denominators(self._batch, {})[0] / size)
             denominator = None if target is None else updater.denominators.get(name)
             weight = size if denominator is None else denominator(target)
@@ -270,9 +265,9 @@ class BatchUpdate:
                 denominator_key = None if denominator is None else f"{name} {self._calls}"
                 self.terms.append(LossTerm(value, factor, weight, denominator_key))
             if self._denominators is not None:
-                # This part's share of the whole batch's mean.
+                # This micro-batch's share of the whole batch's mean.
                 whole = self._denominators[1].get(name, self._denominators[0])
-                loss = loss * (weight / (whole + (whole == 0)) * part.gradient_scale)
+                loss = loss * (weight / (whole + (whole == 0)) * micro_batch.gradient_scale)
             if factor is not None:
                 loss = loss * factor
             total = loss if total is None else total + loss
@@ -282,28 +277,30 @@ class BatchUpdate:
             total = torch.zeros(())  # Some models, such as detectors, have none in evaluation.
         return ForwardResult(total, output, losses, len(losses) + len(added))
 
-    def _backward(self, chosen: OptimizerSet, loss: Tensor) -> None:
+    def _backward(self, optimizer_set: OptimizerSet, loss: Tensor) -> None:
         if (scaler := self._updater.scaler) is not None:
             loss = scaler.scale(loss)
-        if chosen.others or not loss.requires_grad:
-            chosen.backward(loss)
+        if optimizer_set.others or not loss.requires_grad:
+            optimizer_set.backward(loss)
         else:
             loss.backward()
 
-    def _step_optimizers(self, chosen: OptimizerSet) -> None:
+    def _step_optimizers(self, optimizer_set: OptimizerSet) -> None:
         scaler, clip_norm = self._updater.scaler, self._updater.settings.clip_norm
-        for table in chosen.to_densify:
+        for table in optimizer_set.to_densify:
             table.grad = None if table.grad is None else table.grad.to_dense()
-        if self._updater.shares_overflow and len(chosen.optimizers) > 1:
-            chosen.share_overflow()
-        optimizers = chosen.without_closure if scaler is None else chosen.unscale(scaler)
+        if self._updater.shares_overflow and len(optimizer_set.optimizers) > 1:
+            optimizer_set.share_overflow()
+        optimizers = (
+            optimizer_set.without_closure if scaler is None else optimizer_set.unscale(scaler)
+        )
         if clip_norm is not None:
-            norm = chosen.clip(clip_norm)
+            norm = optimizer_set.clip(clip_norm)
             weight: Tensor | int = self._batch.size
             if scaler is not None:  # A step that overflowed is skipped, and has no norm.
                 norm, weight = norm.nan_to_num(0, 0), norm.isfinite() * weight
             if self._sink.counted:
-                self._sink.recorder.record(chosen.norm_column, norm, weight, "mean")
+                self._sink.recorder.record(optimizer_set.norm_column, norm, weight, "mean")
         for optimizer in optimizers:
             if scaler is None:
                 compat.step_optimizer(optimizer)
@@ -312,27 +309,49 @@ class BatchUpdate:
         if scaler is not None and optimizers:
             scaler.update()
 
-    def _again(
-        self, objective: Objective, weights: Weights, parts: list[MicroBatch], chosen: OptimizerSet
+    def _closure(
+        self,
+        objective: Objective,
+        weights: Weights,
+        micro_batches: list[MicroBatch],
+        optimizer_set: OptimizerSet,
     ) -> Tensor:
-        """An optimizer's closure. The row has the batch's first pass, so this records nothing."""
+        """For an optimizer such as L-BFGS. It records nothing: the row has the first pass."""
         forward = partial(self._forward, objective, weights, False)
-        backward = partial(self._backward, chosen)
-        for parameter in chosen.parameters:
+        backward = partial(self._backward, optimizer_set)
+        for parameter in optimizer_set.parameters:
             parameter.grad = None
-        run = self._updater.lone_samples.forward_backward
+        run = self._updater.single_sample_runner.forward_backward
         with torch.enable_grad(), self._updater.collecting(self._sink):
-            passes = (run(part, forward, backward, chosen.parameters) for part in parts)
-            return self._whole_loss([result.loss.detach() for result in passes])
+            passes = (
+                run(micro_batch, forward, backward, optimizer_set.parameters)
+                for micro_batch in micro_batches
+            )
+            return self._global_loss([result.loss.detach() for result in passes])
 
-    def _whole_loss(self, shares: list[Tensor]) -> Tensor:
-        """The same on every rank, so that all take the same steps of a line search."""
-        ranks = self._updater.strategy.all_gather(sum(map(float, shares)))
+    def _global_loss(self, micro_losses: list[Tensor]) -> Tensor:
+        """The mean over all ranks, so that all take the same steps in a line search."""
+        ranks = self._updater.strategy.all_gather(sum(map(float, micro_losses)))
         return torch.tensor(sum(ranks) / len(ranks), dtype=torch.float64)
+
+    def forward_pass_behind(self, output: Any) -> tuple[Batch, Any, Mapping[str, Tensor]]:
+        """The samples, output and losses of the forward pass that the step's output came from."""
+        for returned, batch, result in self._first_passes:
+            if returned is output:
+                return batch, result.output, result.losses
+        losses = (loss for *_, result in self._first_passes for loss in result.losses.values())
+        return self._batch, output, {str(index): loss for index, loss in enumerate(losses)}
+
+    def _micro_outputs(self, is_step_output: bool) -> MicroOutputs:
+        layout = self._updater.strategy.layout
+        if self._updater.returns_update is None:
+            return MicroOutputs(layout, None)  # The step may need all of the output.
+        is_scored = is_step_output and self._sink.counted
+        return MicroOutputs(layout, self._sink.recorder.record_metrics if is_scored else _discard)
 
 
 def _zero_unless(counts: Tensor | bool, loss: Tensor) -> Tensor:
-    """Given a condition that lies on the CPU, `where` would copy it to the device, and wait."""
+    """`torch.where` alone would copy a condition from the CPU to the device, and wait."""
     if not isinstance(counts, Tensor) or (counts.is_cpu and not loss.is_cpu):
         if counts:
             return loss
@@ -340,5 +359,5 @@ def _zero_unless(counts: Tensor | bool, loss: Tensor) -> Tensor:
     return torch.where(counts, loss, 0.0)
 
 
-def _drop(output: Any, target: Any, size: int) -> None:
+def _discard(output: Any, target: Any, size: int) -> None:
     pass

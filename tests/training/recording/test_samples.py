@@ -190,7 +190,7 @@ def test_where_a_row_could_be_of_another_sample_there_is_none_and_a_reason(table
 
 
 def test_past_the_stated_size_they_are_kept_only_on_request(monkeypatch):
-    monkeypatch.setattr("pipetrain.training.building.build_samples.MOST_SAMPLES", 30)
+    monkeypatch.setattr("pipetrain.training.building.recorders.MOST_SAMPLES", 30)
     run = pipetrain.train(small())
     assert (list(missing(run)), "valid" in run.samples) == (["train"], True)
     assert len(pipetrain.train(small(run={"sample_records": True})).samples["train"]) == 50

@@ -264,12 +264,12 @@ def test_workers_that_start_in_the_middle_of_a_write_do_it_no_harm(monkeypatch):
             assert go.wait(60)
         return written
 
-    def check(self, real=writer.CheckpointWriter.put_in_place):
+    def check(self, real=writer.CheckpointWriter.rename_staged):
         assert self._under_way is None or midway.wait(60)
         real(self)
 
     monkeypatch.setattr(checkpoints._Cancellable, "write", write)
-    monkeypatch.setattr(writer.CheckpointWriter, "put_in_place", check)
+    monkeypatch.setattr(writer.CheckpointWriter, "rename_staged", check)
     options = {"savers.checkpoint": {"every": "4 steps", "keep": "all"}, "loader.workers": 1}
     starts_late = options | {"savers.checkpoint.monitor": []} | after_step(7, go.set)
     run = pipetrain.train(hard_pipeline(), out="run", overrides=starts_late)

@@ -16,21 +16,28 @@ from pipetrain.training.recording.pooled_metric import PooledMetric
 
 def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
     section = builder.plan.sections["metrics"]
-    stated = {name: builder.metric(each) for name, each in section.items() if not each.implicit}
-    # An earlier release's run goes on with the kind of scores that its best one has.
+    configured = {
+        name: builder.metric(component)
+        for name, component in section.items()
+        if not component.implicit
+    }
+    # A run from an earlier release keeps its rules, or new scores would not compare with its best.
     old_units = training and not Rule.METRICS_IN_TARGET_UNITS.applies()
     old_calls = training and not Rule.ADAPT_METRICS.applies()
     pooled = {}
     if not old_calls:
-        stated = {name: ordered_metric(builder, section[name], it) for name, it in stated.items()}
+        configured = {
+            name: ordered_metric(builder, section[name], metric)
+            for name, metric in configured.items()
+        }
     # An epoch's outputs come from changing weights, and there may be too many to keep.
     if not (old_calls or (training and split == "train")):
-        plain = {name: it for name, it in stated.items() if _is_plain_function(it)}
-        pooled = {name: PooledMetric(it, builder.device) for name, it in plain.items()}
-    # A metric whose factory asks about the data sees to units itself, unless it asks for a form.
+        plain = {name: metric for name, metric in configured.items() if _is_plain_function(metric)}
+        pooled = {name: PooledMetric(metric, builder.device) for name, metric in plain.items()}
+    # A metric whose factory reads the data converts units itself, unless it declares `takes`.
     raw = [
         name
-        for name, metric in stated.items()
+        for name, metric in configured.items()
         if members_of(metric, MetricMethods).takes is None and (old_units or section[name].injected)
     ]
     dropped = {DEFAULT_TABLES["metrics"]} - section.keys()
@@ -39,7 +46,7 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
         dropped |= builder.task.task.default_metrics().keys()
     log = builder.log.say if split == "train" else builder.log.note
     metrics = Metrics(
-        stated, raw, dropped, builder.task, log, builder.strategy, pooled, builder.device
+        configured, raw, dropped, builder.task, log, builder.strategy, pooled, builder.device
     )
     builder.directions |= {
         name: members_of(metric, MetricMethods).higher_is_better
@@ -49,7 +56,7 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
 
 
 def _is_plain_function(metric: Any) -> bool:
-    """An object may count its calls, and a `denominator` states that the value is a mean."""
+    """Not an object, which may count its calls, nor a declared mean with a `denominator`."""
     return (
         inspect.isroutine(unwrapped(metric)) and not members_of(metric, MetricMethods).denominator
     )

@@ -1,4 +1,4 @@
-"""Fits the losses to the way in which the default step calls them."""
+"""Adapts the losses to the way in which the default step calls them."""
 
 from functools import partial, wraps
 from typing import Any
@@ -14,22 +14,22 @@ from pipetrain.training.building.argument_order import ordered_loss
 
 
 def adapt_losses(builder: Builder, data: PreparedData) -> None:
-    """A step of the user's own gets them as they are."""
+    """Does nothing for a custom step, which gets the losses as they were built."""
     info = loss_info_of(builder.plan)
     if not info.applied:
         return
     for name, component in builder.plan.sections["losses"].items():
         loss = ordered_loss(builder, component, builder.losses[name])
         needs_floats = info.kinds[name] in ("binary", "error") and data.to_device.class_targets
-        builder.losses[name] = _taking_integers(loss) if needs_floats else loss
+        builder.losses[name] = _with_float_targets(loss) if needs_floats else loss
 
 
-def _taking_integers(loss: Any) -> Any:
+def _with_float_targets(loss: Any) -> Any:
     """torch's binary losses and errors need integer targets as floats, in the output's shape."""
     if not is_torchs(loss):
         return loss
     if isinstance(loss, nn.Module):
-        loss.register_forward_pre_hook(_before_forward)
+        loss.register_forward_pre_hook(_convert_target)
         return loss
     function = unwrapped(loss)
 
@@ -40,7 +40,7 @@ def _taking_integers(loss: Any) -> Any:
     return partial(converting, **(loss.keywords if isinstance(loss, partial) else {}))
 
 
-def _before_forward(loss: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def _convert_target(loss: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return (arguments[0], _as_floats(*arguments)) if len(arguments) == 2 else arguments
 
 
