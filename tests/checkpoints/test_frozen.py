@@ -84,7 +84,7 @@ def test_checkpoints_do_not_fetch_them_from_a_gpu(monkeypatch):
         return real(tensor)
 
     fetched = []
-    monkeypatch.setattr(frozen, "_on_gpus", {})
+    monkeypatch.setattr(frozen, "_digests_by_checksum", {})
     monkeypatch.setattr(torch.Tensor, "cpu", cpu)
     file = pipeline('savers.checkpoint.every = "1 step"\nschedule.use = "./net.py:Thaw"')
     with simulated_gpu():
