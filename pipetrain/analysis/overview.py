@@ -20,12 +20,12 @@ from pipetrain.analysis.run.audit import describe_split, held_out_warnings, late
 from pipetrain.analysis.run.loss import loss_change_notes, loss_edits, rows_with_loss
 from pipetrain.analysis.run.option_changes import option_change_notes
 from pipetrain.analysis.run.options import run_labels
-from pipetrain.analysis.run.scores import Score, scores
+from pipetrain.analysis.run.scores import Score, scores, sorted_by_split
 from pipetrain.analysis.run.timing import time_spent, unprofiled_steps
 from pipetrain.analysis.run.weights import Weights, last_weights, selected_weights, weights_notes
 from pipetrain.analysis.selection import tags_or_error, with_samples
 from pipetrain.api.protocols import Rows
-from pipetrain.records.record import SPLITS, Record, columns_of
+from pipetrain.records.record import Record, columns_of
 from pipetrain.records.run import Run, path_of
 
 _RECENT_STEPS = 100
@@ -125,8 +125,7 @@ def overviews(runs: Sequence[Run]) -> list[Overview]:
 
 
 def metric_names(runs: Sequence[Overview]) -> list[str]:
-    names = dict.fromkeys(name for run in runs for name in run.metrics)
-    return sorted(names, key=lambda name: SPLITS.index(name.partition(".")[0]))
+    return sorted_by_split(dict.fromkeys(name for run in runs for name in run.metrics))
 
 
 def _overview(run: Run, label: str) -> Overview:
@@ -136,10 +135,9 @@ def _overview(run: Run, label: str) -> Overview:
     busy = float(np.nansum(unprofiled["t_batch"]))
     with_loss = rows_with_loss(record)
     recent = min(_RECENT_STEPS, max(1, len(with_loss) // 10))
-    task = run.attributes.get("task")
     weights = selected_weights(record)
     notes = [
-        *(task or {}).get("assumed", ()),
+        *record.task.get("assumed", ()),
         *held_out_warnings(record),
         *weights_notes(record, weights),
     ]
@@ -174,7 +172,7 @@ def _overview(run: Run, label: str) -> Overview:
         baselines=constants,
         findings=find(record),
         unchecked=list(_unchecked(record, constants)),
-        task=task,
+        task=run.attributes.get("task"),
         split=describe_split(record),
         notes=notes,
         tags=tagged.tags,
@@ -205,7 +203,7 @@ def _unchecked(record: Record, baselines: Sequence[Baseline]) -> Iterator[str]:
         yield f"what a constant answer scores on {join_words(unknown)} is not known"
     if close := [split for split in scored if by_split.get(split, "better") != "better"]:
         yield f"on {join_words(close)}, the score cannot be told from a constant answer's"
-    if (record.attributes.get("task") or {}).get("assumed"):
+    if record.task.get("assumed"):
         yield "see the notes on the task"
     if edits := loss_edits(record):
         yield f"the loss was changed after step {edits[-1][0]}, so its rise and fall are not judged"

@@ -103,7 +103,7 @@ def _markers(entry: RunEntry, query: CurveQuery) -> list[dict[str, Any]]:
     if is_loss(query.column) and (has_diverged or entry.run.status == "failed"):
         position = first_non_finite_loss(record, query.axis)
         markers.append({"x": position, "text": "not finite", "is_divergence": True})
-    if forks := [event for event in record.events if event["kind"] == "fork"]:
+    if forks := record.events_of("fork"):
         markers.append({"x": forks[-1][query.axis], "text": f"{entry.key} branches"})
     return [marker for marker in markers if marker["x"] is not None]
 

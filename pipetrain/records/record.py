@@ -46,6 +46,18 @@ class Record:
     def classes(self) -> list[str]:
         return list(self.attributes.get("data", {}).get("classes") or [])
 
+    @property
+    def task(self) -> dict[str, Any]:
+        """Empty in a record from before tasks were stored."""
+        return self.attributes.get("task") or {}
+
+    @property
+    def last_step(self) -> int:
+        return int(self.tables["train"]["step"].max(initial=0))
+
+    def events_of(self, kind: str) -> list[dict[str, Any]]:
+        return [event for event in self.events if event["kind"] == kind]
+
     def rewound(self, counts: Mapping[str, int], step: int) -> "Record":
         """The record as it was at a checkpoint, but with all its system samples and events."""
         tables = {
@@ -79,7 +91,7 @@ def row_type(names: Iterable[str]) -> np.dtype[np.void]:
     return np.dtype([(name, _column_type(name)) for name in ordered])
 
 
-def columns_of(rows: Rows) -> tuple[str, ...]:
+def columns_of(rows: Rows | np.void) -> tuple[str, ...]:
     return rows.dtype.names or ()
 
 

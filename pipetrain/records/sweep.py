@@ -221,7 +221,7 @@ def paused_at(record: Record, until: str | None) -> int | None:
     # A rung falls at the end of a pass, which a stream reaches only with its epoch.
     passes = (record.tables[f"summary/{split}"]["step"] for split in ("train", "valid"))
     steps = [int(step) for ends in passes for step in ends if len(reached) and step >= reached[0]]
-    pauses = (event for event in record.events if event["kind"] == "pause")
+    pauses = record.events_of("pause")
     steps += [pause["step"] for pause in pauses if pause["detail"].get("until") == until]
     step = min(steps, default=None)
     is_last = step == rows["step"].max(initial=0)
@@ -231,7 +231,7 @@ def paused_at(record: Record, until: str | None) -> int | None:
 def _progress_in(record: Record, unit: str) -> NDArray[Any]:
     """How far the run had come after each step, in a span's unit."""
     rows = record.tables["train"]
-    if unit == "tokens" and "tokens" in (rows.dtype.names or ()):
+    if unit == "tokens" and "tokens" in columns_of(rows):
         return np.nancumsum(rows["tokens"])
     if unit != "epochs" or not len(rows):
         return rows["samples" if unit == "samples" else "step"]
@@ -254,7 +254,7 @@ def weights_step(record: Record, until: int | None = None) -> int | None:
         return until
     if until is None or weights.step <= until:
         return weights.step
-    saves = (event for event in record.events if event["kind"] == "checkpoint")
+    saves = record.events_of("checkpoint")
     bests = [event["step"] for event in saves if event["detail"].get("path") == BEST_CHECKPOINT]
     return max((step for step in bests if step <= until), default=until)
 

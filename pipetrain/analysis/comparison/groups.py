@@ -145,7 +145,7 @@ def _judged_step(
     if run is None:
         return None
     if trial_run.finished and len(trial_run.scores) <= trial.rung + 1:
-        return _last_step(run)
+        return record_of(run).last_step
     return paused_at(record_of(run), sweep_state.rungs[trial.rung]) if sweep_state.rungs else None
 
 
@@ -201,10 +201,6 @@ def _group_name(names: Sequence[str], all_names: Sequence[str]) -> str:
     return f"{names[0]} +{len(names) - 1}"
 
 
-def _last_step(run: Run) -> int:
-    return int(record_of(run).tables["train"]["step"].max(initial=0))
-
-
 def _seed_and_fold(run: Run) -> tuple[int, int | None]:
     options = flat_options(record_of(run))
     return options.get("run.seed", 0), options.get(
@@ -221,9 +217,8 @@ def _group_key(run: Run) -> str:
     fixed, attributes = _shared_options(flat_options(record_of(run))), run.attributes
     changes = [
         (event["step"], event["detail"])
-        for event in record_of(run).events
-        if event["kind"] == "change" and event["step"]
-        if event["detail"].get("key") not in _REPEAT_KEYS
+        for event in record_of(run).events_of("change")
+        if event["step"] and event["detail"].get("key") not in _REPEAT_KEYS
     ]
     data = _samples_digest(run) if "split.folds" in fixed else attributes.get("data_fingerprint")
     # A model that was passed from Python has no options on record.

@@ -13,7 +13,7 @@ from pipetrain.analysis.errors.lookup import SamplesOfPass, find_samples
 from pipetrain.analysis.errors.sample_table import SampleTable
 from pipetrain.api.errors import InputError
 from pipetrain.records.reader import read_record
-from pipetrain.records.record import Record
+from pipetrain.records.record import Record, columns_of
 from pipetrain.records.samples import ATTRIBUTE
 
 Entries = list[dict[str, Any]]
@@ -48,7 +48,7 @@ def analyse_errors(record: Record, samples: SamplesOfPass | None, count: int) ->
     result = Errors() if samples is None else _errors_of_pass(samples, count)
     metadata = record.attributes.get(ATTRIBUTE, {})
     step, rows = record.samples.get("train", (0, None))
-    if rows is not None and "visits" in (rows.dtype.names or ()):
+    if rows is not None and "visits" in columns_of(rows):
         result.suspects = SampleTable(rows, metadata).worst(count)
         result.notes += _suspect_notes(record, step, rows["visits"])
     elif samples is None:

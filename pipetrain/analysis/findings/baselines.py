@@ -12,6 +12,7 @@ from pipetrain.analysis.errors.sample_table import SampleTable
 from pipetrain.analysis.findings.chance import Chance, chance_of
 from pipetrain.analysis.run.audit import HELD_OUT
 from pipetrain.analysis.run.options import first_loss
+from pipetrain.analysis.run.scores import full_epochs
 from pipetrain.analysis.run.weights import selected_weights
 from pipetrain.api.protocols import Rows
 from pipetrain.records import builtin_names
@@ -46,9 +47,7 @@ def baselines(record: Record) -> list[Baseline]:
     step = selected_weights(record).step
     if scored := scored_splits(record):
         return [baseline for split in scored for baseline in _split_baselines(record, split, step)]
-    passes = record.tables["summary/train"]
-    # A run that ends just after an epoch closes with a pass of too few samples to judge by.
-    steps = passes["step"][passes["size"] * 2 >= passes["size"].max(initial=0)].tolist()
+    steps = full_epochs(record)["step"].tolist()
     return _split_baselines(record, "train", step if step in steps else steps[-1]) if steps else []
 
 
@@ -98,14 +97,14 @@ def _result(chance: Chance, score: float, samples: float) -> Result:
 
 def _measure_summary(record: Record, row: np.void) -> Iterator[_Measurement]:
     chance = chance_of(record)
-    if chance and chance.metric in (row.dtype.names or ()):
+    if chance and chance.metric in columns_of(row):
         yield chance, float(row[chance.metric]), int(row["size"])
 
 
 def _perplexity_baselines(record: Record, split: str, row: np.void) -> list[Baseline]:
-    level = (record.attributes.get("task") or {}).get("chance_perplexity")
+    level = record.task.get("chance_perplexity")
     loss = first_loss(record)
-    if "perplexity" in (row.dtype.names or ()):
+    if "perplexity" in columns_of(row):
         score = float(row["perplexity"])
     elif loss.get("use") == builtin_names.CROSS_ENTROPY_LOSS and not loss.get("label_smoothing"):
         score = float(np.exp(row["loss"]))
@@ -124,7 +123,7 @@ def _measure_samples(record: Record, split: str, step: int) -> Iterator[_Measure
     if rows is None or not len(rows) or "visits" in columns_of(rows):
         return
     table = SampleTable(rows, record.attributes.get(ATTRIBUTE, {}))
-    sampled = (record.attributes.get("task") or {}).get("chance_accuracy")
+    sampled = record.task.get("chance_accuracy")
     if table.kind == "classes":
         names, target, prediction = table.classes
         support, right = (

@@ -35,9 +35,8 @@ class Chance:
 
 def task_of(record: Record) -> str | None:
     """The task's name. Older records have only the data's "classification" or "regression"."""
-    attributes = record.attributes
-    task: str | None = (attributes.get("task") or {}).get("use")
-    return task or attributes.get("data", {}).get("task")
+    task: str | None = record.task.get("use") or record.attributes.get("data", {}).get("task")
+    return task
 
 
 def class_shares(record: Record) -> list[float]:
@@ -51,7 +50,7 @@ def chance_of(record: Record) -> Chance | None:
     """The chance level of the run's most informative metric. None if no metric suits its task."""
     task, shares = task_of(record), class_shares(record)
     candidates = []
-    sampled = (record.attributes.get("task") or {}).get("chance_accuracy")
+    sampled = record.task.get("chance_accuracy")
     if sampled is not None and sampled < 1 and not _is_balanced(record):
         candidates.append(Chance("accuracy", sampled, "always giving the most common answer"))
     elif task in builtin_names.SINGLE_LABEL_TASKS and len(shares) > 1 and max(shares) < 1:
@@ -68,7 +67,7 @@ def chance_of(record: Record) -> Chance | None:
         candidates.insert(0, Chance("auroc", 0.5, "a blind guess"))
     if task == builtin_names.SEGMENTATION_TASK:
         # With two classes these may score the positive one alone, however rare it is.
-        count = len(shares) or record.attributes["task"].get("state", {}).get("width") or 0
+        count = len(shares) or record.task.get("state", {}).get("width") or 0
         if count > 2:
             # The higher of two scores: that of one class everywhere, and that of random classes.
             levels = {"iou": max((sampled or 1) / count, 1 / (2 * count - 1)), "dice": 1 / count}

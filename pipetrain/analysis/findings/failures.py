@@ -15,7 +15,7 @@ from pipetrain.records.record import Record
 
 
 def failure_message(record: Record) -> str | None:
-    failures = [event["detail"] for event in record.events if event["kind"] == "failed"]
+    failures = [event["detail"] for event in record.events_of("failed")]
     if record.attributes.get("status") != "failed" or not failures:
         return None
     return "; ".join(map(str, failures[-1].values()))
@@ -26,7 +26,7 @@ def failure(record: Record) -> Finding | None:
     # A loss that is not finite is the cause, and has a finding of its own.
     if status not in ("failed", "killed") or first_non_finite_row(record) is not None:
         return None
-    step = int(record.tables["train"]["step"].max(initial=0))
+    step = record.last_step
     saved = kept_checkpoints(record).get("last")
     resume = "`pipetrain resume RUN` " + (
         "starts again, since no checkpoint was saved."

@@ -9,8 +9,10 @@ from pipetrain.analysis.findings.baselines import baselines, results_by_split
 from pipetrain.analysis.findings.chance import Chance, chance_of, class_shares, task_of
 from pipetrain.analysis.findings.finding import Finding
 from pipetrain.analysis.formatting import number, pluralize
+from pipetrain.analysis.run.audit import HELD_OUT
 from pipetrain.analysis.run.loss import rows_with_loss, starting_loss, steps_for_mean
 from pipetrain.analysis.run.options import components, components_using, first_loss, pipeline_tables
+from pipetrain.analysis.run.scores import full_epochs
 from pipetrain.api.reading import Rule, stored_version
 from pipetrain.records import builtin_names
 from pipetrain.records.record import Record, columns_of
@@ -61,7 +63,7 @@ def at_chance(record: Record) -> Finding | None:
         for baseline in poor
     )
     epoch = _latest_passes(record).get("train")
-    is_known = epoch is not None and first.measure in (epoch.dtype.names or ())
+    is_known = epoch is not None and first.measure in columns_of(epoch)
     trained = float(epoch[first.measure]) if epoch is not None and is_known else math.nan
     if "better" in judged.values():
         advice = (
@@ -122,15 +124,13 @@ def lagging_average(record: Record) -> Finding | None:
 
 def _latest_passes(record: Record) -> dict[str, np.void]:
     """The last pass of each split that has one, held-out splits first."""
-    summaries = {split: record.tables[f"summary/{split}"] for split in ("valid", "test", "train")}
-    # A run that ends just after an epoch closes with a pass of too few samples to judge by.
-    epochs = summaries["train"]
-    summaries["train"] = epochs[epochs["size"] * 2 >= epochs["size"].max(initial=0)]
+    summaries = {split: record.tables[f"summary/{split}"] for split in HELD_OUT}
+    summaries["train"] = full_epochs(record)
     return {split: passes[-1] for split, passes in summaries.items() if len(passes)}
 
 
 def _is_at_chance(row: np.void, chance: Chance) -> bool:
-    has_metric = chance.metric in (row.dtype.names or ())
+    has_metric = chance.metric in columns_of(row)
     return has_metric and chance.is_matched_by(float(row[chance.metric]), int(row["size"]))
 
 
@@ -158,7 +158,7 @@ def _loss_too_low_for_accuracy(record: Record, row: np.void) -> bool:
     default = builtin_names.DEFAULT_METRICS["accuracy"]
     metric = components(record, "metrics").get("metrics.accuracy", default)
     if (
-        "accuracy" not in (row.dtype.names or ())
+        "accuracy" not in columns_of(row)
         or not _is_plain_cross_entropy(record)
         or metric["use"] != default["use"]
         or pipeline_tables(record).get("task", {}).get("threshold", 0.5) != 0.5
@@ -171,7 +171,7 @@ def _loss_too_low_for_accuracy(record: Record, row: np.void) -> bool:
 def _accuracy_is_stuck(record: Record, row: np.void) -> bool:
     """Where the chance level is unknown, the untrained model's accuracy takes its place."""
     train = rows_with_loss(record)
-    if not len(train) or "accuracy" not in set(columns_of(train)) & set(row.dtype.names or ()):
+    if not len(train) or "accuracy" not in set(columns_of(train)) & set(columns_of(row)):
         return False
     untrained = train["accuracy"][: steps_for_mean(train)].mean()
     has_fallen = 0 <= row["loss"] < starting_loss(train) / 4

@@ -88,7 +88,7 @@ def slow_validation(record: Record) -> Finding | None:
 
 
 def slow_saving(record: Record) -> Finding | None:
-    events = [event for event in record.events if event["kind"] == "checkpoint"]
+    events = record.events_of("checkpoint")
     saves = [event for event in events if not {"copy_of", "link_to"} & event["detail"].keys()]
     share = _describe_large_share(record, "save", 0.3)
     if share is None or len(saves) < 3:
@@ -245,7 +245,7 @@ def _warm_up_steps(record: Record) -> list[int]:
     train = record.tables["train"]
     short = train["step"][train["size"] != train["size"][0]]
     steps = []
-    for start in [0, *(event["step"] for event in record.events if event["kind"] == "resume")]:
+    for start in [0, *(event["step"] for event in record.events_of("resume"))]:
         steps += [*range(start + 1, start + 1 + _WARM_UP_STEPS), *short[short > start][:1]]
     return steps
 
@@ -255,5 +255,5 @@ def _latest_attempt(record: Record) -> Rows:
     samples = record.tables["system"]
     went_back = np.flatnonzero(np.diff(samples["step"]) < 0)
     samples = samples[went_back[-1] + 1 :] if len(went_back) else samples
-    resumes = [event["time"] for event in record.events if event["kind"] == "resume"]
+    resumes = [event["time"] for event in record.events_of("resume")]
     return samples[samples["time"] > resumes[-1]] if resumes else samples

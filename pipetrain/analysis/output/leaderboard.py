@@ -9,8 +9,7 @@ from pipetrain.analysis.comparison.leaderboard import Leaderboard, estimates
 from pipetrain.analysis.formatting import number
 from pipetrain.analysis.output.terminal import format_table, paragraph
 from pipetrain.analysis.overview import Overview
-from pipetrain.analysis.run.scores import describe_direction
-from pipetrain.records.record import SPLITS
+from pipetrain.analysis.run.scores import describe_direction, sorted_by_split
 
 _MAX_ROWS, _MAX_NOTE_LENGTH = 50, 60
 
@@ -30,10 +29,7 @@ def leaderboard_tables(ranked: Leaderboard, max_rows: int | None = _MAX_ROWS) ->
         return []
     leader = ranked.groups[0]
     figures = {} if ranked.caveats([ranked.metric]) else estimates(leader)
-    rows: Table = [
-        [name, *_figures(figures[name])]
-        for name in sorted(figures, key=lambda name: SPLITS.index(name.partition(".")[0]))
-    ]
+    rows: Table = [[name, *_figures(figures[name])] for name in sorted_by_split(figures)]
     tables = [_group_table(ranked, max_rows), [[leader.name, "mean", "sd", "95% interval"], *rows]]
     return [_without_empty_columns(table) for table in tables if len(table) > 1]
 

@@ -11,7 +11,7 @@ HELD_OUT = ("valid", "test")
 
 def latest_audit(record: Record) -> Mapping[str, Any] | None:
     """The last audit event. A test split that is loaded after training adds a second one."""
-    audits = [event["detail"] for event in record.events if event["kind"] == "audit"]
+    audits = [event["detail"] for event in record.events_of("audit")]
     return audits[-1] if audits else None
 
 

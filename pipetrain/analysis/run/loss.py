@@ -30,7 +30,7 @@ def loss_curve(record: Record) -> Rows:
 
 def loss_edits(record: Record) -> list[tuple[int, str]]:
     """The step and the name of each option or file of a loss that changed part-way."""
-    events = [event for event in record.events if event["kind"] == "change" and event["step"]]
+    events = [event for event in record.events_of("change") if event["step"]]
     if not events:
         return []
     uses = [str(loss.get("use")) for loss in components(record, "losses").values()]

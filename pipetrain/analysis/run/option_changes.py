@@ -33,7 +33,7 @@ class OptionChange(NamedTuple):
 
 
 def option_changes(record: Record) -> list[OptionChange]:
-    if not any(event["kind"] == "change" for event in record.events):
+    if not record.events_of("change"):
         return []
     stages = [
         (stretch.after, flatten(with_singulars(stretch.pipeline))) for stretch in stretches(record)

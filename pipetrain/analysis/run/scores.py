@@ -1,9 +1,10 @@
 """A run's metrics over its passes, under names such as "valid.loss"."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipetrain.analysis.run.options import flat_options
 from pipetrain.api.errors import InputError, suggest
@@ -78,6 +79,17 @@ def scores_at(record: Record, step: int) -> dict[str, float]:
             for name in _metric_columns(record, split, passes)
         }
     return by_name
+
+
+def full_epochs(record: Record) -> Rows:
+    """The training summaries, without a closing one that has too few samples to judge by."""
+    epochs = record.tables["summary/train"]
+    is_full: NDArray[np.bool_] = epochs["size"] * 2 >= epochs["size"].max(initial=0)
+    return epochs[is_full]
+
+
+def sorted_by_split(metrics: Iterable[str]) -> list[str]:
+    return sorted(metrics, key=lambda name: SPLITS.index(name.partition(".")[0]))
 
 
 def is_metric(column: str) -> bool:

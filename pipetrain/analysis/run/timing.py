@@ -19,7 +19,7 @@ def time_spent(record: Record) -> dict[str, float]:
     """Seconds for each of `ACTIVITIES`, which add up to the run's time."""
     train, valid, test = (record.tables[split] for split in SPLITS)
     waiting = float(np.nansum(train["t_data"]))
-    saves = [event for event in record.events if event["kind"] == "checkpoint"]
+    saves = record.events_of("checkpoint")
     spent = {
         "data": waiting,
         "compute": max(float(np.nansum(train["t_batch"])) - waiting, 0.0),
@@ -35,6 +35,6 @@ def time_spent(record: Record) -> dict[str, float]:
 def unprofiled_steps(record: Record) -> Rows:
     """The training rows without those that `--profile` slowed, unless there are no others."""
     train = rows = record.tables["train"]
-    for steps in (event["detail"] for event in record.events if event["kind"] == "profile"):
+    for steps in (event["detail"] for event in record.events_of("profile")):
         rows = rows[(rows["step"] < steps["first_step"]) | (rows["step"] > steps["last_step"])]
     return rows if len(rows) else train

@@ -32,8 +32,8 @@ class Weights:
 def kept_checkpoints(record: Record) -> dict[str, int]:
     """Each checkpoint's step, by the name that `--checkpoint` takes."""
     kept = {}
-    for event in record.events:
-        if event["kind"] == "checkpoint" and (path := event["detail"].get("path")):
+    for event in record.events_of("checkpoint"):
+        if path := event["detail"].get("path"):
             name = match[1] if (match := _FILE.fullmatch(path)) else path
             # The default saver keeps its newest numbered file as last.pt, and deletes the rest.
             kept["last" if re.fullmatch(r"step-\d+", name) else name] = event["step"]
@@ -55,7 +55,7 @@ def selected_weights(record: Record) -> Weights:
 def last_weights(record: Record) -> Weights:
     """The latest weights that were scored. A run that trained further may not have kept them."""
     steps = (record.tables[f"summary/{split}"]["step"] for split in ("valid", "train", "test"))
-    trained = record.tables["train"]["step"].max(initial=0)
+    trained = record.last_step
     step = int(next((split_steps[-1] for split_steps in steps if len(split_steps)), trained))
     is_kept = kept_checkpoints(record).get("last") == step
     return Weights("last" if is_kept else None, step, scores_at(record, step))
