@@ -13,7 +13,7 @@ from pipetrain.analysis.run.options import (
     with_singulars,
 )
 from pipetrain.records.record import Record
-from pipetrain.records.stretches import stretches
+from pipetrain.records.segments import training_segments
 
 # These say how long and where a run trains, and what observes it, so they do not explain a score.
 # A change under [data] can only be a new path to the same data.
@@ -36,7 +36,8 @@ def option_changes(record: Record) -> list[OptionChange]:
     if not record.events_of("change"):
         return []
     stages = [
-        (stretch.after, flatten(with_singulars(stretch.pipeline))) for stretch in stretches(record)
+        (segment.after, flatten(with_singulars(segment.pipeline)))
+        for segment in training_segments(record)
     ]
     return [
         OptionChange(step, key, old, new)

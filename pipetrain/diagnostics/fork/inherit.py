@@ -21,8 +21,8 @@ from pipetrain.records.paths import (
     FORK_CHECKPOINT,
 )
 from pipetrain.records.record import Record, joined
+from pipetrain.records.segments import segment_of
 from pipetrain.records.splits import read_splits, write_splits
-from pipetrain.records.stretches import stretch_of
 from pipetrain.training.saving import best
 
 
@@ -45,7 +45,7 @@ def inherit(
         saved["best"] = {}
     checkpoints.write(folder / FORK_CHECKPOINT, saved)
 
-    attributes = stretch_of(run_copy.history, step).attributes | {
+    attributes = segment_of(run_copy.history, step).attributes | {
         "name": name,
         "run_id": run_id,
         "started": datetime.now().astimezone().isoformat(timespec="seconds"),

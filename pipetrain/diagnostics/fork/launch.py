@@ -33,7 +33,7 @@ from pipetrain.records.paths import CODE_FOLDER, FORK_STAGING_FOLDER, PIPELINE_F
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.record import Record
 from pipetrain.records.run import Run
-from pipetrain.records.stretches import Stretch, stretch_of, stretches
+from pipetrain.records.segments import Segment, segment_of, training_segments
 from pipetrain.records.writer import Writer
 from pipetrain.toolkit.disk_errors import CHOOSE_OTHER_OUT, local_path, writing
 from pipetrain.toolkit.files import rename
@@ -102,7 +102,7 @@ def make_fork(
     last = len(parent.tables["train"])
     if not 0 <= step <= last:
         raise InputError(f"--step {step}: {location} has steps 0 to {last}")
-    history, live, out = stretches(parent), _live_objects(source), out.absolute()
+    history, live, out = training_segments(parent), _live_objects(source), out.absolute()
     with _staged(out, source) as staging:
         copy_code(source, staging)
         plan, changes = _plan(history, step, overrides, live, staging)
@@ -182,7 +182,7 @@ def _live_objects(source: Path) -> dict[str, Any]:
 
 
 def _plan(
-    history: Sequence[Stretch],
+    history: Sequence[Segment],
     step: int,
     overrides: Overrides | None,
     live: Mapping[str, Any],
@@ -190,7 +190,7 @@ def _plan(
 ) -> tuple[Plan, list[Change]]:
     """The parent's options for the step after `step`, with the changes that `overrides` make."""
     latest = {name: history[-1].pipeline.get(name) for name in ("data", "reporters")}
-    tables = stretch_of(history, step + 1).pipeline | latest
+    tables = segment_of(history, step + 1).pipeline | latest
     pipeline = dump({name: table for name, table in tables.items() if table})
     run_folder.write(staging / PIPELINE_FILE, pipeline.encode())
     plan = stored_plan(staging, overrides, live)
@@ -199,11 +199,11 @@ def _plan(
     return plan, changes
 
 
-def _later_changes(history: Sequence[Stretch], step: int) -> Iterator[tuple[int, Change]]:
-    for before, stretch in pairwise(history):
-        for change in differences("", before.pipeline, stretch.pipeline):
-            if stretch.after > step and fork_overrides.changes_training(change):
-                yield stretch.after, change
+def _later_changes(history: Sequence[Segment], step: int) -> Iterator[tuple[int, Change]]:
+    for before, segment in pairwise(history):
+        for change in differences("", before.pipeline, segment.pipeline):
+            if segment.after > step and fork_overrides.changes_training(change):
+                yield segment.after, change
 
 
 def _overrides_for_rebuild(plan: Plan, changes: Sequence[Change]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records.log import Log
 from pipetrain.records.paths import FORK_CHECKPOINT
 from pipetrain.records.record import Record
-from pipetrain.records.stretches import Stretch, stretch_of
+from pipetrain.records.segments import Segment, segment_of
 from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
 
@@ -48,19 +48,19 @@ def state_after(
     last = _last_step_to_train(run_copy, step)
     probe = _SavesAt(step)
 
-    def plan_for(stretch: Stretch) -> Plan:
-        plan = run_copy.plan(stretch, overrides, probe, savers=True)
+    def plan_for(segment: Segment) -> Plan:
+        plan = run_copy.plan(segment, overrides, probe, savers=True)
         # A saver that is given a path would write outside the temporary folder.
         savers = {
             name: saver for name, saver in plan.sections["savers"].items() if not _has_path(saver)
         }
         plan = plan.with_sections(savers=savers)
         # Another thread count may change the weights by less than a loss would show.
-        return replace(plan, run=replace(plan.run, threads=stretch.attributes.get("threads")))
+        return replace(plan, run=replace(plan.run, threads=segment.attributes.get("threads")))
 
-    stretch, file = stretch_of(run_copy.history, step), run_copy.folder / FORK_CHECKPOINT
+    segment, file = segment_of(run_copy.history, step), run_copy.folder / FORK_CHECKPOINT
     if step == 0:
-        _save_start(run_copy.open(plan_for(stretch)).state, file)
+        _save_start(run_copy.open(plan_for(segment)).state, file)
     else:
         log.say(f"Training steps {run_copy.start_step + 1} to {step} again, in a temporary folder.")
     rebuilt = Record()
@@ -83,7 +83,7 @@ def state_after(
             "state_dict and load_state_dict, or fork at the end of an epoch"
         )
         raise _refusal(run_copy, step, problem)
-    return StepState(saved | {"pipeline": dump(stretch.pipeline)}, rebuilt=rebuilt)
+    return StepState(saved | {"pipeline": dump(segment.pipeline)}, rebuilt=rebuilt)
 
 
 def _has_path(saver: Component) -> bool:
@@ -92,14 +92,14 @@ def _has_path(saver: Component) -> bool:
 
 def _last_step_to_train(run_copy: RunCopy, step: int) -> int:
     """The next step, if it is on record, since only its loss confirms this step's update."""
-    for stretch in run_copy.history:
-        is_retrained = stretch is stretch_of(run_copy.history, run_copy.start_step + 1) or (
-            run_copy.start_step < stretch.after < step
+    for segment in run_copy.history:
+        is_retrained = segment is segment_of(run_copy.history, run_copy.start_step + 1) or (
+            run_copy.start_step < segment.after < step
         )
-        if step and is_retrained and (count := stretch.attributes.get("processes", 1)) > 1:
+        if step and is_retrained and (count := segment.attributes.get("processes", 1)) > 1:
             problem = f"it trained in {count} processes, and a rebuild in one would differ"
             raise _refusal(run_copy, step, problem)
-    is_one_process = stretch_of(run_copy.history, step + 1).attributes.get("processes", 1) == 1
+    is_one_process = segment_of(run_copy.history, step + 1).attributes.get("processes", 1) == 1
     return step + 1 if is_one_process and step < len(run_copy.record.tables["train"]) else step
 
 

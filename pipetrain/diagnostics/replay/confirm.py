@@ -49,14 +49,14 @@ def known_causes(run_copy: RunCopy, state: RunState) -> list[str]:
 def _environment_changes(run_copy: RunCopy, state: RunState) -> Iterator[str]:
     with state.parts.switches.applied():
         environment = provenance.environment(state)
-    for stretch in run_copy.retrained:
+    for segment in run_copy.retrained:
         for key, current in environment.items():
-            recorded = stretch.attributes.get(key)
+            recorded = segment.attributes.get(key)
             if key == "plugins":  # A replay loads none for reporters and savers.
                 recorded = {name: (recorded or {}).get(name) for name in current}
             if recorded != current:
                 advice = f"; try OMP_NUM_THREADS={recorded}" if key == "threads" else ""
                 yield f"{key} was {recorded} and is {current} here{advice}"
-        for name, digest in stretch.attributes.get("code", {}).items():
+        for name, digest in segment.attributes.get("code", {}).items():
             if name in state.plan.code.files and code_digest(run_copy.source / name) != digest:
                 yield f"{name} has been edited since"

@@ -32,7 +32,7 @@ from pipetrain.records.paths import (
 )
 from pipetrain.records.reader import read_record
 from pipetrain.records.record import Record
-from pipetrain.records.stretches import Stretch, stretches
+from pipetrain.records.segments import Segment, training_segments
 from pipetrain.torch_utils import rng
 from pipetrain.training.loop import NonFiniteLoss
 from pipetrain.training.session import Session
@@ -62,9 +62,9 @@ class RunCopy:
         self.start_step = 0
         self.checkpoint: str | None = None
         """The source's file that the copy starts from, which is of step `start_step`."""
-        self.retrained: list[Stretch] = []
+        self.retrained: list[Segment] = []
         """The parts of `history` that the copy has trained again."""
-        self.history = stretches(record)
+        self.history = training_segments(record)
         self._own_record: Record | None = None
         (folder / CHECKPOINTS_FOLDER).mkdir(parents=True)
         copy_code(source, folder)
@@ -95,14 +95,14 @@ class RunCopy:
         """A stateless stream restarts on a resume, so the copy resumes only where the run did."""
         if saved["data"]["sizes"]["train"] is not None:
             return True
-        was_resumed = any(stretch.after == saved["step"] for stretch in self.history)
+        was_resumed = any(segment.after == saved["step"] for segment in self.history)
         return was_resumed or saved["components"]["data:train"]["stream"] is not None
 
-    def plan(self, stretch: Stretch, overrides: Overrides, probe: Probe, savers: bool) -> Plan:
-        """The stretch's pipeline with the probe, no reporters, and savers only if `savers`."""
+    def plan(self, segment: Segment, overrides: Overrides, probe: Probe, savers: bool) -> Plan:
+        """The segment's pipeline with the probe, no reporters, and savers only if `savers`."""
         left_out = ("reporters",) if savers else ("reporters", "savers")
         # The data is the same throughout, and the latest pipeline knows where it has moved to.
-        pipeline = stretch.pipeline | {"data": self.history[-1].pipeline["data"]}
+        pipeline = segment.pipeline | {"data": self.history[-1].pipeline["data"]}
         tables = {name: table for name, table in pipeline.items() if table and name not in left_out}
         file = self.folder / PIPELINE_FILE
         file.write_text(dump(tables), encoding="utf-8")
@@ -122,7 +122,7 @@ class RunCopy:
         if any(str(override).startswith("run.device") for override in overrides):
             return plan
         # This machine may lack the run's accelerator.
-        device = "cpu" if stretch.attributes["device"] == "cpu" else "auto"
+        device = "cpu" if segment.attributes["device"] == "cpu" else "auto"
         return replace(plan, run=replace(plan.run, device=device))
 
     def open(self, plan: Plan) -> Session:
@@ -142,19 +142,19 @@ class RunCopy:
         return session
 
     def train(
-        self, step: int, plan_for: Callable[[Stretch], Plan], save: bool
+        self, step: int, plan_for: Callable[[Segment], Plan], save: bool
     ) -> tuple[Session, Record]:
         """Trains up to `step`, unless it ends sooner, and resumes wherever the run was resumed."""
-        history = [stretch for stretch in self.history if stretch.after < step]
-        ends = [*(stretch.after for stretch in history[1:]), step]
-        for stretch, end in zip(history, ends, strict=True):
+        history = [segment for segment in self.history if segment.after < step]
+        ends = [*(segment.after for segment in history[1:]), step]
+        for segment, end in zip(history, ends, strict=True):
             if end <= self.start_step:
                 continue
-            session = self.open(plan_for(stretch))
+            session = self.open(plan_for(segment))
             # A loss that is not finite may be just what was asked for.
             with suppress(NonFiniteLoss):
                 session.train(until=Span(f"{end} steps"), save=save or end < step)
-            self.retrained.append(stretch)
+            self.retrained.append(segment)
             self._own_record = record = read_record(self.folder)
             if len(record.tables["train"]) < end:
                 break

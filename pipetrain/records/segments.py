@@ -1,4 +1,4 @@
-"""Which options each step of a run was trained under, since a resume or a fork may change them."""
+"""Divides a run into segments of steps with the same options, which a resume or fork changes."""
 
 import copy
 import math
@@ -12,8 +12,8 @@ from pipetrain.records.record import Record
 
 
 @dataclass
-class Stretch:
-    """The steps after `after`, up to the next stretch, and what they were trained under."""
+class Segment:
+    """The steps after `after`, up to the next segment, and what they were trained under."""
 
     after: int
     pipeline: dict[str, Any]
@@ -29,15 +29,15 @@ class _Attempt:
     checkpoint_steps: set[int] = field(default_factory=set)
 
 
-def stretches(record: Record) -> list[Stretch]:
-    """In order. The record has the latest pipeline, so the others come from undoing its changes."""
+def training_segments(record: Record) -> list[Segment]:
+    """In order. The record has the latest pipeline, and undoing its changes gives the others."""
     pipeline, attributes = tomli.loads(record.attributes.get("pipeline", "")), record.attributes
-    latest_first: list[Stretch] = []
+    latest_first: list[Segment] = []
     resumed_at = math.inf  # The earliest step that a later attempt went back to.
     for attempt in reversed(_attempts(record)):
         has_rows = attempt.after < resumed_at
         if has_rows:
-            latest_first.append(Stretch(attempt.after, pipeline, attributes))
+            latest_first.append(Segment(attempt.after, pipeline, attributes))
         # Changes to options are stated against the checkpoint that a resume went back to.
         if has_rows or resumed_at in attempt.checkpoint_steps:
             pipeline = _pipeline_before(attempt, pipeline, attributes)
@@ -46,9 +46,9 @@ def stretches(record: Record) -> list[Stretch]:
     return latest_first[::-1]
 
 
-def stretch_of(history: Sequence[Stretch], step: int) -> Stretch:
-    """The one that trained a step, or would train it next."""
-    return next((stretch for stretch in reversed(history) if stretch.after < step), history[0])
+def segment_of(history: Sequence[Segment], step: int) -> Segment:
+    """The segment that trained this step, or would train it next."""
+    return next((segment for segment in reversed(history) if segment.after < step), history[0])
 
 
 def _attempts(record: Record) -> list[_Attempt]:
