@@ -38,7 +38,7 @@ def test_the_suite_stays_on_the_cpu_whatever_the_machine_has(monkeypatch):
     assert device_of() == "cpu"
 
 
-def test_a_gpu_with_too_old_a_driver(monkeypatch, caplog):
+def test_a_gpu_with_too_old_a_driver_is_not_used(monkeypatch, caplog):
     monkeypatch.delenv("PIPETRAIN_DEVICE")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -58,7 +58,7 @@ def test_a_gpu_that_only_nvml_sees_is_not_used_after_lightning_is_imported(monke
     assert device_of() == "cpu"
 
 
-def test_a_build_of_torch_for_the_cpu_beside_a_gpu(monkeypatch, caplog):
+def test_a_cpu_build_of_torch_beside_a_gpu_is_explained(monkeypatch, caplog):
     monkeypatch.delenv("PIPETRAIN_DEVICE")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -83,7 +83,7 @@ def test_running_out_of_memory_names_the_keys_that_save_some():
     assert str(error.value.__notes__).count("keep_on_gpu") == 1
 
 
-def test_a_gpu_too_old_for_this_torch(monkeypatch, caplog):
+def test_a_gpu_too_old_for_this_torch_is_not_used(monkeypatch, caplog):
     def add_(tensor, *args, real=torch.Tensor.add_, **options):
         if tensor.is_cuda:
             raise RuntimeError("CUDA error: no kernel image is available for execution")
@@ -132,7 +132,7 @@ def test_a_run_moves_from_device_to_device_inside_an_epoch():
 
 
 @pytest.mark.slow
-def test_mps_trains_nothing_channels_last_and_the_cpu_goes_on_from_it():
+def test_mps_avoids_channels_last_and_the_cpu_resumes_its_run():
     def model():
         layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 3)
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
@@ -249,7 +249,7 @@ def test_a_cuda_graph_overwrites_nothing_that_waits_for_a_flush(monkeypatch):
             while given:
                 given.pop().data.fill_(torch.nan)
             outputs = graph(*inputs)
-            given.extend(each for each in outputs if isinstance(each, torch.Tensor))
+            given.extend(output for output in outputs if isinstance(output, torch.Tensor))
             replays.append(graph)
             return outputs
 

@@ -36,7 +36,7 @@ def test_a_pretrained_backbone_trains_as_under_a_plain_loops_train():
 
     torch.manual_seed(0)
     sgd = torch.optim.SGD(plain.parameters(), 0.1)
-    for inputs, targets in zip(*(each.split(8) for each in points(50).tensors), strict=True):
+    for inputs, targets in zip(*(tensor.split(8) for tensor in points(50).tensors), strict=True):
         sgd.zero_grad()
         functional.cross_entropy(plain(inputs), targets).backward()
         sgd.step()
@@ -65,7 +65,7 @@ def test_a_model_that_no_optimizer_holds_stays_in_evaluation_mode():
     assert modes_in_training(part, models, optimizer=optimizer) == (False, False)
 
 
-def test_a_modules_own_train_method_has_the_last_word():
+def test_an_overridden_train_method_decides_the_modes():
     class KeepsStatistics(nn.Sequential):
         def train(self, mode=True):
             super().train(mode)
@@ -76,7 +76,7 @@ def test_a_modules_own_train_method_has_the_last_word():
     assert modes_in_training(part, KeepsStatistics(part, nn.Linear(4, 3))) == (False, True)
 
 
-def test_a_thaw_leaves_the_statistics_that_the_model_itself_froze():
+def test_unfreezing_leaves_the_statistics_that_the_model_itself_froze():
     part = backbone()
     part[0].requires_grad_(False).eval()
     freeze = {"use": "freeze", "patterns": "0", "until": "2 steps"}

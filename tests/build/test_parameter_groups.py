@@ -34,7 +34,9 @@ def model():
 def test_a_type_matches_the_own_parameters_of_its_layers(model, pattern, layers):
     groups = [{"match": [pattern], "weight_decay": 0}]
     rest, matched = parameter_groups({"main": model}, {"groups": groups})
-    expected = [each for name in layers for each in model.get_submodule(name).parameters()]
+    expected = [
+        parameter for name in layers for parameter in model.get_submodule(name).parameters()
+    ]
     assert list(map(id, matched["params"])) == list(map(id, expected))
     assert len(rest["params"]) + len(expected) == len(list(model.parameters()))
 

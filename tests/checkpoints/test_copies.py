@@ -31,7 +31,7 @@ def through_a_file(state):
 
 
 @pytest.mark.filterwarnings("ignore:Validating sparse")
-def test_a_copy_saves_as_the_original_did_whatever_happens_to_that_afterwards():
+def test_a_copy_is_unaffected_by_later_changes_to_the_original():
     draw, buffer = random.Random(0), Buffer()
     for _ in range(60):
         bases = [

@@ -55,30 +55,32 @@ def pipeline(more=""):
 
 
 @pytest.mark.parametrize("more", ["", 'schedule.use = "ema"'])
-def test_the_checkpoint_lacks_them_and_every_use_of_it_is_as_with_a_whole_one(more, capsys):
+def test_a_checkpoint_without_frozen_weights_works_like_a_full_one(more, capsys):
     run = assert_resumes_exactly(pipeline(more))
     whole = pipetrain.train("p.toml", out="all", overrides={"model.whole": True})
     assert list(weights(run)["main"]) == ["head.weight", "head.bias"]
     assert "base.weight" not in checkpoint(run).get("evaluation_models", {}).get("main", {})
     assert "base.weight" in weights(whole)["main"]
-    assert_same_weights(*(pipetrain.load_model(each.folder) for each in (run, whole)))
+    assert_same_weights(*(pipetrain.load_model(trained.folder) for trained in (run, whole)))
     losses = []
-    for each in (run, whole):
-        assert command(capsys, "evaluate", each.folder, "--out", f"{each.name}-scores")[0] == 0
-        child = pipetrain.train("p.toml", overrides={"run.weights": each.folder, "run.seed": 5})
-        scored = pipetrain.open_run(f"{each.name}-scores")
+    for trained in (run, whole):
+        assert (
+            command(capsys, "evaluate", trained.folder, "--out", f"{trained.name}-scores")[0] == 0
+        )
+        child = pipetrain.train("p.toml", overrides={"run.weights": trained.folder, "run.seed": 5})
+        scored = pipetrain.open_run(f"{trained.name}-scores")
         losses.append([*child.train["loss"], *scored.test["loss"]])
     assert losses[0] == losses[1]
 
 
-def test_one_that_was_trained_for_a_while_is_saved():
+def test_a_frozen_weight_that_was_trained_for_a_while_is_saved():
     run = assert_resumes_exactly(pipeline('schedule.use = "./net.py:Thaw"'))
     saved = weights(run)["main"]
     assert "base.weight" not in saved
     assert not saved["base.bias"].equal(torch.load("pretrained.pt")["bias"])
 
 
-def test_checkpoints_do_not_fetch_them_from_a_gpu(monkeypatch):
+def test_checkpoints_do_not_copy_frozen_weights_from_a_gpu(monkeypatch):
     def cpu(tensor, real=torch.Tensor.cpu):
         fetched.append(tensor.is_cuda and tensor.shape == (6, 10))
         return real(tensor)
@@ -97,7 +99,12 @@ def test_checkpoints_do_not_fetch_them_from_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize(
-    "change", [torch.neg, lambda it: it.flip(0), lambda it: it.index_fill(1, it.argmax(1), 0)]
+    "change",
+    [
+        torch.neg,
+        lambda weight: weight.flip(0),
+        lambda weight: weight.index_fill(1, weight.argmax(1), 0),
+    ],
 )
 def test_any_change_on_a_gpu_is_seen_even_behind_autograds_back(dtype, change, monkeypatch):
     monkeypatch.setattr(frozen, "_WORDS_AT_ONCE", 8)

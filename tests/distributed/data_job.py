@@ -49,9 +49,9 @@ class Divided(Numbered):
         self.numbers = shard(self.sizes, rank)
 
     def __iter__(self):
-        for each in super().__iter__():
+        for sample in super().__iter__():
             pipetrain.publish("read", 1, reduce="sum")
-            yield each
+            yield sample
 
 
 class Saving(Divided):
@@ -168,9 +168,9 @@ class KillsLauncher:
 
 def main():
     refusals = {}
-    for name, each in cases().items():
+    for name, case in cases().items():
         try:
-            pipetrain.train(each, out=name)
+            pipetrain.train(case, out=name)
         except (pipetrain.InputError, PeerFailed) as error:
             refusals[name] = str(error)
     if RANK == 0:

@@ -132,7 +132,7 @@ class Replicas:
             own = nn.utils.parameters_to_vector(models.parameters()).detach()
             every = [own.clone() for _ in range(torch.distributed.get_world_size())]
             torch.distributed.all_gather(every, own)
-            assert all(torch.equal(own, each) for each in every)
+            assert all(torch.equal(own, other) for other in every)
 
 
 class Mishap:

@@ -32,13 +32,13 @@ def folder(tmp_path_factory):
 
 
 def notes(run):
-    return " ".join(each["message"] for each in events(run, "note"))
+    return " ".join(note["message"] for note in events(run, "note"))
 
 
 def plain_loop(sizes):
     """Each step's loss and size, and the last pass's loss, where a batch is 3 + 2 + 2 samples."""
     shards = [
-        [numbers[at : at + share] for at in range(0, len(numbers), share)]
+        [numbers[first : first + share] for first in range(0, len(numbers), share)]
         for numbers, share in zip(map(job.shard, [sizes] * 3, range(3)), (3, 2, 2), strict=True)
     ]
     batches = [[*itertools.chain(*parts)] for parts in itertools.zip_longest(*shards, fillvalue=())]
@@ -66,7 +66,7 @@ def plain_loop(sizes):
         ("empty_shard", (0, 5, 0)),
     ],
 )
-def test_a_divided_stream_trains_as_a_plain_loop_does(folder, name, sizes):
+def test_a_sharded_stream_trains_as_a_plain_loop_does(folder, name, sizes):
     run, (losses, batch_sizes, valid_loss) = pipetrain.open_run(folder / name), plain_loop(sizes)
     assert list(run.train["size"]) == batch_sizes
     assert list(run.train["loss"]) == pytest.approx(losses, abs=1e-5)
@@ -78,13 +78,13 @@ def test_a_divided_stream_trains_as_a_plain_loop_does(folder, name, sizes):
 def test_batch_norm_keeps_statistics_of_real_samples_once_the_first_shard_has_ended(folder):
     norm = nn.BatchNorm2d(2)
     for numbers in [(0, 1, 2), (5, 6), (7, 8)] * 2:  # Its own, and then the next rank's.
-        norm(torch.stack([job.sample(each)[0] for each in numbers]).view(-1, 2, 2, 1))
+        norm(torch.stack([job.sample(number)[0] for number in numbers]).view(-1, 2, 2, 1))
     saved = weights(pipetrain.open_run(folder / "own_statistics"))["main"]
     torch.testing.assert_close(saved["1.running_var"], norm.running_var)
 
 
 @pytest.mark.parametrize("name", ["paused", "hung"])
-def test_a_divided_stream_resumes_exactly_after_any_step_or_a_rank_that_hung(folder, name):
+def test_a_sharded_stream_resumes_exactly_after_any_step_or_a_rank_that_hung(folder, name):
     run = pipetrain.open_run(folder / name)
     assert len(events(run, "resume")) == (11 if name == "paused" else 1)
     assert_same_run(run, pipetrain.open_run(folder / "saving"))
@@ -96,7 +96,7 @@ def test_a_rank_whose_worker_hangs_reads_on_by_itself_until_the_job_has_saved(fo
     assert_same_run(run, pipetrain.open_run(folder / "items"))
 
 
-def test_a_divided_stream_does_not_go_on_in_another_number_of_processes(folder):
+def test_a_sharded_stream_does_not_resume_in_another_number_of_processes(folder):
     longer = job.divided(job.Saving, run={"length": "3 epochs", "device": "cpu"})
     with pytest.raises(pipetrain.InputError, match="resume with 3 process"):
         pipetrain.train(longer, out=folder / "saving", resume=True)

@@ -186,7 +186,7 @@ def test_nproc_needs_no_libuv_on_windows_and_saves_at_the_consoles_ctrl_c():
         "run.length=99999 steps",
         "reporters.r.use=./windows.py:nothing",
     ]
-    flags = ["--nproc=2", "--out=a$$b", *(f"--set={each}" for each in settings)]
+    flags = ["--nproc=2", "--out=a$$b", *(f"--set={setting}" for setting in settings)]
     launcher = start("run", hard_pipeline(), *flags, module="windows")
     try:
         wait_until(lambda: launcher.poll() is not None or steps_recorded("a$$b") > 0, 60)

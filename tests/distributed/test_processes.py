@@ -227,7 +227,7 @@ def test_noise_differs_by_process_but_what_steers_or_changes_the_weights_does_no
     assert 0 < noise["noise0_1"].count() < len(noise)
 
 
-def test_batch_norm_takes_a_lone_sample_as_in_one_process(folder):
+def test_batch_norm_takes_a_single_sample_as_in_one_process(folder):
     assert list(pipetrain.open_run(folder / "lone").train["size"]) == [10, 10, 10, 10, 1] * 2
     two, one = (
         pipetrain.open_run(folder / "lone_synced"),
@@ -275,8 +275,8 @@ def test_three_processes_resume_exactly_although_the_order_of_their_sums_matters
 def test_a_signal_to_one_rank_saves_once_and_the_resume_is_exact(folder):
     stopped = pipetrain.open_run(folder / "signalled-stopped")
     assert stopped.status == "interrupted"
-    saves = [each for each in events(stopped, "checkpoint") if "copy_of" not in each]
-    assert [each["reason"] for each in saves].count("request") == 1
+    saves = [event for event in events(stopped, "checkpoint") if "copy_of" not in event]
+    assert [event["reason"] for event in saves].count("request") == 1
     assert checkpoint(stopped)["step"] == len(stopped.train) >= 7
     assert_same_run(pipetrain.open_run(folder / "signalled"), pipetrain.open_run(folder / "noisy"))
 
@@ -286,7 +286,7 @@ def test_show_names_a_straggler_and_only_a_straggler(folder, capsys):
     assert "holds the others up" not in command(capsys, "show", folder / "noisy")[1]
 
 
-def test_a_run_goes_on_at_another_process_count(folder):
+def test_a_run_resumes_at_another_process_count(folder):
     run = pipetrain.resume(folder / "signalled-stopped")
     assert list(run.train["step"]) == list(range(1, 301))
     assert {"key": "processes", "old": 2, "new": 1} in events(run, "change")

@@ -47,7 +47,7 @@ def test_outputs_gradients_and_statistics_are_the_layers_own(name):
     inputs = torch.randn(2, 5, 3, 4, 4, dtype=torch.float64)
 
     def results(model):
-        outputs = [model(each) for each in inputs]
+        outputs = [model(tensor) for tensor in inputs]
         outputs[-1].sin().sum().backward()
         return outputs, model[0].weight.grad, model.state_dict(), model.eval()(inputs[0])
 

@@ -18,7 +18,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts
 
 
 def sleepers():
-    return sum(each.name == "pipetrain-asleep" for each in threading.enumerate())
+    return sum(thread.name == "pipetrain-asleep" for thread in threading.enumerate())
 
 
 def eventually(condition):
@@ -73,7 +73,7 @@ def test_threads_sleep_only_while_cores_are_short_and_no_bit_changes(load):
 def test_a_users_own_wait_policy_is_left_alone(load, monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
     names = set()
-    watch = each_batch(lambda *_: names.update(each.name for each in threading.enumerate()))
+    watch = each_batch(lambda *_: names.update(thread.name for thread in threading.enumerate()))
     pipetrain.train(small(run={"threads": 2}, reporters={"watch": watch}), out="run")
     assert "MainThread" in names
     assert "pipetrain-cores" not in names

@@ -164,7 +164,7 @@ def test_new_rows_are_scored_by_a_run_that_held_nothing_out():
     assert (len(scored(run, "train").samples), scored(run, "train").held_out) == (100, False)
 
 
-def test_another_carving_of_the_same_data_leaves_out_what_was_trained_on():
+def test_another_split_of_the_same_data_leaves_out_what_was_trained_on():
     run, splits = trained()
     found = set(numbers_in(scored(run, **{"split.valid": 0.6, "split.seed": 1}).samples))
     assert set() < found < splits["valid"]
@@ -181,7 +181,7 @@ def test_the_datas_own_test_file_loses_the_rows_that_were_trained_or_validated_o
     )
 
 
-def test_with_nothing_left_to_score_it_refuses():
+def test_evaluate_refuses_with_nothing_left_to_score():
     run, splits = trained()
     saved_as("table", sorted(splits["train"]))
     with pytest.raises(InputError, match=r"15 samples gone.* No valid sample is left"):

@@ -49,7 +49,8 @@ def loss(output, target, run: pipetrain.RunView):
     assert checkpoint(run)["step"] == 6
     for file in Path("run/checkpoints").glob("*.pt"):
         assert all(
-            each.isfinite().all() for each in checkpoint(run, file.stem)["models"]["main"].values()
+            tensor.isfinite().all()
+            for tensor in checkpoint(run, file.stem)["models"]["main"].values()
         )
 
 

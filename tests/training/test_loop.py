@@ -47,7 +47,7 @@ def test_losses_rates_and_weights_equal_a_plain_loop(as_list):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=21)
     expected = []
     for _ in range(3):
-        for inputs, targets in zip(*(each.split(8) for each in data.tensors), strict=True):
+        for inputs, targets in zip(*(tensor.split(8) for tensor in data.tensors), strict=True):
             output = model(inputs)
             loss = functional.cross_entropy(output, targets)
             accuracy = (output.argmax(1) == targets).float().mean()

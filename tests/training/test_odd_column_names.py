@@ -21,7 +21,7 @@ class ByClass:
         pass
 
 
-def test_the_record_and_every_reporter_get_them_all(tmp_path, monkeypatch):
+def test_the_record_and_every_reporter_get_columns_with_odd_names(tmp_path, monkeypatch):
     pipe = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
     monkeypatch.setattr(sys, "stdout", pipe)
     pipeline = {

@@ -53,7 +53,7 @@ def test_a_span_that_has_gone_by_trains_nothing_and_one_past_the_end_finishes():
     assert (run.status, len(run.train), len(run.summary["valid"])) == ("finished", 7, 1)
 
 
-def test_the_commands_pause_with_status_0_and_say_how_to_go_on(capsys):
+def test_the_commands_pause_with_status_0_and_say_how_to_resume(capsys):
     run = ("run", hard_pipeline(), "--out", "run", "--resume", "--json")
     status, printed, said = command(capsys, *run, "--until", "2 steps")
     assert (status, json.loads(printed)["status"], json.loads(printed)["steps"]) == (0, "paused", 2)

@@ -31,12 +31,12 @@ def test_only_the_targets_that_count_are_tokens():
     assert run.summary["train"]["tokens"].tolist() == [31, 24]
 
 
-def test_a_resume_may_be_the_first_to_count_them():
+def test_a_resume_may_be_the_first_to_count_tokens():
     assert "tokens" not in pipetrain.train(tagger("4 steps"), out="run").train
     assert len(pipetrain.train(tagger("60 tokens"), out="run", resume=True).train) == 6
 
 
-def test_other_tasks_refuse_them():
+def test_other_tasks_refuse_spans_in_tokens():
     with pytest.raises(InputError, match="does not count tokens"):
         pipetrain.train(small(run={"length": "9 tokens"}))
     with pytest.raises(InputError, match="does not count tokens"):
@@ -50,7 +50,7 @@ def test_other_tasks_refuse_them():
         {"schedule": {"use": "decay", "at": ["2 epochs", "20 Tokens"]}},
     ],
 )
-def test_a_span_in_any_option_has_them_counted(tables):
+def test_a_token_span_in_any_option_turns_counting_on(tables):
     assert pipetrain.train(tagger("2 steps") | tables).train["tokens"].tolist() == [10, 14]
 
 

@@ -76,7 +76,7 @@ def test_validation_changes_no_bit_of_a_model_or_loss_that_acts_on_its_mode():
 
 
 @pytest.mark.slow
-def test_a_live_model_thaws_after_a_resume_under_sgd_with_momentum():
+def test_a_live_model_unfreezes_after_a_resume_under_sgd_with_momentum():
     def pipeline():
         freeze = {"use": "freeze", "patterns": ["0", "1"], "until": "5 steps"}
         return small(
@@ -150,7 +150,7 @@ def test_edits_to_live_objects_between_attempts_are_applied_and_recorded():
     assert run.train["lr"].iloc[-1] == np.float32(0.001)
     assert torch.equal(model[0].weight, frozen)
     assert weighted.weight[1] == 9
-    assert [each["key"] for each in events(run, "change")] == [
+    assert [change["key"] for change in events(run, "change")] == [
         "run.length",
         "optimizers.main.lr",
         "losses.main",
@@ -175,7 +175,7 @@ def test_a_live_schedule_is_rewound_when_the_run_fails_before_its_first_checkpoi
     with pytest.raises(AssertionError):
         pipetrain.train(small(schedule=Counter()), out="run")
     assert list(pipetrain.resume("run").train["lr"]) == pytest.approx(
-        [0.1 / n for n in range(1, 8)]
+        [0.1 / number for number in range(1, 8)]
     )
 
 
@@ -345,6 +345,6 @@ class Grows:
         ),
     ],
 )
-def test_what_would_go_wrong_in_silence_is_refused(tables, message):
+def test_code_that_would_fail_silently_is_refused(tables, message):
     with pytest.raises(InputError, match=message):
         pipetrain.train(small(**tables))

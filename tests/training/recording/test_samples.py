@@ -42,10 +42,12 @@ def test_held_out_rows_are_those_of_the_last_and_of_the_best_weights():
             np.testing.assert_allclose(rows["probabilities"], logits.softmax(1), rtol=1e-5)
             assert rows["prediction"].tolist() == logits.argmax(1).tolist()
             assert rows["target"].tolist() == targets.tolist()
-            assert [name.decode() for name in rows["name"]] == [names[at] for at in rows["index"]]
+            assert [name.decode() for name in rows["name"]] == [
+                names[index] for index in rows["index"]
+            ]
         assert file["samples/best/valid"].attrs["step"] < file["samples/valid"].attrs["step"]
         every = np.concatenate(
-            [file[f"samples/{it}"]["index"] for it in ("train", "valid", "test")]
+            [file[f"samples/{split}"]["index"] for split in ("train", "valid", "test")]
         )
     assert sorted(every) == list(range(90))
 
@@ -69,7 +71,9 @@ def test_training_rows_are_the_means_of_what_the_steps_saw(loader):
     rows = rows.set_index("index").sort_index()
     assert rows["visits"].to_dict() == visits.size().to_dict()
     np.testing.assert_allclose(rows["loss"], visits["loss"].mean(), rtol=1e-5)
-    assert list(rows["prediction"]) == [int(sum(each).argmax()) for _, each in visits["p"]]
+    assert list(rows["prediction"]) == [
+        int(sum(probabilities).argmax()) for _, probabilities in visits["p"]
+    ]
     # Without the reporter many batches and epochs are described at once.
     pd.testing.assert_frame_equal(
         pipetrain.train(tables).samples["train"].set_index("index").sort_index(),
@@ -119,14 +123,14 @@ def test_stops_in_training_and_in_validation_and_a_fork_change_no_bit():
     train_until_stopped("hard.toml", "run", stop_at(15, "valid", batch=2))
     resumed = pipetrain.train("hard.toml", out="run", resume=True)
     for run in (resumed, pipetrain.fork("whole", step=7, out="fork")):
-        expected, found = (read_record(each.folder).samples for each in (whole, run))
+        expected, found = (read_record(trained.folder).samples for trained in (whole, run))
         assert found.keys() == {"train", "valid", "test", "best/valid", "pictures"}
         for key in found.keys() - {"pictures"}:
             assert found[key][0] == expected[key][0]
             assert found[key][1].tobytes() == expected[key][1].tobytes()
 
 
-def test_a_loss_of_ones_own_is_not_called_again_and_the_tasks_stands_in(capsys):
+def test_a_custom_loss_is_not_called_again_and_the_tasks_loss_is_recorded(capsys):
     calls = []
 
     def loss(output, target):
@@ -150,7 +154,7 @@ class Grades(pipetrain.Task):
         return [{"prediction": round(value)} for value in output.flatten().tolist()]
 
 
-def test_a_plugins_task_gets_them_from_what_it_already_says():
+def test_a_plugins_task_gets_sample_records_without_further_methods():
     tables = small(task={"use": Grades}, loss=lambda out, to: (out.flatten() - to).abs().mean())
     run = pipetrain.train(tables, overrides={"run.sample_records": True})
     inputs, targets = tables["data"]["valid"].tensors
@@ -181,7 +185,7 @@ def sorting(items):
         ({"task": {"use": Faulty}, "loss": lambda out, _: out.mean()}, "one value", "ZeroDivision"),
     ],
 )
-def test_where_a_row_could_be_of_another_sample_there_is_none_and_a_reason(tables, train, valid):
+def test_sample_records_are_off_with_a_reason_where_rows_could_be_mismatched(tables, train, valid):
     run = pipetrain.train(small(**tables))
     assert run.status == "finished"
     for split, why in (("train", train), ("valid", valid)):
@@ -189,7 +193,7 @@ def test_where_a_row_could_be_of_another_sample_there_is_none_and_a_reason(table
         assert why is None or why in missing(run)[split]
 
 
-def test_past_the_stated_size_they_are_kept_only_on_request(monkeypatch):
+def test_a_large_splits_sample_records_are_kept_only_on_request(monkeypatch):
     monkeypatch.setattr("pipetrain.training.building.recorders.MOST_SAMPLES", 30)
     run = pipetrain.train(small())
     assert (list(missing(run)), "valid" in run.samples) == (["train"], True)

@@ -99,7 +99,9 @@ def test_a_late_write_holds_the_state_of_its_own_step(slow_disk):
     for name in names:
         one, other = checkpoint(late, name), checkpoint(prompt, name)
         assert one["step"] == other["step"]
-        states = [(each["models"], each["optimizers"]["main"]["state"]) for each in (one, other)]
+        states = [
+            (trained["models"], trained["optimizers"]["main"]["state"]) for trained in (one, other)
+        ]
         torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
@@ -116,7 +118,7 @@ def test_a_new_best_is_serialised_once_and_copied(slow_disk, monkeypatch, in_ker
     assert slow_disk.saves == 3  # A best, the pause, and the best at the end.
     assert best.read_bytes() == step.read_bytes() == last.read_bytes()
     assert (best.samefile(step), best.samefile(last)) == (False, False)
-    written = [each for each in events(run, "checkpoint") if "copy_of" not in each]
+    written = [event for event in events(run, "checkpoint") if "copy_of" not in event]
     assert len(written) == 3
 
 
@@ -143,7 +145,7 @@ def test_a_failed_write_fails_the_run_which_then_resumes_exactly(slow_disk, step
     failed = pipetrain.open_run("run")
     assert failed.status == "failed"
     assert f"step-{step - 1:08d}.pt" in events(failed, "failed")[0]["error"]
-    assert all(f"{step - 1:08d}" not in each["path"] for each in events(failed, "checkpoint"))
+    assert all(f"{step - 1:08d}" not in event["path"] for event in events(failed, "checkpoint"))
     assert not list(FOLDER.glob(".*"))
     slow_disk.error = None
     resumed = pipetrain.resume("run", overrides={"drop": [f"reporters.at{step}"]})
@@ -161,7 +163,7 @@ def test_a_full_disk_is_explained_without_waiting_for_the_next_checkpoint(capsys
     assert command(capsys, "resume", "run", "--set", "drop=reporters.at4")[0] == 0
 
 
-def test_a_failed_write_is_told_though_the_run_fails_for_another_cause(slow_disk, capsys):
+def test_a_failed_write_is_reported_though_the_run_fails_for_another_cause(slow_disk, capsys):
     class Breaks:
         def __init__(self, run: pipetrain.RunView):
             self.run = run
@@ -192,7 +194,7 @@ def test_a_second_ctrl_c_abandons_the_write(slow_disk):
     assert_same_run(resumed, pipetrain.train(pipeline()))
 
 
-def test_a_users_components_find_the_files_that_they_always_did(slow_disk):
+def test_a_users_components_never_see_a_write_in_progress(slow_disk):
     own, at_save, at_summary = [], [], []
 
     def step_of(path):
@@ -249,7 +251,7 @@ def test_without_memory_to_spare_training_waits(monkeypatch, capsys):
     monkeypatch.setattr(copies, "spare_memory", lambda: 0)
     run = pipetrain.train(pipeline(), out="run")
     assert capsys.readouterr().err.count("no memory to spare") == 1
-    assert not any("background_seconds" in each for each in events(run, "checkpoint"))
+    assert not any("background_seconds" in event for event in events(run, "checkpoint"))
     assert checkpoints.read(FOLDER / "step-00000003.pt")["step"] == 3
 
 

@@ -110,7 +110,7 @@ def test_the_best_weights_are_tested_evaluated_and_started_from(capsys):
         ({"schedule": {"use": "plateau", "monitor": "train.loss"}}, 3),
     ],
 )
-def test_the_monitor_chooses(overrides, step):
+def test_the_monitor_chooses_the_best_step(overrides, step):
     assert_stands_for(train(overrides), step)
 
 
@@ -147,7 +147,7 @@ def test_the_average_is_that_of_the_best_step():
 
 
 @pytest.mark.parametrize("monitor", ["loss", []])
-def test_a_live_model_ends_as_it_was_tested_and_still_goes_on_exactly(monitor):
+def test_a_live_model_ends_as_it_was_tested_and_still_resumes_exactly(monitor):
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     overrides = {"schedule": {"use": "ema", "decay": 0.5}, "savers.checkpoint.monitor": monitor}
@@ -296,7 +296,9 @@ def test_under_an_annealed_weight_the_best_is_from_after_its_last_change():
 def test_early_stopping_starts_again_with_a_new_loss_but_not_with_a_new_rate():
     train({"schedule": {"use": "early_stop", "patience": 3}}, until="5 epochs")
     changes = {"rate": {"optimizer.lr": 0.11}, "loss": {"losses.fit.scale": 1.1}}
-    forks = [pipetrain.fork("run", step=5, out=name, overrides=it) for name, it in changes.items()]
+    forks = [
+        pipetrain.fork("run", step=5, out=name, overrides=value) for name, value in changes.items()
+    ]
     assert [(len(fork.train), fork.weights.step) for fork in forks] == [(6, 3), (8, 6)]
     assert_stands_for(forks[0], 3)
 
@@ -327,7 +329,7 @@ def test_without_the_record_the_checkpoints_say_which_is_best():
     assert files.read(FOLDER / "last.pt")["reading_version"] == 3
 
 
-def test_no_two_checkpoints_share_a_file_and_a_resume_parts_those_that_do():
+def test_no_two_checkpoints_share_a_file_and_a_resume_breaks_hard_links():
     train(until="3 epochs")
     pipetrain.fork("run", step=3, out="fork", until="4 epochs")
     assert {path.stat().st_nlink for path in Path().glob("*/checkpoints/*")} == {1}
@@ -338,7 +340,7 @@ def test_no_two_checkpoints_share_a_file_and_a_resume_parts_those_that_do():
     assert loaded() == after(3)
 
 
-def test_a_stored_run_tests_its_last_weights_and_stands_for_its_best(tmp_path):
+def test_a_stored_run_tests_its_last_weights_and_loads_its_best(tmp_path):
     folder, moved = reading_2("grades", tmp_path)
     run = pipetrain.resume(folder, overrides=moved | {"savers.checkpoint.monitor": "max loss"})
     losses = run.summary["valid"].set_index("step")["loss"]

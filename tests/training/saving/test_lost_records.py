@@ -39,7 +39,7 @@ def test_checkpoints_ahead_of_the_records_are_set_aside_and_the_run_catches_up(c
     assert files("run/checkpoints/set-aside-1") == ahead
     assert "set-aside-1" in capsys.readouterr().err
     assert_same_run(pipetrain.resume("run"), pipetrain.train("hard.toml"))
-    assert [each.name for each in Path("run/checkpoints").glob("set-*")] == ["set-aside-1"]
+    assert [aside.name for aside in Path("run/checkpoints").glob("set-*")] == ["set-aside-1"]
     assert files("run/checkpoints/set-aside-1") == ahead
 
 
@@ -82,7 +82,7 @@ def test_an_ordinary_resume_sets_nothing_aside_and_clears_half_written_files():
     Path("run/checkpoints/.step-00000008.pt.tmp").write_bytes(b"half")
     pipetrain.resume("run")
     pipetrain.resume("run", overrides={"run.length": "18 steps"})
-    assert {each.suffix for each in Path("run/checkpoints").iterdir()} == {".pt"}
+    assert {file.suffix for file in Path("run/checkpoints").iterdir()} == {".pt"}
 
 
 def cut_short(file):
@@ -110,7 +110,7 @@ def test_a_run_predicts_and_exports_without_its_record_or_its_data(capsys, damag
     torch.testing.assert_close(pipetrain.load_model("run").state_dict(), weights(run)["main"])
 
 
-def test_a_run_from_before_the_spare_copy_takes_its_preprocessing_from_the_data(capsys):
+def test_a_run_without_an_origin_file_takes_its_preprocessing_from_the_data(capsys):
     Path("rows.csv").write_text("x,y\n" + "1,no\n900,yes\n" * 10)
     pipetrain.train(small(data={"use": "table", "path": "rows.csv", "target": "y"}), out="run")
     expected = command(capsys, "predict", "run", "rows.csv")[1]

@@ -41,7 +41,7 @@ def state_of(run):
     return checkpoint(run)["components"]["data:preprocess"]
 
 
-def test_a_chain_of_tables_keeps_its_answers_through_new_categories_and_columns(capsys):
+def test_a_chain_of_tables_keeps_its_predictions_through_new_categories_and_columns(capsys):
     Path("new.csv").write_text("city,area,age\nAthens,1,7\nBerlin,-2,8\nCairo,0.5,9\n")
     run = pipetrain.train(pipeline(month("jan", list(PRICES)[:4]), **MSE))
     expected = answers(capsys, run, "new.csv")
@@ -72,14 +72,14 @@ def test_new_inputs_are_learnt_and_exported(capsys):
     assert steps[-1]["positions"] == [0, 2, 3, 1]
 
 
-def test_a_column_that_was_constant_starts_with_no_say(capsys):
+def test_a_column_that_was_constant_starts_with_no_effect(capsys):
     first = pipetrain.train(pipeline(month("jan", list(PRICES), area=3.0), **MSE))
     run = warm_start(month("feb", list(PRICES)), first, **MSE)
     assert answers(capsys, run, "feb.csv") == pytest.approx(answers(capsys, first, "feb.csv"))
     assert "New inputs: area" in notes(run)
 
 
-def test_another_target_is_scaled_anew():
+def test_another_target_gets_a_new_scaling():
     first = pipetrain.train(pipeline(month("jan", list(PRICES)), **MSE))
     data = month("feb", list(PRICES), y=None, rent=np.arange(80) + 5000.5) | {"target": "rent"}
     assert state_of(warm_start(data, first, **MSE))["target"]["mean"] > 5000
@@ -88,8 +88,12 @@ def test_another_target_is_scaled_anew():
 @pytest.mark.parametrize("kind", ["table", "folder", "arrays", "arrays on disk"])
 def test_classes_keep_their_outputs_and_new_ones_come_last(kind):
     confusion = {"metrics": {"confusion": {"use": "confusion_matrix"}}}
-    first = pipetrain.train(pipeline(saved_as(kind, [n for n in range(60) if label(n) != "a"])))
-    data = saved_as(kind, [n for n in range(60, 140) if label(n) != "b" and n % 6])
+    first = pipetrain.train(
+        pipeline(saved_as(kind, [number for number in range(60) if label(number) != "a"]))
+    )
+    data = saved_as(
+        kind, [number for number in range(60, 140) if label(number) != "b" and number % 6]
+    )
     run = warm_start(data, first, **confusion)
     assert run.attributes["data"]["classes"] == ["b", "c", "a"]
     for key, known in weights(first)["main"].items():
@@ -206,7 +210,7 @@ def test_the_datas_own_valid_file_loses_what_the_parent_trained_on():
 
 
 @pytest.mark.parametrize("loss", ["its splits", "its folder"])
-def test_a_parent_that_cannot_say_what_it_trained_on_leaves_a_doubt_for_good(loss):
+def test_a_parent_with_unknown_training_samples_leaves_a_lasting_warning(loss):
     first = pipetrain.train(pipeline(saved_as("table", range(60))))
     source = Path(shutil.copy(first.folder / "checkpoints/last.pt", "copied.pt"))
     if loss == "its splits":
@@ -214,13 +218,15 @@ def test_a_parent_that_cannot_say_what_it_trained_on_leaves_a_doubt_for_good(los
     data = saved_as("table", range(70))
     run = pipetrain.train(pipeline(data), overrides={"run.weights": str(source)})
     assert state_of(run)["fields"] == state_of(first)["fields"]
-    for each in (run, warm_start(data, run)):
-        assert "the first weights may have trained on its samples" in doubts(each)["valid"]
-        assert not scored(each).held_out
+    for trained in (run, warm_start(data, run)):
+        assert "the first weights may have trained on its samples" in doubts(trained)["valid"]
+        assert not scored(trained).held_out
 
 
 def test_a_warm_start_resumes_and_replays_exactly(capsys):
-    first = pipetrain.train(pipeline(saved_as("table", [n for n in range(60) if n % 3])))
+    first = pipetrain.train(
+        pipeline(saved_as("table", [number for number in range(60) if number % 3]))
+    )
     tables = {
         "run": {"length": "6 steps", "weights": str(first.folder)},
         "loader": {"batch_size": 16},
@@ -286,7 +292,7 @@ class Stream(IterableDataset):
         return iter(self.items)
 
 
-def test_a_streams_classes_are_matched_and_its_scores_are_in_doubt():
+def test_a_streams_classes_are_matched_and_its_scores_carry_a_warning():
     def data(classes):
         return {"train": Stream(classes), "valid": Stream(classes)}
 

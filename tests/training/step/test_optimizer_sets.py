@@ -81,7 +81,7 @@ def test_lbfgs_beside_another_optimizer_sees_the_weights_that_it_left():
 
 
 @pytest.mark.parametrize("setting", [{"clip_norm": 1.0}, {"precision": "fp16"}])
-def test_lbfgs_is_refused_with_gradients_that_are_not_its_own(setting, tmp_path):
+def test_lbfgs_is_refused_with_clipped_or_scaled_gradients(setting, tmp_path):
     with pytest.raises(InputError, match=rf"run\.{next(iter(setting))}: LBFGS"):
         pipetrain.train(small(run=setting, optimizer=LBFGS), out="run")
     assert not (tmp_path / "run").exists()
@@ -120,9 +120,12 @@ def test_a_step_that_moves_parameters_by_hand_gets_each_batchs_gradient():
     plain = copy.deepcopy(model)
 
     def step(batch, update):
-        update(lambda it: Outcome({"main": functional.cross_entropy(model(it.input), it.target)}))
-        for parameter in model[0].parameters() if model.training else ():
-            parameter.data -= 0.1 * parameter.grad
+        update(
+            lambda part: Outcome({"main": functional.cross_entropy(model(part.input), part.target)})
+        )
+        if model.training:
+            for parameter in model[0].parameters():
+                parameter.data -= 0.1 * parameter.grad
 
     optimizer = {"use": "sgd", "lr": 0.1, "params": "2"}
     pipetrain.train(small(model=model, optimizer=optimizer, step=step, drop=["metrics.accuracy"]))
@@ -147,7 +150,10 @@ def test_sparse_gradients_train_as_dense_ones_under_any_optimizer(table, stays_s
     sparse = copy.deepcopy(dense)
     sparse[0].sparse = True
     common = {"data": {"train": TensorDataset(words, words[:, 0] % 3)}, "run": {"clip_norm": 0.1}}
-    runs = [pipetrain.train(small(model=it, optimizer=table, **common)) for it in (dense, sparse)]
+    runs = [
+        pipetrain.train(small(model=layers, optimizer=table, **common))
+        for layers in (dense, sparse)
+    ]
     assert sparse[0].weight.grad.is_sparse == stays_sparse
     np.testing.assert_allclose(*(run.train["grad_norm"] for run in runs), rtol=1e-4)
     assert_same_weights(sparse, dense, 1e-5)
@@ -221,11 +227,13 @@ def test_clipping_does_not_spread_one_optimizers_overflow_to_anothers_weights():
     optimizers = {name: {"use": "adamw", "params": name} for name in "02"}
     pipeline = small(model=model, run={"precision": "fp16", "clip_norm": 1.0, "length": "2 steps"})
     del pipeline["optimizer"]
-    pipetrain.train(pipeline | {"optimizers": {f"of_{k}": it for k, it in optimizers.items()}})
+    pipetrain.train(
+        pipeline | {"optimizers": {f"of_{name}": table for name, table in optimizers.items()}}
+    )
     assert_same_weights(model, before)
 
 
-def test_fp16_refuses_weights_that_are_halves_already():
+def test_fp16_refuses_weights_that_are_in_16_bits_already():
     with pytest.raises(InputError, match="build the model in float32"):
         pipetrain.train(overflowing(model=two_layers().half()))
 
@@ -233,7 +241,7 @@ def test_fp16_refuses_weights_that_are_halves_already():
 @pytest.mark.parametrize("micro", [None, 3])
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 @pytest.mark.parametrize("use", ["torch.nn:CrossEntropyLoss", "torch.nn.functional:cross_entropy"])
-def test_torchs_own_losses_give_the_whole_batchs_value_in_parts(use, reduction, micro):
+def test_torchs_losses_give_the_whole_batchs_value_over_micro_batches(use, reduction, micro):
     model, options = two_layers(), {"reduction": reduction, "ignore_index": 1}
     plain = copy.deepcopy(model)
     run = pipetrain.train(
@@ -245,13 +253,15 @@ def test_torchs_own_losses_give_the_whole_batchs_value_in_parts(use, reduction, 
     assert_same_weights(model, plain, 1e-5)
 
 
-def test_a_step_that_makes_a_mean_of_torchs_sum_itself_is_right_in_parts():
+def test_a_step_that_averages_a_summed_loss_is_right_over_micro_batches():
     model, total = two_layers(), nn.CrossEntropyLoss(reduction="sum")
     plain = copy.deepcopy(model)
 
     def step(batch, update):
         return update(
-            lambda it: Outcome({"main": total(y := model(it.input), it.target) / it.size}, y)
+            lambda part: Outcome(
+                {"main": total(y := model(part.input), part.target) / part.size}, y
+            )
         )
 
     pipetrain.train(small(model=model, loss=total, step=step, loader={"micro_batch_size": 3}))

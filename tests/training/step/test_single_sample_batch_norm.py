@@ -35,14 +35,14 @@ class Stream(torch.utils.data.IterableDataset):
         (points(17), {"batch_size": 9, "micro_batch_size": 4}, [[4, 4, 1], [4, 4]]),
     ],
 )
-def test_a_lone_sample_is_normalised_by_the_running_statistics(data, loader, sizes):
+def test_a_single_sample_is_normalised_by_the_running_statistics(data, loader, sizes):
     model = normed()
     plain = copy.deepcopy(model)
     run = pipetrain.train(small(data={"train": data}, model=model, loader=loader))
 
     sgd, losses = torch.optim.SGD(plain.parameters(), 0.1), []
     flat = [size for batch in sizes for size in batch]
-    parts = zip(*(each.split(flat) for each in points(17).tensors), strict=True)
+    parts = zip(*(tensor.split(flat) for tensor in points(17).tensors), strict=True)
     for batch in sizes:
         total = 0
         for size, (inputs, targets) in zip(batch, parts, strict=False):
@@ -59,7 +59,7 @@ def test_a_lone_sample_is_normalised_by_the_running_statistics(data, loader, siz
 
 
 @pytest.mark.parametrize("batch_size", [1, 8])
-def test_a_lone_sample_with_several_values_a_channel_trains_as_in_torch(batch_size):
+def test_a_single_sample_with_several_values_a_channel_trains_as_in_torch(batch_size):
     model = nn.Sequential(nn.Unflatten(1, (1, 4)), nn.BatchNorm1d(1), nn.Flatten(), nn.Linear(4, 3))
     plain, data = copy.deepcopy(model), points(9)
     pipetrain.train(small(data={"train": data}, model=model, loader={"batch_size": batch_size}))
@@ -83,7 +83,7 @@ def test_other_forms_of_the_layer_train_validate_and_resume(make):
 
 
 @pytest.mark.parametrize("key", ["batch_size", "micro_batch_size"])
-def test_it_is_refused_if_every_sample_is_alone(key):
+def test_batch_norm_is_refused_if_every_pass_has_one_sample(key):
     with pytest.raises(InputError, match=rf"loader\.{key}: .* BatchNorm .* make it 2 or more"):
         pipetrain.train(small(model=normed(), loader={key: 1}), out="run")
     assert pipetrain.open_run("run").train.empty

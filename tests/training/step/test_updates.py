@@ -52,7 +52,7 @@ def test_micro_batches_give_the_whole_batchs_gradient_and_loss(micro, weight):
         optimizer.zero_grad()
         losses[-1].backward()
         optimizer.step()
-    assert list(run.train["loss"]) == pytest.approx([each.item() for each in losses], rel=1e-5)
+    assert list(run.train["loss"]) == pytest.approx([value.item() for value in losses], rel=1e-5)
     assert_same_weights(model, plain)
 
 
@@ -161,7 +161,7 @@ def test_lower_precision_equals_autocast_by_hand_and_resumes_exactly(precision, 
         scaler.scale(losses[-1]).backward()
         scaler.step(sgd)
         scaler.update()
-    assert list(run.train["loss"]) == [each.item() for each in losses]
+    assert list(run.train["loss"]) == [value.item() for value in losses]
 
 
 class Talkative(nn.Linear):
@@ -235,11 +235,11 @@ def test_a_deep_module_publishes_columns_and_a_loss_term(micro):
         sgd.step()
     assert_same_weights(model, plain)
     train, summary, inputs = run.train, run.summary["train"].iloc[0], data.tensors[0]
-    assert list(train["loss_total"]) == pytest.approx([each.item() for each in totals], rel=1e-5)
+    assert list(train["loss_total"]) == pytest.approx([value.item() for value in totals], rel=1e-5)
     assert list(train["loss"] + train["loss_size"]) == pytest.approx(
         list(train["loss_total"]), rel=1e-5
     )
-    assert list(train["positives"]) == [(each[:, 0] > 0).sum() for each in inputs.split(8)]
+    assert list(train["positives"]) == [(part[:, 0] > 0).sum() for part in inputs.split(8)]
     assert summary["positives"] == (inputs[:, 0] > 0).sum()
     assert summary["mean_input"] == pytest.approx(inputs.mean().item(), abs=1e-6)
 
@@ -277,7 +277,7 @@ def test_an_optimizers_hooks_and_the_profiler_see_its_steps():
         pipetrain.train(small())
     assert (
         len(calls)
-        == [each.name for each in profile.function_events].count("Optimizer.step#SGD.step")
+        == [event.name for event in profile.function_events].count("Optimizer.step#SGD.step")
         == 7
     )
 

@@ -54,7 +54,7 @@ def chained(optimizer):
         (chained, {}),
     ],
 )
-def test_one_that_may_count_either_asks_for_every(use, options):
+def test_a_scheduler_that_may_count_steps_or_epochs_asks_for_every(use, options):
     with pytest.raises(pipetrain.InputError, match=r'schedule.* every = "1 step" or every = "1 ep'):
         train(use, **options)
 

@@ -68,16 +68,21 @@ LAYOUTS = {
         3,
         as_lists,
         lambda: OnLists(3, 3),
-        lambda n: (torch.randn(3, 4, n + 2), label(n)),
+        lambda index: (torch.randn(3, 4, index + 2), label(index)),
     ),
-    "time first": (5, time_first, OverTime, lambda n: tuple(torch.randint(7, (2, 5)))),
+    "time first": (5, time_first, OverTime, lambda index: tuple(torch.randint(7, (2, 5)))),
     "shared table": (
         6,
         with_shared_table,
         lambda: WithTable(6, 3),
-        lambda n: (torch.randn(6), label(n)),
+        lambda index: (torch.randn(6), label(index)),
     ),
-    "packed": (4, packed, lambda: OnPacked(2, 3), lambda n: (torch.randn(n % 3 + 2, 2), label(n))),
+    "packed": (
+        4,
+        packed,
+        lambda: OnPacked(2, 3),
+        lambda index: (torch.randn(index % 3 + 2, 2), label(index)),
+    ),
 }
 
 
@@ -106,14 +111,14 @@ def test_micro_batches_train_as_the_whole_batch(name, part):
     assert ("micro_batch_size has no effect" in said) == (name == "packed")
 
 
-def test_large_outputs_are_scored_part_by_part_and_not_kept(monkeypatch):
+def test_large_outputs_are_scored_by_micro_batch_and_not_kept(monkeypatch):
     torch.manual_seed(0)
     inputs, targets = torch.randn(24, 9, 5), torch.randint(9, (24, 5))
     targets[::3, 2:] = -100
     storages, alive = [], []
 
     def remember(output):
-        alive.append(sum(each() is not None for each in storages))
+        alive.append(sum(storage() is not None for storage in storages))
         storages.append(weakref.ref(output.untyped_storage()))
         return output
 
