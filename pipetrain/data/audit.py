@@ -71,7 +71,7 @@ def describe_audit(report: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def about_split(report: Mapping[str, Any], split: str) -> Iterator[str]:
+def describe_late_split(report: Mapping[str, Any], split: str) -> Iterator[str]:
     """The audit's lines for a split that was loaded after the others."""
     left_out, warnings = (
         {name: detail for name, detail in report[key].items() if name == split}

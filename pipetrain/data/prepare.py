@@ -308,7 +308,7 @@ def load_late_test(data: PreparedData, plan: Plan) -> PreparedData:
     return replace(data, splits=splits, info=info, assignment=assignment)
 
 
-def describe(info: DataInfo) -> dict[str, Any]:
+def info_as_dict(info: DataInfo) -> dict[str, Any]:
     """As plain values, from which `DataInfo(**values)` is rebuilt without the data."""
     return {
         name: list(value) if isinstance(value, LazySequence) else value

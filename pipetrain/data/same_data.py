@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule
-from pipetrain.data.loading.stream_parts import digest_of
-from pipetrain.data.prepare import PreparedData, describe
+from pipetrain.data.loading.stream_sync import digest_of
+from pipetrain.data.prepare import PreparedData, info_as_dict
 from pipetrain.data.samples import StreamSplit
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
@@ -62,4 +62,4 @@ def _summarise(data: PreparedData) -> _DataSummary:
     # A stream has no fingerprint, but its first sample shows what preprocessing was fitted on.
     is_fitted = data.splits["train"].size is None and data.info.preprocess_methods.fit
     contents = data.fingerprint, digest_of(data.example) if is_fitted else 0
-    return _DataSummary(dict(data.info.sizes), describe(data.info).get("classes"), contents)
+    return _DataSummary(dict(data.info.sizes), info_as_dict(data.info).get("classes"), contents)

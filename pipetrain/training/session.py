@@ -12,11 +12,11 @@ from pipetrain.api.span import Span
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import build_data
 from pipetrain.build.progress import FlushClock, Progress
-from pipetrain.data.audit import about_split, audit
-from pipetrain.data.chance_scores import chance_scores
-from pipetrain.data.loading.stream_parts import StreamsDiffer
+from pipetrain.data.audit import audit, describe_late_split
+from pipetrain.data.loading.stream_sync import StreamsDiffer
 from pipetrain.data.same_data import compare_data
 from pipetrain.data.split_digests import split_digests
+from pipetrain.data.targets import chance_scores
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
 from pipetrain.records import run_folder
@@ -215,7 +215,7 @@ class Session:
         self._record.event("audit", **found)
         description = self._start.record.attributes["data"] | {"sizes": found["sizes"]}
         self._record.writer.set(data=description, split_digests=split_digests(state.plan, data))
-        for line in about_split(found, "test"):
+        for line in describe_late_split(found, "test"):
             state.log.say(line)
 
     def _is_on_all_ranks(self, error: BaseException) -> bool:

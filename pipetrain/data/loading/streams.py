@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from pipetrain.api.data import Batch
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.members import has_state
-from pipetrain.data.loading import stream_parts, workers
+from pipetrain.data.loading import stream_sync, workers
 from pipetrain.data.loading.loader import (
     Augmentation,
     Loader,
@@ -22,7 +22,6 @@ from pipetrain.data.loading.loader import (
     publishing,
 )
 from pipetrain.data.loading.stalls import waiting_for_data
-from pipetrain.data.loading.stream_parts import StreamBatch, digest_of
 from pipetrain.data.loading.stream_resume import (
     LastBatch,
     RestartPoint,
@@ -32,6 +31,7 @@ from pipetrain.data.loading.stream_resume import (
     is_position,
     stream_state,
 )
+from pipetrain.data.loading.stream_sync import StreamBatch, digest_of
 from pipetrain.data.samples import StreamSplit
 from pipetrain.distributed.sharding import RankSharding
 from pipetrain.distributed.strategy import Sharding
@@ -163,9 +163,9 @@ class StreamLoader(Loader):
         """Each batch's part for this process, as the model gets it."""
         ranks, split, to_device = self._ranks, self.split, self.to_device
         if ranks is not None and self._shards > 1:
-            yield from stream_parts.sharded(ranks, split, fetches, self._state, to_device)
+            yield from stream_sync.sharded(ranks, split, fetches, self._state, to_device)
             return
-        for fetched in fetches if ranks is None else stream_parts.replicated(ranks, split, fetches):
+        for fetched in fetches if ranks is None else stream_sync.replicated(ranks, split, fetches):
             self.sharding.publish_once(forward)(fetched.published)
             yield fetched._replace(batch=self.sharding.shard_to_device(fetched.batch, to_device))
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from pipetrain.data.prepare import describe
+from pipetrain.data.prepare import info_as_dict
 from pipetrain.data.preprocess_settings import settings_of
 from pipetrain.data.split_digests import split_digests
 from pipetrain.data.stored_input import stored_input
@@ -25,7 +25,7 @@ from pipetrain.training.state import RunState
 
 def origin(state: RunState) -> dict[str, Any]:
     """The attributes that are fixed when the run starts."""
-    data = describe(state.view.data)
+    data = info_as_dict(state.view.data)
     preprocess_class = type(state.view.data.preprocess)
     is_custom = preprocess_class is not NoneType and not is_registered(state.plan, preprocess_class)
     stored = stored_input(state.data.splits["train"])

@@ -8,7 +8,7 @@ from pipetrain.build.weights import complete_weights, load_weights
 from pipetrain.checkpoints import frozen
 from pipetrain.checkpoints.encoding import FORMAT_VERSION, decode, encode, map_state_dict
 from pipetrain.checkpoints.other_device import load_state, place_optimizer_state
-from pipetrain.data.prepare import describe
+from pipetrain.data.prepare import info_as_dict
 from pipetrain.distributed.strategy import StateDicts
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.modes import flags_changed, set_flags
@@ -73,7 +73,7 @@ def capture(
         "progress": asdict(state.progress),
         "random": encode(rng_and_modes["random"], "run"),
         "modes": rng_and_modes["modes"],
-        "data": describe(state.view.data),
+        "data": info_as_dict(state.view.data),
     }
     if state.task.settled:
         saved["task"] = encode(state.task.stored(), "task")
