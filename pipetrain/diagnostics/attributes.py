@@ -30,7 +30,7 @@ def attribute_digests(state: RunState) -> dict[str, str]:
     # A component that another refers to is listed only under its own key.
     seen = set(map(id, [*components.values(), state.view.data.preprocess]))
     return {
-        f'{component.key} ("{component.use}"): {path.lstrip(".")}': digest
+        f"{component.label}: {path.lstrip('.')}": digest
         for component, built in components.items()
         if component.section not in ("reporters", "metrics", "optimizers")
         for path, digest in _leaves(built, "", seen, 0)

@@ -29,7 +29,7 @@ from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode, whole_models
 from pipetrain.checkpoints.other_device import load_state
 from pipetrain.data.preprocess_settings import apply_settings, has_settings
 from pipetrain.data.splits.history import History, history_of
-from pipetrain.data.splits.inherited import InheritedData, classes_and_task, target_form_of
+from pipetrain.data.splits.inherited import InheritedData, class_form_of, classes_and_task
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.pipeline.plan import SECTIONS, Component
@@ -113,7 +113,7 @@ class TrainedRun:
             only_evaluates=True,
             after_fit=restore,
             classes=classes,
-            target_form=target_form_of(self.builder.plan, task),
+            class_form=class_form_of(self.builder.plan, task),
         )
         with reading_as(self.attributes):
             return build_data(self.builder, training=False, inherited=inherited)

@@ -52,6 +52,11 @@ class Component:
     def name(self) -> str:
         return self.key.partition(".")[2]
 
+    @property
+    def label(self) -> str:
+        """For messages: `models.main ("mlp")`."""
+        return f'{self.key} ("{self.use}")'
+
 
 def nested_parts(value: Any) -> Iterator[Component | Ref]:
     """Each component and ref in an option's value, also inside those components' own options."""

@@ -22,7 +22,6 @@ from pipetrain.testing.short_runs import (
     assert_no_faults,
     raise_reporter_errors,
     short_plan,
-    title,
 )
 from pipetrain.training.session import Session
 
@@ -45,7 +44,7 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
         method(*arguments)
         for path in differences(before, _training_state(observed.state.view))[:1]:
             step = observed.state.view.step
-            faults.setdefault(component, f"{title(component)} changed {path} after step {step}")
+            faults.setdefault(component, f"{component.label} changed {path} after step {step}")
 
     sections = {
         section: {
@@ -67,7 +66,7 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
         plan = short_plan(pipeline, overrides).with_sections(reporters={}, savers={})
         unobserved = quiet_session(plan, Path(scratch, "unobserved"))
         unobserved.train()
-        names = ", ".join(map(title, observers))
+        names = ", ".join(observer.label for observer in observers)
         changed = differences(_result(unobserved), _result(observed))[:1]
     assert_no_faults(_HEADING, [f"{path} differs with and without {names}" for path in changed])
 

@@ -23,7 +23,6 @@ from pipetrain.testing.short_runs import (
     fresh_plan,
     raise_reporter_errors,
     short_plan,
-    title,
 )
 from pipetrain.training.saving import contents
 from pipetrain.training.state import RunState
@@ -81,7 +80,7 @@ def _half_stateful(state: RunState) -> Iterator[str]:
         saves, loads = methods.state_dict is not None, methods.load_state_dict is not None
         if saves != loads and component.key != "task":  # A task has `restored` for loading.
             has, lacks = _STATE_METHODS if saves else reversed(_STATE_METHODS)
-            yield f"{title(component)} has {has} but no {lacks}, so it is never restored"
+            yield f"{component.label} has {has} but no {lacks}, so it is never restored"
 
 
 def _component_states(checkpoint: Mapping[str, Any]) -> Digests:

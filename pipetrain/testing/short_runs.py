@@ -52,11 +52,7 @@ def raise_reporter_errors(session: Session) -> None:
     __tracebackhide__ = True
     for key, error in session.reporters.failures.items():
         component = session.state.plan.sections["reporters"][key.partition(".")[2]]
-        raise AssertionError(f"{title(component)} failed: {error!r}") from error
-
-
-def title(component: Component) -> str:
-    return f'{component.key} ("{component.use}")'
+        raise AssertionError(f"{component.label} failed: {error!r}") from error
 
 
 def assert_no_faults(heading: str, faults: Sequence[str]) -> None:

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from pipetrain.torch_utils import nested
 
-AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
 def autocast_for(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """The context that a model runs in under `run.precision`. It can be entered many times."""
-    dtype = AUTOCAST_TYPES.get(precision)
+    dtype = _AUTOCAST_TYPES.get(precision)
     return torch.autocast(device.type, dtype) if dtype else nullcontext()
 
 

@@ -108,11 +108,11 @@ def _describe_inputs(state: RunState, culprit: Component, given: list[Tensor]) -
     if culprit in models:
         position = models.index(culprit)
         source = models[position - 1] if position else state.plan.data
-        return f"{_named(culprit)} was given {shapes(given)} by {_named(source)}."
+        return f"{culprit.label} was given {shapes(given)} by {source.label}."
     if culprit.section in ("losses", "metrics"):
         return class_mismatch(state, given[0]) or (
-            f"{_named(culprit)} was given {shapes(given[0])} by {_named(models[-1])}, and the "
-            f"target {shapes(given[1:])} by {_named(state.plan.data)}."
+            f"{culprit.label} was given {shapes(given[0])} by {models[-1].label}, and the "
+            f"target {shapes(given[1:])} by {state.plan.data.label}."
         )
     return None
 
@@ -131,7 +131,7 @@ def class_mismatch(state: RunState, output: Any) -> str | None:
         return None
     model = list(sections["models"].values())[-1]
     return (
-        f"{_named(model)} gives {width:,} outputs, but {_named(state.plan.data)} has "
+        f"{model.label} gives {width:,} outputs, but {state.plan.data.label} has "
         f"{info.num_classes:,} classes."
     )
 
@@ -147,7 +147,3 @@ def shapes(value: Any) -> str:
         for tensor in nested.tensors_in(value)
     ]
     return ", ".join(described) or "none"
-
-
-def _named(component: Component) -> str:
-    return f'{component.key} ("{component.use}")'

@@ -80,8 +80,8 @@ class InheritedData:
     """Whether no weights will be trained, so that `evaluate` picks the samples to score."""
     classes: Sequence[str] = ()
     """In the order of the weights' outputs."""
-    target_form: str | None = None
-    """The `target_form_of` the weights' task."""
+    class_form: str | None = None
+    """The `class_form_of` the weights' task."""
     after_fit: Callable[[Any], Sequence[str]] = lambda preprocess: ()
     """Gives the preprocessor the state that the weights expect. Returns lines for the user."""
 
@@ -98,13 +98,13 @@ class InheritedData:
 
         `target` is a batch's target, and `numbered` says that it holds integers.
         """
-        if self.target_form == "amounts" and numbered and self.classes:
+        if self.class_form == "amounts" and numbered and self.classes:
             return self._order_of_counts(data_classes)
         known = set(self.classes)
         by_column = isinstance(target, Tensor) and target.shape[1:2] == (len(data_classes),)
         if by_column and numbered:
             # A row of zeros and ones, or a sequence that happens to be as long as the classes.
-            form = self.target_form
+            form = self.class_form
             by_column = form == "columns" if form else bool((target <= 1).all())
         # Some sets give two classes one name, as ImageNet does with "crane".
         ambiguous = len(known) < len(self.classes) or len(set(data_classes)) < len(data_classes)
@@ -135,7 +135,7 @@ def _has_class_numbers(target: Any, key: str | None) -> bool:
     return isinstance(numbers, Tensor) and not numbers.is_floating_point()
 
 
-def target_form_of(plan: Plan, task: str | None) -> str | None:
+def class_form_of(plan: Plan, task: str | None) -> str | None:
     """The `class_form` that a task's factory declares, or else "numbers". None without a task."""
     if not task:
         return None
@@ -146,6 +146,6 @@ def classes_and_task(plan: Plan, checkpoint: Mapping[str, Any]) -> tuple[list[st
     """A checkpoint's classes, in the order of its outputs, and the name of its task."""
     task = checkpoint.get("task") or {"use": None, "state": {}}
     classes = checkpoint.get("data", {}).get("classes")
-    if not classes and target_form_of(plan, task["use"]) in ("columns", "amounts"):
+    if not classes and class_form_of(plan, task["use"]) in ("columns", "amounts"):
         classes = task["state"].get("names")
     return list(classes or ()), task["use"]

@@ -18,7 +18,7 @@ from pipetrain.checkpoints import files as checkpoints
 from pipetrain.checkpoints.best import open_checkpoint
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY, decode
 from pipetrain.data.splits.history import History, history_of
-from pipetrain.data.splits.inherited import InheritedData, classes_and_task, target_form_of
+from pipetrain.data.splits.inherited import InheritedData, class_form_of, classes_and_task
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.preprocessors import stable_name
 from pipetrain.records.record import Record
@@ -102,8 +102,8 @@ def inherited_on_resume(plan: Plan, folder: Path, record: Record) -> InheritedDa
 def _inherited_from(plan: Plan, stored: bytes) -> InheritedData:
     schema = torch.load(io.BytesIO(stored), weights_only=True)
     after_fit = partial(_inherit, plan, schema)
-    form = target_form_of(plan, schema.get("task"))
-    return InheritedData(classes=schema["classes"], target_form=form, after_fit=after_fit)
+    form = class_form_of(plan, schema.get("task"))
+    return InheritedData(classes=schema["classes"], class_form=form, after_fit=after_fit)
 
 
 def _inherit(plan: Plan, schema: Mapping[str, Any], preprocess: Any) -> Sequence[str]:
