@@ -53,7 +53,8 @@ class Checkpoint(SaverMethods):
             self._is_default_monitor = Rule.BEST_DEFAULT_MONITOR.applies()
         self._loss_weights: list[dict[str, float]] = []
         self._bests: dict[str, Best] = {}
-        for metric in monitor if isinstance(monitor, list) else [monitor]:
+        monitors = monitor if isinstance(monitor, list) else [monitor]
+        for metric in monitors:
             name = metric.name if metric.split == "valid" else f"{metric.split}.{metric.name}"
             file = f"best-{name}.pt" if self._bests else "best.pt"
             if file in self._bests:
