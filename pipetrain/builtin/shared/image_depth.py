@@ -50,9 +50,8 @@ def high_depth_levels(
         high, low = four_bytes[:, :, ::2], four_bytes[:, :, 1::2]
     else:
         is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
-        high, low = (
-            unpacked(f"{bands};16{byte_order}") for byte_order in ("BL" if is_big_endian else "LB")
-        )
+        big, little = unpacked(f"{bands};16B"), unpacked(f"{bands};16L")
+        high, low = (big, little) if is_big_endian else (little, big)
     levels: np.ndarray = high << 8 | low
     if not bands.endswith("A"):
         return levels[:, :, :3]

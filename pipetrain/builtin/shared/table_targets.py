@@ -87,9 +87,8 @@ def describe_scale(is_standardized: bool) -> str:
 
 def as_labels(values: "pd.Series[Any]") -> "pd.Series[str]":
     if values.dtype.kind == "f":
-        return values.map(
-            {value: _format_number(value) for value in values.dropna().unique().tolist()}
-        )
+        distinct = values.dropna().unique().tolist()
+        return values.map({value: _format_number(value) for value in distinct})
     return values.astype("str")
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from pipetrain import Data, InputError
 from pipetrain.toolkit import list_classes
 from pipetrain.vision import Faults
-from pipetrain_detection.formats.labels import Box, Labels, resolve
+from pipetrain_detection.formats.labels import Box, Labels
 from pipetrain_detection.formats.outlines import BrushRle
 from pipetrain_detection.mask_drawing import rasterize
 from pipetrain_detection.options import LabelOptions
@@ -79,7 +79,7 @@ def load(
     why = "it is not among the classes" if is_listed else "train has no box of it"
     for box in all_boxes:
         if box.name not in known:
-            faults.add(resolve(box.location), f"{box.name!r:.60} is an unknown class: {why}")
+            faults.add(box.location, f"{box.name!r:.60} is an unknown class: {why}")
     if not trained & known:
         raise InputError(" ".join(["no box is left to train on.", *faults.notes()]), option="root")
 
@@ -157,7 +157,7 @@ def _clipped(box: Box, size: Sequence[int], faults: Faults) -> Box | None:
         try:
             painted = Image.fromarray(rasterize(box.outline, height, width))
         except ValueError as error:
-            faults.add(resolve(box.location), str(error))
+            faults.add(box.location, str(error))
             return None
         box = box._replace(corners=painted.getbbox() or (0, 0, 0, 0))
     x1, y1, x2, y2 = box.corners
@@ -167,22 +167,15 @@ def _clipped(box: Box, size: Sequence[int], faults: Faults) -> Box | None:
     left, top, right, bottom = inside = (max(x1, 0), max(y1, 0), min(x2, width), min(y2, height))
     area, kept = (x2 - x1) * (y2 - y1), max(right - left, 0) * max(bottom - top, 0)
     if x2 < x1 or y2 < y1:
-        faults.add(resolve(box.location), f"{where} is empty, since it ends before it starts")
+        faults.add(box.location, f"{where} is empty, since it ends before it starts")
     elif not area:
-        faults.remark(resolve(box.location), "Boxes that are empty are left out")
+        faults.remark(box.location, "Boxes that are empty are left out")
     elif kept < area / 2:
-        faults.add(
-            resolve(box.location), f"{where} lies outside its image of {width}x{height} pixels"
-        )
+        faults.add(box.location, f"{where} lies outside its image of {width}x{height} pixels")
     else:
         # Tools that count pixels from 1 overshoot by one.
-        if (
-            max(abs(clipped - corner) for clipped, corner in zip(inside, box.corners, strict=True))
-            > 1
-        ):
-            faults.remark(
-                resolve(box.location), "Boxes that lie partly outside their images are clipped"
-            )
+        if np.abs(np.subtract(inside, box.corners)).max() > 1:
+            faults.remark(box.location, "Boxes that lie partly outside their images are clipped")
         return box._replace(corners=inside)
     return None
 

@@ -30,15 +30,10 @@ class CenterDetector(nn.Module):
         reductions, channels = encoder.feature_info.reduction(), encoder.feature_info.channels()
         if stride not in reductions:
             raise InputError(f"the encoder has maps at the strides {reductions}", option="stride")
-        self.encoder, self._first_stage, self._max_boxes = (
-            encoder,
-            reductions.index(stride),
-            max_boxes,
-        )
+        self.encoder, self._max_boxes = encoder, max_boxes
+        self._first_stage = first = reductions.index(stride)
         self._is_channels_last = getattr(encoder, "output_fmt", None) == "NHWC"
-        self.laterals = nn.ModuleList(
-            _layer(depth, width, 1) for depth in channels[self._first_stage :]
-        )
+        self.laterals = nn.ModuleList(_layer(depth, width, 1) for depth in channels[first:])
         self.merges = nn.ModuleList(_layer(width, width, 3) for _ in self.laterals[1:])
         self.trunk = _layer(width, width, 3)
         self.centers, self.sides = nn.Conv2d(width, classes, 1), nn.Conv2d(width, 4, 1)
@@ -49,9 +44,8 @@ class CenterDetector(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         stages = self.encoder(images)[self._first_stage :]
-        stages = (
-            [stage.permute(0, 3, 1, 2) for stage in stages] if self._is_channels_last else stages
-        )
+        if self._is_channels_last:
+            stages = [stage.permute(0, 3, 1, 2) for stage in stages]
         *finer, merged = (layer(stage) for layer, stage in zip(self.laterals, stages, strict=True))
         for merge, features in zip(self.merges, reversed(finer), strict=True):
             merged = merge(features + functional.interpolate(merged, features.shape[2:]))

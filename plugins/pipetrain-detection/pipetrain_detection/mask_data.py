@@ -17,7 +17,8 @@ from pipetrain.vision import (
     paint_regions,
     turn_upright,
 )
-from pipetrain_detection.formats.labels import Box, Labels, bounding_box, resolve
+from pipetrain_detection.formats import shapes
+from pipetrain_detection.formats.labels import Box, Labels
 from pipetrain_detection.formats.outlines import BrushRle, CocoRle, CvatRle, Outline, Polygons
 from pipetrain_detection.mask_drawing import rasterize
 from pipetrain_detection.upright import upright_labels
@@ -50,7 +51,7 @@ def load(
         size = photos.sizes[position].tolist()
         faulty = [(box, cause) for box in boxes if (cause := _fault(box, numbers, size))]
         for box, cause in faulty:
-            faults.add(resolve(box.location), cause)
+            faults.add(box.location, cause)
         # Leaving out one object would teach its pixels as background, so its photo goes too.
         if faulty:
             continue
@@ -64,7 +65,7 @@ def load(
     for position in sources:
         entry = entries[position]
         if position in masks.damaged:
-            faults.add(resolve(entry.location) or entry.file, masks.damaged[position])
+            faults.add(str(entry.location) or entry.file, masks.damaged[position])
         else:
             splits[str(entry.split)].append(position)
     counts = masks.pixel_counts(splits["train"])
@@ -80,13 +81,9 @@ def load(
         f"The masks have {len(classes):,} classes, numbered from 0, with these shares of train's "
         f"pixels: {', '.join(listed)}{', ...' * (len(classes) > _MAX_LISTED)}."
     )
+    preprocess, notes = MaskPreprocess(shape), [note, *labels.notes]
     return photos.data(
-        splits,
-        masks.targets,
-        MaskPreprocess(shape),
-        classes=classes,
-        levels=levels,
-        notes=[note, *labels.notes],
+        splits, masks.targets, preprocess, classes=classes, levels=levels, notes=notes
     )
 
 
@@ -100,7 +97,7 @@ def _outlined(boxes: Sequence[Box], plain_boxes: str | None) -> Iterator[Box]:
             yield box._replace(outline=Polygons([(x1, y1, x2, y1, x2, y2, x1, y2)]))
         elif plain_boxes is None:
             raise InputError(
-                f"{resolve(box.location)}: this {box.name!r:.60} has a box and no outline; set "
+                f"{box.location}: this {box.name!r:.60} has a box and no outline; set "
                 'plain_boxes = "fill" to paint such boxes whole, or "skip" to leave them out',
                 option="plain_boxes",
             )
@@ -119,7 +116,7 @@ def _fault(box: Box, numbers: Mapping[str, int], size: Sequence[int]) -> str | N
     if box.name not in numbers:
         return f"{box.name!r:.60} is an unknown class; list it in `classes`"
     if isinstance(box.outline, Polygons) and any(box.outline.parts):
-        x1, y1, x2, y2 = bounding_box(*box.outline.parts)
+        x1, y1, x2, y2 = shapes.bounding_box(*box.outline.parts)
         height, width = size
         inside = max(min(x2, width) - max(x1, 0), 0) * max(min(y2, height) - max(y1, 0), 0)
         if 2 * inside < (x2 - x1) * (y2 - y1):
@@ -139,7 +136,5 @@ def _draw(source: bytes) -> np.ndarray:
 
     if not regions:
         return np.zeros((height, width), np.uint8)
-    return paint_regions(
-        ((number, covered(_OUTLINE_TYPES[kind](*parts))) for number, kind, parts in regions),
-        in_order,
-    )
+    pixels = ((number, covered(_OUTLINE_TYPES[kind](*parts))) for number, kind, parts in regions)
+    return paint_regions(pixels, in_order)

@@ -40,10 +40,9 @@ def _polygon_pixels(outline: Polygons, height: int, width: int) -> np.ndarray:
 
 
 def _coco_pixels(outline: CocoRle) -> np.ndarray:
-    counts = (
-        _decompress_counts(outline.counts) if isinstance(outline.counts, str) else outline.counts
-    )
-    return _from_runs(counts, outline.width, outline.height).T
+    counts, height, width = outline
+    runs = _decompress_counts(counts) if isinstance(counts, str) else counts
+    return _from_runs(runs, width, height).T
 
 
 def _decompress_counts(text: str) -> list[int]:
@@ -76,10 +75,8 @@ def _window_pixels(outline: CvatRle, height: int, width: int) -> np.ndarray:
 def _from_runs(counts: Sequence[int], rows: int, columns: int) -> np.ndarray:
     """The runs alternate between background and object."""
     _require_size(rows, columns)
-    if (
-        not all(isinstance(run, int) and run >= 0 for run in counts)
-        or sum(counts) != rows * columns
-    ):
+    are_lengths = all(isinstance(run, int) and run >= 0 for run in counts)
+    if not are_lengths or sum(counts) != rows * columns:
         raise ValueError(f"its run lengths do not add up to its {rows * columns:,} pixels")
     return np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(rows, columns)
 

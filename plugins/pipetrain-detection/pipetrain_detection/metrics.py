@@ -48,13 +48,11 @@ class MeanAveragePrecision(MetricMethods):
         """No value for a pass without predictions, and NaN for a pass without true boxes."""
         if not self._batches:
             return {}
-        max_detections = max(
-            COCO_MAX_BOXES, *(predicted["labels"].shape[1] for predicted, _ in self._batches)
-        )
+        widest = max(predicted["labels"].shape[1] for predicted, _ in self._batches)
         metric = detection.MeanAveragePrecision(
             iou_thresholds=self._ious,
             rec_thresholds=_COCO_RECALLS,
-            max_detection_thresholds=[1, 10, max_detections],
+            max_detection_thresholds=[1, 10, max(COCO_MAX_BOXES, widest)],
             backend="faster_coco_eval",
             sync_on_compute=False,  # Every rank is given all photos.
         )
@@ -114,9 +112,8 @@ def count_matches(predicted: Objects, true: Objects, classes: int) -> tuple[Tens
     boxes = predicted["boxes"].gather(1, order[..., None].expand(-1, -1, 4))[:, :, None]
     targets, is_crowd = true["boxes"][:, None], true["iscrowd"][:, None]
     same_class = (labels[:, :, None] == true["labels"][:, None]) & (labels[:, :, None] >= 0)
-    in_crowd = (same_class & is_crowd & (overlap(boxes, targets) >= _MATCH_IOU * area(boxes))).any(
-        2
-    )
+    is_inside = overlap(boxes, targets) >= _MATCH_IOU * area(boxes)
+    in_crowd = (same_class & is_crowd & is_inside).any(2)
     is_free, hits = torch.ones_like(true["labels"], dtype=torch.bool), []
     for overlaps in (iou(boxes, targets) * (same_class & ~is_crowd)).unbind(1):
         best, index = (overlaps * is_free).max(1, keepdim=True)

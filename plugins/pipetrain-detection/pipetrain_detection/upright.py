@@ -9,15 +9,14 @@ import numpy as np
 
 from pipetrain import InputError
 from pipetrain.vision import Faults, Photos, PhotoSizes
+from pipetrain_detection.formats import shapes
 from pipetrain_detection.formats.labels import (
     MAX_BOXES_PER_PHOTO,
     TOO_MANY_BOXES,
     Box,
     LabelledPhoto,
     Labels,
-    bounding_box,
     parse_number,
-    resolve,
 )
 from pipetrain_detection.formats.outlines import Polygons
 from pipetrain_detection.geometry import SUBPIXEL_STEPS
@@ -70,7 +69,7 @@ def upright_labels(
         if not orientations[position]:
             stated_size = f"{entry.size[1]}x{entry.size[0]} pixels"
             cause = f"the labels are for {stated_size}, but {entry.file} is {width}x{height}"
-            faults.add(resolve(entry.location), cause)
+            faults.add(entry.location, cause)
         elif len(entry.boxes) > MAX_BOXES_PER_PHOTO:
             faults.add(entry.file, TOO_MANY_BOXES)
         else:
@@ -82,7 +81,7 @@ def upright_labels(
                     box = _rescaled_polygon(box, frame) if is_misscaled else box
                     boxes[position].append(_upright_box(box, frame, polygons))
                 except ValueError:
-                    faults.add(resolve(box.location), "its polygon is not pairs of numbers")
+                    faults.add(box.location, "its polygon is not pairs of numbers")
     return photos, boxes, orientations
 
 
@@ -120,7 +119,7 @@ def _require_boxes_fit(entry: LabelledPhoto, size: Sequence[int], is_turned: boo
     """Converters often take the size from the stored file, and the boxes from an upright view."""
     if not entry.boxes:
         return
-    right, bottom = bounding_box(*(box.corners for box in entry.boxes))[2:]
+    right, bottom = shapes.bounding_box(*(box.corners for box in entry.boxes))[2:]
     height, width = size[::-1] if is_turned else size
     if (right > width + 1 or bottom > height + 1) and right <= height + 1 and bottom <= width + 1:
         raise InputError(
@@ -140,7 +139,7 @@ def _rescaled_polygon(box: Box, frame: _Frame) -> Box:
         [parse_number(value) * scale for value, scale in zip(part, cycle(scales))]
         for part in box.outline.parts
     ]
-    return box._replace(corners=bounding_box(*parts), outline=Polygons(parts))
+    return box._replace(corners=shapes.bounding_box(*parts), outline=Polygons(parts))
 
 
 def _upright_box(box: Box, frame: _Frame, polygons: bool) -> Box:

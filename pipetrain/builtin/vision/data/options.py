@@ -30,9 +30,8 @@ class ImageOptions:
 
     def build(self, preprocess: type[_Preprocess]) -> _Preprocess:
         mean, std = (self.mean, self.std) if self.normalize else (0.0, 1.0)
-        return preprocess(
-            self.shape, self._per_channel(mean, "mean"), self._per_channel(std, "std")
-        )
+        means, stds = self._per_channel(mean, "mean"), self._per_channel(std, "std")
+        return preprocess(self.shape, means, stds)
 
     def _per_channel(self, value: float | list[float] | None, option: str) -> Sequence[float]:
         channels = self.shape[0]

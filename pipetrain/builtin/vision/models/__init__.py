@@ -41,9 +41,8 @@ def fast_cnn(
     shape = image_shape(run.data)
     if min(shape[1:]) < 2:
         raise InputError(f"this model takes images of 2 by 2 pixels or more, not {shape[1:]}")
-    check_widths(
-        [shape[0], *(width for block in blocks for width in block)], times=9, option="blocks"
-    )
+    widths = [width for block in blocks for width in block]
+    check_widths([shape[0], *widths], times=9, option="blocks")
 
     from pipetrain.builtin.vision.models.whitened_cnn import FastCNN
 

@@ -46,9 +46,8 @@ class Whitening(nn.Module):
         self.bias.copy_(-filters @ patches.mean(0))
 
     def forward(self, images: Tensor) -> Tensor:
-        return fastest_memory_format(
-            functional.conv2d(as_float(images), self.weight, self.bias).relu_()
-        )
+        whitened = functional.conv2d(as_float(images), self.weight, self.bias)
+        return fastest_memory_format(whitened.relu_())
 
 
 class FastCNN(nn.Module):

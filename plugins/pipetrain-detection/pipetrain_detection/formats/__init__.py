@@ -9,7 +9,7 @@ from pipetrain import InputError
 from pipetrain.vision import Faults, assign_splits
 from pipetrain_detection.formats import coco, cvat, label_studio, version_2, voc, yolo, yolo_keras
 from pipetrain_detection.formats.folder import ExportFolder, quoted, stem_of
-from pipetrain_detection.formats.labels import LabelledPhoto, Labels, resolve
+from pipetrain_detection.formats.labels import LabelledPhoto, Labels
 from pipetrain_detection.options import LabelOptions, as_list
 from pipetrain_detection.rules import DetectionRule
 
@@ -87,11 +87,7 @@ def _read(folder: ExportFolder, found: Mapping[str, list[str]]) -> Labels:
 def _assign_splits(folder: ExportFolder, labels: Labels) -> dict[str, list[LabelledPhoto]]:
     """Sets each entry's split. Returns the entries of each photo that is used."""
     stated = folder.options.splits
-    places = (
-        None
-        if stated is None
-        else {str(split): as_list(places) for split, places in stated.items()}
-    )
+    places: Any = stated and {split: as_list(paths) for split, paths in stated.items()}
     entries = [(photo.file, photo.source) for photo in labels.photos]
     splits = assign_splits(folder, entries, labels.subsets, places)
     has_boxes = {splits.get((photo.file, photo.source)) for photo in labels.photos if photo.boxes}
@@ -119,8 +115,8 @@ def _choose_entry(folder: ExportFolder, entries: Sequence[LabelledPhoto]) -> Lab
             option="labels",
         )
     if first.annotator is None:
-        cause = f"{first.file} has labels already, in {resolve(first.location)}"
-        folder.faults.add(resolve(entries[1].location), cause)
+        cause = f"{first.file} has labels already, in {first.location}"
+        folder.faults.add(entries[1].location, cause)
         return None
     for entry in entries:
         if annotator == "latest" or str(annotator) in (entry.annotator or ()):
@@ -153,9 +149,7 @@ def _resolve_namesakes(folder: ExportFolder, labels: Labels) -> None:
             option="namesakes",
         )
     apart = clashes if folder.options.namesakes == "apart" else {}
-    shared = {
-        unique_name: name for unique_name, name in folder.namesakes.items() if name not in apart
-    }
+    shared = {unique: name for unique, name in folder.namesakes.items() if name not in apart}
     for photo in labels.photos:
         photo.boxes = [box._replace(name=shared.get(box.name, box.name)) for box in photo.boxes]
     labels.declared = {shared.get(name, name) for name in labels.declared or ()}

@@ -1,25 +1,26 @@
 """COCO: a JSON file for each split, which lists images, categories and annotations."""
 
-import posixpath
 import re
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
+from posixpath import basename, dirname, join
 from typing import Any
 
 import numpy as np
 
 from pipetrain import InputError
 from pipetrain.vision import splits_in
-from pipetrain_detection.formats.folder import ExportFolder, name_of, parent_of, stem_of
+from pipetrain_detection.formats import shapes
+from pipetrain_detection.formats.folder import ExportFolder, stem_of
 from pipetrain_detection.formats.labels import (
     Box,
     LabelledPhoto,
     Labels,
+    LazyLocation,
     Location,
-    bounding_box,
     parse_length,
     parse_number,
-    rotated,
+    parse_size,
     stated_subset,
     subsets_of,
 )
@@ -31,8 +32,8 @@ _OTHER_TASKS = ("captions_", "image_info_", "labels_", "panoptic_", "person_keyp
 def label_files(folder: ExportFolder) -> list[str]:
     """Leaves out the captions and keypoints that COCO itself has beside its instances."""
     files = folder.label_files(".json")
-    if any(name_of(file).startswith("instances") for file in files):
-        files = [file for file in files if not name_of(file).startswith(_OTHER_TASKS)]
+    if any(basename(file).startswith("instances") for file in files):
+        files = [file for file in files if not basename(file).startswith(_OTHER_TASKS)]
     objects = (file for file in files if b"[" not in folder.head(file).partition(b"{")[0])
     return [file for file in objects if _has_keys(folder.read(file).replace(b"\0", b""))]
 
@@ -47,7 +48,7 @@ def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
     for file in sorted({*folder.label_files(".json")} - {*files}):
         # A truncated file is not recognised as COCO's, so parse it to report the error.
         if splits_in(file) and not (
-            folder.has_image(file) or name_of(file).startswith(_OTHER_TASKS)
+            folder.has_image(file) or basename(file).startswith(_OTHER_TASKS)
         ):
             folder.json(file)
     for file in files:
@@ -73,9 +74,9 @@ class _Document:
     def __init__(self, folder: ExportFolder, file: str) -> None:
         self._folder, self._file, self._content = folder, file, folder.json(file)
         self._lines: dict[str, Any] = {}
-        here, subset = parent_of(file), stem_of(file).removeprefix("instances_")
+        here, subset = dirname(file), stem_of(file).removeprefix("instances_")
         folders = ("", "images", "data", f"../images/{subset}", f"../{subset}", subset)
-        self._near = [posixpath.join(here, name) for name in folders]
+        self._near = [join(here, name) for name in folders]
         # A split's folders come first, since a photo of another split may have the same name.
         self._near.sort(key=lambda path: not splits_in(path))
 
@@ -110,15 +111,17 @@ class _Document:
         boxes_before = 0
         for entry in self.list_of("annotations"):
             has_box = "bbox" in entry
-            location = partial(self._location, "bbox", boxes_before if has_box else None, entry)
+            location = LazyLocation(
+                self._location, "bbox", boxes_before if has_box else None, entry
+            )
             boxes_before += has_box
             image, category = entry.get("image_id"), entry.get("category_id")
             if image not in by_id:
-                faults.add(location(), f'its image_id, {image!r:.60}, is not among the "images"')
+                faults.add(location, f'its image_id, {image!r:.60}, is not among the "images"')
             elif category not in names:
-                faults.add(location(), f"its category_id, {category!r:.60}, is an unknown class")
+                faults.add(location, f"its category_id, {category!r:.60}, is an unknown class")
             elif (box := _box(entry, names[category], location)) is None:
-                faults.add(location(), "its bbox is not [x, y, width, height]")
+                faults.add(location, "its bbox is not [x, y, width, height]")
             elif (photo := by_id[image]) is not None:
                 photo.boxes.append(box)
         return [photo for photo in by_id.values() if photo is not None]
@@ -130,28 +133,27 @@ class _Document:
         annotator = () if self.tool() == "label_studio" else None
         is_likely = self._is_of_this_split
         for index, entry in enumerate(self.list_of("images")):
-            location = partial(self._location, "file_name", index, entry)
+            location = LazyLocation(self._location, "file_name", index, entry)
             if entry["id"] in by_id:
                 # The boxes with that id could belong to either image.
-                self._folder.faults.add(location(), "another image has the same id")
+                self._folder.faults.add(location, "another image has the same id")
                 by_id[entry["id"]] = None
                 continue
             name = str(entry["file_name"])
             try:
                 file = self._folder.image(name, self._near, is_likely)
             except LookupError as error:
-                self._folder.faults.add(location(), str(error))
+                self._folder.faults.add(location, str(error))
                 by_id[entry["id"]] = None
                 continue
-            height, width = (parse_length(entry.get(key)) for key in ("height", "width"))
-            size = height, width
+            size, subset = parse_size(entry.get), stated_subset(entry)
             by_id[entry["id"]] = LabelledPhoto(
-                file, None, [], size, location, self._file, annotator, stated_subset(entry)
+                file, [], size, location, self._file, annotator, subset
             )
         return by_id
 
     def _is_of_this_split(self, image: str) -> bool:
-        return splits_in(parent_of(image)) == splits_in(self._file)
+        return splits_in(dirname(image)) == splits_in(self._file)
 
     def _location(self, key: str, count: int | None, entry: Any) -> str:
         """Locates the entry with occurrence number `count` of `key`. The file may be one line."""
@@ -188,7 +190,7 @@ def _box(entry: Any, name: str, location: Location) -> Box | None:
     is_crowd, is_difficult = (entry.get(key) in (1, "1") for key in ("iscrowd", "ignore"))
     try:
         if not stated and isinstance(outline, Polygons):
-            corners = bounding_box(*([*map(parse_number, part)] for part in outline.parts))
+            corners = shapes.bounding_box(*([*map(parse_number, part)] for part in outline.parts))
         else:
             x, y, width, height = map(parse_number, stated if isinstance(stated, list) else ())
             corners = (x, y, x + width, y + height)
@@ -196,7 +198,7 @@ def _box(entry: Any, name: str, location: Location) -> Box | None:
         match entry:
             # CVAT writes a rotated box as the unrotated box and an angle.
             case {"attributes": {"rotation": angle}} if outline is None:
-                return rotated(box, parse_number(angle))
+                return shapes.rotated(box, parse_number(angle))
     except ValueError:
         return None
     return box

@@ -1,26 +1,21 @@
 """The export "CVAT for images": one XML file, which has each image with its shapes."""
 
-import posixpath
 import re
 from collections.abc import Sequence
+from posixpath import dirname, join
 from typing import Any, NamedTuple
 
 from lxml import etree
 
 from pipetrain import InputError
-from pipetrain_detection.formats.folder import ExportFolder, parent_of, stem_of
+from pipetrain_detection.formats import shapes
+from pipetrain_detection.formats.folder import ExportFolder, stem_of
 from pipetrain_detection.formats.labels import (
-    NO_AREA,
     Box,
     LabelledPhoto,
     Labels,
-    bounding_box,
-    ellipse_box,
-    parse_length,
     parse_number,
-    polygon_box,
-    resolve,
-    rotated,
+    parse_size,
     subsets_of,
 )
 from pipetrain_detection.formats.outlines import CvatRle, Polygons
@@ -52,24 +47,21 @@ def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
                 f'{folder.root / file} has tracks, as "CVAT for video" does; export the task as '
                 '"CVAT for images"'
             )
-        declared += [
-            (name.text or "").strip() for name in tree.iterfind("meta/*/labels/label/name")
-        ]
+        names = tree.iterfind("meta/*/labels/label/name")
+        declared += [(name.text or "").strip() for name in names]
         task_subset = tree.findtext("meta/task/subset") or tree.findtext("meta/job/subset")
         for entry in tree.iterfind("image"):
             location = f"{file}, line {entry.sourceline}"
             subset = entry.get("subset") or task_subset or "default"
             folders = (f"images/{subset}", f"images/{stem_of(file)}", "images", subset, "")
             try:
-                near = [posixpath.join(parent_of(file), path) for path in folders]
+                near = [join(dirname(file), path) for path in folders]
                 image = folder.image(entry.get("name", ""), near)
             except LookupError as error:
                 folder.faults.add(location, str(error))
                 continue
-            size = parse_length(entry.get("height")), parse_length(entry.get("width"))
-            photos.append(
-                LabelledPhoto(image, None, _boxes(folder, file, entry), size, location, file)
-            )
+            boxes = _boxes(folder, file, entry)
+            photos.append(LabelledPhoto(image, boxes, parse_size(entry.get), location, file))
             # Only in a project is "default" a subset among others.
             if subset != "default" or entry.get("task_id") is not None:
                 photos[-1].subset = subset
@@ -83,7 +75,7 @@ def _boxes(folder: ExportFolder, file: str, image: Any) -> list[Box]:
         location = f"{file}, line {shape.sourceline}"
         if shape.tag not in _SHAPES:
             if shape.tag != "tag":
-                folder.faults.remark(location, NO_AREA)
+                folder.faults.remark(location, shapes.NO_AREA)
             continue
         try:
             box, layer = _box(shape, location), parse_number(shape.get("z_order", 0))
@@ -105,12 +97,13 @@ def _merge_group(folder: ExportFolder, group: list[_Shape]) -> list[_Shape]:
     polygons = [shape.box.outline for shape in drawn if isinstance(shape.box.outline, Polygons)]
     if len(group) == 1 or not drawn or len(drawn) > max(len(polygons), 1):
         return group
-    box = drawn[0].box._replace(corners=bounding_box(*(shape.box.corners for shape in group)))
+    box = drawn[0].box._replace(
+        corners=shapes.bounding_box(*(shape.box.corners for shape in group))
+    )
     if polygons:
-        box = box._replace(
-            outline=Polygons([part for outline in polygons for part in outline.parts])
-        )
-    folder.faults.remark(resolve(box.location), "Grouped shapes of one label count as one object")
+        parts = [part for outline in polygons for part in outline.parts]
+        box = box._replace(outline=Polygons(parts))
+    folder.faults.remark(box.location, "Grouped shapes of one label count as one object")
     return [drawn[0]._replace(box=box)]
 
 
@@ -121,16 +114,15 @@ def _box(shape: Any, location: str) -> Box:
     if not (name := shape.get("label", "").strip()):
         raise ValueError
     if shape.tag == "polygon":
-        return polygon_box(
-            name, list(map(parse_number, re.split("[,;]", shape.get("points", "")))), location
-        )
+        points = re.split("[,;]", shape.get("points", ""))
+        return shapes.polygon(name, list(map(parse_number, points)), location)
     if shape.tag == "mask":
         left, top, width, height = map(int, numbers("left", "top", "width", "height"))
         runs = CvatRle(list(map(int, shape.get("rle", "").split(","))), left, top, height, width)
         return Box(name, (left, top, left + width, top + height), location, outline=runs)
     if shape.tag == "ellipse":
         x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
-        box = ellipse_box(name, x, y, rx, ry, location)
+        box = shapes.ellipse(name, x, y, rx, ry, location)
     else:
         box = Box(name, numbers("xtl", "ytl", "xbr", "ybr"), location)
-    return rotated(box, parse_number(shape.get("rotation", 0)))
+    return shapes.rotated(box, parse_number(shape.get("rotation", 0)))

@@ -1,11 +1,11 @@
 """The folder that labels are read from, and its XML, JSON and lists of classes."""
 
 import json
-import posixpath
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from posixpath import basename, dirname, splitext
 from typing import Any
 from urllib.parse import unquote
 
@@ -38,9 +38,7 @@ class ExportFolder(LabelFolder):
     def label_files(self, suffix: str) -> list[str]:
         """The files with this suffix that the option `labels` allows."""
         files = self.files(suffix)
-        return (
-            [file for file in files if file in self._chosen] if self._has_chosen_labels else files
-        )
+        return list(filter(self._chosen.__contains__, files)) if self._has_chosen_labels else files
 
     def preferred(self, files: list[str]) -> list[str]:
         """The files that the option `labels` names, or all if it names none of them."""
@@ -57,7 +55,7 @@ class ExportFolder(LabelFolder):
             if len(found := self.uploads(path)) != 1:
                 raise
             # If val/1.jpg is missing, train/1.jpg is a different photo.
-            stated, actual = (splits_in(parent_of(file)) for file in (path, found[0]))
+            stated, actual = (splits_in(dirname(file)) for file in (path, found[0]))
             if stated and actual and stated != actual:
                 raise
             return found[0]
@@ -86,7 +84,7 @@ class ExportFolder(LabelFolder):
     def class_list(self, files: list[str] | None = None) -> dict[int, str]:
         """The classes in a file with one name on each line, as labelImg and Darknet write it."""
         if files is None:
-            usual = [file for file in self.files(".txt") if name_of(file).lower() in _CLASS_LISTS]
+            usual = [file for file in self.files(".txt") if basename(file).lower() in _CLASS_LISTS]
             files = self.preferred([*usual, *self.files(".names", ".labels")])
         texts = {file: self.text(file, 2**20).rstrip() for file in files}
         lists = {tuple(map(str.strip, text.splitlines())): file for file, text in texts.items()}
@@ -111,22 +109,14 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def name_of(file: str) -> str:
-    return file.rpartition("/")[2]
-
-
 def stem_of(file: str) -> str:
-    return posixpath.splitext(name_of(file))[0]
-
-
-def parent_of(file: str) -> str:
-    return file.rpartition("/")[0]
+    return splitext(basename(file))[0]
 
 
 def by_folder(files: Iterable[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for file in files:
-        found.setdefault(parent_of(file), []).append(file)
+        found.setdefault(dirname(file), []).append(file)
     return found
 
 

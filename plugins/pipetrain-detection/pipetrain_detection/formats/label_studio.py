@@ -2,22 +2,20 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle
+from itertools import chain, cycle
+from posixpath import dirname
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from pipetrain import InputError
-from pipetrain_detection.formats.folder import ExportFolder, parent_of
+from pipetrain_detection.formats import shapes
+from pipetrain_detection.formats.folder import ExportFolder
 from pipetrain_detection.formats.labels import (
-    NO_AREA,
     Box,
     LabelledPhoto,
     Labels,
-    ellipse_box,
-    parse_length,
     parse_number,
-    polygon_box,
-    rotated,
+    parse_size,
     stated_subset,
     subsets_of,
 )
@@ -39,9 +37,8 @@ class _Annotation(NamedTuple):
 
 
 def label_files(folder: ExportFolder) -> list[str]:
-    lists = (
-        file for file in folder.label_files(".json") if b"[" in folder.head(file).partition(b"{")[0]
-    )
+    files = folder.label_files(".json")
+    lists = (file for file in files if b"[" in folder.head(file).partition(b"{")[0])
     return [file for file in lists if '"original_width"' in folder.text(file)]
 
 
@@ -49,9 +46,9 @@ def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
     photos: list[LabelledPhoto] = []
     for file in files:
         try:
-            found = [
-                annotation for task in folder.json(file) for annotation in _annotations(file, task)
-            ]
+            found = list(
+                chain.from_iterable(_annotations(file, task) for task in folder.json(file))
+            )
             found.sort(key=lambda annotation: annotation.time, reverse=True)
             photos += [photo for annotation in found if (photo := _photo(folder, file, annotation))]
         except (KeyError, TypeError, AttributeError) as error:
@@ -63,35 +60,23 @@ def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
 
 def _annotations(file: str, task: Mapping[str, Any]) -> Iterator[_Annotation]:
     location = f"{file}, task {task.get('id')!r:.60}"
+    regions: Any
     if not isinstance(task.get("data"), dict):  # JSON-MIN has an entry for each annotation.
-        values = (
-            item
-            for annotation in task.values()
-            if isinstance(annotation, list)
-            for item in annotation
-        )
-        regions: Any = [
-            item for item in values if isinstance(item, dict) and "original_width" in item
-        ]
+        items = chain.from_iterable(value for value in task.values() if isinstance(value, list))
+        regions = [item for item in items if isinstance(item, dict) and "original_width" in item]
         regions = regions if regions or task.get("annotation_id") is not None else None
-        yield _Annotation(
-            str(task.get("created_at")), task, regions, task.get("annotator"), location
-        )
+        time = str(task.get("created_at"))
+        yield _Annotation(time, task, regions, task.get("annotator"), location)
         return
-    annotations = task.get("annotations") or task.get("completions") or []
-    done = [
-        annotation
-        for annotation in annotations
-        if not (annotation.get("was_cancelled") or annotation.get("skipped"))
-    ]
+    entries = task.get("annotations") or task.get("completions") or []
+    done = [entry for entry in entries if not (entry.get("was_cancelled") or entry.get("skipped"))]
     if not done:
         yield _Annotation("", task["data"], None, None, location)
-    for value in [annotation for annotation in done if annotation.get("ground_truth")] or done:
-        regions = [
-            result | result["value"] for result in value.get("result") or () if "value" in result
-        ]
-        time = str(value.get("created_at"))
-        yield _Annotation(time, task["data"], regions, value.get("completed_by"), location)
+    for entry in [entry for entry in done if entry.get("ground_truth")] or done:
+        results = entry.get("result") or ()
+        regions = [result | result["value"] for result in results if "value" in result]
+        time = str(entry.get("created_at"))
+        yield _Annotation(time, task["data"], regions, entry.get("completed_by"), location)
 
 
 def _photo(folder: ExportFolder, file: str, annotation: _Annotation) -> LabelledPhoto | None:
@@ -116,17 +101,14 @@ def _photo(folder: ExportFolder, file: str, annotation: _Annotation) -> Labelled
             folder.faults.add(location, f"a region of the kind {kinds[0]!r:.60} {cause}")
     boxes, size = [], (0, 0)
     for region in by_geometry.values():
-        size = (
-            parse_length(region.get("original_height")),
-            parse_length(region.get("original_width")),
-        )
+        size = parse_size(region.get, "original_")
         try:
             box = _box(region, location, *size)
         except ValueError:
             folder.faults.add(location, "a region lacks its size, or one of its numbers")
             continue
         if box is None:
-            folder.faults.remark(location, NO_AREA)
+            folder.faults.remark(location, shapes.NO_AREA)
         elif not region["names"]:
             folder.faults.add(location, "a region has no label")
         else:
@@ -135,7 +117,7 @@ def _photo(folder: ExportFolder, file: str, annotation: _Annotation) -> Labelled
     # Label Studio writes a size of 1 for a photo that had not loaded yet.
     size = size if min(size) > 1 else (0, 0)
     annotator = [str(identifier) for identifier in known if identifier]
-    return LabelledPhoto(image, None, boxes, size, location, file, annotator, stated_subset(data))
+    return LabelledPhoto(image, boxes, size, location, file, annotator, stated_subset(data))
 
 
 def _image(folder: ExportFolder, file: str, data: Mapping[str, Any]) -> str:
@@ -147,7 +129,7 @@ def _image(folder: ExportFolder, file: str, data: Mapping[str, Any]) -> str:
     images = set()
     for path in paths:
         try:
-            images.add(folder.image(path, [parent_of(file)]))
+            images.add(folder.image(path, [dirname(file)]))
         except LookupError:
             if path is paths[-1] and not images:
                 raise
@@ -169,17 +151,19 @@ def _box(region: Mapping[str, Any], location: str, height: int, width: int) -> B
         return Box("", (), location, outline=BrushRle(region["rle"], height, width))
     if "points" in region:
         percents = [parse_number(value) for x, y in region["points"] for value in (x, y)]
-        return polygon_box("", [percent / 100 for percent in percents], location)
+        return shapes.polygon("", [percent / 100 for percent in percents], location)
     if "radiusX" in region:
-        x, y, across, down = pixels("x", "y", "radiusX", "radiusY")
-        box = ellipse_box("", x, y, across, down, location)
+        x, y, rx, ry = pixels("x", "y", "radiusX", "radiusY")
+        box = shapes.ellipse("", x, y, rx, ry, location)
     elif "height" in region:
-        x, y, across, down = pixels("x", "y", "width", "height")
-        box = Box("", (x, y, x + across, y + down), location)
+        x, y, box_width, box_height = pixels("x", "y", "width", "height")
+        box = Box("", (x, y, x + box_width, y + box_height), location)
     else:
         return None
     # A rectangle rotates about its first corner, and an ellipse about its centre.
-    box = rotated(box, parse_number(region.get("rotation") or 0), (x, y))
+    box = shapes.rotated(box, parse_number(region.get("rotation") or 0), (x, y))
     points = box.outline.parts[0] if isinstance(box.outline, Polygons) else box.corners
     normalized = tuple(value / side for value, side in zip(points, cycle((width, height))))
-    return polygon_box("", normalized, location) if box.outline else Box("", normalized, location)
+    return (
+        shapes.polygon("", normalized, location) if box.outline else Box("", normalized, location)
+    )

@@ -1,4 +1,4 @@
-"""The types that every format is read into, and the geometry that their readers share."""
+"""The types that every format is read into, and the parsing of numbers that the readers share."""
 
 import math
 import re
@@ -8,17 +8,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipetrain.vision import Subset, splits_in
-from pipetrain_detection.formats.outlines import BrushRle, CvatRle, Outline, Polygons
+from pipetrain_detection.formats.outlines import BrushRle, CvatRle, Outline
 from pipetrain_detection.options import LabelOptions
 
-Location = str | Callable[[], str]
-"""A file and a line, for messages. A function stands in where the line is costly to find."""
+
+class LazyLocation:
+    """A file and a line that are costly to find, and so are found only for a message."""
+
+    def __init__(self, find: Callable[..., str], *arguments: object) -> None:
+        self._find, self._arguments = find, arguments
+
+    def __str__(self) -> str:
+        return self._find(*self._arguments)
+
+
+Location = str | LazyLocation
 
 MAX_BOXES_PER_PHOTO = 10_000
 TOO_MANY_BOXES = f"it has over {MAX_BOXES_PER_PHOTO:,} boxes; cut it into tiles"
-NO_AREA = "Points, lines and other shapes that enclose nothing are left out"
-
-_ELLIPSE_POINTS = 128
 
 
 class Box(NamedTuple):
@@ -38,7 +45,6 @@ class LabelledPhoto:
     """A photo's path and objects. `size` is the height and width that its labels state."""
 
     file: str
-    split: str | None
     boxes: list[Box] = field(default_factory=list)
     size: tuple[int, int] = (0, 0)
     location: Location = ""
@@ -48,6 +54,7 @@ class LabelledPhoto:
     """The annotator's id and email, from a tool in which several people may label one photo."""
     subset: str = ""
     """The subset that the labels put the photo in, if any."""
+    split: str | None = None
 
 
 @dataclass
@@ -85,19 +92,15 @@ class Labels:
         } == {True}
 
 
-def subset_of(name: str, photos: Sequence[LabelledPhoto], source: str) -> Subset:
-    return Subset(name, [photo.file for photo in photos], source)
-
-
 def subsets_of(photos: Iterable[LabelledPhoto]) -> list[Subset]:
     """Groups photos by their stated subset, or else by their label file."""
-    groups: dict[tuple[str, str], list[LabelledPhoto]] = {}
+    groups: dict[tuple[str, str], list[str]] = {}
     for photo in photos:
         # "training/val.json" is for validation.
         file_name = photo.source.rpartition("/")[2]
         name = photo.subset or (file_name if splits_in(file_name) else photo.source)
-        groups.setdefault((name, photo.source), []).append(photo)
-    return [subset_of(name, members, source) for (name, source), members in groups.items()]
+        groups.setdefault((name, photo.source), []).append(photo.file)
+    return [Subset(name, images, source) for (name, source), images in groups.items()]
 
 
 def stated_subset(fields: Mapping[str, object]) -> str:
@@ -106,14 +109,15 @@ def stated_subset(fields: Mapping[str, object]) -> str:
     return next((value for value in stated if isinstance(value, str)), "")
 
 
-def resolve(location: Location) -> str:
-    return location() if callable(location) else location
-
-
 def parse_length(value: object) -> int:
     """A stated height or width, or 0 if there is none."""
     text = str(value).strip()
     return int(float(text)) if re.fullmatch(r"[0-9]{1,9}(\.0*)?", text) else 0
+
+
+def parse_size(get: Callable[[str], object], prefix: str = "") -> tuple[int, int]:
+    """The "height" and "width" that `get` finds under a `prefix`."""
+    return parse_length(get(f"{prefix}height")), parse_length(get(f"{prefix}width"))
 
 
 def parse_number(value: object) -> float:
@@ -125,40 +129,3 @@ def parse_number(value: object) -> float:
     if not math.isfinite(found):
         raise ValueError
     return found
-
-
-def bounding_box(*parts: Sequence[float]) -> tuple[float, ...]:
-    """The corners of the axis-aligned box around points. Each part is x1, y1, x2, y2, ..."""
-    xs, ys = ([value for part in parts for value in part[axis::2]] for axis in (0, 1))
-    return min(xs), min(ys), max(xs), max(ys)
-
-
-def polygon_box(name: str, points: Sequence[float], location: Location) -> Box:
-    if len(points) % 2:
-        raise ValueError
-    return Box(name, bounding_box(points), location, outline=Polygons([points]))
-
-
-def rotated(box: Box, degrees: float, pivot: Sequence[float] | None = None) -> Box:
-    """The box rotated clockwise, by default about its centre. It must be in pixels."""
-    if not degrees % 360:
-        return box
-    x1, y1, x2, y2 = box.corners
-    corners = (x1, y1, x2, y1, x2, y2, x1, y2)
-    points = box.outline.parts[0] if isinstance(box.outline, Polygons) else corners
-    centre = complex(*pivot) if pivot else complex(x1 + x2, y1 + y2) / 2
-    rotation = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))
-    moved = (
-        centre + (point - centre) * rotation for point in map(complex, points[::2], points[1::2])
-    )
-    points = [axis for point in moved for axis in (point.real, point.imag)]
-    return box._replace(corners=bounding_box(points), outline=Polygons([points]))
-
-
-def ellipse_box(name: str, x: float, y: float, rx: float, ry: float, location: Location) -> Box:
-    """From the ellipse's centre and its two radii."""
-    points: list[float] = []
-    for step in range(_ELLIPSE_POINTS):
-        angle = math.tau * step / _ELLIPSE_POINTS
-        points += x + rx * math.cos(angle), y + ry * math.sin(angle)
-    return polygon_box(name, points, location)

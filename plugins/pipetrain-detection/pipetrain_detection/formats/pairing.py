@@ -1,10 +1,10 @@
 """Finds the photo of each label file, in the formats that have a file for each photo."""
 
-import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import PurePosixPath
+from posixpath import dirname, splitext
 
 from pipetrain import InputError
 from pipetrain.vision import splits_in
@@ -13,7 +13,6 @@ from pipetrain_detection.formats.folder import (
     ExportFolder,
     by_folder,
     folded,
-    parent_of,
     quoted,
     stem_of,
 )
@@ -49,12 +48,10 @@ def _check_same(folder: ExportFolder, image: str, *files: str) -> None:
     if first != second:
         # Suggest the topmost folder that has only the first file, to keep its other splits.
         parents = map(str, reversed(PurePosixPath(files[0]).parents[:-1]))
-        suggested = next(
-            (parent for parent in parents if not files[1].startswith(f"{parent}/")), None
-        )
+        exclusive = (parent for parent in parents if not files[1].startswith(f"{parent}/"))
         raise InputError(
             f"{image} has two sets of labels, {' and '.join(files)}; name all the folders to read, "
-            f'as in labels = ["{suggested or parent_of(files[1])}"]',
+            f'as in labels = ["{next(exclusive, dirname(files[1]))}"]',
             option="labels",
         )
 
@@ -67,7 +64,7 @@ class _Index:
         self._by_key: dict[object, list[str]] = {}
         for image in folder.images.files:
             path, stem = _path_stem(image), folded(stem_of(image))
-            split = splits_in(parent_of(image))
+            split = splits_in(dirname(image))
             # A mask is never taken for the photo of a label file in another folder.
             loose = () if _MASKS.search(image) else (*_wildcard_paths(path), (stem,), (split, stem))
             for key in (path, *loose):
@@ -89,19 +86,18 @@ class _Index:
     def _in_parallel_folder(self, file: str) -> list[str]:
         """Pairs Annotations/a/1.xml with JPEGImages/a/1.jpg, for example."""
         found = list(filter(None, map(self._lookup, _wildcard_paths(_path_stem(file)))))
-        return next(
-            (images for images in found if _PHOTOS.search(images[0])), found[0] if found else []
-        )
+        photos = [images for images in found if _PHOTOS.search(images[0])]
+        return next(iter(photos or found), [])
 
     def _by_stem(self, file: str) -> list[str]:
-        stem, splits = folded(stem_of(file)), splits_in(parent_of(file))
+        stem, splits = folded(stem_of(file)), splits_in(dirname(file))
         if not splits:
             return self._lookup((stem,))
         return self._lookup((splits, stem)) or self._lookup((frozenset(), stem))
 
 
 def _path_stem(file: str) -> str:
-    return folded(posixpath.splitext(file)[0])
+    return folded(splitext(file)[0])
 
 
 def _wildcard_paths(path: str) -> Iterator[str]:

@@ -1,20 +1,21 @@
 """Pascal VOC: an XML file for each image, and perhaps lists of the splits in ImageSets/Main."""
 
-import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from posixpath import basename, dirname, splitext
 from typing import Any
 
 from lxml import etree
 
 from pipetrain import InputError
+from pipetrain.vision import Subset
+from pipetrain_detection.formats import shapes
 from pipetrain_detection.formats.folder import (
     MAX_BYTES_PER_PHOTO,
     ExportFolder,
     by_folder,
     folded,
-    name_of,
-    parent_of,
     stem_of,
 )
 from pipetrain_detection.formats.labels import (
@@ -23,10 +24,8 @@ from pipetrain_detection.formats.labels import (
     Box,
     LabelledPhoto,
     Labels,
-    parse_length,
     parse_number,
-    rotated,
-    subset_of,
+    parse_size,
 )
 from pipetrain_detection.formats.outlines import Polygons
 from pipetrain_detection.formats.pairing import pair_label_files
@@ -39,12 +38,14 @@ _FLAGGED = re.compile(r"\s(-1|0|1)$")
 
 def label_files(folder: ExportFolder) -> list[str]:
     """Takes every photo's XML file in a folder that has any labels, to notice damaged ones."""
+
+    def is_voc(file: str) -> bool:
+        return _START.search(folder.head(file)) is not None
+
     found = []
     for files in by_folder(folder.label_files(".xml")).values():
-        if any(_START.search(folder.head(file)) for file in files):
-            found += [
-                file for file in files if folder.has_image(file) or _START.search(folder.head(file))
-            ]
+        if any(map(is_voc, files)):
+            found += [file for file in files if folder.has_image(file) or is_voc(file)]
     return found
 
 
@@ -68,31 +69,21 @@ def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
         elif not objects and tree.find(".//bndbox") is not None:
             folder.faults.add(file, "its bndbox is in no <object>")
         else:
-            size = (
-                parse_length(tree.findtext("size/height")),
-                parse_length(tree.findtext("size/width")),
-            )
-            photos[file] = LabelledPhoto(
-                image, None, _boxes(folder, file, objects), size, file, file
-            )
+            size = parse_size(tree.findtext, "size/")
+            photos[file] = LabelledPhoto(image, _boxes(folder, file, objects), size, file, file)
             tool = tool or _tool(tree)
     if not lists:
         _check_unlabelled(folder, pairs, tool)
-    subsets = [
-        subset_of(
-            stem_of(file),
-            [photos[label_file] for label_file in listed if label_file in photos],
-            file,
-        )
-        for file, listed in lists.items()
-    ]
-    # A set with no lists, beside one that has them, could be for any split.
-    listed = {file for listed_files in lists.values() for file in listed_files}
+
+    def subset(name: str, members: Sequence[str], source: str = "") -> Subset:
+        return Subset(name, [photos[file].file for file in members if file in photos], source)
+
+    subsets = [subset(stem_of(file), members, file) for file, members in lists.items()]
     if lists and not folder.options.splits:
-        for parent, rest in by_folder(
-            label_file for label_file in photos if label_file not in listed
-        ).items():
-            subsets.append(subset_of(parent, [photos[label_file] for label_file in rest], ""))
+        # A set with no lists, beside one that has them, could be for any split.
+        listed = set(chain.from_iterable(lists.values()))
+        rest = by_folder(file for file in photos if file not in listed)
+        subsets += [subset(parent, members) for parent, members in rest.items()]
     declared = [*folder.class_list().values()] or None
     return Labels(folder.root, [*photos.values()], declared, subsets=subsets, tool=tool)
 
@@ -104,9 +95,9 @@ def _tool(tree: Any) -> str | None:
 
 
 def _check_unlabelled(folder: ExportFolder, pairs: Mapping[str, str], tool: str | None) -> None:
-    labelled = set(map(parent_of, pairs))
+    labelled = set(map(dirname, pairs))
     for image in folder.images.files:
-        if image in pairs or parent_of(image) not in labelled:
+        if image in pairs or dirname(image) not in labelled:
             continue
         # Label Studio exports the photos that nobody has labelled yet.
         if tool == "label_studio":
@@ -133,24 +124,23 @@ def _split_lists(
         beside.update(year_files)
         by_name = _by_name(year_files, year)
         lists |= {file: _listed_files(folder, file, by_name) for file in texts if year_files}
-    listed = {file for listed_files in lists.values() for file in listed_files}
+    listed = set(chain.from_iterable(lists.values()))
     return lists, set() if folder.options.splits or not listed else beside - listed
 
 
 def _is_class_list(folder: ExportFolder, file: str) -> bool:
     """Whether a list is like cat_train.txt, whose lines flag the photos that have a cat."""
     lines = folder.head(file).decode("utf-8", "ignore").splitlines()
-    return "_" in name_of(file) and all(
-        _FLAGGED.search(line.rstrip()) for line in lines[:-1] or lines
-    )
+    are_flagged = all(_FLAGGED.search(line.rstrip()) for line in lines[:-1] or lines)
+    return "_" in basename(file) and are_flagged
 
 
 def _by_name(files: Sequence[str], year: str) -> dict[str, list[str]]:
     """Indexes label files by stem, and by path from Annotations/, which CVAT's lists use."""
     found: dict[str, list[str]] = {}
     for file in files:
-        path = folded(posixpath.splitext(file.removeprefix(year))[0])
-        for name in {name_of(path), "/" + (path.partition("/")[2] or path)}:
+        path = folded(splitext(file.removeprefix(year))[0])
+        for name in {basename(path), "/" + (path.partition("/")[2] or path)}:
             found.setdefault(name, []).append(file)
     return found
 
@@ -159,8 +149,8 @@ def _listed_files(folder: ExportFolder, file: str, by_name: Mapping[str, list[st
     found, missing = [], []
     for location, line in folder.lines(file):
         name = folded(line.strip('"').replace("\\", "/"))
-        bare = posixpath.splitext(name)[0]
-        tried = (f"/{name}", f"/{bare}", name_of(name), name_of(bare))
+        bare = splitext(name)[0]
+        tried = (f"/{name}", f"/{bare}", basename(name), basename(bare))
         match next(filter(None, map(by_name.get, tried)), []):
             case [first]:
                 found.append(first)
@@ -173,7 +163,7 @@ def _listed_files(folder: ExportFolder, file: str, by_name: Mapping[str, list[st
         folder.faults.remark(file, "Lists of photos without any labels are not used")
     elif missing and not found and not folder.options.splits:
         raise InputError(
-            f"no line of {file} names a label file, for {missing[0][1]}; mend it, or say where "
+            f"no line of {file} names a label file, for {missing[0][1]}; fix it, or say where "
             "each split is",
             option="splits",
         )
@@ -197,7 +187,7 @@ def _boxes(folder: ExportFolder, file: str, objects: Sequence[Any]) -> list[Box]
             folder.faults.add(location, cause)
             continue
         is_difficult = entry.findtext("difficult", "").strip().lower() in ("1", "true")
-        box = rotated(Box(name, corners, location, is_difficult=is_difficult), angle)
+        box = shapes.rotated(Box(name, corners, location, is_difficult=is_difficult), angle)
         boxes.append(box._replace(outline=box.outline or _polygon(entry)))
     return boxes
 

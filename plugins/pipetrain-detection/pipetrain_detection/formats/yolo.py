@@ -2,18 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
+from posixpath import basename, dirname
 
 from pipetrain.vision import Subset, read_yolo_settings, splits_in
 from pipetrain_detection.formats import yolo_lines
-from pipetrain_detection.formats.folder import (
-    MAX_BYTES_PER_PHOTO,
-    ExportFolder,
-    by_folder,
-    name_of,
-    parent_of,
-    stem_of,
-)
+from pipetrain_detection.formats.folder import MAX_BYTES_PER_PHOTO, ExportFolder, by_folder, stem_of
 from pipetrain_detection.formats.labels import (
     MAX_BOXES_PER_PHOTO,
     TOO_MANY_BOXES,
@@ -40,9 +34,8 @@ def label_files(folder: ExportFolder) -> list[str]:
         heads = map(folder.head, candidates)
         # Captions lie beside photos too.
         if any(not head.strip() or _NUMBERS.search(head) for head in heads):
-            found += with_image + [
-                file for file in others if parent or _NUMBERS.search(folder.head(file))
-            ]
+            found += with_image
+            found += [file for file in others if parent or _NUMBERS.search(folder.head(file))]
     return found
 
 
@@ -92,16 +85,11 @@ def _tool(files: Sequence[str], has_yaml: bool, is_label_studio: bool) -> str | 
 def _label_studio_classes(folder: ExportFolder) -> dict[int, str]:
     """From notes.json, since Label Studio's classes.txt ignores the classes' ids."""
     for file in folder.files("notes.json"):
-        match name_of(file) == "notes.json" and folder.json(file):
+        match basename(file) == "notes.json" and folder.json(file):
             case {"info": {"contributor": "Label Studio"}, "categories": list(categories)}:
-                listed = (
-                    entry for entry in categories if isinstance(entry, dict) and "name" in entry
-                )
-                return {
-                    entry["id"]: str(entry["name"])
-                    for entry in listed
-                    if isinstance(entry.get("id"), int)
-                }
+                entries = (entry for entry in categories if isinstance(entry, dict))
+                names = ((entry.get("id"), entry["name"]) for entry in entries if "name" in entry)
+                return {key: str(name) for key, name in names if isinstance(key, int)}
     return {}
 
 
@@ -109,19 +97,18 @@ def _photos(
     folder: ExportFolder, pairs: Mapping[str, str], subsets: Sequence[Subset]
 ) -> list[LabelledPhoto]:
     """An image without a file has no objects, if others of its folder or subset have files."""
-    labelled = set(map(parent_of, pairs))
-    stated = {
-        image for subset in subsets if pairs.keys() & subset.images for image in subset.images
-    }
+    labelled = set(map(dirname, pairs))
+    with_labels = (subset.images for subset in subsets if pairs.keys() & subset.images)
+    stated = set(chain.from_iterable(with_labels))
     photos = []
     for image in folder.images.files:
         if pairs.get(image) == "":
             continue
         if image in pairs:
-            photos.append(LabelledPhoto(image, None, location=pairs[image], source=pairs[image]))
-        elif parent_of(image) in labelled or image in stated:
+            photos.append(LabelledPhoto(image, location=pairs[image], source=pairs[image]))
+        elif dirname(image) in labelled or image in stated:
             folder.faults.remark(image, "Images without a label file are taken to have no objects")
-            photos.append(LabelledPhoto(image, None))
+            photos.append(LabelledPhoto(image))
         else:
             folder.faults.remark(image, "Images in folders without any labels are not used")
     return photos
@@ -166,9 +153,8 @@ def _read_boxes(
         except ValueError:
             cause = "is not a class number, a centre's x and y, a width and a height"
             folder.faults.add(location, f"{text[:80]!r} {cause}")
-    columns = folder.options.yolo_columns or yolo_lines.infer_columns(
-        [line for _, line in found], keypoints, is_stated
-    )
+    lines = [line for _, line in found]
+    columns = folder.options.yolo_columns or yolo_lines.infer_columns(lines, keypoints, is_stated)
     last = max(names, default=0)
     for photo, line in found:
         if names and line.label not in names:

@@ -2,15 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from posixpath import basename, dirname
 
-from pipetrain_detection.formats.folder import ExportFolder, name_of, parent_of
-from pipetrain_detection.formats.labels import Box, LabelledPhoto, Labels, parse_number, subsets_of
+from pipetrain_detection.formats.folder import ExportFolder
+from pipetrain_detection.formats.labels import (
+    Box,
+    LabelledPhoto,
+    Labels,
+    parse_number,
+    subsets_of,
+)
 
 
 def label_files(folder: ExportFolder) -> list[str]:
-    return [
-        file for file in folder.label_files(".txt") if name_of(file).lower() == "_annotations.txt"
-    ]
+    files = folder.label_files(".txt")
+    return [file for file in files if basename(file).lower() == "_annotations.txt"]
 
 
 def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
@@ -21,14 +27,14 @@ def read(folder: ExportFolder, files: Sequence[str]) -> Labels:
         for location, line in folder.lines(file):
             name, *words = re.split(r"\s(?=[-0-9.]+,)", line)
             try:
-                image = folder.image(name, [parent_of(file)])
+                image = folder.image(name, [dirname(file)])
                 boxes = [_box(word, names, location) for word in words]
             except LookupError as error:
                 folder.faults.add(location, str(error))
             except ValueError:
                 folder.faults.add(location, "each box must be x1,y1,x2,y2 and a known class number")
             else:
-                photos.append(LabelledPhoto(image, None, boxes, location=location, source=file))
+                photos.append(LabelledPhoto(image, boxes, location=location, source=file))
     return Labels(folder.root, photos, [*names.values()] or None, subsets=subsets_of(photos))
 
 

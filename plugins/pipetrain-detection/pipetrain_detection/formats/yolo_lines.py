@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipetrain import InputError
-from pipetrain_detection.formats.labels import Box, parse_number, polygon_box
+from pipetrain_detection.formats import shapes
+from pipetrain_detection.formats.labels import Box, parse_number
 
 _SCALAR_COLUMNS = ("confidence", "track")
 
@@ -74,10 +75,8 @@ def box_of(line: Line, name: str, columns: Sequence[str]) -> Box:
     values = list(line.values)
     if len(values) > 4:
         start = next(index for index, column in enumerate(columns) if column not in _SCALAR_COLUMNS)
-        before, after = (
-            columns[:start],
-            [column for column in columns[start:] if column in _SCALAR_COLUMNS],
-        )
+        before = columns[:start]
+        after = [column for column in columns[start:] if column in _SCALAR_COLUMNS]
         if columns[start:] == ["box", *after]:
             # A tracker gives no id to an object that it has only just found.
             after = after[: len(values) - start - 4]
@@ -90,7 +89,7 @@ def box_of(line: Line, name: str, columns: Sequence[str]) -> Box:
         if not min_count <= len(values) <= max_count:
             raise ValueError
         if "polygon" in columns:
-            return polygon_box(name, values, line.location)
+            return shapes.polygon(name, values, line.location)
     x, y, width, height = values[:4]
     return Box(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2), line.location)
 
@@ -101,5 +100,5 @@ def dota_box(location: str, text: str) -> Box:
     flag = words.pop() if len(words) > 9 and words[-1].isdecimal() else "0"
     if len(words) < 9:
         raise ValueError
-    box = polygon_box(" ".join(words[8:]), list(map(parse_number, words[:8])), location)
+    box = shapes.polygon(" ".join(words[8:]), list(map(parse_number, words[:8])), location)
     return box._replace(is_difficult=flag != "0")

@@ -96,9 +96,8 @@ class CachedSplits:
             split: [printable(files[position]) for position in chosen.tolist()]
             for split, chosen in positions.items()
         }
-        pairs = np.concatenate(list(self._entries.values()))[
-            ["pixels_checksum", "content"]
-        ].tolist()
+        entries = np.concatenate(list(self._entries.values()))
+        pairs = entries[["pixels_checksum", "content"]].tolist()
         files_with = Counter(pixels for pixels, _ in set(pairs))
         self._repeated = {pixels for pixels, count in files_with.items() if count > 1}
         """The checksums of pixels that different files have, as after a change of tags."""

@@ -45,11 +45,8 @@ def _fit(
         if stated is not None:
             raise InputError("no image has more than 8 bits; remove this option", option="levels")
         return Levels(), []
-    if (
-        stated is None
-        and 2 * len(high_depth) < len(entries)
-        and all(map(_uses_full_range, high_depth))
-    ):
+    are_few = 2 * len(high_depth) < len(entries)
+    if stated is None and are_few and all(map(_uses_full_range, high_depth)):
         # A few 16-bit photos must not turn the whole data set into floats, which are slower.
         return Levels(), []
     depths = [DEPTHS[depth] for depth in np.unique(entries["depth"])]
@@ -84,10 +81,8 @@ def _uses_full_range(entry: np.void) -> bool:
 def _contrast_notes(pixels: np.ndarray, entries: np.ndarray, levels: Levels) -> list[str]:
     """Warns if the scale is too wide, as after a hot pixel or a no-data value like -9999."""
     sample = entries[:: max(len(entries) // _CONTRAST_SAMPLES, 1)]
-    values = np.stack(
-        [image_at(pixels, entry["slot"], entry["depth"])[:, :, 0] for entry in sample]
-    )
-    low, high = np.quantile(values, [0.25, 0.75]).tolist()
+    values = [image_at(pixels, entry["slot"], entry["depth"])[:, :, 0] for entry in sample]
+    low, high = np.quantile(np.stack(values), [0.25, 0.75]).tolist()
     visible_range = min(high, levels.white) - max(low, levels.black)
     if low == high or visible_range >= _MIN_CONTRAST * (levels.white - levels.black):
         return []

@@ -223,9 +223,8 @@ class _Store:
                         advance(1)
                     pixels.flush()
                     os.fsync(pixels.fileno())
-                self._append_to_index(
-                    entries[[position for position in chunk if position not in damaged]]
-                )
+                stored = [position for position in chunk if position not in damaged]
+                self._append_to_index(entries[stored])
         return dict(sorted(damaged.items()))
 
     def _append_to_index(self, entries: np.ndarray) -> None:

@@ -52,9 +52,7 @@ class LabelFolder:
         name = name.strip().replace("\\", "/")
         nearby = (posixpath.normpath(posixpath.join(folder, name)) for folder in near)
         # For a path from another machine, the longest tail that exists is the best match.
-        found = next(
-            (path for path in (*nearby, *path_tails(name)[:-1]) if path in self._images), None
-        )
+        found = next(filter(self._images.__contains__, (*nearby, *path_tails(name)[:-1])), None)
         return found or self.images.find(name, prefer)
 
     def read(self, file: str, most: int = _MAX_BYTES) -> bytes:
@@ -91,7 +89,6 @@ class LabelFolder:
 
 def path_tails(path: str) -> list[str]:
     """For "a/b/c": "a/b/c", "b/c" and "c". Drops "." and "..", and takes backslashes too."""
-    parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")][
-        -64:
-    ]
+    parts = path.replace("\\", "/").split("/")
+    parts = [part for part in parts if part not in ("", ".", "..")][-64:]
     return ["/".join(parts[start:]) for start in range(len(parts))]

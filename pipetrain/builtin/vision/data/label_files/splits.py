@@ -37,10 +37,8 @@ class Subset(NamedTuple):
 def splits_in(name: str) -> frozenset[str]:
     """The splits that the words of a name suggest: "train" for "train2017", "?" for "holdout"."""
     words = map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
-    split_words = filter(
-        _SPLIT_WORD.fullmatch, ("train" if word == "trainval" else word for word in words)
-    )
-    return frozenset(SPLIT_OF.get(word, _UNCLEAR) for word in split_words)
+    names = ("train" if word == "trainval" else word for word in words)
+    return frozenset(SPLIT_OF.get(name, _UNCLEAR) for name in names if _SPLIT_WORD.fullmatch(name))
 
 
 def splits_error(cause: str) -> InputError:
@@ -108,7 +106,7 @@ class _EntryIndex:
             self.by_source.setdefault(entry[1], []).append(entry)
 
     def of(self, subset: Subset) -> list[Entry]:
-        """The subset's entries. If a label file defines the subset, only that file's count."""
+        """The subset's entries. A subset that a label file defines has that file's alone."""
         if subset.source and subset.source in self.by_source:
             entries = ((image, subset.source) for image in subset.images)
             return [entry for entry in entries if entry in self.all]
@@ -200,14 +198,10 @@ def _by_folder(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     common = posixpath.commonpath(parents or [""]) if "" not in parents else ""
     groups: dict[str, list[Entry]] = {}
     for entry in entries:
-        photo_folder, label_folder = map(posixpath.dirname, entry)
+        of_photo, of_labels = map(posixpath.dirname, entry)
         # The common parent may be called "training", and still have val/ in it.
-        names = (
-            photo_folder.removeprefix(common).strip("/"),
-            label_folder.removeprefix(common),
-            photo_folder,
-        )
-        groups.setdefault(next(filter(splits_in, names), photo_folder or "."), []).append(entry)
+        names = of_photo.removeprefix(common).strip("/"), of_labels.removeprefix(common), of_photo
+        groups.setdefault(next(filter(splits_in, names), of_photo or "."), []).append(entry)
     return groups
 
 
@@ -232,30 +226,23 @@ def _members_by_name(
     if not members:
         raise InputError(" ".join(["no photo has labels.", *folder.faults.notes()]), option="root")
     if "train" not in members:
-        raise splits_error(
-            f"all labelled photos are held out, in {_quoted(name for name, _ in groups)}"
-        )
+        held_out = _quoted(name for name, _ in groups)
+        raise splits_error(f"all labelled photos are held out, in {held_out}")
     return members
 
 
 def _require_no_other_lists(folder: LabelFolder, index: _EntryIndex) -> None:
     """Refuses a CSV, JSON or YAML file that may hold photos out, as its form is not read."""
-    labelled = {
-        _lower_stem(file) for entry in index.all for file in entry if folder.has_image(file)
-    }
+    labelled = set(map(_lower_stem, filter(folder.has_image, chain.from_iterable(index.all))))
     for file in folder.files(".csv", ".tsv", ".json", ".lst", ".list", ".yaml", ".yml"):
         # labelme writes a JSON file for each photo, which lists no split.
         if file in index.by_source or folder.has_image(file):
             continue
         words = re.findall(r"[^\s,;:\"'\[\]{}/\\]+", folder.head(file).decode("utf-8", "ignore"))
-        name, split_words = (
-            posixpath.basename(file),
-            [word for word in words if word.lower() in SPLIT_OF],
-        )
+        name = posixpath.basename(file)
+        split_words = (word for word in words if word.lower() in SPLIT_OF)
         holds_out = any(splits_in(text) - {"train"} for text in (name, *split_words))
-        if (holds_out or "split" in name.lower()) and not labelled.isdisjoint(
-            map(_lower_stem, words)
-        ):
+        if (holds_out or "split" in name.lower()) and labelled & set(map(_lower_stem, words)):
             raise InputError(
                 f"{file} seems to hold some photos out, in a form that is not read; list each "
                 'split\'s photos in train.txt and val.txt, or set splits = { train = "." } to '

@@ -24,6 +24,7 @@ _LOADER: Any = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _YAML_KEY = re.compile(r"""(^|[{,\r])[ \t]*["']?(names|nc|train)["']? *:""", re.MULTILINE)
 _DARKNET_KEY = re.compile(rb"(?m)^\W{0,8}(classes|names|train)[ \t]*=")
 _SPLIT_KEY = r"(?i)[a-z]+[0-9]*([_ -]?(dir|path|set|data|images|folder|list))?"
+_NULLS = ("", "~", "null", "None")
 _NOT_SUBSETS = ("names", "labels", "map", "path", "download")
 
 
@@ -93,15 +94,10 @@ def _read_keys(folder: LabelFolder, file: str) -> Mapping[str, Any]:
         return {}
     if "<<" in document:
         raise InputError(f"{folder.root / file} merges keys with <<; write them out")
-    has_splits = "train" in document and any(
-        key in document for key in ("nc", "val", "valid", "test")
-    )
     # A file of training settings may have tables under such keys.
-    return (
-        document
-        if "names" in document or (has_splits and not isinstance(document["train"], dict))
-        else {}
-    )
+    has_train = "train" in document and not isinstance(document["train"], dict)
+    has_splits = has_train and document.keys() & {"nc", "val", "valid", "test"}
+    return document if "names" in document or has_splits else {}
 
 
 def _check_limits(path: Path, text: bytes) -> None:
@@ -110,11 +106,8 @@ def _check_limits(path: Path, text: bytes) -> None:
     for count, event in enumerate(yaml.parse(text, _LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        if (
-            isinstance(event, yaml.ScalarEvent)
-            and event.anchor
-            and len(event.value) > _MAX_CHARACTERS
-        ):
+        anchored = event.value if isinstance(event, yaml.ScalarEvent) and event.anchor else ""
+        if len(anchored) > _MAX_CHARACTERS:
             raise InputError(f"{path} has an anchor on over {_MAX_CHARACTERS:,} characters")
         if depth > _MAX_DEPTH or count > _MAX_VALUES:
             raise InputError(
@@ -135,10 +128,8 @@ def _subsets(
     for key, stated_paths in _subset_paths(folder, file, keys).items():
         paths = set()
         for stated_path in stated_paths:
-            found, spelling = (
-                _locate(folder, file, base, stated_path),
-                "/".join(path_tails(stated_path)[:1]),
-            )
+            found = _locate(folder, file, base, stated_path)
+            spelling = "/".join(path_tails(stated_path)[:1])
             # Without their first folders, two paths from another machine may become the same.
             if found and spellings.setdefault(found, spelling) == spelling:
                 paths.add(found)
@@ -181,9 +172,7 @@ def _subset_paths(
             paths = value if isinstance(value, list) else [value]
             if not all(isinstance(path, str) for path in paths):
                 raise InputError(f"{folder.root / file}: `{key}` must be a path, or a list of them")
-            by_key[key] = [
-                path for path in dict.fromkeys(paths) if path not in ("", "~", "null", "None")
-            ]
+            by_key[key] = [path for path in dict.fromkeys(paths) if path not in _NULLS]
             if len(by_key) > 100 or sum(map(len, by_key.values())) > _MAX_VALUES:
                 limit = f"100 subsets or {_MAX_VALUES:,} paths"
                 raise InputError(f"{folder.root / file} is over the limit of {limit}")

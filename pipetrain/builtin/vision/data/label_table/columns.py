@@ -69,13 +69,12 @@ class LabelColumns:
             return cls(columns, None, column.classes, column.is_standardized, column.ignored)
         # A few odd cells among zeros and ones are mistakes, and do not make it a regression.
         flag_fractions = [_as_flags(train[name].dropna()).notna().mean() for name in columns]
-        are_numbers = (
-            all(train[name].dtype.kind == "f" for name in columns) and min(flag_fractions) < 0.5
-        )
+        are_floats = all(train[name].dtype.kind == "f" for name in columns)
+        are_numbers = are_floats and min(flag_fractions) < 0.5
         if (task or expected_task()) == "regression" or (task is None and are_numbers):
-            distinct, place = _distinct_values(train, columns), f"{path}: the target"
+            distinct, subject = _distinct_values(train, columns), f"{path}: the target"
             form = target_form(
-                distinct, place, usual="regression", task=task, standardize=standardize
+                distinct, subject, usual="regression", task=task, standardize=standardize
             )
             if form != "classes":
                 return cls(columns, None, None, form == "standardized")
@@ -109,10 +108,8 @@ class LabelColumns:
                 cause = "has no label" if pd.isna(cell) else f"has {text}, which is not {expected}"
                 problems.setdefault(row, f'column "{name}" {cause}')
         targets = torch.tensor(np.nan_to_num(np.stack(encoded, axis=1))).squeeze(1)
-        return (
-            targets.float() if self.classes is None or self.is_multilabel else targets.long(),
-            problems,
-        )
+        is_float = self.classes is None or self.is_multilabel
+        return targets.float() if is_float else targets.long(), problems
 
     def _values(self, cells: "pd.Series[Any]") -> tuple["pd.Series[float]", str]:
         """The cells as floats, with NaN for an invalid one, and what a valid cell holds."""
@@ -141,11 +138,8 @@ class LabelColumns:
 
 def _refuse_lists(cells: "pd.Series[Any]", path: Path) -> None:
     """Refuses cells that list several labels, as each combination would become a class."""
-    if (
-        cells.dtype != "category"
-        or not Rule.LABEL_LIST_CHECK.applies()
-        or trained_task() is not None
-    ):
+    is_checked = Rule.LABEL_LIST_CHECK.applies() and trained_task() is None
+    if cells.dtype != "category" or not is_checked:
         return
     written = list(cells.unique())
     if separator := find_separator(written):

@@ -62,10 +62,8 @@ class LabelTables:
             kinds = {
                 name: "number" if train[name].dtype.kind == "f" else "category" for name in kinds
             }
-        others = {
-            split: self.read(split, kinds, like=form) for split in self.paths if split != "train"
-        }
-        return {"train": train} | others, labels
+        others = (split for split in self.paths if split != "train")
+        return {"train": train} | {split: self.read(split, kinds, form) for split in others}, labels
 
 
 class _Sample(NamedTuple):

@@ -103,9 +103,8 @@ class ClassOptions:
         given = [*stated, *([] if self.void is None else [self.void])]
         wants_colors = not all(isinstance(value, int) for value in given)
         if self.classes is None and self.declared and self.declared.colors:
-            drawn = {
-                color for mask in masks for color in mask.values["color"][mask.values["joined"] > 3]
-            }
+            in_patches = (mask.values["color"][mask.values["joined"] > 3] for mask in masks)
+            drawn = {color for colors in in_patches for color in colors}
             wants_colors |= drawn <= {color for _, color in self.declared.colors}
         return _choose_reader(masks, wants_colors)
 
@@ -206,9 +205,8 @@ def _require_white_is_void(pixels: Counter[int], values_by_mask: Sequence[set[in
     """Stops if 255 may be the objects, which as void would leave training and every score."""
     rest = pixels.total() - pixels[0] - pixels[WHITE]
     others_are_rare = 20 * rest < min(pixels[0], pixels[WHITE])
-    alternates_with_one = pixels.keys() == {0, 1, WHITE} and not any(
-        {1, WHITE} <= values for values in values_by_mask
-    )
+    occur_together = any({1, WHITE} <= values for values in values_by_mask)
+    alternates_with_one = pixels.keys() == {0, 1, WHITE} and not occur_together
     if others_are_rare or alternates_with_one:
         raise InputError(
             f"255 fills {pixels[WHITE] / pixels.total():.1%} of the masks, and the values from 1 "
@@ -254,9 +252,8 @@ def _are_blurred(pixels: Mapping[int, int]) -> bool:
     near_white = sum(224 <= value < WHITE for value in pixels)
     at_the_ends = sum(count for value, count in pixels.items() if not 32 <= value < 224)
     is_bytes = min(pixels) >= 0 and max(pixels) <= WHITE
-    return (
-        is_bytes and near_white >= 4 and at_the_ends >= _MIN_SHARP_FRACTION * sum(pixels.values())
-    )
+    is_mostly_sharp = at_the_ends >= _MIN_SHARP_FRACTION * sum(pixels.values())
+    return is_bytes and near_white >= 4 and is_mostly_sharp
 
 
 def _classes_from_numbers(
@@ -287,9 +284,8 @@ def _describe(label_map: LabelMap, pixels: Counter[int]) -> str:
         else f"{name} ({value_of[number]})"
         for number, name in enumerate(label_map.names)
     ]
-    note = (
-        f"The masks have {len(parts):,} classes, numbered from 0: {first_few(parts, _MAX_LISTED)}."
-    )
+    listed = first_few(parts, _MAX_LISTED)
+    note = f"The masks have {len(parts):,} classes, numbered from 0: {listed}."
     if void_values := [value for value in sorted(pixels) if label_map.labels.get(value) == VOID]:
         share = sum(pixels[value] for value in void_values) / pixels.total()
         listed = " and ".join(map(label_map.reader.format, void_values))

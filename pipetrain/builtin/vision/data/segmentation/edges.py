@@ -54,9 +54,8 @@ def count_pixel_kinds(
         before, after = around[down, across], around[-down, -across]
         rises = np.sign(points[center] - points[before]) * np.sign(points[after] - points[center])
         is_between |= (before != center) & (after != center) & (rises >= 0).all(-1)
-    joined, between = (
-        np.bincount(center[selected], minlength=len(values)) for selected in (is_joined, is_between)
-    )
+    joined = np.bincount(center[is_joined], minlength=len(values))
+    between = np.bincount(center[is_between], minlength=len(values))
     solid = counts - np.bincount(center, minlength=len(values))
     return solid, solid + joined, between
 
@@ -99,15 +98,12 @@ def snap_to_classes(pixels: np.ndarray, class_values: Sequence[int], by_color: b
         is_close = errors <= np.minimum(TOLERANCE, gaps[nearest] / 4).clip(min=0.5)
         labels = np.where(is_close, nearest, -1)[indices]
         # No blend is darkest or lightest in every channel, so even a thin line of that is a class.
-        is_extreme = (
-            (class_points == class_points.min(0)) | (class_points == class_points.max(0))
-        ).all(1)
+        darkest, lightest = class_points.min(0), class_points.max(0)
+        is_extreme = ((class_points == darkest) | (class_points == lightest)).all(1)
         labels[~_is_solid(labels) & ~is_extreme[labels]] = -1
         edges = np.nonzero(labels < 0)
-        edge_indices, around = indices[edges], _classes_around(labels, *edges)
-        chosen[edges] = _likeliest_class(
-            points[edge_indices], around, class_points, nearest[edge_indices]
-        )
+        on_edges, around = indices[edges], _classes_around(labels, *edges)
+        chosen[edges] = _likeliest_class(points[on_edges], around, class_points, nearest[on_edges])
     return np.asarray(np.take(class_values, chosen), np.int32)
 
 

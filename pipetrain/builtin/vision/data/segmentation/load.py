@@ -191,16 +191,13 @@ def _mask_orientations(photos: Photos, files: _MaskFiles, exif: Exif) -> np.ndar
             )
             files.faults.add(pair.mask, cause)
         elif not turns[position] and photos.sizes[position].all():
-            mask_size, photo_size = (
-                f"{width}x{height}" for height, width in (sizes[position], photos.sizes[position])
-            )
-            files.faults.add(
-                pair.mask, f"it is {mask_size} pixels, but {pair.photo} is {photo_size}"
-            )
+            actual = "{1}x{0}".format(*sizes[position])
+            expected = "{1}x{0}".format(*photos.sizes[position])
+            files.faults.add(pair.mask, f"it is {actual} pixels, but {pair.photo} is {expected}")
     return turns
 
 
-def _mask_fault(values: Sequence[int], is_lossy: int, label_map: LabelMap) -> str | None:
+def _mask_fault(values: Sequence[int], is_lossy: bool, label_map: LabelMap) -> str | None:
     if is_lossy and not label_map.is_thresholded and not set(values) <= {0, 255}:
         return _IS_JPEG
     if unknown := [value for value in values if value not in label_map.labels]:

@@ -33,7 +33,7 @@ _PROBABLY_BLENDED = (
 )
 
 _HEADER = np.dtype(
-    [("kind", "u1"), ("is_lossy", "?"), ("is_whole", "?"), ("values", "<u2"), ("compressed", "<u4")]
+    [("kind", "u1"), ("is_lossy", "?"), ("complete", "?"), ("values", "<u2"), ("compressed", "<u4")]
 )
 _COUNTS = ("pixels", "solid", "joined", "between")
 _VALUE = np.dtype([("number", "<i4"), ("color", "<i4"), *((name, "<i8") for name in _COUNTS)])
@@ -142,9 +142,7 @@ class MaskRecord:
         self._size, self._full_size = pixels.shape[1:3], (int(entry["height"]), int(entry["width"]))
         record = pixels[entry["slot"] : entry["slot"] + entry["slots"]].ravel()
         header = record[: _HEADER.itemsize].view(_HEADER)[0]
-        self.kind, self.is_lossy, self.is_complete, count, self._compressed = map(
-            int, header.tolist()
-        )
+        self.kind, self.is_lossy, self.is_complete, count, self._compressed = header.tolist()
         end = _HEADER.itemsize + count * _VALUE.itemsize
         self.values: np.ndarray = record[_HEADER.itemsize : end].view(_VALUE)
         """For each value: `number`, `color`, `pixels`, and the counts of `count_pixel_kinds`."""
@@ -154,9 +152,8 @@ class MaskRecord:
         """Each pixel's index in `values`, upright."""
         (height, width), is_turned = self._size, orientation in QUARTER_TURNS
         indices = self._rest[is_turned * height * width :][: height * width]
-        return turn_upright(
-            indices.reshape((width, height) if is_turned else self._size), orientation
-        )
+        shape = (width, height) if is_turned else (height, width)
+        return turn_upright(indices.reshape(shape), orientation)
 
     def full_size(self, orientation: int) -> np.ndarray:
         compressed = self._rest[2 * self._size[0] * self._size[1] :][: self._compressed]
@@ -167,7 +164,6 @@ class MaskRecord:
 def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Rotates and flips an array of shape (height, width) as an EXIF orientation says."""
     pixels = pixels.T if orientation in QUARTER_TURNS else pixels
-    row_step, column_step = (
-        -1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7))
-    )
+    row_step = -1 if orientation in (3, 4, 7, 8) else 1
+    column_step = -1 if orientation in (2, 3, 6, 7) else 1
     return pixels[::row_step, ::column_step]

@@ -4,7 +4,7 @@ Their results must never change. New runs do not use them.
 """
 
 from pipetrain_detection.formats.folder import ExportFolder, stem_of
-from pipetrain_detection.formats.labels import LabelledPhoto, Labels, resolve
+from pipetrain_detection.formats.labels import LabelledPhoto, Labels
 from pipetrain_detection.formats.version_2 import coco, voc, yolo
 
 _FORMATS = {"yolo": yolo, "coco": coco, "voc": voc}
@@ -27,9 +27,7 @@ def read(folder: ExportFolder) -> Labels | None:
             if photo.file not in kept:
                 folder.faults.remark(photo.file, "Images that are in no split are not used")
         elif kept.setdefault(photo.file, photo) is not photo:
-            other = resolve(kept[photo.file].location)
-            folder.faults.add(
-                resolve(photo.location), f"{photo.file} has labels already, in {other}"
-            )
+            other = kept[photo.file].location
+            folder.faults.add(photo.location, f"{photo.file} has labels already, in {other}")
     labels.photos = list(kept.values())
     return labels

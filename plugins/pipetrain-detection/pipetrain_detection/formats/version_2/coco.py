@@ -7,7 +7,7 @@ from typing import Any
 
 from pipetrain import InputError
 from pipetrain_detection.formats.folder import ExportFolder, stem_of
-from pipetrain_detection.formats.labels import Box, LabelledPhoto, Labels, parse_length
+from pipetrain_detection.formats.labels import Box, LabelledPhoto, Labels, parse_size
 from pipetrain_detection.formats.version_2.names import folder_split, split_in, stems
 
 
@@ -25,9 +25,8 @@ def read(folder: ExportFolder, files: Sequence[str], classes: Sequence[str] | No
     for file in files:
         document = _Document(folder, file)
         try:
-            names = {
-                entry["id"]: str(entry["name"]).strip() for entry in document.list_of("categories")
-            }
+            categories = document.list_of("categories")
+            names = {entry["id"]: str(entry["name"]).strip() for entry in categories}
             photos += document.photos(names)
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"an entry lacks {error}" if isinstance(error, KeyError) else str(error)
@@ -89,9 +88,10 @@ class _Document:
                 self._folder.faults.add(location, str(error))
                 by_id[entry["id"]] = None
                 continue
-            height, width = (parse_length(entry.get(key)) for key in ("height", "width"))
             split = self._split or folder_split(file)
-            by_id[entry["id"]] = LabelledPhoto(file, split, [], (height, width), location)
+            by_id[entry["id"]] = LabelledPhoto(
+                file, [], parse_size(entry.get), location, split=split
+            )
         return by_id
 
     def _is_of_this_split(self, image: str) -> bool:

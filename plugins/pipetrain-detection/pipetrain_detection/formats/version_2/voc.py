@@ -9,7 +9,7 @@ from lxml import etree
 
 from pipetrain.vision import split_named
 from pipetrain_detection.formats.folder import ExportFolder, stem_of
-from pipetrain_detection.formats.labels import Box, LabelledPhoto, Labels, parse_length
+from pipetrain_detection.formats.labels import Box, LabelledPhoto, Labels, parse_size
 from pipetrain_detection.formats.version_2.names import class_list, folder_split, stems
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -40,12 +40,9 @@ def read(folder: ExportFolder, files: Sequence[str], classes: Sequence[str] | No
         except etree.XMLSyntaxError as error:
             faults.add(f"{file}, line {error.lineno}", f"it is not valid XML: {error.msg}")
         else:
-            size = (
-                parse_length(tree.findtext("size/height")),
-                parse_length(tree.findtext("size/width")),
-            )
+            size = parse_size(tree.findtext, "size/")
             split = listed[stem][0] if listed else folder_split(image)
-            photos.append(LabelledPhoto(image, split, _boxes(folder, file, tree), size, file))
+            photos.append(LabelledPhoto(image, _boxes(folder, file, tree), size, file, split=split))
             difficult += sum(flag.text == "1" for flag in tree.iterfind("object/difficult"))
     if listed:
         for stem in sorted(listed.keys() - set(map(stem_of, files))):

@@ -27,7 +27,7 @@ def read(folder: ExportFolder, files: Sequence[str], classes: Sequence[str] | No
     unclaimed = {file.casefold(): file for file in folder.files(".txt")}
     texts, photos = dict(unclaimed), []
     for image in folder.images.files:
-        photo = LabelledPhoto(image, splits.get(image) if splits else folder_split(image))
+        photo = LabelledPhoto(image, split=splits.get(image) if splits else folder_split(image))
         beside = str(PurePosixPath(image).with_suffix(".txt")).casefold()
         # Labels may lie in a parallel tree, with the last images/ replaced by labels/.
         apart = re.sub(r"^(.*/)?images/", r"\1labels/", beside)

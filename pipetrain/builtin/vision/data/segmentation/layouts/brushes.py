@@ -46,13 +46,9 @@ class Brushes:
         tasks: dict[str, list[str]] = {}
         for file, match in regions.items():
             tasks.setdefault(match["task"], []).append(file)
-        urls, numbers = (
-            _task_urls(folder),
-            {name: number for number, name in enumerate(self.classes)},
-        )
-        if not self.photos.files or not (
-            urls or any("task-" in photo for photo in self.photos.files)
-        ):
+        urls = _task_urls(folder)
+        are_named_by_task = any("task-" in photo for photo in self.photos.files)
+        if not self.photos.files or not (urls or are_named_by_task):
             raise InputError(
                 f"{root} has Label Studio's brush files, which hold neither the photos nor their "
                 "names; put the photos there, with the project's export as JSON-MIN or CSV",
@@ -66,9 +62,7 @@ class Brushes:
                 photo = self._photo(task, urls.get(task, ()))
                 if photo in self.sources:
                     raise LookupError(f"{photo} has a mask already, {self.sources[photo][0]}")
-                parts = [
-                    (numbers[regions[file]["label"]], file, self._digest(file)) for file in files
-                ]
+                parts = [self._part(file, regions[file]["label"]) for file in files]
             except (LookupError, DamagedImage) as error:
                 folder.faults.add(files[0], str(error))
             else:
@@ -80,8 +74,10 @@ class Brushes:
                 return self.photos.find_url(url)
         return self.photos.find_url(urls[-1] if urls else f"task-{task}")
 
-    def _digest(self, file: str) -> str:
-        return xxh3_128_hexdigest(read_image_bytes(self._root / file))
+    def _part(self, file: str, label: str) -> tuple[int, str, str]:
+        """The digest makes the cache notice a change of the file."""
+        digest = xxh3_128_hexdigest(read_image_bytes(self._root / file))
+        return self.classes.index(label), file, digest
 
     def draw(self, source: bytes) -> np.ndarray:
         parts = json.loads(source)
@@ -113,9 +109,7 @@ def _task_urls(folder: LabelFolder) -> dict[str, list[str]]:
     for file in folder.files(".json", ".csv"):
         for task in _tasks(folder, file):
             data = task["data"] if isinstance(task.get("data"), dict) else task
-            found = [
-                value for value in data.values() if isinstance(value, str) and _is_photo(value)
-            ]
+            found = list(filter(_is_photo_url, data.values()))
             if found and urls.setdefault(str(task.get("id")), found) != found:
                 raise InputError(
                     f"{folder.root} has exports of several projects; keep one", option="root"
@@ -123,8 +117,9 @@ def _task_urls(folder: LabelFolder) -> dict[str, list[str]]:
     return urls
 
 
-def _is_photo(url: str) -> bool:
-    return any(part.lower().endswith(SUFFIXES) for part in url.split("?"))
+def _is_photo_url(value: object) -> bool:
+    parts = value.split("?") if isinstance(value, str) else []
+    return any(part.lower().endswith(SUFFIXES) for part in parts)
 
 
 def _tasks(folder: LabelFolder, file: str) -> list[dict[str, Any]]:

@@ -55,9 +55,8 @@ def read_class_files(folder: LabelFolder) -> DeclaredClasses | None:
             try:
                 found.append(read(folder, file))
             except InputError as error:
-                raise InputError(
-                    f"{error}. Mend it, or state the classes", option="classes"
-                ) from None
+                message = f"{error}. Fix it, or state the classes"
+                raise InputError(message, option="classes") from None
     for other in found[1:]:
         if other.numbers != found[0].numbers or other.colors != found[0].colors:
             raise InputError(
@@ -72,7 +71,7 @@ def ultralytics_classes(file: str, names: Mapping[int, str], mapping: Any) -> De
     """`mapping` is data.yaml's `label_mapping`, from the masks' values to numbers in `names`."""
     names = {0: BACKGROUND, 1: names[0]} if names.keys() == {0} else names
     if not mapping:
-        return _from_numbered(file, sorted((number, name) for number, name in names.items()))
+        return _from_numbered(file, sorted(names.items()))
     void = dict.fromkeys(("ignore_label", "255", "", "~", "null"), "void")
     name_of = {str(number): name for number, name in names.items()} | void
     if not isinstance(mapping, dict) or not all(
@@ -83,33 +82,25 @@ def ultralytics_classes(file: str, names: Mapping[int, str], mapping: Any) -> De
             f"{file}: `label_mapping` must give each value one of the numbers in `names`"
         )
     # A value that is not mapped stays as it is.
-    values = {**names, WHITE: "void"} | {
-        int(key): name_of[target] for key, target in mapping.items()
-    }
+    values = {**names, WHITE: "void"}
+    values |= {int(key): name_of[target] for key, target in mapping.items()}
     kept = list(dict.fromkeys(name for _, name in sorted(names.items()) if not is_void_name(name)))
     numbers = {name: number for number, name in enumerate(kept)}
-    return DeclaredClasses(
-        file, ValueTable(kept, {value: numbers.get(name, VOID) for value, name in values.items()})
-    )
+    labels = {value: numbers.get(name, VOID) for value, name in values.items()}
+    return DeclaredClasses(file, ValueTable(kept, labels))
 
 
 def _from_numbered(
-    file: str, names: Sequence[tuple[int, str]], colors: Sequence[tuple[str, int]] = ()
+    file: str, numbered: Sequence[tuple[int, str]], colors: Sequence[tuple[str, int]] = ()
 ) -> DeclaredClasses:
-    bare_names = [name for _, name in names]
-    if len(bare_names) < 2:
+    if len(numbered) < 2:
         raise InputError(f"{file} lists fewer than two classes")
-    is_plain = [number for number, _ in names] == list(range(len(names)))
-    if (
-        is_plain
-        and len(set(bare_names)) == len(bare_names)
-        and not any(map(is_void_name, bare_names))
-    ):
-        return DeclaredClasses(file, bare_names, colors)
-    void = [] if any(number == WHITE for number, _ in names) else [("void", WHITE)]
-    return DeclaredClasses(
-        file, value_table([(name, number) for number, name in names] + void, file), colors
-    )
+    numbers, names = [number for number, _ in numbered], [name for _, name in numbered]
+    are_plain = len(set(names)) == len(names) and not any(map(is_void_name, names))
+    if are_plain and numbers == list(range(len(numbers))):
+        return DeclaredClasses(file, names, colors)
+    values = [*zip(names, numbers, strict=True), *([] if WHITE in numbers else [("void", WHITE)])]
+    return DeclaredClasses(file, value_table(values, file), colors)
 
 
 def _from_lines(file: str, listed: _NamesAndColors) -> DeclaredClasses:
@@ -119,10 +110,12 @@ def _from_lines(file: str, listed: _NamesAndColors) -> DeclaredClasses:
 
 
 def _lines(folder: LabelFolder, file: str, pattern: str, form: str) -> Iterator[re.Match[str]]:
-    for place, line in folder.lines(file, _MAX_BYTES):
+    for location, line in folder.lines(file, _MAX_BYTES):
         if not line.startswith("#"):
             if len(line) > 1000 or not (found := re.fullmatch(pattern, line)):
-                raise InputError(f"{folder.root / place}: it must be {form}, and is {line!r:.80}")
+                raise InputError(
+                    f"{folder.root / location}: it must be {form}, and is {line!r:.80}"
+                )
             yield found
 
 
@@ -167,9 +160,7 @@ def _columns(folder: LabelFolder, file: str, *names: str) -> list[list[str]]:
     path, encoding = folder.root / file, json.detect_encoding(folder.read(file, _MAX_BYTES))
     cells = pipetrain.read_table(path, dict.fromkeys(names, "text"), encoding=encoding)[[*names]]
     if cells.isna().any(axis=None):
-        raise InputError(
-            f"{folder.root / file}, row {cells.isna().any(axis=1).idxmax()}: a cell is empty"
-        )
+        raise InputError(f"{path}, row {cells.isna().any(axis=1).idxmax()}: a cell is empty")
     return [[cell.strip() for cell in row] for row in cells.to_numpy().tolist()]
 
 

@@ -58,16 +58,9 @@ class LayoutFinder:
         return dict(sorted(found.items()))
 
     def sources(self, by_color: bool = False) -> list[MaskSource]:
-        """Those of the first layout that fits. `by_color` picks Cityscapes' coloured masks."""
-        for layout in (
-            self._voc(),
-            self._cityscapes(by_color),
-            self._in_sibling_folders(),
-            self._in_one_folder(),
-        ):
-            if found := list(layout):
-                return found
-        return []
+        """The folders of the first layout that fits. `by_color` picks Cityscapes' RGB masks."""
+        by_tool = list(self._voc()) or list(self._cityscapes(by_color))
+        return by_tool or list(self._in_sibling_folders()) or list(self._in_one_folder())
 
     def _files(self, folder: str) -> NamedImages:
         prefix = f"{folder}/"
@@ -144,13 +137,11 @@ class LayoutFinder:
             masks = {name: file for name, file in names.items() if _MASK_NAME.fullmatch(name)}
             photos = {name: file for name, file in names.items() if name not in masks}
             stems = {name.rpartition(".")[0] for name in photos} | photos.keys()
-            pair_count += sum(
-                MASK_ENDING.sub("", name.rpartition(".")[0]) in stems for name in masks
-            )
+            mask_stems = (MASK_ENDING.sub("", name.rpartition(".")[0]) for name in masks)
+            pair_count += sum(stem in stems for stem in mask_stems)
             if masks:
-                found.append(
-                    MaskSource(NamedImages(folder, photos), NamedImages(folder, masks), "beside")
-                )
+                images = NamedImages(folder, photos), NamedImages(folder, masks)
+                found.append(MaskSource(*images, "beside"))
         if 10 * pair_count > len(self._images):
             yield from found
 

@@ -53,9 +53,6 @@ def pair_by_name(photos: NamedImages, masks: NamedImages, faults: Faults) -> dic
                 faults.add(path, f"{photo} has a mask already, {mask_of[photo]}")
             break
         else:
-            is_missing = causes[0].startswith("there is no")
-            faults.add(
-                path,
-                f"{photos.display_name} has no image of that name" if is_missing else causes[0],
-            )
+            missing = f"{photos.display_name} has no image of that name"
+            faults.add(path, missing if causes[0].startswith("there is no") else causes[0])
     return {photos.paths[photo]: masks.paths[mask] for photo, mask in mask_of.items()}

@@ -14,13 +14,8 @@ from pipetrain.builtin.vision.data.label_files.folder import LabelFolder
 from pipetrain.builtin.vision.data.label_files.splits import splits_in
 from pipetrain.builtin.vision.data.label_files.yolo_settings import YoloSettings, read_yolo_settings
 from pipetrain.builtin.vision.data.segmentation.classes import DeclaredClasses
+from pipetrain.builtin.vision.data.segmentation.layouts import class_files
 from pipetrain.builtin.vision.data.segmentation.layouts.brushes import Brushes, brush_files
-from pipetrain.builtin.vision.data.segmentation.layouts.class_files import (
-    CITYSCAPES,
-    PASCAL_VOC,
-    read_class_files,
-    ultralytics_classes,
-)
 from pipetrain.builtin.vision.data.segmentation.layouts.exports import LayoutFinder, MaskSource
 from pipetrain.builtin.vision.data.segmentation.layouts.pairs import (
     MASK_FOLDERS,
@@ -39,6 +34,8 @@ from pipetrain.toolkit import Rule, first_few
 if TYPE_CHECKING:
     import numpy as np
 
+# CVAT and Ultralytics, which write these, show photos as EXIF turns them.
+_FILES_OF_UPRIGHT_TOOLS = (".yaml", ".yml", "labelmap.txt", "label_colors.txt")
 _VOC_PHOTO = re.compile(r"20(0[7-9]|1[0-2])_[0-9]{6}\.png")
 
 
@@ -62,11 +59,8 @@ def find_mask_folder(root: Path) -> MaskFolder | None:
 def read_layout(root: Path, splits: Splits, has_classes: bool, faults: Faults) -> MaskLayout:
     """`has_classes` says that the pipeline states the classes, so the export's are not read."""
     # A stored run keeps its photos and splits, and takes no classes from the folder's other files.
-    if (
-        not Rule.MASK_EXPORT_LAYOUTS.applies()
-        and root.is_dir()
-        and (found := stored_pairs(root, faults))
-    ):
+    is_old_run = not Rule.MASK_EXPORT_LAYOUTS.applies()
+    if is_old_run and root.is_dir() and (found := stored_pairs(root, faults)):
         return MaskLayout(*found)
     return layout_of(MaskFolder(root, faults), splits, has_classes)
 
@@ -78,7 +72,7 @@ def layout_of(folder: MaskFolder, splits: Splits, has_classes: bool) -> MaskLayo
     finder = _layout_finder(folder)
     if not (sources := finder.sources()):
         raise _no_layout(folder)
-    kind, declared = sources[0].kind, None if has_classes else read_class_files(folder)
+    kind, declared = sources[0].kind, None if has_classes else class_files.read_class_files(folder)
     colors = [color for _, color in declared.colors] if declared else []
     if kind == "cityscapes" and colors and len(set(colors)) == len(colors):
         sources = finder.sources(by_color=True)
@@ -91,14 +85,10 @@ def layout_of(folder: MaskFolder, splits: Splits, has_classes: bool) -> MaskLayo
     if not has_classes and declared is None:
         declared = _implied_classes(sources, settings)
     subsets = settings.subsets or layout_subsets(folder, sources, splits is not None)
-    pairs = assign_pairs(
-        folder, [MaskPair("", *paths) for paths in mask_of.items()], subsets, splits
-    )
+    unassigned = [MaskPair("", photo, mask) for photo, mask in mask_of.items()]
+    pairs = assign_pairs(folder, unassigned, subsets, splits)
     notes = [*_unused_folder_notes(folder, sources), *folder.images.notes]
-    # CVAT and Ultralytics show photos as EXIF turns them.
-    is_upright = declared is not None and declared.file.lower().endswith(
-        (".yaml", ".yml", "labelmap.txt", "label_colors.txt")
-    )
+    is_upright = declared is not None and declared.file.lower().endswith(_FILES_OF_UPRIGHT_TOOLS)
     return MaskLayout(pairs, notes, declared, "upright" if is_upright else None)
 
 
@@ -131,18 +121,17 @@ def _implied_classes(
 ) -> DeclaredClasses | None:
     first = sources[0]
     if first.kind == "cityscapes":
-        return CITYSCAPES
+        return class_files.CITYSCAPES
     if first.kind == "voc":
         # Many other sets borrow its folders' names, but not those of its photos.
         names = (name for source in sources for name in source.masks.paths)
-        return PASCAL_VOC if all(map(_VOC_PHOTO.fullmatch, names)) else None
+        return class_files.PASCAL_VOC if all(map(_VOC_PHOTO.fullmatch, names)) else None
     # Without a folder of masks in data.yaml, its names are the classes of boxes.
     if settings.names and (
         "masks_dir" in settings.keys or first.masks.folder.lower().endswith("masks")
     ):
-        return ultralytics_classes(
-            settings.file, settings.names, settings.keys.get("label_mapping")
-        )
+        mapping = settings.keys.get("label_mapping")
+        return class_files.ultralytics_classes(settings.file, settings.names, mapping)
     return None
 
 
@@ -172,15 +161,10 @@ def _brush_layout(folder: MaskFolder, splits: Splits) -> MaskLayout:
         if photo not in brushes.sources:
             folder.faults.remark(photo, "Photos without a mask are not used")
     pairs = [MaskPair("", photo, *mask) for photo, mask in brushes.sources.items()]
+    pairs = assign_pairs(folder, pairs, (), splits)
     declared = DeclaredClasses("Label Studio's files", brushes.classes)
     # A browser shows photos as EXIF turns them.
-    return MaskLayout(
-        assign_pairs(folder, pairs, (), splits),
-        folder.images.notes,
-        declared,
-        "upright",
-        brushes.draw,
-    )
+    return MaskLayout(pairs, folder.images.notes, declared, "upright", brushes.draw)
 
 
 def _unused_folder_notes(folder: LabelFolder, sources: Sequence[MaskSource]) -> list[str]:

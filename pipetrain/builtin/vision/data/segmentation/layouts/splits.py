@@ -68,11 +68,8 @@ class MaskFolder(LabelFolder):
 
     def files(self, *suffixes: str) -> list[str]:
         """Leaves out Pascal VOC's lists, most of which are for its other tasks."""
-        return [
-            file
-            for file in super().files(*suffixes)
-            if not file.lower().startswith(tuple(self._years))
-        ]
+        lists = tuple(self._years)
+        return [file for file in super().files(*suffixes) if not file.lower().startswith(lists)]
 
 
 def layout_subsets(
