@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-_MOST_OPERATORS = 8
+_MAX_OPERATORS = 8
 
 
 class Operator(TypedDict):
-    """For each step. The seconds leave out the operators that it calls."""
+    """An operator's calls and seconds per step, without the time of operators that it calls."""
 
     name: str
     calls: float
@@ -24,7 +24,7 @@ class Profile:
     last_step: int
     seconds: float
     seconds_before: float | None
-    """Of the warm-up steps, which had no profiler."""
+    """The median of the warm-up steps, which ran without the profiler."""
     stages: dict[str, float]
     operators: list[Operator]
     trace: Path | None
@@ -36,7 +36,10 @@ class Profile:
         before = f", and {_ms(self.seconds_before)} ms before it" if self.seconds_before else ""
         slowest = max(self.stages, key=self.stages.__getitem__)
         stages = [(name, seconds, "") for name, seconds in self.stages.items() if seconds]
-        operators = [(it["name"], it["seconds"], f"{it['calls']:,.4g}") for it in self.operators]
+        operators = [
+            (operator["name"], operator["seconds"], f"{operator['calls']:,.4g}")
+            for operator in self.operators
+        ]
         width = max(len(name) for name, _, _ in [*stages, *operators])
 
         def table(title: str, extra: str, rows: list[tuple[str, float, str]]) -> Iterator[str]:
@@ -66,15 +69,15 @@ def slowest_operators(averages: Iterable[Any], steps: int, on_gpu: bool) -> list
     """From the profiler's `key_averages()`. With `on_gpu`, by the time of their kernels."""
     operators = [
         Operator(
-            name=each.key[:60],
-            calls=each.count / steps,
-            seconds=(each.self_device_time_total if on_gpu else each.self_cpu_time_total)
+            name=operator.key[:60],
+            calls=operator.count / steps,
+            seconds=(operator.self_device_time_total if on_gpu else operator.self_cpu_time_total)
             / (1e6 * steps),
         )
-        for each in averages
-        if each.device_type.name == "CPU" and not each.is_user_annotation
+        for operator in averages
+        if operator.device_type.name == "CPU" and not operator.is_user_annotation
     ]
-    return sorted(operators, key=lambda each: -each["seconds"])[:_MOST_OPERATORS]
+    return sorted(operators, key=lambda operator: -operator["seconds"])[:_MAX_OPERATORS]
 
 
 def _ms(seconds: float) -> str:
