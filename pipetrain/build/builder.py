@@ -112,7 +112,7 @@ class Builder(RunParts):
 
     def build_models(self) -> None:
         """Seeds first, so the models get the weights that a script with that seed gives them."""
-        if self._rng_after_models is not None:  # They were built for the data.
+        if self._rng_after_models is not None:  # The data's factory had them built.
             rng.set_state(self._rng_after_models, self.device)
             for name, model in self.models.items():  # The data may have added layers.
                 self._place(model, "models")
@@ -209,8 +209,8 @@ class Builder(RunParts):
         """The optimizer that a schedule names or shares its name with, or else all of them."""
         names = list(self.plan.sections["optimizers"])
         namesake = schedule.name if schedule.name in names and schedule.name != "main" else None
-        stated = schedule.settings.get("optimizer", namesake)
-        return [stated] if stated else names
+        named = schedule.settings.get("optimizer", namesake)
+        return [named] if named else names
 
     def _schedule(self, component: Component) -> Any:
         driven = self.optimizers_driven_by(component)

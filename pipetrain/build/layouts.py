@@ -20,7 +20,7 @@ _SAMPLES_TRIED = 16
 
 
 def set_layouts(builder: Builder, data: PreparedData) -> None:
-    """For a run that cuts its batches: into micro-batches, or among processes."""
+    """Gives the strategy the layouts, for a run with micro-batches or several processes."""
     strategy = builder.strategy
     strategy.stored_layout, strategy.layout = measure_layouts(data, builder.view.task)
     if builder.plan.loader.micro_batch_size and not strategy.layout.can_cut:

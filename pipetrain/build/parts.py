@@ -55,7 +55,7 @@ class RunParts:
         self.directions: dict[str, bool | None] = {}
         """For each metric in use, whether higher is better."""
         self.monitors: dict[str, Monitor] = {}
-        """By the key of the option that has each."""
+        """The monitors that options name, by each option's key."""
         self.monitored: dict[tuple[str, str], str] = {}
         """For each monitored split and metric, the place in the pipeline that asks for it."""
 

@@ -35,7 +35,7 @@ def existing_run(location: Location) -> Path:
 def stored_plan(
     folder: Path, overrides: Overrides | None, stand_ins: Mapping[str, Any] | None = None
 ) -> Plan:
-    """`stand_ins` take the place of live objects that are no longer at hand."""
+    """`stand_ins` take the place of live objects that are not available."""
     overrides = overrides or {}
     dropped = tuple(f"{'.'.join(plural_key(key))}." for key in dropped_by(overrides))
     objects = latest_live_objects.get(folder, stand_ins or {})

@@ -18,7 +18,7 @@ from pipetrain.data.targets import DataTargets
 
 
 def build_task(builder: Builder, example: Batch | None) -> Task:
-    """Its factory sees `example` as `run.batch`, and the losses that are live objects."""
+    """The task's factory sees `example` as `run.batch`, and the losses that are live objects."""
     plan = builder.plan
     live = {
         name: plan.live.get(component.key) for name, component in plan.sections["losses"].items()

@@ -123,7 +123,7 @@ def _rename_staged(path: Path) -> bool:
 
 
 def read(path: Path, only_small_values: bool = False) -> dict[str, Any]:
-    """With `only_small_values` it is quick: the tensors are neither loaded nor checked."""
+    """Loads and verifies a checkpoint. `only_small_values` skips the tensors, and is quick."""
     path = newest(path)
     try:
         # torch.load does not look at the checksums that torch.save writes.

@@ -18,7 +18,7 @@ Digests = Mapping[str, str]
 _WORDS = {1: torch.uint8, 2: torch.int16}
 _WORDS_AT_ONCE = 2**21
 _digests_by_checksum: dict[tuple[int, ...], str] = {}
-"""For weights on a GPU as they were built, to avoid copying them to the CPU again."""
+"""The digests of frozen weights on a GPU, cached to avoid copying those to the CPU again."""
 
 
 def digests_as_built(model: nn.Module) -> Digests:

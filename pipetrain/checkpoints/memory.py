@@ -34,7 +34,7 @@ def _left_in_control_groups(root: Path) -> Iterator[int]:
         limit, use, cache = _V1 if controller else _V2
         for group in (path, *path.parents):
             folder = root / "sys/fs/cgroup" / controller / group
-            with suppress(OSError, ValueError):  # It is not mounted here, or its limit is "max".
+            with suppress(OSError, ValueError):  # The group is not mounted, or has no limit.
                 allowed, used, counts = (
                     (folder / file).read_text(encoding="utf-8")
                     for file in (limit, use, "memory.stat")

@@ -261,7 +261,7 @@ class DDPStrategy(Strategy):
         )
 
     def _seed_all_ranks_alike(self, *purpose: int | str) -> None:
-        """For whatever changes the weights, which must stay the same on every rank."""
+        """Seeds optimizers and schedules, whose changes to the weights must match on all ranks."""
         rng.seed_globals(rng.derive(*self._key, *purpose), self._device)
 
     def _materialise_lazy_modules(self, part: MicroBatch, forward: Forward) -> None:
@@ -279,7 +279,7 @@ class DDPStrategy(Strategy):
         self._seed_by_rank()
 
     def _replica(self, trained: list[Tensor]) -> Replica:
-        """One for each set of optimizers, rebuilt whenever layers are frozen or unfrozen."""
+        """The DDP wrapper for a set of optimizers, rebuilt when layers are frozen or unfrozen."""
         trainable = [parameter.requires_grad for parameter in trained]
         if self._replicas.get(id(trained), (None,))[0] != trainable:
             self._replicas.pop(id(trained), None)

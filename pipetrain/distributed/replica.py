@@ -45,7 +45,7 @@ class Replica:
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
         }
         self._used = nn.Parameter(torch.zeros(len(self._parameters), device=trainable[0].device))
-        """Its gradient has a 1 for each parameter that this process used."""
+        """A dummy parameter, whose gradient has a 1 for each parameter that this process used."""
         self._awaited: set[int] = set()
         self._unused_last_time: set[int] = set()
         self._edges = [get_gradient_edge(parameter) for parameter in self._parameters]

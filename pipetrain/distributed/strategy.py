@@ -85,7 +85,7 @@ class Strategy:
     is_rank0 = True
     """Rank 0 alone reports, saves and writes the record."""
     stored_layout = layout = Layout()
-    """Of batches as stored, and as the model gets them. Measured only if batches are split."""
+    """The layouts of stored batches and of the model's. Measured only if batches are split."""
 
     # Collective calls. Every rank must make each of these.
 
@@ -148,11 +148,11 @@ class Strategy:
         """Leaves the attached modules fit for use outside the run."""
 
     def publish_once(self, function: Callable[P, T]) -> Callable[P, T]:
-        """For work that every rank repeats: only rank 0's call publishes anything."""
+        """Wraps work that every rank repeats, so that only rank 0's call publishes values."""
         return function
 
     def hide_process_group(self) -> AbstractContextManager[None]:
-        """For what rank 0 does alone, where torchmetrics, say, would wait for the others."""
+        """Makes `dist.is_initialized()` false, so that work on one rank waits for no others."""
         return nullcontext()
 
     def show_process_group(self) -> AbstractContextManager[None]:
@@ -164,7 +164,7 @@ class Strategy:
         return None
 
     def resume_flags(self) -> str:
-        """What `pipetrain resume RUN` needs in order to go on with the same processes."""
+        """The flags that `pipetrain resume RUN` needs to use the same processes."""
         return ""
 
     # One batch, in the order of the calls.

@@ -23,7 +23,7 @@ _CLASS_KEYS = ("classes", "class_counts", "output_shape")
 
 
 def evaluate(trained: TrainedRun, split: str | None, out: Path | None) -> tuple[str, Run]:
-    """By default on the test split, or else on valid. The run's own record is not touched."""
+    """Scores `split`, by default test or else valid. The run's own record is not touched."""
     if "data_fingerprint" not in trained.attributes:
         raise InputError(
             f"the record of {trained.builder.folder} is lost, and with it what the weights were "

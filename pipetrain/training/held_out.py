@@ -35,7 +35,7 @@ class EvaluationSet:
 
 
 def choose_samples(trained: TrainedRun, asked: str | None) -> EvaluationSet:
-    """By default from the test split, or else from valid, or else from train."""
+    """Takes them from the split `asked` for: by default test, or else valid, or else train."""
     prepared, settings = trained.data.prepared, trained.builder.plan.split
     if (task := trained.saved["data"]["task"]) != prepared.info.task:
         place = trained.builder.plan.locate("data")

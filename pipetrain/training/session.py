@@ -54,7 +54,7 @@ class Session:
     ) -> None:
         self.state, self._start = state, start
         self.stopped = False
-        """Whether it has saved and stopped before the end, at a pause or a signal."""
+        """Whether the run has saved and stopped before its end, at a pause or a signal."""
         self._signals = Signals(interactive=not state.log.quiet)
         self._record = RecordWriter(state)
         self.reporters = Reporters(state, self._record)
@@ -171,7 +171,7 @@ class Session:
                 strategy.barrier()
 
     def evaluate(self, split: str, folder: Path) -> None:
-        """One pass over a split, into a record of its own in `folder`."""
+        """Runs one pass over a split, and writes a separate record of it in `folder`."""
         with (
             _explaining_errors(folder, self.state.strategy, self.state),
             reading_as({"reading_version": self.state.data.reading_version}),

@@ -162,11 +162,11 @@ class SklearnMetric(MetricMethods):
             y_true, y_pred, options = self._with_labels(outputs, targets)
         call = partial(self._function, **options)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They would be about each pass's undefined scores.
+            warnings.simplefilter("ignore")  # Or each pass would warn of undefined scores.
             try:
                 return call(y_true, y_pred)
             except (TypeError, AttributeError):
-                with suppress(TypeError, AttributeError):  # It may be written for tensors.
+                with suppress(TypeError, AttributeError):  # The function may expect tensors.
                     return call(torch.from_numpy(y_true), torch.from_numpy(y_pred))
                 raise
 

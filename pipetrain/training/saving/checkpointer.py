@@ -125,13 +125,13 @@ class Checkpointer:
 
     @contextmanager
     def final_weights(self) -> Iterator[None]:
-        """For the test, after `save_at_end`. The models are left with the weights it scores."""
+        """Gives the models the weights to test, which they keep. Call `save_at_end` first."""
         state = self._state
         is_unused = self._best and not weights.uses_its_best(state.pipeline)
         best, run_id = state.strategy.from_rank0(
             ({} if is_unused else self._best, self._attributes["run_id"])
         )
-        if self._is_throwaway:  # Its caller compares the trained weights.
+        if self._is_throwaway:  # A replay or a dry run compares the last weights, not the best.
             best = None
         if best and best["step"] != state.progress.step:
             score = f", by {best['monitor']} {best['value']:,.6g}" if best["monitor"] else ""
@@ -171,7 +171,7 @@ class Checkpointer:
             if (reason := reasons.get(saver.key)) is None:
                 continue
             methods = saver.methods
-            if not methods.writes_in_background:  # It may count on the other savers' files, too.
+            if not methods.writes_in_background:  # The saver may read the other savers' files.
                 self.writer.finish()
             # A run that stops or ends would wait for the write at once, so a copy would be wasted.
             in_background = bool(methods.writes_in_background) and reason in ("interval", "summary")

@@ -46,7 +46,7 @@ class StartingPoint:
     """A new run's splits, until they are written."""
     best_file: best.StartingBest = field(default_factory=best.StartingBest)
     in_scratch: bool = False
-    """Whether it is a temporary copy of the run, for a replay or a fork."""
+    """Whether the folder is a temporary copy of the run's, for a replay or a fork."""
 
 
 def from_scratch(state: RunState, parent: Parent | None) -> StartingPoint:

@@ -90,7 +90,7 @@ def inherited_from_parent(plan: Plan, parent: Parent | None) -> InheritedData:
 
 
 def inherited_on_resume(plan: Plan, folder: Path, record: Record) -> InheritedData:
-    """The same for a resume, which builds the data as the run's start did."""
+    """What the run inherited at its start, so that a resume builds the same data."""
     history = History.read(folder, record.attributes)
     if "warm_start" not in record.attributes:
         return InheritedData(history=history)

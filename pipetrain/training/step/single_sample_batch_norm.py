@@ -41,7 +41,7 @@ class SingleSampleBatchNorm:
         backward: Backward | None,
         trained: list[Tensor],
     ) -> ForwardResult:
-        """As the strategy's. A run with one sample in every pass is refused."""
+        """Wraps `Strategy.forward_backward`. A run with one sample in every pass is refused."""
         if micro_batch.batch.size > 1:
             return self._strategy.forward_backward(micro_batch, forward, backward, trained)
         # A layer whose `forward` is already patched, as under sync_batch_norm, is left alone.

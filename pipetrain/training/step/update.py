@@ -69,7 +69,7 @@ class Updater:
             if (denominator := denominator_of(loss)) is not None
         }
         self.summed_losses: set[str] = set()
-        """Those with `reduction="sum"`. A custom step may divide them by the batch size itself."""
+        """Losses with `reduction="sum"`, but not under a custom step, which may average them."""
         if not self._is_custom_step:
             self.summed_losses = {name for name, loss in parts.losses.items() if is_a_sum(loss)}
         self._records_weighted_total = Rule.TOTAL_LOSS.applies()
@@ -286,14 +286,15 @@ class BatchUpdate:
             loss.backward()
 
     def _step_optimizers(self, optimizer_set: OptimizerSet) -> None:
+        """Unscales and clips the gradients, and steps the optimizers that need no closure."""
         scaler, clip_norm = self._updater.scaler, self._updater.settings.clip_norm
         for table in optimizer_set.to_densify:
             table.grad = None if table.grad is None else table.grad.to_dense()
         if self._updater.shares_overflow and len(optimizer_set.optimizers) > 1:
             optimizer_set.share_overflow()
-        optimizers = (
-            optimizer_set.without_closure if scaler is None else optimizer_set.unscale(scaler)
-        )
+        optimizers = optimizer_set.without_closure
+        if scaler is not None:
+            optimizers = optimizer_set.unscale(scaler)
         if clip_norm is not None:
             norm = optimizer_set.clip(clip_norm)
             weight: Tensor | int = self._batch.size
