@@ -76,7 +76,7 @@ def listing(folder: Path, browser: webdriver.Chrome) -> None:
             for repeat in range(3):
                 browser.get("about:blank")
                 if is_changed:
-                    ask(url, "marks", key="run-0", note=str(repeat))
+                    ask(url, "tags", key="run-0", note=str(repeat))
                 start = perf_counter()
                 browser.get(url)
                 laid_out = "return document.body.offsetHeight && window.runs?.rows.length"

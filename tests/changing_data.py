@@ -36,9 +36,9 @@ def saved_as(kind, numbers, column="amount"):
         return {"use": "table", "path": "d.csv", "target": "y", "exclude": ["patient"]}
     if kind == "folder":
         shutil.rmtree("photos", ignore_errors=True)
-        for place, number in enumerate(numbers):
-            # Named by place, so that reordering renames them.
-            file = Path("photos", label(number), f"p{patient(number)}", f"{place:03}.png")
+        for position, number in enumerate(numbers):
+            # Named by position, so that reordering renames them.
+            file = Path("photos", label(number), f"p{patient(number)}", f"{position:03}.png")
             file.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(np.array([[number, 0], [255, 9]], np.uint8)).save(file)
         return {"use": "vision.folder", "root": "photos", "size": 2, "cache": "cache"}
@@ -64,7 +64,7 @@ def pipeline(data, **tables):
 
 
 def warm_start(data, parent, out=None, **tables):
-    """At a rate too small to change a weight."""
+    """Trains at a learning rate too small to change a weight."""
     overrides = {"run.weights": str(parent.folder), "optimizer.lr": 1e-30}
     return pipetrain.train(pipeline(data, **tables), overrides=overrides, out=out)
 

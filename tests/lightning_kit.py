@@ -30,8 +30,8 @@ def lightning_trainer(package=lightning, **options):
     return package.Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet, **options)
 
 
-def assert_same_weights(ours, theirs):
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+def assert_same_weights(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
 class Classifier(lightning.LightningModule):

@@ -208,7 +208,9 @@ def _class_scores(logits, labels, counted):
     if count == 2:  # Unless an average is asked for, scores are those of the second class.
         of_second = _from_counts(true, guess, labels=[1])
         expected |= {name: score for name, score in of_second.items() if "__" not in name}
-        expected |= _ranked(pairs) | {k: v for k, v in _ranked(pairs[1:]).items() if "__" not in k}
+        expected |= _ranked(pairs) | {
+            key: area for key, area in _ranked(pairs[1:]).items() if "__" not in key
+        }
     else:
         expected |= _ranked(pairs)
         expected["top_k"] = sk.top_k_accuracy_score(true, logits, k=2, labels=range(count))
@@ -229,7 +231,10 @@ def _label_scores(logits, labels, counted):
     expected |= _from_counts(true, guess, labels=np.flatnonzero((true | guess).any(0)))
     columns = list(zip(true.T, guess.T, odds.T, counted.T, strict=True))
     expected |= _ranked([(own[kept] == 1, scores[kept]) for own, _, scores, kept in columns])
-    matrices = [sk.confusion_matrix(t[kept], g[kept], labels=[0, 1]) for t, g, _, kept in columns]
+    matrices = [
+        sk.confusion_matrix(actual[kept], guessed[kept], labels=[0, 1])
+        for actual, guessed, _, kept in columns
+    ]
     return expected, np.stack(matrices)
 
 

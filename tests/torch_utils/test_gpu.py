@@ -42,11 +42,11 @@ def on_the_gpu(monkeypatch):
 def test_the_gpu_gives_the_cpus_losses_on_every_data_path(wrap, workers):
     pipeline = small(data={"train": wrap(points(50))}, loader={"workers": workers})
     gpu, cpu = (
-        pipetrain.train(pipeline, overrides={"run.device": each}) for each in ("auto", "cpu")
+        pipetrain.train(pipeline, overrides={"run.device": device}) for device in ("auto", "cpu")
     )
     assert gpu.attributes["device"] == "cuda:0"
     assert_same_run(gpu, cpu, tolerance=1e-4)
-    assert all(each.is_cpu for each in checkpoint(gpu)["models"]["main"].values())
+    assert all(tensor.is_cpu for tensor in checkpoint(gpu)["models"]["main"].values())
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -96,7 +96,7 @@ def test_a_step_never_waits_for_the_device():
 
 
 @pytest.mark.parametrize("way", [*WAITS, *NO_WAITS])
-def test_the_simulated_gpu_has_the_real_ones_waits(way):
+def test_the_simulated_gpu_waits_where_a_real_gpu_does(way):
     x = torch.rand(8, 3, device="cuda")
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
@@ -104,7 +104,9 @@ def test_the_simulated_gpu_has_the_real_ones_waits(way):
             way(x)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert any("called a synchronizing" in str(each.message) for each in caught) == (way in WAITS)
+    assert any("called a synchronizing" in str(warning.message) for warning in caught) == (
+        way in WAITS
+    )
 
 
 def test_a_layer_before_a_frozen_rnn_trains():
@@ -149,7 +151,7 @@ def test_cuda_graphs_give_the_eager_records():
     assert_same_run(compiled, pipetrain.train(pipeline), tolerance=1e-4)
 
 
-def test_so_do_those_of_a_sequential():
+def test_cuda_graphs_of_a_sequential_give_the_eager_records():
     model = {"use": lambda: nn.Sequential(nn.Linear(4, 3), nn.ReLU())}
     pipeline = small(run={"length": "3 epochs"}, model=model)
     assert_same_run(

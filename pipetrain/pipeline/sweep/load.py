@@ -50,7 +50,7 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
     draft = Draft(layers, mistakes)
     table = draft.tree.table.get("sweep")
     shares_monitor = Rule.SWEEP_SHARES_MONITOR.applies()
-    default = (pipeline_monitor(draft.parts) if shares_monitor else None) or Sweep.monitor
+    default = (pipeline_monitor(draft) if shares_monitor else None) or Sweep.monitor
     if table is None:
         mistakes.raise_any()
         plan = draft.plan()

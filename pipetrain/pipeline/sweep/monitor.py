@@ -1,13 +1,12 @@
 """What ranks a sweep's trials, and which values would make their scores why_incomparable."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from pipetrain.api.members import members_of
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.protocols import FactoryMethods
+from pipetrain.pipeline.load import Draft
 from pipetrain.pipeline.merge import plural_key
-from pipetrain.pipeline.options import Checked
 from pipetrain.pipeline.plan import Component
 from pipetrain.pipeline.sweep.values import KeyPath, SweptKey
 from pipetrain.pipeline.tree import Node, plain
@@ -22,16 +21,18 @@ def monitor_priority(component: Component) -> int:
     return members_of(component.factory, FactoryMethods).monitor_priority or 0
 
 
-def pipeline_monitor(parts: Mapping[str, Checked]) -> Monitor | None:
+def pipeline_monitor(draft: Draft) -> Monitor | None:
     """The monitor by which the pipeline chooses its best weights, if it has one."""
-    components = [*parts["savers"].value.values(), *parts["schedules"].value.values()]
+    components = [*draft.parts["savers"].value.values(), *draft.parts["schedules"].value.values()]
     choosers = [component for component in components if component and monitor_priority(component)]
     for component in sorted(choosers, key=monitor_priority, reverse=True):
         stated = component.options.get("monitor")
         monitor = stated[0] if isinstance(stated, list) and stated else stated
         is_saver = component.section == "savers"
         if isinstance(monitor, Monitor) and (is_saver or monitor.split == "valid"):
-            return monitor
+            is_written = "monitor" in draft.tree.nearest(component.key).table
+            # A default of "min loss" is the sweep's own default, which is spelt "loss".
+            return monitor if is_written or str(monitor) != "min loss" else None
     return None
 
 
