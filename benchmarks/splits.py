@@ -63,7 +63,7 @@ def main(count: int, folder: Path) -> None:
     }
     changed = sample_hashes_of(rows.sample(frac=0.9, random_state=0), path)
     with timed("find them again, fewer and shuffled"):
-        History.read(folder, attributes).recognise(changed)
+        History.read(folder, attributes).match_samples(changed)
 
     grouped = sample_hashes_of(rows, path)
     with timed(f"hash, find the id, split {count // 10:,} groups"):

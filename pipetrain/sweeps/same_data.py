@@ -45,7 +45,7 @@ def check_same_data(plan: Plan, prepared: PreparedData, peers: Sequence[Path]) -
             continue
         if attributes["data_fingerprint"] == prepared.fingerprint:
             return
-        match = History.read(peer, attributes).recognise(prepared.assignment.sample_hashes)
+        match = History.read(peer, attributes).match_samples(prepared.assignment.sample_hashes)
         if changes := match.changes:
             where = ", ".join(paths) or "the data"
             raise DataChanged(

@@ -41,7 +41,7 @@ def choose_samples(trained: TrainedRun, asked: str | None) -> EvaluationSet:
         place = trained.builder.plan.locate("data")
         raise InputError(f"{place}: the model was trained for {task}, and this data is not")
     sample_hashes, history = prepared.assignment.sample_hashes, trained.history
-    match, same_settings = history.recognise(sample_hashes), settings == history.settings
+    match, same_settings = history.match_samples(sample_hashes), settings == history.settings
     as_trained = same_settings and not match.changes
     with reading_as(trained.attributes):
         codes = (

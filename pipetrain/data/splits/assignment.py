@@ -63,7 +63,7 @@ def _assign_warm_start(
     sample_hashes: SampleHashes, settings: SplitSettings, split_maker: SplitMaker, parent: History
 ) -> Assignment:
     """Holds out no sample that the parent's weights have trained on."""
-    sample_match, requested = parent.recognise(sample_hashes), split_maker.make()
+    sample_match, requested = parent.match_samples(sample_hashes), split_maker.make()
     earlier, split = sample_match.earlier_split_by_group(sample_hashes), requested.copy()
     in_train, maybe_trained = (
         sample_hashes.source == TRAIN,

@@ -108,7 +108,7 @@ class History:
             return self.stored.samples.split
         return None
 
-    def recognise(self, sample_hashes: SampleHashes) -> SampleMatch:
+    def match_samples(self, sample_hashes: SampleHashes) -> SampleMatch:
         if (unchanged := self._unchanged(sample_hashes)) is not None:
             return unchanged
         if self.stored is None:

@@ -237,7 +237,7 @@ def _with_original_attributes(state: RunState, saved: Mapping[str, Any] | None) 
 
 def _data_has_changed(state: RunState, record: Record) -> InputError:
     history = History.read(state.folder, record.attributes)
-    changes = history.recognise(state.data.assignment.sample_hashes).changes or [
+    changes = history.match_samples(state.data.assignment.sample_hashes).changes or [
         "its splits differ"
     ]
     paths = [str(option) for option in state.plan.data.options.values() if isinstance(option, Path)]
