@@ -34,7 +34,7 @@ from pipetrain.build.view import View
 from pipetrain.checkpoints import frozen
 from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Plan, Ref
-from pipetrain.pipeline.signature import is_torchs
+from pipetrain.pipeline.signature import is_from_torch
 from pipetrain.records.log import Log
 from pipetrain.torch_utils import rng
 from pipetrain.torch_utils.modes import flags_of
@@ -97,7 +97,7 @@ class Builder(RunParts):
             with restoring(is_restored):
                 return component.factory(*arguments, **options)
         except (ValueError, TypeError, AssertionError) as error:
-            if not is_torchs(component.factory) or isinstance(error, InputError):
+            if not is_from_torch(component.factory) or isinstance(error, InputError):
                 raise
             raise InputError(f'"{component.use}" refuses its options: {error}') from error
 

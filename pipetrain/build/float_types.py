@@ -160,7 +160,7 @@ def _copy_sharing_weights(model: nn.Module) -> nn.Module:
         if may_write
         else [parameter for parameter in model.parameters() if not is_lazy(parameter)]
     )
-    return modes.copy_of(model, shared)
+    return modes.copy_model(model, shared)
 
 
 def _weight_types(builder: Builder) -> set[torch.dtype]:

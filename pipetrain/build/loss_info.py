@@ -9,7 +9,7 @@ from pipetrain.api.members import members_of
 from pipetrain.api.protocols import FactoryMethods, LossMethods
 from pipetrain.data.samples import Collator
 from pipetrain.pipeline.plan import Component, Plan
-from pipetrain.pipeline.signature import is_torchs, unwrapped
+from pipetrain.pipeline.signature import is_from_torch, unwrapped
 
 _TORCH_LOSSES: dict[LossKind, str] = {
     "classes": "CrossEntropyLoss NLLLoss cross_entropy nll_loss",
@@ -59,5 +59,5 @@ def _source(plan: Plan, component: Component) -> Any:
 
 def _kind(loss: Any) -> LossKind:
     # The name of a user's own loss proves nothing, and nor does its base class.
-    name = getattr(loss, "__name__", type(loss).__name__) if is_torchs(loss) else ""
+    name = getattr(loss, "__name__", type(loss).__name__) if is_from_torch(loss) else ""
     return members_of(loss, FactoryMethods).loss_kind or _KIND_OF.get(name, "unknown")

@@ -174,7 +174,7 @@ def _traced(module: nn.Module, example: Any, other: Any) -> torch.export.Exporte
         }
         for tensor, other_tensor in zip(tensors, nested.tensors_in(other), strict=True)
     )
-    plain = modes.copy_of(module).to(memory_format=torch.contiguous_format)
+    plain = modes.copy_model(module).to(memory_format=torch.contiguous_format)
     return torch.export.export(
         _FlatInputs(plain, example).eval(), tensors, dynamic_shapes=(dynamic,)
     )

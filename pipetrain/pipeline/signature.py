@@ -140,7 +140,7 @@ def read_signature(
     return Signature(options, injected, open_ended, bound, direct, positional)
 
 
-def is_torchs(value: Any) -> bool:
+def is_from_torch(value: Any) -> bool:
     """Whether a class, a function or an object comes from torch or torchvision."""
     module = getattr(unwrapped(value), "__module__", None) or ""
     return module.partition(".")[0] in ("torch", "torchvision")
@@ -247,7 +247,7 @@ def _init_owner(cls: type) -> type:
 
 def _torch_correction(factory: Any, parameter: inspect.Parameter) -> Any:
     """The documented type of the few parameters that torch or torchvision annotate wrongly."""
-    if not is_torchs(factory):
+    if not is_from_torch(factory):
         return None
     if parameter.name == "dtype" and parameter.annotation is REQUIRED:
         return sys.modules["torch"].dtype | None

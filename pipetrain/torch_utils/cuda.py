@@ -78,7 +78,7 @@ def uploader(device: torch.device) -> Callable[[T], T]:
 
     def upload(value: T) -> T:
         main.wait_stream(side)
-        return nested.moved(copy, value)  # type: ignore[no-any-return]
+        return nested.move_tensors(copy, value)  # type: ignore[no-any-return]
 
     return upload
 

@@ -63,7 +63,7 @@ def keep_frozen_layers(
         keep_frozen_layers(child, in_eval, trained, trains, was_switched)
 
 
-def copy_of(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+def copy_model(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
     """`deepcopy`, also for a model that holds a non-leaf tensor, as `weight_norm` makes it do."""
     held = nested.tensors_in([list(vars(module).values()) for module in model.modules()])
     memo = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}

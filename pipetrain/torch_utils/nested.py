@@ -22,7 +22,9 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-def moved(move: Callable[[Tensor], Tensor], value: Any, device: torch.device | None = None) -> Any:
+def move_tensors(
+    move: Callable[[Tensor], Tensor], value: Any, device: torch.device | None = None
+) -> Any:
     """`map_tensors` for a change of device. Given `device`, other objects go by their own `to`."""
     if isinstance(value, Tensor):
         return move(value)
@@ -30,7 +32,7 @@ def moved(move: Callable[[Tensor], Tensor], value: Any, device: torch.device | N
         data, lengths, *orders = value
         return rebuild(value, [move(data), lengths, *map_tensors(move, orders)])
     if _is_container(value):
-        return rebuild(value, [moved(move, item, device) for item in _items(value)])
+        return rebuild(value, [move_tensors(move, item, device) for item in _items(value)])
     return value.to(device) if device and callable(getattr(value, "to", None)) else value
 
 

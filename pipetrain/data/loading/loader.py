@@ -69,7 +69,9 @@ class ToDevice:
         if type(inputs) is Tensor and type(targets) is Tensor:
             batch = Batch(self._move(inputs), self._move(targets), size)
         else:
-            batch = nested.moved(self._move, batch, None if self.device == rng.CPU else self.device)
+            batch = nested.move_tensors(
+                self._move, batch, None if self.device == rng.CPU else self.device
+            )
         if self.preprocess is not None:
             batch = self.preprocess(batch)
         if self.input_floats is not None:
@@ -371,7 +373,9 @@ class BatchLoader(Loader):
     def _moved(self, batch: Batch) -> Batch:
         """On the device, and still in stored form."""
         device = self.to_device.device
-        return Batch(*nested.moved(lambda tensor: tensor.to(device, non_blocking=True), batch))
+        return Batch(
+            *nested.move_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+        )
 
     def _read(self, job: _Job) -> tuple[Batch, Published, int, tuple[int, int]]:
         """May run in a worker, so the columns that it publishes travel with the batch."""

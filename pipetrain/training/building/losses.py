@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pipetrain.build.builder import Builder
 from pipetrain.build.loss_info import loss_info_of
 from pipetrain.data.prepare import PreparedData
-from pipetrain.pipeline.signature import is_torchs, unwrapped
+from pipetrain.pipeline.signature import is_from_torch, unwrapped
 from pipetrain.training.building.argument_order import ordered_loss
 
 
@@ -26,7 +26,7 @@ def adapt_losses(builder: Builder, data: PreparedData) -> None:
 
 def _with_float_targets(loss: Any) -> Any:
     """torch's binary losses and errors need integer targets as floats, in the output's shape."""
-    if not is_torchs(loss):
+    if not is_from_torch(loss):
         return loss
     if isinstance(loss, nn.Module):
         loss.register_forward_pre_hook(_convert_target)

@@ -183,7 +183,9 @@ class Metrics:
         local, self._ungathered = nested.map_tensors(Tensor.cpu, self._ungathered), []
         gathered = [batch for batches in self._strategy.all_gather(local) for batch in batches]
         for _, inputs in sorted(gathered, key=lambda batch: batch[0]):
-            self._update_whole_pass(nested.moved(lambda tensor: tensor.to(self._device), inputs))
+            self._update_whole_pass(
+                nested.move_tensors(lambda tensor: tensor.to(self._device), inputs)
+            )
 
     def _drop_unfit_defaults(self, output: Any, target: Any) -> None:
         """The user did not ask for the task's defaults, so one that fails is no error."""

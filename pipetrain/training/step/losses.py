@@ -10,7 +10,7 @@ from torch.nn import functional
 from pipetrain.api.errors import InputError
 from pipetrain.api.members import members_of
 from pipetrain.api.protocols import LossMethods
-from pipetrain.pipeline.signature import is_torchs
+from pipetrain.pipeline.signature import is_from_torch
 from pipetrain.toolkit import cross_entropy_denominator
 
 
@@ -30,7 +30,7 @@ def denominator_of(loss: Any) -> Callable[[Any], Any] | None:
 
 def is_a_sum(loss: Any) -> bool:
     """Whether the loss is torch's or torchvision's, with `reduction="sum"`."""
-    return is_torchs(loss) and _option(loss, "reduction", None) == "sum"
+    return is_from_torch(loss) and _option(loss, "reduction", None) == "sum"
 
 
 def _option(loss: Any, name: str, default: Any) -> Any:
