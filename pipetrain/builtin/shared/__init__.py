@@ -44,7 +44,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def by_name(*factories: Callable[..., Built]) -> Factories[Built]:
-    """A hook's result, for factories whose names in Python are those that `use` takes."""
+    """A hook's result: each factory under its Python name, which is what `use` takes."""
     return {factory.__name__: factory for factory in factories}
 
 

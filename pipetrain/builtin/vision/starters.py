@@ -68,8 +68,7 @@ class _FolderStarters:
         """Segments photos, from images/ beside masks/, or a labelling tool's export of masks.
 
         It needs the `timm` extra, and fetches the encoder's weights once. Under [data], set `size`
-        to about the photos' own shape, and name the `classes` and the `void` value if the files do
-        not.
+        to about the photos' shape, and name the `classes` and the `void` value if the files do not.
         """
         data, has_valid = {"use": "vision.masks", "root": Path("photos"), **(options or {})}, False
         if path is not None:

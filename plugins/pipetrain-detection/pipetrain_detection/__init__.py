@@ -68,7 +68,7 @@ def boxes(
         root: The folder that has the photos and their labels.
         size: The pixels on each side, or [height, width].
         format: By default it is detected from the files.
-        classes: All the classes, in order. By default they are those that have boxes, by name.
+        classes: All the classes, in order. The default is the classes with boxes, sorted.
         labels: The files or folders to read, by their paths from `root`, if it has several sets.
         splits: For `train`, `valid` and `test`: folders, lists of photos or label files, by their
             paths from `root`, or the names of subsets. By default the data's own splits are used.
@@ -118,8 +118,8 @@ def masks(
     nothing is drawn. The other options are those of `detection.boxes`.
 
     Args:
-        classes: The classes after the background, in order. By default they are those that have
-            objects, by name.
+        classes: The classes after the background, in order. The default is the classes with
+            objects, sorted.
         overlap: Which of two objects gets the pixels that they share. The default is the later one
             in CVAT's XML, whose layers are in order, and otherwise the smaller one.
         plain_boxes: Whether an object that has only a box fills it, or is left as background.

@@ -1,4 +1,4 @@
-"""Draws each photo's outlines into one mask of classes, and makes datasets of those."""
+"""Draws each photo's outlines into one mask of classes, and makes datasets of the masks."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torchvision
@@ -25,6 +25,13 @@ _FIRST_TRAINED = {
 }
 # These models' published weights were trained with no epsilon in the frozen BatchNorm layers.
 _WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
+
+
+@runtime_checkable
+class _HasThreshold(Protocol):
+    """A task that drops the boxes below a score, as `detection.boxes` does."""
+
+    threshold: float
 
 
 class Detector(nn.Module):
@@ -90,7 +97,7 @@ def build(
     model: Any = torchvision.models.get_model(
         name, weights=None, weights_backbone=None, num_classes=data.num_classes + 1
     )
-    # The photos come normalised, and at their size. An SSD resizes them to its own all the same.
+    # The photos arrive normalised and resized. Only an SSD resizes them again, to its fixed size.
     transform, sides = model.transform, (data.input_shape or (0, 0))[-2:]
     detector = Detector(model, max_boxes)
     if is_pretrained:
@@ -98,7 +105,8 @@ def build(
     transform.image_mean, transform.image_std = [0.0] * 3, [1.0] * 3
     transform.min_size, transform.max_size = (min(sides),), max(sides)
     head = getattr(model, "roi_heads", model)
-    head.score_thresh, head.detections_per_img = getattr(run.task, "threshold", 0.0), max_boxes
+    head.score_thresh = run.task.threshold if isinstance(run.task, _HasThreshold) else 0.0
+    head.detections_per_img = max_boxes
     if is_pretrained and not (name.startswith("ssd") or name.endswith("_v2")):
         _freeze_norms(model.backbone)
     if DetectionRule.TORCHVISION_SETUP.applies():
@@ -115,7 +123,7 @@ def build(
 
 
 def _allow_candidates(model: Any, count: int) -> None:
-    """Earlier stages have limits of their own, as low as 150, which would undercut `max_boxes`."""
+    """Raises the limits of earlier stages, which can be 150 and would undercut `max_boxes`."""
     if isinstance(model, FasterRCNN):
         for limits in (model.rpn._pre_nms_top_n, model.rpn._post_nms_top_n):
             limits["testing"] = max(limits["testing"], count)
@@ -128,7 +136,7 @@ def _freeze_first_blocks(backbone: nn.Module, name: str) -> None:
     for path, parameter in backbone.named_parameters():
         if path.startswith(first):
             return
-        if "." in path:  # SSD's backbone has a learnt scale of its own, which is in no block.
+        if "." in path:  # SSD's backbone also has a learnt scale, which is in no block.
             parameter.requires_grad_(False)
 
 

@@ -58,7 +58,7 @@ def upright_labels(
 ) -> tuple[Photos, dict[int, list[Box]], np.ndarray]:
     """The decoded photos, each valid photo's boxes by its position, and the labels' orientations.
 
-    With `polygons`, those are converted too. Nothing is clipped, and run lengths are left alone.
+    `polygons` says whether to convert outlines too. Nothing is clipped, and RLE is left alone.
     """
     photos = Photos(labels.root, [entry.file for entry in labels.photos], shape, cache, faults)
     orientations, boxes = _orientations(labels, photos), dict[int, list[Box]]()
@@ -123,7 +123,7 @@ def _require_boxes_fit(entry: LabelledPhoto, size: Sequence[int], is_turned: boo
     height, width = size[::-1] if is_turned else size
     if (right > width + 1 or bottom > height + 1) and right <= height + 1 and bottom <= width + 1:
         raise InputError(
-            f"EXIF turns {entry.file}, and its boxes fit it only if they were drawn on the "
+            f"EXIF rotates {entry.file}, and its boxes fit it only if they were drawn on the "
             f"{'upright' if is_turned else 'stored'} photo, which the size in its labels denies; "
             'set exif = "upright" or "stored"',
             option="exif",

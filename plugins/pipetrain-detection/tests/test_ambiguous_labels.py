@@ -125,7 +125,7 @@ def write_turned(orientation, drawn_on, stated, size=None, **more):
 @pytest.mark.parametrize(("orientation", "size"), [(3, None), (2, None), (6, (48, 48))])
 def test_exif_is_asked_about_where_sizes_cannot_tell(orientation, size, drawn_on):
     objects = write_turned(orientation, drawn_on, drawn_on, size)
-    assert "EXIF turns 1 photo(s), such as 1.jpg" in refusal("exif")
+    assert "EXIF rotates 1 photo(s), such as 1.jpg" in refusal("exif")
     assert found(exif=drawn_on) == objects
     with reading_as({"reading_version": 2}):
         assert (found() == objects) == (drawn_on == "upright")

@@ -241,7 +241,7 @@ def test_init_asks_about_phone_photos_though_their_folders_look_like_classes(cap
         save(ROOT / day / f"{number}.jpg", photo(number)[0], 6)
         write(ROOT / day / f"{number}.txt", "0 .5 .5 .2 .2")
     status, _, err = command(capsys, "init", "--data", "set")
-    assert (status, "EXIF turns 2 photo(s)" in err, "--set data.exif=" in err) == (2, True, True)
+    assert (status, "EXIF rotates 2 photo(s)" in err, "--set data.exif=" in err) == (2, True, True)
     assert command(capsys, "init", "--data", "set", "--set", "data.exif=stored")[0] == 0
     assert tomllib.loads(Path("pipeline.toml").read_text())["data"]["exif"] == "stored"
 

@@ -110,8 +110,8 @@ def folder(
         grayscale: Whether to give one channel instead of three.
         skip_damaged: Whether to leave out unreadable images with a note, instead of stopping.
         cache: Where the decoded images are kept. The default is the user's cache folder.
-        levels: Black and white in images of more than 8 bits. The default is the lowest and highest
-            level in training.
+        levels: The pixel values of black and white in images of more than 8 bits. The default is
+            the lowest and highest value in training.
         normalize: With false, the values run from 0 to 1.
         mean: One number, or one for each channel, on the scale from 0 to 1. The default is a
             pretrained model's own, or else the training split's.
@@ -221,10 +221,10 @@ def masks(
             its value or colour. By default they are the export's, or are worked out from the masks.
         void: The value or colour of pixels that do not count. The default is the task's or a loss's
             `ignore_index`, and also 255 where that is no class.
-        edges: Whether every pixel counts as it is, or edges are blends of the classes beside them.
-            By default the masks show it.
-        splits: The folders, lists or subsets of each split. By default their names say.
-        exif: Whether masks were drawn on photos as EXIF turns them, or as they are stored.
+        edges: "exact" takes every pixel as it is. "smoothed" gives each blended edge pixel to a
+            class beside it. By default this is detected from the masks.
+        splits: The folders, lists or subsets of each split. By default their names decide.
+        exif: Whether masks were drawn on photos as EXIF rotates them, or as they are stored.
         skip_faulty: Whether to leave out faulty samples with a note, instead of stopping.
     """
     options = ImageOptions(_shape(grayscale, size), normalize, mean, std, cache, levels)

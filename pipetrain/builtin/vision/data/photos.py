@@ -31,7 +31,7 @@ class PhotoSizes:
     sizes: np.ndarray
     """Each photo's original height and width, upright. Both are 0 if it cannot be read."""
     orientations: np.ndarray
-    """Each photo's EXIF orientation. Those from 5 up swap its height and width."""
+    """Each photo's EXIF orientation. The orientations 5 to 8 swap height and width."""
 
     def __init__(self, root: Path, files: Sequence[str], faults: Faults) -> None:
         self._files, self._faults = files, faults
@@ -63,17 +63,15 @@ class PhotoSizes:
         elif is_unknown.any() and (as_stored.any() or not size_decides.any()):
             if Rule.EXIF_CHECKS.applies():
                 raise InputError(
-                    f"EXIF turns {is_unknown.sum():,} photo(s), such as "
+                    f"EXIF rotates {is_unknown.sum():,} photo(s), such as "
                     f"{printable(self._files[is_unknown.argmax()])}, and nothing shows how they "
                     'were labelled; set exif = "upright" if they stood the right way up in the '
                     'labelling tool, as is usual, or "stored" if they lay on their side or head',
                     option="exif",
                 )
-            heading = "EXIF turns these photos, and their labels are taken to be upright"
+            heading = "EXIF rotates these photos, and their labels are taken to be upright"
             self._remark(is_unknown, heading)
-        heading = (
-            "These labels were drawn before EXIF turned their photos, and are turned with them"
-        )
+        heading = "These labels were drawn before EXIF rotated their photos, and are rotated too"
         self._remark(as_stored, heading)
         return np.where(as_stored, orientations, fits | ~is_known)
 

@@ -29,7 +29,7 @@ _FRAME_MS, _LAST_FRAME_MS = 200, 2000
 
 
 class InputGrid(ReporterMethods):
-    """Draws the latest inputs as a PNG at each interval, and makes a GIF of those at the end."""
+    """Draws the latest inputs as a PNG at each interval, and a GIF of the PNGs at the end."""
 
     reads_checkpoints = False
 
@@ -204,7 +204,7 @@ def _format_answer(answer: Any) -> str:
 
 
 def _models_to_run(models: Mapping[str, nn.Module], name: str | None) -> list[nn.Module]:
-    """The model named, or the one that states its own input, or else all of them in turn."""
+    """The named model, or the model with `example_input`, or else all models in sequence."""
     if name is not None:
         return [models[name]]
     stating = [model for model in models.values() if members_of(model, ModelMethods).example_input]

@@ -120,7 +120,7 @@ def mixup(run: RunView, *, alpha: _Alpha = 0.2, p: Probability = 1.0) -> Transfo
 def cutmix(run: RunView, *, alpha: _Alpha = 1.0, p: Probability = 1.0) -> Transform:
     """Pastes into each image, with probability `p`, a patch of another, and mixes their targets.
 
-    The patch's share of the area is drawn from Beta(`alpha`, `alpha`).
+    The patch's fraction of the area is drawn from Beta(`alpha`, `alpha`).
     """
     from pipetrain.builtin.vision.transforms.mixup_and_cutmix import CutMix
 

@@ -134,7 +134,7 @@ def _input_and_target(transform: Any, pair: Pair) -> Pair:
 
 
 def _as_v2(transform: Any) -> Any:
-    """torchvision's v1 transforms take one image. Those of the same name in v2 take a pair."""
+    """A v1 transform takes one image. The v2 transform of the same name takes a pair."""
     from torchvision.transforms import v2
 
     if isinstance(transform, v2.Transform):

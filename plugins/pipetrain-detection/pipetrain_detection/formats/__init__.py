@@ -104,7 +104,7 @@ def _assign_splits(folder: ExportFolder, labels: Labels) -> dict[str, list[Label
 
 
 def _choose_entry(folder: ExportFolder, entries: Sequence[LabelledPhoto]) -> LabelledPhoto | None:
-    """Picks among a photo's entries. Those of several annotators are sorted latest first."""
+    """Picks among a photo's entries, which for several annotators are sorted latest first."""
     first, annotator = entries[0], folder.options.annotator
     if len(entries) == 1 or len(set(map(_box_set, entries))) == 1:
         return first

@@ -69,7 +69,7 @@ class Labels:
     notes: Sequence[str] = ()
     subsets: Sequence[Subset] = ()
     tool: str | None = None
-    """One of cvat, label_studio and ultralytics, if the files show it. All obey EXIF."""
+    """Which of cvat, label_studio and ultralytics wrote the labels, if known. All obey EXIF."""
     options: LabelOptions = field(default_factory=LabelOptions)
 
     def has_valid_split(self) -> bool:

@@ -53,9 +53,8 @@ def assign_splits(
 ) -> dict[Entry, str]:
     """The split of each entry that is used. Raises InputError where a split is in doubt.
 
-    `splits` is the user's option: the folders, lists or subsets of each split. Without it, the
-    names of the `subsets` decide, or else those of lists such as val.txt, or else those of the
-    folders.
+    `splits` is the user's option: the folders, lists or subsets of each split. Without it, names
+    decide: first the `subsets`, then lists such as val.txt, then the folders.
     """
     index = _EntryIndex(entries)
     if splits is not None:

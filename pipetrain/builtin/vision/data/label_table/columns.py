@@ -153,7 +153,7 @@ def _refuse_lists(cells: "pd.Series[Any]", path: Path) -> None:
 
 
 def _distinct_values(table: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
-    """The distinct values of the columns. If any column holds text, only those that do count."""
+    """The distinct values of the text columns, or of all columns if none holds text."""
     cells = [table[name].dropna().drop_duplicates() for name in columns]
     texts = [column for column in cells if column.dtype.kind != "f"]
     return np.unique(np.concatenate([np.asarray(column) for column in texts or cells]))

@@ -186,7 +186,7 @@ def _mask_orientations(photos: Photos, files: _MaskFiles, exif: Exif) -> np.ndar
         pair = files.pairs[position]
         if is_ambiguous[position]:
             cause = (
-                f"its EXIF tag turns it otherwise than {pair.photo}; remove the tag, or set exif = "
+                f"its EXIF tag disagrees with that of {pair.photo}; remove the tag, or set exif = "
                 '"upright" if the two agree as a viewer shows them'
             )
             files.faults.add(pair.mask, cause)

@@ -34,7 +34,7 @@ from pipetrain.toolkit import Rule, first_few
 if TYPE_CHECKING:
     import numpy as np
 
-# CVAT and Ultralytics, which write these, show photos as EXIF turns them.
+# CVAT and Ultralytics, which write these, show photos as EXIF rotates them.
 _FILES_OF_UPRIGHT_TOOLS = (".yaml", ".yml", "labelmap.txt", "label_colors.txt")
 _VOC_PHOTO = re.compile(r"20(0[7-9]|1[0-2])_[0-9]{6}\.png")
 
@@ -123,7 +123,7 @@ def _implied_classes(
     if first.kind == "cityscapes":
         return class_files.CITYSCAPES
     if first.kind == "voc":
-        # Many other sets borrow its folders' names, but not those of its photos.
+        # Many other data sets copy VOC's folders, but not the way it names its photos.
         names = (name for source in sources for name in source.masks.paths)
         return class_files.PASCAL_VOC if all(map(_VOC_PHOTO.fullmatch, names)) else None
     # Without a folder of masks in data.yaml, its names are the classes of boxes.
@@ -163,7 +163,7 @@ def _brush_layout(folder: MaskFolder, splits: Splits) -> MaskLayout:
     pairs = [MaskPair("", photo, *mask) for photo, mask in brushes.sources.items()]
     pairs = assign_pairs(folder, pairs, (), splits)
     declared = DeclaredClasses("Label Studio's files", brushes.classes)
-    # A browser shows photos as EXIF turns them.
+    # A browser shows photos as EXIF rotates them.
     return MaskLayout(pairs, folder.images.notes, declared, "upright", brushes.draw)
 
 

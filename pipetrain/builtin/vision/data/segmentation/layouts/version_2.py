@@ -41,7 +41,7 @@ def stored_pairs(root: Path, faults: Faults) -> tuple[list[MaskPair], list[str]]
 
 
 def _split_folders(root: Path) -> dict[str, tuple[Path, Path | None]]:
-    """Each split's folders of photos and of masks. Splits lie above or inside those, if any."""
+    """Each split's photo and mask folders: SPLIT/images, images/SPLIT, or just images."""
     photos, masks = _child(root, PHOTO_FOLDERS), _child(root, MASK_FOLDERS)
     if photos is None:
         # A split without an images/ folder holds unlabelled photos.
