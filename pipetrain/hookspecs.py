@@ -160,5 +160,6 @@ def pipetrain_starters() -> Mapping[str, Callable[..., Any]]:
 
     It gives None if `path` holds another kind of data. With no `path`, it makes one up.
     With a third parameter, `options`, it also gets what `--set` says under [data].
+    Each `init` calls the hook anew, so the functions that it returns may share what they read.
     """
     raise NotImplementedError
