@@ -38,7 +38,7 @@ from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings, SplitSettings
 from pipetrain.records.record import SPLITS
 from pipetrain.torch_utils import rng
-from pipetrain.torch_utils.own_generators import check_own_generators
+from pipetrain.torch_utils.own_generators import generator_notes, refuse_lockstep_generators
 
 _MAX_CLASSES = 10_000_000
 
@@ -241,7 +241,9 @@ def prepare(
         inherited_notes.append(order.describe())
     train = splits["train"]
     notes = [*data.notes, *assignment.notes]
-    notes += check_own_generators(train.dataset, isinstance(train, StreamSplit))
+    is_streamed = isinstance(train, StreamSplit)
+    refuse_lockstep_generators(train.dataset, is_streamed, [collator.collate], train.read_afresh)
+    notes += generator_notes(train.dataset, is_streamed)
 
     if data.after_split is not None and isinstance(train, IndexedSplit):
         notes += data.after_split(train.rows) or ()

@@ -163,6 +163,8 @@ class IndexedSplit:
     def first(self) -> Batch:
         return self.peek(self.rows[:1])
 
+    read_afresh = first
+
     def subsampled(self, max_samples: int) -> "IndexedSplit":
         return self.select(evenly_spaced(len(self), max_samples))
 
@@ -336,6 +338,11 @@ class StreamSplit:
 
     def first(self) -> Batch:
         return self.collator.stack(self.head(1))
+
+    def read_afresh(self) -> Batch:
+        """Unlike `first`, it reads the sample again, unless the stream could not restart."""
+        items = self.head(1) if self.is_one_shot else itertools.islice(self.dataset, 1)
+        return self.collator.stack(list(items))
 
     def subsampled(self, max_samples: int) -> "StreamSplit":
         return replace(self, max_samples=max_samples)

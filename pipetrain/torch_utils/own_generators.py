@@ -8,7 +8,7 @@ import itertools
 import pickle
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -72,23 +72,11 @@ class OwnGenerators:
                 generator.set_state(state)
 
 
-def check_own_generators(dataset: Any, is_stream: bool) -> list[str]:
-    """Notes for the start of a run. Raises InputError if seeding would spoil the samples."""
-    matters = (
-        members_of(dataset, StreamMethods).shards_by_worker
-        if is_stream
-        else Rule.SEED_DATASET_GENERATORS.applies()
-    )
-    if not matters or not (generators := OwnGenerators([dataset])).found:
+def generator_notes(dataset: Any, is_stream: bool) -> list[str]:
+    """Notes for the start of a run."""
+    if not _is_reseeded(dataset, is_stream) or not OwnGenerators([dataset]).found:
         return []
     if not is_stream:
-        if Rule.REFUSE_LOCKSTEP_GENERATORS.applies() and _draws_in_lockstep(dataset, generators):
-            raise InputError(
-                "the dataset has two random generators that give the same draws, as if to "
-                "transform an input and its target alike. pipetrain seeds each generator for "
-                "every sample, so their draws would differ. Draw once from one generator, and use "
-                "that draw for both. If the two need not agree, give them different seeds"
-            )
         return ["The dataset's own random generator is seeded from run.seed for every sample."]
     return [
         "The stream's own random generator gives the same draws in every worker. For draws that "
@@ -96,16 +84,36 @@ def check_own_generators(dataset: Any, is_stream: bool) -> list[str]:
     ]
 
 
-def _draws_in_lockstep(dataset: Any, generators: OwnGenerators) -> bool:
-    """Whether reading a sample takes two generators from one state to the same new state."""
+def refuse_lockstep_generators(
+    dataset: Any, is_stream: bool, others: Iterable[Any], read: Callable[[], object]
+) -> None:
+    """Refuses two generators that `read` takes from one state to the same new state.
+
+    `others` are the functions that take part in reading, such as `collate`.
+    """
+    if not Rule.REFUSE_LOCKSTEP_GENERATORS.applies():
+        return
+    generators = OwnGenerators([dataset, *others] if _is_reseeded(dataset, is_stream) else others)
     before = list(map(_comparable_state, generators.found))
     if len(set(before)) == len(before):
-        return False
+        return
     with generators.forked(), rng.fork_rng():
-        dataset[0]
+        read()
         after = list(map(_comparable_state, generators.found))
     moves = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
-    return len(set(moves)) < len(moves)
+    if len(set(moves)) < len(moves):
+        raise InputError(
+            "the data has two random generators that give the same draws, as if to transform an "
+            "input and its target alike. pipetrain seeds each generator itself, so their draws "
+            "would differ. Draw once from one generator, and use that draw for both. If the two "
+            "need not agree, give them different seeds"
+        )
+
+
+def _is_reseeded(dataset: Any, is_stream: bool) -> bool:
+    if is_stream:
+        return bool(members_of(dataset, StreamMethods).shards_by_worker)
+    return Rule.SEED_DATASET_GENERATORS.applies()
 
 
 def _comparable_state(generator: Any) -> bytes:

@@ -7,7 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 from training_kit import assert_same_run, each_batch, events, small
 
 import pipetrain
@@ -116,6 +123,38 @@ def test_generators_that_keep_an_input_and_its_target_in_step_are_refused(genera
     assert train(seeds=(0, 1)).attributes["status"] == "finished"
     with reading_as({"reading_version": 2}):
         assert train(seeds=(0, 0)).attributes["status"] == "finished"
+
+
+class Positions(list):
+    pass
+
+
+class FlippedStream(IterableDataset):
+    shards_by_worker = True
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return map(self.samples.__getitem__, range(len(self.samples)))
+
+
+@pytest.mark.parametrize("holder", ["stream", "collate", "kept loader"])
+def test_such_generators_are_refused_wherever_they_would_be_seeded(holder):
+    flipped = Flipped(np.random.default_rng, (0, 0))
+    tables = {
+        "stream": {"data": {"train": FlippedStream(flipped)}},
+        "collate": {
+            "data": {"train": Positions(range(len(flipped)))},
+            "loader": {"collate": lambda rows: default_collate([flipped[row] for row in rows])},
+        },
+        "kept loader": {
+            "data": {"use": lambda: pipetrain.Data(DataLoader(flipped, 8), keep_loaders=True)},
+            "step": {"use": lambda batch, update: None},
+        },
+    }
+    with pytest.raises(pipetrain.InputError, match="two random generators that give the same"):
+        pipetrain.train(small(**tables[holder], loss={"use": "mse"}, model=torch.nn.Linear(4, 4)))
 
 
 class Shuffled(IterableDataset):
