@@ -17,7 +17,7 @@ from pipetrain.inference.inputs import read_inputs
 from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.pipeline.load import load_plan
 from pipetrain.records.reader import read_record
-from pipetrain.records.samples import PICTURES
+from pipetrain.records.samples import THUMBNAILS
 
 # The fixtures are imported, which ruff takes for a second definition where a test asks for one.
 # ruff: noqa: F811
@@ -27,7 +27,7 @@ NOT_THE_HOST = ("builtin/", "vision.py", "template/")
 
 IMAGE_LIBRARIES = {"PIL", "torchvision", "timm", "cv2"}
 MAY_IMPORT_THEM = {
-    "dashboard/": "it serves the pictures that a run has stored",
+    "dashboard/images.py": "it serves the images that a run has stored",
     "toolkit/images.py": "it has public helpers for plugins, which the host does not call",
 }
 
@@ -150,11 +150,11 @@ def test_a_plugins_domain_is_asked_only_if_the_pipeline_uses_that_plugin(install
     # Only the keys show that three clips are in both splits.
     assert run.summary["valid"]["size"].iloc[-1] == (8 if is_used else 11)
     samples = read_record(Path("run")).samples
-    assert (PICTURES in samples) == is_used
+    assert (THUMBNAILS in samples) == is_used
     command(capsys, "replay", "run", "--step", "1", "--out", "batch.png")
     assert Path("batch.png").exists() == is_used
     if is_used:
-        assert (samples[PICTURES][1]["pixels"] == 7).all()
+        assert (samples[THUMBNAILS][1]["pixels"] == 7).all()
         assert Path("batch.png").read_bytes() == b"8 8 8"
         np.save("new.npy", np.zeros((1, 4), np.float32))
         command(capsys, "predict", "run", "new.npy", "--out", "answers")

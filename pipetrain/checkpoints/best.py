@@ -10,7 +10,7 @@ from pipetrain.checkpoints import files as checkpoints
 from pipetrain.records.log import Log
 from pipetrain.records.paths import BEST_CHECKPOINT, LAST_CHECKPOINT, checkpoint_files
 from pipetrain.records.reader import Unreadable, read_record
-from pipetrain.records.weights import best_weights, uses_its_best
+from pipetrain.records.weights import best_weights, selects_best
 
 
 def open_checkpoint(folder: Path, name: str | Path | None) -> tuple[Path, dict[str, Any]]:
@@ -42,7 +42,7 @@ def _recorded_best(folder: Path) -> tuple[Mapping[str, Any], str | None]:
         or checkpoints.peek(folder / BEST_CHECKPOINT)
         or {}
     )
-    if not uses_its_best(last.get("pipeline", "")):
+    if not selects_best(last.get("pipeline", "")):
         return {}, None
     # A checkpoint of an earlier release has no "best", so any best.pt counts.
     fallback = {"step": 0} if (folder / BEST_CHECKPOINT).exists() else {}

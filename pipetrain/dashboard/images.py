@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from pipetrain.records.record import SPLITS, Record
-from pipetrain.records.samples import PICTURES
+from pipetrain.records.samples import THUMBNAILS
 
 _IMAGE_SUFFIXES = (".png", ".gif")
 _MAX_IMAGES, _MAX_TEXTS, _MAX_TEXT_LENGTH = 12, 6, 8000
@@ -57,9 +57,9 @@ def is_saved_image(folder: Path, name: str, suffixes: tuple[str, ...] = _IMAGE_S
 
 def thumbnail_url(record: Record, split: str | None, index: int) -> str | None:
     """The record's thumbnail of one sample as a data URL, if it has one."""
-    if PICTURES not in record.samples or split not in SPLITS:
+    if THUMBNAILS not in record.samples or split not in SPLITS:
         return None
-    _, rows = record.samples[PICTURES]
+    _, rows = record.samples[THUMBNAILS]
     rows = rows[(rows["split"] == SPLITS.index(split)) & (rows["index"] == index)]
     return _webp_url(Image.fromarray(rows["pixels"][0]), quality=90) if len(rows) else None
 

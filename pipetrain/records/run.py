@@ -14,7 +14,7 @@ from pipetrain.records.paths import STATS_FILE
 from pipetrain.records.process import is_alive
 from pipetrain.records.reader import read_record, record_files
 from pipetrain.records.record import SPLITS, Record
-from pipetrain.records.samples import ATTRIBUTE, PICTURES, as_columns
+from pipetrain.records.samples import ATTRIBUTE, THUMBNAILS, as_columns
 from pipetrain.records.tags import TagsAndNote, read_tags
 from pipetrain.records.weights import RunWeights, run_weights
 
@@ -53,7 +53,7 @@ def tags_of(run: Run) -> TagsAndNote:
 def sample_columns(run: Run) -> dict[str, dict[str, Any]]:
     record = read_record(run._file, with_batches=False)
     classes = record.attributes.get(ATTRIBUTE, {}).get("classes", ())
-    tables = {key: rows for key, (_, rows) in record.samples.items() if key != PICTURES}
+    tables = {key: rows for key, (_, rows) in record.samples.items() if key != THUMBNAILS}
     return {key: as_columns(rows, classes) for key, rows in tables.items()}
 
 

@@ -58,7 +58,7 @@ def _create(folder: Path, exist_ok: bool) -> None:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Locks the folder for this process. The system frees the lock however the process ends."""
     lock = FileLock(folder / LOCK_FILE, blocking=False)
     try:
@@ -89,7 +89,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def training_into(folder: Path) -> Iterator[None]:
+def explaining_disk_errors(folder: Path) -> Iterator[None]:
     """Explain a disk that has filled up or become read-only, or a file that is in use."""
     try:
         yield
@@ -112,7 +112,7 @@ def training_into(folder: Path) -> Iterator[None]:
 @contextmanager
 def evaluating_into(folder: Path) -> Iterator[None]:
     """Locks a folder for an evaluation, and removes a record that a disk error cut short."""
-    with claimed(folder), writing(folder, CHOOSE_OTHER_OUT):
+    with locked(folder), writing(folder, CHOOSE_OTHER_OUT):
         if has_record(folder):
             raise InputError(f"{folder} already holds a record; choose another folder")
         refuse_to_overwrite(folder)
@@ -152,7 +152,7 @@ def refuse_to_touch_data(folder: Path, *runs: Source) -> None:
     OutputGuard(folder, *runs)
 
 
-def refuse_to_mix(plan: Plan, folder: Path) -> None:
+def refuse_conflicting_files(plan: Plan, folder: Path) -> None:
     """Refuse a folder that holds other versions of the pipeline's code, or files in its way."""
     for source in edited_since_copied(plan, folder):
         raise InputError(f"{folder} holds another copy of {source.name}; choose another folder")
@@ -166,7 +166,7 @@ def refuse_to_mix(plan: Plan, folder: Path) -> None:
                 raise InputError(f"{observer.key} would overwrite {path}; choose another folder")
 
 
-def clear_false_start(plan: Plan, folder: Path) -> bool:
+def clear_failed_start(plan: Plan, folder: Path) -> bool:
     """If the run failed before its first row, delete all but its log and give True."""
     record = read_record(folder)
     if record.attributes["status"] != "failed" or len(record.tables["train"]):

@@ -10,7 +10,7 @@ from pipetrain.api.protocols import Rows
 from pipetrain.records.record import columns_of
 
 ATTRIBUTE = "sample_records"
-PICTURES = "pictures"
+THUMBNAILS = "pictures"
 
 
 def table_key(split: str, checkpoint: str) -> str:

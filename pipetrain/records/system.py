@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from pipetrain.api.protocols import Rows
-from pipetrain.records import core_waits
+from pipetrain.records import cpu_contention
 from pipetrain.records.record import joined, make_rows
 
 # The pause between samples starts short, so that short runs get some, and then grows.
@@ -52,13 +52,13 @@ class SystemSampler:
         # CPU use is measured from one call to the next.
         self._process.cpu_percent()
         psutil.cpu_percent()
-        waits = core_waits.CoreWaits()
+        waits = cpu_contention.CpuWaitMeter()
         pause, stopped = _FIRST_PAUSE_SECONDS, False
         while not stopped:
             stopped = self._stopping.wait(pause)
             values = self._sample() | (gpu.sample() if gpu else {})
             if (percent := waits.percent()) is not None:
-                values[core_waits.COLUMN] = percent
+                values[cpu_contention.COLUMN] = percent
             self._samples.append((monotonic(), values))
             pause = min(pause * _PAUSE_GROWTH, _MAX_PAUSE_SECONDS)
 

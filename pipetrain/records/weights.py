@@ -42,7 +42,7 @@ def run_weights(record: Record) -> RunWeights:
 
 def best_weights(record: Record) -> dict[str, Any]:
     """The record's `best_weights`. For a run of an earlier release, they come from its events."""
-    if not uses_its_best(record.attributes.get("pipeline", "")):
+    if not selects_best(record.attributes.get("pipeline", "")):
         return {}
     if ATTRIBUTE in record.attributes:
         return dict(record.attributes[ATTRIBUTE])
@@ -61,7 +61,7 @@ def best_weights(record: Record) -> dict[str, Any]:
     return {"step": step, "monitor": f"{monitor.split}.{monitor.name}", "value": value}
 
 
-def uses_its_best(pipeline: str) -> bool:
+def selects_best(pipeline: str) -> bool:
     """False if the saver has `use_best = false`: best.pt is then kept, but not selected."""
     savers = tomli.loads(pipeline).get("savers", {}) if "use_best = false" in pipeline else {}
     return all(

@@ -204,7 +204,7 @@ class Writer:
             yield from journal.whole_frames(file, self._end)
 
 
-def publish_leftovers(folder: Path) -> bool:
+def publish_journal(folder: Path) -> bool:
     """Bring an ended run's stats.h5 up to date with any journal. False if it is in use."""
     journal_path = folder / JOURNAL_FILE
     if not journal_path.exists():

@@ -42,7 +42,7 @@ def run_sweep(
         source = Source.of(pipeline, overrides, sweep)
     run_folder.refuse_to_touch_data(out, sweep.plan.resolved)
     with (
-        run_folder.claimed(folder),
+        run_folder.locked(folder),
         writing(folder, f" What was written is intact. {_RESUME_HINT}"),
     ):
         sweep_state = _open_sweep_state(folder, sweep, source)

@@ -25,10 +25,10 @@ from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
+from pipetrain.records.milestones import paused_at, score_at, weights_step
 from pipetrain.records.paths import CODE_FOLDER
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.record import Record, columns_of
-from pipetrain.records.sweep import paused_at, score_at, weights_step
 from pipetrain.sweeps.jobs import Job, Result
 from pipetrain.sweeps.same_data import DataChanged, check_same_data
 from pipetrain.sweeps.shared_data import SharedData
@@ -106,10 +106,10 @@ def _wait_for_lock(folder: Path) -> None:
     """A worker of a sweep that was killed a moment ago may still be saving this run."""
     deadline = time.monotonic() + _LOCK_TIMEOUT
     while folder.is_dir() and time.monotonic() < deadline:
-        with suppress(InputError), run_folder.claimed(folder):
+        with suppress(InputError), run_folder.locked(folder):
             return
         time.sleep(0.1)
-    with run_folder.claimed(folder):
+    with run_folder.locked(folder):
         pass
 
 

@@ -35,7 +35,7 @@ from pipetrain.records.paths import PIPELINE_FILE, REQUEUED_PIPELINE_FILE, stage
 from pipetrain.records.reader import Unreadable, has_record, read_record
 from pipetrain.records.record import Record
 from pipetrain.records.run import LastBatch, Run, open_run
-from pipetrain.records.writer import publish_leftovers
+from pipetrain.records.writer import publish_journal
 from pipetrain.toolkit.disk_errors import local_path, writing
 from pipetrain.torch_utils import nested
 from pipetrain.training.reporting.record_writer import STATS_IN_USE
@@ -104,13 +104,13 @@ def train_plan(
             if out is not None:
                 run_folder.refuse_to_touch_data(out, plan.resolved)
             folder = run_folder.new_folder(plan.name) if out is None else out.absolute()
-            stack.enter_context(run_folder.claimed(folder))
+            stack.enter_context(run_folder.locked(folder))
             resuming = (
-                resume and has_record(folder) and not run_folder.clear_false_start(plan, folder)
+                resume and has_record(folder) and not run_folder.clear_failed_start(plan, folder)
             )
             if not resuming:
                 run_folder.refuse_to_overwrite(folder)
-                run_folder.refuse_to_mix(plan, folder)
+                run_folder.refuse_conflicting_files(plan, folder)
             return folder, resuming
 
         folder, resuming = strategy.on_rank0(claim)
@@ -128,7 +128,7 @@ def resume_folder(
 
         def claim() -> Path:
             folder = existing_run(location)
-            stack.enter_context(run_folder.claimed(folder))
+            stack.enter_context(run_folder.locked(folder))
             if not (folder / PIPELINE_FILE).exists():
                 text = read_record(folder).attributes["pipeline"]
                 with writing(folder):
@@ -204,7 +204,7 @@ def _record_to_resume(folder: Path) -> Record:
 def _publish_leftovers(folder: Path, log: Log) -> None:
     """Replace the files that other programs had open when the run finished."""
     with writing(folder):
-        if not publish_leftovers(folder):
+        if not publish_journal(folder):
             log.say(STATS_IN_USE.format(folder=folder), "warning")
         for path in rename_staged(folder):
             newer = staged_path(path).name
@@ -237,7 +237,7 @@ def _train(
         plan = plan.with_sections(reporters=others)
     hooks = LiveModelHooks(plan.live.values())
     try:
-        with run_folder.training_into(folder):
+        with run_folder.explaining_disk_errors(folder):
             session = Session.open(plan, folder, log, record, strategy=strategy)
     except BaseException:
         hooks.restore(None)
@@ -246,7 +246,7 @@ def _train(
     latest_live_objects.clear()
     latest_live_objects[state.folder] = state.plan.live
     try:
-        with run_folder.training_into(folder):
+        with run_folder.explaining_disk_errors(folder):
             session.train(until)
     finally:
         hooks.restore(state.task.task)

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 
 import torch
 
-from pipetrain.records.core_waits import CoreWaits
+from pipetrain.records.cpu_contention import CpuWaitMeter
 
 # Shares of the time spent waiting for a core. The gap keeps the policy from flapping.
 _SLEEP_ABOVE_PERCENT, _SPIN_BELOW_PERCENT = 15, 8
@@ -28,7 +28,7 @@ _VALUES_FOR_SEVERAL_THREADS = 2**16
 @contextmanager
 def sharing_cores() -> Iterator[None]:
     """Does nothing if the user has chosen a wait policy."""
-    threads, waits = torch.get_num_threads(), CoreWaits()
+    threads, waits = torch.get_num_threads(), CpuWaitMeter()
     is_chosen = os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
     if threads == 1 or is_chosen or waits.percent() is None:
         yield
@@ -45,7 +45,7 @@ def sharing_cores() -> Iterator[None]:
         watcher.join()
 
 
-def _watch(waits: CoreWaits, threads: int, ending: threading.Event) -> None:
+def _watch(waits: CpuWaitMeter, threads: int, ending: threading.Event) -> None:
     pause = max(_PAUSE_SECONDS, _PAUSE_SECONDS_A_THREAD * threads)
     while not ending.wait(pause):
         if (waits.percent() or 0) > _SLEEP_ABOVE_PERCENT:

@@ -13,8 +13,9 @@ from training_kit import assert_same_run, events
 
 import pipetrain
 from pipetrain import InputError, RunFailed
+from pipetrain.records.milestones import paused_at
 from pipetrain.records.reader import read_record
-from pipetrain.records.sweep import paused_at, read_sweep
+from pipetrain.records.sweep import read_sweep
 from pipetrain.testing import simulated_gpu
 
 pytestmark = pytest.mark.slow

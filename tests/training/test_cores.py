@@ -10,7 +10,7 @@ import torch
 from training_kit import assert_same_run, each_batch, small
 
 import pipetrain
-from pipetrain.records import core_waits
+from pipetrain.records import cpu_contention
 from pipetrain.toolkit import usable_cores
 from pipetrain.training import shared_cores
 
@@ -32,7 +32,7 @@ def eventually(condition):
 def load(monkeypatch):
     """The share of the time that threads seem to wait for a core."""
     now = {"percent": 0.0}
-    monkeypatch.setattr(core_waits.CoreWaits, "percent", lambda _: now["percent"])
+    monkeypatch.setattr(cpu_contention.CpuWaitMeter, "percent", lambda _: now["percent"])
     monkeypatch.setattr(shared_cores, "_PAUSE_SECONDS", 0.01)
     for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
         monkeypatch.delenv(name, raising=False)
@@ -90,7 +90,7 @@ def test_two_busy_threads_on_one_core_are_seen_to_wait():
     threads = [threading.Thread(target=spin) for _ in range(2)]
     for thread in threads:
         thread.start()
-    waits = core_waits.CoreWaits()
+    waits = cpu_contention.CpuWaitMeter()
     time.sleep(0.4)
     percent = waits.percent()
     ending.set()

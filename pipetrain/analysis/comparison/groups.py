@@ -20,9 +20,10 @@ from pipetrain.analysis.run.scores import history
 from pipetrain.analysis.run.weights import selected_weights
 from pipetrain.analysis.selection import Selection
 from pipetrain.api.errors import InputError
+from pipetrain.records.milestones import paused_at, score_at, weights_step
 from pipetrain.records.run import Run, record_of
 from pipetrain.records.splits import read_splits
-from pipetrain.records.sweep import SweepState, Trial, TrialRun, paused_at, score_at, weights_step
+from pipetrain.records.sweep import SweepState, Trial, TrialRun
 
 # A group's runs may differ in these. The last two change only a run's last bits.
 _REPEAT_KEYS = ("run.seed", "split.fold", "run.threads", "loader.workers")

@@ -16,9 +16,10 @@ from pipetrain.analysis.run.scores import resolve_metric, scores
 from pipetrain.analysis.run.weights import default_metric, selected_weights, weights_notes
 from pipetrain.analysis.selection import Selection, with_samples
 from pipetrain.api.errors import InputError
+from pipetrain.records.milestones import score_at
 from pipetrain.records.record import Record
 from pipetrain.records.run import record_of
-from pipetrain.records.sweep import SweepState, score_at
+from pipetrain.records.sweep import SweepState
 
 _MAX_CAUSES = 5
 

@@ -13,7 +13,7 @@ from pipetrain.analysis.run.options import components, components_using, setting
 from pipetrain.analysis.run.timing import time_spent, unprofiled_steps
 from pipetrain.analysis.run.weights import best_monitor
 from pipetrain.api.protocols import Rows
-from pipetrain.records import builtin_names, core_waits
+from pipetrain.records import builtin_names, cpu_contention
 from pipetrain.records.record import Record, columns_of
 
 # Less than this is not worth anyone's attention, whatever share of the run it is.
@@ -166,9 +166,9 @@ def growing_memory(record: Record) -> Finding | None:
 
 def contention(record: Record) -> Finding | None:
     samples, threads = record.tables["system"], record.attributes.get("threads", 1)
-    if (evidence := core_waits.contention(samples, threads)) is None:
+    if (evidence := cpu_contention.contention(samples, threads)) is None:
         return None
-    remedy = core_waits.remedy(samples, threads)
+    remedy = cpu_contention.remedy(samples, threads)
     return Finding("contention", "The run had too few CPU cores", evidence, remedy)
 
 

@@ -12,8 +12,8 @@ from pipetrain.analysis.run.options import components_using
 from pipetrain.analysis.run.scores import is_loss
 from pipetrain.api.protocols import Rows
 from pipetrain.records import builtin_names
+from pipetrain.records.milestones import paused_at
 from pipetrain.records.record import Record, columns_of
-from pipetrain.records.sweep import paused_at
 from pipetrain.records.weights import run_weights
 
 _MIN_DROP = 0.05

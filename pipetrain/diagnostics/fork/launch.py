@@ -148,7 +148,7 @@ def _staged(out: Path, source: Path) -> Iterator[Path]:
         raise InputError(f"{out} is in the parent's folder, which a fork leaves alone")
     run_folder.refuse_to_touch_data(out, source)
     staging = out / FORK_STAGING_FOLDER
-    with run_folder.claimed(out), writing(out, CHOOSE_OTHER_OUT):
+    with run_folder.locked(out), writing(out, CHOOSE_OTHER_OUT):
         if (out / PIPELINE_FILE).exists() and (staging / STATS_FILE).exists():
             _move_in(staging, out)  # An earlier fork was killed while it moved them.
         if has_record(out):

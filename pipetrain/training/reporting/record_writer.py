@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipetrain.api.protocols import Summary
-from pipetrain.records.core_waits import ContentionWatch
+from pipetrain.records.cpu_contention import ContentionWatch
 from pipetrain.records.record import Record, make_rows
 from pipetrain.records.system import SystemSampler
 from pipetrain.records.writer import Writer

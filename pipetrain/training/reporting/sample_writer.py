@@ -21,7 +21,7 @@ from pipetrain.api.protocols import Rows
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.pipeline.plugins import domains_of
 from pipetrain.records.record import SPLITS, Record
-from pipetrain.records.samples import ATTRIBUTE, PICTURES, table_key, worst_first
+from pipetrain.records.samples import ATTRIBUTE, THUMBNAILS, table_key, worst_first
 from pipetrain.records.writer import Writer
 from pipetrain.training.recording.samples import SampleRecorder
 from pipetrain.training.state import RunState
@@ -37,7 +37,7 @@ class SampleWriter:
 
     def __init__(self, state: RunState, writer: Writer, record: Record) -> None:
         self._state, self._writer = state, writer
-        self._tables = {key: table for key, table in record.samples.items() if key != PICTURES}
+        self._tables = {key: table for key, table in record.samples.items() if key != THUMBNAILS}
         self._description = record.attributes.get(ATTRIBUTE)
         self._pictures: dict[tuple[str, int], NDArray[np.uint8]] = {}
         self._thumbnailer = first_answer(
@@ -116,7 +116,7 @@ class SampleWriter:
             entries = [
                 (SPLITS.index(split), index, pixels) for (split, index), pixels in kept.items()
             ]
-            self._writer.put_samples(PICTURES, self._state.progress.step, np.array(entries, kind))
+            self._writer.put_samples(THUMBNAILS, self._state.progress.step, np.array(entries, kind))
 
 
 def _thumbnails(

@@ -127,7 +127,7 @@ class Checkpointer:
     def final_weights(self) -> Iterator[None]:
         """Gives the models the weights to test, which they keep. Call `save_at_end` first."""
         state = self._state
-        is_unused = self._best and not weights.uses_its_best(state.pipeline)
+        is_unused = self._best and not weights.selects_best(state.pipeline)
         best, run_id = state.strategy.from_rank0(
             ({} if is_unused else self._best, self._attributes["run_id"])
         )

@@ -5,7 +5,7 @@ from record_kit import made_up
 from torch import nn
 
 from pipetrain.analysis.findings import find
-from pipetrain.records.core_waits import ContentionWatch
+from pipetrain.records.cpu_contention import ContentionWatch
 from pipetrain.records.record import make_rows
 from pipetrain.torch_utils.bf16 import suits_bf16
 

@@ -14,7 +14,7 @@ _CONTENDED_PERCENT = 20
 _WINDOW_SAMPLES = 100
 
 
-class CoreWaits:
+class CpuWaitMeter:
     """Reads from Linux's scheduler how long each thread ran, and how long it waited to run."""
 
     def __init__(self) -> None:
