@@ -85,7 +85,7 @@ def as_nccl(collective):
     return checked
 
 # DistributedDataParallel makes its buckets in C++, so they come to the GPU only as mul fills them.
-operators._MAY_MIX += ("mul",)
+operators._MAY_MIX_DEVICES += ("mul",)
 process_group.join()
 os.environ["LOCAL_RANK"] = "0"  # Each simulates a GPU of its own.
 dist.broadcast, dist.all_reduce = map(as_nccl, (dist.broadcast, dist.all_reduce))
