@@ -291,7 +291,7 @@ def _plain_copy(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone()
     is_numpys = type(value) is np.ndarray or isinstance(value, np.generic)
-    if is_numpys and value.dtype.type_name in "biufcU":
+    if is_numpys and value.dtype.kind in "biufcU":
         return value.copy()
     raise TypeError
 

@@ -3,6 +3,7 @@
 import os
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import TensorDataset
@@ -11,6 +12,7 @@ from training_kit import small
 
 import pipetrain
 from pipetrain.data.loading import workers
+from pipetrain.data.loading.attribute_changes import AttributeChanges
 from pipetrain.testing import simulated_gpu
 
 stage = [0.0]
@@ -87,3 +89,17 @@ def test_workers_of_a_librarys_code_start_again_only_after_a_change(monkeypatch)
     monkeypatch.setattr(workers, "load", counting)
     seen = inputs_by_step(zeros(), advance, workers=1, augment=[shift])
     assert (seen, len(starts)) == ([0] * 4 + [5] * 4, 2)
+
+
+@pytest.mark.parametrize("weights", [np.ones(2), np.float32(1)])
+def test_a_numpy_value_that_was_set_on_a_dataset_is_restored(weights):
+    def watched():
+        dataset, changes = Staged(), AttributeChanges()
+        dataset.weights = weights * 0
+        changes.watch("train", dataset)
+        return dataset, changes
+
+    (trained, changes), (resumed, after_resume) = watched(), watched()
+    trained.weights = weights
+    assert after_resume.load(changes.values()) == {}
+    assert np.array_equal(resumed.weights, weights)
