@@ -82,7 +82,7 @@ def run(
             raise outcome.error
         return
 
-    if nproc > 1:
+    if nproc > 1:  # `launch` runs this command again in each process, and does not return.
         arguments = [pipeline, *(["--out", out] if out else []), *(["--resume"] if resume else [])]
         launch(nproc, ["run", *arguments, *_forwarded_flags(overrides, until, profile, as_json)])
 

@@ -1,4 +1,4 @@
-"""`pipetrain.train` and `pipetrain.resume`."""
+"""`train` and `resume`: lock a run's folder, then open a `Session` and train."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -41,9 +41,6 @@ from pipetrain.torch_utils import nested
 from pipetrain.training.reporting.record_writer import STATS_IN_USE
 from pipetrain.training.saving.changes import moves_the_end, refuse_fixed
 from pipetrain.training.session import Session
-
-Trained = tuple[Path, LastBatch | None]
-"""The run's folder, and its last batch if this call trained any."""
 
 
 def train(
@@ -93,12 +90,13 @@ def _result(folder: Path, last_batch: LastBatch | None) -> Run:
 
 def train_plan(
     plan: Plan, out: Path | None, resume: bool, until: Span | None, quiet: bool = False
-) -> Trained:
+) -> tuple[Path, LastBatch | None]:
+    """Returns the run's folder, and the last batch if this call trained on any."""
     strategy = choose_strategy()
     log = _log(strategy, quiet)
     with ExitStack() as stack:
 
-        def claim() -> tuple[Path, bool]:
+        def lock_folder() -> tuple[Path, bool]:
             if resume and out is None:
                 raise InputError("--resume needs --out, to know which run to go on with")
             if out is not None:
@@ -113,7 +111,7 @@ def train_plan(
                 run_folder.refuse_conflicting_files(plan, folder)
             return folder, resuming
 
-        folder, resuming = strategy.on_rank0(claim)
+        folder, resuming = strategy.on_rank0(lock_folder)
         if resuming:
             load = partial(_with_copied_code, plan, folder, log)
             return folder, _resume(load, folder, log, strategy, until, explicit=False)
@@ -122,11 +120,11 @@ def train_plan(
 
 def resume_folder(
     location: Location, overrides: Overrides | None, until: Span | None, quiet: bool = False
-) -> Trained:
+) -> tuple[Path, LastBatch | None]:
     strategy = choose_strategy()
     with ExitStack() as stack:
 
-        def claim() -> Path:
+        def lock_folder() -> Path:
             folder = existing_run(location)
             stack.enter_context(run_folder.locked(folder))
             if not (folder / PIPELINE_FILE).exists():
@@ -135,7 +133,7 @@ def resume_folder(
                     run_folder.write(folder / PIPELINE_FILE, text.encode())
             return folder
 
-        folder, log = strategy.on_rank0(claim), _log(strategy, quiet)
+        folder, log = strategy.on_rank0(lock_folder), _log(strategy, quiet)
         load = partial(stored_plan, folder, overrides)
         return folder, _resume(load, folder, log, strategy, until, explicit=True)
 
@@ -170,7 +168,7 @@ def _resume(
     until: Span | None,
     explicit: bool,
 ) -> LastBatch | None:
-    """An `explicit` resume refuses changes to a finished run, and `run --resume` skips them."""
+    """On a finished run, `resume` (`explicit`) refuses changes; `run --resume` skips them."""
     with strategy.fail_together():
         plan, record = load(), _record_to_resume(folder)
         with reading_as(record.attributes):
@@ -179,15 +177,15 @@ def _resume(
         finished = record.attributes["status"] == "finished"
         finished = finished and not _has_more_to_do(plan, record, changes)
         if explicit or not finished:
-            is_at_branch = any(event["kind"] == "fork" for event in record.events[-1:])
-            refuse_fixed(plan, changes, forking=is_at_branch)
+            is_new_fork = any(event["kind"] == "fork" for event in record.events[-1:])
+            refuse_fixed(plan, changes, forking=is_new_fork)
         if finished and changes and explicit:
             raise InputError(
                 f"{folder} has finished, so {keys} would have no effect; set a longer run.length"
             )
     if finished:
         log.say(f"{folder} has finished already." + (f" Not applied: {keys}." if changes else ""))
-        strategy.on_rank0(partial(_publish_leftovers, folder, log))
+        strategy.on_rank0(partial(_replace_stale_files, folder, log))
         return None
     return _train(plan, folder, log, record, strategy, until)
 
@@ -201,7 +199,7 @@ def _record_to_resume(folder: Path) -> Record:
         ) from None
 
 
-def _publish_leftovers(folder: Path, log: Log) -> None:
+def _replace_stale_files(folder: Path, log: Log) -> None:
     """Replace the files that other programs had open when the run finished."""
     with writing(folder):
         if not publish_journal(folder):
@@ -229,18 +227,18 @@ def _train(
     if log.quiet and strategy.is_rank0:
         # The stored pipeline keeps its progress reporter, so a resume need not be quiet.
         reporters = plan.sections["reporters"]
-        others = {
+        silent = {
             name: reporter
             for name, reporter in reporters.items()
             if not members_of(reporter.factory, FactoryMethods).shows_progress
         }
-        plan = plan.with_sections(reporters=others)
-    hooks = LiveModelHooks(plan.live.values())
+        plan = plan.with_sections(reporters=silent)
+    units_hooks = LiveModelHooks(plan.live.values())
     try:
         with run_folder.explaining_disk_errors(folder):
             session = Session.open(plan, folder, log, record, strategy=strategy)
     except BaseException:
-        hooks.restore(None)
+        units_hooks.restore(None)
         raise
     state = session.state
     latest_live_objects.clear()
@@ -249,7 +247,7 @@ def _train(
         with run_folder.explaining_disk_errors(folder):
             session.train(until)
     finally:
-        hooks.restore(state.task.task)
+        units_hooks.restore(state.task.task)
         if session.stopped:
             state.log.say(
                 f"Stopped and saved after step {state.progress.step}. "
@@ -257,5 +255,5 @@ def _train(
             )
     if state.parts.batch is None:
         return None
-    parts = (state.parts.batch.input, state.parts.batch.target, state.parts.output)
-    return LastBatch(*nested.map_tensors(Tensor.cpu, parts))
+    last_batch = (state.parts.batch.input, state.parts.batch.target, state.parts.output)
+    return LastBatch(*nested.map_tensors(Tensor.cpu, last_batch))

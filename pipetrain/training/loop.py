@@ -27,7 +27,7 @@ from pipetrain.training.signals import Interrupted, Signals
 from pipetrain.training.state import RunState
 
 Batches = Iterator[tuple[Batch, bool]]
-"""Each with whether it is the last of its pass."""
+"""Yields `(batch, is_last)`, where `is_last` marks the end of an epoch or an evaluation."""
 
 _ONE_STEP = Span("1 step")
 
@@ -59,11 +59,11 @@ class Loop:
             for split, loader in state.loaders.items()
         }
         self._hooks = state.updater.step if isinstance(state.updater.step, LoopHooks) else None
-        """Only a step that has its own idea of an epoch, as Lightning's does, has these."""
+        """The step again, if it wants calls around each batch and pass, as Lightning's does."""
         signals.watchdog.seconds = self._stall_timeout
 
     def train(self, until: Span, save: bool) -> Literal["finished", "paused"]:
-        """Pauses once `until` has gone by: with a checkpoint, or without `save` at once."""
+        """Trains to the end, or pauses at `until`. A pause writes a checkpoint only with `save`."""
         state, progress, settings = self.state, self.state.progress, self.state.plan.run
         spans = {"end": settings.length, "pause": until, "validate": settings.validate_every}
         timetable = Timetable(
@@ -129,7 +129,7 @@ class Loop:
         parts.batch, parts.output = batch, state.updater.run_step(batch, sink, training)
         strategy.end_batch()
 
-        # Advance.
+        # Advance the counters and the schedules.
         stop_reason = None
         if recorder.tokens is not None:
             tokens = recorder.count_tokens(progress.whole_epochs if training else 0)
@@ -153,7 +153,7 @@ class Loop:
         self.reporters.deliver(due)
         if "validate" in due and "valid" in self.state.loaders:
             progress.validation = "due"
-        if self._hooks:  # Such a step validates before it ends the epoch.
+        if self._hooks:  # A step with hooks validates before it ends the epoch.
             self._validate_if_due()
         if recorder.batches and not progress.batch:  # An epoch has ended.
             self._summarise("train")
@@ -175,13 +175,13 @@ class Loop:
             self.record.writer.append(recorder.split, rows)
             self.reporters.queue(recorder.split, rows)
             if recorder.training:
-                self.checkpointer.queue(rows)
-        if recorder.training and (bad := recorder.bad_loss):
+                self.checkpointer.queue_rows(rows)
+        if recorder.training and (loss := recorder.bad_loss):
             raise NonFiniteLoss(
-                f"{bad.column} became {bad.value} at step {bad.step}. Earlier checkpoints are "
+                f"{loss.column} became {loss.value} at step {loss.step}. Earlier checkpoints are "
                 "untouched; try a lower rate or run.clip_norm, or look at that step's samples."
             )
-        self.checkpointer.writer.check()
+        self.checkpointer.writer.raise_if_failed()
         if self.clock.is_time_to_write():
             self.record.flush()
 
@@ -205,7 +205,7 @@ class Loop:
         if self._hooks:
             self._validate_if_due()
         if needs_summary and state.recorders["train"].batches:
-            self._summarise("train", closing=True)
+            self._summarise("train", is_final=True)
         self._validate_if_due()
         if (end_training := state.updater.step_methods.end_training) is not None:
             end_training()
@@ -224,15 +224,15 @@ class Loop:
 
     def evaluate(self, split: str) -> None:
         state, recorder = self.state, self.state.recorders[split]
-        latest_training = (state.parts.batch, state.parts.output)
+        training_batch_and_output = (state.parts.batch, state.parts.output)
         with state.in_stage(split):
             while not self._evaluate_batches(recorder):
                 self._obey_signals()
             if recorder.bad_loss:
                 state.log.say(f"The {split} loss is not finite at step {state.progress.step}.")
-            self._summarise(split, closing=state.progress.validation != "due")
+            self._summarise(split, is_final=state.progress.validation != "due")
         recorder.new_pass()
-        state.parts.batch, state.parts.output = latest_training
+        state.parts.batch, state.parts.output = training_batch_and_output
 
     def _evaluate_batches(self, recorder: Recorder) -> bool:
         """Runs the rest of a pass. Returns False if a signal cut it short."""
@@ -267,23 +267,23 @@ class Loop:
     def _evaluating(self, split: str) -> Iterator[None]:
         """No gradients, any averaged weights, and no effect on training's random numbers."""
         state = self.state
-        averages = {} if self.checkpointer.holds_best else state.schedules.evaluation_weights()
+        averages = {} if self.checkpointer.has_loaded_best else state.schedules.evaluation_weights()
         # A step with hooks switches the models to evaluation mode itself.
         switch = swapped_weights if self._hooks and split != "train" else evaluating
         with rng.fork_rng(state.device), torch.no_grad(), switch(state.modules(), averages):
             yield
 
-    def _summarise(self, split: str, closing: bool = False) -> None:
-        """Ends a pass. Schedules do not get a `closing` summary, which a longer run would lack."""
+    def _summarise(self, split: str, is_final: bool = False) -> None:
+        """Ends a pass. Schedules get no final summary, since a longer run would not have it."""
         state, progress = self.state, self.state.progress
         end_pass = state.updater.step_methods.end_pass or (lambda split: None)
         with self._evaluating(split) if self._hooks and split != "train" else nullcontext():
             step_values = end_pass(split) or {}
         summary = self.record.summarise(state.recorders[split], step_values)
         state.require_monitored(split, summary)
-        self.checkpointer.summary(split, summary)
+        self.checkpointer.queue_summary(split, summary)
         self.reporters.summary(split, summary)
-        if not closing:
+        if not is_final:
             reason = state.schedules.summary(split, summary)
             reason = reason or (self._hooks.stop_reason() if self._hooks else None)
             progress.stop_reason = progress.stop_reason or reason

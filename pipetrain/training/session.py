@@ -46,7 +46,7 @@ MakeClock = Callable[[Progress, Signals], FlushClock]
 class Session:
     """Takes a built run from its starting point to a closed record, however it ends.
 
-    Opening one writes nothing. Then call `train` or `evaluate`, once.
+    `open` builds the run and leaves its record untouched. Then call `train` or `evaluate`, once.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Session:
         make_clock: MakeClock | None = None,
         in_scratch: bool = False,
     ) -> "Session":
-        """Builds a new run, or given its `record`, one that resumes from its latest checkpoint."""
+        """Builds a new run. Given a run's `record`, it restores that run's latest checkpoint."""
         strategy = strategy or Strategy()
         classes = (record.attributes["data"].get("classes") or None) if record else None
         with (
@@ -103,20 +103,20 @@ class Session:
             if record:
                 strategy.on_rank0(lambda: pending.complete_copies(folder, record))
             else:
-                # Shown at once, since they may explain why a component is refused.
+                # Shown at once, since these notes may explain why a component is refused.
                 for line in data.prepared.inherited_notes:
                     log.say(line)
             with strategy.fail_together():
-                found = resume.find_checkpoint(builder, record) if record else None
-                if found:
-                    found.in_scratch = in_scratch
+                checkpoint = resume.find_checkpoint(builder, record) if record else None
+                if checkpoint:
+                    checkpoint.in_scratch = in_scratch
                 state = build_run(builder, data)
                 with _explaining_errors(folder, strategy, state):
                     # State that cannot be saved is refused now, and not at the first checkpoint.
                     contents.capture(state, contents.rng_and_modes(state))
                     start = (
-                        resume.from_record(state, found)
-                        if found
+                        resume.from_record(state, checkpoint)
+                        if checkpoint
                         else resume.from_scratch(state, parent)
                     )
         return cls(state, start, make_clock)
@@ -147,7 +147,7 @@ class Session:
                 if strategy.is_rank0:
                     self._record.system.start()
                     self.reporters.start(state.progress.step)
-                with self._checkpointer.writer.finishing():
+                with self._checkpointer.writer.waiting_at_exit():
                     status = self._loop.train(until or Span("never"), save)
             except Interrupted as stop:
                 self._close("interrupted", "stop", signal=stop.number)
@@ -211,11 +211,11 @@ class Session:
     def _audit_test(self) -> None:
         """Audits again once a lazy test split is loaded. Readers use the record's latest audit."""
         state, data = self.state, self.state.data
-        found = audit(data, state.plan.split)
-        self._record.event("audit", **found)
-        description = self._start.record.attributes["data"] | {"sizes": found["sizes"]}
+        report = audit(data, state.plan.split)
+        self._record.event("audit", **report)
+        description = self._start.record.attributes["data"] | {"sizes": report["sizes"]}
         self._record.writer.set(data=description, split_digests=split_digests(state.plan, data))
-        for line in describe_late_split(found, "test"):
+        for line in describe_late_split(report, "test"):
             state.log.say(line)
 
     def _is_on_all_ranks(self, error: BaseException) -> bool:
@@ -267,7 +267,7 @@ class Session:
 def _explaining_errors(
     folder: Path, strategy: Strategy, state: RunState | None = None
 ) -> Iterator[None]:
-    """Explains the loss of another rank. For other errors, names the component behind them."""
+    """Says so if an error means that another rank died, and else names the component at fault."""
     try:
         yield
     except (InputError, RunFailed):
@@ -275,8 +275,8 @@ def _explaining_errors(
     except Exception as error:
         if find_disk_error(error):  # Only the caller knows whether there is a run to resume.
             raise
-        if lost := strategy.explain(error):
-            raise RunFailed(f"{lost}. The run can be resumed.") from error
+        if cause := strategy.explain(error):
+            raise RunFailed(f"{cause}. The run can be resumed.") from error
         if state is not None:
             add_error_context(state, error)
         raise

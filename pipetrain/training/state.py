@@ -107,18 +107,18 @@ class RunState:
 
     def stateful(self) -> dict[str, Any]:
         """The objects with state to save, other than models and optimizers, by checkpoint key."""
-        found = {
+        candidates = {
             component.key: built
             for component, built in self.parts.components.items()
             if component.section not in ("models", "optimizers", "metrics", "task")
         }
         for name, loader in self.loaders.items():
-            if found.get("data") is loader.samples.dataset:
-                del found["data"]
-            found[f"data:{name}"] = loader.stateful
-        found |= {f"records:{name}": recorder for name, recorder in self.recorders.items()}
-        found |= {PREPROCESS_KEY: self.view.data.preprocess, "run:scaler": self.updater.scaler}
-        return {key: part for key, part in found.items() if is_stateful(part)}
+            if candidates.get("data") is loader.samples.dataset:
+                del candidates["data"]
+            candidates[f"data:{name}"] = loader.stateful
+        candidates |= {f"records:{name}": recorder for name, recorder in self.recorders.items()}
+        candidates |= {PREPROCESS_KEY: self.view.data.preprocess, "run:scaler": self.updater.scaler}
+        return {key: part for key, part in candidates.items() if is_stateful(part)}
 
     def open_split(self, split: str) -> bool:
         """Returns whether the data has the split. A lazy test split is loaded here."""
@@ -139,6 +139,6 @@ class RunState:
 
     def require_monitored(self, split: str, summary: Mapping[str, float]) -> None:
         """Refuses a summary that lacks a metric that a schedule or saver monitors."""
-        for (watched, name), place in self.parts.monitored.items():
-            if watched == split and name not in summary:
+        for (monitored_split, name), place in self.parts.monitored.items():
+            if monitored_split == split and name not in summary:
                 raise InputError(f'{place}: "{name}" gave no single number; {choices(summary)}')

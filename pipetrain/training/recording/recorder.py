@@ -29,7 +29,7 @@ from pipetrain.training.recording.samples import LocalSamples, SampleRecorder
 from pipetrain.training.recording.sums import WHOLE_BATCH, Column, Sums
 
 _NAME = re.compile(r"[\w./-]{1,100}")
-_MOST_COLUMNS = 500
+_MAX_COLUMNS = 500
 
 
 class Row(NamedTuple):
@@ -50,8 +50,8 @@ class LossTerm(NamedTuple):
     """One loss of one micro-batch, as a part of `loss_total`."""
 
     value: Tensor
-    factor: float | None
-    weight: Tensor | int
+    factor: float | None  # The loss's entry in the step's `weights`.
+    denominator: Tensor | int
     denominator_key: str | None
     """Groups the terms that share a denominator. None for a plain mean over the samples."""
 
@@ -92,7 +92,7 @@ class Recorder:
         """A `training` row has learning rates. `always_total` gives a single loss a total too."""
         self.split, self.training, self.metrics = split, training, metrics
         self.samples = samples
-        """Records each sample. A string is the reason why that is not done."""
+        """The recorder of each sample, or a message on why the samples are not recorded."""
         self._samples = samples if isinstance(samples, SampleRecorder) else None
         self._full_size, self.tokens = full_size, tokens
         self.batches = 0
@@ -118,13 +118,13 @@ class Recorder:
         self._append(self._columns, name, value, weight, kind)
 
     def record_terms(self, terms: Sequence[LossTerm], has_total: bool) -> None:
-        """A row gets a `loss_total` if any rank has several terms, so all ranks keep theirs."""
+        """A row gets a `loss_total` if any rank has several terms, so all ranks keep terms."""
         if has_total := has_total or self._always_total:
             self._rows_with_total.append(len(self._rows))
         if has_total or self._strategy.world_size > 1:
-            for value, factor, weight, denominator_key in terms:
+            for value, factor, denominator, denominator_key in terms:
                 weighted = value if factor is None else (value * factor).detach()
-                self._append(self._terms, denominator_key, weighted, weight, "loss")
+                self._append(self._terms, denominator_key, weighted, denominator, "loss")
 
     def record_metrics(self, output: Any, target: Any, size: int) -> None:
         row = len(self._rows)
@@ -175,15 +175,15 @@ class Recorder:
         column.weights.append(weight)
 
     def _check_published_name(self, name: str, kind: Kind) -> None:
-        taken = name in FIXED_COLUMNS or name in self.metrics.by_name
-        taken = taken or (self.tokens is not None and name in ("tokens", TOKEN_RATE))
-        if taken or (kind != "time" and is_reserved(name)):
+        is_taken = name in FIXED_COLUMNS or name in self.metrics.by_name
+        is_taken = is_taken or (self.tokens is not None and name in ("tokens", TOKEN_RATE))
+        if is_taken or (kind != "time" and is_reserved(name)):
             raise InputError(f'a component published "{name}", a reserved name; choose another')
         if not _NAME.fullmatch(name):
             raise InputError(f"{name!r} cannot name a column; use letters, digits and _ - . /")
         self._published.add(name)
-        if len(self._published) > _MOST_COLUMNS:
-            raise InputError(f'"{name}" is past the limit of {_MOST_COLUMNS} published columns')
+        if len(self._published) > _MAX_COLUMNS:
+            raise InputError(f'"{name}" is past the limit of {_MAX_COLUMNS} published columns')
 
     def local_sums(self) -> LocalSums:
         """Empties the buffers into this rank's sums for each finished row."""
@@ -197,16 +197,14 @@ class Recorder:
             first_rows[name] = tally[0].min(initial=len(sizes))
         # In order of appearance, so that the record's columns do not depend on when flushes came.
         columns = {name: columns[name] for name in sorted(first_rows, key=first_rows.__getitem__)}
-        terms = {
-            denominator_key: column.sums(sizes) for denominator_key, column in self._terms.items()
-        }
+        terms = {key: column.sums(sizes) for key, column in self._terms.items()}
         samples = None if self._samples is None else self._samples.local_part()
-        taken = LocalSums(columns, terms, self._rows_with_total, samples)
+        local = LocalSums(columns, terms, self._rows_with_total, samples)
         self._columns, self._terms, self._rows_with_total = {}, {}, []
-        return taken
+        return local
 
     def take_rows(self, ranks: Sequence[LocalSums]) -> Rows | None:
-        """The finished rows, from every rank's sums. In training, none after a non-finite loss."""
+        """The finished rows, from every rank's sums. In training they stop at a non-finite loss."""
         if not self._rows:
             return None
         count, table = len(self._rows), self._take_fixed_columns()
@@ -217,17 +215,17 @@ class Recorder:
             total = sums.loss_total(terms, with_total, table["size"])
             columns = losses | {"loss_total": total} | columns if terms else columns
 
-        bad: list[tuple[int, str, float]] = []
+        non_finite: list[tuple[int, str, float]] = []
         for name, column in columns.items():
             self._accumulate(name, column)
             table[name] = self.metrics.from_mean(name, column.values())
             if column.kind == "loss":
                 rows = np.flatnonzero(~np.isfinite(column.totals))
-                bad += [(row, name, column.totals[row]) for row in rows[:1]]
+                non_finite += [(row, name, column.totals[row]) for row in rows[:1]]
 
         table = self._with_token_rate(self._with_loss_names(table))
-        if bad and self.bad_loss is None:
-            row, name, value = min(bad, key=lambda found: found[0])
+        if non_finite and self.bad_loss is None:
+            row, name, value = min(non_finite, key=lambda cell: cell[0])
             self.bad_loss = BadLoss(
                 int(table["step"][row]), name if name in table else "loss", value
             )

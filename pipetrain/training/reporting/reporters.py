@@ -44,7 +44,7 @@ class Observer(Generic[Methods]):
             observers.append(cls(f"{section}.{name}", built, methods, every))
         return observers
 
-    def take(self) -> Rows:
+    def take_rows(self) -> Rows:
         rows = joined(self.waiting, TABLES["train"] if not self.waiting else ())
         self.waiting = []
         rows.flags.writeable = False
@@ -53,7 +53,7 @@ class Observer(Generic[Methods]):
 
 @contextmanager
 def observing(state: RunState) -> Iterator[None]:
-    """Lets a reporter or saver draw random numbers and call the models, with no effect."""
+    """Lets a reporter or saver draw random numbers and call the models and not affect the run."""
 
     def timings_only(name: str, value: Any, kind: columns.Kind) -> None:
         if kind == "time":
@@ -88,7 +88,7 @@ class Reporters:
         for reporter in list(self.active):
             if reporter.waiting and (due is None or reporter.key in due):
                 method = reporter.methods.report or reporter.component
-                self._call(reporter, method, self._split, reporter.take())
+                self._call(reporter, method, self._split, reporter.take_rows())
 
     def start(self, step: int) -> None:
         self._call_all(lambda methods: methods.start, step)

@@ -1,4 +1,4 @@
-"""All saving. Savers choose when and where; what a checkpoint holds is decided here."""
+"""Calls the savers, which choose when and where to save, and assembles each checkpoint."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ RngAndModes = Mapping[str, Any]
 
 
 class Checkpointer:
-    """Offers the savers a snapshot, and writes it for those that ask.
+    """Offers the savers a snapshot, and writes a checkpoint for each saver that asks.
 
     Only rank 0 has savers, but every rank must call the methods that save, at the same step.
     """
@@ -49,8 +49,8 @@ class Checkpointer:
         )
         self.joint_capture = JointCapture(state)
         self.rows_before_end = start.rows_before_end
-        """Row counts before `Loop._finish` added any. A run that is made longer is cut to these."""
-        self.holds_best = False
+        """Row counts before `Loop._finish`. Extending a finished run truncates the record here."""
+        self.has_loaded_best = False
         """Whether the models hold the best weights and not the latest, so nothing may be saved."""
         self._state, self._record, self._reporters = state, record, reporters
         self._attributes = start.record.attributes
@@ -58,23 +58,23 @@ class Checkpointer:
         self._summaries: list[tuple[str, Summary]] = []
         self._resume_point: Path | None = None
         self._last_path = state.folder / LAST_CHECKPOINT
-        self._loss_code = loss_digests(state) if state.strategy.is_rank0 else {}
+        self._loss_digests = loss_digests(state) if state.strategy.is_rank0 else {}
         self._is_throwaway = start.in_scratch or state.view.is_rehearsal
         self._best: dict[str, Any] | None = self._attributes.get(weights.ATTRIBUTE)
-        """None in a run from before version 3, which tests its last weights."""
+        """The step and score of best.pt. None in a stored run from before `Rule.BEST_WEIGHTS`."""
 
-    def queue(self, rows: Rows) -> None:
+    def queue_rows(self, rows: Rows) -> None:
         for saver in self._savers:
             saver.waiting.append(rows)
 
-    def summary(self, split: str, summary: Summary) -> None:
+    def queue_summary(self, split: str, summary: Summary) -> None:
         """Call this before the reporters and schedules get the summary."""
         self._summaries.append((split, MappingProxyType(summary)))
         if any(map(_may_read_checkpoints, self._state.parts.components.values())):
-            self.writer.finish()
+            self.writer.wait()
 
     def save_at_start(self) -> None:
-        """Training changes live objects in place, so only a checkpoint keeps their step 0."""
+        """Training changes live objects in place, so their state at step 0 is saved first."""
 
         def save() -> None:
             if self._state.progress.step == 0 and live_objects.have_state(self._state):
@@ -98,13 +98,13 @@ class Checkpointer:
 
         A caller that is inside `observing` passes the `rng_and_modes` from outside it.
         """
-        if self.holds_best:  # A resume starts the test again, from the checkpoint of the end.
+        if self.has_loaded_best:  # A resume starts the test again, from the checkpoint of the end.
             return self._resume_point or self._last_path
         summaries, self._resume_point = self._take_summaries(), None
 
         def save() -> None:
             self._call_savers(dict.fromkeys(self.intervals, "request"), summaries, rng_and_modes)
-            self.writer.finish()
+            self.writer.wait()
             if self._resume_point is None:
                 self._write_last(rng_and_modes)
 
@@ -119,7 +119,7 @@ class Checkpointer:
             # A last.pt from an earlier stop would be taken for the trained model, so replace it.
             if self._resume_point is None and (self._best or self._last_path.exists()):
                 self._write_last()
-            self.writer.finish()
+            self.writer.wait()
 
         self.joint_capture.run(save)
 
@@ -127,16 +127,16 @@ class Checkpointer:
     def final_weights(self) -> Iterator[None]:
         """Gives the models the weights to test, which they keep. Call `save_at_end` first."""
         state = self._state
-        is_unused = self._best and not weights.selects_best(state.pipeline)
+        ignores_best = self._best and not weights.selects_best(state.pipeline)
         best, run_id = state.strategy.from_rank0(
-            ({} if is_unused else self._best, self._attributes["run_id"])
+            ({} if ignores_best else self._best, self._attributes["run_id"])
         )
         if self._is_throwaway:  # A replay or a dry run compares the last weights, not the best.
             best = None
         if best and best["step"] != state.progress.step:
             score = f", by {best['monitor']} {best['value']:,.6g}" if best["monitor"] else ""
             state.log.say(f"The run's weights are its best, of step {best['step']}{score}.")
-            self.holds_best = True
+            self.has_loaded_best = True
             with best_weights_loaded(state, best, run_id):
                 self._save_weights(lambda: self.joint_capture.capture("models")["models"])
                 yield
@@ -172,20 +172,20 @@ class Checkpointer:
                 continue
             methods = saver.methods
             if not methods.writes_in_background:  # The saver may read the other savers' files.
-                self.writer.finish()
+                self.writer.wait()
             # A run that stops or ends would wait for the write at once, so a copy would be wasted.
             in_background = bool(methods.writes_in_background) and reason in ("interval", "summary")
-            outside = rng_and_modes or contents.rng_and_modes(self._state)
-            snapshot = _Snapshot(reason, self, outside, in_background, saver.key)
+            before_saver = rng_and_modes or contents.rng_and_modes(self._state)
+            snapshot = _Snapshot(reason, self, before_saver, in_background, saver.key)
             with self._state.in_stage("save"), observing(self._state):
-                (methods.save or saver.component)(snapshot, saver.take(), summaries)
+                (methods.save or saver.component)(snapshot, saver.take_rows(), summaries)
         if reasons:
             self.writer.rename_staged()
 
     def _write_last(self, rng_and_modes: RngAndModes | None = None) -> None:
         with self._state.in_stage("save"):
-            outside = rng_and_modes or contents.rng_and_modes(self._state)
-            _Snapshot("request", self, outside).write(self._last_path)
+            rng_and_modes = rng_and_modes or contents.rng_and_modes(self._state)
+            _Snapshot("request", self, rng_and_modes).write(self._last_path)
 
     def write(
         self,
@@ -195,7 +195,7 @@ class Checkpointer:
         then: Callable[[], object] | None,
         score: tuple[str, float] | None,
     ) -> None:
-        self.writer.finish()
+        self.writer.wait()
         state, progress, started = self._state, self._state.progress, perf_counter()
         names = list(dict.fromkeys(map(self._relative_name, paths)))
         resume_name = None if resume_point is None else self._relative_name(resume_point)
@@ -212,7 +212,7 @@ class Checkpointer:
             "rows_before_end": self.rows_before_end,
             "pipeline": self._attributes["pipeline"],
             "run_id": self._attributes["run_id"],
-            "loss_code": self._loss_code,
+            "loss_code": self._loss_digests,
         }
         if self._best is not None:
             if BEST_CHECKPOINT in names:
@@ -240,7 +240,7 @@ class Checkpointer:
 
 @dataclass(frozen=True)
 class _Snapshot:
-    """The host's `pipetrain.Snapshot`."""
+    """Implements `pipetrain.Snapshot`, the handle through which a saver writes the run's state."""
 
     reason: Reason
     _checkpointer: Checkpointer
@@ -266,7 +266,7 @@ class _Snapshot:
 
 
 def _may_read_checkpoints(component: object) -> bool:
-    """At a summary, a user's reporter may upload the best so far, and a schedule go back to it."""
+    """At a summary, a user's reporter may upload best.pt, and a schedule may load that file."""
     methods = members_of(component, ReporterMethods)  # A schedule has the same two members.
     return methods.summary is not None and methods.reads_checkpoints is not False
 

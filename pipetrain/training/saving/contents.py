@@ -15,7 +15,7 @@ from pipetrain.torch_utils.modes import flags_changed, set_flags
 from pipetrain.training.state import RunState
 
 Scope = Literal["models", "weights", "checkpoint"]
-"""The models as they are, those and their averages for evaluation, or all that is trained."""
+"""What to capture: the models; the models and their averaged weights; or all that is trained."""
 
 
 def rng_and_modes(state: RunState) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def capture(
     `gathered` comes from `Strategy.gather_state`. Without it, this rank's own state is taken.
     """
     whole = gathered or local_state_dicts(state, "checkpoint")
-    trained = whole["components"]
+    states = whole["components"]
     saved: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "reading_version": state.data.reading_version,
@@ -67,7 +67,7 @@ def capture(
             for name, state_dict in whole["optimizers"].items()
         },
         "components": {
-            key: encode(trained[key] if key in trained else component.state_dict(), key)
+            key: encode(states[key] if key in states else component.state_dict(), key)
             for key, component in state.stateful().items()
         },
         "progress": asdict(state.progress),

@@ -54,7 +54,7 @@ class _Write:
     """One checkpoint, under all of its names."""
 
     pending: PendingCheckpoint
-    then: Callable[[], object] | None
+    then: Callable[[], object] | None  # The saver's callback, called once the files exist.
     stopwatch: _Stopwatch
     cancelled: Event = field(default_factory=Event)
     events: list[dict[str, Any]] = field(default_factory=list)
@@ -65,8 +65,9 @@ class _Write:
 class CheckpointWriter:
     """Syncs the record's rows before writing a checkpoint, and lists it once it is on disk."""
 
-    def __init__(self, state: RunState, record: RecordWriter, points: dict[str, int]) -> None:
-        self._state, self._record, self._points = state, record, points
+    def __init__(self, state: RunState, record: RecordWriter, steps: dict[str, int]) -> None:
+        """`steps` has the step of each checkpoint that a resume may pick, by its path."""
+        self._state, self._record, self._resume_points = state, record, steps
         self._buffer = copies.Buffer()
         self._in_flight: tuple[_Write, Future[None]] | None = None
         self._in_use: set[str] = set()
@@ -80,7 +81,7 @@ class CheckpointWriter:
         background: bool,
         paused_at: float,
     ) -> None:
-        """Call `finish` first. `paused_at` is when training stopped for this checkpoint."""
+        """Call `wait` first. `paused_at` is when training stopped for this checkpoint."""
         assert self._in_flight is None
         write = _Write(pending, then, _Stopwatch(paused_at))
         self._record.writer.set(**{ATTRIBUTE: asdict(pending)})
@@ -96,12 +97,12 @@ class CheckpointWriter:
         finally:
             self._log(write)
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raises the error of a background write that has failed. It never waits."""
         if self._in_flight is not None and self._in_flight[1].done():
-            self.finish()
+            self.wait()
 
-    def finish(self) -> None:
+    def wait(self) -> None:
         """Waits for the background write, and raises its error."""
         if self._in_flight is None:
             return
@@ -114,18 +115,18 @@ class CheckpointWriter:
             future.result()
 
     @contextmanager
-    def finishing(self) -> Iterator[None]:
+    def waiting_at_exit(self) -> Iterator[None]:
         """However the block ends, no write outlives it."""
         try:
             yield
-            self.finish()
+            self.wait()
         except KeyboardInterrupt:  # A second Ctrl-C, which saves nothing.
             if self._in_flight is not None:
                 self._in_flight[0].cancelled.set()
             raise
         finally:
             self._buffer.release()
-            self._finish_after_an_error()
+            self._wait_after_an_error()
 
     def rename_staged(self) -> None:
         """Tries again to replace the files that other programs had open."""
@@ -143,23 +144,23 @@ class CheckpointWriter:
             write.in_use += [] if is_in_place else [name]
             # Recorded at once, or after a kill the record would give this file's former step.
             event = pending.event(name, write.stopwatch.lap())
-            points = pending.added_to(self._points, name)
-            self._points = {file: step for file, step in points.items() if (folder / file).exists()}
-            done: dict[str, Any] = {ATTRIBUTE: {}} if name == pending.paths[-1] else {}
+            steps = pending.added_to(self._resume_points, name)
+            self._resume_points = {file: steps[file] for file in steps if (folder / file).exists()}
+            attributes: dict[str, Any] = {ATTRIBUTE: {}} if name == pending.paths[-1] else {}
             if name == BEST_CHECKPOINT and "best" in saved:
-                done[weights.ATTRIBUTE] = saved["best"]
-            self._record.writer.write_now([event], resume_points=self._points, **done)
+                attributes[weights.ATTRIBUTE] = saved["best"]
+            self._record.writer.write_now([event], resume_points=self._resume_points, **attributes)
             write.events.append(event)
         if write.then is not None:
             write.then()
 
-    def _finish_after_an_error(self) -> None:
+    def _wait_after_an_error(self) -> None:
         """Only warns of a failed write, since the error that stopped the run matters more."""
         if self._in_flight is None:
             return
         write, stage = self._in_flight[0], self._state.stage
         try:
-            self.finish()
+            self.wait()
         except Exception as error:
             self._state.stage = stage
             cause = "it was cancelled" if write.cancelled.is_set() else error
@@ -189,7 +190,6 @@ class CheckpointWriter:
                 log.say(
                     f"{self._state.folder / name} is open in another program. Until it can be "
                     f"replaced, the newer checkpoint is {staged_path(Path(name)).name}, which "
-                    "pipetrain "
-                    "reads in its place.",
+                    "pipetrain reads in its place.",
                     "warning",
                 )

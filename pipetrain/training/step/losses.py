@@ -15,7 +15,7 @@ from pipetrain.toolkit import cross_entropy_denominator
 
 
 def denominator_of(loss: Any) -> Callable[[Any], Any] | None:
-    """What a loss's mean divides by, if that may not be the number of samples."""
+    """A function from a target to what the loss's mean divides by. None means the batch size."""
     if (denominator := members_of(loss, LossMethods).denominator) is not None:
         return denominator
     function = loss.func if isinstance(loss, partial) else loss
@@ -39,15 +39,15 @@ def _option(loss: Any, name: str, default: Any) -> Any:
     return getattr(loss, name, default)
 
 
-def summed(terms: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
-    """Adds up the terms of the same name, since many layers may call `add_loss` with it."""
+def sum_by_name(terms: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Adds up the terms of each name, since many layers may call `add_loss` with one name."""
     sums: dict[str, Tensor] = {}
     for name, value in terms:
         sums[name] = sums[name] + value if name in sums else value
     return list(sums.items())
 
 
-def one_number(name: str, loss: Any) -> Tensor:
+def to_scalar(name: str, loss: Any) -> Tensor:
     if isinstance(loss, Tensor) and loss.numel() == 1:
         return loss.reshape(())
     given = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__

@@ -1,7 +1,8 @@
 """Takes one batch through the pipeline's step.
 
-`Updater.run_step` calls the step with the batch and a `BatchUpdate`. The step calls that with an
-objective, which runs forward and backward on each micro-batch, and then steps the optimizers.
+`Updater.run_step` calls the step with the batch and a `BatchUpdate`. The step hands the update an
+objective, a function from a batch to its losses and output. The update runs the objective and the
+backward pass on each micro-batch, and then steps the optimizers.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +28,7 @@ from pipetrain.torch_utils import compat, nested
 from pipetrain.torch_utils.float32_losses import autocast_for
 from pipetrain.torch_utils.index_checks import checking_indices
 from pipetrain.training.recording.recorder import LossTerm, PublishSink
-from pipetrain.training.step.losses import denominator_of, is_a_sum, one_number, summed
+from pipetrain.training.step.losses import denominator_of, is_a_sum, sum_by_name, to_scalar
 from pipetrain.training.step.micro_outputs import MicroOutputs
 from pipetrain.training.step.optimizer_set import (
     OptimizerSet,
@@ -48,14 +49,14 @@ class Updater:
         plan, device, strategy = parts.plan, parts.device, parts.strategy
         self.step, self.task, self.strategy, self.settings = step, parts.task, strategy, plan.run
         self.step_methods = members_of(step, StepMethods)
-        self.returns_update = self.step_methods.returns_update
+        self.returned_update = self.step_methods.returns_update  # Its number from 1, or None.
         self.cuda_graphs = cuda_graphs
         self._parts, self._modules = parts, parts.attached.values()
         self._is_custom_step = plan.step.use != DEFAULT_STEP
 
         self.micro_batch_size = plan.loader.micro_batch_size if strategy.layout.can_cut else None
         self.single_sample_runner = SingleSampleBatchNorm(self._modules, plan, strategy) or strategy
-        """Stands in for the strategy where BatchNorm would get a micro-batch of one sample."""
+        """Runs `forward_backward` where BatchNorm would get a micro-batch of one sample."""
 
         self.autocast = autocast_for(plan.run.precision, device)
         self.scaler = torch.amp.GradScaler(device.type) if plan.run.precision == "fp16" else None
@@ -76,7 +77,7 @@ class Updater:
 
         self._parameters = list(nn.ModuleList(self._modules).parameters())
         self._unoptimized: list[Tensor] = []
-        """A custom step may update these by hand, so they get a new gradient at each batch."""
+        """Parameters in no optimizer. A custom step may update them, so each batch zeroes them."""
         if self._is_custom_step:
             optimized = set(chain.from_iterable(map(parameters_of, parts.optimizers.values())))
             self._unoptimized = [param for param in self._parameters if param not in optimized]
@@ -86,7 +87,7 @@ class Updater:
     def run_step(self, batch: Batch, sink: PublishSink, training: bool) -> Any:
         """Calls the pipeline's step, records its losses and metrics, and returns its output."""
         update = BatchUpdate(self, batch, sink, training)
-        sink.counted = counted = not self.strategy.is_padding(batch)
+        sink.counted = has_real_samples = not self.strategy.is_padding(batch)
         if training:
             for parameter in self._unoptimized:
                 parameter.grad = None
@@ -96,22 +97,22 @@ class Updater:
         if self.task.settled:
             output = self.step(batch, update)
         else:
-            # The first batch settles the task, which reads autograd's graph even in an evaluation.
+            # The first batch decides the task, which needs autograd's graph even in an evaluation.
             with torch.enable_grad(), self._checking_indices():
                 output = self.step(batch, update)
             if not self.task.settled:
-                self.task.settle(*update.forward_pass_behind(output))
+                self.task.settle(*update.forward_pass_of(output))
         output = output.detach() if type(output) is Tensor else nested.detached(output)
         if self.cuda_graphs:  # The graph's next replay would overwrite the output.
             output = nested.map_tensors(Tensor.clone, output)
 
         self._parts.loss_weights = update.weights
-        if counted:
+        if has_real_samples:
             if self.task.checks_targets:
                 self.task.check_targets(batch.target)
             is_weighted = bool(update.weights) and self._records_weighted_total
             sink.recorder.record_terms(update.terms, update.term_count > 1 or is_weighted)
-            if not update.scored:
+            if not update.has_recorded_metrics:
                 sink.recorder.record_metrics(output, batch.target, batch.size)
         sink.counted = True
         return output
@@ -135,9 +136,9 @@ class Updater:
             self._optimizer_sets[key] = self._new_optimizer_set(key)
         return self._optimizer_sets[key]
 
-    def _new_optimizer_set(self, asked: Sequence[str] | None) -> OptimizerSet:
+    def _new_optimizer_set(self, chosen: Sequence[str] | None) -> OptimizerSet:
         optimizers = self._parts.optimizers
-        names = list(optimizers if asked is None else asked)
+        names = list(optimizers if chosen is None else chosen)
         for name in names:
             if name not in optimizers:
                 hint = suggest(name, optimizers)
@@ -159,13 +160,13 @@ class BatchUpdate:
         self._updater, self._batch, self._sink, self.training = updater, batch, sink, training
         self.split, self.index = sink.recorder.split, sink.recorder.batches
         self.terms: list[LossTerm] = []
-        self.term_count = self._calls = 0
+        self.term_count = self._update_count = 0
         self.weights: list[Mapping[str, float]] = []
         self._first_passes: list[tuple[Any, Batch, ForwardResult]] = []
-        """Until the task is settled: each call's result, with its first micro-batch and pass."""
-        self.scored = False
+        """Until the task is settled: each update's output, first micro-batch and forward pass."""
+        self.has_recorded_metrics = False
         """Whether the metrics have had the output already, one micro-batch at a time."""
-        self._denominators: tuple[int, Mapping[str, Tensor | int]] | None = None
+        self._whole_batch: tuple[int, Mapping[str, Tensor | int]] | None = None
         """The whole batch's size and each loss's denominator, if the batch is split up."""
 
     def __call__(
@@ -189,11 +190,11 @@ class BatchUpdate:
             backward = partial(self._backward, optimizer_set)
             for parameter in optimizer_set.parameters:
                 parameter.grad = None
-            if micro_batches[0].batch is not batch and self._denominators is None:
-                self._denominators = strategy.global_denominators(batch, updater.denominators)
+            if micro_batches[0].batch is not batch and self._whole_batch is None:
+                self._whole_batch = strategy.global_denominators(batch, updater.denominators)
 
         # Run forward and backward on each micro-batch.
-        is_step_output = updater.returns_update == self._calls + 1
+        is_step_output = updater.returned_update == self._update_count + 1
         outputs = self._micro_outputs(is_step_output) if len(micro_batches) > 1 else None
         term_count, micro_losses = 0, []
         for micro_batch in micro_batches:
@@ -213,18 +214,19 @@ class BatchUpdate:
                     outputs.add(result.output, micro_batch.batch)
                 del result  # Or it would take up memory all through the next micro-batch.
         self.term_count += term_count
-        self._calls += 1
+        self._update_count += 1
 
         # Step the optimizers.
         if backward is not None:
-            strategy.step_optimizers(partial(self._step_optimizers, optimizer_set), self._calls)
+            step = partial(self._step_optimizers, optimizer_set)
+            strategy.step_optimizers(step, self._update_count)
             if optimizer_set.with_closure:
                 closure = partial(self._closure, objective, weights, micro_batches, optimizer_set)
                 loss = self._global_loss(micro_losses)
                 step = partial(optimizer_set.step_with_closure, loss, closure)
-                strategy.step_optimizers(step, self._calls)
+                strategy.step_optimizers(step, self._update_count)
 
-        self.scored = outputs is not None and is_step_output and outputs.scored
+        self.has_recorded_metrics = outputs is not None and is_step_output and outputs.has_scored
         output = result.output if outputs is None else outputs.result()
         if not updater.task.settled:
             self._first_passes.append((output, *first_pass))
@@ -235,39 +237,40 @@ class BatchUpdate:
     ) -> ForwardResult:
         """Calls the objective, records each of its losses, and adds up the loss to minimise."""
         updater, sink, (_, target, size) = self._updater, self._sink, micro_batch.batch
-        added: list[tuple[str, Tensor]] = []
-        is_recorded, counted = is_recorded and micro_batch.counted, sink.counted
+        added: list[tuple[str, Tensor]] = []  # What the objective passes to `pipetrain.add_loss`.
+        is_recorded, was_counted = is_recorded and micro_batch.counted, sink.counted
         # The sink attributes whatever the objective publishes to this micro-batch.
         sink.counted, sink.size, sink.added_losses = is_recorded, size, added
         with updater.autocast:
             losses, output = objective(micro_batch.batch)
-        sink.counted, sink.size, sink.added_losses = counted, None, None
+        sink.counted, sink.size, sink.added_losses = was_counted, None, None
         if not updater.task.settled:
             keep_gradients(output)
 
         total = None
-        for name, loss in (*losses.items(), *summed(added)) if added else losses.items():
+        for name, loss in (*losses.items(), *sum_by_name(added)) if added else losses.items():
             if not isinstance(loss, Tensor) or loss.ndim:
-                loss = one_number(name, loss)
+                loss = to_scalar(name, loss)
             if name in updater.summed_losses and micro_batch.batch is not self._batch:
                 # Micro-batches are averaged below, so scale this sum up to the whole batch.
                 loss = loss * (updater.strategy.global_denominators(self._batch, {})[0] / size)
             denominator = None if target is None else updater.denominators.get(name)
-            weight = size if denominator is None else denominator(target)
+            count = size if denominator is None else denominator(target)
             if denominator is not None:
                 # A mean over no targets is NaN, yet it only means that there is nothing to learn.
-                loss = _zero_unless(weight > 0, loss)
+                loss = _zero_unless(count > 0, loss)
             factor = None if weights is None else weights.get(name)
             if is_recorded:
                 # The next replay of a CUDA graph overwrites a loss that the model itself made.
                 value = loss.detach().clone() if updater.cuda_graphs else loss.detach()
-                sink.recorder.record(f"loss_{name}", value, weight, "loss")
-                denominator_key = None if denominator is None else f"{name} {self._calls}"
-                self.terms.append(LossTerm(value, factor, weight, denominator_key))
-            if self._denominators is not None:
+                sink.recorder.record(f"loss_{name}", value, count, "loss")
+                denominator_key = None if denominator is None else f"{name} {self._update_count}"
+                self.terms.append(LossTerm(value, factor, count, denominator_key))
+            if self._whole_batch is not None:
                 # This micro-batch's share of the whole batch's mean.
-                whole = self._denominators[1].get(name, self._denominators[0])
-                loss = loss * (weight / (whole + (whole == 0)) * micro_batch.gradient_scale)
+                batch_size, batch_counts = self._whole_batch
+                whole = batch_counts.get(name, batch_size)
+                loss = loss * (count / (whole + (whole == 0)) * micro_batch.gradient_scale)
             if factor is not None:
                 loss = loss * factor
             total = loss if total is None else total + loss
@@ -317,25 +320,25 @@ class BatchUpdate:
         micro_batches: list[MicroBatch],
         optimizer_set: OptimizerSet,
     ) -> Tensor:
-        """For an optimizer such as L-BFGS. It records nothing: the row has the first pass."""
+        """For an optimizer such as L-BFGS. Only the first forward pass is recorded."""
         forward = partial(self._forward, objective, weights, False)
         backward = partial(self._backward, optimizer_set)
         for parameter in optimizer_set.parameters:
             parameter.grad = None
-        run = self._updater.single_sample_runner.forward_backward
+        runner = self._updater.single_sample_runner
         with torch.enable_grad(), self._updater.collecting(self._sink):
             passes = (
-                run(micro_batch, forward, backward, optimizer_set.parameters)
+                runner.forward_backward(micro_batch, forward, backward, optimizer_set.parameters)
                 for micro_batch in micro_batches
             )
             return self._global_loss([result.loss.detach() for result in passes])
 
     def _global_loss(self, micro_losses: list[Tensor]) -> Tensor:
         """The mean over all ranks, so that all take the same steps in a line search."""
-        ranks = self._updater.strategy.all_gather(sum(map(float, micro_losses)))
-        return torch.tensor(sum(ranks) / len(ranks), dtype=torch.float64)
+        losses = self._updater.strategy.all_gather(sum(map(float, micro_losses)))
+        return torch.tensor(sum(losses) / len(losses), dtype=torch.float64)
 
-    def forward_pass_behind(self, output: Any) -> tuple[Batch, Any, Mapping[str, Tensor]]:
+    def forward_pass_of(self, output: Any) -> tuple[Batch, Any, Mapping[str, Tensor]]:
         """The samples, output and losses of the forward pass that the step's output came from."""
         for returned, batch, result in self._first_passes:
             if returned is output:
@@ -345,19 +348,19 @@ class BatchUpdate:
 
     def _micro_outputs(self, is_step_output: bool) -> MicroOutputs:
         layout = self._updater.strategy.layout
-        if self._updater.returns_update is None:
+        if self._updater.returned_update is None:
             return MicroOutputs(layout, None)  # The step may need all of the output.
         is_scored = is_step_output and self._sink.counted
         return MicroOutputs(layout, self._sink.recorder.record_metrics if is_scored else _discard)
 
 
-def _zero_unless(counts: Tensor | bool, loss: Tensor) -> Tensor:
+def _zero_unless(condition: Tensor | bool, loss: Tensor) -> Tensor:
     """`torch.where` alone would copy a condition from the CPU to the device, and wait."""
-    if not isinstance(counts, Tensor) or (counts.is_cpu and not loss.is_cpu):
-        if counts:
+    if not isinstance(condition, Tensor) or (condition.is_cpu and not loss.is_cpu):
+        if condition:
             return loss
-        counts = torch.zeros_like(loss, dtype=torch.bool)
-    return torch.where(counts, loss, 0.0)
+        condition = torch.zeros_like(loss, dtype=torch.bool)
+    return torch.where(condition, loss, 0.0)
 
 
 def _discard(output: Any, target: Any, size: int) -> None:

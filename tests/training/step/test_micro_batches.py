@@ -131,7 +131,7 @@ def test_large_outputs_are_scored_by_micro_batch_and_not_kept(monkeypatch):
         )
 
     joined, most_when_joined = run(), max(alive)
-    monkeypatch.setattr(micro_outputs, "_MOST_VALUES_KEPT", 100)
+    monkeypatch.setattr(micro_outputs, "_MAX_VALUES_KEPT", 100)
     monkeypatch.setattr("pipetrain.training.recording.metrics._MOST_HELD_VALUES", 10)
     in_parts = run()
     assert max(alive) <= 2
