@@ -68,11 +68,11 @@ def _settings() -> list[str]:
 
 
 def _stages(namespaces: Sequence[str]) -> list[str]:
-    offered = [each for name in namespaces for each in catalogue(name).components]
+    offered = [entry for name in namespaces for entry in catalogue(name).components]
     index, sections = ["| Stage | Components |", "|---|---|"], []
     for stage in STAGES:
-        if components := [each for each in offered if each.stage == stage]:
-            names = ", ".join(f"`{each.name}`" for each in components)
+        if components := [entry for entry in offered if entry.stage == stage]:
+            names = ", ".join(f"`{entry.name}`" for entry in components)
             index.append(f"| [{stage}](#{stage}) | {names} |")
             sections += [f"## {stage.capitalize()}", *map(_component, components)]
     return ["\n".join(index), *sections]
@@ -84,7 +84,7 @@ def _component(component: ComponentEntry) -> str:
 
 
 def _table(options: Sequence[OptionEntry]) -> str:
-    width = 4 if any(each.meaning for each in options) else 3
+    width = 4 if any(option.meaning for option in options) else 3
     rows = [["Option", "Type", "Default", "Meaning"], ["---"] * 4, *map(_cells, options)]
     lines = (" | ".join(cell.replace("|", "\\|") for cell in row[:width]) for row in rows)
     return "\n".join(f"| {line} |" for line in lines) if options else ""

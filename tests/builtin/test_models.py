@@ -41,7 +41,7 @@ def test_regression_gives_the_targets_shape_and_bytes_are_scaled(factory, target
 def test_cnn_takes_any_size_and_stays_small(size):
     model = cnn(class_data(input_shape=(3, *size)))
     assert model(torch.rand(2, 3, *size)).shape == (2, 3)
-    assert sum(each.numel() for each in model.parameters()) < 600_000
+    assert sum(parameter.numel() for parameter in model.parameters()) < 600_000
 
 
 def test_without_a_target_the_outputs_must_be_stated():

@@ -34,10 +34,10 @@ def test_docstrings_describe_only_options_that_exist_and_every_setting():
     for plugin in map(host.plugin, host.namespaces):
         for stage in STAGES:
             for use, factory in plugin.factories.get(stage, {}).items():
-                names = {each.name for each in options_of(factory, stage)}
+                names = {option.name for option in options_of(factory, stage)}
                 assert meanings_of(factory).keys() <= names, use
     for table in (*SETTINGS.values(), SweepSettings, Halving):
-        assert list(meanings_of(table)) == [each.name for each in options_of(table)]
+        assert list(meanings_of(table)) == [option.name for option in options_of(table)]
 
 
 def test_the_guide_names_every_hook_and_only_what_exists():
@@ -52,7 +52,7 @@ def environment(tmp_path, mypy_cache):
     folder = tmp_path / "venv"
     venv.create(folder, symlinks=True)
     [packages] = folder.glob("lib/*/site-packages")
-    lines = [f"import site; site.addsitedir({each!r})\n" for each in site.getsitepackages()]
+    lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
     (packages / "outer.pth").write_text("".join(lines))
     for program in ("mypy", "pip", "pipetrain", "pytest"):
         script = folder / "bin" / program

@@ -19,7 +19,7 @@ def test_mypy_finds_each_wrong_component_and_passes_the_right_ones(tmp_path, myp
         capture_output=True,
         text=True,
     )
-    said = map(json.loads, done.stdout.splitlines())
-    found = {each["line"] for each in said if each["severity"] == "error"}
+    messages = map(json.loads, done.stdout.splitlines())
+    found = {message["line"] for message in messages if message["severity"] == "error"}
     lines = enumerate(PLUGIN.read_text().splitlines(), 1)
     assert found == {number for number, line in lines if line.endswith("# wrong")}, done.stdout

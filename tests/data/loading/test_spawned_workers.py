@@ -26,8 +26,8 @@ class Stream(torch.utils.data.IterableDataset):
         return zip(samples.x, samples.targets)
 
 def send(pid):
-    for each in (os.getpid(), pid):
-        os.kill(each, signal.SIGTERM)
+    for process in (os.getpid(), pid):
+        os.kill(process, signal.SIGTERM)
 
 class Signalling:
     "Has the run and the worker signalled while the worker is still starting."

@@ -27,7 +27,8 @@ from torch.utils.data import TensorDataset
 
 def data():
     wanted = {"train": 1.0, "valid": 0.5, "test": 0.25}
-    return {k: TensorDataset(torch.ones(4, 1), torch.full((4, 1), it)) for k, it in wanted.items()}
+    inputs = torch.ones(4, 1)
+    return {split: TensorDataset(inputs, inputs * target) for split, target in wanted.items()}
 
 def model():
     layer = nn.Linear(1, 1, bias=False)
