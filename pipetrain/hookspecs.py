@@ -96,7 +96,7 @@ def pipetrain_models() -> Factories[torch.nn.Module]:
 
 @hookspec
 def pipetrain_losses() -> Factories[Loss]:
-    """Factories of callables `(output, target)` that give a mean over samples."""
+    """Factories of callables `(output, target)` that give a mean. See also `LossMethods`."""
     raise NotImplementedError
 
 

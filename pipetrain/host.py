@@ -31,7 +31,7 @@ class Plugin:
     factories: Mapping[str, Mapping[str, Factory]] = field(default_factory=dict)
     """By stage, then by the name that a pipeline's `use` takes."""
     preprocessors: Mapping[str, str] = field(default_factory=dict)
-    """The `module:Class` of each, by the name that runs store."""
+    """Each class as `module:Class`, by the name that runs store."""
     commands: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     starters: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """By the name that `init --kind` takes."""
@@ -59,29 +59,29 @@ class Plugin:
 
 
 class Host:
-    """The installed plugins, by namespace. Each is imported on first use."""
+    """The installed plugins, by namespace (their entry point's name). Imported on first use."""
 
     def __init__(self) -> None:
-        self._claims: dict[str, list[metadata.EntryPoint]] = defaultdict(list)
+        self._entries: dict[str, list[metadata.EntryPoint]] = defaultdict(list)
         for entry in metadata.entry_points(group="pipetrain"):
-            self._claims[entry.name].append(entry)
+            self._entries[entry.name].append(entry)
         self._loaded: dict[str, list[Plugin]] = {}
 
     @property
     def namespaces(self) -> list[str]:
-        return sorted(self._claims, key=lambda name: (name != CORE, name))
+        return sorted(self._entries, key=lambda name: (name != CORE, name))
 
     @property
     def builtin_namespaces(self) -> list[str]:
-        return [name for name in self.namespaces if any(map(_is_builtin, self._claims[name]))]
+        return [name for name in self.namespaces if any(map(_is_builtin, self._entries[name]))]
 
     def plugin(self, namespace: str) -> Plugin:
         return self.claimants(namespace)[0]
 
     def claimants(self, namespace: str) -> list[Plugin]:
-        """Every plugin that claims the namespace. The first is the one that holds it."""
+        """Every plugin that claims the namespace. The first plugin is the one in use."""
         if namespace not in self._loaded:
-            entries = sorted(self._claims[namespace], key=lambda entry: not _is_builtin(entry))
+            entries = sorted(self._entries[namespace], key=lambda entry: not _is_builtin(entry))
             distributions = " and ".join(sorted(_distribution(entry)[0] for entry in entries))
             problem = f'{distributions} both claim the namespace "{namespace}"; uninstall one'
             self._loaded[namespace] = [
@@ -97,7 +97,7 @@ class Host:
 
         None stands for names that only an import can find.
         """
-        source = _source(self._claims[namespace][0].module)
+        source = _source(self._entries[namespace][0].module)
         if b"pipetrain_commands" not in source:
             return []
         try:
@@ -177,26 +177,26 @@ def read_plugin(module: object, namespace: str, distribution: str, version: str)
 
     prefix = "" if namespace == CORE else f"{namespace}."
 
-    def offered(kind: str, wanted: str, fits: Callable[[Any], bool]) -> dict[str, Any]:
+    def call_hook(kind: str, expected: str, is_valid: Callable[[Any], bool]) -> dict[str, Any]:
         hook = f"pipetrain_{kind}"
         found: dict[str, Any] = {}
-        # Each is called separately, since pluggy would skip a hook that forgot its `return`.
+        # Not called through pluggy, which would skip a hook that forgot its `return`.
         for implementation in getattr(manager.hook, hook).get_hookimpls():
             given = implementation.function()
             if not isinstance(given, Mapping) or not all(
-                isinstance(name, str) and fits(value) for name, value in given.items()
+                isinstance(name, str) and is_valid(value) for name, value in given.items()
             ):
-                raise TypeError(f"{hook} must return {{name: {wanted}}}, not {given!r:.80}")
+                raise TypeError(f"{hook} must return {{name: {expected}}}, not {given!r:.80}")
             found |= given
         return found if kind == "commands" else {prefix + name: found[name] for name in found}
 
-    factories = {stage: offered(stage, "factory", callable) for stage in hookspecs.STAGES}
-    paths = offered(
+    factories = {stage: call_hook(stage, "factory", callable) for stage in hookspecs.STAGES}
+    paths = call_hook(
         "preprocessors", '"module:Class"', lambda path: isinstance(path, str) and ":" in path
     )
-    commands = offered("commands", "function", callable)
-    starters = offered("starters", "function", callable)
-    domains = offered("domains", "Domain()", lambda value: isinstance(value, Domain))
+    commands = call_hook("commands", "function", callable)
+    starters = call_hook("starters", "function", callable)
+    domains = call_hook("domains", "Domain()", lambda value: isinstance(value, Domain))
     return Plugin(namespace, distribution, version, factories, paths, commands, starters, domains)
 
 

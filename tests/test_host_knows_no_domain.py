@@ -233,6 +233,6 @@ def test_predict_reshapes_flat_rows_for_any_preprocessor_that_keeps_the_shape(ke
     pipetrain.train(small(data=pipetrain.Data(squares, preprocess=Halve())), out="run")
     np.save("new.npy", points(3).tensors[0])
     trained = TrainedRun.open("run", None, None)
-    trained.module(None)
+    trained.build_model(None)
     (samples,) = read_inputs(Path("new.npy"), trained)
     assert samples.input.shape == ((3, 2, 2) if keeps_shape else (3, 4))

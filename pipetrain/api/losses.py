@@ -56,7 +56,7 @@ def loss_kind(kind: LossKind) -> Callable[[_Marked], _Marked]:
 
 
 @contextmanager
-def training_for(info: LossInfo) -> Iterator[None]:
+def with_loss_info(info: LossInfo) -> Iterator[None]:
     token = _info.set(info)
     try:
         yield

@@ -67,16 +67,16 @@ class Builder(RunParts):
     ) -> Any:
         """Calls a factory. A result that fails `is_valid` is refused, as not being `expected`."""
         options = {
-            name: self._value(value, f"{component.key}.{name}")
+            name: self._resolve(value, f"{component.key}.{name}")
             for name, value in component.options.items()
         }
         with error_context(self.plan, component):
             for name, kind in component.injected.items():
                 options[name] = self.view.data if kind is DataInfo else self.view
-            if not component.direct:
-                built = self._call(component, arguments, options)
-            else:
+            if component.is_plain_function:
                 built = _with_options(component.factory, options)
+            else:
+                built = self._call(component, arguments, options)
         if not is_valid(built):
             given = f"{describe_component(self.plan, component)} gave a {type(built).__name__}"
             raise InputError(f"{self.plan.locate(component.key)}: {given}, not {expected}")
@@ -88,7 +88,7 @@ class Builder(RunParts):
 
     def option(self, component: Component, name: str) -> Any:
         """Builds a single option of a component. None if the table does not have it."""
-        return self._value(component.options.get(name), f"{component.key}.{name}")
+        return self._resolve(component.options.get(name), f"{component.key}.{name}")
 
     def _call(self, component: Component, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         # Not for a component nested in a model, whose weights may not be in the state dict.
@@ -119,7 +119,7 @@ class Builder(RunParts):
                 self.initial_flags[name] = flags_of(model)
             return
         rng.seed_globals(self.plan.run.seed, self.device)
-        self.models.update(self.section("models"))
+        self.models.update(self.build_section("models"))
 
     def _build_models_for_data(self) -> None:
         """For a data factory that reads `run.models`. No component's random numbers change."""
@@ -132,23 +132,23 @@ class Builder(RunParts):
         """Hands a section's modules to the strategy, which may replace their parameters."""
         new = {
             key: built
-            for name, built in self.section(section).items()
+            for name, built in self.build_section(section).items()
             if isinstance(built, nn.Module) and (key := f"{section}.{name}") not in self.attached
         }
         if new:
             self.strategy.attach(new, self.plan, self.device)
             self.attached |= new
 
-    def section(self, section: str) -> dict[str, Any]:
-        return {name: self.table(Ref(section, name)) for name in self.plan.sections[section]}
+    def build_section(self, section: str) -> dict[str, Any]:
+        return {name: self._table(Ref(section, name)) for name in self.plan.sections[section]}
 
-    def metric(self, component: Component) -> Any:
+    def build_metric(self, component: Component) -> Any:
         """Builds a new metric at each call, since each split needs its own."""
         built = self.build(component, is_valid=_is_metric, expected="a metric")
         accumulates = members_of(built, MetricMethods).compute is not None
         return copy.deepcopy(built) if accumulates and component.live else built
 
-    def table(self, ref: Ref) -> Any:
+    def _table(self, ref: Ref) -> Any:
         if ref not in self._tables:
             self._tables[ref] = self._build_table(self.plan.sections[ref.section][ref.name])
         return self._tables[ref]
@@ -162,7 +162,7 @@ class Builder(RunParts):
                     component, is_valid=callable, expected="a callable (output, target)"
                 )
             case "metrics":
-                return self.metric(component)
+                return self.build_metric(component)
             case "optimizers":
                 return self._optimizer(component)
             case "schedules":
@@ -179,9 +179,8 @@ class Builder(RunParts):
         # A pretrained part often comes in evaluation mode. Earlier releases' runs leave it so.
         step_keeps_modes = members_of(self.plan.step.factory, FactoryMethods).keeps_modes
         keeps_modes = step_keeps_modes or not Rule.TRAIN_MODE_AT_BUILD.applies()
-        if not keeps_modes and (
-            eval_layers := {layer for layer in built.modules() if not layer.training}
-        ):
+        eval_layers = {layer for layer in built.modules() if not layer.training}
+        if eval_layers and not keeps_modes:
             self.built_in_eval_mode[component.name] = eval_layers
         if not (keeps_modes and built.training):
             built.train()
@@ -194,15 +193,16 @@ class Builder(RunParts):
 
     def _optimizer(self, component: Component) -> Any:
         # A loss may have parameters too, such as a learnt temperature.
-        losses = {f"losses.{name}": loss for name, loss in self.section("losses").items()}
-        modules = self.section("models") | {
+        losses = {f"losses.{name}": loss for name, loss in self.build_section("losses").items()}
+        modules = self.build_section("models") | {
             key: loss for key, loss in losses.items() if isinstance(loss, nn.Module)
         }
         # Done already, unless a ref from the data, the task or a metric builds this one early.
         self.distribute("models")
         self.distribute("losses")
         with error_context(self.plan, component):
-            arguments = [parameter_groups(modules, component.settings)] if component.bound else []
+            settings = component.settings
+            arguments = [parameter_groups(modules, settings)] if component.gets_host_arg else []
         return self.build(component, *arguments, is_valid=is_a(Optimizer), expected="an optimizer")
 
     def optimizers_driven_by(self, schedule: Component) -> list[str]:
@@ -214,12 +214,12 @@ class Builder(RunParts):
 
     def _schedule(self, component: Component) -> Any:
         driven = self.optimizers_driven_by(component)
-        if component.bound and len(driven) > 1:
+        if component.gets_host_arg and len(driven) > 1:
             raise InputError(
                 f'{self.plan.locate(component.key)}: say which it drives, with optimizer = "..."; '
                 f"{choices(driven)}"
             )
-        arguments = [self.table(Ref("optimizers", driven[0]))] if component.bound else []
+        arguments = [self._table(Ref("optimizers", driven[0]))] if component.gets_host_arg else []
         expected = f"a torch scheduler or an object with one of {_SCHEDULE_METHODS}"
         built = self.build(component, *arguments, is_valid=_is_schedule, expected=expected)
         if not _has_schedule_methods(built):
@@ -228,7 +228,7 @@ class Builder(RunParts):
             self.components[component] = schedule
             return schedule
         sets_rates = members_of(built, ScheduleMethods).rate is not None
-        is_used = {"every": False, "optimizer": component.bound or sets_rates}
+        is_used = {"every": False, "optimizer": component.gets_host_arg or sets_rates}
         for key in component.settings:
             if not is_used[key]:
                 place = self.plan.locate(f"{component.key}.{key}")
@@ -240,11 +240,12 @@ class Builder(RunParts):
         with rng.fork_rng(self.device), self.strategy.hide_process_group():
             return self.build(component, is_valid=is_valid, expected=expected)
 
-    def _value(self, value: Any, key: str) -> Any:
+    def _resolve(self, value: Any, key: str) -> Any:
+        """An option's value, with its nested components and refs built."""
         if isinstance(value, Component):
             return self.build(value)
         if isinstance(value, Ref):
-            return self.table(value)
+            return self._table(value)
         if isinstance(value, Monitor):
             return self._monitor(value, key)
         if isinstance(value, Tensor | np.ndarray):
@@ -252,15 +253,15 @@ class Builder(RunParts):
             value, is_for_data = copy.deepcopy(value), key.startswith(("data.", "loader."))
             return value if is_for_data or isinstance(value, np.ndarray) else value.to(self.device)
         if type(value) in (list, tuple):
-            return type(value)(self._value(item, key) for item in value)
+            return type(value)(self._resolve(item, key) for item in value)
         if type(value) is dict:
-            return {name: self._value(item, key) for name, item in value.items()}
+            return {name: self._resolve(item, key) for name, item in value.items()}
         return value
 
     def _monitor(self, written: Monitor, key: str) -> Monitor:
         monitor, place = Monitor(str(written)), self.plan.locate(key)
         is_loss = monitor.name == "loss" or monitor.name.startswith("loss_")
-        known = self.directions
+        known = self.higher_is_better
         if not is_loss and monitor.name not in known:
             raise InputError(
                 f'{place}: this data has no metric "{monitor.name}"; {choices(["loss", *known])}'

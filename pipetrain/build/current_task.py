@@ -15,7 +15,7 @@ from pipetrain.torch_utils import nested
 
 
 class CurrentTask:
-    """Holds the task. It is settled once: by the first batch, or from a checkpoint."""
+    """Holds the task. The first batch, or a checkpoint, "settles" it: makes it final."""
 
     def __init__(self, task: Task, use: str, strategy: Strategy, prober: Prober) -> None:
         self.task, self.settled, self._use = task, False, use

@@ -13,7 +13,7 @@ from pipetrain.api import columns
 from pipetrain.api.data import Data
 from pipetrain.api.domain import first_answer
 from pipetrain.api.errors import InputError
-from pipetrain.api.losses import training_for
+from pipetrain.api.losses import with_loss_info
 from pipetrain.api.members import members_of
 from pipetrain.api.protocols import TransformMethods
 from pipetrain.build.builder import Builder
@@ -89,7 +89,7 @@ def prepare_data(
     plan, loader = builder.plan, builder.plan.loader
     rng.seed_globals(plan.run.seed, builder.device)
     hint = _moved_data_hint(plan) if has_record(builder.folder) else nullcontext()
-    with hint, training_for(loss_info_for_data(plan)):
+    with hint, with_loss_info(loss_info_for_data(plan)):
         built = builder.build(
             plan.data,
             is_valid=lambda result: (

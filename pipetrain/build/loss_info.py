@@ -24,8 +24,8 @@ _KIND_OF: dict[str, LossKind] = {
 
 
 def loss_info_of(plan: Plan) -> LossInfo:
-    kinds = {name: _kind(_source(plan, loss)) for name, loss in plan.sections["losses"].items()}
-    applied = bool(members_of(_source(plan, plan.step), FactoryMethods).applies_losses)
+    kinds = {name: _kind(_definition(plan, loss)) for name, loss in plan.sections["losses"].items()}
+    applied = bool(members_of(_definition(plan, plan.step), FactoryMethods).applies_losses)
     metrics = [metric for metric in plan.sections["metrics"].values() if not metric.implicit]
     tasks = {members_of(metric.factory, FactoryMethods).task for metric in metrics}
     scored = frozenset(task for task in get_args(TaskKind) if task in tasks)
@@ -33,7 +33,7 @@ def loss_info_of(plan: Plan) -> LossInfo:
 
 
 def loss_info_for_data(plan: Plan) -> LossInfo:
-    """The losses say nothing about a source's target if the loader gives them another."""
+    """The losses say nothing about a source's target if the loader replaces that target."""
     loader, info = plan.loader, loss_info_of(plan)
     if loader.target is False or Collator(loader.input, loader.target, None, None).target_is_input:
         return LossInfo()
@@ -52,7 +52,7 @@ def _ignore_index(plan: Plan) -> int | None:
     return min(integers, key=lambda label: label == -100, default=None)
 
 
-def _source(plan: Plan, component: Component) -> Any:
+def _definition(plan: Plan, component: Component) -> Any:
     """The live object, or else the class or function that `use` names."""
     return unwrapped(plan.live.get(component.key, component.factory))
 

@@ -23,7 +23,7 @@ from pipetrain.torch_utils.switches import TorchSwitches
 
 
 class RunParts:
-    """A `Builder` fills these in, training's `RunState` holds them, and a `View` shows them."""
+    """Filled in by its subclass `Builder`, held as `RunState.parts`, and shown by a `View`."""
 
     def __init__(self, plan: Plan, folder: Path, log: Log, strategy: Strategy) -> None:
         self.plan, self.folder, self.log, self.strategy = plan, folder, log, strategy
@@ -52,8 +52,8 @@ class RunParts:
         self.frozen_digests: dict[str, Digests] = {}
         """For each model, hashes of the frozen weights that its checkpoints may leave out."""
 
-        self.directions: dict[str, bool | None] = {}
-        """For each metric in use, whether higher is better."""
+        self.higher_is_better: dict[str, bool | None] = {}
+        """By the name of each metric in use. None if the metric does not say."""
         self.monitors: dict[str, Monitor] = {}
         """The monitors that options name, by each option's key."""
         self.monitored: dict[tuple[str, str], str] = {}

@@ -33,12 +33,12 @@ def existing_run(location: Location) -> Path:
 
 
 def stored_plan(
-    folder: Path, overrides: Overrides | None, stand_ins: Mapping[str, Any] | None = None
+    folder: Path, overrides: Overrides | None, placeholders: Mapping[str, Any] | None = None
 ) -> Plan:
-    """`stand_ins` take the place of live objects that are not available."""
+    """`placeholders` replace the live objects (passed from Python) that this process lacks."""
     overrides = overrides or {}
     dropped = tuple(f"{'.'.join(plural_key(key))}." for key in dropped_by(overrides))
-    objects = latest_live_objects.get(folder, stand_ins or {})
+    objects = latest_live_objects.get(folder, placeholders or {})
     kept = {key: live for key, live in objects.items() if not f"{key}.".startswith(dropped)}
     settings = [overrides] if isinstance(overrides, str) else overrides
     try:
@@ -47,7 +47,7 @@ def stored_plan(
             {**kept, **settings} if isinstance(settings, Mapping) else [kept, *settings],
         )
     except PipelineError as error:
-        used = {}
+        plugins = {}
         with suppress(InputError):
-            used = read_attributes(folder).get("plugins", {})
-        raise PipelineError(*error.mistakes, *version_differences(used.values())) from None
+            plugins = read_attributes(folder).get("plugins", {})
+        raise PipelineError(*error.mistakes, *version_differences(plugins.values())) from None

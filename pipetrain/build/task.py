@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pipetrain.api.data import Batch, DataInfo
-from pipetrain.api.losses import training_for
+from pipetrain.api.losses import with_loss_info
 from pipetrain.api.reading import Rule
 from pipetrain.api.task import Task
 from pipetrain.build.builder import Builder
@@ -25,7 +25,7 @@ def build_task(builder: Builder, example: Batch | None) -> Task:
     }
     builder.batch = example
     builder.losses.update({name: loss for name, loss in live.items() if loss is not None})
-    with training_for(losses := loss_info_of(plan)):
+    with with_loss_info(losses := loss_info_of(plan)):
         task: Task = builder.build(
             plan.task, is_valid=lambda built: isinstance(built, Task), expected="a pipetrain.Task"
         )

@@ -17,7 +17,7 @@ from pipetrain.build.progress import steps_in
 
 
 class View:
-    """The host's `pipetrain.RunView`."""
+    """Implements `pipetrain.RunView`."""
 
     __slots__ = ("__weakref__", "_parts", "_require_models")
 

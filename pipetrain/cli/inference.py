@@ -95,12 +95,12 @@ def predict(
 
     if out and source and out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"--out {out} would overwrite the input")
-    is_table = out is None or out.suffix.lower() == ".csv"
-    if out is not None and not is_table and (out.is_file() or (out.suffix and not out.is_dir())):
+    wants_csv = out is None or out.suffix.lower() == ".csv"
+    if out is not None and not wants_csv and (out.is_file() or (out.suffix and not out.is_dir())):
         raise InputError(f"--out {out}: the name must end in .csv, or be that of a folder")
     trained = _open(folder, checkpoint, overrides)
     predictions: predict.Predictions | step_predictions.StepPredictions
-    if isinstance(trained.builder.plan.step.factory, Predicts):
+    if isinstance(trained.builder.plan.step.factory, Predicts):  # As Lightning's step does.
         size = trained.builder.plan.loader.batch_size
         batches = None if source is None else step_predictions.read_batches(source, size)
         predictions = step_predictions.StepPredictions(trained, batches)
@@ -110,7 +110,7 @@ def predict(
     else:
         predictions = predict.Predictions(trained, source, model)
         write_files = partial(predict_files.write_files, trained, source, model)
-    if out is not None and not is_table:
+    if out is not None and not wants_csv:
         files = write_files(out)
         with writing(out):
             count = sum(row["path"] is not None for row in warn_of_failures(files))
@@ -131,19 +131,16 @@ def predict(
         write_csv(rows, shown := io.StringIO(), lambda: predictions.columns)
         echo(shown.getvalue(), nl=False)
     else:
-        use_utf8(table := sys.stdout)
+        use_utf8(stdout := sys.stdout)
         with only_result_on_stdout(True):  # The run's own code may print.
-            write_csv(rows, table, lambda: predictions.columns)
+            write_csv(rows, stdout, lambda: predictions.columns)
 
 
 def export(
     folder: RunArgument,
     out: Annotated[
         Path | None,
-        out_option(
-            "FILE",
-            "Ends in .safetensors, .onnx or .pt2 [default: RUN/model.safetensors].",
-        ),
+        out_option("FILE", "Ends in .safetensors, .onnx or .pt2 [default: RUN/model.safetensors]."),
     ] = None,
     checkpoint: CheckpointOption = None,
     model: ModelOption = None,

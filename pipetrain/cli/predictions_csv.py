@@ -16,7 +16,7 @@ Row = Mapping[str, Any]
 
 
 def warn_of_failures(rows: Iterable[Row]) -> Iterator[Row]:
-    """Passes the rows on, and then warns if any has a `problem`."""
+    """Passes the rows on, and then warns if any row has a `problem`."""
     first, failed, count = None, 0, 0
     for row in rows:
         count += 1
@@ -25,7 +25,7 @@ def warn_of_failures(rows: Iterable[Row]) -> Iterator[Row]:
         yield row
     if first is not None:
         # A sample may have many rows, or none.
-        samples = rows.samples if isinstance(rows, Predictions) else count
+        samples = rows.sample_count if isinstance(rows, Predictions) else count
         echo(
             f"{failed:,} of {samples:,} samples have no prediction. The first is "
             f"{first['name']}: {first['problem']}",
@@ -36,7 +36,7 @@ def warn_of_failures(rows: Iterable[Row]) -> Iterator[Row]:
 def write_csv(rows: Iterable[Row], file: IO[str], default_columns: Callable[[], list[str]]) -> int:
     """Some columns, such as `problem`, are only in some rows, so the header is written last."""
     header: dict[str, None] = {}
-    count, is_ragged, escaped = 0, False, None
+    count, is_ragged, first_escaped = 0, False, None
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as body:
         write = _writer(body)
         for row in rows:
@@ -44,9 +44,9 @@ def write_csv(rows: Iterable[Row], file: IO[str], default_columns: Callable[[], 
                 header, is_ragged = header | dict.fromkeys(row), count > 0
             cells = [row.get(column) for column in header]
             texts = [escape_formula(cell) if isinstance(cell, str) else cell for cell in cells]
-            if escaped is None:
+            if first_escaped is None:
                 pairs = zip(cells, texts, strict=True)
-                escaped = next((cell for cell, text in pairs if text is not cell), None)
+                first_escaped = next((cell for cell, text in pairs if text is not cell), None)
             write(texts)
             count += 1
         body.seek(0)
@@ -59,10 +59,10 @@ def write_csv(rows: Iterable[Row], file: IO[str], default_columns: Callable[[], 
                 write(line + [""] * (len(header) - len(line)))
         else:
             shutil.copyfileobj(body, file)
-    if escaped is not None:
+    if first_escaped is not None:
         echo(
-            f"A spreadsheet would run {escaped!r:.80} as a formula, so it and any such text have a "
-            "' in front. For the text as written, use --json without --out.",
+            f"A spreadsheet would run {first_escaped!r:.80} as a formula, so it and any such "
+            "text have a ' in front. For the text as written, use --json without --out.",
             err=True,
         )
     return count

@@ -38,7 +38,7 @@ def export(trained: TrainedRun, out: Path, model: str | None) -> dict[str, Any]:
         raise InputError("ONNX needs more packages: pip install onnx onnxscript onnxruntime")
     builder = trained.builder
     guard = OutputGuard(out, builder.folder, builder.plan.resolved)
-    module, data = trained.module(model).cpu(), trained.saved["data"]
+    module, data = trained.build_model(model).cpu(), trained.saved["data"]
     output_note, hook = None, trained.units_hook(model)
     if hook is not None and suffix == ".safetensors":
         with torch.no_grad():

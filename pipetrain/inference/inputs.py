@@ -16,9 +16,9 @@ from pipetrain.pipeline.changes import changes_since
 
 
 def read_inputs(source: Path, trained: TrainedRun) -> Iterator[NewSamples]:
-    """Reads under the rules that the run read its training data with."""
+    """Yields batches of new samples, read by the same `Rule`s as the run's training data."""
     batches = _read(source, trained)
-    # Without its start date, even an old run skips any run folders that lie among the new samples.
+    # With no start date, `reading_as` has even an old run skip run folders among the new samples.
     attributes = trained.attributes | {"started": None}
     while True:
         # Entered for each batch, so that the rules do not apply to the caller's code in between.
@@ -35,7 +35,7 @@ def _read(source: Path, trained: TrainedRun) -> Iterator[NewSamples]:
         yield from read_array(array, source, trained)
     elif read is not None:
         # A user's `read` may yield plain tuples of the first two or three fields.
-        yield from (NewSamples(*batch) for batch in read(source, **_reading_options(trained, read)))
+        yield from (NewSamples(*batch) for batch in read(source, **_changed_options(trained, read)))
     else:
         raise InputError(
             f"{source}: this run's data does not say how to read new files; give a .npy array "
@@ -58,7 +58,7 @@ def _open_array(source: Path, trained: TrainedRun) -> Any:
     return opener(source, **{name: options[name] for name in accepted if name in options})
 
 
-def _reading_options(trained: TrainedRun, read: Callable[..., Any]) -> dict[str, Any]:
+def _changed_options(trained: TrainedRun, read: Callable[..., Any]) -> dict[str, Any]:
     """The options of `[data]` that `--set` has changed, except paths to the training data."""
     plan, options = trained.builder.plan, {}
     for change in changes_since(trained.attributes["pipeline"], plan):

@@ -14,6 +14,7 @@ from pipetrain.inference.trained_run import TrainedRun
 
 
 def answer_batches(trained: TrainedRun, source: Path, model: str | None) -> Iterator[Answers]:
+    """Reads the new samples batch by batch, and yields the model's predictions for each batch."""
     if not source.exists():
         raise InputError(f"{source} does not exist")
     predictor = Predictor(trained, model)
@@ -22,30 +23,26 @@ def answer_batches(trained: TrainedRun, source: Path, model: str | None) -> Iter
 
 
 class Predictions:
-    """Yields rows of a sample's `name` and the task's columns. A sample may have any number.
+    """Yields rows of a sample's `name` and the task's columns. A sample may have many rows.
 
     A sample without an answer has one row, in which those columns are empty and `problem` says why.
     """
 
     def __init__(self, trained: TrainedRun, source: Path, model: str | None) -> None:
         self._batches = answer_batches(trained, source, model)
-        self.samples = 0
-        """How many have been read so far."""
+        self.sample_count = 0
+        """The number of samples read so far."""
         self.columns: list[str] = []
-        """Known after the first sample, even if that has no rows."""
+        """The header, known after the first sample, even if that sample has no rows."""
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for answers in self._batches:
-            self.samples += len(answers.names)
+            self.sample_count += len(answers.names)
             for name, columns, extras, problem in zip(
-                answers.names,
-                answers.columns(),
-                answers.extras,
-                answers.problems,
-                strict=True,
+                answers.names, answers.columns(), answers.extras, answers.problems, strict=True
             ):
-                constants = as_columns(extras, taken=columns)
-                self.columns = self.columns or ["name", *columns, *constants]
+                extra_cells = as_columns(extras, taken=columns)
+                self.columns = self.columns or ["name", *columns, *extra_cells]
                 rows = [
                     dict(zip(columns, cells, strict=True))
                     for cells in zip(*columns.values(), strict=True)
@@ -53,13 +50,10 @@ class Predictions:
                 if problem is None and any(map(_is_not_finite, rows)):
                     problem = NOT_FINITE
                 if problem:
-                    yield {
-                        "name": name,
-                        **dict.fromkeys([*columns, *constants]),
-                        "problem": problem,
-                    }
+                    empty_cells = dict.fromkeys([*columns, *extra_cells])
+                    yield {"name": name, **empty_cells, "problem": problem}
                 else:
-                    yield from ({"name": name, **row, **constants} for row in rows)
+                    yield from ({"name": name, **row, **extra_cells} for row in rows)
 
 
 def _is_not_finite(row: Mapping[str, Any]) -> bool:

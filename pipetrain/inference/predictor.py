@@ -37,7 +37,7 @@ class Answers(NamedTuple):
     extras: Sequence[NamedValues]
     """For each sample, the parts of the output that the task does not use."""
     sizes: Sequence[tuple[int, int]] | None
-    """As in `NewSamples`."""
+    """Each sample's original (height, width), if its prediction is to be scaled to that size."""
 
     def columns(self) -> Iterator[Mapping[str, Sequence[Any]]]:
         """Each sample's answer as the columns of a table, which may have any number of rows."""
@@ -66,10 +66,10 @@ class Predictor:
 
     def __init__(self, trained: TrainedRun, model_name: str | None) -> None:
         self._trained, self._model_name = trained, model_name
-        self._module = trained.module(model_name)
+        self._model = trained.build_model(model_name)
         self._builder = builder = trained.builder
         self._data = builder.view.data
-        self._preprocess = ToDevice(
+        self._move_and_preprocess = ToDevice(
             builder.device, self._data.preprocess, input_floats=input_floats(builder)
         )
         if model_name not in (None, list(builder.models)[-1]):
@@ -86,7 +86,7 @@ class Predictor:
         count, current_task = len(samples.names), self._builder.task
         forward = partial(self._forward, source=source)
         with torch.no_grad(), advice_on_devices():
-            batch = self._preprocess(Batch(samples.input, None, count))
+            batch = self._move_and_preprocess(Batch(samples.input, None, count))
         # A task that is not settled reads autograd's graph to find the model's last activation.
         output = forward(batch.input, with_graph=not current_task.settled)
         if not current_task.settled:
@@ -113,8 +113,8 @@ class Predictor:
         return output if self._precision == "fp32" else nested.map_tensors(widened, output)
 
     def _call_model(self, inputs: Any, source: Path) -> Any:
-        """Blames the input for an error if its shape or its indices are unlike the training's."""
-        module, trained_shape = self._module, self._data.input_shape
+        """Blames the input for an error if its shape or its indices differ from training's."""
+        module, trained_shape = self._model, self._data.input_shape
         holds_indices = isinstance(inputs, Tensor) and not inputs.is_floating_point()
         try:
             with checking_indices(inputs.device, [module]) if holds_indices else nullcontext():
@@ -175,7 +175,7 @@ class _RawOutput(Task):
 
 
 def _problems(samples: NewSamples, output: Any) -> list[str | None]:
-    """Each sample's problem in reading, or else that its output is not finite.
+    """For each sample, why it could not be read, or else that its output is not finite, or None.
 
     Minus infinity beside finite values is allowed: it is the logit of a class that is ruled out.
     """
@@ -184,8 +184,8 @@ def _problems(samples: NewSamples, output: Any) -> list[str | None]:
     for tensor in nested.tensors_in(output):
         if tensor.is_floating_point() and tensor.numel() and tensor.numel() % count == 0:
             not_finite |= ~(tensor.reshape(count, -1).amax(1).abs() < math.inf).cpu()
-    in_reading = [None] * count if samples.problems is None else samples.problems
+    read_problems = [None] * count if samples.problems is None else samples.problems
     return [
         problem or (NOT_FINITE if is_bad else None)
-        for problem, is_bad in zip(in_reading, not_finite.tolist(), strict=True)
+        for problem, is_bad in zip(read_problems, not_finite.tolist(), strict=True)
     ]

@@ -48,7 +48,7 @@ class StepPredictions:
         builder = self._trained.builder
         factory = builder.plan.step.factory
         assert isinstance(factory, Predicts)
-        self._trained.module(None)
+        self._trained.build_model(None)
         with (
             builder.switches.applied(),
             rng.fork_rng(builder.device, builder.plan.run.seed),

@@ -54,7 +54,7 @@ def load_model(
     """
     with rng.fork_rng():
         trained = TrainedRun.open(folder, checkpoint, overrides, on_cpu=True)
-        module = trained.module(model)
+        module = trained.build_model(model)
         if (hook := trained.units_hook(model)) is not None:
             module.register_forward_hook(hook)
         return module
@@ -70,7 +70,7 @@ class TrainedRun:
     saved: dict[str, Any]
     """The checkpoint's content."""
     attributes: dict[str, Any]
-    """Those of the run's record."""
+    """The attributes of the run's record, such as its pipeline and reading version."""
 
     @classmethod
     def open(
@@ -84,8 +84,8 @@ class TrainedRun:
         folder = existing_run(location)
         path, saved = open_checkpoint(folder, checkpoint)
         attributes = attributes_for_weights(folder, saved)
-        plan = stored_plan(folder, overrides, _stand_ins(attributes["pipeline"]))
-        # This machine may lack the run's device, so only --set run.device names one.
+        plan = stored_plan(folder, overrides, _placeholders(attributes["pipeline"]))
+        # This machine may lack the run's device, so the stored `run.device` is ignored.
         device = plan.run.device if _sets_device(overrides or ()) else "auto"
         device = "cpu" if on_cpu else device
         models = {
@@ -120,16 +120,17 @@ class TrainedRun:
 
     @cached_property
     def history(self) -> History:
-        """The splits of the run that wrote the checkpoint, which may be another than this run."""
+        """The splits of the run that wrote the checkpoint, which need not be this run."""
         if self.saved.get("run_id") == self.attributes["run_id"]:
             return History.read(self.builder.folder, self.attributes)
         return history_of(self.path, self.saved)
 
-    def module(self, name: str | None) -> nn.Module:
-        """The model of that name or, with None, the chain of models that the default step calls."""
+    def build_model(self, name: str | None) -> nn.Module:
+        """Builds the named model, or with None the default step's chain, and loads its weights."""
         builder = self.builder
         if builder.data_info is None:
-            builder.data_info = DataInfo(**self.saved["data"], preprocess=self._preprocess())
+            preprocess = self._build_preprocessor()
+            builder.data_info = DataInfo(**self.saved["data"], preprocess=preprocess)
         if not builder.has_task:
             with reading_as(self.attributes):
                 build_task(builder, None)
@@ -150,12 +151,12 @@ class TrainedRun:
         if step.use != DEFAULT_STEP:
             raise InputError(f"say which model to use, with --model; {choices(models)}")
         chain = nn.Sequential()
-        for link in names:
-            chain.add_module(link, models[link])
+        for model_name in names:
+            chain.add_module(model_name, models[model_name])
         return chain.eval()
 
     def units_hook(self, name: str | None) -> ToTargetUnits | None:
-        """What makes `module(name)` answer in the target's units. None if nothing is needed."""
+        """A forward hook that converts the model's output to the target's units, or None."""
         builder = self.builder
         task, step = builder.task.task, builder.plan.step
         if (convert := task.to_target_units()) is None:
@@ -166,30 +167,30 @@ class TrainedRun:
             return None  # This model feeds the next one, as an encoder does.
         return ToTargetUnits(task, convert, math.prod(builder.view.data.target_shape or ()))
 
-    def load_weights(self, state: RunParts) -> None:
+    def load_weights(self, parts: RunParts) -> None:
         source = str(self.path)
-        load_weights(state, evaluation_weights(state, self.saved, source), source)
+        load_weights(parts, evaluation_weights(parts, self.saved, source), source)
 
     def restore(self, key: str, component: Any) -> None:
-        """Loads the checkpoint's state into a component, if it has any under that key."""
+        """Loads the checkpoint's state into a component, if it has state under `key`."""
         if key in self.saved["components"]:
             device = self.builder.device
             saved = decode(self.saved["components"][key], device)
-            if key == PREPROCESS_KEY:  # Before `fit`, it may have no state to compare with.
+            if key == PREPROCESS_KEY:  # Before `fit` there may be no state to compare with.
                 component.load_state_dict(saved)
             else:
                 load_state(component, saved, device)
 
-    def _preprocess(self) -> Preprocess | None:
-        """Made without the training data wherever that is known to give the same preprocessor."""
+    def _build_preprocessor(self) -> Preprocess | None:
+        """Avoids loading the training data if the class's defaults and stored state are enough."""
         # The record names the class. A checkpoint must never choose what code runs.
         if not (class_name := self.attributes.get("preprocess")):
             return None
-        kind = find_class(self.builder.plan, class_name)
+        preprocess_class = find_class(self.builder.plan, class_name)
         default: Preprocess | None = None
         # Only the data's factory can make a function, or a class that needs arguments.
         with suppress(TypeError):
-            default = kind() if kind else None
+            default = preprocess_class() if preprocess_class else None
         if default is not None and self._restores_fully(default):
             return default
         try:
@@ -206,7 +207,7 @@ class TrainedRun:
         return preprocess
 
     def _restores_fully(self, preprocess: Preprocess) -> bool:
-        """Gives a new preprocessor its stored settings and state, and says if that is all of it."""
+        """Loads the stored settings and state, and returns whether nothing else is missing."""
         kind, settings = type(preprocess), self.attributes.get("preprocess_settings")
         apply_settings(preprocess, settings or {})
         self.restore(PREPROCESS_KEY, preprocess)
@@ -223,10 +224,10 @@ def _sets_device(overrides: Overrides) -> bool:
     return in_table or "run.device" in keys
 
 
-def _stand_ins(pipeline: str) -> dict[str, Any]:
+def _placeholders(pipeline: str) -> dict[str, Any]:
     """Overrides for the run's live objects, which raise an error only if they are built."""
 
-    def absent(key: str) -> Callable[..., NoReturn]:
+    def placeholder(key: str) -> Callable[..., NoReturn]:
         def factory(*_: Any, **__: Any) -> NoReturn:
             raise InputError(f'it was a live object; from Python, pass overrides={{"{key}": ...}}')
 
@@ -239,7 +240,7 @@ def _stand_ins(pipeline: str) -> dict[str, Any]:
         for name, table in tables.get(section, {}).items()
     }
     live = [key for key, table in components.items() if table["use"].startswith(LIVE)]
-    return {f"{key}.use": absent(key) for key in live}
+    return {f"{key}.use": placeholder(key) for key in live}
 
 
 def _copied(model: Component) -> Component:

@@ -29,7 +29,7 @@ def host_keys(stage: str | None, signature: Signature) -> list[str]:
         keys += ["params", "groups"]
     if stage == "schedules":
         keys += ["optimizer"]
-    if stage in ("reporters", "savers") or (stage == "schedules" and signature.bound):
+    if stage in ("reporters", "savers") or (stage == "schedules" and signature.gets_host_arg):
         keys += ["every"]
     return [key for key in keys if key not in signature.options]
 
@@ -83,8 +83,8 @@ class ComponentChecker:
             found.factory,
             options.value,
             signature.injected,
-            bound=signature.bound,
-            direct=signature.direct,
+            gets_host_arg=signature.gets_host_arg,
+            is_plain_function=signature.is_plain_function,
             live=isinstance(use.value, Live),
             settings=settings.value,
         )

@@ -28,12 +28,12 @@ class FoundFactory(NamedTuple):
 
     factory: Callable[..., Any]
     use: str
-    """As the resolved pipeline writes it."""
+    """The `use` as the resolved pipeline writes it."""
     stage: str | None
 
 
 class FactoryFinder:
-    """Finds factories in plugins, modules and local files, and notes which of those were used."""
+    """Finds factories in plugins, modules and local files, and notes which were used."""
 
     def __init__(self, folder: Path) -> None:
         self.code = local_code.LocalCode(folder)
@@ -68,16 +68,16 @@ class FactoryFinder:
         if name.endswith(".py"):
             raise InputError(f'add the class or function to use, as in "{name}:Net"')
         if ":" not in name:
-            return self._registered(name, stages or STAGES)
+            return self._from_plugin(name, stages or STAGES)
         source, _, attribute = name.rpartition(":")
         if source.endswith(".py"):
-            module, copy = self._local(source, use.origin.folder)
-            return FoundFactory(
-                _attribute(module, attribute, source), f"./{copy}:{attribute}", stage
-            )
-        return FoundFactory(_attribute(self._installed(source), attribute, source), name, stage)
+            module, copy = self._import_file(source, use.origin.folder)
+            name = f"./{copy}:{attribute}"
+        else:
+            module = self._import_module(source)
+        return FoundFactory(_attribute(module, attribute, source), name, stage)
 
-    def _registered(self, name: str, stages: Collection[str]) -> FoundFactory:
+    def _from_plugin(self, name: str, stages: Collection[str]) -> FoundFactory:
         name = name.removeprefix(f"{CORE}.")
         namespace = name.partition(".")[0] if "." in name.strip(".") else CORE
         if namespace not in self._host.namespaces:
@@ -116,7 +116,7 @@ class FactoryFinder:
         hint = suggest(namespace, self._host.namespaces)
         return f"{problem}; install the distribution that provides it, or {hint}"
 
-    def _local(self, source: str, folder: Path) -> tuple[ModuleType, str]:
+    def _import_file(self, source: str, folder: Path) -> tuple[ModuleType, str]:
         file = named_file(folder, source)
         try:
             file.open("rb").close()
@@ -127,7 +127,7 @@ class FactoryFinder:
         with _importing(source):
             return self.code.load(file)
 
-    def _installed(self, source: str) -> ModuleType:
+    def _import_module(self, source: str) -> ModuleType:
         if not all(part.isidentifier() for part in source.split(".")):
             raise InputError(f'"{source}" is neither a module nor a .py file; write like {_FORMS}')
         with _importing(source), local_code.without_arguments(source):

@@ -24,17 +24,17 @@ class Component:
     """A table with a `use`: the factory to call, and what to call it with."""
 
     key: str
-    """Its place in the pipeline, in plural form: `models.main`, `data`, `loader.augment.0`."""
+    """The table's dotted key, in plural form: `models.main`, `data`, `loader.augment.0`."""
     use: str
     factory: Callable[..., Any]
-    """Takes `bound` by position, and `options` and `injected` by name."""
+    """Takes any argument from the host by position, and `options` and `injected` by name."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Typed values, with `Component` and `Ref` inside them at any depth."""
     injected: Mapping[str, type] = field(default_factory=dict)
     """The parameters annotated `DataInfo` or `RunView`."""
-    bound: bool = False
+    gets_host_arg: bool = False
     """The host fills the first parameter: an optimizer's parameters, or a schedule's optimizer."""
-    direct: bool = False
+    is_plain_function: bool = False
     """`factory` is itself the component, a plain function that gets its options at each call."""
     live: bool = False
     """`factory` returns an object that the caller of `train` supplied."""

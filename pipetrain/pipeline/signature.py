@@ -83,9 +83,9 @@ class Signature:
     injected: Mapping[str, type]
     open_ended: bool
     """The factory takes `**kwargs`."""
-    bound: bool
+    gets_host_arg: bool
     """The host fills the first parameter, with the model's parameters or with an optimizer."""
-    direct: bool
+    is_plain_function: bool
     """The function is itself the component, and is not called to make one."""
     positional: int
     """How many of the first parameters the host fills."""
@@ -98,12 +98,12 @@ def read_signature(
 
     Without a pipeline, any parameter whose annotation TOML can fill counts as given.
     """
-    may_be_direct = stage in _CALL_ARGUMENT_COUNTS and not _is_class(factory)
+    may_be_plain = stage in _CALL_ARGUMENT_COUNTS and not _is_class(factory)
     try:
         written = inspect.signature(factory)
     except (TypeError, ValueError):
         # A function written in C may have no signature to read.
-        return Signature({}, {}, True, stage == "optimizers", may_be_direct, 0)
+        return Signature({}, {}, True, stage == "optimizers", may_be_plain, 0)
     parameters = list(written.parameters.values())
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     scope = _scope(factory)
@@ -117,27 +117,27 @@ def read_signature(
 
     if given is None:
         given = [parameter.name for parameter in named if _fits_toml(parameter.annotation)]
-    if may_be_direct and Rule.FACTORY_BY_RETURN_TYPE.applies():
+    if may_be_plain and Rule.FACTORY_BY_RETURN_TYPE.applies():
         returned = _evaluate(written.return_annotation, scope)
-        may_be_direct = not _is_component(returned, (stage, "models"))
+        may_be_plain = not _is_component(returned, (stage, "models"))
 
     count = _CALL_ARGUMENT_COUNTS.get(stage or "", 0)
     arguments = [parameter for parameter in named[:count] if _is_argument(parameter, given)]
     first = named[0].name if named else None
     # Some of scikit-learn's metrics have a default for their second argument.
     is_score = first == "y_true" and first not in given and len(named) >= count
-    direct = may_be_direct and (len(arguments) == count or is_score)
-    bound = stage == "optimizers" or (stage == "schedules" and first == "optimizer")
+    is_plain = may_be_plain and (len(arguments) == count or is_score)
+    for_host = stage == "optimizers" or (stage == "schedules" and first == "optimizer")
 
     options: dict[str, Option] = {}
     injected: dict[str, type] = {}
-    positional = count if direct else int(bound)
+    positional = count if is_plain else int(for_host)
     for parameter in named[positional:]:
         if host_type := _host_type(parameter.annotation):
             injected[parameter.name] = host_type
         elif parameter.kind is not parameter.POSITIONAL_ONLY:
             options[parameter.name] = Option(parameter.annotation, parameter.default)
-    return Signature(options, injected, open_ended, bound, direct, positional)
+    return Signature(options, injected, open_ended, for_host, is_plain, positional)
 
 
 def is_from_torch(value: Any) -> bool:

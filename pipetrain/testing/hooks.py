@@ -86,7 +86,9 @@ def _faults(stage: str, use: str, factory: Factory) -> Iterator[str]:
         yield "it has no docstring, whose first line `pipetrain plugins` would show"
     signature = read_signature(factory, stage)
     parameters = list(inspect.signature(factory).parameters.values())
-    if signature.bound and (not parameters or parameters[0].kind is parameters[0].KEYWORD_ONLY):
+    if signature.gets_host_arg and (
+        not parameters or parameters[0].kind is parameters[0].KEYWORD_ONLY
+    ):
         yield "pipetrain fills its first parameter by position, so that must come before the *"
     for parameter in parameters[signature.positional :]:
         if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:

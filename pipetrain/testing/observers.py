@@ -74,9 +74,9 @@ def check_reporters(pipeline: Pipeline, *, overrides: Overrides = ()) -> None:
 def _watched(component: Component, main: str, guard: Callable[..., None]) -> Component:
     def factory(**options: Any) -> _Watched:
         built = partial(component.factory, **options)
-        return _Watched(built if component.direct else built(), main, guard)
+        return _Watched(built if component.is_plain_function else built(), main, guard)
 
-    return replace(component, factory=factory, direct=False)
+    return replace(component, factory=factory, is_plain_function=False)
 
 
 class _Watched:

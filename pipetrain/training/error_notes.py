@@ -84,8 +84,9 @@ def components_entered(state: RunState, error: BaseException) -> list[tuple[Comp
     )
     owners = {id(reader.__code__): state.plan.data for reader in readers}
     for component, built in state.parts.components.items():
-        function = getattr(component.factory if component.direct else built, "__code__", None)
-        for marker in (built, function, getattr(built, "scheduler", None)):
+        function = component.factory if component.is_plain_function else built
+        code = getattr(function, "__code__", None)
+        for marker in (built, code, getattr(built, "scheduler", None)):
             if marker is not None:
                 owners[id(marker)] = component
     entered: list[tuple[Component, FrameType]] = []

@@ -36,7 +36,7 @@ def runs(tmp_path_factory):
     for name, data in sources.items():
         pipetrain.train(small(data=data, run={"length": "1 step"}), out=folder / name)
         opened[name] = TrainedRun.open(folder / name, "last", None)
-        opened[name].module(None)
+        opened[name].build_model(None)
     return opened
 
 
@@ -130,5 +130,5 @@ def test_every_kind_of_file_that_arrays_trains_on_can_be_given(runs):
     with pytest.raises(InputError, match=r"--set data\.input=NAME"):
         read(runs["points"], file="two.npz")
     chosen = TrainedRun.open(runs["points"].builder.view.folder, "last", ["data.input=x_test"])
-    chosen.module(None)
+    chosen.build_model(None)
     np.testing.assert_array_equal(read(chosen, file="two.npz")[0], POINTS[:2])

@@ -179,7 +179,7 @@ def test_a_model_resumes_exactly_and_its_export_gives_its_outputs(name):
     tables, inputs = TRACEABLE[name]
     run = trained(tables)
     export(run, Path("model.pt2"), None)
-    model, program = run.module(None), torch.export.load("model.pt2").module()
+    model, program = run.build_model(None), torch.export.load("model.pt2").module()
     torch.manual_seed(0)
     expected = model(inputs)
     torch.manual_seed(0)
@@ -267,7 +267,7 @@ def test_new_rows_reach_the_model_in_its_own_type(dtype, precision):
     run = trained(tables | {"run": {"precision": precision}})
     np.save("new.npy", rows)
     found = [list(row.values())[1:] for row in Predictions(run, Path("new.npy"), None)]
-    assert found == run.module(None)(rows.to(dtype)).tolist()
+    assert found == run.build_model(None)(rows.to(dtype)).tolist()
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def trained(arguments):
 
 
 def preprocessed_zero(run):
-    run.module(None)
+    run.build_model(None)
     return run.builder.view.data.preprocess(pipetrain.Batch(torch.zeros(1, 2), None, 1)).input[0, 0]
 
 

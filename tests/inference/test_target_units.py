@@ -102,7 +102,7 @@ def custom_data(preprocess=""):
 
 def inputs_and_answers(capsys, source):
     trained = TrainedRun.open("run", "last", None)
-    trained.module(None)
+    trained.build_model(None)
     names, stored, *_ = next(read_inputs(Path(source), trained))
     batch = pipetrain.Batch(stored, None, len(names))
     batch = (trained.builder.view.data.preprocess or (lambda unchanged: unchanged))(batch)
@@ -122,7 +122,7 @@ def export(capsys, out):
 
 def from_weights(capsys):
     export(capsys, "model.safetensors")
-    plain = TrainedRun.open("run", "last", None).module(None)
+    plain = TrainedRun.open("run", "last", None).build_model(None)
     plain.load_state_dict(safetensors.torch.load_file("model.safetensors"))
     return plain
 

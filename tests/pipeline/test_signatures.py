@@ -91,7 +91,7 @@ def optimizer_of(text):
 
 def test_an_optimizers_params_and_groups_are_for_the_host():
     optimizer = optimizer_of("params = 'head.*'\ngroups = [{ match = '*.bias', lr = 1 }]")
-    assert optimizer.bound
+    assert optimizer.gets_host_arg
     assert "params" not in optimizer.options
     assert optimizer.settings == {
         "params": ["head.*"],
@@ -131,7 +131,7 @@ def test_a_torch_scheduler_is_bound_and_takes_an_interval():
         )
     )
     schedule = plan.sections["schedules"]["main"]
-    assert schedule.bound
+    assert schedule.gets_host_arg
     assert schedule.settings == {"optimizer": "main", "every": Span("1 epoch")}
     assert plan.plugins["torch"].startswith("torch 2.")
 
@@ -153,7 +153,7 @@ def test_a_plain_function_is_the_component_if_it_takes_the_stages_arguments(
 ):
     write("f.py", f"from pipetrain import DataInfo, RunView\ndef f({signature}): ...")
     plan = load_plan(overlay(f"[{table}]\nuse = './f.py:f'\n{options}"))
-    assert plan.sections[table.partition(".")[0]]["x"].direct is direct
+    assert plan.sections[table.partition(".")[0]]["x"].is_plain_function is direct
 
 
 def test_a_factorys_missing_options_are_not_taken_for_the_stages_arguments():
@@ -173,7 +173,7 @@ def test_a_factorys_missing_options_are_not_taken_for_the_stages_arguments():
 )
 def test_torchs_own_callables_are_components(table, use, direct):
     plan = load_plan(overlay(f"{table}.main.use = '{use}'"))
-    assert plan.sections[table]["main"].direct is direct
+    assert plan.sections[table]["main"].is_plain_function is direct
     assert load_plan(plan.resolved).resolved == plan.resolved
 
 

@@ -28,7 +28,7 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
     # The strategy may replace a module's parameters, so it comes before all that could hold them.
     builder.build_models()
     builder.distribute("models")
-    builder.losses.update(builder.section("losses"))
+    builder.losses.update(builder.build_section("losses"))
     if Rule.ADAPT_LOSSES.applies(version):
         adapt_losses(builder, data.prepared)
     prepared, loaders = cast_to_model_dtype(builder, *data)
@@ -38,8 +38,8 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
     step = builder.build(plan.step, is_valid=callable, expected="a callable (batch, update)")
     cuda_graphs = plan.run.compile and _compile_models(builder)
     schedules = _build_schedules(builder, training)
-    builder.section("reporters")
-    builder.section("savers")
+    builder.build_section("reporters")
+    builder.build_section("savers")
 
     recorders = {
         split: build_recorder(builder, split, loader, metrics[split], training)
@@ -65,7 +65,7 @@ def _compile_models(builder: Builder) -> bool:
 
 
 def _build_schedules(builder: Builder, training: bool) -> Schedules:
-    schedules = builder.section("schedules") if training else {}
+    schedules = builder.build_section("schedules") if training else {}
     tables = builder.plan.sections["schedules"]
     driven = {name: builder.optimizers_driven_by(tables[name]) for name in schedules}
     return Schedules(schedules, driven, builder.optimizers, builder.strategy)

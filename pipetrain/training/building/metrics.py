@@ -17,7 +17,7 @@ from pipetrain.training.recording.pooled_metric import PooledMetric
 def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
     section = builder.plan.sections["metrics"]
     configured = {
-        name: builder.metric(component)
+        name: builder.build_metric(component)
         for name, component in section.items()
         if not component.implicit
     }
@@ -48,7 +48,7 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
     metrics = Metrics(
         configured, raw, dropped, builder.task, log, builder.strategy, pooled, builder.device
     )
-    builder.directions |= {
+    builder.higher_is_better |= {
         name: members_of(metric, MetricMethods).higher_is_better
         for name, metric in metrics.by_name.items()
     }

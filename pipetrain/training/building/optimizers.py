@@ -11,7 +11,7 @@ from pipetrain.training.step.optimizer_set import needs_closure, parameters_of
 
 def build_optimizers(builder: Builder) -> None:
     """A layer that no optimizer trains is frozen, and stays in evaluation mode if built so."""
-    builder.optimizers.update(builder.section("optimizers"))
+    builder.optimizers.update(builder.build_section("optimizers"))
     for name, optimizer in builder.optimizers.items():
         _check(builder, f"optimizers.{name}", optimizer)
     trained = {

@@ -51,7 +51,7 @@ def origin(state: RunState) -> dict[str, Any]:
         "counts_tokens": state.progress.tokens is not None,
         "directions": {
             name: is_higher
-            for name, is_higher in state.parts.directions.items()
+            for name, is_higher in state.parts.higher_is_better.items()
             if is_higher is not None
         },
     }

@@ -114,12 +114,10 @@ def _release_momenta(
     """
     changed = [change for change in changes if change.key.startswith("schedules.")]
     tables = {change.table for change in changed}
-    # These are the schedules that are handed an optimizer.
-    bound = {
-        schedule.key for schedule in state.plan.sections["schedules"].values() if schedule.bound
-    }
+    schedules = state.plan.sections["schedules"].values()
+    with_optimizer = {schedule.key for schedule in schedules if schedule.gets_host_arg}
     is_removed = any(change.key == change.table and change.old for change in changed)
-    if bound - tables or not (is_removed or bound):
+    if with_optimizer - tables or not (is_removed or with_optimizer):
         return []
     released = []
     for name, optimizer in state.parts.optimizers.items():
