@@ -267,7 +267,7 @@ def test_workers_that_start_in_the_middle_of_a_write_do_it_no_harm(monkeypatch):
         return written
 
     def check(self, real=writer.CheckpointWriter.rename_staged):
-        assert self._under_way is None or midway.wait(60)
+        assert self._in_flight is None or midway.wait(60)
         real(self)
 
     monkeypatch.setattr(checkpoints._Cancellable, "write", write)
