@@ -5,21 +5,17 @@ Outside a run these calls do nothing, so the same module works in any program.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Kind = Literal["mean", "sum", "time", "loss"]
-
-
-class Sink(Protocol):
-    """Receives what components publish."""
-
-    def __call__(self, name: str, value: Tensor | float, kind: Kind) -> None: ...
+Sink = Callable[[str, "Tensor | float", Kind], None]
+"""Receives what components publish."""
 
 
 _sink: Sink | None = None

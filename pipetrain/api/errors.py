@@ -31,9 +31,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     for close in difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f'did you mean "{by_lower_case[close]}"?'
     for lower, name in by_lower_case.items():
-        if word.lower() in (lower.rpartition(".")[2], _initials(lower)):
-            return f'did you mean "{name}"?'
-        if lower == _initials(word.lower()):
+        is_abbreviation = word.lower() in (lower.rpartition(".")[2], _initials(lower))
+        if is_abbreviation or lower == _initials(word.lower()):
             return f'did you mean "{name}"?'
     return choices(by_lower_case.values())
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pipetrain.api.errors import suggest
@@ -10,18 +10,10 @@ from pipetrain.api.errors import suggest
 Unit = Literal["steps", "epochs", "samples", "tokens", "seconds"]
 
 _UNITS: dict[str, tuple[Unit, int]] = {
-    "step": ("steps", 1),
-    "steps": ("steps", 1),
-    "iteration": ("steps", 1),
-    "iterations": ("steps", 1),
-    "batch": ("steps", 1),
-    "batches": ("steps", 1),
-    "epoch": ("epochs", 1),
-    "epochs": ("epochs", 1),
-    "sample": ("samples", 1),
-    "samples": ("samples", 1),
-    "token": ("tokens", 1),
-    "tokens": ("tokens", 1),
+    **dict.fromkeys(("step", "steps", "iteration", "iterations", "batch", "batches"), ("steps", 1)),
+    **dict.fromkeys(("epoch", "epochs"), ("epochs", 1)),
+    **dict.fromkeys(("sample", "samples"), ("samples", 1)),
+    **dict.fromkeys(("token", "tokens"), ("tokens", 1)),
     **dict.fromkeys(("s", "sec", "second", "seconds"), ("seconds", 1)),
     **dict.fromkeys(("min", "minute", "minutes"), ("seconds", 60)),
     **dict.fromkeys(("h", "hour", "hours"), ("seconds", 3600)),
@@ -37,27 +29,18 @@ class Span:
     count: float
     unit: Unit
     never: bool
-    _text: str
+    _text: str = field(compare=False)
 
     def __init__(self, text: str) -> None:
         text = " ".join(text.lower().split())
         count, unit = _parse(text)
-        object.__setattr__(self, "count", count)
-        object.__setattr__(self, "unit", unit)
-        object.__setattr__(self, "never", count == math.inf)
-        object.__setattr__(self, "_text", text)
+        vars(self).update(count=count, unit=unit, never=count == math.inf, _text=text)
 
     def __str__(self) -> str:
         return self._text
 
     def __repr__(self) -> str:
         return f"Span({self._text!r})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Span) and (self.count, self.unit) == (other.count, other.unit)
-
-    def __hash__(self) -> int:
-        return hash((self.count, self.unit))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:

@@ -66,10 +66,7 @@ class Builder(RunParts):
         expected: str = "",
     ) -> Any:
         """Calls a factory. A result that fails `is_valid` is refused, as not being `expected`."""
-        options = {
-            name: self._resolve(value, f"{component.key}.{name}")
-            for name, value in component.options.items()
-        }
+        options = {name: self.option(component, name) for name in component.options}
         with error_context(self.plan, component):
             for name, kind in component.injected.items():
                 options[name] = self.view.data if kind is DataInfo else self.view

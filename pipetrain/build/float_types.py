@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from pipetrain.data.samples import IndexedSplit, Split
 from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.toolkit import caller
 from pipetrain.torch_utils import modes, nested, rng
-from pipetrain.torch_utils.float32_losses import HALF_TYPES, autocast_for, in_float32
+from pipetrain.torch_utils.float32_losses import autocast_for, in_float32
+from pipetrain.torch_utils.nested import HALF_TYPES, dtype_name
 
 # These refuse an output of another type than their target's or their weights'.
 _STRICT_LOSSES = (nn.BCELoss, nn.HuberLoss, nn.CrossEntropyLoss, nn.NLLLoss)
@@ -36,10 +38,8 @@ def cast_to_model_dtype(
     converted = _convert_inputs(builder, data, loaders)
     has_halves = builder.plan.run.precision != "fp32" or _weight_types(builder) & set(HALF_TYPES)
     if has_halves and Rule.FLOAT32_LOSSES.applies(data.reading_version):
-        losses = builder.losses.items()
-        builder.float32_losses.update(
-            {name: in_float32(loss, builder.device) for name, loss in losses}
-        )
+        for name, loss in builder.losses.items():
+            builder.float32_losses[name] = in_float32(loss, builder.device)
     return converted
 
 
@@ -63,7 +63,7 @@ def _convert_inputs(
     splits = _in_float64(data.splits) if chosen is torch.float64 else data.splits
     example = data.example._replace(input=nested.as_floats(data.example.input, chosen))
     if isinstance(example.input, Tensor):
-        builder.data_info = replace(builder.view.data, input_dtype=_name(example.input.dtype))
+        builder.data_info = replace(builder.view.data, input_dtype=dtype_name(example.input.dtype))
     data = replace(
         data, splits=splits, to_device=to_device, example=example, info=builder.view.data
     )
@@ -81,7 +81,8 @@ def input_floats(builder: Builder) -> torch.dtype | None:
     # Autocast bridged any difference in training. Widening does the same without it. Rounding may
     # not, since the model may use the input's digits before its first layer.
     weights = _autocast_weight_type(builder)
-    return weights if weights and _holds(weights, dtype.to_real()) else dtype.to_real()
+    real = dtype.to_real()
+    return weights if weights and torch.promote_types(weights, real) == weights else real
 
 
 def needs_autocast(builder: Builder) -> bool:
@@ -99,9 +100,9 @@ def fit_without_autocast(builder: Builder, module: nn.Module, example: Tensor) -
         return example
     weights = _weight_types(builder).pop()
     builder.log.say(
-        f"An export has no autocast, so this one takes its input rounded to {_name(weights)}, "
-        f"though the run was scored on {_name(example.dtype)}. To avoid that, build the model in "
-        "float32 and leave the 16 bits to run.precision.",
+        f"An export has no autocast, so this one takes its input rounded to {dtype_name(weights)}, "
+        f"though the run was scored on {dtype_name(example.dtype)}. To avoid that, build the model "
+        "in float32 and leave the 16 bits to run.precision.",
         "warning",
     )
     return example.to(weights)
@@ -110,14 +111,6 @@ def fit_without_autocast(builder: Builder, module: nn.Module, example: Tensor) -
 def _autocast_weight_type(builder: Builder) -> torch.dtype | None:
     weights = _weight_types(builder)
     return weights.pop() if builder.plan.run.precision != "fp32" and len(weights) == 1 else None
-
-
-def _holds(wide: torch.dtype, other: torch.dtype) -> bool:
-    return torch.promote_types(wide, other) == wide
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _choose_dtypes(
@@ -155,12 +148,7 @@ def _copy_sharing_weights(model: nn.Module) -> nn.Module:
     """A copy, so that whatever a model remembers of its calls stays as it is."""
     # An overridden `train` method may write to the weights.
     may_write = any(type(layer).train is not nn.Module.train for layer in model.modules())
-    shared = (
-        []
-        if may_write
-        else [parameter for parameter in model.parameters() if not is_lazy(parameter)]
-    )
-    return modes.copy_model(model, shared)
+    return modes.copy_model(model, () if may_write else filterfalse(is_lazy, model.parameters()))
 
 
 def _weight_types(builder: Builder) -> set[torch.dtype]:

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
@@ -12,7 +11,7 @@ from pipetrain.api.members import has_state, is_stateful
 from pipetrain.api.task import Task
 from pipetrain.build.builder import Builder
 from pipetrain.data.prepare import PreparedData
-from pipetrain.data.samples import IndexedSplit, Split, evenly_spaced
+from pipetrain.data.samples import IndexedSplit, Split, evenly_spaced, readers
 from pipetrain.torch_utils import nested, rng
 from pipetrain.torch_utils.layout import Layout
 
@@ -33,8 +32,7 @@ def set_layouts(builder: Builder, data: PreparedData) -> None:
 def measure_layouts(data: PreparedData, task: Task) -> tuple[Layout, Layout]:
     """The layout of batches as they are stored, and as the model gets them."""
     train, to_device = data.splits["train"], data.to_device
-    owners = (train.dataset, train.collator.collate, train.collator.adapter)
-    with _restoring_state(*owners), rng.fork_rng(to_device.device):
+    with _restoring_state(train), rng.fork_rng(to_device.device):
         try:
             stored = [_repeated(train, count) for count in (2, 3)]
             layouts = [Layout.of(*stored), Layout.of(*map(to_device, stored))]
@@ -50,11 +48,10 @@ def keeps_order(split: IndexedSplit) -> bool:
 
     A collate function may sort them by length, say. Reversing some samples shows that.
     """
-    collate, adapter = split.collator.collate, split.collator.adapter
-    if collate is None and adapter is None:
+    if split.collator.collate is None and split.collator.adapter is None:
         return True
     rows = split.rows[evenly_spaced(len(split), _SAMPLES_TRIED)]
-    with _restoring_state(split.dataset, collate, adapter), columns.collecting(None):
+    with _restoring_state(split), columns.collecting(None):
         try:
             layout = Layout.of(_repeated(split, 2), _repeated(split, 3))
             back = layout.take(split.peek(rows.flip(0)), list(range(len(rows)))[::-1])
@@ -72,9 +69,9 @@ def _repeated(split: Split, count: int) -> Batch:
 
 
 @contextmanager
-def _restoring_state(*components: Any) -> Iterator[None]:
+def _restoring_state(split: Split) -> Iterator[None]:
     """A look at the data must not advance whatever counts its own calls."""
-    stateful = [part for part in components if has_state(part) and is_stateful(part)]
+    stateful = [part for part in readers(split) if has_state(part) and is_stateful(part)]
     states = [copy.deepcopy(part.state_dict()) for part in stateful]
     yield
     for part, state in zip(stateful, states, strict=True):

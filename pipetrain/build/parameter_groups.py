@@ -61,10 +61,10 @@ def _matching(
 
 
 def _hint(pattern: str, names: Mapping[Tensor, list[str]], models: Mapping[str, nn.Module]) -> str:
-    layers = (layer for model in models.values() for layer in model.modules())
     owners = (
         layer
-        for layer in layers
+        for model in models.values()
+        for layer in model.modules()
         if any(parameter in names for parameter in layer.parameters(False))
     )
     types = dict.fromkeys(f"type:{type(owner).__name__}" for owner in owners)

@@ -7,7 +7,7 @@ from pipetrain.api.data import Batch, DataInfo
 from pipetrain.api.losses import with_loss_info
 from pipetrain.api.reading import Rule
 from pipetrain.api.task import Task
-from pipetrain.build.builder import Builder
+from pipetrain.build.builder import Builder, is_a
 from pipetrain.build.current_task import CurrentTask
 from pipetrain.build.error_context import error_context
 from pipetrain.build.first_step import Prober
@@ -26,9 +26,7 @@ def build_task(builder: Builder, example: Batch | None) -> Task:
     builder.batch = example
     builder.losses.update({name: loss for name, loss in live.items() if loss is not None})
     with with_loss_info(losses := loss_info_of(plan)):
-        task: Task = builder.build(
-            plan.task, is_valid=lambda built: isinstance(built, Task), expected="a pipetrain.Task"
-        )
+        task: Task = builder.build(plan.task, is_valid=is_a(Task), expected="a pipetrain.Task")
     builder.batch = None
     builder.losses.clear()
     prober = Prober(

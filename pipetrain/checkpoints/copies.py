@@ -2,16 +2,18 @@
 
 import copy
 import mmap
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
-from pipetrain.checkpoints.memory import spare_memory
 from pipetrain.torch_utils.nested import tensors_in
 
 _ALIGNMENT = 64
@@ -21,6 +23,10 @@ _ALIGNMENT = 64
 _HUGE_PAGES, _WIPE_ON_FORK = 14, 18
 # With ACCESS_COPY, Windows would commit the memory twice.
 _PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+
+# A control group's limit, its use, and the part of that which is only a cache of files.
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)")
+_CGROUP_V2 = ("memory.max", "memory.current", r"^(?:in)?active_file (\d+)")
 
 
 class Buffer:
@@ -122,3 +128,37 @@ def _span(group: Sequence[Tensor]) -> Tensor:
 
 def _padded(span: Tensor) -> int:
     return span.nbytes + -span.nbytes % _ALIGNMENT
+
+
+def spare_memory(root: Path = Path("/")) -> int:
+    """How many more bytes this process can take without being killed for it.
+
+    Between two steps the activations are gone, so room is left for their return.
+    """
+    free = min([psutil.virtual_memory().available, *_left_in_control_groups(root)])
+    with suppress(OSError, KeyError):
+        status = (root / "proc/self/status").read_text(encoding="utf-8", errors="replace")
+        kib = dict(re.findall(r"^Vm(HWM|RSS):\s*(\d+)", status, re.MULTILINE))
+        free -= (int(kib["HWM"]) - int(kib["RSS"])) * 1024
+    return free
+
+
+def _left_in_control_groups(root: Path) -> Iterator[int]:
+    """A container or a cluster's job has limits that the machine's own figures do not show."""
+    lines = []
+    with suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text(encoding="utf-8").splitlines()
+    for _, controller, name in (line.split(":", 2) for line in lines):
+        if controller not in ("", "memory"):
+            continue
+        path = Path(name.lstrip("/"))
+        limit, use, cache = _CGROUP_V1 if controller else _CGROUP_V2
+        for group in (path, *path.parents):
+            folder = root / "sys/fs/cgroup" / controller / group
+            with suppress(OSError, ValueError):  # The group is not mounted, or has no limit.
+                allowed, used, counts = (
+                    (folder / file).read_text(encoding="utf-8")
+                    for file in (limit, use, "memory.stat")
+                )
+                cached = sum(map(int, re.findall(cache, counts, re.MULTILINE)))
+                yield int(allowed) - int(used) + cached

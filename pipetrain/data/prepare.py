@@ -13,7 +13,7 @@ from torch import Tensor
 from pipetrain.api.data import Batch, Data, DataInfo, PreprocessMethods, TaskKind
 from pipetrain.api.domain import Domain
 from pipetrain.api.errors import InputError, suggest
-from pipetrain.api.members import has_state, members_of
+from pipetrain.api.members import members_of
 from pipetrain.api.reading import Rule, reading_version
 from pipetrain.data.kept.batches import KeptLoader
 from pipetrain.data.kept.loaders import AS_READ, KeptLoaders
@@ -24,6 +24,7 @@ from pipetrain.data.loading.loader import (
     ToDevice,
     is_batch_transform,
     publishing,
+    reads_with_state,
 )
 from pipetrain.data.loading.stream_resume import digest_of_item
 from pipetrain.data.loading.streams import StreamLoader
@@ -37,7 +38,7 @@ from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.settings import LoaderSettings, SplitSettings
 from pipetrain.records.record import SPLITS
-from pipetrain.torch_utils import rng
+from pipetrain.torch_utils import nested, rng
 from pipetrain.torch_utils.own_generators import generator_notes, refuse_lockstep_generators
 
 _MAX_CLASSES = 10_000_000
@@ -222,7 +223,6 @@ def prepare(
     class_names: Sequence[str] | None = None
     if listed_classes is not None and has_names:
         class_names = [str(name) for name in listed_classes]
-
     inherited = inherited or InheritedData()
     sample_hashes = SampleHashes(
         source_splits, labelled and first.target.numel() == 1, class_names, domains=domains
@@ -366,7 +366,7 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 
 
 def _dtype(value: Any) -> str | None:
-    return str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
+    return nested.dtype_name(value.dtype) if isinstance(value, Tensor) else None
 
 
 def _numbered_classes(splits: Mapping[str, Split], at_least: int) -> list[str]:
@@ -391,8 +391,7 @@ def _class_counts(split: Split, classes: int) -> list[int]:
 
 
 def _worker_count(samples: Split, loader: LoaderSettings, augment: Sequence[Any]) -> int:
-    dataset = samples.dataset
-    if any(has_state(reader) for reader in (dataset, *augment, samples.collator.collate)):
+    if reads_with_state(samples, augment):
         # A worker would change its own copy of the state, out of a checkpoint's reach.
         return 0
     requested = workers.default_count() if loader.workers == "auto" else loader.workers

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.data.samples import IndexedSplit, StreamSplit, evenly_spaced
+from pipetrain.torch_utils import nested
 
 _PROBED_SAMPLES = 32
 _MAX_PROBED_VALUES = 2**22
@@ -34,7 +35,7 @@ def stored_input(train: IndexedSplit | StreamSplit) -> StoredInput | None:
     first = train.first().input
     if not isinstance(first, Tensor) or first.is_complex() or first.layout != torch.strided:
         return None
-    dtype, shape = str(first.dtype).removeprefix("torch."), list(first.shape[1:])
+    dtype, shape = nested.dtype_name(first.dtype), list(first.shape[1:])
     if first.shape[:1] != (1,):
         return StoredInput(dtype, shape, is_time_first=first.shape[1:2] == (1,))
     if isinstance(train, StreamSplit) or not first.numel():

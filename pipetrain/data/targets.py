@@ -111,9 +111,8 @@ def chance_scores(data: PreparedData, task: Task) -> dict[str, float | None]:
     scorers = {"chance_accuracy": task.chance_accuracy, "chance_perplexity": task.chance_perplexity}
     scores: dict[str, float | None] = dict.fromkeys(scorers)
     train = data.splits["train"]
-    if not isinstance(train, IndexedSplit) or not Rule.CHANCE_SCORES.applies(data.reading_version):
-        return scores
-    if has_stateful_reader(train):
+    is_scored = Rule.CHANCE_SCORES.applies(data.reading_version)
+    if not (is_scored and isinstance(train, IndexedSplit)) or has_stateful_reader(train):
         return scores
     for name, scorer in scorers.items():
         # Training reads a broken sample again, and reports the error with its context.

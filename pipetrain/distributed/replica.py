@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipetrain.distributed import process_group
 from pipetrain.torch_utils import compat
+from pipetrain.torch_utils.modes import sparse_tables
 
 Forward = Callable[[], Tensor]
 Backward = Callable[[Tensor], None]
@@ -39,11 +40,7 @@ class Replica:
         trainable = [parameter for parameter in modules.parameters() if parameter.requires_grad]
         # The last layers come first, as their gradients will.
         self._parameters = [parameter for parameter in reversed(trainable) if parameter in trained]
-        self._sparse = {
-            layer.weight
-            for layer in modules.modules()
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
-        }
+        self._sparse = sparse_tables([modules])
         self._used = nn.Parameter(torch.zeros(len(self._parameters), device=trainable[0].device))
         """A dummy parameter, whose gradient has a 1 for each parameter that this process used."""
         self._awaited: set[int] = set()
@@ -108,16 +105,8 @@ class Replica:
         return total
 
     def _still_unused(self, total: Tensor) -> set[int]:
-        if not self._unused_last_time:
+        if not self._unused_last_time or (reached := compat.autograd_nodes(total)) is None:
             return set()
-        reached, waiting = set(), [total.grad_fn]
-        while waiting:
-            node = waiting.pop()
-            if compat.may_hide_a_graph(node):
-                return set()
-            if node is not None and node not in reached:
-                reached.add(node)
-                waiting += [following for following, _ in node.next_functions]
         return {index for index in self._unused_last_time if self._edges[index].node not in reached}
 
     def _backward_zeros(self, indices: Iterable[int]) -> list[int]:

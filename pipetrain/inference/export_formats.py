@@ -148,8 +148,8 @@ def _output(module: nn.Module, inputs: Any) -> tuple[Any, bool]:
 def _explaining_errors(path: Path) -> Iterator[None]:
     """Turns the many errors with which torch refuses to trace a model into one `InputError`."""
     try:
-        with warnings.catch_warnings(), compat.unchecked_distributions():
-            warnings.simplefilter("ignore")  # They are about torch's internals.
+        # The warnings are about torch's internals.
+        with warnings.catch_warnings(action="ignore"), compat.unchecked_distributions():
             yield
     except (OSError, InputError):
         raise

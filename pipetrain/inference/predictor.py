@@ -20,7 +20,7 @@ from pipetrain.inference.extra_outputs import ExtraOutputs, NamedValues, as_colu
 from pipetrain.inference.trained_run import TrainedRun
 from pipetrain.toolkit import caller
 from pipetrain.torch_utils import nested
-from pipetrain.torch_utils.float32_losses import autocast_for, widened
+from pipetrain.torch_utils.float32_losses import autocast_for
 from pipetrain.torch_utils.index_checks import checking_indices
 
 NOT_FINITE = "the model's output is not finite"
@@ -110,7 +110,7 @@ class Predictor:
             advice_on_devices(),
         ):
             output = self._call_model(inputs, source)
-        return output if self._precision == "fp32" else nested.map_tensors(widened, output)
+        return output if self._precision == "fp32" else nested.widened(output)
 
     def _call_model(self, inputs: Any, source: Path) -> Any:
         """Blames the input for an error if its shape or its indices differ from training's."""

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -150,10 +151,7 @@ class TrainedRun:
             return models[names[0]].eval()
         if step.use != DEFAULT_STEP:
             raise InputError(f"say which model to use, with --model; {choices(models)}")
-        chain = nn.Sequential()
-        for model_name in names:
-            chain.add_module(model_name, models[model_name])
-        return chain.eval()
+        return nn.Sequential(OrderedDict((key, models[key]) for key in names)).eval()
 
     def units_hook(self, name: str | None) -> ToTargetUnits | None:
         """A forward hook that converts the model's output to the target's units, or None."""

@@ -179,9 +179,8 @@ def _read(path: Path) -> SweepState:
                 f"{path}: the sweep has format {version}, and this pipetrain reads up to "
                 f"{SWEEP_FORMAT_VERSION}; upgrade pipetrain"
             )
-        sweep_state = _state_adapter().validate_python(
-            content
-        )  # This ignores a later release's keys.
+        # This ignores a later release's keys.
+        sweep_state = _state_adapter().validate_python(content)
         is_running = sweep_state.status == "running"
         if is_running and not is_alive(sweep_state.process, path.stat().st_mtime):
             sweep_state.status = "killed"

@@ -46,7 +46,8 @@ class Writer:
         self._journal_lock = Lock()
         self._waiting: deque[bytes] = deque()
         self._waiting_arrays: dict[str, bytes] = {}
-        self._counts = dict.fromkeys(TABLES, 0)
+        self.counts = dict.fromkeys(TABLES, 0)
+        """The rows of each table, those not yet flushed included."""
         self._columns = {name: dict.fromkeys(columns) for name, columns in TABLES.items()}
         for table, rows in record.tables.items():
             self._count(table, rows)
@@ -67,11 +68,6 @@ class Writer:
         except BaseException:
             self._journal.close()
             raise
-
-    @property
-    def counts(self) -> dict[str, int]:
-        """The rows of each table, those not yet flushed included."""
-        return dict(self._counts)
 
     def append(self, table: str, rows: Rows) -> None:
         frame = journal.rows_frame(table, rows)
@@ -146,7 +142,7 @@ class Writer:
                 "short names; record fewer values"
             )
         self._columns[table] = columns
-        self._counts[table] += len(rows)
+        self.counts[table] += len(rows)
 
     def _write_waiting(self) -> None:
         self._waiting.extend(self._waiting_arrays.values())
@@ -189,7 +185,7 @@ class Writer:
 
     def _publish(self, **attributes: Any) -> None:
         started = monotonic()
-        shapes = {name: (self._counts[name], self._columns[name]) for name in TABLES}
+        shapes = {name: (self.counts[name], self._columns[name]) for name in TABLES}
         attributes["revision"] = self._base + self._end
         self.is_published = False
         with suppress(FileInUse):

@@ -120,9 +120,17 @@ def non_persistent_buffers(module: nn.Module) -> set[str]:
     return {name for name, _ in module.named_buffers(recurse=False)} - set(module.state_dict())
 
 
-def may_hide_a_graph(node: object) -> bool:
-    """Whether an autograd node is a custom function's, as that of a reentrant checkpoint is."""
-    return isinstance(node, getattr(torch.autograd.function, "BackwardCFunction", object))
+def autograd_nodes(loss: torch.Tensor) -> set[Any] | None:
+    """The nodes of a loss's graph. None if one may hide more, as a reentrant checkpoint's does."""
+    custom_function = getattr(torch.autograd.function, "BackwardCFunction", object)
+    reached, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in reached:
+            if isinstance(node, custom_function):
+                return None
+            reached.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return reached
 
 
 def exclude_from_ddp(module: nn.Module, buffers: list[str]) -> bool:

@@ -4,12 +4,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pipetrain.torch_utils import nested
+from pipetrain.torch_utils.nested import HALF_TYPES
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
 def autocast_for(precision: str, device: torch.device) -> AbstractContextManager[Any]:
@@ -29,13 +29,9 @@ def in_float32(loss: Any, device: torch.device) -> Any:
     if isinstance(loss, nn.Module):
         for module in loss.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, widened(buffer))
+                setattr(module, name, nested.widened(buffer))
     is_network = any(parameter.ndim > 1 for parameter in parameters)
     return _Float32Loss(loss, None if is_network else device.type)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 
 
 class _Float32Loss:
@@ -51,7 +47,7 @@ class _Float32Loss:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if any(tensor.dtype in HALF_TYPES for tensor in nested.tensors_in([arguments, options])):
-            arguments, options = nested.map_tensors(widened, (arguments, options))
+            arguments, options = nested.widened((arguments, options))
         device_type = self._device_type
         with torch.autocast(device_type, enabled=False) if device_type else nullcontext():
             return self._loss(*arguments, **options)

@@ -63,6 +63,16 @@ def keep_frozen_layers(
         keep_frozen_layers(child, in_eval, trained, trains, was_switched)
 
 
+def sparse_tables(modules: Iterable[nn.Module]) -> set[Tensor]:
+    """The weights whose gradients are sparse."""
+    return {
+        layer.weight
+        for module in modules
+        for layer in module.modules()
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
+    }
+
+
 def copy_model(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
     """`deepcopy`, also for a model that holds a non-leaf tensor, as `weight_norm` makes it do."""
     held = nested.tensors_in([list(vars(module).values()) for module in model.modules()])

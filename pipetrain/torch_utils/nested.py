@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+HALF_TYPES = (torch.bfloat16, torch.float16)
 _SCALAR_TYPES = frozenset({int, float, bool, str, type(None)})
 
 
@@ -38,6 +39,17 @@ def move_tensors(
 
 def detached(value: Any) -> Any:
     return map_tensors(Tensor.detach, value)
+
+
+def widened(value: Any) -> Any:
+    """Cast 16-bit floats to float32."""
+    return map_tensors(
+        lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor, value
+    )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def as_floats(value: Any, dtype: torch.dtype) -> Any:

@@ -144,7 +144,7 @@ def _scores_each_class(loss: Component) -> bool:
 
 def shapes(value: Any) -> str:
     described = [
-        f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+        f"{nested.dtype_name(tensor.dtype)} {list(tensor.shape)}"
         for tensor in nested.tensors_in(value)
     ]
     return ", ".join(described) or "none"

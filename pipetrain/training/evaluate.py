@@ -57,18 +57,13 @@ def _restored(trained: TrainedRun, chosen: held_out.EvaluationSet) -> RunState:
     state = build_run(builder, data, training=False)
     state.task.restore(saved.get("task"))
     trained.load_weights(state.parts)
-    _restore_datasets(trained, state)
+    for split, split_loader in state.loaders.items():
+        # Training may have set attributes on the datasets of the data's own loaders.
+        if split_loader.makes_own_batches and (stored := saved["components"].get(f"data:{split}")):
+            split_loader.load_attributes(decode(stored, state.device))
     for component, built in state.parts.components.items():
         if component.section in ("losses", "step", "schedules"):
             trained.restore(component.key, built)
     for name in POSITION_FIELDS:
         setattr(state.progress, name, saved["progress"][name])
     return state
-
-
-def _restore_datasets(trained: TrainedRun, state: RunState) -> None:
-    """Restores the attributes that training had set on the datasets of the data's own loaders."""
-    for split, loader in state.loaders.items():
-        saved = trained.saved["components"].get(f"data:{split}")
-        if loader.makes_own_batches and saved:
-            loader.load_attributes(decode(saved, state.device))

@@ -83,7 +83,7 @@ class Session:
         strategy = strategy or Strategy()
         classes = (record.attributes["data"].get("classes") or None) if record else None
         with (
-            _explaining_errors(folder, strategy),
+            _explaining_errors(strategy),
             reading_as(record.attributes if record else None),
             ExitStack() as stack,
         ):
@@ -111,7 +111,7 @@ class Session:
                 if checkpoint:
                     checkpoint.in_scratch = in_scratch
                 state = build_run(builder, data)
-                with _explaining_errors(folder, strategy, state):
+                with _explaining_errors(strategy, state):
                     # State that cannot be saved is refused now, and not at the first checkpoint.
                     contents.capture(state, contents.rng_and_modes(state))
                     start = (
@@ -129,7 +129,7 @@ class Session:
         """
         state, strategy = self.state, self.state.strategy
         with (
-            _explaining_errors(state.folder, strategy, state),
+            _explaining_errors(strategy, state),
             reading_as({"reading_version": state.data.reading_version}),
             state.parts.switches.applied(state.modules().values()),
             self._signals.listening(),
@@ -173,7 +173,7 @@ class Session:
     def evaluate(self, split: str, folder: Path) -> None:
         """Runs one pass over a split, and writes a separate record of it in `folder`."""
         with (
-            _explaining_errors(folder, self.state.strategy, self.state),
+            _explaining_errors(self.state.strategy, self.state),
             reading_as({"reading_version": self.state.data.reading_version}),
             self.state.parts.switches.applied(),
             sharing_cores(),
@@ -264,9 +264,7 @@ class Session:
 
 
 @contextmanager
-def _explaining_errors(
-    folder: Path, strategy: Strategy, state: RunState | None = None
-) -> Iterator[None]:
+def _explaining_errors(strategy: Strategy, state: RunState | None = None) -> Iterator[None]:
     """Says so if an error means that another rank died, and else names the component at fault."""
     try:
         yield

@@ -3,25 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from pipetrain.api.errors import InputError, choices
 from pipetrain.api.members import is_stateful
-from pipetrain.build.current_task import CurrentTask
 from pipetrain.build.parts import RunParts
-from pipetrain.build.progress import Progress
 from pipetrain.build.view import View
 from pipetrain.checkpoints.encoding import PREPROCESS_KEY
 from pipetrain.data.loading.loader import Loader
 from pipetrain.data.prepare import PreparedData, load_late_test
-from pipetrain.distributed.strategy import Strategy
 from pipetrain.pipeline.load import dump
-from pipetrain.pipeline.plan import Plan
-from pipetrain.records.log import Log
 from pipetrain.training.recording.recorder import Recorder
 from pipetrain.training.step.schedules import Schedules
 from pipetrain.training.step.update import Updater
@@ -41,39 +34,12 @@ class RunState:
     """The split being evaluated, "save", or else "train". After an error, where it happened."""
     on_test_loaded: Callable[[], None] = lambda: None
 
-    # Short names for the parts that are used throughout.
-
-    @property
-    def plan(self) -> Plan:
-        return self.parts.plan
-
-    @property
-    def folder(self) -> Path:
-        return self.parts.folder
-
-    @property
-    def device(self) -> torch.device:
-        return self.parts.device
-
-    @property
-    def log(self) -> Log:
-        return self.parts.log
-
-    @property
-    def strategy(self) -> Strategy:
-        return self.parts.strategy
-
-    @property
-    def progress(self) -> Progress:
-        return self.parts.progress
-
-    @property
-    def task(self) -> CurrentTask:
-        return self.parts.task
-
-    @property
-    def models(self) -> dict[str, nn.Module]:
-        return self.parts.models
+    def __post_init__(self) -> None:
+        # Short names for the parts that are used throughout. They stay the same objects.
+        parts = self.parts
+        self.plan, self.folder, self.log = parts.plan, parts.folder, parts.log
+        self.device, self.strategy, self.progress = parts.device, parts.strategy, parts.progress
+        self.task, self.models = parts.task, parts.models
 
     @property
     def data(self) -> PreparedData:

@@ -9,8 +9,7 @@ import pytest
 import torch
 from pipeline_kit import write
 
-from pipetrain.checkpoints.copies import Buffer
-from pipetrain.checkpoints.memory import spare_memory
+from pipetrain.checkpoints.copies import Buffer, spare_memory
 
 TYPES = [torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 VIEWS = [

@@ -16,7 +16,7 @@ from torch.utils.data import (
 
 from pipetrain.api.data import Batch
 from pipetrain.data.kept.loaders import AS_READ, SourceLoader
-from pipetrain.data.loading.loader import Published, publishing
+from pipetrain.data.loading.loader import Published, publishing, select_rows
 from pipetrain.data.samples import IndexedSplit
 from pipetrain.torch_utils import nested, rng
 from pipetrain.torch_utils.own_generators import OwnGenerators
@@ -92,10 +92,7 @@ def gather_batches(samples: IndexedSplit, jobs: Sequence[Job]) -> Iterator[tuple
     indices = np.fromiter(chain.from_iterable(batch for _, batch in jobs), np.int64)
     order = samples.rows[torch.from_numpy(indices)]
     for rows in order.split([len(batch) for _, batch in jobs]):
-        tensors = [
-            tensor.index_select(0, rows.to(tensor.device)) for tensor in samples.dataset.tensors
-        ]
-        yield Batch(tensors, None, len(rows)), []
+        yield Batch(select_rows(samples.dataset.tensors, rows), None, len(rows)), []
 
 
 def sized_batch(batch: Any) -> Batch:

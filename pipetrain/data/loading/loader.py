@@ -25,7 +25,7 @@ from pipetrain.data.loading import workers
 from pipetrain.data.loading.attribute_changes import AttributeChanges
 from pipetrain.data.loading.gpu_rows import GpuRows
 from pipetrain.data.loading.stalls import waiting_for_data
-from pipetrain.data.samples import IndexedSplit, Split
+from pipetrain.data.samples import IndexedSplit, Split, readers
 from pipetrain.distributed.strategy import Sharding
 from pipetrain.torch_utils import cuda, nested, rng
 from pipetrain.torch_utils.own_generators import OwnGenerators
@@ -145,8 +145,7 @@ class Loader(ABC):
     def can_drop_batch(self, world_size: int) -> bool:
         """Whether a run that drops a half-read batch can still be saved exactly."""
         # The other ranks would be in the middle of the step already.
-        readers = self.samples.dataset, self.samples.collator.collate, *self.augment
-        return world_size == 1 and not any(map(has_state, readers))
+        return world_size == 1 and not reads_with_state(self.samples, self.augment)
 
     def follow_epochs(self, epochs_begun: Callable[[], int]) -> None:
         """Tells a loader that reads one pass at a time how to learn the run's epoch."""
@@ -265,7 +264,7 @@ class BatchLoader(Loader):
         if device.type == "cuda" and not is_resident:
             # Collate and augment on the GPU, as cached rows are. Rounding differs between devices,
             # and the free memory must not change a result.
-            ahead = cuda.prefetched(in_blocks(partial(_select, tensors)), device)
+            ahead = cuda.prefetched(in_blocks(partial(select_rows, tensors)), device)
             pick = self.samples.collator.pick
             blocks: Iterator[_Block] = (
                 (pick(fields, len(fields[0])), epoch, number, skipped)
@@ -303,7 +302,7 @@ class BatchLoader(Loader):
             return lambda rows: Batch(
                 inputs.index_select(0, rows), targets.index_select(0, rows), len(rows)
             )
-        return lambda rows: collator.pick(_select(tensors, rows), len(rows))
+        return lambda rows: collator.pick(select_rows(tensors, rows), len(rows))
 
     def _block_batches(self) -> int:
         if self.augment or self.samples.collator.adapter is not None:
@@ -321,7 +320,7 @@ class BatchLoader(Loader):
             return
         (epoch, first), changes = next(starts), AttributeChanges()
         if self.workers:
-            changes.watch("readers", self._readers)
+            changes.watch("readers", [*readers(self.samples), list(self.augment)])
         while True:
             # Workers are slow to start, so they persist unless the data runs user code, which may
             # read state that cannot be watched.
@@ -335,11 +334,6 @@ class BatchLoader(Loader):
                     yield from itertools.islice(batches, self.epoch_batches - first)
                     epoch, first = epoch + 1, 0
                     is_current = not changes.detect() and bool(workers_persist)
-
-    @property
-    def _readers(self) -> list[Any]:
-        collator = self.samples.collator
-        return [self.samples.dataset, collator.collate, collator.adapter, list(self.augment)]
 
     def _read_all(self, starts: Iterator[tuple[int, int]]) -> Generator[Batch]:
         jobs = (
@@ -357,8 +351,8 @@ class BatchLoader(Loader):
         else:
             results = (self._read(job) for job in jobs)
         # Prefetching would put a reader's state ahead of the checkpoint.
-        readers = self.samples.dataset, self.samples.collator.collate, *self.augment
-        prefetches = self.to_device.device.type == "cuda" and not any(map(has_state, readers))
+        is_on_gpu = self.to_device.device.type == "cuda"
+        prefetches = is_on_gpu and not reads_with_state(self.samples, self.augment)
         with closing(results):
             placed = cuda.prefetched(results, self.to_device.device) if prefetches else results
             for batch, published, global_size, position in placed:
@@ -443,7 +437,7 @@ class BatchLoader(Loader):
         return OwnGenerators(self.augment if self.seeds_own_generators else ())
 
 
-def _select(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+def select_rows(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
     return [tensor.index_select(0, rows.to(tensor.device)) for tensor in tensors]
 
 
@@ -474,6 +468,10 @@ def publishing() -> Iterator[Published]:
 def forward(published: Published) -> None:
     for name, value, kind in published:
         columns.forward(name, value, kind)
+
+
+def reads_with_state(samples: Split, augment: Sequence[Any]) -> bool:
+    return any(map(has_state, (samples.dataset, samples.collator.collate, *augment)))
 
 
 def is_batch_transform(transform: Any) -> bool:

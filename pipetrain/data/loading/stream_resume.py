@@ -58,10 +58,9 @@ def digest_of_item(item: Any, digest: int = 0) -> int:
         item = as_array(nested.stored_values(item))
     if isinstance(item, Mapping):
         item = list(item.values())
-    if isinstance(item, str | bytes | int | float | np.generic):
-        return zlib.crc32(repr(item).encode(), digest)
     is_list = isinstance(item, tuple | list)
-    if is_list and all(type(part) in (int, float) for part in item):
+    is_numbers = is_list and all(type(part) in (int, float) for part in item)
+    if is_numbers or isinstance(item, str | bytes | int | float | np.generic):
         return zlib.crc32(repr(item).encode(), digest)
     if hasattr(item, "__array_interface__") and (array := np.asarray(item)).dtype != object:
         return zlib.crc32(array.tobytes(), digest)

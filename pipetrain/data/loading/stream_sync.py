@@ -65,9 +65,7 @@ class _Report(NamedTuple):
     state: Any
 
 
-def replicated(
-    sharding: RankSharding, split: str, fetches: Iterator[StreamBatch]
-) -> Iterator[StreamBatch]:
+def replicated(split: str, fetches: Iterator[StreamBatch]) -> Iterator[StreamBatch]:
     """For a stream that every rank reads in full. Checks that all ranks get the same batches."""
     while True:
         fetched, reports = _next_on_all_ranks(fetches, None, with_state=False)

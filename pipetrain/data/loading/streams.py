@@ -165,7 +165,7 @@ class StreamLoader(Loader):
         if ranks is not None and self._shards > 1:
             yield from stream_sync.sharded(ranks, split, fetches, self._state, to_device)
             return
-        for fetched in fetches if ranks is None else stream_sync.replicated(ranks, split, fetches):
+        for fetched in fetches if ranks is None else stream_sync.replicated(split, fetches):
             self.sharding.publish_once(forward)(fetched.published)
             yield fetched._replace(batch=self.sharding.shard_to_device(fetched.batch, to_device))
 

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -200,28 +201,28 @@ def iterate_in_workers(
     return load(_GeneratorDataset(function), count, pin)
 
 
+@dataclass(eq=False)
 class _GeneratorDataset(IterableDataset[Any]):
     """Has each worker iterate over what a function yields."""
 
-    def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
-        self._function = function
+    function: Callable[[], Iterator[Any]]
 
     def __iter__(self) -> Iterator[Any]:
-        return self._function()
+        return self.function()
 
 
 class _JobSampler(list[Any]):
     """A sampler that is filled anew for each pass."""
 
 
+@dataclass(eq=False)
 class _JobDataset(Dataset[Any]):
     """Has the workers call a function on each job that the sampler gives."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
+    function: Callable[[Any], Any]
 
     def __getitem__(self, job: Any) -> Any:
-        return self._function(job)
+        return self.function(job)
 
 
 def _unchanged(item: Any) -> Any:

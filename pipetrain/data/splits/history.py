@@ -146,7 +146,9 @@ class History:
                 ).split
         if split is None:
             return None
-        if fingerprint(sample_hashes.apply(split)) != self._fingerprint:
+        # The recorded fingerprint may be followed by a DataLoader's settings.
+        recorded = str(self.attributes["data_fingerprint"]).partition(" ")[0]
+        if fingerprint(sample_hashes.apply(split)) != recorded:
             return None
         none_new, warning = np.zeros(len(split), bool), self._warm_start_warning
         for name, samples in sample_hashes.source_splits.items():
@@ -169,11 +171,6 @@ class History:
         current = {name: samples.size for name, samples in sample_hashes.source_splits.items()}
         used, given = (sum(filter(None, sizes.values())) for sizes in (recorded, current))
         return f"the run used {used:,} samples, and the data now has {given:,}"
-
-    @property
-    def _fingerprint(self) -> str:
-        """The data's fingerprint, without the DataLoader settings that follow it."""
-        return str(self.attributes["data_fingerprint"]).partition(" ")[0]
 
     @property
     def _pipeline(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -147,22 +147,15 @@ def _targets(samples: Samples) -> Hashes:
     return np.zeros(len(samples), np.uint64) if samples.target is None else samples.target
 
 
-def _places(samples: Samples) -> Hashes:
-    return _joined(samples.source.astype(np.uint64), samples.index.astype(np.uint64))
-
-
 def _names(samples: Samples) -> Hashes:
     if samples.name is None:
-        return _places(samples)
+        return _joined(samples.source.astype(np.uint64), samples.index.astype(np.uint64))
     # Python's own hash will do, since these are never stored.
     return np.fromiter(map(hash, samples.name.tolist()), np.int64, len(samples)).view(np.uint64)
 
 
 def _joined(*columns: Hashes) -> Hashes:
-    total = columns[0]
-    for column in columns[1:]:
-        total = mix64(total) ^ column
-    return total
+    return reduce(lambda total, column: mix64(total) ^ column, columns)
 
 
 def _one_to_one(old: Hashes, new: Hashes) -> Ints:

@@ -44,13 +44,12 @@ class SampleHashes:
         splits: Mapping[str, Split],
         labelled: bool,
         classes: Sequence[str] | None = None,
-        group_by: Position | None = None,
         domains: Sequence[Domain] = (),
     ) -> None:
         """The data is `labelled` if each sample has one class."""
         self.source_splits, self.labelled, self._classes = splits, labelled, classes
         self._domains = domains
-        self.split_by = SplitFields(group_by)
+        self.split_by = SplitFields()
         """The caller replaces it with the result of `choose_fields`, before `groups` is read."""
         self.indexed = {
             name: split for name, split in splits.items() if isinstance(split, IndexedSplit)
@@ -76,10 +75,7 @@ class SampleHashes:
         The others keep their hashes, though training may have changed them.
         """
         later = SampleHashes(
-            {**self.source_splits, "test": test},
-            self.labelled,
-            self._classes,
-            domains=self._domains,
+            {**self.source_splits, "test": test}, self.labelled, self._classes, self._domains
         )
         later.split_by, known = self.split_by, vars(self).get("_read")
         is_new = all(test.dataset is not split.dataset for split in self.source_splits.values())
@@ -282,14 +278,10 @@ def _keys_of(samples: IndexedSplit, domains: Sequence[Domain]) -> Mapping[str, A
         return first_answer(domain.sample_keys(samples.dataset) for domain in domains) or {}
     inputs = nested.tensors_in(samples.collator.pick(samples.tensors, 0).input)
     return {
-        f"input {number} ({_dtype_and_shape(tensor)})": tensor
+        f"input {number} ({nested.dtype_name(tensor.dtype)} {list(tensor.shape[1:])})": tensor
         for number, tensor in enumerate(inputs)
         if tensor.numel() and tensor.layout == torch.strided
     }
-
-
-def _dtype_and_shape(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape[1:])}"
 
 
 def _is_column(keys: Any) -> bool:

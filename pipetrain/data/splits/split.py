@@ -84,7 +84,8 @@ class SplitMaker:
             held_out = self._timeline.divide(self._pool, self.counts, self._settings)
         split = self._codes(self._constraints.without_conflicts(self._pool, held_out, self.notes))
         if self._timeline is not None:
-            self.notes.append(self._timeline.describe(split, self.counts))
+            spans = self._timeline.spans(split, self.counts)
+            self.notes.append(f'Split by time, on "{self._hashes.split_by.time}": {spans}.')
             if self._hashes.labelled:
                 self.notes += self._timeline.check_classes(split)
         return split
@@ -108,14 +109,15 @@ class SplitMaker:
         return split
 
     def _hold_out_unseen(self, earlier: Codes, same_fold: bool) -> dict[int, Ints]:
-        together = self._groups
-        order = self._order
+        together, order = self._groups, self._order
         unseen = self._restratified(order[earlier[order] != TRAIN])
         share = min(len(unseen) / sum(self.counts.values()), 1)
         counts = {code: round(count * share) for code, count in self.counts.items()}
         # Folds must not overlap, and in the data's own order the latest samples are held out.
         keeps = [code for code in counts if self._settings.shuffle and (code == TEST or same_fold)]
-        group_size = 1.0 if together is None or not len(unseen) else _mean_size(together[unseen])
+        group_size = 1.0
+        if together is not None and len(unseen):
+            group_size = len(unseen) / count_unique(together[unseen])
         kept = {code: unseen[earlier[unseen] == code] for code in keeps}
         for code, members in kept.items():
             if (excess := len(members) - counts[code]) >= group_size:
@@ -271,10 +273,6 @@ def _require_enough(order: Ints, groups: Hashes | None, parts: int) -> None:
 
 def _count(share: int | float, size: int) -> int:
     return share if isinstance(share, int) else max(1, round(share * size))
-
-
-def _mean_size(groups: Hashes) -> float:
-    return len(groups) / count_unique(groups)
 
 
 def _stratified_order(shuffled: Tensor, labels: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def choose_fields(
     history: History | None,
     parent: History | None,
 ) -> SplitFields:
-    """`own` is the history of a run that has begun, and `parent` that of a warm start's weights."""
+    """`history` is that of a run that has begun, and `parent` that of a warm start's weights."""
     configured = SplitFields(settings.group_by, settings.time or None, is_binding=history is None)
     parts = settings.count_parts(sample_hashes.source_splits)
     # Naming either field says what the held-out samples are meant to test.

@@ -76,9 +76,6 @@ class Timeline:
         sizes = [round(len(requested[code]) * len(later) / len(members)) for code in codes]
         return dict(zip(codes, self._cut(later, sizes), strict=True))
 
-    def describe(self, split: Codes, held_out: Iterable[int]) -> str:
-        return f'Split by time, on "{self._field}": {self.spans(split, held_out)}.'
-
     def spans(self, split: Codes, held_out: Iterable[int]) -> str:
         spans = []
         for code in sorted({TRAIN, *held_out}):

@@ -15,7 +15,6 @@ from pipetrain.api.protocols import Outcome
 from pipetrain.api.task import Task
 from pipetrain.build.layouts import measure_layouts
 from pipetrain.torch_utils import nested, rng
-from pipetrain.torch_utils.float32_losses import widened
 from pipetrain.torch_utils.modes import evaluating
 from pipetrain.training.state import RunState
 from pipetrain.training.step.losses import denominator_of
@@ -60,7 +59,7 @@ def score_in_batch(state: RunState, batch: Batch, row: np.void) -> list[SampleSc
         return None
     (loss,), (samples, axis) = losses, split_into_samples(state, batch)
     slices = (slice(index, index + 1) for index in range(batch.size))
-    batch_output = nested.map_tensors(widened, state.parts.output)
+    batch_output = nested.widened(state.parts.output)
     outputs = [nested.cut(batch_output, rows, batch.size, axis) for rows in slices]
     try:
         with torch.no_grad(), state.updater.autocast:

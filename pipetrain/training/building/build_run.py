@@ -1,16 +1,19 @@
 """Builds a plan's components, in an order that makes the run a function of its seed."""
 
+from torch import nn
+from torch.optim import LBFGS, Optimizer
+
+from pipetrain.api.errors import InputError
 from pipetrain.api.reading import Rule, reading_as
 from pipetrain.build.builder import Builder
 from pipetrain.build.data import BuiltData
 from pipetrain.build.float_types import cast_to_model_dtype
 from pipetrain.torch_utils import compat, cuda
-from pipetrain.training.building.losses import adapt_losses
-from pipetrain.training.building.metrics import build_metrics
-from pipetrain.training.building.optimizers import build_optimizers
-from pipetrain.training.building.recorders import build_recorder
+from pipetrain.torch_utils.modes import flags_of, keep_frozen_layers
+from pipetrain.training.building.adapters import adapt_losses
+from pipetrain.training.building.recorders import build_metrics, build_recorder
 from pipetrain.training.state import RunState
-from pipetrain.training.step.optimizer_set import needs_closure
+from pipetrain.training.step.optimizer_set import needs_closure, parameters_of
 from pipetrain.training.step.schedules import Schedules
 from pipetrain.training.step.update import Updater
 
@@ -33,7 +36,7 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
         adapt_losses(builder, data.prepared)
     prepared, loaders = cast_to_model_dtype(builder, *data)
     builder.distribute("losses")
-    build_optimizers(builder)
+    _build_optimizers(builder)
 
     step = builder.build(plan.step, is_valid=callable, expected="a callable (batch, update)")
     cuda_graphs = plan.run.compile and _compile_models(builder)
@@ -69,3 +72,46 @@ def _build_schedules(builder: Builder, training: bool) -> Schedules:
     tables = builder.plan.sections["schedules"]
     driven = {name: builder.optimizers_driven_by(tables[name]) for name in schedules}
     return Schedules(schedules, driven, builder.optimizers, builder.strategy)
+
+
+def _build_optimizers(builder: Builder) -> None:
+    """A layer that no optimizer trains is frozen, and stays in evaluation mode if built so."""
+    builder.optimizers.update(builder.build_section("optimizers"))
+    for name, optimizer in builder.optimizers.items():
+        _check_optimizer(builder, f"optimizers.{name}", optimizer)
+    trained = {
+        parameter
+        for optimizer in builder.optimizers.values()
+        for parameter in parameters_of(optimizer)
+        if parameter.requires_grad
+    }
+    for name, layers in builder.built_in_eval_mode.items():
+        keep_frozen_layers(builder.models[name], layers, trained)
+        builder.initial_flags[name] = flags_of(builder.models[name])
+
+
+def _check_optimizer(builder: Builder, key: str, optimizer: Optimizer) -> None:
+    parameters = set(nn.ModuleList(builder.attached.values()).parameters())
+    if parameters.isdisjoint(parameters_of(optimizer)):
+        place = builder.plan.locate(key)
+        raise InputError(f"{place}: it holds no parameter of the pipeline's models")
+    if needs_closure(optimizer):
+        _refuse_altered_gradients(builder, type(optimizer).__name__)
+    if isinstance(optimizer, LBFGS) and optimizer.defaults["line_search_fn"] is None:
+        builder.log.say(
+            'Without a line search L-BFGS often diverges; add line_search_fn = "strong_wolfe".'
+        )
+
+
+def _refuse_altered_gradients(builder: Builder, name: str) -> None:
+    run, locate = builder.plan.run, builder.plan.locate
+    if run.clip_norm is not None:
+        raise InputError(
+            f"{locate('run.clip_norm')}: {name} chooses its steps from the true gradients, so "
+            "they cannot be clipped; remove it"
+        )
+    if run.precision == "fp16":
+        raise InputError(
+            f'{locate("run.precision")}: {name} cannot work on the scaled losses of "fp16"; '
+            'write "bf16" or "fp32"'
+        )

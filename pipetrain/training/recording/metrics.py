@@ -43,7 +43,7 @@ class OutputBuffer:
             self.release()
             # Only tensors with the samples along their first axis can be concatenated.
             if shapes is None or any(shape[:1] != (size,) for shape in shapes):
-                self._consume(_in_full_precision(output), target, [row], size)
+                self._consume(nested.widened(output), target, [row], size)
                 return
             self._shapes = shapes
         self._batches.append((row, output, target))
@@ -56,7 +56,7 @@ class OutputBuffer:
             rows, outputs, targets = zip(*self._batches, strict=True)
             self._batches, self._values = [], 0
             output = outputs[0] if len(rows) == 1 else torch.cat(outputs)
-            self._consume(_in_full_precision(output), torch.cat(targets), rows, len(targets[0]))
+            self._consume(nested.widened(output), torch.cat(targets), rows, len(targets[0]))
 
 
 class Metrics:
@@ -140,7 +140,7 @@ class Metrics:
             self._buffer.add(output, target, size, row)
         if not (self._each_batch or self._plain):
             return ()
-        output = _in_full_precision(output)
+        output = nested.widened(output)
         if self._each_batch:
             inputs = {name: self._condensed(name, output, target) for name in self._each_batch}
             if self._strategy.world_size == 1:
@@ -295,10 +295,3 @@ def _as_tensor(value: Any) -> Tensor:
 
 def _floats(blocks: Sequence[Tensor]) -> NDArray[np.float64]:
     return torch.cat(list(blocks)).cpu().double().numpy()
-
-
-def _in_full_precision(output: Any) -> Any:
-    halves = (torch.float16, torch.bfloat16)
-    return nested.map_tensors(
-        lambda tensor: tensor.float() if tensor.dtype in halves else tensor, output
-    )

@@ -37,10 +37,7 @@ class PooledMetric(MetricMethods):
         if self._pairs is not None and output is not None and target is not None:
             self._values += output.numel() + target.numel()
             first = self._pairs[0] if self._pairs else (output, target)
-            stacks = (first[0].shape[1:], first[1].shape[1:]) == (
-                output.shape[1:],
-                target.shape[1:],
-            )
+            stacks = [part.shape[1:] for part in first] == [output.shape[1:], target.shape[1:]]
             if stacks and self._values <= _MOST_VALUES:
                 self._pairs.append((output, target))
                 return

@@ -132,11 +132,7 @@ class Recorder:
             target = self._full_size.pair(target, self.batches, size)
         for name, value, weight in self.metrics.observe(output, target, size, row):
             self.record(name, value, weight, "mean")
-        if (
-            self._samples is not None
-            and self._samples.disabled_reason is None
-            and output is not None
-        ):
+        if self._samples and self._samples.disabled_reason is None and output is not None:
             self._samples.buffer.add(output, target, size, row)
 
     def publish(self, name: str, value: Tensor | float, size: int | None, kind: Kind) -> None:

@@ -161,8 +161,7 @@ class SklearnMetric(MetricMethods):
         else:
             y_true, y_pred, options = self._with_labels(outputs, targets)
         call = partial(self._function, **options)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Or each pass would warn of undefined scores.
+        with warnings.catch_warnings(action="ignore"):  # Or each pass warns of undefined scores.
             try:
                 return call(y_true, y_pred)
             except (TypeError, AttributeError):

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
-from types import NoneType
 from typing import Any
 
 import torch
@@ -26,14 +25,12 @@ from pipetrain.training.state import RunState
 def origin(state: RunState) -> dict[str, Any]:
     """The attributes that are fixed when the run starts."""
     data = info_as_dict(state.view.data)
-    preprocess_class = type(state.view.data.preprocess)
-    is_custom = preprocess_class is not NoneType and not is_registered(state.plan, preprocess_class)
+    preprocess = state.view.data.preprocess
+    is_custom = preprocess is not None and not is_registered(state.plan, type(preprocess))
     stored = stored_input(state.data.splits["train"])
     return {
-        "preprocess": ""
-        if preprocess_class is NoneType
-        else stable_name(state.plan, preprocess_class),
-        "preprocess_settings": settings_of(state.view.data.preprocess) if is_custom else {},
+        "preprocess": "" if preprocess is None else stable_name(state.plan, type(preprocess)),
+        "preprocess_settings": settings_of(preprocess) if is_custom else {},
         "stored_input": asdict(stored) if stored else {},
         "name": state.view.name,
         "run_id": uuid.uuid4().hex,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -24,9 +25,7 @@ STATS_IN_USE = (
 class NullWriter:
     """Takes the writer's place on every rank but 0, and drops what it is given."""
 
-    @property
-    def counts(self) -> dict[str, int]:
-        return {}
+    counts: Mapping[str, int] = MappingProxyType({})
 
     def _ignore(self, *arguments: Any, **keywords: Any) -> None:
         pass

@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 from pipetrain.api import columns
 from pipetrain.api.data import Batch
 from pipetrain.api.domain import first_answer
-from pipetrain.api.members import has_state
 from pipetrain.api.protocols import Rows
-from pipetrain.data.samples import IndexedSplit
+from pipetrain.data.samples import IndexedSplit, has_stateful_reader
 from pipetrain.pipeline.plugins import domains_of
 from pipetrain.records.record import SPLITS, Record
 from pipetrain.records.samples import ATTRIBUTE, THUMBNAILS, table_key, worst_first
@@ -122,7 +121,7 @@ class SampleWriter:
 def _thumbnails(
     thumbnailer: Thumbnailer, samples: IndexedSplit, indices: list[int]
 ) -> Sequence[NDArray[np.uint8]]:
-    if any(map(has_state, (samples.dataset, samples.collator.collate, samples.collator.adapter))):
+    if has_stateful_reader(samples):
         return []
     with columns.collecting(None):
         return thumbnailer(samples.peek(torch.tensor(indices)))

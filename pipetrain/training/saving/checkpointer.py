@@ -21,7 +21,7 @@ from pipetrain.torch_utils.nested import stored_values
 from pipetrain.training.reporting.record_writer import RecordWriter
 from pipetrain.training.reporting.reporters import Observer, Reporters, observing
 from pipetrain.training.saving import contents, live_objects
-from pipetrain.training.saving.final_weights import best_weights_loaded, load_averaged_weights
+from pipetrain.training.saving.final_weights import best_weights_loaded
 from pipetrain.training.saving.joint_capture import JointCapture
 from pipetrain.training.saving.loss_code import loss_digests
 from pipetrain.training.saving.pending import PendingCheckpoint
@@ -144,7 +144,8 @@ class Checkpointer:
         self._save_weights(self.evaluation_weights)
         yield
         if best is not None:
-            load_averaged_weights(state)
+            for name, averaged in state.schedules.evaluation_weights().items():
+                state.models[name].load_state_dict(averaged)
 
     def _take_summaries(self) -> list[tuple[str, Summary]]:
         summaries, self._summaries = self._summaries, []

@@ -44,12 +44,6 @@ def best_weights_loaded(state: RunState, best: Mapping[str, Any], run_id: str) -
             setattr(state.progress, name, getattr(at_end, name))
 
 
-def load_averaged_weights(state: RunState) -> None:
-    """Loads the weights that a schedule such as `ema` keeps for evaluation, if any."""
-    for name, weights in state.schedules.evaluation_weights().items():
-        state.models[name].load_state_dict(weights)
-
-
 def _read_on_every_rank(state: RunState, best: Mapping[str, Any], run_id: str) -> dict[str, Any]:
     strategy, read = state.strategy, partial(_read, state, best, run_id)
     if not all(strategy.all_gather((state.folder / BEST_CHECKPOINT).exists())):

@@ -71,15 +71,15 @@ class Parent:
     def load_into(self, state: RunState) -> list[str]:
         """Loads these weights into the models. Returns messages on those that did not fit."""
         weights = evaluation_weights(state.parts, self.saved, str(self.path))
-        shared = list(weights)
         size_change, lines = SizeChange.between(self.saved.get("data", {}), state.view.data), []
         if Rule.WARM_START_INHERITS_DATA.applies():
-            for name in shared:
-                model = state.models[name]
-                weights[name], changes = resize_weights(model, weights[name], size_change)
+            for name in weights:
+                weights[name], changes = resize_weights(
+                    state.models[name], weights[name], size_change
+                )
                 lines += [f"In {name}, {line}" for line in changes]
         load_weights(state.parts, weights, str(self.path), resizes_buffers=False)
-        return [f"Starting {', '.join(shared)} from the weights in {self.path}.", *lines]
+        return [f"Starting {', '.join(weights)} from the weights in {self.path}.", *lines]
 
 
 def inherited_from_parent(plan: Plan, parent: Parent | None) -> InheritedData:

@@ -61,7 +61,7 @@ class OptimizerSet:
         if trainable := [parameter for parameter in self.parameters if parameter.requires_grad]:
             if self._needs_full_backward is None:
                 # A reentrant checkpoint hides parameters, which `inputs` would leave untrained.
-                self._needs_full_backward = _hides_a_graph(loss)
+                self._needs_full_backward = compat.autograd_nodes(loss) is None
             if self._needs_full_backward:
                 self._full_backward(loss)
             else:
@@ -136,16 +136,6 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
-def sparse_tables(modules: Collection[nn.Module]) -> set[Tensor]:
-    """The weights whose gradients are sparse."""
-    return {
-        layer.weight
-        for module in modules
-        for layer in module.modules()
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
-    }
-
-
 def _takes_sparse(optimizer: Optimizer, group: dict[str, object]) -> bool:
     """An optimizer from outside torch is given them, and may raise its own error."""
     if type(optimizer) in (SGD, Adagrad):
@@ -174,12 +164,3 @@ def misses_overflow(optimizer: Optimizer) -> bool:
         return False
     values = map(nested.stored_values, _gradients(optimizer))
     return not torch.stack([gradient.isfinite().all() for gradient in values]).all()
-
-
-def _hides_a_graph(loss: Tensor) -> bool:
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-    return any(map(compat.may_hide_a_graph, seen))

@@ -27,6 +27,7 @@ from pipetrain.pipeline.merge import DEFAULT_STEP
 from pipetrain.torch_utils import compat, nested
 from pipetrain.torch_utils.float32_losses import autocast_for
 from pipetrain.torch_utils.index_checks import checking_indices
+from pipetrain.torch_utils.modes import sparse_tables
 from pipetrain.training.recording.recorder import LossTerm, PublishSink
 from pipetrain.training.step.losses import denominator_of, is_a_sum, sum_by_name, to_scalar
 from pipetrain.training.step.micro_outputs import MicroOutputs
@@ -34,7 +35,6 @@ from pipetrain.training.step.optimizer_set import (
     OptimizerSet,
     misses_overflow,
     parameters_of,
-    sparse_tables,
 )
 from pipetrain.training.step.single_sample_batch_norm import SingleSampleBatchNorm
 
@@ -351,7 +351,9 @@ class BatchUpdate:
         if self._updater.returned_update is None:
             return MicroOutputs(layout, None)  # The step may need all of the output.
         is_scored = is_step_output and self._sink.counted
-        return MicroOutputs(layout, self._sink.recorder.record_metrics if is_scored else _discard)
+        return MicroOutputs(
+            layout, self._sink.recorder.record_metrics if is_scored else lambda *_: None
+        )
 
 
 def _zero_unless(condition: Tensor | bool, loss: Tensor) -> Tensor:
@@ -361,7 +363,3 @@ def _zero_unless(condition: Tensor | bool, loss: Tensor) -> Tensor:
             return loss
         condition = torch.zeros_like(loss, dtype=torch.bool)
     return torch.where(condition, loss, 0.0)
-
-
-def _discard(output: Any, target: Any, size: int) -> None:
-    pass

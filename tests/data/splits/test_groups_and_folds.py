@@ -15,6 +15,7 @@ from training_kit import events, small
 import pipetrain
 from pipetrain import InputError
 from pipetrain.data.samples import Collator, IndexedSplit
+from pipetrain.data.splits.fields import SplitFields
 from pipetrain.data.splits.sample_hashes import SampleHashes
 from pipetrain.data.splits.split import SplitMaker
 from pipetrain.pipeline.settings import SplitSettings
@@ -24,9 +25,8 @@ from pipetrain.records.splits import TEST, TRAIN, VALID
 def split_up(labels, groups=None, **options):
     dataset = TensorDataset(torch.zeros(len(labels), 1), torch.as_tensor(labels))
     dataset.owner, group = groups, None if groups is None else "owner"
-    sample_hashes = SampleHashes(
-        {"train": IndexedSplit.of(dataset, Collator())}, True, group_by=group
-    )
+    sample_hashes = SampleHashes({"train": IndexedSplit.of(dataset, Collator())}, True)
+    sample_hashes.split_by = SplitFields(group)
     return SplitMaker(sample_hashes, SplitSettings(group=group, **options)).make()
 
 
