@@ -56,6 +56,7 @@ class Builder(RunParts):
         self.built_in_eval_mode: dict[str, set[nn.Module]] = {}
         """For each model, the layers that its factory left in evaluation mode."""
         self._tables: dict[Ref, Any] = {}
+        self._being_built: set[Ref] = set()
         self._rng_after_models: dict[str, Any] | None = None
 
     def build(
@@ -147,7 +148,18 @@ class Builder(RunParts):
 
     def _table(self, ref: Ref) -> Any:
         if ref not in self._tables:
-            self._tables[ref] = self._build_table(self.plan.sections[ref.section][ref.name])
+            component = self.plan.sections[ref.section][ref.name]
+            if ref in self._being_built:  # `check` has refused every cycle of refs alone.
+                raise InputError(
+                    f"{self.plan.locate(component.key)}: it is in a cycle of refs, since the "
+                    "optimizers are built from the models and losses. Take a pipetrain.RunView "
+                    "instead, and read its optimizers during training"
+                )
+            self._being_built.add(ref)
+            try:
+                self._tables[ref] = self._build_table(component)
+            finally:
+                self._being_built.remove(ref)
         return self._tables[ref]
 
     def _build_table(self, component: Component) -> Any:

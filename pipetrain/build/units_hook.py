@@ -28,7 +28,8 @@ class ToTargetUnits:
         if not self.fits(main):
             return output
         return nested.map_tensors(
-            lambda tensor: self.convert(tensor) if tensor is main else tensor, output
+            lambda tensor: self.convert(nested.widened(tensor)) if tensor is main else tensor,
+            output,
         )
 
     def fits(self, main: Any) -> bool:

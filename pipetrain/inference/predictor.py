@@ -110,7 +110,8 @@ class Predictor:
             advice_on_devices(),
         ):
             output = self._call_model(inputs, source)
-        return output if self._precision == "fp32" else nested.widened(output)
+        # In 16 bits, an answer in the target's units would keep only three digits.
+        return nested.widened(output)
 
     def _call_model(self, inputs: Any, source: Path) -> Any:
         """Blames the input for an error if its shape or its indices differ from training's."""

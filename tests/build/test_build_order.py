@@ -7,7 +7,7 @@ import torch
 from pipeline_kit import write
 from torch import nn
 from torch.nn.parameter import is_lazy
-from training_kit import assert_same_run
+from training_kit import assert_same_run, small
 
 import pipetrain
 from pipetrain.distributed.strategy import Strategy
@@ -142,3 +142,12 @@ def test_inference_can_rebuild_data_that_refers_to_an_optimizer(pipeline, ref):
     overrides = {"data.use": "./parts.py:data_with_ref", "data.other": ref}
     pipetrain.train(pipeline, out="run", overrides=overrides)
     assert TrainedRun.open("run", None, None).data.prepared.info.sizes == {"train": 40, "valid": 9}
+
+
+@pytest.mark.parametrize("table", ["model", "loss"])
+def test_a_ref_to_the_optimizer_from_what_it_trains_is_refused(table):
+    def factory(optimizer):
+        pytest.fail("it cannot have been built")
+
+    with pytest.raises(pipetrain.InputError, match=f"{table}.*cycle of refs"):
+        pipetrain.train(small(**{table: {"use": factory, "optimizer": OPTIMIZER}}))

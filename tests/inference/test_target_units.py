@@ -64,6 +64,26 @@ class Net(nn.Module):
             return {"out": self.last(x), "twice": 2 * x}
         return self.last(x).relu() if self.ending else self.last(x)
 """
+HALF_PARTS = """
+import pipetrain, torch
+
+class Years:
+    def __call__(self, batch):
+        return batch if batch.target is None else batch._replace(target=(batch.target - 2003) / 3)
+    def restore(self, output):
+        return output * 3 + 2003
+
+def data():
+    inputs = torch.randn(64, 1, generator=torch.Generator().manual_seed(0))
+    splits = (torch.utils.data.TensorDataset(x, x * 3 + 2003) for x in inputs.split(32))
+    return pipetrain.Data(*splits, preprocess=Years())
+
+def net(dtype: str):
+    return torch.nn.Linear(1, 1, dtype=getattr(torch, dtype))
+
+def error(output, target):
+    return (output - target).abs().mean()
+"""
 CUSTOM_MODEL = {"use": "./parts.py:Net"}
 
 
@@ -164,6 +184,21 @@ def test_traced_formats_answer_in_the_targets_units(capsys):
     export(capsys, "model.onnx")
     session = onnxruntime.InferenceSession("model.onnx")
     assert_same(session.run(["output"], {"input": inputs.numpy()})[0], answers)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_models_answers_have_the_score_on_record(dtype, capsys):
+    write("half.py", HALF_PARTS)
+    metrics = {"mae": {"use": "mae"}, "own": {"use": "./half.py:error"}}
+    train({"use": "./half.py:data"}, {"use": "./half.py:net", "dtype": dtype}, metrics=metrics)
+    inputs = torch.randn(64, 1, generator=torch.Generator().manual_seed(0))[32:]
+    np.save("new.npy", inputs)
+    _, answers = inputs_and_answers(capsys, "new.npy")
+    error = np.abs(answers - (inputs * 3 + 2003).numpy()).mean()
+    recorded = pipetrain.open_run("run").summary["valid"].iloc[-1]
+    assert [recorded["mae"], recorded["own"]] == pytest.approx([error, error], abs=1e-3)
+    loaded = pipetrain.load_model("run")(inputs.to(getattr(torch, dtype)))
+    np.testing.assert_allclose(loaded.detach(), answers, atol=1e-3)
 
 
 def test_the_loaded_model_keeps_its_class_and_survives_a_copy(capsys):

@@ -114,7 +114,7 @@ def build_metrics(builder: Builder, split: str, training: bool) -> Metrics:
 
 
 def _is_plain_function(metric: Any) -> bool:
-    """Not an object, which may count its calls, nor a declared mean with a `denominator`."""
-    return (
-        inspect.isroutine(unwrapped(metric)) and not members_of(metric, MetricMethods).denominator
-    )
+    """Not an object, which may count its calls, nor a function that declares how it adds up."""
+    methods = members_of(metric, MetricMethods)
+    adds_up = methods.denominator or methods.tally or methods.from_mean or methods.compute
+    return inspect.isroutine(unwrapped(metric)) and not adds_up

@@ -189,3 +189,13 @@ def test_whole_pass_functions_never_wait_for_the_gpu():
         tables = {"run": {"length": "1 epoch", "device": "cuda"}}
         on_gpu = scores(SCORES, CLASSES, "cross_entropy", wanted, **tables)
     assert on_gpu == pytest.approx(scores(SCORES, CLASSES, "cross_entropy", wanted))
+
+
+def test_a_function_that_declares_its_tally_is_added_up_by_it():
+    def rms(output, target):
+        return output[:, 0].square().mean()
+
+    rms.tally = lambda output, target: (output[:, 0].square(), torch.ones(len(target)))
+    rms.from_mean = np.sqrt
+    expected = SCORES[:, 0].square().mean().sqrt().item()
+    assert scores(SCORES, CLASSES, "cross_entropy", {"m": rms})["m"] == pytest.approx(expected)
