@@ -105,7 +105,7 @@ import numpy, pipetrain, torch
 
 class Sounds(pipetrain.Domain):
     def sample_keys(self, dataset):
-        return {"clip": numpy.array([clip for _, _, clip in dataset])}
+        return numpy.array([clip for _, _, clip in dataset])
 
     def thumbnailer(self, data):
         return lambda batch: [numpy.full((2, 5, 3), 7, "u1")] * batch.size

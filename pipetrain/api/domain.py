@@ -24,7 +24,7 @@ class Domain:
     built-in ones, and takes the first answer that is not None.
     """
 
-    def sample_keys(self, dataset: Any) -> Mapping[str, Any] | None:
+    def sample_keys(self, dataset: Any) -> Any:
         """The `sample_keys` of another library's dataset, which spare the host reading it."""
         return None
 

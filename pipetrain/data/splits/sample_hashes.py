@@ -272,10 +272,14 @@ class SampleHashes:
 
 def _keys_of(samples: IndexedSplit, domains: Sequence[Domain]) -> Mapping[str, Any]:
     """By name, arrays with a row for each item of the dataset."""
-    if (listed := samples.methods.sample_keys) is not None:
+    listed = samples.methods.sample_keys
+    if listed is None and (samples.tensors is None or samples.collator.adapter is not None):
+        listed = first_answer(domain.sample_keys(samples.dataset) for domain in domains)
+        if listed is None:
+            return {}
+    if listed is not None:
         return listed if isinstance(listed, Mapping) else {"sample_keys": listed}
-    if samples.tensors is None or samples.collator.adapter is not None:
-        return first_answer(domain.sample_keys(samples.dataset) for domain in domains) or {}
+    assert samples.tensors is not None
     inputs = nested.tensors_in(samples.collator.pick(samples.tensors, 0).input)
     return {
         f"input {number} ({nested.dtype_name(tensor.dtype)} {list(tensor.shape[1:])})": tensor
