@@ -251,3 +251,13 @@ def test_inits_split_of_a_roboflow_export_keeps_copies_together(kind, capsys):
     listed = pipetrain.read_runs(run, table="splits")
     held_out = listed["name"][listed["split"] == "valid"].str.extract(r"(shot\d)")[0]
     assert held_out.value_counts().tolist() == [3]
+
+
+def test_a_table_of_photos_is_read_with_the_key_that_its_error_asks_for(capsys):
+    write_images(Path("photos"), "0.png", "1.png", "2.png", "3.png")
+    write("photos/labels.csv", 'file,label,note\n0,a,x\n1,b,"y\n2,a,z"\n3,b,x\n4,a,x\n')
+    init = ("init", "--data", "photos", "--target", "label")
+    status, _, err = command(capsys, *init)
+    assert (status, "--set data.multiline=" in err) == (2, True)
+    assert command(capsys, *init, "--set", "data.multiline=true")[0] == 0
+    assert load_plan("pipeline.toml").data.options["multiline"] is True

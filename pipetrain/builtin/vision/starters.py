@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _AUGMENT = [{"use": "vision.resized_crop", "scale": [0.6, 1.0]}, {"use": "vision.flip"}]
 _SAMPLED_ROWS, _MAX_MASK_COLORS = 20, 32
+_READ_OPTIONS = ("sheet", "encoding", "multiline", "decimal", "date_format")
 _LEFT_OR_RIGHT = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 
 
@@ -91,36 +92,41 @@ def _find_mask_folder(root: Path) -> "MaskFolder | None":
     return find_mask_folder(root) if root.is_dir() else None
 
 
-def labelled(path: Path | None, target: str | None) -> Tables | None:
+def labelled(
+    path: Path | None, target: str | None, options: Mapping[str, Any] | None = None
+) -> Tables | None:
     """Predicts a column of a table for photos, from a folder that holds both.
 
     If a cell holds several labels, [data] must have their `separator`, and the loss must be "bce".
     """
     data = {"use": "vision.labelled", "root": Path("photos"), "labels": Path("labels.csv")}
-    data |= {"file": "file", "target": target or "label", "size": 64}
+    data |= {"file": "file", "target": target or "label", "size": 64, **(options or {})}
     if path is None:
         return supervised(data, {"use": "cnn"})
     tables = sorted(filter(is_table, list_data(path))) if path.is_dir() else []
     if not tables or not any(images_under(path, skipped=[])):
         return None
     # With a --target, this is as likely as the masks or the boxes that the folder may have too.
-    return _from_table(path, _training_table(tables), target, data) | {"priority": 1}
+    return _from_table(path, _training_table(tables), target, data, options or {}) | {"priority": 1}
 
 
-def _from_table(path: Path, labels: Path, target: str | None, data: Tables) -> Tables:
+def _from_table(
+    path: Path, labels: Path, target: str | None, data: Tables, options: Mapping[str, Any]
+) -> Tables:
     if target is None:
         raise needs_target(labels)
-
     from pipetrain.builtin.shared.table_targets import TargetColumn
 
-    file = _file_column(labels, target, ImageIndex(path))
-    data |= {"root": path, "labels": labels, "file": file}
+    reading = {key: options[key] for key in _READ_OPTIONS if key in options}
+    file = _file_column(labels, target, ImageIndex(path), reading)
+    data |= {"root": path, "labels": labels, "file": file, **options}
     # An empty cell among numbers or classes is a fault, which the run names.
-    table = pipetrain.read_table(labels, {file: "text", target: "auto"})
-    cells, fields = table[target].dropna(), pipetrain.table_fields(table, labels, [file, target])
+    table = pipetrain.read_table(labels, {file: "text", target: "auto"}, **reading)
+    cells = table[target].dropna()
+    fields = pipetrain.table_fields(table, labels, [file, target], **reading)
     written = [] if cells.dtype.kind in "fM" else list(cells.unique())
     if separator := find_separator(written):
-        data["separator"] = separator
+        data.setdefault("separator", separator)
         augment = _augmentation(_AUGMENT[1:], written)
         return supervised(data, {"use": "cnn"}, "f1", starter_split(fields), **augment)
     if (classes := TargetColumn.of(cells, labels).classes) is None:
@@ -182,8 +188,8 @@ def _training_table(tables: list[Path]) -> Path:
     return named[0]
 
 
-def _file_column(labels: Path, target: str, index: ImageIndex) -> str:
-    table = pipetrain.read_table(labels, {target: "auto"}, others="text")
+def _file_column(labels: Path, target: str, index: ImageIndex, reading: Mapping[str, Any]) -> str:
+    table = pipetrain.read_table(labels, {target: "auto"}, others="text", **reading)
     found = {
         name: sum(_names_a_photo(cell, index) for cell in cells.dropna()[:_SAMPLED_ROWS])
         for name, cells in table.drop(columns=target).items()

@@ -169,3 +169,12 @@ def test_classes_that_are_spelt_alike_are_named(separator):
     write_images(ROOT, "0.png", "1.png", "2.png", "3.png")
     data = read("file,label\n0,cat\n1,Cat\n2,dog\n3,cat.", separator=separator)
     assert 'Some classes are spelt alike but kept apart: "Cat", "cat", "cat.".' in data.notes
+
+
+def test_multiline_settles_a_cell_whose_lines_look_like_rows():
+    write_images(ROOT, "0.png", "1.png", "2.png", "3.png")
+    text = 'file,label,note\n0,a,x\n1,b,"y\n2,a,z"\n3,b,x\n'
+    with pytest.raises(InputError, match="multiline = true"):
+        read(text)
+    assert read(text, multiline=True).sample_names["train"] == ["0.png", "1.png", "3.png"]
+    assert len(read(text, multiline=False).train) == 4

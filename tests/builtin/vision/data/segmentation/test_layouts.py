@@ -362,3 +362,12 @@ def test_a_masks_own_tag_never_turns_it_against_its_photo(photo_tag, mask_tag):
     save(ROOT / "masks/a.png", Image.fromarray(mask), mask_tag)
     with pytest.raises(InputError, match=r"masks/a.png: (its EXIF tag|it is \d+x\d+ pixels)"):
         read()
+
+
+@pytest.mark.parametrize("rows", ['0,"sky\n1,road\n2,car\n', '0,sky\n1,"road\n2,car"\n3,car\n'])
+def test_a_stray_quote_in_a_class_list_asks_for_no_key_that_masks_lack(rows):
+    roboflow()
+    write(ROOT / "train/_classes.csv", "Pixel Value,Class\n" + rows)
+    with pytest.raises(InputError, match=r"_classes.csv: row \d: .*quote.*Fix it") as raised:
+        read()
+    assert "multiline" not in str(raised.value)

@@ -55,7 +55,9 @@ def read_class_files(folder: LabelFolder) -> DeclaredClasses | None:
             try:
                 found.append(read(folder, file))
             except InputError as error:
-                message = f"{error}. Fix it, or state the classes"
+                # A class file is read with no options, so the advice to set one would be wrong.
+                cause = re.split("(?:;|, or) set multiline", str(error))[0]
+                message = f"{cause}. Fix it, or state the classes"
                 raise InputError(message, option="classes") from None
     for other in found[1:]:
         if other.numbers != found[0].numbers or other.colors != found[0].colors:
