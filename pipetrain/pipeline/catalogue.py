@@ -12,12 +12,11 @@ from pipetrain.api.errors import InputError, suggest
 from pipetrain.api.monitor import Monitor
 from pipetrain.api.span import Span
 from pipetrain.hookspecs import PLURALS, STAGES
-from pipetrain.host import CORE, Factory, Host, Plugin, command_conflict
+from pipetrain.host import CORE, Factory, Host, command_conflict
 from pipetrain.pipeline.components import host_keys
 from pipetrain.pipeline.docstrings import details_of, meanings_of, summary_of
 from pipetrain.pipeline.signature import (
     REQUIRED,
-    Option,
     alternatives,
     read_signature,
     stage_of_class,
@@ -107,7 +106,15 @@ def catalogue(name: str | None = None, own_commands: Collection[str] = ()) -> Ca
         namespaces = [namespace] if namespace in host.namespaces else host.builtin_namespaces
     plugins = [plugin for namespace in namespaces for plugin in host.claimants(namespace)]
     offered = [
-        _component(use, stage, factory, plugin)
+        ComponentEntry(
+            use,
+            stage,
+            plugin.namespace,
+            plugin.origin,
+            summary_of(factory),
+            details_of(factory),
+            options_of(factory, stage),
+        )
         for stage in STAGES
         for plugin in plugins
         for use, factory in plugin.factories.get(stage, {}).items()
@@ -159,20 +166,17 @@ def options_of(factory: Factory, stage: str | None = None) -> list[OptionEntry]:
     """A component's options, or those of a table of settings."""
     signature, meanings = read_signature(factory, stage), meanings_of(factory)
     options = [
-        _option(name, option, meanings.get(name, "")) for name, option in signature.options.items()
+        OptionEntry(
+            name,
+            _type_name(option.annotation),
+            required=option.default is REQUIRED,
+            default=as_toml_value(option.default),
+            meaning=meanings.get(name, ""),
+        )
+        for name, option in signature.options.items()
     ]
     keys = host_keys(stage, signature) if stage else ()
     return options + [OptionEntry(key, _HOST_KEY_TYPES[key]) for key in keys]
-
-
-def _component(use: str, stage: str, factory: Factory, plugin: Plugin) -> ComponentEntry:
-    about = summary_of(factory), details_of(factory), options_of(factory, stage)
-    return ComponentEntry(use, stage, plugin.namespace, plugin.origin, *about)
-
-
-def _option(name: str, option: Option, meaning: str) -> OptionEntry:
-    required, default = option.default is REQUIRED, as_toml_value(option.default)
-    return OptionEntry(name, _type_name(option.annotation), required, default, meaning)
 
 
 def _type_name(annotation: Any) -> str:

@@ -161,7 +161,12 @@ class ComponentChecker:
         if name == "optimizer":
             return self._optimizer_name(node, key)
         if name == "params":
-            return as_array([self._params(item, key) for item in self._one_or_more(node)])
+            return as_array(
+                [
+                    self._ref(item, key, "models") if item.is_ref else self._pattern(item)
+                    for item in self._one_or_more(node)
+                ]
+            )
         groups = node.value if isinstance(node.value, list) else [node]
         return as_array(
             [self._group(group, signature, f"{key}.{index}") for index, group in enumerate(groups)]
@@ -184,9 +189,6 @@ class ComponentChecker:
         if node.value == []:
             self._mistakes.add(node.origin, "is empty, so it matches no parameter")
         return node.value if isinstance(node.value, list) else [node]
-
-    def _params(self, node: Node, key: str) -> Checked:
-        return self._ref(node, key, "models") if node.is_ref else self._pattern(node)
 
     def _pattern(self, node: Node) -> Checked:
         if not isinstance(node.value, str):

@@ -86,7 +86,5 @@ def _explain(error: tomli.TOMLDecodeError, text: str) -> str:
 
 
 def _is_deeper(value: object, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return depth < 0
-    items = value.values() if isinstance(value, dict) else value
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return depth < 0 or any(_is_deeper(item, depth - 1) for item in items)

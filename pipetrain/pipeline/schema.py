@@ -123,10 +123,11 @@ class _Writer:
         signature = read_signature(factory, stage)
         options = self._options(factory, f"{stage}.{use}", stage)
         group = _table({"match": _one_or_more(_STRING), **options}, others=signature.open_ended)
+        name_or_ref = {"anyOf": [_STRING, _table({"ref": _STRING})]}
         for_host = {
-            "params": _one_or_more({"anyOf": [_STRING, _ref()]}),
+            "params": _one_or_more(name_or_ref),
             "groups": _one_or_more(group),
-            "optimizer": {"anyOf": [_STRING, _ref()]},
+            "optimizer": name_or_ref,
             "every": _SPAN,
         }
         options |= {key: for_host[key] for key in host_keys(stage, signature)}
@@ -204,7 +205,3 @@ def _one_or_more(item: Schema) -> Schema:
 
 def _link(name: str) -> Schema:
     return {"$ref": f"#/definitions/{name}"}
-
-
-def _ref() -> Schema:
-    return _table({"ref": _STRING})

@@ -98,7 +98,8 @@ def read_signature(
 
     Without a pipeline, any parameter whose annotation TOML can fill counts as given.
     """
-    may_be_plain = stage in _CALL_ARGUMENT_COUNTS and not _is_class(factory)
+    is_class = isinstance(unwrapped(factory), type)
+    may_be_plain = stage in _CALL_ARGUMENT_COUNTS and not is_class
     try:
         written = inspect.signature(factory)
     except (TypeError, ValueError):
@@ -227,22 +228,18 @@ def unwrapped(factory: Any) -> Any:
     return unwrapped(factory.func) if isinstance(factory, functools.partial) else factory
 
 
-def _is_class(factory: Any) -> bool:
-    return isinstance(unwrapped(factory), type)
-
-
 def _scope(factory: Any) -> dict[str, Any]:
     """The globals of the module that wrote the signature."""
-    factory = unwrapped(factory)
-    function = inspect.unwrap(
-        vars(_init_owner(factory))["__init__"] if _is_class(factory) else factory
-    )
+    factory = function = unwrapped(factory)
+    if isinstance(factory, type):
+        function = next(
+            vars(base)["__init__"] for base in factory.__mro__ if "__init__" in vars(base)
+        )
     module = sys.modules.get(getattr(factory, "__module__", ""))
-    return {**(vars(module) if module else {}), **getattr(function, "__globals__", {})}
-
-
-def _init_owner(cls: type) -> type:
-    return next(base for base in cls.__mro__ if "__init__" in vars(base))
+    return {
+        **(vars(module) if module else {}),
+        **getattr(inspect.unwrap(function), "__globals__", {}),
+    }
 
 
 def _torch_correction(factory: Any, parameter: inspect.Parameter) -> Any:

@@ -14,6 +14,7 @@ import tomli_w
 
 from pipetrain.api.errors import InputError, choices, suggest
 from pipetrain.host import Factory, Host
+from pipetrain.pipeline.docstrings import summary_of
 from pipetrain.pipeline.load import load_data_table
 from pipetrain.pipeline.tree import as_toml_value
 
@@ -64,9 +65,9 @@ def starter_text(
     if not found and broken:
         raise InputError("\n".join(broken))
     if not found and kind:
-        raise InputError(f"{data} does not hold what {kind} takes. {_summary(starters[kind])}")
+        raise InputError(f"{data} does not hold what {kind} takes. {summary_of(starters[kind])}")
     if not found:
-        known = "".join(f"\n  {name}: {_summary(starter)}" for name, starter in starters.items())
+        known = "".join(f"\n  {name}: {summary_of(starter)}" for name, starter in starters.items())
         raise InputError(
             f"{data} holds no kind of data that is known here. Boxes and text need a plugin. "
             f"The installed kinds are:{known}"
@@ -117,7 +118,9 @@ def _call_starter(
         names_key = error.option not in (None, "target") or " = " in str(error)
         if not (takes_options and names_key):
             raise
-        raise InputError(f"{error}\n{_set_hint(error.option)}", option=error.option) from None
+        key = "KEY" if error.option in (None, "target") else error.option
+        hint = f"init takes a key of [data] as --set data.{key}=VALUE"
+        raise InputError(f"{error}\n{hint}", option=error.option) from None
     if tables is None or takes_options or not options:
         return tables
     return {**tables, "data": {**tables["data"], **options}}
@@ -145,11 +148,6 @@ def _relative_if_inside(value: Any) -> Any:
     return value.relative_to(Path.cwd()) if is_near else value
 
 
-def _set_hint(option: str | None) -> str:
-    key = "KEY" if option in (None, "target") else option
-    return f"init takes a key of [data] as --set data.{key}=VALUE"
-
-
 def _priority(found: Tables | InputError) -> float:
     """A starter that asks for a key has recognised the data, which beats a plain match."""
     if isinstance(found, InputError):
@@ -162,10 +160,6 @@ def _as_comment(text: str) -> str:
     lines = (re.sub(r"[\x00-\x1f\x7f]", " ", line) for line in text.split("\n"))
     wrapped = (part for line in lines for part in wrap(line, 98) or [""])
     return "\n".join(f"# {line}".rstrip() for line in wrapped)
-
-
-def _summary(starter: Factory) -> str:
-    return (inspect.getdoc(starter) or "").partition("\n")[0]
 
 
 def _contains(value: Any, text: str) -> bool:

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from pipetrain.analysis.comparison.leaderboard import leaderboard
 from pipetrain.analysis.formatting import join_words, pluralize
+from pipetrain.analysis.run.options import pipeline_tables
 from pipetrain.analysis.selection import Selection, open_trials
 from pipetrain.api.errors import InputError, RunFailed
 from pipetrain.api.reading import LATEST, reading_as
 from pipetrain.data.loading.stalls import STOP_SIGNALS
+from pipetrain.pipeline.load import dump
 from pipetrain.pipeline.plan import Plan
 from pipetrain.pipeline.sweep.load import load_sweep
 from pipetrain.pipeline.sweep.settings import Sweep
@@ -22,7 +24,6 @@ from pipetrain.records.paths import BEST_PIPELINE_FILE, CODE_FOLDER, OUTPUT_FOLD
 from pipetrain.records.process import this_process
 from pipetrain.records.reader import has_record, read_record
 from pipetrain.records.sweep import SweepState, is_sweep, read_sweep, write_sweep
-from pipetrain.sweeps.best import write_best
 from pipetrain.sweeps.display import Display
 from pipetrain.sweeps.jobs import Executor
 from pipetrain.sweeps.search import Search
@@ -59,7 +60,7 @@ def run_sweep(
             if has_scores and not _are_comparable(folder, sweep_state):
                 sweep_state.winner = None
             if sweep_state.winner is not None:
-                write_best(folder, sweep_state)
+                _write_best(folder, sweep_state)
         except BaseException as error:
             sweep_state.status = "failed" if isinstance(error, Exception) else "paused"
             with suppress(OSError):
@@ -105,12 +106,7 @@ def _open_sweep_state(folder: Path, sweep: Sweep, source: Source) -> SweepState:
     else:  # Nothing is lost, and a mistake in the pipeline may have been fixed.
         for run in (run for trial in sweep_state.trials for run in trial.runs):
             shutil.rmtree(folder / TRIALS_FOLDER / run.name, ignore_errors=True)
-    return SweepState(
-        monitor=monitor,
-        reading_version=LATEST,
-        pipeline=pipeline,
-        code=code,
-    )
+    return SweepState(monitor=monitor, reading_version=LATEST, pipeline=pipeline, code=code)
 
 
 def _refuse_to_overwrite(folder: Path, has_code: bool) -> None:
@@ -164,3 +160,31 @@ def _exit_on_signals() -> Iterator[None]:
     finally:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _write_best(folder: Path, sweep_state: SweepState) -> None:
+    """Take the pipeline from a run's record, so that best.toml repeats that run bit for bit."""
+    winner = next(trial for trial in sweep_state.trials if trial.number == sweep_state.winner)
+    folds = {folder / TRIALS_FOLDER / run.name: run.fold or 0 for run in winner.runs}
+    if not (runs := list(filter(has_record, folds))):
+        raise InputError(
+            f"trial {winner.number} has won, but its runs have gone from "
+            f"{folder / TRIALS_FOLDER}, so {BEST_PIPELINE_FILE} cannot be written; put them back"
+        )
+    # When folds are backtests, the last fold trains on the most data, and on the newest.
+    run = max(runs, key=folds.__getitem__) if _is_split_by_time(runs[0]) else runs[0]
+    record = read_record(run)
+    for name in record.attributes["code"]:
+        run_folder.write(folder / name, (run / name).read_bytes())
+    claim = f"As it stands, it repeats {run.name}"
+    if sweep_state.reading_version != LATEST:
+        claim = f"{run.name} was trained from it under an earlier release's defaults"
+    heading = f"# Trial {winner.number}, which won the sweep. {claim}.\n\n"
+    run_folder.write(
+        folder / BEST_PIPELINE_FILE, (heading + dump(pipeline_tables(record))).encode()
+    )
+
+
+def _is_split_by_time(run: Path) -> bool:
+    audits = (event["detail"] for event in read_record(run).events if event["kind"] == "audit")
+    return any((audit.get("split_by") or {}).get("time") for audit in audits)

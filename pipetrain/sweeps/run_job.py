@@ -4,12 +4,13 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import tomli
 import torch
 
 from pipetrain.api.errors import InputError, RunFailed
@@ -21,16 +22,18 @@ from pipetrain.build.data import prepare_data
 from pipetrain.data import audit
 from pipetrain.data.prepare import PreparedData
 from pipetrain.data.split_digests import split_digests
+from pipetrain.data.splits.history import History
 from pipetrain.distributed.strategy import Strategy
+from pipetrain.pipeline.merge import DEFAULT_TASK
 from pipetrain.pipeline.plan import Component, Plan
 from pipetrain.records import run_folder
 from pipetrain.records.log import Log
 from pipetrain.records.milestones import paused_at, score_at, weights_step
+from pipetrain.records.origin import read_attributes
 from pipetrain.records.paths import CODE_FOLDER
-from pipetrain.records.reader import has_record, read_record
+from pipetrain.records.reader import Unreadable, has_record, read_record
 from pipetrain.records.record import Record, columns_of
 from pipetrain.sweeps.jobs import Job, Result
-from pipetrain.sweeps.same_data import DataChanged, check_same_data
 from pipetrain.sweeps.shared_data import SharedData
 from pipetrain.sweeps.source import PlanLoader
 from pipetrain.toolkit.disk_errors import explain_disk_error, find_disk_error
@@ -118,7 +121,7 @@ def _check_data(job: Job, plan: Plan) -> None:
     builder = Builder(plan, job.folder, Log(quiet=True), Strategy())
     with reading_as(record.attributes), builder.switches.applied():
         prepared = prepare_data(builder, None, inherited_on_resume(plan, job.folder, record))
-        check_same_data(plan, prepared, job.peers)
+        _check_same_data(plan, prepared, job.peers)
 
 
 def _describe_samples(job: Job, loader: PlanLoader) -> dict[str, Any] | None:
@@ -145,7 +148,7 @@ def _job_plan(
     def prepare(builder: Builder, classes: Sequence[str] | None, inherited: Any) -> PreparedData:
         prepared = shared_data.adopt(builder) if shared_data else None
         prepared = prepared or prepare_data(builder, classes, inherited)
-        check_same_data(plan, prepared, job.peers)
+        _check_same_data(plan, prepared, job.peers)
         return prepared
 
     def locate(key: str) -> str:
@@ -237,3 +240,44 @@ def _find_cause(error: BaseException | None, test: Callable[[Any], Any]) -> Any:
     while error is not None and not test(error):
         error = error.__cause__
     return error and test(error)
+
+
+class DataChanged(InputError):
+    """A run would get different samples from the runs that it is compared with."""
+
+
+def _target_users(pipeline: Mapping[str, Any]) -> list[str]:
+    """The `use` of the task, the step and the losses, which decide how targets are read."""
+    tables = [pipeline.get("task", {}), pipeline["step"], *pipeline.get("losses", {}).values()]
+    return [table.get("use", DEFAULT_TASK) for table in tables]
+
+
+def _check_same_data(plan: Plan, prepared: PreparedData, peers: Sequence[Path]) -> None:
+    """Compare the samples, whatever their splits, with the first peer that read them alike."""
+    paths = [str(option) for option in plan.data.options.values() if isinstance(option, Path)]
+    # Generated data, or data from the user's code, may depend on the seed. A plugin's files do not.
+    may_depend_on_seed = not paths or any(
+        isinstance(part, Component) and (":" in part.use or "<" in part.use or part.injected)
+        for part in plan.data_parts
+    )
+    for peer in filter(has_record, peers):
+        try:
+            attributes = read_attributes(peer)
+        except Unreadable:
+            continue
+        peer_pipeline = tomli.loads(attributes["pipeline"])
+        if may_depend_on_seed and peer_pipeline["run"]["seed"] != plan.run.seed:
+            continue
+        if _target_users(peer_pipeline) != _target_users(plan.resolved):
+            continue
+        if attributes["data_fingerprint"] == prepared.fingerprint:
+            return
+        match = History.read(peer, attributes).match_samples(prepared.assignment.sample_hashes)
+        if changes := match.changes:
+            where = ", ".join(paths) or "the data"
+            raise DataChanged(
+                f"The data has changed since {peer.name} began. In {where}: "
+                f"{'; '.join(changes)}. Put it back to go on, or start a new sweep in another "
+                "folder."
+            )
+        return

@@ -102,11 +102,15 @@ class Search:
             for data_key, samples in self._samples.items()
             if samples
         }
-        keys = sample_keys(list(known.values()), self._sweep_state.monitor)
-        if len(set(keys)) > 1:
+        if len(set(sample_keys(list(known.values()), monitor := self._sweep_state.monitor))) > 1:
             options = [sample_options(trials[number - 1].options) for number in known]
+            keys = join_words(list(differing_values(options)))
             raise InputError(
-                _different_samples_message(self._sweep, self._sweep_state.monitor, options)
+                f"{self._sweep.plan.locate('sweep.values')}: with these values of {keys}, "
+                f"{monitor} would be of other samples or in other units in each trial, so none "
+                "could win. Give one value outside [sweep], or a validation set that stays the "
+                "same. To average over splits, set split.folds. If only the training samples of a "
+                'regression differ, set sweep.monitor to a metric such as "mae".'
             )
 
     def _stop_if_no_run_started(self) -> None:
@@ -192,9 +196,8 @@ class Search:
         if not self._has_submitted:
             self._has_submitted = True
             self._check_data()
-            (self._folder / BEST_PIPELINE_FILE).unlink(
-                missing_ok=True
-            )  # It may not be the winner now.
+            # It may not be the winner now.
+            (self._folder / BEST_PIPELINE_FILE).unlink(missing_ok=True)
         self._write(changed=True)
 
     def _check_data(self) -> None:
@@ -266,7 +269,7 @@ class Search:
         """
 
         def keys(trial: Trial, run: TrialRun) -> list[tuple[object, ...]]:
-            data = _data_key(trial)
+            data = repr(data_options(trial.options))
             return [(data, "fold", run.fold), (data,), (data, "seed", run.seed)]
 
         first: dict[tuple[object, ...], list[Path]] = {}
@@ -297,19 +300,6 @@ class Search:
         return f"{who}, to {until if until and until.count < length.count else 'the end'}"
 
 
-def _different_samples_message(
-    sweep: Sweep, monitor: str, options: Sequence[Mapping[str, Any]]
-) -> str:
-    keys = join_words(list(differing_values(options)))
-    return (
-        f"{sweep.plan.locate('sweep.values')}: with these values of {keys}, "
-        f"{monitor} would be of other samples or in other units in each trial, so none could win. "
-        "Give one value outside [sweep], or a validation set that stays the same. To average over "
-        "splits, set split.folds. If only the training samples of a regression differ, set "
-        'sweep.monitor to a metric such as "mae".'
-    )
-
-
 def _update_trial(trial: Trial, rung: int, role: str) -> bool:
     """Move the trial to the rung if all its runs have ended there, and return whether they have.
 
@@ -333,8 +323,3 @@ def _saved_step(job: Job) -> int:
         steps: dict[str, int] = read_record(job.folder).attributes.get("resume_points", {})
         return max(steps.values(), default=0)
     return 0
-
-
-def _data_key(trial: Trial) -> str:
-    """Trials with the same key have the same samples."""
-    return repr(data_options(trial.options))

@@ -1,7 +1,9 @@
 """`pipetrain.read_table`: opens a file, picks its columns and parses them."""
 
+import warnings
+import zipfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -13,12 +15,17 @@ from pipetrain.api.errors import InputError, choices
 from pipetrain.api.reading import Rule
 from pipetrain.tables.columns import TOTAL, ColumnReader
 from pipetrain.tables.dates import starts_with_dates
-from pipetrain.tables.formats import open_sheet
+from pipetrain.tables.delimited import open_delimited
 from pipetrain.tables.numbers import DecimalSeparator
+from pipetrain.tables.parquet import open_parquet
 from pipetrain.tables.sheet import Column, Problems, Sheet
 from pipetrain.tables.times import TimeFormat, starts_with_times
 
 Kind = Literal["auto", "number", "date", "category", "text", "verbatim", "skip"]
+_TEXT = (".csv", ".tsv", ".tab", ".txt")
+_WORKBOOK = (".xlsx", ".xlsm")
+_PARQUET = (".parquet", ".pq")
+_MAX_BYTES = 2**32
 
 
 class _SharedDict(dict[Any, Any]):
@@ -68,7 +75,7 @@ def read_table(
         raise ValueError(f"{unknown.pop()!r} is not a kind of column; {choices(get_args(Kind))}")
     like = like or {}
     problems: Problems = _SharedDict() if by_row else None
-    opened = open_sheet(
+    opened = _open_sheet(
         Path(path), list(columns), sheet, encoding, like.get("separator"), multiline, problems
     )
     notes = list(opened.notes)
@@ -194,3 +201,51 @@ def _ends_in_totals(sheet: Sheet, like: Mapping[str, Any]) -> bool:
         cell for cell in rest if cell and (cell != label or not Rule.WORKBOOK_LAYOUT.applies())
     ]
     return bool(filled) and not any(cell[0].isalpha() for cell in filled)
+
+
+def _open_sheet(
+    path: Path,
+    wanted: Collection[str],
+    sheet: str | None,
+    encoding: str,
+    separator: str | None,
+    multiline: bool | None,
+    problems: Problems,
+) -> Sheet:
+    """`separator` is preferred where the header fits several separators."""
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise InputError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+    if suffix not in (known := _TEXT + _WORKBOOK + _PARQUET):
+        raise InputError(f"{path}: the name's ending gives a table's format; {choices(known)}")
+    if sheet is not None and suffix not in _WORKBOOK:
+        raise InputError(f"{path} is not a workbook, so it has no sheets", option="sheet")
+    _check_size(path, path.stat().st_size)
+    if suffix in _WORKBOOK:
+        from pipetrain.tables.workbook import open_workbook  # openpyxl is slow to import.
+
+        with _explaining_damage(path, "a workbook"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about styles and other things not read.
+            with zipfile.ZipFile(path) as archive:
+                _check_size(path, sum(member.file_size for member in archive.infolist()))
+                return open_workbook(path, archive, wanted, sheet, problems)
+    if suffix in _PARQUET:
+        with _explaining_damage(path, "Parquet"):
+            return open_parquet(path, wanted)
+    return open_delimited(path, wanted, encoding, separator, multiline, problems)
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > _MAX_BYTES:
+        raise InputError(f"{path} holds over 4 GiB, too much for a table; store it as arrays")
+
+
+@contextmanager
+def _explaining_damage(path: Path, format_name: str) -> Iterator[None]:
+    """A damaged file fails inside its library, with an exception of almost any type."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} cannot be read as {format_name}: {error}") from None

@@ -4,6 +4,7 @@ Each line is a JSON pair of a name and a checksum. Lines are only added, and bef
 place, so neither a kill nor a second process can leave a file unlisted.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +13,6 @@ from pathlib import Path
 MANIFEST = ".pipetrain-outputs"
 WHOLE_FOLDER = (".", "")
 """The entry of a folder that pipetrain made for its output."""
-_BYTES_PER_BLOCK = 1 << 20
 
 
 def read_manifest(folder: Path) -> set[tuple[str, str]]:
@@ -35,8 +35,5 @@ def add_to_manifest(folder: Path, entries: Iterable[tuple[str, str]]) -> None:
 def checksum(file: Path) -> str:
     import xxhash
 
-    digest = xxhash.xxh3_128()
     with file.open("rb", buffering=0) as stream:
-        while block := stream.read(_BYTES_PER_BLOCK):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()

@@ -37,11 +37,13 @@ def caller(model: nn.Module) -> Callable[[Any], Any]:
     import torch
 
     parameters = inspect.signature(model.forward).parameters
+    positional = [
+        parameter for parameter in parameters.values() if parameter.kind < parameter.KEYWORD_ONLY
+    ]
     required = [
         parameter
-        for parameter in parameters.values()
-        if parameter.default is parameter.empty
-        and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        for parameter in positional
+        if parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
     ]
     takes_one = len(required) == 1
     takes_any_keyword = any(
@@ -51,9 +53,6 @@ def caller(model: nn.Module) -> Callable[[Any], Any]:
     def names_parameters(keys: Mapping[str, Any]) -> bool:
         return required[0].name in keys and (takes_any_keyword or keys.keys() <= parameters.keys())
 
-    positional = [
-        parameter for parameter in parameters.values() if parameter.kind < parameter.KEYWORD_ONLY
-    ]
     takes_var_args = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in positional)
     unpacks = None if takes_one else True
 

@@ -41,7 +41,7 @@ def test_a_range_is_of_the_options_own_type():
 
 
 def test_folds_alone_are_a_sweep_and_a_plain_pipeline_is_none():
-    assert load_sweep(overlay("[split]\nfolds = 3")).combinations == 1
+    assert load_sweep(overlay("[split]\nfolds = 3")).values == {}
     with pytest.raises(InputError, match="nothing to sweep"):
         load_sweep(overlay())
 

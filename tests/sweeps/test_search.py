@@ -29,7 +29,7 @@ halving = { first = "1 epoch", factor = 3 }
 
 @pytest.fixture(autouse=True)
 def without_records(monkeypatch):
-    monkeypatch.setattr("pipetrain.sweeps.launch.write_best", lambda *_: None)
+    monkeypatch.setattr("pipetrain.sweeps.launch._write_best", lambda *_: None)
     monkeypatch.setattr("os.fsync", lambda _: None)
 
 

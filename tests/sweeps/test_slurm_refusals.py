@@ -85,7 +85,7 @@ def cluster(monkeypatch):
     )
     monkeypatch.setattr("submitit.core.core.PicklingExecutor._throttle", lambda _: None)
     monkeypatch.setattr("shutil.which", lambda name: name)
-    monkeypatch.setattr("pipetrain.sweeps.launch.write_best", lambda *_: None)
+    monkeypatch.setattr("pipetrain.sweeps.launch._write_best", lambda *_: None)
     pipeline(f'sweep.values."optimizer.lr" = {RATES}')
     return cluster
 

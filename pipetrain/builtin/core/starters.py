@@ -44,8 +44,7 @@ def table(path: Path | None, target: str | None, options: Mapping[str, Any]) -> 
     loaded, needed_options = _read_table(path, target, options)
     data |= needed_options
     labels = None if loaded.classes is None else loaded.train.tensors[1]
-    held_out = [rows.sample_fields for rows in (loaded.valid, loaded.test) if rows is not None]
-    split = starter_split(loaded.train.sample_fields, labels, held_out)
+    split = _split(loaded, labels)
     # Every held-out row has an id that training never saw, so it is no use as an input.
     if (group := split.get("group")) and loaded.train.tensors[0].shape[1] > 1:
         data["exclude"] = list(dict.fromkeys([*data.get("exclude", ()), group]))
@@ -98,9 +97,12 @@ def arrays(path: Path | None, target: str | None) -> Tables | None:
     labels = targets if score == "accuracy" and targets.size == len(targets) else None
     if score == "mae" and loaded.task != "regression":
         data["task"] = "regression"
-    held_out = [rows.sample_fields for rows in (loaded.valid, loaded.test) if rows is not None]
-    split = starter_split(loaded.train.sample_fields, labels, held_out)
-    return supervised(data, {"use": model}, score, split)
+    return supervised(data, {"use": model}, score, _split(loaded, labels))
+
+
+def _split(data: Data, labels: Any) -> Tables:
+    held_out = [rows.sample_fields for rows in (data.valid, data.test) if rows is not None]
+    return starter_split(data.train.sample_fields, labels, held_out)
 
 
 def _default_score(targets: Any) -> Score:

@@ -48,6 +48,10 @@ def by_name(*factories: Callable[..., Built]) -> Factories[Built]:
     return {factory.__name__: factory for factory in factories}
 
 
+def truncated(lines: list[str], limit: int) -> list[str]:
+    return lines if len(lines) <= limit else [*lines[:limit], f"and {len(lines) - limit:,} more"]
+
+
 def similar_names(names: Iterable[str]) -> list[str]:
     """The names that differ from another only in case, Unicode form or a final full stop."""
     loose = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names}

@@ -126,7 +126,7 @@ def describe(
             index=index,
             name=None if names is None else str(names[index]),
             loss=score.loss,
-            target=_target(sample.target, task),
+            target=(task.name_targets(sample.target, 1) or [None])[0],
             prediction=_prediction(score.output, sample.target, task),
             largest_input=_largest(sample.input),
             problem=_problem(sample, score.loss),
@@ -150,11 +150,6 @@ def _indices_and_names(state: RunState, row: np.void) -> tuple[Sequence[int], Se
     if (indexed := loader.by_index) is None:
         return loader.rows_of(int(row["batch"]) - 1) or range(first, first + size), None
     return indexed.rows(int(row["epoch"]) - 1)[first : first + size].tolist(), indexed.samples.names
-
-
-def _target(target: Any, task: Task) -> Any:
-    names = task.name_targets(target, 1)
-    return None if names is None else names[0]
 
 
 def _prediction(output: Any, target: Any, task: Task) -> str | float | None:

@@ -6,19 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.api.errors import InputError, suggest
+from pipetrain.api.members import members_of
 from pipetrain.api.monitor import Monitor
+from pipetrain.api.protocols import FactoryMethods
 from pipetrain.api.reading import Rule
+from pipetrain.api.span import Span
 from pipetrain.pipeline.load import Draft
 from pipetrain.pipeline.merge import plural_key, read_layers
 from pipetrain.pipeline.mistakes import Mistakes, Origin
-from pipetrain.pipeline.options import INVALID
+from pipetrain.pipeline.options import INVALID, Checked
 from pipetrain.pipeline.overrides import Overrides
+from pipetrain.pipeline.plan import Component
 from pipetrain.pipeline.signature import read_signature
 from pipetrain.pipeline.sweep.monitor import pipeline_monitor, why_incomparable
 from pipetrain.pipeline.sweep.settings import Halving, Sweep, SweepSettings
 from pipetrain.pipeline.sweep.size import check_size
-from pipetrain.pipeline.sweep.validation_times import validation_problems
-from pipetrain.pipeline.sweep.values import SweptKey, read_values
+from pipetrain.pipeline.sweep.values import SweptKey, is_multiple, read_values
 from pipetrain.pipeline.tree import Node
 from pipetrain.pipeline.validation import describe_value
 
@@ -80,7 +83,7 @@ def check_pipeline(source: Source, overrides: Overrides = ()) -> Sweep | None:
         found = Mistakes()
         trial = Draft(layers.with_overrides(chosen, found), found, draft.factories)
         typed |= trial.checker.options.typed
-        for key, problem in validation_problems(trial.parts, settings.get("monitor"), halving):
+        for key, problem in _validation_problems(trial.parts, settings.get("monitor"), halving):
             found.add(table.nearest(key).origin, problem)
         for origin, problem in found.found:
             if (origin, problem) not in seen:
@@ -142,7 +145,7 @@ def _may_be_swept(
         problem = "a sweep trains every fold by itself; write folds in [split], and remove this"
     elif ("run", "seed") in leaves and (settings.get("seeds") or 1) > 1:
         problem = "is set by seeds in [sweep]; keep one of them"
-    elif written.source in ("--set", "overrides") and _is_key(written, swept):
+    elif written.source in ("--set", "overrides") and tuple(plural_key(written.key)) in leaves:
         problem = (
             f"is swept, so the override of {written.key} would be lost; to fix its value, write "
             f"--set 'sweep.values.{swept.key}=[VALUE]'"
@@ -151,10 +154,6 @@ def _may_be_swept(
         return True
     mistakes.add(swept.node.origin, problem)
     return False
-
-
-def _is_key(origin: Origin, swept: SweptKey) -> bool:
-    return tuple(plural_key(origin.key)) in swept.leaves
 
 
 def _check_search(table: Node, values: Sequence[SweptKey], mistakes: Mistakes) -> None:
@@ -215,3 +214,51 @@ def _trial_suffix(varied: Sequence[str], chosen: Mapping[str, Node], origin: Ori
     if not varied or origin.key.startswith("sweep.values."):
         return ""
     return f" (with {', '.join(f'{key} = {describe_value(chosen[key])}' for key in varied)})"
+
+
+def _validation_problems(
+    parts: Mapping[str, Checked], monitor: Monitor | None, halving: Halving | None
+) -> Iterator[tuple[str, str]]:
+    """Each problem, with its key in [sweep]. An invalid value arrives here as None."""
+    run, split = parts["run"].value, parts["split"].value
+    on_valid = monitor is not None and monitor.split == "valid"
+    if (
+        on_valid
+        and not {"valid", "folds"} & split.keys()
+        and _lacks_valid_split(parts["data"].value)
+    ):
+        yield (
+            "monitor",
+            "the data has no validation split on which to compare trials; add valid = 0.1 or "
+            "folds = 5 to [split]",
+        )
+    if halving is None:
+        return
+    first, length, every = halving.first, run["length"], run["validate_every"]
+    if first.never or first.unit == "seconds":
+        yield "halving.first", "must be in epochs, steps or samples, so that a sweep can repeat"
+        return
+    if length and (length.never or length.unit != first.unit):
+        yield "halving.first", f'must be in the same unit as run.length, which is "{length}"'
+    elif length and first.count >= length.count:
+        yield "halving.first", f'must be less than run.length, which is "{length}"'
+    if on_valid and every and not _falls_on(first, every):
+        yield (
+            "halving.first",
+            f'no validation falls there, as run.validate_every is "{every}"; make this a multiple '
+            f'of that, or write validate_every = "{first}" in [run]',
+        )
+    elif monitor and not on_valid and not _falls_on(first, Span("1 epoch")):
+        yield "halving.first", "must be whole epochs, since the monitor is on the training split"
+
+
+def _falls_on(span: Span, every: Span) -> bool:
+    return span.unit == every.unit and is_multiple(span.count, every.count)
+
+
+def _lacks_valid_split(data: Component | None) -> bool:
+    """True only if the factory can tell from its options. Otherwise the first run finds out."""
+    if data is None:
+        return False
+    has_valid_split = members_of(data.factory, FactoryMethods).has_valid_split
+    return has_valid_split is not None and has_valid_split(data.options) is False

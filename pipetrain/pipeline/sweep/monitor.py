@@ -1,4 +1,4 @@
-"""What ranks a sweep's trials, and which values would make their scores why_incomparable."""
+"""What ranks a sweep's trials, and which values would make their scores incomparable."""
 
 from collections import Counter
 

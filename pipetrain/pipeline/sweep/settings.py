@@ -1,6 +1,5 @@
 """A pipeline's [sweep] table, checked: what to try, how often, and how to judge it."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -77,9 +76,3 @@ class Sweep(SweepSettings):
     halving: Halving | None = None
     values: Mapping[str, list[Any] | Range] = field(default_factory=dict)
     """By dotted key, in the order written. A choice is any TOML value, with its paths absolute."""
-
-    @property
-    def combinations(self) -> int | None:
-        """The size of the grid, or None if a key has a range."""
-        lists = [choices for choices in self.values.values() if isinstance(choices, list)]
-        return math.prod(map(len, lists)) if len(lists) == len(self.values) else None

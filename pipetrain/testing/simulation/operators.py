@@ -35,7 +35,9 @@ def run_operator(gpu: SimulatedGpu, operator: Any, args: Any, kwargs: dict[str, 
         return operator(*args, **kwargs)
 
     if name in INDEXING:
-        _check_indexing(gpu, name, args[0], *tensors_in(args[2:3]))
+        if not gpu.holds(args[0]):
+            raise RuntimeError(f"a tensor on the CPU cannot take indices or values on {gpu.device}")
+        _refuse_mixed(gpu, name, [args[0], *tensors_in(args[2:3])])
     elif not is_created and name not in _MAY_MIX_DEVICES:
         _refuse_mixed(gpu, name, tensors)
     if is_created and is_list:
@@ -44,10 +46,14 @@ def run_operator(gpu: SimulatedGpu, operator: Any, args: Any, kwargs: dict[str, 
         gpu.sync(cause)
     if gpu.device.type == "cuda" and name in _NONDETERMINISTIC:
         _refuse_nondeterministic(name, args)
-    if gpu.device.type == "cuda" and name.lstrip("_").startswith("upsample_bi"):
-        _refuse_integers(name, args[0])
-    if gpu.device.type == "mps" and name == "native_batch_norm_backward":
-        _refuse_strided(args[1])
+    is_resize = name.lstrip("_").startswith("upsample_bi")
+    if gpu.device.type == "cuda" and is_resize and not args[0].is_floating_point():
+        raise NotImplementedError(f"{name} takes {args[0].dtype} only on the CPU")
+    is_norm = name == "native_batch_norm_backward"
+    if (
+        gpu.device.type == "mps" and is_norm and not args[1].is_contiguous()
+    ):  # pytorch/pytorch#175189
+        raise RuntimeError("on MPS, BatchNorm's gradients are wrong unless its input is contiguous")
     if gpu.device.type == "mps" and name.startswith("_fused_") and "found_inf" in kwargs:
         kwargs = kwargs | {"found_inf": None}  # As in torch 2.11: pytorch/pytorch#186360.
 
@@ -69,23 +75,7 @@ def _refuse_mixed(gpu: SimulatedGpu, name: str, tensors: list[Tensor]) -> None:
             )
 
 
-def _check_indexing(gpu: SimulatedGpu, name: str, tensor: Tensor, *values: Tensor) -> None:
-    if not gpu.holds(tensor):
-        raise RuntimeError(f"a tensor on the CPU cannot take indices or values on {gpu.device}")
-    _refuse_mixed(gpu, name, [tensor, *values])
-
-
 def _refuse_nondeterministic(name: str, args: Any) -> None:
     adds_nothing = name == "nll_loss2d_forward" and not args[3]  # reduction = "none"
     if torch.get_deterministic_debug_mode() == 2 and not adds_nothing:  # On, and not only to warn.
         raise RuntimeError(f"{name} does not have a deterministic implementation")
-
-
-def _refuse_integers(name: str, images: Tensor) -> None:
-    if not images.is_floating_point():
-        raise NotImplementedError(f"{name} takes {images.dtype} only on the CPU")
-
-
-def _refuse_strided(inputs: Tensor) -> None:
-    if not inputs.is_contiguous():  # pytorch/pytorch#175189
-        raise RuntimeError("on MPS, BatchNorm's gradients are wrong unless its input is contiguous")

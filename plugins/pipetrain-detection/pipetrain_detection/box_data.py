@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from pipetrain import Data, InputError
-from pipetrain.toolkit import list_classes
+from pipetrain.toolkit import first_few, list_classes
 from pipetrain.vision import Faults
 from pipetrain_detection.formats.labels import Box, Labels
 from pipetrain_detection.formats.outlines import BrushRle
@@ -181,9 +181,8 @@ def _clipped(box: Box, size: Sequence[int], faults: Faults) -> Box | None:
 
 
 def _describe(classes: Sequence[str], counts: Counter[str], box_counts: Sequence[int]) -> str:
-    listed = ", ".join(f"{name} {counts[name]:,}" for name in classes[:_MAX_LISTED])
-    more = f", and {len(classes) - _MAX_LISTED:,} more classes" * (len(classes) > _MAX_LISTED)
+    listed = first_few([f"{name} {counts[name]:,}" for name in classes], _MAX_LISTED)
     return (
-        f"Boxes: {listed}{more}. The fullest photo has {max(box_counts):,}, and "
+        f"Boxes: {listed}. The fullest photo has {max(box_counts):,}, and "
         f"{box_counts.count(0):,} photo(s) have none."
     )

@@ -8,12 +8,14 @@ count of dropped boxes. An output has "boxes", "scores" and "labels", highest sc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
 from pipetrain import DataInfo, InputError, Metric, MetricMethods, Move, Task, members_of
-from pipetrain_detection import pictures
+from pipetrain.toolkit import class_color, label_font
 from pipetrain_detection.center_model import decode
 from pipetrain_detection.geometry import SUBPIXEL_STEPS, area, in_pixels
 from pipetrain_detection.metrics import (
@@ -107,7 +109,7 @@ class Detection(Task):
         panels = [{key: target[key] for key in ("boxes", "labels")}]
         if output is not None:
             panels.append(_predictions(output, max(self.threshold, _CONFIDENT)))
-        drawn = [pictures.with_boxes(images, unpadded(panel), self._classes) for panel in panels]
+        drawn = [_with_boxes(images, unpadded(panel), self._classes) for panel in panels]
         spaced = [functional.pad(picture, (0, _PANEL_GAP), value=255) for picture in drawn]
         return torch.cat(spaced, dim=3)
 
@@ -165,3 +167,24 @@ def _predictions(output: Any, threshold: float) -> Objects:
     boxes, scores = output["boxes"].float().clamp(0, 1), output["scores"].float()
     is_kept = (scores >= threshold) & (area(boxes) > 0)
     return {"boxes": boxes, "scores": scores, "labels": output["labels"].long().where(is_kept, -1)}
+
+
+def _with_boxes(images: Tensor, photos: Sequence[Objects], classes: Sequence[str]) -> Tensor:
+    """`images` are uint8 RGB with channels first. The boxes' coordinates run from 0 to 1."""
+    font, drawn = label_font(), []
+    for pixels, objects in zip(images.permute(0, 2, 3, 1).numpy(), photos, strict=True):
+        picture = Image.fromarray(pixels)
+        pen, scale = ImageDraw.Draw(picture), torch.tensor(picture.size * 2) - 1
+        # The box with the highest score is drawn last, and so lies on top.
+        for row in reversed(range(len(objects["labels"]))):
+            label, corners = int(objects["labels"][row]), (objects["boxes"][row] * scale).tolist()
+            color, text = class_color(label), " ".join(classes[label][:30].split())
+            if "scores" in objects:
+                text += f" {objects['scores'][row]:.2f}"
+            pen.rectangle(corners, outline=color, width=2)
+            # Above the box, where it hides nothing of a small object.
+            origin = (corners[0], max(corners[1] - font.size - 1, 0))
+            pen.rectangle(pen.textbbox(origin, f" {text} ", font), fill=color)
+            pen.text(origin, f" {text} ", "white", font)
+        drawn.append(np.asarray(picture))
+    return torch.from_numpy(np.stack(drawn)).permute(0, 3, 1, 2)

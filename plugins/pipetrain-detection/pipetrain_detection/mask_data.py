@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from pipetrain import Data, InputError
-from pipetrain.toolkit import list_classes
+from pipetrain.toolkit import first_few, list_classes
 from pipetrain.vision import (
     BACKGROUND,
     DrawnMasks,
@@ -73,13 +73,12 @@ def load(
         raise InputError(
             " ".join(["no object is left to train on.", *faults.notes()]), option="root"
         )
-    listed = [
-        f"{name} {counts[number] / counts.total():.1%}"
-        for number, name in enumerate(classes[:_MAX_LISTED])
+    shares = [
+        f"{name} {counts[number] / counts.total():.1%}" for number, name in enumerate(classes)
     ]
     note = (
         f"The masks have {len(classes):,} classes, numbered from 0, with these shares of train's "
-        f"pixels: {', '.join(listed)}{', ...' * (len(classes) > _MAX_LISTED)}."
+        f"pixels: {first_few(shares, _MAX_LISTED)}."
     )
     preprocess, notes = MaskPreprocess(shape), [note, *labels.notes]
     return photos.data(

@@ -232,9 +232,7 @@ class WeightedClassLoss(ClassLoss):
 
     def __call__(self, output: Any, target: Any) -> Tensor:
         scores, labels = _deterministic_layout(*self._aligned(output, self._decoded(target)))
-        weights = self._weights_on(labels.device)
-        if weights is not None:
-            scores, weights = _promoted(scores, weights)
+        scores, weights = self._with_weights(scores)
         if labels.is_floating_point():
             return self._function(scores, labels, weight=weights)
         total = self._function(
@@ -246,9 +244,7 @@ class WeightedClassLoss(ClassLoss):
 
     def per_sample(self, output: Any, target: Any) -> Tensor:
         scores, labels = self._aligned(output, self._decoded(target))
-        weights = self._weights_on(labels.device)
-        if weights is not None:
-            scores, weights = _promoted(scores, weights)
+        scores, weights = self._with_weights(scores)
         function = partial(self._function, scores, labels, weight=weights, reduction="none")
         if labels.is_floating_point():
             return _sample_means(function(), len(target))
@@ -272,6 +268,10 @@ class WeightedClassLoss(ClassLoss):
             return target
         labels = self._to_unit_range(target.long()).long()
         return labels.masked_fill(~self._counted(target), self.ignore_index)
+
+    def _with_weights(self, scores: Tensor) -> tuple[Tensor, Tensor | None]:
+        weights = self._weights_on(scores.device)
+        return (scores, None) if weights is None else _promoted(scores, weights)
 
     def _weights_on(self, device: torch.device) -> Tensor | None:
         if self._weights is not None:

@@ -119,8 +119,7 @@ class _TextTables(ReporterMethods):
     def _cells(self, rows: Rows, name: str) -> list[str]:
         if name not in (rows.dtype.names or ()):
             return [self._empty(name)] * len(rows)
-        cells: list[str] = self._texts(name, rows[name]).tolist()
-        return cells
+        return list(self._texts(name, rows[name]).tolist())
 
     def _empty(self, name: str) -> str:
         return str(self._texts(name, np.array([np.nan]))[0])

@@ -88,17 +88,11 @@ multilabel.class_form, regression.class_form = "columns", "amounts"  # type: ign
 def _task(use: str | None, run: RunView, **options: Any) -> Task:
     if use is None and (of_data := run.data.preprocess_methods.default_task) is not None:
         stated = {name: value for name, value in options.items() if value is not None}
-        return _default_task_of_data(of_data, run, stated)
+        for name in stated.keys() - inspect.signature(of_data).parameters.keys():
+            raise InputError("the task that comes with this data has no such option", option=name)
+        return of_data(run, **stated)  # type: ignore[no-any-return]
 
     from pipetrain.builtin.core.tasks.chooser import initial_task
     from pipetrain.builtin.core.tasks.options import Options
 
     return initial_task(run, Options(use, **options))
-
-
-def _default_task_of_data(
-    factory: Callable[..., Task], run: RunView, options: dict[str, Any]
-) -> Task:
-    for name in options.keys() - inspect.signature(factory).parameters.keys():
-        raise InputError("the task that comes with this data has no such option", option=name)
-    return factory(run, **options)

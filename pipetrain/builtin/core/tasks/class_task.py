@@ -32,9 +32,15 @@ class ClassTask(BuiltInTask, ABC):
     @abstractmethod
     def logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]: ...
 
-    @abstractmethod
     def _apply_threshold(self, logits: Tensor) -> Tensor:
         """Shifts logits so that the highest class, or each label above 0, is the prediction."""
+        if (threshold := self.options.threshold) is None:
+            return logits
+        positive = 1 if self.positive is None else self.positive
+        columns = slice(None) if self.name == "multilabel" else positive
+        shifted = outputs.to_float64(logits).clone()
+        shifted[:, columns] -= math.log(threshold / (1 - threshold))
+        return shifted
 
     def default_metrics(self) -> dict[str, Metric]:
         return {"accuracy": Accuracy(1, None)}
@@ -121,10 +127,6 @@ class ClassTask(BuiltInTask, ABC):
             return floats
         # A blend with a label that does not count is NaN, and does not count either.
         return floats.masked_fill(~self.counted(floats), torch.nan)
-
-    def _threshold_as_log_odds(self) -> float:
-        threshold = self.options.threshold
-        return 0.0 if threshold is None else math.log(threshold / (1 - threshold))
 
     def _details(self) -> list[str]:
         options, details = self.options, []

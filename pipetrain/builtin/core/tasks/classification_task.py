@@ -110,13 +110,6 @@ class Classification(ClassTask):
         # Written so that an infinite score gives the probabilities 0 and 1, and not NaN.
         return torch.stack([-log_odds.clamp(min=0), log_odds.clamp(max=0)], dim=1)
 
-    def _apply_threshold(self, logits: Tensor) -> Tensor:
-        if self.options.threshold is None:
-            return logits
-        shifted = outputs.to_float64(logits).clone()
-        shifted[:, 1 if self.positive is None else self.positive] -= self._threshold_as_log_odds()
-        return shifted
-
     def _prediction_logits(self, output: Any, size: int) -> Tensor:
         """Logits with the classes in dimension 1, where there is no target to align them with."""
         scores = outputs.with_batch_axis(self.main_output(output), size).float()

@@ -53,11 +53,6 @@ class Multilabel(ClassTask):
         log_odds = outputs.as_log_odds(output.reshape(shape), self.options.outputs)
         return log_odds, self._labels(target.reshape(shape), binary=True)
 
-    def _apply_threshold(self, logits: Tensor) -> Tensor:
-        if self.options.threshold is None:
-            return logits
-        return outputs.to_float64(logits) - self._threshold_as_log_odds()
-
     def chance_accuracy(self, targets: Iterable[Any]) -> float | None:
         counts = torch.zeros(2, self._label_count)
         for target in targets:

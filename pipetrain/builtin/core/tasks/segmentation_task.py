@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pipetrain import AnswerFile, DataInfo, Metric, MetricMethods, members_of
 from pipetrain.builtin.core.tasks import mask_pictures
 from pipetrain.builtin.core.tasks.classification_task import Tokens
-from pipetrain.builtin.core.tasks.resized_scores import resized
 from pipetrain.builtin.core.tasks.sample_records import class_counts, for_counts
 from pipetrain.builtin.shared.mask_files import mask_file
+
+_MAX_BAND_VALUES = 2**24
 
 
 class Segmentation(Tokens):
@@ -60,7 +62,7 @@ class Segmentation(Tokens):
         self, output: Any, sizes: Sequence[tuple[int, int]]
     ) -> Iterator[Tensor]:
         for logits, size in zip(self._prediction_logits(output, len(sizes)), sizes, strict=True):
-            bands = resized(logits, size, in_bands=True)
+            bands = _resized(logits, size, in_bands=True)
             yield torch.cat([self._apply_threshold(band).max(1)[1][0].int() for _, band in bands])
 
     def _at_full_size(
@@ -68,7 +70,7 @@ class Segmentation(Tokens):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """One sample's logits at its target's size, and the labels, each with a batch axis."""
         target = target.to(logits.device, non_blocking=logits.is_cuda)
-        for rows, band in resized(logits, target.shape, in_bands):
+        for rows, band in _resized(logits, target.shape, in_bands):
             yield band, self._labels(target[None, rows], binary=False)
 
     def draw(self, output: Any, size: int) -> Tensor | None:
@@ -87,3 +89,27 @@ class Segmentation(Tokens):
             masks.append(torch.stack([*self.full_size_predictions(output, [size] * count)]).cpu())
         highest = max(int(mask.max()) for mask in masks)
         return mask_pictures.side_by_side(images, masks, self._names(highest + 1))
+
+
+def _resized(logits: Tensor, size: Sequence[int], in_bands: bool) -> Iterator[tuple[slice, Tensor]]:
+    """Resizes one sample's (classes, height, width) bilinearly. Yields rows and their scores."""
+    (classes, source_height, _), (height, width) = logits.shape, size
+    # A class that is ruled out with minus infinity would make NaN of its neighbours.
+    logits = logits[None].clamp(min=torch.finfo(logits.dtype).min / 2)
+    band_height = max(_MAX_BAND_VALUES // (classes * width), 1) if in_bands else height
+    if band_height >= height:
+        yield slice(None), functional.interpolate(logits, (height, width), mode="bilinear")
+        return
+    centers = torch.arange(height, dtype=torch.float64) + 0.5
+    source_rows = (centers * source_height / height - 0.5).clamp(0)
+    for start in range(0, height, band_height):
+        band = source_rows[start : start + band_height]
+        first, last = int(band[0]), min(int(band[-1]) + 1, source_height - 1)
+        part = logits[:, :, first : last + 1]
+        wide = functional.interpolate(part, (last + 1 - first, width), mode="bilinear")
+        above, weight = (
+            values.to(logits.device, non_blocking=logits.is_cuda)
+            for values in (band.long() - first, band.frac().float()[:, None])
+        )
+        below = (above + 1).clamp(max=last - first)
+        yield slice(start, start + band_height), wide[:, :, above].lerp_(wide[:, :, below], weight)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain import DataInfo, InputError
+from pipetrain.builtin.shared import truncated
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.toolkit import weights_from_checkpoint
 
@@ -90,10 +91,8 @@ def load(
             else:
                 faults.append(f"{key} has shape {list(found.shape)}, not {list(initial.shape)}")
     if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise InputError(
-            f"{source} does not fit this model: {'; '.join(faults[:3])}{more}", option="weights"
-        )
+        listed = "; ".join(truncated(faults, 3))
+        raise InputError(f"{source} does not fit this model: {listed}", option="weights")
     model.load_state_dict(merged)
 
 

@@ -52,7 +52,7 @@ def _tint(saturation: Tensor, turns: Tensor) -> Tensor:
 
 
 def _apply_matrices(images: Tensor, pixel_matrix: Tensor, mean_matrix: Tensor) -> Tensor:
-    """Each pixel becomes `of_pixel @ pixel + of_mean @ the image's mean colour`."""
+    """Each pixel becomes `pixel_matrix @ pixel + mean_matrix @ the image's mean colour`."""
     result = batch_memory.empty(images.shape, images.dtype, images.device)
     for out, chunk, matrix, weights in batch_memory.chunks(
         result, images, pixel_matrix, mean_matrix

@@ -129,8 +129,7 @@ def _input_and_target(transform: Any, pair: Pair) -> Pair:
             f"loader.augment: {name} needs a target of the input's size, but they are {sizes[1]} "
             f"and {sizes[0]}; vision.random_crop and vision.resized_crop take any size"
         )
-    moved: Pair = transform(pair)
-    return moved
+    return transform(pair)  # type: ignore[no-any-return]
 
 
 def _as_v2(transform: Any) -> Any:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from lxml import etree
 
 from pipetrain import InputError
+from pipetrain.toolkit import first_few
 from pipetrain.vision import Faults, LabelFolder, splits_in
 from pipetrain_detection.options import LabelOptions, as_list
 
@@ -121,5 +122,4 @@ def by_folder(files: Iterable[str]) -> dict[str, list[str]]:
 
 
 def quoted(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 4:,} more" * (len(names) > 4)
-    return ", ".join(f"{name!r:.200}" for name in names[:4]) + more
+    return first_few([f"{name!r:.200}" for name in names], 4)

@@ -49,6 +49,15 @@ class StoredArray:
     """Opens the array for reading a few rows at a time, in this process or a worker."""
     rows_per_chunk: int = 1
 
+    def slices(self, title: str) -> Iterator[slice]:
+        """All rows, a chunk at a time, under a progress bar."""
+        count = self.shape[0]
+        step = max(_BYTES_PER_READ * count // self.nbytes, 1)
+        with progress_bar(f"{title} {self.name}", count) as advance:
+            for start in range(0, count, step):
+                yield slice(start, start + step)
+                advance(min(step, count - start))
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -176,7 +185,7 @@ def _member_rows(file: Path, member: zipfile.ZipInfo, cache: Path | None) -> Rea
         _member_stream(file, member) as stream,
         locked_cache(cache, file, name, "unpacked") as folder,
     ):
-        return _mapped_rows(_unpacked(stream, folder / f"{file_stamp(file).hex()}.npy"))
+        return _mapped_rows(cached_npy(folder, file, partial(shutil.copyfileobj, stream)))
 
 
 def _member_offset(member: zipfile.ZipInfo, file: Path) -> int:
@@ -186,13 +195,15 @@ def _member_offset(member: zipfile.ZipInfo, file: Path) -> int:
         return member.header_offset + 30 + int(sum(struct.unpack("<HH", stream.read(4))))
 
 
-def _unpacked(stream: IO[bytes], file: Path) -> Path:
+def cached_npy(folder: Path, source: Path, write: Callable[[IO[bytes]], None]) -> Path:
+    """The file in a locked cache that `write` makes from `source`, anew if that has changed."""
+    file = folder / f"{file_stamp(source).hex()}.npy"
     if not is_intact(file):
-        for stale in file.parent.glob("*.npy*"):
+        for stale in folder.glob("*.npy*"):
             with suppress(PermissionError):  # Windows keeps it while another run has it mapped.
                 stale.unlink()
         with atomic_write(file) as out:
-            shutil.copyfileobj(stream, out)
+            write(out)
         store_checksum(file)
     return file
 
@@ -228,15 +239,12 @@ def _hdf5_rows(path: Path, name: str, rows: np.ndarray | slice) -> np.ndarray:
 
 def fingerprint(stored: StoredArray, read: Reader) -> str:
     """A digest of the whole array. The same pass refuses values that are not finite."""
-    digest, count = hashlib.sha256(f"{stored.dtype} {stored.shape}".encode()), stored.shape[0]
-    step = max(_BYTES_PER_READ * count // stored.nbytes, 1)
-    with progress_bar(f"Checking {stored.name}", count) as advance:
-        for start in range(0, count, step):
-            rows = np.ascontiguousarray(read(slice(start, start + step)))
-            if rows.dtype.kind == "f":
-                _require_finite(stored, rows.reshape(len(rows), -1), start)
-            digest.update(rows.data)
-            advance(len(rows))
+    digest = hashlib.sha256(f"{stored.dtype} {stored.shape}".encode())
+    for chunk in stored.slices("Checking"):
+        rows = np.ascontiguousarray(read(chunk))
+        if rows.dtype.kind == "f":
+            _require_finite(stored, rows.reshape(len(rows), -1), chunk.start)
+        digest.update(rows.data)
     return digest.hexdigest()
 
 

@@ -4,29 +4,22 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from torch import Tensor
 
 from pipetrain import InputError
-from pipetrain.builtin.core.data.arrays.files import StoredArray, list_arrays
+from pipetrain.builtin.core.data.arrays.files import StoredArray, cached_npy, list_arrays
 from pipetrain.builtin.core.data.arrays.selection import split_and_base
-from pipetrain.builtin.shared import progress_bar
 from pipetrain.toolkit import (
     LazyFields,
-    atomic_write,
-    file_stamp,
     first_few,
     hash_rows,
     is_date_name,
     is_group_name,
-    is_intact,
     locked_cache,
-    store_checksum,
 )
-
-_BYTES_PER_READ = 2**25
 
 
 def sample_keys(inputs: Tensor, hashes: np.ndarray) -> dict[str, np.ndarray]:
@@ -38,23 +31,14 @@ def cached_hashes(
     stored: StoredArray, read: Callable[[slice], Tensor], cache: Path | None
 ) -> np.ndarray:
     """The row hashes of an array that stays on disk, cached until its file changes."""
-    count, sample = stored.shape[0], read(slice(0, 1))
-    step = max(_BYTES_PER_READ * count // stored.nbytes, 1)
-    with locked_cache(cache, stored.file, stored.name, sample.shape, "hashes") as folder:
-        cached = folder / f"{file_stamp(stored.file).hex()}.npy"
-        if not is_intact(cached):
-            hashes = np.empty(count, np.uint64)
-            with progress_bar(f"Hashing the rows of {stored.name}", count) as advance:
-                for start in range(0, count, step):
-                    rows = read(slice(start, start + step))
-                    hashes[start : start + step] = hash_rows(rows)
-                    advance(len(rows))
-            for stale in folder.glob("*.npy*"):
-                stale.unlink()
-            with atomic_write(cached) as file:
-                np.save(file, hashes)
-            store_checksum(cached)
-        return np.asarray(np.load(cached))
+
+    def write(file: IO[bytes]) -> None:
+        chunks = stored.slices("Hashing the rows of")
+        np.save(file, np.concatenate([hash_rows(read(chunk)) for chunk in chunks]))
+
+    shape = read(slice(0, 1)).shape
+    with locked_cache(cache, stored.file, stored.name, shape, "hashes") as folder:
+        return np.asarray(np.load(cached_npy(folder, stored.file, write)))
 
 
 def sample_fields(

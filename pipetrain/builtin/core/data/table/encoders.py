@@ -29,6 +29,7 @@ class NumberEncoder:
 
     kind: ClassVar = "number"
     width: ClassVar = 1
+    store: ClassVar = staticmethod(store_numbers)
     name: str
     mean: float = 0.0
     std: float = 0.0
@@ -37,10 +38,6 @@ class NumberEncoder:
     @classmethod
     def for_field(cls, values: "pd.Series[Any]") -> Self:
         return cls(str(values.name))
-
-    @staticmethod
-    def store(values: "pd.Series[Any]", path: Path) -> Tensor:
-        return store_numbers(values, path)
 
     def fit(self, values: Tensor, max_categories: int) -> Self:
         known = values[~values.isnan()]

@@ -11,13 +11,7 @@ from pipetrain.builtin.shared.table_targets import mostly_distinct
 from pipetrain.toolkit import first_few, loose_name
 
 _READ_OPTIONS = (
-    "sheet",
-    "encoding",
-    "multiline",
-    "decimal",
-    "date_format",
-    "time_format",
-    "missing",
+    *("sheet", "encoding", "multiline", "decimal", "date_format", "time_format", "missing"),
 )
 _FEW_VALUES = 20
 _MAX_PLACEHOLDERS = 5

@@ -11,14 +11,13 @@ import numpy as np
 import torch
 
 from pipetrain import Data, InputError
-from pipetrain.builtin.shared import similar_class_notes
+from pipetrain.builtin.shared import similar_class_notes, truncated
 from pipetrain.builtin.shared.image_decoding import decode
 from pipetrain.builtin.shared.image_files import other_format_notes, printable
 from pipetrain.builtin.shared.image_preprocess import ImagePreprocess
 from pipetrain.builtin.vision.data.cache.dataset import CachedSplits
 from pipetrain.builtin.vision.data.cache.store import decode_cached
 from pipetrain.builtin.vision.data.class_folders.layout import find_layout
-from pipetrain.builtin.vision.data.label_files.faults import truncated
 from pipetrain.builtin.vision.data.options import ImageOptions
 from pipetrain.builtin.vision.data.regression_preprocess import RegressionImagePreprocess
 from pipetrain.toolkit import LazyFields, Rule, expected_task, first_few, target_form
@@ -47,7 +46,12 @@ def load(root: Path, options: ImageOptions, skip_damaged: bool) -> Data:
     store = decode_cached(root, files, shape, options.cache, read, keep_depth)
     damaged = {printable(files[position]): why for position, why in store.damaged.items()}
     if damaged and not skip_damaged:
-        raise _damage_error(root, damaged)
+        lines = truncated([f"{name}: {why}" for name, why in damaged.items()], _MAX_IN_AN_ERROR)
+        head = (
+            f"{len(damaged)} image(s) in {root} cannot be read; remove them, or set "
+            "skip_damaged = true"
+        )
+        raise InputError("\n  ".join([head, *lines]), option="root")
     for split, chosen in positions.items():
         positions[split] = np.setdiff1d(chosen, list(store.damaged), assume_unique=True)
 
@@ -99,14 +103,6 @@ def _field(files: Sequence[str], name: str) -> list[str]:
     if name != "folder":
         raise InputError(f'images have no "{name}"; group them by "folder"', option="split.group")
     return [file.split("/")[-2] for file in files]
-
-
-def _damage_error(root: Path, damaged: Mapping[str, str]) -> InputError:
-    lines = truncated([f"{name}: {why}" for name, why in damaged.items()], _MAX_IN_AN_ERROR)
-    head = (
-        f"{len(damaged)} image(s) in {root} cannot be read; remove them, or set skip_damaged = true"
-    )
-    return InputError("\n  ".join([head, *lines]), option="root")
 
 
 def _skipped_notes(root: Path, skipped: Sequence[Path]) -> list[str]:

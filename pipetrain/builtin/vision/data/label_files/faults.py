@@ -1,6 +1,7 @@
 """Collects the faults in labelled data, so that one error can name them all."""
 
 from pipetrain import InputError
+from pipetrain.builtin.shared import truncated
 from pipetrain.builtin.shared.image_files import printable
 
 _MAX_IN_AN_ERROR, _MAX_IN_A_NOTE = 20, 5
@@ -37,7 +38,3 @@ class Faults:
             for heading, places in by_heading.items()
             if places
         ]
-
-
-def truncated(lines: list[str], limit: int) -> list[str]:
-    return lines if len(lines) <= limit else [*lines[:limit], f"and {len(lines) - limit:,} more"]

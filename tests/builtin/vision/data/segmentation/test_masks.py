@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import pipetrain
 from pipetrain import InputError
-from pipetrain.builtin.core.tasks import resized_scores
+from pipetrain.builtin.core.tasks import segmentation_task
 from pipetrain.builtin.vision.data import masks
 
 ROOT = Path("scenes")
@@ -224,7 +224,7 @@ def test_scores_are_those_of_the_files_that_predict_writes(case, capsys, monkeyp
         "num_classes": 2 if case == "one score" else 3,
     }
     if case == "bands":
-        monkeypatch.setattr(resized_scores, "_MAX_BAND_VALUES", 1000)
+        monkeypatch.setattr(segmentation_task, "_MAX_BAND_VALUES", 1000)
     elif case == "micro-batches":
         tables["loader"]["micro_batch_size"] = 3
     elif case == "split off":
@@ -260,9 +260,9 @@ def test_scores_are_those_of_the_files_that_predict_writes(case, capsys, monkeyp
 
 @pytest.mark.parametrize("size", [(50, 31), (7, 40), (9, 12), (3, 5)])
 def test_resizing_in_bands_equals_torchs_interpolate(size, monkeypatch):
-    monkeypatch.setattr(resized_scores, "_MAX_BAND_VALUES", 2 * 4 * size[1])
+    monkeypatch.setattr(segmentation_task, "_MAX_BAND_VALUES", 2 * 4 * size[1])
     logits = torch.randn(4, 9, 12, generator=torch.Generator().manual_seed(0))
-    bands = [band for _, band in resized_scores.resized(logits, size, in_bands=True)]
+    bands = [band for _, band in segmentation_task._resized(logits, size, in_bands=True)]
     assert len(bands) > 1
     expected = functional.interpolate(logits[None], size, mode="bilinear")
     torch.testing.assert_close(torch.cat(bands, dim=2), expected)
