@@ -420,7 +420,10 @@ class Snapshot(Protocol):
         """
 
     def weights(self) -> Weights:
-        """Each model's state dict as it is evaluated, for savers with a format of their own."""
+        """Each model's state dict as it is evaluated, for savers with a format of their own.
+
+        As with `state_dict()`, the tensors are not copies.
+        """
 
 
 class Saver(Protocol):

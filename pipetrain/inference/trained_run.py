@@ -136,10 +136,10 @@ class TrainedRun:
             with reading_as(self.attributes):
                 build_task(builder, None)
         builder.task.restore(self.saved.get("task"))
-        builder.build_models()
-        if isinstance(factory := builder.plan.step.factory, RestoresModels):
-            saved = self.saved["components"].get(builder.plan.step.key, {})
-            with reading_as(self.attributes):
+        with reading_as(self.attributes):
+            builder.build_models()
+            if isinstance(factory := builder.plan.step.factory, RestoresModels):
+                saved = self.saved["components"].get(builder.plan.step.key, {})
                 state = decode(saved, builder.device)
                 factory.restore_models(builder.view, state, lambda: self.data)
         self.load_weights(builder)

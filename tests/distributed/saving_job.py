@@ -160,7 +160,7 @@ for strategy in (DDPStrategy, GatheringStrategy):
         pipeline = PIPELINE | {"drop": overrides.get("drop", PIPELINE["drop"])}
         if name == "live":
             torch.manual_seed(0)
-            pipeline["model"] = nn.Linear(4, 3)
+            pipeline["model"] = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
         settings = {key: value for key, value in overrides.items() if key != "drop"}
         until = "4 steps" if name == "paused" else None
         try:
@@ -168,5 +168,7 @@ for strategy in (DDPStrategy, GatheringStrategy):
         except (Exception, SystemExit) as error:
             ended = f"{type(error).__name__}: {error}"
         outcomes[out] = {"ended": ended, "gathers": gathers}
+        if name == "live":  # Every rank's model must end with the run's weights.
+            outcomes[out]["running_mean"] = pipeline["model"][0].running_mean.tolist()
         dist.barrier()
 Path(f"rank{RANK}.json").write_text(json.dumps(outcomes), encoding="utf-8")

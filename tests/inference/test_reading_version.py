@@ -1,4 +1,4 @@
-"""A run's data is always built and read under the version of the rules that it began with."""
+"""A run's data and models are always built, and its data read, by the rules that it began with."""
 
 from pathlib import Path
 
@@ -25,19 +25,24 @@ def data():
     note()
     points = torch.utils.data.TensorDataset(torch.eye(3), torch.arange(3))
     return pipetrain.Data(points, preprocess=Reader())
+def model():
+    note()
+    return torch.nn.Linear(3, 3)
 """
 
 
 @pytest.mark.slow
 def test_every_use_of_a_run_reads_by_its_own_version(capsys):
     write("parts.py", PARTS)
-    pipeline = overlay('[run]\nlength = "2 steps"\n[data]\nuse = "./parts.py:data"')
+    tables = '[data]\nuse = "./parts.py:data"\n[model]\nuse = "./parts.py:model"'
+    pipeline = overlay(f'[run]\nlength = "2 steps"\n{tables}')
     with reading_as({}):  # The attributes of a run from before there were versions.
         pipetrain.train(pipeline, out="old")
     for arguments in (
         ["resume", "old", "--set", "run.length=3 steps"],
         ["evaluate", "old"],
         ["predict", "old", "parts.py"],
+        ["export", "old", "--out", "model.safetensors"],
         ["replay", "old", "--step", "1"],
     ):
         Path("versions").unlink()

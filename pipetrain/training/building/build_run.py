@@ -1,5 +1,7 @@
 """Builds a plan's components, in an order that makes the run a function of its seed."""
 
+from functools import partial
+
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 
@@ -24,12 +26,14 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
     The order decides which random numbers each factory draws, so a change to it changes results.
     """
     plan, version = builder.plan, data.prepared.reading_version
-    # Each split has its own metrics, since a validation may fall inside an epoch.
-    with reading_as({"reading_version": version}):
+    # An evaluation too must get the models and the step that the checkpoint was written by.
+    as_trained = partial(reading_as, {"reading_version": version})
+    with as_trained():
+        # Each split has its own metrics, since a validation may fall inside an epoch.
         metrics = {split: build_metrics(builder, split, training) for split in data.loaders}
+        builder.build_models()
 
     # The strategy may replace a module's parameters, so it comes before all that could hold them.
-    builder.build_models()
     builder.distribute("models")
     builder.losses.update(builder.build_section("losses"))
     if Rule.ADAPT_LOSSES.applies(version):
@@ -38,7 +42,8 @@ def build_run(builder: Builder, data: BuiltData, training: bool = True) -> RunSt
     builder.distribute("losses")
     _build_optimizers(builder)
 
-    step = builder.build(plan.step, is_valid=callable, expected="a callable (batch, update)")
+    with as_trained():
+        step = builder.build(plan.step, is_valid=callable, expected="a callable (batch, update)")
     cuda_graphs = plan.run.compile and _compile_models(builder)
     schedules = _build_schedules(builder, training)
     builder.build_section("reporters")

@@ -146,6 +146,7 @@ class Checkpointer:
         if best is not None:
             for name, averaged in state.schedules.evaluation_weights().items():
                 state.models[name].load_state_dict(averaged)
+            state.strategy.sync_modules()  # Each rank has averaged its own BatchNorm statistics.
 
     def _take_summaries(self) -> list[tuple[str, Summary]]:
         summaries, self._summaries = self._summaries, []
