@@ -132,6 +132,7 @@ CASES = {
     "paused": NO_SAVER,
     "signalled": {"schedules.signal.use": Signalling},
     "live": NO_SAVER,
+    "batch_norm": NO_SAVER,
     "raise": saver("raise"),
     "write_and_raise": saver("write_and_raise"),
     "faulty_0": saver("twice") | {"schedules.faulty": {"use": FaultyState, "rank": 0}},
@@ -160,6 +161,8 @@ for strategy in (DDPStrategy, GatheringStrategy):
         pipeline = PIPELINE | {"drop": overrides.get("drop", PIPELINE["drop"])}
         if name == "live":
             torch.manual_seed(0)
+            pipeline["model"] = nn.Linear(4, 3)
+        if name == "batch_norm":
             pipeline["model"] = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
         settings = {key: value for key, value in overrides.items() if key != "drop"}
         until = "4 steps" if name == "paused" else None
@@ -168,7 +171,7 @@ for strategy in (DDPStrategy, GatheringStrategy):
         except (Exception, SystemExit) as error:
             ended = f"{type(error).__name__}: {error}"
         outcomes[out] = {"ended": ended, "gathers": gathers}
-        if name == "live":  # Every rank's model must end with the run's weights.
+        if name == "batch_norm":
             outcomes[out]["running_mean"] = pipeline["model"][0].running_mean.tolist()
         dist.barrier()
 Path(f"rank{RANK}.json").write_text(json.dumps(outcomes), encoding="utf-8")

@@ -64,6 +64,11 @@ def test_both_ranks_gather_whatever_is_saved(folder, name, ended, files, gathers
         torch.testing.assert_close(gathered, expected, rtol=0, atol=0)
 
 
+def test_every_ranks_live_model_ends_with_the_same_statistics(folder):
+    first, second = outcomes(folder, "DDPStrategy/batch_norm")
+    assert first["running_mean"] == second["running_mean"] != [0] * 4
+
+
 def test_the_final_weights_are_those_of_an_earlier_best(folder):
     saved = tensors_saved(folder / "GatheringStrategy/earlier_best")
     assert pipetrain.open_run(folder / "GatheringStrategy/earlier_best").weights.step == 3
