@@ -60,6 +60,8 @@ def by_hand(build: Build, data: TensorDataset, device: str, tuned: bool) -> floa
         resident = ((inputs[indices], targets[indices]) for indices in order)
         for images, labels in resident if tuned else DataLoader(data, BATCH, shuffle=True):
             optimizer.zero_grad()
+            if is_compiled:
+                torch.compiler.cudagraph_mark_step_begin()
             with torch.autocast(device, torch.bfloat16, enabled=is_compiled):
                 loss, row = loss_and_row(model, images.to(device), labels.to(device))
             loss.backward()

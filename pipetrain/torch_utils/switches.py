@@ -118,6 +118,8 @@ class TorchSwitches:
             stack.callback(_write, outer)
             _write(self._values)
             if self._device.type == "cuda":
+                # Handing each backward pass to the device's own thread slows a small model.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(_backward_through_frozen_rnns(trained))
                 if is_strict:
                     stack.enter_context(rng.repeatable_rnn_dropout(trained, self._device))
